@@ -1,0 +1,86 @@
+"""Lazy PyTorch checkpoints that survive a kill and resume on any layout.
+
+Names are imported on first use, so that commands which only move bytes never pay for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from waypost.errors import (
+    CorruptError,
+    DeadlineError,
+    FencedError,
+    FormatVersionError,
+    MismatchError,
+    NotFoundError,
+    PeerError,
+    StateError,
+    StorageError,
+    UsageError,
+    WaypostError,
+)
+
+if TYPE_CHECKING:
+    from waypost.checkpoint.checkpointer import Checkpointer
+    from waypost.checkpoint.data import DataLoader
+    from waypost.checkpoint.markers import PerRank, RankIndependent, sharded
+    from waypost.checkpoint.one_shot import load, save
+    from waypost.checkpoint.opened import Checkpoint, open
+    from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
+    from waypost.universal_format.boxes import Box
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Box",
+    "Checkpoint",
+    "Checkpointer",
+    "CorruptError",
+    "DataLoader",
+    "DeadlineError",
+    "FencedError",
+    "FormatVersionError",
+    "MismatchError",
+    "NotFoundError",
+    "PeerError",
+    "PerRank",
+    "RankIndependent",
+    "RestoreReport",
+    "SaveHandle",
+    "SaveReport",
+    "StateError",
+    "StorageError",
+    "UsageError",
+    "WaypostError",
+    "load",
+    "open",
+    "save",
+    "sharded",
+]
+
+_HOMES = {
+    "Box": "universal_format.boxes",
+    "Checkpoint": "checkpoint.opened",
+    "Checkpointer": "checkpoint.checkpointer",
+    "DataLoader": "checkpoint.data",
+    "PerRank": "checkpoint.markers",
+    "RankIndependent": "checkpoint.markers",
+    "RestoreReport": "checkpoint.reports",
+    "SaveHandle": "checkpoint.reports",
+    "SaveReport": "checkpoint.reports",
+    "load": "checkpoint.one_shot",
+    "open": "checkpoint.opened",
+    "save": "checkpoint.one_shot",
+    "sharded": "checkpoint.markers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'waypost' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"waypost.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,63 @@
+"""Every error that waypost raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class WaypostError(Exception):
+    """Base class. The message says what went wrong, where, and what to do."""
+
+
+class UsageError(WaypostError, ValueError):
+    """An argument or a call that cannot be right."""
+
+
+class StateError(WaypostError):
+    """The state holds something that cannot be stored, or its shards and replicas do not add up."""
+
+
+class MismatchError(WaypostError):
+    """The checkpoint does not fit the state it is restored into."""
+
+
+class NotFoundError(WaypostError):
+    """There is no such checkpoint, step or name."""
+
+
+class CorruptError(WaypostError):
+    """Stored bytes are missing, damaged or malformed."""
+
+
+class FormatVersionError(WaypostError):
+    """The checkpoint needs a newer release of waypost."""
+
+
+class StorageError(WaypostError):
+    """The store refused or failed an operation."""
+
+
+class FencedError(WaypostError):
+    """A newer writer has claimed the root, so this one can never commit again."""
+
+
+class DeadlineError(WaypostError, TimeoutError):
+    """A store or another rank made no progress in time."""
+
+
+class PeerError(WaypostError):
+    """Another rank left, or the ranks can no longer reach each other."""
+
+
+def as_waypost_error(error: BaseException) -> WaypostError:
+    """`error` itself if it is one of ours; otherwise one of ours with `error` as its cause."""
+    if isinstance(error, WaypostError):
+        return error
+    wrapped = WaypostError(f"{type(error).__name__}: {error}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def some_of(names: Iterable[object], limit: int = 8) -> str:
+    """A list that is short enough for a message."""
+    shown = [str(name) for name in names]
+    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + rest

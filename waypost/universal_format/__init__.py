@@ -1,0 +1,6 @@
+"""The checkpoint format, as docs/format.md states it. It moves bytes and boxes, and never imports torch.
+
+Decisions: `boxes`, `planner` (which boxes to read), `layout` (which rank writes which box).
+Records: `manifest`, `rank_index`, `tilings`, `data_file`, all protected through `checksums`.
+I/O: `writer`, `reader`, `transfer`, `verify`, and `run_log` (the commit protocol), over `storage` and `deadlines`.
+"""

@@ -1,0 +1,65 @@
+"""The layout of one safetensors file, which is also the layout of the buffer that it is written from."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from waypost.errors import StateError
+from waypost.universal_format.boxes import Box
+from waypost.universal_format.checksums import block_bytes_for, block_checksums, checksum_of
+from waypost.universal_format.dtypes import DTYPES
+from waypost.universal_format.manifest import TensorEntry, pre_encoded
+from waypost.universal_format.rank_index import Piece, StoredFile
+from waypost.universal_format.storage import Ready
+
+_HEADER_ALIGNMENT = 64
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+
+class DataFile:
+    """`order` gives the boxes as they lie in the file, and `starts[i]` the byte at which box `i` begins."""
+
+    def __init__(self, name: str, boxes: Sequence[tuple[TensorEntry, Box]], *, own: bool = False) -> None:
+        self.name, self._own = name, own
+        # Widest elements first keeps every tensor aligned, since safetensors allows no padding.
+        self.order = sorted(range(len(boxes)), key=lambda i: -DTYPES[boxes[i][0].dtype].itemsize)
+        self._pieces: list[Piece] = []
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        starts, size = [0] * len(boxes), 0
+        for i in self.order:
+            entry, box = boxes[i]
+            dtype, nbytes = DTYPES[entry.dtype], box.volume * DTYPES[entry.dtype].itemsize
+            key = entry.name if box.shape == entry.shape else f"{entry.name}{box}"
+            while key in header:
+                key += "'"
+            shape = box.shape if dtype.labels_per_item == 1 else (*box.shape, dtype.labels_per_item)
+            header[key] = {"dtype": dtype.label, "shape": shape, "data_offsets": (size, size + nbytes)}
+            self._pieces.append(Piece(entry.name, *box, nbytes, block_bytes_for(box.shape, dtype.itemsize)))
+            starts[i] = size
+            size += nbytes
+        text = msgspec.json.encode(header)
+        text += b" " * (-(8 + len(text)) % _HEADER_ALIGNMENT)
+        if len(text) > _MAX_HEADER_BYTES:
+            raise StateError(f"one rank holds {len(boxes)} tensors, more than a safetensors file can list; stack some")
+        self.header = len(text).to_bytes(8, "little") + text
+        self.starts = [len(self.header) + start for start in starts]
+        self.nbytes = len(self.header) + size
+        self._encoded_pieces = pre_encoded(self._pieces)
+
+    def hash(self, contents: memoryview, ready: Ready) -> StoredFile:
+        """The index record of this file with these contents, hashing each piece as soon as it is ready."""
+        checksums, start = array("Q"), len(self.header)
+        for piece in self._pieces:
+            ready(start + piece.nbytes)
+            checksums += block_checksums(contents[start : start + piece.nbytes], piece.block_bytes)
+            start += piece.nbytes
+        return StoredFile(
+            name=self.name,
+            own=self._own,
+            header_bytes=len(self.header),
+            header_checksum=checksum_of(self.header),
+            pieces=self._encoded_pieces,
+            checksums=checksums.tobytes(),
+        )

@@ -1,0 +1,260 @@
+"""Who writes what: from the boxes that each rank holds to one writer for every box.
+
+Ranks with the same names, shapes and dtypes share one catalog, and tensors that are cut alike share one geometry, so
+the work is ranks x distinct geometries and not ranks x tensors. It is done once and reused by every later save.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from waypost.errors import StateError
+from waypost.universal_format.boxes import Box, cover_fault
+from waypost.universal_format.dtypes import DTYPES
+from waypost.universal_format.manifest import Entry, Path, TensorEntry
+from waypost.universal_format.planner import Tiling
+
+# Small and compared tensors stay with the first few of their holders, so that nobody has to consult thousands.
+FEW_HOLDERS = 8
+_SMALL_BYTES = 1 << 20
+_SHARE_BYTES = 16 << 20
+_SAMPLE_BYTES = 16 << 20
+_MAX_SAMPLE_PERIOD = 32
+
+
+class Sharing(Enum):
+    """What it means when several ranks hold the same thing."""
+
+    EQUAL = "equal"  # they are replicas; a difference is an error
+    COMPARED = "compared"  # they are compared at each save, and kept per rank if they differ
+    OWN = "own"  # each rank's is its own, even while they happen to be equal
+
+
+class Holding(Struct, frozen=True, array_like=True):
+    entry: Entry
+    sharing: Sharing
+    # Which of the rank's geometries gives its boxes; None if it holds the whole.
+    geometry: int | None
+
+
+Catalog = Sequence[Holding]
+Geometry = tuple[Box, ...]
+
+
+class Seat(Struct, frozen=True, array_like=True):
+    """A rank's place among the holders of one box."""
+
+    position: int
+    holders: int
+    first_holders: list[int]
+
+
+class Duty(Struct, frozen=True, array_like=True):
+    family: int
+    # The position of the holder that writes it.
+    turn: int
+    # Replicas are compared at the saves whose number equals this, modulo the period.
+    sample: int
+
+
+class Assignment(Struct, frozen=True):
+    """One rank's part. `duties` follows its catalog, with None for aliases; `seats` follows a family's boxes."""
+
+    duties: list[Duty | None]
+    seats: dict[int, list[Seat]]
+    partial: list[str]
+    sample_period: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    entries: list[Entry]
+    tilings: list[Tiling]
+    always_per_rank: list[str]
+    assignments: list[Assignment]
+
+
+def shares(entry: TensorEntry, sharing: Sharing, box: Box, turn: int, holders: int) -> Iterator[tuple[int, Box]]:
+    """Which position writes which part of a box. A large replica is cut, so that one tensor cannot load one rank."""
+    count = _share_count(entry, sharing, box, holders)
+    if count == 1:
+        yield turn % holders, box
+        return
+    first, rows = box.offset[0], box.shape[0]
+    for part in range(count):
+        yield (turn + part) % holders, box.cut(0, first + rows * part // count, first + rows * (part + 1) // count)
+
+
+def _share_count(entry: TensorEntry, sharing: Sharing, box: Box, holders: int) -> int:
+    if sharing is not Sharing.EQUAL or not box.shape:
+        return 1
+    return max(1, min(holders, box.shape[0], box.volume * DTYPES[entry.dtype].itemsize // _SHARE_BYTES))
+
+
+@dataclass
+class _Family:
+    """Everything that the same ranks hold in the same boxes. The box None is the whole, whatever the shape."""
+
+    number: int
+    holders: dict[Box | None, list[int]]
+    # Bytes given to each position so far, shared by all families with the same holders.
+    loads: list[int]
+    tilings: dict[object, int] = field(default_factory=dict)
+
+
+def plan_layout(catalogs: Sequence[Catalog], ranks: Sequence[tuple[int, Sequence[Geometry]]]) -> Layout:
+    """Each rank is the number of its catalog and its geometries. Catalogs come in order of their first rank."""
+    return _Planner(catalogs, ranks).plan()
+
+
+class _Planner:
+    def __init__(self, catalogs: Sequence[Catalog], ranks: Sequence[tuple[int, Sequence[Geometry]]]) -> None:
+        self._catalogs, self._ranks = catalogs, ranks
+        self._members: list[list[int]] = [[] for _ in catalogs]
+        for rank, (catalog, _) in enumerate(ranks):
+            self._members[catalog].append(rank)
+        self._held: dict[Path, dict[int, Holding]] = {}
+        for number, holdings in enumerate(catalogs):
+            for holding in holdings:
+                self._held.setdefault(holding.entry.path, {})[number] = holding
+        self._families: dict[object, _Family] = {}
+        self._loads: dict[object, list[int]] = {}
+        self._seats: list[dict[int, list[Seat]]] = [{} for _ in ranks]
+        self._tilings: list[Tiling] = []
+        self._sampled_count = self._sampled_bytes = 0
+
+    def plan(self) -> Layout:
+        entries = {path: self._agreed_entry(held) for path, held in self._held.items()}
+        _check_names(entries)
+        duties: dict[Path, Duty] = {}
+        # Largest first gives the most even loads.
+        for entry in sorted(entries.values(), key=lambda entry: -entry.nbytes if isinstance(entry, TensorEntry) else 0):
+            if not (isinstance(entry, TensorEntry) and entry.alias_of):
+                entries[entry.path], duties[entry.path] = self._assign(entry)
+        period = min(1 + self._sampled_bytes // _SAMPLE_BYTES, _MAX_SAMPLE_PERIOD)
+        by_catalog = [
+            (
+                [duties.get(holding.entry.path) for holding in catalog],
+                [holding.entry.name for holding in catalog if entries[holding.entry.path].partial],
+            )
+            for catalog in self._catalogs
+        ]
+        return Layout(
+            entries=list(entries.values()),
+            tilings=self._tilings,
+            always_per_rank=[
+                entries[path].name
+                for path, held in self._held.items()
+                if any(holding.sharing is Sharing.OWN for holding in held.values())
+            ],
+            assignments=[
+                Assignment(by_catalog[catalog][0], seats, by_catalog[catalog][1], period)
+                for (catalog, _), seats in zip(self._ranks, self._seats, strict=True)
+            ],
+        )
+
+    def _agreed_entry(self, held: dict[int, Holding]) -> Entry:
+        (first_catalog, first), *others = held.items()
+        for catalog, other in others:
+            if other.sharing is not first.sharing or (first.sharing is Sharing.EQUAL and _kind(other) != _kind(first)):
+                raise StateError(
+                    f"{first.entry.name} is {_describe(first)} on rank {self._members[first_catalog][0]} but "
+                    f"{_describe(other)} on rank {self._members[catalog][0]}; declare shards with waypost.sharded, "
+                    "or mark it as waypost.PerRank on every rank"
+                )
+        entry = first.entry
+        parent = self._held.get(entry.path[:-1])
+        if parent is not None and parent.keys() - held.keys():
+            entry = replace(entry, partial=True)
+        if isinstance(entry, TensorEntry) and entry.alias_of and not self._is_alias_everywhere(entry, held):
+            entry = replace(entry, alias_of=None)
+        return entry
+
+    def _is_alias_everywhere(self, entry: TensorEntry, held: dict[int, Holding]) -> bool:
+        return all(
+            isinstance(other.entry, TensorEntry)
+            and (other.entry.alias_of, _kind(other)) == (entry.alias_of, (entry.dtype, entry.shape))
+            for other in held.values()
+        ) and (len(held) == len(self._catalogs) or next(iter(held.values())).sharing is Sharing.EQUAL)
+
+    def _assign(self, entry: Entry) -> tuple[Entry, Duty]:
+        held = self._held[entry.path]
+        family, first = self._family_of(held), next(iter(held.values()))
+        if not isinstance(entry, TensorEntry) or entry.nbytes == 0:
+            return entry, Duty(family.number, 0, 0)
+        boxes = family.holders.items()
+        typical = next(iter(family.holders), None) or Box.whole(entry.shape)
+        nbytes = typical.volume * DTYPES[entry.dtype].itemsize
+        if any(_kind(other) != _kind(first) for other in held.values()):
+            choices = 1  # the manifest describes the first holder's
+        else:
+            choices = len(family.loads) if first.sharing is Sharing.EQUAL and nbytes >= _SMALL_BYTES else FEW_HOLDERS
+        turn = family.loads.index(min(family.loads[:choices]))
+        for position, part in shares(entry, first.sharing, typical, turn, len(family.loads)):
+            family.loads[position] += nbytes * part.volume // typical.volume
+
+        key = (entry.shape, DTYPES[entry.dtype].itemsize, first.sharing, turn)
+        if key not in family.tilings:
+            written = [
+                (holders[position], part)
+                for box, holders in boxes
+                for position, part in shares(entry, first.sharing, box or Box.whole(entry.shape), turn, len(holders))
+            ]
+            if fault := cover_fault(Box.whole(entry.shape), [part for _, part in written]):
+                raise StateError(
+                    f"the shards of {entry.name} {list(entry.shape)} leave {fault}; check the boxes that each rank "
+                    "declares, and that the group includes every rank that holds one"
+                )
+            family.tilings[key] = len(self._tilings)
+            self._tilings.append(Tiling.of(written, len(entry.shape)))
+        if first.sharing is Sharing.EQUAL and len(family.loads) > 1:
+            self._sampled_count += 1
+            self._sampled_bytes += nbytes
+        return replace(entry, tiling=family.tilings[key]), Duty(family.number, turn, self._sampled_count)
+
+    def _family_of(self, held: dict[int, Holding]) -> _Family:
+        key = tuple((catalog, holding.geometry) for catalog, holding in held.items())
+        if key in self._families:
+            return self._families[key]
+        number = len(self._families)
+        holdings = sorted(
+            (rank, (None,) if geometry is None else self._ranks[rank][1][geometry])
+            for catalog, geometry in key
+            for rank in self._members[catalog]
+        )
+        holders: dict[Box | None, list[int]] = {}
+        for rank, boxes in holdings:
+            for box in boxes:
+                holders.setdefault(box, []).append(rank)
+        taken = dict.fromkeys(holders, 0)
+        for rank, boxes in holdings:
+            seats = self._seats[rank][number] = []
+            for box in boxes:
+                seats.append(Seat(taken[box], len(holders[box]), holders[box][:FEW_HOLDERS]))
+                taken[box] += 1
+        groups = frozenset(map(tuple, holders.values()))
+        loads = self._loads.setdefault(groups, [0] * max(map(len, groups), default=1))
+        self._families[key] = _Family(number, holders, loads)
+        return self._families[key]
+
+
+def _kind(holding: Holding) -> object:
+    return (holding.entry.dtype, holding.entry.shape) if isinstance(holding.entry, TensorEntry) else None
+
+
+def _describe(holding: Holding) -> str:
+    entry = holding.entry
+    what = f"{entry.dtype} {list(entry.shape)}" if isinstance(entry, TensorEntry) else "value"
+    return f"a {'per-rank' if holding.sharing is Sharing.OWN else 'shared'} {what}" + (
+        " parameter or shard" if holding.sharing is Sharing.EQUAL else ""
+    )
+
+
+def _check_names(entries: dict[Path, Entry]) -> None:
+    paths: dict[str, Path] = {}
+    for path, entry in entries.items():
+        if paths.setdefault(entry.name, path) != path:
+            raise StateError(f"{list(paths[entry.name])} and {list(path)} would both be named {entry.name}; rename one")

@@ -1,0 +1,137 @@
+"""The manifest: what a checkpoint holds, whatever the layout that wrote it."""
+
+from collections.abc import Iterable
+from math import prod
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from waypost.errors import CorruptError
+from waypost.universal_format.checksums import Checksum, Count
+from waypost.universal_format.dtypes import DTYPES
+
+MANIFEST_FILE = "manifest.json"
+MAX_DEPTH = 64
+MAX_AXES = 32
+
+Key = str | int
+Path = tuple[Key, ...]
+StoredPath = Annotated[tuple[Key, ...], Meta(min_length=1, max_length=MAX_DEPTH)]
+StoredShape = Annotated[tuple[Count, ...], Meta(max_length=MAX_AXES)]
+RunId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+
+
+def name_of(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+class Identity(Struct, frozen=True, order=True):
+    """Which save this is. It alone orders the checkpoints of a run."""
+
+    run: RunId
+    epoch: Count
+    counter: Count
+
+
+class _Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="kind"):
+    path: StoredPath
+    # The name of the parameter that this optimizer slot belongs to.
+    parameter: str | None = None
+    # Some ranks that held the parent did not hold this.
+    partial: bool = False
+    # Where ranks differ, one rank's copy may serve at another world size.
+    portable: bool = False
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path)
+
+
+class ValueEntry(_Entry, frozen=True, tag="value"):
+    """Something that is not a tensor; the value itself is in `values`."""
+
+
+class TensorEntry(_Entry, frozen=True, kw_only=True, tag="tensor"):
+    dtype: str
+    shape: StoredShape
+    # At most one of these two; neither if the tensor is empty or a rank's own.
+    tiling: Count | None = None
+    alias_of: str | None = None
+    # What it was in the program: the kind of device, or "numpy".
+    origin: str = "cpu"
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+Entry = TensorEntry | ValueEntry
+
+
+class TilingPlace(Struct, frozen=True, array_like=True):
+    start: Count
+    size: Count
+    checksum: Checksum
+
+
+class Lineage(Struct, frozen=True):
+    parent: Identity | None = None
+    # Inexact recoveries that this state has been through.
+    events: tuple[dict[str, Any], ...] = ()
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    version: Annotated[int, Meta(ge=1)]
+    features: tuple[str, ...] = ()
+    identity: Identity
+    step: Count | None
+    created: str
+    producer: dict[str, str] = {}
+    lineage: Lineage = Lineage()
+    metrics: dict[str, float] = {}
+    nbytes: Count
+    entries: list[Entry]
+    values: dict[str, Any]
+    per_rank: list[str]
+    tilings: list[TilingPlace]
+    indexes: Annotated[list[Checksum], Meta(min_length=1)]
+
+    @property
+    def world_size(self) -> int:
+        return len(self.indexes)
+
+
+def checked_entries(entries: Iterable[Entry], values: dict[str, Any], where: str) -> dict[str, Entry]:
+    """Entries by name, once nothing about them could mislead a reader."""
+    named: dict[str, Entry] = {}
+    for entry in entries:
+        name = entry.name
+        fault = "is listed twice" if name in named else _fault_of(entry, name, values)
+        if fault:
+            raise CorruptError(f"{where} is malformed: {name[:200]!r} {fault}")
+        named[name] = entry
+    for name, entry in named.items():
+        if isinstance(entry, TensorEntry) and entry.alias_of is not None:
+            owner = named.get(entry.alias_of)
+            if not (
+                isinstance(owner, TensorEntry)
+                and (owner.alias_of, owner.dtype, owner.shape) == (None, entry.dtype, entry.shape)
+            ):
+                raise CorruptError(f"{where} is malformed: {name[:200]!r} is an alias of no stored tensor like it")
+    return named
+
+
+def _fault_of(entry: Entry, name: str, values: dict[str, Any]) -> str | None:
+    if isinstance(entry, ValueEntry):
+        return None if name in values else "has no value"
+    if entry.dtype not in DTYPES:
+        return f"has the unknown dtype {entry.dtype[:40]!r}"
+    if prod(size or 1 for size in entry.shape) >= 1 << 56:
+        return f"has the absurd shape {list(entry.shape)}"
+    return None
+
+
+def pre_encoded(value: Any) -> Any:
+    """`value` as JSON that a record embeds as it is, for the parts that do not change between saves."""
+    return msgspec.Raw(msgspec.json.encode(value))

@@ -1,0 +1,311 @@
+"""The commit protocol: one log per root, whose slots are taken in turn by exclusive create.
+
+A writer claims an epoch by taking a slot, and commits a checkpoint by taking another. Every record lists all the
+checkpoints that the run keeps, so the last record is the whole truth and a commit and its retention are one step.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from waypost.errors import CorruptError, FencedError, NotFoundError, StorageError, UsageError, some_of
+from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, Checksum, Count, seal, unseal
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, RunId
+from waypost.universal_format.reader import ShardedReader
+from waypost.universal_format.storage import Storage
+from waypost.universal_format.storage.base import MissingFileError
+
+_LOG, _CHECKPOINTS, _PINS = "log", "checkpoints", "pins"
+_KEPT_RECORDS = 8
+_MAX_RACES = 32
+_FOLDER = r"step-([0-9]{1,19}|none)-e([0-9]{1,18})-c([0-9]{1,18})-([0-9a-f]{8})"
+
+
+class Committed(Struct, frozen=True, omit_defaults=True):
+    """A checkpoint as the log lists it."""
+
+    folder: Annotated[str, Meta(pattern=rf"\A{_FOLDER}\Z")]
+    identity: Identity
+    step: Count | None
+    # Of the manifest. Only a checkpoint salvaged without a readable one lacks it.
+    manifest: Checksum | None = None
+    created: str = ""
+    nbytes: Count = 0
+    world_size: Count = 0
+    metrics: dict[str, float] = {}
+    # A restore found it damaged, so retention does not count on it.
+    damaged: bool = False
+
+    @classmethod
+    def of(cls, folder: str, manifest: Manifest, checksum: str) -> "Committed":
+        return cls(
+            folder,
+            manifest.identity,
+            manifest.step,
+            checksum,
+            manifest.created,
+            manifest.nbytes,
+            manifest.world_size,
+            manifest.metrics,
+        )
+
+    @property
+    def path(self) -> str:
+        return attempt_path(self.folder)
+
+
+class _Record(Struct, frozen=True):
+    version: int
+    slot: Count
+    run: RunId
+    epoch: Count
+    # The newest attempt of this epoch that is settled; 0 in a claim.
+    counter: Count
+    writer: str
+    checkpoints: list[Committed]
+
+
+class _Pin(Struct, frozen=True):
+    version: int
+    checkpoint: Committed
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a root holds at one moment. `checkpoints` go from oldest to newest."""
+
+    url: str
+    checkpoints: list[Committed]
+    pinned: frozenset[str]
+    # What is wrong with the log itself.
+    damage: list[str]
+    slot: int
+    record: _Record | None
+
+    def choose(self, step: int | None = None) -> Committed:
+        """The newest checkpoint, or the newest of that step."""
+        for checkpoint in reversed(self.checkpoints):
+            if step is None or checkpoint.step == step:
+                return checkpoint
+        if not self.checkpoints:
+            raise NotFoundError(f"there is no checkpoint at {self.url}")
+        steps = some_of(checkpoint.step for checkpoint in reversed(self.checkpoints))
+        raise NotFoundError(f"{self.url} has no checkpoint of step {step}; it has {steps}")
+
+
+# Chooses which checkpoints to keep. Pinned ones are kept whatever it says.
+Retain = Callable[[list[Committed]], Collection[Committed]]
+
+
+def attempt_folder(identity: Identity, step: int | None) -> str:
+    return f"step-{'none' if step is None else f'{step:08d}'}-e{identity.epoch}-c{identity.counter}-{identity.run[:8]}"
+
+
+def attempt_path(folder: str) -> str:
+    return f"{_CHECKPOINTS}/{folder}"
+
+
+def read_run(storage: Storage) -> Run:
+    for _ in range(_MAX_RACES):
+        slots = _slots(storage)
+        record, damage = _newest_record(storage, slots)
+        # A record can be trimmed between listing and reading it; only one that stays unreadable is damaged.
+        if not damage or _slots(storage) == slots:
+            break
+    listed = {checkpoint.folder: checkpoint for checkpoint in record.checkpoints} if record else {}
+    if record is None or damage:
+        salvaged = _salvage(storage, record)
+        if not slots and salvaged and _slots(storage):
+            return read_run(storage)  # the run began while we were looking
+        if salvaged and not slots:
+            damage.append(f"{storage.describe(_LOG)} is missing")
+        listed |= {checkpoint.folder: checkpoint for checkpoint in salvaged}
+    pinned = _pinned(storage)
+    for folder in pinned - listed.keys():
+        # It was pinned just as a commit retired it.
+        if checkpoint := _read_pin(storage, folder):
+            listed[folder] = checkpoint
+    checkpoints = sorted(listed.values(), key=lambda found: (found.identity.epoch, found.identity.counter))
+    return Run(storage.url, checkpoints, pinned, damage, max(slots, default=0), record)
+
+
+def locate(storage: Storage, step: int | None = None) -> tuple[Run | None, ShardedReader]:
+    """Open the checkpoint that a location means: the folder itself, or a root's newest or that of `step`."""
+    if storage.exists(MANIFEST_FILE):
+        reader = ShardedReader(storage, "")
+        if step not in (None, reader.manifest.step):
+            raise NotFoundError(f"{storage.url} is the checkpoint of step {reader.manifest.step}, not of step {step}")
+        return None, reader
+    run = read_run(storage)
+    for _ in range(_MAX_RACES):
+        chosen = run.choose(step)
+        try:
+            return run, ShardedReader(storage, chosen.path, chosen.manifest)
+        except MissingFileError:
+            run = read_run(storage)
+            if chosen in run.checkpoints:
+                raise
+    raise StorageError(f"the checkpoints at {storage.url} are removed faster than they can be opened; keep more")
+
+
+def unfinished_attempts(storage: Storage, run: Run) -> list[str]:
+    """Folders that began after the newest checkpoint and were not committed, or not yet."""
+    newest = max((_attempt_of(checkpoint.folder) for checkpoint in run.checkpoints), default=(0, 0))
+    return [folder for folder in _folders(storage) if _attempt_of(folder) > newest]
+
+
+def pin(storage: Storage, checkpoint: Committed) -> None:
+    """Keep a checkpoint whatever retention says. It takes no slot, so it does not fence a running job."""
+    storage.publish(f"{_PINS}/{checkpoint.folder}", seal(_Pin(FORMAT_VERSION, checkpoint)))
+    # A writer reads the pins after it retires a checkpoint, so one that is still listed now is safe.
+    record, _ = _newest_record(storage, _slots(storage))
+    if record and checkpoint.folder not in {listed.folder for listed in record.checkpoints}:
+        unpin(storage, checkpoint)
+        raise NotFoundError(f"the checkpoint of step {checkpoint.step} was removed before it could be pinned")
+
+
+def unpin(storage: Storage, checkpoint: Committed) -> None:
+    storage.remove(f"{_PINS}/{checkpoint.folder}")
+
+
+class Writer:
+    """The holder of one epoch. Making one claims it, which fences every earlier writer of the root."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._nonce = storage, uuid.uuid4().hex
+        if storage.exists(MANIFEST_FILE):
+            raise UsageError(f"{storage.url} is a single checkpoint; save to a run's root instead")
+        for _ in range(_MAX_RACES):
+            run = read_run(storage)
+            known = [checkpoint.identity for checkpoint in run.checkpoints]
+            self.run = run.record.run if run.record else known[-1].run if known else uuid.uuid4().hex
+            # An epoch is the slot of its claim. The epochs of checkpoints matter only if the log was lost.
+            self.epoch = 1 + max([run.slot, *(identity.epoch for identity in known)])
+            if self._take(self.epoch, 0, run.checkpoints) and _slots(storage)[-1:] == [self.epoch]:
+                return
+        raise FencedError(f"other writers keep claiming {storage.url}; run one job per root")
+
+    def commit(self, checkpoint: Committed, retain: Retain) -> None:
+        counter = _attempt_of(checkpoint.folder)[1]
+        for _ in range(_MAX_RACES):
+            run = read_run(self._storage)
+            if run.record is None or run.record.writer != self._nonce:
+                break
+            candidates = [*(found for found in run.checkpoints if found.folder != checkpoint.folder), checkpoint]
+            kept = {found.folder: found for found in retain(candidates)}
+            listed = [kept.get(found.folder, found) for found in candidates if found.folder in kept.keys() | run.pinned]
+            if self._take(run.slot + 1, counter, listed):
+                # A slot that had been trimmed can be created again, but it is then not the last and counts for nothing.
+                if _slots(self._storage)[-1:] == [run.slot + 1] or checkpoint in read_run(self._storage).checkpoints:
+                    return
+                break
+        raise self.fenced()
+
+    def is_fenced(self) -> bool:
+        record = read_run(self._storage).record
+        return record is None or record.writer != self._nonce
+
+    def fenced(self) -> FencedError:
+        return FencedError(
+            f"another writer has claimed {self._storage.url}, or it was deleted, so this one (epoch {self.epoch}) "
+            "can no longer commit; run one job per root"
+        )
+
+    def _take(self, slot: int, counter: int, checkpoints: list[Committed]) -> bool:
+        record = _Record(FORMAT_VERSION, slot, self.run, self.epoch, counter, self._nonce, checkpoints)
+        return self._storage.create(_slot_path(slot), seal(record))
+
+
+def is_claimed(storage: Storage, identity: Identity) -> bool:
+    """Whether this view of the root shows the claim of `identity`'s epoch, or what followed it."""
+    record, _ = _newest_record(storage, _slots(storage))
+    return record is not None and record.run == identity.run and record.epoch >= identity.epoch
+
+
+def sweep(storage: Storage) -> None:
+    """Remove retired checkpoints, attempts that can never commit, and old records. Age plays no part."""
+    run = read_run(storage)
+    if run.record is None or run.damage:
+        return
+    kept = run.pinned | {checkpoint.folder for checkpoint in run.checkpoints}
+    for folder in _folders(storage):
+        settled = _attempt_of(folder) <= (run.record.epoch, run.record.counter)
+        if settled and folder not in kept and folder.endswith(run.record.run[:8]):
+            remove_attempt(storage, folder)
+    for name in sorted(storage.list(_LOG)):
+        match = re.fullmatch(r"([0-9]{18})\.json(\.[0-9a-f]{32}\.tmp)?", name)
+        if match and int(match[1]) <= run.slot - _KEPT_RECORDS:
+            storage.remove(f"{_LOG}/{name}")
+
+
+def remove_attempt(storage: Storage, folder: str) -> None:
+    # The manifest goes first, so that what is left never looks complete.
+    storage.remove(f"{attempt_path(folder)}/{MANIFEST_FILE}")
+    storage.remove(attempt_path(folder))
+
+
+def _slot_path(slot: int) -> str:
+    return f"{_LOG}/{slot:018d}.json"
+
+
+def _slots(storage: Storage) -> list[int]:
+    return sorted(int(name[:18]) for name in storage.list(_LOG) if re.fullmatch(r"[0-9]{18}\.json", name))
+
+
+def _folders(storage: Storage) -> list[str]:
+    return sorted((name for name in storage.list(_CHECKPOINTS) if re.fullmatch(_FOLDER, name)), key=_attempt_of)
+
+
+def _pinned(storage: Storage) -> frozenset[str]:
+    return frozenset(name for name in storage.list(_PINS) if re.fullmatch(_FOLDER, name))
+
+
+def _attempt_of(folder: str) -> tuple[int, int]:
+    _, _, epoch, counter, _ = folder.split("-")
+    return int(epoch[1:]), int(counter[1:])
+
+
+def _newest_record(storage: Storage, slots: list[int]) -> tuple[_Record | None, list[str]]:
+    damage = []
+    for slot in reversed(slots):
+        where = storage.describe(_slot_path(slot))
+        try:
+            record = unseal(storage.read(_slot_path(slot), MAX_RECORD_BYTES), _Record, where)
+        except CorruptError as error:
+            damage.append(str(error))
+            continue
+        if record.slot == slot:
+            return record, damage
+        damage.append(f"{where} is damaged: it holds the record of slot {record.slot}")
+    return None, damage
+
+
+def _read_pin(storage: Storage, folder: str) -> Committed | None:
+    path = f"{_PINS}/{folder}"
+    try:
+        checkpoint = unseal(storage.read(path, MAX_RECORD_BYTES), _Pin, storage.describe(path)).checkpoint
+    except CorruptError:
+        return None
+    return checkpoint if checkpoint.folder == folder and storage.exists(f"{checkpoint.path}/{MANIFEST_FILE}") else None
+
+
+def _salvage(storage: Storage, last_good: _Record | None) -> list[Committed]:
+    """The checkpoints that lost records may have committed. A manifest is written last, so these are complete."""
+    found = []
+    for folder in _folders(storage):
+        if last_good and _attempt_of(folder) <= (last_good.epoch, last_good.counter):
+            continue
+        try:
+            reader = ShardedReader(storage, attempt_path(folder))
+            found.append(Committed.of(folder, reader.manifest, reader.checksum))
+        except CorruptError as error:
+            if last_good is None or not isinstance(error, MissingFileError):
+                # Listed all the same, so that a restore names the damage and does not start from scratch.
+                _, step, _, _, run = folder.split("-")
+                identity = Identity(run.ljust(32, "0"), *_attempt_of(folder))
+                found.append(Committed(folder, identity, None if step == "none" else int(step), damaged=True))
+    return found

@@ -1,0 +1,25 @@
+"""Where bytes are kept: `base` is the contract, `local` the fast path for POSIX, `remote` anything fsspec opens."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from waypost.errors import UsageError
+from waypost.universal_format.storage.base import Ready, Storage, always_ready
+from waypost.universal_format.storage.local import LocalStorage
+
+__all__ = ["Ready", "Storage", "Url", "always_ready", "open_storage"]
+
+Url = str | os.PathLike[str]
+
+
+def open_storage(url: Url, options: Mapping[str, Any] | None = None, *, single_writer: bool = False) -> Storage:
+    text = os.fspath(url) if isinstance(url, os.PathLike) else url
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise UsageError(f"a checkpoint's location must be a path or a URL, not {url!r}")
+    text = text.removeprefix("file://").removeprefix("local://")
+    if "://" not in text:
+        return LocalStorage(os.path.abspath(os.path.expanduser(text)), single_writer=single_writer)
+    from waypost.universal_format.storage.remote import FsspecStorage
+
+    return FsspecStorage(text, options or {}, single_writer=single_writer)

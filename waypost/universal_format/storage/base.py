@@ -1,0 +1,114 @@
+"""What waypost asks of a store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from waypost.errors import CorruptError, StorageError, WaypostError
+from waypost.universal_format.deadlines import blocking_call
+
+# Blocks until that many leading bytes of a buffer are final.
+Ready = Callable[[int], None]
+
+WRITE_CHUNK_BYTES = 16 << 20
+
+
+def always_ready(nbytes: int) -> None:
+    """The `Ready` of a buffer that is already complete."""
+
+
+class MissingFileError(CorruptError):
+    """A file that a record points to is not there."""
+
+
+class Storage(ABC):
+    """Files under one root, by relative path. Only a missing file or folder ever reads as absent."""
+
+    # How many reads to run at once, and about how many bytes to ask for in each.
+    read_threads: int
+    read_bytes: int
+
+    def __init__(self, url: str, *, single_writer: bool) -> None:
+        self.url = url
+        self._single_writer = single_writer
+
+    def describe(self, path: str) -> str:
+        return f"{self.url.rstrip('/')}/{path}" if path else self.url
+
+    @abstractmethod
+    def list(self, folder: str) -> list[str]:
+        """The names in a folder as of now; none if it does not exist."""
+
+    @abstractmethod
+    def size(self, path: str) -> int: ...
+
+    @abstractmethod
+    def read_into(self, path: str, start: int, buffers: Sequence[memoryview]) -> None:
+        """Fill `buffers`, one after another, with the bytes from `start` on."""
+
+    @abstractmethod
+    def write(self, path: str, contents: memoryview, ready: Ready = always_ready) -> None:
+        """Write a file durably, making its folders. Others may see it half-written."""
+
+    @abstractmethod
+    def publish(self, path: str, contents: bytes) -> None:
+        """Write a small file durably, so that it appears whole or not at all."""
+
+    @abstractmethod
+    def _create_exclusively(self, path: str, contents: bytes) -> bool: ...
+
+    @abstractmethod
+    def remove(self, path: str) -> None:
+        """Remove a file, or a folder with all that is in it, if it is there."""
+
+    def create(self, path: str, contents: bytes) -> bool:
+        """Publish a file unless it exists. True if it now holds `contents`, which must be unique to the caller."""
+        if not self._single_writer:
+            created = self._create_exclusively(path, contents)
+        elif created := not self.exists(path):
+            self.publish(path, contents)
+        try:
+            # A store may report a conflict with our own earlier try, whose reply it lost.
+            return created or (self.size(path) == len(contents) and self.read(path, len(contents)) == contents)
+        except MissingFileError:
+            return False
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.size(path)
+        except MissingFileError:
+            return False
+        return True
+
+    def read(self, path: str, max_bytes: int) -> bytes:
+        size = self.size(path)
+        if size > max_bytes:
+            raise CorruptError(f"{self.describe(path)} has {size} bytes; such a file has at most {max_bytes}")
+        contents = bytearray(size)
+        if size:
+            self.read_into(path, 0, [memoryview(contents)])
+        return bytes(contents)
+
+    @contextmanager
+    def _call(self, verb: str, path: str, *, always: bool = False) -> Iterator[None]:
+        """One call to the store: under a deadline, and with its errors put in the user's terms."""
+        where = self.describe(path)
+        try:
+            with blocking_call(f"{verb} {where}", always=always):
+                yield
+        except WaypostError:
+            raise
+        except Exception as error:
+            if isinstance(error, FileNotFoundError) and verb == "reading":
+                raise MissingFileError(f"{where} is missing") from None
+            reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            raise StorageError(f"{verb} {where} failed: {reason}") from error
+
+    def _cut_short(self, path: str) -> CorruptError:
+        return CorruptError(f"{self.describe(path)} is damaged: it is truncated")
+
+    def _no_exclusive_create(self) -> StorageError:
+        return StorageError(
+            f"{self.url} cannot create a file exclusively, so two jobs writing to it could not be kept apart; "
+            "pass single_writer=True if only one job will ever write there at a time"
+        )

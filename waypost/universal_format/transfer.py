@@ -1,0 +1,165 @@
+"""From stored pieces to memory: ranges of whole blocks, read together where they touch, and verified."""
+
+import threading
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from waypost.errors import CorruptError
+from waypost.universal_format.boxes import Box, span_in, strides_of
+from waypost.universal_format.checksums import block_checksums
+from waypost.universal_format.deadlines import check_wanted, in_parallel
+from waypost.universal_format.planner import split_by_span
+from waypost.universal_format.storage import Storage
+
+# Takes one part of a wanted box, as raw elements that are valid only during the call.
+Sink = Callable[[Box, NDArray[Any]], None]
+
+_RAW_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
+_SCRATCH_ALIGNMENT = 64
+
+
+class StoredPiece(Struct, frozen=True):
+    name: str
+    box: Box
+    path: str
+    start: int
+    nbytes: int
+    block_bytes: int
+    checksums: "array[int]"
+
+
+class Destination(Struct):
+    """Where a wanted box goes: row-major memory of just its size, or a sink. It may be set after planning."""
+
+    box: Box
+    into: memoryview | Sink | None = None
+
+
+class Copy(Struct, frozen=True):
+    piece: StoredPiece
+    part: Box
+    destination: Destination
+
+
+class _Range(Struct, frozen=True):
+    """Whole blocks of one piece. They are read straight into `memory`, or else into scratch and then delivered."""
+
+    piece: StoredPiece
+    start: int
+    stop: int
+    memory: memoryview | None = None
+    deliver: Callable[[memoryview], None] | None = None
+
+
+def run_copies(storage: Storage, copies: Sequence[Copy], threads: int | None = None) -> int:
+    """Carry out `copies` and return the bytes read. A copy with nowhere to go is only verified."""
+    ranges = [found for copy in copies for found in _ranges_of(copy, storage.read_bytes)]
+    ranges.sort(key=lambda found: (found.piece.path, found.piece.start + found.start))
+    scratch = _Scratch()
+    batches = _batches(ranges, storage.read_bytes)
+    in_parallel((partial(_read, storage, batch, scratch) for batch in batches), threads or storage.read_threads)
+    return sum(found.stop - found.start for found in ranges)
+
+
+def _ranges_of(copy: Copy, read_bytes: int) -> Iterator[_Range]:
+    piece, part, wanted, into = copy.piece, copy.part, copy.destination.box, copy.destination.into
+    itemsize = piece.nbytes // piece.box.volume
+    if isinstance(into, memoryview):
+        (first, stop), (at, until) = span_in(part, piece.box), span_in(part, wanted)
+        if stop - first == until - at == part.volume:
+            yield from _contiguous_ranges(piece, first * itemsize, into[at * itemsize : until * itemsize], read_bytes)
+            return
+        into = partial(_assign, np.frombuffer(into, _RAW_DTYPES[itemsize]).reshape(wanted.shape), wanted)
+    for cut in split_by_span(part, piece.box, max(read_bytes, 4 * piece.block_bytes) // itemsize):
+        first, stop = span_in(cut, piece.box)
+        start, end = _round_out(piece, first * itemsize, stop * itemsize)
+        deliver = partial(_deliver_box, into, cut, piece.box, itemsize, first * itemsize - start) if into else None
+        yield _Range(piece, start, end, deliver=deliver)
+
+
+def _contiguous_ranges(piece: StoredPiece, first: int, memory: memoryview, read_bytes: int) -> Iterator[_Range]:
+    block, stop = piece.block_bytes, first + len(memory)
+    inner_stop = stop if stop == piece.nbytes else stop - stop % block
+    at = first
+    while at < stop:
+        if at % block == 0 and at < inner_stop:
+            until = min(at + max(read_bytes // block, 1) * block, inner_stop)
+            yield _Range(piece, at, until, memory=memory[at - first : until - first])
+        else:
+            start, end = _round_out(piece, at, at + 1)
+            until = min(end, stop)
+            yield _Range(piece, start, end, deliver=partial(_deliver_bytes, memory[at - first : until - first], at - start))
+        at = until
+
+
+def _round_out(piece: StoredPiece, start: int, stop: int) -> tuple[int, int]:
+    return start - start % piece.block_bytes, min(stop + -stop % piece.block_bytes, piece.nbytes)
+
+
+def _deliver_bytes(memory: memoryview, skip: int, data: memoryview) -> None:
+    memory[:] = data[skip : skip + len(memory)]
+
+
+def _deliver_box(sink: Sink, part: Box, source: Box, itemsize: int, skip: int, data: memoryview) -> None:
+    strides = [stride * itemsize for stride in strides_of(source.shape)]
+    sink(part, np.ndarray(part.shape, _RAW_DTYPES[itemsize], data, skip, strides))
+
+
+def _assign(target: NDArray[Any], wanted: Box, part: Box, elements: NDArray[Any]) -> None:
+    target[part.slices(wanted.offset)] = elements
+
+
+def _batches(ranges: Sequence[_Range], read_bytes: int) -> Iterator[list[_Range]]:
+    batch: list[_Range] = []
+    first = end = 0
+    for found in ranges:
+        start = found.piece.start + found.start
+        stop = found.piece.start + found.stop
+        if batch and (found.piece.path != batch[0].piece.path or start != end or stop - first > read_bytes):
+            yield batch
+            batch = []
+        if not batch:
+            first = start
+        batch.append(found)
+        end = stop
+    if batch:
+        yield batch
+
+
+class _Scratch(threading.local):
+    """One buffer per thread, reused so that it stays in cache."""
+
+    memory = memoryview(b"")
+
+    def buffers_for(self, batch: Sequence[_Range]) -> list[memoryview]:
+        needed = sum(found.stop - found.start + _SCRATCH_ALIGNMENT for found in batch if found.memory is None)
+        if needed > len(self.memory):
+            self.memory = memoryview(bytearray(needed))
+        buffers, at = [], 0
+        for found in batch:
+            if found.memory is not None:
+                buffers.append(found.memory)
+                continue
+            size = found.stop - found.start
+            buffers.append(self.memory[at : at + size])
+            at += size + -size % _SCRATCH_ALIGNMENT
+        return buffers
+
+
+def _read(storage: Storage, batch: Sequence[_Range], scratch: _Scratch) -> None:
+    buffers = scratch.buffers_for(batch)
+    storage.read_into(batch[0].piece.path, batch[0].piece.start + batch[0].start, buffers)
+    check_wanted()
+    for found, data in zip(batch, buffers, strict=True):
+        piece = found.piece
+        actual, first = block_checksums(data, piece.block_bytes), found.start // piece.block_bytes
+        if actual != piece.checksums[first : first + len(actual)]:
+            raise CorruptError(f"{storage.describe(piece.path)} is damaged: {piece.name} does not match its checksum")
+        if found.deliver:
+            found.deliver(data)

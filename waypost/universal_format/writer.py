@@ -1,0 +1,88 @@
+"""Writing the sharded form: each rank its data and then its index, and one rank the manifest, last."""
+
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, seal, seal_of
+from waypost.errors import StateError
+from waypost.universal_format.data_file import DataFile
+from waypost.universal_format.deadlines import in_parallel
+from waypost.universal_format.layout import Layout
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Lineage, Manifest, TensorEntry, pre_encoded
+from waypost.universal_format.rank_index import RankIndex, StoredFile, index_file
+from waypost.universal_format.storage import Ready, Storage, always_ready
+from waypost.universal_format.tilings import TILINGS_FILE, encode_tilings
+
+
+def write_data(
+    storage: Storage, folder: str, file: DataFile, contents: memoryview, ready: Ready = always_ready
+) -> StoredFile:
+    """Hash and write a file side by side, both trailing whoever is still filling `contents`."""
+    write = partial(storage.write, f"{folder}/{file.name}", contents, ready)
+    _, stored = in_parallel([write, partial(file.hash, contents, ready)], threads=2)
+    assert isinstance(stored, StoredFile)
+    return stored
+
+
+def write_index(storage: Storage, folder: str, index: RankIndex) -> str:
+    """Returns the checksum by which the manifest refers to the index."""
+    data = _readable(seal(index))
+    storage.write(f"{folder}/{index_file(index.rank)}", memoryview(data))
+    return seal_of(data)
+
+
+class ManifestWriter:
+    """Keeps what the layout determines in encoded form, so that a save costs nothing per box."""
+
+    def __init__(self, layout: Layout, producer: dict[str, str]) -> None:
+        self._producer = producer
+        self._tilings, places = encode_tilings(layout.tilings)
+        self._places, self._entries = pre_encoded(places), pre_encoded(layout.entries)
+        self._always_per_rank = layout.always_per_rank
+        tensors = [entry for entry in layout.entries if isinstance(entry, TensorEntry)]
+        self._nbytes = sum(entry.nbytes for entry in tensors if entry.alias_of is None)
+
+    def write(
+        self,
+        storage: Storage,
+        folder: str,
+        *,
+        identity: Identity,
+        step: int | None,
+        lineage: Lineage,
+        metrics: dict[str, float],
+        values: dict[str, Any],
+        differing: Iterable[str],
+        indexes: Sequence[str],
+    ) -> tuple[Manifest, str]:
+        """Call this once every rank's files are durable. Returns the manifest and its checksum."""
+        manifest = Manifest(
+            version=FORMAT_VERSION,
+            identity=identity,
+            step=step,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            producer=self._producer,
+            lineage=lineage,
+            metrics=metrics,
+            nbytes=self._nbytes,
+            entries=self._entries,
+            values=values,
+            per_rank=sorted({*self._always_per_rank, *differing}),
+            tilings=self._places,
+            indexes=list(indexes),
+        )
+        data = _readable(seal(manifest))
+        storage.write(f"{folder}/{TILINGS_FILE}", memoryview(self._tilings))
+        storage.publish(f"{folder}/{MANIFEST_FILE}", data)
+        return manifest, seal_of(data)
+
+
+def _readable(record: bytes) -> bytes:
+    if len(record) > MAX_RECORD_BYTES:
+        raise StateError(
+            f"the state's plain values take {len(record)} bytes as JSON, and the limit is {MAX_RECORD_BYTES}; "
+            "keep large ones as tensors or NumPy arrays"
+        )
+    return record
