@@ -93,7 +93,9 @@ def supervise(work: Callable[[], T], timeout: float, on_check: Callable[[bool], 
                 return outcome.result()
             since, activity = min(job.calls.copy().values(), default=(monotonic(), ""))
             if monotonic() - since > timeout:
-                raise DeadlineError(f"no progress for {timeout:g} s while {activity}; check the store or raise timeout=")
+                raise DeadlineError(
+                    f"no progress for {timeout:g} s while {activity}; check the store or raise timeout="
+                )
             if on_check:
                 on_check(finished_calls != seen_calls)
             seen_calls = finished_calls

@@ -94,7 +94,9 @@ def _contiguous_ranges(piece: StoredPiece, first: int, memory: memoryview, read_
         else:
             start, end = _round_out(piece, at, at + 1)
             until = min(end, stop)
-            yield _Range(piece, start, end, deliver=partial(_deliver_bytes, memory[at - first : until - first], at - start))
+            yield _Range(
+                piece, start, end, deliver=partial(_deliver_bytes, memory[at - first : until - first], at - start)
+            )
         at = until
 
 

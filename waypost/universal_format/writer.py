@@ -1,12 +1,12 @@
 """Writing the sharded form: each rank its data and then its index, and one rank the manifest, last."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, seal, seal_of
 from waypost.errors import StateError
+from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, seal, seal_of
 from waypost.universal_format.data_file import DataFile
 from waypost.universal_format.deadlines import in_parallel
 from waypost.universal_format.layout import Layout
@@ -21,7 +21,8 @@ def write_data(
 ) -> StoredFile:
     """Hash and write a file side by side, both trailing whoever is still filling `contents`."""
     write = partial(storage.write, f"{folder}/{file.name}", contents, ready)
-    _, stored = in_parallel([write, partial(file.hash, contents, ready)], threads=2)
+    tasks: list[Callable[[], StoredFile | None]] = [write, partial(file.hash, contents, ready)]
+    _, stored = in_parallel(tasks, threads=2)
     assert isinstance(stored, StoredFile)
     return stored
 
