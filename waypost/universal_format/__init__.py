@@ -2,5 +2,6 @@
 
 Decisions: `boxes`, `planner` (which boxes to read), `layout` (which rank writes which box).
 Records: `manifest`, `rank_index`, `tilings`, `data_file`, all protected through `checksums`.
-I/O: `writer`, `reader`, `transfer`, `verify`, and `run_log` (the commit protocol), over `storage` and `deadlines`.
+I/O: `writer`, `reader`, `pieces`, `transfer`, `verify`, and `run_log` (the commit protocol), over `storage` and
+`deadlines`.
 """

@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from waypost.errors import CorruptError, FormatVersionError
+from waypost.errors import CorruptError, FormatVersionError, StateError
 from waypost.universal_format.boxes import Shape
 
 FORMAT_VERSION = 1
@@ -70,14 +70,22 @@ def unseal(data: bytes, kind: type[Record], where: str, expected: str | None = N
         return msgspec.json.decode(data, type=kind)
     except RecursionError:
         raise CorruptError(f"{where} is malformed: it is nested too deeply") from None
-    except ValueError as error:
-        raise CorruptError(f"{where} is malformed: {error}") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise CorruptError(f"{where} is malformed: {str(error)[:300]}") from None
+
+
+def check_readable(data: bytes, kind: object, what: str) -> None:
+    """Encoding checks no limits, so without this a save could commit what no reader accepts."""
+    try:
+        msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise StateError(f"{what} cannot be stored: {str(error)[:300]}") from None
 
 
 def _unmet_requirement(data: bytes) -> str | None:
     try:
         needs = msgspec.json.decode(data, type=_Requirements)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
     if needs.version > FORMAT_VERSION:
         return f"format version {needs.version}"

@@ -11,11 +11,10 @@ from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import block_bytes_for, block_checksums, checksum_of
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import TensorEntry, pre_encoded
-from waypost.universal_format.rank_index import Piece, StoredFile
+from waypost.universal_format.rank_index import MAX_HEADER_BYTES, Piece, StoredFile
 from waypost.universal_format.storage import Ready
 
 _HEADER_ALIGNMENT = 64
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
 class DataFile:
@@ -31,17 +30,19 @@ class DataFile:
         for i in self.order:
             entry, box = boxes[i]
             dtype, nbytes = DTYPES[entry.dtype], box.volume * DTYPES[entry.dtype].itemsize
+            starts[i] = size
+            if not nbytes:
+                continue
             key = entry.name if box.shape == entry.shape else f"{entry.name}{box}"
             while key in header:
                 key += "'"
             shape = box.shape if dtype.labels_per_item == 1 else (*box.shape, dtype.labels_per_item)
             header[key] = {"dtype": dtype.label, "shape": shape, "data_offsets": (size, size + nbytes)}
             self._pieces.append(Piece(entry.name, *box, nbytes, block_bytes_for(box.shape, dtype.itemsize)))
-            starts[i] = size
             size += nbytes
         text = msgspec.json.encode(header)
         text += b" " * (-(8 + len(text)) % _HEADER_ALIGNMENT)
-        if len(text) > _MAX_HEADER_BYTES:
+        if 8 + len(text) > MAX_HEADER_BYTES:
             raise StateError(f"one rank holds {len(boxes)} tensors, more than a safetensors file can list; stack some")
         self.header = len(text).to_bytes(8, "little") + text
         self.starts = [len(self.header) + start for start in starts]

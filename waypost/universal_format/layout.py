@@ -79,6 +79,8 @@ class Layout:
 
 def shares(entry: TensorEntry, sharing: Sharing, box: Box, turn: int, holders: int) -> Iterator[tuple[int, Box]]:
     """Which position writes which part of a box. A large replica is cut, so that one tensor cannot load one rank."""
+    if box.volume == 0:
+        return
     count = _share_count(entry, sharing, box, holders)
     if count == 1:
         yield turn % holders, box
@@ -86,6 +88,21 @@ def shares(entry: TensorEntry, sharing: Sharing, box: Box, turn: int, holders: i
     first, rows = box.offset[0], box.shape[0]
     for part in range(count):
         yield (turn + part) % holders, box.cut(0, first + rows * part // count, first + rows * (part + 1) // count)
+
+
+def boxes_to_write(
+    catalog: Catalog, geometries: Sequence[Geometry], assignment: Assignment
+) -> Iterator[tuple[TensorEntry, Box]]:
+    """One rank's share of the shared tensors."""
+    for holding, duty in zip(catalog, assignment.duties, strict=True):
+        entry = holding.entry
+        if duty is None or not isinstance(entry, TensorEntry):
+            continue
+        held = (Box.whole(entry.shape),) if holding.geometry is None else geometries[holding.geometry]
+        for box, seat in zip(held, assignment.seats[duty.family], strict=True):
+            for position, part in shares(entry, holding.sharing, box, duty.turn, seat.holders):
+                if position == seat.position:
+                    yield entry, part
 
 
 def _share_count(entry: TensorEntry, sharing: Sharing, box: Box, holders: int) -> int:
@@ -132,7 +149,7 @@ class _Planner:
         duties: dict[Path, Duty] = {}
         # Largest first gives the most even loads.
         for entry in sorted(entries.values(), key=lambda entry: -entry.nbytes if isinstance(entry, TensorEntry) else 0):
-            if not (isinstance(entry, TensorEntry) and entry.alias_of):
+            if not isinstance(entry, TensorEntry) or entry.alias_of is None:
                 entries[entry.path], duties[entry.path] = self._assign(entry)
         period = min(1 + self._sampled_bytes // _SAMPLE_BYTES, _MAX_SAMPLE_PERIOD)
         by_catalog = [
@@ -169,7 +186,7 @@ class _Planner:
         parent = self._held.get(entry.path[:-1])
         if parent is not None and parent.keys() - held.keys():
             entry = replace(entry, partial=True)
-        if isinstance(entry, TensorEntry) and entry.alias_of and not self._is_alias_everywhere(entry, held):
+        if isinstance(entry, TensorEntry) and entry.alias_of is not None and not self._is_alias_everywhere(entry, held):
             entry = replace(entry, alias_of=None)
         return entry
 
@@ -186,7 +203,7 @@ class _Planner:
         if not isinstance(entry, TensorEntry) or entry.nbytes == 0:
             return entry, Duty(family.number, 0, 0)
         boxes = family.holders.items()
-        typical = next(iter(family.holders), None) or Box.whole(entry.shape)
+        typical = next((box for box in family.holders if box is None or box.volume), None) or Box.whole(entry.shape)
         nbytes = typical.volume * DTYPES[entry.dtype].itemsize
         if any(_kind(other) != _kind(first) for other in held.values()):
             choices = 1  # the manifest describes the first holder's
@@ -203,6 +220,12 @@ class _Planner:
                 for box, holders in boxes
                 for position, part in shares(entry, first.sharing, box or Box.whole(entry.shape), turn, len(holders))
             ]
+            for rank, part in written:
+                if not part.lies_in(entry.shape):
+                    raise StateError(
+                        f"rank {rank} declares a box of {entry.name} at {list(part.offset)} of shape "
+                        f"{list(part.shape)}, which does not lie in its global shape {list(entry.shape)}"
+                    )
             if fault := cover_fault(Box.whole(entry.shape), [part for _, part in written]):
                 raise StateError(
                     f"the shards of {entry.name} {list(entry.shape)} leave {fault}; check the boxes that each rank "

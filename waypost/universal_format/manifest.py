@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from waypost.errors import CorruptError
-from waypost.universal_format.checksums import Checksum, Count
+from waypost.universal_format.checksums import MAX_RECORD_BYTES, Checksum, Count
 from waypost.universal_format.dtypes import DTYPES
 
 MANIFEST_FILE = "manifest.json"
@@ -71,7 +71,7 @@ Entry = TensorEntry | ValueEntry
 
 class TilingPlace(Struct, frozen=True, array_like=True):
     start: Count
-    size: Count
+    size: Annotated[int, Meta(ge=0, le=MAX_RECORD_BYTES)]
     checksum: Checksum
 
 

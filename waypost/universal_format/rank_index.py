@@ -7,12 +7,14 @@ from msgspec import Meta, Struct
 from waypost.universal_format.checksums import MAX_BLOCK_BYTES, Checksum, Count
 from waypost.universal_format.manifest import Entry, StoredShape
 
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
 
 def index_file(rank: int) -> str:
     return f"index-{rank:05d}.json"
 
 
-class Piece(Struct, frozen=True, array_like=True):
+class Piece(Struct, frozen=True, array_like=True, gc=False):
     """One box of one tensor, row-major. A file's pieces follow its header and each other without a gap."""
 
     name: str
@@ -26,7 +28,7 @@ class StoredFile(Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(pattern=r"\A[a-z0-9][a-z0-9-]{0,63}\.safetensors\Z")]
     # Its pieces are whole tensors that stand in for the shared ones, for this rank only.
     own: bool
-    header_bytes: Count
+    header_bytes: Annotated[int, Meta(ge=8, le=MAX_HEADER_BYTES)]
     header_checksum: Checksum
     pieces: list[Piece]
     # Little-endian 64-bit checksums of every block of every piece, in order.

@@ -1,18 +1,18 @@
 """Reading the sharded form. Only the tables and indexes that the wanted boxes need are ever fetched."""
 
 import posixpath
-from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from waypost.errors import CorruptError
+from waypost.errors import CorruptError, NotFoundError, UsageError
 from waypost.universal_format.boxes import Box, Shape, cover_fault
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, seal_of, unseal
 from waypost.universal_format.deadlines import in_parallel
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Manifest, TensorEntry, checked_entries
+from waypost.universal_format.pieces import FilePieces, RankPieces
 from waypost.universal_format.planner import Overlap, Tiling, find_overlaps
 from waypost.universal_format.rank_index import RankIndex, StoredFile, index_file
 from waypost.universal_format.storage import Storage
@@ -20,6 +20,7 @@ from waypost.universal_format.tilings import TILINGS_FILE, decode_tiling
 from waypost.universal_format.transfer import Copy, Destination, StoredPiece
 
 _TABLE_GAP_BYTES = 256 << 10
+_TABLE_RUN_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,7 @@ class RankView:
 @dataclass(frozen=True)
 class RankFiles:
     index: RankIndex
-    # By name, offset, and whether the piece is the rank's own.
-    pieces: dict[tuple[str, Shape, bool], StoredPiece]
+    pieces: RankPieces
 
 
 class ShardedReader:
@@ -48,8 +48,9 @@ class ShardedReader:
         self.checksum = seal_of(data)
         self.entries = checked_entries(self.manifest.entries, self.manifest.values, where)
         for name, entry in self.entries.items():
-            stored = isinstance(entry, TensorEntry) and entry.alias_of is None and entry.nbytes
-            if stored and (entry.tiling is None or entry.tiling >= len(self.manifest.tilings)):  # type: ignore[union-attr]
+            if not isinstance(entry, TensorEntry) or entry.alias_of is not None or not entry.nbytes:
+                continue
+            if entry.tiling is None or entry.tiling >= len(self.manifest.tilings):
                 raise CorruptError(f"{where} is malformed: {name[:200]!r} has no tiling")
         self._ranks: dict[int, RankFiles] = {}
         self._tilings: dict[tuple[int | None, Shape], Tiling] = {}
@@ -65,21 +66,34 @@ class ShardedReader:
         if not self.manifest.per_rank:
             return RankView(rank, self.entries, self.manifest.values)
         index = self.rank_files(rank).index
-        own = checked_entries(index.entries, index.values, self.storage.describe(self.path(index_file(rank))))
+        own = checked_entries(index.entries, index.values, self._index_url(rank))
         return RankView(rank, self.entries | own, self.manifest.values | index.values)
 
     def rank_files(self, rank: int) -> RankFiles:
         if rank not in self._ranks:
-            path = self.path(index_file(rank))
-            where = self.storage.describe(path)
-            index = unseal(self.storage.read(path, MAX_RECORD_BYTES), RankIndex, where, self.manifest.indexes[rank])
-            pieces = {
-                (piece.name, piece.box.offset, file.own): piece
-                for file in index.files
-                for piece in self._pieces_of(file, where)
-            }
+            index = self.read_index(rank)
+            pieces = RankPieces([self.pieces_of(rank, file) for file in index.files])
+            if len(pieces) != sum(len(file.pieces) for file in index.files):
+                raise CorruptError(f"{self._index_url(rank)} is malformed: it lists a piece twice")
             self._ranks[rank] = RankFiles(index, pieces)
         return self._ranks[rank]
+
+    def read_index(self, rank: int) -> RankIndex:
+        """A rank's index, without a look at the files that it lists."""
+        if rank in self._ranks:
+            return self._ranks[rank].index
+        if not 0 <= rank < self.manifest.world_size:
+            raise UsageError(f"{self.url} was saved by {self.manifest.world_size} ranks, so it has no rank {rank}")
+        data, where = self.storage.read(self.path(index_file(rank)), MAX_RECORD_BYTES), self._index_url(rank)
+        index = unseal(data, RankIndex, where, self.manifest.indexes[rank])
+        if index.rank != rank:
+            raise CorruptError(f"{where} is malformed: it is the index of rank {index.rank}")
+        if any(isinstance(entry, TensorEntry) and entry.tiling is not None for entry in index.entries):
+            raise CorruptError(f"{where} is malformed: a tensor of the rank's own has a tiling")
+        return index
+
+    def _index_url(self, rank: int) -> str:
+        return self.storage.describe(self.path(index_file(rank)))
 
     def plan(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> list[Copy]:
         """The copies that fill each destination from the named tensor. Nothing is allocated for what files lack."""
@@ -97,6 +111,11 @@ class ShardedReader:
         return [Copy(self._piece(entry, overlap), overlap.part, destination) for entry, overlap, destination in found]
 
     def _overlaps(self, entry: TensorEntry, wanted: Box, rank: int) -> list[Overlap]:
+        if not wanted.lies_in(entry.shape):
+            raise UsageError(
+                f"a box at {list(wanted.offset)} of shape {list(wanted.shape)} does not lie in "
+                f"{entry.name} {list(entry.shape)}"
+            )
         if entry.tiling is None:
             return [Overlap(rank, Box.whole(entry.shape), wanted)]
         overlaps = find_overlaps(wanted, self._tilings[entry.tiling, entry.shape])
@@ -111,25 +130,16 @@ class ShardedReader:
         box = overlap.source
         piece = self._ranks[overlap.holder].pieces.get((entry.name, box.offset, entry.tiling is None))
         if piece is None or piece.box != box or piece.nbytes != box.volume * DTYPES[entry.dtype].itemsize:
-            where = self.storage.describe(self.path(index_file(overlap.holder)))
+            where = self._index_url(overlap.holder)
             raise CorruptError(f"{where} is malformed: it does not list {entry.name}{box} as {entry.dtype}")
         return piece
 
-    def _pieces_of(self, file: StoredFile, index: str) -> list[StoredPiece]:
-        blocks = [-(-piece.nbytes // piece.block_bytes) for piece in file.pieces]
-        if 8 * sum(blocks) != len(file.checksums) or any(
-            not piece.nbytes or len(piece.offset) != len(piece.shape) for piece in file.pieces
-        ):
-            raise CorruptError(f"{index} is malformed: the pieces of {file.name} do not fit its checksums")
-        path, checksums = self.path(file.name), array("Q", file.checksums)
-        pieces, start, block = [], file.header_bytes, 0
-        for piece, count in zip(file.pieces, blocks, strict=True):
-            box, own_checksums = Box(piece.offset, piece.shape), checksums[block : block + count]
-            pieces.append(StoredPiece(piece.name, box, path, start, piece.nbytes, piece.block_bytes, own_checksums))
-            start += piece.nbytes
-            block += count
-        if (size := self.storage.size(path)) != start:
-            raise CorruptError(f"{self.storage.describe(path)} is damaged: it has {size} bytes and should have {start}")
+    def pieces_of(self, rank: int, file: StoredFile) -> FilePieces:
+        """Where the pieces of one of a rank's files lie, once the file is known to have the right size."""
+        pieces = FilePieces(file, self.path(file.name), self._index_url(rank))
+        if (size := self.storage.size(pieces.path)) != pieces.nbytes:
+            where = self.storage.describe(pieces.path)
+            raise CorruptError(f"{where} is damaged: it has {size} bytes and should have {pieces.nbytes}")
         return pieces
 
     def _load_tilings(self, entries: Iterable[TensorEntry]) -> None:
@@ -145,7 +155,8 @@ class ShardedReader:
         runs: list[list[tuple[int, Shape]]] = []
         end = -_TABLE_GAP_BYTES
         for key in needed:
-            if places[key[0]].start >= end + _TABLE_GAP_BYTES:
+            start = places[key[0]].start
+            if start >= end + _TABLE_GAP_BYTES or start >= places[runs[-1][0][0]].start + _TABLE_RUN_BYTES:
                 runs.append([])
             runs[-1].append(key)
             end = max(end, places[key[0]].start + places[key[0]].size)
@@ -161,10 +172,12 @@ class ShardedReader:
 
 def stored_entry(view: RankView, name: str) -> TensorEntry:
     """The entry whose bytes are those of the tensor `name`, which differs from its own for an alias."""
-    entry = view.entries[name]
-    owner = view.entries[entry.alias_of] if isinstance(entry, TensorEntry) and entry.alias_of else entry
-    if not (isinstance(entry, TensorEntry) and isinstance(owner, TensorEntry)) or (
-        (owner.dtype, owner.shape) != (entry.dtype, entry.shape)
+    entry = view.entries.get(name)
+    if not isinstance(entry, TensorEntry):
+        raise NotFoundError(f"the checkpoint has no tensor named {name!r}")
+    owner = entry if entry.alias_of is None else view.entries.get(entry.alias_of)
+    if not isinstance(owner, TensorEntry) or (
+        (owner.alias_of, owner.dtype, owner.shape) != (None, entry.dtype, entry.shape)
     ):
         raise CorruptError(f"the checkpoint is malformed: {name} is an alias of no stored tensor like it")
     return owner

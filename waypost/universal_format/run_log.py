@@ -13,7 +13,15 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from waypost.errors import CorruptError, FencedError, NotFoundError, StorageError, UsageError, some_of
-from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, Checksum, Count, seal, unseal
+from waypost.universal_format.checksums import (
+    FORMAT_VERSION,
+    MAX_RECORD_BYTES,
+    Checksum,
+    Count,
+    check_readable,
+    seal,
+    unseal,
+)
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, RunId
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Storage
@@ -110,12 +118,7 @@ def attempt_path(folder: str) -> str:
 
 
 def read_run(storage: Storage) -> Run:
-    for _ in range(_MAX_RACES):
-        slots = _slots(storage)
-        record, damage = _newest_record(storage, slots)
-        # A record can be trimmed between listing and reading it; only one that stays unreadable is damaged.
-        if not damage or _slots(storage) == slots:
-            break
+    slots, record, damage = _read_log(storage)
     listed = {checkpoint.folder: checkpoint for checkpoint in record.checkpoints} if record else {}
     if record is None or damage:
         salvaged = _salvage(storage, record)
@@ -123,6 +126,9 @@ def read_run(storage: Storage) -> Run:
             return read_run(storage)  # the run began while we were looking
         if salvaged and not slots:
             damage.append(f"{storage.describe(_LOG)} is missing")
+        if salvaged:
+            # The lost records may have retired some.
+            listed = {folder: listed[folder] for folder in listed.keys() & _folders(storage)}
         listed |= {checkpoint.folder: checkpoint for checkpoint in salvaged}
     pinned = _pinned(storage)
     for folder in pinned - listed.keys():
@@ -160,10 +166,16 @@ def unfinished_attempts(storage: Storage, run: Run) -> list[str]:
 
 def pin(storage: Storage, checkpoint: Committed) -> None:
     """Keep a checkpoint whatever retention says. It takes no slot, so it does not fence a running job."""
+    if checkpoint.folder in _pinned(storage):
+        return
     storage.publish(f"{_PINS}/{checkpoint.folder}", seal(_Pin(FORMAT_VERSION, checkpoint)))
     # A writer reads the pins after it retires a checkpoint, so one that is still listed now is safe.
-    record, _ = _newest_record(storage, _slots(storage))
-    if record and checkpoint.folder not in {listed.folder for listed in record.checkpoints}:
+    _, record, damage = _read_log(storage)
+    if record is None or damage:
+        safe = storage.exists(f"{checkpoint.path}/{MANIFEST_FILE}")  # nothing is swept while the log is damaged
+    else:
+        safe = any(listed.folder == checkpoint.folder for listed in record.checkpoints)
+    if not safe:
         unpin(storage, checkpoint)
         raise NotFoundError(f"the checkpoint of step {checkpoint.step} was removed before it could be pinned")
 
@@ -177,6 +189,7 @@ class Writer:
 
     def __init__(self, storage: Storage) -> None:
         self._storage, self._nonce = storage, uuid.uuid4().hex
+        self._slot, self._overtaken = 0, False
         if storage.exists(MANIFEST_FILE):
             raise UsageError(f"{storage.url} is a single checkpoint; save to a run's root instead")
         for _ in range(_MAX_RACES):
@@ -190,14 +203,18 @@ class Writer:
         raise FencedError(f"other writers keep claiming {storage.url}; run one job per root")
 
     def commit(self, checkpoint: Committed, retain: Retain) -> None:
-        counter = _attempt_of(checkpoint.folder)[1]
+        """List a checkpoint of this epoch. Counters must not fall: a commit gives up on every earlier attempt."""
+        epoch, counter = _attempt_of(checkpoint.folder)
         for _ in range(_MAX_RACES):
             run = read_run(self._storage)
-            if run.record is None or run.record.writer != self._nonce:
+            if not self._holds(run):
                 break
+            if epoch != self.epoch or (run.record and (epoch, counter) < (run.record.epoch, run.record.counter)):
+                raise UsageError(f"{checkpoint.folder} is not the newest attempt of epoch {self.epoch}")
             candidates = [*(found for found in run.checkpoints if found.folder != checkpoint.folder), checkpoint]
             kept = {found.folder: found for found in retain(candidates)}
-            listed = [kept.get(found.folder, found) for found in candidates if found.folder in kept.keys() | run.pinned]
+            wanted = kept.keys() | run.pinned
+            listed = [kept.get(found.folder, found) for found in candidates if found.folder in wanted]
             if self._take(run.slot + 1, counter, listed):
                 # A slot that had been trimmed can be created again, but it is then not the last and counts for nothing.
                 if _slots(self._storage)[-1:] == [run.slot + 1] or checkpoint in read_run(self._storage).checkpoints:
@@ -206,8 +223,17 @@ class Writer:
         raise self.fenced()
 
     def is_fenced(self) -> bool:
-        record = read_run(self._storage).record
-        return record is None or record.writer != self._nonce
+        return not self._holds(read_run(self._storage))
+
+    def _holds(self, run: Run) -> bool:
+        """Whether the last slot is ours. An unreadable one that we did not take may be a rival's claim."""
+        if not run.slot:
+            return False
+        if run.record and run.record.slot == run.slot:
+            self._overtaken |= run.record.writer != self._nonce
+        else:
+            self._overtaken |= run.slot != self._slot
+        return not self._overtaken
 
     def fenced(self) -> FencedError:
         return FencedError(
@@ -216,13 +242,16 @@ class Writer:
         )
 
     def _take(self, slot: int, counter: int, checkpoints: list[Committed]) -> bool:
-        record = _Record(FORMAT_VERSION, slot, self.run, self.epoch, counter, self._nonce, checkpoints)
-        return self._storage.create(_slot_path(slot), seal(record))
+        record = seal(_Record(FORMAT_VERSION, slot, self.run, self.epoch, counter, self._nonce, checkpoints))
+        check_readable(record, _Record, f"the log record for {self._storage.url}")
+        if taken := self._storage.create(_slot_path(slot), record):
+            self._slot = slot
+        return taken
 
 
 def is_claimed(storage: Storage, identity: Identity) -> bool:
     """Whether this view of the root shows the claim of `identity`'s epoch, or what followed it."""
-    record, _ = _newest_record(storage, _slots(storage))
+    _, record, _ = _read_log(storage)
     return record is not None and record.run == identity.run and record.epoch >= identity.epoch
 
 
@@ -267,6 +296,17 @@ def _pinned(storage: Storage) -> frozenset[str]:
 def _attempt_of(folder: str) -> tuple[int, int]:
     _, _, epoch, counter, _ = folder.split("-")
     return int(epoch[1:]), int(counter[1:])
+
+
+def _read_log(storage: Storage) -> tuple[list[int], _Record | None, list[str]]:
+    """The slots, the newest intact record, and what is wrong with those after it."""
+    for _ in range(_MAX_RACES):
+        slots = _slots(storage)
+        record, damage = _newest_record(storage, slots)
+        # A record can be trimmed between listing and reading it; only one that stays unreadable is damaged.
+        if not damage or _slots(storage) == slots:
+            break
+    return slots, record, damage
 
 
 def _newest_record(storage: Storage, slots: list[int]) -> tuple[_Record | None, list[str]]:

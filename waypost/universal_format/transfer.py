@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from waypost.errors import CorruptError
+from waypost.errors import CorruptError, UsageError
 from waypost.universal_format.boxes import Box, span_in, strides_of
 from waypost.universal_format.checksums import block_checksums
 from waypost.universal_format.deadlines import check_wanted, in_parallel
@@ -71,6 +71,8 @@ def _ranges_of(copy: Copy, read_bytes: int) -> Iterator[_Range]:
     piece, part, wanted, into = copy.piece, copy.part, copy.destination.box, copy.destination.into
     itemsize = piece.nbytes // piece.box.volume
     if isinstance(into, memoryview):
+        if not len(into) == into.nbytes == wanted.volume * itemsize:
+            raise UsageError(f"{piece.name}{wanted} needs a flat buffer of {wanted.volume * itemsize} bytes")
         (first, stop), (at, until) = span_in(part, piece.box), span_in(part, wanted)
         if stop - first == until - at == part.volume:
             yield from _contiguous_ranges(piece, first * itemsize, into[at * itemsize : until * itemsize], read_bytes)
@@ -79,7 +81,8 @@ def _ranges_of(copy: Copy, read_bytes: int) -> Iterator[_Range]:
     for cut in split_by_span(part, piece.box, max(read_bytes, 4 * piece.block_bytes) // itemsize):
         first, stop = span_in(cut, piece.box)
         start, end = _round_out(piece, first * itemsize, stop * itemsize)
-        deliver = partial(_deliver_box, into, cut, piece.box, itemsize, first * itemsize - start) if into else None
+        skip = first * itemsize - start
+        deliver = None if into is None else partial(_deliver_box, into, cut, piece.box, itemsize, skip)
         yield _Range(piece, start, end, deliver=deliver)
 
 

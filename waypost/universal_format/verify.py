@@ -8,7 +8,7 @@ from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import checksum_of
 from waypost.universal_format.manifest import TensorEntry
 from waypost.universal_format.rank_index import StoredFile
-from waypost.universal_format.reader import RankFiles, RankView, ShardedReader
+from waypost.universal_format.reader import RankView, ShardedReader
 from waypost.universal_format.transfer import Copy, Destination, run_copies
 
 
@@ -27,12 +27,12 @@ def find_damage(reader: ShardedReader) -> list[str]:
         _check_complete(reader, RankView(0, reader.entries, reader.manifest.values), list(reader.entries))
     for rank in range(reader.manifest.world_size):
         with noting():
-            files = reader.rank_files(rank)
-            if files.index.entries:
-                _check_complete(reader, reader.view(rank), [entry.name for entry in files.index.entries])
-            for file in files.index.files:
+            index = reader.read_index(rank)
+            for file in index.files:
                 with noting():
-                    _check_file(reader, files, file)
+                    _check_file(reader, rank, file)
+            if index.entries:
+                _check_complete(reader, reader.view(rank), [entry.name for entry in index.entries])
     return list(dict.fromkeys(found))
 
 
@@ -41,10 +41,10 @@ def _check_complete(reader: ShardedReader, view: RankView, names: list[str]) -> 
     reader.plan(view, [(entry.name, Destination(Box.whole(entry.shape))) for entry in tensors])
 
 
-def _check_file(reader: ShardedReader, files: RankFiles, file: StoredFile) -> None:
+def _check_file(reader: ShardedReader, rank: int, file: StoredFile) -> None:
+    pieces = reader.pieces_of(rank, file)
     path, header = reader.path(file.name), memoryview(bytearray(file.header_bytes))
     reader.storage.read_into(path, 0, [header])
     if checksum_of(header) != file.header_checksum:
         raise CorruptError(f"{reader.storage.describe(path)} is damaged: its header does not match its checksum")
-    pieces = [piece for piece in files.pieces.values() if piece.path == path]
     run_copies(reader.storage, [Copy(piece, piece.box, Destination(piece.box)) for piece in pieces])

@@ -3,14 +3,25 @@
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from functools import partial
+from math import isfinite
 from typing import Any
 
-from waypost.errors import StateError
-from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, seal, seal_of
+from msgspec.structs import replace
+
+from waypost.errors import StateError, UsageError
+from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, check_readable, seal, seal_of
 from waypost.universal_format.data_file import DataFile
 from waypost.universal_format.deadlines import in_parallel
 from waypost.universal_format.layout import Layout
-from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Lineage, Manifest, TensorEntry, pre_encoded
+from waypost.universal_format.manifest import (
+    MANIFEST_FILE,
+    Entry,
+    Identity,
+    Lineage,
+    Manifest,
+    TensorEntry,
+    pre_encoded,
+)
 from waypost.universal_format.rank_index import RankIndex, StoredFile, index_file
 from waypost.universal_format.storage import Ready, Storage, always_ready
 from waypost.universal_format.tilings import TILINGS_FILE, encode_tilings
@@ -20,6 +31,8 @@ def write_data(
     storage: Storage, folder: str, file: DataFile, contents: memoryview, ready: Ready = always_ready
 ) -> StoredFile:
     """Hash and write a file side by side, both trailing whoever is still filling `contents`."""
+    if len(contents) != file.nbytes:
+        raise UsageError(f"{file.name} is laid out as {file.nbytes} bytes, but was given {len(contents)}")
     write = partial(storage.write, f"{folder}/{file.name}", contents, ready)
     tasks: list[Callable[[], StoredFile | None]] = [write, partial(file.hash, contents, ready)]
     _, stored = in_parallel(tasks, threads=2)
@@ -41,6 +54,7 @@ class ManifestWriter:
         self._producer = producer
         self._tilings, places = encode_tilings(layout.tilings)
         self._places, self._entries = pre_encoded(places), pre_encoded(layout.entries)
+        check_readable(bytes(self._entries), list[Entry], "the state")
         self._always_per_rank = layout.always_per_rank
         tensors = [entry for entry in layout.entries if isinstance(entry, TensorEntry)]
         self._nbytes = sum(entry.nbytes for entry in tensors if entry.alias_of is None)
@@ -66,7 +80,8 @@ class ManifestWriter:
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             producer=self._producer,
             lineage=lineage,
-            metrics=metrics,
+            # JSON has no NaN or infinity, and a diverged loss must not cost the checkpoint.
+            metrics={name: value for name, value in metrics.items() if isfinite(value)},
             nbytes=self._nbytes,
             entries=self._entries,
             values=values,
@@ -74,6 +89,7 @@ class ManifestWriter:
             tilings=self._places,
             indexes=list(indexes),
         )
+        check_readable(seal(replace(manifest, entries=[], values={}, tilings=[])), Manifest, "this checkpoint")
         data = _readable(seal(manifest))
         storage.write(f"{folder}/{TILINGS_FILE}", memoryview(self._tilings))
         storage.publish(f"{folder}/{MANIFEST_FILE}", data)

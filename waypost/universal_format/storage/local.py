@@ -83,7 +83,7 @@ class LocalStorage(Storage):
         with self._draft(path, contents) as draft:
             try:
                 os.link(draft, self.describe(path))
-            except FileExistsError:
+            except (FileExistsError, FileNotFoundError):  # the draft is gone if the log has moved on and was swept
                 return False
             except OSError as error:
                 if error.errno in _UNSUPPORTED:

@@ -6,9 +6,11 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from glob import has_magic
 from typing import Any
 
 import fsspec
+from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from waypost.errors import StorageError
@@ -28,7 +30,9 @@ class FsspecStorage(Storage):
                 url, **{**options, "skip_instance_cache": True, "use_listings_cache": False}
             )
         except Exception as error:
-            raise StorageError(f"cannot open {self.url}: {error}") from error
+            raise StorageError(f"cannot open {self.url}: {str(error).replace(url, self.url)}") from error
+        if isinstance(self._fs, DirFileSystem):  # it would put the root in front of our paths a second time
+            self._fs, self._root = self._fs.fs, self._fs.path
         self._exclusive_create_works = False
 
     def list(self, folder: str) -> list[str]:
@@ -101,8 +105,16 @@ class FsspecStorage(Storage):
         return True
 
     def remove(self, path: str) -> None:
+        full = self._full(path)
         with self._call("removing", path), suppress(FileNotFoundError):
-            self._fs.rm(self._full(path), recursive=True)
+            if not has_magic(full):
+                self._fs.rm(full, recursive=True)
+                return
+            # `rm` takes its argument for a pattern, so under "run[1]" it would remove the files of "run1".
+            for file in self._fs.find(full):
+                self._fs.rm_file(file)
+            with suppress(OSError):
+                self._fs.rmdir(full)
 
     def _full(self, path: str) -> str:
         return posixpath.join(self._root, path)
