@@ -1,0 +1,161 @@
+"""The contract that every store keeps, and then what is particular to each."""
+
+import errno
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from waypost.errors import CorruptError, StorageError, UsageError
+from waypost.universal_format.storage import open_storage
+from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, MissingFileError
+
+
+@pytest.fixture
+def storage(root):
+    return open_storage(root)
+
+
+def test_what_is_not_there_reads_as_absent(storage):
+    assert storage.list("") == storage.list("a/b") == []
+    assert not storage.exists("a/b")
+    storage.remove("a/b")
+    with pytest.raises(MissingFileError, match="a/b is missing"):
+        storage.read("a/b", 10)
+    with pytest.raises(MissingFileError):
+        storage.read_into("a/b", 0, [memoryview(bytearray(1))])
+
+
+@pytest.mark.parametrize("contents", [b"", b"some bytes"])
+def test_a_file_reads_back_and_is_replaced_whole(storage, contents):
+    storage.write("a/b/c", memoryview(b"something much longer"))
+    storage.write("a/b/c", memoryview(contents))
+    storage.publish("a/d", b"something much longer")
+    storage.publish("a/d", contents)
+    assert storage.read("a/b/c", 100) == storage.read("a/d", 100) == contents
+    assert storage.size("a/d") == len(contents)
+    assert sorted(storage.list("a")) == ["b", "d"]
+
+
+def test_a_range_fills_any_number_of_buffers(storage):
+    data = np.random.default_rng(0).bytes(5000)
+    storage.publish("f", data)
+    buffers = [memoryview(bytearray(i % 3)) for i in range(3000)]
+    storage.read_into("f", 7, buffers)
+    assert b"".join(buffers) == data[7:3007]
+
+
+def test_reading_past_the_end_or_the_limit_is_damage(storage):
+    storage.publish("f", b"12345")
+    with pytest.raises(CorruptError, match="truncated"):
+        storage.read_into("f", 3, [memoryview(bytearray(3))])
+    with pytest.raises(CorruptError, match="at most 4"):
+        storage.read("f", 4)
+
+
+def test_a_write_takes_no_byte_before_it_is_ready(storage):
+    # Page-aligned with a ragged end, as staging memory is, so the local store writes it both ways.
+    final = np.random.default_rng(0).bytes(WRITE_CHUNK_BYTES + 5000)
+    contents, asked = memoryview(mmap.mmap(-1, len(final))), []
+
+    def ready(nbytes):
+        asked.append(nbytes)
+        contents[:nbytes] = final[:nbytes]
+
+    storage.write("f", contents, ready)
+    assert storage.read("f", len(final)) == final
+    assert asked[0] < len(final)
+
+
+@pytest.mark.parametrize("single_writer", [False, True])
+def test_create_never_overwrites_and_knows_its_own_write(root, single_writer):
+    storage = open_storage(root, single_writer=single_writer)
+    assert [storage.create("log/1", contents) for contents in (b"mine", b"your", b"mine")] == [True, False, True]
+    assert storage.read("log/1", 10) == b"mine"
+    assert storage.list("log") == ["1"]
+
+
+def test_a_listing_shows_what_another_client_did_since(root, storage):
+    storage.publish("log/1", b"1")
+    assert storage.list("log") == ["1"]
+    other = open_storage(root)
+    other.publish("log/2", b"2")
+    other.remove("log/1")
+    assert storage.list("log") == ["2"]
+
+
+def test_remove_takes_a_tree_and_spares_its_namesakes(storage):
+    for path in ("a/1/x", "a/1/y/z", "a/10/x"):
+        storage.publish(path, b"1")
+    storage.remove("a/1")
+    assert storage.list("a") == ["10"]
+
+
+def test_a_root_is_not_a_pattern(root):
+    odd, plain = open_storage(f"{root}[1]"), open_storage(f"{root}1")
+    for storage in (odd, plain):
+        storage.publish("a/x", b"1")
+        storage.publish("b", b"1")
+    odd.remove("a")
+    odd.remove("b")
+    assert (odd.list(""), sorted(plain.list("")), plain.list("a")) == ([], ["a", "b"], ["x"])
+
+
+def test_one_of_many_racing_creates_wins(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda i: open_storage(tmp_path).create("slot", b"%d" % i), range(8)))
+    assert sum(won) == 1 and (tmp_path / "slot").read_bytes() == b"%d" % won.index(True)
+
+
+def test_a_local_root_that_cannot_be_read_is_not_taken_for_empty(tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to(tmp_path / "unmounted")
+    for name in ("file", "link"):
+        with pytest.raises(StorageError, match=name):
+            open_storage(tmp_path / name).list("log")
+
+
+def test_a_pipe_in_place_of_a_file_is_refused_without_blocking(tmp_path):
+    os.mkfifo(tmp_path / "f")
+    with pytest.raises(CorruptError, match="not a regular file"):
+        open_storage(tmp_path).read("f", 10)
+
+
+def test_a_full_disk_is_named(tmp_path):
+    (tmp_path / "f").symlink_to("/dev/full")
+    with pytest.raises(StorageError, match=r"writing .*/f failed: No space"):
+        open_storage(tmp_path).write("f", memoryview(b"1"))
+
+
+def test_a_mount_without_links_needs_the_single_writer_option(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "not here")
+
+    monkeypatch.setattr(os, "link", unsupported)
+    monkeypatch.setattr(os, "replace", unsupported)
+    with pytest.raises(StorageError, match="single_writer=True"):
+        open_storage(tmp_path).create("slot", b"1")
+    assert open_storage(tmp_path, single_writer=True).create("slot", b"1")
+    assert os.listdir(tmp_path) == ["slot"]
+
+
+def test_a_store_that_ignores_exclusive_create_is_found_out(memory_url, monkeypatch):
+    honest = MemoryFileSystem._open
+    monkeypatch.setattr(MemoryFileSystem, "_open", lambda fs, path, mode, **_: honest(fs, path, mode.replace("x", "w")))
+    with pytest.raises(StorageError, match="single_writer=True"):
+        open_storage(memory_url).create("slot", b"1")
+
+
+@pytest.mark.parametrize("url", ["", None, 3, "a\0b"])
+def test_what_is_no_location_is_refused(url):
+    with pytest.raises(UsageError, match="path or a URL"):
+        open_storage(url)
+
+
+def test_messages_leave_out_credentials():
+    with pytest.raises(StorageError, match="no-such-protocol://bucket/run") as caught:
+        open_storage("no-such-protocol://me:secret@bucket/run?token=secret")
+    assert "secret" not in str(caught.value)
