@@ -161,7 +161,7 @@ def hollow_index(job: Job, layout: Layout, rank: int) -> tuple[RankIndex, int]:
     """A rank's index, with checksums of the right length, and the size of its data file."""
     stage, geometries = job.ranks[rank]
     boxes = list(boxes_to_write(job.catalogs[stage], geometries, layout.assignments[rank]))
-    file = DataFile(f"rank-{rank:05d}.safetensors", boxes)
+    file = DataFile(f"data-{rank:05d}.safetensors", boxes)
     pieces = []
     for entry, box in (boxes[i] for i in file.order):
         itemsize = DTYPES[entry.dtype].itemsize

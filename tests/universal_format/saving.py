@@ -71,7 +71,7 @@ def write_attempt(
     path, indexes = attempt_path(folder), []
     for rank in range(ranks):
         shared = list(boxes_to_write(catalog, geometries[rank], layout.assignments[rank]))
-        files = [_write_file(storage, path, f"rank-{rank:05d}.safetensors", shared, tensors)]
+        files = [_write_file(storage, path, f"data-{rank:05d}.safetensors", shared, tensors)]
         mine = {name: arrays[rank] for name, arrays in own.items()}
         entries = [entry(name, array) for name, array in mine.items()]
         if mine:

@@ -39,7 +39,7 @@ def named(root, folder):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("file", ["manifest.json", "tilings.bin", "index-00001.json", "rank-00001.safetensors"])
+@pytest.mark.parametrize("file", ["manifest.json", "tilings.bin", "index-00001.json", "data-00001.safetensors"])
 def test_a_damaged_file_is_named_by_verify_and_by_a_read(tmp_path, folders, file, damage):
     DAMAGE[damage](folders[1] / file)
     (message,) = findings(tmp_path)
@@ -59,7 +59,7 @@ def test_no_byte_is_unprotected(tmp_path):
             flip_bit(path, at)
 
 
-@pytest.mark.parametrize("pattern", ["rank-*", "index-*", "own-*"])
+@pytest.mark.parametrize("pattern", ["data-*", "index-*", "own-*"])
 def test_swapped_files_are_both_named(tmp_path, folders, pattern):
     first, second = sorted(folders[1].glob(pattern))
     first.rename(tmp_path / "spare")
@@ -68,7 +68,7 @@ def test_swapped_files_are_both_named(tmp_path, folders, pattern):
     assert named(tmp_path, folders[1]) == [first.name, second.name]
 
 
-@pytest.mark.parametrize("file", ["manifest.json", "index-00001.json", "rank-00001.safetensors"])
+@pytest.mark.parametrize("file", ["manifest.json", "index-00001.json", "data-00001.safetensors"])
 def test_a_file_of_another_checkpoint_is_named(tmp_path, folders, file):
     shutil.copy(folders[0] / file, folders[1] / file)
     assert named(tmp_path, folders[1]) == [file]

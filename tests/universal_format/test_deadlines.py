@@ -49,17 +49,23 @@ def test_one_stuck_task_is_noticed_among_others(release):
 
 
 def test_slow_work_that_keeps_moving_is_left_alone(monkeypatch):
-    now, checks = [0.0], threading.Semaphore(0)
-    monkeypatch.setattr(deadlines, "monotonic", lambda: now[0])
+    now, go, done = [0], threading.Semaphore(0), threading.Semaphore(0)
+    monkeypatch.setattr(deadlines, "monotonic", lambda: now[0] / 100)
 
     def work():
         for _ in range(10):
             with blocking_call("reading"):
-                checks.acquire()
-            now[0] += 1
+                go.acquire()
+            done.release()
         return "done"
 
-    assert supervise(work, 0.02, lambda moved: checks.release()) == "done"
+    def finish_a_call(moved):
+        if now[0] < 10:
+            now[0] += 1
+            go.release()
+            done.acquire()
+
+    assert supervise(work, 0.02, finish_a_call) == "done"
 
 
 def test_the_check_can_cancel(release):

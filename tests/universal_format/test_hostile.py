@@ -123,9 +123,9 @@ def test_an_unknown_field_is_ignored(folder):
 
 
 @cases(
-    ("files.0.name", "../rank-00000.safetensors", "name"),
+    ("files.0.name", "../data-00000.safetensors", "name"),
     ("files.0.name", "/etc/passwd", "name"),
-    ("files.0.name", "rank-00000.safetensors\n", "name"),
+    ("files.0.name", "data-00000.safetensors\n", "name"),
     ("files.0.header_bytes", 1 << 50, "header_bytes"),
     ("files.0.header_bytes", 99_000_000, "should have"),
     ("files.0.pieces.0.3", 1 << 60, "do not add up"),
@@ -175,7 +175,7 @@ def test_a_hostile_tiling(folder, rows, message):
     assert_refused(folder, message)
 
 
-@pytest.mark.parametrize("file", ["manifest.json", "index-00000.json", "tilings.bin", "rank-00000.safetensors"])
+@pytest.mark.parametrize("file", ["manifest.json", "index-00000.json", "tilings.bin", "data-00000.safetensors"])
 def test_a_huge_sparse_file_is_not_read(folder, file):
     os.truncate(folder / file, 1 << 32)
     if file == "tilings.bin":
