@@ -1,0 +1,10 @@
+"""The `waypost` command, as docs/commands.md states it. Only `demo` imports torch, and only when it is run.
+
+`commands` parses arguments and sets the exit status, `reports` asks the store, and `display` prints for people.
+"""
+
+from waypost.cli.commands import app
+
+
+def main() -> None:
+    app(prog_name="waypost")

@@ -1,0 +1,124 @@
+"""Arguments and exit status: 0 fine, 1 a finding or a failure, 2 wrong usage."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import waypost
+from waypost.cli import display, reports
+from waypost.cli.reports import Report
+from waypost.errors import UsageError, as_waypost_error
+from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
+from waypost.universal_format.storage import Storage, open_storage
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Root = Annotated[str, typer.Argument(metavar="ROOT", help="A run's root: a path or an fsspec URL.")]
+Location = Annotated[str, typer.Argument(metavar="LOCATION", help="A run's root, or one checkpoint's folder.")]
+Step = Annotated[int | None, typer.Option(min=0, help="The checkpoint of this step, in place of the newest.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Timeout = Annotated[float, typer.Option(help="Give up once one call to the store has taken this many seconds.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"waypost {waypost.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """List, inspect, verify and pin PyTorch checkpoints."""
+
+
+@app.command()
+def ls(root: Root, as_json: AsJson = False, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """List a run's checkpoints, oldest first, and its unfinished attempts."""
+    report = _run(root, reports.listing, display.listing, as_json, timeout)
+    raise typer.Exit(1 if report["log_damage"] else 0)
+
+
+@app.command()
+def inspect(
+    location: Location,
+    step: Step = None,
+    match: Annotated[str | None, typer.Option(help="Only names that match this pattern, such as 'model/*'.")] = None,
+    rank: Annotated[int | None, typer.Option(min=0, help="Show this rank's copy of what is kept per rank.")] = None,
+    as_json: AsJson = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Show what a checkpoint holds, without reading its tensors."""
+    _run(location, lambda storage: reports.contents(storage, step, match, rank), display.contents, as_json, timeout)
+
+
+@app.command()
+def verify(
+    location: Location,
+    step: Step = None,
+    every: Annotated[bool, typer.Option("--all", help="Every checkpoint of the run.")] = False,
+    as_json: AsJson = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Check every byte of a checkpoint, and name each damaged file."""
+    if every and step is not None:
+        raise typer.BadParameter("give --step or --all, not both")
+    report = _run(location, lambda storage: reports.findings(storage, step, every), display.findings, as_json, timeout)
+    raise typer.Exit(0 if report["ok"] else 1)
+
+
+@app.command()
+def pin(
+    root: Root,
+    step: Annotated[int, typer.Option(min=0, help="The step whose checkpoint to keep.")],
+    remove: Annotated[bool, typer.Option("--remove", help="Hand the step back to retention.")] = False,
+    as_json: AsJson = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Keep a checkpoint whatever retention says. It is safe while the job runs."""
+    _run(root, lambda storage: reports.set_pin(storage, step, not remove), display.pins, as_json, timeout)
+
+
+@app.command()
+def demo(root: Annotated[Path | None, typer.Option(help="Keep the checkpoints in this folder.")] = None) -> None:
+    """Train a small Llama on 2 ranks, kill it during a save, and resume it on 3."""
+    with _failing_in_one_line():
+        from waypost.demo import run_demo
+
+        status = run_demo(root)
+    raise typer.Exit(status)
+
+
+def _run(
+    url: str, ask: Callable[[Storage], Report], show: Callable[[Report], None], as_json: bool, timeout: float
+) -> Report:
+    with _failing_in_one_line():
+        report = supervise(lambda: ask(open_storage(url)), checked_timeout(timeout))
+        if as_json:
+            typer.echo(json.dumps(report))
+        else:
+            show(report)
+    return report
+
+
+@contextmanager
+def _failing_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # typer ends quietly, as `| head` expects
+    except Exception as error:
+        typer.echo(f"waypost: {display.printable(str(as_waypost_error(error)))}", err=True)
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None

@@ -1,0 +1,127 @@
+"""What each command finds, as the object that `--json` prints."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec import to_builtins
+
+from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError
+from waypost.universal_format.manifest import MANIFEST_FILE, TensorEntry
+from waypost.universal_format.reader import RankView, ShardedReader
+from waypost.universal_format.run_log import Run, locate, pin, read_run, unfinished_attempts, unpin
+from waypost.universal_format.storage import Storage
+from waypost.universal_format.verify import find_damage
+
+Report = dict[str, Any]
+
+
+def listing(storage: Storage) -> Report:
+    run = _run_at(storage)
+    if not run.slot and not run.checkpoints:
+        raise NotFoundError(f"there is no run at {run.url}")
+    checkpoints = [
+        {
+            "step": found.step,
+            "identity": to_builtins(found.identity),
+            "folder": found.folder,
+            "created": found.created,
+            "nbytes": found.nbytes,
+            "ranks": found.world_size,
+            "metrics": found.metrics,
+            "pinned": found.folder in run.pinned,
+            "damaged": found.damaged,
+        }
+        for found in run.checkpoints
+    ]
+    unfinished = unfinished_attempts(storage, run)
+    return {"root": run.url, "checkpoints": checkpoints, "unfinished": unfinished, "log_damage": run.damage}
+
+
+def contents(storage: Storage, step: int | None, match: str | None, rank: int | None) -> Report:
+    run, reader = locate(storage, step)
+    manifest, per_rank = reader.manifest, set(reader.manifest.per_rank)
+    if rank is not None and rank >= manifest.world_size:
+        raise NotFoundError(f"{reader.url} was saved by {manifest.world_size} ranks, so it has no rank {rank}")
+    # Without a rank only the manifest is read, so a checkpoint with damaged indexes can still be looked at.
+    view = RankView(0, reader.entries, manifest.values) if rank is None else reader.view(rank)
+    tensors: list[Report] = []
+    values: list[Report] = []
+    for name, entry in view.entries.items():
+        if match is not None and not fnmatchcase(name, match):
+            continue
+        common = {"name": name, "per_rank": name in per_rank}
+        if isinstance(entry, TensorEntry):
+            kind = {"dtype": entry.dtype, "shape": list(entry.shape), "nbytes": entry.nbytes}
+            tensors.append({**common, **kind, "alias_of": entry.alias_of})
+        else:
+            values.append({**common, "value": view.values[name]})
+    if match is not None and not tensors and not values:
+        raise NotFoundError(f"no name in {reader.url} matches {match!r}; a pattern must match the whole name")
+    return {
+        "url": reader.url,
+        "version": manifest.version,
+        "step": manifest.step,
+        "identity": to_builtins(manifest.identity),
+        "created": manifest.created,
+        "nbytes": manifest.nbytes,
+        "ranks": manifest.world_size,
+        "metrics": manifest.metrics,
+        "producer": manifest.producer,
+        "lineage": to_builtins(manifest.lineage),
+        "tensors": tensors,
+        "values": values,
+        "log_damage": run.damage if run else [],
+    }
+
+
+def findings(storage: Storage, step: int | None, every: bool) -> Report:
+    log_damage: list[str] = []
+    if storage.exists(MANIFEST_FILE):
+        checked = [_check_alone(storage, step)]
+    else:
+        run = read_run(storage)
+        log_damage = run.damage
+        if run.checkpoints and every:
+            chosen = run.checkpoints
+        else:
+            chosen = [run.choose(step)] if run.checkpoints or not log_damage else []
+        checked = []
+        for found in chosen:
+            try:
+                damage = find_damage(ShardedReader(storage, found.path, found.manifest))
+            except (CorruptError, FormatVersionError) as error:
+                damage = [str(error)]
+            # Files that a running job's retention took meanwhile are not damage.
+            if not damage or any(found.folder == kept.folder for kept in read_run(storage).checkpoints):
+                checked.append({"url": storage.describe(found.path), "step": found.step, "damage": damage})
+        if chosen and not checked:
+            raise NotFoundError(f"retention removed what was being verified at {run.url}; pin a step and verify that")
+    ok = not log_damage and not any(found["damage"] for found in checked)
+    return {"ok": ok, "checkpoints": checked, "log_damage": log_damage}
+
+
+def _check_alone(storage: Storage, step: int | None) -> Report:
+    try:
+        _, reader = locate(storage, step)
+    except (CorruptError, FormatVersionError) as error:
+        return {"url": storage.url, "step": None, "damage": [str(error)]}
+    return {"url": storage.url, "step": reader.manifest.step, "damage": find_damage(reader)}
+
+
+def set_pin(storage: Storage, step: int, pinned: bool) -> Report:
+    run = _run_at(storage)
+    changed = [run.choose(step)]
+    if pinned:
+        pin(storage, changed[0])
+    else:
+        # After a rollback, the pinned checkpoint of a step need not be the newest of that step.
+        changed = [found for found in run.checkpoints if found.step == step and found.folder in run.pinned]
+        for found in changed:
+            unpin(storage, found)
+    return {"root": run.url, "step": step, "pinned": pinned, "folders": [found.folder for found in changed]}
+
+
+def _run_at(storage: Storage) -> Run:
+    if storage.exists(MANIFEST_FILE):
+        raise UsageError(f"{storage.url} is a single checkpoint; give its run's root, or use inspect")
+    return read_run(storage)
