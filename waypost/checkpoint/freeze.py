@@ -1,0 +1,130 @@
+"""Holding tensors at their present values without copying them, until they have been staged.
+
+On the CPU that is a copy-on-write clone: if the program writes first, torch copies. On other devices, where that could
+double device memory, only what an optimizer owns is deferred, and its step waits. The rest is copied now.
+"""
+
+from collections.abc import Sequence
+from functools import cache, wraps
+from typing import Any
+
+import torch
+
+from waypost.checkpoint.walk import Leaf
+from waypost.errors import StateError
+from waypost.universal_format.manifest import Path, name_of
+
+# Up to this size a copy costs no more than a guard, and these are the buffers that every forward pass writes to.
+_SMALL_BYTES = 4096
+# Beyond this much that cannot be deferred, the call waits for staging instead of making a second copy.
+_MAX_CLONED_BYTES = 64 << 20
+
+
+class Frozen:
+    """Swaps each leaf's tensor for one that keeps its value. If `blocks`, the caller must wait until it is staged."""
+
+    def __init__(self, leaves: Sequence[Leaf], *, eager: bool) -> None:
+        self.leaves = leaves
+        self.blocks = eager
+        self._guarded: list[torch.Tensor] = []
+        self._unguarded: list[tuple[Path, torch.Tensor, int]] = []
+        devices: set[torch.device] = set()
+        with torch.no_grad():
+            if eager:
+                devices.update(leaf.tensor.device for leaf in leaves if leaf.tensor is not None)
+            else:
+                self._hold(devices)
+        # Marks the point in each device's work at which the values are those of the call.
+        self.events = {
+            device: torch.cuda.current_stream(device).record_event() for device in devices if device.type == "cuda"
+        }
+
+    def _hold(self, devices: set[torch.device]) -> None:
+        _make_resizing_safe()
+        small: list[Leaf] = []
+        large: list[Leaf] = []
+        aliases: list[Leaf] = []
+        for leaf in self.leaves:
+            tensor = leaf.tensor
+            if tensor is None:
+                continue
+            if leaf.alias_of is not None:
+                aliases.append(leaf)
+            elif not tensor.is_cpu:
+                devices.add(tensor.device)
+                if leaf.stepped and tensor.is_cuda and tensor.nbytes > _SMALL_BYTES:
+                    self._unguarded.append((leaf.path, tensor, tensor._version))
+                    leaf.tensor = tensor.detach()
+                else:
+                    large.append(leaf)
+            elif tensor.nbytes <= _SMALL_BYTES:
+                small.append(leaf)
+            elif (guard := _guard(tensor)) is not None:
+                self._guarded.append(tensor)
+                leaf.tensor = guard
+            else:
+                large.append(leaf)
+        self.blocks = sum(_tensor_of(leaf).nbytes for leaf in large) > _MAX_CLONED_BYTES
+        if copied := small if self.blocks else small + large:
+            for leaf, copy in zip(copied, torch._foreach_clone([_tensor_of(leaf) for leaf in copied]), strict=True):
+                leaf.tensor = copy
+        if aliases:
+            owners = {leaf.path: leaf.tensor for leaf in self.leaves}
+            for leaf in aliases:
+                leaf.tensor = owners[leaf.alias_of or ()]
+
+    def check_unchanged(self) -> None:
+        for path, tensor, version in self._unguarded:
+            if tensor._version != version:
+                raise StateError(
+                    f"{name_of(path)} was written outside optimizer.step() while it was being saved; "
+                    "call fence() before such a write, or pass eager=True"
+                )
+
+    def drop(self) -> None:
+        """Let go of the clones, from any thread."""
+        for leaf in self.leaves:
+            leaf.tensor = None
+        self._unguarded = []
+
+    def thaw(self) -> None:
+        """After `drop`, on the training thread: give the live tensors their memory back as plain storage."""
+        for tensor in self._guarded:
+            tensor.data_ptr()
+        self._guarded = []
+
+
+def _tensor_of(leaf: Leaf) -> torch.Tensor:
+    assert leaf.tensor is not None
+    return leaf.tensor
+
+
+def _guard(tensor: torch.Tensor) -> torch.Tensor | None:
+    # A storage stops being resizable once NumPy has an alias of it, whose writes no guard would see.
+    if not tensor.untyped_storage().resizable():
+        return None
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # shared memory, or another allocator's
+        return None
+
+
+@cache
+def _make_resizing_safe() -> None:
+    """Resizing a copy-on-write storage, as FSDP and offloading do, breaks it for good in some releases of torch."""
+    probe = torch.zeros(1, device="cpu")
+    torch._lazy_clone(probe)
+    try:
+        probe.untyped_storage().resize_(0)
+        probe.untyped_storage().resize_(4)
+        probe.data_ptr()
+    except RuntimeError:
+        resize = torch.UntypedStorage.resize_
+
+        @wraps(resize)
+        def resize_(storage: Any, size: int) -> Any:
+            if storage.device.type == "cpu" and storage.nbytes():
+                storage.data_ptr()  # ends the sharing
+            return resize(storage, size)
+
+        torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]

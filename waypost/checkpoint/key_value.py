@@ -1,0 +1,53 @@
+"""The small key-value interface through which ranks agree, over the store of a process group.
+
+Never the group's collectives: a background thread that shared those with the trainer would deadlock with it.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from waypost.errors import PeerError
+from waypost.universal_format.deadlines import blocking_call
+
+
+class KeyValue:
+    """No call waits for a key, so none holds the connection. Use it under `supervise`, which gives the deadline."""
+
+    def __init__(self, store: Any) -> None:
+        # The original may be the server, which must outlive destroy_process_group() for pending saves to finish.
+        self._original = store
+        with _reaching():
+            self._store = store.clone()
+
+    def put(self, items: dict[str, bytes]) -> None:
+        with _reaching():
+            self._store.multi_set(list(items), list(items.values()))
+
+    def has(self, keys: Sequence[str]) -> bool:
+        with _reaching():
+            return bool(self._store.check(list(keys)))
+
+    def get(self, keys: Sequence[str]) -> list[bytes]:
+        """The values of keys that are known to exist."""
+        with _reaching():
+            return list(self._store.multi_get(list(keys))) if keys else []
+
+    def add(self, key: str, amount: int) -> int:
+        with _reaching():
+            return int(self._store.add(key, amount))
+
+    def delete(self, *keys: str) -> None:
+        for key in keys:
+            with _reaching():
+                self._store.delete_key(key)
+
+
+@contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        with blocking_call("reaching the process group's store (its host, often rank 0, may be frozen)"):
+            yield
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise PeerError(f"the process group's store is gone, so its host has probably exited: {reason}") from None

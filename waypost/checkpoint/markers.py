@@ -1,0 +1,88 @@
+"""How a program tells waypost what it cannot see: a tensor sharded by hand, and values that belong to one rank."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Generic, TypeVar
+
+import torch
+
+from waypost.errors import UsageError
+from waypost.universal_format.boxes import Box
+
+T = TypeVar("T")
+TensorT = TypeVar("TensorT", bound=torch.Tensor)
+
+# Holds plain tuples, so that a tensor which is pickled with its attributes still loads without waypost.
+SHARD_ATTRIBUTE = "_waypost_shard"
+
+
+@dataclass
+class PerRank(Generic[T]):
+    """Each rank's `value` is its own. It comes back to the same rank, and is refused at another world size."""
+
+    value: T
+
+
+@dataclass
+class RankIndependent(Generic[T]):
+    """Any rank's `value` will do for all: at another world size every rank takes that of rank 0."""
+
+    value: T
+
+
+def sharded(
+    tensor: TensorT,
+    global_shape: Sequence[int],
+    *,
+    offset: Sequence[int] | None = None,
+    boxes: Sequence[tuple[Sequence[int], Sequence[int]]] | None = None,
+    axis: int = 0,
+) -> TensorT:
+    """Declare `tensor` to be part of a larger one, and return it.
+
+    It is either the one box at `offset`, or several `boxes`, each an (offset, shape), joined along `axis`.
+    Optimizer slots of the same shape follow their parameter.
+    """
+    if not isinstance(tensor, torch.Tensor) or hasattr(tensor, "placements"):
+        raise UsageError(f"waypost.sharded takes a plain tensor or parameter, not a {type(tensor).__name__}")
+    if (offset is None) == (boxes is None):
+        raise UsageError("waypost.sharded needs either offset= or boxes=")
+    try:
+        shape = _integers(global_shape)
+        pairs = [(offset, tensor.shape)] if offset is not None else boxes or []
+        held = [Box(_integers(start), _integers(size)) for start, size in pairs]
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"waypost.sharded takes shapes and offsets as sequences of integers: {error}") from None
+    for box in held:
+        if not box.lies_in(shape):
+            raise UsageError(f"a box of shape {list(box.shape)} at {list(box.offset)} does not lie in {list(shape)}")
+    if not -max(len(shape), 1) <= axis < max(len(shape), 1):
+        raise UsageError(f"a tensor of shape {list(shape)} has no axis {axis}")
+    axis %= max(len(shape), 1)
+    held = [box for box in held if box.volume]
+    for first, second in combinations(held, 2):
+        if all(a < d and c < b for a, b, c, d in zip(first.offset, first.end, second.offset, second.end, strict=True)):
+            raise UsageError(f"the boxes {first} and {second} overlap")
+    if not fills(tuple(tensor.shape), held, axis):
+        raise UsageError(
+            f"boxes of shapes {[list(box.shape) for box in held]}, joined along axis {axis}, do not make a tensor "
+            f"of shape {list(tensor.shape)}"
+        )
+    setattr(tensor, SHARD_ATTRIBUTE, (shape, tuple(map(tuple, held)), axis))
+    return tensor
+
+
+def fills(shape: tuple[int, ...], boxes: Sequence[Box], axis: int) -> bool:
+    """Whether non-empty `boxes`, joined along `axis`, make a tensor of `shape`."""
+    if len(boxes) <= 1:
+        return boxes[0].shape == shape if boxes else 0 in shape
+    return (
+        all(len(box.shape) == len(shape) and box.cut(axis, 0, shape[axis]).shape == shape for box in boxes)
+        and sum(box.shape[axis] for box in boxes) == shape[axis]
+    )
+
+
+def _integers(numbers: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(operator.index, numbers))

@@ -1,0 +1,91 @@
+"""`save` and `load`: one blocking call each, with no Checkpointer to keep."""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, overload
+
+from waypost.checkpoint.checkpointer import Checkpointer
+from waypost.checkpoint.opened import open as open_checkpoint
+from waypost.checkpoint.peers import Peers
+from waypost.checkpoint.reports import RestoreReport, SaveReport
+from waypost.checkpoint.restore import Request, Restore
+from waypost.errors import UsageError
+from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout
+from waypost.universal_format.storage import Url, open_storage
+
+
+def save(
+    url: Url,
+    state: Mapping[Any, Any],
+    step: int | None = None,
+    *,
+    metrics: Mapping[str, Any] | None = None,
+    pin: bool = False,
+    **options: Any,
+) -> SaveReport:
+    """Add one checkpoint to the root at `url`, and return once it is committed. `options` are Checkpointer's."""
+    with Checkpointer(url, state, **{**options, "eager": True}) as checkpointer:
+        return checkpointer.save(step, metrics=metrics, pin=pin).wait()
+
+
+@overload
+def load(
+    url: Url,
+    *,
+    into: None = None,
+    step: int | None = None,
+    rank: int | None = None,
+    skip: str | Sequence[str] = (),
+    timeout: float = DEFAULT_TIMEOUT,
+    storage_options: Mapping[str, Any] | None = None,
+) -> dict[Any, Any]: ...
+
+
+@overload
+def load(
+    url: Url,
+    *,
+    into: MutableMapping[Any, Any],
+    step: int | None = None,
+    strict: bool = True,
+    skip: str | Sequence[str] = (),
+    cast: bool = False,
+    generators: bool | None = None,
+    group: Any = None,
+    local: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    storage_options: Mapping[str, Any] | None = None,
+) -> RestoreReport: ...
+
+
+def load(
+    url: Url,
+    *,
+    into: MutableMapping[Any, Any] | None = None,
+    step: int | None = None,
+    rank: int | None = None,
+    strict: bool = True,
+    skip: str | Sequence[str] = (),
+    cast: bool = False,
+    generators: bool | None = None,
+    group: Any = None,
+    local: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    storage_options: Mapping[str, Any] | None = None,
+) -> dict[Any, Any] | RestoreReport:
+    """Load one checkpoint: a root's newest, that of `step`, or the folder at `url`. Damage raises.
+
+    Without `into` it returns nested dicts of whole CPU tensors and values, and is not collective. With `into` it
+    fills that state in place on any layout, leaves out the keys that no rank's state has, and returns a report.
+    """
+    if into is None:
+        with open_checkpoint(url, step=step, rank=rank, timeout=timeout, storage_options=storage_options) as opened:
+            everything: dict[Any, Any] = opened.load(skip=skip)
+            return everything
+    if rank is not None:
+        raise UsageError("rank= chooses whose values load(url) returns; with into=, each rank gets its own")
+    storage = open_storage(url, storage_options)
+    peers = Peers(group, local, checked_timeout(timeout))
+    try:
+        return Restore(peers, storage, into, Request(step, strict, skip, cast, generators, False), "load").run()
+    finally:
+        peers.leave()

@@ -1,0 +1,137 @@
+"""`open`: looking into one checkpoint. Only what is asked for is read, and only reading imports torch."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from difflib import get_close_matches
+from operator import index
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from waypost.errors import NotFoundError, UsageError, some_of
+from waypost.universal_format.boxes import Box, Shape
+from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
+from waypost.universal_format.manifest import TensorEntry
+from waypost.universal_format.reader import ShardedReader
+from waypost.universal_format.run_log import locate
+from waypost.universal_format.storage import Url, open_storage
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+BoxLike = Box | tuple[Sequence[int], Sequence[int]] | tuple[slice, ...] | slice
+
+_log = logging.getLogger("waypost")
+
+
+class Checkpoint:
+    """One committed checkpoint. It holds no file open, so closing it is optional."""
+
+    def __init__(self, reader: ShardedReader, rank: int | None, timeout: float) -> None:
+        manifest = reader.manifest
+        if rank is not None and (type(rank) is not int or not 0 <= rank < manifest.world_size):
+            raise UsageError(f"{reader.url} was saved by {manifest.world_size} rank(s), and has no rank {rank!r}")
+        self.url, self.step, self.metrics = reader.url, manifest.step, dict(manifest.metrics)
+        self.world_size = manifest.world_size
+        # The names whose values differ by rank.
+        self.per_rank = list(manifest.per_rank)
+        self._reader, self._rank, self._timeout = reader, rank, timeout
+        self._view = self._watch(lambda: reader.view(rank or 0))
+
+    def names(self) -> list[str]:
+        """The names of the tensors."""
+        return [name for name, entry in self._view.entries.items() if isinstance(entry, TensorEntry)]
+
+    def shape(self, name: str) -> Shape:
+        return self._tensor(name).shape
+
+    def dtype(self, name: str) -> str:
+        return self._tensor(name).dtype
+
+    def read(self, name: str, box: BoxLike | None = None) -> "torch.Tensor":
+        """A tensor, or a box of it given as (offset, shape) or as slices, on the CPU and verified."""
+        from waypost.checkpoint.reads import Reads
+
+        entry = self._tensor(name)
+        reads = Reads(self._reader, self._view)
+        tensor = reads.box(entry, _checked_box(box, entry))
+        self._warn_per_rank([name])
+        self._watch(reads.plan)
+        self._watch(reads.run)
+        return tensor()
+
+    def load(self, name: str | None = None, *, skip: str | Sequence[str] = ()) -> Any:
+        """Everything, or what is under `name`, as nested dicts of whole CPU tensors and plain values."""
+        from waypost.checkpoint.ledger import Ledger
+        from waypost.checkpoint.matching import build_now
+
+        patterns = [skip] if isinstance(skip, str) else list(skip)
+        size = 1 if self._rank is None else self.world_size
+        ledger = self._watch(lambda: Ledger(self._reader, self._rank or 0, size, patterns))
+        paths = (entry.path[:n] for entry in self._view.entries.values() for n in range(1, len(entry.path) + 1))
+        path = () if name is None else next((path for path in paths if "/".join(map(str, path)) == name), None)
+        if path is None or (node := ledger.root.find(path)) is None:
+            raise self._no_such("name", str(name), list(self._view.entries))
+        value = self._watch(lambda: build_now(ledger, node))
+        self._warn_per_rank(list(ledger.used))
+        return value
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _tensor(self, name: str) -> TensorEntry:
+        entry = self._view.entries.get(name)
+        if entry is None:
+            raise self._no_such("tensor", str(name), self.names())
+        if not isinstance(entry, TensorEntry):
+            raise NotFoundError(f"{name} is not a tensor; get it with load({name!r})")
+        return entry
+
+    def _no_such(self, kind: str, name: str, known: list[str]) -> NotFoundError:
+        close = get_close_matches(name, known[:5000], n=1)
+        return NotFoundError(f"{self.url} has no {kind} {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+
+    def _warn_per_rank(self, names: list[str]) -> None:
+        if self._rank is None and self.world_size > 1 and (differing := sorted({*names} & {*self.per_rank})):
+            _log.warning("%s: saved per rank, and this is rank 0's; choose with rank=", some_of(differing))
+
+    def _watch(self, work: Callable[[], T]) -> T:
+        return supervise(work, self._timeout)
+
+
+def open(
+    url: Url,
+    *,
+    step: int | None = None,
+    rank: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """Open a root's newest checkpoint, that of `step`, or the checkpoint folder at `url`."""
+    if step is not None and type(step) is not int:
+        raise UsageError(f"step must be a whole number, not {step!r}")
+    storage = open_storage(url, storage_options)
+    _, reader = supervise(lambda: locate(storage, step), checked_timeout(timeout))
+    return Checkpoint(reader, rank, timeout)
+
+
+def _checked_box(box: Any, entry: TensorEntry) -> Box:
+    if box is None:
+        return Box.whole(entry.shape)
+    parts: Any = (box,) if isinstance(box, slice) else box
+    try:
+        if all(isinstance(part, slice) and part.step in (None, 1) for part in parts) and len(parts) <= len(entry.shape):
+            padded = (*parts, *[slice(None)] * (len(entry.shape) - len(parts)))
+            spans = [range(*part.indices(size)) for part, size in zip(padded, entry.shape, strict=True)]
+            return Box(tuple(span.start for span in spans), tuple(map(len, spans)))
+        found = Box(*(tuple(map(index, part)) for part in parts))
+    except TypeError:
+        raise UsageError(f"a box is (offset, shape) or slices with no step, not {box!r}") from None
+    if not found.lies_in(entry.shape):
+        raise UsageError(f"{box!r} does not lie in {entry.name}, whose shape is {list(entry.shape)}")
+    return found

@@ -1,0 +1,252 @@
+"""Agreement between ranks, in rounds: all offer, rank 0 decides, and all learn the decision or the same error."""
+
+import uuid
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from time import monotonic, sleep
+from typing import Any, TypeVar
+
+import msgspec
+import torch.distributed as dist
+
+from waypost import errors
+from waypost.checkpoint.key_value import KeyValue
+from waypost.errors import CorruptError, DeadlineError, PeerError, UsageError, WaypostError, as_waypost_error, some_of
+from waypost.universal_format.deadlines import supervise
+
+T = TypeVar("T")
+Offer = TypeVar("Offer")
+Reply = TypeVar("Reply")
+
+_OK, _FAILED = b"+", b"-"
+_HURRIED_SECONDS = 10.0
+_PARTING_SECONDS = 5.0
+
+
+class Peers:
+    """The ranks of one session. Making one is collective. Threads may hold rounds at once, on different topics."""
+
+    def __init__(self, group: Any, local: bool, timeout: float) -> None:
+        if local and group is not None:
+            raise UsageError("pass either group= or local=True, not both")
+        self.rank, self.size, self.timeout = 0, 1, timeout
+        self._patience = timeout
+        self._replies_sent = 0
+        self._last_pulse = 0.0
+        if local or (group is None and not (dist.is_available() and dist.is_initialized())):
+            return
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise UsageError(f"group= must be a process group that this rank belongs to, not {group!r}")
+        self.rank, self.size = group.rank(), group.size()
+        if self.size > 1:
+            self._session = "waypost"
+            self._kv = supervise(lambda: KeyValue(group.get_group_store()), timeout)
+            self._session = supervise(self._meet, timeout)
+
+    def agree(
+        self,
+        topic: str,
+        doing: str,
+        offer: Callable[[], Offer],
+        decide: Callable[[list[Offer]], Sequence[Reply]],
+        types: tuple[Any, Any] = (Any, Any),
+    ) -> Reply:
+        """One round. If `offer` fails on any rank, or `decide` does, every rank raises that error."""
+        if self.size == 1:
+            with self._naming(doing):
+                return decide([offer()])[0]
+        failure: WaypostError | None = None
+        try:
+            with self._naming(doing):
+                message = _OK + msgspec.msgpack.encode(offer())
+        except WaypostError as error:
+            failure, message = error, _encode_error(error)
+        try:
+            if self.rank == 0:
+                reply = self._lead(topic, doing, message, decide, types[0])
+            else:
+                reply = self._follow(topic, doing, message)
+        except WaypostError as error:
+            raise (failure or error) from (failure and failure.__cause__)
+        if reply[:1] == _FAILED:
+            raise _decode_error(reply) from (failure and failure.__cause__)
+        decoded: Reply = msgspec.msgpack.decode(reply[1:], type=types[1])
+        return decoded
+
+    def post(self, topic: str, message: bytes) -> None:
+        supervise(lambda: self._kv.put({f"{self._session}/{topic}": message}), self.timeout)
+
+    def post_once(self, topic: str, message: bytes) -> None:
+        """Post what many ranks may have, unless another has begun to."""
+        if supervise(lambda: self._kv.add(f"{self._session}/{topic}/posters", 1), self.timeout) == 1:
+            self.post(topic, message)
+
+    def fetch(self, topics: dict[int, str], doing: str) -> list[bytes]:
+        """Wait for a post from each of these ranks."""
+        keys = {rank: f"{self._session}/{topic}" for rank, topic in topics.items()}
+        return supervise(lambda: self._await(keys, doing, 1.25), self.timeout) if keys else []
+
+    def retract(self, topic: str) -> None:
+        key = f"{self._session}/{topic}"
+        with suppress(WaypostError):
+            supervise(lambda: self._kv.delete(key, f"{key}/posters"), self._patience)
+
+    def watch(self, work: Callable[[], T]) -> T:
+        """Run storage work under the deadline, and let waiting ranks know as long as it moves."""
+        return supervise(work, self.timeout, self._pulse if self.size > 1 else None)
+
+    def hurry(self) -> None:
+        """This rank is leaving by an exception, perhaps because a peer died: stop waiting long for silent peers."""
+        self._patience = min(self._patience, _HURRIED_SECONDS)
+
+    def leave(self, reason: str | None = None) -> None:
+        """With a `reason`, ranks that wait for this one fail at once."""
+        if self.size == 1:
+            return
+
+        def part() -> None:
+            if reason is not None:
+                note = f"rank {self.rank} left: {reason}"[:1000]
+                self._kv.put({f"{self._session}/left": note.encode(errors="replace")})
+            # Rank 0 often hosts the store, and the others have yet to read its last word.
+            until = monotonic() + min(_PARTING_SECONDS, self.timeout)
+            while self.rank == 0 and self._kv.add(f"{self._session}/read", 0) < self._replies_sent:
+                if monotonic() > until:
+                    return
+                sleep(0.002)
+
+        with suppress(WaypostError):
+            supervise(part, min(_PARTING_SECONDS, self.timeout))
+
+    def _lead(self, topic: str, doing: str, own: bytes, decide: Callable[[Any], Sequence[Any]], kind: Any) -> bytes:
+        others = range(1, self.size)
+        try:
+            messages = [own, *self.fetch({rank: f"{topic}/offer/{rank}" for rank in others}, doing)]
+            if failures := [_decode_error(message) for message in messages if message[:1] == _FAILED]:
+                raise _most_telling(failures)
+            with self._naming(doing):
+                decoder = msgspec.msgpack.Decoder(kind)
+                decisions = decide([decoder.decode(message[1:]) for message in messages])
+                replies = [_OK + msgspec.msgpack.encode(decision) for decision in decisions]
+        except WaypostError as error:
+            replies = [own if own[:1] == _FAILED and isinstance(error, PeerError) else _encode_error(error)] * self.size
+        self._replies_sent += self.size - 1
+        items = {f"{self._session}/{topic}/reply/{rank}": replies[rank] for rank in others}
+        supervise(lambda: self._kv.put(items), self.timeout)
+        return replies[0]
+
+    def _follow(self, topic: str, doing: str, message: bytes) -> bytes:
+        offer, reply = (f"{self._session}/{topic}/{side}/{self.rank}" for side in ("offer", "reply"))
+
+        def follow() -> bytes:
+            self._kv.put({offer: message})
+            # Longer than rank 0 waits, which is longer than a stalled rank does: the best-informed one speaks first.
+            (answer,) = self._await({0: reply}, doing, 2.0)
+            self._kv.delete(offer, reply)
+            with suppress(PeerError):  # rank 0 may exit the moment this arrives
+                self._kv.add(f"{self._session}/read", 1)
+            return answer
+
+        return supervise(follow, self.timeout)
+
+    def _await(self, keys: dict[int, str], doing: str, factor: float) -> list[bytes]:
+        wanted, left = list(keys.values()), f"{self._session}/left"
+        moved = looked = monotonic()
+        pulses = None
+        for _ in self._polls():
+            if self._kv.has(wanted):
+                break
+            if monotonic() - looked < min(0.25, self._patience / 4):
+                continue
+            looked = monotonic()
+            if self._kv.has([left]) and not self._kv.has(wanted):
+                raise PeerError(f"while {doing}: {self._kv.get([left])[0].decode()}")
+            if pulses != (pulses := self._kv.add(f"{self._session}/pulse", 0)):
+                moved = looked
+            if looked - moved > factor * self._patience and (silent := self._silent(keys)):
+                raise self._no_word(silent, doing, looked - moved)
+        return self._kv.get(wanted)
+
+    def _silent(self, keys: dict[int, str]) -> list[int]:
+        return [rank for rank, key in keys.items() if not self._kv.has([key])]
+
+    def _no_word(self, ranks: Collection[int], doing: str, seconds: float) -> DeadlineError:
+        return DeadlineError(
+            f"while {doing}: no word from rank {some_of(ranks)} in {seconds:.0f} s; every rank of the group must make "
+            "the same calls (pass local=True for a call on one rank alone, or raise timeout=)"
+        )
+
+    def _polls(self) -> Iterator[None]:
+        """Quick at first; in the end slow enough that the store can answer a large job."""
+        began = monotonic()
+        while True:
+            yield
+            sleep(min(max((monotonic() - began) / 8, 0.0005, self.size / 200_000), max(0.02, self.size / 20_000)))
+
+    def _pulse(self, moved: bool) -> None:
+        if moved and monotonic() - self._last_pulse > min(2.0, self.timeout / 8):
+            self._last_pulse = monotonic()
+            supervise(lambda: self._kv.add(f"{self._session}/pulse", 1), self.timeout)
+
+    def _meet(self) -> str:
+        """Agree on a new prefix. A store can outlive its workers, so no key in it counts without a fresh nonce."""
+        nonce, doing = uuid.uuid4().hex, "meeting the other ranks"
+        began = monotonic()
+        if self.rank:
+            self._kv.put({f"waypost/hello/{self.rank}": nonce.encode()})
+            welcome = f"waypost/welcome/{self.rank}"
+            for _ in self._polls():
+                if self._kv.has([welcome]) and (text := self._kv.get([welcome])[0].decode()).startswith(nonce):
+                    break
+                if monotonic() - began > 1.25 * self.timeout:
+                    raise self._no_word([0], doing, monotonic() - began)
+            session = text.removeprefix(nonce)
+            self._kv.put({f"{session}/here/{self.rank}": b""})
+            self._await({0: f"{session}/go"}, doing, 1.25)
+            self._kv.delete(f"{session}/here/{self.rank}")
+            self._kv.add(f"{session}/read", 1)
+            return session
+        session = f"waypost/{nonce}"
+        hellos = {rank: f"waypost/hello/{rank}" for rank in range(1, self.size)}
+        here = {rank: f"{session}/here/{rank}" for rank in hellos}
+        greeted: list[bytes] = []
+        for _ in self._polls():
+            if self._kv.has(list(hellos.values())) and greeted != (greeted := self._kv.get(list(hellos.values()))):
+                welcomes = enumerate(greeted, 1)
+                self._kv.put({f"waypost/welcome/{rank}": theirs + session.encode() for rank, theirs in welcomes})
+            if self._kv.has(list(here.values())):
+                break
+            if monotonic() - began > self.timeout:
+                raise self._no_word(self._silent(hellos) or self._silent(here), doing, monotonic() - began)
+        self._kv.put({f"{session}/go": b""})
+        self._replies_sent += self.size - 1
+        return session
+
+    @contextmanager
+    def _naming(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as cause:
+            where = f"rank {self.rank}, while {doing}" if self.size > 1 else f"while {doing}"
+            error = as_waypost_error(cause)
+            raise _public_kind(error)(f"{where}: {error}") from error.__cause__
+
+
+def _public_kind(error: WaypostError) -> type[WaypostError]:
+    return next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+
+
+def _encode_error(error: WaypostError) -> bytes:
+    return _FAILED + f"{_public_kind(error).__name__} {error}".encode(errors="replace")
+
+
+def _decode_error(message: bytes) -> WaypostError:
+    name, _, text = message[1:].decode().partition(" ")
+    return next((kind for kind in WaypostError.__subclasses__() if kind.__name__ == name), WaypostError)(text)
+
+
+def _most_telling(failures: list[WaypostError]) -> WaypostError:
+    """Damage leads to a fallback, so it counts only if nothing else went wrong; a lost peer is only a symptom."""
+    first = min(failures, key=lambda error: (isinstance(error, PeerError), isinstance(error, CorruptError)))
+    return first if len(failures) == 1 else type(first)(f"{first} ({len(failures)} ranks failed)")

@@ -1,0 +1,51 @@
+"""Which checkpoints a run keeps."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from waypost.errors import UsageError
+from waypost.universal_format.run_log import Committed
+
+
+@dataclass(frozen=True)
+class Retention:
+    """A checkpoint stays if any rule keeps it. Without `keep`, all stay."""
+
+    keep: int | None = None
+    keep_every: int | None = None
+    keep_best: str | None = None
+    best_mode: str = "min"
+    best_count: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("keep", "keep_every", "best_count"):
+            count = getattr(self, name)
+            if (count is not None or name == "best_count") and (type(count) is not int or count < 1):
+                raise UsageError(f"{name} must be a whole number of at least 1, not {count!r}")
+        if self.keep_best is not None and not isinstance(self.keep_best, str):
+            raise UsageError(f"keep_best must be the name of a metric, not {self.keep_best!r}")
+        if self.best_mode not in ("min", "max"):
+            raise UsageError(f'best_mode must be "min" or "max", not {self.best_mode!r}')
+        if self.keep is None and (self.keep_every is not None or self.keep_best is not None):
+            raise UsageError("keep_every and keep_best need keep=, without which every checkpoint is kept")
+
+    def select(self, checkpoints: Sequence[Committed], damaged: Collection[str] = ()) -> list[Committed]:
+        """`checkpoints` go from oldest to newest by identity. `damaged` names folders newly found to be so."""
+        marked = [replace(found, damaged=True) if found.folder in damaged else found for found in checkpoints]
+        if self.keep is None:
+            return marked
+        sound = [found for found in marked if not found.damaged]
+        kept = sound[-self.keep :]
+        # A damaged one counts for nothing, but may yet be repaired, so it goes only when its turn would have come.
+        kept += [found for found in marked[-self.keep :] if found.damaged]
+        if self.keep_every is not None:
+            by_step = {found.step: found for found in sound}
+            kept += [found for step, found in by_step.items() if step is not None and step % self.keep_every == 0]
+        if (metric := self.keep_best) is not None:
+            sign = 1 if self.best_mode == "min" else -1
+            scored = [found for found in sound if metric in found.metrics]
+            kept += sorted(scored, key=lambda found: sign * found.metrics[metric])[: self.best_count]
+        folders = {found.folder for found in kept}
+        return [found for found in marked if found.folder in folders]

@@ -1,0 +1,267 @@
+"""From a state to its leaves: the tensors and plain values that a checkpoint names.
+
+A container that holds only plain values is one leaf. Any other becomes a shell, which says what kind of container it
+was, and a leaf for each part. This runs on the training thread at every save, so it does no more than it must.
+"""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from msgspec import Struct
+from torch import nn
+from torch.optim import Optimizer
+
+from waypost.checkpoint.generators import GENERATOR_TYPES, GeneratorState
+from waypost.checkpoint.markers import SHARD_ATTRIBUTE, PerRank, RankIndependent
+from waypost.checkpoint.modules import is_parameter, live_state, plain_names
+from waypost.checkpoint.optimizers import EXTRA_KEY, GROUPS_KEY, LOCAL_ORIGIN, OptimizerState, group_key, read_optimizer
+from waypost.checkpoint.placement import Placement, Placer, address_of, is_dtensor
+from waypost.checkpoint.values import Child, NotPlain, SparseShell, encode_value
+from waypost.errors import StateError, UsageError
+from waypost.universal_format.dtypes import DTYPES
+from waypost.universal_format.layout import Sharing
+from waypost.universal_format.manifest import MAX_DEPTH, Path, name_of
+
+NUMPY_ORIGIN = "numpy"
+MAPPINGS = (dict, OrderedDict, defaultdict)
+SEQUENCES = (list, tuple, deque)
+
+
+class Scope(NamedTuple):
+    """What holds for everything under a path."""
+
+    own: bool = False
+    portable: bool = False
+    parameter: str | None = None
+
+
+class Leaf(Struct, gc=False):
+    path: Path
+    sharing: Sharing
+    scope: Scope
+    # The local tensor, or None for a value.
+    tensor: torch.Tensor | None = None
+    placement: Placement | None = None
+    # Only an optimizer's step writes to it.
+    stepped: bool = False
+    origin: str | None = None
+    alias_of: Path | None = None
+    value: Any = None
+
+
+def checked_state(state: Any) -> Any:
+    if not isinstance(state, Mapping):
+        raise UsageError(f'state must be a dict such as {{"model": model}}, not a {type(state).__name__}')
+    return state
+
+
+def as_stateful(value: Any) -> Any:
+    """`value` as something with `state_dict` and `load_state_dict`, or None."""
+    if isinstance(value, GENERATOR_TYPES):
+        return GeneratorState(value)
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return value if all(map(callable, methods)) and not isinstance(value, type) else None
+
+
+def is_stateful_loader(value: Any) -> bool:
+    return any(kind.__name__ == "StatefulDataLoader" for kind in type(value).__mro__)
+
+
+class Walk:
+    def __init__(self, state: Mapping[Any, Any], placer: Placer) -> None:
+        self.leaves: list[Leaf] = []
+        # Optimizers with parameters that the state does not hold.
+        self.unsaved: list[str] = []
+        self._placer = placer
+        # By the tensor's id. Holding the tensor keeps the id from being used again.
+        self._seen: dict[int, tuple[torch.Tensor, Leaf]] = {}
+        self._views: dict[object, Leaf] = {}
+        self._modules: dict[Path, nn.Module] = {}
+        self._optimizers: list[tuple[OptimizerState, Path, Scope]] = []
+        placer.forget_unused()
+        self._children(state, (), Scope())
+        # Last, because their slots are named after parameters.
+        for optimizer, path, scope in self._optimizers:
+            self._optimizer(optimizer, path, scope)
+
+    def _visit(self, value: Any, path: Path, scope: Scope) -> None:
+        if len(path) > MAX_DEPTH:
+            raise StateError(f"{name_of(path[:8])}/... is nested more than {MAX_DEPTH} deep, or holds itself")
+        if isinstance(value, torch.Tensor):
+            self._loose_tensor(value, path, scope)
+        elif isinstance(value, nn.Module):
+            self._module(value, path, scope)
+        elif isinstance(value, Optimizer) and (optimizer := read_optimizer(value, path)):
+            self._optimizers.append((optimizer, path, scope))
+        elif isinstance(value, PerRank):
+            self._visit(value.value, path, scope._replace(own=True, portable=False))
+        elif isinstance(value, RankIndependent):
+            self._visit(value.value, path, scope._replace(own=False, portable=True))
+        elif type(value) is np.ndarray:
+            self._array(value, path, scope)
+        elif (stateful := as_stateful(value)) is not None:
+            # Ranks' loader positions can look equal and still mean different samples.
+            own = scope.own or (not scope.portable and is_stateful_loader(value))
+            self._visit(stateful.state_dict(), path, scope._replace(own=own))
+        else:
+            try:
+                self._value(encode_value(value), path, scope)
+            except NotPlain as reason:
+                self._container(value, path, scope, str(reason))
+
+    def _value(self, encoded: Any, path: Path, scope: Scope) -> None:
+        self.leaves.append(Leaf(path, Sharing.OWN if scope.own else Sharing.COMPARED, scope, value=encoded))
+
+    def _container(self, value: Any, path: Path, scope: Scope, reason: str) -> None:
+        kind = type(value)
+        shell: Any
+        if kind in MAPPINGS:
+            shell = defaultdict(value.default_factory) if kind is defaultdict else kind()
+            children = value
+        elif kind in SEQUENCES:
+            children = {index: item for index, item in enumerate(value) if not _is_plain(item)}
+            items = [Child if index in children else item for index, item in enumerate(value)]
+            shell = deque(items, value.maxlen) if kind is deque else kind(items)
+        else:
+            raise _unstorable(path, reason)
+        try:
+            self._value(encode_value(shell), path, scope)
+        except NotPlain as shell_reason:
+            raise _unstorable(path, str(shell_reason)) from None
+        self._children(children, path, scope)
+
+    def _children(self, children: Mapping[Any, Any], path: Path, scope: Scope) -> None:
+        for key, child in children.items():
+            self._visit(child, _child_path(path, key), scope)
+
+    def _array(self, array: Any, path: Path, scope: Scope) -> None:
+        if array.dtype.name not in DTYPES or array.dtype.kind not in "biufc":
+            raise _unstorable(path, f"it is a NumPy array of {array.dtype}")
+        dtype = np.dtype(array.dtype.name)
+        if not (array.flags.c_contiguous and array.flags.writeable and array.dtype.isnative):
+            array = np.array(array, dtype=dtype, order="C")
+        self._tensor(torch.from_numpy(array.view(dtype)), path, scope).origin = NUMPY_ORIGIN
+
+    def _loose_tensor(self, tensor: torch.Tensor, path: Path, scope: Scope) -> None:
+        if tensor.layout is torch.sparse_coo:
+            self._value(encode_value(SparseShell(tuple(tensor.shape), tensor.is_coalesced())), path, scope)
+            self._children({"indices": tensor._indices(), "values": tensor._values()}, path, scope)
+            return
+        leaf = self._tensor(tensor, path, scope)
+        local = leaf.tensor
+        if local is not None and leaf.alias_of is None and local.numel():
+            # In a detached state_dict, tied weights are different objects over the same memory.
+            where = (local.device, address_of(local), local.shape, local.stride(), leaf.placement)
+            first = self._views.setdefault((*where, local.dtype, local.is_conj(), local.is_neg(), scope), leaf)
+            leaf.alias_of = None if first is leaf else first.path
+
+    def _tensor(self, tensor: torch.Tensor, path: Path, scope: Scope, replica: bool = False) -> Leaf:
+        local, placement = self._placer.locate(tensor, path, scope.own)
+        if scope.own:
+            sharing = Sharing.OWN
+        else:
+            sharing = Sharing.EQUAL if replica or placement or _is_split(tensor) else Sharing.COMPARED
+        leaf = Leaf(path, sharing, scope, local, placement)
+        first = self._seen.setdefault(id(tensor), (tensor, leaf))[1]
+        if first is not leaf and first.scope.own == scope.own:
+            leaf.alias_of = first.alias_of or first.path
+        self.leaves.append(leaf)
+        return leaf
+
+    def _module(self, module: nn.Module, path: Path, scope: Scope) -> None:
+        self._modules[path] = module
+        state, for_buffers = live_state(module), scope._replace(portable=not scope.own)
+        for name, value in zip(plain_names(module, state), state.values(), strict=True):
+            if is_parameter(value):
+                self._tensor(value, (*path, name), scope, not scope.portable)
+            elif isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
+                self._loose_tensor(value, (*path, name), for_buffers)
+            else:
+                self._visit(value, (*path, name), scope)
+
+    def _optimizer(self, optimizer: OptimizerState, path: Path, scope: Scope) -> None:
+        parameters = [parameter for group in optimizer.groups for parameter in group.parameters]
+        owners = [self._leaf_of(parameter) for parameter in parameters]
+        holders = {owner.path[:-1] for owner in owners if owner}
+        spans = len(holders) > 1 or not holders <= self._modules.keys()
+        if not all(owners):
+            self.unsaved.append(name_of(path))
+        names, shapes = [], {}
+        for position, (parameter, owner) in enumerate(zip(parameters, owners, strict=True)):
+            if owner is None:
+                name, where = f"#{position}", (*path, f"#{position}")
+                local, placement = self._placer.locate(parameter, where, scope.own)
+                owner = Leaf(where, Sharing.COMPARED, scope, local, placement)
+                shapes[name] = list(placement.shape if placement else local.shape)
+            else:
+                name, where = name_of(owner.path), (*path, *(owner.path if spans else owner.path[-1:]))
+            owner.stepped = True
+            names.append(name)
+            if slots := optimizer.slots.get(id(parameter)):
+                self._slots(slots, where, Scope(scope.own or owner.scope.own, scope.portable, name), parameter, owner)
+        for index, group in enumerate(optimizer.groups):
+            members, names = names[: len(group.parameters)], names[len(group.parameters) :]
+            record = {"index": index, "type": optimizer.kind, "params": members, "options": group.options}
+            if shapes:
+                record["shapes"] = {name: shapes[name] for name in members if name in shapes}
+            self._visit(record, (*path, GROUPS_KEY, group_key(index, members)), scope)
+        if optimizer.extra:
+            self._visit(optimizer.extra, (*path, EXTRA_KEY), scope)
+
+    def _leaf_of(self, parameter: torch.Tensor) -> Leaf | None:
+        seen = self._seen.get(id(parameter))
+        return seen[1] if seen else None
+
+    def _slots(self, slots: Mapping[Any, Any], path: Path, scope: Scope, parameter: torch.Tensor, owner: Leaf) -> None:
+        assert owner.tensor is not None
+        shape, distributed = owner.tensor.shape, is_dtensor(parameter)
+        for key, slot in slots.items():
+            where = _child_path(path, key)
+            if not isinstance(slot, torch.Tensor) or slot.layout is not torch.strided:
+                self._visit(slot, where, scope)
+                continue
+            leaf = self._tensor(slot, where, scope)
+            leaf.stepped = True
+            if leaf.tensor is not slot:
+                if owner.sharing is Sharing.EQUAL and not scope.own and slot.shape == parameter.shape:
+                    leaf.sharing = Sharing.EQUAL
+                continue
+            if distributed and slot.ndim:
+                leaf.origin = LOCAL_ORIGIN
+            if leaf.sharing is Sharing.COMPARED and slot.shape == shape:
+                leaf.placement = owner.placement
+                leaf.sharing = Sharing.EQUAL if owner.placement else owner.sharing
+
+
+def _is_split(tensor: Any) -> bool:
+    """Declared or placed as shards, even if this rank happens to hold the whole."""
+    if is_dtensor(tensor):
+        return not all(placement.is_replicate() for placement in tensor.placements)
+    return hasattr(tensor, SHARD_ATTRIBUTE)
+
+
+def _child_path(path: Path, key: Any) -> Path:
+    if not ((type(key) is str and key.isascii()) or (type(key) in (str, int) and encode_value(key) == key)):
+        raise StateError(
+            f"{name_of(path) or 'the state'} has the key {key!r}; where a dict holds tensors or objects, its keys "
+            "must be strings or integers"
+        )
+    return (*path, key)
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        encode_value(value)
+    except NotPlain:
+        return False
+    return True
+
+
+def _unstorable(path: Path, reason: str) -> StateError:
+    return StateError(
+        f"{name_of(path)} cannot be stored: {reason}. Convert it to tensors and plain values, give it state_dict "
+        "and load_state_dict, or leave it out of the state"
+    )
