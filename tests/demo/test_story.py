@@ -1,0 +1,57 @@
+import math
+
+import pytest
+
+import waypost
+from waypost.demo import run_demo
+from waypost.demo.job import History, Restored
+from waypost.demo.story import KILL_AT, SAVE_EVERY, STEPS, find_faults
+
+
+def test_the_demo_survives_its_kill(tmp_path, capfd):
+    status = run_demo(tmp_path / "run")
+    printed = capfd.readouterr()
+    assert status == 0, printed.out + printed.err
+
+    lines = printed.out.splitlines()
+    [left] = [line for line in lines if f"Left in step-{KILL_AT:08d}" in line]
+    assert "safetensors" in left
+    assert "manifest" not in left
+    rows = {int(cells[0]): cells[1:] for line in lines if (cells := line.split()) and cells[0].isdigit()}
+    assert float(rows[STEPS][0]) < float(rows[1][0]) - 2
+    assert [step for step, cells in rows.items() if cells[-1] == "ms"] == [*range(SAVE_EVERY, STEPS + 1, SAVE_EVERY)]
+    with waypost.open(tmp_path / "run") as checkpoint:
+        assert checkpoint.step == STEPS
+
+
+@pytest.mark.parametrize("root", [".", "mine"])
+def test_a_root_that_is_in_use_is_refused(tmp_path, root):
+    (tmp_path / "mine").write_text("precious")
+    with pytest.raises(waypost.UsageError, match="new or empty folder"):
+        run_demo(tmp_path / root)
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def faults_with(*, last_loss=1.0, step=KILL_AT - SAVE_EVERY, skipped=("checkpoints/attempt",)):
+    losses = dict.fromkeys(range(1, STEPS + 1), 1.0)
+    killed = History(losses=losses, killed_writing="run/checkpoints/attempt")
+    resumed = History(Restored(step, list(skipped), ""), {**losses, STEPS: last_loss})
+    return find_faults(History(losses=losses), killed, resumed)
+
+
+def test_rounding_is_no_fault():
+    assert faults_with(last_loss=1.000001) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"last_loss": 1.001}, f"at step {STEPS}"),
+        ({"last_loss": math.nan}, f"at step {STEPS}"),
+        ({"step": 0}, "did not resume"),
+        ({"skipped": []}, "did not name"),
+    ],
+)
+def test_a_bad_resume_is_a_fault(change, message):
+    [fault] = faults_with(**change)
+    assert message in fault
