@@ -10,6 +10,8 @@ from typing import Any
 from waypost.errors import PeerError
 from waypost.universal_format.deadlines import blocking_call
 
+REACHING = "reaching the process group's store (its host, often rank 0, may be frozen)"
+
 
 class KeyValue:
     """No call waits for a key, so none holds the connection. Use it under `supervise`, which gives the deadline."""
@@ -46,8 +48,8 @@ class KeyValue:
 @contextmanager
 def _reaching() -> Iterator[None]:
     try:
-        with blocking_call("reaching the process group's store (its host, often rank 0, may be frozen)"):
+        with blocking_call(REACHING):
             yield
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
-        raise PeerError(f"the process group's store is gone, so its host has probably exited: {reason}") from None
+        raise PeerError(f"the process group's store is gone, so its host, often rank 0, has exited: {reason}") from None

@@ -10,7 +10,7 @@ import msgspec
 import torch.distributed as dist
 
 from waypost import errors
-from waypost.checkpoint.key_value import KeyValue
+from waypost.checkpoint.key_value import REACHING, KeyValue
 from waypost.errors import CorruptError, DeadlineError, PeerError, UsageError, WaypostError, as_waypost_error, some_of
 from waypost.universal_format.deadlines import supervise
 
@@ -21,6 +21,8 @@ Reply = TypeVar("Reply")
 _OK, _FAILED = b"+", b"-"
 _HURRIED_SECONDS = 10.0
 _PARTING_SECONDS = 5.0
+# For a rank or a store that has already been given up on once.
+_SECOND_CHANCE_SECONDS = 1.0
 
 
 class Peers:
@@ -30,7 +32,10 @@ class Peers:
         if local and group is not None:
             raise UsageError("pass either group= or local=True, not both")
         self.rank, self.size, self.timeout = 0, 1, timeout
-        self._patience = timeout
+        self._hurried = False
+        # Given up on, and not heard from since.
+        self._missed: frozenset[int] = frozenset()
+        self._store_missed = False
         self._replies_sent = 0
         self._last_pulse = 0.0
         if local or (group is None and not (dist.is_available() and dist.is_initialized())):
@@ -75,22 +80,22 @@ class Peers:
         return decoded
 
     def post(self, topic: str, message: bytes) -> None:
-        supervise(lambda: self._kv.put({f"{self._session}/{topic}": message}), self.timeout)
+        self._talk(lambda: self._kv.put({f"{self._session}/{topic}": message}))
 
     def post_once(self, topic: str, message: bytes) -> None:
         """Post what many ranks may have, unless another has begun to."""
-        if supervise(lambda: self._kv.add(f"{self._session}/{topic}/posters", 1), self.timeout) == 1:
+        if self._talk(lambda: self._kv.add(f"{self._session}/{topic}/posters", 1)) == 1:
             self.post(topic, message)
 
     def fetch(self, topics: dict[int, str], doing: str) -> list[bytes]:
         """Wait for a post from each of these ranks."""
         keys = {rank: f"{self._session}/{topic}" for rank, topic in topics.items()}
-        return supervise(lambda: self._await(keys, doing, 1.25), self.timeout) if keys else []
+        return self._talk(lambda: self._await(keys, doing, 1.25)) if keys else []
 
     def retract(self, topic: str) -> None:
         key = f"{self._session}/{topic}"
-        with suppress(WaypostError):
-            supervise(lambda: self._kv.delete(key, f"{key}/posters"), self._patience)
+        with suppress(Exception):
+            self._talk(lambda: self._kv.delete(key, f"{key}/posters"))
 
     def watch(self, work: Callable[[], T]) -> T:
         """Run storage work under the deadline, and let waiting ranks know as long as it moves."""
@@ -98,30 +103,56 @@ class Peers:
 
     def hurry(self) -> None:
         """This rank is leaving by an exception, perhaps because a peer died: stop waiting long for silent peers."""
-        self._patience = min(self._patience, _HURRIED_SECONDS)
+        self._hurried = True
 
     def leave(self, reason: str | None = None) -> None:
         """With a `reason`, ranks that wait for this one fail at once."""
         if self.size == 1:
             return
+        seconds = min(_SECOND_CHANCE_SECONDS if self._missed or self._store_missed else _PARTING_SECONDS, self.timeout)
 
         def part() -> None:
             if reason is not None:
                 note = f"rank {self.rank} left: {reason}"[:1000]
                 self._kv.put({f"{self._session}/left": note.encode(errors="replace")})
+            if self.rank:
+                return
             # Rank 0 often hosts the store, and the others have yet to read its last word.
-            until = monotonic() + min(_PARTING_SECONDS, self.timeout)
-            while self.rank == 0 and self._kv.add(f"{self._session}/read", 0) < self._replies_sent:
+            until = monotonic() + seconds
+            while self._kv.add(f"{self._session}/read", 0) < self._replies_sent:
                 if monotonic() > until:
                     return
                 sleep(0.002)
+            self._kv.delete(*(f"{self._session}/{name}" for name in ("go", "read", "pulse")))
 
         with suppress(WaypostError):
-            supervise(part, min(_PARTING_SECONDS, self.timeout))
+            supervise(part, seconds)
+
+    def _patience(self, missed: bool = False) -> float:
+        if not self._hurried:
+            return self.timeout
+        return min(self.timeout, _SECOND_CHANCE_SECONDS if missed else _HURRIED_SECONDS)
+
+    def _talk(self, work: Callable[[], T]) -> T:
+        """Use the store under the deadline, which `hurry` shortens even for a call that is already stuck."""
+        answered = monotonic()
+
+        def check(moved: bool) -> None:
+            nonlocal answered
+            if moved:
+                answered, self._store_missed = monotonic(), False
+            elif self._hurried and (seconds := monotonic() - answered) > self._patience(self._store_missed):
+                self._store_missed = True
+                raise DeadlineError(f"no progress for {seconds:.0f} s while {REACHING}")
+
+        return supervise(work, self.timeout, check)
 
     def _lead(self, topic: str, doing: str, own: bytes, decide: Callable[[Any], Sequence[Any]], kind: Any) -> bytes:
         others = range(1, self.size)
         try:
+            if self._missed and own[:1] == _FAILED and isinstance(silence := _decode_error(own), DeadlineError):
+                # Waiting for that rank a second time would outlast the others, who would then blame this one.
+                raise silence
             messages = [own, *self.fetch({rank: f"{topic}/offer/{rank}" for rank in others}, doing)]
             if failures := [_decode_error(message) for message in messages if message[:1] == _FAILED]:
                 raise _most_telling(failures)
@@ -133,7 +164,7 @@ class Peers:
             replies = [own if own[:1] == _FAILED and isinstance(error, PeerError) else _encode_error(error)] * self.size
         self._replies_sent += self.size - 1
         items = {f"{self._session}/{topic}/reply/{rank}": replies[rank] for rank in others}
-        supervise(lambda: self._kv.put(items), self.timeout)
+        self._talk(lambda: self._kv.put(items))
         return replies[0]
 
     def _follow(self, topic: str, doing: str, message: bytes) -> bytes:
@@ -148,7 +179,7 @@ class Peers:
                 self._kv.add(f"{self._session}/read", 1)
             return answer
 
-        return supervise(follow, self.timeout)
+        return self._talk(follow)
 
     def _await(self, keys: dict[int, str], doing: str, factor: float) -> list[bytes]:
         wanted, left = list(keys.values()), f"{self._session}/left"
@@ -157,15 +188,18 @@ class Peers:
         for _ in self._polls():
             if self._kv.has(wanted):
                 break
-            if monotonic() - looked < min(0.25, self._patience / 4):
+            if monotonic() - looked < min(0.25, self.timeout / 4):
                 continue
             looked = monotonic()
             if self._kv.has([left]) and not self._kv.has(wanted):
                 raise PeerError(f"while {doing}: {self._kv.get([left])[0].decode()}")
             if pulses != (pulses := self._kv.add(f"{self._session}/pulse", 0)):
                 moved = looked
-            if looked - moved > factor * self._patience and (silent := self._silent(keys)):
+            patience = self._patience(not self._missed.isdisjoint(keys))
+            if looked - moved > factor * patience and (silent := self._silent(keys)):
+                self._missed = self._missed.union(silent)
                 raise self._no_word(silent, doing, looked - moved)
+        self._missed = self._missed.difference(keys)
         return self._kv.get(wanted)
 
     def _silent(self, keys: dict[int, str]) -> list[int]:
@@ -187,20 +221,21 @@ class Peers:
     def _pulse(self, moved: bool) -> None:
         if moved and monotonic() - self._last_pulse > min(2.0, self.timeout / 8):
             self._last_pulse = monotonic()
-            supervise(lambda: self._kv.add(f"{self._session}/pulse", 1), self.timeout)
+            self._talk(lambda: self._kv.add(f"{self._session}/pulse", 1))
 
     def _meet(self) -> str:
         """Agree on a new prefix. A store can outlive its workers, so no key in it counts without a fresh nonce."""
         nonce, doing = uuid.uuid4().hex, "meeting the other ranks"
+        hellos = {rank: f"waypost/hello/{rank}" for rank in range(1, self.size)}
         began = monotonic()
         if self.rank:
-            self._kv.put({f"waypost/hello/{self.rank}": nonce.encode()})
+            self._kv.put({hellos[self.rank]: nonce.encode()})
             welcome = f"waypost/welcome/{self.rank}"
             for _ in self._polls():
                 if self._kv.has([welcome]) and (text := self._kv.get([welcome])[0].decode()).startswith(nonce):
                     break
                 if monotonic() - began > 1.25 * self.timeout:
-                    raise self._no_word([0], doing, monotonic() - began)
+                    raise self._no_word(self._silent(hellos) or [0], doing, monotonic() - began)
             session = text.removeprefix(nonce)
             self._kv.put({f"{session}/here/{self.rank}": b""})
             self._await({0: f"{session}/go"}, doing, 1.25)
@@ -208,7 +243,6 @@ class Peers:
             self._kv.add(f"{session}/read", 1)
             return session
         session = f"waypost/{nonce}"
-        hellos = {rank: f"waypost/hello/{rank}" for rank in range(1, self.size)}
         here = {rank: f"{session}/here/{rank}" for rank in hellos}
         greeted: list[bytes] = []
         for _ in self._polls():
@@ -218,7 +252,9 @@ class Peers:
             if self._kv.has(list(here.values())):
                 break
             if monotonic() - began > self.timeout:
-                raise self._no_word(self._silent(hellos) or self._silent(here), doing, monotonic() - began)
+                silent = self._silent(hellos) or self._silent(here)
+                self._kv.put({f"{session}/left": f"rank 0 left: no word from rank {some_of(silent)}".encode()})
+                raise self._no_word(silent, doing, monotonic() - began)
         self._kv.put({f"{session}/go": b""})
         self._replies_sent += self.size - 1
         return session
