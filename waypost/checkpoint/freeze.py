@@ -4,7 +4,8 @@ On the CPU that is a copy-on-write clone: if the program writes first, torch cop
 double device memory, only what an optimizer owns is deferred, and its step waits. The rest is copied now.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, wraps
 from typing import Any
 
@@ -18,6 +19,7 @@ from waypost.universal_format.manifest import Path, name_of
 _SMALL_BYTES = 4096
 # Beyond this much that cannot be deferred, the call waits for staging instead of making a second copy.
 _MAX_CLONED_BYTES = 64 << 20
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Frozen:
@@ -54,6 +56,8 @@ class Frozen:
                 devices.add(tensor.device)
                 if leaf.stepped and tensor.is_cuda and tensor.nbytes > _SMALL_BYTES:
                     self._unguarded.append((leaf.path, tensor, tensor._version))
+                    if leaf.live is not None and leaf.live is not tensor:
+                        self._unguarded.append((leaf.path, leaf.live, leaf.live._version))
                     leaf.tensor = tensor.detach()
                 else:
                     large.append(leaf)
@@ -75,7 +79,8 @@ class Frozen:
 
     def check_unchanged(self) -> None:
         for path, tensor, version in self._unguarded:
-            if tensor._version != version:
+            # Offloading frees a storage by resizing it, which changes no version.
+            if tensor._version != version or (type(tensor) in _PLAIN and not tensor.untyped_storage().nbytes()):
                 raise StateError(
                     f"{name_of(path)} was written outside optimizer.step() while it was being saved; "
                     "call fence() before such a write, or pass eager=True"
@@ -84,14 +89,20 @@ class Frozen:
     def drop(self) -> None:
         """Let go of the clones, from any thread."""
         for leaf in self.leaves:
-            leaf.tensor = None
+            leaf.tensor = leaf.live = None
         self._unguarded = []
 
     def thaw(self) -> None:
         """After `drop`, on the training thread: give the live tensors their memory back as plain storage."""
-        for tensor in self._guarded:
-            tensor.data_ptr()
-        self._guarded = []
+        guarded, self._guarded = self._guarded, []
+        for tensor in guarded:
+            try:
+                tensor.data_ptr()
+            except RuntimeError:
+                # Grown from within torch, as by out=, which breaks the storage until it is shared and unshared again.
+                with suppress(RuntimeError):
+                    torch._lazy_clone(tensor.detach())
+                    tensor.data_ptr()
 
 
 def _tensor_of(leaf: Leaf) -> torch.Tensor:
@@ -128,3 +139,17 @@ def _make_resizing_safe() -> None:
             return resize(storage, size)
 
         torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]
+        for name in ("resize_", "resize_as_"):
+            setattr(torch.Tensor, name, _unsharing(getattr(torch.Tensor, name)))
+
+
+def _unsharing(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Tensors that torch traces or wraps have no storage to ask about.
+        with suppress(RuntimeError):
+            if type(tensor) in _PLAIN and torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
+                tensor.data_ptr()
+        return method(tensor, *args, **kwargs)
+
+    return call

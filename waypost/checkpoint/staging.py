@@ -11,7 +11,7 @@ from xxhash import xxh3_64
 from waypost.checkpoint.freeze import Frozen
 from waypost.checkpoint.placement import memory_of
 from waypost.checkpoint.slots import Slot
-from waypost.checkpoint.write_plan import PIECE_BYTES, Index, Probe, WritePlan
+from waypost.checkpoint.write_plan import PIECE_BYTES, Index, Piece, Probe, WritePlan
 from waypost.errors import WaypostError
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.deadlines import blocking_call
@@ -49,18 +49,20 @@ def stage(frozen: Frozen, plan: WritePlan, slot: Slot, watermark: Watermark) -> 
     slot.memory[: len(plan.data_file.header)] = plan.data_file.header
     with _after_the_call(frozen) as streams:
         if streams:
-            slot.pin()
+            with blocking_call("pinning staging memory"):
+                slot.pin()
         if slot.views[0] is not plan:
-            views = [slot.tensor[piece.start : piece.stop].view(piece.dtype).view(piece.shape) for piece in plan.pieces]
-            slot.views = (plan, views)
+            slot.views = (plan, [_place_of(slot, piece) for piece in plan.pieces])
         sources = [_part_of(frozen, piece.leaf, piece.part) for piece in plan.pieces]
+        # torch resolves a conjugate or negative view on the host, without waiting for the bytes to arrive.
+        non_blocking = bool(streams) and not any(source.is_conj() or source.is_neg() for source in sources)
         first = 0
         for last, piece in enumerate(plan.pieces, 1):
             if last < len(sources) and piece.stop - plan.pieces[first].start < PIECE_BYTES:
                 continue
             # One call for many tensors, because each call must win the interpreter back from the trainer.
             with blocking_call("copying tensors to staging memory"):
-                torch._foreach_copy_(slot.views[1][first:last], sources[first:last], non_blocking=bool(streams))
+                torch._foreach_copy_(slot.views[1][first:last], sources[first:last], non_blocking=non_blocking)
                 for stream in streams:
                     stream.synchronize()
             watermark.raise_to(piece.stop)
@@ -88,7 +90,16 @@ def _digest(tensor: torch.Tensor) -> int:
 def _part_of(frozen: Frozen, leaf: int, index: Index) -> torch.Tensor:
     tensor = frozen.leaves[leaf].tensor
     assert tensor is not None
-    return tensor if index is None else tensor[index]
+    return _movable(tensor if index is None else tensor[index])
+
+
+def _place_of(slot: Slot, piece: Piece) -> torch.Tensor:
+    return _movable(slot.tensor[piece.start : piece.stop].view(piece.dtype).view(piece.shape))
+
+
+def _movable(tensor: torch.Tensor) -> torch.Tensor:
+    # torch has no transposing copy for packed fp4.
+    return tensor.view(torch.uint8) if tensor.dtype is torch.float4_e2m1fn_x2 else tensor
 
 
 @contextmanager
