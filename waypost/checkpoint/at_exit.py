@@ -13,12 +13,13 @@ from waypost.errors import WaypostError
 # Each is given the exception that the program is ending with, if any.
 Closer = Callable[[BaseException | None], None]
 
-_closers: dict[object, Closer] = {}
+_closers: dict[object, tuple[Closer, Closer]] = {}
 
 
-def close_at_exit(owner: object, close: Closer) -> None:
+def close_at_exit(owner: object, linger: Closer, close: Closer) -> None:
+    """`linger` only waits for what is pending, and so is safe while another thread goes on saving."""
     _install()
-    _closers[owner] = close
+    _closers[owner] = (linger, close)
 
 
 def forget(owner: object) -> None:
@@ -27,15 +28,45 @@ def forget(owner: object) -> None:
 
 @cache
 def _install() -> None:
-    # Unlike atexit, this runs while threads can still be started, and in multiprocessing's children too.
-    threading._register_atexit(_close_all)  # type: ignore[attr-defined]
+    try:
+        # Unlike atexit, this runs while threads can still be started, and in multiprocessing's children too.
+        threading._register_atexit(_after_main)  # type: ignore[attr-defined]
+    except RuntimeError:  # the main thread has already ended
+        if threading.current_thread() is not threading.main_thread():
+            _close_after_other_threads()
     # A forked child has none of the threads that would finish its parent's saves.
     os.register_at_fork(after_in_child=_closers.clear)
 
 
+def _after_main() -> None:
+    if not _other_threads():
+        _close_all()
+        return
+    # One of them may be the trainer. What is pending goes first, because stores need the thread pools that end next.
+    for linger, _ in list(_closers.values()):
+        linger(getattr(sys, "last_value", None))
+    _close_after_other_threads()
+
+
+def _close_after_other_threads() -> None:
+    def close() -> None:
+        threading.main_thread().join()
+        while others := _other_threads():
+            others[0].join()
+        _close_all()
+
+    with suppress(RuntimeError):  # early releases of Python 3.12 start no thread by now
+        threading.Thread(target=close, name="waypost-exit", daemon=False).start()
+
+
+def _other_threads() -> list[threading.Thread]:
+    ours = (threading.current_thread(), threading.main_thread())
+    return [thread for thread in threading.enumerate() if thread.is_alive() and not (thread.daemon or thread in ours)]
+
+
 def _close_all() -> None:
     failed = False
-    for close in list(_closers.values()):
+    for _, close in list(_closers.values()):
         try:
             close(getattr(sys, "last_value", None))
         except WaypostError as error:

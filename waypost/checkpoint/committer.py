@@ -1,6 +1,7 @@
 """The second half of a save: every rank writes its files, and rank 0 commits once all are durable."""
 
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic, sleep
@@ -43,6 +44,7 @@ class Committer:
         # What the next checkpoint descends from, and the folders that a restore found damaged.
         self.lineage = Lineage()
         self.damaged: set[str] = set()
+        self.callback_thread: threading.Thread | None = None
         self._writer: run_log.Writer | None = None
         self._sees_claim = False
         # An attempt that no commit was tried for, so that it is certain to be dead if its save fails.
@@ -72,7 +74,7 @@ class Committer:
             if folder is not None:
                 self._peers.watch(lambda: run_log.remove_attempt(self._storage, folder))
             self._peers.watch(lambda: run_log.sweep(self._storage))
-        except WaypostError as error:
+        except Exception as error:
             _log.warning("old checkpoints were not removed: %s", error)
 
     def _claim(self, job: SaveJob) -> Identity:
@@ -201,6 +203,7 @@ class Committer:
 
     def _announce(self, job: SaveJob, committed: Committed) -> None:
         def call() -> None:
+            self.callback_thread = threading.current_thread()
             with blocking_call("running on_commit"):
                 assert self._on_commit is not None
                 self._on_commit(self._report(job, committed))

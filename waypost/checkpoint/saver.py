@@ -3,8 +3,10 @@
 import logging
 import math
 import operator
+import os
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any
@@ -23,9 +25,11 @@ from waypost.checkpoint.save_job import SaveJob
 from waypost.checkpoint.slots import SlotPool
 from waypost.checkpoint.stager import Stager, release
 from waypost.checkpoint.walk import Walk, checked_state
-from waypost.errors import UsageError, WaypostError, as_waypost_error, some_of
+from waypost.errors import DeadlineError, UsageError, WaypostError, as_waypost_error, some_of
 
 _log = logging.getLogger("waypost")
+# Those whose Checkpointer was dropped unclosed. A finalizer may run anywhere, so the next Saver closes them.
+_dropped: list["Saver"] = []
 
 
 class Saver:
@@ -33,7 +37,7 @@ class Saver:
 
     def __init__(self, peers: Peers, stager: Stager, committer: Committer, pool: SlotPool, slots: int) -> None:
         self._peers, self._stager, self._committer, self._pool = peers, stager, committer, pool
-        self._slots = slots
+        self._slots, self._process = slots, os.getpid()
         self._placer = Placer()
         self._count = 0
         self._warned: set[str] = set()
@@ -47,7 +51,8 @@ class Saver:
         self._failed: list[SaveHandle] = []
         self._hook: RemovableHandle | None = None
         self.closed = False
-        at_exit.close_at_exit(self, self.close)
+        at_exit.close_at_exit(self, self._linger, self.close)
+        _close_dropped()
 
     def submit(self, state: Any, step: Any, metrics: Any, pin: bool, eager: bool) -> SaveHandle:
         """Collective. A state that this rank cannot save still takes its turn, so that the others learn why."""
@@ -86,21 +91,22 @@ class Saver:
 
     def fence(self) -> None:
         """Wait until no save needs the live tensors."""
-        while self._unfenced:
-            job, began = self._unfenced[0], monotonic()
+        for job in self._unfenced:
+            began = monotonic()
             job.staged.wait()
             if job.frozen is not None:
                 job.frozen.thaw()
             job.handle.stall_seconds += monotonic() - began
-            self._unfenced = self._unfenced[1:]
+        # An optimizer may step on another thread than the one that saves.
+        with self._changed:
+            self._unfenced = [job for job in self._unfenced if not _thawed(job)]
 
     def drain(self) -> None:
         self.fence()
-        with self._changed:
-            self._changed.wait_for(lambda: not self._unfinished)
+        self._await_jobs()
 
     def check_not_in_callback(self) -> None:
-        if threading.current_thread().name.startswith("waypost-"):
+        if threading.current_thread() is self._committer.callback_thread:
             raise UsageError("on_commit cannot use its Checkpointer, which is waiting for it to return")
 
     def raise_failure(self, before: SaveHandle | None = None) -> None:
@@ -116,7 +122,13 @@ class Saver:
 
     def stop(self) -> None:
         """Let the threads end, and free the slots, once the pending saves are done. It does not wait."""
-        self._to_stage.put(None)
+        if not self.closed and os.getpid() == self._process:
+            self._to_stage.put(None)
+            _dropped.append(self)
+
+    def owes_nothing(self) -> bool:
+        """No save is pending, and none has failed without the program being told."""
+        return not self._unfinished and all(handle._reported for handle in self._failed)
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what the program is leaving with. A failed save has been logged, and does not mask it."""
@@ -130,7 +142,7 @@ class Saver:
         self.drain()
         self.closed = True
         at_exit.forget(self)
-        self.stop()
+        self._to_stage.put(None)
         for thread in self._threads:
             thread.join()
         if self._hook is not None:
@@ -139,6 +151,15 @@ class Saver:
         if error is None:
             self.raise_failure()
 
+    def _linger(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._peers.hurry()
+        self._await_jobs()
+
+    def _await_jobs(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unfinished)
+
     def _enqueue(self, job: SaveJob) -> None:
         if not self._threads:
             loops = {"waypost-stage": self._stage_all, "waypost-commit": self._commit_all}
@@ -146,9 +167,9 @@ class Saver:
             for thread in self._threads:
                 thread.start()
             self._hook = register_optimizer_step_pre_hook(self._before_step)
-        # With no optimizer to call the fence, this is what keeps the list short.
-        self._unfenced = [earlier for earlier in self._unfenced if not _thawed(earlier)] + [job]
         with self._changed:
+            # With no optimizer to call the fence, this is what keeps the list short.
+            self._unfenced = [earlier for earlier in self._unfenced if not _thawed(earlier)] + [job]
             self._count += 1
             self._holding_slots += 1
             self._unfinished += 1
@@ -193,13 +214,12 @@ class Saver:
             outcome = as_waypost_error(error)
         job.hashed.wait()
         self._stager.trusted = job.manifests if isinstance(outcome, SaveReport) else None
-        if isinstance(outcome, SaveReport) and job.posted:
+        # After a deadline, a late rank may still come for them.
+        if job.posted and not isinstance(outcome, DeadlineError):
             self._peers.retract(job.digest_topic(self._peers.rank))
         self._settle(job, outcome)
-        try:
-            self._committer.tidy()
-        finally:
-            self._finish()
+        self._committer.tidy()
+        self._finish()
         return True
 
     def _settle(self, job: SaveJob, outcome: SaveReport | WaypostError) -> None:
@@ -208,7 +228,7 @@ class Saver:
             self._pool.give_back(slot)
         elif slot is not None:
             # An abandoned thread may still be using it.
-            slot.unpin()
+            slot.discard()
         if isinstance(outcome, WaypostError) and not job.handle._reported:
             _log.error("a save failed: %s", outcome)
         with self._changed:
@@ -227,6 +247,17 @@ class Saver:
         if topic not in self._warned:
             self._warned.add(topic)
             _log.warning("%s", message)
+
+
+def _close_dropped() -> None:
+    for saver in _dropped.copy():
+        if saver.owes_nothing():
+            with suppress(ValueError):  # another thread has taken it
+                _dropped.remove(saver)
+                saver.close(None)
+
+
+os.register_at_fork(after_in_child=_dropped.clear)
 
 
 def _thawed(job: SaveJob) -> bool:

@@ -6,6 +6,7 @@ import mmap
 import os
 import tempfile
 import threading
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ _PAGE_BYTES = mmap.PAGESIZE
 
 class Slot:
     def __init__(self, mapping: mmap.mmap) -> None:
-        self._pinned = False
+        self._mapping = mapping
+        self._pinned_on: int | None = None
         # Data loader workers are forked, and would keep the pages alive.
         mapping.madvise(mmap.MADV_DONTFORK)
         self.memory = memoryview(mapping)
@@ -30,16 +32,25 @@ class Slot:
 
     def pin(self) -> None:
         """Register the memory with CUDA, so that a device can write to it at full speed beside its other work."""
-        if not self._pinned:
+        if self._pinned_on is None:
             status = torch.cuda.cudart().cudaHostRegister(self.tensor.data_ptr(), len(self.memory), 1)
             if int(status):
-                raise StateError(f"CUDA cannot pin {len(self.memory)} bytes of staging memory (error {int(status)})")
-            self._pinned = True
+                raise StateError(
+                    f"CUDA cannot pin {len(self.memory)} bytes of staging memory (error {int(status)}); "
+                    "staging_dir= must be on tmpfs, and the host must have that much to spare"
+                )
+            self._pinned_on = torch.cuda.current_device()
 
-    def unpin(self) -> None:
-        if self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self.tensor.data_ptr())
-            self._pinned = False
+    def discard(self) -> None:
+        """Free the pages now: an error's traceback or a forked child's descriptor may hold the mapping for long."""
+        if self._pinned_on is not None:
+            # This thread may be on device 0, and must not make a context there.
+            with suppress(RuntimeError), torch.cuda.device(self._pinned_on):
+                torch.cuda.cudart().cudaHostUnregister(self.tensor.data_ptr())
+            self._pinned_on = None
+        for advice in (mmap.MADV_REMOVE, mmap.MADV_DONTNEED):  # for shared and for private memory
+            with suppress(OSError):
+                self._mapping.madvise(advice)
 
 
 class SlotPool:
@@ -67,7 +78,7 @@ class SlotPool:
         if slot is not None:
             if len(slot.memory) >= nbytes:
                 return slot
-            slot.unpin()
+            slot.discard()
             del slot
         # The slack spares a state that grows a little at each save from a new slot each time.
         size = nbytes + min(nbytes // 64, 16 << 20) + 1
@@ -81,7 +92,7 @@ class SlotPool:
         with self._lock:
             idle, self._idle = self._idle, []
         for slot in idle:
-            slot.unpin()
+            slot.discard()
 
     def _map(self, size: int) -> mmap.mmap:
         try:

@@ -163,6 +163,7 @@ class Stager:
         rank = self._peers.rank
         if job.failure is not None or job.plan is None:
             if self._peers.size > 1:
+                job.posted = True
                 self._peers.post(job.digest_topic(rank), msgspec.msgpack.encode(None))
             return
         names = [item.name for item in job.plan.compared if item.reference == rank]
