@@ -2,7 +2,9 @@
 
 import ctypes
 from collections.abc import Iterator
+from itertools import accumulate
 from math import prod
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -118,22 +120,42 @@ def _declared(tensor: torch.Tensor, declared: Any, path: Path) -> Placement | No
 
 
 def _placement_of(tensor: Any, path: Path) -> Placement | None:
-    shape, mesh, placements = tuple(tensor.shape), tensor.device_mesh, tensor.placements
-    for position, placement in enumerate(placements):
-        if placement.is_partial():
-            raise _refusal(path, "a DTensor with a pending reduction (Partial); redistribute it first")
-        if (factor := getattr(placement, "split_factor", None)) is not None:
-            later = enumerate(placements[position + 1 :], position + 1)
-            # FSDP over tensor parallelism strides only to undo the order of its mesh, and holds one box.
-            if factor != prod(mesh.size(at) for at, other in later if getattr(other, "dim", None) == placement.dim):
-                raise _refusal(path, f"a DTensor whose shard is not one box ({placement!r}); redistribute it first")
-    if mesh.get_coordinate() is None:
+    """Torch's own chunk list ignores the order of cuts, and misplaces some uneven shards of FSDP2 over TP."""
+    shape, mesh, cuts = tuple(tensor.shape), tensor.device_mesh, _cuts_of(tensor, path)
+    if (coordinate := mesh.get_coordinate()) is None:
         return Placement(shape, ())
-    chunks = (Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in tensor.__create_chunk_list__())
-    boxes = tuple(box for box in chunks if box.volume)
+    box = Box.whole(shape)
+    for axis, positions in cuts.items():
+        for position in positions:
+            size, end = -(-box.shape[axis] // mesh.size(position)), box.end[axis]
+            start = min(box.offset[axis] + size * coordinate[position], end)
+            box = box.cut(axis, start, min(start + size, end))
+    boxes = (box,) if box.volume else ()
     if not fills(tuple(tensor._local_tensor.shape), boxes, 0):
         raise _refusal(path, f"a DTensor whose local shape {list(tensor._local_tensor.shape)} is not its placements'")
     return None if boxes == (Box.whole(shape),) else Placement(shape, boxes)
+
+
+def _cuts_of(tensor: Any, path: Path) -> dict[int, list[int]]:
+    """For each axis of a DTensor, the axes of the mesh that cut it, in the order in which they do."""
+    mesh = tensor.device_mesh
+    cuts: dict[int, list[int]] = {}
+    for position, placement in reversed(list(enumerate(tensor.placements))):
+        if placement.is_partial():
+            raise _refusal(path, "a DTensor with a pending reduction (Partial); redistribute it first")
+        if placement.is_replicate() or mesh.size(position) == 1:
+            continue
+        # A stride that only undoes later cuts, as that of FSDP2 over TP does, means "cut after those".
+        factor = getattr(placement, "split_factor", 1 if placement.is_shard() else None)
+        order = cuts.setdefault(placement.dim % tensor.ndim, []) if factor else []
+        factors = list(accumulate(map(mesh.size, order), mul, initial=1))
+        if factor not in factors:
+            raise _refusal(path, f"a DTensor whose shard is not one box ({placement!r}); redistribute it first")
+        order.insert(factors.index(factor), position)
+    for axis, positions in tensor._spec.shard_order or ():
+        if list(positions) != sorted(positions):
+            cuts[axis] = list(positions)
+    return cuts
 
 
 def _what_it_is(tensor: torch.Tensor) -> str:

@@ -144,6 +144,9 @@ class _Planner:
         self._sampled_count = self._sampled_bytes = 0
 
     def plan(self) -> Layout:
+        for held in self._held.values():
+            if len(held) > 1:
+                self._settle_bystanders(held)
         entries = {path: self._agreed_entry(held) for path, held in self._held.items()}
         _check_names(entries)
         duties: dict[Path, Duty] = {}
@@ -172,6 +175,17 @@ class _Planner:
                 for (catalog, _), seats in zip(self._ranks, self._seats, strict=True)
             ],
         )
+
+    def _settle_bystanders(self, held: dict[int, Holding]) -> None:
+        """Ranks outside a tensor's mesh hold no box of it, so the others decide how it is shared, and come first."""
+        sharings = {holding.sharing for holding in held.values()}
+        if sharings != {Sharing.EQUAL, Sharing.COMPARED} or len(set(map(_kind, held.values()))) > 1:
+            return
+        for catalog, holding in list(held.items()):
+            geometry = holding.geometry
+            if geometry is not None and not any(self._ranks[rank][1][geometry] for rank in self._members[catalog]):
+                del held[catalog]
+                held[catalog] = replace(holding, sharing=Sharing.COMPARED)
 
     def _agreed_entry(self, held: dict[int, Holding]) -> Entry:
         (first_catalog, first), *others = held.items()
