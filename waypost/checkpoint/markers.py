@@ -55,13 +55,16 @@ def sharded(
         held = [Box(_integers(start), _integers(size)) for start, size in pairs]
     except (TypeError, ValueError) as error:
         raise UsageError(f"waypost.sharded takes shapes and offsets as sequences of integers: {error}") from None
+    if min(shape, default=0) < 0:
+        raise UsageError(f"{list(shape)} is not a shape")
+    # Where an empty shard starts does not matter, and rank * size often puts it past the end.
+    held = [box for box in held if box.volume]
     for box in held:
         if not box.lies_in(shape):
             raise UsageError(f"a box of shape {list(box.shape)} at {list(box.offset)} does not lie in {list(shape)}")
-    if not -max(len(shape), 1) <= axis < max(len(shape), 1):
+    if not isinstance(axis, int) or not -max(len(shape), 1) <= axis < max(len(shape), 1):
         raise UsageError(f"a tensor of shape {list(shape)} has no axis {axis}")
     axis %= max(len(shape), 1)
-    held = [box for box in held if box.volume]
     for first, second in combinations(held, 2):
         if all(a < d and c < b for a, b, c, d in zip(first.offset, first.end, second.offset, second.end, strict=True)):
             raise UsageError(f"the boxes {first} and {second} overlap")
