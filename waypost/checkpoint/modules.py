@@ -1,10 +1,14 @@
 """A module's state under names that no wrapper leaves a trace in."""
 
+from collections.abc import Collection
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+
+from waypost.checkpoint.placement import PLAIN_TYPES, is_dtensor
+from waypost.errors import StateError
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _names: WeakKeyDictionary[nn.Module, dict[str, str]] = WeakKeyDictionary()
@@ -12,19 +16,32 @@ _names: WeakKeyDictionary[nn.Module, dict[str, str]] = WeakKeyDictionary()
 
 def live_state(module: nn.Module) -> dict[str, Any]:
     """`state_dict()` with the module's own tensors. Its hooks put FSDP2's sharded parameters back in place."""
-    try:
+    if type(module).state_dict is nn.Module.state_dict:
         return module.state_dict(keep_vars=True)
-    except TypeError:  # an override that lacks the argument
+    # An override may lack the argument or drop it. Detached tensors carry no declaration, and are in no optimizer.
+    try:
+        state = module.state_dict(keep_vars=True)
+    except TypeError:
         state = module.state_dict()
-    for key, live in (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)):
-        if type(state.get(key)) is torch.Tensor and state[key].is_set_to(live):
-            state[key] = live
+    named = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+    live = dict(zip(plain_names(module, named), named.values(), strict=True))
+    for key, name in zip(list(state), plain_names(module, state), strict=True):
+        if name in live and _is_detached_from(state[key], live[name]):
+            state[key] = live[name]
     return state
 
 
-def plain_names(module: nn.Module, keys: Any) -> list[str]:
+def plain_names(module: nn.Module, keys: Collection[str]) -> list[str]:
     known = _names.setdefault(module, {})
-    return [known.get(key) or known.setdefault(key, _plain_name(module, key)) for key in keys]
+    names = [known.get(key) or known.setdefault(key, _plain_name(module, key)) for key in keys]
+    if len(set(names)) < len(names):
+        first: dict[str, str] = {}
+        key = next(key for key in keys if first.setdefault(known[key], key) != key)
+        raise StateError(
+            f"{first[known[key]]} and {key} of a {type(module).__name__} would both be named {known[key]}, since "
+            "the names of torch's wrappers are left out; rename the submodule"
+        )
+    return names
 
 
 def is_parameter(tensor: Any) -> bool:
@@ -40,6 +57,22 @@ def has_custom_loading(module: nn.Module) -> bool:
     )
 
 
+def _is_detached_from(value: Any, live: Any) -> bool:
+    if value is live or not isinstance(value, torch.Tensor):
+        return False
+    copy: Any = value
+    if is_dtensor(copy) and is_dtensor(live):
+        copy, live = copy._local_tensor, live._local_tensor
+    return (
+        type(copy) in PLAIN_TYPES
+        and (type(live) in PLAIN_TYPES or (isinstance(live, nn.Parameter) and not is_dtensor(live)))
+        and (copy.dtype, copy.device, copy.layout) == (live.dtype, live.device, live.layout)
+        and copy.layout is torch.strided
+        and not copy.is_meta
+        and copy.is_set_to(live)
+    )
+
+
 def _plain_name(module: nn.Module, key: str) -> str:
     kept = []
     current: nn.Module | None = module
@@ -50,7 +83,8 @@ def _plain_name(module: nn.Module, key: str) -> str:
         replicates = isinstance(current, nn.parallel.DistributedDataParallel | nn.DataParallel)
         if part not in _WRAPPED and not (replicates and part == "module"):
             kept.append(part)
-        current = None if current is None else current._modules.get(part)
+        # A scripted module's table has no `get`.
+        current = current._modules[part] if current is not None and part in current._modules else None
     return ".".join(kept)
 
 
