@@ -1,0 +1,152 @@
+"""What several ranks hold: written once, checked, and kept per rank where it may differ."""
+
+import pytest
+import torch
+from safetensors import safe_open
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import waypost
+from tests.checkpoint.layouts import assert_same, full, indexed, mesh_of
+from tests.ranks import run_ranks
+
+
+def module_of(**tensors):
+    return nn.ParameterDict({name: nn.Parameter(tensor) for name, tensor in tensors.items()})
+
+
+def error_of(save):
+    with pytest.raises(waypost.StateError) as raised:
+        save()
+    return str(raised.value)
+
+
+def save_bad_shards(rank, root):
+    def declared(offset):
+        return {"experts": waypost.sharded(indexed(2, 3) + rank, (4, 3), offset=(offset, 0))}
+
+    states = {
+        "should be a replica": {"experts": module_of(weight=indexed(2, 3) + (rank == 2))},
+        "[0:2, 0:3] should be a replica": declared([0, 2, 0][rank]),
+        "a gap at [2:4, 0:3]": declared(0),
+        "an overlap at [1:2, 0:3]": declared(rank),
+        "on rank 0 but": {"experts": module_of(weight=indexed(2 + rank, 3))},
+        "declare shards": declared(2 * rank) if rank < 2 else {"experts": indexed(4, 3)},
+    }
+    return {why: error_of(lambda state=state: waypost.save(root, state)) for why, state in states.items()}
+
+
+def test_false_replicas_and_gaps_are_named_on_every_rank_and_never_commit(tmp_path):
+    for errors in run_ranks(3, save_bad_shards, tmp_path):
+        for why, message in errors.items():
+            assert "experts" in message and why in message
+    with pytest.raises(waypost.NotFoundError):
+        waypost.open(tmp_path)
+
+
+def drift(rank, root):
+    model = module_of(**{name: torch.zeros(3 << 19) for name in "abc"})  # enough to be sampled over two saves
+    caught = {}
+    for check, name in [("sample", "a"), ("sample", "b"), ("always", "a"), ("always", "b"), ("never", "a")]:
+        model.load_state_dict({key: torch.zeros(3 << 19) for key in model})
+        with waypost.Checkpointer(root, {"model": model}, check_replicas=check, keep=1) as checkpointer:
+            checkpointer.save(0).wait()
+            model[name].data[-1] = rank
+            for step in (1, 2):
+                try:
+                    checkpointer.save(step).wait()
+                except waypost.StateError as error:
+                    caught.setdefault((check, name), (step, f"model/{name} should be a replica" in str(error)))
+    return caught
+
+
+def test_a_replica_that_drifts_is_caught_by_the_rotating_sample(tmp_path):
+    first, second = run_ranks(2, drift, tmp_path)
+    assert first == second
+    assert sorted([first.pop(("sample", "a")), first.pop(("sample", "b"))]) == [(1, True), (2, True)]
+    assert first == {("always", "a"): (1, True), ("always", "b"): (1, True)}
+
+
+def replicated_tensors(kind):
+    if kind == "one large":
+        return {"table": indexed(8195, 1024, dtype=torch.int32).view(torch.float32)}
+    return {f"w{rows}": indexed(rows, 64) for rows in range(1, 41)}
+
+
+def save_replicas(rank, root, kind):
+    waypost.save(root, {"model": module_of(**replicated_tensors(kind))})
+
+
+@pytest.mark.parametrize(("kind", "size"), [("many small", 3), ("one large", 2)])
+def test_replicas_are_written_once_and_spread_evenly(tmp_path, kind, size):
+    run_ranks(size, save_replicas, tmp_path, kind)
+    tensors, written = replicated_tensors(kind), []
+    for path in tmp_path.rglob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            written.append(sum(map(torch.numel, map(file.get_tensor, file.keys()))))
+    assert len(written) == size and sum(written) == sum(map(torch.numel, tensors.values()))
+    assert max(written) < 1.02 * min(written)
+    assert_same(waypost.load(tmp_path)["model"], tensors)
+
+
+def normalised(wrapper, size, seed):
+    torch.manual_seed(seed)
+    bare = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    return bare, DistributedDataParallel(bare) if wrapper == "ddp" else fully_shard(bare, mesh=mesh_of(dp=size))
+
+
+def gathered(bare):
+    return {name: full(tensor) for name, tensor in bare.state_dict().items()}
+
+
+def save_statistics(rank, root, wrapper):
+    bare, model = normalised(wrapper, 2, 0)
+    model(torch.randn(8, 3) + 5 * rank).sum().backward()
+    waypost.save(root, {"model": model})
+    return gathered(bare)
+
+
+def load_statistics(rank, root, wrapper, size):
+    bare, model = normalised(wrapper, size, 1)
+    notes = waypost.load(root, into={"model": model}).notes
+    return gathered(bare), [note for note in notes if "running_mean" in note and "rank 0" in note]
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_buffers_are_each_ranks_own_at_the_same_size_and_rank_0s_at_another(tmp_path, wrapper):
+    saved = run_ranks(2, save_statistics, tmp_path, wrapper)
+    assert not torch.equal(saved[0]["1.running_mean"], saved[1]["1.running_mean"])
+    for own, (loaded, notes) in zip(saved, run_ranks(2, load_statistics, tmp_path, wrapper, 2), strict=True):
+        assert_same(loaded, own)
+        assert not notes
+    for loaded, notes in run_ranks(3, load_statistics, tmp_path, wrapper, 3):
+        assert_same(loaded, saved[0])
+        assert notes
+
+
+def change_on_one_rank(rank, root, changing):
+    state = {"model": module_of(weight=indexed(4, 3)), "cache": {"kept": indexed(2)}}
+    history = []
+    with waypost.Checkpointer(root, state) as checkpointer:
+        for step, extra in enumerate([None, indexed(3), indexed(3) + 1, indexed(2, 5, dtype=torch.int8), None]):
+            if rank == changing:
+                state["cache"].pop("extra", None)
+                state["cache"].update({} if extra is None else {"extra": extra})
+            state["model"].weight.data += 1
+            history.append((full(state["model"].weight), dict(state["cache"])))
+            checkpointer.save(step)
+        restored = []
+        for step in (2, 0, 3, 1, 4):
+            state["cache"] = {}
+            checkpointer.restore(step=step)
+            restored.append(((full(state["model"].weight), dict(state["cache"])), history[step]))
+    return restored
+
+
+@pytest.mark.parametrize("changing", [0, 2])
+def test_one_rank_may_gain_and_lose_tensors_between_saves(tmp_path, changing):
+    for restored in run_ranks(3, change_on_one_rank, tmp_path, changing):
+        for actual, expected in restored:
+            assert_same(actual, expected)
+    assert_same(waypost.load(tmp_path, step=2)["cache"], {"kept": indexed(2), "extra": indexed(3) + 1})
