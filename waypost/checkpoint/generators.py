@@ -12,6 +12,7 @@ from waypost.checkpoint.values import decode_value, encode_value
 from waypost.errors import CorruptError, MismatchError
 
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_BAD_STATE = (LookupError, TypeError, ValueError, OverflowError, RuntimeError)
 
 
 def capture_generators() -> dict[str, Any]:
@@ -33,7 +34,9 @@ def decode_generators(encoded: dict[str, Any]) -> dict[str, Any]:
         random.Random().setstate(states["python"])
         torch.Generator().set_state(_as_tensor(states["torch"]))
         states["numpy"]["bit_generator"]
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        if "cuda" in states:
+            _as_tensor(states["cuda"])
+    except _BAD_STATE as error:
         raise CorruptError(f"the checkpoint is malformed: its generator states are not valid: {error}") from None
     return states
 
@@ -45,7 +48,7 @@ def restore_generators(states: dict[str, Any]) -> list[str]:
     torch.set_rng_state(_as_tensor(states["torch"]))
     try:
         np.random.set_state(states["numpy"])
-    except (ValueError, TypeError, KeyError, IndexError) as error:
+    except _BAD_STATE as error:
         notes.append(f"NumPy's global generator was not restored: {error}")
     if "cuda" in states and torch.cuda.is_available():
         torch.cuda.set_rng_state(_as_tensor(states["cuda"]))
@@ -84,7 +87,7 @@ class GeneratorState:
     def check_state_dict(self, state: Any) -> None:
         try:
             GeneratorState(deepcopy(self._generator)).load_state_dict(state)
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        except _BAD_STATE as error:
             raise MismatchError(f"it is the state of another kind of generator ({error})") from None
 
     def load_state_dict(self, state: Any) -> None:

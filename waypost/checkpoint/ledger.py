@@ -30,9 +30,12 @@ class Ledger:
         self._notes: dict[str, list[str]] = {}
         self._matched_patterns: set[str] = set()
         self._per_rank = frozenset(reader.manifest.per_rank)
+        aliases = [entry for entry in self.view.entries.values() if isinstance(entry, TensorEntry) and entry.alias_of]
+        # The names whose tensor had another name too.
+        self.tied = frozenset(name for entry in aliases for name in (entry.name, entry.alias_of))
         self._stranded: list[str] = []
-        partial = self._same_size and any(entry.partial for entry in reader.entries.values())
-        self._held = frozenset(reader.rank_files(rank).index.held if partial else ())
+        partial = any(entry.partial for entry in reader.entries.values())
+        self._held = frozenset(reader.rank_files(rank if self._same_size else 0).index.held if partial else ())
 
     def scratch(self) -> "Ledger":
         """A ledger of the same checkpoint, for looking at it without taking anything."""
@@ -46,13 +49,17 @@ class Ledger:
         self.used.add(name)
         owner = entry.alias_of if isinstance(entry, TensorEntry) else None
         if not self._same_size and (name in self._per_rank or owner in self._per_rank):
-            if entry.portable or scope.portable:
+            if (entry.portable and not scope.own) or scope.portable:
                 self.note("differed between ranks, and took rank 0's value", name)
             else:
                 self._stranded.append(name)
 
     def value_of(self, entry: Entry) -> Any:
         return decode_value(self.view.values[entry.name], entry.name)
+
+    @property
+    def skips(self) -> bool:
+        return bool(self._patterns)
 
     def is_skipped(self, path: Path) -> bool:
         if not self._patterns:
@@ -72,6 +79,19 @@ class Ledger:
         if node.entry is None or not node.entry.partial:
             return True
         return node.entry.name in self._held if self._same_size else self._world_size == 1
+
+    def is_per_rank(self, node: Node) -> bool:
+        """Whether it is one rank's value, and not a dict that the ranks' parts make up together."""
+        return node.entry is not None and (node.entry.portable or node.entry.name in self._per_rank)
+
+    def was_held(self, node: Node) -> bool:
+        """Whether the rank whose copies this one takes had it."""
+        return node.entry is None or not node.entry.partial or node.entry.name in self._held
+
+    def pass_over(self, node: Node) -> None:
+        """Another rank's part of a value of which any rank's will do. At the same size that rank takes it."""
+        if not self._same_size:
+            self.used.update(entry.name for entry in node.entries())
 
     def note(self, what: str, name: str) -> None:
         self._notes.setdefault(what, []).append(name)

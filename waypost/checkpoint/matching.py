@@ -4,8 +4,10 @@ Each match records its reads and returns a `Build`, which is called once they ar
 state should hold there. Modules and tensors are filled in place. For all else the checkpoint decides what exists.
 """
 
+from argparse import Namespace
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,14 +22,16 @@ from waypost.checkpoint.modules import has_custom_loading, live_state, plain_nam
 from waypost.checkpoint.optimizers import GROUPS_KEY, OptimizerState, read_optimizer
 from waypost.checkpoint.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer
 from waypost.checkpoint.reads import Reads
-from waypost.checkpoint.statefuls import check_stateful, load_stateful, template_of
+from waypost.checkpoint.statefuls import check_stateful, load_module, load_stateful, resizes_on_load, template_of
 from waypost.checkpoint.tree import Node
 from waypost.checkpoint.values import Child, SparseShell
 from waypost.checkpoint.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Scope, as_stateful
-from waypost.errors import CorruptError, MismatchError, some_of
+from waypost.errors import CorruptError, MismatchError
 from waypost.universal_format.manifest import Key, Path, TensorEntry, name_of
 
 Build = Callable[[], Any]
+
+_NUMPY_DTYPES = frozenset(np.dtype(code).name for code in np.typecodes["All"])
 
 
 class Context(NamedTuple):
@@ -55,7 +59,7 @@ class Matcher:
         self.optimizers: list[PendingOptimizer] = []
         # By id: each live tensor, which keeps the id its own, with its scope and all its paths.
         self.tensors: dict[int, tuple[torch.Tensor, Scope, list[Path]]] = {}
-        self._refill = Refiller()
+        self.refill = Refiller()
 
     def match(self, node: Node | None, live: Any, path: Path, context: Context) -> Build:
         if self.ledger.is_skipped(path):
@@ -118,6 +122,9 @@ class Matcher:
         builds: dict[str, Build] = {}
         for name, (key, value) in zip(plain_names(module, state), state.items(), strict=True):
             child, path = node.children.get(name), (*node.path, name)
+            if id(value) in own and _is_resized(module, key, value, child):
+                builds[key] = self.match(child, value, path, context._replace(template=True))
+                continue
             if id(value) in own:
                 if child is not None and not isinstance(child.entry, TensorEntry):
                     self.ledger.faults.append(f"{name_of(path)} is a tensor here but not in the checkpoint")
@@ -132,18 +139,21 @@ class Matcher:
             # Copying a tensor onto itself is free; the call is for what hooks and overrides derive from it.
             if builds or has_custom_loading(module):
                 state.update({key: make() for key, make in builds.items()})
-                outcome = module.load_state_dict(state, strict=False)
-                if ignored := [key for key in getattr(outcome, "unexpected_keys", ()) if key in builds]:
-                    raise MismatchError(f"{name_of(node.path)}.load_state_dict ignored {some_of(ignored)}")
+                load_module(module, state, builds.keys(), name_of(node.path))
             return module
 
         return build
 
     def _stateful(self, node: Node, live: Any, stateful: Any, context: Context) -> Build:
-        template = template_of(stateful)
-        if node.entry is not None and not isinstance(node.entry, TensorEntry) and not node.children:
+        template = template_of(stateful, node.path)
+        if node.entry is not None and not isinstance(node.entry, TensorEntry):
             try:
-                check_stateful(stateful, template, self.ledger.value_of(node.entry))
+                outline = self._outline(node)
+                self._keep_skipped(outline, template, node.path, record=False)
+                for unknown in check_stateful(stateful, template, outline, complete=not node.children):
+                    self.ledger.note(
+                        "in the checkpoint, but not a setting of this scheduler", f"{node.entry.name}/{unknown}"
+                    )
             except MismatchError as error:
                 self.ledger.faults.append(f"{name_of(node.path)} does not fit: {error}")
         saved = self.match(node, template, node.path, context._replace(template=True))
@@ -154,6 +164,34 @@ class Matcher:
 
         return build
 
+    def _outline(self, node: Node) -> Any:
+        """Its value with None for every tensor, which takes no reading."""
+        if node.entry is None or isinstance(node.entry, TensorEntry):
+            return None
+        shell, children = self.ledger.value_of(node.entry), node.children
+        if type(shell) in MAPPINGS:
+            shell.update({key: self._outline(child) for key, child in children.items()})
+        elif type(shell) is list:
+            return [self._outline(children[at]) if at in children else item for at, item in enumerate(shell)]
+        return shell
+
+    def _keep_skipped(self, saved: Any, live: Any, path: Path, record: bool = True) -> None:
+        """A dict of plain values is one entry, but `skip=` can still name its keys."""
+        saved, live = (vars(it) if type(it) in (Namespace, SimpleNamespace) else it for it in (saved, live))
+        if not (self.ledger.skips and isinstance(saved, dict)):
+            return
+        present = live if isinstance(live, Mapping) else {}
+        for key in [*saved, *(key for key in present if key not in saved and not holds(present[key], _is_entry))]:
+            if not self.ledger.is_skipped((*path, key)):
+                self._keep_skipped(saved.get(key), present.get(key), (*path, key), record)
+                continue
+            if record:
+                self.ledger.skip((*path, key), None)
+            if key in present:
+                saved[key] = present[key]
+            else:
+                del saved[key]
+
     def _tensor(self, entry: TensorEntry, live: Any, context: Context) -> Build:
         dense = isinstance(live, torch.Tensor) and live.layout is torch.strided
         if dense and (is_object(live) or not context.template):
@@ -163,11 +201,15 @@ class Matcher:
             return self._leave(live, entry.path, context)
         if not dense and holds(live, is_object):
             self.ledger.faults.append(f"{entry.name} is a tensor in the checkpoint but a {type(live).__name__} here")
-        if entry.origin != NUMPY_ORIGIN and type(live) is not np.ndarray:
-            return self.reads.whole(entry, live.device if dense else self._device_for(entry, context))
-        tensor = self.reads.whole(entry)
         if dense:
-            return lambda: tensor().to(live.device)
+            self._leave(live, entry.path, context)
+        if entry.origin != NUMPY_ORIGIN and (context.template or type(live) is not np.ndarray):
+            return self.reads.whole(entry, live.device if dense else self._device_for(entry, context))
+        if entry.dtype not in _NUMPY_DTYPES:
+            if entry.origin == NUMPY_ORIGIN:
+                raise CorruptError(f"the checkpoint is malformed: {entry.name} is a NumPy array of {entry.dtype}")
+            self.ledger.faults.append(f"{entry.name} is {entry.dtype} in the checkpoint and a NumPy array here")
+        tensor = self.reads.whole(entry)
         return lambda: self._assign(live, tensor().numpy(), context)
 
     def _device_for(self, entry: TensorEntry, context: Context) -> torch.device:
@@ -182,7 +224,12 @@ class Matcher:
     def _container(self, node: Node, live: Any, context: Context) -> Build:
         shell = {} if node.entry is None else self.ledger.value_of(node.entry)
         if type(shell) is SparseShell:
+            if holds(live, is_object):
+                self.ledger.faults.append(f"{name_of(node.path)} is a sparse tensor in the checkpoint but not here")
             return self._sparse(node, shell, context)
+        if self.ledger.skips:
+            inline = {key: item for key, item in items_of(live).items() if key not in node.children}
+            self._keep_skipped(shell, inline if node.children else live, node.path)
         mapping, sequence = type(shell) in MAPPINGS, type(shell) in SEQUENCES
         alike = (mapping and isinstance(live, Mapping)) or (sequence and isinstance(live, SEQUENCES))
         if not alike and holds(live, is_object):
@@ -192,41 +239,50 @@ class Matcher:
         if not (mapping or sequence):
             return lambda: self._assign(live, shell, context)
         present = items_of(live) if alike else {}
-        builds = self._parts(node, shell, present, context)
-        as_list = node.entry is None and node.path[-1:] == (GROUPS_KEY,)
+        builds = self._parts(node, shell, present if alike else None, context)
+        as_list = node.entry is None and node.path[1:][-1:] == (GROUPS_KEY,)
 
         def build() -> Any:
             merged = dict(items_of(shell))
             if not context.template:
-                merged = {key: self._refill(present.get(key, ABSENT), item) for key, item in merged.items()}
+                merged = {key: self.refill(present.get(key, ABSENT), item) for key, item in merged.items()}
             merged.update({key: make() for key, make in builds.items()})
             merged = {key: item for key, item in merged.items() if item is not ABSENT}
             if as_list:
                 return list(merged.values())
             if type(shell) is tuple:
                 return tuple(merged.values())
-            return self._refill.replace(ABSENT if context.template else live, shell, merged)
+            return self.refill.replace(ABSENT if context.template else live, shell, merged)
 
         return build
 
-    def _parts(self, node: Node, shell: Any, present: Mapping[Any, Any], context: Context) -> dict[Key, Build]:
-        ledger, inline = self.ledger, items_of(shell)
+    def _parts(self, node: Node, shell: Any, live: Mapping[Any, Any] | None, context: Context) -> dict[Key, Build]:
+        ledger, inline, present = self.ledger, items_of(shell), live or {}
         if type(shell) in SEQUENCES:
             wanted = {key: node.children.get(key, Node((*node.path, key))) for key in inline if inline[key] is Child}
+        elif context.scope.own or context.scope.portable or ledger.is_per_rank(node):
+            # The tree has every rank's keys, and this is one rank's dict.
+            wanted = {key: child for key, child in node.children.items() if ledger.was_held(child)}
+            for key in node.children.keys() - wanted.keys():
+                ledger.pass_over(node.children[key])
         else:
             # A state that already has another rank's part has been laid out anew, and gets only what it has.
             mine = {key for key, child in node.children.items() if ledger.is_mine(child)}
             if any(key in present for key in node.children.keys() - mine):
                 mine = {key for key, child in node.children.items() if not (child.entry and child.entry.partial)}
             wanted = {key: child for key, child in node.children.items() if key in mine or key in present}
-        builds = {
-            key: self.match(child, present.get(key, ABSENT), child.path, context) for key, child in wanted.items()
-        }
+        builds: dict[Key, Build] = {}
+        for key, child in wanted.items():
+            if live is not None and node.entry is not None and child.entry is None and key not in present:
+                # A module or an optimizer cannot be made from its state. Left untaken, it counts as unexpected.
+                builds[key] = lambda: ABSENT
+            else:
+                builds[key] = self.match(child, present.get(key, ABSENT), child.path, context)
         for key, item in present.items():
             path = (*node.path, key)
-            if key in wanted or (key in inline and not holds(item, is_object)):
+            if key in wanted or (key in inline and (inline[key] is item or not holds(item, is_object))):
                 continue
-            if holds(item, is_object if context.template else _is_tensor_or_object) or ledger.is_skipped(path):
+            if holds(item, is_object if context.template else _is_entry) or ledger.is_skipped(path):
                 builds[key] = self.match(None, item, path, context)
             elif key not in inline and type(shell) in MAPPINGS:
                 how = "left to load_state_dict" if context.template else "removed"
@@ -238,12 +294,19 @@ class Matcher:
         if not all(part and isinstance(part.entry, TensorEntry) for part in parts):
             raise CorruptError(f"the checkpoint is malformed: the sparse tensor {name_of(node.path)} lacks a part")
         indices, values = (self.match(part, ABSENT, part.path, context) for part in parts if part)
-        return lambda: torch.sparse_coo_tensor(
-            indices(), values(), shell.shape, is_coalesced=shell.coalesced, check_invariants=True
-        )
+
+        def build() -> torch.Tensor:
+            try:
+                return torch.sparse_coo_tensor(
+                    indices(), values(), shell.shape, is_coalesced=shell.coalesced, check_invariants=True
+                )
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise CorruptError(f"the checkpoint is malformed: {name_of(node.path)}: {error}") from None
+
+        return build
 
     def _assign(self, live: Any, saved: Any, context: Context) -> Any:
-        return saved if context.template else self._refill(live, saved)
+        return saved if context.template else self.refill(live, saved)
 
 
 def build_now(ledger: Ledger, node: Node) -> Any:
@@ -260,9 +323,15 @@ def _mark(marker: PerRank[Any] | RankIndependent[Any], build: Build) -> Any:
     return marker
 
 
+def _is_resized(module: nn.Module, key: str, live: torch.Tensor, node: Node | None) -> bool:
+    if node is None or not isinstance(node.entry, TensorEntry) or is_object(live) or nn.parameter.is_lazy(live):
+        return False
+    return node.entry.shape != live.shape and resizes_on_load(module, key)
+
+
 def _is_weight(name: str, value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and not name.endswith("_extra_state")
 
 
-def _is_tensor_or_object(value: Any) -> bool:
+def _is_entry(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray) or is_object(value)

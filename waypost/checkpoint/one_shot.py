@@ -78,6 +78,8 @@ def load(
     fills that state in place on any layout, leaves out the keys that no rank's state has, and returns a report.
     """
     if into is None:
+        if cast or generators:
+            raise UsageError("cast= and generators= change what is restored into a state, and so need into=")
         with open_checkpoint(url, step=step, rank=rank, timeout=timeout, storage_options=storage_options) as opened:
             everything: dict[Any, Any] = opened.load(skip=skip)
             return everything

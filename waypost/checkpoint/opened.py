@@ -64,6 +64,8 @@ class Checkpoint:
         from waypost.checkpoint.ledger import Ledger
         from waypost.checkpoint.matching import build_now
 
+        if not isinstance(skip, str | list | tuple | set | frozenset) or not all(isinstance(s, str) for s in skip):
+            raise UsageError(f"skip must be a list of names or patterns, not {skip!r}")
         patterns = [skip] if isinstance(skip, str) else list(skip)
         size = 1 if self._rank is None else self.world_size
         ledger = self._watch(lambda: Ledger(self._reader, self._rank or 0, size, patterns))
@@ -71,6 +73,8 @@ class Checkpoint:
         path = () if name is None else next((path for path in paths if "/".join(map(str, path)) == name), None)
         if path is None or (node := ledger.root.find(path)) is None:
             raise self._no_such("name", str(name), list(self._view.entries))
+        if ledger.is_skipped(path):
+            raise UsageError(f"{name} is asked for, but skip= names it")
         value = self._watch(lambda: build_now(ledger, node))
         self._warn_per_rank(list(ledger.used))
         return value
@@ -85,7 +89,7 @@ class Checkpoint:
         self.close()
 
     def _tensor(self, name: str) -> TensorEntry:
-        entry = self._view.entries.get(name)
+        entry = self._view.entries.get(name) if isinstance(name, str) else None
         if entry is None:
             raise self._no_such("tensor", str(name), self.names())
         if not isinstance(entry, TensorEntry):

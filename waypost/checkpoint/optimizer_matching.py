@@ -1,14 +1,14 @@
 """Matching a live optimizer with a checkpoint: slots by their parameter's name, groups by their parameters'."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from waypost.checkpoint.containers import ABSENT
+from waypost.checkpoint.containers import ABSENT, Refiller, items_of
 from waypost.checkpoint.matching import Build, Context, Matcher, PendingOptimizer, build_now
-from waypost.checkpoint.optimizers import EXTRA_KEY, GROUPS_KEY, LOCAL_ORIGIN, Group, write_optimizer
+from waypost.checkpoint.optimizers import EXTRA_KEY, GROUPS_KEY, LOCAL_ORIGIN, Group, is_customised, write_optimizer
 from waypost.checkpoint.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, is_dtensor
 from waypost.checkpoint.tree import Node
 from waypost.errors import some_of
@@ -69,6 +69,13 @@ class _OptimizerMatch:
         extra: Build = dict
         if (node := self._node.children.get(EXTRA_KEY)) is not None:
             extra = self._matcher.match(node, live.extra, node.path, context._replace(template=True))
+            if node.entry is not None and not isinstance(node.entry, TensorEntry) and not is_customised(optimizer):
+                keys = {*node.children, *items_of(self._ledger.value_of(node.entry))} - {"state"}
+                if keys and not self._ledger.is_skipped(node.path):
+                    self._ledger.faults.append(
+                        f"{name_of(node.path)} holds {some_of(sorted(keys, key=str))}, for which this optimizer has "
+                        "no place; name it in skip= to go on without"
+                    )
 
         def build() -> Any:
             slots = {key: {name: make() for name, make in found.items()} for key, found in self._slots.items()}
@@ -106,6 +113,10 @@ class _OptimizerMatch:
             for group in sources + [group for group in saved if not group.parameters]:
                 for entry in group.node.entries():
                     self._ledger.take(entry, self._pending.context.scope)
+        for option in _tensors_in(live.options.values()):
+            # Restoring one group must not change another that shares the tensor, nor a value of the state.
+            if not sources or self._matcher.reads.is_taken(option):
+                self._matcher.refill.claim(option)
         if not sources:
             return lambda: live.options
         options = sources[0].options
@@ -119,7 +130,7 @@ class _OptimizerMatch:
             self._ledger.note("saved at another position; a scheduler's state still goes by position", name)
         for key in live.options.keys() - options.keys():
             self._ledger.note("not in the checkpoint, so it keeps its present value", f"{name}/{key}")
-        return partial(_merged_options, live.options, options)
+        return partial(_merged_options, self._matcher.refill, live.options, options)
 
     def _parameter(self, tensor: torch.Tensor, group: Group, homes: dict[str, _SavedGroup]) -> _SavedGroup | None:
         """Match its slots, and return the group that it was saved in."""
@@ -178,7 +189,7 @@ class _OptimizerMatch:
         dtype, device = self._dtype_and_device(entry, parameter)
         follows = entry.shape == parameter.shape and node.path[-1] != "step"
         placement = parameter.placement if follows else None
-        if isinstance(live, torch.Tensor) and live.layout is torch.strided:
+        if isinstance(live, torch.Tensor) and live.layout is torch.strided and entry.name not in self._ledger.tied:
             local, held = matcher.placer.locate(live, node.path, context.scope.own)
             if not is_dtensor(live) and follows and local.shape == parameter.local.shape:
                 held = held or placement
@@ -187,10 +198,12 @@ class _OptimizerMatch:
                 matcher.reads.into(entry, local, held)
                 return lambda: live
         distributed = is_dtensor(parameter.tensor) and entry.origin != LOCAL_ORIGIN
+        # Slots that were one tensor, such as a step count shared by all parameters, are one again.
+        kind = None if distributed else (dtype, device)
         if follows:
             model = parameter.tensor if distributed else parameter.local
-            return matcher.reads.fresh(entry, placement, partial(_empty_like, model, dtype, device))
-        whole = matcher.reads.fresh(entry, None, partial(torch.empty, entry.shape, dtype=dtype, device=device))
+            return matcher.reads.fresh(entry, placement, partial(_empty_like, model, dtype, device), kind)
+        whole = matcher.reads.fresh(entry, None, partial(torch.empty, entry.shape, dtype=dtype, device=device), kind)
         return partial(_replicated, whole, parameter.tensor) if distributed and entry.shape else whole
 
     def _dtype_and_device(self, entry: TensorEntry, parameter: _Parameter) -> tuple[torch.dtype, torch.device]:
@@ -229,15 +242,23 @@ def _comparable(option: Any) -> Any:
     return option.tolist() if hasattr(option, "tolist") else option
 
 
-def _merged_options(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    merged = live | {key: _option(live.get(key), value) for key, value in saved.items()}
+def _tensors_in(options: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for option in options:
+        if isinstance(option, tuple):
+            yield from _tensors_in(option)
+        elif isinstance(option, torch.Tensor):
+            yield option
+
+
+def _merged_options(refill: Refiller, live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    merged = live | {key: _option(refill, live.get(key), value) for key, value in saved.items()}
     return merged | {key: live[key] for key in _LIVE_OPTIONS if key in live}
 
 
-def _option(live: Any, saved: Any) -> Any:
+def _option(refill: Refiller, live: Any, saved: Any) -> Any:
     if isinstance(live, tuple) and isinstance(saved, tuple) and len(live) == len(saved):
-        return tuple(map(_option, live, saved))
+        return tuple(map(partial(_option, refill), live, saved))
     if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor | int | float):
-        # A tensor of its own for each group, because groups often start out sharing the default's.
-        return torch.as_tensor(saved, dtype=live.dtype).to(live.device, copy=True)
+        # In place, because the program or a captured graph may set the learning rate through this very tensor.
+        return refill.tensor(live, torch.as_tensor(saved, dtype=live.dtype).to(live.device, copy=True))
     return saved.clone() if isinstance(saved, torch.Tensor) else saved

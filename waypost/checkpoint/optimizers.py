@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 from xxhash import xxh3_64_hexdigest
 
-from waypost.errors import StateError
+from waypost.errors import MismatchError, StateError
 from waypost.universal_format.manifest import Path, name_of
 
 GROUPS_KEY = "param_groups"
@@ -44,7 +44,7 @@ def read_optimizer(optimizer: Optimizer, path: Path) -> OptimizerState | None:
     if not is_customised(optimizer):
         live: dict[Any, Any] = optimizer.state
         slots = {id(key): found for key, found in live.items()}
-        loose = {key: found for key, found in live.items() if type(key) is str}
+        loose = {key: found for key, found in live.items() if not isinstance(key, torch.Tensor)}
         groups = _groups(optimizer, optimizer.param_groups)
         return OptimizerState(_kind_of(optimizer), groups, slots, {"state": loose} if loose else {})
     packed = dict(optimizer.state_dict())
@@ -75,7 +75,11 @@ def write_optimizer(optimizer: Optimizer, path: Path, state: OptimizerState) -> 
         numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
         groups = [group.options | {"params": [numbers[id(p)] for p in group.parameters]} for group in state.groups]
         by_number = {numbers[key]: slots for key, slots in state.slots.items() if slots}
-        optimizer.load_state_dict(state.extra | {"state": by_number | state.extra.get("state", {}), GROUPS_KEY: groups})
+        packed = state.extra | {"state": by_number | state.extra.get("state", {}), GROUPS_KEY: groups}
+        try:
+            optimizer.load_state_dict(packed)
+        except Exception as error:
+            raise MismatchError(f"{name_of(path)}.load_state_dict failed: {type(error).__name__}: {error}") from error
         return
     # Not through load_state_dict, which copies every slot and casts it to its parameter's dtype.
     optimizer.state.clear()

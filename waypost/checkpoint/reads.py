@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -93,7 +94,36 @@ class Reads:
             reads.run()
             if not all(torch.equal(_bytes_of(first()), _bytes_of(second())) for first, second in pairs):
                 broken.append((target.entry.name, other.name))
+        for cluster in _overlapping(list(self._live.values())):
+            broken += self._clashes(cluster)
         return broken
+
+    def _clashes(self, cluster: list[_Target]) -> list[tuple[str, str]]:
+        """Rehearse on spare memory: views that overlap must all hold their saved values once all are written."""
+        reads, live = Reads(self._reader, self._view), [target.get() for target in cluster]
+        spans = [_span(tensor) for tensor in live]
+        start = min(span[0] for span in spans) // 16 * 16
+        spare = torch.empty(-(-(max(span[1] for span in spans) - start) // 16) * 16, dtype=torch.uint8, device="cpu")
+        saved = [torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in live]
+        for target, values in zip(cluster, saved, strict=True):
+            reads.into(target.entry, values, target.placement)
+        reads.plan()
+        reads.run()
+        views = []
+        for tensor, values, (address, _) in zip(live, saved, spans, strict=True):
+            view = spare.view(tensor.dtype).as_strided(
+                tensor.shape, tensor.stride(), (address - start) // tensor.itemsize
+            )
+            view = view.conj() if tensor.is_conj() else view
+            views.append(view._neg_view() if tensor.is_neg() else view)
+            _copy(views[-1], values)
+        for position, (view, values) in enumerate(zip(views, saved, strict=True)):
+            _copy(found := torch.empty_like(values), view)
+            if not torch.equal(_bytes_of(found), _bytes_of(values)):
+                other = cluster[position - 1 if position else 1 % len(cluster)].entry.name
+                name = cluster[position].entry.name
+                return [(name, other) if other != name else (f"the rows of {name}", "their repeats")]
+        return []
 
     def allocate(self) -> None:
         """On the training thread, whose device and modes the new tensors should have."""
@@ -121,7 +151,41 @@ class Reads:
 
 
 def _memory_key(local: torch.Tensor) -> object:
-    return address_of(local), local.device, local.dtype, local.shape, local.stride()
+    return address_of(local), local.device, local.dtype, local.shape, local.stride(), local.is_conj(), local.is_neg()
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses between which its elements lie."""
+    start = address_of(tensor)
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def _overlapping(targets: list[_Target]) -> list[list[_Target]]:
+    """Groups of live tensors that may share elements with each other or, being expanded, with themselves."""
+    clusters: list[list[_Target]] = []
+    reach = ("", 0)
+    places = [(str(target.get().device), *_span(target.get())) for target in targets]
+    for (device, start, end), target in sorted(zip(places, targets, strict=True), key=itemgetter(0)):
+        if (device, start) >= reach:
+            clusters.append([])
+        clusters[-1].append(target)
+        reach = max(reach, (device, end))
+    return [cluster for cluster in clusters if len(cluster) > 1 or _repeated_axes(cluster[0].get())]
+
+
+def _repeated_axes(tensor: torch.Tensor) -> list[int]:
+    return [axis for axis, stride in enumerate(tensor.stride()) if stride == 0 and tensor.shape[axis] > 1]
+
+
+def _copy(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    for axis in _repeated_axes(tensor):
+        tensor, values = tensor.narrow(axis, 0, 1), values.narrow(axis, 0, 1)
+    if tensor.dtype is values.dtype is torch.float4_e2m1fn_x2:  # torch cannot transpose it
+        tensor, values = tensor.view(torch.uint8), values.view(torch.uint8)
+    tensor.copy_(values)
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -143,4 +207,4 @@ def _bind(target: _Target) -> None:
 def _deliver(tensor: torch.Tensor, origin: Shape, dtype: torch.dtype, part: Box, elements: NDArray[Any]) -> None:
     check_wanted()
     with torch.inference_mode():
-        tensor[part.slices(origin)].copy_(torch.from_numpy(elements).view(dtype))
+        _copy(tensor[part.slices(origin)], torch.from_numpy(elements).view(dtype))

@@ -168,6 +168,12 @@ def _decode_numpy(name: str, number: Any) -> Any:
     return dtype.type(number)
 
 
+def _decode_sparse(shape: list[int], coalesced: bool) -> SparseShell:
+    if type(coalesced) is not bool or not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError("it is no sparse tensor")
+    return SparseShell(tuple(shape), coalesced)
+
+
 def _decode_namespace(space: Any, pairs: list[Any]) -> Any:
     vars(space).update(pairs)
     return space
@@ -200,6 +206,6 @@ _DECODERS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "dtype": (str, _decode_dtype),
     "device": (str, torch.device),
     "numpy": (list, lambda parts: _decode_numpy(*parts)),
-    "sparse_coo": (list, lambda parts: SparseShell(*parts)),
+    "sparse_coo": (list, lambda parts: _decode_sparse(*parts)),
     "child": (type(None), lambda _: Child),
 }

@@ -50,6 +50,8 @@ class Leaf(Struct, gc=False):
     origin: str | None = None
     alias_of: Path | None = None
     value: Any = None
+    # The tensor as the program holds it. A write to a DTensor changes its version, and not its local tensor's.
+    live: torch.Tensor | None = None
 
 
 def checked_state(state: Any) -> Any:
@@ -64,6 +66,13 @@ def as_stateful(value: Any) -> Any:
         return GeneratorState(value)
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     return value if all(map(callable, methods)) and not isinstance(value, type) else None
+
+
+def state_of(stateful: Any, path: Path) -> Any:
+    try:
+        return stateful.state_dict()
+    except Exception as error:
+        raise StateError(f"{name_of(path)}.state_dict failed: {type(error).__name__}: {error}") from error
 
 
 def is_stateful_loader(value: Any) -> bool:
@@ -105,7 +114,7 @@ class Walk:
         elif (stateful := as_stateful(value)) is not None:
             # Ranks' loader positions can look equal and still mean different samples.
             own = scope.own or (not scope.portable and is_stateful_loader(value))
-            self._visit(stateful.state_dict(), path, scope._replace(own=own))
+            self._visit(state_of(stateful, path), path, scope._replace(own=own))
         else:
             try:
                 self._value(encode_value(value), path, scope)
@@ -164,7 +173,7 @@ class Walk:
             sharing = Sharing.OWN
         else:
             sharing = Sharing.EQUAL if replica or placement or _is_split(tensor) else Sharing.COMPARED
-        leaf = Leaf(path, sharing, scope, local, placement)
+        leaf = Leaf(path, sharing, scope, local, placement, live=tensor)
         first = self._seen.setdefault(id(tensor), (tensor, leaf))[1]
         if first is not leaf and first.scope.own == scope.own:
             leaf.alias_of = first.alias_of or first.path
