@@ -169,3 +169,19 @@ def test_a_failing_load_state_dict_is_named_and_owns_up(tmp_path):
     model.register_load_state_dict_post_hook(lambda *_: 1 / 0)
     with pytest.raises(waypost.MismatchError, match=r"model.load_state_dict failed: ZeroDiv.*partly overwritten"):
         waypost.load(tmp_path, into={"model": model})
+
+
+def test_a_run_can_be_extended_with_new_settings(tmp_path):
+    def build(total, rate):
+        state = layers("a")
+        state["optimizer"].param_groups[0]["lr"] = rate
+        return state | {"scheduler": lr.CosineAnnealingLR(state["optimizer"], total)}
+
+    saved, fresh = build(10, 0.1), build(20, 0.5)
+    saved["optimizer"].step()
+    saved["scheduler"].step()
+    waypost.save(tmp_path, saved)
+    waypost.load(tmp_path, into=fresh, skip=["scheduler/T_max", "optimizer/param_groups"])
+    assert (fresh["scheduler"].T_max, fresh["scheduler"].last_epoch) == (20, 1)
+    assert fresh["optimizer"].param_groups[0]["lr"] == 0.5
+    assert_same(layer_of(fresh, "a"), layer_of(saved, "a"))
