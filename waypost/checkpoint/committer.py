@@ -59,7 +59,7 @@ class Committer:
         committed = peers.agree(
             f"{topic}/commit",
             job.doing,
-            lambda: self._write(job, identity),
+            lambda: self._write_unless_fenced(job, identity),
             lambda written: [self._publish(job, identity, written)] * peers.size,
             (_Written, Committed),
         )
@@ -86,6 +86,15 @@ class Committer:
         identity = Identity(self._writer.run, self._writer.epoch, job.number)
         self._uncommitted = attempt_folder(identity, job.handle.step)
         return identity
+
+    def _write_unless_fenced(self, job: SaveJob, identity: Identity) -> _Written:
+        try:
+            return self._write(job, identity)
+        except StorageError:
+            # A later writer removes this one's attempts, and that must not pass for a fault of the store.
+            with suppress(StorageError):
+                self._peers.watch(lambda: run_log.check_not_overtaken(self._storage, identity))
+            raise
 
     def _write(self, job: SaveJob, identity: Identity) -> _Written:
         if job.failure is not None:

@@ -236,10 +236,7 @@ class Writer:
         return not self._overtaken
 
     def fenced(self) -> FencedError:
-        return FencedError(
-            f"another writer has claimed {self._storage.url}, or it was deleted, so this one (epoch {self.epoch}) "
-            "can no longer commit; run one job per root"
-        )
+        return _fenced(self._storage, self.epoch)
 
     def _take(self, slot: int, counter: int, checkpoints: list[Committed]) -> bool:
         record = seal(_Record(FORMAT_VERSION, slot, self.run, self.epoch, counter, self._nonce, checkpoints))
@@ -253,6 +250,20 @@ def is_claimed(storage: Storage, identity: Identity) -> bool:
     """Whether this view of the root shows the claim of `identity`'s epoch, or what followed it."""
     _, record, _ = _read_log(storage)
     return record is not None and record.run == identity.run and record.epoch >= identity.epoch
+
+
+def check_not_overtaken(storage: Storage, identity: Identity) -> None:
+    """Raise if a later epoch of this run has been claimed. Any rank can ask, not only the one with the `Writer`."""
+    _, record, _ = _read_log(storage)
+    if record is not None and record.run == identity.run and record.epoch > identity.epoch:
+        raise _fenced(storage, identity.epoch)
+
+
+def _fenced(storage: Storage, epoch: int) -> FencedError:
+    return FencedError(
+        f"another writer has claimed {storage.url}, or it was deleted, so this one (epoch {epoch}) "
+        "can no longer commit; run one job per root"
+    )
 
 
 def sweep(storage: Storage) -> None:
