@@ -146,10 +146,10 @@ def _make_resizing_safe() -> None:
 def _unsharing(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def call(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        # Tensors that torch traces or wraps have no storage to ask about.
-        with suppress(RuntimeError):
-            if type(tensor) in _PLAIN and torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
-                tensor.data_ptr()
+        if type(tensor) in _PLAIN and not torch.compiler.is_compiling():
+            with suppress(RuntimeError):  # sparse and wrapped tensors have no storage to ask about
+                if torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
+                    tensor.data_ptr()
         return method(tensor, *args, **kwargs)
 
     return call
