@@ -91,7 +91,9 @@ class Saver:
 
     def fence(self) -> None:
         """Wait until no save needs the live tensors."""
-        for job in self._unfenced:
+        jobs = self._unfenced
+        # Newest first: thawing a tensor that a later save still shares would copy it.
+        for job in reversed(jobs):
             began = monotonic()
             job.staged.wait()
             if job.frozen is not None:
@@ -99,7 +101,7 @@ class Saver:
             job.handle.stall_seconds += monotonic() - began
         # An optimizer may step on another thread than the one that saves.
         with self._changed:
-            self._unfenced = [job for job in self._unfenced if not _thawed(job)]
+            self._unfenced = [job for job in self._unfenced if not any(job is done for done in jobs)]
 
     def drain(self) -> None:
         self.fence()
@@ -168,8 +170,8 @@ class Saver:
                 thread.start()
             self._hook = register_optimizer_step_pre_hook(self._before_step)
         with self._changed:
-            # With no optimizer to call the fence, this is what keeps the list short.
-            self._unfenced = [earlier for earlier in self._unfenced if not _thawed(earlier)] + [job]
+            # With no optimizer to call the fence, this is what keeps the list short. The new job takes over the thaw.
+            self._unfenced = [earlier for earlier in self._unfenced if not earlier.staged.is_set()] + [job]
             self._count += 1
             self._holding_slots += 1
             self._unfinished += 1
@@ -258,14 +260,6 @@ def _close_dropped() -> None:
 
 
 os.register_at_fork(after_in_child=_dropped.clear)
-
-
-def _thawed(job: SaveJob) -> bool:
-    if not job.staged.is_set():
-        return False
-    if job.frozen is not None:
-        job.frozen.thaw()
-    return True
 
 
 def _checked_step(step: Any) -> int | None:
