@@ -1,0 +1,116 @@
+"""Saving for ever takes no more memory, threads, descriptors or store keys than saving a few times."""
+
+import ctypes
+import gc
+import logging
+import os
+import re
+import resource
+import threading
+import uuid
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+import waypost
+from tests.checkpoint.faults import error_of, wait_until
+from tests.ranks import run_ranks
+
+STATE_BYTES = 4 << 20
+
+
+def usage():
+    wait_until(lambda: not any(thread.name == "waypost-io" for thread in threading.enumerate()))
+    # What is free but kept by the allocator is not a leak.
+    ctypes.CDLL(None).malloc_trim(0)
+    status = Path("/proc/self/status").read_text()
+    dist.barrier()
+    found = {
+        "bytes": sum(int(kib) << 10 for kib in re.findall(r"Rss(?:Anon|Shmem|File):\s+(\d+)", status)),
+        "threads": threading.active_count(),
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "keys": dist.group.WORLD.get_group_store().num_keys(),
+        "hooks": len(_global_optimizer_pre_hooks),
+    }
+    dist.barrier()
+    return found
+
+
+def measure(rank, url, style, count):
+    gc.disable()
+    state = {"weight": torch.zeros(STATE_BYTES // 4), "rank": rank}
+    kept = waypost.Checkpointer(url, state, keep=1, slots=1)
+
+    def save(steps):
+        for step in steps:
+            if style == "kept":
+                kept.save(step)
+            elif style == "one-shot":
+                waypost.save(url, state, step, keep=1)
+                waypost.load(url, into=state)
+            else:
+                waypost.Checkpointer(url, state, keep=1).save(step).wait()
+                wait_until(lambda: not any(thread.name == "waypost-commit" for thread in threading.enumerate()))
+            state["weight"] += 1
+        kept.wait()
+        return usage()
+
+    return save(range(5)), save(range(count))
+
+
+@pytest.mark.parametrize(("style", "count"), [("kept", 100), ("one-shot", 20), ("dropped", 20)])
+def test_usage_is_flat_with_the_collector_off(run_root, style, count):
+    for before, after in run_ranks(2, measure, run_root.url, style, count):
+        assert after.pop("bytes") - before.pop("bytes") < 3 * STATE_BYTES
+        assert after == before
+
+
+def fail_often(rank, root):
+    gc.disable()
+    logging.disable()
+    with waypost.Checkpointer(root.url, {"weight": torch.zeros(STATE_BYTES // 4)}) as checkpointer, root.full():
+        before = usage()["bytes"]
+        errors = [error_of(checkpointer.save(step).wait) for step in range(20)]
+        return all(errors), usage()["bytes"] - before
+
+
+def test_the_errors_of_failed_saves_do_not_hold_their_staging_memory(run_root):
+    ((all_failed, growth),) = run_ranks(1, fail_often, run_root)
+    assert all_failed
+    assert growth < 4 * STATE_BYTES
+
+
+def save_many_tensors(rank, url):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    state = {"tensors": {index: torch.full((16 + index % 2 * 1100,), float(index)) for index in range(5000)}}
+    with waypost.Checkpointer(url, state) as checkpointer:
+        checkpointer.save(1)
+        torch._foreach_zero_(list(state["tensors"].values()))
+        checkpointer.restore()
+    return [tensor.mean().item() for tensor in state["tensors"].values()]
+
+
+def test_thousands_of_tensors_need_few_descriptors(run_root):
+    assert run_ranks(0, save_many_tensors, run_root.url) == [list(range(5000))]
+
+
+def test_a_state_beyond_the_staging_space_is_announced_at_start_up(run_root, tmp_path, caplog):
+    waypost.Checkpointer(run_root.url, {"vast": torch.zeros(1).expand(1 << 55)}, staging_dir=tmp_path).close()
+    assert "falls back to private memory" in caplog.text
+
+
+def stage_without_room(rank):
+    warnings, url = [], f"memory://{uuid.uuid4().hex}"
+    logging.getLogger("waypost").addFilter(lambda record: warnings.append(record.getMessage()))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
+    waypost.save(url, {"weight": torch.ones(1 << 20)})
+    return warnings, waypost.load(url)["weight"].sum().item()
+
+
+def test_staging_space_that_cannot_be_reserved_gives_way_to_private_memory():
+    (((warning,), total),) = run_ranks(0, stage_without_room)
+    assert "falls back to private memory" in warning
+    assert total == 1 << 20
