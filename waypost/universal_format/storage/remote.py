@@ -24,11 +24,12 @@ class FsspecStorage(Storage):
 
     def __init__(self, url: str, options: Mapping[str, Any], *, single_writer: bool = False) -> None:
         super().__init__(_without_secrets(url), single_writer=single_writer)
+        # An instance of our own, so that neither its cached listings nor the user's can hide a commit.
+        uncached = {"skip_instance_cache": True, "use_listings_cache": False}
+        # In a chained URL, plain options reach only the first link.
+        inner = {name: {**options.get(name, {}), **uncached} for name in re.findall(r"::(\w+)://", url)}
         try:
-            # An instance of our own, so that neither its cached listings nor the user's can hide a commit.
-            self._fs, self._root = fsspec.core.url_to_fs(
-                url, **{**options, "skip_instance_cache": True, "use_listings_cache": False}
-            )
+            self._fs, self._root = fsspec.core.url_to_fs(url, **{**options, **uncached, **inner})
         except Exception as error:
             raise StorageError(f"cannot open {self.url}: {str(error).replace(url, self.url)}") from error
         if isinstance(self._fs, DirFileSystem):  # it would put the root in front of our paths a second time
