@@ -7,8 +7,8 @@ the deadline applies to one call at a time: a slow job that keeps moving is left
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
-from time import monotonic
+from contextlib import contextmanager, nullcontext
+from time import monotonic, sleep
 from typing import TypeVar
 
 from waypost.errors import DeadlineError, UsageError
@@ -20,14 +20,18 @@ _CHECK_SECONDS = 0.1
 
 
 class _Job:
-    def __init__(self) -> None:
-        self.calls: dict[object, tuple[float, str]] = {}
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        # When each call began, what it does, and why its last try failed.
+        self.calls: dict[object, tuple[float, str, str]] = {}
         self.finished_calls = 0
         self.abandoned = False
+        self.abandoning = threading.Lock()
 
 
 class _ThreadState(threading.local):
     job: _Job | None = None
+    call: object = None
 
 
 _thread = _ThreadState()
@@ -46,6 +50,35 @@ def check_wanted() -> None:
 
 
 @contextmanager
+def while_wanted() -> Iterator[None]:
+    """For a short write to the caller's memory, which then cannot happen once `supervise` has returned."""
+    with _thread.job.abandoning if _thread.job else nullcontext():
+        check_wanted()
+        yield
+
+
+def current_timeout() -> float:
+    return _thread.job.timeout if _thread.job else DEFAULT_TIMEOUT
+
+
+def note_setback(cause: str) -> None:
+    """Say why the current blocking call is trying again, for the error that a missed deadline raises."""
+    if (job := _thread.job) and (call := job.calls.get(_thread.call)):
+        job.calls[_thread.call] = (*call[:2], cause)
+
+
+def pause(seconds: float, *, always: bool = False) -> None:
+    """Wait before another try, which abandoned work does not get, except with `always`."""
+    until = monotonic() + seconds
+    while True:
+        if not always:
+            check_wanted()
+        if (left := until - monotonic()) <= 0:
+            return
+        sleep(min(left, _CHECK_SECONDS))
+
+
+@contextmanager
 def blocking_call(activity: str, *, always: bool = False) -> Iterator[None]:
     """Time a call. Abandoned work may start no new one, except with `always`, which is for releasing things."""
     job, token = _thread.job, object()
@@ -54,10 +87,12 @@ def blocking_call(activity: str, *, always: bool = False) -> Iterator[None]:
         return
     if not always:
         check_wanted()
-    job.calls[token] = (monotonic(), activity)
+    job.calls[token] = (monotonic(), activity, "")
+    outer, _thread.call = _thread.call, token
     try:
         yield
     finally:
+        _thread.call = outer
         del job.calls[token]
         job.finished_calls += 1
 
@@ -83,7 +118,7 @@ def supervise(work: Callable[[], T], timeout: float, on_check: Callable[[bool], 
 
     `on_check` is told now and then whether the work has moved, and may raise to cancel it.
     """
-    job, seen_calls = _Job(), 0
+    job, seen_calls = _Job(timeout), 0
     thread, outcome = _start(work, job)
     try:
         while True:
@@ -91,16 +126,18 @@ def supervise(work: Callable[[], T], timeout: float, on_check: Callable[[bool], 
             finished_calls = job.finished_calls
             if not thread.is_alive():
                 return outcome.result()
-            since, activity = min(job.calls.copy().values(), default=(monotonic(), ""))
+            since, activity, setback = min(job.calls.copy().values(), default=(monotonic(), "", ""))
             if monotonic() - since > timeout:
+                cause = f" (the last try failed with {setback})" if setback else ""
                 raise DeadlineError(
-                    f"no progress for {timeout:g} s while {activity}; check the store or raise timeout="
+                    f"no progress for {timeout:g} s while {activity}{cause}; check the store or raise timeout="
                 )
             if on_check:
                 on_check(finished_calls != seen_calls)
             seen_calls = finished_calls
     finally:
-        job.abandoned = True
+        with job.abandoning:
+            job.abandoned = True
 
 
 def in_parallel(tasks: Iterable[Callable[[], T]], threads: int) -> list[T]:

@@ -181,7 +181,7 @@ def pin(storage: Storage, checkpoint: Committed) -> None:
 
 
 def unpin(storage: Storage, checkpoint: Committed) -> None:
-    storage.remove(f"{_PINS}/{checkpoint.folder}")
+    storage.remove_file(f"{_PINS}/{checkpoint.folder}")
 
 
 class Writer:
@@ -269,22 +269,34 @@ def _fenced(storage: Storage, epoch: int) -> FencedError:
 def sweep(storage: Storage) -> None:
     """Remove retired checkpoints, attempts that can never commit, and old records. Age plays no part."""
     run = read_run(storage)
-    if run.record is None or run.damage:
+    if (record := run.record) is None or run.damage:
         return
     kept = run.pinned | {checkpoint.folder for checkpoint in run.checkpoints}
     for folder in _folders(storage):
-        settled = _attempt_of(folder) <= (run.record.epoch, run.record.counter)
-        if settled and folder not in kept and folder.endswith(run.record.run[:8]):
-            remove_attempt(storage, folder)
+        if _is_settled(folder, record) and folder not in kept:
+            _remove_files(storage, folder)
     for name in sorted(storage.list(_LOG)):
         match = re.fullmatch(r"([0-9]{18})\.json(\.[0-9a-f]{32}\.tmp)?", name)
         if match and int(match[1]) <= run.slot - _KEPT_RECORDS:
-            storage.remove(f"{_LOG}/{name}")
+            storage.remove_file(f"{_LOG}/{name}")
+    # An attempt may be nothing but an upload, and a committed one may have an upload whose first reply was lost.
+    storage.abort_writes(_CHECKPOINTS, lambda path: _is_settled(path.partition("/")[0], record))
 
 
 def remove_attempt(storage: Storage, folder: str) -> None:
+    _remove_files(storage, folder)
+    storage.abort_writes(attempt_path(folder), lambda _: True)
+
+
+def _is_settled(folder: str, record: _Record) -> bool:
+    """Whether this is an attempt of the run that is committed or never will be."""
+    ours = re.fullmatch(_FOLDER, folder) is not None and folder.endswith(record.run[:8])
+    return ours and _attempt_of(folder) <= (record.epoch, record.counter)
+
+
+def _remove_files(storage: Storage, folder: str) -> None:
     # The manifest goes first, so that what is left never looks complete.
-    storage.remove(f"{attempt_path(folder)}/{MANIFEST_FILE}")
+    storage.remove_file(f"{attempt_path(folder)}/{MANIFEST_FILE}")
     storage.remove(attempt_path(folder))
 
 

@@ -61,6 +61,13 @@ class Storage(ABC):
     def remove(self, path: str) -> None:
         """Remove a file, or a folder with all that is in it, if it is there."""
 
+    def remove_file(self, path: str) -> None:
+        """`remove` for what is known to be no folder, which spares an object store a listing."""
+        self.remove(path)
+
+    def abort_writes(self, folder: str, is_dead: Callable[[str], bool]) -> None:  # noqa: B027
+        """Free what unfinished writes hold where no listing shows it. `is_dead` is given paths within `folder`."""
+
     def create(self, path: str, contents: bytes) -> bool:
         """Publish a file unless it exists. True if it now holds `contents`, which must be unique to the caller."""
         if not self._single_writer:
@@ -83,7 +90,7 @@ class Storage(ABC):
     def read(self, path: str, max_bytes: int) -> bytes:
         size = self.size(path)
         if size > max_bytes:
-            raise CorruptError(f"{self.describe(path)} has {size} bytes; such a file has at most {max_bytes}")
+            raise self._too_large(path, size, max_bytes)
         contents = bytearray(size)
         if size:
             self.read_into(path, 0, [memoryview(contents)])
@@ -106,6 +113,9 @@ class Storage(ABC):
 
     def _cut_short(self, path: str) -> CorruptError:
         return CorruptError(f"{self.describe(path)} is damaged: it is truncated")
+
+    def _too_large(self, path: str, size: int, max_bytes: int) -> CorruptError:
+        return CorruptError(f"{self.describe(path)} has {size} bytes; such a file has at most {max_bytes}")
 
     def _no_exclusive_create(self) -> StorageError:
         return StorageError(

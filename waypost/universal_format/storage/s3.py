@@ -1,0 +1,270 @@
+"""S3 and the stores that speak its protocol. Nothing is cached, and only NoSuchKey ever means absent."""
+
+import logging
+import posixpath
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from waypost.errors import StorageError, WaypostError
+from waypost.universal_format.deadlines import in_parallel, while_wanted
+from waypost.universal_format.storage.base import Ready, Storage, always_ready
+from waypost.universal_format.storage.s3_client import Fault, Reply, RequestError, S3Client
+from waypost.universal_format.storage.s3_options import read_options, split_url
+from waypost.universal_format.storage.s3_upload import Body, part_bytes, parts_at_once
+
+T = TypeVar("T")
+
+_log = logging.getLogger("waypost")
+_MAX_KEYS_PER_DELETE = 1000
+# Small enough to be still in cache when it is copied to its place.
+_RECEIVE_BYTES = 1 << 20
+
+
+class S3Storage(Storage):
+    read_threads = 8
+    read_bytes = 16 << 20
+
+    def __init__(self, url: str, options: Mapping[str, Any], *, single_writer: bool = False) -> None:
+        bucket, self._root = split_url(url)
+        super().__init__(url, single_writer=single_writer)
+        self._client = S3Client(bucket, read_options(options))
+        self._exclusive_create_works = self._warned_of_uploads = False
+
+    def list(self, folder: str) -> list[str]:
+        prefix = self._prefix(folder)
+        names = {key[len(prefix) :].rstrip("/") for key in self._keys("listing", folder, Delimiter="/")}
+        return sorted(names - {""})
+
+    def size(self, path: str) -> int:
+        with self._call("reading", path):
+            return self._size(path)
+
+    def read(self, path: str, max_bytes: int) -> bytes:
+        def attempt() -> bytes:
+            reply = self._client.send("get_object", Key=self._key(path))
+            with closing(reply["Body"]) as body:
+                if reply.get("ContentLength", 0) > max_bytes:
+                    raise self._too_large(path, reply["ContentLength"], max_bytes)
+                contents = bytearray()
+                while len(contents) <= max_bytes and (chunk := body.read(_RECEIVE_BYTES)):
+                    contents += chunk
+            if len(contents) > max_bytes:
+                raise self._too_large(path, len(contents), max_bytes)
+            return bytes(contents)
+
+        with self._call("reading", path):
+            return self._get(attempt)
+
+    def read_into(self, path: str, start: int, buffers: Sequence[memoryview]) -> None:
+        left = [buffer for buffer in reversed(buffers) if len(buffer)]
+        stop = start + sum(map(len, left))
+
+        def attempt() -> None:
+            nonlocal start  # so that another try goes on where this one broke off
+            reply = self._client.send("get_object", Key=self._key(path), Range=f"bytes={start}-{stop - 1}")
+            with closing(reply["Body"]) as body:
+                if start and "ContentRange" not in reply and reply.get("ContentLength") != 0:
+                    raise RequestError("the store ignores byte ranges", Fault.FINAL)
+                while left:
+                    # Not received in place: a call that is stuck there could write after it was abandoned.
+                    # A reply that breaks off raises, so its end is that of the object.
+                    if not (data := memoryview(body.read(min(_RECEIVE_BYTES, stop - start)))):
+                        raise self._cut_short(path)
+                    start += len(data)
+                    with while_wanted():
+                        _scatter(data, left)
+
+        if left:
+            with self._call("reading", path):
+                try:
+                    self._get(attempt)
+                except RequestError as error:
+                    if error.status == 416:
+                        raise self._cut_short(path) from None
+                    raise
+
+    def write(self, path: str, contents: memoryview, ready: Ready = always_ready) -> None:
+        key, step = self._key(path), part_bytes(len(contents))
+        ready(min(step, len(contents)))
+        with self._call("writing", path):
+            if len(contents) <= step:
+                self._put("put_object", contents, Key=key)
+                return
+            upload = {"Key": key, "UploadId": self._client.request("create_multipart_upload", Key=key)["UploadId"]}
+
+        def send_part(start: int) -> Reply:
+            part, number = contents[start : start + step], start // step + 1
+            ready(start + len(part))
+            with self._call("writing", path):
+                reply = self._put("upload_part", part, PartNumber=number, **upload)
+            return {"PartNumber": number, **self._client.receipt(reply)}
+
+        try:
+            tasks = (partial(send_part, start) for start in range(0, len(contents), step))
+            self._complete(path, upload, in_parallel(tasks, parts_at_once(len(contents))), len(contents))
+        except BaseException:
+            # If this fails too, the next sweep finds the upload.
+            with suppress(WaypostError), self._call("writing", path, always=True):
+                self._abort(upload, releasing=True)
+            raise
+
+    def publish(self, path: str, contents: bytes) -> None:
+        self.write(path, memoryview(contents))
+
+    def remove(self, path: str) -> None:
+        keys = {self._prefix(path), *self._keys("removing", path)}
+        # Some stores keep folders, and list an empty one until it is deleted by name, after what was in it.
+        for key in tuple(keys):
+            while len(key := posixpath.dirname(key)) > len(self._key(path)):
+                keys.add(f"{key}/")
+        doomed = sorted((keys | {self._key(path)}) - {""}, reverse=True)
+        for start in range(0, len(doomed), _MAX_KEYS_PER_DELETE):
+            with self._call("removing", path):
+                self._client.retrying(partial(self._delete, doomed[start : start + _MAX_KEYS_PER_DELETE]))
+
+    def remove_file(self, path: str) -> None:
+        with self._call("removing", path):
+            try:
+                self._client.request("delete_object", Key=self._key(path))
+            except RequestError as error:
+                if error.code != "NoSuchKey":
+                    raise
+
+    def abort_writes(self, folder: str, is_dead: Callable[[str], bool]) -> None:
+        prefix = self._prefix(folder)
+        try:
+            for upload in tuple(self._uploads(folder)):
+                if upload["Key"].startswith(prefix) and is_dead(upload["Key"][len(prefix) :]):
+                    with self._call("aborting an upload in", folder):
+                        self._abort(upload)
+        except StorageError as error:
+            if not isinstance(error.__cause__, RequestError) or error.__cause__.status not in (403, 405, 501):
+                raise
+            if not self._warned_of_uploads:
+                self._warned_of_uploads = True
+                _log.warning("unfinished uploads stay, and are billed, unless a lifecycle rule ends them: %s", error)
+
+    def _create_exclusively(self, path: str, contents: bytes) -> bool:
+        # Some stores accept the condition and ignore it. Asked twice, since a sweep may remove a probe midway.
+        self._exclusive_create_works = self._exclusive_create_works or self._probe(path) or self._probe(path)
+        if not self._exclusive_create_works:
+            raise self._no_exclusive_create()
+        return self._put_if_absent(path, contents)
+
+    def _probe(self, beside: str) -> bool:
+        path = f"{beside}.{uuid.uuid4().hex}.tmp"
+        self._put_if_absent(path, b"1")  # false if a reply was lost, and the object is there all the same
+        refused = not self._put_if_absent(path, b"2")
+        with suppress(StorageError):  # a writer need not be allowed to delete
+            self.remove_file(path)
+        return refused
+
+    def _put_if_absent(self, path: str, contents: bytes) -> bool:
+        with self._call("writing", path):
+            try:
+                self._put("put_object", memoryview(contents), Key=self._key(path), IfNoneMatch="*")
+            except RequestError as error:
+                if error.status == 412:
+                    return False
+                if error.status == 501:
+                    raise self._no_exclusive_create() from error
+                raise
+        return True
+
+    def _put(self, operation: str, contents: memoryview, **parameters: Any) -> Reply:
+        return self._client.retrying(lambda: self._client.send(operation, Body=Body(contents), **parameters))
+
+    def _complete(self, path: str, upload: Reply, parts: Sequence[Reply], nbytes: int) -> None:
+        with self._call("writing", path):
+            try:
+                self._client.request("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
+            except RequestError as error:
+                # An earlier try, whose reply was lost, may have completed it.
+                if error.code != "NoSuchUpload":
+                    raise
+            try:
+                size = self._size(path)
+            except FileNotFoundError:
+                raise RequestError("the upload was aborted, perhaps by a newer writer", Fault.FINAL) from None
+            if size != nbytes:
+                raise RequestError(f"the store holds {size} bytes of the {nbytes} that were sent", Fault.FINAL)
+
+    def _abort(self, upload: Reply, *, releasing: bool = False) -> None:
+        try:
+            self._client.retrying(partial(self._client.send, "abort_multipart_upload", **upload), releasing=releasing)
+        except RequestError as error:
+            if error.code != "NoSuchUpload":
+                raise
+
+    def _size(self, path: str) -> int:
+        # The reply to a HEAD has no error code, so it tells neither a missing bucket nor an expired token.
+        def attempt() -> int:
+            reply = self._client.send("get_object", Key=self._key(path), Range="bytes=0-0")
+            with closing(reply["Body"]) as body:
+                if "ContentRange" not in reply:
+                    return int(reply["ContentLength"])
+                body.read()  # keeps the connection usable
+            return int(reply["ContentRange"].rpartition("/")[2])
+
+        try:
+            return self._get(attempt)
+        except RequestError as error:
+            if error.status == 416:
+                return 0
+            raise
+
+    def _get(self, attempt: Callable[[], T]) -> T:
+        try:
+            return self._client.retrying(attempt)
+        except RequestError as error:
+            if error.code == "NoSuchKey":
+                raise FileNotFoundError from None
+            raise
+
+    def _delete(self, keys: Sequence[str]) -> None:
+        reply = self._client.send("delete_objects", Delete={"Objects": [{"Key": key} for key in keys], "Quiet": True})
+        for error in reply.get("Errors", ()):
+            if error.get("Code") != "NoSuchKey":
+                raise self._client.refusal(error.get("Code", ""), f"{error.get('Message')} ({error.get('Key')})")
+
+    def _keys(self, verb: str, folder: str, **parameters: Any) -> Iterator[str]:
+        while True:
+            with self._call(verb, folder):
+                page = self._client.request("list_objects_v2", Prefix=self._prefix(folder), **parameters)
+                if "IsTruncated" not in page:
+                    raise RequestError("the reply is not a listing; check the endpoint", Fault.FINAL)
+            yield from (found["Key"] for found in page.get("Contents", ()))
+            yield from (found["Prefix"] for found in page.get("CommonPrefixes", ()))
+            if not page["IsTruncated"]:
+                return
+            parameters["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _uploads(self, folder: str) -> Iterator[Reply]:
+        markers: dict[str, str] = {}
+        while True:
+            with self._call("listing the uploads in", folder):
+                page = self._client.request("list_multipart_uploads", Prefix=self._prefix(folder), **markers)
+            yield from ({"Key": found["Key"], "UploadId": found["UploadId"]} for found in page.get("Uploads", ()))
+            following = {name: at for name in ("KeyMarker", "UploadIdMarker") if (at := page.get(f"Next{name}"))}
+            if not page.get("IsTruncated") or following == markers:
+                return
+            markers = following
+
+    def _key(self, path: str) -> str:
+        return posixpath.join(self._root, path).rstrip("/")
+
+    def _prefix(self, folder: str) -> str:
+        return posixpath.join(self._key(folder), "")
+
+
+def _scatter(data: memoryview, left: list[memoryview]) -> None:
+    """Fill the buffers at the end of `left`, and leave in it what is still unfilled."""
+    while data:
+        buffer = left.pop()
+        count = min(len(buffer), len(data))
+        buffer[:count], data = data[:count], data[count:]
+        if count < len(buffer):
+            left.append(buffer[count:])
