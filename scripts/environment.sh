@@ -6,6 +6,11 @@ repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 export RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
 export AWS_EC2_METADATA_DISABLED=true GLOO_SOCKET_IFNAME=lo
 
+# The S3 tests and benchmark use SeaweedFS from $WAYPOST_WEED, from where .ci/run installs it, or from PATH.
+if [[ -z ${WAYPOST_WEED+set} && -x $repo/.seaweedfs/bin/weed ]]; then
+  export WAYPOST_WEED=$repo/.seaweedfs/bin/weed
+fi
+
 # create_venv DIR PIP_ARGUMENT...: a new environment with the pinned versions of what the arguments need.
 create_venv() {
   local venv=$1 python=${PYTHON:-python3}

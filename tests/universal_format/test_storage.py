@@ -13,12 +13,16 @@ from waypost.errors import CorruptError, StorageError, UsageError
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, MissingFileError
 
+# Not for the tests of removal: SeaweedFS goes on listing a folder that s3fs has emptied.
+on_every_store = pytest.mark.parametrize("root", ["local", "memory", "fsspec-files", "s3", "s3fs"], indirect=True)
+
 
 @pytest.fixture
 def storage(root):
     return open_storage(root)
 
 
+@on_every_store
 def test_what_is_not_there_reads_as_absent(storage):
     assert storage.list("") == storage.list("a/b") == []
     assert not storage.exists("a/b")
@@ -30,6 +34,7 @@ def test_what_is_not_there_reads_as_absent(storage):
 
 
 @pytest.mark.parametrize("contents", [b"", b"some bytes"])
+@on_every_store
 def test_a_file_reads_back_and_is_replaced_whole(storage, contents):
     storage.write("a/b/c", memoryview(b"something much longer"))
     storage.write("a/b/c", memoryview(contents))
@@ -40,6 +45,7 @@ def test_a_file_reads_back_and_is_replaced_whole(storage, contents):
     assert sorted(storage.list("a")) == ["b", "d"]
 
 
+@on_every_store
 def test_a_range_fills_any_number_of_buffers(storage):
     data = np.random.default_rng(0).bytes(5000)
     storage.publish("f", data)
@@ -48,6 +54,7 @@ def test_a_range_fills_any_number_of_buffers(storage):
     assert b"".join(buffers) == data[7:3007]
 
 
+@on_every_store
 def test_reading_past_the_end_or_the_limit_is_damage(storage):
     storage.publish("f", b"12345")
     with pytest.raises(CorruptError, match="truncated"):
@@ -56,6 +63,7 @@ def test_reading_past_the_end_or_the_limit_is_damage(storage):
         storage.read("f", 4)
 
 
+@on_every_store
 def test_a_write_takes_no_byte_before_it_is_ready(storage):
     # Page-aligned with a ragged end, as staging memory is, so the local store writes it both ways.
     final = np.random.default_rng(0).bytes(WRITE_CHUNK_BYTES + 5000)
@@ -71,6 +79,7 @@ def test_a_write_takes_no_byte_before_it_is_ready(storage):
 
 
 @pytest.mark.parametrize("single_writer", [False, True])
+@on_every_store
 def test_create_never_overwrites_and_knows_its_own_write(root, single_writer):
     storage = open_storage(root, single_writer=single_writer)
     assert [storage.create("log/1", contents) for contents in (b"mine", b"your", b"mine")] == [True, False, True]
@@ -78,6 +87,7 @@ def test_create_never_overwrites_and_knows_its_own_write(root, single_writer):
     assert storage.list("log") == ["1"]
 
 
+@on_every_store
 def test_a_listing_shows_what_another_client_did_since(root, storage):
     storage.publish("log/1", b"1")
     assert storage.list("log") == ["1"]
