@@ -38,6 +38,7 @@ import torch.distributed as dist
 # Never waypost: what it sets up on import belongs to each rank.
 _PRELOAD = [
     "pytest",
+    "botocore.session",
     "numpy.random",
     "torch",
     "torch._dynamo",

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -20,6 +21,8 @@ from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import open_storage
 
 ROWS, COLUMNS = 12, 1024
+
+also_on_s3 = pytest.mark.parametrize("run_root", ["local", "s3"], indirect=True)
 
 
 class LocalRoot:

@@ -4,6 +4,7 @@ import pytest
 
 import waypost
 from tests.checkpoint.faults import (
+    also_on_s3,
     error_of,
     file_of,
     flip_last_bit,
@@ -48,6 +49,7 @@ def try_to_resume(rank, url):
         *[(truncate, name) for name in ("manifest.json", "index-00001.json", "tilings.bin")],
     ],
 )
+@also_on_s3
 def test_all_ranks_fall_back_together_and_say_so(run_root, damage, name):
     run_ranks(2, save_steps, run_root.url, [1, 2])
     path = file_of(run_root, 2, name)
@@ -62,6 +64,7 @@ def test_all_ranks_fall_back_together_and_say_so(run_root, damage, name):
 @pytest.mark.parametrize(
     ("name", "outcome"), [(SECOND, "partly overwritten"), ("manifest.json", "Nothing was changed")]
 )
+@also_on_s3
 def test_with_none_good_every_rank_raises_and_says_what_became_of_the_state(run_root, name, outcome):
     run_ranks(2, save_steps, run_root.url, [1, 2])
     for step in (1, 2):
@@ -85,6 +88,7 @@ def test_falling_back_is_logged_and_never_done_for_a_chosen_step_or_by_load(run_
             waypost.load(run_root.url, into=into)
 
 
+@also_on_s3
 def test_an_unreadable_root_is_not_a_new_run(run_root):
     save_steps(0, run_root.url, [1])
     run_root.make_unreadable()
@@ -94,6 +98,7 @@ def test_an_unreadable_root_is_not_a_new_run(run_root):
 
 
 @pytest.mark.parametrize("damage", [truncate, remove])
+@also_on_s3
 def test_a_run_outlives_its_log(run_root, damage):
     save_steps(0, run_root.url, [1, 2])
     for path in run_root.files("log/*"):
@@ -105,6 +110,7 @@ def test_a_run_outlives_its_log(run_root, damage):
     assert steps_in(run_root) == [2, 3]
 
 
+@also_on_s3
 def test_a_damaged_checkpoint_does_not_count_for_keep(run_root):
     save_steps(0, run_root.url, [1, 2], keep=2)
     flip_last_bit(run_root, file_of(run_root, 2, FIRST))

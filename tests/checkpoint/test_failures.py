@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import waypost
-from tests.checkpoint.faults import error_of, move_to, resume, run_script, save_steps, state_at, steps_in
+from tests.checkpoint.faults import also_on_s3, error_of, move_to, resume, run_script, save_steps, state_at, steps_in
 from tests.ranks import run_ranks, start_ranks
 
 # Those that must outlive a rank's function, as a script's globals do.
@@ -63,6 +63,7 @@ def fill_the_disk_at_the_end(rank, root, close):
 
 
 @pytest.mark.parametrize("close", [True, False])
+@also_on_s3
 def test_a_failed_final_save_fails_every_process(run_root, close):
     save_steps(0, run_root.url, [1])
     with start_ranks(2, fill_the_disk_at_the_end, run_root, close) as ranks:
@@ -81,6 +82,7 @@ def fail_unobserved(rank, root):
         return error_of(checkpointer.save, 2), error_of(checkpointer.wait)
 
 
+@also_on_s3
 def test_the_next_save_raises_an_earlier_failure_once_and_still_saves(run_root):
     ((first, second),) = run_ranks(0, fail_unobserved, run_root)
     assert "saving step 1" in str(first)
@@ -102,6 +104,7 @@ def end_without_closing(rank, root):
     return batches
 
 
+@also_on_s3
 def test_pending_saves_finish_at_exit_after_forks_and_without_the_group(run_root):
     assert run_ranks(2, end_without_closing, run_root) == [[0, 1, 2, 3]] * 2
     assert [resume(0, run_root.url, step=step).step for step in steps_in(run_root)] == [1, 2]

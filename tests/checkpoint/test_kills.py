@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import waypost
-from tests.checkpoint.faults import error_of, resume, save_steps, state_at, steps_in, wait_until
+from tests.checkpoint.faults import also_on_s3, error_of, resume, save_steps, state_at, steps_in, wait_until
 from tests.ranks import run_ranks, start_ranks
 
 
@@ -24,7 +24,11 @@ def save_and_die(rank, root, victim, boundary):
         save_steps(rank, root.url, [2], keep=1)
 
 
-@pytest.mark.parametrize(("world_size", "victim"), [(0, 0), (2, 0), (2, 1)])
+@pytest.mark.parametrize(
+    ("run_root", "world_size", "victim"),
+    [("local", 0, 0), ("local", 2, 0), ("local", 2, 1), ("s3", 2, 0), ("s3", 2, 1)],
+    indirect=["run_root"],
+)
 def test_a_kill_at_each_boundary(run_root, world_size, victim):
     seen = []
     # Enough for the log to be trimmed as well.
@@ -47,6 +51,7 @@ def test_a_kill_at_each_boundary(run_root, world_size, victim):
     assert resume(0, run_root.url).step == 2
 
 
+@also_on_s3
 def test_a_kill_during_the_first_save_leaves_a_new_run(run_root):
     with start_ranks(0, die_before, run_root, "manifest") as ranks:
         assert ranks.outcomes()[0].exit_code == -signal.SIGKILL
@@ -70,6 +75,7 @@ def save_after_a_pause(rank, root, part, signals):
 
 
 @pytest.mark.parametrize("part", ["data-", "manifest"])
+@also_on_s3
 def test_an_old_writer_that_wakes_cannot_commit(run_root, tmp_path, part):
     with start_ranks(4, save_after_a_pause, run_root, part, tmp_path) as old:
         wait_until((tmp_path / "paused").exists)
@@ -82,6 +88,7 @@ def test_an_old_writer_that_wakes_cannot_commit(run_root, tmp_path, part):
     assert len(run_root.attempts()) == 1
 
 
+@also_on_s3
 def test_the_files_of_dead_ranks_do_not_mix_with_the_retry(run_root):
     with start_ranks(4, die_before, run_root, "manifest") as ranks:
         ranks.outcomes(ranks=[0])
@@ -91,6 +98,7 @@ def test_the_files_of_dead_ranks_do_not_mix_with_the_retry(run_root):
     assert resume(0, run_root.url).step == 10
 
 
+@also_on_s3
 def test_a_fenced_checkpointer_stays_fenced(run_root):
     with waypost.Checkpointer(run_root.url, state_at(1)) as old:
         old.save(1).wait()
@@ -101,6 +109,7 @@ def test_a_fenced_checkpointer_stays_fenced(run_root):
     assert steps_in(run_root) == [1, 2]
 
 
+@also_on_s3
 def test_on_commit_fires_once_and_only_when_another_process_can_load(run_root):
     loaded = []
 
@@ -140,6 +149,7 @@ def test_on_commit_may_use_another_checkpointer_but_not_its_own(run_root, tmp_pa
     assert [resume(0, url).step for url in (run_root.url, tmp_path / "export")] == [1, 1]
 
 
+@also_on_s3
 def test_a_reader_whose_checkpoint_is_collected_moves_on_or_fails_clearly(run_root):
     save_steps(0, run_root.url, [1], keep=1)
     opened = waypost.open(run_root.url)

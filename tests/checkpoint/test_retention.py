@@ -3,11 +3,12 @@
 import pytest
 
 import waypost
-from tests.checkpoint.faults import listed, move_to, resume, save_steps, state_at, step_of, steps_in
+from tests.checkpoint.faults import also_on_s3, listed, move_to, resume, save_steps, state_at, step_of, steps_in
 from waypost.universal_format.run_log import locate, unpin
 from waypost.universal_format.storage import open_storage
 
 
+@also_on_s3
 def test_neither_file_times_nor_names_give_the_order(run_root):
     for step in (9, 10, 100, 1000):
         save_steps(0, run_root.url, [step], keep=2)
@@ -16,6 +17,7 @@ def test_neither_file_times_nor_names_give_the_order(run_root):
     assert len(run_root.attempts()) == 2
 
 
+@also_on_s3
 def test_after_a_rollback_the_newest_save_wins_over_higher_steps(run_root):
     save_steps(0, run_root.url, [100, 600, 700])
     state = state_at(0)
@@ -45,6 +47,7 @@ def test_each_rule(run_root, options, kept):
     assert len(run_root.attempts()) == len(kept)
 
 
+@also_on_s3
 def test_pins_and_metrics_outlast_the_process_that_made_them(run_root):
     waypost.save(run_root.url, state_at(1), 1, pin=True)
     waypost.save(run_root.url, state_at(2), 2, metrics={"loss": 0.5})
@@ -55,6 +58,7 @@ def test_pins_and_metrics_outlast_the_process_that_made_them(run_root):
     assert len(run_root.attempts()) == 1
 
 
+@also_on_s3
 def test_nothing_is_removed_before_its_successor_is_committed(run_root):
     save_steps(0, run_root.url, [1], keep=1)
     with (
