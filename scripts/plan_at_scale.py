@@ -224,9 +224,7 @@ def measure(root: str, model: Llama, saving: Mesh, restoring: Mesh) -> Figures:
         written.append((len(index.files[0].pieces), seconds, len(msgspec.json.encode(index))))
 
     def commit() -> int:
-        manifest, checksum = manifests.write(
-            storage,
-            path,
+        encoded = manifests.encode(
             identity=identity,
             step=1000,
             lineage=Lineage(),
@@ -235,8 +233,9 @@ def measure(root: str, model: Llama, saving: Mesh, restoring: Mesh) -> Figures:
             differing=(),
             indexes=indexes,
         )
-        writer.commit(Committed.of(folder, manifest, checksum), lambda found: found)
-        return manifest.nbytes
+        encoded.write(storage, path)
+        writer.commit(Committed.of(folder, encoded.manifest, encoded.checksum), lambda found: found)
+        return encoded.manifest.nbytes
 
     nbytes, commit_seconds = timed(commit)
     restores = [partial(plan_restore, storage, wanted) for wanted in sampled]

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from waypost.checkpoint.markers import PerRank, RankIndependent, sharded
     from waypost.checkpoint.one_shot import load, save
     from waypost.checkpoint.opened import Checkpoint, open
-    from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
+    from waypost.checkpoint.reports import PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
+    from waypost.checkpoint.workers import shield_worker
     from waypost.universal_format.boxes import Box
 
 __version__ = "0.1.0"
@@ -44,11 +45,13 @@ __all__ = [
     "NotFoundError",
     "PeerError",
     "PerRank",
+    "PreemptionReport",
     "RankIndependent",
     "RestoreReport",
     "SaveHandle",
     "SaveReport",
     "StateError",
+    "Stats",
     "StorageError",
     "UsageError",
     "WaypostError",
@@ -56,6 +59,7 @@ __all__ = [
     "open",
     "save",
     "sharded",
+    "shield_worker",
 ]
 
 _HOMES = {
@@ -64,14 +68,17 @@ _HOMES = {
     "Checkpointer": "checkpoint.checkpointer",
     "DataLoader": "checkpoint.data",
     "PerRank": "checkpoint.markers",
+    "PreemptionReport": "checkpoint.reports",
     "RankIndependent": "checkpoint.markers",
     "RestoreReport": "checkpoint.reports",
     "SaveHandle": "checkpoint.reports",
     "SaveReport": "checkpoint.reports",
+    "Stats": "checkpoint.reports",
     "load": "checkpoint.one_shot",
     "open": "checkpoint.opened",
     "save": "checkpoint.one_shot",
     "sharded": "checkpoint.markers",
+    "shield_worker": "checkpoint.workers",
 }
 
 

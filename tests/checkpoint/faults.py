@@ -175,9 +175,9 @@ def save_steps(rank, url, steps, **options):
 
 
 def resume(rank, url, **options):
-    """The report, once the state is seen to be at its step."""
+    """The report of a restart on other machines, once the state is seen to be at its step."""
     state = state_at(0)
-    with waypost.Checkpointer(url, state) as checkpointer:
+    with waypost.Checkpointer(url, state, memory=False) as checkpointer:
         report = checkpointer.restore(**options)
     assert step_of(state) == report.step
     return report

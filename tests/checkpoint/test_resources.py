@@ -53,7 +53,7 @@ def measure(rank, url, style, count):
                 waypost.load(url, into=state)
             else:
                 waypost.Checkpointer(url, state, keep=1).save(step).wait()
-                wait_until(lambda: not any(thread.name == "waypost-commit" for thread in threading.enumerate()))
+                wait_until(lambda: not any(thread.name in ("waypost-root", "waypost-drop") for thread in threading.enumerate()))
             state["weight"] += 1
         kept.wait()
         return usage()
@@ -106,7 +106,7 @@ def stage_without_room(rank):
     warnings, url = [], f"memory://{uuid.uuid4().hex}"
     logging.getLogger("waypost").addFilter(lambda record: warnings.append(record.getMessage()))
     resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
-    waypost.save(url, {"weight": torch.ones(1 << 20)})
+    waypost.save(url, {"weight": torch.ones(1 << 20)}, memory=True)
     return warnings, waypost.load(url)["weight"].sum().item()
 
 

@@ -69,7 +69,7 @@ def test_ls_lists_checkpoints_and_unfinished_attempts(run):
     assert found["checkpoints"][1]["identity"] == {"run": run.job.writer.run, "epoch": 1, "counter": 2}
     assert found["unfinished"] == [attempt.folder]
     lines = rows(invoke("ls", run.root))
-    assert lines[2].startswith("10 1 1 ") and lines[2].endswith("192 bytes 1 loss=2.5")
+    assert lines[2].startswith("10 1 1 ") and lines[2].endswith("192 bytes 1 root loss=2.5")
     assert lines[4] == f"unfinished: {attempt.folder}"
 
 

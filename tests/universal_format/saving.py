@@ -78,9 +78,7 @@ def write_attempt(
             whole = [(found, Box.whole(found.shape)) for found in entries]
             files.append(_write_file(storage, path, f"own-{rank:05d}.safetensors", whole, mine, own=True))
         indexes.append(write_index(storage, path, RankIndex(rank=rank, files=files, entries=entries)))
-    manifest, checksum = ManifestWriter(layout, {"tests": "1"}).write(
-        storage,
-        path,
+    encoded = ManifestWriter(layout, {"tests": "1"}).encode(
         identity=identity,
         step=step,
         lineage=Lineage(parent),
@@ -89,7 +87,8 @@ def write_attempt(
         differing=(),
         indexes=indexes,
     )
-    return Committed.of(folder, manifest, checksum)
+    encoded.write(storage, path)
+    return Committed.of(folder, encoded.manifest, encoded.checksum)
 
 
 def _write_file(storage, path, name, boxes, arrays, own=False):

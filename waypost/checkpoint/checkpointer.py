@@ -1,22 +1,34 @@
 """The `Checkpointer`: one training run's connection to its root."""
 
 import os
+import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self, get_args
 
 import torch
 
 from waypost import __version__
+from waypost.checkpoint import options
+from waypost.checkpoint.cadence import save_interval
+from waypost.checkpoint.cluster import Cluster, LevelOptions
 from waypost.checkpoint.committer import Committer
+from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER
+from waypost.checkpoint.levels.stripes import Redundancy
+from waypost.checkpoint.local_disk import LocalDisk
 from waypost.checkpoint.peers import Peers
-from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
+from waypost.checkpoint.pipeline import Pipeline
+from waypost.checkpoint.preemption import DEFAULT_SIGNALS, Signals, checked_signals
+from waypost.checkpoint.reports import PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
 from waypost.checkpoint.restore import Request, Restore
 from waypost.checkpoint.retention import Retention
 from waypost.checkpoint.saver import Saver
-from waypost.checkpoint.slots import DEFAULT_FOLDER, SlotPool
-from waypost.checkpoint.stager import ReplicaCheck, Stager
+from waypost.checkpoint.sealer import Sealer
+from waypost.checkpoint.session import Session
+from waypost.checkpoint.slot_pool import SlotPool
+from waypost.checkpoint.stager import ReplicaCheck, Stager, StagingOptions
 from waypost.checkpoint.walk import checked_state
 from waypost.errors import UsageError
 from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout
@@ -27,7 +39,7 @@ from waypost.universal_format.storage import Url, open_storage
 class Checkpointer:
     """Saves `state` to the root at `url` in the background, and restores it on any layout.
 
-    Making one, `save` and `restore` are collective over `group`. docs/api.md describes every option.
+    Making one, `save`, `snapshot` and `restore` are collective over `group`. docs/api.md describes every option.
     """
 
     def __init__(
@@ -50,32 +62,80 @@ class Checkpointer:
         staging_dir: Url = DEFAULT_FOLDER,
         storage_options: Mapping[str, Any] | None = None,
         single_writer: bool = False,
+        memory: bool = True,
+        memory_keep: int = 1,
+        redundancy: tuple[int, int] | None = (4, 1),
+        node: str | int | None = None,
+        local_dir: Url | None = None,
+        local_keep: int = 2,
+        local_every: int | None = None,
+        signals: Iterable[int] = DEFAULT_SIGNALS,
+        grace: float | None = None,
+        mtbf: float | None = None,
     ) -> None:
         retention = Retention(keep, keep_every, keep_best, best_mode, best_count)
-        if type(slots) is not int or slots < 1:
-            raise UsageError(f"slots must be a whole number of at least 1, not {slots!r}")
+        for name, value in (("slots", slots), ("memory_keep", memory_keep), ("local_keep", local_keep)):
+            options.count(name, value)
         if check_replicas not in get_args(ReplicaCheck):
             raise UsageError(f"check_replicas must be one of {get_args(ReplicaCheck)}, not {check_replicas!r}")
         if on_commit is not None and not callable(on_commit):
             raise UsageError(f"on_commit must be a function that takes a SaveReport, not {on_commit!r}")
-        if not isinstance(staging_dir, str | os.PathLike):
-            raise UsageError(f"staging_dir must be the path of a folder, not {staging_dir!r}")
-        self.state = checked_state(state)
-        self._storage = open_storage(url, storage_options, single_writer=single_writer)
-        self._peers = Peers(group, local, checked_timeout(timeout))
-        self._eager, self._restores, self._process = eager, 0, os.getpid()
-        pool = SlotPool(os.fspath(staging_dir))
-        pool.expect(_bytes_at_least(state) // self._peers.size)
+        if local_every is not None and local_dir is None:
+            raise UsageError("local_every needs local_dir=, the folder on each node's own disk")
+        levels = LevelOptions(
+            memory=bool(memory),
+            staging_dir=options.folder("staging_dir", staging_dir),
+            redundancy=Redundancy.checked(redundancy),
+            node=options.node(node),
+            local_dir=None if local_dir is None else options.folder("local_dir", local_dir),
+            local_every=None if local_every is None else options.count("local_every", local_every),
+        )
+        grace, self._mtbf = options.seconds("grace", grace), options.seconds("mtbf", mtbf)
+        self.state, self._memory, self._restores = checked_state(state), levels.memory, 0
+        # The step of the last boundary, and whether the loop knows that it should stop.
+        self._last_step: object = None
+        self._told = False
+        handlers = Signals(checked_signals(signals))
+        try:
+            self._storage = open_storage(url, storage_options, single_writer=single_writer)
+            peers = Peers(group, local, checked_timeout(timeout))
+            cluster = Cluster(peers, self._storage, levels)
+        except BaseException:
+            handlers.remove()
+            raise
+        pool = SlotPool(cluster.staging, cluster.recycle)
+        pool.expect(_bytes_at_least(state) // peers.size)
         producer = {"waypost": __version__, "torch": str(torch.__version__)}
-        self._committer = Committer(self._peers, self._storage, retention, on_commit)
-        stager = Stager(self._peers, pool, check_replicas, producer)
-        self._saver = Saver(self._peers, stager, self._committer, pool, slots)
-        # Nothing that lives on refers to `self`, so one that is dropped unclosed still gives its memory back.
-        weakref.finalize(self, self._saver.stop).atexit = False
+        self._committer = Committer(peers, self._storage, retention, on_commit)
+        self._sealer = Sealer(peers, cluster, self._storage.url)
+        staging = StagingOptions(check_replicas, producer, cluster.nodes, self._mtbf)
+        stager = Stager(peers, pool, staging, self._committer.known_identity)
+        disk = None if cluster.disk is None else LocalDisk(peers, cluster, cluster.disk, local_keep)
+        pipeline = Pipeline(peers, cluster, pool, (stager, self._sealer, disk, self._committer), slots, memory_keep)
+        self._session = Session(peers, cluster, pipeline, Saver(pipeline, eager, local_every), handlers, grace)
+        weakref.finalize(self, self._session.drop).atexit = False
 
     @property
     def url(self) -> str:
         return self._storage.url
+
+    @property
+    def stats(self) -> Stats:
+        server = self._session.cluster.server
+        return replace(self._session.pipeline.stats, peer_bytes_sent=server.bytes_sent if server else 0)
+
+    @property
+    def save_interval(self) -> float | None:
+        """With `mtbf`, the seconds between saves that this rank's measurements call for; None before a save."""
+        if self._mtbf is None or self._session.pipeline.stats.last_save is None:
+            return None
+        pace = self._session.pipeline.pace()
+        return save_interval(pace.stall_seconds, pace.durable_seconds, self._mtbf)
+
+    @property
+    def preemption(self) -> PreemptionReport | None:
+        """Once the ranks have saved for a preemption: why, at which step, and where that is kept so far."""
+        return self._session.preemption_report()
 
     def restore(
         self,
@@ -86,17 +146,23 @@ class Checkpointer:
         cast: bool = False,
         generators: bool = True,
     ) -> RestoreReport:
-        """Restore the newest whole checkpoint, or that of `step`, into the state. A new root restores nothing."""
+        """Restore the newest checkpoint that is whole on any levels, or that of `step`. A new root restores nothing."""
         self.wait()
         self._restores += 1
         request = Request(step, strict, skip, cast, bool(generators))
-        restore = Restore(self._peers, self._storage, self.state, request, f"restore-{self._restores}")
+        session = self._session
+        restore = Restore(
+            session.peers, self._storage, session.cluster, self.state, request, f"restore-{self._restores}"
+        )
         try:
             report = restore.run()
         finally:
             self._committer.damaged |= {path.rpartition("/")[2] for path in restore.damaged}
         if restore.manifest is not None:
-            self._committer.lineage = Lineage(restore.manifest.identity, restore.manifest.lineage.events)
+            self._sealer.lineage = Lineage(restore.manifest.identity, restore.manifest.lineage.events)
+        for save in restore.unfinished:
+            session.saver.finish(save)
+        session.cluster.restored = {restore.manifest.identity} if restore.manifest else set()
         return report
 
     def save(
@@ -106,23 +172,52 @@ class Checkpointer:
 
         If an earlier save has failed, this one still starts, and that error is then raised.
         """
-        self._check_open()
-        handle = self._saver.submit(self.state, step, metrics, pin, self._eager)
-        self._saver.raise_failure(before=handle)
-        return handle
+        if self._is_time_to_stop(step):
+            return self._save_and_stop(step, metrics, pin)
+        return self._started(self._session.saver.save(self.state, step, metrics, pin))
+
+    def snapshot(
+        self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, block: bool = False
+    ) -> SaveHandle:
+        """Like `save`, but only to memory, this node's and its peers'. With no slot free it is skipped on all ranks.
+
+        With `block` it waits for a slot instead. It becomes a save after a preemption signal, or when `mtbf` says so.
+        """
+        if not self._memory:
+            raise UsageError("snapshot needs the memory level, which memory=False has turned off")
+        if self._is_time_to_stop(step):
+            return self._save_and_stop(step, metrics, False)
+        return self._started(self._session.saver.snapshot(self.state, step, metrics, block))
+
+    def should_stop(self, step: int | None = None) -> bool:
+        """Whether all ranks have begun their save for a preemption, so that the loop should end now.
+
+        A loop that neither saves nor takes a snapshot at every step passes `step`, which makes this call a boundary.
+        """
+        session = self._session
+        is_boundary = session.last_word is None and step is not None and step != self._last_step
+        if is_boundary and self._is_time_to_stop(step):
+            self._save_and_stop(step, None, False)
+        self._told = session.last_word is not None
+        return self._told
+
+    def preempt(self) -> None:
+        """Act as if a preemption signal had come. Any thread of any one rank may call it."""
+        self._session.signals.notice(0)
 
     def fence(self) -> None:
         """Wait until pending saves have copied the live tensors. Every optimizer's step does this by itself."""
-        self._saver.fence()
+        self._session.saver.fence()
 
     def wait(self) -> None:
-        """Wait until every pending save is committed, or raise why one was not."""
+        """Wait until every pending save is committed and every snapshot whole, or raise why one is not."""
         self._check_open()
-        self._saver.drain()
-        self._saver.raise_failure()
+        self.fence()
+        self._session.pipeline.wait()
+        self._session.pipeline.raise_failure()
 
     def close(self) -> None:
-        """Finish the pending saves and free the staging memory. Closing twice is harmless."""
+        """Finish the pending saves, and remove the snapshots unless preempted. Closing twice is harmless."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -132,15 +227,39 @@ class Checkpointer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if os.getpid() == self._process:
-            self._saver.close(error)
+        if os.getpid() == self._session.process and not self._session.closed:
+            self._check_open()
+            self._session.close(error)
+
+    def _is_time_to_stop(self, step: object) -> bool:
+        """Pass a step boundary."""
+        self._check_open()
+        session = self._session
+        if session.last_word is not None and not self._told and (step is None or step != session.last_word.step):
+            if not session.preemption.must_end:
+                session.carry_on()
+            else:
+                # The loop does not ask, and the signal would have ended it.
+                session.close(None)
+                raise SystemExit(128 + (session.preemption.signal or 0))
+        self._last_step = step
+        return session.preemption.pass_boundary()
+
+    def _save_and_stop(self, step: int | None, metrics: Mapping[str, Any] | None, pin: bool) -> SaveHandle:
+        self._session.last_word = self._session.saver.save(self.state, step, metrics, pin, urgent=True)
+        return self._started(self._session.last_word)
+
+    def _started(self, handle: SaveHandle) -> SaveHandle:
+        self._session.pipeline.raise_failure(before=handle)
+        return handle
 
     def _check_open(self) -> None:
-        if self._saver.closed:
+        if self._session.closed:
             raise UsageError(f"the Checkpointer of {self.url} is closed")
-        if os.getpid() != self._process:
+        if os.getpid() != self._session.process:
             raise UsageError("a Checkpointer does not survive a fork; make one in the process that uses it")
-        self._saver.check_not_in_callback()
+        if threading.current_thread() is self._committer.callback_thread:
+            raise UsageError("on_commit cannot use its Checkpointer, which is waiting for it to return")
 
 
 def _bytes_at_least(state: Mapping[Any, Any]) -> int:

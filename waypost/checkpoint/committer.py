@@ -1,4 +1,4 @@
-"""The second half of a save: every rank writes its files, and rank 0 commits once all are durable."""
+"""The last stage of a save: every rank writes its files to the root, and rank 0 commits once all are durable."""
 
 import logging
 import threading
@@ -7,33 +7,27 @@ from contextlib import suppress
 from time import monotonic, sleep
 from typing import Any
 
-import msgspec
-from msgspec import Raw, Struct
-
-from waypost.checkpoint.generators import encode_generators
+from waypost.checkpoint.choice import Unfinished
+from waypost.checkpoint.cluster import Cluster
+from waypost.checkpoint.levels.shelf import ROOT
 from waypost.checkpoint.peers import Peers
-from waypost.checkpoint.reports import SaveReport
+from waypost.checkpoint.reports import SaveHandle, SaveReport
 from waypost.checkpoint.retention import Retention
 from waypost.checkpoint.save_job import SaveJob
-from waypost.checkpoint.write_plan import Compared
-from waypost.errors import PeerError, StateError, StorageError, WaypostError, some_of
+from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError
 from waypost.universal_format import run_log
+from waypost.universal_format.copying import copy_data_file, copy_rank, encoded_manifest
 from waypost.universal_format.deadlines import blocking_call, check_wanted
-from waypost.universal_format.manifest import Identity, Lineage, ValueEntry
-from waypost.universal_format.rank_index import RankIndex, StoredFile
+from waypost.universal_format.manifest import Identity
+from waypost.universal_format.rank_index import index_file
+from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.run_log import Committed, attempt_folder, attempt_path
 from waypost.universal_format.storage import Storage
-from waypost.universal_format.writer import write_data, write_index
+from waypost.universal_format.writer import EncodedManifest
 
 _log = logging.getLogger("waypost")
 # NFS shows another host's new file within a minute.
 _VISIBLE_SECONDS = 90.0
-
-
-class _Written(Struct, array_like=True):
-    index: str
-    values: dict[str, bytes]
-    differing: list[str]
 
 
 class Committer:
@@ -41,29 +35,83 @@ class Committer:
         self, peers: Peers, storage: Storage, retention: Retention, on_commit: Callable[[SaveReport], object] | None
     ) -> None:
         self._peers, self._storage, self._retention, self._on_commit = peers, storage, retention, on_commit
-        # What the next checkpoint descends from, and the folders that a restore found damaged.
-        self.lineage = Lineage()
+        # The folders that a restore found damaged.
         self.damaged: set[str] = set()
         self.callback_thread: threading.Thread | None = None
         self._writer: run_log.Writer | None = None
-        self._sees_claim = False
+        self._claiming = threading.Lock()
+        self._swept = self._sees_claim = False
         # An attempt that no commit was tried for, so that it is certain to be dead if its save fails.
         self._uncommitted: str | None = None
 
-    def commit(self, job: SaveJob) -> SaveReport:
-        """Collective. Returns or raises the same on every rank."""
-        peers, topic = self._peers, f"save-{job.number}"
-        identity = peers.agree(
-            f"{topic}/claim", job.doing, lambda: None, lambda _: [self._claim(job)] * peers.size, (None, Identity)
+    def known_identity(self, number: int) -> Identity | None:
+        """On rank 0, once it has claimed an epoch."""
+        return None if self._writer is None else Identity(self._writer.run, self._writer.epoch, number)
+
+    def claim(self, topic: str, doing: str, number: int) -> Identity:
+        """Collective. The identity of a job, for which rank 0 claims an epoch unless it has one."""
+
+        def decide(ranks: list[None]) -> list[Any]:
+            with self._claiming:
+                self._writer = self._writer or self._peers.watch(lambda: run_log.Writer(self._storage))
+            return [self.known_identity(number)] * len(ranks)
+
+        identity: Identity = self._peers.agree(topic, doing, lambda: None, decide, (None, Identity))
+        return identity
+
+    def commit(self, job: SaveJob, from_slot: bool) -> SaveReport:
+        """Collective. Returns or raises the same on every rank. Without its slot, the job is read from the disk."""
+        job.named.wait()
+        if job.identity is None:
+            job.sealed.wait()
+            assert job.error is not None
+            raise job.error
+        identity, failure = job.identity, None
+        folder = attempt_folder(identity, job.handle.step)
+        try:
+            self._begin(identity, folder)
+            self._peers.watch(lambda: self._write_data(job, attempt_path(folder), from_slot))
+        except WaypostError as error:
+            failure = error
+        job.sealed.wait()
+        if isinstance(job.error, DeadlineError | PeerError):
+            raise job.error
+
+        def write_rest() -> None:
+            if (error := job.error or failure) is not None:
+                raise error
+            self._peers.watch(lambda: self._write_rest(job, attempt_path(folder), from_slot))
+
+        def manifest() -> EncodedManifest:
+            assert job.manifest is not None
+            return job.manifest
+
+        try:
+            return self._round(job.topic("commit"), job.doing, identity, job.handle, job.pin, write_rest, manifest)
+        except WaypostError as error:
+            # The round was held all the same, so that no rank still writes when the attempt is removed.
+            raise job.error or error from (job.error or error).__cause__
+
+    def finish(self, number: int, save: Unfinished, cluster: Cluster, handle: SaveHandle) -> SaveReport:
+        """Collective. Commit a save that an earlier process staged, under its own identity but in a new folder."""
+        peers, doing = self._peers, f"finishing the save of step {save.step} that an earlier process began"
+        attempt = self.claim(f"save-{number}/claim", doing, number)
+        folder = attempt_folder(attempt, save.step)
+        readers: list[ShardedReader] = []
+
+        def copy() -> None:
+            gathered = cluster.gather(f"the copy of step {save.step} on the nodes", save.where, None)
+            readers.append(ShardedReader(gathered, "", save.checksum))
+            for rank in range(peers.rank, readers[0].manifest.world_size, peers.size):
+                copy_rank(readers[0], rank, self._storage, attempt_path(folder))
+
+        def write() -> None:
+            self._begin(attempt, folder)
+            peers.watch(copy)
+
+        return self._round(
+            f"save-{number}/commit", doing, attempt, handle, save.pin, write, lambda: encoded_manifest(readers[0])
         )
-        committed = peers.agree(
-            f"{topic}/commit",
-            job.doing,
-            lambda: self._write_unless_fenced(job, identity),
-            lambda written: [self._publish(job, identity, written)] * peers.size,
-            (_Written, Committed),
-        )
-        return self._report(job, committed)
 
     def tidy(self) -> None:
         """On rank 0, remove what the last save left behind or retired. What stays is removed by a later call."""
@@ -77,55 +125,31 @@ class Committer:
         except Exception as error:
             _log.warning("old checkpoints were not removed: %s", error)
 
-    def _claim(self, job: SaveJob) -> Identity:
-        if self._writer is None:
-            self._writer = self._peers.watch(lambda: run_log.Writer(self._storage))
-            self._sees_claim = True
-            # Dead attempts may hold the space that this one needs.
-            self.tidy()
-        identity = Identity(self._writer.run, self._writer.epoch, job.number)
-        self._uncommitted = attempt_folder(identity, job.handle.step)
-        return identity
+    def _begin(self, identity: Identity, folder: str) -> None:
+        if self._peers.rank == 0:
+            if not self._swept:
+                # Dead attempts may hold the space that this one needs.
+                self._swept = True
+                self.tidy()
+            self._uncommitted = folder
+        elif not self._sees_claim:
+            self._peers.watch(lambda: self._await_claim(identity))
 
-    def _write_unless_fenced(self, job: SaveJob, identity: Identity) -> _Written:
-        try:
-            return self._write(job, identity)
-        except StorageError:
-            # A later writer removes this one's attempts, and that must not pass for a fault of the store.
-            with suppress(StorageError):
-                self._peers.watch(lambda: run_log.check_not_overtaken(self._storage, identity))
-            raise
+    def _write_data(self, job: SaveJob, folder: str, from_slot: bool) -> None:
+        if not from_slot:
+            assert job.on_disk is not None
+            disk = job.on_disk
+            for stored, _ in job.data:
+                copy_data_file(disk.shelf.storage, f"{disk.folder}/{stored.name}", stored, self._storage, folder)
+        elif job.plan is not None and job.slot is not None and job.plan.writes_data:
+            file = job.plan.data_file
+            self._storage.write(f"{folder}/{file.name}", job.slot.memory[: file.nbytes], job.watermark.wait_for)
 
-    def _write(self, job: SaveJob, identity: Identity) -> _Written:
-        if job.failure is not None:
-            raise job.failure
-        plan, slot, storage, watch = job.plan, job.slot, self._storage, self._peers.watch
-        assert plan is not None and slot is not None
-        folder = attempt_path(attempt_folder(identity, job.handle.step))
-        if not self._sees_claim:
-            watch(lambda: self._await_claim(identity))
-        files: list[StoredFile] = []
-        if plan.writes_data:
-            contents = slot.memory[: plan.data_file.nbytes]
-            files.append(watch(lambda: write_data(storage, folder, plan.data_file, contents, job.watermark.wait_for)))
-        job.hashed.wait()
-        if job.failure is not None:
-            raise job.failure
-        own = self._compare(job)
-
-        def finish() -> str:
-            index = RankIndex(
-                rank=self._peers.rank,
-                files=files + self._write_own(job, folder, [item.leaf for item in own]),
-                entries=[item.entry for item in own],
-                values={item.name: Raw(job.values[item.leaf]) for item in own if isinstance(item.entry, ValueEntry)},
-                held=plan.held,
-                generators=encode_generators(job.generators),
-            )
-            return write_index(storage, folder, index)
-
-        values = {name: job.values[leaf] for leaf, name in plan.shared_values}
-        return _Written(watch(finish), values, [item.name for item in own])
+    def _write_rest(self, job: SaveJob, folder: str, from_slot: bool) -> None:
+        for stored, contents in job.data:
+            if stored.own and from_slot:
+                self._storage.write(f"{folder}/{stored.name}", contents)
+        self._storage.write(f"{folder}/{index_file(self._peers.rank)}", memoryview(job.index))
 
     def _await_claim(self, identity: Identity) -> None:
         until = monotonic() + min(_VISIBLE_SECONDS, self._peers.timeout)
@@ -139,83 +163,60 @@ class Committer:
             check_wanted()
         self._sees_claim = True
 
-    def _compare(self, job: SaveJob) -> list[Compared]:
-        """What differs from the copy that another rank writes, and so is this rank's own."""
-        assert job.plan is not None
-        rank = self._peers.rank
-        compared = [item for item in job.plan.compared if item.reference != rank]
-        probes = [probe for probe in job.probes if probe.reference != rank]
-        ranks = sorted({item.reference for item in compared} | {probe.reference for probe in probes})
-        posts = self._peers.fetch({other: job.digest_topic(other) for other in ranks}, job.doing)
-        theirs = {other: msgspec.msgpack.decode(post) for other, post in zip(ranks, posts, strict=True)}
-        if failed := [other for other in ranks if theirs[other] is None]:
-            raise PeerError(f"rank {failed[0]} failed to stage its tensors")
-        if unequal := [probe for probe in probes if theirs[probe.reference][probe.key] != job.digests[probe.key]]:
-            raise StateError(
-                f"{some_of(probe.key for probe in unequal)} should be a replica but differs from rank "
-                f"{unequal[0].reference}'s; declare shards with waypost.sharded, give different tensors different "
-                "names, or mark them as waypost.PerRank"
-            )
-        return [item for item in compared if theirs[item.reference][item.name] != job.digests[item.name]]
+    def _round(
+        self,
+        topic: str,
+        doing: str,
+        attempt: Identity,
+        handle: SaveHandle,
+        pin: bool,
+        write: Callable[[], None],
+        manifest: Callable[[], EncodedManifest],
+    ) -> SaveReport:
+        def write_unless_fenced() -> None:
+            try:
+                write()
+            except StorageError:
+                # A later writer removes this one's attempts, and that must not pass for a fault of the store.
+                with suppress(StorageError):
+                    self._peers.watch(lambda: run_log.check_not_overtaken(self._storage, attempt))
+                raise
 
-    def _write_own(self, job: SaveJob, folder: str, leaves: list[int]) -> list[StoredFile]:
-        plan, slot = job.plan, job.slot
-        assert plan is not None and slot is not None
-        if not (stored := plan.own_leaves(leaves)):
-            return []
-        file = plan.own_file(stored)
-        contents = slot.memory[plan.own_start : plan.own_start + file.nbytes]
-        # The tensors that turned out equal drop out, so the others only ever move towards the front.
-        for position in file.order:
-            start, stop = plan.spans[stored[position]]
-            if (to := plan.own_start + file.starts[position]) != start:
-                slot.memory[to : to + stop - start] = slot.memory[start:stop]
-        contents[: len(file.header)] = file.header
-        return [write_data(self._storage, folder, file, contents)]
+        def decide(ranks: list[None]) -> list[Committed]:
+            committed = self._publish(attempt_folder(attempt, handle.step), pin, manifest)
+            self._announce(self._report(handle, committed))
+            return [committed] * len(ranks)
 
-    def _publish(self, job: SaveJob, identity: Identity, written: list[_Written]) -> Committed:
-        manifests, writer, storage = job.manifests, self._writer, self._storage
-        assert manifests is not None and writer is not None
-        folder = attempt_folder(identity, job.handle.step)
-        values: dict[str, Any] = {name: Raw(value) for rank in written for name, value in rank.values.items()}
+        return self._report(handle, self._peers.agree(topic, doing, write_unless_fenced, decide, (None, Committed)))
+
+    def _publish(self, folder: str, pin: bool, manifest: Callable[[], EncodedManifest]) -> Committed:
+        writer, storage = self._writer, self._storage
+        assert writer is not None
 
         def publish() -> Committed:
-            manifest, checksum = manifests.write(
-                storage,
-                attempt_path(folder),
-                identity=identity,
-                step=job.handle.step,
-                lineage=self.lineage,
-                metrics=job.metrics,
-                values=values,
-                differing={name for rank in written for name in rank.differing},
-                indexes=[rank.index for rank in written],
-            )
-            committed = Committed.of(folder, manifest, checksum)
+            encoded = manifest()
+            encoded.write(storage, attempt_path(folder))
+            committed = Committed.of(folder, encoded.manifest, encoded.checksum)
             self._uncommitted = None
             writer.commit(committed, lambda found: self._retention.select(found, self.damaged))
-            if job.pin:
+            if pin:
                 run_log.pin(storage, committed)
             return committed
 
         try:
-            committed = self._peers.watch(publish)
+            return self._peers.watch(publish)
         except StorageError:
-            # The writer that fenced this one removes its attempts, which is then the error that is met first.
             with suppress(StorageError):
                 if self._peers.watch(writer.is_fenced):
                     raise writer.fenced() from None
             raise
-        self.lineage = Lineage(identity, self.lineage.events)
-        self._announce(job, committed)
-        return committed
 
-    def _announce(self, job: SaveJob, committed: Committed) -> None:
+    def _announce(self, report: SaveReport) -> None:
         def call() -> None:
             self.callback_thread = threading.current_thread()
             with blocking_call("running on_commit"):
                 assert self._on_commit is not None
-                self._on_commit(self._report(job, committed))
+                self._on_commit(report)
 
         try:
             if self._on_commit is not None:
@@ -223,13 +224,11 @@ class Committer:
         except (Exception, SystemExit) as error:
             raise WaypostError(f"the checkpoint is committed, but on_commit failed: {error!r}") from error
 
-    def _report(self, job: SaveJob, committed: Committed) -> SaveReport:
-        return SaveReport(
-            step=committed.step,
+    def _report(self, handle: SaveHandle, committed: Committed) -> SaveReport:
+        handle._reach(ROOT)
+        return handle._report(
             url=self._storage.describe(committed.path),
             nbytes=committed.nbytes,
             metrics=committed.metrics,
-            stall_seconds=job.handle.stall_seconds,
-            wait_seconds=job.handle.wait_seconds,
-            durable_seconds=monotonic() - job.handle._began,
+            healthy=committed.healthy,
         )

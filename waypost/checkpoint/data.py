@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import hashlib
 import random
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.data
 
+from waypost.checkpoint.workers import shield_worker
 from waypost.errors import MismatchError, UsageError
 
 
@@ -75,7 +77,7 @@ class DataLoader:
                 prefetch_factor=prefetch_factor,
                 persistent_workers=persistent_workers,
                 timeout=timeout,
-                worker_init_fn=worker_init_fn,
+                worker_init_fn=functools.partial(_start_worker, worker_init_fn),
                 multiprocessing_context=multiprocessing_context,
             )
         except (TypeError, ValueError) as error:
@@ -294,6 +296,12 @@ def _emptied(one: Any, two: Any) -> Any:
         "collate into tensors, lists, dicts or dataclasses, or use drop_last with a global_batch of at least the "
         "world size"
     )
+
+
+def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
+    shield_worker(worker)
+    if then is not None:
+        then(worker)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -22,6 +22,10 @@ class KeyValue:
         with _reaching():
             self._store = store.clone()
 
+    def close(self) -> None:
+        """The connection has no close of its own, and would otherwise last until a cycle is collected."""
+        self._store = self._original = _Closed()
+
     def put(self, items: dict[str, bytes]) -> None:
         with _reaching():
             self._store.multi_set(list(items), list(items.values()))
@@ -43,6 +47,11 @@ class KeyValue:
         for key in keys:
             with _reaching():
                 self._store.delete_key(key)
+
+
+class _Closed:
+    def __getattr__(self, name: str) -> Any:
+        raise PeerError("this rank has left the others")
 
 
 @contextmanager

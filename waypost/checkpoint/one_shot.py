@@ -23,7 +23,7 @@ def save(
     **options: Any,
 ) -> SaveReport:
     """Add one checkpoint to the root at `url`, and return once it is committed. `options` are Checkpointer's."""
-    with Checkpointer(url, state, **{**options, "eager": True}) as checkpointer:
+    with Checkpointer(url, state, **{"memory": False, "signals": (), **options, "eager": True}) as checkpointer:
         return checkpointer.save(step, metrics=metrics, pin=pin).wait()
 
 
@@ -88,6 +88,6 @@ def load(
     storage = open_storage(url, storage_options)
     peers = Peers(group, local, checked_timeout(timeout))
     try:
-        return Restore(peers, storage, into, Request(step, strict, skip, cast, generators, False), "load").run()
+        return Restore(peers, storage, None, into, Request(step, strict, skip, cast, generators, False), "load").run()
     finally:
         peers.leave()

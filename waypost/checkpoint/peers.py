@@ -92,6 +92,10 @@ class Peers:
         keys = {rank: f"{self._session}/{topic}" for rank, topic in topics.items()}
         return self._talk(lambda: self._await(keys, doing, 1.25)) if keys else []
 
+    def peek(self, topic: str) -> bytes | None:
+        key = f"{self._session}/{topic}"
+        return self._talk(lambda: self._kv.get([key])[0] if self._kv.has([key]) else None)
+
     def retract(self, topic: str) -> None:
         key = f"{self._session}/{topic}"
         with suppress(Exception):
@@ -127,6 +131,7 @@ class Peers:
 
         with suppress(WaypostError):
             supervise(part, seconds)
+        self._kv.close()
 
     def _patience(self, missed: bool = False) -> float:
         if not self._hurried:

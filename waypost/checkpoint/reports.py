@@ -3,37 +3,85 @@
 import threading
 from dataclasses import dataclass, field, replace
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from waypost.checkpoint.levels.shelf import LEVELS
 from waypost.errors import DeadlineError, WaypostError, some_of
 from waypost.universal_format.deadlines import checked_timeout
 
 
 @dataclass(frozen=True, kw_only=True)
 class SaveReport:
-    """A committed checkpoint. The times are this rank's."""
+    """A save that is committed, or a snapshot that is whole or was skipped. The times are this rank's."""
 
     step: int | None
-    url: str
+    # Its folder in the root; None for a snapshot.
+    url: str | None = None
+    # Where it is whole: some of "memory", "peer", "disk" and "root".
+    levels: tuple[str, ...] = ()
+    # A snapshot for which some rank had no slot.
+    skipped: bool = False
     # Of all tensors, on all ranks, replicas counted once.
-    nbytes: int
-    metrics: dict[str, float]
+    nbytes: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    # False if a save's weights hold NaN or infinity. Snapshots are not checked.
+    healthy: bool = True
     # How long the training thread was held: the call and the fence.
     stall_seconds: float
     # The part of that spent waiting for earlier saves to be written.
     wait_seconds: float
-    # From the call to the commit.
+    # From the call to the commit, or until a snapshot was whole.
     durable_seconds: float
 
 
+@dataclass
+class Stats:
+    """What one Checkpointer has done so far."""
+
+    saves: int = 0
+    snapshots: int = 0
+    skipped_snapshots: int = 0
+    # Whole in their nodes' memory, but without the parity that was asked for.
+    unprotected: int = 0
+    # Served by this rank to other nodes, for their parity or their restore.
+    peer_bytes_sent: int = 0
+    last_save: SaveReport | None = None
+
+    def _count(self, saved: bool, report: SaveReport) -> None:
+        if saved:
+            self.saves, self.last_save = self.saves + 1, report
+        elif report.skipped:
+            self.skipped_snapshots += 1
+        else:
+            self.snapshots += 1
+
+
+@dataclass(frozen=True)
+class PreemptionReport:
+    # The signal's name, or "preempt()".
+    cause: str
+    step: int | None
+    # The levels that its save has reached so far.
+    levels: tuple[str, ...]
+
+    def __str__(self) -> str:
+        if not self.levels:
+            return f"{self.cause}: step {self.step} is not kept on any level"
+        later = "" if "root" in self.levels else "; the next start on these nodes writes it to the root"
+        return f"{self.cause}: step {self.step} is kept in {', '.join(self.levels)}{later}"
+
+
 class SaveHandle:
-    """A save that may still be running."""
+    """A save or snapshot that may still be running."""
 
     def __init__(self, step: int | None) -> None:
         self.step = step
+        # The levels that it has reached so far.
+        self.levels: tuple[str, ...] = ()
         self.stall_seconds = 0.0
         self.wait_seconds = 0.0
         self._began = monotonic()
+        self._lock = threading.Lock()
         self._settled = threading.Event()
         self._outcome: SaveReport | WaypostError | None = None
         self._reported = False
@@ -55,6 +103,14 @@ class SaveHandle:
         assert self._outcome is not None
         return replace(self._outcome, stall_seconds=self.stall_seconds)
 
+    def _reach(self, level: str) -> None:
+        with self._lock:
+            self.levels = tuple(name for name in LEVELS if name in (*self.levels, level))
+
+    def _report(self, **fields: Any) -> SaveReport:
+        fields |= {"stall_seconds": self.stall_seconds, "wait_seconds": self.wait_seconds}
+        return SaveReport(step=self.step, levels=self.levels, durable_seconds=monotonic() - self._began, **fields)
+
     def _settle(self, outcome: SaveReport | WaypostError) -> None:
         self._outcome = outcome
         self._settled.set()
@@ -71,6 +127,7 @@ class RestoreReport:
     # 0 if nothing was found, or the checkpoint was saved without a step.
     step: int = 0
     url: str | None = None
+    # The slowest level that this rank needed: "memory", "peer", "disk" or "root".
     level: str | None = None
     # Of the job that saved it.
     world_size: int | None = None
@@ -85,10 +142,13 @@ class RestoreReport:
     # This rank's reads of tensor data, and how much of that lay outside the boxes it wanted.
     bytes_read: int = 0
     excess_bytes: int = 0
+    bytes_by_level: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
 
     def __str__(self) -> str:
         lines = [f"restored step {self.step} from {self.url}" if self.found else "no checkpoint found"]
+        if self.bytes_by_level.keys() - {"root"}:
+            lines.append("read " + ", ".join(f"{n} bytes from {level}" for level, n in self.bytes_by_level.items()))
         lines += [f"skipped {what}: {why}" for what, why in self.skipped]
         lines += [f"missing: {some_of(self.missing)}"] if self.missing else []
         lines += [f"unexpected: {some_of(self.unexpected)}"] if self.unexpected else []

@@ -9,17 +9,21 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from waypost.checkpoint.choice import Candidate, Choice, Unfinished, choose, describe
+from waypost.checkpoint.cluster import Cluster
 from waypost.checkpoint.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.checkpoint.ledger import Ledger
+from waypost.checkpoint.levels.gathered import Gathered
+from waypost.checkpoint.levels.shelf import LEVELS, ROOT
+from waypost.checkpoint.levels.survey import Sighting
 from waypost.checkpoint.matching import Build, Context, Matcher
 from waypost.checkpoint.optimizer_matching import match_optimizer
 from waypost.checkpoint.peers import Peers
 from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.walk import checked_state
 from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError, UsageError, WaypostError, some_of
-from waypost.universal_format.manifest import MANIFEST_FILE, Manifest
+from waypost.universal_format.manifest import Manifest
 from waypost.universal_format.reader import ShardedReader
-from waypost.universal_format.run_log import attempt_path, read_run, unfinished_attempts
 from waypost.universal_format.storage import Storage
 
 _log = logging.getLogger("waypost")
@@ -39,13 +43,11 @@ class Request:
     resuming: bool = True
 
 
-class _Choice(Struct):
-    # None if no checkpoint is left to try, and "" if the location is itself one.
-    path: str | None
-    checksum: str | None = None
-    skipped: list[Skipped] = []
-    # Those that failed and are no longer listed: retention took them, so they were not damaged.
-    removed: list[str] = []
+class _Wish(Struct):
+    step: int | None
+    node: int = 0
+    # From one rank of each node.
+    sightings: list[Sighting] = []
 
 
 class _Matched(Struct):
@@ -62,12 +64,17 @@ class _Verdict(Struct):
 
 
 class Restore:
-    """One collective restore. Afterwards `manifest` is what was restored, and `damaged` what was found damaged."""
+    """One collective restore. Without a `cluster` it looks only in the root."""
 
-    def __init__(self, peers: Peers, storage: Storage, state: Any, request: Request, topic: str) -> None:
-        self._peers, self._storage, self._state, self._request, self._topic = peers, storage, state, request, topic
+    def __init__(
+        self, peers: Peers, storage: Storage, cluster: Cluster | None, state: Any, request: Request, topic: str
+    ) -> None:
+        self._peers, self._storage, self._cluster = peers, storage, cluster
+        self._state, self._request, self._topic = state, request, topic
+        # Afterwards: what was restored, the committed checkpoints found damaged, and the saves still to be finished.
         self.manifest: Manifest | None = None
-        self.damaged: dict[str, str] = {}
+        self.damaged: list[str] = []
+        self.unfinished: list[Unfinished] = []
         self._rounds = 0
         self._touched = False
         # What a damaged checkpoint was read into before the damage showed.
@@ -85,35 +92,49 @@ class Restore:
         return report
 
     def _run(self, began: float) -> RestoreReport:
-        failed: dict[str, str] = {}
+        failed: dict[str, Skipped] = {}
         while True:
             choice = self._agree(
-                "choosing a checkpoint", self._offer, lambda steps: self._choose(steps, failed), _Choice
+                "choosing a checkpoint", self._offer, lambda wishes: self._choose(wishes, failed), Choice, _Wish
             )
-            self.damaged = {path: why for path, why in failed.items() if path not in choice.removed}
-            if self.damaged and (choice.path is None or not self._request.resuming):
-                others = f"no checkpoint at {self._storage.url} is whole: " if self._request.resuming else ""
-                raise CorruptError(others + "; ".join(list(self.damaged.values())[:4]))
-            if choice.path is None:
-                return RestoreReport(found=False, skipped=choice.skipped, seconds=monotonic() - began)
+            self.damaged, candidate = choice.damaged, choice.candidate
+            if candidate is None or (self.damaged and not self._request.resuming):
+                return self._nothing_left(choice, list(failed.values()), began)
             attempt = _Attempt(self._peers, self._state, self._request, self._dirty)
-            where = self._storage.describe(choice.path)
+            where = describe(self._storage, candidate)
             try:
-                self._prepare(attempt, choice, where)
+                self._prepare(attempt, candidate, where)
             except CorruptError as error:
-                failed[choice.path] = str(error)
+                failed[candidate.path] = Skipped(where, str(error))
+                # A running job can retire checkpoints, or overwrite snapshots, as fast as they are tried.
+                if len(failed) - len(self.damaged) > _MAX_REMOVED:
+                    raise StorageError(
+                        f"the checkpoints at {self._storage.url} are removed faster than they can be read; keep more"
+                    ) from None
                 continue
             self._agree(f"applying {where}", attempt.apply, lambda _: None, None)
-            self.manifest = attempt.ledger.reader.manifest
-            passed = [
-                Skipped(self._storage.describe(path), why if path in self.damaged else "retention removed it meanwhile")
-                for path, why in failed.items()
-            ]
-            return attempt.report(choice.skipped + passed, monotonic() - began)
+            self.manifest, self.unfinished = attempt.ledger.reader.manifest, choice.unfinished
+            gone = [path for path, (what, _) in failed.items() if path not in self.damaged and what.endswith(path)]
+            failed.update({path: Skipped(failed[path].what, "retention removed it meanwhile") for path in gone})
+            notes = [f"the save of step {save.step} is being finished from the nodes" for save in self.unfinished]
+            return attempt.report(choice.skipped + list(failed.values()), notes, monotonic() - began)
 
-    def _prepare(self, attempt: "_Attempt", choice: _Choice, where: str) -> None:
+    def _nothing_left(self, choice: Choice, failed: list[Skipped], began: float) -> RestoreReport:
+        """Snapshots that were lost with their nodes are no error, since nothing had been promised of them."""
+        if self.damaged or self._touched or not self._request.resuming or self._request.step is not None:
+            others = f"no checkpoint at {self._storage.url} is whole: " if self._request.resuming else ""
+            raise CorruptError(others + "; ".join(why for _, why in (failed or choice.skipped)[:4]))
+        return RestoreReport(found=False, skipped=choice.skipped + failed, seconds=monotonic() - began)
+
+    def _prepare(self, attempt: "_Attempt", candidate: Candidate, where: str) -> None:
+        def open_reader() -> ShardedReader:
+            if candidate.where is None or self._cluster is None:
+                return ShardedReader(self._storage, candidate.path, candidate.checksum)
+            gathered = self._cluster.gather(where, candidate.where, candidate.path if candidate.committed else None)
+            return ShardedReader(gathered, "", candidate.checksum)
+
         def match() -> _Matched:
-            return attempt.match(lambda: ShardedReader(self._storage, choice.path or "", choice.checksum))
+            return attempt.match(open_reader)
 
         attempt.verdict = self._agree(f"matching the state with {where}", match, attempt.judge, _Verdict, _Matched)
         self._touched = True
@@ -125,7 +146,7 @@ class Restore:
         topic = f"{self._topic}/{self._rounds}"
         return self._peers.agree(topic, doing, offer, lambda offers: [decide(offers)] * len(offers), (offered, reply))
 
-    def _offer(self) -> int | None:
+    def _offer(self) -> _Wish:
         step, skip = self._request.step, self._request.skip
         if step is not None and (type(step) is not int or not 0 <= step < 1 << 62):
             raise UsageError(f"step must be a whole number of at least 0, not {step!r}")
@@ -133,33 +154,16 @@ class Restore:
             raise UsageError(f"skip must be a list of names or patterns, not {skip!r}")
         if not isinstance(checked_state(self._state), MutableMapping):
             raise UsageError("state must be a dict that can be assigned to, so that plain values can be restored")
-        return step
+        cluster = self._cluster
+        if cluster is None or not cluster.leads:
+            return _Wish(step)
+        return _Wish(step, cluster.node, [Sighting.of(held) for held in self._peers.watch(cluster.here.all_held)])
 
-    def _choose(self, steps: list[int | None], failed: dict[str, str]) -> _Choice:
-        if len(set(steps)) > 1:
-            raise UsageError(f"the ranks ask for different steps: {some_of(dict.fromkeys(steps))}")
-        return self._peers.watch(lambda: self._newest(failed))
-
-    def _newest(self, failed: dict[str, str]) -> _Choice:
-        storage, step = self._storage, self._request.step
-        if storage.exists(MANIFEST_FILE):
-            return _Choice(None if failed else "")
-        run = read_run(storage)
-        if run.damage and not run.checkpoints:
-            raise CorruptError("; ".join(run.damage))
-        if step is not None or failed or not self._request.resuming:
-            run.choose(step)
-        removed = [path for path in failed if path not in {found.path for found in run.checkpoints}]
-        if len(removed) > _MAX_REMOVED:
-            raise StorageError(f"the checkpoints at {storage.url} are removed faster than they can be read; keep more")
-        skipped = [Skipped("a record of the log", why) for why in run.damage]
-        if step is None and self._request.resuming:
-            unfinished = (storage.describe(attempt_path(folder)) for folder in unfinished_attempts(storage, run))
-            skipped += [Skipped(url, "its save never finished") for url in unfinished]
-        for found in reversed(run.checkpoints):
-            if step in (None, found.step) and found.path not in failed:
-                return _Choice(found.path, found.manifest, skipped, removed)
-        return _Choice(None, None, skipped, removed)
+    def _choose(self, wishes: list[_Wish], failed: dict[str, Skipped]) -> Choice:
+        if len(steps := dict.fromkeys(wish.step for wish in wishes)) > 1:
+            raise UsageError(f"the ranks ask for different steps: {some_of(steps)}")
+        nodes, request = {wish.node: wish.sightings for wish in wishes if wish.sightings}, self._request
+        return self._peers.watch(lambda: choose(self._storage, nodes, request.step, failed, request.resuming))
 
 
 class _Attempt:
@@ -226,21 +230,29 @@ class _Attempt:
         if self._request.generators or (self._request.generators is None and not self.verdict.left_out):
             self._notes += self._set_generators()
 
-    def report(self, skipped: list[Skipped], seconds: float) -> RestoreReport:
-        manifest = self.ledger.reader.manifest
+    def report(self, skipped: list[Skipped], notes: list[str], seconds: float) -> RestoreReport:
+        manifest, source = self.ledger.reader.manifest, self.ledger.reader.storage
+        by_level = {ROOT: self.matcher.reads.bytes_read}
+        if isinstance(source, Gathered):
+            by_level = {level: source.bytes_by_level[level] for level in LEVELS if level in source.bytes_by_level}
+            by_level = {level: n for level, n in by_level.items() if n} or dict(list(by_level.items())[:1])
+            skipped = skipped + [Skipped(f"the copy in {where}", why) for where, why in source.passed_over.items()]
+        if manifest.non_finite:
+            notes = [*notes, f"{some_of(manifest.non_finite)}: saved with NaN or Inf; step= restores another step"]
         return RestoreReport(
             found=True,
             step=manifest.step or 0,
             url=self.ledger.reader.url,
-            level="root",
+            level=list(by_level)[-1],
             world_size=manifest.world_size,
             metrics=manifest.metrics,
             skipped=skipped + self.ledger.skipped + [Skipped(key, "into= lacks it") for key in self.verdict.left_out],
             missing=self.ledger.missing,
             unexpected=self.verdict.unexpected,
-            notes=self._notes,
+            notes=self._notes + notes,
             bytes_read=self.matcher.reads.bytes_read,
             excess_bytes=self.matcher.reads.excess_bytes,
+            bytes_by_level=by_level,
             seconds=seconds,
         )
 

@@ -11,7 +11,7 @@ from waypost.universal_format.run_log import Committed
 
 @dataclass(frozen=True)
 class Retention:
-    """A checkpoint stays if any rule keeps it. Without `keep`, all stay."""
+    """A checkpoint stays if any rule keeps it. The newest healthy one always does, and without `keep` all do."""
 
     keep: int | None = None
     keep_every: int | None = None
@@ -40,6 +40,7 @@ class Retention:
         kept = sound[-self.keep :]
         # A damaged one counts for nothing, but may yet be repaired, so it goes only when its turn would have come.
         kept += [found for found in marked[-self.keep :] if found.damaged]
+        kept += [found for found in sound if found.healthy][-1:]
         if self.keep_every is not None:
             by_step = {found.step: found for found in sound}
             kept += [found for step, found in by_step.items() if step is not None and step % self.keep_every == 0]

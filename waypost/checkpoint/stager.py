@@ -1,22 +1,24 @@
 """The first half of a save, off the training thread: agree on who writes what, then copy it into a slot."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
+from waypost.checkpoint.cadence import save_interval
 from waypost.checkpoint.peers import Peers
 from waypost.checkpoint.save_job import SaveJob
-from waypost.checkpoint.slots import SlotPool
+from waypost.checkpoint.slot_pool import SlotPool
 from waypost.checkpoint.staging import probe_replicas, stage
 from waypost.checkpoint.walk import Leaf
 from waypost.checkpoint.write_plan import WritePlan, catalog_of, signature_of
 from waypost.errors import StateError, UsageError, as_waypost_error
 from waypost.universal_format.deadlines import blocking_call
 from waypost.universal_format.layout import Assignment, Geometry, Holding, plan_layout
-from waypost.universal_format.manifest import TensorEntry
+from waypost.universal_format.manifest import Identity, TensorEntry
 from waypost.universal_format.writer import ManifestWriter
 
 ReplicaCheck = Literal["sample", "always", "never"]
@@ -28,56 +30,93 @@ class _Holdings(Struct, array_like=True):
     geometries: list[Geometry]
 
 
+class Pace(NamedTuple):
+    """How saving is going on one rank: whether none is pending, and what the last one cost."""
+
+    caught_up: bool
+    stall_seconds: float
+    durable_seconds: float
+
+
+class StagingOptions(NamedTuple):
+    check_replicas: ReplicaCheck
+    producer: dict[str, str]
+    # The number of each rank's node.
+    nodes: list[int]
+    mtbf: float | None
+
+
 class _Begin(Struct, array_like=True):
     step: int | None
+    saved: bool
+    busy: bool
+    pace: Pace
     # None while they are as at the last save.
-    holdings: _Holdings | None
+    holdings: _Holdings | None = None
 
 
 class _Orders(Struct, array_like=True):
-    assignment: Assignment | None
-    compare_all: bool
+    skip: bool
+    saved: bool = False
+    compare_all: bool = False
+    # None until rank 0 has claimed an epoch.
+    identity: Identity | None = None
+    assignment: Assignment | None = None
 
 
 class Stager:
-    def __init__(self, peers: Peers, pool: SlotPool, check_replicas: ReplicaCheck, producer: dict[str, str]) -> None:
-        self._peers, self._pool, self._check_replicas, self._producer = peers, pool, check_replicas, producer
+    def __init__(
+        self, peers: Peers, pool: SlotPool, options: StagingOptions, identify: Callable[[int], Identity | None]
+    ) -> None:
+        self._peers, self._pool, self._options, self._identify = peers, pool, options, identify
         self._signature: list[Any] | None = None
         self._catalog: list[Holding] = []
+        self._assignment: Assignment | None = None
         self._plan: WritePlan | None = None
+        self._begun = 0
         # Rank 0's knowledge of all ranks.
         self._holdings: dict[int, _Holdings] = {}
         self._catalogs: dict[str, list[Holding]] = {}
         self._manifests: ManifestWriter | None = None
-        # The layout whose last save committed, so that a sample of its replicas will do.
+        self._last_save_at: float | None = None
+        # The layout whose last job was found sound, so that a sample of its replicas will do.
         self.trusted: ManifestWriter | None = None
 
-    def begin(self, job: SaveJob) -> None:
-        """Collective. Gives the job its plan, or raises on every rank."""
+    def begin(self, job: SaveJob, pace: Pace) -> bool:
+        """Collective. Gives the job its plan, or raises on every rank. False if all ranks skip it."""
+        earlier, check = self._signature, self._options.check_replicas
         try:
             orders = self._peers.agree(
-                f"save-{job.number}/begin",
+                job.topic("begin"),
                 job.doing,
-                lambda: self._offer(job),
+                lambda: self._offer(job, pace),
                 lambda offers: self._decide(job, offers),
                 (_Begin, _Orders),
             )
         except BaseException:
             self._signature = None
             raise
+        if orders.skip:
+            # Rank 0 did not take in what this rank may have offered anew.
+            self._signature = earlier if self._signature is earlier else None
+            return False
+        job.saved, job.identity, self._begun = orders.saved, orders.identity, self._begun + 1
         try:
-            if orders.assignment is not None:
-                self._plan = None
-                self._plan = WritePlan(self._peers.rank, _leaves_of(job), self._catalog, orders.assignment)
-            assert self._plan is not None
+            # Replicas that are allowed to drift cannot stand in for each other.
+            mirror = job.lasting and check != "never"
+            if orders.assignment is not None or self._plan is None or self._plan.mirror != mirror:
+                self._plan, self._assignment = None, orders.assignment or self._assignment
+                assert self._assignment is not None
+                self._plan = WritePlan(self._peers.rank, _leaves_of(job), self._catalog, self._assignment, mirror)
             plan, job.manifests = self._plan, self._manifests
-            if self._check_replicas != "never":
-                period = 1 if orders.compare_all or self._check_replicas == "always" else plan.sample_period
-                job.probes = [probe for probe in plan.probes if (probe.sample - job.number) % period == 0]
+            if check != "never":
+                period = 1 if orders.compare_all or check == "always" else plan.sample_period
+                job.probes = [probe for probe in plan.probes if (probe.sample - self._begun) % period == 0]
             job.plan = plan
-            job.slot = self._peers.watch(lambda: self._reserve(plan.nbytes))
+            job.slot = self._peers.watch(lambda: self._reserve(plan.nbytes, job.lasting))
         except Exception as error:
             self._signature, job.failure = None, as_waypost_error(error)
+        return True
 
     def fill(self, job: SaveJob) -> None:
         """After `begin`. A failure is left in the job, and the live tensors are released whatever happens."""
@@ -97,12 +136,12 @@ class Stager:
             job.failure = job.failure or as_waypost_error(error)
         job.hashed.set()
 
-    def _offer(self, job: SaveJob) -> _Begin:
+    def _offer(self, job: SaveJob, pace: Pace) -> _Begin:
         if job.failure is not None:
             raise job.failure
-        signature = signature_of(_leaves_of(job))
-        if signature == self._signature:
-            return _Begin(job.handle.step, None)
+        begin = _Begin(job.handle.step, job.saved, job.busy, pace)
+        if job.busy or (signature := signature_of(_leaves_of(job))) == self._signature:
+            return begin
         self._signature = signature
         self._catalog, geometries = catalog_of(_leaves_of(job))
         encoded = msgspec.msgpack.encode(self._catalog)
@@ -110,34 +149,51 @@ class Stager:
         if self._peers.rank == 0:
             self._catalogs[digest] = self._catalog
         else:
-            self._peers.post_once(f"save-{job.number}/catalog/{digest}", encoded)
-        return _Begin(job.handle.step, _Holdings(digest, geometries))
+            self._peers.post_once(job.topic(f"catalog/{digest}"), encoded)
+        begin.holdings = _Holdings(digest, geometries)
+        return begin
 
     def _decide(self, job: SaveJob, offers: list[_Begin]) -> list[_Orders]:
         for rank, offer in enumerate(offers):
             if offer.step != offers[0].step:
                 raise UsageError(f"rank 0 is saving step {offers[0].step} but rank {rank} step {offer.step}")
+            if offer.saved != offers[0].saved:
+                raise UsageError(f"of ranks 0 and {rank}, one called save and the other snapshot")
         changed = {rank: offer.holdings for rank, offer in enumerate(offers) if offer.holdings is not None}
-        if not changed:
-            return [_Orders(None, self.trusted is not self._manifests)] * len(offers)
-        self._holdings |= changed
         posters = {holdings.catalog: rank for rank, holdings in changed.items() if rank}
-        topics = {rank: f"save-{job.number}/catalog/{digest}" for digest, rank in posters.items()}
-        for digest, encoded in zip(posters, self._peers.fetch(topics, job.doing), strict=True):
-            self._catalogs[digest] = msgspec.msgpack.decode(encoded, type=list[Holding])
+        topics = {rank: job.topic(f"catalog/{digest}") for digest, rank in posters.items()}
+        posts = self._peers.fetch(topics, job.doing)
         for topic in topics.values():
             self._peers.retract(topic)
+        if any(offer.busy for offer in offers):
+            return [_Orders(skip=True)] * len(offers)
+        if saved := job.saved or self._is_due([offer.pace for offer in offers]):
+            self._last_save_at = monotonic()
+        orders = _Orders(False, saved, bool(changed) or self.trusted is not self._manifests, self._identify(job.number))
+        if not changed:
+            return [orders] * len(offers)
+        self._holdings |= changed
+        for digest, encoded in zip(posters, posts, strict=True):
+            self._catalogs[digest] = msgspec.msgpack.decode(encoded, type=list[Holding])
         numbers: dict[str, int] = {}
         holdings = [self._holdings[rank] for rank in range(len(offers))]
         ranks = [(numbers.setdefault(held.catalog, len(numbers)), held.geometries) for held in holdings]
         self._catalogs = {digest: self._catalogs[digest] for digest in numbers}
-        layout = plan_layout(list(self._catalogs.values()), ranks)
-        self._manifests = ManifestWriter(layout, self._producer)
-        return [_Orders(assignment, True) for assignment in layout.assignments]
+        layout = plan_layout(list(self._catalogs.values()), ranks, self._options.nodes)
+        self._manifests = ManifestWriter(layout, self._options.producer)
+        return [msgspec.structs.replace(orders, assignment=assignment) for assignment in layout.assignments]
 
-    def _reserve(self, nbytes: int) -> Any:
+    def _is_due(self, paces: list[Pace]) -> bool:
+        """Whether a snapshot should go to the root. The first does, which also measures what that costs."""
+        if self._options.mtbf is None or not all(pace.caught_up for pace in paces):
+            return False
+        stall, durable = max(pace.stall_seconds for pace in paces), max(pace.durable_seconds for pace in paces)
+        interval = save_interval(stall, durable, self._options.mtbf)
+        return self._last_save_at is None or monotonic() - self._last_save_at >= interval
+
+    def _reserve(self, nbytes: int, lasting: bool) -> Any:
         with blocking_call(f"reserving {nbytes} bytes of staging memory"):
-            return self._pool.take(nbytes)
+            return self._pool.take(nbytes, lasting=lasting)
 
     def _copy(self, job: SaveJob) -> None:
         assert job.frozen is not None and job.plan is not None and job.slot is not None

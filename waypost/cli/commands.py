@@ -3,13 +3,15 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import waypost
-from waypost.cli import display, reports
+from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER
+from waypost.cli import display, levels, reports
 from waypost.cli.reports import Report
 from waypost.errors import UsageError, as_waypost_error
 from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
@@ -27,6 +29,8 @@ Location = Annotated[str, typer.Argument(metavar="LOCATION", help="A run's root,
 Step = Annotated[int | None, typer.Option(min=0, help="The checkpoint of this step, in place of the newest.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Timeout = Annotated[float, typer.Option(help="Give up once one call to the store has taken this many seconds.")]
+StagingDir = Annotated[str, typer.Option(help="The job's staging_dir, where its snapshots are.")]
+LocalDir = Annotated[str | None, typer.Option(help="The job's local_dir, on this machine's own disk.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -41,13 +45,20 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """List, inspect, verify and pin PyTorch checkpoints."""
+    """List, inspect, verify, pin and clean up PyTorch checkpoints."""
 
 
 @app.command()
-def ls(root: Root, as_json: AsJson = False, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
-    """List a run's checkpoints, oldest first, and its unfinished attempts."""
-    report = _run(root, reports.listing, display.listing, as_json, timeout)
+def ls(
+    root: Root,
+    staging_dir: StagingDir = DEFAULT_FOLDER,
+    local_dir: LocalDir = None,
+    as_json: AsJson = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """List a run's checkpoints, oldest first, with the levels that hold each, and its unfinished attempts."""
+    ask = partial(reports.listing, staging_dir=staging_dir, local_dir=local_dir)
+    report = _run(root, ask, display.listing, as_json, timeout)
     raise typer.Exit(1 if report["log_damage"] else 0)
 
 
@@ -92,6 +103,27 @@ def pin(
 
 
 @app.command()
+def gc(
+    root: Annotated[
+        str | None, typer.Argument(metavar="[ROOT]", help="Only this run's; by default, all.")
+    ] = None,
+    staging_dir: StagingDir = DEFAULT_FOLDER,
+    local_dir: LocalDir = None,
+    force: Annotated[bool, typer.Option("--force", help="Also saves that have yet to reach their root.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    as_json: AsJson = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Remove the snapshots that ended jobs left on this machine. Those of running jobs stay."""
+    with _failing_in_one_line():
+        storage = None if root is None else open_storage(root)
+        report = supervise(
+            lambda: levels.collect(storage, staging_dir, local_dir, force, dry_run), checked_timeout(timeout)
+        )
+        _print(report, display.collected, as_json)
+
+
+@app.command()
 def demo(root: Annotated[Path | None, typer.Option(help="Keep the checkpoints in this folder.")] = None) -> None:
     """Train a small Llama on 2 ranks, kill it during a save, and resume it on 3."""
     with _failing_in_one_line():
@@ -106,11 +138,15 @@ def _run(
 ) -> Report:
     with _failing_in_one_line():
         report = supervise(lambda: ask(open_storage(url)), checked_timeout(timeout))
-        if as_json:
-            typer.echo(json.dumps(report))
-        else:
-            show(report)
+        _print(report, show, as_json)
     return report
+
+
+def _print(report: Report, show: Callable[[Report], None], as_json: bool) -> None:
+    if as_json:
+        typer.echo(json.dumps(report))
+    else:
+        show(report)
 
 
 @contextmanager

@@ -23,9 +23,9 @@ def printable(text: str) -> str:
 
 
 def listing(report: Report) -> None:
-    checkpoints = report["checkpoints"]
-    if checkpoints:
-        _line(f"run {checkpoints[-1]['identity']['run']} at {report['root']}")
+    listed = sorted([*report["checkpoints"], *report["snapshots"]], key=lambda found: tuple(found["identity"].values()))
+    if listed:
+        _line(f"run {listed[-1]['identity']['run']} at {report['root']}")
     else:
         _line(f"no checkpoint yet at {report['root']}")
     rows = [
@@ -33,15 +33,16 @@ def listing(report: Report) -> None:
             _step(found),
             found["identity"]["epoch"],
             found["identity"]["counter"],
-            found["created"],
-            decimal(found["nbytes"]),
+            found.get("created", ""),
+            decimal(found["nbytes"]) if "nbytes" in found else "",
             found["ranks"],
-            _metrics(found),
-            ", ".join(mark for mark in ("pinned", "damaged") if found[mark]),
+            _levels(found),
+            _metrics(found) if "metrics" in found else "",
+            _marks(found),
         )
-        for found in checkpoints
+        for found in listed
     ]
-    _table(["step", "epoch", "counter", "created", "size", "ranks", "metrics", "marks"], rows)
+    _table(["step", "epoch", "counter", "created", "size", "ranks", "levels", "metrics", "marks"], rows)
     for folder in report["unfinished"]:
         _line(f"unfinished: {folder}", "yellow")
     _log_damage(report)
@@ -59,6 +60,7 @@ def contents(report: Report) -> None:
         ("size", decimal(report["nbytes"])),
         ("ranks", report["ranks"]),
         ("metrics", _metrics(report)),
+        ("NaN or Inf", ", ".join(report["non_finite"])),
         ("producer", ", ".join(f"{name} {version}" for name, version in report["producer"].items())),
         ("format", report["version"]),
     ]
@@ -88,6 +90,32 @@ def pins(report: Report) -> None:
         _line(f"{'pinned' if report['pinned'] else 'unpinned'} step {report['step']}: {folder}")
     if not report["folders"]:
         _line(f"step {report['step']} was not pinned")
+
+
+def collected(report: Report) -> None:
+    for found in report["removed"]:
+        _line(f"{'would remove' if report['dry_run'] else 'removed'} {_segment(found)}")
+    for found in report["kept"]:
+        _line(f"kept {_segment(found)}: {found['why']}", "yellow")
+    _line(f"{decimal(report['nbytes'])} {'would be freed' if report['dry_run'] else 'freed'}")
+
+
+def _segment(found: Report) -> str:
+    what = f"step {_step(found)}, rank {found['rank']} of {found['root']}" if found["root"] else "an unfinished part"
+    return f"{what} ({found['level']}, {decimal(found['nbytes'])})"
+
+
+def _levels(found: Report) -> str:
+    """A level that has only some ranks' parts on this machine says how many."""
+    ranks = found["ranks"]
+    return ", ".join(level if n == ranks else f"{level} {n}/{ranks}" for level, n in found["levels"].items())
+
+
+def _marks(found: Report) -> str:
+    if "saved" in found:
+        return "not in the root" if found["saved"] else "snapshot"
+    marks = {"pinned": found["pinned"], "damaged": found["damaged"], "NaN or Inf": not found["healthy"]}
+    return ", ".join(mark for mark, applies in marks.items() if applies)
 
 
 def _log_damage(report: Report) -> None:

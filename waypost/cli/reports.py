@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec import to_builtins
 
+from waypost.checkpoint.levels.shelf import ROOT
+from waypost.cli.levels import copies_here, levels_of
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError
 from waypost.universal_format.manifest import MANIFEST_FILE, TensorEntry
 from waypost.universal_format.reader import RankView, ShardedReader
@@ -15,10 +17,11 @@ from waypost.universal_format.verify import find_damage
 Report = dict[str, Any]
 
 
-def listing(storage: Storage) -> Report:
+def listing(storage: Storage, staging_dir: str, local_dir: str | None) -> Report:
     run = _run_at(storage)
     if not run.slot and not run.checkpoints:
         raise NotFoundError(f"there is no run at {run.url}")
+    here = copies_here(storage, run, staging_dir, local_dir)
     checkpoints = [
         {
             "step": found.step,
@@ -30,11 +33,28 @@ def listing(storage: Storage) -> Report:
             "metrics": found.metrics,
             "pinned": found.folder in run.pinned,
             "damaged": found.damaged,
+            "healthy": found.healthy,
+            "levels": levels_of(here.pop(found.identity, None)) | {ROOT: found.world_size},
         }
         for found in run.checkpoints
     ]
-    unfinished = unfinished_attempts(storage, run)
-    return {"root": run.url, "checkpoints": checkpoints, "unfinished": unfinished, "log_damage": run.damage}
+    snapshots = [
+        {
+            "step": copies.label.step,
+            "identity": to_builtins(identity),
+            "ranks": copies.label.world_size,
+            "saved": copies.label.saved,
+            "levels": levels_of(copies),
+        }
+        for identity, copies in sorted(here.items())
+    ]
+    return {
+        "root": run.url,
+        "checkpoints": checkpoints,
+        "snapshots": snapshots,
+        "unfinished": unfinished_attempts(storage, run),
+        "log_damage": run.damage,
+    }
 
 
 def contents(storage: Storage, step: int | None, match: str | None, rank: int | None) -> Report:
@@ -66,6 +86,7 @@ def contents(storage: Storage, step: int | None, match: str | None, rank: int | 
         "nbytes": manifest.nbytes,
         "ranks": manifest.world_size,
         "metrics": manifest.metrics,
+        "non_finite": manifest.non_finite,
         "producer": manifest.producer,
         "lineage": to_builtins(manifest.lineage),
         "tensors": tensors,

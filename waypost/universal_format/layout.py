@@ -50,6 +50,9 @@ class Seat(Struct, frozen=True, array_like=True):
     position: int
     holders: int
     first_holders: list[int]
+    # The positions of the holders on this rank's node, and how many nodes have a holder.
+    neighbours: list[int]
+    nodes: int
 
 
 class Duty(Struct, frozen=True, array_like=True):
@@ -122,14 +125,18 @@ class _Family:
     tilings: dict[object, int] = field(default_factory=dict)
 
 
-def plan_layout(catalogs: Sequence[Catalog], ranks: Sequence[tuple[int, Sequence[Geometry]]]) -> Layout:
+def plan_layout(
+    catalogs: Sequence[Catalog], ranks: Sequence[tuple[int, Sequence[Geometry]]], nodes: Sequence[int] | None = None
+) -> Layout:
     """Each rank is the number of its catalog and its geometries. Catalogs come in order of their first rank."""
-    return _Planner(catalogs, ranks).plan()
+    return _Planner(catalogs, ranks, nodes or range(len(ranks))).plan()
 
 
 class _Planner:
-    def __init__(self, catalogs: Sequence[Catalog], ranks: Sequence[tuple[int, Sequence[Geometry]]]) -> None:
-        self._catalogs, self._ranks = catalogs, ranks
+    def __init__(
+        self, catalogs: Sequence[Catalog], ranks: Sequence[tuple[int, Sequence[Geometry]]], nodes: Sequence[int]
+    ) -> None:
+        self._catalogs, self._ranks, self._nodes = catalogs, ranks, nodes
         self._members: list[list[int]] = [[] for _ in catalogs]
         for rank, (catalog, _) in enumerate(ranks):
             self._members[catalog].append(rank)
@@ -263,14 +270,17 @@ class _Planner:
             for rank in self._members[catalog]
         )
         holders: dict[Box | None, list[int]] = {}
+        by_node: dict[Box | None, dict[int, list[int]]] = {}
         for rank, boxes in holdings:
             for box in boxes:
                 holders.setdefault(box, []).append(rank)
+                by_node.setdefault(box, {}).setdefault(self._nodes[rank], []).append(len(holders[box]) - 1)
         taken = dict.fromkeys(holders, 0)
         for rank, boxes in holdings:
             seats = self._seats[rank][number] = []
             for box in boxes:
-                seats.append(Seat(taken[box], len(holders[box]), holders[box][:FEW_HOLDERS]))
+                first, neighbours = holders[box][:FEW_HOLDERS], by_node[box][self._nodes[rank]]
+                seats.append(Seat(taken[box], len(holders[box]), first, neighbours, len(by_node[box])))
                 taken[box] += 1
         groups = frozenset(map(tuple, holders.values()))
         loads = self._loads.setdefault(groups, [0] * max(map(len, groups), default=1))

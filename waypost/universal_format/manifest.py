@@ -90,6 +90,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     producer: dict[str, str] = {}
     lineage: Lineage = Lineage()
     metrics: dict[str, float] = {}
+    # Some of the weights that hold NaN or infinity, if any do.
+    non_finite: list[str] = []
     nbytes: Count
     entries: list[Entry]
     values: dict[str, Any]

@@ -8,14 +8,14 @@ from typing import Any
 
 from waypost.errors import CorruptError, NotFoundError, UsageError
 from waypost.universal_format.boxes import Box, Shape, cover_fault
-from waypost.universal_format.checksums import MAX_RECORD_BYTES, seal_of, unseal
+from waypost.universal_format.checksums import MAX_RECORD_BYTES, Record, seal_of, unseal
 from waypost.universal_format.deadlines import in_parallel
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Manifest, TensorEntry, checked_entries
 from waypost.universal_format.pieces import FilePieces, RankPieces
 from waypost.universal_format.planner import Overlap, Tiling, find_overlaps
 from waypost.universal_format.rank_index import RankIndex, StoredFile, index_file
-from waypost.universal_format.storage import Storage
+from waypost.universal_format.storage import Readable
 from waypost.universal_format.tilings import TILINGS_FILE, decode_tiling
 from waypost.universal_format.transfer import Copy, Destination, StoredPiece
 
@@ -39,12 +39,11 @@ class RankFiles:
 
 
 class ShardedReader:
-    def __init__(self, storage: Storage, folder: str, checksum: str | None = None) -> None:
+    def __init__(self, storage: Readable, folder: str, checksum: str | None = None) -> None:
         self.storage, self.folder = storage, folder
         self.url = storage.describe(folder)
         where = storage.describe(self.path(MANIFEST_FILE))
-        data = storage.read(self.path(MANIFEST_FILE), MAX_RECORD_BYTES)
-        self.manifest = unseal(data, Manifest, where, checksum)
+        self.manifest, data = self.read_sealed(MANIFEST_FILE, Manifest, checksum)
         self.checksum = seal_of(data)
         self.entries = checked_entries(self.manifest.entries, self.manifest.values, where)
         for name, entry in self.entries.items():
@@ -57,6 +56,13 @@ class ShardedReader:
 
     def path(self, file: str) -> str:
         return posixpath.join(self.folder, file)
+
+    def read_sealed(self, file: str, kind: type[Record], checksum: str | None) -> tuple[Record, bytes]:
+        def read() -> tuple[Record, bytes]:
+            data = self.storage.read(self.path(file), MAX_RECORD_BYTES)
+            return unseal(data, kind, self.storage.describe(self.path(file)), checksum), data
+
+        return self.storage.first_sound(read)
 
     @property
     def indexes_read(self) -> int:
@@ -84,8 +90,8 @@ class ShardedReader:
             return self._ranks[rank].index
         if not 0 <= rank < self.manifest.world_size:
             raise UsageError(f"{self.url} was saved by {self.manifest.world_size} ranks, so it has no rank {rank}")
-        data, where = self.storage.read(self.path(index_file(rank)), MAX_RECORD_BYTES), self._index_url(rank)
-        index = unseal(data, RankIndex, where, self.manifest.indexes[rank])
+        index, _ = self.read_sealed(index_file(rank), RankIndex, self.manifest.indexes[rank])
+        where = self._index_url(rank)
         if index.rank != rank:
             raise CorruptError(f"{where} is malformed: it is the index of rank {index.rank}")
         if any(isinstance(entry, TensorEntry) and entry.tiling is not None for entry in index.entries):
@@ -161,13 +167,17 @@ class ShardedReader:
             runs[-1].append(key)
             end = max(end, places[key[0]].start + places[key[0]].size)
         for run in runs:
-            start = places[run[0][0]].start
-            data = memoryview(bytearray(max(places[number].start + places[number].size for number, _ in run) - start))
-            self.storage.read_into(path, start, [data])
-            for number, shape in run:
-                place = places[number]
-                table = data[place.start - start :][: place.size]
-                self._tilings[number, shape] = decode_tiling(table, place, shape, self.manifest.world_size, where)
+            self.storage.first_sound(partial(self._load_run, path, run))
+
+    def _load_run(self, path: str, run: list[tuple[int, Shape]]) -> None:
+        places, where = self.manifest.tilings, self.storage.describe(path)
+        start = places[run[0][0]].start
+        data = memoryview(bytearray(max(places[number].start + places[number].size for number, _ in run) - start))
+        self.storage.read_into(path, start, [data])
+        for number, shape in run:
+            place = places[number]
+            table = data[place.start - start :][: place.size]
+            self._tilings[number, shape] = decode_tiling(table, place, shape, self.manifest.world_size, where)
 
 
 def stored_entry(view: RankView, name: str) -> TensorEntry:

@@ -47,6 +47,8 @@ class Committed(Struct, frozen=True, omit_defaults=True):
     metrics: dict[str, float] = {}
     # A restore found it damaged, so retention does not count on it.
     damaged: bool = False
+    # Its weights hold no NaN or infinity.
+    healthy: bool = True
 
     @classmethod
     def of(cls, folder: str, manifest: Manifest, checksum: str) -> "Committed":
@@ -59,6 +61,7 @@ class Committed(Struct, frozen=True, omit_defaults=True):
             manifest.nbytes,
             manifest.world_size,
             manifest.metrics,
+            healthy=not manifest.non_finite,
         )
 
     @property
@@ -93,6 +96,12 @@ class Run:
     damage: list[str]
     slot: int
     record: _Record | None
+
+    def has_seen(self, identity: Identity) -> bool:
+        """Whether a writer of this very root made it, and not one of a root that has since been replaced."""
+        known = [found.identity for found in self.checkpoints]
+        run = self.record.run if self.record else known[-1].run if known else None
+        return identity.run == run and identity.epoch <= max([self.slot, *(other.epoch for other in known)])
 
     def choose(self, step: int | None = None) -> Committed:
         """The newest checkpoint, or the newest of that step."""
@@ -212,6 +221,8 @@ class Writer:
             if epoch != self.epoch or (run.record and (epoch, counter) < (run.record.epoch, run.record.counter)):
                 raise UsageError(f"{checkpoint.folder} is not the newest attempt of epoch {self.epoch}")
             candidates = [*(found for found in run.checkpoints if found.folder != checkpoint.folder), checkpoint]
+            # A save that is finished for a dead writer keeps its identity, and so its place in the order.
+            candidates.sort(key=lambda found: (found.identity.epoch, found.identity.counter))
             kept = {found.folder: found for found in retain(candidates)}
             wanted = kept.keys() | run.pinned
             listed = [kept.get(found.folder, found) for found in candidates if found.folder in wanted]

@@ -15,7 +15,7 @@ from waypost.universal_format.boxes import Box, span_in, strides_of
 from waypost.universal_format.checksums import block_checksums
 from waypost.universal_format.deadlines import check_wanted, in_parallel
 from waypost.universal_format.planner import split_by_span
-from waypost.universal_format.storage import Storage
+from waypost.universal_format.storage import Readable
 
 # Takes one part of a wanted box, as raw elements that are valid only during the call.
 Sink = Callable[[Box, NDArray[Any]], None]
@@ -57,13 +57,14 @@ class _Range(Struct, frozen=True):
     deliver: Callable[[memoryview], None] | None = None
 
 
-def run_copies(storage: Storage, copies: Sequence[Copy], threads: int | None = None) -> int:
+def run_copies(storage: Readable, copies: Sequence[Copy], threads: int | None = None) -> int:
     """Carry out `copies` and return the bytes read. A copy with nowhere to go is only verified."""
     ranges = [found for copy in copies for found in _ranges_of(copy, storage.read_bytes)]
     ranges.sort(key=lambda found: (found.piece.path, found.piece.start + found.start))
     scratch = _Scratch()
     batches = _batches(ranges, storage.read_bytes)
-    in_parallel((partial(_read, storage, batch, scratch) for batch in batches), threads or storage.read_threads)
+    reads = (partial(storage.first_sound, partial(_read, storage, batch, scratch)) for batch in batches)
+    in_parallel(reads, threads or storage.read_threads)
     return sum(found.stop - found.start for found in ranges)
 
 
@@ -157,7 +158,7 @@ class _Scratch(threading.local):
         return buffers
 
 
-def _read(storage: Storage, batch: Sequence[_Range], scratch: _Scratch) -> None:
+def _read(storage: Readable, batch: Sequence[_Range], scratch: _Scratch) -> None:
     buffers = scratch.buffers_for(batch)
     storage.read_into(batch[0].piece.path, batch[0].piece.start + batch[0].start, buffers)
     check_wanted()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -26,6 +26,8 @@ from waypost.universal_format.rank_index import RankIndex, StoredFile, index_fil
 from waypost.universal_format.storage import Ready, Storage, always_ready
 from waypost.universal_format.tilings import TILINGS_FILE, encode_tilings
 
+_MAX_NON_FINITE = 64
+
 
 def write_data(
     storage: Storage, folder: str, file: DataFile, contents: memoryview, ready: Ready = always_ready
@@ -40,11 +42,30 @@ def write_data(
     return stored
 
 
+def encode_index(index: RankIndex) -> bytes:
+    return _readable(seal(index))
+
+
 def write_index(storage: Storage, folder: str, index: RankIndex) -> str:
     """Returns the checksum by which the manifest refers to the index."""
-    data = _readable(seal(index))
+    data = encode_index(index)
     storage.write(f"{folder}/{index_file(index.rank)}", memoryview(data))
     return seal_of(data)
+
+
+class EncodedManifest(NamedTuple):
+    manifest: Manifest
+    data: bytes
+    tilings: bytes
+
+    @property
+    def checksum(self) -> str:
+        return seal_of(self.data)
+
+    def write(self, storage: Storage, folder: str) -> None:
+        """Call this once every rank's files are durable."""
+        storage.write(f"{folder}/{TILINGS_FILE}", memoryview(self.tilings))
+        storage.publish(f"{folder}/{MANIFEST_FILE}", self.data)
 
 
 class ManifestWriter:
@@ -59,10 +80,8 @@ class ManifestWriter:
         tensors = [entry for entry in layout.entries if isinstance(entry, TensorEntry)]
         self._nbytes = sum(entry.nbytes for entry in tensors if entry.alias_of is None)
 
-    def write(
+    def encode(
         self,
-        storage: Storage,
-        folder: str,
         *,
         identity: Identity,
         step: int | None,
@@ -71,8 +90,8 @@ class ManifestWriter:
         values: dict[str, Any],
         differing: Iterable[str],
         indexes: Sequence[str],
-    ) -> tuple[Manifest, str]:
-        """Call this once every rank's files are durable. Returns the manifest and its checksum."""
+        non_finite: Iterable[str] = (),
+    ) -> EncodedManifest:
         manifest = Manifest(
             version=FORMAT_VERSION,
             identity=identity,
@@ -82,6 +101,7 @@ class ManifestWriter:
             lineage=lineage,
             # JSON has no NaN or infinity, and a diverged loss must not cost the checkpoint.
             metrics={name: value for name, value in metrics.items() if isfinite(value)},
+            non_finite=sorted(non_finite)[:_MAX_NON_FINITE],
             nbytes=self._nbytes,
             entries=self._entries,
             values=values,
@@ -90,10 +110,7 @@ class ManifestWriter:
             indexes=list(indexes),
         )
         check_readable(seal(replace(manifest, entries=[], values={}, tilings=[])), Manifest, "this checkpoint")
-        data = _readable(seal(manifest))
-        storage.write(f"{folder}/{TILINGS_FILE}", memoryview(self._tilings))
-        storage.publish(f"{folder}/{MANIFEST_FILE}", data)
-        return manifest, seal_of(data)
+        return EncodedManifest(manifest, _readable(seal(manifest)), self._tilings)
 
 
 def _readable(record: bytes) -> bytes:

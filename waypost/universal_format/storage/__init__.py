@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from waypost.errors import UsageError
-from waypost.universal_format.storage.base import Ready, Storage, always_ready
+from waypost.universal_format.storage.base import Readable, Ready, Storage, always_ready
 from waypost.universal_format.storage.local import LocalStorage
 
-__all__ = ["Ready", "Storage", "Url", "always_ready", "open_storage"]
+__all__ = ["Readable", "Ready", "Storage", "Url", "always_ready", "open_storage"]
 
 Url = str | os.PathLike[str]
 

@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from waypost.errors import CorruptError, StorageError, WaypostError
 from waypost.universal_format.deadlines import blocking_call
+
+T = TypeVar("T")
 
 # Blocks until that many leading bytes of a buffer are final.
 Ready = Callable[[int], None]
@@ -21,23 +24,16 @@ class MissingFileError(CorruptError):
     """A file that a record points to is not there."""
 
 
-class Storage(ABC):
+class Readable(ABC):
     """Files under one root, by relative path. Only a missing file or folder ever reads as absent."""
 
+    url: str
     # How many reads to run at once, and about how many bytes to ask for in each.
     read_threads: int
     read_bytes: int
 
-    def __init__(self, url: str, *, single_writer: bool) -> None:
-        self.url = url
-        self._single_writer = single_writer
-
     def describe(self, path: str) -> str:
         return f"{self.url.rstrip('/')}/{path}" if path else self.url
-
-    @abstractmethod
-    def list(self, folder: str) -> list[str]:
-        """The names in a folder as of now; none if it does not exist."""
 
     @abstractmethod
     def size(self, path: str) -> int: ...
@@ -45,6 +41,35 @@ class Storage(ABC):
     @abstractmethod
     def read_into(self, path: str, start: int, buffers: Sequence[memoryview]) -> None:
         """Fill `buffers`, one after another, with the bytes from `start` on."""
+
+    def read(self, path: str, max_bytes: int) -> bytes:
+        size = self.size(path)
+        if size > max_bytes:
+            raise self._too_large(path, size, max_bytes)
+        contents = bytearray(size)
+        if size:
+            self.read_into(path, 0, [memoryview(contents)])
+        return bytes(contents)
+
+    def first_sound(self, read: Callable[[], T]) -> T:
+        """Call `read`, which reads and verifies. Where there are other copies, a damaged one is passed over."""
+        return read()
+
+    def _cut_short(self, path: str) -> CorruptError:
+        return CorruptError(f"{self.describe(path)} is damaged: it is truncated")
+
+    def _too_large(self, path: str, size: int, max_bytes: int) -> CorruptError:
+        return CorruptError(f"{self.describe(path)} has {size} bytes; such a file has at most {max_bytes}")
+
+
+class Storage(Readable):
+    def __init__(self, url: str, *, single_writer: bool) -> None:
+        self.url = url
+        self._single_writer = single_writer
+
+    @abstractmethod
+    def list(self, folder: str) -> list[str]:
+        """The names in a folder as of now; none if it does not exist."""
 
     @abstractmethod
     def write(self, path: str, contents: memoryview, ready: Ready = always_ready) -> None:
@@ -87,15 +112,6 @@ class Storage(ABC):
             return False
         return True
 
-    def read(self, path: str, max_bytes: int) -> bytes:
-        size = self.size(path)
-        if size > max_bytes:
-            raise self._too_large(path, size, max_bytes)
-        contents = bytearray(size)
-        if size:
-            self.read_into(path, 0, [memoryview(contents)])
-        return bytes(contents)
-
     @contextmanager
     def _call(self, verb: str, path: str, *, always: bool = False) -> Iterator[None]:
         """One call to the store: under a deadline, and with its errors put in the user's terms."""
@@ -110,12 +126,6 @@ class Storage(ABC):
                 raise MissingFileError(f"{where} is missing") from None
             reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
             raise StorageError(f"{verb} {where} failed: {reason}") from error
-
-    def _cut_short(self, path: str) -> CorruptError:
-        return CorruptError(f"{self.describe(path)} is damaged: it is truncated")
-
-    def _too_large(self, path: str, size: int, max_bytes: int) -> CorruptError:
-        return CorruptError(f"{self.describe(path)} has {size} bytes; such a file has at most {max_bytes}")
 
     def _no_exclusive_create(self) -> StorageError:
         return StorageError(

@@ -1,0 +1,88 @@
+"""Which checkpoint to restore: the newest, by identity, that the root and the nodes may complete between them."""
+
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
+
+from waypost.checkpoint.levels.survey import Sighting, Whereabouts, collate, order_of
+from waypost.checkpoint.reports import Skipped
+from waypost.errors import CorruptError
+from waypost.universal_format.manifest import MANIFEST_FILE
+from waypost.universal_format.run_log import attempt_folder, attempt_path, read_run, unfinished_attempts
+from waypost.universal_format.storage import Storage
+
+
+class Candidate(Struct, frozen=True):
+    # Its folder in the root, whether or not it ever got there; "" if the location is itself a checkpoint.
+    path: str
+    step: int | None
+    checksum: str | None
+    committed: bool
+    where: Whereabouts | None = None
+
+
+class Unfinished(Struct, frozen=True):
+    """A save that its process staged and did not live to commit."""
+
+    step: int | None
+    pin: bool
+    checksum: str
+    where: Whereabouts
+
+
+class Choice(Struct):
+    # None if no checkpoint is left to try.
+    candidate: Candidate | None
+    skipped: list[Skipped] = []
+    # Of those that failed, the ones that are still committed. The rest were removed meanwhile, or only on nodes.
+    damaged: list[str] = []
+    unfinished: list[Unfinished] = []
+
+
+def choose(
+    storage: Storage, nodes: Mapping[int, list[Sighting]], step: int | None, failed: Collection[str], resuming: bool
+) -> Choice:
+    """`failed` are the paths of the candidates that have been tried."""
+    if storage.exists(MANIFEST_FILE):
+        return Choice(None, damaged=[""]) if failed else Choice(Candidate("", step, None, True))
+    run = read_run(storage)
+    if run.damage and not run.checkpoints:
+        raise CorruptError("; ".join(run.damage))
+    on_nodes = collate(nodes, run)
+    ranked: list[tuple[tuple[int, int], Candidate, str | None]] = []
+    for found in run.checkpoints:
+        copies = on_nodes.get(found.identity)
+        candidate = Candidate(found.path, found.step, found.manifest, True, copies.where if copies else None)
+        ranked.append((order_of(found.identity), candidate, None))
+    newest = max((order for order, *_ in ranked), default=(0, 0))
+    unfinished = []
+    for identity in sorted(on_nodes.keys() - {found.identity for found in run.checkpoints}, key=order_of):
+        copies, label = on_nodes[identity], on_nodes[identity].label
+        path, fault = attempt_path(attempt_folder(identity, label.step)), copies.fault
+        ranked.append((order_of(identity), Candidate(path, label.step, copies.manifest, False, copies.where), fault))
+        owed = label.saved and not copies.alive and order_of(identity) > newest
+        if owed and copies.manifest and not fault and path not in failed:
+            unfinished.append(Unfinished(label.step, label.pin, copies.manifest, copies.where))
+    ranked = sorted((item for item in ranked if step in (None, item[1].step)), key=lambda item: item[0], reverse=True)
+    if not ranked and (step is not None or not resuming):
+        run.choose(step)
+
+    choice = Choice(None, [Skipped("a record of the log", why) for why in run.damage], [], unfinished)
+    choice.damaged = [found.path for found in run.checkpoints if found.path in failed]
+    if step is None and resuming:
+        finishing = {attempt_folder(save.where.identity, save.step) for save in unfinished}
+        folders = (folder for folder in unfinished_attempts(storage, run) if folder not in finishing)
+        choice.skipped += [Skipped(storage.describe(attempt_path(f)), "its save never finished") for f in folders]
+    for _, candidate, fault in ranked:
+        if fault is not None:
+            choice.skipped.append(Skipped(describe(storage, candidate), fault))
+        elif candidate.path not in failed:
+            choice.candidate = candidate
+            break
+    return choice
+
+
+def describe(storage: Storage, candidate: Candidate) -> str:
+    if candidate.committed:
+        return storage.describe(candidate.path)
+    return f"the nodes' copy of {candidate.path.rpartition('/')[2]}"

@@ -1,0 +1,40 @@
+"""Reed-Solomon parity, by ISA-L through PyECLib. Each byte depends only on its own column, so any range will do."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+# PyECLib holds the interpreter while it works, so it gets blocks that take well under a millisecond.
+_BLOCK_BYTES = 128 << 10
+
+
+def encode(chunks: Sequence[memoryview], m: int, index: int, parity: memoryview) -> None:
+    """Fill `parity` with number `index` of the `m` over `chunks`, which are as long as it is."""
+    driver = _driver(len(chunks), m)
+    for at in range(0, len(parity), _BLOCK_BYTES):
+        block = parity[at : at + _BLOCK_BYTES]
+        fragments = driver.encode(b"".join(chunk[at : at + _BLOCK_BYTES] for chunk in chunks))
+        block[:] = memoryview(fragments[len(chunks) + index])[-len(block) :]
+
+
+def rebuild(known: Mapping[int, memoryview], k: int, m: int, lost: int, into: memoryview) -> None:
+    """Fill `into` with chunk `lost`, from any k others. Parities are numbered from k."""
+    for at in range(0, len(into), _BLOCK_BYTES):
+        block = into[at : at + _BLOCK_BYTES]
+        headers = _headers(k, m, len(block))
+        fragments = [headers[number] + data[at : at + _BLOCK_BYTES] for number, data in known.items()]
+        (fragment,) = _driver(k, m).reconstruct(fragments, [lost])
+        block[:] = memoryview(fragment)[-len(block) :]
+
+
+@cache
+def _driver(k: int, m: int) -> Any:
+    from pyeclib.ec_iface import ECDriver
+
+    return ECDriver(k=k, m=m, ec_type="isa_l_rs_cauchy")
+
+
+@lru_cache(maxsize=64)
+def _headers(k: int, m: int, nbytes: int) -> list[bytes]:
+    """PyECLib's fragments begin with a header that depends on their size alone, so none is stored."""
+    return [fragment[:-nbytes] for fragment in _driver(k, m).encode(bytes(k * nbytes))]

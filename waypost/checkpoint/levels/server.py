@@ -1,0 +1,272 @@
+"""Reading a node's shelves, from the node itself or over TCP. A server only ever reads, and only for its own job.
+
+Both ends prove that they know the job's secret before anything else is said. Requests and records are MessagePack of
+fixed types, and tensor bytes follow raw. Nothing is encrypted.
+"""
+
+import hmac
+import os
+import secrets
+import socket
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import msgspec
+from msgspec import Struct
+
+from waypost.checkpoint.levels.parts import Extent, FileName, Held
+from waypost.checkpoint.levels.shelf import Shelf
+from waypost.errors import CorruptError, PeerError
+from waypost.universal_format.checksums import MAX_RECORD_BYTES, Count
+from waypost.universal_format.deadlines import blocking_call, check_wanted
+from waypost.universal_format.manifest import Identity
+
+Address = tuple[str, int]
+
+_NONCE_BYTES = _PROOF_BYTES = 32
+_GREETING_SECONDS = 10.0
+_MAX_CONNECTIONS = 256
+_MAX_REQUEST_BYTES = 4096
+_MAX_BUFFERS = 1024
+
+
+class Host(ABC):
+    """One node's shelves."""
+
+    @abstractmethod
+    def held(self, identity: Identity) -> list[Held]: ...
+
+    @abstractmethod
+    def read(self, held: Held, extent: Extent, buffers: Sequence[memoryview]) -> None:
+        """Fill `buffers` with an extent of the part's folder."""
+
+    @abstractmethod
+    def describe(self, held: Held) -> str: ...
+
+
+class ThisHost(Host):
+    def __init__(self, shelves: Sequence[Shelf]) -> None:
+        self.shelves = shelves
+
+    def all_held(self) -> list[Held]:
+        return [held for number, shelf in enumerate(self.shelves) for held in shelf.held(number)]
+
+    def held(self, identity: Identity) -> list[Held]:
+        return [held for held in self.all_held() if held.part.label.identity == identity]
+
+    def read(self, held: Held, extent: Extent, buffers: Sequence[memoryview]) -> None:
+        self.shelves[held.shelf].storage.read_into(f"{held.folder}/{extent.file}", extent.start, buffers)
+
+    def describe(self, held: Held) -> str:
+        return os.path.join(self.shelves[held.shelf].path, held.folder)
+
+
+class _List(Struct, tag="list"):
+    identity: Identity
+
+
+class _Offered(Struct, tag="offered"):
+    identity: Identity
+
+
+class _Read(Struct, tag="read"):
+    shelf: Count
+    folder: FileName
+    extent: Extent
+
+
+class Offer(Struct, frozen=True):
+    """A rank's new part, and the bytes of its files that need parity."""
+
+    held: Held
+    extents: list[Extent]
+
+
+class Server:
+    def __init__(self, host: ThisHost, address: str, secret: bytes, timeout: float) -> None:
+        self._host, self._secret, self._timeout = host, secret, timeout
+        self._listener = socket.create_server(
+            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=_MAX_CONNECTIONS
+        )
+        self.address: Address = self._listener.getsockname()[:2]
+        self.offers: dict[Identity, Offer] = {}
+        self.bytes_sent = 0
+        self._lock = threading.Lock()
+        self._connections: dict[socket.socket, threading.Thread] = {}
+        self._room = threading.BoundedSemaphore(_MAX_CONNECTIONS)
+        self._thread = threading.Thread(target=self._accept_all, name="waypost-listen", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        with self._lock:
+            serving = dict(self._connections)
+        for connection in (self._listener, *serving):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        for thread in (self._thread, *serving.values()):
+            thread.join(_GREETING_SECONDS)
+        self._listener.close()
+
+    def _accept_all(self) -> None:
+        while self._room.acquire():
+            try:
+                connection, _ = self._listener.accept()
+            except ConnectionAbortedError:
+                self._room.release()
+                continue
+            except OSError:
+                return
+            thread = threading.Thread(target=self._serve, args=(connection,), name="waypost-serve", daemon=True)
+            with self._lock:
+                self._connections[connection] = thread
+                thread.start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        decoder = msgspec.msgpack.Decoder(_List | _Offered | _Read)
+        try:
+            with connection, suppress(OSError, ValueError, PeerError):
+                connection.settimeout(_GREETING_SECONDS)
+                _greet(connection, self._secret, serving=True)
+                connection.settimeout(self._timeout)
+                while True:
+                    self._answer(connection, decoder.decode(_receive(connection, _MAX_REQUEST_BYTES)))
+        finally:
+            with self._lock:
+                del self._connections[connection]
+            self._room.release()
+
+    def _answer(self, connection: socket.socket, request: _List | _Offered | _Read) -> None:
+        if isinstance(request, _List):
+            _send(connection, msgspec.msgpack.encode(self._host.held(request.identity)))
+            return
+        if isinstance(request, _Offered):
+            _send(connection, msgspec.msgpack.encode(self.offers.get(request.identity)))
+            return
+        extent = request.extent
+        try:
+            path = os.path.join(self._host.shelves[request.shelf].path, request.folder, extent.file)
+            file = open(path, "rb", buffering=0)  # noqa: SIM115
+        except (OSError, IndexError):
+            _send(connection, b"it is missing")
+            return
+        with file:
+            if os.fstat(file.fileno()).st_size < extent.start + extent.nbytes:
+                _send(connection, b"it is truncated")
+                return
+            _send(connection, b"")
+            if extent.nbytes and connection.sendfile(file, extent.start, extent.nbytes) < extent.nbytes:
+                raise PeerError("the file shrank")
+        with self._lock:
+            self.bytes_sent += extent.nbytes
+
+
+class OtherHost(Host):
+    """Any thread may use it; each call takes a connection of its own."""
+
+    def __init__(self, name: str, address: Address, secret: bytes, timeout: float) -> None:
+        self._name, self._address, self._secret, self._timeout = name, address, secret, timeout
+        self._idle: list[socket.socket] = []
+
+    def held(self, identity: Identity) -> list[Held]:
+        with self._asking(_List(identity)) as (_, answer):
+            return msgspec.msgpack.decode(answer, type=list[Held])
+
+    def offer(self, identity: Identity) -> Offer | None:
+        with self._asking(_Offered(identity)) as (_, answer):
+            offer: Offer | None = msgspec.msgpack.decode(answer, type=Offer | None)
+            return offer
+
+    def read(self, held: Held, extent: Extent, buffers: Sequence[memoryview]) -> None:
+        with self._asking(_Read(held.shelf, held.folder, extent)) as (connection, refusal):
+            if not refusal:
+                _fill(connection, buffers)
+        if refusal:
+            raise CorruptError(f"{self.describe(held)}/{extent.file}: {refusal[:100].decode(errors='replace')}")
+
+    def describe(self, held: Held) -> str:
+        return f"{held.level} of {self._name}"
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    @contextmanager
+    def _asking(self, request: Struct) -> Iterator[tuple[socket.socket, bytes]]:
+        connection = None
+        try:
+            with blocking_call(f"reading from {self._name}"):
+                connection, answer = self._ask(msgspec.msgpack.encode(request))
+                yield connection, answer
+            self._idle.append(connection)
+            connection = None
+        except (OSError, ValueError, PeerError) as error:
+            check_wanted()
+            raise PeerError(f"reading from {self._name} at {self._address[0]} failed: {error}") from None
+        finally:
+            if connection is not None:
+                connection.close()
+
+    def _ask(self, request: bytes) -> tuple[socket.socket, bytes]:
+        while True:
+            try:
+                connection, fresh = self._idle.pop(), False
+            except IndexError:
+                connection, fresh = socket.create_connection(self._address, self._timeout), True
+            try:
+                if fresh:
+                    _greet(connection, self._secret, serving=False)
+                _send(connection, request)
+                return connection, _receive(connection, MAX_RECORD_BYTES)
+            except BaseException as error:
+                connection.close()
+                # The server closes a connection that has been idle for long.
+                if fresh or not isinstance(error, ConnectionError):
+                    raise
+
+
+def _greet(connection: socket.socket, secret: bytes, *, serving: bool) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    ours = secrets.token_bytes(_NONCE_BYTES)
+    connection.sendall(ours)
+    theirs = _exactly(connection, _NONCE_BYTES)
+    nonces = ours + theirs if serving else theirs + ours
+    # The roles are part of the proofs, so that neither can be played back as the other.
+    client, server = (hmac.digest(secret, role + nonces, "sha256") for role in (b"client", b"server"))
+    if not serving:
+        connection.sendall(client)
+    if not hmac.compare_digest(_exactly(connection, _PROOF_BYTES), client if serving else server):
+        raise PeerError("it does not know this job's secret")
+    if serving:
+        connection.sendall(server)
+
+
+def _send(connection: socket.socket, message: bytes) -> None:
+    connection.sendall(len(message).to_bytes(8, "little") + message)
+
+
+def _receive(connection: socket.socket, max_bytes: int) -> bytes:
+    size = int.from_bytes(_exactly(connection, 8), "little")
+    if size > max_bytes:
+        raise PeerError(f"it sent a message of {size} bytes")
+    return _exactly(connection, size)
+
+
+def _exactly(connection: socket.socket, nbytes: int) -> bytes:
+    buffer = bytearray(nbytes)
+    _fill(connection, [memoryview(buffer)])
+    return bytes(buffer)
+
+
+def _fill(connection: socket.socket, buffers: Sequence[memoryview]) -> None:
+    left = [buffer for buffer in reversed(buffers) if len(buffer)]
+    while left:
+        check_wanted()
+        count = connection.recvmsg_into(left[: -_MAX_BUFFERS - 1 : -1])[0]
+        if count == 0:
+            raise ConnectionResetError("it closed the connection; it may have exited, or have another secret")
+        while left and count >= len(left[-1]):
+            count -= len(left.pop())
+        if count:
+            left[-1] = left[-1][count:]

@@ -1,0 +1,218 @@
+"""A shelf: where one node keeps the parts of one root, in a folder that only their user can enter.
+
+    <base>/waypost-<uid>/<digest of the root>-<digest of the node>/<a folder per part>
+
+A part's record is written last and removed first, so a folder that has one is whole. A lock that dies with its
+process tells whether a folder is in use; process ids would not, between containers.
+"""
+
+import fcntl
+import os
+import shutil
+import stat
+import tempfile
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from glob import escape, glob
+
+from msgspec import Struct
+from xxhash import xxh3_64_hexdigest
+
+from waypost.checkpoint.levels.parts import PARITY_FILE, PART_FILE, Extent, Held, Parity, Part
+from waypost.errors import StorageError, WaypostError
+from waypost.universal_format.checksums import MAX_RECORD_BYTES, seal, unseal
+from waypost.universal_format.storage import Storage
+from waypost.universal_format.storage.local import LocalStorage
+
+MEMORY, PEER, DISK, ROOT = LEVELS = ("memory", "peer", "disk", "root")
+DEFAULT_FOLDER = "/dev/shm"
+
+_LOCK_FILE = "lock"
+_leases: "weakref.WeakSet[Lease]" = weakref.WeakSet()
+
+
+class Lease:
+    """The sole use of one folder of a shelf, until it is released or the process ends."""
+
+    def __init__(self, shelf: "Shelf", folder: str, lock: int) -> None:
+        self.shelf, self.folder, self.path = shelf, folder, os.path.join(shelf.path, folder)
+        # Leaves the folder to whoever comes next.
+        self.release = weakref.finalize(self, os.close, lock)
+        self.release.atexit = False
+        _leases.add(self)
+
+    def put(self, file: str, contents: bytes | memoryview) -> Extent:
+        """Write a file that need only outlive the process."""
+        path = os.path.join(self.path, file)
+        try:
+            with open(f"{path}.tmp", "wb", opener=_private) as draft:
+                draft.write(contents)
+            os.replace(f"{path}.tmp", path)
+        except OSError as error:
+            raise StorageError(f"writing {len(contents)} bytes to {path} failed: {error.strerror}") from None
+        return Extent(file, 0, len(contents))
+
+    def record(self, record: Part | Parity) -> None:
+        self.put(PART_FILE if isinstance(record, Part) else PARITY_FILE, seal(record))
+
+    def empty(self, spare: Sequence[str] = ()) -> None:
+        """Call this before anything in the folder is overwritten."""
+        with suppress(FileNotFoundError):
+            for file in [PART_FILE, *os.listdir(self.path)]:
+                if file not in (_LOCK_FILE, *spare):
+                    with suppress(FileNotFoundError):
+                        os.unlink(os.path.join(self.path, file))
+
+    def remove(self) -> None:
+        if self.release.alive:
+            with suppress(OSError):
+                os.unlink(os.path.join(self.path, PART_FILE))
+            shutil.rmtree(self.path, ignore_errors=True)
+            self.release()
+            for folder in (self.shelf.path, os.path.dirname(self.shelf.path)):
+                with suppress(OSError):
+                    os.rmdir(folder)
+
+
+class Shelf:
+    def __init__(self, level: str, path: str) -> None:
+        self.level, self.path = level, path
+        self.base = os.path.dirname(os.path.dirname(path))
+        self.storage = LocalStorage(path)
+
+    @classmethod
+    def of(cls, level: str, base: str, root: Storage, node: str | None) -> "Shelf":
+        """With no `node`, the shelf is found again even if the host has been renamed, as a restarted container is."""
+        return cls(level, os.path.join(_home(base), f"{_root_digest(root)}-{_digest(node) if node else 'host'}"))
+
+    def lease(self) -> Lease:
+        """A new folder. Raises OSError."""
+        for tries_left in range(8, -1, -1):
+            folder = uuid.uuid4().hex
+            try:
+                os.makedirs(self.base, exist_ok=True)
+                for path in (os.path.dirname(self.path), self.path, os.path.join(self.path, folder)):
+                    with suppress(FileExistsError):
+                        os.mkdir(path, 0o700)
+                    _check_private(path)
+                if lease := self._lock(folder):
+                    return lease
+            except FileNotFoundError:  # another process has just removed the empty shelf
+                if not tries_left:
+                    raise
+        raise OSError(0, f"other processes keep removing {self.path}")
+
+    def orphans(self, wanted: Callable[[Part | None], bool]) -> Iterator[tuple[Lease, Part | None]]:
+        """Take over, one by one, folders whose process has ended. One with no whole part is passed as None."""
+        for folder in self.folders():
+            try:
+                lease = self._lock(folder) if wanted(self.part_in(folder)) else None
+            except OSError:
+                continue
+            if lease is not None and wanted(part := self.part_in(folder)):
+                yield lease, part
+
+    def held(self, number: int = 0) -> list[Held]:
+        found = []
+        for folder in self.folders():
+            if (part := self.part_in(folder)) is not None:
+                parity = self._read(folder, PARITY_FILE, Parity)
+                shards = parity.shards if isinstance(parity, Parity) and parity.identity == part.label.identity else []
+                found.append(Held(number, self.level, folder, part, shards, self.is_in_use(folder)))
+        return found
+
+    def folders(self) -> list[str]:
+        try:
+            _check_private(os.path.dirname(self.path))
+            return sorted(name for name in os.listdir(self.path) if len(name) == 32 and name.isalnum())
+        except OSError:
+            return []
+
+    def part_in(self, folder: str) -> Part | None:
+        part = self._read(folder, PART_FILE, Part)
+        return part if isinstance(part, Part) else None
+
+    def is_in_use(self, folder: str) -> bool:
+        try:
+            with open(os.path.join(self.path, folder, _LOCK_FILE), "rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def nbytes_of(self, folder: str) -> int:
+        try:
+            return sum(entry.stat().st_size for entry in os.scandir(os.path.join(self.path, folder)))
+        except OSError:
+            return 0
+
+    def _read(self, folder: str, file: str, kind: type[Struct]) -> Struct | None:
+        """A damaged record is a lost copy, like a missing one: no level but the root is relied on."""
+        try:
+            return unseal(self.storage.read(f"{folder}/{file}", MAX_RECORD_BYTES), kind, file)
+        except WaypostError as error:
+            if isinstance(error, TimeoutError):
+                raise
+            return None
+
+    def _lock(self, folder: str) -> Lease | None:
+        path = os.path.join(self.path, folder, _LOCK_FILE)
+        lock = _private(path, os.O_RDWR | os.O_CREAT)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.stat(path)  # its last holder may have removed it
+        except OSError as error:
+            os.close(lock)
+            if isinstance(error, BlockingIOError | FileNotFoundError):
+                return None
+            raise
+        return Lease(self, folder, lock)
+
+
+def bases(staging_dir: str, local_dir: str | None) -> list[tuple[str, str]]:
+    """The level and base folder of each of a node's shelves: for staging, for when that is full, and the disk."""
+    return [(MEMORY, staging_dir), (DISK, tempfile.gettempdir()), *([(DISK, local_dir)] if local_dir else [])]
+
+
+def shelves_here(staging_dir: str, local_dir: str | None, root: Storage | None = None) -> list[Shelf]:
+    """This user's shelves on this machine, of every node that it has played and of one root or all."""
+    pattern = f"{_root_digest(root) if root else '*'}-*"
+    found = {
+        path: Shelf(level, path)
+        for level, base in reversed(bases(staging_dir, local_dir))
+        for path in glob(os.path.join(escape(_home(base)), pattern))
+    }
+    return list(found.values())[::-1]
+
+
+def _home(base: str) -> str:
+    return os.path.join(os.path.abspath(os.path.expanduser(base)), f"waypost-{os.geteuid()}")
+
+
+def _root_digest(root: Storage) -> str:
+    return _digest(os.path.realpath(root.url) if isinstance(root, LocalStorage) else root.url.rstrip("/"))
+
+
+def _digest(text: str) -> str:
+    return xxh3_64_hexdigest(text.encode(errors="surrogatepass"))
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def _check_private(path: str) -> None:
+    status = os.lstat(path)
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise PermissionError(0, f"{path} is not a private folder of this user")
+
+
+def _forget_leases() -> None:
+    for lease in list(_leases):
+        lease.release()
+
+
+# A forked loader worker would hold the locks after its parent's death.
+os.register_at_fork(after_in_child=_forget_leases)

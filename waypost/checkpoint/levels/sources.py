@@ -1,0 +1,198 @@
+"""The levels as a restore sees them: each offers its copies of some bytes of one checkpoint's files."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import combinations
+from typing import NamedTuple
+
+from waypost.checkpoint.levels import erasure
+from waypost.checkpoint.levels.parts import Extent, Held, Member, Part, Shard, rank_of, slice_buffers, window_of
+from waypost.checkpoint.levels.server import Host
+from waypost.checkpoint.levels.shelf import PEER, ROOT
+from waypost.checkpoint.levels.survey import Whereabouts
+from waypost.errors import PeerError
+from waypost.universal_format.storage import Storage
+from waypost.universal_format.storage.base import MissingFileError
+
+Fill = Callable[[Sequence[memoryview]], None]
+
+_MAX_COMBINATIONS = 8
+
+
+class Wanted(NamedTuple):
+    """Bytes of a file of the checkpoint. If they lie in a replica: its key, and how far into it they begin."""
+
+    extent: Extent
+    key: str | None = None
+    skip: int = 0
+
+
+class Source(NamedTuple):
+    level: str
+    where: str
+    fill: Fill
+
+
+class Level(ABC):
+    @abstractmethod
+    def size(self, file: str) -> int | None:
+        """None if this level knows nothing of the file."""
+
+    @abstractmethod
+    def sources(self, wanted: Wanted) -> Iterator[Source]:
+        """Each way in which this level can give all of these bytes. They are not verified yet."""
+
+
+class Nodes:
+    """What the nodes hold of one checkpoint. Each is asked once, and only when something of its own is needed."""
+
+    def __init__(self, where: Whereabouts, here: int, host_of: Callable[[int], Host]) -> None:
+        self.where, self.here, self.host_of = where, here, host_of
+        self.all = sorted({node for nodes in where.holders.values() for node in nodes})
+        self.trouble: list[str] = []
+        self._held: dict[int, list[Held]] = {}
+        self._locks = {node: threading.Lock() for node in self.all}
+
+    def held_by(self, nodes: Iterable[int]) -> Iterator[tuple[Host, Held]]:
+        for node in nodes:
+            host = self.host_of(node)
+            with self._locks[node]:
+                if node not in self._held:
+                    try:
+                        self._held[node] = host.held(self.where.identity)
+                    except PeerError as error:
+                        self.trouble.append(str(error))
+                        self._held[node] = []
+            yield from ((host, held) for held in self._held[node])
+
+    def part(self, rank: int) -> Part | None:
+        """A rank's record. The one in memory lists the replicas, and parity keeps a copy of that."""
+        holders = sorted(self.where.holders.get(rank, ()), key=lambda node: node != self.here)
+        parts = [held.part for _, held in self.held_by(holders) if held.part.label.rank == rank]
+        if not any(part.replicas for part in parts):
+            parts += [member.part for *_, member in self.stripes_over(rank)]
+        return max(parts, key=lambda part: len(part.replicas), default=None)
+
+    def stripes_over(self, rank: int) -> Iterator[tuple[Host, Held, Shard, Member]]:
+        for host, held in self.held_by(self.where.keepers.get(rank, ())):
+            for shard in held.shards:
+                for member in shard.members:
+                    if member is not None and member.part.label.rank == rank:
+                        yield host, held, shard, member
+
+
+class ShelfLevel(Level):
+    """The shelves of one `kind`, on this node or on the others."""
+
+    def __init__(self, name: str, nodes: Nodes, kind: str, *, here: bool) -> None:
+        self._name, self._nodes, self._kind, self._here = name, nodes, kind, here
+
+    def size(self, file: str) -> int | None:
+        holders = self._nodes.where.holders.get(rank_of(file), ())
+        return next((held.part.files[file].nbytes for _, held in self._held(holders) if file in held.part.files), None)
+
+    def sources(self, wanted: Wanted) -> Iterator[Source]:
+        extent = wanted.extent
+        for host, held in self._held(self._nodes.where.holders.get(rank_of(extent.file), ())):
+            if (place := held.part.files.get(extent.file)) is not None:
+                yield self._source(host, held, place.cut(extent.start, extent.nbytes))
+        if wanted.key is not None:
+            for host, held in self._held(self._nodes.all):
+                if (place := held.part.mirrors.get(wanted.key)) is not None:
+                    yield self._source(host, held, place.cut(wanted.skip, extent.nbytes))
+
+    def _held(self, nodes: Iterable[int]) -> Iterator[tuple[Host, Held]]:
+        ours = (node for node in nodes if (node == self._nodes.here) == self._here)
+        return ((host, held) for host, held in self._nodes.held_by(ours) if held.level == self._kind)
+
+    def _source(self, host: Host, held: Held, place: Extent) -> Source:
+        return Source(self._name, host.describe(held), partial(host.read, held, place))
+
+
+class ParityLevel(Level):
+    """Rebuilds bytes from the other chunks of their stripe, which it gets from `others`, and from its parity."""
+
+    def __init__(self, nodes: Nodes, others: Sequence[Level]) -> None:
+        self._nodes, self._others = nodes, others
+
+    def size(self, file: str) -> int | None:
+        places = (member.part.files.get(file) for *_, member in self._nodes.stripes_over(rank_of(file)))
+        return next((place.nbytes for place in places if place), None)
+
+    def sources(self, wanted: Wanted) -> Iterator[Source]:
+        extent, rank = wanted.extent, rank_of(wanted.extent.file)
+        stripes: dict[int, list[tuple[Host, Held, Shard]]] = {}
+        for host, held, shard, member in self._nodes.stripes_over(rank):
+            position = next(at for at, other in enumerate(shard.members) if other is member)
+            stripes.setdefault(position, []).append((host, held, shard))
+        pieces: list[tuple[int, int, list[Fill]]] = []
+        for position, shards in stripes.items():
+            at, own = 0, shards[0][2].members[position]
+            for stored in own.extents if own else ():
+                start = max(stored.start, extent.start)
+                nbytes = min(stored.start + stored.nbytes, extent.start + extent.nbytes) - start
+                if stored.file == extent.file and nbytes > 0:
+                    ways = self._ways(shards, position, at + start - stored.start, nbytes)
+                    pieces.append((start - extent.start, nbytes, ways))
+                at += stored.nbytes
+        if sum(nbytes for _, nbytes, ways in pieces if ways) == extent.nbytes > 0:
+            for way in range(max(len(ways) for *_, ways in pieces)):
+                fills = [(skip, nbytes, ways[way % len(ways)]) for skip, nbytes, ways in pieces]
+                yield Source(PEER, f"the parity over rank {rank}", partial(_fill_each, fills))
+
+    def _ways(self, shards: Sequence[tuple[Host, Held, Shard]], lost: int, start: int, nbytes: int) -> list[Fill]:
+        members, m = shards[0][2].members, shards[0][2].m
+        k = len(members)
+        known: dict[int, Fill] = {}
+        for position, member in enumerate(members):
+            if position != lost and (fill := self._chunk(member, start, nbytes)) is not None:
+                known[position] = fill
+        for host, held, shard in shards:
+            known[k + shard.index] = partial(host.read, held, shard.extent.cut(start, nbytes))
+        if k == 1:
+            return list(known.values())
+        # Leaving out each in turn gets round one that is damaged, where there is one to spare.
+        chosen = list(combinations(known, k))[: k + _MAX_COMBINATIONS]
+        return [partial(_rebuild, {number: known[number] for number in way}, m, lost, nbytes) for way in chosen]
+
+    def _chunk(self, member: Member | None, start: int, nbytes: int) -> Fill | None:
+        fills = []
+        for at, extent in window_of(member.extents if member else (), start, start + nbytes):
+            source = next((found for level in self._others for found in level.sources(Wanted(extent))), None)
+            if source is None:
+                return None
+            fills.append((at - start, extent.nbytes, source.fill))
+        return partial(_fill_each, fills)
+
+
+class RootLevel(Level):
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self._storage, self._folder = storage, folder
+
+    def size(self, file: str) -> int | None:
+        try:
+            return self._storage.size(f"{self._folder}/{file}")
+        except MissingFileError:
+            return None
+
+    def sources(self, wanted: Wanted) -> Iterator[Source]:
+        path, start = f"{self._folder}/{wanted.extent.file}", wanted.extent.start
+        yield Source(ROOT, self._storage.describe(self._folder), partial(self._storage.read_into, path, start))
+
+
+def _fill_each(fills: Sequence[tuple[int, int, Fill]], buffers: Sequence[memoryview]) -> None:
+    for skip, nbytes, fill in fills:
+        fill(slice_buffers(buffers, skip, nbytes))
+
+
+def _rebuild(known: dict[int, Fill], m: int, lost: int, nbytes: int, buffers: Sequence[memoryview]) -> None:
+    chunks = {number: memoryview(bytearray(nbytes)) for number in known}
+    for number, fill in known.items():
+        fill([chunks[number]])
+    at = 0
+    for buffer in buffers:
+        views = {number: chunk[at : at + len(buffer)] for number, chunk in chunks.items()}
+        erasure.rebuild(views, len(known), m, lost, buffer)
+        at += len(buffer)

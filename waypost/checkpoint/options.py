@@ -1,0 +1,36 @@
+"""Checking a Checkpointer's options, so that a mistake is named before anything starts."""
+
+import os
+import threading
+from typing import Any
+
+from waypost.errors import UsageError
+
+
+def count(name: str, value: Any) -> int:
+    if type(value) is not int or value < 1:
+        raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}")
+    return value
+
+
+def seconds(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < threading.TIMEOUT_MAX / 8:
+        raise UsageError(f"{name} must be a positive, finite number of seconds, not {value!r}")
+    return float(value)
+
+
+def folder(name: str, value: Any) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or "://" in path or "\0" in path:
+        raise UsageError(f"{name} must be the path of a folder on this node, not {value!r}")
+    return path
+
+
+def node(value: Any) -> str | None:
+    if value is None:
+        return os.environ.get("WAYPOST_NODE") or None
+    if type(value) not in (str, int) or value == "":
+        raise UsageError(f"node must be a name or a number, not {value!r}")
+    return str(value)

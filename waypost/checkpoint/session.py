@@ -1,0 +1,132 @@
+"""What runs behind one Checkpointer, and how it ends. It never refers to the Checkpointer, which may be dropped."""
+
+import logging
+import os
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+
+from waypost.checkpoint import at_exit
+from waypost.checkpoint.cluster import Cluster
+from waypost.checkpoint.peers import Peers
+from waypost.checkpoint.pipeline import Pipeline
+from waypost.checkpoint.preemption import Preemption, Signals
+from waypost.checkpoint.reports import PreemptionReport, SaveHandle
+from waypost.checkpoint.saver import Saver
+from waypost.errors import DeadlineError
+
+_log = logging.getLogger("waypost")
+# Those whose Checkpointer was dropped unclosed. A finalizer may run anywhere, so the next Session closes them.
+_dropped: list["Session"] = []
+
+
+@dataclass(eq=False)
+class Session:
+    peers: Peers
+    cluster: Cluster
+    pipeline: Pipeline
+    saver: Saver
+    signals: Signals
+    grace: float | None
+    # The save that all ranks made for a preemption.
+    last_word: SaveHandle | None = None
+    closed: bool = False
+
+    def __post_init__(self) -> None:
+        self.process, self._preemptions = os.getpid(), 0
+        self._releasing = threading.Lock()
+        self._released = False
+        self.preemption = self._watch()
+        at_exit.close_at_exit(self, self._linger, lambda error: self.close(error, deliberate=False))
+        _close_dropped()
+
+    def preemption_report(self) -> PreemptionReport | None:
+        save = self.last_word
+        return None if save is None else PreemptionReport(self.preemption.cause, save.step, save.levels)
+
+    def carry_on(self) -> None:
+        """The program has dealt with the signal in its own way and goes on training, so watch for the next."""
+        self.preemption.close()
+        self.signals.caught = self.last_word = None
+        self.preemption = self._watch()
+
+    def drop(self) -> None:
+        """Give the memory back once the pending saves are done. It does not wait."""
+        if not self.closed and os.getpid() == self.process:
+            self.signals.deactivate()
+            _dropped.append(self)
+            with suppress(RuntimeError):  # no thread starts while the interpreter ends
+                threading.Thread(target=self._release_when_idle, name="waypost-drop", daemon=True).start()
+
+    def close(self, error: BaseException | None, *, deliberate: bool = True) -> None:
+        """`error` is what the program is leaving with. A failed save has been logged, and does not mask it."""
+        if self.closed:
+            return
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        if error is not None:
+            self.peers.hurry()
+        self.saver.fence()
+        in_time = self._await_pending()
+        self.closed = True
+        at_exit.forget(self)
+        self.saver.close()
+        self.signals.remove()
+        stopping = error is not None or self.preemption.signal is not None
+        if in_time:
+            self._release(clean=deliberate and not stopping, stopping=stopping)
+        self.preemption.close()
+        if error is not None:
+            self.peers.leave(f"{type(error).__name__}: {error}")
+        else:
+            self.peers.leave(None if in_time and not self.preemption.undecided else "it has ended")
+        self.preemption.join()
+        if (report := self.preemption_report()) is not None and self.peers.rank == 0:
+            _log.warning("%s", report)
+        if error is None:
+            self.pipeline.raise_failure()
+            if not in_time and not (report and report.levels):
+                raise DeadlineError(f"the grace time of {self.grace:g} s ran out before the last save was kept")
+
+    def _watch(self) -> Preemption:
+        self._preemptions += 1
+        return Preemption(self.peers, self.signals, self.grace, f"stop-{self._preemptions}")
+
+    def _await_pending(self) -> bool:
+        """False if the grace time ran out first. The signal may come at any point of the wait."""
+        while not self.pipeline.wait(0.1):
+            if self.preemption.seconds_left() == 0:
+                return False
+        return True
+
+    def _linger(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.peers.hurry()
+        self._await_pending()
+
+    def _release_when_idle(self) -> None:
+        self.pipeline.wait()
+        self._release(clean=False, stopping=False)
+        self.preemption.close()
+
+    def _release(self, *, clean: bool, stopping: bool) -> None:
+        """Memory is kept for the next process if the job was cut short, or if the root is owed what is in it."""
+        with self._releasing:
+            if self._released:
+                return
+            self._released = True
+            newest = self.pipeline.newest
+            uncommitted = newest is not None and not newest.committed and (newest.saved or not clean)
+            self.pipeline.close(keep=uncommitted or (stopping and self.saver.snapshots > 0), clean=clean)
+            self.cluster.close()
+
+
+def _close_dropped() -> None:
+    for session in _dropped.copy():
+        if session.pipeline.idle and not session.pipeline.has_news:
+            with suppress(ValueError):  # another thread has taken it
+                _dropped.remove(session)
+                session.close(None, deliberate=False)
+
+
+os.register_at_fork(after_in_child=_dropped.clear)

@@ -1,0 +1,77 @@
+"""What this machine's memory and disk hold, and removing what no process will come back for."""
+
+from functools import cache
+from typing import Any
+
+from waypost.checkpoint.levels.parts import Label, Part
+from waypost.checkpoint.levels.shelf import LEVELS, Shelf, shelves_here
+from waypost.checkpoint.levels.survey import Copies, Sighting, collate, order_of
+from waypost.errors import WaypostError
+from waypost.universal_format.manifest import Identity
+from waypost.universal_format.run_log import Run, read_run
+from waypost.universal_format.storage import Storage, open_storage
+
+
+def copies_here(root: Storage, run: Run, staging_dir: str, local_dir: str | None) -> dict[Identity, Copies]:
+    shelves = enumerate(shelves_here(staging_dir, local_dir, root))
+    return collate({number: map(Sighting.of, shelf.held()) for number, shelf in shelves}, run)
+
+
+def levels_of(copies: Copies | None) -> dict[str, int]:
+    """How many ranks' parts each level has."""
+    return {level: len(copies.ranks[level]) for level in LEVELS if copies and level in copies.ranks}
+
+
+def collect(
+    root: Storage | None, staging_dir: str, local_dir: str | None, force: bool, dry_run: bool
+) -> dict[str, Any]:
+    @cache
+    def run_at(url: str) -> Run | None:
+        """Only a root that was named, or a local one: gc calls no store that it merely read of."""
+        try:
+            return read_run(root or open_storage(url)) if root or "://" not in url else None
+        except WaypostError:
+            return None
+
+    def why_keep(part: Part | None) -> str | None:
+        if force or part is None or not part.label.saved:
+            return None
+        return _why_owed(part.label, run_at(part.label.root))
+
+    removed, kept = [], []
+    for shelf in shelves_here(staging_dir, local_dir, root):
+        seen = {folder: _segment(shelf, folder, shelf.part_in(folder)) for folder in shelf.folders()}
+        for lease, part in shelf.orphans(lambda _: True):
+            seen.pop(lease.folder, None)
+            segment = _segment(shelf, lease.folder, part)
+            if why := why_keep(part):
+                kept.append(segment | {"why": why})
+            else:
+                removed.append(segment)
+            if why or dry_run:
+                lease.release()
+            else:
+                lease.remove()
+        kept += [segment | {"why": "its job is running"} for segment in seen.values()]
+    return {"removed": removed, "kept": kept, "nbytes": sum(found["nbytes"] for found in removed), "dry_run": dry_run}
+
+
+def _why_owed(label: Label, run: Run | None) -> str | None:
+    if run is None:
+        return "it is a save that its root may lack; give that root, or --force"
+    newest = max((order_of(found.identity) for found in run.checkpoints), default=(0, 0))
+    if run.has_seen(label.identity) and order_of(label.identity) > newest:
+        return "it is a save that the next start will finish; --force removes it"
+    return None
+
+
+def _segment(shelf: Shelf, folder: str, part: Part | None) -> dict[str, Any]:
+    label = part.label if part else None
+    return {
+        "path": f"{shelf.path}/{folder}",
+        "level": shelf.level,
+        "nbytes": shelf.nbytes_of(folder),
+        "root": label and label.root,
+        "step": label and label.step,
+        "rank": label and label.rank,
+    }
