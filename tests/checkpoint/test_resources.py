@@ -53,7 +53,9 @@ def measure(rank, url, style, count):
                 waypost.load(url, into=state)
             else:
                 waypost.Checkpointer(url, state, keep=1).save(step).wait()
-                wait_until(lambda: not any(thread.name in ("waypost-root", "waypost-drop") for thread in threading.enumerate()))
+                wait_until(
+                    lambda: not any(thread.name in ("waypost-root", "waypost-drop") for thread in threading.enumerate())
+                )
             state["weight"] += 1
         kept.wait()
         return usage()

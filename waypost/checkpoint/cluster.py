@@ -29,7 +29,6 @@ from waypost.universal_format.storage import Storage
 
 _log = logging.getLogger("waypost")
 _SIOCGIFADDR = 0x8915
-_PEER_READ_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -102,11 +101,7 @@ class Cluster:
         """One checkpoint on all levels. `folder` is its place in the root, if it is committed."""
         nodes = Nodes(where, self.node, self._host_of_node)
         local = self.here.shelves[0].storage
-        elsewhere = any(self.node not in holders for holders in where.holders.values()) or where.keepers.keys() - (
-            where.holders.keys()
-        )
-        read_bytes = _PEER_READ_BYTES if elsewhere else local.read_bytes
-        return Gathered(url, nodes, levels_of(nodes, self._root, folder), local.read_threads, read_bytes)
+        return Gathered(url, nodes, levels_of(nodes, self._root, folder), local.read_threads, local.read_bytes)
 
     def recycle(self, shelf: Shelf) -> Lease | None:
         """A dead process's folder that nothing needs, since its pages are worth having."""

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from waypost.checkpoint.choice import Candidate, Choice, Unfinished, choose, describe
 from waypost.checkpoint.cluster import Cluster
+from waypost.checkpoint.collector import collector_paused
 from waypost.checkpoint.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.checkpoint.ledger import Ledger
 from waypost.checkpoint.levels.gathered import Gathered
@@ -82,7 +83,8 @@ class Restore:
 
     def run(self) -> RestoreReport:
         try:
-            report = self._run(monotonic())
+            with collector_paused():
+                report = self._run(monotonic())
         except WaypostError as error:
             outcome = "The state is partly overwritten; rebuild it" if self._touched else "Nothing was changed"
             raise type(error)(f"{error}. {outcome}") from error.__cause__

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from waypost.checkpoint.choice import Unfinished
+from waypost.checkpoint.collector import collector_paused
 from waypost.checkpoint.freeze import Frozen
 from waypost.checkpoint.generators import capture_generators
 from waypost.checkpoint.pipeline import Pipeline
@@ -82,7 +83,8 @@ class Saver:
         try:
             handle.step, job.metrics = _checked_step(handle.step), _checked_metrics(metrics)
             if not job.busy:
-                self._freeze(job, state)
+                with collector_paused():
+                    self._freeze(job, state)
         except Exception as error:
             job.failure, handle._reported = as_waypost_error(error), True
         failure = job.failure

@@ -108,6 +108,7 @@ class Session:
         self.pipeline.wait()
         self._release(clean=False, stopping=False)
         self.preemption.close()
+        self.preemption.join()
 
     def _release(self, *, clean: bool, stopping: bool) -> None:
         """Memory is kept for the next process if the job was cut short, or if the root is owed what is in it."""

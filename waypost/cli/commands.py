@@ -104,9 +104,7 @@ def pin(
 
 @app.command()
 def gc(
-    root: Annotated[
-        str | None, typer.Argument(metavar="[ROOT]", help="Only this run's; by default, all.")
-    ] = None,
+    root: Annotated[str | None, typer.Argument(metavar="[ROOT]", help="Only this run's; by default, all.")] = None,
     staging_dir: StagingDir = DEFAULT_FOLDER,
     local_dir: LocalDir = None,
     force: Annotated[bool, typer.Option("--force", help="Also saves that have yet to reach their root.")] = False,

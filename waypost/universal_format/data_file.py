@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from math import gcd
 from typing import Any
 
 import msgspec
@@ -22,14 +23,16 @@ class DataFile:
 
     def __init__(self, name: str, boxes: Sequence[tuple[TensorEntry, Box]], *, own: bool = False) -> None:
         self.name, self._own = name, own
-        # Widest elements first keeps every tensor aligned, since safetensors allows no padding.
-        self.order = sorted(range(len(boxes)), key=lambda i: -DTYPES[boxes[i][0].dtype].itemsize)
+        # safetensors allows no padding, so sizes that keep the alignment go first. Every tensor is then aligned for
+        # its type, and most to a cache line, without which some processors copy three times slower.
+        sizes = [box.volume * DTYPES[entry.dtype].itemsize for entry, box in boxes]
+        self.order = sorted(range(len(boxes)), key=lambda i: -gcd(sizes[i], _HEADER_ALIGNMENT))
         self._pieces: list[Piece] = []
         header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         starts, size = [0] * len(boxes), 0
         for i in self.order:
             entry, box = boxes[i]
-            dtype, nbytes = DTYPES[entry.dtype], box.volume * DTYPES[entry.dtype].itemsize
+            dtype, nbytes = DTYPES[entry.dtype], sizes[i]
             starts[i] = size
             if not nbytes:
                 continue

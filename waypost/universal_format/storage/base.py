@@ -90,7 +90,7 @@ class Storage(Readable):
         """`remove` for what is known to be no folder, which spares an object store a listing."""
         self.remove(path)
 
-    def abort_writes(self, folder: str, is_dead: Callable[[str], bool]) -> None:  # noqa: B027
+    def abort_writes(self, folder: str, is_dead: Callable[[str], bool]) -> None:
         """Free what unfinished writes hold where no listing shows it. `is_dead` is given paths within `folder`."""
 
     def create(self, path: str, contents: bytes) -> bool:

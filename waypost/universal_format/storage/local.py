@@ -23,7 +23,7 @@ _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL}
 
 
 class LocalStorage(Storage):
-    read_bytes = 1 << 20
+    read_bytes = 4 << 20
 
     def __init__(self, root: str, *, single_writer: bool = False) -> None:
         super().__init__(root, single_writer=single_writer)
