@@ -8,7 +8,7 @@ from pathlib import Path
 
 from scripts.benchmarks.measure import CORES
 
-PARTS = ("training", "durable", "restoring", "memory", "s3")
+PARTS = ("training", "durable", "restoring", "memory", "snapshots", "levels", "s3")
 WORKLOADS = ("gpt2", "small")
 
 
