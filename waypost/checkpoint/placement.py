@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from itertools import accumulate
+from functools import lru_cache
 from math import prod
 from operator import mul
 from typing import Any, NamedTuple
@@ -27,9 +28,10 @@ class Placement(NamedTuple):
     boxes: tuple[Box, ...]
     axis: int = 0
 
-    @classmethod
-    def whole(cls, shape: Shape) -> "Placement":
-        return cls(shape, (Box.whole(shape),) if prod(shape) else ())
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def whole(shape: Shape) -> "Placement":
+        return Placement(shape, (Box.whole(shape),) if prod(shape) else ())
 
     def origins(self) -> Iterator[tuple[Box, Shape]]:
         """Each box, and the `origin` with which `Box.slices` indexes the local tensor for a part of it."""

@@ -166,8 +166,8 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 def _overlapping(targets: list[_Target]) -> list[list[_Target]]:
     """Groups of live tensors that may share elements with each other or, being expanded, with themselves."""
     clusters: list[list[_Target]] = []
-    reach = ("", 0)
-    places = [(str(target.get().device), *_span(target.get())) for target in targets]
+    reach = (-2, 0)
+    places = [(tensor.get_device(), *_span(tensor)) for tensor in map(_Target.get, targets)]
     for (device, start, end), target in sorted(zip(places, targets, strict=True), key=itemgetter(0)):
         if (device, start) >= reach:
             clusters.append([])
@@ -177,7 +177,8 @@ def _overlapping(targets: list[_Target]) -> list[list[_Target]]:
 
 
 def _repeated_axes(tensor: torch.Tensor) -> list[int]:
-    return [axis for axis, stride in enumerate(tensor.stride()) if stride == 0 and tensor.shape[axis] > 1]
+    strides = tensor.stride()
+    return [axis for axis, size in enumerate(tensor.shape) if size > 1 and not strides[axis]] if 0 in strides else []
 
 
 def _copy(tensor: torch.Tensor, values: torch.Tensor) -> None:
@@ -195,13 +196,14 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 def _bind(target: _Target) -> None:
     tensor: Any = target.get()
     local, dtype = tensor._local_tensor if is_dtensor(tensor) else tensor, TORCH_DTYPES[target.entry.dtype]
-    for (box, origin), destination in zip(target.placement.origins(), target.destinations, strict=True):
-        part = local if len(target.destinations) == 1 else local[box.slices(origin)]
+    several = len(target.destinations) > 1
+    parts = [local[box.slices(origin)] for box, origin in target.placement.origins()] if several else [local]
+    for part, destination in zip(parts, target.destinations, strict=False):
         memory = memory_of(part, writable=True) if part.dtype is dtype else None
         if memory is None:
             # Ends any copy-on-write sharing now, before several threads write at once.
             part.data_ptr()
-        destination.into = memory or partial(_deliver, part.detach(), box.offset, dtype)
+        destination.into = memory or partial(_deliver, part.detach(), destination.box.offset, dtype)
 
 
 def _deliver(tensor: torch.Tensor, origin: Shape, dtype: torch.dtype, part: Box, elements: NDArray[Any]) -> None:
