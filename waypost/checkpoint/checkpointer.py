@@ -20,13 +20,13 @@ from waypost.checkpoint.levels.stripes import Redundancy
 from waypost.checkpoint.local_disk import LocalDisk
 from waypost.checkpoint.peers import Peers
 from waypost.checkpoint.pipeline import Pipeline
-from waypost.checkpoint.preemption import DEFAULT_SIGNALS, Signals, checked_signals
 from waypost.checkpoint.reports import PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
 from waypost.checkpoint.restore import Request, Restore
 from waypost.checkpoint.retention import Retention
 from waypost.checkpoint.saver import Saver
 from waypost.checkpoint.sealer import Sealer
 from waypost.checkpoint.session import Session
+from waypost.checkpoint.signals import DEFAULT_SIGNALS, Signals, checked_signals
 from waypost.checkpoint.slot_pool import SlotPool
 from waypost.checkpoint.stager import ReplicaCheck, Stager, StagingOptions
 from waypost.checkpoint.walk import checked_state
@@ -92,9 +92,9 @@ class Checkpointer:
         )
         grace, self._mtbf = options.seconds("grace", grace), options.seconds("mtbf", mtbf)
         self.state, self._memory, self._restores = checked_state(state), levels.memory, 0
-        # The step of the last boundary, and whether the loop knows that it should stop.
+        # The step of the last boundary.
         self._last_step: object = None
-        self._told = False
+        # Before the ranks meet, so that a signal during start-up is not lost.
         handlers = Signals(checked_signals(signals))
         try:
             self._storage = open_storage(url, storage_options, single_writer=single_writer)
@@ -198,8 +198,8 @@ class Checkpointer:
         is_boundary = session.last_word is None and step is not None and step != self._last_step
         if is_boundary and self._is_time_to_stop(step):
             self._save_and_stop(step, None, False)
-        self._told = session.last_word is not None
-        return self._told
+        session.told = session.last_word is not None
+        return session.told
 
     def preempt(self) -> None:
         """Act as if a preemption signal had come. Any thread of any one rank may call it."""
@@ -234,16 +234,8 @@ class Checkpointer:
     def _is_time_to_stop(self, step: object) -> bool:
         """Pass a step boundary."""
         self._check_open()
-        session = self._session
-        if session.last_word is not None and not self._told and (step is None or step != session.last_word.step):
-            if not session.preemption.must_end:
-                session.carry_on()
-            else:
-                # The loop does not ask, and the signal would have ended it.
-                session.close(None)
-                raise SystemExit(128 + (session.preemption.signal or 0))
         self._last_step = step
-        return session.preemption.pass_boundary()
+        return self._session.pass_boundary(step)
 
     def _save_and_stop(self, step: int | None, metrics: Mapping[str, Any] | None, pin: bool) -> SaveHandle:
         self._session.last_word = self._session.saver.save(self.state, step, metrics, pin, urgent=True)

@@ -92,6 +92,10 @@ class Peers:
         keys = {rank: f"{self._session}/{topic}" for rank, topic in topics.items()}
         return self._talk(lambda: self._await(keys, doing, 1.25)) if keys else []
 
+    def count(self, topic: str, amount: int = 0) -> int:
+        """Add to a counter that all ranks share, and return its value."""
+        return self._talk(lambda: self._kv.add(f"{self._session}/{topic}", amount))
+
     def peek(self, topic: str) -> bytes | None:
         key = f"{self._session}/{topic}"
         return self._talk(lambda: self._kv.get([key])[0] if self._kv.has([key]) else None)

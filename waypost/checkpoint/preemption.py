@@ -8,99 +8,55 @@ costs no word between the ranks.
 import logging
 import os
 import signal
+import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
-from types import FrameType
-from typing import Any
+from time import monotonic, sleep
+from typing import NamedTuple, NoReturn
+
+import msgspec
 
 from waypost.checkpoint.peers import Peers
-from waypost.errors import PeerError, UsageError, WaypostError
-
-DEFAULT_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+from waypost.checkpoint.signals import Signals
+from waypost.errors import WaypostError
 
 _log = logging.getLogger("waypost")
 _POLL_SECONDS = 0.05
 _AGREEMENT_SECONDS = 30.0
-_JOIN_SECONDS = 1.0
+_PARTING_SECONDS = 1.0
 # Lets a Checkpointer that is closing give up by itself, and say what it kept.
 _LAST_WORD_SECONDS = 5.0
+# One counter holds both how many ranks have a signal and how many have stopped listening, so one read polls both.
+_SIGNALLED, _GONE = 1 << 32, 1
 
 
-def checked_signals(signals: Any) -> list[signal.Signals]:
-    try:
-        numbers = [signal.Signals(number) for number in signals]
-    except (TypeError, ValueError):
-        raise UsageError(f"signals must be a list of signals, or () for none, not {signals!r}") from None
-    if {signal.SIGKILL, signal.SIGSTOP} & set(numbers):
-        raise UsageError("signals cannot include SIGKILL or SIGSTOP, which no process can catch")
-    return list(dict.fromkeys(numbers))
+class _Stop(NamedTuple):
+    """One rank's offer, or the decision. The greatest offer names the signal."""
 
-
-class Signals:
-    """Installed before the ranks meet, so that a signal during start-up is not lost."""
-
-    def __init__(self, signals: Iterable[signal.Signals]) -> None:
-        self.caught: int | None = None
-        self.caught_at = 0.0
-        self._active, self._process = True, os.getpid()
-        self._earlier: dict[int, Any] = {}
-        # Elsewhere Python allows no handler; `preempt()` still works.
-        if threading.current_thread() is threading.main_thread():
-            self._earlier = {number: signal.signal(number, self._handle) for number in signals}
-
-    def would_have_ended(self, number: int) -> bool:
-        """Whether the program had no handler of its own, so that it is for us to see that it ends."""
-        earlier = self._earlier.get(number, signal.SIG_IGN)
-        while isinstance(owner := getattr(earlier, "__self__", None), Signals):
-            earlier = owner._earlier[number]
-        return earlier == signal.SIG_DFL and signal.getsignal(number) == self._handle
-
-    def notice(self, number: int) -> None:
-        if self.caught is None:
-            self.caught_at, self.caught = monotonic(), number
-
-    def deactivate(self) -> None:
-        """From any thread: the handlers stay, but pass signals on as if they were not there."""
-        self._active = False
-
-    def remove(self) -> None:
-        self.deactivate()
-        if threading.current_thread() is threading.main_thread():
-            for number, earlier in self._earlier.items():
-                if signal.getsignal(number) == self._handle:
-                    while isinstance(owner := getattr(earlier, "__self__", None), Signals) and not owner._active:
-                        earlier = owner._earlier[number]
-                    signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        ours = self._active and os.getpid() == self._process
-        if ours:
-            self.notice(number)
-        earlier = self._earlier[number]
-        if earlier is signal.default_int_handler and ours:
-            return
-        if callable(earlier):
-            # An outer Checkpointer that has closed would end the process.
-            if not (ours and isinstance(owner := getattr(earlier, "__self__", None), Signals) and not owner._active):
-                earlier(number, frame)
-        elif not ours and earlier == signal.SIG_DFL and (number != signal.SIGUSR1 or os.getpid() == self._process):
-            # A forked child must still die when its parent terminates it.
-            signal.signal(number, signal.SIG_DFL)
-            os.kill(os.getpid(), number)
+    # Whether the signal would have ended the process that it was sent to.
+    fatal: bool
+    # 0 for `preempt()`, and -1 from a rank that got none.
+    signal: int
+    # 0 if the ranks cannot save together.
+    boundary: int
 
 
 class Preemption:
-    """Watches for one preemption. `topic` must be new to the session."""
+    """Watches for one preemption. `topic` must be new to the session.
 
-    def __init__(self, peers: Peers, signals: Signals, grace: float | None, topic: str) -> None:
-        self._peers, self._signals, self._grace, self._topic = peers, signals, grace, topic
-        # The signal that some rank caught, 0 for `preempt()`, and when this rank learnt of it.
-        self.signal: int | None = None
-        self._since = 0.0
+    After a signal `attend` is called now and then, and says whether the program is on its way out by itself.
+    """
+
+    def __init__(
+        self, peers: Peers, signals: Signals, grace: float | None, topic: str, attend: Callable[[], bool]
+    ) -> None:
+        self._peers, self._signals, self._grace, self._topic, self._attend = peers, signals, grace, topic, attend
+        # When this rank learnt of a signal.
+        self.since: float | None = None
         self._passed = 0
-        self._target: int | None = None
+        self._stop: _Stop | None = None
+        self._interval = max(_POLL_SECONDS, peers.size / 5000)
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="waypost-signals", daemon=True)
@@ -108,85 +64,134 @@ class Preemption:
 
     @property
     def cause(self) -> str:
-        return signal.Signals(self.signal).name if self.signal else "preempt()"
+        return _name(self._stop.signal if self._stop else 0)
 
     @property
-    def must_end(self) -> bool:
-        return bool(self.signal) and self._signals.would_have_ended(self.signal or 0)
+    def exit_status(self) -> int | None:
+        """If the signal would have ended a rank, and so must end all."""
+        return 128 + self._stop.signal if self._stop and self._stop.fatal else None
 
     @property
-    def undecided(self) -> bool:
-        return self.signal is not None and not self._target
-
-    def seconds_left(self) -> float | None:
-        """Of the grace time, once it runs."""
-        if self.signal is None or self._grace is None:
-            return None
-        return max(0.0, self._since + self._grace - monotonic())
+    def out_of_time(self) -> bool:
+        return self.since is not None and self._grace is not None and monotonic() > self.since + self._grace
 
     def pass_boundary(self) -> bool:
         """Whether this is the boundary that all ranks save at."""
         with self._changed:
-            pending = self._signals.caught is not None or self.signal is not None
-            seconds = min(self._peers.timeout, _AGREEMENT_SECONDS)
-            if pending and not self._changed.wait_for(lambda: self._target is not None, seconds):
-                _log.error("the ranks did not agree on a step to stop at within %g s; one may have ended", seconds)
-                self._target = 0
+            pending = self._signals.pending or self.since is not None
+            # The watcher gives up sooner, unless it is stuck on a frozen store.
+            if pending and not self._changed.wait_for(lambda: self._stop is not None, 3 * self._patience()):
+                self._stop = self._offer()._replace(boundary=0)
             self._passed += 1
-            return self._passed == self._target
+            if self._stop is None or self._passed != self._stop.boundary:
+                return False
+        self._signals.forget_harmless()
+        return True
 
     def close(self) -> None:
         self._closed.set()
-
-    def join(self) -> None:
         if self._thread is not threading.current_thread():
-            self._thread.join(_JOIN_SECONDS)
+            self._thread.join(1.5 * _PARTING_SECONDS)
 
     def _watch(self) -> None:
-        if (number := self._await_signal()) is None:
-            return
+        listening = self._peers.size > 1
+        while not self._signals.caught():
+            news = 0
+            try:
+                news = self._peers.count(self._topic) if listening else 0
+            except WaypostError:
+                listening = False
+            if news >= _SIGNALLED:
+                break
+            if listening and (news or self._closed.is_set()):
+                listening = False
+                self._sign_off()
+            if not listening and self._closed.is_set():
+                return
+            self._closed.wait(self._interval)
         with self._changed:
-            self.signal, self._since = number, self._signals.caught_at if self._signals.caught else monotonic()
-            passed = self._passed
-        if self._signals.caught is not None:
-            _log.warning("%s: all ranks will save at the next step boundary", self.cause)
-        target = 0
-        try:
-            target = self._peers.agree(
-                self._topic, "agreeing on a step to stop at", lambda: passed, lambda ns: [max(ns) + 1] * len(ns)
-            )
-        except WaypostError as error:
-            if not self._closed.is_set():
-                _log.error("the ranks cannot save together: %s", error)
+            since = self.since = min(self._signals.caught().values(), default=monotonic())
+            offer = self._offer()
+        if offer.signal >= 0:
+            _log.warning("%s: all ranks will save at the next step boundary", _name(offer.signal))
+        stop = offer if self._peers.size == 1 else offer._replace(boundary=0)
+        with suppress(WaypostError):
+            stop = self._agree(offer) if listening else stop
         with self._changed:
-            self._target = target if self._target is None else self._target
+            self._stop = self._stop or stop
             self._changed.notify_all()
-        self._see_to_the_end()
+        if not stop.boundary and offer.signal >= 0:
+            _log.warning("%s: the ranks cannot save together, because one has ended or is silent", self.cause)
+        if listening:
+            self._sign_off()
+        self._see_to_the_end(since)
 
-    def _see_to_the_end(self) -> None:
+    def _offer(self) -> _Stop:
+        caught = [(self._signals.is_fatal(number), number) for number in self._signals.caught()]
+        return _Stop(*max(caught, default=(False, -1)), self._passed + 1)
+
+    def _agree(self, offer: _Stop) -> _Stop:
+        """The last rank to offer decides, or any that gives up. Only the first decision counts."""
+        peers, topic, began = self._peers, self._topic, monotonic()
+        failed = offer._replace(boundary=0)
+        peers.post(f"{topic}/offer/{peers.rank}", msgspec.msgpack.encode(offer))
+        if offer.signal >= 0:
+            peers.count(topic, _SIGNALLED)
+        if peers.count(f"{topic}/offers", 1) == peers.size:
+            posts = peers.fetch({rank: f"{topic}/offer/{rank}" for rank in range(peers.size)}, "agreeing on a step")
+            offers = [msgspec.msgpack.decode(post, type=_Stop) for post in posts]
+            decision = max(offers)._replace(boundary=max(other.boundary for other in offers))
+            peers.post_once(f"{topic}/decision", msgspec.msgpack.encode(decision))
+        while (posted := peers.peek(f"{topic}/decision")) is None:
+            if (waited := monotonic() - began) > 2 * self._patience():
+                return failed
+            if waited > self._patience() or self._closed.is_set() or peers.count(topic) % _SIGNALLED:
+                peers.post_once(f"{topic}/decision", msgspec.msgpack.encode(failed))
+            sleep(self._interval / 2)
+        return msgspec.msgpack.decode(posted, type=_Stop)
+
+    def _sign_off(self) -> None:
+        """Rank 0 often hosts the store, and torch is noisy about one that has gone, so it lets the others go first."""
+        peers, until = self._peers, monotonic() + _PARTING_SECONDS
+        with suppress(WaypostError):
+            news = peers.count(self._topic, _GONE)
+            while peers.rank == 0 and news % _SIGNALLED < peers.size and monotonic() < until:
+                sleep(0.005)
+                news = peers.count(self._topic)
+            if peers.rank == 0 and news == peers.size:
+                peers.retract(self._topic)
+
+    def _see_to_the_end(self, since: float) -> None:
         """A signal that would have ended the process still does, even if the loop never comes to a boundary."""
         seconds = self._peers.timeout if self._grace is None else self._grace + _LAST_WORD_SECONDS
-        if self._closed.wait(self._since + seconds - monotonic()) or not self.must_end:
-            return
-        if self._grace is not None or not self._target or self._passed < self._target:
-            _log.error("still running %g s after %s, so exiting now", seconds, self.cause)
-            os._exit(128 + (self.signal or 0))
+        while not self._closed.wait(_POLL_SECONDS):
+            if self._attend() and self._grace is None:
+                continue
+            fatal = {number: at for number, at in self._signals.caught().items() if self._signals.is_fatal(number)}
+            if self._stop and self._stop.fatal:
+                fatal[self._stop.signal] = since
+            for number, at in fatal.items():
+                if monotonic() > at + seconds:
+                    _log.error("still running %g s after %s, so exiting now", seconds, _name(number))
+                    exit_now(128 + number)
 
-    def _await_signal(self) -> int | None:
-        """None if the Checkpointer closed first."""
-        peers, reachable, topic = self._peers, self._peers.size > 1, f"{self._topic}/signal"
-        while True:
-            if (number := self._signals.caught) is not None:
-                with suppress(WaypostError):
-                    if reachable:
-                        peers.post(topic, str(number).encode())
-                return number
-            try:
-                if reachable and (posted := peers.peek(topic)) is not None:
-                    return int(posted)
-            except PeerError:
-                reachable = False
-            except WaypostError:
-                _log.debug("the process group's store did not answer")
-            if self._closed.wait(max(_POLL_SECONDS, peers.size / 5000)):
-                return None
+    def _patience(self) -> float:
+        return min(self._peers.timeout, _AGREEMENT_SECONDS)
+
+
+def exit_now(status: int) -> NoReturn:
+    """From any thread. The flush has a deadline, since a stuck thread may hold the stream."""
+
+    def flush() -> None:
+        with suppress(Exception):
+            sys.stdout.flush()
+
+    with suppress(RuntimeError):  # no thread starts while the interpreter ends
+        flusher = threading.Thread(target=flush, daemon=True)
+        flusher.start()
+        flusher.join(_PARTING_SECONDS)
+    os._exit(status)
+
+
+def _name(number: int) -> str:
+    return signal.Signals(number).name if number > 0 else "preempt()"

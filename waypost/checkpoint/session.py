@@ -10,9 +10,10 @@ from waypost.checkpoint import at_exit
 from waypost.checkpoint.cluster import Cluster
 from waypost.checkpoint.peers import Peers
 from waypost.checkpoint.pipeline import Pipeline
-from waypost.checkpoint.preemption import Preemption, Signals
+from waypost.checkpoint.preemption import Preemption, exit_now
 from waypost.checkpoint.reports import PreemptionReport, SaveHandle
 from waypost.checkpoint.saver import Saver
+from waypost.checkpoint.signals import Signals
 from waypost.errors import DeadlineError
 
 _log = logging.getLogger("waypost")
@@ -30,12 +31,15 @@ class Session:
     grace: float | None
     # The save that all ranks made for a preemption.
     last_word: SaveHandle | None = None
+    # Whether the loop knows that it should stop.
+    told: bool = False
     closed: bool = False
 
     def __post_init__(self) -> None:
         self.process, self._preemptions = os.getpid(), 0
         self._releasing = threading.Lock()
         self._released = False
+        self._levels_logged: tuple[str, ...] = ()
         self.preemption = self._watch()
         at_exit.close_at_exit(self, self._linger, lambda error: self.close(error, deliberate=False))
         _close_dropped()
@@ -44,11 +48,19 @@ class Session:
         save = self.last_word
         return None if save is None else PreemptionReport(self.preemption.cause, save.step, save.levels)
 
-    def carry_on(self) -> None:
-        """The program has dealt with the signal in its own way and goes on training, so watch for the next."""
-        self.preemption.close()
-        self.signals.caught = self.last_word = None
-        self.preemption = self._watch()
+    def pass_boundary(self, step: object) -> bool:
+        """Whether this is the one at which all ranks save for a preemption."""
+        if self.last_word is not None and not self.told and (step is None or step != self.last_word.step):
+            # The loop does not ask, so the signal now does what it would have done.
+            if (status := self.preemption.exit_status) is not None:
+                self.close(None)
+                if threading.current_thread() is not threading.main_thread():
+                    exit_now(status)
+                raise SystemExit(status)
+            self.preemption.close()
+            self.last_word, self._levels_logged = None, ()
+            self.preemption = self._watch()
+        return self.preemption.pass_boundary()
 
     def drop(self) -> None:
         """Give the memory back once the pending saves are done. It does not wait."""
@@ -70,17 +82,19 @@ class Session:
         in_time = self._await_pending()
         self.closed = True
         at_exit.forget(self)
-        self.saver.close()
-        self.signals.remove()
-        stopping = error is not None or self.preemption.signal is not None
-        if in_time:
-            self._release(clean=deliberate and not stopping, stopping=stopping)
-        self.preemption.close()
-        if error is not None:
-            self.peers.leave(f"{type(error).__name__}: {error}")
-        else:
-            self.peers.leave(None if in_time and not self.preemption.undecided else "it has ended")
-        self.preemption.join()
+        try:
+            self.saver.close()
+            self.preemption.close()
+            stopping = error is not None or self.preemption.since is not None
+            if in_time:
+                self._release(clean=deliberate and not stopping, stopping=stopping)
+            if error is not None:
+                self.peers.leave(f"{type(error).__name__}: {error}")
+            else:
+                self.peers.leave(None if in_time else "its grace time ran out")
+        finally:
+            # Last, because launchers signal the other ranks as soon as one has exited.
+            self.signals.remove()
         if (report := self.preemption_report()) is not None and self.peers.rank == 0:
             _log.warning("%s", report)
         if error is None:
@@ -90,12 +104,21 @@ class Session:
 
     def _watch(self) -> Preemption:
         self._preemptions += 1
-        return Preemption(self.peers, self.signals, self.grace, f"stop-{self._preemptions}")
+        return Preemption(self.peers, self.signals, self.grace, f"stop-{self._preemptions}", self._attend)
+
+    def _attend(self) -> bool:
+        """Log each level as the save reaches it, since SIGKILL may come first. True if no exit should be forced."""
+        if (save := self.last_word) is None:
+            return False
+        if save.levels != self._levels_logged and self.peers.rank == 0:
+            self._levels_logged = save.levels
+            _log.warning("%s: step %s has reached %s", self.preemption.cause, save.step, ", ".join(save.levels))
+        return self.told or not save.done()
 
     def _await_pending(self) -> bool:
         """False if the grace time ran out first. The signal may come at any point of the wait."""
         while not self.pipeline.wait(0.1):
-            if self.preemption.seconds_left() == 0:
+            if self.preemption.out_of_time:
                 return False
         return True
 
@@ -108,7 +131,6 @@ class Session:
         self.pipeline.wait()
         self._release(clean=False, stopping=False)
         self.preemption.close()
-        self.preemption.join()
 
     def _release(self, *, clean: bool, stopping: bool) -> None:
         """Memory is kept for the next process if the job was cut short, or if the root is owed what is in it."""
