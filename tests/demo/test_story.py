@@ -1,14 +1,17 @@
 import math
+from pathlib import Path
 
 import pytest
 
 import waypost
+from tests.checkpoint.faults import LocalRoot, steps_in
 from waypost.demo import run_demo
 from waypost.demo.job import History, Restored
 from waypost.demo.story import KILL_AT, SAVE_EVERY, STEPS, find_faults
 
 
 def test_the_demo_survives_its_kill(tmp_path, capfd):
+    before = set(Path("/dev/shm").glob("waypost-demo-*"))
     status = run_demo(tmp_path / "run")
     printed = capfd.readouterr()
     assert status == 0, printed.out + printed.err
@@ -19,7 +22,11 @@ def test_the_demo_survives_its_kill(tmp_path, capfd):
     assert "manifest" not in left
     rows = {int(cells[0]): cells[1:] for line in lines if (cells := line.split()) and cells[0].isdigit()}
     assert float(rows[STEPS][0]) < float(rows[1][0]) - 2
-    assert [step for step, cells in rows.items() if cells[-1] == "ms"] == [*range(SAVE_EVERY, STEPS + 1, SAVE_EVERY)]
+    timed = {step for step, cells in rows.items() if cells[-1] == "ms"}
+    assert timed == {*range(SAVE_EVERY, STEPS + 1, SAVE_EVERY)} - {KILL_AT}
+    assert "bytes from memory" in printed.out
+    assert steps_in(LocalRoot(tmp_path)) == [KILL_AT, KILL_AT + SAVE_EVERY, STEPS]
+    assert set(Path("/dev/shm").glob("waypost-demo-*")) <= before
     with waypost.open(tmp_path / "run") as checkpoint:
         assert checkpoint.step == STEPS
 
@@ -32,10 +39,11 @@ def test_a_root_that_is_in_use_is_refused(tmp_path, root):
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
 
 
-def faults_with(*, last_loss=1.0, step=KILL_AT - SAVE_EVERY, skipped=("checkpoints/attempt",)):
+def faults_with(*, last_loss=1.0, step=KILL_AT, level="memory", finished=True):
     losses = dict.fromkeys(range(1, STEPS + 1), 1.0)
     killed = History(losses=losses, killed_writing="run/checkpoints/attempt")
-    resumed = History(Restored(step, list(skipped), ""), {**losses, STEPS: last_loss})
+    resumed = History(Restored(step, level, ""), {**losses, STEPS: last_loss})
+    resumed.committed = {KILL_AT: "run/checkpoints/again"} if finished else {}
     return find_faults(History(losses=losses), killed, resumed)
 
 
@@ -49,7 +57,8 @@ def test_rounding_is_no_fault():
         ({"last_loss": 1.001}, f"at step {STEPS}"),
         ({"last_loss": math.nan}, f"at step {STEPS}"),
         ({"step": 0}, "did not resume"),
-        ({"skipped": []}, "did not name"),
+        ({"level": "root"}, "not from memory"),
+        ({"finished": False}, "did not finish"),
     ],
 )
 def test_a_bad_resume_is_a_fault(change, message):

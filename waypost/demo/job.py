@@ -21,6 +21,7 @@ class Job(msgspec.Struct, frozen=True):
     steps: int
     save_every: int
     root: str | None = None  # without one, nothing is saved or restored
+    staging_dir: str = ""  # node memory, which outlives the ranks
     kill_at: int | None = None  # the step whose save the job does not survive
 
 
@@ -36,7 +37,7 @@ class Launch(msgspec.Struct, frozen=True):
 
 class Restored(msgspec.Struct, frozen=True, tag=True):
     step: int
-    skipped: list[str]
+    level: str | None
     summary: str
 
 
@@ -50,13 +51,18 @@ class Saved(msgspec.Struct, frozen=True, tag=True):
     stall_seconds: float
 
 
+class Committed(msgspec.Struct, frozen=True, tag=True):
+    step: int
+    url: str
+
+
 class Held(msgspec.Struct, frozen=True, tag=True):
     """The save of step `kill_at` has written its data, and is held short of its manifest."""
 
     folder: str
 
 
-Event = Restored | Trained | Saved | Held
+Event = Restored | Trained | Saved | Committed | Held
 
 
 @dataclass
@@ -66,6 +72,7 @@ class History:
     restored: Restored | None = None
     losses: dict[int, float] = field(default_factory=dict)
     stall_seconds: dict[int, float] = field(default_factory=dict)  # of the slowest rank
+    committed: dict[int, str] = field(default_factory=dict)
     killed_writing: str | None = None
 
     def add(self, event: Event) -> None:
@@ -76,6 +83,8 @@ class History:
                 self.losses[event.step] = event.loss
             case Saved():
                 self.stall_seconds[event.step] = max(event.stall_seconds, self.stall_seconds.get(event.step, 0.0))
+            case Committed():
+                self.committed[event.step] = event.url
             case Held():
                 self.killed_writing = event.folder
 

@@ -1,6 +1,7 @@
 """The demo's three jobs, and the comparison of their losses."""
 
 import math
+import os
 import tempfile
 from pathlib import Path
 
@@ -18,13 +19,19 @@ def run_demo(root: Path | None = None) -> int:
         with tempfile.TemporaryDirectory(prefix="waypost-demo-") as folder:
             return run_demo(Path(folder))
     _prepare(root)
+    # A folder of its own, so that nothing stays in memory however the demo ends.
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="waypost-demo-", dir=memory) as staging_dir:
+        return _tell(root, staging_dir)
 
+
+def _tell(root: Path, staging_dir: str) -> int:
     _say(f"Training a byte-level Llama on Python's reference manual for {STEPS} steps, under FSDP2.\n")
     _say("1. On 2 ranks, uninterrupted and without checkpoints.")
     control = run_job(Job(2, STEPS, SAVE_EVERY))
 
-    _say(f"2. On 2 ranks again, saving to {root} every {SAVE_EVERY} steps.")
-    killed = run_job(Job(2, STEPS, SAVE_EVERY, str(root), KILL_AT))
+    _say(f"2. On 2 ranks again, saving to {root} every {SAVE_EVERY} steps, and to memory at the others.")
+    killed = run_job(Job(2, STEPS, SAVE_EVERY, str(root), staging_dir, KILL_AT))
     if killed.killed_writing is None:
         _say(f"FAILED: the save of step {KILL_AT} was not interrupted.")
         return 1
@@ -34,9 +41,11 @@ def run_demo(root: Path | None = None) -> int:
     _say(f"   Left in {attempt.name}: {', '.join(left)}")
 
     _say("3. On 3 ranks, from the same root.")
-    resumed = run_job(Job(3, STEPS, SAVE_EVERY, str(root)))
+    resumed = run_job(Job(3, STEPS, SAVE_EVERY, str(root), staging_dir))
     if resumed.restored is not None:
         _say("\n".join(f"   {line}" for line in resumed.restored.summary.splitlines()))
+    if KILL_AT in resumed.committed:
+        _say(f"   Finished the killed save, as {Path(resumed.committed[KILL_AT]).name}")
 
     _say(f"\n{_table(control, killed, resumed)}\n")
     if faults := find_faults(control, killed, resumed):
@@ -50,13 +59,14 @@ def run_demo(root: Path | None = None) -> int:
 def find_faults(control: History, killed: History, resumed: History) -> list[str]:
     """Every way in which the three jobs fall short of what the demo claims."""
     faults = []
-    last_good = KILL_AT - SAVE_EVERY
-    restored, attempt = resumed.restored, Path(killed.killed_writing or "").name
-    if restored is None or restored.step != last_good:
-        faults.append(f"the run did not resume from step {last_good}")
-    if restored is None or not attempt or not any(attempt in what for what in restored.skipped):
-        faults.append("the restore did not name the unfinished save")
-    for name, history, first, last in [("killed", killed, 1, KILL_AT), ("resumed", resumed, last_good + 1, STEPS)]:
+    restored = resumed.restored
+    if restored is None or restored.step != KILL_AT:
+        faults.append(f"the run did not resume from step {KILL_AT}")
+    elif restored.level != "memory":
+        faults.append(f"the state came from the {restored.level}, not from memory")
+    if KILL_AT in killed.committed or KILL_AT not in resumed.committed:
+        faults.append("the resumed run did not finish the killed save")
+    for name, history, first, last in [("killed", killed, 1, KILL_AT), ("resumed", resumed, KILL_AT + 1, STEPS)]:
         for step in range(first, last + 1):
             loss, expected = history.losses.get(step, math.nan), control.losses.get(step, math.nan)
             if not abs(loss - expected) <= TOLERANCE:

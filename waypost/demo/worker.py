@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 
 import waypost
-from waypost.demo.job import SILENCE_SECONDS, Event, Held, Job, Launch, Restored, Saved, Trained
+from waypost.demo.job import SILENCE_SECONDS, Committed, Event, Held, Job, Launch, Restored, Saved, Trained
 from waypost.demo.llama import Llama
 from waypost.demo.text import passages
 
@@ -34,9 +34,12 @@ def train(job: Job, report: Report) -> None:
             report(Trained(step, loss))
         return
 
-    with waypost.Checkpointer(job.root, state, keep=3) as ckpt:
+    def on_commit(saved: waypost.SaveReport) -> None:
+        report(Committed(saved.step or 0, saved.url or ""))
+
+    with waypost.Checkpointer(job.root, state, keep=3, staging_dir=job.staging_dir, on_commit=on_commit) as ckpt:
         restored = ckpt.restore()
-        report(Restored(restored.step, [skipped.what for skipped in restored.skipped], str(restored)))
+        report(Restored(restored.step, restored.level, str(restored)))
         saving: deque[waypost.SaveHandle] = deque()
         for step, loss in steps(state, restored.step, job.steps):
             report(Trained(step, loss))
@@ -45,6 +48,11 @@ def train(job: Job, report: Report) -> None:
                 report(_saved(saving.popleft()))
             if step % job.save_every == 0:
                 saving.append(ckpt.save(step))
+            else:
+                ckpt.snapshot(step)
+            if step == job.kill_at:
+                # Later snapshots would race the kill, and make the step that is restored a matter of chance.
+                ckpt.wait()
         for handle in saving:
             report(_saved(handle))
 
