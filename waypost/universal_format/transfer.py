@@ -63,7 +63,7 @@ def run_copies(storage: Readable, copies: Sequence[Copy], threads: int | None = 
     ranges.sort(key=lambda found: (found.piece.path, found.piece.start + found.start))
     scratch = _Scratch()
     batches = _batches(ranges, storage.read_bytes)
-    reads = (partial(storage.first_sound, partial(_read, storage, batch, scratch)) for batch in batches)
+    reads = (partial(_read_soundly, storage, batch, scratch) for batch in batches)
     in_parallel(reads, threads or storage.read_threads)
     return sum(found.stop - found.start for found in ranges)
 
@@ -156,6 +156,17 @@ class _Scratch(threading.local):
             buffers.append(self.memory[at : at + size])
             at += size + -size % _SCRATCH_ALIGNMENT
         return buffers
+
+
+def _read_soundly(storage: Readable, batch: Sequence[_Range], scratch: _Scratch) -> None:
+    try:
+        storage.first_sound(partial(_read, storage, batch, scratch))
+    except CorruptError:
+        if len(batch) == 1:
+            raise
+        # No one choice of copies suits the whole batch, but each range may still have a good one.
+        for found in batch:
+            _read_soundly(storage, [found], scratch)
 
 
 def _read(storage: Readable, batch: Sequence[_Range], scratch: _Scratch) -> None:
