@@ -1,14 +1,14 @@
 """Which checkpoint to restore: the newest, by identity, that the root and the nodes may complete between them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
 from waypost.checkpoint.levels.survey import Sighting, Whereabouts, collate, order_of
 from waypost.checkpoint.reports import Skipped
 from waypost.errors import CorruptError
-from waypost.universal_format.manifest import MANIFEST_FILE
-from waypost.universal_format.run_log import attempt_folder, attempt_path, read_run, unfinished_attempts
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity
+from waypost.universal_format.run_log import Run, attempt_folder, attempt_path, read_run, unfinished_attempts
 from waypost.universal_format.storage import Storage
 
 
@@ -37,10 +37,17 @@ class Choice(Struct):
     # Of those that failed, the ones that are still committed. The rest were removed meanwhile, or only on nodes.
     damaged: list[str] = []
     unfinished: list[Unfinished] = []
+    # On the nodes, from a later state of the root than the present one.
+    disowned: list[Identity] = []
 
 
 def choose(
-    storage: Storage, nodes: Mapping[int, list[Sighting]], step: int | None, failed: Collection[str], resuming: bool
+    storage: Storage,
+    nodes: Mapping[int, list[Sighting]],
+    step: int | None,
+    failed: Collection[str],
+    resuming: bool,
+    witnesses: Iterable[tuple[Identity, Identity]] = (),
 ) -> Choice:
     """`failed` are the paths of the candidates that have been tried."""
     if storage.exists(MANIFEST_FILE):
@@ -48,7 +55,10 @@ def choose(
     run = read_run(storage)
     if run.damage and not run.checkpoints:
         raise CorruptError("; ".join(run.damage))
-    on_nodes = collate(nodes, run)
+    disowned = outrun(run, (seen.label.identity for node in nodes.values() for seen in node), witnesses)
+    on_nodes = {identity: copies for identity, copies in collate(nodes, run).items() if identity not in disowned}
+    # Finishing a save claims an epoch, which would fence a job that is running.
+    running = max((identity.epoch for identity, copies in on_nodes.items() if copies.alive), default=0)
     ranked: list[tuple[tuple[int, int], Candidate, str | None]] = []
     for found in run.checkpoints:
         copies = on_nodes.get(found.identity)
@@ -60,14 +70,14 @@ def choose(
         copies, label = on_nodes[identity], on_nodes[identity].label
         path, fault = attempt_path(attempt_folder(identity, label.step)), copies.fault
         ranked.append((order_of(identity), Candidate(path, label.step, copies.manifest, False, copies.where), fault))
-        owed = label.saved and not copies.alive and order_of(identity) > newest
+        owed = label.saved and identity.epoch > running and order_of(identity) > newest
         if owed and copies.manifest and not fault and path not in failed:
             unfinished.append(Unfinished(label.step, label.pin, copies.manifest, copies.where))
     ranked = sorted((item for item in ranked if step in (None, item[1].step)), key=lambda item: item[0], reverse=True)
     if not ranked and (step is not None or not resuming):
         run.choose(step)
 
-    choice = Choice(None, [Skipped("a record of the log", why) for why in run.damage], [], unfinished)
+    choice = Choice(None, [Skipped("a record of the log", why) for why in run.damage], [], unfinished, sorted(disowned))
     choice.damaged = [found.path for found in run.checkpoints if found.path in failed]
     if step is None and resuming:
         finishing = {attempt_folder(save.where.identity, save.step) for save in unfinished}
@@ -80,6 +90,16 @@ def choose(
             choice.candidate = candidate
             break
     return choice
+
+
+def outrun(run: Run, parts: Iterable[Identity], witnesses: Iterable[tuple[Identity, Identity]]) -> set[Identity]:
+    """The parts whose writers saw a claim or a commit that the root lacks: it was replaced by an older copy."""
+    if run.record is None or run.damage:
+        return set()
+    newest = max((order_of(found.identity) for found in run.checkpoints), default=(0, 0))
+    later = {part for part in parts if part.epoch > run.record.epoch}
+    later |= {part for part, committed in witnesses if order_of(committed) > newest}
+    return {part for part in later if part.run == run.record.run}
 
 
 def describe(storage: Storage, candidate: Candidate) -> str:

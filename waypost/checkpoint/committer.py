@@ -16,10 +16,11 @@ from waypost.checkpoint.retention import Retention
 from waypost.checkpoint.save_job import SaveJob
 from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError
 from waypost.universal_format import run_log
+from waypost.universal_format.checksums import unseal
 from waypost.universal_format.copying import copy_data_file, copy_rank, encoded_manifest
 from waypost.universal_format.deadlines import blocking_call, check_wanted
 from waypost.universal_format.manifest import Identity
-from waypost.universal_format.rank_index import index_file
+from waypost.universal_format.rank_index import RankIndex, index_file
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.run_log import Committed, attempt_folder, attempt_path
 from waypost.universal_format.storage import Storage
@@ -139,7 +140,8 @@ class Committer:
         if not from_slot:
             assert job.on_disk is not None
             disk = job.on_disk
-            for stored, _ in job.data:
+            # The job's own descriptions hold their pieces already encoded.
+            for stored in unseal(job.index, RankIndex, index_file(self._peers.rank)).files:
                 copy_data_file(disk.shelf.storage, f"{disk.folder}/{stored.name}", stored, self._storage, folder)
         elif job.plan is not None and job.slot is not None and job.plan.writes_data:
             file = job.plan.data_file

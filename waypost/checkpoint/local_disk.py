@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import deque
+from contextlib import suppress
 
 from waypost.checkpoint.cluster import Cluster
 from waypost.checkpoint.levels.parts import PART_FILE, Extent, Part
@@ -13,6 +14,7 @@ from waypost.checkpoint.sealer import records_of
 from waypost.errors import StorageError, WaypostError
 from waypost.universal_format.checksums import seal
 from waypost.universal_format.deadlines import blocking_call
+from waypost.universal_format.manifest import Identity
 
 _log = logging.getLogger("waypost")
 
@@ -24,6 +26,8 @@ class LocalDisk:
         self._kept: deque[Lease] = deque()
         self._draining: set[Lease] = set()
         self._lock = threading.Lock()
+        self._committed: Identity | None = None
+        self._tidying = threading.Lock()
 
     def write(self, job: SaveJob) -> None:
         """Collective. Sets `job.on_disk` if all ranks succeed, and raises on all if one does not."""
@@ -54,6 +58,7 @@ class LocalDisk:
     def drained(self, job: SaveJob) -> None:
         with self._lock:
             self._draining -= {job.on_disk}
+            self._committed = job.identity if job.committed else self._committed
         self._tidy([])
 
     def close(self) -> None:
@@ -92,9 +97,13 @@ class LocalDisk:
             room = self.keep - len(self._kept)
 
         def remove() -> None:
-            with blocking_call(f"removing old checkpoints from {self._shelf.base}"):
+            with blocking_call(f"removing old checkpoints from {self._shelf.base}"), self._tidying:
                 for lease in (*failed, *retired):
                     lease.remove()
+                for lease in self._kept.copy():
+                    with suppress(StorageError):
+                        if self._committed is not None:
+                            lease.witness(self._committed)
                 if self._kept and self._cluster.leads:
                     self._remove_inherited(room)
 

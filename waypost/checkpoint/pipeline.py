@@ -18,6 +18,7 @@ from queue import SimpleQueue
 from waypost.checkpoint.choice import Unfinished
 from waypost.checkpoint.cluster import Cluster
 from waypost.checkpoint.committer import Committer
+from waypost.checkpoint.levels.parts import Part
 from waypost.checkpoint.levels.shelf import PEER
 from waypost.checkpoint.local_disk import LocalDisk
 from waypost.checkpoint.peers import Peers
@@ -27,6 +28,7 @@ from waypost.checkpoint.sealer import Sealer
 from waypost.checkpoint.slot_pool import SlotPool
 from waypost.checkpoint.stager import Pace, Stager, release
 from waypost.errors import CorruptError, DeadlineError, WaypostError, as_waypost_error
+from waypost.universal_format.manifest import Identity
 
 _log = logging.getLogger("waypost")
 _SNAPSHOTS_IN_FLIGHT = 2
@@ -49,6 +51,9 @@ class _Lane:
         while (task := self._queue.get()) is not None:
             try:
                 task()
+            except Exception:
+                # Without its thread, every later job would wait for ever.
+                _log.exception("a background task failed")
             finally:
                 del task
                 self._done()
@@ -78,7 +83,8 @@ class Pipeline:
         self._snapshots: set[int] = set()
         # Whole in memory on all ranks, oldest first, and so not to be overwritten.
         self._kept: list[SaveJob] = []
-        self._superseded = False
+        # This process's first job that was whole in memory, which replaces what earlier ones left.
+        self._first: Identity | None = None
         self.stats = Stats()
         self._recent: deque[SaveHandle] = deque(maxlen=4)
         self._failed: list[SaveHandle] = []
@@ -118,13 +124,14 @@ class Pipeline:
         """Whether there is room."""
 
         def has_slot() -> bool:
-            return self._slots_held < self._max_slots and len(self._snapshots) < _SNAPSHOTS_IN_FLIGHT
+            free = self._slots_held < self._max_slots and len(self._snapshots) < _SNAPSHOTS_IN_FLIGHT
+            return free and self._pool.has_room_for_snapshot()
 
         with self._changed:
             self._changed.wait_for(lambda: self._unbegun < _MAX_UNBEGUN)
             if block:
-                self._changed.wait_for(lambda: (has_slot() and not self._snapshots) or self.idle)
-            return has_slot() and self._pool.has_room_for_snapshot()
+                self._changed.wait_for(lambda: (not self._snapshots and has_slot()) or self.idle)
+            return has_slot()
 
     def start(self, job: SaveJob) -> None:
         with self._changed:
@@ -168,6 +175,8 @@ class Pipeline:
         self._pool.close(keep=keep)
         if clean and not keep and self._cluster.restored is not None:
             self._remove_orphans()
+        for shelf in self._cluster.here.shelves:
+            shelf.disown()
         if self._disk is not None:
             self._disk.close()
 
@@ -242,8 +251,8 @@ class Pipeline:
         job.protected.set()
         if not job.saved and not job.to_disk:
             self._settle_snapshot(job)
-        if in_memory and not self._superseded:
-            self._superseded = True
+        if in_memory and self._first is None:
+            self._first = job.identity
             self._remove_orphans()
 
     def _shelve(self, job: SaveJob) -> None:
@@ -275,6 +284,9 @@ class Pipeline:
         job.protected.wait()
         if job.to_disk:
             job.shelved.wait()
+        if job.committed:
+            with suppress(WaypostError):
+                self._peers.watch(lambda: self._pool.witness(job.identity))
         # Its own use, and that of the disk unless the disk took the job.
         for _ in range(from_slot + (job.on_disk is None)):
             self._let_go(job)
@@ -297,7 +309,7 @@ class Pipeline:
         except Exception as error:
             self._settle(SaveJob(number, handle, saved=True), as_waypost_error(error))
         self._committer.tidy()
-        if self._superseded:
+        if self._first is not None:
             self._remove_orphans()
 
     def _keep(self, job: SaveJob) -> None:
@@ -357,5 +369,12 @@ class Pipeline:
         """What earlier processes left in memory, now that this one has something newer or has ended well."""
         disk = self._cluster.disk
         shelves = [shelf for shelf in self._cluster.staging if disk is None or shelf.path != disk.path]
+        inherited = {identity for shelf in self._cluster.here.shelves for identity in shelf.inherited}
+
+        def is_earlier(part: Part) -> bool:
+            """A job that began later, or that died after this one's restore, will come back for its own."""
+            found, first = part.label.identity, self._first
+            return found in inherited or (first is not None and (found.run != first.run or found < first))
+
         with suppress(WaypostError):
-            self._peers.watch(lambda: self._cluster.remove_orphans(shelves))
+            self._peers.watch(lambda: self._cluster.remove_orphans(shelves, is_earlier))

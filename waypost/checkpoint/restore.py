@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -23,7 +24,8 @@ from waypost.checkpoint.peers import Peers
 from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.walk import checked_state
 from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError, UsageError, WaypostError, some_of
-from waypost.universal_format.manifest import Manifest
+from waypost.universal_format.deadlines import blocking_call
+from waypost.universal_format.manifest import Identity, Manifest
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Storage
 
@@ -49,6 +51,7 @@ class _Wish(Struct):
     node: int = 0
     # From one rank of each node.
     sightings: list[Sighting] = []
+    witnesses: list[tuple[Identity, Identity]] = []
 
 
 class _Matched(Struct):
@@ -100,6 +103,7 @@ class Restore:
                 "choosing a checkpoint", self._offer, lambda wishes: self._choose(wishes, failed), Choice, _Wish
             )
             self.damaged, candidate = choice.damaged, choice.candidate
+            self._take_over(choice)
             if candidate is None or (self.damaged and not self._request.resuming):
                 return self._nothing_left(choice, list(failed.values()), began)
             attempt = _Attempt(self._peers, self._state, self._request, self._dirty)
@@ -120,6 +124,23 @@ class Restore:
             failed.update({path: Skipped(failed[path].what, "retention removed it meanwhile") for path in gone})
             notes = [f"the save of step {save.step} is being finished from the nodes" for save in self.unfinished]
             return attempt.report(choice.skipped + list(failed.values()), notes, monotonic() - began)
+
+    def _take_over(self, choice: Choice) -> None:
+        """Hold what dead processes left and this job needs. What is disowned goes, before its identity is reused."""
+        cluster, where = self._cluster, choice.candidate.where if choice.candidate else None
+        if cluster is None or not cluster.leads or not cluster.here.shelves:
+            return
+        needed = {save.where.identity for save in choice.unfinished} | ({where.identity} if where else set())
+
+        def take() -> None:
+            with blocking_call("taking over what earlier processes left on this node"):
+                if choice.disowned:
+                    cluster.remove_orphans(list(cluster.here.shelves), lambda p: p.label.identity in choice.disowned)
+                for shelf in cluster.here.shelves:
+                    shelf.adopt(needed)
+
+        with suppress(WaypostError):  # one rank must not leave the rounds alone
+            self._peers.watch(take)
 
     def _nothing_left(self, choice: Choice, failed: list[Skipped], began: float) -> RestoreReport:
         """Snapshots that were lost with their nodes are no error, since nothing had been promised of them."""
@@ -159,13 +180,16 @@ class Restore:
         cluster = self._cluster
         if cluster is None or not cluster.leads:
             return _Wish(step)
-        return _Wish(step, cluster.node, [Sighting.of(held) for held in self._peers.watch(cluster.here.all_held)])
+        sightings = [Sighting.of(held) for held in self._peers.watch(cluster.here.all_held)]
+        witnesses = self._peers.watch(lambda: [pair for shelf in cluster.here.shelves for pair in shelf.witnesses()])
+        return _Wish(step, cluster.node, sightings, witnesses)
 
     def _choose(self, wishes: list[_Wish], failed: dict[str, Skipped]) -> Choice:
         if len(steps := dict.fromkeys(wish.step for wish in wishes)) > 1:
             raise UsageError(f"the ranks ask for different steps: {some_of(steps)}")
         nodes, request = {wish.node: wish.sightings for wish in wishes if wish.sightings}, self._request
-        return self._peers.watch(lambda: choose(self._storage, nodes, request.step, failed, request.resuming))
+        seen = [pair for wish in wishes for pair in wish.witnesses]
+        return self._peers.watch(lambda: choose(self._storage, nodes, request.step, failed, request.resuming, seen))
 
 
 class _Attempt:

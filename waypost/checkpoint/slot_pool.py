@@ -5,13 +5,16 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from time import monotonic
 
 from waypost.checkpoint.levels.protect import PARITY_BUFFER
 from waypost.checkpoint.levels.shelf import MEMORY, Lease, Shelf
 from waypost.checkpoint.slots import BUFFER, Slot, check_room
-from waypost.errors import StateError
+from waypost.errors import StateError, StorageError
+from waypost.universal_format.manifest import Identity
 
 _log = logging.getLogger("waypost")
+_RETRY_SECONDS = 60.0
 _FIX = "enlarge it (docker run --shm-size, or the memory limit) or pass staging_dir="
 
 
@@ -26,10 +29,27 @@ class SlotPool:
         self._idle: deque[Slot] = deque()
         self._lock = threading.Lock()
         self._announced: set[str] = set()
-        self._lasting: dict[int, Shelf] = {}
+        self._lasting: dict[int, Lease] = {}
         self._nbytes = 0
-        # No shelf has room for a slot, so there is no point in snapshots.
-        self._nothing_lasts = False
+        # When the shelves were last found too small for the two slots that snapshots take turns in.
+        self._too_small_at: float | None = None
+        self._committed: Identity | None = None
+        self._witnessing = threading.Lock()
+
+    @property
+    def _nothing_lasts(self) -> bool:
+        return self._too_small_at is not None and monotonic() - self._too_small_at < _RETRY_SECONDS
+
+    def witness(self, committed: Identity | None = None) -> None:
+        """Note the newest commit in every slot's folder."""
+        with self._witnessing:
+            self._committed = committed = committed or self._committed
+            with self._lock:
+                leases = list(self._lasting.values())
+            for lease in leases:
+                with suppress(StorageError):
+                    if committed is not None:
+                        lease.witness(committed)
 
     def expect(self, nbytes: int) -> None:
         """Say at start-up what the first save would otherwise find out."""
@@ -46,7 +66,7 @@ class SlotPool:
         with self._lock:
             if self._nothing_lasts or any(slot.lease for slot in self._idle) or len(self._lasting) < 2:
                 return not self._nothing_lasts
-            shelf = next(iter(self._lasting.values()))
+            shelf = next(iter(self._lasting.values())).shelf
         with suppress(OSError):
             check_room(self._nbytes + self._nbytes // 32, shelf.base, in_memory=shelf.level == MEMORY)
             return True
@@ -57,7 +77,8 @@ class SlotPool:
         self._nbytes = nbytes
         while slot := self._oldest_idle():
             if len(slot.memory) >= nbytes and (slot.lease or not lasting or self._nothing_lasts):
-                slot.clear()
+                with self._witnessing:
+                    slot.clear()
                 return slot
             self.discard(slot)
         memory, disk = self._shelves or (None, None)
@@ -71,9 +92,10 @@ class SlotPool:
                 continue
             if failures:
                 self._announce(nbytes, failures[0], f"files in {shelf.base}" if shelf else "private memory")
-            if lasting and shelf is None and not self._lasting and not self._nothing_lasts:
-                self._nothing_lasts = True
-                _log.warning("no folder has room for %d bytes, so snapshots are skipped; saves still work", nbytes)
+            if lasting and shelf is None and len(self._lasting) < 2:
+                if self._too_small_at is None:
+                    _log.warning("snapshots are skipped: no folder has room for two of %d bytes; saves work", nbytes)
+                self._too_small_at = monotonic()
             return slot
         reasons = "; ".join(dict.fromkeys(str(error.strerror) for error in failures))
         raise StateError(f"staging needs {nbytes} bytes of memory on this rank, and there is no room: {reasons}")
@@ -85,7 +107,8 @@ class SlotPool:
     def discard(self, slot: Slot) -> None:
         with self._lock:
             self._lasting.pop(id(slot), None)
-        slot.discard()
+        with self._witnessing:
+            slot.discard()
 
     def close(self, *, keep: bool) -> None:
         """With `keep`, whole parts stay on their shelf for the next process."""
@@ -110,7 +133,8 @@ class SlotPool:
             lease.remove()
             raise
         with self._lock:
-            self._lasting[id(slot)] = shelf
+            self._lasting[id(slot)] = lease
+        self.witness()
         return slot
 
     def _announce(self, nbytes: int, error: OSError, fallback: str) -> None:

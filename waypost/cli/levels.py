@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+from waypost.checkpoint.choice import outrun
 from waypost.checkpoint.levels.parts import Label, Part
 from waypost.checkpoint.levels.shelf import LEVELS, Shelf, shelves_here
 from waypost.checkpoint.levels.survey import Copies, Sighting, collate, order_of
@@ -13,8 +14,10 @@ from waypost.universal_format.storage import Storage, open_storage
 
 
 def copies_here(root: Storage, run: Run, staging_dir: str, local_dir: str | None) -> dict[Identity, Copies]:
-    shelves = enumerate(shelves_here(staging_dir, local_dir, root))
-    return collate({number: map(Sighting.of, shelf.held()) for number, shelf in shelves}, run)
+    shelves = shelves_here(staging_dir, local_dir, root)
+    found = collate({number: map(Sighting.of, shelf.held()) for number, shelf in enumerate(shelves)}, run)
+    disowned = outrun(run, found, (pair for shelf in shelves for pair in shelf.witnesses()))
+    return {identity: copies for identity, copies in found.items() if identity not in disowned}
 
 
 def levels_of(copies: Copies | None) -> dict[str, int]:

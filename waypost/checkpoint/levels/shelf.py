@@ -8,12 +8,12 @@ process tells whether a folder is in use; process ids would not, between contain
 
 import fcntl
 import os
-import shutil
+import re
 import stat
 import tempfile
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from glob import escape, glob
 
@@ -23,14 +23,21 @@ from xxhash import xxh3_64_hexdigest
 from waypost.checkpoint.levels.parts import PARITY_FILE, PART_FILE, Extent, Held, Parity, Part
 from waypost.errors import StorageError, WaypostError
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, seal, unseal
+from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.local import LocalStorage
 
 MEMORY, PEER, DISK, ROOT = LEVELS = ("memory", "peer", "disk", "root")
 DEFAULT_FOLDER = "/dev/shm"
 
-_LOCK_FILE = "lock"
+_LOCK_FILE, _WITNESS_FILE = "lock", "witness.json"
 _leases: "weakref.WeakSet[Lease]" = weakref.WeakSet()
+
+
+class _Witness(Struct, frozen=True):
+    """The newest commit that a folder's process saw. A root that is older than this has been replaced."""
+
+    committed: Identity
 
 
 class Lease:
@@ -41,6 +48,7 @@ class Lease:
         # Leaves the folder to whoever comes next.
         self.release = weakref.finalize(self, os.close, lock)
         self.release.atexit = False
+        self._witnessed: Identity | None = None
         _leases.add(self)
 
     def put(self, file: str, contents: bytes | memoryview) -> Extent:
@@ -57,8 +65,14 @@ class Lease:
     def record(self, record: Part | Parity) -> None:
         self.put(PART_FILE if isinstance(record, Part) else PARITY_FILE, seal(record))
 
+    def witness(self, committed: Identity) -> None:
+        if committed != self._witnessed and self.release.alive:
+            self.put(_WITNESS_FILE, seal(_Witness(committed)))
+            self._witnessed = committed
+
     def empty(self, spare: Sequence[str] = ()) -> None:
         """Call this before anything in the folder is overwritten."""
+        spare = [*spare, _WITNESS_FILE] if self._witnessed else spare
         with suppress(FileNotFoundError):
             for file in [PART_FILE, *os.listdir(self.path)]:
                 if file not in (_LOCK_FILE, *spare):
@@ -67,9 +81,12 @@ class Lease:
 
     def remove(self) -> None:
         if self.release.alive:
+            self._witnessed = None
             with suppress(OSError):
-                os.unlink(os.path.join(self.path, PART_FILE))
-            shutil.rmtree(self.path, ignore_errors=True)
+                self.empty()
+                # Last, because from then on another process can lease the folder and fill it.
+                os.unlink(os.path.join(self.path, _LOCK_FILE))
+                os.rmdir(self.path)
             self.release()
             for folder in (self.shelf.path, os.path.dirname(self.shelf.path)):
                 with suppress(OSError):
@@ -81,6 +98,9 @@ class Shelf:
         self.level, self.path = level, path
         self.base = os.path.dirname(os.path.dirname(path))
         self.storage = LocalStorage(path)
+        # What `adopt` found dead, and the folders that it locked.
+        self.inherited: set[Identity] = set()
+        self._adopted: dict[str, Lease] = {}
 
     @classmethod
     def of(cls, level: str, base: str, root: Storage, node: str | None) -> "Shelf":
@@ -108,11 +128,31 @@ class Shelf:
         """Take over, one by one, folders whose process has ended. One with no whole part is passed as None."""
         for folder in self.folders():
             try:
-                lease = self._lock(folder) if wanted(self.part_in(folder)) else None
+                if not wanted(self.part_in(folder)):
+                    continue
+                lease = self._adopted.pop(folder, None) or self._lock(folder)
             except OSError:
                 continue
             if lease is not None and wanted(part := self.part_in(folder)):
                 yield lease, part
+            elif lease is not None:
+                lease.release()
+
+    def adopt(self, identities: Collection[Identity]) -> None:
+        """Lock these orphans until `disown`, so that other processes neither remove nor finish them."""
+        self.inherited |= {held.part.label.identity for held in self.held() if not held.alive}
+        for lease, _ in self.orphans(lambda part: part is not None and part.label.identity in identities):
+            self._adopted[lease.folder] = lease
+
+    def disown(self) -> None:
+        adopted, self._adopted = self._adopted, {}
+        for lease in adopted.values():
+            lease.release()
+
+    def witnesses(self) -> list[tuple[Identity, Identity]]:
+        """Each part's identity, with the newest commit that its process saw."""
+        found = ((self.part_in(name), self._read(name, _WITNESS_FILE, _Witness)) for name in self.folders())
+        return [(part.label.identity, seen.committed) for part, seen in found if part and isinstance(seen, _Witness)]
 
     def held(self, number: int = 0) -> list[Held]:
         found = []
@@ -120,13 +160,17 @@ class Shelf:
             if (part := self.part_in(folder)) is not None:
                 parity = self._read(folder, PARITY_FILE, Parity)
                 shards = parity.shards if isinstance(parity, Parity) and parity.identity == part.label.identity else []
-                found.append(Held(number, self.level, folder, part, shards, self.is_in_use(folder)))
+                alive = folder not in self._adopted and self.is_in_use(folder)
+                found.append(Held(number, self.level, folder, part, shards, alive))
         return found
 
     def folders(self) -> list[str]:
         try:
             _check_private(os.path.dirname(self.path))
-            return sorted(name for name in os.listdir(self.path) if len(name) == 32 and name.isalnum())
+            _check_private(self.path)
+            with os.scandir(self.path) as entries:
+                names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+            return sorted(name for name in names if re.fullmatch("[0-9a-f]{32}", name))
         except OSError:
             return []
 
@@ -162,7 +206,8 @@ class Shelf:
         lock = _private(path, os.O_RDWR | os.O_CREAT)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.stat(path)  # its last holder may have removed it
+            if not os.path.samestat(os.stat(path), os.fstat(lock)):
+                raise FileNotFoundError  # its last holder has removed it
         except OSError as error:
             os.close(lock)
             if isinstance(error, BlockingIOError | FileNotFoundError):
