@@ -42,8 +42,6 @@ class Gathered(Readable):
         self._nodes, self._levels = nodes, levels
         self._replicas: dict[str, list[Replica]] = {}
         self._sizes: dict[str, int] = {}
-        # Each would cost its whole timeout again at every read.
-        self._unreachable: dict[str, PeerError] = {}
         self._reading, self._lock = _Reading(), threading.Lock()
 
     def size(self, path: str) -> int:
@@ -105,15 +103,11 @@ class Gathered(Readable):
         raise CorruptError(f"{self.describe(wanted.extent.file)} can be read from no level: {failure}")
 
     def _try(self, source: Source, wanted: Wanted, buffers: Sequence[memoryview]) -> Exception | None:
-        if source.where in self._unreachable:
-            return self._unreachable[source.where]
         try:
             source.fill(buffers)
         except (CorruptError, StorageError, PeerError) as error:
             with self._lock:
                 self.passed_over[source.where] = str(error)
-            if isinstance(error, PeerError):
-                self._unreachable[source.where] = error
             return error
         if self._reading.taken is not None:
             self._reading.taken.append((source, wanted.extent.file, wanted.extent.nbytes))

@@ -4,7 +4,6 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import combinations
 from typing import NamedTuple
 
 from waypost.checkpoint.levels import erasure
@@ -13,12 +12,11 @@ from waypost.checkpoint.levels.server import Host
 from waypost.checkpoint.levels.shelf import PEER, ROOT
 from waypost.checkpoint.levels.survey import Whereabouts
 from waypost.errors import PeerError
+from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.base import MissingFileError
 
 Fill = Callable[[Sequence[memoryview]], None]
-
-_MAX_COMBINATIONS = 8
 
 
 class Wanted(NamedTuple):
@@ -45,27 +43,50 @@ class Level(ABC):
         """Each way in which this level can give all of these bytes. They are not verified yet."""
 
 
+class _GivenUpOnce(Host):
+    """A node that has failed to answer is not asked again, since each read would cost the whole timeout."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._failure: str | None = None
+
+    def held(self, identity: Identity) -> list[Held]:
+        return self._host.held(identity)
+
+    def read(self, held: Held, extent: Extent, buffers: Sequence[memoryview]) -> None:
+        if self._failure is not None:
+            raise PeerError(self._failure)
+        try:
+            self._host.read(held, extent, buffers)
+        except PeerError as error:
+            self._failure = str(error)
+            raise
+
+    def describe(self, held: Held) -> str:
+        return self._host.describe(held)
+
+
 class Nodes:
     """What the nodes hold of one checkpoint. Each is asked once, and only when something of its own is needed."""
 
     def __init__(self, where: Whereabouts, here: int, host_of: Callable[[int], Host]) -> None:
-        self.where, self.here, self.host_of = where, here, host_of
+        self.where, self.here, self._host_of = where, here, host_of
         self.all = sorted({node for nodes in where.holders.values() for node in nodes})
         self.trouble: list[str] = []
-        self._held: dict[int, list[Held]] = {}
+        self._held: dict[int, list[tuple[Host, Held]]] = {}
         self._locks = {node: threading.Lock() for node in self.all}
 
     def held_by(self, nodes: Iterable[int]) -> Iterator[tuple[Host, Held]]:
         for node in nodes:
-            host = self.host_of(node)
             with self._locks[node]:
                 if node not in self._held:
                     try:
-                        self._held[node] = host.held(self.where.identity)
+                        host = _GivenUpOnce(self._host_of(node))
+                        self._held[node] = [(host, held) for held in host.held(self.where.identity)]
                     except PeerError as error:
                         self.trouble.append(str(error))
                         self._held[node] = []
-            yield from ((host, held) for held in self._held[node])
+            yield from self._held[node]
 
     def part(self, rank: int) -> Part | None:
         """A rank's record. The one in memory lists the replicas, and parity keeps a copy of that."""
@@ -111,6 +132,41 @@ class ShelfLevel(Level):
         return Source(self._name, host.describe(held), partial(host.read, held, place))
 
 
+class _Fragment(NamedTuple):
+    """A chunk or a parity of a stripe. Parities are numbered from k."""
+
+    number: int
+    where: str
+    fill: Fill
+
+
+class _Span(NamedTuple):
+    """A range of one stripe, in which chunk `lost` is wanted."""
+
+    k: int
+    m: int
+    lost: int
+    nbytes: int
+    known: list[_Fragment]
+
+    def choose(self, avoid: str | None) -> tuple[_Fragment, ...]:
+        others = [fragment for fragment in self.known if fragment.where != avoid]
+        return tuple((others if len(others) >= self.k else self.known)[: self.k])
+
+    def rebuild(self, fragments: Sequence[_Fragment], buffers: Sequence[memoryview]) -> None:
+        if self.k == 1:
+            fragments[0].fill(buffers)
+            return
+        chunks = {fragment.number: memoryview(bytearray(self.nbytes)) for fragment in fragments}
+        for fragment in fragments:
+            fragment.fill([chunks[fragment.number]])
+        at = 0
+        for buffer in buffers:
+            views = {number: chunk[at : at + len(buffer)] for number, chunk in chunks.items()}
+            erasure.rebuild(views, self.k, self.m, self.lost, buffer)
+            at += len(buffer)
+
+
 class ParityLevel(Level):
     """Rebuilds bytes from the other chunks of their stripe, which it gets from `others`, and from its parity."""
 
@@ -127,44 +183,46 @@ class ParityLevel(Level):
         for host, held, shard, member in self._nodes.stripes_over(rank):
             position = next(at for at, other in enumerate(shard.members) if other is member)
             stripes.setdefault(position, []).append((host, held, shard))
-        pieces: list[tuple[int, int, list[Fill]]] = []
+        spans: list[tuple[int, _Span]] = []
         for position, shards in stripes.items():
             at, own = 0, shards[0][2].members[position]
             for stored in own.extents if own else ():
                 start = max(stored.start, extent.start)
                 nbytes = min(stored.start + stored.nbytes, extent.start + extent.nbytes) - start
                 if stored.file == extent.file and nbytes > 0:
-                    ways = self._ways(shards, position, at + start - stored.start, nbytes)
-                    pieces.append((start - extent.start, nbytes, ways))
+                    spans.append(
+                        (start - extent.start, self._span(shards, position, at + start - stored.start, nbytes))
+                    )
                 at += stored.nbytes
-        if sum(nbytes for _, nbytes, ways in pieces if ways) == extent.nbytes > 0:
-            for way in range(max(len(ways) for *_, ways in pieces)):
-                fills = [(skip, nbytes, ways[way % len(ways)]) for skip, nbytes, ways in pieces]
-                yield Source(PEER, f"the parity over rank {rank}", partial(_fill_each, fills))
+        if not sum(span.nbytes for _, span in spans if len(span.known) >= span.k) == extent.nbytes > 0:
+            return
+        # Doing without each place in turn, in all stripes at once, gets round one that is damaged or silent.
+        places = dict.fromkeys(fragment.where for _, span in spans for fragment in span.known)
+        for way in dict.fromkeys(tuple(span.choose(avoid) for _, span in spans) for avoid in (None, *places)):
+            chosen = zip(spans, way, strict=True)
+            fills = [(skip, span.nbytes, partial(span.rebuild, fragments)) for (skip, span), fragments in chosen]
+            yield Source(PEER, f"the parity over rank {rank}", partial(_fill_each, fills))
 
-    def _ways(self, shards: Sequence[tuple[Host, Held, Shard]], lost: int, start: int, nbytes: int) -> list[Fill]:
+    def _span(self, shards: Sequence[tuple[Host, Held, Shard]], lost: int, start: int, nbytes: int) -> _Span:
         members, m = shards[0][2].members, shards[0][2].m
-        k = len(members)
-        known: dict[int, Fill] = {}
+        known: dict[int, _Fragment] = {}
         for position, member in enumerate(members):
-            if position != lost and (fill := self._chunk(member, start, nbytes)) is not None:
-                known[position] = fill
+            if position != lost and (chunk := self._chunk(position, member, start, nbytes)) is not None:
+                known[position] = chunk
         for host, held, shard in shards:
-            known[k + shard.index] = partial(host.read, held, shard.extent.cut(start, nbytes))
-        if k == 1:
-            return list(known.values())
-        # Leaving out each in turn gets round one that is damaged, where there is one to spare.
-        chosen = list(combinations(known, k))[: k + _MAX_COMBINATIONS]
-        return [partial(_rebuild, {number: known[number] for number in way}, m, lost, nbytes) for way in chosen]
+            number, fill = len(members) + shard.index, partial(host.read, held, shard.extent.cut(start, nbytes))
+            known[number] = _Fragment(number, host.describe(held), fill)
+        return _Span(len(members), m, lost, nbytes, list(known.values()))
 
-    def _chunk(self, member: Member | None, start: int, nbytes: int) -> Fill | None:
-        fills = []
+    def _chunk(self, number: int, member: Member | None, start: int, nbytes: int) -> _Fragment | None:
+        fills, where = [], ""
         for at, extent in window_of(member.extents if member else (), start, start + nbytes):
             source = next((found for level in self._others for found in level.sources(Wanted(extent))), None)
             if source is None:
                 return None
             fills.append((at - start, extent.nbytes, source.fill))
-        return partial(_fill_each, fills)
+            where = source.where
+        return _Fragment(number, where, partial(_fill_each, fills))
 
 
 class RootLevel(Level):
@@ -185,14 +243,3 @@ class RootLevel(Level):
 def _fill_each(fills: Sequence[tuple[int, int, Fill]], buffers: Sequence[memoryview]) -> None:
     for skip, nbytes, fill in fills:
         fill(slice_buffers(buffers, skip, nbytes))
-
-
-def _rebuild(known: dict[int, Fill], m: int, lost: int, nbytes: int, buffers: Sequence[memoryview]) -> None:
-    chunks = {number: memoryview(bytearray(nbytes)) for number in known}
-    for number, fill in known.items():
-        fill([chunks[number]])
-    at = 0
-    for buffer in buffers:
-        views = {number: chunk[at : at + len(buffer)] for number, chunk in chunks.items()}
-        erasure.rebuild(views, len(known), m, lost, buffer)
-        at += len(buffer)
