@@ -159,6 +159,8 @@ def _boot_id() -> str:
 def _own_address() -> str:
     """The one address to listen on: that of the interface which the job itself uses."""
     if address := os.environ.get("WAYPOST_PEER_ADDRESS"):
+        if not address.strip("0.:"):
+            raise OSError(f"{address} stands for every interface, and peers could not find this node by it")
         return address
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -27,9 +27,12 @@ Address = tuple[str, int]
 
 _NONCE_BYTES = _PROOF_BYTES = 32
 _GREETING_SECONDS = 10.0
+# In a large job more ranks than there is room for come to one server, so idle ones must make way.
+_IDLE_SECONDS = 2.0
 _MAX_CONNECTIONS = 256
 _MAX_REQUEST_BYTES = 4096
 _MAX_BUFFERS = 1024
+_MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 class Host(ABC):
@@ -88,12 +91,12 @@ class Server:
     def __init__(self, host: ThisHost, address: str, secret: bytes, timeout: float) -> None:
         self._host, self._secret, self._timeout = host, secret, timeout
         self._listener = socket.create_server(
-            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=_MAX_CONNECTIONS
+            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=socket.SOMAXCONN
         )
         self.address: Address = self._listener.getsockname()[:2]
         self.offers: dict[Identity, Offer] = {}
         self.bytes_sent = 0
-        self._lock = threading.Lock()
+        self._lock, self._closed = threading.Lock(), threading.Event()
         self._connections: dict[socket.socket, threading.Thread] = {}
         self._room = threading.BoundedSemaphore(_MAX_CONNECTIONS)
         self._thread = threading.Thread(target=self._accept_all, name="waypost-listen", daemon=True)
@@ -101,6 +104,7 @@ class Server:
 
     def close(self) -> None:
         with self._lock:
+            self._closed.set()
             serving = dict(self._connections)
         for connection in (self._listener, *serving):
             with suppress(OSError):
@@ -113,25 +117,31 @@ class Server:
         while self._room.acquire():
             try:
                 connection, _ = self._listener.accept()
-            except ConnectionAbortedError:
-                self._room.release()
-                continue
             except OSError:
-                return
+                # Running out of descriptors, say, may pass.
+                self._room.release()
+                if self._closed.wait(0.05):
+                    return
+                continue
             thread = threading.Thread(target=self._serve, args=(connection,), name="waypost-serve", daemon=True)
             with self._lock:
+                if self._closed.is_set():
+                    connection.close()
+                    return
                 self._connections[connection] = thread
                 thread.start()
 
     def _serve(self, connection: socket.socket) -> None:
         decoder = msgspec.msgpack.Decoder(_List | _Offered | _Read)
         try:
-            with connection, suppress(OSError, ValueError, PeerError):
+            with connection, suppress(OSError, PeerError, *_MALFORMED):
                 connection.settimeout(_GREETING_SECONDS)
                 _greet(connection, self._secret, serving=True)
-                connection.settimeout(self._timeout)
                 while True:
-                    self._answer(connection, decoder.decode(_receive(connection, _MAX_REQUEST_BYTES)))
+                    request = decoder.decode(_receive(connection, _MAX_REQUEST_BYTES))
+                    connection.settimeout(self._timeout)
+                    self._answer(connection, request)
+                    connection.settimeout(_IDLE_SECONDS)
         finally:
             with self._lock:
                 del self._connections[connection]
@@ -147,7 +157,7 @@ class Server:
         extent = request.extent
         try:
             path = os.path.join(self._host.shelves[request.shelf].path, request.folder, extent.file)
-            file = open(path, "rb", buffering=0)  # noqa: SIM115
+            file = open(path, "rb", buffering=0, opener=_no_links)  # noqa: SIM115
         except (OSError, IndexError):
             _send(connection, b"it is missing")
             return
@@ -155,11 +165,11 @@ class Server:
             if os.fstat(file.fileno()).st_size < extent.start + extent.nbytes:
                 _send(connection, b"it is truncated")
                 return
+            with self._lock:
+                self.bytes_sent += extent.nbytes
             _send(connection, b"")
             if extent.nbytes and connection.sendfile(file, extent.start, extent.nbytes) < extent.nbytes:
                 raise PeerError("the file shrank")
-        with self._lock:
-            self.bytes_sent += extent.nbytes
 
 
 class OtherHost(Host):
@@ -201,7 +211,7 @@ class OtherHost(Host):
                 yield connection, answer
             self._idle.append(connection)
             connection = None
-        except (OSError, ValueError, PeerError) as error:
+        except (OSError, PeerError, *_MALFORMED) as error:
             check_wanted()
             raise PeerError(f"reading from {self._name} at {self._address[0]} failed: {error}") from None
         finally:
@@ -221,9 +231,13 @@ class OtherHost(Host):
                 return connection, _receive(connection, MAX_RECORD_BYTES)
             except BaseException as error:
                 connection.close()
-                # The server closes a connection that has been idle for long.
+                # The server closes a connection that has been idle.
                 if fresh or not isinstance(error, ConnectionError):
                     raise
+
+
+def _no_links(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW)
 
 
 def _greet(connection: socket.socket, secret: bytes, *, serving: bool) -> None:
