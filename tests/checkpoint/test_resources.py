@@ -67,6 +67,8 @@ def measure(rank, url, style, count):
 def test_usage_is_flat_with_the_collector_off(run_root, style, count):
     for before, after in run_ranks(2, measure, run_root.url, style, count):
         assert after.pop("bytes") - before.pop("bytes") < 3 * STATE_BYTES
+        # One key appears for good the first time that a transfer is slow.
+        assert after.pop("keys") - before.pop("keys") <= 1
         assert after == before
 
 
