@@ -30,7 +30,8 @@ def usage():
     dist.barrier()
     found = {
         "bytes": sum(int(kib) << 10 for kib in re.findall(r"Rss(?:Anon|Shmem|File):\s+(\d+)", status)),
-        "threads": threading.active_count(),
+        # None is stuck, as seen above, and a poll of the store may have started another since.
+        "threads": sum(thread.name != "waypost-io" for thread in threading.enumerate()),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "keys": dist.group.WORLD.get_group_store().num_keys(),
         "hooks": len(_global_optimizer_pre_hooks),
