@@ -118,9 +118,11 @@ def test_another_scheduler_is_refused(tmp_path, rate, wrap):
 
 
 def test_a_setting_that_the_scheduler_lacks_is_noted(tmp_path):
-    waypost.save(tmp_path, scheduled(lambda o: lr.StepLR(o, 2)))
-    report = waypost.load(tmp_path, into=scheduled(lambda o: lr.ExponentialLR(o, 0.5)))
-    assert report.notes == ["scheduler/step_size: in the checkpoint, but not a setting of this scheduler"]
+    newer = scheduled(lambda o: lr.StepLR(o, 2))
+    newer["scheduler"].warmup = 3
+    waypost.save(tmp_path, newer)
+    report = waypost.load(tmp_path, into=scheduled(lambda o: lr.StepLR(o, 2)))
+    assert report.notes == ["scheduler/warmup: in the checkpoint, but not a setting of this scheduler"]
 
 
 VIEWS = {

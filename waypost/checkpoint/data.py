@@ -1,6 +1,5 @@
 """Data loading whose position is saved and whose global order does not depend on the world size."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.data
 
+from waypost.checkpoint.generators import generators_kept
 from waypost.checkpoint.workers import shield_worker
 from waypost.errors import MismatchError, UsageError
 
@@ -239,7 +239,7 @@ class _Batches(torch.utils.data.Dataset[Any]):
         self._seed = seed
 
     def __getitem__(self, share: _Share) -> Any:
-        with _generators_kept():
+        with generators_kept():
             if share.indices:
                 return self._build(share.epoch, share.indices)
             # Collate functions cannot take an empty list.
@@ -260,17 +260,6 @@ def _seed_generators(key: str) -> None:
     random.seed(int.from_bytes(digest[:8], "little"))
     np.random.seed(int.from_bytes(digest[8:12], "little"))
     torch.default_generator.manual_seed(int.from_bytes(digest[12:], "little"))
-
-
-@contextlib.contextmanager
-def _generators_kept() -> Iterator[None]:
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(False), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
 
 
 def _emptied(one: Any, two: Any) -> Any:

@@ -1,6 +1,8 @@
 """Random generators: the process's own, which every checkpoint holds per rank, and those that a state names."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -66,6 +68,17 @@ def seed_new_rank(states: dict[str, Any], salt: str) -> None:
     # Not the same number: all three are Mersenne Twisters, and would give the same stream.
     np.random.seed(seed >> 32)
     torch.manual_seed(seed)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(False), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
 
 
 class GeneratorState:

@@ -34,7 +34,7 @@ class Ledger:
         # The names whose tensor had another name too.
         self.tied = frozenset(name for entry in aliases for name in (entry.name, entry.alias_of))
         self._stranded: list[str] = []
-        partial = any(entry.partial for entry in reader.entries.values())
+        partial = any(entry.partial or not entry.everywhere for entry in reader.entries.values())
         self._held = frozenset(reader.rank_files(rank if self._same_size else 0).index.held if partial else ())
 
     def scratch(self) -> "Ledger":
@@ -48,9 +48,11 @@ class Ledger:
         name = entry.name
         self.used.add(name)
         owner = entry.alias_of if isinstance(entry, TensorEntry) else None
-        if not self._same_size and (name in self._per_rank or owner in self._per_rank):
+        has_its_own = self._same_size and (entry.everywhere or name in self._held)
+        if not has_its_own and (name in self._per_rank or owner in self._per_rank):
             if (entry.portable and not scope.own) or scope.portable:
-                self.note("differed between ranks, and took rank 0's value", name)
+                whose = "rank 0's" if entry.everywhere else "one rank's"
+                self.note(f"differed between ranks, and took {whose} value", name)
             else:
                 self._stranded.append(name)
 
@@ -102,7 +104,12 @@ class Ledger:
             for name, entry in self.view.entries.items():
                 if name not in self.used and self.is_skipped(entry.path):
                     self.skip(entry.path, self.root.find(entry.path))
-        if self._stranded:
+        if self._stranded and self._same_size:
+            self.faults.append(
+                f"{some_of(self._stranded)}: saved per rank, and not by this one; resume on the same layout, leave it "
+                "out with skip=, or mark it as waypost.RankIndependent if any rank's will do"
+            )
+        elif self._stranded:
             self.faults.append(
                 f"{some_of(self._stranded)}: saved per rank by {self.reader.manifest.world_size} rank(s), which "
                 f"cannot be dealt out to {self._world_size}; resume at the same world size, leave it out with skip=, "

@@ -5,6 +5,7 @@ state should hold there. Modules and tensors are filled in place. For all else t
 """
 
 from argparse import Namespace
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
@@ -16,16 +17,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from waypost.checkpoint.containers import ABSENT, Refiller, holds, is_object, items_of
+from waypost.checkpoint.fsdp import ShardedOriginals
 from waypost.checkpoint.ledger import Ledger
 from waypost.checkpoint.markers import PerRank, RankIndependent
 from waypost.checkpoint.modules import has_custom_loading, live_state, plain_names
 from waypost.checkpoint.optimizers import GROUPS_KEY, OptimizerState, read_optimizer
-from waypost.checkpoint.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer
+from waypost.checkpoint.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer, is_dtensor
 from waypost.checkpoint.reads import Reads
 from waypost.checkpoint.statefuls import check_stateful, load_module, load_stateful, resizes_on_load, template_of
 from waypost.checkpoint.tree import Node
 from waypost.checkpoint.values import Child, SparseShell
-from waypost.checkpoint.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Scope, as_stateful
+from waypost.checkpoint.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Scope, as_stateful, scheduler_kind
 from waypost.errors import CorruptError, MismatchError
 from waypost.universal_format.manifest import Key, Path, TensorEntry, name_of
 
@@ -59,7 +61,9 @@ class Matcher:
         self.optimizers: list[PendingOptimizer] = []
         # By id: each live tensor, which keeps the id its own, with its scope and all its paths.
         self.tensors: dict[int, tuple[torch.Tensor, Scope, list[Path]]] = {}
-        self.refill = Refiller()
+        self.refill, self._originals = Refiller(), ShardedOriginals()
+        # DTensors with no live counterpart, each with the cell that its `Build` looks in.
+        self._homeless: list[tuple[TensorEntry, Context, list[Build]]] = []
 
     def match(self, node: Node | None, live: Any, path: Path, context: Context) -> Build:
         if self.ledger.is_skipped(path):
@@ -84,6 +88,24 @@ class Matcher:
         if isinstance(node.entry, TensorEntry):
             return self._tensor(node.entry, live, context)
         return self._container(node, live, context)
+
+    def place_homeless(self) -> None:
+        """Once every live tensor is known: lay each out as the parameter that it was laid out like."""
+        if not self._homeless:
+            return
+        live = {name_of(path): tensor for tensor, _, paths in self.tensors.values() for path in paths}
+        distributed = any(map(is_dtensor, live.values()))
+        for entry, context, cell in self._homeless:
+            model = live.get(entry.like or "")
+            if model is not None and is_dtensor(model):
+                local, placement = self.placer.locate(model, entry.path, context.scope.own)
+                if entry.shape == (placement.shape if placement else local.shape):
+                    make = partial(torch.empty_like, model, dtype=TORCH_DTYPES[entry.dtype])
+                    cell.append(self.reads.fresh(entry, placement, make, entry.like))
+                    continue
+            if distributed and model is None:
+                self.ledger.note("was a DTensor, and came back whole; build it before the restore", entry.name)
+            cell.append(self.reads.whole(entry, self._device_for(entry, context)))
 
     def fits(self, entry: TensorEntry, local: torch.Tensor, placement: Placement | None) -> bool:
         """Whether the entry can be read into this tensor. If not, that is recorded as a fault."""
@@ -148,6 +170,9 @@ class Matcher:
         template = template_of(stateful, node.path)
         if node.entry is not None and not isinstance(node.entry, TensorEntry):
             try:
+                kind, saved_kind = scheduler_kind(live), node.entry.origin
+                if kind and saved_kind and kind != saved_kind:
+                    raise MismatchError(f"it is another kind of scheduler: {saved_kind[:80]}, and {kind} here")
                 outline = self._outline(node)
                 self._keep_skipped(outline, template, node.path, record=False)
                 for unknown in check_stateful(stateful, template, outline, complete=not node.children):
@@ -194,6 +219,12 @@ class Matcher:
 
     def _tensor(self, entry: TensorEntry, live: Any, context: Context) -> Build:
         dense = isinstance(live, torch.Tensor) and live.layout is torch.strided
+        if dense:
+            live = self._originals.of(live, reshard=True)
+        elif entry.like is not None and context.device is None and not holds(live, is_object):
+            cell: list[Build] = []
+            self._homeless.append((entry, context, cell))
+            return lambda: cell[0]()
         if dense and (is_object(live) or not context.template):
             local, placement = self.placer.locate(live, entry.path, context.scope.own)
             if self.fits(entry, local, placement):
@@ -252,7 +283,11 @@ class Matcher:
                 return list(merged.values())
             if type(shell) is tuple:
                 return tuple(merged.values())
-            return self.refill.replace(ABSENT if context.template else live, shell, merged)
+            container = self.refill.replace(ABSENT if context.template else live, shell, merged)
+            # Without its modules' versions, a state_dict() is taken for the oldest kind and converted.
+            if type(container) is OrderedDict and hasattr(live, "_metadata"):
+                container._metadata = live._metadata  # type: ignore[attr-defined]
+            return container
 
         return build
 

@@ -2,8 +2,8 @@
 
 import ctypes
 from collections.abc import Iterator
-from itertools import accumulate
 from functools import lru_cache
+from itertools import accumulate
 from math import prod
 from operator import mul
 from typing import Any, NamedTuple

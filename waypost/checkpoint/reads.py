@@ -127,7 +127,8 @@ class Reads:
 
     def allocate(self) -> None:
         """On the training thread, whose device and modes the new tensors should have."""
-        with torch.no_grad():
+        # Inference tensors could never be trained.
+        with torch.inference_mode(False), torch.no_grad():
             for target in self._targets:
                 _bind(target)
         live = [target.get() for target in self._live.values()]

@@ -22,6 +22,7 @@ from waypost.checkpoint.matching import Build, Context, Matcher
 from waypost.checkpoint.optimizer_matching import match_optimizer
 from waypost.checkpoint.peers import Peers
 from waypost.checkpoint.reports import RestoreReport, Skipped
+from waypost.checkpoint.stray_roots import check_is_new
 from waypost.checkpoint.walk import checked_state
 from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError, UsageError, WaypostError, some_of
 from waypost.universal_format.deadlines import blocking_call
@@ -189,7 +190,10 @@ class Restore:
             raise UsageError(f"the ranks ask for different steps: {some_of(steps)}")
         nodes, request = {wish.node: wish.sightings for wish in wishes if wish.sightings}, self._request
         seen = [pair for wish in wishes for pair in wish.witnesses]
-        return self._peers.watch(lambda: choose(self._storage, nodes, request.step, failed, request.resuming, seen))
+        choice = self._peers.watch(lambda: choose(self._storage, nodes, request.step, failed, request.resuming, seen))
+        if choice.candidate is None and not failed:
+            self._peers.watch(lambda: check_is_new(self._storage))
+        return choice
 
 
 class _Attempt:
@@ -214,6 +218,7 @@ class _Attempt:
             self._builds[key] = matcher.match(ledger.root.children.get(key), live, (key,), Context())
         for pending in matcher.optimizers:
             match_optimizer(matcher, pending, peers.watch)
+        matcher.place_homeless()
         self._notes += ledger.close()
         if not ledger.faults:
             peers.watch(matcher.reads.plan)

@@ -1,12 +1,15 @@
 """Which checkpoints a run keeps."""
 
+import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from waypost.errors import UsageError
+from waypost.errors import UsageError, some_of
 from waypost.universal_format.run_log import Committed
+
+_log = logging.getLogger("waypost")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Retention:
         if (metric := self.keep_best) is not None:
             sign = 1 if self.best_mode == "min" else -1
             scored = [found for found in sound if metric in found.metrics]
+            if not scored and sound and sound[-1].metrics:
+                _log.warning("keep_best=%r keeps nothing: the metrics are %s", metric, some_of(sound[-1].metrics))
             kept += sorted(scored, key=lambda found: sign * found.metrics[metric])[: self.best_count]
         folders = {found.folder for found in kept}
         return [found for found in marked if found.folder in folders]

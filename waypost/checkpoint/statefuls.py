@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from waypost.checkpoint.containers import ABSENT
+from waypost.checkpoint.generators import generators_kept
 from waypost.checkpoint.walk import is_stateful_loader, state_of
 from waypost.errors import MismatchError, some_of
 from waypost.universal_format.manifest import Path
@@ -87,11 +88,23 @@ def load_stateful(stateful: Any, state: Any, name: str) -> None:
     try:
         stateful.load_state_dict(state)
         if is_stateful_loader(stateful):
-            # It loads only when it next makes an iterator, which draws from torch's generator. Have that happen now,
-            # before the generator is restored; the next iter() takes this iterator over.
-            stateful.state_dict()
+            _spare_generators_once(stateful)
     except Exception as error:
         raise load_failure(name, error) from error
+
+
+def _spare_generators_once(loader: Any) -> None:
+    """It makes the iterator that it resumes at the next iter(), with a draw that the saved run had already made.
+
+    That iterator cannot be made now, since the program may have yet to call its sampler's `set_epoch`.
+    """
+
+    def get_iterator() -> Any:
+        del loader._get_iterator
+        with generators_kept():
+            return loader._get_iterator()
+
+    loader._get_iterator = get_iterator
 
 
 def load_failure(name: str, error: Exception) -> MismatchError:

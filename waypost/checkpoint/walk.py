@@ -13,7 +13,10 @@ import torch
 from msgspec import Struct
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
+from waypost.checkpoint.fsdp import ShardedOriginals
 from waypost.checkpoint.generators import GENERATOR_TYPES, GeneratorState
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, PerRank, RankIndependent
 from waypost.checkpoint.modules import is_parameter, live_state, plain_names
@@ -52,6 +55,8 @@ class Leaf(Struct, gc=False):
     value: Any = None
     # The tensor as the program holds it. A write to a DTensor changes its version, and not its local tensor's.
     live: torch.Tensor | None = None
+    # For a DTensor outside modules and optimizers: a parameter that is laid out as it is, or "".
+    like: str | None = None
 
 
 def checked_state(state: Any) -> Any:
@@ -75,6 +80,12 @@ def state_of(stateful: Any, path: Path) -> Any:
         raise StateError(f"{name_of(path)}.state_dict failed: {type(error).__name__}: {error}") from error
 
 
+def scheduler_kind(value: Any) -> str | None:
+    """The class of a scheduler that is one of torch's own. Their state dicts do not tell them apart."""
+    stock = isinstance(value, LRScheduler) and type(value).__module__.startswith("torch.")
+    return type(value).__name__ if stock else None
+
+
 def is_stateful_loader(value: Any) -> bool:
     return any(kind.__name__ == "StatefulDataLoader" for kind in type(value).__mro__)
 
@@ -84,7 +95,8 @@ class Walk:
         self.leaves: list[Leaf] = []
         # Optimizers with parameters that the state does not hold.
         self.unsaved: list[str] = []
-        self._placer = placer
+        self._placer, self._originals = placer, ShardedOriginals()
+        self._loose_dtensors: list[Leaf] = []
         # By the tensor's id. Holding the tensor keeps the id from being used again.
         self._seen: dict[int, tuple[torch.Tensor, Leaf]] = {}
         self._views: dict[object, Leaf] = {}
@@ -95,12 +107,20 @@ class Walk:
         # Last, because their slots are named after parameters.
         for optimizer, path, scope in self._optimizers:
             self._optimizer(optimizer, path, scope)
+        if self._loose_dtensors:
+            self._find_models()
+
+    def _find_models(self) -> None:
+        parameters = [leaf for leaf in reversed(self.leaves) if is_dtensor(leaf.live) and is_parameter(leaf.live)]
+        models = {_layout_of(leaf.live): name_of(leaf.path) for leaf in parameters}
+        for leaf in self._loose_dtensors:
+            leaf.like = models.get(_layout_of(leaf.live), "")
 
     def _visit(self, value: Any, path: Path, scope: Scope) -> None:
         if len(path) > MAX_DEPTH:
             raise StateError(f"{name_of(path[:8])}/... is nested more than {MAX_DEPTH} deep, or holds itself")
         if isinstance(value, torch.Tensor):
-            self._loose_tensor(value, path, scope)
+            self._loose_tensor(self._originals.of(value), path, scope)
         elif isinstance(value, nn.Module):
             self._module(value, path, scope)
         elif isinstance(value, Optimizer) and (optimizer := read_optimizer(value, path)):
@@ -114,7 +134,12 @@ class Walk:
         elif (stateful := as_stateful(value)) is not None:
             # Ranks' loader positions can look equal and still mean different samples.
             own = scope.own or (not scope.portable and is_stateful_loader(value))
+            first = len(self.leaves)
             self._visit(state_of(stateful, path), path, scope._replace(own=own))
+            if (kind := scheduler_kind(value)) and first < len(self.leaves) and self.leaves[first].tensor is None:
+                self.leaves[first].origin = kind
+        elif isinstance(value, DataLoader):
+            raise _unstorable(path, "torch's DataLoader keeps no position; waypost.DataLoader does")
         else:
             try:
                 self._value(encode_value(value), path, scope)
@@ -161,6 +186,8 @@ class Walk:
             return
         leaf = self._tensor(tensor, path, scope)
         local = leaf.tensor
+        if local is not tensor:
+            self._loose_dtensors.append(leaf)
         if local is not None and leaf.alias_of is None and local.numel():
             # In a detached state_dict, tied weights are different objects over the same memory.
             where = (local.device, address_of(local), local.shape, local.stride(), leaf.placement)
@@ -243,6 +270,10 @@ class Walk:
             if leaf.sharing is Sharing.COMPARED and slot.shape == shape:
                 leaf.placement = owner.placement
                 leaf.sharing = Sharing.EQUAL if owner.placement else owner.sharing
+
+
+def _layout_of(tensor: Any) -> object:
+    return tensor.shape, tensor.placements, tensor.device_mesh
 
 
 def _is_split(tensor: Any) -> bool:

@@ -57,9 +57,18 @@ class Compared(NamedTuple):
 def signature_of(leaves: Sequence[Leaf]) -> list[Any]:
     """Equal signatures give equal catalogs, and cost far less to make."""
     return [
-        (leaf.path, leaf.sharing, leaf.scope)
+        (leaf.path, leaf.sharing, leaf.scope, leaf.origin)
         if (tensor := leaf.tensor) is None
-        else (leaf.path, leaf.sharing, leaf.scope, leaf.placement, leaf.origin, leaf.alias_of, *_kind(tensor))
+        else (
+            leaf.path,
+            leaf.sharing,
+            leaf.scope,
+            leaf.placement,
+            leaf.origin,
+            leaf.alias_of,
+            leaf.like,
+            *_kind(tensor),
+        )
         for leaf in leaves
     ]
 
@@ -75,7 +84,7 @@ def catalog_of(leaves: Sequence[Leaf]) -> tuple[list[Holding], list[Geometry]]:
     for leaf in leaves:
         shared: dict[str, Any] = {"path": leaf.path, "parameter": leaf.scope.parameter, "portable": leaf.scope.portable}
         if (tensor := leaf.tensor) is None:
-            catalog.append(Holding(ValueEntry(**shared), leaf.sharing, None))
+            catalog.append(Holding(ValueEntry(**shared, origin=leaf.origin), leaf.sharing, None))
             continue
         placement = leaf.placement
         kinds[leaf.path] = (tensor.dtype, tensor.shape, placement)
@@ -85,6 +94,7 @@ def catalog_of(leaves: Sequence[Leaf]) -> tuple[list[Holding], list[Geometry]]:
             shape=placement.shape if placement else tuple(tensor.shape),
             alias_of=name_of(leaf.alias_of) if leaf.alias_of and kinds[leaf.alias_of] == kinds[leaf.path] else None,
             origin=leaf.origin or tensor.device.type,
+            like=leaf.like,
         )
         geometry = geometries.setdefault(placement.boxes, len(geometries)) if placement else None
         catalog.append(Holding(entry, leaf.sharing, geometry))
@@ -120,7 +130,7 @@ class WritePlan:
     def __init__(
         self, rank: int, leaves: Sequence[Leaf], catalog: Sequence[Holding], assignment: Assignment, mirror: bool
     ) -> None:
-        self.rank, self.held, self.sample_period = rank, assignment.partial, assignment.sample_period
+        self.rank, self.held, self.sample_period = rank, assignment.held, assignment.sample_period
         self.mirror = mirror
         self.shared_values: list[tuple[int, str]] = []
         self.compared: list[Compared] = []

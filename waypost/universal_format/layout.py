@@ -69,6 +69,8 @@ class Assignment(Struct, frozen=True):
     duties: list[Duty | None]
     seats: dict[int, list[Seat]]
     partial: list[str]
+    # Those, and the others that its index must list as held.
+    held: list[str]
     sample_period: int
 
 
@@ -166,6 +168,7 @@ class _Planner:
             (
                 [duties.get(holding.entry.path) for holding in catalog],
                 [holding.entry.name for holding in catalog if entries[holding.entry.path].partial],
+                [holding.entry.name for holding in catalog if _is_listed(entries[holding.entry.path])],
             )
             for catalog in self._catalogs
         ]
@@ -178,7 +181,7 @@ class _Planner:
                 if any(holding.sharing is Sharing.OWN for holding in held.values())
             ],
             assignments=[
-                Assignment(by_catalog[catalog][0], seats, by_catalog[catalog][1], period)
+                Assignment(by_catalog[catalog][0], seats, by_catalog[catalog][1], by_catalog[catalog][2], period)
                 for (catalog, _), seats in zip(self._ranks, self._seats, strict=True)
             ],
         )
@@ -207,6 +210,8 @@ class _Planner:
         parent = self._held.get(entry.path[:-1])
         if parent is not None and parent.keys() - held.keys():
             entry = replace(entry, partial=True)
+        if first.sharing is not Sharing.EQUAL and len(held) < len(self._catalogs):
+            entry = replace(entry, everywhere=False)
         if isinstance(entry, TensorEntry) and entry.alias_of is not None and not self._is_alias_everywhere(entry, held):
             entry = replace(entry, alias_of=None)
         return entry
@@ -286,6 +291,10 @@ class _Planner:
         loads = self._loads.setdefault(groups, [0] * max(map(len, groups), default=1))
         self._families[key] = _Family(number, holders, loads)
         return self._families[key]
+
+
+def _is_listed(entry: Entry) -> bool:
+    return entry.partial or not entry.everywhere
 
 
 def _kind(holding: Holding) -> object:

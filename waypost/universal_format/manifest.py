@@ -40,6 +40,8 @@ class _Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="k
     parameter: str | None = None
     # Some ranks that held the parent did not hold this.
     partial: bool = False
+    # False if ranks may differ in it and some did not hold it, so that no copy is theirs.
+    everywhere: bool = True
     # Where ranks differ, one rank's copy may serve at another world size.
     portable: bool = False
 
@@ -48,8 +50,11 @@ class _Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="k
         return name_of(self.path)
 
 
-class ValueEntry(_Entry, frozen=True, tag="value"):
+class ValueEntry(_Entry, frozen=True, kw_only=True, tag="value"):
     """Something that is not a tensor; the value itself is in `values`."""
+
+    # The class of the torch scheduler whose state it is.
+    origin: str | None = None
 
 
 class TensorEntry(_Entry, frozen=True, kw_only=True, tag="tensor"):
@@ -60,6 +65,8 @@ class TensorEntry(_Entry, frozen=True, kw_only=True, tag="tensor"):
     alias_of: str | None = None
     # What it was in the program: the kind of device, or "numpy".
     origin: str = "cpu"
+    # It was a DTensor outside any module or optimizer, laid out as the parameter of this name; "" if as none.
+    like: str | None = None
 
     @property
     def nbytes(self) -> int:

@@ -40,6 +40,6 @@ class RankIndex(Struct, frozen=True, kw_only=True):
     files: list[StoredFile]
     entries: list[Entry] = []
     values: dict[str, Any] = {}
-    # The partial entries of the manifest that this rank held.
+    # Which it held of the manifest's entries that are partial, or not everywhere.
     held: list[str] = []
     generators: dict[str, Any] = {}

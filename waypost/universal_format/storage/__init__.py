@@ -18,6 +18,8 @@ def open_storage(url: Url, options: Mapping[str, Any] | None = None, *, single_w
     text = os.fspath(url) if isinstance(url, os.PathLike) else url
     if not isinstance(text, str) or not text or "\0" in text:
         raise UsageError(f"a checkpoint's location must be a path or a URL, not {url!r}")
+    if text.encode(errors="ignore").decode() != text:
+        raise UsageError(f"a checkpoint's location must be valid UTF-8, and {text!r} is not")
     text = text.removeprefix("file://").removeprefix("local://")
     if "://" not in text:
         return LocalStorage(os.path.abspath(os.path.expanduser(text)), single_writer=single_writer)
