@@ -237,7 +237,13 @@ def _home(base: str) -> str:
 
 
 def _root_digest(root: Storage) -> str:
-    return _digest(os.path.realpath(root.url) if isinstance(root, LocalStorage) else root.url.rstrip("/"))
+    """The same for every spelling of one root."""
+    if isinstance(root, LocalStorage):
+        return _digest(os.path.realpath(root.url))
+    scheme, _, rest = root.url.partition("://")
+    if scheme.lower() in ("s3", "s3a"):
+        return _digest("s3://" + "/".join(filter(None, rest.split("/"))))
+    return _digest(root.url.rstrip("/"))
 
 
 def _digest(text: str) -> str:
