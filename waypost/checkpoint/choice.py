@@ -11,6 +11,9 @@ from waypost.universal_format.manifest import MANIFEST_FILE, Identity
 from waypost.universal_format.run_log import Run, attempt_folder, attempt_path, read_run, unfinished_attempts
 from waypost.universal_format.storage import Storage
 
+# How the description of a checkpoint that the root lacks begins.
+ONLY_ON_NODES = "the nodes' copy of"
+
 
 class Candidate(Struct, frozen=True):
     # Its folder in the root, whether or not it ever got there; "" if the location is itself a checkpoint.
@@ -57,6 +60,9 @@ def choose(
         raise CorruptError("; ".join(run.damage))
     disowned = outrun(run, (seen.label.identity for node in nodes.values() for seen in node), witnesses)
     on_nodes = {identity: copies for identity, copies in collate(nodes, run).items() if identity not in disowned}
+    # An identity that two writers used stays, since removal goes by identity.
+    labels = [seen.label for node in nodes.values() for seen in node]
+    disowned |= {label.identity for label in labels if run.disowns(label.identity, label.writer)} - on_nodes.keys()
     # Finishing a save claims an epoch, which would fence a job that is running.
     running = max((identity.epoch for identity, copies in on_nodes.items() if copies.alive), default=0)
     ranked: list[tuple[tuple[int, int], Candidate, str | None]] = []
@@ -105,4 +111,4 @@ def outrun(run: Run, parts: Iterable[Identity], witnesses: Iterable[tuple[Identi
 def describe(storage: Storage, candidate: Candidate) -> str:
     if candidate.committed:
         return storage.describe(candidate.path)
-    return f"the nodes' copy of {candidate.path.rpartition('/')[2]}"
+    return f"{ONLY_ON_NODES} {candidate.path.rpartition('/')[2]}"

@@ -63,7 +63,8 @@ def _why_owed(label: Label, run: Run | None) -> str | None:
     if run is None:
         return "it is a save that its root may lack; give that root, or --force"
     newest = max((order_of(found.identity) for found in run.checkpoints), default=(0, 0))
-    if run.has_seen(label.identity) and order_of(label.identity) > newest:
+    ours = run.has_seen(label.identity) and not run.disowns(label.identity, label.writer)
+    if ours and order_of(label.identity) > newest:
         return "it is a save that the next start will finish; --force removes it"
     return None
 

@@ -29,6 +29,7 @@ from waypost.universal_format.storage.base import MissingFileError
 
 _LOG, _CHECKPOINTS, _PINS = "log", "checkpoints", "pins"
 _KEPT_RECORDS = 8
+_KEPT_WRITERS = 48
 _MAX_RACES = 32
 _FOLDER = r"step-([0-9]{1,19}|none)-e([0-9]{1,18})-c([0-9]{1,18})-([0-9a-f]{8})"
 
@@ -78,6 +79,12 @@ class _Record(Struct, frozen=True):
     counter: Count
     writer: str
     checkpoints: list[Committed]
+    # The nonces of the writers just before this one, by epoch, with none left out in between.
+    earlier_writers: dict[int, str] = {}
+
+    @property
+    def writers(self) -> dict[int, str]:
+        return self.earlier_writers | {self.epoch: self.writer}
 
 
 class _Pin(Struct, frozen=True):
@@ -102,6 +109,13 @@ class Run:
         known = [found.identity for found in self.checkpoints]
         run = self.record.run if self.record else known[-1].run if known else None
         return identity.run == run and identity.epoch <= max([self.slot, *(other.epoch for other in known)])
+
+    def disowns(self, identity: Identity, writer: str) -> bool:
+        """Whether the log gave that epoch to another writer or to none, as it may after the root is put back."""
+        if not writer or self.record is None or self.record.run != identity.run:
+            return False
+        writers = self.record.writers
+        return min(writers) <= identity.epoch <= self.record.epoch and writers.get(identity.epoch) != writer
 
     def choose(self, step: int | None = None) -> Committed:
         """The newest checkpoint, or the newest of that step."""
@@ -197,7 +211,7 @@ class Writer:
     """The holder of one epoch. Making one claims it, which fences every earlier writer of the root."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._nonce = storage, uuid.uuid4().hex
+        self._storage, self.nonce = storage, uuid.uuid4().hex
         self._slot, self._overtaken = 0, False
         if storage.exists(MANIFEST_FILE):
             raise UsageError(f"{storage.url} is a single checkpoint; save to a run's root instead")
@@ -207,6 +221,9 @@ class Writer:
             self.run = run.record.run if run.record else known[-1].run if known else uuid.uuid4().hex
             # An epoch is the slot of its claim. The epochs of checkpoints matter only if the log was lost.
             self.epoch = 1 + max([run.slot, *(identity.epoch for identity in known)])
+            # A lost record may have been a claim, and a gap would disown its writer.
+            writers = run.record.writers if run.record and not run.damage else {}
+            self._earlier = dict(sorted(writers.items())[-_KEPT_WRITERS:])
             if self._take(self.epoch, 0, run.checkpoints) and _slots(storage)[-1:] == [self.epoch]:
                 return
         raise FencedError(f"other writers keep claiming {storage.url}; run one job per root")
@@ -241,7 +258,7 @@ class Writer:
         if not run.slot:
             return False
         if run.record and run.record.slot == run.slot:
-            self._overtaken |= run.record.writer != self._nonce
+            self._overtaken |= run.record.writer != self.nonce
         else:
             self._overtaken |= run.slot != self._slot
         return not self._overtaken
@@ -250,7 +267,9 @@ class Writer:
         return _fenced(self._storage, self.epoch)
 
     def _take(self, slot: int, counter: int, checkpoints: list[Committed]) -> bool:
-        record = seal(_Record(FORMAT_VERSION, slot, self.run, self.epoch, counter, self._nonce, checkpoints))
+        record = seal(
+            _Record(FORMAT_VERSION, slot, self.run, self.epoch, counter, self.nonce, checkpoints, self._earlier)
+        )
         check_readable(record, _Record, f"the log record for {self._storage.url}")
         if taken := self._storage.create(_slot_path(slot), record):
             self._slot = slot
@@ -261,6 +280,13 @@ def is_claimed(storage: Storage, identity: Identity) -> bool:
     """Whether this view of the root shows the claim of `identity`'s epoch, or what followed it."""
     _, record, _ = _read_log(storage)
     return record is not None and record.run == identity.run and record.epoch >= identity.epoch
+
+
+def is_unlisted(storage: Storage, folder: str) -> bool:
+    """Whether it is certain that the log does not list it. That it could be salvaged does not count."""
+    _, record, damage = _read_log(storage)
+    listed = {checkpoint.folder for checkpoint in record.checkpoints} if record else set()
+    return not damage and folder not in listed | _pinned(storage)
 
 
 def check_not_overtaken(storage: Storage, identity: Identity) -> None:

@@ -29,6 +29,8 @@ class Label(Struct, frozen=True, kw_only=True):
 
     root: str
     identity: Identity
+    # The nonce of its writer. A root that is put back from a backup hands out the same epochs again.
+    writer: str = ""
     step: Count | None
     world_size: Annotated[int, Meta(ge=1, le=1 << 24)]
     rank: Count

@@ -82,7 +82,8 @@ class Nodes:
                 if node not in self._held:
                     try:
                         host = _GivenUpOnce(self._host_of(node))
-                        self._held[node] = [(host, held) for held in host.held(self.where.identity)]
+                        found, writer = host.held(self.where.identity), self.where.writer
+                        self._held[node] = [(host, held) for held in found if writer in ("", held.part.label.writer)]
                     except PeerError as error:
                         self.trouble.append(str(error))
                         self._held[node] = []

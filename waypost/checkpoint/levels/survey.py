@@ -33,6 +33,8 @@ class Whereabouts(Struct):
     identity: Identity
     holders: dict[int, list[int]] = {}
     keepers: dict[int, list[int]] = {}
+    # A disowned writer's parts may have the same identity.
+    writer: str = ""
 
 
 @dataclass
@@ -64,9 +66,9 @@ def collate(nodes: Mapping[int, Iterable[Sighting]], run: Run) -> dict[Identity,
     found: dict[Identity, Copies] = {}
     for node, sightings in nodes.items():
         for label, level, alive, covers in ((s.label, s.level, s.alive, s.covers) for s in sightings):
-            if not run.has_seen(label.identity):
+            if not run.has_seen(label.identity) or run.disowns(label.identity, label.writer):
                 continue
-            copies = found.setdefault(label.identity, Copies(label, Whereabouts(label.identity)))
+            copies = found.setdefault(label.identity, Copies(label, Whereabouts(label.identity, writer=label.writer)))
             copies.alive |= alive
             copies.ranks.setdefault(level, set()).add(label.rank)
             for known, places in [(label, copies.where.holders), *((c, copies.where.keepers) for c in covers)]:
