@@ -13,6 +13,7 @@ import torch
 from waypost import __version__
 from waypost.checkpoint import options
 from waypost.checkpoint.cadence import save_interval
+from waypost.checkpoint.choice import ONLY_ON_NODES
 from waypost.checkpoint.cluster import Cluster, LevelOptions
 from waypost.checkpoint.committer import Committer
 from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER
@@ -39,7 +40,7 @@ from waypost.universal_format.storage import Url, open_storage
 class Checkpointer:
     """Saves `state` to the root at `url` in the background, and restores it on any layout.
 
-    Making one, `save`, `snapshot` and `restore` are collective over `group`. docs/api.md describes every option.
+    Making one, `save`, `snapshot`, `restore` and `claim` are collective over `group`. docs/api.md has the options.
     """
 
     def __init__(
@@ -92,6 +93,7 @@ class Checkpointer:
         )
         grace, self._mtbf = options.seconds("grace", grace), options.seconds("mtbf", mtbf)
         self.state, self._memory, self._restores = checked_state(state), levels.memory, 0
+        self._claims = 0
         # The step of the last boundary.
         self._last_step: object = None
         # Before the ranks meet, so that a signal during start-up is not lost.
@@ -109,10 +111,11 @@ class Checkpointer:
         self._committer = Committer(peers, self._storage, retention, on_commit)
         self._sealer = Sealer(peers, cluster, self._storage.url)
         staging = StagingOptions(check_replicas, producer, cluster.nodes, self._mtbf)
-        stager = Stager(peers, pool, staging, self._committer.known_identity)
+        stager = Stager(peers, pool, staging, self._committer.known_claim)
         disk = None if cluster.disk is None else LocalDisk(peers, cluster, cluster.disk, local_keep)
         pipeline = Pipeline(peers, cluster, pool, (stager, self._sealer, disk, self._committer), slots, memory_keep)
-        self._session = Session(peers, cluster, pipeline, Saver(pipeline, eager, local_every), handlers, grace)
+        saver = Saver(pipeline, eager, local_every, redundant=cluster.redundancy is not None)
+        self._session = Session(peers, cluster, pipeline, saver, handlers, grace, self._mtbf is not None)
         weakref.finalize(self, self._session.drop).atexit = False
 
     @property
@@ -163,7 +166,14 @@ class Checkpointer:
         for save in restore.unfinished:
             session.saver.finish(save)
         session.cluster.restored = {restore.manifest.identity} if restore.manifest else set()
+        session.saver.resumed_from_nodes = (report.url or "").startswith(ONLY_ON_NODES)
         return report
+
+    def claim(self) -> None:
+        """Become the root's writer now and not at the first snapshot, which then works even if the root is down."""
+        self._check_open()
+        self._claims += 1
+        self._committer.claim(f"claim-{self._claims}", "claiming the root", 0)
 
     def save(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, pin: bool = False

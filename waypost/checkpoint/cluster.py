@@ -23,8 +23,9 @@ from waypost.checkpoint.levels.sources import Nodes
 from waypost.checkpoint.levels.stripes import Redundancy, duties_of
 from waypost.checkpoint.levels.survey import Whereabouts
 from waypost.checkpoint.peers import Peers
-from waypost.errors import PeerError, UsageError
+from waypost.errors import PeerError, UsageError, WaypostError
 from waypost.universal_format.manifest import Identity
+from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import Storage
 
 _log = logging.getLogger("waypost")
@@ -84,6 +85,8 @@ class Cluster:
         # What earlier processes left and is still needed: the saves they owe the root, and what was restored.
         self.owed: set[Identity] = set()
         self.restored: set[Identity] | None = None
+        # The last checkpoint that this job committed.
+        self.committed: Identity | None = None
 
     def host_of_rank(self, rank: int) -> OtherHost:
         if rank not in self._others:
@@ -105,12 +108,47 @@ class Cluster:
 
     def recycle(self, shelf: Shelf) -> Lease | None:
         """A dead process's folder that nothing needs, since its pages are worth having."""
-        needed = self.owed | (self.restored or set())
+        needed, is_owed = self.owed | (self.restored or set()), self.may_be_owed()
 
         def expendable(part: Part | None) -> bool:
-            return part is None or (self.restored is not None and part.label.identity not in needed)
+            return part is None or (
+                self.restored is not None and part.label.identity not in needed and not is_owed(part)
+            )
 
         return next((lease for lease, _ in shelf.orphans(expendable)), None)
+
+    def may_be_owed(self, *, ask_root: bool = False) -> Callable[[Part], bool]:
+        """Tells the staged saves that no known commit has caught up with. Snapshots must not wait for the root."""
+        commits = {seen for shelf in self.here.shelves for _, seen in shelf.witnesses()}
+
+        def is_owed(part: Part) -> bool:
+            nonlocal ask_root
+            found, own = part.label.identity, self.committed
+            if not part.label.saved or (own is not None and (own.run != found.run or own >= found)):
+                return False
+            if ask_root and not any(seen.run == found.run and seen >= found for seen in commits):
+                ask_root = False
+                with suppress(WaypostError):
+                    commits.update(listed.identity for listed in read_run(self._root).checkpoints)
+            return not any(seen.run == found.run and seen >= found for seen in commits)
+
+        return is_owed
+
+    def remove_replaced(self, own: Identity | None, *, ask_root: bool) -> None:
+        """What earlier processes left in memory before this one's job `own`, or without one, up to what it restored."""
+        if not self.leads:
+            return
+        shelves = [shelf for shelf in self.staging if self.disk is None or shelf.path != self.disk.path]
+        inherited = {identity for shelf in self.here.shelves for identity in shelf.inherited}
+        is_owed = self.may_be_owed(ask_root=ask_root)
+
+        def is_replaced(found: Identity) -> bool:
+            """A job that began later, or that died after this one's restore, will come back for its own."""
+            if own is not None:
+                return found in inherited or found.run != own.run or found < own
+            return found in inherited and any(found.run != last.run or found <= last for last in self.restored or ())
+
+        self.remove_orphans(shelves, lambda part: is_replaced(part.label.identity) and not is_owed(part))
 
     def remove_orphans(self, shelves: list[Shelf], wanted: Callable[[Part], bool] = lambda _: True) -> None:
         if self.leads:

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic, sleep
-from typing import Any
+
+import msgspec
 
 from waypost.checkpoint.choice import Unfinished
 from waypost.checkpoint.cluster import Cluster
@@ -13,8 +14,8 @@ from waypost.checkpoint.levels.shelf import ROOT
 from waypost.checkpoint.peers import Peers
 from waypost.checkpoint.reports import SaveHandle, SaveReport
 from waypost.checkpoint.retention import Retention
-from waypost.checkpoint.save_job import SaveJob
-from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError
+from waypost.checkpoint.save_job import Claim, SaveJob
+from waypost.errors import DeadlineError, FencedError, PeerError, StorageError, WaypostError
 from waypost.universal_format import run_log
 from waypost.universal_format.checksums import unseal
 from waypost.universal_format.copying import copy_data_file, copy_rank, encoded_manifest
@@ -31,6 +32,10 @@ _log = logging.getLogger("waypost")
 _VISIBLE_SECONDS = 90.0
 
 
+class UnclaimedError(StorageError):
+    """The store did not answer a claim that could wait. All ranks know."""
+
+
 class Committer:
     def __init__(
         self, peers: Peers, storage: Storage, retention: Retention, on_commit: Callable[[SaveReport], object] | None
@@ -45,20 +50,29 @@ class Committer:
         # An attempt that no commit was tried for, so that it is certain to be dead if its save fails.
         self._uncommitted: str | None = None
 
-    def known_identity(self, number: int) -> Identity | None:
+    def known_claim(self, number: int) -> Claim | None:
         """On rank 0, once it has claimed an epoch."""
-        return None if self._writer is None else Identity(self._writer.run, self._writer.epoch, number)
+        writer = self._writer
+        return None if writer is None else Claim(Identity(writer.run, writer.epoch, number), writer.nonce)
 
-    def claim(self, topic: str, doing: str, number: int) -> Identity:
+    def claim(self, topic: str, doing: str, number: int, *, optional: bool = False) -> Claim:
         """Collective. The identity of a job, for which rank 0 claims an epoch unless it has one."""
 
-        def decide(ranks: list[None]) -> list[Any]:
-            with self._claiming:
-                self._writer = self._writer or self._peers.watch(lambda: run_log.Writer(self._storage))
-            return [self.known_identity(number)] * len(ranks)
+        def decide(ranks: list[None]) -> list[Claim | str | None]:
+            try:
+                with self._claiming:
+                    self._writer = self._writer or self._peers.watch(lambda: run_log.Writer(self._storage))
+            except (StorageError, DeadlineError) as error:
+                if not optional:
+                    raise
+                # As a reply, so that it is not taken for the deadline of a silent rank.
+                return [str(error).encode(errors="replace").decode()] * len(ranks)
+            return [self.known_claim(number)] * len(ranks)
 
-        identity: Identity = self._peers.agree(topic, doing, lambda: None, decide, (None, Identity))
-        return identity
+        reply = self._peers.agree(topic, doing, lambda: None, decide, (None, Claim | str))
+        if not isinstance(reply, Claim):
+            raise UnclaimedError(reply)
+        return reply
 
     def commit(self, job: SaveJob, from_slot: bool) -> SaveReport:
         """Collective. Returns or raises the same on every rank. Without its slot, the job is read from the disk."""
@@ -88,7 +102,9 @@ class Committer:
             return job.manifest
 
         try:
-            return self._round(job.topic("commit"), job.doing, identity, job.handle, job.pin, write_rest, manifest)
+            return self._round(
+                job.topic("commit"), job.doing, identity, job.handle, job.pin, write_rest, manifest, job.healthy
+            )
         except WaypostError as error:
             # The round was held all the same, so that no rank still writes when the attempt is removed.
             raise job.error or error from (job.error or error).__cause__
@@ -96,7 +112,7 @@ class Committer:
     def finish(self, number: int, save: Unfinished, cluster: Cluster, handle: SaveHandle) -> SaveReport:
         """Collective. Commit a save that an earlier process staged, under its own identity but in a new folder."""
         peers, doing = self._peers, f"finishing the save of step {save.step} that an earlier process began"
-        attempt = self.claim(f"save-{number}/claim", doing, number)
+        attempt = self.claim(f"save-{number}/claim", doing, number).identity
         folder = attempt_folder(attempt, save.step)
         readers: list[ShardedReader] = []
 
@@ -174,6 +190,7 @@ class Committer:
         pin: bool,
         write: Callable[[], None],
         manifest: Callable[[], EncodedManifest],
+        healthy: bool = True,
     ) -> SaveReport:
         def write_unless_fenced() -> None:
             try:
@@ -185,22 +202,31 @@ class Committer:
                 raise
 
         def decide(ranks: list[None]) -> list[Committed]:
-            committed = self._publish(attempt_folder(attempt, handle.step), pin, manifest)
+            committed = self._publish(attempt_folder(attempt, handle.step), pin, manifest, healthy)
             self._announce(self._report(handle, committed))
             return [committed] * len(ranks)
 
         return self._report(handle, self._peers.agree(topic, doing, write_unless_fenced, decide, (None, Committed)))
 
-    def _publish(self, folder: str, pin: bool, manifest: Callable[[], EncodedManifest]) -> Committed:
+    def _publish(self, folder: str, pin: bool, manifest: Callable[[], EncodedManifest], healthy: bool) -> Committed:
         writer, storage = self._writer, self._storage
         assert writer is not None
 
         def publish() -> Committed:
             encoded = manifest()
+            # In a root that was deleted, a manifest would be salvaged, and bring the run back.
+            if writer.is_fenced():
+                raise writer.fenced()
             encoded.write(storage, attempt_path(folder))
             committed = Committed.of(folder, encoded.manifest, encoded.checksum)
+            committed = msgspec.structs.replace(committed, healthy=committed.healthy and healthy)
             self._uncommitted = None
-            writer.commit(committed, lambda found: self._retention.select(found, self.damaged))
+            try:
+                writer.commit(committed, lambda found: self._retention.select(found, self.damaged))
+            except FencedError:
+                if run_log.is_unlisted(storage, folder):
+                    self._uncommitted = folder
+                raise
             if pin:
                 run_log.pin(storage, committed)
             return committed

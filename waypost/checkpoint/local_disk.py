@@ -118,4 +118,5 @@ class LocalDisk:
         runs = {found.part.label.identity.run for found in held if found.folder == self._kept[-1].folder}
         earlier = {found.part.label.identity for found in held if not found.alive}
         spared = sorted((identity for identity in earlier if identity.run in runs), reverse=True)[: max(room, 0)]
-        self._cluster.remove_orphans([self._shelf], lambda part: part.label.identity not in spared)
+        is_owed = self._cluster.may_be_owed()
+        self._cluster.remove_orphans([self._shelf], lambda p: p.label.identity not in spared and not is_owed(p))

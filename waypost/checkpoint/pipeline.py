@@ -1,4 +1,4 @@
-"""The background half of saving: a thread for each stage, and the account of the slots that jobs hold.
+"""The background half of saving: a thread for each stage, and what is let in.
 
     stage ──> seal and protect ──> local disk ──> root
 
@@ -17,14 +17,14 @@ from queue import SimpleQueue
 
 from waypost.checkpoint.choice import Unfinished
 from waypost.checkpoint.cluster import Cluster
-from waypost.checkpoint.committer import Committer
-from waypost.checkpoint.levels.parts import Part
+from waypost.checkpoint.committer import Committer, UnclaimedError
 from waypost.checkpoint.levels.shelf import PEER
 from waypost.checkpoint.local_disk import LocalDisk
 from waypost.checkpoint.peers import Peers
 from waypost.checkpoint.reports import SaveHandle, SaveReport, Stats
 from waypost.checkpoint.save_job import SaveJob
 from waypost.checkpoint.sealer import Sealer
+from waypost.checkpoint.slot_account import SlotAccount
 from waypost.checkpoint.slot_pool import SlotPool
 from waypost.checkpoint.stager import Pace, Stager, release
 from waypost.errors import CorruptError, DeadlineError, WaypostError, as_waypost_error
@@ -71,20 +71,21 @@ class Pipeline:
     ) -> None:
         self._peers, self._cluster, self._pool = peers, cluster, pool
         self._stager, self._sealer, self._disk, self._committer = stages
-        self._slots, self._memory_keep = slots, memory_keep
-        self._max_slots = slots + memory_keep + 1
+        self._slots = slots
         self._max_owed = slots + (self._disk.keep if self._disk else 0)
         self._lanes: dict[str, _Lane] = {}
         self._changed = threading.Condition()
-        self._tasks = self._unbegun = self._slots_held = 0
+        self._account = SlotAccount(pool, self._changed, slots, memory_keep)
+        self._tasks = self._unbegun = 0
+        self._pressed = self._told_of_no_room = self._told_of_no_claim = False
         # By number: saves that only their slot holds, saves that the root lacks, and snapshots in flight.
         self._waiting: set[int] = set()
         self._owed: set[int] = set()
         self._snapshots: set[int] = set()
-        # Whole in memory on all ranks, oldest first, and so not to be overwritten.
-        self._kept: list[SaveJob] = []
-        # This process's first job that was whole in memory, which replaces what earlier ones left.
+        # This process's first job that was as safe as what earlier ones left, and so replaces that.
         self._first: Identity | None = None
+        # The numbers of the last save that was committed, and of the last that failed.
+        self._last_committed = self._last_failed = 0
         self.stats = Stats()
         self._recent: deque[SaveHandle] = deque(maxlen=4)
         self._failed: list[SaveHandle] = []
@@ -106,14 +107,24 @@ class Pipeline:
     @property
     def newest(self) -> SaveJob | None:
         """The newest job that memory is keeping."""
-        return self._kept[-1] if self._kept else None
+        return self._account.kept[-1] if self._account.kept else None
+
+    @property
+    def last_save_failed(self) -> bool:
+        return self._last_failed > self._last_committed
+
+    def press(self, pressed: bool) -> None:
+        """While a preemption waits for its boundary, every save is as good as urgent."""
+        with self._changed:
+            self._pressed = pressed
+            self._changed.notify_all()
 
     def admit_save(self, urgent: bool) -> bool:
         """Wait for room, and return whether that was needed. An urgent save may take a snapshot's slot."""
 
         def has_room() -> bool:
             behind = len(self._waiting) >= self._slots or len(self._owed) >= self._max_owed
-            return self._slots_held < self._max_slots and (urgent or not behind)
+            return self._account.has_free and (urgent or self._pressed or not behind)
 
         with self._changed:
             waits = not has_room()
@@ -124,20 +135,24 @@ class Pipeline:
         """Whether there is room."""
 
         def has_slot() -> bool:
-            free = self._slots_held < self._max_slots and len(self._snapshots) < _SNAPSHOTS_IN_FLIGHT
-            return free and self._pool.has_room_for_snapshot()
+            free = self._account.has_free and len(self._snapshots) < _SNAPSHOTS_IN_FLIGHT
+            return free and self._pool.has_room_for_snapshot(len(self._account.kept))
 
         with self._changed:
             self._changed.wait_for(lambda: self._unbegun < _MAX_UNBEGUN)
             if block:
                 self._changed.wait_for(lambda: (not self._snapshots and has_slot()) or self.idle)
-            return has_slot()
+            admitted = has_slot()
+            if not admitted and self.idle and not self._told_of_no_room:
+                self._told_of_no_room = True
+                _log.warning("a snapshot is skipped for lack of room; enlarge staging_dir, or lower memory_keep")
+            return admitted
 
     def start(self, job: SaveJob) -> None:
         with self._changed:
             self._unbegun += 1
             if not job.busy:
-                job.users, self._slots_held = 1, self._slots_held + 1
+                self._account.hold(job)
                 for account in (self._waiting, self._owed) if job.saved else (self._snapshots,):
                     account.add(job.number)
         self._give("stage", partial(self._stage, job))
@@ -146,6 +161,13 @@ class Pipeline:
         """Commit what an earlier process staged, ahead of this one's saves."""
         self._cluster.owed.add(save.where.identity)
         self._give("root", partial(self._finish, number, save))
+
+    def commit_newest(self) -> None:
+        """Collective, once idle. Make a save of the newest whole snapshot, unless the root has something as new."""
+        if (job := self.newest) is not None and not job.saved and job.number > self._last_committed:
+            levels, job.handle = job.handle.levels, SaveHandle(job.handle.step)
+            job.saved, job.handle.levels = True, levels
+            self._give("root", partial(self._promote, job))
 
     def raise_failure(self, before: SaveHandle | None = None) -> None:
         """Raise the first error that the program has not been given yet. Later ones have been logged."""
@@ -169,12 +191,11 @@ class Pipeline:
         for lane in self._lanes.values():
             if lane.thread is not threading.current_thread():
                 lane.thread.join()
-        kept, self._kept = self._kept, []
-        for job in kept:
-            self._let_go(job)
+        newest = self.newest
+        self._account.keep_only(lambda _: [])
         self._pool.close(keep=keep)
         if clean and not keep and self._cluster.restored is not None:
-            self._remove_orphans()
+            self._remove_orphans(self._first or (newest.identity if newest else None), closing=True)
         for shelf in self._cluster.here.shelves:
             shelf.disown()
         if self._disk is not None:
@@ -210,7 +231,7 @@ class Pipeline:
         if outcome is not None:
             release(job)
             if not job.busy:
-                self._let_go(job)
+                self._account.let_go(job)
             self._settle(job, outcome)
             return
         job.to_disk = self._disk is not None and (job.saved or job.to_disk)
@@ -230,7 +251,9 @@ class Pipeline:
 
     def _seal(self, job: SaveJob) -> None:
         try:
-            job.identity = job.identity or self._committer.claim(job.topic("claim"), job.doing, job.number)
+            if job.identity is None:
+                claim = self._committer.claim(job.topic("claim"), job.doing, job.number, optional=not job.saved)
+                job.identity, job.writer = claim
             job.named.set()
             self._sealer.seal(job)
         except Exception as error:
@@ -246,14 +269,14 @@ class Pipeline:
         if in_memory:
             if job.lasting and self._cluster.redundancy is not None and not self._sealer.protect(job):
                 self.stats.unprotected += 1
-            self._keep(job)
-        self._let_go(job)
+            self._account.keep(job)
+        self._account.let_go(job)
         job.protected.set()
         if not job.saved and not job.to_disk:
             self._settle_snapshot(job)
-        if in_memory and self._first is None:
+        if in_memory and (self._cluster.redundancy is None or PEER in job.handle.levels) and self._first is None:
             self._first = job.identity
-            self._remove_orphans()
+            self._remove_orphans(self._first)
 
     def _shelve(self, job: SaveJob) -> None:
         assert self._disk is not None
@@ -263,7 +286,7 @@ class Pipeline:
             _log.warning("the local disk was passed over: %s", error)
         job.protected.wait()
         if job.on_disk is not None or not job.saved:
-            self._let_go(job)
+            self._account.let_go(job)
             with self._changed:
                 self._waiting.discard(job.number)
                 self._changed.notify_all()
@@ -285,16 +308,32 @@ class Pipeline:
         if job.to_disk:
             job.shelved.wait()
         if job.committed:
+            self._cluster.committed = job.identity
             with suppress(WaypostError):
                 self._peers.watch(lambda: self._pool.witness(job.identity))
         # Its own use, and that of the disk unless the disk took the job.
         for _ in range(from_slot + (job.on_disk is None)):
-            self._let_go(job)
+            self._account.let_go(job)
         if job.committed and not job.lasting:
-            self._keep_only(lambda kept: [other for other in kept if other is not job])
+            self._account.keep_only(lambda kept: [other for other in kept if other is not job])
+        is_first_commit = job.committed and not self._last_committed
         self._settle(job, outcome)
         if self._disk is not None:
             self._disk.drained(job)
+        self._committer.tidy()
+        if is_first_commit:
+            self._first = self._first or job.identity
+            self._remove_orphans(self._first)
+
+    def _promote(self, job: SaveJob) -> None:
+        outcome: SaveReport | WaypostError
+        try:
+            self._sealer.check_health(job)
+            outcome = self._committer.commit(job, from_slot=True)
+            job.committed, self._cluster.committed = True, job.identity
+        except Exception as error:
+            outcome = as_waypost_error(error)
+        self._settle(job, outcome)
         self._committer.tidy()
 
     def _finish(self, number: int, save: Unfinished) -> None:
@@ -302,6 +341,7 @@ class Pipeline:
         try:
             self._committer.finish(number, save, self._cluster, handle)
             self._cluster.owed.discard(save.where.identity)
+            self._cluster.committed = save.where.identity
             self.stats.saves += 1
         except CorruptError as error:
             self._cluster.owed.discard(save.where.identity)
@@ -310,45 +350,15 @@ class Pipeline:
             self._settle(SaveJob(number, handle, saved=True), as_waypost_error(error))
         self._committer.tidy()
         if self._first is not None:
-            self._remove_orphans()
-
-    def _keep(self, job: SaveJob) -> None:
-        def newest(kept: list[SaveJob]) -> list[SaveJob]:
-            jobs = [*kept, job]
-            # While parity fails, the last one that has it is the only defence against losing a node.
-            protected = [other for other in jobs if PEER in other.handle.levels][-1:]
-            recent = jobs[-self._memory_keep :] if job.lasting else [job]
-            return [other for other in jobs if other in (*protected, *recent)]
-
-        with self._changed:
-            job.users += 1
-        self._keep_only(newest)
-
-    def _keep_only(self, choose: Callable[[list[SaveJob]], list[SaveJob]]) -> None:
-        with self._changed:
-            self._kept, before = choose(self._kept), self._kept
-            retired = [old for old in before if old not in self._kept]
-        for old in retired:
-            self._let_go(old)
-
-    def _let_go(self, job: SaveJob) -> None:
-        with self._changed:
-            job.users -= 1
-            if job.users:
-                return
-            slot, job.slot = job.slot, None
-        if slot is not None and job.failure is not None:
-            # An abandoned thread may still be writing to it.
-            self._pool.discard(slot)
-        elif slot is not None:
-            self._pool.give_back(slot)
-        with self._changed:
-            self._slots_held -= 1
-            self._changed.notify_all()
+            self._remove_orphans(self._first)
 
     def _settle_snapshot(self, job: SaveJob) -> None:
         report = job.handle._report(nbytes=job.nbytes, metrics=job.metrics, skipped=not job.handle.levels)
-        self._settle(job, job.error or report)
+        unclaimed = isinstance(job.error, UnclaimedError)
+        if unclaimed and not self._told_of_no_claim:
+            self._told_of_no_claim = True
+            _log.warning("snapshots are skipped until the root can be claimed: %s", job.error)
+        self._settle(job, report if unclaimed else job.error or report)
 
     def _settle(self, job: SaveJob, outcome: SaveReport | WaypostError) -> None:
         if isinstance(outcome, WaypostError) and not job.handle._reported:
@@ -356,8 +366,10 @@ class Pipeline:
         with self._changed:
             if isinstance(outcome, WaypostError):
                 self._failed.append(job.handle)
+                self._last_failed = max(self._last_failed, job.number * job.saved)
             else:
                 outcome = replace(outcome, levels=job.handle.levels)
+                self._last_committed = max(self._last_committed, job.number * job.saved)
                 self.stats._count(job.saved, outcome)
                 self._recent.extend([] if outcome.skipped else [job.handle])
             for account in (self._waiting, self._owed, self._snapshots):
@@ -365,16 +377,6 @@ class Pipeline:
             job.handle._settle(outcome)
             self._changed.notify_all()
 
-    def _remove_orphans(self) -> None:
-        """What earlier processes left in memory, now that this one has something newer or has ended well."""
-        disk = self._cluster.disk
-        shelves = [shelf for shelf in self._cluster.staging if disk is None or shelf.path != disk.path]
-        inherited = {identity for shelf in self._cluster.here.shelves for identity in shelf.inherited}
-
-        def is_earlier(part: Part) -> bool:
-            """A job that began later, or that died after this one's restore, will come back for its own."""
-            found, first = part.label.identity, self._first
-            return found in inherited or (first is not None and (found.run != first.run or found < first))
-
+    def _remove_orphans(self, own: Identity | None, *, closing: bool = False) -> None:
         with suppress(WaypostError):
-            self._peers.watch(lambda: self._cluster.remove_orphans(shelves, is_earlier))
+            self._peers.watch(lambda: self._cluster.remove_replaced(own, ask_root=closing))

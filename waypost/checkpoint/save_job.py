@@ -22,6 +22,12 @@ class DataContents(NamedTuple):
     contents: memoryview
 
 
+class Claim(NamedTuple):
+    identity: Identity
+    # The nonce of the writer that holds its epoch.
+    writer: str
+
+
 @dataclass(eq=False)
 class SaveJob:
     # Counts this session's jobs from 1, the same on all ranks.
@@ -29,7 +35,7 @@ class SaveJob:
     handle: SaveHandle
     # It goes to the root. A snapshot becomes a save if the ranks agree, when they begin it, that one is due.
     saved: bool
-    # Snapshots are in use, so it is mirrored, protected and kept.
+    # It is mirrored, protected and kept, as every job is once snapshots are in use.
     lasting: bool = False
     to_disk: bool = False
     # This rank has no slot for it.
@@ -58,6 +64,7 @@ class SaveJob:
     hashed: threading.Event = field(default_factory=threading.Event)
 
     identity: Identity | None = None
+    writer: str = ""
     named: threading.Event = field(default_factory=threading.Event)
 
     # This rank's files, and on rank 0 the manifest; or else the error, which all ranks know.
@@ -77,6 +84,8 @@ class SaveJob:
     on_disk: Lease | None = None
     shelved: threading.Event = field(default_factory=threading.Event)
 
+    # False if NaN or Inf was found after its manifest was made.
+    healthy: bool = True
     committed: bool = False
 
     @property

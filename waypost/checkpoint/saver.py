@@ -28,8 +28,11 @@ _log = logging.getLogger("waypost")
 class Saver:
     """Its calls are collective. A state that one rank cannot save still takes its turn, to tell the others why."""
 
-    def __init__(self, pipeline: Pipeline, eager: bool, local_every: int | None) -> None:
+    def __init__(self, pipeline: Pipeline, eager: bool, local_every: int | None, redundant: bool) -> None:
         self._pipeline, self._eager, self._local_every = pipeline, eager, local_every
+        self._redundant = redundant
+        # What was restored is not in the root. All ranks know this alike.
+        self.resumed_from_nodes = False
         self._placer = Placer()
         self._count = self.snapshots = 0
         self._warned: set[str] = set()
@@ -46,10 +49,12 @@ class Saver:
                 f"writes are behind, so the save of step {step} waited {handle.wait_seconds:.2f} s for a staging "
                 "slot; save less often, or see each report's wait_seconds",
             )
-        return self._submit(SaveJob(self._count + 1, handle, saved=True, pin=pin), state, metrics)
+        # Until such a save is committed, the nodes hold the only copy of much work.
+        lasting = self.snapshots > 0 or (self._redundant and (urgent or self.resumed_from_nodes))
+        return self._submit(SaveJob(self._count + 1, handle, saved=True, lasting=lasting, pin=pin), state, metrics)
 
     def snapshot(self, state: Any, step: Any, metrics: Any, block: bool) -> SaveHandle:
-        job = SaveJob(self._count + 1, SaveHandle(step), saved=False)
+        job = SaveJob(self._count + 1, SaveHandle(step), saved=False, lasting=True)
         job.busy = not self._pipeline.admit_snapshot(block)
         job.handle.wait_seconds = monotonic() - job.handle._began
         self.snapshots += 1
@@ -79,7 +84,7 @@ class Saver:
             self._hook.remove()
 
     def _submit(self, job: SaveJob, state: Any, metrics: Any) -> SaveHandle:
-        handle, job.lasting = job.handle, self.snapshots > 0
+        handle = job.handle
         try:
             handle.step, job.metrics = _checked_step(handle.step), _checked_metrics(metrics)
             if not job.busy:

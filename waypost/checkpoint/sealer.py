@@ -94,6 +94,19 @@ class Sealer:
         job.handle._reach(PEER)
         return True
 
+    def check_health(self, job: SaveJob) -> None:
+        """Collective. For a snapshot that becomes a save after it was sealed, since retention trusts `healthy`."""
+        plan, slot, peers = job.plan, job.slot, self._peers
+        assert plan is not None and slot is not None
+        job.healthy = peers.agree(
+            job.topic("health"),
+            job.doing,
+            lambda: not peers.watch(lambda: non_finite(slot.tensor, plan.weights)),
+            lambda ranks: [all(ranks)] * len(ranks),
+        )
+        if not job.healthy and peers.rank == 0:
+            _log.warning("step %s has NaN or Inf in its parameters", job.handle.step)
+
     def _assemble(self, job: SaveJob) -> _Assembled:
         if job.failure is not None:
             raise job.failure
@@ -178,6 +191,7 @@ class Sealer:
         label = job.label = Label(
             root=self._root,
             identity=job.identity,
+            writer=job.writer,
             step=job.handle.step,
             world_size=self._peers.size,
             rank=rank,

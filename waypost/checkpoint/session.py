@@ -29,6 +29,8 @@ class Session:
     saver: Saver
     signals: Signals
     grace: float | None
+    # With `mtbf` the program makes no saves, so the last one is made for it.
+    saves_at_close: bool
     # The save that all ranks made for a preemption.
     last_word: SaveHandle | None = None
     # Whether the loop knows that it should stop.
@@ -58,6 +60,7 @@ class Session:
                     exit_now(status)
                 raise SystemExit(status)
             self.preemption.close()
+            self.pipeline.press(False)
             self.last_word, self._levels_logged = None, ()
             self.preemption = self._watch()
         return self.preemption.pass_boundary()
@@ -80,6 +83,10 @@ class Session:
             self.peers.hurry()
         self.saver.fence()
         in_time = self._await_pending()
+        # Only what all ranks know may decide this, and a signal that came after the last boundary is not that.
+        if self.saves_at_close and in_time and deliberate and error is None and self.last_word is None:
+            self.pipeline.commit_newest()
+            in_time = self._await_pending()
         self.closed = True
         at_exit.forget(self)
         try:
@@ -108,6 +115,7 @@ class Session:
 
     def _attend(self) -> bool:
         """Log each level as the save reaches it, since SIGKILL may come first. True if no exit should be forced."""
+        self.pipeline.press(self.last_word is None)
         if (save := self.last_word) is None:
             return False
         if save.levels != self._levels_logged and self.peers.rank == 0:
@@ -139,6 +147,9 @@ class Session:
                 return
             self._released = True
             newest = self.pipeline.newest
+            # The snapshot that it began from is then the only copy of those steps.
+            unsaved = self.saves_at_close and self.saver.resumed_from_nodes and self.cluster.committed is None
+            clean = clean and not unsaved and not self.pipeline.last_save_failed
             uncommitted = newest is not None and not newest.committed and (newest.saved or not clean)
             self.pipeline.close(keep=uncommitted or (stopping and self.saver.snapshots > 0), clean=clean)
             self.cluster.close()

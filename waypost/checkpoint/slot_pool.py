@@ -31,7 +31,9 @@ class SlotPool:
         self._announced: set[str] = set()
         self._lasting: dict[int, Lease] = {}
         self._nbytes = 0
-        # When the shelves were last found too small for the two slots that snapshots take turns in.
+        # Snapshots take turns in the slots that are kept and one more.
+        self._needed = 2
+        # When the shelves were last found too small for those.
         self._too_small_at: float | None = None
         self._committed: Identity | None = None
         self._witnessing = threading.Lock()
@@ -61,10 +63,11 @@ class SlotPool:
         except OSError as error:
             self._announce(nbytes, error, "private memory")
 
-    def has_room_for_snapshot(self) -> bool:
-        """Two slots are enough to go on with, so a third is not worth a slower kind."""
+    def has_room_for_snapshot(self, kept: int) -> bool:
+        """One slot besides the `kept` is enough to go on with, so another is not worth a slower kind."""
         with self._lock:
-            if self._nothing_lasts or any(slot.lease for slot in self._idle) or len(self._lasting) < 2:
+            self._needed = max(kept, 1) + 1
+            if self._nothing_lasts or any(slot.lease for slot in self._idle) or len(self._lasting) < self._needed:
                 return not self._nothing_lasts
             shelf = next(iter(self._lasting.values())).shelf
         with suppress(OSError):
@@ -76,7 +79,8 @@ class SlotPool:
         """`lasting` puts outliving the process before speed."""
         self._nbytes = nbytes
         while slot := self._oldest_idle():
-            if len(slot.memory) >= nbytes and (slot.lease or not lasting or self._nothing_lasts):
+            suits = len(slot.memory) >= nbytes and (slot.lease or not lasting or self._nothing_lasts)
+            if suits and not slot.is_lost:
                 with self._witnessing:
                     slot.clear()
                 return slot
@@ -92,9 +96,11 @@ class SlotPool:
                 continue
             if failures:
                 self._announce(nbytes, failures[0], f"files in {shelf.base}" if shelf else "private memory")
-            if lasting and shelf is None and len(self._lasting) < 2:
+            if lasting and shelf is None and len(self._lasting) < self._needed:
                 if self._too_small_at is None:
-                    _log.warning("snapshots are skipped: no folder has room for two of %d bytes; saves work", nbytes)
+                    _log.warning(
+                        "snapshots are skipped: no folder has room for %d of %d bytes; saves work", self._needed, nbytes
+                    )
                 self._too_small_at = monotonic()
             return slot
         reasons = "; ".join(dict.fromkeys(str(error.strerror) for error in failures))

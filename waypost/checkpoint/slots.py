@@ -32,6 +32,11 @@ class Slot:
         # The typed views that the last save copied into, and the plan that they belong to.
         self.views: tuple[object, list[Any]] = (None, [])
 
+    @property
+    def is_lost(self) -> bool:
+        """Its file was removed, as systemd's RemoveIPC does, so what is staged here would not outlive the process."""
+        return self.lease is not None and not os.path.exists(os.path.join(self.lease.path, BUFFER))
+
     def parity(self, nbytes: int) -> memoryview:
         if self.lease is None:
             raise StateError("this rank has no memory that outlives it")

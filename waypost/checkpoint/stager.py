@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from waypost.checkpoint.cadence import save_interval
 from waypost.checkpoint.peers import Peers
-from waypost.checkpoint.save_job import SaveJob
+from waypost.checkpoint.save_job import Claim, SaveJob
 from waypost.checkpoint.slot_pool import SlotPool
 from waypost.checkpoint.staging import probe_replicas, stage
 from waypost.checkpoint.walk import Leaf
@@ -18,7 +18,7 @@ from waypost.checkpoint.write_plan import WritePlan, catalog_of, signature_of
 from waypost.errors import StateError, UsageError, as_waypost_error
 from waypost.universal_format.deadlines import blocking_call
 from waypost.universal_format.layout import Assignment, Geometry, Holding, plan_layout
-from waypost.universal_format.manifest import Identity, TensorEntry
+from waypost.universal_format.manifest import TensorEntry
 from waypost.universal_format.writer import ManifestWriter
 
 ReplicaCheck = Literal["sample", "always", "never"]
@@ -60,13 +60,13 @@ class _Orders(Struct, array_like=True):
     saved: bool = False
     compare_all: bool = False
     # None until rank 0 has claimed an epoch.
-    identity: Identity | None = None
+    claim: Claim | None = None
     assignment: Assignment | None = None
 
 
 class Stager:
     def __init__(
-        self, peers: Peers, pool: SlotPool, options: StagingOptions, identify: Callable[[int], Identity | None]
+        self, peers: Peers, pool: SlotPool, options: StagingOptions, identify: Callable[[int], Claim | None]
     ) -> None:
         self._peers, self._pool, self._options, self._identify = peers, pool, options, identify
         self._signature: list[Any] | None = None
@@ -100,7 +100,9 @@ class Stager:
             # Rank 0 did not take in what this rank may have offered anew.
             self._signature = earlier if self._signature is earlier else None
             return False
-        job.saved, job.identity, self._begun = orders.saved, orders.identity, self._begun + 1
+        job.saved, self._begun = orders.saved, self._begun + 1
+        if orders.claim is not None:
+            job.identity, job.writer = orders.claim
         try:
             # Replicas that are allowed to drift cannot stand in for each other.
             mirror = job.lasting and check != "never"

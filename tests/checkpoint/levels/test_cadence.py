@@ -26,7 +26,7 @@ def snapshot_by_a_clock(rank, url):
         return [*intervals, checkpointer.save_interval > 0], checkpointer.stats.saves, checkpointer.stats.snapshots
 
 
-def test_the_first_snapshot_and_each_one_that_is_due_reach_the_root(run_root):
+def test_the_first_snapshot_and_each_one_that_is_due_and_the_last_reach_the_root(run_root):
     assert run_ranks(2, snapshot_by_a_clock, run_root.url) == [([None, True], 2, 4)] * 2
-    assert steps_in(run_root) == [1, 4]
-    assert resume(0, run_root.url).step == 4
+    assert steps_in(run_root) == [1, 4, 6]
+    assert resume(0, run_root.url).step == 6
