@@ -145,6 +145,8 @@ def test_an_unknown_field_is_ignored(folder):
     ("values.v", DEEP, "nested too deeply"),
 )
 def test_a_hostile_index(folder, where, value, message):
+    names = [piece[0] for piece in json.loads((folder / "index-00000.json").read_text())["files"][0]["pieces"]]
+    where = where.replace("pieces.0", f"pieces.{names.index('w')}")
     reseal(folder / "manifest.json", put("indexes.0", reseal(folder / "index-00000.json", put(where, value))))
     assert_refused(folder, message)
 

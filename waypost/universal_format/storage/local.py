@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 from waypost.errors import CorruptError
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, Ready, Storage, always_ready
+from waypost.universal_format.storage.relay import relay
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _DIRECT_ALIGNMENT = 4096
@@ -118,25 +119,34 @@ class LocalStorage(Storage):
         with self._call("writing", path):
             _make_folder(os.path.dirname(full))
             file = os.open(full, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-        try:
-            # Direct writes spare a copy and leave the page cache to the data loader; the ragged end cannot be one.
-            direct_until = len(contents) - len(contents) % _DIRECT_ALIGNMENT if _can_write_directly(contents) else 0
-            done = synced = 0
-            while done < len(contents):
+        # Direct writes leave the page cache to the data loader. The ragged end cannot be one.
+        direct_until = len(contents) - len(contents) % _DIRECT_ALIGNMENT if _can_write_directly(contents) else 0
+        done = synced = 0
+
+        def write(chunk: memoryview) -> None:
+            nonlocal direct_until, done, synced
+            while len(chunk):
                 direct = done < direct_until
-                stop = min(done + WRITE_CHUNK_BYTES, direct_until if direct else len(contents))
-                ready(stop)
                 with self._call("writing", path):
                     try:
                         _set_direct(file, direct)
-                        done += os.write(file, contents[done:stop])
+                        count = os.write(file, chunk)
                     except OSError as error:
                         if not direct or error.errno not in _UNSUPPORTED:
                             raise
-                        direct_until = 0
+                        direct_until = count = 0
+                    chunk, done = chunk[count:], done + count
                     if done == len(contents) or done - synced >= _MAX_UNSYNCED_BYTES:
                         os.fsync(file)
                         synced = done
+
+        try:
+            if direct_until:
+                relay(contents, ready, write)
+            while done < len(contents):
+                stop = min(done + WRITE_CHUNK_BYTES, direct_until if done < direct_until else len(contents))
+                ready(stop)
+                write(contents[done:stop])
         finally:
             # NFS may first report a full disk here.
             with self._call("writing", path, always=True):
