@@ -112,14 +112,13 @@ class Sealer:
             raise job.failure
         plan, slot, watch = job.plan, job.slot, self._peers.watch
         assert plan is not None and slot is not None
-        if plan.writes_data:
-            contents = slot.memory[: plan.data_file.nbytes]
-            job.data.append(
-                DataContents(watch(lambda: plan.data_file.hash(contents, job.watermark.wait_for)), contents)
-            )
+        # After the copy and not beside it: two busy threads would need two spare cores to leave the trainer alone.
         job.hashed.wait()
         if job.failure is not None:
             raise job.failure
+        if plan.writes_data:
+            contents = slot.memory[: plan.data_file.nbytes]
+            job.data.append(DataContents(watch(lambda: plan.data_file.hash(contents, always_ready)), contents))
         own = self._own = self._compare(job)
         if (packed := plan.pack_own(slot.memory, [item.leaf for item in own])) is not None:
             job.data.append(DataContents(packed[0].hash(packed[1], always_ready), packed[1]))
