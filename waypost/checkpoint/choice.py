@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
-from waypost.checkpoint.levels.survey import Sighting, Whereabouts, collate, order_of
+from waypost.checkpoint.levels.survey import Sighting, Whereabouts, collate
 from waypost.checkpoint.reports import Skipped
 from waypost.errors import CorruptError
-from waypost.universal_format.manifest import MANIFEST_FILE, Identity
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
 from waypost.universal_format.run_log import Run, attempt_folder, attempt_path, read_run, unfinished_attempts
 from waypost.universal_format.storage import Storage
 

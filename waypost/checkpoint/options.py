@@ -1,10 +1,10 @@
 """Checking a Checkpointer's options, so that a mistake is named before anything starts."""
 
 import os
-import threading
 from typing import Any
 
 from waypost.errors import UsageError
+from waypost.universal_format.deadlines import checked_timeout
 
 
 def count(name: str, value: Any) -> int:
@@ -14,11 +14,7 @@ def count(name: str, value: Any) -> int:
 
 
 def seconds(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < threading.TIMEOUT_MAX / 8:
-        raise UsageError(f"{name} must be a positive, finite number of seconds, not {value!r}")
-    return float(value)
+    return None if value is None else float(checked_timeout(value, name))
 
 
 def folder(name: str, value: Any) -> str:

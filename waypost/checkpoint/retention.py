@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from waypost.checkpoint import options
 from waypost.errors import UsageError, some_of
 from waypost.universal_format.run_log import Committed
 
@@ -23,10 +24,10 @@ class Retention:
     best_count: int = 1
 
     def __post_init__(self) -> None:
-        for name in ("keep", "keep_every", "best_count"):
-            count = getattr(self, name)
-            if (count is not None or name == "best_count") and (type(count) is not int or count < 1):
-                raise UsageError(f"{name} must be a whole number of at least 1, not {count!r}")
+        for name, value in (("keep", self.keep), ("keep_every", self.keep_every)):
+            if value is not None:
+                options.count(name, value)
+        options.count("best_count", self.best_count)
         if self.keep_best is not None and not isinstance(self.keep_best, str):
             raise UsageError(f"keep_best must be the name of a metric, not {self.keep_best!r}")
         if self.best_mode not in ("min", "max"):

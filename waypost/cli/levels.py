@@ -6,9 +6,9 @@ from typing import Any
 from waypost.checkpoint.choice import outrun
 from waypost.checkpoint.levels.parts import Label, Part
 from waypost.checkpoint.levels.shelf import LEVELS, Shelf, shelves_here
-from waypost.checkpoint.levels.survey import Copies, Sighting, collate, order_of
+from waypost.checkpoint.levels.survey import Copies, Sighting, collate
 from waypost.errors import WaypostError
-from waypost.universal_format.manifest import Identity
+from waypost.universal_format.manifest import Identity, order_of
 from waypost.universal_format.run_log import Run, read_run
 from waypost.universal_format.storage import Storage, open_storage
 

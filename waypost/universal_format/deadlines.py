@@ -37,9 +37,9 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def checked_timeout(timeout: float) -> float:
+def checked_timeout(timeout: float, name: str = "timeout") -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < threading.TIMEOUT_MAX / 8:
-        raise UsageError(f"timeout must be a positive, finite number of seconds, not {timeout!r}")
+        raise UsageError(f"{name} must be a positive, finite number of seconds, not {timeout!r}")
     return timeout
 
 

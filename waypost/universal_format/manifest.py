@@ -34,6 +34,10 @@ class Identity(Struct, frozen=True, order=True):
     counter: Count
 
 
+def order_of(identity: Identity) -> tuple[int, int]:
+    return identity.epoch, identity.counter
+
+
 class _Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="kind"):
     path: StoredPath
     # The name of the parameter that this optimizer slot belongs to.

@@ -22,7 +22,7 @@ from waypost.universal_format.checksums import (
     seal,
     unseal,
 )
-from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, RunId
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, RunId, order_of
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.base import MissingFileError
@@ -158,7 +158,7 @@ def read_run(storage: Storage) -> Run:
         # It was pinned just as a commit retired it.
         if checkpoint := _read_pin(storage, folder):
             listed[folder] = checkpoint
-    checkpoints = sorted(listed.values(), key=lambda found: (found.identity.epoch, found.identity.counter))
+    checkpoints = sorted(listed.values(), key=lambda found: order_of(found.identity))
     return Run(storage.url, checkpoints, pinned, damage, max(slots, default=0), record)
 
 
@@ -239,7 +239,7 @@ class Writer:
                 raise UsageError(f"{checkpoint.folder} is not the newest attempt of epoch {self.epoch}")
             candidates = [*(found for found in run.checkpoints if found.folder != checkpoint.folder), checkpoint]
             # A save that is finished for a dead writer keeps its identity, and so its place in the order.
-            candidates.sort(key=lambda found: (found.identity.epoch, found.identity.counter))
+            candidates.sort(key=lambda found: order_of(found.identity))
             kept = {found.folder: found for found in retain(candidates)}
             wanted = kept.keys() | run.pinned
             listed = [kept.get(found.folder, found) for found in candidates if found.folder in wanted]

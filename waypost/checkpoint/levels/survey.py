@@ -57,10 +57,6 @@ class Copies:
         return None if self.manifest else "it never finished"
 
 
-def order_of(identity: Identity) -> tuple[int, int]:
-    return identity.epoch, identity.counter
-
-
 def collate(nodes: Mapping[int, Iterable[Sighting]], run: Run) -> dict[Identity, Copies]:
     """The checkpoints of `run` alone: what belongs to a root that was deleted must never come back."""
     found: dict[Identity, Copies] = {}
