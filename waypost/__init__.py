@@ -22,6 +22,7 @@ from waypost.errors import (
     StateError,
     StorageError,
     UnsupportedError,
+    UnusableStoreError,
     UsageError,
     WaypostError,
 )
@@ -68,6 +69,7 @@ __all__ = [
     "Stats",
     "StorageError",
     "UnsupportedError",
+    "UnusableStoreError",
     "UsageError",
     "WaypostError",
     "convert",

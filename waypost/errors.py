@@ -45,6 +45,10 @@ class StorageError(WaypostError):
     """The store refused or failed an operation."""
 
 
+class UnusableStoreError(StorageError):
+    """The store cannot work as it is set up, so trying again later would not help."""
+
+
 class FencedError(WaypostError):
     """A newer writer has claimed the root, so this one can never commit again."""
 
@@ -69,6 +73,12 @@ class JobError(WaypostError):
 
 class JobStoppedError(JobError):
     """An elastic job was told to stop before its end. The same command resumes it."""
+
+
+def error_class(name: str) -> type[WaypostError]:
+    """The class of this module with that name, for an error that another process has sent as a name and a text."""
+    kind = globals().get(name)
+    return kind if isinstance(kind, type) and issubclass(kind, WaypostError) else WaypostError
 
 
 def as_waypost_error(error: BaseException) -> WaypostError:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from waypost.errors import CorruptError, StorageError, UsageError
+from waypost.errors import CorruptError, StorageError, UnusableStoreError, UsageError
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, MissingFileError
 
@@ -134,10 +134,19 @@ def test_a_pipe_in_place_of_a_file_is_refused_without_blocking(tmp_path):
         open_storage(tmp_path).read("f", 10)
 
 
-def test_a_full_disk_is_named(tmp_path):
+def test_a_full_disk_is_named_and_may_yet_be_freed(tmp_path):
     (tmp_path / "f").symlink_to("/dev/full")
-    with pytest.raises(StorageError, match=r"writing .*/f failed: No space"):
+    with pytest.raises(StorageError, match=r"writing .*/f failed: No space") as caught:
         open_storage(tmp_path).write("f", memoryview(b"1"))
+    assert not isinstance(caught.value, UnusableStoreError)
+
+
+@pytest.mark.parametrize("root", ["file", "file/run", "loop", "x" * 300])
+def test_a_root_that_cannot_be_a_folder_is_unusable(tmp_path, root):
+    (tmp_path / "file").touch()
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(UnusableStoreError):
+        open_storage(tmp_path / root).create("log/slot", b"1")
 
 
 def test_a_mount_without_links_needs_the_single_writer_option(tmp_path, monkeypatch):

@@ -1,11 +1,12 @@
 """What waypost asks of a store."""
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from waypost.errors import CorruptError, StorageError, WaypostError
+from waypost.errors import CorruptError, StorageError, UnusableStoreError, WaypostError
 from waypost.universal_format.deadlines import blocking_call
 
 T = TypeVar("T")
@@ -14,6 +15,8 @@ T = TypeVar("T")
 Ready = Callable[[int], None]
 
 WRITE_CHUNK_BYTES = 16 << 20
+
+_WRONG_SET_UP = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
 
 
 def always_ready(nbytes: int) -> None:
@@ -136,10 +139,15 @@ class Storage(Readable):
             if isinstance(error, FileNotFoundError) and verb == "reading":
                 raise MissingFileError(f"{where} is missing") from None
             reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-            raise StorageError(f"{verb} {where} failed: {reason}") from error
+            kind = UnusableStoreError if self._is_permanent(error) else StorageError
+            raise kind(f"{verb} {where} failed: {reason}") from error
 
-    def _no_exclusive_create(self) -> StorageError:
-        return StorageError(
+    def _is_permanent(self, error: Exception) -> bool:
+        """Whether the failure comes from how the store is set up, as opposed to an outage or a full disk."""
+        return isinstance(error, OSError) and error.errno in _WRONG_SET_UP
+
+    def _no_exclusive_create(self) -> UnusableStoreError:
+        return UnusableStoreError(
             f"{self.url} cannot create a file exclusively, so two jobs writing to it could not be kept apart; "
             "pass single_writer=True if only one job will ever write there at a time"
         )

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
-from waypost.errors import CorruptError
+from waypost.errors import CorruptError, UnusableStoreError
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, PartStorage, Ready, always_ready
 from waypost.universal_format.storage.relay import relay
 
@@ -65,7 +65,7 @@ class LocalStorage(PartStorage):
                 return os.listdir(self.describe(folder))
             except FileNotFoundError:
                 if os.path.islink(self.url) and not os.path.exists(self.url):
-                    raise OSError(errno.ENOENT, "the root is a link to nowhere") from None
+                    raise UnusableStoreError(f"the root {self.url} is a link to nowhere") from None
                 return []
 
     def size(self, path: str) -> int:

@@ -13,7 +13,7 @@ import fsspec
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from waypost.errors import StorageError
+from waypost.errors import StorageError, UnusableStoreError
 from waypost.universal_format.deadlines import check_wanted
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, Ready, Storage, always_ready
 
@@ -31,7 +31,10 @@ class FsspecStorage(Storage):
         try:
             self._fs, self._root = fsspec.core.url_to_fs(url, **{**options, **uncached, **inner})
         except Exception as error:
-            raise StorageError(f"cannot open {self.url}: {str(error).replace(url, self.url)}") from error
+            # An unknown protocol, a package that is not installed, or an option that it does not take.
+            is_permanent = isinstance(error, ValueError | ImportError | TypeError) or self._is_permanent(error)
+            kind = UnusableStoreError if is_permanent else StorageError
+            raise kind(f"cannot open {self.url}: {str(error).replace(url, self.url)}") from error
         if isinstance(self._fs, DirFileSystem):  # it would put the root in front of our paths a second time
             self._fs, self._root = self._fs.fs, self._fs.path
         self._exclusive_create_works = False
@@ -116,6 +119,13 @@ class FsspecStorage(Storage):
                 self._fs.rm_file(file)
             with suppress(OSError):
                 self._fs.rmdir(full)
+
+    def _is_permanent(self, error: Exception) -> bool:
+        # aiohttp, Azure and Google each have their own name for the HTTP status, and gcsfs gives a 403 only in words.
+        statuses = [getattr(error, name, None) for name in ("status", "status_code", "code")]
+        is_refused = 401 in statuses or 403 in statuses or str(error).startswith("Forbidden")
+        is_wrong = isinstance(error, PermissionError | NotADirectoryError | NotImplementedError)
+        return is_refused or is_wrong or super()._is_permanent(error)
 
     def _full(self, path: str) -> str:
         return posixpath.join(self._root, path)

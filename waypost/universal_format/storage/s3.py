@@ -71,7 +71,7 @@ class S3Storage(PartStorage):
             reply = self._client.send("get_object", Key=self._key(path), Range=f"bytes={start}-{stop - 1}")
             with closing(reply["Body"]) as body:
                 if start and "ContentRange" not in reply and reply.get("ContentLength") != 0:
-                    raise RequestError("the store ignores byte ranges", Fault.FINAL)
+                    raise RequestError("the store ignores byte ranges", Fault.WRONG_SET_UP)
                 while left:
                     # Not received in place: a call that is stuck there could write after it was abandoned.
                     # A reply that breaks off raises, so its end is that of the object.
@@ -189,6 +189,9 @@ class S3Storage(PartStorage):
                 self._warned_of_uploads = True
                 _log.warning("unfinished uploads stay, and are billed, unless a lifecycle rule ends them: %s", error)
 
+    def _is_permanent(self, error: Exception) -> bool:
+        return isinstance(error, RequestError) and error.is_permanent
+
     def _create_exclusively(self, path: str, contents: bytes) -> bool:
         # Some stores accept the condition and ignore it. Asked twice, since a sweep may remove a probe midway.
         self._exclusive_create_works = self._exclusive_create_works or self._probe(path) or self._probe(path)
@@ -265,7 +268,7 @@ class S3Storage(PartStorage):
             with self._call(verb, folder):
                 page = self._client.request("list_objects_v2", Prefix=self._prefix(folder), **parameters)
                 if "IsTruncated" not in page:
-                    raise RequestError("the reply is not a listing; check the endpoint", Fault.FINAL)
+                    raise RequestError("the reply is not a listing; check the endpoint", Fault.WRONG_SET_UP)
             yield from (found["Key"] for found in page.get("Contents", ()))
             yield from (found["Prefix"] for found in page.get("CommonPrefixes", ()))
             if not page["IsTruncated"]:

@@ -30,6 +30,12 @@ _MAX_CONNECTIONS = 32
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
 _PASSING = {"RequestTimeout", "SlowDown", "Throttling", "IncompleteBody", "BadDigest", "InternalError"}
 _RACES = {"ConditionalRequestConflict", "OperationAborted"}
+_WRONG_SET_UP = {
+    *("NoSuchBucket", "InvalidBucketName", "AuthorizationHeaderMalformed", "InvalidToken", "InvalidStorageClass"),
+    *("AccessControlListNotSupported", "KMS.NotFoundException", "KMS.DisabledException"),
+}
+# A redirect that botocore could not follow, no credentials, no permission, and a store that takes no writes.
+_WRONG_SET_UP_STATUSES = {301, 401, 403, 405}
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _BROKEN_TRANSFER = (
     exceptions.ConnectionError,
@@ -49,7 +55,12 @@ class Fault(Enum):
     EXPIRED = auto()
     # Tried a few times, also with credentials looked up anew, in case they were being replaced.
     DOUBTFUL = auto()
+    # Neither is tried again. The second says that no later request will do better.
     FINAL = auto()
+    WRONG_SET_UP = auto()
+
+
+_RETRIED = {Fault.PASSING, Fault.EXPIRED, Fault.DOUBTFUL}
 
 
 class RequestError(OSError):
@@ -58,6 +69,16 @@ class RequestError(OSError):
     def __init__(self, reason: str, fault: Fault, code: str = "", status: int = 0) -> None:
         super().__init__(None, reason)
         self.fault, self.code, self.status = fault, code, status
+
+    @property
+    def is_permanent(self) -> bool:
+        """Whether it shows, once its retries are spent, that the store cannot work as it is set up."""
+        if "Quota" in self.code:  # Ceph reports a full bucket with a 403.
+            return False
+        refused = self.code in _WRONG_SET_UP or self.status in _WRONG_SET_UP_STATUSES
+        # botocore raises this one for any failure of a connection that it has no other class for.
+        is_transport = str(self.strerror).startswith(exceptions.HTTPClientError.__name__)
+        return refused or (self.fault in (Fault.DOUBTFUL, Fault.WRONG_SET_UP) and not is_transport)
 
 
 class S3Client:
@@ -101,7 +122,7 @@ class S3Client:
             return doubts >= _FEW_TRIES or (state.seconds_since_start or 0) > current_timeout() + 1
 
         retrying = Retrying(
-            retry=retry_if_exception(lambda error: isinstance(error, RequestError) and error.fault is not Fault.FINAL),
+            retry=retry_if_exception(lambda error: isinstance(error, RequestError) and error.fault in _RETRIED),
             wait=wait_random_exponential(_BACKOFF_SECONDS, min(_MAX_BACKOFF_SECONDS, current_timeout() / 8)),
             stop=give_up,
             sleep=lambda seconds: pause(seconds, always=releasing),
@@ -179,12 +200,14 @@ class S3Client:
 
 def _fault_of(error: Exception) -> Fault:
     if isinstance(error, exceptions.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return Fault.FINAL
+        return Fault.WRONG_SET_UP
     if isinstance(error, _BROKEN_TRANSFER):
         return Fault.PASSING
     # botocore has no class for a refresh that gave expired credentials.
     if isinstance(error, exceptions.CredentialRetrievalError) or "still expired" in str(error):
         return Fault.EXPIRED
+    if isinstance(error, ValueError) and "Invalid endpoint" in str(error):
+        return Fault.WRONG_SET_UP
     return Fault.DOUBTFUL if isinstance(error, exceptions.BotoCoreError) else Fault.FINAL
 
 
