@@ -20,6 +20,7 @@ from waypost.checkpoint.ranks.wire import fill, greet, receive, send
 from waypost.errors import CorruptError, PeerError
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, Count
 from waypost.universal_format.deadlines import blocking_call, check_wanted
+from waypost.universal_format.descriptors import File, connect, listen
 from waypost.universal_format.manifest import Identity
 
 Address = tuple[str, int]
@@ -87,9 +88,7 @@ class Offer(Struct, frozen=True):
 class Server:
     def __init__(self, host: ThisHost, address: str, secret: bytes, timeout: float) -> None:
         self._host, self._secret, self._timeout = host, secret, timeout
-        self._listener = socket.create_server(
-            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=socket.SOMAXCONN
-        )
+        self._listener = listen(address)
         self.address: Address = self._listener.getsockname()[:2]
         self.offers: dict[Identity, Offer] = {}
         self.bytes_sent = 0
@@ -154,11 +153,11 @@ class Server:
         extent = request.extent
         try:
             path = os.path.join(self._host.shelves[request.shelf].path, request.folder, extent.file)
-            file = open(path, "rb", buffering=0, opener=_no_links)  # noqa: SIM115
+            opened = File(path, os.O_RDONLY | os.O_NOFOLLOW)
         except (OSError, IndexError):
             send(connection, b"it is missing")
             return
-        with file:
+        with opened, open(opened.fileno(), "rb", buffering=0, closefd=False) as file:
             if os.fstat(file.fileno()).st_size < extent.start + extent.nbytes:
                 send(connection, b"it is truncated")
                 return
@@ -220,7 +219,7 @@ class OtherHost(Host):
             try:
                 connection, fresh = self._idle.pop(), False
             except IndexError:
-                connection, fresh = socket.create_connection(self._address, self._timeout), True
+                connection, fresh = connect(self._address, self._timeout), True
             try:
                 if fresh:
                     greet(connection, self._secret, serving=False)
@@ -231,7 +230,3 @@ class OtherHost(Host):
                 # The server closes a connection that has been idle.
                 if fresh or not isinstance(error, ConnectionError):
                     raise
-
-
-def _no_links(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW)

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from waypost.errors import PeerError
 from waypost.universal_format.deadlines import check_wanted
+from waypost.universal_format.descriptors import listen
 
 _NONCE_BYTES = _PROOF_BYTES = 32
 _MAX_BUFFERS = 1024
 
 
 def listener_on(address: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    return listen(address)
 
 
 def greet(connection: socket.socket, secret: bytes, *, serving: bool) -> None:
