@@ -39,6 +39,8 @@ class Label(Struct, frozen=True, kw_only=True):
     pin: bool = False
     # Only rank 0's part has the manifest.
     manifest: Checksum | None = None
+    # False if the state holds NaN or Inf. Only rank 0's part knows.
+    healthy: bool = True
 
 
 class Replica(Struct, frozen=True, array_like=True):
