@@ -179,7 +179,7 @@ class Job:
             "checkpoint.ranks.preemption.Preemption._watch": lambda _: None,
             "checkpoint.saving.slots._map": lambda nbytes, *_: untouched(nbytes),
             "checkpoint.saving.stager.stage": lambda frozen, plan, slot, watermark: watermark.raise_to(plan.nbytes),
-            "checkpoint.saving.sealer.non_finite": lambda *_: set(),
+            "checkpoint.saving.sealer.non_finite": lambda *_: {},
             "checkpoint.restoring.reads.Reads.run": lambda *_: None,
             "universal_format.data_file.block_checksums": lambda data, block: array("Q", [0]) * -(-len(data) // block),
         }

@@ -12,6 +12,7 @@ from waypost.checkpoint.saving.slots import Slot
 from waypost.checkpoint.saving.staging import Watermark
 from waypost.checkpoint.saving.write_plan import Probe, WritePlan
 from waypost.errors import WaypostError
+from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.rank_index import StoredFile
 from waypost.universal_format.writer import EncodedManifest, ManifestWriter
@@ -48,7 +49,9 @@ class SaveJob:
     failure: WaypostError | None = None
 
     plan: WritePlan | None = None
+    # On rank 0: what writes the manifest, and the shape of every rank's tensors by name.
     manifests: ManifestWriter | None = None
+    shapes: dict[str, Shape] = field(default_factory=dict)
     probes: list[Probe] = field(default_factory=list)
     slot: Slot | None = None
     # How many of the pipeline's stages need the slot.
@@ -76,6 +79,8 @@ class SaveJob:
     nbytes: int = 0
     # Every rank's slot would outlive its process.
     outlives: bool = False
+    # False if the manifest names tensors that have diverged to NaN or Inf.
+    healthy: bool = True
     error: WaypostError | None = None
     sealed: threading.Event = field(default_factory=threading.Event)
 
@@ -85,8 +90,6 @@ class SaveJob:
     on_disk: Lease | None = None
     shelved: threading.Event = field(default_factory=threading.Event)
 
-    # False if NaN or Inf was found after its manifest was made.
-    healthy: bool = True
     committed: bool = False
 
     @property

@@ -1,6 +1,7 @@
 """Making a staged slot a whole checkpoint in memory: checksums, indexes and the manifest, then parity on peers."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,29 +15,29 @@ from waypost.checkpoint.ranks.cluster import Cluster
 from waypost.checkpoint.ranks.packing import Common
 from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.saving.comparing import find_own
-from waypost.checkpoint.saving.health import non_finite
+from waypost.checkpoint.saving.health import Finding, Health
 from waypost.checkpoint.saving.save_job import DataContents, SaveJob
+from waypost.checkpoint.saving.scanning import non_finite
 from waypost.checkpoint.saving.slots import BUFFER
 from waypost.checkpoint.saving.write_plan import Compared
 from waypost.checkpoint.state.generators import encode_generators
 from waypost.errors import PeerError, StorageError, WaypostError, some_of
 from waypost.universal_format.checksums import seal_of
 from waypost.universal_format.deadlines import blocking_call
-from waypost.universal_format.manifest import MANIFEST_FILE, Lineage, ValueEntry, name_of
+from waypost.universal_format.manifest import MANIFEST_FILE, Lineage, ValueEntry
 from waypost.universal_format.rank_index import RankIndex, index_file
 from waypost.universal_format.storage import always_ready
 from waypost.universal_format.tilings import TILINGS_FILE
 from waypost.universal_format.writer import encode_index
 
 _log = logging.getLogger("waypost")
-_NAMES_SENT = 64
 
 
 class _Assembled(Struct, array_like=True):
     index: str
     values: dict[str, bytes]
     differing: Common[list[str]]
-    non_finite: Common[list[str]]
+    findings: Common[list[Finding]]
     # It writes what other ranks compare theirs with, and so must know which of that they have copies of.
     is_reference: bool
     # The level of the shelf that its part is on, if it is on one.
@@ -55,6 +56,7 @@ class Sealer:
         self._peers, self._cluster, self._root = peers, cluster, root
         # What the next checkpoint descends from.
         self.lineage = Lineage()
+        self.health = Health()
         self._warned: set[str] = set()
         # Of the job in hand: where this rank's files lie in the slot's folder, and what differed between ranks.
         self._part: Part | None = None
@@ -75,10 +77,13 @@ class Sealer:
         finally:
             self._own = []
         job.nbytes, job.outlives, self._differing = verdict.nbytes, verdict.level is not None, verdict.differing
+        job.healthy = not verdict.non_finite
         if verdict.level is not None:
             job.handle._reach(verdict.level)
-        if verdict.non_finite and peers.rank == 0:
-            _log.warning("step %s has NaN or Inf in %s", job.handle.step, some_of(verdict.non_finite))
+        if job.healthy:
+            self._warned.discard("health")
+        elif peers.rank == 0:
+            self._warn("health", f"step {job.handle.step} has NaN or Inf in {some_of(verdict.non_finite)}")
 
     def protect(self, job: SaveJob) -> bool:
         """Collective. Whether every rank's parity is in place. The snapshot stands either way."""
@@ -99,17 +104,7 @@ class Sealer:
         return True
 
     def check_health(self, job: SaveJob) -> None:
-        """Collective. For a snapshot that becomes a save after it was sealed, since retention trusts `healthy`."""
-        plan, slot, peers = job.plan, job.slot, self._peers
-        assert plan is not None and slot is not None
-        job.healthy = peers.agree(
-            job.topic("health"),
-            job.doing,
-            lambda: not peers.watch(lambda: non_finite(slot.tensor, plan.weights)),
-            lambda ranks: [all(ranks)] * len(ranks),
-        )
-        if not job.healthy and peers.rank == 0:
-            _log.warning("step %s has NaN or Inf in its parameters", job.handle.step)
+        """`seal` has checked every job already."""
 
     def _assemble(self, job: SaveJob) -> _Assembled:
         if job.failure is not None:
@@ -136,13 +131,12 @@ class Sealer:
                 generators=encode_generators(job.generators),
             )
         )
-        assert job.frozen is not None
-        bad = watch(lambda: non_finite(slot.tensor, plan.weights)) if job.saved else ()
+        found = watch(lambda: non_finite(slot.tensor, plan.checked_pieces))
         return _Assembled(
             seal_of(job.index),
             {name: job.values[leaf] for leaf, name in plan.shared_values},
             Common([item.name for item in own]),
-            Common([name_of(job.frozen.leaves[leaf].path) for leaf in sorted(bad)[:_NAMES_SENT]]),
+            Common(self.health.findings(found, plan.checked)),
             any(item.reference == self._peers.rank for item in plan.compared),
             # Rank 0's part holds the manifest and comes last, so that a manifest proves that all parts were whole.
             self._shelve(job) if self._peers.rank else None,
@@ -152,6 +146,11 @@ class Sealer:
         assert job.manifests is not None and job.identity is not None
         values: dict[str, Any] = {name: Raw(value) for rank in ranks for name, value in rank.values.items()}
         differing = {name for names in {rank.differing for rank in ranks} for name in names.value}
+        findings = {finding for common in {rank.findings for rank in ranks} for finding in common.value}
+        judge = partial(self.health.judge, findings, job.shapes, job.handle.step, job.saved)
+        # Only a finding can make it read the root, and a deadline costs a thread.
+        diverged = self._peers.watch(judge) if findings else judge()
+        job.healthy = not diverged
         job.manifest = job.manifests.encode(
             identity=job.identity,
             step=job.handle.step,
@@ -160,10 +159,10 @@ class Sealer:
             values=values,
             differing=differing,
             indexes=[rank.index for rank in ranks],
-            non_finite={name for names in {rank.non_finite for rank in ranks} for name in names.value},
+            non_finite=diverged,
         )
         if job.saved:
-            self.lineage = Lineage(job.identity, self.lineage.events)
+            self.lineage = msgspec.structs.replace(self.lineage, parent=job.identity)
         levels = {self._shelve(job), *(rank.level for rank in ranks[1:])}
         level = None if None in levels else DISK if DISK in levels else MEMORY
         manifest = job.manifest.manifest

@@ -13,12 +13,14 @@ from waypost.checkpoint.ranks.packing import Common
 from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.saving.cadence import save_interval
 from waypost.checkpoint.saving.comparing import post_digests
+from waypost.checkpoint.saving.health import shapes_of
 from waypost.checkpoint.saving.save_job import Claim, SaveJob
 from waypost.checkpoint.saving.slot_pool import SlotPool
 from waypost.checkpoint.saving.staging import probe_replicas, stage
 from waypost.checkpoint.saving.write_plan import WritePlan, catalog_of, signature_of
 from waypost.checkpoint.state.walk import Leaf
 from waypost.errors import StateError, UsageError, as_waypost_error
+from waypost.universal_format.boxes import Shape
 from waypost.universal_format.deadlines import blocking_call
 from waypost.universal_format.layout import Assignment, Geometry, Holding, Seat, plan_layout
 from waypost.universal_format.manifest import TensorEntry
@@ -84,6 +86,7 @@ class Stager:
         self._holdings: dict[int, _Holdings] = {}
         self._catalogs: dict[bytes, list[Holding]] = {}
         self._manifests: ManifestWriter | None = None
+        self._shapes: dict[str, Shape] = {}
         self._last_save_at: float | None = None
         # The layout whose last job was found sound, so that a sample of its replicas will do.
         self.trusted: ManifestWriter | None = None
@@ -118,7 +121,7 @@ class Stager:
                 self._plan = None
                 assert self._assignment is not None
                 self._plan = WritePlan(self._peers.rank, _leaves_of(job), self._catalog, self._assignment, mirror)
-            plan, job.manifests = self._plan, self._manifests
+            plan, job.manifests, job.shapes = self._plan, self._manifests, self._shapes
             if check != "never":
                 period = 1 if orders.compare_all or check == "always" else plan.sample_period
                 job.probes = [probe for probe in plan.probes if (probe.sample - self._begun) % period == 0]
@@ -187,7 +190,7 @@ class Stager:
             for encoded in numbers
         }
         layout = plan_layout(list(self._catalogs.values()), ranks, self._options.nodes)
-        self._manifests = ManifestWriter(layout, self._options.producer)
+        self._manifests, self._shapes = ManifestWriter(layout, self._options.producer), shapes_of(layout.entries)
         assigned = [(catalog, assignment) for (catalog, _), assignment in zip(ranks, layout.assignments, strict=True)]
         alike = {catalog: Common(replace(assignment, seats={})) for catalog, assignment in dict(assigned).items()}
         return [replace(orders, assignment=alike[catalog], seats=own.seats) for catalog, own in assigned]

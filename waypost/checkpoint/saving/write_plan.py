@@ -1,6 +1,6 @@
 """One rank's part in a save: what it writes, and what it compares with other ranks. Made once per layout."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +58,13 @@ class Compared(NamedTuple):
     name: str
     reference: int
     group: str
+
+
+class Checked(NamedTuple):
+    """A tensor that is checked for NaN and infinity."""
+
+    entry: TensorEntry
+    trained: bool
 
 
 def signature_of(leaves: Sequence[Leaf]) -> list[Any]:
@@ -167,7 +174,8 @@ class WritePlan:
         # Where in the slot each whole tensor lies, by leaf.
         self.spans = {item.leaf: (start, start + item.nbytes) for item, start in (*written, *candidates)}
         self.pieces = _pieces(leaves, [*written, *candidates])
-        self.weights = [piece for piece in self.pieces if _is_weight(leaves[piece.leaf])]
+        self.checked = _checked(leaves, [*self._written, *self._candidates])
+        self.checked_pieces = [piece for piece in self.pieces if piece.leaf in self.checked]
         self.pieces += _pieces(leaves, self._mirrored)
         self._replicated = [item for item, _ in written if item.nodes > 1]
         self.replicas = [
@@ -270,9 +278,17 @@ def _pieces(leaves: Sequence[Leaf], placed: Sequence[tuple[_Item, int]]) -> list
     return pieces
 
 
-def _is_weight(leaf: Leaf) -> bool:
-    """Not optimizer slots, which follow; nor buffers and lone numbers, where infinity is often meant."""
-    tensor = leaf.tensor
-    if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float4_e2m1fn_x2:
-        return False
-    return is_parameter(leaf.live) or (leaf.scope.parameter is None and not leaf.scope.portable and tensor.ndim > 0)
+def can_be_non_finite(tensor: torch.Tensor) -> bool:
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype is not torch.float4_e2m1fn_x2
+
+
+def _checked(leaves: Sequence[Leaf], items: Iterable[_Item]) -> dict[int, Checked]:
+    """A lone number, such as the best loss or the last gradient norm, is left out as a Python float is."""
+    checked = {}
+    for item in items:
+        leaf = leaves[item.leaf]
+        assert leaf.tensor is not None and leaf.live is not None
+        trained = leaf.stepped or (is_parameter(leaf.live) and leaf.live.requires_grad)
+        if can_be_non_finite(leaf.tensor) and (leaf.tensor.ndim or trained or leaf.in_module):
+            checked[item.leaf] = Checked(item.entry, trained)
+    return checked

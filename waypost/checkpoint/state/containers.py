@@ -19,7 +19,7 @@ from waypost.universal_format.manifest import MAX_DEPTH
 # Stands where the live state has nothing, since None is a value.
 ABSENT: Any = object()
 
-_SCALARS = frozenset({int, float, str, bool, type(None)})
+SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
 def items_of(container: Any) -> Mapping[Any, Any]:
@@ -37,7 +37,7 @@ def is_object(value: Any) -> bool:
 
 
 def holds(value: Any, wanted: Callable[[Any], bool], depth: int = 0) -> bool:
-    if type(value) in _SCALARS or depth > MAX_DEPTH:
+    if type(value) in SCALARS or depth > MAX_DEPTH:
         return False
     return wanted(value) or any(holds(item, wanted, depth + 1) for item in items_of(value).values())
 
@@ -51,7 +51,7 @@ class Refiller:
 
     def __call__(self, live: Any, saved: Any) -> Any:
         kind = type(saved)
-        if type(live) is not kind or kind in _SCALARS or live is saved:
+        if type(live) is not kind or kind in SCALARS or live is saved:
             return saved
         if kind is tuple:
             return tuple(self(live[at] if at < len(live) else ABSENT, item) for at, item in enumerate(saved))

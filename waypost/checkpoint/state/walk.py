@@ -67,6 +67,8 @@ class Leaf(Struct, gc=False):
     live: torch.Tensor | None = None
     # For a DTensor outside modules and optimizers: a parameter that is laid out as it is, or "".
     like: str | None = None
+    # It is a module's parameter or buffer.
+    in_module: bool = False
 
 
 def checked_state(state: Any) -> Any:
@@ -225,9 +227,10 @@ class Walk:
         state, for_buffers = stock_state(module) or live_state(module), replace(scope, portable=not scope.own)
         for name, value in zip(plain_names(module, state), state.values(), strict=True):
             if is_parameter(value):
-                self._tensor(value, (*path, name), scope, not scope.portable)
+                self._tensor(value, (*path, name), scope, not scope.portable).in_module = True
             elif isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
                 self._loose_tensor(value, (*path, name), for_buffers)
+                self.leaves[-1].in_module = True
             else:
                 self._visit(value, (*path, name), scope)
 
