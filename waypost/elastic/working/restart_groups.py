@@ -84,9 +84,12 @@ class Groups:
             dist.destroy_process_group()
         self._init(backend or self._backend, options)
 
-    def new_gloo(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    def new_gloo(self, store: Any, rank: int, size: int, timeout: timedelta, **settings: Any) -> Any:
         def connect() -> Any:
             options = _GLOO._Options()
+            # The constructor's further keywords, which vary with torch's release, are also fields of its options.
+            for name, value in settings.items():
+                setattr(options, name, value)
             chosen = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
             devices = [_GLOO.create_device(interface=name) for name in chosen]
             devices = devices or [_GLOO.create_device(self._link.address)]
@@ -209,10 +212,8 @@ def take_over_torch() -> None:
 class _GlooMaker(type):
     """Stands in for gloo's class where torch makes a group, whose constructor a dead peer can block."""
 
-    def __call__(cls, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-        if Groups.present is None:
-            return _GLOO(store, rank, size, timeout=timeout)
-        return Groups.present.new_gloo(store, rank, size, timeout)
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        return (_GLOO if Groups.present is None else Groups.present.new_gloo)(*arguments, **keywords)
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, _GLOO)
