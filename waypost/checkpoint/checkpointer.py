@@ -130,6 +130,7 @@ class Checkpointer:
         producer = {"waypost": __version__, "torch": str(torch.__version__)}
         self._committer = Committer(peers, self._storage, retention, _telling(launcher, on_commit))
         self._sealer = Sealer(peers, cluster, self._storage.url)
+        self._sealer.health.begin(state if self._trains else {}, self._storage)
         staging = StagingOptions(check_replicas, producer, cluster.nodes, self._mtbf)
         stager = Stager(peers, pool, staging, self._committer.known_claim)
         disk = None if cluster.disk is None else LocalDisk(peers, cluster, cluster.disk, local_keep)
@@ -188,6 +189,7 @@ class Checkpointer:
         finally:
             self._committer.damaged |= {path.rpartition("/")[2] for path in restore.damaged}
         if restore.manifest is not None:
+            self._sealer.health.resume(restore.manifest)
             self._sealer.lineage = Lineage(restore.manifest.identity, restore.manifest.lineage.events)
         for save in restore.unfinished:
             session.saver.finish(save)

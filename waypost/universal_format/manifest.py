@@ -119,8 +119,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     producer: dict[str, str] = {}
     lineage: Lineage = Lineage()
     metrics: dict[str, float] = {}
-    # Some of the weights that hold NaN or infinity, if any do.
+    # Some of the tensors that have diverged to NaN or infinity, if any have.
     non_finite: list[str] = []
+    # Which of "nan", "inf" and "-inf" each tensor holds on purpose. None if the writer did not look.
+    never_finite: dict[str, list[str]] | None = None
     nbytes: Count
     entries: list[Entry]
     values: dict[str, Any]

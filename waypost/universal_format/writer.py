@@ -68,6 +68,7 @@ class ManifestWriter:
         differing: Iterable[str],
         indexes: Sequence[str],
         non_finite: Iterable[str] = (),
+        never_finite: dict[str, list[str]] | None = None,
     ) -> EncodedManifest:
         manifest = Manifest(
             version=FORMAT_VERSION,
@@ -80,6 +81,7 @@ class ManifestWriter:
             # JSON has no NaN or infinity, and a diverged loss must not cost the checkpoint.
             metrics={name: value for name, value in metrics.items() if isfinite(value)},
             non_finite=sorted(non_finite)[:_MAX_NON_FINITE],
+            never_finite=never_finite,
             nbytes=self._nbytes,
             entries=self._entries,
             values=values,

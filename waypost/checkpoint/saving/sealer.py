@@ -160,6 +160,7 @@ class Sealer:
             differing=differing,
             indexes=[rank.index for rank in ranks],
             non_finite=diverged,
+            never_finite=self.health.never_finite,
         )
         if job.saved:
             self.lineage = msgspec.structs.replace(self.lineage, parent=job.identity)
