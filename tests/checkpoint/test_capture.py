@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import ctypes
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -71,10 +73,10 @@ class Training:
         self.model.out.weight.detach().numpy()[:] = 7
 
     def write_after_offloading(self):
-        tensor = self.state["offloaded"]
-        tensor.untyped_storage().resize_(0)
-        tensor.untyped_storage().resize_(tensor.nbytes)
-        tensor.fill_(5)
+        for tensor in (self.state["offloaded"], self.model.out.weight.detach()):
+            tensor.untyped_storage().resize_(0)
+            tensor.untyped_storage().resize_(tensor.nbytes)
+            tensor.fill_(5)
 
     def write_after_reshaping(self):
         self.state["offloaded"].resize_(8192).fill_(5)
@@ -131,45 +133,77 @@ def test_a_step_waits_for_the_stager_and_not_for_the_writer(run_root, fused):
     assert all(map(torch.equal, training.model.parameters(), control.model.parameters()))
 
 
-def test_a_tensor_that_torch_grows_during_a_save_is_whole_after_the_fence(run_root):
-    state = {"grown": torch.ones(4096)}
-    with waypost.Checkpointer(run_root.url, state) as checkpointer, held_stager():
+def test_a_parameter_that_torch_grows_during_a_save_is_whole_after_the_fence(run_root):
+    model = nn.ParameterDict({"grown": nn.Parameter(torch.ones(4096), requires_grad=False)})
+    with waypost.Checkpointer(run_root.url, {"model": model}) as checkpointer, held_stager():
         checkpointer.save(1)
         with contextlib.suppress(RuntimeError):
-            torch.ops.aten.resize_(state["grown"], [8192]).zero_()
-    assert state["grown"].fill_(2).sum() == 2 * 8192
-    assert waypost.load(run_root.url)["grown"].tolist() == [1] * 4096
+            torch.ops.aten.resize_(model.grown, [8192]).zero_()
+    assert model.grown.fill_(2).sum() == 2 * 8192
+    assert waypost.load(run_root.url)["model"]["grown"].tolist() == [1] * 4096
+
+
+class Average:
+    def __init__(self):
+        self.shadow = torch.ones(4096)
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def load_state_dict(self, state):
+        self.shadow = state["shadow"]
+
+
+@pytest.mark.parametrize("route", ["dlpack", "pointer", "out"])
+def test_buffers_and_loose_tensors_are_safe_from_writes_that_torch_does_not_guard(run_root, route):
+    state = {"model": nn.Module(), "average": Average(), "loose": torch.ones(4096)}
+    state["model"].register_buffer("bank", torch.ones(4096))
+    tensors = [state["model"].bank, state["average"].shadow, state["loose"]]
+    aliases, addresses = [np.from_dlpack(tensor) for tensor in tensors], [tensor.data_ptr() for tensor in tensors]
+    with waypost.Checkpointer(run_root.url, state) as checkpointer, held_stager():
+        checkpointer.save(1)
+        for tensor, alias, address in zip(tensors, aliases, addresses, strict=True):
+            if route == "dlpack":
+                alias[:] = 0
+            elif route == "pointer":
+                ctypes.memset(address, 0, tensor.nbytes)
+            else:
+                torch.cat([torch.zeros(4096), torch.zeros(8)], out=tensor.resize_(0))
+            assert not tensor.mul_(2).any()
+    saved = waypost.load(run_root.url)
+    assert torch.cat([saved["model"]["bank"], saved["average"]["shadow"], saved["loose"]]).tolist() == [1] * 3 * 4096
 
 
 def test_saves_with_no_write_between_them_copy_nothing_on_the_training_thread(run_root):
-    weight = torch.ones(1 << 16)
-    address = weight.data_ptr()
-    with waypost.Checkpointer(run_root.url, {"weight": weight}) as checkpointer:
+    model = nn.Linear(256, 256)
+    address = model.weight.data_ptr()
+    with waypost.Checkpointer(run_root.url, {"model": model}) as checkpointer:
         checkpointer.save(1).wait()
         with held_stager():
             checkpointer.save(2)
             checkpointer.save(3)
-            assert weight.const_data_ptr() == address
-    assert weight.data_ptr() == address
+            assert model.weight.const_data_ptr() == address
+    assert model.weight.data_ptr() == address
 
 
 def test_writes_that_race_the_copy_tear_nothing(run_root):
-    state = {"tensors": [torch.zeros(1 << 17) for _ in range(4)]}
-    with waypost.Checkpointer(run_root.url, state) as checkpointer:
+    model = nn.ParameterList(torch.zeros(1 << 17) for _ in range(4)).requires_grad_(False)
+    with waypost.Checkpointer(run_root.url, {"model": model}) as checkpointer:
         for step in range(20):
             checkpointer.save(step)
             time.sleep(step % 5 / 1000)
-            torch._foreach_add_(state["tensors"], 1)
+            torch._foreach_add_(list(model), 1)
     for step in range(20):
-        assert torch.cat(waypost.load(run_root.url, step=step)["tensors"]).unique().tolist() == [step]
+        assert torch.cat([*waypost.load(run_root.url, step=step)["model"].values()]).unique().tolist() == [step]
 
 
 def test_much_that_cannot_be_guarded_is_staged_within_the_call(run_root):
-    state = {"shared": torch.ones(17 << 20).share_memory_()}
+    state = {"loose": torch.ones(17 << 20)}
+    alias = np.from_dlpack(state["loose"])
     with waypost.Checkpointer(run_root.url, state) as checkpointer, run_root.stalled("write", "data-"):
         checkpointer.save(1)
-        state["shared"].zero_()
-    assert waypost.load(run_root.url)["shared"].min() == 1
+        alias[-1] = 0
+    assert waypost.load(run_root.url)["loose"].min() == 1
 
 
 def test_training_on_during_the_write_changes_neither_name_nor_contents(run_root):

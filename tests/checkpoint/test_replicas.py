@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import waypost
 from tests.checkpoint.layouts import assert_same, full, indexed, mesh_of
 from tests.ranks import run_ranks
+from waypost.checkpoint.saving.staging import fingerprint
 
 
 def module_of(**tensors):
@@ -46,26 +47,39 @@ def test_false_replicas_and_gaps_are_named_on_every_rank_and_never_commit(tmp_pa
 
 
 def drift(rank, root):
-    model = module_of(**{name: torch.zeros(3 << 19) for name in "abc"})  # enough to be sampled over two saves
+    model = module_of(**{name: torch.zeros(3 << 19) for name in "abc"})  # enough to be sampled over two snapshots
     caught = {}
-    for check, name in [("sample", "a"), ("sample", "b"), ("always", "a"), ("always", "b"), ("never", "a")]:
+    cases = [("sample", "save"), ("sample", "snapshot"), ("always", "snapshot")]
+    for check, call, name in [*((*case, name) for case in cases for name in "ab"), ("never", "save", "a")]:
         model.load_state_dict({key: torch.zeros(3 << 19) for key in model})
         with waypost.Checkpointer(root, {"model": model}, check_replicas=check, keep=1) as checkpointer:
             checkpointer.save(0).wait()
             model[name].data[-1] = rank
             for step in (1, 2):
                 try:
-                    checkpointer.save(step).wait()
+                    (checkpointer.save(step) if call == "save" else checkpointer.snapshot(step, block=True)).wait()
                 except waypost.StateError as error:
-                    caught.setdefault((check, name), (step, f"model/{name} should be a replica" in str(error)))
-    return caught
+                    assert f"model/{name} should be a replica" in str(error)
+                    caught.setdefault((check, call), []).append(step)
+                    break
+            model[name].data[-1] = 0
+            checkpointer.save(3).wait()
+    return {case: sorted(steps) for case, steps in caught.items()}
 
 
-def test_a_replica_that_drifts_is_caught_by_the_rotating_sample(tmp_path):
-    first, second = run_ranks(2, drift, tmp_path)
-    assert first == second
-    assert sorted([first.pop(("sample", "a")), first.pop(("sample", "b"))]) == [(1, True), (2, True)]
-    assert first == {("always", "a"): (1, True), ("always", "b"): (1, True)}
+def test_a_drift_is_caught_by_the_next_save_or_by_the_snapshots_rotating_sample(tmp_path):
+    expected = {("sample", "save"): [1, 1], ("sample", "snapshot"): [1, 2], ("always", "snapshot"): [1, 1]}
+    assert run_ranks(2, drift, tmp_path) == [expected] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("shape", [(3, 5), (64, 4099)])
+def test_a_devices_fingerprint_tells_tensors_apart_whatever_their_strides(dtype, shape):
+    tensor = (torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 30).to(dtype)
+    changed = tensor.clone()
+    changed[-1, -1] = 127
+    assert fingerprint(tensor.t().contiguous().t()) == fingerprint(tensor)
+    assert len(set(map(fingerprint, [tensor, changed, -tensor, tensor.flip(0), tensor.flip(1), tensor[0, 0]]))) == 6
 
 
 def save_with_other_checks(rank, root):

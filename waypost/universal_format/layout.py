@@ -61,7 +61,7 @@ class Duty(Struct, frozen=True, array_like=True):
     family: int
     # The position of the holder that writes it.
     turn: int
-    # Replicas are compared at the saves whose number equals this, modulo the period.
+    # Replicas are compared at the snapshots whose number equals this, modulo the period.
     sample: int
 
 
@@ -74,6 +74,8 @@ class Assignment(Struct, frozen=True):
     # Those, and the others that its index must list as held.
     held: list[str]
     sample_period: int
+    # Every replica is on the same kind of device on all its ranks, so that they may hash it in that device's way.
+    same_devices: bool
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,7 @@ class _Planner:
         self._seats: list[dict[int, list[Seat]]] = [{} for _ in ranks]
         self._tilings: list[Tiling] = []
         self._sampled_count = self._sampled_bytes = 0
+        self._same_devices = True
 
     def plan(self) -> Layout:
         for held in self._held.values():
@@ -177,7 +180,7 @@ class _Planner:
                 if any(holding.sharing is Sharing.OWN for holding in held.values())
             ],
             assignments=[
-                Assignment(by_catalog[catalog][0], seats, by_catalog[catalog][1], by_catalog[catalog][2], period)
+                Assignment(by_catalog[catalog][0], seats, *by_catalog[catalog][1:], period, self._same_devices)
                 for (catalog, _), seats in zip(self._ranks, self._seats, strict=True)
             ],
         )
@@ -203,6 +206,8 @@ class _Planner:
                     "or mark it as waypost.PerRank on every rank"
                 )
         entry = first.entry
+        if first.sharing is Sharing.EQUAL and any(other.entry.origin != entry.origin for _, other in others):
+            self._same_devices = False
         parent = self._held.get(entry.path[:-1])
         if parent is not None and parent.keys() - held.keys():
             entry = replace(entry, partial=True)

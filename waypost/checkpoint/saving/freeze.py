@@ -1,7 +1,9 @@
-"""Holding tensors at their present values without copying them, until they have been staged.
+"""Holding tensors at their present values until they have been staged.
 
-On the CPU that is a copy-on-write clone: if the program writes first, torch copies. On other devices, where that could
-double device memory, only what an optimizer owns is deferred, and its step waits. The rest is copied now.
+Parameters and optimizer state, which are most of the bytes, are not copied at the call. On the CPU they get a
+copy-on-write clone: if the program writes first, torch copies. On CUDA, where that could double device memory, only
+what an optimizer owns is deferred, and its step waits. The rest is copied now, because a program may write to a buffer
+or a loose tensor in ways that no guard sees.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,11 +13,12 @@ from typing import Any
 
 import torch
 
+from waypost.checkpoint.state.modules import is_parameter
 from waypost.checkpoint.state.walk import Leaf
 from waypost.errors import StateError
 from waypost.universal_format.manifest import Path, name_of
 
-# Up to this size a copy costs no more than a guard, and these are the buffers that every forward pass writes to.
+# Up to this size a copy costs no more than a guard.
 _SMALL_BYTES = 4096
 # Beyond this much that cannot be deferred, the call waits for staging instead of making a second copy.
 _MAX_CLONED_BYTES = 64 << 20
@@ -28,6 +31,8 @@ class Frozen:
     def __init__(self, leaves: Sequence[Leaf], *, eager: bool) -> None:
         self.leaves = leaves
         self.blocks = eager
+        # The leaves whose tensor is a clone, which keeps its value even after the program has gone on.
+        self._cloned: set[int] = set()
         self._guarded: list[torch.Tensor] = []
         self._unguarded: list[tuple[Path, torch.Tensor, int]] = []
         devices: set[torch.device] = set()
@@ -64,22 +69,28 @@ class Frozen:
             elif tensor.nbytes <= _SMALL_BYTES:
                 small.append(leaf)
             # A storage stops being resizable once NumPy has an alias of it, whose writes no guard would see.
-            elif not tensor.untyped_storage().resizable():
+            elif not _is_weight_or_slot(leaf) or not tensor.untyped_storage().resizable():
                 large.append(leaf)
             else:
                 try:
                     leaf.tensor = tensor._lazy_clone()
                     self._guarded.append(tensor)
+                    self._cloned.add(id(leaf))
                 except RuntimeError:  # shared memory, or another allocator's
                     large.append(leaf)
         self.blocks = sum(_tensor_of(leaf).nbytes for leaf in large) > _MAX_CLONED_BYTES
         if copied := small if self.blocks else small + large:
             for leaf, copy in zip(copied, torch._foreach_clone([_tensor_of(leaf) for leaf in copied]), strict=True):
                 leaf.tensor = copy
+            self._cloned.update(map(id, copied))
         if aliases:
             owners = {leaf.path: leaf.tensor for leaf in self.leaves}
             for leaf in aliases:
                 leaf.tensor = owners[leaf.alias_of or ()]
+
+    def is_cloned(self, leaf: int) -> bool:
+        """Whether its tensor can still be read, on the CPU, once the program is free to write."""
+        return id(self.leaves[leaf]) in self._cloned and _tensor_of(self.leaves[leaf]).is_cpu
 
     def check_unchanged(self) -> None:
         for path, tensor, version in self._unguarded:
@@ -107,6 +118,10 @@ class Frozen:
                 with suppress(RuntimeError):
                     torch._lazy_clone(tensor.detach())
                     tensor.data_ptr()
+
+
+def _is_weight_or_slot(leaf: Leaf) -> bool:
+    return leaf.stepped or leaf.scope.parameter is not None or (leaf.in_module and is_parameter(leaf.live))
 
 
 def _tensor_of(leaf: Leaf) -> torch.Tensor:

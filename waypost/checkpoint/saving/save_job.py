@@ -57,8 +57,10 @@ class SaveJob:
     # How many of the pipeline's stages need the slot.
     users: int = 0
     watermark: Watermark = field(default_factory=Watermark)
-    # The live tensors are no longer needed.
+    # The program may write to its tensors through torch.
     staged: threading.Event = field(default_factory=threading.Event)
+    # No clone shares memory with them any more. That comes later only while replicas are being hashed.
+    released: threading.Event = field(default_factory=threading.Event)
 
     # Plain values as JSON by leaf, and by name the digests of what is compared.
     values: dict[int, bytes] = field(default_factory=dict)

@@ -184,6 +184,7 @@ class Sealer:
             rank=rank,
             saved=job.saved,
             pin=job.pin,
+            healthy=job.healthy,
             manifest=job.manifest.checksum if job.manifest else None,
         )
         if (lease := slot.lease) is None:

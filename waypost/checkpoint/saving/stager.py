@@ -16,7 +16,7 @@ from waypost.checkpoint.saving.comparing import post_digests
 from waypost.checkpoint.saving.health import shapes_of
 from waypost.checkpoint.saving.save_job import Claim, SaveJob
 from waypost.checkpoint.saving.slot_pool import SlotPool
-from waypost.checkpoint.saving.staging import probe_replicas, stage
+from waypost.checkpoint.saving.staging import Replicas, hash_replicas, probe_replicas, stage
 from waypost.checkpoint.saving.write_plan import WritePlan, catalog_of, signature_of
 from waypost.checkpoint.state.walk import Leaf
 from waypost.errors import StateError, UsageError, as_waypost_error
@@ -88,7 +88,7 @@ class Stager:
         self._manifests: ManifestWriter | None = None
         self._shapes: dict[str, Shape] = {}
         self._last_save_at: float | None = None
-        # The layout whose last job was found sound, so that a sample of its replicas will do.
+        # The layout of the last successful job. While it is unchanged, a snapshot compares only a sample of replicas.
         self.trusted: ManifestWriter | None = None
 
     def begin(self, job: SaveJob, pace: Pace) -> bool:
@@ -135,8 +135,7 @@ class Stager:
         """After `begin`. A failure is left in the job, and the live tensors are released whatever happens."""
         try:
             if job.failure is None:
-                self._peers.watch(lambda: self._copy(job))
-                release(job)
+                self._copy_and_probe(job)
                 self._hash(job)
         except Exception as error:
             job.failure = as_waypost_error(error)
@@ -176,7 +175,8 @@ class Stager:
             return [_Orders(skip=True)] * len(offers)
         if saved := job.saved or self._is_due([offer.pace for offer in offers]):
             self._last_save_at = monotonic()
-        orders = _Orders(False, saved, bool(changed) or self.trusted is not self._manifests, self._identify(job.number))
+        compare_all = saved or bool(changed) or self.trusted is not self._manifests
+        orders = _Orders(False, saved, compare_all, self._identify(job.number))
         if not changed:
             return [orders] * len(offers)
         self._holdings |= changed
@@ -207,11 +207,25 @@ class Stager:
         with blocking_call(f"reserving {nbytes} bytes of staging memory"):
             return self._pool.take(nbytes, lasting=lasting)
 
-    def _copy(self, job: SaveJob) -> None:
+    def _copy_and_probe(self, job: SaveJob) -> None:
+        """Replicas are hashed from their clones after the optimizer has been let go, so that it does not wait."""
+        replicas = self._peers.watch(lambda: self._copy(job))
+        try:
+            if replicas:
+                assert job.frozen is not None
+                job.frozen.drop()
+                job.staged.set()
+                job.digests |= self._peers.watch(lambda: hash_replicas(replicas))
+        finally:
+            replicas.clear()
+            release(job)
+
+    def _copy(self, job: SaveJob) -> Replicas:
         assert job.frozen is not None and job.plan is not None and job.slot is not None
         stage(job.frozen, job.plan, job.slot, job.watermark)
-        job.digests = probe_replicas(job.frozen, job.probes)
+        job.digests, replicas = probe_replicas(job.frozen, job.probes, job.plan.same_devices)
         job.frozen.check_unchanged()
+        return replicas
 
     def _hash(self, job: SaveJob) -> None:
         assert job.plan is not None and job.slot is not None
@@ -231,6 +245,7 @@ class Stager:
 def release(job: SaveJob) -> None:
     if job.frozen is not None:
         job.frozen.drop()
+    job.released.set()
     job.staged.set()
 
 

@@ -1,6 +1,7 @@
 """Copying frozen tensors into a slot, and hashing what must be compared with other ranks."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -16,6 +17,10 @@ from waypost.errors import WaypostError
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.deadlines import blocking_call
 from waypost.universal_format.planner import split_by_span
+
+_COLUMNS = 2048
+# Clones of replicas, each with the key of its digest.
+Replicas = deque[tuple[str, torch.Tensor]]
 
 
 class Watermark:
@@ -70,21 +75,57 @@ def stage(frozen: Frozen, plan: WritePlan, slot: Slot, watermark: Watermark) -> 
     watermark.raise_to(plan.nbytes)
 
 
-def probe_replicas(frozen: Frozen, probes: Sequence[Probe]) -> dict[str, int]:
+def probe_replicas(frozen: Frozen, probes: Sequence[Probe], same_devices: bool) -> tuple[dict[str, int], Replicas]:
+    """Hash the replicas that must be read before the program goes on. The others are returned, for `hash_replicas`."""
+    digests: dict[str, int] = {}
+    later: Replicas = deque()
     with _after_the_call(frozen):
-        return {probe.key: _digest(_part_of(frozen, probe.leaf, probe.part)) for probe in probes}
+        for probe in probes:
+            tensor = _part_of(frozen, probe.leaf, probe.part)
+            if frozen.is_cloned(probe.leaf):
+                later.append((probe.key, tensor))
+            else:
+                digests[probe.key] = fingerprint(tensor) if tensor.is_cuda and same_devices else _digest(tensor)
+    return digests, later
+
+
+def hash_replicas(replicas: Replicas) -> dict[str, int]:
+    """Each clone is dropped once it is hashed, so that an optimizer's step that comes after has nothing to copy."""
+    digests = {}
+    with torch.no_grad():
+        while replicas:
+            key, tensor = replicas.popleft()
+            digests[key] = _digest(tensor)
+    return digests
+
+
+def fingerprint(tensor: torch.Tensor) -> int:
+    """A digest for which a device sends the host only the exact sums of the rows and columns of its 32-bit words."""
+    digest = xxh3_64()
+    with blocking_call("hashing a replica"):
+        for part in _parts(tensor):
+            padded = part.new_zeros(part.nbytes + -part.nbytes % (4 * _COLUMNS), dtype=torch.uint8)
+            padded[: part.nbytes].view(part.dtype).view(part.shape).copy_(part)
+            words = padded.view(torch.int32).view(-1, _COLUMNS)
+            digest.update(torch.cat([words.sum(0), words.sum(1)]).cpu().numpy().tobytes())
+    return digest.intdigest()
 
 
 def _digest(tensor: torch.Tensor) -> int:
-    digest, whole = xxh3_64(), Box.whole(tensor.shape)
+    digest = xxh3_64()
     with blocking_call("hashing a replica"):
         if (memory := memory_of(tensor, writable=False)) is not None:
             digest.update(memory)
             return digest.intdigest()
-        for part in split_by_span(whole, whole, PIECE_BYTES // tensor.itemsize):
-            copy = torch.empty(part.shape, dtype=tensor.dtype, device="cpu").copy_(tensor[part.slices()])
+        for part in _parts(tensor):
+            copy = torch.empty(part.shape, dtype=tensor.dtype, device="cpu").copy_(part)
             digest.update(memory_of(copy, writable=False) or b"")
     return digest.intdigest()
+
+
+def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    whole = Box.whole(tensor.shape)
+    return (tensor[part.slices()] for part in split_by_span(whole, whole, PIECE_BYTES // tensor.itemsize))
 
 
 def _part_of(frozen: Frozen, leaf: int, index: Index) -> torch.Tensor:

@@ -39,7 +39,7 @@ class Piece(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """A replica that is now and then compared with the same box on rank `reference`."""
+    """A replica that every save, and now and then a snapshot, compares with the same box on rank `reference`."""
 
     leaf: int
     part: Index
@@ -144,7 +144,7 @@ class WritePlan:
         self, rank: int, leaves: Sequence[Leaf], catalog: Sequence[Holding], assignment: Assignment, mirror: bool
     ) -> None:
         self.rank, self.held, self.sample_period = rank, assignment.held, assignment.sample_period
-        self.mirror = mirror
+        self.mirror, self.same_devices = mirror, assignment.same_devices
         self.shared_values: list[tuple[int, str]] = []
         self.compared: list[Compared] = []
         self.probes: list[Probe] = []
@@ -160,6 +160,9 @@ class WritePlan:
                 mirrored += self._add_replica(number, entry, leaf.placement, duty, seats)
             else:
                 self._add_compared(number, replace(entry, partial=entry.name in partial), duty, seats[0])
+        # In the order in which an optimizer's step writes to them, so that the hashing stays ahead of it.
+        numbers = {holding.entry.name: number for number, holding in enumerate(catalog)} if self.probes else {}
+        self.probes.sort(key=lambda probe: numbers.get(leaves[probe.leaf].scope.parameter or "", probe.leaf))
         self.data_file = _file_of(f"data-{rank:05d}.safetensors", self._written)
         self._own_file = _file_of(f"own-{rank:05d}.safetensors", self._candidates)
         self._fewer_own: tuple[list[_Item], DataFile] | None = None

@@ -107,6 +107,8 @@ class Walk:
         self.leaves: list[Leaf] = []
         # Optimizers with parameters that the state does not hold.
         self.unsaved: list[str] = []
+        # What the optimizers train that is no leaf of the state.
+        self._outside: list[tuple[Path, torch.Tensor]] = []
         self._placer, self._originals = placer, ShardedOriginals()
         self._loose_dtensors: list[Leaf] = []
         # By the tensor's id, which is not used again while the leaf holds the tensor.
@@ -121,6 +123,24 @@ class Walk:
             self._optimizer(optimizer, path, scope)
         if self._loose_dtensors:
             self._find_models()
+
+    def check_complete(self) -> None:
+        """Refuse a state that has some of the weights that are trained and lacks others, which a resume would reset.
+
+        A module may store its parameters in a form of its own, and any other tensor of the same shape may be a copy,
+        as in a `state_dict()`. A state with no weights at all is an optimizer that is saved apart from its model.
+        """
+        if not self._outside or not (self._modules or any(is_parameter(leaf.live) for leaf in self.leaves)):
+            return
+        in_modules = {id(parameter) for module in self._modules.values() for parameter in module.parameters()}
+        loose = (leaf.live for leaf in self.leaves if not (leaf.in_module or leaf.stepped or is_parameter(leaf.live)))
+        copies = {tensor.shape for tensor in loose if tensor is not None}
+        for path, parameter in self._outside:
+            if id(parameter) not in in_modules and parameter.shape not in copies:
+                raise StateError(
+                    f"{name_of(path)} trains a parameter of shape {list(parameter.shape)} that is nowhere in the "
+                    "state, so a resume would lose what it has learned; add the parameter or its module to the state"
+                )
 
     def _find_models(self) -> None:
         parameters = [leaf for leaf in reversed(self.leaves) if is_dtensor(leaf.live) and is_parameter(leaf.live)]
@@ -247,6 +267,8 @@ class Walk:
                 name, where = f"#{position}", (*path, f"#{position}")
                 local, placement = self._placer.locate(parameter, where, scope.own)
                 owner = Leaf(where, _COMPARED, scope, local, placement)
+                if parameter.requires_grad:
+                    self._outside.append((path, parameter))
                 shapes[name] = list(placement.shape if placement else local.shape)
             else:
                 name, where = name_of(owner.path), (*path, *(owner.path if spans else owner.path[-1:]))

@@ -1,0 +1,118 @@
+"""Refusing a stream whose saved position would be wrong because loader workers read copies of it.
+
+Each worker advances its own copy, so the object in the state never moves, and a resume would repeat the data.
+"""
+
+import gc
+from collections.abc import Iterator, Mapping
+from functools import cache, wraps
+from itertools import islice
+from types import ModuleType
+from typing import Any
+from weakref import WeakSet
+
+from torch import nn
+from torch.utils.data import DataLoader, Sampler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from waypost.checkpoint.state.containers import SCALARS
+from waypost.checkpoint.state.members import members_of
+from waypost.checkpoint.state.walk import as_stateful, is_stateful_loader
+from waypost.errors import StateError
+from waypost.universal_format.manifest import name_of
+
+# How far a dataset is searched for the streams that it wraps. Long lists hold samples, not streams.
+_MAX_DEPTH = 8
+_MAX_ITEMS = 256
+_MAX_OBJECTS = 20_000
+_guards: WeakSet["StreamGuard"] = WeakSet()
+
+
+class StreamGuard:
+    """Checks the loaders that exist when it is made, and every loader that starts workers until it is closed."""
+
+    def __init__(self, state: Mapping[Any, Any]) -> None:
+        self._state = state
+        if self._streams() and self._first_fault():
+            # The loader may be one that the program has dropped.
+            gc.collect()
+            if fault := self._first_fault():
+                raise StateError(fault)
+        _watch_loaders()
+        _guards.add(self)
+
+    def close(self) -> None:
+        _guards.discard(self)
+
+    def fault_of(self, dataset: Any) -> str | None:
+        """Why loader workers must not read this dataset, if they must not."""
+        if not (streams := self._streams()):
+            return None
+        # It collects its workers' positions itself, and on a resume gives them back.
+        if any(is_stateful_loader(member) and member.dataset is dataset for _, member in members_of(self._state)):
+            return None
+        for found in _wrapped_by(dataset):
+            if id(found) in streams:
+                return (
+                    f"{streams[id(found)]} is read by the workers of a DataLoader, each of which advances its own "
+                    "copy, so its saved position would be wrong and a resume would repeat the data; put torchdata's "
+                    "StatefulDataLoader in the state instead of it, or use num_workers=0"
+                )
+        return None
+
+    def _streams(self) -> dict[int, str]:
+        return {id(member): name_of(path) for path, member in members_of(self._state) if _is_stream(member)}
+
+    def _first_fault(self) -> str | None:
+        return next(filter(None, (self.fault_of(dataset) for dataset in _datasets_with_workers())), None)
+
+
+def _is_stream(value: Any) -> bool:
+    """A sampler is iterated by the trainer's own process."""
+    iterable = hasattr(type(value), "__iter__") and not isinstance(value, Sampler | nn.Module)
+    return iterable and as_stateful(value) is not None
+
+
+def _datasets_with_workers() -> Iterator[Any]:
+    """A loop over `DataLoader(...)` may keep the iterator and drop the loader, so both are looked for."""
+    for found in gc.get_objects():
+        # Not isinstance, which would wake every lazy proxy in the process.
+        if DataLoader in (kinds := type(found).__mro__) and vars(found).get("num_workers"):
+            yield vars(found).get("dataset")
+        elif _BaseDataLoaderIter in kinds and vars(found).get("_num_workers"):
+            yield vars(found).get("_dataset")
+
+
+def _wrapped_by(dataset: Any) -> Iterator[Any]:
+    """The dataset and what it refers to, nearest first."""
+    level, seen = [dataset], {id(dataset)}
+    for _ in range(_MAX_DEPTH):
+        yield from level
+        parts = (part for value in level for part in _parts_of(value))
+        fresh = (part for part in parts if type(part) not in SCALARS and id(part) not in seen)
+        level = list({id(part): part for part in islice(fresh, _MAX_OBJECTS)}.values())
+        seen.update(map(id, level))
+
+
+def _parts_of(value: Any) -> list[Any]:
+    if type(value) not in (list, tuple, dict):
+        value = {} if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {})
+    return list(islice(value.values() if isinstance(value, dict) else value, _MAX_ITEMS))
+
+
+@cache
+def _watch_loaders() -> None:
+    """torch has no hook for the start of an iteration. Every kind of iterator runs this before it starts workers."""
+    start = _BaseDataLoaderIter.__init__
+
+    @wraps(start)
+    def check_and_start(iterator: Any, loader: Any) -> None:
+        if loader.num_workers:
+            for guard in list(_guards):
+                if fault := guard.fault_of(loader.dataset):
+                    # The iterator's destructor would otherwise try to stop workers that it never had.
+                    iterator._shutdown = True
+                    raise StateError(fault)
+        start(iterator, loader)
+
+    _BaseDataLoaderIter.__init__ = check_and_start  # type: ignore[method-assign,assignment]
