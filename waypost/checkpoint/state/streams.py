@@ -11,8 +11,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
-from torch import nn
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from waypost.checkpoint.state.containers import SCALARS
@@ -46,7 +45,7 @@ class StreamGuard:
 
     def fault_of(self, dataset: Any) -> str | None:
         """Why loader workers must not read this dataset, if they must not."""
-        if not (streams := self._streams()):
+        if not isinstance(dataset, IterableDataset) or not (streams := self._streams()):
             return None
         # It collects its workers' positions itself, and on a resume gives them back.
         if any(is_stateful_loader(member) and member.dataset is dataset for _, member in members_of(self._state)):
@@ -68,8 +67,9 @@ class StreamGuard:
 
 
 def _is_stream(value: Any) -> bool:
-    """A sampler is iterated by the trainer's own process."""
-    iterable = hasattr(type(value), "__iter__") and not isinstance(value, Sampler | nn.Module)
+    """Loaders and samplers, which the trainer's own process iterates, are none."""
+    unsized = hasattr(type(value), "__iter__") and not hasattr(type(value), "__len__")
+    iterable = isinstance(value, IterableDataset) or (unsized and not isinstance(value, Sampler))
     return iterable and as_stateful(value) is not None
 
 
