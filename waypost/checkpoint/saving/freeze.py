@@ -59,7 +59,7 @@ class Frozen:
                 aliases.append(leaf)
             elif not tensor.is_cpu:
                 devices.add(tensor.device)
-                if leaf.stepped and tensor.is_cuda and tensor.nbytes > _SMALL_BYTES:
+                if leaf.stepped and not leaf.capturable and tensor.is_cuda and tensor.nbytes > _SMALL_BYTES:
                     self._unguarded.append((leaf.path, tensor, tensor._version))
                     if leaf.live is not None and leaf.live is not tensor:
                         self._unguarded.append((leaf.path, leaf.live, leaf.live._version))

@@ -69,6 +69,8 @@ class Leaf(Struct, gc=False):
     like: str | None = None
     # It is a module's parameter or buffer.
     in_module: bool = False
+    # Its optimizer may step inside a CUDA graph, whose replay runs no hook and changes no version.
+    capturable: bool = False
 
 
 def checked_state(state: Any) -> Any:
@@ -261,7 +263,7 @@ class Walk:
         spans = len(holders) > 1 or not holders <= self._modules.keys()
         if not all(owners):
             self.unsaved.append(name_of(path))
-        names, shapes = [], {}
+        names, shapes, first = [], {}, len(self.leaves)
         for position, (parameter, owner) in enumerate(zip(parameters, owners, strict=True)):
             if owner is None:
                 name, where = f"#{position}", (*path, f"#{position}")
@@ -276,6 +278,9 @@ class Walk:
             names.append(name)
             if slots := optimizer.slots.get(id(parameter)):
                 self._slots(slots, where, Scope(scope.own or owner.scope.own, scope.portable, name), parameter, owner)
+        if any(group.options.get("capturable") for group in optimizer.groups):
+            for leaf in (*filter(None, owners), *self.leaves[first:]):
+                leaf.capturable = True
         for index, group in enumerate(optimizer.groups):
             members, names = names[: len(group.parameters)], names[len(group.parameters) :]
             record = {"index": index, "type": optimizer.kind, "params": members, "options": group.options}
