@@ -68,20 +68,16 @@ class Health:
         }
 
     def begin(self, state: Mapping[Any, Any], root: Storage) -> None:
-        """Note what is not finite before training. It passes over the weights, and so over most of the bytes."""
+        """Note what is not finite before training."""
         self._read_root = lambda step: _newest_healthy(root, step)
-        with torch.no_grad():
-            for name, tensor in _tensors_of(state):
-                local = tensor._local_tensor if is_dtensor(tensor) else tensor
-                if not _is_always_finite(name) and _is_readable(local):
-                    self._initial[name] = (tuple(tensor.shape), scan(local))
+        self._initial = _survey(state)
 
-    def resume(self, manifest: Manifest) -> None:
-        """Go on from a checkpoint that was restored."""
+    def resume(self, manifest: Manifest, state: Mapping[Any, Any] | None = None) -> None:
+        """Go on from a checkpoint. `state` is what it has been restored into."""
         self._read_root = None
         if manifest.never_finite is None:
             # Whatever wrote it did not say what is intended, and the restore has overwritten what `begin` saw.
-            self._initial, self._shapes, self._intended = {}, {}, {}
+            self._initial, self._shapes, self._intended = _survey(state or {}), {}, {}
             return
         self._shapes = shapes_of(manifest.entries)
         self._intended = {
@@ -139,6 +135,17 @@ class Health:
 
 def shapes_of(entries: Iterable[Entry]) -> dict[str, Shape]:
     return {entry.name: entry.shape for entry in entries if isinstance(entry, TensorEntry)}
+
+
+def _survey(state: Mapping[Any, Any]) -> dict[str, tuple[Shape, Holds]]:
+    """The shape of each live tensor and what it holds. It passes over the weights, and so over most of the bytes."""
+    found = {}
+    with torch.no_grad():
+        for name, tensor in _tensors_of(state):
+            local = tensor._local_tensor if is_dtensor(tensor) else tensor
+            if not _is_always_finite(name) and _is_readable(local):
+                found[name] = (tuple(tensor.shape), scan(local))
+    return found
 
 
 def _possible(checked: Checked) -> Holds:
