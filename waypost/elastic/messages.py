@@ -105,6 +105,8 @@ class Saved(_Message, frozen=True):
     error: str = ""
     # More for the event log.
     facts: dict[str, Any] = {}
+    # The error is of a store that can never work as it is set up.
+    is_hopeless: bool = False
 
 
 class Restored(_Message, frozen=True):
@@ -130,6 +132,8 @@ class Failed(_Message, frozen=True):
     step: int | None = None
     # Another try cannot help.
     fatal: bool = False
+    # A loop's replica is as the last committed step left it. The worker says `Ready` next, to save it or hand it over.
+    keeps_state: bool = False
 
 
 class Returned(_Message, frozen=True):
@@ -170,7 +174,7 @@ class Restore(_Message, frozen=True):
 
 class Save(_Message, frozen=True):
     step: int
-    # Another worker has saved since this one did, and has fenced it.
+    # It must claim the root again: another worker has saved since this one did, or a save has failed.
     new_writer: bool = False
     # How many writers there have been.
     term: int = 1

@@ -15,6 +15,8 @@ class Policy:
     mode: str = LOOP
     # The valid world sizes; empty for all.
     sizes: tuple[int, ...] = ()
+    # In restart mode: whether the job was given a root for its program to save to.
+    program_saves: bool = False
     # Whether a loop has a root to save to, and every how many steps; None leaves that to the controller.
     saves: bool = False
     save_every: int | None = None
@@ -34,6 +36,10 @@ class Policy:
     # For a pipeline: where lost layers may come from, and the steps between its snapshots.
     recovery: Recovery = field(default_factory=Recovery)
     snapshot_every: int | None = 25
+
+    @property
+    def has_root(self) -> bool:
+        return self.saves or self.program_saves
 
     @property
     def takes_snapshots(self) -> bool:

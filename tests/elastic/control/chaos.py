@@ -54,6 +54,7 @@ def plan_of(rng):
         mode=mode,
         sizes=sizes,
         saves=mode == LOOP and rng.random() < 0.8,
+        program_saves=mode == RESTART,
         save_every=rng.choice([None, 1, 3]),
         compare_every=rng.choice([None, 1, 2]),
         # So a job with no bug has no budget at all for its preemptions.

@@ -4,6 +4,7 @@ In place of weights a worker has a history: for each step applied to its state, 
 """
 
 from collections import Counter, deque
+from contextlib import suppress
 
 from waypost.elastic import messages as said
 
@@ -74,12 +75,18 @@ class ModelWorker:
         try:
             yield from self.busy("set-up", 3, said.SETUP)
             yield from self.run()
+            yield from self.stand_still()
         except Bug as bug:
-            self.report(bug)
+            yield from self.fail(bug)
+
+    def fail(self, bug):
+        self.report(bug)
+        self.holds = False
         yield from self.stand_still()
 
-    def report(self, bug):
-        self.send(said.Failed(f"Bug: {bug}", f"traceback of {self.number}", len(self.history) if self.holds else None))
+    def report(self, bug, keeps_state=False):
+        step = len(self.history) if self.holds else None
+        self.send(said.Failed(f"Bug: {bug}", f"traceback of {self.number}", step, keeps_state=keeps_state))
 
     def stand_still(self):
         while True:
@@ -160,6 +167,15 @@ class LoopWorker(ModelWorker):
             yield from self.await_orders(done=True)
         yield from self.busy("finishing", 1)
         self.send(said.Returned(0))
+
+    def fail(self, bug):
+        if self.holds and self.phase == said.STEP:
+            self.report(bug, keeps_state=True)
+            self.leave_group(Abort())
+            with suppress(Bug):
+                while True:
+                    yield from self.await_orders(done=False)
+        yield from super().fail(bug)
 
     def step(self):
         generation, number = self.group.form.generation, len(self.history)

@@ -100,6 +100,7 @@ class Referee:
         if kind == "restored" and self.policy.mode == LOOP:
             restored = self.world.workers[fields["worker"]].history
             if len(restored) < len(self.line):
+                assert self.policy.saves, "it starts again from step 0"
                 assert not self.holders_at_restore, "steps are redone though a live worker had them"
                 self.rollback_to = len(restored)
             self.line = restored
@@ -122,7 +123,11 @@ class Referee:
             assert self.stopped
             if self.policy.saves and self._holders() and not plan.root_is_down:
                 assert root[: len(self.line)] == self.line, "it stopped at a step that is not durable"
+        elif "start again from step 0" in end.error:
+            assert not self.policy.has_root and self.line and not self._holders(), "it gave up"
         elif end.error:
+            if self.policy.saves and self._holders() and not plan.root_is_down:
+                assert root[: len(self.line)] == self.line, "it gave up at a step that is not durable"
             excuses = {"Bug: always": plan.bug_step is not None, "the root is down": plan.root_is_down}
             excuses |= {"recent failures": plan.bug_step is not None, "Add nodes": plan.famine}
             assert any(has and words in end.error for words, has in excuses.items()), "it gave up"

@@ -133,7 +133,7 @@ def test_when_all_members_fall_silent_together_it_warns_and_waits_six_times_as_l
 
 
 def test_a_lone_worker_is_borne_with_once_its_successor_falls_silent_at_the_same_step():
-    job = Script(1, heartbeat_timeout=2)
+    job = Script(1, heartbeat_timeout=2, saves=True)
     for number in range(3):
         job.step()
         job.silent = {number}
@@ -160,14 +160,15 @@ def test_preemptions_cost_no_budget():
 
 @pytest.mark.parametrize("seconds", [1, 4000])
 def test_a_bug_that_repeats_stops_the_job_at_the_third_time_with_the_first_traceback(seconds):
-    job = Script(3, idle_timeout=5000)
+    job = Script(3, idle_timeout=5000, saves=True)
     for _ in range(3):
         assert job.end is None
         job.step(2)
         job.wait(seconds, beat=4)
         fail(job, *job.members[::-1])
     assert job.end.error == (
-        "worker 2 (pid 1002 on n2) failed at step 2: ValueError: bad; it happened 3 times at the same place"
+        "worker 2 (pid 1002 on n2) failed at step 2: ValueError: bad; it happened 3 times at the same place; "
+        "nothing is saved"
     )
     assert job.end.traceback == "traceback of 2"
 
@@ -193,7 +194,7 @@ def test_a_crash_that_repeats_is_not_taken_for_preemptions_for_ever():
 
 
 def test_preemptions_while_steps_are_redone_do_not_end_the_job():
-    job = Script(2)
+    job = Script(2, saves=True)
     job.step(40)
     job.kill(0, 1)
     for _ in range(30):

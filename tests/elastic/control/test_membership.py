@@ -155,6 +155,7 @@ def test_workers_that_disagree_on_when_to_stop_are_named():
     job = Script(2)
     job.step()
     job.say(0, said.Ready(1, done=True))
+    job.wait(1)
     assert "worker 0 (pid 1000 on n0) left the loop and worker 1 (pid 1001 on n1) did not" in job.end.error
 
 

@@ -69,9 +69,12 @@ class Budget:
         self._setbacks += ledger.step <= self._set_back_step
         self._set_back_at, self._set_back_step, self._spoilt = ledger.now, ledger.step, began
         if self._setbacks > MAX_SETBACKS:
-            ledger.end(
-                error=f"the job was set back {self._setbacks} times without passing step {ledger.furthest}: {why}"
-            )
+            error = f"the job was set back {self._setbacks} times without passing step {ledger.furthest}: {why}"
+            if ledger.failure is None:
+                ledger.give_up(error)
+            else:  # even the last save keeps being set back
+                ledger.end(error=error)
+            self._setbacks = 0
 
     def progressed(self) -> None:
         self._setbacks = 0
@@ -89,4 +92,4 @@ class Budget:
         report = failure.report
         where = "" if report.step is None else f" at step {report.step}"
         error = f"{failure.who} failed{where}: {report.summary}" + (f"; {why}" if why else "")
-        self._ledger.end(error=error, traceback=report.traceback)
+        self._ledger.give_up(error, report.traceback)

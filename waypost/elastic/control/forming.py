@@ -24,9 +24,14 @@ class Forming:
         """Call it only once nobody is awaited."""
         ledger = self._ledger
         holders = ledger.holders()
-        if any(worker.done for worker in holders):
+        if ledger.failure is None and any(worker.done for worker in holders):
             self._finish(holders)
             return
+        if ledger.failure is None and self._would_start_over(holders):
+            ledger.give_up(
+                f"all workers that had the job's state were lost{f' at step {ledger.step}' * bool(ledger.step)}, and "
+                "it would have to start again from step 0; pass checkpoint= so that it can resume"
+            )
         chosen = self._staffing.choose()
         if not chosen:
             self._wait(holders)
@@ -60,6 +65,17 @@ class Forming:
     def joined(self, worker: Worker) -> None:
         """Of the newest generation, which may be over."""
         worker.entered = self._ledger.generations
+
+    def _would_start_over(self, holders: list[Worker]) -> bool:
+        """Whether the job has lost all that it has trained, and has nowhere to resume from."""
+        ledger = self._ledger
+        if ledger.policy.has_root or ledger.stopping:
+            return False
+        if ledger.policy.mode != RESTART:
+            return ledger.step > 0 and not holders
+        # A program with a Checkpointer has a root of its own, and what it restores decides.
+        has_survivor = any(worker.joined is not None for worker in ledger.workers.values())
+        return ledger.first_formed is not None and not has_survivor and not ledger.has_restored
 
     def _form(self, members: list[Worker], purpose: str, **more: Any) -> None:
         ledger = self._ledger
@@ -109,14 +125,20 @@ class Forming:
         self.waiting_since = ledger.now if self.waiting_since is None else self.waiting_since
         heirs = [worker for worker in ledger.having(State.READY) if not worker.doomed and not ledger.stopping]
         waited = ledger.now - self.waiting_since
-        kept = "nothing is saved" if ledger.durable is None else f"step {ledger.durable} is saved"
-        if ledger.stopping and (is_settled or waited > policy.wait_timeout):
-            ledger.end(error=f"stopped by {ledger.stopping} at step {ledger.step}; {kept}", stopped=True)
+        kept = ledger.kept
+        if ledger.stopping:
+            is_late = min(waited, ledger.now - ledger.stopping_since) > max(policy.wait_timeout, policy.idle_timeout)
+            if is_settled or is_late:
+                ledger.end(error=f"stopped by {ledger.stopping} at step {ledger.step}; {kept}", stopped=True)
             return
         starting = bool(ledger.having(State.STARTING))
         short = self._shortage(len(heirs))
         if waited > policy.wait_timeout and not starting:
-            ledger.end(error=f"after {waited:.0f} s only {short}; {kept}. Add nodes, or raise wait_timeout=")
+            advice = "Add nodes, or raise wait_timeout="
+            if is_settled:
+                ledger.end(error=f"after {waited:.0f} s only {short}; {kept}. {advice}")
+            else:
+                ledger.give_up(f"after {waited:.0f} s only {short}. {advice}")
         elif (
             is_settled
             and not self._reported
@@ -144,13 +166,14 @@ class Forming:
                 ledger.send([worker], Release(rank, len(done)))
 
     def _some_go_on(self, done: list[Worker], workers: list[Worker]) -> bool:
-        """If so, the job ends. One that was still joining, or was no member, has had no chance to leave the loop."""
+        """If so, the job gives up. One that was still joining, or was no member, had no chance to leave the loop."""
+        had_given_up = self._ledger.failure is not None
         if going := [worker for worker in workers if not worker.done and worker.entered == done[0].entered]:
-            self._ledger.end(
-                error=f"at step {self._ledger.step}, {done[0]} left the loop and {going[0]} did not; every worker must "
+            self._ledger.give_up(
+                f"at step {self._ledger.step}, {done[0]} left the loop and {going[0]} did not; every worker must "
                 "stop at the same step, so decide by what all share, such as step.metrics"
             )
-        return bool(going)
+        return bool(going) and not had_given_up
 
 
 def _by_node(workers: list[Worker]) -> list[Worker]:

@@ -39,6 +39,8 @@ class Worker:
     lacks_model: bool = False
     # Why it must go, and may not be a member again.
     doomed: str = ""
+    # Its function has raised, and it stays only until its replica is safe.
+    has_failed: bool = False
     slow: bool = False
     # When it first became a member, and the last generation in which it got as far as its loop.
     joined: float | None = None
@@ -105,13 +107,27 @@ class Ledger:
         self.tried = now
         # The oldest first.
         self.draining: dict[str, None] = {}
-        self.stopping = ""
+        # Why the job is to save and end, and since when.
+        self.stopping, self.stopping_since = "", now
+        # Once it has given up: the error that it will end with.
+        self.failure: End | None = None
+        # The step of the last save, if that held NaN or infinity and no restore has replaced the state since.
+        self.non_finite_step: int | None = None
+        # In restart mode: whether the program has ever restored with a Checkpointer.
+        self.has_restored = False
         self.ended = False
         # The workers that must be heard from before the next generation is formed.
         self.awaited: set[int] = set()
         # How often who is there, or what they do, has changed since the last look.
         self.changes = 1
         self.actions: list[Action] = []
+
+    @property
+    def kept(self) -> str:
+        """What the root has, for messages."""
+        if self.durable is None:
+            return "nothing is saved"
+        return f"step {self.durable} is saved" + " with NaN or infinity" * (self.durable == self.non_finite_step)
 
     def having(self, *states: State) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.state in states]
@@ -175,13 +191,31 @@ class Ledger:
         if step < self.step:
             warning = f"no worker has step {self.step}, so {self.step - step} step(s) are redone"
             self.log("rolled back", warning, to=step)
-        self.step, self.furthest = step, max(self.furthest, step)
+        self.step, self.furthest, self.non_finite_step = step, max(self.furthest, step), None
+
+    def stop(self, cause: str) -> None:
+        """Save at the next step boundary, and end."""
+        if not self.stopping:
+            self.stopping, self.stopping_since, self.changes = cause, self.now, self.changes + 1
+
+    def give_up(self, error: str, traceback: str = "") -> None:
+        """Stop, and then end with this error. If the members cannot reach a step boundary, also call `revoke`."""
+        if self.failure is None and not self.ended:
+            self.failure, self.changes = End(error=error, traceback=traceback), self.changes + 1
+            self.log("giving up", error=error)
+            self.stop("a failure")
 
     def end(
         self, finishers: Sequence[Worker] = (), error: str = "", traceback: str = "", stopped: bool = False
     ) -> None:
+        """End at once. For an error after which some worker could still save, use `give_up`."""
         if not self.ended:
             self.ended = True
+            if self.failure is not None:
+                parts = [self.failure.error, self.kept * self.policy.has_root, "" if stopped else error]
+                finishers, error, traceback, stopped = (), "; ".join(filter(None, parts)), self.failure.traceback, False
+            elif finishers and self.non_finite_step is not None:
+                finishers, error = (), f"the training ended with NaN or infinity in step {self.non_finite_step}"
             outcome = "stopped" if stopped else "failed" if error else "finished"
             self.log("ended", outcome=outcome, error=error, durable=self.durable)
             self.actions.append(End([worker.number for worker in finishers], error, traceback, stopped))

@@ -12,7 +12,7 @@ from waypost.elastic.control.pipelines.forming import PipelineForming
 from waypost.elastic.control.pipelines.history import History
 from waypost.elastic.control.pipelines.status import pipeline_status
 from waypost.elastic.control.pipelines.stepping import PipelineStepping
-from waypost.elastic.control.protocol import Action, Draining, Event, Heard, Log, Lost, Ousted, Scale, Stop
+from waypost.elastic.control.protocol import Action, Draining, Event, Heard, Log, Lost, Ousted, RootInDoubt, Scale, Stop
 from waypost.elastic.control.saving import Saving
 from waypost.elastic.control.staffing import Staffing
 from waypost.elastic.control.status import status_of
@@ -66,7 +66,9 @@ class Controller:
 
     def _reconcile(self) -> None:
         ledger, generation = self.ledger, self.ledger.generation
-        if generation is None:
+        if ledger.failure is not None and self._has_nothing_to_save():
+            ledger.end()
+        elif generation is None:
             if not ledger.awaited:
                 self._forming.advance()
         elif ledger.policy.mode == RESTART and generation.purpose == said.TRAIN:
@@ -78,6 +80,12 @@ class Controller:
         if not ledger.ended and not any(worker.done for worker in ledger.workers.values()):
             self._staffing.staff(self._budget.count)
 
+    def _has_nothing_to_save(self) -> bool:
+        ledger = self.ledger
+        if ledger.policy.mode == RESTART:
+            return ledger.first_formed is None
+        return not ledger.step or self._saving.is_durable
+
     def _apply(self, event: Event) -> None:
         ledger = self.ledger
         match event:
@@ -86,7 +94,8 @@ class Controller:
                 self._hear(ledger.workers[number], message)
             case Lost(number, why, True) if number in ledger.workers:
                 if ledger.first_formed is None or ledger.workers[number].state is not State.PENDING:
-                    ledger.end(error=f"a worker cannot start: {why}")
+                    ledger.give_up(f"a worker cannot start: {why}")
+                    self._lose(ledger.workers[number], why, blameless=False)
                 else:  # others have started, so the fault is its node's
                     self._staffing.retry_later(ledger.workers[number], why)
             case Lost(number, why) if number in ledger.workers:
@@ -100,8 +109,10 @@ class Controller:
                 ledger.least, ledger.most, ledger.changes = least, most, ledger.changes + 1
                 ledger.log("scaled", least=least, most=most)
             case Stop(cause) if not ledger.stopping:
-                ledger.stopping, ledger.changes = cause, ledger.changes + 1
+                ledger.stop(cause)
                 ledger.log("stopping", f"{cause}: stopping at the next step boundary; a second one stops at once")
+            case RootInDoubt():
+                self._saving.doubt()
             # The code after the loop begins only once the last step is saved.
             case Ousted(why) if not ledger.having(State.RELEASED, State.RETURNED):
                 ledger.end(error=f"at step {ledger.step}, {why}")
@@ -126,8 +137,7 @@ class Controller:
             case said.Restored(number, step, level, by_level) if number == ledger.generations:
                 ledger.log_about(worker, "restored", step=step, level=level, bytes_by_level=by_level)
                 if ledger.rank_of(worker) == 0:
-                    ledger.go_to(step)
-                    self._saving.found(step, message.saved)
+                    self._program_restored(step, message.saved)
             case said.Notice(cause) if not worker.doomed:
                 worker.doomed, ledger.changes = f"it got {cause}", ledger.changes + 1
                 ledger.log_about(worker, "preemption notice", f"{worker} got {cause}, and leaves", cause=cause)
@@ -186,11 +196,29 @@ class Controller:
 
     def _restored(self, worker: Worker, step: int) -> None:
         ledger = self.ledger
+        if not step and ledger.durable:
+            ledger.end(
+                error=f"step {ledger.durable} was saved, but {worker} finds no checkpoint, and the job would start "
+                "again from step 0; checkpoint= must be one place that all nodes share, and must not be deleted"
+            )
+            return
         for other in ledger.workers.values():
             other.holds = None
         worker.holds, ledger.durable = step, step or None
         ledger.log("restored", step=step, worker=worker.number)
         ledger.go_to(step)
+
+    def _program_restored(self, step: int, is_saved: bool) -> None:
+        ledger = self.ledger
+        if not step and ledger.step and not ledger.policy.has_root and not self._saving.has_checkpoint:
+            ledger.end(
+                error=f"the job's state was lost at step {ledger.step} before anything was saved, and it would have to "
+                "start again from step 0; save sooner, or pass checkpoint= to allow that"
+            )
+            return
+        ledger.has_restored = True
+        ledger.go_to(step)
+        self._saving.found(step, is_saved)
 
     def _member_left(self, worker: Worker, generation: Generation, fault: str) -> None:
         ledger = self.ledger
@@ -243,9 +271,12 @@ class Controller:
         ledger, warning = self.ledger, f"{worker} failed: {report.summary}"
         ledger.log_about(worker, "error", warning, error=report.summary, traceback=report.traceback)
         self._budget.fail(worker, report)
-        if ledger.ended:
-            return
-        if ledger.policy.mode != RESTART or worker.state is State.STARTING:
+        if report.keeps_state and not worker.has_failed:
+            self._staffing.note_loss(worker)
+            worker.doomed, worker.has_failed, ledger.changes = "it has failed", True, ledger.changes + 1
+            if ledger.rank_of(worker) is not None:
+                ledger.revoke(f"{worker} failed")
+        elif ledger.policy.mode != RESTART or worker.state is State.STARTING:
             self._lose(worker, f"{worker} failed", blameless=False)
         elif ledger.rank_of(worker) is not None:  # its process is sound, and calls the program again
             ledger.revoke(f"{worker} failed")
@@ -267,8 +298,6 @@ class Controller:
         ledger.log_about(worker, kind, what, seconds=seconds, phase=phase, stack=stack)
         if kind in (watchdog.HUNG, watchdog.GROUP_STUCK):
             self._budget.fail(worker, said.Failed(f"hang: {what}", stack, ledger.step))
-        if ledger.ended:
-            return
         if kind == watchdog.GROUP_STUCK:
             ledger.revoke(what)
         else:
@@ -278,7 +307,7 @@ class Controller:
         """A loss that is not `blameless` has been charged to the budget already."""
         ledger = self.ledger
         was_member, was_idle = ledger.rank_of(worker) is not None, self._is_idle(worker)
-        if worker.state is State.RELEASED:
+        if worker.state is State.RELEASED and ledger.failure is None:
             warning = f"{worker} did not finish the code after the loop; what it alone was to do there may be missing"
             ledger.log_about(worker, "ending cut short", warning)
         ledger.remove(worker)

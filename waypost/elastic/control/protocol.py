@@ -39,7 +39,11 @@ class Ousted(NamedTuple):
     why: str
 
 
-Event = Heard | Lost | Draining | Scale | Stop | Ousted
+class RootInDoubt(NamedTuple):
+    """The driver could not write to the root. Only a worker's save can tell whether that matters."""
+
+
+Event = Heard | Lost | Draining | Scale | Stop | Ousted | RootInDoubt
 
 
 class Launch(NamedTuple):

@@ -7,6 +7,8 @@ from waypost.elastic.policy import RESTART
 # Left to the controller, saves are at least this far apart, and take at most a tenth of the time.
 LEAST_SECONDS, _TIMES_THE_SAVE = 10.0, 10
 MAX_TRIES, _MAX_PAUSE_SECONDS = 3, 60.0
+# A job gives up once `MAX_TRIES` saves in a row have failed over this long. Short steps would use up the tries at once.
+OUTAGE_SECONDS = 30.0
 
 
 class Saving:
@@ -27,6 +29,10 @@ class Saving:
         self._in_doubt = False
         # The saves of one step that have failed in a row.
         self._failures, self._failed_step, self._failure, self._retry_from = 0, 0, "", 0.0
+        # The saves of any steps that have failed in a row, when the first did, and how much later the last did.
+        self._streak, self._streak_began, self._streak_seconds = 0, 0.0, 0.0
+        # Whether the root is known to have held a checkpoint.
+        self.has_checkpoint = False
 
     @property
     def is_durable(self) -> bool:
@@ -37,8 +43,11 @@ class Saving:
         ledger, policy = self._ledger, self._ledger.policy
         if not policy.saves:
             return None
+        if self._streak >= MAX_TRIES and self._streak_seconds >= OUTAGE_SECONDS:
+            ledger.give_up(f"{self._streak} saves in a row have failed, so the job is not protected: {self._failure}")
+            return None
         if self._asked is None:
-            due = self._in_doubt and not self._failures
+            due = ledger.now >= self._next if self._streak else self._in_doubt
         else:
             due = self._asked[0].number not in ledger.workers
         if policy.save_every:
@@ -74,7 +83,11 @@ class Saving:
         """Its replica is odd, so what it has saved may be too, and another saves as soon as it can."""
         if worker is self._writer:
             self.forget()
-            self._in_doubt = True
+            self.doubt()
+
+    def doubt(self) -> None:
+        """Save at the next step, whatever the root is thought to have."""
+        self._in_doubt = True
 
     def excuse(self) -> None:
         """A worker that had a part in the last save is lost, so its failure says nothing about the root."""
@@ -86,6 +99,7 @@ class Saving:
 
     def found(self, step: int, is_saved: bool) -> None:
         """In restart mode: the program has restored that step, so nothing later is where it would resume."""
+        self.has_checkpoint |= is_saved
         if is_saved or step < (self._ledger.durable or 0):
             self._ledger.durable = step if is_saved else None
 
@@ -97,15 +111,22 @@ class Saving:
         if report.error:
             self._failed(worker, report, is_last)
             return
-        self.landed += 1
+        self.landed, self._streak, self.has_checkpoint = self.landed + 1, 0, True
         ledger.log("saved", step=report.step, worker=worker.number, seconds=report.seconds, **report.facts)
         # In restart mode the program saves unasked.
         if worker.number in self._trusted or ledger.policy.mode == RESTART:
             self._failures, self._in_doubt, ledger.durable = 0, False, max(ledger.durable or 0, report.step)
+            ledger.non_finite_step = None if report.facts.get("healthy", True) else report.step
 
     def _failed(self, worker: Worker, report: Saved, is_last: bool) -> None:
         warning = f"the save of step {report.step} failed: {report.error}"
         self._ledger.log("save failed", warning, step=report.step, worker=worker.number, error=report.error)
+        if report.is_hopeless and not self.landed:
+            self._ledger.end(error=f"the job cannot save: {report.error}")
+        if worker is self._writer and not self._is_excused:
+            self._streak_began = self._streak_began if self._streak else self._ledger.now
+            self._streak, self._streak_seconds = self._streak + 1, self._ledger.now - self._streak_began
+            self._failure = warning
         if is_last and not self._is_excused:
             self._failures = self._failures + 1 if self._failed_step == report.step else 1
             self._failed_step, self._failure = report.step, warning
@@ -113,7 +134,8 @@ class Saving:
 
     def ask(self, writer: Worker) -> Save:
         ledger = self._ledger
-        is_new = writer is not self._writer
+        # A writer whose save has failed starts afresh, since it may have been fenced by the program's own save.
+        is_new = writer is not self._writer or self._streak > 0
         self._term += is_new
         order = Save(ledger.step, is_new, self._term)
         self._asked, self._asked_at, self._writer = (writer, order.step), ledger.now, writer

@@ -156,7 +156,7 @@ class Staffing:
             return ledger.is_holder(worker)
         # Once the root has its state, it gives up its place, which may be the only one for its successor.
         is_saved = ledger.policy.saves and ledger.durable == ledger.step
-        return not has_heir and not (is_saved and ledger.now - worker.since > SETTLE_SECONDS)
+        return not has_heir and not (is_saved and (worker.has_failed or ledger.now - worker.since > SETTLE_SECONDS))
 
     def _retire(self, worker: Worker, why: str) -> None:
         if worker.hello:

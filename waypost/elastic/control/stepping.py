@@ -30,7 +30,8 @@ class Stepping:
             return
         votes = [generation.votes[member.number] for member in generation.members]
         if len({(vote.count is None, len(vote.used)) for vote in votes}) > 1:
-            ledger.end(error=f"at step {ledger.step} only some ranks gave commit() a count, or their parameters differ")
+            ledger.give_up(f"at step {ledger.step} only some ranks gave commit() a count, or their parameters differ")
+            ledger.revoke("the ranks disagree")
         elif self._differ(votes):
             self._heal(generation, votes)
         elif any(vote.stale for vote in votes):

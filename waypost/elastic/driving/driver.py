@@ -111,6 +111,7 @@ def run(
         "balance": bool(balance),
     }
     choices |= {"recovery": Recovery(recovery, max_rollback), "snapshot_every": snapshot_every}
+    choices |= {"program_saves": checkpoint is not None and mode == RESTART}
     saves = checkpoint is not None and mode == LOOP
     policy = arguments.policy_of(workers, sizes, mode, timeouts, saves=saves, max_failures=max_failures, **choices)
     needs, options = arguments.resources_of(cpus, gpus, resources), arguments.checkpoint_options_of(checkpoint_options)

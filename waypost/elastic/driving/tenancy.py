@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from waypost.elastic.assignment import Assignment
-from waypost.elastic.control.protocol import Event, Ousted
+from waypost.elastic.control.protocol import Event, Ousted, RootInDoubt
 from waypost.errors import WaypostError
 from waypost.universal_format import run_log
 from waypost.universal_format.deadlines import supervise
@@ -31,7 +31,8 @@ class Tenancy:
             return
         self._has_begun = True
         # The workers' terms begin at 1, so this fences none of them.
-        self._attempt(lambda storage: run_log.Writer(storage, Tenure(self._assignment.job, 0)))
+        if not self._attempt(lambda storage: run_log.Writer(storage, Tenure(self._assignment.job, 0))):
+            self._post(RootInDoubt())
         threading.Thread(target=self._watch, name="waypost-tenancy", daemon=True).start()
 
     def close(self) -> None:
@@ -45,10 +46,12 @@ class Tenancy:
         if run_log.is_ousted(storage, self._assignment.job) and not self._closed.is_set():
             self._post(Ousted(str(taken_over(storage.url))))
 
-    def _attempt(self, work: Callable[[Storage], object]) -> None:
+    def _attempt(self, work: Callable[[Storage], object]) -> bool:
         url, options = self._assignment.checkpoint or "", self._assignment.checkpoint_options
         reach, is_single = options.get("storage_options"), options.get("single_writer", False)
         try:
             supervise(lambda: work(open_storage(url, reach, single_writer=is_single)), _PATIENCE_SECONDS)
         except WaypostError as error:
             _log.debug("the driver leaves %s to its workers: %s", url, error)
+            return False
+        return True
