@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from waypost.checkpoint.ranks.wire import framed, greet, listener_on, receive, send
+from waypost.checkpoint.ranks.wire import framed, greet, receive, send
 from waypost.elastic.control.protocol import Event, Heard, Lost
 from waypost.elastic.messages import MAX_MESSAGE_BYTES, Answer, FromWorker, Hello, Lifeline, Question, ToWorker
 from waypost.errors import PeerError
+from waypost.universal_format.descriptors import listen
 
 _GREETING_SECONDS = 60.0
 _MAX_GREETINGS = 256
@@ -44,7 +45,7 @@ class _Line:
 class Hub:
     def __init__(self, address: str, secret: bytes) -> None:
         self._secret = secret
-        self._listener = listener_on(address)
+        self._listener = listen(address)
         self.address: tuple[str, int] = self._listener.getsockname()[:2]
         self._selector, self._lines = selectors.DefaultSelector(), dict[int, _Line]()
         self._lifelines: dict[int, socket.socket] = {}

@@ -20,16 +20,19 @@ from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import Lifeline
 from waypost.elastic.policy import RESTART
 from waypost.errors import PeerError
+from waypost.universal_format.descriptors import connect
 
 _CONNECT_SECONDS = 60.0
 # A driver whose machine has vanished closes nothing. Two minutes of unanswered probes count as its end.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 9}
 _SYS_CLOSE_RANGE, _CLOSE_RANGE_UNSHARE, _LAST_DESCRIPTOR = 436, 2, (1 << 32) - 1
+# A line that is not held apart stays open for as long as it is in here.
+_lines: list[socket.socket] = []
 
 
 def tie_to_driver(assignment: Assignment, number: int) -> None:
     try:
-        line = socket.create_connection(assignment.controller, _CONNECT_SECONDS)
+        line = connect(assignment.controller, _CONNECT_SECONDS)
         greet(line, assignment.secret, serving=False)
         send(line, msgspec.msgpack.encode(Lifeline(number)))
         receive(line, 0)
@@ -39,7 +42,7 @@ def tie_to_driver(assignment: Assignment, number: int) -> None:
     line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
         line.setsockopt(socket.IPPROTO_TCP, option, value)
-    descriptor = line.detach()
+    descriptor = line.fileno()
     fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
@@ -48,15 +51,17 @@ def tie_to_driver(assignment: Assignment, number: int) -> None:
     if poller.poll(0):  # it ended before the kernel was told
         os.kill(os.getpid(), signal.SIGKILL)
     # In restart mode the survivors take over the dead one's snapshots, and must wait until its locks are gone.
-    if assignment.policy.mode != RESTART:
-        _hold_apart(descriptor)
+    if assignment.policy.mode != RESTART and _hold_apart(descriptor):
+        line.close()
+    else:
+        _lines.append(line)
 
 
-def _hold_apart(descriptor: int) -> None:
+def _hold_apart(descriptor: int) -> bool:
     """Hand it to a thread with a table of descriptors of its own, so that it closes as soon as the process is killed.
 
     The common table is closed only once all memory is freed, which takes longer than the rest of a recovery. Where
-    the kernel refuses, as before Linux 5.9, the descriptor stays there.
+    the kernel refuses, as before Linux 5.9, it returns False.
     """
     syscall, is_apart = ctypes.CDLL(None).syscall, False
     tried, never = threading.Lock(), threading.Lock()
@@ -77,5 +82,4 @@ def _hold_apart(descriptor: int) -> None:
     never.acquire()
     with collector_paused():
         threading.Thread(target=hold, name="waypost-lifeline", daemon=True).start()
-        if tried.acquire(timeout=_CONNECT_SECONDS) and is_apart:
-            os.close(descriptor)
+        return tried.acquire(timeout=_CONNECT_SECONDS) and is_apart

@@ -3,10 +3,8 @@
 Each job has a folder that only its user can enter, with its event log and, while it runs, its address and secret.
 """
 
-import fcntl
 import os
 import re
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +16,7 @@ import msgspec
 from waypost.checkpoint.ranks.wire import greet, receive, send
 from waypost.elastic.messages import Answer, Question
 from waypost.errors import NotFoundError, PeerError, StorageError, UsageError, did_you_mean, some_of
+from waypost.universal_format.descriptors import File, connect
 
 EVENTS_FILE = "events.jsonl"
 _CONTACT_FILE, _LOCK_FILE = "contact.json", "lock"
@@ -61,7 +60,7 @@ def claimed(name: str) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             os.utime(folder)
-        os.close(lock)
+        lock.close()
 
 
 @contextmanager
@@ -79,8 +78,8 @@ def announced(folder: Path, address: tuple[str, int], secret: bytes) -> Iterator
 def running_jobs() -> list[str]:
     names = []
     for contact in sorted(jobs_folder().glob(f"*/{_CONTACT_FILE}")):
-        with suppress(OSError), open(contact.with_name(_LOCK_FILE), "rb") as lock:
-            if not _try_lock(lock.fileno(), fcntl.LOCK_SH):
+        with suppress(OSError), File(contact.with_name(_LOCK_FILE), os.O_RDONLY) as lock:
+            if not lock.try_lock(shared=True):
                 names.append(contact.parent.name)
     return names
 
@@ -99,7 +98,7 @@ def choose_job(name: str | None) -> str:
 def ask(name: str, question: Question, timeout: float) -> dict[str, Any]:
     try:
         contact = msgspec.json.decode((jobs_folder() / name / _CONTACT_FILE).read_bytes(), type=_Contact)
-        with socket.create_connection((contact.host, contact.port), timeout) as connection:
+        with connect((contact.host, contact.port), timeout) as connection:
             greet(connection, contact.secret, serving=False)
             send(connection, msgspec.msgpack.encode(question))
             answer = msgspec.msgpack.decode(receive(connection, _MAX_ANSWER_BYTES), type=Answer)
@@ -110,15 +109,15 @@ def ask(name: str, question: Question, timeout: float) -> dict[str, Any]:
     return answer.report
 
 
-def _locked(folder: Path) -> int:
+def _locked(folder: Path) -> File:
     # A command that looks at the lock holds it for a moment, and so does another job that removes the folder.
     for _ in range(10):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with suppress(FileNotFoundError):
-            lock = os.open(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
-            if _try_lock(lock, fcntl.LOCK_EX) and os.fstat(lock).st_nlink:
+            lock = File(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+            if lock.try_lock() and os.fstat(lock.fileno()).st_nlink:
                 return lock
-            os.close(lock)
+            lock.close()
         time.sleep(0.05)
     raise UsageError(f"a job named {folder.name} is running already; stop it, or give this one another name")
 
@@ -130,17 +129,9 @@ def _remove_old_jobs() -> None:
             touched = max(found.stat().st_mtime for found in (path.parent, *path.parent.glob(EVENTS_FILE)))
             ages[path.parent] = time.time() - touched
     for folder in sorted(ages, key=ages.__getitem__)[KEPT_JOBS:]:
-        with suppress(OSError), open(folder / _LOCK_FILE, "r+b") as lock:
-            if ages[folder] > KEPT_SECONDS and _try_lock(lock.fileno(), fcntl.LOCK_EX):
+        with suppress(OSError), File(folder / _LOCK_FILE, os.O_RDWR) as lock:
+            if ages[folder] > KEPT_SECONDS and lock.try_lock():
                 # Whatever else someone has put there stays, and the folder with it.
                 for name in (EVENTS_FILE, _CONTACT_FILE, f"{_CONTACT_FILE}.tmp", _LOCK_FILE):
                     (folder / name).unlink(missing_ok=True)
                 folder.rmdir()
-
-
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -3,7 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from waypost.checkpoint.ranks.wire import listener_on
+from waypost.universal_format.descriptors import listen
 
 
 class Stores:
@@ -44,7 +44,7 @@ class Stores:
         import torch.distributed as dist
 
         # Given only an address, torch's store would listen on every interface.
-        listener = listener_on(self._address)
+        listener = listen(self._address)
         port, descriptor = listener.getsockname()[1], listener.detach()
         store: Any = dist.TCPStore  # type: ignore[attr-defined]
         return [store(self._address, port, None, True, wait_for_workers=False, master_listen_fd=descriptor)]

@@ -30,6 +30,7 @@ from waypost.elastic.messages import (
     ToWorker,
 )
 from waypost.errors import PeerError, UsageError
+from waypost.universal_format.descriptors import connect
 
 _CONNECT_SECONDS = 60.0
 _MAX_BEAT_SECONDS = 0.25
@@ -81,7 +82,7 @@ class Link:
             max(6 * timeout, _LEAST_SILENCE_SECONDS),
         )
         try:
-            self._socket = socket.create_connection(assignment.controller, _CONNECT_SECONDS)
+            self._socket = connect(assignment.controller, _CONNECT_SECONDS)
             greet(self._socket, assignment.secret, serving=False)
         except (OSError, PeerError) as error:
             host, port = assignment.controller
@@ -92,8 +93,6 @@ class Link:
             self._socket,
             msgspec.msgpack.encode(Hello(number, node, socket.gethostname(), address, pid, start_time(pid))),
         )
-        # A forked loader worker would keep the line open after this process has died.
-        os.register_at_fork(after_in_child=self._socket.close)
         threading.Thread(target=self._listen, name="waypost-link", daemon=True).start()
 
     def send(self, message: FromWorker) -> None:
