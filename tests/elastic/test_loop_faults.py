@@ -76,20 +76,25 @@ def test_frozen_workers_are_replaced_and_preempted_ones_abort_nothing(forked, tm
     assert_identical({name: tensor.numpy() for name, tensor in waypost.load(root)["model"].items()}, expected)
 
 
-@pytest.mark.parametrize("saves", [True, False])
-def test_losing_everyone_goes_back_to_the_checkpoint_or_the_start(forked, tmp_path, saves):
+def test_losing_everyone_goes_back_to_the_checkpoint(forked, tmp_path):
     log = tmp_path / "events"
 
     def disturb(job, step, moment):
-        if saves and step.number == 7:
+        if step.number == 7:
             wait_until(lambda: '"saved"' in log.read_text())
 
-    options = {"checkpoint": tmp_path / "root", "save_every": 5} if saves else {}
+    options = {"checkpoint": tmp_path / "root", "save_every": 5}
     train = suffering(9, [Fault(7, "backward", (0, 1), together=True)], tmp_path, disturb)
     result = elastic.run(train, workers=2, spares=1, deterministic=True, events=log, **options)
     assert_identical(result.value, undisturbed(9))
-    assert [event["to"] for event in events_of(result, "rolled back")] == [5 * saves]
-    assert steps_of(result) == [*range(7), *range(5 * saves, 9)]
+    assert [event["to"] for event in events_of(result, "rolled back")] == [5]
+    assert steps_of(result) == [*range(7), *range(5, 9)]
+
+
+def test_losing_everyone_with_no_checkpoint_ends_the_job(forked):
+    with pytest.raises(waypost.JobError, match=r"lost at step 3.*pass checkpoint=") as caught:
+        elastic.run(trainer(9, signalling((0, 3, "forward"))))
+    assert steps_of(caught.value) == [0, 1, 2]
 
 
 def test_a_finished_run_goes_on_at_another_size_and_survivors_go_on_alone(forked, tmp_path):

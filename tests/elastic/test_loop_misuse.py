@@ -1,7 +1,9 @@
 """Each mistake in a loop is named: by an error that stops the job at once, or by one warning."""
 
 import contextlib
+import copy
 import os
+import pickle
 import signal
 
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 import waypost
 from tests.elastic.training import events_of
 from waypost import elastic
+from waypost.elastic.working.gradient_guard import GradientGuard
 
 SIZES = {"samples": 8, "global_batch": 4, "microbatch": 2}
 
@@ -60,6 +63,9 @@ def test_calls_that_are_refused_and_change_nothing(forked):
         with refused("nothing is tracked"):
             job.steps(1, **SIZES)
         program = Program(job)
+        for name in ("rank", "world_size"):
+            with refused("job.rank and job.world_size are not known before the loop"):
+                getattr(job, name)
         for sizes in ({"total": -1}, {"total": 1.0}, {"samples": 0}, {"global_batch": "4"}, {"microbatch": None}):
             with refused(f"{next(iter(sizes)).replace('total', 'steps')} must be"):
                 program.steps(**sizes)
@@ -168,12 +174,41 @@ def sparse_gradients(program):
     program.run(lambda step: [table(torch.tensor(0)).sum().backward() for _ in step.microbatches()], commit)
 
 
-def backward_put_off(program, **sizes):
-    program.run(lambda step: sum(program.loss() for _ in step.microbatches()).backward(), commit, **sizes)
+def backward_put_off(program):
+    program.run(lambda step: sum(program.loss() for _ in step.microbatches()).backward(), commit)
 
 
-def backward_put_off_with_a_short_microbatch(program):
-    backward_put_off(program, global_batch=3)
+def backward_too_soon(program):
+    program.run(lambda _: program.loss().backward(), program.whole)
+
+
+def clip(program):
+    nn.utils.clip_grad_norm_(program.model.parameters(), 1e9)
+
+
+def clipped_before_the_commit(program):
+    program.run(program.backward, lambda _: clip(program), commit)
+
+
+def clipped_after_backward(program):
+    program.run(lambda step: [(program.loss().backward(), clip(program)) for _ in step.microbatches()], commit)
+
+
+def cleared_for_each_microbatch(program):
+    program.run(lambda step: [(program.model.zero_grad(), program.loss().backward()) for _ in step.microbatches()])
+
+
+def accumulated_over_steps(program):
+    program.run(program.backward, commit, lambda step: step.number % 2 and program.optimizer.step())
+
+
+def untracked_scheduler(program):
+    torch.optim.lr_scheduler.StepLR(program.optimizer, 1)
+    program.run()
+
+
+def written_before_the_commit(program):
+    program.run(lambda _: nn.init.ones_(program.model[0].bias), program.whole)
 
 
 def frozen_on_one_rank(program):
@@ -219,8 +254,15 @@ PAIR = {"workers": 2}
         (unscaled_too_soon, {}, "unscale_.. comes after step.commit"),
         (buffer_resized, {}, "the buffer cache of a Sequential has changed its shape"),
         (sparse_gradients, {}, "sparse gradients cannot be reduced"),
-        (backward_put_off, {"deterministic": True}, "run each backward inside that loop"),
-        (backward_put_off_with_a_short_microbatch, {}, "run each backward inside that loop"),
+        (backward_put_off, {}, "run each backward inside that loop"),
+        (backward_too_soon, {}, "gradients were made or changed before step.microbatches"),
+        (clipped_before_the_commit, {}, "gradients were changed before step.commit"),
+        (clipped_after_backward, {}, "gradients were changed before step.commit"),
+        (clipped_after_backward, {"deterministic": True}, "gradients were changed before step.commit"),
+        (cleared_for_each_microbatch, {}, "gradients were changed before step.commit"),
+        (accumulated_over_steps, {}, "the gradients of step 0 were neither applied nor cleared"),
+        (untracked_scheduler, {}, "a scheduler that is not tracked"),
+        (written_before_the_commit, {}, "written to before the commit of step 0"),
         (frozen_on_one_rank, PAIR, "at step 1 the workers differ in their trained parameters"),
         (other_sizes, PAIR, "at step 0 the workers differ .* arguments of job.steps"),
         (other_model, PAIR, "does not fit the other workers'.*model/2"),
@@ -236,6 +278,31 @@ def test_a_mistake_stops_the_job_at_once(forked, mistake, options, message):
     assert len(events_of(caught.value, "worker started")) == options.get("workers", 1)
 
 
+CHANGES = {
+    "in place": lambda p: p.grad.mul_(0.5),
+    "through data": lambda p: p.grad.data.clamp_(-1, 1),
+    "new data": lambda p: setattr(p.grad, "data", p.grad / 2),
+    "replaced": lambda p: setattr(p, "grad", p.grad / 2),
+    "cleared": lambda p: setattr(p, "grad", None),
+    "by value": lambda p: nn.utils.clip_grad_value_([p], 1, foreach=True),
+    "in a hook": lambda p: setattr(p, "clips", True),
+    "read": lambda p: (p.grad.data.norm(), copy.deepcopy(p.grad), pickle.dumps(p.grad), repr(p.grad)),
+    "differentiated": lambda p: torch.autograd.grad(p.sum(), p),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_guard_sees_a_change_between_two_backward_passes(change):
+    parameter = nn.Parameter(torch.ones(2))
+    parameter.register_post_accumulate_grad_hook(lambda p: (hasattr(p, "clips") and p.grad.clamp_(-1, 1), None)[1])
+    guard = GradientGuard([parameter])
+    guard.accept()
+    parameter.square().sum().backward()
+    CHANGES[change](parameter)
+    parameter.square().sum().backward()
+    assert guard.saw_other_change() == (change not in ("read", "differentiated"))
+
+
 def warnings_of(result):
     return sorted(event["event"] for event in result.events if "message" in event)
 
@@ -244,31 +311,24 @@ def test_what_may_be_meant_gets_one_warning(forked, tmp_path):
     def careless(job):
         program, teacher = Program(job), nn.Linear(2, 2)
         job.track(teacher=teacher)
-        torch.optim.lr_scheduler.StepLR(program.optimizer, 1)
-        program.model[0].bias.requires_grad_(False)
         for step in program.steps(9):
+            with torch.no_grad():
+                teacher.bias.add_(1)
             with step:
-                with torch.no_grad():
-                    teacher.bias.add_(1)
                 for _ in step.microbatches():
                     (program.loss() + teacher(torch.ones(2)).sum()).backward()
-                nn.utils.clip_grad_norm_(program.model.parameters(), 1e-3)
                 if (job.worker, step.number) == (1, 2):
                     os.kill(os.getpid(), signal.SIGKILL)
                 step.commit()
                 program.optimizer.step()
             if step.number == 2:
                 break
-        nn.init.zeros_(teacher.weight)
 
     first = elastic.run(careless, workers=2, checkpoint=tmp_path / "root")
     assert first.step == 2 and warnings_of(first) == [
-        "changed after the loop",
         "gradients dropped",
-        "late gradients",
         "left after an abort",
         "not rolled back",
-        "scheduler not tracked",
         "worker lost",
     ]
 
@@ -277,5 +337,4 @@ def test_what_may_be_meant_gets_one_warning(forked, tmp_path):
         Program(job).run(samples=12)
 
     second = elastic.run(changed, checkpoint=tmp_path / "root")
-    assert {"frozen parameters changed", "order changed"} <= {*warnings_of(second)}
     assert "samples was 8" in events_of(second, "order changed")[0]["message"]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -11,8 +11,10 @@ from waypost.elastic import messages as said
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.working.batches import BEFORE, Batches, seed_generators
 from waypost.elastic.working.link import Abort, Link
+from waypost.elastic.working.rank_zero import RankZeroObjects
 from waypost.elastic.working.step import Step
 from waypost.elastic.working.tracked import Tracked
+from waypost.elastic.working.worker import fail
 from waypost.errors import UsageError, some_of
 
 
@@ -34,14 +36,20 @@ class BaseLoop(ABC):
         self._idle: list[torch.Tensor] = []
         self._warned: set[str] = set()
         self._step: Step | None = None
+        # The last step in which an optimizer has stepped.
+        self._applied = -1
         self._hook = register_optimizer_step_pre_hook(self._before_optimizer)
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self, rank_zero: RankZeroObjects) -> Iterator[Step]:
         while not self.is_released:
             if self._holds and self.number >= self._total:
                 self.finish()
             elif not self._in_group:
+                # The controller may end a worker that waits for orders at any time.
+                rank_zero.flush()
                 self._await_orders(done=False)
+                if self.place and self.place[0] != 0:
+                    rank_zero.close()
             else:
                 self._step = step = self._new_step()
                 self.link.enter(said.BETWEEN_STEPS)
@@ -61,13 +69,17 @@ class BaseLoop(ABC):
     def finish(self) -> None:
         """Once the loop has ended, by itself or by `break`: see the last step saved."""
 
+    def fail(self, error: BaseException) -> NoReturn:
+        """Once the function has raised."""
+        fail(self.link, error, self.number if self.place else None)
+
     def check_scheduler(self) -> None:
-        groups = (group for optimizer in self.tracked.optimizers for group in optimizer.param_groups)
-        if not self.tracked.has_scheduler and any("initial_lr" in group for group in groups):
-            self._warn(
-                "scheduler not tracked",
-                "an optimizer has a scheduler that is not tracked, which a newcomer would begin afresh; "
-                "pass it to job.track()",
+        # torch's schedulers leave this mark on their optimizer.
+        is_scheduled = any(hasattr(optimizer.step, "_wrapped_by_lr_sched") for optimizer in self.tracked.optimizers)
+        if is_scheduled and not self.tracked.has_scheduler:
+            raise UsageError(
+                "an optimizer has a scheduler that is not tracked, which a newcomer or a resume would begin afresh; "
+                "pass it to job.track()"
             )
 
     @abstractmethod
@@ -87,7 +99,7 @@ class BaseLoop(ABC):
         """Before the code that follows a `break`."""
 
     def _settle(self) -> None:
-        step, self._step = self._step, None
+        step = self._step
         assert step is not None
         if not step._entered:
             raise UsageError(f"step {step.number} was passed over; every step needs `with step:` and step.commit()")
@@ -100,13 +112,14 @@ class BaseLoop(ABC):
                     f"{written} parameter(s) or large tensor(s) were written to in the aborted step {step.number}, "
                     "and are not rolled back; change them only once step.committed",
                 )
+            self._step = None
             self._leave_group(step._abort)
             return
+        self._step, self.number, self.has_stepped = None, self.number + 1, True
+        self._compare, self._speeds, self._metrics = decision.compare, decision.speeds, decision.metrics
         if self.state.keys() != self._names:
             changed = some_of(sorted(map(str, self.state.keys() ^ self._names)))
             raise UsageError(f"job.state has gained or lost {changed}; give job.track() every name, with a first value")
-        self.number, self.has_stepped = self.number + 1, True
-        self._compare, self._speeds, self._metrics = decision.compare, decision.speeds, decision.metrics
         self._after_commit(decision)
 
     def _settle_last(self) -> None:
@@ -148,6 +161,7 @@ class BaseLoop(ABC):
                 )
         if not step.committed:
             raise UsageError("optimizer.step() comes after step.commit(), and outside the block only if step.committed")
+        self._applied = step.number
 
 
 def _caught_outside(step: Step) -> UsageError:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from waypost.elastic.working.buckets import as_real, buckets_of, signature_of
+from waypost.elastic.working.gradient_guard import GradientGuard
 from waypost.elastic.working.group import Group
 from waypost.elastic.working.link import Link
 
@@ -26,11 +27,12 @@ class Reducer(ABC):
         self._flats = [bucket.zeros() for bucket in self._buckets]
         self._views = [bucket.views(flat) for bucket, flat in zip(self._buckets, self._flats, strict=True)]
         self.on_device = any(flat.is_cuda for flat in self._flats)
-        self._used = 0
+        self.guard, self._used = GradientGuard(parameters), 0
 
     def begin(self, shares: Sequence[range]) -> None:
         self._used = 0
         self.clear()
+        self.guard.accept()
 
     def before(self, microbatch: int, last: bool) -> None:  # noqa: B027
         """`last` is true if no more of this rank's follow, and none is short."""
@@ -59,8 +61,9 @@ class Reducer(ABC):
         for parameter in self.parameters:
             parameter.grad = None
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Let go of the parameters."""
+        self.guard.close()
 
     def _note_used(self) -> None:
         self._used |= sum(1 << number for number, p in enumerate(self.parameters) if p.grad is not None)
@@ -122,6 +125,7 @@ class Overlapped(Reducer):
         return sound
 
     def close(self) -> None:
+        super().close()
         self._armed = False
         for hook in self._hooks:
             hook.remove()

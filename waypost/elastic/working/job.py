@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import closing, contextmanager
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,10 +19,13 @@ from waypost.elastic.working.base_loop import BaseLoop
 from waypost.elastic.working.batches import Batches, seed_generators
 from waypost.elastic.working.link import Link
 from waypost.elastic.working.loop import Loop
+from waypost.elastic.working.rank_zero import RankZeroObjects
 from waypost.elastic.working.step import Step
 from waypost.errors import UsageError
 from waypost.recovery import Policy as Recovery
 from waypost.universal_format.values import NotPlain, encode_value
+
+T = TypeVar("T")
 
 
 class Job:
@@ -36,8 +39,9 @@ class Job:
         self._assignment, self._link = assignment, link
         self._loop: BaseLoop | None = None
         self._pipeline: Pipeline | None = None
-        # Until it first joins, it has the place that it would have if all went well.
-        self._place = link.number, max(assignment.policy.most, link.number + 1)
+        # The rank and world size in restart mode. A loop keeps its own.
+        self._place: tuple[int, int] | None = None
+        self._rank_zero = RankZeroObjects()
         _set_up_torch(assignment)
 
     @property
@@ -47,6 +51,24 @@ class Job:
     @property
     def world_size(self) -> int:
         return self._present_place[1]
+
+    def on_rank_zero(self, factory: Callable[[], T]) -> Callable[[], T]:
+        """Declare something that only rank 0 has, such as a TensorBoard writer, and return a function that gives it.
+
+        Whichever worker is rank 0 calls `factory` at the first use. The object's `close()` is called, if it has one,
+        when the worker takes another rank or its function ends.
+        """
+        self._check_loop_mode("on_rank_zero()", "each call of the function has its own job.rank")
+        if not callable(factory):
+            raise UsageError(f"job.on_rank_zero() takes a function that makes the object, not {factory!r}")
+
+        def get() -> T:
+            if self.rank != 0:
+                raise UsageError(f"rank {self.rank} asked for an object of job.on_rank_zero(); check job.rank == 0")
+            made: T = self._rank_zero.get(get, factory)
+            return made
+
+        return get
 
     def track(self, **state: Any) -> None:
         """Name what a newcomer must be given and a checkpoint must hold: whatever a `Checkpointer` can save."""
@@ -96,7 +118,7 @@ class Job:
             self._loop = Loop(*parts)
         else:
             self._loop = self._pipeline._loop = StageLoop(*parts, self._pipeline._passes)
-        return self._loop.steps()
+        return self._loop.steps(self._rank_zero)
 
     def log(self, event: str, **fields: Any) -> None:
         """Add an event of your own to the job's log."""
@@ -125,22 +147,30 @@ class Job:
 
     @property
     def _present_place(self) -> tuple[int, int]:
-        return (self._loop and self._loop.place) or self._place
-
-    @property
-    def _number(self) -> int | None:
-        return self._loop.number if self._loop and self._loop.place else None
+        if (place := self._loop.place if self._loop else self._place) is None:
+            raise UsageError(
+                "job.rank and job.world_size are not known before the loop over job.steps(), and they change as "
+                "workers come and go; take samples from step.microbatches(), and make what only rank 0 needs with "
+                "job.on_rank_zero()"
+            )
+        return place
 
     def _run(self, train: Callable[["Job"], Any]) -> Any:
         seed_generators(self._assignment.seed)
-        value = train(self)
+        with closing(self._rank_zero):
+            try:
+                value = train(self)
+            except SystemExit as leaving:
+                if leaving.code:
+                    raise
+                value = None
         if self._loop is not None:
             self._loop.finish()
         return value
 
-    def _check_loop_mode(self, call: str) -> None:
+    def _check_loop_mode(self, call: str, instead: str = "the program uses a Checkpointer") -> None:
         if self._assignment.policy.mode == RESTART:
-            raise UsageError(f"job.{call} is for mode='loop'; in restart mode the program uses a Checkpointer")
+            raise UsageError(f"job.{call} is for mode='loop'; in restart mode {instead}")
 
 
 def _set_up_torch(assignment: Assignment) -> None:

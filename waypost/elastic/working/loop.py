@@ -1,6 +1,8 @@
 """A worker's side of a data-parallel loop: joining generations, and keeping its replica like the others."""
 
-from typing import Any
+import inspect
+from math import isfinite
+from typing import Any, NoReturn
 
 import torch
 from xxhash import xxh3_128_digest
@@ -10,19 +12,23 @@ from waypost.elastic.assignment import Assignment
 from waypost.elastic.working.base_loop import BaseLoop
 from waypost.elastic.working.batches import Batches, shares
 from waypost.elastic.working.buckets import signature_of
+from waypost.elastic.working.divergence import Divergence
+from waypost.elastic.working.freezing import Freezing
 from waypost.elastic.working.gradients import Habits, Overlapped, Reducer
 from waypost.elastic.working.group import Group
 from waypost.elastic.working.healing import digest_of, heal
+from waypost.elastic.working.leaving import is_left_on_purpose
 from waypost.elastic.working.link import Abort, Link
 from waypost.elastic.working.replica_step import ReplicaStep
 from waypost.elastic.working.rollback import BufferCopy
 from waypost.elastic.working.tracked import Tracked
 from waypost.elastic.working.tree_sum import TreeSum
+from waypost.elastic.working.worker import fail, failure_of, report
 from waypost.elastic.working.writer import Writer
-from waypost.errors import UsageError
+from waypost.errors import StateError, UsageError, some_of
 
-# A checkpoint does not say which parameters were frozen, so it has their number among its metrics.
-_FROZEN = "frozen_parameters"
+# While a recorded number stays NaN or infinite, the weights are looked at once in this many steps.
+_DIVERGENCE_EVERY = 100
 
 
 class Loop(BaseLoop):
@@ -34,25 +40,48 @@ class Loop(BaseLoop):
         # A group whose other members may still be reading what this one has sent.
         self._lingering: Group | None = None
         self._digest_when_left = ""
-        self._frozen_when_saved: float | None = None
+        self._divergence, self._freezing = Divergence(state), Freezing(state)
+        # The names of the last step's metrics that were not finite.
+        self._bad_metrics: set[str] = set()
         self._reducer: Reducer | None = None
         self._copies: dict[str, BufferCopy] = {}
         # What the reducer was made for.
         self._layout = b""
+        # The last step that this worker took part in.
+        self._committed = -1
 
     def finish(self) -> None:
+        if self.is_released:
+            return
         if self._digest_when_left and self._digest_when_left != digest_of(Tracked(self.state)):
-            self._warn(
-                "changed after the loop",
-                "the weights were changed after `break`, and the last step is saved as the function left it; "
-                "change a copy instead",
+            self._holds = False
+            raise UsageError(
+                "the weights were changed after the loop was left, so its last step cannot be saved; leave the loop "
+                "with `break` or `return`, which save it at once"
             )
         self._settle_last()
+        if self._holds:
+            self._check_finite()
         self._leave_group()
         while self._holds and not self.is_released:
             self._await_orders(done=True)
         self._hook.remove()
         self._writer.close()
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """If the replica is whole, this worker stays to save it or hand it over, since it may be the last that can."""
+        number = self.number if self.place else None
+        try:
+            if self._roll_back_to_boundary():
+                report(self.link, failure_of(error, number, keeps_state=True))
+                self._leave_group(Abort())
+                while True:
+                    self._await_orders(done=False)
+            self.link.enter(said.PATIENT)
+            self._writer.close()
+        finally:
+            # Whatever else has gone wrong meanwhile, it is the first error that the user needs.
+            fail(self.link, error, number)
 
     def buffers(self, purpose: str) -> BufferCopy:
         if purpose not in self._copies:
@@ -94,18 +123,11 @@ class Loop(BaseLoop):
                 "track its optimizer, or run it under torch.no_grad()",
             )
         if not self.has_stepped:
-            self._check_first_step()
+            self.check_scheduler()
 
-    def check_late_gradients(self, has_short: bool) -> None:
-        """For when gradients have changed between the last microbatch and the commit."""
-        problem = (
-            "gradients were changed after the loop over step.microbatches(), so they depend on the number of "
-            "workers; run each backward inside that loop, and clip after step.commit()"
-        )
-        # Otherwise all that a worker has is simply added up, which is right for a backward that was only put off.
-        if self.deterministic or has_short:
-            raise UsageError(problem)
-        self._warn("late gradients", problem)
+    def has_skipped_update(self) -> bool:
+        """Whether this worker committed the step before this one, and no optimizer stepped for it."""
+        return bool(self.tracked.optimizers) and self._applied < self._committed == self.number - 1
 
     def ready_scalers(self) -> None:
         """A gradient scaler sets itself up at its first loss, and a worker with no microbatch has seen none."""
@@ -113,14 +135,23 @@ class Loop(BaseLoop):
             if scaler.is_enabled() and scaler._scale is None:
                 scaler.scale(torch.zeros((), device=scaler._device))
 
-    def _check_first_step(self) -> None:
-        self.check_scheduler()
-        if self._frozen_when_saved not in (None, frozen := self._frozen()):
-            self._warn(
-                "frozen parameters changed",
-                f"{self._frozen_when_saved:g} parameter(s) were frozen when step {self.number} was saved, and "
-                f"{frozen} are now; a checkpoint does not keep that, so decide it as in `step.number >= 100`",
+    def _check_finite(self) -> None:
+        if names := self._divergence.diverged():
+            self._holds = False
+            raise StateError(
+                f"the training has diverged: after {self.number} step(s), {some_of(names)} hold NaN or infinity; mend "
+                "the cause, and a job with checkpoint= resumes from its last finite checkpoint"
             )
+
+    def _roll_back_to_boundary(self) -> bool:
+        """Whether the state is now exactly that of a step boundary.
+
+        Between a commit and the end of the loop's body it is not, since nothing tells how much of the update is done.
+        """
+        if not self._holds or self.is_released:
+            return False
+        step, self._step = self._step, None
+        return step is None or (not step.committed and not step._roll_back())
 
     def _refresh(self) -> None:
         if not self.tracked.is_current():
@@ -132,13 +163,26 @@ class Loop(BaseLoop):
         return ReplicaStep(self, shares(self.batches.count, self.group.size, self._speeds), digest)
 
     def _after_commit(self, decision: said.Commit) -> None:
+        self._committed, before = decision.step, self._bad_metrics
+        self._bad_metrics = {name for name, value in decision.metrics.items() if not isfinite(value)}
+        # Looking costs a pass over the weights. A loss that is not finite is the sign that it is worth it.
+        if self._bad_metrics - before or (self._bad_metrics and self.number % _DIVERGENCE_EVERY == 0):
+            self._check_finite()
         if decision.save and self.group.rank == 0:
             self._save(decision.save)
         if decision.regroup:
             self._leave_group()
 
     def _on_leaving(self) -> None:
-        if self._assignment.checkpoint:
+        # The frame above this one is the generator's.
+        frame = inspect.currentframe()
+        if is_left_on_purpose(frame and frame.f_back):
+            # The code after the loop may change the weights, take long or fail, so the last step is saved first.
+            try:
+                self.finish()
+            except Exception as error:  # Python would only print an error that is raised while a generator is closed.
+                self.fail(error)
+        elif self._assignment.checkpoint:
             self._digest_when_left = digest_of(Tracked(self.state))
 
     def _await_orders(self, done: bool) -> None:
@@ -154,7 +198,7 @@ class Loop(BaseLoop):
         if isinstance(order, said.Restore):
             link.enter(said.SETUP)
             (self.number, metrics), self._holds = self._writer.restore(self._order()), True
-            self._frozen_when_saved = metrics.get(_FROZEN)
+            self._freezing.restore(metrics)
         elif isinstance(order, said.Release):
             self._release(order)
         elif isinstance(order, said.Form):
@@ -194,9 +238,6 @@ class Loop(BaseLoop):
             self._reducer.close()
             self._reducer, self._layout = None, b""
 
-    def _frozen(self) -> int:
-        return sum(not parameter.requires_grad for parameter in self.tracked.parameters)
-
     def _save(self, order: said.Save) -> None:
         assert self._holds and order.step == self.number
-        self._writer.save(order, self._metrics | self._order() | {_FROZEN: self._frozen()})
+        self._writer.save(order, self._metrics | self._order() | self._freezing.as_metrics())

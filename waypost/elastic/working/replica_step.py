@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from math import isfinite
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from waypost.elastic.messages import COMMIT, REDUCE, Commit, ReduceAgain, Vote
 from waypost.elastic.working.batches import AFTER
+from waypost.elastic.working.gradient_guard import Mark, has_changed, mark_of
 from waypost.elastic.working.gradients import Reducer
 from waypost.elastic.working.step import Step
 from waypost.errors import UsageError
@@ -26,14 +27,20 @@ class ReplicaStep(Step):
         self._buffers = loop.buffers("before")
         self._buffers.take()
         self._reducer: Reducer | None = None
-        # The gradients as the last microbatch left them.
-        self._gradients: list[tuple[torch.Tensor | None, int]] = []
+        # The gradients that the parameters had when the block was entered.
+        self._left_over: list[tuple[torch.Tensor, Mark]] = []
         self._handed_out = False
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._left_over = [(parameter, mark_of(parameter)) for parameter in self._loop.tracked.trainable]
+        return self
 
     def microbatches(self) -> Iterator[list[int]]:
         self._check_open("microbatches()")
         if self._reducer is not None:
             raise UsageError("step.microbatches() is gone through once in a step")
+        self._check_no_gradient_is_dropped()
         with self._noting_abort():
             self._reducer = self._loop.reducer()
         self._link.enter(self._phase)
@@ -48,8 +55,14 @@ class ReplicaStep(Step):
         if self._reducer is None or not self._handed_out:
             raise UsageError("commit() comes after the loop over step.microbatches(), which must run to its end")
         self._loop.check_before_commit()
-        if self._have_gradients_changed(self._reducer):
-            self._loop.check_late_gradients(has_short=count is None and batches.global_batch % batches.microbatch > 0)
+        self._check_gradients(self._reducer)
+        if self._reducer.guard.saw_backward:
+            raise UsageError(
+                "a backward pass ran after the loop over step.microbatches(), so the gradients would depend on the "
+                "number of workers; run each backward inside that loop, and add a penalty to each microbatch's loss"
+            )
+        self._reducer.guard.release()
+        self._check_nothing_written()
         with self._noting_abort():
             decision = self._agree(self._reducer, count)
         self._take(decision)
@@ -77,15 +90,37 @@ class ReplicaStep(Step):
             self._current = microbatch
             yield batches.indices(self.number, microbatch)
             self._current = None
+            self._check_gradients(reducer)
             reducer.after(microbatch, short=has_short and not position)
+            reducer.guard.accept()
             if loop.deterministic and microbatch == 0:
                 loop.buffers("shared").take()
-        self._handed_out, self._gradients = True, _gradients_of(reducer)
+        self._handed_out = True
 
-    def _have_gradients_changed(self, reducer: Reducer) -> bool:
-        # Held any longer, they would be a second set beside the reduced ones.
-        pairs, self._gradients = zip(self._gradients, _gradients_of(reducer), strict=False), []
-        return any(old is not new or was != version for (old, was), (new, version) in pairs)
+    def _check_no_gradient_is_dropped(self) -> None:
+        """The microbatches begin with no gradients, so refuse a program that counts on those that are there."""
+        left_over, self._left_over = self._left_over, []
+        present = [(p.grad, has_changed(p, mark)) for p, mark in left_over if p.grad is not None]
+        if any(grad.any() for grad, is_new in present if is_new):
+            raise UsageError(
+                "gradients were made or changed before step.microbatches(), which clears them; run each backward "
+                "inside the loop over it"
+            )
+        if self._loop.has_skipped_update():
+            # A step that a gradient scaler has passed over leaves gradients that are not finite.
+            kept = [grad for grad, _ in present]
+            if all(grad.isfinite().all() for grad in kept) and any(grad.any() for grad in kept):
+                raise UsageError(
+                    f"the gradients of step {self.number - 1} were neither applied nor cleared, and they cannot add up "
+                    "over steps; raise global_batch to accumulate, or call optimizer.zero_grad() to drop them"
+                )
+
+    def _check_gradients(self, reducer: Reducer) -> None:
+        if reducer.guard.saw_other_change():
+            raise UsageError(
+                "gradients were changed before step.commit(), when each worker has only its share of them; clip, scale "
+                "and unscale_() after step.commit(), and call zero_grad() before step.microbatches()"
+            )
 
     def _agree(self, reducer: Reducer, count: int | float | None) -> Commit:
         link, group, batches = self._link, self._group, self._loop.batches
@@ -121,10 +156,6 @@ class ReplicaStep(Step):
         if self._reducer is not None:
             self._reducer.clear()
         return super()._roll_back()
-
-
-def _gradients_of(reducer: Reducer) -> list[tuple[torch.Tensor | None, int]]:
-    return [(grad := parameter.grad, 0 if grad is None else grad._version) for parameter in reducer.parameters]
 
 
 def _checked_count(count: Any) -> int | float | None:

@@ -83,11 +83,11 @@ class Keepsake:
             for group in optimizer.param_groups:
                 self._undo.append(partial(_refill, group, dict(group)))
                 self._keep(group.get("lr"))
-        self._versions = self._versions_now()
+        self._versions = self.versions()
 
     def restore(self) -> int:
         """Returns how many of the tensors that were not copied have been written to."""
-        written = sum(old != new for old, new in zip(self._versions, self._versions_now(), strict=True))
+        written = sum(old != new for old, new in zip(self._versions, self.versions(), strict=True))
         with torch.no_grad():
             for undo in self._undo:
                 undo()
@@ -97,7 +97,8 @@ class Keepsake:
             part.training = training
         return written
 
-    def _versions_now(self) -> list[int]:
+    def versions(self) -> list[int]:
+        """Of the tensors that were not copied."""
         try:
             return [tensor._version for tensor in self._watched]
         except RuntimeError:  # a tensor that was made in inference mode has none

@@ -33,6 +33,7 @@ class Step(ABC):
         self._current: int | None = None
         self._entered = self._inside = self._failed = False
         self._began = 0.0
+        self._versions: list[int] = []
         self._abort: Abort | None = None
         self._decision: Commit | None = None
         self._phase = STEP if loop.has_stepped else FIRST_STEP
@@ -42,7 +43,7 @@ class Step(ABC):
         if self._entered:
             raise UsageError("a step is entered once; job.steps() gives a new one for each try")
         self._entered = self._inside = True
-        self._began = perf_counter()
+        self._began, self._versions = perf_counter(), self._keepsake.versions()
         self._link.enter(self._phase)
         return self
 
@@ -56,8 +57,8 @@ class Step(ABC):
             self._abort = Abort(abort.fault)
         if isinstance(error, Abort):
             return True
-        self._failed = error is not None
-        if error is None and not self.committed and self._abort is None:
+        self._failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        if not self._failed and not self.committed and self._abort is None:
             raise UsageError(f"step {self.number} ended without step.commit(); every worker calls it at every step")
         return False
 
@@ -106,6 +107,14 @@ class Step(ABC):
     def _roll_back(self) -> int:
         """Returns how many tensors have been written to that cannot be put back."""
         return self._keepsake.restore()
+
+    def _check_nothing_written(self) -> None:
+        """Call it before voting, so that the mistake shows at once and not at the first abort."""
+        if self._versions != self._keepsake.versions():
+            raise UsageError(
+                f"a parameter or a large tracked tensor was written to before the commit of step {self.number}, which "
+                "an abort could not roll back; change it after step.commit()"
+            )
 
     def _seed(self, microbatch: int) -> None:
         seed_generators(self._loop.batches.seed, self.number, microbatch)

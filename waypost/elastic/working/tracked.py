@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.state.placement import Placer, address_of, is_dtensor
@@ -28,7 +29,8 @@ class Tracked:
         self.parts = _distinct(part for module in self.modules for part in module.modules())
         self.with_extra_state = [p for p in self.parts if type(p).get_extra_state is not nn.Module.get_extra_state]
         self.scalers = [value for value in objects if isinstance(value, torch.amp.GradScaler)]
-        self.has_scheduler = any(hasattr(value, "last_epoch") for value in objects)
+        wrapped = (held for value in objects for held in getattr(value, "__dict__", {}).values())
+        self.has_scheduler = any(isinstance(value, LRScheduler) for value in chain(objects, wrapped))
         self.optimizers = _distinct(_optimizers_in(objects))
         # Each list is in an order that is the same on every worker.
         by_module = [list(module.parameters()) for module in self.modules]

@@ -6,17 +6,19 @@ import signal
 import sys
 import threading
 import traceback
-from typing import Any
+from typing import Any, NoReturn
 
 from waypost.checkpoint import hosting
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import Failed, Leave, Notice, Returned
 from waypost.elastic.policy import RESTART
 from waypost.elastic.working.link import Link
-from waypost.errors import MismatchError, StateError, UsageError
+from waypost.errors import MismatchError, StateError, UnusableStoreError, UsageError
 from waypost.universal_format.tenure import Tenure, is_taken_over
 
 _MAX_TRACEBACK = 64_000
+# Another try would end in the same way.
+_FATAL = UsageError, MismatchError, StateError, UnusableStoreError, ImportError
 
 
 def work(assignment: Assignment, number: int, node: str, address: str) -> Any:
@@ -39,12 +41,24 @@ def work(assignment: Assignment, number: int, node: str, address: str) -> Any:
             while not isinstance(link.receive(), Leave):
                 pass
     except BaseException as error:
-        _flush()
-        link.send(failure_of(error, job._number if job else None))
-        while True:  # the controller ends this process
-            link.receive()
+        if job is not None and job._loop is not None:
+            job._loop.fail(error)
+        fail(link, error, None)
     link.leave()
     return value
+
+
+def fail(link: Link, error: BaseException, step: int | None) -> NoReturn:
+    """Report the error, and wait for the controller to end this process."""
+    report(link, failure_of(error, step))
+    while True:
+        link.receive()
+
+
+def report(link: Link, failure: Failed) -> None:
+    """What the program has printed goes out first, since the controller may now end the process."""
+    _flush()
+    link.send(failure)
 
 
 def load_function(assignment: Assignment) -> Any:
@@ -52,11 +66,11 @@ def load_function(assignment: Assignment) -> Any:
     return pickle.loads(assignment.function)
 
 
-def failure_of(error: BaseException, step: int | None) -> Failed:
+def failure_of(error: BaseException, step: int | None, keeps_state: bool = False) -> Failed:
     text = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
     summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:1000]}"
-    fatal = isinstance(error, UsageError | MismatchError | StateError | ImportError) or is_taken_over(error)
-    return Failed(_clean(summary), _clean(text), step, fatal)
+    fatal = isinstance(error, _FATAL) or is_taken_over(error)
+    return Failed(_clean(summary), _clean(text), step, fatal, keeps_state)
 
 
 def _clean(text: str) -> str:

@@ -10,14 +10,17 @@ from waypost.checkpoint.reports import SaveHandle, SaveReport
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import Note, Save, Saved
 from waypost.elastic.working.link import Link
-from waypost.errors import StateError, UsageError, WaypostError
+from waypost.errors import StateError, UnusableStoreError, UsageError, WaypostError
 from waypost.universal_format.tenure import Tenure
+
+_REPORT_SECONDS = 10.0
 
 
 class Writer:
     def __init__(self, assignment: Assignment, link: Link, state: dict[str, Any]) -> None:
         self._assignment, self._link, self._state = assignment, link, state
         self._checkpointer: Checkpointer | None = None
+        self._reporter: threading.Thread | None = None
 
     def restore(self, order: dict[str, float]) -> tuple[int, dict[str, float]]:
         """Returns the step and its metrics. `order` is what the samples' order depends on."""
@@ -39,9 +42,9 @@ class Writer:
         except (StateError, UsageError):
             raise
         except WaypostError as error:
-            self._link.send(Saved(step, error=str(error)))
+            self._link.send(_failed(step, error))
             return
-        report_when_saved(self._link, step, handle)
+        self._reporter = report_when_saved(self._link, step, handle)
 
     def fence(self) -> None:
         """Before the tensors are overwritten other than by an optimizer."""
@@ -49,10 +52,13 @@ class Writer:
             self._checkpointer.fence()
 
     def close(self) -> None:
+        """Wait until the pending saves have ended, and the controller has been told how."""
         checkpointer, self._checkpointer = self._checkpointer, None
         if checkpointer is not None:
             with suppress(WaypostError):  # each save's own report has told
                 checkpointer.close()
+        if self._reporter is not None:
+            self._reporter.join(_REPORT_SECONDS)
 
     def _open(self) -> Checkpointer:
         assert self._assignment.checkpoint
@@ -68,7 +74,8 @@ def note_changed_order(link: Link, step: int, saved: Mapping[str, float], order:
 
 def facts_of(report: SaveReport) -> dict[str, Any]:
     """For the event log."""
-    return {"levels": report.levels, "nbytes": report.nbytes, "stall_seconds": report.stall_seconds}
+    facts = {"levels": report.levels, "nbytes": report.nbytes, "stall_seconds": report.stall_seconds}
+    return facts | {"healthy": report.healthy}
 
 
 def report_when_saved(link: Link, step: int, handle: SaveHandle) -> threading.Thread:
@@ -77,8 +84,12 @@ def report_when_saved(link: Link, step: int, handle: SaveHandle) -> threading.Th
             saved = handle.wait()
             link.send(Saved(step, saved.durable_seconds, facts=facts_of(saved)))
         except WaypostError as error:
-            link.send(Saved(step, error=str(error)))
+            link.send(_failed(step, error))
 
     thread = threading.Thread(target=report, name="waypost-saved", daemon=True)
     thread.start()
     return thread
+
+
+def _failed(step: int, error: WaypostError) -> Saved:
+    return Saved(step, error=str(error), is_hopeless=isinstance(error, UnusableStoreError))
