@@ -170,6 +170,9 @@ class Restore(_Message, frozen=True):
     """
 
     damaged: list[str] = []
+    # If given, a pipeline's worker only checks this checkpoint's data: of `share[1]` equal parts, number `share[0]`.
+    verify: str = ""
+    share: tuple[int, int] = (0, 1)
 
 
 class Save(_Message, frozen=True):
