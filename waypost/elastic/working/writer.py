@@ -1,8 +1,9 @@
 """A loop's checkpoints. Every worker has the whole state, so one alone restores and saves it."""
 
+import logging
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from waypost.checkpoint.checkpointer import Checkpointer
@@ -26,7 +27,7 @@ class Writer:
         """Returns the step and its metrics. `order` is what the samples' order depends on."""
         if self._assignment.checkpoint is None:
             return 0, {}
-        with self._open() as checkpointer:
+        with _logged_by_the_driver(self._link), self._open() as checkpointer:
             report = checkpointer.restore(generators=False)
         note_changed_order(self._link, report.step, report.metrics, order)
         return report.step, dict(report.metrics)
@@ -64,6 +65,23 @@ class Writer:
         assert self._assignment.checkpoint
         options = self._assignment.checkpoint_options
         return Checkpointer(self._assignment.checkpoint, self._state, local=True, memory=False, signals=(), **options)
+
+
+@contextmanager
+def _logged_by_the_driver(link: Link) -> Iterator[None]:
+    """What a restore has to say, such as its step and what it passed over, belongs in the job's own log."""
+
+    def divert(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            link.send(Note("resuming", {}, record.getMessage()))
+        return record.levelno < logging.WARNING
+
+    logger = logging.getLogger("waypost")
+    logger.addFilter(divert)
+    try:
+        yield
+    finally:
+        logger.removeFilter(divert)
 
 
 def note_changed_order(link: Link, step: int, saved: Mapping[str, float], order: Mapping[str, float]) -> None:
