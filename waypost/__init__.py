@@ -3,6 +3,7 @@
 Names are imported on first use, so that commands which only move bytes never pay for torch.
 """
 
+import logging as _logging
 import os as _os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ from waypost.errors import (
     UsageError,
     WaypostError,
 )
+from waypost.redaction import clean_log_record as _clean_log_record
 
 if TYPE_CHECKING:
     from waypost.checkpoint.checkpointer import Checkpointer
@@ -113,6 +115,8 @@ def __getattr__(name: str) -> Any:
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
+
+_logging.getLogger("waypost").addFilter(_clean_log_record)
 
 # Now, because a script may clear its output folder long before it makes its Checkpointer.
 if _os.environ.get("WAYPOST_DRILL"):

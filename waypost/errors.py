@@ -4,9 +4,17 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
+from waypost.redaction import safe_cause, safe_line, safe_text
+
 
 class WaypostError(Exception):
-    """Base class. The message says what went wrong, where, and what to do."""
+    """Base class. The message says what went wrong, where, and what to do.
+
+    It never holds a URL's password or token, nor a control code from a name in a checkpoint.
+    """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(safe_text(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(WaypostError, ValueError):
@@ -86,7 +94,7 @@ def as_waypost_error(error: BaseException) -> WaypostError:
     if isinstance(error, WaypostError):
         return error
     wrapped = WaypostError(f"{type(error).__name__}: {error}")
-    wrapped.__cause__ = error
+    wrapped.__cause__ = safe_cause(error)
     return wrapped
 
 
@@ -94,7 +102,7 @@ def some_of(names: Iterable[object], limit: int = 8) -> str:
     """A list that is short enough for a message."""
     shown = [str(name) for name in names]
     rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
-    return ", ".join(shown[:limit]) + rest
+    return ", ".join(map(safe_line, shown[:limit])) + rest
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

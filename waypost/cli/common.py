@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from waypost.cli import display
 from waypost.cli.reports import Report
 from waypost.errors import UsageError, as_waypost_error
+from waypost.redaction import safe_line, safe_text
 
 Step = Annotated[int | None, typer.Option(min=0, help="The checkpoint of this step, in place of the newest.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -27,6 +28,19 @@ Model = Annotated[str | None, typer.Option(metavar="KEY", help="The key of the s
 Config = Annotated[
     str | None, typer.Option(metavar="PATH", help="A config.json, or a folder with one and the tokenizer.")
 ]
+
+
+class Commands(TyperGroup):
+    """The parser's own errors quote the arguments that they reject, and those may be URLs with secrets."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # Releases of typer differ in the class that they raise, but each has the text under this name.
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = safe_text(message)
+            raise
 
 
 def settings_of(assignments: Sequence[str] | None) -> dict[str, Any]:
@@ -61,7 +75,7 @@ def failing_in_one_line() -> Iterator[None]:
     except BrokenPipeError:
         raise  # typer ends quietly, as `| head` expects
     except Exception as error:
-        typer.echo(f"waypost: {display.printable(str(as_waypost_error(error)))}", err=True)
+        typer.echo(f"waypost: {safe_line(str(as_waypost_error(error)))}", err=True)
         raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
 
 
