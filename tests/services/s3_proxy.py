@@ -25,11 +25,15 @@ _REFUSALS = {
     "501": (501, "NotImplemented"),
     "503": (503, "SlowDown"),
     "expired": (400, "ExpiredToken"),
+    "throttled": (400, "ThrottlingException"),
+    "kms-throttled": (400, "KMS.ThrottlingException"),
+    "quota": (403, "QuotaExceeded"),
     "error-in-200": (200, "InternalError"),
 }
 # "reset" comes before the server has seen the request, and "lost" after it has carried it out. "truncated" sends half
 # of the reply's body, "headers-only" none, and "stalled" the second half after `seconds`. "delay" holds the request.
-_OTHERS = ("reset", "lost", "truncated", "headers-only", "stalled", "delay", "unconditional", "reply")
+# "object-lock" refuses an upload that has no checksum.
+_OTHERS = ("reset", "lost", "truncated", "headers-only", "stalled", "delay", "unconditional", "reply", "object-lock")
 
 
 @dataclasses.dataclass
@@ -135,6 +139,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             quoted = self.headers.get("X-Amz-Security-Token", ""), self.headers.get("Authorization", "")
             error = f"<Error><Code>{code}</Code><Message>injected {' '.join(quoted)}</Message></Error>"
             return self.answer(rule, status, [], error.encode())
+        if rule.fault == "object-lock" and "Content-MD5" not in self.headers:
+            needed = "Content-MD5 OR x-amz-checksum- HTTP header is required for requests with Object Lock parameters"
+            error = f"<Error><Code>InvalidRequest</Code><Message>{needed}</Message></Error>"
+            return self.answer(rule, 400, [], error.encode())
         if rule.fault == "reply":
             return self.answer(rule, 200, [], rule.body)
         if rule.fault == "reset":

@@ -11,7 +11,7 @@ import pytest
 
 from tests.services.s3_server import KEY, SECRET
 from tests.universal_format.saving import WEIGHT, Job, keep_last, read
-from waypost.errors import NotFoundError, StorageError, UsageError
+from waypost.errors import NotFoundError, StorageError, UnusableStoreError, UsageError
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.run_log import attempt_folder, attempt_path, locate, remove_attempt, sweep
 from waypost.universal_format.storage import open_storage
@@ -74,13 +74,13 @@ def test_a_create_outlasts_a_lost_reply_or_a_conflict(s3_server, s3_root, s3_pro
 @pytest.mark.parametrize("fault", ["unconditional", "501"])
 def test_a_store_without_conditional_writes_needs_the_single_writer_option(s3_root, s3_proxy, fault):
     s3_proxy.inject(fault, match="PUT .*tmp$")
-    with pytest.raises(StorageError, match="single_writer=True"):
+    with pytest.raises(UnusableStoreError, match="single_writer=True"):
         open_storage(s3_root).create("slot", b"1")
     assert open_storage(s3_root, single_writer=True).create("slot", b"1")
 
 
 def test_a_missing_bucket_is_not_an_empty_root(s3_root):
-    with pytest.raises(StorageError, match="NoSuchBucket"):
+    with pytest.raises(UnusableStoreError, match="NoSuchBucket"):
         locate(open_storage("s3://no-such-bucket/run"))
 
 

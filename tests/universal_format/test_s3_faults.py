@@ -1,5 +1,7 @@
 """Faults that pass are outlasted, and those that do not end loudly, with their cause and without credentials."""
 
+import base64
+import hashlib
 import threading
 import traceback
 
@@ -8,7 +10,7 @@ import pytest
 
 from tests.services.s3_server import KEY, SECRET
 from tests.universal_format.saving import WEIGHT, Job, read
-from waypost.errors import DeadlineError, StorageError, WaypostError
+from waypost.errors import DeadlineError, StorageError, UnusableStoreError, WaypostError
 from waypost.universal_format.deadlines import supervise
 from waypost.universal_format.run_log import locate
 from waypost.universal_format.storage import open_storage
@@ -35,7 +37,7 @@ def abandon(work, timeout):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("fault", ["503", "reset", "lost", "expired", "403"])
+@pytest.mark.parametrize("fault", ["503", "reset", "lost", "expired", "403", "throttled", "kms-throttled"])
 def test_every_kind_of_request_is_tried_again(s3_root, s3_proxy, fault):
     rules = [s3_proxy.inject(fault, match=match, times=1) for match in REQUESTS]
     storage = open_storage(s3_root)
@@ -144,9 +146,27 @@ def test_an_upload_that_the_store_only_claims_to_have_completed_is_an_error(s3_r
 def test_a_lasting_403_fails_soon_and_is_never_an_empty_root(s3_root, s3_proxy, match):
     Job(s3_root).save(1)
     rule = s3_proxy.inject("403", match=match)
-    with pytest.raises(StorageError, match=r"AccessDenied \(403\).*permissions"):
+    with pytest.raises(UnusableStoreError, match=r"AccessDenied \(403\).*permissions"):
         locate(open_storage(s3_root))
     assert rule.hits == 3
+
+
+def test_a_full_bucket_may_yet_be_freed(s3_root, s3_proxy):
+    s3_proxy.inject("quota", match="PUT")
+    with pytest.raises(StorageError, match="QuotaExceeded") as caught:
+        open_storage(s3_root).publish("f", b"1")
+    assert not isinstance(caught.value, UnusableStoreError)
+
+
+def test_a_bucket_with_object_lock_gets_the_checksums_that_it_asks_for(s3_root, s3_proxy):
+    s3_proxy.inject("object-lock", match="PUT")
+    open_storage(s3_root).write("f", memoryview(TWO_PARTS))
+    storage = open_storage(s3_root)
+    assert storage.read("f", len(TWO_PARTS)) == TWO_PARTS and storage.create("slot", b"mine")
+    asked = len(s3_proxy.headers)
+    storage.publish("g", b"1")
+    sent = [headers["Content-MD5"] for headers in s3_proxy.headers[asked:]]
+    assert sent == [base64.b64encode(hashlib.md5(b"1").digest()).decode()]
 
 
 @pytest.mark.parametrize("token", ["dummy-session-token", "dummy-session\n-token"])

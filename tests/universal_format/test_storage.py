@@ -3,14 +3,16 @@
 import errno
 import mmap
 import os
+import stat
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from waypost.errors import CorruptError, StorageError, UnusableStoreError, UsageError
-from waypost.universal_format.storage import open_storage
+from waypost.errors import CorruptError, StorageError, UnusableStoreError
+from waypost.universal_format.storage import linux, local, open_storage
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, MissingFileError
 
 # Not for the tests of removal: SeaweedFS goes on listing a folder that s3fs has emptied.
@@ -149,16 +151,53 @@ def test_a_root_that_cannot_be_a_folder_is_unusable(tmp_path, root):
         open_storage(tmp_path / root).create("log/slot", b"1")
 
 
-def test_a_mount_without_links_needs_the_single_writer_option(tmp_path, monkeypatch):
-    def unsupported(*_):
-        raise OSError(errno.ENOSYS, "not here")
+def unsupported(*_):
+    raise OSError(errno.ENOSYS, "not here")
 
+
+def test_without_hard_links_one_of_many_racing_creates_still_wins(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", unsupported)
+    monkeypatch.setattr(linux, "file_system_of", lambda _: "cifs")
+    test_one_of_many_racing_creates_wins(tmp_path)
+    assert os.listdir(tmp_path) == ["slot"]
+
+
+def test_a_fuse_mount_without_links_needs_the_single_writer_option(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", unsupported)
     monkeypatch.setattr(os, "replace", unsupported)
-    with pytest.raises(StorageError, match="single_writer=True"):
+    monkeypatch.setattr(linux, "file_system_of", lambda _: "fuse.rclone")
+    with pytest.raises(UnusableStoreError, match="gs:// URL; or pass single_writer=True"):
         open_storage(tmp_path).create("slot", b"1")
     assert open_storage(tmp_path, single_writer=True).create("slot", b"1")
     assert os.listdir(tmp_path) == ["slot"]
+
+
+def test_a_large_file_is_synced_only_once_it_is_whole(tmp_path, monkeypatch):
+    data, synced, fsync = np.random.default_rng(0).bytes(2 * WRITE_CHUNK_BYTES + 1), [], os.fsync
+
+    def record(file):
+        if stat.S_ISREG((status := os.fstat(file)).st_mode):
+            synced.append(status.st_size)
+        fsync(file)
+
+    monkeypatch.setattr(local, "_MAX_UNSYNCED_BYTES", WRITE_CHUNK_BYTES)
+    monkeypatch.setattr(os, "fsync", record)
+    open_storage(tmp_path).write("f", memoryview(data))
+    assert synced == [len(data)] and (tmp_path / "f").read_bytes() == data
+
+
+def test_a_child_that_is_forked_during_a_write_does_not_hold_the_file(tmp_path):
+    def holders():
+        return [link for link in Path("/proc/self/fd").iterdir() if os.path.realpath(link) == str(tmp_path / "f")]
+
+    def fork(_):
+        if not (child := os.fork()):
+            os._exit(len(holders()))
+        held.append((len(holders()), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+
+    held = []
+    open_storage(tmp_path).write("f", memoryview(b"1"), fork)
+    assert held == [(1, 0)]
 
 
 def test_a_store_that_ignores_exclusive_create_is_found_out(memory_url, monkeypatch):
@@ -166,15 +205,3 @@ def test_a_store_that_ignores_exclusive_create_is_found_out(memory_url, monkeypa
     monkeypatch.setattr(MemoryFileSystem, "_open", lambda fs, path, mode, **_: honest(fs, path, mode.replace("x", "w")))
     with pytest.raises(StorageError, match="single_writer=True"):
         open_storage(memory_url).create("slot", b"1")
-
-
-@pytest.mark.parametrize("url", ["", None, 3, "a\0b"])
-def test_what_is_no_location_is_refused(url):
-    with pytest.raises(UsageError, match="path or a URL"):
-        open_storage(url)
-
-
-def test_messages_leave_out_credentials():
-    with pytest.raises(StorageError, match="no-such-protocol://bucket/run") as caught:
-        open_storage("no-such-protocol://me:secret@bucket/run?token=secret")
-    assert "secret" not in str(caught.value)

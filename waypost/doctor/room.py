@@ -3,8 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 from waypost.checkpoint.levels.shelf import DISK, MEMORY, Shelf, check_home, shelves_here
 from waypost.checkpoint.levels.stripes import Redundancy
@@ -13,6 +11,7 @@ from waypost.doctor.findings import Finding, Job, size
 from waypost.universal_format.deadlines import blocking_call
 from waypost.universal_format.run_log import Run
 from waypost.universal_format.storage import Storage
+from waypost.universal_format.storage.linux import file_system_of
 
 # With a Checkpointer's defaults: steady snapshots take turns in two slots, and each of two pending saves pins one.
 _LEAST_SLOTS, _MOST_SLOTS = 2, 4
@@ -86,7 +85,7 @@ def check_root_disk(job: Job, folder: str, run: Run) -> Iterator[Finding]:
 
 def _staging(job: Job, own: int) -> Iterator[Finding]:
     folder = job.staging_dir
-    if (kind := _file_system(folder)) not in (*_IN_MEMORY, None):
+    if (kind := file_system_of(folder)) not in (*_IN_MEMORY, None):
         message = f"{folder} is on {kind} and not in memory, so snapshots are slow and CUDA cannot pin them"
         yield Finding("shared memory", "warning", message, "set staging_dir= to a tmpfs, such as /dev/shm")
     if (free := free_bytes(folder)) is None:
@@ -113,7 +112,10 @@ def _fits_slots(check: str, job: Job, room: int, has: str, fix: str) -> Finding:
         return Finding(check, "problem", f"{has}; snapshots need {size(least)}, and {size(most)} beside saves", fix)
     if room < most:
         return Finding(check, "warning", f"{has}; snapshots are skipped during saves with less than {size(most)}", fix)
-    return Finding(check, "ok", f"{has}; the slots take {size(most)} at most")
+    message = f"{has}; the slots take {size(most)} at most"
+    if job.nodes > 1 and job.nbytes:
+        message += f" if the state is sharded, and {size(_MOST_SLOTS * job.nbytes)} if each node has all of it (DDP)"
+    return Finding(check, "ok", message)
 
 
 def _fits_copies(check: str, folder: str, own: int, nbytes: int | None, copies: int, option: str) -> Finding:
@@ -144,19 +146,9 @@ def _unusable(check: str, folder: str, option: str) -> Finding | None:
 
 
 def _lasting(check: str, folder: str, what: str) -> Iterator[Finding]:
-    if _file_system(folder) in _IN_MEMORY:
+    if file_system_of(folder) in _IN_MEMORY:
         yield Finding(check, "warning", f"{folder} is in memory, so a reboot empties it", f"put {what} on a disk")
 
 
 def _held(shelves: list[Shelf], level: str) -> int:
     return sum(shelf.nbytes_of(name) for shelf in shelves if shelf.level == level for name in shelf.folders())
-
-
-def _file_system(folder: str) -> str | None:
-    place = Path(os.path.realpath(nearest_folder(folder)))
-    kinds = {}
-    with suppress(OSError):
-        for line in Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines():
-            _, point, kind, *_ = line.split(" ")
-            kinds[re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point)] = kind
-    return next((kinds[str(above)] for above in (place, *place.parents) if str(above) in kinds), None)

@@ -1,6 +1,7 @@
 """Where bytes are kept: `base` is the contract, `local` POSIX, `s3` S3, and `remote` whatever else fsspec opens.
 
-`detour` leads a program under `waypost drill` away from its real root.
+`locations` checks the paths and URLs that users give, and `detour` leads a program under `waypost drill` away from
+its real root.
 """
 
 import os
@@ -12,19 +13,19 @@ from waypost.errors import UsageError
 from waypost.universal_format.storage import detour
 from waypost.universal_format.storage.base import Readable, Ready, Storage, always_ready
 from waypost.universal_format.storage.local import LocalStorage
+from waypost.universal_format.storage.locations import Url, local_path, location_of
 
-__all__ = ["LocalStorage", "Readable", "Ready", "Storage", "Url", "always_ready", "location_of", "open_storage"]
-
-Url = str | os.PathLike[str]
-
-
-def location_of(url: Url) -> str:
-    text = os.fspath(url) if isinstance(url, os.PathLike) else url
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise UsageError(f"a checkpoint's location must be a path or a URL, not {url!r}")
-    if text.encode(errors="ignore").decode() != text:
-        raise UsageError(f"a checkpoint's location must be valid UTF-8, and {text!r} is not")
-    return text.removeprefix("file://").removeprefix("local://")
+__all__ = [
+    "LocalStorage",
+    "Readable",
+    "Ready",
+    "Storage",
+    "Url",
+    "always_ready",
+    "local_path",
+    "location_of",
+    "open_storage",
+]
 
 
 def open_storage(url: Url, options: Mapping[str, Any] | None = None, *, single_writer: bool = False) -> Storage:

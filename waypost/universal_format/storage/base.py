@@ -1,12 +1,14 @@
 """What waypost asks of a store."""
 
 import errno
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from waypost.errors import CorruptError, StorageError, UnusableStoreError, WaypostError
+from waypost.redaction import safe_cause
 from waypost.universal_format.deadlines import blocking_call
 
 T = TypeVar("T")
@@ -75,7 +77,7 @@ class Readable(ABC):
 class Storage(Readable):
     def __init__(self, url: str, *, single_writer: bool) -> None:
         self.url = url
-        self._single_writer = single_writer
+        self._single_writer, self._refuses_second_create = single_writer, False
 
     @abstractmethod
     def list(self, folder: str) -> list[str]:
@@ -138,18 +140,35 @@ class Storage(Readable):
         except Exception as error:
             if isinstance(error, FileNotFoundError) and verb == "reading":
                 raise MissingFileError(f"{where} is missing") from None
-            reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
             kind = UnusableStoreError if self._is_permanent(error) else StorageError
-            raise kind(f"{verb} {where} failed: {reason}") from error
+            reason, cause = self._explain(error)
+            raise kind(f"{verb} {where} failed: {reason}") from cause
+
+    def _explain(self, error: Exception) -> tuple[str, BaseException | None]:
+        """The reason to give for a failed call, and the cause that a traceback may show."""
+        return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}", safe_cause(error)
 
     def _is_permanent(self, error: Exception) -> bool:
         """Whether the failure comes from how the store is set up, as opposed to an outage or a full disk."""
         return isinstance(error, OSError) and error.errno in _WRONG_SET_UP
 
-    def _no_exclusive_create(self) -> UnusableStoreError:
+    def _check_exclusive_create(self, beside: str, create: Callable[[str, bytes], bool]) -> None:
+        """Raise unless the store refuses to `create` one file twice. Some accept the condition and ignore it."""
+        # It is asked twice, since a sweep may remove a probe midway.
+        for _ in range(2):
+            if not self._refuses_second_create:
+                probe = f"{beside}.{uuid.uuid4().hex}.tmp"
+                create(probe, b"1")  # False if a reply was lost, and the file is there all the same.
+                self._refuses_second_create = not create(probe, b"2")
+                with suppress(StorageError):  # A writer need not be allowed to delete.
+                    self.remove_file(probe)
+        if not self._refuses_second_create:
+            raise self._no_exclusive_create()
+
+    def _no_exclusive_create(self, other_way: str = "") -> UnusableStoreError:
         return UnusableStoreError(
             f"{self.url} cannot create a file exclusively, so two jobs writing to it could not be kept apart; "
-            "pass single_writer=True if only one job will ever write there at a time"
+            f"{other_way}pass single_writer=True if only one job will ever write there at a time"
         )
 
 

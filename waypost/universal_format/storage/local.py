@@ -12,13 +12,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from waypost.errors import CorruptError, UnusableStoreError
+from waypost.universal_format.descriptors import File
+from waypost.universal_format.storage import linux
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, PartStorage, Ready, always_ready
+from waypost.universal_format.storage.locations import refuse_mangled_url
 from waypost.universal_format.storage.relay import relay
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _DIRECT_ALIGNMENT = 4096
 _DIRECT_FROM_BYTES = 1 << 20
-# Bounds what one fsync has to flush, so that a slow disk is not taken for a dead one.
+# Bounds what the fsync at a file's end has to flush, so that a slow disk is not taken for a dead one.
 _MAX_UNSYNCED_BYTES = 1 << 30
 _MAX_BUFFERS_PER_READ = 1024
 _MAX_FOLDERS_REMEMBERED = 4096
@@ -38,7 +41,7 @@ class _Stream(ExitStack):
         if path != self._path:
             self._path = ""
             self.close()
-            self._file, self._path = self.enter_context(_opened(path, os.O_RDONLY)), path
+            self._file, self._path = self.enter_context(File(path, os.O_RDONLY)).fileno(), path
         return self._file
 
 
@@ -54,6 +57,7 @@ class LocalStorage(PartStorage):
     stream_reads = 64
 
     def __init__(self, root: str, *, single_writer: bool = False) -> None:
+        refuse_mangled_url(root)
         super().__init__(root, single_writer=single_writer)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.read_threads = min(max(cores, 2), 8)
@@ -159,14 +163,21 @@ class LocalStorage(PartStorage):
     def _create_exclusively(self, path: str, contents: bytes) -> bool:
         with self._draft(path, contents) as draft:
             try:
-                os.link(draft, self.describe(path))
+                self._name_if_absent(draft, self.describe(path))
             except (FileExistsError, FileNotFoundError):  # the draft is gone if the log has moved on and was swept
                 return False
-            except OSError as error:
-                if error.errno in _UNSUPPORTED:
-                    raise self._no_exclusive_create() from error
-                raise
         return True
+
+    def _name_if_absent(self, draft: str, name: str) -> None:
+        with _if_supported():
+            return os.link(draft, name)
+        # SMB and FAT have no hard links, but can rename without replacing. A FUSE daemon may ignore that condition, or
+        # check it against its own machine's cache only, and no test from one machine can tell.
+        kind = linux.file_system_of(os.path.dirname(name))
+        if kind and not kind.startswith("fuse"):
+            with _if_supported():
+                return linux.rename_if_absent(draft, name)
+        raise self._no_exclusive_create("if it is a mounted bucket, give the bucket's own s3:// or gs:// URL; or ")
 
     def remove(self, path: str) -> None:
         full = self.describe(path)
@@ -216,10 +227,11 @@ class LocalStorage(PartStorage):
         with self._call("writing", path):
             if start is None:
                 self._make_folder(os.path.dirname(full))
-                file = os.open(full, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+                opened = File(full, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             else:
-                file = os.open(full, os.O_WRONLY)
-                os.lseek(file, start, os.SEEK_SET)
+                opened = File(full, os.O_WRONLY)
+                os.lseek(opened.fileno(), start, os.SEEK_SET)
+        file = opened.fileno()
         # Direct writes leave the page cache to the data loader. The ragged end cannot be one.
         direct_until = len(contents) - len(contents) % _DIRECT_ALIGNMENT if _can_write_directly(contents) else 0
         done = synced = 0
@@ -237,8 +249,12 @@ class LocalStorage(PartStorage):
                             raise
                         direct_until = count = 0
                     chunk, done = chunk[count:], done + count
-                    if done == len(contents) or done - synced >= _MAX_UNSYNCED_BYTES:
+                    if done == len(contents):
                         os.fsync(file)
+                    elif done - synced >= _MAX_UNSYNCED_BYTES:
+                        # Not fsync: Mountpoint for S3 takes no write after one, and gcsfuse uploads the file at each.
+                        with _if_supported():
+                            linux.write_back(file)
                         synced = done
 
         try:
@@ -251,16 +267,16 @@ class LocalStorage(PartStorage):
         finally:
             # NFS may first report a full disk here.
             with self._call("writing", path, always=True):
-                os.close(file)
+                opened.close()
 
 
 @contextmanager
-def _opened(path: str, flags: int) -> Iterator[int]:
-    file = os.open(path, flags)
+def _if_supported() -> Iterator[None]:
     try:
-        yield file
-    finally:
-        os.close(file)
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
 
 
 def _can_write_directly(contents: memoryview) -> bool:
@@ -276,9 +292,5 @@ def _set_direct(file: int, direct: bool) -> None:
 
 
 def _sync_folder(folder: str) -> None:
-    with _opened(folder, os.O_RDONLY) as file:
-        try:
-            os.fsync(file)
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:
-                raise
+    with File(folder, os.O_RDONLY) as file, _if_supported():
+        os.fsync(file.fileno())

@@ -4,8 +4,9 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from glob import has_magic
 from typing import Any
 
@@ -13,9 +14,16 @@ import fsspec
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from waypost.errors import StorageError, UnusableStoreError
-from waypost.universal_format.deadlines import check_wanted
+from waypost.errors import StorageError, UnusableStoreError, UsageError
+from waypost.redaction import MASK, secrets_in, without_secrets
+from waypost.universal_format.deadlines import in_parallel, while_wanted
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, Ready, Storage, always_ready
+
+_UPLOAD_STREAMS = 8
+_MAX_AZURE_BLOCKS = 50_000
+# Google Cloud Storage joins at most 32 objects in one request. A smaller part is not worth its extra requests.
+_MAX_JOINED_PARTS, _LEAST_PART_BYTES = 32, 4 * WRITE_CHUNK_BYTES
+_SECRET_OPTION = re.compile("token|secret|passw|key|credential|connection_string|authorization", re.IGNORECASE)
 
 
 class FsspecStorage(Storage):
@@ -23,21 +31,38 @@ class FsspecStorage(Storage):
     read_bytes = 8 << 20
 
     def __init__(self, url: str, options: Mapping[str, Any], *, single_writer: bool = False) -> None:
-        super().__init__(_without_secrets(url), single_writer=single_writer)
+        super().__init__(without_secrets(url), single_writer=single_writer)
+        self._secrets = [*secrets_in(url), *_secrets_among(options)]
+        _check_login(url, self.url)
         # An instance of our own, so that neither its cached listings nor the user's can hide a commit.
         uncached = {"skip_instance_cache": True, "use_listings_cache": False}
         # In a chained URL, plain options reach only the first link.
         inner = {name: {**options.get(name, {}), **uncached} for name in re.findall(r"::(\w+)://", url)}
+        self._connect = partial(_file_system_at, url, {**options, **uncached, **inner})
         try:
-            self._fs, self._root = fsspec.core.url_to_fs(url, **{**options, **uncached, **inner})
+            file_system, self._root = self._connect()
         except Exception as error:
             # An unknown protocol, a package that is not installed, or an option that it does not take.
             is_permanent = isinstance(error, ValueError | ImportError | TypeError) or self._is_permanent(error)
             kind = UnusableStoreError if is_permanent else StorageError
-            raise kind(f"cannot open {self.url}: {str(error).replace(url, self.url)}") from error
-        if isinstance(self._fs, DirFileSystem):  # it would put the root in front of our paths a second time
-            self._fs, self._root = self._fs.fs, self._fs.path
-        self._exclusive_create_works = False
+            reason, cause = self._explain(error)
+            raise kind(f"cannot open {self.url}: {reason}") from cause
+        self._by_process = {os.getpid(): file_system}
+        protocols = {file_system.protocol} if isinstance(file_system.protocol, str) else set(file_system.protocol)
+        self._stages_blocks, self._joins_parts = "abfs" in protocols, "gs" in protocols
+
+    @property
+    def _fs(self) -> Any:
+        """A forked child, such as a loader worker, can use neither its parent's connections nor its event loop."""
+        if (process := os.getpid()) not in self._by_process:
+            self._by_process.setdefault(process, self._connect()[0])
+        return self._by_process[process]
+
+    def describe(self, path: str) -> str:
+        if not self.url.startswith(("http://", "https://")):
+            return super().describe(path)
+        # A link is split into a folder and a name at its last slash, so the name may be part or all of its query.
+        return self.url if "?" in self._root else super().describe(path.partition("?")[0])
 
     def list(self, folder: str) -> list[str]:
         with self._call("listing", folder):
@@ -57,16 +82,50 @@ class FsspecStorage(Storage):
             data = memoryview(self._fs.cat_file(self._full(path), start=start, end=start + wanted))
         if len(data) != wanted:
             raise self._cut_short(path)
-        check_wanted()
-        for buffer in buffers:
-            buffer[:], data = data[: len(buffer)], data[len(buffer) :]
+        with while_wanted():
+            for buffer in buffers:
+                buffer[:], data = data[: len(buffer)], data[len(buffer) :]
 
     def write(self, path: str, contents: memoryview, ready: Ready = always_ready) -> None:
-        with self._call("writing", path):
-            file = self._open(path, "wb")
+        if self._joins_parts and len(contents) > _LEAST_PART_BYTES and self._write_in_parts(path, contents, ready):
+            return
+        if self._stages_blocks:
+            # adlfs uploads the blocks of one write side by side.
+            block = max(WRITE_CHUNK_BYTES, -(-len(contents) // _MAX_AZURE_BLOCKS))
+            self._stream(path, contents, ready, block * _UPLOAD_STREAMS, block_size=block)
+        else:
+            self._stream(path, contents, ready, WRITE_CHUNK_BYTES)
+
+    def _write_in_parts(self, path: str, contents: memoryview, ready: Ready) -> bool:
+        """Upload parts side by side, and have the store join them. False if this kind of bucket cannot."""
+        step, token = max(_LEAST_PART_BYTES, -(-len(contents) // _MAX_JOINED_PARTS)), uuid.uuid4().hex
+        parts = {start: f"{path}.{token}-{start // step}.tmp" for start in range(0, len(contents), step)}
+
+        def send(start: int) -> None:
+            part = contents[start : start + step]
+            self._stream(parts[start], part, lambda nbytes: ready(start + nbytes), WRITE_CHUNK_BYTES)
+
         try:
-            for start in range(0, len(contents), WRITE_CHUNK_BYTES):
-                chunk = contents[start : start + WRITE_CHUNK_BYTES]
+            in_parallel([partial(send, start) for start in parts], _UPLOAD_STREAMS)
+            with self._call("writing", path):
+                try:
+                    self._fs.merge(self._full(path), list(map(self._full, parts.values())))
+                except NotImplementedError:
+                    self._joins_parts = False
+                    return False
+            return True
+        finally:
+            # A part that cannot be removed now goes with its checkpoint's folder.
+            for part in parts.values():
+                with suppress(StorageError), self._call("removing", part, always=True):
+                    self._fs.rm_file(self._full(part))
+
+    def _stream(self, path: str, contents: memoryview, ready: Ready, step: int, **options: Any) -> None:
+        with self._call("writing", path):
+            file = self._open(path, "wb", **options)
+        try:
+            for start in range(0, len(contents), step):
+                chunk = contents[start : start + step]
                 ready(start + len(chunk))
                 with self._call("writing", path):
                     file.write(chunk)
@@ -81,31 +140,40 @@ class FsspecStorage(Storage):
         self.write(path, memoryview(contents))
 
     def _create_exclusively(self, path: str, contents: bytes) -> bool:
-        if not self._exclusive_create_works:
-            # Some stores accept the condition and ignore it.
-            probe = f"{path}.{uuid.uuid4().hex}.tmp"
-            self._exclusive_create_works = self._try_create(probe, b"1") and not self._try_create(probe, b"2")
-            self.remove(probe)
-            if not self._exclusive_create_works:
-                raise self._no_exclusive_create()
+        self._check_exclusive_create(path, self._create_probe)
         return self._try_create(path, contents)
+
+    def _create_probe(self, path: str, contents: bytes) -> bool:
+        with self._call("writing", path), suppress(NotImplementedError, ValueError, TypeError):
+            return self._create_once(path, contents)
+        # A file system raises those for a mode that it does not know, but gcsfs also raises ValueError for any request
+        # that is refused as invalid. The mode is to blame only if a plain write works, and the mode then fails again.
+        self.publish(path, contents)
+        with self._call("writing", path), suppress(NotImplementedError, ValueError, TypeError):
+            return self._create_once(path, contents)
+        with suppress(StorageError):
+            self.remove(path)
+        raise self._no_exclusive_create()
 
     def _try_create(self, path: str, contents: bytes) -> bool:
         with self._call("writing", path):
-            try:
-                if self._fs.async_impl:
-                    self._fs.pipe_file(self._full(path), contents, mode="create")
-                else:
-                    with self._open(path, "xb") as file:
-                        file.write(contents)
-                        self._sync(file)
-            except (NotImplementedError, ValueError, TypeError) as error:
-                raise self._no_exclusive_create() from error
-            except OSError as error:
-                # Not every store calls a lost race FileExistsError.
-                if isinstance(error, FileExistsError) or self._fs.exists(self._full(path)):
-                    return False
-                raise
+            return self._create_once(path, contents)
+
+    def _create_once(self, path: str, contents: bytes) -> bool:
+        try:
+            if self._fs.async_impl:
+                self._fs.pipe_file(self._full(path), contents, mode="create")
+            else:
+                with self._open(path, "xb") as file:
+                    file.write(contents)
+                    self._sync(file)
+        except OSError as error:
+            # Not every store calls a lost race FileExistsError.
+            if isinstance(error, FileExistsError) or self._fs.exists(self._full(path)):
+                return False
+            if isinstance(error, FileNotFoundError) and self._fs.async_impl:
+                raise UnusableStoreError(f"cannot write to {self.url}: its bucket does not exist") from None
+            raise
         return True
 
     def remove(self, path: str) -> None:
@@ -120,21 +188,29 @@ class FsspecStorage(Storage):
             with suppress(OSError):
                 self._fs.rmdir(full)
 
+    def _explain(self, error: Exception) -> tuple[str, BaseException | None]:
+        reason, cause = super()._explain(error)
+        for secret in self._secrets:
+            reason = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", MASK, reason)
+        # The library's error may quote a secret in a form that no pattern knows.
+        return reason, None if self._secrets else cause
+
     def _is_permanent(self, error: Exception) -> bool:
         # aiohttp, Azure and Google each have their own name for the HTTP status, and gcsfs gives a 403 only in words.
-        statuses = [getattr(error, name, None) for name in ("status", "status_code", "code")]
-        is_refused = 401 in statuses or 403 in statuses or str(error).startswith("Forbidden")
+        status = next((getattr(error, name) for name in ("status", "status_code", "code") if hasattr(error, name)), 0)
+        is_refused = status in (401, 403) or str(error).startswith("Forbidden")
         is_wrong = isinstance(error, PermissionError | NotADirectoryError | NotImplementedError)
+        is_wrong |= getattr(error, "error_code", None) == "ContainerNotFound"
         return is_refused or is_wrong or super()._is_permanent(error)
 
     def _full(self, path: str) -> str:
         return posixpath.join(self._root, path)
 
-    def _open(self, path: str, mode: str) -> Any:
+    def _open(self, path: str, mode: str, **options: Any) -> Any:
         # Object stores have no folders, and would try to make the bucket.
         if not self._fs.async_impl:
             self._fs.makedirs(posixpath.dirname(self._full(path)), exist_ok=True)
-        return self._fs.open(self._full(path), mode)
+        return self._fs.open(self._full(path), mode, **options)
 
     def _sync(self, file: Any) -> None:
         if isinstance(self._fs, LocalFileSystem) and hasattr(file, "fileno"):
@@ -142,5 +218,23 @@ class FsspecStorage(Storage):
             os.fsync(file.fileno())
 
 
-def _without_secrets(url: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0]
+def _file_system_at(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    file_system, root = fsspec.core.url_to_fs(url, **options)
+    if isinstance(file_system, DirFileSystem):  # It would put the root in front of our paths a second time.
+        return file_system.fs, file_system.path
+    return file_system, root
+
+
+def _check_login(url: str, shown: str) -> None:
+    """A library would take the user's name for the host, and would quote the start of the password as a bad port."""
+    if any(re.search("[/?#]", secret) and f":{secret}@" in url for secret in secrets_in(url)):
+        raise UsageError(f"the password for {shown} holds '/', '?' or '#'; write those as %2F, %3F and %23")
+
+
+def _secrets_among(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets_among(value)
+        # A shorter one is a word such as gcsfs's token="anon".
+        elif isinstance(value, str) and len(value) >= 8 and _SECRET_OPTION.search(str(name)):
+            yield value

@@ -2,7 +2,6 @@
 
 import logging
 import posixpath
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -13,7 +12,7 @@ from waypost.universal_format.deadlines import in_parallel, while_wanted
 from waypost.universal_format.storage.base import PartStorage, Ready, always_ready
 from waypost.universal_format.storage.s3_client import Fault, Reply, RequestError, S3Client
 from waypost.universal_format.storage.s3_options import read_options, split_url
-from waypost.universal_format.storage.s3_upload import Body, part_bytes, parts_at_once
+from waypost.universal_format.storage.s3_upload import part_bytes, parts_at_once
 
 T = TypeVar("T")
 
@@ -31,7 +30,7 @@ class S3Storage(PartStorage):
         bucket, self._root = split_url(url)
         super().__init__(url, single_writer=single_writer)
         self._client = S3Client(bucket, read_options(options))
-        self._exclusive_create_works = self._warned_of_uploads = False
+        self._warned_of_uploads = False
 
     def list(self, folder: str) -> list[str]:
         prefix = self._prefix(folder)
@@ -95,7 +94,7 @@ class S3Storage(PartStorage):
         ready(min(step, len(contents)))
         if len(contents) <= step:
             with self._call("writing", path):
-                self._put("put_object", contents, Key=self._key(path))
+                self._client.put("put_object", contents, Key=self._key(path))
             return
         token = self.begin_parts(path, len(contents))
 
@@ -130,7 +129,7 @@ class S3Storage(PartStorage):
 
     def write_part(self, path: str, token: str, number: int, start: int, contents: memoryview) -> Reply:
         with self._call("writing", path):
-            reply = self._put("upload_part", contents, PartNumber=number + 1, **self._upload(path, token))
+            reply = self._client.put("upload_part", contents, PartNumber=number + 1, **self._upload(path, token))
         return {"PartNumber": number + 1, **self._client.receipt(reply)}
 
     def complete_parts(self, path: str, token: str, receipts: Sequence[Reply], nbytes: int) -> None:
@@ -193,24 +192,13 @@ class S3Storage(PartStorage):
         return isinstance(error, RequestError) and error.is_permanent
 
     def _create_exclusively(self, path: str, contents: bytes) -> bool:
-        # Some stores accept the condition and ignore it. Asked twice, since a sweep may remove a probe midway.
-        self._exclusive_create_works = self._exclusive_create_works or self._probe(path) or self._probe(path)
-        if not self._exclusive_create_works:
-            raise self._no_exclusive_create()
+        self._check_exclusive_create(path, self._put_if_absent)
         return self._put_if_absent(path, contents)
-
-    def _probe(self, beside: str) -> bool:
-        path = f"{beside}.{uuid.uuid4().hex}.tmp"
-        self._put_if_absent(path, b"1")  # false if a reply was lost, and the object is there all the same
-        refused = not self._put_if_absent(path, b"2")
-        with suppress(StorageError):  # a writer need not be allowed to delete
-            self.remove_file(path)
-        return refused
 
     def _put_if_absent(self, path: str, contents: bytes) -> bool:
         with self._call("writing", path):
             try:
-                self._put("put_object", memoryview(contents), Key=self._key(path), IfNoneMatch="*")
+                self._client.put("put_object", memoryview(contents), Key=self._key(path), IfNoneMatch="*")
             except RequestError as error:
                 if error.status == 412:
                     return False
@@ -218,9 +206,6 @@ class S3Storage(PartStorage):
                     raise self._no_exclusive_create() from error
                 raise
         return True
-
-    def _put(self, operation: str, contents: memoryview, **parameters: Any) -> Reply:
-        return self._client.retrying(lambda: self._client.send(operation, Body=Body(contents), **parameters))
 
     def _upload(self, path: str, token: str) -> Reply:
         return {"Key": self._key(path), "UploadId": token}

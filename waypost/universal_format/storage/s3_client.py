@@ -17,8 +17,10 @@ from botocore.parsers import ResponseParserError
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 
 from waypost.errors import UsageError, WaypostError, some_of
+from waypost.redaction import safe_line
 from waypost.universal_format.deadlines import current_timeout, note_setback, pause
 from waypost.universal_format.storage.s3_options import S3Options
+from waypost.universal_format.storage.s3_upload import Body
 
 T = TypeVar("T")
 Reply = dict[str, Any]
@@ -28,7 +30,15 @@ _BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.1, 10.0
 _MAX_SILENCE_SECONDS = 30.0
 _MAX_CONNECTIONS = 32
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
-_PASSING = {"RequestTimeout", "SlowDown", "Throttling", "IncompleteBody", "BadDigest", "InternalError"}
+_PASSING = {
+    *("RequestTimeout", "RequestTimeoutException", "PriorRequestNotComplete", "IncompleteBody", "BadDigest"),
+    *("InternalError", "InternalFailure", "ServiceUnavailable", "IDPCommunicationError"),
+    *("KMS.KMSInternalException", "KMS.DependencyTimeoutException", "KMS.KeyUnavailableException"),
+}
+# S3 passes on the codes of the services behind it, such as KMS and STS, often with the status 400.
+_THROTTLED = re.compile(
+    "Throttl|SlowDown|TooManyRequests|(Request|Bandwidth)LimitExceeded|(Limit|Throughput)ExceededException"
+)
 _RACES = {"ConditionalRequestConflict", "OperationAborted"}
 _WRONG_SET_UP = {
     *("NoSuchBucket", "InvalidBucketName", "AuthorizationHeaderMalformed", "InvalidToken", "InvalidStorageClass"),
@@ -36,7 +46,7 @@ _WRONG_SET_UP = {
 }
 # A redirect that botocore could not follow, no credentials, no permission, and a store that takes no writes.
 _WRONG_SET_UP_STATUSES = {301, 401, 403, 405}
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504, 509}
 _BROKEN_TRANSFER = (
     exceptions.ConnectionError,
     exceptions.ConnectionClosedError,
@@ -73,7 +83,8 @@ class RequestError(OSError):
     @property
     def is_permanent(self) -> bool:
         """Whether it shows, once its retries are spent, that the store cannot work as it is set up."""
-        if "Quota" in self.code:  # Ceph reports a full bucket with a 403.
+        # Ceph reports a full bucket with a 403.
+        if self.fault is Fault.PASSING or "Quota" in self.code:
             return False
         refused = self.code in _WRONG_SET_UP or self.status in _WRONG_SET_UP_STATUSES
         # botocore raises this one for any failure of a connection that it has no other class for.
@@ -85,6 +96,7 @@ class S3Client:
     def __init__(self, bucket: str, options: S3Options) -> None:
         self._bucket, self._options = bucket, options
         self._clients: dict[tuple[int, float], Any] = {}
+        self._sends_md5 = False
         try:
             self._config(_MAX_SILENCE_SECONDS)
         except (TypeError, ValueError, exceptions.BotoCoreError) as error:
@@ -105,6 +117,18 @@ class S3Client:
 
     def request(self, operation: str, **parameters: Any) -> Reply:
         return self.retrying(lambda: self.send(operation, **parameters))
+
+    def put(self, operation: str, contents: memoryview, **parameters: Any) -> Reply:
+        """Upload an object or a part. A checksum costs a pass over the data, so it goes only to a bucket that asks."""
+        digest = {"ContentMD5": _md5(contents)} if self._sends_md5 else {}
+        try:
+            return self.retrying(lambda: self.send(operation, Body=Body(contents), **digest, **parameters))
+        except RequestError as error:
+            # Object Lock with a retention period refuses an upload that has no checksum.
+            if digest or error.status != 400 or not re.search("content-?md5", str(error.strerror), re.IGNORECASE):
+                raise
+        self._sends_md5 = True
+        return self.put(operation, contents, **parameters)
 
     def retrying(self, attempt: Callable[[], T], *, releasing: bool = False) -> T:
         """`releasing` is for clean-up after a failure, which gets a few tries even if its work was abandoned."""
@@ -151,7 +175,7 @@ class S3Client:
         reason, fault = self._scrub(f"{code}{f' ({status})' if status else ''}: {message}"), Fault.FINAL
         if code in _EXPIRED:
             fault = Fault.EXPIRED
-        elif code in _PASSING | _RACES or status in _PASSING_STATUSES:
+        elif code in _PASSING | _RACES or _THROTTLED.search(code) or status in _PASSING_STATUSES:
             fault = Fault.PASSING
         elif status in (401, 403):
             reason, fault = f"{reason.rstrip('.')}; check the credentials and their permissions", Fault.DOUBTFUL
@@ -195,7 +219,7 @@ class S3Client:
             if isinstance(secret, str) and len(secret.strip()) >= 8:
                 text = text.replace(secret.strip(), "***")
         text = re.sub(r"(Credential=|Invalid header value ).*", r"\1***", text)
-        return re.sub(r"(?<=://)[^/\s]*@", "", text)[:500]
+        return safe_line(text)[:500]
 
 
 def _fault_of(error: Exception) -> Fault:
@@ -225,8 +249,11 @@ def _loader() -> Any:
 
 def _add_md5(params: dict[str, Any], **_: object) -> None:
     """Stores that predate botocore's newer checksums refuse a bulk delete without this one."""
-    digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
-    params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
+    params["headers"]["Content-MD5"] = _md5(params["body"])
+
+
+def _md5(contents: bytes | memoryview) -> str:
+    return base64.b64encode(hashlib.md5(contents, usedforsecurity=False).digest()).decode()
 
 
 def _check_whole(http_response: Any, model: Any, **_: object) -> None:
