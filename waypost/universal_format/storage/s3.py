@@ -152,6 +152,25 @@ class S3Storage(PartStorage):
         with self._call("writing", path, always=True):
             self._abort(self._upload(path, token), releasing=True)
 
+    def copy(self, path: str, new_path: str) -> None:
+        """Copy an object within the store, so that its bytes do not pass through this process."""
+        nbytes, source = self.size(path), self._client.copy_source(self._key(path))
+        if nbytes <= (step := part_bytes(nbytes)):
+            with self._call("writing", new_path):
+                self._client.request("copy_object", Key=self._key(new_path), **source)
+            return
+        token = self.begin_parts(new_path, nbytes)
+
+        def copy_part(start: int) -> Reply:
+            number, span = start // step + 1, f"bytes={start}-{min(start + step, nbytes) - 1}"
+            part = {"PartNumber": number, "CopySourceRange": span, **self._upload(new_path, token)}
+            with self._call("writing", new_path):
+                reply = self._client.request("upload_part_copy", **part, **source)
+            return {"PartNumber": number, **self._client.receipt(reply["CopyPartResult"])}
+
+        tasks = (partial(copy_part, start) for start in range(0, nbytes, step))
+        self.complete_parts(new_path, token, in_parallel(tasks, parts_at_once(nbytes)), nbytes)
+
     def publish(self, path: str, contents: bytes) -> None:
         self.write(path, memoryview(contents))
 

@@ -171,6 +171,12 @@ class S3Client:
         names = ("ETag", f"Checksum{self._options.request.get('ChecksumAlgorithm', '').upper()}")
         return {name: part[name] for name in names if name in part}
 
+    def copy_source(self, key: str) -> Reply:
+        """The parameters that name the source of a copy. A customer's encryption key is needed to read it too."""
+        given = self._options.request
+        encryption = {f"CopySource{name}": value for name, value in given.items() if name.startswith("SSECustomer")}
+        return {"CopySource": {"Bucket": self._bucket, "Key": key}, **encryption}
+
     def refusal(self, code: str, message: str, status: int = 0) -> RequestError:
         reason, fault = self._scrub(f"{code}{f' ({status})' if status else ''}: {message}"), Fault.FINAL
         if code in _EXPIRED:
