@@ -347,7 +347,7 @@ def _encode_error(error: WaypostError) -> bytes:
 
 def _decode_error(message: bytes) -> WaypostError:
     name, _, text = message[1:].decode().partition(" ")
-    return next((kind for kind in WaypostError.__subclasses__() if kind.__name__ == name), WaypostError)(text)
+    return errors.error_class(name)(text)
 
 
 def _most_telling(failures: list[WaypostError]) -> WaypostError:
