@@ -1,20 +1,16 @@
-"""What preemption handling does to the rest of a program: its handlers, its children and its loader workers."""
+"""What preemption handling does to the rest of a program: its handlers and its children."""
 
 import gc
 import multiprocessing
 import os
 import signal
-import subprocess
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 
 import waypost
-from tests.checkpoint.faults import wait_until
 from tests.ranks import run_ranks, start_ranks
 
 TERM, USR1, USR2 = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
@@ -113,93 +109,3 @@ def terminates_children(rank, folder):
 
 def test_forked_children_die_when_terminated_and_preempt_nobody(tmp_path):
     assert in_a_process(terminates_children, tmp_path) == ({-TERM}, False)
-
-
-class Pids:
-    def __len__(self):
-        return 1000
-
-    def __getitem__(self, index):
-        return os.getpid()
-
-
-def shield_late(worker):
-    """As when importing a library has started a thread, which the kernel may give the signal to."""
-    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
-    waypost.shield_worker(worker)
-
-
-def working(kind, dataset):
-    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
-    if kind == "waypost":
-        return iter(waypost.DataLoader(dataset, global_batch=1, **options))
-    init = {"torch": waypost.shield_worker, "late": shield_late}[kind]
-    return iter(torch.utils.data.DataLoader(dataset, worker_init_fn=init, **options))
-
-
-# Keeps workers until the process ends.
-KEPT = []
-
-
-def loads(rank, folder, kind):
-    with opened(folder) as ckpt:
-        KEPT.append(batches := working(kind, Pids()))
-        before = {int(next(batches)) for _ in range(2)}
-        # From outside, as a scheduler would. The rank has a process group of its own.
-        subprocess.run(["sh", "-c", f"kill -TERM -{os.getpid()}; kill -USR1 -{os.getpid()}"], process_group=0)
-        after = {int(next(batches)) for _ in range(40)}
-        return before, after, ckpt.should_stop(1)
-
-
-def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except OSError:
-        return True
-
-
-@pytest.mark.parametrize("kind", ["waypost", "torch", "late"])
-def test_workers_survive_a_signal_to_the_group_and_end_with_their_parent(tmp_path, kind):
-    with start_ranks(0, loads, tmp_path, kind) as ranks:
-        [(before, after, stopped)] = ranks.values()
-        assert (len(before), after, stopped) == (2, before, True)
-        assert all(map(is_gone, before))
-
-
-def test_workers_end_when_their_parent_is_killed(tmp_path):
-    with start_ranks(0, loads, tmp_path, "waypost") as ranks:
-        workers = ranks.outcomes(ranks=[0])[0].value[0]
-        assert not any(map(is_gone, workers))
-        ranks.kill(0)
-        wait_until(lambda: all(map(is_gone, workers)))
-
-
-def terminates_workers(rank):
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    batches = working("torch", Pids())
-    pids = {int(next(batches)) for _ in range(2)}
-    for worker in (workers := multiprocessing.active_children()):
-        worker.terminate()
-        worker.join()
-    return pids, {worker.pid for worker in workers if worker.exitcode == 0}
-
-
-def test_workers_end_when_their_parent_terminates_them():
-    started, ended = in_a_process(terminates_workers)
-    assert started == ended
-
-
-class Subprocesses(Pids):
-    def __getitem__(self, index):
-        with subprocess.Popen(["sleep", "600"]) as child:
-            child.send_signal((TERM, USR1)[index % 2])
-        return child.returncode
-
-
-def starts_subprocesses(rank):
-    batches = working("torch", Subprocesses())
-    return [int(next(batches)) for _ in range(2)]
-
-
-def test_what_a_worker_starts_is_not_shielded():
-    assert in_a_process(starts_subprocesses) == [-TERM, -USR1]

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import hashlib
 import random
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -13,8 +12,8 @@ import torch
 import torch.distributed as dist
 import torch.utils.data
 
+import waypost.checkpoint.workers  # noqa: F401
 from waypost.checkpoint.state.generators import generators_kept
-from waypost.checkpoint.workers import shield_worker
 from waypost.errors import MismatchError, UsageError
 
 
@@ -77,7 +76,7 @@ class DataLoader:
                 prefetch_factor=prefetch_factor,
                 persistent_workers=persistent_workers,
                 timeout=timeout,
-                worker_init_fn=functools.partial(_start_worker, worker_init_fn),
+                worker_init_fn=worker_init_fn,
                 multiprocessing_context=multiprocessing_context,
             )
         except (TypeError, ValueError) as error:
@@ -287,12 +286,6 @@ def _emptied(one: Any, two: Any) -> Any:
         "collate into tensors, lists, dicts or dataclasses, or use drop_last with a global_batch of at least the "
         "world size"
     )
-
-
-def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
-    shield_worker(worker)
-    if then is not None:
-        then(worker)
 
 
 def _unchanged(batch: Any) -> Any:
