@@ -1,5 +1,6 @@
 """Forked children keep none of the sockets and locks that waypost opens."""
 
+import mmap
 import os
 import socket
 import threading
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from waypost.universal_format.descriptors import File, connect, listen
+from waypost.universal_format.descriptors import File, connect, keep_from_children, listen
 
 
 @contextmanager
@@ -101,3 +102,14 @@ def test_a_file_that_a_fork_caught_half_open_is_opened_again(tmp_path, monkeypat
     monkeypatch.setattr(os, "open", open_and_fork)
     with File(tmp_path / "lock", os.O_RDWR | os.O_CREAT) as file:
         assert len(opened) == 2 and file.try_lock()
+
+
+def test_a_child_does_not_unmap_the_address_of_a_mapping_that_it_lacks():
+    mapping = mmap.mmap(-1, 1 << 20)
+    keep_from_children(mapping)
+    if not (pid := os.fork()):
+        # The kernel fills the gap with one of these.
+        others = [mmap.mmap(-1, 1 << 20) for _ in range(64)]
+        del mapping
+        os._exit(sum(other[0] for other in others))
+    assert os.waitpid(pid, 0)[1] == 0

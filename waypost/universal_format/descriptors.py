@@ -1,10 +1,11 @@
-"""Sockets and files that forked children, such as data loader workers, do not keep open.
+"""Sockets, files and memory that forked children, such as data loader workers, do not keep open.
 
 A child's copy of a descriptor keeps a connection open and a file locked after the parent has closed it or died, and the
 other side then waits for nothing. Linux has no close-on-fork flag, so each child closes these as it starts.
 """
 
 import fcntl
+import mmap
 import os
 import select
 import socket
@@ -17,6 +18,10 @@ from typing import Any, Self
 _lock = threading.RLock()
 _sockets: "weakref.WeakSet[Socket]" = weakref.WeakSet()
 _files: set["File"] = set()
+_mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+# References that keep the mappings alive: while a fork is under way, and for the whole life of the child.
+_held_mappings: list[mmap.mmap] = []
+_inherited_mappings: list[mmap.mmap] = []
 _forks = 0
 
 
@@ -118,19 +123,32 @@ class File:
         self.close()
 
 
+def keep_from_children(mapping: mmap.mmap) -> None:
+    """Leave a mapping out of forked children.
+
+    A child puts other memory at its address, and would unmap that if it collected the object. So it never does.
+    """
+    with _lock:
+        mapping.madvise(mmap.MADV_DONTFORK)
+        _mappings.add(mapping)
+
+
 def _before_fork() -> None:
     _lock.acquire()
+    _held_mappings[:] = _mappings
 
 
 def _in_parent() -> None:
     global _forks
     _forks += 1
+    _held_mappings.clear()
     _lock.release()
 
 
 def _in_child() -> None:
     global _lock
     _lock = threading.RLock()
+    _inherited_mappings.extend(_held_mappings)
     for connection in list(_sockets):
         if (descriptor := connection.detach()) != -1:
             os.close(descriptor)

@@ -9,6 +9,7 @@ from time import monotonic
 
 from waypost.checkpoint.levels.protect import PARITY_BUFFER
 from waypost.checkpoint.levels.shelf import MEMORY, Lease, Shelf
+from waypost.checkpoint.levels.stripes import Redundancy
 from waypost.checkpoint.saving.slots import BUFFER, Slot, check_room
 from waypost.errors import StateError, StorageError
 from waypost.universal_format.manifest import Identity
@@ -24,12 +25,14 @@ class SlotPool:
     `shelves` are the one in memory and the one on disk to fall back to; with none, slots are private.
     """
 
-    def __init__(self, shelves: Sequence[Shelf], recycle: Callable[[Shelf], Lease | None]) -> None:
-        self._shelves, self._recycle = shelves, recycle
+    def __init__(
+        self, shelves: Sequence[Shelf], recycle: Callable[[Shelf], Lease | None], redundancy: Redundancy | None = None
+    ) -> None:
+        self._shelves, self._recycle, self._redundancy = shelves, recycle, redundancy
         self._idle: deque[Slot] = deque()
         self._lock = threading.Lock()
         self._announced: set[str] = set()
-        self._lasting: dict[int, Lease] = {}
+        self._lasting: dict[Slot, Lease] = {}
         self._nbytes = 0
         # Snapshots take turns in the slots that are kept and one more.
         self._needed = 2
@@ -76,7 +79,24 @@ class SlotPool:
         return False
 
     def take(self, nbytes: int, *, lasting: bool) -> Slot:
-        """`lasting` puts outliving the process before speed."""
+        """`lasting` puts outliving the process before speed, and room for the slot's parity too."""
+        slot = self._take(nbytes, lasting)
+        if not (lasting and self._redundancy and slot.lease and slot.lease.shelf.level == MEMORY):
+            return slot
+        with self._lock:
+            known = [other.parity_bytes for other in self._lasting if other.parity_bytes is not None]
+        parity = max(known, default=nbytes * self._redundancy.m // self._redundancy.k)
+        try:
+            slot.reserve_parity(parity)
+        except OSError as error:
+            # A slot's parity lies in its own folder. If the disk is full too, a snapshot without parity is still one.
+            with suppress(OSError):
+                cramped, slot = slot, self._new(nbytes, self._shelves[1])
+                self.discard(cramped)
+                self._announce(nbytes + parity, error, f"files in {self._shelves[1].base}")
+        return slot
+
+    def _take(self, nbytes: int, lasting: bool) -> Slot:
         self._nbytes = nbytes
         while slot := self._oldest_idle():
             suits = len(slot.memory) >= nbytes and (slot.lease or not lasting or self._nothing_lasts)
@@ -112,7 +132,7 @@ class SlotPool:
 
     def discard(self, slot: Slot) -> None:
         with self._lock:
-            self._lasting.pop(id(slot), None)
+            self._lasting.pop(slot, None)
         with self._witnessing:
             slot.discard()
 
@@ -139,7 +159,7 @@ class SlotPool:
             lease.remove()
             raise
         with self._lock:
-            self._lasting[id(slot)] = lease
+            self._lasting[slot] = lease
         self.witness()
         return slot
 

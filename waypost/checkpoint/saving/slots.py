@@ -12,13 +12,16 @@ from waypost.checkpoint.levels.protect import PARITY_BUFFER
 from waypost.checkpoint.levels.shelf import MEMORY, Lease
 from waypost.checkpoint.saving.headroom import headroom
 from waypost.errors import StateError
+from waypost.universal_format.descriptors import File, keep_from_children
 from waypost.universal_format.storage.huge_pages import HugeMapping, make_huge
 
 BUFFER = "buffer"
+LOADER_MEMORY = "/dev/shm"
 
 # Other ranks of the node are reserving too, so the headroom is looked at again after each of these.
 _RESERVE_STEP_BYTES = 64 << 20
 _SPARE_BYTES = 64 << 20
+_LEAST_RESERVE_BYTES, _MOST_RESERVE_BYTES = 1 << 30, 32 << 30
 
 
 class Slot:
@@ -32,13 +35,22 @@ class Slot:
         self.tensor = torch.frombuffer(self._mappings[BUFFER], dtype=torch.uint8)
         # The typed views that the last save copied into, and the plan that they belong to.
         self.views: tuple[object, list[Any]] = (None, [])
+        # How much parity it was last asked for, even if there was no room.
+        self.parity_bytes: int | None = None
 
     @property
     def is_lost(self) -> bool:
         """Its file was removed, as systemd's RemoveIPC does, so what is staged here would not outlive the process."""
         return self.lease is not None and not os.path.exists(os.path.join(self.lease.path, BUFFER))
 
+    def reserve_parity(self, nbytes: int) -> None:
+        """Take the room for parity ahead of `parity`, which gives back what is not needed. Raises OSError."""
+        if self.lease is not None and len(self._mappings.get(PARITY_BUFFER, b"")) <= nbytes:
+            with _open(self.lease, PARITY_BUFFER) as file:
+                _allocate(file.fileno(), _with_slack(nbytes), self.lease)
+
     def parity(self, nbytes: int) -> memoryview:
+        self.parity_bytes = nbytes
         if self.lease is None:
             raise StateError("this rank has no memory that outlives it")
         if len(self._mappings.get(PARITY_BUFFER, b"")) <= nbytes:
@@ -89,41 +101,69 @@ class Slot:
             self._pinned_on = None
 
 
+def loader_reserve(folder: str) -> int:
+    """The bytes that must stay free in `folder` for data loader workers, which pass each batch through /dev/shm.
+
+    A worker that finds no room ends the job, while slots can go to a disk. So workers get half, and more where that
+    is less than 1 GiB.
+    """
+    try:
+        if os.stat(folder).st_dev != os.stat(LOADER_MEMORY).st_dev:
+            return 0
+    except FileNotFoundError:
+        return 0
+    status = os.statvfs(folder)
+    total = status.f_blocks * status.f_frsize
+    return min(max(total // 2, _LEAST_RESERVE_BYTES), _MOST_RESERVE_BYTES, total - total // 16)
+
+
 def check_room(nbytes: int, folder: str | None, *, in_memory: bool) -> None:
     """Raise OSError, with the figures, unless that many bytes can be had."""
     if folder is not None:
-        status = os.statvfs(folder)
-        if status.f_blocks and (free := status.f_bavail * status.f_frsize) < nbytes:
-            raise OSError(errno.ENOSPC, f"only {free} bytes are free")
+        status, reserve = os.statvfs(folder), loader_reserve(folder)
+        if status.f_blocks and (free := status.f_bavail * status.f_frsize) < nbytes + reserve:
+            left_for = f", and {reserve} must stay free for data loader workers" if reserve else ""
+            raise OSError(errno.ENOSPC, f"only {free} bytes are free{left_for}")
     if in_memory and (left := headroom()) is not None and left[0] < nbytes + min(nbytes, _SPARE_BYTES):
         raise OSError(errno.ENOMEM, f"only {left[0]} bytes are left of {left[1]}")
 
 
 def _map(nbytes: int, lease: Lease | None, name: str) -> mmap.mmap:
-    # The slack spares a state that grows a little at each save from a new slot each time.
-    size = nbytes + min(nbytes // 64, 16 << 20) + 1
-    size += -size % mmap.PAGESIZE
+    size = _with_slack(nbytes)
     if lease is None:
         check_room(size, None, in_memory=True)
         mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
     else:
-        file = os.open(os.path.join(lease.path, name), os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            had = os.fstat(file).st_size
-            if had > size:
-                os.ftruncate(file, size)
-            in_memory = lease.shelf.level == MEMORY
-            huge = in_memory and size > _RESERVE_STEP_BYTES
-            for start in range(0, size, _RESERVE_STEP_BYTES):
-                stop = min(start + _RESERVE_STEP_BYTES, size)
-                if (needed := size - max(start, had)) > 0:
-                    check_room(needed, lease.path, in_memory=in_memory)
-                huge = huge and make_huge(file, start, stop)
-                # Without this a full /dev/shm grants the size, and the first touch is a SIGBUS.
-                os.posix_fallocate(file, start, stop - start)
-            mapping = (HugeMapping if huge else mmap.mmap)(file, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        finally:
-            os.close(file)
+        with _open(lease, name) as file:
+            kind = HugeMapping if _allocate(file.fileno(), size, lease) else mmap.mmap
+            mapping = kind(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     # Data loader workers are forked, and would keep the pages alive.
-    mapping.madvise(mmap.MADV_DONTFORK)
+    keep_from_children(mapping)
     return mapping
+
+
+def _with_slack(nbytes: int) -> int:
+    """The slack spares a state that grows a little at each save from a new slot each time."""
+    size = nbytes + min(nbytes // 64, 16 << 20) + 1
+    return size + -size % mmap.PAGESIZE
+
+
+def _open(lease: Lease, name: str) -> File:
+    return File(os.path.join(lease.path, name), os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def _allocate(file: int, size: int, lease: Lease) -> bool:
+    """Give the file exactly `size` bytes of real pages, and return whether they are huge ones."""
+    had = os.fstat(file).st_size
+    if had > size:
+        os.ftruncate(file, size)
+    in_memory = lease.shelf.level == MEMORY
+    huge = in_memory and size > _RESERVE_STEP_BYTES
+    for start in range(0, size, _RESERVE_STEP_BYTES):
+        stop = min(start + _RESERVE_STEP_BYTES, size)
+        if (needed := size - max(start, had)) > 0:
+            check_room(needed, lease.path, in_memory=in_memory)
+        huge = huge and make_huge(file, start, stop)
+        # Without this a full /dev/shm grants the size, and the first touch is a SIGBUS.
+        os.posix_fallocate(file, start, stop - start)
+    return huge
