@@ -1,16 +1,34 @@
-"""How much more memory this process may take before the kernel kills it. Shared memory counts too."""
+"""How much more memory, shared memory included, this process may take before it or its loader workers die."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
+_LEAST_RESERVE_BYTES, _MOST_RESERVE_BYTES = 1 << 30, 32 << 30
 
 
 def headroom() -> tuple[int, str] | None:
     """The bytes left under the tightest limit, and what that limit is; None if none can be read."""
     return min([*_of_machine(), *_of_cgroups()], default=None)
+
+
+def loader_reserve(folder: str) -> int:
+    """The bytes that must stay free in `folder` for data loader workers, which pass each batch through /dev/shm.
+
+    A worker that finds no room ends the job, while slots can go to a disk. So workers get half, and more where that
+    is less than 1 GiB.
+    """
+    try:
+        if os.stat(folder).st_dev != os.stat("/dev/shm").st_dev:
+            return 0
+    except FileNotFoundError:
+        return 0
+    status = os.statvfs(folder)
+    total = status.f_blocks * status.f_frsize
+    return min(max(total // 2, _LEAST_RESERVE_BYTES), _MOST_RESERVE_BYTES, total - total // 16)
 
 
 def _of_machine() -> Iterator[tuple[int, str]]:

@@ -10,18 +10,16 @@ import torch
 
 from waypost.checkpoint.levels.protect import PARITY_BUFFER
 from waypost.checkpoint.levels.shelf import MEMORY, Lease
-from waypost.checkpoint.saving.headroom import headroom
+from waypost.checkpoint.saving.headroom import headroom, loader_reserve
 from waypost.errors import StateError
 from waypost.universal_format.descriptors import File, keep_from_children
 from waypost.universal_format.storage.huge_pages import HugeMapping, make_huge
 
 BUFFER = "buffer"
-LOADER_MEMORY = "/dev/shm"
 
 # Other ranks of the node are reserving too, so the headroom is looked at again after each of these.
 _RESERVE_STEP_BYTES = 64 << 20
 _SPARE_BYTES = 64 << 20
-_LEAST_RESERVE_BYTES, _MOST_RESERVE_BYTES = 1 << 30, 32 << 30
 
 
 class Slot:
@@ -99,22 +97,6 @@ class Slot:
             with suppress(RuntimeError), torch.cuda.device(self._pinned_on):
                 torch.cuda.cudart().cudaHostUnregister(self.tensor.data_ptr())
             self._pinned_on = None
-
-
-def loader_reserve(folder: str) -> int:
-    """The bytes that must stay free in `folder` for data loader workers, which pass each batch through /dev/shm.
-
-    A worker that finds no room ends the job, while slots can go to a disk. So workers get half, and more where that
-    is less than 1 GiB.
-    """
-    try:
-        if os.stat(folder).st_dev != os.stat(LOADER_MEMORY).st_dev:
-            return 0
-    except FileNotFoundError:
-        return 0
-    status = os.statvfs(folder)
-    total = status.f_blocks * status.f_frsize
-    return min(max(total // 2, _LEAST_RESERVE_BYTES), _MOST_RESERVE_BYTES, total - total // 16)
 
 
 def check_room(nbytes: int, folder: str | None, *, in_memory: bool) -> None:
