@@ -178,10 +178,8 @@ def _tensors_of(state: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
-    """FSDP and offloading leave tensors whose memory has been freed."""
-    return (
-        is_ordinary(tensor) and can_be_non_finite(tensor) and bool(tensor.numel() and tensor.untyped_storage().size())
-    )
+    """FSDP and offloading free a tensor's memory, and an expanded tensor may be far larger than its memory."""
+    return is_ordinary(tensor) and can_be_non_finite(tensor) and 0 < tensor.nbytes <= tensor.untyped_storage().size()
 
 
 def _newest_healthy(root: Storage, before: int | None) -> Manifest | None:
