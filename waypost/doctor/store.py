@@ -12,7 +12,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from waypost.doctor.findings import Finding, size
-from waypost.errors import StorageError
+from waypost.errors import StorageError, UnusableStoreError
 from waypost.universal_format.deadlines import in_parallel
 from waypost.universal_format.storage import Storage
 
@@ -93,7 +93,7 @@ class Probe:
         storage = self._storage
         try:
             storage.create(f"{self._folder}/slot", b"first")
-        except StorageError as error:
+        except UnusableStoreError as error:
             if "single_writer" not in str(error):
                 raise
             return "the store cannot create a file exclusively"
