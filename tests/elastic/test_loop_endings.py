@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import sys
+from itertools import islice
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ def counting(total, disturb=lambda job, step, moment: None, wrap=iter):
     def train(job):
         model = nn.Linear(1, 1, bias=False)
         nn.init.zeros_(model.weight)
-        model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+        model.register_buffer("mask", torch.tensor([1, -torch.inf]))
         model.register_buffer("calls", torch.zeros(2))
         job.track(model=model, optimizer=(optimizer := torch.optim.SGD(model.parameters(), 1)))
         for step in wrap(job.steps(total, **SIZES)):
@@ -84,11 +85,18 @@ def test_exiting_with_0_is_a_clean_end(forked, tmp_path, moment):
     assert result.step == 3 and saved(tmp_path / "root") == (3, 3)
 
 
-def progress_bar(steps):
-    yield from steps
+class ProgressBar:
+    """As `bar = tqdm(steps)`, it outlives the loop."""
+
+    def __init__(self, steps):
+        self.steps, self.itself = steps, self
+
+    def __iter__(self):
+        for step in self.steps:  # noqa: UP028
+            yield step
 
 
-@pytest.mark.parametrize("wrap", [iter, progress_bar])
+@pytest.mark.parametrize("wrap", [iter, lambda steps: (step for _, step in enumerate(steps)), ProgressBar])
 def test_a_break_saves_before_the_code_after_the_loop_runs(forked, tmp_path, wrap):
     def disturb(job, step, moment):
         if moment == "after":
@@ -110,6 +118,33 @@ def test_an_error_between_steps_is_not_taken_for_a_break(forked, tmp_path):
     with pytest.raises(waypost.JobError, match="step 2 is saved"):
         elastic.run(train, checkpoint=tmp_path / "root", save_every=2, max_failures=0)
     assert saved(tmp_path / "root") == (2, 2)
+
+
+def test_a_loop_may_be_taken_in_slices_but_a_break_ends_it(forked):
+    def train(job):
+        job.track(model=nn.Linear(1, 1))
+        steps = job.steps(9, **SIZES)
+        for length in (2, 2, 2):
+            for step in islice(steps, length):
+                with step:
+                    list(step.microbatches())
+                    step.commit()
+                if step.number == 3:
+                    break
+
+    with pytest.raises(waypost.JobError, match="at step 4: UsageError: `break` has ended the job's steps"):
+        elastic.run(train)
+
+
+def test_with_no_checkpoint_the_error_that_lost_the_state_is_the_one_raised(forked):
+    with pytest.raises(waypost.JobError, match=r"(?s)OutOfMemoryError.*pass checkpoint=.*in out_of_memory"):
+        elastic.run(counting(9, at(2, "between", out_of_memory)))
+
+
+def test_a_save_that_is_not_finite_ends_the_job_and_is_not_resumed_from(forked, tmp_path):
+    options = {"checkpoint": tmp_path / "root", "save_every": 2}
+    with pytest.raises(waypost.JobError, match="the save of step 4 holds NaN"):
+        elastic.run(counting(10**6, at(2, "applied", lambda job: job.state["model"].calls.fill_(torch.nan))), **options)
 
 
 def test_a_nan_loss_ends_the_job_and_the_next_resumes_from_before_it(forked, tmp_path):

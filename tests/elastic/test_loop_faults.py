@@ -113,3 +113,27 @@ def test_a_finished_run_goes_on_at_another_size_and_survivors_go_on_alone(forked
     sizes = [(event["step"], event["workers"]) for event in events_of(longer, "step")]
     assert sizes == [(6, 3), (7, 3), (8, 2), (9, 2), (10, 1), (11, 1)]
     assert_identical(longer.value, undisturbed(12))
+
+
+def test_a_forked_child_that_outlives_its_worker_holds_nothing_up(forked, tmp_path):
+    """It has a copy of gloo's sockets, as a loader's worker has."""
+
+    def fork_and_die(job, step, moment):
+        if (step.number, moment) == (1, "between") and not os.fork():
+            try:
+                with pytest.raises(waypost.UsageError, match="not in a loader's"):
+                    job.log("from a child")
+                (tmp_path / f"child {job.worker}").touch()
+                wait_until((tmp_path / "end").exists)
+            finally:
+                os._exit(0)
+        if (job.worker, step.number, moment) == (1, 3, "forward"):
+            wait_until(lambda: len(list(tmp_path.glob("child *"))) == 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    try:
+        result = elastic.run(trainer(9, fork_and_die), workers=2, deterministic=True)
+    finally:
+        (tmp_path / "end").touch()
+    assert len(events_of(result, "worker lost")) == 1 and not events_of(result, "frozen")
+    assert_identical(result.value, undisturbed(9))

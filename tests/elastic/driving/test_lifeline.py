@@ -31,6 +31,10 @@ lifeline.tie_to_driver(job, 7)
 link = Link(job, 7, "node", "127.0.0.1")
 # This keeps the line open after the worker's death, as the kernel does while it frees the memory.
 subprocess.Popen(["cat"], pass_fds=[link._socket.fileno()])
+# As a loader's worker does, this one gets a copy of every descriptor.
+if not os.fork():
+    sys.stdin.read()
+    os._exit(0)
 link.send(Note("ready", {}))
 signal.sigtimedwait([signal.SIGUSR1], 600)
 for _ in range(20):
@@ -73,9 +77,9 @@ def sockets_of(task):
     return {found for path in Path(task, "fd").iterdir() if (found := os.readlink(path)).startswith("socket:")}
 
 
-@pytest.mark.parametrize("kernel", ["new", "old"])
-def test_a_death_is_heard_once_though_the_line_stays_open(hub, start, kernel):
-    start(kernel=kernel).kill()
+@pytest.mark.parametrize(("mode", "kernel"), [("loop", "new"), ("loop", "old"), ("restart", "new")])
+def test_a_death_is_heard_once_though_the_line_stays_open(hub, start, mode, kernel):
+    start(mode, kernel).kill()
     events = heard_until(hub, Lost(7, "its process has ended")) + hub.poll(0)[0]
     assert [event for event in events if isinstance(event, Lost)] == events[-1:] and not hub.workers
 

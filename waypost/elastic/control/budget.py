@@ -76,6 +76,13 @@ class Budget:
                 ledger.end(error=error)
             self._setbacks = 0
 
+    def give_up_for(self, why: str) -> None:
+        """If an error at the present step is what led to this, the user needs that error first."""
+        if causes := [one for one in self._recent if one.furthest == self._ledger.furthest]:
+            self._give_up(causes[0], why)
+        else:
+            self._ledger.give_up(why)
+
     def progressed(self) -> None:
         self._setbacks = 0
 

@@ -28,7 +28,7 @@ class Forming:
             self._finish(holders)
             return
         if ledger.failure is None and self._would_start_over(holders):
-            ledger.give_up(
+            self._budget.give_up_for(
                 f"all workers that had the job's state were lost{f' at step {ledger.step}' * bool(ledger.step)}, and "
                 "it would have to start again from step 0; pass checkpoint= so that it can resume"
             )

@@ -1,7 +1,7 @@
 """Going from one step to the next, which a data-parallel loop and a pipeline do alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any, NoReturn
 
 import torch
@@ -40,7 +40,7 @@ class BaseLoop(ABC):
         self._applied = -1
         self._hook = register_optimizer_step_pre_hook(self._before_optimizer)
 
-    def steps(self, rank_zero: RankZeroObjects) -> Iterator[Step]:
+    def steps(self, rank_zero: RankZeroObjects) -> Generator[Step, None, None]:
         while not self.is_released:
             if self._holds and self.number >= self._total:
                 self.finish()

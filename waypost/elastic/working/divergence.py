@@ -27,7 +27,11 @@ class Divergence:
     def _non_finite(self) -> dict[str, Holds]:
         found = {}
         for leaf in Walk(self._state, Placer()).leaves:
-            if (tensor := leaf.tensor) is not None and (leaf.in_module or getattr(leaf.live, "requires_grad", False)):
+            is_trained = getattr(leaf.live, "requires_grad", False)
+            if (tensor := leaf.tensor) is not None and (leaf.in_module or is_trained):
                 with torch.no_grad():
-                    found[name_of(leaf.path)] = NON_FINITE & scan(tensor) if can_be_non_finite(tensor) else NOTHING
+                    holds = scan(tensor) if can_be_non_finite(tensor) else NOTHING
+                # A buffer of zeros and -inf is a mask that the model has filled in, and no accident.
+                is_mask = holds == Holds.NEGATIVE_INF | Holds.ZERO and not is_trained
+                found[name_of(leaf.path)] = NOTHING if is_mask else holds & NON_FINITE
         return found

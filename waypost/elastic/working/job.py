@@ -17,6 +17,7 @@ from waypost.elastic.pipeline.recipe import Recipe
 from waypost.elastic.policy import RESTART
 from waypost.elastic.working.base_loop import BaseLoop
 from waypost.elastic.working.batches import Batches, seed_generators
+from waypost.elastic.working.leaving import Steps
 from waypost.elastic.working.link import Link
 from waypost.elastic.working.loop import Loop
 from waypost.elastic.working.rank_zero import RankZeroObjects
@@ -118,10 +119,12 @@ class Job:
             self._loop = Loop(*parts)
         else:
             self._loop = self._pipeline._loop = StageLoop(*parts, self._pipeline._passes)
-        return self._loop.steps(self._rank_zero)
+        return Steps(self._loop.steps(self._rank_zero))
 
     def log(self, event: str, **fields: Any) -> None:
         """Add an event of your own to the job's log."""
+        if os.getpid() != self._link.pid:
+            raise UsageError("job.log() works only in the worker's own process, and not in a loader's")
         try:
             plain = {
                 name: encode_value(value.item() if hasattr(value, "item") else value) for name, value in fields.items()

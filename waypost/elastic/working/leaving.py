@@ -1,11 +1,37 @@
-"""Telling a `break` from an error, for a generator that is being closed. Python gives it GeneratorExit for both."""
+"""Noticing that a loop is left by `break` or `return`. Python gives a generator GeneratorExit for an error too."""
 
 import dis
 import inspect
+from collections.abc import Generator, Iterator
 from types import FrameType
+
+from waypost.elastic.working.step import Step
+from waypost.errors import UsageError
 
 # With these a `break` or `return` drops a loop's iterator. They cannot raise, so no error is unwinding at one of them.
 _DROPS_ITERATOR = "POP_TOP", "POP_ITER"
+
+
+class Steps(Iterator[Step]):
+    """Each `for` gets a generator of its own, which a `break` closes even if a progress bar still holds this object."""
+
+    def __init__(self, steps: Generator[Step, None, None]) -> None:
+        self._steps, self._was_left = steps, False
+
+    def __next__(self) -> Step:
+        if self._was_left:
+            raise UsageError("`break` has ended the job's steps; use one loop for all epochs, and see step.epoch")
+        return next(self._steps)
+
+    def __iter__(self) -> Iterator[Step]:
+        try:
+            while (step := next(self, None)) is not None:
+                yield step
+        except GeneratorExit:
+            if is_left_on_purpose(inspect.currentframe()):
+                self._was_left = True
+                self._steps.close()
+            raise
 
 
 def is_left_on_purpose(frame: FrameType | None) -> bool:

@@ -88,7 +88,7 @@ class Link:
             host, port = assignment.controller
             raise PeerError(f"{address} cannot reach the driver at {host}:{port}: {error}") from None
         self._socket.settimeout(self._silence)
-        pid = os.getpid()
+        pid = self.pid = os.getpid()
         send(
             self._socket,
             msgspec.msgpack.encode(Hello(number, node, socket.gethostname(), address, pid, start_time(pid))),
@@ -99,6 +99,8 @@ class Link:
         data = msgspec.msgpack.encode(message)
         if len(data) > MAX_MESSAGE_BYTES:  # the controller would take this worker for lost
             raise UsageError(f"what is logged or recorded at once may take {MAX_MESSAGE_BYTES} bytes, not {len(data)}")
+        if os.getpid() != self.pid:  # In a forked child the line is closed, and its lock may be held for ever.
+            self._exit()
         try:
             with self._sending:
                 send(self._socket, data)
