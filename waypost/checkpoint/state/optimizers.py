@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from waypost.errors import MismatchError, StateError
+from waypost.redaction import safe_cause
 from waypost.universal_format.manifest import EXTRA_KEY, GROUPS_KEY, Path, group_key, name_of
 
 __all__ = ["EXTRA_KEY", "GROUPS_KEY", "group_key"]
@@ -78,7 +79,8 @@ def write_optimizer(optimizer: Optimizer, path: Path, state: OptimizerState) -> 
         try:
             optimizer.load_state_dict(packed)
         except Exception as error:
-            raise MismatchError(f"{name_of(path)}.load_state_dict failed: {type(error).__name__}: {error}") from error
+            message = f"{name_of(path)}.load_state_dict failed: {type(error).__name__}: {error}"
+            raise MismatchError(message) from safe_cause(error)
         return
     # Not through load_state_dict, which copies every slot and casts it to its parameter's dtype.
     optimizer.state.clear()

@@ -14,6 +14,7 @@ from waypost.checkpoint.state.containers import ABSENT
 from waypost.checkpoint.state.generators import generators_kept
 from waypost.checkpoint.state.walk import is_stateful_loader, state_of
 from waypost.errors import MismatchError, some_of
+from waypost.redaction import safe_cause
 from waypost.universal_format.manifest import Path
 
 
@@ -77,7 +78,7 @@ def load_module(module: nn.Module, state: dict[str, Any], needed: Collection[str
         with torch.inference_mode() if for_inference else nullcontext():
             outcome = module.load_state_dict(state, **({"strict": False} if _takes_strict(module) else {}))
     except Exception as error:
-        raise load_failure(name, error) from error
+        raise load_failure(name, error) from safe_cause(error)
     if ignored := [key for key in getattr(outcome, "unexpected_keys", ()) if key in needed]:
         raise MismatchError(f"{name}.load_state_dict ignored {some_of(ignored)}")
 
@@ -93,7 +94,7 @@ def load_stateful(stateful: Any, state: Any, name: str) -> None:
         if is_stateful_loader(stateful):
             _spare_generators_once(stateful)
     except Exception as error:
-        raise load_failure(name, error) from error
+        raise load_failure(name, error) from safe_cause(error)
 
 
 def _spare_generators_once(loader: Any) -> None:
