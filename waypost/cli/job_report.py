@@ -10,6 +10,7 @@ from waypost.cli import display
 from waypost.cli.common import AsJson, failing_in_one_line, print_report
 from waypost.cli.reports import Report
 from waypost.errors import NotFoundError, UsageError, some_of
+from waypost.universal_format.storage import local_path
 
 _PAGE = Path("waypost-report.html")
 _RUN = "A job's name, folder or event log, or the root that jobs saved to. By default, the newest job."
@@ -27,6 +28,7 @@ def report(
         from waypost.elastic.driving.event_log import finite
         from waypost.elastic.reporting import page, reading
 
+        local_path("--output", output, "file")
         page.check_can_draw()
         stretches = reading.find_log(job)
         log = stretches[-1].path

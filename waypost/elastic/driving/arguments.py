@@ -10,6 +10,7 @@ from waypost.elastic.policy import LOOP, RESTART, Policy
 from waypost.errors import UsageError, did_you_mean
 from waypost.recovery import Policy as Recovery
 from waypost.universal_format.deadlines import checked_timeout
+from waypost.universal_format.storage import local_path
 
 MAX_WORKERS = 100_000
 _MAX_AMOUNT = 1e14
@@ -92,10 +93,7 @@ def address_of(address: Any) -> str | None:
 def log_path_of(events: Any) -> Path | None:
     if events is None:
         return None
-    path = os.fspath(events) if isinstance(events, os.PathLike) else events
-    if not isinstance(path, str) or not path or "://" in path or "\0" in path:
-        raise UsageError(f"events must be the path of a file on this machine, not {events!r}")
-    return Path(os.path.expanduser(path)).absolute()
+    return Path(os.path.expanduser(local_path("events", events, "file"))).absolute()
 
 
 def checkpoint_options_of(options: Mapping[str, Any] | None) -> dict[str, Any]:

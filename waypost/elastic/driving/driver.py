@@ -41,7 +41,7 @@ from waypost.elastic.messages import (
 from waypost.elastic.policy import LOOP, RESTART, Policy
 from waypost.errors import JobError, JobStoppedError, UsageError, some_of
 from waypost.recovery import Policy as Recovery
-from waypost.universal_format.storage import LocalStorage, Url, detour, open_storage
+from waypost.universal_format.storage import LocalStorage, Url, detour, location_of, open_storage
 
 _PING_SECONDS = 1.0
 # A longer gap means that the driver itself stood still, which is no reason to give up on its workers.
@@ -148,7 +148,7 @@ def _root_of(checkpoint: Url | None, options: Mapping[str, Any]) -> str | None:
     if checkpoint is None:
         return None
     storage = open_storage(checkpoint, options.get("storage_options"))
-    return storage.url if isinstance(storage, LocalStorage) else os.fspath(checkpoint)
+    return storage.url if isinstance(storage, LocalStorage) else location_of(checkpoint)
 
 
 class _Driver:

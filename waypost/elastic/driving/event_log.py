@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import Any
 
 from waypost.elastic.driving.progress import Progress
 from waypost.errors import StorageError
+from waypost.redaction import redacted, without_secrets
 from waypost.universal_format.storage import location_of
 
 _log = logging.getLogger("waypost")
@@ -39,6 +39,7 @@ class EventLog:
         if warning:
             _log.warning("%s", warning)
         record = {"time": round(time.time(), 6), "event": kind, **fields, **({"message": warning} if warning else {})}
+        record = _redacted(record)
         if _log.isEnabledFor(logging.INFO) and (line := self._progress.line_for(record)):
             _log.info("%s", line)
         self.listener(record)
@@ -64,7 +65,16 @@ def logged_root(root: str | None) -> str | None:
         return None
     if "://" not in (text := location_of(root)):
         return os.path.realpath(os.path.expanduser(text))
-    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", text).partition("?")[0].rstrip("/")
+    return without_secrets(text).rstrip("/")
+
+
+def _redacted(value: Any) -> Any:
+    """A worker's traceback, or what the program logs, may quote a URL with its password or token."""
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return redacted(value) if isinstance(value, str) else value
 
 
 def parse_events(data: bytes) -> list[dict[str, Any]]:

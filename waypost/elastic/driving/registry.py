@@ -17,6 +17,7 @@ from waypost.checkpoint.ranks.wire import greet, receive, send
 from waypost.elastic.messages import Answer, Question
 from waypost.errors import NotFoundError, PeerError, StorageError, UsageError, did_you_mean, some_of
 from waypost.universal_format.descriptors import File, connect
+from waypost.universal_format.storage import local_path
 
 EVENTS_FILE = "events.jsonl"
 _CONTACT_FILE, _LOCK_FILE = "contact.json", "lock"
@@ -33,7 +34,7 @@ class _Contact(msgspec.Struct):
 
 def jobs_folder() -> Path:
     if home := os.environ.get("WAYPOST_HOME"):
-        return Path(home).expanduser().absolute() / "jobs"
+        return Path(local_path("WAYPOST_HOME", home)).expanduser().absolute() / "jobs"
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "waypost" / "jobs"
 
 

@@ -2,6 +2,7 @@
 
 from waypost.elastic.reporting import clock
 from waypost.elastic.reporting.timeline import Lane
+from waypost.redaction import redacted, safe_line
 
 # Of Okabe and Ito's palette, which the colour-blind can tell apart.
 BLUE, SKY, GREEN, ORANGE, RED, PURPLE = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#cc79a7"
@@ -11,9 +12,9 @@ _UNITS = (("d", 86400, 3), ("h", 3600, 3), ("min", 60, 5), ("s", 1, 1))
 
 
 def shown(text: str, limit: int = 500) -> str:
-    """Control characters become escapes, as in the commands' output."""
-    text = text if len(text) <= limit else text[: limit - 1] + "…"
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+    """Secrets are masked and control characters become escapes, as in the commands' output."""
+    text = redacted(text)
+    return safe_line(text if len(text) <= limit else text[: limit - 1] + "…")
 
 
 def unit_for(seconds: float) -> tuple[str, float]:

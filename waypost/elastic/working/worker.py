@@ -14,6 +14,7 @@ from waypost.elastic.messages import Failed, Leave, Notice, Returned
 from waypost.elastic.policy import RESTART
 from waypost.elastic.working.link import Link
 from waypost.errors import MismatchError, StateError, UnusableStoreError, UsageError
+from waypost.redaction import safe_text
 from waypost.universal_format.tenure import Tenure, is_taken_over
 
 _MAX_TRACEBACK = 64_000
@@ -70,11 +71,7 @@ def failure_of(error: BaseException, step: int | None, keeps_state: bool = False
     text = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
     summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:1000]}"
     fatal = isinstance(error, _FATAL) or is_taken_over(error)
-    return Failed(_clean(summary), _clean(text), step, fatal, keeps_state)
-
-
-def _clean(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    return Failed(safe_text(summary), safe_text(text), step, fatal, keeps_state)
 
 
 def _flush() -> None:
