@@ -118,6 +118,9 @@ def __dir__() -> list[str]:
 
 _logging.getLogger("waypost").addFilter(_clean_log_record)
 
+# Now, because a script may start its loader workers before it makes its Checkpointer.
+import_module("waypost.checkpoint.workers")
+
 # Now, because a script may clear its output folder long before it makes its Checkpointer.
 if _os.environ.get("WAYPOST_DRILL"):
     import_module("waypost.checkpoint.drilled.own_files").watch_if_drilled()

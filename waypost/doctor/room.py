@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from waypost.checkpoint.levels.shelf import DISK, MEMORY, Shelf, check_home, shelves_here
 from waypost.checkpoint.levels.stripes import Redundancy
-from waypost.checkpoint.saving.headroom import headroom
+from waypost.checkpoint.saving.headroom import headroom, loader_reserve
 from waypost.doctor.findings import Finding, Job, size
 from waypost.universal_format.deadlines import blocking_call
 from waypost.universal_format.run_log import Run
@@ -92,7 +92,10 @@ def _staging(job: Job, own: int) -> Iterator[Finding]:
         yield Finding("shared memory", "ok", f"{folder} has no limit of its own")
     else:
         fix = "enlarge it (docker run --shm-size, a pod's emptyDir with medium: Memory) or set staging_dir="
-        yield _fits_slots("shared memory", job, free + own, f"{folder} has room for {size(free + own)}", fix)
+        reserve = loader_reserve(nearest_folder(folder))
+        room = max(free - reserve, 0) + own
+        beside = f" beside {size(reserve)} for loader workers" if reserve else ""
+        yield _fits_slots("shared memory", job, room, f"{folder} has room for {size(room)}{beside}", fix)
     shelves = [shelf for shelf in shelves_here(folder, None) if shelf.level == MEMORY]
     left = sum(shelf.nbytes_of(name) for shelf in shelves for name in shelf.folders() if not shelf.is_in_use(name))
     if left:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from waypost.universal_format.deadlines import in_parallel
+from waypost.universal_format.descriptors import keep_from_children
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, Ready
 from waypost.universal_format.storage.huge_pages import HugeMapping
 
@@ -24,7 +25,7 @@ def relay(contents: memoryview, ready: Ready, write: Callable[[memoryview], None
     try:
         mapping = mmap.mmap(-1, 2 * WRITE_CHUNK_BYTES, mmap.MAP_PRIVATE)
         # A fork must not share pages that a direct write is reading.
-        mapping.madvise(mmap.MADV_DONTFORK)
+        keep_from_children(mapping)
         mapping.madvise(mmap.MADV_HUGEPAGE)
     except (OSError, AttributeError):
         return
