@@ -10,6 +10,7 @@ from torch import nn
 
 import waypost
 from scripts.soaks.jobs import journal
+from scripts.soaks.loading import ones
 from tests.elastic import training
 from tests.elastic.pipeline import model as staged
 
@@ -41,8 +42,10 @@ class Loop(Program):
     def __call__(self, job):
         (model, optimizer, scheduler), (inputs, targets) = _build(), training.data()
         job.track(model=model, optimizer=optimizer, scheduler=scheduler, ballast=_ballast())
+        batches = _loader()
         for step in job.steps(self.steps, samples=training.SAMPLES, global_batch=14, microbatch=4):
             with step:
+                one = next(batches)
                 optimizer.zero_grad()
                 for indices in step.microbatches():
                     nn.functional.mse_loss(model(inputs[indices]), targets[indices]).backward()
@@ -51,7 +54,7 @@ class Loop(Program):
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 scheduler.step()
-                job.state["ballast"][step.number % 997 :: 997] += 1
+                job.state["ballast"][step.number % 997 :: 997] += one
             if step.committed:
                 journal.note(self.journal, job, step.number, {"model": model}, optimizer)
                 if step.metrics["enough"]:
@@ -66,6 +69,7 @@ class Restart(Program):
         torch.manual_seed(0)
         (model, optimizer, scheduler), (inputs, targets) = _build(), training.data()
         state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "ballast": _ballast()}
+        batches = _loader()
         with waypost.Checkpointer(job.checkpoint, state, keep=3) as checkpointer:
             for step in range(checkpointer.restore().step, self.steps):
                 torch.manual_seed(step)
@@ -75,7 +79,7 @@ class Restart(Program):
                 dist.all_reduce(enough := torch.tensor(self.is_enough()))
                 optimizer.step()
                 scheduler.step()
-                state["ballast"][step % 997 :: 997] += 1
+                state["ballast"][step % 997 :: 997] += next(batches)
                 journal.note(self.journal, job, step, {"model": model}, optimizer)
                 if enough or step + 1 == self.steps:
                     checkpointer.save(step + 1)
@@ -93,8 +97,10 @@ class Pipeline(Program):
         options = {"loss": setup.loss, "optimizer": staged.make_optimizer, "tied": setup.tied}
         pipe = job.pipeline(setup.factories(), stages=3, **options)
         job.track(scheduler=(scheduler := _cycling(pipe.optimizer)), ballast=_ballast())
+        batches = _loader()
         for step in job.steps(self.steps, samples=staged.SAMPLES, global_batch=10, microbatch=4):
             with step:
+                one = next(batches)
                 pipe.optimizer.zero_grad()
                 pipe.forward_backward(step, lambda indices: (inputs[indices], targets[indices]))
                 step.record(enough=self.is_enough())
@@ -102,7 +108,7 @@ class Pipeline(Program):
                 pipe.clip_grad_norm_(setup.max_norm)
                 pipe.optimizer.step()
                 scheduler.step()
-                job.state["ballast"][step.number % 997 :: 997] += 1
+                job.state["ballast"][step.number % 997 :: 997] += one
             if step.committed:
                 journal.note(self.journal, job, step.number, pipe.layers, pipe.optimizer)
                 if step.metrics["enough"]:
@@ -118,6 +124,10 @@ def _build():
 
 def _cycling(optimizer):
     return torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 13, eta_min=1e-3)
+
+
+def _loader():
+    return ones(workers=1, epoch_length=25)
 
 
 def _ballast():

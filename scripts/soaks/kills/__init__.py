@@ -112,6 +112,9 @@ class Killer:
         for event in events:
             if event["kind"] == "raised":
                 require(event["on_purpose"] and event["time"] > death, f"rank {event['rank']} raised {event['error']}")
+            elif event["kind"] == "waited" and event["snapshot"] and event["time"] < death:
+                is_protected = "peer" in event["levels"] or len(set(life.nodes)) == 1
+                require(event["levels"] and is_protected, f"before any kill, a snapshot reached only {event['levels']}")
             elif event["kind"] == "left":
                 self._seconds[store, setup.rows, event["phase"]].append(event["seconds"])
             elif event["kind"] == "restored" and event["rank"] == 0:

@@ -15,6 +15,7 @@ from unittest import mock
 from scripts.soaks.kills.defects import DEFECTS
 from scripts.soaks.saving.journal import Journal
 from waypost.checkpoint.checkpointer import Checkpointer
+from waypost.checkpoint.levels import server
 from waypost.checkpoint.ranks.cluster import Cluster
 from waypost.checkpoint.saving.committer import Committer
 from waypost.checkpoint.saving.local_disk import LocalDisk
@@ -78,6 +79,8 @@ class Aim:
             return call
 
         with ExitStack() as stack:
+            # Steps here are short, and a real job's outlast the connections between its peers.
+            stack.enter_context(mock.patch.object(server, "_IDLE_SECONDS", 0.02))
             if self.defect is not None:
                 stack.enter_context(DEFECTS[self.defect]())
             for name, owner, attribute in _CALLS:

@@ -10,7 +10,7 @@ from waypost.checkpoint.saving.committer import Committer
 from waypost.checkpoint.saving.pipeline import Pipeline
 from waypost.checkpoint.saving.sealer import Sealer
 from waypost.checkpoint.saving.slot_account import SlotAccount
-from waypost.universal_format import run_log
+from waypost.universal_format import descriptors, run_log
 
 Defect = AbstractContextManager[Any]
 
@@ -50,5 +50,6 @@ DEFECTS: dict[str, Callable[[], Defect]] = {
     "overwritten-snapshot": lambda: mock.patch.object(SlotAccount, "keep"),
     "no-parity": lambda: mock.patch.object(Sealer, "_pull", return_value=None),
     "no-finishing": lambda: mock.patch.object(Pipeline, "finish"),
+    "inherited-sockets": lambda: mock.patch.object(descriptors._sockets, "add"),
     "litter": _only_own_attempts_swept,
 }

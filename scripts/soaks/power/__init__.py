@@ -106,7 +106,7 @@ def cuts_of(setup: Setup, events: list[Event], random: Random, subsets: int) -> 
     for line, event in enumerate([*events, {"kind": "call"}]):
         if event["kind"] != "call":
             promises.follow([event])
-            told += event["kind"] in ("pinned", "unpinned") or bool({"disk", "root"} & {*event.get("levels", ())})
+            told += event["kind"] in ("pinned", "unpinned") or _is_durable(event)
             continue
         if call is not None:
             disk.follow(call)
@@ -116,6 +116,10 @@ def cuts_of(setup: Setup, events: list[Event], random: Random, subsets: int) -> 
                     (after := deepcopy(promises)).lose_memory()
                     yield Cut(key[0], after, call, line, kept)
         call = event
+
+
+def _is_durable(event: Event) -> bool:
+    return event["kind"] == "reached" and not {"disk", "root"}.isdisjoint(event["levels"])
 
 
 def restart_after(setup: Setup, cut: Cut) -> str | None:

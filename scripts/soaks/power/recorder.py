@@ -44,8 +44,7 @@ class Recorder:
                 if only_opens or not (path.is_relative_to(self.folder) or name in SYNCS):
                     return real(target, *args, **kwargs)
                 # One at a time among all threads of all ranks, so that the record is an order that really was.
-                with open(f"{self.folder}.turn", "wb") as turn:
-                    fcntl.flock(turn, fcntl.LOCK_EX)
+                with _turn(f"{self.folder}.turn"):
                     if name in SYNCS and (rank, syncs) == (0, self.fatal_sync):
                         journal.write("killed")
                         os.kill(os.getpid(), signal.SIGKILL)
@@ -81,6 +80,17 @@ class Recorder:
 
         top, where = visit(str(self.folder)), str(path.relative_to(self.folder))
         journal.write("call", call=call, path=where, synced=synced, top=top, nodes=nodes, contents=contents)
+
+
+@contextmanager
+def _turn(path: str) -> Iterator[None]:
+    with open(path, "wb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            # Closing is not enough, because a loader worker that was forked meanwhile has the file open too.
+            fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _path_of(target: Any, folder: int | None) -> Path:

@@ -1,4 +1,7 @@
-"""The program under test: it restores, checks what it got, and then saves, takes snapshots and pins as planned."""
+"""The program under test: it restores, checks what it got, and then saves, takes snapshots and pins as planned.
+
+Each step takes a batch from forked loader workers, as a trainer does.
+"""
 
 import logging
 import os
@@ -11,6 +14,7 @@ from random import Random
 from typing import Any
 
 import waypost
+from scripts.soaks.loading import ones
 from scripts.soaks.saving.journal import Journal
 from scripts.soaks.saving.truth import Mark, State
 from waypost.universal_format import run_log
@@ -81,7 +85,9 @@ def live(rank: int, setup: Setup, life: Life, rig: Rig) -> None:
         with rig(rank, journal), setup.open(state, node=life.nodes[rank]) as checkpointer:
             report = checkpointer.restore()
             journal.write("restored", **describe_restore(state, report))
-            for step, action in enumerate(life.actions, report.step + 1):
+            step, batches = report.step, ones(workers=2, epoch_length=3)
+            for action in life.actions:
+                step += int(next(batches))
                 _take_step(checkpointer, state, Mark(life.number, step), action.split(), journal)
                 if rank == 0:
                     _change_pins(setup.url, action.split(), journal)
@@ -113,7 +119,7 @@ def _take_step(
         handle = checkpointer.snapshot(mark.step, metrics=metrics, block=True)
     journal.watch(mark, handle)
     if "wait" in words:
-        handle.wait()
+        journal.write("waited", mark=mark, snapshot="snapshot" in words, levels=handle.wait().levels)
 
 
 def _change_pins(url: str, words: list[str], journal: Journal) -> None:
