@@ -9,7 +9,17 @@ import torch
 import torch.distributed as dist
 
 import waypost
-from tests.checkpoint.faults import also_on_s3, error_of, move_to, resume, run_script, save_steps, state_at, steps_in
+from tests.checkpoint.faults import (
+    also_on_s3,
+    error_of,
+    move_to,
+    resume,
+    run_script,
+    save_steps,
+    state_at,
+    steps_in,
+    wait_until,
+)
 from tests.ranks import run_ranks, start_ranks
 
 # Those that must outlive a rank's function, as a script's globals do.
@@ -74,21 +84,46 @@ def test_a_failed_final_save_fails_every_process(run_root, close):
     assert resume(0, run_root.url).step == 1
 
 
-def fail_unobserved(rank, root):
-    with waypost.Checkpointer(root.url, state_at(2)) as checkpointer:
+def fail_unobserved(rank, root, failures):
+    with waypost.Checkpointer(root.url, state_at(9)) as checkpointer:
+        checkpointer.claim()
         with root.full():
-            handle = checkpointer.save(1)
-            while not handle.done():
-                time.sleep(0.01)
-        return error_of(checkpointer.save, 2), error_of(checkpointer.wait)
+            for step in range(1, failures + 1):
+                wait_until(checkpointer.save(step).done)
+        errors = [error_of(checkpointer.snapshot, 8), error_of(checkpointer.save, 9)]
+    return errors
 
 
 @also_on_s3
-def test_the_next_save_raises_an_earlier_failure_once_and_still_saves(run_root):
-    ((first, second),) = run_ranks(0, fail_unobserved, run_root)
-    assert "saving step 1" in str(first)
+def test_a_job_goes_on_after_failed_saves_if_the_store_comes_back(run_root, caplog):
+    assert run_ranks(2, fail_unobserved, run_root, 2) == [[None, None]] * 2
+    assert steps_in(run_root) == [9]
+
+
+def test_the_third_failed_save_in_a_row_is_raised_once_by_the_next_call(run_root):
+    ((first, second),) = run_ranks(0, fail_unobserved, run_root, 3)
+    assert isinstance(first, waypost.StorageError) and "saving step 3" in str(first)
     assert second is None
-    assert steps_in(run_root) == [2]
+
+
+def fail_last_save(rank, root):
+    def refuse():
+        raise OSError(28, "No space left on device")
+
+    with waypost.Checkpointer(root.url, state_at(1)) as checkpointer, root.before("write", "data-", refuse):
+        wait_until(checkpointer.save(1).done)
+
+
+def test_a_close_tries_a_failed_last_save_again(run_root):
+    run_ranks(2, fail_last_save, run_root)
+    assert resume(0, run_root.url).step == 1
+
+
+@pytest.mark.parametrize("call", ["save", "snapshot"])
+def test_a_store_that_can_never_work_is_refused_by_the_first_call(tmp_path, call):
+    (tmp_path / "log").write_text("a file where the folder must be")
+    with waypost.Checkpointer(tmp_path, state_at(0)) as checkpointer, pytest.raises(waypost.UnusableStoreError):
+        getattr(checkpointer, call)(1)
 
 
 def end_without_closing(rank, root):

@@ -1,5 +1,7 @@
 """What several ranks hold: written once, checked, and kept per rank where it may differ."""
 
+from unittest import mock
+
 import pytest
 import torch
 from safetensors import safe_open
@@ -8,8 +10,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import waypost
+from tests.checkpoint.faults import Gate
 from tests.checkpoint.layouts import assert_same, full, indexed, mesh_of
 from tests.ranks import run_ranks
+from waypost.checkpoint.saving import stager
 from waypost.checkpoint.saving.staging import fingerprint
 
 
@@ -70,6 +74,30 @@ def drift(rank, root):
 def test_a_drift_is_caught_by_the_next_save_or_by_the_snapshots_rotating_sample(tmp_path):
     expected = {("sample", "save"): [1, 1], ("sample", "snapshot"): [1, 2], ("always", "snapshot"): [1, 1]}
     assert run_ranks(2, drift, tmp_path) == [expected] * 2
+
+
+def step_while_hashing(rank, root):
+    model = module_of(weight=torch.zeros(1 << 16))
+    model.weight.grad = torch.full_like(model.weight, rank + 1)
+    optimizer, real = torch.optim.SGD(model.parameters(), lr=1), stager.hash_replicas
+
+    def hash_replicas(replicas):
+        gate()
+        return real(replicas)
+
+    with waypost.Checkpointer(root, {"model": model}) as checkpointer:
+        with Gate() as gate, mock.patch.object(stager, "hash_replicas", hash_replicas):
+            handle = checkpointer.save(1)
+            gate.await_arrival()
+            optimizer.step()
+            assert not handle.done()
+        handle.wait()
+        return error_of(lambda: checkpointer.save(2).wait())
+
+
+def test_a_step_neither_waits_for_the_comparison_nor_disturbs_it(tmp_path):
+    assert all("should be a replica" in error for error in run_ranks(2, step_while_hashing, tmp_path))
+    assert not waypost.load(tmp_path)["model"]["weight"].any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8])

@@ -25,7 +25,7 @@ def test_after_a_rollback_the_newest_save_wins_over_higher_steps(run_root):
         assert checkpointer.restore(step=100).step == step_of(state) == 100
         move_to(state, 200)
         checkpointer.save(200)
-    assert steps_in(run_root) == [700, 200]
+    assert steps_in(run_root) == [100, 200]
     assert resume(0, run_root.url).step == 200
 
 

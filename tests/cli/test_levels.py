@@ -51,6 +51,7 @@ def test_gc_keeps_a_save_that_the_root_is_owed(root, then):
     assert [kept["step"] for kept in report("gc", root.url)["kept"]] == [2]
     if then == "restart":
         assert (restart(0, root.url).step, steps_in(root)) == (2, [1, 2])
+        invoke("gc", root.url)
     elif then == "force":
         invoke("gc", root.url, "--force")
     else:

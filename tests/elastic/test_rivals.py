@@ -9,8 +9,8 @@ import pytest
 from tests.elastic.forked import ForkedCluster
 from tests.elastic.pipeline import model as staged
 from tests.elastic.programs import program
-from tests.elastic.training import trainer, wait_until
-from waypost import Checkpointer
+from tests.elastic.training import build, trainer, wait_until
+from waypost import Checkpointer, load, save
 from waypost.errors import JobError
 from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import open_storage
@@ -56,3 +56,23 @@ def test_a_job_that_is_taken_over_ends_and_fences_nobody(forked, start, tmp_path
             job.result()
         rival.save(10**7).wait()
     assert read_run(open_storage(root)).choose().step == 10**7
+
+
+def test_side_roots_readers_and_the_program_s_own_saves_end_no_job(forked, start, tmp_path):
+    root, side, go = tmp_path / "root", tmp_path / "best", tmp_path / "go"
+
+    def export(job, step, moment):
+        if moment == "between" and step.number in (1, 3):
+            save(side, {"best": step.number}, step.number)
+        if moment == "between" and step.number == 2:
+            wait_until(go.exists)
+            save(root, job.state, 3)
+
+    job = start(trainer(6, export), checkpoint=root, save_every=2)
+    job.wait_for("saved", step=2)
+    save(side, {"best": 2}, 2)
+    with Checkpointer(root, {"model": build()[0]}, memory=False, signals=()) as reader:
+        assert reader.restore(strict=False).step == 2
+    go.touch()
+    assert job.result().step == read_run(open_storage(root)).choose().step == 6
+    assert load(side) == {"best": 3}

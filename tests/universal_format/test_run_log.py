@@ -51,7 +51,7 @@ def test_only_a_commit_makes_a_checkpoint_visible(root):
     job.save(1)
     attempt = job.attempt(2)
     assert steps(job) == [1]
-    assert unfinished_attempts(job.storage, read_run(job.storage)) == [attempt.folder]
+    assert unfinished_attempts(read_run(job.storage)) == [attempt.folder]
     for _ in range(2):
         job.writer.commit(attempt, keep_all)
         assert steps(job) == [1, 2]

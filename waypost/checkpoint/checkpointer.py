@@ -9,20 +9,25 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self, get_args
 
+import msgspec
 import torch
 
 from waypost import __version__
 from waypost.checkpoint import hosting, options
-from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER
+from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER, root_digest
 from waypost.checkpoint.levels.stripes import Redundancy
 from waypost.checkpoint.ranks.cluster import Cluster, LevelOptions
 from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.ranks.signals import DEFAULT_SIGNALS, Signals, checked_signals
 from waypost.checkpoint.reports import PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
+from waypost.checkpoint.restoring.attempt import Request
 from waypost.checkpoint.restoring.choice import ONLY_ON_NODES
-from waypost.checkpoint.restoring.restore import Request, Restore
+from waypost.checkpoint.restoring.restore import Restore
+from waypost.checkpoint.restoring.start import merged, start_of
 from waypost.checkpoint.saving.cadence import save_interval
+from waypost.checkpoint.saving.claiming import Claimant, Origin
 from waypost.checkpoint.saving.committer import Committer
+from waypost.checkpoint.saving.leftovers import Leftovers
 from waypost.checkpoint.saving.local_disk import LocalDisk
 from waypost.checkpoint.saving.pipeline import Pipeline
 from waypost.checkpoint.saving.retention import Retention
@@ -31,12 +36,16 @@ from waypost.checkpoint.saving.sealer import Sealer
 from waypost.checkpoint.saving.slot_pool import SlotPool
 from waypost.checkpoint.saving.stager import ReplicaCheck, Stager, StagingOptions
 from waypost.checkpoint.session import Session
+from waypost.checkpoint.state.streams import StreamGuard
 from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
 from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout
-from waypost.universal_format.manifest import Identity, Lineage
-from waypost.universal_format.storage import Url, detour, open_storage
+from waypost.universal_format.manifest import Identity, Lineage, Manifest, Start
+from waypost.universal_format.storage import Storage, Url, detour, open_storage
 from waypost.universal_format.tenure import Tenure
+
+# Those of this process, by the order in which they were made.
+_made: "weakref.WeakValueDictionary[int, Checkpointer]" = weakref.WeakValueDictionary()
 
 
 class Checkpointer:
@@ -100,7 +109,10 @@ class Checkpointer:
         )
         grace, self._mtbf = options.seconds("grace", grace), options.seconds("mtbf", mtbf)
         self.state, self._memory, self._restores = checked_state(state), levels.memory, 0
+        self._streams = StreamGuard(state)
         self._claims = 0
+        self._reach = (url, storage_options)
+        self._ranks = (group, local)
         # The step of the last boundary.
         self._last_step: object = None
         numbers = [
@@ -125,18 +137,26 @@ class Checkpointer:
         except BaseException:
             handlers.remove()
             raise
-        pool = SlotPool(cluster.staging, cluster.recycle)
+        leftovers = Leftovers(cluster)
+        pool = SlotPool(cluster.staging, leftovers.recycle, cluster.redundancy)
         pool.expect(_bytes_at_least(state) // peers.size)
         producer = {"waypost": __version__, "torch": str(torch.__version__)}
-        self._committer = Committer(peers, self._storage, retention, _telling(launcher, on_commit))
+        if launcher is not None:
+            hosting.roots.add(self._storage.url)
+        self._claimant = Claimant(peers, self._storage, may_repeat_step=not self._trains)
+        self._committer = Committer(peers, self._storage, self._claimant, retention, _telling(launcher, on_commit))
         self._sealer = Sealer(peers, cluster, self._storage.url)
         self._sealer.health.begin(state if self._trains else {}, self._storage)
+        self._start: Start | None = start_of(state)
+        self._sealer.lineage = Lineage(start=self._start)
         staging = StagingOptions(check_replicas, producer, cluster.nodes, self._mtbf)
-        stager = Stager(peers, pool, staging, self._committer.known_claim)
-        disk = None if cluster.disk is None else LocalDisk(peers, cluster, cluster.disk, local_keep)
-        pipeline = Pipeline(peers, cluster, pool, (stager, self._sealer, disk, self._committer), slots, memory_keep)
+        stager = Stager(peers, pool, staging, self._claimant.known_claim)
+        disk = None if cluster.disk is None else LocalDisk(peers, leftovers, cluster.disk, local_keep)
+        stages = (stager, self._sealer, disk, self._committer)
+        pipeline = Pipeline(peers, cluster, leftovers, pool, stages, slots, memory_keep)
         saver = Saver(pipeline, eager, local_every, redundant=cluster.redundancy is not None)
-        self._session = Session(peers, cluster, pipeline, saver, handlers, grace, self._mtbf is not None)
+        self._session = Session(peers, cluster, pipeline, saver, handlers, grace)
+        _made[id(self)] = self
         weakref.finalize(self, self._session.drop).atexit = False
         if launcher is not None:
             pipeline.on_snapshot = launcher.snapshotted
@@ -177,10 +197,16 @@ class Checkpointer:
         generators: bool = True,
     ) -> RestoreReport:
         """Restore the newest checkpoint that is whole on any levels, or that of `step`. A new root restores nothing."""
-        self.wait()
-        self._restores += 1
-        request = Request(step, strict, skip, cast, bool(generators))
+        self._drain()
         session = self._session
+        # The program may have finished setting its state up since it made the Checkpointer.
+        if not self._restores and session.saver.next_number == 1:
+            self._start = start_of(self.state)
+        self._restores += 1
+        request = Request(step, strict, skip, cast, bool(generators), start=self._start)
+        request = replace(
+            request, url=self._reach[0], storage_options=self._reach[1], checks_options=not self._launcher
+        )
         restore = Restore(
             session.peers, self._storage, session.cluster, self.state, request, f"restore-{self._restores}"
         )
@@ -188,12 +214,14 @@ class Checkpointer:
             report = restore.run()
         finally:
             self._committer.damaged |= {path.rpartition("/")[2] for path in restore.damaged}
-        if restore.manifest is not None:
-            self._sealer.health.resume(restore.manifest)
-            self._sealer.lineage = Lineage(restore.manifest.identity, restore.manifest.lineage.events)
-        for save in restore.unfinished:
+        choice, manifest = restore.choice, restore.manifest
+        self._resume_from(manifest, is_rollback=step is not None)
+        session.pipeline.leftovers.restored(manifest.identity if manifest else None, choice.history, choice.disowned)
+        for save in choice.unfinished:
             session.saver.finish(save)
-        session.cluster.restored = {restore.manifest.identity} if restore.manifest else set()
+        # A restart that has no step left must still leave the root with the run's last state.
+        if step is None and not skip and not (report.missing or report.unexpected):
+            session.inherited = choice.dead_snapshot
         session.saver.resumed_from_nodes = (report.url or "").startswith(ONLY_ON_NODES)
         session.unsaved = report.step if session.saver.resumed_from_nodes else None
         session.pipeline.stats.last_restore = report
@@ -203,18 +231,24 @@ class Checkpointer:
             self._recorder.restored(self, report.found, report.level)
         return report
 
-    def claim(self) -> None:
-        """Become the root's writer now and not at the first snapshot, which then works even if the root is down."""
-        self._check_open()
+    def claim(self, *, fresh: bool = False) -> None:
+        """Become the root's writer now and not at the first snapshot, which then works even if the root is down.
+
+        With `fresh` the run begins anew: no later restore goes back to what the root and the nodes hold, which is kept.
+        """
+        self._drain()
+        if fresh:
+            self._resume_from(None)
+            self._claimant.start_from(Origin.FRESH)
         self._claims += 1
-        self._committer.claim(f"claim-{self._claims}", "claiming the root", 0)
+        self._claimant.claim(f"claim-{self._claims}", "claiming the root", self._session.saver.next_number)
 
     def save(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, pin: bool = False
     ) -> SaveHandle:
         """Checkpoint the state as it is now, in the background. It blocks only if earlier saves are behind.
 
-        If an earlier save has failed, this one still starts, and that error is then raised.
+        If earlier saves have failed for good, this one still starts, and that error is then raised.
         """
         if self._is_time_to_stop(step):
             return self._save_and_stop(step, metrics, pin)
@@ -240,7 +274,7 @@ class Checkpointer:
         except (TypeError, ValueError) as error:
             raise UsageError(f"a recovery's facts must be finite numbers, text and lists of them: {error}") from None
         # A pending save is of the state before it.
-        self.wait()
+        self._drain()
         self._inherit([*self._sealer.lineage.events, event])
 
     def should_stop(self, step: int | None = None) -> bool:
@@ -266,12 +300,12 @@ class Checkpointer:
     def wait(self) -> None:
         """Wait until every pending save is committed and every snapshot whole, or raise why one is not."""
         self._check_open()
-        self.fence()
+        self._session.saver.settle()
         self._session.pipeline.wait()
-        self._session.pipeline.raise_failure()
+        self._session.pipeline.failures.raise_any()
 
     def close(self) -> None:
-        """Finish the pending saves, and remove the snapshots unless preempted. Closing twice is harmless."""
+        """Collective. Finish the pending saves, and commit the newest snapshot. Closing twice is harmless."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -283,18 +317,44 @@ class Checkpointer:
     ) -> None:
         if os.getpid() == self._session.process and not self._session.closed:
             self._check_open()
+            self._streams.close()
             try:
                 self._session.close(error)
             finally:
                 if self._launcher is not None and self._session.closed:
                     self._launcher.closed(self, self._session.unsaved)
 
-    def _serve(self, tenure: Tenure) -> Self:
-        self._committer.tenure = tenure
+    @property
+    def _has_written(self) -> bool:
+        return bool(self._claims) or self._session.pipeline.has_started
+
+    def _serve(self, tenure: Tenure, start: Start | None = None) -> Self:
+        """Write for an elastic job, which has restored the state elsewhere. `start` is how the run was set up."""
+        self._claimant.tenure, self._start = tenure, start
+        self._claimant.start_from(Origin.NEWEST)
+        self._sealer.lineage = msgspec.structs.replace(self._sealer.lineage, start=start)
         return self
 
     def _inherit(self, events: Iterable[dict[str, Any]], parent: Identity | None = None) -> None:
-        self._sealer.lineage = Lineage(parent or self._sealer.lineage.parent, tuple(events))
+        lineage = self._sealer.lineage
+        self._sealer.lineage = Lineage(parent or lineage.parent, tuple(events), lineage.start)
+
+    def _resume_from(self, manifest: Manifest | None, *, is_rollback: bool = False) -> None:
+        """While nothing is pending: later checkpoints descend from this one, or from none."""
+        self._claimant.start_from(manifest.identity if manifest and is_rollback else Origin.NEWEST)
+        self._session.saver.must_claim, self._session.inherited = True, None
+        self._sealer.lineage = Lineage(start=self._start)
+        if manifest is not None:
+            self._sealer.health.resume(manifest, self.state)
+            start = merged(manifest.lineage.start, self._start)
+            self._sealer.lineage = Lineage(manifest.identity, manifest.lineage.events, start)
+
+    def _drain(self) -> None:
+        """Wait for what is pending, and raise only what the next save would."""
+        self._check_open()
+        self.fence()
+        self._session.pipeline.wait()
+        self._session.pipeline.failures.raise_fatal()
 
     def _is_time_to_stop(self, step: object) -> bool:
         """Pass a step boundary."""
@@ -311,7 +371,7 @@ class Checkpointer:
         return self._started(self._session.last_word)
 
     def _started(self, handle: SaveHandle) -> SaveHandle:
-        self._session.pipeline.raise_failure(before=handle)
+        self._session.pipeline.failures.raise_fatal(before=handle)
         if self._recorder is not None:
             self._recorder.checkpointed(self, handle)
         return handle
@@ -323,6 +383,13 @@ class Checkpointer:
             raise UsageError("a Checkpointer does not survive a fork; make one in the process that uses it")
         if threading.current_thread() is self._committer.callback_thread:
             raise UsageError("on_commit cannot use its Checkpointer, which is waiting for it to return")
+
+
+def open_here(root: Storage | None = None) -> list[Checkpointer]:
+    """The Checkpointers that are open in this process, on this root or on any, newest first."""
+    sessions = ((found, found._session) for found in reversed(list(_made.values())))
+    mine = [found for found, session in sessions if session.process == os.getpid() and not session.closed]
+    return [found for found in mine if root is None or root_digest(found._storage) == root_digest(root)]
 
 
 def _telling(

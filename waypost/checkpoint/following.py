@@ -17,9 +17,9 @@ from waypost.checkpoint.ranks.cluster import Cluster, LevelOptions
 from waypost.checkpoint.ranks.packing import Common
 from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.reports import RestoreReport, Skipped
+from waypost.checkpoint.restoring.attempt import Attempt, Matched, Request, Verdict
 from waypost.checkpoint.restoring.choice import Candidate, choose, describe
 from waypost.checkpoint.restoring.prefetch import Buffer, PrefetchingReader
-from waypost.checkpoint.restoring.restore import Attempt, Matched, Request, Verdict
 from waypost.checkpoint.restoring.stray_roots import check_is_new
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.walk import checked_state

@@ -58,3 +58,6 @@ class Launcher(ABC):
 launcher: Launcher | None = None
 # In a worker of an elastic job, what the Checkpointers that are made from now on claim their roots as.
 tenure: Tenure | None = None
+# The `Storage.url` of each root that is the job's. A side root is claimed as any program would claim it, or another
+# writer there would count as having taken over from the job.
+roots: set[str] = set()

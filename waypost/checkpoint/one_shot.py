@@ -1,14 +1,20 @@
 """`save` and `load`: one blocking call each, with no Checkpointer to keep."""
 
 import logging
+import threading
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Unpack, overload
 
-from waypost.checkpoint.checkpointer import Checkpointer
+from waypost.checkpoint import hosting
+from waypost.checkpoint.checkpointer import Checkpointer, open_here
 from waypost.checkpoint.opened import open as open_checkpoint
 from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.reports import RestoreReport, SaveReport
-from waypost.checkpoint.restoring.restore import Request, Restore
+from waypost.checkpoint.restoring.attempt import Request
+from waypost.checkpoint.restoring.restore import Restore
+from waypost.checkpoint.restoring.start import start_of
+from waypost.checkpoint.saving.claiming import Origin
+from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
 from waypost.reshard.inputs import ForeignOptions, reading_of
 from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout
@@ -28,8 +34,22 @@ def save(
     pin: bool = False,
     **options: Any,
 ) -> SaveReport:
-    """Add one checkpoint to the root at `url`, and return once it is committed. `options` are Checkpointer's."""
+    """Add one checkpoint to the root at `url`, and return once it is committed. `options` are Checkpointer's.
+
+    A Checkpointer of this process that writes to the same root is not fenced. If the state is its own, it makes the
+    save. Any other state is kept beside its checkpoints, and is read only by naming the step.
+    """
+    writers = [found for found in open_here(open_storage(url, options.get("storage_options"))) if found._has_written]
+    for writer in writers:
+        is_alike = writer._ranks == (options.get("group"), options.get("local", False)) and _is_same(
+            state, writer.state
+        )
+        if is_alike and threading.current_thread() is not writer._committer.callback_thread:
+            return writer._session.saver.save(state, step, metrics, pin).wait()
     with _OneShot(url, state, **{"memory": False, "signals": (), **options, "eager": True}) as checkpointer:
+        # In an elastic loop the job's writer may be another worker.
+        if writers or (checkpointer._claimant.tenure is not None and hosting.launcher is None):
+            checkpointer._claimant.start_from(Origin.SIDE)
         return checkpointer.save(step, metrics=metrics, pin=pin).wait()
 
 
@@ -102,7 +122,17 @@ def load(
     reading = reading_of(step=step if type(step) is int else None, storage_options=storage_options, **foreign)
     peers = Peers(group, local, checked_timeout(timeout))
     try:
-        request = Request(step, strict, skip, cast, generators, False, (url, reading))
+        # A state that is in training has keys that the program did not set up.
+        training = [found._start for found in open_here() if _is_same(into, found.state) and found._has_written]
+        start = training[0] if training else start_of(checked_state(into))
+        request = Request(step, strict, skip, cast, generators, False, (url, reading), start=start)
         return Restore(peers, storage, None, into, request, "load").run()
     finally:
         peers.leave()
+
+
+def _is_same(state: Any, other: Mapping[Any, Any]) -> bool:
+    """Whether both hold the same objects. Numbers and strings may differ, since a dict holds those by value."""
+    if not isinstance(state, Mapping) or state.keys() != other.keys():
+        return False
+    return all(value is other[key] or isinstance(value, int | float | str | None) for key, value in state.items())

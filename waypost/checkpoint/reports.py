@@ -25,7 +25,7 @@ class SaveReport:
     # Of all tensors, on all ranks, replicas counted once.
     nbytes: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
-    # False if a save's weights hold NaN or infinity. Snapshots are not checked.
+    # False if it holds NaN or infinity where the run had finite values.
     healthy: bool = True
     # How long the training thread was held: the call and the fence.
     stall_seconds: float
@@ -157,6 +157,10 @@ class RestoreReport:
     # Of the job that saved it.
     world_size: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    # How long ago it was taken, if it says.
+    age_seconds: float | None = None
+    # The optimizers' options that it has changed: by name, as text, the program's value and its own.
+    changed_options: dict[str, tuple[str, str]] = field(default_factory=dict)
     # Checkpoints that were passed over, and names that were left as they were on request.
     skipped: list[Skipped] = field(default_factory=list)
     # In this rank's state but not in the checkpoint.
@@ -170,11 +174,28 @@ class RestoreReport:
     bytes_by_level: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
 
+    @property
+    def summary(self) -> str:
+        """One line: the step, the level, the age, and the options that are not the program's."""
+        if not self.found:
+            return "no checkpoint found"
+        age = "" if self.age_seconds is None else f", {_duration(self.age_seconds)} old"
+        changed = (f"{name} is {now}, not the script's {ours}" for name, (ours, now) in self.changed_options.items())
+        options = f"; {some_of(changed)}" if self.changed_options else ""
+        return f"restored step {self.step} from {self.level}{age} ({self.url}){options}"
+
     def __str__(self) -> str:
-        lines = [f"restored step {self.step} from {self.url}" if self.found else "no checkpoint found"]
-        if self.bytes_by_level.keys() - {"root"}:
-            lines.append("read " + ", ".join(f"{n} bytes from {level}" for level, n in self.bytes_by_level.items()))
+        lines = [self.summary]
+        if len(self.bytes_by_level) > 1:
+            lines[0] += "; read " + ", ".join(f"{n} bytes from {level}" for level, n in self.bytes_by_level.items())
         lines += [f"skipped {what}: {why}" for what, why in self.skipped]
         lines += [f"missing: {some_of(self.missing)}"] if self.missing else []
         lines += [f"unexpected: {some_of(self.unexpected)}"] if self.unexpected else []
         return "\n  ".join(lines + self.notes)
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -5,8 +5,9 @@ from typing import Any
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.reports import SaveHandle, SaveReport, Skipped
+from waypost.checkpoint.restoring.attempt import Request
 from waypost.checkpoint.restoring.choice import Unfinished
-from waypost.checkpoint.restoring.restore import Request, Restore
+from waypost.checkpoint.restoring.restore import Restore
 from waypost.errors import CorruptError
 from waypost.universal_format.storage import Url
 

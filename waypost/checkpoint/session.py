@@ -12,9 +12,10 @@ from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.ranks.preemption import Preemption, exit_now
 from waypost.checkpoint.ranks.signals import Signals
 from waypost.checkpoint.reports import PreemptionReport, SaveHandle
+from waypost.checkpoint.restoring.choice import Unfinished
 from waypost.checkpoint.saving.pipeline import Pipeline
 from waypost.checkpoint.saving.saver import Saver
-from waypost.errors import DeadlineError
+from waypost.errors import DeadlineError, StorageError
 
 _log = logging.getLogger("waypost")
 # Those whose Checkpointer was dropped unclosed. A finalizer may run anywhere, so the next Session closes them.
@@ -29,8 +30,8 @@ class Session:
     saver: Saver
     signals: Signals
     grace: float | None
-    # With `mtbf` the program makes no saves, so the last one is made for it.
-    saves_at_close: bool
+    # The snapshot of an ended job that the whole state was restored from, if the root lacks it.
+    inherited: Unfinished | None = None
     # The save that all ranks made for a preemption.
     last_word: SaveHandle | None = None
     # Whether the loop knows that it should stop.
@@ -42,7 +43,7 @@ class Session:
     def __post_init__(self) -> None:
         self.process, self._preemptions = os.getpid(), 0
         self._releasing = threading.Lock()
-        self._released = False
+        self._released = self._has_committed_last = False
         self._levels_logged: tuple[str, ...] = ()
         self.preemption = self._watch()
         at_exit.close_at_exit(self, self._linger, lambda error: self.close(error, deliberate=False))
@@ -79,16 +80,16 @@ class Session:
         """`error` is what the program is leaving with. A failed save has been logged, and does not mask it."""
         if self.closed:
             return
-        if isinstance(error, SystemExit) and not error.code:
+        # A `break` out of a generator that holds the `with` block ends it by GeneratorExit.
+        if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             error = None
         if error is not None:
             self.peers.hurry()
-        self.saver.fence()
+        self.saver.settle()
         in_time = self._await_pending()
-        # Only what all ranks know may decide this, and a signal that came after the last boundary is not that.
-        if self.saves_at_close and in_time and deliberate and error is None and self.last_word is None:
-            self.pipeline.commit_newest()
-            in_time = self._await_pending()
+        if in_time and error is None:
+            in_time = self._commit_last(deliberate)
+        self.saver.fence()
         self.closed = True
         at_exit.forget(self)
         try:
@@ -96,7 +97,7 @@ class Session:
             self.preemption.close()
             stopping = error is not None or (self.preemption.since is not None and not self.preemption.is_pause)
             if in_time:
-                self._release(clean=deliberate and not stopping, stopping=stopping)
+                self._release(stopping=stopping)
             if error is not None:
                 self.peers.leave(f"{type(error).__name__}: {error}")
             else:
@@ -107,9 +108,29 @@ class Session:
         if (report := self.preemption_report()) is not None and self.peers.rank == 0 and not self.preemption.is_pause:
             _log.warning("%s", report)
         if error is None:
-            self.pipeline.raise_failure()
+            self.pipeline.failures.raise_at_close()
+            if self.pipeline.unclaimed is not None:
+                raise StorageError(f"the last snapshots are kept nowhere: {self.pipeline.unclaimed}")
             if not in_time and not (report and report.levels):
                 raise DeadlineError(f"the grace time of {self.grace:g} s ran out before the last save was kept")
+
+    def _commit_last(self, deliberate: bool) -> bool:
+        """Collective, once idle. Give the root the run's newest state. False if the grace time ran out first."""
+        with self._releasing:
+            if self._has_committed_last:
+                return True
+            self._has_committed_last = True
+            if not deliberate:
+                # The other ranks may have died, or may be far from their own end.
+                self.peers.hurry()
+            for commit in (self.saver.commit_skipped, self.saver.commit_newest):
+                if (handle := commit()) is not None and not deliberate and self.peers.size > 1:
+                    handle._reported = True
+                if not self._await_pending():
+                    return False
+            if self.inherited is not None and self.pipeline.newest is None and not self.pipeline.stats.last_save:
+                self.saver.finish(self.inherited)
+            return self._await_pending()
 
     def _watch(self) -> Preemption:
         self._preemptions += 1
@@ -139,32 +160,28 @@ class Session:
 
     def _release_when_idle(self) -> None:
         self.pipeline.wait()
-        self._release(clean=False, stopping=False)
+        self._commit_last(deliberate=False)
+        self._release(stopping=False)
         self.preemption.close()
 
-    def _release(self, *, clean: bool, stopping: bool) -> None:
+    def _release(self, *, stopping: bool) -> None:
         """Memory is kept for the next process if the job was cut short, or if the root is owed what is in it."""
         with self._releasing:
             if self._released:
                 return
             self._released = True
-            newest = self.pipeline.newest
-            if newest is not None and not newest.committed:
-                self.unsaved = newest.handle.step or 0
-            elif self.cluster.committed is not None:
+            if (unsaved := self.pipeline.unsaved) is not None:
+                self.unsaved = unsaved.handle.step or 0
+            elif self.pipeline.has_committed:
                 self.unsaved = None
-            # The snapshot that it began from is then the only copy of those steps.
-            unsaved = self.saves_at_close and self.saver.resumed_from_nodes and self.cluster.committed is None
-            clean = clean and not unsaved and not self.pipeline.last_save_failed
-            uncommitted = newest is not None and not newest.committed and (newest.saved or not clean)
-            keep = uncommitted or self.pipeline.in_doubt or (stopping and self.saver.snapshots > 0)
-            self.pipeline.close(keep=keep, clean=clean)
+            is_needed = unsaved is not None or self.pipeline.in_doubt
+            self.pipeline.close(keep=is_needed or (stopping and self.saver.snapshots > 0))
             self.cluster.close()
 
 
 def _close_dropped() -> None:
     for session in _dropped.copy():
-        if session.pipeline.idle and not session.pipeline.has_news:
+        if session.pipeline.idle and not session.pipeline.failures.would_fail_close:
             with suppress(ValueError):  # another thread has taken it
                 _dropped.remove(session)
                 session.close(None, deliberate=False)

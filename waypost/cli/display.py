@@ -113,8 +113,10 @@ def _levels(found: Report) -> str:
 
 def _marks(found: Report) -> str:
     if "saved" in found:
-        return "not in the root" if found["saved"] else "snapshot"
-    marks = {"pinned": found["pinned"], "damaged": found["damaged"], "NaN or Inf": not found["healthy"]}
+        marks = {"not in the root" if found["saved"] else "snapshot": True}
+    else:
+        marks = {"pinned": found["pinned"], "damaged": found["damaged"]}
+    marks |= {"NaN or Inf": not found["healthy"], "not resumed from": not found["current"]}
     return ", ".join(mark for mark, applies in marks.items() if applies)
 
 

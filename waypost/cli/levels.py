@@ -8,7 +8,7 @@ from waypost.checkpoint.levels.shelf import LEVELS, Shelf, shelves_here
 from waypost.checkpoint.levels.survey import Copies, Sighting, collate
 from waypost.checkpoint.restoring.choice import outrun
 from waypost.errors import WaypostError
-from waypost.universal_format.manifest import Identity, order_of
+from waypost.universal_format.manifest import Identity
 from waypost.universal_format.run_log import Run, read_run
 from waypost.universal_format.storage import Storage, open_storage
 
@@ -16,7 +16,7 @@ from waypost.universal_format.storage import Storage, open_storage
 def copies_here(root: Storage, run: Run, staging_dir: str, local_dir: str | None) -> dict[Identity, Copies]:
     shelves = shelves_here(staging_dir, local_dir, root)
     found = collate({number: map(Sighting.of, shelf.held()) for number, shelf in enumerate(shelves)}, run)
-    disowned = outrun(run, found, (pair for shelf in shelves for pair in shelf.witnesses()))
+    disowned = outrun(run, found, (pair for shelf in shelves for pair in shelf.witnesses())) | {*run.history.deleted}
     return {identity: copies for identity, copies in found.items() if identity not in disowned}
 
 
@@ -62,9 +62,8 @@ def collect(
 def _why_owed(label: Label, run: Run | None) -> str | None:
     if run is None:
         return "it is a save that its root may lack; give that root, or --force"
-    newest = max((order_of(found.identity) for found in run.checkpoints), default=(0, 0))
     ours = run.has_seen(label.identity) and not run.disowns(label.identity, label.writer)
-    if ours and order_of(label.identity) > newest:
+    if ours and label.healthy and not run.history.is_superseded(label.identity):
         return "it is a save that the next start will finish; --force removes it"
     return None
 

@@ -36,6 +36,7 @@ def listing(storage: Storage, staging_dir: str, local_dir: str | None) -> Report
             "pinned": found.folder in run.pinned,
             "damaged": found.damaged,
             "healthy": found.healthy,
+            "current": run.is_current(found),
             "levels": levels_of(here.pop(found.identity, None)) | {ROOT: found.world_size},
         }
         for found in run.checkpoints
@@ -46,6 +47,8 @@ def listing(storage: Storage, staging_dir: str, local_dir: str | None) -> Report
             "identity": to_builtins(identity),
             "ranks": copies.label.world_size,
             "saved": copies.label.saved,
+            "healthy": copies.healthy,
+            "current": run.history.is_current(identity),
             "levels": levels_of(copies),
         }
         for identity, copies in sorted(here.items())
@@ -54,14 +57,14 @@ def listing(storage: Storage, staging_dir: str, local_dir: str | None) -> Report
         "root": run.url,
         "checkpoints": checkpoints,
         "snapshots": snapshots,
-        "unfinished": unfinished_attempts(storage, run),
+        "unfinished": unfinished_attempts(run),
         "log_damage": run.damage,
     }
 
 
 def contents(url: str, reading: Reading, match: str | None, rank: int | None) -> Report:
     foreign = ForeignReader(url, reading) if is_foreign(url, reading) else None
-    run, reader = (None, foreign) if foreign else locate(open_storage(url), reading.step)
+    run, reader = (None, foreign) if foreign else locate(open_storage(url), reading.step, even_unhealthy=True)
     manifest, per_rank = reader.manifest, set(reader.manifest.per_rank)
     if rank is not None and rank >= manifest.world_size:
         raise NotFoundError(f"{reader.url} was saved by {manifest.world_size} ranks, so it has no rank {rank}")
@@ -115,7 +118,7 @@ def findings(storage: Storage, step: int | None, every: bool) -> Report:
         if run.checkpoints and every:
             chosen = run.checkpoints
         else:
-            chosen = [run.choose(step)] if run.checkpoints or not log_damage else []
+            chosen = [run.choose(step, even_unhealthy=True)] if run.checkpoints or not log_damage else []
         checked = []
         for found in chosen:
             try:

@@ -104,10 +104,20 @@ class TilingPlace(Struct, frozen=True, array_like=True):
     checksum: Checksum
 
 
+class Start(Struct, frozen=True):
+    """How the program had set the state up, before it trained or restored."""
+
+    # The names of the keys of its nested dicts, at any start of the run.
+    keys: tuple[str, ...] = ()
+    # Its optimizers' options as text, at the run's first start.
+    options: dict[str, str] = {}
+
+
 class Lineage(Struct, frozen=True):
     parent: Identity | None = None
     # Inexact recoveries that this state has been through.
     events: tuple[dict[str, Any], ...] = ()
+    start: Start | None = None
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

@@ -16,8 +16,8 @@ from scripts.soaks.kills.defects import DEFECTS
 from scripts.soaks.saving.journal import Journal
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.levels import server
-from waypost.checkpoint.ranks.cluster import Cluster
 from waypost.checkpoint.saving.committer import Committer
+from waypost.checkpoint.saving.leftovers import Leftovers
 from waypost.checkpoint.saving.local_disk import LocalDisk
 from waypost.checkpoint.saving.pipeline import Pipeline
 from waypost.checkpoint.saving.sealer import Sealer
@@ -38,7 +38,7 @@ _CALLS: list[tuple[str, object, str]] = [
     ("commit", Committer, "_publish"),
     ("retention", run_log, "sweep"),
     ("node retention", LocalDisk, "_tidy"),
-    ("node retention", Cluster, "remove_orphans"),
+    ("node retention", Leftovers, "_remove"),
     ("pinning", run_log, "pin"),
     ("pinning", run_log, "unpin"),
     ("closing", Pipeline, "close"),

@@ -3,7 +3,7 @@
 import pytest
 
 import waypost
-from tests.checkpoint.faults import listed, move_to, resume, state_at, steps_in, wait_until
+from tests.checkpoint.faults import also_on_s3, listed, move_to, resume, state_at, steps_in, wait_until
 from tests.checkpoint.shelves import advance, damage, die, folders_of, parts_of, restart, run_until_killed
 from tests.ranks import run_ranks
 
@@ -27,12 +27,15 @@ def test_the_next_start_commits_it(run_root, before, after, snapshots):
     for report in run_ranks(after, restart, run_root.url, keep=1):
         assert (report.step, report.skipped) == (max((3, *snapshots)), [])
         assert "the save of step 2 is being finished from the nodes" in report.notes
-    assert [(found.step, found.metrics, found.identity.epoch) for found in listed(run_root)] == [
-        (2, {"loss": 0.5}, 1),
-        (3, {"loss": 0.5}, 1),
-    ]
+    saves = [(1, {}, 1), (2, {"loss": 0.5}, 1), (3, {"loss": 0.5}, 1)]
+    last = [(step, {}, 1) for step in snapshots[-1:]]
+    assert [(found.step, found.metrics, found.identity.epoch) for found in listed(run_root)] == saves + last
     assert [resume(0, run_root.url, step=step).step for step in (2, 3)] == [2, 3]
-    assert (len(run_root.attempts()), len(run_root.files("pins/*")), folders_of(run_root.url)) == (2, 2, [])
+    with waypost.Checkpointer(run_root.url, state_at(0), keep=1) as checkpointer:
+        checkpointer.restore()
+        advance(checkpointer, [9], [9])
+    assert steps_in(run_root) == [2, 3, 9]
+    assert (len(run_root.attempts()), len(run_root.files("pins/*")), folders_of(run_root.url)) == (3, 2, [])
 
 
 def die_while_finishing(rank, root, file, snapshots):
@@ -50,8 +53,10 @@ def test_a_kill_while_finishing_leaves_it_to_the_start_after(run_root, file, sna
     run_until_killed(2, stage_and_die, run_root)
     run_until_killed(2, die_while_finishing, run_root, file, snapshots)
     assert restart(0, run_root.url).step == max((2, *snapshots))
-    assert (steps_in(run_root), len(run_root.attempts())) == ([1, 2], 2)
-    assert resume(0, run_root.url).step == 2
+    assert steps_in(run_root) == [1, 2, *snapshots[-1:]]
+    assert resume(0, run_root.url, step=2).step == 2
+    waypost.save(run_root.url, state_at(9), 9)
+    assert len(run_root.attempts()) == len(steps_in(run_root))
 
 
 def test_it_is_finished_from_the_local_disk_when_memory_is_gone(run_root, tmp_path):
@@ -65,7 +70,7 @@ def test_a_damaged_one_is_reported_and_never_committed(run_root, caplog):
     damage(dict(parts_of(run_root.url))[2] / "buffer")
     assert restart(0, run_root.url).step == 3
     assert "a save is lost" in caplog.text
-    assert steps_in(run_root) == [1]
+    assert steps_in(run_root) == [1, 3]
 
 
 def test_a_reader_does_not_finish_a_running_jobs_save(run_root):
@@ -87,3 +92,15 @@ def test_a_reader_does_not_fence_the_job_that_is_finishing(run_root):
         assert (step, notes) == (2, [])
         advance(job, [3], [3])
     assert steps_in(run_root) == [1, 2, 3]
+
+
+@also_on_s3
+def test_finishing_does_not_fence_a_job_that_runs_on_other_nodes(run_root, tmp_path):
+    run_until_killed(0, stage_and_die, run_root)
+    with waypost.Checkpointer(run_root.url, state_at(0), staging_dir=tmp_path / "elsewhere") as job:
+        assert job.restore().step == 1
+        advance(job, [11])
+        assert restart(0, run_root.url).step == 2
+        assert steps_in(run_root) == [1, 2]
+        advance(job, [12], [12])
+    assert steps_in(run_root) == [1, 2, 12]

@@ -21,7 +21,7 @@ def test_the_weight_is_named_off_the_training_thread(run_root, caplog, dtype, ba
         (warning,) = caplog.records
         assert warning.getMessage() == "step 1 has NaN or Inf in model/weight"
         assert warning.thread != threading.get_ident()
-        assert "saved with NaN or Inf" in checkpointer.restore().notes[0]
+        assert "saved with NaN or Inf" in checkpointer.restore(step=1).notes[0]
 
 
 def diverge_on_one_rank(rank, url):
@@ -35,9 +35,9 @@ def diverge_on_one_rank(rank, url):
     return reports
 
 
-def test_retention_keeps_the_last_healthy_checkpoint(run_root):
+def test_retention_counts_only_healthy_checkpoints(run_root):
     assert run_ranks(2, diverge_on_one_rank, run_root.url) == [[True] * 2 + [False] * 4] * 2
-    assert [(found.step, found.healthy) for found in listed(run_root)] == [(2, True), (5, False), (6, False)]
+    assert [(found.step, found.healthy) for found in listed(run_root)] == [(1, True), (2, True), (5, False), (6, False)]
 
 
 def test_infinity_outside_the_weights_is_no_finding(run_root):

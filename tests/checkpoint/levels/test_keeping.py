@@ -42,9 +42,9 @@ def test_a_failed_last_save_keeps_the_snapshots_after_it(run_root):
 def test_one_more_save_does_not_bring_a_deleted_root_back(run_root, deleted):
     commit = run_log.Writer.commit
 
-    def lose_the_log_and_commit(*args):
+    def lose_the_log_and_commit(*args, **options):
         shutil.rmtree(f"{run_root.url}/log")
-        commit(*args)
+        commit(*args, **options)
 
     with waypost.Checkpointer(run_root.url, state_at(0)) as checkpointer:
         advance(checkpointer, [1])
@@ -72,7 +72,7 @@ def first_calls(rank, folder):
     dist.barrier()
     kept = {held.part.label.step for held in nodes.shelf_of(folder, "ab"[rank]).held()}
     with nodes.open_job(folder / "early", rank, "ab", state) as checkpointer:
-        with mock.patch.object(run_log, "Writer", side_effect=waypost.DeadlineError("no progress")):
+        with mock.patch.object(run_log.Writer, "__init__", side_effect=waypost.DeadlineError("no progress")):
             skipped = checkpointer.snapshot(1).wait().skipped
         checkpointer.claim()
         return after_restore, urgent, 4 in kept, skipped, checkpointer.snapshot(2).wait().levels
@@ -111,7 +111,8 @@ def test_an_epoch_that_is_given_out_again_does_not_revive_its_first_holder(run_r
     waypost.save(run_root.url, state_at(2), 2)
     run_log.Writer(open_storage(run_root.url))
     assert restart(0, run_root.url).step == 2
-    assert steps_on(run_root.url) == []
+    crash(run_root.url, [3])
+    assert steps_on(run_root.url) == [3]
 
 
 def test_a_log_record_without_earlier_writers_is_read(run_root):
@@ -125,14 +126,14 @@ def test_a_log_record_without_earlier_writers_is_read(run_root):
     assert (report.step, report.skipped) == (2, [])
 
 
-def test_with_mtbf_a_clean_close_commits_the_last_snapshot_and_checks_it(run_root):
+def test_a_clean_close_commits_the_last_snapshot_that_is_finite(run_root):
     model = torch.nn.Linear(2, 2)
-    with waypost.Checkpointer(run_root.url, {"model": model}, mtbf=1e6, keep=1) as checkpointer:
+    with waypost.Checkpointer(run_root.url, {"model": model}, keep=1) as checkpointer:
         checkpointer.snapshot(1).wait()
         model.bias.data.fill_(torch.nan)
         checkpointer.snapshot(2).wait()
         model.bias.data.zero_()
-    assert [(found.step, found.healthy) for found in listed(run_root)] == [(1, True), (2, False)]
+    assert [(found.step, found.healthy) for found in listed(run_root)] == [(1, True)]
 
 
 def test_looking_at_an_old_step_leaves_the_newer_snapshots(run_root):
@@ -143,10 +144,11 @@ def test_looking_at_an_old_step_leaves_the_newer_snapshots(run_root):
 
 def test_a_job_that_commits_nothing_leaves_a_staged_save(run_root):
     run_until_killed(0, stage_and_die, run_root)
-    with waypost.Checkpointer(run_root.url, state_at(0)) as checkpointer:
+    with contextlib.suppress(MemoryError), waypost.Checkpointer(run_root.url, state_at(0)) as checkpointer:
         advance(checkpointer, [7])
+        raise MemoryError
     restart(0, run_root.url)
-    assert resume(0, run_root.url).step == 2
+    assert resume(0, run_root.url, step=2).step == 2
 
 
 def test_a_preemption_wakes_a_save_that_waits_for_a_slot(run_root):

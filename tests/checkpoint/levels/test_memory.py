@@ -52,7 +52,7 @@ def test_a_killed_loop_resumes_from_memory_bit_for_bit(tmp_path, run_root, world
         assert (report.step, report.level, report.skipped) == (7, "memory", [])
         assert list(report.bytes_by_level) == ["memory"]
         assert_same(found, expected)
-    assert steps_in(run_root) == [4, 8]
+    assert steps_in(run_root) == [8, 10]
     assert folders_of(run_root.url) == []
 
 
@@ -108,11 +108,10 @@ def crash(url, steps, saves=(), **options):
         raise KeyError
 
 
-def test_an_exception_keeps_the_snapshots_and_a_clean_close_removes_them(run_root):
+def test_an_exception_keeps_the_snapshots_and_a_restart_with_no_step_left_commits_the_newest(run_root):
     crash(run_root.url, [1, 2])
     assert restart(0, run_root.url).step == 2
-    assert folders_of(run_root.url) == []
-    assert not restart(0, run_root.url).found
+    assert (steps_on(run_root.url), steps_in(run_root)) == ([1, 2], [2])
 
 
 def test_segments_are_private_whatever_the_umask(run_root, tmp_path):
@@ -241,7 +240,7 @@ def test_a_running_job_keeps_the_snapshot_that_it_started_from(run_root):
     with waypost.Checkpointer(run_root.url, state_at(0)) as job:
         job.restore()
         assert restart(0, run_root.url).step == 2
-        assert steps_on(run_root.url) == [2]
+        assert steps_on(run_root.url) == [1, 2]
         move_to(job.state, 3)
         job.snapshot(3).wait()
         assert restart(0, run_root.url).step == 3

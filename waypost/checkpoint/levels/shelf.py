@@ -6,9 +6,9 @@ A part's record is written last and removed first, so a folder that has one is w
 process tells whether a folder is in use; process ids would not, between containers.
 """
 
-import fcntl
 import os
 import re
+import shutil
 import stat
 import tempfile
 import uuid
@@ -23,6 +23,8 @@ from xxhash import xxh3_64_hexdigest
 from waypost.checkpoint.levels.parts import PARITY_FILE, PART_FILE, Extent, Held, Parity, Part
 from waypost.errors import StorageError, WaypostError
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, seal, unseal
+from waypost.universal_format.deadlines import blocking_call
+from waypost.universal_format.descriptors import File
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.local import LocalStorage
@@ -30,7 +32,7 @@ from waypost.universal_format.storage.local import LocalStorage
 MEMORY, PEER, DISK, ROOT = LEVELS = ("memory", "peer", "disk", "root")
 DEFAULT_FOLDER = "/dev/shm"
 
-_LOCK_FILE, _WITNESS_FILE = "lock", "witness.json"
+_LOCK_FILE, _WITNESS_FILE, _ANCHOR_FILE = "lock", "witness.json", "anchor.json"
 _leases: "weakref.WeakSet[Lease]" = weakref.WeakSet()
 
 
@@ -40,17 +42,22 @@ class _Witness(Struct, frozen=True):
     committed: Identity
 
 
+class _Anchor(Struct, frozen=True):
+    parent: str
+
+
 class Lease:
     """The sole use of one folder of a shelf, until it is released or the process ends."""
 
-    def __init__(self, shelf: "Shelf", folder: str, lock: int) -> None:
+    def __init__(self, shelf: "Shelf", folder: str, lock: File) -> None:
         self.shelf, self.folder, self.path = shelf, folder, os.path.join(shelf.path, folder)
         # For files that must outlive a loss of power. Not the shelf's, whose folders are removed and made again.
         self.storage = LocalStorage(self.path)
         # Leaves the folder to whoever comes next.
-        self.release = weakref.finalize(self, os.close, lock)
+        self.release = weakref.finalize(self, lock.close)
         self.release.atexit = False
         self._witnessed: Identity | None = None
+        self._anchored = False
         _leases.add(self)
 
     def put(self, file: str, contents: bytes | memoryview) -> Extent:
@@ -65,6 +72,9 @@ class Lease:
         return Extent(file, 0, len(contents))
 
     def record(self, record: Part | Parity) -> None:
+        if isinstance(record, Part) and not self._anchored:
+            self.put(_ANCHOR_FILE, seal(_Anchor(anchor_of(record.label.root))))
+            self._anchored = True
         self.put(PART_FILE if isinstance(record, Part) else PARITY_FILE, seal(record))
 
     def witness(self, committed: Identity) -> None:
@@ -74,16 +84,29 @@ class Lease:
 
     def empty(self, spare: Sequence[str] = ()) -> None:
         """Call this before anything in the folder is overwritten."""
-        spare = [*spare, _WITNESS_FILE] if self._witnessed else spare
+        spare = [*spare, *[_WITNESS_FILE] * bool(self._witnessed), *[_ANCHOR_FILE] * self._anchored]
         with suppress(FileNotFoundError):
             for file in [PART_FILE, *os.listdir(self.path)]:
                 if file not in (_LOCK_FILE, *spare):
                     with suppress(FileNotFoundError):
                         os.unlink(os.path.join(self.path, file))
 
+    def move_to(self, shelf: "Shelf") -> None:
+        """The folder stays if that fails, with OSError."""
+        copy = shelf.lease()
+        try:
+            for file in sorted(os.listdir(self.path), key=lambda name: name == PART_FILE):
+                with blocking_call(f"copying {self.path}/{file}"):
+                    shutil.copy2(os.path.join(self.path, file), copy.path)
+        except BaseException:
+            copy.remove()
+            raise
+        copy.release()
+        self.remove()
+
     def remove(self) -> None:
         if self.release.alive:
-            self._witnessed = None
+            self._witnessed, self._anchored = None, False
             with suppress(OSError):
                 self.empty()
                 # Last, because from then on another process can lease the folder and fill it.
@@ -107,7 +130,7 @@ class Shelf:
     @classmethod
     def of(cls, level: str, base: str, root: Storage, node: str | None) -> "Shelf":
         """With no `node`, the shelf is found again even if the host has been renamed, as a restarted container is."""
-        return cls(level, os.path.join(_home(base), f"{_root_digest(root)}-{_digest(node) if node else 'host'}"))
+        return cls(level, os.path.join(_home(base), f"{root_digest(root)}-{_digest(node) if node else 'host'}"))
 
     def lease(self) -> Lease:
         """A new folder. Raises OSError."""
@@ -181,12 +204,14 @@ class Shelf:
         return part if isinstance(part, Part) else None
 
     def is_in_use(self, folder: str) -> bool:
-        try:
-            with open(os.path.join(self.path, folder, _LOCK_FILE), "rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
+        with suppress(OSError), File(os.path.join(self.path, folder, _LOCK_FILE), os.O_RDONLY) as lock:
+            return not lock.try_lock(shared=True)
         return False
+
+    def anchor_in(self, folder: str) -> str:
+        """The `anchor_of` the root, as the folder's writer saw it."""
+        found = self._read(folder, _ANCHOR_FILE, _Anchor)
+        return found.parent if isinstance(found, _Anchor) else ""
 
     def nbytes_of(self, folder: str) -> int:
         try:
@@ -205,17 +230,26 @@ class Shelf:
 
     def _lock(self, folder: str) -> Lease | None:
         path = os.path.join(self.path, folder, _LOCK_FILE)
-        lock = _private(path, os.O_RDWR | os.O_CREAT)
+        lock = File(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.path.samestat(os.stat(path), os.fstat(lock)):
-                raise FileNotFoundError  # its last holder has removed it
-        except OSError as error:
-            os.close(lock)
-            if isinstance(error, BlockingIOError | FileNotFoundError):
-                return None
+            # The file that was opened is gone if its last holder has just removed the folder.
+            if lock.try_lock() and os.path.samestat(os.stat(path), os.fstat(lock.fileno())):
+                return Lease(self, folder, lock)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            lock.close()
             raise
-        return Lease(self, folder, lock)
+        lock.close()
+        return None
+
+
+def anchor_of(root: str) -> str:
+    """Identifies the folder that a local root lies in. Containers can share /dev/shm, but not what a path means."""
+    with suppress(OSError):
+        status = os.stat(os.path.dirname(root))
+        return f"{status.st_dev}:{status.st_ino}"
+    return ""
 
 
 def bases(staging_dir: str, local_dir: str | None) -> list[tuple[str, str]]:
@@ -225,7 +259,7 @@ def bases(staging_dir: str, local_dir: str | None) -> list[tuple[str, str]]:
 
 def shelves_here(staging_dir: str, local_dir: str | None, root: Storage | None = None) -> list[Shelf]:
     """This user's shelves on this machine, of every node that it has played and of one root or all."""
-    pattern = f"{_root_digest(root) if root else '*'}-*"
+    pattern = f"{root_digest(root) if root else '*'}-*"
     found = {
         path: Shelf(level, path)
         for level, base in reversed(bases(staging_dir, local_dir))
@@ -244,7 +278,7 @@ def _home(base: str) -> str:
     return os.path.join(os.path.abspath(os.path.expanduser(base)), f"waypost-{os.geteuid()}")
 
 
-def _root_digest(root: Storage) -> str:
+def root_digest(root: Storage) -> str:
     """The same for every spelling of one root."""
     if isinstance(root, LocalStorage):
         return _digest(os.path.realpath(root.url))
@@ -273,5 +307,5 @@ def _forget_leases() -> None:
         lease.release()
 
 
-# A forked loader worker would hold the locks after its parent's death.
+# A forked child must not take its parent's folders for its own, and remove them.
 os.register_at_fork(after_in_child=_forget_leases)

@@ -44,6 +44,7 @@ class Copies:
     label: Label
     where: Whereabouts
     alive: bool = False
+    healthy: bool = True
     manifest: str | None = None
     # The saving ranks whose parts each level has, or has parity over.
     ranks: dict[str, set[int]] = field(default_factory=dict)
@@ -70,6 +71,7 @@ def collate(nodes: Mapping[int, Iterable[Sighting]], run: Run) -> dict[Identity,
             for known, places in [(label, copies.where.holders), *((c, copies.where.keepers) for c in covers)]:
                 if known is not label:
                     copies.ranks.setdefault(PEER, set()).add(known.rank)
+                copies.healthy &= known.healthy
                 copies.manifest = copies.manifest or known.manifest
                 if node not in places.setdefault(known.rank, []):
                     places[known.rank].append(node)

@@ -24,6 +24,8 @@ class Ledger:
         self.root = tree_of(self.view.entries.values())
         self.used: set[str] = set()
         self.missing: list[str] = []
+        # The keys that the program has gained since the run began. They stay although the checkpoint lacks them.
+        self.gained: set[str] = set()
         # Mismatches that not even a lenient restore can go on with.
         self.faults: list[str] = []
         self.skipped: list[Skipped] = []

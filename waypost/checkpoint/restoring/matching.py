@@ -327,7 +327,7 @@ class Matcher:
                 continue
             if holds(item, is_object if context.template else _is_entry) or ledger.is_skipped(path):
                 builds[key] = self.match(None, item, path, context)
-            elif key not in inline and type(shell) in MAPPINGS:
+            elif key not in inline and type(shell) in MAPPINGS and name_of(path) not in ledger.gained:
                 how = "left to load_state_dict" if context.template else "removed"
                 ledger.note(f"not in the checkpoint, and {how}", name_of(path))
         return builds

@@ -1,13 +1,23 @@
 """Telling a new run from a URL that is just off, where starting afresh would silently ignore checkpoints."""
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
-from waypost.errors import NotFoundError
+from waypost.errors import CorruptError, NotFoundError, StorageError, some_of
+from waypost.reshard.files.folder import Folder
 from waypost.universal_format.manifest import UNFINISHED_FILE
-from waypost.universal_format.storage import Storage
+from waypost.universal_format.storage import Storage, Url, open_storage
 
 _CHECKPOINT = r"step-([0-9]+|none)-e[0-9]+-c[0-9]+-[0-9a-f]{8}"
 _ITS_FILES = r"tilings\.bin|zarr\.json|index-[0-9]{5,}\.json|data-[0-9]{5,}\.safetensors"
+# A plain .bin file is as often a set of tokens as a checkpoint, so only the names of Hugging Face's count.
+_THEIR_FILES = (
+    r".*\.(pt|pth|ckpt|safetensors|distcp|pt\.tar|pth\.tar)|(.*/)?(pytorch_model.*\.bin|mp_rank_[0-9_]+)"
+    r"|(.*/)?(latest_checkpointed_iteration\.txt|latest_universal)"
+)
+_MAX_LOOKED_INTO = 256
 
 
 def check_is_new(storage: Storage) -> None:
@@ -28,3 +38,35 @@ def check_is_new(storage: Storage) -> None:
             f"{storage.url} is the folder of a checkpoint that has no manifest: it never finished, or has been "
             "removed; give its run's root"
         )
+
+
+def check_has_no_foreign(url: Url, options: Mapping[str, Any] | None) -> None:
+    """For a root that has no checkpoint of its own. It may be where the job kept its checkpoints before waypost."""
+    folder = Folder(open_storage(url, options))
+    if not (theirs := _foreign_in(folder)):
+        return
+    raise NotFoundError(
+        f"{folder.url} has no checkpoint that restore() can resume from, but it holds {some_of(theirs, 4)}. To go on "
+        "from one, call waypost.load(its path, into=state) in place of restore() until the first save. To begin at "
+        "step 0, give the Checkpointer a folder of its own, or call claim(fresh=True) first"
+    )
+
+
+def _foreign_in(root: Folder) -> list[str]:
+    """The names of other frameworks' checkpoints in the root or its `checkpoints`."""
+    names = [name for name in root.names() if name not in ("log", "pins", "checkpoints")]
+    if "checkpoints" in root.names():
+        inner = root.sub("checkpoints").names()
+        names += [f"checkpoints/{name}" for name in inner if not re.fullmatch(_CHECKPOINT, name)]
+    return [name for name in names[-_MAX_LOOKED_INTO:] if _is_foreign(root, name)]
+
+
+def _is_foreign(root: Folder, name: str) -> bool:
+    if re.fullmatch(_THEIR_FILES, name):
+        return True
+    with suppress(CorruptError, StorageError):
+        inside = root.sub(name).names()
+        # A root of waypost's in a subfolder, such as one for the best weights, is not this run's.
+        is_ours = {"log", "checkpoints"} <= {*inside}
+        return not is_ours and any(re.fullmatch(_THEIR_FILES, file) for file in inside)
+    return False

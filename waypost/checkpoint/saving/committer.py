@@ -4,18 +4,19 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic, sleep
 
 import msgspec
 
-from waypost.checkpoint import hosting
 from waypost.checkpoint.levels.shelf import ROOT
 from waypost.checkpoint.ranks.cluster import Cluster
 from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.reports import SaveHandle, SaveReport
 from waypost.checkpoint.restoring.choice import Unfinished
+from waypost.checkpoint.saving.claiming import Claimant
 from waypost.checkpoint.saving.retention import Retention
-from waypost.checkpoint.saving.save_job import Claim, SaveJob
+from waypost.checkpoint.saving.save_job import SaveJob
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError, WaypostError
 from waypost.universal_format import run_log
 from waypost.universal_format.checksums import unseal
@@ -24,7 +25,7 @@ from waypost.universal_format.deadlines import blocking_call, check_wanted
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.rank_index import RankIndex, index_file
 from waypost.universal_format.reader import ShardedReader
-from waypost.universal_format.run_log import Committed, attempt_folder, attempt_path
+from waypost.universal_format.run_log import Author, Committed, Guest, Retain, Writer, attempt_folder, attempt_path
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.writer import EncodedManifest
 
@@ -33,48 +34,23 @@ _log = logging.getLogger("waypost")
 _VISIBLE_SECONDS = 90.0
 
 
-class UnclaimedError(StorageError):
-    """The store did not answer a claim that could wait. All ranks know."""
-
-
 class Committer:
     def __init__(
-        self, peers: Peers, storage: Storage, retention: Retention, on_commit: Callable[[SaveReport], object] | None
+        self,
+        peers: Peers,
+        storage: Storage,
+        claimant: Claimant,
+        retention: Retention,
+        on_commit: Callable[[SaveReport], object] | None,
     ) -> None:
         self._peers, self._storage, self._retention, self._on_commit = peers, storage, retention, on_commit
+        self.claimant = claimant
         # The folders that a restore found damaged.
         self.damaged: set[str] = set()
         self.callback_thread: threading.Thread | None = None
-        self.tenure = hosting.tenure
-        self._writer: run_log.Writer | None = None
-        self._claiming = threading.Lock()
         self._swept = self._sees_claim = False
         # An attempt that no commit was tried for, so that it is certain to be dead if its save fails.
         self._uncommitted: str | None = None
-
-    def known_claim(self, number: int) -> Claim | None:
-        """On rank 0, once it has claimed an epoch."""
-        writer = self._writer
-        return None if writer is None else Claim(Identity(writer.run, writer.epoch, number), writer.nonce)
-
-    def claim(self, topic: str, doing: str, number: int, *, optional: bool = False) -> Claim:
-        """Collective. The identity of a job, for which rank 0 claims an epoch unless it has one."""
-
-        def decide(ranks: list[None]) -> list[Claim | str | None]:
-            try:
-                with self._claiming:
-                    self._writer = self._writer or self._peers.watch(lambda: run_log.Writer(self._storage, self.tenure))
-            except (StorageError, DeadlineError) as error:
-                if not optional:
-                    raise
-                # As a reply, so that it is not taken for the deadline of a silent rank.
-                return [str(error).encode(errors="replace").decode()] * len(ranks)
-            return [self.known_claim(number)] * len(ranks)
-
-        reply = self._peers.agree(topic, doing, lambda: None, decide, (None, Claim | str))
-        if not isinstance(reply, Claim):
-            raise UnclaimedError(reply)
-        return reply
 
     def commit(self, job: SaveJob, from_slot: bool) -> SaveReport:
         """Collective. Returns or raises the same on every rank. Without its slot, the job is read from the disk."""
@@ -83,7 +59,8 @@ class Committer:
             job.sealed.wait()
             assert job.error is not None
             raise job.error
-        identity, failure = job.identity, None
+        # A job that is committed late has been given a new number, and so a folder that no earlier try has used.
+        identity, failure = msgspec.structs.replace(job.identity, counter=job.number), None
         folder = attempt_folder(identity, job.handle.step)
         try:
             self._begin(identity, folder)
@@ -103,18 +80,29 @@ class Committer:
             assert job.manifest is not None
             return job.manifest
 
+        def publish() -> Committed:
+            retain = partial(self._retention.select, damaged=self.damaged)
+            return self._publish(self.claimant.author, folder, job.pin, manifest, retain)
+
         try:
-            return self._round(
-                job.topic("commit"), job.doing, identity, job.handle, job.pin, write_rest, manifest, job.healthy
-            )
+            return self._round(job.topic("commit"), job.doing, identity, job.handle, write_rest, publish)
         except WaypostError as error:
             # The round was held all the same, so that no rank still writes when the attempt is removed.
             raise job.error or error from (job.error or error).__cause__
 
     def finish(self, number: int, save: Unfinished, cluster: Cluster, handle: SaveHandle) -> SaveReport:
-        """Collective. Commit a save that an earlier process staged, under its own identity but in a new folder."""
+        """Collective. Commit what an earlier process left on the nodes, under its own identity but in a new folder.
+
+        This process may only be reading, so it fences nobody and applies no retention.
+        """
         peers, doing = self._peers, f"finishing the save of step {save.step} that an earlier process began"
-        attempt = self.claim(f"save-{number}/claim", doing, number).identity
+        guests: list[Author] = []
+
+        def enter(ranks: list[None]) -> list[Identity]:
+            guests.append(guest := peers.watch(lambda: Guest(self._storage)))
+            return [Identity(guest.run, guest.epoch, 1)] * len(ranks)
+
+        attempt = peers.agree(f"save-{number}/claim", doing, lambda: None, enter, (None, Identity))
         folder = attempt_folder(attempt, save.step)
         readers: list[ShardedReader] = []
 
@@ -128,19 +116,21 @@ class Committer:
             self._begin(attempt, folder)
             peers.watch(copy)
 
-        return self._round(
-            f"save-{number}/commit", doing, attempt, handle, save.pin, write, lambda: encoded_manifest(readers[0])
-        )
+        def publish() -> Committed:
+            return self._publish(guests[0], folder, save.pin, lambda: encoded_manifest(readers[0]), list)
+
+        return self._round(f"save-{number}/commit", doing, attempt, handle, write, publish)
 
     def tidy(self) -> None:
         """On rank 0, remove what the last save left behind or retired. What stays is removed by a later call."""
         folder, self._uncommitted = self._uncommitted, None
-        if self._writer is None:
-            return
+        author = self.claimant.author
         try:
             if folder is not None:
                 self._peers.watch(lambda: run_log.remove_attempt(self._storage, folder))
-            self._peers.watch(lambda: run_log.sweep(self._storage))
+            if author is not None:
+                thorough, self._swept = isinstance(author, Writer) and not self._swept, True
+                self._peers.watch(lambda: run_log.sweep(self._storage, thorough=thorough))
         except Exception as error:
             _log.warning("old checkpoints were not removed: %s", error)
 
@@ -148,7 +138,6 @@ class Committer:
         if self._peers.rank == 0:
             if not self._swept:
                 # Dead attempts may hold the space that this one needs.
-                self._swept = True
                 self.tidy()
             self._uncommitted = folder
         elif not self._sees_claim:
@@ -189,10 +178,8 @@ class Committer:
         doing: str,
         attempt: Identity,
         handle: SaveHandle,
-        pin: bool,
         write: Callable[[], None],
-        manifest: Callable[[], EncodedManifest],
-        healthy: bool = True,
+        publish: Callable[[], Committed],
     ) -> SaveReport:
         def write_unless_fenced() -> None:
             try:
@@ -204,14 +191,16 @@ class Committer:
                 raise
 
         def decide(ranks: list[None]) -> list[Committed]:
-            committed = self._publish(attempt_folder(attempt, handle.step), pin, manifest, healthy)
+            committed = publish()
             self._announce(self._report(handle, committed))
             return [committed] * len(ranks)
 
         return self._report(handle, self._peers.agree(topic, doing, write_unless_fenced, decide, (None, Committed)))
 
-    def _publish(self, folder: str, pin: bool, manifest: Callable[[], EncodedManifest], healthy: bool) -> Committed:
-        writer, storage = self._writer, self._storage
+    def _publish(
+        self, writer: Author | None, folder: str, pin: bool, manifest: Callable[[], EncodedManifest], retain: Retain
+    ) -> Committed:
+        storage = self._storage
         assert writer is not None
 
         def publish() -> Committed:
@@ -221,16 +210,13 @@ class Committer:
                 raise writer.fenced()
             encoded.write(storage, attempt_path(folder))
             committed = Committed.of(folder, encoded.manifest, encoded.checksum)
-            committed = msgspec.structs.replace(committed, healthy=committed.healthy and healthy)
             self._uncommitted = None
             try:
-                writer.commit(committed, lambda found: self._retention.select(found, self.damaged))
+                writer.commit(committed, retain, pinned=pin)
             except FencedError:
                 if run_log.is_unlisted(storage, folder):
                     self._uncommitted = folder
                 raise
-            if pin:
-                run_log.pin(storage, committed)
             return committed
 
         try:

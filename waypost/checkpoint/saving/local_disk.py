@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from waypost.checkpoint.levels.parts import PART_FILE, Extent, Part
 from waypost.checkpoint.levels.shelf import DISK, Lease, Shelf
-from waypost.checkpoint.ranks.cluster import Cluster
 from waypost.checkpoint.ranks.peers import Peers
+from waypost.checkpoint.saving.leftovers import Leftovers
 from waypost.checkpoint.saving.save_job import SaveJob
 from waypost.checkpoint.saving.sealer import records_of
 from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError
@@ -20,8 +20,8 @@ _log = logging.getLogger("waypost")
 
 
 class LocalDisk:
-    def __init__(self, peers: Peers, cluster: Cluster, shelf: Shelf, keep: int) -> None:
-        self._peers, self._cluster, self._shelf, self.keep = peers, cluster, shelf, keep
+    def __init__(self, peers: Peers, leftovers: Leftovers, shelf: Shelf, keep: int) -> None:
+        self._peers, self._leftovers, self._shelf, self.keep = peers, leftovers, shelf, keep
         # Those that are whole on all ranks, oldest first, and those among them that the root still waits for.
         self._kept: deque[Lease] = deque()
         self._draining: set[Lease] = set()
@@ -29,6 +29,7 @@ class LocalDisk:
         self._in_doubt: Lease | None = None
         self._lock = threading.Lock()
         self._committed: Identity | None = None
+        self._newest_healthy: Identity | None = None
         self._tidying = threading.Lock()
 
     def write(self, job: SaveJob) -> None:
@@ -50,12 +51,14 @@ class LocalDisk:
             is_written = True
 
         try:
-            if job.error is None:
+            # A snapshot with NaN must not push out one that a restore would take.
+            if job.error is None and (job.saved or job.healthy):
                 self._peers.agree(job.topic("disk"), job.doing, finish, lambda ranks: ranks)
                 job.on_disk = leases.pop()
                 job.handle._reach(DISK)
                 with self._lock:
                     self._kept.append(job.on_disk)
+                    self._newest_healthy = job.identity if job.healthy else self._newest_healthy
                     self._draining.update([job.on_disk] if job.saved else [])
                 if self._in_doubt is not None:
                     leases, self._in_doubt = [self._in_doubt], None
@@ -113,23 +116,10 @@ class LocalDisk:
                     with suppress(StorageError):
                         if self._committed is not None:
                             lease.witness(self._committed)
-                if self._kept and self._cluster.leads:
-                    self._remove_inherited(room)
+                if self._newest_healthy is not None:
+                    self._leftovers.clear_disk(self._shelf, self._newest_healthy, room)
 
         try:
             self._peers.watch(remove)
         except WaypostError as error:
             _log.warning("old checkpoints were not removed: %s", error)
-
-    def _remove_inherited(self, room: int) -> None:
-        """Those of earlier processes count towards `keep`, or a job that is restarted often would fill the disk."""
-        held, is_own, is_owed = self._shelf.held(), self._cluster.is_own, self._cluster.may_be_owed()
-        runs = {found.part.label.identity.run for found in held if found.folder == self._kept[-1].folder}
-        dead = {found.part.label.identity for found in held if not found.alive}
-        earlier = sorted((identity for identity in dead if identity.run in runs and not is_own(identity)), reverse=True)
-        spared = earlier[: max(room, 0)]
-
-        def is_surplus(part: Part) -> bool:
-            return part.label.identity not in spared and not is_own(part.label.identity) and not is_owed(part)
-
-        self._cluster.remove_orphans([self._shelf], is_surplus)

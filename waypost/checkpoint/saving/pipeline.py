@@ -10,6 +10,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,20 +21,35 @@ from waypost.checkpoint.ranks.cluster import Cluster
 from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.reports import SaveHandle, SaveReport, Stats
 from waypost.checkpoint.restoring.choice import Unfinished
-from waypost.checkpoint.saving.committer import Committer, UnclaimedError
+from waypost.checkpoint.saving.claiming import UnclaimedError
+from waypost.checkpoint.saving.committer import Committer
+from waypost.checkpoint.saving.dead_runs import clear_dead_runs
+from waypost.checkpoint.saving.failures import Failures
+from waypost.checkpoint.saving.leftovers import Leftovers
 from waypost.checkpoint.saving.local_disk import LocalDisk
 from waypost.checkpoint.saving.save_job import SaveJob
 from waypost.checkpoint.saving.sealer import Sealer
 from waypost.checkpoint.saving.slot_account import SlotAccount
 from waypost.checkpoint.saving.slot_pool import SlotPool
 from waypost.checkpoint.saving.stager import Pace, Stager, release
-from waypost.errors import CorruptError, DeadlineError, PeerError, WaypostError, as_waypost_error
-from waypost.universal_format.manifest import Identity
+from waypost.errors import (
+    CorruptError,
+    DeadlineError,
+    FencedError,
+    PeerError,
+    StorageError,
+    UnusableStoreError,
+    WaypostError,
+    as_waypost_error,
+)
+from waypost.universal_format.deadlines import supervise
 
 _log = logging.getLogger("waypost")
 _SNAPSHOTS_IN_FLIGHT = 2
 # Skipped snapshots hold no slot, but each still needs a word between the ranks.
 _MAX_UNBEGUN = 8
+# Another run's root may be on a dead mount, which must not hold this job up for long.
+_DEAD_RUN_SECONDS = 30.0
 
 
 class _Lane:
@@ -64,12 +80,13 @@ class Pipeline:
         self,
         peers: Peers,
         cluster: Cluster,
+        leftovers: Leftovers,
         pool: SlotPool,
         stages: tuple[Stager, Sealer, LocalDisk | None, Committer],
         slots: int,
         memory_keep: int,
     ) -> None:
-        self._peers, self._cluster, self._pool = peers, cluster, pool
+        self._peers, self._cluster, self.leftovers, self._pool = peers, cluster, leftovers, pool
         self._stager, self._sealer, self._disk, self._committer = stages
         self._slots = slots
         self._max_owed = slots + (self._disk.keep if self._disk else 0)
@@ -82,25 +99,22 @@ class Pipeline:
         self._waiting: set[int] = set()
         self._owed: set[int] = set()
         self._snapshots: set[int] = set()
-        # This process's first job that was as safe as what earlier ones left, and so replaces that.
-        self._first: Identity | None = None
-        # The numbers of the last save that was committed, and of the last that failed.
-        self._last_committed = self._last_failed = 0
+        self.has_started = False
+        # The number of the newest job that the root holds as a healthy checkpoint, and whether it holds any of them.
+        self._last_committed = 0
+        self.has_committed = False
         # This rank never heard whether its last part made a checkpoint whole. Others may have been told that it did.
         self.in_doubt = False
         self.stats = Stats()
         self.on_snapshot: Callable[[SaveReport], None] | None = None
         self._recent: deque[SaveHandle] = deque(maxlen=4)
-        self._failed: list[SaveHandle] = []
+        self.failures = Failures()
+        # Why the last snapshot was skipped, if that was because the root could not be claimed.
+        self.unclaimed: WaypostError | None = None
 
     @property
     def idle(self) -> bool:
         return not self._tasks
-
-    @property
-    def has_news(self) -> bool:
-        """A job has failed, and the program has not been told."""
-        return not all(handle._reported for handle in self._failed)
 
     @property
     def running(self) -> bool:
@@ -113,8 +127,10 @@ class Pipeline:
         return self._account.kept[-1] if self._account.kept else None
 
     @property
-    def last_save_failed(self) -> bool:
-        return self._last_failed > self._last_committed
+    def unsaved(self) -> SaveJob | None:
+        """The newest job that memory is keeping, unless the root has something as new."""
+        job = self.newest
+        return job if job is not None and not job.committed and job.number > self._last_committed else None
 
     def press(self, pressed: bool) -> None:
         """While a preemption waits for its boundary, every save is as good as urgent."""
@@ -158,47 +174,56 @@ class Pipeline:
                 self._account.hold(job)
                 for account in (self._waiting, self._owed) if job.saved else (self._snapshots,):
                     account.add(job.number)
+        if not self.has_started:
+            self.has_started = True
+            self.leftovers.begin_writing()
+            self._give("stage", self._clear_dead_runs)
         self._give("stage", partial(self._stage, job))
 
+    def claim_early(self, job: SaveJob) -> "Future[None] | None":
+        """Before `start`. On rank 0 the root is claimed at once, so that the program's call can hear how that went."""
+        if self._peers.rank:
+            return None
+        outcome: Future[None] = Future()
+
+        def claim() -> None:
+            try:
+                self._committer.claimant.claim_early(job.number, job.handle.step)
+                outcome.set_result(None)
+            except WaypostError as error:
+                outcome.set_exception(error)
+
+        self._give("seal", claim)
+        return outcome
+
     def finish(self, number: int, save: Unfinished) -> None:
-        """Commit what an earlier process staged, ahead of this one's saves."""
-        self._cluster.owed.add(save.where.identity)
+        """Commit what an earlier process left on the nodes, ahead of this one's saves."""
+        self.leftovers.finishing.add(save.where.identity)
         self._give("root", partial(self._finish, number, save))
 
-    def commit_newest(self) -> None:
-        """Collective, once idle. Make a save of the newest whole snapshot, unless the root has something as new."""
-        if (job := self.newest) is not None and not job.saved and job.number > self._last_committed:
-            levels, job.handle = job.handle.levels, SaveHandle(job.handle.step)
-            job.saved, job.handle.levels = True, levels
-            self._give("root", partial(self._promote, job))
-
-    def raise_failure(self, before: SaveHandle | None = None) -> None:
-        """Raise the first error that the program has not been given yet. Later ones have been logged."""
-        if not self._failed:
-            return
-        with self._changed:
-            failed = [handle for handle in self._failed if handle is not before]
-            self._failed = [handle for handle in self._failed if handle is before]
-        for handle in failed:
-            if not handle._reported:
-                handle.wait()
+    def promote(self, job: SaveJob, number: int) -> SaveHandle:
+        """Collective, once idle. Commit a job that memory is keeping: a snapshot, or a save that the store failed."""
+        earlier, job.handle = job.handle, SaveHandle(job.handle.step)
+        job.number, job.saved, job.handle.levels = number, True, earlier.levels
+        job.handle._reported = earlier._reported
+        self._give("root", partial(self._promote, job))
+        return job.handle
 
     def wait(self, timeout: float | None = None) -> bool:
         with self._changed:
             return self._changed.wait_for(lambda: self.idle, timeout)
 
-    def close(self, *, keep: bool, clean: bool) -> None:
-        """Once idle. With `keep`, memory stays as it is for the next process; if `clean`, none is left."""
+    def close(self, *, keep: bool) -> None:
+        """Once idle. With `keep`, memory stays as it is for the next process."""
         for lane in self._lanes.values():
             lane.put(None)
         for lane in self._lanes.values():
             if lane.thread is not threading.current_thread():
                 lane.thread.join()
-        newest = self.newest
         self._account.keep_only(lambda _: [])
         self._pool.close(keep=keep)
-        if clean and not keep and self._cluster.restored is not None:
-            self._remove_orphans(self._first or (newest.identity if newest else None), closing=True)
+        if not keep:
+            self._clear_leftovers()
         for shelf in self._cluster.here.shelves:
             shelf.disown()
         if self._disk is not None:
@@ -222,6 +247,10 @@ class Pipeline:
         try:
             if not self._stager.begin(job, self.pace()):
                 outcome = job.handle._report(skipped=True)
+                if job.saved and self._peers.rank == 0:
+                    _log.warning(
+                        "the last snapshot, of step %s, was skipped; end with a save to keep it", job.handle.step
+                    )
         except Exception as error:
             outcome = as_waypost_error(error)
         with self._changed:
@@ -232,7 +261,11 @@ class Pipeline:
                 self._waiting.add(job.number)
                 self._owed.add(job.number)
         if outcome is not None:
-            release(job)
+            # A skipped snapshot may turn out to be the run's last, so the saver holds on to its tensors.
+            if isinstance(outcome, WaypostError) or (job.frozen is not None and job.frozen.blocks):
+                release(job)
+            job.staged.set()
+            job.released.set()
             if not job.busy:
                 self._account.let_go(job)
             self._settle(job, outcome)
@@ -253,11 +286,13 @@ class Pipeline:
         return Pace(not self._owed, stall, self.stats.last_save.durable_seconds if self.stats.last_save else 0.0)
 
     def _seal(self, job: SaveJob) -> None:
+        claimant = self._committer.claimant
         try:
             if job.identity is None:
-                claim = self._committer.claim(job.topic("claim"), job.doing, job.number, optional=not job.saved)
-                job.identity, job.writer = claim
-            self._cluster.identity = job.identity
+                job.identity, job.writer = claimant.claim(
+                    job.topic("claim"), job.doing, job.number, job.handle.step, job.shapes, optional=not job.saved
+                )
+            self.leftovers.claimed(job.identity, claimant.history)
             job.named.set()
             self._sealer.seal(job)
         except Exception as error:
@@ -271,7 +306,8 @@ class Pipeline:
         # After a deadline, a late rank may still come for them.
         if job.posted and not isinstance(job.error, DeadlineError):
             self._peers.retract(*job.posted)
-        in_memory = job.error is None and job.outlives
+        # One with NaN is not kept, since it would take the place of one that a restore accepts.
+        in_memory = job.error is None and job.outlives and job.healthy
         if in_memory:
             if job.lasting and self._cluster.redundancy is not None and not self._sealer.protect(job):
                 self.stats.unprotected += 1
@@ -280,9 +316,10 @@ class Pipeline:
         job.protected.set()
         if not job.saved and not job.to_disk:
             self._settle_snapshot(job)
-        if in_memory and (self._cluster.redundancy is None or PEER in job.handle.levels) and self._first is None:
-            self._first = job.identity
-            self._remove_orphans(self._first)
+        if in_memory and (self._cluster.redundancy is None or PEER in job.handle.levels):
+            assert job.identity is not None
+            if self.leftovers.replaced_by(job.identity):
+                self._clear_leftovers()
 
     def _shelve(self, job: SaveJob) -> None:
         assert self._disk is not None
@@ -314,7 +351,6 @@ class Pipeline:
         if job.to_disk:
             job.shelved.wait()
         if job.committed:
-            self._cluster.committed = job.identity
             with suppress(WaypostError):
                 self._peers.watch(lambda: self._pool.witness(job.identity))
         # Its own use, and that of the disk unless the disk took the job.
@@ -322,46 +358,56 @@ class Pipeline:
             self._account.let_go(job)
         if job.committed and not job.lasting:
             self._account.keep_only(lambda kept: [other for other in kept if other is not job])
-        is_first_commit = job.committed and not self._last_committed
-        self._settle(job, outcome)
-        if self._disk is not None:
-            self._disk.drained(job)
-        self._committer.tidy()
-        if is_first_commit:
-            self._first = self._first or job.identity
-            self._remove_orphans(self._first)
+        self._settle_save(job, outcome)
 
     def _promote(self, job: SaveJob) -> None:
         outcome: SaveReport | WaypostError
         try:
-            self._sealer.check_health(job)
             outcome = self._committer.commit(job, from_slot=True)
-            job.committed, self._cluster.committed = True, job.identity
+            job.committed = True
         except Exception as error:
             outcome = as_waypost_error(error)
-        self._settle(job, outcome)
-        self._committer.tidy()
+        self._settle_save(job, outcome)
 
     def _finish(self, number: int, save: Unfinished) -> None:
-        handle = SaveHandle(save.step)
+        handle, identity = SaveHandle(save.step), save.where.identity
         try:
             self._committer.finish(number, save, self._cluster, handle)
-            self._cluster.owed.discard(save.where.identity)
-            self._cluster.committed = save.where.identity
+            self.leftovers.committed(identity)
+            self.has_committed = True
             self.stats.saves += 1
             self.stats._reach([ROOT])
+        except FencedError:
+            pass  # A later job has committed meanwhile, which supersedes it.
         except CorruptError as error:
-            self._cluster.owed.discard(save.where.identity)
             _log.warning("a save is lost: %s", error)
+        except UnusableStoreError as error:
+            _log.warning("step %s stays on the nodes, for a process that may write to the root: %s", save.step, error)
         except Exception as error:
             self._settle(SaveJob(number, handle, saved=True), as_waypost_error(error))
+        self.leftovers.finishing.discard(identity)
         self._committer.tidy()
-        if self._first is not None:
-            self._remove_orphans(self._first)
+        self._clear_leftovers()
+
+    def _settle_save(self, job: SaveJob, outcome: SaveReport | WaypostError) -> None:
+        supersedes = job.committed and job.healthy
+        is_first = supersedes and not self._last_committed
+        if supersedes and job.identity is not None:
+            self._last_committed, self.has_committed = max(self._last_committed, job.number), True
+            self.leftovers.committed(job.identity)
+            is_first |= self.leftovers.replaced_by(job.identity)
+        self._settle(job, outcome)
+        if self._disk is not None:
+            self._disk.drained(job)
+        self._committer.tidy()
+        if is_first:
+            self._clear_leftovers()
 
     def _settle_snapshot(self, job: SaveJob) -> None:
-        report = job.handle._report(nbytes=job.nbytes, metrics=job.metrics, skipped=not job.handle.levels)
+        facts = {"nbytes": job.nbytes, "metrics": job.metrics, "healthy": job.healthy}
+        report = job.handle._report(**facts, skipped=not job.handle.levels)
         unclaimed = isinstance(job.error, UnclaimedError)
+        self.unclaimed = job.error if unclaimed else None
         if unclaimed and not self._told_of_no_claim:
             self._told_of_no_claim = True
             _log.warning("snapshots are skipped until the root can be claimed: %s", job.error)
@@ -372,13 +418,14 @@ class Pipeline:
             _log.error("a %s failed: %s", "save" if job.saved else "snapshot", outcome)
         with self._changed:
             if isinstance(outcome, WaypostError):
-                self._failed.append(job.handle)
+                self.failures.add(job.handle, may_pass=_may_pass(job, outcome))
                 self.stats.failed += 1
-                self._last_failed = max(self._last_failed, job.number * job.saved)
             else:
                 outcome = replace(outcome, levels=job.handle.levels)
-                self._last_committed = max(self._last_committed, job.number * job.saved)
-                self.stats._count(job.saved, outcome)
+                if job.committed:
+                    self.unclaimed = None
+                    self.failures.note_commit()
+                self.stats._count(job.committed, outcome)
                 self._recent.extend([] if outcome.skipped else [job.handle])
             for account in (self._waiting, self._owed, self._snapshots):
                 account.discard(job.number)
@@ -387,6 +434,19 @@ class Pipeline:
         if self.on_snapshot is not None and not job.saved and isinstance(outcome, SaveReport):
             self.on_snapshot(outcome)
 
-    def _remove_orphans(self, own: Identity | None, *, closing: bool = False) -> None:
+    def _clear_leftovers(self) -> None:
         with suppress(WaypostError):
-            self._peers.watch(lambda: self._cluster.remove_replaced(own, ask_root=closing))
+            self._peers.watch(self.leftovers.clear_memory)
+
+    def _clear_dead_runs(self) -> None:
+        if self._cluster.leads and self._cluster.staging:
+            with suppress(WaypostError):
+                supervise(lambda: clear_dead_runs(*self._cluster.staging), min(_DEAD_RUN_SECONDS, self._peers.timeout))
+
+
+def _may_pass(job: SaveJob, error: WaypostError) -> bool:
+    """Whether it was the store that failed this save, in the claim or in the commit, and not the state or a rank."""
+    if job.identity is None and isinstance(error, UnusableStoreError):
+        return False
+    reached_the_store = job.sealed.is_set() and (job.error is None or job.identity is None)
+    return job.saved and isinstance(error, StorageError | DeadlineError) and (reached_the_store or job.frozen is None)

@@ -1,4 +1,4 @@
-"""Which checkpoints a run keeps."""
+"""What may be deleted: `Retention` decides it for the root, and `may_delete` for the nodes. Both are pure."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from waypost.checkpoint import options
+from waypost.checkpoint.levels.parts import Label
 from waypost.errors import UsageError, some_of
+from waypost.universal_format.history import History
+from waypost.universal_format.manifest import Identity
 from waypost.universal_format.run_log import Committed
 
 _log = logging.getLogger("waypost")
@@ -15,7 +18,7 @@ _log = logging.getLogger("waypost")
 
 @dataclass(frozen=True)
 class Retention:
-    """A checkpoint stays if any rule keeps it. The newest healthy one always does, and without `keep` all do."""
+    """A checkpoint stays if any rule keeps it, and without `keep` all do."""
 
     keep: int | None = None
     keep_every: int | None = None
@@ -36,15 +39,16 @@ class Retention:
             raise UsageError("keep_every and keep_best need keep=, without which every checkpoint is kept")
 
     def select(self, checkpoints: Sequence[Committed], damaged: Collection[str] = ()) -> list[Committed]:
-        """`checkpoints` go from oldest to newest by identity. `damaged` names folders newly found to be so."""
+        """`checkpoints` are one series, from oldest to newest. `damaged` names folders newly found to be so."""
         marked = [replace(found, damaged=True) if found.folder in damaged else found for found in checkpoints]
         if self.keep is None:
             return marked
-        sound = [found for found in marked if not found.damaged]
+        sound = [found for found in marked if found.healthy and not found.damaged]
+        # Those that a rollback abandoned get only the places that the others leave.
+        sound.sort(key=lambda found: not found.abandoned)
         kept = sound[-self.keep :]
-        # A damaged one counts for nothing, but may yet be repaired, so it goes only when its turn would have come.
-        kept += [found for found in marked[-self.keep :] if found.damaged]
-        kept += [found for found in sound if found.healthy][-1:]
+        # One with damage or NaN supersedes nothing, but may yet be wanted, so it goes when its turn would have come.
+        kept += [found for found in marked[-self.keep :] if found.damaged or not found.healthy]
         if self.keep_every is not None:
             by_step = {found.step: found for found in sound}
             kept += [found for step, found in by_step.items() if step is not None and step % self.keep_every == 0]
@@ -56,3 +60,39 @@ class Retention:
             kept += sorted(scored, key=lambda found: sign * found.metrics[metric])[: self.best_count]
         folders = {found.folder for found in kept}
         return [found for found in marked if found.folder in folders]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeView:
+    """What one process knows of a run when it looks at the folders that ended processes left on its node."""
+
+    # False as long as it has only restored.
+    writing: bool = False
+    # None if it has not read the root's log.
+    history: History | None = None
+    # Any checkpoint of its own job.
+    own: Identity | None = None
+    # A healthy checkpoint of its own job that is as well protected as those of earlier jobs.
+    safe: Identity | None = None
+    # What it is copying to the root, and until it has a `safe` one, what it restored.
+    in_use: frozenset[Identity] = frozenset()
+    # What its restore saw on this node and did not take.
+    passed_over: frozenset[Identity] = frozenset()
+    # What its restore found to be of a root that has since been deleted or replaced.
+    disowned: frozenset[Identity] = frozenset()
+
+
+def may_delete(label: Label | None, view: NodeView) -> bool:
+    """Whether a folder that no process holds may be deleted. `label` is None if it has no whole part."""
+    if not view.writing or label is None:
+        return view.writing
+    found, history, own = label.identity, view.history, view.own
+    is_own = own is not None and (found.run, found.epoch) == (own.run, own.epoch)
+    if found in view.in_use or history is None:
+        return found in view.disowned and not is_own
+    if history.is_superseded(found) or (found in view.disowned and not is_own):
+        return True
+    # A save is owed to the root. This job's part is of a rank that ended first. Another series is another run's work.
+    if (label.saved and label.healthy) or is_own or history.series_of(found) != history.series:
+        return False
+    return found in view.passed_over or (view.safe is not None and found < view.safe)

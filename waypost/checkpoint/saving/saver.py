@@ -5,6 +5,7 @@ import math
 import operator
 import threading
 from collections.abc import Mapping
+from concurrent.futures import wait
 from time import monotonic
 from typing import Any
 
@@ -20,9 +21,11 @@ from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.generators import capture_generators
 from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.walk import Walk, checked_state
-from waypost.errors import UsageError, WaypostError, as_waypost_error, some_of
+from waypost.errors import StorageError, UnusableStoreError, UsageError, WaypostError, as_waypost_error
 
 _log = logging.getLogger("waypost")
+# How long the first write waits to hear whether the root can be claimed. One that is down must not hold training up.
+_CLAIM_SECONDS = 5.0
 
 
 class Saver:
@@ -39,6 +42,15 @@ class Saver:
         self._lock = threading.Lock()
         self._unfenced: list[SaveJob] = []
         self._hook: RemovableHandle | None = None
+        # The last job, if it is a snapshot, and as long as its tensors are still those of the call, their copies.
+        self._last_snapshot: SaveJob | None = None
+        self._held: Frozen | None = None
+        # The next job is the first since the start or since a restore, and so tells the root where the run goes on.
+        self.must_claim = True
+
+    @property
+    def next_number(self) -> int:
+        return self._count + 1
 
     def save(self, state: Any, step: Any, metrics: Any, pin: bool, urgent: bool = False) -> SaveHandle:
         handle = SaveHandle(step)
@@ -65,21 +77,58 @@ class Saver:
         self._count += 1
         self._pipeline.finish(self._count, save)
 
-    def fence(self) -> None:
-        """Wait until no job needs the live tensors."""
-        jobs = self._unfenced
+    def commit_skipped(self) -> SaveHandle | None:
+        """Once idle. If the last snapshot was skipped, save the state that it was given, provided all ranks have it."""
+        last, self._last_snapshot = self._last_snapshot, None
+        if last is None or last.plan is not None or last.failure is not None or not last.handle.done():
+            return None
+        if isinstance(last.handle._outcome, WaypostError):
+            return None
+        self._pipeline.admit_save(urgent=True)
+        self._count += 1
+        job = SaveJob(self._count, SaveHandle(last.handle.step), saved=True, metrics=last.metrics)
+        job.frozen, job.generators, job.busy, self._held = self._held, last.generators, self._held is None, None
+        self._pipeline.start(job)
+        self._unfenced = [job]
+        return job.handle
+
+    def commit_newest(self) -> SaveHandle | None:
+        """Once idle. Commit the newest checkpoint that memory holds, unless the root has it or cannot take it."""
+        job = self._pipeline.unsaved
+        if job is None or (job.saved and not isinstance(job.handle._outcome, StorageError)):
+            return None
+        self._count += 1
+        return self._pipeline.promote(job, self._count)
+
+    def settle(self) -> None:
+        """Like `fence`, but the state of a last snapshot that was skipped is still held for `commit_skipped`."""
+        last = self._last_snapshot
+        if last is not None and last in self._unfenced and self._held is not None:
+            last.staged.wait()
+            if last.plan is None:
+                return
+        self.fence()
+
+    def fence(self, *, for_step: bool = False) -> None:
+        """Wait until no job needs the live tensors. An optimizer's step does not wait while replicas are hashed."""
+        jobs, is_hashing, self._held = self._unfenced, False, None
         # Newest first: thawing a tensor that a later job still shares would copy it.
         for job in reversed(jobs):
             began = monotonic()
-            job.staged.wait()
-            if job.frozen is not None:
+            if not job.busy:
+                (job.staged if for_step else job.released).wait()
+                # Jobs are staged in order, so only the newest can still be hashing. The next fence then thaws.
+                is_hashing = is_hashing or not job.released.is_set()
+            if job.frozen is not None and job.plan is None:
+                job.frozen.drop()
+            if job.frozen is not None and not is_hashing:
                 job.frozen.thaw()
             seconds = monotonic() - began
             job.handle.stall_seconds += seconds
             self._pipeline.stats.stall_seconds += seconds
         # An optimizer may step on another thread than the one that saves.
         with self._lock:
-            self._unfenced = [job for job in self._unfenced if job not in jobs]
+            self._unfenced = [job for job in self._unfenced if is_hashing or job not in jobs]
 
     def close(self) -> None:
         if self._hook is not None:
@@ -89,13 +138,19 @@ class Saver:
         handle = job.handle
         try:
             handle.step, job.metrics = _checked_step(handle.step), _checked_metrics(metrics)
-            if not job.busy:
-                with collector_paused():
-                    self._freeze(job, state)
+            with collector_paused():
+                self._freeze(job, state)
         except Exception as error:
             job.failure, handle._reported = as_waypost_error(error), True
         failure = job.failure
         self._count += 1
+        claim = None
+        if self.must_claim and failure is None:
+            claim, self.must_claim = self._pipeline.claim_early(job), False
+        self._last_snapshot = None if job.saved else job
+        # Nothing guards a tensor on a device for longer than its copy takes.
+        keeps_values = job.frozen is not None and not (job.frozen.blocks or job.frozen.events)
+        self._held = job.frozen if keeps_values and not job.saved else None
         self._pipeline.start(job)
         if failure is not None:
             raise failure
@@ -103,27 +158,30 @@ class Saver:
             with self._lock:
                 # With no optimizer to fence, this is what keeps the list short. The new job takes over the thaw.
                 self._unfenced = [earlier for earlier in self._unfenced if not earlier.staged.is_set()] + [job]
-        if job.frozen is not None and job.frozen.blocks:
+        if job.frozen is not None and job.frozen.blocks and not job.busy:
             try:
                 job.staged.wait()
             except BaseException:
                 # The program runs on, and nothing holds the tensors still.
                 job.failure = job.failure or WaypostError("the save was interrupted before its tensors were copied")
                 raise
+        refusal = claim.exception() if claim is not None and wait([claim], _CLAIM_SECONDS).done else None
+        if isinstance(refusal, UnusableStoreError):
+            handle._reported = True
+            raise refusal
         handle.stall_seconds = monotonic() - handle._began
         self._pipeline.stats.stall_seconds += handle.stall_seconds
         return handle
 
     def _freeze(self, job: SaveJob, state: Any) -> None:
         walk = Walk(checked_state(state), self._placer)
+        walk.check_complete()
         job.frozen, job.generators = Frozen(walk.leaves, eager=self._eager), capture_generators()
-        if walk.unsaved:
-            self._warn_once("unsaved", f"some parameters of {some_of(walk.unsaved)} are nowhere in the state")
         self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
 
     def _before_step(self, *_: Any) -> None:
         if self._unfenced and self._pipeline.running:
-            self.fence()
+            self.fence(for_step=True)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -103,9 +103,6 @@ class Sealer:
         job.handle._reach(PEER)
         return True
 
-    def check_health(self, job: SaveJob) -> None:
-        """`seal` has checked every job already."""
-
     def _assemble(self, job: SaveJob) -> _Assembled:
         if job.failure is not None:
             raise job.failure

@@ -107,8 +107,6 @@ def is_stateful_loader(value: Any) -> bool:
 class Walk:
     def __init__(self, state: Mapping[Any, Any], placer: Placer) -> None:
         self.leaves: list[Leaf] = []
-        # Optimizers with parameters that the state does not hold.
-        self.unsaved: list[str] = []
         # What the optimizers train that is no leaf of the state.
         self._outside: list[tuple[Path, torch.Tensor]] = []
         self._placer, self._originals = placer, ShardedOriginals()
@@ -261,8 +259,6 @@ class Walk:
         owners = [self._seen.get(id(parameter)) for parameter in parameters]
         holders = {owner.path[:-1] for owner in owners if owner}
         spans = len(holders) > 1 or not holders <= self._modules.keys()
-        if not all(owners):
-            self.unsaved.append(name_of(path))
         names, shapes, first = [], {}, len(self.leaves)
         for position, (parameter, owner) in enumerate(zip(parameters, owners, strict=True)):
             if owner is None:

@@ -15,6 +15,7 @@ from waypost.elastic.policy import RESTART
 from waypost.elastic.working.link import Link
 from waypost.errors import MismatchError, StateError, UnusableStoreError, UsageError
 from waypost.redaction import safe_text
+from waypost.universal_format.storage import open_storage
 from waypost.universal_format.tenure import Tenure, is_taken_over
 
 _MAX_TRACEBACK = 64_000
@@ -28,6 +29,9 @@ def work(assignment: Assignment, number: int, node: str, address: str) -> Any:
     try:
         sys.path += [path for path in assignment.module_paths if path not in sys.path and os.path.exists(path)]
         _heed_preemption(link)
+        if assignment.checkpoint is not None:
+            storage_options = assignment.checkpoint_options.get("storage_options")
+            hosting.roots.add(open_storage(assignment.checkpoint, storage_options).url)
         if assignment.policy.mode == RESTART:
             from waypost.elastic.working.restart import run_program
 

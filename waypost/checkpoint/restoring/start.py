@@ -1,0 +1,109 @@
+"""How the program sets its state up before it trains, and what has changed in that since the run began."""
+
+from argparse import Namespace
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from waypost.checkpoint.markers import RankIndependent
+from waypost.universal_format.manifest import MAX_DEPTH, Path, Start, name_of
+
+# A larger dict is data, such as a vocabulary, and not settings that a program gains one by one.
+_MAX_KEYS_IN_DICT = 1024
+_MAX_KEYS = 8192
+# These choose how a step is computed and not what it is, and a restore leaves them as the program has them.
+_NOT_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+
+
+def start_of(state: Mapping[Any, Any]) -> Start:
+    keys = [name_of(path) for path, _ in _items_of(state)]
+    return Start(tuple(keys), options_of(state))
+
+
+def merged(earlier: Start | None, now: Start | None) -> Start | None:
+    """What a run that has been resumed records: the options of its first start, and the keys of every start."""
+    if earlier is None or now is None:
+        return earlier or now
+    return Start(tuple(dict.fromkeys((*earlier.keys, *now.keys)))[:_MAX_KEYS], earlier.options)
+
+
+def options_of(state: Mapping[Any, Any]) -> dict[str, str]:
+    """The options of the state's optimizers as text, by names such as `optimizer[0].lr`."""
+    members = [*(((key,), value) for key, value in state.items()), *_items_of(state)]
+    lists = [
+        (path, value) for path, value in members if type(value) in (list, tuple) and len(value) <= _MAX_KEYS_IN_DICT
+    ]
+    members += [((*path, at), item) for path, value in lists for at, item in enumerate(value)]
+    options: dict[str, str] = {}
+    for path, optimizer in members:
+        for index, group in enumerate(optimizer.param_groups if isinstance(optimizer, Optimizer) else ()):
+            settings = {key: value for key, value in group.items() if key not in _NOT_OPTIONS}
+            # A scheduler changes `lr` at every step, and keeps the rate that the program chose under this name.
+            if "initial_lr" in settings:
+                settings["lr"] = settings.pop("initial_lr")
+            texts = {f"{name_of(path)}[{index}].{key}": _text_of(value) for key, value in settings.items()}
+            options |= {name: text for name, text in texts.items() if text is not None}
+    return options
+
+
+def differences(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    return {name: (text, second[name]) for name, text in first.items() if second.get(name, text) != text}
+
+
+def gained_items(state: Mapping[Any, Any], now: Start | None, earlier: Start | None) -> dict[Path, Any]:
+    """What the program now sets up and did not at an earlier start. Training cannot have deleted such a key."""
+    names: Collection[str] = set(now.keys) - set(earlier.keys) if now and earlier else ()
+    if not names or (earlier and len(earlier.keys) >= _MAX_KEYS):
+        return {}
+    return {path: item for path, item in _items_of(state) if name_of(path) in names}
+
+
+def put_back(state: Mapping[Any, Any], items: Mapping[Path, Any]) -> list[str]:
+    """Add those of `items` that a restore has left out, and return their names."""
+    added = []
+    for path, item in items.items():
+        holder: Any = state
+        for key in path[:-1]:
+            holder = _as_dict(holder.get(key)) if holder is not None else None
+        if holder is not None and path[-1] not in holder:
+            holder[path[-1]] = item
+            added.append(name_of(path))
+    return added
+
+
+def _items_of(state: Mapping[Any, Any]) -> list[tuple[Path, Any]]:
+    return list(islice(_nested_items(state), _MAX_KEYS))
+
+
+def _nested_items(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The items of the dicts and namespaces in a state, parents first. The state's own keys are not among them."""
+    items = _as_dict(value) if path else value
+    if items is None or len(path) >= MAX_DEPTH or (path and len(items) > _MAX_KEYS_IN_DICT):
+        return
+    for key, item in items.items():
+        if type(key) in (str, int):
+            if path:
+                yield (*path, key), item
+            yield from _nested_items(item, (*path, key))
+
+
+def _as_dict(value: Any) -> MutableMapping[Any, Any] | None:
+    value = value.value if isinstance(value, RankIndependent) else value
+    if type(value) in (Namespace, SimpleNamespace):
+        value = vars(value)
+    return value if isinstance(value, dict) else None
+
+
+def _text_of(value: Any) -> str | None:
+    if isinstance(value, torch.Tensor):
+        return _text_of(value.item()) if value.numel() == 1 and not value.is_meta else None
+    if isinstance(value, list | tuple):
+        return f"({', '.join(str(_text_of(item)) for item in value)})"
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        # Seven digits, so that a rate reads the same as a float and as a float32 tensor.
+        return f"{value:.7g}"
+    return ascii(value) if isinstance(value, str | bool | None) else None

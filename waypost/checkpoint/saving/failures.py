@@ -1,0 +1,59 @@
+"""Which failed saves and snapshots the program is told of by an exception, and at which of its calls."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+
+from waypost.checkpoint.reports import SaveHandle
+
+# Two, because both saves that may be pending by default can fail in one short outage.
+_TOLERATED_IN_A_ROW = 2
+_REMEMBERED = 64
+
+
+class Failures:
+    """Each failure has been logged when it happened, and is raised at most once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._fatal: deque[SaveHandle] = deque(maxlen=_REMEMBERED)
+        # The saves that the store has failed since it last took one, and those before that.
+        self._in_a_row: deque[SaveHandle] = deque(maxlen=_REMEMBERED)
+        self._made_good: deque[SaveHandle] = deque(maxlen=_REMEMBERED)
+
+    @property
+    def would_fail_close(self) -> bool:
+        with self._lock:
+            return not all(handle._reported for handle in (*self._fatal, *self._in_a_row))
+
+    def add(self, handle: SaveHandle, *, may_pass: bool) -> None:
+        """A failure that `may_pass` is the store's, and the next save may well succeed."""
+        with self._lock:
+            if may_pass:
+                self._in_a_row.append(handle)
+            if not may_pass or len(self._in_a_row) > _TOLERATED_IN_A_ROW:
+                self._fatal.append(handle)
+
+    def note_commit(self) -> None:
+        with self._lock:
+            self._made_good.extend(self._in_a_row)
+            self._in_a_row.clear()
+
+    def raise_fatal(self, before: SaveHandle | None = None) -> None:
+        """For a call that starts more work. `before` is the job that this call has started."""
+        if self._fatal:
+            self._raise_first([self._fatal], before)
+
+    def raise_at_close(self) -> None:
+        self._raise_first([self._fatal, self._in_a_row], None)
+
+    def raise_any(self) -> None:
+        self._raise_first([self._fatal, self._in_a_row, self._made_good], None)
+
+    def _raise_first(self, groups: Iterable[deque[SaveHandle]], before: SaveHandle | None) -> None:
+        with self._lock:
+            handles = [handle for group in groups for handle in group if handle is not before and not handle._reported]
+            for handle in handles:
+                handle._reported = True
+        if handles:
+            handles[0].wait()
