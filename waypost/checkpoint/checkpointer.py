@@ -58,6 +58,8 @@ class Checkpointer:
     _trains = True
     # Whether a drill compares its checkpoints.
     _is_drilled = True
+    # False where an adapter compares the run's arguments itself.
+    _checks_options = True
 
     def __init__(
         self,
@@ -205,7 +207,10 @@ class Checkpointer:
         self._restores += 1
         request = Request(step, strict, skip, cast, bool(generators), start=self._start)
         request = replace(
-            request, url=self._reach[0], storage_options=self._reach[1], checks_options=not self._launcher
+            request,
+            url=self._reach[0],
+            storage_options=self._reach[1],
+            checks_options=self._checks_options and not self._launcher,
         )
         restore = Restore(
             session.peers, self._storage, session.cluster, self.state, request, f"restore-{self._restores}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from waypost.errors import UsageError
 from waypost.universal_format.deadlines import checked_timeout
+from waypost.universal_format.storage import local_path
 
 
 def count(name: str, value: Any) -> int:
@@ -18,10 +19,7 @@ def seconds(name: str, value: Any) -> float | None:
 
 
 def folder(name: str, value: Any) -> str:
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or not path or "://" in path or "\0" in path:
-        raise UsageError(f"{name} must be the path of a folder on this node, not {value!r}")
-    return path
+    return local_path(name, value)
 
 
 def node(value: Any) -> str | None:

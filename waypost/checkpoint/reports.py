@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from waypost.checkpoint.levels.shelf import LEVELS
 from waypost.errors import DeadlineError, WaypostError, some_of
+from waypost.redaction import safe_line
 from waypost.universal_format.deadlines import checked_timeout
 
 
@@ -182,7 +183,7 @@ class RestoreReport:
         age = "" if self.age_seconds is None else f", {_duration(self.age_seconds)} old"
         changed = (f"{name} is {now}, not the script's {ours}" for name, (ours, now) in self.changed_options.items())
         options = f"; {some_of(changed)}" if self.changed_options else ""
-        return f"restored step {self.step} from {self.level}{age} ({self.url}){options}"
+        return safe_line(f"restored step {self.step} from {self.level}{age} ({self.url}){options}")
 
     def __str__(self) -> str:
         lines = [self.summary]
@@ -191,7 +192,7 @@ class RestoreReport:
         lines += [f"skipped {what}: {why}" for what, why in self.skipped]
         lines += [f"missing: {some_of(self.missing)}"] if self.missing else []
         lines += [f"unexpected: {some_of(self.unexpected)}"] if self.unexpected else []
-        return "\n  ".join(lines + self.notes)
+        return "\n  ".join(map(safe_line, lines + self.notes))
 
 
 def _duration(seconds: float) -> str:

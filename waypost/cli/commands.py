@@ -14,6 +14,7 @@ from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER
 from waypost.cli import conversion, display, doctor, drill, job_report, jobs, levels, reports
 from waypost.cli.common import (
     AsJson,
+    Commands,
     Config,
     Model,
     ParameterNames,
@@ -29,9 +30,10 @@ from waypost.cli.common import (
 from waypost.cli.reports import Report
 from waypost.reshard.inputs import reading_of
 from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
-from waypost.universal_format.storage import Storage, open_storage
+from waypost.universal_format.storage import Storage, local_path, open_storage
 
 app = typer.Typer(
+    cls=Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -164,7 +166,7 @@ def demo(root: Annotated[Path | None, typer.Option(help="Keep the checkpoints in
     with failing_in_one_line(), cleaning_up_on_signals():
         from waypost.demo import run_demo
 
-        status = run_demo(root)
+        status = run_demo(root and Path(local_path("--root", root)))
     raise typer.Exit(status)
 
 

@@ -9,17 +9,12 @@ from rich.filesize import decimal as size_of
 
 from waypost.cli.reports import Report
 from waypost.errors import some_of
+from waypost.redaction import safe_line as printable
 
 _VALUE_CHARACTERS = 100
 _MAX_COLUMN = 100
 
-__all__ = ["size_of"]
-
-
-def printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+__all__ = ["printable", "size_of"]
 
 
 def listing(report: Report) -> None:
