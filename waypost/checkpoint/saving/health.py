@@ -185,8 +185,7 @@ def _is_readable(tensor: torch.Tensor) -> bool:
 def _newest_healthy(root: Storage, before: int | None) -> Manifest | None:
     """None if the root has none that this step could follow. A root that cannot be read fails the save later."""
     with suppress(WaypostError):
-        if healthy := [found for found in read_run(root).checkpoints if found.healthy and not found.damaged]:
-            newest = healthy[-1]
-            if before is None or newest.step is None or newest.step < before:
-                return read_manifest(root, newest.path, newest.manifest).manifest
+        newest = read_run(root).choose()
+        if before is None or newest.step is None or newest.step < before:
+            return read_manifest(root, newest.path, newest.manifest).manifest
     return None
