@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import sys
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -145,6 +146,32 @@ def test_a_save_that_is_not_finite_ends_the_job_and_is_not_resumed_from(forked, 
     options = {"checkpoint": tmp_path / "root", "save_every": 2}
     with pytest.raises(waypost.JobError, match="the save of step 4 holds NaN"):
         elastic.run(counting(10**6, at(2, "applied", lambda job: job.state["model"].calls.fill_(torch.nan))), **options)
+    result = elastic.run(counting(12), **options)
+    assert result.value == 12 and events_of(result, "step")[0]["step"] == 2 and saved(tmp_path / "root") == (12, 12)
+    assert sum("step 2" in event["message"] for event in events_of(result, "resuming")) == 1
+
+
+def test_a_resume_says_once_what_differs_from_the_script_whichever_worker_saved(forked, tmp_path, caplog):
+    def train(job, total, lr, **settings):
+        model = nn.Linear(1, 1)
+        job.track(model=model, optimizer=torch.optim.SGD(model.parameters(), lr), settings=settings)
+        for step in job.steps(total, **SIZES):
+            with step:
+                list(step.microbatches())
+                if (job.worker, step.number) == (0, 3):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                step.commit()
+            job.state["settings"].pop("warm_up", None)
+        return job.state["settings"]
+
+    options = {"checkpoint": tmp_path / "root", "workers": 2}
+    elastic.run(partial(train, total=2, lr=0.5, warm_up=1), **options)
+    elastic.run(partial(train, total=5, lr=0.25, warm_up=1), **options)
+    caplog.clear()
+    result = elastic.run(partial(train, total=5, lr=0.25, warm_up=1, gained=2), **options)
+    (line,) = [message for message in caplog.messages if "restored step" in message]
+    assert line.startswith("restored step 5 from root") and "lr is 0.5, not the script's 0.25" in line
+    assert result.value == {"gained": 2}
 
 
 def test_a_nan_loss_ends_the_job_and_the_next_resumes_from_before_it(forked, tmp_path):
@@ -175,7 +202,7 @@ def test_what_training_froze_stays_frozen_after_a_resume(forked, tmp_path):
         return [name for name, parameter in layers.named_parameters() if not parameter.requires_grad]
 
     for total in (2, 3, 4):
-        result = elastic.run(lambda job, total=total: train(job, total), checkpoint=tmp_path / "root")
+        result = elastic.run(partial(train, total=total), checkpoint=tmp_path / "root")
         assert result.value == ["0.weight", "27.weight", "27.bias"]
 
 

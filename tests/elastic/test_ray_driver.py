@@ -71,7 +71,7 @@ def test_a_local_ray_keeps_to_itself_and_goes_with_its_driver(tmp_path):
         os.killpg(second.process.pid, signal.SIGINT)  # as a terminal does
         second.assert_stopped("SIGINT")
         eventually(lambda: not any(map(stat_of, family)))
-    assert f"waypost: resumed from step {saved}\n" in second.output()
+    assert second.output().count(f"restored step {saved} from ") == 1
     assert "raylet" not in second.output() and "Traceback" not in second.output()
     # This Ray has no metrics agent, which is nothing to complain of.
     assert second.events("started")[0]["metrics_url"] is None and "metrics" not in second.output()

@@ -20,8 +20,6 @@ class Progress:
                 self._restarts = event.get("mode") == RESTART
                 metrics = f"; its metrics are at {url}" if (url := event.get("metrics_url")) else ""
                 return f"job {job} is starting {most if least == most else f'{least} to {most}'} worker(s){metrics}"
-            case {"event": "restored", "step": step} if step and not event.get("rank"):
-                return f"resumed from step {step}"
             case {"event": "formed", "purpose": "train", "step": step, "world_size": size}:
                 # A program that is restarted has yet to find its step.
                 return f"training on {size} worker(s)" + ("" if self._restarts else f" from step {step}")

@@ -1,6 +1,6 @@
 """Filling newcomers from live replicas, each of which sends a part, and telling whether replicas agree."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -11,9 +11,10 @@ from xxhash import xxh3_128
 from waypost.elastic.working.group import Group
 from waypost.elastic.working.parcels import bytes_of, fill_state, laid_out, places_of
 from waypost.elastic.working.tracked import Tracked
+from waypost.elastic.working.writer import Writer
 from waypost.errors import MismatchError
 from waypost.universal_format.checksums import MAX_RECORD_BYTES
-from waypost.universal_format.manifest import Entry
+from waypost.universal_format.manifest import Entry, Start
 
 CHUNK_BYTES = 8 << 20
 _SIZE_TAG, _OUTLINE_TAG, _FIRST_CHUNK_TAG = 1, 2, 16
@@ -26,18 +27,21 @@ class _Outline(msgspec.Struct):
     requires_grad: list[bool]
     # And whether each module is in training mode.
     training: list[bool]
+    # Only the worker that restored has read this, and any worker may come to save it.
+    start: Start | None
 
 
-def heal(state: dict[str, Any], group: Group, sources: Sequence[int], on_overwrite: Callable[[], None]) -> int:
+def heal(state: dict[str, Any], group: Group, sources: Sequence[int], writer: Writer) -> int:
     """Collective. Returns the bytes that this rank was filled with."""
     newcomers = sorted({*range(group.size)} - {*sources})
     if not newcomers:
         return 0
     if group.rank in sources:
-        _send(state, group, sources, newcomers)
+        _send(state, writer.start, group, sources, newcomers)
         return 0
     outline, data = _receive(group, sources, newcomers.index(group.rank))
-    on_overwrite()
+    writer.fence()
+    writer.start = outline.start
     fill_state(state, outline.entries, outline.values, data)
     tracked = Tracked(state)
     for parameter, trained in zip(tracked.parameters, outline.requires_grad, strict=False):
@@ -67,13 +71,16 @@ def _chunks(size: int, sources: Sequence[int], newcomer: int) -> list[tuple[int,
     return [(start, min(start + step, size), sources[turn % len(sources)]) for turn, start in starts]
 
 
-def _send(state: dict[str, Any], group: Group, sources: Sequence[int], newcomers: Sequence[int]) -> None:
+def _send(
+    state: dict[str, Any], set_up: Start | None, group: Group, sources: Sequence[int], newcomers: Sequence[int]
+) -> None:
     entries, values, tensors, size = laid_out(state)
     # All send their outline's size, by which a newcomer sees that they lay the stream out alike.
     layout = xxh3_128(msgspec.json.encode(entries)).intdigest() >> 65
     tracked = Tracked(state)
     modes = [parameter.requires_grad for parameter in tracked.parameters], [part.training for part in tracked.parts]
-    outline = torch.frombuffer(bytearray(msgspec.json.encode(_Outline(entries, values, *modes))), dtype=torch.uint8)
+    encoded = msgspec.json.encode(_Outline(entries, values, *modes, set_up))
+    outline = torch.frombuffer(bytearray(encoded), dtype=torch.uint8)
     header = torch.tensor([len(outline), layout], device="cpu")
     works = [group.send(header, peer, _SIZE_TAG) for peer in newcomers]
     works += [group.send(outline, peer, _OUTLINE_TAG) for peer in newcomers if group.rank == sources[0]]

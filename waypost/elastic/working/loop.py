@@ -212,7 +212,7 @@ class Loop(BaseLoop):
             link.enter(said.RENDEZVOUS)
             self.group, self._in_group = Group(self._assignment, link, form), True
             link.enter(said.HEAL)
-            nbytes = heal(self.state, self.group, range(form.seat.sources), self._writer.fence)
+            nbytes = heal(self.state, self.group, range(form.seat.sources), self._writer)
         except Abort as abort:
             self._leave_group(abort)
             return

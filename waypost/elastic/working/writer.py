@@ -8,10 +8,12 @@ from typing import Any
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.reports import SaveHandle, SaveReport
+from waypost.checkpoint.restoring.start import start_of
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import Note, Save, Saved
 from waypost.elastic.working.link import Link
 from waypost.errors import StateError, UnusableStoreError, UsageError, WaypostError
+from waypost.universal_format.manifest import Start
 from waypost.universal_format.tenure import Tenure
 
 _REPORT_SECONDS = 10.0
@@ -22,6 +24,8 @@ class Writer:
         self._assignment, self._link, self._state = assignment, link, state
         self._checkpointer: Checkpointer | None = None
         self._reporter: threading.Thread | None = None
+        # How the run was set up. Every checkpoint records it, so that a resume can tell what the script has changed.
+        self.start: Start | None = start_of(state)
 
     def restore(self, order: dict[str, float]) -> tuple[int, dict[str, float]]:
         """Returns the step and its metrics. `order` is what the samples' order depends on."""
@@ -29,6 +33,7 @@ class Writer:
             return 0, {}
         with _logged_by_the_driver(self._link), self._open() as checkpointer:
             report = checkpointer.restore(generators=False)
+            self.start = checkpointer._sealer.lineage.start
         note_changed_order(self._link, report.step, report.metrics, order)
         return report.step, dict(report.metrics)
 
@@ -38,7 +43,8 @@ class Writer:
         if order.new_writer:
             self.close()
         try:
-            self._checkpointer = self._checkpointer or self._open()._serve(Tenure(self._assignment.job, order.term))
+            tenure = Tenure(self._assignment.job, order.term)
+            self._checkpointer = self._checkpointer or self._open()._serve(tenure, self.start)
             handle = self._checkpointer.save(step, metrics=metrics)
         except (StateError, UsageError):
             raise
