@@ -113,6 +113,20 @@ def test_a_gained_key_is_kept_and_a_deleted_one_stays_deleted(tmp_path, beside_a
         assert not {"warmup", "clip"} & state["config"].keys()
 
 
+def test_the_same_holds_for_the_states_own_keys_but_a_new_tensor_is_missing(tmp_path):
+    with waypost.Checkpointer(tmp_path, state := {"step": 1, "warmup": 5, "cache": {"w": torch.ones(2)}}) as ckpt:
+        del state["warmup"], state["cache"]["w"]
+        ckpt.save(1)
+    with waypost.Checkpointer(tmp_path, state := {"step": 0, "warmup": 5, "cache": {"w": torch.ones(2)}}) as ckpt:
+        state["best"] = 9.0
+        assert "best: new in the program" in str(ckpt.restore())
+    assert state == {"step": 1, "cache": {}, "best": 9.0}
+    with waypost.Checkpointer(tmp_path, state | {"ema": torch.ones(2)}) as ckpt:
+        with pytest.raises(waypost.MismatchError, match="missing from the checkpoint: ema"):
+            ckpt.restore()
+        assert ckpt.restore(strict=False).missing == ["ema"]
+
+
 @pytest.mark.parametrize("call", ["save", "snapshot"])
 def test_nan_is_passed_over_unless_its_step_is_named(tmp_path, call):
     model = torch.nn.Linear(2, 2)

@@ -15,7 +15,7 @@ from waypost.checkpoint.reports import PreemptionReport, SaveHandle
 from waypost.checkpoint.restoring.choice import Unfinished
 from waypost.checkpoint.saving.pipeline import Pipeline
 from waypost.checkpoint.saving.saver import Saver
-from waypost.errors import DeadlineError, StorageError
+from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
 
 _log = logging.getLogger("waypost")
 # Those whose Checkpointer was dropped unclosed. A finalizer may run anywhere, so the next Session closes them.
@@ -124,11 +124,13 @@ class Session:
                 # The other ranks may have died, or may be far from their own end.
                 self.peers.hurry()
             for commit in (self.saver.commit_skipped, self.saver.commit_newest):
-                if (handle := commit()) is not None and not deliberate and self.peers.size > 1:
-                    handle._reported = True
+                handle = commit()
                 if not self._await_pending():
                     return False
-            if self.inherited is not None and self.pipeline.newest is None and not self.pipeline.stats.last_save:
+                # Nobody asked for this save, so it is no failure that other ranks were absent or a new job came first.
+                if handle and not deliberate and isinstance(handle._outcome, DeadlineError | PeerError | FencedError):
+                    handle._reported = True
+            if self.inherited is not None and self.pipeline.newest is None and not self.pipeline.last_committed:
                 self.saver.finish(self.inherited)
             return self._await_pending()
 

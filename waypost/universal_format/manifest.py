@@ -107,7 +107,7 @@ class TilingPlace(Struct, frozen=True, array_like=True):
 class Start(Struct, frozen=True):
     """How the program had set the state up, before it trained or restored."""
 
-    # The names of the keys of its nested dicts, at any start of the run.
+    # The names of its keys and of its nested dicts' keys, at any start of the run.
     keys: tuple[str, ...] = ()
     # Its optimizers' options as text, at the run's first start.
     options: dict[str, str] = {}

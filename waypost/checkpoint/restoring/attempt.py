@@ -15,9 +15,10 @@ from waypost.checkpoint.ranks.packing import Common
 from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.restoring.ledger import Ledger
-from waypost.checkpoint.restoring.matching import Build, Context, Matcher
+from waypost.checkpoint.restoring.matching import Build, Context, Matcher, is_entry
 from waypost.checkpoint.restoring.optimizer_matching import match_optimizer
 from waypost.checkpoint.restoring.start import differences, gained_items, options_of, put_back
+from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.errors import MismatchError, NotFoundError, some_of
 from waypost.reshard.options import Reading
@@ -76,6 +77,8 @@ class Attempt:
         self._notes: list[str] = []
         self._generators: dict[str, Any] = {}
         self._gained: dict[Path, Any] = {}
+        # The state's own keys that the checkpoint rightly lacks. Those that are gained are put back.
+        self._dropped: list[Any] = []
         self._changed_options: dict[str, tuple[str, str]] = {}
 
     def match(self, open_reader: Callable[[], Reader]) -> Common[Matched]:
@@ -86,7 +89,13 @@ class Attempt:
         ledger.gained = {name_of(path) for path in self._gained}
         matcher = self.matcher = Matcher(ledger, cast=request.cast)
         for key, live in self._state.items():
-            self._builds[key] = matcher.match(ledger.root.children.get(key), live, (key,), Context())
+            node = ledger.root.children.get(key)
+            if node is None and request.resuming and request.start is not None:
+                is_gained = (key,) in self._gained and not holds(live, is_entry)
+                if is_gained or matcher.was_deleted((key,), live):
+                    self._dropped.append(key)
+                    continue
+            self._builds[key] = matcher.match(node, live, (key,), Context())
         while matcher.optimizers:
             match_optimizer(matcher, matcher.optimizers.pop(0), peers.watch)
         matcher.place_homeless()
@@ -129,6 +138,8 @@ class Attempt:
         for key, build in self._builds.items():
             if (value := build()) is not self._state[key]:
                 self._state[key] = value
+        for key in self._dropped:
+            del self._state[key]
         if kept := put_back(self._state, self._gained):
             self._notes.append(f"{some_of(kept)}: new in the program since the run began, and kept")
         if self._request.start is not None:

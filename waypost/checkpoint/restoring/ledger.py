@@ -26,6 +26,8 @@ class Ledger:
         self.missing: list[str] = []
         # The keys that the program has gained since the run began. They stay although the checkpoint lacks them.
         self.gained: set[str] = set()
+        # The keys that the run began with. Training has deleted those of them that the checkpoint lacks.
+        self.initial = frozenset(start.keys if (start := reader.manifest.lineage.start) else ())
         # Mismatches that not even a lenient restore can go on with.
         self.faults: list[str] = []
         self.skipped: list[Skipped] = []

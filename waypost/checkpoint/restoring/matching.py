@@ -93,6 +93,10 @@ class Matcher:
             return self._tensor(node.entry, live, context)
         return self._container(node, live, context)
 
+    def was_deleted(self, path: Path, live: Any) -> bool:
+        """For what the checkpoint lacks: whether training deleted it. A module or a parameter counts as missing."""
+        return name_of(path) in self.ledger.initial and not holds(live, is_object) and not self.ledger.is_skipped(path)
+
     def place_homeless(self) -> None:
         """Once every live tensor is known: lay each out as the parameter that it was laid out like."""
         if not self._homeless:
@@ -214,7 +218,7 @@ class Matcher:
         if not (self.ledger.skips and isinstance(saved, dict)):
             return
         present = live if isinstance(live, Mapping) else {}
-        for key in [*saved, *(key for key in present if key not in saved and not holds(present[key], _is_entry))]:
+        for key in [*saved, *(key for key in present if key not in saved and not holds(present[key], is_entry))]:
             if not self.ledger.is_skipped((*path, key)):
                 self._keep_skipped(saved.get(key), present.get(key), (*path, key), record)
                 continue
@@ -325,7 +329,9 @@ class Matcher:
             path = (*node.path, key)
             if key in wanted or (key in inline and (inline[key] is item or not holds(item, is_object))):
                 continue
-            if holds(item, is_object if context.template else _is_entry) or ledger.is_skipped(path):
+            if key not in node.children and not context.template and self.was_deleted(path, item):
+                continue
+            if holds(item, is_object if context.template else is_entry) or ledger.is_skipped(path):
                 builds[key] = self.match(None, item, path, context)
             elif key not in inline and type(shell) in MAPPINGS and name_of(path) not in ledger.gained:
                 how = "left to load_state_dict" if context.template else "removed"
@@ -376,5 +382,5 @@ def _is_weight(name: str, value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and not name.endswith("_extra_state")
 
 
-def _is_entry(value: Any) -> bool:
+def is_entry(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray) or is_object(value)

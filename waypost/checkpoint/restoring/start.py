@@ -1,8 +1,7 @@
 """How the program sets its state up before it trains, and what has changed in that since the run began."""
 
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
-from itertools import islice
+from collections.abc import Collection, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,12 +27,12 @@ def merged(earlier: Start | None, now: Start | None) -> Start | None:
     """What a run that has been resumed records: the options of its first start, and the keys of every start."""
     if earlier is None or now is None:
         return earlier or now
-    return Start(tuple(dict.fromkeys((*earlier.keys, *now.keys)))[:_MAX_KEYS], earlier.options)
+    return Start(tuple(dict.fromkeys((*earlier.keys, *now.keys)))[: 2 * _MAX_KEYS], earlier.options)
 
 
 def options_of(state: Mapping[Any, Any]) -> dict[str, str]:
     """The options of the state's optimizers as text, by names such as `optimizer[0].lr`."""
-    members = [*(((key,), value) for key, value in state.items()), *_items_of(state)]
+    members = _items_of(state)
     lists = [
         (path, value) for path, value in members if type(value) in (list, tuple) and len(value) <= _MAX_KEYS_IN_DICT
     ]
@@ -76,19 +75,13 @@ def put_back(state: Mapping[Any, Any], items: Mapping[Path, Any]) -> list[str]:
 
 
 def _items_of(state: Mapping[Any, Any]) -> list[tuple[Path, Any]]:
-    return list(islice(_nested_items(state), _MAX_KEYS))
-
-
-def _nested_items(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The items of the dicts and namespaces in a state, parents first. The state's own keys are not among them."""
-    items = _as_dict(value) if path else value
-    if items is None or len(path) >= MAX_DEPTH or (path and len(items) > _MAX_KEYS_IN_DICT):
-        return
-    for key, item in items.items():
-        if type(key) in (str, int):
-            if path:
-                yield (*path, key), item
-            yield from _nested_items(item, (*path, key))
+    """The items of a state and of the dicts and namespaces in it. Those nearer the top come first."""
+    found: list[tuple[Path, Any]] = [((key,), item) for key, item in state.items()]
+    for path, value in found:
+        items = _as_dict(value) or {}
+        if len(path) < MAX_DEPTH and len(items) <= _MAX_KEYS_IN_DICT and len(found) < _MAX_KEYS:
+            found += [((*path, key), item) for key, item in items.items() if type(key) in (str, int)]
+    return found
 
 
 def _as_dict(value: Any) -> MutableMapping[Any, Any] | None:

@@ -101,7 +101,7 @@ class Pipeline:
         self._snapshots: set[int] = set()
         self.has_started = False
         # The number of the newest job that the root holds as a healthy checkpoint, and whether it holds any of them.
-        self._last_committed = 0
+        self.last_committed = 0
         self.has_committed = False
         # This rank never heard whether its last part made a checkpoint whole. Others may have been told that it did.
         self.in_doubt = False
@@ -130,7 +130,7 @@ class Pipeline:
     def unsaved(self) -> SaveJob | None:
         """The newest job that memory is keeping, unless the root has something as new."""
         job = self.newest
-        return job if job is not None and not job.committed and job.number > self._last_committed else None
+        return job if job is not None and not job.committed and job.number > self.last_committed else None
 
     def press(self, pressed: bool) -> None:
         """While a preemption waits for its boundary, every save is as good as urgent."""
@@ -391,9 +391,9 @@ class Pipeline:
 
     def _settle_save(self, job: SaveJob, outcome: SaveReport | WaypostError) -> None:
         supersedes = job.committed and job.healthy
-        is_first = supersedes and not self._last_committed
+        is_first = supersedes and not self.last_committed
         if supersedes and job.identity is not None:
-            self._last_committed, self.has_committed = max(self._last_committed, job.number), True
+            self.last_committed, self.has_committed = max(self.last_committed, job.number), True
             self.leftovers.committed(job.identity)
             is_first |= self.leftovers.replaced_by(job.identity)
         self._settle(job, outcome)
