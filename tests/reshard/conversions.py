@@ -21,7 +21,10 @@ from waypost.universal_format.storage import LocalStorage
 from waypost.universal_format.storage.s3 import S3Storage
 
 ONE_THREAD = "48MiB"
-_CHANGES = ("write", "publish", "begin_parts", "write_part", "complete_parts", "rename", "remove", "remove_file")
+_CHANGES = (
+    *("write", "publish", "begin_parts", "write_part", "complete_parts"),
+    *("rename", "copy", "remove", "remove_file"),
+)
 
 
 def weights(seed=0, rows=37):
@@ -48,6 +51,14 @@ def files_in(path):
         for one in found
         if one.is_file() or not any(one.iterdir())
     }
+
+
+def assert_refused(folder, message, *arguments, **options):
+    before = files_in(folder)
+    for dry_run in (True, False):
+        with pytest.raises(waypost.WaypostError, match=message):
+            waypost.convert(*arguments, dry_run=dry_run, **options)
+    assert files_in(folder) == before
 
 
 def assert_tidy(folder):

@@ -8,7 +8,15 @@ import torch
 
 import waypost
 from tests.reshard.cases import assert_same_bits, checkpoint_of, expected_of
-from tests.reshard.conversions import assert_tidy, files_in, read_all, read_by_its_library, saved, small_parts, weights
+from tests.reshard.conversions import (
+    assert_refused,
+    assert_tidy,
+    read_all,
+    read_by_its_library,
+    saved,
+    small_parts,
+    weights,
+)
 from tests.universal_format.saving import flip_bit
 from waypost.cli import reports
 from waypost.universal_format.storage import open_storage
@@ -24,14 +32,6 @@ def source(tmp_path):
     return tmp_path / "source.pt"
 
 
-def assert_refused(folder, message, *arguments, **options):
-    before = files_in(folder)
-    for dry_run in (True, False):
-        with pytest.raises(waypost.WaypostError, match=message):
-            waypost.convert(*arguments, dry_run=dry_run, **options)
-    assert files_in(folder) == before
-
-
 @pytest.mark.parametrize("to", FORMATS)
 def test_a_target_is_replaced_only_when_told(tmp_path, source, to):
     waypost.convert(source, target := tmp_path / "deep" / "out", to=to)
@@ -40,12 +40,6 @@ def test_a_target_is_replaced_only_when_told(tmp_path, source, to):
     waypost.convert(source, target, to=to, overwrite=True)
     assert_same_bits(read_by_its_library(target, to), expected)
     assert_tidy(tmp_path)
-
-
-def test_nothing_stays_of_a_checkpoint_of_another_format(tmp_path, source):
-    shutil.copytree(checkpoint_of(ZERO), tmp_path / "out")
-    waypost.convert(source, tmp_path / "out", to="dcp", overwrite=True)
-    assert sorted(os.listdir(tmp_path / "out")) == [".metadata", "__0_0.distcp"]
 
 
 def test_an_empty_folder_or_a_link_to_one_is_filled(tmp_path, source, monkeypatch):
@@ -64,12 +58,6 @@ def test_a_folder_of_other_things_is_never_replaced(tmp_path, source, names):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text('{"name": "mine"}')
     assert_refused(tmp_path, "is no checkpoint", source, tmp_path / "mine", to="zarr", overwrite=True)
-
-
-def test_a_repository_is_never_replaced(tmp_path, source):
-    shutil.copytree(checkpoint_of("hf_moe"), tmp_path / "clone")
-    (tmp_path / "clone" / ".git").mkdir()
-    assert_refused(tmp_path, "Git repository", source, tmp_path / "clone", to="zarr", overwrite=True)
 
 
 def test_a_file_and_a_folder_are_not_taken_for_each_other(tmp_path, source):
@@ -194,6 +182,10 @@ def test_a_dry_run_writes_nothing_and_tells_the_bytes(tmp_path, to):
         ({"to": "zarr", "memory": "lots"}, "a size such as"),
         ({"to": "zarr", "mesh": 2}, "a mesh is for"),
         ({"to": "sharded", "mesh": "2x0"}, "a mesh is a number"),
+        ({"to": "sharded", "mesh": "100000x100000"}, "100000 x 100000 ranks, and the most is 65536"),
+        ({"to": "dcp", "mesh": "9" * 5000}, "a mesh is a number"),
+        ({"to": "megatron", "to_settings": {"tp": 800, "pp": 800}}, "tp x pp asks for 800 x 800 ranks"),
+        ({"to": "hf", "shard_size": "9" * 400}, "a size such as"),
         ({"to": "zarr", "step": 8}, "of step 7, not of step 8"),
         ({"to": "zarr", "settings": {"heads": 2}}, "heads is set, but is no parameter"),
         ({"to": "zarr", "to_settings": {"tp": 2}}, "--tp cuts the target, and zarr has no tp"),
@@ -201,3 +193,9 @@ def test_a_dry_run_writes_nothing_and_tells_the_bytes(tmp_path, to):
 )
 def test_wrong_options_are_refused_before_anything_is_written(tmp_path, source, options, message):
     assert_refused(tmp_path, message, source, tmp_path / "out", **options)
+
+
+@pytest.mark.parametrize("to", ["sharded", "dcp"])
+def test_a_mesh_whose_plan_would_fill_the_memory_is_refused(tmp_path, to):
+    saved(source := tmp_path / "source.pt", {f"w{number}": torch.ones(2) for number in range(200)})
+    assert_refused(tmp_path, "65536 ranks would cut 200 tensors", source, tmp_path / "out", to=to, mesh="256x256")

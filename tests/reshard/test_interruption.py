@@ -59,6 +59,8 @@ def assert_survives(tmp_path, source, old_source, to, number, every, new, old, *
         target = tmp_path / f"at-{point}" / "target"
         if old_source:
             shutil.copytree(tmp_path / "old", target.parent)
+            if target.is_dir():
+                (target / "notes.txt").write_text("mine")
         return target
 
     if old_source:
@@ -66,7 +68,7 @@ def assert_survives(tmp_path, source, old_source, to, number, every, new, old, *
     changes = changes_made(source, target_for("end"), **options)
     staged = max(at for at, (method, _) in enumerate(changes) if method in ("write_part", "complete_parts", "write"))
     first_data = next(at for at, (m, path) in enumerate(changes) if m.startswith("write") and "waypost-" not in path)
-    installing = next(at for at, (method, _) in enumerate(changes) if method == "rename")
+    installing = next(at for at, (method, _) in enumerate(changes) if method in ("remove_file", "rename"))
     seen = set()
     for point in sorted({*range(0, len(changes), every), *range(min(staged, installing), len(changes))}):
         target = target_for(point)
@@ -81,6 +83,7 @@ def assert_survives(tmp_path, source, old_source, to, number, every, new, old, *
         assert (report.resumed_bytes > 0) == (point > first_data), changes[point]
         assert report.resumed_bytes == report.nbytes or point < installing
         assert version_of(partial(read_all, target), new=new) == "new"
+        assert not (old_source and target.is_dir()) or (target / "notes.txt").read_text() == "mine"
         assert_tidy(target.parent)
     assert version_of(partial(read_by_its_library, target, to), new=new) == "new"
     assert "new" in seen and len(seen) > 1
@@ -171,13 +174,13 @@ def test_a_source_that_changes_while_it_is_read_gives_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("to", "method", "skipped", "pattern"),
     [
-        ("zarr", "write", 3, "c.0*"),
+        ("zarr", "write", 4, "c.0*"),
         ("zarr", "rename", 0, "c.0*"),
         ("zarr", "rename", 1, "c.0*"),
         ("sharded", "write_part", 1, "*.tmp"),
         ("sharded", "write_part", 1, "done-*"),
-        ("sharded", "write", 4, "*.safetensors"),
-        ("sharded", "write", 4, "done-*"),
+        ("sharded", "write", 5, "*.safetensors"),
+        ("sharded", "write", 5, "done-*"),
         ("torch", "rename", 0, "out"),
     ],
 )

@@ -122,14 +122,16 @@ def test_a_stopped_conversion_shows_no_half_and_is_carried_on(tmp_path, bucket, 
         return f"{bucket.root}/{name}"
 
     changes, resumed = changes_made(source, target_for("whole"), to=to, overwrite=replacing), []
+    marking = changes.index(("write", ".waypost-unfinished")) if to in ("zarr", "sharded") else 0
+    assert not replacing or to != "zarr" or marking > changes.index(("write", "manifest.json"))
     for point in range(len(changes) - 1, -1, -every):
         target = target_for(name := f"at-{point}")
         stop_at(point, number, source, target, to=to, overwrite=replacing)
         ours = version_of(partial(read_all, target), new=new, old=old)
         version_of(partial(read_by_its_library, bucket.download(name, tmp_path), to), new=new, old=old)
         assert (ours == "new") == (point == len(changes) - 1), changes[point]
-        if to == "safetensors":
-            assert ours is not None
+        if replacing and (to == "safetensors" or point <= marking):
+            assert ours is not None, changes[point]
         # One that is whole is no different from one that finished.
         resumed.append(waypost.convert(source, target, to=to, overwrite=replacing or ours == "new").resumed_bytes)
         assert version_of(partial(read_all, target), new=new) == "new"
@@ -188,6 +190,39 @@ def test_a_damaged_source_leaves_nothing(tmp_path, bucket, to):
         waypost.convert(source, f"{bucket.root}/out", to=to)
     assert bucket.listing() == []
     bucket.assert_tidy()
+
+
+def test_the_old_checkpoint_and_its_neighbours_outlive_a_damaged_source(tmp_path, bucket, s3_server):
+    old = saved(tmp_path / "old.pt", weights(1))
+    waypost.convert(tmp_path / "old.pt", target := f"{bucket.root}/out", to="sharded", mesh=2)
+    bucket.put("out/notes/a.txt", b"mine")
+    before = bucket.listing()
+    place = {"Bucket": s3_server.bucket, "Key": s3_server.key_of(f"{target}/other-run/data")}
+    upload = s3_server.client.create_multipart_upload(**place)["UploadId"]
+    large = {"w": torch.arange(17 << 18, dtype=torch.int32)}  # More than one part, also for the copy.
+    new = saved(source := tmp_path / "source.pt", large)
+    flip_bit(source, 100_000)
+    with pytest.raises(waypost.CorruptError):
+        waypost.convert(source, target, to="sharded", overwrite=True)
+    assert bucket.listing() == before
+    assert_same_bits(read_all(target), old)
+
+    saved(source, large)
+    waypost.convert(source, target, to="sharded", overwrite=True)
+    assert_same_bits(read_all(target), new)
+    assert [key for key in bucket.listing() if key in before] == ["out/log/000000000000000001.json", "out/notes/a.txt"]
+    assert len(s3_server.uploads(bucket.root)) == 1
+    s3_server.client.abort_multipart_upload(UploadId=upload, **place)
+    bucket.assert_tidy()
+
+
+def test_starting_afresh_removes_only_what_the_unfinished_conversion_wrote(tmp_path, bucket):
+    saved(source := tmp_path / "source.pt", weights())
+    fail_at("write", source, target := f"{bucket.root}/out", skipped=3, to="zarr")
+    bucket.put("out/notes.txt", b"mine")
+    with pytest.raises(waypost.StorageError, match=r"holds notes\.txt and is no checkpoint"):
+        waypost.convert(source, target, to="dcp", overwrite=True)
+    assert bucket.listing() == ["out/notes.txt"]
 
 
 def test_of_two_conversions_at_once_one_stops(tmp_path, bucket):

@@ -61,7 +61,7 @@ def convert(
     no_crc: Annotated[bool, typer.Option("--no-crc", help="Do not check the CRCs in torch's files.")] = False,
     memory: Annotated[str, typer.Option(metavar="SIZE", help="The budget for tensors in flight.")] = "256MB",
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint that is at DST.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint's files at DST.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and its bytes; write nothing.")] = False,
     as_json: AsJson = False,
     timeout: Timeout = DEFAULT_TIMEOUT,

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
 
-from waypost.errors import CorruptError, UsageError, WaypostError
+from waypost.errors import CorruptError, UsageError, WaypostError, some_of
 from waypost.reshard.arithmetic import float_named
 from waypost.reshard.contents import Left
 from waypost.reshard.entries import flatten
 from waypost.reshard.files.stored import InFile
-from waypost.reshard.inputs import byte_count, mesh_of, reading_of, spec_text
+from waypost.reshard.inputs import byte_count, check_ranks, mesh_of, reading_of, spec_text
 from waypost.reshard.options import ParameterNames, Writing
 from waypost.reshard.plan import Plan, Request, make_plan
 from waypost.reshard.running.destination import Destination, destination_at
@@ -110,6 +110,8 @@ def convert(
         byte_count(shard_size, "the shard size"),
         storage_options,
     )
+    degrees = {axis: n for axis in ("tp", "pp", "vp", "ep") if type(n := writing.settings.get(axis)) is int and n > 1}
+    check_ranks(" x ".join(degrees), list(degrees.values()))
     if tuple(writing.mesh) != (1,) and to not in ("sharded", "dcp"):
         raise UsageError("a mesh is for the sharded and dcp formats")
     request = Request(_absolute(source), _absolute(target), reading, writing)
@@ -144,7 +146,8 @@ def _prepare(request: Request, overwrite: bool, names_a_folder: bool) -> tuple[P
     destination = destination_at(request.target, request.writing.storage_options, plan.output.single_file)
     _check_apart(plan, destination)
     run = Run(plan.output, plan.fingerprint, destination, overwrite)
-    run.check_target()
+    if replaced := run.check_target():
+        plan.contents.note(f"--overwrite replaces {some_of(replaced)}; all else in {destination.url} stays")
     return plan, run
 
 

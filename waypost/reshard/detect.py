@@ -107,7 +107,7 @@ def is_native(storage: Storage) -> bool:
     if MANIFEST_FILE in names:
         # Other tools write manifests too; a damaged one of ours still has our other files beside it.
         has_weights = any(re.fullmatch(_WEIGHTS, name) and not re.fullmatch(_OUR_DATA, name) for name in names)
-        return _has_our_files(names) or not (has_weights or _format_in(Folder(storage)))
+        return has_our_files(names) or not (has_weights or format_in(Folder(storage)))
     if not any(name in names and _is_folder(storage, name) for name in ("log", "checkpoints")):
         return False
     if "://" not in storage.url and any(os.path.isfile(storage.describe(name)) for name in ("log", "checkpoints")):
@@ -127,7 +127,7 @@ def detect(url: Url, options: Mapping[str, Any] | None, step: int | None = None,
     parent = Folder(open_storage(above[0], options)) if above else None
     if parent and UNFINISHED_FILE in _names_if_allowed(parent):
         refuse_unfinished(parent)
-    if module := _format_in(folder):
+    if module := format_in(folder):
         return Found(module, folder)
     if parent and above:
         _explain_part(parent, above[1])
@@ -139,24 +139,17 @@ def refuse_unfinished(folder: Folder) -> None:
         raise NotFoundError(f"{folder.url} is a conversion that has not finished; run the same `waypost convert` again")
 
 
-def holds_checkpoint(folder: Folder) -> bool:
-    """Whether the folder itself is one, of any format."""
-    if MANIFEST_FILE in folder.names():
-        return _has_our_files(folder.names()) or _format_in(folder) is not None
-    return is_native(folder.storage) or _format_in(folder) is not None
-
-
-def _has_our_files(names: Sequence[str]) -> bool:
+def has_our_files(names: Sequence[str]) -> bool:
     return any(re.fullmatch(r"tilings\.bin|zarr\.json|index-\d+\.json", name) for name in names)
 
 
-def _format_in(folder: Folder) -> str | None:
+def format_in(folder: Folder) -> str | None:
     names = folder.names()
     # A plain `latest` is common, so it counts only if it leads to DeepSpeed's files.
     # One that is cut short or names a lost step counts too, or an older step would be read in its place.
     if "latest" in names:
         tags = [tag] if (tag := _tag_in(folder)) in names else [n for n in names if re.fullmatch(_STEP_TAG, n)][:1]
-        if any(_format_in(folder.sub(tag)) == "deepspeed" for tag in tags):
+        if any(format_in(folder.sub(tag)) == "deepspeed" for tag in tags):
             return "deepspeed"
     may_be_megatron = "metadata.json" in names and {".metadata", "common.pt"} & {*names}
     if may_be_megatron and "sharded_backend" in folder.json("metadata.json"):
@@ -207,7 +200,7 @@ def _explain_part(parent: Folder, name: str) -> None:
             continue
         if re.fullmatch(r".*/mp_rank_\d+(_\d+)*", parent.url):
             whole = parent.url.rpartition("/")[0]
-        elif _names_if_allowed(parent) and _format_in(parent):
+        elif _names_if_allowed(parent) and format_in(parent):
             whole = parent.url
         else:
             continue
@@ -253,7 +246,7 @@ def _holds_one(folder: Folder) -> bool:
     try:
         names = folder.names()
         is_ours = MANIFEST_FILE in names or UNFINISHED_FILE in names or {"log", "checkpoints"} <= {*names}
-        return is_ours or _format_in(folder) is not None or any(re.fullmatch(_WEIGHTS, name) for name in names)
+        return is_ours or format_in(folder) is not None or any(re.fullmatch(_WEIGHTS, name) for name in names)
     except (StorageError, CorruptError):
         return False
 

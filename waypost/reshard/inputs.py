@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from math import prod
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -12,6 +13,7 @@ from waypost.reshard.options import ParameterNames, Reading, SpecText
 from waypost.universal_format.storage import Url
 
 MAX_SPEC_BYTES = 1 << 20
+MAX_RANKS = 1 << 16
 _BUILT_IN = Path(__file__).parent / "specs"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
@@ -67,7 +69,7 @@ def reading_of(
 
 
 def byte_count(size: int | str, what: str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", str(size).strip().lower())
+    found = re.fullmatch(r"(\d{1,19}(?:\.\d+)?) ?([kmgt]i?)?b?", str(size).strip().lower())
     if not found or (found[2] or "") not in _UNITS or not (count := int(float(found[1]) * _UNITS[found[2] or ""])):
         raise UsageError(f"{what} must be a size such as 512MB or 2GiB, not {size!r}")
     return count
@@ -76,9 +78,16 @@ def byte_count(size: int | str, what: str) -> int:
 def mesh_of(mesh: int | str | Sequence[int]) -> tuple[int, ...]:
     parts = re.split(r"[x,]", mesh.lower()) if isinstance(mesh, str) else [mesh] if isinstance(mesh, int) else mesh
     sizes = [str(part).strip() for part in parts]
-    if not 0 < len(sizes) <= 8 or not all(size.isdecimal() and 0 < int(size) <= 1 << 20 for size in sizes):
-        raise UsageError(f"a mesh is a number of ranks for each axis, such as 8 or 4x2, not {mesh!r}")
+    if not 0 < len(sizes) <= 8 or not all(re.fullmatch(r"0*[1-9][0-9]{0,99}", size) for size in sizes):
+        raise UsageError(f"a mesh is a number of ranks for each axis, such as 8 or 4x2, not {str(mesh)[:80]!r}")
+    check_ranks("the mesh", [int(size) for size in sizes])
     return tuple(map(int, sizes))
+
+
+def check_ranks(what: str, degrees: Sequence[int]) -> None:
+    """Planning takes memory for each rank, so a slip of the finger must be refused before it begins."""
+    if prod(degrees) > MAX_RANKS:
+        raise UsageError(f"{what} asks for {' x '.join(map(str, degrees))} ranks, and the most is {MAX_RANKS} in all")
 
 
 def _parameter_names(given: Any) -> ParameterNames:

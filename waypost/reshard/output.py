@@ -36,3 +36,17 @@ class Output:
     bands: list[Band] = field(default_factory=list)
     # The target is the one file itself, whose path then plays no part.
     single_file: bool = False
+    # The files that `closing` writes, so that what is in their way shows before any work. Those in a folder that
+    # only this output can have may be left out.
+    closing_paths: Sequence[str] = ()
+    # For a spec's ranks: what the files of any number of them are called, as a regular expression for each level.
+    rank_files: str | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        return [*(file.path for file in self.files), *self.closing_paths]
+
+    @classmethod
+    def closed_by(cls, files: list[File], closing: Sequence[tuple[str, bytes]]) -> "Output":
+        """For closing files that do not depend on what was written."""
+        return cls(files, lambda _: closing, closing_paths=[path for path, _ in closing])

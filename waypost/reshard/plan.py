@@ -1,15 +1,17 @@
 """A whole conversion laid out, with nothing written and no tensor read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from importlib import import_module
+from math import prod
 
 from xxhash import xxh3_128
 
 from waypost import __version__
 from waypost.errors import NotFoundError, UnsupportedError, UsageError, did_you_mean, some_of
 from waypost.reshard.arithmetic import FLOATS, cast
-from waypost.reshard.contents import MODEL, Contents
+from waypost.reshard.contents import MODEL, Contents, tensors_in
 from waypost.reshard.detect import folder_or_file
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import size_of
@@ -32,6 +34,7 @@ TARGETS = {
     "deepspeed": "deepspeed",
     "megatron": "megatron",
 }
+_MAX_SHARDS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ def make_plan(request: Request) -> Plan:
         refuse_quantised(contents, f"a cast to {writing.dtype}" if writing.dtype else "another layout")
     if writing.dtype:
         _cast_model(contents, writing.dtype)
+    _check_mesh(contents, writing.mesh)
     marked = contents.marked
     contents, output = _lay_out(contents, writing)
     _note_lost_marks(contents, marked)
@@ -114,6 +118,17 @@ def _check_degrees(writing: Writing) -> None:
                 f"--{axis} cuts the target, and {spec.where if spec else writing.format} has no {axis}; cut it with "
                 f"{how}, or give the source's degree with --set {axis}=N"
             )
+
+
+def _check_mesh(contents: Contents, mesh: Sequence[int]) -> None:
+    """The plan holds each rank's part of each tensor in memory."""
+    state = [contents.model, contents.rest, *(optimizer.slots for optimizer in contents.optimizers.values())]
+    count = sum(bool(tensor.shape) for _, tensor in tensors_in(state))
+    if prod(mesh) > 1 and count * prod(mesh) > _MAX_SHARDS:
+        raise UsageError(
+            f"a mesh of {prod(mesh)} ranks would cut {count} tensors into more than {_MAX_SHARDS} shards; give a "
+            "smaller one, since the result loads on any number of ranks"
+        )
 
 
 def _note_lost_marks(contents: Contents, marked: list[Path]) -> None:

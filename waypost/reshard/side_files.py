@@ -50,8 +50,11 @@ def find_config(contents: Contents, folder: Folder, reading: Reading, *, beside:
 
 
 def side_files_in(folder: Folder) -> dict[str, Tensor]:
-    names = (name for name in folder.names() if re.fullmatch(_NAMES, name) or name in _QUANTISER_FILES)
-    return {name: _bytes_of(folder, name) for name in names}
+    return {name: _bytes_of(folder, name) for name in folder.names() if is_side_file(name)}
+
+
+def is_side_file(name: str) -> bool:
+    return bool(re.fullmatch(_NAMES, name)) or name in _QUANTISER_FILES
 
 
 def quantisation_of(contents: Contents) -> str | None:

@@ -57,7 +57,7 @@ def write(contents: Contents, writing: Writing) -> Output:
             packer.add(key, item)
     fields = {"state_dict_metadata": packer.items, "planner_data": paths, "storage_data": packer.places}
     metadata = pickled(_instance("Metadata", fields | {"storage_meta": None, "version": "1.0.0"}))
-    return Output([File(name, segments) for name, segments in packer.files.items()], lambda _: [(METADATA, metadata)])
+    return Output.closed_by([File(name, segments) for name, segments in packer.files.items()], [(METADATA, metadata)])
 
 
 def _place_of(key: Key, settings: Mapping[str, Any]) -> Path:

@@ -84,7 +84,7 @@ def write(contents: Contents, writing: Writing) -> Output:
     files += [File(name, [Data(data)]) for name, data in contents.side_files.items() if name != CONFIG_FILE]
     if config or text:
         closing.append((CONFIG_FILE, text or json_bytes(config)))
-    return Output(files, lambda _: closing)
+    return Output.closed_by(files, closing)
 
 
 def _read_trainer(contents: Contents, folder: Folder, reading: Reading) -> list[str]:

@@ -33,8 +33,7 @@ _MAX_LOOKED_INTO = 256
 def rank_files(folder: Folder, spec: Spec) -> dict[str, Captures]:
     assert spec.files
     paths = [""]
-    for part in spec.files.text.split("/"):
-        shape = re.sub(r"\\\{.*?\\\}", r"[0-9]{1,9}", re.escape(part))
+    for shape in _file_pattern(spec).split("/"):
         listed = ((path, folder.sub(path).names() if path else folder.names()) for path in paths)
         paths = [f"{path}/{name}".lstrip("/") for path, names in listed for name in names if re.fullmatch(shape, name)]
     found = {path: captures for path in paths if (captures := spec.files.match(path)) is not None}
@@ -43,6 +42,11 @@ def rank_files(folder: Folder, spec: Spec) -> dict[str, Captures]:
             f"{folder.describe(odd[0])} is not numbered as {spec.files.text} says; two digits are written as {{tp:02}}"
         )
     return found
+
+
+def _file_pattern(spec: Spec) -> str:
+    assert spec.files
+    return re.sub(r"\\\{.*?\\\}", r"[0-9]{1,9}", re.escape(spec.files.text))
 
 
 def refuse_level_off(folder: Folder, spec: Spec) -> None:
@@ -128,7 +132,7 @@ def write(contents: Contents, spec: Spec, writing: Writing) -> Output:
             files.append(File(path, one_file.write(ranks[0][1], replace(writing, only=())).files[0].segments))
         else:
             files.append(File(path, per_rank_file.segments_of(spec, path, ranks, contents)))
-    return Output(files)
+    return Output(files, rank_files=_file_pattern(spec))
 
 
 def _reading_of(path: str, files: Mapping[str, Captures], reading: Reading) -> Reading:

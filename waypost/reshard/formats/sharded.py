@@ -88,7 +88,8 @@ def write(contents: Contents, writing: Writing) -> Output:
             first_record(Committed.of(name, encoded.manifest, encoded.checksum)),
         ]
 
-    return Output(files, closing)
+    log, _ = first_record(Committed(name, Identity(digits.ljust(32, "0"), 1, 1), contents.step))
+    return Output(files, closing, closing_paths=[f"{folder}/{MANIFEST_FILE}", log])
 
 
 def box_at(shape: Shape, mesh: Shape, seat: Shape) -> Box | None:

@@ -7,6 +7,9 @@ from waypost.reshard.entries import flatten
 from waypost.reshard.formats.sharded import producer
 from waypost.reshard.options import Writing
 from waypost.reshard.output import Band, Digests, Output
+from waypost.universal_format.manifest import MANIFEST_FILE
+from waypost.universal_format.rank_index import index_file
+from waypost.universal_format.zarr_nodes import array_folder, encode_nodes, node_path
 from waypost.universal_format.zarr_writer import ZarrWriter, bands
 
 
@@ -30,4 +33,6 @@ def write(contents: Contents, writing: Writing) -> Output:
         for entry in flat.tensor_entries
         for box in bands(entry)
     ]
-    return Output([], closing, cut)
+    tensors = {entry.name for entry in flat.tensor_entries}
+    nodes = encode_nodes({array_folder(name, tensors): {} for name in tensors}, None)
+    return Output([], closing, cut, closing_paths=[*map(node_path, nodes), index_file(0), MANIFEST_FILE])

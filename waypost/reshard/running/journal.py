@@ -15,14 +15,14 @@ from waypost.reshard.running.tasks import Done
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, Record, seal, unseal
 from waypost.universal_format.storage import Storage
 
-_PLAN_FILE = "plan.json"
+PLAN_FILE = "plan.json"
 _FLUSH_SECONDS = 0.5
 
 
 class Stage(IntEnum):
     CLAIMED = 0
     WRITING = 1
-    # On a disk: every file is staged; and then, what they replace has been moved away.
+    # Unless it writes in place: every file is staged; and then, what they replace has been removed.
     STAGED = 2
     CLEARED = 3
 
@@ -38,6 +38,11 @@ class Begun(Struct):
     # Once staged: each file's stamp, and the one that readers go by.
     stamps: dict[str, tuple[int, str]] = {}
     last: str = ""
+    # The files of the old checkpoint, from just before the first of them is removed.
+    replaced: list[str] | None = None
+    # Whether it writes straight into the target, and if so, the names at the top of all that it writes.
+    in_place: bool = False
+    names: list[str] = []
 
 
 class _Batch(Struct):
@@ -49,7 +54,7 @@ class _Batch(Struct):
 class Journal:
     def __init__(self, storage: Storage, folder: str) -> None:
         self._storage, self._folder = storage, folder
-        self.begun = self._read(_PLAN_FILE, Begun)
+        self.begun = self._read(PLAN_FILE, Begun)
         self._lock, self._flushed = threading.Lock(), monotonic()
         self._unwritten: dict[int, Done] = {}
         self._tokens: dict[str, str] = {}
@@ -61,10 +66,10 @@ class Journal:
             return
         self.begun = Begun(fingerprint, uuid.uuid4().hex, uuid.uuid4().hex)
         try:
-            created = self._storage.create(f"{self._folder}/{_PLAN_FILE}", seal(self.begun))
+            created = self._storage.create(f"{self._folder}/{PLAN_FILE}", seal(self.begun))
         except StorageError:  # not every store can create exclusively; one that is down fails again below
             created = False
-        if not created and self._read(_PLAN_FILE, Begun) is None:
+        if not created and self._read(PLAN_FILE, Begun) is None:
             self._publish(self.begun)
         self.check_is_ours()
 
@@ -74,8 +79,8 @@ class Journal:
         self._publish(replace(self.begun, **changes))
 
     def check_is_ours(self) -> None:
-        """An object store has no locks, so there a second conversion is noticed only by this."""
-        found = self._read(_PLAN_FILE, Begun)
+        """An object store has no locks, nor have some mounts, so there a second conversion is noticed only by this."""
+        found = self._read(PLAN_FILE, Begun)
         if not (found and self.begun and found.owner == self.begun.owner):
             raise FencedError(
                 f"another conversion has taken over {self._storage.describe(self._folder)}, or it was removed; "
@@ -106,7 +111,7 @@ class Journal:
             self._storage.publish(f"{self._folder}/done-{uuid.uuid4().hex}.json", batch)
 
     def _publish(self, begun: Begun) -> None:
-        self._storage.publish(f"{self._folder}/{_PLAN_FILE}", seal(begun))
+        self._storage.publish(f"{self._folder}/{PLAN_FILE}", seal(begun))
         self.begun = begun
 
     def _read(self, name: str, kind: type[Record]) -> Record | None:

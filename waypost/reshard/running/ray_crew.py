@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 from waypost.errors import StorageError, UsageError, WaypostError
 from waypost.reshard.plan import Request, make_plan
-from waypost.reshard.running.destination import Destination, destination_at
+from waypost.reshard.running.destination import destination_at
 from waypost.reshard.running.local_ray import start_local_ray
 from waypost.reshard.running.run import Crew, Run
 from waypost.reshard.running.tasks import Done, Place, Task, tasks_of
 from waypost.universal_format.deadlines import blocking_call, check_wanted, in_parallel, supervise
+from waypost.universal_format.storage.base import PartStorage
 
 _BATCH_BYTES = 64 << 20
 _BATCH_TASKS = 64
@@ -149,8 +150,8 @@ def _first_line(error: BaseException) -> str:
 
 def _do_batch(job: _Job, tokens: dict[str, str], batch: dict[int, list[Done]]) -> list[Done] | WaypostError:
     def work() -> list[Done]:
-        tasks, destination = _prepared(job)
-        place = Place(destination.staging, tokens)
+        tasks, staging = _prepared(job)
+        place = Place(staging, tokens)
         return in_parallel((partial(tasks[number].run, place, needs) for number, needs in batch.items()), job.threads)
 
     try:
@@ -160,7 +161,7 @@ def _do_batch(job: _Job, tokens: dict[str, str], batch: dict[int, list[Done]]) -
 
 
 @lru_cache(maxsize=1)
-def _prepared(job: _Job) -> tuple[list[Task], Destination]:
+def _prepared(job: _Job) -> tuple[list[Task], PartStorage]:
     request, node = job.request, os.uname().nodename
     advice = "with --ray, both must be on S3 or on a file system that all nodes share"
     try:
@@ -174,4 +175,4 @@ def _prepared(job: _Job) -> tuple[list[Task], Destination]:
     destination = destination_at(request.target, request.writing.storage_options, plan.output.single_file)
     if (begun := destination.journal().begun) is None or begun.nonce != job.nonce:
         raise StorageError(f"the Ray worker on {node} does not see the target {request.target}; {advice}")
-    return tasks_of(plan.output), destination
+    return tasks_of(plan.output), destination.staging(begun)

@@ -13,6 +13,7 @@ from waypost.reshard.running.journal import Journal, Stage
 from waypost.reshard.running.tasks import Done, Part, Place, Task, digests_of, tasks_of
 from waypost.universal_format.deadlines import in_parallel, supervise
 from waypost.universal_format.storage import LocalStorage, Storage
+from waypost.universal_format.storage.base import PartStorage
 
 _SMALL_FILE_THREADS = 8
 _STOP_SECONDS = 2.0
@@ -30,7 +31,7 @@ class Threads:
         self._count, self._source, self._turn = count, source, threading.Lock()
 
     def run(self, run: "Run", numbers: Sequence[int]) -> None:
-        place = Place(run.destination.staging, run.tokens, self._small_reads)
+        place = Place(run.staging, run.tokens, self._small_reads)
 
         def do(number: int) -> None:
             run.finished(number, run.tasks[number].run(place, run.needs(number)))
@@ -61,6 +62,7 @@ class Run:
         self._in_parts = {file.path: file.nbytes for file in output.files if file.path in in_parts}
         self._overwrite, self._ended = overwrite, threading.Event()
         self._journal: Journal
+        self.staging: PartStorage
 
     @property
     def nonce(self) -> str:
@@ -76,8 +78,9 @@ class Run:
         path = _file_in_parts(self.tasks[number])
         self._journal.record(number, done, {path: self.tokens[path]} if path else {})
 
-    def check_target(self) -> None:
-        self.destination.check(self._overwrite, {file.path.partition("/")[0] for file in self.output.files})
+    def check_target(self) -> list[str]:
+        """Returns the files that the output will replace."""
+        return self.destination.check(self._overwrite, self.output)
 
     def carry_out(self, crew: Crew, check_source: Callable[[], None]) -> None:
         try:
@@ -94,7 +97,7 @@ class Run:
                 supervise(self._journal.flush, _STOP_SECONDS)
 
     def _attempt(self, crew: Crew, check_source: Callable[[], None]) -> bool:
-        """False if it has only removed an earlier conversion, and with that its own lock."""
+        """False if it has only finished or removed an earlier conversion."""
         destination = self.destination
         with destination.locked():
             self.check_target()  # another conversion may have finished since the plan was made
@@ -109,7 +112,10 @@ class Run:
                     "run that one again, or pass --overwrite to start afresh"
                 )
             journal.take_up(self.fingerprint)
-            destination.discard(journal)
+            if not is_void and destination.is_installing(journal.begun):
+                destination.install(journal, self.output)
+            else:
+                destination.discard(journal)
             return False
 
     def _write(self, crew: Crew, check_source: Callable[[], None]) -> None:
@@ -127,7 +133,7 @@ class Run:
                 check_source()
                 self._complete()
         except (CorruptError, MismatchError, UnsupportedError):
-            # The source is at fault, so carrying on would end in the same way.
+            # Carrying on would end in the same way.
             with suppress(WaypostError):
                 journal.check_is_ours()
                 self.destination.discard(journal)
@@ -141,13 +147,14 @@ class Run:
             except WaypostError:
                 pass
             raise
-        self.destination.install(journal)
+        self.destination.install(journal, self.output)
 
     def _begin(self) -> None:
-        journal, staging = self._journal, self.destination.staging
+        journal = self._journal
         assert journal.begun
         if journal.begun.stage == Stage.CLAIMED:
-            self.destination.prepare()
+            self.destination.prepare(journal, self.output)
+        self.staging = staging = self.destination.staging(journal.begun)
         earlier = {path: token for path, token in journal.begun.tokens.items() if path in self._in_parts}
         recorded = {
             number: done
@@ -157,7 +164,9 @@ class Run:
         }
         lacking = {_file_in_parts(task) for number, task in enumerate(self.tasks) if number not in recorded}
         self.tokens = {path: token for path, token in earlier.items() if staging.takes_parts(path, token)}
-        for path in earlier.keys() - self.tokens.keys() - lacking if self.destination.stages_apart else ():
+        # A single file that is written in place may be the old one, even if it has the right size.
+        may_be_old = journal.begun.in_place and self.output.single_file
+        for path in () if may_be_old else earlier.keys() - self.tokens.keys() - lacking:
             if self._is_there(path, self._in_parts[path]):
                 self.tokens[path] = earlier[path]
                 del self._in_parts[path]
@@ -174,10 +183,10 @@ class Run:
         return path in self.tokens if path else all(self._is_there(*file) for file in done.files.items())
 
     def _is_there(self, path: str, nbytes: int) -> bool:
-        return self.destination.staging.exists(path) and self.destination.staging.size(path) == nbytes
+        return self.staging.exists(path) and self.staging.size(path) == nbytes
 
     def _complete(self) -> None:
-        staging = self.destination.staging
+        staging = self.staging
         closing = self.output.closing(digests_of(self.tasks, self._done))
         receipts: dict[str, list[object]] = {path: [] for path in self.tokens}
         for number, task in enumerate(self.tasks):
@@ -193,10 +202,11 @@ class Run:
             *(partial(staging.complete_parts, p, self.tokens[p], receipts[p], n) for p, n in self._in_parts.items()),
         ]
         in_parallel(steps, _SMALL_FILE_THREADS)
-        self.destination.drop_drafts(self.tokens)
+        self.destination.drop_drafts(staging, self.tokens)
         for path, data in markers:
             staging.write(path, memoryview(data))
-        self.destination.seal(self._journal, last)
+        written = [*self.tokens, *(path for done in self._done.values() for path in done.files), *dict(closing)]
+        self.destination.seal(self._journal, written, last)
 
 
 def _file_in_parts(task: Task) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 from waypost.errors import MismatchError, SpecError
 from waypost.reshard.arithmetic import cast, same
 from waypost.reshard.contents import MODEL, UNMAPPED, Contents
+from waypost.reshard.inputs import MAX_RANKS
 from waypost.reshard.side_files import with_config
 from waypost.reshard.spec import steps
 from waypost.reshard.spec.following import Bundle, Mapped, bundles_of, contents_with, note_lost_ties, unnamed_optimizers
@@ -30,7 +31,6 @@ from waypost.reshard.spec.placement import Grid
 from waypost.reshard.spec.steps import Index
 from waypost.reshard.tensors import Tensor
 
-MAX_RANKS = 1 << 16
 _MAX_STORED_TENSORS = 1 << 20
 
 # Which of the rule's whole patterns and which item of a stack; or a member of a flat buffer.

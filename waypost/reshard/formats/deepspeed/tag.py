@@ -29,7 +29,8 @@ def find_tag(folder: Folder, step: int | None) -> Folder:
         return folder
     tags = [folder.text(pointer).strip().rstrip("/") for pointer in pointers]
     wanted = [] if step is None else [f"global_step{step}", f"global_step{step}_universal"]
-    for tag in [*wanted, *tags]:
+    # A step may have both folders, and then the one that is pointed to is the current one.
+    for tag in [*sorted(wanted, key=lambda tag: tag not in tags), *tags]:
         if tag and folder.sub(tag).names():
             return folder.sub(tag)
     raise NotFoundError(

@@ -64,7 +64,7 @@ def write(contents: Contents, writing: Writing) -> Output:
     files = {f"{UNIVERSAL_FOLDER}/{path}": value for path, value in (files | common).items()}
     files |= _model_files(contents, groups, step, tag)
     laid_out = [File(f"{tag}/{path}", torch_segments(value)) for path, value in files.items()]
-    return Output(laid_out, lambda _: [(LATEST_UNIVERSAL, tag.encode())])
+    return Output.closed_by(laid_out, [(LATEST_UNIVERSAL, tag.encode())])
 
 
 def _the_optimizer(contents: Contents) -> Optimizer:

@@ -57,7 +57,7 @@ def write(contents: Contents, writing: Writing) -> Output:
     # Megatron does not take an iteration 0.
     latest = str(contents.step or RELEASE)
     files = _files(contents, ranks, values, layout.iteration_folder(contents.step) if contents.step else RELEASE)
-    return Output(files, lambda _: [(layout.TRACKER, latest.encode())])
+    return Output.closed_by(files, [(layout.TRACKER, latest.encode())])
 
 
 def _leave_unfit(contents: Contents) -> None:
