@@ -10,6 +10,7 @@ import waypost
 from tests.cli.calling import failure, invoke, report
 from tests.reshard.cases import assert_same_bits, checkpoint_of, expected_of
 from tests.reshard.conversions import read_all
+from tests.reshard.megatron_cases import UNRECORDED
 
 SPEC = "files: stage{pp}/rank{tp}.pt\nrules:\n  - {stored: w, tp: {split: 0}}\n"
 
@@ -26,7 +27,7 @@ def ranks(tmp_path):
     for pp in range(2):
         (stage := tmp_path / "job" / "ranks" / f"stage{pp}").mkdir(parents=True)
         for tp, part in enumerate(torch.arange(8.0).chunk(2)):
-            torch.save({"model": {"w": part.clone()}}, stage / f"rank{tp}.pt")
+            torch.save({"model": {"w": part.clone()}, "tp": 2, "pp": 2}, stage / f"rank{tp}.pt")
     return tmp_path / "job" / "ranks"
 
 
@@ -37,7 +38,16 @@ def test_a_degree_that_the_target_cannot_have_is_never_ignored(tmp_path, ranks):
     assert "--mesh" in failure(*by_spec, "--to", "sharded", "--pp", 2, status=2)
     assert "--set tp=N" in failure("convert", megatron, out, "--to", "hf", "--tp", 2, status=2)
     assert not out.exists()
-    invoke("convert", megatron, out, "--to", "hf", "--tp", 1)
+    invoke(
+        "convert",
+        megatron,
+        out,
+        "--to",
+        "hf",
+        "--tp",
+        1,
+        *(f"--set={name}={value}" for name, value in UNRECORDED.items()),
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,9 @@ from tests.reshard.hf_cases import TOKENIZER_FILES
 MORE = FOREIGN.parent / "more_foreign"
 TOKENS = torch.tensor([[3, 52, 17, 0, 41, 8, 29, 36], [50, 1, 1, 22, 9, 47, 13, 5]])
 
+# What the args of the fixtures in `FOREIGN` leave out: megatron-core made them with its defaults.
+UNRECORDED = {"rope_base": 10000, "epsilon": 1e-5, "standard": True}
+
 _SIZES = {
     "vocab_size": 53,
     "hidden_size": 16,

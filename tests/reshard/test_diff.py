@@ -9,6 +9,7 @@ import waypost
 from tests.cli.calling import failure, invoke, report, rows
 from tests.reshard.cases import checkpoint_of
 from tests.reshard.conversions import saved, weights
+from tests.reshard.megatron_cases import UNRECORDED
 from tests.universal_format.saving import flip_bit
 
 NAN, INF, BIG = math.nan, math.inf, 1 << 60
@@ -101,9 +102,9 @@ def test_across_frameworks_and_layouts(tmp_path):
 
 def test_megatron_against_hugging_face(tmp_path):
     megatron = checkpoint_of("megatron_tp_per_rank")
-    waypost.convert(megatron, tmp_path / "hf", to="hf")
+    waypost.convert(megatron, tmp_path / "hf", to="hf", settings=UNRECORDED)
     for sides in ((megatron, tmp_path / "hf"), (tmp_path / "hf", megatron)):
-        assert report("diff", *sides)["identical"] > 10
+        assert report("diff", *sides, "--set", "standard=true")["identical"] > 10
     flip_bit(tmp_path / "hf" / "model.safetensors")
-    (difference,) = report("diff", megatron, tmp_path / "hf", status=1)["differences"]
+    (difference,) = report("diff", megatron, tmp_path / "hf", "--set", "standard=true", status=1)["differences"]
     assert difference["elements"] == 1

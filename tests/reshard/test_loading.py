@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 
 import pytest
 import torch
@@ -106,8 +107,8 @@ def assert_same_state(found, expected):
 
 
 INTO = {
-    "torch_save_train": {},
-    "lightning_ckpt": {},
+    "torch_save_train": {"parameter_names": "position"},
+    "lightning_ckpt": {"parameter_names": "position"},
     "dcp_fsdp2_tp": {},
     "ds_zero1_fp32": {},
     "ds_zero2_bf16": {"master": True, "cast": True},
@@ -170,10 +171,55 @@ def test_numbered_parameters_in_another_order_are_caught_by_their_shapes():
     groups[0]["params"].reverse()
     state = state_of(model := model_like(case), groups)
     with pytest.raises(waypost.MismatchError, match=rf"{re.escape('optimizer/#0')}.*Nothing was changed"):
-        waypost.load(checkpoint_of(case), into=state)
+        waypost.load(checkpoint_of(case), into=state, parameter_names="position")
     assert all(bool((parameter == 1).all()) for parameter in model.parameters())
     waypost.load(checkpoint_of(case), into=state, parameter_names=facts_of(case)["param_groups"])
     assert_same_state(after_a_step(state), true_next_step(case))
+
+
+def trained_by_number(path, *widths, order=(1, 0)):
+    """The optimizer lists the layers in another order than the model. Returns each one's moment, and a new model."""
+    old, new = (nn.Sequential(*(nn.Linear(*pair, bias=False) for pair in pairwise(widths))) for _ in range(2))
+    optimizer = torch.optim.Adam([old[at].weight for at in order])
+    old(torch.randn(3, widths[0])).square().sum().backward()
+    optimizer.step()
+    torch.save({"model": old.state_dict(), "optimizer": optimizer.state_dict()}, path)
+    return [optimizer.state[layer.weight].get("exp_avg") for layer in old], new
+
+
+def assert_loads_moments(url, model, order, moments, **options):
+    optimizer = torch.optim.Adam([model[at].weight for at in order])
+    waypost.load(url, into={"model": model, "optimizer": optimizer}, **options)
+    assert all(torch.equal(optimizer.state[model[at].weight]["exp_avg"], moments[at]) for at in order)
+
+
+@pytest.mark.parametrize("by_way_of", [None, "zarr", "safetensors", "torch", "dcp"])
+def test_an_order_that_the_shapes_do_not_show_is_asked_for(tmp_path, by_way_of):
+    moments, model = trained_by_number(url := tmp_path / "old.pt", 4, 4, 4)
+    if by_way_of:
+        waypost.convert(url, url := tmp_path / "converted", to=by_way_of)
+    with pytest.raises(waypost.MismatchError, match=r'parameter_names="position".*Nothing was changed'):
+        assert_loads_moments(url, model, (0, 1), moments, strict=False)
+    with pytest.raises(waypost.UsageError, match="--parameter-names position"):
+        waypost.convert(url, tmp_path / "run", to="sharded")
+    waypost.load(url, into={"model": model})
+    assert_loads_moments(url, model, (0, 1), moments, parameter_names=["1.weight", "0.weight"])
+    assert_loads_moments(url, model, (1, 0), moments, parameter_names="position")
+    waypost.convert(url, tmp_path / "run", to="sharded", parameter_names="position")
+    assert_loads_moments(tmp_path / "run", model, (1, 0), moments)
+
+
+def test_which_of_two_equal_layers_was_trained_is_asked_for(tmp_path):
+    moments, model = trained_by_number(tmp_path / "old.pt", 4, 4, 4, order=(1,))
+    with pytest.raises(waypost.MismatchError, match="parameter_names="):
+        assert_loads_moments(tmp_path / "old.pt", model, (0,), moments)
+
+
+def test_an_order_that_the_shapes_confirm_needs_no_names(tmp_path):
+    moments, model = trained_by_number(tmp_path / "old.pt", 3, 4, 5)
+    waypost.convert(tmp_path / "old.pt", tmp_path / "run", to="sharded")
+    for name in ("old.pt", "run"):
+        assert_loads_moments(tmp_path / name, model, (1, 0), moments)
 
 
 def test_a_damaged_foreign_checkpoint_raises(tmp_path):

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 
 import waypost
 from tests.reshard.cases import CASES, assert_same_bits, checkpoint_of, contents_of, expected_of, tensors_of
-from tests.reshard.megatron_cases import MORE, edited, loaded, rank_files, with_args
+from tests.reshard.megatron_cases import MORE, UNRECORDED, edited, loaded, rank_files, with_args
 from waypost.errors import CorruptError, MismatchError, NotFoundError, SpecError, UnsupportedError
 
 CASE = "megatron_tp_pp_per_rank"
@@ -122,7 +122,7 @@ def test_a_trainers_whole_state_is_kept_or_accounted_for(tmp_path, monkeypatch):
     (state,) = map(loaded, rank_files(tmp_path / "again"))
     assert state["opt_param_scheduler"] == {"num_steps": 96}
     assert not {"optimizer", "rng_state"} & state.keys() and state["args"].rank == 0
-    waypost.convert(source, tmp_path / "hf", to="hf")
+    waypost.convert(source, tmp_path / "hf", to="hf", settings=UNRECORDED)
     assert json.loads((tmp_path / "hf/config.json").read_text())["model_type"] == "qwen2"
 
 

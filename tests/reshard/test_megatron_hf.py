@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 
 import pytest
 import transformers
@@ -12,6 +13,7 @@ from tests.reshard.hf_cases import downloaded, randomised
 from tests.reshard.megatron_cases import (
     MODELS,
     MORE,
+    UNRECORDED,
     assert_comes_back_from_six_ranks,
     assert_same_logits,
     loaded,
@@ -48,13 +50,15 @@ def change_config(folder, **changes):
     ],
 )
 def test_transformers_gives_the_logits_of_megatron(tmp_path, case, kind):
-    waypost.convert(SOURCE if case == CASE else MORE / case, tmp_path / "hf", to="hf")
+    waypost.convert(
+        SOURCE if case == CASE else MORE / case, tmp_path / "hf", to="hf", settings=UNRECORDED if case == CASE else {}
+    )
     assert config_in(tmp_path / "hf")["model_type"] == kind
     assert_same_logits(logits_of(tmp_path / "hf"), megatron_logits(case))
 
 
 def test_the_spec_can_be_given_by_hand_in_both_directions(tmp_path):
-    waypost.convert(SOURCE, tmp_path / "hf", to="hf", spec="megatron-llama")
+    waypost.convert(SOURCE, tmp_path / "hf", to="hf", spec="megatron-llama", settings=UNRECORDED)
     assert_same_logits(logits_of(tmp_path / "hf"), megatron_logits(CASE))
     waypost.convert(tmp_path / "hf", tmp_path / "back", to="megatron", spec="megatron-llama", to_settings=GRID)
     found, expected = tensors_of(tmp_path / "back"), expected_of(CASE)
@@ -70,8 +74,7 @@ def test_the_args_alone_bring_a_model_back(tmp_path, name):
     waypost.convert(source, tmp_path / "megatron", to="megatron", to_settings=GRID)
     waypost.convert(tmp_path / "megatron", tmp_path / "with_config", to="hf")
     assert config_in(tmp_path / "with_config") == config_in(source)
-    report = waypost.convert(tmp_path / "megatron/release", tmp_path / "back", to="hf")
-    assert not [note for note in report.notes if "is taken as" in note]
+    waypost.convert(tmp_path / "megatron/release", tmp_path / "back", to="hf")
     assert_same_bits(tensors_of(tmp_path / "back"), tensors_of(source))
     assert_same_logits(logits_of(tmp_path / "back"), logits_of(source))
 
@@ -106,23 +109,46 @@ def test_a_model_of_smollms_shape_goes_to_six_ranks_and_back(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-def test_what_the_files_lack_is_asked_for_and_what_is_assumed_is_said(tmp_path):
-    source = checkpoint_of("megatron_tp_torch_dist")
-    with pytest.raises(SpecError, match=r"give --set heads=N --set vocab=N$"):
+def test_what_the_files_lack_is_asked_for(tmp_path):
+    source, needed = checkpoint_of("megatron_tp_torch_dist"), {"heads": 8, "vocab": 53} | UNRECORDED
+    with pytest.raises(SpecError, match=r"epsilon=N --set heads=N --set vocab=N --set rope_base=N --set standard=true"):
         waypost.convert(source, tmp_path / "hf", to="hf")
+    for spec, name in product((None, "megatron-llama"), needed):
+        with pytest.raises(SpecError, match=f"--set {name}="):
+            waypost.convert(source, tmp_path / "hf", to="hf", spec=spec, settings=needed | {name: None})
+    with pytest.raises(UnsupportedError, match="--set llama3_factor="):
+        waypost.convert(source, tmp_path / "hf", to="hf", settings=needed | {"llama3_scaling": True})
     with pytest.raises(UnsupportedError, match="do not fit the shapes"):
-        waypost.convert(source, tmp_path / "hf", to="hf", settings={"heads": 8, "groups": 2, "vocab": 53})
-    report = waypost.convert(source, tmp_path / "hf", to="hf", settings={"heads": 8, "vocab": 53})
-    assert any("rope_base, so it is taken as 10000" in note for note in report.notes)
-    assert config_in(tmp_path / "hf")["num_key_value_heads"] == 4
-    waypost.convert(source, tmp_path / "by_config", to="hf", config=tmp_path / "hf")
+        waypost.convert(source, tmp_path / "hf", to="hf", settings=needed | {"groups": 2})
+    waypost.convert(source, tmp_path / "hf", to="hf", settings=needed | {"rope_base": 5e5})
+    assert (config_in(tmp_path / "hf")["num_key_value_heads"], config_in(tmp_path / "hf")["rope_theta"]) == (4, 5e5)
+    # A config.json cannot say how Megatron ordered the rows, or whether it centred the norms.
+    with pytest.raises(SpecError, match=r"give --set standard=true"):
+        waypost.convert(source, tmp_path / "by_config", to="hf", config=tmp_path / "hf")
+    waypost.convert(source, tmp_path / "by_config", to="hf", config=tmp_path / "hf", settings={"standard": True})
     assert_same_bits(tensors_of(tmp_path / "by_config"), tensors_of(tmp_path / "hf"))
+
+
+@pytest.mark.parametrize(
+    ("case", "arg", "name"),
+    [
+        ("megatron_qk_norm_uneven", "rotary_base", "rope_base"),
+        ("megatron_experts", "rotary_base", "rope_base"),
+        ("megatron_experts", "norm_epsilon", "epsilon"),
+        ("megatron_gpt2_interleaved", "norm_epsilon", "epsilon"),
+        ("megatron_gpt2_interleaved", "bias_gelu_fusion", "gelu"),
+    ],
+)
+def test_another_layout_does_not_make_up_an_arg_that_was_lacking(tmp_path, case, arg, name):
+    waypost.convert(with_args(MORE / case, tmp_path / "in", **{arg: None}), tmp_path / "again", to="megatron")
+    with pytest.raises(SpecError, match=f"give --set {name}="):
+        waypost.convert(tmp_path / "again", tmp_path / "hf", to="hf")
 
 
 @pytest.mark.parametrize("args", [{"vocab_size": None}, {"tokenizer_type": "NullTokenizer"}])
 def test_the_padded_vocabulary_is_never_taken_for_the_true_one(tmp_path, args):
     with pytest.raises(SpecError, match=r"give --set vocab=N$"):
-        waypost.convert(with_args(SOURCE, tmp_path / "in", **args), tmp_path / "hf", to="hf")
+        waypost.convert(with_args(SOURCE, tmp_path / "in", **args), tmp_path / "hf", to="hf", settings=UNRECORDED)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +166,7 @@ def test_the_padded_vocabulary_is_never_taken_for_the_true_one(tmp_path, args):
 )
 def test_args_that_hugging_face_cannot_express_are_refused(tmp_path, args, cause):
     with pytest.raises(UnsupportedError, match=cause):
-        waypost.convert(with_args(SOURCE, tmp_path / "in", **args), tmp_path / "hf", to="hf")
+        waypost.convert(with_args(SOURCE, tmp_path / "in", **args), tmp_path / "hf", to="hf", settings=UNRECORDED)
 
 
 @pytest.mark.parametrize(

@@ -120,13 +120,16 @@ def test_wrong_heads_are_refused_for_any_target(tmp_path):
 
 
 def test_megatrons_args_go_with_the_model_or_are_missed(tmp_path):
-    case, settings = "megatron_qk_norm_uneven", {"heads": 4, "vocab": 53}
+    case, settings = "megatron_qk_norm_uneven", {"heads": 4, "vocab": 53, "rope_base": 50, "epsilon": 0.01}
     waypost.convert(MORE / case, tmp_path / "one", to="megatron", only="model")
     waypost.convert(tmp_path / "one", tmp_path / "hf", to="hf")
     assert_same_logits(logits_of(tmp_path / "hf"), megatron_logits(case))
     waypost.convert(MORE / case, tmp_path / "bare", to="zarr", only="model")
-    report = waypost.convert(tmp_path / "bare", tmp_path / "out", to="hf", settings=settings, dry_run=True)
-    assert any("interleaved" in note for note in report.notes)
+    with pytest.raises(waypost.SpecError, match=r"interleaved.*--set standard=true"):
+        waypost.convert(tmp_path / "bare", tmp_path / "out", to="hf", settings=settings)
+    settings |= {"standard": True, "interleaved": True}
+    waypost.convert(tmp_path / "bare", tmp_path / "out", to="hf", settings=settings)
+    assert_same_logits(logits_of(tmp_path / "out"), megatron_logits(case))
 
 
 def test_a_window_in_only_some_layers(tmp_path):
@@ -194,7 +197,7 @@ def test_a_rank_file_twice_is_remarked_on(tmp_path):
     (spec := tmp_path / "spec.yaml").write_text("files: r{tp}.pt\nrules:\n  - {stored: w, tp: {split: 0}}")
     torch.save({"w": torch.randn(4, 4)}, tmp_path / "r0.pt")
     shutil.copy(tmp_path / "r0.pt", tmp_path / "r1.pt")
-    assert any("is it a copy?" in note for note in contents_of(tmp_path, spec=spec).notes)
+    assert any("is it a copy?" in note for note in contents_of(tmp_path, spec=spec, settings={"tp": 2}).notes)
 
 
 def test_a_spec_includes_a_built_in_one_and_its_own_rules_come_first(tmp_path):

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 SPEC = "torchtitan-llama"
 VOCABULARY, WIDTH, HIDDEN, HEADS, GROUPS, HEAD_WIDTH, THETA, EPS = 61, 32, 37, 4, 2, 8, 500.0, 1e-5
-SETTINGS = {"n_heads": HEADS, "n_kv_heads": GROUPS, "rope_theta": THETA}
+SETTINGS = {"n_heads": HEADS, "n_kv_heads": GROUPS, "rope_theta": THETA, "norm_eps": EPS, "use_scaled_rope": False}
 
 
 def linears(**shapes):
@@ -114,6 +114,10 @@ def test_a_model_of_transformers_runs_as_titan(tmp_path):
     assert_loads_as(tmp_path / "again", model)
     with pytest.raises(MismatchError, match="--spec torchtitan-llama"):
         waypost.convert(dcp_folder, tmp_path / "no", to="hf", config=tmp_path / "hf")
+    with pytest.raises(MismatchError, match=r"config\.json has rms_norm_eps 1e-05, and the spec 0\.1"):
+        waypost.convert(
+            dcp_folder, tmp_path / "no", to="hf", spec=SPEC, config=tmp_path / "hf", settings={"norm_eps": 0.1}
+        )
     with pytest.raises(MismatchError, match="n_kv_heads is set to 1, and by the checkpoint it is 2"):
         waypost.convert(
             dcp_folder, tmp_path / "no", to="hf", spec=SPEC, config=tmp_path / "hf", settings={"n_kv_heads": 1}

@@ -145,8 +145,8 @@ def diff(
             compared = found.identical + found.within_tolerance
             return {
                 "same": not found.differences and not lopsided and bool(compared or not common),
-                "a": {"url": a.url, "format": a.format, "step": a.step, "only": found.only_first},
-                "b": {"url": b.url, "format": b.format, "step": b.step, "only": found.only_second},
+                "a": {"url": a.url, "format": a.format, "step": a.step, "only": found.only_first, "notes": a.notes},
+                "b": {"url": b.url, "format": b.format, "step": b.step, "only": found.only_second, "notes": b.notes},
                 "identical": found.identical,
                 "within_tolerance": found.within_tolerance,
                 "differences": [

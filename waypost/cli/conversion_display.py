@@ -33,6 +33,8 @@ def account(report: Report) -> None:
 def comparison(report: Report) -> None:
     for side in "ab":
         line(f"{side.upper()}: {report[side]['url']} ({report[side]['format']})")
+        for note in report[side]["notes"]:
+            line(f"note: {note}", "yellow")
     rows = [(found["name"], found["what"]) for found in report["differences"]]
     table([], rows + [(name, f"only in {side.upper()}") for side in "ab" for name in report[side]["only"]])
     if report["unpaired_values"]:

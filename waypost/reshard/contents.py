@@ -14,6 +14,8 @@ MASTER = "master"
 STEP = "step"
 # Under this key goes state that is kept although no optimizer could take it as it is.
 UNMAPPED = "unmapped"
+# In the stored record of a group whose optimizer `is_ambiguous`.
+AMBIGUOUS = "ambiguous"
 
 
 class Level(dict[Key, Any]):
@@ -44,6 +46,8 @@ class Optimizer:
     slots: dict[str, dict[Key, Any]] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
     extra: dict[Key, Any] = field(default_factory=dict)
+    # Its parameters are numbered, their shapes do not tell them apart, and the user has not vouched for their order.
+    is_ambiguous: bool = False
 
     @property
     def is_named(self) -> bool:
@@ -82,6 +86,7 @@ class Contents:
     metrics: dict[str, float] = field(default_factory=dict)
     lineage: Lineage = field(default_factory=Lineage)
     generators: dict[str, Any] = field(default_factory=dict)
+    non_finite: list[str] = field(default_factory=list)
     # What a run of one rank marked as PerRank, until a target has carried the mark.
     marked: list[Path] = field(default_factory=list)
 

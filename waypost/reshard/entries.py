@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from waypost.errors import CorruptError, NotFoundError, UnsupportedError, did_you_mean
 from waypost.reshard.contents import (
+    AMBIGUOUS,
     MASTER,
     MODEL,
     Contents,
@@ -83,6 +84,8 @@ class _Flattener:
             record = _record(group, names)
             if shapes := _shapes(group, optimizer.slots):
                 record["shapes"] = shapes
+            if optimizer.is_ambiguous:
+                record[AMBIGUOUS] = True
             self._visit(record, (key, GROUPS_KEY, group_key(group.index, names)))
         if optimizer.extra:
             self._visit(optimizer.extra, (key, EXTRA_KEY))
@@ -150,10 +153,10 @@ def _record(group: Group, names: list[str]) -> dict[str, Any]:
 def _shapes(group: Group, slots: Mapping[str, Mapping[Key, Any]]) -> dict[str, list[int]]:
     """Of the parameters that have no name, since positions alone would let another model's slots in."""
     numbered = {name: slots.get(name, {}) for name in group.parameters if is_numbered(name)}
-    return {name: shape for name, found in numbered.items() if (shape := _shape_of(found))}
+    return {name: shape for name, found in numbered.items() if (shape := shape_of_slots(found))}
 
 
-def _shape_of(slots: Mapping[Key, Any]) -> list[int]:
+def shape_of_slots(slots: Mapping[Key, Any]) -> list[int]:
     """The parameter's, if its slots agree on one."""
     shapes = {tensor.shape for _, tensor in tensors_in(slots) if tensor.shape}
     return list(shapes.pop()) if len(shapes) == 1 else []
@@ -285,4 +288,6 @@ def _as_optimizer(value: Any, model_key: str) -> Optimizer | None:
         if record.get("shapes", {}) != _shapes(group, slots):
             return None
         group.parameters = [names[name] for name in group.parameters]
-    return Optimizer({str(name): dict(found) for name, found in slots.items()}, groups, value.get(EXTRA_KEY, {}))
+    is_ambiguous = any(record.get(AMBIGUOUS) is True for record in value[GROUPS_KEY].values())
+    named = {str(name): dict(found) for name, found in slots.items()}
+    return Optimizer(named, groups, value.get(EXTRA_KEY, {}), is_ambiguous)

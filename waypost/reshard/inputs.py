@@ -14,6 +14,8 @@ from waypost.universal_format.storage import Url
 
 MAX_SPEC_BYTES = 1 << 20
 MAX_RANKS = 1 << 16
+# Given in place of the names of an optimizer's parameters.
+BY_POSITION = "position"
 _BUILT_IN = Path(__file__).parent / "specs"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
@@ -61,11 +63,12 @@ def reading_of(
     if step is not None and type(step) is not int:
         raise UsageError(f"step must be a whole number, not {step!r}")
     text = None if spec is None else spec_text(spec)
-    names = None if parameter_names is None else _parameter_names(parameter_names)
+    by_position = parameter_names == BY_POSITION
+    names = None if parameter_names is None or by_position else _parameter_names(parameter_names)
     beside = None if config is None else os.fspath(config)
     if beside is not None and "://" not in beside:
         beside = os.path.abspath(os.path.expanduser(beside))
-    return Reading(step, text, dict(settings or {}), names, model, beside, master, crc, storage_options)
+    return Reading(step, text, dict(settings or {}), names, model, beside, master, crc, storage_options, by_position)
 
 
 def byte_count(size: int | str, what: str) -> int:

@@ -1,11 +1,13 @@
 """An optimizer's `state_dict()`, in and out."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from waypost.errors import MismatchError, UsageError, did_you_mean, some_of
 from waypost.reshard.arithmetic import scalar_of, step_tensor
 from waypost.reshard.contents import STEP, Contents, Group, Optimizer, tensors_in
+from waypost.reshard.entries import shape_of_slots
 from waypost.reshard.options import Reading
 from waypost.reshard.tensors import Tensor
 from waypost.universal_format.manifest import GROUPS_KEY, Key, name_of
@@ -58,12 +60,28 @@ def optimizer_of(saved: Mapping[Any, Any], key: str, contents: Contents, given: 
     optimizer = with_names(saved, [f"#{position}" for position in range(count)])
     if given:
         return renamed(optimizer, key, contents, given)
+    optimizer.is_ambiguous = _is_ambiguous(optimizer, contents.weights)
     if count:
         contents.note(
             f"{key} numbers its parameters and the files do not say which is which, so they are #0 to "
             f"#{count - 1}; to name them, give --parameter-names a JSON list of the names, group after group"
         )
     return optimizer
+
+
+def _is_ambiguous(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> bool:
+    """Whether numbered state could go to another parameter than its own, with no difference in shape to show it."""
+    in_model = Counter(tensor.shape for tensor in {id(tensor): tensor for tensor in weights.values()}.values())
+    by_shape: dict[tuple[int, ...], list[tuple[int, bool]]] = {}
+    for group in optimizer.groups:
+        for name in group.parameters:
+            slots = optimizer.slots.get(name, {})
+            by_shape.setdefault(tuple(shape_of_slots(slots)), []).append((group.index, bool(slots)))
+    # Parameters of one group that have no state can change places without harm.
+    return any(
+        (shape and in_model[shape] > 1) or (len(alike) > 1 and {*alike} != {(alike[0][0], False)})
+        for shape, alike in by_shape.items()
+    )
 
 
 def with_names(saved: Mapping[Any, Any], names: Sequence[str]) -> Optimizer:

@@ -31,6 +31,8 @@ class Reading:
     master: bool = False
     crc: bool = True
     storage_options: Mapping[str, Any] | None = None
+    # The user vouches that the optimizer which loads numbered state lists its parameters as the one that saved it.
+    by_position: bool = False
 
     def names_for(self, key: str) -> Sequence[str] | None:
         names = self.parameter_names

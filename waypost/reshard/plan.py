@@ -174,6 +174,8 @@ def _keep_only(contents: Contents, patterns: list[str]) -> None:
             raise NotFoundError(f"{contents.url} has no key {pattern!r} to keep; it has {some_of(keys)}")
     contents.keep_only(lambda key: any(fnmatchcase(key, pattern) for pattern in patterns), "--only leaves it out")
     contents.generators = {}
+    dropped = tuple(f"{key}/" for key in keys if not any(fnmatchcase(key, pattern) for pattern in patterns))
+    contents.non_finite = [name for name in contents.non_finite if not f"{name}/".startswith(dropped)]
 
 
 def _cast_model(contents: Contents, dtype: str) -> None:

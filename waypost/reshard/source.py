@@ -61,7 +61,7 @@ def read_pair(sides: Sequence[tuple[Url, Reading, bool]]) -> tuple[Contents, Con
     if not first.model.keys() & second.model.keys():
         from waypost.reshard.formats.architectures import as_hf
 
-        first, second = (as_hf(contents, settings) for contents in (first, second))
+        first, second = (as_hf(contents, settings, needs_config=False) for contents in (first, second))
     first.parameters.update(second.parameters)
     check_settings(first, settings)
     return first, second
@@ -99,6 +99,8 @@ def _finished(contents: Contents, folder: Folder, reading: Reading) -> Source:
         raise NotFoundError(f"{contents.url} is the checkpoint of step {contents.step}, not of step {reading.step}")
     if reading.master:
         _take_masters(contents)
+    for optimizer in contents.optimizers.values() if reading.by_position else ():
+        optimizer.is_ambiguous = False
     contents.check_names()
     return Source(contents, folder)
 

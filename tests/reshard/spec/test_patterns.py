@@ -35,12 +35,14 @@ def test_replicated_first_last_and_unique(tmp_path):
 def test_unique_is_read_from_whichever_rank_has_it(tmp_path):
     whole = indexed(a=(2,), b=(3,))
     files = ranks([trained({"a": whole["a"]}), trained({"b": whole["b"]})])
-    assert_same_state(gathered(tmp_path, TP + 'rules: [{stored: "{x}", tp: unique}]', files)[0], trained(whole))
+    assert_same_state(
+        gathered(tmp_path, TP + 'rules: [{stored: "{x}", tp: unique}]', files, settings={"tp": 2})[0], trained(whole)
+    )
 
 
 def test_averaged(tmp_path):
     spec, (a, b) = TP + "rules: [{stored: norm, tp: averaged}]", indexed(a=(4,), b=(4,)).values()
-    found, _ = gathered(tmp_path, spec, ranks([trained({"norm": a}), trained({"norm": b})]))
+    found, _ = gathered(tmp_path, spec, ranks([trained({"norm": a}), trained({"norm": b})]), settings={"tp": 2})
     assert_same_state(found, trained({"norm": (a + b) / 2}))
     assert_both_ways(tmp_path, spec, {"norm": a}, ranks([{"norm": a}] * 2), tp=2)
 
@@ -70,7 +72,7 @@ def test_splits(tmp_path, axis, how, sizes):
 def test_any_reads_whatever_the_ranks_hold(tmp_path):
     whole = indexed(w=(7, 2))
     files = ranks(trained({"w": part}) for part in whole["w"].split([1, 0, 6]))
-    found, _ = gathered(tmp_path, TP + "rules: [{stored: w, tp: {split: 0, uneven: any}}]", files)
+    found, _ = gathered(tmp_path, TP + "rules: [{stored: w, tp: {split: 0, uneven: any}}]", files, settings={"tp": 3})
     assert_same_state(found, trained(whole))
 
 

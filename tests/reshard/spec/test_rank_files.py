@@ -48,7 +48,7 @@ def test_weights_and_slots_with_chunks_in_one_file(tmp_path, held):
         files[f"r{pp}.pt"] = {f"chunk{vp}": {"l.0.w": weight} for vp, weight in chunks.items()}
         files[f"r{pp}.pt"] |= {"adam": {str(vp): {"l.0.w": own} for vp, own in slots.items()}, "step": 7}
         files[f"r{pp}.pt"]["adam"]["param_groups"] = groups
-    assert_same_state(gathered(tmp_path, spec, files)[0], trained(whole))
+    assert_same_state(gathered(tmp_path, spec, files, settings={"pp": 2})[0], trained(whole))
     for path, state in scattered(tmp_path, spec, trained(whole), pp=2, vp=2, sizes=sizes)[0].items():
         assert state.pop("config") == {"pp": 2, "vp": 2, "sizes": sizes}
         torch.testing.assert_close(
@@ -65,7 +65,7 @@ def test_safetensors_rank_files(tmp_path, places):
     files = [{"model/w": part} | {f"optimizer/w/{s}": part * f for s, f in SLOTS.items()} for part in Q.chunk(2)]
     for rank, tensors in enumerate(files):
         save_file(tensors, tmp_path / "in" / f"r{rank}.safetensors")
-    waypost.convert(tmp_path / "in", tmp_path / "whole.safetensors", to="safetensors", spec=spec)
+    waypost.convert(tmp_path / "in", tmp_path / "whole.safetensors", to="safetensors", spec=spec, settings={"tp": 2})
     assert_equal(load_file(tmp_path / "whole.safetensors"), {n: torch.cat([f[n] for f in files]) for n in files[0]})
 
     save(tmp_path, {"whole.pt": trained({"w": Q})})
@@ -90,7 +90,7 @@ def numbered(state):
 def test_integer_ids_follow_only_once_they_are_named(tmp_path, places):
     whole = indexed(norm=(4,), w=(4, 2))
     spec = TP + places + 'rules: [{stored: "{x}", tp: {split: 0}}]'
-    files = ranks(numbered(trained({name: t.chunk(2)[rank] for name, t in whole.items()})) for rank in range(2))
+    files = ranks(numbered(trained({name: t.chunk(2)[rank] for name, t in whole.items()}, tp=2)) for rank in range(2))
     for names in (["w", "norm"], {"r0.pt": ["w", "norm"], "r1.pt": [["w"], ["norm"]]}):
         assert_same_state(gathered(tmp_path, spec, files, parameter_names=names)[0], trained(whole))
     found, report = gathered(tmp_path, spec, files)
@@ -145,7 +145,11 @@ def test_any_layout_to_whole_to_any_other(tmp_path_factory, data, layers, groups
     parts = {"q": (2 * groups, 2), "k": (groups, 2), "v": (groups, 2), "mlp": (2 * hidden, 3), "norm": (2,)}
     whole = indexed_as({"emb": (vocab, 2)} | {f"l.{at}.{p}": s for at in range(layers) for p, s in parts.items()})
     whole["head"], folder, config = whole["emb"], tmp_path_factory.mktemp("layouts"), {"vocab": vocab, "groups": groups}
-    files = {path: trained(model, config=config) for path, model in laid_out(whole, groups, *layout()).items()}
+    tp, sizes = layout()
+    files = {
+        path: trained(model, config=config, tp=tp, pp=len(sizes))
+        for path, model in laid_out(whole, groups, tp, sizes).items()
+    }
     found, _ = gathered(folder, MODEL_SPEC, files)
     assert_same_state(found, trained(whole))
 

@@ -46,10 +46,10 @@ READING = {
     r"hold \[4, 2\]": (SPLIT, ranks(having("w"), trained({"w": W[:2]}))),
     "only tp rank 0, so that is an overlap": (TP + "rules: [{stored: w, tp: unique}]", ranks(*[having("w")] * 2)),
     "would both become w": ("rules: [{stored: a, name: w}, {stored: b, name: w}]", ranks(having("a", "b"))),
-    "w should be the same": (TP + "rules: [{stored: w}]", ranks({"w": W}, {"w": W + 1})),
+    "w should be the same": (TP + "rules: [{stored: w}]", ranks({"w": W, "tp": 2}, {"w": W + 1, "tp": 2})),
     "tied a should be the same": ("rules: [{stored: a}, {stored: b, tie: a}]", ranks(having("a", "b"))),
     "is from step 8": (SPLIT, ranks(having("w"), having("w", step=8))),
-    "step should be the same": (SPLIT, ranks(having("w"), with_slot(having("w"), step=torch.tensor(8.0)))),
+    "step should be the same": (SPLIT, ranks(having("w", tp=2), with_slot(having("w"), step=torch.tensor(8.0)))),
     "n is 2 in .* and 4 in": (STAGES, ranks(having("l.0", config={"n": 2}), having("l.0", config={"n": 4}))),
     "has no l 1": (LAYERS, ranks(having("l.0.a", "l.2.a"))),
     "for l 1, part b": (LAYERS, ranks(having("l.0.a", "l.0.b", "l.1.a"))),
@@ -100,7 +100,8 @@ WRITING = {
     "would not read back": ('rules: [{stored: w, name: v, optional: true}, {stored: "{x}"}]', having("w"), {}),
     "should have 3": ("rules: [{stored: w, pad: {size: 3, to: 8}}]", having("w"), {}),
     "elements of padding": ("rules: [{stored: w, pad: {to: 1000000000000}}]", having("w"), {}),
-    "1 to 65536 ranks": (SPLIT, having("w"), {"tp": 10**9}),
+    "1 to 65536 ranks": ("files: r{dp}.pt\nrules: [{stored: w}]", having("w"), {"dp": 10**9}),
+    "the most is 65536": (SPLIT, having("w"), {"tp": 10**9}),
     "did you mean 'tp'": (SPLIT, having("w"), {"tpp": 2}),
 }
 
@@ -114,7 +115,12 @@ def test_writing(tmp_path, message):
 
 
 def test_one_replica_may_keep_the_slots(tmp_path):
-    found, _ = gathered(tmp_path, TP + "rules: [{stored: w}]", ranks(without(having("w"), 0, "exp_avg"), having("w")))
+    found, _ = gathered(
+        tmp_path,
+        TP + "rules: [{stored: w}]",
+        ranks(without(having("w"), 0, "exp_avg"), having("w")),
+        settings={"tp": 2},
+    )
     assert torch.equal(found["optimizer"]["state"][0]["exp_avg"], 2 * W)
 
 
@@ -127,9 +133,24 @@ def test_layers_may_differ_where_the_spec_says_so(tmp_path):
     assert_equal(found["model"], state["model"])
 
 
+def test_the_number_of_ranks_is_asked_for_unless_a_lost_last_one_would_show(tmp_path):
+    with pytest.raises(WaypostError, match=r"files of 2 tp rank.*--set tp=N"):
+        gathered(tmp_path, SPLIT, ranks(having("w"), having("w")))
+    with pytest.raises(WaypostError, match=r"r2\.pt is missing"):
+        gathered(tmp_path, SPLIT, ranks(having("w"), having("w")), settings={"tp": 3})
+    stages = 'files: "r{pp}.pt"\nparameters: {n: }\nnumbers: {l: {over: pp, count: n}}\nrules:\n  - {stored: "l.{l}"}\n'
+    with pytest.raises(WaypostError, match="--set pp=N"):
+        gathered(tmp_path, stages, ranks(having("l.0"), having("l.0")))
+    for spec, states in (
+        (stages, [having("l.0", n=2), having("l.0", n=2)]),
+        (stages + "  - {stored: head, pp: last}", [having("l.0"), having("l.0", "head")]),
+    ):
+        assert "l.1" in gathered(tmp_path, spec, ranks(*states))[0]["model"]
+        with pytest.raises(WaypostError, match=r"is a file missing|nothing named like head"):
+            gathered(tmp_path, spec, ranks(states[0]))
+
+
 def test_what_cannot_be_checked_is_said(tmp_path):
-    _, report = gathered(tmp_path, SPLIT, ranks(having("w"), having("w")))
-    assert any("--set tp=N checks it" in note for note in report.notes)
     _, report = gathered(tmp_path, "rules: [{stored: w, transpose: true}]", ranks(having("w")))
     assert any("fit both sides" in note for note in report.notes)
     _, report = scattered(tmp_path, "rules: [{stored: a}, {stored: b, transpose: true}]", trained({"a": W, "b": W}))

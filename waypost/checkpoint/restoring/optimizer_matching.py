@@ -21,6 +21,8 @@ from waypost.checkpoint.state.optimizers import (
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, is_dtensor
 from waypost.checkpoint.state.tree import Node
 from waypost.errors import some_of
+from waypost.reshard.contents import AMBIGUOUS
+from waypost.reshard.inputs import BY_POSITION
 from waypost.universal_format.manifest import MASTER_ORIGIN, Entry, Path, TensorEntry, name_of
 
 # How a step is computed suits the present hardware, not the one that saved.
@@ -36,6 +38,8 @@ class _SavedGroup(NamedTuple):
     options: dict[str, Any]
     # Of the parameters that have no name, and so no entry to compare with.
     shapes: dict[str, list[int]]
+    # It is from another framework's file, which numbers parameters that their shapes do not tell apart.
+    is_ambiguous: bool
 
 
 class _Parameter(Struct):
@@ -79,6 +83,12 @@ class _OptimizerMatch:
         kind = next((group.kind for group in saved if group.kind not in (None, live.kind)), None)
         if kind and live.kind:
             self._ledger.faults.append(f"{self._name} is {kind} in the checkpoint and {live.kind} here")
+        if any(group.is_ambiguous for group in saved):
+            self._ledger.faults.append(
+                f"{self._name} was saved with its parameters numbered, and their shapes do not tell them apart; give "
+                f"load or convert their names in the saved order as parameter_names=, or "
+                f'parameter_names="{BY_POSITION}" if this optimizer lists them as the saved one did'
+            )
         if self._node.entry is not None:
             self._ledger.take(self._node.entry, context.scope)
         homes = {name: group for group in saved for name in group.parameters}
@@ -114,7 +124,15 @@ class _OptimizerMatch:
         try:
             nodes = [node] * len(records) if node.entry else list(node.children.values())
             return [
-                _SavedGroup(at, r["index"], r["type"], list(r["params"]), dict(r["options"]), dict(r.get("shapes", {})))
+                _SavedGroup(
+                    at,
+                    r["index"],
+                    r["type"],
+                    list(r["params"]),
+                    dict(r["options"]),
+                    dict(r.get("shapes", {})),
+                    r.get(AMBIGUOUS) is True,
+                )
                 for at, r in zip(nodes, records, strict=True)
             ]
         except (TypeError, KeyError, ValueError):

@@ -15,11 +15,13 @@ _LLAMA, _GPT2, _MIXTRAL = "megatron-llama", "megatron-gpt2", "megatron-mixtral"
 _SPECS = {"llama": _LLAMA, "mistral": _LLAMA, "qwen2": _LLAMA, "qwen3": _LLAMA, "gpt2": _GPT2, "mixtral": _MIXTRAL}
 # With rotary positions, it changes no logit.
 _MAY_DIFFER = ("max_position_embeddings",)
+# The tensors can be compared without these.
+_MOVE_NO_ELEMENT = ("rope_base", "epsilon", "top_k")
 # A spec cannot tell a key that is absent from one that is null, and here they differ.
 _IF_ABSENT: dict[str, dict[str, Any]] = {"mistral": {"sliding_window": 4096}}
 
 
-def as_hf(contents: Contents, settings: Mapping[str, Any]) -> Contents:
+def as_hf(contents: Contents, settings: Mapping[str, Any], *, needs_config: bool = True) -> Contents:
     """Unchanged unless the model has Megatron's names."""
     if not has_megatron_names(contents):
         for spec in map(built_in, (_LLAMA, _GPT2, _MIXTRAL) if "padded_vocab" in contents.parameters else ()):
@@ -32,23 +34,14 @@ def as_hf(contents: Contents, settings: Mapping[str, Any]) -> Contents:
     if in_file := _config_file(contents):
         config["model_type"] = in_file.get("model_type")
     values = Parameters(spec, config, settings, writing=False)
-    need(spec, values, [name for name, parameter in spec.parameters.items() if parameter.about], contents.url)
+    wanted = [name for name, parameter in spec.parameters.items() if parameter.about]
+    need(spec, values, [name for name in wanted if needs_config or name not in _MOVE_NO_ELEMENT], contents.url)
     if in_file:  # first, since a wrong file would otherwise show as a fault of the tensors
         _check_config_file(spec, contents, _made_by(values, contents.url))
     converted = from_stored(spec, replace(contents, config=config), settings)
-    if converted.config_fault:
+    if needs_config and converted.config_fault:
         raise SpecError(converted.config_fault)
-    _note_defaults(values, converted)
     return converted
-
-
-def _note_defaults(values: Parameters, report: Contents) -> None:
-    """Each of these changes the logits and leaves the shapes as they are."""
-    names = ["zero_centered"] + ["interleaved"] * (report.made_config["model_type"] != "gpt2")
-    if "interleaved" in names and CONFIG_FILE not in report.side_files:
-        names.append("llama3_scaling")
-    if unknown := [name for name in names if values.given(name) is None]:
-        report.note(f"the checkpoint's args do not give {', '.join(unknown)}; Megatron's default, false, is used")
 
 
 def as_megatron(contents: Contents, settings: Mapping[str, Any]) -> Contents:

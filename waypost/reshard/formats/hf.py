@@ -27,7 +27,7 @@ _TRAINER_STATE, _OPTIMIZER_FILE, _SCHEDULER_FILE = "trainer_state.json", "optimi
 _SCHEDULER = "scheduler"
 _PER_EXPERT = ".block_sparse_moe."
 _LOADABLE_DTYPES = ("float32", "bfloat16", "float16", "float64")
-_HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "n_head")
+_CONTEXT = "max_position_embeddings"
 # The first that fits a file which is not read says why. Prose and pictures do not matter to the model.
 _UNREAD = (
     (r"(?i)\..*|__pycache__|(readme|licen[cs]e|notice|use_policy).*|.*\.(md|pdf|png|jpe?g|gif|svg)", None),
@@ -171,11 +171,11 @@ def _config_of(contents: Contents) -> tuple[dict[str, Any], bytes | None]:
 
 
 def _compare(config: dict[str, Any], made: dict[str, Any], contents: Contents) -> None:
-    """The rows of attention weights have been ordered by the head counts that the spec had."""
+    """Which of two values the model was trained with cannot be guessed. The context's length changes no logit."""
     for key, value in made.items():
         if isinstance(value, int | float) and config.get(key) not in (None, value):
             differs = f"{CONFIG_FILE} has {key} {str(config[key])[:40]}, and the spec {value}"
-            if key in _HEAD_COUNTS:
+            if key != _CONTEXT:
                 raise MismatchError(f"{differs}; give a --config and --set that agree")
             contents.note(f"{differs}; the file's is kept")
 

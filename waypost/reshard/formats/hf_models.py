@@ -143,9 +143,9 @@ def check_fit(contents: Contents, config: Config) -> None:
     _check_shapes(weights, shapes, lead, "--config")
 
 
-def check_made_config(contents: Contents) -> None:
+def check_made_config(contents: Contents, made: Config) -> None:
     """Whatever the target is, since a wrong count of heads has by now put the rows in a wrong order."""
-    config = with_sizes(contents.made_config, contents.weights)
+    config = with_sizes(made, contents.weights)
     if (kind := _built_in_type(config)) in _LLAMAS:
         layers, inner = _layers_in(contents.weights, "model.layers"), _llama_shapes(config)[1]
         shapes = {f"model.layers.{layer}.{name}": shape for layer in sorted(layers) for name, shape in inner.items()}

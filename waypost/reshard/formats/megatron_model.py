@@ -13,7 +13,10 @@ from waypost.reshard.tensors import Tensor
 EMBEDDING = "embedding.word_embeddings.weight"
 POSITIONS = "embedding.position_embeddings.weight"
 OUTPUT = "output_layer.weight"
+# The parameter by which the user vouches for the options that the files do not record.
+STANDARD = "standard"
 
+_VALUES = {STANDARD: "true", "gelu": "KIND"}
 _MLP = r".*\.mlp\."
 _EXPERT = r".*\.mlp\.experts\.(local_experts\.\d+\.)?"
 _SHARED = r".*\.mlp\.shared_experts\."
@@ -95,9 +98,11 @@ def facts_of(contents: Contents) -> dict[str, Any]:
 
 def need(spec: Spec, values: Parameters, names: Iterable[str], url: str) -> None:
     """One error for all that the user has to say."""
-    if unknown := [name for name in names if not values.knows(name)]:
-        what = " or ".join(spec.parameters[name].about for name in unknown)
-        raise SpecError(f"{url} does not record {what}; give {' '.join(f'--set {name}=N' for name in unknown)}")
+    if unknown := sorted((name for name in names if not values.knows(name)), key=STANDARD.__eq__):
+        what = ", nor ".join(spec.parameters[name].about for name in unknown)
+        settings = " ".join(f"--set {name}={_VALUES.get(name, 'N')}" for name in unknown)
+        meaning = ". The last says that it uses none but those that you set, such as interleaved=true"
+        raise SpecError(f"{url} does not record {what}; give {settings}{meaning if unknown[-1] == STANDARD else ''}")
 
 
 def _first(weights: Mapping[str, Tensor], pattern: str) -> str | None:

@@ -55,6 +55,9 @@ def read(folder: Folder, reading: Reading) -> Contents:
     form = f"sharded, {manifest.world_size} rank(s)" if isinstance(reader, ShardedReader) else "Zarr"
     contents = _NativeContents(f"waypost {form}", reader.url, step=manifest.step, metrics=dict(manifest.metrics))
     contents.lineage = type(manifest.lineage)(manifest.identity, manifest.lineage.events)
+    if manifest.non_finite:
+        contents.non_finite = list(manifest.non_finite)
+        contents.note(f"{some_of(manifest.non_finite)}: saved with NaN or Inf")
     differing = [view.entries[name] for name in manifest.per_rank if name in view.entries and manifest.world_size > 1]
     portable = [entry.name for entry in differing if entry.portable]
     note = f"{some_of(portable)}: differed between ranks, and this is rank 0's"

@@ -9,7 +9,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError, UsageError, some_of
+from waypost.errors import CorruptError, MismatchError, NotFoundError, SpecError, StorageError, UsageError, some_of
 from waypost.reshard.contents import UNMAPPED, Contents, with_items
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import File
@@ -20,7 +20,7 @@ from waypost.reshard.output import Output
 from waypost.reshard.side_files import find_config, own_config, with_config
 from waypost.reshard.spec import Parameters, Spec, gather, scatter
 from waypost.reshard.spec.following import alike
-from waypost.reshard.spec.model import Seat
+from waypost.reshard.spec.model import LAST, Seat
 from waypost.reshard.spec.patterns import Captures
 from waypost.reshard.state_tree import step_in
 from waypost.universal_format.deadlines import in_parallel
@@ -95,12 +95,14 @@ def read(folder: Folder, spec: Spec, reading: Reading) -> Contents:
         raise per_rank_file.no_weights(spec, firsts[0])
     whole = Contents(f"per-rank files of {spec.where}", folder.url, config=_agreed_config(spec, firsts, reading))
     find_config(whole, folder, reading)
-    degrees = _degrees(spec, [files[path] | inner for path in files for inner, _ in held[path]], whole, reading)
+    values = Parameters(spec, whole.config, reading.settings, writing=False)
+    degrees = _degrees(spec, [files[path] | inner for path in files for inner, _ in held[path]], values)
     for positions in product(*(range(min(degrees[axis], len(files) + 1)) for axis in spec.files.names)):
         if (path := spec.files.fill(dict(zip(spec.files.names, positions, strict=True)))) not in files:
             raise CorruptError(f"{folder.describe(path)} is missing")
     ranks = {seat: rank for path in files for seat, rank in _seated(spec, files[path], held[path], degrees).items()}
     contents = gather(spec, ranks, reading.settings, whole)
+    _check_none_lost(spec, degrees, values, folder.url)
     layout = {name: 1 if name in spec.ranks else None for name, found in spec.parameters.items() if found.layout}
     contents.rest = _restated(contents, spec, {**reading.settings, **layout})
     return contents
@@ -168,17 +170,33 @@ def _agreed_config(spec: Spec, files: Sequence[Contents], reading: Reading) -> d
     return config
 
 
-def _degrees(spec: Spec, seats: Sequence[Captures], whole: Contents, reading: Reading) -> dict[str, int]:
-    values, degrees = Parameters(spec, whole.config, reading.settings, writing=False), {}
+def _degrees(spec: Spec, seats: Sequence[Captures], values: Parameters) -> dict[str, int]:
+    degrees = {}
     for axis in spec.ranks:
         found, given = max(int(seat.get(axis, 0)) + 1 for seat in seats), values.given(axis)
         degrees[axis] = max(found, given) if type(given) is int else found
-        if given is None:
-            whole.note(
-                f"there are files of {found} {axis} rank(s), and nothing in them shows that this is all; "
-                f"--set {axis}=N checks it"
-            )
     return degrees
+
+
+def _check_none_lost(spec: Spec, degrees: Mapping[str, int], values: Parameters, url: str) -> None:
+    """Without its last rank's file, a checkpoint looks like that of a smaller model."""
+    assert spec.files
+    unknown = [a for a in spec.files.names if values.given(a) is None and not _shows_last_rank(spec, a, values)]
+    if unknown:
+        counts = " and ".join(f"{degrees[axis]} {axis}" for axis in unknown)
+        raise SpecError(
+            f"{url} has files of {counts} rank(s), and nothing in them shows that no later rank is missing; say how "
+            f"many saved it with {' '.join(f'--set {axis}=N' for axis in unknown)}"
+        )
+
+
+def _shows_last_rank(spec: Spec, axis: str, values: Parameters) -> bool:
+    """Whether the spec notices if it is lost: it alone has some tensor, or it has a share of a known count."""
+    if any(rule.placements.get(axis) == LAST and not (rule.optional or rule.when) for rule in spec.rules):
+        return True
+    return any(
+        axis in number.over and number.count and number.count.is_known(values) for number in spec.numbers.values()
+    )
 
 
 def _seated(spec: Spec, file: Captures, ranks: Ranks, degrees: Mapping[str, int]) -> dict[Seat, Contents]:

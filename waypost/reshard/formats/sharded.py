@@ -6,10 +6,12 @@ from itertools import product
 from msgspec.structs import replace
 
 from waypost import __version__
-from waypost.reshard.contents import Contents
+from waypost.errors import UsageError
+from waypost.reshard.contents import MODEL, Contents
 from waypost.reshard.entries import Flat, flatten
 from waypost.reshard.files.layout import Data, File
 from waypost.reshard.formats.native import RankState, carry_ranks
+from waypost.reshard.inputs import BY_POSITION
 from waypost.reshard.options import Writing
 from waypost.reshard.output import Digests, Output
 from waypost.universal_format.boxes import Box, Shape
@@ -29,6 +31,13 @@ def producer(contents: Contents) -> dict[str, str]:
 
 
 def write(contents: Contents, writing: Writing) -> Output:
+    for key in (key for key, optimizer in contents.optimizers.items() if optimizer.is_ambiguous):
+        raise UsageError(
+            f"{key} in {contents.url} numbers its parameters, and their shapes do not tell them apart, so a run could "
+            "resume with state on the wrong ones; give --parameter-names a JSON list of the names in the saved order, "
+            f"or --parameter-names {BY_POSITION} if the resuming optimizer lists them as the saved one did, or leave "
+            f"it out with --only {MODEL}"
+        )
     flat, seats = flatten(contents), list(product(*map(range, writing.mesh)))
     per_rank, ranks = carry_ranks(contents, flat, len(seats), writing.only)
     if not ranks:
@@ -79,6 +88,7 @@ def write(contents: Contents, writing: Writing) -> Output:
             metrics=contents.metrics,
             values=flat.values,
             differing=(),
+            non_finite=contents.non_finite,
             indexes=[seal_of(index) for index in indexes],
         )
         return [

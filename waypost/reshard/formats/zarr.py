@@ -26,6 +26,7 @@ def write(contents: Contents, writing: Writing) -> Output:
             lineage=contents.lineage,
             producer=producer(contents),
             generators=contents.generators,
+            non_finite=contents.non_finite,
         )
 
     cut = [

@@ -94,8 +94,9 @@ class Expression:
             self.fail(f"cannot be worked out: {str(error)[:200]}")
 
     def holds(self, values: Values) -> bool:
+        found = self.value(values)
         try:
-            return _truth(self.value(values))
+            return _truth(found)
         except (TypeError, ValueError) as error:
             self.fail(f"cannot be worked out: {str(error)[:200]}")
 

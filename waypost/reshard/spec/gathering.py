@@ -79,8 +79,6 @@ def gather(spec: Spec, ranks: Mapping[Seat, Contents], settings: Mapping[str, An
     """`whole` gives the result its format, URL, config and side files, and takes its notes."""
     contents = _Gathering(spec, ranks, settings, whole).run()
     _note_copies(spec, ranks, contents)
-    if "whole" in spec.config:
-        check_made_config(contents)
     return contents
 
 
@@ -285,4 +283,6 @@ class _Gathering:
                 contents.left_behind += rank.left_behind
         contents.left_behind[:] = dict.fromkeys(contents.left_behind)
         self._values.record_in(contents, "whole")
+        if "whole" in spec.config:
+            check_made_config(contents, self._values.known_config("whole"))
         return contents

@@ -1,6 +1,7 @@
 """The values of a spec's parameters: what the user sets, then the checkpoint's own config, then the defaults."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from waypost.errors import MismatchError, SpecError, UnsupportedError
@@ -29,12 +30,14 @@ class Parameters:
                 )
         self._defaults: dict[str, Any] = {}
         self._used: dict[str, Any] = {}
+        # How many defaults are being worked out. An error within one is never shown, so it need not be explained.
+        self._depth = 0
 
     def __getitem__(self, name: str) -> Any:
         if (value := self._value(name)) is None:
             parameter = self._spec.parameters[name]
             about = f" ({parameter.about})" if parameter.about else ""
-            others = [other for other in self._unknown() if other != name]
+            others = [] if self._depth else [other for other in self._unknown() if other != name]
             raise MissingParameterError(
                 f"{parameter.where}: the checkpoint does not say what {name}{about} is; give --set {name}=VALUE"
                 + (f". It does not give {', '.join(others)} either" if others else "")
@@ -86,6 +89,14 @@ class Parameters:
         sure = (name for name, found in wanted.items() if name in self._given or found.layout or not found.assumed)
         return {wanted[name].keys[0]: value for name in sure if (value := self._value(name)) is not None}
 
+    def known_config(self, side: str) -> dict[str, Any]:
+        """The keys of that side's config whose values are known."""
+        config: dict[str, Any] = {}
+        for key, value in self._spec.config[side].items():
+            with suppress(MissingParameterError):
+                config |= self._config({key: value})
+        return config
+
     def _config(self, template: Mapping[str, Any]) -> dict[str, Any]:
         config = {}
         for key, value in template.items():
@@ -105,17 +116,19 @@ class Parameters:
             return self._given[name]
         if name not in self._defaults:
             default = self._spec.parameters[name].default
-            self._defaults[name] = None  # an error below asks what else is unknown, which must not come back here
+            self._depth += 1
             try:
                 self._defaults[name] = default.value(self) if default else None
             except MissingParameterError:
-                return None
+                self._defaults[name] = None
+            finally:
+                self._depth -= 1
         return self._defaults[name]
 
     def _unknown(self) -> list[str]:
-        """Those that the spec's author thought worth explaining, and that have no other source."""
+        """Those that the spec's author thought worth explaining, and that have no value."""
         wanted = {name: found for name, found in self._spec.parameters.items() if found.about and not found.layout}
-        return [name for name, found in wanted.items() if name not in self._given and found.default is None]
+        return [name for name in wanted if not self.knows(name)]
 
 
 def _lookup(config: Any, key: str) -> Any:

@@ -11,8 +11,12 @@ parameters:
   layers: {from: [num_layers, num_hidden_layers, n_layer], fixed: true}
   hidden: {from: [hidden_size, n_embd], fixed: true}
   ffn: [ffn_hidden_size, intermediate_size]
-  context: {from: max_position_embeddings, assume: 2048}
-  epsilon: {from: [norm_epsilon, layernorm_epsilon, rms_norm_eps], assume: 1e-6 if is_hf else 1e-5}
+  context: max_position_embeddings
+  # A key that a config.json leaves out has transformers' default. Nothing stands in for an arg that Megatron lacks.
+  epsilon:
+    from: [norm_epsilon, layernorm_epsilon, rms_norm_eps]
+    default: 1e-6 if is_hf else null
+    about: the norms' epsilon
   heads: {from: [num_attention_heads, n_head], fixed: true, about: the number of attention heads}
   query_width: query_projection_size
   kv_width: kv_projection_size
@@ -38,6 +42,16 @@ parameters:
   tied: {from: tie_word_embeddings, default: false if is_hf else null}
   untied: {from: untie_embeddings_and_output_weights, default: not tied}
 
+  # The args of Megatron-LM's trainer have every option of their release, so one that they lack was not in use.
+  saved_epsilon: [norm_epsilon, layernorm_epsilon]
+  swiglu:
+  has_args: {default: known(saved_epsilon) and known(saved_positions) and known(swiglu)}
+  # The options below and in the specs that include this one change no shape. Their defaults hold only if this does.
+  standard:
+    default: true if has_args or is_hf and not known(query_width) else null
+    about: >-
+      whether the model uses an option that no tensor shows (interleaved, partial or scaled rotary positions,
+      zero-centred norms, a window, or an unusual activation, attention scale or router)
   zero_centered: {from: [apply_layernorm_1p, layernorm_zero_centered_gamma], default: false}
   post_norm_residual: {from: apply_residual_connection_post_layernorm, default: false}
   softmax_scale:
@@ -48,6 +62,8 @@ parameters:
   window_size:
 
 require:
+  - that: standard
+    otherwise: give the options that the model uses with --set, and then --set standard=true for all the others
   - that: not grouped or not known(saved_groups) or groups == saved_groups
     otherwise: heads, groups and head_dim do not fit the shapes of linear_qkv and linear_proj, or the config
   - that: not known(vocab) or not known(saved_vocab) or vocab >= saved_vocab
@@ -74,7 +90,7 @@ config:
     padded_vocab_size: =padded_vocab
     make_vocab_size_divisible_by: =divisible_by
     untie_embeddings_and_output_weights: =untied
-    max_position_embeddings: =context
+    max_position_embeddings: =? context
     norm_epsilon: =epsilon
     layernorm_epsilon: =epsilon
     apply_layernorm_1p: false

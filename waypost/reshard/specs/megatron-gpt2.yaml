@@ -7,14 +7,18 @@ parameters:
   tied: {from: tie_word_embeddings, default: true if is_hf else null}
 
   normalization: {default: "'LayerNorm'"}
-  epsilon: {from: [norm_epsilon, layernorm_epsilon, layer_norm_epsilon], assume: 1e-5}
+  epsilon:
+    from: [norm_epsilon, layernorm_epsilon, layer_norm_epsilon]
+    default: 1e-5 if is_hf else null
+    about: the norms' epsilon
   gated: {from: [gated_linear_unit, swiglu], default: false}
   squared_relu: {default: false}
   # Megatron's fused GELU is the approximation by tanh, and its unfused one is exact.
   fused_gelu: [bias_gelu_fusion, bias_activation_fusion]
   megatron_activation: {from: activation_func, default: "'torch._C._nn.gelu'"}
-  activation: {from: activation_function, assume: "'gelu_new'"}
+  activation: {from: activation_function, default: "'gelu_new' if is_hf else null"}
   gelu:
+    about: whether its GELU is exact (gelu) or by tanh (gelu_new)
     default: >-
       ('gelu_new' if fused_gelu else 'gelu') if known(fused_gelu)
       else 'gelu_new' if activation in ['gelu_new', 'gelu_fast', 'gelu_pytorch_tanh'] else activation

@@ -3,13 +3,18 @@ include: megatron-rotary
 
 parameters:
   ffn: [moe_ffn_hidden_size, ffn_hidden_size, intermediate_size]
-  rope_base: {from: [rotary_base, rope_parameters.rope_theta, rope_theta], assume: 1000000 if is_hf else 10000}
-  epsilon: {from: [norm_epsilon, layernorm_epsilon, rms_norm_eps], assume: 1e-5}
+  rope_base:
+    from: [rotary_base, rope_parameters.rope_theta, rope_theta]
+    default: 1000000 if is_hf else null
+    about: the base of the rotary frequencies
+  epsilon:
+    from: [norm_epsilon, layernorm_epsilon, rms_norm_eps]
+    default: 1e-5 if is_hf else null
+    about: the norms' epsilon
 
   experts: {from: [num_experts, num_local_experts], fixed: true}
   top_k: {from: [moe_router_topk, num_experts_per_tok], about: how many experts each token goes to}
-  pre_softmax: {from: moe_router_pre_softmax, default: false if is_hf else weighs_before_choosing}
-  weighs_before_choosing: {assume: false}
+  pre_softmax: {from: moe_router_pre_softmax, default: false}
   score_function: {from: moe_router_score_function, default: "'softmax'"}
   balancing: {from: moe_router_load_balancing_type, default: "'aux_loss'"}
   router_scale: {from: moe_router_topk_scaling_factor, default: 1}

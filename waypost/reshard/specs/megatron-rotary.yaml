@@ -2,13 +2,17 @@ about: Megatron-core's GPT with rotary positions and RMSNorm but for its MLP, wh
 include: megatron-common
 
 parameters:
-  positions: {assume: "'rope'"}
-  rope_base: {from: [rotary_base, rope_parameters.rope_theta, rope_theta], assume: 10000}
+  positions: {default: "'rope'"}
+  rope_base:
+    from: [rotary_base, rope_parameters.rope_theta, rope_theta]
+    default: 10000 if is_hf else null
+    about: the base of the rotary frequencies
   rope_share: {from: [rotary_percent, rope_parameters.partial_rotary_factor, partial_rotary_factor], default: 1}
   interleaved: {from: rotary_interleaved, fixed: true, default: false}
   no_rope_freq:
   llama3_scaling: {from: use_rope_scaling, default: false}
-  llama3_factor: {from: rope_scaling_factor, default: 8.0}
+  # It was always 8 in the releases that have no arg for it.
+  llama3_factor: {from: rope_scaling_factor, default: 8.0 if has_args else null}
   linear_factor: rotary_seq_len_interpolation_factor
   hf_scaling: {from: [rope_parameters.rope_type, rope_scaling.rope_type, rope_scaling.type], default: "'default'"}
   hf_factor: [rope_parameters.factor, rope_scaling.factor]
@@ -32,9 +36,8 @@ parameters:
 
   normalization: {default: "'RMSNorm'"}
   gated: {from: gated_linear_unit, fixed: true, default: true}
-  swiglu:
   glu_offset: {from: glu_linear_offset, default: 0}
-  activation: {from: [activation_func, hidden_act], assume: "'silu'"}
+  activation: {from: [activation_func, hidden_act], default: "'silu'"}
 
   window_skips: window_attn_skip_freq
   sliding_window:
@@ -53,6 +56,8 @@ require:
     otherwise: only a part of each head or of the layers is rotary (rotary_percent, no_rope_freq)
   - that: scaling in ['default', 'linear', 'llama3'] and not (llama3_scaling and known(linear_factor))
     otherwise: of the kinds of rope scaling, only linear and llama3 exist on both sides
+  - that: scaling == 'default' or known(factor)
+    otherwise: the factor of the rope scaling is not recorded; give --set llama3_factor=N, or linear_factor
   - that: scaling != 'llama3' or [low_factor, high_factor, first_context] == [1, 4, 8192]
     otherwise: Megatron's llama3 rope scaling has the frequency factors 1 and 4, and an original context of 8192
   - that: normalization == 'RMSNorm'
@@ -88,7 +93,7 @@ config:
     num_attention_heads: =heads
     num_key_value_heads: =groups
     head_dim: =head_dim
-    max_position_embeddings: =context
+    max_position_embeddings: =? context
     hidden_act: silu
     rms_norm_eps: =epsilon
     sliding_window: =window if known(window) else null

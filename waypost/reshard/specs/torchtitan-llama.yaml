@@ -6,34 +6,41 @@ parameters:
     from: [n_kv_heads, num_key_value_heads]
     fixed: true
     about: the number of key-value heads
-    assume: n_heads if known(config_file) else null
+    default: n_heads if known(config_file) else null
   # Known only from a params.json or a config.json, in which a key that is left out has its usual value.
   config_file: [multiple_of, model_type]
+  hf_type: model_type
   model_type: {default: "'llama'"}
   n_layers: {from: [n_layers, num_hidden_layers], fixed: true}
   hidden_act: {default: "'silu'"}
   dim: [dim, hidden_size]
   tied: {from: [tie_word_embeddings, enable_weight_tying], default: false}
-  norm_eps: {from: [norm_eps, rms_norm_eps], assume: 1.0e-5}
+  norm_eps:
+    from: [norm_eps, rms_norm_eps]
+    about: the norms' epsilon, 1e-5 in Llama 2 and 3
+    default: 1.0e-6 if known(hf_type) else null
   max_seq_len: {from: [max_seq_len, max_position_embeddings], default: 131072 if use_scaled_rope else null}
   rope_theta:
     from: [rope_theta, rope_parameters.rope_theta]
     about: the base of the rotary frequencies, 500000 in Llama 3
-    assume: 10000.0 if known(config_file) else null
+    default: 10000.0 if known(hf_type) else null
   rope_type: [rope_scaling.rope_type, rope_scaling.type, rope_parameters.rope_type]
-  use_scaled_rope: {assume: known(scaling_factor)}
+  use_scaled_rope:
+    about: whether the rotary frequencies are scaled, as from Llama 3.1 on
+    default: true if known(scaling_factor) else false if known(config_file) else null
   scaling_factor:
     from: [scaling_factor, rope_scaling.factor, rope_parameters.factor]
     about: of the rotary frequencies, if use_scaled_rope; 8 in Llama 3.1, 32 in 3.2
+  # These three are constants of Llama 3's scaling.
   low_freq_factor:
     from: [rope_scaling.low_freq_factor, rope_parameters.low_freq_factor]
-    assume: 1.0 if use_scaled_rope else null
+    default: 1.0 if use_scaled_rope else null
   high_freq_factor:
     from: [rope_scaling.high_freq_factor, rope_parameters.high_freq_factor]
-    assume: 4.0 if use_scaled_rope else null
+    default: 4.0 if use_scaled_rope else null
   original_max_position_embeddings:
     from: [rope_scaling.original_max_position_embeddings, rope_parameters.original_max_position_embeddings]
-    assume: 8192 if use_scaled_rope else null
+    default: 8192 if use_scaled_rope else null
   # TorchTitan's releases differ in these names. All are read; these say which are written.
   qkv: {default: "'attention'", layout: true}
   head: {default: "'output'", layout: true}
