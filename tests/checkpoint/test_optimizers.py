@@ -171,6 +171,17 @@ def test_groups_and_slots_match_by_name(tmp_path):
         waypost.load(tmp_path, into=grouped(("abc", 1)))
 
 
+def test_a_scheduler_is_not_restored_over_reordered_groups(tmp_path):
+    saved, fresh = grouped(("ab", 0.1), ("c", 0.2)), grouped(("c", 0.2), ("ab", 0.1))
+    for state in (saved, fresh):
+        state["scheduler"] = torch.optim.lr_scheduler.LambdaLR(state["optimizer"], lambda step: 1)
+    waypost.save(tmp_path, saved)
+    with pytest.raises(waypost.MismatchError, match="a scheduler keeps its rates by position"):
+        waypost.load(tmp_path, into=fresh)
+    waypost.load(tmp_path, into=fresh, skip="scheduler")
+    assert fresh["scheduler"].base_lrs == [group["lr"] for group in fresh["optimizer"].param_groups] == [0.2, 0.1]
+
+
 def test_a_tensor_learning_rate_is_still_the_programs_own(tmp_path):
     waypost.save(tmp_path, grouped(("ab", torch.tensor(0.5)), ("c", torch.tensor(0.5))))
     rate = torch.tensor(1.0)

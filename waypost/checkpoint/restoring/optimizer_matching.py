@@ -166,11 +166,20 @@ class _OptimizerMatch:
                     f"{name} joins {sources[0].parameters[0]} and {other.parameters[0]}, which were saved with "
                     f"different {some_of(differing)}"
                 )
-        if sources[0].position != index:
-            self._ledger.note("saved at another position; a scheduler's state still goes by position", name)
+        displaced = [group.options for group in saved if group.position == index != sources[0].position]
+        if any(not _same(options, other, "initial_lr") for other in displaced) and self._restores_a_scheduler():
+            self._ledger.faults.append(
+                f"{name} was saved as group {sources[0].position}, and a scheduler keeps its rates by position; "
+                "put the groups in their earlier order, or name the scheduler in skip="
+            )
         for key in live.options.keys() - options.keys():
             self._ledger.note("not in the checkpoint, so it keeps its present value", f"{name}/{key}")
         return partial(_merged_options, self._matcher.refill, live.options, options)
+
+    def _restores_a_scheduler(self) -> bool:
+        ledger = self._ledger
+        values = (entry for entry in ledger.view.entries.values() if not isinstance(entry, TensorEntry))
+        return any(entry.origin and entry.name in ledger.used and not ledger.is_skipped(entry.path) for entry in values)
 
     def _parameter(self, tensor: torch.Tensor, group: Group, homes: dict[str, _SavedGroup]) -> _SavedGroup | None:
         """Match its slots, and return the group that it was saved in."""
