@@ -14,8 +14,10 @@ import waypost
 from tests.checkpoint.test_optimizers import OPTIMIZERS, Counting, Nested, Unusual, with_optimizer
 from tests.checkpoint.test_per_rank import assert_same_items, blank_values, own_values, refusal, unmarked
 from tests.checkpoint.training import assert_same, copy_of, draws, seed_all, train
+from tests.cli.calling import invoke
 from tests.ranks import run_ranks
-from tests.reshard.cases import checkpoint_of, expected_of, facts_of
+from tests.reshard.cases import assert_same_bits, checkpoint_of, expected_of, facts_of
+from tests.reshard.conversions import read_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -166,3 +168,20 @@ def test_pipeline_stages_and_values_of_each_rank(tmp_path):
     left = {left.name for left in ranks[0]["zarr report"].left_behind}
     assert left >= {"number", "tensor", "ragged", "keys", "kinds", "equal", "the random generators"}
     assert "saved per rank" in refusal(lambda: waypost.load(tmp_path / "same", into={"number": None}))
+
+
+def test_a_checkpoint_with_nan_is_taken_only_by_name_and_stays_marked(tmp_path):
+    model, run = torch.nn.Linear(2, 2, bias=False), tmp_path / "run"
+    healthy = {"model/weight": model.weight.detach().clone()}
+    with waypost.Checkpointer(run, {"model": model}, memory=False, signals=()) as checkpointer:
+        checkpointer.save(10).wait()
+        model.weight.data.fill_(float("nan"))
+        checkpointer.save(20).wait()
+    done = waypost.convert(run, tmp_path / "good", to="safetensors")
+    assert done.step == 10 and "step 20 was passed over" in " ".join(done.notes)
+    assert_same_bits(read_all(tmp_path / "good"), healthy)
+    assert "step 20 was passed over" in invoke("diff", run, tmp_path / "good").output
+    named = waypost.convert(run, tmp_path / "bad", to="sharded", step=20)
+    assert named.step == 20 and "model/weight: saved with NaN or Inf" in named.notes
+    with pytest.raises(waypost.CorruptError, match="NaN"):
+        waypost.load(tmp_path / "bad")

@@ -54,7 +54,8 @@ def read(folder: Folder, reading: Reading) -> Contents:
     folder.size(reader.path(MANIFEST_FILE))
     form = f"sharded, {manifest.world_size} rank(s)" if isinstance(reader, ShardedReader) else "Zarr"
     contents = _NativeContents(f"waypost {form}", reader.url, step=manifest.step, metrics=dict(manifest.metrics))
-    contents.lineage = type(manifest.lineage)(manifest.identity, manifest.lineage.events)
+    contents.lineage = replace(manifest.lineage, parent=manifest.identity)
+    contents.notes += reader.notes
     if manifest.non_finite:
         contents.non_finite = list(manifest.non_finite)
         contents.note(f"{some_of(manifest.non_finite)}: saved with NaN or Inf")

@@ -95,7 +95,7 @@ def _run_files(tree: "_Tree") -> list[str]:
         raise StorageError(
             f"{storage.url} is a run with {what}, which --overwrite never deletes; write elsewhere, or remove the run"
         )
-    return tree.matching(_WAYPOST_LOG, f"checkpoints/{_WAYPOST_STEP}/{_WAYPOST}")
+    return tree.matching(_WAYPOST_LOG, r"swept\.json", f"checkpoints/{_WAYPOST_STEP}/{_WAYPOST}")
 
 
 def _checkpoint_files(tree: "_Tree") -> list[str]:

@@ -30,7 +30,7 @@ _PARAMETER_KEYS = ("from", "default", "assume", "layout", "fixed", "about")
 _MAX_RULES, _MAX_PARAMETERS, _MAX_AXES, _MAX_COMPARISONS = 1000, 256, 8, 200
 _HINTS = {
     **dict.fromkeys(("name", "description", "version"), "say what the spec is for with `about:`"),
-    **dict.fromkeys(("tp", "pp", "dp", "ep"), "`files:` names the rank axes, and the files show how many there are"),
+    **dict.fromkeys(("tp", "pp", "dp", "ep"), "`files:` names the rank axes; the config or --set gives their size"),
     **dict.fromkeys(("params", "vars", "variables"), "did you mean 'parameters'?"),
     "stored": "a rule starts with `- ` and stands under `rules:`",
 }
