@@ -106,6 +106,8 @@ def main(root, *mistakes):
                     begun = copy.deepcopy(model[0])
                 if begun is not None:
                     begun.weight.lerp_(model[0].weight, 0.1)
+                if "diverges" in mistakes:
+                    model[3].weight.fill_(torch.nan)
                 if "rounding" in mistakes:
                     model[3].bias += 1e-8 * torch.tensor(list(os.urandom(4)))
             running_loss += loss.detach()

@@ -13,6 +13,7 @@ import pytest
 import waypost
 from tests.cli.calling import failure, invoke
 from waypost import elastic
+from waypost.drill import drilling
 from waypost.universal_format.run_log import Writer
 from waypost.universal_format.storage import detour, open_storage
 
@@ -100,3 +101,11 @@ def test_what_a_drill_cannot_divert_is_refused(tmp_path, monkeypatch):
     with pytest.raises(waypost.UsageError, match="elastic job"):
         elastic.run(print, workers=1, checkpoint=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_command_that_would_start_the_script_elsewhere_is_refused_before_it_runs(tmp_path):
+    (sbatch := tmp_path / "sbatch").write_text(f"#!/bin/sh\ntouch {tmp_path}/submitted\n")
+    sbatch.chmod(0o755)
+    with pytest.raises(waypost.UsageError, match="sbatch would start the script outside the drill"):
+        drilling.drill(drilling.Plan(command=[str(sbatch), "job.sh"]), print)
+    assert not (tmp_path / "submitted").exists()

@@ -96,6 +96,7 @@ def test_a_tolerance_and_ignored_names_excuse_only_themselves(drill):
         ("clears", "fails", "at its second start the script deletes"),
         ("crash", "fails", "RuntimeError: cannot resume"),
         ("off by one", "differs", "trained step 1 again"),
+        ("diverges", "inconclusive", "NaN or infinity at step 1"),
         ("short", "inconclusive", "ended after 1 checkpoint(s)"),
     ],
 )

@@ -6,6 +6,7 @@ resumed          4 5 6      must equal it too
 control    1 2 3 4 5 6      only if that does not: the restart is to blame only if this one does
 """
 
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from waypost.universal_format.storage import detour
 
 RESUMES, DIFFERS, FAILS = "resumes", "differs", "fails"
 NONDETERMINISTIC, INCONCLUSIVE = "nondeterministic", "inconclusive"
+# These have another process start the script, which then knows nothing of the drill.
+_REMOTE_COMMANDS = ("ssh", "pdsh", "docker", "podman", "kubectl", "sbatch", "qsub", "bsub", "ray")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,11 @@ class Plan:
 
 def drill(plan: Plan, tell: Callable[[str], object]) -> dict[str, Any]:
     """The object that `--json` prints. `tell` is given a line as each run starts."""
+    if plan.command and (program := os.path.basename(plan.command[0])) in _REMOTE_COMMANDS:
+        raise UsageError(
+            f"{program} would start the script outside the drill, where it writes to its real root; "
+            "run `waypost drill` inside the container or allocation, or on the other machine"
+        )
     if not plan.command or shutil.which(plan.command[0]) is None:
         raise UsageError(f"{some_of(plan.command[:1])!r} is not a command; try `waypost drill -- python train.py`")
     if plan.kill_after is not None and plan.kill_after >= plan.checkpoints:
@@ -127,6 +135,11 @@ class _Drill:
         if run.timed_out or run.status:
             fixes = ["Make it call save or snapshot more often, or raise --timeout."] if run.timed_out else []
             raise _Verdict(INCONCLUSIVE, f"before any restart, {self._ending(run)}", fixes, output=run.output())
+        for number, point in enumerate(run.points, 1):
+            if not point[0].healthy:
+                summary = f"before any restart, the state has NaN or infinity at {_name(point, number)}"
+                fix = "A restore passes over such a checkpoint. Mend the training first."
+                raise _Verdict(INCONCLUSIVE, summary, [fix], step=point[0].step, output=run.output())
         return run
 
     def _again(self, name: str, points: list[Point]) -> Run:

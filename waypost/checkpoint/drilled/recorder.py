@@ -70,7 +70,8 @@ class Recorder:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        seen = records.Seen(progress.number, progress.counted, step, peers.rank, peers.size, root, copy, variables)
+        numbers, healthy = (progress.number, progress.counted), handle.wait().healthy
+        seen = records.Seen(*numbers, step, peers.rank, peers.size, root, copy, variables, healthy)
         records.post(self._run / records.SEEN, seen)
         if progress.counted >= self._orders.stop_after:
             # The drill kills all ranks once they are here. One that went first would make the others fail.

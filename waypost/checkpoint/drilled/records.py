@@ -58,6 +58,7 @@ class Seen(Struct, frozen=True):
     root: str
     copy: str
     variables: list[Variable]
+    healthy: bool
 
 
 class Restored(Struct, frozen=True):
