@@ -329,6 +329,27 @@ def test_a_save_that_is_lost_is_logged_even_if_no_one_asks(tmp_path, caplog):
         assert "a save failed: bad cannot be stored" in caplog.text
 
 
+def test_nan_is_passed_over_and_a_rollback_lasts(tmp_path, caplog):
+    def life(steps, start=None):
+        with Store(tmp_path, keep=3) as store:
+            state = {"ema": torch.zeros(2)}
+            if store.steps():
+                dcp.load(state, storage_reader=store.reader(start))
+            loaded = state["ema"][0].item()
+            for step, value in steps.items():
+                dcp.save({"ema": torch.full((2,), float(value))}, storage_writer=store.writer(step))
+            return loaded, store.steps()
+
+    assert life({1: 1, 2: 2, 3: torch.nan}) == (0, [1, 2])
+    assert life({4: torch.nan}) == (2, [1, 2])
+    assert "step 3 was passed over" in caplog.text
+    assert life({3: 3, 4: 4, 5: 5}) == (2, [3, 4, 5])
+    assert life({4: 40}, start=3) == (3, [3, 4])
+    assert life({}) == (40, [3, 4])
+    # One run all along, so `keep` has removed the earlier lives' checkpoints.
+    assert len(os.listdir(tmp_path / "checkpoints")) == 3
+
+
 def test_the_model_of_a_checkpointer_loads_through_dcp(tmp_path):
     saved, loaded = nn.Linear(3, 3), nn.Linear(3, 3)
     waypost.save(tmp_path, {"model": saved, "optimizer": torch.optim.Adam(saved.parameters())})

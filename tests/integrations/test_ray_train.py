@@ -135,6 +135,29 @@ def test_commits_that_ray_missed_are_reported_once_and_a_lost_root_is_no_new_run
     assert [metrics["step"] for _, metrics in fit(_catch_up, tmp_path, 1).best_checkpoints] == [7, 8, 9, 11]
 
 
+def _bad_saves(config):
+    root, model = Path(config["folder"], "run"), torch.nn.Linear(2, 2)
+    with Checkpointer(root, {"model": model}) as ckpt:
+        ckpt.restore()
+        ckpt.save(1).wait()
+        failing = mock.patch.object(LocalStorage, "write", side_effect=waypost.StorageError("full"))
+        with failing, pytest.raises(waypost.StorageError):
+            ckpt.save(2).wait()
+        ckpt.save(3)
+        with torch.no_grad():
+            model.weight.fill_(torch.nan)
+        ckpt.save(4)
+    train.get_all_reported_checkpoints()
+    with Checkpointer(root.with_name("other"), {}) as ckpt, pytest.raises(waypost.NotFoundError, match="step 0"):
+        ckpt.restore()
+
+
+def test_ray_gets_neither_a_failed_save_nor_nan_and_its_run_is_not_begun_again(cluster, tmp_path):
+    result = fit(_bad_saves, tmp_path, 1)
+    assert [metrics["step"] for _, metrics in result.best_checkpoints] == [1, 3]
+    assert waypost.load(url_of(result.checkpoint))["model"]["weight"].isfinite().all()
+
+
 def test_the_example(cluster, tmp_path, capsys):
     with mock.patch.object(sys, "argv", ["", str(tmp_path), "--steps", "3", "--workers", "1"]):
         runpy.run_path(str(REPOSITORY / "examples/ray_train.py"), run_name="__main__")

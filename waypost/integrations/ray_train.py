@@ -4,19 +4,20 @@ Ray is given a pointer, not the checkpoint's folder: it would delete that behind
 a run that lists a folder which `keep` has removed.
 """
 
-import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 from typing import Any
 
 import torch.distributed as dist
 from ray import train
 from ray.train.v2._internal.constants import is_v2_enabled
+from ray.train.v2._internal.execution.context import get_train_context
 
 from waypost.checkpoint import checkpointer
-from waypost.checkpoint.reports import RestoreReport, SaveHandle
+from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
 from waypost.checkpoint.restoring.choice import ONLY_ON_NODES
 from waypost.errors import CorruptError, NotFoundError, UsageError
 from waypost.universal_format.deadlines import supervise
@@ -25,7 +26,6 @@ from waypost.universal_format.storage import Url, detour, location_of
 
 __all__ = ["Checkpointer", "url_of"]
 
-_log = logging.getLogger("waypost")
 _KEY = "waypost"
 # Its names depend on an environment variable, so a type checker sees only those of the first version.
 _train: Any = train
@@ -40,6 +40,10 @@ def url_of(checkpoint: Any) -> str:
     if not isinstance(checkpoint, train.Checkpoint) or not (pointer := _pointer_in(checkpoint)):
         raise UsageError(f"{checkpoint!r} is not a checkpoint that waypost has reported to Ray Train")
     return str(pointer["url"])
+
+
+class _NoCheckpoint(Exception):
+    """A save has failed or holds NaN, so its metrics are reported without it."""
 
 
 class Checkpointer(checkpointer.Checkpointer):
@@ -70,6 +74,7 @@ class Checkpointer(checkpointer.Checkpointer):
         self._reported: SaveHandle | None = None
         # What `_report_newest` last gave to Ray, which may not have taken it in yet.
         self._caught_up: str | None = None
+        _allow_reports_without_checkpoint()
         super().__init__(url, state, **options)
 
     def restore(self, **options: Any) -> RestoreReport:
@@ -83,8 +88,12 @@ class Checkpointer(checkpointer.Checkpointer):
             )
         # The workers may have died between a commit and its report.
         if (url := report.url) is None:
-            if listed is not None and self._leads:
-                _log.warning("Ray Train has %s, but %s is empty, so the run starts afresh", listed.path, self.url)
+            if listed is not None:
+                raise NotFoundError(
+                    f"{self.url} is empty, so training would begin at step 0 although Ray Train has "
+                    f"{known.get('url', listed.path)} of this run. Load that in place of calling restore, or give "
+                    "RunConfig a new name to start afresh"
+                )
         elif url.startswith(ONLY_ON_NODES):
             self._report_newest()
         else:
@@ -95,7 +104,7 @@ class Checkpointer(checkpointer.Checkpointer):
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, pin: bool = False
     ) -> SaveHandle:
         handle = self._reported = super().save(step, metrics=metrics, pin=pin)
-        self._report(handle.step, metrics or {}, lambda: handle.wait().url)
+        self._report(handle.step, metrics or {}, lambda: _url_if_good(handle))
         return handle
 
     def __exit__(
@@ -110,7 +119,7 @@ class Checkpointer(checkpointer.Checkpointer):
             self._report_newest()
         elif self._reported is None or self._reported.step != last.step:
             # A snapshot that became a save, which no rank could know when it was taken.
-            self._report(last.step, last.metrics, lambda: last.url)
+            self._report(last.step, last.metrics, lambda: last.url if last.healthy else None)
 
     def _report_newest(self) -> None:
         """The root's newest checkpoint, unless Ray has it. Only the first rank looks, so all report in any case."""
@@ -126,12 +135,17 @@ class Checkpointer(checkpointer.Checkpointer):
             self._report(newest.manifest.step, newest.manifest.metrics, lambda: url)
 
     def _report(self, step: int | None, metrics: Mapping[str, Any], committed: Callable[[], str | None] | None) -> None:
-        """All ranks report now, so that their reports stay in order. Ray holds this one until `committed` returns."""
+        """All ranks report now, so that their reports stay in order.
+
+        Ray holds this one until `committed` returns the checkpoint's URL, or None if there is no good checkpoint.
+        """
         storage, root = self._ray_storage, self.url
 
         def point(_: Any, name: str) -> Any:
             assert committed is not None
-            pointer = {"root": root, "url": committed(), "step": step}
+            if (url := committed()) is None:
+                raise _NoCheckpoint
+            pointer = {"root": root, "url": url, "step": step}
             checkpoint = train.Checkpoint(storage.build_checkpoint_path_from_name(name), storage.storage_filesystem)
             storage.storage_filesystem.create_dir(checkpoint.path)
             checkpoint.set_metadata({_KEY: pointer})
@@ -146,6 +160,27 @@ class Checkpointer(checkpointer.Checkpointer):
             checkpoint_upload_fn=point,
             delete_local_checkpoint_after_upload=False,
         )
+
+
+def _url_if_good(handle: SaveHandle) -> str | None:
+    """Not by `handle.wait`, which would count a failure as told to the program, so that closing would not raise it."""
+    handle._settled.wait()
+    outcome = handle._outcome
+    return outcome.url if isinstance(outcome, SaveReport) and outcome.healthy else None
+
+
+def _allow_reports_without_checkpoint() -> None:
+    """Ray ends the worker if an upload gives no checkpoint, and a save's outcome is known only after its report."""
+    context: Any = get_train_context()
+    upload = partial(type(context)._upload_checkpoint, context)
+
+    def upload_if_any(name: str, metrics: Any, *others: Any, **keywords: Any) -> Any:
+        try:
+            return upload(name, metrics, *others, **keywords)
+        except _NoCheckpoint:
+            return upload(name, metrics)
+
+    context._upload_checkpoint = upload_if_any
 
 
 def _pointer_in(checkpoint: Any) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class _Agreed(NamedTuple):
 
 
 class Reader(StorageReader):
-    """For `dcp.load`: the newest checkpoint of the root at `url`, that of `step`, or the one whose folder it is."""
+    """For `dcp.load`: the root's newest checkpoint without NaN, that of `step`, or the one whose folder `url` is."""
 
     def __init__(
         self,
@@ -65,7 +65,8 @@ class Reader(StorageReader):
         self._strict, self._cast, self._timeout = strict, cast, checked_timeout(timeout)
         self._skip = [skip] if isinstance(skip, str) else list(skip)
         # Now, because DCP turns an error in `read_metadata` into an AssertionError.
-        self._stored = supervise(lambda: locate(open_storage(url, storage_options), step)[1], self._timeout)
+        run, self._stored = supervise(lambda: locate(open_storage(url, storage_options), step), self._timeout)
+        self._newest_step = max((found.step or 0 for found in (run.current if run else ())), default=0)
         self._paths = stored_items(self._stored)
         ledger = supervise(lambda: Ledger(self._stored, 0, 1, self._skip), self._timeout) if self._skip else None
         self._skipped = {key for key, path in self._paths.items() if ledger and ledger.is_skipped(path)}
@@ -129,7 +130,7 @@ class Reader(StorageReader):
             if (path := self._paths.get(key)) is not None and not ledger.is_skipped(path):
                 live = item if isinstance(item, torch.Tensor) else ABSENT
                 builds[key] = matcher.match(ledger.root.find(path), live, path, context)
-        notes = ledger.close()
+        notes = [*self._stored.notes, *ledger.close()]
         if unread := [name for key in state for name in agreed.unread.get(str(key), ())]:
             finding = f"in the checkpoint but not in the state: {some_of(unread)}"
             if self._strict:

@@ -1,23 +1,26 @@
 """The `Store`: one run's root, for a program that saves and loads through DCP."""
 
+import logging
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from types import TracebackType
 from typing import Any, Self
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.levels.shelf import ROOT
 from waypost.checkpoint.reports import SaveHandle, Stats
-from waypost.checkpoint.restoring.stray_roots import check_is_new
+from waypost.checkpoint.restoring.stray_roots import check_has_no_foreign, check_is_new
 from waypost.errors import CorruptError, NotFoundError, UsageError, some_of
 from waypost.integrations.dcp.reader import Reader
 from waypost.integrations.dcp.writer import Writer
 from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, supervise
-from waypost.universal_format.manifest import MANIFEST_FILE
+from waypost.universal_format.manifest import MANIFEST_FILE, Manifest
 from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import Url, open_storage
 
+_log = logging.getLogger("waypost")
 # The others are for the levels on the nodes and for preemption, which need a Checkpointer in the loop.
 _OPTIONS = (
     *("keep", "keep_every", "keep_best", "best_mode", "best_count", "on_commit", "group", "local", "timeout"),
@@ -40,14 +43,19 @@ class Store:
         self._timeout = options.get("timeout", DEFAULT_TIMEOUT)
         self._saves = _Saves(url, {}, memory=False, signals=(), **options)
         self._starting = threading.Lock()
+        # What the program has loaded before its first save, and the run's newest step at that time.
+        self._loaded: tuple[Manifest, int] | None = None
 
     @property
     def stats(self) -> Stats:
         return self._saves.stats
 
     def steps(self) -> list[int]:
-        """Of the committed checkpoints, from oldest to newest, once pending saves have ended. Empty for a new run."""
-        self._saves.wait()
+        """Those that the run can go on from, oldest first, once pending saves have ended. Empty for a new run.
+
+        Checkpoints with NaN are left out, and so are those that a rollback or a fresh start has left behind.
+        """
+        self._saves._drain()
         return supervise(self._steps, self._timeout)
 
     def writer(self, step: int, *, metrics: Mapping[str, Any] | None = None, pin: bool = False) -> Writer:
@@ -58,6 +66,7 @@ class Store:
             with self._starting:
                 self._saves.state = state
                 try:
+                    self._go_on_from_loaded(step)
                     return self._saves.save(step, metrics=metrics, pin=pin)
                 finally:
                     self._saves.state = {}
@@ -70,9 +79,11 @@ class Store:
         self, step: int | None = None, *, strict: bool = True, skip: str | Sequence[str] = (), cast: bool = False
     ) -> Reader:
         """The `storage_reader` for `dcp.load`, of the newest checkpoint or that of `step`."""
-        self._saves.wait()
+        self._saves._drain()
         reach = {"timeout": self._timeout, "storage_options": self._storage_options}
         reader = Reader(self._url, step, strict=strict, skip=skip, cast=cast, **reach)
+        if not self._saves._has_written:
+            self._loaded = reader._stored.manifest, reader._newest_step
         # A drill learns from this that the program resumed, as it does from a Checkpointer's `restore`.
         if (drill := self._saves._recorder) is not None:
             drill.restored(self._saves, True, ROOT)
@@ -90,11 +101,23 @@ class Store:
     ) -> None:
         self._saves.__exit__(kind, error, traceback)
 
+    def _go_on_from_loaded(self, step: int) -> None:
+        """Do at the first save what a Checkpointer's `restore` does, so that the run is not taken for a new one."""
+        loaded, self._loaded = self._loaded, None
+        if loaded is not None:
+            manifest, newest = loaded
+            # A program that goes on past the newest step has only read the older one, as for a reference model.
+            is_rollback = isinstance(step, Integral) and (manifest.step or 0) < newest and int(step) <= newest
+            self._saves._resume_from(manifest, is_rollback=is_rollback)
+
     def _steps(self) -> list[int]:
         storage = open_storage(self._url, self._storage_options)
         run = read_run(storage)
-        if run.checkpoints:
-            return [found.step or 0 for found in run.checkpoints]
+        if run.current:
+            # Choosing raises if they all hold NaN.
+            if (notes := run.passed_over(run.choose())) and self._saves._session.peers.rank == 0:
+                _log.warning("%s", "; ".join(notes))
+            return [found.step or 0 for found in run.current if found.healthy]
         if run.damage:
             raise CorruptError("; ".join(run.damage))
         # Taking any of these for a new run would start the training again.
@@ -106,4 +129,6 @@ class Store:
                 f"{storage.url} holds DCP's own files ({some_of(sorted(theirs))}); load them once with "
                 "checkpoint_id=, and give the Store a new root"
             )
+        if not run.history.series:
+            check_has_no_foreign(self._url, self._storage_options)
         return []

@@ -1,4 +1,4 @@
-"""The storage writer. It is also DCP's stager, which lets `async_save` return before anything is copied."""
+"""The storage writer. It is also DCP's stager, so `async_save` copies the tensors only once."""
 
 import logging
 import os
