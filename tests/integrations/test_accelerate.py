@@ -9,7 +9,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import set_seed
+from accelerate.utils import ProjectConfiguration, set_seed
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -41,6 +41,17 @@ class Stream(IterableDataset):
         return (torch.arange(4.0).add(index).sin() for index in random.sample(range(20), 20))
 
 
+class OwnStream(IterableDataset):
+    """Shuffles as it goes, from a generator of its own."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+
+    def __iter__(self):
+        left = list(range(20))
+        return (torch.arange(4.0).add(left.pop(self.random.randrange(len(left)))).sin() for _ in range(20))
+
+
 class Average:
     def __init__(self):
         self.value = torch.zeros(4)
@@ -59,6 +70,8 @@ class Crash(Exception):
 def loader_of(kind, seed):
     if kind == "stream":
         return DataLoader(Stream(), 2)
+    if kind == "own stream":
+        return DataLoader(OwnStream(seed), 2)
     options = {
         "generator": {"generator": torch.Generator().manual_seed(seed)},
         "workers": {"num_workers": 2},
@@ -167,7 +180,7 @@ def stop_everywhere(rank, folder, kinds):
 @pytest.mark.parametrize("ranks", [0, 2])
 def test_every_kind_of_loader_resumes_anywhere(tmp_path, ranks):
     kinds = ["plain", "generator", "seedable", "stream", "workers"]
-    kinds += [] if ranks else ["persistent", "no replay", "break"]
+    kinds += [] if ranks else ["persistent", "no replay", "break", "own stream"]
     assert run_ranks(ranks, stop_everywhere, tmp_path, kinds) == [[]] * max(ranks, 1)
 
 
@@ -239,6 +252,18 @@ def test_a_second_loader_amid_its_pass_is_warned_of(tmp_path, caplog):
         for step, _ in enumerate(zip(ckpt.loader, other, strict=False)):
             ckpt.save(step)
     assert caplog.text.count("another prepared loader") == 1
+
+
+def test_the_projects_own_checkpoints_are_not_ignored(tmp_path):
+    accelerator, _, _, _, loader, _ = build()
+    accelerator.project_configuration = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True)
+    accelerator.save_state()
+    with Checkpointer(tmp_path / "run", accelerator, loader, memory=False) as ckpt:
+        with pytest.raises(waypost.NotFoundError, match=r"checkpoint_0 exists.*load_state"):
+            ckpt.restore()
+        accelerator.load_state()
+        ckpt.save(5)
+        assert ckpt.restore().step == 5
 
 
 def test_the_example_resumes(tmp_path):

@@ -1,12 +1,14 @@
 """The callback in the real Lightning. The truth is always a fit that has no waypost in it and never stops."""
 
 import os
+import random
 import signal
 from unittest import mock
 
 import lightning as L
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch import callbacks
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -19,7 +21,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import waypost
 from tests.integrations.frameworks import run_example, whole
 from tests.ranks import run_ranks, start_ranks
-from waypost.integrations.lightning import WaypostCheckpoint, callback
+from waypost.integrations.lightning import WaypostCheckpoint, arguments, callback
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("preloaded_frameworks")]
 
@@ -38,10 +40,25 @@ class Noisy(TensorDataset):
         return (self.tensors[0][index] + torch.randn(4),)
 
 
+class Shuffler(torch.utils.data.Sampler):
+    """Its order depends on a generator and a count of its own."""
+
+    def __init__(self):
+        self.random, self.epoch = random.Random(3), 0
+
+    def __len__(self):
+        return 48
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter([(index + self.epoch) % 48 for index in self.random.sample(range(48), 48)])
+
+
 # In one process each has 6 batches.
 LOADERS = {
     "torch": lambda: DataLoader(Noisy(SAMPLES), 8, shuffle=True),
     "generator": lambda: DataLoader(DATASET, 8, shuffle=True, generator=torch.Generator().manual_seed(2)),
+    "own sampler": lambda: DataLoader(DATASET, 8, sampler=Shuffler()),
     "workers": lambda: DataLoader(Noisy(SAMPLES), 8, shuffle=True, num_workers=1),
     "persistent": lambda: DataLoader(DATASET, 8, shuffle=True, num_workers=1, persistent_workers=True),
     "stream": lambda: DataLoader(Stream(), 8),
@@ -112,6 +129,23 @@ class Summing(Model):
         self.net[0].bias.data += self.trainer.callback_metrics["mean"]
 
 
+class Measuring(Model):
+    def __init__(self):
+        super().__init__()
+        self.mean, self.all = torchmetrics.MeanMetric(), torchmetrics.CatMetric()
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.log("mean", self.mean, on_epoch=True, on_step=False)
+        self.mean.update(loss.detach())
+        self.all.update(batch[0][: 1 + self.global_rank, 0])
+        return loss
+
+    def on_train_epoch_end(self):
+        self.net[0].bias.data += self.trainer.callback_metrics["mean"] + self.all.compute().sum()
+        self.all.reset()
+
+
 class Launched(LightningEnvironment):
     """The ranks of `tests.ranks` exist already."""
 
@@ -168,6 +202,7 @@ SET_UPS = {
     "a reloaded dataset": {"model": Drawn, "loader": None, "reload_dataloaders_every_n_epochs": 2},
     "a loader made early": {"model": Estimating, "loader": None},
     "an epoch's mean": {"model": Summing},
+    "torchmetrics": {"model": Measuring},
     "persistent validation": {"validation": PERSISTENT, "num_sanity_val_steps": 0},
 }
 
@@ -201,13 +236,14 @@ def test_a_tuners_trial_is_neither_saved_nor_resumed(tmp_path):
         return len(model.seen), whole(model)
 
     assert tuned(4, WaypostCheckpoint(tmp_path / "run"))[0] == 4
-    assert tuned(9, WaypostCheckpoint(tmp_path / "run")) == (5, tuned(9)[1])
+    assert tuned(9, WaypostCheckpoint(tmp_path / "run", resume=True)) == (5, tuned(9)[1])
 
 
-def test_an_indexed_dataset_is_skipped_and_not_loaded(tmp_path):
+def test_an_indexed_dataset_is_skipped_and_not_loaded(tmp_path, monkeypatch):
     fit(WaypostCheckpoint(tmp_path), max_steps=5)
+    monkeypatch.setattr(arguments, "fingerprint", lambda *_: "not read")
     with mock.patch.object(Noisy, "__getitem__", autospec=True, side_effect=Noisy.__getitem__) as loading:
-        fit(WaypostCheckpoint(tmp_path), max_steps=6)
+        fit(WaypostCheckpoint(tmp_path, resume=True), max_steps=6)
     assert loading.call_count == 2 * 8
 
 
@@ -243,7 +279,9 @@ def test_accumulation_averaging_and_early_stopping_resume(tmp_path):
 
 def test_a_fit_that_max_steps_ended_amid_an_epoch_can_be_extended(tmp_path):
     for steps in (4, 9, 9, 14):
-        model = fit(WaypostCheckpoint(tmp_path, keep=1), max_steps=steps, val_check_interval=3)
+        model = fit(
+            WaypostCheckpoint(tmp_path, keep=1, resume=steps > 4 or None), max_steps=steps, val_check_interval=3
+        )
         assert (waypost.open(tmp_path).step, model.calls) == (steps, steps + 2 * -(-steps // 6))
     assert (len(model.seen), whole(model)) == (5, whole(fit(max_steps=14, val_check_interval=3)))
     assert "optimizer/net.0.weight/exp_avg" in waypost.open(tmp_path).names()
@@ -283,7 +321,7 @@ def end_by(number, root, ranks, **options):
     return [outcome.exit_code for outcome in outcomes]
 
 
-@pytest.mark.parametrize(("ranks", "model"), [(1, Model), (2, Model), (2, Sharded)])
+@pytest.mark.parametrize(("ranks", "model"), [(1, Model), (2, Measuring), (2, Sharded)])
 def test_a_killed_fit_ends_with_the_same_weights(tmp_path, ranks, model):
     assert end_by(signal.SIGKILL, tmp_path, ranks, model=model) == [-signal.SIGKILL] * ranks
     options = {"ranks": ranks, "model": model}
@@ -299,7 +337,7 @@ def test_sigterm_to_one_of_two_ranks_saves_and_one_rank_carries_on(tmp_path):
     options = {"loader": "waypost", "model": _without_dropout}
     assert end_by(signal.SIGTERM, tmp_path / "run", 2, max_epochs=10_000, **options) == [75, 75]
     step = waypost.open(tmp_path / "run").step
-    model = fit(WaypostCheckpoint(tmp_path / "run"), max_epochs=-1, max_steps=step + 8, **options)
+    model = fit(WaypostCheckpoint(tmp_path / "run", resume=True), max_epochs=-1, max_steps=step + 8, **options)
     # The loader by itself says which samples the steps have.
     batches = [batch for _, (batch,) in zip(range(step + 8), LOADERS["waypost"]().endless(), strict=False)]
     assert step >= 5
@@ -326,13 +364,83 @@ def test_what_would_resume_wrongly_is_refused(tmp_path):
         ({"plugins": SLURMEnvironment()}, waypost.UsageError, "auto_requeue=False"),
     ]:
         with pytest.raises(error, match=message):
-            fit(WaypostCheckpoint(root), **options)
+            fit(WaypostCheckpoint(root, resume=True), **options)
     with start_ranks(2, _restarted, root, {"ranks": 2}) as running:
         assert all("that of 1 rank(s)" in str(outcome.exception) for outcome in running.outcomes(200))
     assert waypost.open(root).step == 2
-    for options in ({"every_n_steps": 0}, {"save_top_k": 1}, {"local": True}):
+    for options in ({"every_n_steps": 0}, {"save_top_k": 1}, {"local": True}, {"resume": "last"}):
         with pytest.raises(waypost.UsageError, match=next(iter(options))):
             WaypostCheckpoint(root, **options)
+
+
+class Configured(Model):
+    def __init__(self, rate=0.05, decay=0.9, dropout=0.2, log_every=1, run_name="a"):
+        super().__init__(dropout)
+        self.save_hyperparameters("dropout", "log_every", "run_name")
+        self.rate, self.decay = rate, decay
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), self.rate)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, self.decay)]
+
+
+def test_a_rerun_with_other_arguments_is_refused_unless_a_resume_is_asked_for(tmp_path, caplog):
+    def rerun(resume=None, loader="torch", max_epochs=1, **settings):
+        checkpoint = WaypostCheckpoint(tmp_path, resume=resume)
+        return fit(checkpoint, loader, model=lambda: Configured(**settings), max_epochs=max_epochs)
+
+    with pytest.raises(waypost.NotFoundError, match="resume=True, but"):
+        rerun(resume=True)
+    first = whole(rerun())
+    for change, both_values in [
+        ({"rate": 0.5}, "the optimizer's lr was 0.05 and is now 0.5"),
+        ({"decay": 0.5}, "the scheduler's gamma was 0.9 and is now 0.5"),
+        ({"dropout": 0}, "hparams.dropout was 0.2 and is now 0"),
+        ({"max_epochs": 2}, "max_epochs was 1 and is now 2"),
+        ({"loader": DataLoader(Noisy(SAMPLES), 4)}, "the batch size was 8 and is now 4"),
+        ({"loader": DataLoader(Noisy(-SAMPLES), 8)}, "the training data was 48 samples with digest"),
+    ]:
+        with pytest.raises(waypost.MismatchError, match=f"{both_values}.*resume=True.*resume=False"):
+            rerun(**change)
+    assert whole(rerun(log_every=5, run_name="b")) == first
+    assert "has finished; resume=False begins another" in caplog.text
+    assert len(rerun(resume=True, max_epochs=2).seen) == 6
+    assert "resuming with other arguments: max_epochs was 1 and is now 2" in caplog.text
+
+
+def test_lightnings_own_checkpoints_are_not_ignored(tmp_path):
+    def own():
+        return [callbacks.ModelCheckpoint(tmp_path / "own", save_last=True)]
+
+    fit(extra=own(), max_epochs=1, enable_checkpointing=True)
+    with pytest.raises(waypost.NotFoundError, match=r"step 0 although .*\.ckpt exists.*resume=False"):
+        fit(WaypostCheckpoint(tmp_path / "run"), extra=own(), max_epochs=1)
+    assert len(fit(WaypostCheckpoint(tmp_path / "run", resume=False), extra=own(), max_epochs=1).seen) == 6
+    assert not fit(WaypostCheckpoint(tmp_path / "run"), extra=own(), max_epochs=1).seen
+
+
+def test_a_fresh_start_lasts_from_its_first_step_and_keeps_the_earlier_run(tmp_path):
+    def crash():
+        raise InterruptedError
+
+    earlier = fit(WaypostCheckpoint(tmp_path, keep=1))
+    with pytest.raises(InterruptedError):
+        fit(WaypostCheckpoint(tmp_path, keep=1, resume=False), extra=[Strike(2, crash)], max_epochs=2)
+    assert len(fit(WaypostCheckpoint(tmp_path, keep=1), max_epochs=2).seen) == 12
+    assert waypost.open(tmp_path).step == 12
+    assert torch.equal(waypost.open(tmp_path, step=18).read("model/net.0.weight"), earlier.net[0].weight)
+
+
+def test_a_stop_amid_accumulation_loses_nothing(tmp_path):
+    class TimeLimit(L.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            trainer.should_stop |= index == 2
+
+    options = {"accumulate_grad_batches": 2, "max_epochs": 2, "limit_val_batches": 0, "model": Configured}
+    fit(WaypostCheckpoint(tmp_path), extra=[TimeLimit()], **options)
+    assert waypost.open(tmp_path).step == 2
+    model = fit(WaypostCheckpoint(tmp_path), **options)
+    assert (len(model.seen), whole(model)) == (8, whole(fit(**options)))
 
 
 def test_the_example_resumes_in_its_first_epoch(tmp_path):

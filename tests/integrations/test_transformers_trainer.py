@@ -4,6 +4,8 @@ import contextlib
 import os
 import random
 import signal
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +27,7 @@ import waypost
 from tests.integrations.frameworks import allow_fsdp, run_example, whole
 from tests.ranks import run_ranks, start_ranks
 from waypost.integrations.transformers import Trainer
+from waypost.universal_format.storage.local import LocalStorage
 
 pytestmark = pytest.mark.usefixtures("preloaded_frameworks")
 
@@ -139,12 +142,12 @@ def build(folder, *, stock=False, split=None, life=0, data=Text, callbacks=(), s
 EVALUATION = [dict.fromkeys(["input_ids", "labels"], torch.arange(6) * index % 16) for index in range(4)]
 
 
-def train(folder, *, stop=None, how="raise", patience=None, **options):
+def train(folder, *, stop=None, how="raise", patience=None, resume=None, extra=(), **options):
     fault = Fault(stop, how)
     stopping = [EarlyStoppingCallback(patience)] if patience else []
-    trainer = fault.trainer = build(folder, callbacks=[fault, *stopping], **options)
+    trainer = fault.trainer = build(folder, callbacks=[fault, *stopping, *extra], **options)
     with contextlib.suppress(Crash):
-        trainer.train()
+        trainer.train(resume)
         state = trainer.state
         kept = ("step", "epoch", "loss", "grad_norm", "learning_rate", "eval_loss")
         return fault.began, {
@@ -203,9 +206,14 @@ def test_a_killed_sharded_run_ends_as_one_never_stopped(tmp_path, layout):
 def resume_alone(rank, folder):
     with pytest.raises(waypost.MismatchError, match="ignore_data_skip=True"):
         train(folder)
-    began, result = train(folder, ignore_data_skip=True)
-    assert result["state"][0] == 15
-    return began
+    with pytest.raises(waypost.MismatchError, match="the training data was 18 samples"):
+        train(folder, ignore_data_skip=True, data=Still)
+    # A script may scale the rate with the ranks. The second life on these ranks must not be refused either.
+    first = Fault(None, None)
+    assert train(folder, ignore_data_skip=True, learning_rate=0.01, stop=11, extra=[first]) is None
+    began, result = train(folder, learning_rate=0.01)
+    assert (began, result["state"][0]) == (11, 15)
+    return first.began
 
 
 def test_sigterm_to_every_process_saves_and_exits(tmp_path):
@@ -261,19 +269,140 @@ def test_what_would_not_resume_is_refused(tmp_path):
     for name in ("auto_find_batch_size", "enable_jit_checkpoint", "push_to_hub", "save_only_model"):
         with pytest.raises(waypost.UsageError, match=f"{name} is not supported"):
             build(tmp_path, **{name: True})
+    for url in ("s3://bucket/run", Path("s3://bucket/run"), os.path.abspath("s3://bucket/run")):
+        with contextlib.chdir(tmp_path), pytest.raises(waypost.UsageError, match=r"output_dir .* checkpoint="):
+            Trainer(torch.nn.Linear(1, 1), TrainingArguments(url, use_cpu=True))
+    assert not list(tmp_path.iterdir())
     with pytest.raises(waypost.UsageError, match="checkpoint-3"):
         build(tmp_path).train("checkpoint-3")
     with pytest.raises(waypost.NotFoundError, match="has no checkpoint"):
         build(tmp_path).train(resume_from_checkpoint=True)
     train(tmp_path, stop=2)
     with pytest.raises(waypost.MismatchError, match=r"batch size was 2 and is now 3.*Nothing was changed"):
-        train(tmp_path, per_device_train_batch_size=3)
+        train(tmp_path, per_device_train_batch_size=3, resume=True)
     with pytest.raises(waypost.MismatchError, match="EarlyStoppingCallback"):
-        train(tmp_path, patience=1, metric_for_best_model="loss")
-    with pytest.raises(waypost.UsageError, match="holds another run"):
-        build(tmp_path, **BEST).train(resume_from_checkpoint=False)
-    anew = build(tmp_path, max_steps=1)
-    assert anew.train(resume_from_checkpoint=False).global_step == 1
+        train(tmp_path, patience=1, metric_for_best_model="loss", resume=True)
+
+
+OTHER_RUNS = [
+    ({"learning_rate": 0.5}, "learning_rate was 0.02 and is now 0.5"),
+    ({"lr_scheduler_type": "cosine"}, "lr_scheduler_type was 'linear' and is now 'cosine'"),
+    ({"per_device_train_batch_size": 3, "ignore_data_skip": True}, "batch_size was 2 and is now 3"),
+    ({"seed": 1}, "seed was 42 and is now 1"),
+    ({"max_steps": 9}, "max_steps was 3 and is now 9"),
+    ({"data": Still}, "the training data was 18 samples with digest .* and is now 18 samples"),
+]
+
+
+def test_a_rerun_with_other_arguments_is_refused_unless_a_resume_is_asked_for(tmp_path, caplog):
+    first = train(tmp_path, max_steps=3)[1]["weights"]
+    for change, both_values in OTHER_RUNS:
+        trainer = build(tmp_path, life=1, **{"max_steps": 3} | change)
+        before = whole(trainer.model)
+        with pytest.raises(waypost.MismatchError, match=f"{both_values}.*checkpoint=True.*checkpoint=False"):
+            trainer.train()
+        assert whole(trainer.model) == before
+    harmless = {"logging_steps": 1, "save_steps": 2, "eval_steps": 1, "run_name": "b", "dataloader_num_workers": 1}
+    assert train(tmp_path, life=1, max_steps=3, **harmless)[1]["weights"] == first
+
+    assert train(tmp_path, max_steps=6, learning_rate=0.5, resume=True, stop=4) is None
+    assert "resuming with other arguments: max_steps was 3 and is now 6" in caplog.text
+    assert "stay in force: learning_rate was 0.02 and is now 0.5" in caplog.text
+    # The run now has six steps, and still its first rate.
+    with pytest.raises(waypost.MismatchError, match=r"learning_rate was 0\.02"):
+        train(tmp_path, max_steps=6, learning_rate=0.5)
+    assert train(tmp_path, max_steps=6)[0] == 4
+
+
+def test_a_checkpoint_that_records_no_arguments_resumes(tmp_path):
+    def without_arguments(self, checkpointer, **options):
+        return checkpointer.restore(**options)
+
+    with mock.patch("waypost.integrations.arguments.Arguments.restore", without_arguments):
+        train(tmp_path / "run", stop=2, max_steps=4)
+    assert "arguments" not in waypost.load(tmp_path / "run/waypost")
+    assert train(tmp_path / "run", life=1, max_steps=4) == (2, train(tmp_path / "stock", stock=True, max_steps=4)[1])
+    with pytest.raises(waypost.MismatchError, match="seed was 42"):
+        train(tmp_path / "run", max_steps=4, seed=1)
+
+
+def test_the_same_trainer_resumes_after_an_interruption(tmp_path):
+    fault = Fault(3, "raise")
+    options = {"lr_scheduler_type": "reduce_lr_on_plateau", "metric_for_best_model": "loss", "eval_steps": 1}
+    options |= {"greater_is_better": True, "lr_scheduler_kwargs": {"patience": 0, "mode": "max"}}
+    trainer = fault.trainer = build(tmp_path, callbacks=[fault], max_steps=4, **options)
+    with pytest.raises(Crash):
+        trainer.train()
+    assert trainer.optimizer.param_groups[0]["lr"] < 0.02
+    fault.step = None
+    assert (trainer.train().global_step, fault.began) == (4, 3)
+
+
+def test_stock_checkpoints_are_not_ignored(tmp_path):
+    stock = build(tmp_path, stock=True, max_steps=2, metric_for_best_model="loss")
+    stock.remove_callback(Tally)
+    stock.train()
+    for resume in (None, True):
+        with pytest.raises(waypost.NotFoundError, match=r"step 0 although .*checkpoint-2 exists.*checkpoint=False"):
+            train(tmp_path, resume=resume)
+    assert train(tmp_path, resume=False, stop=1, max_steps=2) is None
+    assert train(tmp_path, max_steps=2)[0] == 1
+    assert (tmp_path / "checkpoint-2/model.safetensors").exists()
+
+
+class Stop(TrainerCallback):
+    """As a time limit does, in the middle of step 3."""
+
+    def on_substep_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 2
+
+
+def test_a_run_that_a_callback_stops_between_saves_loses_nothing(tmp_path):
+    options = {"save_steps": 100, "max_steps": 6}
+    train(tmp_path / "run", extra=[Stop()], **options)
+    began, resumed = train(tmp_path / "run", life=1, **options)
+    assert (began, resumed["weights"]) == (3, train(tmp_path / "stock", stock=True, **options)[1]["weights"])
+
+    options |= {"patience": 1, "metric_for_best_model": "loss", "greater_is_better": True}
+    options |= {"eval_steps": 2, "max_steps": 14}
+    stopped = train(tmp_path / "early", **options)[1]
+    assert stopped["state"][0] < 14
+    assert train(tmp_path / "early", life=1, **options) == (stopped["state"][0], stopped)
+
+
+def test_a_fresh_start_lasts_from_its_first_step_and_keeps_the_earlier_run(tmp_path):
+    options = BEST | {"max_steps": 4, "learning_rate": 0.001}
+    earlier = train(tmp_path / "run", **options | {"learning_rate": 0.02, "max_steps": 6})[1]
+    assert train(tmp_path / "run", resume=False, stop=1, **options) is None
+    # The earlier run's best has the lower loss.
+    assert train(tmp_path / "run", **options) == (0, train(tmp_path / "stock", stock=True, **options)[1])
+    assert waypost.open(tmp_path / "run/waypost", step=6).load("trainer")["best"] == earlier["state"][3]
+
+
+class Trouble(TrainerCallback):
+    """Every evaluation is the best so far. The store fails the save of step 1, and step 3 diverges."""
+
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step == 2:
+            self.good = whole(model)
+        if state.global_step == 3:
+            model.lm_head.weight.data.fill_(torch.nan)
+
+    def on_evaluate(self, args, state, control, metrics, **_):
+        metrics["eval_accuracy"] = state.global_step
+
+
+def test_neither_a_failed_save_nor_nan_ends_as_the_best_model(tmp_path, monkeypatch, caplog):
+    def write(storage, path, *others, write=LocalStorage.write, **keywords):
+        if "step-00000001" in path:
+            raise waypost.StorageError("the store is down")
+        return write(storage, path, *others, **keywords)
+
+    monkeypatch.setattr(LocalStorage, "write", write)
+    options = BEST | {"max_steps": 3, "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "accuracy"}
+    result = train(tmp_path, extra=[trouble := Trouble()], **options)[1]
+    assert (result["weights"], result["state"][2:]) == (trouble.good, (2, 2))
+    assert "the store is down" in caplog.text and "loading that of step 2" in caplog.text
 
 
 def test_it_combines_with_another_subclass(tmp_path):
@@ -284,7 +413,7 @@ def test_it_combines_with_another_subclass(tmp_path):
         args = transformers.Seq2SeqTrainingArguments(str(tmp_path), use_cpu=True, max_steps=steps, disable_tqdm=True)
         fault = Fault(None, None)
         trainer = Both(build(tmp_path).model, args, train_dataset=Text(), callbacks=[fault])
-        assert trainer.train().global_step == steps
+        assert trainer.train(resume_from_checkpoint=steps > 2).global_step == steps
     assert fault.began == 2
 
 

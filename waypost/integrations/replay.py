@@ -5,10 +5,11 @@ saved batch, and sets them to what they were at the save.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+import random
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -17,53 +18,100 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from waypost.checkpoint.state.generators import (
+    GENERATOR_TYPES,
     GeneratorState,
     capture_generators,
     decode_generators,
     encode_generators,
     restore_generators,
 )
-from waypost.checkpoint.workers import shield_worker
 from waypost.errors import MismatchError, UsageError
 
 _log = logging.getLogger("waypost")
 # Their samplers depend only on the epoch and on generators that are saved.
-_STOCK = ("torch.", "accelerate.", "lightning.", "transformers.")
+_STOCK = ("torch.", "accelerate.", "lightning.", "transformers.", __name__)
+
+
+class OwnState:
+    """What a loader's order and draws depend on, besides the process's generators.
+
+    That is `generators`, and any generator, epoch or seed that a sampler, dataset or collate function of the program's
+    keeps as an attribute.
+    """
+
+    def __init__(self, loader: Any, generators: Iterable[torch.Generator]) -> None:
+        self.generators = list(generators)
+        owners = [*samplers_of(loader), loader.collate_fn, loader.dataset]
+        # A Subset and Accelerate's shard of a stream wrap the program's dataset.
+        while _is_stock(owners[-1]) and hasattr(owners[-1], "dataset"):
+            owners.append(owners[-1].dataset)
+        self._attributes = {
+            f"{number}.{name}": (owner, name)
+            for number, owner in enumerate(owner for owner in owners if not _is_stock(owner))
+            for name, value in getattr(owner, "__dict__", {}).items()
+            if _is_generator(value) or (type(value) is int and name.lstrip("_") in ("epoch", "seed"))
+        }
+
+    def state(self) -> list[Any]:
+        """Bytes for each of `generators`, and then a dict of the attributes if there are any."""
+        values = {key: getattr(*where) for key, where in self._attributes.items()}
+        saved = {key: GeneratorState(it).state_dict() if _is_generator(it) else it for key, it in values.items()}
+        return [*(GeneratorState(generator).state_dict() for generator in self.generators), *filter(None, [saved])]
+
+    def load(self, saved: list[Any]) -> None:
+        states = without_attributes(saved)
+        if len(self.generators) != len(states):
+            raise MismatchError(f"the train loader had {len(states)} generator(s), and now has {len(self.generators)}")
+        for generator, state in zip(self.generators, states, strict=True):
+            GeneratorState(generator).load_state_dict(state)
+        attributes = saved[-1] if len(saved) > len(states) else {}
+        for key in attributes.keys() & self._attributes.keys():
+            owner, name = self._attributes[key]
+            if _is_generator(value := getattr(owner, name)):
+                GeneratorState(value).load_state_dict(attributes[key])
+            elif value != attributes[key]:
+                setattr(owner, name, attributes[key])
+
+
+def without_attributes(saved: list[Any]) -> list[bytes]:
+    return [state for state in saved if isinstance(state, bytes)]
+
+
+def own_state_of(loader: Any) -> OwnState:
+    return OwnState(loader, generators_of(parts_of(loader)))
 
 
 @dataclass(frozen=True)
 class Moment:
-    """The states of the process's generators, and of a loader's own."""
+    """The states of the process's generators, and a loader's own state."""
 
     process: dict[str, Any]
-    own: list[bytes]
+    own: list[Any]
 
     @classmethod
-    def now(cls, own: Iterable[torch.Generator] = ()) -> "Moment":
-        return cls(capture_generators(), states_of(own))
+    def now(cls, own: OwnState | None = None) -> "Moment":
+        return cls(capture_generators(), own.state() if own else [])
 
     @classmethod
-    def decoded(cls, saved: tuple[bytes, list[bytes]]) -> "Moment":
+    def decoded(cls, saved: tuple[bytes, list[Any]]) -> "Moment":
         return cls(decode_generators(msgspec.json.decode(saved[0])), saved[1])
 
     @cached_property
-    def encoded(self) -> tuple[bytes, list[bytes]]:
+    def encoded(self) -> tuple[bytes, list[Any]]:
         return msgspec.json.encode(encode_generators(self.process)), self.own
 
-    def return_to(self, own: Iterable[torch.Generator] = ()) -> None:
+    def return_to(self, own: OwnState | None = None) -> None:
         restore_generators(Moment.decoded(self.encoded).process)
-        set_states(own, self.own)
+        if own is not None:
+            own.load(self.own)
 
 
-def states_of(generators: Iterable[torch.Generator]) -> list[bytes]:
-    return [GeneratorState(generator).state_dict() for generator in generators]
+def _is_stock(part: Any) -> bool:
+    return type(part).__module__.startswith(_STOCK)
 
 
-def set_states(generators: Iterable[torch.Generator], states: list[bytes]) -> None:
-    if len(generators := list(generators)) != len(states):
-        raise MismatchError(f"the train loader had {len(states)} generator(s), and now has {len(generators)}")
-    for generator, state in zip(generators, states, strict=True):
-        GeneratorState(generator).load_state_dict(state)
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -96,24 +144,13 @@ def check_ordered(loader: Any) -> None:
 
 def warn_of_hidden_state(loader: Any, epoch: int) -> None:
     """On resuming. What cannot be seen from outside was not saved."""
-    parts = [sampler for sampler in samplers_of(loader) if not type(sampler).__module__.startswith(_STOCK)]
+    parts = [sampler for sampler in samplers_of(loader) if not _is_stock(sampler)]
     parts += [loader.dataset] if isinstance(loader.dataset, IterableDataset) else []
-    risks = [f"{type(part).__name__} keeps state between epochs or draws as training goes" for part in parts]
+    hidden = "keeps more between epochs than a generator, epoch or seed, or draws from a global generator as it goes"
+    risks = [f"{type(part).__name__} {hidden}" for part in parts]
     risks += ["persistent workers draw random numbers"] if loader.persistent_workers and epoch else []
     if risks:
         _log.warning("this run reads other data than one never stopped if %s", ", or if ".join(risks))
-
-
-def shield_workers(loader: Any) -> None:
-    """Schedulers signal them too, and a dead one, even of an evaluation, ends the trainer before it can save."""
-    if isinstance(loader, DataLoader) and getattr(loader.worker_init_fn, "func", None) is not _start_worker:
-        loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
-
-
-def _start_worker(own: Callable[[int], None] | None, worker: int) -> None:
-    shield_worker(worker)
-    if own is not None:
-        own(worker)
 
 
 def is_warm(loader: Any) -> bool:
@@ -123,7 +160,7 @@ def is_warm(loader: Any) -> bool:
 
 def set_warm(loader: Any, warm: bool) -> None:
     if isinstance(loader, DataLoader) and loader.persistent_workers:
-        own = generators_of(parts_of(loader))
+        own = own_state_of(loader)
         before = Moment.now(own)
         loader._iterator = loader._get_iterator() if warm else None
         before.return_to(own)

@@ -3,6 +3,7 @@
 import logging
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping
+from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
@@ -16,7 +17,8 @@ from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError, some_of
 from waypost.integrations.accelerate.loader import ResumableLoader, base_of
 from waypost.integrations.accelerate.prepared import check_supported, prepared_state, unwrapped
-from waypost.integrations.replay import is_warm, set_warm, shield_workers
+from waypost.integrations.arguments import check_no_foreign
+from waypost.integrations.replay import is_warm, set_warm
 from waypost.universal_format.storage import Url
 
 _log = logging.getLogger("waypost")
@@ -67,6 +69,9 @@ class Checkpointer(checkpointer.Checkpointer):
         self._check_complete()
         report = super().restore(**options)
         self._iteration = getattr(self._raw, "iteration", 0)
+        if not report.found:
+            advice = "To go on from it, call accelerator.load_state once in place of restore; or name a new project_dir"
+            check_no_foreign(self, self._own_checkpoints, advice)
         return report
 
     def save(
@@ -89,6 +94,11 @@ class Checkpointer(checkpointer.Checkpointer):
         if self._loader is not None:
             self._loader.is_preempted = stops
         return stops
+
+    def _own_checkpoints(self) -> list[Path]:
+        """Those of `save_state` under `automatic_checkpoint_naming`. Any other could be anywhere."""
+        project = self._accelerator.project_dir
+        return [] if project is None else list(Path(project).glob("checkpoints/checkpoint_[0-9]*"))
 
     def _check_complete(self) -> None:
         now = prepared_state(self._accelerator)
@@ -121,8 +131,6 @@ class _Rest:
     def __init__(self, accelerator: Any, loader: Any) -> None:
         self._accelerator = accelerator
         self._others = [base_of(other) for other in accelerator._dataloaders if other is not loader]
-        for other in self._others:
-            shield_workers(other)
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self._accelerator.step, "warm": tuple(map(is_warm, self._others))}

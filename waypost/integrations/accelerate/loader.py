@@ -12,14 +12,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from waypost.errors import MismatchError, UsageError
 from waypost.integrations.replay import (
     Moment,
+    OwnState,
     check_ordered,
     generators_of,
     is_warm,
     parts_of,
     samplers_of,
-    set_states,
     set_warm,
-    shield_workers,
     skipping,
     warn_of_hidden_state,
 )
@@ -57,13 +56,13 @@ class ResumableLoader:
                 "waypost keeps the position of a plain DataLoader"
             )
         check_ordered(self._base)
-        shield_workers(self._base)
         parts = parts_of(self._base)
         self._seedable = [part for part in parts if isinstance(part, SeedableRandomSampler)]
         # A seedable sampler seeds its generator anew for each pass.
-        self._own = generators_of(part for part in parts if not isinstance(part, SeedableRandomSampler))
+        generators = generators_of(part for part in parts if not isinstance(part, SeedableRandomSampler))
         if (shared := getattr(loader, "synchronized_generator", None)) is not None:
-            self._own.append(shared)
+            generators.append(shared)
+        self._own = OwnState(self._base, generators)
         self._batch_size = next(filter(None, (getattr(part, "batch_size", None) for part in parts)), None)
         self._pass: _Pass | None = None
         # After a restore, whether persistent workers must be running before the next pass.
@@ -153,7 +152,7 @@ class ResumableLoader:
             self._pass = _Pass(began, asked, state["warm"], state["batches"], saved)
         for sampler, seed in zip(self._seedable, state["seeds"], strict=True):
             sampler.initial_seed = seed
-        set_states(self._own, state["generators"])
+        self._own.load(state["generators"])
         if state["iteration"] is not None:
             self._loader.set_epoch(state["iteration"])
 
@@ -164,7 +163,7 @@ class ResumableLoader:
             "the number of batches": _length(self._loader),
             "gradient accumulation": self._accumulation,
             "the samplers": [type(part).__name__ for part in samplers_of(self._base)],
-            "the number of the loader's generators": len(self._own),
+            "the number of the loader's generators": len(self._own.generators),
             # Each worker goes through an iterable dataset by itself.
             "num_workers": self._base.num_workers if isinstance(self._base.dataset, IterableDataset) else None,
         }

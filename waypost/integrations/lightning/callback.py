@@ -3,6 +3,7 @@
 import inspect
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -11,6 +12,7 @@ from lightning.pytorch.callbacks import (
     BatchSizeFinder,
     Checkpoint,
     LearningRateFinder,
+    ModelCheckpoint,
     StochasticWeightAveraging,
 )
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -20,6 +22,8 @@ from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.options import count
 from waypost.checkpoint.reports import RestoreReport, Stats
 from waypost.errors import UsageError
+from waypost.integrations.arguments import Arguments
+from waypost.integrations.lightning.arguments import fit_arguments
 from waypost.integrations.lightning.fitting import Cadence, Fit, wrapped
 from waypost.integrations.lightning.position import Position
 from waypost.integrations.lightning.state import RunState
@@ -27,12 +31,15 @@ from waypost.universal_format.storage import Url
 
 # As examples/slurm_requeue.sh expects of a run that should be started again.
 _PREEMPTED = 75
+_FROM_CKPT = "Finish that run without WaypostCheckpoint, or give ModelCheckpoint a new dirpath"
 
 
 class WaypostCheckpoint(Checkpoint):
     """Resumes `fit` from the root at `url`, and saves there every `every_n_steps`, or else after each epoch.
 
-    The last step is always saved. `options` are Checkpointer's.
+    The last step is always saved. By default a checkpoint of a run with other arguments is refused. With `resume=True`
+    the root must have a checkpoint, and the arguments may differ; False begins a new run at step 0.
+    `options` are Checkpointer's.
     """
 
     def __init__(
@@ -41,19 +48,22 @@ class WaypostCheckpoint(Checkpoint):
         *,
         every_n_steps: int | None = None,
         snapshot_every_n_steps: int | None = None,
+        resume: bool | None = None,
         replay: bool = True,
         **options: Any,
     ) -> None:
         for name, value in (("every_n_steps", every_n_steps), ("snapshot_every_n_steps", snapshot_every_n_steps)):
             if value is not None:
                 count(name, value)
+        if resume is not None and not isinstance(resume, bool):
+            raise UsageError(f"resume must be None, True or False, not {resume!r}")
         try:
             inspect.signature(Checkpointer).bind(url, {}, **options)
         except TypeError as error:
             raise UsageError(f"WaypostCheckpoint {error}") from None
         if "group" in options or "local" in options:
             raise UsageError("WaypostCheckpoint saves on all of the Trainer's ranks, and takes no group= or local=")
-        self.url, self._options, self._replay = url, options, replay
+        self.url, self._options, self._resume, self._replay = url, options, resume, replay
         self._cadence = Cadence(every_n_steps, snapshot_every_n_steps, options.get("keep_best"))
         # Of the last `fit`, in the process that ran it.
         self.restored: RestoreReport | None = None
@@ -69,7 +79,6 @@ class WaypostCheckpoint(Checkpoint):
         for owner, name, around in (
             (loop, "setup_data", position.build),
             (loop, "_load_combined_loader_states", position.made),
-            (loop.epoch_loop.val_loop, "setup_data", position.build_validation),
         ):
             self._patches.enter_context(wrapped(owner, name, around))
         self._position = position
@@ -97,9 +106,12 @@ class WaypostCheckpoint(Checkpoint):
             run()
             return
         state = RunState(trainer, self._position)
+        arguments = Arguments(fit_arguments(trainer), trainer.world_size, self._resume, "resume")
         with Checkpointer(self.url, state.values, **self._options) as checkpointer:
-            self.restored = checkpointer.restore()
-            finished = Fit(trainer, checkpointer, state, self._cadence, self.restored).run(run)
+            self.restored = arguments.restore(checkpointer)
+            if not self.restored.found:
+                arguments.check_may_start(checkpointer, partial(_ckpt_files, trainer), _FROM_CKPT)
+            finished = Fit(trainer, checkpointer, state, arguments, self._cadence, self.restored).run(run)
         self.stats = checkpointer.stats
         if not finished:
             raise SystemExit(_PREEMPTED)
@@ -107,6 +119,12 @@ class WaypostCheckpoint(Checkpoint):
 
 def _nothing() -> None:
     pass
+
+
+def _ckpt_files(trainer: Any) -> list[Path]:
+    """Where this fit's `ModelCheckpoint`s write. The restore has already looked in the root."""
+    folders = [callback.dirpath for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
+    return [path for folder in folders if folder for path in Path(folder).glob("*.ckpt")]
 
 
 def _check_set_up(trainer: Any) -> None:

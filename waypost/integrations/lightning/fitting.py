@@ -16,7 +16,9 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.reports import RestoreReport
-from waypost.integrations.lightning.state import RunState
+from waypost.integrations.arguments import Arguments
+from waypost.integrations.lightning.arguments import loader_arguments
+from waypost.integrations.lightning.state import RunState, has_stopped_early
 from waypost.integrations.replay import Moment
 
 _log = logging.getLogger("waypost")
@@ -40,7 +42,13 @@ def wrapped(owner: Any, name: str, around: Callable[..., None]) -> AbstractConte
 
 class Fit:
     def __init__(
-        self, trainer: Any, checkpointer: Checkpointer, state: RunState, cadence: Cadence, restored: RestoreReport
+        self,
+        trainer: Any,
+        checkpointer: Checkpointer,
+        state: RunState,
+        arguments: Arguments,
+        cadence: Cadence,
+        restored: RestoreReport,
     ) -> None:
         self._trainer, self._checkpointer, self._state, self._cadence = trainer, checkpointer, state, cadence
         self._loop, self._position = trainer.fit_loop, state.position
@@ -51,7 +59,8 @@ class Fit:
         # The steps of the last boundary, and of the start of the last batch.
         self._boundary_step = self._batch_step = trainer.global_step
         self._saved = True
-        self._cut_short = False
+        self._cut_short = self._stop_is_held = self._knows_loader = False
+        self._arguments, self._must_claim = arguments, arguments.starts_afresh
 
     def run(self, run: Callable[[], None]) -> bool:
         """False if it was preempted."""
@@ -59,10 +68,12 @@ class Fit:
         with ExitStack() as patches:
             for owner, name, around in (
                 (epoch_loop._results, "update_metrics", self._state.sums.update),
+                (loop, "setup_data", self._make_loader),
                 (loop, "on_advance_start", self._start_epoch),
                 (epoch_loop, "reset", self._reset_counts),
                 (epoch_loop, "on_run_start", self._start_reading),
                 (epoch_loop, "advance", self._run_batch),
+                (epoch_loop, "on_advance_end", self._end_batch),
                 (loop, "on_advance_end", self._end_epoch),
                 (loop, "on_run_end", self._end_run),
             ):
@@ -72,6 +83,8 @@ class Fit:
             except _Preempted:
                 return False
         if self._generators is not None:
+            if self._trainer.is_global_zero:
+                _log.warning("the run in %s has finished; resume=False begins another", self._checkpointer.url)
             # Nothing was left to train, but what follows the last save is still to do, such as taking an EMA's weights.
             loop.on_run_start()
             self._generators.return_to()
@@ -83,6 +96,12 @@ class Fit:
     @property
     def _resumes_mid_epoch(self) -> bool:
         return self._generators is not None and self._position.mid_epoch
+
+    def _make_loader(self, make: Callable[[], None]) -> None:
+        make()
+        if not self._knows_loader:
+            self._knows_loader = True
+            self._arguments.add(self._checkpointer, loader_arguments(self._trainer))
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
         self._position.check()
@@ -118,15 +137,32 @@ class Fit:
             self._pass_boundary(ends_epoch=False)
         self._batch_step, self._saved = self._trainer.global_step, False
         advance(fetcher)
+        if self._must_claim and self._has_stepped:
+            # From its first step a fresh start is the root's run, even if it dies before it saves.
+            self._must_claim = False
+            self._checkpointer.claim(fresh=True)
+
+    def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
+        self._hold_stop()
+        # It may validate, and a callback may ask to stop then too.
+        end(fetcher)
+        self._hold_stop()
+
+    def _hold_stop(self) -> None:
+        """Gradients are not saved, so a stop, such as that of `max_time`, waits until they have been applied."""
+        trainer = self._trainer
+        self._stop_is_held |= trainer.should_stop
+        # A run that EarlyStopping ends is never continued, and keeps the weights that it judged.
+        waits = self._loop.epoch_loop._should_accumulate() and not has_stopped_early(trainer)
+        trainer.should_stop, self._stop_is_held = self._stop_is_held and not waits, self._stop_is_held and waits
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
         epoch_loop = self._loop.epoch_loop
+        self._trainer.should_stop |= self._stop_is_held
         # By max_steps or should_stop. Lightning counts such an epoch as done, but a later run must read the rest.
         self._cut_short = epoch_loop.done and not epoch_loop._num_ready_batches_reached()
-        if self._cut_short and self._has_stepped:
+        if self._cut_short:
             self._save()
-        elif self._cut_short:
-            _log.warning("step %d is not saved: fit stopped amid accumulating gradients", self._trainer.global_step)
         end()
         if not self._cut_short:
             self._position.end_epoch()

@@ -16,16 +16,14 @@ from waypost.checkpoint.state.walk import as_stateful
 from waypost.errors import MismatchError, UsageError
 from waypost.integrations.replay import (
     Moment,
+    OwnState,
     check_ordered,
-    generators_of,
     is_warm,
-    parts_of,
-    set_states,
+    own_state_of,
     set_warm,
-    shield_workers,
     skipping,
-    states_of,
     warn_of_hidden_state,
+    without_attributes,
 )
 
 
@@ -57,15 +55,9 @@ class Position:
         if self._loop._combined_loader is not earlier:
             self._moments["built"] = now
 
-    def build_validation(self, set_up: Callable[[], None]) -> None:
-        set_up()
-        for loader in self._validation_loaders:
-            shield_workers(loader)
-
     def made(self, load_states: Callable[[], None]) -> None:
         """Lightning has a new loader, and is about to make its first iterator."""
         load_states()
-        shield_workers(self._loader)
         self._moments["made"] = Moment.now(self._own)
 
     def check(self) -> None:
@@ -108,7 +100,7 @@ class Position:
         if self._is_stateful:
             # Lightning reads a batch ahead of a loader that has no length.
             return state | {"loader": self._loader.state_dict(), "ahead": list(fetcher.batches)}
-        return state | {"own": states_of(self._own)}
+        return state | {"own": own_state_of(self._loader).state()}
 
     def load(self, saved: dict[str, Any], ranks: int | None) -> None:
         """Lightning makes the loader later, and `resume` then moves it."""
@@ -135,7 +127,9 @@ class Position:
             warn_of_hidden_state(self._loader, self._trainer.current_epoch)
         if self.mid_epoch:
             self._replay(done)
-        set_states(self._own, saved["own"])
+        # On other ranks all would get rank 0's seed, and might then read the same samples.
+        is_resized = self._saved_ranks != self._trainer.world_size
+        own_state_of(self._loader).load(without_attributes(saved["own"]) if is_resized else saved["own"])
 
     def _resume_validation(self, reloaded: float, warm: tuple[bool, ...]) -> None:
         """Making its loaders and starting their workers draw from the generators, and the saved run had done both."""
@@ -188,11 +182,11 @@ class Position:
         return as_stateful(self._loader) is not None
 
     @property
-    def _own(self) -> list[torch.Generator]:
+    def _own(self) -> OwnState | None:
         loader = self._loader
         if self._is_stateful or not isinstance(loader, torch.utils.data.DataLoader):
-            return []
-        return generators_of(parts_of(loader))
+            return None
+        return own_state_of(loader)
 
     @property
     def _validation_loaders(self) -> list[Any]:

@@ -6,7 +6,9 @@ from typing import Any
 from lightning.pytorch import __version__
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torchmetrics import Metric
 
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.reports import RestoreReport
@@ -51,7 +53,11 @@ class RunState:
         if self._is_hooked("on_save_checkpoint"):
             self._call_save_hooks(checkpoint)
         metrics = dict(trainer._logger_connector._callback_metrics)
-        return {"checkpoint": checkpoint, "data": self.position.state(), "metrics": metrics, "sums": self.sums.state()}
+        state = {"checkpoint": checkpoint, "data": self.position.state(), "metrics": metrics, "sums": self.sums.state()}
+        # A module's state_dict leaves out what these have gathered so far in the epoch.
+        running = {name: metric for name, metric in self._torchmetrics().items() if metric.update_count}
+        gathered = {name: {"updates": it.update_count, "state": it.metric_state} for name, it in running.items()}
+        return state | {"torchmetrics": gathered}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
@@ -76,9 +82,16 @@ class RunState:
         # Schedulers and callbacks may monitor what was logged before the save.
         trainer._logger_connector._callback_metrics.update(saved["metrics"])
         self.sums.load(saved["sums"])
-        stoppers = [callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping)]
-        trainer.should_stop = any(stopper.stopping_reason.name != "NOT_STOPPED" for stopper in stoppers)
+        for name, metric in self._torchmetrics().items():
+            if (found := saved.get("torchmetrics", {}).get(name)) is not None:
+                metric._update_count, metric._computed = found["updates"], None
+                for key, value in found["state"].items():
+                    setattr(metric, key, move_data_to_device(value, metric.device))
+        trainer.should_stop = has_stopped_early(trainer)
         self.position.load(saved["data"], restored.world_size)
+
+    def _torchmetrics(self) -> dict[str, Any]:
+        return {name: module for name, module in self._module.named_modules() if isinstance(module, Metric)}
 
     def _is_hooked(self, hook: str) -> bool:
         return any(is_overridden(hook, owner) for owner in (self._module, *self._trainer.callbacks))
@@ -130,6 +143,11 @@ class Sums:
         for name, saved in self._waiting.pop(key, {}).items():
             setattr(self._results[key], name, saved.to(value.device))
         update(key, value, batch_size)
+
+
+def has_stopped_early(trainer: Any) -> bool:
+    stoppers = [callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping)]
+    return any(stopper.stopping_reason.name != "NOT_STOPPED" for stopper in stoppers)
 
 
 def _numbered(name: str, values: Sequence[Any]) -> dict[str, Any]:

@@ -5,10 +5,11 @@ from collections import Counter
 from copy import deepcopy
 from typing import Any
 
-from transformers.trainer_callback import ExportableState
+from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
 from waypost.errors import MismatchError
 from waypost.integrations.accelerate.loader import base_of
+from waypost.integrations.arguments import Argument, described
 from waypost.integrations.replay import is_warm, set_warm
 
 # The other fields follow from the arguments, which may change between runs.
@@ -88,6 +89,16 @@ class Callbacks:
 
     def state_dict(self) -> dict[str, Any]:
         return {name: callback.state() for name, callback in self._callbacks.items()}
+
+    def arguments(self) -> dict[str, Argument]:
+        """Those of transformers' own callbacks. A program's may name a log file, or keep running state there."""
+        values = {
+            f"{name}'s {key}": value
+            for name, callback in self._callbacks.items()
+            if isinstance(callback, EarlyStoppingCallback)
+            for key, value in callback.state()["args"].items()
+        }
+        return described(values, is_restored=True)
 
     def check_state_dict(self, state: dict[str, Any]) -> None:
         if state.keys() != self._callbacks.keys():

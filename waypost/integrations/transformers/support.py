@@ -7,11 +7,11 @@ from transformers.utils import is_sagemaker_mp_enabled
 
 from waypost.errors import UsageError
 from waypost.integrations.accelerate.prepared import check_supported
+from waypost.universal_format.storage import local_path
 
 # Private to transformers. If one were renamed, its override would silently never run.
 _OVERRIDDEN = (
     "_finalize_training",
-    "_get_dataloader",
     "_init_training_state",
     "_load_best_model",
     "_load_rng_state",
@@ -37,6 +37,13 @@ def check_arguments(args: Any) -> None:
             f"transformers {transformers.__version__} is not supported: its Trainer has no {missing[0]}; "
             "waypost is tested with 5.27"
         )
+    if args is not None and args.output_dir:
+        try:
+            local_path("output_dir", args.output_dir)
+        except UsageError as error:
+            raise UsageError(
+                f"{error}: transformers writes the model there as to a local folder. Give the URL as checkpoint="
+            ) from None
     for name, why in _ARGUMENTS.items():
         if getattr(args, name, None):
             raise UsageError(f"{name} is not supported: {why}")

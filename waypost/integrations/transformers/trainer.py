@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -13,16 +14,23 @@ from waypost.checkpoint import options
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.markers import PerRank, RankIndependent
 from waypost.checkpoint.one_shot import load
-from waypost.checkpoint.opened import open as open_checkpoint
 from waypost.errors import MismatchError, NotFoundError, UsageError
-from waypost.integrations.accelerate.loader import ResumableLoader, base_of
+from waypost.integrations.accelerate.loader import ResumableLoader
 from waypost.integrations.accelerate.prepared import side_state, unwrapped
-from waypost.integrations.replay import Moment, shield_workers
+from waypost.integrations.arguments import Argument, Arguments, optimizer_arguments, scheduler_arguments
+from waypost.integrations.replay import Moment
+from waypost.integrations.transformers.arguments import training_arguments
 from waypost.integrations.transformers.progress import Callbacks, Progress
 from waypost.integrations.transformers.support import check_arguments, check_optimizer, check_trainer
+from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import Url
 
 _log = logging.getLogger("waypost")
+_UNUSABLE = "holds NaN or infinity or is not in the root"
+_FROM_STOCK = (
+    "Finish a run that has checkpoint-N folders with transformers' own Trainer, or load a folder's weights with "
+    "from_pretrained and name a new output_dir"
+)
 
 
 class _Preempted(BaseException):
@@ -56,28 +64,29 @@ class Trainer(transformers.Trainer):
         self._root = os.path.join(self.args.output_dir, "waypost") if checkpoint is None else checkpoint
         # That of the newest `train()`. It is closed when that returns.
         self.checkpointer: Checkpointer | None = None
+        # A Trainer keeps its optimizer between calls of `train()`, and a scheduler that it was given. Training changes
+        # both, so their arguments are noted when they are first seen.
+        self._first_seen: tuple[Any, dict[str, Argument]] = None, {}
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *others: Any, **keywords: Any) -> Any:
-        """Resume if the root has a checkpoint. With True it must have one, and with False none is restored."""
+        """Resume if the root has a checkpoint of a run with the same arguments, and refuse one with others.
+
+        With True the root must have a checkpoint, and the arguments may differ. False begins a new run at step 0.
+        """
         check_trainer(self, trial)
         if resume_from_checkpoint is not None and not isinstance(resume_from_checkpoint, bool):
             raise UsageError(
                 f"resume_from_checkpoint={resume_from_checkpoint!r} is not supported: the newest checkpoint of "
-                f"{self._root} is resumed, and checkpoint= names another root"
+                f"{self._root} is resumed, and checkpoint= names another root. {_FROM_STOCK}"
             )
         if type(self).get_resumed_dataloader is not Trainer.get_resumed_dataloader:
             raise UsageError("overriding get_resumed_dataloader is not supported: waypost skips the batches itself")
-        self._must_resume, self._events = resume_from_checkpoint, _Events(self)
+        self._must_resume, self._events = resume_from_checkpoint, _Events(self, resume_from_checkpoint is False)
         self.add_callback(self._events)
         with ExitStack() as self._closing, suppress(_Preempted):
             self._closing.callback(self.remove_callback, self._events)
             return super().train(None, None, *others, **keywords)
         raise SystemExit(os.EX_TEMPFAIL)
-
-    def _get_dataloader(self, *others: Any, **keywords: Any) -> Any:
-        loader = super()._get_dataloader(*others, **keywords)
-        shield_workers(base_of(loader))
-        return loader
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._unprepared_loader = dataloader
@@ -91,10 +100,10 @@ class Trainer(transformers.Trainer):
         # The generators as they were restored, until the first epoch begins.
         self._restored: Moment | None = None
         self._resumes_epoch = False
-        if self._must_resume is False and self.args.load_best_model_at_end:
-            self._check_root_is_empty()
-        if self._must_resume is False or not self._restore(checkpointer):
+        self._saved_step = 0
+        if not self._restore(checkpointer):
             return 0, 0
+        self._saved_step = self.state.global_step
         self._restored, progress = Moment.now(), self._progress
         progress.start_workers()
         if self._is_finished():
@@ -132,24 +141,27 @@ class Trainer(transformers.Trainer):
         checkpointer = self.checkpointer = self._closing.enter_context(Checkpointer(self._root, state, **chosen))
         return checkpointer
 
-    def _check_root_is_empty(self) -> None:
-        """Retention would weigh this run's best against the other's, and a step would name a checkpoint of either."""
-        with suppress(NotFoundError), open_checkpoint(self._root, storage_options=self._options.get("storage_options")):
-            raise UsageError(
-                f"{self._root} holds another run, whose best model load_best_model_at_end could take for this one's; "
-                "name a new root with checkpoint="
-            )
-
     def _restore(self, checkpointer: Checkpointer) -> bool:
+        arguments = Arguments(self._arguments(), self.args.world_size, self._must_resume, "resume_from_checkpoint")
         try:
-            report = checkpointer.restore(skip=["data"] if self.args.ignore_data_skip else [])
+            report = arguments.restore(checkpointer, skip=["data"] if self.args.ignore_data_skip else [])
         except MismatchError as error:
             if not any(cause in str(error) for cause in ("data does not fit", "saved per rank")):
                 raise
             raise MismatchError(f"{error}. To begin the epoch anew, set ignore_data_skip=True") from None
-        if self._must_resume and not report.found:
-            raise NotFoundError(f"resume_from_checkpoint=True, but {checkpointer.url} has no checkpoint")
+        if not report.found:
+            arguments.check_may_start(checkpointer, self._stock_checkpoints, _FROM_STOCK)
         return report.found
+
+    def _arguments(self) -> dict[str, Argument]:
+        optimizer = unwrapped(self.optimizer)
+        if self._first_seen[0] is not optimizer:
+            scheduler = scheduler_arguments("scheduler", unwrapped(self.lr_scheduler))
+            self._first_seen = optimizer, optimizer_arguments("optimizer", optimizer) | scheduler
+        return training_arguments(self, self._prepared[1]) | self._first_seen[1] | self._callbacks.arguments()
+
+    def _stock_checkpoints(self) -> list[Path]:
+        return [path for path in Path(self.args.output_dir).glob("checkpoint-[0-9]*") if path.is_dir()]
 
     def _is_finished(self) -> bool:
         """Any other stop, such as that of a time limit, is one that a restart should go on from."""
@@ -209,6 +221,10 @@ class Trainer(transformers.Trainer):
         progress.has_more = 0 < self._data.batches < self._steps_in_epoch and not self.control.should_epoch_stop
         self._has_saved = False
         super()._maybe_log_save_evaluate(*others, **keywords)
+        # transformers saves a run that reaches its last step, but not one that a callback stops.
+        is_last = progress.is_closed and self.control.should_training_stop
+        if is_last and step != self._saved_step and (self.args.save_strategy != "no" or self._snapshot_steps):
+            self._save_checkpoint(self.model, None)
         if self._snapshot_steps and step % self._snapshot_steps == 0 and not (self._has_saved or progress.is_closed):
             self.checkpointer.snapshot(step)
         if self.checkpointer.should_stop(step):
@@ -221,11 +237,12 @@ class Trainer(transformers.Trainer):
         if state.best_global_step == state.global_step:
             self._progress.best, metrics = state.global_step, {self.args.metric_for_best_model: state.best_metric}
         self.checkpointer.save(state.global_step, metrics=metrics)
-        self._has_saved = True
+        self._has_saved, self._saved_step = True, state.global_step
 
     def _finalize_training(self, *others: Any, **keywords: Any) -> Any:
         assert self.checkpointer is not None
-        self.checkpointer.wait()
+        # Not `wait`, which also raises a failure that a later save has made good.
+        self.checkpointer._drain()
         if self.args.load_best_model_at_end and self._progress.best is not None:
             self.state.best_model_checkpoint = self.checkpointer.url
         return super()._finalize_training(*others, **keywords)
@@ -233,19 +250,52 @@ class Trainer(transformers.Trainer):
     def _load_best_model(self) -> None:
         # transformers would next take it for one of its own folders, and delete the others.
         self.state.best_model_checkpoint = None
+        assert self.checkpointer is not None
+        best, metric = self._progress.best or 0, self.args.metric_for_best_model
+        peers, storage = self.checkpointer._session.peers, self.checkpointer._storage
+
+        def choose(offers: list[None]) -> list[int]:
+            # Only a save that was the best so far has the metric. An accuracy is finite even on NaN weights.
+            listed = peers.watch(lambda: read_run(storage)).current
+            steps = [it.step or 0 for it in listed if it.healthy and metric in it.metrics and (it.step or 0) <= best]
+            if not steps:
+                raise NotFoundError(f"the best model, of step {best}, {_UNUSABLE}, and no earlier best is kept")
+            if steps[-1] != best:
+                _log.warning("the best model, of step %d, %s; loading that of step %d", best, _UNUSABLE, steps[-1])
+            return steps[-1:] * len(offers)
+
+        step = peers.agree("best-model", "choosing the best model", lambda: None, choose)
         shared = ("group", "local", "timeout", "storage_options")
         reach = {name: self._options[name] for name in shared if name in self._options}
-        load(self._root, into={"model": self.model}, step=self._progress.best, **reach)
+        loaded = load(self._root, into={"model": self.model}, step=step, **reach)
+        if step != best:
+            self.state.best_global_step, self.state.best_metric = step, loaded.metrics[metric]
 
 
 class _Events(transformers.TrainerCallback):
     """It comes after the program's callbacks."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, starts_afresh: bool) -> None:
         self._trainer = trainer
+        self._must_claim = starts_afresh
+        self._stop_is_held = False
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._trainer._reapply()
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Gradients are not saved, so a stop waits until those that have been accumulated are applied."""
+        self._stop_is_held |= control.should_training_stop
+        control.should_training_stop = False
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        """From its first step a fresh start is the root's run, even if it dies before it saves."""
+        if self._must_claim and self._trainer.checkpointer is not None:
+            self._must_claim = False
+            self._trainer.checkpointer.claim(fresh=True)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop |= self._stop_is_held
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self._trainer._progress.is_closed = True

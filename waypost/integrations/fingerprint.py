@@ -1,0 +1,145 @@
+"""A short text that tells one dataset from another, and is the same for the same data on any machine.
+
+It covers the length and a sample of the items. Reading all of them could take as long as an epoch.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+from waypost.checkpoint.state.generators import GENERATOR_TYPES
+from waypost.integrations.replay import Moment, own_state_of
+from waypost.universal_format.deadlines import DEFAULT_TIMEOUT
+
+_ITEMS_IN_MEMORY, _ITEMS_LOADED = 1024, 32
+_ELEMENTS = 1 << 14
+_DEPTH = 5
+# A sequence up to this long is taken for a record, such as (inputs, label), whose parts are fields of their own.
+_RECORD_LENGTH = 8
+
+
+def fingerprint(dataset: Any, loader: Any = None) -> str:
+    """The items are read as torch's `loader` reads them, in a worker if it has any, and no generator moves."""
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        # Reading a stream may use it up, so it is known by what it was made from.
+        made_from = {name: value for name, value in _public(dataset).items() if name != "epoch"}
+        return f"a stream with digest {_joined(_digests([made_from]))}"
+    digests: dict[str, str] = {}
+    if type(dataset) in (list, tuple, TensorDataset):
+        digests = _digests([dataset[index] for index in _spread(len(dataset), _ITEMS_IN_MEMORY)])
+    else:
+        # A dataset may take other keys than positions. If it is simply broken, training will say so.
+        with suppress(Exception):
+            digests = _loaded_digests(dataset, loader)
+    return f"{len(dataset)} samples with digest {_joined(digests)}"
+
+
+def _loaded_digests(dataset: Any, loader: Any) -> dict[str, str]:
+    """Of the fields that two reads agree on. The others are augmented by a generator that cannot be seeded here."""
+    indices = _spread(len(dataset), _ITEMS_LOADED)
+    workers = {}
+    if getattr(loader, "num_workers", 0):
+        # A dataset may open its files at the first read, and workers must not inherit those.
+        workers = {name: getattr(loader, name) for name in ("worker_init_fn", "multiprocessing_context")}
+        workers |= {"num_workers": 1, "timeout": DEFAULT_TIMEOUT}
+    # The first batch only has the generators seeded for the second.
+    batches = [indices[:1], indices, indices]
+    reading = DataLoader(dataset, batch_sampler=batches, collate_fn=_digest_and_seed, **workers)
+    before = Moment.now(own := own_state_of(reading))
+    try:
+        _, first, second = reading
+    finally:
+        before.return_to(own)
+    return {field: digest for field, digest in first.items() if second.get(field) == digest}
+
+
+def _digest_and_seed(items: Any) -> dict[str, str]:
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+    return _digests(items if isinstance(items, list) else [items])
+
+
+def _digests(items: list[Any]) -> dict[str, str]:
+    fields: defaultdict[str, _Field] = defaultdict(_Field)
+    for item in items:
+        _visit(item, "", fields, _DEPTH)
+    return {name: field.digest() for name, field in fields.items()}
+
+
+class _Field:
+    """Floats may differ in their last bits between machines, so they are summed with fixed weights and rounded."""
+
+    def __init__(self) -> None:
+        self._exact, self._sum, self._floats = xxh3_64(), 0.0, 0
+
+    def add_text(self, text: str | bytes) -> None:
+        self._exact.update(text.encode(errors="replace") if isinstance(text, str) else text)
+
+    def add_numbers(self, numbers: Any) -> None:
+        if numbers.dtype.kind != "f":
+            self._exact.update(numbers.astype(np.int64).tobytes())
+            return
+        weights = np.cos(np.arange(self._floats, self._floats + len(numbers), dtype=np.float64))
+        self._sum += float(np.nan_to_num(numbers.astype(np.float64), posinf=1.0, neginf=-1.0) @ weights)
+        self._floats += len(numbers)
+
+    def digest(self) -> str:
+        return f"{self._exact.hexdigest()} {self._sum:.2e}"
+
+
+def _visit(value: Any, field: str, fields: defaultdict[str, _Field], depth: int) -> None:
+    if isinstance(value, str | bytes):
+        fields[field].add_text(value)
+    elif (numbers := _numbers(value)) is not None:
+        fields[field].add_numbers(numbers)
+    elif not depth:
+        return
+    elif isinstance(value, Mapping):
+        keys = sorted(key for key in value if isinstance(key, str))
+        for index in _spread(len(keys), _ITEMS_IN_MEMORY):
+            _visit(value[keys[index]], f"{field}/{keys[index]}", fields, depth - 1)
+    elif isinstance(value, Sequence):
+        for index in _spread(len(value), _ITEMS_LOADED):
+            _visit(value[index], f"{field}/{index if len(value) <= _RECORD_LENGTH else ''}", fields, depth - 1)
+    elif public := _public(value):
+        _visit(public, field, fields, depth - 1)
+
+
+def _numbers(value: Any) -> Any:
+    """Evenly spaced elements of a number, a list of numbers, an array, an image or a tensor. None for all else."""
+    if isinstance(value, torch.Tensor):
+        if value.layout is not torch.strided or value.is_complex() or value.is_meta:
+            return None
+        flat = value.detach().reshape(-1)[:: value.numel() // _ELEMENTS + 1].cpu()
+        return (flat.double() if flat.is_floating_point() else flat).numpy()
+    if isinstance(value, list) and len(value) > _RECORD_LENGTH:
+        value = value[:: len(value) // _ELEMENTS + 1]
+        if not all(isinstance(item, int | float) for item in value):
+            return None
+    elif not (isinstance(value, int | float) or hasattr(value, "__array_interface__")):
+        return None
+    array = np.asarray(value)
+    return array.flat[:: array.size // _ELEMENTS + 1] if array.dtype.kind in "biuf" else None
+
+
+def _public(value: Any) -> dict[str, Any]:
+    if isinstance(value, GENERATOR_TYPES) or callable(value):
+        return {}
+    return {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+
+
+def _spread(length: int, count: int) -> list[int]:
+    """At most `count` evenly spaced positions, with the first and the last."""
+    return list(range(length)) if length <= count else [at * (length - 1) // (count - 1) for at in range(count)]
+
+
+def _joined(digests: dict[str, str]) -> str:
+    return xxh3_64_hexdigest(repr(sorted(digests.items())).encode())[:8]
