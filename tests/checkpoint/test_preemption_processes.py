@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import waypost
+from tests.checkpoint.faults import wait_until
 from tests.ranks import run_ranks, start_ranks
 
 TERM, USR1, USR2 = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
@@ -59,6 +60,20 @@ def nested(rank, folder, first_closed):
 @pytest.mark.parametrize("first_closed", [0, 1])
 def test_earlier_handlers_run_and_are_put_back_in_any_order_of_closing(tmp_path, first_closed):
     assert in_a_process(nested, tmp_path, first_closed) == ([TERM], True, True, signal.SIG_DFL, -1)
+
+
+def replaced(rank, folder):
+    seen = []
+    with opened(folder) as ckpt:
+        signal.signal(TERM, lambda number, frame: seen.append(number))
+        signal.raise_signal(TERM)
+        wait_until(lambda: ckpt._session.signals.pending)
+        stopped = ckpt.should_stop(3)
+    return seen, stopped, waypost.open(folder / "run").step
+
+
+def test_a_handler_that_is_installed_later_does_not_cost_the_save(tmp_path):
+    assert in_a_process(replaced, tmp_path) == ([TERM], True, 3)
 
 
 def others_stay(rank, folder):

@@ -80,7 +80,7 @@ class File:
     """
 
     def __init__(self, path: str | os.PathLike[str], flags: int, mode: int = 0o666) -> None:
-        self._locked = False
+        self._locked_by: int | None = None
         # Opening can hang on a dead mount, so forks do not wait for it. A child forked meanwhile may have a copy.
         while True:
             forks = _forks
@@ -101,7 +101,7 @@ class File:
             fcntl.flock(self._descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        self._locked = True
+        self._locked_by = os.getpid()
         return True
 
     def close(self) -> None:
@@ -111,7 +111,8 @@ class File:
         if descriptor == -1:
             return
         # A child that was forked a moment ago may still have its copy, and only unlocking reaches that one too.
-        if self._locked:
+        # In a child, unlocking would take the lock from the parent.
+        if self._locked_by == os.getpid():
             with suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
@@ -153,7 +154,6 @@ def _in_child() -> None:
         if (descriptor := connection.detach()) != -1:
             os.close(descriptor)
     for file in list(_files):
-        file._locked = False  # The lock is the parent's, and unlocking here would take it away.
         with suppress(OSError):
             file.close()
 

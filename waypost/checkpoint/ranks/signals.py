@@ -147,10 +147,12 @@ class _Wakeup:
             self._set(-1)
 
     def drain(self) -> None:
+        """The pipe also tells of the signals that went to a handler which the program installed over ours."""
         with suppress(BlockingIOError):
             for number in os.read(self._pipe[0], 1 << 16) if self._pipe else b"":
-                for handler in _chain(signal.getsignal(number), number)[0]:
-                    handler.notice(number)
+                for holder in self._holders:
+                    if holder._active and number in holder._earlier:
+                        holder.notice(number)
 
     def _set(self, descriptor: int) -> None:
         """There is only one, and an event loop that has it keeps it."""
