@@ -173,7 +173,7 @@ def test_a_loop_that_never_asks_ends_after_its_save(root, number, handled):
 
 def test_a_loop_with_its_own_handler_carries_on_and_is_preempted_again(root):
     assert run_ranks(2, never_asks, root, {2: [USR1], 6: [USR1]}, [USR1]) == [[], [USR1, USR1]]
-    assert steps_in(root) == [2, 6]
+    assert steps_in(root) == [2, 6, 12]
 
 
 def preempted_by_a_thread(rank, root):

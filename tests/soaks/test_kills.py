@@ -38,6 +38,14 @@ def test_a_product_that_acknowledges_before_it_commits_is_caught(tmp_path):
         promises.check_root()
 
 
+def test_a_close_that_leaves_the_last_snapshot_out_of_the_root_is_caught(tmp_path):
+    setup = Setup(str(tmp_path / "run"), tmp_path, 12, {"keep": 2, "keep_every": None, "staging_dir": tmp_path})
+    run_ranks(0, live, setup, Life(1, "a", ["save", "snapshot"]), Aim(defect="no-commit-at-close"))
+    (promises := Promises(setup)).follow(read_events(setup.journal))
+    with pytest.raises(BrokenPromiseError, match="step 2 of life 1 is lost"):
+        promises.check_root()
+
+
 def test_a_lost_save_an_old_step_and_a_wrong_bit_are_noticed(tmp_path):
     setup = Setup(str(tmp_path / "run"), tmp_path, 12, {"keep": 2, "keep_every": None, "memory": False})
     run_ranks(0, live, setup, Life(1, "a", ["save", "save"]), Aim())

@@ -32,6 +32,8 @@ def test_a_short_soak(capsys):
 
 def test_the_removal_of_any_kind_of_sync_is_noticed(setup):
     events = power.record(setup, [(Life(1, "a", ["save pinned wait", "snapshot wait"]), None)])
+    # Closing gives the root the snapshot, after which the local disk is not needed.
+    events = events[: [event["kind"] for event in events].index("ending")]
     assert power.restart_after(setup, last_cut(setup, events)) == "disk"
     kinds = {power.kind_of(event["path"]) for event in events if event.get("call") == "fsync"}
     assert {"runs/run/log", "runs/run/checkpoints/*/data-*.safetensors", "scratch/job"} < kinds

@@ -61,7 +61,9 @@ class Killer:
         store, promises, kills = server.kind if server else "disk", Promises(setup), 0
         try:
             for number in range(1, 4 * _KILLS_PER_RUN):
-                life = Life(number, random.choice(layouts), draw_actions(random, 6, snapshots=options["memory"]))
+                # Some restarts have no step left to take.
+                actions = draw_actions(random, random.choice([0, *[6] * 7]), snapshots=options["memory"])
+                life = Life(number, random.choice(layouts), actions)
                 if number > 1 and options["memory"]:
                     tally.count("before a restart, memory was lost on", _lose_memory(random, setup, life, promises))
                 phases = self._spend(setup, store, life, self._draw_aim(random, setup, store, life), promises, tally)

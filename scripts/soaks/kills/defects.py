@@ -10,6 +10,7 @@ from waypost.checkpoint.saving.committer import Committer
 from waypost.checkpoint.saving.pipeline import Pipeline
 from waypost.checkpoint.saving.sealer import Sealer
 from waypost.checkpoint.saving.slot_account import SlotAccount
+from waypost.checkpoint.session import Session
 from waypost.universal_format import descriptors, run_log
 
 Defect = AbstractContextManager[Any]
@@ -51,5 +52,6 @@ DEFECTS: dict[str, Callable[[], Defect]] = {
     "no-parity": lambda: mock.patch.object(Sealer, "_pull", return_value=None),
     "no-finishing": lambda: mock.patch.object(Pipeline, "finish"),
     "inherited-sockets": lambda: mock.patch.object(descriptors._sockets, "add"),
+    "no-commit-at-close": lambda: mock.patch.object(Session, "_commit_last", return_value=True),
     "litter": _only_own_attempts_swept,
 }

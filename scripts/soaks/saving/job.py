@@ -91,7 +91,7 @@ def live(rank: int, setup: Setup, life: Life, rig: Rig) -> None:
                 _take_step(checkpointer, state, Mark(life.number, step), action.split(), journal)
                 if rank == 0:
                     _change_pins(setup.url, action.split(), journal)
-            journal.write("ending")
+            journal.write("ending", mark=state.mark)
     except Exception as error:
         journal.write("raised", on_purpose=isinstance(error, waypost.WaypostError), error=traceback.format_exc())
     else:

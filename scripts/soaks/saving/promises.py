@@ -33,9 +33,8 @@ class Promises:
         # None while a change is under way.
         self._pins: dict[Mark, bool | None] = {}
         self._restored: dict[int, Mark] = {}
-        # The life and rank of each that took its last step, and the last life in which one then began to clean up.
-        self._ending: set[tuple[int, int]] = set()
-        self._ended = 0
+        # The state that each life had when it began to close.
+        self._last: dict[int, Mark] = {}
 
     @property
     def newest(self) -> Mark:
@@ -58,9 +57,10 @@ class Promises:
                 case "reached":
                     self._reach(mark, event["levels"])
                 case "ending":
-                    self._ending.add((event["life"], event["rank"]))
-                case "entered" if event["phase"] == "closing" and (event["life"], event["rank"]) in self._ending:
-                    self._ended = event["life"]
+                    self._last[event["life"]] = mark
+                case "closed" if (last := self._last[event["life"]]) != START:
+                    # A clean close commits the newest state, even one that it only restored from the nodes.
+                    self._reach(last, ["root"])
                 case "pinning" | "unpinning" | "pinned" | "unpinned":
                     self._change_pin(mark, event["kind"])
                 case "restored":
@@ -69,10 +69,6 @@ class Promises:
                     require(other == mark, f"one rank restored {mark} and another {other}")
                     # What one restart found, the next must find too.
                     self._levels[mark].add("memory")
-            if event.get("life") == self._ended:
-                # A clean close gives up the snapshots in memory, and never a save.
-                for snapshot in self._levels.keys() - self._saves.keys():
-                    self._levels[snapshot] -= _IN_MEMORY
 
     def check_restore(self, event: Event) -> None:
         mark, report = Mark(*event["mark"]), event["report"]
@@ -96,7 +92,9 @@ class Promises:
             may_be_retired = len(newer) >= keep and not is_milestone
             require(mark in listed or may_be_retired, f"the save of {mark} is lost: the root has {list(listed)}")
         pinned = {mark for mark, checkpoint in listed.items() if checkpoint.folder in run.pinned}
-        for mark, is_pinned in self._pins.items():
+        # A save is never listed without the pin that it asked for, even before that is acknowledged.
+        asked = {mark: True for mark in listed if self._saves.get(mark)}
+        for mark, is_pinned in (asked | self._pins).items():
             require(is_pinned in (None, mark in pinned), f"the pin of {mark} {'is lost' if is_pinned else 'is back'}")
         return run
 
@@ -107,6 +105,6 @@ class Promises:
     def _reach(self, mark: Mark, levels: list[str]) -> None:
         self._levels[mark].update(levels)
         if "root" in levels:
-            if self._saves[mark]:
+            if self._saves.get(mark):
                 self._pins.setdefault(mark, True)
             self._finished |= {saved for saved in self._saves if saved.life < mark.life and self._levels.get(saved)}
