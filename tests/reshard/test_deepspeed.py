@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from tests.reshard.cases import CASES, FOREIGN, assert_same_bits, contents_of, expected_of, facts_of, tensors_of
 from tests.reshard.deepspeed_files import MODEL_FILES, OPTIMIZER_FILES, copy_of, inner_optimizer, load, rewrite
-from waypost.errors import MismatchError, NotFoundError, UsageError
+from waypost.errors import CorruptError, MismatchError, NotFoundError, UsageError
 from waypost.reshard.files.stored import Extent
 
 REAL = [folder for case in CASES if case.startswith("ds_") for folder in sorted((FOREIGN / case).glob("*/"))]
@@ -273,6 +273,10 @@ def test_a_pipeline_with_tensor_parallelism(tmp_path):
     expected = {f"model/{name}": tensor for name, tensor in whole.items()}
     assert_same_bits(tensors_of(tmp_path), expected | {f"optimizer/{name}/exp_avg": -t for name, t in whole.items()})
     assert contents_of(tmp_path).model.keys() == whole.keys()
+    for file in tmp_path.glob("layer_*-model_01-*"):
+        file.unlink()
+    with pytest.raises(CorruptError, match=r"model_01-model_states\.pt is missing"):
+        contents_of(tmp_path)
 
 
 def test_changed_weights_give_way_to_the_masters_when_asked(tmp_path):

@@ -124,6 +124,17 @@ def test_a_file_of_the_users_is_not_replaced_for_having_the_same_name(tmp_path, 
     assert_refused(tmp_path, "has log where", source, target, to="sharded", overwrite=True)
 
 
+def test_one_file_replaces_only_a_checkpoint(tmp_path, source):
+    put(tmp_path, "train.py", "damaged.pt")
+    shutil.make_archive(tmp_path / "data", "zip", tmp_path, "train.py")
+    for name in ("train.py", "data.zip"):
+        assert_refused(tmp_path, "is no checkpoint", source, tmp_path / name, to="torch", overwrite=True)
+    torch.save({}, tmp_path / "no_suffix")
+    for name in ("damaged.pt", "no_suffix"):
+        waypost.convert(source, tmp_path / name, to="torch", overwrite=True)
+        assert_same_bits(read_all(tmp_path / name), read_all(source))
+
+
 def test_which_of_two_checkpoints_to_replace_is_not_guessed(tmp_path, source):
     waypost.convert(source, target := tmp_path / "out", to="dcp")
     put(target, "model.safetensors")

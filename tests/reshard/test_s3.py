@@ -216,6 +216,14 @@ def test_the_old_checkpoint_and_its_neighbours_outlive_a_damaged_source(tmp_path
     bucket.assert_tidy()
 
 
+def test_a_store_that_refuses_to_copy_keeps_the_old_checkpoint(tmp_path, bucket):
+    old = saved(source := tmp_path / "source.pt", weights(1))
+    waypost.convert(source, target := f"{bucket.root}/out", to="dcp")
+    saved(source, weights())
+    fail_at("copy", source, target, to="dcp", overwrite=True)
+    assert_same_bits(read_all(target), old)
+
+
 def test_starting_afresh_removes_only_what_the_unfinished_conversion_wrote(tmp_path, bucket):
     saved(source := tmp_path / "source.pt", weights())
     fail_at("write", source, target := f"{bucket.root}/out", skipped=3, to="zarr")

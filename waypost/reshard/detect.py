@@ -14,7 +14,7 @@ from waypost.universal_format.storage import Storage, Url, open_storage
 NATIVE, ONE_FILE = "native", "one_file"
 _MAX_LOOKED_INTO = 256
 _OUR_DATA = r"(data|own)-\d{5,}\.safetensors"
-_WEIGHTS = r".*\.(pt|pth|ckpt|bin|safetensors|pt\.tar|pth\.tar)"
+WEIGHTS = r".*\.(pt|pth|ckpt|bin|safetensors|pt\.tar|pth\.tar)"
 # Files that are a part wherever they have been copied to.
 _NEVER_WHOLE = (
     r".*-\d+-of-0*(?!1\.)[1-9]\d*\.(safetensors|bin)|layer_\d+(-model_\d+)?-model_states\.pt|model_optim_rng\.pt"
@@ -106,7 +106,7 @@ def is_native(storage: Storage) -> bool:
     names = storage.list("")
     if MANIFEST_FILE in names:
         # Other tools write manifests too; a damaged one of ours still has our other files beside it.
-        has_weights = any(re.fullmatch(_WEIGHTS, name) and not re.fullmatch(_OUR_DATA, name) for name in names)
+        has_weights = any(re.fullmatch(WEIGHTS, name) and not re.fullmatch(_OUR_DATA, name) for name in names)
         return has_our_files(names) or not (has_weights or format_in(Folder(storage)))
     if not any(name in names and _is_folder(storage, name) for name in ("log", "checkpoints")):
         return False
@@ -220,7 +220,7 @@ def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, s
         )
     if {*names} >= _UNIVERSAL_SLOTS:
         raise NotFoundError(f"{folder.url} is one part of a DeepSpeed checkpoint; give the folder that holds `zero`")
-    files = [name for name in names if re.fullmatch(_WEIGHTS, name) and not folder.sub(name).names()[1:]]
+    files = [name for name in names if re.fullmatch(WEIGHTS, name) and not folder.sub(name).names()[1:]]
     inner = [name for name in names[:_MAX_LOOKED_INTO] if name not in files and _holds_one(folder.sub(name))]
     candidates = files + inner
     if len(candidates) > 1 and step is not None:
@@ -246,7 +246,7 @@ def _holds_one(folder: Folder) -> bool:
     try:
         names = folder.names()
         is_ours = MANIFEST_FILE in names or UNFINISHED_FILE in names or {"log", "checkpoints"} <= {*names}
-        return is_ours or format_in(folder) is not None or any(re.fullmatch(_WEIGHTS, name) for name in names)
+        return is_ours or format_in(folder) is not None or any(re.fullmatch(WEIGHTS, name) for name in names)
     except (StorageError, CorruptError):
         return False
 

@@ -19,7 +19,7 @@ from waypost.reshard.detect import is_file, parent_and_name
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.output import Output
 from waypost.reshard.running.journal import PLAN_FILE, Begun, Journal, Stage
-from waypost.reshard.running.replacing import replaced_files
+from waypost.reshard.running.replacing import check_replaceable, replaced_files
 from waypost.universal_format.deadlines import in_parallel, pause
 from waypost.universal_format.descriptors import File
 from waypost.universal_format.manifest import UNFINISHED_FILE, WORK_FOLDER
@@ -68,6 +68,8 @@ class Destination(ABC):
             return []
         if (begun := self.journal().begun) and (self._has_changed_folder(begun) or self._is_installed(begun)):
             return []
+        if self.name:
+            check_replaceable(Folder(self.home), self.name)
         replaced = replaced_files(self.home, output) if names else []
         if not overwrite:
             what = "the checkpoint's own files" if names else "it"
@@ -301,6 +303,11 @@ class _InStore(Destination):
         # A single file needs no staging, since completing its upload replaces the old one in one step.
         if self.name or not (self._present() or self._took_over):
             journal.update(in_place=True, names=sorted({_top(path) for path in output.paths}))
+        else:
+            # If the store or the credentials allow no copy or no deletion, that must show while the old one is whole.
+            self.home.write(probe := f"{self.work}/probe", memoryview(b"probe"))
+            self.home.copy(probe, f"{probe}d")
+            self.home.remove_file(probe)
         super().prepare(journal, output)
 
     def discard(self, journal: Journal) -> None:

@@ -1,4 +1,4 @@
-"""Which files of a folder `--overwrite` may replace: those of the one checkpoint that is there, and no others."""
+"""Which files `--overwrite` may replace: those of the one checkpoint that is there, and no others."""
 
 import os
 import posixpath
@@ -7,8 +7,11 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from waypost.errors import CorruptError, StorageError, some_of
-from waypost.reshard.detect import format_in, has_our_files
+from waypost.reshard.detect import WEIGHTS, format_in, has_our_files
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.safetensors import is_safetensors
+from waypost.reshard.files.torch_archive import ZIP_MAGIC
+from waypost.reshard.files.torch_legacy import is_legacy
 from waypost.reshard.output import Output
 from waypost.reshard.side_files import is_side_file
 from waypost.universal_format.deadlines import in_parallel
@@ -56,6 +59,14 @@ def replaced_files(storage: Storage, output: Output) -> list[str]:
             "it is never replaced; move it, or write elsewhere"
         )
     return sorted(own)
+
+
+def check_replaceable(folder: Folder, file: str) -> None:
+    """For a target that is one file. An empty one holds nothing to lose, and a damaged one still has its name."""
+    head = folder.read(file, 0, min(folder.size(file), 512))
+    is_torch = is_legacy(head) or (head.startswith(ZIP_MAGIC) and b"/data.pkl" in head)
+    if head and not (is_torch or is_safetensors(head) or re.fullmatch(WEIGHTS, file)):
+        raise StorageError(f"{folder.describe(file)} already exists and is no checkpoint, so it is never replaced")
 
 
 def _checkpoints_in(tree: "_Tree", output: Output) -> dict[str, list[str]]:
@@ -115,8 +126,8 @@ def _checkpoint_files(tree: "_Tree") -> list[str]:
 def _hugging_face_files(tree: "_Tree") -> list[str]:
     if not (weights := tree.matching(_HUGGING_FACE)):
         return []
-    # In a Trainer's checkpoint, the old optimizer would be resumed along with the new weights.
-    trainer = tree.matching(_TRAINER) if {"optimizer.pt", "trainer_state.json"} <= {*tree.names("")} else []
+    # The old optimizer would be resumed along with the new weights. Without one, trainer_state.json is only a log.
+    trainer = tree.matching(_TRAINER) if "optimizer.pt" in tree.names("") else []
     return [*weights, *trainer, *filter(is_side_file, tree.names(""))]
 
 

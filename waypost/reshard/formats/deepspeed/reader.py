@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, UnsupportedError, some_of
@@ -121,9 +122,9 @@ class _Reader:
         if "tp_degree" not in degrees and not self._tag.layers and count > 1 and not self._tag.is_universal:
             raise CorruptError(f"{self._tag.folder.url} is of a pipeline, and its layer_* files are missing")
         size: int = degrees.get("tp_degree") or 1 + max((tp for _, tp in self._tag.layers), default=0)
-        if "tp_degree" not in degrees and not self._tag.layers:
-            # The ranks of one stage name the same parameters.
-            size = sum(trained_in(file) == trained_in(self._first) for file in self._files)
+        if "tp_degree" not in degrees and (trained_in(self._first) or not self._tag.layers):
+            # The ranks of one stage name the same parameters, which shows a last rank whose layer files are all lost.
+            size = max(size, len([*takewhile(lambda file: trained_in(file) == trained_in(self._first), self._files)]))
         if size < 1 or count % size:
             raise CorruptError(f"{self._first.where} is one of {count} ranks, which are not stages of {size} each")
         return size
