@@ -110,6 +110,27 @@ def unprotected(policy: Policy, stages: Sequence[range], kinds: Kinds) -> list[i
     return found
 
 
+def reach_of(policy: Policy, kinds: Kinds, stateful: Collection[int]) -> list[int]:
+    """For each layer, where a stage that begins there must end at the latest for averaging to rebuild all of it.
+
+    Only the `stateful` layers need rebuilding. CheckFree+ has copies of the embedding and the head on other stages.
+    """
+    count, needed = len(kinds), 1 if policy.swaps else 2
+    body = [layer for layer in range(1, count - 1) if kinds[layer] is not None and policy.averages]
+    first, last = ({kinds[layer]: layer for layer in order} for order in (reversed(body), body))
+
+    def latest_end(layer: int, start: int) -> int:
+        """Of a stage that begins at `start` and has this layer."""
+        if layer not in stateful or (policy.swaps and layer in (0, count - 1)):
+            return count
+        if not 0 < layer < count - 1 or kinds[layer] not in first:
+            return 0
+        lacking = needed - (first[kinds[layer]] < start)
+        return {0: count, 1: last[kinds[layer]], 2: 0}[lacking]
+
+    return [min(max(layer, latest_end(layer, start)) for layer in range(start, count)) for start in range(count)]
+
+
 def _is_near(policy: Policy, steps: int) -> bool:
     return policy.max_rollback is None or steps <= policy.max_rollback
 

@@ -4,6 +4,7 @@
 """
 
 from dataclasses import replace
+from itertools import combinations, pairwise
 
 from tests.elastic.control import chaos, simulator
 from tests.elastic.control.referee import Referee
@@ -12,6 +13,7 @@ from waypost import recovery
 from waypost.elastic import messages as said
 from waypost.elastic.plans import AVERAGE, Blueprint, LayerFacts, Stored
 from waypost.elastic.policy import LOOP
+from waypost.errors import RecoveryError
 
 METHODS = None, None, "exact", "stale", "checkfree", "checkfree+", ["exact", "checkfree+"], ["checkfree+", "stale"]
 LATE_MOMENTS = {
@@ -61,6 +63,7 @@ class StageReferee(Referee):
         self.version, self.repairs = (0, 0), {(0, 0): []}
         self.step = self.closed = 0
         self.announced, self.has_failed_look = set(), False
+        self.unprotected, self.has_failed_save = set(), False
 
     def checked(self, parts, stored):
         """The state that these ranks hold together, which must be a committed one but for what its lineage says."""
@@ -121,11 +124,51 @@ class StageReferee(Referee):
         parts = [self.voted_with[number, commit.generation] for number in numbers]
         self.checked(parts, Stored(commit.step, "", lineage, first.metrics))
         assert {(e["step"], layer) for e in lineage for layer in e["layers"]} <= self.announced, "there was no warning"
+        if commit.step == self.form.step and not self.policy.recovery.uses_copies:
+            self._check_layout(self.form.plan.layout)
         self.step, self.is_over, self.votes = self.step + 1, commit.regroup, {}
         self.version = self.step, commit.generation
         self.repairs[self.version] = _brief(lineage)
 
+    def _fatal_losses(self, stages, lone):
+        """Those of the `lone` stages for whose loss the policy itself finds no source."""
+        layers, found = self.world.blueprint.layers, []
+        shadowed = (0, len(layers) - 1) if self.policy.recovery.swaps and len(stages) > 1 else ()
+        for stage in lone:
+            lost = [at for at in stage if not layers[at].is_stateless and at not in shadowed]
+            situation = recovery.Situation(1, lost, stages, [one.kind for one in layers], [1.0] * len(stages))
+            try:
+                recovery.choose(self.policy.recovery, situation)
+            except RecoveryError:
+                found.append(stage)
+        return found
+
+    def _check_layout(self, layout):
+        """A layout in which one loss ends the job is announced and saved, and is taken only for want of a better."""
+        world, stages, count = self.world, layout.stages, len(self.world.blueprint.layers)
+        lone = [stage for stage, ranks in zip(stages, layout.replicas, strict=True) if len(ranks) == 1]
+        if not (fatal := self._fatal_losses(stages, lone)):
+            return
+        assert {at for stage in fatal for at in stage} <= self.unprotected, "there was no warning of this layout"
+        if self.policy.saves and self.step and not self.has_failed_save:
+            assert any(one.stored.step == self.step for one in world.root.checkpoints), "it was not saved first"
+        if world.memory < 1 << 30:
+            return
+        assert world.blueprint.stages or layout.size == 1, "one stage with replicas would have been safe"
+        # The first layout, and any that swaps, leave the embedding and the head in company.
+        margin = 2 if len(stages) <= count - 2 else 1
+        for cuts in combinations(range(margin, count - margin + 1), len(stages) - 1):
+            other = [range(*pair) for pair in pairwise([0, *cuts, count])]
+            risks = [stage for stage in other if stage in self._fatal_losses(other, other) or not self._holds(stage)]
+            assert len(fatal) <= max(len(risks) - (layout.size - len(stages)), 0), f"{other} would have been safer"
+
+    def _holds(self, stage):
+        return any(at in self.world.stateful for at in stage)
+
     def _logged(self, kind, fields):
+        self.has_failed_save |= kind == "save failed"
+        if kind == "unprotected":
+            self.unprotected.update(fields["layers"])
         if kind in ("rolled back", "aborted", "recovered"):
             assert not self.plan.gentle or self.plan.root_is_down, "a drain or a change of size has cost something"
         if kind in ("recovered", "saving inexact"):

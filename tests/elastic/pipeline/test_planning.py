@@ -1,14 +1,26 @@
 """The layouts and the schedule, against searches that try everything."""
 
 from itertools import combinations, pairwise
+from math import inf
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from waypost.elastic.control.pipelines.layouts import TOLERANCE, Costs, Request, keepers_of, seated, stages_for
+from waypost.elastic.control.pipelines.layouts import (
+    TOLERANCE,
+    Costs,
+    Request,
+    keepers_of,
+    replica_counts,
+    seated,
+    stages_for,
+)
 from waypost.elastic.pipeline.schedule import entry_order, path_of, turns_of
 from waypost.elastic.working.batches import shares
-from waypost.recovery import layer_order, split
+from waypost.errors import RecoveryError
+from waypost.recovery import Policy, Situation, choose, layer_order, split
+from waypost.recovery.policy import reach_of
 
 
 def even(layers):
@@ -43,6 +55,54 @@ def test_left_to_the_controller_the_stages_follow_the_costs():
 
     assert count(16, 1000) == 1
     assert count(16, 10**8) == 4
+
+
+def is_rebuilt(policy, stages, kinds, stage):
+    lost = [layer for layer in stage if not policy.swaps or 0 < layer < len(kinds) - 1]
+    try:
+        choose(policy, Situation(1, lost, stages, kinds, [1.0] * len(stages)))
+    except RecoveryError:
+        return False
+    return True
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 30), st.sampled_from([*"aaab", None])), min_size=2, max_size=9),
+    st.integers(2, 5),
+    st.sampled_from(["checkfree", "checkfree+"]),
+)
+def test_as_few_stages_as_can_be_are_beyond_averaging_and_speed_comes_second(layers, count, method):
+    (seconds, kinds), count, policy = zip(*layers, strict=True), min(count, len(layers)), Policy(method)
+
+    def cost(stages):
+        fatal = sum(not is_rebuilt(policy, stages, kinds, stage) for stage in stages)
+        return fatal, max(sum(seconds[at] for at in stage) for stage in stages)
+
+    ways = (pairwise([0, *cuts, len(layers)]) for cuts in combinations(range(1, len(layers)), count - 1))
+    fewest, fastest = min(cost([range(*pair) for pair in way]) for way in ways)
+    costs, reach = Costs(seconds, *[[1] * len(layers)] * 3), reach_of(policy, kinds, range(len(layers)))
+    fatal, slowest = cost(stages_for(Request(costs, [set()] * count, 8, stages=count, reach=reach)))
+    assert fatal == fewest and slowest <= TOLERANCE * fastest * 1.000001
+
+
+@pytest.mark.parametrize(
+    ("workers", "stages", "memory", "counts"),
+    [
+        # Replicas go to the ends, which cannot be averaged, though the middle is slower.
+        (5, 3, inf, [2, 1, 2]),
+        (3, 4, inf, [1, 1, 1]),
+        # Of two stages neither could be averaged.
+        (2, 3, inf, [2]),
+        (2, 3, 600, [1, 1]),
+        (2, 2, inf, [1, 1]),
+        (4, None, inf, [2, 2]),
+    ],
+)
+def test_under_checkfree_replicas_stand_in_where_averaging_cannot(workers, stages, memory, counts):
+    costs = Costs([0.01, 0.01, 0.01, 0.05, 0.01, 0.01, 0.01, 0.01], [100] * 8, [0] * 8, [10**9] * 8)
+    reach = reach_of(Policy("checkfree"), "EaaaaaaH", range(8))
+    request = Request(costs, [set()] * workers, 16, memory, stages, reach=reach)
+    assert replica_counts(request, stages_for(request)) == counts
 
 
 def test_a_snapshot_is_kept_on_another_node_and_not_by_a_neighbour():

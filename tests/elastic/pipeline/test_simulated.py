@@ -5,8 +5,11 @@ import pytest
 from tests.elastic.control.chaos import GENTLE, ROUGH, Plan
 from tests.elastic.control.test_simulated import outcome_of
 from tests.elastic.pipeline.simulator import LATE_MOMENTS, World
+from waypost.elastic.control.pipelines.forming import PipelineForming
 from waypost.elastic.control.pipelines.history import History, Inventory
+from waypost.elastic.control.pipelines.layouts import _Cutter
 from waypost.elastic.control.pipelines.moves import Moves
+from waypost.elastic.control.pipelines.placing import Placing
 from waypost.elastic.policy import Policy
 
 
@@ -24,6 +27,9 @@ def test_every_schedule_keeps_the_layers_right_and_ends():
     [
         (Moves, "_ties", lambda self: {}),
         (Moves, "_spread", lambda self: []),
+        (Placing, "_reach", lambda *_: []),
+        (PipelineForming, "_saves_first", lambda self: False),
+        (_Cutter, "_is_exposed", lambda *_: False),
         (History, "_events", lambda *_: []),
         (Inventory, "newest", lambda self, step: {layer: (1, 1) for layer, _ in self._holders}),
     ],

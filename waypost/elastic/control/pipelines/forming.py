@@ -210,7 +210,7 @@ class PipelineForming(Forming):
         if len(members) > layout.size and purpose != SECURE:
             purpose = HAND_OVER
         save: Save | None = None
-        if purpose in (SECURE, FINISH) and not self._saving.is_durable:
+        if not self._saving.is_durable and (purpose in (SECURE, FINISH) or (purpose == TRAIN and self._saves_first())):
             save = self._saving.ask(members[0])
             history.warn_of_saving()
         if snapshot := purpose == TRAIN and ledger.policy.takes_snapshots:
@@ -231,6 +231,12 @@ class PipelineForming(Forming):
             self.waiting_since, self._trained = None, ledger.generation.ranks
             placing.report()
         return True
+
+    def _saves_first(self) -> bool:
+        """Whether to save before training on the new layout, because one more loss could end the job."""
+        ledger, placing = self._ledger, self.placing
+        is_at_risk = bool(placing.exposed) or (len(placing.placed) == 1 and ledger.durable is None)
+        return is_at_risk and ledger.step > 0 and self._saving.may_ask(is_final=False)
 
     def _log_decision(self) -> None:
         ledger, decision = self._ledger, self._decision

@@ -38,24 +38,35 @@ class Request:
     # The embedding and the head are no stages of their own, where that can be helped.
     keeps_ends: bool = False
     swaps: bool = False
+    # For each layer, where a stage that begins there must end at the latest to be recoverable without a replica.
+    # Empty if every stage is.
+    reach: Sequence[int] = ()
 
 
 def stages_for(request: Request) -> list[range] | None:
     """None if the layers do not fit on these workers."""
     most = min(len(request.held), len(request.costs.seconds))
-    counts = [min(request.stages, most)] if request.stages else range(1, most + 1)
-    for memory in (_COMFORTABLE * request.memory, request.memory):
-        cutters = [cutter for count in counts if (cutter := _Cutter(request, count, memory)).best is not None]
-        if cutters:
-            return min(cutters, key=lambda cutter: _step_seconds(request, cutter.best or [])).cheapest()
-    return None
+    found = _best_of(request, [min(request.stages, most)] if request.stages else range(1, most + 1))
+    if found is None or not request.stages or len(found) == request.stages:
+        return found
+    # The job has shrunk, so it may as well have still fewer stages. That the two ends need replicas is no reason
+    # to, since CheckFree never covers them.
+    exposed = exposed_stages(found, replica_counts(request, found), request.reach)
+    is_as_permitted = not exposed or (len(found) > 2 and {*exposed} <= {0, len(found) - 1})
+    return found if is_as_permitted else _best_of(request, range(1, most + 1), prefers_more=True)
 
 
-def replica_counts(stages: Sequence[range], seconds: Sequence[float], workers: int) -> list[int]:
-    """The workers that are left over go to the slowest stages."""
-    slowest = sorted(range(len(stages)), key=lambda at: -sum(seconds[layer] for layer in stages[at]))
-    favoured = set(slowest[: workers % len(stages)])
-    return [workers // len(stages) + (at in favoured) for at in range(len(stages))]
+def replica_counts(request: Request, stages: Sequence[range]) -> list[int]:
+    """The workers that are left over go to the stages that need a replica to be recovered, and then to the slowest."""
+    each, left_over = divmod(len(request.held), len(stages))
+    exposed, seconds = exposed_stages(stages, [each] * len(stages), request.reach), request.costs.seconds
+    order = sorted(range(len(stages)), key=lambda at: (at not in exposed, -sum(seconds[one] for one in stages[at])))
+    return [each + (at in order[:left_over]) for at in range(len(stages))]
+
+
+def exposed_stages(stages: Sequence[range], counts: Sequence[int], reach: Sequence[int]) -> list[int]:
+    """The stages that have one worker, whose loss would end the job."""
+    return [at for at, stage in enumerate(stages) if reach and counts[at] == 1 and stage.stop > reach[stage.start]]
 
 
 def seated(
@@ -90,12 +101,25 @@ def keepers_of(replicas: Sequence[Sequence[int]], nodes: Sequence[str]) -> list[
     return [min((risk(home, stage, rank), rank) for stage, rank in seats)[1] for home in range(count)]
 
 
+def _best_of(request: Request, counts: Sequence[int], prefers_more: bool = False) -> list[range] | None:
+    """The fewest exposed stages come first, then room to spare in memory, and then speed."""
+    options = []
+    for memory in (_COMFORTABLE * request.memory, request.memory):
+        for count in counts:
+            if stages := (cutter := _Cutter(request, count, memory)).best:
+                exposed = exposed_stages(stages, replica_counts(request, stages), request.reach)
+                options.append(((len(exposed), memory, -count * prefers_more, _step_seconds(request, stages)), cutter))
+        if any(not exposed for (exposed, *_), _ in options):
+            break
+    return min(options, key=lambda option: option[0])[1].cheapest() if options else None
+
+
 def _step_seconds(request: Request, stages: Sequence[range]) -> float:
     """The slowest stage's turn, after one microbatch has filled the others."""
     costs = request.costs
     times = [sum(costs.seconds[layer] for layer in stage) for stage in stages]
     turns = []
-    for stage, time, count in zip(stages, times, replica_counts(stages, costs.seconds, len(request.held)), strict=True):
+    for stage, time, count in zip(stages, times, replica_counts(request, stages), strict=True):
         reduced = 2 * (count - 1) / count * sum(costs.gradient_bytes[layer] for layer in stage)
         turns.append(time * (-(-request.microbatches // count) - 1) + costs.is_measured * reduced / _BYTES_PER_SECOND)
     return sum(times) + max(turns)
@@ -122,31 +146,58 @@ class _Cutter:
                 self._bottleneck, self.best = middle, found
             else:
                 low = middle
+        # With two workers for each stage, any cut is recoverable.
+        self._reach = request.reach if len(request.held) < 2 * count else ()
+        if self.best and self._exposed(self.best):
+            self._bottleneck, self.best = self._safest()
 
     def cheapest(self) -> list[range]:
-        """Of those that are nearly the fastest, the one that moves the fewest bytes, and then the most even."""
+        """Of those that are as safe as the best and nearly as fast: the fewest bytes moved, and then the most even."""
         limit, sizes = TOLERANCE * self._bottleneck, self._request.costs.state_bytes
         even = split(self._layers, self._count)
-        if not self._request.costs.is_measured and all(self._fits(stage.start, stage.stop, limit) for stage in even):
+        is_good = all(self._fits(stage.start, stage.stop, limit) for stage in even)
+        if is_good and not self._request.costs.is_measured and self._exposed(even) <= self._exposed(self.best or []):
             return even
         everything, *holdings = (
             [0, *accumulate(size * (layer in layers) for layer, size in enumerate(sizes))]
             for layers in (range(self._layers), *{*map(frozenset, self._request.held)})
         )
-        ways: dict[int, tuple[int, float, list[int]]] = {0: (0, 0.0, [0])}
-        for _ in range(self._count):
-            further: dict[int, tuple[int, float, list[int]]] = {}
-            for start, (moved, squares, cuts) in ways.items():
-                for stop in self._stops(start, limit):
+        ways: dict[int, tuple[int, int, float, list[int]]] = {0: (0, 0, 0.0, [0])}
+        for later in reversed(range(self._count)):
+            further: dict[int, tuple[int, int, float, list[int]]] = {}
+            for start, (exposed, moved, squares, cuts) in ways.items():
+                for stop in self._stops(start, limit, later):
                     lacking = everything[stop] - everything[start] - max(has[stop] - has[start] for has in holdings)
-                    way = moved + lacking, squares + (self._seconds[stop] - self._seconds[start]) ** 2, [*cuts, stop]
+                    seconds, risk = self._seconds[stop] - self._seconds[start], self._is_exposed(start, stop)
+                    way = exposed + risk, moved + lacking, squares + seconds**2, [*cuts, stop]
                     further[stop] = min(further.get(stop, way), way)
             ways = further
-        return [range(start, stop) for start, stop in pairwise(ways[self._layers][2])]
+        return [range(start, stop) for start, stop in pairwise(ways[self._layers][3])]
 
-    def _stops(self, start: int, limit: float) -> list[int]:
+    def _safest(self) -> tuple[float, list[range]]:
+        """The fastest of the cuts with the fewest exposed stages, and the seconds that its slowest stage takes."""
+        ways: dict[int, tuple[int, float, list[int]]] = {0: (0, 0.0, [0])}
+        for later in reversed(range(self._count)):
+            further: dict[int, tuple[int, float, list[int]]] = {}
+            for start, (exposed, slowest, cuts) in ways.items():
+                for stop in self._stops(start, inf, later):
+                    seconds = self._seconds[stop] - self._seconds[start]
+                    way = exposed + self._is_exposed(start, stop), max(slowest, seconds), [*cuts, stop]
+                    further[stop] = min(further.get(stop, way), way)
+            ways = further
+        _, slowest, cuts = ways[self._layers]
+        return slowest, [range(start, stop) for start, stop in pairwise(cuts)]
+
+    def _exposed(self, stages: Sequence[range]) -> int:
+        return sum(self._is_exposed(stage.start, stage.stop) for stage in stages)
+
+    def _is_exposed(self, start: int, stop: int) -> bool:
+        return bool(self._reach) and stop > self._reach[start]
+
+    def _stops(self, start: int, limit: float, later: int) -> list[int]:
+        """Where a stage that begins at `start` can end, and leave something for each of the `later` ones."""
         stops = []
-        for stop in self._places[self._places.index(start) + 1 :]:
+        for stop in self._places[self._places.index(start) + 1 : len(self._places) - later]:
             if not self._fits(start, stop, limit):
                 break
             stops.append(stop)

@@ -12,6 +12,7 @@ from waypost.elastic.control.pipelines import layouts
 from waypost.elastic.control.pipelines.history import History, Inventory
 from waypost.elastic.plans import Layout, Stock
 from waypost.errors import some_of
+from waypost.recovery.policy import EXACT, STALE, reach_of
 from waypost.recovery.stages import swapped_pairs
 
 
@@ -21,6 +22,8 @@ class Placing:
         # The last one, and its workers by rank.
         self.layout: Layout | None = None
         self.placed: list[Worker] = []
+        # Its stages that have one worker, whose loss would end the job.
+        self.exposed: list[int] = []
         self._trained: Layout | None = None
         # By node. The first worker there has seen the most.
         self._memories: dict[str, int] = {}
@@ -38,24 +41,26 @@ class Placing:
         for stage, ranks in zip(last.stages, last.replicas, strict=True) if last else ():
             for worker in (self.placed[rank] for rank in ranks if self.placed[rank] in held):
                 held[worker] = held[worker] & {*stage} or held[worker]
+        reach = self._reach(len(workers))
         # A job that has waited for a replacement goes back to how it trained.
         if kept := next((one for one in (self._trained, last) if one and one.size == len(workers)), None):
             stages, counts = kept.stages, [len(ranks) for ranks in kept.replicas]
         else:
             swaps = self._ledger.policy.recovery.swaps
             count, memory = _stock_of(workers[0]).microbatches, history.blueprint.memory or self._memory_of(workers)
-            wishes = history.blueprint.stages, swaps or not costs.is_measured, swaps
+            wishes = history.blueprint.stages, swaps or not costs.is_measured, swaps, reach
             request = layouts.Request(costs, [*held.values()], count, memory, *wishes)
             found = layouts.stages_for(request) or layouts.stages_for(replace(request, keeps_ends=False))
             if found is None and is_all and history.blueprint.memory is None:
                 found = layouts.stages_for(replace(request, memory=inf, stages=request.stages or len(workers)))
             if found is None:
                 return False
-            stages, counts = found, layouts.replica_counts(found, costs.seconds, len(workers))
+            stages, counts = found, layouts.replica_counts(request, found)
         seats = layouts.seated(stages, counts, [*held.values()], costs.state_bytes)
         self.placed = [workers[at] for stage in seats for at in stage]
         cuts, firsts = [0, *(stage.stop for stage in stages)], [0, *accumulate(counts)]
         self.layout = Layout(cuts, firsts, self._ledger.policy.recovery.swaps)
+        self.exposed = layouts.exposed_stages(stages, counts, reach)
         return True
 
     def report(self) -> None:
@@ -75,6 +80,7 @@ class Placing:
             )
             # By default averaging is only the last resort, so that is no cause for a warning.
             ledger.log("cannot be averaged", "" if policy == recovery.Policy() else warning, layers=layers)
+        self._report_exposed(layout)
         ends = {0, len(stages) - 2} - {*swapped_pairs(stages, history.kinds)}
         if policy.swaps and len(stages) > 1 and ends and "swap" not in self._reported:
             self._reported.add("swap")
@@ -84,6 +90,33 @@ class Placing:
                 "not swap places, and one is a poor copy of the other"
             )
             ledger.log("cannot be swapped", warning, stages=pairs)
+
+    def _report_exposed(self, layout: Layout) -> None:
+        ledger, key = self._ledger, (*layout.cuts, None, *self.exposed)
+        if not self.exposed or key in self._reported:
+            return
+        self._reported.add(key)
+        advice = "it would resume from its last save" if ledger.policy.saves else "nothing is saved without checkpoint="
+        warning = (
+            f"on {layout.size} worker(s), recovery={list(ledger.policy.recovery.methods)} has no source for stage(s) "
+            f"{some_of(self.exposed)} of {len(layout.stages)}, so losing such a worker ends the job; {advice}"
+        )
+        layers = [layer for at in self.exposed for layer in layout.stages[at]]
+        ledger.log("unprotected", warning, stages=self.exposed, layers=layers)
+
+    def _reach(self, workers: int) -> list[int]:
+        """See `layouts.Request.reach`."""
+        history, policy = self._history, self._ledger.policy
+        methods, limit = policy.recovery.methods, policy.recovery.max_rollback
+        # The steps between the copies that outlive a worker.
+        intervals = [policy.snapshot_every or inf] * (policy.takes_snapshots and workers > 1)
+        intervals += [policy.save_every or inf] * policy.saves
+        rolls_back = EXACT in methods and any(limit is None or interval <= limit for interval in intervals)
+        if rolls_back or (STALE in methods and intervals and workers > 1):
+            return []
+        reach = reach_of(policy.recovery, history.kinds, history.stateful)
+        # Where averaging helps no layer, a stage of nothing but stateless ones is not worth a lopsided cut.
+        return reach if workers > 1 and any(reach[at] > at for at in history.stateful[:-1]) else [0] * len(reach)
 
     def _memory_of(self, workers: Sequence[Worker]) -> float:
         known, crowds = self._memories, Counter(worker.node for worker in workers)
