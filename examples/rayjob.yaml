@@ -1,15 +1,16 @@
-# elastic_loop.py as a KubeRay RayJob on 2 to 8 spot workers: kubectl apply -f examples/rayjob.yaml
+# elastic_loop.py as a KubeRay RayJob on 2 to 8 spot workers with one GPU each:
+#     kubectl apply -f examples/rayjob.yaml
 #
 # The fields follow KubeRay's ray.io/v1 API, but this manifest has not been run on a cluster. Before you apply it:
 # - build an image with waypost[ray,s3], ray[default] and elastic_loop.py in /app, and name it below;
-# - name your bucket, and give the pods' service account access to it;
-# - change the spot label and taint, which are GKE's.
+# - name your bucket, create the service account `waypost-training`, and give it access to the bucket;
+# - change the spot label and taint, which are GKE's. Without GPUs, delete --gpus and each nvidia.com/gpu.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: waypost-elastic
 spec:
-  entrypoint: waypost run /app/elastic_loop.py:train --workers 2:8 --checkpoint s3://my-bucket/runs/elastic
+  entrypoint: waypost run /app/elastic_loop.py:train --workers 2:8 --gpus 1 --checkpoint s3://my-bucket/runs/elastic
   # A lost worker costs no retry. If the head or the driver is lost, KubeRay runs the same command on a new cluster,
   # and that resumes from the last checkpoint.
   backoffLimit: 5
@@ -26,10 +27,14 @@ spec:
       template:
         spec:
           restartPolicy: Never
+          serviceAccountName: &account waypost-training
           # With no toleration of the spot taint, the head stays on an ordinary node.
           containers:
             - name: ray-head
               image: &image my-registry/my-training:1
+              env:
+                # `ray job stop` sends SIGTERM, on which the job saves. By default SIGKILL follows after only 3 s.
+                - { name: RAY_JOB_STOP_WAIT_TIME_S, value: "300" }
               resources:
                 requests: { cpu: "1", memory: 4Gi }
                 limits: { cpu: "1", memory: 4Gi }
@@ -44,16 +49,18 @@ spec:
         template:
           spec:
             restartPolicy: Never # the autoscaler replaces a pod that has ended
+            serviceAccountName: *account
             nodeSelector:
               cloud.google.com/gke-spot: "true"
             tolerations:
               - { key: cloud.google.com/gke-spot, operator: Equal, value: "true", effect: NoSchedule }
+              - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
             containers:
               - name: ray-worker
                 image: *image
                 resources: # one worker to a pod; the memory includes what /dev/shm holds
-                  requests: { cpu: "1", memory: 12Gi }
-                  limits: { cpu: "1", memory: 12Gi }
+                  requests: { cpu: "1", memory: 12Gi, nvidia.com/gpu: "1" }
+                  limits: { cpu: "1", memory: 12Gi, nvidia.com/gpu: "1" }
                 volumeMounts:
                   - { name: shared-memory, mountPath: /dev/shm }
             volumes:

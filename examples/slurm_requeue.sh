@@ -4,9 +4,13 @@
 #     sbatch examples/slurm_requeue.sh python examples/preemptible.py /scratch/me/run --grace 100
 #
 # srun starts the ranks itself: torchrun would hide their exit status.
+# Each rank gets one GPU and eight cores. Change that below, and delete the line for GPUs if your partition has none.
+# A node's ranks all see its GPUs, so a program picks its own by LOCAL_RANK.
 #
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2
+#SBATCH --gpus-per-node=2
+#SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
@@ -17,6 +21,8 @@ REQUEUE_ME=75
 # This script runs on the first node, as rank 0 does.
 export MASTER_ADDR=${MASTER_ADDR:-$SLURMD_NODENAME}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+# Some releases of Slurm do not pass --cpus-per-task on to srun, which then binds each rank to one core.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
 step='' warned='' terminated=''
 # With B:, the warning reaches only this shell. srun passes it on to the ranks.

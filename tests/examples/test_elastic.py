@@ -103,3 +103,9 @@ def test_the_rayjob_runs_the_loop_on_as_many_workers_as_it_has_pods(tmp_path, mo
     assert (train.module, train.function) == ("elastic_loop", "train")
     assert options["workers"] == f"{group['minReplicas']}:{group['maxReplicas']}"
     assert options["checkpoint"].startswith("s3://")
+    head, worker = manifest["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"], group["template"]["spec"]
+    assert options["gpus"] == int(worker["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    # The driver lists the root, and the workers write to it.
+    assert head["serviceAccountName"] == worker["serviceAccountName"]
+    variables = {variable["name"]: variable["value"] for variable in head["containers"][0]["env"]}
+    assert int(variables["RAY_JOB_STOP_WAIT_TIME_S"]) >= 60

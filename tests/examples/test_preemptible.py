@@ -113,6 +113,12 @@ def test_a_warned_job_saves_and_requeues_itself(sbatch, tmp_path):
     assert printed.endswith("asked scontrol to requeue 7\n")
 
 
+def test_the_ranks_get_the_cores_that_the_job_has(sbatch, monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "8")
+    with sbatch("printenv", "SRUN_CPUS_PER_TASK") as job:
+        assert (job.stdout.read().split(), job.wait()) == (["8", "8"], 0)
+
+
 @pytest.mark.parametrize(("status", "requeued"), [(0, False), (1, False), (75, True)])
 def test_an_unwarned_job_is_requeued_only_if_it_asks(sbatch, status, requeued):
     with sbatch("sh", "-c", f"exit {status}") as job:
