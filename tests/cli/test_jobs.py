@@ -90,11 +90,9 @@ def test_a_quiet_run_says_only_how_it_ended(project):
     assert '\nit returned {"argv": [], ' in result.stdout
 
 
-def test_in_restart_mode_a_world_size_that_is_read_on_import_is_a_warning(project):
-    assert invoke("run", "early.py:train", "--mode", "restart", "--workers", "2").stderr.splitlines()[1:] == [
-        f"waypost: {project}/early.py:2 reads WORLD_SIZE on import, before there is one; read it inside the function",
-        "waypost: training on 2 worker(s)",
-    ]
+def test_in_restart_mode_a_world_size_that_is_read_on_import_is_refused(project):
+    result = invoke("run", "early.py:train", "--mode", "restart", "--workers", "2", status=1)
+    assert f"{project}/early.py:2 reads WORLD_SIZE on import, before there is one" in result.stderr
 
 
 def test_a_failure_shows_its_first_traceback_once(project):

@@ -141,7 +141,7 @@ def test_a_rank_that_computes_is_interrupted_and_one_that_cannot_be_is_replaced(
     assert computing in job.events("formed")[-1]["workers"]
 
 
-def test_a_bug_that_repeats_stops_the_job_with_the_guilty_ranks_traceback(forked, restart):
+def test_a_bug_that_repeats_stops_the_job_with_the_guilty_ranks_traceback(forked, restart, tmp_path):
     def divide(job, step, moment):
         if (job.rank, step, moment) == (1, 3, "forward"):
             return 1 / 0
@@ -151,6 +151,9 @@ def test_a_bug_that_repeats_stops_the_job_with_the_guilty_ranks_traceback(forked
         job.result()
     assert [event["error"].partition(":")[0] for event in job.events("error")] == ["ZeroDivisionError"] * 3
     assert len(job.events("worker started")) == 3
+    # The program only takes snapshots.
+    assert_same_run([float(word) for word in waypost.load(tmp_path / "root")["losses"]["text"].split()])
+    assert waypost.open(tmp_path / "root").step == 3
 
 
 def count_sharded_models():

@@ -22,7 +22,7 @@ from waypost.elastic.working.batches import seed_generators
 from waypost.elastic.working.job import Job
 from waypost.elastic.working.link import Abort, Link
 from waypost.elastic.working.restart_call import Call, Unsaved
-from waypost.elastic.working.restart_globals import forget_ranks, warning_of_early_reads
+from waypost.elastic.working.restart_globals import forget_ranks, refusing_early_reads
 from waypost.elastic.working.restart_groups import take_over_torch
 from waypost.elastic.working.restart_signals import Signals
 from waypost.elastic.working.worker import _flush, failure_of, load_function
@@ -62,7 +62,7 @@ class _Runner:
             import_module(module)
         take_over_torch()
         self._job = Job(assignment, link)
-        with warning_of_early_reads(link):
+        with refusing_early_reads():
             self._train = load_function(assignment)
         # Spares the collection after each call from going through all that is imported.
         gc.collect()

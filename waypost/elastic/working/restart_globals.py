@@ -10,27 +10,29 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from waypost.elastic.messages import Note
-from waypost.elastic.working.link import Link
+from waypost.errors import UsageError
 
 _VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
 
 
 @contextmanager
-def warning_of_early_reads(link: Link) -> Iterator[None]:
+def refusing_early_reads() -> Iterator[None]:
     """With a default, as in `os.getenv("RANK", 0)`, every worker would take itself for the only one."""
     environment: Any = type(os.environ)
-    read, warned = environment.__getitem__, set[str]()
+    read, reads = environment.__getitem__, list[str]()
 
     def watched(self: object, name: str) -> Any:
-        if name in _VARIABLES and name not in warned and link.number == 0 and (where := _reader()):
-            warned.add(name)
-            warning = f"{where} reads {name} on import, before there is one; read it inside the function"
-            link.send(Note("read on import", {"variable": name, "where": where}, warning))
+        if name in _VARIABLES and (where := _reader()):
+            reads.append(f"{where} reads {name}")
         return read(self, name)
 
-    with patch.object(environment, "__getitem__", watched):
-        yield
+    try:
+        with patch.object(environment, "__getitem__", watched):
+            yield
+    finally:
+        # Only now, since the reader may catch errors. It also explains the KeyError of a read with no default.
+        if reads:
+            raise UsageError(f"{reads[0]} on import, before there is one; read it inside the function")
 
 
 def _reader() -> str:
