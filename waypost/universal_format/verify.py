@@ -19,15 +19,15 @@ from waypost.universal_format.zarr_nodes import node_path
 from waypost.universal_format.zarr_reader import ZarrReader
 
 
-def find_damage(reader: StoredReader) -> list[str]:
-    """One message for each damaged file; none if the checkpoint is whole."""
+def find_damage(reader: StoredReader, ranks: slice = slice(None)) -> list[str]:
+    """One message for each damaged file; none if it is whole. Several processes can share out the saving `ranks`."""
     if isinstance(reader, ZarrReader):
         return _consolidated_damage(reader)
     assert isinstance(reader, ShardedReader)
-    return _sharded_damage(reader)
+    return _sharded_damage(reader, ranks)
 
 
-def _sharded_damage(reader: ShardedReader) -> list[str]:
+def _sharded_damage(reader: ShardedReader, ranks: slice) -> list[str]:
     found: list[str] = []
 
     @contextmanager
@@ -39,7 +39,7 @@ def _sharded_damage(reader: ShardedReader) -> list[str]:
 
     with noting():
         _check_complete(reader, RankView(0, reader.entries, reader.manifest.values), list(reader.entries))
-    for rank in range(reader.manifest.world_size):
+    for rank in range(reader.manifest.world_size)[ranks]:
         with noting():
             index = reader.read_index(rank)
             for file in index.files:

@@ -4,9 +4,10 @@ In place of tensors, a layer has a `Content` that tells where its values came fr
 """
 
 from collections import defaultdict, deque
+from contextlib import suppress
 from typing import NamedTuple
 
-from tests.elastic.control.model_workers import Abort, ModelWorker
+from tests.elastic.control.model_workers import Abort, Bug, ModelWorker
 from waypost.elastic import messages as said
 from waypost.elastic.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, Stock, Stored, Tally
 
@@ -32,7 +33,7 @@ class Root:
     """A save needs a part from every rank, and one that has them all may land after its generation has ended."""
 
     def __init__(self, world):
-        self.world, self.checkpoints, self.damaged = world, [], set()
+        self.world, self.checkpoints, self.damaged, self.verified = world, [], set(), set()
         self.failures, self.is_unreadable, self._epoch = None, False, 0
         self._parts, self.under_way = defaultdict(dict), defaultdict(deque)
 
@@ -89,8 +90,19 @@ class StageWorker(ModelWorker):
     def contents(self):
         return {layer: self.modules[layer] for layer in self.held}
 
-    def report(self, bug):
-        self.send(said.Failed(f"Bug: {bug}", "", self.at if self.holds else None))
+    def report(self, bug, keeps_state=False):
+        self.send(said.Failed(f"Bug: {bug}", "", self.at if self.holds else None, keeps_state=keeps_state))
+
+    def fail(self, bug):
+        if self.trained_as and self.world.plan.policy.saves and not self.released:
+            self.versions = self.versions if self.phase == said.STEP else {}
+            self.report(bug, keeps_state=True)
+            self.has_left = True
+            self.leave(Abort())
+            with suppress(Bug):
+                while True:
+                    yield from self.await_orders(done=False)
+        yield from super().fail(bug)
 
     def run(self):
         plan = self.world.plan
@@ -147,6 +159,8 @@ class StageWorker(ModelWorker):
             if self.interruption:
                 raise self.interruption
             yield from self.busy("step", 0.8, said.STEP)
+            if number == self.world.plan.bug_step and self.rank == layout.size - 1:
+                raise Bug("always")
             yield from self.meet(number, said.REDUCE)
             for first, keeper in zip(firsts, form.plan.keepers, strict=False):
                 if self.newest is not None and keeper == self.rank:
@@ -214,7 +228,14 @@ class StageWorker(ModelWorker):
         self.fault, self.found = "", {}
         self.world.chaos.visit(self, "ready", 0.02)
         order = yield from self.receive()
-        if type(order) is said.Restore:
+        if type(order) is said.Restore and order.verify:
+            yield from self.busy("verifying", 1, said.SETUP)
+            root, (part, parts) = self.world.root, order.share
+            if order.verify in root.damaged and part == self.world.seed % parts:
+                self.found["damaged"], self.found["root_error"] = order.verify, "a checksum is wrong"
+            elif part == self.world.seed % parts:
+                root.verified.add(order.verify)
+        elif type(order) is said.Restore:
             self.found["stored"], self.found["root_error"] = self.world.root.survey(order.damaged)
             yield from self.busy("restoring", 1, said.SETUP)
         elif type(order) is said.Release:

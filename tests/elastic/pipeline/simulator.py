@@ -11,7 +11,7 @@ from tests.elastic.control.referee import Referee
 from tests.elastic.pipeline.model_stages import Root, StageWorker, trained
 from waypost import recovery
 from waypost.elastic import messages as said
-from waypost.elastic.plans import AVERAGE, Blueprint, LayerFacts, Stored
+from waypost.elastic.plans import AVERAGE, LOAD, Blueprint, LayerFacts, Stored
 from waypost.elastic.policy import LOOP
 from waypost.errors import RecoveryError
 
@@ -19,6 +19,7 @@ METHODS = None, None, "exact", "stale", "checkfree", "checkfree+", ["exact", "ch
 LATE_MOMENTS = {
     "saving": 8,
     "ready": 24,
+    "verifying": 3,
     "heal": 12,
     "committed": 24,
     said.FINISH: 5,
@@ -30,7 +31,7 @@ LATE_MOMENTS = {
 def plan_of(rng):
     while (plan := chaos.plan_of(rng)).policy.mode != LOOP:
         pass
-    policy, plan.bug_step = plan.policy, None
+    policy = plan.policy
     plan.policy = replace(
         policy,
         most=max(policy.most, rng.randint(2, 5)),
@@ -111,9 +112,13 @@ class StageReferee(Referee):
         if form.purpose == said.TRAIN:
             assert self.least <= len(members) == form.plan.layout.size <= self.most, "the world size is out of bounds"
             assert not any(w.node in self.draining or w.number in self.noticed for w in members), "it has to leave"
-        if form.step < self.step:
+        if form.step < self.step and not (form.purpose == said.SECURE and "giving up" in self.kinds):
             limit = self.policy.recovery.max_rollback
             assert "exact" in self.policy.recovery.methods and (limit is None or self.step - form.step <= limit)
+        loads = {make.layer for makes in form.plan.rounds for make in makes if make.how == LOAD}
+        if self.world.stateful[-1] in loads and self.step == self.version[0] and self.step:
+            holds = any(w.alive and w.versions.get(at) == self.version for w in members for at in loads)
+            assert not holds or form.plan.url in self.world.root.verified, "live layers give way to unchecked data"
         self.step = form.step
 
     def _committed(self, numbers, commit):
@@ -186,6 +191,13 @@ class StageReferee(Referee):
         living = (worker for worker in self.world.workers.values() if worker.alive)
         return any(w.modules.get(layer) == content or content in w.snapshots.values() for w in living)
 
+    def _newest_whole(self):
+        """The newest step, up to the job's, of which those who answer have an exact copy of every layer."""
+        living = [w for w in self.world.workers.values() if w.alive and w.holds and w.number not in self.suspects]
+        held = {c for w in living for c in (*(w.modules[at] for at in w.versions), *w.snapshots.values())}
+        whole = [v for v in self.repairs if all(trained(at, *v) in held for at in self.world.stateful)]
+        return max((step for step, _ in whole if step <= self.step), default=0)
+
     def _check_durable(self):
         """What the root would resume from is what the workers have."""
         stored, contents = self.world.root.checkpoints[-1]
@@ -202,12 +214,18 @@ class StageReferee(Referee):
             if self.policy.saves and self.step and not plan.root_is_down:
                 assert not all(map(self._has, world.stateful)) or world.root.checkpoints[-1].stored.step == self.step
             assert world.now - self.stopped_at < self.policy.wait_timeout, "the stop was slow"
-        elif "no source" in end.error:
+            return
+        if end.error and self.policy.saves and not plan.root_is_down and not self.has_failed_look:
+            assert self._newest_whole() <= max((one.stored.step for one in world.root.checkpoints), default=0), (
+                "it gave up without saving what the workers had"
+            )
+        if "no source" in end.error:
             has_gone_to_root = self.step != self.version[0] or world.root.damaged or self.has_failed_look
             assert not plan.gentle and (has_gone_to_root or not all(map(self._has, world.stateful))), "it gave up"
         elif end.error:
             excuses = {"the root is down": plan.root_is_down, "Add nodes": plan.famine}
             excuses |= {"cannot be read": "block" in world.chaos.done}
+            excuses |= dict.fromkeys(["Bug: always", "recent failures"], plan.bug_step is not None)
             assert any(has and words in end.error for words, has in excuses.items()), "it gave up"
         else:
             finishers = [world.workers[number] for number in end.finishers]

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import waypost
-from tests.elastic.pipeline.model import Setup, held_out, trainer
+from tests.elastic.pipeline.model import Plain, Setup, held_out, trainer
 from waypost import elastic
 from waypost.elastic.pipeline.recipe import Recipe
 
@@ -52,8 +52,27 @@ def test_options_that_cannot_be(options, message):
         elastic.run(print, **options)
 
 
+def gradients(pipe):
+    return [p.grad for layer in pipe.layers.values() for p in layer.parameters() if p.grad is not None]
+
+
 def clip_each_stage(job, pipe, step):
-    nn.utils.clip_grad_norm_([p for layer in pipe.layers.values() for p in layer.parameters()], 1e-3)
+    """No norm is that large, and it is refused all the same."""
+    nn.utils.clip_grad_norm_([p for layer in pipe.layers.values() for p in layer.parameters()], 1e9)
+
+
+def clip_each_stage_by_hand(job, pipe, step):
+    norm = torch.cat([grad.flatten() for grad in gradients(pipe)]).norm()
+    for grad in gradients(pipe):
+        grad.data.mul_(min(1, 1e-3 / norm))
+
+
+def add_a_penalty(job, pipe, step):
+    sum(p.square().sum() for layer in pipe.layers.values() for p in layer.parameters()).backward()
+
+
+def untie(job, pipe, step):
+    gradients(pipe)[0].neg_()
 
 
 @pytest.mark.parametrize(
@@ -68,7 +87,12 @@ def clip_each_stage(job, pipe, step):
         ("backward", lambda job, pipe, step: step.commit(count=3), r"return \(sum, count\)"),
         ("backward", lambda job, pipe, step: pipe.clip_grad_norm_(1), r"comes after step\.commit"),
         ("backward", lambda job, pipe, step: pipe.optimizer.step(), r"comes after step\.commit"),
-        ("committed", clip_each_stage, "a tied parameter differs in layers 0, 3; clip with pipe.clip_grad_norm_"),
+        ("backward", clip_each_stage, "torch's clip_grad_norm_ sees only this stage's"),
+        ("backward", clip_each_stage_by_hand, "the gradients were changed between"),
+        ("backward", add_a_penalty, "the gradients were changed between"),
+        ("committed", clip_each_stage, "torch's clip_grad_norm_ sees only this stage's"),
+        ("committed", clip_each_stage_by_hand, "as by a clip that sees only this stage's norm"),
+        ("committed", untie, "a tied parameter differs in layers 0, 3; clip with pipe.clip_grad_norm_"),
     ],
 )
 def test_a_mistake_in_the_loop(forked, moment, mistake, message):
@@ -78,6 +102,31 @@ def test_a_mistake_in_the_loop(forked, moment, mistake, message):
 
     with pytest.raises(waypost.JobError, match=message):
         elastic.run(trainer(3, Setup(2, is_tied=True), disturb, stages=2), workers=2)
+
+
+def test_a_change_before_the_commit_is_refused_when_the_sums_are_deterministic(forked):
+    def disturb(job, pipe, step, moment):
+        for grad in gradients(pipe) if moment == "backward" else ():
+            grad.clamp_(-1e9, 1e9)
+
+    with pytest.raises(waypost.JobError, match="the gradients were changed between"):
+        elastic.run(trainer(3, Setup(2), disturb, stages=2), workers=2, deterministic=True)
+
+
+@pytest.mark.parametrize(("stages", "clip"), [(2, nn.utils.clip_grad_value_), (1, nn.utils.clip_grad_norm_)])
+def test_clipping_that_is_the_same_on_any_layout_is_left_alone(forked, stages, clip):
+    def disturb(job, pipe, step, moment):
+        if moment == "committed":
+            clip([p for layer in pipe.layers.values() for p in layer.parameters()], 0.01)
+
+    plain = Plain(setup := Setup(2, max_norm=None))
+    for step in range(3):
+        plain.backward(step)
+        clip(plain.model.parameters(), 0.01)
+        plain.update()
+    weights, _ = elastic.run(trainer(3, setup, disturb, stages=stages), workers=2).value
+    found = {name: torch.from_numpy(array) for name, array in weights.items()}
+    torch.testing.assert_close(found, dict(plain.model.state_dict()), atol=1e-4, rtol=1e-3)
 
 
 def test_a_worker_that_leaves_the_loop_alone(forked):

@@ -156,6 +156,24 @@ def test_when_all_die_the_newest_whole_checkpoint_is_taken(forked, tmp_path):
     assert events_of(result, "rolled back")[-1]["to"] == 2
 
 
+def test_a_damaged_checkpoint_costs_no_live_layer(forked, tmp_path):
+    """The damage is in the data of a stage that survives, so only reading it shows it."""
+    root, kill = tmp_path / "root", killing(tmp_path, (5, "between", [1]))
+
+    def damage_and_die(job, pipe, step, moment):
+        if (step.number, moment, job.rank) == (5, "start", 0):
+            job._loop._root._checkpointer.wait()
+            (data,) = root.glob("checkpoints/step-00000004-*/data-00002.safetensors")
+            data.write_bytes(data.read_bytes()[:-64] + bytes(range(64)))
+        kill(job, pipe, step, moment)
+
+    train = trainer(7, Setup(3), recording(tmp_path, damage_and_die), stages=3)
+    result = elastic.run(train, workers=3, checkpoint=root, save_every=4, snapshot_every=None)
+    assert "step-00000004" in events_of(result, "checkpoint damaged")[0]["message"]
+    assert not events_of(result, "rolled back")
+    assert_rebuilt(tmp_path, 6, {2: [(1, [1]), (3, [3])]})
+
+
 @pytest.mark.parametrize(
     ("options", "stages", "reason"),
     [
@@ -170,16 +188,40 @@ def test_with_no_permitted_source_the_job_stops(forked, tmp_path, options, stage
     assert [event["step"] for event in caught.value.events if event["event"] == "step"] == list(range(6))
 
 
-def test_layers_that_cannot_be_averaged_are_reported_before_the_first_step(forked, tmp_path):
-    class Mixed(Setup):
-        def factories(self):
-            factories = super().factories()
-            return [*factories[:3], partial(Block, inner=8), *factories[4:]]
+class Mixed(Setup):
+    """Layer 3 has no like."""
 
+    def factories(self):
+        factories = super().factories()
+        return [*factories[:3], partial(Block, inner=8), *factories[4:]]
+
+
+def test_the_first_layout_keeps_a_layer_with_no_like_out_of_the_middle(forked, tmp_path):
     train = trainer(5, Mixed(6), killing(tmp_path, (2, "start", [1])), stages=3)
+    result = elastic.run(train, workers=3, recovery="checkfree")
+    assert 3 not in events_of(result, "layout")[0]["layers"][1]
+    assert [event["stages"] for event in events_of(result, "recovered")] == [[1]]
+    assert [event["stages"] for event in events_of(result, "unprotected")] == [[0, 2]]
+
+
+def test_layers_that_cannot_be_averaged_are_reported_before_the_first_step(forked, tmp_path):
+    train = trainer(5, Mixed(6), killing(tmp_path, (2, "start", [0])), stages=2)
     with pytest.raises(
         waypost.JobError, match=r"layer\(s\) 3 are lost at step 2, .*a layer of the same kind"
     ) as caught:
-        elastic.run(train, workers=3, recovery="checkfree")
+        elastic.run(train, workers=2, recovery="checkfree+")
     first = next(event for event in caught.value.events if event["event"] in ("cannot be averaged", "step"))
     assert first["layers"] == [3] and "cannot be rebuilt by averaging" in first["message"]
+
+
+def test_a_job_that_shrinks_to_two_workers_outlives_the_next_loss_and_is_saved_before_the_last(forked, tmp_path):
+    """Of two stages, CheckFree could rebuild neither."""
+    kill = killing(tmp_path, (2, "start", [1]), (4, "start", [0]))
+    train = starting_together(tmp_path, 3, trainer(6, Setup(3), kill, stages=3))
+    without_replacements(forked, 3)
+    options = {"checkpoint": tmp_path / "root", "save_every": 100}
+    result = elastic.run(train, workers=(1, 3), recovery="checkfree", **options)
+    assert [[*map(len, event["workers"])] for event in events_of(result, "layout")] == [[1, 1, 1], [2], [1]]
+    assert [event["step"] for event in events_of(result, "step")] == list(range(6))
+    assert [event["step"] for event in events_of(result, "saved")] == [4, 6]
+    assert "on 1 worker(s)" in events_of(result, "unprotected")[-1]["message"]

@@ -5,6 +5,7 @@ import pytest
 from tests.elastic.control.chaos import GENTLE, ROUGH, Plan
 from tests.elastic.control.test_simulated import outcome_of
 from tests.elastic.pipeline.simulator import LATE_MOMENTS, World
+from waypost.elastic.control.ledger import Ledger
 from waypost.elastic.control.pipelines.forming import PipelineForming
 from waypost.elastic.control.pipelines.history import History, Inventory
 from waypost.elastic.control.pipelines.layouts import _Cutter
@@ -29,6 +30,8 @@ def test_every_schedule_keeps_the_layers_right_and_ends():
         (Moves, "_spread", lambda self: []),
         (Placing, "_reach", lambda *_: []),
         (PipelineForming, "_saves_first", lambda self: False),
+        (PipelineForming, "_verifies", lambda *_: False),
+        (Ledger, "give_up", lambda self, error, traceback="": self.end(error=error)),
         (_Cutter, "_is_exposed", lambda *_: False),
         (History, "_events", lambda *_: []),
         (Inventory, "newest", lambda self, step: {layer: (1, 1) for layer, _ in self._holders}),

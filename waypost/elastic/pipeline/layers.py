@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from waypost.elastic.pipeline.recipe import Place, Recipe
 from waypost.elastic.pipeline.stack import Stack
 from waypost.elastic.plans import Version
+from waypost.elastic.working.divergence import Divergence
 from waypost.elastic.working.healing import digest_of
 from waypost.elastic.working.tracked import Tracked
 from waypost.recovery import Boost
@@ -33,12 +34,14 @@ class Layers:
         self.own: Sequence[int] = ()
         self.held: Sequence[int] = ()
         self._resting: dict[torch.Tensor, dict[str, Any]] = {}
+        self._divergence: dict[int, Divergence] = {}
         self._boost = Boost(self.optimizer)
 
     def module(self, layer: int) -> nn.Module:
         if layer not in self.modules:
             module = self.modules[layer] = self.recipe.build(layer).to(self.device)
             self.parameters |= {Place(layer, name): parameter for name, parameter in module.named_parameters()}
+            self._divergence[layer] = Divergence({MODEL: Stack({layer: module}, self.recipe.name_of)})
         return self.modules[layer]
 
     def places(self, layers: Iterable[int]) -> list[Place]:
@@ -110,12 +113,22 @@ class Layers:
         self.versions.pop(layer, None)
         if (module := self.modules.pop(layer, None)) is None:
             return
+        del self._divergence[layer]
         for parameter in map(self.parameters.pop, self.places([layer])):
             parameter.grad = None
             self._resting.pop(parameter, None)
             self.optimizer.state.pop(parameter, None)
         if self.device.type != "cpu":  # its factory may keep it
             module.cpu()
+
+    def drop_all(self) -> None:
+        """For when they are no longer the job's. Snapshots are kept elsewhere."""
+        for layer in [*self.modules, self.shared]:
+            self.drop(layer)
+
+    def diverged(self) -> list[str]:
+        """The names of this stage's tensors that hold a NaN or infinity which their factories did not put there."""
+        return [name for layer in self.own if layer in self.modules for name in self._divergence[layer].diverged()]
 
     def digest(self, layer: int) -> str:
         return digest_of(Tracked(self.state_of(layer)))

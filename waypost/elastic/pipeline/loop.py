@@ -1,17 +1,20 @@
 """A pipeline worker's way from one generation to the next."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
-from math import nan
-from typing import Any, TypeVar
+from math import isfinite, nan
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from msgspec.structs import replace
 
+from waypost.checkpoint.restoring.start import start_of
 from waypost.checkpoint.saving.headroom import headroom
 from waypost.elastic import messages as said
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.pipeline.buffers import Buffers
+from waypost.elastic.pipeline.guard import StageGuard
 from waypost.elastic.pipeline.layers import MODEL, OPTIMIZER, Layers
 from waypost.elastic.pipeline.mesh import Mesh
 from waypost.elastic.pipeline.moving import Mover
@@ -23,11 +26,15 @@ from waypost.elastic.pipeline.wiring import Inbox
 from waypost.elastic.plans import Plan, Stock, Stored
 from waypost.elastic.working.base_loop import BaseLoop
 from waypost.elastic.working.batches import Batches
+from waypost.elastic.working.leaving import is_left_on_purpose
 from waypost.elastic.working.link import Abort, Link
 from waypost.elastic.working.tracked import Tracked
-from waypost.errors import MismatchError, UsageError, WaypostError
+from waypost.elastic.working.worker import fail, failure_of, report
+from waypost.errors import MismatchError, PeerError, StateError, UsageError, WaypostError, some_of
 
 T = TypeVar("T")
+# While the loss or the gradients stay NaN or infinite, the weights are looked at once in this many steps.
+_DIVERGENCE_EVERY = 100
 
 
 class StageLoop(BaseLoop):
@@ -43,7 +50,9 @@ class StageLoop(BaseLoop):
         self.layers, self.passes = passes.layers, passes
         _check_tracked(state, self.layers)
         super().__init__(assignment, link, state, batches, total)
-        self.mover, self._root = Mover(self.layers, link), Root(assignment, link)
+        start = start_of({**state, OPTIMIZER: self.layers.optimizer})
+        self.mover, self._root = Mover(self.layers, link), Root(assignment, link, start)
+        self.guard = StageGuard(self.layers)
         self._inbox, self._memory = Inbox(link, assignment.secret), _memory_of(self.layers.device)
         blueprint = self.layers.recipe.blueprint
         self._blueprint = replace(blueprint, digest=repr((blueprint.digest, batches, total, sorted(state))))
@@ -54,6 +63,10 @@ class StageLoop(BaseLoop):
         self._lineage: list[dict[str, Any]] = []
         self._stored: Stored | None = None
         self._root_error = ""
+        # How many steps in a row have had a loss or gradients that were not finite.
+        self._bad_steps = 0
+        # With a root, after `break`: the hashes of the layers, which are saved only once the function has ended.
+        self._digests_when_left: list[str] | None = None
         # What ended the generation outside a step, until the loop comes round.
         self._interruption: Abort | None = None
 
@@ -109,13 +122,80 @@ class StageLoop(BaseLoop):
                 self.group.begin("returning from the function")
                 self.group.tell()
             return
+        if self._has_changed_since_leaving():
+            raise UsageError(
+                "the layers were changed after the loop was left, so its last step cannot be saved; change what "
+                "pipe.state_dict() gives instead"
+            )
+        self._digests_when_left = None
         self._settle_last()
+        self._check_finite()
         while not self.is_released and (self._was_left or self.number >= self._total):
             if self._in_group:
                 self._part(meets=True)
             self._await_orders(done=True)
         if self.is_released:
             self._hook.remove()
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """With a root, this worker stays until what it has is saved or handed over, since no other may have it."""
+        number = self.number if self.place else None
+        try:
+            if self.place and self._assignment.checkpoint and not self.is_released and not isinstance(error, PeerError):
+                failure = failure_of(error, number, keeps_state=True)
+                # The code after the loop is not run again, and its failure must not pass for success.
+                is_after_loop = self._digests_when_left is not None
+                if not self._return_to_boundary():
+                    self.layers.drop_all()
+                report(self.link, replace(failure, fatal=failure.fatal or is_after_loop))
+                self._leave_group(Abort())
+                while True:
+                    self._await_orders(done=False)
+        finally:
+            # Whatever else has gone wrong meanwhile, it is the first error that the user needs.
+            fail(self.link, error, number)
+
+    def _return_to_boundary(self) -> bool:
+        """Whether the layers are now exactly what their versions say.
+
+        Between a commit and the end of the loop's body they are not, since the update may be half done.
+        """
+        step, self._step = self._step, None
+        if self._has_changed_since_leaving():
+            return False
+        if step is None:
+            return all(version[0] == self.number for version in self.layers.versions.values())
+        if not step.committed:
+            return not step._roll_back()
+        if self._digests_when_left is not None:
+            self.number += 1
+            self.layers.advance((self.number, self.group.generation))
+        return self._digests_when_left is not None
+
+    def _on_leaving(self) -> None:
+        frame = inspect.currentframe()
+        # The frame above this one is the generator's.
+        if self._assignment.checkpoint and is_left_on_purpose(frame and frame.f_back):
+            self._digests_when_left = self._digests()
+
+    def _has_changed_since_leaving(self) -> bool:
+        return self._digests_when_left is not None and self._digests_when_left != self._digests()
+
+    def _digests(self) -> list[str]:
+        return [self.layers.digest(layer) for layer in self.layers.held if layer in self.layers.modules]
+
+    def _check_finite(self) -> None:
+        if names := self.layers.diverged():
+            self.layers.drop_all()
+            raise StateError(
+                f"the training has diverged: after {self.number} step(s), {some_of(names)} hold NaN or infinity; mend "
+                "the cause, and a job with checkpoint= resumes from its last finite checkpoint"
+            )
+
+    def _before_optimizer(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        super()._before_optimizer(optimizer, *arguments)
+        if optimizer is self.layers.optimizer:
+            self.guard.check_committed()
 
     def _new_step(self) -> StageStep:
         step = StageStep(self, self._speeds, self._compare)
@@ -128,6 +208,9 @@ class StageLoop(BaseLoop):
         self.layers.advance((self.number, self.group.generation))
         self.mover.drop_older_snapshots()
         self.mover.is_due, self.steps_taken = decision.outcome.snapshot, self.steps_taken + 1
+        self._bad_steps = 0 if isfinite(self.loss + self.gradient_norm) else self._bad_steps + 1
+        if self._bad_steps % _DIVERGENCE_EVERY == 1:
+            self._check_finite()
         try:
             if decision.save:
                 self._save()
@@ -179,7 +262,10 @@ class StageLoop(BaseLoop):
     def _survey(self, order: said.Restore) -> None:
         self.link.enter(said.SETUP)
         try:
-            self._stored = self._root.survey(order.damaged, self.layers.recipe.names, [*self.state], self._order())
+            if order.verify:
+                self._root.verify(order.verify, *order.share)
+            else:
+                self._stored = self._root.survey(order.damaged, self.layers.recipe.names, [*self.state], self._order())
         except (MismatchError, UsageError):
             raise
         except WaypostError as error:

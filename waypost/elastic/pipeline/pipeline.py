@@ -72,6 +72,7 @@ class Pipeline:
         factor = max_norm / (norm + 1e-6)
         if not factor >= 1:
             self._clipped = step, norm * factor
+            self._loop.guard.note_scaled(factor)
             if grads := self._loop.sums.gradients():
                 torch._foreach_mul_(grads, factor)
         return norm

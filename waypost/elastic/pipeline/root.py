@@ -9,9 +9,10 @@ import torch.distributed as dist
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.restoring.restore import fill_from
-from waypost.checkpoint.restoring.stray_roots import check_is_new
+from waypost.checkpoint.restoring.start import merged
+from waypost.checkpoint.restoring.stray_roots import check_has_no_foreign, check_is_new
 from waypost.elastic.assignment import Assignment
-from waypost.elastic.messages import Form, Saved
+from waypost.elastic.messages import Form, Note, Saved
 from waypost.elastic.pipeline.layers import MODEL, OPTIMIZER
 from waypost.elastic.pipeline.mesh import Mesh
 from waypost.elastic.plans import Stored
@@ -29,16 +30,19 @@ from waypost.errors import (
     some_of,
 )
 from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, supervise
-from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest
+from waypost.universal_format.manifest import MANIFEST_FILE, Manifest, Start
 from waypost.universal_format.run_log import locate, read_run
 from waypost.universal_format.storage import Storage, open_storage
 from waypost.universal_format.tenure import Tenure
+from waypost.universal_format.verify import find_damage
 
 _CUT_SHORT = "a worker was lost meanwhile"
 
 
 class Root:
-    def __init__(self, assignment: Assignment, link: Link) -> None:
+    def __init__(self, assignment: Assignment, link: Link, start: Start) -> None:
+        """`start` is how the program has set up what all workers share."""
+        self._start = start
         self._assignment, self._link, self._options = assignment, link, assignment.checkpoint_options
         self._timeout = self._options.get("timeout", DEFAULT_TIMEOUT)
         self._checkpointer: Checkpointer | None = None
@@ -49,7 +53,7 @@ class Root:
     def survey(
         self, damaged: Sequence[str], names: Mapping[str, int], keys: Sequence[str], order: dict[str, float]
     ) -> Stored | None:
-        """The newest checkpoint. No stage sees all of it, so this is where one of another model is refused."""
+        """The newest sound checkpoint. No stage sees all of it, so this is where one of another model is refused."""
         if (found := supervise(lambda: self._newest(damaged), self._timeout)) is None:
             return None
         url, manifest = found
@@ -62,6 +66,19 @@ class Root:
         note_changed_order(self._link, manifest.step or 0, manifest.metrics, order)
         metrics = {name: value for name, value in manifest.metrics.items() if name not in order}
         return Stored(manifest.step or 0, url, list(manifest.lineage.events), metrics)
+
+    def verify(self, url: str, part: int, parts: int) -> None:
+        """Read this worker's share of the data and keep none of it. It raises if that is damaged or unreadable."""
+
+        def check() -> None:
+            if damage := find_damage(locate(self._storage(url))[1], slice(part, None, parts)):
+                raise CorruptError(damage[0])
+
+        try:
+            supervise(check, self._timeout)
+        except (CorruptError, NotFoundError):
+            self.damaged = url
+            raise
 
     def fill(self, url: str, state: dict[str, Any]) -> None:
         try:
@@ -129,16 +146,25 @@ class Root:
         storage, failure = self._storage(), None
         if storage.exists(MANIFEST_FILE):
             raise UsageError(f"{storage.url} is one checkpoint, and checkpoint= takes a run's root")
-        checkpoints = read_run(storage).checkpoints
-        for url in (f"{self._assignment.checkpoint}/{checkpoint.path}" for checkpoint in reversed(checkpoints)):
+        run = read_run(storage)
+        checkpoints = run.current
+        for checkpoint in reversed(checkpoints):
+            url = f"{self._assignment.checkpoint}/{checkpoint.path}"
+            if not checkpoint.healthy:
+                warning = f"passing over the checkpoint of step {checkpoint.step}, which holds NaN or infinity"
+                self._link.send(Note("checkpoint not finite", {"checkpoint_step": checkpoint.step}, warning))
+                continue
             try:
                 if url not in damaged:
                     return url, locate(self._storage(url))[1].manifest
             except (CorruptError, NotFoundError) as error:
                 failure = failure or error
         if checkpoints:
-            raise CorruptError(f"no checkpoint at {storage.url} is whole: {failure or some_of(damaged, 2)}")
+            why = failure or some_of(damaged, 2) or "all hold NaN or infinity; start again in another root"
+            raise CorruptError(f"no checkpoint at {storage.url} is whole and finite: {why}")
         check_is_new(storage)
+        if not run.history.series:
+            check_has_no_foreign(self._assignment.checkpoint or "", self._options.get("storage_options"))
         return None
 
     def _open(self, form: Form, rank: int, state: dict[str, Any]) -> Checkpointer:
@@ -150,12 +176,13 @@ class Root:
             raise PeerError(f"cannot reach the driver's store: {str(error).partition(chr(10))[0]}") from None
         options = {"group": group, "local": size == 1, "memory": False, "signals": (), **self._options}
         checkpointer = Checkpointer(self._assignment.checkpoint, state, **options)
-        checkpointer._serve(Tenure(self._assignment.job, form.generation))
-        if rank == 0 and form.plan.parent is not None:
-            checkpointer._inherit((), self._identity_of(form.plan.parent))
+        parent = self._manifest_of(form.plan.parent) if rank == 0 and form.plan.parent is not None else None
+        start = merged(parent.lineage.start if parent else None, self._start)
+        checkpointer._serve(Tenure(self._assignment.job, form.generation), start)
+        checkpointer._inherit((), parent.identity if parent else None)
         return checkpointer
 
-    def _identity_of(self, step: int) -> Identity | None:
+    def _manifest_of(self, step: int) -> Manifest | None:
         with suppress(WaypostError):  # the save will tell what is wrong with the root
-            return supervise(lambda: read_run(self._storage()).choose(step).identity, self._timeout)
+            return supervise(lambda: locate(self._storage(), step)[1].manifest, self._timeout)
         return None

@@ -69,6 +69,8 @@ class StageStep(Step):
                 else:
                     self._backward(turn, paths[turn.microbatch])
         self._link.enter(self._phase)
+        loop.sums.show_partial_sums()
+        loop.guard.note_computed()
         self._has_run = True
 
     def commit(self, count: Any = None) -> None:
@@ -79,10 +81,13 @@ class StageStep(Step):
             raise UsageError("commit() comes after pipe.forward_backward(step, ...)")
         loop = self._stage_loop
         loop.check_scheduler()
+        loop.guard.check_uncommitted()
+        self._check_nothing_written()
         with self._noting_abort():
             decision = self._agree()
         self._take(decision)
         loop.sums.install(decision.used, decision.count or 1)
+        loop.guard.note_committed()
         loop.buffers.settle(is_committed=True)
         loop.take_outcome(decision)
         self._seed(AFTER)

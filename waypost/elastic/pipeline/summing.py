@@ -13,6 +13,15 @@ from waypost.elastic.plans import Layout
 from waypost.elastic.working.tree_sum import Node, subtrees, total_of
 from waypost.errors import StateError, UsageError
 
+_SPARSE = "sparse gradients cannot be reduced; make the embedding with sparse=False"
+
+
+def norms_of(grads: Sequence[Tensor]) -> list[float]:
+    if any(grad.layout is not torch.strided for grad in grads):
+        raise StateError(_SPARSE)
+    norms = [torch.linalg.vector_norm(grad, dtype=torch.float32 if grad.itemsize < 4 else None) for grad in grads]
+    return torch.stack(norms).tolist() if norms else []
+
 
 class Sums:
     """For one generation. With `deterministic` the microbatches are the leaves of one tree, as in a plain loop."""
@@ -73,6 +82,12 @@ class Sums:
             node = Node(min(node.first, sibling.first), 2 * node.width)
         nodes[node] = sums
 
+    def show_partial_sums(self) -> None:
+        """With `deterministic` they have been taken from the parameters, where a change to them must not go unseen."""
+        for layer, nodes in self._nodes.items():
+            for place, flat in zip(self._by_layer[layer], next(iter(nodes.values()), ()), strict=False):
+                self._parameters[place].grad = flat.view(self._parameters[place].shape)
+
     def reduce(self, shares: Sequence[range]) -> None:
         """`shares` are the microbatches of this stage's replicas."""
         position = self._replicas.index(self._mesh.rank)
@@ -94,9 +109,8 @@ class Sums:
         grads = {place: grad for place in self._counted if (grad := self._parameters[place].grad) is not None}
         if self._mesh.rank != self._replicas[0] or not grads:
             return {}
-        norms = [torch.linalg.vector_norm(g, dtype=torch.float32 if g.itemsize < 4 else None) for g in grads.values()]
         squares: dict[int, list[float]] = {}
-        for place, norm in zip(grads, torch.stack(norms).tolist(), strict=True):
+        for place, norm in zip(grads, norms_of([*grads.values()]), strict=True):
             squares.setdefault(place.layer, []).append(norm * norm)
         return {layer: fsum(values) for layer, values in squares.items()}
 
@@ -116,7 +130,7 @@ class Sums:
         for place in places:
             if (grad := self._parameters[place].grad) is not None:
                 if grad.layout is not torch.strided:
-                    raise StateError("sparse gradients cannot be reduced; make the embedding with sparse=False")
+                    raise StateError(_SPARSE)
                 self._used |= self._bits[place]
 
     def _taken(self, places: Sequence[Place]) -> list[Tensor]:

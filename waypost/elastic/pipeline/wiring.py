@@ -19,6 +19,7 @@ from waypost.elastic.working.link import Link
 from waypost.elastic.working.parcels import bytes_of
 from waypost.errors import PeerError
 from waypost.universal_format.checksums import MAX_RECORD_BYTES
+from waypost.universal_format.descriptors import connect, listen
 
 _CONNECT_SECONDS = 60.0
 _MAX_STRANGERS = 256
@@ -51,7 +52,7 @@ class Inbox:
     """One for a worker's life. Senders keep to a schedule, and that bounds what waits here."""
 
     def __init__(self, link: Link, secret: bytes) -> None:
-        self._link, self._secret, self._listener = link, secret, wire.listener_on(link.address)
+        self._link, self._secret, self._listener = link, secret, listen(link.address)
         self.port: int = self._listener.getsockname()[1]
         self._lock, self._strangers = threading.Lock(), threading.BoundedSemaphore(_MAX_STRANGERS)
         # By generation. A peer may hear of the next one before this worker does.
@@ -151,7 +152,7 @@ class Outbox:
 
     def _send(self, header: Header, buffers: list[memoryview]) -> None:
         if self._connection is None:
-            self._connection = socket.create_connection(self._address, _CONNECT_SECONDS)
+            self._connection = connect(self._address, _CONNECT_SECONDS)
             wire.greet(self._connection, self._secret, serving=False)
             wire.send(self._connection, self._generation.to_bytes(8))
             self._connection.settimeout(None)

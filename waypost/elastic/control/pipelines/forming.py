@@ -28,6 +28,8 @@ class PipelineForming(Forming):
         self._has_looked, self._root_error = False, ""
         # A save that lands after the look has begun makes it out of date.
         self._landed_before_look = 0
+        # Those who have been asked to check the data of the checkpoint that was found, unless one has not got through.
+        self._verifiers: set[Worker] = set()
         # Whether the layers have been found too large for the workers that there are.
         self._is_cramped = False
         # Of the newest generation.
@@ -42,7 +44,8 @@ class PipelineForming(Forming):
     def take_stock(self, worker: Worker, ready: Ready) -> None:
         ledger, history, stock = self._ledger, self.history, ready.stock
         if stock is None or stock.blueprint != history.blueprint:
-            ledger.end(error=f"{worker} differs from the others in its layers, its optimizer or its job.steps()")
+            worker.doomed = "it differs from the others in its layers, its optimizer or its job.steps()"
+            ledger.give_up(f"{worker} differs from the others in its layers, its optimizer or its job.steps()")
             return
         worker.stock, worker.holds = stock, ledger.step if stock.copies else None
         worker.done = ready.done and ready.holds == ledger.step
@@ -50,8 +53,13 @@ class PipelineForming(Forming):
             worker.doomed = "it has left its loop at another step"
         if stock.damaged and stock.damaged not in history.damaged:
             history.damaged, self._has_looked = [*history.damaged[-_MAX_DAMAGED:], stock.damaged], False
-            ledger.log("checkpoint damaged", f"passing over {stock.damaged}: {ready.fault}", url=stock.damaged)
-        elif worker.state is State.RESTORING:
+            warning = f"passing over {stock.damaged}: {ready.fault or stock.root_error}"
+            ledger.log("checkpoint damaged", warning, url=stock.damaged)
+        elif (
+            worker.state is State.RESTORING
+            and (worker not in self._verifiers or stock.root_error)
+            and not stock.damaged
+        ):
             history.stored, self._has_looked, self._root_error = stock.stored, True, stock.root_error
             if stock.root_error and ledger.first_formed is None:
                 ledger.end(error=stock.root_error)
@@ -65,6 +73,8 @@ class PipelineForming(Forming):
     def lose(self, worker: Worker) -> None:
         if worker in self._members:
             self._saving.excuse()
+        if worker in self._verifiers and worker.state is State.RESTORING:
+            self._has_looked = False
         self._interrupt(worker)
 
     def _interrupt(self, worker: Worker) -> None:
@@ -92,10 +102,10 @@ class PipelineForming(Forming):
             if all(worker.state is State.RETURNED for worker in released):
                 self._end(released)
             return
-        ready = ledger.having(State.READY)
+        ready = [worker for worker in ledger.having(State.READY) if worker.stock]
         done = [worker for worker in ready if worker.done]
         left = [worker for worker in done if worker.stock and worker.stock.has_left]
-        if done and self._some_go_on(done, [worker for worker in ready if worker.entered]):
+        if done and self._some_go_on(done, [worker for worker in ready if worker.entered and not worker.has_failed]):
             return
         if left and self._saving.is_durable:
             self._release(sorted(left, key=lambda worker: self._trained.get(worker.number, len(self._trained))))
@@ -108,6 +118,7 @@ class PipelineForming(Forming):
             return
         if not self._decide(ready):
             return
+        chosen = self._staffing.choose()
         if isinstance(self._decision, Rollback) and self._decision.step != ledger.step:
             for worker in left:
                 worker.doomed = "it has left its loop at a step that is lost"
@@ -130,7 +141,7 @@ class PipelineForming(Forming):
         self._has_looked &= self._landed_before_look == self._saving.landed
         if lost and ledger.policy.saves and not self._has_looked:
             if ready:
-                self._landed_before_look = self._saving.landed
+                self._landed_before_look, self._verifiers = self._saving.landed, set()
                 scout = min(
                     ready, key=lambda worker: (bool(worker.doomed), not ledger.is_holder(worker), -worker.heard)
                 )
@@ -142,9 +153,25 @@ class PipelineForming(Forming):
         try:
             self._decision = history.choose(inventory, history.stored.step if history.stored else None)
         except RecoveryError as error:
-            rerun = f". The same command resumes from step {ledger.durable}" if ledger.durable else ""
-            ledger.end(error=f"{error}; {self._root_error}" if self._root_error else f"{error}{rerun}")
-        return not ledger.ended
+            ledger.give_up(f"{error}; {self._root_error}" if self._root_error else str(error))
+            # The job may not go on from a snapshot that old, but it is worth more than what the root has.
+            self._decision = Rollback(history.newest_snapshot(inventory))
+            if not ledger.policy.saves or self._decision.step <= (ledger.durable or 0):
+                ledger.end()
+        return not ledger.ended and not self._verifies(ready)
+
+    def _verifies(self, ready: list[Worker]) -> bool:
+        """Whether the workers have been told to check a checkpoint, before a rollback to it overwrites their layers."""
+        ledger, history, decision = self._ledger, self.history, self._decision
+        if self._verifiers or not isinstance(decision, Rollback) or not ledger.holders():
+            return False
+        if history.stored is None or not history.is_from_root(decision.step, self._inventory):
+            return False
+        self._verifiers = {*ready}
+        for part, worker in enumerate(ready):
+            ledger.move(worker, State.RESTORING)
+            ledger.send([worker], Restore(verify=history.stored.url, share=(part, len(ready))))
+        return True
 
     def _note_holders(self, ready: list[Worker], needs_all: bool) -> None:
         """Those who leave count only for what no other has."""
@@ -160,7 +187,7 @@ class PipelineForming(Forming):
         """There are too few workers. Save, let those go who must, and wait."""
         ledger, stored = self._ledger, self.history.stored
         if chosen >= self._staffing.target and not is_done:
-            ledger.end(error=f"the layers do not fit on {chosen} worker(s) of memory={self.history.blueprint.memory}")
+            ledger.give_up(f"the layers do not fit on {chosen} worker(s) of memory={self.history.blueprint.memory}")
             return
         holders = ledger.holders()
         is_in_root = stored is not None and self._decision == Rollback(stored.step)
@@ -172,8 +199,6 @@ class PipelineForming(Forming):
             return
         if self._is_cramped and is_done:  # elsewhere, a job that is done gets no more workers
             self._staffing.staff(self._budget.count)
-        # Nor does one that is stopping, so there is nothing to wait for.
-        is_settled = is_settled or (self._is_cramped and bool(ledger.stopping) and not ledger.having(State.STARTING))
         if ledger.stopping and is_settled:
             self.history.announce(None, ledger.step)
         self._bide(is_settled)
@@ -195,7 +220,7 @@ class PipelineForming(Forming):
     def _form_on(self, workers: list[Worker], purpose: str) -> bool:
         ledger, history, placing, decision = self._ledger, self.history, self.placing, self._decision
         is_all = len(workers) >= self._staffing.target or bool(ledger.stopping)
-        if not placing.place(workers, self._inventory, is_all):
+        if not placing.place(workers, self._inventory, is_all, only_saves=purpose == SECURE):
             self._is_cramped = True
             return False
         assert placing.layout is not None
@@ -252,8 +277,9 @@ class PipelineForming(Forming):
         if not returned[0].lacks_model:
             ledger.end(returned[:1] + [worker for worker in returned[1:] if not worker.lacks_model])
             return
-        kept = "nothing is saved" if ledger.durable is None else f"step {ledger.durable} is saved"
-        ledger.end(error=f"the training finished, but rank 0 was lost with what pipe.state_dict() gave it; {kept}")
+        ledger.end(
+            error=f"the training finished, but rank 0 was lost with what pipe.state_dict() gave it; {ledger.kept}"
+        )
 
     def _release(self, workers: list[Worker]) -> None:
         ledger, self._released, self._is_interrupted = self._ledger, workers, False

@@ -102,6 +102,14 @@ class History:
         situation = recovery.Situation(ledger.step, lost, self._stages, self.kinds, self._norms, steps, copies)
         return recovery.choose(ledger.policy.recovery, situation)
 
+    def newest_snapshot(self, inventory: Inventory) -> int:
+        """The step of the newest one that is whole, or 0."""
+        return max((snapshot.step for snapshot in self._whole(inventory)), default=0)
+
+    def is_from_root(self, step: int, inventory: Inventory) -> bool:
+        """Whether a rollback to that step would read the root."""
+        return self.stored is not None and all(snapshot.step != step for snapshot in self._whole(inventory))
+
     def roll_back(self, step: int, inventory: Inventory, generation: int) -> bool:
         """Returns whether it is to a snapshot. Otherwise it is to the root, or with none to the factories."""
         snapshot = next((one for one in reversed(self._whole(inventory)) if one.step == step), None)

@@ -24,14 +24,19 @@ class Placing:
         self.placed: list[Worker] = []
         # Its stages that have one worker, whose loss would end the job.
         self.exposed: list[int] = []
+        # Whether it was made for a save, and so may have no room for training.
+        self._only_saves = False
         self._trained: Layout | None = None
         # By node. The first worker there has seen the most.
         self._memories: dict[str, int] = {}
         self._reported: set[object] = set()
 
-    def place(self, workers: Sequence[Worker], inventory: Inventory, is_all: bool) -> bool:
+    def place(self, workers: Sequence[Worker], inventory: Inventory, is_all: bool, only_saves: bool) -> bool:
         """False if the layers do not fit on them. `is_all`: there will be no more, so a guess is no reason to wait."""
         history, costs = self._history, self._history.costs
+        if only_saves:
+            needs = [state - grads for state, grads in zip(costs.state_bytes, costs.gradient_bytes, strict=True)]
+            costs = replace(costs, state_bytes=needs, activation_bytes=[0] * len(needs))
         held: dict[Worker, set[int]] = {worker: set() for worker in workers}
         for layer in history.stateful[:-1]:
             for worker in inventory.holders(layer, history.versions[layer]).keys() & held.keys():
@@ -43,7 +48,8 @@ class Placing:
                 held[worker] = held[worker] & {*stage} or held[worker]
         reach = self._reach(len(workers))
         # A job that has waited for a replacement goes back to how it trained.
-        if kept := next((one for one in (self._trained, last) if one and one.size == len(workers)), None):
+        earlier = self._trained, last if only_saves or not self._only_saves else None
+        if kept := next((one for one in earlier if one and one.size == len(workers)), None):
             stages, counts = kept.stages, [len(ranks) for ranks in kept.replicas]
         else:
             swaps = self._ledger.policy.recovery.swaps
@@ -51,7 +57,7 @@ class Placing:
             wishes = history.blueprint.stages, swaps or not costs.is_measured, swaps, reach
             request = layouts.Request(costs, [*held.values()], count, memory, *wishes)
             found = layouts.stages_for(request) or layouts.stages_for(replace(request, keeps_ends=False))
-            if found is None and is_all and history.blueprint.memory is None:
+            if found is None and is_all and (history.blueprint.memory is None or self._ledger.stopping):
                 found = layouts.stages_for(replace(request, memory=inf, stages=request.stages or len(workers)))
             if found is None:
                 return False
@@ -60,6 +66,7 @@ class Placing:
         self.placed = [workers[at] for stage in seats for at in stage]
         cuts, firsts = [0, *(stage.stop for stage in stages)], [0, *accumulate(counts)]
         self.layout = Layout(cuts, firsts, self._ledger.policy.recovery.swaps)
+        self._only_saves = only_saves
         self.exposed = layouts.exposed_stages(stages, counts, reach)
         return True
 

@@ -1,0 +1,55 @@
+"""Who else can hold or use a stage's connections."""
+
+import os
+from contextlib import suppress
+
+import pytest
+from torch.utils.data import DataLoader
+
+from tests.elastic.pipeline.model import Setup, trainer
+from tests.elastic.training import logged
+from waypost import PeerError, elastic
+from waypost.checkpoint.ranks import wire
+from waypost.elastic.working.group import connect_store
+from waypost.universal_format.descriptors import connect
+
+
+def open_inodes(_=None):
+    found = set()
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            found.add(os.fstat(int(name)).st_ino)
+    return found
+
+
+def test_a_forked_loader_worker_holds_none_of_a_stages_sockets(forked):
+    """Or a stage's death would close none of them, and its peers would go on sending."""
+
+    def look(job, pipe, step, moment):
+        if moment == "between":
+            inbox, outboxes = job._loop._inbox, job._loop.group._outboxes.values()
+            sockets = [inbox._listener, *inbox._connections[1], *(outbox._connection for outbox in outboxes)]
+            ours = {os.fstat(socket.fileno()).st_ino for socket in sockets if socket}
+            (theirs,) = DataLoader([0], num_workers=1, collate_fn=open_inodes, multiprocessing_context="fork")
+            job.log("sockets", held=len(ours & open_inodes()), inherited=len(ours & theirs))
+
+    result = elastic.run(trainer(2, Setup(2), look, stages=2), workers=2)
+    assert [(seen["held"], seen["inherited"]) for seen in logged(result, "sockets")] == [(3, 0)] * 4
+
+
+def test_the_jobs_torch_store_holds_neither_the_stages_secret_nor_weights(forked, tmp_path):
+    def look(job, pipe, step, moment):
+        if (step.number, moment) == (1, "start"):
+            loop = job._loop
+            loop._root._checkpointer.wait()
+            store, secret = connect_store(job._assignment, loop._form), job._assignment.secret
+            # Unlike `get`, this does not wait for a key that has been deleted meanwhile.
+            values = [store.compare_set(key, "gone", "gone") for key in store.list_keys()]
+            weights = [p.detach().numpy().tobytes() for m in pipe.layers.values() for p in m.parameters()]
+            wanted = [secret, secret.hex().encode(), *(data[:32] for data in weights if len(data) >= 32)]
+            with connect(("127.0.0.1", loop._inbox.port), 60) as stranger, pytest.raises((PeerError, OSError)):
+                wire.greet(stranger, bytes(32), serving=False)
+            job.log("store", values=len(values), leaks=sum(part in value for value in values for part in wanted))
+
+    result = elastic.run(trainer(2, Setup(2), look, stages=2), workers=2, checkpoint=tmp_path / "root", save_every=1)
+    assert [(seen["values"] > 0, seen["leaks"]) for seen in logged(result, "store")] == [(True, 0)] * 2

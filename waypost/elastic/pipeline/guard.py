@@ -1,0 +1,86 @@
+"""Refusing changes to a stage's gradients whose result would depend on the layout."""
+
+from collections.abc import Callable, Sequence
+from math import inf, isclose
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils import clip_grad
+
+from waypost.elastic.pipeline.layers import Layers
+from waypost.elastic.pipeline.summing import norms_of
+from waypost.errors import UsageError
+
+_ADVICE = "clip with pipe.clip_grad_norm_(max_norm), after step.commit()"
+# Multiplying bfloat16 gradients changes their norm by less than this through rounding.
+_ROUNDING = 0.01
+
+
+class StageGuard:
+    """Version counters miss writes through `.data`, so it compares the gradients' norms too."""
+
+    def __init__(self, layers: Layers) -> None:
+        self._layers = layers
+        # A model that is always one stage may be clipped as any other.
+        self._is_split = layers.recipe.blueprint.stages != 1
+        self._computed: list[tuple[int, int, str]] = []
+        # By gradient, its norm at the commit, until the optimizer has stepped.
+        self._committed: list[tuple[Tensor, float]] = []
+        if self._is_split:
+            self._watch_torchs_clip()
+
+    def note_computed(self) -> None:
+        self._computed, self._committed = self._fingerprints(), []
+
+    def check_uncommitted(self) -> None:
+        if self._fingerprints() != self._computed:
+            raise UsageError(
+                "the gradients were changed between pipe.forward_backward() and step.commit(), when each worker has "
+                f"only its share of them; change them after the commit, and {_ADVICE}"
+            )
+
+    def note_committed(self) -> None:
+        parameters = [p for p in self._parameters() if p.grad is not None] if self._is_split else []
+        self._committed = list(zip(parameters, norms_of(_gradients_of(parameters)), strict=True))
+
+    def note_scaled(self, factor: float) -> None:
+        self._committed = [(parameter, norm * factor) for parameter, norm in self._committed]
+
+    def check_committed(self) -> None:
+        """A clip by the stage's own norm shows as one factor below 1 on all of its gradients."""
+        pairs, self._committed = [(p, n) for p, n in self._committed if p.grad is not None and 0 < n < inf], []
+        norms = norms_of(_gradients_of([parameter for parameter, _ in pairs]))
+        factors = [now / then for now, (_, then) in zip(norms, pairs, strict=True)]
+        is_uniform = len(factors) > 1 and all(isclose(factor, factors[0], rel_tol=_ROUNDING) for factor in factors)
+        if is_uniform and min(factors) > 0 and max(factors) < 1 - _ROUNDING:
+            raise UsageError(
+                f"all of this stage's gradients were multiplied by {factors[0]:.3g}, as by a clip that sees only this "
+                f"stage's norm; {_ADVICE}, and put a constant factor into the loss"
+            )
+
+    def _parameters(self) -> list[Tensor]:
+        return [self._layers.parameters[place] for place in self._layers.places(self._layers.own)]
+
+    def _fingerprints(self) -> list[tuple[int, int, str]]:
+        grads = _gradients_of(self._parameters())
+        # As text, a NaN equals itself.
+        return [(id(grad), grad._version, norm.hex()) for grad, norm in zip(grads, norms_of(grads), strict=True)]
+
+    def _watch_torchs_clip(self) -> None:
+        """So that it is refused at the first step, and not only once a norm is large enough to be clipped.
+
+        `clip_grad_norm_` looks this helper up at each call, however the program has imported it.
+        """
+        module: Any = clip_grad
+        scale: Callable[..., None] = module._clip_grads_with_norm_
+
+        def checked(parameters: Sequence[Tensor], *arguments: Any, **keywords: Any) -> None:
+            if not {*map(id, parameters)}.isdisjoint(map(id, self._layers.parameters.values())):
+                raise UsageError(f"torch's clip_grad_norm_ sees only this stage's gradients; {_ADVICE}")
+            scale(parameters, *arguments, **keywords)
+
+        module._clip_grads_with_norm_ = checked
+
+
+def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
