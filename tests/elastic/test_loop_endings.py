@@ -151,6 +151,15 @@ def test_a_save_that_is_not_finite_ends_the_job_and_is_not_resumed_from(forked, 
     assert sum("step 2" in event["message"] for event in events_of(result, "resuming")) == 1
 
 
+def test_a_root_that_has_only_nan_is_refused_at_once(forked, tmp_path):
+    options = {"checkpoint": tmp_path / "root", "save_every": 2}
+    with pytest.raises(waypost.JobError, match="diverged"):
+        elastic.run(counting(10**6, at(0, "applied", lambda job: job.state["model"].calls.fill_(torch.nan))), **options)
+    with pytest.raises(waypost.JobError, match=r"nothing to resume from.*NaN") as caught:
+        elastic.run(counting(9), **options)
+    assert len(events_of(caught.value, "worker started")) == 1
+
+
 def test_a_resume_says_once_what_differs_from_the_script_whichever_worker_saved(forked, tmp_path, caplog):
     def train(job, total, lr, **settings):
         model = nn.Linear(1, 1)

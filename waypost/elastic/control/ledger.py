@@ -111,7 +111,7 @@ class Ledger:
         self.stopping, self.stopping_since = "", now
         # Once it has given up: the error that it will end with.
         self.failure: End | None = None
-        # The step of the last save, if that held NaN or infinity and no restore has replaced the state since.
+        # The step of the last save or snapshot, if that held NaN or infinity and nothing has been restored since.
         self.non_finite_step: int | None = None
         # In restart mode: whether the program has ever restored with a Checkpointer.
         self.has_restored = False
@@ -192,6 +192,11 @@ class Ledger:
             warning = f"no worker has step {self.step}, so {self.step - step} step(s) are redone"
             self.log("rolled back", warning, to=step)
         self.step, self.furthest, self.non_finite_step = step, max(self.furthest, step), None
+
+    def note_health(self, step: int, is_healthy: bool) -> None:
+        """Of a save or snapshot. An older one may land after a newer, as when a program closes on NaN."""
+        if step >= (self.non_finite_step or 0):
+            self.non_finite_step = None if is_healthy else step
 
     def stop(self, cause: str) -> None:
         """Save at the next step boundary, and end."""

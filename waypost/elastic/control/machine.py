@@ -147,6 +147,9 @@ class Controller:
                 self._returned(worker, message)
             case said.Note(kind, fields, warning):
                 ledger.actions.append(Log(kind, {"step": ledger.step, "worker": worker.number, **fields}, warning))
+                # A program in restart mode may end on a snapshot. One that was skipped has no levels.
+                if kind == "snapshot" and fields.get("levels"):
+                    ledger.note_health(fields.get("step", ledger.step), fields["healthy"])
 
     def _greet(self, worker: Worker, hello: said.Hello) -> None:
         self.ledger.greet(worker, hello)

@@ -116,7 +116,7 @@ class Saving:
         # In restart mode the program saves unasked.
         if worker.number in self._trusted or ledger.policy.mode == RESTART:
             self._failures, self._in_doubt, ledger.durable = 0, False, max(ledger.durable or 0, report.step)
-            ledger.non_finite_step = None if report.facts.get("healthy", True) else report.step
+            ledger.note_health(report.step, report.facts.get("healthy", True))
             # No later checkpoint could be resumed from either. In restart mode the program may roll back by itself.
             if ledger.non_finite_step is not None and ledger.policy.mode != RESTART:
                 ledger.give_up(f"the training has diverged: the save of step {report.step} holds NaN or infinity")

@@ -4,16 +4,19 @@ import logging
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import copy
 from typing import Any
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.reports import SaveHandle, SaveReport
 from waypost.checkpoint.restoring.start import start_of
+from waypost.checkpoint.saving.health import Health
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import Note, Save, Saved
 from waypost.elastic.working.link import Link
-from waypost.errors import StateError, UnusableStoreError, UsageError, WaypostError
+from waypost.errors import CorruptError, StateError, UnusableStoreError, UsageError, WaypostError
 from waypost.universal_format.manifest import Start
+from waypost.universal_format.storage import open_storage
 from waypost.universal_format.tenure import Tenure
 
 _REPORT_SECONDS = 10.0
@@ -26,13 +29,21 @@ class Writer:
         self._reporter: threading.Thread | None = None
         # How the run was set up. Every checkpoint records it, so that a resume can tell what the script has changed.
         self.start: Start | None = start_of(state)
+        # What is not finite on purpose shows only now. By a worker's first save, the state may have diverged.
+        self._health = Health()
+        if assignment.checkpoint is not None:
+            root = open_storage(assignment.checkpoint, assignment.checkpoint_options.get("storage_options"))
+            self._health.begin(state, root)
 
     def restore(self, order: dict[str, float]) -> tuple[int, dict[str, float]]:
         """Returns the step and its metrics. `order` is what the samples' order depends on."""
         if self._assignment.checkpoint is None:
             return 0, {}
         with _logged_by_the_driver(self._link), self._open() as checkpointer:
-            report = checkpointer.restore(generators=False)
+            try:
+                report = checkpointer.restore(generators=False)
+            except CorruptError as error:
+                raise StateError(f"the job has nothing to resume from, so give it a new root: {error}") from error
             self.start = checkpointer._sealer.lineage.start
         note_changed_order(self._link, report.step, report.metrics, order)
         return report.step, dict(report.metrics)
@@ -43,8 +54,9 @@ class Writer:
         if order.new_writer:
             self.close()
         try:
-            tenure = Tenure(self._assignment.job, order.term)
-            self._checkpointer = self._checkpointer or self._open()._serve(tenure, self.start)
+            if self._checkpointer is None:
+                self._checkpointer = self._open()._serve(Tenure(self._assignment.job, order.term), self.start)
+                self._checkpointer._sealer.health = copy(self._health)
             handle = self._checkpointer.save(step, metrics=metrics)
         except (StateError, UsageError):
             raise
