@@ -143,7 +143,8 @@ def test_other_files_in_a_runs_root_do_not_hide_it(run):
     assert read_source(run, reading_of()).contents.step == 5
 
 
-def test_a_new_run_ignores_the_files_that_are_in_its_root(tmp_path):
+def test_a_new_run_neither_restores_nor_ignores_a_file_in_its_root(tmp_path):
     saved(tmp_path / "pretrained.pt", weights(1))
-    with waypost.Checkpointer(tmp_path, {"model": weights()}, memory=False, signals=()) as checkpointer:
-        assert not checkpointer.restore().found
+    checkpointer = waypost.Checkpointer(tmp_path, {"model": weights()}, memory=False, signals=())
+    with checkpointer, pytest.raises(waypost.NotFoundError, match=r"holds pretrained\.pt"):
+        checkpointer.restore()

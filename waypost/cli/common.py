@@ -22,7 +22,10 @@ Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A parameter of a spec. It can be repeated.")
 ]
 ParameterNames = Annotated[
-    str | None, typer.Option(metavar="FILE", help="A JSON list that names an optimizer's numbered parameters.")
+    str | None,
+    typer.Option(
+        metavar="FILE", help="A JSON list that names an optimizer's numbered parameters, or the word position."
+    ),
 ]
 Model = Annotated[str | None, typer.Option(metavar="KEY", help="The key of the state that holds the model.")]
 Config = Annotated[
