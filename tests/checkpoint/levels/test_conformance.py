@@ -48,13 +48,15 @@ def committed(folder):
 
 def leave_only(folder, kind):
     """What the root was given is kept aside as the truth."""
-    shutil.copytree(committed(folder), folder / "truth")
+    shutil.copytree(emptied := committed(folder), folder / "truth")
     gone = [] if kind == "root" else [committed(folder)]
     gone += [] if kind == "disk" else [folder / "disk"]
     gone += [folder / "memory"] if kind in ("disk", "root") else []
     gone += [nodes.shelf_of(folder, "a").path] if kind in ("peer replica", "peer parity") else []
     for path in gone:
         shutil.rmtree(path)
+    # The folder itself stays, or the checkpoint would count as deleted on purpose.
+    emptied.mkdir(exist_ok=True)
 
 
 def stored_bytes(folder, kind):

@@ -44,17 +44,17 @@ def test_slow_uploads_pin_only_their_own_slots(run_root):
     assert [resume(0, run_root.url, step=step).step for step in (1, 2)] == [1, 2]
 
 
-def test_snapshots_go_on_in_an_s3_outage_while_a_save_fails_loudly(s3_root, s3_proxy):
+def test_snapshots_go_on_in_an_s3_outage_while_a_save_fails_loudly(s3_root, s3_proxy, caplog):
     state = state_at(0)
     with waypost.Checkpointer(s3_root, state) as checkpointer:
         advance(checkpointer, [1, 2], [2])
         with short_deadline(checkpointer, 4), s3_proxy.outage():
             save, step = checkpointer.save(2), 2
-            with pytest.raises(waypost.DeadlineError, match="Could not connect"):
-                while True:
-                    advance(checkpointer, [step := step + 1])
-                    time.sleep(0.1)
-        assert save.done()
+            while not save.done():
+                advance(checkpointer, [step := step + 1])
+                time.sleep(0.1)
+            advance(checkpointer, [step + 1])
+        assert "Could not connect" in caplog.text and checkpointer.stats.failed == 1
         advance(checkpointer, [99])
         assert checkpointer.stats.snapshots >= 3 and checkpointer.stats.skipped_snapshots == 0
         assert (checkpointer.restore().level, step_of(state)) == ("memory", 99)
