@@ -138,12 +138,12 @@ def test_a_deleted_folder_is_not_listed_or_brought_back_from_the_nodes(run_root,
     assert resume(0, run_root.url).step == 20
 
 
-@pytest.mark.parametrize("dies_in", ["_write_pin", "sweep"])
+@pytest.mark.parametrize("dies_in", ["write_pin", "sweep"])
 def test_a_save_is_committed_pinned_or_not_at_all(run_root, dies_in):
     real = getattr(run_log, dies_in)
 
     def die(*args, **options):
-        if dies_in == "_write_pin":
+        if dies_in == "write_pin":
             real(*args, **options)
         raise waypost.StorageError("the process has died")
 

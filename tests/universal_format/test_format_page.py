@@ -10,7 +10,7 @@ from tests.universal_format import reference_reader
 from tests.universal_format.reference_reader import PAGE, Newest, unseal
 from tests.universal_format.saving import WEIGHT, Job, split
 from waypost.checkpoint.state.values import _DECODERS
-from waypost.universal_format import manifest, rank_index, run_log
+from waypost.universal_format import history, log_records, manifest, rank_index, run_log
 from waypost.universal_format.dtypes import DTYPES
 
 
@@ -61,7 +61,10 @@ def test_the_page_has_every_dtype_and_tag():
         rank_index.RankIndex,
         rank_index.StoredFile,
         run_log.Committed,
-        run_log._Record,
+        log_records.Record,
+        log_records.Pin,
+        history.Branch,
+        manifest.Start,
     ],
 )
 def test_the_page_has_every_field(record):

@@ -5,7 +5,6 @@ import gc
 import random
 import time
 
-import pytest
 import torch
 import torch.distributed as dist
 

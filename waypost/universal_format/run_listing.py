@@ -1,0 +1,215 @@
+"""What a root holds: its log, set against the folders that are really there."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from waypost.errors import (
+    CorruptError,
+    FormatVersionError,
+    NotFoundError,
+    StorageError,
+    some_of,
+)
+from waypost.universal_format.forms import open_folder
+from waypost.universal_format.history import SIDE_SERIES, History
+from waypost.universal_format.log_records import (
+    LOG,
+    MAX_RACES,
+    REMEMBERED,
+    Committed,
+    Record,
+    attempt_of,
+    attempt_path,
+    has_manifest,
+    is_swept,
+    list_folders,
+    list_pins,
+    list_slots,
+    read_log,
+    read_pin,
+)
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
+from waypost.universal_format.rank_index import index_file
+from waypost.universal_format.reader import ShardedReader, StoredReader
+from waypost.universal_format.storage import Storage
+from waypost.universal_format.storage.base import MissingFileError
+
+UNHEALTHY = "it holds NaN or Inf; name its step to take it all the same"
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a root holds at one moment. `checkpoints` go from oldest to newest."""
+
+    url: str
+    checkpoints: list[Committed]
+    pinned: frozenset[str]
+    # What is wrong with the log itself.
+    damage: list[str]
+    slot: int
+    record: Record | None
+    # All that lie under `checkpoints/`, and those among them that clean-up has yet to remove.
+    folders: list[str]
+    retired: frozenset[str]
+    # The log lists them, but their folders are gone.
+    deleted: list[Committed]
+    # The log does not list them, but their folders have been copied in. They count as pinned.
+    returned: list[Committed]
+
+    @cached_property
+    def history(self) -> History:
+        record, listed = self.record, {found.identity for found in self.checkpoints}
+        run = record.run if record else self.checkpoints[-1].identity.run if self.checkpoints else ""
+        sound = (found for found in self.checkpoints if found.healthy and not found.damaged and not found.abandoned)
+        deleted = [*(record.deleted if record else ()), *(found.identity for found in self.deleted)]
+        return History(
+            run,
+            record.branches if record else (),
+            {found.series: order_of(found.identity) for found in sound},
+            tuple(identity for identity in deleted if identity not in listed)[-REMEMBERED:],
+        )
+
+    @property
+    def current(self) -> list[Committed]:
+        """The checkpoints that the run goes on from: none that a rollback or a fresh start has left behind."""
+        return [found for found in self.checkpoints if self.is_current(found)]
+
+    def is_current(self, checkpoint: Committed) -> bool:
+        return checkpoint.series == self.history.series and not checkpoint.abandoned
+
+    def has_seen(self, identity: Identity) -> bool:
+        """Whether a writer of this very root made it, and not one of a root that has since been replaced."""
+        return identity.run == self.history.run and identity.epoch <= self.last_epoch
+
+    @property
+    def last_epoch(self) -> int:
+        """An epoch is the slot of its claim. The epochs of checkpoints matter only if the log was lost."""
+        return max([self.slot, *(found.identity.epoch for found in self.checkpoints)])
+
+    def disowns(self, identity: Identity, writer: str) -> bool:
+        """Whether the log gave that epoch to another writer or to none, as it may after the root is put back."""
+        if not writer or self.record is None or self.record.run != identity.run:
+            return False
+        writers = self.record.writers
+        return min(writers) <= identity.epoch <= self.record.epoch and writers.get(identity.epoch) != writer
+
+    def choose(self, step: int | None = None, *, even_unhealthy: bool = False) -> Committed:
+        """The newest current checkpoint that holds no NaN, or the most fitting one of that step."""
+        fitting = self.current if step is None else [found for found in self.checkpoints if found.step == step]
+        if not self.checkpoints:
+            raise NotFoundError(f"there is no checkpoint at {self.url}")
+        steps = some_of(found.step for found in reversed(self.checkpoints))
+        if not fitting and step is not None:
+            raise NotFoundError(f"{self.url} has no checkpoint of step {step}; it has {steps}")
+        if not fitting:
+            raise NotFoundError(f"the run at {self.url} has begun anew; name a step for an earlier checkpoint: {steps}")
+        chosen = max(reversed(fitting), key=lambda found: (self.is_current(found), found.healthy or even_unhealthy))
+        if step is None and not (chosen.healthy or even_unhealthy):
+            raise CorruptError(f"every checkpoint at {self.url} holds NaN or Inf; name a step to take one: {steps}")
+        return chosen
+
+    def passed_over(self, chosen: Committed) -> list[str]:
+        """A sentence for each checkpoint that `choose()` would have preferred if it were healthy."""
+        later = [found for found in self.current if order_of(found.identity) > order_of(chosen.identity)]
+        return [f"step {found.step} was passed over: {UNHEALTHY}" for found in reversed(later) if not found.healthy]
+
+
+def read_run(storage: Storage) -> Run:
+    for _ in range(MAX_RACES):
+        slots, record, damage = read_log(storage)
+        run = _with_folders(storage, max(slots, default=0), record, damage)
+        # The folders are listed after the log, so a commit in between would look like a user's doing.
+        is_as_logged = not (run.deleted or run.returned or (record is None and run.checkpoints))
+        if is_as_logged or list_slots(storage) == slots:
+            break
+    return run
+
+
+def _with_folders(storage: Storage, slot: int, record: Record | None, damage: list[str]) -> Run:
+    folders = list_folders(storage)
+    listed = {checkpoint.folder: checkpoint for checkpoint in record.checkpoints} if record else {}
+    gone = [listed.pop(folder) for folder in sorted(listed.keys() - folders) if not has_manifest(storage, folder)]
+    history = History(record.run, record.branches) if record else None
+    if record is None or damage:
+        salvaged = _salvage(storage, record, folders)
+        if salvaged and not slot:
+            damage.append(f"{storage.describe(LOG)} is missing")
+        listed |= {found.folder: found.placed_in(history) if history else found for found in salvaged}
+    pinned = list_pins(storage)
+    for folder in pinned - listed.keys():
+        # It was pinned just as a commit retired it.
+        if (found := read_pin(storage, folder)) and not found.early and has_manifest(storage, folder):
+            listed[folder] = found.checkpoint
+    retired = frozenset(record.retired if record else ()).intersection(folders).difference(listed)
+    if record and retired and is_swept(storage, record):
+        retired = frozenset()
+    returned = []
+    if record and history and not damage:
+        unlisted = (folder for folder in folders if folder not in listed and folder not in retired)
+        strays = (folder for folder in unlisted if not (record.awaits(folder) or record.never_had(folder)))
+        returned = [whole.placed_in(history) for folder in strays if (whole := _read_stray(storage, folder))]
+    checkpoints = sorted([*listed.values(), *returned], key=lambda found: order_of(found.identity))
+    pinned |= {found.folder for found in returned}
+    # Records that are lost may have retired the folders that are gone.
+    return Run(
+        storage.url, checkpoints, pinned, damage, slot, record, folders, retired, [] if damage else gone, returned
+    )
+
+
+def locate(
+    storage: Storage, step: int | None = None, *, even_unhealthy: bool = False
+) -> tuple[Run | None, StoredReader]:
+    """Open the checkpoint that a location means: the folder itself, or the one of a root that `Run.choose` gives."""
+    if storage.exists(MANIFEST_FILE):
+        reader = open_folder(storage, "")
+        if step not in (None, reader.manifest.step):
+            raise NotFoundError(f"{storage.url} is the checkpoint of step {reader.manifest.step}, not of step {step}")
+        return None, reader
+    run = read_run(storage)
+    for _ in range(MAX_RACES):
+        chosen = run.choose(step, even_unhealthy=even_unhealthy)
+        try:
+            reader = ShardedReader(storage, chosen.path, chosen.manifest)
+            reader.notes = run.passed_over(chosen) if step is None else []
+            return run, reader
+        except MissingFileError:
+            run = read_run(storage)
+            if chosen in run.checkpoints:
+                raise
+    raise StorageError(f"the checkpoints at {storage.url} are removed faster than they can be opened; keep more")
+
+
+def unfinished_attempts(run: Run) -> list[str]:
+    """Folders that began after the newest checkpoint and were not committed, or not yet."""
+    listed = {found.folder for found in run.checkpoints}
+    newest = max((order_of(found.identity) for found in run.checkpoints if found.series != SIDE_SERIES), default=(0, 0))
+    return [folder for folder in run.folders if attempt_of(folder) > newest and folder not in listed]
+
+
+def _read_stray(storage: Storage, folder: str) -> Committed | None:
+    """The checkpoint in a folder that the log does not list, if it has more than a late writer's manifest."""
+    try:
+        reader = ShardedReader(storage, attempt_path(folder))
+    except (CorruptError, FormatVersionError):
+        return None
+    is_whole = storage.exists(f"{attempt_path(folder)}/{index_file(0)}")
+    return Committed.of(folder, reader.manifest, reader.checksum) if is_whole else None
+
+
+def _salvage(storage: Storage, last_good: Record | None, folders: list[str]) -> list[Committed]:
+    """The checkpoints that lost records may have committed. A manifest is written last, so these are complete."""
+    found = []
+    listed = {checkpoint.folder for checkpoint in last_good.checkpoints} if last_good else set()
+    for folder in folders:
+        if folder in listed or (last_good and attempt_of(folder)[0] <= last_good.slot and not last_good.awaits(folder)):
+            continue
+        try:
+            reader = ShardedReader(storage, attempt_path(folder))
+            found.append(Committed.of(folder, reader.manifest, reader.checksum))
+        except CorruptError as error:
+            if last_good is None or not isinstance(error, MissingFileError):
+                # Listed all the same, so that a restore names the damage and does not start from scratch.
+                _, step, _, _, run = folder.split("-")
+                identity = Identity(run.ljust(32, "0"), *attempt_of(folder))
+                found.append(Committed(folder, identity, None if step == "none" else int(step), damaged=True))
+    return found
