@@ -132,7 +132,7 @@ def _catch_up(config):
 
 def test_commits_that_ray_missed_are_reported_once_and_a_lost_root_is_no_new_run(cluster, tmp_path):
     waypost.save(tmp_path / "run", {"weight": torch.ones(2)}, 7)
-    assert [metrics["step"] for _, metrics in fit(_catch_up, tmp_path, 1).best_checkpoints] == [7, 8, 9, 11]
+    assert [metrics["step"] for _, metrics in fit(_catch_up, tmp_path, 1).best_checkpoints] == [7, 8, 9, 10, 11]
 
 
 def _bad_saves(config):

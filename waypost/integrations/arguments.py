@@ -55,7 +55,7 @@ def own_settings(owner: str, values: Mapping[Any, Any]) -> dict[str, Argument]:
 def optimizer_arguments(name: str, optimizer: Any) -> dict[str, Argument]:
     """Before its first step. A schedule has already changed `lr`, and left the script's in `initial_lr`."""
     groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
-    found = {}
+    found: dict[str, Argument] = {}
     for option in sorted({option for group in groups for option in group} - {*_KERNEL_OPTIONS, "initial_lr"}):
         values = [group.get(option) for group in groups]
         value = values[0] if len({_text(value) for value in values}) == 1 else values

@@ -30,6 +30,7 @@ def fingerprint(dataset: Any, loader: Any = None) -> str:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         # Reading a stream may use it up, so it is known by what it was made from.
         made_from = {name: value for name, value in _public(dataset).items() if name != "epoch"}
+        made_from |= _hub_names(dataset)
         return f"a stream with digest {_joined(_digests([made_from]))}"
     digests: dict[str, str] = {}
     if type(dataset) in (list, tuple, TensorDataset):
@@ -39,6 +40,13 @@ def fingerprint(dataset: Any, loader: Any = None) -> str:
         with suppress(Exception):
             digests = _loaded_digests(dataset, loader)
     return f"{len(dataset)} samples with digest {_joined(digests)}"
+
+
+def _hub_names(stream: Any) -> dict[str, str]:
+    """A stream of the `datasets` package has no public attributes, but its properties say which one it is."""
+    if not type(stream).__module__.startswith("datasets."):
+        return {}
+    return {"name": f"{stream.info.dataset_name} {stream.config_name} {stream.split} {stream.num_shards}"}
 
 
 def _loaded_digests(dataset: Any, loader: Any) -> dict[str, str]:

@@ -117,9 +117,9 @@ class Checkpointer(checkpointer.Checkpointer):
         if (last := self.stats.last_save) is None:
             # It has only finished a save that the workers before it had begun.
             self._report_newest()
-        elif self._reported is None or self._reported.step != last.step:
-            # A snapshot that became a save, which no rank could know when it was taken.
-            self._report(last.step, last.metrics, lambda: last.url if last.healthy else None)
+        elif last.healthy and (self._reported is None or _url_if_good(self._reported) != last.url):
+            # A snapshot or a failed save that was committed later, which no rank could know when it was taken.
+            self._report(last.step, last.metrics, lambda: last.url)
 
     def _report_newest(self) -> None:
         """The root's newest checkpoint, unless Ray has it. Only the first rank looks, so all report in any case."""

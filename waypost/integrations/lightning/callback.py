@@ -3,10 +3,10 @@
 import inspect
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.callbacks import (
     BaseFinetuning,
     BatchSizeFinder,
@@ -121,10 +121,12 @@ def _nothing() -> None:
     pass
 
 
-def _ckpt_files(trainer: Any) -> list[Path]:
+def _ckpt_files(trainer: Any) -> list[str]:
     """Where this fit's `ModelCheckpoint`s write. The restore has already looked in the root."""
     folders = [callback.dirpath for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
-    return [path for folder in folders if folder for path in Path(folder).glob("*.ckpt")]
+    systems = {folder: get_filesystem(folder) for folder in folders if folder}
+    paths = [path for folder, fs in systems.items() if fs.isdir(folder) for path in fs.ls(folder, detail=False)]
+    return [path for path in paths if path.endswith(".ckpt")]
 
 
 def _check_set_up(trainer: Any) -> None:
