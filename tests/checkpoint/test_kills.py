@@ -10,6 +10,7 @@ import pytest
 
 import waypost
 from tests.checkpoint.faults import also_on_s3, error_of, resume, save_steps, state_at, steps_in, wait_until
+from tests.checkpoint.shelves import advance
 from tests.ranks import run_ranks, start_ranks
 
 
@@ -44,7 +45,9 @@ def test_a_kill_at_each_boundary(run_root, world_size, victim):
         seen.append(report.step)
         unfinished = [name for name in run_root.attempts() if name.startswith("step-00000002") and report.step == 1]
         assert [what.rpartition("/")[2] for what, why in report.skipped if "never finished" in why] == unfinished
-        save_steps(0, run_root.url, [1], keep=1)
+        with waypost.Checkpointer(run_root.url, state_at(1), keep=1) as checkpointer:
+            checkpointer.restore()
+            advance(checkpointer, [1], [1])
         assert len(run_root.attempts()) == 1
     assert seen == sorted(seen)
     assert set(seen) == ({1} if victim else {1, 2})

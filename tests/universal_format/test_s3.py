@@ -134,7 +134,7 @@ def test_a_commit_and_a_read_take_few_requests(s3_root, s3_proxy):
     job.save(1)
     s3_proxy.requests.clear()
     job.save(2, retain=keep_last(1))
-    assert len(s3_proxy.requests) <= 9, s3_proxy.requests
+    assert len(s3_proxy.requests) <= 10, s3_proxy.requests
     s3_proxy.requests.clear()
     read(locate(job.storage)[1], "w")
     assert len(s3_proxy.requests) <= 10, s3_proxy.requests

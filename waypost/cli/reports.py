@@ -95,7 +95,7 @@ def contents(url: str, reading: Reading, match: str | None, rank: int | None) ->
         "metrics": manifest.metrics,
         "non_finite": manifest.non_finite,
         "producer": manifest.producer,
-        "lineage": to_builtins(manifest.lineage),
+        "lineage": to_builtins({"parent": manifest.lineage.parent, "events": manifest.lineage.events}),
         "tensors": tensors,
         "values": values,
         "notes": foreign.contents.notes if foreign else [],

@@ -107,7 +107,7 @@ class TilingPlace(Struct, frozen=True, array_like=True):
 class Start(Struct, frozen=True):
     """How the program had set the state up, before it trained or restored."""
 
-    # The names of its keys and of its nested dicts' keys, at any start of the run.
+    # The names of its keys and of its nested dicts' keys, at the run's latest start.
     keys: tuple[str, ...] = ()
     # Its optimizers' options as text, at the run's first start.
     options: dict[str, str] = {}

@@ -24,7 +24,7 @@ from waypost.errors import CorruptError, MismatchError, StorageError, UsageError
 from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.universal_format.deadlines import blocking_call
 from waypost.universal_format.forms import open_folder
-from waypost.universal_format.manifest import Identity, Manifest
+from waypost.universal_format.manifest import Identity, Manifest, Start
 from waypost.universal_format.reader import Reader, ShardedReader
 from waypost.universal_format.storage import Storage
 
@@ -199,15 +199,19 @@ class Restore:
         return choice
 
 
-def fill_from(reader: Reader, state: Any, timeout: float, *, is_part: bool = False) -> None:
+def fill_from(
+    reader: Reader, state: Any, timeout: float, *, is_part: bool = False, start: Start | None = None
+) -> RestoreReport:
     """Restore this process alone, and strictly, from a reader that needs no choosing. Generators are left alone.
 
-    If the state `is_part` of a whole, the reader may have more.
+    If the state `is_part` of a whole, the reader may have more. `start` is given for a resume.
     """
-    attempt = Attempt(Peers(None, True, timeout), state, Request(strict=not is_part, generators=False), set())
+    request, began = Request(strict=not is_part, generators=False, start=start), monotonic()
+    attempt = Attempt(Peers(None, True, timeout), state, request, set())
     with collector_paused():
         attempt.verdict = attempt.judge([attempt.match(lambda: reader)])
         if attempt.ledger.missing:
             raise MismatchError(f"missing from the checkpoint: {some_of(attempt.ledger.missing)}")
         attempt.read()
         attempt.apply()
+    return attempt.report([], [], monotonic() - began)

@@ -24,10 +24,10 @@ def start_of(state: Mapping[Any, Any]) -> Start:
 
 
 def merged(earlier: Start | None, now: Start | None) -> Start | None:
-    """What a run that has been resumed records: the options of its first start, and the keys of every start."""
+    """What a run that has been resumed records: the options of its first start, and the keys of its latest."""
     if earlier is None or now is None:
         return earlier or now
-    return Start(tuple(dict.fromkeys((*earlier.keys, *now.keys)))[: 2 * _MAX_KEYS], earlier.options)
+    return Start(now.keys, earlier.options)
 
 
 def options_of(state: Mapping[Any, Any]) -> dict[str, str]:

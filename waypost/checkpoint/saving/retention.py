@@ -87,12 +87,14 @@ def may_delete(label: Label | None, view: NodeView) -> bool:
     if not view.writing or label is None:
         return view.writing
     found, history, own = label.identity, view.history, view.own
-    is_own = own is not None and (found.run, found.epoch) == (own.run, own.epoch)
-    if found in view.in_use or history is None:
-        return found in view.disowned and not is_own
-    if history.is_superseded(found) or (found in view.disowned and not is_own):
+    # This job's own part is of a rank that has ended before this one, and the restart needs it.
+    if found in view.in_use or (own is not None and (found.run, found.epoch) == (own.run, own.epoch)):
+        return False
+    if history is None or found in view.disowned:
+        return found in view.disowned
+    if history.is_superseded(found):
         return True
-    # A save is owed to the root. This job's part is of a rank that ended first. Another series is another run's work.
-    if (label.saved and label.healthy) or is_own or history.series_of(found) != history.series:
+    # A save is owed to the root, and another series is another run's work.
+    if (label.saved and label.healthy) or history.series_of(found) != history.series:
         return False
     return found in view.passed_over or (view.safe is not None and found < view.safe)

@@ -54,7 +54,8 @@ def read(folder: Folder, reading: Reading) -> Contents:
     folder.size(reader.path(MANIFEST_FILE))
     form = f"sharded, {manifest.world_size} rank(s)" if isinstance(reader, ShardedReader) else "Zarr"
     contents = _NativeContents(f"waypost {form}", reader.url, step=manifest.step, metrics=dict(manifest.metrics))
-    contents.lineage = replace(manifest.lineage, parent=manifest.identity)
+    # Without `start`, or a key that the conversion leaves out would pass for one that training deleted.
+    contents.lineage = replace(manifest.lineage, parent=manifest.identity, start=None)
     contents.notes += reader.notes
     if manifest.non_finite:
         contents.non_finite = list(manifest.non_finite)
