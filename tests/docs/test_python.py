@@ -134,12 +134,29 @@ def test_an_elastic_loop(run, monkeypatch):
     assert waypost.load("runs/a")["optimizer"]["head.bias"]["step"] == 4
 
 
+@example("elastic.md", 1)
+def test_set_up_for_rank_0(run, monkeypatch, tmp_path):
+    def train_step(step, model, optimizer):
+        for _ in step.microbatches():
+            step.record(loss=step.number / 2)
+        step.commit()
+
+    def writer(folder):
+        rows = []
+        return SimpleNamespace(add_scalar=lambda *row: rows.append(row), close=lambda: log.write_text(repr(rows)))
+
+    ForkedCluster(monkeypatch)
+    log = tmp_path / "log"
+    elastic.run(run(build=build, data=range(200), train_step=train_step, SummaryWriter=writer).train, workers=2)
+    assert log.read_text() == repr([("loss", number / 2, number) for number in range(4)])
+
+
 def build_with_fsdp():
     model = fully_shard(nn.Linear(4, 4))
     return model, torch.optim.AdamW(model.parameters())
 
 
-@example("elastic.md", 1)
+@example("elastic.md", 2)
 def test_restart_mode(run, monkeypatch):
     ForkedCluster(monkeypatch)
     run(elastic=elastic, build_with_fsdp=build_with_fsdp, total=3)

@@ -130,6 +130,7 @@ class Referee:
                 assert root[: len(self.line)] == self.line, "it gave up at a step that is not durable"
             excuses = {"Bug: always": plan.bug_step is not None, "the root is down": plan.root_is_down}
             excuses |= {"recent failures": plan.bug_step is not None, "Add nodes": plan.famine}
+            excuses |= {"at the same place": plan.bug_step is not None}
             assert any(has and words in end.error for words, has in excuses.items()), "it gave up"
         else:
             (history,) = {self.world.workers[number].history for number in end.finishers}
