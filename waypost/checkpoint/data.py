@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 import torch.utils.data
 
-import waypost.checkpoint.workers  # noqa: F401
 from waypost.checkpoint.state.generators import generators_kept
 from waypost.errors import MismatchError, UsageError
 

@@ -7,14 +7,9 @@ from collections.abc import Sequence
 
 from waypost.errors import PeerError
 from waypost.universal_format.deadlines import check_wanted
-from waypost.universal_format.descriptors import listen
 
 _NONCE_BYTES = _PROOF_BYTES = 32
 _MAX_BUFFERS = 1024
-
-
-def listener_on(address: str) -> socket.socket:
-    return listen(address)
 
 
 def greet(connection: socket.socket, secret: bytes, *, serving: bool) -> None:
