@@ -41,6 +41,8 @@ def test_survivors_keep_their_processes_through_kills(forked, restart, memory_le
     assert_restored_from_nodes(job)
     assert len(job.events("worker lost")) == len(faults)
     assert len(job.events("worker started")) == size + len(faults)
+    # The program only takes snapshots, and ending well has committed the last.
+    assert waypost.open(tmp_path / "root").step == STEPS
     assert not memory_left()
 
 

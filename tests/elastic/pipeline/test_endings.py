@@ -139,6 +139,25 @@ def test_a_resume_passes_over_a_checkpoint_that_is_not_finite(forked, options):
     assert_saved(options["checkpoint"], 5)
 
 
+def test_a_resume_tells_of_changed_options_and_keeps_a_gained_key(forked, options):
+    def train(job, steps, lr, **tracked):
+        inputs, targets = data()
+        pipe = job.pipeline(SETUP.factories(), loss=SETUP.loss, optimizer=partial(torch.optim.SGD, lr=lr), stages=2)
+        job.track(**tracked)
+        for step in job.steps(steps, samples=SAMPLES, global_batch=8, microbatch=4):
+            with step:
+                pipe.forward_backward(step, lambda indices: (inputs[indices], targets[indices]))
+                step.commit()
+                pipe.optimizer.step()
+        return job.state
+
+    elastic.run(partial(train, steps=2, lr=0.5, notes={"old": 1}), **options)
+    result = elastic.run(partial(train, steps=3, lr=0.25, notes={"old": 0, "new": 2}, best=3), **options)
+    (line,) = (event["message"] for event in events_of(result, "resuming"))
+    assert line.startswith("restored step 2 from root") and "lr is 0.5, not the script's 0.25" in line
+    assert result.value == {"notes": {"old": 1, "new": 2}, "best": 3}
+
+
 def test_a_root_with_another_frameworks_checkpoint_does_not_start_at_step_0(forked, options):
     options["checkpoint"].mkdir()
     torch.save({"weight": torch.ones(2)}, options["checkpoint"] / "checkpoint-500.pt")

@@ -6,7 +6,7 @@ from functools import partial
 
 from waypost import recovery
 from waypost.elastic.messages import HEAL, SETUP
-from waypost.elastic.pipeline.layers import MODEL, Fill, Layers
+from waypost.elastic.pipeline.layers import MODEL, Layers
 from waypost.elastic.pipeline.mesh import Mesh
 from waypost.elastic.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, Make, Plan, Source, Version
 from waypost.elastic.working.link import Link
@@ -31,7 +31,7 @@ class Mover:
             self._layers.versions.pop(layer, None)
         self._snapshots = {key: parcel for key, parcel in self._snapshots.items() if key[0] not in layers}
 
-    def carry_out(self, plan: Plan, mesh: Mesh, from_root: Fill) -> int:
+    def carry_out(self, plan: Plan, mesh: Mesh, from_root: Callable[..., None]) -> int:
         """Returns the bytes that came from other workers."""
         received = 0
         for number, makes in enumerate(plan.rounds):
@@ -48,7 +48,8 @@ class Mover:
             mine = [make for make in makes if make.rank == mesh.rank]
             if loads := [make.layer for make in mine if make.how == LOAD]:
                 self._link.enter(SETUP)
-                self._layers.overwrite(loads, self._layers.named_state(loads), from_root)
+                fill = partial(from_root, has_shared=self._layers.shared in loads)
+                self._layers.overwrite(loads, self._layers.named_state(loads), fill)
             for make in mine:
                 self._link.enter(HEAL)
                 got = [Parcel(*mesh.receive(f"{number}/{make.layer}/{at}")) for at in range(len(make.sources))]

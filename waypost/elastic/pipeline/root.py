@@ -80,16 +80,19 @@ class Root:
             self.damaged = url
             raise
 
-    def fill(self, url: str, state: dict[str, Any]) -> None:
+    def fill(self, url: str, state: dict[str, Any], *, has_shared: bool) -> None:
+        """The worker that reads what all share is the one to say what was restored."""
         try:
             reader = supervise(lambda: locate(self._storage(url))[1], self._timeout)
-            fill_from(reader, state, self._timeout, is_part=True)
+            report = fill_from(reader, state, self._timeout, is_part=True, start=self._start if has_shared else None)
         except MismatchError as error:
             raise MismatchError(f"{url} does not fit this pipeline: {error}") from None
         except WaypostError as error:
             # The layers that this worker has are still needed, so it must not fail.
             self.damaged = url if isinstance(error, CorruptError | NotFoundError) else ""
             raise Abort(str(error)) from None
+        if has_shared:
+            self._link.send(Note("resuming", {}, report.summary))
 
     def save(
         self, form: Form, mesh: Mesh, step: int, state: dict[str, Any], metrics: dict[str, float], lineage: list[Any]
