@@ -15,7 +15,7 @@ def test_a_stage_is_killed_and_the_training_carries_on(capfd, monkeypatch):
     assert status == 0, printed.out + printed.err
     assert re.search(rf"step {KILL_AT}: worker \d \(pid \d+\) is dead", printed.out)
     assert re.search(r"layer 3 is now 0\.\d\d x layer 1 \+ 0\.\d\d x layer 5", printed.out)
-    assert re.search(rf"step {KILL_AT}: worker \d runs layers 0-\d, worker \d runs layers \d-7\n", printed.out)
+    assert re.search(rf"step {KILL_AT}: worker \d runs layers 0-7, worker \d runs layers 0-7, since", printed.out)
 
 
 def test_a_run_that_falls_short_is_found_out():
