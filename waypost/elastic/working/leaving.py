@@ -8,8 +8,9 @@ from types import FrameType
 from waypost.elastic.working.step import Step
 from waypost.errors import UsageError
 
-# With these a `break` or `return` drops a loop's iterator. They cannot raise, so no error is unwinding at one of them.
-_DROPS_ITERATOR = "POP_TOP", "POP_ITER"
+# With this a `break` or `return` drops a loop's iterator. It cannot raise, so no error is unwinding at it. A loop that
+# runs out uses other instructions. This holds on Python 3.11 to 3.14.
+_DROPS_ITERATOR = dis.opmap["POP_TOP"]
 
 
 class Steps(Iterator[Step]):
@@ -39,4 +40,4 @@ def is_left_on_purpose(frame: FrameType | None) -> bool:
     # A wrapper such as tqdm is a generator too, and is closed along with it.
     while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
         frame = frame.f_back
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in _DROPS_ITERATOR
+    return frame is not None and frame.f_code.co_code[frame.f_lasti] == _DROPS_ITERATOR
