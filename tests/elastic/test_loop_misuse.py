@@ -303,6 +303,37 @@ def test_the_guard_sees_a_change_between_two_backward_passes(change):
     assert guard.saw_other_change() == (change not in ("read", "differentiated"))
 
 
+def test_a_step_that_a_scaler_passes_over_is_not_taken_for_accumulation(forked):
+    def train(job):
+        program, scaler = Program(job), torch.amp.GradScaler("cpu", init_scale=8)
+        job.track(scaler=scaler)
+        for step in program.steps():
+            with step:
+                for _ in step.microbatches():
+                    scaler.scale(program.model[0].bias.sum() * (torch.inf if step.number == 1 else 1)).backward()
+                step.commit()
+                scaler.unscale_(program.optimizer)
+                nn.utils.clip_grad_value_(program.model.parameters(), 1)
+                scaler.step(program.optimizer)
+                scaler.update()
+        return scaler.get_scale()
+
+    assert elastic.run(train).value == 4
+
+
+def test_a_compiled_optimizer_is_not_compiled_again_at_each_step(forked):
+    def train(job):
+        program = Program(job)
+        update = torch.compile(lambda: program.optimizer.step(), backend="eager")
+        for step in program.steps(4):
+            with step, torch.compiler.set_stance("fail_on_recompile" if step.number > 1 else "default"):
+                program.backward(step)
+                step.commit()
+                update()
+
+    assert elastic.run(train).step == 4
+
+
 def warnings_of(result):
     return sorted(event["event"] for event in result.events if "message" in event)
 

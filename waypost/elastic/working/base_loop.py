@@ -36,8 +36,8 @@ class BaseLoop(ABC):
         self._idle: list[torch.Tensor] = []
         self._warned: set[str] = set()
         self._step: Step | None = None
-        # The last step in which an optimizer has stepped.
-        self._applied = -1
+        # Whether an optimizer has stepped in this step. A step's number here would recompile a compiled optimizer.
+        self._is_applied = False
         self._hook = register_optimizer_step_pre_hook(self._before_optimizer)
 
     def steps(self, rank_zero: RankZeroObjects) -> Generator[Step, None, None]:
@@ -52,6 +52,7 @@ class BaseLoop(ABC):
                     rank_zero.close()
             else:
                 self._step = step = self._new_step()
+                self._is_applied = False
                 self.link.enter(said.BETWEEN_STEPS)
                 try:
                     yield step
@@ -161,7 +162,7 @@ class BaseLoop(ABC):
                 )
         if not step.committed:
             raise UsageError("optimizer.step() comes after step.commit(), and outside the block only if step.committed")
-        self._applied = step.number
+        self._is_applied = True
 
 
 def _caught_outside(step: Step) -> UsageError:

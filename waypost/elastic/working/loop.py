@@ -47,8 +47,10 @@ class Loop(BaseLoop):
         self._copies: dict[str, BufferCopy] = {}
         # What the reducer was made for.
         self._layout = b""
-        # The last step that this worker took part in.
-        self._committed = -1
+        # The last step that this worker committed and no optimizer applied.
+        self._skipped: int | None = None
+        # Each gradient scaler, and its scale at the last commit.
+        self._scales: list[tuple[torch.amp.GradScaler, torch.Tensor]] = []
 
     def finish(self) -> None:
         if self.is_released:
@@ -126,14 +128,16 @@ class Loop(BaseLoop):
             self.check_scheduler()
 
     def has_skipped_update(self) -> bool:
-        """Whether this worker committed the step before this one, and no optimizer stepped for it."""
-        return bool(self.tracked.optimizers) and self._applied < self._committed == self.number - 1
+        """Whether this worker committed the step before this one, and the program stepped no optimizer for it."""
+        if not self.tracked.optimizers or self._skipped != self.number - 1:
+            return False
+        # A scaler that has lowered its scale has passed over the step on purpose.
+        return not any(scaler.get_scale() < before for scaler, before in self._scales)
 
     def ready_scalers(self) -> None:
         """A gradient scaler sets itself up at its first loss, and a worker with no microbatch has seen none."""
-        for scaler in self.tracked.scalers:
-            if scaler.is_enabled() and scaler._scale is None:
-                scaler.scale(torch.zeros((), device=scaler._device))
+        enabled = (scaler for scaler in self.tracked.scalers if scaler.is_enabled())
+        self._scales = [(scaler, scaler.scale(torch.ones((), device=scaler._device))) for scaler in enabled]
 
     def _check_finite(self) -> None:
         if names := self._divergence.diverged():
@@ -163,7 +167,7 @@ class Loop(BaseLoop):
         return ReplicaStep(self, shares(self.batches.count, self.group.size, self._speeds), digest)
 
     def _after_commit(self, decision: said.Commit) -> None:
-        self._committed, before = decision.step, self._bad_metrics
+        self._skipped, before = None if self._is_applied else decision.step, self._bad_metrics
         self._bad_metrics = {name for name, value in decision.metrics.items() if not isfinite(value)}
         # Looking costs a pass over the weights. A loss that is not finite is the sign that it is worth it.
         if self._bad_metrics - before or (self._bad_metrics and self.number % _DIVERGENCE_EVERY == 0):

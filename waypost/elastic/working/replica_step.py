@@ -107,7 +107,7 @@ class ReplicaStep(Step):
                 "inside the loop over it"
             )
         if self._loop.has_skipped_update():
-            # A step that a gradient scaler has passed over leaves gradients that are not finite.
+            # Gradients that are not finite are passed over on purpose.
             kept = [grad for grad, _ in present]
             if all(grad.isfinite().all() for grad in kept) and any(grad.any() for grad in kept):
                 raise UsageError(
