@@ -160,6 +160,13 @@ def test_a_root_that_has_only_nan_is_refused_at_once(forked, tmp_path):
     assert len(events_of(caught.value, "worker started")) == 1
 
 
+def test_a_job_that_fails_before_it_resumes_does_not_call_its_root_empty(forked, tmp_path):
+    elastic.run(counting(2), checkpoint=tmp_path / "root")
+    with pytest.raises(waypost.JobError, match="OutOfMemoryError") as caught:
+        elastic.run(out_of_memory, checkpoint=tmp_path / "root", max_failures=0)
+    assert "nothing is saved" not in str(caught.value) and saved(tmp_path / "root") == (2, 2)
+
+
 def test_a_resume_says_once_what_differs_from_the_script_whichever_worker_saved(forked, tmp_path, caplog):
     def train(job, total, lr, **settings):
         model = nn.Linear(1, 1)

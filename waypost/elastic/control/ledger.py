@@ -217,7 +217,9 @@ class Ledger:
         if not self.ended:
             self.ended = True
             if self.failure is not None:
-                parts = [self.failure.error, self.kept * self.policy.has_root, "" if stopped else error]
+                # A job that fails before it has restored does not know what its root has.
+                is_known = self.policy.has_root and (self.durable is not None or self.step > 0)
+                parts = [self.failure.error, self.kept * is_known, "" if stopped else error]
                 finishers, error, traceback, stopped = (), "; ".join(filter(None, parts)), self.failure.traceback, False
             elif finishers and self.non_finite_step is not None:
                 finishers, error = (), f"the training ended with NaN or infinity in step {self.non_finite_step}"
