@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import waypost
-from tests.checkpoint.faults import also_on_s3, listed, resume, save_steps, state_at, steps_in
+from tests.checkpoint.faults import also_on_s3, error_of, listed, resume, save_steps, state_at, steps_in
 from tests.checkpoint.levels.test_memory import crash
 from tests.checkpoint.shelves import advance, restart
 from waypost.universal_format import run_log
 from waypost.universal_format.storage import open_storage
+from waypost.universal_format.writer import ManifestWriter
 
 
 def write_and_crash(url, steps, saves=(), begin=lambda checkpointer: None, **options):
@@ -136,6 +137,48 @@ def test_a_deleted_folder_is_not_listed_or_brought_back_from_the_nodes(run_root,
         restart(0, run_root.url, step=20, **disk)
     shutil.move(tmp_path / "archive", folder)
     assert resume(0, run_root.url).step == 20
+
+
+def test_deleting_the_newest_folder_holds_for_the_snapshots_of_a_restart_too(run_root):
+    crash(run_root.url, [10, 20, 21], [10, 20])
+    crash(run_root.url, [22])
+    shutil.rmtree(folder_of(run_root, 20))
+    assert restart(0, run_root.url).step == 10
+    crash(run_root.url, [11])
+    assert restart(0, run_root.url).step == 11
+
+
+@pytest.mark.parametrize("claimed_since", [False, True])
+def test_a_folder_that_is_newer_than_the_log_is_listed_and_kept(run_root, tmp_path, claimed_since):
+    with waypost.Checkpointer(run_root.url, state_at(0)) as checkpointer:
+        advance(checkpointer, [10], [10])
+        checkpointer.wait()
+        shutil.copytree(run_root.url, copy := tmp_path / "copy")
+        advance(checkpointer, [20], [20])
+    if claimed_since:
+        run_log.Writer(open_storage(copy))
+    shutil.copytree(folder := folder_of(run_root, 20), copy / "checkpoints" / folder.name)
+    assert resume(0, copy).step == 20
+    save_steps(0, copy, [30], keep=1)
+    assert resume(0, copy, step=20).step == 20
+
+
+def test_a_run_with_other_options_is_another_run_even_without_steps(run_root):
+    for lr in (0.1, 0.2):
+        model = torch.nn.Linear(2, 2)
+        state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=lr)}
+        with waypost.Checkpointer(run_root.url, state, keep=1) as checkpointer:
+            checkpointer.save(), checkpointer.save()
+    assert steps_in(run_root) == [None, None]
+
+
+@pytest.mark.parametrize(("flagged", "opens"), [("model/mask", True), ("model/fc.weight", False)])
+def test_a_mask_that_the_first_release_took_for_nan_does_not_close_the_root(tmp_path, flagged, opens):
+    real = ManifestWriter.encode
+    first_release = {"non_finite": [flagged], "never_finite": None}
+    with mock.patch.object(ManifestWriter, "encode", lambda self, **fields: real(self, **fields | first_release)):
+        waypost.save(tmp_path, {"w": torch.ones(1)}, 1)
+    assert isinstance(error_of(waypost.load, tmp_path), type(None) if opens else waypost.CorruptError)
 
 
 @pytest.mark.parametrize("dies_in", ["write_pin", "sweep"])

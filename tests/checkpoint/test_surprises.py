@@ -113,6 +113,22 @@ def test_a_gained_key_is_kept_and_a_deleted_one_stays_deleted(tmp_path, beside_a
         assert not {"warmup", "clip"} & state["config"].keys()
 
 
+def test_a_key_that_training_deleted_stays_deleted_without_a_restore(tmp_path):
+    def start():
+        return {"todo": {"a": 1, "b": 2, "c": 3}}
+
+    waypost.save(tmp_path, state := start(), 1)
+    del state["todo"]["a"]
+    waypost.save(tmp_path, state, 2)
+    for step, key in ((3, "b"), (4, "c")):
+        waypost.load(tmp_path, into=(state := start()))
+        del state["todo"][key]
+        with waypost.Checkpointer(tmp_path, state) as checkpointer:
+            checkpointer.save(step)
+    waypost.load(tmp_path, into=(state := start()))
+    assert state == {"todo": {}}
+
+
 def test_the_same_holds_for_the_states_own_keys_but_a_new_tensor_is_missing(tmp_path):
     with waypost.Checkpointer(tmp_path, state := {"step": 1, "warmup": 5, "cache": {"w": torch.ones(2)}}) as ckpt:
         del state["warmup"], state["cache"]["w"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,7 +24,7 @@ from waypost.checkpoint.reports import PreemptionReport, RestoreReport, SaveHand
 from waypost.checkpoint.restoring.attempt import Request
 from waypost.checkpoint.restoring.choice import ONLY_ON_NODES
 from waypost.checkpoint.restoring.restore import Restore
-from waypost.checkpoint.restoring.start import merged, start_of
+from waypost.checkpoint.restoring.start import first_seen, merged, start_of, was_seen
 from waypost.checkpoint.saving.cadence import save_interval
 from waypost.checkpoint.saving.claiming import Claimant, Origin
 from waypost.checkpoint.saving.committer import Committer
@@ -149,7 +150,10 @@ class Checkpointer:
         self._committer = Committer(peers, self._storage, self._claimant, retention, _telling(launcher, on_commit))
         self._sealer = Sealer(peers, cluster, self._storage.url)
         self._sealer.health.begin(state if self._trains else {}, self._storage)
-        self._start: Start | None = start_of(state)
+        # After `waypost.load(into=)`, the state is no longer as the program set it up.
+        digest, start = root_digest(self._storage), start_of(state)
+        self._start: Start | None = first_seen(digest, start) if not self._trains or was_seen(digest) else start
+        self._claimant.options = self._start.options if self._trains else {}
         self._sealer.lineage = Lineage(start=self._start)
         staging = StagingOptions(check_replicas, producer, cluster.nodes, self._mtbf)
         stager = Stager(peers, pool, staging, self._claimant.known_claim)
@@ -157,7 +161,7 @@ class Checkpointer:
         stages = (stager, self._sealer, disk, self._committer)
         pipeline = Pipeline(peers, cluster, leftovers, pool, stages, slots, memory_keep)
         saver = Saver(pipeline, eager, local_every, redundant=cluster.redundancy is not None)
-        self._session = Session(peers, cluster, pipeline, saver, handlers, grace)
+        self._session = Session(digest, peers, cluster, pipeline, saver, handlers, grace)
         _made[id(self)] = self
         weakref.finalize(self, self._session.drop).atexit = False
         if launcher is not None:
@@ -199,8 +203,13 @@ class Checkpointer:
         generators: bool = True,
     ) -> RestoreReport:
         """Restore the newest checkpoint that is whole on any levels, or that of `step`. A new root restores nothing."""
-        self._drain()
+        self._check_open()
         session = self._session
+        # The restore overwrites the state of a last snapshot that was skipped.
+        session.saver.settle()
+        session.pipeline.wait()
+        session.saver.retake_skipped(saved=False)
+        self._drain()
         # The program may have finished setting its state up since it made the Checkpointer.
         if not self._restores and session.saver.next_number == 1:
             self._start = start_of(self.state)
@@ -222,10 +231,12 @@ class Checkpointer:
         choice, manifest = restore.choice, restore.manifest
         self._resume_from(manifest, is_rollback=step is not None)
         session.pipeline.leftovers.restored(manifest.identity if manifest else None, choice.history, choice.disowned)
+        if (newest := choice.history.newest.get(choice.history.series)) and not session.pipeline.has_started:
+            session.pipeline.witness(Identity(choice.history.run, *newest))
         for save in choice.unfinished:
             session.saver.finish(save)
         # A restart that has no step left must still leave the root with the run's last state.
-        if step is None and not skip and not (report.missing or report.unexpected):
+        if step is None and restore.is_whole:
             session.inherited = choice.dead_snapshot
         session.saver.resumed_from_nodes = (report.url or "").startswith(ONLY_ON_NODES)
         session.unsaved = report.step if session.saver.resumed_from_nodes else None
@@ -311,7 +322,8 @@ class Checkpointer:
 
     def close(self) -> None:
         """Collective. Finish the pending saves, and commit the newest snapshot. Closing twice is harmless."""
-        self.__exit__(None, None, None)
+        # In a `finally` or an `except` this rank may be the only one to leave, and must not wait long for the others.
+        self._close(None, deliberate=sys.exception() is None)
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -320,11 +332,14 @@ class Checkpointer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._close(error, deliberate=not isinstance(error, SystemExit))
+
+    def _close(self, error: BaseException | None, *, deliberate: bool) -> None:
         if os.getpid() == self._session.process and not self._session.closed:
             self._check_open()
             self._streams.close()
             try:
-                self._session.close(error)
+                self._session.close(error, deliberate=deliberate)
             finally:
                 if self._launcher is not None and self._session.closed:
                     self._launcher.closed(self, self._session.unsaved)
@@ -394,7 +409,7 @@ def open_here(root: Storage | None = None) -> list[Checkpointer]:
     """The Checkpointers that are open in this process, on this root or on any, newest first."""
     sessions = ((found, found._session) for found in reversed(list(_made.values())))
     mine = [found for found, session in sessions if session.process == os.getpid() and not session.closed]
-    return [found for found in mine if root is None or root_digest(found._storage) == root_digest(root)]
+    return [found for found in mine if root is None or found._session.root == root_digest(root)]
 
 
 def _telling(

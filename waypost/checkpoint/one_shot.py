@@ -2,18 +2,22 @@
 
 import logging
 import threading
+from argparse import Namespace
 from collections.abc import Mapping, MutableMapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Unpack, overload
 
 from waypost.checkpoint import hosting
 from waypost.checkpoint.checkpointer import Checkpointer, open_here
+from waypost.checkpoint.levels.shelf import root_digest
 from waypost.checkpoint.opened import open as open_checkpoint
 from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.reports import RestoreReport, SaveReport
 from waypost.checkpoint.restoring.attempt import Request
 from waypost.checkpoint.restoring.restore import Restore
-from waypost.checkpoint.restoring.start import start_of
+from waypost.checkpoint.restoring.start import first_seen, start_of
 from waypost.checkpoint.saving.claiming import Origin
+from waypost.checkpoint.state.containers import is_object
 from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
 from waypost.reshard.inputs import ForeignOptions, reading_of
@@ -39,7 +43,8 @@ def save(
     A Checkpointer of this process that writes to the same root is not fenced. If the state is its own, it makes the
     save. Any other state is kept beside its checkpoints, and is read only by naming the step.
     """
-    writers = [found for found in open_here(open_storage(url, options.get("storage_options"))) if found._has_written]
+    storage = open_storage(url, options.get("storage_options"))
+    writers = [found for found in open_here(storage) if found._has_written or found._restores]
     for writer in writers:
         is_alike = writer._ranks == (options.get("group"), options.get("local", False)) and _is_same(
             state, writer.state
@@ -123,8 +128,10 @@ def load(
     peers = Peers(group, local, checked_timeout(timeout))
     try:
         # A state that is in training has keys that the program did not set up.
-        training = [found._start for found in open_here() if _is_same(into, found.state) and found._has_written]
+        training = [found._start for found in open_here() if found._has_written and _shares_a_dict(into, found.state)]
         start = training[0] if training else start_of(checked_state(into))
+        if start is not None:
+            first_seen(root_digest(storage), start)
         request = Request(step, strict, skip, cast, generators, False, (url, reading), start=start)
         return Restore(peers, storage, None, into, request, "load").run()
     finally:
@@ -132,7 +139,14 @@ def load(
 
 
 def _is_same(state: Any, other: Mapping[Any, Any]) -> bool:
-    """Whether both hold the same objects. Numbers and strings may differ, since a dict holds those by value."""
+    """Whether both have the same keys, and under them the very same modules, optimizers and other objects."""
     if not isinstance(state, Mapping) or state.keys() != other.keys():
         return False
-    return all(value is other[key] or isinstance(value, int | float | str | None) for key, value in state.items())
+    return all(value is other[key] or not (is_object(value) or is_object(other[key])) for key, value in state.items())
+
+
+def _shares_a_dict(state: Any, other: Mapping[Any, Any]) -> bool:
+    values = state.items() if isinstance(state, Mapping) else ()
+    return any(
+        value is other.get(key) and isinstance(value, dict | Namespace | SimpleNamespace) for key, value in values
+    )

@@ -26,7 +26,7 @@ class _Securer(Checkpointer):
             try:
                 return self._committer.finish(len(failed) + 1, save, session.cluster, SaveHandle(found.step))
             except CorruptError as error:
-                failed[found.path] = Skipped(found.path, str(error))
+                failed[found.key] = Skipped(found.path, str(error))
             finally:
                 self._committer.tidy()
         return None

@@ -1,10 +1,13 @@
 """What runs behind one Checkpointer, and how it ends. It never refers to the Checkpointer, which may be dropped."""
 
 import logging
+import math
 import os
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from time import monotonic
 
 from waypost.checkpoint import at_exit
 from waypost.checkpoint.ranks.cluster import Cluster
@@ -18,12 +21,15 @@ from waypost.checkpoint.saving.saver import Saver
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
 
 _log = logging.getLogger("waypost")
+_SAY_AFTER_SECONDS = 60.0
 # Those whose Checkpointer was dropped unclosed. A finalizer may run anywhere, so the next Session closes them.
 _dropped: list["Session"] = []
 
 
 @dataclass(eq=False)
 class Session:
+    # The same for every spelling of the root.
+    root: str
     peers: Peers
     cluster: Cluster
     pipeline: Pipeline
@@ -47,7 +53,7 @@ class Session:
         self._levels_logged: tuple[str, ...] = ()
         self.preemption = self._watch()
         at_exit.close_at_exit(self, self._linger, lambda error: self.close(error, deliberate=False))
-        _close_dropped()
+        _close_dropped(self.root)
 
     def preemption_report(self) -> PreemptionReport | None:
         save = self.last_word
@@ -123,16 +129,26 @@ class Session:
             if not deliberate:
                 # The other ranks may have died, or may be far from their own end.
                 self.peers.hurry()
-            for commit in (self.saver.commit_skipped, self.saver.commit_newest):
+            saver = self.saver
+            for commit in (partial(saver.retake_skipped, saved=True), saver.commit_newest, saver.commit_diverged):
                 handle = commit()
-                if not self._await_pending():
+                if not self._await_pending(say_after=_SAY_AFTER_SECONDS):
                     return False
-                # Nobody asked for this save, so it is no failure that other ranks were absent or a new job came first.
-                if handle and not deliberate and isinstance(handle._outcome, DeadlineError | PeerError | FencedError):
+                if handle is not None and self._is_excused(handle, deliberate):
                     handle._reported = True
+                    _log.warning("step %s was not committed at the end of the job", handle.step)
             if self.inherited is not None and self.pipeline.newest is None and not self.pipeline.last_committed:
                 self.saver.finish(self.inherited)
             return self._await_pending()
+
+    def _is_excused(self, handle: SaveHandle, deliberate: bool) -> bool:
+        """Whether this last commit has failed for a reason that must not fail the job."""
+        error, job = handle._outcome, self.pipeline.unsaved
+        if isinstance(error, FencedError):
+            return not deliberate or (job is not None and self.pipeline.is_superseded(job))
+        # Rank 0 alone can tell a store that is silent from a rank that is still busy.
+        is_absent = isinstance(error, DeadlineError) and (self.peers.rank > 0 or self.peers.has_missed)
+        return not deliberate and (is_absent or isinstance(error, PeerError))
 
     def _watch(self) -> Preemption:
         self._preemptions += 1
@@ -148,9 +164,13 @@ class Session:
             _log.warning("%s: step %s has reached %s", self.preemption.cause, save.step, ", ".join(save.levels))
         return self.told or not save.done()
 
-    def _await_pending(self) -> bool:
+    def _await_pending(self, say_after: float = math.inf) -> bool:
         """False if the grace time ran out first. The signal may come at any point of the wait."""
+        say_at = monotonic() + say_after
         while not self.pipeline.wait(0.1):
+            if self.peers.size > 1 and monotonic() > say_at:
+                say_at = math.inf
+                _log.warning("rank %d is committing the last snapshot, which takes all ranks to close", self.peers.rank)
             if self.preemption.out_of_time:
                 return False
         return True
@@ -181,8 +201,11 @@ class Session:
             self.cluster.close()
 
 
-def _close_dropped() -> None:
+def _close_dropped(root: str) -> None:
     for session in _dropped.copy():
+        # Or the new job would restore from under its last commit, and fence it.
+        if session.root == root:
+            session._release_when_idle()
         if session.pipeline.idle and not session.pipeline.failures.would_fail_close:
             with suppress(ValueError):  # another thread has taken it
                 _dropped.remove(session)

@@ -22,6 +22,8 @@ class Branch(Struct, frozen=True):
     series: str
     # The epoch and counter of the checkpoint that was returned to; None for a fresh start.
     parent: Order | None = None
+    # False for a fresh start that the program did not ask for, but made by restoring nothing.
+    asked: bool = True
 
 
 class History(Struct, frozen=True):
@@ -39,6 +41,11 @@ class History(Struct, frozen=True):
     def series(self) -> str:
         """The one that the run goes on in."""
         return self.branches[-1].series if self.branches else ""
+
+    @property
+    def was_asked_afresh(self) -> bool:
+        """Whether the user has said that this series is to begin at step 0, whatever else the root holds."""
+        return any(branch.asked and branch.parent is None and branch.series == self.series for branch in self.branches)
 
     def series_of(self, identity: Identity) -> str:
         if identity.run != self.run:

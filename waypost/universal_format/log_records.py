@@ -24,6 +24,8 @@ from waypost.universal_format.tenure import Succession
 
 LOG, CHECKPOINTS, PINS = "log", "checkpoints", "pins"
 SWEPT_FILE = "swept.json"
+# It lies in an attempt from before its manifest until after its commit, so a copy of a committed folder lacks it.
+UNCOMMITTED_FILE = "uncommitted"
 # How many earlier writers, branches and deleted checkpoints a record remembers.
 REMEMBERED = 48
 MAX_RACES = 32

@@ -144,6 +144,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def world_size(self) -> int:
         return len(self.indexes)
 
+    @property
+    def is_of_first_release(self) -> bool:
+        """Such a writer took every mask for a divergence, and did not mark its attempts as uncommitted."""
+        return self.never_finite is None
+
 
 def checked_entries(entries: Iterable[Entry], values: dict[str, Any], where: str) -> dict[str, Entry]:
     """Entries by name, once nothing about them could mislead a reader."""

@@ -1,7 +1,12 @@
 """What a root holds: its log, set against the folders that are really there."""
 
+import dataclasses
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from waypost.errors import (
     CorruptError,
@@ -16,6 +21,7 @@ from waypost.universal_format.log_records import (
     LOG,
     MAX_RACES,
     REMEMBERED,
+    UNCOMMITTED_FILE,
     Committed,
     Record,
     attempt_of,
@@ -30,10 +36,11 @@ from waypost.universal_format.log_records import (
 )
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
 from waypost.universal_format.rank_index import index_file
-from waypost.universal_format.reader import ShardedReader, StoredReader
+from waypost.universal_format.reader import ShardedReader, StoredReader, read_manifest
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.base import MissingFileError
 
+_MAX_JUDGED_AGAIN = 8
 UNHEALTHY = "it holds NaN or Inf; name its step to take it all the same"
 
 
@@ -109,23 +116,30 @@ class Run:
         return chosen
 
     def passed_over(self, chosen: Committed) -> list[str]:
-        """A sentence for each checkpoint that `choose()` would have preferred if it were healthy."""
+        """A sentence for each checkpoint that a user might have expected in place of `chosen`."""
         later = [found for found in self.current if order_of(found.identity) > order_of(chosen.identity)]
-        return [f"step {found.step} was passed over: {UNHEALTHY}" for found in reversed(later) if not found.healthy]
+        notes = [f"step {found.step} was passed over: {UNHEALTHY}" for found in reversed(later) if not found.healthy]
+        beside = [found for found in self.checkpoints if found.series == SIDE_SERIES]
+        if beside and (beside[-1].step or 0) > (chosen.step or 0):
+            notes.append(
+                f"step {beside[-1].step} was saved beside the run, with another state; name its step to read it"
+            )
+        return notes
 
 
-def read_run(storage: Storage) -> Run:
+def read_run(storage: Storage, own_epoch: int | None = None) -> Run:
+    """A writer gives its `own_epoch`, whose attempts it knows, and so saves looking into them."""
     for _ in range(MAX_RACES):
         slots, record, damage = read_log(storage)
-        run = _with_folders(storage, max(slots, default=0), record, damage)
+        run = _with_folders(storage, max(slots, default=0), record, damage, own_epoch)
         # The folders are listed after the log, so a commit in between would look like a user's doing.
         is_as_logged = not (run.deleted or run.returned or (record is None and run.checkpoints))
         if is_as_logged or list_slots(storage) == slots:
             break
-    return run
+    return run if any(found.healthy for found in run.current) else _without_false_alarms(storage, run)
 
 
-def _with_folders(storage: Storage, slot: int, record: Record | None, damage: list[str]) -> Run:
+def _with_folders(storage: Storage, slot: int, record: Record | None, damage: list[str], own_epoch: int | None) -> Run:
     folders = list_folders(storage)
     listed = {checkpoint.folder: checkpoint for checkpoint in record.checkpoints} if record else {}
     gone = [listed.pop(folder) for folder in sorted(listed.keys() - folders) if not has_manifest(storage, folder)]
@@ -146,8 +160,12 @@ def _with_folders(storage: Storage, slot: int, record: Record | None, damage: li
     returned = []
     if record and history and not damage:
         unlisted = (folder for folder in folders if folder not in listed and folder not in retired)
-        strays = (folder for folder in unlisted if not (record.awaits(folder) or record.never_had(folder)))
-        returned = [whole.placed_in(history) for folder in strays if (whole := _read_stray(storage, folder))]
+        strays = (
+            _read_stray(storage, folder, record)
+            for folder in unlisted
+            if not (attempt_of(folder)[0] == own_epoch and record.awaits(folder))
+        )
+        returned = [whole.placed_in(history) for whole in strays if whole]
     checkpoints = sorted([*listed.values(), *returned], key=lambda found: order_of(found.identity))
     pinned |= {found.folder for found in returned}
     # Records that are lost may have retired the folders that are gone.
@@ -186,14 +204,32 @@ def unfinished_attempts(run: Run) -> list[str]:
     return [folder for folder in run.folders if attempt_of(folder) > newest and folder not in listed]
 
 
-def _read_stray(storage: Storage, folder: str) -> Committed | None:
-    """The checkpoint in a folder that the log does not list, if it has more than a late writer's manifest."""
+def _read_stray(storage: Storage, folder: str, record: Record) -> Committed | None:
+    """The checkpoint in a folder that the log does not list, if it is whole and was committed somewhere."""
+    path, is_past_the_log = attempt_path(folder), record.awaits(folder) or record.never_had(folder)
+    if not has_manifest(storage, folder) or (is_past_the_log and storage.exists(f"{path}/{UNCOMMITTED_FILE}")):
+        return None
     try:
-        reader = ShardedReader(storage, attempt_path(folder))
+        reader = ShardedReader(storage, path)
     except (CorruptError, FormatVersionError):
         return None
-    is_whole = storage.exists(f"{attempt_path(folder)}/{index_file(0)}")
-    return Committed.of(folder, reader.manifest, reader.checksum) if is_whole else None
+    if (is_past_the_log and reader.manifest.is_of_first_release) or not storage.exists(f"{path}/{index_file(0)}"):
+        return None
+    return Committed.of(folder, reader.manifest, reader.checksum)
+
+
+def _without_false_alarms(storage: Storage, run: Run) -> Run:
+    """For a run in which every checkpoint is marked. A real divergence always reaches some layer's weight or bias."""
+    cleared = set()
+    with suppress(CorruptError):
+        for found in reversed(run.current[-_MAX_JUDGED_AGAIN:]):
+            manifest = read_manifest(storage, found.path, found.manifest).manifest
+            if not manifest.is_of_first_release:
+                break
+            if not any(re.search(r"[./](weight|bias)$", name) for name in manifest.non_finite):
+                cleared.add(found.folder)
+    checkpoints = [replace(found, healthy=True) if found.folder in cleared else found for found in run.checkpoints]
+    return dataclasses.replace(run, checkpoints=checkpoints)
 
 
 def _salvage(storage: Storage, last_good: Record | None, folders: list[str]) -> list[Committed]:

@@ -32,6 +32,7 @@ from waypost.universal_format.log_records import (
     PINS,
     REMEMBERED,
     SWEPT_FILE,
+    UNCOMMITTED_FILE,
     Committed,
     Record,
     Swept,
@@ -55,6 +56,7 @@ from waypost.universal_format.tenure import Tenure, succeed
 
 # The rest of the package reaches the log through this module.
 __all__ = [
+    "UNCOMMITTED_FILE",
     "UNHEALTHY",
     "Author",
     "Committed",
@@ -123,15 +125,15 @@ class Author(ABC):
     def history(self) -> History:
         return replace(self.found.history, run=self.run)
 
-    def commit(self, checkpoint: Committed, retain: Retain, *, pinned: bool = False) -> None:
+    def commit(self, checkpoint: Committed, retain: Retain, *, pinned: bool = False, side: bool = False) -> None:
         """List a checkpoint of this epoch. `retain` is asked about those of its series alone."""
         if pinned:
             write_pin(self._storage, checkpoint, early=True)
         for _ in range(MAX_RACES):
-            run = read_run(self._storage)
+            run = read_run(self._storage, self.epoch)
             if not self._holds(run):
                 break
-            placed = self._placed(checkpoint, run)
+            placed = replace(checkpoint, series=SIDE_SERIES) if side else checkpoint.placed_in(run.history)
             # A save that is committed late keeps its identity, and so its place in the order.
             candidates = [*(found for found in run.checkpoints if found.identity != placed.identity), placed]
             candidates.sort(key=lambda found: order_of(found.identity))
@@ -146,7 +148,7 @@ class Author(ABC):
         raise self.fenced()
 
     def is_fenced(self) -> bool:
-        return not self._holds(read_run(self._storage))
+        return not self._holds(read_run(self._storage, self.epoch))
 
     def fenced(self) -> FencedError:
         return _fenced(self._storage, self.epoch)
@@ -158,9 +160,6 @@ class Author(ABC):
     @abstractmethod
     def _committing(self, checkpoint: Committed, run: Run) -> Record:
         """The record for the next slot, apart from its checkpoints."""
-
-    def _placed(self, checkpoint: Committed, run: Run) -> Committed:
-        return checkpoint.placed_in(run.history)
 
     def _took_the_last(self) -> bool:
         return list_slots(self._storage)[-1:] == [self._slot]
@@ -205,14 +204,14 @@ class Writer(Author):
                 return
         raise FencedError(f"other writers keep claiming {storage.url}; run one job per root")
 
-    def branch(self, counter: int, parent: Identity | None) -> History:
+    def branch(self, counter: int, parent: Identity | None, *, asked: bool = True) -> History:
         """Record that this writer's attempts from `counter` on follow `parent`, or with None begin a new series."""
         for _ in range(MAX_RACES):
             run = read_run(self._storage)
             if not self._holds(run):
                 break
             begins, checkpoints = (self.epoch, counter), run.checkpoints
-            branch = Branch(begins, f"{self.epoch}.{run.slot + 1}")
+            branch = Branch(begins, f"{self.epoch}.{run.slot + 1}", asked=asked)
             if parent is not None:
                 known = [found.series for found in checkpoints if found.identity == parent]
                 series = known[0] if known else run.history.series_of(parent)
@@ -249,14 +248,10 @@ class Writer(Author):
 
 
 class Guest(Author):
-    """Adds one checkpoint and fences nobody, because its records repeat the present writer's epoch and nonce.
+    """Adds one checkpoint and fences nobody, because its records repeat the present writer's epoch and nonce."""
 
-    With `side`, the checkpoint is the guest's own. Otherwise it is one that a job of this run left on the nodes.
-    """
-
-    def __init__(self, storage: Storage, *, side: bool = False) -> None:
+    def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
-        self._side = side
         for _ in range(MAX_RACES):
             run = self.found = read_run(storage)
             if run.record is None or run.damage:
@@ -276,9 +271,6 @@ class Guest(Author):
     def _committing(self, checkpoint: Committed, run: Run) -> Record:
         assert run.record is not None
         return replace(run.record, slot=run.slot + 1, guests=[slot for slot in run.record.guests if slot != self.epoch])
-
-    def _placed(self, checkpoint: Committed, run: Run) -> Committed:
-        return replace(checkpoint, series=SIDE_SERIES) if self._side else super()._placed(checkpoint, run)
 
 
 def _after_rollback(checkpoint: Committed, parent: Identity) -> Committed:

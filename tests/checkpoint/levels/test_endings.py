@@ -1,17 +1,22 @@
 """A run that ends well leaves its last step in the root, and what it leaves on the nodes does not pile up."""
 
+import contextlib
 import os
 import shutil
+import sys
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import waypost
-from tests.checkpoint.faults import Gate, also_on_s3, move_to, resume, run_script, state_at, steps_in
+from tests.checkpoint.faults import Gate, also_on_s3, move_to, resume, run_script, state_at, steps_in, wait_until
 from tests.checkpoint.levels.test_memory import crash
-from tests.checkpoint.shelves import advance, folders_of, parts_of, restart, steps_on
+from tests.checkpoint.shelves import advance, advance_and_die, folders_of, parts_of, restart, run_until_killed, steps_on
 from tests.ranks import run_ranks
+from waypost.checkpoint.ranks import peers
+from waypost.checkpoint.restoring.restore import Restore
 from waypost.checkpoint.saving import dead_runs
 from waypost.checkpoint.saving.sealer import Sealer
 
@@ -45,7 +50,7 @@ def test_a_script_that_ends_without_an_error_commits_it(run_root, ending):
     assert steps_in(run_root) == [3]
 
 
-def outrun_the_snapshots(rank, url):
+def outrun_the_snapshots(rank, url, looks_back):
     model = torch.nn.Linear(64, 64, bias=False)
     with waypost.Checkpointer(url, {"model": model}) as checkpointer:
         real = Sealer.seal
@@ -56,11 +61,13 @@ def outrun_the_snapshots(rank, url):
                 handles.append(checkpointer.snapshot(step))
             model.weight.data.fill_(99)
             assert handles[-1].wait().skipped
+        if looks_back:
+            checkpointer.restore(step=2)
 
 
-@pytest.mark.parametrize("ranks", [0, 2])
-def test_a_last_snapshot_that_was_skipped_is_saved_as_it_was_at_the_call(run_root, ranks):
-    run_ranks(ranks, outrun_the_snapshots, run_root.url)
+@pytest.mark.parametrize(("ranks", "looks_back"), [(0, False), (2, False), (2, True)])
+def test_a_last_snapshot_that_was_skipped_is_saved_as_it_was_at_the_call(run_root, ranks, looks_back):
+    run_ranks(ranks, outrun_the_snapshots, run_root.url, looks_back)
     assert steps_in(run_root) == [5]
     assert waypost.load(run_root.url)["model"]["weight"].eq(5).all()
 
@@ -96,6 +103,65 @@ def test_waypost_save_of_the_open_state_is_one_of_the_jobs_saves(run_root):
     assert steps_in(run_root) == [2, 4]
 
 
+@pytest.mark.parametrize("saves", [[], [1, 2]])
+def test_waypost_save_beside_a_job_that_has_only_restored_evicts_nothing(run_root, saves):
+    crash(run_root.url, saves, saves)
+    with waypost.Checkpointer(run_root.url, state_at(0)) as checkpointer:
+        checkpointer.restore()
+        waypost.save(run_root.url, {"weight": torch.ones(1)}, 5, keep=1)
+    assert steps_in(run_root) == [*saves, 5]
+    assert resume(0, run_root.url).step == max(saves, default=0)
+
+
+def gain_a_tensor_on_one_rank(rank, url):
+    with waypost.Checkpointer(url, state_at(0) | ({"new": torch.ones(1)} if rank else {}), timeout=20) as checkpointer:
+        return checkpointer.restore(strict=False).step
+
+
+def test_ranks_agree_that_a_snapshot_was_restored_only_in_part(run_root):
+    run_until_killed(2, advance_and_die, run_root.url, [1])
+    assert run_ranks(2, gain_a_tensor_on_one_rank, run_root.url) == [1, 1]
+    assert steps_in(run_root) == []
+
+
+def leave_alone(rank, url, how):
+    checkpointer = waypost.Checkpointer(url, state_at(0))
+    advance(checkpointer, [1])
+    with mock.patch.object(peers, "_HURRIED_SECONDS", 0.5), contextlib.suppress(MemoryError, SystemExit):
+        if rank == 1 and how == "finally":
+            with contextlib.closing(checkpointer):
+                raise MemoryError
+        if rank == 1:
+            with checkpointer:
+                sys.exit(0)
+    dist.barrier()
+    checkpointer.__exit__(KeyError, KeyError(), None)
+
+
+@pytest.mark.parametrize("how", ["finally", "exit"])
+def test_a_rank_that_leaves_alone_does_not_wait_for_the_others(run_root, how):
+    run_ranks(2, leave_alone, run_root.url, how)
+    assert restart(0, run_root.url).step == 1
+
+
+def test_closing_a_job_that_a_later_one_has_continued_is_no_failure(run_root):
+    with waypost.Checkpointer(run_root.url, state_at(0)) as first:
+        advance(first, [1])
+        crash(run_root.url, [2], [2])
+    assert steps_in(run_root) == [2]
+
+
+def test_a_snapshot_that_is_committed_while_it_is_read_is_not_damaged(run_root):
+    job = waypost.Checkpointer(run_root.url, state_at(0))
+    with run_root.stalled("write", "data-") as gate:
+        move_to(job.state, 1)
+        save = job.save(1)
+        wait_until(lambda: save.levels)
+        real = Restore._prepare
+        with mock.patch.object(Restore, "_prepare", lambda *args: (gate.open(), job.close(), real(*args))):
+            assert restart(0, run_root.url).step == 1
+
+
 def export_on_one_rank(rank, url):
     with waypost.Checkpointer(url, state_at(0), keep=1) as checkpointer:
         for step in (1, 2, 3):
@@ -120,11 +186,11 @@ def places(tmp_path, monkeypatch):
 
 
 def test_a_later_job_clears_what_dead_runs_no_longer_need(tmp_path, places):
-    deleted, saved, unsaved = (str(tmp_path / name) for name in ("deleted", "saved", "unsaved"))
+    deleted, saved, unsaved = (str(tmp_path / name) for name in ("runs/deleted", "saved", "unsaved"))
     crash(deleted, [1, 2], **places)
     crash(saved, [1, 2], [2], **places)
     crash(unsaved, [1, 2], [1], **places)
-    shutil.rmtree(deleted)
+    shutil.rmtree(tmp_path / "runs")
     restart(0, str(tmp_path / "later"), **places)
     assert steps_on(deleted, **places) == [1, 2]
     with mock.patch.object(dead_runs, "_move_if_in_the_way"):
@@ -148,6 +214,7 @@ def test_a_root_that_this_container_cannot_see_is_not_taken_for_deleted(tmp_path
     crash(url, [1, 2], **places)
     (tmp_path / "mount").rename(tmp_path / "theirs")
     (tmp_path / "mount").mkdir()
-    crash(str(tmp_path / "later"), [1], **places)
+    with mock.patch("os.path.ismount", lambda path: path in ("/", str(tmp_path / "mount"))):
+        crash(str(tmp_path / "later"), [1], **places)
     (tmp_path / "theirs").replace(tmp_path / "mount")
     assert restart(0, url, **places).step == 2

@@ -126,14 +126,14 @@ def test_a_log_record_without_earlier_writers_is_read(run_root):
     assert (report.step, report.skipped) == (2, [])
 
 
-def test_a_clean_close_commits_the_last_snapshot_that_is_finite(run_root):
+def test_a_clean_close_commits_the_last_finite_snapshot_and_marks_a_later_one(run_root):
     model = torch.nn.Linear(2, 2)
     with waypost.Checkpointer(run_root.url, {"model": model}, keep=1) as checkpointer:
         checkpointer.snapshot(1).wait()
         model.bias.data.fill_(torch.nan)
         checkpointer.snapshot(2).wait()
         model.bias.data.zero_()
-    assert [(found.step, found.healthy) for found in listed(run_root)] == [(1, True)]
+    assert [(found.step, found.healthy) for found in listed(run_root)] == [(1, True), (2, False)]
 
 
 def test_looking_at_an_old_step_leaves_the_newer_snapshots(run_root):

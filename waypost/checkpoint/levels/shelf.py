@@ -43,7 +43,7 @@ class _Witness(Struct, frozen=True):
 
 
 class _Anchor(Struct, frozen=True):
-    parent: str
+    mount: str
 
 
 class Lease:
@@ -73,7 +73,7 @@ class Lease:
 
     def record(self, record: Part | Parity) -> None:
         if isinstance(record, Part) and not self._anchored:
-            self.put(_ANCHOR_FILE, seal(_Anchor(anchor_of(record.label.root))))
+            self.put(_ANCHOR_FILE, seal(_Anchor("" if "://" in record.label.root else anchor_of(record.label.root))))
             self._anchored = True
         self.put(PART_FILE if isinstance(record, Part) else PARITY_FILE, seal(record))
 
@@ -211,7 +211,7 @@ class Shelf:
     def anchor_in(self, folder: str) -> str:
         """The `anchor_of` the root, as the folder's writer saw it."""
         found = self._read(folder, _ANCHOR_FILE, _Anchor)
-        return found.parent if isinstance(found, _Anchor) else ""
+        return found.mount if isinstance(found, _Anchor) else ""
 
     def nbytes_of(self, folder: str) -> int:
         try:
@@ -245,9 +245,12 @@ class Shelf:
 
 
 def anchor_of(root: str) -> str:
-    """Identifies the folder that a local root lies in. Containers can share /dev/shm, but not what a path means."""
+    """Identifies the mount that a local root is on. Containers can share /dev/shm, but not what a path means."""
+    path = os.path.realpath(root)
+    while not os.path.ismount(path) and path != os.path.dirname(path):
+        path = os.path.dirname(path)
     with suppress(OSError):
-        status = os.stat(os.path.dirname(root))
+        status = os.stat(path)
         return f"{status.st_dev}:{status.st_ino}"
     return ""
 

@@ -60,6 +60,11 @@ class Peers:
         """The launcher has ended this group, and knows why."""
         return self._disbanded is not None and self._disbanded.is_set()
 
+    @property
+    def has_missed(self) -> bool:
+        """Whether this rank has given up waiting for another."""
+        return bool(self._missed)
+
     def agree(
         self,
         topic: str,

@@ -57,11 +57,14 @@ class Matched(Struct):
     keys: list[str]
     missing: list[str]
     faults: list[str]
+    skips: bool
 
 
 class Verdict(Struct):
     unexpected: list[str]
     left_out: list[str]
+    # On all ranks, the state and the checkpoint are the same in full.
+    is_whole: bool
 
 
 class Attempt:
@@ -109,7 +112,8 @@ class Attempt:
             ledger.faults.append(f"it lacks {some_of(spoilt)}, which a damaged checkpoint has been read into")
         used = np.packbits(np.array([name in ledger.used for name in ledger.reader.entries], dtype=bool))
         keys = [str(key) for key in self._state]
-        return Common(Matched(used.tobytes(), keys, ledger.missing[:_NAMES_SENT], ledger.faults[:_NAMES_SENT]))
+        missing, faults = ledger.missing[:_NAMES_SENT], ledger.faults[:_NAMES_SENT]
+        return Common(Matched(used.tobytes(), keys, missing, faults, ledger.skips))
 
     def judge(self, offers: list[Common[Matched]]) -> Verdict:
         ranks = [offer.value for offer in dict.fromkeys(offers)]
@@ -128,7 +132,7 @@ class Attempt:
             problems.append("pass strict=False to restore the rest, or name them in skip=")
         if problems:
             raise MismatchError("; ".join(problems))
-        return Verdict(unexpected, sorted(left_out))
+        return Verdict(unexpected, sorted(left_out), not (unused or missing or any(rank.skips for rank in ranks)))
 
     def read(self) -> None:
         self.matcher.reads.allocate()

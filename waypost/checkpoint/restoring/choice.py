@@ -32,6 +32,11 @@ class Candidate(Struct, frozen=True):
     # A process that holds it on the nodes is still running.
     alive: bool = False
 
+    @property
+    def key(self) -> str:
+        """Names it among those that have failed. The nodes' copy may be lost because the root has just taken it."""
+        return self.path if self.committed else f"{ONLY_ON_NODES} {self.path}"
+
 
 class Unfinished(Struct, frozen=True):
     """A checkpoint that is whole on the nodes, and that its process did not live to commit."""
@@ -82,7 +87,7 @@ def choose(
     resuming: bool,
     witnesses: Collection[tuple[Identity, Identity]] = (),
 ) -> Choice:
-    """`failed` are the paths of the candidates that have been tried."""
+    """`failed` are the keys of the candidates that have been tried."""
     if storage.exists(MANIFEST_FILE):
         return Choice(None, damaged=[""]) if failed else Choice(Candidate("", step, None, True))
     run = read_run(storage)
@@ -120,7 +125,7 @@ def choose(
         candidate = Candidate(path, label.step, copies.manifest, False, copies.where, identity=identity, alive=alive)
         options.append(_Option(history.is_current(identity), copies.healthy, order_of(identity), candidate, fault))
         is_owed = label.saved and copies.healthy and not alive and not history.is_superseded(identity)
-        if is_owed and copies.manifest and not fault and path not in failed:
+        if is_owed and copies.manifest and not fault and candidate.key not in failed:
             choice.unfinished.append(Unfinished(label.step, label.pin, copies.manifest, copies.where))
 
     if step is None:
@@ -136,7 +141,7 @@ def choose(
     for _, healthy, _, candidate, fault in options:
         if why := fault or (None if healthy or step is not None else UNHEALTHY):
             choice.skipped.append(Skipped(describe(storage, candidate), why))
-        elif candidate.path not in failed:
+        elif candidate.key not in failed:
             choice.candidate = candidate
             break
     if step is None:
@@ -152,7 +157,7 @@ def _explain_none(run: Run, step: int | None, resuming: bool, choice: Choice, ha
     """Raise, unless it is right to begin at step 0 or the choice already says why there is nothing."""
     if (step is None and run.current) or (not has_options and (step is not None or not resuming)):
         run.choose(step)
-    if step is None and (others := [found.step for found in reversed(run.checkpoints)]):
+    if step is None and (others := [found.step for found in reversed(run.checkpoints) if found.series != SIDE_SERIES]):
         steps = f"restore(step=) returns to any of {some_of(others)}"
         if any(map(run.history.is_current, run.history.deleted)):
             raise NotFoundError(

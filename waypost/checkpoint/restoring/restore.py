@@ -52,6 +52,7 @@ class Restore:
         self.manifest: Manifest | None = None
         self.damaged: list[str] = []
         self.choice = Choice(None)
+        self.is_whole = False
         self._rounds = 0
         self._touched = False
         # What a damaged checkpoint was read into before the damage showed.
@@ -72,7 +73,7 @@ class Restore:
         return report
 
     def survey(self, failed: dict[str, Skipped]) -> Choice:
-        """The first round: choose among those that have not `failed`, by path."""
+        """The first round: choose among those that have not `failed`, by key."""
         choice: Choice = self._agree(
             "choosing a checkpoint", self._offer, lambda wishes: self._choose(wishes, failed), Choice, _Wish
         )
@@ -91,7 +92,7 @@ class Restore:
             try:
                 self._prepare(attempt, candidate, where)
             except CorruptError as error:
-                failed[candidate.path] = Skipped(where, str(error))
+                failed[candidate.key] = Skipped(where, str(error))
                 # A running job can retire checkpoints, or overwrite snapshots, as fast as they are tried.
                 if len(failed) - len(self.damaged) > _MAX_REMOVED:
                     raise StorageError(
@@ -99,7 +100,7 @@ class Restore:
                     ) from None
                 continue
             self._agree(f"applying {where}", attempt.apply, lambda _: None, None)
-            self.manifest = attempt.ledger.reader.manifest
+            self.manifest, self.is_whole = attempt.ledger.reader.manifest, attempt.verdict.is_whole
             gone = [path for path, (what, _) in failed.items() if path not in self.damaged and what.endswith(path)]
             failed.update({path: Skipped(failed[path].what, "retention removed it meanwhile") for path in gone})
             notes = [f"the save of step {save.step} is being finished from the nodes" for save in choice.unfinished]
@@ -194,7 +195,7 @@ class Restore:
         choice = self._peers.watch(lambda: choose(self._storage, nodes, request.step, failed, request.resuming, seen))
         if choice.candidate is None and not failed:
             self._peers.watch(lambda: check_is_new(self._storage))
-            if request.url is not None and not choice.history.series:
+            if request.url is not None and not choice.history.was_asked_afresh:
                 self._peers.watch(partial(check_has_no_foreign, request.url, request.storage_options))
         return choice
 

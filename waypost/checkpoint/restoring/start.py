@@ -14,13 +14,34 @@ from waypost.universal_format.manifest import MAX_DEPTH, Path, Start, name_of
 # A larger dict is data, such as a vocabulary, and not settings that a program gains one by one.
 _MAX_KEYS_IN_DICT = 1024
 _MAX_KEYS = 8192
+_MAX_ROOTS = 16
 # These choose how a step is computed and not what it is, and a restore leaves them as the program has them.
 _NOT_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+# By root, what `first_seen` has returned.
+_first_seen: dict[str, Start] = {}
 
 
 def start_of(state: Mapping[Any, Any]) -> Start:
     keys = [name_of(path) for path, _ in _items_of(state)]
     return Start(tuple(keys), options_of(state))
+
+
+def first_seen(root: str, now: Start) -> Start:
+    """For a state that is saved to or loaded from `root` without a restore, and so may be in mid-training.
+
+    A key that this process has seen in it before may have been deleted by training since, and still counts.
+    """
+    earlier = _first_seen.pop(root, now)
+    tops = {f"{name}/" for name in now.keys}
+    nested = (name for name in earlier.keys if "/" in name and f"{name.partition('/')[0]}/" in tops)
+    start = _first_seen[root] = Start(tuple(dict.fromkeys((*now.keys, *nested)))[:_MAX_KEYS], earlier.options)
+    if len(_first_seen) > _MAX_ROOTS:
+        del _first_seen[next(iter(_first_seen))]
+    return start
+
+
+def was_seen(root: str) -> bool:
+    return root in _first_seen
 
 
 def merged(earlier: Start | None, now: Start | None) -> Start | None:
@@ -44,6 +65,9 @@ def options_of(state: Mapping[Any, Any]) -> dict[str, str]:
             # A scheduler changes `lr` at every step, and keeps the rate that the program chose under this name.
             if "initial_lr" in settings:
                 settings["lr"] = settings.pop("initial_lr")
+            # A cyclic scheduler changes the momentum too, and keeps its bounds under names of their own.
+            if "base_momentum" in settings:
+                settings.pop("betas" if "betas" in settings else "momentum", None)
             texts = {f"{name_of(path)}[{index}].{key}": _text_of(value) for key, value in settings.items()}
             options |= {name: text for name, text in texts.items() if text is not None}
     return options

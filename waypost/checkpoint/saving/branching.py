@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
+from waypost.checkpoint.restoring.start import differences
 from waypost.errors import CorruptError
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import TensorEntry
@@ -19,13 +20,15 @@ def goes_back(run: Run, step: int | None, *, may_repeat: bool) -> bool:
     return step is not None and head.step is not None and step < head.step + (not may_repeat)
 
 
-def is_other_model(run: Run, root: Storage, shapes: Mapping[str, Shape]) -> bool:
-    """Whether most tensors differ, in name or shape, from those of the root's newest checkpoint."""
+def is_other_setup(run: Run, root: Storage, shapes: Mapping[str, Shape], options: Mapping[str, str]) -> bool:
+    """Whether most tensors differ in name or shape from the root's newest, or its run began with other `options`."""
     with suppress(CorruptError):
         if (head := _head_of(run)) is not None:
-            entries = read_manifest(root, head.path, head.manifest).manifest.entries
-            theirs = {(entry.name, entry.shape) for entry in entries if isinstance(entry, TensorEntry)}
-            return 2 * len(theirs & shapes.items()) < min(len(theirs), len(shapes))
+            manifest = read_manifest(root, head.path, head.manifest).manifest
+            theirs = {(entry.name, entry.shape) for entry in manifest.entries if isinstance(entry, TensorEntry)}
+            is_other_model = 2 * len(theirs & shapes.items()) < min(len(theirs), len(shapes))
+            began = manifest.lineage.start
+            return is_other_model or (began is not None and bool(differences(began.options, options)))
     return False
 
 

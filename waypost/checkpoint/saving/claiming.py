@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from waypost.checkpoint import hosting
 from waypost.checkpoint.ranks.peers import Peers
-from waypost.checkpoint.saving.branching import goes_back, is_other_model
+from waypost.checkpoint.saving.branching import goes_back, is_other_setup
 from waypost.checkpoint.saving.save_job import Claim
 from waypost.errors import DeadlineError, StorageError, UnusableStoreError, WaypostError
 from waypost.universal_format.boxes import Shape
@@ -31,6 +31,8 @@ class Origin(Enum):
     # It continues what the log says is the newest.
     NEWEST = auto()
     FRESH = auto()
+    # Nothing was restored, and it is plainly another run.
+    OTHER_RUN = auto()
     # It is added beside a job that is running.
     SIDE = auto()
 
@@ -44,6 +46,8 @@ class Claimant:
         # On all ranks, as of the last round.
         self.history: History | None = None
         self.origin: Origin | Identity = Origin.UNKNOWN
+        # The optimizers' options before training, if this process has seen them.
+        self.options: Mapping[str, str] = {}
         self._latest: History | None = None
         self._lock = threading.Lock()
         # Whether the other ranks know all that rank 0 does.
@@ -107,13 +111,14 @@ class Claimant:
         with self._lock:
             if self.author is None:
                 is_guest = self.origin is Origin.SIDE and watch(lambda: read_run(storage)).record is not None
-                self.author = watch(lambda: Guest(storage, side=True) if is_guest else Writer(storage, self.tenure))
+                self.author = watch(lambda: Guest(storage) if is_guest else Writer(storage, self.tenure))
             if isinstance(writer := self.author, Writer):
                 if self.origin is Origin.UNKNOWN:
                     self.origin = watch(lambda: self._judge(writer, step, shapes))
-                if (origin := self.origin) is Origin.FRESH or isinstance(origin, Identity):
+                if (origin := self.origin) in (Origin.FRESH, Origin.OTHER_RUN) or isinstance(origin, Identity):
                     parent = origin if isinstance(origin, Identity) else None
-                    self._latest, self.origin = watch(lambda: writer.branch(number, parent)), Origin.NEWEST
+                    self._latest = watch(lambda: writer.branch(number, parent, asked=origin is not Origin.OTHER_RUN))
+                    self.origin = Origin.NEWEST
             return self._latest or self.author.history
 
     def _judge(self, writer: Writer, step: int | None, shapes: Mapping[str, Shape] | None) -> Origin:
@@ -123,7 +128,7 @@ class Claimant:
         if not goes_back(run, step, may_repeat=self._may_repeat_step):
             if shapes is None:
                 return Origin.UNKNOWN
-            if not is_other_model(run, self._storage, shapes):
+            if not is_other_setup(run, self._storage, shapes, self.options):
                 return Origin.NEWEST
         if run.current:
             _log.warning(
@@ -131,4 +136,4 @@ class Claimant:
                 "the earlier run's checkpoints are kept, and restore(step=%s) returns to it",
                 *(run.url, run.current[-1].step),
             )
-        return Origin.FRESH
+        return Origin.OTHER_RUN

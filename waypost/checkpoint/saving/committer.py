@@ -14,7 +14,7 @@ from waypost.checkpoint.ranks.cluster import Cluster
 from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.reports import SaveHandle, SaveReport
 from waypost.checkpoint.restoring.choice import Unfinished
-from waypost.checkpoint.saving.claiming import Claimant
+from waypost.checkpoint.saving.claiming import Claimant, Origin
 from waypost.checkpoint.saving.retention import Retention
 from waypost.checkpoint.saving.save_job import SaveJob
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError, WaypostError
@@ -121,6 +121,13 @@ class Committer:
 
         return self._round(f"save-{number}/commit", doing, attempt, handle, write, publish)
 
+    def is_superseded(self, identity: Identity) -> bool:
+        """Whether a later job has committed a checkpoint that follows this one."""
+        with suppress(WaypostError):
+            history = self._peers.watch(lambda: run_log.read_run(self._storage)).history
+            return history.run == identity.run and history.is_superseded(identity)
+        return False
+
     def tidy(self) -> None:
         """On rank 0, remove what the last save left behind or retired. What stays is removed by a later call."""
         folder, self._uncommitted = self._uncommitted, None
@@ -208,15 +215,19 @@ class Committer:
             # In a root that was deleted, a manifest would be salvaged, and bring the run back.
             if writer.is_fenced():
                 raise writer.fenced()
+            marker = f"{attempt_path(folder)}/{run_log.UNCOMMITTED_FILE}"
+            storage.write(marker, memoryview(b"\n"))
             encoded.write(storage, attempt_path(folder))
             committed = Committed.of(folder, encoded.manifest, encoded.checksum)
             self._uncommitted = None
             try:
-                writer.commit(committed, retain, pinned=pin)
+                writer.commit(committed, retain, pinned=pin, side=self.claimant.origin is Origin.SIDE)
             except FencedError:
                 if run_log.is_unlisted(storage, folder):
                     self._uncommitted = folder
                 raise
+            with suppress(StorageError):
+                storage.remove_file(marker)
             return committed
 
         try:

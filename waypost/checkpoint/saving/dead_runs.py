@@ -27,7 +27,7 @@ def clear_dead_runs(memory: Shelf, fallback: Shelf) -> None:
     @cache
     def view_of(root: str, anchor: str) -> NodeView:
         # No store is called that a record merely names, and in another container the path may be another folder.
-        if "://" in root or not anchor or anchor != anchor_of(root):
+        if not anchor or anchor != anchor_of(root):
             return NodeView(writing=True)
         try:
             run = read_run(open_storage(root))

@@ -186,6 +186,6 @@ def _newest_healthy(root: Storage, before: int | None) -> Manifest | None:
     """None if the root has none that this step could follow. A root that cannot be read fails the save later."""
     with suppress(WaypostError):
         newest = read_run(root).choose()
-        if before is None or newest.step is None or newest.step < before:
+        if before is None or newest.step is None or newest.step <= before:
             return read_manifest(root, newest.path, newest.manifest).manifest
     return None

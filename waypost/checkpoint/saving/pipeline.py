@@ -43,6 +43,7 @@ from waypost.errors import (
     as_waypost_error,
 )
 from waypost.universal_format.deadlines import supervise
+from waypost.universal_format.manifest import Identity
 
 _log = logging.getLogger("waypost")
 _SNAPSHOTS_IN_FLIGHT = 2
@@ -132,6 +133,17 @@ class Pipeline:
         job = self.newest
         return job if job is not None and not job.committed and job.number > self.last_committed else None
 
+    @property
+    def diverged(self) -> SaveJob | None:
+        return self._account.diverged
+
+    def is_superseded(self, job: SaveJob) -> bool:
+        return job.identity is not None and self._committer.is_superseded(job.identity)
+
+    def witness(self, committed: Identity) -> None:
+        """Note in this job's slots the commit that it began from, so that they count for nothing if that is deleted."""
+        self._pool.witness(committed)
+
     def press(self, pressed: bool) -> None:
         """While a preemption waits for its boundary, every save is as good as urgent."""
         with self._changed:
@@ -155,7 +167,7 @@ class Pipeline:
 
         def has_slot() -> bool:
             free = self._account.has_free and len(self._snapshots) < _SNAPSHOTS_IN_FLIGHT
-            return free and self._pool.has_room_for_snapshot(len(self._account.kept))
+            return free and self._pool.has_room_for_snapshot(len(self._account.kept) + bool(self.diverged))
 
         with self._changed:
             self._changed.wait_for(lambda: self._unbegun < _MAX_UNBEGUN)
@@ -221,6 +233,7 @@ class Pipeline:
             if lane.thread is not threading.current_thread():
                 lane.thread.join()
         self._account.keep_only(lambda _: [])
+        self._account.set_diverged(None)
         self._pool.close(keep=keep)
         if not keep:
             self._clear_leftovers()
@@ -306,12 +319,13 @@ class Pipeline:
         # After a deadline, a late rank may still come for them.
         if job.posted and not isinstance(job.error, DeadlineError):
             self._peers.retract(*job.posted)
-        # One with NaN is not kept, since it would take the place of one that a restore accepts.
         in_memory = job.error is None and job.outlives and job.healthy
         if in_memory:
             if job.lasting and self._cluster.redundancy is not None and not self._sealer.protect(job):
                 self.stats.unprotected += 1
             self._account.keep(job)
+        if job.error is None:
+            self._account.set_diverged(job if job.outlives and not (job.healthy or job.saved) else None)
         self._account.let_go(job)
         job.protected.set()
         if not job.saved and not job.to_disk:

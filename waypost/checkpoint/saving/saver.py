@@ -77,19 +77,19 @@ class Saver:
         self._count += 1
         self._pipeline.finish(self._count, save)
 
-    def commit_skipped(self) -> SaveHandle | None:
-        """Once idle. If the last snapshot was skipped, save the state that it was given, provided all ranks have it."""
+    def retake_skipped(self, *, saved: bool) -> SaveHandle | None:
+        """Once idle. If the last snapshot was skipped, take it again, provided that all ranks still hold its state."""
         last, self._last_snapshot = self._last_snapshot, None
         if last is None or last.plan is not None or last.failure is not None or not last.handle.done():
             return None
         if isinstance(last.handle._outcome, WaypostError):
             return None
-        self._pipeline.admit_save(urgent=True)
+        held = self._held if saved or self._pipeline.admit_snapshot(block=True) else None
         self._count += 1
-        job = SaveJob(self._count, SaveHandle(last.handle.step), saved=True, metrics=last.metrics)
-        job.frozen, job.generators, job.busy, self._held = self._held, last.generators, self._held is None, None
+        job = SaveJob(self._count, SaveHandle(last.handle.step), saved=saved, lasting=not saved, metrics=last.metrics)
+        job.frozen, job.generators, job.busy, self._held = held, last.generators, held is None, None
         self._pipeline.start(job)
-        self._unfenced = [job]
+        self._unfenced = [*self._unfenced, job] if held is None else [job]
         return job.handle
 
     def commit_newest(self) -> SaveHandle | None:
@@ -100,8 +100,16 @@ class Saver:
         self._count += 1
         return self._pipeline.promote(job, self._count)
 
+    def commit_diverged(self) -> SaveHandle | None:
+        """Once idle. Commit the last snapshot if it holds NaN, which may be in no tensor that matters to the user."""
+        job = self._pipeline.diverged
+        if job is None or job.saved:
+            return None
+        self._count += 1
+        return self._pipeline.promote(job, self._count)
+
     def settle(self) -> None:
-        """Like `fence`, but the state of a last snapshot that was skipped is still held for `commit_skipped`."""
+        """Like `fence`, but the state of a last snapshot that was skipped is still held for `retake_skipped`."""
         last = self._last_snapshot
         if last is not None and last in self._unfenced and self._held is not None:
             last.staged.wait()

@@ -16,10 +16,12 @@ class SlotAccount:
         self._held, self._most = 0, slots + memory_keep + 1
         # Whole in memory on all ranks, oldest first, and so not to be overwritten.
         self.kept: list[SaveJob] = []
+        # The newest job if it holds NaN. It is kept apart, so that it takes the place of none that a restore accepts.
+        self.diverged: SaveJob | None = None
 
     @property
     def has_free(self) -> bool:
-        return self._held < self._most
+        return self._held < self._most + (self.diverged is not None)
 
     def hold(self, job: SaveJob) -> None:
         """With `changed` held."""
@@ -36,6 +38,14 @@ class SlotAccount:
         with self._changed:
             job.users += 1
         self.keep_only(newest)
+
+    def set_diverged(self, job: SaveJob | None) -> None:
+        with self._changed:
+            self.diverged, earlier = job, self.diverged
+            if job is not None:
+                job.users += 1
+        if earlier is not None:
+            self.let_go(earlier)
 
     def keep_only(self, choose: Callable[[list[SaveJob]], list[SaveJob]]) -> None:
         with self._changed:

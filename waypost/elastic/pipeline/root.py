@@ -166,7 +166,7 @@ class Root:
             why = failure or some_of(damaged, 2) or "all hold NaN or infinity; start again in another root"
             raise CorruptError(f"no checkpoint at {storage.url} is whole and finite: {why}")
         check_is_new(storage)
-        if not run.history.series:
+        if not run.history.was_asked_afresh:
             check_has_no_foreign(self._assignment.checkpoint or "", self._options.get("storage_options"))
         return None
 

@@ -129,6 +129,6 @@ class Store:
                 f"{storage.url} holds DCP's own files ({some_of(sorted(theirs))}); load them once with "
                 "checkpoint_id=, and give the Store a new root"
             )
-        if not run.history.series:
+        if not run.history.was_asked_afresh:
             check_has_no_foreign(self._url, self._storage_options)
         return []
