@@ -109,12 +109,15 @@ def test_no_rank_stays_of_a_specs_larger_layout(tmp_path):
 
 
 @pytest.mark.parametrize("to", ["sharded", "hf"])
-def test_a_run_keeps_its_other_steps_and_its_pins(tmp_path, source, to):
-    for step in (1, 2):
-        report = waypost.save(tmp_path / "two", {"w": torch.ones(2)}, step)
+def test_a_run_that_was_saved_to_or_pinned_is_not_replaced(tmp_path, source, to):
+    report = waypost.save(tmp_path / "one", {"w": torch.ones(2)}, 1)
     waypost.save(tmp_path / "pinned", {"w": torch.ones(2)}, 1, pin=True)
-    for target, why in ((tmp_path / "two", "2 checkpoints"), (tmp_path / "pinned", "pinned"), (report.url, "one step")):
-        assert_refused(tmp_path, why, source, target, to=to, overwrite=True)
+    waypost.convert(source, tmp_path / "continued", to="sharded")
+    with waypost.Checkpointer(tmp_path / "continued", {"w": torch.ones(2)}, memory=False) as checkpointer:
+        checkpointer.claim()
+    refused = {"one": "saved to", "continued": "saved to", "pinned": "pinned", report.url: "one step"}
+    for target, why in refused.items():
+        assert_refused(tmp_path, why, source, tmp_path / target, to=to, overwrite=True)
 
 
 def test_a_file_of_the_users_is_not_replaced_for_having_the_same_name(tmp_path, source):

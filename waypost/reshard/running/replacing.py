@@ -101,10 +101,13 @@ def _run_files(tree: "_Tree") -> list[str]:
     steps = [name for name in tree.folder("checkpoints").names() if re.fullmatch(_WAYPOST_STEP, name)]
     if not steps and not tree.matching(_WAYPOST_LOG):
         return []
-    if len(steps) > 1 or read_run(storage).pinned:
-        what = f"{len(steps)} checkpoints" if len(steps) > 1 else "a pinned checkpoint"
+    run = read_run(storage)
+    # Only a conversion commits in the log's first record. A job claims the root first, and may have snapshots too.
+    is_converted = run.slot == 1 and run.record is not None and bool(run.record.checkpoints) and len(steps) <= 1
+    if run.pinned or not is_converted:
+        what = "with a pinned checkpoint" if run.pinned else "that a program has saved to"
         raise StorageError(
-            f"{storage.url} is a run with {what}, which --overwrite never deletes; write elsewhere, or remove the run"
+            f"{storage.url} is a run {what}, which --overwrite never deletes; write elsewhere, or remove the run"
         )
     return tree.matching(_WAYPOST_LOG, r"swept\.json", f"checkpoints/{_WAYPOST_STEP}/{_WAYPOST}")
 
