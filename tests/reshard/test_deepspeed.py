@@ -8,9 +8,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import waypost
 from tests.reshard.cases import CASES, FOREIGN, assert_same_bits, contents_of, expected_of, facts_of, tensors_of
 from tests.reshard.deepspeed_files import MODEL_FILES, OPTIMIZER_FILES, copy_of, inner_optimizer, load, rewrite
-from waypost.errors import CorruptError, MismatchError, NotFoundError, UsageError
+from waypost.errors import CorruptError, MismatchError, NotFoundError, SpecError, UsageError
 from waypost.reshard.files.stored import Extent
 
 REAL = [folder for case in CASES if case.startswith("ds_") for folder in sorted((FOREIGN / case).glob("*/"))]
@@ -277,6 +278,16 @@ def test_a_pipeline_with_tensor_parallelism(tmp_path):
         file.unlink()
     with pytest.raises(CorruptError, match=r"model_01-model_states\.pt is missing"):
         contents_of(tmp_path)
+
+    # Without ZeRO nothing names each rank's parameters.
+    for file in tmp_path.glob("zero_*"):
+        file.unlink()
+    rewrite(tmp_path, "mp_rank_*", lambda saved: saved.pop("param_shapes"))
+    with pytest.raises(SpecError, match="--set tp=N"):
+        contents_of(tmp_path)
+    with pytest.raises(CorruptError, match=r"model_01-model_states\.pt is missing"):
+        contents_of(tmp_path, settings={"tp": 2})
+    assert waypost.convert(tmp_path, tmp_path.with_suffix(".pt"), to="torch", settings={"tp": 1}, dry_run=True).tensors
 
 
 def test_changed_weights_give_way_to_the_masters_when_asked(tmp_path):

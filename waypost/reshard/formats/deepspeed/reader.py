@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from waypost.errors import CorruptError, MismatchError, UnsupportedError, some_of
+from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
 from waypost.reshard.arithmetic import cast, same
 from waypost.reshard.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, Optimizer
 from waypost.reshard.files.folder import Folder
@@ -125,6 +125,15 @@ class _Reader:
         if "tp_degree" not in degrees and (trained_in(self._first) or not self._tag.layers):
             # The ranks of one stage name the same parameters, which shows a last rank whose layer files are all lost.
             size = max(size, len([*takewhile(lambda file: trained_in(file) == trained_in(self._first), self._files)]))
+        elif "tp_degree" not in degrees and size < count and any("-model_0" in it for it in self._tag.layers.values()):
+            # Without the last rank's layer files, this would look like more stages of a narrower model.
+            self._contents.parameters.add("tp")
+            if type(given := self._reading.settings.get("tp")) is not int:
+                raise SpecError(
+                    f"{self._tag.folder.url} has layer files of {size} tensor-parallel rank(s), and nothing in it "
+                    "shows that no later rank is missing; say how many saved it with --set tp=N"
+                )
+            size = max(size, given)
         if size < 1 or count % size:
             raise CorruptError(f"{self._first.where} is one of {count} ranks, which are not stages of {size} each")
         return size
