@@ -52,6 +52,17 @@ class OwnStream(IterableDataset):
         return (torch.arange(4.0).add(left.pop(self.random.randrange(len(left)))).sin() for _ in range(20))
 
 
+class InPlace(IterableDataset):
+    """Each epoch's order depends on the last's."""
+
+    def __init__(self):
+        self.rows = [torch.arange(4.0).add(index).sin() for index in range(20)]
+
+    def __iter__(self):
+        random.shuffle(self.rows)
+        yield from self.rows
+
+
 class Average:
     def __init__(self):
         self.value = torch.zeros(4)
@@ -70,6 +81,8 @@ class Crash(Exception):
 def loader_of(kind, seed):
     if kind == "stream":
         return DataLoader(Stream(), 2)
+    if kind == "in place":
+        return DataLoader(InPlace(), 2)
     if kind == "own stream":
         return DataLoader(OwnStream(seed), 2)
     options = {
@@ -180,7 +193,7 @@ def stop_everywhere(rank, folder, kinds):
 @pytest.mark.parametrize("ranks", [0, 2])
 def test_every_kind_of_loader_resumes_anywhere(tmp_path, ranks):
     kinds = ["plain", "generator", "seedable", "stream", "workers"]
-    kinds += [] if ranks else ["persistent", "no replay", "break", "own stream"]
+    kinds += [] if ranks else ["persistent", "no replay", "break", "own stream", "in place"]
     assert run_ranks(ranks, stop_everywhere, tmp_path, kinds) == [[]] * max(ranks, 1)
 
 

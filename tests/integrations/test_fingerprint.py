@@ -47,6 +47,16 @@ def test_it_tells_other_data_from_the_same(kind):
     assert fingerprint(KINDS[kind](0)) == fingerprint(KINDS[kind](0)) != fingerprint(KINDS[kind](1))
 
 
+def test_a_file_is_known_by_what_it_holds_and_not_by_its_folder(tmp_path):
+    def of(folder, text):
+        (tmp_path / folder).mkdir()
+        (path := tmp_path / folder / "train.txt").write_text(text)
+        return fingerprint(Stream(str(path))), fingerprint(Stream(path)), fingerprint([{"path": str(path)}])
+
+    first, copied, other = of("job-1", "wiki"), of("job-2", "wiki"), of("job-3", "book")
+    assert first == copied and not {*first} & {*other}
+
+
 def test_another_machines_rounding_does_not_count():
     values = torch.arange(4000.0).view(-1, 8).sin()
     rounded = torch.where(values > 0.5, values.nextafter(torch.tensor(2.0)), values)

@@ -54,11 +54,23 @@ class Shuffler(torch.utils.data.Sampler):
         return iter([(index + self.epoch) % 48 for index in self.random.sample(range(48), 48)])
 
 
+class InPlace(Shuffler):
+    """Each epoch's order depends on the last's."""
+
+    def __init__(self):
+        self.order = torch.arange(48).numpy()
+
+    def __iter__(self):
+        self.order[:] = self.order[torch.randperm(48)]
+        return iter(self.order.tolist())
+
+
 # In one process each has 6 batches.
 LOADERS = {
     "torch": lambda: DataLoader(Noisy(SAMPLES), 8, shuffle=True),
     "generator": lambda: DataLoader(DATASET, 8, shuffle=True, generator=torch.Generator().manual_seed(2)),
     "own sampler": lambda: DataLoader(DATASET, 8, sampler=Shuffler()),
+    "in place": lambda: DataLoader(DATASET, 8, sampler=InPlace()),
     "workers": lambda: DataLoader(Noisy(SAMPLES), 8, shuffle=True, num_workers=1),
     "persistent": lambda: DataLoader(DATASET, 8, shuffle=True, num_workers=1, persistent_workers=True),
     "stream": lambda: DataLoader(Stream(), 8),
@@ -374,9 +386,9 @@ def test_what_would_resume_wrongly_is_refused(tmp_path):
 
 
 class Configured(Model):
-    def __init__(self, rate=0.05, decay=0.9, dropout=0.2, log_every=1, run_name="a"):
+    def __init__(self, rate=0.05, decay=0.9, dropout=0.2, log_every=1, run_name="a", loss="mse"):
         super().__init__(dropout)
-        self.save_hyperparameters("dropout", "log_every", "run_name")
+        self.save_hyperparameters("dropout", "log_every", "run_name", "loss")
         self.rate, self.decay = rate, decay
 
     def configure_optimizers(self):
@@ -396,6 +408,7 @@ def test_a_rerun_with_other_arguments_is_refused_unless_a_resume_is_asked_for(tm
         ({"rate": 0.5}, "the optimizer's lr was 0.05 and is now 0.5"),
         ({"decay": 0.5}, "the scheduler's gamma was 0.9 and is now 0.5"),
         ({"dropout": 0}, "hparams.dropout was 0.2 and is now 0"),
+        ({"loss": "l1"}, "hparams.loss was 'mse' and is now 'l1'"),
         ({"max_epochs": 2}, "max_epochs was 1 and is now 2"),
         ({"loader": DataLoader(Noisy(SAMPLES), 4)}, "the batch size was 8 and is now 4"),
         ({"loader": DataLoader(Noisy(-SAMPLES), 8)}, "the training data was 48 samples with digest"),

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -312,6 +313,17 @@ def test_a_rerun_with_other_arguments_is_refused_unless_a_resume_is_asked_for(tm
     with pytest.raises(waypost.MismatchError, match=r"learning_rate was 0\.02"):
         train(tmp_path, max_steps=6, learning_rate=0.5)
     assert train(tmp_path, max_steps=6)[0] == 4
+
+
+def test_a_rerun_with_another_adapter_scale_is_refused(tmp_path):
+    def run(alpha):
+        trainer = build(tmp_path, max_steps=1)
+        trainer.model.peft_config = {"default": SimpleNamespace(lora_alpha=alpha)}
+        trainer.train()
+
+    run(8)
+    with pytest.raises(waypost.MismatchError, match="adapter's lora_alpha was 8 and is now 16"):
+        run(16)
 
 
 def test_a_checkpoint_that_records_no_arguments_resumes(tmp_path):

@@ -14,6 +14,7 @@ from waypost.universal_format.storage import detour
 
 _log = logging.getLogger("waypost")
 _KEY = "arguments"
+DATA = "the training data"
 _DIFFERENCES_SHOWN = 12
 # Options that only choose an optimizer's kernels.
 _KERNEL_OPTIONS = ("params", "foreach", "fused", "capturable", "differentiable")
@@ -22,7 +23,13 @@ _HARMLESS_WORDS = frozenset(
     {"log", "logging", "print", "verbose", "debug", "progress", "profile", "wandb", "save", "checkpoint", "ckpt"}
     | {"eval", "val", "valid", "validation", "test", "predict", "generation", "resume", "cache", "output", "return"}
     | {"workers", "proc", "threads", "prefetch", "pin", "compile", "devices", "gpus", "nodes", "world", "port"}
-    | {"id", "job", "time", "timestamp", "timeout"}
+    | {"id", "pid", "job", "time", "timestamp", "timeout", "restart", "restarts", "attempt", "gpu"}
+)
+# Under a name with one of these, a word says where a run is or what it is called.
+_LABEL_WORDS = frozenset(
+    {"name", "run", "exp", "experiment", "project", "entity", "group", "tag", "note", "notes", "comment", "version"}
+    | {"dir", "folder", "path", "root", "file", "out", "logger", "host", "hostname", "node", "addr", "user", "date"}
+    | {"device", "accelerator", "strategy", "backend", "partition", "token", "key", "secret", "password", "hash"}
 )
 
 
@@ -41,15 +48,17 @@ def described(values: Mapping[str, Any], **kind: bool) -> dict[str, Argument]:
 
 
 def own_settings(owner: str, values: Mapping[Any, Any]) -> dict[str, Argument]:
-    """Of settings that only the program understands. Text is left out, since it is mostly paths and run names."""
-    numbers = {
-        f"{owner}{name}": value
-        for name, value in values.items()
-        if isinstance(value, int | float)
-        and not re.fullmatch(r"(local_|global_|node_)?rank", str(name))
-        and _HARMLESS_WORDS.isdisjoint(re.split(r"[\W_]+", str(name).lower()))
-    }
-    return described(numbers, follows_ranks=True)
+    """Of settings that only the program understands: numbers, and text that is a choice, as "gelu" or "l1" is."""
+
+    def counts(name: str, value: Any) -> bool:
+        words = re.split(r"[\W_]+", name.lower())
+        if isinstance(value, str) and re.fullmatch(r"[A-Za-z_-]{1,24}\d{0,3}", value):
+            return _HARMLESS_WORDS.isdisjoint(words) and _LABEL_WORDS.isdisjoint(words)
+        is_rank = re.fullmatch(r"(local_|global_|node_)?rank", name)
+        return isinstance(value, int | float) and not is_rank and _HARMLESS_WORDS.isdisjoint(words)
+
+    chosen = {f"{owner}{name}": value for name, value in values.items() if counts(str(name), value)}
+    return described(chosen, follows_ranks=True)
 
 
 def optimizer_arguments(name: str, optimizer: Any) -> dict[str, Argument]:
@@ -161,9 +170,10 @@ class Arguments:
             names = [name for name in names if not (values[name].follows_ranks or self._saved[name].follows_ranks)]
         if self._resume or not names:
             return None
+        cause = " (a split or shuffle with no seed gives other data at each start)" if DATA in names else ""
         return (
-            f"a run with other arguments: {self._differences(names, values)}. To resume it, put them back or pass "
-            f"{self._option}=True. To begin a new run, name another root or pass {self._option}=False"
+            f"a run with other arguments: {self._differences(names, values)}{cause}. To resume it, put them back or "
+            f"pass {self._option}=True. To begin a new run, name another root or pass {self._option}=False"
         )
 
     def _accept(self, checkpointer: Checkpointer, values: dict[str, Argument]) -> None:

@@ -3,10 +3,12 @@
 It covers the length and a sample of the items. Reading all of them could take as long as an epoch.
 """
 
+import os
 import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,13 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from waypost.checkpoint.state.generators import GENERATOR_TYPES
-from waypost.integrations.replay import Moment, own_state_of
+from waypost.integrations.replay import Moment, own_state_of, stages_of
 from waypost.universal_format.deadlines import DEFAULT_TIMEOUT
 
 _ITEMS_IN_MEMORY, _ITEMS_LOADED = 1024, 32
 _ELEMENTS = 1 << 14
 _DEPTH = 5
+_FILE_BYTES = 4096
 # A sequence up to this long is taken for a record, such as (inputs, label), whose parts are fields of their own.
 _RECORD_LENGTH = 8
 
@@ -30,7 +33,7 @@ def fingerprint(dataset: Any, loader: Any = None) -> str:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         # Reading a stream may use it up, so it is known by what it was made from.
         made_from = {name: value for name, value in _public(dataset).items() if name != "epoch"}
-        made_from |= _hub_names(dataset)
+        made_from |= _hub_origin(dataset)
         return f"a stream with digest {_joined(_digests([made_from]))}"
     digests: dict[str, str] = {}
     if type(dataset) in (list, tuple, TensorDataset):
@@ -42,11 +45,19 @@ def fingerprint(dataset: Any, loader: Any = None) -> str:
     return f"{len(dataset)} samples with digest {_joined(digests)}"
 
 
-def _hub_names(stream: Any) -> dict[str, str]:
-    """A stream of the `datasets` package has no public attributes, but its properties say which one it is."""
-    if not type(stream).__module__.startswith("datasets."):
+def _hub_origin(stream: Any) -> dict[str, Any]:
+    """A stream of the `datasets` package has no public attributes. It is known by its name, seeds and shards."""
+    if not (stages := stages_of(stream)):
         return {}
-    return {"name": f"{stream.info.dataset_name} {stream.config_name} {stream.split} {stream.num_shards}"}
+    arguments = [value for stage in stages for value in getattr(stage, "kwargs", {}).values()]
+    shards = [shard for value in arguments if isinstance(value, list) for shard in value]
+    return {
+        "name": f"{stream.info.dataset_name} {stream.config_name} {stream.split} {stream.num_shards}",
+        "seeds": [str(stage.generator.bit_generator.state) for stage in stages if hasattr(stage, "generator")],
+        # A URL of the Hub names a commit, which changes with any file of the repository.
+        "files": [it.rpartition("/")[2] if "://" in it else it for it in shards if isinstance(it, str)],
+        "sizes": [len(shard) for shard in shards if isinstance(shard, Sized) and not isinstance(shard, str)],
+    }
 
 
 def _loaded_digests(dataset: Any, loader: Any) -> dict[str, str]:
@@ -104,7 +115,9 @@ class _Field:
 
 
 def _visit(value: Any, field: str, fields: defaultdict[str, _Field], depth: int) -> None:
-    if isinstance(value, str | bytes):
+    if isinstance(value, Path) or (isinstance(value, str) and os.path.isabs(value) and os.path.exists(value)):
+        fields[field].add_text(_wherever_it_lies(value))
+    elif isinstance(value, str | bytes):
         fields[field].add_text(value)
     elif (numbers := _numbers(value)) is not None:
         fields[field].add_numbers(numbers)
@@ -119,6 +132,14 @@ def _visit(value: Any, field: str, fields: defaultdict[str, _Field], depth: int)
             _visit(value[index], f"{field}/{index if len(value) <= _RECORD_LENGTH else ''}", fields, depth - 1)
     elif public := _public(value):
         _visit(public, field, fields, depth - 1)
+
+
+def _wherever_it_lies(path: Any) -> str | bytes:
+    """A file's size and start, or a folder's name, because each job may copy the data to a folder of its own."""
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return b"%d %b" % (os.path.getsize(path), file.read(_FILE_BYTES))
+    return os.fsdecode(os.path.basename(os.path.normpath(path)))
 
 
 def _numbers(value: Any) -> Any:

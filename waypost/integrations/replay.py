@@ -26,6 +26,7 @@ from waypost.checkpoint.state.generators import (
     restore_generators,
 )
 from waypost.errors import MismatchError, UsageError
+from waypost.integrations.orders import Orders
 
 _log = logging.getLogger("waypost")
 # Their samplers depend only on the epoch and on generators that are saved.
@@ -35,27 +36,31 @@ _STOCK = ("torch.", "accelerate.", "lightning.", "transformers.", __name__)
 class OwnState:
     """What a loader's order and draws depend on, besides the process's generators.
 
-    That is `generators`, and any generator, epoch or seed that a sampler, dataset or collate function of the program's
-    keeps as an attribute.
+    That is `generators`, and any generator, epoch, seed or shuffled list that a sampler, dataset or collate function of
+    the program's keeps as an attribute.
     """
 
     def __init__(self, loader: Any, generators: Iterable[torch.Generator]) -> None:
         self.generators = list(generators)
-        owners = [*samplers_of(loader), loader.collate_fn, loader.dataset]
-        # A Subset and Accelerate's shard of a stream wrap the program's dataset.
-        while _is_stock(owners[-1]) and hasattr(owners[-1], "dataset"):
-            owners.append(owners[-1].dataset)
+        owners = [*samplers_of(loader), loader.collate_fn, _dataset_of(loader)]
+        owners = [owner for owner in owners if not _is_stock(owner)]
+        self._orders = [Orders(owner) for owner in owners]
         self._attributes = {
             f"{number}.{name}": (owner, name)
-            for number, owner in enumerate(owner for owner in owners if not _is_stock(owner))
+            for number, owner in enumerate(owners)
             for name, value in getattr(owner, "__dict__", {}).items()
-            if _is_generator(value) or (type(value) is int and name.lstrip("_") in ("epoch", "seed"))
+            if _is_generator(value) or (_is_count(value) and name.lstrip("_") in ("epoch", "seed"))
         }
 
-    def state(self) -> list[Any]:
-        """Bytes for each of `generators`, and then a dict of the attributes if there are any."""
+    def state(self, *, orders: bool = False) -> list[Any]:
+        """Bytes for each of `generators`, and then a dict of the attributes if there are any.
+
+        `orders` adds those of the lists. That takes a pass over each, so it is for the start of an epoch.
+        """
         values = {key: getattr(*where) for key, where in self._attributes.items()}
-        saved = {key: GeneratorState(it).state_dict() if _is_generator(it) else it for key, it in values.items()}
+        saved = {key: GeneratorState(it).state_dict() if _is_generator(it) else int(it) for key, it in values.items()}
+        if orders and any(found := [each.state() for each in self._orders]):
+            saved["orders"] = found
         return [*(GeneratorState(generator).state_dict() for generator in self.generators), *filter(None, [saved])]
 
     def load(self, saved: list[Any]) -> None:
@@ -65,10 +70,14 @@ class OwnState:
         for generator, state in zip(self.generators, states, strict=True):
             GeneratorState(generator).load_state_dict(state)
         attributes = saved[-1] if len(saved) > len(states) else {}
+        for each, orders in zip(self._orders, attributes.get("orders", ()), strict=False):
+            each.load(orders)
         for key in attributes.keys() & self._attributes.keys():
             owner, name = self._attributes[key]
             if _is_generator(value := getattr(owner, name)):
                 GeneratorState(value).load_state_dict(attributes[key])
+            elif isinstance(value, torch.Tensor):
+                value.fill_(attributes[key])
             elif value != attributes[key]:
                 setattr(owner, name, attributes[key])
 
@@ -89,8 +98,8 @@ class Moment:
     own: list[Any]
 
     @classmethod
-    def now(cls, own: OwnState | None = None) -> "Moment":
-        return cls(capture_generators(), own.state() if own else [])
+    def now(cls, own: OwnState | None = None, *, orders: bool = False) -> "Moment":
+        return cls(capture_generators(), own.state(orders=orders) if own else [])
 
     @classmethod
     def decoded(cls, saved: tuple[bytes, list[Any]]) -> "Moment":
@@ -108,6 +117,36 @@ class Moment:
 
 def _is_stock(part: Any) -> bool:
     return type(part).__module__.startswith(_STOCK)
+
+
+def _dataset_of(loader: Any) -> Any:
+    """A Subset and Accelerate's shard of a stream wrap the program's dataset."""
+    dataset = loader.dataset
+    while _is_stock(dataset) and hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    return dataset
+
+
+def stages_of(stream: Any) -> list[Any]:
+    """What a stream of the `datasets` package is built of: its sources, shuffles, maps and so on. Others have none."""
+    stages = [stream._ex_iterable] if hasattr(stream, "_ex_iterable") else []
+    for stage in stages:
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", ())
+    return stages
+
+
+def _is_unseeded(generator: Any) -> bool:
+    """NumPy takes 128 bits from the system when it is given no seed. A copy may have those, and another's state."""
+    bits = getattr(generator, "bit_generator", None)
+    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
+    return (
+        bits is not None and isinstance(entropy, int) and entropy > 1 << 96 and type(bits)(entropy).state == bits.state
+    )
+
+
+def _is_count(value: Any) -> bool:
+    """The `datasets` package keeps a stream's epoch in a tensor, which it shares with persistent workers."""
+    return type(value) is int or (type(value) is torch.Tensor and value.ndim == 0 and value.dtype is torch.int64)
 
 
 def _is_generator(value: Any) -> bool:
@@ -140,13 +179,22 @@ def generators_of(owners: Iterable[Any]) -> list[torch.Generator]:
 def check_ordered(loader: Any) -> None:
     if loader.num_workers and not loader.in_order:
         raise UsageError("a loader with in_order=False has no position to resume from")
+    if any(_is_unseeded(getattr(stage, "generator", None)) for stage in stages_of(_dataset_of(loader))):
+        raise UsageError(
+            "the training stream is shuffled or interleaved with no seed, so after a restart it would have another "
+            "order, and a resume would repeat some samples and skip others; give shuffle or interleave_datasets a seed"
+        )
 
 
 def warn_of_hidden_state(loader: Any, epoch: int) -> None:
     """On resuming. What cannot be seen from outside was not saved."""
     parts = [sampler for sampler in samplers_of(loader) if not _is_stock(sampler)]
-    parts += [loader.dataset] if isinstance(loader.dataset, IterableDataset) else []
-    hidden = "keeps more between epochs than a generator, epoch or seed, or draws from a global generator as it goes"
+    dataset = _dataset_of(loader)
+    # The order of a stream of the `datasets` package depends only on its seeds and epoch, unless the program yields it.
+    is_plain = stages_of(dataset) and dataset.info.dataset_name != "generator"
+    if isinstance(dataset, IterableDataset) and not is_plain:
+        parts.append(dataset)
+    hidden = "keeps more than a generator, epoch, seed or order between epochs, or shuffles from training's generator"
     risks = [f"{type(part).__name__} {hidden}" for part in parts]
     risks += ["persistent workers draw random numbers"] if loader.persistent_workers and epoch else []
     if risks:

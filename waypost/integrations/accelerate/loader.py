@@ -105,8 +105,8 @@ class ResumableLoader:
             self.epoch += current is not None  # that pass was left early, and its iterator is still held
             if warm is not None:
                 set_warm(self._base, warm)
-            began = Moment.now(self._own)
-            current = self._pass = _Pass(began, began, is_warm(self._base))
+            began = Moment.now(self._own, orders=True)
+            current = self._pass = _Pass(began, Moment.now(self._own), is_warm(self._base))
             batches = iter(self._loader)
         try:
             while True:
@@ -124,7 +124,7 @@ class ResumableLoader:
 
     def state_dict(self) -> dict[str, Any]:
         current = self._pass
-        now = (current and current.saved) or Moment.now(self._own)
+        now = (current and current.saved) or Moment.now(self._own, orders=current is None)
         return {
             "settings": self._settings(),
             "epoch": self.epoch,

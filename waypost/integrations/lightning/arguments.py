@@ -8,6 +8,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from waypost.checkpoint.data import DataLoader
 from waypost.integrations.arguments import (
+    DATA,
     Argument,
     described,
     optimizer_arguments,
@@ -47,7 +48,7 @@ def loader_arguments(trainer: Any) -> dict[str, Argument]:
         return {}
     if isinstance(loader, DataLoader):
         # The loader itself refuses another global batch.
-        return {"the training data": Argument(fingerprint(loader.dataset, loader._loader))}
+        return {DATA: Argument(fingerprint(loader.dataset, loader._loader))}
     parts = parts_of(loader)
     # Otherwise the program may give each rank a part of its own.
     is_whole = trainer.world_size == 1 or any(isinstance(part, DistributedSampler) for part in parts)
@@ -55,5 +56,5 @@ def loader_arguments(trainer: Any) -> dict[str, Argument]:
     batch_size = next(filter(None, (getattr(part, "batch_size", None) for part in parts)), None)
     return {
         **described({"the batch size": batch_size}, follows_ranks=True),
-        "the training data": Argument(fingerprint(loader.dataset, loader), follows_ranks),
+        DATA: Argument(fingerprint(loader.dataset, loader), follows_ranks),
     }

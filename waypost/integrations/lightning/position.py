@@ -58,7 +58,7 @@ class Position:
     def made(self, load_states: Callable[[], None]) -> None:
         """Lightning has a new loader, and is about to make its first iterator."""
         load_states()
-        self._moments["made"] = Moment.now(self._own)
+        self._moments["made"] = Moment.now(self._own, orders=True)
 
     def check(self) -> None:
         if self._checked:
@@ -78,12 +78,12 @@ class Position:
 
     def start_epoch(self, start: Callable[[], None]) -> None:
         """`start` makes a new iterator in every epoch but the first."""
-        combined, now = self._loop._combined_loader, Moment.now(self._own)
+        combined, now = self._loop._combined_loader, Moment.now(self._own, orders=True)
         earlier = combined._iterator
         start()
         if combined._iterator is not earlier:
             self._moments["made"] = now
-        self._moments["read"] = Moment.now(self._own)
+        self._moments["read"] = Moment.now(self._own, orders=True)
 
     def end_epoch(self) -> None:
         loader = self._loader
@@ -100,7 +100,7 @@ class Position:
         if self._is_stateful:
             # Lightning reads a batch ahead of a loader that has no length.
             return state | {"loader": self._loader.state_dict(), "ahead": list(fetcher.batches)}
-        return state | {"own": own_state_of(self._loader).state()}
+        return state | {"own": own_state_of(self._loader).state(orders=not self.mid_epoch)}
 
     def load(self, saved: dict[str, Any], ranks: int | None) -> None:
         """Lightning makes the loader later, and `resume` then moves it."""

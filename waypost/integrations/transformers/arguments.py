@@ -9,7 +9,7 @@ from accelerate.data_loader import DataLoaderAdapter, IterableDatasetShard
 from torch.utils.data import IterableDataset
 
 from waypost.integrations.accelerate.loader import base_of
-from waypost.integrations.arguments import Argument, described, own_settings
+from waypost.integrations.arguments import DATA, Argument, described, own_settings
 from waypost.integrations.fingerprint import fingerprint
 
 _FIXED = (
@@ -39,7 +39,7 @@ def training_arguments(trainer: Any, loader: Any) -> dict[str, Argument]:
         **described(named(*_FIXED, *(["num_train_epochs"] if args.max_steps < 0 else []))),
         **own_settings("", named(*sorted(added))),
         **_model_arguments(trainer.accelerator.unwrap_model(trainer.model)),
-        "the training data": _data(loader, args.world_size),
+        DATA: _data(loader, args.world_size),
     }
 
 
@@ -49,7 +49,11 @@ def _model_arguments(model: Any) -> dict[str, Argument]:
         return {}
     # Only the name, because each job may copy the weights to a folder of its own.
     base = os.path.basename(os.path.normpath(config.name_or_path)) if config.name_or_path else None
-    return described({"the base model": base}) | own_settings("the model's ", config.to_dict())
+    found = described({"the base model": base}) | own_settings("the model's ", config.to_dict())
+    # PEFT's settings, such as lora_alpha, change what the same weights mean.
+    for name, adapter in getattr(model, "peft_config", {}).items():
+        found |= own_settings(f"the {name} adapter's ", vars(adapter))
+    return found
 
 
 def _data(loader: Any, ranks: int) -> Argument:
