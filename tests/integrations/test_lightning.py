@@ -432,6 +432,20 @@ def test_lightnings_own_checkpoints_are_not_ignored(tmp_path):
     assert not fit(WaypostCheckpoint(tmp_path / "run"), extra=own(), max_epochs=1).seen
 
 
+def test_a_runs_own_ckpt_file_does_not_stop_its_restart(tmp_path):
+    def crash():
+        raise InterruptedError
+
+    def run(*extra):
+        own = callbacks.ModelCheckpoint(tmp_path / "own")
+        return fit(WaypostCheckpoint(tmp_path / "run", every_n_steps=100), extra=[own, *extra])
+
+    with pytest.raises(InterruptedError):
+        run(Strike(8, crash))
+    model = run()
+    assert (len(model.seen), whole(model)) == (12, whole(fit()))
+
+
 def test_a_fresh_start_lasts_from_its_first_step_and_keeps_the_earlier_run(tmp_path):
     def crash():
         raise InterruptedError

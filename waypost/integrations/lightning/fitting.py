@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.reports import RestoreReport
@@ -58,7 +58,7 @@ class Fit:
             state.apply(restored)
         # The steps of the last boundary, and of the start of the last batch.
         self._boundary_step = self._batch_step = trainer.global_step
-        self._saved = True
+        self._saved, self._has_checkpoint = True, restored.found
         self._cut_short = self._stop_is_held = self._knows_loader = False
         self._arguments, self._must_claim = arguments, arguments.starts_afresh
 
@@ -186,7 +186,12 @@ class Fit:
             # With several optimizers, the step can jump over a multiple.
             return every is not None and step // every > before // every
 
-        if is_due(self._cadence.save_steps) or (ends_epoch and self._cadence.save_steps is None):
+        # A restart is refused beside a .ckpt file if the root is empty, so the run's own first one brings a save.
+        is_first = not self._has_checkpoint and any(
+            isinstance(callback, ModelCheckpoint) and callback._last_checkpoint_saved
+            for callback in self._trainer.callbacks
+        )
+        if is_first or is_due(self._cadence.save_steps) or (ends_epoch and self._cadence.save_steps is None):
             self._save()
         elif is_due(self._cadence.snapshot_steps):
             self._checkpointer.snapshot(step, metrics=self._state.metrics(self._cadence.metric))
@@ -195,4 +200,4 @@ class Fit:
 
     def _save(self) -> None:
         self._checkpointer.save(self._trainer.global_step, metrics=self._state.metrics(self._cadence.metric))
-        self._saved = True
+        self._saved = self._has_checkpoint = True
