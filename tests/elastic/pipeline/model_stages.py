@@ -95,7 +95,8 @@ class StageWorker(ModelWorker):
 
     def fail(self, bug):
         if self.trained_as and self.world.plan.policy.saves and not self.released:
-            self.versions = self.versions if self.phase == said.STEP else {}
+            if self.phase != said.STEP:
+                self.versions, self.modules = {}, {}
             self.report(bug, keeps_state=True)
             self.has_left = True
             self.leave(Abort())
@@ -303,7 +304,7 @@ class StageWorker(ModelWorker):
                 raise Abort("a checksum is wrong")
             return next(one for one in root.checkpoints if one.stored.url == url).contents[make.layer]
         if make.how == BUILD:
-            return self.modules[make.layer] if make.layer == self.shared else trained(make.layer, 0, 0)
+            return trained(make.layer, 0, 0)
         if make.how == TIE:
             return self.modules[make.layer]._replace(tied=got[0].tied)
         if make.how == AVERAGE:

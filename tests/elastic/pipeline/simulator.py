@@ -225,7 +225,7 @@ class StageReferee(Referee):
         elif end.error:
             excuses = {"the root is down": plan.root_is_down, "Add nodes": plan.famine}
             excuses |= {"cannot be read": "block" in world.chaos.done}
-            excuses |= dict.fromkeys(["Bug: always", "recent failures"], plan.bug_step is not None)
+            excuses |= dict.fromkeys(["Bug: ", "recent failures"], plan.bug_step is not None)
             assert any(has and words in end.error for words, has in excuses.items()), "it gave up"
         else:
             finishers = [world.workers[number] for number in end.finishers]

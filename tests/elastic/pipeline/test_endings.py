@@ -60,6 +60,16 @@ def test_an_error_that_passes_costs_no_step(forked, tmp_path, options):
     assert_saved(options["checkpoint"], 5)
 
 
+@pytest.mark.parametrize("stage", [0, 1])
+def test_an_error_after_the_last_commit_holds_up_no_save(forked, tmp_path, options, stage):
+    def fail_once(job, pipe, step, moment):
+        if (step.number, moment, pipe.stage) == (5, "between", stage) and is_first(tmp_path, "error"):
+            raise OSError("the log is full")
+
+    elastic.run(trainer(6, SETUP, fail_once, stages=2), **options | {"save_every": 6})
+    assert_saved(options["checkpoint"], 6)
+
+
 def test_a_snapshot_that_the_job_may_not_go_back_to_is_saved_all_the_same(forked, tmp_path, options):
     train = trainer(9, SETUP, killing(tmp_path, (6, "start", [1])), stages=2)
     with pytest.raises(waypost.JobError, match="max_rollback is 1; step 4 is saved"):

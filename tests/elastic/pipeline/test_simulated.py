@@ -16,7 +16,8 @@ from waypost.elastic.policy import Policy
 
 def test_every_schedule_keeps_the_layers_right_and_ends():
     # At 2051 a spare joins at the last step, and is the only one left who is done.
-    worlds = (World(seed).run() for seed in (*range(500), 2051))
+    # At 2701 a save is still pending as the job shrinks. In the last three a worker fails just after a commit.
+    worlds = (World(seed).run() for seed in (*range(500), 2051, 2701, 2816, 3961, 6608))
     seen = Counter(name for world in worlds for name in (*world.chaos.done, *world.referee.kinds, outcome_of(world)))
     assert {*ROUGH, *GENTLE, *LATE_MOMENTS, "stop"} <= set(seen)
     assert {"rolled back", "recovered", "checkpoint damaged", "root unreadable", "save failed", "waiting"} <= set(seen)

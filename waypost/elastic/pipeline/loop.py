@@ -148,6 +148,7 @@ class StageLoop(BaseLoop):
                 if not self._return_to_boundary():
                     self.layers.drop_all()
                 report(self.link, replace(failure, fatal=failure.fatal or is_after_loop))
+                self._was_left = True
                 self._leave_group(Abort())
                 while True:
                     self._await_orders(done=False)

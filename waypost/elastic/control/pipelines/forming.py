@@ -7,7 +7,7 @@ from waypost.elastic.control.pipelines.history import History, Inventory
 from waypost.elastic.control.pipelines.layouts import keepers_of
 from waypost.elastic.control.pipelines.moves import Moves
 from waypost.elastic.control.pipelines.placing import Placing
-from waypost.elastic.control.saving import Saving
+from waypost.elastic.control.saving import MAX_TRIES, Saving
 from waypost.elastic.control.staffing import Staffing
 from waypost.elastic.messages import FINISH, HAND_OVER, SECURE, TRAIN, Ready, Release, Restore, Revoke, Save
 from waypost.elastic.plans import Plan
@@ -30,6 +30,8 @@ class PipelineForming(Forming):
         self._landed_before_look = 0
         # Those who have been asked to check the data of the checkpoint that was found, unless one has not got through.
         self._verifiers: set[Worker] = set()
+        # The step at which a layout was last saved before it trained, and how often that has been tried.
+        self._precautions = 0, 0
         # Whether the layers have been found too large for the workers that there are.
         self._is_cramped = False
         # Of the newest generation.
@@ -47,6 +49,11 @@ class PipelineForming(Forming):
             worker.doomed = "it differs from the others in its layers, its optimizer or its job.steps()"
             ledger.give_up(f"{worker} differs from the others in its layers, its optimizer or its job.steps()")
             return
+        if worker.has_failed and not (worker.stock and worker.stock.has_left):
+            # It may have failed before it began the save that it was last asked for, and would never answer.
+            self._saving.excuse()
+            self._saving.distrust(worker)
+            self._interrupt(worker)
         worker.stock, worker.holds = stock, ledger.step if stock.copies else None
         worker.done = ready.done and ready.holds == ledger.step
         if stock.has_left and not worker.done:
@@ -126,7 +133,12 @@ class PipelineForming(Forming):
                 worker.done = False
             done, left, chosen = [], [], self._staffing.choose()
         if done:
-            has_formed = self._secure(ready, SECURE if left else FINISH, is_final=True)
+            # A worker that has failed can help to save, but cannot run the code after the loop.
+            sound = [worker for worker in ready if not worker.has_failed]
+            if left or (sound != ready and not self._saving.is_durable):
+                has_formed = self._secure(ready, SECURE, is_final=True)
+            else:
+                has_formed = self._secure(sound, FINISH, is_final=True)
         else:
             has_formed = bool(chosen) and self._form_on(chosen, TRAIN)
         if not has_formed and not ledger.ended:
@@ -261,7 +273,12 @@ class PipelineForming(Forming):
         """Whether to save before training on the new layout, because one more loss could end the job."""
         ledger, placing = self._ledger, self.placing
         is_at_risk = bool(placing.exposed) or (len(placing.placed) == 1 and ledger.durable is None)
-        return is_at_risk and ledger.step > 0 and self._saving.may_ask(is_final=False)
+        if not is_at_risk or not ledger.step:
+            return False
+        # A root that is out of order must not keep the job from training.
+        step, tries = self._precautions
+        self._precautions = ledger.step, tries + 1 if step == ledger.step else 1
+        return self._precautions[1] <= MAX_TRIES
 
     def _log_decision(self) -> None:
         ledger, decision = self._ledger, self._decision
