@@ -136,7 +136,7 @@ class Session:
                     return False
                 if handle is not None and self._is_excused(handle, deliberate):
                     handle._reported = True
-                    _log.warning("step %s was not committed at the end of the job", handle.step)
+                    _log.warning("rank %d ends without step %s having been committed", self.peers.rank, handle.step)
             if self.inherited is not None and self.pipeline.newest is None and not self.pipeline.last_committed:
                 self.saver.finish(self.inherited)
             return self._await_pending()
