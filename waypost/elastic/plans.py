@@ -73,6 +73,8 @@ class Stock(Struct, frozen=True):
     damaged: str = ""
     # It has broken out of its loop, and cannot go back in.
     has_left: bool = False
+    # Its function has ended too, so it needs no group for the code after the loop.
+    has_returned: bool = False
 
 
 class Layout(Struct, frozen=True):

@@ -84,7 +84,7 @@ class StageWorker(ModelWorker):
         self.snapshots, self.newest, self.snapshot_is_due = {}, None, False
         self.at, self.rank, self.trained_as, self.own, self.held = 0, None, None, (), ()
         self.lineage, self.metrics, self.found, self.fault = [], {}, {}, ""
-        self.has_left = self.released = False
+        self.has_left = self.has_returned = self.released = False
         self.interruption = None
 
     def contents(self):
@@ -117,6 +117,8 @@ class StageWorker(ModelWorker):
                 if not self.has_left and (decision := (yield from self.step())):
                     self.has_left = self.at + 1 == plan.break_after
                     yield from self.settle(decision)
+        # In half of the runs the loop is left by sys.exit(0), and not by `break`.
+        self.has_returned = self.has_left and self.world.seed % 2 == 0
         yield from self.finish()
         yield from self.busy("finishing", 1, said.BETWEEN_STEPS)
         self.send(said.Returned(0))
@@ -224,7 +226,8 @@ class StageWorker(ModelWorker):
     def await_orders(self, done):
         self.enter(said.BETWEEN_STEPS)
         copies = [Copy(*key, True) for key in self.versions.items()] + [Copy(*key, False) for key in self.snapshots]
-        stock = Stock(self.blueprint, 4, 0, self.world.memory, False, copies, has_left=self.has_left, **self.found)
+        left = {"has_left": self.has_left, "has_returned": self.has_returned}
+        stock = Stock(self.blueprint, 4, 0, self.world.memory, False, copies, **left, **self.found)
         self.send(said.Ready(self.at, done, self.fault, stock=stock))
         self.fault, self.found = "", {}
         self.world.chaos.visit(self, "ready", 0.02)
@@ -247,7 +250,8 @@ class StageWorker(ModelWorker):
 
     def join(self, form):
         self.group, self.rank, plan = self.world.groups[form.generation], form.seat.rank, form.plan
-        assert not (self.has_left and form.purpose in (said.TRAIN, said.FINISH)), "it cannot go back into its loop"
+        assert not (self.has_left and form.purpose == said.TRAIN), "it cannot go back into its loop"
+        assert not (self.has_returned and form.purpose == said.FINISH), "it has no code left to run"
         self.at, self.holds = self.at if self.has_left else form.step, True
         self.lineage, self.metrics, self.snapshot_is_due = plan.lineage, plan.metrics, plan.snapshot
         owes_save = form.save is not None

@@ -231,7 +231,7 @@ class StageReferee(Referee):
             finishers = [world.workers[number] for number in end.finishers]
             assert {worker.at for worker in finishers} == {self.step}
             assert self.step in (plan.total, plan.break_before, plan.break_after), "it finished early"
-            places = [worker.trained_as if worker.has_left else worker.rank for worker in finishers]
+            places = [worker.trained_as if worker.has_returned else worker.rank for worker in finishers]
             assert places == sorted(places) or len({p[0] for p in places}) > 1, "the value is not the lowest rank's"
             if self.form.purpose == said.FINISH and len(finishers) == self.form.plan.layout.size:
                 stored = Stored(self.step, "", finishers[0].lineage, finishers[0].metrics)

@@ -1,6 +1,7 @@
 """What a pipeline keeps when it fails, and what it never hands on."""
 
 import math
+import sys
 from functools import partial
 
 import pytest
@@ -97,22 +98,25 @@ def test_a_worker_with_no_room_to_train_all_layers_still_saves(
         job.result()
 
 
-@pytest.mark.parametrize(("after", "message", "saved"), [("fail", "export failed", 6), ("change", "were changed", 4)])
-def test_the_code_after_a_break_spoils_no_checkpoint(forked, options, after, message, saved):
+@pytest.mark.parametrize(("way", "message", "saved"), [("break", "export failed", 6), ("exit", "were changed", 4)])
+def test_the_code_after_the_loop_spoils_no_checkpoint(forked, options, way, message, saved):
     def train(job):
         inputs, targets = data()
         pipe = job.pipeline(SETUP.factories(), loss=SETUP.loss, optimizer=make_optimizer, stages=2)
-        for step in job.steps(100, samples=SAMPLES, global_batch=8, microbatch=4):
-            with step:
-                pipe.forward_backward(step, lambda indices: (inputs[indices], targets[indices]))
-                step.commit()
-                pipe.optimizer.step()
-            if step.number == 5:
-                break
-        if after == "fail" and job.rank == 0:
-            raise OSError("the export failed")
-        for layer in pipe.layers.values() if after == "change" else ():
-            layer.half()
+        try:
+            for step in job.steps(100, samples=SAMPLES, global_batch=8, microbatch=4):
+                with step:
+                    pipe.forward_backward(step, lambda indices: (inputs[indices], targets[indices]))
+                    step.commit()
+                    pipe.optimizer.step()
+                if step.number == 5:
+                    if way == "exit":
+                        sys.exit(0)
+                    break
+        finally:
+            for layer in pipe.layers.values():
+                layer.half()
+        raise OSError("the export failed")
 
     with pytest.raises(waypost.JobError, match=f"{message}.*step {saved} is saved"):
         elastic.run(train, **options)

@@ -144,7 +144,7 @@ def test_a_loss_during_an_evaluation_or_after_a_break_is_no_hang(forked, tmp_pat
     result = elastic.run(train, workers=2, deterministic=True, checkpoint=tmp_path / "root")
     assert [event["fields"]["is_known"] for event in events_of(result, "user")] == [False, True, True]
     assert (result.value, result.step, waypost.open(tmp_path / "root").step) == (5, 6, 6)
-    assert [event["to"] for event in events_of(result, "rolled back")] == [2, 4]
+    assert [event["to"] for event in events_of(result, "rolled back")] == [2]
 
 
 def test_another_ranks_value_does_not_pass_for_the_lost_state_dict(forked):

@@ -1,6 +1,5 @@
 """A pipeline worker's way from one generation to the next."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from math import isfinite, nan
@@ -24,17 +23,14 @@ from waypost.elastic.pipeline.step import StageStep
 from waypost.elastic.pipeline.summing import Sums
 from waypost.elastic.pipeline.wiring import Inbox
 from waypost.elastic.plans import Plan, Stock, Stored
-from waypost.elastic.working.base_loop import BaseLoop
+from waypost.elastic.working.base_loop import DIVERGENCE_EVERY, BaseLoop
 from waypost.elastic.working.batches import Batches
-from waypost.elastic.working.leaving import is_left_on_purpose
 from waypost.elastic.working.link import Abort, Link
 from waypost.elastic.working.tracked import Tracked
 from waypost.elastic.working.worker import fail, failure_of, report
-from waypost.errors import MismatchError, PeerError, StateError, UsageError, WaypostError, some_of
+from waypost.errors import MismatchError, PeerError, UsageError, WaypostError
 
 T = TypeVar("T")
-# While the loss or the gradients stay NaN or infinite, the weights are looked at once in this many steps.
-_DIVERGENCE_EVERY = 100
 
 
 class StageLoop(BaseLoop):
@@ -65,8 +61,7 @@ class StageLoop(BaseLoop):
         self._root_error = ""
         # How many steps in a row have had a loss or gradients that were not finite.
         self._bad_steps = 0
-        # With a root, after `break`: the hashes of the layers, which are saved only once the function has ended.
-        self._digests_when_left: list[str] | None = None
+        self._has_returned = False
         # What ended the generation outside a step, until the loop comes round.
         self._interruption: Abort | None = None
 
@@ -115,21 +110,17 @@ class StageLoop(BaseLoop):
         self.loss, self.gradient_norm = decision.outcome.loss, decision.outcome.gradient_norm
         self._lineage = self._lineage if decision.outcome.lineage is None else decision.outcome.lineage
 
-    def finish(self) -> None:
+    def finish(self, has_returned: bool = False) -> None:
         """Unless it has left by `break`, it may come back with steps to redo."""
         if self.is_released:
             if self._in_group:
                 self.group.begin("returning from the function")
                 self.group.tell()
             return
-        if self._has_changed_since_leaving():
-            raise UsageError(
-                "the layers were changed after the loop was left, so its last step cannot be saved; change what "
-                "pipe.state_dict() gives instead"
-            )
-        self._digests_when_left = None
+        # Whatever still holds the loop's iterator has kept it from being closed.
+        self._was_left |= self._step is not None
+        self._has_returned = has_returned
         self._settle_last()
-        self._check_finite()
         while not self.is_released and (self._was_left or self.number >= self._total):
             if self._in_group:
                 self._part(meets=True)
@@ -142,12 +133,9 @@ class StageLoop(BaseLoop):
         number = self.number if self.place else None
         try:
             if self.place and self._assignment.checkpoint and not self.is_released and not isinstance(error, PeerError):
-                failure = failure_of(error, number, keeps_state=True)
-                # The code after the loop is not run again, and its failure must not pass for success.
-                is_after_loop = self._digests_when_left is not None
                 if not self._return_to_boundary():
-                    self.layers.drop_all()
-                report(self.link, replace(failure, fatal=failure.fatal or is_after_loop))
+                    self._disown()
+                report(self.link, failure_of(error, number, keeps_state=True))
                 self._was_left = True
                 self._leave_group(Abort())
                 while True:
@@ -162,36 +150,18 @@ class StageLoop(BaseLoop):
         Between a commit and the end of the loop's body they are not, since the update may be half done.
         """
         step, self._step = self._step, None
-        if self._has_changed_since_leaving():
-            return False
         if step is None:
             return all(version[0] == self.number for version in self.layers.versions.values())
-        if not step.committed:
-            return not step._roll_back()
-        if self._digests_when_left is not None:
-            self.number += 1
-            self.layers.advance((self.number, self.group.generation))
-        return self._digests_when_left is not None
+        return not step.committed and not step._roll_back()
 
-    def _on_leaving(self) -> None:
-        frame = inspect.currentframe()
-        # The frame above this one is the generator's.
-        if self._assignment.checkpoint and is_left_on_purpose(frame and frame.f_back):
-            self._digests_when_left = self._digests()
+    def _digest(self) -> str:
+        return repr([self.layers.digest(layer) for layer in self.layers.held if layer in self.layers.modules])
 
-    def _has_changed_since_leaving(self) -> bool:
-        return self._digests_when_left is not None and self._digests_when_left != self._digests()
+    def _diverged(self) -> list[str]:
+        return self.layers.diverged()
 
-    def _digests(self) -> list[str]:
-        return [self.layers.digest(layer) for layer in self.layers.held if layer in self.layers.modules]
-
-    def _check_finite(self) -> None:
-        if names := self.layers.diverged():
-            self.layers.drop_all()
-            raise StateError(
-                f"the training has diverged: after {self.number} step(s), {some_of(names)} hold NaN or infinity; mend "
-                "the cause, and a job with checkpoint= resumes from its last finite checkpoint"
-            )
+    def _disown(self) -> None:
+        self.layers.drop_all()
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
         super()._before_optimizer(optimizer, *arguments)
@@ -210,7 +180,7 @@ class StageLoop(BaseLoop):
         self.mover.drop_older_snapshots()
         self.mover.is_due, self.steps_taken = decision.outcome.snapshot, self.steps_taken + 1
         self._bad_steps = 0 if isfinite(self.loss + self.gradient_norm) else self._bad_steps + 1
-        if self._bad_steps % _DIVERGENCE_EVERY == 1:
+        if self._bad_steps % DIVERGENCE_EVERY == 1:
             self._check_finite()
         try:
             if decision.save:
@@ -248,6 +218,7 @@ class StageLoop(BaseLoop):
             self._root_error,
             self._root.damaged,
             self._was_left,
+            self._has_returned,
         )
         link.send(said.Ready(self.number, done, self._fault, stock=stock))
         self._fault, self._stored, self._root_error, self._root.damaged = "", None, "", ""

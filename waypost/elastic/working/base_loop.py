@@ -1,5 +1,6 @@
 """Going from one step to the next, which a data-parallel loop and a pipeline do alike."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any, NoReturn
@@ -10,12 +11,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from waypost.elastic import messages as said
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.working.batches import BEFORE, Batches, seed_generators
+from waypost.elastic.working.leaving import is_left_on_purpose
 from waypost.elastic.working.link import Abort, Link
 from waypost.elastic.working.rank_zero import RankZeroObjects
 from waypost.elastic.working.step import Step
 from waypost.elastic.working.tracked import Tracked
 from waypost.elastic.working.worker import fail
-from waypost.errors import UsageError, some_of
+from waypost.errors import StateError, UsageError, some_of
+
+# While one of a step's numbers stays NaN or infinite, the weights are looked at once in this many steps.
+DIVERGENCE_EVERY = 100
 
 
 class BaseLoop(ABC):
@@ -30,6 +35,8 @@ class BaseLoop(ABC):
         self._assignment, self._total = assignment, total
         self._in_group = self._compare = False
         self._fault = ""
+        # The hash of the weights when the loop was left, if its last step is saved only once the function has ended.
+        self._digest_when_left = ""
         self._speeds: dict[int, float] = {}
         self._metrics: dict[str, float] = {}
         # The tracked parameters whose gradients are not reduced.
@@ -57,18 +64,17 @@ class BaseLoop(ABC):
                 try:
                     yield step
                 except GeneratorExit:
-                    # By `break` or by an error. Which of them is known only once the function has ended.
                     self._was_left = True
                     if not step._failed and not self.is_released:
-                        self._on_leaving()
+                        self._on_leaving(is_left_on_purpose(inspect.currentframe()))
                     raise
                 if step._failed:
                     raise _caught_outside(step)
                 self._settle()
 
     @abstractmethod
-    def finish(self) -> None:
-        """Once the loop has ended, by itself or by `break`: see the last step saved."""
+    def finish(self, has_returned: bool = False) -> None:
+        """Once the loop has ended: see the last step saved. `has_returned` if the function has ended too."""
 
     def fail(self, error: BaseException) -> NoReturn:
         """Once the function has raised."""
@@ -96,8 +102,35 @@ class BaseLoop(ABC):
     @abstractmethod
     def _leave_group(self, abort: Abort | None = None) -> None: ...
 
-    def _on_leaving(self) -> None:  # noqa: B027
-        """Before the code that follows a `break`."""
+    @abstractmethod
+    def _digest(self) -> str:
+        """A hash of the weights that this worker has."""
+
+    @abstractmethod
+    def _diverged(self) -> list[str]:
+        """The names of the weights that have turned into NaN or infinity."""
+
+    @abstractmethod
+    def _disown(self) -> None:
+        """Never offer this worker's state for a save or a hand-over."""
+
+    def _on_leaving(self, on_purpose: bool) -> None:
+        if on_purpose:
+            # The code after the loop may change the weights, take long or fail, so the last step is saved first.
+            try:
+                self.finish()
+            except Exception as error:  # Python would only print an error that is raised while a generator is closed.
+                self.fail(error)
+        elif self._assignment.checkpoint:
+            self._digest_when_left = self._digest()
+
+    def _check_finite(self) -> None:
+        if names := self._diverged():
+            self._disown()
+            raise StateError(
+                f"the training has diverged: after {self.number} step(s), {some_of(names)} hold NaN or infinity; mend "
+                "the cause, and a job with checkpoint= resumes from its last finite checkpoint"
+            )
 
     def _settle(self) -> None:
         step = self._step
@@ -124,6 +157,13 @@ class BaseLoop(ABC):
         self._after_commit(decision)
 
     def _settle_last(self) -> None:
+        """Count the step in which the loop was left, and refuse a state that is not fit to be the job's last."""
+        if self._digest_when_left and self._digest_when_left != self._digest():
+            self._disown()
+            raise UsageError(
+                "the weights were changed after the loop was left, so its last step cannot be saved; leave the loop "
+                "with `break` or `return`, which save it at once"
+            )
         if self._step is not None and self._step._entered:
             if self._step._abort is not None:
                 self._warn(
@@ -132,6 +172,8 @@ class BaseLoop(ABC):
                     "break only if step.committed",
                 )
             self._settle()
+        if self._holds:
+            self._check_finite()
 
     def _release(self, order: said.Release) -> None:
         self.is_released, self.place = True, (order.rank, order.world_size)

@@ -168,7 +168,7 @@ class Job:
                     raise
                 value = None
         if self._loop is not None:
-            self._loop.finish()
+            self._loop.finish(has_returned=True)
         return value
 
     def _check_loop_mode(self, call: str, instead: str = "the program uses a Checkpointer") -> None:

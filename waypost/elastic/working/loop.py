@@ -1,6 +1,5 @@
 """A worker's side of a data-parallel loop: joining generations, and keeping its replica like the others."""
 
-import inspect
 from math import isfinite
 from typing import Any, NoReturn
 
@@ -9,7 +8,7 @@ from xxhash import xxh3_128_digest
 
 from waypost.elastic import messages as said
 from waypost.elastic.assignment import Assignment
-from waypost.elastic.working.base_loop import BaseLoop
+from waypost.elastic.working.base_loop import DIVERGENCE_EVERY, BaseLoop
 from waypost.elastic.working.batches import Batches, shares
 from waypost.elastic.working.buckets import signature_of
 from waypost.elastic.working.divergence import Divergence
@@ -17,7 +16,6 @@ from waypost.elastic.working.freezing import Freezing
 from waypost.elastic.working.gradients import Habits, Overlapped, Reducer
 from waypost.elastic.working.group import Group
 from waypost.elastic.working.healing import digest_of, heal
-from waypost.elastic.working.leaving import is_left_on_purpose
 from waypost.elastic.working.link import Abort, Link
 from waypost.elastic.working.replica_step import ReplicaStep
 from waypost.elastic.working.rollback import BufferCopy
@@ -25,10 +23,7 @@ from waypost.elastic.working.tracked import Tracked
 from waypost.elastic.working.tree_sum import TreeSum
 from waypost.elastic.working.worker import fail, failure_of, report
 from waypost.elastic.working.writer import Writer
-from waypost.errors import StateError, UsageError, some_of
-
-# While a recorded number stays NaN or infinite, the weights are looked at once in this many steps.
-_DIVERGENCE_EVERY = 100
+from waypost.errors import UsageError
 
 
 class Loop(BaseLoop):
@@ -39,7 +34,6 @@ class Loop(BaseLoop):
         self.habits, self._writer = Habits(), Writer(assignment, link, state)
         # A group whose other members may still be reading what this one has sent.
         self._lingering: Group | None = None
-        self._digest_when_left = ""
         self._divergence, self._freezing = Divergence(state), Freezing(state)
         # The names of the last step's metrics that were not finite.
         self._bad_metrics: set[str] = set()
@@ -52,18 +46,10 @@ class Loop(BaseLoop):
         # Each gradient scaler, and its scale at the last commit.
         self._scales: list[tuple[torch.amp.GradScaler, torch.Tensor]] = []
 
-    def finish(self) -> None:
+    def finish(self, has_returned: bool = False) -> None:
         if self.is_released:
             return
-        if self._digest_when_left and self._digest_when_left != digest_of(Tracked(self.state)):
-            self._holds = False
-            raise UsageError(
-                "the weights were changed after the loop was left, so its last step cannot be saved; leave the loop "
-                "with `break` or `return`, which save it at once"
-            )
         self._settle_last()
-        if self._holds:
-            self._check_finite()
         self._leave_group()
         while self._holds and not self.is_released:
             self._await_orders(done=True)
@@ -139,13 +125,14 @@ class Loop(BaseLoop):
         enabled = (scaler for scaler in self.tracked.scalers if scaler.is_enabled())
         self._scales = [(scaler, scaler.scale(torch.ones((), device=scaler._device))) for scaler in enabled]
 
-    def _check_finite(self) -> None:
-        if names := self._divergence.diverged():
-            self._holds = False
-            raise StateError(
-                f"the training has diverged: after {self.number} step(s), {some_of(names)} hold NaN or infinity; mend "
-                "the cause, and a job with checkpoint= resumes from its last finite checkpoint"
-            )
+    def _digest(self) -> str:
+        return digest_of(Tracked(self.state))
+
+    def _diverged(self) -> list[str]:
+        return self._divergence.diverged()
+
+    def _disown(self) -> None:
+        self._holds = False
 
     def _roll_back_to_boundary(self) -> bool:
         """Whether the state is now exactly that of a step boundary.
@@ -170,24 +157,12 @@ class Loop(BaseLoop):
         self._skipped, before = None if self._is_applied else decision.step, self._bad_metrics
         self._bad_metrics = {name for name, value in decision.metrics.items() if not isfinite(value)}
         # Looking costs a pass over the weights. A loss that is not finite is the sign that it is worth it.
-        if self._bad_metrics - before or (self._bad_metrics and self.number % _DIVERGENCE_EVERY == 0):
+        if self._bad_metrics - before or (self._bad_metrics and self.number % DIVERGENCE_EVERY == 0):
             self._check_finite()
         if decision.save and self.group.rank == 0:
             self._save(decision.save)
         if decision.regroup:
             self._leave_group()
-
-    def _on_leaving(self) -> None:
-        # The frame above this one is the generator's.
-        frame = inspect.currentframe()
-        if is_left_on_purpose(frame and frame.f_back):
-            # The code after the loop may change the weights, take long or fail, so the last step is saved first.
-            try:
-                self.finish()
-            except Exception as error:  # Python would only print an error that is raised while a generator is closed.
-                self.fail(error)
-        elif self._assignment.checkpoint:
-            self._digest_when_left = digest_of(Tracked(self.state))
 
     def _await_orders(self, done: bool) -> None:
         link = self.link

@@ -114,7 +114,8 @@ class PipelineForming(Forming):
         left = [worker for worker in done if worker.stock and worker.stock.has_left]
         if done and self._some_go_on(done, [worker for worker in ready if worker.entered and not worker.has_failed]):
             return
-        if left and self._saving.is_durable:
+        has_returned = any(worker.stock and worker.stock.has_returned for worker in left)
+        if has_returned and self._saving.is_durable:
             self._release(sorted(left, key=lambda worker: self._trained.get(worker.number, len(self._trained))))
             return
         chosen = self._staffing.choose()
@@ -135,7 +136,7 @@ class PipelineForming(Forming):
         if done:
             # A worker that has failed can help to save, but cannot run the code after the loop.
             sound = [worker for worker in ready if not worker.has_failed]
-            if left or (sound != ready and not self._saving.is_durable):
+            if has_returned or (sound != ready and not self._saving.is_durable):
                 has_formed = self._secure(ready, SECURE, is_final=True)
             else:
                 has_formed = self._secure(sound, FINISH, is_final=True)
