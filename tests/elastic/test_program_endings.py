@@ -37,9 +37,25 @@ def test_a_job_that_gives_up_saves_its_snapshot(forked, tmp_path):
 
 
 def test_a_program_that_ends_on_a_snapshot_with_nan_has_failed(forked, tmp_path):
-    train = counting(root := tmp_path / "root", lambda _, step, model: step == 3 and model.weight.data.fill_(torch.nan))
+    def disturb(job, step, model):
+        model.register_buffer("total", torch.tensor(torch.nan if step >= 3 else 0.0))
+
+    train = counting(root := tmp_path / "root", disturb)
     with pytest.raises(waypost.JobError, match="ended with NaN or infinity in step 5"):
         elastic.run(train, mode="restart", checkpoint=root)
+
+
+def test_a_program_that_diverges_after_its_last_save_has_failed(forked, tmp_path):
+    def train(job):
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.ones_(model.weight)
+        with waypost.Checkpointer(job.checkpoint, {"model": model}) as checkpointer:
+            checkpointer.save(1).wait()
+            if job.rank == 1:
+                model.weight.data.fill_(torch.nan)
+
+    with pytest.raises(waypost.JobError, match="ended with NaN or infinity in model/weight; step 1 is saved"):
+        elastic.run(train, mode="restart", workers=2, checkpoint=tmp_path / "root")
 
 
 def test_a_program_with_no_checkpoint_at_all_is_not_begun_again(forked, tmp_path):

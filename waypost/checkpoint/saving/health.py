@@ -137,15 +137,24 @@ def shapes_of(entries: Iterable[Entry]) -> dict[str, Shape]:
     return {entry.name: entry.shape for entry in entries if isinstance(entry, TensorEntry)}
 
 
+def diverged_weights(state: Mapping[Any, Any]) -> list[str]:
+    """This rank's live weights and running statistics that hold NaN or infinity. It calls no collective."""
+    with torch.no_grad():
+        return [name for name, _, local in _readable(state) if _is_always_finite(name) and scan(local) & NON_FINITE]
+
+
 def _survey(state: Mapping[Any, Any]) -> dict[str, tuple[Shape, Holds]]:
     """The shape of each live tensor and what it holds. It passes over the weights, and so over most of the bytes."""
-    found = {}
     with torch.no_grad():
-        for name, tensor in _tensors_of(state):
-            local = tensor._local_tensor if is_dtensor(tensor) else tensor
-            if not _is_always_finite(name) and _is_readable(local):
-                found[name] = (tuple(tensor.shape), scan(local))
-    return found
+        return {name: (shape, scan(local)) for name, shape, local in _readable(state) if not _is_always_finite(name)}
+
+
+def _readable(state: Mapping[Any, Any]) -> Iterator[tuple[str, Shape, torch.Tensor]]:
+    """Each live tensor's name, its whole shape, and this rank's part of it."""
+    for name, tensor in _tensors_of(state):
+        local = tensor._local_tensor if is_dtensor(tensor) else tensor
+        if _is_readable(local):
+            yield name, tuple(tensor.shape), local
 
 
 def _possible(checked: Checked) -> Holds:

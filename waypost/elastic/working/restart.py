@@ -112,6 +112,7 @@ class _Runner:
                 raise Abort("the program ended after a preemption notice")
             call.confirm_finished()
             call.come_out(None)
+            call.check_finite()
             return [value], ""
         except BaseException as error:
             self._signals.pass_on_notices()

@@ -13,13 +13,14 @@ from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.hosting import Launcher
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
 from waypost.checkpoint.restoring.choice import ONLY_ON_NODES
+from waypost.checkpoint.saving.health import diverged_weights
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import BETWEEN_STEPS, FIRST_STEP, PATIENT, STEP, Beat, Form, Note, Restored, Saved
 from waypost.elastic.working.link import Abort, Link
 from waypost.elastic.working.restart_groups import Groups
 from waypost.elastic.working.restart_signals import Signals
 from waypost.elastic.working.writer import facts_of
-from waypost.errors import WaypostError
+from waypost.errors import StateError, WaypostError, some_of
 
 # A program mostly runs into its broken group by itself, which is the gentler way out.
 _INTERRUPT_SECONDS = 0.1
@@ -59,6 +60,8 @@ class Call(Launcher):
         self._pause_wanted = False
         self._how_to_pause: bytes | None = None
         self._calls = 0
+        # The weights that were not finite when the program last closed its Checkpointer.
+        self._diverged: list[str] = []
         self._out, self._over_since = threading.Event(), 0.0
 
     def beat(self) -> dict[str, Any]:
@@ -101,6 +104,11 @@ class Call(Launcher):
     def confirm_finished(self) -> None:
         self._settle_pausing(_AT_A_BOUNDARY)
         self._check()
+
+    def check_finite(self) -> None:
+        """Once the program has returned. It may have diverged after its last save or snapshot."""
+        if self._diverged:
+            raise StateError(f"the training ended with NaN or infinity in {some_of(self._diverged)}")
 
     def was_paused(self) -> bool:
         """Another rank may have come out for a pause, and broken the group, before this one knew how that goes."""
@@ -159,6 +167,8 @@ class Call(Launcher):
         # One that has not restored yet knows nothing of what earlier calls left.
         if self._is_main(checkpointer) and (unsaved is not None or checkpointer in self._restored):
             self.unsaved = None if unsaved is None else Unsaved(unsaved, *self._open[checkpointer])
+        if self._is_main(checkpointer) and not self.over.is_set():
+            self._diverged = diverged_weights(checkpointer.state)
         del self._open[checkpointer]
         self._restored.discard(checkpointer)
         if not self._open:
