@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import sys
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import islice
 
@@ -73,6 +74,17 @@ def test_a_half_applied_step_is_not_saved_but_a_pending_save_is(forked, tmp_path
     with pytest.raises(waypost.JobError, match="step 4 is saved"):
         elastic.run(train, checkpoint=tmp_path / "root", save_every=4, max_failures=0)
     assert saved(tmp_path / "root") == (4, 4)
+
+
+@pytest.mark.parametrize(("moment", "step"), [("committed", 2), ("applied", 4)])
+def test_an_error_that_is_caught_after_the_loop_saves_no_step_without_its_update(forked, tmp_path, moment, step):
+    def train(job):
+        with suppress(torch.OutOfMemoryError):
+            counting(9, at(3, moment, out_of_memory))(job)
+
+    with pytest.raises(waypost.JobError, match="caught outside") if moment == "committed" else nullcontext():
+        elastic.run(train, checkpoint=tmp_path / "root", save_every=2)
+    assert saved(tmp_path / "root") == (step, step)
 
 
 def test_a_lone_worker_that_fails_hands_its_state_over(forked, tmp_path):

@@ -125,8 +125,6 @@ class StageLoop(BaseLoop):
             if self._in_group:
                 self._part(meets=True)
             self._await_orders(done=True)
-        if self.is_released:
-            self._hook.remove()
 
     def fail(self, error: BaseException) -> NoReturn:
         """With a root, this worker stays until what it has is saved or handed over, since no other may have it."""

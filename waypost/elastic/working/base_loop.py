@@ -6,7 +6,7 @@ from collections.abc import Generator
 from typing import Any, NoReturn
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from waypost.elastic import messages as said
 from waypost.elastic.assignment import Assignment
@@ -45,7 +45,10 @@ class BaseLoop(ABC):
         self._step: Step | None = None
         # Whether an optimizer has stepped in this step. A step's number here would recompile a compiled optimizer.
         self._is_applied = False
-        self._hook = register_optimizer_step_pre_hook(self._before_optimizer)
+        self._hooks = [
+            register_optimizer_step_pre_hook(self._before_optimizer),
+            register_optimizer_step_post_hook(self._after_optimizer),
+        ]
 
     def steps(self, rank_zero: RankZeroObjects) -> Generator[Step, None, None]:
         while not self.is_released:
@@ -149,6 +152,8 @@ class BaseLoop(ABC):
             self._step = None
             self._leave_group(step._abort)
             return
+        if step._failed and self.tracked.optimizers and not self._is_applied:
+            raise _caught_outside(step)
         self._step, self.number, self.has_stepped = None, self.number + 1, True
         self._compare, self._speeds, self._metrics = decision.compare, decision.speeds, decision.metrics
         if self.state.keys() != self._names:
@@ -177,6 +182,8 @@ class BaseLoop(ABC):
 
     def _release(self, order: said.Release) -> None:
         self.is_released, self.place = True, (order.rank, order.world_size)
+        for hook in self._hooks:
+            hook.remove()
         self.link.enter(said.BETWEEN_STEPS)
         seed_generators(self.batches.seed, self.number, BEFORE)
 
@@ -204,7 +211,9 @@ class BaseLoop(ABC):
                 )
         if not step.committed:
             raise UsageError("optimizer.step() comes after step.commit(), and outside the block only if step.committed")
-        self._is_applied = True
+
+    def _after_optimizer(self, *_: Any) -> None:
+        self._is_applied |= self._step is not None and self._step.committed and not self._was_left
 
 
 def _caught_outside(step: Step) -> UsageError:

@@ -53,7 +53,6 @@ class Loop(BaseLoop):
         self._leave_group()
         while self._holds and not self.is_released:
             self._await_orders(done=True)
-        self._hook.remove()
         self._writer.close()
 
     def fail(self, error: BaseException) -> NoReturn:
