@@ -207,6 +207,11 @@ def untracked_scheduler(program):
     program.run()
 
 
+def untracked_plateau(program):
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(program.optimizer)
+    program.run(program.whole, lambda _: scheduler.step(1))
+
+
 def written_before_the_commit(program):
     program.run(lambda _: nn.init.ones_(program.model[0].bias), program.whole)
 
@@ -262,6 +267,7 @@ PAIR = {"workers": 2}
         (cleared_for_each_microbatch, {}, "gradients were changed before step.commit"),
         (accumulated_over_steps, {}, "the gradients of step 0 were neither applied nor cleared"),
         (untracked_scheduler, {}, "a scheduler that is not tracked"),
+        (untracked_plateau, {}, "a scheduler that is not tracked"),
         (written_before_the_commit, {}, "written to before the commit of step 0"),
         (frozen_on_one_rank, PAIR, "at step 1 the workers differ in their trained parameters"),
         (other_sizes, PAIR, "at step 0 the workers differ .* arguments of job.steps"),

@@ -1,11 +1,13 @@
 """Going from one step to the next, which a data-parallel loop and a pipeline do alike."""
 
+import gc
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any, NoReturn
 
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from waypost.elastic import messages as said
@@ -28,6 +30,8 @@ class BaseLoop(ABC):
         self.link, self.state, self.batches, self.deterministic = link, state, batches, assignment.deterministic
         self.tracked, self._names = Tracked(state), {*state}
         self.tracked.check()
+        # ReduceLROnPlateau leaves no trace on its optimizer, so it is looked for among all objects.
+        self._with_plateau = [value.optimizer for value in gc.get_objects() if type(value) is ReduceLROnPlateau]
         # The steps that its state has been through, if it holds the job's state at all.
         self.number, self._holds = 0, False
         self.has_stepped = self.is_released = self._was_left = False
@@ -84,8 +88,11 @@ class BaseLoop(ABC):
         fail(self.link, error, self.number if self.place else None)
 
     def check_scheduler(self) -> None:
-        # torch's schedulers leave this mark on their optimizer.
-        is_scheduled = any(hasattr(optimizer.step, "_wrapped_by_lr_sched") for optimizer in self.tracked.optimizers)
+        # torch's other schedulers leave this mark on their optimizer.
+        is_scheduled = any(
+            hasattr(optimizer.step, "_wrapped_by_lr_sched") or optimizer in self._with_plateau
+            for optimizer in self.tracked.optimizers
+        )
         if is_scheduled and not self.tracked.has_scheduler:
             raise UsageError(
                 "an optimizer has a scheduler that is not tracked, which a newcomer or a resume would begin afresh; "
