@@ -25,10 +25,7 @@ def assert_restored_from_nodes(job, *also):
     """After the first start, and never more than 2 steps back."""
     later = [event for event in job.events("restored") if event["level"]]
     assert later
-    # Once the root has a step, any other job that starts on this machine may free its copy in memory.
-    saved = {event["step"] for event in job.events("saved")}
-    for event in later:
-        assert {*event["bytes_by_level"]} <= {"memory", "peer", *also, *(["root"] if event["step"] in saved else [])}
+    assert {level for event in later for level in event["bytes_by_level"]} <= {"memory", "peer", *also}
     assert all(event["step"] - event["to"] <= 2 for event in job.events("rolled back"))
     assert not job.events("error") + job.events("blocked")
 

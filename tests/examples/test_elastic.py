@@ -70,11 +70,9 @@ def test_the_loop_loses_no_step_and_learns(killed, tmp_path, capsys):
 
 
 def test_fsdp_restores_from_memory_and_trains_what_one_process_does(killed, tmp_path):
-    events = killed("elastic_fsdp.py", steps=30)
-    restored = events("restored")[-1]
+    restored = killed("elastic_fsdp.py", steps=30)("restored")[-1]
     assert 0 < restored["step"] <= KILL_AT
-    # The survivor has saved that snapshot, so any other job that starts on this machine may free its copy in memory.
-    assert restored["level"] == "memory" or restored["step"] == events("saved")[0]["step"]
+    assert restored["level"] == "memory"
 
     torch.manual_seed(0)
     loader = waypost.DataLoader(torch.randn(4096, 16), global_batch=64)

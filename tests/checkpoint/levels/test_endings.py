@@ -185,28 +185,26 @@ def places(tmp_path, monkeypatch):
     return {"staging_dir": tmp_path / "shm"}
 
 
-def test_a_later_job_clears_what_dead_runs_no_longer_need(tmp_path, places):
+@pytest.mark.parametrize("why", [None, "old", "memory is short"])
+def test_a_later_job_clears_dead_runs_out_of_memory_and_loses_nothing(tmp_path, places, why):
     deleted, saved, unsaved = (str(tmp_path / name) for name in ("runs/deleted", "saved", "unsaved"))
-    crash(deleted, [1, 2], **places)
-    crash(saved, [1, 2], [2], **places)
-    crash(unsaved, [1, 2], [1], **places)
-    shutil.rmtree(tmp_path / "runs")
-    restart(0, str(tmp_path / "later"), **places)
-    assert steps_on(deleted, **places) == [1, 2]
-    with mock.patch.object(dead_runs, "_move_if_in_the_way"):
+    room = shutil.disk_usage(tmp_path)._replace(used=0)
+    with mock.patch("shutil.disk_usage", return_value=room) as disk_usage:
+        crash(deleted, [1, 2], **places)
+        crash(saved, [1, 2], [2], **places)
+        crash(unsaved, [1, 2], [1], **places)
+        shutil.rmtree(tmp_path / "runs")
+        for _, folder in parts_of(saved, **places) + parts_of(unsaved, **places) if why == "old" else ():
+            os.utime(folder, (0, 0))
+        disk_usage.return_value = room._replace(used=room.total if why == "memory is short" else 0)
+        restart(0, str(tmp_path / "later"), **places)
+        assert steps_on(deleted, **places) == [1, 2]
         crash(str(tmp_path / "later"), [1], **places)
-    assert [steps_on(url, **places) for url in (deleted, saved, unsaved)] == [[], [], [2]]
-
-
-def test_an_old_dead_run_moves_out_of_memory_and_still_resumes(tmp_path, places):
-    old = str(tmp_path / "old")
-    crash(old, [1, 2], **places)
-    for _, folder in parts_of(old, **places):
-        os.utime(folder / "part.json", (0, 0))
-    crash(str(tmp_path / "later"), [1], **places)
-    assert steps_on(old, **places) == []
-    report = restart(0, old, **places)
-    assert (report.step, report.level) == (2, "disk")
+    left = [] if why else [1, 2]
+    assert [steps_on(url, **places) for url in (deleted, saved, unsaved)] == [[], left, left]
+    assert [steps_on(url, "disk", **places) for url in (deleted, saved, unsaved)] == [[], [], [2] if why else []]
+    report = restart(0, unsaved, **places)
+    assert (report.step, report.level) == (2, "disk" if why else "memory")
 
 
 def test_a_root_that_this_container_cannot_see_is_not_taken_for_deleted(tmp_path, places):

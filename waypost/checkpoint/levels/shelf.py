@@ -20,7 +20,7 @@ from glob import escape, glob
 from msgspec import Struct
 from xxhash import xxh3_64_hexdigest
 
-from waypost.checkpoint.levels.parts import PARITY_FILE, PART_FILE, Extent, Held, Parity, Part
+from waypost.checkpoint.levels.parts import PARITY_FILE, PART_FILE, Extent, Held, Label, Parity, Part
 from waypost.errors import StorageError, WaypostError
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, seal, unseal
 from waypost.universal_format.deadlines import blocking_call
@@ -162,6 +162,14 @@ class Shelf:
                 yield lease, part
             elif lease is not None:
                 lease.release()
+
+    def take(self, folder: str, label: Label | None) -> Lease | None:
+        """Take over one folder, if its process has ended and it still holds this part."""
+        lease = self._lock(folder)
+        if lease is not None and (part.label if (part := self.part_in(folder)) else None) != label:
+            lease.release()
+            return None
+        return lease
 
     def adopt(self, identities: Collection[Identity]) -> None:
         """Lock these orphans until `disown`, so that other processes neither remove nor finish them."""

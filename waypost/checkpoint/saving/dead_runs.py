@@ -1,7 +1,7 @@
 """Freeing the shared memory that other runs of this user left on this node, without losing their work.
 
-What their roots have superseded, or what belonged to a root that was deleted, is removed. The rest is moved to the
-temporary folder once it is old or the memory is short. A restore of that run finds it there.
+What belonged to a root that was deleted is removed. The rest stays for a quick restart until it is in the way. Then it
+is removed if its root has superseded it, and otherwise moved to the temporary folder, where a restore still finds it.
 """
 
 import os
@@ -10,11 +10,12 @@ from contextlib import suppress
 from functools import cache
 from time import time
 
-from waypost.checkpoint.levels.parts import PART_FILE, Label
-from waypost.checkpoint.levels.shelf import DISK, MEMORY, Lease, Shelf, anchor_of, shelves_here
+from waypost.checkpoint.levels.parts import Label
+from waypost.checkpoint.levels.shelf import DISK, MEMORY, Shelf, anchor_of, shelves_here
 from waypost.checkpoint.saving.retention import NodeView, may_delete
 from waypost.errors import WaypostError
 from waypost.universal_format.deadlines import blocking_call
+from waypost.universal_format.history import History
 from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import open_storage
 
@@ -23,42 +24,38 @@ _STALE_SECONDS = 24 * 3600
 
 def clear_dead_runs(memory: Shelf, fallback: Shelf) -> None:
     """The arguments are this job's own shelves, which say where to look and are left alone."""
+    history_of = cache(_history_of)
 
-    @cache
-    def view_of(root: str, anchor: str) -> NodeView:
-        # No store is called that a record merely names, and in another container the path may be another folder.
-        if not anchor or anchor != anchor_of(root):
-            return NodeView(writing=True)
+    def clear(shelf: Shelf, folder: str, label: Label | None) -> None:
+        history = history_of(label.root, shelf.anchor_in(folder)) if label else None
+        is_of_deleted_root = label is not None and history is not None and history.run != label.identity.run
+        if not (is_of_deleted_root or _is_in_the_way(shelf, folder)) or (lease := shelf.take(folder, label)) is None:
+            return
         try:
-            run = read_run(open_storage(root))
-        except WaypostError:
-            return NodeView(writing=True)
-        return NodeView(writing=True, history=None if run.damage else run.history)
+            if may_delete(label, NodeView(writing=True, history=history)):
+                lease.remove()
+            elif shelf.level == MEMORY and shutil.disk_usage(fallback.base).free > 2 * shelf.nbytes_of(folder):
+                lease.move_to(Shelf(DISK, os.path.join(os.path.dirname(fallback.path), os.path.basename(shelf.path))))
+        finally:
+            lease.release()
 
-    def is_needless(lease: Lease, label: Label | None) -> bool:
-        return label is None or may_delete(label, view_of(label.root, lease.shelf.anchor_in(lease.folder)))
-
+    own_root = os.path.basename(memory.path).partition("-")[0]
     for shelf in shelves_here(memory.base, None):
-        name = os.path.basename(shelf.path)
-        if name.partition("-")[0] == os.path.basename(memory.path).partition("-")[0]:
-            continue
-        for lease, part in shelf.orphans(lambda _: True):
-            try:
-                with suppress(OSError), blocking_call(f"clearing {lease.path}"):
-                    if is_needless(lease, part.label if part else None):
-                        lease.remove()
-                if lease.release.alive and shelf.level == MEMORY and fallback.base != memory.base:
-                    with suppress(OSError):
-                        _move_if_in_the_way(lease, Shelf(DISK, os.path.join(os.path.dirname(fallback.path), name)))
-            finally:
-                lease.release()
+        for folder in shelf.folders() if not os.path.basename(shelf.path).startswith(own_root) else ():
+            with suppress(OSError), blocking_call(f"clearing {shelf.path}"):
+                clear(shelf, folder, part.label if (part := shelf.part_in(folder)) else None)
 
 
-def _move_if_in_the_way(lease: Lease, target: Shelf) -> None:
-    memory = shutil.disk_usage(lease.shelf.base)
-    is_stale = time() - os.path.getmtime(os.path.join(lease.path, PART_FILE)) > _STALE_SECONDS
-    # Half, because this job is about to take at least two slots of its own.
-    if (is_stale or memory.used > memory.total // 2) and (
-        shutil.disk_usage(target.base).free > 2 * lease.shelf.nbytes_of(lease.folder)
-    ):
-        lease.move_to(target)
+def _history_of(root: str, anchor: str) -> History | None:
+    """None for a remote root, since no store is called that a record merely names, and for one on another mount."""
+    with suppress(WaypostError):
+        if anchor and anchor == anchor_of(root) and not (run := read_run(open_storage(root))).damage:
+            return run.history
+    return None
+
+
+def _is_in_the_way(shelf: Shelf, folder: str) -> bool:
+    room = shutil.disk_usage(shelf.base)
+    # A quarter, because slots never take more than half, and this job is about to need its own.
+    is_short = shelf.level == MEMORY and room.used > room.total // 4
+    return is_short or time() - os.path.getmtime(os.path.join(shelf.path, folder)) > _STALE_SECONDS
