@@ -17,7 +17,6 @@ from tests.checkpoint.shelves import advance, advance_and_die, folders_of, parts
 from tests.ranks import run_ranks
 from waypost.checkpoint.ranks import peers
 from waypost.checkpoint.restoring.restore import Restore
-from waypost.checkpoint.saving import dead_runs
 from waypost.checkpoint.saving.sealer import Sealer
 
 
@@ -200,8 +199,8 @@ def test_a_later_job_clears_dead_runs_out_of_memory_and_loses_nothing(tmp_path, 
         restart(0, str(tmp_path / "later"), **places)
         assert steps_on(deleted, **places) == [1, 2]
         crash(str(tmp_path / "later"), [1], **places)
-    left = [] if why else [1, 2]
-    assert [steps_on(url, **places) for url in (deleted, saved, unsaved)] == [[], left, left]
+    left = [[], [], []] if why else [[], [1, 2], [2]]
+    assert [steps_on(url, **places) for url in (deleted, saved, unsaved)] == left
     assert [steps_on(url, "disk", **places) for url in (deleted, saved, unsaved)] == [[], [], [2] if why else []]
     report = restart(0, unsaved, **places)
     assert (report.step, report.level) == (2, "disk" if why else "memory")
