@@ -30,7 +30,7 @@ def test_the_demo_survives_its_kill(tmp_path, capfd, monkeypatch):
     assert float(rows[STEPS][0]) < float(rows[1][0]) - 2
     timed = {step for step, cells in rows.items() if cells[-1] == "ms"}
     assert timed == {*range(SAVE_EVERY, STEPS + 1, SAVE_EVERY)} - {KILL_AT}
-    assert "bytes from memory" in printed.out
+    assert f"restored step {KILL_AT} from memory" in printed.out
     assert steps_in(LocalRoot(tmp_path)) == [KILL_AT, KILL_AT + SAVE_EVERY, STEPS]
     assert not Path(run_job.call_args.args[0].staging_dir).exists()
     with waypost.open(tmp_path / "run") as checkpoint:
