@@ -84,8 +84,7 @@ def test_memory_keeps_what_the_root_is_too_slow_for_and_the_next_start_finishes_
     with torchrun(1, EXAMPLE, *arguments, f"--steps={step + 1}") as launcher:
         printed = launcher.stdout.read()
         assert launcher.wait() == 0, printed
-    assert f"restored step {step} " in printed
-    assert "bytes from memory" in printed
+    assert f"restored step {step} from memory" in printed
     assert steps_in(root) == [step, step + 1]
 
 
