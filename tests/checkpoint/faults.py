@@ -91,7 +91,9 @@ class LocalRoot:
 
         def wrap(real):
             def call(*args, **kwargs):
-                if threading.current_thread().name.startswith("waypost") and "/waypost-" not in str(args[0]):
+                # A descriptor or a bare name is the root's too: the nodes' folders are changed only by whole paths.
+                is_elsewhere = os.path.isabs(str(args[0])) and not str(args[0]).startswith(self.url)
+                if threading.current_thread().name.startswith("waypost") and not is_elsewhere:
                     action()
                 return real(*args, **kwargs)
 

@@ -65,5 +65,6 @@ def test_a_lost_save_an_old_step_and_a_wrong_bit_are_noticed(tmp_path):
     with pytest.raises(BrokenPromiseError, match="wrong table"):
         restart_at(2)
     max((tmp_path / "run/log").iterdir()).unlink()
+    (max((tmp_path / "run/checkpoints").iterdir()) / "manifest.json").unlink()
     with pytest.raises(BrokenPromiseError, match="of life 1 is lost"):
         promises.check_root()

@@ -42,8 +42,8 @@ def test_the_removal_of_any_kind_of_sync_is_noticed(setup):
         with suppress(BrokenPromiseError):
             power.restart_after(setup, last_cut(setup, power.without_syncs(kind, events)))
             unnoticed.add(kind)
-    # A pin's contents are read only if it has raced a commit.
-    assert unnoticed <= {"runs/run/pins/*.*.tmp"}
+    # A pin's contents are read only if it has raced a commit, and a marker's are never read.
+    assert unnoticed <= {"runs/run/pins/*.*.tmp", "runs/run/checkpoints/*/uncommitted"}
 
 
 @pytest.mark.parametrize("fatal_sync", range(3))

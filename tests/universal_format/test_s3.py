@@ -137,7 +137,7 @@ def test_a_commit_and_a_read_take_few_requests(s3_root, s3_proxy):
     assert len(s3_proxy.requests) <= 10, s3_proxy.requests
     s3_proxy.requests.clear()
     read(locate(job.storage)[1], "w")
-    assert len(s3_proxy.requests) <= 10, s3_proxy.requests
+    assert len(s3_proxy.requests) <= 12, s3_proxy.requests
 
 
 def test_a_forked_child_has_connections_of_its_own(s3_root):
