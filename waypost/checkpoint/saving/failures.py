@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Iterable
 
 from waypost.checkpoint.reports import SaveHandle
+from waypost.checkpoint.saving.save_job import SaveJob
+from waypost.errors import DeadlineError, StorageError, UnusableStoreError, WaypostError
 
 # Two, because both saves that may be pending by default can fail in one short outage.
 _TOLERATED_IN_A_ROW = 2
@@ -26,8 +28,8 @@ class Failures:
         with self._lock:
             return not all(handle._reported for handle in (*self._fatal, *self._in_a_row))
 
-    def add(self, handle: SaveHandle, *, may_pass: bool) -> None:
-        """A failure that `may_pass` is the store's, and the next save may well succeed."""
+    def add(self, job: SaveJob, error: WaypostError) -> None:
+        handle, may_pass = job.handle, _may_pass(job, error)
         with self._lock:
             if may_pass:
                 self._in_a_row.append(handle)
@@ -57,3 +59,12 @@ class Failures:
                 handle._reported = True
         if handles:
             handles[0].wait()
+
+
+def _may_pass(job: SaveJob, error: WaypostError) -> bool:
+    """Whether it was the store that failed this save, in the claim or in the commit, and not the state or a rank."""
+    if job.identity is None and isinstance(error, UnusableStoreError):
+        return False
+    # A job with no frozen state finishes an earlier process's save, which is all the store's work.
+    reached_the_store = job.sealed.is_set() and (job.error is None or job.identity is None)
+    return job.saved and isinstance(error, StorageError | DeadlineError) and (reached_the_store or job.frozen is None)

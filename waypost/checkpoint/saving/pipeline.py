@@ -14,7 +14,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from queue import SimpleQueue
 
 from waypost.checkpoint.levels.shelf import PEER, ROOT
 from waypost.checkpoint.ranks.cluster import Cluster
@@ -25,6 +24,7 @@ from waypost.checkpoint.saving.claiming import UnclaimedError
 from waypost.checkpoint.saving.committer import Committer
 from waypost.checkpoint.saving.dead_runs import clear_dead_runs
 from waypost.checkpoint.saving.failures import Failures
+from waypost.checkpoint.saving.lane import Lane
 from waypost.checkpoint.saving.leftovers import Leftovers
 from waypost.checkpoint.saving.local_disk import LocalDisk
 from waypost.checkpoint.saving.save_job import SaveJob
@@ -37,7 +37,6 @@ from waypost.errors import (
     DeadlineError,
     FencedError,
     PeerError,
-    StorageError,
     UnusableStoreError,
     WaypostError,
     as_waypost_error,
@@ -51,29 +50,6 @@ _SNAPSHOTS_IN_FLIGHT = 2
 _MAX_UNBEGUN = 8
 # Another run's root may be on a dead mount, which must not hold this job up for long.
 _DEAD_RUN_SECONDS = 30.0
-
-
-class _Lane:
-    """A thread that runs what it is given, in order. Its queue is bounded by the account of slots."""
-
-    def __init__(self, name: str, done: Callable[[], None]) -> None:
-        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._done = done
-        self.thread = threading.Thread(target=self._run, name=f"waypost-{name}", daemon=True)
-
-    def put(self, task: Callable[[], None] | None) -> None:
-        self._queue.put(task)
-
-    def _run(self) -> None:
-        while (task := self._queue.get()) is not None:
-            try:
-                task()
-            except Exception:
-                # Without its thread, every later job would wait for ever.
-                _log.exception("a background task failed")
-            finally:
-                del task
-                self._done()
 
 
 class Pipeline:
@@ -91,7 +67,7 @@ class Pipeline:
         self._stager, self._sealer, self._disk, self._committer = stages
         self._slots = slots
         self._max_owed = slots + (self._disk.keep if self._disk else 0)
-        self._lanes: dict[str, _Lane] = {}
+        self._lanes: dict[str, Lane] = {}
         self._changed = threading.Condition()
         self._account = SlotAccount(pool, self._changed, slots, memory_keep)
         self._tasks = self._unbegun = 0
@@ -246,7 +222,7 @@ class Pipeline:
         with self._changed:
             self._tasks += 1
             if name not in self._lanes:
-                self._lanes[name] = _Lane(name, self._task_done)
+                self._lanes[name] = Lane(name, self._task_done)
                 self._lanes[name].thread.start()
         self._lanes[name].put(task)
 
@@ -432,7 +408,7 @@ class Pipeline:
             _log.error("a %s failed: %s", "save" if job.saved else "snapshot", outcome)
         with self._changed:
             if isinstance(outcome, WaypostError):
-                self.failures.add(job.handle, may_pass=_may_pass(job, outcome))
+                self.failures.add(job, outcome)
                 self.stats.failed += 1
             else:
                 outcome = replace(outcome, levels=job.handle.levels)
@@ -456,11 +432,3 @@ class Pipeline:
         if self._cluster.leads and self._cluster.staging:
             with suppress(WaypostError):
                 supervise(lambda: clear_dead_runs(*self._cluster.staging), min(_DEAD_RUN_SECONDS, self._peers.timeout))
-
-
-def _may_pass(job: SaveJob, error: WaypostError) -> bool:
-    """Whether it was the store that failed this save, in the claim or in the commit, and not the state or a rank."""
-    if job.identity is None and isinstance(error, UnusableStoreError):
-        return False
-    reached_the_store = job.sealed.is_set() and (job.error is None or job.identity is None)
-    return job.saved and isinstance(error, StorageError | DeadlineError) and (reached_the_store or job.frozen is None)
