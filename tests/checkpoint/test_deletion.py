@@ -79,6 +79,7 @@ class Deletions(RuleBasedStateMachine):
 
     def begin(self, node, job):
         self.job, self.node, self.last, self.returned_to, self.inherited = job, node, None, None, None
+        self.first = len(self.written)
 
     @precondition(lambda self: self.job is None and (self.current() or not any(w.committed for w in self.written)))
     @rule(node=NODES)
@@ -156,6 +157,9 @@ class Deletions(RuleBasedStateMachine):
             self.commit(self.last)
         elif self.last is None and self.inherited is not None:
             self.inherited.committed = True
+        # A last snapshot with NaN is committed too, and supersedes nothing.
+        if len(self.written) > self.first and not self.written[-1].committed:
+            self.commit(self.written[-1])
 
     @rule(node=NODES)
     def read(self, node):
