@@ -1,7 +1,6 @@
 """The callback in the real Lightning. The truth is always a fit that has no waypost in it and never stops."""
 
 import os
-import random
 import signal
 from unittest import mock
 
@@ -10,113 +9,27 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
-from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
-from torch import nn
-from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import waypost
 from tests.integrations.frameworks import run_example, whole
+from tests.integrations.lightning_fits import (
+    LOADERS,
+    QUIET,
+    Configured,
+    Model,
+    Noisy,
+    Sharded,
+    Strike,
+    crash,
+    fit,
+    restarted,
+)
 from tests.ranks import run_ranks, start_ranks
 from waypost.integrations.lightning import WaypostCheckpoint, arguments, callback
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("preloaded_frameworks")]
-
-SAMPLES = torch.randn(48, 4, generator=torch.Generator().manual_seed(1))
-DATASET = TensorDataset(SAMPLES)
-QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return ((sample,) for sample in SAMPLES)
-
-
-class Noisy(TensorDataset):
-    def __getitem__(self, index):
-        return (self.tensors[0][index] + torch.randn(4),)
-
-
-class Shuffler(torch.utils.data.Sampler):
-    """Its order depends on a generator and a count of its own."""
-
-    def __init__(self):
-        self.random, self.epoch = random.Random(3), 0
-
-    def __len__(self):
-        return 48
-
-    def __iter__(self):
-        self.epoch += 1
-        return iter([(index + self.epoch) % 48 for index in self.random.sample(range(48), 48)])
-
-
-class InPlace(Shuffler):
-    """Each epoch's order depends on the last's."""
-
-    def __init__(self):
-        self.order = torch.arange(48).numpy()
-
-    def __iter__(self):
-        self.order[:] = self.order[torch.randperm(48)]
-        return iter(self.order.tolist())
-
-
-# In one process each has 6 batches.
-LOADERS = {
-    "torch": lambda: DataLoader(Noisy(SAMPLES), 8, shuffle=True),
-    "generator": lambda: DataLoader(DATASET, 8, shuffle=True, generator=torch.Generator().manual_seed(2)),
-    "own sampler": lambda: DataLoader(DATASET, 8, sampler=Shuffler()),
-    "in place": lambda: DataLoader(DATASET, 8, sampler=InPlace()),
-    "workers": lambda: DataLoader(Noisy(SAMPLES), 8, shuffle=True, num_workers=1),
-    "persistent": lambda: DataLoader(DATASET, 8, shuffle=True, num_workers=1, persistent_workers=True),
-    "stream": lambda: DataLoader(Stream(), 8),
-    "stateful": lambda: StatefulDataLoader(DATASET, 8, shuffle=True),
-    "stateful workers": lambda: StatefulDataLoader(DATASET, 8, shuffle=True, num_workers=1),
-    "stateful stream": lambda: StatefulDataLoader(Stream(), 8),
-    "waypost": lambda: waypost.DataLoader(DATASET, global_batch=8),
-}
-
-
-class Model(L.LightningModule):
-    """Its weights depend on every hook's being called once, on the generators, and on what validation logs."""
-
-    def __init__(self, dropout=0.2):
-        super().__init__()
-        self.net = nn.Sequential(nn.Linear(4, 8), nn.Dropout(dropout), nn.Linear(8, 1))
-        self.calls, self.seen = 0, []
-
-    def training_step(self, batch):
-        self.seen.append(batch[0])
-        return (self.net(batch[0]) - batch[0][:, :1] - 0.01 * self.calls).square().mean()
-
-    def validation_step(self, batch):
-        self.log("worse", float(self.global_step))
-
-    def count(self, *_):
-        self.calls += 1
-
-    on_train_epoch_start = on_train_batch_end = on_train_epoch_end = count
-
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["calls"] = self.calls
-
-    def on_load_checkpoint(self, checkpoint):
-        self.calls = checkpoint["calls"]
-
-    def configure_optimizers(self):
-        optimizer, schedulers = torch.optim.AdamW(self.parameters(), 0.05), torch.optim.lr_scheduler
-        by_step = {"scheduler": schedulers.ExponentialLR(optimizer, 0.95), "interval": "step"}
-        plateau = {"scheduler": schedulers.ReduceLROnPlateau(optimizer, factor=0.7, patience=0), "monitor": "worse"}
-        return [optimizer], [by_step, plateau]
-
-
-class Sharded(Model):
-    def configure_model(self):
-        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
 
 class Drawn(Model):
@@ -158,35 +71,6 @@ class Measuring(Model):
         self.all.reset()
 
 
-class Launched(LightningEnvironment):
-    """The ranks of `tests.ranks` exist already."""
-
-    def global_rank(self):
-        return int(os.environ["RANK"])
-
-
-class Strike(L.Callback):
-    def __init__(self, step, act):
-        self.step, self.act = step, act
-
-    def on_before_optimizer_step(self, trainer, *_):
-        if trainer.global_step + 1 == self.step:
-            self.act()
-
-
-def fit(checkpoint=None, loader="torch", extra=(), ranks=1, model=Model, validation=None, **options):
-    L.seed_everything(0, verbose=False)
-    if ranks > 1:
-        strategy = ModelParallelStrategy(ranks, 1) if model is Sharded else DDPStrategy()
-        options |= {"devices": ranks, "strategy": strategy, "plugins": Launched()}
-    options = {"max_epochs": 3, "enable_checkpointing": checkpoint is not None, **QUIET, **options}
-    model = model()
-    trainer = L.Trainer(callbacks=[*extra, *filter(None, [checkpoint])], **options)
-    loader = LOADERS[loader]() if isinstance(loader, str) else loader
-    trainer.fit(model, loader, DataLoader(DATASET, 48, **validation or {}))
-    return model
-
-
 def resumed_from(step, source, root, **options):
     """A new fit whose restore is of an earlier step of another root."""
 
@@ -221,9 +105,6 @@ SET_UPS = {
 
 @pytest.mark.parametrize("name", SET_UPS)
 def test_a_fit_resumes_time_after_time(tmp_path, name):
-    def crash():
-        raise InterruptedError
-
     for step in (3, 5, 7, 9, 13):
         with pytest.raises(InterruptedError):
             fit(WaypostCheckpoint(tmp_path, every_n_steps=1), extra=[Strike(step, crash)], **SET_UPS[name])
@@ -320,12 +201,6 @@ def _killed(rank, root, number, options):
         fit(checkpoint, extra=[Strike(5, act)], **options)
 
 
-def _restarted(rank, root, options):
-    checkpoint = WaypostCheckpoint(root, every_n_steps=3)
-    model = fit(checkpoint, **options)
-    return checkpoint.restored, whole(model), whole(fit(**options))
-
-
 def end_by(number, root, ranks, **options):
     with start_ranks(ranks if ranks > 1 else 0, _killed, root, number, {"ranks": ranks, **options}) as running:
         outcomes = running.outcomes(200)
@@ -337,7 +212,7 @@ def end_by(number, root, ranks, **options):
 def test_a_killed_fit_ends_with_the_same_weights(tmp_path, ranks, model):
     assert end_by(signal.SIGKILL, tmp_path, ranks, model=model) == [-signal.SIGKILL] * ranks
     options = {"ranks": ranks, "model": model}
-    for restored, found, truth in run_ranks(ranks if ranks > 1 else 0, _restarted, tmp_path, options, timeout=200):
+    for restored, found, truth in run_ranks(ranks if ranks > 1 else 0, restarted, tmp_path, options, timeout=200):
         assert (restored.step, restored.level, found) == (4, "memory", truth)
 
 
@@ -355,107 +230,6 @@ def test_sigterm_to_one_of_two_ranks_saves_and_one_rank_carries_on(tmp_path):
     assert step >= 5
     assert torch.equal(torch.stack(model.seen), torch.stack(batches[step:]))
     assert model.current_epoch == -(-(step + 8) // 6)
-
-
-def test_what_would_resume_wrongly_is_refused(tmp_path):
-    root = tmp_path / "run"
-    trainer = fit(WaypostCheckpoint(root), max_steps=2).trainer
-    trainer.save_checkpoint(tmp_path / "own.ckpt")
-    with pytest.raises(waypost.UsageError, match="ckpt_path"):
-        trainer.fit(Model(), LOADERS["torch"](), ckpt_path=tmp_path / "own.ckpt")
-    for options, error, message in [
-        ({"loader": DataLoader(DATASET, 4)}, waypost.MismatchError, "epoch of 6 batches, which now has 12"),
-        ({"loader": "waypost"}, waypost.MismatchError, "without a state_dict"),
-        ({"loader": "generator"}, waypost.MismatchError, "0 generator"),
-        ({"loader": [DataLoader(DATASET)] * 2}, waypost.UsageError, "several train loaders"),
-        ({"loader": iter(DataLoader(DATASET))}, waypost.UsageError, "no torch DataLoader"),
-        ({"loader": "stateful", "reload_dataloaders_every_n_epochs": 1}, waypost.UsageError, "reload_dataloaders"),
-        ({"extra": [callbacks.StochasticWeightAveraging(0.1)]}, waypost.UsageError, "StochasticWeightAveraging"),
-        ({"extra": [callbacks.LearningRateFinder()]}, waypost.UsageError, "LearningRateFinder.*Tuner"),
-        ({"extra": [WaypostCheckpoint(tmp_path)]}, waypost.UsageError, "more than one"),
-        ({"plugins": SLURMEnvironment()}, waypost.UsageError, "auto_requeue=False"),
-    ]:
-        with pytest.raises(error, match=message):
-            fit(WaypostCheckpoint(root, resume=True), **options)
-    with start_ranks(2, _restarted, root, {"ranks": 2}) as running:
-        assert all("that of 1 rank(s)" in str(outcome.exception) for outcome in running.outcomes(200))
-    assert waypost.open(root).step == 2
-    for options in ({"every_n_steps": 0}, {"save_top_k": 1}, {"local": True}, {"resume": "last"}):
-        with pytest.raises(waypost.UsageError, match=next(iter(options))):
-            WaypostCheckpoint(root, **options)
-
-
-class Configured(Model):
-    def __init__(self, rate=0.05, decay=0.9, dropout=0.2, log_every=1, run_name="a", loss="mse"):
-        super().__init__(dropout)
-        self.save_hyperparameters("dropout", "log_every", "run_name", "loss")
-        self.rate, self.decay = rate, decay
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), self.rate)
-        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, self.decay)]
-
-
-def test_a_rerun_with_other_arguments_is_refused_unless_a_resume_is_asked_for(tmp_path, caplog):
-    def rerun(resume=None, loader="torch", max_epochs=1, **settings):
-        checkpoint = WaypostCheckpoint(tmp_path, resume=resume)
-        return fit(checkpoint, loader, model=lambda: Configured(**settings), max_epochs=max_epochs)
-
-    with pytest.raises(waypost.NotFoundError, match="resume=True, but"):
-        rerun(resume=True)
-    first = whole(rerun())
-    for change, both_values in [
-        ({"rate": 0.5}, "the optimizer's lr was 0.05 and is now 0.5"),
-        ({"decay": 0.5}, "the scheduler's gamma was 0.9 and is now 0.5"),
-        ({"dropout": 0}, "hparams.dropout was 0.2 and is now 0"),
-        ({"loss": "l1"}, "hparams.loss was 'mse' and is now 'l1'"),
-        ({"max_epochs": 2}, "max_epochs was 1 and is now 2"),
-        ({"loader": DataLoader(Noisy(SAMPLES), 4)}, "the batch size was 8 and is now 4"),
-        ({"loader": DataLoader(Noisy(-SAMPLES), 8)}, "the training data was 48 samples with digest"),
-    ]:
-        with pytest.raises(waypost.MismatchError, match=f"{both_values}.*resume=True.*resume=False"):
-            rerun(**change)
-    assert whole(rerun(log_every=5, run_name="b")) == first
-    assert "has finished; resume=False begins another" in caplog.text
-    assert len(rerun(resume=True, max_epochs=2).seen) == 6
-    assert "resuming with other arguments: max_epochs was 1 and is now 2" in caplog.text
-
-
-def test_lightnings_own_checkpoints_are_not_ignored(tmp_path):
-    def own():
-        return [callbacks.ModelCheckpoint(tmp_path / "own", save_last=True)]
-
-    fit(extra=own(), max_epochs=1, enable_checkpointing=True)
-    with pytest.raises(waypost.NotFoundError, match=r"step 0 although .*\.ckpt exists.*resume=False"):
-        fit(WaypostCheckpoint(tmp_path / "run"), extra=own(), max_epochs=1)
-    assert len(fit(WaypostCheckpoint(tmp_path / "run", resume=False), extra=own(), max_epochs=1).seen) == 6
-    assert not fit(WaypostCheckpoint(tmp_path / "run"), extra=own(), max_epochs=1).seen
-
-
-def test_a_runs_own_ckpt_file_does_not_stop_its_restart(tmp_path):
-    def crash():
-        raise InterruptedError
-
-    def run(*extra):
-        own = callbacks.ModelCheckpoint(tmp_path / "own")
-        return fit(WaypostCheckpoint(tmp_path / "run", every_n_steps=100), extra=[own, *extra])
-
-    with pytest.raises(InterruptedError):
-        run(Strike(8, crash))
-    model = run()
-    assert (len(model.seen), whole(model)) == (12, whole(fit()))
-
-
-def test_a_fresh_start_lasts_from_its_first_step_and_keeps_the_earlier_run(tmp_path):
-    def crash():
-        raise InterruptedError
-
-    earlier = fit(WaypostCheckpoint(tmp_path, keep=1))
-    with pytest.raises(InterruptedError):
-        fit(WaypostCheckpoint(tmp_path, keep=1, resume=False), extra=[Strike(2, crash)], max_epochs=2)
-    assert len(fit(WaypostCheckpoint(tmp_path, keep=1), max_epochs=2).seen) == 12
-    assert waypost.open(tmp_path).step == 12
-    assert torch.equal(waypost.open(tmp_path, step=18).read("model/net.0.weight"), earlier.net[0].weight)
 
 
 def test_a_stop_amid_accumulation_loses_nothing(tmp_path):
