@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.reports import RestoreReport
+from waypost.checkpoint.restoring.start import KERNEL_OPTIONS
 from waypost.errors import MismatchError, NotFoundError
 from waypost.universal_format.storage import detour
 
@@ -16,8 +17,6 @@ _log = logging.getLogger("waypost")
 _KEY = "arguments"
 DATA = "the training data"
 _DIFFERENCES_SHOWN = 12
-# Options that only choose an optimizer's kernels.
-_KERNEL_OPTIONS = ("params", "foreach", "fused", "capturable", "differentiable")
 # A program's own setting is taken to leave training as it is if its name has one of these words.
 _HARMLESS_WORDS = frozenset(
     {"log", "logging", "print", "verbose", "debug", "progress", "profile", "wandb", "save", "checkpoint", "ckpt"}
@@ -65,7 +64,7 @@ def optimizer_arguments(name: str, optimizer: Any) -> dict[str, Argument]:
     """Before its first step. A schedule has already changed `lr`, and left the script's in `initial_lr`."""
     groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
     found: dict[str, Argument] = {}
-    for option in sorted({option for group in groups for option in group} - {*_KERNEL_OPTIONS, "initial_lr"}):
+    for option in sorted({option for group in groups for option in group} - {*KERNEL_OPTIONS, "params", "initial_lr"}):
         values = [group.get(option) for group in groups]
         value = values[0] if len({_text(value) for value in values}) == 1 else values
         found |= described({f"the {name}'s {option}": value}, follows_ranks="lr" in option, is_restored=True)

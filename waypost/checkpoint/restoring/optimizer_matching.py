@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from waypost.checkpoint.restoring.matching import Build, Context, Matcher, PendingOptimizer, build_now
+from waypost.checkpoint.restoring.start import KERNEL_OPTIONS
 from waypost.checkpoint.state.containers import ABSENT, Refiller, items_of
 from waypost.checkpoint.state.optimizers import (
     EXTRA_KEY,
@@ -25,8 +26,6 @@ from waypost.reshard.contents import AMBIGUOUS
 from waypost.reshard.inputs import BY_POSITION
 from waypost.universal_format.manifest import MASTER_ORIGIN, Entry, Path, TensorEntry, name_of
 
-# How a step is computed suits the present hardware, not the one that saved.
-_LIVE_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 _CPU = torch.device("cpu")
 
 
@@ -297,7 +296,7 @@ def _replicated(whole: Build, parameter: Any) -> torch.Tensor:
 
 
 def _same(first: dict[str, Any], second: dict[str, Any], key: str) -> bool:
-    return key in _LIVE_OPTIONS or _comparable(first.get(key, ABSENT)) == _comparable(second.get(key, ABSENT))
+    return key in KERNEL_OPTIONS or _comparable(first.get(key, ABSENT)) == _comparable(second.get(key, ABSENT))
 
 
 def _comparable(option: Any) -> Any:
@@ -316,7 +315,7 @@ def _tensors_in(options: Iterable[Any]) -> Iterator[torch.Tensor]:
 
 def _merged_options(refill: Refiller, live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     merged = live | {key: _option(refill, live.get(key), value) for key, value in saved.items()}
-    return merged | {key: live[key] for key in _LIVE_OPTIONS if key in live}
+    return merged | {key: live[key] for key in KERNEL_OPTIONS if key in live}
 
 
 def _option(refill: Refiller, live: Any, saved: Any) -> Any:

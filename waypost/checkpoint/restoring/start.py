@@ -16,7 +16,8 @@ _MAX_KEYS_IN_DICT = 1024
 _MAX_KEYS = 8192
 _MAX_ROOTS = 16
 # These choose how a step is computed and not what it is, and a restore leaves them as the program has them.
-_NOT_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+KERNEL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
+_NOT_OPTIONS = frozenset({"params", "param_names", *KERNEL_OPTIONS})
 # By root, what `first_seen` has returned.
 _first_seen: dict[str, Start] = {}
 
