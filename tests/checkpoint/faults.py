@@ -1,6 +1,7 @@
 """Faults for the tests of the save pipeline, and a state whose every value tells which step it belongs to."""
 
 import contextlib
+import glob
 import os
 import random
 import resource
@@ -88,12 +89,16 @@ class LocalRoot:
     @contextlib.contextmanager
     def before_each_change(self, action):
         """Call `action` at each boundary between this process's changes to the root."""
+        # Only some saves find a killed writer's draft to sweep, so counting that would shift the later boundaries.
+        old_drafts = set(glob.glob(f"{glob.escape(self.url)}/**/*.tmp", recursive=True, include_hidden=True))
 
         def wrap(real):
             def call(*args, **kwargs):
                 # A descriptor or a bare name is the root's too: the nodes' folders are changed only by whole paths.
                 is_elsewhere = os.path.isabs(str(args[0])) and not str(args[0]).startswith(self.url)
-                if threading.current_thread().name.startswith("waypost") and not is_elsewhere:
+                if threading.current_thread().name.startswith("waypost") and not (
+                    is_elsewhere or args[0] in old_drafts
+                ):
                     action()
                 return real(*args, **kwargs)
 

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -19,9 +20,22 @@ def die():
     threading.Event().wait()
 
 
+def leaving_folders_to_others(root):
+    """Ranks race to make an attempt's folder. If the victim won only sometimes, its boundaries would shift."""
+    real = os.mkdir
+
+    def mkdir(path, *args):
+        if str(path).startswith(root.url):
+            wait_until(lambda: os.path.isdir(path))
+        real(path, *args)
+
+    return mock.patch.object(os, "mkdir", mkdir)
+
+
 def save_and_die(rank, root, victim, boundary):
     passed = itertools.count()
-    with root.before_each_change(lambda: rank == victim and next(passed) == boundary and die()):
+    dying = root.before_each_change(lambda: next(passed) == boundary and die())
+    with dying if rank == victim else leaving_folders_to_others(root):
         save_steps(rank, root.url, [2], keep=1)
 
 
