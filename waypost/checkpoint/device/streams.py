@@ -1,0 +1,134 @@
+"""Streams, events, pinned memory and the other calls to CUDA itself."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NewType
+
+import torch
+
+# Events that have been recorded, one for each CUDA device.
+Marks = NewType("Marks", dict[torch.device, Any])
+
+_PORTABLE = 1
+
+
+def is_available() -> bool:
+    return torch.cuda.is_available()
+
+
+def is_in_use() -> bool:
+    """Whether this process has a CUDA context. Asking does not make one."""
+    return bool(torch.cuda.is_initialized())
+
+
+def select(device: torch.device) -> None:
+    """Make it this thread's current device. Every new thread starts on device 0, and must not make a context there."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def mark(devices: Iterable[torch.device]) -> Marks:
+    """Record how far this thread has queued work on each device."""
+    return Marks({one: torch.cuda.current_stream(one).record_event() for one in set(devices) if one.type == "cuda"})
+
+
+def follow(marks: Marks) -> None:
+    """What this thread queues from now on runs after the marked work. The thread itself does not wait."""
+    for device, event in marks.items():
+        torch.cuda.current_stream(device).wait_event(event)
+
+
+def is_done(marks: Marks) -> bool:
+    return all(event.query() for event in marks.values())
+
+
+def wait(marks: Marks) -> None:
+    """Block until the marked work has run. It never returns if a collective with a dead peer is queued before it."""
+    for event in marks.values():
+        event.synchronize()
+
+
+def synchronize(device: torch.device) -> None:
+    """Block until the work of all its streams has run."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+class SideStreams:
+    """A stream on each device, for work that runs beside the trainer's. One thread at a time may use it."""
+
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, Any] = {}
+
+    @contextmanager
+    def after(self, marks: Marks) -> Iterator[None]:
+        """In the block this thread's work goes to the side streams, and runs after the marked work.
+
+        The allocator reuses a freed tensor as soon as its own stream is past it, so the caller keeps the tensors of
+        other streams alive until it has waited for this work.
+        """
+        with ExitStack() as stack:
+            for device in marks:
+                select(device)
+                if device not in self._streams:
+                    self._streams[device] = torch.cuda.Stream(device)
+                stack.enter_context(torch.cuda.stream(self._streams[device]))
+            follow(marks)
+            yield
+
+
+def host_buffer(nbytes: int, device: torch.device) -> torch.Tensor:
+    """Bytes in main memory, pinned if they are for copies to or from a CUDA device and there is room for that."""
+    if device.type == "cuda":
+        with suppress(RuntimeError), torch.cuda.device(device):
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+
+def pin(address: int, nbytes: int, device: torch.device) -> bool:
+    """Register memory with CUDA, and return whether that worked. No one copy may cross the edge of the range."""
+    return _on_own_thread(device, "cudaHostRegister", address, nbytes, _PORTABLE)
+
+
+def unpin(address: int, device: torch.device) -> None:
+    _on_own_thread(device, "cudaHostUnregister", address)
+
+
+def _on_own_thread(device: torch.device, function: str, *arguments: int) -> bool:
+    """CUDA remembers a failure for the thread that met it, and torch would raise it at that thread's next kernel."""
+    statuses: list[int] = []
+
+    def call() -> None:
+        with suppress(RuntimeError):
+            select(device)
+            statuses.append(int(getattr(torch.cuda.cudart(), function)(*arguments)))
+
+    with suppress(RuntimeError):  # no thread starts while the interpreter ends
+        thread = threading.Thread(target=call, name="waypost-pin", daemon=True)
+        thread.start()
+        thread.join()
+    return statuses == [0]
+
+
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def release_cache() -> None:
+    """Give torch's unused blocks back to the driver, where NCCL gets its memory. It waits for all queued work."""
+    if is_in_use():
+        torch.cuda.empty_cache()
+
+
+def generator_state() -> torch.Tensor:
+    return torch.cuda.get_rng_state()
+
+
+def set_generator_state(state: torch.Tensor) -> None:
+    torch.cuda.set_rng_state(state)
+
+
+def seed(number: int) -> None:
+    if is_in_use():
+        torch.cuda.manual_seed(number)
