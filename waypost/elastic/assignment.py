@@ -22,5 +22,7 @@ class Assignment:
     deterministic: bool
     checkpoint: str | None
     checkpoint_options: dict[str, Any] = field(repr=False)
+    # The worker's own device, such as "cuda:1". Whatever starts a worker that has GPUs fills it in on that node.
+    device: str = "cpu"
     # What tells this run of the job from any other in its root's log.
     job: str = field(default_factory=lambda: uuid4().hex)

@@ -134,7 +134,8 @@ def run(
         if mode == RESTART or gpus >= 1:
             stores.open()
         paths = [os.path.abspath(path) for path in sys.path]
-        job = Assignment(policy, function, hub.address, secret, paths, cpus, gpus, seed, deterministic, root, options)
+        program = policy, function, hub.address, secret, paths
+        job = Assignment(*program, cpus, gpus, seed, deterministic, root, options, "cuda:0" if gpus else "cpu")
         actors = stack.enter_context(closing(ray_adapter.Actors(job, needs, local, hub.post)))
         stack.enter_context(registry.announced(folder, hub.address, secret))
         started = {"job": name, "mode": mode, "least": policy.least, "most": policy.most, "spares": spares}
