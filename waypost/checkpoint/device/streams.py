@@ -30,7 +30,11 @@ def select(device: torch.device) -> None:
 
 def mark(devices: Iterable[torch.device]) -> Marks:
     """Record how far this thread has queued work on each device."""
-    return Marks({one: torch.cuda.current_stream(one).record_event() for one in set(devices) if one.type == "cuda"})
+    # A thread that waits for a blocking event sleeps, where otherwise it would keep a core busy.
+    events = {device: torch.cuda.Event(blocking=True) for device in set(devices) if device.type == "cuda"}
+    for device, event in events.items():
+        event.record(torch.cuda.current_stream(device))
+    return Marks(events)
 
 
 def follow(marks: Marks) -> None:
@@ -55,25 +59,42 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def is_capturing() -> bool:
+    """Whether this thread's work is being recorded into a CUDA graph, and not run."""
+    return is_in_use() and torch.cuda.is_current_stream_capturing()
+
+
+def keep_for_current_stream(tensors: Iterable[torch.Tensor]) -> None:
+    """The allocator reuses a freed tensor as soon as its own stream is past it. This makes it wait for ours too."""
+    for tensor in tensors:
+        if tensor.is_cuda:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
 class SideStreams:
-    """A stream on each device, for work that runs beside the trainer's. One thread at a time may use it."""
+    """A stream on each device, for work that runs beside the trainer's. One thread at a time may use it.
+
+    The caller keeps the tensors of other streams alive until it has waited for this work.
+    """
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, Any] = {}
 
     @contextmanager
-    def after(self, marks: Marks) -> Iterator[None]:
-        """In the block this thread's work goes to the side streams, and runs after the marked work.
-
-        The allocator reuses a freed tensor as soon as its own stream is past it, so the caller keeps the tensors of
-        other streams alive until it has waited for this work.
-        """
+    def on(self, *devices: torch.device) -> Iterator[None]:
+        """In the block, this thread's work on these devices goes to the side streams."""
         with ExitStack() as stack:
-            for device in marks:
+            for device in (device for device in devices if device.type == "cuda"):
                 select(device)
                 if device not in self._streams:
                     self._streams[device] = torch.cuda.Stream(device)
                 stack.enter_context(torch.cuda.stream(self._streams[device]))
+            yield
+
+    @contextmanager
+    def after(self, marks: Marks) -> Iterator[None]:
+        """Like `on`, and the block's work runs after the marked work."""
+        with self.on(*marks):
             follow(marks)
             yield
 
