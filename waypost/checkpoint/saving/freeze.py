@@ -15,6 +15,7 @@ import torch
 
 from waypost.checkpoint.state.modules import is_parameter
 from waypost.checkpoint.state.walk import Leaf
+from waypost.checkpoint.torch_compat.tensors import foreach_clone
 from waypost.errors import StateError
 from waypost.universal_format.manifest import Path, name_of
 
@@ -80,7 +81,7 @@ class Frozen:
                     large.append(leaf)
         self.blocks = sum(_tensor_of(leaf).nbytes for leaf in large) > _MAX_CLONED_BYTES
         if copied := small if self.blocks else small + large:
-            for leaf, copy in zip(copied, torch._foreach_clone([_tensor_of(leaf) for leaf in copied]), strict=True):
+            for leaf, copy in zip(copied, foreach_clone([_tensor_of(leaf) for leaf in copied]), strict=True):
                 leaf.tensor = copy
             self._cloned.update(map(id, copied))
         if aliases:

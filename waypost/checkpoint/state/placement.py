@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, fills
+from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, address_of, is_dtensor
 from waypost.errors import StateError
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.dtypes import DTYPES
@@ -18,7 +19,6 @@ from waypost.universal_format.manifest import MAX_AXES, Path, name_of
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided
 
 
@@ -40,11 +40,6 @@ class Placement(NamedTuple):
         for box in self.boxes:
             yield box, tuple(at - start * (axis == self.axis) for axis, at in enumerate(box.offset))
             start += box.shape[self.axis] if box.shape else 0
-
-
-def is_dtensor(tensor: Any) -> bool:
-    # By attribute, because importing DTensor would cost every program that has none half a second.
-    return type(tensor) not in PLAIN_TYPES and hasattr(tensor, "_local_tensor") and hasattr(tensor, "_spec")
 
 
 def is_ordinary(tensor: Any) -> bool:
@@ -94,12 +89,6 @@ class Placer:
         known = self._known.get(id(spec)) or self._older.get(id(spec)) or (spec, _placement_of(tensor, path))
         self._known[id(spec)] = known
         return local, known[1]
-
-
-def address_of(tensor: Any) -> int:
-    """`data_ptr()` counts as a write, and would copy a tensor that is shared copy-on-write."""
-    address: int = tensor.const_data_ptr()
-    return address
 
 
 def memory_of(tensor: torch.Tensor, *, writable: bool) -> memoryview | None:
@@ -169,7 +158,7 @@ def _cuts_of(tensor: Any, path: Path) -> dict[int, list[int]]:
         if factor not in factors:
             raise _refusal(path, f"a DTensor whose shard is not one box ({placement!r}); redistribute it first")
         order.insert(factors.index(factor), position)
-    for axis, positions in tensor._spec.shard_order or ():
+    for axis, positions in getattr(tensor._spec, "shard_order", None) or ():
         if list(positions) != sorted(positions):
             cuts[axis] = list(positions)
     return cuts

@@ -1,0 +1,80 @@
+"""The tables and hooks inside an `nn.Module`."""
+
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor, nn
+
+# The names under which torch.compile, activation checkpointing and FSDP1 keep the module that they wrap.
+WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_STOCK_NAMES = ("state_dict", "_save_to_state_dict", "get_extra_state")
+
+# A module's own live tables, without its children's. A scripted module's have no `get`.
+children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+parameters_of: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+non_persistent_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside the wrapper of `torch.compile`, or any other module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def versions_of(state_dict: object) -> Any:
+    """The versions of the modules that made a `state_dict()`, or None. Without them it is taken for the oldest kind."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_versions(state_dict: Any, versions: Mapping[str, Any] | None) -> None:
+    if versions is not None:
+        state_dict._metadata = versions
+
+
+def stock_state(module: nn.Module) -> dict[str, Any] | None:
+    """`state_dict(keep_vars=True)` without its versions, in a third of the time. None if any part has a say in it."""
+    state: dict[str, Any] = {}
+    return state if _collect(module, "", state, set()) else None
+
+
+def _collect(module: nn.Module, prefix: str, state: dict[str, Any], stock: set[type]) -> bool:
+    """Do as `nn.Module.state_dict` does, and return False on meeting a hook or an override."""
+    kind, attributes = type(module), module.__dict__
+    if kind not in stock:
+        if not all(_is_stock(getattr(kind, name, None)) for name in _STOCK_NAMES):
+            return False
+        stock.add(kind)
+    if module._state_dict_pre_hooks or module._state_dict_hooks or not attributes.keys().isdisjoint(_STOCK_NAMES):
+        return False
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            state[prefix + name] = parameter
+    for name, buffer in module._buffers.items():
+        if buffer is not None and name not in module._non_persistent_buffers_set:
+            state[prefix + name] = buffer
+    for name, part in module._modules.items():
+        if part is not None and not _collect(part, f"{prefix}{name}.", state, stock):
+            return False
+    return True
+
+
+def _is_stock(method: object) -> bool:
+    """By where it was written, since libraries also patch `nn.Module` itself."""
+    return getattr(method, "__globals__", None) is vars(nn.modules.module)
+
+
+def has_custom_loading(module: nn.Module) -> bool:
+    """Whether `load_state_dict` may do more than copy tensors."""
+    return type(module).load_state_dict is not nn.Module.load_state_dict or any(
+        type(part)._load_from_state_dict is not nn.Module._load_from_state_dict
+        or part._load_state_dict_pre_hooks
+        or part._load_state_dict_post_hooks
+        for part in module.modules()
+    )
+
+
+def has_foreign_loading(module: nn.Module) -> bool:
+    """Whether code from outside `torch.nn` sees this module's own keys before they are loaded."""
+    load = type(module)._load_from_state_dict
+    return not load.__module__.startswith("torch.nn.") or bool(module._load_state_dict_pre_hooks)

@@ -1,0 +1,69 @@
+"""The insides of optimizers, their schedulers and gradient scalers, and the patch to gradient clipping."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
+
+from waypost.checkpoint.torch_compat.features import require
+
+# Where SequentialLR and ChainedScheduler keep their parts, as an attribute and in `state_dict()`.
+INNER_SCHEDULERS = "_schedulers"
+_STATE_HOOKS = [
+    f"_optimizer_{call}_{when}_hooks" for call in ("state_dict", "load_state_dict") for when in ("pre", "post")
+]
+
+
+def has_state_hooks(optimizer: Optimizer) -> bool:
+    # A wrapper that never calls `Optimizer.__init__` has no such tables, and so can have no hooks.
+    return any(getattr(optimizer, name, None) for name in _STATE_HOOKS)
+
+
+def overlaps_with_ddp(zero_redundancy_optimizer: Any) -> bool:
+    return bool(zero_redundancy_optimizer._overlap_with_ddp)
+
+
+def has_scheduler(optimizer: Optimizer) -> bool:
+    """Whether a scheduler was made for it. Of torch's own, only ReduceLROnPlateau leaves no such mark."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def inner_schedulers(scheduler: object) -> Sequence[Any]:
+    return getattr(scheduler, INNER_SCHEDULERS, ())
+
+
+def milestones_of(scheduler: object) -> Sequence[int] | None:
+    """The steps at which a SequentialLR changes over. None for other schedulers."""
+    return getattr(scheduler, "_milestones", None)
+
+
+def is_mid_step(scaler: Any) -> bool:
+    """Whether a GradScaler has unscaled or stepped since its last `update()`."""
+    return bool(scaler._per_optimizer_states)
+
+
+def device_type_of(scaler: Any) -> str:
+    device_type: str = scaler._device
+    return device_type
+
+
+def scale_of(scaler: object) -> Tensor | None:
+    """A GradScaler's scale, without waiting for the device. None before its first use, and for any other object."""
+    scale = vars(scaler).get("_scale") if hasattr(scaler, "__dict__") else None
+    return scale if isinstance(scale, Tensor) else None
+
+
+def check_before_clipping(check: Callable[[Sequence[Tensor]], None]) -> None:
+    """Patch `clip_grad_norm_`, for the life of the process, so that it shows its parameters to `check` first.
+
+    It looks this helper up at each call, however the program has imported it.
+    """
+    scale = require(clip_grad, "_clip_grads_with_norm_", "to notice clipping by a partial norm")
+
+    def checked(parameters: Sequence[Tensor], *arguments: Any, **keywords: Any) -> None:
+        check(parameters)
+        scale(parameters, *arguments, **keywords)
+
+    vars(clip_grad)["_clip_grads_with_norm_"] = checked

@@ -1,0 +1,118 @@
+"""Tensors: their addresses and versions, and operations on lists of them. A save calls some of these for each one."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from waypost.checkpoint.torch_compat.features import require
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# As a subclass's `__torch_function__`, it makes operations return plain tensors, at a plain tensor's speed.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+# What every release's CUDA kernel for lists can copy.
+_COMMON_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64})
+
+# Counts writes in place. It misses those of fused optimizers and those through `.data`.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+# A DTensor's own shard. Unlike `to_local()` it is the same object each time, and autograd does not see the call.
+local_tensor: Callable[[Any], Tensor] = attrgetter("_local_tensor")
+
+
+def is_dtensor(tensor: Any) -> bool:
+    # By attribute, because importing DTensor would cost every program that has none half a second.
+    return type(tensor) not in PLAIN_TYPES and hasattr(tensor, "_local_tensor") and hasattr(tensor, "_spec")
+
+
+def local_of(tensor: Any) -> Tensor:
+    """A DTensor's own shard, or any other tensor itself."""
+    local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local
+
+
+def _address_by_storage(tensor: Tensor) -> int:
+    if not tensor.numel():
+        return 0
+    start: int = require(torch._C, "_data_address", "to read a tensor without copying it")(tensor)
+    return start + int(tensor.storage_offset()) * tensor.element_size()
+
+
+# `data_ptr()` for reading. That one counts as a write, and would copy a tensor that is shared copy-on-write.
+address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_by_storage)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all views of a storage, even while it is resized to nothing."""
+    identity: int = tensor.untyped_storage()._cdata
+    return identity
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    """A view of the same memory with the other value of `is_neg()`."""
+    return tensor._neg_view()
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor. The public methods refuse one that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False) -> None:
+    """`copy_` for each pair, with few returns to Python. The lists may be empty, and may mix dtypes and devices."""
+    if all(target.is_cpu for target in targets):
+        if targets:
+            torch._foreach_copy_(list(targets), list(sources), non_blocking=non_blocking)
+        return
+    # The CUDA kernel of some releases takes every target to have the first one's dtype, and writes garbage.
+    groups: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        if target.dtype in _COMMON_DTYPES and source.dtype in _COMMON_DTYPES:
+            group = groups.setdefault((target.dtype, source.dtype), ([], []))
+            group[0].append(target)
+            group[1].append(source)
+        else:
+            target.copy_(source, non_blocking=non_blocking)
+    for group in groups.values():
+        torch._foreach_copy_(*group, non_blocking=non_blocking)
+
+
+def foreach_clone(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Call it under `no_grad`."""
+    clone = getattr(torch, "_foreach_clone", None)
+    if clone is not None and tensors and all(tensor.is_cpu for tensor in tensors):
+        clones: Sequence[Tensor] = clone(list(tensors))
+    else:
+        clones = [torch.empty_like(tensor) for tensor in tensors]
+        foreach_copy_(clones, tensors)
+    return clones
+
+
+def foreach_zero_(tensors: Sequence[Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(list(tensors))
+
+
+def foreach_add_(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    if tensors:
+        torch._foreach_add_(list(tensors), list(others))
+
+
+def foreach_mul_(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
+    if tensors:
+        torch._foreach_mul_(list(tensors), factor)
+
+
+def foreach_div_(tensors: Sequence[Tensor], divisor: float | Tensor) -> None:
+    if tensors:
+        torch._foreach_div_(list(tensors), divisor)
+
+
+def use_deterministic_algorithms() -> None:
+    """With `warn_only`, and without filling new tensors. The public function takes a second to import the compiler."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
