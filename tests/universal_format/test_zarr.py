@@ -206,7 +206,7 @@ def test_the_writer_refuses_what_it_could_not_read_back():
 def test_neither_zarr_nor_torch_is_imported():
     code = "import sys, waypost.universal_format.zarr_writer, waypost.universal_format.verify; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "crc32c" in modules and not {"zarr", "torch"} & {*modules}
+    assert "fastcrc" in modules and not {"zarr", "torch"} & {*modules}
 
 
 def test_the_page(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from crc32c import crc32c
+from fastcrc.crc32 import iscsi as crc32c
 
 from waypost.errors import CorruptError
 from waypost.universal_format.boxes import Box
