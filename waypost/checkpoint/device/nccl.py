@@ -1,9 +1,37 @@
-"""NCCL's communicators."""
+"""NCCL's communicators.
 
+NCCL differs from gloo in ways that its callers must allow for:
+
+- A dead peer raises nothing. Its collectives stay on the device, and so does every wait for the whole device.
+- Only an abort ends them, and it leaves garbage in their tensors. A peer that has not aborted may then finish its side
+  with garbage too, so a result counts only once every rank has said that it finished without an abort.
+- Making a communicator, and the first use of each kind of collective, block the caller until all peers take part. An
+  abort may have to wait for that, so both belong on a thread that can be left behind.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from datetime import timedelta
+from time import monotonic
 from typing import Any
 
 import torch
+
+from waypost.checkpoint.device import streams
+from waypost.checkpoint.torch_compat import backends
+from waypost.errors import UnsupportedError
+
+# torch's own switch: 1 for communicators that can be given up while they are being made, and 0 for blocking ones.
+NONBLOCKING = "TORCH_NCCL_USE_COMM_NONBLOCKING"
+_TIMEOUT = "TORCH_NCCL_NONBLOCKING_TIMEOUT"
+_HANGS_IF_NONBLOCKING = 2, 26
+_CONNECT_SECONDS = 60.0
+# NCCL chooses an algorithm by a message's size, and may connect each one only when it is first chosen.
+_WARM_UP_BYTES = 4, 1 << 20, 32 << 20
+
+_aborts: set[threading.Thread] = set()
 
 
 def can_connect(gpus: float) -> bool:
@@ -11,6 +39,98 @@ def can_connect(gpus: float) -> bool:
     return gpus >= 1 and torch.cuda.is_available()
 
 
-def abort(communicator: Any) -> None:
-    with suppress(RuntimeError):
-        communicator.abort()
+def set_environment(connect_seconds: float = _CONNECT_SECONDS) -> None:
+    """Call it before this process makes any communicator, since torch and NCCL read most of these only once.
+
+    A non-blocking communicator gives up on peers that have not come within `connect_seconds`.
+    """
+    # These override what an image has set. With any other value, a dead peer ends or blocks the survivors too.
+    os.environ.update(
+        TORCH_NCCL_ASYNC_ERROR_HANDLING="0",
+        TORCH_NCCL_ENABLE_MONITORING="0",
+        TORCH_NCCL_BLOCKING_WAIT="0",
+        # Otherwise torch's watchdog ends the process at a CUDA error, before the worker can report it.
+        TORCH_NCCL_RETHROW_CUDA_ERRORS="0",
+        # An abort does not free NVLink SHARP's resources for the next communicator.
+        NCCL_NVLS_ENABLE="0",
+    )
+    os.environ.setdefault(NONBLOCKING, str(int(_is_nonblocking())))
+    os.environ.setdefault(_TIMEOUT, str(int(connect_seconds)))
+
+
+def options() -> Any:
+    """For `pg_options=` of `init_process_group` and `new_group`. Each group needs its own."""
+    made = backends.nccl_class().Options()
+    made.config.blocking = int(not _is_nonblocking())
+    return made
+
+
+def create(store: Any, rank: int, size: int, device: torch.device) -> Any:
+    """A communicator that `warm_up` has yet to connect. Its timeout is short, so set another once it is connected."""
+    # Connect all algorithms with the communicator, and none in the middle of a backward pass.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+    streams.select(device)
+    chosen = options()
+    backends.set_timeout(chosen, timedelta(seconds=_connect_seconds()))
+    return backends.nccl_class()(store, rank, size, chosen)
+
+
+def warm_up(communicator: Any, device: torch.device, finish: Callable[[Any], None], *, all_to_all: bool) -> None:
+    """Collective. Connect, and use each collective once, so that no later call blocks its caller.
+
+    `finish` waits for one piece of work. `all_to_all` also connects each pair of ranks, which takes device memory.
+    """
+    communicator.eager_connect_single_device(device)
+    for nbytes in _WARM_UP_BYTES:
+        finish(communicator.allreduce([torch.zeros(nbytes // 4, dtype=torch.float32, device=device)]))
+    finish(communicator.broadcast(torch.zeros(1, device=device), 0))
+    if all_to_all:
+        ones = [1] * communicator.size()
+        received, sent = (torch.zeros(len(ones), device=device) for _ in range(2))
+        finish(communicator.alltoall_base(received, sent, ones, ones))
+
+
+def abort(communicators: Iterable[Any], device: torch.device) -> None:
+    """Begin to abort them, and return at once. Each gets a thread, since one abort may wait for another."""
+
+    def run(communicator: Any) -> None:
+        # On a dead device both calls fail.
+        with suppress(RuntimeError):
+            streams.select(device)
+        with suppress(RuntimeError):
+            communicator.abort()
+
+    for communicator in communicators:
+        thread = threading.Thread(target=run, args=(communicator,), name="waypost-abort", daemon=True)
+        thread.start()
+        _aborts.add(thread)
+
+
+def make_room(seconds: float) -> bool:
+    """Before making a communicator, which takes its memory from outside torch's cache.
+
+    It waits up to `seconds` for the aborts that have begun, and returns whether all have ended. Only then does it
+    release the cache, as that waits for every kernel on the device. No abort is waited for twice.
+    """
+    deadline, have_ended = monotonic() + seconds, True
+    for thread in [*_aborts]:
+        thread.join(max(deadline - monotonic(), 0))
+        have_ended &= not thread.is_alive()
+        _aborts.discard(thread)
+    if have_ended:
+        streams.release_cache()
+    return have_ended
+
+
+def _connect_seconds() -> float:
+    return float(os.environ.get(_TIMEOUT) or _CONNECT_SECONDS)
+
+
+def _is_nonblocking() -> bool:
+    if (chosen := os.environ.get(NONBLOCKING)) in ("0", "1"):
+        return chosen == "1"
+    try:
+        version = backends.nccl_class().get_runtime_nccl_version()
+    except UnsupportedError:  # this build of torch has no NCCL
+        return False
+    return tuple(version[:2]) != _HANGS_IF_NONBLOCKING

@@ -1,0 +1,72 @@
+"""Telling whether a device still runs kernels. After an ECC error or an illegal address it never will again."""
+
+import threading
+from time import monotonic, sleep
+
+import torch
+
+from waypost.checkpoint.device import streams
+
+# CUDA deals streams out to 8 hardware queues, so any one stream may be stuck behind another's work.
+STREAMS = 8
+_POLL_SECONDS = 0.01
+
+
+class Probe:
+    """Tiny numbered kernels, on streams of their own, whose numbers the device copies back to the host.
+
+    It neither waits for the device nor queries an event, either of which would break another thread's capture of a
+    CUDA graph.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._sent = device, 0
+        self._streams = [torch.cuda.Stream(device, priority=-1) for _ in range(STREAMS)]
+        self._answers = streams.host_buffer(8 * STREAMS, device).view(torch.int64).zero_()
+        self._numbers = []
+        for stream in self._streams:
+            with torch.cuda.stream(stream):
+                self._numbers.append(torch.empty(1, dtype=torch.int64, device=device))
+
+    def send(self) -> int:
+        """Returns the kernel's number, from 1 up. It raises CUDA's error if the device is dead."""
+        self._sent += 1
+        turn = self._sent % STREAMS
+        streams.select(self._device)
+        with torch.cuda.stream(self._streams[turn]):
+            self._answers[turn : turn + 1].copy_(self._numbers[turn].fill_(self._sent), non_blocking=True)
+        return self._sent
+
+    def answered(self) -> int:
+        """The highest number that has come back."""
+        return int(self._answers.max())
+
+
+def fault_of(device: torch.device, seconds: float) -> str:
+    """Why this device is of no more use, or "" if it runs a kernel within `seconds`. Abort its communicators first."""
+    if device.type != "cuda":
+        return ""
+    deadline, faults = monotonic() + seconds, []
+
+    def ask() -> None:
+        try:
+            streams.select(device)
+            probe = Probe(device)
+            while not probe.answered() and monotonic() < deadline:
+                probe.send()
+                sleep(_POLL_SECONDS)
+            if probe.answered():
+                faults.append("")
+        except torch.OutOfMemoryError:  # it is full, and so alive
+            faults.append("")
+        except RuntimeError as error:
+            faults.append(describe(device, error))
+
+    thread = threading.Thread(target=ask, name="waypost-probe", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return faults[0] if faults else f"{device} has run no kernel for {seconds:.1f} s"
+
+
+def describe(device: torch.device, error: BaseException) -> str:
+    return f"{device} has failed: {str(error).strip().partition(chr(10))[0][:300]}"
