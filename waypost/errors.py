@@ -25,6 +25,10 @@ class StateError(WaypostError):
     """The state holds something that cannot be stored, or its shards and replicas do not add up."""
 
 
+class TornError(StateError):
+    """A tensor on a device was written while it was being saved. That checkpoint is dropped, and later ones wait."""
+
+
 class MismatchError(WaypostError):
     """The checkpoint does not fit the state it is restored into."""
 

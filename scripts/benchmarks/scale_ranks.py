@@ -177,7 +177,7 @@ class Job:
             "checkpoint.checkpointer.Pipeline": _InlinePipeline,
             "checkpoint.checkpointer.open_storage": lambda *_, **__: self._storages[self._crowd.rank],
             "checkpoint.ranks.preemption.Preemption._watch": lambda _: None,
-            "checkpoint.saving.slots._map": lambda nbytes, *_: untouched(nbytes),
+            "checkpoint.saving.buffers._map": lambda nbytes, *_: untouched(nbytes),
             "checkpoint.saving.stager.stage": lambda frozen, plan, slot, watermark: watermark.raise_to(plan.nbytes),
             "checkpoint.saving.sealer.non_finite": lambda *_: {},
             "checkpoint.restoring.reads.Reads.run": lambda *_: None,

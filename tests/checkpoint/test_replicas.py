@@ -13,8 +13,8 @@ import waypost
 from tests.checkpoint.faults import Gate
 from tests.checkpoint.layouts import assert_same, full, indexed, mesh_of
 from tests.ranks import run_ranks
+from waypost.checkpoint.device.checksums import digests
 from waypost.checkpoint.saving import stager
-from waypost.checkpoint.saving.staging import fingerprint
 
 
 def module_of(**tensors):
@@ -102,12 +102,12 @@ def test_a_step_neither_waits_for_the_comparison_nor_disturbs_it(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8])
 @pytest.mark.parametrize("shape", [(3, 5), (64, 4099)])
-def test_a_devices_fingerprint_tells_tensors_apart_whatever_their_strides(dtype, shape):
+def test_a_devices_digest_tells_tensors_apart_whatever_their_strides(dtype, shape):
     tensor = (torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 30).to(dtype)
     changed = tensor.clone()
     changed[-1, -1] = 127
-    assert fingerprint(tensor.t().contiguous().t()) == fingerprint(tensor)
-    assert len(set(map(fingerprint, [tensor, changed, -tensor, tensor.flip(0), tensor.flip(1), tensor[0, 0]]))) == 6
+    assert digests([tensor.t().contiguous().t()]) == digests([tensor])
+    assert len(set(digests([tensor, changed, -tensor, tensor.flip(0), tensor.flip(1), tensor[0, 0]]))) == 6
 
 
 def save_with_other_checks(rank, root):

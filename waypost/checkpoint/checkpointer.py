@@ -31,6 +31,7 @@ from waypost.checkpoint.saving.committer import Committer
 from waypost.checkpoint.saving.leftovers import Leftovers
 from waypost.checkpoint.saving.local_disk import LocalDisk
 from waypost.checkpoint.saving.pipeline import Pipeline
+from waypost.checkpoint.saving.preparing import Preparer
 from waypost.checkpoint.saving.retention import Retention
 from waypost.checkpoint.saving.saver import Saver
 from waypost.checkpoint.saving.sealer import Sealer
@@ -141,7 +142,8 @@ class Checkpointer:
             handlers.remove()
             raise
         leftovers = Leftovers(cluster)
-        pool = SlotPool(cluster.staging, leftovers.recycle, cluster.redundancy)
+        spares = hosting.spares if hosting.tenure is not None and self._trains else None
+        pool = SlotPool(cluster.staging, leftovers, cluster.redundancy, spares)
         pool.expect(_bytes_at_least(state) // peers.size)
         producer = {"waypost": __version__, "torch": str(torch.__version__)}
         if launcher is not None:
@@ -160,10 +162,13 @@ class Checkpointer:
         disk = None if cluster.disk is None else LocalDisk(peers, leftovers, cluster.disk, local_keep)
         stages = (stager, self._sealer, disk, self._committer)
         pipeline = Pipeline(peers, cluster, leftovers, pool, stages, slots, memory_keep)
-        saver = Saver(pipeline, eager, local_every, redundant=cluster.redundancy is not None)
+        preparer = Preparer(_state_of(weakref.ref(self)), pool, cluster.nodes.count(cluster.node))
+        tells_why_blocked = self._trains and not eager and peers.rank == 0
+        saver = Saver(pipeline, preparer, eager, local_every, cluster.redundancy is not None, tells_why_blocked)
         self._session = Session(digest, peers, cluster, pipeline, saver, handlers, grace)
         _made[id(self)] = self
         weakref.finalize(self, self._session.drop).atexit = False
+        preparer.expect_training()
         if launcher is not None:
             pipeline.on_snapshot = launcher.snapshotted
             reach = {"storage_options": storage_options, "single_writer": single_writer, "timeout": timeout}
@@ -205,6 +210,7 @@ class Checkpointer:
         """Restore the newest checkpoint that is whole on any levels, or that of `step`. A new root restores nothing."""
         self._check_open()
         session = self._session
+        session.saver.preparer.postpone()
         # The restore overwrites the state of a last snapshot that was skipped.
         session.saver.settle()
         session.pipeline.wait()
@@ -241,6 +247,7 @@ class Checkpointer:
         session.saver.resumed_from_nodes = (report.url or "").startswith(ONLY_ON_NODES)
         session.unsaved = report.step if session.saver.resumed_from_nodes else None
         session.pipeline.stats.last_restore = report
+        session.saver.preparer.expect_training()
         if self._launcher is not None:
             self._launcher.restored(self, report)
         if self._recorder is not None:
@@ -424,6 +431,11 @@ def _telling(
             on_commit(report)
 
     return tell_both
+
+
+def _state_of(reference: "weakref.ref[Checkpointer]") -> Callable[[], Mapping[Any, Any]]:
+    """A Checkpointer that is dropped must let go of its state."""
+    return lambda: getattr(reference(), "state", {})
 
 
 def _bytes_at_least(state: Mapping[Any, Any]) -> int:

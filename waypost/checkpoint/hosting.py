@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
+from waypost.checkpoint.saving.buffers import Spares
 from waypost.universal_format.tenure import Tenure
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ class Launcher(ABC):
 launcher: Launcher | None = None
 # In a worker of an elastic job, what the Checkpointers that are made from now on claim their roots as.
 tenure: Tenure | None = None
+# There, the staging memory that each generation's Checkpointer leaves to the next.
+spares = Spares()
 # The `Storage.url` of each root that is the job's. A side root is claimed as any program would claim it, or another
 # writer there would count as having taken over from the job.
 roots: set[str] = set()

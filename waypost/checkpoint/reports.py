@@ -34,6 +34,8 @@ class SaveReport:
     wait_seconds: float
     # From the call to the commit, or until a snapshot was whole.
     durable_seconds: float
+    # Why the call had to wait for tensors to be copied; None if it did not.
+    blocked_by: str | None = None
 
 
 @dataclass
@@ -106,6 +108,7 @@ class SaveHandle:
         self.levels: tuple[str, ...] = ()
         self.stall_seconds = 0.0
         self.wait_seconds = 0.0
+        self.blocked_by: str | None = None
         self._began = monotonic()
         self._lock = threading.Lock()
         self._settled = threading.Event()
@@ -134,7 +137,7 @@ class SaveHandle:
             self.levels = tuple(name for name in LEVELS if name in (*self.levels, level))
 
     def _report(self, **fields: Any) -> SaveReport:
-        fields |= {"stall_seconds": self.stall_seconds, "wait_seconds": self.wait_seconds}
+        fields |= {name: getattr(self, name) for name in ("stall_seconds", "wait_seconds", "blocked_by")}
         return SaveReport(step=self.step, levels=self.levels, durable_seconds=monotonic() - self._began, **fields)
 
     def _settle(self, outcome: SaveReport | WaypostError) -> None:

@@ -23,6 +23,8 @@ Sink = Callable[[Box, NDArray[Any]], None]
 
 _RAW_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 _SCRATCH_ALIGNMENT = 64
+# A device takes a read so fast that, with smaller ones, the threads would mostly wait for the interpreter.
+_DEVICE_READ_BYTES = 16 << 20
 
 
 class StoredPiece(Struct, frozen=True, gc=False):
@@ -40,6 +42,8 @@ class Destination(Struct):
 
     box: Box
     into: memoryview | Sink | None = None
+    # Allocates the memory that its sink is fastest from, such as pinned memory for a device.
+    scratch: Callable[[int], memoryview] | None = None
 
 
 class Copy(Struct, frozen=True):
@@ -71,11 +75,13 @@ class _Range(Struct, frozen=True):
 
 def run_copies(storage: Readable, copies: Sequence[Copy], threads: int | None = None) -> int:
     """Carry out `copies` and return the bytes read. A copy with nowhere to go is only verified."""
-    ranges = [found for copy in copies for found in _ranges_of(copy, storage.read_bytes)]
+    allocate = next(filter(None, (copy.destination.scratch for copy in copies)), None)
+    read_bytes = max(storage.read_bytes, _DEVICE_READ_BYTES if allocate else 0)
+    ranges = [found for copy in copies for found in _ranges_of(copy, read_bytes)]
     ranges.sort(key=lambda found: found.piece.start + found.start)
     ranges.sort(key=attrgetter("piece.path"))
-    scratch = _Scratch()
-    batches, threads = list(_batches(ranges, storage.read_bytes)), threads or storage.read_threads
+    scratch = _Scratch(allocate or (lambda nbytes: memoryview(bytearray(nbytes))))
+    batches, threads = list(_batches(ranges, read_bytes)), threads or storage.read_threads
     streams = _streams(batches, storage.stream_reads, threads)
     in_parallel((partial(_read_stream, storage, stream, scratch) for stream in streams), threads)
     return sum(found.stop - found.start for found in ranges)
@@ -171,12 +177,13 @@ def _streams(batches: Sequence[list[_Range]], longest: int, threads: int) -> Ite
 class _Scratch(threading.local):
     """One buffer per thread, reused so that it stays in cache."""
 
-    memory = memoryview(b"")
+    def __init__(self, allocate: Callable[[int], memoryview]) -> None:
+        self._allocate, self.memory = allocate, memoryview(b"")
 
     def buffers_for(self, batch: Sequence[_Range]) -> list[memoryview]:
         needed = sum(found.stop - found.start + _SCRATCH_ALIGNMENT for found in batch if found.memory is None)
         if needed > len(self.memory):
-            self.memory = memoryview(bytearray(needed))
+            self.memory = self._allocate(needed)
         buffers, at = [], 0
         for found in batch:
             if found.memory is not None:

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 import torch
 from xxhash import xxh3_64
 
-from waypost.checkpoint.state.placement import memory_of
-
 _ROWS, LANES = 509, 17
 BLOCK_BYTES = _ROWS * LANES * 8
 
@@ -63,7 +61,7 @@ class Checksums:
 
     def digests(self) -> list[int]:
         """64 bits for each tensor. It waits for the current stream."""
-        sums, tails = (memory_of(part.cpu(), writable=False) or memoryview(b"") for part in (self.sums, self._tails))
+        sums, tails = (part.cpu().view(-1).view(torch.uint8).numpy().data for part in (self.sums, self._tails))
         found = []
         for blocks, tail_bytes in zip(self._blocks, self._tail_bytes, strict=True):
             digest = xxh3_64(sums[: blocks * LANES * 8])

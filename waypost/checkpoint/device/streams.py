@@ -1,7 +1,7 @@
 """Streams, events, pinned memory and the other calls to CUDA itself."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NewType
 
@@ -11,6 +11,9 @@ import torch
 Marks = NewType("Marks", dict[torch.device, Any])
 
 _PORTABLE = 1
+_PIN_SECONDS = 10.0
+# By address. If registered memory were unmapped, CUDA would copy to its old pages in place of whatever is there next.
+_pinned: dict[int, torch.Tensor] = {}
 
 
 def is_available() -> bool:
@@ -107,29 +110,37 @@ def host_buffer(nbytes: int, device: torch.device) -> torch.Tensor:
     return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
 
-def pin(address: int, nbytes: int, device: torch.device) -> bool:
-    """Register memory with CUDA, and return whether that worked. No one copy may cross the edge of the range."""
-    return _on_own_thread(device, "cudaHostRegister", address, nbytes, _PORTABLE)
+def pin(memory: torch.Tensor, device: torch.device) -> bool:
+    """Register main memory with CUDA, and return whether that worked. No one copy may cross its edge."""
+
+    def register() -> None:
+        if not int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)):
+            _pinned[memory.data_ptr()] = memory
+
+    _on_own_thread(register, device)
+    return memory.data_ptr() in _pinned
 
 
-def unpin(address: int, device: torch.device) -> None:
-    _on_own_thread(device, "cudaHostUnregister", address)
+def unpin(memory: torch.Tensor, device: torch.device) -> None:
+    def unregister() -> None:
+        if memory.data_ptr() in _pinned and not int(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())):
+            del _pinned[memory.data_ptr()]
+
+    _on_own_thread(unregister, device)
 
 
-def _on_own_thread(device: torch.device, function: str, *arguments: int) -> bool:
+def _on_own_thread(call: Callable[[], None], device: torch.device) -> None:
     """CUDA remembers a failure for the thread that met it, and torch would raise it at that thread's next kernel."""
-    statuses: list[int] = []
 
-    def call() -> None:
+    def run() -> None:
         with suppress(RuntimeError):
             select(device)
-            statuses.append(int(getattr(torch.cuda.cudart(), function)(*arguments)))
+            call()
 
     with suppress(RuntimeError):  # no thread starts while the interpreter ends
-        thread = threading.Thread(target=call, name="waypost-pin", daemon=True)
+        thread = threading.Thread(target=run, name="waypost-pin", daemon=True)
         thread.start()
-        thread.join()
-    return statuses == [0]
+        thread.join(_PIN_SECONDS)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -149,9 +149,14 @@ class Shelf:
                     raise
         raise OSError(0, f"other processes keep removing {self.path}")
 
-    def orphans(self, wanted: Callable[[Part | None], bool]) -> Iterator[tuple[Lease, Part | None]]:
-        """Take over, one by one, folders whose process has ended. One with no whole part is passed as None."""
-        for folder in self.folders():
+    def orphans(
+        self, wanted: Callable[[Part | None], bool], is_preferred: Callable[[str], bool] = bool
+    ) -> Iterator[tuple[Lease, Part | None]]:
+        """Take over, one by one, folders whose process has ended. One with no whole part is passed as None.
+
+        Those whose path `is_preferred` come first.
+        """
+        for folder in sorted(self.folders(), key=lambda name: not is_preferred(os.path.join(self.path, name))):
             try:
                 if not wanted(self.part_in(folder)):
                     continue

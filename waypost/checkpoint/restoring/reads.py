@@ -1,5 +1,6 @@
 """The tensors that a restore will fill. Nothing is allocated or written until `run`."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -10,12 +11,24 @@ import torch
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from waypost.checkpoint.state.placement import TORCH_DTYPES, Placement, address_of, is_dtensor, memory_of
+from waypost.checkpoint.device import streams
+from waypost.checkpoint.state.placement import TORCH_DTYPES, Placement, memory_of
+from waypost.checkpoint.torch_compat.tensors import address_of, local_of, negated_view
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.deadlines import check_wanted
 from waypost.universal_format.manifest import TensorEntry
 from waypost.universal_format.reader import RankView, Reader, stored_entry
 from waypost.universal_format.transfer import Destination, Transferred
+
+
+class _ReadingThread(threading.local):
+    """Each has its own stream, so that one thread's copy runs while the others read."""
+
+    def __init__(self) -> None:
+        self.streams = streams.SideStreams()
+
+
+_reading_thread = _ReadingThread()
 
 
 class _Target(Struct):
@@ -121,7 +134,7 @@ class Reads:
                 tensor.shape, tensor.stride(), (address - start) // tensor.itemsize
             )
             view = view.conj() if tensor.is_conj() else view
-            views.append(view._neg_view() if tensor.is_neg() else view)
+            views.append(negated_view(view) if tensor.is_neg() else view)
             _copy(views[-1], values)
         for position, (view, values) in enumerate(zip(views, saved, strict=True)):
             _copy(found := torch.empty_like(values), view)
@@ -142,8 +155,9 @@ class Reads:
         torch.autograd.graph.increment_version([tensor for tensor in live if not tensor.is_inference()])
         # Autocast keeps its casts of weights whatever their version.
         torch.clear_autocast_cache()
-        for device in {tensor.device for target in self._targets if (tensor := target.tensor).is_cuda}:
-            torch.cuda.synchronize(device)
+        # The reading threads' streams follow none of the work that is queued so far.
+        for device in {target.tensor.device for target in self._targets}:
+            streams.synchronize(device)
 
     def run(self, threads: int | None = None) -> None:
         if any(place.into is None for target in self._targets for place in target.destinations):
@@ -207,7 +221,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def _bind(target: _Target) -> None:
     tensor: Any = target.get()
-    local, dtype = tensor._local_tensor if is_dtensor(tensor) else tensor, TORCH_DTYPES[target.entry.dtype]
+    local, dtype = local_of(tensor), TORCH_DTYPES[target.entry.dtype]
     if len(target.destinations) == 1:
         _bind_box(target.destinations[0], local, dtype)
         return
@@ -221,9 +235,17 @@ def _bind_box(destination: Destination, part: torch.Tensor, dtype: torch.dtype) 
         # Ends any copy-on-write sharing now, before several threads write at once.
         part.data_ptr()
     destination.into = memory or partial(_deliver, part.detach(), destination.box.offset, dtype)
+    if part.is_cuda:
+        destination.scratch = partial(_pinned_scratch, part.device)
+
+
+def _pinned_scratch(device: torch.device, nbytes: int) -> memoryview:
+    return streams.host_buffer(nbytes, device).numpy().data
 
 
 def _deliver(tensor: torch.Tensor, origin: Shape, dtype: torch.dtype, part: Box, elements: NDArray[Any]) -> None:
     check_wanted()
-    with torch.inference_mode():
+    with torch.inference_mode(), _reading_thread.streams.on(tensor.device):
         _copy(tensor[part.slices(origin)], torch.from_numpy(elements).view(dtype))
+        # A copy that converts or scatters ends with a kernel, which no stream of the program's would wait for.
+        streams.wait(streams.mark([tensor.device]))

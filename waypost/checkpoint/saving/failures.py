@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from waypost.checkpoint.reports import SaveHandle
 from waypost.checkpoint.saving.save_job import SaveJob
-from waypost.errors import DeadlineError, StorageError, UnusableStoreError, WaypostError
+from waypost.errors import DeadlineError, StorageError, TornError, UnusableStoreError, WaypostError
 
 # Two, because both saves that may be pending by default can fail in one short outage.
 _TOLERATED_IN_A_ROW = 2
@@ -22,6 +22,8 @@ class Failures:
         # The saves that the store has failed since it last took one, and those before that.
         self._in_a_row: deque[SaveHandle] = deque(maxlen=_REMEMBERED)
         self._made_good: deque[SaveHandle] = deque(maxlen=_REMEMBERED)
+        # The first write that tore a checkpoint, on any rank.
+        self.torn: TornError | None = None
 
     @property
     def would_fail_close(self) -> bool:
@@ -31,6 +33,11 @@ class Failures:
     def add(self, job: SaveJob, error: WaypostError) -> None:
         handle, may_pass = job.handle, _may_pass(job, error)
         with self._lock:
+            if isinstance(error, TornError):
+                # Only the jobs that were pending can be torn as well, since later ones wait for their copy.
+                self.torn = self.torn or error
+                self._in_a_row.append(handle)
+                return
             if may_pass:
                 self._in_a_row.append(handle)
             if not may_pass or len(self._in_a_row) > _TOLERATED_IN_A_ROW:

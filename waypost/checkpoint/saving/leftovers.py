@@ -1,6 +1,6 @@
 """Reusing and removing the folders that earlier processes of this run left on this node. `may_delete` decides."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from waypost.checkpoint.levels.shelf import Lease, Shelf
@@ -63,12 +63,19 @@ class Leftovers:
         is_first, self._safe = self._safe is None, self._safe or identity
         return is_first
 
-    def recycle(self, shelf: Shelf) -> Lease | None:
+    def recycle(self, shelf: Shelf, is_preferred: Callable[[str], bool]) -> Lease | None:
         """Take over a folder that may be deleted, since its pages are worth having."""
         view = self.view
-        return next(
-            (lease for lease, _ in shelf.orphans(lambda part: may_delete(part.label if part else None, view))), None
-        )
+        # A folder with no whole part is of use to nobody, even before this process writes.
+        orphans = shelf.orphans(lambda part: part is None or may_delete(part.label, view), is_preferred)
+        return next((lease for lease, _ in orphans), None)
+
+    def borrow(self, shelf: Shelf, is_preferred: Callable[[str], bool]) -> Lease | None:
+        """Before this process writes, lock a whole part that it will then recycle, and that no restore would choose."""
+        older = frozenset(found for found in self._passed_over if any(found < kept for kept in self._restored))
+        view = replace(self.view, writing=True, passed_over=older, disowned=frozenset())
+        orphans = shelf.orphans(lambda part: part is not None and may_delete(part.label, view), is_preferred)
+        return next((lease for lease, _ in orphans), None)
 
     def clear_memory(self) -> None:
         cluster = self._cluster

@@ -150,6 +150,8 @@ class Pipeline:
             if block:
                 self._changed.wait_for(lambda: (not self._snapshots and has_slot()) or self.idle)
             admitted = has_slot()
+            if admitted and not block and self._pool.defers_snapshot():
+                return False
             if not admitted and self.idle and not self._told_of_no_room:
                 self._told_of_no_room = True
                 _log.warning("a snapshot is skipped for lack of room; enlarge staging_dir, or lower memory_keep")
@@ -251,7 +253,7 @@ class Pipeline:
                 self._owed.add(job.number)
         if outcome is not None:
             # A skipped snapshot may turn out to be the run's last, so the saver holds on to its tensors.
-            if isinstance(outcome, WaypostError) or (job.frozen is not None and job.frozen.blocks):
+            if isinstance(outcome, WaypostError) or (job.frozen is not None and job.frozen.blocked_by):
                 release(job)
             job.staged.set()
             job.released.set()

@@ -9,18 +9,19 @@ from concurrent.futures import wait
 from time import monotonic
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
+import torch
 
 from waypost.checkpoint.reports import SaveHandle
 from waypost.checkpoint.restoring.choice import Unfinished
 from waypost.checkpoint.saving.freeze import Frozen
 from waypost.checkpoint.saving.pipeline import Pipeline
+from waypost.checkpoint.saving.preparing import Preparer
 from waypost.checkpoint.saving.save_job import SaveJob
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.generators import capture_generators
 from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.walk import Walk, checked_state
+from waypost.checkpoint.torch_compat.step_hooks import around_steps
 from waypost.errors import StorageError, UnusableStoreError, UsageError, WaypostError, as_waypost_error
 
 _log = logging.getLogger("waypost")
@@ -31,9 +32,17 @@ _CLAIM_SECONDS = 5.0
 class Saver:
     """Its calls are collective. A state that one rank cannot save still takes its turn, to tell the others why."""
 
-    def __init__(self, pipeline: Pipeline, eager: bool, local_every: int | None, redundant: bool) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        preparer: Preparer,
+        eager: bool,
+        local_every: int | None,
+        redundant: bool,
+        tells_why_blocked: bool,
+    ) -> None:
         self._pipeline, self._eager, self._local_every = pipeline, eager, local_every
-        self._redundant = redundant
+        self.preparer, self._redundant, self._tells_why_blocked = preparer, redundant, tells_why_blocked
         # What was restored is not in the root. All ranks know this alike.
         self.resumed_from_nodes = False
         self._placer = Placer()
@@ -41,7 +50,8 @@ class Saver:
         self._warned: set[str] = set()
         self._lock = threading.Lock()
         self._unfenced: list[SaveJob] = []
-        self._hook: RemovableHandle | None = None
+        self._hooks = around_steps(self._before_step, preparer.after_step)
+        self._guard_buffers: dict[torch.device, torch.Tensor] = {}
         # The last job, if it is a snapshot, and as long as its tensors are still those of the call, their copies.
         self._last_snapshot: SaveJob | None = None
         self._held: Frozen | None = None
@@ -139,8 +149,9 @@ class Saver:
             self._unfenced = [job for job in self._unfenced if is_hashing or job not in jobs]
 
     def close(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
+        self._guard_buffers.clear()
 
     def _submit(self, job: SaveJob, state: Any, metrics: Any) -> SaveHandle:
         handle = job.handle
@@ -156,9 +167,7 @@ class Saver:
         if self.must_claim and failure is None:
             claim, self.must_claim = self._pipeline.claim_early(job), False
         self._last_snapshot = None if job.saved else job
-        # Nothing guards a tensor on a device for longer than its copy takes.
-        keeps_values = job.frozen is not None and not (job.frozen.blocks or job.frozen.events)
-        self._held = job.frozen if keeps_values and not job.saved else None
+        self._held = job.frozen if job.frozen is not None and not (job.frozen.blocked_by or job.saved) else None
         self._pipeline.start(job)
         if failure is not None:
             raise failure
@@ -166,9 +175,9 @@ class Saver:
             with self._lock:
                 # With no optimizer to fence, this is what keeps the list short. The new job takes over the thaw.
                 self._unfenced = [earlier for earlier in self._unfenced if not earlier.staged.is_set()] + [job]
-        if job.frozen is not None and job.frozen.blocks and not job.busy:
+        if job.frozen is not None and job.frozen.blocked_by and not job.busy:
             try:
-                job.staged.wait()
+                job.frozen.unblocked.wait()
             except BaseException:
                 # The program runs on, and nothing holds the tensors still.
                 job.failure = job.failure or WaypostError("the save was interrupted before its tensors were copied")
@@ -184,12 +193,23 @@ class Saver:
     def _freeze(self, job: SaveJob, state: Any) -> None:
         walk = Walk(checked_state(state), self._placer)
         walk.check_complete()
-        job.frozen, job.generators = Frozen(walk.leaves, eager=self._eager), capture_generators()
-        self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
+        frozen = Frozen(walk.leaves)
+        if self._eager:
+            frozen.await_all("eager=True")
+        else:
+            if self._pipeline.failures.torn is not None:
+                self.preparer.watch.torn = f"an earlier checkpoint was torn: {self._pipeline.failures.torn}"
+            frozen.hold(self.preparer.watch, self._guard_buffers)
+        job.frozen, job.generators = frozen, capture_generators()
+        if frozen.blocked_by and not job.busy:
+            job.handle.blocked_by = frozen.blocked_by
+            if self._tells_why_blocked:
+                self._warn_once("blocked", f"{job.doing} holds up training: {frozen.blocked_by}")
 
-    def _before_step(self, *_: Any) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._unfenced and self._pipeline.running:
             self.fence(for_step=True)
+        self.preparer.before_step(optimizer)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

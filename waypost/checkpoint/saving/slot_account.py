@@ -6,6 +6,7 @@ from collections.abc import Callable
 from waypost.checkpoint.levels.shelf import PEER
 from waypost.checkpoint.saving.save_job import SaveJob
 from waypost.checkpoint.saving.slot_pool import SlotPool
+from waypost.errors import TornError
 
 
 class SlotAccount:
@@ -60,7 +61,7 @@ class SlotAccount:
             if job.users:
                 return
             slot, job.slot = job.slot, None
-        if slot is not None and job.failure is not None:
+        if slot is not None and job.failure is not None and not isinstance(job.failure, TornError):
             # An abandoned thread may still be writing to it.
             self._pool.discard(slot)
         elif slot is not None:

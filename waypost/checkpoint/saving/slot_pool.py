@@ -7,28 +7,36 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic
 
+import torch
+
 from waypost.checkpoint.levels.protect import PARITY_BUFFER
 from waypost.checkpoint.levels.shelf import MEMORY, Lease, Shelf
 from waypost.checkpoint.levels.stripes import Redundancy
-from waypost.checkpoint.saving.slots import BUFFER, Slot, check_room
-from waypost.errors import StateError, StorageError
+from waypost.checkpoint.saving.buffers import Spares, check_room, suits
+from waypost.checkpoint.saving.leftovers import Leftovers
+from waypost.checkpoint.saving.slots import BUFFER, Slot, size_of_buffer
+from waypost.errors import DeadlineError, StateError, StorageError
+from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, check_wanted, supervise
 from waypost.universal_format.manifest import Identity
 
 _log = logging.getLogger("waypost")
 _RETRY_SECONDS = 60.0
+# A smaller slot is made in a few milliseconds.
+_LEAST_PREPARED_BYTES = 8 << 20
+_CANCEL_SECONDS = 30.0
 _FIX = "enlarge it (docker run --shm-size, or the memory limit) or pass staging_dir="
 
 
 class SlotPool:
-    """Keeps the slots that are not in use. Its user bounds how many there are, and each is made only if needed.
+    """Keeps the slots that are not in use. Its user bounds how many there are.
 
     `shelves` are the one in memory and the one on disk to fall back to; with none, slots are private.
     """
 
     def __init__(
-        self, shelves: Sequence[Shelf], recycle: Callable[[Shelf], Lease | None], redundancy: Redundancy | None = None
+        self, shelves: Sequence[Shelf], leftovers: Leftovers, redundancy: Redundancy | None, spares: Spares | None
     ) -> None:
-        self._shelves, self._recycle, self._redundancy = shelves, recycle, redundancy
+        self._shelves, self._leftovers, self._redundancy, self._spares = shelves, leftovers, redundancy, spares
         self._idle: deque[Slot] = deque()
         self._lock = threading.Lock()
         self._announced: set[str] = set()
@@ -40,6 +48,12 @@ class SlotPool:
         self._too_small_at: float | None = None
         self._committed: Identity | None = None
         self._witnessing = threading.Lock()
+        # Held while a slot is made in the background, by the newest of the threads that were started for that.
+        self._making = threading.Lock()
+        self._maker: threading.Timer | None = None
+        # The idle slots that were made ahead and have never been taken, and the CUDA device that they are pinned for.
+        self._unused: set[Slot] = set()
+        self._pinned_for: torch.device | None = None
 
     @property
     def _nothing_lasts(self) -> bool:
@@ -66,6 +80,33 @@ class SlotPool:
         except OSError as error:
             self._announce(nbytes, error, "private memory")
 
+    def prepare(self, nbytes: int, device: torch.device, ranks: int, delay: float) -> None:
+        """Make slots in the background before the first save. `ranks` is how many on this node are doing the same."""
+        if self._nbytes or nbytes < _LEAST_PREPARED_BYTES:
+            return
+        self._pinned_for = device if device.type == "cuda" else None
+        count = 1
+        with suppress(OSError, IndexError):
+            # Snapshots need two from the start. A program that only saves must not miss the memory of the second.
+            check_room(4 * nbytes * ranks, self._shelves[0].base, in_memory=True)
+            count = 2
+        self._make_in_background(nbytes, count, delay)
+
+    def cancel_preparing(self) -> None:
+        maker, self._maker = self._maker, None
+        if maker is not None:
+            maker.cancel()
+
+    def defers_snapshot(self) -> bool:
+        """Whether to skip a snapshot while its slot is made, because pinning it would hold the trainer for seconds."""
+        with self._lock:
+            if self._pinned_for is None or not self._nbytes or not self._lasting or self._idle:
+                return False
+            count = len(self._lasting) + 1
+        if self._maker is None or not self._maker.is_alive():
+            self._make_in_background(self._nbytes, count, 0.0)
+        return True
+
     def has_room_for_snapshot(self, kept: int) -> bool:
         """One slot besides the `kept` is enough to go on with, so another is not worth a slower kind."""
         with self._lock:
@@ -91,26 +132,29 @@ class SlotPool:
         except OSError as error:
             # A slot's parity lies in its own folder. If the disk is full too, a snapshot without parity is still one.
             with suppress(OSError):
-                cramped, slot = slot, self._new(nbytes, self._shelves[1])
+                cramped, slot = slot, self._register(self._new(nbytes, self._shelves[1]))
                 self.discard(cramped)
                 self._announce(nbytes + parity, error, f"files in {self._shelves[1].base}")
         return slot
 
     def _take(self, nbytes: int, lasting: bool) -> Slot:
         self._nbytes = nbytes
-        while slot := self._oldest_idle():
-            suits = len(slot.memory) >= nbytes and (slot.lease or not lasting or self._nothing_lasts)
-            if suits and not slot.is_lost:
-                with self._witnessing:
-                    slot.clear()
-                return slot
-            self.discard(slot)
+        if self._spares is not None:
+            self._spares.forget_lost()
+        while slot := self._oldest_idle() or self._await_maker():
+            if slot.buffer.is_lost or (lasting and not slot.lease and not self._nothing_lasts):
+                self.discard(slot)
+                continue
+            with self._witnessing:
+                slot.clear()
+            with suppress(OSError):
+                return self._register(slot if suits(len(slot.memory), nbytes) else self._resized(slot, nbytes))
         memory, disk = self._shelves or (None, None)
         places = [memory, disk, None] if lasting else [memory, None, disk]
         failures: list[OSError] = []
         for shelf in dict.fromkeys(places):
             try:
-                slot = self._new(nbytes, shelf)
+                slot = self._register(self._new(nbytes, shelf))
             except OSError as error:
                 failures.append(error)
                 continue
@@ -138,29 +182,125 @@ class SlotPool:
 
     def close(self, *, keep: bool) -> None:
         """With `keep`, whole parts stay on their shelf for the next process."""
+        self.cancel_preparing()
+        if self._making.acquire(timeout=_CANCEL_SECONDS):
+            self._making.release()
         while slot := self._oldest_idle():
-            if keep and slot.lease and slot.lease.shelf.part_in(slot.lease.folder):
+            # Until this process has written, a part is one that it only borrowed.
+            if ((keep or not self._nbytes) and slot.holds_part) or (slot.lease is None and self._spares is not None):
                 slot.leave()
             else:
                 self.discard(slot)
 
     def _oldest_idle(self) -> Slot | None:
         with self._lock:
-            return self._idle.popleft() if self._idle else None
+            slot = self._idle.popleft() if self._idle else None
+            self._unused -= {slot}
+            if slot is not None and slot.lease is not None:
+                self._lasting[slot] = slot.lease
+        return slot
+
+    def _await_maker(self) -> Slot | None:
+        """A slot that is under way is ready sooner than a new one."""
+        while not self._making.acquire(timeout=0.01):
+            check_wanted()
+            if slot := self._oldest_idle():
+                return slot
+        self.cancel_preparing()
+        self._making.release()
+        return self._oldest_idle()
+
+    def _make_in_background(self, nbytes: int, count: int, delay: float) -> None:
+        def make() -> None:
+            with self._making:
+                if self._maker is maker:
+                    self._make(nbytes, count, lambda: self._maker is maker)
+
+        def check_not_cancelled(_: bool) -> None:
+            if self._maker is None:
+                raise DeadlineError("these slots are no longer wanted")
+
+        def run() -> None:
+            try:
+                supervise(make, DEFAULT_TIMEOUT, check_not_cancelled)
+            except OSError:
+                # The save that needs the slot looks for another place, and says so.
+                if self._maker is maker:
+                    self._pinned_for = None
+
+        maker = threading.Timer(delay, run)
+        maker.name, maker.daemon = "waypost-slots", True
+        # An earlier one finishes the slot that it is making, which this one then keeps or resizes.
+        self._maker, earlier = maker, self._maker
+        if earlier is not None:
+            earlier.cancel()
+        maker.start()
+
+    def _make(self, nbytes: int, count: int, is_wanted: Callable[[], bool]) -> None:
+        """Until there are `count` slots. Those that were made for an earlier guess of the size are put right."""
+        shelf = self._shelves[0] if self._shelves else None
+        while is_wanted():
+            nbytes = self._nbytes or nbytes
+            with self._lock:
+                unfit = [slot for slot in self._unused if not (suits(len(slot.memory), nbytes) or slot.holds_part)]
+                if unfit:
+                    self._unused.remove(unfit[0])
+                    self._idle.remove(unfit[0])
+                elif max(len(self._lasting.keys() | self._unused), bool(self._nbytes)) >= count:
+                    return
+            slot = self._resized(unfit[0], nbytes) if unfit else self._borrowed(shelf) or self._new(nbytes, shelf)
+            try:
+                if self._pinned_for is not None:
+                    slot.buffer.pin(self._pinned_for)
+            finally:
+                with self._lock:
+                    self._idle.appendleft(slot)
+                    self._unused.add(slot)
+
+    def _borrowed(self, shelf: Shelf | None) -> Slot | None:
+        """A folder that the first save would recycle. What it holds stays until then."""
+        lease = None if shelf is None else self._leftovers.borrow(shelf, self._is_mapped)
+        if lease is None:
+            return None
+        try:
+            return Slot(max(size_of_buffer(lease), 0), lease, self._spares)
+        except BaseException:
+            lease.release()
+            raise
+
+    def _resized(self, slot: Slot, nbytes: int) -> Slot:
+        """An empty slot of another size. A file keeps its pages."""
+        if slot.lease is None:
+            self.discard(slot)
+            return Slot(nbytes, None, self._spares)
+        slot.buffer.unpin()
+        try:
+            return self._on_lease(nbytes, slot.lease)
+        finally:
+            with self._lock:
+                self._lasting.pop(slot, None)
 
     def _new(self, nbytes: int, shelf: Shelf | None) -> Slot:
         if shelf is None:
-            return Slot(nbytes, None)
-        lease = self._recycle(shelf) or shelf.lease()
+            return Slot(nbytes, None, self._spares)
+        return self._on_lease(nbytes, self._leftovers.recycle(shelf, self._is_mapped) or shelf.lease())
+
+    def _on_lease(self, nbytes: int, lease: Lease) -> Slot:
         try:
             lease.empty(spare=(BUFFER, PARITY_BUFFER))
-            slot = Slot(nbytes, lease)
+            return Slot(nbytes, lease, self._spares)
         except BaseException:
             lease.remove()
             raise
-        with self._lock:
-            self._lasting[slot] = lease
-        self.witness()
+
+    def _is_mapped(self, path: str) -> bool:
+        return self._spares is not None and self._spares.has(path)
+
+    def _register(self, slot: Slot) -> Slot:
+        if slot.lease is not None:
+            with self._lock:
+                self._lasting[slot] = slot.lease
+            self.witness()
         return slot
 
     def _announce(self, nbytes: int, error: OSError, fallback: str) -> None:

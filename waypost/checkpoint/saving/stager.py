@@ -222,9 +222,14 @@ class Stager:
 
     def _copy(self, job: SaveJob) -> Replicas:
         assert job.frozen is not None and job.plan is not None and job.slot is not None
-        stage(job.frozen, job.plan, job.slot, job.watermark)
-        job.digests, replicas = probe_replicas(job.frozen, job.probes, job.plan.same_devices)
-        job.frozen.check_unchanged()
+        frozen, same_devices = job.frozen, job.plan.same_devices
+        # The caller goes on as soon as staging has passed the tensors that it waits for.
+        awaited = [probe for probe in job.probes if frozen.is_awaited(probe.leaf)]
+        job.digests, _ = probe_replicas(frozen, awaited, same_devices)
+        stage(frozen, job.plan, job.slot, job.watermark)
+        others = [probe for probe in job.probes if not frozen.is_awaited(probe.leaf)]
+        digests, replicas = probe_replicas(frozen, others, same_devices)
+        job.digests |= digests
         return replicas
 
     def _hash(self, job: SaveJob) -> None:

@@ -3,24 +3,30 @@
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 from xxhash import xxh3_64
 
+from waypost.checkpoint.device import checksums, streams
+from waypost.checkpoint.saving.buffers import PINNED_BYTES
 from waypost.checkpoint.saving.freeze import Frozen
+from waypost.checkpoint.saving.guard import BUFFER_BYTES, Load
 from waypost.checkpoint.saving.slots import Slot
 from waypost.checkpoint.saving.write_plan import PIECE_BYTES, Index, Piece, Probe, WritePlan
 from waypost.checkpoint.state.placement import memory_of
-from waypost.errors import WaypostError
+from waypost.checkpoint.torch_compat.tensors import foreach_copy_
+from waypost.errors import TornError, WaypostError, some_of
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.deadlines import blocking_call
+from waypost.universal_format.manifest import name_of
 from waypost.universal_format.planner import split_by_span
 
-_COLUMNS = 2048
 # Clones of replicas, each with the key of its digest.
 Replicas = deque[tuple[str, torch.Tensor]]
+
+_side_streams = streams.SideStreams()
 
 
 class Watermark:
@@ -50,42 +56,144 @@ class Watermark:
                     raise self._failure
 
 
+@dataclass
+class _Batch:
+    """Pieces that are copied by one call, because each call must win the interpreter back from the trainer."""
+
+    is_awaited: bool
+    pieces: list[Piece] = field(default_factory=list)
+    targets: list[torch.Tensor] = field(default_factory=list)
+    # A guarded piece's place in the load. The others are copied straight from their tensor.
+    sources: list[torch.Tensor | None] = field(default_factory=list)
+    load: Load | None = None
+    nbytes: int = 0
+    # The slot is final up to here once this batch and all before it have arrived.
+    level: int = 0
+
+
 def stage(frozen: Frozen, plan: WritePlan, slot: Slot, watermark: Watermark) -> None:
+    """Raises TornError if the slot does not have the values of the call."""
     slot.memory[: len(plan.data_file.header)] = plan.data_file.header
-    with _after_the_call(frozen) as streams:
-        if streams:
+    with torch.no_grad(), _side_streams.after(frozen.marks):
+        if frozen.marks:
             with blocking_call("pinning staging memory"):
-                slot.pin()
-        if slot.views[0] is not plan:
-            slot.views = (plan, [_place_of(slot, piece) for piece in plan.pieces])
-        sources = [_part_of(frozen, piece.leaf, piece.part) for piece in plan.pieces]
-        # torch resolves a conjugate or negative view on the host, without waiting for the bytes to arrive.
-        non_blocking = bool(streams) and not any(source.is_conj() or source.is_neg() for source in sources)
-        first = 0
-        for last, piece in enumerate(plan.pieces, 1):
-            if last < len(sources) and piece.stop - plan.pieces[first].start < PIECE_BYTES:
-                continue
-            # One call for many tensors, because each call must win the interpreter back from the trainer.
+                slot.buffer.pin(next(iter(frozen.marks)))
+        batches, queued = _batches(frozen, plan, slot), deque[tuple[streams.Marks, int]]()
+        for batch, following in pairwise([*batches, None]):
+            assert batch is not None
+            if not batch.is_awaited:
+                frozen.unblocked.set()
             with blocking_call("copying tensors to staging memory"):
-                torch._foreach_copy_(slot.views[1][first:last], sources[first:last], non_blocking=non_blocking)
-                for stream in streams:
-                    stream.synchronize()
-            watermark.raise_to(piece.stop)
-            first = last
-    watermark.raise_to(plan.nbytes)
+                _queue(frozen, batch)
+                queued.append((streams.mark(frozen.marks), batch.level))
+                # A device is left a batch to copy while this thread waits for the interpreter.
+                runs_ahead = bool(frozen.marks) and following is not None and following.is_awaited == batch.is_awaited
+                while len(queued) > runs_ahead:
+                    marks, level = queued.popleft()
+                    streams.wait(marks)
+                    watermark.raise_to(level)
+        frozen.unblocked.set()
+        watermark.raise_to(plan.nbytes)
+        with blocking_call("checking the copy from the device"):
+            torn = {id(tensor) for guard in frozen.guards.values() for tensor in guard.torn()}
+    if torn:
+        names = some_of((name_of(leaf.path) for leaf in frozen.leaves if id(leaf.tensor) in torn), 3)
+        raise TornError(
+            f"{names} was written outside optimizer.step() while it was being saved, so this checkpoint is dropped and "
+            "later ones wait for their copy; call fence() before such a write"
+        )
+
+
+def _batches(frozen: Frozen, plan: WritePlan, slot: Slot) -> list[_Batch]:
+    """What the caller waits for comes first. The slot remembers them while the tensors are held in the same way."""
+    holding = _holding(frozen) if frozen.marks or frozen.blocked_by else None
+    if slot.batches[0] == (plan, holding):
+        return slot.batches[1]
+    batches: list[_Batch] = []
+    for piece in sorted(plan.pieces, key=lambda piece: not frozen.is_awaited(piece.leaf)) if holding else plan.pieces:
+        if not batches or not _add(frozen, batches[-1], piece, slot):
+            batches.append(_Batch(frozen.is_awaited(piece.leaf)))
+            is_added = _add(frozen, batches[-1], piece, slot)
+            assert is_added, "an empty batch has room for any piece"
+    level = plan.nbytes
+    for batch in reversed(batches):
+        batch.level, level = level, min(level, batch.pieces[0].start)
+    slot.batches = ((plan, holding), batches)
+    return batches
+
+
+def _holding(frozen: Frozen) -> list[object]:
+    """All that the batches depend on besides the plan."""
+    holding: list[object] = [id(guard.buffer) for guard in frozen.guards.values()]
+    for number, leaf in enumerate(frozen.leaves):
+        if leaf.tensor is not None and (guard := frozen.guard_of(number)):
+            holding.append((leaf.tensor.device, guard.number_of(leaf.tensor), leaf.tensor.stride()))
+        else:
+            holding.append(frozen.is_awaited(number))
+    return holding
+
+
+def _add(frozen: Frozen, batch: _Batch, piece: Piece, slot: Slot) -> bool:
+    is_full = batch.nbytes >= (BUFFER_BYTES if frozen.marks else PIECE_BYTES)
+    if is_full or batch.is_awaited != frozen.is_awaited(piece.leaf):
+        return False
+    source = None
+    if (guard := frozen.guard_of(piece.leaf)) is not None:
+        load, tensor = batch.load or Load(guard.buffer), frozen.tensor(piece.leaf)
+        if load.buffer is not guard.buffer:
+            return False
+        if (source := load.add(guard.number_of(tensor), tensor, _part_of(frozen, piece.leaf, piece.part))) is None:
+            return False
+        batch.load = load
+    batch.pieces.append(piece)
+    batch.targets.append(_movable(slot.tensor[piece.start : piece.stop].view(piece.dtype).view(piece.shape)))
+    batch.sources.append(source)
+    batch.nbytes += piece.stop - piece.start
+    return True
+
+
+def _queue(frozen: Frozen, batch: _Batch) -> None:
+    if batch.load is not None:
+        frozen.guards[batch.load.device].fill(batch.load)
+    targets: list[torch.Tensor] = []
+    sources: list[torch.Tensor] = []
+    for piece, target, in_load in zip(batch.pieces, batch.targets, batch.sources, strict=True):
+        source = _part_of(frozen, piece.leaf, piece.part) if in_load is None else in_load
+        edge = piece.start + -piece.start % PINNED_BYTES
+        if source.is_cpu or not (piece.start < edge < piece.stop or source.is_conj() or source.is_neg()):
+            targets.append(target)
+            sources.append(source)
+            continue
+        # CUDA refuses a copy across two pinned ranges. And torch would resolve a conjugate or negative view on the
+        # host, without waiting for the bytes to arrive.
+        plain = torch.empty(source.shape, dtype=source.dtype, device=source.device).copy_(source)
+        for halves, whole in ((targets, target), (sources, plain)):
+            halves += filter(len, whole.view(-1).view(torch.uint8).tensor_split([edge - piece.start]))
+    foreach_copy_(targets, sources, non_blocking=bool(frozen.marks))
 
 
 def probe_replicas(frozen: Frozen, probes: Sequence[Probe], same_devices: bool) -> tuple[dict[str, int], Replicas]:
-    """Hash the replicas that must be read before the program goes on. The others are returned, for `hash_replicas`."""
+    """Hash the replicas that must be read before the program goes on. The others are returned, for `hash_replicas`.
+
+    A device's digest differs from the host's, so it is used only if all ranks have their tensors on the same kind.
+    """
     digests: dict[str, int] = {}
+    on_device: dict[str, torch.Tensor] = {}
     later: Replicas = deque()
-    with _after_the_call(frozen):
+    with torch.no_grad(), _side_streams.after(frozen.marks):
         for probe in probes:
-            tensor = _part_of(frozen, probe.leaf, probe.part)
+            tensor, guard = _part_of(frozen, probe.leaf, probe.part), frozen.guard_of(probe.leaf)
             if frozen.is_cloned(probe.leaf):
                 later.append((probe.key, tensor))
+            elif not (tensor.is_cuda and same_devices):
+                digests[probe.key] = _digest(tensor)
+            elif guard is not None and guard.has(tensor) and tensor.is_contiguous():
+                with blocking_call("hashing replicas on the device"):
+                    digests[probe.key] = guard.digest_of(tensor)
             else:
-                digests[probe.key] = fingerprint(tensor) if tensor.is_cuda and same_devices else _digest(tensor)
+                on_device[probe.key] = tensor
+        with blocking_call("hashing replicas on the device"):
+            digests |= zip(on_device, checksums.digests(list(on_device.values())), strict=True)
     return digests, later
 
 
@@ -97,18 +205,6 @@ def hash_replicas(replicas: Replicas) -> dict[str, int]:
             key, tensor = replicas.popleft()
             digests[key] = _digest(tensor)
     return digests
-
-
-def fingerprint(tensor: torch.Tensor) -> int:
-    """A digest for which a device sends the host only the exact sums of the rows and columns of its 32-bit words."""
-    digest = xxh3_64()
-    with blocking_call("hashing a replica"):
-        for part in _parts(tensor):
-            padded = part.new_zeros(part.nbytes + -part.nbytes % (4 * _COLUMNS), dtype=torch.uint8)
-            padded[: part.nbytes].view(part.dtype).view(part.shape).copy_(part)
-            words = padded.view(torch.int32).view(-1, _COLUMNS)
-            digest.update(torch.cat([words.sum(0), words.sum(1)]).cpu().numpy().tobytes())
-    return digest.intdigest()
 
 
 def _digest(tensor: torch.Tensor) -> int:
@@ -129,33 +225,10 @@ def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _part_of(frozen: Frozen, leaf: int, index: Index) -> torch.Tensor:
-    tensor = frozen.leaves[leaf].tensor
-    assert tensor is not None
+    tensor = frozen.tensor(leaf)
     return _movable(tensor if index is None else tensor[index])
-
-
-def _place_of(slot: Slot, piece: Piece) -> torch.Tensor:
-    return _movable(slot.tensor[piece.start : piece.stop].view(piece.dtype).view(piece.shape))
 
 
 def _movable(tensor: torch.Tensor) -> torch.Tensor:
     # torch has no transposing copy for packed fp4.
     return tensor.view(torch.uint8) if tensor.dtype is torch.float4_e2m1fn_x2 else tensor
-
-
-@contextmanager
-def _after_the_call(frozen: Frozen) -> Iterator[list[torch.cuda.Stream]]:
-    """Work on a side stream of each CUDA device, which starts where the trainer's stream stood at the call."""
-    with torch.no_grad(), ExitStack() as stack:
-        streams = [_side_stream(device) for device in frozen.events]
-        for stream, event in zip(streams, frozen.events.values(), strict=True):
-            # A new thread starts on device 0, and must not make a context there.
-            torch.cuda.set_device(stream.device)
-            stream.wait_event(event)
-            stack.enter_context(torch.cuda.stream(stream))
-        yield streams
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from waypost.checkpoint.device import streams
 from waypost.checkpoint.state.values import decode_value, encode_value
 from waypost.errors import CorruptError, MismatchError
 
@@ -20,8 +21,8 @@ _BAD_STATE = (LookupError, TypeError, ValueError, OverflowError, RuntimeError)
 def capture_generators() -> dict[str, Any]:
     """Copies of the states, as cheaply as they can be had; `encode_generators` does the rest later."""
     states = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
-    if torch.cuda.is_initialized():
-        states["cuda"] = torch.cuda.get_rng_state()
+    if streams.is_in_use():
+        states["cuda"] = streams.generator_state()
     return states
 
 
@@ -52,11 +53,11 @@ def restore_generators(states: dict[str, Any]) -> list[str]:
         np.random.set_state(states["numpy"])
     except _BAD_STATE as error:
         notes.append(f"NumPy's global generator was not restored: {error}")
-    if "cuda" in states and torch.cuda.is_available():
-        torch.cuda.set_rng_state(_as_tensor(states["cuda"]))
+    if "cuda" in states and streams.is_available():
+        streams.set_generator_state(_as_tensor(states["cuda"]))
     elif "cuda" in states:
         notes.append("the CUDA generator was not restored: there is no CUDA device")
-    elif torch.cuda.is_initialized():
+    elif streams.is_in_use():
         notes.append("the CUDA generator was not restored: the checkpoint was saved without CUDA")
     return notes
 

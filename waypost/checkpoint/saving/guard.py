@@ -1,0 +1,157 @@
+"""Proving that a copy from a device has the values of the call, although the program has run on since.
+
+Nothing tells us of a write through `.data`, by a custom kernel or in a CUDA graph. So the call queues checksums on the
+trainer's stream. Staging later copies each stretch into a buffer on the device, takes the checksums of the buffer, and
+sends that very buffer to the host. Even a write that is undone again cannot reach a checkpoint unnoticed.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from waypost.checkpoint.device.checksums import BLOCK_BYTES, LANES, Checksums, has_plain_memory, sum_blocks
+from waypost.checkpoint.state.walk import Leaf
+from waypost.checkpoint.torch_compat.tensors import foreach_copy_
+
+BUFFER_BYTES = (128 << 20) // BLOCK_BYTES * BLOCK_BYTES
+
+
+def why_unguardable(leaf: Leaf) -> str | None:
+    tensor = leaf.tensor
+    assert tensor is not None
+    if not tensor.is_cuda:
+        return f"tensors on {tensor.device.type} are not copied in the background"
+    if leaf.capturable:
+        return "its optimizer is capturable, and a step in a CUDA graph would not wait for the copy"
+    # Each piece of it must fit the buffer together with the memory between its elements.
+    is_interleaved = leaf.placement is not None and leaf.placement.axis and len(leaf.placement.boxes) > 1
+    is_scattered = tensor.nbytes > BUFFER_BYTES and (is_interleaved or not tensor.is_contiguous())
+    if is_scattered or tensor.itemsize > 8 or not has_plain_memory(tensor):
+        return "its elements do not lie in order in aligned memory"
+    return None
+
+
+class _Stretch(NamedTuple):
+    """Bytes of a tensor's memory, from the start of a block to the end of one or of the tensor."""
+
+    # The tensor's place among its guard's.
+    number: int
+    start: int
+    stop: int
+    # Where it lies in the buffer.
+    at: int
+
+
+class Load:
+    """What is in the buffer at one time. It is planned once, and serves every guard with the same tensors."""
+
+    def __init__(self, buffer: torch.Tensor) -> None:
+        self.buffer, self.device = buffer, buffer.device
+        self.stretches: list[_Stretch] = []
+
+    def add(self, number: int, tensor: torch.Tensor, part: torch.Tensor) -> torch.Tensor | None:
+        """Make room for `part`, a view of `tensor`, and return the same view of the buffer. None if that is full."""
+        first = (int(part.storage_offset()) - int(tensor.storage_offset())) * tensor.itemsize
+        last = sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
+        start, stop = first - first % BLOCK_BYTES, min(_whole_blocks(first + (last + 1) * part.itemsize), tensor.nbytes)
+        before = self.stretches[-1] if self.stretches else None
+        if before is not None and before.number == number and before.start <= start <= before.stop:
+            kept, stretch = self.stretches[:-1], before._replace(stop=max(before.stop, stop))
+        else:
+            kept, stretch = self.stretches, _Stretch(number, start, stop, self.nbytes)
+        if stretch.at + stretch.stop - stretch.start > len(self.buffer):
+            return None
+        self.stretches = [*kept, stretch]
+        offset = (stretch.at + first - stretch.start) // part.itemsize
+        return self.buffer.view(part.dtype).as_strided(part.shape, part.stride(), offset)
+
+    @property
+    def nbytes(self) -> int:
+        return _whole_blocks(sum(last.at + last.stop - last.start for last in self.stretches[-1:]))
+
+    @cached_property
+    def places(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Where each stretch's whole blocks go, and its tail."""
+        spans = ((self.buffer[at : at + stop - start], stop % BLOCK_BYTES) for _, start, stop, at in self.stretches)
+        return [(span[: len(span) - tail], span[len(span) - tail :]) for span, tail in spans]
+
+
+class Guard:
+    """For one save's deferred tensors on one device. Making it only queues work, and may raise OutOfMemoryError."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], buffer: torch.Tensor | None) -> None:
+        nbytes = min(sum(_whole_blocks(tensor.nbytes) for tensor in tensors), BUFFER_BYTES)
+        if buffer is None or len(buffer) < nbytes:
+            # An inference tensor could not be written on the staging thread.
+            with torch.inference_mode(False):
+                buffer = torch.empty(nbytes, dtype=torch.uint8, device=tensors[0].device)
+        self.buffer = buffer
+        self.tensors = tensors
+        self._numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
+        self._at_call = Checksums(tensors)
+        # The checksums of each load, in the order in which they were made.
+        self._found: list[tuple[Load, torch.Tensor]] = []
+        self._freed: set[int] = set()
+
+    def has(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._numbers
+
+    def number_of(self, tensor: torch.Tensor) -> int:
+        return self._numbers[id(tensor)]
+
+    def digest_of(self, tensor: torch.Tensor) -> int:
+        """As at the call, and as `checksums.digests` gives it if the tensor is contiguous."""
+        return self._digests[self.number_of(tensor)]
+
+    def fill(self, load: Load) -> None:
+        """Queue the copy into the buffer, and the checksums of what arrives there."""
+        targets, sources = [], []
+        for (number, start, _, _), (blocks, tail) in zip(load.stretches, load.places, strict=True):
+            body = self._at_call.bodies[number]
+            # Offloading frees a storage by resizing it, and a kernel that read it would end the process's context.
+            if not body.untyped_storage().nbytes():
+                self._freed.add(number)
+            elif len(blocks):
+                targets.append(blocks)
+                sources.append(body if len(blocks) == len(body) else body[start : start + len(blocks)])
+            if len(tail):
+                targets.append(tail)
+                sources.append(self._tails[number])
+        foreach_copy_(targets, sources)
+        sums = torch.empty(load.nbytes // BLOCK_BYTES, LANES, dtype=torch.int64, device=load.device)
+        sum_blocks(load.buffer[: load.nbytes], sums)
+        self._found.append((load, sums))
+
+    def torn(self) -> list[torch.Tensor]:
+        """The tensors of which a load had other values than the call. It waits for the current stream."""
+        numbers = set(self._freed)
+        if self._found:
+            expected = self._at_call.sums.cpu().numpy()
+            firsts = np.cumsum([0, *(len(body) // BLOCK_BYTES for body in self._at_call.bodies)])
+            for load, sums in self._found:
+                numbers.update(_differing(load.stretches, sums.cpu().numpy(), expected, firsts))
+        return [self.tensors[number] for number in sorted(numbers)]
+
+    @cached_property
+    def _tails(self) -> Sequence[torch.Tensor]:
+        return self._at_call.tails()
+
+    @cached_property
+    def _digests(self) -> list[int]:
+        return self._at_call.digests()
+
+
+def _differing(
+    stretches: Iterable[_Stretch], found: np.ndarray, expected: np.ndarray, firsts: np.ndarray
+) -> Iterable[int]:
+    for number, start, stop, at in stretches:
+        count, ours, theirs = (stop - start) // BLOCK_BYTES, at // BLOCK_BYTES, firsts[number] + start // BLOCK_BYTES
+        if found[ours : ours + count].tobytes() != expected[theirs : theirs + count].tobytes():
+            yield number
+
+
+def _whole_blocks(nbytes: int) -> int:
+    return nbytes + -nbytes % BLOCK_BYTES
