@@ -5,15 +5,21 @@ workers, gloo and the signals are all the real ones.
 """
 
 import contextlib
+import dataclasses
 import importlib.util
 import os
 import pickle
 import sys
 import threading
 
+import torch
+
 from tests.ranks import _context
 from waypost.elastic.control.protocol import Draining, Lost
 from waypost.elastic.driving import ray_adapter
+
+# In a worker that has simulated GPUs: their controls.
+gpu = None
 
 
 class ForkedCluster:
@@ -23,9 +29,15 @@ class ForkedCluster:
         self.nodes = {"node-a": 64}
         self._lock = threading.RLock()
         self._pending, self._running = {}, {}
+        # How many GPUs each node has if they are simulated, and the one that each worker has been given.
+        self._simulated, self._devices = 0, {}
         monkeypatch.setattr(ray_adapter, "connected", lambda *_: contextlib.nullcontext(True))
         monkeypatch.setattr(ray_adapter, "node_address", lambda: "127.0.0.1")
         monkeypatch.setattr(ray_adapter, "Actors", self._attach)
+
+    def simulate_gpus(self, devices=4):
+        """Give each node that many, with the stand-in for NCCL. Without this, `gpus=` means the machine's own."""
+        self._simulated = devices
 
     def add_node(self, name, room):
         with self._lock:
@@ -78,18 +90,35 @@ class ForkedCluster:
             free = [name for name, room in self.nodes.items() if loads[name] < room and name not in avoid]
             if free:
                 node, (ours, theirs) = min(free, key=loads.get), _context().Pipe()
+                assignment = self._with_device(number, node)
                 process = _context().Process(
-                    target=_main, args=(self._assignment, number, node, {**os.environ}, theirs)
+                    target=_main, args=(assignment, number, node, {**os.environ}, self._simulated, theirs)
                 )
                 process.start()
                 theirs.close()
                 self._running[number] = node, process, ours
                 del self._pending[number]
 
+    def _with_device(self, number, node):
+        """A worker takes the first GPU with room for it, and where there is none it shares the least busy."""
+        share = min(self._assignment.gpus, 1)
+        if not share:
+            return self._assignment
+        taken = [self._devices[other] for other, (there, *_) in self._running.items() if there == node]
+        indices = range(self._simulated or torch.cuda.device_count())
+        with_room = [index for index in indices if (taken.count(index) + 1) * share <= 1]
+        self._devices[number] = with_room[0] if with_room else min(indices, key=taken.count)
+        return dataclasses.replace(self._assignment, device=f"cuda:{self._devices[number]}")
 
-def _main(assignment, number, node, environment, pipe):
+
+def _main(assignment, number, node, environment, simulated, pipe):
     from waypost.elastic.working.worker import work
 
+    if simulated:
+        from tests.simulated import device, nccl
+
+        global gpu
+        nccl.install(gpu := device.install(simulated))
     # Unpickling the function needs only ray.cloudpickle. The rest of Ray would be most of a worker's processor time.
     sys.modules.setdefault("ray", importlib.util.module_from_spec(importlib.util.find_spec("ray")))
     os.environ.clear()
