@@ -247,7 +247,8 @@ def install():
     real = threading.Thread._bootstrap_inner
 
     def bootstrap(self):
-        torch._C._push_on_torch_dispatch_stack(_Mode())
+        mode = _Mode()  # popping the only reference to it crashes some releases
+        torch._C._push_on_torch_dispatch_stack(mode)
         try:
             real(self)
         finally:
