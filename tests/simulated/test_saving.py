@@ -1,0 +1,412 @@
+"""Saving and restoring on the simulated device, whose streams run as late as CUDA's may."""
+
+import contextlib
+import logging
+import threading
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import waypost
+from tests.checkpoint.faults import Gate, error_of, held_stager
+from tests.ranks import run_ranks
+from tests.simulated import device
+from waypost.checkpoint.device import streams
+from waypost.checkpoint.saving import buffers, freeze, guard, saver, staging, write_plan
+
+WIDTH = 300  # a square weight is five blocks of checksums and a tail
+
+
+def on_a_device(rank, scenario, *arguments):
+    """The limits are a thousandth or so of the real ones, so that a small state crosses them all."""
+    gpu = device.install(devices=2)
+    torch.cuda.set_device(1)
+    freeze._MAX_CLONED_BYTES = 64 << 10
+    write_plan.PIECE_BYTES = 128 << 10
+    guard.BUFFER_BYTES = staging.BUFFER_BYTES = 8 * guard.BLOCK_BYTES
+    buffers.PINNED_BYTES = staging.PINNED_BYTES = 512 << 10
+    result = scenario(gpu, *arguments)
+    assert gpu.contexts == {1}
+    return result
+
+
+def run(scenario, *arguments, ranks=0):
+    results = run_ranks(ranks, on_a_device, scenario, *arguments)
+    return results if ranks else results[0]
+
+
+def build(seed=0, **options):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH)).cuda()
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), **options)}
+
+
+def train(state):
+    state["optimizer"].zero_grad()
+    state["model"](torch.randn(4, WIDTH, device="cuda")).square().mean().backward()
+    state["optimizer"].step()
+
+
+def values_of(state):
+    found = {}
+    for key, value in state.items():
+        if isinstance(value, nn.Module):
+            found |= {f"{key}/{name}": tensor for name, tensor in value.state_dict().items()}
+        elif isinstance(value, torch.Tensor):
+            found[key] = value
+    for name, parameter in state["model"].named_parameters() if "optimizer" in state else ():
+        slots = state["optimizer"].state.get(parameter, {})
+        found |= {f"optimizer/{name}/{slot}": tensor for slot, tensor in slots.items()}
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in found.items()}
+
+
+def wrong_in(url, expected, step=None):
+    opened = waypost.open(url, step=step)
+    return [name for name, tensor in expected.items() if not torch.equal(opened.read(name), tensor)]
+
+
+def warnings_from_now():
+    messages = []
+    logging.getLogger("waypost").addFilter(lambda record: messages.append(record.getMessage()))
+    return messages
+
+
+def save_while_training(gpu, url, taken_out):
+    state, twin = build(), build()
+    if taken_out == "fence":
+        saver.Saver.fence = lambda *_, **__: None
+    if taken_out == "event":
+        streams.follow = lambda _: None
+    torch.manual_seed(1)
+    train(twin)
+    expected = values_of(twin)
+    torch.manual_seed(1)
+    with contextlib.suppress(waypost.TornError), waypost.Checkpointer(url, state) as checkpointer:
+        train(state)  # its update is still queued at the call
+        with held_stager() as gate:
+            handle = checkpointer.save(1)
+            gate.await_arrival()
+            if taken_out != "event":
+                stepping = threading.Thread(target=lambda: (torch.cuda.set_device(1), train(state), values_of(state)))
+                stepping.start()
+                stepping.join(None if taken_out else 0.5)
+        report = handle.wait()
+        stepping.join()
+        return report.blocked_by, wrong_in(url, expected)
+    return "torn"
+
+
+def test_a_save_follows_queued_work_and_the_next_step_waits_for_it(tmp_path):
+    assert run(save_while_training, tmp_path, None) == (None, [])
+
+
+@pytest.mark.parametrize("taken_out", ["fence", "event"])
+def test_that_fails_without(tmp_path, taken_out):
+    assert run(save_while_training, tmp_path, taken_out) == "torn"
+
+
+def swap_rows(weight):
+    weight.data[[0, 1]] = weight.data[[1, 0]]
+
+
+def replay_a_graph(gpu, weight):
+    gpu.launch(lambda: gpu.on_host(weight)[7, 7].add_(1e-6))
+
+
+WRITES = {
+    "in place": lambda _, weight: weight.detach().add_(1),
+    "clamp through .data": lambda _, weight: weight.data.clamp_(-0.05, 0.05),
+    "signs": lambda _, weight: weight.data.neg_(),
+    "doubled": lambda _, weight: weight.data[:, 1::2].mul_(2),
+    "rows swapped": lambda _, weight: swap_rows(weight),
+    "one element in a graph": replay_a_graph,
+    "offloaded": lambda _, weight: weight.untyped_storage().resize_(0),
+}
+
+
+def write_during_the_copy(gpu, url):
+    outcomes = {}
+    for number, (name, write) in enumerate(WRITES.items()):
+        state = build()
+        train(state)
+        checkpointer = waypost.Checkpointer(url / str(number), state)
+        with held_stager() as gate:
+            handle = checkpointer.save(1)
+            gate.await_arrival()
+            write(gpu, state["model"][0].weight)
+            torch.cuda.synchronize()
+        outcomes[name] = error_of(handle.wait), error_of(lambda number=number: waypost.load(url / str(number)))
+        checkpointer.close()
+    return outcomes
+
+
+def test_no_kind_of_write_tears_a_checkpoint_in_silence(tmp_path):
+    for name, (error, loading) in run(write_during_the_copy, tmp_path).items():
+        assert isinstance(error, waypost.TornError), name
+        assert "model/0.weight was written outside optimizer.step()" in str(error)
+        assert isinstance(loading, waypost.NotFoundError)
+
+
+def write_and_undo(gpu, url):
+    state, real = build(), guard.Guard.fill
+    train(state)
+    weight = gpu.on_host(state["model"][0].weight)
+
+    def fill(*arguments):
+        gpu.launch(weight.neg_)
+        real(*arguments)
+        gpu.launch(weight.neg_)
+
+    with mock.patch.object(guard.Guard, "fill", fill), waypost.Checkpointer(url, state) as checkpointer:
+        return error_of(checkpointer.save(1).wait)
+
+
+def test_a_write_that_is_undone_after_the_copy_is_noticed_too(tmp_path):
+    assert isinstance(run(write_and_undo, tmp_path), waypost.TornError)
+
+
+def keep_writing_after_each_save(gpu, url):
+    state, outcomes = build(), []
+    with waypost.Checkpointer(url, state) as checkpointer:
+        for step in range(3):
+            train(state)
+            expected = values_of(state)
+            with held_stager() if step == 0 else contextlib.nullcontext():
+                handle = checkpointer.save(step)
+                if step or torch.distributed.get_rank() == 1:
+                    for layer in (0, 2):
+                        state["model"][layer].weight.data.neg_()
+                    torch.cuda.synchronize()
+            error = error_of(handle.wait)
+            outcomes.append(type(error) if error else (handle.wait().blocked_by, wrong_in(url, expected, step)))
+            if step == 0 and torch.distributed.get_rank() == 0:
+                for layer in (0, 2):
+                    state["model"][layer].weight.data.neg_()
+    return outcomes
+
+
+def test_after_one_torn_checkpoint_all_ranks_wait_for_their_copy_and_the_run_goes_on(tmp_path):
+    for first, *later in run(keep_writing_after_each_save, tmp_path, ranks=2):
+        assert first is waypost.TornError
+        assert [wrong for _, wrong in later] == [[], []]
+        assert all("an earlier checkpoint was torn" in reason for reason, _ in later)
+
+
+def tear_the_last_save(gpu, url):
+    state = build()
+    train(state)
+    checkpointer = waypost.Checkpointer(url, state)
+    with held_stager():
+        checkpointer.save(1)
+        state["model"][0].weight.data.zero_()
+        torch.cuda.synchronize()
+    return error_of(checkpointer.close)
+
+
+def test_a_torn_save_that_nothing_makes_good_fails_the_close(tmp_path):
+    assert isinstance(run(tear_the_last_save, tmp_path), waypost.TornError)
+
+
+class Shadow:
+    """An average as diffusers keeps it: loose tensors, written through `.data`."""
+
+    def __init__(self, model):
+        self.model, self.shadow = [model], [parameter.detach().clone() for parameter in model.parameters()]
+
+    def update_parameters(self, model):
+        for shadow, parameter in zip(self.shadow, model.parameters(), strict=True):
+            shadow.data.lerp_(parameter.data, 0.5)
+
+    def state_dict(self):
+        return {str(number): shadow.detach() for number, shadow in enumerate(self.shadow)}
+
+    def load_state_dict(self, state):
+        raise NotImplementedError
+
+
+def train_with_an_average(gpu, url, kind, first_save, updates_after_the_save):
+    state, warnings, outcomes = build(), warnings_from_now(), []
+    state["model"][0].requires_grad_(False)  # the base of an adapter
+    state["optimizer"] = torch.optim.AdamW(state["model"][1:].parameters())
+    averaged = AveragedModel(state["model"], multi_avg_fn=get_ema_multi_avg_fn(0.5))
+    average = state["average"] = averaged if kind == "module" else Shadow(state["model"])
+    with waypost.Checkpointer(url, state) as checkpointer:
+        for step in range(first_save + 3):
+            train(state)
+            if not updates_after_the_save:
+                average.update_parameters(state["model"])
+            if step >= first_save:
+                expected = values_of(state) | {f"average/{k}": v.cpu() for k, v in average.state_dict().items()}
+                handle = checkpointer.save(step)
+            if updates_after_the_save:
+                average.update_parameters(state["model"])
+                torch.cuda.synchronize()
+            if step >= first_save:
+                outcomes.append(handle.wait().blocked_by)
+                assert wrong_in(url, expected) == []
+    return outcomes, warnings
+
+
+@pytest.mark.parametrize("kind", ["module", "loose"])
+def test_a_frozen_base_and_an_average_do_not_make_a_save_block(tmp_path, kind):
+    assert run(train_with_an_average, tmp_path, kind, 2, False) == ([None] * 3, [])
+
+
+@pytest.mark.parametrize("first_save", [0, 2])
+def test_an_average_that_is_updated_after_the_save_is_waited_for_and_named(tmp_path, first_save):
+    reasons, (warning,) = run(train_with_an_average, tmp_path, "loose", first_save, True)
+    assert all("such as average/" in reason for reason in reasons)
+    assert "between the save and the next optimizer step" in reasons[-1]
+    assert reasons[0] in warning
+
+
+def save_with_something_awaited(gpu, url):
+    state, real = build(), guard.Guard.fill
+    train(state)
+    state["queue"] = torch.ones(WIDTH, WIDTH, device="cuda")
+    expected = values_of(state)
+    with waypost.Checkpointer(url, state) as checkpointer:
+        with Gate() as gate, mock.patch.object(guard.Guard, "fill", lambda *arguments: (gate(), real(*arguments))):
+            handle = checkpointer.save(1)  # it would never return if it waited for the weights
+            state["queue"].zero_()
+            torch.cuda.synchronize()
+        return handle.wait().blocked_by, wrong_in(url, expected)
+
+
+def test_a_save_that_blocks_waits_only_for_what_it_must(tmp_path):
+    reason, wrong = run(save_with_something_awaited, tmp_path)
+    assert "such as queue: no optimizer step has shown yet" in reason
+    assert wrong == []
+
+
+def save_when_a_graph_steps(gpu, url):
+    state = build()
+    train(state)
+    state["optimizer"].param_groups[0]["capturable"], expected = True, values_of(state)
+    with waypost.Checkpointer(url, state) as checkpointer:
+        handle = checkpointer.save(1)
+        replay_a_graph(gpu, state["model"][0].weight)
+        torch.cuda.synchronize()
+        return handle.wait().blocked_by, wrong_in(url, expected)
+
+
+def test_a_capturable_optimizers_tensors_are_copied_at_the_call(tmp_path):
+    reason, wrong = run(save_when_a_graph_steps, tmp_path)
+    assert "capturable" in reason
+    assert wrong == []
+
+
+def save_odd_tensors(gpu, url):
+    torch.manual_seed(0)
+    tensors = {
+        "long": torch.randn(400_003).bfloat16(),
+        "whole_blocks": torch.randn(2 * guard.BLOCK_BYTES // 4),
+        "wide": torch.randn(2, 100_001),
+        "transposed": torch.randn(310, 290).t(),
+        "transposed_large": torch.randn(600, 500).t(),
+        "channels_last": torch.randn(64, 32, 5, 5).contiguous(memory_format=torch.channels_last),
+        "bytes": torch.randint(256, (701, 333), dtype=torch.uint8),
+        "flags": torch.rand(200_001) > 0.5,
+        "double": torch.randn(100, 200, dtype=torch.complex128),
+    }
+    tensors = {name: tensor.cuda() for name, tensor in tensors.items()}
+    tensors["unaligned"] = tensors["long"].clone()[1:]
+    tensors["gaps"] = tensors["wide"].clone()[:, ::2]
+    tensors["conjugate"] = torch.randn(100, 200, dtype=torch.complex64).cuda().conj()
+    model = nn.ParameterDict({name: nn.Parameter(tensor, requires_grad=False) for name, tensor in tensors.items()})
+    model["tied"] = model["wide"]
+    state = {"model": model}
+    expected = values_of(state)
+    with waypost.Checkpointer(url, state) as checkpointer:
+        for step in range(2):
+            checkpointer.snapshot(step).wait()
+        for parameter in model.values():
+            parameter.zero_()
+        checkpointer.restore()
+        restored = {name: gpu.on_host(tensor).clone() for name, tensor in model.items() if name != "conjugate"}
+    stale = [name for name, tensor in restored.items() if not torch.equal(tensor, expected[f"model/{name}"])]
+    return wrong_in(url, expected), stale
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_tensors_of_any_shape_dtype_and_strides_are_saved_and_restored(tmp_path, ranks):
+    assert run(save_odd_tensors, tmp_path, ranks=ranks) == [([], [])] * ranks
+
+
+def save_replicas_that_differ(gpu, url):
+    state = build()
+    with torch.no_grad():
+        state["model"][0].weight[5, 5] += torch.distributed.get_rank()
+    with waypost.Checkpointer(url, state) as checkpointer:
+        error = error_of(checkpointer.save(1).wait)
+    staged = sum(copy.bytes for copy in gpu.copies if copy.direction == "to_host")
+    return str(error), staged / sum(parameter.nbytes for parameter in state["model"].parameters())
+
+
+def test_replicas_are_compared_without_crossing_to_the_host(tmp_path):
+    for message, share in run(save_replicas_that_differ, tmp_path, ranks=2):
+        assert "model/0.weight should be a replica but differs" in message
+        assert share < 0.7
+
+
+def watch_the_copies(gpu, url):
+    state = build()
+    train(state)
+    with waypost.Checkpointer(url, state) as checkpointer:
+        gpu.copies.clear()
+        checkpointer.save(1).wait()
+        expected, trainers = values_of(state), torch.cuda.current_stream()
+        saving = [copy for copy in gpu.copies if copy.thread != threading.current_thread().name]
+    fresh = build(seed=1)
+    with waypost.Checkpointer(url, fresh) as checkpointer:
+        gpu.copies.clear()
+        fresh["model"][0].weight.data.add_(1)  # still queued
+        checkpointer.restore()
+    restoring, restored = list(gpu.copies), values_of(fresh)
+    large = [copy for copy in saving + restoring if copy.bytes > 50_000]
+    assert {copy.direction for copy in large} == {"to_host", "to_device"}
+    slow = [copy._replace(stream=None) for copy in large if not copy.pinned or copy.stream == trainers]
+    return slow, [name for name in expected if not torch.equal(expected[name], restored[name])]
+
+
+def test_copies_in_both_directions_are_pinned_and_on_side_streams(tmp_path):
+    assert run(watch_the_copies, tmp_path) == ([], [])
+
+
+def save_with_a_limit(gpu, url, limit):
+    state, warnings = build(), warnings_from_now()
+    train(state)
+    expected = values_of(state)
+    with waypost.Checkpointer(url, state) as checkpointer:
+        setattr(gpu, limit, 600_000 if limit == "pin_limit" else torch.cuda.memory_allocated() + 10_000)
+        report = checkpointer.save(1).wait()
+    return report.blocked_by, warnings, wrong_in(url, expected), gpu.pinned_bytes
+
+
+def test_memory_that_cannot_be_pinned_still_serves(tmp_path):
+    blocked_by, (warning,), wrong, left_pinned = run(save_with_a_limit, tmp_path, "pin_limit")
+    assert "CUDA cannot pin" in warning
+    assert (blocked_by, wrong, left_pinned) == (None, [], 0)
+
+
+def test_a_full_device_makes_the_save_block_and_say_so(tmp_path):
+    blocked_by, _, wrong, _ = run(save_with_a_limit, tmp_path, "memory_limit")
+    assert "no memory to spare" in blocked_by
+    assert wrong == []
+
+
+def end_on_a_skipped_snapshot(gpu, url):
+    state = build()
+    with waypost.Checkpointer(url, state) as checkpointer:
+        train(state)
+        expected = values_of(state)
+        with held_stager():
+            handles = [checkpointer.snapshot(step) for step in range(3)]
+    return handles[-1].wait().skipped, waypost.open(url).step, wrong_in(url, expected)
+
+
+def test_a_last_snapshot_that_was_skipped_is_taken_at_the_close(tmp_path):
+    assert run(end_on_a_skipped_snapshot, tmp_path) == (True, 2, [])
