@@ -157,8 +157,9 @@ def write_and_undo(gpu, url):
 
     def fill(*arguments):
         gpu.launch(weight.neg_)
-        real(*arguments)
+        checksums = real(*arguments)
         gpu.launch(weight.neg_)
+        return checksums
 
     with mock.patch.object(guard.Guard, "fill", fill), waypost.Checkpointer(url, state) as checkpointer:
         return error_of(checkpointer.save(1).wait)
@@ -269,7 +270,7 @@ def save_with_something_awaited(gpu, url):
     state["queue"] = torch.ones(WIDTH, WIDTH, device="cuda")
     expected = values_of(state)
     with waypost.Checkpointer(url, state) as checkpointer:
-        with Gate() as gate, mock.patch.object(guard.Guard, "fill", lambda *arguments: (gate(), real(*arguments))):
+        with Gate() as gate, mock.patch.object(guard.Guard, "fill", lambda *arguments: gate() or real(*arguments)):
             handle = checkpointer.save(1)  # it would never return if it waited for the weights
             state["queue"].zero_()
             torch.cuda.synchronize()
@@ -310,7 +311,7 @@ def save_odd_tensors(gpu, url):
         "channels_last": torch.randn(64, 32, 5, 5).contiguous(memory_format=torch.channels_last),
         "bytes": torch.randint(256, (701, 333), dtype=torch.uint8),
         "flags": torch.rand(200_001) > 0.5,
-        "double": torch.randn(100, 200, dtype=torch.complex128),
+        "complex": torch.randn(100, 200, dtype=torch.complex128),
     }
     tensors = {name: tensor.cuda() for name, tensor in tensors.items()}
     tensors["unaligned"] = tensors["long"].clone()[1:]

@@ -38,6 +38,7 @@ from waypost.checkpoint.saving.sealer import Sealer
 from waypost.checkpoint.saving.slot_pool import SlotPool
 from waypost.checkpoint.saving.stager import ReplicaCheck, Stager, StagingOptions
 from waypost.checkpoint.session import Session
+from waypost.checkpoint.state.inventory import Inventory
 from waypost.checkpoint.state.streams import StreamGuard
 from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
@@ -144,7 +145,7 @@ class Checkpointer:
         leftovers = Leftovers(cluster)
         spares = hosting.spares if hosting.tenure is not None and self._trains else None
         pool = SlotPool(cluster.staging, leftovers, cluster.redundancy, spares)
-        pool.expect(_bytes_at_least(state) // peers.size)
+        pool.expect(Inventory(state).staged_bytes(peers.size))
         producer = {"waypost": __version__, "torch": str(torch.__version__)}
         if launcher is not None:
             hosting.roots.add(self._storage.url)
@@ -436,11 +437,3 @@ def _telling(
 def _state_of(reference: "weakref.ref[Checkpointer]") -> Callable[[], Mapping[Any, Any]]:
     """A Checkpointer that is dropped must let go of its state."""
     return lambda: getattr(reference(), "state", {})
-
-
-def _bytes_at_least(state: Mapping[Any, Any]) -> int:
-    """Without calling any `state_dict`, for which it may be too early."""
-    modules = [value for value in state.values() if isinstance(value, torch.nn.Module)]
-    tensors = [*(parameter for module in modules for parameter in module.parameters()), *state.values()]
-    plain = {id(found): found for found in tensors if type(found) in (torch.Tensor, torch.nn.Parameter)}
-    return sum(tensor.numel() * tensor.itemsize for tensor in plain.values())

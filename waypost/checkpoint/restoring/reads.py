@@ -159,6 +159,10 @@ class Reads:
         for device in {target.tensor.device for target in self._targets}:
             streams.synchronize(device)
 
+    def tensors(self) -> list[tuple[TensorEntry, torch.Tensor]]:
+        """After `allocate`: each tensor that `run` fills, with its entry."""
+        return [(target.entry, target.get()) for target in self._targets]
+
     def run(self, threads: int | None = None) -> None:
         if any(place.into is None for target in self._targets for place in target.destinations):
             self.allocate()

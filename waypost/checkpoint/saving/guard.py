@@ -12,11 +12,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from waypost.checkpoint.device import streams
 from waypost.checkpoint.device.checksums import BLOCK_BYTES, LANES, Checksums, has_plain_memory, sum_blocks
 from waypost.checkpoint.state.walk import Leaf
 from waypost.checkpoint.torch_compat.tensors import foreach_copy_
 
 BUFFER_BYTES = (128 << 20) // BLOCK_BYTES * BLOCK_BYTES
+_SUM_BYTES = 8 * LANES
+_BYTES_PER_BLOCK = BLOCK_BYTES + _SUM_BYTES
 
 
 def why_unguardable(leaf: Leaf) -> str | None:
@@ -50,6 +53,8 @@ class Load:
 
     def __init__(self, buffer: torch.Tensor) -> None:
         self.buffer, self.device = buffer, buffer.device
+        # The room for its checksums comes last, so that staging allocates nothing on a device that may be full.
+        self._capacity = len(buffer) // _BYTES_PER_BLOCK * BLOCK_BYTES
         self.stretches: list[_Stretch] = []
 
     def add(self, number: int, tensor: torch.Tensor, part: torch.Tensor) -> torch.Tensor | None:
@@ -62,15 +67,23 @@ class Load:
             kept, stretch = self.stretches[:-1], before._replace(stop=max(before.stop, stop))
         else:
             kept, stretch = self.stretches, _Stretch(number, start, stop, self.nbytes)
-        if stretch.at + stretch.stop - stretch.start > len(self.buffer):
+        if stretch.at + stretch.stop - stretch.start > self._capacity:
             return None
         self.stretches = [*kept, stretch]
         offset = (stretch.at + first - stretch.start) // part.itemsize
-        return self.buffer.view(part.dtype).as_strided(part.shape, part.stride(), offset)
+        return self.buffer[: self._capacity].view(part.dtype).as_strided(part.shape, part.stride(), offset)
 
     @property
     def nbytes(self) -> int:
         return _whole_blocks(sum(last.at + last.stop - last.start for last in self.stretches[-1:]))
+
+    @cached_property
+    def sums(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Its blocks, their checksums on the device, and where those are copied to on the host."""
+        nbytes = self.nbytes // BLOCK_BYTES * _SUM_BYTES
+        places = self.buffer[self._capacity : self._capacity + nbytes], streams.host_buffer(nbytes, self.device)
+        on_device, on_host = (place.view(torch.int64).view(-1, LANES) for place in places)
+        return self.buffer[: self.nbytes], on_device, on_host
 
     @cached_property
     def places(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -83,7 +96,9 @@ class Guard:
     """For one save's deferred tensors on one device. Making it only queues work, and may raise OutOfMemoryError."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], buffer: torch.Tensor | None) -> None:
-        nbytes = min(sum(_whole_blocks(tensor.nbytes) for tensor in tensors), BUFFER_BYTES)
+        nbytes = (
+            min(sum(_whole_blocks(tensor.nbytes) for tensor in tensors), BUFFER_BYTES) // BLOCK_BYTES * _BYTES_PER_BLOCK
+        )
         if buffer is None or len(buffer) < nbytes:
             # An inference tensor could not be written on the staging thread.
             with torch.inference_mode(False):
@@ -92,8 +107,7 @@ class Guard:
         self.tensors = tensors
         self._numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         self._at_call = Checksums(tensors)
-        # The checksums of each load, in the order in which they were made.
-        self._found: list[tuple[Load, torch.Tensor]] = []
+        self._loads: list[Load] = []
         self._freed: set[int] = set()
 
     def has(self, tensor: torch.Tensor) -> bool:
@@ -106,8 +120,8 @@ class Guard:
         """As at the call, and as `checksums.digests` gives it if the tensor is contiguous."""
         return self._digests[self.number_of(tensor)]
 
-    def fill(self, load: Load) -> None:
-        """Queue the copy into the buffer, and the checksums of what arrives there."""
+    def fill(self, load: Load) -> tuple[torch.Tensor, torch.Tensor]:
+        """Queue the copy into the buffer and its checksums. Returns the target and source that bring those home."""
         targets, sources = [], []
         for (number, start, _, _), (blocks, tail) in zip(load.stretches, load.places, strict=True):
             body = self._at_call.bodies[number]
@@ -121,18 +135,19 @@ class Guard:
                 targets.append(tail)
                 sources.append(self._tails[number])
         foreach_copy_(targets, sources)
-        sums = torch.empty(load.nbytes // BLOCK_BYTES, LANES, dtype=torch.int64, device=load.device)
-        sum_blocks(load.buffer[: load.nbytes], sums)
-        self._found.append((load, sums))
+        blocks, on_device, on_host = load.sums
+        sum_blocks(blocks, on_device)
+        self._loads.append(load)
+        return on_host, on_device
 
     def torn(self) -> list[torch.Tensor]:
-        """The tensors of which a load had other values than the call. It waits for the current stream."""
+        """Once the loads have arrived: the tensors of which one had other values than the call."""
         numbers = set(self._freed)
-        if self._found:
+        if self._loads:
             expected = self._at_call.sums.cpu().numpy()
             firsts = np.cumsum([0, *(len(body) // BLOCK_BYTES for body in self._at_call.bodies)])
-            for load, sums in self._found:
-                numbers.update(_differing(load.stretches, sums.cpu().numpy(), expected, firsts))
+            for load in self._loads:
+                numbers.update(_differing(load.stretches, load.sums[2].numpy(), expected, firsts))
         return [self.tensors[number] for number in sorted(numbers)]
 
     @cached_property

@@ -17,7 +17,8 @@ from waypost.checkpoint.saving.scanning import INFINITE, NON_FINITE, NOTHING, Ho
 from waypost.checkpoint.saving.write_plan import Checked, can_be_non_finite
 from waypost.checkpoint.state.members import members_of
 from waypost.checkpoint.state.modules import plain_names
-from waypost.checkpoint.state.placement import is_dtensor, is_ordinary
+from waypost.checkpoint.state.placement import is_ordinary
+from waypost.checkpoint.torch_compat.tensors import local_of
 from waypost.errors import WaypostError
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import Entry, Manifest, TensorEntry, name_of
@@ -152,7 +153,7 @@ def _survey(state: Mapping[Any, Any]) -> dict[str, tuple[Shape, Holds]]:
 def _readable(state: Mapping[Any, Any]) -> Iterator[tuple[str, Shape, torch.Tensor]]:
     """Each live tensor's name, its whole shape, and this rank's part of it."""
     for name, tensor in _tensors_of(state):
-        local = tensor._local_tensor if is_dtensor(tensor) else tensor
+        local = local_of(tensor)
         if _is_readable(local):
             yield name, tuple(tensor.shape), local
 

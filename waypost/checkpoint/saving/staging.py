@@ -153,22 +153,20 @@ def _add(frozen: Frozen, batch: _Batch, piece: Piece, slot: Slot) -> bool:
 
 
 def _queue(frozen: Frozen, batch: _Batch) -> None:
-    if batch.load is not None:
-        frozen.guards[batch.load.device].fill(batch.load)
-    targets: list[torch.Tensor] = []
-    sources: list[torch.Tensor] = []
+    pairs = [] if batch.load is None else [frozen.guards[batch.load.device].fill(batch.load)]
     for piece, target, in_load in zip(batch.pieces, batch.targets, batch.sources, strict=True):
         source = _part_of(frozen, piece.leaf, piece.part) if in_load is None else in_load
         edge = piece.start + -piece.start % PINNED_BYTES
-        if source.is_cpu or not (piece.start < edge < piece.stop or source.is_conj() or source.is_neg()):
-            targets.append(target)
-            sources.append(source)
-            continue
-        # CUDA refuses a copy across two pinned ranges. And torch would resolve a conjugate or negative view on the
-        # host, without waiting for the bytes to arrive.
-        plain = torch.empty(source.shape, dtype=source.dtype, device=source.device).copy_(source)
-        for halves, whole in ((targets, target), (sources, plain)):
-            halves += filter(len, whole.view(-1).view(torch.uint8).tensor_split([edge - piece.start]))
+        if not source.is_cpu and (source.is_conj() or source.is_neg()):
+            # torch would resolve such a view on the host, without waiting for the bytes to arrive.
+            source = source.resolve_conj().resolve_neg()
+        if source.is_cpu or not piece.start < edge < piece.stop:
+            pairs.append((target, source))
+        else:
+            # CUDA refuses a copy across two pinned ranges.
+            flat = (whole.contiguous().as_strided((whole.numel(),), (1,)) for whole in (target, source))
+            pairs += zip(*(whole.view(torch.uint8).tensor_split([edge - piece.start]) for whole in flat), strict=True)
+    targets, sources = zip(*pairs, strict=True)
     foreach_copy_(targets, sources, non_blocking=bool(frozen.marks))
 
 
