@@ -74,7 +74,10 @@ def train(name: str, method: type[NoCheckpoints], root: Path, saves: int) -> dic
     torch.set_num_threads(CORES)
     workload = Workload(name)
     saver, stalls, began = method(workload, root), [], 0.0
-    # The first save reserves the staging memory, and is reported apart.
+    for _ in range(STEPS_PER_SAVE):
+        workload.backward()
+        workload.optimizer.step()
+    # The first save also claims the root and plans the layout, and is reported apart.
     for number in range(saves + 1):
         if number == 1:
             saver.wait()
@@ -101,7 +104,7 @@ def run(name: str, folder: Path, repeats: int) -> None:
     show("stall, waypost, worst", 1000 * ours["worst"], "ms")
     show("stall, DCP async_save with a reused stager", 1000 * theirs["stall"], "ms")
     judge("DCP / waypost", theirs["stall"] / ours["stall"], "x", 50 if targets else None, at_least=True)
-    show("stall of the first save, waypost", 1000 * ours["first"], "ms")
+    judge("stall of the first save, waypost", 1000 * ours["first"], "ms", round(1000 * theirs["stall"]))
     show("stall of the first save, DCP", 1000 * theirs["first"], "ms")
     show(f"{repeats * STEPS_PER_SAVE} steps, no checkpoints", plain["run"], "s")
     for label, result in (("waypost", ours), ("DCP", theirs)):

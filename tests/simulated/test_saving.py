@@ -74,6 +74,17 @@ def warnings_from_now():
     return messages
 
 
+def step_on_another_thread(state):
+    def step():
+        torch.cuda.set_device(1)
+        train(state)
+        torch.cuda.synchronize()
+
+    thread = threading.Thread(target=step)
+    thread.start()
+    return thread
+
+
 def save_while_training(gpu, url, taken_out):
     state, twin = build(), build()
     if taken_out == "fence":
@@ -82,30 +93,32 @@ def save_while_training(gpu, url, taken_out):
         streams.follow = lambda _: None
     torch.manual_seed(1)
     train(twin)
-    expected = values_of(twin)
     torch.manual_seed(1)
-    with contextlib.suppress(waypost.TornError), waypost.Checkpointer(url, state) as checkpointer:
+    with waypost.Checkpointer(url, state) as checkpointer:
         train(state)  # its update is still queued at the call
         with held_stager() as gate:
             handle = checkpointer.save(1)
             gate.await_arrival()
-            if taken_out != "event":
-                stepping = threading.Thread(target=lambda: (torch.cuda.set_device(1), train(state), values_of(state)))
-                stepping.start()
-                stepping.join(None if taken_out else 0.5)
-        report = handle.wait()
-        stepping.join()
-        return report.blocked_by, wrong_in(url, expected)
-    return "torn"
+            if taken_out == "fence":
+                step_on_another_thread(state).join()
+            elif taken_out is None:
+                (stepping := step_on_another_thread(state)).join(0.5)
+                assert stepping.is_alive()
+        if error := error_of(handle.wait):
+            return type(error)
+        return wrong_in(url, values_of(twin), step=1)
 
 
 def test_a_save_follows_queued_work_and_the_next_step_waits_for_it(tmp_path):
-    assert run(save_while_training, tmp_path, None) == (None, [])
+    assert run(save_while_training, tmp_path, None) == []
 
 
-@pytest.mark.parametrize("taken_out", ["fence", "event"])
-def test_that_fails_without(tmp_path, taken_out):
-    assert run(save_while_training, tmp_path, taken_out) == "torn"
+def test_without_the_fence_the_step_tears_the_checkpoint(tmp_path):
+    assert run(save_while_training, tmp_path, "fence") is waypost.TornError
+
+
+def test_without_the_event_the_copy_is_made_too_early(tmp_path):
+    assert run(save_while_training, tmp_path, "event") != []
 
 
 def swap_rows(weight):

@@ -222,7 +222,7 @@ class _Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if is_off() or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs or {})
-        if any(one is not torch.Tensor for one in types):
+        if any(one not in (torch.Tensor, torch.nn.Parameter) for one in types):
             return NotImplemented  # a DTensor comes back here with its local tensor
         if _is_composite(func):  # these arrive whole only under `inference_mode`
             torch._C._push_on_torch_dispatch_stack(self)

@@ -108,7 +108,6 @@ class Guard:
         self._numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         self._at_call = Checksums(tensors)
         self._loads: list[Load] = []
-        self._freed: set[int] = set()
 
     def has(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._numbers
@@ -125,10 +124,9 @@ class Guard:
         targets, sources = [], []
         for (number, start, _, _), (blocks, tail) in zip(load.stretches, load.places, strict=True):
             body = self._at_call.bodies[number]
-            # Offloading frees a storage by resizing it, and a kernel that read it would end the process's context.
-            if not body.untyped_storage().nbytes():
-                self._freed.add(number)
-            elif len(blocks):
+            if _is_freed(body):
+                raise RuntimeError("its memory is gone, and a kernel that read it would end the process's context")
+            if len(blocks):
                 targets.append(blocks)
                 sources.append(body if len(blocks) == len(body) else body[start : start + len(blocks)])
             if len(tail):
@@ -142,13 +140,16 @@ class Guard:
 
     def torn(self) -> list[torch.Tensor]:
         """Once the loads have arrived: the tensors of which one had other values than the call."""
-        numbers = set(self._freed)
+        numbers: set[int] = set()
         if self._loads:
             expected = self._at_call.sums.cpu().numpy()
             firsts = np.cumsum([0, *(len(body) // BLOCK_BYTES for body in self._at_call.bodies)])
             for load in self._loads:
                 numbers.update(_differing(load.stretches, load.sums[2].numpy(), expected, firsts))
         return [self.tensors[number] for number in sorted(numbers)]
+
+    def freed(self) -> list[torch.Tensor]:
+        return [tensor for tensor in self.tensors if _is_freed(tensor)]
 
     @cached_property
     def _tails(self) -> Sequence[torch.Tensor]:
@@ -166,6 +167,11 @@ def _differing(
         count, ours, theirs = (stop - start) // BLOCK_BYTES, at // BLOCK_BYTES, firsts[number] + start // BLOCK_BYTES
         if found[ours : ours + count].tobytes() != expected[theirs : theirs + count].tobytes():
             yield number
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """Offloading frees a storage by resizing it."""
+    return not tensor.untyped_storage().nbytes()
 
 
 def _whole_blocks(nbytes: int) -> int:

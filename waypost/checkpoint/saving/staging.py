@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import zip_longest
 
 import torch
 from xxhash import xxh3_64
@@ -78,30 +78,39 @@ def stage(frozen: Frozen, plan: WritePlan, slot: Slot, watermark: Watermark) -> 
         if frozen.marks:
             with blocking_call("pinning staging memory"):
                 slot.buffer.pin(next(iter(frozen.marks)))
-        batches, queued = _batches(frozen, plan, slot), deque[tuple[streams.Marks, int]]()
-        for batch, following in pairwise([*batches, None]):
-            assert batch is not None
-            if not batch.is_awaited:
-                frozen.unblocked.set()
+        try:
+            _copy(frozen, _batches(frozen, plan, slot), watermark)
+            with blocking_call("checking the copy from the device"):
+                torn = {id(tensor) for guard in frozen.guards.values() for tensor in guard.torn()}
+        except RuntimeError:
+            if not (torn := {id(tensor) for guard in frozen.guards.values() for tensor in guard.freed()}):
+                raise
             with blocking_call("copying tensors to staging memory"):
-                _queue(frozen, batch)
-                queued.append((streams.mark(frozen.marks), batch.level))
-                # A device is left a batch to copy while this thread waits for the interpreter.
-                runs_ahead = bool(frozen.marks) and following is not None and following.is_awaited == batch.is_awaited
-                while len(queued) > runs_ahead:
-                    marks, level = queued.popleft()
-                    streams.wait(marks)
-                    watermark.raise_to(level)
-        frozen.unblocked.set()
-        watermark.raise_to(plan.nbytes)
-        with blocking_call("checking the copy from the device"):
-            torn = {id(tensor) for guard in frozen.guards.values() for tensor in guard.torn()}
+                streams.wait(streams.mark(frozen.marks))
     if torn:
         names = some_of((name_of(leaf.path) for leaf in frozen.leaves if id(leaf.tensor) in torn), 3)
         raise TornError(
             f"{names} was written outside optimizer.step() while it was being saved, so this checkpoint is dropped and "
             "later ones wait for their copy; call fence() before such a write"
         )
+    watermark.raise_to(plan.nbytes)
+
+
+def _copy(frozen: Frozen, batches: list[_Batch], watermark: Watermark) -> None:
+    queued: deque[tuple[streams.Marks, int]] = deque()
+    for batch, following in zip_longest(batches, batches[1:]):
+        if not batch.is_awaited:
+            frozen.unblocked.set()
+        with blocking_call("copying tensors to staging memory"):
+            _queue(frozen, batch)
+            queued.append((streams.mark(frozen.marks), batch.level))
+            # A device is left a batch to copy while this thread waits for the interpreter.
+            runs_ahead = bool(frozen.marks) and following is not None and following.is_awaited == batch.is_awaited
+            while len(queued) > runs_ahead:
+                marks, level = queued.popleft()
+                streams.wait(marks)
+                watermark.raise_to(level)
+    frozen.unblocked.set()
 
 
 def _batches(frozen: Frozen, plan: WritePlan, slot: Slot) -> list[_Batch]:

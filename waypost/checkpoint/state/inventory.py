@@ -7,12 +7,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from waypost.checkpoint.markers import SHARD_ATTRIBUTE, PerRank, RankIndependent
+from waypost.checkpoint.markers import SHARD_ATTRIBUTE
+from waypost.checkpoint.state.members import members_of
 from waypost.checkpoint.torch_compat.tensors import is_dtensor, local_of
-
-_MAX_DEPTH = 6
-# A longer list is data, such as a history of losses.
-_MAX_ITEMS = 50_000
 
 
 class Inventory:
@@ -22,7 +19,7 @@ class Inventory:
         # The ids of those that data parallelism replicates, unless they are shards.
         self._trained: set[int] = set()
         self._seen: set[int] = set()
-        self._visit(state, 0)
+        self._add(state)
 
     def staged_bytes(self, replicas: int) -> int:
         """About what one of that many data-parallel ranks will stage, once its optimizers have taken a step."""
@@ -40,27 +37,24 @@ class Inventory:
         )
         return int(sum(map(share, self.tensors)) + sum(to_come))
 
-    def _visit(self, value: Any, depth: int) -> None:
-        if depth > _MAX_DEPTH or id(value) in self._seen:
-            return
-        self._seen.add(id(value))
-        children: Iterable[Any] = ()
-        if isinstance(value, torch.Tensor):
-            if not (nn.parameter.is_lazy(value) or value.is_meta) and value.layout is torch.strided:
-                self.tensors.append(value)
-        elif isinstance(value, nn.Module):
-            children = [*value.parameters(), *value.buffers()]
-            self._trained.update(map(id, value.parameters()))
-        elif isinstance(value, Optimizer):
-            self.optimizers.append(value)
-            children = [slot for slots in value.state.values() if isinstance(slots, dict) for slot in slots.values()]
-            self._trained.update(map(id, children))
-        elif isinstance(value, PerRank | RankIndependent):
-            children = [value.value]
-        elif isinstance(value, Mapping | list | tuple) and len(value) <= _MAX_ITEMS:
-            children = value.values() if isinstance(value, Mapping) else value
-        elif hasattr(type(value), "state_dict") and not isinstance(value, Iterable):
-            # An EMA or a wrapper keeps in its attributes what it saves. A loader keeps its whole dataset there.
-            children = getattr(value, "__dict__", {}).values()
-        for child in list(children):
-            self._visit(child, depth + 1)
+    def _add(self, value: Any) -> None:
+        for _, member in members_of(value, seen=self._seen):
+            if isinstance(member, torch.Tensor):
+                if not (nn.parameter.is_lazy(member) or member.is_meta) and member.layout is torch.strided:
+                    self.tensors.append(member)
+            elif isinstance(member, nn.Module):
+                self._add_all(member.buffers())
+                self._trained.update(self._add_all(member.parameters()))
+            elif isinstance(member, Optimizer) and hasattr(member, "state"):
+                self.optimizers.append(member)
+                self._trained.update(self._add_all(slot for _, slot in members_of([*member.state.values()])))
+            elif hasattr(type(member), "state_dict") and not isinstance(member, Iterable):
+                # An EMA or a wrapper keeps in its attributes what it saves. A loader keeps its whole dataset there.
+                self._add_all(getattr(member, "__dict__", {}).values())
+
+    def _add_all(self, values: Iterable[Any]) -> list[int]:
+        """Returns their ids."""
+        listed = list(values)
+        for value in listed:
+            self._add(value)
+        return list(map(id, listed))

@@ -1,0 +1,146 @@
+"""Slots are made while the program trains, so that its first saves find them ready."""
+
+import os
+import signal
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import waypost
+from tests.checkpoint.faults import Gate, wait_until
+from tests.ranks import run_ranks, start_ranks
+from tests.simulated import device
+from waypost.checkpoint import hosting
+from waypost.checkpoint.saving import buffers, preparing
+from waypost.universal_format.tenure import Tenure
+
+WEIGHT_BYTES = 8 << 20
+
+
+def build(where="cpu"):
+    model = nn.ParameterList(torch.zeros(WEIGHT_BYTES // 16, device=where) for _ in range(4))
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), lr=1.0)}
+
+
+def train(state):
+    for parameter in state["model"]:
+        parameter.grad = torch.ones_like(parameter)
+    state["optimizer"].step()
+
+
+def await_slots():
+    wait_until(lambda: not any(thread.name == "waypost-slots" for thread in threading.enumerate()))
+
+
+def buffer_files(folder):
+    return sorted(Path(folder).glob("**/buffer"))
+
+
+def counting_buffers():
+    return mock.patch.object(buffers, "_map", side_effect=buffers._map)
+
+
+def train_and_take_snapshots(rank, url, staging, where):
+    gpu = device.install() if where == "cuda" else None
+    state = build(where)
+    with counting_buffers() as made, waypost.Checkpointer(url, state, staging_dir=staging) as checkpointer:
+        train(state)
+        await_slots()
+        ready = made.call_count, gpu and len(gpu.pinned)
+        for step in range(3):
+            assert not checkpointer.snapshot(step).wait().skipped
+            train(state)
+        return ready, made.call_count
+
+
+@pytest.mark.parametrize(("ranks", "where"), [(1, "cpu"), (2, "cpu"), (1, "cuda")])
+def test_the_first_snapshots_make_no_slot(tmp_path, ranks, where):
+    ready = (2, 2 if where == "cuda" else None)
+    assert run_ranks(ranks, train_and_take_snapshots, tmp_path / "run", tmp_path, where) == [(ready, 2)] * ranks
+    assert buffer_files(tmp_path) == []
+
+
+def test_a_slot_that_was_guessed_too_small_grows(tmp_path):
+    state = build()
+    with waypost.Checkpointer(tmp_path / "run", state, staging_dir=tmp_path) as checkpointer:
+        train(state)
+        await_slots()
+        before = buffer_files(tmp_path)
+        state["late"] = torch.arange(8 << 20)
+        checkpointer.snapshot(1).wait()
+        assert buffer_files(tmp_path) == before
+    assert torch.equal(waypost.load(tmp_path / "run")["late"], state["late"])
+
+
+def test_a_program_that_trains_nothing_is_given_no_slot(tmp_path, monkeypatch):
+    monkeypatch.setattr(preparing, "_IDLE_SECONDS", 0)
+    with waypost.Checkpointer(tmp_path / "run", {"model": build()["model"]}, staging_dir=tmp_path) as checkpointer:
+        checkpointer.restore()
+        await_slots()
+        assert buffer_files(tmp_path) == []
+
+
+def test_closing_while_a_slot_is_being_made_leaves_nothing(tmp_path):
+    state, real = build(), buffers._allocate
+    with Gate() as gate, mock.patch.object(buffers, "_allocate", lambda *arguments: gate() or real(*arguments)):
+        checkpointer = waypost.Checkpointer(tmp_path / "run", state, staging_dir=tmp_path)
+        train(state)
+        gate.await_arrival()
+        (closing := threading.Thread(target=checkpointer.close)).start()
+    closing.join()
+    assert buffer_files(tmp_path) == []
+
+
+def take_snapshots_and_die(rank, url, staging):
+    state = build()
+    checkpointer = waypost.Checkpointer(url, state, staging_dir=staging)
+    for step in (1, 2):
+        train(state)
+        checkpointer.snapshot(step).wait()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_training_without_saving_spoils_nothing_that_a_killed_run_left(tmp_path):
+    with start_ranks(1, take_snapshots_and_die, tmp_path / "run", tmp_path) as ranks:
+        ranks.outcomes()
+    left = {path: path.read_bytes() for path in buffer_files(tmp_path)}
+    state = build()
+    with waypost.Checkpointer(tmp_path / "run", state, staging_dir=tmp_path) as checkpointer:
+        assert checkpointer.restore(step=2).level == "memory"
+        train(state)
+        await_slots()
+    assert {path: path.read_bytes() for path in buffer_files(tmp_path)} == left
+    assert len(left) == 2
+
+
+def run_generations(rank, url, staging, memory):
+    gpu, hosting.tenure, registered = device.install(), Tenure("job"), []
+    for generation in range(2):
+        state = build("cuda")
+        with (
+            pytest.raises(ZeroDivisionError),
+            waypost.Checkpointer(url, state, staging_dir=staging, memory=memory) as c,
+        ):
+            step = c.restore().step
+            assert step == 2 * generation
+            with counting_buffers() as made:
+                train(state)
+                await_slots()
+                (c.snapshot if memory else c.save)(step + 1).wait()
+            registered.append(made.call_count)
+            train(state)
+            (c.snapshot if memory else c.save)(step + 2).wait()
+            raise ZeroDivisionError
+    return registered, state["model"][0][0].item(), bool(gpu.pinned)
+
+
+@pytest.mark.parametrize(("memory", "made"), [(True, [2, 1]), (False, [1, 0])])
+def test_an_elastic_worker_keeps_its_pinned_slot_for_the_next_generation(tmp_path, memory, made):
+    """With snapshots, the other slot holds what the generation resumed from, so one more is made beside it."""
+    ((counts, weight, is_pinned),) = run_ranks(0, run_generations, tmp_path / "run", tmp_path, memory)
+    assert (counts, is_pinned) == (made, True)
+    assert weight == pytest.approx(-4, abs=1e-4)
