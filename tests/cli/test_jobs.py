@@ -151,7 +151,7 @@ def test_each_flag_reaches_run(project, monkeypatch):
     numbers += ["max_rollback", "snapshot_every"]
     numbers += [f"{kind}_timeout" for kind in ("heartbeat", "hang", "idle", "wait", "unblock")]
     expected = {name: number for number, name in enumerate(numbers, 11)}
-    expected |= {name: name for name in ("workers", "mode", "checkpoint", "address", "name", "events")}
+    expected |= {name: name for name in ("workers", "mode", "checkpoint", "placement", "address", "name", "events")}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in expected.items()]
     flags += ["--sizes=2,4", "--checkpoint-option=keep=5", "--resource=disk=0.5", "--deterministic", "--no-balance"]
     invoke("run", "job.py:train", *flags, "--recovery=stale, checkfree+")

@@ -52,6 +52,8 @@ class Beat(_Message, frozen=True):
     step: int | None = None
     # Only once it has stood still for a while.
     stack: str = ""
+    # In restart mode: its GPU may have yet to run some of those collectives, or may be stuck before them.
+    device_busy: bool = False
 
 
 class Ready(_Message, frozen=True):
@@ -65,6 +67,8 @@ class Ready(_Message, frozen=True):
     # In restart mode: the step of a snapshot that its root lacks.
     unsaved: int | None = None
     stock: Stock | None = None
+    # In restart mode: the index of its GPU, which is its local rank in every generation.
+    gpu: int = 0
 
 
 class Joined(_Message, frozen=True):
@@ -134,6 +138,8 @@ class Failed(_Message, frozen=True):
     fatal: bool = False
     # A loop's replica is as the last committed step left it. The worker says `Ready` next, to save it or hand it over.
     keeps_state: bool = False
+    # Its GPU runs no more kernels, so its process is of no more use.
+    device_failed: bool = False
 
 
 class Returned(_Message, frozen=True):

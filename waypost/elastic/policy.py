@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from waypost.recovery import Policy as Recovery
 
 LOOP, RESTART = "loop", "restart"
+PACK, SPREAD = "pack", "spread"
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Policy:
     mode: str = LOOP
     # The valid world sizes; empty for all.
     sizes: tuple[int, ...] = ()
+    # Whether workers fill one node before the next, or are spread over all.
+    packs: bool = False
     # In restart mode: whether the job was given a root for its program to save to.
     program_saves: bool = False
     # Whether a loop has a root to save to, and every how many steps; None leaves that to the controller.

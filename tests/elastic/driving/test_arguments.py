@@ -19,6 +19,7 @@ _WRONG = {
     "cpus": [-1, _NAN, float("inf"), "1", None, True, 10**400],
     "gpus": [-1, 1.5],
     "resources": [["disk"], {"CPU": 1}, {1: 1}, {"": 1}, {"disk": -1}],
+    "placement": ["PACK", True, []],
     "address": [6379, "", ("127.0.0.1", 6379)],
     "name": ["", "..", "a/b", "a b", "a\n", "x" * 101, 7],
     "events": [5, "", "memory://log", "a\0"],

@@ -177,8 +177,8 @@ class Forming:
 
 
 def _by_node(workers: list[Worker]) -> list[Worker]:
-    """Programs written for torchrun expect a node's ranks to follow each other."""
+    """Programs written for torchrun expect a node's ranks to follow each other, in the order of their GPUs."""
     first: dict[str, int] = {}
     for worker in sorted(workers, key=lambda worker: worker.number):
         first.setdefault(worker.node, worker.number)
-    return sorted(workers, key=lambda worker: (first[worker.node], worker.number))
+    return sorted(workers, key=lambda worker: (first[worker.node], worker.gpu, worker.number))

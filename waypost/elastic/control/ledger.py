@@ -20,6 +20,7 @@ class State(Enum):
     LEAVING = "leaving"  # its generation is over, and it has yet to say so
     RELEASED = "released"  # in the code after the loop
     RETURNED = "returned"
+    SET_ASIDE = "set aside"  # it holds a GPU that does not work
 
 
 @dataclass(eq=False)
@@ -34,6 +35,8 @@ class Worker:
     holds: int | None = None
     done: bool = False
     unsaved: int | None = None
+    # In restart mode: the index of its GPU, which is its local rank for life. Without GPUs, 0 for all.
+    gpu: int = 0
     # Of a pipeline. Its worker `holds` the step if it has any layer that may be needed.
     stock: Stock | None = None
     lacks_model: bool = False

@@ -120,6 +120,8 @@ class Controller:
     def _hear(self, worker: Worker, message: said.Hello | said.FromWorker) -> None:
         ledger = self.ledger
         match message:
+            case _ if worker.state is State.SET_ASIDE:
+                pass
             case said.Vote():
                 self._stepping.vote(worker, message)
             case said.Beat():
@@ -194,6 +196,7 @@ class Controller:
             self._restored(worker, ready.holds)
         worker.holds = worker.holds if worker.holds == ready.holds else None
         worker.done, worker.unsaved = ready.done and self.ledger.is_holder(worker), ready.unsaved
+        worker.gpu = ready.gpu
         if ready.done and not worker.done:
             worker.doomed = "it has left its loop without the job's state"
 
@@ -241,7 +244,7 @@ class Controller:
         generation.active.discard(worker.number)
         if generation.active:
             return
-        if all(member.state is State.RETURNED for member in generation.members):
+        if all(member.state is State.RETURNED for member in generation.members) and self._staffing.may_end(generation):
             ledger.end(generation.members)
         elif returned := ledger.dissolve():
             ledger.send(returned, said.Revoke(generation.number))
@@ -273,8 +276,14 @@ class Controller:
     def _fail(self, worker: Worker, report: said.Failed) -> None:
         ledger, warning = self.ledger, f"{worker} failed: {report.summary}"
         ledger.log_about(worker, "error", warning, error=report.summary, traceback=report.traceback)
+        # Unless some GPU has worked, the fault may be the job's, such as a build of torch that has no CUDA.
+        if report.device_failed and worker.state is State.STARTING and self._has_loop:
+            self._staffing.set_aside(worker)
+            return
         self._budget.fail(worker, report)
-        if report.keeps_state and not worker.has_failed:
+        if report.device_failed:
+            self._lose(worker, f"the GPU of {worker} failed", blameless=False)
+        elif report.keeps_state and not worker.has_failed:
             self._staffing.note_loss(worker)
             worker.doomed, worker.has_failed, ledger.changes = "it has failed", True, ledger.changes + 1
             if ledger.rank_of(worker) is not None:

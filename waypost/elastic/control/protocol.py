@@ -55,6 +55,12 @@ class Kill(NamedTuple):
     worker: int
 
 
+class SetAside(NamedTuple):
+    """It will never train, and lives on only so that no other worker is given its GPU."""
+
+    worker: int
+
+
 class Send(NamedTuple):
     workers: Sequence[int]
     message: ToWorker
@@ -76,4 +82,4 @@ class End(NamedTuple):
     stopped: bool = False
 
 
-Action = Launch | Kill | Send | Log | End
+Action = Launch | Kill | SetAside | Send | Log | End

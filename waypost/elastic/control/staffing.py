@@ -1,7 +1,7 @@
 """Which workers there should be, and which of them should train."""
 
-from waypost.elastic.control.ledger import Ledger, State, Worker
-from waypost.elastic.control.protocol import Launch
+from waypost.elastic.control.ledger import Generation, Ledger, State, Worker
+from waypost.elastic.control.protocol import Launch, SetAside
 
 # How long to hold out for workers that are still starting, rather than regroup for each.
 SETTLE_SECONDS = 30.0
@@ -27,6 +27,9 @@ class Staffing:
         self._grow_from = 0.0
         # Each worker that could not start, and until when it keeps its place.
         self._unstartable: dict[int, float] = {}
+        # Each node whose workers lack a local rank 0, and since when.
+        self._leaderless: dict[str, float] = {}
+        self._is_ending = False
 
     @property
     def target(self) -> int:
@@ -49,6 +52,7 @@ class Staffing:
     def staff(self, attempt: int) -> None:
         """Ray's autoscaler sees workers that are pending, so asking for them is also asking it for nodes."""
         ledger = self._ledger
+        self._make_way_for_local_zero()
         # No worker of a pipeline has all of the state.
         has_heir = any(not holder.doomed and holder.stock is None for holder in ledger.holders())
         for worker in ledger.having(State.STARTING, State.READY):
@@ -60,7 +64,7 @@ class Staffing:
         if len(kept) > wanted and not ledger.awaited:
             unplaced = (State.PENDING, State.STARTING, State.READY)
             idle = [worker for worker in kept if worker.state in unplaced and not self._is_needed(worker, has_heir)]
-            idle.sort(key=lambda worker: (unplaced.index(worker.state), -worker.number))
+            idle.sort(key=lambda worker: (unplaced.index(worker.state), -worker.gpu, -worker.number))
             for worker in idle[: len(kept) - wanted]:
                 self._retire(worker, "the job has scaled down")
         if len(kept) >= wanted or ledger.stopping:
@@ -83,11 +87,27 @@ class Staffing:
             and (worker.heard > fresh or worker.state is not State.READY or ledger.is_holder(worker))
         ]
         able.sort(key=lambda w: (w.slow, w.state is State.READY, not ledger.is_holder(w), w.joined is None, w.number))
+        able = self._with_local_zeros(able)
         return [] if ledger.stopping else able[: ledger.policy.size_for(len(able), ledger.least, ledger.most)]
 
     def is_worth_waiting(self, chosen: list[Worker], since: float) -> bool:
         ledger = self._ledger
-        return len(chosen) < self.target and ledger.now - since < SETTLE_SECONDS and bool(ledger.having(State.STARTING))
+        starting = [worker.number for worker in ledger.having(State.STARTING)]
+        if not starting or ledger.now - since >= SETTLE_SECONDS:
+            return False
+        # The first workers are packed together. A spare, which is launched last, may well be on another node.
+        is_spare_first = ledger.policy.packs and not ledger.generations and starting[0] < max(w.number for w in chosen)
+        return len(chosen) < self.target or is_spare_first
+
+    def may_end(self, generation: Generation) -> bool:
+        """Call it once all members have returned. If not, the program is called again, to end with no node left out."""
+        members = generation.members
+        if {worker.node for worker in members} == {worker.node for worker in members if not worker.gpu}:
+            return True
+        self._is_ending = True
+        why = "a node had no local rank 0 when the program ended"
+        self._ledger.log("ending again", f"{why}, so it is called once more", why=why)
+        return False
 
     def wants_regroup(self) -> bool:
         ledger, chosen = self._ledger, self.choose()
@@ -124,6 +144,15 @@ class Staffing:
         warning = f"{worker} cannot start, and another is tried in {RETRY_SECONDS:g} s: {why}"
         self._ledger.log_about(worker, "worker lost", warning, why=why)
 
+    def set_aside(self, worker: Worker) -> None:
+        """Its GPU does not work. If it ended now, Ray would give that GPU to its successor."""
+        ledger = self._ledger
+        worker.doomed, self._unstartable[worker.number] = "its GPU does not work", ledger.now + NODE_MEMORY_SECONDS
+        ledger.move(worker, State.SET_ASIDE)
+        ledger.actions.append(SetAside(worker.number))
+        warning = f"{worker} holds its GPU for {NODE_MEMORY_SECONDS:g} s, so that no other worker is given it"
+        ledger.log_about(worker, "worker set aside", warning)
+
     def pardon(self, waiting_since: float | None) -> None:
         ledger = self._ledger
         for number in [number for number, until in self._unstartable.items() if ledger.now >= until]:
@@ -139,6 +168,29 @@ class Staffing:
             ledger.log("node pardoned", node=node)
             for worker in ledger.having(State.PENDING):  # they were told to avoid it
                 ledger.remove(worker)
+
+    def _with_local_zeros(self, able: list[Worker]) -> list[Worker]:
+        """Programs leave a node's chores to local rank 0, so that worker goes before the others of its node.
+
+        A node where the program has already run goes on without one for a while, unless the program is at its end.
+        """
+        if not any(worker.gpu for worker in able):
+            return able
+        zeros = {worker.node: worker for worker in able if not worker.gpu}
+        seasoned = {worker.node for worker in able if worker.joined is not None and not self._is_ending}
+        ordered = (zeros.get(w.node, w) if w.gpu and first else w for w in able for first in (True, False))
+        return [worker for worker in dict.fromkeys(ordered) if worker.node in zeros or worker.node in seasoned]
+
+    def _make_way_for_local_zero(self) -> None:
+        """Only a new process can be a node's local rank 0. If none has come by itself, one worker is replaced."""
+        ledger, before, self._leaderless = self._ledger, self._leaderless, {}
+        for node, everyone in ledger.by_node.items():
+            workers = [worker for worker in everyone if worker.state is not State.SET_ASIDE]
+            # One that is starting has not named its GPU yet, and one that is leaving makes room.
+            if workers and all(worker.gpu and not worker.doomed for worker in workers):
+                self._leaderless[node] = before.get(node, ledger.now)
+                if ledger.now - self._leaderless[node] > SETTLE_SECONDS:
+                    max(workers, key=lambda w: (w.state is State.READY, w.gpu)).doomed = "its node has no local rank 0"
 
     def _has_other_node(self, node: str) -> bool:
         return any(other != node and not self.is_barred(other) for other in self._ledger.by_node)

@@ -101,12 +101,16 @@ def _in_generation(ledger: Ledger, generation: Generation) -> list[Finding]:
         # Whoever has begun the fewest collectives is the one that the others are waiting for.
         fewest = min(worker.beat.collectives for worker in members)
         behind = [worker for worker in members if worker.beat.collectives == fewest]
-        overdue = _overdue(ledger, behind, report=len(behind) < len(members))
+        # NCCL counts one when it is queued, so that holds only of a rank whose GPU has completed all that it was given.
+        idle = [worker for worker in behind if not worker.beat.device_busy]
+        overdue = _overdue(ledger, idle or behind, report=0 < len(idle) < len(members))
         # Ranks in different subgroups count differently, so it is no hang while any rank gets somewhere.
         last_move = max(worker.moved for worker in members)
         if ledger.now - last_move <= min(_in_step_limit(ledger), ledger.policy.idle_timeout):
             return []
-        return overdue if len(behind) < len(members) else overdue[:1]
+        if not idle:  # an abort shows whose GPU is stuck, and whose was only waiting
+            return [finding._replace(kind=GROUP_STUCK) for finding in overdue[:1]]
+        return overdue if len(idle) < len(members) else overdue[:1]
     busy = [w for w in members if w.beat.phase not in WAITING_PHASES and w.number not in generation.votes]
     if busy:
         return _overdue(ledger, busy, report=len(busy) < len(members))

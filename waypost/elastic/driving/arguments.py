@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from waypost.checkpoint.options import count
-from waypost.elastic.policy import LOOP, RESTART, Policy
+from waypost.elastic.policy import LOOP, PACK, RESTART, SPREAD, Policy
 from waypost.errors import UsageError, did_you_mean
 from waypost.recovery import Policy as Recovery
 from waypost.universal_format.deadlines import checked_timeout
@@ -78,6 +78,13 @@ def resources_of(cpus: float, gpus: float, custom: Mapping[str, float] | None) -
     if gpus > 1 and gpus % 1:
         raise UsageError(f"gpus must be a share of one GPU or a whole number, not {gpus!r}")
     return resources
+
+
+def packs(placement: Any, gpus: float) -> bool:
+    """GPUs are packed by default, since they talk much faster inside a node than between nodes."""
+    if placement not in (None, PACK, SPREAD):
+        raise UsageError(f"placement must be {PACK!r} or {SPREAD!r}, not {placement!r}")
+    return bool(gpus) if placement is None else placement == PACK
 
 
 def _is_custom(name: Any) -> bool:

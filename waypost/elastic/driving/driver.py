@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.control.briefing import Relay, briefings
 from waypost.elastic.control.machine import TICK_SECONDS, Controller
-from waypost.elastic.control.protocol import Action, Draining, End, Event, Heard, Kill, Launch, Log, Scale, Send, Stop
+from waypost.elastic.control.protocol import Action, Draining, End, Event, Heard, Kill, Launch, Log, Scale, Send, SetAside, Stop
 from waypost.elastic.driving import arguments, ray_adapter, registry
 from waypost.elastic.driving.event_log import EventLog, finite, logged_root
 from waypost.elastic.driving.hub import Hub
@@ -76,6 +76,7 @@ def run(
     cpus: float = 1,
     gpus: float = 0,
     resources: Mapping[str, float] | None = None,
+    placement: str | None = None,
     address: str | None = None,
     name: str | None = None,
     events: Url | None = None,
@@ -111,7 +112,7 @@ def run(
         "balance": bool(balance),
     }
     choices |= {"recovery": Recovery(recovery, max_rollback), "snapshot_every": snapshot_every}
-    choices |= {"program_saves": checkpoint is not None and mode == RESTART}
+    choices |= {"program_saves": checkpoint is not None and mode == RESTART, "packs": arguments.packs(placement, gpus)}
     saves = checkpoint is not None and mode == LOOP
     policy = arguments.policy_of(workers, sizes, mode, timeouts, saves=saves, max_failures=max_failures, **choices)
     needs, options = arguments.resources_of(cpus, gpus, resources), arguments.checkpoint_options_of(checkpoint_options)
@@ -246,6 +247,8 @@ class _Driver:
                 self._actors.launch(worker, avoid)
             case Kill(worker):
                 self._kill(worker)
+            case SetAside(worker):
+                self._actors.set_aside(worker)
             case Log(kind, fields, warning):
                 self._log.write(kind, fields, warning)
 
