@@ -24,6 +24,8 @@ class Launcher(ABC):
     def __init__(self) -> None:
         # Once it is set, the ranks wait no longer for each other or for storage.
         self.disbanded = threading.Event()
+        # Whether tensors may hold garbage from then on, as after an abort of NCCL.
+        self.aborts_with_garbage = False
 
     @abstractmethod
     def opening(self) -> None:

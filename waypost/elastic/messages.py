@@ -54,6 +54,8 @@ class Beat(_Message, frozen=True):
     stack: str = ""
     # In restart mode: its GPU may have yet to run some of those collectives, or may be stuck before them.
     device_busy: bool = False
+    # With NCCL in restart mode: the seconds for which its GPU has run none of the tiny kernels that probe it.
+    device_silent: float = 0.0
 
 
 class Ready(_Message, frozen=True):

@@ -31,6 +31,11 @@ def select(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
+def current_device() -> torch.device | None:
+    """This thread's. None until the process uses CUDA."""
+    return torch.device("cuda", torch.cuda.current_device()) if is_in_use() else None
+
+
 def mark(devices: Iterable[torch.device]) -> Marks:
     """Record how far this thread has queued work on each device."""
     # A thread that waits for a blocking event sleeps, where otherwise it would keep a core busy.

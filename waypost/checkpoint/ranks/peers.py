@@ -39,6 +39,7 @@ class Peers:
         self.rank, self.size, self.timeout = 0, 1, timeout
         self._hurried = False
         self._disbanded = hosting.launcher.disbanded if hosting.launcher else None
+        self._aborts_with_garbage = hosting.launcher is not None and hosting.launcher.aborts_with_garbage
         # Given up on, and not heard from since.
         self._missed: frozenset[int] = frozenset()
         self._store_missed = False
@@ -76,7 +77,11 @@ class Peers:
         """One round. If `offer` fails on any rank, or `decide` does, every rank raises that error."""
         if self.size == 1:
             with self._naming(doing):
-                return decide([offer()])[0]
+                own = offer()
+                # A rank that saves by itself may still have copied the result of an aborted collective.
+                if self._aborts_with_garbage:
+                    self._check_together()
+                return decide([own])[0]
         failure: WaypostError | None = None
         try:
             with self._naming(doing):

@@ -302,18 +302,19 @@ class Controller:
         what = {
             watchdog.FROZEN: f"{who} has been silent for {seconds:.1f} s",
             watchdog.HUNG: f"{who} has made no progress for {seconds:.1f} s in phase {phase!r}",
+            watchdog.GPU_HUNG: f"the GPU of {who} has run no kernel for {seconds:.1f} s",
             watchdog.BLOCKED: f"{who} has not come out of its broken group in {seconds:.1f} s",
             watchdog.GROUP_STUCK: f"all ranks have waited for each other for {seconds:.1f} s; {who} is in {phase!r}",
         }[kind]
         if kind == watchdog.HUNG and rank is not None and (returned := ledger.having(State.RETURNED)):
             what += f"; it may be waiting for rank {ledger.rank_of(returned[0])}, whose function has returned"
         ledger.log_about(worker, kind, what, seconds=seconds, phase=phase, stack=stack)
-        if kind in (watchdog.HUNG, watchdog.GROUP_STUCK):
+        if kind in (watchdog.HUNG, watchdog.GPU_HUNG, watchdog.GROUP_STUCK):
             self._budget.fail(worker, said.Failed(f"hang: {what}", stack, ledger.step))
         if kind == watchdog.GROUP_STUCK:
             ledger.revoke(what)
         else:
-            self._lose(worker, what, blameless=kind != watchdog.HUNG)
+            self._lose(worker, what, blameless=kind not in (watchdog.HUNG, watchdog.GPU_HUNG))
 
     def _lose(self, worker: Worker, why: str, blameless: bool = True) -> None:
         """A loss that is not `blameless` has been charged to the budget already."""

@@ -8,11 +8,14 @@ from waypost.elastic.messages import MEETING, STEP, WAITING_PHASES
 from waypost.elastic.policy import RESTART
 
 FROZEN, HUNG, BLOCKED, GROUP_STUCK = "frozen", "hung", "blocked", "group stuck"
+GPU_HUNG = "gpu hung"
 # Loading a library holds the interpreter's lock, and with it the heartbeat.
 STARTING_SILENCE_SECONDS = 120.0
 ALL_SILENT_FACTOR = 6
 _REPORT_SECONDS = 30.0
 _USUAL_STEPS = 10
+# As shares of the heartbeat timeout: how long a GPU may run no probe, once the other ranks have stood still this long.
+_GPU_SILENCE, _PEERS_STALLED = 0.7, 0.4
 _AT_WORK = State.MEMBER, State.LEAVING, State.RESTORING, State.RELEASED
 
 
@@ -98,6 +101,8 @@ def _in_generation(ledger: Ledger, generation: Generation) -> list[Finding]:
     if not members or any(_is_silent(ledger, worker) for worker in members):
         return []
     if ledger.policy.mode == RESTART:
+        if hung_gpus := _hung_gpus(ledger, members):
+            return hung_gpus
         # Whoever has begun the fewest collectives is the one that the others are waiting for.
         fewest = min(worker.beat.collectives for worker in members)
         behind = [worker for worker in members if worker.beat.collectives == fewest]
@@ -117,6 +122,20 @@ def _in_generation(ledger: Ledger, generation: Generation) -> list[Finding]:
     seconds = ledger.now - max(worker.moved for worker in members)
     laggard = next((worker for worker in members if worker.number not in generation.votes), members[0])
     return [Finding(GROUP_STUCK, laggard, seconds)] if seconds > _in_step_limit(ledger) else []
+
+
+def _hung_gpus(ledger: Ledger, members: list[Worker]) -> list[Finding]:
+    """A GPU that waits for a slow peer may run no probe either, so it counts only if all sound ones are waiting too."""
+    timeout = ledger.policy.heartbeat_timeout
+    silent = [worker for worker in members if worker.beat.device_silent > _GPU_SILENCE * timeout]
+    sound = [worker for worker in members if worker.beat.device_silent < _PEERS_STALLED * timeout]
+    if not silent or not sound or any(ledger.now - worker.moved < _PEERS_STALLED * timeout for worker in sound):
+        return []
+    return [
+        Finding(GPU_HUNG, worker, worker.beat.device_silent)
+        for worker in silent
+        if all(other.beat.device_busy or other.beat.collectives > worker.beat.collectives for other in sound)
+    ]
 
 
 def _overdue(ledger: Ledger, workers: list[Worker], report: bool) -> list[Finding]:

@@ -18,7 +18,20 @@ from msgspec.structs import replace
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.control.briefing import Relay, briefings
 from waypost.elastic.control.machine import TICK_SECONDS, Controller
-from waypost.elastic.control.protocol import Action, Draining, End, Event, Heard, Kill, Launch, Log, Scale, Send, SetAside, Stop
+from waypost.elastic.control.protocol import (
+    Action,
+    Draining,
+    End,
+    Event,
+    Heard,
+    Kill,
+    Launch,
+    Log,
+    Scale,
+    Send,
+    SetAside,
+    Stop,
+)
 from waypost.elastic.driving import arguments, ray_adapter, registry
 from waypost.elastic.driving.event_log import EventLog, finite, logged_root
 from waypost.elastic.driving.hub import Hub

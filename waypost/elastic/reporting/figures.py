@@ -10,7 +10,7 @@ from waypost.elastic.policy import RESTART
 from waypost.elastic.reporting.clock import ENDING, RECOVERY, REDONE, RESCALING, START_UP, TRAINING, Clock
 from waypost.elastic.reporting.entries import Entry, number_in
 
-FAILURES = "worker lost", "frozen", "hung", "blocked", "group stuck", "error", "replica differs"
+FAILURES = "worker lost", "frozen", "hung", "gpu hung", "blocked", "group stuck", "error", "replica differs"
 # As the log names them. A worker's state can also come from others that live.
 LEVELS = "memory", "peer", "disk", "root"
 ROOT, LIVE = "root", "live"

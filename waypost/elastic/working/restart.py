@@ -1,27 +1,29 @@
 """Restart mode: a torch.distributed program of the user's own, called again in this process for each generation.
 
 `restart_call` follows one call, `restart_groups` has its process groups, and `restart_signals` interrupts it.
-`restart_globals` sees to ranks that are kept beyond a call.
+`restart_globals` sees to ranks that are kept beyond a call, and `restart_device` watches the GPU.
 """
 
 import gc
 import re
 import threading
 from collections.abc import Callable, Iterator
-from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from waypost.checkpoint import hosting
+from waypost.checkpoint.device import nccl
 from waypost.checkpoint.securing import secure
 from waypost.elastic.assignment import Assignment
-from waypost.elastic.messages import PATIENT, SECURE, SETUP, Form, Leave, Pause, Ready, Returned, Revoke, Saved
+from waypost.elastic.messages import PATIENT, SECURE, SETUP, Broken, Form, Leave, Pause, Ready, Returned, Revoke, Saved
 from waypost.elastic.working.batches import seed_generators
+from waypost.elastic.working.group import patience_of
 from waypost.elastic.working.job import Job
 from waypost.elastic.working.link import Abort, Link
 from waypost.elastic.working.restart_call import Call, Unsaved
+from waypost.elastic.working.restart_device import DeviceWatch
 from waypost.elastic.working.restart_globals import forget_ranks, refusing_early_reads
 from waypost.elastic.working.restart_groups import take_over_torch
 from waypost.elastic.working.restart_signals import Signals
@@ -29,10 +31,8 @@ from waypost.elastic.working.worker import _flush, failure_of, load_function
 from waypost.errors import PeerError, WaypostError
 from waypost.universal_format.tenure import Tenure
 
-_WARM = "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.debug", "torch.distributed.tensor.parallel"
 # gloo raises plain RuntimeErrors, as it does for a call with wrong arguments.
 _BROKEN_GLOO = re.compile(r"gloo/transport/|Connection (closed|reset) by peer|pair closure|connectFullMesh")
-_c10d: Any = torch._C._distributed_c10d
 
 
 def run_program(assignment: Assignment, link: Link) -> Any:
@@ -57,10 +57,13 @@ class _Runner:
         # The link's thread may hear of a generation's end before this one has begun it.
         self._signalling, self._paused = threading.Lock(), 0
         self._signals = Signals(link, _enter_program.__code__)
+        self._watch = DeviceWatch(assignment, link, lambda: call.step if (call := self._call) else None)
         link.on_signal, link.extra_beat = self._on_signal, self._beat
-        for module in _WARM:
-            import_module(module)
+        # A program's first send or receive connects its two ranks, and may rightly wait long for the other one.
+        nccl.set_environment(patience_of(assignment).total_seconds())
         take_over_torch()
+        if not self._watch.start():
+            self._await_end()
         self._job = Job(assignment, link)
         with refusing_early_reads():
             self._train = load_function(assignment)
@@ -73,7 +76,8 @@ class _Runner:
         order: object = None
         while True:
             if not isinstance(order, Form):
-                link.send(Ready(fault=fault, unsaved=self._unsaved.step if self._unsaved else None))
+                unsaved = self._unsaved.step if self._unsaved else None
+                link.send(Ready(fault=fault, unsaved=unsaved, gpu=self._job.device.index or 0))
             while not isinstance(order, Form):
                 order = link.receive()
             call = self._begin(order)
@@ -88,7 +92,7 @@ class _Runner:
             self._finish(call)
 
     def _begin(self, form: Form) -> Call:
-        call = Call(self._assignment, self._link, self._signals, form, self._unsaved)
+        call = Call(self._assignment, self._link, self._signals, self._watch, form, self._unsaved)
         hosting.launcher, self._signals.is_due = call, call.is_due
         hosting.tenure = Tenure(self._assignment.job, form.generation)
         self._link.enter(SETUP)
@@ -122,6 +126,9 @@ class _Runner:
                 self._link.send(failure_of(error, call.resumed if call.step is None else call.step))
             paused = call.was_paused()
             if not paused:
+                # This rank's abort may hand garbage to the others, so they are told before it.
+                if symptom and call.aborts_with_garbage:
+                    self._link.send(Broken(call.generation, symptom))
                 call.revoke()
             call.come_out(error)
             return [], "" if paused or symptom is None else symptom
@@ -130,6 +137,9 @@ class _Runner:
 
     def _symptom_in(self, error: BaseException, call: Call) -> str | None:
         """What shows that the fault lies elsewhere. None if it is this rank's own."""
+        # An abort makes NCCL's calls raise, and the garbage that it leaves can fail any check of the program's.
+        if call.aborts_with_garbage and call.over.is_set():
+            return failure_of(error, None).summary[:300]
         for link in _chain(error):
             broken = isinstance(link, RuntimeError) and _BROKEN_GLOO.search(str(link))
             cut_short = isinstance(link, WaypostError) and call.disbanded.is_set()
@@ -159,7 +169,7 @@ class _Runner:
                 rank for rank, word in enumerate(groups.abandonable(lambda: store.multi_get(keys))) if word == b"yes"
             ]
             if unsaved is not None:
-                group = _c10d.ProcessGroup(store, knowing.index(groups.rank), len(knowing))
+                group = dist.ProcessGroup(store, knowing.index(groups.rank), len(knowing))
                 report = secure(unsaved.url, group, unsaved.options)
                 call.unsaved = None
                 if report is not None and group.rank() == 0:
@@ -180,8 +190,19 @@ class _Runner:
         self._signals.install()
         torch.set_grad_enabled(True)
         forget_ranks()
+        # The program's clean-up may wait for the GPU, and the next communicator needs the memory that it frees.
+        call.groups.abort_nccl()
+        if not self._watch.drain():
+            self._await_end()
         call.groups.discard()
+        if not self._watch.drain():
+            self._await_end()
         self._link.enter(SETUP)
+
+    def _await_end(self) -> NoReturn:
+        """Of this process, whose GPU has been reported."""
+        while True:
+            self._link.receive()
 
     def _on_signal(self, message: Revoke | Pause) -> None:
         with self._signalling:
@@ -193,9 +214,10 @@ class _Runner:
     def _beat(self) -> dict[str, Any]:
         self._signals.pass_on_notices()
         if (call := self._call) is None:
-            return {}
+            return self._watch.beat(0, waits_for_peers=False)
         call.note_evaluation()
-        return call.beat()
+        beat = call.beat()
+        return beat | self._watch.beat(beat["collectives"], call.groups.waits_on_device)
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from waypost.checkpoint.checkpointer import Checkpointer
+from waypost.checkpoint.device import streams
 from waypost.checkpoint.hosting import Launcher
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
 from waypost.checkpoint.restoring.choice import ONLY_ON_NODES
@@ -17,6 +18,7 @@ from waypost.checkpoint.saving.health import diverged_weights
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import BETWEEN_STEPS, FIRST_STEP, PATIENT, STEP, Beat, Form, Note, Restored, Saved
 from waypost.elastic.working.link import Abort, Link
+from waypost.elastic.working.restart_device import DeviceWatch
 from waypost.elastic.working.restart_groups import Groups
 from waypost.elastic.working.restart_signals import Signals
 from waypost.elastic.working.writer import facts_of
@@ -40,14 +42,21 @@ class Unsaved(NamedTuple):
 
 class Call(Launcher):
     def __init__(
-        self, assignment: Assignment, link: Link, signals: Signals, form: Form, unsaved: Unsaved | None
+        self,
+        assignment: Assignment,
+        link: Link,
+        signals: Signals,
+        watch: DeviceWatch,
+        form: Form,
+        unsaved: Unsaved | None,
     ) -> None:
         super().__init__()
         self.generation, self.unsaved = form.generation, unsaved
-        self._link, self._signals = link, signals
+        self._link, self._signals, self._watch = link, signals, watch
         # The program must come out. If it `is_paused`, all ranks know that, and nothing has gone wrong.
         self.over, self.is_paused = threading.Event(), False
         self.groups = Groups(assignment, link, form, self.over)
+        self.aborts_with_garbage = self.groups.uses_nccl and self.groups.size > 1
         # The last step that the program has named, and the one that it began from.
         self.step: int | None = None
         self.resumed: int | None = None
@@ -80,6 +89,7 @@ class Call(Launcher):
             self._link.progress += 1
 
     def revoke(self) -> None:
+        # First, since the abort leaves garbage in tensors that a save may be copying, and that must never be sealed.
         self.disbanded.set()
         self._end()
 
@@ -117,6 +127,8 @@ class Call(Launcher):
         return self.is_paused
 
     def opening(self) -> None:
+        if (device := streams.current_device()) is not None:
+            self.groups.check_device(device)
         self._calls += 1
         self._settle_pausing(_AT_A_BOUNDARY)
         self._check()
@@ -208,6 +220,11 @@ class Call(Launcher):
 
     def _drive_out(self) -> None:
         """If the program never comes out, the controller ends this process."""
-        self.groups.breaker()()
+        if self.groups.uses_nccl:
+            # So a program that waits for its GPU raises as soon as the abort frees it, and never sees the garbage.
+            self._signals.interrupt()
+        self.groups.break_all()
+        # A program whose GPU is stuck will not come out to look at it.
+        threading.Thread(target=self._watch.drain, name="waypost-drain", daemon=True).start()
         while not self._out.wait(_INTERRUPT_SECONDS):
             self._signals.interrupt()

@@ -1,19 +1,18 @@
 """The process groups of a program in restart mode: making them so that they can be broken, and forgetting them."""
 
-import functools
 import gc
 import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
-from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from waypost.checkpoint.device import nccl, streams
+from waypost.checkpoint.torch_compat import meshes, process_groups
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import Form, Seat
 from waypost.elastic.working.group import break_gloo, connect_store, patience_of
@@ -21,40 +20,32 @@ from waypost.elastic.working.link import Abort, Link
 from waypost.errors import UsageError
 
 T = TypeVar("T")
+Function = Callable[..., Any]
 
-_c10d: Any = dist.distributed_c10d
-_GLOO, _init_process_group = _c10d.ProcessGroupGloo, _c10d.init_process_group
 _MOST_COLLECTIONS = 4
-_REGISTRIES = (
-    "pg_map",
-    "pg_names",
-    "pg_group_ranks",
-    "pg_backend_config",
-    "pg_to_tag",
-    "tags_to_pg",
-    "pg_coalesce_state",
-)
-# Equal meshes of two generations share their entries, which would lead to the old groups.
-_CACHES = {
-    "tensor.debug": ["_clear_sharding_prop_cache"],
-    "tensor._redistribute": ["clear_redistribute_planner_cache", "_gen_transform_infos.cache_clear"],
-    "tensor._collective_utils": ["MeshTopoInfo.build_from_mesh.cache_clear"],
-    "tensor._sharding_prop": ["ShardingPropagator._propagate_tensor_meta_cached.cache_clear"],
-    "device_mesh": ["_mesh_resources.mesh_stack.clear"],
-}
+# Where a group meets is not the program's to say.
+_IGNORED = "init_method", "store", "group_name"
 
 
 class Groups:
     """All that one generation has. `over` says that the generation has ended."""
 
     present: "Groups | None" = None
+    torch_init: Function
 
     def __init__(self, assignment: Assignment, link: Link, form: Form, over: threading.Event) -> None:
         self._assignment, self._link, self._form, self._over = assignment, link, form, over
         self.rank, self.size = form.seat.rank, form.seat.size
-        self._backend = "nccl" if assignment.gpus else "gloo"
+        self._device = torch.device(assignment.device)
+        self.uses_nccl = nccl.can_connect(assignment.gpus)
+        self._backend = "nccl" if self.uses_nccl else "gloo"
         # Also those that the program has destroyed, so that no destructor runs on its thread.
         self._gloo: list[Any] = []
+        self._nccl: list[Any] = []
+        self._remains: list[Any] = []
+        # The NCCL backends that are yet to be aborted.
+        self._live: list[Any] = []
+        self._aborting = threading.Lock()
         self._store: Any = None
         self._defaults = 0
         self._unclaimed = False
@@ -67,16 +58,21 @@ class Groups:
     def make_default(self) -> None:
         Groups.present = self
         os.environ.update(self._variables())
+        streams.select(self._device)
         self._store = self.connect()
         self._init(self._backend, {})
         self._unclaimed = True
 
-    def init_for_program(self, backend: str | None, rank: int, world_size: int, options: dict[str, Any]) -> None:
+    def init_for_program(
+        self, backend: str | None = None, rank: int = -1, world_size: int = -1, **options: Any
+    ) -> None:
         if rank not in (-1, self.rank) or world_size not in (-1, self.size):
             raise UsageError(
                 f"init_process_group() was given rank {rank} of {world_size}, but this is rank {self.rank} of "
                 f"{self.size}; read RANK and WORLD_SIZE inside the function, since they change from call to call"
             )
+        if (chosen := options.get("device_id")) is not None:
+            self.check_device(torch.device("cuda", chosen) if isinstance(chosen, int) else chosen)
         unclaimed, self._unclaimed = self._unclaimed and dist.is_initialized(), False
         if unclaimed and backend in (None, self._backend) and not options:
             return
@@ -84,92 +80,155 @@ class Groups:
             dist.destroy_process_group()
         self._init(backend or self._backend, options)
 
+    def check_device(self, chosen: torch.device) -> None:
+        """A worker with one GPU also sees the others of its node, which may be another job's."""
+        if self._assignment.gpus == 1 and chosen.type == "cuda" and chosen != self._device:
+            raise UsageError(
+                f"rank {self.rank} has chosen {chosen}, but its GPU is {self._device}; "
+                "take the device from LOCAL_RANK or job.device, and not from the rank"
+            )
+
+    def new_group(self, make: Function, arguments: dict[str, Any]) -> Any:
+        """`make` is torch's function for a new group or a split one."""
+        if self.uses_nccl:
+            return self._on_device(lambda: self._connected(make(**arguments)))
+        # NCCL refuses ranks that share a GPU, and gloo carries CUDA tensors too.
+        if self._assignment.gpus and "nccl" in (backend := arguments.get("backend") or ""):
+            arguments["backend"] = dist.Backend("gloo" if ":" not in backend else backend.replace("nccl", "gloo"))
+        return make(**arguments)
+
     def new_gloo(self, store: Any, rank: int, size: int, timeout: timedelta, **settings: Any) -> Any:
+        interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+
         def connect() -> Any:
-            options = _GLOO._Options()
-            # The constructor's further keywords, which vary with torch's release, are also fields of its options.
-            for name, value in settings.items():
-                setattr(options, name, value)
-            chosen = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
-            devices = [_GLOO.create_device(interface=name) for name in chosen]
-            devices = devices or [_GLOO.create_device(self._link.address)]
-            options._devices, options._timeout, options._threads = devices, timeout, 2 * len(devices)
-            self._gloo.append(backend := _GLOO(store, rank, size, options))
+            options = process_groups.gloo_options(interfaces, self._link.address, timeout, settings)
+            self._gloo.append(backend := process_groups.new_gloo(store, rank, size, options))
             return backend
 
         return self.abandonable(connect)
 
+    def destroy_for_program(self, destroy: Function, group: Any = None) -> None:
+        """NCCL's shutdown waits for the peers, who may be dead, or waiting for this rank in a collective."""
+        is_default = group is None or group is dist.group.WORLD
+        if not self.uses_nccl or not dist.is_initialized():
+            destroy(group)
+        elif sys.exception() is not None or self._over.is_set():
+            # Whether to abort is decided once the program has come out, since `sys.exit(0)` is an exception too.
+            self._remains += process_groups.forget_groups() if is_default else []
+        else:
+            ended = [*self._live] if is_default else [process_groups.nccl_backend_of(group)]
+            self._on_device(lambda: destroy(group))
+            with self._aborting:
+                self._live = [backend for backend in self._live if not any(backend is one for one in ended)]
+
     def abandonable(self, work: Callable[[], T]) -> T:
         """Run a call that a dead peer can block, and leave it behind if the generation ends."""
-        outcome: list[Any] = []
-
-        def run() -> None:
-            try:
-                outcome.append((work(), ""))
-            except Exception as error:
-                outcome.append((None, f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"))
-            self._link.wake()
-
-        if not self._over.is_set():
-            threading.Thread(target=run, name="waypost-rendezvous", daemon=True).start()
-            self._link.wait_until(lambda: bool(outcome) or self._over.is_set(), self._form.generation)
-        value, fault = outcome.pop() if outcome else (None, "")
-        if fault or self._over.is_set():
-            raise Abort(fault)
+        value, error = self._on_own_thread(work)
+        if error is not None:
+            raise Abort(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}")
         return cast(T, value)
 
     def collectives(self) -> int:
         """How many this rank has begun, in all of its groups."""
-        return sum(backend._get_sequence_number_for_group() for backend in (*self._gloo, *_nccl_backends()))
+        return sum(map(process_groups.collectives_begun, (*self._gloo, *self._nccl)))
 
-    def breaker(self) -> Callable[[], None]:
-        """What fails every call on the groups that there are now, here and on their other ranks."""
-        gloo, nccl = list(self._gloo), _nccl_backends()
+    @property
+    def waits_on_device(self) -> bool:
+        """Whether this rank's GPU may be waiting for another's."""
+        return bool(self._nccl)
 
-        def break_all() -> None:
-            # NCCL's aborts can wait for each other unless they overlap.
-            for backend in nccl:
-                threading.Thread(target=_abort, args=(backend,), name="waypost-abort", daemon=True).start()
-            for backend in gloo:
-                break_gloo(backend)
+    def abort_nccl(self) -> None:
+        """It returns at once."""
+        with self._aborting:
+            nccl.abort(self._live, self._device)
+            self._live = []
 
-        return break_all
+    def break_all(self) -> None:
+        """Fail every call on the groups that there are now. NCCL's end with garbage in their tensors."""
+        self.abort_nccl()
+        for backend in [*self._gloo]:
+            break_gloo(backend)
 
     def discard(self) -> None:
         """Leave torch as if it had never had a group, and free what the program built on them."""
         Groups.present, sys.excepthook = None, self._excepthook
-        remains = [self.breaker(), self._store, *_c10d._world.pg_map]
-        self._gloo, self._store = [], None
-        _c10d._update_default_pg(None)
-        for registry in _REGISTRIES:
-            getattr(_c10d._world, registry).clear()
-        _c10d._unregister_all_process_groups()
-        _c10d._world.group_count = 0
-        _forget_meshes()
+        gloo, remains = self._gloo, [self._store, *self._nccl, *self._remains, *process_groups.forget_groups()]
+        self._gloo, self._nccl, self._remains, self._store = [], [], [], None
+        meshes.forget_meshes()
         # The collector cannot see through an autograd graph, so a pass that frees one leaves its model to the next.
         for _ in range(_MOST_COLLECTIONS):
             if not gc.collect():
                 break
 
         def destroy() -> None:
-            remains[0]()
+            while gloo:
+                remains.append(gloo.pop())
+                break_gloo(remains[-1])
             remains.clear()  # the destructors wait for calls that are under way
 
         threading.Thread(target=destroy, name="waypost-destroy", daemon=True).start()
 
+    def _connected(self, made: T) -> T:
+        """NCCL would connect at the first collective, on the program's thread, where no abort can end that."""
+        if (backend := process_groups.nccl_backend_of(made)) is None:
+            return made
+        with self._aborting:
+            self._nccl.append(backend)
+            self._live.append(backend)
+        try:
+            if backend.size() > 1 and not self._over.is_set():
+                backend.allreduce([torch.zeros(1, device=self._device)]).wait()
+        finally:
+            # The generation's abort does nothing if it comes before there is a communicator.
+            if self._over.is_set():
+                nccl.abort([backend], self._device)
+        return made
+
+    def _on_device(self, work: Callable[[], T]) -> T:
+        """As `abandonable`, for one of torch's functions. Its errors may be the program's own, so they pass."""
+
+        def run() -> T:
+            streams.select(self._device)
+            with process_groups.stopping_once(self._over.is_set):
+                return work()
+
+        value, error = self._on_own_thread(run)
+        if error is not None:
+            raise error
+        return cast(T, value)
+
+    def _on_own_thread(self, work: Callable[[], T]) -> tuple[T | None, BaseException | None]:
+        outcome: list[tuple[T | None, BaseException | None]] = []
+
+        def run() -> None:
+            try:
+                outcome.append((work(), None))
+            except BaseException as error:
+                outcome.append((None, error.with_traceback(None)))
+            self._link.wake()
+
+        if not self._over.is_set():
+            threading.Thread(target=run, name="waypost-rendezvous", daemon=True).start()
+            self._link.wait_until(lambda: bool(outcome) or self._over.is_set(), self._form.generation)
+        if self._over.is_set():
+            raise Abort
+        return outcome.pop()
+
     def _init(self, backend: str, options: dict[str, Any]) -> None:
         self._defaults += 1
-        store = _c10d.PrefixStore(f"default-{self._defaults}", self._store)
+        store = dist.PrefixStore(f"default-{self._defaults}", self._store)  # type: ignore[attr-defined]
         options = {"timeout": patience_of(self._assignment), **options}
-        _init_process_group(backend, store=store, rank=self.rank, world_size=self.size, **options)
+        Groups.torch_init(backend, store=store, rank=self.rank, world_size=self.size, **options)
 
     def _variables(self) -> dict[str, str]:
-        # Ray shows an actor only its own GPU, and programs take the local rank for the device's index.
-        seat = Seat(node=self.rank, nodes=self.size) if self._assignment.gpus else self._form.seat
+        seat, gpus = self._form.seat, self._assignment.gpus
+        # Programs take the local rank for their device's index. With a share of a GPU, or several, that is always 0.
+        if gpus not in (0, 1):
+            seat = Seat(node=self.rank, nodes=self.size)
         variables = {
             "RANK": self.rank,
             "WORLD_SIZE": self.size,
-            "LOCAL_RANK": seat.local_rank,
+            "LOCAL_RANK": self._device.index if gpus else seat.local_rank,
             "LOCAL_WORLD_SIZE": seat.local_size,
             "GROUP_RANK": seat.node,
             "GROUP_WORLD_SIZE": seat.nodes,
@@ -186,60 +245,25 @@ class Groups:
 
 
 def take_over_torch() -> None:
-    """Before the program is imported, since it may bind these names."""
+    """Send torch's calls to the present generation. Do so before the program is imported."""
 
-    @functools.wraps(_init_process_group)
-    def init_process_group(
-        backend: str | None = None,
-        init_method: str | None = None,
-        timeout: timedelta | None = None,
-        world_size: int = -1,
-        rank: int = -1,
-        store: Any = None,
-        group_name: str = "",
-        pg_options: Any = None,
-        **options: Any,
-    ) -> None:
+    def init(_: Function, given: dict[str, Any]) -> None:
         if Groups.present is None:
             raise UsageError("init_process_group() was called on import; move it into the function that is run")
-        given = {"timeout": timeout, "pg_options": pg_options, **options}
-        Groups.present.init_for_program(backend, rank, world_size, {k: v for k, v in given.items() if v is not None})
+        Groups.present.init_for_program(**{k: v for k, v in given.items() if v is not None and k not in _IGNORED})
 
-    cast(Any, dist).init_process_group = _c10d.init_process_group = init_process_group
-    _c10d.ProcessGroupGloo = _GlooMaker("ProcessGroupGloo", (), {})
+    def new_group(make: Function, given: dict[str, Any]) -> Any:
+        return Groups.present.new_group(make, given) if Groups.present else make(**given)
 
+    def destroy(original: Function, given: dict[str, Any]) -> Any:
+        return Groups.present.destroy_for_program(original, **given) if Groups.present else original(**given)
 
-class _GlooMaker(type):
-    """Stands in for gloo's class where torch makes a group, whose constructor a dead peer can block."""
+    def new_gloo(*arguments: Any, **keywords: Any) -> Any:
+        return (Groups.present.new_gloo if Groups.present else process_groups.new_gloo)(*arguments, **keywords)
 
-    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
-        return (_GLOO if Groups.present is None else Groups.present.new_gloo)(*arguments, **keywords)
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _GLOO)
-
-    def __getattr__(cls, name: str) -> Any:
-        return getattr(_GLOO, name)
-
-
-def _nccl_backends() -> list[Any]:
-    groups = [group for group, (name, _) in list(_c10d._world.pg_map.items()) if "nccl" in name]
-    return [group._get_backend(torch.device("cuda")) for group in groups]
-
-
-def _abort(nccl: Any) -> None:
-    with suppress(RuntimeError):
-        nccl.abort()
-
-
-def _forget_meshes() -> None:
-    for module, paths in _CACHES.items():
-        for path in paths:
-            with suppress(AttributeError):  # not every release of torch has every cache
-                loaded: Any = sys.modules.get(f"torch.distributed.{module}")
-                attrgetter(path)(loaded)()
-    random: Any = sys.modules["torch.distributed.tensor._random"]
-    random._rng_tracker = None
-    # Compiled graphs name their groups, and are guarded by meshes that compare equal.
-    if torch._dynamo.utils.counters.get("frames"):
-        torch._dynamo.reset()
+    Groups.torch_init = process_groups.intercept(process_groups.INIT, init)
+    process_groups.intercept(process_groups.NEW, new_group)
+    process_groups.intercept(process_groups.SPLIT, new_group)
+    process_groups.intercept(process_groups.DESTROY, destroy)
+    process_groups.intercept_gloo(new_gloo)
+    meshes.separate_meshes()

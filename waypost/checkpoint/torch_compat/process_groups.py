@@ -1,0 +1,130 @@
+"""For calling a torch.distributed program again in one process: intercepting its groups, and forgetting them."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh
+
+from waypost.checkpoint.torch_compat.backends import set_timeout
+from waypost.checkpoint.torch_compat.features import missing, require
+
+_c10d: Any = dist.distributed_c10d
+_PURPOSE = "to call a program again in restart mode"
+_GLOO = require(_c10d, "ProcessGroupGloo", _PURPOSE)
+
+# torch's functions that can be intercepted. `init_process_group` and `new_group` both make their group by `NEW`.
+INIT, NEW, SPLIT, DESTROY = "init_process_group", "_new_process_group_helper", "split_group", "destroy_process_group"
+# It is given torch's own function, and the call's arguments by name.
+Handler = Callable[[Callable[..., Any], dict[str, Any]], Any]
+
+
+def intercept(name: str, handler: Handler) -> Callable[..., Any]:
+    """Returns torch's own function. Call it before the program is imported, since that may bind the name."""
+    original: Callable[..., Any] = require(_c10d, name, _PURPOSE)
+    signature = inspect.signature(original)
+    if name == NEW and "backend" not in signature.parameters:
+        raise missing(f"{NEW}(backend=)", _PURPOSE)
+
+    @functools.wraps(original)
+    def intercepted(*arguments: Any, **keywords: Any) -> Any:
+        return handler(original, dict(signature.bind(*arguments, **keywords).arguments))
+
+    for module in (_c10d, dist, device_mesh):
+        if getattr(module, name, None) is original:
+            setattr(module, name, intercepted)
+    return original
+
+
+def intercept_gloo(make: Callable[..., Any]) -> None:
+    """Have `make` called where torch would call gloo's class."""
+
+    class StandIn(type):
+        def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+            return make(*arguments, **keywords)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, _GLOO)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(_GLOO, name)
+
+    _c10d.ProcessGroupGloo = StandIn("ProcessGroupGloo", (), {})
+
+
+def gloo_options(interfaces: list[str], address: str, timeout: timedelta, settings: Mapping[str, Any]) -> Any:
+    """`settings` are the further keywords that torch gives gloo's class, which vary with its release."""
+    options = require(_GLOO, "_Options", _PURPOSE)()
+    devices = [_GLOO.create_device(interface=name) for name in interfaces] or [_GLOO.create_device(address)]
+    for name, value in {**settings, "_devices": devices, "_threads": 2 * len(devices)}.items():
+        require(options, name, _PURPOSE)
+        setattr(options, name, value)
+    set_timeout(options, timeout)
+    return options
+
+
+def new_gloo(*arguments: Any, **keywords: Any) -> Any:
+    """gloo's own class, whether or not it is intercepted."""
+    return _GLOO(*arguments, **keywords)
+
+
+def nccl_backend_of(made: Any) -> Any:
+    """Of the group that `NEW` or `SPLIT` returned. None if it has none, or this rank is no member."""
+    group = made[0] if isinstance(made, tuple) else made
+    if not isinstance(group, dist.ProcessGroup) or "nccl" not in dist.get_backend_config(group):
+        return None
+    return require(group, "_get_backend", _PURPOSE)(torch.device("cuda"))
+
+
+def collectives_begun(backend: Any) -> int:
+    """NCCL counts one as soon as it is queued."""
+    return int(require(backend, "_get_sequence_number_for_group", "to tell which rank hangs")())
+
+
+@contextmanager
+def stopping_once(is_abandoned: Callable[[], bool]) -> Iterator[None]:
+    """From when `is_abandoned()`, this thread raises instead of running another line of torch's bookkeeping.
+
+    A call that a dead peer blocked may go on much later, and would then register its group among the new ones.
+    """
+
+    def trace(frame: FrameType, event: str, _: object) -> Any:
+        if frame.f_globals is not vars(_c10d):
+            return None
+        if event == "line" and is_abandoned():
+            raise GeneratorExit  # no `except Exception` catches it
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
+
+
+def forget_groups() -> list[Any]:
+    """Leave torch as if it had never had a group, but shut none down, since that waits for peers.
+
+    Returns what torch held. The destructors run once that is dropped, and they wait too.
+    """
+    world = require(_c10d, "_world", _PURPOSE)
+    # Releases differ in their registries, so all that there are get cleared.
+    names = [name for name, one in vars(type(world)).items() if isinstance(one, property) and name != "pg_config_info"]
+    held = [getattr(world, name) for name in names]
+    registries = [one for one in held if isinstance(one, dict | list)]
+    remains = [one.copy() for one in registries]
+    require(_c10d, "_update_default_pg", _PURPOSE)(None)
+    for registry in registries:
+        registry.clear()
+    require(_c10d, "_unregister_all_process_groups", _PURPOSE)()
+    require(world, "group_count", _PURPOSE)
+    world.group_count = 0
+    return remains
