@@ -34,14 +34,16 @@ class DeviceWatch:
         # What the last beat saw, and for how long each has been so.
         self._beaten, self._answered, self._position = monotonic(), 0, (0, 0)
         self._silent = self._stalled = 0.0
+        self._waited_for_peers = False
         self._waiter: threading.Thread | None = None
 
     def start(self) -> bool:
         """Whether the GPU works."""
         if self._device.type != "cuda":
             return True
+        absent = "" if streams.is_available() else f"torch {torch.__version__} finds no GPU on this node"
         # Making a context can take long.
-        if fault := health.fault_of(self._device, 6 * self._timeout):
+        if fault := absent or health.fault_of(self._device, 6 * self._timeout):
             self._fail(fault)
             return False
         self._probe = health.Probe(self._device)
@@ -57,9 +59,10 @@ class DeviceWatch:
         answered, position = self._probe.answered(), (self._link.progress, collectives)
         queues = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "")
         is_telling = not queues.isdecimal() or int(queues) >= _LEAST_QUEUES
-        self._silent = self._silent + seconds if answered == self._answered and is_telling else 0.0
+        is_silent = answered == self._answered and is_telling and waits_for_peers == self._waited_for_peers
+        self._silent = self._silent + seconds if is_silent else 0.0
         self._stalled = self._stalled + seconds if position == self._position else 0.0
-        self._answered, self._position = answered, position
+        self._answered, self._position, self._waited_for_peers = answered, position, waits_for_peers
         if waits_for_peers:
             # A wait for a slow peer can hold up a probe too, and only the controller knows whether there is one.
             return {"device_busy": self._is_busy(), "device_silent": self._silent}
