@@ -27,7 +27,7 @@ def build(where="cpu"):
 
 
 def train(state):
-    for parameter in state["model"]:
+    for parameter in state["model"].parameters():
         parameter.grad = torch.ones_like(parameter)
     state["optimizer"].step()
 
@@ -62,6 +62,21 @@ def test_the_first_snapshots_make_no_slot(tmp_path, ranks, where):
     ready = (2, 2 if where == "cuda" else None)
     assert run_ranks(ranks, train_and_take_snapshots, tmp_path / "run", tmp_path, where) == [(ready, 2)] * ranks
     assert buffer_files(tmp_path) == []
+
+
+def save_one_stage(rank, url, staging):
+    state = build()
+    state["model"] = nn.ModuleDict({f"layer{rank}": state["model"]})
+    with counting_buffers() as made, waypost.Checkpointer(url, state, staging_dir=staging) as checkpointer:
+        train(state)
+        await_slots()
+        made.reset_mock()
+        checkpointer.save(1).wait()
+        return made.call_count
+
+
+def test_the_stages_of_a_pipeline_are_not_taken_for_replicas(tmp_path):
+    assert run_ranks(2, save_one_stage, tmp_path / "run", tmp_path) == [0, 0]
 
 
 def test_a_slot_that_was_guessed_too_small_grows(tmp_path):

@@ -133,19 +133,20 @@ class Checkpointer:
         launcher = self._launcher = hosting.launcher if self._trains else None
         if launcher is not None:
             launcher.opening()
+        inventory = Inventory(state)
         # Before the ranks meet, so that a signal during start-up is not lost.
         handlers = Signals(numbers)
         try:
             self._storage = open_storage(url, storage_options, single_writer=single_writer)
             peers = Peers(group, local, checked_timeout(timeout))
-            cluster = Cluster(peers, self._storage, levels)
+            cluster = Cluster(peers, self._storage, levels, inventory.model_digest)
         except BaseException:
             handlers.remove()
             raise
         leftovers = Leftovers(cluster)
         spares = hosting.spares if hosting.tenure is not None and self._trains else None
         pool = SlotPool(cluster.staging, leftovers, cluster.redundancy, spares)
-        pool.expect(Inventory(state).staged_bytes(peers.size))
+        pool.expect(inventory.staged_bytes(peers.size))
         producer = {"waypost": __version__, "torch": str(torch.__version__)}
         if launcher is not None:
             hosting.roots.add(self._storage.url)
@@ -163,7 +164,7 @@ class Checkpointer:
         disk = None if cluster.disk is None else LocalDisk(peers, leftovers, cluster.disk, local_keep)
         stages = (stager, self._sealer, disk, self._committer)
         pipeline = Pipeline(peers, cluster, leftovers, pool, stages, slots, memory_keep)
-        preparer = Preparer(_state_of(weakref.ref(self)), pool, cluster.nodes.count(cluster.node))
+        preparer = Preparer(_state_of(weakref.ref(self)), pool, cluster)
         tells_why_blocked = self._trains and not eager and peers.rank == 0
         saver = Saver(pipeline, preparer, eager, local_every, cluster.redundancy is not None, tells_why_blocked)
         self._session = Session(digest, peers, cluster, pipeline, saver, handlers, grace)

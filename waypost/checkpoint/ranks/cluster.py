@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import threading
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,16 +42,18 @@ class _Arrival(Struct, array_like=True):
     node: str
     # What decides which rounds a rank takes part in.
     options: str
+    model: int
 
 
 class _Roll(Struct, array_like=True):
     nodes: list[int]
+    replicas: list[int]
 
 
 class Cluster:
-    """Making one is collective."""
+    """Making one is collective. Ranks that give the same `model` are taken for data-parallel replicas."""
 
-    def __init__(self, peers: Peers, root: Storage, options: LevelOptions) -> None:
+    def __init__(self, peers: Peers, root: Storage, options: LevelOptions, model: int = 0) -> None:
         self._peers, self._root = peers, root
         shelves = [
             Shelf.of(level, base, root, options.node) for level, base in bases(options.staging_dir, options.local_dir)
@@ -62,10 +65,12 @@ class Cluster:
         self._name = options.node or socket.gethostname()
         shape = f"memory={options.memory}, redundancy={options.redundancy and tuple(options.redundancy)}, "
         shape += f"local_dir {'set' if options.local_dir else 'unset'}, local_every={options.local_every}"
-        arrival = _Arrival(options.node or f"{self._name} {_boot_id()}", shape)
+        arrival = _Arrival(options.node or f"{self._name} {_boot_id()}", shape, model)
         roll = peers.agree("nodes", "starting", lambda: arrival, _call_roll, (_Arrival, _Roll))
         self.nodes = roll.nodes
         self.node, count = self.nodes[peers.rank], max(self.nodes) + 1
+        # How many ranks this node has, and how many of them are this one or its replicas.
+        self.ranks_here, self.replicas_here = self.nodes.count(self.node), roll.replicas[peers.rank]
         self.leads = self.nodes.index(self.node) == peers.rank
         self.redundancy = options.redundancy.fitted(count) if options.redundancy and options.memory else None
         if options.redundancy and self.redundancy and self.redundancy.m < options.redundancy.m and not peers.rank:
@@ -123,7 +128,8 @@ def _call_roll(arrivals: list[_Arrival]) -> list[_Roll]:
             raise UsageError(f"rank 0 has {arrivals[0].options}, but rank {rank} has {arrival.options}")
     numbers: dict[str, int] = {}
     nodes = [numbers.setdefault(arrival.node, len(numbers)) for arrival in arrivals]
-    return [_Roll(nodes)] * len(arrivals)
+    counts = Counter((arrival.node, arrival.model) for arrival in arrivals)
+    return [_Roll(nodes, [counts[arrival.node, arrival.model] for arrival in arrivals])] * len(arrivals)
 
 
 def _boot_id() -> str:

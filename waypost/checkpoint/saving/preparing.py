@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from waypost.checkpoint.device import streams
+from waypost.checkpoint.ranks.cluster import Cluster
 from waypost.checkpoint.saving.slot_pool import SlotPool
 from waypost.checkpoint.saving.write_watch import WriteWatch
 from waypost.checkpoint.state.inventory import Inventory
@@ -18,10 +19,10 @@ _UNEVEN = 1.1
 
 
 class Preparer:
-    """`state` gives the state, which is empty once its Checkpointer is gone. This node has `replicas` ranks."""
+    """`state` gives the state, which is empty once its Checkpointer is gone."""
 
-    def __init__(self, state: Callable[[], Mapping[Any, Any]], pool: SlotPool, replicas: int) -> None:
-        self._state, self._pool, self._replicas = state, pool, replicas
+    def __init__(self, state: Callable[[], Mapping[Any, Any]], pool: SlotPool, cluster: Cluster) -> None:
+        self._state, self._pool, self._cluster = state, pool, cluster
         self.watch = WriteWatch()
         # The id of the first optimizer that stepped. Its steps mark the turns of the loop.
         self._pacer: int | None = None
@@ -52,6 +53,7 @@ class Preparer:
         return os.getpid() == self._process and not streams.is_capturing()
 
     def _order_slots(self, inventory: Inventory, delay: float) -> None:
-        nbytes = inventory.staged_bytes(self._replicas)
+        replicas = self._cluster.replicas_here
+        nbytes = int(inventory.staged_bytes(replicas) * (_UNEVEN if replicas > 1 else 1))
         device = next((tensor.device for tensor in inventory.tensors if tensor.is_cuda), torch.device("cpu"))
-        self._pool.prepare(int(nbytes * (_UNEVEN if self._replicas > 1 else 1)), device, self._replicas, delay)
+        self._pool.prepare(nbytes, device, self._cluster.ranks_here, delay)

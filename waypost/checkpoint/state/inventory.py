@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from xxhash import xxh3_64_intdigest
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE
 from waypost.checkpoint.state.members import members_of
@@ -19,7 +20,13 @@ class Inventory:
         # The ids of those that data parallelism replicates, unless they are shards.
         self._trained: set[int] = set()
         self._seen: set[int] = set()
+        self._parameter_names: list[str] = []
         self._add(state)
+
+    @property
+    def model_digest(self) -> int:
+        """The same on data-parallel ranks, and as a rule different on the stages of a pipeline."""
+        return xxh3_64_intdigest(ascii(self._parameter_names).encode())
 
     def staged_bytes(self, replicas: int) -> int:
         """About what one of that many data-parallel ranks will stage, once its optimizers have taken a step."""
@@ -44,7 +51,9 @@ class Inventory:
                     self.tensors.append(member)
             elif isinstance(member, nn.Module):
                 self._add_all(member.buffers())
-                self._trained.update(self._add_all(member.parameters()))
+                parameters = dict(member.named_parameters())
+                self._parameter_names += parameters
+                self._trained.update(self._add_all(parameters.values()))
             elif isinstance(member, Optimizer) and hasattr(member, "state"):
                 self.optimizers.append(member)
                 self._trained.update(self._add_all(slot for _, slot in members_of([*member.state.values()])))
