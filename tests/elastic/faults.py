@@ -55,9 +55,9 @@ def suffering(steps, faults, folder, disturb=lambda job, step, moment: None):
             method = getattr(owner, name)
             setattr(owner, name, call)
 
-        def meet(group, assignment, link, form):
+        def meet(group, assignment, link, form, **options):
             here.update(step=form.step, rank=form.seat.rank)
-            form_group(group, assignment, link, form)
+            form_group(group, assignment, link, form, **options)
 
         def follow(job, step, moment):
             here["step"] = step.number

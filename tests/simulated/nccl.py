@@ -405,9 +405,24 @@ def _running_at_once(send):
     return wrapped
 
 
+def _after_the_stream(collective):
+    """gloo orders a collective on a GPU's tensor after the current stream, and the simulation cannot see it do so."""
+
+    def wrapped(backend, tensors, *arguments):
+        for tensor in tensors if isinstance(tensors, list) else [tensors]:
+            if index_of(tensor) is not None:
+                torch.cuda.current_stream(tensor.device).run()
+        with interception_off():
+            return collective(backend, tensors, *arguments)
+
+    return wrapped
+
+
 def install(installed_gpu):
     assert installed_gpu is gpu and gpu.devices
     health.Probe.send = _running_at_once(health.Probe.send)
+    for name in ("allreduce", "broadcast", "alltoall_base"):
+        setattr(_Gloo, name, _after_the_stream(getattr(_Gloo, name)))
     for module in (dist, _c10d):
         module.ProcessGroupNCCL = module.ProcessGroupNCCL2 = ProcessGroupNCCL
         module.is_nccl_available = lambda: True

@@ -28,6 +28,7 @@ NONBLOCKING = "TORCH_NCCL_USE_COMM_NONBLOCKING"
 _TIMEOUT = "TORCH_NCCL_NONBLOCKING_TIMEOUT"
 _HANGS_IF_NONBLOCKING = 2, 26
 _CONNECT_SECONDS = 60.0
+_LAUNCH_SECONDS = 0.5
 # NCCL chooses an algorithm by a message's size, and may connect each one only when it is first chosen.
 _WARM_UP_BYTES = 4, 1 << 20, 32 << 20
 
@@ -90,15 +91,21 @@ def warm_up(communicator: Any, device: torch.device, finish: Callable[[Any], Non
         finish(communicator.alltoall_base(received, sent, ones, ones))
 
 
-def abort(communicators: Iterable[Any], device: torch.device) -> None:
-    """Begin to abort them, and return at once. Each gets a thread, since one abort may wait for another."""
+def abort(communicators: Iterable[Any], device: torch.device, launching: "threading.Lock | None" = None) -> None:
+    """Begin to abort them, and return at once. Each gets a thread, since one abort may wait for another.
+
+    `launching` is held by whoever queues a collective, which is given a moment to finish that first.
+    """
 
     def run(communicator: Any) -> None:
+        is_locked = launching is not None and launching.acquire(timeout=_LAUNCH_SECONDS)
         # On a dead device both calls fail.
         with suppress(RuntimeError):
             streams.select(device)
         with suppress(RuntimeError):
             communicator.abort()
+        if launching is not None and is_locked:
+            launching.release()
 
     for communicator in communicators:
         thread = threading.Thread(target=run, args=(communicator,), name="waypost-abort", daemon=True)

@@ -10,9 +10,12 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from waypost.checkpoint.device import streams
+from waypost.checkpoint.torch_compat.optimizers import has_scheduler
 from waypost.elastic import messages as said
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.working.batches import BEFORE, Batches, seed_generators
+from waypost.elastic.working.device_watch import DeviceWatch
 from waypost.elastic.working.leaving import is_left_on_purpose
 from waypost.elastic.working.link import Abort, Link
 from waypost.elastic.working.rank_zero import RankZeroObjects
@@ -53,6 +56,8 @@ class BaseLoop(ABC):
             register_optimizer_step_pre_hook(self._before_optimizer),
             register_optimizer_step_post_hook(self._after_optimizer),
         ]
+        self.device, timeout = torch.device(assignment.device), assignment.policy.heartbeat_timeout
+        self._watch = DeviceWatch(self.device, link, timeout) if self.device.type == "cuda" else None
 
     def steps(self, rank_zero: RankZeroObjects) -> Generator[Step, None, None]:
         while not self.is_released:
@@ -88,10 +93,8 @@ class BaseLoop(ABC):
         fail(self.link, error, self.number if self.place else None)
 
     def check_scheduler(self) -> None:
-        # torch's other schedulers leave this mark on their optimizer.
         is_scheduled = any(
-            hasattr(optimizer.step, "_wrapped_by_lr_sched") or optimizer in self._with_plateau
-            for optimizer in self.tracked.optimizers
+            has_scheduler(optimizer) or optimizer in self._with_plateau for optimizer in self.tracked.optimizers
         )
         if is_scheduled and not self.tracked.has_scheduler:
             raise UsageError(
@@ -133,6 +136,12 @@ class BaseLoop(ABC):
                 self.fail(error)
         elif self._assignment.checkpoint:
             self._digest_when_left = self._digest()
+
+    def _drain_device(self) -> None:
+        """Before saying `Ready`, which a worker with a dead GPU must not. Close the groups first."""
+        if self._watch is not None:
+            self.link.enter(said.STEP)
+            streams.synchronize(self.device)
 
     def _check_finite(self) -> None:
         if names := self._diverged():
@@ -191,6 +200,8 @@ class BaseLoop(ABC):
         self.is_released, self.place = True, (order.rank, order.world_size)
         for hook in self._hooks:
             hook.remove()
+        if self._watch is not None:
+            self._watch.close()
         self.link.enter(said.BETWEEN_STEPS)
         seed_generators(self.batches.seed, self.number, BEFORE)
 

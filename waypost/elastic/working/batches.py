@@ -12,6 +12,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from waypost.checkpoint.data import permutation
+from waypost.checkpoint.device import streams
 
 # In place of a microbatch's number: the streams before the microbatches and after them.
 BEFORE, AFTER = -1, -2
@@ -83,5 +84,4 @@ def seed_generators(*key: int) -> None:
     # Not the same number: all three are Mersenne Twisters, and would give the same stream.
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    streams.seed(seed)

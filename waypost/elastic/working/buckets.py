@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from waypost.checkpoint.torch_compat.tensors import foreach_copy_, foreach_zero_
 from waypost.errors import StateError
 
 BUCKET_BYTES = 25 << 20
@@ -37,10 +38,8 @@ class Bucket:
         if any(grad.layout is not torch.strided for _, grad in pairs):
             raise StateError("sparse gradients cannot be reduced; make the embedding with sparse=False")
         with torch.no_grad():
-            if pairs:
-                torch._foreach_copy_([view for view, _ in pairs], [grad for _, grad in pairs])
-            if unused := [view for view, p in zip(views, self.parameters, strict=True) if p.grad is None]:
-                torch._foreach_zero_(unused)
+            foreach_copy_([view for view, _ in pairs], [grad for _, grad in pairs])
+            foreach_zero_([view for view, p in zip(views, self.parameters, strict=True) if p.grad is None])
 
 
 def buckets_of(parameters: Sequence[torch.Tensor]) -> list[Bucket]:

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from waypost.checkpoint.torch_compat.tensors import NO_TORCH_FUNCTION, version_of
+
 # A parameter's gradient, and that tensor's version.
 Mark = tuple[torch.Tensor | None, int]
 
 
 def mark_of(parameter: torch.Tensor) -> Mark:
-    return (grad := parameter.grad), 0 if grad is None else grad._version
+    return (grad := parameter.grad), 0 if grad is None else version_of(grad)
 
 
 def has_changed(parameter: torch.Tensor, mark: Mark) -> bool:
@@ -73,7 +75,7 @@ class GradientGuard:
 class _WatchedGradient(torch.Tensor):
     """A plain tensor in all but one respect: a write through `.data` changes its version, as any other write does."""
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = NO_TORCH_FUNCTION
 
     @property
     def data(self) -> torch.Tensor:

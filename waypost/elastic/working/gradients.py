@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
+from waypost.checkpoint.torch_compat.tensors import foreach_div_, version_of
 from waypost.elastic.working.buckets import as_real, buckets_of, signature_of
 from waypost.elastic.working.gradient_guard import GradientGuard
-from waypost.elastic.working.group import Group
+from waypost.elastic.working.group import Call, Group
 from waypost.elastic.working.link import Link
 
 
@@ -26,7 +26,6 @@ class Reducer(ABC):
         self._buckets = buckets_of(parameters)
         self._flats = [bucket.zeros() for bucket in self._buckets]
         self._views = [bucket.views(flat) for bucket, flat in zip(self._buckets, self._flats, strict=True)]
-        self.on_device = any(flat.is_cuda for flat in self._flats)
         self.guard, self._used = GradientGuard(parameters), 0
 
     def begin(self, shares: Sequence[range]) -> None:
@@ -51,8 +50,8 @@ class Reducer(ABC):
     def install(self, divisor: float, used: bytes) -> None:
         """A parameter that no rank used has no gradient, as it would have none in one process."""
         mask = int.from_bytes(used)
-        if self._flats and divisor != 1:
-            torch._foreach_div_(self._flats, divisor)
+        if divisor != 1:
+            foreach_div_(self._flats, divisor)
         for bucket, views in zip(self._buckets, self._views, strict=True):
             for number, parameter, view in zip(bucket.numbers, bucket.parameters, views, strict=True):
                 parameter.grad = view if mask >> number & 1 else None
@@ -85,7 +84,7 @@ class Overlapped(Reducer):
         self._habits = habits
         self._armed = self._late = False
         self._lacking: list[set[int]] = []
-        self._works: list[Any] = []
+        self._works: list[Call | None] = []
         self._sent: list[tuple[torch.Tensor, torch.Tensor, int]] = []
         self._short: list[torch.Tensor | None] = []
         self._hooks = [
@@ -116,12 +115,14 @@ class Overlapped(Reducer):
                     parameter.grad = short if parameter.grad is None else parameter.grad.add_(short)
         self._short = []
         self._note_used()
-        sound = not self._late and all(p.grad is grad and grad._version == version for p, grad, version in self._sent)
+        sound = not self._late and all(
+            p.grad is grad and version_of(grad) == version for p, grad, version in self._sent
+        )
         self._habits.overlaps &= sound
         while len(self._works) < len(self._buckets):
             self._send_next()
         works, self._works, self._sent, self._late = self._works, [], [], False
-        self._group.finish([work for work in works if work is not None], on_device=self.on_device)
+        self._group.finish([work for work in works if work is not None])
         return sound
 
     def close(self) -> None:
@@ -140,7 +141,9 @@ class Overlapped(Reducer):
         while len(self._works) < len(self._buckets) and not self._lacking[len(self._works)]:
             self._link.check(self._group.generation)
             self._sent += [
-                (p, p.grad, p.grad._version) for p in self._buckets[len(self._works)].parameters if p.grad is not None
+                (p, p.grad, version_of(p.grad))
+                for p in self._buckets[len(self._works)].parameters
+                if p.grad is not None
             ]
             self._send_next()
 

@@ -2,16 +2,18 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from queue import SimpleQueue
 from time import sleep
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from waypost.checkpoint.device import nccl, streams
+from waypost.checkpoint.torch_compat.backends import new_gloo
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import REDUCE, Form, Share
 from waypost.elastic.working.link import Abort, Link
@@ -22,6 +24,7 @@ T = TypeVar("T")
 
 _UNUSED_TAG = 0x7FFF_FFF0
 _CONNECT_SECONDS = 30.0
+_POLL_SECONDS = 0.0002
 
 
 def patience_of(assignment: Assignment) -> timedelta:
@@ -43,24 +46,54 @@ def break_gloo(backend: Any) -> None:
                 backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-class Group:
-    """Tensors that are given to it must be its own: an abandoned call may still write into them."""
+class Call(NamedTuple):
+    """A collective, a send or a receive that has begun."""
 
-    def __init__(self, assignment: Assignment, link: Link, form: Form) -> None:
-        self.generation, self.rank, self.size = form.generation, form.seat.rank, form.seat.size
-        self._link, self._patience = link, patience_of(assignment)
+    work: Any
+    # If its tensor is on a GPU: how far the device must get before it can take part.
+    after: streams.Marks | None
+
+
+class Group:
+    """Tensors that are given to it must be its own: an abandoned call may still write into them.
+
+    It joins all members of the generation, or only `ranks`, which then need a `name` that no other group has. With
+    `all_to_all`, NCCL connects for that collective too.
+    """
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        link: Link,
+        form: Form,
+        *,
+        ranks: Sequence[int] | None = None,
+        name: str = "",
+        all_to_all: bool = False,
+    ) -> None:
+        ranks = range(form.seat.size) if ranks is None else ranks
+        self.generation, self.rank, self.size = form.generation, ranks.index(form.seat.rank), len(ranks)
+        self.device = torch.device(assignment.device)
+        # Without it gloo carries the tensors of GPUs too, as it must between workers that share one.
+        self.has_nccl = self.size > 1 and nccl.can_connect(assignment.gpus)
+        self._link, self._patience, self._name = link, patience_of(assignment), name
         self._gloo: Any = None
         self._nccl: Any = None
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._abandoned = False
+        # NCCL's calls that have not been finished, oldest first.
+        self._on_device: list[Call] = []
+        # Held during each call into NCCL, which must not meet an abort.
+        self._launching = threading.Lock()
+        self._is_aborted = False
         # torch keeps no reference to the Python side of a store.
-        self._store = LinkStore(link, form.generation)
+        self._store = LinkStore(link, form.generation, name and f"{name}/")
         self._layout, self._layout_step = b"", -1
         self._awaits_layouts = False
         if self.size > 1:
+            link.groups.add(self)
             threading.Thread(target=self._serve, name=f"waypost-group-{self.generation}", daemon=True).start()
             try:
-                self.call(lambda: self._connect(assignment, form))
+                self.call(lambda: self._connect(assignment, form, all_to_all))
             except BaseException:
                 self.close(broken=True)
                 raise
@@ -95,51 +128,110 @@ class Group:
         if self._awaits_layouts:
             self._link.send(Share(self.generation, _layout_key(step), layout, is_from_all=True))
 
-    def start(self, tensor: torch.Tensor, begin: Callable[[Any], Any]) -> Any:
+    def start(self, tensor: torch.Tensor, begin: Callable[[Any], Any]) -> Call:
         """Begin a call on the backend for that tensor's device. This does not wait for its end."""
         if self._awaits_layouts:
             self._await_layouts()
         try:
-            return begin(self._nccl if tensor.is_cuda and self._nccl else self._gloo)
+            if not tensor.is_cuda:
+                return Call(begin(self._gloo), None)
+            after = streams.mark([self.device])
+            if not self.has_nccl:
+                return Call(begin(self._gloo), after)
+            self._check_not_aborted()
+            with self._launching:
+                self._check_not_aborted()
+                return self._track(begin(self._nccl), after)
         except RuntimeError as error:
             raise self._abort_for(error) from None
 
-    def all_reduce(self, tensor: torch.Tensor) -> Any:
+    def all_reduce(self, tensor: torch.Tensor) -> Call:
         return self.start(tensor, lambda backend: backend.allreduce([tensor]))
 
-    def broadcast(self, tensor: torch.Tensor, root: int) -> Any:
+    def broadcast(self, tensor: torch.Tensor, root: int) -> Call:
         return self.start(tensor, lambda backend: backend.broadcast(tensor, root))
 
-    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
+    def all_to_all(self, received: torch.Tensor, sent: torch.Tensor, incoming: list[int], outgoing: list[int]) -> Call:
+        return self.start(sent, lambda backend: backend.alltoall_base(received, sent, incoming, outgoing))
+
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Call:
+        """From main memory."""
         return self.start(tensor, lambda backend: backend.send([tensor], peer, tag))
 
-    def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
+    def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Call:
         return self.start(tensor, lambda backend: backend.recv([tensor], peer, tag))
 
-    def finish(self, works: Iterable[Any], *, on_device: bool = False) -> None:
-        pending = list(works)
+    def finish(self, calls: Iterable[Call]) -> None:
+        """Wait until the calls have ended, on the device too.
 
-        def wait() -> None:
-            for work in pending:
-                # NCCL's wait only orders streams.
-                while on_device and self._nccl and not self._abandoned and not work.is_completed():
-                    sleep(0.0002)
-                # gloo's sends and receives would otherwise keep the short timeout that it connected with.
-                work.wait() if on_device else work.wait(self._patience)
-                self._link.progress += 1
+        A peer's abort can leave garbage in NCCL's results here without any error. That peer then never votes and never
+        comes to a barrier, so use the results only after a commit or `barrier`.
+        """
+        if pending := list(calls):
+            self.call(lambda: self._wait_for(pending))
 
-        if pending:
-            self.call(wait)
+    def barrier(self) -> None:
+        """Over gloo, which raises where NCCL would leave garbage."""
+        self.finish([self.all_reduce(torch.zeros(1, device="cpu"))])
+
+    @property
+    def is_on_device(self) -> bool:
+        """Whether a kernel of NCCL's may be on the device."""
+        return bool(self._on_device)
+
+    def waits_for_peers(self) -> bool:
+        """Whether the device has done all that comes before a collective which has not ended."""
+        communicator = self._nccl  # its work must not outlive it
+        if communicator is None or self._is_aborted:
+            return False
+        oldest = next((call for call in [*self._on_device] if not call.work.is_completed()), None)
+        return oldest is not None and oldest.after is not None and streams.is_done(oldest.after)
+
+    def abort_nccl(self) -> None:
+        """From any thread, and without blocking. It frees a trainer that waits for the device behind a dead peer."""
+        # Before the abort, so that whoever sees a call end with garbage also sees this.
+        was_aborted, self._is_aborted = self._is_aborted, True
+        if (communicator := self._nccl) is not None and not was_aborted:
+            nccl.abort([communicator], self.device, self._launching)
 
     def close(self, *, broken: bool) -> None:
-        """It returns at once. Unless the group is `broken`, peers can still finish what this rank has finished."""
-        self._abandoned = True
+        """It returns at once. Unless the group is `broken`, peers can still finish what this rank has sent over gloo.
+
+        NCCL is always aborted, since its shutdown waits for peers. A commit or a barrier shows that they are done.
+        """
         if self.size == 1:
             return
+        self.abort_nccl()
+        self._link.groups.discard(self)
         if broken:
             threading.Thread(target=self._break, name="waypost-break", daemon=True).start()
         else:
             self._calls.put(None)
+
+    def _track(self, work: Any, after: streams.Marks) -> Call:
+        self._on_device.append(call := Call(work, after))
+        return call
+
+    def _wait_for(self, calls: list[Call]) -> None:
+        for call in calls:
+            if call.after is not None and self.has_nccl:
+                # NCCL's `wait` only orders streams.
+                while not self._is_aborted and not call.work.is_completed():
+                    sleep(_POLL_SECONDS)
+                self._check_not_aborted()
+                call.work.wait()
+                self._on_device.remove(call)
+            else:
+                # gloo's sends and receives would otherwise keep the short timeout that it connected with.
+                call.work.wait(self._patience)
+                if call.after is not None:
+                    # gloo has made only this thread's stream wait for its copy back to the device.
+                    streams.wait(streams.mark([self.device]))
+            self._link.progress += 1
+
+    def _check_not_aborted(self) -> None:
+        if self._is_aborted:
+            raise Abort
 
     def _await_layouts(self) -> None:
         link, phase, key = self._link, self._link.phase, _layout_key(self._layout_step)
@@ -166,29 +258,37 @@ class Group:
             return Abort(error.fault)
         return Abort(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}")
 
-    def _connect(self, assignment: Assignment, form: Form) -> None:
-        backends: Any = dist
-        gloo = backends.ProcessGroupGloo
-        options = gloo._Options()
+    def _connect(self, assignment: Assignment, form: Form, all_to_all: bool) -> None:
+        streams.select(self.device)
+        if self.has_nccl:
+            nccl.make_room(assignment.policy.heartbeat_timeout / 2)
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-        options._devices = [
-            gloo.create_device(interface=interface) if interface else gloo.create_device(self._link.address)
-        ]
         # Only five times this timeout ends the wait for a peer that died after it gave its address.
-        options._timeout, options._threads = timedelta(seconds=_CONNECT_SECONDS), 2
-        self._gloo = gloo(self._store, self.rank, self.size, options)
+        timeout = timedelta(seconds=_CONNECT_SECONDS)
+        self._gloo = new_gloo(
+            self._store, self.rank, self.size, timeout, interface=interface, address=self._link.address
+        )
         self._gloo.set_timeout(self._patience)
-        if assignment.gpus >= 1 and torch.cuda.is_available():
-            nccl_options = backends.ProcessGroupNCCL.Options()
-            nccl_options._timeout = self._patience
-            self._nccl = backends.ProcessGroupNCCL(connect_store(assignment, form), self.rank, self.size, nccl_options)
-            # Now, since connecting at the first call would block the trainer.
-            self._nccl.eager_connect_single_device(torch.device("cuda", torch.cuda.current_device()))
+        if self.has_nccl:
+            self._connect_nccl(dist.PrefixStore(f"nccl/{self._name}", connect_store(assignment, form)), all_to_all)  # type: ignore[attr-defined]
+
+    def _connect_nccl(self, store: Any, all_to_all: bool) -> None:
+        def finish(work: Any) -> None:
+            self._wait_for([self._track(work, streams.mark([self.device]))])
+
+        self._nccl = nccl.create(store, self.rank, self.size, self.device)
+        try:
+            self._check_not_aborted()
+            nccl.warm_up(self._nccl, self.device, finish, all_to_all=all_to_all)
+            self._nccl.set_timeout(self._patience)
+            # No rank may close its communicator before all have connected theirs.
+            self._gloo.allreduce([torch.zeros(1, device="cpu")]).wait()
+        finally:
+            # An abort does nothing to a communicator that NCCL has not handed over yet.
+            if self._is_aborted:
+                nccl.abort([self._nccl], self.device, self._launching)
 
     def _break(self) -> None:
-        if self._nccl is not None:
-            with suppress(RuntimeError):
-                self._nccl.abort()
         if self._gloo is not None:
             break_gloo(self._gloo)
         self._calls.put(None)
@@ -197,9 +297,7 @@ class Group:
         while (call := self._calls.get()) is not None:
             call()
         # The destructors wait for calls that are under way, so they run here.
-        if self._nccl is not None:
-            with suppress(RuntimeError):
-                self._nccl.shutdown()
+        self._on_device = []
         self._gloo = self._nccl = None
 
 

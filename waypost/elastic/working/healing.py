@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128
 
+from waypost.checkpoint.device import checksums
 from waypost.elastic.working.group import Group
 from waypost.elastic.working.parcels import bytes_of, fill_state, laid_out, places_of
 from waypost.elastic.working.tracked import Tracked
@@ -59,8 +60,13 @@ def digest_of(tracked: Tracked) -> str:
             slots = sorted(optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0]))
             tensors += [slot for _, slot in slots if isinstance(slot, torch.Tensor)]
     digest = xxh3_128()
+    on_device = []
     for tensor in {id(tensor): tensor for tensor in tensors}.values():
-        digest.update(bytes_of(tensor))
+        if tensor.is_cuda:
+            on_device.append(tensor.detach().to_dense())
+        else:
+            digest.update(bytes_of(tensor))
+    digest.update(np.array(checksums.digests(on_device), np.uint64).tobytes())
     return digest.hexdigest()
 
 

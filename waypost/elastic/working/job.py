@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from waypost.checkpoint.device import nccl, streams
 from waypost.checkpoint.options import count
+from waypost.checkpoint.torch_compat.tensors import use_deterministic_algorithms
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import PATIENT, Note
 from waypost.elastic.pipeline.layers import Layers
@@ -36,7 +38,7 @@ class Job:
         # This worker's number, which never changes and is never used again.
         self.worker = link.number
         self.checkpoint = assignment.checkpoint
-        self.device = torch.device("cuda", 0) if assignment.gpus else torch.device("cpu")
+        self.device = torch.device(assignment.device)
         self._assignment, self._link = assignment, link
         self._loop: BaseLoop | None = None
         self._pipeline: Pipeline | None = None
@@ -179,12 +181,10 @@ class Job:
 def _set_up_torch(assignment: Assignment) -> None:
     # A kernel's rounding may depend on the number of threads, so that is never left to the machine.
     torch.set_num_threads(max(int(assignment.cpus), 1))
-    # Left alone, NCCL's watchdog ends the process when a peer dies.
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-    os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
     if assignment.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch._C._set_deterministic_algorithms(True, warn_only=True)
-        torch._C._set_deterministic_fill_uninitialized_memory(False)
+        use_deterministic_algorithms()
     if assignment.gpus:
-        torch.cuda.init()
+        nccl.set_environment()
+        # From here on "cuda" means the worker's own GPU, whichever others it can see.
+        streams.select(torch.device(assignment.device))

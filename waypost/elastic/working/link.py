@@ -9,16 +9,20 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, NoReturn
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
 from waypost.checkpoint.ranks.wire import greet, receive, send
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import (
+    FIRST_STEP,
     MAX_MESSAGE_BYTES,
     PATIENT,
+    REDUCE,
     SETUP,
+    STEP,
     WAITING_PHASES,
     Beat,
     FromWorker,
@@ -31,6 +35,9 @@ from waypost.elastic.messages import (
 )
 from waypost.errors import PeerError, UsageError
 from waypost.universal_format.descriptors import connect
+
+if TYPE_CHECKING:
+    from waypost.elastic.working.group import Group
 
 _CONNECT_SECONDS = 60.0
 _MAX_BEAT_SECONDS = 0.25
@@ -67,6 +74,10 @@ class Link:
         self.is_patient = False
         # The newest generation that is over.
         self.revoked = 0
+        # Those that are open. The trainer may be stuck behind their kernels, so the link's thread aborts them.
+        self.groups: set[Group] = set()
+        # The GPU is in a collective and waits for its peers, wherever in a step the trainer is.
+        self.waits_for_peers = False
         # Called on the link's thread, so they must not block.
         self.on_signal: Callable[[Revoke | Pause], None] = lambda _: None
         self.extra_beat: Callable[[], dict[str, Any]] = dict
@@ -151,6 +162,15 @@ class Link:
         with self._changed:
             self._changed.notify_all()
 
+    def abort_nccl(self, generation: float = float("inf")) -> None:
+        """In the open groups up to that generation. It does not block."""
+        for group in [*self.groups]:
+            if group.generation <= generation:
+                group.abort_nccl()
+
+    def trainer_stack(self) -> str:
+        return _stack_of(self._trainer_frames())
+
     def leave(self) -> None:
         """The function's value is on its way, and the controller does not ping while it fetches that."""
         self._silence = float("inf")
@@ -189,6 +209,8 @@ class Link:
             elif not isinstance(message, Pause):
                 self._inbox.append(message)
             self._changed.notify_all()
+        if isinstance(message, Revoke):
+            self.abort_nccl(message.generation)
         if isinstance(message, Revoke | Pause):
             self.on_signal(message)
 
@@ -196,19 +218,26 @@ class Link:
         stack = ""
         if self.progress != self._seen_progress:
             self._places.clear()
-        elif (frame := sys._current_frames().get(self._trainer)) is not None:
+        elif frames := self._trainer_frames():
             # A slow step keeps coming to lines that are new. A loop that polls or spins soon has none left.
-            frames = [(at.f_code, line) for at, line in traceback.walk_stack(frame)]
             if (place := hash(tuple(frames))) not in self._places and len(self._places) < _MAX_PLACES:
                 self.progress += bool(self._places)
                 self._places.add(place)
-            stack = "".join(
-                f'  File "{code.co_filename}", line {line}, in {code.co_name}\n'
-                for code, line in reversed(frames[:_STACK_FRAMES])
-            )
+            stack = _stack_of(frames)
         self._seen_progress = self.progress
-        self.send(Beat(self.phase, self.progress, stack=stack, **self.extra_beat()))
+        # Or the watchdog would blame this worker too, when it waits for the whole device behind a peer that hangs.
+        phase = REDUCE if self.waits_for_peers and self.phase in (FIRST_STEP, STEP) else self.phase
+        self.send(Beat(phase, self.progress, stack=stack, **self.extra_beat()))
+
+    def _trainer_frames(self) -> list[tuple[CodeType, int]]:
+        frame = sys._current_frames().get(self._trainer)
+        return [] if frame is None else [(at.f_code, line) for at, line in traceback.walk_stack(frame)]
 
     def _exit(self) -> NoReturn:
         """Without its controller a worker may be stale, and must write nothing more."""
         os._exit(0)
+
+
+def _stack_of(frames: list[tuple[CodeType, int]]) -> str:
+    innermost = reversed(frames[:_STACK_FRAMES])
+    return "".join(f'  File "{code.co_filename}", line {line}, in {code.co_name}\n' for code, line in innermost)

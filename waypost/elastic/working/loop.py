@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 import torch
 from xxhash import xxh3_128_digest
 
+from waypost.checkpoint.device import health
+from waypost.checkpoint.torch_compat.optimizers import device_type_of, is_mid_step
 from waypost.elastic import messages as said
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.working.base_loop import DIVERGENCE_EVERY, BaseLoop
@@ -59,13 +61,17 @@ class Loop(BaseLoop):
         """If the replica is whole, this worker stays to save it or hand it over, since it may be the last that can."""
         number = self.number if self.place else None
         try:
-            if self._roll_back_to_boundary():
+            self.link.abort_nccl()
+            if fault := health.fault_of(self.device, self._assignment.policy.heartbeat_timeout):
+                error.add_note(f"The worker's replica is lost, since {fault}")
+            elif self._roll_back_to_boundary():
                 report(self.link, failure_of(error, number, keeps_state=True))
                 self._leave_group(Abort())
                 while True:
                     self._await_orders(done=False)
-            self.link.enter(said.PATIENT)
-            self._writer.close()
+            else:
+                self.link.enter(said.PATIENT)
+                self._writer.close()
         finally:
             # Whatever else has gone wrong meanwhile, it is the first error that the user needs.
             fail(self.link, error, number)
@@ -97,7 +103,7 @@ class Loop(BaseLoop):
 
     def check_before_commit(self) -> None:
         """Refuse what would let the replicas drift apart."""
-        if any(scaler.is_enabled() and scaler._per_optimizer_states for scaler in self.tracked.scalers):
+        if any(scaler.is_enabled() and is_mid_step(scaler) for scaler in self.tracked.scalers):
             raise UsageError("scaler.unscale_() comes after step.commit(), and scaler.update() ends every step")
         if unreduced := [parameter for parameter in self._idle if parameter.grad is not None]:
             if not {*map(id, unreduced)}.isdisjoint(map(id, self.tracked.trainable)):
@@ -122,7 +128,7 @@ class Loop(BaseLoop):
     def ready_scalers(self) -> None:
         """A gradient scaler sets itself up at its first loss, and a worker with no microbatch has seen none."""
         enabled = (scaler for scaler in self.tracked.scalers if scaler.is_enabled())
-        self._scales = [(scaler, scaler.scale(torch.ones((), device=scaler._device))) for scaler in enabled]
+        self._scales = [(scaler, scaler.scale(torch.ones((), device=device_type_of(scaler)))) for scaler in enabled]
 
     def _digest(self) -> str:
         return digest_of(Tracked(self.state))
@@ -165,6 +171,7 @@ class Loop(BaseLoop):
 
     def _await_orders(self, done: bool) -> None:
         link = self.link
+        self._drain_device()
         link.enter(said.BETWEEN_STEPS)
         link.send(said.Ready(self.number if self._holds else None, done, self._fault))
         self._fault = ""
@@ -188,7 +195,8 @@ class Loop(BaseLoop):
         self._holds = form.seat.rank < form.seat.sources
         try:
             link.enter(said.RENDEZVOUS)
-            self.group, self._in_group = Group(self._assignment, link, form), True
+            self.group = Group(self._assignment, link, form, all_to_all=self.deterministic)
+            self._in_group = True
             link.enter(said.HEAL)
             nbytes = heal(self.state, self.group, range(form.seat.sources), self._writer)
         except Abort as abort:
@@ -199,6 +207,7 @@ class Loop(BaseLoop):
         link.send(said.Joined(form.generation, nbytes))
         if form.purpose == said.TRAIN:
             self.place = self.group.rank, self.group.size
+            self._writer.prepare(will_save=self.group.rank == 0)
         else:
             self._lingering, self._in_group = self.group, False
 

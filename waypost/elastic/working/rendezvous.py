@@ -11,19 +11,20 @@ from waypost.elastic.working.link import Link
 class LinkStore(dist.Store):  # type: ignore[name-defined,misc]
     """One generation's keys, which the driver relays. A wait ends when the controller revokes the generation."""
 
-    def __init__(self, link: Link, generation: int) -> None:
+    def __init__(self, link: Link, generation: int, prefix: str = "") -> None:
         super().__init__()
-        self._link, self._generation = link, generation
+        self._link, self._generation, self._prefix = link, generation, prefix
 
     def set(self, key: str, value: bytes | str) -> None:
-        self._link.send(Share(self._generation, key, value.encode() if isinstance(value, str) else bytes(value)))
+        data = value.encode() if isinstance(value, str) else bytes(value)
+        self._link.send(Share(self._generation, self._prefix + key, data))
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return self._link.shared(self._generation, key)[-1]
+        return self._link.shared(self._generation, self._prefix + key)[-1]
 
     def check(self, keys: Sequence[str]) -> bool:
-        return all(self._link.shared(self._generation, key) for key in keys)
+        return all(self._link.shared(self._generation, self._prefix + key) for key in keys)
 
     def wait(self, keys: Sequence[str], timeout: object = None) -> None:
         self._link.wait_until(lambda: self.check(keys), self._generation)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from waypost.checkpoint.device import streams
 from waypost.elastic.messages import COMMIT, REDUCE, Commit, ReduceAgain, Vote
 from waypost.elastic.working.batches import AFTER
 from waypost.elastic.working.gradient_guard import Mark, has_changed, mark_of
@@ -125,8 +126,8 @@ class ReplicaStep(Step):
     def _agree(self, reducer: Reducer, count: int | float | None) -> Commit:
         link, group, batches = self._link, self._group, self._loop.batches
         metrics = self._recorded_metrics()
-        if reducer.on_device:
-            torch.cuda.current_stream().synchronize()
+        # A kernel of this worker's that hangs then shows as its step, and not as a wait for the others.
+        streams.wait(streams.mark([self._loop.device]))
         computed, shared = perf_counter(), self._loop.buffers("shared")
         # All take the buffers of the rank that had the first microbatch.
         root = next(rank for rank, run in enumerate(self._shares) if run)
@@ -136,7 +137,7 @@ class ReplicaStep(Step):
         link.enter(REDUCE)
         sound = reducer.reduce(short_weight)
         if len(shared.flat) and group.size > 1:
-            group.finish([group.broadcast(shared.flat, root)], on_device=shared.flat.is_cuda)
+            group.finish([group.broadcast(shared.flat, root)])
         while True:
             link.enter(COMMIT)
             times = computed - self._began, perf_counter() - computed

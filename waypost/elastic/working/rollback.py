@@ -14,6 +14,8 @@ from torch import nn
 
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.state.walk import as_stateful
+from waypost.checkpoint.torch_compat.modules import buffers_of, set_versions, versions_of
+from waypost.checkpoint.torch_compat.tensors import foreach_copy_, version_of
 from waypost.elastic.working.tracked import SCALARS, Tracked
 from waypost.errors import StateError
 
@@ -48,18 +50,18 @@ class BufferCopy:
             )
         if self._views:
             with torch.no_grad():
-                torch._foreach_copy_(self._views, [buffer for buffer in now if buffer is not None])
+                foreach_copy_(self._views, [buffer for buffer in now if buffer is not None])
 
     def put_back(self) -> None:
         # A module may have put another tensor in a buffer's place.
         for (owner, name), buffer in zip(self._places, self._live, strict=True):
-            owner._buffers[name] = buffer
+            buffers_of(owner)[name] = buffer
         if self._views:
             # By way of `data`, since a graph that has yet to run backward may hold the buffer.
-            torch._foreach_copy_([buffer.data for buffer in self._present], self._views)
+            foreach_copy_([buffer.data for buffer in self._present], self._views)
 
     def _current(self) -> list[torch.Tensor | None]:
-        return [owner._buffers[name] for owner, name in self._places]
+        return [buffers_of(owner)[name] for owner, name in self._places]
 
     @staticmethod
     def _forms_of(buffers: list[torch.Tensor | None]) -> list[object]:
@@ -100,9 +102,9 @@ class Keepsake:
     def versions(self) -> list[int]:
         """Of the tensors that were not copied."""
         try:
-            return [tensor._version for tensor in self._watched]
+            return [version_of(tensor) for tensor in self._watched]
         except RuntimeError:  # a tensor that was made in inference mode has none
-            return [0 if tensor.is_inference() else tensor._version for tensor in self._watched]
+            return [0 if tensor.is_inference() else version_of(tensor) for tensor in self._watched]
 
     def _keep(self, value: Any) -> None:
         if type(value) in SCALARS or isinstance(value, nn.Module | torch.optim.Optimizer):
@@ -144,8 +146,7 @@ class Keepsake:
             other = value.copy()
             for key, item in value.items():
                 other[key] = self._copied(item)
-            if hasattr(value, "_metadata"):  # without it, a module's state is taken for the oldest kind
-                other._metadata = value._metadata  # type: ignore[attr-defined]
+            set_versions(other, versions_of(value))
             return other
         return value.copy() if isinstance(value, set | deque | bytearray | np.ndarray) else value
 

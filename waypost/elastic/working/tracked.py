@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from waypost.checkpoint.markers import RankIndependent
-from waypost.checkpoint.state.placement import Placer, address_of, is_dtensor
+from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.walk import Walk, as_stateful
+from waypost.checkpoint.torch_compat.modules import buffers_of, children_of, non_persistent_buffers_of, parameters_of
+from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor
 from waypost.errors import StateError
 from waypost.universal_format.manifest import name_of
 
@@ -45,7 +47,7 @@ class Tracked:
             by_module = [group for group in by_module if not stepped.isdisjoint(map(id, group))]
         self.trainable = _distinct(chain(*by_module, self.stepped, loose))
         # These views stay live.
-        tables = (table for part in self.parts for table in (part._modules, part._parameters, part._buffers))
+        tables = (table_of(part) for part in self.parts for table_of in (children_of, parameters_of, buffers_of))
         self._views = [table.values() for table in tables]
         self._members = self._members_now()
 
@@ -62,8 +64,8 @@ class Tracked:
         return [
             (owner, name)
             for owner in self.parts
-            for name, buffer in owner._buffers.items()
-            if name not in owner._non_persistent_buffers_set and (buffer is None or buffer.layout is torch.strided)
+            for name, buffer in buffers_of(owner).items()
+            if name not in non_persistent_buffers_of(owner) and (buffer is None or buffer.layout is torch.strided)
         ]
 
     def check(self) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from waypost.checkpoint.torch_compat.tensors import foreach_add_
 from waypost.elastic.working.buckets import as_real
 from waypost.elastic.working.gradients import Reducer
 from waypost.elastic.working.group import Group
@@ -40,6 +41,23 @@ def total_of(known: Mapping[Node, torch.Tensor], node: Node, count: int) -> torc
     half = node.width // 2
     left = total_of(known, Node(node.first, half), count)
     return left.add_(total_of(known, Node(node.first + half, half), count)) if node.first + half < count else left
+
+
+def sum_over(group: Group, out: torch.Tensor, own: list[torch.Tensor], nodes: list[list[Node]], count: int) -> None:
+    """Collective. Put the total of `count` leaves in `out`. Each rank has its `nodes`; `own` are this one's sums."""
+    root = Node(0, 1 << (count - 1).bit_length())
+    if group.size == 1:
+        out.copy_(total_of(dict(zip(nodes[0], own, strict=True)), root, count))
+        return
+    widths = [len(part) for part in out.tensor_split(group.size)]
+    mine, slices = widths[group.rank], [flat.split(widths) for flat in own]
+    sent = torch.cat([out[:0], *(parts[rank] for rank in range(group.size) for parts in slices)])
+    received = out.new_empty(mine * sum(map(len, nodes)))
+    incoming, outgoing = [mine * len(held) for held in nodes], [width * len(own) for width in widths]
+    group.finish([group.all_to_all(received, sent, incoming, outgoing)])
+    every = [node for held in nodes for node in held]
+    total = total_of(dict(zip(every, received.view(len(every), mine), strict=True)), root, count)
+    group.finish([group.all_to_all(out, total.repeat(group.size), widths, [mine] * group.size)])
 
 
 class TreeSum(Reducer):
@@ -75,13 +93,9 @@ class TreeSum(Reducer):
                 flat.mul_(short_weight)
             self._push(*self._short)
         nodes, count = [subtrees(run) for run in self._shares], self._shares[-1].stop
-        root = Node(0, 1 << (count - 1).bit_length())
         for at, flat in enumerate(self._flats):
             own = [as_real(gradients.flats[at]) for _, gradients in self._stack]
-            if self._group.size == 1:
-                as_real(flat).copy_(total_of(dict(zip(nodes[0], own, strict=True)), root, count))
-            else:
-                self._exchange(as_real(flat), own, nodes, root, count)
+            sum_over(self._group, as_real(flat), own, nodes, count)
         self._spare += [gradients for _, gradients in self._stack]
         self._stack, self._short = [], None
         return True
@@ -92,27 +106,10 @@ class TreeSum(Reducer):
             self._stack and self._stack[-1][0] == Node(node.first - node.width, node.width) and node.first & node.width
         ):
             left, sums = self._stack.pop()
-            if sums.flats:
-                torch._foreach_add_(sums.flats, gradients.flats)
+            foreach_add_(sums.flats, gradients.flats)
             self._spare.append(gradients)
             node, gradients = Node(left.first, 2 * node.width), sums
         self._stack.append((node, gradients))
-
-    def _exchange(
-        self, out: torch.Tensor, own: list[torch.Tensor], nodes: list[list[Node]], root: Node, count: int
-    ) -> None:
-        group, widths = self._group, [len(part) for part in out.tensor_split(self._group.size)]
-        mine, slices = widths[group.rank], [flat.split(widths) for flat in own]
-        sent = torch.cat([out[:0], *(parts[rank] for rank in range(group.size) for parts in slices)])
-        received = out.new_empty(mine * sum(map(len, nodes)))
-        self._all_to_all(received, sent, [mine * len(held) for held in nodes], [width * len(own) for width in widths])
-        every = [node for held in nodes for node in held]
-        total = total_of(dict(zip(every, received.view(len(every), mine), strict=True)), root, count)
-        self._all_to_all(out, total.repeat(group.size), widths, [mine] * group.size)
-
-    def _all_to_all(self, received: torch.Tensor, sent: torch.Tensor, incoming: list[int], outgoing: list[int]) -> None:
-        work = self._group.start(sent, lambda backend: backend.alltoall_base(received, sent, incoming, outgoing))
-        self._group.finish([work], on_device=self.on_device)
 
 
 class _Gradients(NamedTuple):

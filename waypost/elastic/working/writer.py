@@ -26,6 +26,8 @@ class Writer:
     def __init__(self, assignment: Assignment, link: Link, state: dict[str, Any]) -> None:
         self._assignment, self._link, self._state = assignment, link, state
         self._checkpointer: Checkpointer | None = None
+        # One that has been opened ahead of this worker's first save.
+        self._prepared: Checkpointer | None = None
         self._reporter: threading.Thread | None = None
         # How the run was set up. Every checkpoint records it, so that a resume can tell what the script has changed.
         self.start: Start | None = start_of(state)
@@ -48,14 +50,24 @@ class Writer:
         note_changed_order(self._link, report.step, report.metrics, order)
         return report.step, dict(report.metrics)
 
+    def prepare(self, *, will_save: bool) -> None:
+        """A Checkpointer reserves its memory in the background once it is open, which spares the first save a stall."""
+        if not will_save:
+            _close(self._prepared)
+            self._prepared = None
+        elif self._assignment.checkpoint is not None and self._checkpointer is None and self._prepared is None:
+            with suppress(WaypostError):  # the save will meet it again, and report it
+                self._prepared = self._open()
+
     def save(self, order: Save, metrics: dict[str, float]) -> None:
         """In the background; the controller hears how it ends."""
-        step = order.step
+        step, prepared, self._prepared = order.step, self._prepared, None
         if order.new_writer:
             self.close()
         try:
             if self._checkpointer is None:
-                self._checkpointer = self._open()._serve(Tenure(self._assignment.job, order.term), self.start)
+                tenure = Tenure(self._assignment.job, order.term)
+                self._checkpointer = (prepared or self._open())._serve(tenure, self.start)
                 self._checkpointer._sealer.health = copy(self._health)
             handle = self._checkpointer.save(step, metrics=metrics)
         except (StateError, UsageError):
@@ -73,9 +85,8 @@ class Writer:
     def close(self) -> None:
         """Wait until the pending saves have ended, and the controller has been told how."""
         checkpointer, self._checkpointer = self._checkpointer, None
-        if checkpointer is not None:
-            with suppress(WaypostError):  # each save's own report has told
-                checkpointer.close()
+        _close(checkpointer)
+        self.prepare(will_save=False)
         if self._reporter is not None:
             self._reporter.join(_REPORT_SECONDS)
 
@@ -83,6 +94,12 @@ class Writer:
         assert self._assignment.checkpoint
         options = self._assignment.checkpoint_options
         return Checkpointer(self._assignment.checkpoint, self._state, local=True, memory=False, signals=(), **options)
+
+
+def _close(checkpointer: Checkpointer | None) -> None:
+    if checkpointer is not None:
+        with suppress(WaypostError):  # each save's own report has told
+            checkpointer.close()
 
 
 @contextmanager

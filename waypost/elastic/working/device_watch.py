@@ -1,0 +1,72 @@
+"""Noticing that a worker's GPU has died or hangs, while its process still sends heartbeats."""
+
+import threading
+from time import sleep
+
+import torch
+
+from waypost.checkpoint.device import health, streams
+from waypost.elastic.messages import FIRST_STEP, SETUP, Broken, Failed
+from waypost.elastic.working.link import Link
+from waypost.elastic.working.worker import report
+
+_TICKS_PER_TIMEOUT = 40
+# How much longer a device is waited for, each time that it was only held up by a collective.
+_BACKOFF = 4
+
+
+class DeviceWatch:
+    """One thread sends probes, and may be blocked by the driver. Another reports the worker if none comes back."""
+
+    def __init__(self, device: torch.device, link: Link, timeout: float) -> None:
+        self._device, self._link, self._tick = device, link, timeout / _TICKS_PER_TIMEOUT
+        self._probe, self._sent, self._error = health.Probe(device), 0, ""
+        self._is_closed = False
+        for work in (self._send_probes, self._judge):
+            threading.Thread(target=work, name="waypost-device-watch", daemon=True).start()
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def _send_probes(self) -> None:
+        try:
+            streams.select(self._device)
+            while not self._is_closed:
+                self._sent = self._probe.send()
+                self._link.waits_for_peers = any(group.waits_for_peers() for group in [*self._link.groups])
+                sleep(self._tick)
+        except RuntimeError as error:
+            self._error = health.describe(self._device, error)
+        self._link.waits_for_peers = False
+
+    def _judge(self) -> None:
+        """It counts its own ticks and not seconds, so that a pause of the whole process is not held against the GPU."""
+        answered, silence, limit, has_aborted = 0, 0, _TICKS_PER_TIMEOUT, False
+        while silence < limit:
+            sleep(self._tick)
+            if self._is_closed:
+                return
+            if (newest := self._probe.answered()) > answered:
+                answered, silence = newest, 0
+                limit, has_aborted = limit * _BACKOFF if has_aborted else limit, False
+            elif self._error:
+                # A short wait, as the trainer may meet the error too, and its traceback says more.
+                silence += limit // health.STREAMS
+            elif not self._is_excused(answered):
+                silence += 1
+                if silence == limit // 2:
+                    has_aborted = self._abort_collectives()
+        fault = self._error or f"{self._device} has run no kernel for {limit * self._tick:.1f} s"
+        report(self._link, Failed(f"GPU fault: {fault}", self._link.trainer_stack()))
+
+    def _is_excused(self, answered: int) -> bool:
+        """Loading kernels can keep other threads out of the driver for long, and then no probe is on the device."""
+        is_loading = self._link.phase in (SETUP, FIRST_STEP) and self._sent - answered < health.STREAMS
+        return self._link.is_patient or is_loading
+
+    def _abort_collectives(self) -> bool:
+        """A collective that waits for a slow peer can hold up probes too. With it gone, a sound device answers."""
+        busy = [group for group in [*self._link.groups] if group.is_on_device]
+        if busy:
+            self._link.send(Broken(busy[0].generation, f"{self._device} does not answer during a collective"))
+        return bool(busy)
