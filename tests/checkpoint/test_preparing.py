@@ -15,7 +15,8 @@ from tests.checkpoint.faults import Gate, wait_until
 from tests.ranks import run_ranks, start_ranks
 from tests.simulated import device
 from waypost.checkpoint import hosting
-from waypost.checkpoint.saving import buffers, preparing
+from waypost.checkpoint.saving import buffers, preparing, saver
+from waypost.universal_format.storage import open_storage
 from waypost.universal_format.tenure import Tenure
 
 WEIGHT_BYTES = 8 << 20
@@ -32,8 +33,8 @@ def train(state):
     state["optimizer"].step()
 
 
-def await_slots():
-    wait_until(lambda: not any(thread.name == "waypost-slots" for thread in threading.enumerate()))
+def await_thread(name="waypost-slots"):
+    wait_until(lambda: not any(thread.name == name for thread in threading.enumerate()))
 
 
 def buffer_files(folder):
@@ -49,7 +50,7 @@ def train_and_take_snapshots(rank, url, staging, where):
     state = build(where)
     with counting_buffers() as made, waypost.Checkpointer(url, state, staging_dir=staging) as checkpointer:
         train(state)
-        await_slots()
+        await_thread()
         ready = made.call_count, gpu and len(gpu.pinned)
         for step in range(3):
             assert not checkpointer.snapshot(step).wait().skipped
@@ -69,7 +70,7 @@ def save_one_stage(rank, url, staging):
     state["model"] = nn.ModuleDict({f"layer{rank}": state["model"]})
     with counting_buffers() as made, waypost.Checkpointer(url, state, staging_dir=staging) as checkpointer:
         train(state)
-        await_slots()
+        await_thread()
         made.reset_mock()
         checkpointer.save(1).wait()
         return made.call_count
@@ -83,7 +84,7 @@ def test_a_slot_that_was_guessed_too_small_grows(tmp_path):
     state = build()
     with waypost.Checkpointer(tmp_path / "run", state, staging_dir=tmp_path) as checkpointer:
         train(state)
-        await_slots()
+        await_thread()
         before = buffer_files(tmp_path)
         state["late"] = torch.arange(8 << 20)
         checkpointer.snapshot(1).wait()
@@ -91,11 +92,23 @@ def test_a_slot_that_was_guessed_too_small_grows(tmp_path):
     assert torch.equal(waypost.load(tmp_path / "run")["late"], state["late"])
 
 
+def test_the_first_save_does_not_wait_for_a_remote_store_that_has_been_tried(s3_root, s3_proxy, monkeypatch):
+    monkeypatch.setattr(saver, "_CLAIM_SECONDS", 1e6)
+    state = build()
+    with waypost.Checkpointer(s3_root, state) as checkpointer:
+        train(state)
+        await_thread("waypost-probe")
+        assert open_storage(s3_root).list("log") == []
+        with s3_proxy.outage():
+            handle = checkpointer.save(1)
+        assert "root" in handle.wait().levels
+
+
 def test_a_program_that_trains_nothing_is_given_no_slot(tmp_path, monkeypatch):
     monkeypatch.setattr(preparing, "_IDLE_SECONDS", 0)
     with waypost.Checkpointer(tmp_path / "run", {"model": build()["model"]}, staging_dir=tmp_path) as checkpointer:
         checkpointer.restore()
-        await_slots()
+        await_thread()
         assert buffer_files(tmp_path) == []
 
 
@@ -127,7 +140,7 @@ def test_training_without_saving_spoils_nothing_that_a_killed_run_left(tmp_path)
     with waypost.Checkpointer(tmp_path / "run", state, staging_dir=tmp_path) as checkpointer:
         assert checkpointer.restore(step=2).level == "memory"
         train(state)
-        await_slots()
+        await_thread()
     assert {path: path.read_bytes() for path in buffer_files(tmp_path)} == left
     assert len(left) == 2
 
@@ -144,7 +157,7 @@ def run_generations(rank, url, staging, memory):
             assert step == 2 * generation
             with counting_buffers() as made:
                 train(state)
-                await_slots()
+                await_thread()
                 (c.snapshot if memory else c.save)(step + 1).wait()
             registered.append(made.call_count)
             train(state)

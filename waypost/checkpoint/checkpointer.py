@@ -164,7 +164,7 @@ class Checkpointer:
         disk = None if cluster.disk is None else LocalDisk(peers, leftovers, cluster.disk, local_keep)
         stages = (stager, self._sealer, disk, self._committer)
         pipeline = Pipeline(peers, cluster, leftovers, pool, stages, slots, memory_keep)
-        preparer = Preparer(_state_of(weakref.ref(self)), pool, cluster)
+        preparer = Preparer(_state_of(weakref.ref(self)), pool, cluster, None if peers.rank else self._storage)
         tells_why_blocked = self._trains and not eager and peers.rank == 0
         saver = Saver(pipeline, preparer, eager, local_every, cluster.redundancy is not None, tells_why_blocked)
         self._session = Session(digest, peers, cluster, pipeline, saver, handlers, grace)

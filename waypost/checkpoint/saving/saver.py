@@ -182,7 +182,8 @@ class Saver:
                 # The program runs on, and nothing holds the tensors still.
                 job.failure = job.failure or WaypostError("the save was interrupted before its tensors were copied")
                 raise
-        refusal = claim.exception() if claim is not None and wait([claim], _CLAIM_SECONDS).done else None
+        patience = 0.0 if self.preparer.store_works else _CLAIM_SECONDS
+        refusal = claim.exception() if claim is not None and wait([claim], patience).done else None
         if isinstance(refusal, UnusableStoreError):
             handle._reported = True
             raise refusal

@@ -80,10 +80,10 @@ class SlotPool:
         except OSError as error:
             self._announce(nbytes, error, "private memory")
 
-    def prepare(self, nbytes: int, device: torch.device, ranks: int, delay: float) -> None:
-        """Make slots in the background before the first save. `ranks` is how many on this node are doing the same."""
+    def prepare(self, nbytes: int, device: torch.device, ranks: int, delay: float) -> bool:
+        """Make slots in the background, as `ranks` ranks of this node do. False if it is too late or not worth it."""
         if self._nbytes or nbytes < _LEAST_PREPARED_BYTES:
-            return
+            return False
         self._pinned_for = device if device.type == "cuda" else None
         count = 1
         with suppress(OSError, IndexError):
@@ -91,6 +91,7 @@ class SlotPool:
             check_room(4 * nbytes * ranks, self._shelves[0].base, in_memory=True)
             count = 2
         self._make_in_background(nbytes, count, delay)
+        return True
 
     def cancel_preparing(self) -> None:
         maker, self._maker = self._maker, None
