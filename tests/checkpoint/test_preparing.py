@@ -104,6 +104,21 @@ def test_the_first_save_does_not_wait_for_a_remote_store_that_has_been_tried(s3_
         assert "root" in handle.wait().levels
 
 
+def test_a_private_slot_is_made_ahead_if_shared_memory_is_too_small(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(buffers, "loader_reserve", lambda _: 1 << 60)
+    state = build()
+    with (
+        counting_buffers() as made,
+        waypost.Checkpointer(tmp_path / "run", state, staging_dir=tmp_path) as checkpointer,
+    ):
+        train(state)
+        await_thread()
+        assert made.call_count == 1
+        checkpointer.save(1).wait()
+        assert made.call_count == 1
+    assert "falls back to private memory" in caplog.text
+
+
 def test_a_program_that_trains_nothing_is_given_no_slot(tmp_path, monkeypatch):
     monkeypatch.setattr(preparing, "_IDLE_SECONDS", 0)
     with waypost.Checkpointer(tmp_path / "run", {"model": build()["model"]}, staging_dir=tmp_path) as checkpointer:

@@ -24,6 +24,7 @@ _RETRY_SECONDS = 60.0
 # A smaller slot is made in a few milliseconds.
 _LEAST_PREPARED_BYTES = 8 << 20
 _CANCEL_SECONDS = 30.0
+_PRIVATE = "private memory"
 _FIX = "enlarge it (docker run --shm-size, or the memory limit) or pass staging_dir="
 
 
@@ -78,19 +79,22 @@ class SlotPool:
         except FileNotFoundError:
             return
         except OSError as error:
-            self._announce(nbytes, error, "private memory")
+            self._announce(nbytes, error, _PRIVATE)
 
     def prepare(self, nbytes: int, device: torch.device, ranks: int, delay: float) -> bool:
         """Make slots in the background, as `ranks` ranks of this node do. False if it is too late or not worth it."""
         if self._nbytes or nbytes < _LEAST_PREPARED_BYTES:
             return False
         self._pinned_for = device if device.type == "cuda" else None
-        count = 1
-        with suppress(OSError, IndexError):
-            # Snapshots need two from the start. A program that only saves must not miss the memory of the second.
-            check_room(4 * nbytes * ranks, self._shelves[0].base, in_memory=True)
-            count = 2
-        self._make_in_background(nbytes, count, delay)
+        if not self._shelves or _PRIVATE in self._announced:
+            self._make_in_background(nbytes, 1, None, delay)
+            return True
+        # Snapshots need two from the start. A program that only saves must not miss the memory of the second.
+        for count, room in ((2, 4), (1, 1)):
+            with suppress(OSError):
+                check_room(room * nbytes * ranks, self._shelves[0].base, in_memory=True)
+                self._make_in_background(nbytes, count, self._shelves[0], delay)
+                break
         return True
 
     def cancel_preparing(self) -> None:
@@ -103,9 +107,9 @@ class SlotPool:
         with self._lock:
             if self._pinned_for is None or not self._nbytes or not self._lasting or self._idle:
                 return False
-            count = len(self._lasting) + 1
+            count, shelf = len(self._lasting) + 1, next(iter(self._lasting.values())).shelf
         if self._maker is None or not self._maker.is_alive():
-            self._make_in_background(self._nbytes, count, 0.0)
+            self._make_in_background(self._nbytes, count, shelf, 0.0)
         return True
 
     def has_room_for_snapshot(self, kept: int) -> bool:
@@ -160,7 +164,7 @@ class SlotPool:
                 failures.append(error)
                 continue
             if failures:
-                self._announce(nbytes, failures[0], f"files in {shelf.base}" if shelf else "private memory")
+                self._announce(nbytes, failures[0], f"files in {shelf.base}" if shelf else _PRIVATE)
             if lasting and shelf is None and len(self._lasting) < self._needed:
                 if self._too_small_at is None:
                     _log.warning(
@@ -211,11 +215,11 @@ class SlotPool:
         self._making.release()
         return self._oldest_idle()
 
-    def _make_in_background(self, nbytes: int, count: int, delay: float) -> None:
+    def _make_in_background(self, nbytes: int, count: int, shelf: Shelf | None, delay: float) -> None:
         def make() -> None:
             with self._making:
                 if self._maker is maker:
-                    self._make(nbytes, count, lambda: self._maker is maker)
+                    self._make(nbytes, count, shelf, lambda: self._maker is maker)
 
         def check_not_cancelled(_: bool) -> None:
             if self._maker is None:
@@ -237,9 +241,8 @@ class SlotPool:
             earlier.cancel()
         maker.start()
 
-    def _make(self, nbytes: int, count: int, is_wanted: Callable[[], bool]) -> None:
+    def _make(self, nbytes: int, count: int, shelf: Shelf | None, is_wanted: Callable[[], bool]) -> None:
         """Until there are `count` slots. Those that were made for an earlier guess of the size are put right."""
-        shelf = self._shelves[0] if self._shelves else None
         while is_wanted():
             nbytes = self._nbytes or nbytes
             with self._lock:
