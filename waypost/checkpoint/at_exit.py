@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
+from waypost.checkpoint.late_threads import allow_late_threads
 from waypost.errors import WaypostError
 
 # Each is given the exception that the program is ending with, if any.
@@ -28,6 +29,7 @@ def forget(owner: object) -> None:
 
 @cache
 def _install() -> None:
+    allow_late_threads()
     try:
         # Unlike atexit, this runs while threads can still be started, and in multiprocessing's children too.
         threading._register_atexit(_after_main)  # type: ignore[attr-defined]
@@ -55,8 +57,7 @@ def _close_after_other_threads() -> None:
             others[0].join()
         _close_all()
 
-    with suppress(RuntimeError):  # early releases of Python 3.12 start no thread by now
-        threading.Thread(target=close, name="waypost-exit", daemon=False).start()
+    threading.Thread(target=close, name="waypost-exit", daemon=False).start()
 
 
 def _other_threads() -> list[threading.Thread]:
