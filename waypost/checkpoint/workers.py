@@ -17,12 +17,12 @@ from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
 from waypost.checkpoint.ranks.signals import WARNINGS, block_during_forks
+from waypost.checkpoint.torch_compat.loaders import after_worker_signal_handlers, is_worker_loop
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
 _SIGNALS = (signal.SIGTERM, *WARNINGS)
-_WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
 _HELPER_PROGRAMS = ("from multiprocessing.forkserver import", "from multiprocessing.resource_tracker import")
 # How long a terminated worker has to exit before it is killed.
 _EXIT_SECONDS = 5.0
@@ -38,8 +38,7 @@ def _shield_loader_workers() -> None:
 
     @functools.wraps(start)
     def start_process(process: Any) -> None:
-        target = getattr(process, "_target", None)
-        if getattr(target, "__name__", None) == "_worker_loop" and getattr(target, "__module__", "") in _WORKER_MODULES:
+        if is_worker_loop(getattr(process, "_target", None)):
             _start_worker(process, start)
             return
         if _uses_fork_server(process):
@@ -76,11 +75,8 @@ def _terminate(popen: Any, writer: "Connection", reader: "Connection") -> None:
 def _run_worker(loop: Callable[..., None], terminated: "Connection", *args: Any, **kwargs: Any) -> None:
     from multiprocessing.connection import wait
 
-    from torch.utils.data._utils import signal_handling
-
     parent = multiprocessing.parent_process()
     assert parent is not None
-    set_torch_handlers = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
 
     def exit_when_told() -> None:
         wait([terminated, parent.sentinel])
@@ -88,8 +84,7 @@ def _run_worker(loop: Callable[..., None], terminated: "Connection", *args: Any,
         os._exit(0)
 
     def set_handlers() -> None:
-        """The worker's loop begins by calling this, and torch's handler for SIGTERM would replace an earlier one."""
-        set_torch_handlers()
+        """These come after torch's, whose handler for SIGTERM would replace an earlier one."""
         signal.set_wakeup_fd(-1)
         for number in _SIGNALS:
             signal.signal(number, _ignore)
@@ -99,7 +94,7 @@ def _run_worker(loop: Callable[..., None], terminated: "Connection", *args: Any,
 
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     threading.Thread(target=exit_when_told, name="waypost-shield", daemon=True).start()
-    signal_handling._set_worker_signal_handlers = set_handlers  # type: ignore[attr-defined]
+    after_worker_signal_handlers(set_handlers)
     loop(*args, **kwargs)
 
 

@@ -10,6 +10,7 @@ from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.reports import RestoreReport
 from waypost.checkpoint.restoring.start import KERNEL_OPTIONS
+from waypost.checkpoint.torch_compat.optimizers import inner_schedulers, milestones_of
 from waypost.errors import MismatchError, NotFoundError
 from waypost.universal_format.storage import detour
 
@@ -79,11 +80,11 @@ def scheduler_arguments(name: str, scheduler: Any) -> dict[str, Argument]:
         if not key.startswith("_") and key not in ("base_lrs", "last_epoch", "verbose")
     }
     found = described(settings, follows_ranks=True, is_restored=True)
-    for number, inner in enumerate(getattr(scheduler, "_schedulers", ())):
+    for number, inner in enumerate(inner_schedulers(scheduler)):
         found |= scheduler_arguments(f"{name}'s part {number}", inner)
-    # SequentialLR keeps these private.
-    milestones = {f"the {name}'s milestones": scheduler._milestones} if hasattr(scheduler, "_milestones") else {}
-    return found | described(milestones, follows_ranks=True, is_restored=True)
+    if (milestones := milestones_of(scheduler)) is not None:
+        found |= described({f"the {name}'s milestones": milestones}, follows_ranks=True, is_restored=True)
+    return found
 
 
 class Arguments:

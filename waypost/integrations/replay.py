@@ -25,6 +25,7 @@ from waypost.checkpoint.state.generators import (
     encode_generators,
     restore_generators,
 )
+from waypost.checkpoint.torch_compat.loaders import has_persistent_iterator, set_persistent_iterator
 from waypost.errors import MismatchError, UsageError
 from waypost.integrations.orders import Orders
 
@@ -203,14 +204,14 @@ def warn_of_hidden_state(loader: Any, epoch: int) -> None:
 
 def is_warm(loader: Any) -> bool:
     """Whether persistent workers are running. If so, the next pass draws no seed for them, as any other does."""
-    return isinstance(loader, DataLoader) and loader._iterator is not None
+    return isinstance(loader, DataLoader) and has_persistent_iterator(loader)
 
 
 def set_warm(loader: Any, warm: bool) -> None:
     if isinstance(loader, DataLoader) and loader.persistent_workers:
         own = own_state_of(loader)
         before = Moment.now(own)
-        loader._iterator = loader._get_iterator() if warm else None
+        set_persistent_iterator(loader, warm)
         before.return_to(own)
 
 

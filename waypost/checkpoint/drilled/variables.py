@@ -24,8 +24,11 @@ from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64
 
 from waypost.checkpoint.drilled.records import Role, Variable
-from waypost.checkpoint.state.placement import PLAIN_TYPES, Placer, address_of, is_dtensor, memory_of
+from waypost.checkpoint.state.placement import Placer, memory_of
 from waypost.checkpoint.state.walk import Walk
+from waypost.checkpoint.torch_compat.modules import buffers_of, children_of, parameters_of
+from waypost.checkpoint.torch_compat.optimizers import SCALE, inner_schedulers
+from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, address_of, local_of
 
 _MAX_DEPTH = 5
 # A longer list is data, such as a corpus.
@@ -135,7 +138,7 @@ class _Search:
             self._seen |= {id(part): part for part in value.modules()}
         elif direct and _is(value, (Optimizer, LRScheduler)):
             # With the parts of a ZeRO optimizer or of a chain of schedulers.
-            inner = [getattr(value, "optim", None), *getattr(value, "_schedulers", ())]
+            inner = [getattr(value, "optim", None), *inner_schedulers(value)]
             self._seen |= {id(part): part for part in (value, *inner)}
         elif not _is(value, nn.Module):
             direct = direct and _is(value, _CONTAINERS)
@@ -183,7 +186,7 @@ def _is_loader(value: Any) -> bool:
 def _local(value: Any) -> torch.Tensor | None:
     if not _is(value, torch.Tensor):
         return None
-    tensor: torch.Tensor = value._local_tensor if is_dtensor(value) else value
+    tensor = local_of(value)
     if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided:
         return None
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
@@ -208,13 +211,13 @@ def _parts_of(value: Any) -> dict[str, Any]:
     if _is(value, nn.Module):
         # It holds a part of the state: a wrapper, or a trainer with the model and its average.
         own = {key: item for key, item in attributes.items() if not key.startswith("_")}
-        return {**own, **attributes["_modules"], **attributes["_parameters"], **attributes["_buffers"]}
+        return {**own, **children_of(value), **parameters_of(value), **buffers_of(value)}
     return attributes
 
 
 def _numbers_of(value: Any) -> str:
     """Its public counters and settings; for torch's GradScaler, whose are private, its scale too."""
     numbers = {key: item for key, item in _parts_of(value).items() if type(item) in _NUMBERS and key[:1] != "_"}
-    if (scale := _local(_parts_of(value).get("_scale"))) is not None and scale.numel() == 1:
-        numbers["_scale"] = scale.item()
+    if (scale := _local(_parts_of(value).get(SCALE))) is not None and scale.numel() == 1:
+        numbers[SCALE] = scale.item()
     return repr(sorted(numbers.items())) if numbers else ""

@@ -22,13 +22,15 @@ from waypost.checkpoint.restoring.ledger import Ledger
 from waypost.checkpoint.restoring.reads import Reads
 from waypost.checkpoint.state.containers import ABSENT, Refiller, holds, is_object, items_of
 from waypost.checkpoint.state.fsdp import ShardedOriginals
-from waypost.checkpoint.state.modules import has_custom_loading, live_state, plain_names, stock_state
+from waypost.checkpoint.state.modules import live_state, plain_names
 from waypost.checkpoint.state.optimizers import GROUPS_KEY, OptimizerState, read_optimizer
-from waypost.checkpoint.state.placement import DTYPE_NAMES, PLAIN_TYPES, TORCH_DTYPES, Placement, Placer, is_dtensor
+from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer
 from waypost.checkpoint.state.statefuls import check_stateful, load_module, load_stateful, resizes_on_load, template_of
 from waypost.checkpoint.state.tree import Node
 from waypost.checkpoint.state.values import Child, SparseShell
 from waypost.checkpoint.state.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Scope, as_stateful, scheduler_kind
+from waypost.checkpoint.torch_compat.modules import has_custom_loading, set_versions, stock_state, versions_of
+from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor
 from waypost.errors import CorruptError, MismatchError
 from waypost.universal_format.manifest import Key, Path, TensorEntry, name_of
 
@@ -297,8 +299,8 @@ class Matcher:
                 return tuple(merged.values())
             container = self.refill.replace(ABSENT if context.template else live, shell, merged)
             # Without its modules' versions, a state_dict() is taken for the oldest kind and converted.
-            if type(container) is OrderedDict and hasattr(live, "_metadata"):
-                container._metadata = live._metadata  # type: ignore[attr-defined]
+            if type(container) is OrderedDict:
+                set_versions(container, versions_of(live))
             return container
 
         return build

@@ -19,8 +19,9 @@ from waypost.checkpoint.state.optimizers import (
     is_customised,
     write_optimizer,
 )
-from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, is_dtensor
+from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
 from waypost.checkpoint.state.tree import Node
+from waypost.checkpoint.torch_compat.tensors import is_dtensor
 from waypost.errors import some_of
 from waypost.reshard.contents import AMBIGUOUS
 from waypost.reshard.inputs import BY_POSITION

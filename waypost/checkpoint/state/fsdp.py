@@ -3,13 +3,13 @@
 A module's `state_dict()` puts the real ones back by itself. This is for parameters that a state lists in another way.
 """
 
-import sys
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from waypost.checkpoint.state.placement import PLAIN_TYPES, is_dtensor
+from waypost.checkpoint.torch_compat.fsdp import Unsharded, unsharded_parameters
+from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, local_of, storage_id
 
 
 class ShardedOriginals:
@@ -19,28 +19,18 @@ class ShardedOriginals:
         """With `reshard` the copies are dropped too, so that the next forward pass sees what is written."""
         if not self._copies or (found := self._copies.get(_view_of(tensor))) is None:
             return tensor
-        group, parameter = found
         if reshard:
-            group._to_sharded()
-        original: torch.Tensor = parameter.sharded_param
-        return original
+            found.reshard()
+        return found.original
 
     @cached_property
-    def _copies(self) -> dict[object, tuple[Any, Any]]:
-        registry = sys.modules.get("torch.distributed._composable_state")
-        states = {reference() for reference in getattr(registry, "_module_state_mapping", {}).values()}
-        return {
-            view: (group, parameter)
-            for state in states
-            for group in getattr(state, "_fsdp_param_groups", ())
-            for parameter in group.fsdp_params
-            if (view := _view_of(getattr(parameter, "_unsharded_param", None))) is not None
-        }
+    def _copies(self) -> dict[object, Unsharded]:
+        return {view: found for found in unsharded_parameters() if (view := _view_of(found.copy)) is not None}
 
 
 def _view_of(tensor: Any) -> object:
     """By storage, which a detached copy shares even while FSDP has freed its memory."""
-    local = tensor._local_tensor if is_dtensor(tensor) else tensor
+    local = local_of(tensor)
     if type(local) not in PLAIN_TYPES or local.layout is not torch.strided or local.is_nested:
         return None
-    return local.untyped_storage()._cdata, local.storage_offset(), local.shape, local.stride(), local.dtype
+    return storage_id(local), local.storage_offset(), local.shape, local.stride(), local.dtype

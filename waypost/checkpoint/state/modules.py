@@ -7,11 +7,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from waypost.checkpoint.state.placement import PLAIN_TYPES, is_dtensor
+from waypost.checkpoint.torch_compat.modules import WRAPPED_NAMES, children_of
+from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor, local_tensor
 from waypost.errors import StateError
 
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_STOCK_NAMES = ("state_dict", "_save_to_state_dict", "get_extra_state")
 _names: WeakKeyDictionary[nn.Module, dict[str, str]] = WeakKeyDictionary()
 
 
@@ -32,38 +31,6 @@ def live_state(module: nn.Module) -> dict[str, Any]:
     return state
 
 
-def stock_state(module: nn.Module) -> dict[str, Any] | None:
-    """`live_state` without its versions, in a third of the time. None if any part has a say in it."""
-    state: dict[str, Any] = {}
-    return state if _collect(module, "", state, set()) else None
-
-
-def _collect(module: nn.Module, prefix: str, state: dict[str, Any], stock: set[type]) -> bool:
-    """Do as `nn.Module.state_dict` does, and return False on meeting a hook or an override."""
-    kind, attributes = type(module), module.__dict__
-    if kind not in stock:
-        if not all(_is_stock(getattr(kind, name, None)) for name in _STOCK_NAMES):
-            return False
-        stock.add(kind)
-    if module._state_dict_pre_hooks or module._state_dict_hooks or not attributes.keys().isdisjoint(_STOCK_NAMES):
-        return False
-    for name, parameter in module._parameters.items():
-        if parameter is not None:
-            state[prefix + name] = parameter
-    for name, buffer in module._buffers.items():
-        if buffer is not None and name not in module._non_persistent_buffers_set:
-            state[prefix + name] = buffer
-    for name, part in module._modules.items():
-        if part is not None and not _collect(part, f"{prefix}{name}.", state, stock):
-            return False
-    return True
-
-
-def _is_stock(method: object) -> bool:
-    """By where it was written, since libraries also patch `nn.Module` itself."""
-    return getattr(method, "__globals__", None) is vars(nn.modules.module)
-
-
 def plain_names(module: nn.Module, keys: Collection[str]) -> list[str]:
     known = _names.setdefault(module, {})
     names = [known.get(key) or known.setdefault(key, _plain_name(module, key)) for key in keys]
@@ -81,21 +48,12 @@ def is_parameter(tensor: Any) -> bool:
     return type(tensor) is nn.Parameter or (type(tensor) is not torch.Tensor and isinstance(tensor, nn.Parameter))
 
 
-def has_custom_loading(module: nn.Module) -> bool:
-    return type(module).load_state_dict is not nn.Module.load_state_dict or any(
-        type(part)._load_from_state_dict is not nn.Module._load_from_state_dict
-        or part._load_state_dict_pre_hooks
-        or part._load_state_dict_post_hooks
-        for part in module.modules()
-    )
-
-
 def _is_detached_from(value: Any, live: Any) -> bool:
     if value is live or not isinstance(value, torch.Tensor):
         return False
     copy: Any = value
     if is_dtensor(copy) and is_dtensor(live):
-        copy, live = copy._local_tensor, live._local_tensor
+        copy, live = local_tensor(copy), local_tensor(live)
     return (
         type(copy) in PLAIN_TYPES
         and (type(live) in PLAIN_TYPES or (isinstance(live, nn.Parameter) and not is_dtensor(live)))
@@ -111,15 +69,15 @@ def _plain_name(module: nn.Module, key: str) -> str:
     current: nn.Module | None = module
     for part in key.split("."):
         # Some wrappers take their own name out of the keys.
-        while current is not None and part not in current._modules and (inner := _wrapped_by(current)) is not None:
+        while current is not None and part not in children_of(current) and (inner := _wrapped_by(current)) is not None:
             current = inner
         replicates = isinstance(current, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        if part not in _WRAPPED and not (replicates and part == "module"):
+        if part not in WRAPPED_NAMES and not (replicates and part == "module"):
             kept.append(part)
         # A scripted module's table has no `get`.
-        current = current._modules[part] if current is not None and part in current._modules else None
+        current = children_of(current)[part] if current is not None and part in children_of(current) else None
     return ".".join(kept)
 
 
 def _wrapped_by(module: nn.Module) -> nn.Module | None:
-    return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    return next((children_of(module)[name] for name in WRAPPED_NAMES if name in children_of(module)), None)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from waypost.checkpoint.torch_compat.optimizers import has_state_hooks, overlaps_with_ddp
 from waypost.errors import MismatchError, StateError
 from waypost.redaction import safe_cause
 from waypost.universal_format.manifest import EXTRA_KEY, GROUPS_KEY, Path, group_key, name_of
@@ -94,7 +95,7 @@ def partition_of(optimizer: Any, path: Path) -> Optimizer | None:
     """The optimizer of this rank's parameters inside a ZeroRedundancyOptimizer."""
     if not any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
         return None
-    if optimizer._overlap_with_ddp:
+    if overlaps_with_ddp(optimizer):
         raise StateError(f"{name_of(path)} has overlap_with_ddp=True, which keeps its state out of reach; turn it off")
     inner: Optimizer = optimizer.optim
     return inner
@@ -105,11 +106,7 @@ def is_customised(optimizer: Optimizer) -> bool:
     return (
         kind.state_dict is not Optimizer.state_dict
         or kind.load_state_dict is not Optimizer.load_state_dict
-        or any(
-            getattr(optimizer, f"_optimizer_{call}_{when}_hooks", None)
-            for call in ("state_dict", "load_state_dict")
-            for when in ("pre", "post")
-        )
+        or has_state_hooks(optimizer)
     )
 
 

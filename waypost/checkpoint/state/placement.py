@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, fills
-from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, address_of, is_dtensor
+from waypost.checkpoint.torch_compat.dtensors import shard_order, spec_of, split_factor
+from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, address_of, is_dtensor, local_tensor
 from waypost.errors import StateError
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.dtypes import DTYPES
@@ -81,7 +82,7 @@ class Placer:
         return local, None if own else placement
 
     def _distributed(self, tensor: Any, path: Path) -> tuple[torch.Tensor, Placement | None]:
-        local, spec = tensor._local_tensor, tensor._spec
+        local, spec = local_tensor(tensor), spec_of(tensor)
         if type(local) not in PLAIN_TYPES:
             local = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
             if type(local) not in PLAIN_TYPES and not _adds_only_a_name(local):
@@ -137,8 +138,8 @@ def _placement_of(tensor: Any, path: Path) -> Placement | None:
             start = min(box.offset[axis] + size * coordinate[position], end)
             box = box.cut(axis, start, min(start + size, end))
     boxes = (box,) if box.volume else ()
-    if not fills(tuple(tensor._local_tensor.shape), boxes, 0):
-        raise _refusal(path, f"a DTensor whose local shape {list(tensor._local_tensor.shape)} is not its placements'")
+    if not fills(tuple(local_tensor(tensor).shape), boxes, 0):
+        raise _refusal(path, f"a DTensor whose local shape {list(local_tensor(tensor).shape)} is not its placements'")
     return None if boxes == (Box.whole(shape),) else Placement(shape, boxes)
 
 
@@ -152,13 +153,13 @@ def _cuts_of(tensor: Any, path: Path) -> dict[int, list[int]]:
         if placement.is_replicate() or mesh.size(position) == 1:
             continue
         # A stride that only undoes later cuts, as that of FSDP2 over TP does, means "cut after those".
-        factor = getattr(placement, "split_factor", 1 if placement.is_shard() else None)
+        factor = split_factor(placement)
         order = cuts.setdefault(placement.dim % tensor.ndim, []) if factor else []
         factors = list(accumulate(map(mesh.size, order), mul, initial=1))
         if factor not in factors:
             raise _refusal(path, f"a DTensor whose shard is not one box ({placement!r}); redistribute it first")
         order.insert(factors.index(factor), position)
-    for axis, positions in getattr(tensor._spec, "shard_order", None) or ():
+    for axis, positions in shard_order(tensor):
         if list(positions) != sorted(positions):
             cuts[axis] = list(positions)
     return cuts

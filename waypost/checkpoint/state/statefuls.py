@@ -13,6 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from waypost.checkpoint.state.containers import ABSENT
 from waypost.checkpoint.state.generators import generators_kept
 from waypost.checkpoint.state.walk import is_stateful_loader, state_of
+from waypost.checkpoint.torch_compat.loaders import around_next_iterator
+from waypost.checkpoint.torch_compat.modules import has_foreign_loading
+from waypost.checkpoint.torch_compat.optimizers import INNER_SCHEDULERS
 from waypost.errors import MismatchError, some_of
 from waypost.redaction import safe_cause
 from waypost.universal_format.manifest import Path
@@ -45,12 +48,12 @@ def _check_scheduler(template: dict[Any, Any], saved: dict[Any, Any], stock: boo
     here, there = ({str(key) for key in state if not str(key).startswith("_")} for state in (template, saved))
     if stock and here - there and there - here:
         raise MismatchError(f"it is another kind of scheduler, with {some_of(sorted(there - here))}")
-    for key, what in (("_schedulers", "inner scheduler(s)"), ("base_lrs", "parameter group(s)")):
+    for key, what in ((INNER_SCHEDULERS, "inner scheduler(s)"), ("base_lrs", "parameter group(s)")):
         before, now = (len(state.get(key) or ()) for state in (saved, template))
         if before != now:
             raise MismatchError(f"it had {before} {what} and now has {now}")
     unknown = sorted(there - here) if stock else []
-    for pair in zip(template.get("_schedulers") or (), saved.get("_schedulers") or (), strict=True):
+    for pair in zip(template.get(INNER_SCHEDULERS) or (), saved.get(INNER_SCHEDULERS) or (), strict=True):
         if all(isinstance(state, dict) for state in pair):
             unknown += _check_scheduler(pair[0], pair[1], False)
             if pair[0].keys() - pair[1].keys() and (other := pair[1].keys() - pair[0].keys()) and stock:
@@ -64,11 +67,8 @@ def resizes_on_load(module: nn.Module, key: str) -> bool:
         owner = module.get_submodule(key.rpartition(".")[0])
     except AttributeError:
         return False
-    custom = type(owner)._load_from_state_dict is not nn.Module._load_from_state_dict
-    # torch.nn's own layers override it only to read old checkpoints.
-    return (custom and not owner._load_from_state_dict.__module__.startswith("torch.nn.")) or bool(
-        owner._load_state_dict_pre_hooks
-    )
+    # torch.nn's own layers override their loading only to read old checkpoints.
+    return has_foreign_loading(owner)
 
 
 def load_module(module: nn.Module, state: dict[str, Any], needed: Collection[str], name: str) -> None:
@@ -92,23 +92,11 @@ def load_stateful(stateful: Any, state: Any, name: str) -> None:
     try:
         stateful.load_state_dict(state)
         if is_stateful_loader(stateful):
-            _spare_generators_once(stateful)
+            # It makes the iterator that it resumes at the next iter(), with a draw that the saved run had already made.
+            # That iterator cannot be made now, since the program may have yet to call its sampler's `set_epoch`.
+            around_next_iterator(stateful, generators_kept)
     except Exception as error:
         raise load_failure(name, error) from safe_cause(error)
-
-
-def _spare_generators_once(loader: Any) -> None:
-    """It makes the iterator that it resumes at the next iter(), with a draw that the saved run had already made.
-
-    That iterator cannot be made now, since the program may have yet to call its sampler's `set_epoch`.
-    """
-
-    def get_iterator() -> Any:
-        del loader._get_iterator
-        with generators_kept():
-            return loader._get_iterator()
-
-    loader._get_iterator = get_iterator
 
 
 def load_failure(name: str, error: Exception) -> MismatchError:

@@ -5,18 +5,18 @@ Each worker advances its own copy, so the object in the state never moves, and a
 
 import gc
 from collections.abc import Iterator, Mapping
-from functools import cache, wraps
+from functools import cache
 from itertools import islice
 from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
-from torch.utils.data import DataLoader, IterableDataset, Sampler
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data import IterableDataset, Sampler
 
 from waypost.checkpoint.state.containers import SCALARS
 from waypost.checkpoint.state.members import members_of
 from waypost.checkpoint.state.walk import as_stateful, is_stateful_loader
+from waypost.checkpoint.torch_compat.loaders import check_before_iteration, datasets_with_workers
 from waypost.errors import StateError
 from waypost.universal_format.manifest import name_of
 
@@ -63,7 +63,7 @@ class StreamGuard:
         return {id(member): name_of(path) for path, member in members_of(self._state) if _is_stream(member)}
 
     def _first_fault(self) -> str | None:
-        return next(filter(None, (self.fault_of(dataset) for dataset in _datasets_with_workers())), None)
+        return next(filter(None, map(self.fault_of, datasets_with_workers(gc.get_objects()))), None)
 
 
 def _is_stream(value: Any) -> bool:
@@ -71,16 +71,6 @@ def _is_stream(value: Any) -> bool:
     unsized = hasattr(type(value), "__iter__") and not hasattr(type(value), "__len__")
     iterable = isinstance(value, IterableDataset) or (unsized and not isinstance(value, Sampler))
     return iterable and as_stateful(value) is not None
-
-
-def _datasets_with_workers() -> Iterator[Any]:
-    """A loop over `DataLoader(...)` may keep the iterator and drop the loader, so both are looked for."""
-    for found in gc.get_objects():
-        # Not isinstance, which would wake every lazy proxy in the process.
-        if DataLoader in (kinds := type(found).__mro__) and vars(found).get("num_workers"):
-            yield vars(found).get("dataset")
-        elif _BaseDataLoaderIter in kinds and vars(found).get("_num_workers"):
-            yield vars(found).get("_dataset")
 
 
 def _wrapped_by(dataset: Any) -> Iterator[Any]:
@@ -102,17 +92,11 @@ def _parts_of(value: Any) -> list[Any]:
 
 @cache
 def _watch_loaders() -> None:
-    """torch has no hook for the start of an iteration. Every kind of iterator runs this before it starts workers."""
-    start = _BaseDataLoaderIter.__init__
+    """torch has no hook for the start of an iteration."""
 
-    @wraps(start)
-    def check_and_start(iterator: Any, loader: Any) -> None:
-        if loader.num_workers:
-            for guard in list(_guards):
-                if fault := guard.fault_of(loader.dataset):
-                    # The iterator's destructor would otherwise try to stop workers that it never had.
-                    iterator._shutdown = True
-                    raise StateError(fault)
-        start(iterator, loader)
+    def check(loader: Any) -> None:
+        for guard in list(_guards) if loader.num_workers else ():
+            if fault := guard.fault_of(loader.dataset):
+                raise StateError(fault)
 
-    _BaseDataLoaderIter.__init__ = check_and_start  # type: ignore[method-assign,assignment]
+    check_before_iteration(check)

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, PerRank, RankIndependent
 from waypost.checkpoint.state.fsdp import ShardedOriginals
 from waypost.checkpoint.state.generators import GENERATOR_TYPES, GeneratorState
-from waypost.checkpoint.state.modules import is_parameter, live_state, plain_names, stock_state
+from waypost.checkpoint.state.modules import is_parameter, live_state, plain_names
 from waypost.checkpoint.state.optimizers import (
     EXTRA_KEY,
     GROUPS_KEY,
@@ -29,8 +29,10 @@ from waypost.checkpoint.state.optimizers import (
     group_key,
     read_optimizer,
 )
-from waypost.checkpoint.state.placement import Placement, Placer, address_of, is_dtensor, is_ordinary
+from waypost.checkpoint.state.placement import Placement, Placer, is_ordinary
 from waypost.checkpoint.state.values import Child, NotPlain, SparseShell, encode_value
+from waypost.checkpoint.torch_compat.modules import stock_state
+from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor, sparse_parts
 from waypost.errors import StateError, UsageError
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.layout import Sharing
@@ -214,7 +216,8 @@ class Walk:
     def _loose_tensor(self, tensor: torch.Tensor, path: Path, scope: Scope) -> None:
         if tensor.layout is torch.sparse_coo:
             self._value(encode_value(SparseShell(tuple(tensor.shape), tensor.is_coalesced())), path, scope)
-            self._children({"indices": tensor._indices(), "values": tensor._values()}, path, scope)
+            indices, values = sparse_parts(tensor)
+            self._children({"indices": indices, "values": values}, path, scope)
             return
         leaf = self._tensor(tensor, path, scope)
         local = leaf.tensor

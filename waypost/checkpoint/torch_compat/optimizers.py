@@ -11,6 +11,8 @@ from waypost.checkpoint.torch_compat.features import require
 
 # Where SequentialLR and ChainedScheduler keep their parts, as an attribute and in `state_dict()`.
 INNER_SCHEDULERS = "_schedulers"
+# Where a GradScaler keeps its scale, once it has been used.
+SCALE = "_scale"
 _STATE_HOOKS = [
     f"_optimizer_{call}_{when}_hooks" for call in ("state_dict", "load_state_dict") for when in ("pre", "post")
 ]
@@ -47,12 +49,6 @@ def is_mid_step(scaler: Any) -> bool:
 def device_type_of(scaler: Any) -> str:
     device_type: str = scaler._device
     return device_type
-
-
-def scale_of(scaler: object) -> Tensor | None:
-    """A GradScaler's scale, without waiting for the device. None before its first use, and for any other object."""
-    scale = vars(scaler).get("_scale") if hasattr(scaler, "__dict__") else None
-    return scale if isinstance(scale, Tensor) else None
 
 
 def check_before_clipping(check: Callable[[Sequence[Tensor]], None]) -> None:

@@ -16,7 +16,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # As a subclass's `__torch_function__`, it makes operations return plain tensors, at a plain tensor's speed.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 # What every release's CUDA kernel for lists can copy.
-_COMMON_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64})
+_COMMON_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8, torch.int32, torch.int64}
 
 # Counts writes in place. It misses those of fused optimizers and those through `.data`.
 version_of: Callable[[Tensor], int] = attrgetter("_version")

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
@@ -25,6 +24,7 @@ from waypost.checkpoint.restoring.matching import Context, Matcher
 from waypost.checkpoint.state.containers import ABSENT
 from waypost.checkpoint.state.placement import TORCH_DTYPES
 from waypost.checkpoint.state.walk import NUMPY_ORIGIN
+from waypost.checkpoint.torch_compat.dcp import flatten_state_dict
 from waypost.errors import MismatchError, UsageError, some_of
 from waypost.integrations.dcp.items import check_no_id, check_planner, put_item, stored_items
 from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise

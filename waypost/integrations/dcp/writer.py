@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
@@ -14,6 +13,7 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from waypost.checkpoint.reports import SaveHandle, SaveReport
+from waypost.checkpoint.torch_compat.dcp import flatten_state_dict
 from waypost.errors import StateError, UsageError, WaypostError
 from waypost.integrations.dcp.items import check_no_id, check_planner, state_of_items
 

@@ -1,0 +1,79 @@
+"""The iterators and workers of data loaders. `import waypost` imports this module, so it must not import torch."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from functools import wraps
+from typing import Any
+
+_WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
+
+
+def is_worker_loop(target: object) -> bool:
+    """Whether a process with this target is a loader's worker."""
+    return getattr(target, "__name__", None) == "_worker_loop" and getattr(target, "__module__", "") in _WORKER_MODULES
+
+
+def after_worker_signal_handlers(then: Callable[[], None]) -> None:
+    """In a worker, before its loop: patch the call with which that loop sets torch's handlers, so `then` follows it."""
+    from torch.utils.data._utils import signal_handling
+
+    from waypost.checkpoint.torch_compat.features import require
+
+    set_torch_handlers = require(signal_handling, "_set_worker_signal_handlers", "to keep loader workers alive")
+
+    def set_handlers() -> None:
+        set_torch_handlers()
+        then()
+
+    vars(signal_handling)["_set_worker_signal_handlers"] = set_handlers
+
+
+def check_before_iteration(check: Callable[[Any], None]) -> None:
+    """Patch every kind of iterator, for the life of the process, to show its loader to `check` before workers start."""
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    start = _BaseDataLoaderIter.__init__
+
+    @wraps(start)
+    def check_and_start(iterator: Any, loader: Any) -> None:
+        try:
+            check(loader)
+        except BaseException:
+            # The iterator's destructor would otherwise try to stop workers that it never had.
+            iterator._shutdown = True
+            raise
+        start(iterator, loader)
+
+    _BaseDataLoaderIter.__init__ = check_and_start  # type: ignore[method-assign,assignment]
+
+
+def datasets_with_workers(objects: Iterable[object]) -> Iterator[Any]:
+    """Of the loaders and iterators among `objects`. A loop over `DataLoader(...)` may keep only the iterator."""
+    from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+    for found in objects:
+        # Not isinstance, which would wake every lazy proxy in the process. Either may be only half made.
+        if DataLoader in (kinds := type(found).__mro__) and vars(found).get("num_workers"):
+            yield vars(found).get("dataset")
+        elif _BaseDataLoaderIter in kinds and vars(found).get("_num_workers"):
+            yield vars(found).get("_dataset")
+
+
+def has_persistent_iterator(loader: Any) -> bool:
+    return loader._iterator is not None
+
+
+def set_persistent_iterator(loader: Any, running: bool) -> None:
+    """Start a loader's persistent workers anew, or let go of them."""
+    loader._iterator = loader._get_iterator() if running else None
+
+
+def around_next_iterator(loader: Any, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Make this one loader's next iterator inside `context()`."""
+
+    def get_iterator() -> Any:
+        del loader._get_iterator
+        with context():
+            return loader._get_iterator()
+
+    loader._get_iterator = get_iterator
