@@ -70,6 +70,9 @@ class ForkedCluster:
                 self._killed.append(process)
             self._place()
 
+    def set_aside(self, number):
+        pass
+
     def value_of(self, number, seconds):
         pipe = self._running[number][2]
         assert pipe.poll(seconds)
