@@ -1,14 +1,18 @@
 """Restart mode when workers die, freeze, hang and fail."""
 
+import functools
 import gc
 import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import waypost
 from tests.elastic.programs import batch_of, generation, model_and_optimizer, plain_losses, program, signalling
@@ -196,3 +200,48 @@ def test_restarts_leave_no_thread_descriptor_or_model_behind(forked, restart, me
         # The last call's may still be on their way out.
         assert min(one[what] for one in held[-5:]) <= max(one[what] for one in held[1:6]), held
     assert not memory_left()
+
+
+def swapping_ranks(check):
+    """Rank 0 dies after `check(job)`, so rank 1's process runs it again as rank 0, on a mesh of the same shape."""
+
+    def train(job):
+        value = check(job)
+        dist.barrier()
+        if (generation(), job.rank) == (1, 0):
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()
+        return value
+
+    return train
+
+
+@functools.cache
+def lasting_thread():
+    return ThreadPoolExecutor(1)
+
+
+def test_no_thread_keeps_the_last_calls_mesh(forked, restart):
+    """A GPU's backward pass runs on a thread that outlives the call, and has DTensor caches of its own."""
+
+    def check(job):
+        mesh = init_device_mesh("cpu", (2,))
+        rows = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)], src_data_rank=None)
+        doubled = lasting_thread().submit(torch.add, rows, rows).result()
+        return doubled.device_mesh.get_coordinate()[0], doubled.full_tensor().tolist()
+
+    assert restart(swapping_ranks(check), workers=2).result().value == (0, [0, 2, 4, 6])
+
+
+def _sum_and_rank(rows):
+    return (rows * 2).full_tensor() + dist.get_rank()
+
+
+def test_a_compiled_graph_is_not_kept_for_the_next_call(forked, restart):
+    def check(job):
+        rows = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)], src_data_rank=None)
+        return torch.compile(_sum_and_rank, backend="aot_eager", fullgraph=True)(rows).tolist()
+
+    job = restart(swapping_ranks(check), workers=2)
+    assert job.result().value == [0, 2, 4, 6]
+    assert not job.events("error")

@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-import time
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ import waypost
 from tests.elastic import forked as workers
 from tests.elastic.conftest import forked, restart, start, waypost_home  # noqa: F401
 from tests.elastic.programs import batch_of, generation, model_and_optimizer, plain_losses
-from tests.elastic.training import is_first, wait_until
+from tests.elastic.training import wait_until
 from waypost.checkpoint import hosting
 from waypost.errors import JobError
 
@@ -121,14 +120,11 @@ def test_without_the_abort_a_survivor_never_comes_out(restart):
 @pytest.mark.parametrize("group", ["default", "subgroup"])
 def test_a_peer_killed_while_communicators_are_made(restart, group):
     def disturb(job, step, moment):
-        if (generation(), job.rank, moment) == (1, 2, "set-up"):
-            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-            known = store.num_keys()
-            store.set("counted", "")
-            wait_until(lambda: store.num_keys() > known + 3)
-            die()
         if (generation(), moment) == (1, "set-up"):
-            dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])).wait(["counted"])
+            from tests.simulated import nccl
+
+            if job.rank == 2:
+                nccl.ProcessGroupNCCL._connect = lambda _: die()
             if group == "default":
                 dist.init_process_group("nccl", device_id=job.device)
             dist.all_reduce(torch.ones(1, device="cuda"), group=dist.new_group())
@@ -248,9 +244,12 @@ def test_the_watchdog_spares_a_rank_that_has_queued_less_than_one_whose_kernel_i
     assert "has not finished its work" in job.events("error")[0]["error"]
 
 
-@pytest.mark.parametrize(("local", "is_reversed"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(("local", "is_reversed"), [(False, False), (True, False), (True, True)])
 def test_what_an_abort_leaves_is_sealed_only_if_it_comes_before_the_disbanding(restart, tmp_path, local, is_reversed):
-    """A save is queued behind a collective for which the last rank never comes."""
+    """A save is queued behind a collective for which the last rank never comes.
+
+    Ranks that save together are also stopped by the end of their store, so only a lone one shows the order's worth.
+    """
     root, size = tmp_path / "root", 2 if local else 3
 
     def train(job):

@@ -80,7 +80,9 @@ def nccl_backend_of(made: Any) -> Any:
     group = made[0] if isinstance(made, tuple) else made
     if not isinstance(group, dist.ProcessGroup) or "nccl" not in dist.get_backend_config(group):
         return None
-    return require(group, "_get_backend", _PURPOSE)(torch.device("cuda"))
+    backend = require(group, "_get_backend", _PURPOSE)(torch.device("cuda"))
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it, and the wrapper may not pass on an abort.
+    return getattr(backend, "wrapped_pg", backend)
 
 
 def collectives_begun(backend: Any) -> int:
