@@ -13,7 +13,6 @@ from torch import nn
 
 import waypost
 from tests.elastic import forked as workers
-from tests.elastic.conftest import forked, restart, start, waypost_home  # noqa: F401
 from tests.elastic.programs import batch_of, generation, model_and_optimizer, plain_losses
 from tests.elastic.training import wait_until
 from waypost.checkpoint import hosting
@@ -25,7 +24,7 @@ NEVER = {"unblock_timeout": 600, "hang_timeout": 600}
 
 
 @pytest.fixture(autouse=True)
-def gpus(forked):  # noqa: F811
+def gpus(forked):
     forked.simulate_gpus(devices=4)
 
 

@@ -23,7 +23,7 @@ from waypost.elastic.working.group import patience_of
 from waypost.elastic.working.job import Job
 from waypost.elastic.working.link import Abort, Link
 from waypost.elastic.working.restart_call import Call, Unsaved
-from waypost.elastic.working.restart_device import DeviceWatch
+from waypost.elastic.working.restart_device import ProgramGpu
 from waypost.elastic.working.restart_globals import forget_ranks, refusing_early_reads
 from waypost.elastic.working.restart_groups import take_over_torch
 from waypost.elastic.working.restart_signals import Signals
@@ -57,12 +57,12 @@ class _Runner:
         # The link's thread may hear of a generation's end before this one has begun it.
         self._signalling, self._paused = threading.Lock(), 0
         self._signals = Signals(link, _enter_program.__code__)
-        self._watch = DeviceWatch(assignment, link, lambda: call.step if (call := self._call) else None)
+        self._gpu = ProgramGpu(assignment, link, lambda: call.step if (call := self._call) else None)
         link.on_signal, link.extra_beat = self._on_signal, self._beat
         # A program's first send or receive connects its two ranks, and may rightly wait long for the other one.
         nccl.set_environment(patience_of(assignment).total_seconds())
         take_over_torch()
-        if not self._watch.start():
+        if not self._gpu.start():
             self._await_end()
         self._job = Job(assignment, link)
         with refusing_early_reads():
@@ -92,7 +92,7 @@ class _Runner:
             self._finish(call)
 
     def _begin(self, form: Form) -> Call:
-        call = Call(self._assignment, self._link, self._signals, self._watch, form, self._unsaved)
+        call = Call(self._assignment, self._link, self._signals, self._gpu, form, self._unsaved)
         hosting.launcher, self._signals.is_due = call, call.is_due
         hosting.tenure = Tenure(self._assignment.job, form.generation)
         self._link.enter(SETUP)
@@ -192,10 +192,10 @@ class _Runner:
         forget_ranks()
         # The program's clean-up may wait for the GPU, and the next communicator needs the memory that it frees.
         call.groups.abort_nccl()
-        if not self._watch.drain():
+        if not self._gpu.drain():
             self._await_end()
         call.groups.discard()
-        if not self._watch.drain():
+        if not self._gpu.drain():
             self._await_end()
         self._link.enter(SETUP)
 
@@ -214,10 +214,10 @@ class _Runner:
     def _beat(self) -> dict[str, Any]:
         self._signals.pass_on_notices()
         if (call := self._call) is None:
-            return self._watch.beat(0, waits_for_peers=False)
+            return self._gpu.beat(0, waits_for_peers=False)
         call.note_evaluation()
         beat = call.beat()
-        return beat | self._watch.beat(beat["collectives"], call.groups.waits_on_device)
+        return beat | self._gpu.beat(beat["collectives"], call.groups.waits_on_device)
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -18,7 +18,7 @@ from waypost.checkpoint.saving.health import diverged_weights
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import BETWEEN_STEPS, FIRST_STEP, PATIENT, STEP, Beat, Form, Note, Restored, Saved
 from waypost.elastic.working.link import Abort, Link
-from waypost.elastic.working.restart_device import DeviceWatch
+from waypost.elastic.working.restart_device import ProgramGpu
 from waypost.elastic.working.restart_groups import Groups
 from waypost.elastic.working.restart_signals import Signals
 from waypost.elastic.working.writer import facts_of
@@ -46,13 +46,13 @@ class Call(Launcher):
         assignment: Assignment,
         link: Link,
         signals: Signals,
-        watch: DeviceWatch,
+        gpu: ProgramGpu,
         form: Form,
         unsaved: Unsaved | None,
     ) -> None:
         super().__init__()
         self.generation, self.unsaved = form.generation, unsaved
-        self._link, self._signals, self._watch = link, signals, watch
+        self._link, self._signals, self._gpu = link, signals, gpu
         # The program must come out. If it `is_paused`, all ranks know that, and nothing has gone wrong.
         self.over, self.is_paused = threading.Event(), False
         self.groups = Groups(assignment, link, form, self.over)
@@ -225,6 +225,6 @@ class Call(Launcher):
             self._signals.interrupt()
         self.groups.break_all()
         # A program whose GPU is stuck will not come out to look at it.
-        threading.Thread(target=self._watch.drain, name="waypost-drain", daemon=True).start()
+        threading.Thread(target=self._gpu.drain, name="waypost-drain", daemon=True).start()
         while not self._out.wait(_INTERRUPT_SECONDS):
             self._signals.interrupt()

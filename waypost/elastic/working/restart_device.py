@@ -10,17 +10,17 @@ import torch
 
 from waypost.checkpoint.device import health, nccl, streams
 from waypost.elastic.assignment import Assignment
-from waypost.elastic.messages import Failed
+from waypost.elastic.messages import FIRST_STEP, PATIENT, SETUP, Failed
 from waypost.elastic.working.link import Link
 from waypost.elastic.working.worker import report
 
 # As shares of the heartbeat timeout.
-_PROBE_EVERY, _STALLED_AFTER, _DEAD_AFTER = 0.05, 0.3, 0.8
+_PROBE_EVERY, _STALLED_AFTER, _DEAD_AFTER = 0.025, 0.3, 0.8
 # With fewer hardware queues than this, a probe may rightly wait behind all that the program has queued.
 _LEAST_QUEUES = 4
 
 
-class DeviceWatch:
+class ProgramGpu:
     """It reports a GPU that has failed, and the controller then ends this process. On the CPU it does nothing."""
 
     def __init__(self, assignment: Assignment, link: Link, step: Callable[[], int | None]) -> None:
@@ -30,6 +30,7 @@ class DeviceWatch:
         self._patience = _DEAD_AFTER * min(policy.heartbeat_timeout, policy.unblock_timeout)
         self._stalled_after = _STALLED_AFTER * min(policy.heartbeat_timeout, policy.hang_timeout)
         self._probe: health.Probe | None = None
+        self._sent = 0
         self._failed = threading.Event()
         # What the last beat saw, and for how long each has been so.
         self._beaten, self._answered, self._position = monotonic(), 0, (0, 0)
@@ -57,9 +58,7 @@ class DeviceWatch:
         # While the program holds the interpreter's lock no probe is sent, so a long gap counts for little.
         seconds, self._beaten = min(monotonic() - self._beaten, _STALLED_AFTER * self._timeout), monotonic()
         answered, position = self._probe.answered(), (self._link.progress, collectives)
-        queues = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "")
-        is_telling = not queues.isdecimal() or int(queues) >= _LEAST_QUEUES
-        is_silent = answered == self._answered and is_telling and waits_for_peers == self._waited_for_peers
+        is_silent = answered == self._answered and not self._is_excused() and waits_for_peers == self._waited_for_peers
         self._silent = self._silent + seconds if is_silent else 0.0
         self._stalled = self._stalled + seconds if position == self._position else 0.0
         self._answered, self._position, self._waited_for_peers = answered, position, waits_for_peers
@@ -88,6 +87,13 @@ class DeviceWatch:
             self._fail(f"{self._device} has not finished its work {self._patience:.1f} s after its group was ended")
         return not self._failed.is_set()
 
+    def _is_excused(self) -> bool:
+        """Whether a sound GPU might not answer either."""
+        queues = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "")
+        # Loading kernels can keep other threads out of the driver for long, and then few probes are on the device.
+        is_loading = self._link.phase in (SETUP, FIRST_STEP, PATIENT) and self._sent - self._answered < health.STREAMS
+        return is_loading or (queues.isdecimal() and int(queues) < _LEAST_QUEUES)
+
     def _is_busy(self) -> bool:
         """Waiting for the device would break the capture of a CUDA graph, so only a stalled program's is asked."""
         was_idle = self._waiter is not None and not self._waiter.is_alive()
@@ -99,7 +105,7 @@ class DeviceWatch:
     def _send_probes(self, probe: health.Probe) -> None:
         try:
             while True:
-                probe.send()
+                self._sent = probe.send()
                 sleep(_PROBE_EVERY * self._timeout)
         except RuntimeError as error:
             # The program is about to meet the same error, and its report has a traceback.

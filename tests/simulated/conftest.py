@@ -1,0 +1,1 @@
+from tests.elastic.conftest import forked, restart, start, waypost_home  # noqa: F401
