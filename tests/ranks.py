@@ -39,6 +39,8 @@ import torch
 import torch.distributed as dist
 
 _REPOSITORY = str(Path(__file__).parents[1])
+# scripts/test-gpu names a module that needs fewer packages.
+_PRELOAD = os.environ.get("WAYPOST_TEST_PRELOADER", "tests.preload")
 _GROUP_TIMEOUT = timedelta(seconds=120)
 
 
@@ -188,10 +190,11 @@ def run_ranks(world_size, fn, /, *args, timeout=120, **kwargs):
 @functools.cache
 def _context():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.preload"])
+    context.set_forkserver_preload([_PRELOAD])
     # A thread pool does not survive a fork, so the server must not start one.
     one_thread = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
-    with mock.patch.dict(os.environ, one_thread, PYTHONPATH=_REPOSITORY):
+    paths = os.pathsep.join(filter(None, [_REPOSITORY, os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, one_thread, PYTHONPATH=paths):
         multiprocessing.forkserver.ensure_running()
     return context
 
@@ -201,7 +204,7 @@ def _rank_main(rank, world_size, port, listener, environment, call, pipe):
     sys.dont_write_bytecode = True  # under a limit on file sizes, Python would cache half a module for good
     threading.Thread(target=_die_with_the_test_run, daemon=True).start()
     try:
-        importlib.import_module("tests.preload")  # the server passes over an ImportError in silence
+        importlib.import_module(_PRELOAD)  # the server passes over an ImportError in silence
         _forget_the_server(environment)
         fn, args, kwargs = pickle.loads(call)
         if world_size:

@@ -11,7 +11,8 @@ every time. `cuda.state.Gpu` has the controls for tests.
 
 Where it differs from CUDA: an operator that allocates its result first waits for its own stream, freed memory is never
 handed out again while queued work uses it, backward runs on the caller's thread and stream, and `torch.compile` leaves
-functions as they are. It says nothing about speed.
+functions as they are. A storage, and so a pickled tensor, says that it is on the CPU, and there is no
+`torch.Generator("cuda")` or CUDA graph. It says nothing about speed.
 """
 
 from tests.simulated.cuda import api, operators, tensors

@@ -27,6 +27,8 @@ generators = []
 
 
 class Stream:
+    device_type = 1
+
     def __init__(self, device=None, priority=0):
         self._create(gpu.use(device), next(_numbers), priority)
 
@@ -329,4 +331,7 @@ def install():
         cudart=_Runtime,
         _sleep=lambda cycles: gpu.launch(lambda: time.sleep(cycles / 2e9)),
     )
+    torch._C._get_accelerator = lambda check=None: torch.device("cuda")
+    # The compiler would trace the simulation itself.
+    torch.compile = lambda model=None, **options: torch.compile if model is None else model
     torch.autocast.__init__ = _autocast_on_the_cpu(torch.autocast.__init__)
