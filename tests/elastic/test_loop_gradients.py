@@ -177,14 +177,10 @@ def train_in_half_precision(job):
     "gpus", [0, pytest.param(1, marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs"))]
 )
 def test_a_gradient_scaler_keeps_in_step_through_an_overflow_and_kills(forked, tmp_path, gpus):
-    def train(job):
-        if gpus:  # as Ray would: worker 2 takes over worker 0's, and worker 3 worker 1's
-            torch.cuda.set_device(job.worker % 2)
-            job.device = torch.device("cuda", job.worker % 2)
-        return train_in_half_precision(job)
-
     # On CPU the third worker has no microbatch.
-    result = elastic.run(train, workers=3 - gpus, gpus=gpus, checkpoint=tmp_path / "root", save_every=5)
+    result = elastic.run(
+        train_in_half_precision, workers=3 - gpus, gpus=gpus, checkpoint=tmp_path / "root", save_every=5
+    )
     (state, backward, apply), scales = half_precision(torch.device("cpu")), []
     for number in range(10):
         state["optimizer"].zero_grad()

@@ -1,5 +1,6 @@
 """Telling whether a device still runs kernels. After an ECC error or an illegal address it never will again."""
 
+import os
 import threading
 from time import monotonic, sleep
 
@@ -40,6 +41,12 @@ class Probe:
     def answered(self) -> int:
         """The highest number that has come back."""
         return int(self._answers.max())
+
+
+def is_silence_telling() -> bool:
+    """With few hardware queues, a probe may rightly wait behind all that the program has queued."""
+    queues = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "")
+    return not queues.isdecimal() or int(queues) >= STREAMS // 2
 
 
 def fault_of(device: torch.device, seconds: float) -> str:

@@ -16,6 +16,7 @@ from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.restoring.attempt import Attempt, Matched, Request, Verdict
 from waypost.checkpoint.restoring.choice import Candidate, Choice, choose, describe
+from waypost.checkpoint.restoring.reads import Reads
 from waypost.checkpoint.restoring.start import differences
 from waypost.checkpoint.restoring.stray_roots import check_has_no_foreign, check_is_new
 from waypost.checkpoint.state.collector import collector_paused
@@ -201,11 +202,18 @@ class Restore:
 
 
 def fill_from(
-    reader: Reader, state: Any, timeout: float, *, is_part: bool = False, start: Start | None = None
+    reader: Reader,
+    state: Any,
+    timeout: float,
+    *,
+    is_part: bool = False,
+    start: Start | None = None,
+    after_read: Callable[[Reads], None] | None = None,
 ) -> RestoreReport:
     """Restore this process alone, and strictly, from a reader that needs no choosing. Generators are left alone.
 
-    If the state `is_part` of a whole, the reader may have more. `start` is given for a resume.
+    If the state `is_part` of a whole, the reader may have more. `start` is given for a resume. `after_read` may
+    fill tensors itself, before the state's own code for loading sees them.
     """
     request, began = Request(strict=not is_part, generators=False, start=start), monotonic()
     attempt = Attempt(Peers(None, True, timeout), state, request, set())
@@ -214,5 +222,7 @@ def fill_from(
         if attempt.ledger.missing:
             raise MismatchError(f"missing from the checkpoint: {some_of(attempt.ledger.missing)}")
         attempt.read()
+        if after_read is not None:
+            after_read(attempt.matcher.reads)
         attempt.apply()
     return attempt.report([], [], monotonic() - began)

@@ -6,7 +6,7 @@ from time import sleep
 import torch
 
 from waypost.checkpoint.device import health, streams
-from waypost.elastic.messages import FIRST_STEP, SETUP, Broken, Failed
+from waypost.elastic.messages import FIRST_STEP, RENDEZVOUS, SETUP, Broken, Failed
 from waypost.elastic.working.link import Link
 from waypost.elastic.working.worker import report
 
@@ -57,12 +57,12 @@ class DeviceWatch:
                 if silence == limit // 2:
                     has_aborted = self._abort_collectives()
         fault = self._error or f"{self._device} has run no kernel for {limit * self._tick:.1f} s"
-        report(self._link, Failed(f"GPU fault: {fault}", self._link.trainer_stack()))
+        report(self._link, Failed(f"GPU fault: {fault}", self._link.trainer_stack(), device_failed=True))
 
     def _is_excused(self, answered: int) -> bool:
         """Loading kernels can keep other threads out of the driver for long, and then no probe is on the device."""
-        is_loading = self._link.phase in (SETUP, FIRST_STEP) and self._sent - answered < health.STREAMS
-        return self._link.is_patient or is_loading
+        is_loading = self._link.phase in (SETUP, RENDEZVOUS, FIRST_STEP) and self._sent - answered < health.STREAMS
+        return self._link.is_patient or is_loading or not health.is_silence_telling()
 
     def _abort_collectives(self) -> bool:
         """A collective that waits for a slow peer can hold up probes too. With it gone, a sound device answers."""

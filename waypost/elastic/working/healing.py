@@ -1,6 +1,9 @@
-"""Filling newcomers from live replicas, each of which sends a part, and telling whether replicas agree."""
+"""Filling newcomers from live replicas, and telling whether replicas agree.
 
-from collections.abc import Iterator, Sequence
+Each replica sends a part of what is in main memory. `device_healing` has the rest.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -9,13 +12,14 @@ import torch
 from xxhash import xxh3_128
 
 from waypost.checkpoint.device import checksums
+from waypost.elastic.working import device_healing
 from waypost.elastic.working.group import Group
-from waypost.elastic.working.parcels import bytes_of, fill_state, laid_out, places_of
+from waypost.elastic.working.parcels import Apart, bytes_of, fill_state, laid_out, places_of
 from waypost.elastic.working.tracked import Tracked
 from waypost.elastic.working.writer import Writer
 from waypost.errors import MismatchError
 from waypost.universal_format.checksums import MAX_RECORD_BYTES
-from waypost.universal_format.manifest import Entry, Start
+from waypost.universal_format.manifest import Entry, Start, TensorEntry
 
 CHUNK_BYTES = 8 << 20
 _SIZE_TAG, _OUTLINE_TAG, _FIRST_CHUNK_TAG = 1, 2, 16
@@ -30,6 +34,8 @@ class _Outline(msgspec.Struct):
     training: list[bool]
     # Only the worker that restored has read this, and any worker may come to save it.
     start: Start | None
+    # By name, the checksums of the tensors that come from device to device, and not in the stream.
+    on_device: dict[str, int]
 
 
 def heal(state: dict[str, Any], group: Group, sources: Sequence[int], writer: Writer) -> int:
@@ -43,13 +49,20 @@ def heal(state: dict[str, Any], group: Group, sources: Sequence[int], writer: Wr
     outline, data = _receive(group, sources, newcomers.index(group.rank))
     writer.fence()
     writer.start = outline.start
-    fill_state(state, outline.entries, outline.values, data)
+    on_device = _named(outline.entries, outline.on_device)
+
+    def fill_on_device(tensors: dict[str, list[torch.Tensor]]) -> None:
+        device_healing.broadcast(group, sources[0], on_device, tensors)
+        device_healing.check_arrived(outline.on_device, tensors)
+
+    apart = Apart(outline.on_device, fill_on_device) if on_device else None
+    fill_state(state, outline.entries, outline.values, data, apart=apart)
     tracked = Tracked(state)
     for parameter, trained in zip(tracked.parameters, outline.requires_grad, strict=False):
         parameter.requires_grad_(trained)
     for part, training in zip(tracked.parts, outline.training, strict=False):
         part.training = training
-    return max(len(data), 1)
+    return max(len(data) + sum(entry.nbytes for entry in on_device), 1)
 
 
 def digest_of(tracked: Tracked) -> str:
@@ -70,6 +83,10 @@ def digest_of(tracked: Tracked) -> str:
     return digest.hexdigest()
 
 
+def _named(entries: list[Entry], names: Collection[str]) -> list[TensorEntry]:
+    return [entry for entry in entries if isinstance(entry, TensorEntry) and entry.name in names]
+
+
 def _chunks(size: int, sources: Sequence[int], newcomer: int) -> list[tuple[int, int, int]]:
     """Each chunk's start, stop and sender. Even a small state comes from all the sources."""
     step = min(CHUNK_BYTES, max(-(-size // len(sources)), 1 << 12))
@@ -80,17 +97,30 @@ def _chunks(size: int, sources: Sequence[int], newcomer: int) -> list[tuple[int,
 def _send(
     state: dict[str, Any], set_up: Start | None, group: Group, sources: Sequence[int], newcomers: Sequence[int]
 ) -> None:
-    entries, values, tensors, size = laid_out(state)
+    entries, values, placed, _ = laid_out(state)
+    held = {entry.name: tensor for (entry, _), (_, tensor) in zip(places_of(entries)[0], placed, strict=True)}
+    on_device, is_first = device_healing.on_device(entries, held), group.rank == sources[0]
+    digests = dict(zip(on_device, checksums.digests([*on_device.values()]), strict=True)) if is_first else {}
     # All send their outline's size, by which a newcomer sees that they lay the stream out alike.
     layout = xxh3_128(msgspec.json.encode(entries)).intdigest() >> 65
     tracked = Tracked(state)
     modes = [parameter.requires_grad for parameter in tracked.parameters], [part.training for part in tracked.parts]
-    encoded = msgspec.json.encode(_Outline(entries, values, *modes, set_up))
+    encoded = msgspec.json.encode(_Outline(entries, values, *modes, set_up, digests))
     outline = torch.frombuffer(bytearray(encoded), dtype=torch.uint8)
     header = torch.tensor([len(outline), layout], device="cpu")
     works = [group.send(header, peer, _SIZE_TAG) for peer in newcomers]
-    works += [group.send(outline, peer, _OUTLINE_TAG) for peer in newcomers if group.rank == sources[0]]
+    works += [group.send(outline, peer, _OUTLINE_TAG) for peer in newcomers if is_first]
     group.finish(works)
+    places, size = places_of(entries, on_device)
+    _send_stream([(start, held[entry.name]) for entry, start in places], size, group, sources, newcomers)
+    if on_device:
+        tensors = {name: [tensor] for name, tensor in on_device.items()} if is_first else {}
+        device_healing.broadcast(group, sources[0], _named(entries, on_device), tensors)
+
+
+def _send_stream(
+    tensors: list[tuple[int, torch.Tensor]], size: int, group: Group, sources: Sequence[int], newcomers: Sequence[int]
+) -> None:
     jobs = sorted(
         (number, start, stop, peer)
         for position, peer in enumerate(newcomers)
@@ -138,7 +168,7 @@ def _receive(group: Group, sources: Sequence[int], position: int) -> tuple[_Outl
     encoded = np.empty(int(headers[0][0]), np.uint8)
     group.finish([group.receive(torch.from_numpy(encoded), sources[0], _OUTLINE_TAG)])
     outline = msgspec.json.decode(encoded.data, type=_Outline)
-    data = np.empty(places_of(outline.entries)[1], np.uint8)
+    data = np.empty(places_of(outline.entries, outline.on_device)[1], np.uint8)
     chunks = enumerate(_chunks(len(data), sources, position), _FIRST_CHUNK_TAG)
     group.finish([group.receive(torch.from_numpy(data[start:stop]), peer, tag) for tag, (start, stop, peer) in chunks])
     return outline, data

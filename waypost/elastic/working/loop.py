@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 import torch
 from xxhash import xxh3_128_digest
 
-from waypost.checkpoint.device import health
 from waypost.checkpoint.torch_compat.optimizers import device_type_of, is_mid_step
 from waypost.elastic import messages as said
 from waypost.elastic.assignment import Assignment
@@ -61,17 +60,13 @@ class Loop(BaseLoop):
         """If the replica is whole, this worker stays to save it or hand it over, since it may be the last that can."""
         number = self.number if self.place else None
         try:
-            self.link.abort_nccl()
-            if fault := health.fault_of(self.device, self._assignment.policy.heartbeat_timeout):
-                error.add_note(f"The worker's replica is lost, since {fault}")
-            elif self._roll_back_to_boundary():
+            if self._roll_back_to_boundary():
                 report(self.link, failure_of(error, number, keeps_state=True))
                 self._leave_group(Abort())
                 while True:
                     self._await_orders(done=False)
-            else:
-                self.link.enter(said.PATIENT)
-                self._writer.close()
+            self.link.enter(said.PATIENT)
+            self._writer.close()
         finally:
             # Whatever else has gone wrong meanwhile, it is the first error that the user needs.
             fail(self.link, error, number)

@@ -8,6 +8,8 @@ import threading
 import traceback
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from waypost.checkpoint import hosting
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import Failed, Leave, Notice, Returned
@@ -46,16 +48,19 @@ def work(assignment: Assignment, number: int, node: str, address: str) -> Any:
             while not isinstance(link.receive(), Leave):
                 pass
     except BaseException as error:
-        if job is not None and job._loop is not None:
-            job._loop.fail(error)
+        loop = None if job is None else job._loop
+        if assignment.policy.mode != RESTART and assignment.gpus:
+            _fail_if_device_has(assignment, link, error, loop.number if loop and loop.place else None)
+        if loop is not None:
+            loop.fail(error)
         fail(link, error, None)
     link.leave()
     return value
 
 
-def fail(link: Link, error: BaseException, step: int | None) -> NoReturn:
+def fail(link: Link, error: BaseException, step: int | None, *, device_failed: bool = False) -> NoReturn:
     """Report the error, and wait for the controller to end this process."""
-    report(link, failure_of(error, step))
+    report(link, replace(failure_of(error, step), device_failed=device_failed))
     while True:
         link.receive()
 
@@ -76,6 +81,18 @@ def failure_of(error: BaseException, step: int | None, keeps_state: bool = False
     summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:1000]}"
     fatal = isinstance(error, _FATAL) or is_taken_over(error)
     return Failed(safe_text(summary), safe_text(text), step, fatal, keeps_state)
+
+
+def _fail_if_device_has(assignment: Assignment, link: Link, error: BaseException, step: int | None) -> None:
+    """After an error in a loop. What is on a dead GPU is lost, so such a worker has nothing to stay for."""
+    import torch
+
+    from waypost.checkpoint.device import health
+
+    link.abort_nccl()
+    if fault := health.fault_of(torch.device(assignment.device), assignment.policy.heartbeat_timeout):
+        error.add_note(fault)
+        fail(link, error, step, device_failed=True)
 
 
 def _flush() -> None:
