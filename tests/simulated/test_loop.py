@@ -1,0 +1,334 @@
+"""The real loop on simulated GPUs and the stand-in for NCCL. Whatever happens, the weights are those of plain PyTorch.
+
+`hang_timeout` stays longer than a test waits, unless the test is about it. So no job here is saved by that timeout.
+"""
+
+import functools
+import os
+import signal
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import waypost
+from tests.elastic import forked as worker
+from tests.elastic.conftest import forked, start, waypost_home  # noqa: F401
+from tests.elastic.training import events_of, is_first, logged, wait_until
+from waypost.checkpoint.device import health, nccl
+from waypost.elastic.messages import HEAL, REDUCE, Vote
+from waypost.elastic.working import buckets, device_healing
+from waypost.elastic.working.group import Group
+from waypost.elastic.working.link import Link
+
+SAMPLES, BATCH, MICROBATCH = 48, 12, 2
+
+
+@pytest.fixture(autouse=True)
+def simulated(forked):  # noqa: F811
+    forked.simulate_gpus(devices=8)
+
+
+@pytest.fixture
+def run(start):  # noqa: F811
+    return lambda train, **options: start(train, **{"gpus": 1, "balance": False, **options}).result()
+
+
+def build(device):
+    torch.manual_seed(3)
+    model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1)).to(device)
+    inputs = torch.randn(SAMPLES, 8).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
+    return model, optimizer, lambda rows: (model(inputs[rows]) - inputs[rows].sum(1, keepdim=True)).square().mean()
+
+
+def assert_as_in_one_process(result, steps):
+    model, optimizer, loss_of = build("cpu")
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss_of([(step * BATCH + at) % SAMPLES for at in range(BATCH)]).backward()
+        optimizer.step()
+    torch.testing.assert_close(result.value, model.state_dict(), rtol=0, atol=1e-5)
+    assert [event["step"] for event in events_of(result, "step")] == list(range(steps))
+    assert not events_of(result, "replica differs")
+
+
+def after(owner, name, call):
+    """In a worker: `call` gets the arguments of each call of that function, once it has returned."""
+    real = getattr(owner, name)
+
+    def wrapped(*arguments, **keywords):
+        value = real(*arguments, **keywords)
+        call(*arguments)
+        return value
+
+    setattr(owner, name, wrapped)
+
+
+def before(owner, name, call):
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **keywords: (call(*arguments), real(*arguments, **keywords))[1])
+
+
+def trainer(steps, folder, faults=(), prepare=lambda job: None):
+    """Each fault is a step, a moment, a rank and what to do there. It strikes once."""
+
+    def train(job):
+        from tests.simulated import nccl as stand_in
+
+        here = {}
+
+        def reach(moment):
+            for at, (*where, strike) in enumerate(faults):
+                if where == [here["step"], moment, here["rank"]] and is_first(folder, at):
+                    job.log("struck", worker=job.worker)
+                    strike()
+
+        def begin_call(group, tensor, _):
+            if tensor.is_cuda:
+                reach({HEAL: "healing", REDUCE: "reducing"}.get(job._link.phase, "overlapping"))
+
+        def create(*_):
+            job.log("connecting", old=sum(one.holds_memory for one in stand_in.communicators if one.queued))
+
+        buckets.BUCKET_BYTES = buckets._FIRST_BUCKET_BYTES = 128
+        device_healing.CHUNK_BYTES = 2048
+        before(Group, "__init__", lambda *given: here.update(step=given[3].step, rank=given[3].seat.rank))
+        before(nccl, "create", create)
+        before(nccl, "warm_up", lambda *_: reach("connecting"))
+        after(Group, "start", begin_call)
+        after(Link, "send", lambda _, message: isinstance(message, Vote) and reach("voted"))
+        model, optimizer, loss_of = build("cuda")
+        model[4].weight.register_hook(lambda _: reach("in backward"))
+        prepare(job)
+        job.track(model=model, optimizer=optimizer)
+        for step in job.steps(steps, samples=SAMPLES, global_batch=BATCH, microbatch=MICROBATCH, shuffle=False):
+            here["step"] = step.number
+            with step:
+                optimizer.zero_grad()
+                for rows in step.microbatches():
+                    loss_of(rows).backward()
+                    # As a timer would. It waits behind a dead peer, where only another thread can help.
+                    torch.cuda.synchronize()
+                step.commit()
+                optimizer.step()
+                reach("committed")
+        made = len(stand_in.communicators)
+        job.log("ended", device=job.device.index, contexts=sorted(worker.gpu.contexts), communicators=made)
+        return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+
+    return train
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def struck(result):
+    return [fields["worker"] for fields in logged(result, "struck")]
+
+
+def workers_of(result, kind):
+    return [event["worker"] for event in events_of(result, kind)]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_peers_that_are_killed_at_any_moment_cost_no_step(run, tmp_path, deterministic):
+    faults = [
+        (1, "in backward", 1, kill),
+        (1, "healing", 0, kill),
+        (3, "reducing" if deterministic else "overlapping", 0, kill),
+        (3, "healing", 2, kill),
+        (5, "voted", 2, kill),
+    ]
+    options = {"workers": 3, "deterministic": deterministic, "max_failures": 0, "checkpoint": tmp_path / "root"}
+    result = run(trainer(7, tmp_path, faults), save_every=2, **options)
+    assert_as_in_one_process(result, 7)
+    torch.testing.assert_close(waypost.load(tmp_path / "root")["model"], result.value, rtol=0, atol=0)
+    assert workers_of(result, "worker lost") == struck(result) and len(struck(result)) == len(faults)
+    assert {fields["old"] for fields in logged(result, "connecting")} == {0}
+    # No thread of a worker has touched another worker's GPU.
+    ended = logged(result, "ended")
+    assert all(one["contexts"] == [one["device"]] for one in ended) and len({one["device"] for one in ended}) == 3
+
+
+@pytest.mark.parametrize("nonblocking", ["1", "0"])
+def test_a_peer_that_is_killed_while_nccl_connects_is_not_waited_for(run, tmp_path, monkeypatch, nonblocking):
+    monkeypatch.setenv(nccl.NONBLOCKING, nonblocking)
+    monkeypatch.setenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", "1000")
+    result = run(trainer(2, tmp_path, [(0, "connecting", 1, kill)]), workers=2, heartbeat_timeout=4, max_failures=0)
+    assert_as_in_one_process(result, 2)
+    assert workers_of(result, "worker lost") == struck(result) != []
+
+
+def test_without_the_abort_from_the_links_thread_a_survivor_hangs(run, tmp_path):
+    def take_it_out(job):
+        Link.abort_nccl = lambda *_: None
+
+    with pytest.raises(waypost.JobError, match="all workers that had the job's state were lost") as caught:
+        run(trainer(3, tmp_path, [(1, "in backward", 1, kill)], take_it_out), workers=2, hang_timeout=2)
+    (hung,) = events_of(caught.value, "hung")
+    assert hung["worker"] not in struck(caught.value) and "in synchronize" in hung["stack"]
+
+
+def test_a_frozen_peer_is_replaced(run, tmp_path):
+    faults = [(1, "in backward", 0, lambda: os.kill(os.getpid(), signal.SIGSTOP))]
+    result = run(trainer(3, tmp_path, faults), workers=2, heartbeat_timeout=4, max_failures=0)
+    assert_as_in_one_process(result, 3)
+    assert workers_of(result, "frozen") == struck(result) != []
+
+
+def die():
+    worker.gpu.die()
+
+
+def die_unnoticed():
+    """The trainer makes no further call that could raise."""
+    worker.gpu.die()
+    threading.Event().wait()
+
+
+def hang():
+    worker.gpu.die(hang=True)
+
+
+def test_a_worker_whose_gpu_dies_or_hangs_is_blamed_and_replaced(run, tmp_path):
+    faults = [
+        (1, "in backward", 0, die),
+        (2, "committed", 1, die_unnoticed),
+        (4, "overlapping", 0, die),
+        (6, "overlapping", 1, hang),
+    ]
+    result = run(trainer(8, tmp_path, faults), workers=2, heartbeat_timeout=4, max_failures=len(faults))
+    assert_as_in_one_process(result, 8)
+    assert workers_of(result, "error") == struck(result) and len(struck(result)) == len(faults)
+    *dead, hung = [event["error"] for event in events_of(result, "error")]
+    assert all("illegal memory access" in error for error in dead) and "has run no kernel for 4.0 s" in hung
+    assert not any(events_of(result, kind) for kind in ("frozen", "hung", "worker lost"))
+
+
+def test_a_survivor_that_waits_for_its_device_is_not_blamed_for_a_kernel_that_hangs_on_a_peer(run, tmp_path):
+    faults = [(2, "in backward", 1, lambda: worker.gpu.launch(threading.Event().wait))]
+    result = run(trainer(4, tmp_path, faults), workers=2, hang_timeout=2)
+    assert_as_in_one_process(result, 4)
+    assert workers_of(result, "hung") == struck(result) != []
+
+
+def test_a_gpu_whose_probes_are_held_up_behind_a_slow_peer_is_kept(start, tmp_path):  # noqa: F811
+    def share_one_queue(job):
+        before(health.Probe, "send", lambda _: torch.cuda.synchronize())
+
+    faults = [(1, "in backward", 1, lambda: wait_until((tmp_path / "go on").exists))]
+    job = start(trainer(3, tmp_path, faults, share_one_queue), workers=2, gpus=1, heartbeat_timeout=4, max_failures=0)
+    assert "does not answer during a collective" in job.wait_for("group broken")["why"]
+    (tmp_path / "go on").touch()
+    assert_as_in_one_process(result := job.result(), 3)
+    assert len(events_of(result, "worker started")) == 2
+
+
+def test_workers_that_share_a_gpu_use_gloo(run, tmp_path):
+    result = run(trainer(4, tmp_path, [(2, "in backward", 0, kill)]), workers=2, gpus=0.5, compare_every=1)
+    assert_as_in_one_process(result, 4)
+    assert logged(result, "ended") == [{"device": 0, "contexts": [0], "communicators": 0}] * 2 and struck(result)
+
+
+@pytest.mark.parametrize("phase", [HEAL, "step"])
+def test_garbage_from_a_peers_abort_never_counts(run, tmp_path, phase):
+    """Rank 0 aborts a collective, and tells nobody until the others have gone on with what that left them."""
+
+    def spoil(job):
+        def begin_call(group, tensor, begin):
+            is_due = tensor.is_cuda and group.rank == 0 and job._link.phase == phase and group.generation == generation
+            if not is_due or not is_first(tmp_path, "abort"):
+                return real(group, tensor, begin)
+            worker.gpu.launch((gate := threading.Event()).wait)
+            calls = [real(group, tensor, begin)]
+            group.abort_nccl()
+            wait_until(lambda: group._nccl.is_aborted)
+            gate.set()
+            wait_until(lambda: len(list(tmp_path.glob("garbage *"))) == 2)
+            return calls[0]
+
+        def look(group, calls):
+            if any((tensor == 77).all() for call in calls if call.after for tensor in call.work.result()):
+                (tmp_path / f"garbage {job.worker}").touch()
+
+        # One collective for each step and heal, so that the others get all the way through.
+        buckets.BUCKET_BYTES = buckets._FIRST_BUCKET_BYTES = device_healing.CHUNK_BYTES = 1 << 20
+        real, Group.start = Group.start, begin_call
+        after(Group, "finish", look)
+
+    # In the second generation one of the others is a source and one a newcomer.
+    faults, generation = ([(2, "in backward", 2, kill)], 2) if phase == HEAL else ([], 1)
+    result = run(trainer(4, tmp_path, faults, spoil), workers=3, compare_every=1, max_failures=0)
+    assert_as_in_one_process(result, 4)
+    assert len(list(tmp_path.glob("garbage *"))) == 2
+    assert len(events_of(result, "healed")) == 2 + len(faults)
+
+
+class Doubled:
+    """What it saves is not what it holds, so it must be loaded from the right values."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"double": 2 * self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["double"] / 2
+
+
+def varied_state(device, seed):
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(seed))
+    model = nn.Sequential(nn.Linear(700, 700), nn.Linear(700, 700)).to(device)
+    model[1].weight = model[0].weight
+    for parameter in model.parameters():
+        parameter.data.copy_(draw(parameter.shape))
+    return {
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters(), torch.tensor(0.5 + seed, device=device), momentum=0.5),
+        "transposed": draw(300, 500).to(device, torch.bfloat16).t(),
+        "expanded": draw(5).to(device).expand(3, 5),
+        "small": [draw(()).to(device), (draw(7) > 0).to(device), draw(0, 3).to(device), draw(9)],
+        "doubled": Doubled(draw(11).to(device)),
+    }
+
+
+def on_host(state):
+    optimizer = state["optimizer"]
+    tensors = [*state["model"].parameters(), state["transposed"], state["expanded"], *state["small"]]
+    tensors += [state["doubled"].value, optimizer.param_groups[0]["lr"]]
+    return [tensor.detach().cpu() for tensor in tensors + [one["momentum_buffer"] for one in optimizer.state.values()]]
+
+
+def take_a_step(state):
+    for parameter in state["model"].parameters():
+        parameter.grad = torch.ones_like(parameter)
+    state["optimizer"].step()
+
+
+def test_healing_and_comparing_replicas_copy_no_state_to_the_host(run):
+    def train(job):
+        device_healing.CHUNK_BYTES = 300_000
+        job.track(**varied_state(job.device, job.worker))
+        worker.gpu.copies.clear()
+        for step in job.steps(3, samples=1, global_batch=1, microbatch=1):
+            with step:
+                job.state["optimizer"].zero_grad()
+                list(step.microbatches())
+                if (job.worker, step.number) == (0, 1):
+                    kill()
+                step.commit()
+                take_a_step(job.state)
+        copied = sum(copy.bytes for copy in worker.gpu.copies if copy.thread != "waypost-device-watch")
+        return job.worker, copied, on_host(job.state)
+
+    result, state = run(train, workers=2, compare_every=1), varied_state("cpu", 0)
+    for _ in range(3):
+        take_a_step(state)
+    assert result.value[0] == 1 and not events_of(result, "replica differs")
+    torch.testing.assert_close(result.value[2], on_host(state), rtol=0, atol=0)
+    healed = [event["nbytes"] for event in events_of(result, "healed")]
+    assert len(healed) == 2 and result.value[1] < min(healed) / 2
