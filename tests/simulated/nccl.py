@@ -29,7 +29,7 @@ import torch.distributed as dist
 
 from tests.simulated.cuda.queues import block, held_lock
 from tests.simulated.cuda.state import gpu, index_of, interception_off, place_of
-from waypost.checkpoint.device import health
+from waypost.checkpoint.device import health, nccl
 
 MEMORY = 1 << 20
 VERSION = 2, 28, 9
@@ -421,6 +421,7 @@ def _after_the_stream(collective):
 def install(installed_gpu):
     assert installed_gpu is gpu and gpu.devices
     health.Probe.send = _running_at_once(health.Probe.send)
+    nccl._WARM_UP_BYTES = 4, 1024  # the real sizes would take gloo most of a second
     for name in ("allreduce", "broadcast", "alltoall_base"):
         setattr(_Gloo, name, _after_the_stream(getattr(_Gloo, name)))
     for module in (dist, _c10d):
