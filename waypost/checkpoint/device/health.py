@@ -53,6 +53,8 @@ def fault_of(device: torch.device, seconds: float) -> str:
     """Why this device is of no more use, or "" if it runs a kernel within `seconds`. Abort its communicators first."""
     if device.type != "cuda":
         return ""
+    if not streams.is_available():
+        return f"torch {torch.__version__} finds no GPU on this node"
     deadline, faults = monotonic() + seconds, []
 
     def ask() -> None:

@@ -14,6 +14,7 @@ from waypost.checkpoint.device import checksums
 from waypost.checkpoint.torch_compat.tensors import foreach_copy_
 from waypost.elastic.working.group import Group
 from waypost.elastic.working.link import Abort
+from waypost.elastic.working.rollback import without_repeats
 from waypost.errors import some_of
 from waypost.universal_format.manifest import GROUPS_KEY, Entry, TensorEntry
 
@@ -56,12 +57,11 @@ def broadcast(
     buffer = torch.empty(max(pieces[-1].stop for pieces in chunks), dtype=torch.uint8, device=group.device)
     for pieces in chunks:
         pairs = [_pair(tensor, piece, buffer) for piece in pieces for tensor in tensors.get(piece.name, ())]
-        live, packed = [own for own, _ in pairs], [view for _, view in pairs]
         if group.rank == root:
-            _copy(packed, live)
+            _copy([(packed, own) for own, packed in pairs])
         group.finish([group.broadcast(buffer[: pieces[-1].stop], root)])
         if group.rank != root:
-            _copy(live, packed)
+            _copy([without_repeats(own, packed) for own, packed in pairs])
     group.barrier()
 
 
@@ -98,10 +98,6 @@ def _pair(tensor: torch.Tensor, piece: _Piece, buffer: torch.Tensor) -> tuple[to
     return own, buffer[piece.start : piece.stop].view(own.dtype).view(own.shape)
 
 
-def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    for at, target in enumerate(targets):
-        # An expanded tensor has one place for all its repeats.
-        for axis in (axis for axis, stride in enumerate(target.stride()) if not stride):
-            targets[at], sources[at] = targets[at].narrow(axis, 0, 1), sources[at].narrow(axis, 0, 1)
+def _copy(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
     with torch.inference_mode():
-        foreach_copy_(targets, sources)
+        foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])

@@ -151,9 +151,18 @@ class Keepsake:
         return value.copy() if isinstance(value, set | deque | bytearray | np.ndarray) else value
 
 
+def without_repeats(target: torch.Tensor, source: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For `copy_`, which refuses an expanded target."""
+    if target.layout is torch.strided:
+        for axis, (size, stride) in enumerate(zip(target.shape, target.stride(), strict=True)):
+            if size > 1 and not stride:
+                target, source = target.narrow(axis, 0, 1), source.narrow(axis, 0, 1)
+    return target, source
+
+
 def _overwrite(tensor: torch.Tensor, saved: torch.Tensor) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_(saved)
+        torch.Tensor.copy_(*without_repeats(tensor, saved))
 
 
 def _refill(container: Any, saved: Any) -> None:

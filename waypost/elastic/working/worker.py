@@ -21,6 +21,8 @@ from waypost.universal_format.storage import open_storage
 from waypost.universal_format.tenure import Tenure, is_taken_over
 
 _MAX_TRACEBACK = 64_000
+# In heartbeat timeouts, since making a CUDA context can take long.
+_FIRST_KERNEL_TIMEOUTS = 6
 # Another try would end in the same way.
 _FATAL = UsageError, MismatchError, StateError, UnusableStoreError, ImportError
 
@@ -41,6 +43,8 @@ def work(assignment: Assignment, number: int, node: str, address: str) -> Any:
         else:
             from waypost.elastic.working.job import Job
 
+            if fault := _device_fault(assignment, _FIRST_KERNEL_TIMEOUTS * assignment.policy.heartbeat_timeout):
+                fail(link, RuntimeError(f"GPU fault: {fault}"), None, device_failed=True)
             job = Job(assignment, link)
             value = job._run(load_function(assignment))
             _flush()
@@ -50,7 +54,11 @@ def work(assignment: Assignment, number: int, node: str, address: str) -> Any:
     except BaseException as error:
         loop = None if job is None else job._loop
         if assignment.policy.mode != RESTART and assignment.gpus:
-            _fail_if_device_has(assignment, link, error, loop.number if loop and loop.place else None)
+            # What is on a dead GPU is lost, so such a worker has no replica to stay for.
+            link.abort_nccl()
+            if fault := _device_fault(assignment, assignment.policy.heartbeat_timeout):
+                error.add_note(fault)
+                fail(link, error, loop.number if loop and loop.place else None, device_failed=True)
         if loop is not None:
             loop.fail(error)
         fail(link, error, None)
@@ -83,16 +91,12 @@ def failure_of(error: BaseException, step: int | None, keeps_state: bool = False
     return Failed(safe_text(summary), safe_text(text), step, fatal, keeps_state)
 
 
-def _fail_if_device_has(assignment: Assignment, link: Link, error: BaseException, step: int | None) -> None:
-    """After an error in a loop. What is on a dead GPU is lost, so such a worker has nothing to stay for."""
+def _device_fault(assignment: Assignment, seconds: float) -> str:
     import torch
 
     from waypost.checkpoint.device import health
 
-    link.abort_nccl()
-    if fault := health.fault_of(torch.device(assignment.device), assignment.policy.heartbeat_timeout):
-        error.add_note(fault)
-        fail(link, error, step, device_failed=True)
+    return health.fault_of(torch.device(assignment.device), seconds)
 
 
 def _flush() -> None:
