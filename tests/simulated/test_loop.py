@@ -14,24 +14,24 @@ from torch import nn
 
 import waypost
 from tests.elastic import forked as worker
-from tests.elastic.conftest import forked, start, waypost_home  # noqa: F401
 from tests.elastic.training import events_of, is_first, logged, wait_until
 from waypost.checkpoint.device import health, nccl
 from waypost.elastic.messages import HEAL, REDUCE, Vote
 from waypost.elastic.working import buckets, device_healing
 from waypost.elastic.working.group import Group
 from waypost.elastic.working.link import Link
+from waypost.elastic.working.writer import Writer
 
 SAMPLES, BATCH, MICROBATCH = 48, 12, 2
 
 
 @pytest.fixture(autouse=True)
-def simulated(forked):  # noqa: F811
+def simulated(forked):
     forked.simulate_gpus(devices=8)
 
 
 @pytest.fixture
-def run(start):  # noqa: F811
+def run(start):
     return lambda train, **options: start(train, **{"gpus": 1, "balance": False, **options}).result()
 
 
@@ -98,6 +98,9 @@ def trainer(steps, folder, faults=(), prepare=lambda job: None):
         before(nccl, "create", create)
         before(nccl, "warm_up", lambda *_: reach("connecting"))
         after(Group, "start", begin_call)
+        before(
+            Writer, "save", lambda writer, *_: job.log("saving", is_open=bool(writer._prepared or writer._checkpointer))
+        )
         after(Link, "send", lambda _, message: isinstance(message, Vote) and reach("voted"))
         model, optimizer, loss_of = build("cuda")
         model[4].weight.register_hook(lambda _: reach("in backward"))
@@ -148,6 +151,7 @@ def test_peers_that_are_killed_at_any_moment_cost_no_step(run, tmp_path, determi
     torch.testing.assert_close(waypost.load(tmp_path / "root")["model"], result.value, rtol=0, atol=0)
     assert workers_of(result, "worker lost") == struck(result) and len(struck(result)) == len(faults)
     assert {fields["old"] for fields in logged(result, "connecting")} == {0}
+    assert logged(result, "saving")[0] == {"is_open": True}
     # No thread of a worker has touched another worker's GPU.
     ended = logged(result, "ended")
     assert all(one["contexts"] == [one["device"]] for one in ended) and len({one["device"] for one in ended}) == 3
@@ -215,7 +219,7 @@ def test_a_survivor_that_waits_for_its_device_is_not_blamed_for_a_kernel_that_ha
     assert workers_of(result, "hung") == struck(result) != []
 
 
-def test_a_gpu_whose_probes_are_held_up_behind_a_slow_peer_is_kept(start, tmp_path):  # noqa: F811
+def test_a_gpu_whose_probes_are_held_up_behind_a_slow_peer_is_kept(start, tmp_path):
     def share_one_queue(job):
         before(health.Probe, "send", lambda _: torch.cuda.synchronize())
 

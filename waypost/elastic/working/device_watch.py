@@ -29,15 +29,19 @@ class DeviceWatch:
         self._is_closed = True
 
     def _send_probes(self) -> None:
+        link = self._link
         try:
             streams.select(self._device)
             while not self._is_closed:
-                self._sent = self._probe.send()
-                self._link.waits_for_peers = any(group.waits_for_peers() for group in [*self._link.groups])
+                progress = link.progress
                 sleep(self._tick)
+                self._sent = self._probe.send()
+                # A query of an event keeps the interpreter's lock, so it must not meet a trainer that has the driver's.
+                is_stalled = link.progress == progress
+                link.waits_for_peers = is_stalled and any(group.waits_for_peers() for group in [*link.groups])
         except RuntimeError as error:
             self._error = health.describe(self._device, error)
-        self._link.waits_for_peers = False
+        link.waits_for_peers = False
 
     def _judge(self) -> None:
         """It counts its own ticks and not seconds, so that a pause of the whole process is not held against the GPU."""

@@ -215,7 +215,7 @@ class Group:
     def _wait_for(self, calls: list[Call]) -> None:
         for call in calls:
             if call.after is not None and self.has_nccl:
-                # NCCL's `wait` only orders streams.
+                # NCCL's `wait` only orders streams, and raises if the call has ended with an error.
                 while not self._is_aborted and not call.work.is_completed():
                     sleep(_POLL_SECONDS)
                 self._check_not_aborted()
