@@ -20,6 +20,7 @@ from waypost.checkpoint import checkpointer
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
 from waypost.checkpoint.restoring.choice import ONLY_ON_NODES
 from waypost.errors import CorruptError, NotFoundError, UsageError
+from waypost.integrations.releases import check_release
 from waypost.universal_format.deadlines import supervise
 from waypost.universal_format.run_log import locate
 from waypost.universal_format.storage import Url, detour, location_of
@@ -50,6 +51,7 @@ class Checkpointer(checkpointer.Checkpointer):
     """waypost's Checkpointer, in which `save`, `restore` and closing may also call `ray.train.report`."""
 
     def __init__(self, url: Url, state: Mapping[Any, Any], **options: Any) -> None:
+        check_release("ray")
         if not is_v2_enabled():
             raise UsageError("this Checkpointer needs Ray Train V2, which RAY_TRAIN_V2_ENABLED has turned off")
         try:

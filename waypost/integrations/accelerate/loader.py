@@ -10,6 +10,7 @@ from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, Seed
 from torch.utils.data import DataLoader, IterableDataset
 
 from waypost.errors import MismatchError, UsageError
+from waypost.integrations.releases import check_release
 from waypost.integrations.replay import (
     Moment,
     OwnState,
@@ -46,6 +47,7 @@ class ResumableLoader:
     """Iterates as `loader` does. The first pass after a restore begins at the batch after the save."""
 
     def __init__(self, loader: Any, *, accumulation: int = 1, replay: bool = True) -> None:
+        check_release("accelerate")
         self._loader, self._accumulation, self._replay = loader, accumulation, replay
         self._base = base_of(loader)
         if not isinstance(self._base, DataLoader):

@@ -7,10 +7,12 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 
 from waypost.errors import UsageError
+from waypost.integrations.releases import check_release
 
 
 def check_supported(accelerator: Any) -> None:
     """These keep weights or optimizer state where the prepared objects do not show them, or show only a part."""
+    check_release("accelerate")
     kind = accelerator.distributed_type.value
     if kind == "FSDP" and not accelerator.is_fsdp2:
         raise UsageError("FSDP1 is not supported; set the FSDP version to 2")

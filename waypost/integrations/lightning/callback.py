@@ -27,6 +27,7 @@ from waypost.integrations.lightning.arguments import fit_arguments
 from waypost.integrations.lightning.fitting import Cadence, Fit, wrapped
 from waypost.integrations.lightning.position import Position
 from waypost.integrations.lightning.state import RunState
+from waypost.integrations.releases import check_release
 from waypost.universal_format.storage import Url
 
 # As examples/slurm_requeue.sh expects of a run that should be started again.
@@ -52,6 +53,7 @@ class WaypostCheckpoint(Checkpoint):
         replay: bool = True,
         **options: Any,
     ) -> None:
+        check_release("lightning")
         for name, value in (("every_n_steps", every_n_steps), ("snapshot_every_n_steps", snapshot_every_n_steps)):
             if value is not None:
                 count(name, value)

@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.reports import RestoreReport
+from waypost.errors import UsageError
 from waypost.integrations.arguments import Arguments
 from waypost.integrations.lightning.arguments import loader_arguments
 from waypost.integrations.lightning.state import RunState, has_stopped_early
@@ -37,6 +38,11 @@ class _Preempted(BaseException):
 
 def wrapped(owner: Any, name: str, around: Callable[..., None]) -> AbstractContextManager[Any]:
     """In the block, `around` is called in place of the method, with that as its first argument."""
+    if not hasattr(owner, name):
+        raise UsageError(
+            f"this release of Lightning is not supported: its {type(owner).__name__} has no {name}; "
+            "install one that docs/versions.md lists"
+        )
     return patch.object(owner, name, partial(around, getattr(owner, name)))
 
 

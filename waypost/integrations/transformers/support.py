@@ -7,10 +7,12 @@ from transformers.utils import is_sagemaker_mp_enabled
 
 from waypost.errors import UsageError
 from waypost.integrations.accelerate.prepared import check_supported
+from waypost.integrations.releases import check_release
 from waypost.universal_format.storage import local_path
 
 # Private to transformers. If one were renamed, its override would silently never run.
 _OVERRIDDEN = (
+    "_evaluate",
     "_finalize_training",
     "_init_training_state",
     "_load_best_model",
@@ -19,7 +21,6 @@ _OVERRIDDEN = (
     "_prepare_for_training",
     "_run_epoch",
     "_save_checkpoint",
-    "get_resumed_dataloader",
     "set_initial_training_values",
 )
 _ARGUMENTS = {
@@ -32,10 +33,11 @@ _ARGUMENTS = {
 
 
 def check_arguments(args: Any) -> None:
+    check_release("transformers")
     if missing := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
         raise UsageError(
             f"transformers {transformers.__version__} is not supported: its Trainer has no {missing[0]}; "
-            "waypost is tested with 5.27"
+            "install a release that docs/versions.md lists"
         )
     if args is not None and args.output_dir:
         try:

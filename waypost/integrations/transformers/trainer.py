@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -100,10 +100,10 @@ class Trainer(transformers.Trainer):
         # The generators as they were restored, until the first epoch begins.
         self._restored: Moment | None = None
         self._resumes_epoch = False
-        self._saved_step = 0
+        self._saved_step = self._first_step = 0
         if not self._restore(checkpointer):
             return 0, 0
-        self._saved_step = self.state.global_step
+        self._saved_step = self._first_step = self.state.global_step
         self._restored, progress = Moment.now(), self._progress
         progress.start_workers()
         if self._is_finished():
@@ -197,7 +197,19 @@ class Trainer(transformers.Trainer):
         if resumes:
             batches = self._data.batches
             loop |= {"resume_from_checkpoint": "", "epochs_trained": epoch, "steps_trained_in_current_epoch": batches}
-        super()._run_epoch(epoch=epoch, steps_in_epoch=steps_in_epoch, **loop)
+        with self._skipping_left_to_the_loader() if resumes else nullcontext():
+            super()._run_epoch(epoch=epoch, steps_in_epoch=steps_in_epoch, **loop)
+
+    def _skipping_left_to_the_loader(self) -> AbstractContextManager[Any]:
+        """Earlier releases have no `get_resumed_dataloader` to override, and call Accelerate's function directly."""
+        if hasattr(transformers.Trainer, "get_resumed_dataloader"):
+            return nullcontext()
+        skip = transformers.trainer.skip_first_batches
+
+        def skip_others(loader: Any, batches: int = 0) -> Any:
+            return loader if loader is self._data else skip(loader, batches)
+
+        return patch.object(transformers.trainer, "skip_first_batches", skip_others)
 
     def _end_epoch(self, epoch: int, loop: dict[str, Any]) -> None:
         """All that was left of the epoch that was saved."""
@@ -245,6 +257,10 @@ class Trainer(transformers.Trainer):
         self.checkpointer._drain()
         if self.args.load_best_model_at_end and self._progress.best is not None:
             self.state.best_model_checkpoint = self.checkpointer.url
+        if not hasattr(self, "_initial_global_step") and (steps := self.state.global_step - self._first_step):
+            # Earlier releases divide the loss of this call's steps by the number of all steps since the run began.
+            loss = self._total_loss_scalar + self._tr_loss.item()
+            self._total_loss_scalar: float = self._total_loss_scalar + loss * self._first_step / steps
         return super()._finalize_training(*others, **keywords)
 
     def _load_best_model(self) -> None:
