@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _dtensor_spec, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import waypost
@@ -99,7 +98,7 @@ def test_a_mesh_may_leave_ranks_out(tmp_path):
 
 
 def refusals(rank, root):
-    line, grid = mesh_of(dp=4), mesh_of(dp=2, tp=2)
+    line = mesh_of(dp=4)
     tensors = {
         "Partial": DTensor.from_local(indexed(16), line, [Partial()]),
         "not one box": distribute_tensor(indexed(16), line, [_StridedShard(0, split_factor=2)], src_data_rank=None),
@@ -113,21 +112,31 @@ def refusals(rank, root):
         with pytest.raises(waypost.StateError) as loading:
             waypost.load(root / "good", into={"nested": {"odd": tensor}})
         messages += [(why, str(saving.value)), (why, str(loading.value))]
-
-    usual = distribute_tensor(indexed(16), grid, [Shard(0), Shard(0)], src_data_rank=None)._spec
-    spec = DTensorSpec(grid, usual.placements, usual.tensor_meta, shard_order=(ShardOrderEntry(0, (1, 0)),))
-    outer, inner = grid.get_coordinate()
-    reordered = DTensor(indexed(2, 2, 4)[inner, outer].clone(), spec, requires_grad=False)
-    waypost.save(root / "reordered", {"t": reordered})
-    return messages, reordered.full_tensor()
+    return messages
 
 
 def test_placements_are_refused_by_path_unless_they_are_boxes(tmp_path):
-    for messages, gathered in run_ranks(4, refusals, tmp_path):
+    for messages in run_ranks(4, refusals, tmp_path):
         assert len(messages) == 6
         for why, message in messages:
             assert "nested/odd" in message and why in message
-        assert_same(gathered, indexed(16))
-    assert_same(waypost.load(tmp_path / "reordered")["t"], indexed(16))
     with pytest.raises(waypost.NotFoundError):
         waypost.open(tmp_path / "bad")
+
+
+def save_reordered(rank, root):
+    grid = mesh_of(dp=2, tp=2)
+    usual = distribute_tensor(indexed(16), grid, [Shard(0), Shard(0)], src_data_rank=None)._spec
+    order = (_dtensor_spec.ShardOrderEntry(0, (1, 0)),)
+    spec = _dtensor_spec.DTensorSpec(grid, usual.placements, usual.tensor_meta, shard_order=order)
+    outer, inner = grid.get_coordinate()
+    reordered = DTensor(indexed(2, 2, 4)[inner, outer].clone(), spec, requires_grad=False)
+    waypost.save(root, {"t": reordered})
+    return reordered.full_tensor()
+
+
+@pytest.mark.skipif(not hasattr(_dtensor_spec, "ShardOrderEntry"), reason="this torch cuts in one order only")
+def test_the_meshs_axes_may_cut_in_another_order(tmp_path):
+    for gathered in run_ranks(4, save_reordered, tmp_path):
+        assert_same(gathered, indexed(16))
+    assert_same(waypost.load(tmp_path)["t"], indexed(16))

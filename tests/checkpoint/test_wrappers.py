@@ -23,6 +23,8 @@ WRAPPERS = {
 }
 ORDERS = [order for count in range(4) for order in itertools.permutations(WRAPPERS, count)]
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
 
 class Net(nn.Module):
     def __init__(self):
@@ -78,6 +80,7 @@ def test_names_are_the_same_under_every_order_of_wrappers(tmp_path):
         assert_same(loaded, [values_of(wrapped((), 0))] * 2)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 def test_a_scripted_module_is_interchangeable_with_its_source(tmp_path):
     saved, loaded = stepped(torch.jit.script(nn.Sequential(nn.Linear(3, 2)))), stepped(nn.Sequential(nn.Linear(3, 2)))
@@ -207,7 +210,7 @@ INTERFERENCE = {
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("how", INTERFERENCE)
+@pytest.mark.parametrize("how", [*list(INTERFERENCE)[:-1], pytest.param("scripted", marks=needs_torchscript)])
 def test_a_module_is_saved_as_its_own_state_dict_says(tmp_path, how):
     model = Net()
     model.again, model.absent = model.module, nn.Linear(2, 2, bias=False)

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers
+import transformers.trainer
 from accelerate import ParallelismConfig
 from transformers import (
     EarlyStoppingCallback,
@@ -187,15 +187,18 @@ def test_a_killed_run_ends_as_one_never_stopped(tmp_path, ranks, snapshot_steps,
 SHARDED = {
     "fsdp": {"fsdp": True},
     "fsdp on a mesh": {"fsdp": True, "parallelism_config": ParallelismConfig(dp_shard_size=2)},
-    "fsdp on loading": {"split": {"fsdp_size": 2}},
-    "tp on loading": {"split": {"tp_size": 2}},
 }
+ON_LOADING = {"fsdp on loading": {"split": {"fsdp_size": 2}}, "tp on loading": {"split": {"tp_size": 2}}}
+shards_on_loading = pytest.mark.skipif(
+    "is_distributed_loading_by_transformers" not in Path(transformers.trainer.__file__).read_text(),
+    reason="this release's Trainer takes no model that was sharded on loading",
+)
 
 
-@pytest.mark.parametrize("layout", SHARDED)
+@pytest.mark.parametrize("layout", [*SHARDED, *(pytest.param(it, marks=shards_on_loading) for it in ON_LOADING)])
 def test_a_killed_sharded_run_ends_as_one_never_stopped(tmp_path, layout):
     # Each save follows an evaluation, which leaves FSDP2's parameters gathered.
-    options = SHARDED[layout] | {"save_steps": 4}
+    options = (SHARDED | ON_LOADING)[layout] | {"save_steps": 4}
     with start_ranks(2, rank_train, tmp_path / "run", stop=6, how="kill", **options) as job:
         assert -signal.SIGKILL in [outcome.exit_code for outcome in job.outcomes()], job.outcomes()[0].traceback
     for (began, resumed), straight in run_ranks(2, resume_and_compare, tmp_path, **options):
