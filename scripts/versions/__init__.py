@@ -1,0 +1,1 @@
+"""The code of scripts/test-versions. It needs only the standard library."""
