@@ -45,7 +45,17 @@ def test_the_neighbours_take_over_a_lost_stage_and_keep_their_own():
     held = [{9, 10, 11}, {0, 1, 2}, {6, 7, 8}]
     stages = stages_for(Request(even(12), held, 8, stages=4))
     assert stages == [range(4), range(4, 8), range(8, 12)]
-    assert seated(stages, [1, 1, 1], held, [100] * 12) == [[1], [2], [0]]
+    assert seated(stages, [1, 1, 1], held, [100] * 12, "aaa") == [[1], [2], [0]]
+
+
+@pytest.mark.parametrize(
+    ("counts", "nodes"), [([2, 2], "aabb"), ([2, 2, 2], "aabbcc"), ([2, 1], "aab"), ([4, 4], "aaaabbbb")]
+)
+def test_a_stages_replicas_are_not_all_on_one_node(counts, nodes):
+    stages = [range(at, at + 1) for at in range(len(counts))]
+    seats = seated(stages, counts, [()] * len(nodes), [100] * len(counts), nodes)
+    assert sorted(worker for stage in seats for worker in stage) == list(range(len(nodes)))
+    assert [len({nodes[worker] for worker in stage}) for stage in seats] == [min(count, 2) for count in counts]
 
 
 def test_left_to_the_controller_the_stages_follow_the_costs():

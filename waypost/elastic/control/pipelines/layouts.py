@@ -70,9 +70,16 @@ def exposed_stages(stages: Sequence[range], counts: Sequence[int], reach: Sequen
 
 
 def seated(
-    stages: Sequence[range], counts: Sequence[int], held: Sequence[Collection[int]], sizes: Sequence[int]
+    stages: Sequence[range],
+    counts: Sequence[int],
+    held: Sequence[Collection[int]],
+    sizes: Sequence[int],
+    nodes: Sequence[str],
 ) -> list[list[int]]:
-    """The workers of each stage, by their places in `held`. Whoever has most of a stage keeps it."""
+    """The workers of each stage, by their places in `held`. Whoever has most of a stage keeps it.
+
+    The others sit in their order, but so that the loss of one node takes no stage's every replica, where that can be.
+    """
     stage_of = {layer: at for at, stage in enumerate(stages) for layer in stage}
     overlaps: dict[tuple[int, int], int] = {}
     for worker, layers in enumerate(held):
@@ -84,8 +91,19 @@ def seated(
         if worker in free and len(seats[at]) < counts[at]:
             seats[at].append(worker)
             del free[worker]
-    rest = iter(free)
-    return [[*taken, *(next(rest) for _ in range(n - len(taken)))] for taken, n in zip(seats, counts, strict=True)]
+    fresh, rest = {*free}, iter(free)
+    seats = [[*taken, *(next(rest) for _ in range(n - len(taken)))] for taken, n in zip(seats, counts, strict=True)]
+    for crowded in (one for one in seats if len(one) > 1 and one[-1] in fresh):
+        if len({nodes[worker] for worker in crowded}) > 1:
+            continue
+        home = nodes[crowded[0]]
+        for other in seats:
+            # That stage must keep a worker on another node than the one that it gets.
+            away = [at for at, worker in enumerate(other) if nodes[worker] != home]
+            if away and other[away[-1]] in fresh and (len(away) > 1 or len(other) == 1):
+                crowded[-1], other[away[-1]] = other[away[-1]], crowded[-1]
+                break
+    return seats
 
 
 def keepers_of(replicas: Sequence[Sequence[int]], nodes: Sequence[str]) -> list[int]:

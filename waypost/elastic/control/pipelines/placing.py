@@ -62,7 +62,7 @@ class Placing:
             if found is None:
                 return False
             stages, counts = found, layouts.replica_counts(request, found)
-        seats = layouts.seated(stages, counts, [*held.values()], costs.state_bytes)
+        seats = layouts.seated(stages, counts, [*held.values()], costs.state_bytes, [w.node for w in workers])
         self.placed = [workers[at] for stage in seats for at in stage]
         cuts, firsts = [0, *(stage.stop for stage in stages)], [0, *accumulate(counts)]
         self.layout = Layout(cuts, firsts, self._ledger.policy.recovery.swaps)
