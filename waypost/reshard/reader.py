@@ -95,5 +95,9 @@ def _read(tensor: Tensor, slab: Box, destination: Destination) -> None:
     into, box = destination.into, destination.box
     if isinstance(into, memoryview):
         tensor.fill(slab, view_of(np.frombuffer(into, tensor.raw).reshape(box.shape), slab, box.offset))
+    elif into is not None and destination.scratch is not None:
+        elements = np.frombuffer(destination.scratch(slab.volume * tensor.itemsize), tensor.raw).reshape(slab.shape)
+        tensor.fill(slab, elements)
+        into(slab, elements)
     elif into is not None:
         into(slab, tensor.read(slab))

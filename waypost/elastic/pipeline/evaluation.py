@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from waypost.checkpoint.torch_compat.tensors import tree_leaves
 from waypost.elastic.messages import BETWEEN_STEPS, MEETING
 from waypost.elastic.pipeline.passes import Flow, Score
 from waypost.elastic.pipeline.step import checked_pair

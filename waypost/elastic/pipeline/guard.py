@@ -1,12 +1,12 @@
 """Refusing changes to a stage's gradients whose result would depend on the layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import inf, isclose
-from typing import Any
 
 from torch import Tensor
-from torch.nn.utils import clip_grad
 
+from waypost.checkpoint.torch_compat.optimizers import check_before_clipping
+from waypost.checkpoint.torch_compat.tensors import version_of
 from waypost.elastic.pipeline.layers import Layers
 from waypost.elastic.pipeline.summing import norms_of
 from waypost.errors import UsageError
@@ -27,7 +27,7 @@ class StageGuard:
         # By gradient, its norm at the commit, until the optimizer has stepped.
         self._committed: list[tuple[Tensor, float]] = []
         if self._is_split:
-            self._watch_torchs_clip()
+            check_before_clipping(self._refuse_torchs_clip)
 
     def note_computed(self) -> None:
         self._computed, self._committed = self._fingerprints(), []
@@ -64,22 +64,12 @@ class StageGuard:
     def _fingerprints(self) -> list[tuple[int, int, str]]:
         grads = _gradients_of(self._parameters())
         # As text, a NaN equals itself.
-        return [(id(grad), grad._version, norm.hex()) for grad, norm in zip(grads, norms_of(grads), strict=True)]
+        return [(id(grad), version_of(grad), norm.hex()) for grad, norm in zip(grads, norms_of(grads), strict=True)]
 
-    def _watch_torchs_clip(self) -> None:
-        """So that it is refused at the first step, and not only once a norm is large enough to be clipped.
-
-        `clip_grad_norm_` looks this helper up at each call, however the program has imported it.
-        """
-        module: Any = clip_grad
-        scale: Callable[..., None] = module._clip_grads_with_norm_
-
-        def checked(parameters: Sequence[Tensor], *arguments: Any, **keywords: Any) -> None:
-            if not {*map(id, parameters)}.isdisjoint(map(id, self._layers.parameters.values())):
-                raise UsageError(f"torch's clip_grad_norm_ sees only this stage's gradients; {_ADVICE}")
-            scale(parameters, *arguments, **keywords)
-
-        module._clip_grads_with_norm_ = checked
+    def _refuse_torchs_clip(self, parameters: Sequence[Tensor]) -> None:
+        """At the first step, and not only once a norm is large enough to be clipped."""
+        if not {*map(id, parameters)}.isdisjoint(map(id, self._layers.parameters.values())):
+            raise UsageError(f"torch's clip_grad_norm_ sees only this stage's gradients; {_ADVICE}")
 
 
 def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:

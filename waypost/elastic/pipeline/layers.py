@@ -118,7 +118,7 @@ class Layers:
             parameter.grad = None
             self._resting.pop(parameter, None)
             self.optimizer.state.pop(parameter, None)
-        if self.device.type != "cpu":  # its factory may keep it
+        if layer in self.recipe.kept:  # or it would stay on the GPU
             module.cpu()
 
     def drop_all(self) -> None:
@@ -129,6 +129,12 @@ class Layers:
     def diverged(self) -> list[str]:
         """The names of this stage's tensors that hold a NaN or infinity which their factories did not put there."""
         return [name for layer in self.own if layer in self.modules for name in self._divergence[layer].diverged()]
+
+    def stepped_tensors(self) -> list[torch.Tensor]:
+        """This stage's dense parameters and optimizer state, which by the rules change only after a commit."""
+        parameters = [self.parameters[place] for place in self.places(self.own)]
+        found = [*parameters, *(slot for parameter in parameters for slot in self._slots_of(parameter).values())]
+        return [value for value in found if isinstance(value, torch.Tensor) and value.layout is torch.strided]
 
     def digest(self, layer: int) -> str:
         return digest_of(Tracked(self.state_of(layer)))

@@ -8,11 +8,14 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from msgspec.structs import replace
 
+from waypost.checkpoint.device import streams
 from waypost.checkpoint.restoring.start import start_of
 from waypost.checkpoint.saving.headroom import headroom
 from waypost.elastic import messages as said
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.pipeline.buffers import Buffers
+from waypost.elastic.pipeline.collectives import Groups
+from waypost.elastic.pipeline.copying import Copiers
 from waypost.elastic.pipeline.guard import StageGuard
 from waypost.elastic.pipeline.layers import MODEL, OPTIMIZER, Layers
 from waypost.elastic.pipeline.mesh import Mesh
@@ -36,6 +39,7 @@ T = TypeVar("T")
 class StageLoop(BaseLoop):
     # Of the present generation.
     group: Mesh
+    _groups: Groups
     plan: Plan
     sums: Sums
     buffers: Buffers
@@ -49,7 +53,8 @@ class StageLoop(BaseLoop):
         start = start_of({**state, OPTIMIZER: self.layers.optimizer})
         self.mover, self._root = Mover(self.layers, link), Root(assignment, link, start)
         self.guard = StageGuard(self.layers)
-        self._inbox, self._memory = Inbox(link, assignment.secret), _memory_of(self.layers.device)
+        self._inbox, self._downloads = Inbox(link, assignment.secret, self.device), Copiers(self.device)
+        self._memory = _memory_of(self.device, assignment.gpus)
         blueprint = self.layers.recipe.blueprint
         self._blueprint = replace(blueprint, digest=repr((blueprint.digest, batches, total, sorted(state))))
         # Of the last committed step.
@@ -169,7 +174,7 @@ class StageLoop(BaseLoop):
     def _new_step(self) -> StageStep:
         step = StageStep(self, self._speeds, self._compare)
         # The others may not have been interrupted, and a `break` at the top of the loop must be reached by all.
-        step._abort = self._interruption
+        step._abort = self._interruption or step._abort
         return step
 
     def _after_commit(self, decision: said.Commit) -> None:
@@ -187,6 +192,14 @@ class StageLoop(BaseLoop):
             self._interruption = self._interruption or abort
         if decision.regroup:
             self._part(meets=False)
+        elif self.steps_taken == 1 and self._assignment.checkpoint and not decision.save:
+            self.collectively(self._prepare_to_save)
+
+    def _prepare_to_save(self) -> None:
+        """After a generation's first step, so that no recovery waits for it and the optimizer has all its state."""
+        self.group.begin("between steps")
+        self.group.gather(None)
+        self._root.open(self._form, self.group, self._saved_state())
 
     def _part(self, meets: bool) -> None:
         """If it `meets` the others first, none is cut short by the controller's word that the loop has been left."""
@@ -204,6 +217,7 @@ class StageLoop(BaseLoop):
 
     def _await_orders(self, done: bool) -> None:
         link, layers = self.link, self.layers
+        self._drain_device()
         link.enter(said.BETWEEN_STEPS)
         stock = Stock(
             self._blueprint,
@@ -245,7 +259,8 @@ class StageLoop(BaseLoop):
         link, assignment, plan = self.link, self._assignment, form.plan
         assert plan is not None
         rank, layout = form.seat.rank, plan.layout
-        mesh = self.group = Mesh(link, self._inbox, assignment.secret, form.generation, rank, form.seat.size)
+        mesh = Mesh(link, self._inbox, self._downloads, assignment.secret, form.generation, rank, form.seat.size)
+        self.group, self._groups = mesh, Groups()
         self._form, self.plan, self._in_group, self._lineage = form, plan, True, plan.lineage
         # One that has broken out stays at its step, by which the controller tells whether that still stands.
         self.number, self._holds = self.number if self._was_left else form.step, True
@@ -254,6 +269,8 @@ class StageLoop(BaseLoop):
         owes_save = form.save is not None
         try:
             mesh.learn_addresses(plan.addresses, plan.passes_to)
+            # Before the layers move, which keeps some workers far longer than their peers would wait to connect.
+            self._groups.connect(assignment, link, form, self.layers.recipe)
             nbytes = self.mover.carry_out(plan, mesh, partial(self._root.fill, plan.url))
             if rank < layout.size:
                 self._take_place()
@@ -286,7 +303,7 @@ class StageLoop(BaseLoop):
         self.tracked = Tracked(
             {**self.state, MODEL: [layers.modules[at] for at in layers.held], OPTIMIZER: layers.optimizer}
         )
-        self.sums = Sums(layers, layout, mesh, self.deterministic)
+        self.sums = Sums(layers, layout, mesh, self._groups, self.deterministic)
         self.buffers = Buffers(layers, layout, mesh, self.deterministic)
         self.link.enter(said.BETWEEN_STEPS)
 
@@ -294,11 +311,15 @@ class StageLoop(BaseLoop):
         self._fault, self._interruption = abort.fault if abort else self._fault, None
         if self._in_group:
             self._in_group = False
+            self.mover.abandon_snapshot()
+            self._groups.close(broken=abort is not None)
             self.group.close(broken=abort is not None)
 
+    def _saved_state(self) -> dict[str, Any]:
+        return self.layers.named_state([*self.layers.own, self.layers.shared])
+
     def _save(self) -> None:
-        state = self.layers.named_state([*self.layers.own, self.layers.shared])
-        step = self._form.step + self.steps_taken
+        state, step = self._saved_state(), self._form.step + self.steps_taken
         self._root.save(self._form, self.group, step, state, self._metrics | self._order(), self._lineage)
 
 
@@ -318,7 +339,8 @@ def _check_tracked(state: dict[str, Any], layers: Layers) -> None:
         raise UsageError("a pipeline sums only its layers' gradients, so it can have no other optimizer")
 
 
-def _memory_of(device: torch.device) -> int:
+def _memory_of(device: torch.device, gpus: float) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        # Workers that share a GPU each see all that is free on it.
+        return int(streams.free_bytes(device) * min(gpus, 1))
     return (headroom() or (1 << 62, ""))[0]

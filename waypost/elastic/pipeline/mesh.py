@@ -1,14 +1,17 @@
 """One generation of a pipeline's workers, each of which can send to any other. Every wait ends with the generation."""
 
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 import torch
 from torch import Tensor
 
+from waypost.checkpoint.device import streams
 from waypost.elastic.messages import MEETING, RENDEZVOUS, Broken, ToWorker
+from waypost.elastic.pipeline.copying import Copiers
 from waypost.elastic.pipeline.trees import filled, flattened
 from waypost.elastic.pipeline.wiring import Header, Inbox, Letter, Outbox, forms_of
 from waypost.elastic.working.link import Abort, Link
@@ -16,17 +19,20 @@ from waypost.errors import UsageError
 
 T = TypeVar("T")
 _WONDER_SECONDS = 1.0
+_POLL_SECONDS = 0.001
 
 
 class Mesh:
-    def __init__(self, link: Link, inbox: Inbox, secret: bytes, generation: int, rank: int, size: int) -> None:
-        self.generation, self.rank, self.size = generation, rank, size
+    def __init__(
+        self, link: Link, inbox: Inbox, downloads: Copiers, secret: bytes, generation: int, rank: int, size: int
+    ) -> None:
+        self.generation, self.rank, self.size, self.downloads = generation, rank, size, downloads
         self._link, self._inbox, self._secret = link, inbox, secret
         self._addresses: list[tuple[str, int]] = []
-        self._letters, self._kinds = inbox.open(generation)
+        self._letters, self._kinds, self._faults = inbox.open(generation)
         self._outboxes: dict[int, Outbox] = {}
         self._call, self._kind, self._has_told = 0, "moving layers", False
-        self._fault = ""
+        self._is_closed = False
 
     def learn_addresses(self, given: list[tuple[str, int]], passes_to: list[int]) -> None:
         """Before any other call. Unless they are `given`, another member passes them on."""
@@ -66,9 +72,34 @@ class Mesh:
         return filled(header.outline, tensors)
 
     def receive_letter(self, key: str) -> Letter:
-        """Its tensors are on the CPU, unless this rank sent them."""
+        """Its tensors are on this rank's GPU if they were on the sender's."""
         self._wait(lambda: (self._call, key) in self._letters)
-        return self._letters.pop((self._call, key))
+        letter = self._letters.pop((self._call, key))
+        streams.keep_for_current_stream(letter.tensors)
+        return letter
+
+    def work_until(self, key: str) -> None:
+        """Return once that letter is here or the GPU has run out of work. Until then this rank waits for no other."""
+        marks = streams.mark([self.downloads.device])
+        while not streams.is_done(marks):
+            if self._link.wait_until(lambda: (self._call, key) in self._letters, self.generation, _POLL_SECONDS):
+                return
+
+    def flush(self) -> None:
+        """Wait until all that was sent has left the GPU."""
+        self._wait(lambda: not any(outbox.needs_device for outbox in self._outboxes.values()))
+
+    def copy_out(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Each pair is bytes in main memory, and the GPU's tensor for them. It waits for the copies."""
+        if pairs:
+            after = streams.mark(source.device for _, source in pairs)
+            self.abandonably(lambda: self.downloads.copy_out(pairs, after, self.note_progress))
+
+    def note_progress(self) -> None:
+        """For a long copy in the background, which this ends once the generation is over."""
+        self._link.progress += 1
+        if self._is_closed:
+            raise Abort
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
@@ -84,36 +115,40 @@ class Mesh:
 
     def decision(self) -> ToWorker:
         """The controller's next word. Once this rank has voted, a fault is no reason to miss a commit."""
-        self._link.wait_until(lambda: self._link.has_word() or bool(self._fault), self.generation)
+        self._link.wait_until(lambda: self._link.has_word() or bool(self._faults), self.generation)
         if not self._link.has_word():
-            self._link.send(Broken(self.generation, self._fault))
+            self._link.send(Broken(self.generation, str(self._faults[0])))
         return self._link.receive(self.generation)
 
     def abandonably(self, work: Callable[[], T]) -> T:
         """Run something that waits for other ranks in its own way."""
-        outcome: list[tuple[Any, BaseException | None]] = []
+        return self.result_of(self.in_background(work))
+
+    def in_background(self, work: Callable[[], T]) -> Future[T]:
+        outcome = Future[T]()
 
         def run() -> None:
             try:
-                outcome.append((work(), None))
+                streams.select(self.downloads.device)
+                outcome.set_result(work())
             except BaseException as error:
-                outcome.append((None, error))
+                outcome.set_exception(error)
             self._link.wake()
 
         threading.Thread(target=run, name="waypost-abandonable", daemon=True).start()
-        self._wait(lambda: bool(outcome))
-        result: T
-        result, error = outcome[0]
-        if error is not None:
-            raise error
-        return result
+        return outcome
+
+    def result_of(self, outcome: Future[T]) -> T:
+        self._wait(outcome.done)
+        return outcome.result()
 
     def check(self) -> None:
         self._link.check(self.generation)
-        if self._fault:
-            raise Abort(self._fault)
+        if self._faults:
+            self._raise_fault()
 
     def close(self, *, broken: bool) -> None:
+        self._is_closed = True
         self._inbox.end(self.generation)
         for outbox in self._outboxes.values():
             outbox.close(broken=broken)
@@ -123,7 +158,7 @@ class Mesh:
             return {*self._kinds.get(self._call, ())} - {self._kind}
 
         def is_over() -> bool:
-            return is_done() or bool(self._fault or others())
+            return is_done() or bool(self._faults or others())
 
         if not self._link.wait_until(is_over, self.generation, None if self._has_told else _WONDER_SECONDS):
             self.tell()
@@ -134,13 +169,21 @@ class Mesh:
                 "the same calls in the same order, whatever their rank"
             )
         if not is_done():
-            raise Abort(self._fault)
+            self._raise_fault()
 
     def _outbox(self, rank: int) -> Outbox:
         if rank not in self._outboxes:
-            self._outboxes[rank] = Outbox(self._addresses[rank], self._secret, self.generation, self._fail)
+            address = self._addresses[rank]
+            self._outboxes[rank] = Outbox(
+                address, self._secret, self.generation, self._link, self.downloads, self._fail
+            )
         return self._outboxes[rank]
 
-    def _fail(self, fault: str) -> None:
-        self._fault = self._fault or fault
+    def _fail(self, fault: str | Exception) -> None:
+        self._faults.append(fault)
         self._link.wake()
+
+    def _raise_fault(self) -> NoReturn:
+        """An error of this worker's own GPU is raised as if the trainer had met it, and a lost peer aborts the step."""
+        fault = self._faults[0]
+        raise fault if isinstance(fault, Exception) else Abort(fault)

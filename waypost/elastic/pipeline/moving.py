@@ -5,12 +5,14 @@ from copy import deepcopy
 from functools import partial
 
 from waypost import recovery
+from waypost.checkpoint.torch_compat.tensors import address_of
 from waypost.elastic.messages import HEAL, SETUP
 from waypost.elastic.pipeline.layers import MODEL, Layers
 from waypost.elastic.pipeline.mesh import Mesh
+from waypost.elastic.pipeline.packing import Packing, packed
 from waypost.elastic.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, Make, Plan, Source, Version
 from waypost.elastic.working.link import Link
-from waypost.elastic.working.parcels import Parcel, packed, unpack
+from waypost.elastic.working.parcels import Parcel, unpack
 
 
 class Mover:
@@ -19,6 +21,10 @@ class Mover:
         self._snapshots: dict[tuple[int, Version], Parcel] = {}
         # What this worker has of the snapshot that is under way.
         self._newest: dict[tuple[int, Version], Parcel] | None = None
+        # Its own stage's part of that, until it is complete and has been sent.
+        self._unsent: tuple[list[tuple[int, Version]], Packing] | None = None
+        # Whether steps run beside the copying, as they do until the program writes to a weight before a commit.
+        self._defers = layers.device.type != "cpu"
         # Whether the next step begins with one.
         self.is_due = False
 
@@ -41,7 +47,7 @@ class Mover:
                 for position, source in enumerate(make.sources):
                     if source.rank == mesh.rank:
                         parcel = parcels.get(source) if make.how == COPY else None
-                        parcels[source] = parcel or self._parcel_of(source, make.how)
+                        parcels[source] = parcel or self._parcel_of(source, make.how, mesh)
                         mesh.send(make.rank, f"{number}/{make.layer}/{position}", tuple(parcels[source]))
                         self._link.enter(SETUP)
             del parcels
@@ -60,20 +66,31 @@ class Mover:
                     self._layers.versions[make.layer] = make.version
         return received
 
-    def take_snapshot(self, plan: Plan, rank: int) -> None:
+    def take_snapshot(self, plan: Plan, mesh: Mesh) -> None:
         """At the start of a step, if one is due."""
         layers, facts = self._layers, self._layers.recipe.blueprint.layers
         self._newest, self.is_due = {} if self.is_due else None, False
-        if self._newest is not None and any(first == rank for first, _ in _keeping(plan)):
+        if self._newest is not None and any(first == mesh.rank for first, _ in _keeping(plan)):
             wanted = [*(layer for layer in layers.own if not facts[layer].is_stateless), layers.shared]
-            self._keep({(layer, layers.versions[layer]): packed(layers.state_of(layer)) for layer in wanted})
+            steady = {*map(address_of, layers.stepped_tensors())} if self._defers else ()
+            keys = [(layer, layers.versions[layer]) for layer in wanted]
+            self._unsent = keys, (packing := Packing([*map(layers.state_of, wanted)], mesh, steady))
+            if packing.is_ready:
+                self._keep(dict(zip(keys, packing.parcels, strict=True)))
 
-    def send_snapshot(self, plan: Plan, mesh: Mesh) -> None:
-        """It travels while the step runs."""
-        for first, keeper in _keeping(plan) if self._newest else ():
+    def send_snapshot(self, plan: Plan, mesh: Mesh, *, waits: bool = False) -> None:
+        """It travels while the step runs. Unless this `waits`, it does nothing while a GPU is still being copied."""
+        if self._unsent is None or not (waits or self._unsent[1].is_ready):
+            return
+        (keys, packing), self._unsent = self._unsent, None
+        self._defers &= packing.finish()
+        self._keep(parts := dict(zip(keys, packing.parcels, strict=True)))
+        for first, keeper in _keeping(plan):
             if first == mesh.rank != keeper:
-                parts = {key: tuple(parcel) for key, parcel in (self._newest or {}).items()}
-                mesh.send(keeper, f"snapshot/{mesh.rank}", parts)
+                mesh.send(keeper, f"snapshot/{mesh.rank}", {key: tuple(parcel) for key, parcel in parts.items()})
+
+    def abandon_snapshot(self) -> None:
+        self._unsent = None
 
     def receive_snapshots(self, plan: Plan, mesh: Mesh) -> None:
         """Before the vote, so that a committed step shows the snapshot to be whole."""
@@ -90,14 +107,16 @@ class Mover:
         self._snapshots |= parts
         self._newest |= parts
 
-    def _parcel_of(self, source: Source, how: str) -> Parcel:
+    def _parcel_of(self, source: Source, how: str, mesh: Mesh) -> Parcel:
         layers = self._layers
         if how == TIE:
-            return packed(layers.tied_state(next(p for p in layers.recipe.ties[source.tie] if p.layer == source.layer)))
+            place = next(place for place in layers.recipe.ties[source.tie] if place.layer == source.layer)
+            return packed(layers.tied_state(place), mesh)
         assert source.version is not None
         if layers.versions.get(source.layer) != source.version:
             return self._snapshots[source.layer, source.version]
-        return packed({MODEL: layers.module(source.layer)} if how == AVERAGE else layers.state_of(source.layer))
+        state = {MODEL: layers.module(source.layer)} if how == AVERAGE else layers.state_of(source.layer)
+        return packed(state, mesh)
 
     def _make(self, make: Make, parcels: list[Parcel]) -> None:
         layers, layer = self._layers, make.layer

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from waypost.checkpoint.device import streams
 from waypost.checkpoint.state.values import NotPlain
+from waypost.checkpoint.torch_compat.modules import uncompiled
+from waypost.checkpoint.torch_compat.tensors import storage_id, tree_map_only
 from waypost.elastic.pipeline.layers import Layers
 from waypost.elastic.pipeline.trees import filled, flattened
 from waypost.errors import UsageError
@@ -64,6 +66,7 @@ class Passes:
     def __init__(self, layers: Layers, loss: Loss, deterministic: bool) -> None:
         self.layers, self._loss, self._deterministic = layers, loss, deterministic
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
+        self._is_on_gpu = layers.device.type != "cpu"
         self._unpacks: dict[object, bool] = {}
         # By layer, since they were last cleared. Activations are measured for the layers that have an entry of None.
         self.seconds: dict[int, float] = {}
@@ -114,12 +117,11 @@ class Passes:
     def _as_if_sent(self, tensor: Tensor) -> Tensor:
         """Kernels may round differently for other strides or another alignment."""
         if self._deterministic and (tensor.storage_offset() or not tensor.is_contiguous()):
-            tensor = tensor.clone(memory_format=torch.contiguous_format)
-        return tensor.to(self.layers.device)
+            return tensor.clone(memory_format=torch.contiguous_format)
+        return tensor
 
     def _on_device(self, value: Any) -> Any:
-        device = self.layers.device
-        return value if device.type == "cpu" else tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.layers.device), value) if self._is_on_gpu else value
 
     def _is_unpacked(self, layer: int, value: Any) -> bool:
         """A tuple or a dict becomes the arguments, if `forward` can take it so."""
@@ -128,7 +130,7 @@ class Passes:
         key = layer, len(value) if type(value) is tuple else tuple(value)
         if key not in self._unpacks:
             module = self.layers.modules[layer]
-            bind = signature(getattr(module, "_orig_mod", module).forward).bind
+            bind = signature(uncompiled(module).forward).bind
             try:
                 bind(*value) if type(value) is tuple else bind(**value)
                 self._unpacks[key] = True
@@ -138,11 +140,15 @@ class Passes:
 
     @contextmanager
     def _timing(self, layer: int) -> Iterator[None]:
+        self._wait_if_timed()
         began = perf_counter()
         yield
-        if self.is_timed and self.layers.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+        self._wait_if_timed()
         self.seconds[layer] = self.seconds.get(layer, 0.0) + perf_counter() - began
+
+    def _wait_if_timed(self) -> None:
+        if self._is_on_gpu and self.is_timed:
+            streams.wait(streams.mark([self.layers.device]))
 
     @contextmanager
     def _weighing(self, layer: int) -> Iterator[None]:
@@ -153,12 +159,12 @@ class Passes:
 
         def note(tensor: Tensor) -> Tensor:
             if type(tensor) is Tensor and tensor.layout is torch.strided:
-                kept[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
+                kept[storage_id(tensor)] = tensor.untyped_storage().nbytes()
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             yield
-        weights = {parameter.untyped_storage()._cdata for parameter in self.layers.modules[layer].parameters()}
+        weights = {*map(storage_id, self.layers.modules[layer].parameters())}
         self.activation_bytes[layer] = sum(nbytes for storage, nbytes in kept.items() if storage not in weights)
 
 

@@ -8,11 +8,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from waypost.checkpoint.torch_compat.tensors import foreach_mul_
+from waypost.elastic.pipeline.copying import flat_bytes
 from waypost.elastic.pipeline.evaluation import evaluate
 from waypost.elastic.pipeline.layers import MODEL, Layers
 from waypost.elastic.pipeline.loop import StageLoop
 from waypost.elastic.pipeline.passes import Loss, Passes
 from waypost.elastic.pipeline.step import Batch, StageStep
+from waypost.elastic.pipeline.trees import flattened
 from waypost.elastic.working.step import Step
 from waypost.errors import PeerError, UsageError
 
@@ -73,8 +76,7 @@ class Pipeline:
         if not factor >= 1:
             self._clipped = step, norm * factor
             self._loop.guard.note_scaled(factor)
-            if grads := self._loop.sums.gradients():
-                torch._foreach_mul_(grads, factor)
+            foreach_mul_(self._loop.sums.gradients(), factor)
         return norm
 
     def evaluate(self, batches: Iterable[tuple[Any, Any]]) -> float:
@@ -100,12 +102,20 @@ class Pipeline:
         state: dict[str, Any] = {}
         mesh.begin("gathering the state dict")
         if mesh.rank in firsts:
-            mesh.send(0, f"layers/{mesh.rank}", self._layers.named_state(self._layers.own)[MODEL].state_dict())
+            outline, live = flattened(self._layers.named_state(self._layers.own)[MODEL].state_dict())
+            # Rank 0's GPU has no room for the whole model, and its own part must not change with the layers.
+            copies = [
+                torch.empty(t.shape, dtype=t.dtype, device="cpu")
+                if t.is_cuda
+                else t
+                if mesh.rank
+                else t.detach().clone()
+                for t in live
+            ]
+            mesh.copy_out([(flat_bytes(copy), t) for copy, t in zip(copies, live, strict=True) if t.is_cuda])
+            mesh.send_flat(0, f"layers/{mesh.rank}", outline, copies)
         for rank in firsts if mesh.rank == 0 else ():
-            part = mesh.receive(f"layers/{rank}")
-            state |= {
-                name: v.to("cpu", copy=not rank) if isinstance(v, torch.Tensor) else v for name, v in part.items()
-            }
+            state |= mesh.receive(f"layers/{rank}")
         mesh.gather(None)
         self._gave_model_away = mesh.rank > 0
         return state

@@ -58,6 +58,9 @@ class Recipe:
         self._by_name: dict[str, Place] = {}
         self._first_places = WeakIdKeyDictionary()
         self._twins: list[list[Place]] = []
+        # The layers whose factories have been seen to keep their tensors, and to give the same ones again.
+        self.kept: set[int] = set()
+        self._first_buffers = WeakIdKeyDictionary()
         facts = [self._describe(layer) for layer in range(self.count)]
         # Layers whose factories share a parameter are copied, for each stage must have its own.
         self._sharing = {place.layer for twins in self._twins for place in twins}
@@ -78,6 +81,8 @@ class Recipe:
     def build(self, layer: int) -> nn.Module:
         module = self._made(layer)
         module = deepcopy(module) if layer in self._sharing else module
+        if any(t in self._first_places or t in self._first_buffers for t in (*module.parameters(), *module.buffers())):
+            self.kept.add(layer)
         found = {Place(layer, name): (p.shape, p.dtype) for name, p in module.named_parameters()}
         if found != {place: (p.shape, p.dtype) for place, p in self.stand_ins.items() if place.layer == layer}:
             raise StateError(f"the factory of layer {layer} has made another kind of module than it did at first")
@@ -105,6 +110,7 @@ class Recipe:
             self.stand_ins[place] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
             if (first := self._first_places.setdefault(parameter, place)) != place:
                 self._twins.append([first, place])
+        self._first_buffers.update((buffer, None) for buffer in module.buffers())
         nbytes = sum(tensor.nbytes for tensor in (*parameters.values(), *module.buffers()))
         trained_bytes = sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
         return LayerFacts(kind_of(module), nbytes, trained_bytes, is_stateless=not state)

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from waypost.checkpoint.checkpointer import Checkpointer
+from waypost.checkpoint.device import streams
 from waypost.checkpoint.restoring.restore import fill_from
 from waypost.checkpoint.restoring.start import merged
 from waypost.checkpoint.restoring.stray_roots import check_has_no_foreign, check_is_new
@@ -46,6 +48,8 @@ class Root:
         self._assignment, self._link, self._options = assignment, link, assignment.checkpoint_options
         self._timeout = self._options.get("timeout", DEFAULT_TIMEOUT)
         self._checkpointer: Checkpointer | None = None
+        # Whether that has been told of its job and its parent checkpoint, which takes a look at the root.
+        self._is_serving = False
         self._reporter: threading.Thread | None = None
         # The checkpoint that this worker last failed to read.
         self.damaged = ""
@@ -94,21 +98,38 @@ class Root:
         if has_shared:
             self._link.send(Note("resuming", {}, report.summary))
 
+    def open(self, form: Form, mesh: Mesh, state: dict[str, Any]) -> Checkpointer:
+        """Collective. Before the first save, it lets staging memory be reserved and pinned while the stages train."""
+        if self._checkpointer is None:
+            try:
+                self._checkpointer, self._is_serving = (
+                    mesh.abandonably(lambda: self._open(form, mesh.rank, state)),
+                    False,
+                )
+            except (StateError, UsageError):
+                raise
+            except WaypostError as error:
+                raise Abort(str(error)) from None
+        return self._checkpointer
+
     def save(
         self, form: Form, mesh: Mesh, step: int, state: dict[str, Any], metrics: dict[str, float], lineage: list[Any]
     ) -> None:
         """Collective, and in the background. The controller hears from rank 0 how it ends."""
         try:
             mesh.check()
-            self._checkpointer = self._checkpointer or mesh.abandonably(lambda: self._open(form, mesh.rank, state))
-            self._checkpointer.state = state
-            self._checkpointer._inherit(lineage)
-            handle = self._checkpointer.save(step, metrics=metrics)
+            checkpointer = self.open(form, mesh, state)
+            if not self._is_serving:
+                mesh.abandonably(lambda: self._serve(checkpointer, form, mesh.rank))
+                self._is_serving = True
+            checkpointer.state = state
+            checkpointer._inherit(lineage)
+            handle = checkpointer.save(step, metrics=metrics)
         except (StateError, UsageError):
             raise
         except (WaypostError, Abort) as error:
-            self.excuse(mesh, step, _CUT_SHORT if isinstance(error, Abort) else str(error))
-            if self._checkpointer is None:
+            self.excuse(mesh, step, (error.fault or _CUT_SHORT) if isinstance(error, Abort) else str(error))
+            if self._checkpointer is None or not self._is_serving:
                 raise Abort(error.fault if isinstance(error, Abort) else str(error)) from None
             return
         if mesh.rank == 0:
@@ -140,7 +161,12 @@ class Root:
         if checkpointer is not None:
             checkpointer.fence()
             error = PeerError(_CUT_SHORT)
-            threading.Thread(target=checkpointer.__exit__, args=(PeerError, error, None), daemon=True).start()
+
+            def close() -> None:
+                streams.select(torch.device(self._assignment.device))
+                checkpointer.__exit__(PeerError, error, None)
+
+            threading.Thread(target=close, daemon=True).start()
 
     def _storage(self, url: str | None = None) -> Storage:
         return open_storage(url or self._assignment.checkpoint or "", self._options.get("storage_options"))
@@ -178,12 +204,14 @@ class Root:
         except RuntimeError as error:
             raise PeerError(f"cannot reach the driver's store: {str(error).partition(chr(10))[0]}") from None
         options = {"group": group, "local": size == 1, "memory": False, "signals": (), **self._options}
-        checkpointer = Checkpointer(self._assignment.checkpoint, state, **options)
+        return Checkpointer(self._assignment.checkpoint, state, **options)
+
+    def _serve(self, checkpointer: Checkpointer, form: Form, rank: int) -> None:
+        assert form.plan is not None
         parent = self._manifest_of(form.plan.parent) if rank == 0 and form.plan.parent is not None else None
         start = merged(parent.lineage.start if parent else None, self._start)
         checkpointer._serve(Tenure(self._assignment.job, form.generation), start)
         checkpointer._inherit((), parent.identity if parent else None)
-        return checkpointer
 
     def _manifest_of(self, step: int) -> Manifest | None:
         with suppress(WaypostError):  # the save will tell what is wrong with the root

@@ -12,6 +12,7 @@ from waypost.elastic.pipeline.schedule import Path, Turn, entry_order, path_of, 
 from waypost.elastic.plans import Tally, under_way
 from waypost.elastic.working.batches import AFTER, seed_generators, shares
 from waypost.elastic.working.healing import digest_of
+from waypost.elastic.working.link import Abort
 from waypost.elastic.working.step import Step
 from waypost.elastic.working.tracked import Tracked
 from waypost.errors import UsageError
@@ -41,7 +42,10 @@ class StageStep(Step):
         self._has_begun = self._has_run = False
         self._waited = 0.0
         loop.buffers.begin()
-        loop.mover.take_snapshot(loop.plan, self._mesh.rank)
+        try:
+            loop.mover.take_snapshot(loop.plan, self._mesh)
+        except Abort as abort:  # it waits for a GPU
+            self._abort = Abort(abort.fault)
 
     def microbatches(self) -> Iterator[list[int]]:
         raise UsageError("a pipeline's microbatches are run by pipe.forward_backward(step, ...)")
@@ -64,6 +68,7 @@ class StageStep(Step):
         with self._noting_abort(), torch.enable_grad():
             for turn in turns_of(paths, entry_order(widest), most).get(self._mesh.rank, ()):
                 self._mesh.check()
+                loop.mover.send_snapshot(loop.plan, self._mesh)
                 if turn.is_forward:
                     self._forward(turn, paths[turn.microbatch], batch)
                 else:
@@ -115,7 +120,7 @@ class StageStep(Step):
                     self._targets.pop(microbatch) if microbatch in self._targets else self._batch(batch, microbatch)[1]
                 )
             header, tensors = self._waiting(self._mesh.receive_letter, f"forward/{microbatch}/{leg}")
-            given = Flow(header.outline, tensors, [form[2] for form in header.forms])
+            given = Flow(header.outline, tensors, [form.requires_grad for form in header.forms])
         traces = self._traces[microbatch, leg] = []
         for layer in layers:
             seed_generators(loop.batches.seed, self.number, microbatch, layer)
@@ -148,6 +153,8 @@ class StageStep(Step):
         return checked_pair(batch(self._stage_loop.batches.indices(self.number, microbatch)), "the batch function")
 
     def _waiting(self, receive: Callable[[str], Any], key: str) -> Any:
+        if self._layers.device.type != "cpu":
+            self._mesh.work_until(key)
         began = perf_counter()
         self._link.enter(PIPELINE)
         found = receive(key)
@@ -157,6 +164,7 @@ class StageStep(Step):
 
     def _agree(self) -> Commit:
         loop, link, mesh, computed = self._stage_loop, self._link, self._mesh, perf_counter()
+        loop.mover.send_snapshot(loop.plan, mesh, waits=True)
         link.enter(REDUCE)
         loop.sums.reduce(self._shares[self._stage])
         pairs = zip(self._layout.replicas, self._shares, strict=True)

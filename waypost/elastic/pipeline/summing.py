@@ -1,16 +1,20 @@
 """Summing a step's gradients: over a stage's replicas, and over tied parameters. Shadows get the sums too."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import fsum
 
 import torch
 from torch import Tensor
 
+from waypost.checkpoint.torch_compat.tensors import foreach_add_, foreach_div_
+from waypost.elastic.pipeline.collectives import Groups, shared_gradients
 from waypost.elastic.pipeline.layers import Layers
 from waypost.elastic.pipeline.mesh import Mesh
 from waypost.elastic.pipeline.recipe import Place
 from waypost.elastic.plans import Layout
-from waypost.elastic.working.tree_sum import Node, subtrees, total_of
+from waypost.elastic.working.buckets import as_real, buckets_of
+from waypost.elastic.working.group import Group
+from waypost.elastic.working.tree_sum import Node, subtrees, sum_over, total_of
 from waypost.errors import StateError, UsageError
 
 _SPARSE = "sparse gradients cannot be reduced; make the embedding with sparse=False"
@@ -26,8 +30,8 @@ def norms_of(grads: Sequence[Tensor]) -> list[float]:
 class Sums:
     """For one generation. With `deterministic` the microbatches are the leaves of one tree, as in a plain loop."""
 
-    def __init__(self, layers: Layers, layout: Layout, mesh: Mesh, deterministic: bool) -> None:
-        self._layers, self._mesh, self._deterministic = layers, mesh, deterministic
+    def __init__(self, layers: Layers, layout: Layout, mesh: Mesh, groups: Groups, deterministic: bool) -> None:
+        self._layers, self._mesh, self._groups, self._deterministic = layers, mesh, groups, deterministic
         recipe, self._parameters = layers.recipe, layers.parameters
         trained = [place for place, stand_in in recipe.stand_ins.items() if stand_in.requires_grad]
         self._replicas = next(ranks for ranks in layout.replicas if mesh.rank in ranks)
@@ -44,14 +48,16 @@ class Sums:
         self._outgoing: dict[int, list[Place]] = {}
         self._incoming: dict[int, list[Place]] = {}
         self._spread = {p: twins.get(p, [p]) for p in self._held if p in twins or p.layer not in layers.own}
-        holders = {layer: layout.holders_of(layer) for layer in range(recipe.count)}
-        for place in trained:
-            stage = layout.replicas[layout.stage_of(place.layer)]
-            for rank in {rank for twin in twins.get(place, [place]) for rank in holders[twin.layer]} - {*stage}:
-                if stage[0] == mesh.rank:
+        self._shared = [*shared_gradients(recipe, layout)]
+        for place, giver, takers in self._shared:
+            for rank in takers:
+                if giver == mesh.rank:
                     self._outgoing.setdefault(rank, []).append(place)
                 elif rank == mesh.rank:
-                    self._incoming.setdefault(stage[0], []).append(place)
+                    self._incoming.setdefault(giver, []).append(place)
+        # A GPU may have no room for more copies of all its gradients, so its replicas sum them a bucket at a time.
+        has_buckets = layers.device.type != "cpu" and len(self._replicas) > 1
+        self._buckets = buckets_of([self._parameters[place] for place in self._own]) if has_buckets else []
         self._nodes: dict[int, dict[Node, list[Tensor]]] = {}
         self._used = 0
 
@@ -78,7 +84,7 @@ class Sums:
         nodes, node, sums = self._nodes[layer], Node(microbatch, 1), self._taken(self._by_layer[layer])
         while (sibling := Node(node.first ^ node.width, node.width)) in nodes:
             # Adding two numbers gives the same in either order.
-            torch._foreach_add_(sums, nodes.pop(sibling))
+            foreach_add_(sums, nodes.pop(sibling))
             node = Node(min(node.first, sibling.first), 2 * node.width)
         nodes[node] = sums
 
@@ -91,14 +97,19 @@ class Sums:
     def reduce(self, shares: Sequence[range]) -> None:
         """`shares` are the microbatches of this stage's replicas."""
         position = self._replicas.index(self._mesh.rank)
+        if self._groups.replicas is not None or self._groups.sharers is not None:
+            # CUDA may hold a copy back behind a collective, whose peers may in turn be waiting for that copy.
+            self._mesh.flush()
         if self._deterministic:
             nodes = [subtrees(run) for run in shares]
-            parts = [[g for found in self._nodes.values() for g in found.get(node, ())] for node in nodes[position]]
+            parts = [self._by_place(self._popped(node)) for node in nodes[position]]
             self._add_up(parts, nodes, shares[-1].stop)
+        elif self._groups.replicas is not None:
+            self._all_reduce(self._groups.replicas)
         elif len(self._replicas) > 1:
             busy = [at for at, run in enumerate(shares) if run]
             nodes = [[Node(busy.index(at), 1)] if run else [] for at, run in enumerate(shares)]
-            self._add_up([self._taken(self._own) for _ in nodes[position]], nodes, len(busy))
+            self._add_up([self._by_place(self._taken(self._own)) for _ in nodes[position]], nodes, len(busy))
         else:
             self._note_used(self._own)
         self._nodes = {}
@@ -120,8 +131,8 @@ class Sums:
         for place in self._held:
             if not mask & self._bits[place]:
                 self._parameters[place].grad = None
-        if divisor != 1 and (grads := self.gradients()):
-            torch._foreach_div_(grads, divisor)
+        if divisor != 1:
+            foreach_div_(self.gradients(), divisor)
 
     def gradients(self) -> list[Tensor]:
         return [grad for place in self._held if (grad := self._parameters[place].grad) is not None]
@@ -142,36 +153,97 @@ class Sums:
             parameter.grad = None
         return grads
 
-    def _add_up(self, parts: list[list[Tensor]], nodes: list[list[Node]], leaves: int) -> None:
-        """`parts` has the gradients of each of this rank's nodes. Each replica sums one slice, and gives it to all."""
-        mesh, replicas, device = self._mesh, self._replicas, self._layers.device
+    def _popped(self, node: Node) -> list[Tensor]:
+        return [grad for nodes in self._nodes.values() for grad in nodes.pop(node, ())]
+
+    def _by_place(self, grads: list[Tensor]) -> dict[Place, Tensor]:
+        return dict(zip(self._own, grads, strict=True))
+
+    def _all_reduce(self, group: Group) -> None:
+        """Each gradient becomes a view of its bucket, so only one bucket's are in memory twice."""
+        self._note_used(self._own)
+        works = []
+        for bucket in self._buckets:
+            views = bucket.views(flat := bucket.zeros())
+            bucket.pack(views)
+            for parameter, view in zip(bucket.parameters, views, strict=True):
+                parameter.grad = view
+            works.append(group.all_reduce(as_real(flat)))
+        group.finish(works)
+
+    def _add_up(self, parts: list[dict[Place, Tensor]], nodes: list[list[Node]], leaves: int) -> None:
+        """`parts` has the gradients of each of this rank's nodes. Each replica sums one slice, and gives it to all.
+
+        Every element goes through the same additions however it is sliced and whatever carries it.
+        """
+        batches = [[self._own[number] for number in bucket.numbers] for bucket in self._buckets] or [self._own]
+        for number, places in enumerate(batches):
+            some = [[grads.pop(place) for place in places] for grads in parts]
+            if (group := self._groups.replicas) is not None and places:
+                totals = self._totals_over_nccl(group, places, some, nodes, leaves)
+            else:
+                totals = self._totals_over_mesh(number, len(places), some, nodes, leaves)
+            for place, total in zip(places, totals, strict=True):
+                self._put(place, total)
+
+    def _totals_over_nccl(
+        self, group: Group, places: list[Place], parts: list[list[Tensor]], nodes: list[list[Node]], leaves: int
+    ) -> Iterator[Tensor]:
+        sizes = [self._parameters[place].numel() for place in places]
+        total = self._parameters[places[0]].new_empty(sum(sizes), requires_grad=False)
+        sum_over(group, as_real(total), [as_real(torch.cat(grads)) for grads in parts], nodes, leaves)
+        # Each gets memory of its own, or it would keep its whole bucket alive.
+        return map(Tensor.clone, total.split(sizes))
+
+    def _totals_over_mesh(
+        self, batch: int, count: int, parts: list[list[Tensor]], nodes: list[list[Node]], leaves: int
+    ) -> Iterator[Tensor]:
+        mesh, replicas = self._mesh, self._replicas
         slices = [[grad.tensor_split(len(replicas)) for grad in grads] for grads in parts]
         for at, rank in enumerate(replicas):
-            mesh.send(rank, f"parts/{mesh.rank}", [[pieces[at] for pieces in grads] for grads in slices])
-        received = [part for rank in replicas for part in mesh.receive(f"parts/{rank}")]
+            mesh.send(rank, f"parts/{batch}/{mesh.rank}", [[pieces[at] for pieces in grads] for grads in slices])
+        received = [part for rank in replicas for part in mesh.receive(f"parts/{batch}/{rank}")]
         every, root = [node for held in nodes for node in held], Node(0, 1 << (leaves - 1).bit_length())
         sums = [
-            total_of({node: part[at].to(device) for node, part in zip(every, received, strict=True)}, root, leaves)
-            for at in range(len(self._own))
+            total_of({node: part[at] for node, part in zip(every, received, strict=True)}, root, leaves)
+            for at in range(count)
         ]
         for rank in replicas:
-            mesh.send(rank, f"sums/{mesh.rank}", sums)
-        for place, *pieces in zip(self._own, *(mesh.receive(f"sums/{rank}") for rank in replicas), strict=True):
-            self._put(place, pieces[0] if len(pieces) == 1 else torch.cat([piece.to(device) for piece in pieces]))
+            mesh.send(rank, f"sums/{batch}/{mesh.rank}", sums)
+        for pieces in zip(*(mesh.receive(f"sums/{batch}/{rank}") for rank in replicas), strict=True):
+            yield pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def _spread_out(self) -> None:
         grads = {place: self._parameters[place].grad for place in self._own}
-        for rank, places in self._outgoing.items():
-            self._mesh.send(rank, f"gradients/{self._mesh.rank}", [grads[place] for place in places])
-        for rank, places in self._incoming.items():
-            grads.update(zip(places, self._mesh.receive(f"gradients/{rank}"), strict=True))
+        if self._groups.sharers is not None:
+            grads = self._broadcast(self._groups.sharers, grads) | grads
+        else:
+            for rank, places in self._outgoing.items():
+                self._mesh.send(rank, f"gradients/{self._mesh.rank}", [grads[place] for place in places])
+            for rank, places in self._incoming.items():
+                grads.update(zip(places, self._mesh.receive(f"gradients/{rank}"), strict=True))
         for place, twins in self._spread.items():
-            if found := [grad.to(self._layers.device) for twin in twins if (grad := grads[twin]) is not None]:
+            if found := [grad for twin in twins if (grad := grads[twin]) is not None]:
                 # Each twin gets a tensor of its own, and what is being sent stays as it is.
                 self._put(place, sum(found[1:], found[0].clone()) if len(twins) > 1 else found[0])
 
+    def _broadcast(self, group: Group, grads: dict[Place, Tensor | None]) -> dict[Place, Tensor | None]:
+        """All of the shared gradients. One that is missing counts as zero."""
+        shared: dict[Place, Tensor | None] = {}
+        works = []
+        for place, giver, _ in self._shared:
+            like = self._layers.recipe.stand_ins[place]
+            if giver == self._mesh.rank and (grad := grads[place]) is not None:
+                shared[place] = grad = grad.contiguous()
+            else:
+                shared[place] = grad = torch.zeros(like.shape, dtype=like.dtype, device=self._layers.device)
+            works.append(group.broadcast(as_real(grad.view(-1)), self._groups.sharing.index(giver)))
+        group.finish(works)
+        return shared
+
     def _put(self, place: Place, grad: Tensor) -> None:
-        """With its parameter's strides, as fused optimizers need."""
+        """With its parameter's strides, as fused optimizers need; and aligned, as a norm's rounding depends on that."""
         parameter = self._parameters[place]
         grad = grad.reshape(parameter.shape)
-        parameter.grad = grad if grad.stride() == parameter.stride() else torch.empty_like(parameter).copy_(grad)
+        fits = grad.stride() == parameter.stride() and not grad.storage_offset()
+        parameter.grad = grad if fits else torch.empty_like(parameter).copy_(grad)

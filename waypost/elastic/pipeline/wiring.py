@@ -1,20 +1,26 @@
 """Tensors over TCP, from one worker to another. Threads do all that can block, so the trainer can always walk away.
 
 gloo would need a message's size in advance, ends the process if that is wrong, and cannot abandon a transfer.
+A tensor that leaves a GPU arrives on the peer's GPU, and the same threads make those copies.
 """
 
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from itertools import groupby
+from operator import attrgetter
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import torch
 
+from waypost.checkpoint.device import streams
+from waypost.checkpoint.device.streams import Marks
 from waypost.checkpoint.ranks import wire
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, memory_of
+from waypost.elastic.pipeline.copying import Copiers
 from waypost.elastic.working.link import Link
 from waypost.elastic.working.parcels import bytes_of
 from waypost.errors import PeerError
@@ -27,6 +33,16 @@ _MAX_STRANGERS = 256
 _CHUNK_BYTES = 32 << 20
 # Below this, joining buffers costs less than sending them apart.
 _SMALL_BYTES = 32 << 10
+_is_cuda = attrgetter("is_cuda")
+# A tensor to send: its bytes if it is in main memory, and itself if it is on a GPU.
+_Part = memoryview | torch.Tensor
+
+
+class TensorForm(msgspec.Struct, array_like=True):
+    dtype: str
+    shape: tuple[int, ...]
+    requires_grad: bool
+    is_cuda: bool
 
 
 class Header(msgspec.Struct, array_like=True):
@@ -36,7 +52,7 @@ class Header(msgspec.Struct, array_like=True):
     # Empty if it is only to tell that.
     key: str = ""
     outline: Any = None
-    forms: list[tuple[str, tuple[int, ...], bool]] = []
+    forms: list[TensorForm] = []
 
 
 class Letter(NamedTuple):
@@ -44,35 +60,46 @@ class Letter(NamedTuple):
     tensors: list[torch.Tensor]
 
 
-def forms_of(tensors: list[torch.Tensor]) -> list[tuple[str, tuple[int, ...], bool]]:
-    return [(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.requires_grad) for tensor in tensors]
+class Arrivals(NamedTuple):
+    """Of one generation."""
+
+    # By call and key.
+    letters: dict[tuple[int, str], Letter]
+    # By call, the kinds that the senders take it for.
+    kinds: dict[int, set[str]]
+    # Why a peer cannot be reached, or the error that this worker met in copying a tensor.
+    faults: list[str | Exception]
+
+
+def forms_of(tensors: list[torch.Tensor]) -> list[TensorForm]:
+    return [TensorForm(DTYPE_NAMES[t.dtype], tuple(t.shape), t.requires_grad, t.is_cuda) for t in tensors]
 
 
 class Inbox:
     """One for a worker's life. Senders keep to a schedule, and that bounds what waits here."""
 
-    def __init__(self, link: Link, secret: bytes) -> None:
+    def __init__(self, link: Link, secret: bytes, device: torch.device) -> None:
+        self._uploads = Copiers(device)
         self._link, self._secret, self._listener = link, secret, listen(link.address)
         self.port: int = self._listener.getsockname()[1]
         self._lock, self._strangers = threading.Lock(), threading.BoundedSemaphore(_MAX_STRANGERS)
         # By generation. A peer may hear of the next one before this worker does.
         self._ended = 0
-        self._letters: dict[int, dict[tuple[int, str], Letter]] = {}
-        self._kinds: dict[int, dict[int, set[str]]] = {}
+        self._arrivals: dict[int, Arrivals] = {}
         self._connections: dict[int, list[socket.socket]] = {}
         threading.Thread(target=self._accept, name="waypost-inbox", daemon=True).start()
 
-    def open(self, generation: int) -> tuple[dict[tuple[int, str], Letter], dict[int, set[str]]]:
-        """Where its letters arrive, by call and key; and the kinds that the senders take each call for."""
+    def open(self, generation: int) -> Arrivals:
         with self._lock:
-            return self._letters.setdefault(generation, {}), self._kinds.setdefault(generation, {})
+            return self._arrivals.setdefault(generation, Arrivals({}, {}, []))
 
     def end(self, generation: int) -> None:
         with self._lock:
             self._ended = max(self._ended, generation)
-            for old in [number for number in {*self._letters, *self._connections} if number <= generation]:
-                self._letters.pop(old, None)
-                self._kinds.pop(old, None)
+            for old in [number for number in {*self._arrivals, *self._connections} if number <= generation]:
+                if (arrivals := self._arrivals.pop(old, None)) is not None:
+                    # Letters that were never asked for would hold on to the GPU's memory.
+                    arrivals.letters.clear()
                 for connection in self._connections.pop(old, []):
                     _shut(connection)
 
@@ -99,36 +126,71 @@ class Inbox:
                 if generation <= self._ended:
                     return
                 self._connections.setdefault(generation, []).append(connection)
-                letters, kinds = self._letters.setdefault(generation, {}), self._kinds.setdefault(generation, {})
+                letters, kinds, faults = self._arrivals.setdefault(generation, Arrivals({}, {}, []))
             decoder = msgspec.msgpack.Decoder(Header)
             while True:
                 header = decoder.decode(wire.receive(connection, MAX_RECORD_BYTES))
                 kinds.setdefault(header.call, set()).add(header.kind)
-                if header.key:
-                    letters[header.call, header.key] = Letter(header, self._tensors_of(header, connection))
-                self._link.wake()
+                try:
+                    if header.key:
+                        letters[header.call, header.key] = Letter(header, self._tensors_of(header, connection))
+                except (OSError, PeerError):
+                    raise
+                except Exception as error:  # the GPU is full or dead
+                    faults.append(error)
+                    return
+                finally:
+                    self._link.wake()
 
     def _tensors_of(self, header: Header, connection: socket.socket) -> list[torch.Tensor]:
-        tensors = [torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="cpu") for dtype, shape, _ in header.forms]
-        for buffers in _chunks([memory_of(tensor, writable=True) or memoryview(b"") for tensor in tensors]):
-            wire.fill(connection, buffers)
-            self._link.progress += 1
+        def fill(*tensors: torch.Tensor) -> None:
+            for buffers in _chunks([memory_of(tensor, writable=True) or memoryview(b"") for tensor in tensors]):
+                wire.fill(connection, buffers)
+                self._link.progress += 1
+
+        tensors: list[torch.Tensor] = []
+        with self._uploads.borrowed() if any(map(_is_cuda, header.forms)) else nullcontext() as copier:
+            for is_cuda, run in groupby(header.forms, _is_cuda):
+                forms = [(TORCH_DTYPES[form.dtype], form.shape) for form in run]
+                if copier is not None and is_cuda:
+                    tensors += copier.upload(forms, fill)
+                else:
+                    tensors += [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in forms]
+                    fill(*tensors[-len(forms) :])
         return tensors
 
 
 class Outbox:
     """To one peer, for one generation."""
 
-    def __init__(self, address: tuple[str, int], secret: bytes, generation: int, fail: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        address: tuple[str, int],
+        secret: bytes,
+        generation: int,
+        link: Link,
+        downloads: Copiers,
+        fail: Callable[[str | Exception], None],
+    ) -> None:
         self._address, self._secret, self._generation, self._fail = address, secret, generation, fail
-        self._waiting: SimpleQueue[tuple[Header, list[memoryview]] | None] = SimpleQueue()
+        self._link, self._downloads = link, downloads
+        # The marks come with tensors on a GPU. The queue also keeps the allocator from reusing those tensors.
+        self._waiting: SimpleQueue[tuple[Header, list[_Part], Marks] | None] = SimpleQueue()
+        self._downloads_begun = self._downloads_ended = 0
         self._connection: socket.socket | None = None
         self._is_broken = False
         threading.Thread(target=self._write, name="waypost-writer", daemon=True).start()
 
     def put(self, header: Header, tensors: list[torch.Tensor]) -> None:
         """The tensors must stay as they are until the peer has them."""
-        self._waiting.put((header, [bytes_of(tensor) for tensor in tensors]))
+        parts: list[_Part] = [tensor.detach() if tensor.is_cuda else bytes_of(tensor) for tensor in tensors]
+        marks = streams.mark(tensor.device for tensor in tensors if tensor.is_cuda)
+        self._downloads_begun += bool(marks)
+        self._waiting.put((header, parts, marks))
+
+    @property
+    def needs_device(self) -> bool:
+        return self._downloads_ended < self._downloads_begun
 
     def close(self, *, broken: bool) -> None:
         """Unless it is `broken`, what has been put still goes out."""
@@ -146,27 +208,42 @@ class Outbox:
                 if item[0].key:
                     self._fail(f"sending to {self._address[0]}:{self._address[1]} failed: {error}")
                     break
+            except Exception as error:  # the GPU is full or dead
+                self._fail(error)
+                break
+            if item[2]:
+                self._downloads_ended += 1
+                self._link.wake()
             del item
         if self._connection is not None:
             self._connection.close()
 
-    def _send(self, header: Header, buffers: list[memoryview]) -> None:
+    def _send(self, header: Header, parts: list[_Part], marks: Marks) -> None:
         if self._connection is None:
             self._connection = connect(self._address, _CONNECT_SECONDS)
             wire.greet(self._connection, self._secret, serving=False)
             wire.send(self._connection, self._generation.to_bytes(8))
             self._connection.settimeout(None)
-        small: list[bytes | memoryview] = [wire.framed(msgspec.msgpack.encode(header))]
-        for buffer in buffers:
-            if len(buffer) < _SMALL_BYTES:
-                small.append(buffer)
-                continue
+        connection, small = self._connection, bytearray(wire.framed(msgspec.msgpack.encode(header)))
+
+        def send(part: _Part) -> None:
+            if len(buffer := part if isinstance(part, memoryview) else bytes_of(part)) < _SMALL_BYTES:
+                small.extend(buffer)
+                return
             if small:
-                self._connection.sendall(b"".join(small))
-            small = []
-            self._connection.sendall(buffer)
-        if small:
-            self._connection.sendall(b"".join(small))
+                connection.sendall(small)
+            small.clear()
+            connection.sendall(buffer)
+
+        with self._downloads.borrowed() if marks else nullcontext() as copier:
+            for is_on_host, run in groupby(parts, lambda part: isinstance(part, memoryview)):
+                if copier is not None and not is_on_host:
+                    copier.download(cast("list[torch.Tensor]", [*run]), marks, send)
+                else:
+                    for part in run:
+                        send(part)
+            if small:
+                connection.sendall(small)
 
 
 def _chunks(buffers: list[memoryview]) -> Iterator[list[memoryview]]:

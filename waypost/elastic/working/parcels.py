@@ -75,15 +75,6 @@ def laid_out(state: dict[str, Any]) -> LaidOut:
     return LaidOut(entries, {name: leaf.value for name, leaf in named.items() if leaf.tensor is None}, tensors, size)
 
 
-def packed(state: dict[str, Any]) -> Parcel:
-    entries, values, tensors, size = laid_out(state)
-    data = np.zeros(size, np.uint8)
-    for start, tensor in tensors:
-        data[start : start + tensor.nbytes] = bytes_of(tensor)
-    outline = torch.frombuffer(bytearray(msgspec.json.encode((entries, values))), dtype=torch.uint8)
-    return Parcel(outline, torch.from_numpy(data))
-
-
 def unpack(parcel: Parcel, state: dict[str, Any], *, is_part: bool = False) -> None:
     entries, values = msgspec.json.decode(bytes_of(parcel.outline), type=tuple[list[Entry], dict[str, Any]])
     fill_state(state, entries, values, parcel.data.numpy(), is_part=is_part)

@@ -1,0 +1,127 @@
+"""Copies between a GPU and main memory, through a few pinned buffers, on side streams and off the trainer's thread."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from waypost.checkpoint.device import streams
+from waypost.checkpoint.device.streams import Marks
+
+CHUNK_BYTES = 8 << 20
+# In each direction. So a worker pins at most 128 MiB, however many peers it has and however large its tensors are.
+MAX_COPIERS = 4
+
+
+def flat_bytes(tensor: Tensor) -> Tensor:
+    """In row-major order. It is a view if they lie so."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+class Copier:
+    """A side stream and two pinned buffers. The GPU works on one buffer while this thread works on the other."""
+
+    def __init__(self, device: torch.device) -> None:
+        streams.select(device)
+        self._device, self._side = device, streams.SideStreams()
+        self._buffers = [streams.host_buffer(CHUNK_BYTES, device) for _ in range(2)]
+        # For each buffer, the last copies that use it.
+        self._busy = [Marks({}), Marks({})]
+
+    def download(self, tensors: Sequence[Tensor], after: Marks, take: Callable[[Tensor], None]) -> None:
+        """Give `take` their bytes as the marked work leaves them, chunk by chunk. A chunk lasts until it returns."""
+        queued: list[tuple[int, int]] = []
+
+        def take_oldest() -> None:
+            turn, size = queued.pop(0)
+            streams.wait(self._busy[turn])
+            take(self._buffers[turn][:size])
+
+        with self._side.after(after):
+            for turn, size, pairs in self._chunks(map(flat_bytes, tensors)):
+                for pinned, piece in pairs:
+                    pinned.copy_(piece, non_blocking=True)
+                self._busy[turn] = streams.mark([self._device])
+                queued.append((turn, size))
+                if len(queued) == 2:
+                    take_oldest()
+            if queued:
+                take_oldest()
+
+    def upload(
+        self, forms: Sequence[tuple[torch.dtype, tuple[int, ...]]], fill: Callable[[Tensor], None]
+    ) -> list[Tensor]:
+        """New tensors, whose bytes `fill` writes chunk by chunk. They are complete when this returns.
+
+        They are the side stream's, so whoever uses them first calls `streams.keep_for_current_stream`.
+        """
+        with self._side.on(self._device):
+            tensors = [torch.empty(shape, dtype=dtype, device=self._device) for dtype, shape in forms]
+            for turn, size, pairs in self._chunks(map(flat_bytes, tensors)):
+                streams.wait(self._busy[turn])
+                fill(self._buffers[turn][:size])
+                for pinned, piece in pairs:
+                    piece.copy_(pinned, non_blocking=True)
+                self._busy[turn] = streams.mark([self._device])
+        for marks in self._busy:
+            streams.wait(marks)
+        return tensors
+
+    def _chunks(self, flats: Iterable[Tensor]) -> Iterator[tuple[int, int, list[tuple[Tensor, Tensor]]]]:
+        """Each chunk's buffer and size, and its pieces: in that buffer, and on the GPU."""
+        turn, size, pairs = 0, 0, []
+        for flat in flats:
+            start = 0
+            while count := min(len(flat) - start, CHUNK_BYTES - size):
+                pairs.append((self._buffers[turn][size : size + count], flat[start : start + count]))
+                start, size = start + count, size + count
+                if size == CHUNK_BYTES:
+                    yield turn, size, pairs
+                    turn, size, pairs = 1 - turn, 0, []
+        if pairs:
+            yield turn, size, pairs
+
+
+class Copiers:
+    """One direction's, for a worker's life. Each is made when it is first needed.
+
+    A sender has its copier before its peer asks for one, and keeps it for the whole message. So whoever holds one for
+    receiving can always finish, and the wait for a free one ends.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._free, self._room = list[Copier](), threading.BoundedSemaphore(MAX_COPIERS)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Copier]:
+        with self._room:
+            try:
+                copier = self._free.pop()
+            except IndexError:
+                copier = Copier(self.device)
+            try:
+                yield copier
+            finally:
+                self._free.append(copier)
+
+    def copy_out(self, pairs: Sequence[tuple[Tensor, Tensor]], after: Marks, between: Callable[[], None]) -> None:
+        """Each pair is bytes in main memory, and the GPU's tensor for them. `between` is called for every chunk."""
+        # numpy's copy needs none of torch's threads, which are the trainer's.
+        left = [target.numpy() for target, _ in reversed(pairs) if len(target)]
+
+        def take(chunk: Tensor) -> None:
+            between()
+            data = chunk.numpy()
+            while len(data):
+                target = left.pop()
+                count = min(len(target), len(data))
+                target[:count], data = data[:count], data[count:]
+                if count < len(target):
+                    left.append(target[count:])
+
+        with self.borrowed() as copier:
+            copier.download([source for _, source in pairs], after, take)
