@@ -1,8 +1,10 @@
 """Streams, events, pinned memory and the other calls to CUDA itself."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any, NewType
 
 import torch
@@ -10,7 +12,7 @@ import torch
 # Events that have been recorded, one for each CUDA device.
 Marks = NewType("Marks", dict[torch.device, Any])
 
-_PORTABLE = 1
+_PORTABLE, _RELAXED_CAPTURE = 1, 2
 _PIN_SECONDS = 10.0
 # By address. If registered memory were unmapped, CUDA would copy to its old pages in place of whatever is there next.
 _pinned: dict[int, torch.Tensor] = {}
@@ -94,6 +96,7 @@ class SideStreams:
         with ExitStack() as stack:
             for device in (device for device in devices if device.type == "cuda"):
                 select(device)
+                stack.enter_context(_beside_captures())
                 if device not in self._streams:
                     self._streams[device] = torch.cuda.Stream(device)
                 stack.enter_context(torch.cuda.stream(self._streams[device]))
@@ -138,7 +141,7 @@ def _on_own_thread(call: Callable[[], None], device: torch.device) -> None:
     """CUDA remembers a failure for the thread that met it, and torch would raise it at that thread's next kernel."""
 
     def run() -> None:
-        with suppress(RuntimeError):
+        with suppress(RuntimeError), _beside_captures():
             select(device)
             call()
 
@@ -146,6 +149,28 @@ def _on_own_thread(call: Callable[[], None], device: torch.device) -> None:
         thread = threading.Thread(target=run, name="waypost-pin", daemon=True)
         thread.start()
         thread.join(_PIN_SECONDS)
+
+
+@contextmanager
+def _beside_captures() -> Iterator[None]:
+    """Without this, pinning or waiting on one thread spoils a CUDA graph that another is capturing."""
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    driver = _driver()
+    is_exchanged = driver is not None and not driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        if driver is not None and is_exchanged:
+            driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+@cache
+def _driver() -> ctypes.PyDLL | None:
+    """NVIDIA's driver, for a call that torch does not offer. None on another maker's GPU."""
+    try:
+        return ctypes.PyDLL("libcuda.so.1")
+    except OSError:
+        return None
 
 
 def free_bytes(device: torch.device) -> int:
