@@ -105,18 +105,23 @@ def trainer(steps, folder, faults=(), prepare=lambda job: None):
         model, optimizer, loss_of = build("cuda")
         model[4].weight.register_hook(lambda _: reach("in backward"))
         prepare(job)
-        job.track(model=model, optimizer=optimizer)
+        # Each rank writes something else into its buffers, and a commit gives all of them rank 0's.
+        marks = nn.BatchNorm1d(2, affine=False, device="cuda")
+        job.track(model=model, optimizer=optimizer, marks=marks)
         for step in job.steps(steps, samples=SAMPLES, global_batch=BATCH, microbatch=MICROBATCH, shuffle=False):
             here["step"] = step.number
             with step:
                 optimizer.zero_grad()
                 for rows in step.microbatches():
+                    marks.running_mean.add_(0.5 * job.rank)
+                    marks.num_batches_tracked.fill_(step.number + 100 * job.rank)
                     loss_of(rows).backward()
                     # As a timer would. It waits behind a dead peer, where only another thread can help.
                     torch.cuda.synchronize()
                 step.commit()
                 optimizer.step()
                 reach("committed")
+        assert (marks.running_mean.tolist(), marks.num_batches_tracked.item()) == ([0, 0], steps - 1)
         made = len(stand_in.communicators)
         job.log("ended", device=job.device.index, contexts=sorted(worker.gpu.contexts), communicators=made)
         return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
@@ -210,6 +215,17 @@ def test_a_worker_whose_gpu_dies_or_hangs_is_blamed_and_replaced(run, tmp_path):
     *dead, hung = [event["error"] for event in events_of(result, "error")]
     assert all("illegal memory access" in error for error in dead) and "has run no kernel for 4.0 s" in hung
     assert not any(events_of(result, kind) for kind in ("frozen", "hung", "worker lost"))
+
+
+def test_a_new_worker_whose_gpu_is_dead_is_set_aside_at_no_cost(run, tmp_path):
+    def prepare(job):
+        if job.worker == 2:
+            die()
+            torch.cuda.synchronize()
+
+    result = run(trainer(3, tmp_path, [(1, "in backward", 1, kill)], prepare), workers=2, max_failures=0)
+    assert_as_in_one_process(result, 3)
+    assert workers_of(result, "worker set aside") == [2]
 
 
 def test_a_survivor_that_waits_for_its_device_is_not_blamed_for_a_kernel_that_hangs_on_a_peer(run, tmp_path):
