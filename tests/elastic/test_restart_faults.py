@@ -78,17 +78,18 @@ def test_when_everyone_dies_the_nodes_memory_remains(forked, restart):
 @pytest.mark.parametrize("group", ["default", "subgroup"])
 def test_a_death_in_the_rendezvous_wedges_nobody(forked, restart, group):
     def train(job):
-        if generation() == 1 and job.rank == 1:
-            die_once_the_others_connect()
+        if generation() == 1:
+            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            die_once_the_others_connect(store) if job.rank == 1 else store.wait(["counted"])
         dist.init_process_group("gloo", **({"timeout": dist.default_pg_timeout} if group == "default" else {}))
         total = torch.ones(1)
         dist.all_reduce(total, group=dist.new_group())
         return total.item()
 
-    def die_once_the_others_connect():
-        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        prefix = "default-2/0/" if group == "default" else "default-1/0//1/"
-        while not any(prefix in key for key in store.list_keys()):
+    def die_once_the_others_connect(store):
+        known = store.num_keys() + 1
+        store.set("counted", "")
+        while store.num_keys() < known + 2:
             time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
 
