@@ -13,6 +13,7 @@ from typing import Any
 
 _waiting: dict[int, Callable[[], object]] = {}
 _tickets = count(1)
+_run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda ticket: _waiting.pop(ticket)())
 
 
 def allow_late_threads() -> None:
@@ -29,11 +30,6 @@ def allow_late_threads() -> None:
         return _start_native(lambda: function(*arguments))
 
     vars(threading)["_start_new_thread"] = start_even_if_late
-
-
-@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-def _run(ticket: int) -> None:
-    _waiting.pop(ticket)()
 
 
 def _start_native(function: Callable[[], object]) -> int:

@@ -82,7 +82,8 @@ class Placer:
         return local, None if own else placement
 
     def _distributed(self, tensor: Any, path: Path) -> tuple[torch.Tensor, Placement | None]:
-        local, spec = local_tensor(tensor), spec_of(tensor)
+        local: Any = local_tensor(tensor)
+        spec = spec_of(tensor)
         if type(local) not in PLAIN_TYPES:
             local = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
             if type(local) not in PLAIN_TYPES and not _adds_only_a_name(local):

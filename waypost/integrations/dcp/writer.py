@@ -26,14 +26,16 @@ class Writer(StorageWriter, AsyncStager):
     It saves all that each rank holds, whatever DCP's plan says: that keeps one arbitrary copy of what differs by rank.
     """
 
-    _synchronize_after_execute = False
-
     def __init__(self, start: Callable[[dict[Any, Any]], SaveHandle], fence: Callable[[], None]) -> None:
         # Once the checkpoint is committed.
         self.report: SaveReport | None = None
         self._start, self._fence = start, fence
         self._staged: SaveHandle | StateError | None = None
         self._used = False
+
+    @property
+    def should_synchronize_after_execute(self) -> bool:
+        return False
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Starts the save on the training thread, and leaves DCP's thread nothing to do but wait for it."""
