@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from scripts.benchmarks import gpu
 from scripts.gpu_run import table, wheels
 from scripts.gpu_run.parts import REPOSITORY, Outcome, Parts
 from tests.checkpoint.faults import wait_until
+from tests.ranks import run_ranks
+from tests.simulated import device
+from waypost.checkpoint.device import streams
 
 CHECKS = """
 import os, signal, subprocess
@@ -111,3 +115,15 @@ def test_wheels_are_unpacked_or_refused_by_name(tmp_path):
     (tmp_path / "two.whl").write_text("cut short")
     with pytest.raises(SystemExit, match=r"two\.whl is damaged"):
         wheels.unpack(tmp_path, tmp_path / "site")
+
+
+def measure_with_slow_pinning(rank, folder):
+    device.install()
+    real, os.environ["WAYPOST_TEST_RECORDS"] = streams.pin, str(folder / "records")
+    streams.pin = lambda *arguments: time.sleep(3) or real(*arguments)
+    gpu.snapshots(gpu.Trainer("simulated", 2), folder / "roots", str(folder))
+
+
+def test_snapshots_are_measured_where_a_slot_takes_longer_to_make_than_a_step(tmp_path):
+    run_ranks(0, measure_with_slow_pinning, tmp_path)
+    assert '"stall"' in (tmp_path / "records").read_text()

@@ -181,7 +181,8 @@ def snapshots(trainer: Trainer, roots: Path, memory: str) -> None:
     checkpointer.claim()
     for _ in range(3):
         trainer.step()
-        snapshot().wait()
+        # Without `block`, it would be skipped while its slot is being made.
+        checkpointer.snapshot(next(numbers), block=True).wait()
     stalls, stagings = [], []
     for _ in range(_REPEATS):
         stalls.append(trainer.stall(snapshot, checkpointer.fence))
