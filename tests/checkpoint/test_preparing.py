@@ -15,6 +15,7 @@ from tests.checkpoint.faults import Gate, wait_until
 from tests.ranks import run_ranks, start_ranks
 from tests.simulated import device
 from waypost.checkpoint import hosting
+from waypost.checkpoint.device import streams
 from waypost.checkpoint.saving import buffers, preparing, saver
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.tenure import Tenure
@@ -125,6 +126,80 @@ def test_a_program_that_trains_nothing_is_given_no_slot(tmp_path, monkeypatch):
         checkpointer.restore()
         await_thread()
         assert buffer_files(tmp_path) == []
+
+
+@pytest.mark.parametrize(("is_trained", "slots"), [(True, 2), (False, 0)])
+def test_a_model_without_its_optimizer_is_given_slots_only_if_it_is_trained(tmp_path, is_trained, slots):
+    student = build()
+    model = (student if is_trained else build())["model"]
+    with waypost.Checkpointer(tmp_path / "run", {"model": model}, staging_dir=tmp_path):
+        train(student)
+        await_thread()
+        assert len(buffer_files(tmp_path)) == slots
+
+
+class AdapterOnly:
+    def __init__(self, model):
+        self.model = model
+
+    def state_dict(self):
+        return self.model["adapter"].state_dict()
+
+    def load_state_dict(self, state):
+        self.model["adapter"].load_state_dict(state)
+
+
+def test_a_frozen_base_behind_a_wrapper_takes_no_room_in_a_slot(tmp_path):
+    state, base = build(), nn.ParameterList([torch.zeros(WEIGHT_BYTES)]).requires_grad_(False)
+    wrapped = state | {"model": AdapterOnly(nn.ModuleDict({"base": base, "adapter": state["model"]}))}
+    with waypost.Checkpointer(tmp_path / "run", wrapped, staging_dir=tmp_path):
+        train(state)
+        await_thread()
+        assert [path.stat().st_size // WEIGHT_BYTES for path in buffer_files(tmp_path)] == [3, 3]
+
+
+def test_a_lazy_module_may_have_its_optimizer_before_its_first_pass(tmp_path):
+    model = nn.LazyLinear(4)
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+    with waypost.Checkpointer(tmp_path, state) as checkpointer:
+        model(torch.ones(3))
+        train(state)
+        checkpointer.save(1)
+    assert torch.equal(waypost.open(tmp_path).read("model/weight"), model.weight)
+
+
+def restore_while_a_slot_is_being_pinned(rank, url, staging):
+    gpu, real = device.install(), streams.pin
+    buffers.PINNED_BYTES, preparing._IDLE_SECONDS = 1 << 20, 0
+    state = build("cuda")
+    with Gate() as gate, mock.patch.object(streams, "pin", lambda *arguments: gate() or real(*arguments)):
+        checkpointer = waypost.Checkpointer(url, state, staging_dir=staging)
+        gate.await_arrival()
+        with mock.patch.object(preparing.Preparer, "expect_training"):
+            checkpointer.restore()
+        await_thread()
+    return unpinned_after_a_step(gpu, checkpointer, staging)
+
+
+def move_to_the_device_late(rank, url, staging):
+    gpu, preparing._IDLE_SECONDS = device.install(), 0
+    checkpointer = waypost.Checkpointer(url, state := build(), staging_dir=staging)
+    await_thread()
+    state.update(build("cuda"))
+    return unpinned_after_a_step(gpu, checkpointer, staging)
+
+
+def unpinned_after_a_step(gpu, checkpointer, staging):
+    with checkpointer:
+        train(checkpointer.state)
+        await_thread()
+        sizes = [path.stat().st_size for path in buffer_files(staging)]
+        return len(sizes), sum(sizes) - gpu.pinned_bytes
+
+
+@pytest.mark.parametrize("program", [restore_while_a_slot_is_being_pinned, move_to_the_device_late])
+def test_slots_that_were_left_unpinned_are_pinned_from_the_first_step(tmp_path, program):
+    assert run_ranks(0, program, tmp_path / "run", tmp_path) == [(2, 0)]
 
 
 def test_closing_while_a_slot_is_being_made_leaves_nothing(tmp_path):

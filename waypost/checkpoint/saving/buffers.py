@@ -34,8 +34,8 @@ class Buffer:
         self._inode = None if self._path is None else os.stat(self._path).st_ino
         self.memory = memoryview(self._mapping)
         self.tensor = torch.frombuffer(self._mapping, dtype=torch.uint8)
-        # CUDA cannot pin a file on a disk.
-        self._may_pin = lease is None or lease.shelf.level == MEMORY
+        # Whether `pin` has anything left to try. CUDA cannot pin a file on a disk.
+        self.may_pin = lease is None or lease.shelf.level == MEMORY
         self._pinned: list[tuple[torch.Tensor, torch.device]] = []
 
     @property
@@ -50,10 +50,10 @@ class Buffer:
 
     def pin(self, device: torch.device) -> None:
         """Let a device write to it at full speed. Copies into what is not pinned go through the driver's own buffer."""
-        if not self._may_pin or device.type != "cuda":
+        if not self.may_pin or device.type != "cuda":
             return
-        self._may_pin = False
-        for part in self.tensor.split(PINNED_BYTES):
+        # An earlier call may have been cancelled halfway.
+        for part in self.tensor.split(PINNED_BYTES)[len(self._pinned) :]:
             check_wanted()
             self._pinned.append((part, device))
             if not streams.pin(part, device):
@@ -63,7 +63,8 @@ class Buffer:
                     "a tmpfs, and the host must have that much to spare",
                     left,
                 )
-                return
+                break
+        self.may_pin = False
 
     def unpin(self) -> None:
         while self._pinned:

@@ -59,7 +59,9 @@ class Preparer:
                 self.watch.after_step()
                 return
             self._pacer, inventory = id(optimizer), Inventory(self._state())
-            if self._order_slots(inventory, 0.0) and self._root is not None and "://" in self._root.url:
+            # A teacher or a reference model is only restored, while another model trains.
+            will_save = bool(inventory.optimizers) or inventory.is_trained_by(optimizer)
+            if will_save and self._order_slots(inventory, 0.0) and self._root is not None and "://" in self._root.url:
                 threading.Thread(target=self._try_store, args=(self._root,), name="waypost-probe", daemon=True).start()
             self.watch.begin(inventory.tensors)
 

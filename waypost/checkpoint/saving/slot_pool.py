@@ -242,17 +242,21 @@ class SlotPool:
         maker.start()
 
     def _make(self, nbytes: int, count: int, shelf: Shelf | None, is_wanted: Callable[[], bool]) -> None:
-        """Until there are `count` slots. Those that were made for an earlier guess of the size are put right."""
+        """Until there are `count` slots. Those that were made for an earlier guess of size or device are put right."""
         while is_wanted():
             nbytes = self._nbytes or nbytes
             with self._lock:
                 unfit = [slot for slot in self._unused if not (suits(len(slot.memory), nbytes) or slot.holds_part)]
-                if unfit:
-                    self._unused.remove(unfit[0])
-                    self._idle.remove(unfit[0])
+                unpinned = [slot for slot in self._unused if self._pinned_for is not None and slot.buffer.may_pin]
+                if (slot := next(iter(unfit + unpinned), None)) is not None:
+                    self._unused.remove(slot)
+                    self._idle.remove(slot)
                 elif max(len(self._lasting.keys() | self._unused), bool(self._nbytes)) >= count:
                     return
-            slot = self._resized(unfit[0], nbytes) if unfit else self._borrowed(shelf) or self._new(nbytes, shelf)
+            if slot is None:
+                slot = self._borrowed(shelf) or self._new(nbytes, shelf)
+            elif unfit:
+                slot = self._resized(slot, nbytes)
             try:
                 if self._pinned_for is not None:
                     slot.buffer.pin(self._pinned_for)

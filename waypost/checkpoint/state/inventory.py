@@ -21,12 +21,21 @@ class Inventory:
         self._trained: set[int] = set()
         self._seen: set[int] = set()
         self._parameter_names: list[str] = []
+        self._wrappers: list[object] = []
         self._add(state)
+        direct = len(self.tensors)
+        while self._wrappers:
+            self._add_all(getattr(self._wrappers.pop(), "__dict__", {}).values())
+        # A wrapper may save just a model's adapter, and a slot for its base would be far too large.
+        self._expected = self.tensors[:direct] + [tensor for tensor in self.tensors[direct:] if not _is_frozen(tensor)]
 
     @property
     def model_digest(self) -> int:
         """The same on data-parallel ranks, and as a rule different on the stages of a pipeline."""
         return xxh3_64_intdigest(ascii(self._parameter_names).encode())
+
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        return any(id(parameter) in self._seen for group in optimizer.param_groups for parameter in group["params"])
 
     def staged_bytes(self, replicas: int) -> int:
         """About what one of that many data-parallel ranks will stage, once its optimizers have taken a step."""
@@ -40,9 +49,9 @@ class Inventory:
             share(parameter) * (2 if "betas" in group else bool(group.get("momentum")))
             for group in groups
             for parameter in group["params"]
-            if parameter.requires_grad
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
         )
-        return int(sum(map(share, self.tensors)) + sum(to_come))
+        return int(sum(map(share, self._expected)) + sum(to_come))
 
     def _add(self, value: Any) -> None:
         for _, member in members_of(value, seen=self._seen):
@@ -59,7 +68,7 @@ class Inventory:
                 self._trained.update(self._add_all(slot for _, slot in members_of([*member.state.values()])))
             elif hasattr(type(member), "state_dict") and not isinstance(member, Iterable):
                 # An EMA or a wrapper keeps in its attributes what it saves. A loader keeps its whole dataset there.
-                self._add_all(getattr(member, "__dict__", {}).values())
+                self._wrappers.append(member)
 
     def _add_all(self, values: Iterable[Any]) -> list[int]:
         """Returns their ids."""
@@ -67,3 +76,7 @@ class Inventory:
         for value in listed:
             self._add(value)
         return list(map(id, listed))
+
+
+def _is_frozen(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
