@@ -9,6 +9,8 @@ from torch.distributed.fsdp import fully_shard
 import waypost
 from tests.checkpoint.layouts import mesh_of
 from tests.ranks import run_ranks
+from waypost.checkpoint.state.placement import Placer
+from waypost.checkpoint.state.walk import Walk
 from waypost.checkpoint.torch_compat import tensors
 
 
@@ -39,6 +41,25 @@ def test_a_devices_kernel_is_never_given_mixed_dtypes():
         tensors.foreach_copy_(targets, sources)
     given = [[target.dtype for target in call.args[0]] for call in copy.call_args_list]
     assert given == [[torch.float32] * 2, [torch.int64], [torch.bfloat16]]
+
+
+def compile_a_step(rank, url):
+    model = torch.nn.Linear(64, 64)
+    state = {"model": model, "optimizer": (optimizer := torch.optim.Adam(model.parameters()))}
+    step, found = torch.compile(optimizer.step, backend="eager"), []
+    with waypost.Checkpointer(url, state) as checkpointer:
+        for number in range(3):
+            step(closure=lambda: model(torch.ones(64)).sum().backward())
+            checkpointer.save(number)
+    # The compiler sets the first on a GPU, and a program that captures a graph sets both.
+    for options in (optimizer.param_groups[0], optimizer.defaults):
+        options["capturable"] = True
+        found.append(any(leaf.capturable for leaf in Walk(state, Placer()).leaves))
+    return found, torch.equal(waypost.open(url).read("model/weight"), model.weight)
+
+
+def test_an_optimizer_that_the_compiler_made_capturable_is_not_taken_for_one_in_a_graph(tmp_path):
+    assert run_ranks(0, compile_a_step, tmp_path) == [([False, True], True)]
 
 
 def save_with_unknown_fsdp(rank, root):

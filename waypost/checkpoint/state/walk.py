@@ -32,6 +32,7 @@ from waypost.checkpoint.state.optimizers import (
 from waypost.checkpoint.state.placement import Placement, Placer, is_ordinary
 from waypost.checkpoint.state.values import Child, NotPlain, SparseShell, encode_value
 from waypost.checkpoint.torch_compat.modules import stock_state
+from waypost.checkpoint.torch_compat.optimizers import is_compiled_only
 from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor, sparse_parts
 from waypost.errors import StateError, UsageError
 from waypost.universal_format.dtypes import DTYPES
@@ -117,12 +118,12 @@ class Walk:
         self._seen: dict[int, Leaf] = {}
         self._views: dict[object, Leaf] = {}
         self._modules: dict[Path, nn.Module] = {}
-        self._optimizers: list[tuple[OptimizerState, Path, Scope]] = []
+        self._optimizers: list[tuple[Optimizer, OptimizerState, Path, Scope]] = []
         placer.forget_unused()
         self._children(state, (), Scope())
         # Last, because their slots are named after parameters.
-        for optimizer, path, scope in self._optimizers:
-            self._optimizer(optimizer, path, scope)
+        for live, optimizer, path, scope in self._optimizers:
+            self._optimizer(live, optimizer, path, scope)
         if self._loose_dtensors:
             self._find_models()
 
@@ -158,7 +159,7 @@ class Walk:
         elif isinstance(value, nn.Module):
             self._module(value, path, scope)
         elif isinstance(value, Optimizer) and (optimizer := read_optimizer(value, path)):
-            self._optimizers.append((optimizer, path, scope))
+            self._optimizers.append((value, optimizer, path, scope))
         elif isinstance(value, PerRank):
             self._visit(value.value, path, replace(scope, own=True, portable=False))
         elif isinstance(value, RankIndependent):
@@ -257,7 +258,7 @@ class Walk:
             else:
                 self._visit(value, (*path, name), scope)
 
-    def _optimizer(self, optimizer: OptimizerState, path: Path, scope: Scope) -> None:
+    def _optimizer(self, live: Optimizer, optimizer: OptimizerState, path: Path, scope: Scope) -> None:
         parameters = [parameter for group in optimizer.groups for parameter in group.parameters]
         owners = [self._seen.get(id(parameter)) for parameter in parameters]
         holders = {owner.path[:-1] for owner in owners if owner}
@@ -277,7 +278,7 @@ class Walk:
             names.append(name)
             if slots := optimizer.slots.get(id(parameter)):
                 self._slots(slots, where, Scope(scope.own or owner.scope.own, scope.portable, name), parameter, owner)
-        if any(group.options.get("capturable") for group in optimizer.groups):
+        if any(group.options.get("capturable") for group in optimizer.groups) and not is_compiled_only(live):
             for leaf in (*filter(None, owners), *self.leaves[first:]):
                 leaf.capturable = True
         for index, group in enumerate(optimizer.groups):

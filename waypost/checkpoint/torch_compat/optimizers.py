@@ -23,6 +23,13 @@ def has_state_hooks(optimizer: Optimizer) -> bool:
     return any(getattr(optimizer, name, None) for name in _STATE_HOOKS)
 
 
+def is_compiled_only(optimizer: Optimizer) -> bool:
+    """Whether `torch.compile`, whose steps still run their hooks, is the one that has made its groups capturable."""
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    is_compiled = all(hasattr(parameter, "_dynamo_static_input_type") for parameter in parameters)
+    return is_compiled and not getattr(optimizer, "defaults", {}).get("capturable")
+
+
 def overlaps_with_ddp(zero_redundancy_optimizer: Any) -> bool:
     return bool(zero_redundancy_optimizer._overlap_with_ddp)
 
