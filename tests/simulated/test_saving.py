@@ -313,6 +313,87 @@ def test_a_capturable_optimizers_tensors_are_copied_at_the_call(tmp_path):
     assert wrong == []
 
 
+def step_with_a_closure(gpu, url):
+    state = build()
+    train(state)
+    expected, passed = values_of(state), threading.Event()
+
+    def closure():
+        state["model"](torch.randn(4, WIDTH, device="cuda")).square().mean().backward()
+        passed.set()
+
+    def step():
+        torch.cuda.set_device(1)
+        state["optimizer"].step(closure=closure)
+        torch.cuda.synchronize()
+
+    with waypost.Checkpointer(url, state) as checkpointer:
+        with held_stager():
+            checkpointer.save(1)
+            (stepping := threading.Thread(target=step)).start()
+            has_passed = passed.wait(20)
+            stepping.join(0.5)
+            waits = stepping.is_alive()
+        stepping.join()
+    return has_passed, waits, wrong_in(url, expected)
+
+
+def test_a_closures_passes_run_beside_the_copy_and_only_the_update_waits(tmp_path):
+    assert run(step_with_a_closure, tmp_path) == (True, True, [])
+
+
+class Quantised(torch.Tensor):
+    """As torchao's: it has no memory of its own, and supports few operators."""
+
+    is_cuda = True
+
+    @staticmethod
+    def __new__(cls):
+        return torch.Tensor._make_wrapper_subclass(cls, (WIDTH, WIDTH))
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        raise NotImplementedError(function)
+
+
+def train_where_checksums_cannot_be_taken(gpu, url, obstacle):
+    model = nn.Linear(WIDTH, WIDTH).cuda()
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 1.0)}
+    model(torch.ones(WIDTH, device="cuda")).sum().backward()
+    if obstacle == "subclass":
+        model.register_buffer("table", Quantised(), persistent=False)
+    with waypost.Checkpointer(url, state) as checkpointer:
+        if obstacle == "full device":
+            gpu.memory_limit = torch.cuda.memory_allocated()
+        for _ in range(3):
+            state["optimizer"].step()
+        expected = values_of({"model": model})
+        checkpointer.save(1)
+    return wrong_in(url, expected)
+
+
+@pytest.mark.parametrize("obstacle", ["subclass", "full device"])
+def test_watching_the_first_steps_never_fails_one(tmp_path, obstacle):
+    assert run(train_where_checksums_cannot_be_taken, tmp_path, obstacle) == []
+
+
+def train_two_models_at_different_rates(gpu, url):
+    critic, generator = build(), build(1)
+    state = critic | {"generator": generator["model"], "generator's optimizer": generator["optimizer"]}
+    with waypost.Checkpointer(url, state) as checkpointer:
+        for step in range(3):
+            train(critic)
+            if step % 5 == 0:
+                train(generator)
+        expected, handle = values_of(state), checkpointer.save(1)
+        train(generator)
+        return handle.wait().blocked_by, wrong_in(url, expected)
+
+
+def test_a_second_optimizer_that_steps_less_often_does_not_make_a_save_block(tmp_path):
+    assert run(train_two_models_at_different_rates, tmp_path) == (None, [])
+
+
 def save_odd_tensors(gpu, url):
     torch.manual_seed(0)
     tensors = {

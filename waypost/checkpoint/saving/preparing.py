@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -39,6 +40,7 @@ class Preparer:
         self.watch = WriteWatch()
         # The id of the first optimizer that stepped. Its steps mark the turns of the loop.
         self._pacer: int | None = None
+        self._others: WeakValueDictionary[int, torch.optim.Optimizer] = WeakValueDictionary()
         self._process = os.getpid()
 
     def expect_training(self) -> None:
@@ -51,10 +53,12 @@ class Preparer:
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if id(optimizer) == self._pacer and self._is_real_step():
-            self.watch.before_step()
+            self.watch.before_step(optimizer, self._others.values())
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._pacer in (None, id(optimizer)) and self._is_real_step():
+        if self._pacer not in (None, id(optimizer)):
+            self._others[id(optimizer)] = optimizer
+        elif self._is_real_step():
             if self._pacer is not None:
                 self.watch.after_step()
                 return

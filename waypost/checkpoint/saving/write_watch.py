@@ -7,13 +7,15 @@ background. So can one that has already been updated when the save is called, su
 
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import torch
 
 from waypost.checkpoint.device.checksums import BLOCK_BYTES, Checksums, has_plain_memory
+from waypost.checkpoint.state.members import members_of
 from waypost.checkpoint.state.modules import is_parameter
 from waypost.checkpoint.state.walk import Leaf
-from waypost.checkpoint.torch_compat.tensors import address_of, local_of
+from waypost.checkpoint.torch_compat.tensors import address_of, has_own_operators, local_of
 from waypost.universal_format.manifest import Path
 
 _WRITTEN = "the program writes to it between the save and the next optimizer step; save after that write"
@@ -26,14 +28,17 @@ class _Sample:
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         by_device: dict[torch.device, list[torch.Tensor]] = {}
         for tensor in tensors:
-            local = local_of(tensor)
+            if has_own_operators(local := local_of(tensor)):
+                continue
             if local.nbytes > BLOCK_BYTES and local.untyped_storage().nbytes() and has_plain_memory(local):
                 by_device.setdefault(local.device, []).append(tensor)
         self._groups = []
         for group in by_device.values():
-            checksums = Checksums([local_of(tensor) for tensor in group])
-            checksums.bodies.clear()
-            self._groups.append(([weakref.ref(tensor) for tensor in group], checksums))
+            # This runs inside the program's step. A save's guard still finds a write that is missed here.
+            with suppress(torch.OutOfMemoryError):
+                checksums = Checksums([local_of(tensor) for tensor in group])
+                checksums.bodies.clear()
+                self._groups.append(([weakref.ref(tensor) for tensor in group], checksums))
 
     def tensors(self) -> list[torch.Tensor]:
         found = (reference() for references, _ in self._groups for reference in references)
@@ -67,10 +72,13 @@ class WriteWatch:
         self._sample = _Sample(tensor for tensor in tensors if tensor.is_cuda)
         self._watched = set(map(_address, self._sample.tensors()))
 
-    def before_step(self) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer, others: Iterable[torch.optim.Optimizer]) -> None:
+        """`others` have stepped meanwhile. Their steps wait for a copy too, so their writes are no danger."""
         if self._sample is not None and not self._has_seen_interval:
             self._watched = set(map(_address, self._sample.tensors()))
-            self._has_seen_interval, self._sample = True, _Sample(self._sample.changed())
+            fenced = _stepped_by(others) - _stepped_by([optimizer])
+            changing = [tensor for tensor in self._sample.changed() if id(tensor) not in fenced]
+            self._has_seen_interval, self._sample = True, _Sample(changing)
 
     def after_step(self) -> None:
         if self._sample is not None:
@@ -108,6 +116,12 @@ class WriteWatch:
 def _is_still(leaf: Leaf) -> bool:
     """Whether to take it on trust that only an optimizer's step writes to it."""
     return leaf.stepped or (is_parameter(leaf.live) and leaf.live is not None and not leaf.live.requires_grad)
+
+
+def _stepped_by(optimizers: Iterable[torch.optim.Optimizer]) -> set[int]:
+    """The ids of their parameters and slots."""
+    held = [[optimizer.param_groups, [*getattr(optimizer, "state", {}).values()]] for optimizer in optimizers]
+    return {id(member) for _, member in members_of(held)}
 
 
 def _address(tensor: torch.Tensor | None) -> int:

@@ -29,6 +29,11 @@ def is_dtensor(tensor: Any) -> bool:
     return type(tensor) not in PLAIN_TYPES and hasattr(tensor, "_local_tensor") and hasattr(tensor, "_spec")
 
 
+def has_own_operators(tensor: Tensor) -> bool:
+    """Whether it is of a subclass, such as a quantised one, whose storage need not hold its values."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def local_of(tensor: Any) -> Tensor:
     """A DTensor's own shard, or any other tensor itself."""
     local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
