@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from unittest import mock
 
 import lightning as L
@@ -27,6 +28,7 @@ from tests.integrations.lightning_fits import (
     restarted,
 )
 from tests.ranks import run_ranks, start_ranks
+from waypost.checkpoint.saving import stager
 from waypost.integrations.lightning import WaypostCheckpoint, arguments, callback
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("preloaded_frameworks")]
@@ -168,6 +170,24 @@ def test_accumulation_averaging_and_early_stopping_resume(tmp_path):
     for step in (1, 2, 3, 8):
         model = resumed_from(step, tmp_path / "run", tmp_path / str(step), extra=extra(), max_epochs=9)
         assert (step, model.trainer.global_step, whole(model)) == (step, 8, whole(truth))
+
+
+@pytest.mark.parametrize(
+    ("hook", "length"), [("on_train_end", {"max_epochs": 1}), ("on_train_epoch_end", {"max_steps": 2})]
+)
+def test_the_last_save_is_copied_before_a_hook_may_swap_in_other_weights(tmp_path, hook, length):
+    """As WeightAveraging does, which on a GPU would tear that save."""
+    events, real = [], stager.stage
+
+    def stage(*arguments):
+        time.sleep(1)
+        real(*arguments)
+        events.append("copied")
+
+    with mock.patch.object(stager, "stage", stage):
+        swapping = callbacks.LambdaCallback(**{hook: lambda *_: events.append("swapped")})
+        fit(WaypostCheckpoint(tmp_path), extra=[swapping], **length)
+    assert events == ["copied", "swapped"]
 
 
 def test_a_fit_that_max_steps_ended_amid_an_epoch_can_be_extended(tmp_path):

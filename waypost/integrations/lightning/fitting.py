@@ -169,6 +169,7 @@ class Fit:
         self._cut_short = epoch_loop.done and not epoch_loop._num_ready_batches_reached()
         if self._cut_short:
             self._save()
+            self._checkpointer.fence()
         end()
         if not self._cut_short:
             self._position.end_epoch()
@@ -178,6 +179,8 @@ class Fit:
     def _end_run(self, end: Callable[[], None]) -> None:
         if not (self._saved or self._cut_short):
             self._save()
+        # No step follows that would wait for the copy, and a hook may now write to the weights, as an EMA's does.
+        self._checkpointer.fence()
         end()
 
     @property
