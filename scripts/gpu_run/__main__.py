@@ -16,7 +16,7 @@ from scripts.gpu_run import table, wheels
 from scripts.gpu_run.parts import Parts
 
 # Seconds from the start by which each stage is ended. A stage gets what those before it have left.
-PROBED_BY, CHECKED_BY, MEASURED_BY = 60, 250, 460
+PROBED_BY, CHECKED_BY, MEASURED_BY = 120, 250, 460
 CHECKS = {
     "saving": ["tests/gpu/test_saving.py"],
     "resuming": ["tests/gpu/test_resuming.py"],
