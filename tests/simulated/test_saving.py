@@ -493,6 +493,18 @@ def test_a_full_device_makes_the_save_block_and_say_so(tmp_path):
     assert wrong == []
 
 
+def close_on_a_hung_device(gpu, url):
+    with waypost.Checkpointer(url, build()) as checkpointer:
+        checkpointer.save(1).wait()
+        ranges, streams._PIN_SECONDS = len(gpu.pinned), 0.2
+        gpu.die(hang=True)
+    return ranges > 1, sum(thread.name == "waypost-pin" for thread in threading.enumerate())
+
+
+def test_a_hung_device_is_waited_for_once_for_a_slot_and_not_for_each_range(tmp_path):
+    assert run(close_on_a_hung_device, tmp_path) == (True, 1)
+
+
 def end_on_a_skipped_snapshot(gpu, url):
     state = build()
     with waypost.Checkpointer(url, state) as checkpointer:

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, NewType
@@ -129,10 +129,13 @@ def pin(memory: torch.Tensor, device: torch.device) -> bool:
     return memory.data_ptr() in _pinned
 
 
-def unpin(memory: torch.Tensor, device: torch.device) -> None:
+def unpin(ranges: Sequence[torch.Tensor], device: torch.device) -> None:
+    """All under one deadline, since on a device that hangs each would use it up."""
+
     def unregister() -> None:
-        if memory.data_ptr() in _pinned and not int(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())):
-            del _pinned[memory.data_ptr()]
+        for memory in ranges:
+            if memory.data_ptr() in _pinned and not int(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())):
+                del _pinned[memory.data_ptr()]
 
     _on_own_thread(unregister, device)
 

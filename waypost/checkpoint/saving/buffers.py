@@ -67,8 +67,9 @@ class Buffer:
         self.may_pin = False
 
     def unpin(self) -> None:
-        while self._pinned:
-            streams.unpin(*self._pinned.pop())
+        pinned, self._pinned = self._pinned, []
+        if pinned:
+            streams.unpin([part for part, _ in pinned], pinned[0][1])
 
     def free(self) -> None:
         """Give up the pages now: an error's traceback or a forked child's descriptor may hold the mapping for long."""
