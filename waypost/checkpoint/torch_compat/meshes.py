@@ -39,16 +39,23 @@ def separate_meshes() -> None:
         import_module(name)
     mesh: Any = DeviceMesh
     initialize, equals = mesh.__init__, mesh.__eq__
+    unpickle = getattr(mesh, "__setstate__", lambda self, state: vars(self).update(state))
 
     @functools.wraps(initialize)
     def initialize_in_era(self: Any, *arguments: Any, **keywords: Any) -> None:
         self.waypost_era = _era
         initialize(self, *arguments, **keywords)
 
+    def unpickle_in_era(self: Any, state: Any) -> None:
+        """A program may load DTensors that an earlier call or another process has saved."""
+        unpickle(self, state)
+        self.waypost_era = _era
+
     def equals_in_era(self: Any, other: Any) -> bool:
         return self is other or (equals(self, other) is True and self.waypost_era == other.waypost_era)
 
     mesh.waypost_era, mesh.__init__, mesh.__eq__ = None, initialize_in_era, equals_in_era
+    mesh.__setstate__ = unpickle_in_era
 
 
 def forget_meshes() -> None:
