@@ -10,6 +10,8 @@
 - An abort ends this rank's kernels with garbage in their tensors, and so it does with the peers' sides of them.
 - `shutdown` waits for the peers. Two ranks on one device are refused. Sends and receives ignore their tags.
 - A call makes a context on its thread's current device, and a communicator takes `MEMORY` bytes of its own device.
+- With NCCL 2.28, a non-blocking communicator's all-to-all of equal parts raises "NCCL Error 7".
+- `ProcessGroupNCCL2`, which is the only one in torch 2.16, connects when it is made, and has no such error.
 """
 
 import _thread
@@ -78,7 +80,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
     Options = Options
     supports_splitting = supports_coalescing = False
 
-    def __init__(self, store, rank, size, options=None, device_id=None):
+    def __init__(self, store, rank, size, options=None):
         super().__init__(rank, size)
         self.options, self._store = options or Options(), store
         chosen = self.options.config.blocking
@@ -91,9 +93,6 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         self._connected, self._connecting = threading.Event(), threading.RLock()
         self._used, self._streams, self._flags = set(), {}, []
         communicators.append(self)
-        if device_id is not None:
-            self.eager_connect_single_device(device_id)
-            self._await_connection()
 
     @staticmethod
     def get_runtime_nccl_version():
@@ -186,6 +185,9 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         return self.reduce_scatter_tensor_coalesced([part], [whole], opts)
 
     def alltoall_base(self, received, sent, incoming, outgoing, opts=None):
+        if type(self) is ProcessGroupNCCL and VERSION >= (2, 28) and not self.is_blocking and not incoming:
+            raise RuntimeError("NCCL Error 7: NCCL operation in progress")
+
         def run(outputs, inputs):
             self._data.alltoall_base(outputs[0], inputs[0], incoming, outgoing).wait()
 
@@ -339,6 +341,13 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         return Work(stream.record_event(), [*(outputs or inputs)], blocks_host)
 
 
+class ProcessGroupNCCL2(ProcessGroupNCCL):
+    def __init__(self, store, rank, size, options=None, device_id=None):
+        super().__init__(store, rank, size, options)
+        self.eager_connect_single_device(torch.device("cuda", rank % gpu.devices) if device_id is None else device_id)
+        self._await_connection()
+
+
 def _in_background(call):
     """An event that is set once the call has ended well. If a peer has died, that is never."""
     done = threading.Event()
@@ -425,7 +434,7 @@ def install(installed_gpu):
     for name in ("allreduce", "broadcast", "alltoall_base"):
         setattr(_Gloo, name, _after_the_stream(getattr(_Gloo, name)))
     for module in (dist, _c10d):
-        module.ProcessGroupNCCL = module.ProcessGroupNCCL2 = ProcessGroupNCCL
+        module.ProcessGroupNCCL, module.ProcessGroupNCCL2 = ProcessGroupNCCL, ProcessGroupNCCL2
         module.is_nccl_available = lambda: True
     _c10d._NCCL_AVAILABLE = True
     # It needs a backend in C++.

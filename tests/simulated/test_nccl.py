@@ -77,6 +77,37 @@ def test_an_abort_leaves_garbage_here_and_on_a_peer_that_has_not_aborted():
     assert run_ranks(2, abort_alone) == [((False, 1), 77)] * 2
 
 
+def connect_as_in_torch_2_16(rank):
+    gpu, where = on_gpu(1 - rank)
+    dist.ProcessGroupNCCL = dist.ProcessGroupNCCL2
+    nccl.warm_up(made := communicator(rank, where), where, lambda work: work._event.synchronize(), all_to_all=True)
+    made.allreduce([total := torch.full((1,), rank + 1.0, device=where)]).wait()
+    found = total.item(), gpu.contexts
+    dist.barrier()
+    return found
+
+
+def test_a_backend_that_connects_when_it_is_made_does_so_on_the_workers_own_device():
+    assert run_ranks(2, connect_as_in_torch_2_16) == [(3, {1}), (3, {0})]
+
+
+class SlowToAbort:
+    def __init__(self):
+        self.calls = []
+
+    def abort(self):
+        self.calls.append("begin")
+        time.sleep(0.2)
+        self.calls.append("end")
+
+
+def test_two_aborts_of_one_communicator_never_overlap():
+    made = SlowToAbort()
+    for _ in range(2):
+        nccl.abort([made], torch.device("cpu"))
+    assert nccl.make_room(60) and made.calls == ["begin", "end"] * 2
+
+
 def share_a_device(rank):
     _, where = on_gpu(0)
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU"):
@@ -135,6 +166,31 @@ def environment(rank, version, given):
 )
 def test_the_environment_overrides_an_image_and_keeps_the_switch(version, given, is_nonblocking):
     assert run_ranks(1, environment, version, given) == [([str(is_nonblocking), "0", "0"], 1 - is_nonblocking)]
+
+
+def dump_wait(rank):
+    on_gpu(0)
+    os.environ.update(TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="60000", TORCH_NCCL_DESYNC_DEBUG="1")
+    nccl.set_environment()
+    return 4 * int(os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"]), os.environ["TORCH_NCCL_DESYNC_DEBUG"]
+
+
+def test_torchs_watchdog_neither_ends_a_survivor_nor_holds_it_for_more_than_a_second():
+    """After a network error it sleeps for four times that wait, with the lock that every collective needs."""
+    assert run_ranks(1, dump_wait) == [(1000, "0")]
+
+
+def make_a_probe(rank):
+    stand_in.install(device.install(devices=2))
+    real, current = torch.cuda.stream, set()
+    torch.cuda.stream = lambda stream: (current.add(torch.cuda.current_device()), real(stream))[1]
+    health.Probe(torch.device("cuda", 1))
+    return current
+
+
+def test_a_probe_makes_no_context_on_another_workers_device():
+    """On leaving a stream, torch sets the device that was current before, and CUDA then makes a context there."""
+    assert run_ranks(1, make_a_probe) == [{1}]
 
 
 def check_health(rank, hang):

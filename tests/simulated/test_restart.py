@@ -200,6 +200,15 @@ def test_an_exit_under_destroy_process_group_aborts_nothing(restart, tmp_path):
     assert len(job.events("formed")) == 1
 
 
+def test_a_program_can_exchange_equal_parts(restart):
+    def train(job):
+        received = torch.zeros(2, device="cuda")
+        dist.all_to_all_single(received, torch.arange(2.0, device="cuda") + 10 * job.rank)
+        return received.tolist()
+
+    assert restart(train, workers=2, gpus=1, max_failures=0, **NEVER).result().value == [0, 10]
+
+
 def test_workers_that_share_a_gpu_use_gloo(restart):
     def disturb(job, step, moment):
         if moment == "read":

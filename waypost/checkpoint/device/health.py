@@ -21,6 +21,9 @@ class Probe:
     """
 
     def __init__(self, device: torch.device) -> None:
+        """The device becomes this thread's current one."""
+        # On leaving a stream, torch would otherwise make a context on device 0.
+        streams.select(device)
         self._device, self._sent = device, 0
         self._streams = [torch.cuda.Stream(device, priority=-1) for _ in range(STREAMS)]
         self._answers = streams.host_buffer(8 * STREAMS, device).view(torch.int64).zero_()
@@ -59,7 +62,6 @@ def fault_of(device: torch.device, seconds: float) -> str:
 
     def ask() -> None:
         try:
-            streams.select(device)
             probe = Probe(device)
             while not probe.answered() and monotonic() < deadline:
                 probe.send()

@@ -16,6 +16,7 @@ from contextlib import suppress
 from datetime import timedelta
 from time import monotonic
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -27,12 +28,16 @@ from waypost.errors import UnsupportedError
 NONBLOCKING = "TORCH_NCCL_USE_COMM_NONBLOCKING"
 _TIMEOUT = "TORCH_NCCL_NONBLOCKING_TIMEOUT"
 _HANGS_IF_NONBLOCKING = 2, 26
+# From this NCCL on, torch's first implementation raises "NCCL Error 7" in a non-blocking all-to-all of equal parts.
+_HAS_OWN_ALL_TO_ALL = 2, 28
 _CONNECT_SECONDS = 60.0
 _LAUNCH_SECONDS = 0.5
 # NCCL chooses an algorithm by a message's size, and may connect each one only when it is first chosen.
 _WARM_UP_BYTES = 4, 1 << 20, 32 << 20
 
 _aborts: set[threading.Thread] = set()
+# For each communicator. In torch's second implementation, two aborts at once would free it twice.
+_aborting: "WeakKeyDictionary[Any, threading.Lock]" = WeakKeyDictionary()
 
 
 def can_connect(gpus: float) -> bool:
@@ -40,22 +45,26 @@ def can_connect(gpus: float) -> bool:
     return gpus >= 1 and torch.cuda.is_available()
 
 
-def set_environment(connect_seconds: float = _CONNECT_SECONDS) -> None:
+def set_environment(connect_seconds: float = _CONNECT_SECONDS, *, for_program: bool = False) -> None:
     """Call it before this process makes any communicator, since torch and NCCL read most of these only once.
 
-    A non-blocking communicator gives up on peers that have not come within `connect_seconds`.
+    A non-blocking communicator gives up on peers that have not come within `connect_seconds`. With `for_program`
+    the communicators must serve any collective, and not only those that waypost uses.
     """
     # These override what an image has set. With any other value, a dead peer ends or blocks the survivors too.
     os.environ.update(
         TORCH_NCCL_ASYNC_ERROR_HANDLING="0",
         TORCH_NCCL_ENABLE_MONITORING="0",
         TORCH_NCCL_BLOCKING_WAIT="0",
+        TORCH_NCCL_DESYNC_DEBUG="0",
+        # After a network error torch's watchdog sleeps four times this long, and meanwhile no collective can be queued.
+        TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="250",
         # Otherwise torch's watchdog ends the process at a CUDA error, before the worker can report it.
         TORCH_NCCL_RETHROW_CUDA_ERRORS="0",
         # An abort does not free NVLink SHARP's resources for the next communicator.
         NCCL_NVLS_ENABLE="0",
     )
-    os.environ.setdefault(NONBLOCKING, str(int(_is_nonblocking())))
+    os.environ.setdefault(NONBLOCKING, str(int(_is_nonblocking(for_program))))
     os.environ.setdefault(_TIMEOUT, str(int(connect_seconds)))
 
 
@@ -67,13 +76,13 @@ def options() -> Any:
 
 
 def create(store: Any, rank: int, size: int, device: torch.device) -> Any:
-    """A communicator that `warm_up` has yet to connect. Its timeout is short, so set another once it is connected."""
+    """Collective, and `warm_up` comes next. Its timeout is short, so set another once it is connected."""
     # Connect all algorithms with the communicator, and none in the middle of a backward pass.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     streams.select(device)
     chosen = options()
     backends.set_timeout(chosen, timedelta(seconds=_connect_seconds()))
-    return backends.nccl_class()(store, rank, size, chosen)
+    return backends.new_nccl(store, rank, size, chosen, device)
 
 
 def warm_up(communicator: Any, device: torch.device, finish: Callable[[Any], None], *, all_to_all: bool) -> None:
@@ -97,18 +106,19 @@ def abort(communicators: Iterable[Any], device: torch.device, launching: "thread
     `launching` is held by whoever queues a collective, which is given a moment to finish that first.
     """
 
-    def run(communicator: Any) -> None:
+    def run(communicator: Any, aborting: "threading.Lock") -> None:
         is_locked = launching is not None and launching.acquire(timeout=_LAUNCH_SECONDS)
         # On a dead device both calls fail.
         with suppress(RuntimeError):
             streams.select(device)
-        with suppress(RuntimeError):
+        with suppress(RuntimeError), aborting:
             communicator.abort()
         if launching is not None and is_locked:
             launching.release()
 
     for communicator in communicators:
-        thread = threading.Thread(target=run, args=(communicator,), name="waypost-abort", daemon=True)
+        aborting = _aborting.setdefault(communicator, threading.Lock())
+        thread = threading.Thread(target=run, args=(communicator, aborting), name="waypost-abort", daemon=True)
         thread.start()
         _aborts.add(thread)
 
@@ -133,11 +143,13 @@ def _connect_seconds() -> float:
     return float(os.environ.get(_TIMEOUT) or _CONNECT_SECONDS)
 
 
-def _is_nonblocking() -> bool:
+def _is_nonblocking(for_program: bool = False) -> bool:
     if (chosen := os.environ.get(NONBLOCKING)) in ("0", "1"):
         return chosen == "1"
     try:
-        version = backends.nccl_class().get_runtime_nccl_version()
+        version = tuple(backends.nccl_class().get_runtime_nccl_version()[:2])
     except UnsupportedError:  # this build of torch has no NCCL
         return False
-    return tuple(version[:2]) != _HANGS_IF_NONBLOCKING
+    if for_program and version >= _HAS_OWN_ALL_TO_ALL and not backends.is_nccl2():
+        return False
+    return version != _HANGS_IF_NONBLOCKING

@@ -60,7 +60,7 @@ class _Runner:
         self._gpu = ProgramGpu(assignment, link, lambda: call.step if (call := self._call) else None)
         link.on_signal, link.extra_beat = self._on_signal, self._beat
         # A program's first send or receive connects its two ranks, and may rightly wait long for the other one.
-        nccl.set_environment(patience_of(assignment).total_seconds())
+        nccl.set_environment(patience_of(assignment).total_seconds(), for_program=True)
         take_over_torch()
         if not self._gpu.start():
             self._await_end()
