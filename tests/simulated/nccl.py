@@ -406,10 +406,9 @@ def _running_at_once(send):
 
     @functools.wraps(send)
     def wrapped(probe):
-        number = send(probe)
+        send(probe)
         for stream in probe._streams:
             stream.queue.start(stream.queue.queued)
-        return number
 
     return wrapped
 

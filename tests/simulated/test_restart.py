@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -146,6 +147,21 @@ def test_a_gpu_that_hangs_is_found_by_its_probes(restart, gpus_each):
     assert_undisturbed(job, [1])
     (found,) = job.events("gpu hung") + job.events("error")
     assert found["rank"] == 1 and "has run no kernel" in found["message"]
+
+
+def test_a_gpu_that_is_filled_in_a_patient_block_is_kept(restart):
+    def train(job):
+        from waypost.checkpoint.device import health
+
+        answered = health.Probe.answered
+        with job.patient():
+            health.Probe.answered = lambda _: 0
+            time.sleep(6)
+            health.Probe.answered = answered
+        return torch.ones(1, device="cuda").item()
+
+    job = restart(train, gpus=0.5, heartbeat_timeout=4, max_failures=0, **NEVER)
+    assert job.result().value == 1 and len(job.events("worker started")) == 1
 
 
 def test_a_gpu_that_never_works_is_held_so_that_the_next_worker_gets_another(forked, restart, monkeypatch, tmp_path):

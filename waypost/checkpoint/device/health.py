@@ -24,7 +24,7 @@ class Probe:
         """The device becomes this thread's current one."""
         # On leaving a stream, torch would otherwise make a context on device 0.
         streams.select(device)
-        self._device, self._sent = device, 0
+        self._device, self._queued = device, 0
         self._streams = [torch.cuda.Stream(device, priority=-1) for _ in range(STREAMS)]
         self._answers = streams.host_buffer(8 * STREAMS, device).view(torch.int64).zero_()
         self._numbers = []
@@ -32,18 +32,22 @@ class Probe:
             with torch.cuda.stream(stream):
                 self._numbers.append(torch.empty(1, dtype=torch.int64, device=device))
 
-    def send(self) -> int:
-        """Returns the kernel's number, from 1 up. It raises CUDA's error if the device is dead."""
-        self._sent += 1
-        turn = self._sent % STREAMS
+    def send(self) -> None:
+        """It raises CUDA's error if the device is dead."""
+        number = self._queued + 1
+        turn = number % STREAMS
         streams.select(self._device)
         with torch.cuda.stream(self._streams[turn]):
-            self._answers[turn : turn + 1].copy_(self._numbers[turn].fill_(self._sent), non_blocking=True)
-        return self._sent
+            self._answers[turn : turn + 1].copy_(self._numbers[turn].fill_(number), non_blocking=True)
+        self._queued = number
 
     def answered(self) -> int:
         """The highest number that has come back."""
         return int(self._answers.max())
+
+    def is_held_up(self) -> bool:
+        """Whether a kernel waits on every stream. While the driver is blocked, none gets as far as the device."""
+        return self._queued - self.answered() >= STREAMS
 
 
 def is_silence_telling() -> bool:

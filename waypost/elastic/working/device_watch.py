@@ -6,7 +6,7 @@ from time import sleep
 import torch
 
 from waypost.checkpoint.device import health, streams
-from waypost.elastic.messages import FIRST_STEP, RENDEZVOUS, SETUP, Broken, Failed
+from waypost.elastic.messages import FIRST_STEP, PATIENT, RENDEZVOUS, SETUP, Broken, Failed
 from waypost.elastic.working.link import Link
 from waypost.elastic.working.worker import report
 
@@ -15,12 +15,18 @@ _TICKS_PER_TIMEOUT = 40
 _BACKOFF = 4
 
 
+def is_excused(probe: health.Probe, link: Link) -> bool:
+    """Whether a sound GPU might not answer either. Loading kernels can block the driver for long."""
+    is_loading = link.phase in (SETUP, RENDEZVOUS, FIRST_STEP, PATIENT) and not probe.is_held_up()
+    return link.is_patient or is_loading or not health.is_silence_telling()
+
+
 class DeviceWatch:
     """One thread sends probes, and may be blocked by the driver. Another reports the worker if none comes back."""
 
     def __init__(self, device: torch.device, link: Link, timeout: float) -> None:
         self._device, self._link, self._tick = device, link, timeout / _TICKS_PER_TIMEOUT
-        self._probe, self._sent, self._error = health.Probe(device), 0, ""
+        self._probe, self._error = health.Probe(device), ""
         self._is_closed = False
         for work in (self._send_probes, self._judge):
             threading.Thread(target=work, name="waypost-device-watch", daemon=True).start()
@@ -35,7 +41,7 @@ class DeviceWatch:
             while not self._is_closed:
                 progress = link.progress
                 sleep(self._tick)
-                self._sent = self._probe.send()
+                self._probe.send()
                 # A query of an event keeps the interpreter's lock, so it must not meet a trainer that has the driver's.
                 is_stalled = link.progress == progress
                 link.waits_for_peers = is_stalled and any(group.waits_for_peers() for group in [*link.groups])
@@ -56,17 +62,12 @@ class DeviceWatch:
             elif self._error:
                 # A short wait, as the trainer may meet the error too, and its traceback says more.
                 silence += limit // health.STREAMS
-            elif not self._is_excused(answered):
+            elif not is_excused(self._probe, self._link):
                 silence += 1
                 if silence == limit // 2:
                     has_aborted = self._abort_collectives()
         fault = self._error or f"{self._device} has run no kernel for {limit * self._tick:.1f} s"
         report(self._link, Failed(f"GPU fault: {fault}", self._link.trainer_stack(), device_failed=True))
-
-    def _is_excused(self, answered: int) -> bool:
-        """Loading kernels can keep other threads out of the driver for long, and then no probe is on the device."""
-        is_loading = self._link.phase in (SETUP, RENDEZVOUS, FIRST_STEP) and self._sent - answered < health.STREAMS
-        return self._link.is_patient or is_loading or not health.is_silence_telling()
 
     def _abort_collectives(self) -> bool:
         """A collective that waits for a slow peer can hold up probes too. With it gone, a sound device answers."""

@@ -16,7 +16,7 @@ from waypost.checkpoint.device import nccl, streams
 from waypost.checkpoint.torch_compat.backends import new_gloo
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import REDUCE, Form, Share
-from waypost.elastic.working.link import Abort, Link
+from waypost.elastic.working.link import Abort, Link, summary_of
 from waypost.elastic.working.rendezvous import LinkStore
 from waypost.errors import UsageError
 
@@ -254,9 +254,7 @@ class Group:
             )
 
     def _abort_for(self, error: BaseException) -> Abort:
-        if isinstance(error, Abort):
-            return Abort(error.fault)
-        return Abort(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}")
+        return Abort(error.fault if isinstance(error, Abort) else summary_of(error))
 
     def _connect(self, assignment: Assignment, form: Form, all_to_all: bool) -> None:
         streams.select(self.device)

@@ -56,6 +56,11 @@ class Abort(BaseException):
         self.fault = fault
 
 
+def summary_of(error: BaseException, limit: int = 300) -> str:
+    """Its class, and at most `limit` characters of its message's first line."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:limit]}"
+
+
 def start_time(pid: int) -> str:
     try:
         with open(f"/proc/{pid}/stat") as file:

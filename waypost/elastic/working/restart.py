@@ -62,8 +62,6 @@ class _Runner:
         # A program's first send or receive connects its two ranks, and may rightly wait long for the other one.
         nccl.set_environment(patience_of(assignment).total_seconds(), for_program=True)
         take_over_torch()
-        if not self._gpu.start():
-            self._await_end()
         self._job = Job(assignment, link)
         with refusing_early_reads():
             self._train = load_function(assignment)

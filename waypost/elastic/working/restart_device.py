@@ -1,6 +1,5 @@
 """Watching a worker's GPU in restart mode, where the program may be blocked on it and unable to tell."""
 
-import os
 import threading
 from collections.abc import Callable
 from time import monotonic, sleep
@@ -10,14 +9,13 @@ import torch
 
 from waypost.checkpoint.device import health, nccl, streams
 from waypost.elastic.assignment import Assignment
-from waypost.elastic.messages import FIRST_STEP, PATIENT, SETUP, Failed
+from waypost.elastic.messages import Failed
+from waypost.elastic.working.device_watch import is_excused
 from waypost.elastic.working.link import Link
 from waypost.elastic.working.worker import report
 
 # As shares of the heartbeat timeout.
 _PROBE_EVERY, _STALLED_AFTER, _DEAD_AFTER = 0.025, 0.3, 0.8
-# With fewer hardware queues than this, a probe may rightly wait behind all that the program has queued.
-_LEAST_QUEUES = 4
 
 
 class ProgramGpu:
@@ -30,26 +28,15 @@ class ProgramGpu:
         self._patience = _DEAD_AFTER * min(policy.heartbeat_timeout, policy.unblock_timeout)
         self._stalled_after = _STALLED_AFTER * min(policy.heartbeat_timeout, policy.hang_timeout)
         self._probe: health.Probe | None = None
-        self._sent = 0
         self._failed = threading.Event()
         # What the last beat saw, and for how long each has been so.
         self._beaten, self._answered, self._position = monotonic(), 0, (0, 0)
         self._silent = self._stalled = 0.0
         self._waited_for_peers = False
         self._waiter: threading.Thread | None = None
-
-    def start(self) -> bool:
-        """Whether the GPU works."""
-        if self._device.type != "cuda":
-            return True
-        absent = "" if streams.is_available() else f"torch {torch.__version__} finds no GPU on this node"
-        # Making a context can take long.
-        if fault := absent or health.fault_of(self._device, 6 * self._timeout):
-            self._fail(fault)
-            return False
-        self._probe = health.Probe(self._device)
-        threading.Thread(target=self._send_probes, args=(self._probe,), name="waypost-probe", daemon=True).start()
-        return True
+        if self._device.type == "cuda":
+            self._probe = probe = health.Probe(self._device)
+            threading.Thread(target=self._send_probes, args=(probe,), name="waypost-probe", daemon=True).start()
 
     def beat(self, collectives: int, waits_for_peers: bool) -> dict[str, Any]:
         """For the heartbeat, so it makes no call to CUDA. `waits_for_peers`: the GPU's work includes NCCL's."""
@@ -58,8 +45,8 @@ class ProgramGpu:
         # While the program holds the interpreter's lock no probe is sent, so a long gap counts for little.
         seconds, self._beaten = min(monotonic() - self._beaten, _STALLED_AFTER * self._timeout), monotonic()
         answered, position = self._probe.answered(), (self._link.progress, collectives)
-        is_silent = answered == self._answered and not self._is_excused() and waits_for_peers == self._waited_for_peers
-        self._silent = self._silent + seconds if is_silent else 0.0
+        is_silent = answered == self._answered and waits_for_peers == self._waited_for_peers
+        self._silent = self._silent + seconds if is_silent and not is_excused(self._probe, self._link) else 0.0
         self._stalled = self._stalled + seconds if position == self._position else 0.0
         self._answered, self._position, self._waited_for_peers = answered, position, waits_for_peers
         if waits_for_peers:
@@ -87,13 +74,6 @@ class ProgramGpu:
             self._fail(f"{self._device} has not finished its work {self._patience:.1f} s after its group was ended")
         return not self._failed.is_set()
 
-    def _is_excused(self) -> bool:
-        """Whether a sound GPU might not answer either."""
-        queues = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "")
-        # Loading kernels can keep other threads out of the driver for long, and then few probes are on the device.
-        is_loading = self._link.phase in (SETUP, FIRST_STEP, PATIENT) and self._sent - self._answered < health.STREAMS
-        return is_loading or (queues.isdecimal() and int(queues) < _LEAST_QUEUES)
-
     def _is_busy(self) -> bool:
         """Waiting for the device would break the capture of a CUDA graph, so only a stalled program's is asked."""
         was_idle = self._waiter is not None and not self._waiter.is_alive()
@@ -105,7 +85,7 @@ class ProgramGpu:
     def _send_probes(self, probe: health.Probe) -> None:
         try:
             while True:
-                self._sent = probe.send()
+                probe.send()
                 sleep(_PROBE_EVERY * self._timeout)
         except RuntimeError as error:
             # The program is about to meet the same error, and its report has a traceback.

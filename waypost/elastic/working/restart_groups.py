@@ -16,7 +16,7 @@ from waypost.checkpoint.torch_compat import meshes, process_groups
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import Form, Seat
 from waypost.elastic.working.group import break_gloo, connect_store, patience_of
-from waypost.elastic.working.link import Abort, Link
+from waypost.elastic.working.link import Abort, Link, summary_of
 from waypost.errors import UsageError
 
 T = TypeVar("T")
@@ -125,7 +125,7 @@ class Groups:
         """Run a call that a dead peer can block, and leave it behind if the generation ends."""
         value, error = self._on_own_thread(work)
         if error is not None:
-            raise Abort(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}")
+            raise Abort(summary_of(error))
         return cast(T, value)
 
     def collectives(self) -> int:

@@ -14,7 +14,7 @@ from waypost.checkpoint import hosting
 from waypost.elastic.assignment import Assignment
 from waypost.elastic.messages import Failed, Leave, Notice, Returned
 from waypost.elastic.policy import RESTART
-from waypost.elastic.working.link import Link
+from waypost.elastic.working.link import Link, summary_of
 from waypost.errors import MismatchError, StateError, UnusableStoreError, UsageError
 from waypost.redaction import safe_text
 from waypost.universal_format.storage import open_storage
@@ -36,6 +36,8 @@ def work(assignment: Assignment, number: int, node: str, address: str) -> Any:
         if assignment.checkpoint is not None:
             storage_options = assignment.checkpoint_options.get("storage_options")
             hosting.roots.add(open_storage(assignment.checkpoint, storage_options).url)
+        if fault := _device_fault(assignment, _FIRST_KERNEL_TIMEOUTS * assignment.policy.heartbeat_timeout):
+            fail(link, RuntimeError(f"GPU fault: {fault}"), None, device_failed=True)
         if assignment.policy.mode == RESTART:
             from waypost.elastic.working.restart import run_program
 
@@ -43,8 +45,6 @@ def work(assignment: Assignment, number: int, node: str, address: str) -> Any:
         else:
             from waypost.elastic.working.job import Job
 
-            if fault := _device_fault(assignment, _FIRST_KERNEL_TIMEOUTS * assignment.policy.heartbeat_timeout):
-                fail(link, RuntimeError(f"GPU fault: {fault}"), None, device_failed=True)
             job = Job(assignment, link)
             value = job._run(load_function(assignment))
             _flush()
@@ -86,9 +86,8 @@ def load_function(assignment: Assignment) -> Any:
 
 def failure_of(error: BaseException, step: int | None, keeps_state: bool = False) -> Failed:
     text = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
-    summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:1000]}"
     fatal = isinstance(error, _FATAL) or is_taken_over(error)
-    return Failed(safe_text(summary), safe_text(text), step, fatal, keeps_state)
+    return Failed(safe_text(summary_of(error, 1000)), safe_text(text), step, fatal, keeps_state)
 
 
 def _device_fault(assignment: Assignment, seconds: float) -> str:
