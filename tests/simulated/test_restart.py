@@ -149,6 +149,28 @@ def test_a_gpu_that_hangs_is_found_by_its_probes(restart, gpus_each):
     assert found["rank"] == 1 and "has run no kernel" in found["message"]
 
 
+def test_a_lone_workers_gpu_that_hangs_is_found_by_its_probes(restart):
+    hang = once(0, (3, "reduce"), lambda: workers.gpu.die(hang=True))
+    job = restart(program(hang), gpus=1, heartbeat_timeout=5, **NEVER)
+    assert_undisturbed(job, [0])
+    assert ["has run no kernel" in event["error"] for event in job.events("error")] == [True]
+
+
+def test_a_gpu_that_hangs_is_found_when_it_holds_up_the_probes_of_its_peers_too(restart):
+    def disturb(job, step, moment):
+        from waypost.checkpoint.device import health
+
+        if (generation(), step, moment) == (1, 3, "reduce"):
+            answered, over, is_sound = health.Probe.answered, hosting.launcher.over, job.rank == 0
+            health.Probe.answered = lambda probe: answered(probe) if is_sound and over.is_set() else 0
+            if not is_sound:
+                workers.gpu.launch(lambda: threading.Event().wait(), start=True)
+
+    job = restart(program(disturb), workers=2, gpus=1, heartbeat_timeout=5, max_failures=1, **NEVER)
+    assert_undisturbed(job, [1])
+    assert len(job.events("group stuck")) == len(job.events("error")) == 1
+
+
 def test_a_gpu_that_is_filled_in_a_patient_block_is_kept(restart):
     def train(job):
         from waypost.checkpoint.device import health

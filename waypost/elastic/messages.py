@@ -56,6 +56,8 @@ class Beat(_Message, frozen=True):
     device_busy: bool = False
     # With NCCL in restart mode: the seconds for which its GPU has run none of the tiny kernels that probe it.
     device_silent: float = 0.0
+    # And whether those kernels have reached the GPU, which they do not while a call blocks the driver.
+    device_held_up: bool = False
 
 
 class Ready(_Message, frozen=True):

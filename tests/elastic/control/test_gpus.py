@@ -109,3 +109,15 @@ def test_a_silent_gpu_counts_only_once_no_slow_peer_can_be_the_cause():
     job.doing(0, said.STEP, collectives=8, device_busy=True)
     job.wait(job.policy.heartbeat_timeout / 2)
     assert job.logged("gpu hung", "worker") == [1]
+
+
+def test_if_no_gpu_answers_the_group_is_aborted_unless_all_drivers_are_blocked():
+    job = GpuScript(2)
+    job.arrive(0, 1)
+    for number in (0, 1):
+        job.doing(number, said.STEP, collectives=8, device_busy=True, device_silent=9)
+    job.wait(60)
+    assert not job.logged("group stuck")
+    job.doing(1, said.STEP, collectives=8, device_busy=True, device_silent=9, device_held_up=True)
+    job.wait(1)
+    assert job.logged("group stuck", "worker")[:1] == [1] and job.worlds[:2] == [[0, 1], [0, 1]]

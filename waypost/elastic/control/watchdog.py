@@ -129,6 +129,9 @@ def _hung_gpus(ledger: Ledger, members: list[Worker]) -> list[Finding]:
     timeout = ledger.policy.heartbeat_timeout
     silent = [worker for worker in members if worker.beat.device_silent > _GPU_SILENCE * timeout]
     sound = [worker for worker in members if worker.beat.device_silent < _PEERS_STALLED * timeout]
+    # Then no peer is merely slow, and an abort shows whose GPU is stuck. All may rightly block their drivers at once.
+    if len(silent) == len(members) and (held_up := [worker for worker in silent if worker.beat.device_held_up]):
+        return [Finding(GROUP_STUCK, held_up[0], held_up[0].beat.device_silent)]
     if not silent or not sound or any(ledger.now - worker.moved < _PEERS_STALLED * timeout for worker in sound):
         return []
     return [

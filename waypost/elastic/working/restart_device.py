@@ -51,7 +51,8 @@ class ProgramGpu:
         self._answered, self._position, self._waited_for_peers = answered, position, waits_for_peers
         if waits_for_peers:
             # A wait for a slow peer can hold up a probe too, and only the controller knows whether there is one.
-            return {"device_busy": self._is_busy(), "device_silent": self._silent}
+            is_held_up = self._probe.is_held_up()
+            return {"device_busy": self._is_busy(), "device_silent": self._silent, "device_held_up": is_held_up}
         if self._silent > _DEAD_AFTER * self._timeout:
             self._fail(f"{self._device} has run no kernel for {self._silent:.1f} s")
         return {}

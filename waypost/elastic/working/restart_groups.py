@@ -135,7 +135,7 @@ class Groups:
     @property
     def waits_on_device(self) -> bool:
         """Whether this rank's GPU may be waiting for another's."""
-        return bool(self._nccl)
+        return self.size > 1 and bool(self._nccl)
 
     def abort_nccl(self) -> None:
         """It returns at once."""
