@@ -19,6 +19,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat import backends
@@ -82,7 +83,8 @@ def create(store: Any, rank: int, size: int, device: torch.device) -> Any:
     streams.select(device)
     chosen = options()
     backends.set_timeout(chosen, timedelta(seconds=_connect_seconds()))
-    return backends.new_nccl(store, rank, size, chosen, device)
+    # The second implementation connects at once, and takes the device's index from the rank unless it is told.
+    return backends.nccl_class()(store, rank, size, chosen, *([device] if _is_nccl2() else []))
 
 
 def warm_up(communicator: Any, device: torch.device, finish: Callable[[Any], None], *, all_to_all: bool) -> None:
@@ -143,6 +145,11 @@ def _connect_seconds() -> float:
     return float(os.environ.get(_TIMEOUT) or _CONNECT_SECONDS)
 
 
+def _is_nccl2() -> bool:
+    """Whether `nccl_class` is torch's second implementation, which from 2.16 on is the only one."""
+    return backends.nccl_class() is getattr(dist, "ProcessGroupNCCL2", None)
+
+
 def _is_nonblocking(for_program: bool = False) -> bool:
     if (chosen := os.environ.get(NONBLOCKING)) in ("0", "1"):
         return chosen == "1"
@@ -150,6 +157,6 @@ def _is_nonblocking(for_program: bool = False) -> bool:
         version = tuple(backends.nccl_class().get_runtime_nccl_version()[:2])
     except UnsupportedError:  # this build of torch has no NCCL
         return False
-    if for_program and version >= _HAS_OWN_ALL_TO_ALL and not backends.is_nccl2():
+    if for_program and version >= _HAS_OWN_ALL_TO_ALL and not _is_nccl2():
         return False
     return version != _HANGS_IF_NONBLOCKING

@@ -3,7 +3,6 @@
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from waypost.checkpoint.torch_compat.features import require
@@ -11,16 +10,6 @@ from waypost.checkpoint.torch_compat.features import require
 
 def nccl_class() -> Any:
     return require(dist, "ProcessGroupNCCL", "to connect GPUs")
-
-
-def is_nccl2() -> bool:
-    """Whether `nccl_class` is torch's second implementation, which from 2.16 on is the only one."""
-    return nccl_class() is getattr(dist, "ProcessGroupNCCL2", None)
-
-
-def new_nccl(store: Any, rank: int, size: int, options: Any, device: torch.device) -> Any:
-    """The second implementation connects at once, and takes the device's index from the rank unless it is told."""
-    return nccl_class()(store, rank, size, options, *([device] if is_nccl2() else []))
 
 
 def set_timeout(options: Any, timeout: timedelta) -> None:

@@ -39,7 +39,7 @@ def separate_meshes() -> None:
         import_module(name)
     mesh: Any = DeviceMesh
     initialize, equals = mesh.__init__, mesh.__eq__
-    unpickle = getattr(mesh, "__setstate__", lambda self, state: vars(self).update(state))
+    unpickle = getattr(mesh, "__setstate__", lambda self, state: self.__dict__.update(state))
 
     @functools.wraps(initialize)
     def initialize_in_era(self: Any, *arguments: Any, **keywords: Any) -> None:
