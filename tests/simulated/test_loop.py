@@ -171,6 +171,17 @@ def test_a_peer_that_is_killed_while_nccl_connects_is_not_waited_for(run, tmp_pa
     assert workers_of(result, "worker lost") == struck(result) != []
 
 
+def test_a_loop_recovers_on_the_backend_of_torch_2_16(run, tmp_path):
+    def prepare(job):
+        torch.distributed.ProcessGroupNCCL = torch.distributed.ProcessGroupNCCL2
+
+    faults = [(0, "connecting", 1, kill), (1, "in backward", 0, kill)]
+    result = run(trainer(3, tmp_path, faults, prepare), workers=2, heartbeat_timeout=4, max_failures=0)
+    assert_as_in_one_process(result, 3)
+    assert workers_of(result, "worker lost") == struck(result) and len(struck(result)) == 2
+    assert all(one["contexts"] == [one["device"]] for one in logged(result, "ended"))
+
+
 def test_without_the_abort_from_the_links_thread_a_survivor_hangs(run, tmp_path):
     def take_it_out(job):
         Link.abort_nccl = lambda *_: None
