@@ -296,10 +296,10 @@ def test_a_save_that_blocks_waits_only_for_what_it_must(tmp_path):
     assert wrong == []
 
 
-def save_when_a_graph_steps(gpu, url):
+def save_when_the_optimizer_writes_unseen(gpu, url, option):
     state = build()
     train(state)
-    state["optimizer"].param_groups[0]["capturable"], expected = True, values_of(state)
+    state["optimizer"].param_groups[0][option], expected = True, values_of(state)
     with waypost.Checkpointer(url, state) as checkpointer:
         handle = checkpointer.save(1)
         replay_a_graph(gpu, state["model"][0].weight)
@@ -307,9 +307,10 @@ def save_when_a_graph_steps(gpu, url):
         return handle.wait().blocked_by, wrong_in(url, expected)
 
 
-def test_a_capturable_optimizers_tensors_are_copied_at_the_call(tmp_path):
-    reason, wrong = run(save_when_a_graph_steps, tmp_path)
-    assert "capturable" in reason
+@pytest.mark.parametrize(("option", "kind"), [("capturable", "capturable"), ("train_mode", "schedule-free")])
+def test_what_an_optimizer_writes_outside_its_hooks_is_copied_at_the_call(tmp_path, option, kind):
+    reason, wrong = run(save_when_the_optimizer_writes_unseen, tmp_path, option)
+    assert kind in reason
     assert wrong == []
 
 

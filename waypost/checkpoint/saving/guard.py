@@ -27,8 +27,8 @@ def why_unguardable(leaf: Leaf) -> str | None:
     assert tensor is not None
     if not tensor.is_cuda:
         return f"tensors on {tensor.device.type} are not copied in the background"
-    if leaf.capturable:
-        return "its optimizer is capturable, and a step in a CUDA graph would not wait for the copy"
+    if leaf.unfenced:
+        return leaf.unfenced
     # Each piece of it must fit the buffer together with the memory between its elements.
     is_interleaved = leaf.placement is not None and leaf.placement.axis and len(leaf.placement.boxes) > 1
     is_scattered = tensor.nbytes > BUFFER_BYTES and (is_interleaved or not tensor.is_contiguous())

@@ -72,8 +72,8 @@ class Leaf(Struct, gc=False):
     like: str | None = None
     # It is a module's parameter or buffer.
     in_module: bool = False
-    # Its optimizer may step inside a CUDA graph, whose replay runs no hook and changes no version.
-    capturable: bool = False
+    # How its optimizer may write to it without running the hooks of a step.
+    unfenced: str | None = None
 
 
 def checked_state(state: Any) -> Any:
@@ -280,7 +280,10 @@ class Walk:
                 self._slots(slots, where, Scope(scope.own or owner.scope.own, scope.portable, name), parameter, owner)
         if any(group.options.get("capturable") for group in optimizer.groups) and not is_compiled_only(live):
             for leaf in (*filter(None, owners), *self.leaves[first:]):
-                leaf.capturable = True
+                leaf.unfenced = "its optimizer is capturable, and a step in a CUDA graph would not wait for the copy"
+        elif any("train_mode" in group.options for group in optimizer.groups):
+            for leaf in filter(None, owners):
+                leaf.unfenced = "a schedule-free optimizer's train() and eval() would not wait for the copy"
         for index, group in enumerate(optimizer.groups):
             members, names = names[: len(group.parameters)], names[len(group.parameters) :]
             record = {"index": index, "type": optimizer.kind, "params": members, "options": group.options}
