@@ -30,11 +30,12 @@ AREAS = {
         *_in("elastic/test_loop_state", "all_tracked_state_is_rolled_back_and_given_to_newcomers"),
         *_in("elastic/test_ray_driver", "a_local_ray_keeps_to_itself_and_goes_with_its_driver"),
     ],
-    "Restart mode": _in(
-        "elastic/test_restart_faults",
-        "survivors_keep_their_processes_through_kills",
-        "a_death_in_the_rendezvous_wedges_nobody",
-    ),
+    "Restart mode": [
+        *_in("elastic/test_restart_faults", "survivors_keep_their_processes_through_kills"),
+        *_in("elastic/test_restart_faults", "a_death_in_the_rendezvous_wedges_nobody"),
+        *_in("checkpoint/torch_compat/test_meshes"),
+        *_in("checkpoint/torch_compat/test_process_groups"),
+    ],
     "Pipelines": [
         *_in("elastic/pipeline/test_training", "losses_gradients_and_weights_are_those_of_one_process"),
         *_in("elastic/pipeline/test_recovery", "a_live_replica_loses_no_step_under_any_policy"),
