@@ -13,6 +13,7 @@ from torch import nn
 
 import waypost
 from tests.checkpoint.faults import held_stager, move_to, resume, state_at, steps_in, wait_until
+from waypost.checkpoint.torch_compat.tensors import address_of
 
 
 class Net(nn.Module):
@@ -182,7 +183,7 @@ def test_saves_with_no_write_between_them_copy_nothing_on_the_training_thread(ru
         with held_stager():
             checkpointer.save(2)
             checkpointer.save(3)
-            assert model.weight.const_data_ptr() == address
+            assert address_of(model.weight) == address
     assert model.weight.data_ptr() == address
 
 

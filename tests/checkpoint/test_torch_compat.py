@@ -54,7 +54,7 @@ def compile_a_step(rank, url):
     # The compiler sets the first on a GPU, and a program that captures a graph sets both.
     for options in (optimizer.param_groups[0], optimizer.defaults):
         options["capturable"] = True
-        found.append(any(leaf.capturable for leaf in Walk(state, Placer()).leaves))
+        found.append(any(leaf.unfenced for leaf in Walk(state, Placer()).leaves))
     return found, torch.equal(waypost.open(url).read("model/weight"), model.weight)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import ray
+from ray._private import ray_constants
 
 import waypost
 from tests.elastic.clusters import Command, add_node, eventually, family_of, running_cluster, stat_of
@@ -49,7 +50,9 @@ def test_a_local_ray_keeps_to_itself_and_goes_with_its_driver(tmp_path):
     options = {"environment": environment, "launcher": one_core}
     with Command(tmp_path, "--workers", 2, "--save-every", 3, **options) as first:
         first.wait_for("saved")
-        first.until(lambda: {"a line from worker 0", "a line from worker 1"} <= set(first.output().splitlines()))
+        # Older releases of Ray cannot leave out their prefix.
+        start = "\n" if hasattr(ray_constants, "RAY_DISABLE_WORKER_LOG_PREFIX") else " "
+        first.until(lambda: all(f"{start}a line from worker {worker}\n" in first.output() for worker in (0, 1)))
         family = family_of(first.process.pid)
         commands = {pid: " ".join(proc_file(pid, "cmdline")) for pid in family}
         for program in ("/gcs_server ", "/raylet "):

@@ -124,7 +124,6 @@ def die_before_the_manifest():
 def train(rank, root, how, dies=False):
     job, pending = Job(rank), None
     group = dist.new_group(backend="gloo") if dist.is_initialized() else None
-    stager = DefaultStager(StagingOptions(False, False, False, False)) if how == "stager" else None
     if dies:
         die_before_the_manifest()
     with Store(root, keep=2) as store:
@@ -140,6 +139,8 @@ def train(rank, root, how, dies=False):
             if how == "save":
                 dcp.save(job.state(), storage_writer=store.writer(job.step))
             else:
+                # A new one each time, since that of torch 2.11 and 2.12 closes itself after one use.
+                stager = DefaultStager(StagingOptions(False, False, False, False)) if how == "stager" else None
                 writer = store.writer(job.step)
                 pending = dcp.async_save(job.state(), storage_writer=writer, process_group=group, async_stager=stager)
         if pending:
