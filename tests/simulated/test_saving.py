@@ -1,77 +1,18 @@
 """Saving and restoring on the simulated device, whose streams run as late as CUDA's may."""
 
 import contextlib
-import logging
 import threading
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import waypost
-from tests.checkpoint.faults import Gate, error_of, held_stager
-from tests.ranks import run_ranks
-from tests.simulated import device
+from tests.checkpoint.faults import error_of, held_stager
+from tests.simulated.saving import build, run, train, values_of, warnings_from_now, wrong_in
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.saving import buffers, freeze, guard, saver, staging, write_plan
-
-WIDTH = 300  # a square weight is five blocks of checksums and a tail
-
-
-def on_a_device(rank, scenario, *arguments):
-    """The limits are a thousandth or so of the real ones, so that a small state crosses them all."""
-    gpu = device.install(devices=2)
-    torch.cuda.set_device(1)
-    freeze._MAX_CLONED_BYTES = 64 << 10
-    write_plan.PIECE_BYTES = 128 << 10
-    guard.BUFFER_BYTES = staging.BUFFER_BYTES = 8 * guard.BLOCK_BYTES
-    buffers.PINNED_BYTES = staging.PINNED_BYTES = 512 << 10
-    result = scenario(gpu, *arguments)
-    assert gpu.contexts == {1}
-    return result
-
-
-def run(scenario, *arguments, ranks=0):
-    results = run_ranks(ranks, on_a_device, scenario, *arguments)
-    return results if ranks else results[0]
-
-
-def build(seed=0, **options):
-    torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH)).cuda()
-    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), **options)}
-
-
-def train(state):
-    state["optimizer"].zero_grad()
-    state["model"](torch.randn(4, WIDTH, device="cuda")).square().mean().backward()
-    state["optimizer"].step()
-
-
-def values_of(state):
-    found = {}
-    for key, value in state.items():
-        if isinstance(value, nn.Module):
-            found |= {f"{key}/{name}": tensor for name, tensor in value.state_dict().items()}
-        elif isinstance(value, torch.Tensor):
-            found[key] = value
-    for name, parameter in state["model"].named_parameters() if "optimizer" in state else ():
-        slots = state["optimizer"].state.get(parameter, {})
-        found |= {f"optimizer/{name}/{slot}": tensor for slot, tensor in slots.items()}
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in found.items()}
-
-
-def wrong_in(url, expected, step=None):
-    opened = waypost.open(url, step=step)
-    return [name for name, tensor in expected.items() if not torch.equal(opened.read(name), tensor)]
-
-
-def warnings_from_now():
-    messages = []
-    logging.getLogger("waypost").addFilter(lambda record: messages.append(record.getMessage()))
-    return messages
+from waypost.checkpoint.saving import guard, saver
 
 
 def step_on_another_thread(state):
@@ -123,10 +64,6 @@ def test_without_the_event_the_copy_is_made_too_early(tmp_path):
 
 def swap_rows(weight):
     weight.data[[0, 1]] = weight.data[[1, 0]]
-
-
-def replay_a_graph(gpu, weight):
-    gpu.launch(lambda: gpu.on_host(weight)[7, 7].add_(1e-6))
 
 
 WRITES = {
@@ -222,177 +159,6 @@ def tear_the_last_save(gpu, url):
 
 def test_a_torn_save_that_nothing_makes_good_fails_the_close(tmp_path):
     assert isinstance(run(tear_the_last_save, tmp_path), waypost.TornError)
-
-
-class Shadow:
-    """An average as diffusers keeps it: loose tensors, written through `.data`."""
-
-    def __init__(self, model):
-        self.model, self.shadow = [model], [parameter.detach().clone() for parameter in model.parameters()]
-
-    def update_parameters(self, model):
-        for shadow, parameter in zip(self.shadow, model.parameters(), strict=True):
-            shadow.data.lerp_(parameter.data, 0.5)
-
-    def state_dict(self):
-        return {str(number): shadow.detach() for number, shadow in enumerate(self.shadow)}
-
-    def load_state_dict(self, state):
-        raise NotImplementedError
-
-
-def train_with_an_average(gpu, url, kind, first_save, updates_after_the_save):
-    state, warnings, outcomes = build(), warnings_from_now(), []
-    state["model"][0].requires_grad_(False)  # the base of an adapter
-    state["optimizer"] = torch.optim.AdamW(state["model"][1:].parameters())
-    averaged = AveragedModel(state["model"], multi_avg_fn=get_ema_multi_avg_fn(0.5))
-    average = state["average"] = averaged if kind == "module" else Shadow(state["model"])
-    with waypost.Checkpointer(url, state) as checkpointer:
-        for step in range(first_save + 3):
-            train(state)
-            if not updates_after_the_save:
-                average.update_parameters(state["model"])
-            if step >= first_save:
-                expected = values_of(state) | {f"average/{k}": v.cpu() for k, v in average.state_dict().items()}
-                handle = checkpointer.save(step)
-            if updates_after_the_save:
-                average.update_parameters(state["model"])
-                torch.cuda.synchronize()
-            if step >= first_save:
-                outcomes.append(handle.wait().blocked_by)
-                assert wrong_in(url, expected) == []
-    return outcomes, warnings
-
-
-@pytest.mark.parametrize("kind", ["module", "loose"])
-def test_a_frozen_base_and_an_average_do_not_make_a_save_block(tmp_path, kind):
-    assert run(train_with_an_average, tmp_path, kind, 2, False) == ([None] * 3, [])
-
-
-@pytest.mark.parametrize("first_save", [0, 2])
-def test_an_average_that_is_updated_after_the_save_is_waited_for_and_named(tmp_path, first_save):
-    reasons, (warning,) = run(train_with_an_average, tmp_path, "loose", first_save, True)
-    assert all("such as average/" in reason for reason in reasons)
-    assert "between the save and the next optimizer step" in reasons[-1]
-    assert reasons[0] in warning
-
-
-def save_with_something_awaited(gpu, url):
-    state, real = build(), guard.Guard.fill
-    train(state)
-    state["queue"] = torch.ones(WIDTH, WIDTH, device="cuda")
-    expected = values_of(state)
-    with waypost.Checkpointer(url, state) as checkpointer:
-        with Gate() as gate, mock.patch.object(guard.Guard, "fill", lambda *arguments: gate() or real(*arguments)):
-            handle = checkpointer.save(1)  # it would never return if it waited for the weights
-            state["queue"].zero_()
-            torch.cuda.synchronize()
-        return handle.wait().blocked_by, wrong_in(url, expected)
-
-
-def test_a_save_that_blocks_waits_only_for_what_it_must(tmp_path):
-    reason, wrong = run(save_with_something_awaited, tmp_path)
-    assert "such as queue: no optimizer step has shown yet" in reason
-    assert wrong == []
-
-
-def save_when_the_optimizer_writes_unseen(gpu, url, option):
-    state = build()
-    train(state)
-    state["optimizer"].param_groups[0][option], expected = True, values_of(state)
-    with waypost.Checkpointer(url, state) as checkpointer:
-        handle = checkpointer.save(1)
-        replay_a_graph(gpu, state["model"][0].weight)
-        torch.cuda.synchronize()
-        return handle.wait().blocked_by, wrong_in(url, expected)
-
-
-@pytest.mark.parametrize(("option", "kind"), [("capturable", "capturable"), ("train_mode", "schedule-free")])
-def test_what_an_optimizer_writes_outside_its_hooks_is_copied_at_the_call(tmp_path, option, kind):
-    reason, wrong = run(save_when_the_optimizer_writes_unseen, tmp_path, option)
-    assert kind in reason
-    assert wrong == []
-
-
-def step_with_a_closure(gpu, url):
-    state = build()
-    train(state)
-    expected, passed = values_of(state), threading.Event()
-
-    def closure():
-        state["model"](torch.randn(4, WIDTH, device="cuda")).square().mean().backward()
-        passed.set()
-
-    def step():
-        torch.cuda.set_device(1)
-        state["optimizer"].step(closure=closure)
-        torch.cuda.synchronize()
-
-    with waypost.Checkpointer(url, state) as checkpointer:
-        with held_stager():
-            checkpointer.save(1)
-            (stepping := threading.Thread(target=step)).start()
-            has_passed = passed.wait(20)
-            stepping.join(0.5)
-            waits = stepping.is_alive()
-        stepping.join()
-    return has_passed, waits, wrong_in(url, expected)
-
-
-def test_a_closures_passes_run_beside_the_copy_and_only_the_update_waits(tmp_path):
-    assert run(step_with_a_closure, tmp_path) == (True, True, [])
-
-
-class Quantised(torch.Tensor):
-    """As torchao's: it has no memory of its own, and supports few operators."""
-
-    is_cuda = True
-
-    @staticmethod
-    def __new__(cls):
-        return torch.Tensor._make_wrapper_subclass(cls, (WIDTH, WIDTH))
-
-    @classmethod
-    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
-        raise NotImplementedError(function)
-
-
-def train_where_checksums_cannot_be_taken(gpu, url, obstacle):
-    model = nn.Linear(WIDTH, WIDTH).cuda()
-    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 1.0)}
-    model(torch.ones(WIDTH, device="cuda")).sum().backward()
-    if obstacle == "subclass":
-        model.register_buffer("table", Quantised(), persistent=False)
-    with waypost.Checkpointer(url, state) as checkpointer:
-        if obstacle == "full device":
-            gpu.memory_limit = torch.cuda.memory_allocated()
-        for _ in range(3):
-            state["optimizer"].step()
-        expected = values_of({"model": model})
-        checkpointer.save(1)
-    return wrong_in(url, expected)
-
-
-@pytest.mark.parametrize("obstacle", ["subclass", "full device"])
-def test_watching_the_first_steps_never_fails_one(tmp_path, obstacle):
-    assert run(train_where_checksums_cannot_be_taken, tmp_path, obstacle) == []
-
-
-def train_two_models_at_different_rates(gpu, url):
-    critic, generator = build(), build(1)
-    state = critic | {"generator": generator["model"], "generator's optimizer": generator["optimizer"]}
-    with waypost.Checkpointer(url, state) as checkpointer:
-        for step in range(3):
-            train(critic)
-            if step % 5 == 0:
-                train(generator)
-        expected, handle = values_of(state), checkpointer.save(1)
-        train(generator)
-        return handle.wait().blocked_by, wrong_in(url, expected)
-
-
-def test_a_second_optimizer_that_steps_less_often_does_not_make_a_save_block(tmp_path):
-    assert run(train_two_models_at_different_rates, tmp_path) == (None, [])
 
 
 def save_odd_tensors(gpu, url):
