@@ -100,15 +100,7 @@ class Group:
 
     def call(self, work: Callable[[], T]) -> T:
         outcome: list[tuple[Any, BaseException | None]] = []
-
-        def run() -> None:
-            try:
-                outcome.append((work(), None))
-            except BaseException as error:
-                outcome.append((None, error.with_traceback(None)))
-            self._link.wake()
-
-        self._calls.put(run)
+        self._calls.put(lambda: self._link.run_and_wake(work, outcome))
         self._wait_until(lambda: bool(outcome))
         result: T
         result, error = outcome[0]

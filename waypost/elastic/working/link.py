@@ -167,6 +167,14 @@ class Link:
         with self._changed:
             self._changed.notify_all()
 
+    def run_and_wake(self, work: Callable[[], Any], outcome: list[tuple[Any, BaseException | None]]) -> None:
+        """On a thread that the trainer waits for. It adds the value or the error of `work` to `outcome`."""
+        try:
+            outcome.append((work(), None))
+        except BaseException as error:
+            outcome.append((None, error.with_traceback(None)))
+        self.wake()
+
     def abort_nccl(self, generation: float = float("inf")) -> None:
         """In the open groups up to that generation. It does not block."""
         for group in [*self.groups]:

@@ -199,16 +199,9 @@ class Groups:
 
     def _on_own_thread(self, work: Callable[[], T]) -> tuple[T | None, BaseException | None]:
         outcome: list[tuple[T | None, BaseException | None]] = []
-
-        def run() -> None:
-            try:
-                outcome.append((work(), None))
-            except BaseException as error:
-                outcome.append((None, error.with_traceback(None)))
-            self._link.wake()
-
         if not self._over.is_set():
-            threading.Thread(target=run, name="waypost-rendezvous", daemon=True).start()
+            run = self._link.run_and_wake
+            threading.Thread(target=run, args=(work, outcome), name="waypost-rendezvous", daemon=True).start()
             self._link.wait_until(lambda: bool(outcome) or self._over.is_set(), self._form.generation)
         if self._over.is_set():
             raise Abort
