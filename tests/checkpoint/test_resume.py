@@ -25,6 +25,7 @@ SCHEDULERS = {
     "sequential": lambda o: lr.SequentialLR(o, [lr.LinearLR(o, total_iters=4), lr.CosineAnnealingLR(o, 5)], [4]),
     "chained": lambda o: lr.ChainedScheduler([lr.ConstantLR(o, total_iters=4), lr.ExponentialLR(o, 0.9)]),
     "swa": lambda o: SWALR(o, 0.05, anneal_epochs=5),
+    "then-swa": lambda o: lr.SequentialLR(o, [lr.ConstantLR(o), SWALR(o, 0.05, anneal_epochs=5)], [4]),
 }
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.state.placement import TORCH_DTYPES, Placement, memory_of
-from waypost.checkpoint.torch_compat.tensors import address_of, local_of, negated_view
+from waypost.checkpoint.torch_compat.tensors import address_of, copyable, local_of, negated_view
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.deadlines import check_wanted
 from waypost.universal_format.manifest import TensorEntry
@@ -214,8 +214,8 @@ def _repeated_axes(tensor: torch.Tensor) -> list[int]:
 def _copy(tensor: torch.Tensor, values: torch.Tensor) -> None:
     for axis in _repeated_axes(tensor):
         tensor, values = tensor.narrow(axis, 0, 1), values.narrow(axis, 0, 1)
-    if tensor.dtype is values.dtype is torch.float4_e2m1fn_x2:  # torch cannot transpose it
-        tensor, values = tensor.view(torch.uint8), values.view(torch.uint8)
+    if tensor.dtype is values.dtype:
+        tensor, values = copyable(tensor), copyable(values)
     tensor.copy_(values)
 
 

@@ -16,7 +16,7 @@ from waypost.checkpoint.saving.guard import BUFFER_BYTES, Load
 from waypost.checkpoint.saving.slots import Slot
 from waypost.checkpoint.saving.write_plan import PIECE_BYTES, Index, Piece, Probe, WritePlan
 from waypost.checkpoint.state.placement import memory_of
-from waypost.checkpoint.torch_compat.tensors import foreach_copy_
+from waypost.checkpoint.torch_compat.tensors import copyable, foreach_copy_
 from waypost.errors import TornError, WaypostError, some_of
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.deadlines import blocking_call
@@ -155,7 +155,7 @@ def _add(frozen: Frozen, batch: _Batch, piece: Piece, slot: Slot) -> bool:
             return False
         batch.load = load
     batch.pieces.append(piece)
-    batch.targets.append(_movable(slot.tensor[piece.start : piece.stop].view(piece.dtype).view(piece.shape)))
+    batch.targets.append(copyable(slot.tensor[piece.start : piece.stop].view(piece.dtype).view(piece.shape)))
     batch.sources.append(source)
     batch.nbytes += piece.stop - piece.start
     return True
@@ -233,9 +233,4 @@ def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def _part_of(frozen: Frozen, leaf: int, index: Index) -> torch.Tensor:
     tensor = frozen.tensor(leaf)
-    return _movable(tensor if index is None else tensor[index])
-
-
-def _movable(tensor: torch.Tensor) -> torch.Tensor:
-    # torch has no transposing copy for packed fp4.
-    return tensor.view(torch.uint8) if tensor.dtype is torch.float4_e2m1fn_x2 else tensor
+    return copyable(tensor if index is None else tensor[index])

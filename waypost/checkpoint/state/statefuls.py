@@ -15,7 +15,7 @@ from waypost.checkpoint.state.generators import generators_kept
 from waypost.checkpoint.state.walk import is_stateful_loader, state_of
 from waypost.checkpoint.torch_compat.loaders import around_next_iterator
 from waypost.checkpoint.torch_compat.modules import has_foreign_loading
-from waypost.checkpoint.torch_compat.optimizers import INNER_SCHEDULERS
+from waypost.checkpoint.torch_compat.optimizers import INNER_SCHEDULERS, shared_rates_kept
 from waypost.errors import MismatchError, some_of
 from waypost.redaction import safe_cause
 from waypost.universal_format.manifest import Path
@@ -90,7 +90,8 @@ def _takes_strict(module: nn.Module) -> bool:
 
 def load_stateful(stateful: Any, state: Any, name: str) -> None:
     try:
-        stateful.load_state_dict(state)
+        with shared_rates_kept(stateful) if isinstance(stateful, LRScheduler) else nullcontext():
+            stateful.load_state_dict(state)
         if is_stateful_loader(stateful):
             # It makes the iterator that it resumes at the next iter(), with a draw that the saved run had already made.
             # That iterator cannot be made now, since the program may have yet to call its sampler's `set_epoch`.

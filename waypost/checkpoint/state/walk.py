@@ -32,7 +32,7 @@ from waypost.checkpoint.state.optimizers import (
 from waypost.checkpoint.state.placement import Placement, Placer, is_ordinary
 from waypost.checkpoint.state.values import Child, NotPlain, SparseShell, encode_value
 from waypost.checkpoint.torch_compat.modules import stock_state
-from waypost.checkpoint.torch_compat.optimizers import is_compiled_only
+from waypost.checkpoint.torch_compat.optimizers import is_compiled_only, without_annealing_function
 from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor, sparse_parts
 from waypost.errors import StateError, UsageError
 from waypost.universal_format.dtypes import DTYPES
@@ -92,9 +92,10 @@ def as_stateful(value: Any) -> Any:
 
 def state_of(stateful: Any, path: Path) -> Any:
     try:
-        return stateful.state_dict()
+        state = stateful.state_dict()
     except Exception as error:
         raise StateError(f"{name_of(path)}.state_dict failed: {type(error).__name__}: {error}") from error
+    return without_annealing_function(state) if isinstance(stateful, LRScheduler) else state
 
 
 def scheduler_kind(value: Any) -> str | None:

@@ -1,6 +1,7 @@
 """The insides of optimizers, their schedulers and gradient scalers, and the patch to gradient clipping."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -41,6 +42,34 @@ def has_scheduler(optimizer: Optimizer) -> bool:
 
 def inner_schedulers(scheduler: object) -> Sequence[Any]:
     return getattr(scheduler, INNER_SCHEDULERS, ())
+
+
+def without_annealing_function(state: Any) -> Any:
+    """A scheduler's state. In torch 2.9 that of SWALR has a function, which its constructor has chosen."""
+    if not isinstance(state, dict):
+        return state
+    kept = {key: value for key, value in state.items() if not (key == "anneal_func" and callable(value))}
+    if INNER_SCHEDULERS in kept:
+        kept[INNER_SCHEDULERS] = [*map(without_annealing_function, kept[INNER_SCHEDULERS])]
+    return kept
+
+
+@contextmanager
+def shared_rates_kept(scheduler: Any) -> Iterator[None]:
+    """Around `load_state_dict`. In torch 2.9, SequentialLR makes a tensor rate its parts' base rate too.
+
+    The schedule then depends on their being one tensor, so a copy would send a resumed run down another.
+    """
+    shared = [
+        (inner, name, number, rate)
+        for inner in inner_schedulers(scheduler)
+        for name in ("base_lrs", "_last_lr")
+        for number, rate in enumerate(getattr(inner, name, ()))
+        if isinstance(rate, Tensor) and rate is inner.optimizer.param_groups[number]["lr"]
+    ]
+    yield
+    for inner, name, number, rate in shared:
+        getattr(inner, name)[number] = rate
 
 
 def milestones_of(scheduler: object) -> Sequence[int] | None:

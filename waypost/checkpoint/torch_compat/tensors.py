@@ -67,11 +67,17 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def copyable(tensor: Tensor) -> Tensor:
+    """Packed fp4 as bytes, since torch has no transposing copy for it, and 2.9 has no copy at all."""
+    return tensor.view(torch.uint8) if tensor.dtype is torch.float4_e2m1fn_x2 else tensor
+
+
 def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False) -> None:
     """`copy_` for each pair, with few returns to Python. The lists may be empty, and may mix dtypes and devices."""
+    targets, sources = [*map(copyable, targets)], [*map(copyable, sources)]
     if all(target.is_cpu for target in targets):
         if targets:
-            torch._foreach_copy_(list(targets), list(sources), non_blocking=non_blocking)
+            torch._foreach_copy_(targets, sources, non_blocking=non_blocking)
         return
     # The CUDA kernel of some releases takes every target to have the first one's dtype, and writes garbage.
     groups: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
