@@ -55,8 +55,8 @@ def test_a_local_ray_keeps_to_itself_and_goes_with_its_driver(tmp_path):
         first.until(lambda: all(f"{start}a line from worker {worker}\n" in first.output() for worker in (0, 1)))
         family = family_of(first.process.pid)
         commands = {pid: " ".join(proc_file(pid, "cmdline")) for pid in family}
-        for program in ("/gcs_server ", "/raylet "):
-            (pid,) = [pid for pid, command in commands.items() if program in command]
+        for program in ("/gcs_server", "/raylet"):
+            (pid,) = [pid for pid, command in commands.items() if command.partition(" ")[0].endswith(program)]
             assert "RAY_USAGE_STATS_ENABLED=0" in proc_file(pid, "environ")
         assert not any("dashboard.py" in command for command in commands.values())
         # The controller and the driver's port for Ray; the GCS; two of the raylet; two of each worker.

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -15,7 +16,7 @@ from tests.elastic.training import assert_identical, events_of, is_first, logged
 from waypost import elastic
 from waypost.checkpoint.device import streams
 from waypost.elastic.messages import REDUCE
-from waypost.elastic.pipeline import copying
+from waypost.elastic.pipeline import copying, wiring
 from waypost.elastic.pipeline.layers import Layers
 from waypost.elastic.working import buckets
 from waypost.elastic.working.group import Group
@@ -295,7 +296,13 @@ def test_without_the_event_a_stage_sends_what_its_gpu_has_not_yet_computed(run):
             return [partial(seeded, number, make) for number, make in enumerate([Embed, InPlace, InPlace, Head])]
 
     def prepare(job):
-        streams.follow = lambda marks: None
+        def put_and_wait(outbox, *arguments):
+            """Otherwise the next microbatch may make the GPU catch up before the copy."""
+            put(outbox, *arguments)
+            while outbox.needs_device:
+                time.sleep(0.001)
+
+        put, wiring.Outbox.put, streams.follow = wiring.Outbox.put, put_and_wait, lambda marks: None
 
     setup = Late(2)
     assert_trained_as(trained(setup, 1), run(trainer(1, setup, stages=2), workers=2))

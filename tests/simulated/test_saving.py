@@ -10,7 +10,7 @@ from torch import nn
 
 import waypost
 from tests.checkpoint.faults import error_of, held_stager
-from tests.simulated.saving import build, run, train, values_of, warnings_from_now, wrong_in
+from tests.simulated.saving import build, replay_a_graph, run, train, values_of, warnings_from_now, wrong_in
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.saving import guard, saver
 

@@ -10,7 +10,8 @@ from waypost.checkpoint.torch_compat import process_groups
 
 def abandon_a_new_group(rank):
     """Rank 1 comes for the group only after rank 0 has given up on it."""
-    store, inside, abandoned = dist.group.WORLD.get_group_store(), threading.Event(), threading.Event()
+    # A connection of its own, since gloo blocks the group's while it waits for rank 1.
+    store, inside, abandoned = dist.group.WORLD.get_group_store().clone(), threading.Event(), threading.Event()
 
     def connect(*arguments, **keywords):
         inside.set()

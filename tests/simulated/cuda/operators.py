@@ -243,16 +243,24 @@ def _is_composite(func):
     return func.namespace == "aten" and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
 
 
+# Popping the only reference to a mode crashes some releases.
+_pushed = threading.local()
+
+
+def _push_a_mode():
+    _pushed.mode = _Mode()
+    torch._C._push_on_torch_dispatch_stack(_pushed.mode)
+
+
 def install():
     real = threading.Thread._bootstrap_inner
 
     def bootstrap(self):
-        mode = _Mode()  # popping the only reference to it crashes some releases
-        torch._C._push_on_torch_dispatch_stack(mode)
+        _push_a_mode()
         try:
             real(self)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
 
     threading.Thread._bootstrap_inner = bootstrap
-    torch._C._push_on_torch_dispatch_stack(_Mode())
+    _push_a_mode()
