@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from waypost.elastic.reporting.entries import entry_of
@@ -90,7 +91,8 @@ def endpoint() -> str | None:
     """Where this node's agent serves them; None if it has no agent."""
     import ray
 
-    if not ray.is_initialized():
+    # Older releases name a port even where the agent lacks what it needs to serve one.
+    if not ray.is_initialized() or find_spec("prometheus_client") is None:
         return None
     here = ray.get_runtime_context().get_node_id()
     for node in ray.nodes():
