@@ -22,6 +22,7 @@ AREAS = {
     "Resharding": [
         *_in("checkpoint/test_reshard_dtensors"),
         *_in("checkpoint/test_reshard_declared"),
+        *_in("checkpoint/test_reshard_layouts", "whole_tensors_load_with_no_template"),
         *_in("reshard/test_dcp", "fsdp2_resumes_from_what_we_write"),
         *_in("reshard/test_loading", "training_carries_on_under_fsdp2"),
     ],

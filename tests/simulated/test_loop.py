@@ -184,10 +184,20 @@ def test_a_loop_recovers_on_the_backend_of_torch_2_16(run, tmp_path):
 
 def test_without_the_abort_from_the_links_thread_a_survivor_hangs(run, tmp_path):
     def take_it_out(job):
+        def note_waiting(*_):
+            if any(group.is_on_device for group in job._link.groups) and job._loop.number == 1:
+                (tmp_path / "waiting").touch()
+
         Link.abort_nccl = lambda *_: None
+        before(torch.cuda, "synchronize", note_waiting)
+
+    def kill_once_awaited():
+        """A survivor that hears of the loss before its collective never begins it."""
+        wait_until((tmp_path / "waiting").exists)
+        kill()
 
     with pytest.raises(waypost.JobError, match="all workers that had the job's state were lost") as caught:
-        run(trainer(3, tmp_path, [(1, "in backward", 1, kill)], take_it_out), workers=2, hang_timeout=2)
+        run(trainer(3, tmp_path, [(1, "in backward", 1, kill_once_awaited)], take_it_out), workers=2, hang_timeout=2)
     (hung,) = events_of(caught.value, "hung")
     assert hung["worker"] not in struck(caught.value) and "in synchronize" in hung["stack"]
 
