@@ -28,7 +28,7 @@ def indexed(*shape, dtype=torch.float32):
 
 def full(tensor):
     if isinstance(tensor, DTensor) and hasattr(tensor.placements[0], "split_factor"):
-        # FSDP2 over TP, whose uneven shards `full_tensor` of torch 2.9 joins wrongly. FSDP2 cut last, so it joins first.
+        # FSDP2 over TP, whose uneven shards `full_tensor` of torch 2.9 joins wrongly. The last cut is undone first.
         whole, mesh = tensor.to_local().detach(), tensor.device_mesh
         for axis, placement in enumerate(tensor.placements):
             dist.all_gather_object(parts := [None] * mesh.size(axis), whole.clone(), mesh.get_group(axis))

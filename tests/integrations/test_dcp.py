@@ -25,10 +25,10 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import waypost
+from tests.checkpoint.layouts import full
 from tests.ranks import run_ranks, start_ranks
 from waypost.integrations.dcp import Reader, Store
 from waypost.universal_format.storage.local import LocalStorage
@@ -100,7 +100,7 @@ class Job:
         found = dict(self.model.state_dict())
         for name, parameter in self.model.named_parameters():
             found |= {f"{name}/{slot}": value for slot, value in self.optimizer.state[parameter].items()}
-        return {name: (it.full_tensor() if isinstance(it, DTensor) else it).tolist() for name, it in found.items()}
+        return {name: full(it).tolist() for name, it in found.items()}
 
 
 def never_stopped(rank):
@@ -186,7 +186,7 @@ def fsdp_over_tp(rank, root, saves):
             dcp.save({"model": model}, storage_writer=store.writer(1))
             return whole
         dcp.load({"model": model}, storage_reader=store.reader())
-    return {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
+    return {name: full(tensor) for name, tensor in model.state_dict().items()}
 
 
 def there_and_back(rank, root):
