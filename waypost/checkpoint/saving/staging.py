@@ -155,7 +155,7 @@ def _add(frozen: Frozen, batch: _Batch, piece: Piece, slot: Slot) -> bool:
             return False
         batch.load = load
     batch.pieces.append(piece)
-    batch.targets.append(copyable(slot.tensor[piece.start : piece.stop].view(piece.dtype).view(piece.shape)))
+    batch.targets.append(slot.tensor[piece.start : piece.stop].view(piece.dtype).view(piece.shape))
     batch.sources.append(source)
     batch.nbytes += piece.stop - piece.start
     return True

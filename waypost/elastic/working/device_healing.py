@@ -93,8 +93,6 @@ def _chunks(entries: Sequence[TensorEntry]) -> Iterator[list[_Piece]]:
 def _pair(tensor: torch.Tensor, piece: _Piece, buffer: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The piece in the tensor, and in the buffer."""
     own = tensor.detach()[piece.rows] if tensor.ndim else tensor.detach()
-    if own.itemsize == 1:  # torch lacks strided copies for some of these dtypes
-        own = own.view(torch.uint8)
     return own, buffer[piece.start : piece.stop].view(own.dtype).view(own.shape)
 
 
