@@ -24,7 +24,11 @@ REPOSITORY = Path(__file__).parents[2]
 
 @contextlib.contextmanager
 def running_cluster(**settings):
-    """Its head has no room for workers."""
+    """Its head has no room for workers.
+
+    All nodes share one address, so Ray 2.51 may attach a driver to any of them. A test that ends a node needs a
+    release that prefers the head.
+    """
     # On a crowded machine Ray would take a slow node for a dead one, and starve its workers.
     settings |= {"health_check_timeout_ms": 1000 * PATIENCE, "worker_niceness": 0}
     cluster = Cluster()

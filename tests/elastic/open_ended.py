@@ -33,4 +33,6 @@ def until_exists(flag):
 def train(job):
     """For `waypost run`."""
     print(f"a line from worker {job.worker}")
+    # What Ray 2.51 would write in this process after 30 s.
+    print("core_worker_process.cc:825: Failed to establish connection to the metrics exporter agent.", file=sys.stderr)
     until_exists(sys.argv[1])(job)

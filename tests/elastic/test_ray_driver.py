@@ -58,7 +58,9 @@ def test_a_local_ray_keeps_to_itself_and_goes_with_its_driver(tmp_path):
         for program in ("/gcs_server", "/raylet"):
             (pid,) = [pid for pid, command in commands.items() if command.partition(" ")[0].endswith(program)]
             assert "RAY_USAGE_STATS_ENABLED=0" in proc_file(pid, "environ")
-        assert not any("dashboard.py" in command for command in commands.values())
+        # Ray's agents would outlive a killed driver by a minute.
+        scripts = [argument for pid in family for argument in proc_file(pid, "cmdline")[:3]]
+        assert not any(script.endswith(("/dashboard.py", "/agent.py", "/agent/main.py")) for script in scripts)
         # The controller and the driver's port for Ray; the GCS; two of the raylet; two of each worker.
         listeners = list(listeners_of(family))
         assert len(listeners) >= 9 and all(address.is_loopback for address in listeners), listeners
@@ -76,8 +78,10 @@ def test_a_local_ray_keeps_to_itself_and_goes_with_its_driver(tmp_path):
         eventually(lambda: not any(map(stat_of, family)))
     assert second.output().count(f"restored step {saved} from ") == 1
     assert "raylet" not in second.output() and "Traceback" not in second.output()
-    # This Ray has no metrics agent, which is nothing to complain of.
-    assert second.events("started")[0]["metrics_url"] is None and "metrics" not in second.output()
+    assert second.events("started")[0]["metrics_url"] is None
+    # That is nothing to complain of. Ray 2.51 does after 30 s, and the driver's own line cannot be hidden.
+    from_the_drivers_ray = f" E {second.process.pid} "
+    assert all(from_the_drivers_ray in line for line in second.output().splitlines() if "metrics" in line)
 
 
 @pytest.mark.parametrize("part", ["gcs_server", "raylet"])

@@ -1,6 +1,5 @@
 """Starting a local Ray or joining a cluster, and leaving it again."""
 
-import logging
 import os
 import re
 import signal
@@ -13,20 +12,27 @@ from importlib.util import find_spec
 from typing import Any
 
 from waypost.errors import DeadlineError, JobError, UsageError
-from waypost.reshard.running.local_ray import environment, start_local_ray
+from waypost.reshard.running.local_ray import environment, init_ray, start_local_ray
 from waypost.universal_format.deadlines import blocking_call, supervise
 
 _CONNECT_SECONDS = 120.0
 _KNOCK_SECONDS = 5.0
 # Workers' output comes by way of files that Ray polls. Ray itself waits this long for it when a driver exits.
 _LAST_LINES_SECONDS = 0.5
-# The controller says in one line what Ray says of these in a paragraph.
-_NOISE = "(A worker died or was killed while executing a task|The node with node id: .* has been marked dead)"
+_NOISE = "|".join(
+    [
+        # The controller says in one line what Ray says of these in a paragraph.
+        "A worker died or was killed while executing a task",
+        "The node with node id: .* has been marked dead",
+        # Some releases of Ray say this in every process, and the driver's own line is enough.
+        ".*Failed to establish connection to the .*metrics exporter agent",
+    ]
+)
 # Workers' lines come as they were printed: with no prefix, and none held back as another rank's duplicate.
 _OUTPUT_ENVIRONMENT = {
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_DEDUP_LOGS_ALLOW_REGEX": f"^(?!{_NOISE})",
-    "RAY_DEDUP_LOGS_SKIP_REGEX": f"^{_NOISE}",
+    "RAY_DEDUP_LOGS_SKIP_REGEX": f"^({_NOISE})",
 }
 
 
@@ -104,7 +110,6 @@ def _imported_ray() -> Any:
 
 
 def _start_local(resources: Mapping[str, float]) -> None:
-
     if custom := sorted(resources.keys() - {"CPU", "GPU", "memory"}):
         raise UsageError(f"a local Ray has no {custom[0]}; give the address of a cluster that has")
     # Only with ray[default] has the dashboard's agent any metrics to serve.
@@ -114,14 +119,12 @@ def _start_local(resources: Mapping[str, float]) -> None:
 
 
 def _join(address: str) -> None:
-    import ray
-
     def attempt() -> str:
         with blocking_call("connecting to Ray"):
             if why := why_unreachable(address):
                 return why
             try:
-                ray.init(address, logging_level=logging.ERROR)
+                init_ray(address)
             except Exception as error:
                 return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
             return ""

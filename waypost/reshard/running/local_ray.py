@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,16 +15,25 @@ _ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUST
 _NICENESS = "RAY_worker_niceness"
 # Its input ends with its raylet, which in turn ends with it, so it must sit out a Ctrl-C.
 _IDLE_AGENT = """sh -c 'trap "" INT; exec cat'"""
+# Older releases of Ray give an agent that input only on request.
+_AGENT_INPUT = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
 _AGENTS_PORTS = {
     "dashboard": ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port"),
     "runtime_env": ("runtime_env_agent_port",),
 }
 
 
-def start_local_ray(serves_metrics: bool = False, **options: Any) -> None:
-    """Call it on a thread that lasts, since Ray ties its processes to that thread's life."""
+def init_ray(address: str, **options: Any) -> None:
+    """`ray.init`, with nothing printed but errors."""
     import ray
 
+    # Older releases give this tip at each start, about a setting that makes no difference to waypost.
+    warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
+    ray.init(address, logging_level=logging.ERROR, **options)
+
+
+def start_local_ray(serves_metrics: bool = False, **options: Any) -> None:
+    """Call it on a thread that lasts, since Ray ties its processes to that thread's life."""
     # Ray has read the variable behind this constant already; its other processes have not.
     on_loopback = patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False, create=True)
     # Under `uv run` it would need an agent to rebuild the environment that is already here.
@@ -32,7 +42,7 @@ def start_local_ray(serves_metrics: bool = False, **options: Any) -> None:
     variables = _ENVIRONMENT | {_NICENESS: os.environ.get(_NICENESS, "0")}
     with environment(variables), on_loopback, as_it_is, without_api_server(), without_agents(agents):
         try:
-            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **options)
+            init_ray("local", include_dashboard=False, **options)
         except Exception as error:
             raise JobError(f"a local Ray has failed to start: {str(error).strip().partition(chr(10))[0]}") from error
 
@@ -49,10 +59,12 @@ def without_agents(agents: Iterable[str] = _AGENTS_PORTS) -> Any:
     start = services.start_ray_process
 
     def start_without(command: list[str], *arguments: Any, **options: Any) -> Any:
-        # A raylet of an older Ray is told these ports, and does not wait for them.
-        if command[0].endswith("/raylet") and "--metrics-agent-port=0" in command:
+        if command[0].endswith("/raylet"):
+            options["env_updates"] = (options.get("env_updates") or {}) | _AGENT_INPUT
+            # A newer raylet waits for each agent to report its ports, unless it is told that there are none.
+            awaits_ports = "--metrics-agent-port=0" in command
             for agent in agents:
-                ports = (f"--{name}=-1" for name in _AGENTS_PORTS[agent])
+                ports = (f"--{name}=-1" for name in _AGENTS_PORTS[agent] if awaits_ports)
                 command = [*command, f"--{agent}_agent_command={_IDLE_AGENT}", *ports]
         return start(command, *arguments, **options)
 

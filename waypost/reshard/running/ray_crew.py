@@ -1,6 +1,5 @@
 """Tasks on a Ray cluster. Each worker makes the plan for itself, and proves that it is the driver's."""
 
-import logging
 import os
 import re
 import socket
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 from waypost.errors import StorageError, UsageError, WaypostError
 from waypost.reshard.plan import Request, make_plan
 from waypost.reshard.running.destination import destination_at
-from waypost.reshard.running.local_ray import start_local_ray
+from waypost.reshard.running.local_ray import init_ray, start_local_ray
 from waypost.reshard.running.run import Crew, Run
 from waypost.reshard.running.tasks import Done, Place, Task, tasks_of
 from waypost.universal_format.deadlines import blocking_call, check_wanted, in_parallel, supervise
@@ -46,7 +45,7 @@ def ray_crew(address: str, request: Request, threads: int, timeout: float) -> It
     def connect() -> None:
         with blocking_call(f"connecting to Ray at {address}"):
             try:
-                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+                init_ray(address, log_to_driver=False)
             except Exception as error:
                 raise StorageError(f"cannot connect to Ray at {address}: {_first_line(error)}") from error
 
