@@ -210,6 +210,15 @@ def _make_wrapper_subclass(cls, *args, device=None, **kwargs):
     return Base._make_wrapper_subclass(cls, *args, device=None if device is None else _split(device)[0], **kwargs)
 
 
+def _grouping(real):
+    """A fused optimizer moves its scaler's tensors to the device that names a group, and C++ would say the CPU."""
+
+    def group(*args, **kwargs):
+        return {(found[0][0][0].device, dtype): found for (_, dtype), found in real(*args, **kwargs).items()}
+
+    return group
+
+
 def install():
     _device_constructors()  # cached from here on, with the functions that `with torch.device(...)` will meet
     for name in _FACTORIES.split():
@@ -242,3 +251,4 @@ def install():
         setattr(torch.Tensor, name, member)
     torch.UntypedStorage.resize_ = _resize_storage
     torch.UntypedStorage.clone = _clone_storage
+    torch._C._group_tensors_by_device_and_dtype = _grouping(torch._C._group_tensors_by_device_and_dtype)
