@@ -71,6 +71,12 @@ class WaypostCheckpoint(Checkpoint):
         self.restored: RestoreReport | None = None
         self.stats: Stats | None = None
         self._patches = ExitStack()
+        self._checkpointer: Checkpointer | None = None
+
+    def fence(self) -> None:
+        """Wait until pending saves have copied the live tensors. A hook calls it before it writes to them on a GPU."""
+        if self._checkpointer is not None:
+            self._checkpointer.fence()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
@@ -109,7 +115,10 @@ class WaypostCheckpoint(Checkpoint):
             return
         state = RunState(trainer, self._position)
         arguments = Arguments(fit_arguments(trainer), trainer.world_size, self._resume, "resume")
-        with Checkpointer(self.url, state.values, **self._options) as checkpointer:
+        with (
+            Checkpointer(self.url, state.values, **self._options) as checkpointer,
+            patch.object(self, "_checkpointer", checkpointer),
+        ):
             self.restored = arguments.restore(checkpointer)
             if not self.restored.found:
                 arguments.check_may_start(checkpointer, partial(_ckpt_files, trainer), _FROM_CKPT)
