@@ -79,7 +79,9 @@ class Fit:
                 (epoch_loop, "reset", self._reset_counts),
                 (epoch_loop, "on_run_start", self._start_reading),
                 (epoch_loop, "advance", self._run_batch),
+                (epoch_loop.batch_progress, "increment_processed", self._end_optimizing),
                 (epoch_loop, "on_advance_end", self._end_batch),
+                (epoch_loop.val_loop, "run", self._validate),
                 (loop, "on_advance_end", self._end_epoch),
                 (loop, "on_run_end", self._end_run),
             ):
@@ -147,6 +149,21 @@ class Fit:
             # From its first step a fresh start is the root's run, even if it dies before it saves.
             self._must_claim = False
             self._checkpointer.claim(fresh=True)
+
+    def _end_optimizing(self, count: Callable[[], None]) -> None:
+        """A step that the gradient scaler skips has not waited for the copy, and an EMA is updated all the same."""
+        if self._has_stepped:
+            self._wait_as_a_step_does()
+        count()
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        """Amid accumulation this comes between a save and the next step, and an EMA swaps its weights in for it."""
+        self._wait_as_a_step_does()
+        return validate()
+
+    def _wait_as_a_step_does(self) -> None:
+        # Not `Checkpointer.fence`, which would also wait until the ranks' replicas have been hashed.
+        self._checkpointer._session.saver.fence(for_step=True)
 
     def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
         self._hold_stop()
