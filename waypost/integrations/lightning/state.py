@@ -20,6 +20,9 @@ class RunState:
         self._trainer, self._module = trainer, trainer.lightning_module
         self.position, self.sums = position, Sums(trainer.fit_loop.epoch_loop._results)
         self._saved: dict[str, Any] = {}
+        # A Checkpointer looks among these attributes for tensors that it will save, such as an average of the weights.
+        # Only those that it has found and watched can be copied from a GPU in the background.
+        self._callbacks = [callback for callback in trainer.callbacks if _is_saved(callback)]
         self.values = {
             "model": self._module,
             **_numbered("optimizer", trainer.optimizers),
@@ -148,6 +151,10 @@ class Sums:
 def has_stopped_early(trainer: Any) -> bool:
     stoppers = [callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping)]
     return any(stopper.stopping_reason.name != "NOT_STOPPED" for stopper in stoppers)
+
+
+def _is_saved(callback: Any) -> bool:
+    return any(is_overridden(hook, callback) for hook in ("state_dict", "on_save_checkpoint"))
 
 
 def _numbered(name: str, values: Sequence[Any]) -> dict[str, Any]:
