@@ -172,6 +172,13 @@ def test_accumulation_averaging_and_early_stopping_resume(tmp_path):
         assert (step, model.trainer.global_step, whole(model)) == (step, 8, whole(truth))
 
 
+def test_weights_that_an_average_keeps_under_its_own_key_are_stored_once(tmp_path):
+    fit(WaypostCheckpoint(tmp_path), extra=[callbacks.EMAWeightAveraging(decay=0.5)], max_epochs=1)
+    entries = waypost.open(tmp_path)._reader.entries
+    assert entries["trainer/checkpoint/current_model_state/net.0.weight"].alias_of == "model/net.0.weight"
+    assert entries["trainer/checkpoint/state_dict/net.0.weight"].alias_of is None
+
+
 @pytest.mark.parametrize(
     ("hook", "length"), [("on_train_end", {"max_epochs": 1}), ("on_train_epoch_end", {"max_steps": 2})]
 )

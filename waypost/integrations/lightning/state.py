@@ -110,7 +110,7 @@ class RunState:
 
     def _call_save_hooks(self, checkpoint: dict[str, Any]) -> None:
         live = self._live_parts()
-        weights = dict(live["state_dict"])
+        weights = dict(given := live["state_dict"])
         checkpoint.update(live)
         call._call_callbacks_on_save_checkpoint(self._trainer, checkpoint)
         call._call_lightning_module_hook(self._trainer, "on_save_checkpoint", checkpoint)
@@ -119,6 +119,11 @@ class RunState:
         changed = any(weights.get(name) is not value for name, value in after.items())
         for key in live.keys() - ({"state_dict"} if changed else set()):
             checkpoint.pop(key, None)
+        # WeightAveraging keeps the module's weights under a key of its own. As the parameters themselves, they become
+        # other names for those of "model", and are not copied and stored a second time.
+        if any(value is given for value in checkpoint.values()):
+            own = self._module.state_dict(keep_vars=True)
+            given.update({name: own[name] for name, value in weights.items() if given.get(name) is value})
 
 
 class Sums:
