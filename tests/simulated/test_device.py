@@ -83,6 +83,15 @@ def training_gives_what_it_does_on_the_cpu(gpu):
     assert (leaf.grad.is_cpu, leaf.grad.tolist()) == (True, [2, 2])
 
 
+def a_fused_step_reads_its_scaler_on_the_device(gpu):
+    weight, scaler = nn.Parameter(torch.ones(4, device="cuda")), torch.amp.GradScaler()
+    optimizer = torch.optim.AdamW([weight], fused=True)
+    scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    assert gpu.copies == []
+    assert optimizer.state[weight]["step"].item() == 1
+
+
 def a_device_has_its_own_generator(gpu):
     on_cpu, on_device = torch.get_rng_state(), torch.cuda.get_rng_state()
     drawn = nn.functional.dropout(torch.randn(64, device="cuda")).tolist()
@@ -165,6 +174,7 @@ def a_dead_device_releases_its_waiters_and_stays_dead(gpu):
         tensors_know_their_device,
         a_new_thread_starts_on_the_first_device,
         training_gives_what_it_does_on_the_cpu,
+        a_fused_step_reads_its_scaler_on_the_device,
         a_device_has_its_own_generator,
         only_a_declared_dependency_runs_another_stream,
         only_pinned_copies_are_late,
