@@ -10,6 +10,8 @@ from torch import nn
 
 import waypost
 from tests.checkpoint.faults import error_of, held_stager
+from tests.ranks import run_ranks
+from tests.simulated import device
 from tests.simulated.saving import build, replay_a_graph, run, train, values_of, warnings_from_now, wrong_in
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.saving import guard, saver
@@ -196,6 +198,25 @@ def save_odd_tensors(gpu, url):
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_tensors_of_any_shape_dtype_and_strides_are_saved_and_restored(tmp_path, ranks):
     assert run(save_odd_tensors, tmp_path, ranks=ranks) == [([], [])] * ranks
+
+
+def draw_on_two_devices(rank, url, first):
+    """As a model that is spread over them does. `first` is the process's current device."""
+    gpu = device.install(devices=4)
+    torch.cuda.set_device(first)
+    torch.manual_seed(first)
+    torch.rand(first + 1, device=f"cuda:{first + 1}")
+    with waypost.Checkpointer(url, {"weight": torch.ones(2, device="cuda")}) as checkpointer:
+        if not checkpointer.restore().found:
+            checkpointer.save(1)
+        return [torch.rand(4, device=f"cuda:{index}").tolist() for index in (first, first + 1)], gpu.contexts
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_the_generators_of_all_devices_are_restored(tmp_path, first):
+    ((drawn, contexts),) = run_ranks(0, draw_on_two_devices, tmp_path, 1)
+    assert contexts == {1, 2}
+    assert run_ranks(0, draw_on_two_devices, tmp_path, first) == [(drawn, {first, first + 1})]
 
 
 def save_replicas_that_differ(gpu, url):

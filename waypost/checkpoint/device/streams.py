@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, NewType
@@ -186,14 +186,23 @@ def release_cache() -> None:
         torch.cuda.empty_cache()
 
 
-def generator_state() -> torch.Tensor:
-    return torch.cuda.get_rng_state()
+def generator_states() -> dict[int, torch.Tensor]:
+    """Of each device, by its index less the current one's, since a rank may resume on other devices.
+
+    A generator lives on the host, so this makes no context.
+    """
+    current = torch.cuda.current_device()
+    return {index - current: state for index, state in enumerate(torch.cuda.get_rng_state_all())}
 
 
-def set_generator_state(state: torch.Tensor) -> None:
-    torch.cuda.set_rng_state(state)
+def set_generator_states(states: Mapping[int, torch.Tensor]) -> None:
+    """If the process has not used CUDA yet, torch sets them when it first does."""
+    current = torch.cuda.current_device() if is_in_use() else 0
+    for index in range(torch.cuda.device_count()):
+        if index - current in states:
+            torch.cuda.set_rng_state(states[index - current], index)
 
 
 def seed(number: int) -> None:
     if is_in_use():
-        torch.cuda.manual_seed(number)
+        torch.cuda.manual_seed_all(number)

@@ -22,7 +22,8 @@ def capture_generators() -> dict[str, Any]:
     """Copies of the states, as cheaply as they can be had; `encode_generators` does the rest later."""
     states = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
     if streams.is_in_use():
-        states["cuda"] = streams.generator_state()
+        others = streams.generator_states()
+        states |= {"cuda": others.pop(0), "cuda_others": others}
     return states
 
 
@@ -38,7 +39,7 @@ def decode_generators(encoded: dict[str, Any]) -> dict[str, Any]:
         torch.Generator().set_state(_as_tensor(states["torch"]))
         states["numpy"]["bit_generator"]
         if "cuda" in states:
-            _as_tensor(states["cuda"])
+            _of_devices(states)
     except _BAD_STATE as error:
         raise CorruptError(f"the checkpoint is malformed: its generator states are not valid: {error}") from None
     return states
@@ -54,7 +55,7 @@ def restore_generators(states: dict[str, Any]) -> list[str]:
     except _BAD_STATE as error:
         notes.append(f"NumPy's global generator was not restored: {error}")
     if "cuda" in states and streams.is_available():
-        streams.set_generator_state(_as_tensor(states["cuda"]))
+        streams.set_generator_states(_of_devices(states))
     elif "cuda" in states:
         notes.append("the CUDA generator was not restored: there is no CUDA device")
     elif streams.is_in_use():
@@ -120,6 +121,11 @@ def _plain(state: Any) -> Any:
     if isinstance(state, torch.Tensor):
         return state.numpy().tobytes()
     return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _of_devices(states: dict[str, Any]) -> dict[int, torch.Tensor]:
+    by_distance = {**states.get("cuda_others", {}), 0: states["cuda"]}
+    return {distance: _as_tensor(state) for distance, state in by_distance.items()}
 
 
 def _as_tensor(state: bytes) -> torch.Tensor:
