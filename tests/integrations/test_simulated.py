@@ -72,19 +72,19 @@ def hold_copies():
 
 
 class Net(L.LightningModule):
-    """Its dropout draws from the device's generator. Under fp16 the batch `overflows` makes the scaler skip a step."""
+    """Its dropout draws from the device's generator. Under Lightning the batch `skipped` returns no loss."""
 
-    def __init__(self, overflows=None):
+    def __init__(self, skipped=None):
         super().__init__()
         torch.manual_seed(0)
-        self.net, self.overflows = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(0.2)), overflows
+        self.net, self.skipped = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(0.2)), skipped
 
     def forward(self, inputs, labels=None):
         assert inputs.is_cuda
         return {"loss": self.net(inputs).float().square().mean()}
 
     def training_step(self, batch, number):
-        return self(batch)["loss"] * (1e6 if number == self.overflows else 1)
+        return None if number == self.skipped else self(batch)["loss"]
 
     def validation_step(self, batch):
         copy_now()
@@ -169,7 +169,7 @@ RUNS = {
         lightning, accumulate_grad_batches=2, val_check_interval=1
     ),
     "Lightning updates an average after a skipped step": functools.partial(
-        lightning, model=functools.partial(Net, overflows=2), precision="16-mixed"
+        lightning, model=functools.partial(Net, skipped=2), precision="16-mixed"
     ),
     "Lightning's hook fences and writes": functools.partial(lightning, model=Shrinking, averages=False),
 }

@@ -12,6 +12,7 @@ import waypost
 from tests.checkpoint.faults import Gate, held_stager
 from tests.simulated.saving import WIDTH, build, replay_a_graph, run, train, values_of, warnings_from_now, wrong_in
 from waypost.checkpoint.saving import guard
+from waypost.checkpoint.saving.saver import Saver
 
 
 class Shadow:
@@ -65,6 +66,54 @@ def test_an_average_that_is_updated_after_the_save_is_waited_for_and_named(tmp_p
     assert all("such as average/" in reason for reason in reasons)
     assert "between the save and the next optimizer step" in reasons[-1]
     assert reasons[0] in warning
+
+
+def train_with_skipped_steps(gpu, url, updates_after_the_save):
+    state, real_fence = build(), Saver.fence
+    average = state["average"] = Shadow(state["model"])
+    scaler = state["scaler"] = torch.amp.GradScaler(init_scale=8)
+
+    def step(overflows):
+        state["optimizer"].zero_grad()
+        loss = state["model"](torch.randn(4, WIDTH, device="cuda")).square().mean()
+        scaler.scale(loss * (torch.inf if overflows else 1)).backward()
+        scaler.step(state["optimizer"])
+        scaler.update()
+
+    def update():
+        average.update_parameters(state["model"])
+        torch.cuda.synchronize()
+
+    with waypost.Checkpointer(url, state) as checkpointer:
+        for overflows in (True, False, False):
+            step(overflows)
+            update()
+        step(overflows=True)
+        if not updates_after_the_save:
+            update()
+        expected = values_of(state) | {f"average/{name}": one.cpu() for name, one in average.state_dict().items()}
+        # The copy is held until a fence asks for it, so an update that comes before that tears it.
+        with (
+            held_stager() as gate,
+            mock.patch.object(Saver, "fence", lambda saver, **options: gate.open() or real_fence(saver, **options)),
+        ):
+            if updates_after_the_save:
+                gate.open()
+            handle = checkpointer.save(1)
+            if not updates_after_the_save:
+                step(overflows=True)
+            update()
+        return handle.wait().blocked_by, wrong_in(url, expected), scaler.get_scale()
+
+
+def test_a_step_that_the_scaler_skips_waits_for_the_copy_too(tmp_path):
+    assert run(train_with_skipped_steps, tmp_path, False) == (None, [], 1)
+
+
+def test_a_skipped_step_does_not_hide_that_an_average_is_updated_after_the_save(tmp_path):
+    reason, wrong, scale = run(train_with_skipped_steps, tmp_path, True)
+    assert "between the save and the next optimizer step" in reason
+    assert (wrong, scale) == ([], 2)
 
 
 def save_with_something_awaited(gpu, url):

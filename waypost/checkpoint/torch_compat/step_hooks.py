@@ -1,7 +1,10 @@
 """Hooks around the step of every optimizer in the process."""
 
+from collections import OrderedDict
 from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -9,12 +12,20 @@ from torch.utils.hooks import RemovableHandle
 
 Hook = Callable[[torch.optim.Optimizer], None]
 
+# What is called before and after each `GradScaler.step`, by the id of its handle.
+_scaler_hooks: OrderedDict[int, tuple[Hook, Hook]] = OrderedDict()
+
 
 def around_steps(before: Hook, after: Hook) -> list[RemovableHandle]:
-    """`before` runs ahead of the step's writes. The hooks run as plain Python even if the step is compiled."""
+    """`before` runs ahead of the step's writes. The hooks run as plain Python even if the step is compiled.
+
+    A step that a GradScaler skips counts too, because the program goes on as after any other, and may update an EMA.
+    So under a scaler each hook may be called twice for one step.
+    """
     # The public form imports the compiler at once, which would cost a program with no optimizer over a second.
     uncompiled: Any = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
-    after_closure = uncompiled(lambda optimizer: before(optimizer))
+    plain_before = uncompiled(lambda optimizer: before(optimizer))
+    stepped: WeakSet[torch.optim.Optimizer] = WeakSet()
 
     def pre_hook(optimizer: torch.optim.Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         # Lightning runs both passes in the closure. Only torch's own steps are known to write nothing ahead of it.
@@ -23,12 +34,44 @@ def around_steps(before: Hook, after: Hook) -> list[RemovableHandle]:
 
         def closure() -> Any:
             loss = keywords["closure"]()
-            after_closure(optimizer)
+            plain_before(optimizer)
             return loss
 
         return arguments, keywords | {"closure": closure}
 
+    def post_hook(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        stepped.add(optimizer)
+        after(optimizer)
+
+    def after_scaler(optimizer: torch.optim.Optimizer) -> None:
+        # Until a step has really run, the weights and their averages stand still, and the optimizer has no state.
+        if optimizer in stepped:
+            after(optimizer)
+
+    _patch_scaler()
+    for_scalers = RemovableHandle(_scaler_hooks)
+    _scaler_hooks[for_scalers.id] = plain_before, uncompiled(after_scaler)
     return [
         register_optimizer_step_pre_hook(uncompiled(pre_hook)),
-        register_optimizer_step_post_hook(uncompiled(lambda optimizer, *_: after(optimizer))),
+        register_optimizer_step_post_hook(uncompiled(post_hook)),
+        for_scalers,
     ]
+
+
+@cache
+def _patch_scaler() -> None:
+    """A GradScaler has no hooks of its own."""
+    real = torch.amp.GradScaler.step
+
+    @wraps(real)
+    def step(self: torch.amp.GradScaler, optimizer: torch.optim.Optimizer, *arguments: Any, **keywords: Any) -> Any:
+        # One that is turned off skips nothing, and may be given a closure that should run beside the copy.
+        hooks = list(_scaler_hooks.values()) if self.is_enabled() else []
+        for before, _ in hooks:
+            before(optimizer)
+        result = real(self, optimizer, *arguments, **keywords)
+        for _, after in hooks:
+            after(optimizer)
+        return result
+
+    torch.amp.GradScaler.step = step  # type: ignore[method-assign]

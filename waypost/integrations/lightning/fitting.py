@@ -151,7 +151,7 @@ class Fit:
             self._checkpointer.claim(fresh=True)
 
     def _end_optimizing(self, count: Callable[[], None]) -> None:
-        """A step that the gradient scaler skips has not waited for the copy, and an EMA is updated all the same."""
+        """Under fp16 a batch that returns no loss counts as a step, so an EMA is updated though no optimizer ran."""
         if self._has_stepped:
             self._wait_as_a_step_does()
         count()
