@@ -7,6 +7,8 @@
 - Connecting, and the first use of each collective, block the caller until all ranks have come.
 - An abort does nothing to a blocking communicator that is connecting. For a non-blocking one it waits until whoever
   waits for the connection has given up, after TORCH_NCCL_NONBLOCKING_TIMEOUT.
+- The first send to a rank, or receive from one, blocks its caller until that rank has come. Unless the group was
+  connected by `eager_connect_single_device`, the two make a communicator of their own, and an abort does not end that.
 - An abort ends this rank's kernels with garbage in their tensors, and so it does with the peers' sides of them.
 - `shutdown` waits for the peers. Two ranks on one device are refused. Sends and receives ignore their tags.
 - A call makes a context on its thread's current device, and a communicator takes `MEMORY` bytes of its own device.
@@ -87,7 +89,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         self.is_blocking = os.environ.get("TORCH_NCCL_USE_COMM_NONBLOCKING") != "1" if chosen is None else bool(chosen)
         # Collectives that have been queued, and those that the device has finished.
         self.queued = self.completed = 0
-        self.is_aborted = self.holds_memory = False
+        self.is_aborted = self.holds_memory = self._is_eager = False
         self.device = self._id = self._data = self._meetings = self._failure = None
         self._name = self._description = ""
         self._connected, self._connecting = threading.Event(), threading.RLock()
@@ -99,6 +101,10 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         return VERSION
 
     def eager_connect_single_device(self, device):
+        self._is_eager = True
+        self._begin_connecting(device)
+
+    def _begin_connecting(self, device):
         if self._id is not None:
             return
         gpu.use()
@@ -272,7 +278,18 @@ class ProcessGroupNCCL(dist.ProcessGroup):
 
     def _meet(self):
         """Block the caller until all ranks have come, or this one is aborted."""
-        met = _in_background(lambda: self._meetings.allreduce([torch.zeros(1)]).wait())
+        self._await(_in_background(lambda: self._meetings.allreduce([torch.zeros(1)]).wait()))
+
+    def _meet_peer(self, kind, peer):
+        store, other = self._store.clone(), "recv" if kind == "send" else "send"
+        store.set(f"{kind}-{self.rank()}-{peer}", "")
+        met = _in_background(lambda: store.wait([f"{other}-{peer}-{self.rank()}"], _FOR_EVER))
+        if not self._is_eager and (other, peer) not in self._streams:
+            with contextlib.nullcontext() if self.is_blocking else self._connecting:
+                _deaf_wait(met)
+        self._await(met)
+
+    def _await(self, met):
         while not _deaf_wait(met, _POLL_SECONDS):
             if self.is_aborted:
                 raise dist.DistBackendError(f"NCCL communicator was aborted on rank {self.rank()}")
@@ -303,7 +320,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         indices = {index_of(tensor) for tensor in tensors} - {None}
         if any(place_of(tensor) is None for tensor in tensors) and not _is_called_by_ddp():
             raise RuntimeError("No backend type associated with device type cpu")
-        self.eager_connect_single_device(min(indices, default=None))
+        self._begin_connecting(min(indices, default=None))
         self._await_connection()
         if indices - {self.device.index}:
             raise dist.DistBackendError(f"a tensor is on cuda:{max(indices)}, and the communicator on {self.device}")
@@ -312,6 +329,8 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         """`run` gets copies of the tensors, so that nothing writes into the real ones once the kernel has ended."""
         if route is not None:
             self._prepare([*outputs, *inputs])
+            if route not in self._streams:
+                self._meet_peer(*route)
         targets, sources = [*map(gpu.on_host, outputs)], [*map(gpu.on_host, inputs)]
 
         def kernel():

@@ -134,6 +134,27 @@ def test_a_peer_killed_while_communicators_are_made(restart, group):
     assert not job.events("error")
 
 
+def test_a_peer_killed_before_its_first_receive(restart):
+    def train(job):
+        if job.rank == 0:
+            # The send must follow this stream's work, although another thread begins it.
+            with torch.cuda.stream(torch.cuda.Stream()):
+                for number in (1, 2):
+                    dist.send(torch.zeros(1, device="cuda").add_(number), 1)
+            dist.recv(total := torch.zeros(1, device="cuda"), 1)
+            return total.item()
+        if generation() == 1:
+            dist.group.WORLD.get_group_store().wait(["send-0-1"])
+            die()
+        for part in (parts := [torch.zeros(1, device="cuda") for _ in range(2)]):
+            dist.recv(part, 0)
+        dist.send(10 * parts[0] + parts[1], 0)
+
+    job = restart(train, workers=2, gpus=1, heartbeat_timeout=60, **NEVER)
+    assert job.result().value == 12
+    assert len(job.events("worker started")) == 3 and not job.events("error")
+
+
 def test_a_worker_whose_gpu_dies_is_replaced(restart):
     job = restart(program(once(1, (3, "reduce"), lambda: workers.gpu.die())), workers=2, gpus=1, **NEVER)
     assert_undisturbed(job, [1])

@@ -24,6 +24,7 @@ _GLOO = require(_c10d, "ProcessGroupGloo", _PURPOSE)
 INIT, NEW, SPLIT, DESTROY = "init_process_group", "_new_process_group_helper", "split_group", "destroy_process_group"
 # It is given torch's own function, and the call's arguments by name.
 Handler = Callable[[Callable[..., Any], dict[str, Any]], Any]
+_intercepted: set[type] = set()
 
 
 def intercept(name: str, handler: Handler) -> Callable[..., Any]:
@@ -59,6 +60,30 @@ def intercept_gloo(make: Callable[..., Any]) -> None:
     _c10d.ProcessGroupGloo = StandIn("ProcessGroupGloo", (), {})
 
 
+def intercept_transfers(like: Any, handler: Callable[..., Any]) -> None:
+    """Of all groups of that one's class. `handler` is given torch's method, a group, the tensors, the peer and the tag.
+
+    `isend` and `irecv` themselves stay, since `P2POp` and the compiler know them by identity.
+    """
+
+    def intercepted(original: Callable[..., Any]) -> Callable[..., Any]:
+        def transfer(group: Any, *arguments: Any, **keywords: Any) -> Any:
+            # torch itself passes no keywords, and its classes differ in their names.
+            return original(group, *arguments, **keywords) if keywords else handler(original, group, *arguments)
+
+        return transfer
+
+    if (kind := type(like)) not in _intercepted:
+        _intercepted.add(kind)
+        for name in {"send", "recv"} & {*vars(kind)}:
+            setattr(kind, name, intercepted(getattr(kind, name)))
+
+
+def is_batching(group: Any) -> bool:
+    """As in `batch_isend_irecv`. NCCL keeps a batch for each thread, and launches it at its end."""
+    return group in require(require(_c10d, "_world", _PURPOSE), "pg_coalesce_state", _PURPOSE)
+
+
 def gloo_options(interfaces: list[str], address: str, timeout: timedelta, settings: Mapping[str, Any]) -> Any:
     """`settings` are the further keywords that torch gives gloo's class, which vary with its release."""
     options = require(_GLOO, "_Options", _PURPOSE)()
@@ -75,9 +100,14 @@ def new_gloo(*arguments: Any, **keywords: Any) -> Any:
     return _GLOO(*arguments, **keywords)
 
 
-def nccl_backend_of(made: Any) -> Any:
-    """Of the group that `NEW` or `SPLIT` returned. None if it has none, or this rank is no member."""
+def group_in(made: Any) -> Any:
+    """The group that `NEW` or `SPLIT` returned. None if this rank is no member."""
     group = made[0] if isinstance(made, tuple) else made
+    return group if isinstance(group, dist.ProcessGroup) else None
+
+
+def nccl_backend_of(group: Any) -> Any:
+    """None if it has none, or this rank is no member."""
     if not isinstance(group, dist.ProcessGroup) or "nccl" not in dist.get_backend_config(group):
         return None
     backend = require(group, "_get_backend", _PURPOSE)(torch.device("cuda"))

@@ -4,7 +4,8 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -39,13 +40,15 @@ class Groups:
         self._device = torch.device(assignment.device)
         self.uses_nccl = nccl.can_connect(assignment.gpus)
         self._backend = "nccl" if self.uses_nccl else "gloo"
-        # Also those that the program has destroyed, so that no destructor runs on its thread.
+        # Backends, NCCL's by group. Those that the program destroys stay, so that no destructor runs on its thread.
         self._gloo: list[Any] = []
-        self._nccl: list[Any] = []
+        self._nccl: dict[Any, Any] = {}
         self._remains: list[Any] = []
         # The NCCL backends that are yet to be aborted.
         self._live: list[Any] = []
         self._aborting = threading.Lock()
+        # The sends and receives that NCCL has connected: each one's group, method and peer.
+        self._routes: set[tuple[Any, Function, int]] = set()
         self._store: Any = None
         self._defaults = 0
         self._unclaimed = False
@@ -107,6 +110,23 @@ class Groups:
 
         return self.abandonable(connect)
 
+    def transfer(self, method: Function, group: Any, tensors: list[torch.Tensor], peer: int, *rest: Any) -> Any:
+        """NCCL connects two ranks at their first send or receive, and no abort ends the wait for a dead one."""
+        route, backend = (group, method, peer), self._nccl.get(group)
+        is_first = backend is not None and tensors[0].is_cuda and route not in self._routes
+        # A batch and a CUDA graph both belong to this thread. A batch uses the group's communicator, which is aborted.
+        if not is_first or process_groups.is_batching(group) or streams.is_capturing():
+            return method(group, tensors, peer, *rest)
+        marks = streams.mark([tensors[0].device])
+
+        def connect() -> Any:
+            with self._connecting(backend), streams.SideStreams().after(marks):
+                return method(group, tensors, peer, *rest)
+
+        work = self._on_device(connect)
+        self._routes.add(route)
+        return work
+
     def destroy_for_program(self, destroy: Function, group: Any = None) -> None:
         """NCCL's shutdown waits for the peers, who may be dead, or waiting for this rank in a collective."""
         is_default = group is None or group is dist.group.WORLD
@@ -116,7 +136,7 @@ class Groups:
             # Whether to abort is decided once the program has come out, since `sys.exit(0)` is an exception too.
             self._remains += process_groups.forget_groups() if is_default else []
         else:
-            ended = [*self._live] if is_default else [process_groups.nccl_backend_of(group)]
+            ended = [*self._live] if is_default else [self._nccl.get(group)]
             self._on_device(lambda: destroy(group))
             with self._aborting:
                 self._live = [backend for backend in self._live if not any(backend is one for one in ended)]
@@ -130,7 +150,7 @@ class Groups:
 
     def collectives(self) -> int:
         """How many this rank has begun, in all of its groups."""
-        return sum(map(process_groups.collectives_begun, (*self._gloo, *self._nccl)))
+        return sum(map(process_groups.collectives_begun, (*self._gloo, *self._nccl.values())))
 
     @property
     def waits_on_device(self) -> bool:
@@ -152,8 +172,8 @@ class Groups:
     def discard(self) -> None:
         """Leave torch as if it had never had a group, and free what the program built on them."""
         Groups.present, sys.excepthook = None, self._excepthook
-        gloo, remains = self._gloo, [self._store, *self._nccl, *self._remains, *process_groups.forget_groups()]
-        self._gloo, self._nccl, self._remains, self._store = [], [], [], None
+        gloo, remains = self._gloo, [self._store, self._nccl, *self._remains, *process_groups.forget_groups()]
+        self._gloo, self._nccl, self._routes, self._remains, self._store = [], {}, set(), [], None
         meshes.forget_meshes()
         # The collector cannot see through an autograd graph, so a pass that frees one leaves its model to the next.
         for _ in range(_MOST_COLLECTIONS):
@@ -170,19 +190,25 @@ class Groups:
 
     def _connected(self, made: T) -> T:
         """NCCL would connect at the first collective, on the program's thread, where no abort can end that."""
-        if (backend := process_groups.nccl_backend_of(made)) is None:
+        if (backend := process_groups.nccl_backend_of(group := process_groups.group_in(made))) is None:
             return made
         with self._aborting:
-            self._nccl.append(backend)
+            self._nccl[group] = backend
             self._live.append(backend)
-        try:
+        process_groups.intercept_transfers(group, _transfer)
+        with self._connecting(backend):
             if backend.size() > 1 and not self._over.is_set():
                 backend.allreduce([torch.zeros(1, device=self._device)]).wait()
+        return made
+
+    @contextmanager
+    def _connecting(self, backend: Any) -> Iterator[None]:
+        try:
+            yield
         finally:
             # The generation's abort does nothing if it comes before there is a communicator.
             if self._over.is_set():
                 nccl.abort([backend], self._device)
-        return made
 
     def _on_device(self, work: Callable[[], T]) -> T:
         """As `abandonable`, for one of torch's functions. Its errors may be the program's own, so they pass."""
@@ -235,6 +261,10 @@ class Groups:
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
         return {name: str(value) for name, value in variables.items()}
+
+
+def _transfer(method: Function, *arguments: Any) -> Any:
+    return Groups.present.transfer(method, *arguments) if Groups.present else method(*arguments)
 
 
 def take_over_torch() -> None:
