@@ -294,6 +294,30 @@ def test_the_watchdog_names_a_rank_that_hangs_on_the_host(restart):
     assert [event["rank"] for event in job.events("hung")] == [1]
 
 
+def test_ranks_are_compared_only_in_what_they_do_together(restart, tmp_path):
+    def train(job):
+        pair, on_host = dist.new_group([0, 1]), dist.new_group(backend="gloo")
+        if job.rank < 2:
+            dist.all_reduce(torch.ones(1, device="cuda"), group=pair)
+            dist.send(torch.ones(1), job.rank + 1, on_host)
+        if job.rank > 0:
+            dist.recv(torch.ones(1), job.rank - 1, on_host)
+        if job.rank == 0:
+            waypost.save(tmp_path / "aside", {"best": torch.ones(1)}, local=True)
+        dist.barrier(on_host)
+        job.log("counts", **hosting.launcher.beat()["by_group"])
+
+    job = restart(train, workers=3, gpus=1, heartbeat_timeout=60, **NEVER)
+    job.result()
+    counts = {}
+    for event in job.events("user"):
+        for name, count in event["fields"].items():
+            counts.setdefault(name, []).append(count)
+    assert all(len({*found}) == 1 for found in counts.values())
+    # The subgroup, and each pair of neighbours.
+    assert sorted(found for found in counts.values() if len(found) < 3) == [[1, 1], [1, 1], [2, 2]]
+
+
 def test_the_watchdog_spares_a_rank_that_has_queued_less_than_one_whose_kernel_is_stuck(restart):
     def disturb(job, step, moment):
         if (generation(), step, moment) != (1, 3, "reduce"):

@@ -92,6 +92,9 @@ class ModelWorker:
         while True:
             yield None
 
+    def beat(self, step=None):
+        return said.Beat(self.phase, self.progress, self.collectives, step, by_group={"all": self.collectives})
+
     def enter(self, phase):
         self.phase, self.progress = phase, self.progress + 1
 
@@ -286,7 +289,7 @@ class RestartWorker(ModelWorker):
             yield from self.collective(number, said.STEP)
             self.history = (*self.history, form.generation)
             world.snapshot = self.history, {worker.node for worker in group.workers}
-            self.send(said.Beat(self.phase, self.progress, self.collectives, number + 1))
+            self.send(self.beat(number + 1))
             if number % 4 == 3:
                 yield from self.save()
             if group.shared[number]:

@@ -112,7 +112,7 @@ class World:
 
     def _tick(self):
         beating = [worker for worker in self.workers.values() if worker.alive and not worker.frozen]
-        self._batch += [Heard(w.number, said.Beat(w.phase, w.progress, w.collectives)) for w in beating]
+        self._batch += [Heard(w.number, w.beat()) for w in beating]
         self._handle()
         self.after(TICK_SECONDS, self._tick)
 

@@ -106,6 +106,14 @@ def group_in(made: Any) -> Any:
     return group if isinstance(group, dist.ProcessGroup) else None
 
 
+def name_of(made: Any) -> str:
+    """Of the group that `NEW` or `SPLIT` returned: the same on its ranks, and unlike any other that exists."""
+    if isinstance(made, tuple):
+        return str(made[0].group_name)
+    # torch 2.9 gives all parts of a split one name.
+    return f"{made.group_name}@{dist.get_global_rank(made, 0)}"
+
+
 def nccl_backend_of(group: Any) -> Any:
     """None if it has none, or this rank is no member."""
     if not isinstance(group, dist.ProcessGroup) or "nccl" not in dist.get_backend_config(group):
@@ -116,7 +124,7 @@ def nccl_backend_of(group: Any) -> Any:
 
 
 def collectives_begun(backend: Any) -> int:
-    """NCCL counts one as soon as it is queued."""
+    """NCCL counts one as soon as it is queued. Some backends count sends and receives too."""
     return int(require(backend, "_get_sequence_number_for_group", "to tell which rank hangs")())
 
 

@@ -1,5 +1,6 @@
 """Which workers are frozen, which hang, and whom the others are waiting for."""
 
+from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
@@ -101,21 +102,24 @@ def _in_generation(ledger: Ledger, generation: Generation) -> list[Finding]:
     if not members or any(_is_silent(ledger, worker) for worker in members):
         return []
     if ledger.policy.mode == RESTART:
-        if hung_gpus := _hung_gpus(ledger, members):
+        ahead, behind = _standings(members)
+        if hung_gpus := _hung_gpus(ledger, members, ahead, behind):
             return hung_gpus
-        # Whoever has begun the fewest collectives is the one that the others are waiting for.
-        fewest = min(worker.beat.collectives for worker in members)
-        behind = [worker for worker in members if worker.beat.collectives == fewest]
+        # The others are waiting for whoever is behind in some group, unless that one is itself waiting in another.
+        awaited = [worker for worker in members if worker in behind and worker not in ahead]
         # NCCL counts one when it is queued, so that holds only of a rank whose GPU has completed all that it was given.
-        idle = [worker for worker in behind if not worker.beat.device_busy]
-        overdue = _overdue(ledger, idle or behind, report=0 < len(idle) < len(members))
-        # Ranks in different subgroups count differently, so it is no hang while any rank gets somewhere.
+        idle = [worker for worker in awaited or members if not worker.beat.device_busy]
+        overdue = _overdue(ledger, idle or awaited or members, report=0 < len(idle) < len(members))
+        # A subgroup may rightly work on for long without the others, so it is no hang while any rank gets somewhere.
         last_move = max(worker.moved for worker in members)
         if ledger.now - last_move <= min(_in_step_limit(ledger), ledger.policy.idle_timeout):
             return []
-        if not idle:  # an abort shows whose GPU is stuck, and whose was only waiting
-            return [finding._replace(kind=GROUP_STUCK) for finding in overdue[:1]]
-        return overdue if len(idle) < len(members) else overdue[:1]
+        if awaited and idle:
+            return overdue
+        if not behind and len(idle) == len(members):  # nothing tells them apart
+            return overdue[:1]
+        # An abort shows who is stuck, and who was only waiting.
+        return [finding._replace(kind=GROUP_STUCK) for finding in overdue[:1]]
     busy = [w for w in members if w.beat.phase not in WAITING_PHASES and w.number not in generation.votes]
     if busy:
         return _overdue(ledger, busy, report=len(busy) < len(members))
@@ -124,7 +128,21 @@ def _in_generation(ledger: Ledger, generation: Generation) -> list[Finding]:
     return [Finding(GROUP_STUCK, laggard, seconds)] if seconds > _in_step_limit(ledger) else []
 
 
-def _hung_gpus(ledger: Ledger, members: list[Worker]) -> list[Finding]:
+def _standings(members: list[Worker]) -> tuple[set[Worker], set[Worker]]:
+    """Who has begun more collectives than another rank of one of its groups, and who has begun fewer."""
+    groups: dict[str, dict[int, list[Worker]]] = {}
+    for worker in members:
+        for name, count in worker.beat.by_group.items():
+            groups.setdefault(name, {}).setdefault(count, []).append(worker)
+    ahead, behind = set[Worker](), set[Worker]()
+    for by_count in groups.values():
+        for fewer, more in pairwise(sorted(by_count)):
+            behind.update(by_count[fewer])
+            ahead.update(by_count[more])
+    return ahead, behind
+
+
+def _hung_gpus(ledger: Ledger, members: list[Worker], ahead: set[Worker], behind: set[Worker]) -> list[Finding]:
     """A GPU that waits for a slow peer may run no probe either, so it counts only if all sound ones are waiting too."""
     timeout = ledger.policy.heartbeat_timeout
     silent = [worker for worker in members if worker.beat.device_silent > _GPU_SILENCE * timeout]
@@ -134,11 +152,10 @@ def _hung_gpus(ledger: Ledger, members: list[Worker]) -> list[Finding]:
         return [Finding(GROUP_STUCK, held_up[0], held_up[0].beat.device_silent)]
     if not silent or not sound or any(ledger.now - worker.moved < _PEERS_STALLED * timeout for worker in sound):
         return []
-    return [
-        Finding(GPU_HUNG, worker, worker.beat.device_silent)
-        for worker in silent
-        if all(other.beat.device_busy or other.beat.collectives > worker.beat.collectives for other in sound)
-    ]
+    if not all(other.beat.device_busy or (other in ahead and other not in behind) for other in sound):
+        return []
+    # Of several, all but one may only be waiting for that one.
+    return [Finding(GPU_HUNG if len(silent) == 1 else GROUP_STUCK, silent[0], silent[0].beat.device_silent)]
 
 
 def _overdue(ledger: Ledger, workers: list[Worker], report: bool) -> list[Finding]:

@@ -3,6 +3,7 @@
 import sys
 import threading
 import traceback
+from collections import Counter
 from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ _INTERRUPT_SECONDS = 0.1
 # For its `except` and `finally` blocks, which may be passing on the error that began it all.
 _CLEAN_UP_SECONDS = 2.0
 _PAUSE_KEY, _AT_ONCE, _AT_A_BOUNDARY = "waypost/pause", b"at once", b"at a boundary"
+_ALL_RANKS = "checkpointers"
 _MODULE_CALL = torch.nn.Module.__call__.__code__
 
 
@@ -68,14 +70,16 @@ class Call(Launcher):
         self._idle_timeout, self._entered = assignment.policy.idle_timeout, monotonic()
         self._pause_wanted = False
         self._how_to_pause: bytes | None = None
-        self._calls = 0
+        # The calls to all Checkpointers that every rank has, and by root to each that only some have.
+        self._calls = Counter({_ALL_RANKS: 0})
         # The weights that were not finite when the program last closed its Checkpointer.
         self._diverged: list[str] = []
         self._out, self._over_since = threading.Event(), 0.0
 
     def beat(self) -> dict[str, Any]:
         """A Checkpointer's calls are collective too."""
-        return {"step": self.step, "collectives": self.groups.collectives() + self._calls}
+        by_group = self.groups.collectives() | dict(self._calls)
+        return {"step": self.step, "collectives": sum(by_group.values()), "by_group": by_group}
 
     def note_evaluation(self) -> None:
         """An evaluation counts as part of a step here, and soon comes to no new line. But it keeps calling a model."""
@@ -129,15 +133,18 @@ class Call(Launcher):
     def opening(self) -> None:
         if (device := streams.current_device()) is not None:
             self.groups.check_device(device)
-        self._calls += 1
+        self._calls[_ALL_RANKS] += 1
         self._settle_pausing(_AT_A_BOUNDARY)
         self._check()
 
     def opened(self, checkpointer: Checkpointer, url: Any, options: dict[str, Any]) -> None:
         self._open[checkpointer] = url, options
+        # Only now is it known whose it is.
+        self._calls[_ALL_RANKS] -= 1
+        self._count(checkpointer)
 
     def restored(self, checkpointer: Checkpointer, report: RestoreReport) -> None:
-        self._calls += 1
+        self._count(checkpointer)
         self._restored.add(checkpointer)
         self.resumed = report.step or None
         self._enter(FIRST_STEP)
@@ -146,7 +153,7 @@ class Call(Launcher):
 
     def boundary(self, checkpointer: Checkpointer, step: object) -> bool:
         self._check()
-        self._calls += 1
+        self._count(checkpointer)
         if not self._is_main(checkpointer):
             self._asides = (*{*self._asides, f"{checkpointer.url}/"},)
             return False
@@ -183,8 +190,12 @@ class Call(Launcher):
             self._diverged = diverged_weights(checkpointer.state)
         del self._open[checkpointer]
         self._restored.discard(checkpointer)
+        self._calls.pop(checkpointer.url, None)
         if not self._open:
             self._enter(BETWEEN_STEPS)
+
+    def _count(self, checkpointer: Checkpointer) -> None:
+        self._calls[_ALL_RANKS if checkpointer._session.peers.size == self.groups.size else checkpointer.url] += 1
 
     def _is_main(self, checkpointer: Checkpointer) -> bool:
         """A program resumes from the one that it restores, and not from one that keeps its best weights, say."""

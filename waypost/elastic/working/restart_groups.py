@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -49,6 +50,11 @@ class Groups:
         self._aborting = threading.Lock()
         # The sends and receives that NCCL has connected: each one's group, method and peer.
         self._routes: set[tuple[Any, Function, int]] = set()
+        # Each group's name and backends, and what to add to the backends' own counts of collectives.
+        self._counted: dict[Any, tuple[str, list[Any]]] = {}
+        self._corrections = Counter[str]()
+        # The threads that wait for a call which has been given to another, such as the making of a group.
+        self._waiting: set[int] = set()
         self._store: Any = None
         self._defaults = 0
         self._unclaimed = False
@@ -93,12 +99,16 @@ class Groups:
 
     def new_group(self, make: Function, arguments: dict[str, Any]) -> Any:
         """`make` is torch's function for a new group or a split one."""
-        if self.uses_nccl:
-            return self._on_device(lambda: self._connected(make(**arguments)))
         # NCCL refuses ranks that share a GPU, and gloo carries CUDA tensors too.
-        if self._assignment.gpus and "nccl" in (backend := arguments.get("backend") or ""):
+        if self._assignment.gpus and not self.uses_nccl and "nccl" in (backend := arguments.get("backend") or ""):
             arguments["backend"] = dist.Backend("gloo" if ":" not in backend else backend.replace("nccl", "gloo"))
-        return make(**arguments)
+        earlier = len(self._gloo)
+        made = self._on_device(lambda: self._connected(make(**arguments))) if self.uses_nccl else make(**arguments)
+        if (group := process_groups.group_in(made)) is not None:
+            backends = self._gloo[earlier:] + ([self._nccl[group]] if group in self._nccl else [])
+            self._counted[group] = f"{self._defaults}/{process_groups.name_of(made)}", backends
+            process_groups.intercept_transfers(group, _transfer)
+        return made
 
     def new_gloo(self, store: Any, rank: int, size: int, timeout: timedelta, **settings: Any) -> Any:
         interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
@@ -111,20 +121,14 @@ class Groups:
         return self.abandonable(connect)
 
     def transfer(self, method: Function, group: Any, tensors: list[torch.Tensor], peer: int, *rest: Any) -> Any:
-        """NCCL connects two ranks at their first send or receive, and no abort ends the wait for a dead one."""
-        route, backend = (group, method, peer), self._nccl.get(group)
-        is_first = backend is not None and tensors[0].is_cuda and route not in self._routes
-        # A batch and a CUDA graph both belong to this thread. A batch uses the group's communicator, which is aborted.
-        if not is_first or process_groups.is_batching(group) or streams.is_capturing():
+        """Begin a send or a receive. Only two ranks take part, so it is counted for them and not for their group."""
+        if group not in self._counted:
             return method(group, tensors, peer, *rest)
-        marks = streams.mark([tensors[0].device])
-
-        def connect() -> Any:
-            with self._connecting(backend), streams.SideStreams().after(marks):
-                return method(group, tensors, peer, *rest)
-
-        work = self._on_device(connect)
-        self._routes.add(route)
+        name, backends = self._counted[group]
+        before = _begun(backends)
+        work = self._begin(lambda: method(group, tensors, peer, *rest), (group, method, peer), tensors[0].device)
+        self._corrections[name] -= _begun(backends) - before
+        self._corrections[f"{name}{sorted((group.rank(), peer))}"] += 1
         return work
 
     def destroy_for_program(self, destroy: Function, group: Any = None) -> None:
@@ -148,9 +152,11 @@ class Groups:
             raise Abort(summary_of(error))
         return cast(T, value)
 
-    def collectives(self) -> int:
-        """How many this rank has begun, in all of its groups."""
-        return sum(map(process_groups.collectives_begun, (*self._gloo, *self._nccl.values())))
+    def collectives(self) -> dict[str, int]:
+        """How many this rank has begun, by group. While it connects, it is one ahead of those who have yet to come."""
+        corrections = dict(self._corrections)
+        counts = {name: _begun(backends) + corrections.get(name, 0) for name, backends in [*self._counted.values()]}
+        return corrections | counts | {"connecting": len(self._waiting)}
 
     @property
     def waits_on_device(self) -> bool:
@@ -172,8 +178,9 @@ class Groups:
     def discard(self) -> None:
         """Leave torch as if it had never had a group, and free what the program built on them."""
         Groups.present, sys.excepthook = None, self._excepthook
-        gloo, remains = self._gloo, [self._store, self._nccl, *self._remains, *process_groups.forget_groups()]
-        self._gloo, self._nccl, self._routes, self._remains, self._store = [], {}, set(), [], None
+        gloo, remains = self._gloo, [self._store, self._nccl, self._counted, *self._remains]
+        remains += process_groups.forget_groups()
+        self._gloo, self._nccl, self._counted, self._routes, self._remains, self._store = [], {}, {}, set(), [], None
         meshes.forget_meshes()
         # The collector cannot see through an autograd graph, so a pass that frees one leaves its model to the next.
         for _ in range(_MOST_COLLECTIONS):
@@ -195,11 +202,27 @@ class Groups:
         with self._aborting:
             self._nccl[group] = backend
             self._live.append(backend)
-        process_groups.intercept_transfers(group, _transfer)
         with self._connecting(backend):
             if backend.size() > 1 and not self._over.is_set():
                 backend.allreduce([torch.zeros(1, device=self._device)]).wait()
         return made
+
+    def _begin(self, begin: Callable[[], T], route: tuple[Any, Function, int], device: torch.device) -> T:
+        """NCCL connects two ranks at their first send or receive, and no abort ends the wait for a dead one."""
+        backend = self._nccl.get(group := route[0])
+        is_first = backend is not None and device.type == "cuda" and route not in self._routes
+        # A batch and a CUDA graph both belong to this thread. A batch uses the group's communicator, which is aborted.
+        if not is_first or process_groups.is_batching(group) or streams.is_capturing():
+            return begin()
+        marks = streams.mark([device])
+
+        def connect() -> T:
+            with self._connecting(backend), streams.SideStreams().after(marks):
+                return begin()
+
+        work = self._on_device(connect)
+        self._routes.add(route)
+        return work
 
     @contextmanager
     def _connecting(self, backend: Any) -> Iterator[None]:
@@ -228,7 +251,11 @@ class Groups:
         if not self._over.is_set():
             run = self._link.run_and_wake
             threading.Thread(target=run, args=(work, outcome), name="waypost-rendezvous", daemon=True).start()
-            self._link.wait_until(lambda: bool(outcome) or self._over.is_set(), self._form.generation)
+            self._waiting.add(threading.get_ident())
+            try:
+                self._link.wait_until(lambda: bool(outcome) or self._over.is_set(), self._form.generation)
+            finally:
+                self._waiting.discard(threading.get_ident())
         if self._over.is_set():
             raise Abort
         return outcome.pop()
@@ -261,6 +288,10 @@ class Groups:
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
         return {name: str(value) for name, value in variables.items()}
+
+
+def _begun(backends: list[Any]) -> int:
+    return sum(map(process_groups.collectives_begun, backends))
 
 
 def _transfer(method: Function, *arguments: Any) -> Any:
