@@ -318,6 +318,25 @@ def test_ranks_are_compared_only_in_what_they_do_together(restart, tmp_path):
     assert sorted(found for found in counts.values() if len(found) < 3) == [[1, 1], [1, 1], [2, 2]]
 
 
+def test_the_heartbeat_names_the_call_in_which_the_program_waits_for_a_save(restart):
+    def train(job):
+        def waits_in():
+            return hosting.launcher.beat()["waits_in"]
+
+        def hold_the_save(_):
+            wait_until(lambda: waits_in() == "Checkpointer.close")
+            job.log("seen")
+
+        checkpointer = waypost.Checkpointer(job.checkpoint, {"weight": torch.ones(1)}, on_commit=hold_the_save)
+        checkpointer.save(1)
+        outside = waits_in()
+        checkpointer.close()
+        return outside
+
+    job = restart(train, gpus=1, heartbeat_timeout=60, **NEVER)
+    assert job.result().value == "" and len(job.events("user")) == 1
+
+
 def test_the_watchdog_spares_a_rank_that_has_queued_less_than_one_whose_kernel_is_stuck(restart):
     def disturb(job, step, moment):
         if (generation(), step, moment) != (1, 3, "reduce"):

@@ -54,6 +54,8 @@ class Beat(_Message, frozen=True):
     stack: str = ""
     # In restart mode: those collectives by who takes part in them, since only such counts can be compared.
     by_group: dict[str, int] = {}
+    # In restart mode: the call that its program is in, if ranks wait for each other there without a collective.
+    waits_in: str = ""
     # In restart mode: its GPU may have yet to run some of those collectives, or may be stuck before them.
     device_busy: bool = False
     # With NCCL in restart mode: the seconds for which its GPU has run none of the tiny kernels that probe it.

@@ -1,5 +1,7 @@
 """Local ranks that are fixed for life, and GPUs that hang or never work."""
 
+import pytest
+
 from tests.elastic.control.scripted import Script
 from waypost.elastic import messages as said
 from waypost.elastic.control.protocol import Heard
@@ -159,3 +161,24 @@ def test_a_rank_whose_gpu_has_done_all_that_any_has_begun_is_not_taken_to_hang()
         job.doing(number, said.STEP, by_group={"all": 8}, device_busy=number == 1)
     job.wait(310, beat=4)
     assert job.logged("group stuck") and not job.logged("hung")
+
+
+@pytest.mark.parametrize(
+    ("silent", "peer", "is_found"),
+    [
+        ({}, {}, True),
+        ({"device_held_up": False}, {}, False),
+        ({"waits_in": ""}, {}, False),
+        ({"waits_in": ""}, {"waits_in": ""}, False),
+        ({}, {"waits_in": "Checkpointer.save"}, False),
+        ({}, {"by_group": {"all": 7}}, False),
+    ],
+)
+def test_a_silent_gpu_is_found_by_a_peer_that_waits_in_the_same_call(silent, peer, is_found):
+    job = GpuScript(2)
+    job.arrive(0, 1)
+    alike = {"by_group": {"all": 8}, "waits_in": "Checkpointer.close"}
+    job.doing(0, said.STEP, **alike | peer)
+    job.doing(1, said.STEP, **alike | {"device_busy": True, "device_silent": 9, "device_held_up": True} | silent)
+    job.wait(job.policy.heartbeat_timeout / 2 if is_found else 60)
+    assert job.logged("gpu hung", "worker") == ([1] if is_found else [])

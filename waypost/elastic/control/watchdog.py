@@ -152,7 +152,13 @@ def _hung_gpus(ledger: Ledger, members: list[Worker], ahead: set[Worker], behind
         return [Finding(GROUP_STUCK, held_up[0], held_up[0].beat.device_silent)]
     if not silent or not sound or any(ledger.now - worker.moved < _PEERS_STALLED * timeout for worker in sound):
         return []
-    if not all(other.beat.device_busy or (other in ahead and other not in behind) for other in sound):
+
+    def is_waiting(other: Worker) -> bool:
+        # In the same call as the silent ones, it has done all that their GPUs can need. But a save may block a driver.
+        is_with_them = all(one.beat.device_held_up and one.beat.waits_in == other.beat.waits_in != "" for one in silent)
+        return other.beat.device_busy or (other not in behind and (other in ahead or is_with_them))
+
+    if not all(map(is_waiting, sound)):
         return []
     # Of several, all but one may only be waiting for that one.
     return [Finding(GPU_HUNG if len(silent) == 1 else GROUP_STUCK, silent[0], silent[0].beat.device_silent)]

@@ -6,6 +6,7 @@ import traceback
 from collections import Counter
 from contextlib import suppress
 from time import monotonic
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,12 @@ _CLEAN_UP_SECONDS = 2.0
 _PAUSE_KEY, _AT_ONCE, _AT_A_BOUNDARY = "waypost/pause", b"at once", b"at a boundary"
 _ALL_RANKS = "checkpointers"
 _MODULE_CALL = torch.nn.Module.__call__.__code__
+# In these a rank waits for the others while its own GPU is idle.
+_WAITS = {
+    *(getattr(Checkpointer, name).__code__ for name in ("save", "snapshot", "wait", "close", "__exit__")),
+    SaveHandle.wait.__code__,
+    Groups.destroy_for_program.__code__,
+}
 
 
 class Unsaved(NamedTuple):
@@ -79,14 +86,16 @@ class Call(Launcher):
     def beat(self) -> dict[str, Any]:
         """A Checkpointer's calls are collective too."""
         by_group = self.groups.collectives() | dict(self._calls)
-        return {"step": self.step, "collectives": sum(by_group.values()), "by_group": by_group}
+        # With a Checkpointer that only some ranks have, two calls of one name may have nothing to do with each other.
+        waits = _calls_of(_WAITS) if len(self._calls) == 1 else []
+        waits_in = waits[-1].f_code.co_qualname if waits else ""
+        return {"step": self.step, "collectives": sum(by_group.values()), "by_group": by_group, "waits_in": waits_in}
 
     def note_evaluation(self) -> None:
         """An evaluation counts as part of a step here, and soon comes to no new line. But it keeps calling a model."""
         if self._link.phase != STEP or monotonic() - self._entered > self._idle_timeout:
             return
-        innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-        calls = [frame for frame, _ in traceback.walk_stack(innermost) if frame.f_code is _MODULE_CALL]
+        calls = _calls_of({_MODULE_CALL})
         # The flag marks a call as seen. Keeping its frame instead would keep its tensors.
         if calls and calls[-1].f_trace_lines:
             calls[-1].f_trace_lines = False
@@ -239,3 +248,9 @@ class Call(Launcher):
         threading.Thread(target=self._gpu.drain, name="waypost-drain", daemon=True).start()
         while not self._out.wait(_INTERRUPT_SECONDS):
             self._signals.interrupt()
+
+
+def _calls_of(functions: set[CodeType]) -> list[FrameType]:
+    """Those that the program's thread is in, innermost first."""
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    return [frame for frame, _ in traceback.walk_stack(innermost) if frame.f_code in functions]
