@@ -31,7 +31,7 @@ def program(rank):
     store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
     dist.barrier()
     dist.destroy_process_group()
-    dist.init_process_group("nccl", store=store, rank=rank, world_size=2, pg_options=nccl.options())
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=2)
     torch.manual_seed(rank)
     model = DistributedDataParallel(nn.Linear(2, 1, device=where), device_ids=[rank])
     for _ in range(3):
@@ -147,12 +147,12 @@ def test_only_a_nonblocking_communicator_can_be_given_up_while_it_connects(switc
 
 
 def environment(rank, version, given):
-    on_gpu(0)
+    _, where = on_gpu(0)
     stand_in.VERSION = version
     os.environ.update(given)
     nccl.set_environment()
     names = nccl.NONBLOCKING, "TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_NVLS_ENABLE"
-    return [os.environ[name] for name in names], nccl.options().config.blocking
+    return [os.environ[name] for name in names], communicator(rank, where).options.config.blocking
 
 
 @pytest.mark.parametrize(

@@ -69,22 +69,16 @@ def set_environment(connect_seconds: float = _CONNECT_SECONDS, *, for_program: b
     os.environ.setdefault(_TIMEOUT, str(int(connect_seconds)))
 
 
-def options() -> Any:
-    """For `pg_options=` of `init_process_group` and `new_group`. Each group needs its own."""
-    made = backends.nccl_class().Options()
-    made.config.blocking = int(not _is_nonblocking())
-    return made
-
-
 def create(store: Any, rank: int, size: int, device: torch.device) -> Any:
     """Collective, and `warm_up` comes next. Its timeout is short, so set another once it is connected."""
     # Connect all algorithms with the communicator, and none in the middle of a backward pass.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     streams.select(device)
-    chosen = options()
-    backends.set_timeout(chosen, timedelta(seconds=_connect_seconds()))
+    options = backends.nccl_class().Options()
+    options.config.blocking = int(not _is_nonblocking())
+    backends.set_timeout(options, timedelta(seconds=_connect_seconds()))
     # The second implementation connects at once, and takes the device's index from the rank unless it is told.
-    return backends.nccl_class()(store, rank, size, chosen, *([device] if _is_nccl2() else []))
+    return backends.nccl_class()(store, rank, size, options, *([device] if _is_nccl2() else []))
 
 
 def warm_up(communicator: Any, device: torch.device, finish: Callable[[Any], None], *, all_to_all: bool) -> None:
