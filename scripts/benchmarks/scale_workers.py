@@ -116,7 +116,8 @@ class Job:
     def step(self) -> None:
         before = self.controller.ledger.step
         for worker in self.members:
-            self._say(worker, [said.Beat(said.STEP, before, 1, before + 1) if self._mode == RESTART else worker.vote()])
+            beat = said.Beat(said.STEP, before, {"all": 1}, before + 1)
+            self._say(worker, [beat if self._mode == RESTART else worker.vote()])
         self._settle()
         assert self.controller.ledger.step == before + 1
 

@@ -305,7 +305,7 @@ def test_ranks_are_compared_only_in_what_they_do_together(restart, tmp_path):
         if job.rank == 0:
             waypost.save(tmp_path / "aside", {"best": torch.ones(1)}, local=True)
         dist.barrier(on_host)
-        job.log("counts", **hosting.launcher.beat()["by_group"])
+        job.log("counts", **hosting.launcher.beat()["collectives"])
 
     job = restart(train, workers=3, gpus=1, heartbeat_timeout=60, **NEVER)
     job.result()

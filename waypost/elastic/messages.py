@@ -47,13 +47,11 @@ class Beat(_Message, frozen=True):
     phase: str
     # It changes whenever the worker gets anywhere.
     progress: int
-    # In restart mode: how many collectives it has begun, and the last step that its program named.
-    collectives: int = 0
+    # In restart mode: how many collectives it has begun in each of its groups, and its program's last step.
+    collectives: dict[str, int] = {}
     step: int | None = None
     # Only once it has stood still for a while.
     stack: str = ""
-    # In restart mode: those collectives by who takes part in them, since only such counts can be compared.
-    by_group: dict[str, int] = {}
     # In restart mode: the call that its program is in, if ranks wait for each other there without a collective.
     waits_in: str = ""
     # In restart mode: its GPU may have yet to run some of those collectives, or may be stuck before them.

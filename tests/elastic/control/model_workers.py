@@ -93,7 +93,7 @@ class ModelWorker:
             yield None
 
     def beat(self, step=None):
-        return said.Beat(self.phase, self.progress, self.collectives, step, by_group={"all": self.collectives})
+        return said.Beat(self.phase, self.progress, {"all": self.collectives}, step)
 
     def enter(self, phase):
         self.phase, self.progress = phase, self.progress + 1

@@ -91,8 +91,7 @@ class Script:
             self.tell(*(Heard(n, self.beats.get(n, idle)) for n in self.holds if n not in self.silent))
 
     def doing(self, number, phase, **fields):
-        progress, collectives = len(self.logs) + int(self.now * 1000) + 1, sum(fields.get("by_group", {}).values())
-        self.beats[number] = said.Beat(phase, progress, collectives, **fields)
+        self.beats[number] = said.Beat(phase, len(self.logs) + int(self.now * 1000) + 1, **fields)
 
     def step(self, times=1, seconds=0.5, paces=None, digests=None):
         """`paces` has, by worker, the seconds for one of its four microbatches."""

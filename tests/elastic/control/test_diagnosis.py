@@ -98,18 +98,18 @@ def test_ranks_that_all_wait_for_each_other_regroup():
 def test_in_restart_mode_the_rank_behind_hangs_unless_some_rank_moves(moving):
     job = Script(3, mode=RESTART)
     for number in range(3):
-        job.doing(number, said.STEP, by_group={"all": 7 if number == 1 else 8})
+        job.doing(number, said.STEP, collectives={"all": 7 if number == 1 else 8})
     for _ in range(80):
         job.wait(4, beat=4)
         for number in moving:
-            job.doing(number, said.STEP, by_group={"all": 8})
+            job.doing(number, said.STEP, collectives={"all": 8})
     assert job.logged("hung", "rank") == ([] if moving else [1])
 
 
 def test_in_restart_mode_a_rank_is_not_blamed_for_a_subgroup_that_it_is_not_in():
     job = Script(3, mode=RESTART)
     for number, counts in enumerate([{"all": 7, "pair": 6}, {"all": 7, "pair": 5}, {"all": 8}]):
-        job.doing(number, said.STEP, by_group=counts)
+        job.doing(number, said.STEP, collectives=counts)
     job.wait(310, beat=4)
     assert job.logged("waiting for", "rank") == job.logged("hung", "rank") == [1]
 
@@ -234,7 +234,7 @@ def test_a_loss_after_the_loop_is_a_warning_that_its_work_may_be_missing():
 
 def test_in_restart_mode_a_hang_names_a_rank_that_has_returned_early():
     job = Script(2, mode=RESTART)
-    job.doing(0, said.STEP, by_group={"all": 8})
+    job.doing(0, said.STEP, collectives={"all": 8})
     job.say(1, said.Returned(1))
     job.wait(310, beat=4)
     assert job.logged("hung", "warning")[0].endswith("waiting for rank 1, whose function has returned")

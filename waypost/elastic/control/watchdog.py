@@ -132,7 +132,7 @@ def _standings(members: list[Worker]) -> tuple[set[Worker], set[Worker]]:
     """Who has begun more collectives than another rank of one of its groups, and who has begun fewer."""
     groups: dict[str, dict[int, list[Worker]]] = {}
     for worker in members:
-        for name, count in worker.beat.by_group.items():
+        for name, count in worker.beat.collectives.items():
             groups.setdefault(name, {}).setdefault(count, []).append(worker)
     ahead, behind = set[Worker](), set[Worker]()
     for by_count in groups.values():

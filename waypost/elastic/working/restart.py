@@ -212,7 +212,7 @@ class _Runner:
     def _beat(self) -> dict[str, Any]:
         self._signals.pass_on_notices()
         if (call := self._call) is None:
-            return self._gpu.beat(0, waits_for_peers=False)
+            return self._gpu.beat({}, waits_for_peers=False)
         call.note_evaluation()
         beat = call.beat()
         return beat | self._gpu.beat(beat["collectives"], call.groups.waits_on_device)

@@ -85,11 +85,10 @@ class Call(Launcher):
 
     def beat(self) -> dict[str, Any]:
         """A Checkpointer's calls are collective too."""
-        by_group = self.groups.collectives() | dict(self._calls)
         # With a Checkpointer that only some ranks have, two calls of one name may have nothing to do with each other.
         waits = _calls_of(_WAITS) if len(self._calls) == 1 else []
         waits_in = waits[-1].f_code.co_qualname if waits else ""
-        return {"step": self.step, "collectives": sum(by_group.values()), "by_group": by_group, "waits_in": waits_in}
+        return {"step": self.step, "collectives": self.groups.collectives() | dict(self._calls), "waits_in": waits_in}
 
     def note_evaluation(self) -> None:
         """An evaluation counts as part of a step here, and soon comes to no new line. But it keeps calling a model."""

@@ -30,7 +30,7 @@ class ProgramGpu:
         self._probe: health.Probe | None = None
         self._failed = threading.Event()
         # What the last beat saw, and for how long each has been so.
-        self._beaten, self._answered, self._position = monotonic(), 0, (0, 0)
+        self._beaten, self._answered, self._position = monotonic(), 0, (0, dict[str, int]())
         self._silent = self._stalled = 0.0
         self._waited_for_peers = False
         self._waiter: threading.Thread | None = None
@@ -38,7 +38,7 @@ class ProgramGpu:
             self._probe = probe = health.Probe(self._device)
             threading.Thread(target=self._send_probes, args=(probe,), name="waypost-probe", daemon=True).start()
 
-    def beat(self, collectives: int, waits_for_peers: bool) -> dict[str, Any]:
+    def beat(self, collectives: dict[str, int], waits_for_peers: bool) -> dict[str, Any]:
         """For the heartbeat, so it makes no call to CUDA. `waits_for_peers`: the GPU's work includes NCCL's."""
         if self._probe is None:
             return {}
