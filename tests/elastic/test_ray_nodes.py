@@ -52,6 +52,7 @@ def demand(cluster):
     ]
 
 
+@pytest.mark.timeout(900)  # five nodes and seven workers start, on cores that other tests share
 def test_a_job_outlives_every_node_that_it_began_on(cluster, start, tmp_path):
     print("seed", seed := random.randrange(1 << 32))
     moments, nodes = random.Random(seed), {}

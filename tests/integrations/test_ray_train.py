@@ -85,6 +85,7 @@ def fit(function, folder, workers, failures=0):
     return TorchTrainer(function, train_loop_config=settings, scaling_config=scaling, run_config=config).fit()
 
 
+@pytest.mark.timeout(900)  # Ray Train starts its workers twice, on cores that other tests share
 @pytest.mark.parametrize("workers", [1, 2])
 def test_restarted_workers_end_with_the_same_weights(cluster, tmp_path, workers):
     result = fit(work, tmp_path, workers, failures=1)
