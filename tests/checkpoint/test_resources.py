@@ -10,6 +10,7 @@ import threading
 import uuid
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ import waypost
 from tests.checkpoint.faults import error_of, wait_until
 from tests.ranks import run_ranks
 from waypost.checkpoint.state.collector import collector_paused
+from waypost.universal_format.storage.local import LocalStorage
 
 STATE_BYTES = 4 << 20
 
@@ -133,3 +135,26 @@ def test_a_restore_holds_no_tensor_once_it_has_returned(tmp_path):
         waypost.load(tmp_path, into=state)
         loose = weakref.ref(state.pop("loose"))
         assert loose() is None
+
+
+def test_a_failed_save_does_not_keep_the_program_that_met_it_alive(tmp_path, caplog):
+    """Its error has the program's frames, and restart mode runs the program again in the same process."""
+    caplog.set_level(logging.CRITICAL, "waypost")  # pytest would keep the error in its log record
+
+    def program():
+        model = torch.nn.Linear(2, 2)
+        with waypost.Checkpointer(tmp_path, {"model": model}) as checkpointer:
+            checkpointer.save(1).wait()
+            with mock.patch.object(LocalStorage, "write", side_effect=OSError("full")):
+                try:
+                    checkpointer.save(2).wait()
+                except waypost.WaypostError:
+                    return weakref.ref(model)
+
+    model = program()
+
+    def is_freed():
+        gc.collect()
+        return model() is None
+
+    wait_until(is_freed)

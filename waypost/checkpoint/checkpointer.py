@@ -169,7 +169,8 @@ class Checkpointer:
         saver = Saver(pipeline, preparer, eager, local_every, cluster.redundancy is not None, tells_why_blocked)
         self._session = Session(digest, peers, cluster, pipeline, saver, handlers, grace)
         _made[id(self)] = self
-        weakref.finalize(self, self._session.drop).atexit = False
+        self._on_drop = weakref.finalize(self, self._session.drop)
+        self._on_drop.atexit = False
         preparer.expect_training()
         if launcher is not None:
             pipeline.on_snapshot = launcher.snapshotted
@@ -350,8 +351,11 @@ class Checkpointer:
             try:
                 self._session.close(error, deliberate=deliberate)
             finally:
-                if self._launcher is not None and self._session.closed:
-                    self._launcher.closed(self, self._session.unsaved)
+                if self._session.closed:
+                    # It would hold the session for ever, and by way of a failed save's traceback the whole program.
+                    self._on_drop.detach()
+                    if self._launcher is not None:
+                        self._launcher.closed(self, self._session.unsaved)
 
     @property
     def _has_written(self) -> bool:
