@@ -13,7 +13,7 @@ import pytest
 from tests.services.s3_proxy import S3Proxy
 from tests.services.s3_server import describe, running_server
 from tests.services.sharing import borrow, offered
-from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER, shelves_here
+from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, node_stores_here
 from waypost.universal_format.storage import open_storage
 
 # Left alone, these libraries report usage, probe cloud metadata or pick an outside interface.
@@ -83,16 +83,16 @@ def remote_roots(tmp_path_factory):
     prefixes = (f"{base}/", *(url.rpartition("/")[0] for url in urls))
     # Not `held`, which tries the locks of folders that other workers' tests may be about to take.
     ours = {
-        shelf.path
-        for shelf in shelves_here(DEFAULT_FOLDER, None)
-        if any(part and part.label.root.startswith(prefixes) for part in map(shelf.part_in, shelf.folders()))
+        node_store.path
+        for node_store in node_stores_here(DEFAULT_FOLDER, None)
+        if any(part and part.label.root.startswith(prefixes) for part in map(node_store.part_in, node_store.folders()))
     }
     # A part that was never finished does not name its root.
-    if any(shelf.path not in ours for shelf in shelves_here(DEFAULT_FOLDER, None)):
+    if any(node_store.path not in ours for node_store in node_stores_here(DEFAULT_FOLDER, None)):
         folders = [folder for folder, inside, _ in os.walk(base) if "log" in inside]
         folders += [str(folder / "run") for folder in base.iterdir()]
         roots = [*map(open_storage, folders), *(SimpleNamespace(url=url) for url in urls)]
-        ours |= {shelf.path for root in roots for shelf in shelves_here(DEFAULT_FOLDER, None, root)}
+        ours |= {node_store.path for root in roots for node_store in node_stores_here(DEFAULT_FOLDER, None, root)}
     for path in ours:
         shutil.rmtree(path, ignore_errors=True)
         with contextlib.suppress(OSError):

@@ -12,7 +12,13 @@ COMPAT, DEVICE = "checkpoint/torch_compat/", "checkpoint/device/"
 # These import no torch. The names in their strings are those in the pickles that they read and write.
 FILE_FORMATS = ("reshard/", "universal_format/")
 # These lean on the private names of another framework.
-ADAPTERS = ("integrations/", "elastic/driving/ray_", "elastic/working/restart_globals.py")
+ADAPTERS = (
+    "integrations/",
+    "elastic/driver/ray_",
+    "runtime/local_ray.py",
+    "elastic/restart/rank_globals.py",
+    "data/replay.py",
+)
 # Another framework's private name that one of torch's classes has too.
 NAMESAKES = {("integrations/lightning/position.py", "_iterator")}
 STANDARD_LIBRARY = {

@@ -32,14 +32,14 @@ from waypost.redaction import clean_log_record as _clean_log_record
 
 if TYPE_CHECKING:
     from waypost.checkpoint.checkpointer import Checkpointer
-    from waypost.checkpoint.data import DataLoader
-    from waypost.checkpoint.following import Follower
+    from waypost.checkpoint.follower import Follower
     from waypost.checkpoint.markers import PerRank, RankIndependent, sharded
     from waypost.checkpoint.one_shot import load, save
     from waypost.checkpoint.opened import Checkpoint, open
     from waypost.checkpoint.reports import PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
-    from waypost.checkpoint.workers import shield_worker
-    from waypost.reshard.converting import ConvertReport, convert
+    from waypost.data.loader import DataLoader
+    from waypost.data.shielding import shield_worker
+    from waypost.reshard.api import ConvertReport, convert
     from waypost.universal_format.boxes import Box
 
 __version__ = "0.1.0"
@@ -88,9 +88,9 @@ _HOMES = {
     "Box": "universal_format.boxes",
     "Checkpoint": "checkpoint.opened",
     "Checkpointer": "checkpoint.checkpointer",
-    "ConvertReport": "reshard.converting",
-    "DataLoader": "checkpoint.data",
-    "Follower": "checkpoint.following",
+    "ConvertReport": "reshard.api",
+    "DataLoader": "data.loader",
+    "Follower": "checkpoint.follower",
     "PerRank": "checkpoint.markers",
     "PreemptionReport": "checkpoint.reports",
     "RankIndependent": "checkpoint.markers",
@@ -98,12 +98,12 @@ _HOMES = {
     "SaveHandle": "checkpoint.reports",
     "SaveReport": "checkpoint.reports",
     "Stats": "checkpoint.reports",
-    "convert": "reshard.converting",
+    "convert": "reshard.api",
     "load": "checkpoint.one_shot",
     "open": "checkpoint.opened",
     "save": "checkpoint.one_shot",
     "sharded": "checkpoint.markers",
-    "shield_worker": "checkpoint.workers",
+    "shield_worker": "data.shielding",
 }
 
 
@@ -121,8 +121,8 @@ def __dir__() -> list[str]:
 _logging.getLogger("waypost").addFilter(_clean_log_record)
 
 # Now, because a script may start its loader workers before it makes its Checkpointer.
-import_module("waypost.checkpoint.workers")
+import_module("waypost.data.shielding")
 
 # Now, because a script may clear its output folder long before it makes its Checkpointer.
 if _os.environ.get("WAYPOST_DRILL"):
-    import_module("waypost.checkpoint.drilled.own_files").watch_if_drilled()
+    import_module("waypost.drill.agent.own_files").watch_if_drilled()

@@ -36,10 +36,10 @@ from scripts.benchmarks.elastic_trace import (
     Running,
 )
 from scripts.benchmarks.measure import CORES, judge, show
-from waypost.elastic.driving import registry
-from waypost.elastic.messages import AskScale, AskStatus
-from waypost.elastic.policy import Policy
-from waypost.reshard.running.local_ray import without_api_server
+from waypost.elastic.driver import registry
+from waypost.elastic.protocol.messages import AskScale, AskStatus
+from waypost.elastic.protocol.policy import Policy
+from waypost.runtime.local_ray import without_api_server
 
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--uts"]
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1

@@ -15,9 +15,9 @@ from torch import nn
 from waypost import elastic
 from waypost.demo.llama_layers import factories, next_byte_loss
 from waypost.demo.text import passages
-from waypost.elastic.driving import registry
-from waypost.elastic.messages import AskScale, AskStatus
+from waypost.elastic.driver import registry
 from waypost.elastic.pipeline.summing import Sums
+from waypost.elastic.protocol.messages import AskScale, AskStatus
 
 LENGTH, MICROBATCH, ROUND_STEPS = 64, 2, 5
 _PATIENCE_SECONDS = 300

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import ray
 
-from waypost.reshard.running import local_ray
+from waypost.runtime import local_ray
 
 
 @contextmanager

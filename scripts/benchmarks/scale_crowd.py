@@ -17,8 +17,8 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from waypost.checkpoint.ranks import peers
-from waypost.checkpoint.ranks.key_value import KeyValue
+from waypost.checkpoint.coordination import coordinator
+from waypost.checkpoint.coordination.key_value import KeyValue
 
 _THREADS = Path("/proc/self/task")
 
@@ -117,9 +117,9 @@ class Crowd:
     def _taking_turns(self) -> Iterator[None]:
         """A deadline needs a thread and a clock, and neither has a place here. Nor has a new store old keys."""
         with (
-            mock.patch.object(peers.Peers, "_meet", lambda _: "waypost/crowd"),
+            mock.patch.object(coordinator.Coordinator, "_meet", lambda _: "waypost/crowd"),
             mock.patch.multiple(
-                peers,
+                coordinator,
                 KeyValue=lambda _: KeyValue(_Connection(self, self._store)),
                 sleep=self._wait,
                 monotonic=lambda: 0.0,

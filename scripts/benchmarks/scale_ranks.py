@@ -20,8 +20,8 @@ import waypost
 from scripts.benchmarks.measure import Stopwatch, judge, show
 from scripts.benchmarks.scale_crowd import Allocations, Crowd
 from scripts.benchmarks.scale_llama import Llama, Mesh, holders_of, parameters, state_of, untouched
-from waypost.checkpoint.ranks.peers import Peers, _word_of
-from waypost.checkpoint.saving.pipeline import Pipeline
+from waypost.checkpoint.coordination.coordinator import Coordinator, _word_of
+from waypost.checkpoint.save.scheduler import SaveScheduler
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.universal_format.layout import FEW_HOLDERS
 from waypost.universal_format.storage.local import LocalStorage
@@ -58,7 +58,7 @@ class _SparseStorage(LocalStorage):
         return super().read(path, *limit)
 
 
-class _InlinePipeline(Pipeline):
+class _InlinePipeline(SaveScheduler):
     """Its stages run one after the other, on the thread that saves."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -73,20 +73,20 @@ class _InlinePipeline(Pipeline):
                 self._queue.popleft()
 
 
-class _OverheardPeers(Peers):
+class _OverheardPeers(Coordinator):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.said: list[tuple[str, Any]] = []
 
-    def agree(self, topic: str, doing: str, offer: Any, decide: Any, types: Any = (Any, Any)) -> Any:
+    def gather_decide(self, topic: str, doing: str, offer: Any, decide: Any, types: Any = (Any, Any)) -> Any:
         def overheard() -> Any:
             self.said.append((topic, value := offer()))
             return value
 
-        return super().agree(topic, doing, overheard, decide, types)
+        return super().gather_decide(topic, doing, overheard, decide, types)
 
 
-class _Echo(Peers):
+class _Echo(Coordinator):
     def take_part(self, topic: str, offer: Any) -> Iterator[None]:
         """As `agree` does, but it yields where that would wait."""
         self._put_offer(topic, _word_of(offer))
@@ -131,7 +131,7 @@ class Job:
             self._root, self._states[rank], group=group, node=node, eager=True, memory=False, signals=()
         )
 
-    def _meet(self, *arguments: Any) -> Peers:
+    def _meet(self, *arguments: Any) -> Coordinator:
         return self._peers.setdefault(self._crowd.rank, _OverheardPeers(*arguments))
 
     def _run(self, play: Callable[[int], object], meters: dict[int, Any]) -> None:
@@ -173,14 +173,14 @@ class Job:
     @contextmanager
     def _hollow(self) -> Iterator[None]:
         stand_ins = {
-            "checkpoint.checkpointer.Peers": self._meet,
+            "checkpoint.checkpointer.Coordinator": self._meet,
             "checkpoint.checkpointer.Pipeline": _InlinePipeline,
             "checkpoint.checkpointer.open_storage": lambda *_, **__: self._storages[self._crowd.rank],
-            "checkpoint.ranks.preemption.Preemption._watch": lambda _: None,
-            "checkpoint.saving.buffers._map": lambda nbytes, *_: untouched(nbytes),
-            "checkpoint.saving.stager.stage": lambda frozen, plan, slot, watermark: watermark.raise_to(plan.nbytes),
-            "checkpoint.saving.sealer.non_finite": lambda *_: {},
-            "checkpoint.restoring.reads.Reads.run": lambda *_: None,
+            "checkpoint.coordination.preemption.Preemption._watch": lambda _: None,
+            "checkpoint.save.buffers._map": lambda nbytes, *_: untouched(nbytes),
+            "checkpoint.save.stager.stage": lambda frozen, plan, slot, watermark: watermark.raise_to(plan.nbytes),
+            "checkpoint.save.finalizer.non_finite": lambda *_: {},
+            "checkpoint.restore.reads.Reads.run": lambda *_: None,
             "universal_format.data_file.block_checksums": lambda data, block: array("Q", [0]) * -(-len(data) // block),
         }
         with ExitStack() as stack:

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from scripts.benchmarks.measure import ProcessorTime, judge, show
-from waypost.elastic import messages as said
-from waypost.elastic.control.briefing import Relay, briefings
-from waypost.elastic.control.machine import Controller
-from waypost.elastic.control.protocol import Draining, End, Event, Heard, Kill, Launch, Lost, Send
-from waypost.elastic.control.stragglers import SLOW_STEPS
-from waypost.elastic.plans import Blueprint, Copy, LayerFacts, Stock, Tally
-from waypost.elastic.policy import LOOP, RESTART, Policy
+from waypost.elastic.controller.briefing import Relay, briefings
+from waypost.elastic.controller.events import Draining, End, Event, Heard, Kill, Launch, Lost, Send
+from waypost.elastic.controller.machine import Controller
+from waypost.elastic.controller.stragglers import SLOW_STEPS
+from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol.plans import Blueprint, Copy, LayerFacts, LayerInventory, Tally
+from waypost.elastic.protocol.policy import LOOP, RESTART, Policy
 
 PIPELINE = "pipeline"
 MODES = LOOP, RESTART, PIPELINE
@@ -88,7 +88,7 @@ class Worker:
 
     def _ready(self, fault: str = "") -> said.Ready:
         copies = [Copy(layer, self._version, True) for layer in self._layers]
-        stock = Stock(_BLUEPRINT, 1 << 16, 40000, 1 << 36, False, copies) if self._mode == PIPELINE else None
+        stock = LayerInventory(_BLUEPRINT, 1 << 16, 40000, 1 << 36, False, copies) if self._mode == PIPELINE else None
         return said.Ready(self._step, fault=fault, stock=stock)
 
 

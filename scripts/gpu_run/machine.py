@@ -34,7 +34,7 @@ def _refusal(kind: str) -> str | None:
     if kind == "cuda" and not (torch := import_module("torch")).cuda.is_available():
         return f"torch {torch.__version__} finds no GPU; --device cpu or --device simulated rehearses without one"
     try:
-        for name in ("tests.gpu.preload", "waypost.elastic.driving.driver"):
+        for name in ("tests.gpu.preload", "waypost.elastic.driver.driver"):
             import_module(name)
     except ImportError as error:
         return (

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import waypost
-from waypost.checkpoint.saving import stager
+from waypost.checkpoint.save import stager
 from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import open_storage
 
@@ -155,7 +155,7 @@ def short_deadline(checkpointer, seconds):
     checkpointer.wait()  # work that has begun, such as the sweep after a commit, would keep the long one
     if dist.is_initialized():
         dist.barrier()
-    with mock.patch.object(checkpointer._session.peers, "timeout", seconds):
+    with mock.patch.object(checkpointer._session.coordinator, "timeout", seconds):
         yield
 
 

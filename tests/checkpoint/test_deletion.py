@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import waypost
-from waypost.checkpoint.levels.shelf import shelves_here
+from waypost.checkpoint.levels.node_store import node_stores_here
 from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import open_storage
 
@@ -173,8 +173,8 @@ class Deletions(RuleBasedStateMachine):
             found.committed = True
 
     def on_nodes(self):
-        shelves = shelves_here(str(self.folder / "shm"), None, open_storage(self.root))
-        return sorted(held.part.label.step for shelf in shelves for held in shelf.held())
+        node_stores = node_stores_here(str(self.folder / "shm"), None, open_storage(self.root))
+        return sorted(held.part.label.step for node_store in node_stores for held in node_store.held())
 
     def in_root(self):
         return {found.step for found in read_run(open_storage(self.root)).checkpoints}

@@ -169,7 +169,7 @@ def test_a_script_that_never_closes(run_root, ending, status, steps):
 
 
 def save_apart(rank, folder):
-    with mock.patch("waypost.checkpoint.saving.committer._VISIBLE_SECONDS", 0.5):
+    with mock.patch("waypost.checkpoint.save.committer._VISIBLE_SECONDS", 0.5):
         return error_of(waypost.save, folder / f"disk-{rank}", state_at(1), 1)
 
 

@@ -10,7 +10,7 @@ import torch
 import waypost
 from tests.checkpoint.faults import also_on_s3, error_of, listed, resume, save_steps, state_at, steps_in
 from tests.checkpoint.levels.test_memory import crash
-from tests.checkpoint.shelves import advance, restart
+from tests.checkpoint.node_stores import advance, restart
 from waypost.universal_format import run_log
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.writer import ManifestWriter

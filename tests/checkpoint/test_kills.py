@@ -11,7 +11,7 @@ import pytest
 
 import waypost
 from tests.checkpoint.faults import also_on_s3, error_of, resume, save_steps, state_at, steps_in, wait_until
-from tests.checkpoint.shelves import advance
+from tests.checkpoint.node_stores import advance
 from tests.ranks import run_ranks, start_ranks
 
 

@@ -47,8 +47,8 @@ def train(rank, root, moment=None, number=TERM, targets=(), snapshots=True):
     optimizer = torch.optim.AdamW(model.parameters())
     loader = waypost.DataLoader(torch.randn(20, 4), global_batch=6, drop_last=True)
     torch.manual_seed(rank)
-    meet = checkpointer.Peers
-    with mock.patch.object(checkpointer, "Peers", lambda *args: at("start-up") or meet(*args)):
+    meet = checkpointer.Coordinator
+    with mock.patch.object(checkpointer, "Coordinator", lambda *args: at("start-up") or meet(*args)):
         ckpt = opened(root, {"model": model, "optimizer": optimizer, "data": loader})
     with ckpt:
         step = start = ckpt.restore().step
@@ -129,7 +129,10 @@ def restored(rank, root):
 
 def signalled_at_the_end(rank, root, late):
     # Were the late rank to wait for the one that has finished, it would outlast the test.
-    with mock.patch("waypost.checkpoint.ranks.preemption._AGREEMENT_SECONDS", 600), opened(root, state_at(1)) as ckpt:
+    with (
+        mock.patch("waypost.checkpoint.coordination.preemption._AGREEMENT_SECONDS", 600),
+        opened(root, state_at(1)) as ckpt,
+    ):
         ckpt.save(1).wait()
         if rank == late:
             dist.barrier()
@@ -197,7 +200,10 @@ def test_preempt_works_from_a_thread_and_without_signals(root):
 
 
 def stuck(rank, root, options):
-    with mock.patch("waypost.checkpoint.ranks.preemption._LAST_WORD_SECONDS", 3), opened(root, state_at(0), **options):
+    with (
+        mock.patch("waypost.checkpoint.coordination.preemption._LAST_WORD_SECONDS", 3),
+        opened(root, state_at(0), **options),
+    ):
         if rank == 0:
             # Late enough that this thread is in the collective, where Python runs no handler.
             threading.Timer(0.3, send, [TERM]).start()
@@ -226,7 +232,7 @@ def test_without_a_grace_time_the_timeout_ends_a_stuck_process(root):
 def quiet_boundaries(rank, root):
     talkers = set()
     with opened(root, state_at(0)) as ckpt:
-        peers = ckpt._session.peers
+        peers = ckpt._session.coordinator
         talk = peers._talk
         with mock.patch.object(peers, "_talk", lambda work: talkers.add(threading.current_thread()) or talk(work)):
             stops = [ckpt.should_stop(step) for step in range(1000)]

@@ -14,11 +14,11 @@ import waypost
 from tests.checkpoint.faults import Gate, wait_until
 from tests.ranks import run_ranks, start_ranks
 from tests.simulated import device
-from waypost.checkpoint import hosting
+from waypost.checkpoint import hooks
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.saving import buffers, preparing, saver
+from waypost.checkpoint.save import buffers, preparing, saver
+from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.storage import open_storage
-from waypost.universal_format.tenure import Tenure
 
 WEIGHT_BYTES = 8 << 20
 
@@ -236,7 +236,7 @@ def test_training_without_saving_spoils_nothing_that_a_killed_run_left(tmp_path)
 
 
 def run_generations(rank, url, staging, memory):
-    gpu, hosting.tenure, registered = device.install(), Tenure("job"), []
+    gpu, hooks.fencing_token, registered = device.install(), FencingToken("job"), []
     for generation in range(2):
         state = build("cuda")
         with (

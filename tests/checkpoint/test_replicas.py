@@ -14,7 +14,7 @@ from tests.checkpoint.faults import Gate
 from tests.checkpoint.layouts import assert_same, full, indexed, mesh_of
 from tests.ranks import run_ranks
 from waypost.checkpoint.device.checksums import digests
-from waypost.checkpoint.saving import stager
+from waypost.checkpoint.save import stager
 
 
 def module_of(**tensors):

@@ -9,10 +9,10 @@ from scripts.benchmarks.scale_llama import Llama, Mesh
 from scripts.benchmarks.scale_ranks import ranks_read, restores, saves
 from scripts.benchmarks.scale_sizes import STEPS, Size
 from tests.calls import Calls, CallsOfAllThreads
+from waypost.checkpoint.levels.node_store import MEMORY, PEER
 from waypost.checkpoint.levels.parts import Extent, Held, Label, Part
-from waypost.checkpoint.levels.shelf import MEMORY, PEER
-from waypost.checkpoint.levels.sources import Nodes, ShelfLevel, Wanted
-from waypost.checkpoint.levels.survey import Whereabouts
+from waypost.checkpoint.levels.sources import Nodes, NodeStoreLevel, Wanted
+from waypost.checkpoint.levels.survey import PartLocations
 from waypost.universal_format.manifest import Identity
 
 FEW, MANY = 8, 32
@@ -20,7 +20,9 @@ SHALLOW, DEEP = 3, 9
 
 
 @pytest.fixture(scope="module")
-@mock.patch("waypost.checkpoint.ranks.packing._INLINE_BYTES", 16)  # or all of so small a state would be sent as copies
+@mock.patch(
+    "waypost.checkpoint.coordination.packing._INLINE_BYTES", 16
+)  # or all of so small a state would be sent as copies
 def costs(tmp_path_factory):
     found = {}
     for shards in (FEW, MANY):
@@ -70,8 +72,8 @@ def test_a_lost_ranks_replica_is_looked_for_among_its_neighbours_and_not_on_ever
         part = Part(label=label, files={}, mirrors={"w": Extent("buffer", 0, 8)} if node == 402 else {})
         return mock.Mock(held=lambda _: [Held(0, MEMORY, "slot", part, [], False)], describe=lambda _: node)
 
-    nodes = Nodes(Whereabouts(identity, {rank: [rank] for rank in range(500) if rank != 400}), 400, host_of)
+    nodes = Nodes(PartLocations(identity, {rank: [rank] for rank in range(500) if rank != 400}), 400, host_of)
     wanted = Wanted(Extent("data-00400.safetensors", 64, 8), "w")
-    assert not list(ShelfLevel(MEMORY, nodes, MEMORY, here=True).sources(wanted))
-    assert next(ShelfLevel(PEER, nodes, MEMORY, here=False).sources(wanted)).where == 402
+    assert not list(NodeStoreLevel(MEMORY, nodes, MEMORY, here=True).sources(wanted))
+    assert next(NodeStoreLevel(PEER, nodes, MEMORY, here=False).sources(wanted)).where == 402
     assert sorted(asked) == [398, 399, 401, 402]

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import waypost
 from tests.checkpoint.layouts import assert_same, full, indexed, mesh_of
 from tests.ranks import run_ranks
-from waypost.checkpoint.saving import stager
+from waypost.checkpoint.save import stager
 
 WRAPPERS = {
     "compile": lambda module: torch.compile(module, backend="eager"),

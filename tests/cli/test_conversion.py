@@ -116,7 +116,7 @@ def test_names_stay_text(tmp_path):
 
 def test_a_terminal_gets_a_progress_bar_and_ctrl_c_says_what_to_do(tmp_path):
     hold = (
-        "import waypost.reshard.running.run as run; from waypost.universal_format.deadlines import pause\n"
+        "import waypost.reshard.execute.run as run; from waypost.runtime.deadlines import pause\n"
         "run.Run._complete = lambda _: pause(100)\n"
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
     )

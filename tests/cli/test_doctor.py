@@ -12,10 +12,10 @@ import pytest
 
 from tests.cli.calling import failure, invoke, report, rows
 from tests.universal_format.saving import Job
-from waypost.checkpoint.levels.shelf import MEMORY, Shelf
-from waypost.checkpoint.saving import headroom
+from waypost.checkpoint.levels.node_store import MEMORY, NodeStore
 from waypost.doctor.grace import check_grace
 from waypost.doctor.store import Speed
+from waypost.runtime import memory
 from waypost.universal_format.storage import open_storage
 
 SMALL = ("--sample", "1MB")
@@ -71,8 +71,8 @@ def test_slots_and_their_parity_are_held_against_the_cgroup(tmp_path, monkeypatc
     limits = {"memory.max": "3000000000", "memory.current": "2000000000", "self/cgroup": "0::/"}
     for name, text in (limits | {"memory.stat": "active_file 0\ninactive_file 0"}).items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(headroom, "PROC", tmp_path)
-    monkeypatch.setattr(headroom, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "PROC", tmp_path)
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
     found = findings("--size", size, "--nodes", nodes, "--staging-dir", tmp_path, status=int(status == "problem"))
     assert found["memory limit"]["status"] == status and found["root"]["status"] == "skipped"
     assert "1.0 GB is left of the cgroup's limit of 3.0 GB" in found["memory limit"]["message"]
@@ -82,7 +82,7 @@ def test_what_ended_jobs_hold_and_a_folder_that_is_not_private_are_named(tmp_pat
     def messages(status):
         return [one["message"] for one in report("doctor", "--staging-dir", tmp_path, status=status)["findings"]]
 
-    lease = Shelf.of(MEMORY, str(tmp_path), open_storage(tmp_path / "other"), None).lease()
+    lease = NodeStore.of(MEMORY, str(tmp_path), open_storage(tmp_path / "other"), None).lease()
     lease.put("buffer", bytes(5000))
     assert not any("have ended" in message for message in messages(0))
     lease.release()

@@ -15,7 +15,7 @@ from tests.elastic.jobs import PATIENCE
 from tests.elastic.open_ended import until_exists
 from tests.elastic.training import assert_identical, trainer
 from waypost import elastic
-from waypost.elastic.driving import driver
+from waypost.elastic.driver import driver
 
 forked, start, waypost_home = conftest.forked, conftest.start, conftest.waypost_home
 

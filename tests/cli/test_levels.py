@@ -9,7 +9,7 @@ import pytest
 import waypost
 from tests.checkpoint.faults import LocalRoot, state_at, steps_in
 from tests.checkpoint.levels.test_finishing import stage_and_die
-from tests.checkpoint.shelves import advance, advance_and_die, folders_of, restart, run_until_killed
+from tests.checkpoint.node_stores import advance, advance_and_die, folders_of, restart, run_until_killed
 from tests.cli.calling import invoke, report, rows
 from tests.cli.test_commands import REPOSITORY
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from tests.docs.pages import ROOT, blocks
 from tests.reshard.spec.layouts import assert_equal
 from waypost.cli.commands import app
-from waypost.reshard.options import SpecText
+from waypost.reshard.model.options import SpecText
 from waypost.reshard.spec import parse_spec
 
 

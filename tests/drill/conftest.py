@@ -13,7 +13,7 @@ import pytest
 from tests.cli.calling import invoke
 from tests.drill import script
 from tests.ranks import start_ranks
-from waypost.checkpoint.drilled import own_files
+from waypost.drill.agent import own_files
 
 # The ranks are killed when it is, and it ends when they do.
 STAND_IN = """

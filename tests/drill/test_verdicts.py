@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import waypost
-from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER, shelves_here
+from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, node_stores_here
 from waypost.universal_format.storage import open_storage
 
 BRIEF, BRIEFEST = ("--checkpoints", 3, "--kill-after", 2), ("--checkpoints", 2)
@@ -16,7 +16,7 @@ def names(found):
 
 def test_a_sound_script_resumes_and_its_real_root_and_snapshots_are_untouched(drill, tmp_path):
     def everything():
-        folders = [*tmp_path.glob("run*"), *(tmp_path / shelf.path for shelf in shelves)]
+        folders = [*tmp_path.glob("run*"), *(tmp_path / node_store.path for node_store in node_stores)]
         files = [path for folder in folders for path in (folder, *folder.rglob("*"))]
         return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in files}
 
@@ -24,10 +24,10 @@ def test_a_sound_script_resumes_and_its_real_root_and_snapshots_are_untouched(dr
         real.save(500).wait()
         real.snapshot(501).wait()
         raise KeyboardInterrupt
-    shelves = shelves_here(DEFAULT_FOLDER, None, open_storage(tmp_path / "run"))
+    node_stores = node_stores_here(DEFAULT_FOLDER, None, open_storage(tmp_path / "run"))
     before = everything()
     found = drill(status=0)
-    assert everything() == before and shelves
+    assert everything() == before and node_stores
     assert (found["verdict"], found["steps"], found["killed_after"]) == ("resumes", [1, 2, 3, 4, 5, 6], 3)
     assert found["restored_from"] == "memory" and found["compared"]["checkpoints"] == 3
     assert found["compared"]["names"] > 30 and found["compared"]["variables"] == 1  # the batch

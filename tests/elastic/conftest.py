@@ -4,7 +4,7 @@ import pytest
 
 from tests.elastic.forked import ForkedCluster
 from tests.elastic.jobs import RunningJob
-from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER, shelves_here
+from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, node_stores_here
 from waypost.universal_format.storage import open_storage
 
 
@@ -35,4 +35,6 @@ def restart(start, tmp_path):
 @pytest.fixture
 def memory_left(tmp_path):
     """What the nodes still keep of that root."""
-    return lambda: [shelf.path for shelf in shelves_here(DEFAULT_FOLDER, None, open_storage(tmp_path / "root"))]
+    return lambda: [
+        node_store.path for node_store in node_stores_here(DEFAULT_FOLDER, None, open_storage(tmp_path / "root"))
+    ]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from torch.nn.modules.module import register_module_forward_hook
 
 from tests.elastic.training import is_first, trainer, wait_until
-from waypost.elastic.messages import HEAL, REDUCE, Vote
-from waypost.elastic.working.group import Group
-from waypost.elastic.working.link import Link
-from waypost.elastic.working.rendezvous import LinkStore
+from waypost.elastic.protocol.messages import HEAL, REDUCE, Vote
+from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker.group import Group
+from waypost.elastic.worker.rendezvous_store import LinkStore
 
 IN_A_STEP = "forward", "in backward", "backward", "mid-reduce", "voted", "committed", "between"
 IN_A_REGROUP = "mid-rendezvous", "sending state", "receiving state"
@@ -69,12 +69,12 @@ def suffering(steps, faults, folder, disturb=lambda job, step, moment: None):
 
         form_group, Group.__init__ = Group.__init__, meet
         register_module_forward_hook(watch_backward)
-        after(Group, "start", "mid-reduce", lambda *_: job._link.phase == REDUCE)
-        after(Link, "send", "voted", lambda _, message: isinstance(message, Vote))
+        after(Group, "start", "mid-reduce", lambda *_: job._client.phase == REDUCE)
+        after(ControllerClient, "send", "voted", lambda _, message: isinstance(message, Vote))
         after(LinkStore, "set", "mid-rendezvous")
         # The first message is only a header.
-        after(Group, "send", "sending state", lambda _, data, *__: job._link.phase == HEAL and len(data) > 2)
-        after(Group, "receive", "receiving state", lambda _, data, *__: job._link.phase == HEAL and len(data) > 2)
+        after(Group, "send", "sending state", lambda _, data, *__: job._client.phase == HEAL and len(data) > 2)
+        after(Group, "receive", "receiving state", lambda _, data, *__: job._client.phase == HEAL and len(data) > 2)
         return trainer(steps, follow)(job)
 
     return train

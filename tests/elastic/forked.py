@@ -15,8 +15,8 @@ import threading
 import torch
 
 from tests.ranks import _context
-from waypost.elastic.control.protocol import Draining, Lost
-from waypost.elastic.driving import ray_adapter
+from waypost.elastic.controller.events import Draining, Lost
+from waypost.elastic.driver import ray_adapter
 
 # In a worker that has simulated GPUs: their controls.
 gpu = None
@@ -115,7 +115,7 @@ class ForkedCluster:
 
 
 def _main(assignment, number, node, environment, simulated, pipe):
-    from waypost.elastic.working.worker import work
+    from waypost.elastic.worker_main import work
 
     if simulated:
         from tests.simulated import device, nccl

@@ -9,9 +9,9 @@ import uuid
 from concurrent.futures import Future
 
 from waypost import WaypostError, elastic
-from waypost.elastic.driving import registry
-from waypost.elastic.driving.event_log import parse_events
-from waypost.elastic.messages import AskStatus
+from waypost.elastic.driver import registry
+from waypost.elastic.driver.event_log import parse_events
+from waypost.elastic.protocol.messages import AskStatus
 
 PATIENCE = 120
 

@@ -16,9 +16,9 @@ from tests.elastic.faults import Fault, suffering
 from tests.elastic.open_ended import until_exists
 from tests.elastic.training import assert_identical, events_of, is_first, logged, trainer, wait_until
 from waypost import elastic
-from waypost.elastic.messages import AskScale
-from waypost.elastic.working import group as group_module
-from waypost.elastic.working.group import Group
+from waypost.elastic.protocol.messages import AskScale
+from waypost.elastic.worker import group as group_module
+from waypost.elastic.worker.group import Group
 
 
 class Restless(nn.Module):

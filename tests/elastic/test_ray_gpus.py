@@ -15,7 +15,7 @@ import os, sys
 
 class Finder:
     def find_spec(self, name, *_):
-        if name == "waypost.elastic.working.worker":
+        if name == "waypost.elastic.worker_main":
             sys.meta_path.remove(self)
             from tests.simulated import device, nccl
 

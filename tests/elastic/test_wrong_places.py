@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli.calling import failure, invoke
 from waypost import elastic
-from waypost.elastic.driving.event_log import EventLog, logged_root
+from waypost.elastic.driver.event_log import EventLog, logged_root
 from waypost.errors import UsageError
 
 

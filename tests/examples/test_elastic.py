@@ -20,7 +20,7 @@ import waypost
 from tests.elastic.forked import ForkedCluster
 from waypost import elastic
 from waypost.cli.commands import app
-from waypost.elastic.driving import driver
+from waypost.elastic.driver import driver
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 KILL_AT = 20

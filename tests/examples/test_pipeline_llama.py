@@ -16,7 +16,7 @@ import waypost
 from tests.elastic.forked import ForkedCluster
 from tests.elastic.training import events_of
 from waypost import elastic
-from waypost.elastic.driving import driver
+from waypost.elastic.driver import driver
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pipeline_llama.py"
 

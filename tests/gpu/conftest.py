@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.gpu.hardware import Hardware
-from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER, shelves_here
+from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, node_stores_here
 from waypost.universal_format.storage import open_storage
 
 if importlib.util.find_spec("ray") is None:
@@ -42,5 +42,5 @@ def gpu(hardware):
 @pytest.fixture
 def root(tmp_path):
     yield str(tmp_path / "root")
-    for shelf in shelves_here(DEFAULT_FOLDER, None, open_storage(tmp_path / "root")):
-        shutil.rmtree(shelf.path, ignore_errors=True)
+    for node_store in node_stores_here(DEFAULT_FOLDER, None, open_storage(tmp_path / "root")):
+        shutil.rmtree(node_store.path, ignore_errors=True)

@@ -28,7 +28,7 @@ from tests.integrations.lightning_fits import (
     restarted,
 )
 from tests.ranks import run_ranks, start_ranks
-from waypost.checkpoint.saving import stager
+from waypost.checkpoint.save import stager
 from waypost.integrations.lightning import WaypostCheckpoint, arguments, callback
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("preloaded_frameworks")]

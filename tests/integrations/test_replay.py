@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import waypost
-from waypost.integrations.replay import check_ordered, own_state_of
+from waypost.data.replay import check_ordered, own_state_of
 
 
 class Stream(IterableDataset):

@@ -21,8 +21,8 @@ from tests.integrations.lightning_fits import QUIET, Strike, crash
 from tests.ranks import run_ranks
 from tests.simulated import device
 from tests.simulated.saving import warnings_from_now
-from waypost.checkpoint.saving import freeze, stager
-from waypost.checkpoint.saving.saver import Saver
+from waypost.checkpoint.save import freeze, stager
+from waypost.checkpoint.save.saver import Saver
 from waypost.integrations.accelerate import Checkpointer
 from waypost.integrations.dcp import Store
 from waypost.integrations.lightning import WaypostCheckpoint

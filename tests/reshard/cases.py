@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from waypost.reshard.entries import flatten
-from waypost.reshard.inputs import reading_of
-from waypost.reshard.source import read_source
+from waypost.reshard.files.inputs import read_options
+from waypost.reshard.formats.source import read_source
+from waypost.reshard.model.entries import flatten
 
 FOREIGN = Path(__file__).parents[1] / "fixtures" / "foreign"
 CASES = sorted(case.name for case in FOREIGN.iterdir() if case.is_dir())
@@ -27,7 +27,7 @@ def expected_of(case):
 
 
 def contents_of(url, **options):
-    return read_source(url, reading_of(**options)).contents
+    return read_source(url, read_options(**options)).contents
 
 
 def as_torch(lazy):

@@ -15,8 +15,8 @@ import torch
 
 import waypost
 from tests.ranks import start_ranks
-from waypost.reshard.running import journal, tasks
-from waypost.universal_format.deadlines import check_wanted
+from waypost.reshard.execute import journal, tasks
+from waypost.runtime.deadlines import check_wanted
 from waypost.universal_format.storage import LocalStorage
 from waypost.universal_format.storage.s3 import S3Storage
 

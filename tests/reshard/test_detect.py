@@ -9,8 +9,8 @@ import torch
 import waypost
 from tests.reshard.cases import assert_same_bits, checkpoint_of, expected_of
 from tests.reshard.conversions import fail_at, read_all, saved, weights
-from waypost.reshard.inputs import reading_of
-from waypost.reshard.source import read_source
+from waypost.reshard.files.inputs import read_options
+from waypost.reshard.formats.source import read_source
 
 
 def assert_explained(url, message):
@@ -18,7 +18,7 @@ def assert_explained(url, message):
     for call in (
         waypost.open,
         lambda url: waypost.load(url, into={"model": {}}, strict=False),
-        lambda url: read_source(url, reading_of()),
+        lambda url: read_source(url, read_options()),
     ):
         with pytest.raises(waypost.WaypostError, match=message):
             call(url)
@@ -140,7 +140,7 @@ def test_other_files_in_a_runs_root_do_not_hide_it(run):
     saved(run / "best.pt", weights(1))
     found = read_all(run)
     assert found.keys() == {"model/w", "model/b"} and torch.equal(found["model/w"], weights()["w"])
-    assert read_source(run, reading_of()).contents.step == 5
+    assert read_source(run, read_options()).contents.step == 5
 
 
 def test_a_new_run_neither_restores_nor_ignores_a_file_in_its_root(tmp_path):

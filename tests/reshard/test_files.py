@@ -15,15 +15,15 @@ import torch
 
 from tests.reshard.cases import as_torch, assert_same_bits, contents_of
 from waypost.errors import CorruptError, UnsupportedError
-from waypost.reshard.contents import Contents
 from waypost.reshard.files import torch_legacy, torch_writer
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import Data, Late
+from waypost.reshard.files.plain import plain
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
 from waypost.reshard.files.torch_archive import read_torch
 from waypost.reshard.files.torch_writer import torch_segments
-from waypost.reshard.plain import plain
-from waypost.reshard.tensors import Zeros
+from waypost.reshard.model.contents import Contents
+from waypost.reshard.model.tensors import Zeros
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.values import SparseShell

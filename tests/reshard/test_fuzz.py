@@ -25,15 +25,15 @@ import torch
 import waypost
 from tests.reshard.cases import FOREIGN, checkpoint_of, contents_of
 from waypost.errors import CorruptError, UnsupportedError, WaypostError
-from waypost.reshard import plain as plain_module
-from waypost.reshard.contents import Contents, tensors_in
+from waypost.reshard.files import plain as plain_module
 from waypost.reshard.files import unpickling
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.pickling import Call, Named, Persistent, pickled
+from waypost.reshard.files.plain import plain
 from waypost.reshard.files.safetensors import read_safetensors
 from waypost.reshard.files.torch_archive import read_pickle, read_torch
 from waypost.reshard.files.torch_writer import torch_segments
-from waypost.reshard.plain import plain
+from waypost.reshard.model.contents import Contents, tensors_in
 from waypost.universal_format.checksums import checksum_of
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.values import DTypeName

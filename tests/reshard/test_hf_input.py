@@ -13,7 +13,7 @@ import waypost
 from tests.reshard.cases import as_torch, assert_same_bits, checkpoint_of, contents_of, expected_of, tensors_of
 from tests.reshard.hf_cases import copy_of, edit_json, json_in, named, tiny
 from waypost.errors import CorruptError, MismatchError, UnsupportedError
-from waypost.reshard.formats.hf_models import TIED_BY_DEFAULT
+from waypost.reshard.model.hf_models import TIED_BY_DEFAULT
 
 LLAMA, BIN, MOE = "hf_safetensors_sharded", "hf_bin_sharded", "hf_moe"
 INDEX = "model.safetensors.index.json"
@@ -61,7 +61,7 @@ def test_a_tied_head_is_missed_with_no_config_and_added_by_one(tmp_path, shard_s
 
 def test_reading_imports_no_framework_and_no_unneeded_spec():
     script = (
-        "import sys; from waypost.reshard.source import read_source, Reading; read_source(sys.argv[1], Reading());"
+        "import sys; from waypost.reshard.formats import source; source.read_source(sys.argv[1], source.ReadOptions());"
         "print(sorted({'torch', 'transformers', 'waypost.reshard.spec'} & sys.modules.keys()))"
     )
     command = [sys.executable, "-c", script, checkpoint_of(BIN)]

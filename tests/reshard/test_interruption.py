@@ -26,8 +26,8 @@ from tests.reshard.conversions import (
     watching_changes,
     weights,
 )
-from waypost.reshard.running import journal
-from waypost.universal_format.deadlines import pause
+from waypost.reshard.execute import journal
+from waypost.runtime.deadlines import pause
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 PART_BYTES = 4096

@@ -20,8 +20,8 @@ from tests.reshard.cases import assert_same_bits, checkpoint_of
 from tests.reshard.conversions import assert_tidy, fail_at, files_in, read_all, read_by_its_library, saved, weights
 from tests.services.ports import reserved_ports
 from tests.universal_format.saving import flip_bit
-from waypost.reshard.running import ray_crew
-from waypost.reshard.running.local_ray import without_agents, without_api_server
+from waypost.reshard.execute import ray_executor
+from waypost.runtime.local_ray import without_agents, without_api_server
 
 REPOSITORY = Path(__file__).parents[2]
 # Workers take it as they start: it shows where they run, and holds one of them still.
@@ -30,7 +30,7 @@ import os, time
 from pathlib import Path
 
 def install():
-    from waypost.reshard.running import tasks
+    from waypost.reshard.execute import tasks
     run = tasks.Part.run
 
     def watched(part, place, earlier):
@@ -117,7 +117,7 @@ def large(tmp_path_factory):
 
 @pytest.mark.parametrize("to", ["deepspeed", "zarr", "sharded", "torch"])
 def test_the_bytes_are_those_of_one_process(tmp_path, joined, watch, monkeypatch, to):
-    monkeypatch.setattr(ray_crew, "_BATCH_TASKS", 8)
+    monkeypatch.setattr(ray_executor, "_BATCH_TASKS", 8)
     for name, cluster in (("alone", None), ("spread", joined)):
         waypost.convert(checkpoint_of("ds_zero2_bf16"), tmp_path / name, to=to, ray=cluster)
     alone, spread = files_in(tmp_path / "alone"), files_in(tmp_path / "spread")
@@ -139,7 +139,7 @@ def test_a_killed_workers_parts_go_to_another(tmp_path, joined, watch, large, mo
             time.sleep(0.01)
 
     killed = []
-    monkeypatch.setattr(ray_crew, "_BATCH_TASKS", 1)
+    monkeypatch.setattr(ray_executor, "_BATCH_TASKS", 1)
     (watch / "hold").touch()
     (killer := threading.Thread(target=kill, daemon=True)).start()
     waypost.convert(large[0], tmp_path / "out", to="torch", ray=joined)

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from tests.reshard.cases import as_torch
 from waypost.errors import CorruptError, MismatchError
-from waypost.reshard import tensors
-from waypost.reshard.arithmetic import FLOATS, average, cast, same
 from waypost.reshard.files import stored
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.stored import Extent, Stored
-from waypost.reshard.tensors import Constant, concat, join, stack
+from waypost.reshard.model import tensors
+from waypost.reshard.model.arithmetic import FLOATS, average, cast, same
+from waypost.reshard.model.tensors import Constant, concat, join, stack
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.storage import open_storage
 

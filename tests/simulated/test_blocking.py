@@ -11,8 +11,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import waypost
 from tests.checkpoint.faults import Gate, held_stager
 from tests.simulated.saving import WIDTH, build, replay_a_graph, run, train, values_of, warnings_from_now, wrong_in
-from waypost.checkpoint.saving import guard
-from waypost.checkpoint.saving.saver import Saver
+from waypost.checkpoint.save import guard
+from waypost.checkpoint.save.saver import Saver
 
 
 class Shadow:

@@ -16,11 +16,11 @@ import waypost
 from tests.elastic import forked as worker
 from tests.elastic.training import events_of, is_first, logged, wait_until
 from waypost.checkpoint.device import health, nccl
-from waypost.elastic.messages import HEAL, REDUCE, Vote
-from waypost.elastic.working import buckets, device_healing
-from waypost.elastic.working.group import Group
-from waypost.elastic.working.link import Link
-from waypost.elastic.working.writer import Writer
+from waypost.elastic.protocol.messages import HEAL, REDUCE, Vote
+from waypost.elastic.worker import buckets, device_healing
+from waypost.elastic.worker.checkpoint_client import Writer
+from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker.group import Group
 
 SAMPLES, BATCH, MICROBATCH = 48, 12, 2
 
@@ -87,7 +87,7 @@ def trainer(steps, folder, faults=(), prepare=lambda job: None):
 
         def begin_call(group, tensor, _):
             if tensor.is_cuda:
-                reach({HEAL: "healing", REDUCE: "reducing"}.get(job._link.phase, "overlapping"))
+                reach({HEAL: "healing", REDUCE: "reducing"}.get(job._client.phase, "overlapping"))
 
         def create(*_):
             job.log("connecting", old=sum(one.holds_memory for one in stand_in.communicators if one.queued))
@@ -101,7 +101,7 @@ def trainer(steps, folder, faults=(), prepare=lambda job: None):
         before(
             Writer, "save", lambda writer, *_: job.log("saving", is_open=bool(writer._prepared or writer._checkpointer))
         )
-        after(Link, "send", lambda _, message: isinstance(message, Vote) and reach("voted"))
+        after(ControllerClient, "send", lambda _, message: isinstance(message, Vote) and reach("voted"))
         model, optimizer, loss_of = build("cuda")
         model[4].weight.register_hook(lambda _: reach("in backward"))
         prepare(job)
@@ -185,10 +185,10 @@ def test_a_loop_recovers_on_the_backend_of_torch_2_16(run, tmp_path):
 def test_without_the_abort_from_the_links_thread_a_survivor_hangs(run, tmp_path):
     def take_it_out(job):
         def note_waiting(*_):
-            if any(group.is_on_device for group in job._link.groups) and job._loop.number == 1:
+            if any(group.is_on_device for group in job._client.groups) and job._loop.number == 1:
                 (tmp_path / "waiting").touch()
 
-        Link.abort_nccl = lambda *_: None
+        ControllerClient.abort_nccl = lambda *_: None
         before(torch.cuda, "synchronize", note_waiting)
 
     def kill_once_awaited():
@@ -280,7 +280,9 @@ def test_garbage_from_a_peers_abort_never_counts(run, tmp_path, phase):
 
     def spoil(job):
         def begin_call(group, tensor, begin):
-            is_due = tensor.is_cuda and group.rank == 0 and job._link.phase == phase and group.generation == generation
+            is_due = (
+                tensor.is_cuda and group.rank == 0 and job._client.phase == phase and group.generation == generation
+            )
             if not is_due or not is_first(tmp_path, "abort"):
                 return real(group, tensor, begin)
             worker.gpu.launch((gate := threading.Event()).wait)

@@ -15,11 +15,11 @@ from tests.elastic.pipeline.model import Block, Embed, Head, Plain, Setup, killi
 from tests.elastic.training import assert_identical, events_of, is_first, logged
 from waypost import elastic
 from waypost.checkpoint.device import streams
-from waypost.elastic.messages import REDUCE
 from waypost.elastic.pipeline import copying, wiring
 from waypost.elastic.pipeline.layers import Layers
-from waypost.elastic.working import buckets
-from waypost.elastic.working.group import Group
+from waypost.elastic.protocol.messages import REDUCE
+from waypost.elastic.worker import buckets
+from waypost.elastic.worker.group import Group
 
 # Tensors straddle chunks of this size at odd bytes.
 CHUNK_BYTES = 50_001
@@ -142,7 +142,7 @@ def test_the_bits_are_the_same_on_any_layout_and_across_a_checkpoint(run, tmp_pa
 def test_a_worker_that_is_lost_during_a_sum_holds_nobody_and_leaves_no_garbage(run, tmp_path, number, deterministic):
     def prepare(job):
         def start(group, *arguments):
-            is_due = job._link.phase == REDUCE and job._loop.number == 1 and job.rank == 1
+            is_due = job._client.phase == REDUCE and job._loop.number == 1 and job.rank == 1
             if is_due and is_first(tmp_path, "sum"):
                 os.kill(os.getpid(), number)
             return real(group, *arguments)

@@ -14,7 +14,7 @@ from tests.ranks import run_ranks
 from tests.simulated import device
 from tests.simulated.saving import build, replay_a_graph, run, train, values_of, warnings_from_now, wrong_in
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.saving import guard, saver
+from waypost.checkpoint.save import guard, saver
 
 
 def step_on_another_thread(state):

@@ -14,38 +14,38 @@ import msgspec
 import torch
 
 from waypost import __version__
-from waypost.checkpoint import hosting, options
-from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER, root_digest
+from waypost.checkpoint import hooks, options
+from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.levels.cluster import Cluster, LevelOptions
+from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, root_digest
 from waypost.checkpoint.levels.stripes import Redundancy
-from waypost.checkpoint.ranks.cluster import Cluster, LevelOptions
-from waypost.checkpoint.ranks.peers import Peers
-from waypost.checkpoint.ranks.signals import DEFAULT_SIGNALS, Signals, checked_signals
 from waypost.checkpoint.reports import PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
-from waypost.checkpoint.restoring.attempt import Request
-from waypost.checkpoint.restoring.choice import ONLY_ON_NODES
-from waypost.checkpoint.restoring.restore import Restore
-from waypost.checkpoint.restoring.start import first_seen, merged, start_of, was_seen
-from waypost.checkpoint.saving.cadence import save_interval
-from waypost.checkpoint.saving.claiming import Claimant, Origin
-from waypost.checkpoint.saving.committer import Committer
-from waypost.checkpoint.saving.leftovers import Leftovers
-from waypost.checkpoint.saving.local_disk import LocalDisk
-from waypost.checkpoint.saving.pipeline import Pipeline
-from waypost.checkpoint.saving.preparing import Preparer
-from waypost.checkpoint.saving.retention import Retention
-from waypost.checkpoint.saving.saver import Saver
-from waypost.checkpoint.saving.sealer import Sealer
-from waypost.checkpoint.saving.slot_pool import SlotPool
-from waypost.checkpoint.saving.stager import ReplicaCheck, Stager, StagingOptions
+from waypost.checkpoint.restore.attempt import Request
+from waypost.checkpoint.restore.choice import ONLY_ON_NODES
+from waypost.checkpoint.restore.driver import Restore
+from waypost.checkpoint.restore.start import first_seen, merged, start_of, was_seen
+from waypost.checkpoint.save.cadence import save_interval
+from waypost.checkpoint.save.claiming import Claimant, Origin
+from waypost.checkpoint.save.committer import Committer
+from waypost.checkpoint.save.finalizer import Finalizer
+from waypost.checkpoint.save.leftovers import Leftovers
+from waypost.checkpoint.save.local_disk import LocalDisk
+from waypost.checkpoint.save.preparing import Preparer
+from waypost.checkpoint.save.retention import Retention
+from waypost.checkpoint.save.saver import Saver
+from waypost.checkpoint.save.scheduler import SaveScheduler
+from waypost.checkpoint.save.slot_pool import SlotPool
+from waypost.checkpoint.save.stager import ReplicaCheck, Stager, StagingOptions
 from waypost.checkpoint.session import Session
 from waypost.checkpoint.state.inventory import Inventory
 from waypost.checkpoint.state.streams import StreamGuard
 from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
-from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout
+from waypost.runtime.signals import DEFAULT_SIGNALS, Signals, checked_signals
+from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.manifest import Identity, Lineage, Manifest, Start
 from waypost.universal_format.storage import Storage, Url, detour, open_storage
-from waypost.universal_format.tenure import Tenure
 
 # Those of this process, by the order in which they were made.
 _made: "weakref.WeakValueDictionary[int, Checkpointer]" = weakref.WeakValueDictionary()
@@ -120,17 +120,15 @@ class Checkpointer:
         self._ranks = (group, local)
         # The step of the last boundary.
         self._last_step: object = None
-        numbers = [
-            number for number in checked_signals(signals) if not (hosting.launcher and number in hosting.NOTICES)
-        ]
+        numbers = [number for number in checked_signals(signals) if not (hooks.launcher and number in hooks.NOTICES)]
         self._recorder = None
         if drill := detour.drill_folder():
-            from waypost.checkpoint.drilled.recorder import Recorder  # it saves with a Checkpointer of its own
+            from waypost.drill.agent.recorder import Recorder  # it saves with a Checkpointer of its own
 
             alike = {"group": group, "local": local, "timeout": timeout, "check_replicas": check_replicas}
             recorder = Recorder(drill, url, alike)
             levels, self._recorder = recorder.levels(levels), recorder if self._is_drilled else None
-        launcher = self._launcher = hosting.launcher if self._trains else None
+        launcher = self._launcher = hooks.launcher if self._trains else None
         if launcher is not None:
             launcher.opening()
         inventory = Inventory(state)
@@ -138,42 +136,44 @@ class Checkpointer:
         handlers = Signals(numbers)
         try:
             self._storage = open_storage(url, storage_options, single_writer=single_writer)
-            peers = Peers(group, local, checked_timeout(timeout))
-            cluster = Cluster(peers, self._storage, levels, inventory.model_digest)
+            coordinator = Coordinator(group, local, checked_timeout(timeout))
+            cluster = Cluster(coordinator, self._storage, levels, inventory.model_digest)
         except BaseException:
             handlers.remove()
             raise
         leftovers = Leftovers(cluster)
-        spares = hosting.spares if hosting.tenure is not None and self._trains else None
+        spares = hooks.spares if hooks.fencing_token is not None and self._trains else None
         pool = SlotPool(cluster.staging, leftovers, cluster.redundancy, spares)
-        pool.expect(inventory.staged_bytes(peers.size))
+        pool.expect(inventory.staged_bytes(coordinator.size))
         producer = {"waypost": __version__, "torch": str(torch.__version__)}
         if launcher is not None:
-            hosting.roots.add(self._storage.url)
-        self._claimant = Claimant(peers, self._storage, may_repeat_step=not self._trains)
-        self._committer = Committer(peers, self._storage, self._claimant, retention, _telling(launcher, on_commit))
-        self._sealer = Sealer(peers, cluster, self._storage.url)
-        self._sealer.health.begin(state if self._trains else {}, self._storage)
+            hooks.roots.add(self._storage.url)
+        self._claimant = Claimant(coordinator, self._storage, may_repeat_step=not self._trains)
+        self._committer = Committer(
+            coordinator, self._storage, self._claimant, retention, _telling(launcher, on_commit)
+        )
+        self._finalizer = Finalizer(coordinator, cluster, self._storage.url)
+        self._finalizer.health.begin(state if self._trains else {}, self._storage)
         # After `waypost.load(into=)`, the state is no longer as the program set it up.
         digest, start = root_digest(self._storage), start_of(state)
         self._start: Start | None = first_seen(digest, start) if not self._trains or was_seen(digest) else start
         self._claimant.options = self._start.options if self._trains else {}
-        self._sealer.lineage = Lineage(start=self._start)
+        self._finalizer.lineage = Lineage(start=self._start)
         staging = StagingOptions(check_replicas, producer, cluster.nodes, self._mtbf)
-        stager = Stager(peers, pool, staging, self._claimant.known_claim)
-        disk = None if cluster.disk is None else LocalDisk(peers, leftovers, cluster.disk, local_keep)
-        stages = (stager, self._sealer, disk, self._committer)
-        pipeline = Pipeline(peers, cluster, leftovers, pool, stages, slots, memory_keep)
-        preparer = Preparer(_state_of(weakref.ref(self)), pool, cluster, None if peers.rank else self._storage)
-        tells_why_blocked = self._trains and not eager and peers.rank == 0
-        saver = Saver(pipeline, preparer, eager, local_every, cluster.redundancy is not None, tells_why_blocked)
-        self._session = Session(digest, peers, cluster, pipeline, saver, handlers, grace)
+        stager = Stager(coordinator, pool, staging, self._claimant.known_claim)
+        disk = None if cluster.disk is None else LocalDisk(coordinator, leftovers, cluster.disk, local_keep)
+        stages = (stager, self._finalizer, disk, self._committer)
+        scheduler = SaveScheduler(coordinator, cluster, leftovers, pool, stages, slots, memory_keep)
+        preparer = Preparer(_state_of(weakref.ref(self)), pool, cluster, None if coordinator.rank else self._storage)
+        tells_why_blocked = self._trains and not eager and coordinator.rank == 0
+        saver = Saver(scheduler, preparer, eager, local_every, cluster.redundancy is not None, tells_why_blocked)
+        self._session = Session(digest, coordinator, cluster, scheduler, saver, handlers, grace)
         _made[id(self)] = self
         self._on_drop = weakref.finalize(self, self._session.drop)
         self._on_drop.atexit = False
         preparer.expect_training()
         if launcher is not None:
-            pipeline.on_snapshot = launcher.snapshotted
+            scheduler.on_snapshot = launcher.snapshotted
             reach = {"storage_options": storage_options, "single_writer": single_writer, "timeout": timeout}
             places = {"memory": memory, "staging_dir": staging_dir, "node": node, "local_dir": local_dir}
             kept = {"keep": keep, "keep_every": keep_every, "keep_best": keep_best, "best_mode": best_mode}
@@ -186,14 +186,14 @@ class Checkpointer:
     @property
     def stats(self) -> Stats:
         server = self._session.cluster.server
-        return replace(self._session.pipeline.stats, peer_bytes_sent=server.bytes_sent if server else 0)
+        return replace(self._session.scheduler.stats, peer_bytes_sent=server.bytes_sent if server else 0)
 
     @property
     def save_interval(self) -> float | None:
         """With `mtbf`, the seconds between saves that this rank's measurements call for; None before a save."""
-        if self._mtbf is None or self._session.pipeline.stats.last_save is None:
+        if self._mtbf is None or self._session.scheduler.stats.last_save is None:
             return None
-        pace = self._session.pipeline.pace()
+        pace = self._session.scheduler.pace()
         return save_interval(pace.stall_seconds, pace.durable_seconds, self._mtbf)
 
     @property
@@ -216,7 +216,7 @@ class Checkpointer:
         session.saver.preparer.postpone()
         # The restore overwrites the state of a last snapshot that was skipped.
         session.saver.settle()
-        session.pipeline.wait()
+        session.scheduler.wait()
         session.saver.retake_skipped(saved=False)
         self._drain()
         # The program may have finished setting its state up since it made the Checkpointer.
@@ -231,7 +231,7 @@ class Checkpointer:
             checks_options=self._checks_options and not self._launcher,
         )
         restore = Restore(
-            session.peers, self._storage, session.cluster, self.state, request, f"restore-{self._restores}"
+            session.coordinator, self._storage, session.cluster, self.state, request, f"restore-{self._restores}"
         )
         try:
             report = restore.run()
@@ -239,9 +239,9 @@ class Checkpointer:
             self._committer.damaged |= {path.rpartition("/")[2] for path in restore.damaged}
         choice, manifest = restore.choice, restore.manifest
         self._resume_from(manifest, is_rollback=step is not None)
-        session.pipeline.leftovers.restored(manifest.identity if manifest else None, choice.history, choice.disowned)
-        if (newest := choice.history.newest.get(choice.history.series)) and not session.pipeline.has_started:
-            session.pipeline.witness(Identity(choice.history.run, *newest))
+        session.scheduler.leftovers.restored(manifest.identity if manifest else None, choice.history, choice.disowned)
+        if (newest := choice.history.newest.get(choice.history.series)) and not session.scheduler.has_started:
+            session.scheduler.witness(Identity(choice.history.run, *newest))
         for save in choice.unfinished:
             session.saver.finish(save)
         # A restart that has no step left must still leave the root with the run's last state.
@@ -249,7 +249,7 @@ class Checkpointer:
             session.inherited = choice.dead_snapshot
         session.saver.resumed_from_nodes = (report.url or "").startswith(ONLY_ON_NODES)
         session.unsaved = report.step if session.saver.resumed_from_nodes else None
-        session.pipeline.stats.last_restore = report
+        session.scheduler.stats.last_restore = report
         session.saver.preparer.expect_training()
         if self._launcher is not None:
             self._launcher.restored(self, report)
@@ -301,7 +301,7 @@ class Checkpointer:
             raise UsageError(f"a recovery's facts must be finite numbers, text and lists of them: {error}") from None
         # A pending save is of the state before it.
         self._drain()
-        self._inherit([*self._sealer.lineage.events, event])
+        self._inherit([*self._finalizer.lineage.events, event])
 
     def should_stop(self, step: int | None = None) -> bool:
         """Whether all ranks have begun their save for a preemption, so that the loop should end now.
@@ -309,10 +309,10 @@ class Checkpointer:
         A loop that neither saves nor takes a snapshot at every step passes `step`, which makes this call a boundary.
         """
         session = self._session
-        is_boundary = session.last_word is None and step is not None and step != self._last_step
+        is_boundary = session.preemption_save is None and step is not None and step != self._last_step
         if is_boundary and self._is_time_to_stop(step):
             self._save_and_stop(step, None, False)
-        session.told = session.last_word is not None
+        session.told = session.preemption_save is not None
         return session.told
 
     def preempt(self) -> None:
@@ -327,8 +327,8 @@ class Checkpointer:
         """Wait until every pending save is committed and every snapshot whole, or raise why one is not."""
         self._check_open()
         self._session.saver.settle()
-        self._session.pipeline.wait()
-        self._session.pipeline.failures.raise_any()
+        self._session.scheduler.wait()
+        self._session.scheduler.failures.raise_any()
 
     def close(self) -> None:
         """Collective. Finish the pending saves, and commit the newest snapshot. Closing twice is harmless."""
@@ -359,52 +359,52 @@ class Checkpointer:
 
     @property
     def _has_written(self) -> bool:
-        return bool(self._claims) or self._session.pipeline.has_started
+        return bool(self._claims) or self._session.scheduler.has_started
 
-    def _serve(self, tenure: Tenure, start: Start | None = None) -> Self:
+    def _serve(self, fencing_token: FencingToken, start: Start | None = None) -> Self:
         """Write for an elastic job, which has restored the state elsewhere. `start` is how the run was set up."""
-        self._claimant.tenure, self._start = tenure, start
+        self._claimant.fencing_token, self._start = fencing_token, start
         self._claimant.start_from(Origin.NEWEST)
-        self._sealer.lineage = msgspec.structs.replace(self._sealer.lineage, start=start)
+        self._finalizer.lineage = msgspec.structs.replace(self._finalizer.lineage, start=start)
         return self
 
     def _inherit(self, events: Iterable[dict[str, Any]], parent: Identity | None = None) -> None:
-        lineage = self._sealer.lineage
-        self._sealer.lineage = Lineage(parent or lineage.parent, tuple(events), lineage.start)
+        lineage = self._finalizer.lineage
+        self._finalizer.lineage = Lineage(parent or lineage.parent, tuple(events), lineage.start)
 
     def _resume_from(self, manifest: Manifest | None, *, is_rollback: bool = False) -> None:
         """While nothing is pending: later checkpoints descend from this one, or from none."""
         self._claimant.start_from(manifest.identity if manifest and is_rollback else Origin.NEWEST)
         self._session.saver.must_claim, self._session.inherited = True, None
-        self._sealer.lineage = Lineage(start=self._start)
+        self._finalizer.lineage = Lineage(start=self._start)
         if manifest is not None:
-            self._sealer.health.resume(manifest, self.state)
+            self._finalizer.health.resume(manifest, self.state)
             start = merged(manifest.lineage.start, self._start)
-            self._sealer.lineage = Lineage(manifest.identity, manifest.lineage.events, start)
+            self._finalizer.lineage = Lineage(manifest.identity, manifest.lineage.events, start)
 
     def _drain(self) -> None:
         """Wait for what is pending, and raise only what the next save would."""
         self._check_open()
         self.fence()
-        self._session.pipeline.wait()
-        self._session.pipeline.failures.raise_fatal()
+        self._session.scheduler.wait()
+        self._session.scheduler.failures.raise_fatal()
 
     def _is_time_to_stop(self, step: object) -> bool:
         """Pass a step boundary."""
         self._check_open()
         self._last_step = step
         if self._launcher is not None and self._launcher.boundary(self, step):
-            self._session.signals.notice(hosting.PAUSE)
+            self._session.signals.notice(hooks.PAUSE)
         return self._session.pass_boundary(step)
 
     def _save_and_stop(self, step: int | None, metrics: Mapping[str, Any] | None, pin: bool) -> SaveHandle:
-        self._session.last_word = self._session.saver.save(self.state, step, metrics, pin, urgent=True)
+        self._session.preemption_save = self._session.saver.save(self.state, step, metrics, pin, urgent=True)
         if self._launcher is not None and self._session.preemption.is_pause:
-            self._launcher.paused(self._session.last_word)
-        return self._started(self._session.last_word)
+            self._launcher.paused(self._session.preemption_save)
+        return self._started(self._session.preemption_save)
 
     def _started(self, handle: SaveHandle) -> SaveHandle:
-        self._session.pipeline.failures.raise_fatal(before=handle)
+        self._session.scheduler.failures.raise_fatal(before=handle)
         if self._recorder is not None:
             self._recorder.checkpointed(self, handle)
         return handle
@@ -426,7 +426,7 @@ def open_here(root: Storage | None = None) -> list[Checkpointer]:
 
 
 def _telling(
-    launcher: hosting.Launcher | None, on_commit: Callable[[SaveReport], object] | None
+    launcher: hooks.Launcher | None, on_commit: Callable[[SaveReport], object] | None
 ) -> Callable[[SaveReport], object] | None:
     if launcher is None:
         return on_commit

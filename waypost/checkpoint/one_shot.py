@@ -7,21 +7,21 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Unpack, overload
 
-from waypost.checkpoint import hosting
+from waypost.checkpoint import hooks
 from waypost.checkpoint.checkpointer import Checkpointer, open_here
-from waypost.checkpoint.levels.shelf import root_digest
+from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.levels.node_store import root_digest
 from waypost.checkpoint.opened import open as open_checkpoint
-from waypost.checkpoint.ranks.peers import Peers
 from waypost.checkpoint.reports import RestoreReport, SaveReport
-from waypost.checkpoint.restoring.attempt import Request
-from waypost.checkpoint.restoring.restore import Restore
-from waypost.checkpoint.restoring.start import first_seen, start_of
-from waypost.checkpoint.saving.claiming import Origin
+from waypost.checkpoint.restore.attempt import Request
+from waypost.checkpoint.restore.driver import Restore
+from waypost.checkpoint.restore.start import first_seen, start_of
+from waypost.checkpoint.save.claiming import Origin
 from waypost.checkpoint.state.containers import is_object
 from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
-from waypost.reshard.inputs import ForeignOptions, reading_of
-from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout
+from waypost.reshard.files.inputs import ForeignOptions, read_options
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout
 from waypost.universal_format.storage import Url, open_storage
 
 
@@ -53,7 +53,7 @@ def save(
             return writer._session.saver.save(state, step, metrics, pin).wait()
     with _OneShot(url, state, **{"memory": False, "signals": (), **options, "eager": True}) as checkpointer:
         # In an elastic loop the job's writer may be another worker.
-        if writers or (checkpointer._claimant.tenure is not None and hosting.launcher is None):
+        if writers or (checkpointer._claimant.fencing_token is not None and hooks.launcher is None):
             checkpointer._claimant.start_from(Origin.SIDE)
         return checkpointer.save(step, metrics=metrics, pin=pin).wait()
 
@@ -124,8 +124,8 @@ def load(
     if rank is not None:
         raise UsageError("rank= chooses whose values load(url) returns; with into=, each rank gets its own")
     storage = open_storage(url, storage_options)
-    reading = reading_of(step=step if type(step) is int else None, storage_options=storage_options, **foreign)
-    peers = Peers(group, local, checked_timeout(timeout))
+    reading = read_options(step=step if type(step) is int else None, storage_options=storage_options, **foreign)
+    coordinator = Coordinator(group, local, checked_timeout(timeout))
     try:
         # A state that is in training has keys that the program did not set up.
         training = [found._start for found in open_here() if found._has_written and _shares_a_dict(into, found.state)]
@@ -133,9 +133,9 @@ def load(
         if start is not None:
             first_seen(root_digest(storage), start)
         request = Request(step, strict, skip, cast, generators, False, (url, reading), start=start)
-        return Restore(peers, storage, None, into, request, "load").run()
+        return Restore(coordinator, storage, None, into, request, "load").run()
     finally:
-        peers.leave()
+        coordinator.leave()
 
 
 def _is_same(state: Any, other: Mapping[Any, Any]) -> bool:

@@ -6,10 +6,10 @@ from operator import index
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from waypost.errors import NotFoundError, UsageError, did_you_mean, some_of
-from waypost.reshard.inputs import ForeignOptions, reading_of
+from waypost.reshard.files.inputs import ForeignOptions, read_options
 from waypost.reshard.reader import ForeignReader, is_foreign
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 from waypost.universal_format.boxes import Box, Shape
-from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 from waypost.universal_format.manifest import TensorEntry
 from waypost.universal_format.reader import Reader
 from waypost.universal_format.run_log import locate
@@ -52,7 +52,7 @@ class Checkpoint:
 
     def read(self, name: str, box: BoxLike | None = None) -> "torch.Tensor":
         """A tensor, or a box of it given as (offset, shape) or as slices, on the CPU and verified."""
-        from waypost.checkpoint.restoring.reads import Reads
+        from waypost.checkpoint.restore.reads import Reads
 
         entry = self._tensor(name)
         reads = Reads(self._reader, self._view)
@@ -64,14 +64,14 @@ class Checkpoint:
 
     def load(self, name: str | None = None, *, skip: str | Sequence[str] = ()) -> Any:
         """Everything, or what is under `name`, as nested dicts of whole CPU tensors and plain values."""
-        from waypost.checkpoint.restoring.ledger import Ledger
-        from waypost.checkpoint.restoring.matching import build_now
+        from waypost.checkpoint.restore.match_result import MatchResult
+        from waypost.checkpoint.restore.matching import build_now
 
         if not isinstance(skip, str | list | tuple | set | frozenset) or not all(isinstance(s, str) for s in skip):
             raise UsageError(f"skip must be a list of names or patterns, not {skip!r}")
         patterns = [skip] if isinstance(skip, str) else list(skip)
         size = 1 if self._rank is None else self.world_size
-        ledger = self._watch(lambda: Ledger(self._reader, self._rank or 0, size, patterns))
+        ledger = self._watch(lambda: MatchResult(self._reader, self._rank or 0, size, patterns))
         paths = (entry.path[:n] for entry in self._view.entries.values() for n in range(1, len(entry.path) + 1))
         path = () if name is None else next((path for path in paths if "/".join(map(str, path)) == name), None)
         if path is None or (node := ledger.root.find(path)) is None:
@@ -120,7 +120,7 @@ def open(
     **foreign: Unpack[ForeignOptions],
 ) -> Checkpoint:
     """Open a root's newest checkpoint, that of `step`, or the checkpoint of any format at `url`."""
-    reading = reading_of(step=step, storage_options=storage_options, **foreign)
+    reading = read_options(step=step, storage_options=storage_options, **foreign)
 
     def open_reader() -> Reader:
         if is_foreign(url, reading):

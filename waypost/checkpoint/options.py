@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from waypost.errors import UsageError
-from waypost.universal_format.deadlines import checked_timeout
+from waypost.runtime.deadlines import checked_timeout
 from waypost.universal_format.storage import local_path
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, NamedTuple
 
-from waypost.checkpoint.levels.shelf import LEVELS
+from waypost.checkpoint.levels.node_store import LEVELS
 from waypost.errors import DeadlineError, WaypostError, some_of
 from waypost.redaction import safe_line
-from waypost.universal_format.deadlines import checked_timeout
+from waypost.runtime.deadlines import checked_timeout
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.reports import SaveHandle, SaveReport, Skipped
-from waypost.checkpoint.restoring.attempt import Request
-from waypost.checkpoint.restoring.choice import Unfinished
-from waypost.checkpoint.restoring.restore import Restore
+from waypost.checkpoint.restore.attempt import Request
+from waypost.checkpoint.restore.choice import Unfinished
+from waypost.checkpoint.restore.driver import Restore
 from waypost.errors import CorruptError
 from waypost.universal_format.storage import Url
 
@@ -17,7 +17,7 @@ class _Securer(Checkpointer):
 
     def secure(self) -> SaveReport | None:
         session = self._session
-        restore = Restore(session.peers, self._storage, session.cluster, self.state, Request(), "secure")
+        restore = Restore(session.coordinator, self._storage, session.cluster, self.state, Request(), "secure")
         failed: dict[str, Skipped] = {}
         while (found := (choice := restore.survey(failed)).candidate) is not None and not found.committed:
             assert found.checksum is not None and found.where is not None

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 
-from waypost.checkpoint import at_exit
-from waypost.checkpoint.ranks.cluster import Cluster
-from waypost.checkpoint.ranks.peers import Peers
-from waypost.checkpoint.ranks.preemption import Preemption, exit_now
-from waypost.checkpoint.ranks.signals import Signals
+from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.coordination.preemption import Preemption, exit_now
+from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.reports import PreemptionReport, SaveHandle
-from waypost.checkpoint.restoring.choice import Unfinished
-from waypost.checkpoint.saving.pipeline import Pipeline
-from waypost.checkpoint.saving.saver import Saver
+from waypost.checkpoint.restore.choice import Unfinished
+from waypost.checkpoint.save.saver import Saver
+from waypost.checkpoint.save.scheduler import SaveScheduler
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
+from waypost.runtime import at_exit
+from waypost.runtime.signals import Signals
 
 _log = logging.getLogger("waypost")
 _SAY_AFTER_SECONDS = 60.0
@@ -30,16 +30,16 @@ _dropped: list["Session"] = []
 class Session:
     # The same for every spelling of the root.
     root: str
-    peers: Peers
+    coordinator: Coordinator
     cluster: Cluster
-    pipeline: Pipeline
+    scheduler: SaveScheduler
     saver: Saver
     signals: Signals
     grace: float | None
     # The snapshot of an ended job that the whole state was restored from, if the root lacks it.
     inherited: Unfinished | None = None
     # The save that all ranks made for a preemption.
-    last_word: SaveHandle | None = None
+    preemption_save: SaveHandle | None = None
     # Whether the loop knows that it should stop.
     told: bool = False
     closed: bool = False
@@ -56,12 +56,12 @@ class Session:
         _close_dropped(self.root)
 
     def preemption_report(self) -> PreemptionReport | None:
-        save = self.last_word
+        save = self.preemption_save
         return None if save is None else PreemptionReport(self.preemption.cause, save.step, save.levels)
 
     def pass_boundary(self, step: object) -> bool:
         """Whether this is the one at which all ranks save for a preemption."""
-        if self.last_word is not None and not self.told and (step is None or step != self.last_word.step):
+        if self.preemption_save is not None and not self.told and (step is None or step != self.preemption_save.step):
             # The loop does not ask, so the signal now does what it would have done.
             if (status := self.preemption.exit_status) is not None:
                 self.close(None)
@@ -69,8 +69,8 @@ class Session:
                     exit_now(status)
                 raise SystemExit(status)
             self.preemption.close()
-            self.pipeline.press(False)
-            self.last_word, self._levels_logged = None, ()
+            self.scheduler.press(False)
+            self.preemption_save, self._levels_logged = None, ()
             self.preemption = self._watch()
         return self.preemption.pass_boundary()
 
@@ -90,7 +90,7 @@ class Session:
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             error = None
         if error is not None:
-            self.peers.hurry()
+            self.coordinator.hurry()
         self.saver.settle()
         in_time = self._await_pending()
         if in_time and error is None:
@@ -105,18 +105,22 @@ class Session:
             if in_time:
                 self._release(stopping=stopping)
             if error is not None:
-                self.peers.leave(f"{type(error).__name__}: {error}")
+                self.coordinator.leave(f"{type(error).__name__}: {error}")
             else:
-                self.peers.leave(None if in_time else "its grace time ran out")
+                self.coordinator.leave(None if in_time else "its grace time ran out")
         finally:
             # Last, because launchers signal the other ranks as soon as one has exited.
             self.signals.remove()
-        if (report := self.preemption_report()) is not None and self.peers.rank == 0 and not self.preemption.is_pause:
+        if (
+            (report := self.preemption_report()) is not None
+            and self.coordinator.rank == 0
+            and not self.preemption.is_pause
+        ):
             _log.warning("%s", report)
         if error is None:
-            self.pipeline.failures.raise_at_close()
-            if self.pipeline.unclaimed is not None:
-                raise StorageError(f"the last snapshots are kept nowhere: {self.pipeline.unclaimed}")
+            self.scheduler.failures.raise_at_close()
+            if self.scheduler.unclaimed is not None:
+                raise StorageError(f"the last snapshots are kept nowhere: {self.scheduler.unclaimed}")
             if not in_time and not (report and report.levels):
                 raise DeadlineError(f"the grace time of {self.grace:g} s ran out before the last save was kept")
 
@@ -128,7 +132,7 @@ class Session:
             self._has_committed_last = True
             if not deliberate:
                 # The other ranks may have died, or may be far from their own end.
-                self.peers.hurry()
+                self.coordinator.hurry()
             saver = self.saver
             for commit in (partial(saver.retake_skipped, saved=True), saver.commit_newest, saver.commit_diverged):
                 handle = commit()
@@ -136,30 +140,32 @@ class Session:
                     return False
                 if handle is not None and self._is_excused(handle, deliberate):
                     handle._reported = True
-                    _log.warning("rank %d ends without step %s having been committed", self.peers.rank, handle.step)
-            if self.inherited is not None and self.pipeline.newest is None and not self.pipeline.last_committed:
+                    _log.warning(
+                        "rank %d ends without step %s having been committed", self.coordinator.rank, handle.step
+                    )
+            if self.inherited is not None and self.scheduler.newest is None and not self.scheduler.last_committed:
                 self.saver.finish(self.inherited)
             return self._await_pending()
 
     def _is_excused(self, handle: SaveHandle, deliberate: bool) -> bool:
         """Whether this last commit has failed for a reason that must not fail the job."""
-        error, job = handle._outcome, self.pipeline.unsaved
+        error, job = handle._outcome, self.scheduler.unsaved
         if isinstance(error, FencedError):
-            return not deliberate or (job is not None and self.pipeline.is_superseded(job))
+            return not deliberate or (job is not None and self.scheduler.is_superseded(job))
         # Rank 0 alone can tell a store that is silent from a rank that is still busy.
-        is_absent = isinstance(error, DeadlineError) and (self.peers.rank > 0 or self.peers.has_missed)
+        is_absent = isinstance(error, DeadlineError) and (self.coordinator.rank > 0 or self.coordinator.has_missed)
         return not deliberate and (is_absent or isinstance(error, PeerError))
 
     def _watch(self) -> Preemption:
         self._preemptions += 1
-        return Preemption(self.peers, self.signals, self.grace, f"stop-{self._preemptions}", self._attend)
+        return Preemption(self.coordinator, self.signals, self.grace, f"stop-{self._preemptions}", self._attend)
 
     def _attend(self) -> bool:
         """Log each level as the save reaches it, since SIGKILL may come first. True if no exit should be forced."""
-        self.pipeline.press(self.last_word is None)
-        if (save := self.last_word) is None:
+        self.scheduler.press(self.preemption_save is None)
+        if (save := self.preemption_save) is None:
             return False
-        if save.levels != self._levels_logged and self.peers.rank == 0 and not self.preemption.is_pause:
+        if save.levels != self._levels_logged and self.coordinator.rank == 0 and not self.preemption.is_pause:
             self._levels_logged = save.levels
             _log.warning("%s: step %s has reached %s", self.preemption.cause, save.step, ", ".join(save.levels))
         return self.told or not save.done()
@@ -167,21 +173,23 @@ class Session:
     def _await_pending(self, say_after: float = math.inf) -> bool:
         """False if the grace time ran out first. The signal may come at any point of the wait."""
         say_at = monotonic() + say_after
-        while not self.pipeline.wait(0.1):
-            if self.peers.size > 1 and monotonic() > say_at:
+        while not self.scheduler.wait(0.1):
+            if self.coordinator.size > 1 and monotonic() > say_at:
                 say_at = math.inf
-                _log.warning("rank %d is committing the last snapshot, which takes all ranks to close", self.peers.rank)
+                _log.warning(
+                    "rank %d is committing the last snapshot, which takes all ranks to close", self.coordinator.rank
+                )
             if self.preemption.out_of_time:
                 return False
         return True
 
     def _linger(self, error: BaseException | None) -> None:
         if error is not None:
-            self.peers.hurry()
+            self.coordinator.hurry()
         self._await_pending()
 
     def _release_when_idle(self) -> None:
-        self.pipeline.wait()
+        self.scheduler.wait()
         self._commit_last(deliberate=False)
         self._release(stopping=False)
         self.preemption.close()
@@ -192,12 +200,12 @@ class Session:
             if self._released:
                 return
             self._released = True
-            if (unsaved := self.pipeline.unsaved) is not None:
+            if (unsaved := self.scheduler.unsaved) is not None:
                 self.unsaved = unsaved.handle.step or 0
-            elif self.pipeline.has_committed:
+            elif self.scheduler.has_committed:
                 self.unsaved = None
-            is_needed = unsaved is not None or self.pipeline.in_doubt
-            self.pipeline.close(keep=is_needed or (stopping and self.saver.snapshots > 0))
+            is_needed = unsaved is not None or self.scheduler.in_doubt
+            self.scheduler.close(keep=is_needed or (stopping and self.saver.snapshots > 0))
             self.cluster.close()
 
 
@@ -206,7 +214,7 @@ def _close_dropped(root: str) -> None:
         # Or the new job would restore from under its last commit, and fence it.
         if session.root == root:
             session._release_when_idle()
-        if session.pipeline.idle and not session.pipeline.failures.would_fail_close:
+        if session.scheduler.idle and not session.scheduler.failures.would_fail_close:
             with suppress(ValueError):  # another thread has taken it
                 _dropped.remove(session)
                 session.close(None, deliberate=False)

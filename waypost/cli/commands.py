@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import waypost
-from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER
+from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER
 from waypost.cli import conversion, display, doctor, drill, job_report, jobs, levels, reports
 from waypost.cli.common import (
     AsJson,
@@ -28,8 +28,8 @@ from waypost.cli.common import (
     settings_of,
 )
 from waypost.cli.reports import Report
-from waypost.reshard.inputs import reading_of
-from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
+from waypost.reshard.files.inputs import read_options
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 from waypost.universal_format.storage import Storage, local_path, open_storage
 
 app = typer.Typer(
@@ -91,7 +91,7 @@ def inspect(
 ) -> None:
     """Show what a checkpoint holds, without reading its tensors."""
     with failing_in_one_line():
-        reading = reading_of(
+        reading = read_options(
             step=step,
             spec=spec,
             settings=settings_of(settings),

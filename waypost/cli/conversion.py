@@ -25,10 +25,10 @@ from waypost.cli.common import (
 )
 from waypost.cli.reports import Report
 from waypost.errors import UsageError
-from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 
 if TYPE_CHECKING:
-    from waypost.reshard.options import Reading
+    from waypost.reshard.model.options import ReadOptions
 
 spec_app = typer.Typer(no_args_is_help=True, help="List, show and check the specs that describe layouts.")
 
@@ -70,7 +70,7 @@ def convert(
     with _saying_how_to_resume(dry_run), failing_in_one_line():
         from msgspec import to_builtins
 
-        from waypost.reshard.converting import convert as run
+        from waypost.reshard.api import convert as run
 
         degrees = {axis: degree for axis, degree in (("tp", tp), ("pp", pp)) if degree is not None}
         with _progress_bar() as progress:
@@ -123,8 +123,8 @@ def diff(
     """Compare two checkpoints of any formats and layouts: bit for bit, unless a tolerance is given."""
     with failing_in_one_line():
         from waypost.reshard.diff import Tolerance, compare
-        from waypost.reshard.inputs import reading_of
-        from waypost.reshard.source import read_pair
+        from waypost.reshard.files.inputs import read_options
+        from waypost.reshard.formats.source import read_pair
 
         if not all(isfinite(number or 0) for number in (atol, rtol)):
             raise UsageError("a tolerance must be a finite number")
@@ -132,7 +132,9 @@ def diff(
         sides = [
             (
                 url,
-                reading_of(step=at, spec=own or spec, settings=settings_of(settings), parameter_names=parameter_names),
+                read_options(
+                    step=at, spec=own or spec, settings=settings_of(settings), parameter_names=parameter_names
+                ),
                 not own,
             )
             for url, at, own in ((first, step_a, spec_a), (second, step_b, spec_b))
@@ -166,7 +168,7 @@ def diff(
 def list_specs(as_json: AsJson = False) -> None:
     """The built-in specs."""
     with failing_in_one_line():
-        from waypost.reshard.inputs import built_in_specs, spec_text
+        from waypost.reshard.files.inputs import built_in_specs, spec_text
         from waypost.reshard.spec import parse_spec
 
         specs = [{"name": name, "about": parse_spec(spec_text(name)).about} for name in built_in_specs()]
@@ -177,7 +179,7 @@ def list_specs(as_json: AsJson = False) -> None:
 def show(name: SpecName, as_json: AsJson = False) -> None:
     """Print a spec, to read it or to start your own from."""
     with failing_in_one_line():
-        from waypost.reshard.inputs import spec_text
+        from waypost.reshard.files.inputs import spec_text
 
         print_report({"name": name, "text": spec_text(name).text}, display.spec_text, as_json)
 
@@ -194,10 +196,10 @@ def check(
     """Find the mistakes in a spec. No tensor is read."""
     with failing_in_one_line():
         from waypost.errors import SpecError, WaypostError
-        from waypost.reshard.inputs import reading_of, spec_text
+        from waypost.reshard.files.inputs import read_options, spec_text
         from waypost.reshard.spec import parse_spec
 
-        reading = reading_of(spec=name, settings=settings_of(settings), config=config)
+        reading = read_options(spec=name, settings=settings_of(settings), config=config)
         try:
             spec = parse_spec(spec_text(name))
             tried = supervise(lambda: _tried(checkpoint, reading), checked_timeout(timeout)) if checkpoint else None
@@ -207,8 +209,8 @@ def check(
         print_report(report | {"checkpoint": tried}, display.spec_check, as_json)
 
 
-def _tried(url: str, reading: "Reading") -> Report:
-    from waypost.reshard.source import check_settings, read_source
+def _tried(url: str, reading: "ReadOptions") -> Report:
+    from waypost.reshard.formats.source import check_settings, read_source
     from waypost.reshard.spec import parse_spec, scatter
 
     contents, _, reverse = read_source(url, reading, may_reverse=True)

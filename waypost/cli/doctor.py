@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from waypost.checkpoint import options
-from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER
+from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER
 from waypost.cli import display
 from waypost.cli.common import AsJson, Timeout, cleaning_up_on_signals, failing_in_one_line, print_report
 from waypost.cli.reports import Report
-from waypost.reshard.inputs import byte_count
-from waypost.universal_format.deadlines import checked_timeout
+from waypost.reshard.files.inputs import byte_count
+from waypost.runtime.deadlines import checked_timeout
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red", "skipped": None}
 

@@ -11,7 +11,7 @@ from waypost.cli import display
 from waypost.cli.common import AsJson, cleaning_up_on_signals, failing_in_one_line, print_report
 from waypost.cli.reports import Report
 from waypost.errors import UsageError
-from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout
 
 _ROWS = 8
 

@@ -25,8 +25,8 @@ def report(
 ) -> None:
     """Write one HTML page on an elastic job: its loss, workers, failures and checkpoints, and where the time went."""
     with failing_in_one_line():
-        from waypost.elastic.driving.event_log import finite
-        from waypost.elastic.reporting import page, reading
+        from waypost.elastic.driver.event_log import finite
+        from waypost.elastic.report import page, reading
 
         local_path("--output", output, "file")
         page.check_can_draw()

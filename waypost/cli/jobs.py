@@ -13,9 +13,9 @@ import typer
 from waypost.cli import display, jobs_display
 from waypost.cli.common import AsJson, failing_in_one_line, print_report, settings_of
 from waypost.cli.reports import Report
-from waypost.elastic.policy import Policy
+from waypost.elastic.protocol.policy import Policy
 from waypost.errors import JobError, PeerError, UsageError
-from waypost.universal_format.deadlines import checked_timeout
+from waypost.runtime.deadlines import checked_timeout
 
 _ANSWER_SECONDS = 30.0
 _WATCH_SECONDS = 1.0
@@ -65,7 +65,7 @@ def run(
 ) -> None:
     """Run a training function on Ray, through any losses and gains of workers. The same command resumes it."""
     with failing_in_one_line():
-        from waypost.elastic.driving import driver, program, registry
+        from waypost.elastic.driver import driver, program, registry
 
         train, name = program.program_of(target, arguments or ()), registry.checked_name(name)
         # The workers' lines go there, and in a file they would otherwise lag behind, or be lost to a kill.
@@ -114,7 +114,7 @@ def status(
 ) -> None:
     """Show a running job's workers, step and goodput, and what would be lost if a node died now."""
     with failing_in_one_line():
-        from waypost.elastic.messages import AskStatus
+        from waypost.elastic.protocol.messages import AskStatus
 
         report: Report | None = _ask(job, AskStatus(), timeout)
         while report is not None:
@@ -132,8 +132,8 @@ def scale(
 ) -> None:
     """Change how many workers a running job has. No step is lost."""
     with failing_in_one_line():
-        from waypost.elastic.driving.arguments import bounds_of
-        from waypost.elastic.messages import AskScale
+        from waypost.elastic.driver.arguments import bounds_of
+        from waypost.elastic.protocol.messages import AskScale
 
         least, most = bounds_of(workers)
         print_report(
@@ -149,7 +149,7 @@ def drain(
 ) -> None:
     """Move a running job off a node at the next step boundary, and keep it off."""
     with failing_in_one_line():
-        from waypost.elastic.messages import AskDrain
+        from waypost.elastic.protocol.messages import AskDrain
 
         print_report(_ask(job, AskDrain(display.printable(node)[:1000]), timeout), jobs_display.drained, as_json)
 
@@ -162,7 +162,7 @@ def _sizes_of(text: str) -> list[int]:
 
 
 def _ask(job: str | None, question: Any, timeout: float) -> Report:
-    from waypost.elastic.driving import registry
+    from waypost.elastic.driver import registry
 
     checked_timeout(timeout)
     return registry.ask(registry.choose_job(job), question, timeout)
@@ -170,8 +170,8 @@ def _ask(job: str | None, question: Any, timeout: float) -> Report:
 
 def _next_status(job: str, timeout: float) -> Report | None:
     """None once the job has ended."""
-    from waypost.elastic.driving import registry
-    from waypost.elastic.messages import AskStatus
+    from waypost.elastic.driver import registry
+    from waypost.elastic.protocol.messages import AskStatus
 
     time.sleep(_WATCH_SECONDS)
     try:

@@ -4,7 +4,7 @@ import json
 
 from waypost.cli.display import line, table
 from waypost.cli.reports import Report
-from waypost.elastic.driving.progress import metrics_text
+from waypost.elastic.driver.progress import metrics_text
 from waypost.errors import some_of
 
 _NODE_CHARACTERS = 12

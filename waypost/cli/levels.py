@@ -3,10 +3,10 @@
 from functools import cache
 from typing import Any
 
+from waypost.checkpoint.levels.node_store import LEVELS, NodeStore, node_stores_here
 from waypost.checkpoint.levels.parts import Label, Part
-from waypost.checkpoint.levels.shelf import LEVELS, Shelf, shelves_here
-from waypost.checkpoint.levels.survey import Copies, Sighting, collate
-from waypost.checkpoint.restoring.choice import outrun
+from waypost.checkpoint.levels.survey import Copies, PartSummary, collate
+from waypost.checkpoint.restore.choice import outrun
 from waypost.errors import WaypostError
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.run_log import Run, read_run
@@ -14,9 +14,13 @@ from waypost.universal_format.storage import Storage, open_storage
 
 
 def copies_here(root: Storage, run: Run, staging_dir: str, local_dir: str | None) -> dict[Identity, Copies]:
-    shelves = shelves_here(staging_dir, local_dir, root)
-    found = collate({number: map(Sighting.of, shelf.held()) for number, shelf in enumerate(shelves)}, run)
-    disowned = outrun(run, found, (pair for shelf in shelves for pair in shelf.witnesses())) | {*run.history.deleted}
+    node_stores = node_stores_here(staging_dir, local_dir, root)
+    found = collate(
+        {number: map(PartSummary.of, node_store.held()) for number, node_store in enumerate(node_stores)}, run
+    )
+    disowned = outrun(run, found, (pair for node_store in node_stores for pair in node_store.witnesses())) | {
+        *run.history.deleted
+    }
     return {identity: copies for identity, copies in found.items() if identity not in disowned}
 
 
@@ -42,11 +46,11 @@ def collect(
         return _why_owed(part.label, run_at(part.label.root))
 
     removed, kept = [], []
-    for shelf in shelves_here(staging_dir, local_dir, root):
-        seen = {folder: _segment(shelf, folder, shelf.part_in(folder)) for folder in shelf.folders()}
-        for lease, part in shelf.orphans(lambda _: True):
+    for node_store in node_stores_here(staging_dir, local_dir, root):
+        seen = {folder: _segment(node_store, folder, node_store.part_in(folder)) for folder in node_store.folders()}
+        for lease, part in node_store.orphans(lambda _: True):
             seen.pop(lease.folder, None)
-            segment = _segment(shelf, lease.folder, part)
+            segment = _segment(node_store, lease.folder, part)
             if why := why_keep(part):
                 kept.append(segment | {"why": why})
             else:
@@ -68,12 +72,12 @@ def _why_owed(label: Label, run: Run | None) -> str | None:
     return None
 
 
-def _segment(shelf: Shelf, folder: str, part: Part | None) -> dict[str, Any]:
+def _segment(node_store: NodeStore, folder: str, part: Part | None) -> dict[str, Any]:
     label = part.label if part else None
     return {
-        "path": f"{shelf.path}/{folder}",
-        "level": shelf.level,
-        "nbytes": shelf.nbytes_of(folder),
+        "path": f"{node_store.path}/{folder}",
+        "level": node_store.level,
+        "nbytes": node_store.nbytes_of(folder),
         "root": label and label.root,
         "step": label and label.step,
         "rank": label and label.rank,

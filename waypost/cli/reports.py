@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from waypost.checkpoint.levels.shelf import ROOT
+from waypost.checkpoint.levels.node_store import ROOT
 from waypost.cli.levels import copies_here, levels_of
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError
-from waypost.reshard.options import Reading
+from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.universal_format.manifest import MANIFEST_FILE, TensorEntry
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
@@ -62,7 +62,7 @@ def listing(storage: Storage, staging_dir: str, local_dir: str | None) -> Report
     }
 
 
-def contents(url: str, reading: Reading, match: str | None, rank: int | None) -> Report:
+def contents(url: str, reading: ReadOptions, match: str | None, rank: int | None) -> Report:
     foreign = ForeignReader(url, reading) if is_foreign(url, reading) else None
     run, reader = (None, foreign) if foreign else locate(open_storage(url), reading.step, even_unhealthy=True)
     manifest, per_rank = reader.manifest, set(reader.manifest.per_rank)
@@ -135,7 +135,7 @@ def findings(storage: Storage, step: int | None, every: bool) -> Report:
 
 
 def _refuse_foreign(url: str, step: int | None) -> None:
-    if is_foreign(url, Reading(step=step)):
+    if is_foreign(url, ReadOptions(step=step)):
         raise NotFoundError(f"{url} is not in waypost's sharded or Zarr form, and verify checks only those")
 
 

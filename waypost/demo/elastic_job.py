@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from waypost.demo.job import SILENCE_SECONDS
-from waypost.elastic.driving.event_log import parse_events
+from waypost.elastic.driver.event_log import parse_events
 from waypost.errors import DeadlineError, JobError
 
 # In the job's folder, which is its working directory.

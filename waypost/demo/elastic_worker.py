@@ -14,8 +14,8 @@ from waypost import elastic
 from waypost.demo.elastic_job import EVENTS_FILE, leave_with_the_launcher
 from waypost.demo.elastic_story import ADD_AT, DISTURBED, KILL_BETWEEN, KILL_MIDWAY, STEPS, WEIGHTS_FILE
 from waypost.demo.job import SILENCE_SECONDS
-from waypost.elastic.driving import registry
-from waypost.elastic.messages import AskScale, AskStatus
+from waypost.elastic.driver import registry
+from waypost.elastic.protocol.messages import AskScale, AskStatus
 from waypost.errors import DeadlineError
 
 

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from waypost.demo.stage import Stage
-from waypost.elastic.reporting.page import write_page
-from waypost.elastic.reporting.reading import Stretch, read_log
+from waypost.elastic.report.page import write_page
+from waypost.elastic.report.reading import Stretch, read_log
 
 
 def tell_report(stage: Stage) -> bool:

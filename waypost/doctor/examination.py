@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from waypost.checkpoint.restoring.stray_roots import check_is_new
-from waypost.checkpoint.saving.headroom import headroom
+from waypost.checkpoint.restore.stray_roots import check_is_new
 from waypost.doctor import room
 from waypost.doctor.findings import Finding, Job, size
 from waypost.doctor.grace import check_grace
 from waypost.doctor.store import PREFIX, Probe, Speed
 from waypost.errors import StorageError, UsageError, WaypostError, some_of
-from waypost.universal_format.deadlines import blocking_call, supervise
+from waypost.runtime.deadlines import blocking_call, supervise
+from waypost.runtime.memory import headroom
 from waypost.universal_format.manifest import MANIFEST_FILE
 from waypost.universal_format.run_log import Run, read_run
 from waypost.universal_format.storage import LocalStorage, Storage, open_storage

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from waypost.checkpoint.levels.shelf import DISK, MEMORY, Shelf, check_home, shelves_here
+from waypost.checkpoint.levels.node_store import DISK, MEMORY, NodeStore, check_home, node_stores_here
 from waypost.checkpoint.levels.stripes import Redundancy
-from waypost.checkpoint.saving.headroom import headroom, loader_reserve
 from waypost.doctor.findings import Finding, Job, size
-from waypost.universal_format.deadlines import blocking_call
+from waypost.runtime.deadlines import blocking_call
+from waypost.runtime.memory import headroom, loader_reserve
 from waypost.universal_format.run_log import Run
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.linux import file_system_of
@@ -43,7 +43,7 @@ def check_memory(job: Job, root: Storage | None) -> Iterator[Finding]:
             own = 0
         else:
             # A job uses its own slots again, whether it still runs or has left them.
-            own = _held(shelves_here(job.staging_dir, None, root), MEMORY) if root else 0
+            own = _held(node_stores_here(job.staging_dir, None, root), MEMORY) if root else 0
             yield from _staging(job, own)
         if (left := headroom()) is None:
             yield Finding("memory limit", "skipped", "neither /proc nor the cgroup can be read", "mount /proc")
@@ -59,8 +59,15 @@ def check_local_disk(job: Job, folder: str, root: Storage | None) -> Iterator[Fi
         if unusable := _unusable("local disk", folder, "local_dir"):
             yield unusable
             return
-        shelves = shelves_here(job.staging_dir, folder, root) if root else []
-        own = _held([shelf for shelf in shelves if shelf.base == os.path.abspath(os.path.expanduser(folder))], DISK)
+        node_stores = node_stores_here(job.staging_dir, folder, root) if root else []
+        own = _held(
+            [
+                node_store
+                for node_store in node_stores
+                if node_store.base == os.path.abspath(os.path.expanduser(folder))
+            ],
+            DISK,
+        )
         yield from _lasting("local disk", folder, "local_dir")
         yield _fits_copies("local disk", folder, own, job.share, _LOCAL_COPIES, "local_keep")
 
@@ -96,8 +103,13 @@ def _staging(job: Job, own: int) -> Iterator[Finding]:
         room = max(free - reserve, 0) + own
         beside = f" beside {size(reserve)} for loader workers" if reserve else ""
         yield _fits_slots("shared memory", job, room, f"{folder} has room for {size(room)}{beside}", fix)
-    shelves = [shelf for shelf in shelves_here(folder, None) if shelf.level == MEMORY]
-    left = sum(shelf.nbytes_of(name) for shelf in shelves for name in shelf.folders() if not shelf.is_in_use(name))
+    node_stores = [node_store for node_store in node_stores_here(folder, None) if node_store.level == MEMORY]
+    left = sum(
+        node_store.nbytes_of(name)
+        for node_store in node_stores
+        for name in node_store.folders()
+        if not node_store.is_in_use(name)
+    )
     if left:
         fix = f"unless they are to resume from it, run `waypost gc --staging-dir {folder}`"
         yield Finding("shared memory", "warning", f"jobs that have ended hold {size(left)} in {folder}", fix)
@@ -153,5 +165,10 @@ def _lasting(check: str, folder: str, what: str) -> Iterator[Finding]:
         yield Finding(check, "warning", f"{folder} is in memory, so a reboot empties it", f"put {what} on a disk")
 
 
-def _held(shelves: list[Shelf], level: str) -> int:
-    return sum(shelf.nbytes_of(name) for shelf in shelves if shelf.level == level for name in shelf.folders())
+def _held(node_stores: list[NodeStore], level: str) -> int:
+    return sum(
+        node_store.nbytes_of(name)
+        for node_store in node_stores
+        if node_store.level == level
+        for name in node_store.folders()
+    )

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from waypost.doctor.findings import Finding, size
 from waypost.errors import StorageError, UnusableStoreError
-from waypost.universal_format.deadlines import in_parallel
+from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.storage import Storage
 
 PREFIX = ".waypost-doctor-"

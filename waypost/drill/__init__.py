@@ -2,5 +2,5 @@
 
 `drilling` decides which runs to make and what they show. `runs` starts and kills the program by way of a `warden`,
 `comparing` finds where two runs part, and `advice` says what to do about it. The program's side is
-`checkpoint.drilled`, and `universal_format.storage.detour` keeps it from its real root.
+`drill.agent`, and `universal_format.storage.detour` keeps it from its real root.
 """

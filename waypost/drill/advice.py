@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from waypost.checkpoint.drilled.records import Variable
 from waypost.drill.comparing import Gap
+from waypost.drill.records import Variable
 from waypost.drill.runs import Run
 from waypost.errors import some_of
 

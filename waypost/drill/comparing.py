@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from waypost.checkpoint.drilled.records import Variable
+from waypost.drill.records import Variable
 from waypost.drill.runs import Point
 from waypost.reshard.diff import Difference, Tolerance, compare_tensors
 from waypost.reshard.formats.native import stored_tensor
@@ -77,7 +77,7 @@ class Comparer:
             for unsaved in (Unsaved(rank, variable) for variable in other.variables if variable.role != "loader"):
                 if unsaved.key in known and not self._leaves_out(unsaved.variable):
                     gap.variables.add(unsaved.key)
-                    gap.unsaved += [] if self.agree(known[unsaved.key], unsaved.variable) else [unsaved]
+                    gap.unsaved += [] if self.gather_decide(known[unsaved.key], unsaved.variable) else [unsaved]
         gap.saved[:0], gap.generators = values, sorted(set(gap.generators))
         return gap
 
@@ -96,11 +96,11 @@ class Comparer:
                 if not has_changed or place in places or self._leaves_out(variable):
                     continue
                 # An object with two names is listed under the first, which the resumed run may lack.
-                if not any(self.agree(variable, twin) for twin in other.variables):
+                if not any(self.gather_decide(variable, twin) for twin in other.variables):
                     found.append(Unsaved(one.rank, variable, is_missing=True))
         return found
 
-    def agree(self, first: Variable, second: Variable) -> bool:
+    def gather_decide(self, first: Variable, second: Variable) -> bool:
         if first.digest == second.digest:
             return True
         if not (self.tolerance and first.sums and second.sums) or first.exact_digest != second.exact_digest:

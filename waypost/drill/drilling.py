@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from waypost.checkpoint.drilled.records import RESUMED, Orders
 from waypost.drill import advice
 from waypost.drill.comparing import Comparer, Gap, Unsaved
+from waypost.drill.records import RESUMED, Orders
 from waypost.drill.runs import Point, Run, Stage, staged
 from waypost.errors import UsageError, some_of
 from waypost.reshard.diff import Tolerance
-from waypost.universal_format.deadlines import DEFAULT_TIMEOUT
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT
 from waypost.universal_format.storage import detour
 
 RESUMES, DIFFERS, FAILS = "resumes", "differs", "fails"
@@ -205,7 +205,7 @@ class _Drill:
         gap.unsaved = [found for found in steady if found.variable.within not in names]
         early = {Unsaved(seen.rank, variable).key: variable for seen in beginning for variable in seen.variables}
         known = [one for one in gap.unsaved if one.key in early and not one.is_missing]
-        again = [one for one in known if self._comparer.agree(early[one.key], one.variable)]
+        again = [one for one in known if self._comparer.gather_decide(early[one.key], one.variable)]
         loaders = [variable for variable in point[0].variables if variable.role == "loader"]
         hints = hints or advice.for_forgetting(
             gap, [found.variable for found in again], loaders, sorted(self._unseeded), len(point)

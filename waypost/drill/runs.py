@@ -13,10 +13,9 @@ from time import monotonic, sleep
 
 import msgspec
 
-from waypost.checkpoint.drilled import records
-from waypost.checkpoint.drilled.records import Orders, Restored, Seen
-from waypost.checkpoint.levels.shelf import shelves_here
-from waypost.drill import warden
+from waypost.checkpoint.levels.node_store import node_stores_here
+from waypost.drill import records, subreaper
+from waypost.drill.records import Orders, Restored, Seen
 from waypost.errors import DeadlineError, UsageError
 from waypost.universal_format.storage import LocalStorage, detour
 
@@ -69,8 +68,8 @@ class Stage:
         live = self.folder / detour.LIVE
         for name in os.listdir(self.folder / detour.DIVERTED):
             # With no room in the drill's folder, slots go to the temporary one.
-            for shelf in shelves_here(str(live / "memory"), None, LocalStorage(str(live / name))):
-                for lease, _ in shelf.orphans(lambda _: True):
+            for node_store in node_stores_here(str(live / "memory"), None, LocalStorage(str(live / name))):
+                for lease, _ in node_store.orphans(lambda _: True):
                     lease.remove()
         shutil.rmtree(live, ignore_errors=True)
         live.mkdir()
@@ -109,7 +108,7 @@ class Stage:
     def _started(self, command: Sequence[str], folder: Path) -> Iterator["subprocess.Popen[bytes]"]:
         with open(folder / _OUTPUT_FILE, "wb") as output:
             process = subprocess.Popen(
-                [sys.executable, "-I", "-S", warden.__file__, detour.WARDEN_NAME, str(self.folder), *command],
+                [sys.executable, "-I", "-S", subreaper.__file__, detour.WARDEN_NAME, str(self.folder), *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -122,7 +121,7 @@ class Stage:
             assert process.stdin is not None
             process.stdin.close()
             try:
-                process.wait(warden.KILL_SECONDS - 1)
+                process.wait(subreaper.KILL_SECONDS - 1)
             except subprocess.TimeoutExpired:
                 raise DeadlineError("a process of the command outlasts SIGKILL; look for a dead mount") from None
 

@@ -9,19 +9,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from waypost.elastic.driving.driver import Result, run
+    from waypost.elastic.driver.driver import Result, run
+    from waypost.elastic.job import Job
     from waypost.elastic.pipeline.pipeline import Pipeline
-    from waypost.elastic.working.job import Job
-    from waypost.elastic.working.step import Step
+    from waypost.elastic.worker.step import Step
 
 __all__ = ["Job", "Pipeline", "Result", "Step", "run"]
 
 _HOMES = {
-    "Job": "working.job",
+    "Job": "job",
     "Pipeline": "pipeline.pipeline",
-    "Result": "driving.driver",
-    "Step": "working.step",
-    "run": "driving.driver",
+    "Result": "driver.driver",
+    "Step": "worker.step",
+    "run": "driver.driver",
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.reports import RestoreReport
-from waypost.checkpoint.restoring.start import KERNEL_OPTIONS
+from waypost.checkpoint.restore.start import KERNEL_OPTIONS
 from waypost.checkpoint.torch_compat.optimizers import inner_schedulers, milestones_of
 from waypost.errors import MismatchError, NotFoundError
 from waypost.universal_format.storage import detour
@@ -180,7 +180,7 @@ class Arguments:
         """Say what differs, and record from now on the values that training really goes on with."""
         changed = self._changed(values)
         restored = [name for name in changed if values[name].is_restored]
-        if checkpointer._session.peers.rank == 0:
+        if checkpointer._session.coordinator.rank == 0:
             if applied := [name for name in changed if name not in restored]:
                 _log.warning("resuming with other arguments: %s", self._differences(applied, values))
             if restored:
@@ -192,7 +192,9 @@ class Arguments:
 
 def check_on_every_rank(checkpointer: Checkpointer, doing: str, check: Callable[[], None]) -> None:
     """If `check` raises on any rank, all raise that error. `doing` may be used once after each restore."""
-    checkpointer._session.peers.agree(f"{doing}-{checkpointer._restores}", doing, check, lambda offers: offers)
+    checkpointer._session.coordinator.gather_decide(
+        f"{doing}-{checkpointer._restores}", doing, check, lambda offers: offers
+    )
 
 
 def check_no_foreign(checkpointer: Checkpointer, foreign: Callable[[], Iterable[Any]], advice: str) -> None:

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from waypost.checkpoint.state.generators import GENERATOR_TYPES
-from waypost.integrations.replay import Moment, own_state_of, stages_of
-from waypost.universal_format.deadlines import DEFAULT_TIMEOUT
+from waypost.data.replay import Moment, own_state_of, stages_of
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT
 
 _ITEMS_IN_MEMORY, _ITEMS_LOADED = 1024, 32
 _ELEMENTS = 1 << 14

@@ -18,10 +18,10 @@ from ray.train.v2._internal.execution.context import get_train_context
 
 from waypost.checkpoint import checkpointer
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
-from waypost.checkpoint.restoring.choice import ONLY_ON_NODES
+from waypost.checkpoint.restore.choice import ONLY_ON_NODES
 from waypost.errors import CorruptError, NotFoundError, UsageError
 from waypost.integrations.releases import check_release
-from waypost.universal_format.deadlines import supervise
+from waypost.runtime.deadlines import supervise
 from waypost.universal_format.run_log import locate
 from waypost.universal_format.storage import Url, detour, location_of
 
@@ -128,7 +128,7 @@ class Checkpointer(checkpointer.Checkpointer):
         newest = None
         if self._leads:
             with suppress(NotFoundError, CorruptError):
-                newest = supervise(lambda: locate(self._storage)[1], self._session.peers.timeout)
+                newest = supervise(lambda: locate(self._storage)[1], self._session.coordinator.timeout)
         if newest is None or newest.url in (self._caught_up, _pointer_in(_train.get_checkpoint()).get("url")):
             restored = self.stats.last_restore
             self._report(restored.step if restored else None, {}, None)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from waypost.errors import NotFoundError
-from waypost.reshard.arithmetic import numbers_of, same_bits
-from waypost.reshard.contents import Contents
-from waypost.reshard.entries import flatten
+from waypost.reshard.files.state_tree import merged_groups
 from waypost.reshard.files.stored import InFile
-from waypost.reshard.state_tree import merged_groups
-from waypost.reshard.tensors import Array, Tensor, leaves, slabs
-from waypost.universal_format.deadlines import in_parallel
+from waypost.reshard.model.arithmetic import numbers_of, same_bits
+from waypost.reshard.model.contents import Contents
+from waypost.reshard.model.entries import flatten
+from waypost.reshard.model.tensors import Array, Tensor, leaves, slabs
+from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import GROUPS_KEY
 
 _THREADS = 4

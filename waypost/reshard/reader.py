@@ -6,16 +6,16 @@ from functools import partial
 import numpy as np
 
 from waypost.errors import NotFoundError, UsageError
-from waypost.reshard.contents import Contents
-from waypost.reshard.detect import NATIVE, NothingFoundError, detect
-from waypost.reshard.entries import Flat, flatten
 from waypost.reshard.files.stored import InFile
-from waypost.reshard.options import Reading
-from waypost.reshard.source import check_settings, read_source
-from waypost.reshard.tensors import Tensor, leaves, slabs, view_of
+from waypost.reshard.formats.detect import NATIVE, NothingFoundError, detect
+from waypost.reshard.formats.source import check_settings, read_source
+from waypost.reshard.model.contents import Contents
+from waypost.reshard.model.entries import Flat, flatten
+from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.model.tensors import Tensor, leaves, slabs, view_of
+from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import FORMAT_VERSION
-from waypost.universal_format.deadlines import in_parallel
 from waypost.universal_format.manifest import Identity, Manifest
 from waypost.universal_format.rank_index import RankIndex
 from waypost.universal_format.reader import RankView, Reader
@@ -25,9 +25,9 @@ from waypost.universal_format.transfer import Destination, Transferred
 _READ_BYTES = 16 << 20
 
 
-def is_foreign(url: Url, reading: Reading) -> bool:
+def is_foreign(url: Url, reading: ReadOptions) -> bool:
     """False if waypost's own reader is the one to open it as it is, or to say that nothing is there."""
-    if reading != Reading(step=reading.step, crc=reading.crc, storage_options=reading.storage_options):
+    if reading != ReadOptions(step=reading.step, crc=reading.crc, storage_options=reading.storage_options):
         return True
     try:
         found = detect(url, reading.storage_options, reading.step)
@@ -84,7 +84,7 @@ class FlatReader(Reader):
 
 
 class ForeignReader(FlatReader):
-    def __init__(self, url: Url, reading: Reading) -> None:
+    def __init__(self, url: Url, reading: ReadOptions) -> None:
         contents, folder, _ = read_source(url, reading)
         check_settings(contents, reading.settings)
         super().__init__(flatten(contents), contents.url, folder.storage.read_threads, contents)

@@ -17,10 +17,10 @@ from waypost.universal_format.checksums import (
     seal,
     unseal,
 )
+from waypost.universal_format.fencing import Succession
 from waypost.universal_format.history import Branch, History
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, RunId
 from waypost.universal_format.storage import Storage
-from waypost.universal_format.tenure import Succession
 
 LOG, CHECKPOINTS, PINS = "log", "checkpoints", "pins"
 SWEPT_FILE = "swept.json"

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, NotFoundError, UsageError
+from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box, Shape, cover_fault
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, ZARR_FEATURE, Record, seal_of, unseal
-from waypost.universal_format.deadlines import in_parallel
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.git_lfs import MAX_POINTER_BYTES, refuse_lfs_pointer
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Manifest, TensorEntry, checked_entries

@@ -23,6 +23,7 @@ from waypost.universal_format.checksums import (
     check_readable,
     seal,
 )
+from waypost.universal_format.fencing import FencingToken, succeed
 from waypost.universal_format.history import SIDE_SERIES, Branch, History
 from waypost.universal_format.log_records import (
     CHECKPOINTS,
@@ -52,7 +53,6 @@ from waypost.universal_format.log_records import (
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
 from waypost.universal_format.run_listing import UNHEALTHY, Run, locate, read_run, unfinished_attempts
 from waypost.universal_format.storage import Storage, detour
-from waypost.universal_format.tenure import Tenure, succeed
 
 # The rest of the package reaches the log through this module.
 __all__ = [
@@ -182,7 +182,7 @@ class Author(ABC):
 class Writer(Author):
     """The holder of one epoch. Making one claims it, which fences every earlier writer of the root."""
 
-    def __init__(self, storage: Storage, tenure: Tenure | None = None) -> None:
+    def __init__(self, storage: Storage, fencing_token: FencingToken | None = None) -> None:
         super().__init__(storage)
         self._overtaken = False
         if storage.exists(MANIFEST_FILE):
@@ -192,7 +192,9 @@ class Writer(Author):
             self.run, self.epoch = run.history.run or uuid.uuid4().hex, run.last_epoch + 1
             before = run.record
             claim = Record(FORMAT_VERSION, self.epoch, self.run, self.epoch, 0, self.nonce, run.checkpoints)
-            claim = replace(claim, succession=succeed(before.succession if before else None, tenure, storage.url))
+            claim = replace(
+                claim, succession=succeed(before.succession if before else None, fencing_token, storage.url)
+            )
             if before is not None:
                 claim = replace(claim, guests=before.guests, branches=before.branches, ended=before.ended)
             # A lost record may have been a claim or a commit, and a gap would disown what it recorded.

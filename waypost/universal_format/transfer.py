@@ -12,9 +12,9 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from waypost.errors import CorruptError, UsageError
+from waypost.runtime.deadlines import check_wanted, in_parallel
 from waypost.universal_format.boxes import Box, span_in, strides_of
 from waypost.universal_format.checksums import block_checksums
-from waypost.universal_format.deadlines import check_wanted, in_parallel
 from waypost.universal_format.planner import split_by_span
 from waypost.universal_format.storage import Readable
 

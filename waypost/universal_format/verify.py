@@ -7,9 +7,9 @@ from functools import partial
 from fastcrc.crc32 import iscsi as crc32c
 
 from waypost.errors import CorruptError
+from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, block_checksums, checksum_of
-from waypost.universal_format.deadlines import in_parallel
 from waypost.universal_format.manifest import TensorEntry
 from waypost.universal_format.rank_index import StoredFile
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader

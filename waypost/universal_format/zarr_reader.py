@@ -6,8 +6,8 @@ from functools import cached_property, partial
 from math import prod
 
 from waypost.errors import CorruptError, UsageError
+from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box, Shape
-from waypost.universal_format.deadlines import in_parallel
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import MANIFEST_FILE, TensorEntry
 from waypost.universal_format.planner import Tiling, find_overlaps

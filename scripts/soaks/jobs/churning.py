@@ -10,7 +10,7 @@ from scripts.soaks.jobs import command, require
 from scripts.soaks.jobs.gauges import Gauge
 from scripts.soaks.jobs.nodes import ForkedNodes, RayNodes
 from scripts.soaks.jobs.stage import Stage
-from waypost.elastic.messages import AskScale
+from waypost.elastic.protocol.messages import AskScale
 
 LEAST, MOST, SPARES = 2, 4, 1
 _ROOMS = 1, 2, 2, 2

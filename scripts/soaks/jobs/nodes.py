@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from scripts.soaks.jobs.processes import LOOPBACK, begin, forking
-from waypost.elastic.control.protocol import Draining, Lost
+from waypost.elastic.controller.events import Draining, Lost
 
 
 class _Running(NamedTuple):
@@ -137,9 +137,9 @@ def _tell(controller, event):
 
 def _main(environment, output, host, assignment, number):
     begin(environment, output, host)
-    from waypost.elastic.driving.lifeline import tie_to_driver
-    from waypost.elastic.working import group
-    from waypost.elastic.working.worker import work
+    from waypost.elastic.driver.lifeline import tie_to_driver
+    from waypost.elastic.worker import group
+    from waypost.elastic.worker_main import work
 
     # gloo keeps two threads for five times this when a peer dies as they connect, and a soak's faults come faster.
     mock.patch.object(group, "_CONNECT_SECONDS", 4.0).start()

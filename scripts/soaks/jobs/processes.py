@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from waypost.elastic.working.link import start_time
+from waypost.elastic.worker.controller_client import start_time
 
 CLONE_NEWNET = 0x40000000
 

@@ -12,7 +12,7 @@ from scripts.soaks.jobs import BrokenPromiseError, journal, require
 from scripts.soaks.jobs.controller import Controller
 from scripts.soaks.jobs.nodes import ForkedNodes
 from scripts.soaks.jobs.processes import LOOPBACK, forking
-from waypost.checkpoint.levels.shelf import DEFAULT_FOLDER, shelves_here
+from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, node_stores_here
 from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import open_storage
 
@@ -33,8 +33,8 @@ class Stage:
         for controller in self.running:
             controller.close()
         self.nodes.close()
-        for shelf in shelves_here(DEFAULT_FOLDER, None, open_storage(self.root)):
-            shutil.rmtree(shelf.path, ignore_errors=True)
+        for node_store in node_stores_here(DEFAULT_FOLDER, None, open_storage(self.root)):
+            shutil.rmtree(node_store.path, ignore_errors=True)
 
     def start(self, host=LOOPBACK, steps=10**9, **options):
         number = len(self.controllers)

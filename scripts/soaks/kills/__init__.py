@@ -20,7 +20,7 @@ from scripts.soaks.saving.promises import Promises, require
 from scripts.soaks.saving.series import Tally, Trial, parser_of, play_series
 from tests.ranks import start_ranks
 from tests.services.s3_server import S3Server, running_server
-from waypost.checkpoint.levels.shelf import MEMORY, Shelf, shelves_here
+from waypost.checkpoint.levels.node_store import MEMORY, NodeStore, node_stores_here
 from waypost.universal_format.storage import open_storage
 
 _KILLS_PER_RUN = 12
@@ -137,8 +137,8 @@ def _lose_memory(random: Random, setup: Setup, life: Life, promises: Promises) -
         return "no node"
     Journal(setup.journal, life.number).write("memory lost", nodes=lost)
     for node in lost:
-        shelf = Shelf.of(MEMORY, str(setup.options["staging_dir"]), open_storage(setup.url), node)
-        shutil.rmtree(shelf.path, ignore_errors=True)
+        node_store = NodeStore.of(MEMORY, str(setup.options["staging_dir"]), open_storage(setup.url), node)
+        shutil.rmtree(node_store.path, ignore_errors=True)
     promises.lose_memory(of_one_node=lost != nodes)
     return where
 
@@ -158,8 +158,8 @@ def _check_tidy(setup: Setup, promises: Promises, server: S3Server | None) -> No
     place = f"{setup.url}/checkpoints"
     paths = server.keys(place) + server.uploads(place) if server else os.listdir(place)
     require(not (litter := {path.partition("/")[0] for path in paths} - listed), f"the root still holds {litter}")
-    for shelf in shelves_here(str(setup.options["staging_dir"]), str(setup.folder / "disk")):
-        if shelf.path.startswith((str(setup.folder), str(setup.options["staging_dir"]))):
-            held = {part and part.label.identity for part in map(shelf.part_in, shelf.folders())}
-            room = setup.options["local_keep"] if shelf.level == "disk" else 0
-            require(None not in held and len(held) <= room, f"{shelf.path} still holds {held}")
+    for node_store in node_stores_here(str(setup.options["staging_dir"]), str(setup.folder / "disk")):
+        if node_store.path.startswith((str(setup.folder), str(setup.options["staging_dir"]))):
+            held = {part and part.label.identity for part in map(node_store.part_in, node_store.folders())}
+            room = setup.options["local_keep"] if node_store.level == "disk" else 0
+            require(None not in held and len(held) <= room, f"{node_store.path} still holds {held}")

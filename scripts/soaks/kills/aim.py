@@ -16,12 +16,12 @@ from scripts.soaks.kills.defects import DEFECTS
 from scripts.soaks.saving.journal import Journal
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.levels import server
-from waypost.checkpoint.saving.committer import Committer
-from waypost.checkpoint.saving.leftovers import Leftovers
-from waypost.checkpoint.saving.local_disk import LocalDisk
-from waypost.checkpoint.saving.pipeline import Pipeline
-from waypost.checkpoint.saving.sealer import Sealer
-from waypost.checkpoint.saving.stager import Stager
+from waypost.checkpoint.save.committer import Committer
+from waypost.checkpoint.save.finalizer import Finalizer
+from waypost.checkpoint.save.leftovers import Leftovers
+from waypost.checkpoint.save.local_disk import LocalDisk
+from waypost.checkpoint.save.scheduler import SaveScheduler
+from waypost.checkpoint.save.stager import Stager
 from waypost.universal_format import run_log
 
 # A name with {} is one phase for a save and another for a snapshot.
@@ -30,8 +30,8 @@ _CALLS: list[tuple[str, object, str]] = [
     ("finishing", Committer, "finish"),
     ("claim", run_log.Writer, "__init__"),
     ("{} staging", Stager, "fill"),
-    ("{} sealing", Sealer, "seal"),
-    ("parity", Sealer, "protect"),
+    ("{} sealing", Finalizer, "seal"),
+    ("parity", Finalizer, "protect"),
     ("local disk", LocalDisk, "write"),
     ("upload", Committer, "_write_data"),
     ("upload", Committer, "_write_rest"),
@@ -41,7 +41,7 @@ _CALLS: list[tuple[str, object, str]] = [
     ("node retention", Leftovers, "_remove"),
     ("pinning", run_log, "pin"),
     ("pinning", run_log, "unpin"),
-    ("closing", Pipeline, "close"),
+    ("closing", SaveScheduler, "close"),
 ]
 
 

@@ -5,13 +5,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
-from waypost.checkpoint.levels.shelf import ROOT
-from waypost.checkpoint.saving.committer import Committer
-from waypost.checkpoint.saving.pipeline import Pipeline
-from waypost.checkpoint.saving.sealer import Sealer
-from waypost.checkpoint.saving.slot_account import SlotAccount
+from waypost.checkpoint.levels.node_store import ROOT
+from waypost.checkpoint.save.committer import Committer
+from waypost.checkpoint.save.finalizer import Finalizer
+from waypost.checkpoint.save.scheduler import SaveScheduler
+from waypost.checkpoint.save.slot_account import SlotAccount
 from waypost.checkpoint.session import Session
-from waypost.universal_format import descriptors, run_log
+from waypost.runtime import descriptors
+from waypost.universal_format import run_log
 
 Defect = AbstractContextManager[Any]
 
@@ -49,8 +50,8 @@ DEFECTS: dict[str, Callable[[], Defect]] = {
     "early-acknowledgement": _early_acknowledgement,
     "early-retention": _early_retention,
     "overwritten-snapshot": lambda: mock.patch.object(SlotAccount, "keep"),
-    "no-parity": lambda: mock.patch.object(Sealer, "_pull", return_value=None),
-    "no-finishing": lambda: mock.patch.object(Pipeline, "finish"),
+    "no-parity": lambda: mock.patch.object(Finalizer, "_pull", return_value=None),
+    "no-finishing": lambda: mock.patch.object(SaveScheduler, "finish"),
     "inherited-sockets": lambda: mock.patch.object(descriptors._sockets, "add"),
     "no-commit-at-close": lambda: mock.patch.object(Session, "_commit_last", return_value=True),
     "litter": _only_own_attempts_swept,

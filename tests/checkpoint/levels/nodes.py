@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import waypost
-from waypost.checkpoint.levels.shelf import DISK, MEMORY, Shelf
+from waypost.checkpoint.levels.node_store import DISK, MEMORY, NodeStore
 from waypost.universal_format.storage import open_storage
 
 ROWS, COLUMNS = 211, 1031
@@ -125,16 +125,18 @@ def losses(job, count):
     return ["".join(lost) for lost in itertools.combinations(dict.fromkeys(job), count)]
 
 
-def shelf_of(folder, node, level=MEMORY):
-    return Shelf.of(level, str(folder / {MEMORY: "memory", DISK: "disk"}[level]), open_storage(folder / "run"), node)
+def node_store_of(folder, node, level=MEMORY):
+    return NodeStore.of(
+        level, str(folder / {MEMORY: "memory", DISK: "disk"}[level]), open_storage(folder / "run"), node
+    )
 
 
 def parts_on(folder, node, level=MEMORY):
     """The folder and record of each part of the node's newest checkpoint."""
-    shelf = shelf_of(folder, node, level)
-    found = shelf.held()
+    node_store = node_store_of(folder, node, level)
+    found = node_store.held()
     newest = max(held.part.label.identity for held in found)
-    return [(Path(shelf.path, held.folder), held) for held in found if held.part.label.identity == newest]
+    return [(Path(node_store.path, held.folder), held) for held in found if held.part.label.identity == newest]
 
 
 def invert(path, start=0, nbytes=-1):

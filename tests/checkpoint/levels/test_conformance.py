@@ -17,11 +17,11 @@ from tests.checkpoint import faults
 from tests.checkpoint.levels import nodes
 from tests.ranks import run_ranks
 from waypost.checkpoint.levels.gathered import Gathered
+from waypost.checkpoint.levels.node_store import DISK, MEMORY
 from waypost.checkpoint.levels.parts import Extent
 from waypost.checkpoint.levels.server import OtherHost, Server, ThisHost
-from waypost.checkpoint.levels.shelf import DISK, MEMORY
-from waypost.checkpoint.levels.sources import Nodes, ParityLevel, RootLevel, ShelfLevel, Wanted
-from waypost.checkpoint.levels.survey import Sighting, Whereabouts, collate
+from waypost.checkpoint.levels.sources import Nodes, NodeStoreLevel, ParityLevel, RootLevel, Wanted
+from waypost.checkpoint.levels.survey import PartLocations, PartSummary, collate
 from waypost.universal_format.copying import copy_rank
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.run_log import read_run
@@ -52,7 +52,7 @@ def leave_only(folder, kind):
     gone = [] if kind == "root" else [committed(folder)]
     gone += [] if kind == "disk" else [folder / "disk"]
     gone += [folder / "memory"] if kind in ("disk", "root") else []
-    gone += [nodes.shelf_of(folder, "a").path] if kind in ("peer replica", "peer parity") else []
+    gone += [nodes.node_store_of(folder, "a").path] if kind in ("peer replica", "peer parity") else []
     for path in gone:
         shutil.rmtree(path)
     # The folder itself stays, or the checkpoint would count as deleted on purpose.
@@ -80,10 +80,10 @@ def fill_and_restore(rank, base):
             checkpointer.save(1).wait()
         if rank == 0:
             for node in JOB:
-                shelf = nodes.shelf_of(folder, node)
-                for held in shelf.held():
+                node_store = nodes.node_store_of(folder, node)
+                for held in node_store.held():
                     if held.part.label.step == 0:
-                        shutil.rmtree(Path(shelf.path, held.folder))
+                        shutil.rmtree(Path(node_store.path, held.folder))
             leave_only(folder, kind)
         dist.barrier()
         restore = partial(nodes.restore, folder, rank, "bca" if kind == "peer memory" else JOB, **options)
@@ -113,8 +113,8 @@ def folder(filled, kind):
 def cluster(folder, kind):
     """Node "a" reads its own shelves, and reaches the others over TCP. For peer memory, node "b" does."""
     here, root = int(kind == "peer memory"), open_storage(folder / "run")
-    own = [ThisHost([nodes.shelf_of(folder, node, level) for level in (MEMORY, DISK)]) for node in JOB]
-    sightings = {node: [Sighting.of(held) for held in host.all_held()] for node, host in enumerate(own)}
+    own = [ThisHost([nodes.node_store_of(folder, node, level) for level in (MEMORY, DISK)]) for node in JOB]
+    sightings = {node: [PartSummary.of(held) for held in host.all_held()] for node, host in enumerate(own)}
     identity = read_run(root).checkpoints[-1].identity
     copies = collate(sightings, read_run(root)).get(identity)
     with contextlib.ExitStack() as stack:
@@ -123,18 +123,18 @@ def cluster(folder, kind):
         for host in hosts:
             stack.callback(host.close)
         hosts[here] = own[here]
-        yield Nodes(copies.where if copies else Whereabouts(identity), here, hosts.__getitem__)
+        yield Nodes(copies.where if copies else PartLocations(identity), here, hosts.__getitem__)
 
 
 @pytest.fixture
 def level(folder, kind, cluster):
-    peers = ShelfLevel("peer", cluster, MEMORY, here=False)
+    peers = NodeStoreLevel("peer", cluster, MEMORY, here=False)
     return {
-        "memory": ShelfLevel("memory", cluster, MEMORY, here=True),
+        "memory": NodeStoreLevel("memory", cluster, MEMORY, here=True),
         "peer memory": peers,
         "peer replica": ParityLevel(cluster, [peers]),
         "peer parity": ParityLevel(cluster, [peers]),
-        "disk": ShelfLevel("disk", cluster, DISK, here=True),
+        "disk": NodeStoreLevel("disk", cluster, DISK, here=True),
         "root": RootLevel(open_storage(folder / "run"), f"checkpoints/{committed(folder).name}"),
     }[kind]
 

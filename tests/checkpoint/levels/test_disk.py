@@ -7,7 +7,7 @@ import pytest
 
 import waypost
 from tests.checkpoint.faults import move_to, resume, state_at, steps_in, wait_until
-from tests.checkpoint.shelves import advance, advance_and_die, damage, parts_of, restart, run_until_killed, steps_on
+from tests.checkpoint.node_stores import advance, advance_and_die, damage, parts_of, restart, run_until_killed, steps_on
 from tests.ranks import run_ranks
 from waypost.universal_format.storage.local import LocalStorage
 

@@ -13,11 +13,19 @@ import torch.distributed as dist
 import waypost
 from tests.checkpoint.faults import Gate, also_on_s3, move_to, resume, run_script, state_at, steps_in, wait_until
 from tests.checkpoint.levels.test_memory import crash
-from tests.checkpoint.shelves import advance, advance_and_die, folders_of, parts_of, restart, run_until_killed, steps_on
+from tests.checkpoint.node_stores import (
+    advance,
+    advance_and_die,
+    folders_of,
+    parts_of,
+    restart,
+    run_until_killed,
+    steps_on,
+)
 from tests.ranks import run_ranks
-from waypost.checkpoint.ranks import peers
-from waypost.checkpoint.restoring.restore import Restore
-from waypost.checkpoint.saving.sealer import Sealer
+from waypost.checkpoint.coordination import coordinator
+from waypost.checkpoint.restore.driver import Restore
+from waypost.checkpoint.save.finalizer import Finalizer
 
 
 def train_to_twelve(rank, url):
@@ -52,8 +60,8 @@ def test_a_script_that_ends_without_an_error_commits_it(run_root, ending):
 def outrun_the_snapshots(rank, url, looks_back):
     model = torch.nn.Linear(64, 64, bias=False)
     with waypost.Checkpointer(url, {"model": model}) as checkpointer:
-        real = Sealer.seal
-        with Gate() as gate, mock.patch.object(Sealer, "seal", lambda *args: (gate(), real(*args))):
+        real = Finalizer.seal
+        with Gate() as gate, mock.patch.object(Finalizer, "seal", lambda *args: (gate(), real(*args))):
             handles = []
             for step in range(1, 6):
                 model.weight.data.fill_(step)
@@ -126,7 +134,7 @@ def test_ranks_agree_that_a_snapshot_was_restored_only_in_part(run_root):
 def leave_alone(rank, url, how):
     checkpointer = waypost.Checkpointer(url, state_at(0))
     advance(checkpointer, [1])
-    with mock.patch.object(peers, "_HURRIED_SECONDS", 0.5), contextlib.suppress(MemoryError, SystemExit):
+    with mock.patch.object(coordinator, "_HURRIED_SECONDS", 0.5), contextlib.suppress(MemoryError, SystemExit):
         if rank == 1 and how == "finally":
             with contextlib.closing(checkpointer):
                 raise MemoryError

@@ -4,7 +4,7 @@ import pytest
 
 import waypost
 from tests.checkpoint.faults import also_on_s3, listed, move_to, resume, state_at, steps_in, wait_until
-from tests.checkpoint.shelves import advance, damage, die, folders_of, parts_of, restart, run_until_killed
+from tests.checkpoint.node_stores import advance, damage, die, folders_of, parts_of, restart, run_until_killed
 from tests.ranks import run_ranks
 
 

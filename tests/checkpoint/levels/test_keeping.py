@@ -16,10 +16,10 @@ from tests.checkpoint.faults import listed, move_to, resume, state_at, steps_in,
 from tests.checkpoint.levels import nodes
 from tests.checkpoint.levels.test_finishing import stage_and_die
 from tests.checkpoint.levels.test_memory import crash
-from tests.checkpoint.shelves import advance, restart, run_until_killed, steps_on
+from tests.checkpoint.node_stores import advance, restart, run_until_killed, steps_on
 from tests.ranks import run_ranks
-from waypost.checkpoint.levels.shelf import Shelf
-from waypost.checkpoint.saving import buffers, slot_pool
+from waypost.checkpoint.levels.node_store import NodeStore
+from waypost.checkpoint.save import buffers, slot_pool
 from waypost.universal_format import run_log
 from waypost.universal_format.checksums import seal, unseal
 from waypost.universal_format.storage import open_storage
@@ -70,7 +70,7 @@ def first_calls(rank, folder):
     with nodes.crashing(folder, rank, "ab", state) as checkpointer, down, pytest.raises(waypost.StorageError):
         checkpointer.save(5).wait()
     dist.barrier()
-    kept = {held.part.label.step for held in nodes.shelf_of(folder, "ab"[rank]).held()}
+    kept = {held.part.label.step for held in nodes.node_store_of(folder, "ab"[rank]).held()}
     with nodes.open_job(folder / "early", rank, "ab", state) as checkpointer:
         with mock.patch.object(run_log.Writer, "__init__", side_effect=waypost.DeadlineError("no progress")):
             skipped = checkpointer.snapshot(1).wait().skipped
@@ -188,5 +188,5 @@ def test_an_outage_before_the_first_snapshot_does_not_end_the_job(run_root, capl
 
 def test_the_spellings_of_an_s3_root_share_a_shelf():
     urls = ["s3://b/o", "s3a://b/o", "s3://b//o/", "s3://b/other"]
-    same, *others = (Shelf.of("memory", "/base", SimpleNamespace(url=url), None).path for url in urls)
+    same, *others = (NodeStore.of("memory", "/base", SimpleNamespace(url=url), None).path for url in urls)
     assert [path == same for path in others] == [True, True, False]

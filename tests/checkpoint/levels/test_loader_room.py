@@ -13,7 +13,7 @@ import torch.distributed as dist
 import waypost
 from tests.checkpoint.levels import nodes
 from tests.ranks import run_ranks
-from waypost.checkpoint.saving.headroom import loader_reserve
+from waypost.runtime.memory import loader_reserve
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 # What each of two ranks stages.

@@ -14,7 +14,7 @@ import pytest
 
 import waypost
 from tests.checkpoint.faults import full_weight, move_to, state_at, steps_in
-from tests.checkpoint.shelves import (
+from tests.checkpoint.node_stores import (
     advance,
     advance_and_die,
     damage,
@@ -27,7 +27,7 @@ from tests.checkpoint.shelves import (
 )
 from tests.checkpoint.training import adamw_state, assert_same, copy_of, draws, seed_all, train
 from tests.ranks import run_ranks, start_ranks
-from waypost.checkpoint.saving import stager
+from waypost.checkpoint.save import stager
 
 
 def loop(rank, url, dies_at=None):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import waypost
 from tests.checkpoint.faults import held_stager, move_to, resume, short_deadline, state_at, step_of, steps_in
-from tests.checkpoint.shelves import advance, folders_of
+from tests.checkpoint.node_stores import advance, folders_of
 from tests.checkpoint.test_resources import STATE_BYTES, usage
 from tests.ranks import run_ranks
 
@@ -75,7 +75,7 @@ def snapshot_for_long(rank, url):
                 checkpointer.snapshot(step, block=step % 10 == 9) if step % 10 else checkpointer.save(step)
             checkpointer.wait()
             # Each slot holds a lock and a mapping, and how many are made depends on timing.
-            found, slots = usage(), len(checkpointer._session.pipeline._pool._lasting)
+            found, slots = usage(), len(checkpointer._session.scheduler._pool._lasting)
             return found | {"descriptors": found["descriptors"] - 2 * slots}
 
         before, after = run(range(20)), run(range(20, 220))

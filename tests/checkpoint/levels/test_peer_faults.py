@@ -13,8 +13,8 @@ import waypost
 from tests.checkpoint import faults
 from tests.checkpoint.levels import nodes
 from tests.ranks import run_ranks, start_ranks
+from waypost.checkpoint.levels import cluster
 from waypost.checkpoint.levels.server import Server
-from waypost.checkpoint.ranks import cluster
 
 FILES = ("buffer", "parity", "index-*", "manifest.json", "tilings.bin", "part.json", "parity.json")
 
@@ -124,7 +124,7 @@ def strike(number):
 def lose_patience(checkpointer):
     """Only now, so that a busy machine cannot make what came before miss the deadline."""
     dist.barrier()
-    checkpointer._session.peers.timeout = 3
+    checkpointer._session.coordinator.timeout = 3
 
 
 def struck_in_a_restore(rank, folder, number):

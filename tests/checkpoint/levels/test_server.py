@@ -14,8 +14,8 @@ import msgspec
 import pytest
 
 from waypost.checkpoint.levels import server as wire
+from waypost.checkpoint.levels.node_store import MEMORY, NodeStore
 from waypost.checkpoint.levels.server import OtherHost, Server, ThisHost
-from waypost.checkpoint.levels.shelf import MEMORY, Shelf
 from waypost.errors import PeerError
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import open_storage
@@ -26,7 +26,7 @@ IDENTITY = Identity("0" * 32, 1, 1)
 
 @pytest.fixture
 def lease(tmp_path):
-    lease = Shelf.of(MEMORY, str(tmp_path), open_storage(tmp_path / "run"), "a").lease()
+    lease = NodeStore.of(MEMORY, str(tmp_path), open_storage(tmp_path / "run"), "a").lease()
     lease.put("buffer", CONTENTS)
     (tmp_path / "outside").write_bytes(CONTENTS)
     yield lease
@@ -37,7 +37,7 @@ def lease(tmp_path):
 def server(lease, monkeypatch):
     crashes = []
     monkeypatch.setattr(threading, "excepthook", crashes.append)
-    with contextlib.closing(Server(ThisHost([lease.shelf]), "127.0.0.1", SECRET, 60)) as server:
+    with contextlib.closing(Server(ThisHost([lease.node_store]), "127.0.0.1", SECRET, 60)) as server:
         yield server
     assert not crashes
 
@@ -64,8 +64,8 @@ def framed(message):
     return len(message).to_bytes(8, "little") + message
 
 
-def read_request(folder, file="buffer", start=0, nbytes=256, shelf=0):
-    request = {"type": "read", "shelf": shelf, "folder": folder, "extent": [file, start, nbytes]}
+def read_request(folder, file="buffer", start=0, nbytes=256, node_store=0):
+    request = {"type": "read", "node_store": node_store, "folder": folder, "extent": [file, start, nbytes]}
     return framed(msgspec.msgpack.encode(request))
 
 
@@ -121,7 +121,7 @@ def test_malformed_requests_end_only_their_own_connection(server, lease):
         read_request(lease.folder)[:-3],
         read_request(lease.folder, start=-1),
         read_request(lease.folder, nbytes=-1),
-        read_request(lease.folder, shelf=-1),
+        read_request(lease.folder, node_store=-1),
     ]
     assert [answer_to(server, request) for request in requests] == [b""] * len(requests)
     assert answer_to(server, read_request(lease.folder)).endswith(CONTENTS)
@@ -134,7 +134,7 @@ def test_nothing_outside_the_shelves_is_served(server, lease, tmp_path):
     assert [answer_to(server, read_request(*path)) for path in paths] == [b""] * len(paths)
     os.symlink(outside, Path(lease.path, "link"))
     assert answer_to(server, read_request(lease.folder, "link")) == framed(b"it is missing")
-    assert answer_to(server, read_request(lease.folder, shelf=1)) == framed(b"it is missing")
+    assert answer_to(server, read_request(lease.folder, node_store=1)) == framed(b"it is missing")
     assert answer_to(server, read_request(lease.folder, start=1)) == framed(b"it is truncated")
 
 
@@ -167,7 +167,7 @@ def test_idle_clients_make_way_and_can_come_back(lease, monkeypatch):
     monkeypatch.setattr(wire, "_MAX_CONNECTIONS", 1)
     monkeypatch.setattr(wire, "_IDLE_SECONDS", 0.05)
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(contextlib.closing(Server(ThisHost([lease.shelf]), "127.0.0.1", SECRET, 600)))
+        server = stack.enter_context(contextlib.closing(Server(ThisHost([lease.node_store]), "127.0.0.1", SECRET, 600)))
         hosts = [stack.enter_context(contextlib.closing(OtherHost("a", server.address, SECRET, 30))) for _ in "abc"]
         assert [host.held(IDENTITY) for host in hosts * 2] == [[]] * 6
 
@@ -181,5 +181,5 @@ def test_running_out_of_descriptors_once_does_not_end_the_server(lease, monkeypa
         return real(listener)
 
     monkeypatch.setattr(socket.socket, "accept", accept)
-    with contextlib.closing(Server(ThisHost([lease.shelf]), "127.0.0.1", SECRET, 60)) as server:
+    with contextlib.closing(Server(ThisHost([lease.node_store]), "127.0.0.1", SECRET, 60)) as server:
         assert answer_to(server, read_request(lease.folder)).endswith(CONTENTS)

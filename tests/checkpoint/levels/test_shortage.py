@@ -12,7 +12,7 @@ import torch
 import waypost
 from tests.checkpoint.faults import run_script, state_at
 from tests.ranks import run_ranks
-from waypost.checkpoint.saving import headroom
+from waypost.runtime import memory
 
 MIB = 1 << 20
 
@@ -87,8 +87,8 @@ def full_cgroup(request, tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(headroom, "PROC", tmp_path / "proc")
-    monkeypatch.setattr(headroom, "CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path / "cgroup")
 
 
 def test_without_headroom_staging_moves_to_files(run_root, full_cgroup, caplog):

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 import waypost
 from tests.checkpoint.faults import move_to, state_at, wait_until
-from tests.checkpoint.shelves import advance, restart, shelves_of
+from tests.checkpoint.node_stores import advance, node_stores_of, restart
 from tests.ranks import start_ranks
-from waypost.checkpoint.ranks.peers import Peers
-from waypost.checkpoint.saving.local_disk import LocalDisk
-from waypost.checkpoint.saving.slot_pool import SlotPool
+from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.save.local_disk import LocalDisk
+from waypost.checkpoint.save.slot_pool import SlotPool
 
 
 def kill_this_rank():
@@ -28,7 +28,7 @@ def spend(fn, *args, **options):
 
 def miss_the_verdict(rank, url, call, last_round, **options):
     """Rank 0 dies once it has found step 2 whole. It may have said so to its program, and to any other rank."""
-    post_all = Peers.post_all
+    post_all = Coordinator.post_all
 
     def post(peers, messages):
         if f"save-2/{last_round}/reply/1" in messages:
@@ -36,7 +36,7 @@ def miss_the_verdict(rank, url, call, last_round, **options):
         post_all(peers, messages)
 
     checkpointer = waypost.Checkpointer(url, state_at(0), **options)
-    with mock.patch.object(Peers, "post_all", post), suppress(waypost.PeerError), checkpointer:
+    with mock.patch.object(Coordinator, "post_all", post), suppress(waypost.PeerError), checkpointer:
         advance(checkpointer, [1], [1])
         move_to(checkpointer.state, 2)
         getattr(checkpointer, call)(2)
@@ -59,8 +59,12 @@ def outlive_a_neighbour(rank, url, owner, name, **options):
     """Rank 1 dies as it makes that call for step 2, and rank 0 after making its own, which it does only then."""
 
     def await_the_death():
-        shelves = shelves_of(url, local_dir=options.get("local_dir"))
-        wait_until(lambda: all(not held.alive for shelf in shelves for held in shelf.held() if held.part.label.rank))
+        node_stores = node_stores_of(url, local_dir=options.get("local_dir"))
+        wait_until(
+            lambda: all(
+                not held.alive for node_store in node_stores for held in node_store.held() if held.part.label.rank
+            )
+        )
 
     checkpointer = waypost.Checkpointer(url, state_at(0), **options)
     checkpointer.restore()

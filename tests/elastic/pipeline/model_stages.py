@@ -1,4 +1,4 @@
-"""A pipeline's workers and root on the virtual clock of tests/elastic/control. They mirror waypost/elastic/pipeline.
+"""A pipeline's workers and root on the virtual clock of tests/elastic/controller. They mirror waypost/elastic/pipeline.
 
 In place of tensors, a layer has a `Content` that tells where its values came from.
 """
@@ -7,9 +7,9 @@ from collections import defaultdict, deque
 from contextlib import suppress
 from typing import NamedTuple
 
-from tests.elastic.control.model_workers import Abort, Bug, ModelWorker
-from waypost.elastic import messages as said
-from waypost.elastic.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, Stock, Stored, Tally
+from tests.elastic.controller.model_workers import Abort, Bug, ModelWorker
+from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, LayerInventory, Stored, Tally
 
 
 class Content(NamedTuple):
@@ -227,7 +227,7 @@ class StageWorker(ModelWorker):
         self.enter(said.BETWEEN_STEPS)
         copies = [Copy(*key, True) for key in self.versions.items()] + [Copy(*key, False) for key in self.snapshots]
         left = {"has_left": self.has_left, "has_returned": self.has_returned}
-        stock = Stock(self.blueprint, 4, 0, self.world.memory, False, copies, **left, **self.found)
+        stock = LayerInventory(self.blueprint, 4, 0, self.world.memory, False, copies, **left, **self.found)
         self.send(said.Ready(self.at, done, self.fault, stock=stock))
         self.fault, self.found = "", {}
         self.world.chaos.visit(self, "ready", 0.02)

@@ -1,4 +1,4 @@
-"""The real controller with model stages, under the faults of tests/elastic/control.
+"""The real controller with model stages, under the faults of tests/elastic/controller.
 
 `python -m tests.elastic.pipeline.simulator SEED` prints a transcript, and `... FIRST LAST` tries a range of seeds.
 """
@@ -6,13 +6,13 @@
 from dataclasses import replace
 from itertools import combinations, pairwise
 
-from tests.elastic.control import chaos, simulator
-from tests.elastic.control.referee import Referee
+from tests.elastic.controller import chaos, simulator
+from tests.elastic.controller.referee import Referee
 from tests.elastic.pipeline.model_stages import Root, StageWorker, trained
 from waypost import recovery
-from waypost.elastic import messages as said
-from waypost.elastic.plans import AVERAGE, LOAD, Blueprint, LayerFacts, Stored
-from waypost.elastic.policy import LOOP
+from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol.plans import AVERAGE, LOAD, Blueprint, LayerFacts, Stored
+from waypost.elastic.protocol.policy import LOOP
 from waypost.errors import RecoveryError
 
 METHODS = None, None, "exact", "stale", "checkfree", "checkfree+", ["exact", "checkfree+"], ["checkfree+", "stale"]

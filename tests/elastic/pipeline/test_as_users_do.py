@@ -15,7 +15,7 @@ import waypost
 from tests.elastic.pipeline.model import Setup, assert_same, held_out, killing, seeded, trainer
 from tests.elastic.training import events_of, is_first, logged
 from waypost import elastic
-from waypost.elastic.pipeline.mesh import Mesh
+from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.universal_format.run_log import locate
 from waypost.universal_format.storage import open_storage
 
@@ -135,7 +135,7 @@ def test_an_evaluation_that_is_cut_short_is_so_on_every_worker(forked, tmp_path)
             plain(mesh, rank, key, value)
 
         if (step.number, moment) == (1, "between") and is_first(tmp_path, f"evaluation {job.rank}"):
-            plain, Mesh.send = Mesh.send, send
+            plain, P2PTransport.send = P2PTransport.send, send
             job.log("held out", is_known=pipe.evaluate(held_out()[:2]) > 0)
 
     options = {"workers": 3, "recovery": "checkfree+", "checkpoint": tmp_path / "root"}

@@ -20,7 +20,7 @@ from tests.elastic.pipeline.model import (
 )
 from tests.elastic.training import assert_identical, events_of, is_first
 from waypost import elastic
-from waypost.elastic.control.protocol import Stop
+from waypost.elastic.controller.events import Stop
 
 SETUP = Setup(2)
 

@@ -7,7 +7,7 @@ from torch import nn
 import waypost
 from tests.elastic.pipeline.model import Plain, Setup, held_out, trainer
 from waypost import elastic
-from waypost.elastic.pipeline.recipe import Recipe
+from waypost.elastic.pipeline.spec import PipelineSpec
 
 
 def linear():
@@ -35,7 +35,7 @@ def linear():
 def test_a_pipeline_that_cannot_be(layers, options, message):
     usual = {"make_optimizer": torch.optim.SGD, "stages": None, "memory": None, "tied": (), "names": None, "seed": 0}
     with pytest.raises(waypost.UsageError, match=message):
-        Recipe(layers, **usual | options)
+        PipelineSpec(layers, **usual | options)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from waypost.elastic.control.pipelines.layouts import (
+from waypost.elastic.controller.pipelines.layouts import (
     TOLERANCE,
     Costs,
     Request,
@@ -17,7 +17,7 @@ from waypost.elastic.control.pipelines.layouts import (
     stages_for,
 )
 from waypost.elastic.pipeline.schedule import entry_order, path_of, turns_of
-from waypost.elastic.working.batches import shares
+from waypost.elastic.worker.batches import shares
 from waypost.errors import RecoveryError
 from waypost.recovery import Policy, Situation, choose, layer_order, split
 from waypost.recovery.policy import reach_of

@@ -25,7 +25,7 @@ from tests.elastic.pipeline.model import (
 )
 from tests.elastic.training import assert_identical, events_of, is_first
 from waypost import elastic
-from waypost.elastic.pipeline.mesh import Mesh
+from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.universal_format.run_log import locate
 from waypost.universal_format.storage import open_storage
 
@@ -62,7 +62,7 @@ def test_checkfree_plus_with_no_replacement_and_a_loss_during_the_recovery(forke
 
     def die_when_giving(job, pipe, step, moment):
         if (step.number, moment, pipe.stage, len(pipe.stages)) == (3, "start", 1, 4):
-            Mesh.__init__ = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            P2PTransport.__init__ = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         kill(job, pipe, step, moment)
 
     train = trainer(6, Setup(is_tied=True), recording(tmp_path, die_when_giving), stages=4)

@@ -21,9 +21,9 @@ from tests.elastic.pipeline.model import (
 )
 from tests.elastic.training import assert_identical, events_of, is_first, wait_until
 from waypost import elastic
-from waypost.elastic.control.protocol import Stop
-from waypost.elastic.driving import registry
-from waypost.elastic.messages import AskScale, AskStatus
+from waypost.elastic.controller.events import Stop
+from waypost.elastic.driver import registry
+from waypost.elastic.protocol.messages import AskScale, AskStatus
 
 NOISY = Setup(4, is_noisy=True)
 

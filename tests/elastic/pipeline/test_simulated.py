@@ -2,16 +2,16 @@ from collections import Counter
 
 import pytest
 
-from tests.elastic.control.chaos import GENTLE, ROUGH, Plan
-from tests.elastic.control.test_simulated import outcome_of
+from tests.elastic.controller.chaos import GENTLE, ROUGH, Plan
+from tests.elastic.controller.test_simulated import outcome_of
 from tests.elastic.pipeline.simulator import LATE_MOMENTS, World
-from waypost.elastic.control.ledger import Ledger
-from waypost.elastic.control.pipelines.forming import PipelineForming
-from waypost.elastic.control.pipelines.history import History, Inventory
-from waypost.elastic.control.pipelines.layouts import _Cutter
-from waypost.elastic.control.pipelines.moves import Moves
-from waypost.elastic.control.pipelines.placing import Placing
-from waypost.elastic.policy import Policy
+from waypost.elastic.controller.pipelines.history import History, Inventory
+from waypost.elastic.controller.pipelines.layouts import _Cutter
+from waypost.elastic.controller.pipelines.moves import Moves
+from waypost.elastic.controller.pipelines.placing import Placing
+from waypost.elastic.controller.pipelines.rendezvous import PipelineRendezvous
+from waypost.elastic.controller.state import ControllerState
+from waypost.elastic.protocol.policy import Policy
 
 
 def test_every_schedule_keeps_the_layers_right_and_ends():
@@ -30,9 +30,9 @@ def test_every_schedule_keeps_the_layers_right_and_ends():
         (Moves, "_ties", lambda self: {}),
         (Moves, "_spread", lambda self: []),
         (Placing, "_reach", lambda *_: []),
-        (PipelineForming, "_saves_first", lambda self: False),
-        (PipelineForming, "_verifies", lambda *_: False),
-        (Ledger, "give_up", lambda self, error, traceback="": self.end(error=error)),
+        (PipelineRendezvous, "_saves_first", lambda self: False),
+        (PipelineRendezvous, "_verifies", lambda *_: False),
+        (ControllerState, "give_up", lambda self, error, traceback="": self.end(error=error)),
         (_Cutter, "_is_exposed", lambda *_: False),
         (History, "_events", lambda *_: []),
         (Inventory, "newest", lambda self, step: {layer: (1, 1) for layer, _ in self._holders}),

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from waypost.errors import WaypostError
-from waypost.reshard.contents import Contents, Group, Optimizer
-from waypost.reshard.options import SpecText
+from waypost.reshard.model.contents import Contents, Group, Optimizer
+from waypost.reshard.model.options import SpecText
+from waypost.reshard.model.tensors import Constant
 from waypost.reshard.spec import gather, parse_spec, scatter
-from waypost.reshard.tensors import Constant
 
 ROUNDS = int(os.environ.get("WAYPOST_FUZZ_ROUNDS", "100"))
 

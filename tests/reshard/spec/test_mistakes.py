@@ -5,8 +5,8 @@ import re
 import pytest
 
 from waypost.errors import SpecError
-from waypost.reshard.inputs import spec_text
-from waypost.reshard.options import SpecText
+from waypost.reshard.files.inputs import spec_text
+from waypost.reshard.model.options import SpecText
 from waypost.reshard.spec import parse_spec
 
 START = 'files: "r{tp}-{pp}.pt"\nparameters: {heads: }\nnumbers: {n: {over: pp}}\nrules:\n  - stored: l.{n}\n'

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
+from waypost.checkpoint.levels.node_store import DISK, MEMORY, PEER
 from waypost.checkpoint.levels.parts import Extent, Replica, rank_of, slice_buffers
-from waypost.checkpoint.levels.shelf import DISK, MEMORY, PEER
-from waypost.checkpoint.levels.sources import Level, Nodes, ParityLevel, RootLevel, ShelfLevel, Source, Wanted
+from waypost.checkpoint.levels.sources import Level, Nodes, NodeStoreLevel, ParityLevel, RootLevel, Source, Wanted
 from waypost.errors import CorruptError, PeerError, StorageError
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.base import MissingFileError, Readable
@@ -27,8 +27,8 @@ class _Reading(threading.local):
 
 def levels_of(nodes: Nodes, root: Storage, folder: str | None) -> list[Level]:
     """From the cheapest to the dearest. `folder` is the checkpoint's in the root, if it is committed there."""
-    memory = [ShelfLevel(MEMORY, nodes, MEMORY, here=True), ShelfLevel(PEER, nodes, MEMORY, here=False)]
-    disks = [ShelfLevel(DISK, nodes, DISK, here=True), ShelfLevel(DISK, nodes, DISK, here=False)]
+    memory = [NodeStoreLevel(MEMORY, nodes, MEMORY, here=True), NodeStoreLevel(PEER, nodes, MEMORY, here=False)]
+    disks = [NodeStoreLevel(DISK, nodes, DISK, here=True), NodeStoreLevel(DISK, nodes, DISK, here=False)]
     roots = [RootLevel(root, folder)] if folder is not None else []
     return [*memory, ParityLevel(nodes, [*memory, *disks]), *disks, *roots]
 

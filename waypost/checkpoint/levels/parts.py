@@ -88,7 +88,7 @@ class Parity(Struct, frozen=True, kw_only=True):
 class Held(Struct, frozen=True):
     """A part as one node has it."""
 
-    shelf: int
+    node_store: int
     level: str
     folder: FileName
     part: Part

@@ -14,13 +14,13 @@ from contextlib import contextmanager, suppress
 import msgspec
 from msgspec import Struct
 
+from waypost.checkpoint.levels.node_store import NodeStore
 from waypost.checkpoint.levels.parts import Extent, FileName, Held
-from waypost.checkpoint.levels.shelf import Shelf
-from waypost.checkpoint.ranks.wire import fill, greet, receive, send
 from waypost.errors import CorruptError, PeerError
+from waypost.runtime.deadlines import blocking_call, check_wanted
+from waypost.runtime.descriptors import File, connect, listen
+from waypost.runtime.sockets import fill, greet, receive, send
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, Count
-from waypost.universal_format.deadlines import blocking_call, check_wanted
-from waypost.universal_format.descriptors import File, connect, listen
 from waypost.universal_format.manifest import Identity
 
 Address = tuple[str, int]
@@ -48,20 +48,20 @@ class Host(ABC):
 
 
 class ThisHost(Host):
-    def __init__(self, shelves: Sequence[Shelf]) -> None:
-        self.shelves = shelves
+    def __init__(self, node_stores: Sequence[NodeStore]) -> None:
+        self.node_stores = node_stores
 
     def all_held(self) -> list[Held]:
-        return [held for number, shelf in enumerate(self.shelves) for held in shelf.held(number)]
+        return [held for number, node_store in enumerate(self.node_stores) for held in node_store.held(number)]
 
     def held(self, identity: Identity) -> list[Held]:
         return [held for held in self.all_held() if held.part.label.identity == identity]
 
     def read(self, held: Held, extent: Extent, buffers: Sequence[memoryview]) -> None:
-        self.shelves[held.shelf].storage.read_into(f"{held.folder}/{extent.file}", extent.start, buffers)
+        self.node_stores[held.node_store].storage.read_into(f"{held.folder}/{extent.file}", extent.start, buffers)
 
     def describe(self, held: Held) -> str:
-        return os.path.join(self.shelves[held.shelf].path, held.folder)
+        return os.path.join(self.node_stores[held.node_store].path, held.folder)
 
 
 class _List(Struct, tag="list"):
@@ -73,7 +73,7 @@ class _Offered(Struct, tag="offered"):
 
 
 class _Read(Struct, tag="read"):
-    shelf: Count
+    node_store: Count
     folder: FileName
     extent: Extent
 
@@ -152,7 +152,7 @@ class Server:
             return
         extent = request.extent
         try:
-            path = os.path.join(self._host.shelves[request.shelf].path, request.folder, extent.file)
+            path = os.path.join(self._host.node_stores[request.node_store].path, request.folder, extent.file)
             opened = File(path, os.O_RDONLY | os.O_NOFOLLOW)
         except (OSError, IndexError):
             send(connection, b"it is missing")
@@ -185,7 +185,7 @@ class OtherHost(Host):
             return offer
 
     def read(self, held: Held, extent: Extent, buffers: Sequence[memoryview]) -> None:
-        with self._asking(_Read(held.shelf, held.folder, extent)) as (connection, refusal):
+        with self._asking(_Read(held.node_store, held.folder, extent)) as (connection, refusal):
             if not refusal:
                 fill(connection, buffers)
         if refusal:

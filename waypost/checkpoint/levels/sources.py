@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from waypost.checkpoint.levels import erasure
+from waypost.checkpoint.levels.node_store import PEER, ROOT
 from waypost.checkpoint.levels.parts import Extent, Held, Member, Part, Shard, rank_of, slice_buffers, window_of
 from waypost.checkpoint.levels.server import Host
-from waypost.checkpoint.levels.shelf import PEER, ROOT
-from waypost.checkpoint.levels.survey import Whereabouts
+from waypost.checkpoint.levels.survey import PartLocations
 from waypost.errors import PeerError
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import Storage
@@ -71,7 +71,7 @@ class _GivenUpOnce(Host):
 class Nodes:
     """What the nodes hold of one checkpoint. Each is asked once, and only when something of its own is needed."""
 
-    def __init__(self, where: Whereabouts, here: int, host_of: Callable[[int], Host]) -> None:
+    def __init__(self, where: PartLocations, here: int, host_of: Callable[[int], Host]) -> None:
         self.where, self.here, self._host_of = where, here, host_of
         self.trouble: list[str] = []
         self._held: dict[int, list[tuple[Host, Held]]] = {}
@@ -118,7 +118,7 @@ class Nodes:
                         yield host, held, shard, member
 
 
-class ShelfLevel(Level):
+class NodeStoreLevel(Level):
     """The shelves of one `kind`, on this node or on the others."""
 
     def __init__(self, name: str, nodes: Nodes, kind: str, *, here: bool) -> None:

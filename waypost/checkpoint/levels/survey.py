@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from waypost.checkpoint.levels.node_store import PEER
 from waypost.checkpoint.levels.parts import Held, Label
-from waypost.checkpoint.levels.shelf import PEER
 from waypost.errors import some_of
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.run_log import Run
 
 
-class Sighting(Struct, frozen=True, array_like=True):
+class PartSummary(Struct, frozen=True, array_like=True):
     """As much of a `Held` as every node can tell rank 0."""
 
     label: Label
@@ -22,12 +22,12 @@ class Sighting(Struct, frozen=True, array_like=True):
     covers: list[Label]
 
     @classmethod
-    def of(cls, held: Held) -> "Sighting":
+    def of(cls, held: Held) -> "PartSummary":
         covers = [member.part.label for shard in held.shards for member in shard.members if member]
         return cls(held.part.label, held.level, held.alive, covers)
 
 
-class Whereabouts(Struct):
+class PartLocations(Struct):
     """Which nodes have each saving rank's part of one checkpoint, and which have parity over it."""
 
     identity: Identity
@@ -42,7 +42,7 @@ class Copies:
     """One checkpoint, as the nodes' shelves have it."""
 
     label: Label
-    where: Whereabouts
+    where: PartLocations
     alive: bool = False
     healthy: bool = True
     manifest: str | None = None
@@ -58,14 +58,14 @@ class Copies:
         return None if self.manifest else "it never finished"
 
 
-def collate(nodes: Mapping[int, Iterable[Sighting]], run: Run) -> dict[Identity, Copies]:
+def collate(nodes: Mapping[int, Iterable[PartSummary]], run: Run) -> dict[Identity, Copies]:
     """The checkpoints of `run` alone: what belongs to a root that was deleted must never come back."""
     found: dict[Identity, Copies] = {}
     for node, sightings in nodes.items():
         for label, level, alive, covers in ((s.label, s.level, s.alive, s.covers) for s in sightings):
             if not run.has_seen(label.identity) or run.disowns(label.identity, label.writer):
                 continue
-            copies = found.setdefault(label.identity, Copies(label, Whereabouts(label.identity, writer=label.writer)))
+            copies = found.setdefault(label.identity, Copies(label, PartLocations(label.identity, writer=label.writer)))
             copies.alive |= alive
             copies.ranks.setdefault(level, set()).add(label.rank)
             for known, places in [(label, copies.where.holders), *((c, copies.where.keepers) for c in covers)]:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from waypost.elastic.pipeline.layers import Layers
-from waypost.elastic.pipeline.mesh import Mesh
-from waypost.elastic.plans import Layout
-from waypost.elastic.working.rollback import BufferCopy
-from waypost.elastic.working.tracked import Tracked
+from waypost.elastic.pipeline.transport import P2PTransport
+from waypost.elastic.protocol.plans import Layout
+from waypost.elastic.worker.rollback import BufferCopy
+from waypost.elastic.worker.tracked import Tracked
 
 
 class Buffers:
     """For one generation."""
 
-    def __init__(self, layers: Layers, layout: Layout, mesh: Mesh, deterministic: bool) -> None:
+    def __init__(self, layers: Layers, layout: Layout, mesh: P2PTransport, deterministic: bool) -> None:
         self._layout, self._mesh, self._deterministic = layout, mesh, deterministic
         tracked = {layer: Tracked({"layer": layers.modules[layer]}) for layer in layers.held}
         # As the step found them, and as it is to leave them.

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from waypost.checkpoint.device import nccl
-from waypost.elastic.assignment import Assignment
-from waypost.elastic.messages import RENDEZVOUS, TRAIN, Form
-from waypost.elastic.pipeline.recipe import Place, Recipe
-from waypost.elastic.plans import Layout
-from waypost.elastic.working.group import Group
-from waypost.elastic.working.link import Link
+from waypost.elastic.pipeline.spec import PipelineSpec, Place
+from waypost.elastic.protocol.assignment import Assignment
+from waypost.elastic.protocol.messages import RENDEZVOUS, TRAIN, Form
+from waypost.elastic.protocol.plans import Layout
+from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker.group import Group
 
 
-def shared_gradients(recipe: Recipe, layout: Layout) -> Iterator[tuple[Place, int, set[int]]]:
+def shared_gradients(recipe: PipelineSpec, layout: Layout) -> Iterator[tuple[Place, int, set[int]]]:
     """Each gradient that other stages need, for a tie or a shadow: its place, who gives it, and who is given it."""
     twins = {place: tie for tie in recipe.ties for place in tie}
     holders = {layer: layout.holders_of(layer) for layer in range(recipe.count)}
@@ -34,21 +34,21 @@ class Groups:
         self.sharers: Group | None = None
         self.sharing: Sequence[int] = ()
 
-    def connect(self, assignment: Assignment, link: Link, form: Form, recipe: Recipe) -> None:
+    def connect(self, assignment: Assignment, client: ControllerClient, form: Form, recipe: PipelineSpec) -> None:
         assert form.plan is not None
         layout, rank = form.plan.layout, form.seat.rank
         if form.purpose != TRAIN or rank >= layout.size or not nccl.can_connect(assignment.gpus):
             return
-        link.enter(RENDEZVOUS)
+        client.enter(RENDEZVOUS)
         for stage, ranks in enumerate(layout.replicas):
             if rank in ranks and len(ranks) > 1:
                 name = f"stage {stage}"
                 self.replicas = Group(
-                    assignment, link, form, ranks=[*ranks], name=name, all_to_all=assignment.deterministic
+                    assignment, client, form, ranks=[*ranks], name=name, all_to_all=assignment.deterministic
                 )
         sharing = sorted({one for _, giver, takers in shared_gradients(recipe, layout) for one in (giver, *takers)})
         if rank in sharing:
-            self.sharing, self.sharers = sharing, Group(assignment, link, form, ranks=sharing, name="sharers")
+            self.sharing, self.sharers = sharing, Group(assignment, client, form, ranks=sharing, name="sharers")
 
     def close(self, *, broken: bool) -> None:
         for group in (self.replicas, self.sharers):

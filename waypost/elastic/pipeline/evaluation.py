@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from waypost.checkpoint.torch_compat.tensors import tree_leaves
-from waypost.elastic.messages import BETWEEN_STEPS, MEETING
 from waypost.elastic.pipeline.passes import Flow, Score
 from waypost.elastic.pipeline.step import checked_pair
-from waypost.elastic.working.batches import AFTER, EVALUATING, seed_generators
+from waypost.elastic.protocol.messages import BETWEEN_STEPS, MEETING
+from waypost.elastic.worker.batches import AFTER, EVALUATING, seed_generators
 from waypost.errors import UsageError
 
 if TYPE_CHECKING:
@@ -53,10 +53,10 @@ def _run(loop: "StageLoop", at: int, number: int, inputs: Any, target: Any) -> t
         return None
     stage, given = route.index(mesh.rank), inputs
     if stage:
-        loop.link.enter(MEETING)
+        loop.client.enter(MEETING)
         header, tensors = mesh.receive_letter(str(at))
         given = Flow(header.outline, tensors, [False] * len(tensors))
-    loop.link.enter(BETWEEN_STEPS)
+    loop.client.enter(BETWEEN_STEPS)
     mesh.check()
     for layer in loop.layers.own:
         seed_generators(loop.batches.seed, EVALUATING, number, layer)

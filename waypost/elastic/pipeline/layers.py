@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from waypost.elastic.pipeline.recipe import Place, Recipe
+from waypost.elastic.pipeline.spec import PipelineSpec, Place
 from waypost.elastic.pipeline.stack import Stack
-from waypost.elastic.plans import Version
-from waypost.elastic.working.divergence import Divergence
-from waypost.elastic.working.healing import digest_of
-from waypost.elastic.working.tracked import Tracked
+from waypost.elastic.protocol.plans import Version
+from waypost.elastic.worker.divergence import Divergence
+from waypost.elastic.worker.healing import digest_of
+from waypost.elastic.worker.tracked import Tracked
 from waypost.recovery import Boost
 
 MODEL, OPTIMIZER = "model", "optimizer"
@@ -24,7 +24,7 @@ Fill = Callable[[dict[str, Any]], None]
 class Layers:
     """The optimizer has only the layers that are `held`. Others stay until a step is committed without them."""
 
-    def __init__(self, recipe: Recipe, tracked: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, recipe: PipelineSpec, tracked: dict[str, Any], device: torch.device) -> None:
         self.recipe, self.optimizer, self.device, self._tracked = recipe, recipe.optimizer, device, tracked
         self.shared = recipe.count
         self.modules: dict[int, nn.Module] = {}

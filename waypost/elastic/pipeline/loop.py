@@ -9,51 +9,57 @@ import torch
 from msgspec.structs import replace
 
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.restoring.start import start_of
-from waypost.checkpoint.saving.headroom import headroom
-from waypost.elastic import messages as said
-from waypost.elastic.assignment import Assignment
+from waypost.checkpoint.restore.start import start_of
 from waypost.elastic.pipeline.buffers import Buffers
 from waypost.elastic.pipeline.collectives import Groups
 from waypost.elastic.pipeline.copying import Copiers
 from waypost.elastic.pipeline.guard import StageGuard
 from waypost.elastic.pipeline.layers import MODEL, OPTIMIZER, Layers
-from waypost.elastic.pipeline.mesh import Mesh
 from waypost.elastic.pipeline.moving import Mover
 from waypost.elastic.pipeline.passes import Passes
 from waypost.elastic.pipeline.root import Root
 from waypost.elastic.pipeline.step import StageStep
 from waypost.elastic.pipeline.summing import Sums
+from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.pipeline.wiring import Inbox
-from waypost.elastic.plans import Plan, Stock, Stored
-from waypost.elastic.working.base_loop import DIVERGENCE_EVERY, BaseLoop
-from waypost.elastic.working.batches import Batches
-from waypost.elastic.working.link import Abort, Link
-from waypost.elastic.working.tracked import Tracked
-from waypost.elastic.working.worker import fail, failure_of, report
+from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol.assignment import Assignment
+from waypost.elastic.protocol.plans import LayerInventory, Plan, Stored
+from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
+from waypost.elastic.worker.batches import Batches
+from waypost.elastic.worker.controller_client import Abort, ControllerClient
+from waypost.elastic.worker.tracked import Tracked
+from waypost.elastic.worker_main import fail, failure_of, report
 from waypost.errors import MismatchError, PeerError, UsageError, WaypostError
+from waypost.runtime.memory import headroom
 
 T = TypeVar("T")
 
 
 class StageLoop(BaseLoop):
     # Of the present generation.
-    group: Mesh
+    group: P2PTransport
     _groups: Groups
     plan: Plan
     sums: Sums
     buffers: Buffers
 
     def __init__(
-        self, assignment: Assignment, link: Link, state: dict[str, Any], batches: Batches, total: int, passes: Passes
+        self,
+        assignment: Assignment,
+        client: ControllerClient,
+        state: dict[str, Any],
+        batches: Batches,
+        total: int,
+        passes: Passes,
     ) -> None:
         self.layers, self.passes = passes.layers, passes
         _check_tracked(state, self.layers)
-        super().__init__(assignment, link, state, batches, total)
+        super().__init__(assignment, client, state, batches, total)
         start = start_of({**state, OPTIMIZER: self.layers.optimizer})
-        self.mover, self._root = Mover(self.layers, link), Root(assignment, link, start)
+        self.mover, self._root = Mover(self.layers, client), Root(assignment, client, start)
         self.guard = StageGuard(self.layers)
-        self._inbox, self._downloads = Inbox(link, assignment.secret, self.device), Copiers(self.device)
+        self._inbox, self._downloads = Inbox(client, assignment.secret, self.device), Copiers(self.device)
         self._memory = _memory_of(self.device, assignment.gpus)
         blueprint = self.layers.recipe.blueprint
         self._blueprint = replace(blueprint, digest=repr((blueprint.digest, batches, total, sorted(state))))
@@ -83,31 +89,31 @@ class StageLoop(BaseLoop):
         step = self._step
         if not self._in_group or self._interruption or (step is not None and step._abort is not None):
             return None
-        phase = self.link.phase
+        phase = self.client.phase
         try:
             return work()
         except Abort as abort:
             self._interruption = abort
             return None
         finally:
-            self.link.enter(phase)
+            self.client.enter(phase)
 
     def unanimously(self, work: Callable[[], float]) -> float:
         """NaN on every rank or on none, since a scheduler or a `break` may go by it."""
         if not self._in_group:
             return nan
-        link, mesh, self._agreements = self.link, self.group, self._agreements + 1
+        client, mesh, self._agreements = self.client, self.group, self._agreements + 1
         key = f"agreement {self._agreements}"
 
         def share() -> None:
             value = work()
             if mesh.rank == 0:
-                link.send(said.Share(mesh.generation, key, value.hex().encode()))
-            link.wait_until(lambda: bool(link.shared(mesh.generation, key)), mesh.generation)
+                client.send(said.Share(mesh.generation, key, value.hex().encode()))
+            client.wait_until(lambda: bool(client.shared(mesh.generation, key)), mesh.generation)
 
         self.collectively(share)
-        found = link.shared(mesh.generation, key)
-        link.forget(key)
+        found = client.shared(mesh.generation, key)
+        client.forget(key)
         return float.fromhex(found[0].decode()) if found else nan
 
     def take_outcome(self, decision: said.Commit) -> None:
@@ -138,14 +144,14 @@ class StageLoop(BaseLoop):
             if self.place and self._assignment.checkpoint and not self.is_released and not isinstance(error, PeerError):
                 if not self._return_to_boundary():
                     self._disown()
-                report(self.link, failure_of(error, number, keeps_state=True))
+                report(self.client, failure_of(error, number, keeps_state=True))
                 self._was_left = True
                 self._leave_group(Abort())
                 while True:
                     self._await_orders(done=False)
         finally:
             # Whatever else has gone wrong meanwhile, it is the first error that the user needs.
-            fail(self.link, error, number)
+            fail(self.client, error, number)
 
     def _return_to_boundary(self) -> bool:
         """Whether the layers are now exactly what their versions say.
@@ -216,10 +222,10 @@ class StageLoop(BaseLoop):
             self._leave_group()
 
     def _await_orders(self, done: bool) -> None:
-        link, layers = self.link, self.layers
+        client, layers = self.client, self.layers
         self._drain_device()
-        link.enter(said.BETWEEN_STEPS)
-        stock = Stock(
+        client.enter(said.BETWEEN_STEPS)
+        stock = LayerInventory(
             self._blueprint,
             self.batches.count,
             self._inbox.port,
@@ -232,9 +238,9 @@ class StageLoop(BaseLoop):
             self._was_left,
             self._has_returned,
         )
-        link.send(said.Ready(self.number, done, self._fault, stock=stock))
+        client.send(said.Ready(self.number, done, self._fault, stock=stock))
         self._fault, self._stored, self._root_error, self._root.damaged = "", None, "", ""
-        order = link.receive()
+        order = client.receive()
         self._root.abandon()
         if isinstance(order, said.Restore):
             self._survey(order)
@@ -244,7 +250,7 @@ class StageLoop(BaseLoop):
             self._join(order)
 
     def _survey(self, order: said.Restore) -> None:
-        self.link.enter(said.SETUP)
+        self.client.enter(said.SETUP)
         try:
             if order.verify:
                 self._root.verify(order.verify, *order.share)
@@ -256,10 +262,12 @@ class StageLoop(BaseLoop):
             self._root_error = str(error)
 
     def _join(self, form: said.Form) -> None:
-        link, assignment, plan = self.link, self._assignment, form.plan
+        client, assignment, plan = self.client, self._assignment, form.plan
         assert plan is not None
         rank, layout = form.seat.rank, plan.layout
-        mesh = Mesh(link, self._inbox, self._downloads, assignment.secret, form.generation, rank, form.seat.size)
+        mesh = P2PTransport(
+            client, self._inbox, self._downloads, assignment.secret, form.generation, rank, form.seat.size
+        )
         self.group, self._groups = mesh, Groups()
         self._form, self.plan, self._in_group, self._lineage = form, plan, True, plan.lineage
         # One that has broken out stays at its step, by which the controller tells whether that still stands.
@@ -270,7 +278,7 @@ class StageLoop(BaseLoop):
         try:
             mesh.learn_addresses(plan.addresses, plan.passes_to)
             # Before the layers move, which keeps some workers far longer than their peers would wait to connect.
-            self._groups.connect(assignment, link, form, self.layers.recipe)
+            self._groups.connect(assignment, client, form, self.layers.recipe)
             nbytes = self.mover.carry_out(plan, mesh, partial(self._root.fill, plan.url))
             if rank < layout.size:
                 self._take_place()
@@ -278,10 +286,10 @@ class StageLoop(BaseLoop):
                 owes_save = False
                 self._save()
                 self._root.finish(mesh)
-            link.send(said.Joined(form.generation, nbytes))
+            client.send(said.Joined(form.generation, nbytes))
             if form.purpose == said.FINISH:
-                link.enter(said.MEETING)
-                order = link.receive(form.generation)
+                client.enter(said.MEETING)
+                order = client.receive(form.generation)
                 assert isinstance(order, said.Release)
                 self._release(order)
         except Abort as abort:
@@ -296,7 +304,7 @@ class StageLoop(BaseLoop):
 
     def _take_place(self) -> None:
         layers, layout, mesh = self.layers, self.plan.layout, self.group
-        self.link.enter(said.SETUP)
+        self.client.enter(said.SETUP)
         own = next(stage for stage, ranks in zip(layout.stages, layout.replicas, strict=True) if mesh.rank in ranks)
         ends = (layer for layer in (0, layers.shared - 1) if mesh.rank in layout.holders_of(layer))
         layers.arrange(own, sorted({*own, *ends}), self.plan.lineage)
@@ -305,7 +313,7 @@ class StageLoop(BaseLoop):
         )
         self.sums = Sums(layers, layout, mesh, self._groups, self.deterministic)
         self.buffers = Buffers(layers, layout, mesh, self.deterministic)
-        self.link.enter(said.BETWEEN_STEPS)
+        self.client.enter(said.BETWEEN_STEPS)
 
     def _leave_group(self, abort: Abort | None = None) -> None:
         self._fault, self._interruption = abort.fault if abort else self._fault, None

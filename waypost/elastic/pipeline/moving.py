@@ -6,21 +6,21 @@ from functools import partial
 
 from waypost import recovery
 from waypost.checkpoint.torch_compat.tensors import address_of
-from waypost.elastic.messages import HEAL, SETUP
 from waypost.elastic.pipeline.layers import MODEL, Layers
-from waypost.elastic.pipeline.mesh import Mesh
 from waypost.elastic.pipeline.packing import Packing, packed
-from waypost.elastic.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, Make, Plan, Source, Version
-from waypost.elastic.working.link import Link
-from waypost.elastic.working.parcels import Parcel, unpack
+from waypost.elastic.pipeline.transport import P2PTransport
+from waypost.elastic.protocol.messages import HEAL, SETUP
+from waypost.elastic.protocol.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, Make, Plan, Source, Version
+from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker.serialized_state import SerializedState, unpack
 
 
 class Mover:
-    def __init__(self, layers: Layers, link: Link) -> None:
-        self._layers, self._link = layers, link
-        self._snapshots: dict[tuple[int, Version], Parcel] = {}
+    def __init__(self, layers: Layers, client: ControllerClient) -> None:
+        self._layers, self._client = layers, client
+        self._snapshots: dict[tuple[int, Version], SerializedState] = {}
         # What this worker has of the snapshot that is under way.
-        self._newest: dict[tuple[int, Version], Parcel] | None = None
+        self._newest: dict[tuple[int, Version], SerializedState] | None = None
         # Its own stage's part of that, until it is complete and has been sent.
         self._unsent: tuple[list[tuple[int, Version]], Packing] | None = None
         # Whether steps run beside the copying, as they do until the program writes to a weight before a commit.
@@ -37,36 +37,36 @@ class Mover:
             self._layers.versions.pop(layer, None)
         self._snapshots = {key: parcel for key, parcel in self._snapshots.items() if key[0] not in layers}
 
-    def carry_out(self, plan: Plan, mesh: Mesh, from_root: Callable[..., None]) -> int:
+    def carry_out(self, plan: Plan, mesh: P2PTransport, from_root: Callable[..., None]) -> int:
         """Returns the bytes that came from other workers."""
         received = 0
         for number, makes in enumerate(plan.rounds):
             # All is packed before anything is overwritten.
-            parcels: dict[Source, Parcel] = {}
+            parcels: dict[Source, SerializedState] = {}
             for make in makes:
                 for position, source in enumerate(make.sources):
                     if source.rank == mesh.rank:
                         parcel = parcels.get(source) if make.how == COPY else None
                         parcels[source] = parcel or self._parcel_of(source, make.how, mesh)
                         mesh.send(make.rank, f"{number}/{make.layer}/{position}", tuple(parcels[source]))
-                        self._link.enter(SETUP)
+                        self._client.enter(SETUP)
             del parcels
             mine = [make for make in makes if make.rank == mesh.rank]
             if loads := [make.layer for make in mine if make.how == LOAD]:
-                self._link.enter(SETUP)
+                self._client.enter(SETUP)
                 fill = partial(from_root, has_shared=self._layers.shared in loads)
                 self._layers.overwrite(loads, self._layers.named_state(loads), fill)
             for make in mine:
-                self._link.enter(HEAL)
-                got = [Parcel(*mesh.receive(f"{number}/{make.layer}/{at}")) for at in range(len(make.sources))]
+                self._client.enter(HEAL)
+                got = [SerializedState(*mesh.receive(f"{number}/{make.layer}/{at}")) for at in range(len(make.sources))]
                 received += sum(p.nbytes for p, s in zip(got, make.sources, strict=True) if s.rank != mesh.rank)
-                self._link.enter(SETUP)
+                self._client.enter(SETUP)
                 self._make(make, got)
                 if make.version is not None:
                     self._layers.versions[make.layer] = make.version
         return received
 
-    def take_snapshot(self, plan: Plan, mesh: Mesh) -> None:
+    def take_snapshot(self, plan: Plan, mesh: P2PTransport) -> None:
         """At the start of a step, if one is due."""
         layers, facts = self._layers, self._layers.recipe.blueprint.layers
         self._newest, self.is_due = {} if self.is_due else None, False
@@ -78,7 +78,7 @@ class Mover:
             if packing.is_ready:
                 self._keep(dict(zip(keys, packing.parcels, strict=True)))
 
-    def send_snapshot(self, plan: Plan, mesh: Mesh, *, waits: bool = False) -> None:
+    def send_snapshot(self, plan: Plan, mesh: P2PTransport, *, waits: bool = False) -> None:
         """It travels while the step runs. Unless this `waits`, it does nothing while a GPU is still being copied."""
         if self._unsent is None or not (waits or self._unsent[1].is_ready):
             return
@@ -92,22 +92,22 @@ class Mover:
     def abandon_snapshot(self) -> None:
         self._unsent = None
 
-    def receive_snapshots(self, plan: Plan, mesh: Mesh) -> None:
+    def receive_snapshots(self, plan: Plan, mesh: P2PTransport) -> None:
         """Before the vote, so that a committed step shows the snapshot to be whole."""
         for first, keeper in _keeping(plan) if self._newest is not None else ():
             if keeper == mesh.rank != first:
-                self._keep({key: Parcel(*parcel) for key, parcel in mesh.receive(f"snapshot/{first}").items()})
+                self._keep({key: SerializedState(*parcel) for key, parcel in mesh.receive(f"snapshot/{first}").items()})
 
     def drop_older_snapshots(self) -> None:
         if self._newest is not None:
             self._snapshots = self._newest
 
-    def _keep(self, parts: dict[tuple[int, Version], Parcel]) -> None:
+    def _keep(self, parts: dict[tuple[int, Version], SerializedState]) -> None:
         assert self._newest is not None
         self._snapshots |= parts
         self._newest |= parts
 
-    def _parcel_of(self, source: Source, how: str, mesh: Mesh) -> Parcel:
+    def _parcel_of(self, source: Source, how: str, mesh: P2PTransport) -> SerializedState:
         layers = self._layers
         if how == TIE:
             place = next(place for place in layers.recipe.ties[source.tie] if place.layer == source.layer)
@@ -118,7 +118,7 @@ class Mover:
         state = {MODEL: layers.module(source.layer)} if how == AVERAGE else layers.state_of(source.layer)
         return packed(state, mesh)
 
-    def _make(self, make: Make, parcels: list[Parcel]) -> None:
+    def _make(self, make: Make, parcels: list[SerializedState]) -> None:
         layers, layer = self._layers, make.layer
         fills: list[Callable[..., None]] = [partial(unpack, parcel) for parcel in parcels]
         if make.how == COPY:

@@ -12,11 +12,11 @@ from torch import Tensor
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.device.checksums import BLOCK_BYTES, Checksums, has_plain_memory, sum_blocks
 from waypost.checkpoint.torch_compat.tensors import address_of
-from waypost.elastic.pipeline.mesh import Mesh
-from waypost.elastic.working.parcels import Parcel, bytes_of, laid_out
+from waypost.elastic.pipeline.transport import P2PTransport
+from waypost.elastic.worker.serialized_state import SerializedState, bytes_of, laid_out
 
 
-def packed(state: dict[str, Any], mesh: Mesh) -> Parcel:
+def packed(state: dict[str, Any], mesh: P2PTransport) -> SerializedState:
     return Packing([state], mesh).parcels[0]
 
 
@@ -27,8 +27,8 @@ class Packing:
     training goes on. Their checksums show if one did change. All else is in the parcels at once.
     """
 
-    def __init__(self, states: Sequence[dict[str, Any]], mesh: Mesh, steady: Collection[int] = ()) -> None:
-        self.parcels: list[Parcel] = []
+    def __init__(self, states: Sequence[dict[str, Any]], mesh: P2PTransport, steady: Collection[int] = ()) -> None:
+        self.parcels: list[SerializedState] = []
         self._mesh = mesh
         self._deferred: list[tuple[Tensor, Tensor]] = []
         at_once: list[tuple[Tensor, Tensor]] = []
@@ -44,7 +44,7 @@ class Packing:
                     can_wait = dense.is_contiguous() and has_plain_memory(dense) and address_of(dense) in steady
                     (self._deferred if can_wait else at_once).append((torch.from_numpy(place), dense))
             outline = torch.frombuffer(bytearray(msgspec.json.encode((entries, values))), dtype=torch.uint8)
-            self.parcels.append(Parcel(outline, torch.from_numpy(data)))
+            self.parcels.append(SerializedState(outline, torch.from_numpy(data)))
         mesh.copy_out(at_once)
         self._is_whole = self._start() if self._deferred else None
 

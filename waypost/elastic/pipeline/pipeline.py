@@ -16,7 +16,7 @@ from waypost.elastic.pipeline.loop import StageLoop
 from waypost.elastic.pipeline.passes import Loss, Passes
 from waypost.elastic.pipeline.step import Batch, StageStep
 from waypost.elastic.pipeline.trees import flattened
-from waypost.elastic.working.step import Step
+from waypost.elastic.worker.step import Step
 from waypost.errors import PeerError, UsageError
 
 

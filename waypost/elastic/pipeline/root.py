@@ -10,17 +10,17 @@ import torch.distributed as dist
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.restoring.restore import fill_from
-from waypost.checkpoint.restoring.start import merged
-from waypost.checkpoint.restoring.stray_roots import check_has_no_foreign, check_is_new
-from waypost.elastic.assignment import Assignment
-from waypost.elastic.messages import Form, Note, Saved
+from waypost.checkpoint.restore.driver import fill_from
+from waypost.checkpoint.restore.start import merged
+from waypost.checkpoint.restore.stray_roots import check_has_no_foreign, check_is_new
 from waypost.elastic.pipeline.layers import MODEL, OPTIMIZER
-from waypost.elastic.pipeline.mesh import Mesh
-from waypost.elastic.plans import Stored
-from waypost.elastic.working.group import connect_store
-from waypost.elastic.working.link import Abort, Link
-from waypost.elastic.working.writer import note_changed_order, report_when_saved
+from waypost.elastic.pipeline.transport import P2PTransport
+from waypost.elastic.protocol.assignment import Assignment
+from waypost.elastic.protocol.messages import Form, Note, Saved
+from waypost.elastic.protocol.plans import Stored
+from waypost.elastic.worker.checkpoint_client import note_changed_order, report_when_saved
+from waypost.elastic.worker.controller_client import Abort, ControllerClient
+from waypost.elastic.worker.group import connect_store
 from waypost.errors import (
     CorruptError,
     MismatchError,
@@ -31,21 +31,21 @@ from waypost.errors import (
     WaypostError,
     some_of,
 )
-from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, supervise
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, supervise
+from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.manifest import MANIFEST_FILE, Manifest, Start
 from waypost.universal_format.run_log import locate, read_run
 from waypost.universal_format.storage import Storage, open_storage
-from waypost.universal_format.tenure import Tenure
 from waypost.universal_format.verify import find_damage
 
 _CUT_SHORT = "a worker was lost meanwhile"
 
 
 class Root:
-    def __init__(self, assignment: Assignment, link: Link, start: Start) -> None:
+    def __init__(self, assignment: Assignment, client: ControllerClient, start: Start) -> None:
         """`start` is how the program has set up what all workers share."""
         self._start = start
-        self._assignment, self._link, self._options = assignment, link, assignment.checkpoint_options
+        self._assignment, self._client, self._options = assignment, client, assignment.checkpoint_options
         self._timeout = self._options.get("timeout", DEFAULT_TIMEOUT)
         self._checkpointer: Checkpointer | None = None
         # Whether that has been told of its job and its parent checkpoint, which takes a look at the root.
@@ -67,7 +67,7 @@ class Root:
         problems = {"it lacks": names.keys() - saved, "the pipeline lacks": [*sorted(saved - names.keys()), *strange]}
         if reasons := [f"{what} {some_of(sorted(them))}" for what, them in problems.items() if them]:
             raise MismatchError(f"{url} does not fit this pipeline: {'; '.join(reasons)}")
-        note_changed_order(self._link, manifest.step or 0, manifest.metrics, order)
+        note_changed_order(self._client, manifest.step or 0, manifest.metrics, order)
         metrics = {name: value for name, value in manifest.metrics.items() if name not in order}
         return Stored(manifest.step or 0, url, list(manifest.lineage.events), metrics)
 
@@ -96,9 +96,9 @@ class Root:
             self.damaged = url if isinstance(error, CorruptError | NotFoundError) else ""
             raise Abort(str(error)) from None
         if has_shared:
-            self._link.send(Note("resuming", {}, report.summary))
+            self._client.send(Note("resuming", {}, report.summary))
 
-    def open(self, form: Form, mesh: Mesh, state: dict[str, Any]) -> Checkpointer:
+    def open(self, form: Form, mesh: P2PTransport, state: dict[str, Any]) -> Checkpointer:
         """Collective. Before the first save, it lets staging memory be reserved and pinned while the stages train."""
         if self._checkpointer is None:
             try:
@@ -113,7 +113,13 @@ class Root:
         return self._checkpointer
 
     def save(
-        self, form: Form, mesh: Mesh, step: int, state: dict[str, Any], metrics: dict[str, float], lineage: list[Any]
+        self,
+        form: Form,
+        mesh: P2PTransport,
+        step: int,
+        state: dict[str, Any],
+        metrics: dict[str, float],
+        lineage: list[Any],
     ) -> None:
         """Collective, and in the background. The controller hears from rank 0 how it ends."""
         try:
@@ -133,13 +139,13 @@ class Root:
                 raise Abort(error.fault if isinstance(error, Abort) else str(error)) from None
             return
         if mesh.rank == 0:
-            self._reporter = report_when_saved(self._link, step, handle)
+            self._reporter = report_when_saved(self._client, step, handle)
 
-    def excuse(self, mesh: Mesh, step: int, why: str = _CUT_SHORT) -> None:
+    def excuse(self, mesh: P2PTransport, step: int, why: str = _CUT_SHORT) -> None:
         if mesh.rank == 0:
-            self._link.send(Saved(step, error=why))
+            self._client.send(Saved(step, error=why))
 
-    def finish(self, mesh: Mesh) -> None:
+    def finish(self, mesh: P2PTransport) -> None:
         """Wait for the pending saves, which need all of the generation."""
         if (checkpointer := self._checkpointer) is None:
             return
@@ -181,7 +187,7 @@ class Root:
             url = f"{self._assignment.checkpoint}/{checkpoint.path}"
             if not checkpoint.healthy:
                 warning = f"passing over the checkpoint of step {checkpoint.step}, which holds NaN or infinity"
-                self._link.send(Note("checkpoint not finite", {"checkpoint_step": checkpoint.step}, warning))
+                self._client.send(Note("checkpoint not finite", {"checkpoint_step": checkpoint.step}, warning))
                 continue
             try:
                 if url not in damaged:
@@ -210,7 +216,7 @@ class Root:
         assert form.plan is not None
         parent = self._manifest_of(form.plan.parent) if rank == 0 and form.plan.parent is not None else None
         start = merged(parent.lineage.start if parent else None, self._start)
-        checkpointer._serve(Tenure(self._assignment.job, form.generation), start)
+        checkpointer._serve(FencingToken(self._assignment.job, form.generation), start)
         checkpointer._inherit((), parent.identity if parent else None)
 
     def _manifest_of(self, step: int) -> Manifest | None:

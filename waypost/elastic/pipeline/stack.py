@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from waypost.checkpoint.state.modules import live_state, plain_names
-from waypost.elastic.pipeline.recipe import Naming
+from waypost.elastic.pipeline.spec import Naming
 
 
 class Stack(nn.Module):

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from waypost.elastic.messages import COMMIT, PIPELINE, REDUCE, Commit, Disown, Vote
 from waypost.elastic.pipeline.passes import Flow, Score, Trace
 from waypost.elastic.pipeline.schedule import Path, Turn, entry_order, path_of, turns_of
-from waypost.elastic.plans import Tally, under_way
-from waypost.elastic.working.batches import AFTER, seed_generators, shares
-from waypost.elastic.working.healing import digest_of
-from waypost.elastic.working.link import Abort
-from waypost.elastic.working.step import Step
-from waypost.elastic.working.tracked import Tracked
+from waypost.elastic.protocol.messages import COMMIT, PIPELINE, REDUCE, Commit, Disown, Vote
+from waypost.elastic.protocol.plans import Tally, under_way
+from waypost.elastic.worker.batches import AFTER, seed_generators, shares
+from waypost.elastic.worker.controller_client import Abort
+from waypost.elastic.worker.healing import digest_of
+from waypost.elastic.worker.step import Step
+from waypost.elastic.worker.tracked import Tracked
 from waypost.errors import UsageError
 from waypost.recovery import layer_order
 
@@ -73,7 +73,7 @@ class StageStep(Step):
                     self._forward(turn, paths[turn.microbatch], batch)
                 else:
                     self._backward(turn, paths[turn.microbatch])
-        self._link.enter(self._phase)
+        self._client.enter(self._phase)
         loop.sums.show_partial_sums()
         loop.guard.note_computed()
         self._has_run = True
@@ -89,7 +89,7 @@ class StageStep(Step):
         loop.guard.check_uncommitted()
         self._check_nothing_written()
         with self._noting_abort():
-            decision = self._agree()
+            decision = self._gather_decide()
         self._take(decision)
         loop.sums.install(decision.used, decision.count or 1)
         loop.guard.note_committed()
@@ -110,7 +110,7 @@ class StageStep(Step):
         (microbatch, leg, _), loop, last = turn, self._stage_loop, self._layers.shared - 1
         layers, target = path[leg].layers, None
         if leg == 0:
-            self._link.enter(self._phase)
+            self._client.enter(self._phase)
             given, target = self._batch(batch, microbatch)
             if path[-1].rank == self._mesh.rank and len(path) > 1:
                 self._targets[microbatch] = target
@@ -156,25 +156,25 @@ class StageStep(Step):
         if self._layers.device.type != "cpu":
             self._mesh.work_until(key)
         began = perf_counter()
-        self._link.enter(PIPELINE)
+        self._client.enter(PIPELINE)
         found = receive(key)
-        self._link.enter(self._phase)
+        self._client.enter(self._phase)
         self._waited += perf_counter() - began
         return found
 
-    def _agree(self) -> Commit:
-        loop, link, mesh, computed = self._stage_loop, self._link, self._mesh, perf_counter()
+    def _gather_decide(self) -> Commit:
+        loop, client, mesh, computed = self._stage_loop, self._client, self._mesh, perf_counter()
         loop.mover.send_snapshot(loop.plan, mesh, waits=True)
-        link.enter(REDUCE)
+        client.enter(REDUCE)
         loop.sums.reduce(self._shares[self._stage])
         pairs = zip(self._layout.replicas, self._shares, strict=True)
         loop.buffers.share([next(rank for rank, run in zip(*pair, strict=True) if run) for pair in pairs])
         loop.mover.receive_snapshots(loop.plan, mesh)
         tally = self._tally()
         times = computed - self._began - self._waited, perf_counter() - computed + self._waited
-        link.enter(COMMIT)
+        client.enter(COMMIT)
         mine, metrics = len(self._mine), self._recorded_metrics()
-        link.send(Vote(mesh.generation, self.number, mine, *times, None, loop.sums.used, metrics, tally=tally))
+        client.send(Vote(mesh.generation, self.number, mine, *times, None, loop.sums.used, metrics, tally=tally))
         while isinstance(decision := mesh.decision(), Disown):
             loop.mover.disown(decision.layers)
         assert isinstance(decision, Commit) and decision.step == self.number

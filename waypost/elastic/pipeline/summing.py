@@ -9,12 +9,12 @@ from torch import Tensor
 from waypost.checkpoint.torch_compat.tensors import foreach_add_, foreach_div_
 from waypost.elastic.pipeline.collectives import Groups, shared_gradients
 from waypost.elastic.pipeline.layers import Layers
-from waypost.elastic.pipeline.mesh import Mesh
-from waypost.elastic.pipeline.recipe import Place
-from waypost.elastic.plans import Layout
-from waypost.elastic.working.buckets import as_real, buckets_of
-from waypost.elastic.working.group import Group
-from waypost.elastic.working.tree_sum import Node, subtrees, sum_over, total_of
+from waypost.elastic.pipeline.spec import Place
+from waypost.elastic.pipeline.transport import P2PTransport
+from waypost.elastic.protocol.plans import Layout
+from waypost.elastic.worker.buckets import as_real, buckets_of
+from waypost.elastic.worker.group import Group
+from waypost.elastic.worker.tree_sum import Node, subtrees, sum_over, total_of
 from waypost.errors import StateError, UsageError
 
 _SPARSE = "sparse gradients cannot be reduced; make the embedding with sparse=False"
@@ -30,7 +30,7 @@ def norms_of(grads: Sequence[Tensor]) -> list[float]:
 class Sums:
     """For one generation. With `deterministic` the microbatches are the leaves of one tree, as in a plain loop."""
 
-    def __init__(self, layers: Layers, layout: Layout, mesh: Mesh, groups: Groups, deterministic: bool) -> None:
+    def __init__(self, layers: Layers, layout: Layout, mesh: P2PTransport, groups: Groups, deterministic: bool) -> None:
         self._layers, self._mesh, self._groups, self._deterministic = layers, mesh, groups, deterministic
         recipe, self._parameters = layers.recipe, layers.parameters
         trained = [place for place, stand_in in recipe.stand_ins.items() if stand_in.requires_grad]

@@ -18,14 +18,14 @@ import torch
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.device.streams import Marks
-from waypost.checkpoint.ranks import wire
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, memory_of
 from waypost.elastic.pipeline.copying import Copiers
-from waypost.elastic.working.link import Link
-from waypost.elastic.working.parcels import bytes_of
+from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker.serialized_state import bytes_of
 from waypost.errors import PeerError
+from waypost.runtime import sockets
+from waypost.runtime.descriptors import connect, listen
 from waypost.universal_format.checksums import MAX_RECORD_BYTES
-from waypost.universal_format.descriptors import connect, listen
 
 _CONNECT_SECONDS = 60.0
 _MAX_STRANGERS = 256
@@ -55,7 +55,7 @@ class Header(msgspec.Struct, array_like=True):
     forms: list[TensorForm] = []
 
 
-class Letter(NamedTuple):
+class PeerMessage(NamedTuple):
     header: Header
     tensors: list[torch.Tensor]
 
@@ -64,7 +64,7 @@ class Arrivals(NamedTuple):
     """Of one generation."""
 
     # By call and key.
-    letters: dict[tuple[int, str], Letter]
+    letters: dict[tuple[int, str], PeerMessage]
     # By call, the kinds that the senders take it for.
     kinds: dict[int, set[str]]
     # Why a peer cannot be reached, or the error that this worker met in copying a tensor.
@@ -78,9 +78,9 @@ def forms_of(tensors: list[torch.Tensor]) -> list[TensorForm]:
 class Inbox:
     """One for a worker's life. Senders keep to a schedule, and that bounds what waits here."""
 
-    def __init__(self, link: Link, secret: bytes, device: torch.device) -> None:
+    def __init__(self, client: ControllerClient, secret: bytes, device: torch.device) -> None:
         self._uploads = Copiers(device)
-        self._link, self._secret, self._listener = link, secret, listen(link.address)
+        self._client, self._secret, self._listener = client, secret, listen(client.address)
         self.port: int = self._listener.getsockname()[1]
         self._lock, self._strangers = threading.Lock(), threading.BoundedSemaphore(_MAX_STRANGERS)
         # By generation. A peer may hear of the next one before this worker does.
@@ -117,8 +117,8 @@ class Inbox:
         with connection, suppress(OSError, PeerError):
             try:
                 connection.settimeout(_CONNECT_SECONDS)
-                wire.greet(connection, self._secret, serving=True)
-                generation = int.from_bytes(wire.receive(connection, 8))
+                sockets.greet(connection, self._secret, serving=True)
+                generation = int.from_bytes(sockets.receive(connection, 8))
             finally:
                 self._strangers.release()
             connection.settimeout(None)
@@ -129,24 +129,24 @@ class Inbox:
                 letters, kinds, faults = self._arrivals.setdefault(generation, Arrivals({}, {}, []))
             decoder = msgspec.msgpack.Decoder(Header)
             while True:
-                header = decoder.decode(wire.receive(connection, MAX_RECORD_BYTES))
+                header = decoder.decode(sockets.receive(connection, MAX_RECORD_BYTES))
                 kinds.setdefault(header.call, set()).add(header.kind)
                 try:
                     if header.key:
-                        letters[header.call, header.key] = Letter(header, self._tensors_of(header, connection))
+                        letters[header.call, header.key] = PeerMessage(header, self._tensors_of(header, connection))
                 except (OSError, PeerError):
                     raise
                 except Exception as error:  # the GPU is full or dead
                     faults.append(error)
                     return
                 finally:
-                    self._link.wake()
+                    self._client.wake()
 
     def _tensors_of(self, header: Header, connection: socket.socket) -> list[torch.Tensor]:
         def fill(*tensors: torch.Tensor) -> None:
             for buffers in _chunks([memory_of(tensor, writable=True) or memoryview(b"") for tensor in tensors]):
-                wire.fill(connection, buffers)
-                self._link.progress += 1
+                sockets.fill(connection, buffers)
+                self._client.progress += 1
 
         tensors: list[torch.Tensor] = []
         with self._uploads.borrowed() if any(map(_is_cuda, header.forms)) else nullcontext() as copier:
@@ -168,12 +168,12 @@ class Outbox:
         address: tuple[str, int],
         secret: bytes,
         generation: int,
-        link: Link,
+        client: ControllerClient,
         downloads: Copiers,
         fail: Callable[[str | Exception], None],
     ) -> None:
         self._address, self._secret, self._generation, self._fail = address, secret, generation, fail
-        self._link, self._downloads = link, downloads
+        self._client, self._downloads = client, downloads
         # The marks come with tensors on a GPU. The queue also keeps the allocator from reusing those tensors.
         self._waiting: SimpleQueue[tuple[Header, list[_Part], Marks] | None] = SimpleQueue()
         self._downloads_begun = self._downloads_ended = 0
@@ -213,7 +213,7 @@ class Outbox:
                 break
             if item[2]:
                 self._downloads_ended += 1
-                self._link.wake()
+                self._client.wake()
             del item
         if self._connection is not None:
             self._connection.close()
@@ -221,10 +221,10 @@ class Outbox:
     def _send(self, header: Header, parts: list[_Part], marks: Marks) -> None:
         if self._connection is None:
             self._connection = connect(self._address, _CONNECT_SECONDS)
-            wire.greet(self._connection, self._secret, serving=False)
-            wire.send(self._connection, self._generation.to_bytes(8))
+            sockets.greet(self._connection, self._secret, serving=False)
+            sockets.send(self._connection, self._generation.to_bytes(8))
             self._connection.settimeout(None)
-        connection, small = self._connection, bytearray(wire.framed(msgspec.msgpack.encode(header)))
+        connection, small = self._connection, bytearray(sockets.framed(msgspec.msgpack.encode(header)))
 
         def send(part: _Part) -> None:
             if len(buffer := part if isinstance(part, memoryview) else bytes_of(part)) < _SMALL_BYTES:

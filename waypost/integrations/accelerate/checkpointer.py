@@ -14,11 +14,11 @@ from waypost.checkpoint.markers import PerRank, RankIndependent
 from waypost.checkpoint.reports import RestoreReport, SaveHandle
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.walk import checked_state
+from waypost.data.replay import is_warm, set_warm
 from waypost.errors import UsageError, some_of
 from waypost.integrations.accelerate.loader import ResumableLoader, base_of
 from waypost.integrations.accelerate.prepared import check_supported, prepared_state, unwrapped
 from waypost.integrations.arguments import check_no_foreign
-from waypost.integrations.replay import is_warm, set_warm
 from waypost.universal_format.storage import Url
 
 _log = logging.getLogger("waypost")

@@ -9,9 +9,7 @@ from accelerate import PartialState
 from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, SeedableRandomSampler
 from torch.utils.data import DataLoader, IterableDataset
 
-from waypost.errors import MismatchError, UsageError
-from waypost.integrations.releases import check_release
-from waypost.integrations.replay import (
+from waypost.data.replay import (
     Moment,
     OwnState,
     check_ordered,
@@ -23,6 +21,8 @@ from waypost.integrations.replay import (
     skipping,
     warn_of_hidden_state,
 )
+from waypost.errors import MismatchError, UsageError
+from waypost.integrations.releases import check_release
 
 _END = object()
 

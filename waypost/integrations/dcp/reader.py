@@ -19,15 +19,15 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from waypost.checkpoint.restoring.ledger import Ledger
-from waypost.checkpoint.restoring.matching import Context, Matcher
+from waypost.checkpoint.restore.match_result import MatchResult
+from waypost.checkpoint.restore.matching import Context, Matcher
 from waypost.checkpoint.state.containers import ABSENT
 from waypost.checkpoint.state.placement import TORCH_DTYPES
 from waypost.checkpoint.state.walk import NUMPY_ORIGIN
 from waypost.checkpoint.torch_compat.dcp import flatten_state_dict
 from waypost.errors import MismatchError, UsageError, some_of
 from waypost.integrations.dcp.items import check_no_id, check_planner, put_item, stored_items
-from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 from waypost.universal_format.manifest import Entry, TensorEntry, name_of
 from waypost.universal_format.run_log import locate
 from waypost.universal_format.storage import Url, open_storage
@@ -68,7 +68,7 @@ class Reader(StorageReader):
         run, self._stored = supervise(lambda: locate(open_storage(url, storage_options), step), self._timeout)
         self._newest_step = max((found.step or 0 for found in (run.current if run else ())), default=0)
         self._paths = stored_items(self._stored)
-        ledger = supervise(lambda: Ledger(self._stored, 0, 1, self._skip), self._timeout) if self._skip else None
+        ledger = supervise(lambda: MatchResult(self._stored, 0, 1, self._skip), self._timeout) if self._skip else None
         self._skipped = {key for key, path in self._paths.items() if ledger and ledger.is_skipped(path)}
         self.url, self.step = self._stored.url, self._stored.manifest.step
         self._rank = 0
@@ -118,7 +118,7 @@ class Reader(StorageReader):
 
     def _fill(self, state: dict[str, Any], planned: set[str], agreed: _Agreed) -> None:
         """By the state and not by DCP's boxes, which misplace some uneven shards of FSDP2 over TP."""
-        ledger = supervise(lambda: Ledger(self._stored, self._rank, agreed.world_size, self._skip), self._timeout)
+        ledger = supervise(lambda: MatchResult(self._stored, self._rank, agreed.world_size, self._skip), self._timeout)
         matcher, context = Matcher(ledger, cast=self._cast), Context(device=torch.device("cpu"))
         items, places = flatten_state_dict(state)
         # The planner takes such a checkpoint for one of an old release, which stored whole dicts.

@@ -9,13 +9,13 @@ from types import TracebackType
 from typing import Any, Self
 
 from waypost.checkpoint.checkpointer import Checkpointer
-from waypost.checkpoint.levels.shelf import ROOT
+from waypost.checkpoint.levels.node_store import ROOT
 from waypost.checkpoint.reports import SaveHandle, Stats
-from waypost.checkpoint.restoring.stray_roots import check_has_no_foreign, check_is_new
+from waypost.checkpoint.restore.stray_roots import check_has_no_foreign, check_is_new
 from waypost.errors import CorruptError, NotFoundError, UsageError, some_of
 from waypost.integrations.dcp.reader import Reader
 from waypost.integrations.dcp.writer import Writer
-from waypost.universal_format.deadlines import DEFAULT_TIMEOUT, supervise
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, supervise
 from waypost.universal_format.manifest import MANIFEST_FILE, Manifest
 from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import Url, open_storage
@@ -115,7 +115,7 @@ class Store:
         run = read_run(storage)
         if run.current:
             # Choosing raises if they all hold NaN.
-            if (notes := run.passed_over(run.choose())) and self._saves._session.peers.rank == 0:
+            if (notes := run.passed_over(run.choose())) and self._saves._session.coordinator.rank == 0:
                 _log.warning("%s", "; ".join(notes))
             return [found.step or 0 for found in run.current if found.healthy]
         if run.damage:

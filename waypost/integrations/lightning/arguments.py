@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from waypost.checkpoint.data import DataLoader
+from waypost.data.loader import DataLoader
+from waypost.data.replay import parts_of
 from waypost.integrations.arguments import (
     DATA,
     Argument,
@@ -16,7 +17,6 @@ from waypost.integrations.arguments import (
     scheduler_arguments,
 )
 from waypost.integrations.fingerprint import fingerprint
-from waypost.integrations.replay import parts_of
 
 _FIXED = ("max_epochs", "gradient_clip_val", "precision")
 _FOLLOW_RANKS = ("max_steps", "accumulate_grad_batches", "limit_train_batches")

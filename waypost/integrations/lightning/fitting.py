@@ -16,11 +16,11 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.reports import RestoreReport
+from waypost.data.replay import Moment
 from waypost.errors import UsageError
 from waypost.integrations.arguments import Arguments
 from waypost.integrations.lightning.arguments import loader_arguments
 from waypost.integrations.lightning.state import RunState, has_stopped_early
-from waypost.integrations.replay import Moment
 
 _log = logging.getLogger("waypost")
 

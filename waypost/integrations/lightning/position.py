@@ -11,10 +11,9 @@ import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 
-from waypost.checkpoint.data import DataLoader
 from waypost.checkpoint.state.walk import as_stateful
-from waypost.errors import MismatchError, UsageError
-from waypost.integrations.replay import (
+from waypost.data.loader import DataLoader
+from waypost.data.replay import (
     Moment,
     OwnState,
     check_ordered,
@@ -25,6 +24,7 @@ from waypost.integrations.replay import (
     warn_of_hidden_state,
     without_attributes,
 )
+from waypost.errors import MismatchError, UsageError
 
 
 class Position:

@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
+from waypost.data.replay import is_warm, set_warm
 from waypost.errors import MismatchError
 from waypost.integrations.accelerate.loader import base_of
 from waypost.integrations.arguments import Argument, described
-from waypost.integrations.replay import is_warm, set_warm
 
 # The other fields follow from the arguments, which may change between runs.
 _FIELDS = (

@@ -14,11 +14,11 @@ from waypost.checkpoint import options
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.markers import PerRank, RankIndependent
 from waypost.checkpoint.one_shot import load
+from waypost.data.replay import Moment
 from waypost.errors import MismatchError, NotFoundError, UsageError
 from waypost.integrations.accelerate.loader import ResumableLoader
 from waypost.integrations.accelerate.prepared import side_state, unwrapped
 from waypost.integrations.arguments import Argument, Arguments, optimizer_arguments, scheduler_arguments
-from waypost.integrations.replay import Moment
 from waypost.integrations.transformers.arguments import training_arguments
 from waypost.integrations.transformers.progress import Callbacks, Progress
 from waypost.integrations.transformers.support import check_arguments, check_optimizer, check_trainer
@@ -268,11 +268,11 @@ class Trainer(transformers.Trainer):
         self.state.best_model_checkpoint = None
         assert self.checkpointer is not None
         best, metric = self._progress.best or 0, self.args.metric_for_best_model
-        peers, storage = self.checkpointer._session.peers, self.checkpointer._storage
+        coordinator, storage = self.checkpointer._session.coordinator, self.checkpointer._storage
 
         def choose(offers: list[None]) -> list[int]:
             # Only a save that was the best so far has the metric. An accuracy is finite even on NaN weights.
-            listed = peers.watch(lambda: read_run(storage)).current
+            listed = coordinator.watch(lambda: read_run(storage)).current
             steps = [it.step or 0 for it in listed if it.healthy and metric in it.metrics and (it.step or 0) <= best]
             if not steps:
                 raise NotFoundError(f"the best model, of step {best}, {_UNUSABLE}, and no earlier best is kept")
@@ -280,7 +280,7 @@ class Trainer(transformers.Trainer):
                 _log.warning("the best model, of step %d, %s; loading that of step %d", best, _UNUSABLE, steps[-1])
             return steps[-1:] * len(offers)
 
-        step = peers.agree("best-model", "choosing the best model", lambda: None, choose)
+        step = coordinator.gather_decide("best-model", "choosing the best model", lambda: None, choose)
         shared = ("group", "local", "timeout", "storage_options")
         reach = {name: self._options[name] for name in shared if name in self._options}
         loaded = load(self._root, into={"model": self.model}, step=step, **reach)

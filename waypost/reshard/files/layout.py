@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.model.tensors import Tensor
 
 
 class Data(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from waypost.errors import UnsupportedError
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.values import DeviceName, DTypeName, Size
 

@@ -9,7 +9,7 @@ from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import Data, Segment
 from waypost.reshard.files.stored import Extent, Stored
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.git_lfs import refuse_lfs_pointer
 from waypost.universal_format.rank_index import MAX_HEADER_BYTES

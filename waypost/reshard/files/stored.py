@@ -11,9 +11,9 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from waypost.errors import CorruptError
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.tensors import SLAB_BYTES, Array, Tensor, view_of
+from waypost.reshard.model.tensors import SLAB_BYTES, Array, Tensor, view_of
+from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.boxes import Box, Shape, strides_of
-from waypost.universal_format.deadlines import blocking_call
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import MAX_AXES
 from waypost.universal_format.storage import LocalStorage

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from waypost.errors import CorruptError, UnsupportedError
-from waypost.reshard.contents import Level
 from waypost.reshard.files.stored import Extent, Stored
 from waypost.reshard.files.unpickling import Global, Guard, Record, Vocabulary, unpickle
-from waypost.reshard.tensors import Constant, Tensor
+from waypost.reshard.model.contents import Level
+from waypost.reshard.model.tensors import Constant, Tensor
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import MAX_AXES, name_of
 from waypost.universal_format.values import DeviceName, DTypeName, Size, SparseShell

@@ -13,7 +13,7 @@ from zlib_ng.zlib_ng import crc32
 from waypost.reshard.files.layout import Data, Late, Segment, size_of
 from waypost.reshard.files.pickling import Call, Named, Persistent, pickled
 from waypost.reshard.files.torch_objects import STORAGE_CLASSES
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.boxes import strides_of
 from waypost.universal_format.values import DTypeName
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from waypost.errors import MismatchError, SpecError, UnsupportedError
-from waypost.reshard.contents import Contents
 from waypost.reshard.files.folder import decode_json
+from waypost.reshard.files.side_files import CONFIG_FILE
 from waypost.reshard.formats.megatron_model import POSITIONS, built_in, facts_of, has_megatron_names, need
-from waypost.reshard.side_files import CONFIG_FILE
+from waypost.reshard.model.contents import Contents
 from waypost.reshard.spec import Parameters, Spec, from_stored, to_stored
 
 _LLAMA, _GPT2, _MIXTRAL = "megatron-llama", "megatron-gpt2", "megatron-mixtral"

@@ -7,18 +7,18 @@ from functools import partial
 from typing import Any
 
 from waypost.errors import CorruptError, some_of
-from waypost.reshard.arithmetic import scalar_of
-from waypost.reshard.contents import STEP, Contents, Optimizer, tensors_in
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.plain import plain
+from waypost.reshard.files.state_tree import fill_from_tree
 from waypost.reshard.files.stored import InFile
 from waypost.reshard.formats.dcp_items import METADATA, SUFFIX, read_items
 from waypost.reshard.formats.dcp_writer import write
-from waypost.reshard.optimizer_states import same_options
-from waypost.reshard.options import Reading
-from waypost.reshard.plain import plain
-from waypost.reshard.state_tree import fill_from_tree
-from waypost.reshard.tensors import leaves
-from waypost.universal_format.deadlines import in_parallel
+from waypost.reshard.model.arithmetic import scalar_of
+from waypost.reshard.model.contents import STEP, Contents, Optimizer, tensors_in
+from waypost.reshard.model.optimizer_states import same_options
+from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.model.tensors import leaves
+from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import GROUPS_KEY, Key, Path
 
 __all__ = ["read", "read_items", "write"]
@@ -33,7 +33,7 @@ class _Branch(dict[Key, Any]):
     """A container that was saved item by item."""
 
 
-def read(folder: Folder, reading: Reading) -> Contents:
+def read(folder: Folder, reading: ReadOptions) -> Contents:
     items, paths = read_items(folder)
     if not paths and ("common.pt" in folder.names() or any(re.search(_MEGATRON_OBJECT, key) for key in items)):
         # Read as it is, its layers would stay stacked and its moments would pass for weights.

@@ -10,7 +10,7 @@ from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.stored import Deferred, checked_shape
 from waypost.reshard.files.torch_archive import read_pickle, read_torch
 from waypost.reshard.files.unpickling import Record
-from waypost.reshard.tensors import Tensor, join
+from waypost.reshard.model.tensors import Tensor, join
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import MAX_DEPTH, Path

@@ -9,17 +9,17 @@ from itertools import product
 from typing import Any
 
 from waypost.errors import UnsupportedError, UsageError
-from waypost.reshard.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.files.layout import File, Segment, size_of
+from waypost.reshard.files.output import Output
 from waypost.reshard.files.pickling import Call, Instance, pickled
+from waypost.reshard.files.torch_tree import torch_tree
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.formats.dcp_items import METADATA, SUFFIX
 from waypost.reshard.formats.sharded import box_at
-from waypost.reshard.optimizer_states import is_optimizer
-from waypost.reshard.options import Writing
-from waypost.reshard.output import Output
-from waypost.reshard.tensors import Tensor, slabs
-from waypost.reshard.torch_tree import torch_tree
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
+from waypost.reshard.model.optimizer_states import is_optimizer
+from waypost.reshard.model.options import WriteOptions
+from waypost.reshard.model.tensors import Tensor, slabs
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.manifest import GROUPS_KEY, Key, Path
 from waypost.universal_format.storage.s3_upload import part_bytes
@@ -40,7 +40,7 @@ _ADAM_OPTIONS = {
 }
 
 
-def write(contents: Contents, writing: Writing) -> Output:
+def write(contents: Contents, writing: WriteOptions) -> Output:
     tree = torch_tree(contents, by_name=True, weights_only=False)
     for state in filter(is_optimizer, tree.values()):
         if all(slots.keys() >= {"exp_avg", "exp_avg_sq"} for slots in state["state"].values() if type(slots) is dict):

@@ -7,21 +7,21 @@ from dataclasses import replace
 from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
-from waypost.reshard.arithmetic import same
-from waypost.reshard.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.files.folder import Folder, decode_json
+from waypost.reshard.files.inputs import spec_text
 from waypost.reshard.files.layout import Data, File
+from waypost.reshard.files.output import Output
+from waypost.reshard.files.plain import plain
+from waypost.reshard.files.side_files import CONFIG_FILE, find_config, json_bytes, quantisation_of, side_files_in
+from waypost.reshard.files.state_tree import model_of, step_in
 from waypost.reshard.files.torch_archive import read_torch
-from waypost.reshard.formats.hf_models import HEAD, check_fit, naming_advice, tied_embedding, use_live_names, with_sizes
 from waypost.reshard.formats.hf_shards import find_shards, lay_out_shards, read_shards
-from waypost.reshard.inputs import spec_text
-from waypost.reshard.optimizer_states import check_given, is_optimizer, optimizer_of
-from waypost.reshard.options import Reading, Writing
-from waypost.reshard.output import Output
-from waypost.reshard.plain import plain
-from waypost.reshard.side_files import CONFIG_FILE, find_config, json_bytes, quantisation_of, side_files_in
-from waypost.reshard.state_tree import model_of, step_in
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.model.arithmetic import same
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
+from waypost.reshard.model.hf_models import HEAD, check_fit, naming_advice, tied_embedding, use_live_names, with_sizes
+from waypost.reshard.model.optimizer_states import check_given, is_optimizer, optimizer_of
+from waypost.reshard.model.options import ReadOptions, WriteOptions
+from waypost.reshard.model.tensors import Tensor
 
 _TRAINER_STATE, _OPTIMIZER_FILE, _SCHEDULER_FILE = "trainer_state.json", "optimizer.pt", "scheduler.pt"
 _SCHEDULER = "scheduler"
@@ -38,7 +38,7 @@ _UNREAD = (
 )
 
 
-def read(folder: Folder, reading: Reading) -> Contents:
+def read(folder: Folder, reading: ReadOptions) -> Contents:
     shards = find_shards(folder)
     contents = Contents(shards.title, folder.url)
     contents.model = model_of(read_shards(folder, shards), contents)
@@ -57,7 +57,7 @@ def read(folder: Folder, reading: Reading) -> Contents:
     return contents
 
 
-def write(contents: Contents, writing: Writing) -> Output:
+def write(contents: Contents, writing: WriteOptions) -> Output:
     from waypost.reshard.formats.architectures import as_hf
 
     _keep_weights(contents)
@@ -87,7 +87,7 @@ def write(contents: Contents, writing: Writing) -> Output:
     return Output.closed_by(files, closing)
 
 
-def _read_trainer(contents: Contents, folder: Folder, reading: Reading) -> list[str]:
+def _read_trainer(contents: Contents, folder: Folder, reading: ReadOptions) -> list[str]:
     """Returns the files that it kept all of."""
     names, taken = folder.names(), []
     if _TRAINER_STATE in names:

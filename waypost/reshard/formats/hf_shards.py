@@ -8,9 +8,9 @@ from waypost.errors import CorruptError, NotFoundError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import File
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
+from waypost.reshard.files.side_files import json_bytes
 from waypost.reshard.files.torch_archive import read_torch
-from waypost.reshard.side_files import json_bytes
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.model.tensors import Tensor
 
 _INDEX = ".index.json"
 _SAFETENSORS = "model.safetensors"

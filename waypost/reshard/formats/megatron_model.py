@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from waypost.errors import MismatchError, SpecError, UnsupportedError, some_of
-from waypost.reshard.contents import Contents
-from waypost.reshard.inputs import spec_text
+from waypost.reshard.files.inputs import spec_text
+from waypost.reshard.model.contents import Contents
+from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import Parameters, Spec, parse_spec
-from waypost.reshard.tensors import Tensor
 
 EMBEDDING = "embedding.word_embeddings.weight"
 POSITIONS = "embedding.position_embeddings.weight"

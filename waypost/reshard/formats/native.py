@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from waypost.errors import some_of
-from waypost.reshard.contents import MODEL, Contents
-from waypost.reshard.entries import Flat, fill_from_entries
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.stored import InFile
-from waypost.reshard.optimizer_states import name_numbered
-from waypost.reshard.options import Reading
-from waypost.reshard.tensors import Array, Tensor, view_of
+from waypost.reshard.model.contents import MODEL, Contents
+from waypost.reshard.model.entries import Flat, fill_from_entries
+from waypost.reshard.model.optimizer_states import name_numbered
+from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.model.tensors import Array, Tensor, view_of
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Key, Path, TensorEntry
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
@@ -48,7 +48,7 @@ class _NativeContents(Contents):
     origin: _Origin | None = None
 
 
-def read(folder: Folder, reading: Reading) -> Contents:
+def read(folder: Folder, reading: ReadOptions) -> Contents:
     _, reader = locate(folder.storage, reading.step)
     manifest, view, first = reader.manifest, reader.view(0), reader.own_index(0)
     folder.size(reader.path(MANIFEST_FILE))

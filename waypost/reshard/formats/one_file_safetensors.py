@@ -7,16 +7,16 @@ from typing import Any
 import msgspec
 
 from waypost.errors import CorruptError, UnsupportedError
-from waypost.reshard.arithmetic import same
-from waypost.reshard.contents import MODEL, OPTIMIZER, Contents, Optimizer
-from waypost.reshard.entries import fill_from_entries, flatten
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import Segment
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
-from waypost.reshard.optimizer_states import name_numbered
-from waypost.reshard.options import Reading
-from waypost.reshard.state_tree import fill_from_tree, step_in
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.files.state_tree import fill_from_tree, step_in
+from waypost.reshard.model.arithmetic import same
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents, Optimizer
+from waypost.reshard.model.entries import fill_from_entries, flatten
+from waypost.reshard.model.optimizer_states import name_numbered
+from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.checksums import Count
 from waypost.universal_format.manifest import MAX_DEPTH, Entry, Lineage, TensorEntry, checked_entries
 
@@ -43,7 +43,7 @@ def segments_of(contents: Contents) -> list[Segment]:
     return safetensors_segments(flat.tensors, {_KEY: msgspec.json.encode(described).decode()})
 
 
-def fill_from_safetensors(contents: Contents, folder: Folder, file: str, reading: Reading) -> None:
+def fill_from_safetensors(contents: Contents, folder: Folder, file: str, reading: ReadOptions) -> None:
     tensors, metadata = read_safetensors(folder, file)
     _refuse_shard(metadata, file, contents.url)
     if _KEY in metadata:
@@ -83,7 +83,7 @@ def _described(text: str, where: str) -> _Description:
 
 
 def _fill_as_described(
-    contents: Contents, described: _Description, tensors: dict[str, Tensor], reading: Reading
+    contents: Contents, described: _Description, tensors: dict[str, Tensor], reading: ReadOptions
 ) -> bool:
     entries = checked_entries(described.entries, described.values, contents.url)
     listed = {name: entry for name, entry in entries.items() if isinstance(entry, TensorEntry)}
@@ -98,7 +98,7 @@ def _fill_as_described(
     return True
 
 
-def _fill_from_names(contents: Contents, tensors: dict[str, Tensor], reading: Reading) -> None:
+def _fill_from_names(contents: Contents, tensors: dict[str, Tensor], reading: ReadOptions) -> None:
     entries = []
     for name, tensor in tensors.items():
         path = tuple(name.split("/", 1 if name.startswith(f"{MODEL}/") else MAX_DEPTH // 2))

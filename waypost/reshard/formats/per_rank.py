@@ -10,20 +10,20 @@ from math import prod
 from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, SpecError, StorageError, UsageError, some_of
-from waypost.reshard.contents import UNMAPPED, Contents, with_items
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import File
+from waypost.reshard.files.output import Output
+from waypost.reshard.files.side_files import find_config, own_config, with_config
+from waypost.reshard.files.state_tree import step_in
 from waypost.reshard.formats import one_file, per_rank_file
 from waypost.reshard.formats.per_rank_file import SAFETENSORS, Ranks
-from waypost.reshard.options import Reading, Writing
-from waypost.reshard.output import Output
-from waypost.reshard.side_files import find_config, own_config, with_config
+from waypost.reshard.model.contents import UNMAPPED, Contents, with_items
+from waypost.reshard.model.options import ReadOptions, WriteOptions
 from waypost.reshard.spec import Parameters, Spec, gather, scatter
 from waypost.reshard.spec.following import alike
 from waypost.reshard.spec.model import LAST, Seat
 from waypost.reshard.spec.patterns import Captures
-from waypost.reshard.state_tree import step_in
-from waypost.universal_format.deadlines import in_parallel
+from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import Key
 
 _MAX_CHUNKS = 256
@@ -82,7 +82,7 @@ def refuse_one_rank(url: str, spec: Spec) -> None:
         )
 
 
-def read(folder: Folder, spec: Spec, reading: Reading) -> Contents:
+def read(folder: Folder, spec: Spec, reading: ReadOptions) -> Contents:
     assert spec.files
     if not (files := rank_files(folder, spec)):
         refuse_level_off(folder, spec)
@@ -108,7 +108,7 @@ def read(folder: Folder, spec: Spec, reading: Reading) -> Contents:
     return contents
 
 
-def write(contents: Contents, spec: Spec, writing: Writing) -> Output:
+def write(contents: Contents, spec: Spec, writing: WriteOptions) -> Output:
     assert spec.files
     kind = "safetensors" if spec.files.text.endswith(SAFETENSORS) else "torch"
     if writing.format != kind:
@@ -137,7 +137,7 @@ def write(contents: Contents, spec: Spec, writing: Writing) -> Output:
     return Output(files, rank_files=_file_pattern(spec))
 
 
-def _reading_of(path: str, files: Mapping[str, Captures], reading: Reading) -> Reading:
+def _reading_of(path: str, files: Mapping[str, Captures], reading: ReadOptions) -> ReadOptions:
     """The names of an optimizer's parameters may be given file by file."""
     names = reading.parameter_names
     if isinstance(names, Mapping) and names.keys() & files.keys():
@@ -147,13 +147,13 @@ def _reading_of(path: str, files: Mapping[str, Captures], reading: Reading) -> R
     return replace(reading, parameter_names=names, step=None)
 
 
-def _read_file(folder: Folder, path: str, spec: Spec, reading: Reading) -> Ranks:
+def _read_file(folder: Folder, path: str, spec: Spec, reading: ReadOptions) -> Ranks:
     if spec.weights is None:
         return [({}, one_file.read(folder, reading, path))]
     return per_rank_file.read_ranks(folder, path, spec, reading)
 
 
-def _agreed_config(spec: Spec, files: Sequence[Contents], reading: Reading) -> dict[str, Any]:
+def _agreed_config(spec: Spec, files: Sequence[Contents], reading: ReadOptions) -> dict[str, Any]:
     config: dict[str, Any] = {}
     first: dict[str, tuple[str, Any]] = {}
     for file in files:

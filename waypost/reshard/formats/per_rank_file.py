@@ -7,19 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 from waypost.errors import CorruptError, NotFoundError, UsageError
-from waypost.reshard.contents import OPTIMIZER, Contents, Group, Optimizer, items_in
 from waypost.reshard.files.folder import Folder, decode_json
 from waypost.reshard.files.layout import Segment
+from waypost.reshard.files.plain import plain
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
+from waypost.reshard.files.state_tree import is_optimizer, merged_groups, optimizer_of, slots_of, step_in
 from waypost.reshard.files.torch_archive import read_torch
+from waypost.reshard.files.torch_tree import torch_tree
 from waypost.reshard.files.torch_writer import torch_segments
-from waypost.reshard.options import Reading
-from waypost.reshard.plain import plain
+from waypost.reshard.model.contents import OPTIMIZER, Contents, Group, Optimizer, items_in
+from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import Spec
 from waypost.reshard.spec.patterns import Captures, Pattern
-from waypost.reshard.state_tree import is_optimizer, merged_groups, optimizer_of, slots_of, step_in
-from waypost.reshard.tensors import Tensor
-from waypost.reshard.torch_tree import torch_tree
 from waypost.universal_format.manifest import GROUPS_KEY
 
 SAFETENSORS = ".safetensors"
@@ -31,7 +31,7 @@ Ranks = list[tuple[Captures, Contents]]
 _Placed = dict[tuple[Any, ...], Any]
 
 
-def read_ranks(folder: Folder, path: str, spec: Spec, reading: Reading) -> Ranks:
+def read_ranks(folder: Folder, path: str, spec: Spec, reading: ReadOptions) -> Ranks:
     """A file with no weight gives one empty rank, with no positions."""
     file = Contents("", folder.describe(path))
     if not isinstance(tree := plain(_saved(folder, path), (), file), dict):

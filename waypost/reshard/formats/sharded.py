@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from waypost import __version__
 from waypost.errors import UsageError
-from waypost.reshard.contents import MODEL, Contents
-from waypost.reshard.entries import Flat, flatten
+from waypost.reshard.files.inputs import BY_POSITION
 from waypost.reshard.files.layout import Data, File
+from waypost.reshard.files.output import Digests, Output
 from waypost.reshard.formats.native import RankState, carry_ranks
-from waypost.reshard.inputs import BY_POSITION
-from waypost.reshard.options import Writing
-from waypost.reshard.output import Digests, Output
+from waypost.reshard.model.contents import MODEL, Contents
+from waypost.reshard.model.entries import Flat, flatten
+from waypost.reshard.model.options import WriteOptions
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.checksums import block_bytes_for, checksum_of, seal_of
 from waypost.universal_format.data_file import DataFile
@@ -30,7 +30,7 @@ def producer(contents: Contents) -> dict[str, str]:
     return {"waypost": __version__, "converted from": contents.format}
 
 
-def write(contents: Contents, writing: Writing) -> Output:
+def write(contents: Contents, writing: WriteOptions) -> Output:
     for key in (key for key, optimizer in contents.optimizers.items() if optimizer.is_ambiguous):
         raise UsageError(
             f"{key} in {contents.url} numbers its parameters, and their shapes do not tell them apart, so a run could "

@@ -2,18 +2,18 @@
 
 from functools import partial
 
-from waypost.reshard.contents import Contents
-from waypost.reshard.entries import flatten
+from waypost.reshard.files.output import Band, Digests, Output
 from waypost.reshard.formats.sharded import producer
-from waypost.reshard.options import Writing
-from waypost.reshard.output import Band, Digests, Output
+from waypost.reshard.model.contents import Contents
+from waypost.reshard.model.entries import flatten
+from waypost.reshard.model.options import WriteOptions
 from waypost.universal_format.manifest import MANIFEST_FILE
 from waypost.universal_format.rank_index import index_file
 from waypost.universal_format.zarr_nodes import array_folder, encode_nodes, node_path
 from waypost.universal_format.zarr_writer import ZarrWriter, bands
 
 
-def write(contents: Contents, writing: Writing) -> Output:
+def write(contents: Contents, writing: WriteOptions) -> Output:
     flat = flatten(contents)
     writer = ZarrWriter(list(flat.entries.values()))
 

@@ -7,11 +7,21 @@ from itertools import pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from waypost.errors import MismatchError, UnsupportedError
-from waypost.reshard.arithmetic import same
-from waypost.reshard.contents import MASTER, MODEL, STEP, UNMAPPED, Contents, Group, Optimizer, items_in, tensors_in
+from waypost.reshard.files.state_tree import state_dict_of
+from waypost.reshard.model.arithmetic import same
+from waypost.reshard.model.contents import (
+    MASTER,
+    MODEL,
+    STEP,
+    UNMAPPED,
+    Contents,
+    Group,
+    Optimizer,
+    items_in,
+    tensors_in,
+)
+from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec.model import Rule
-from waypost.reshard.state_tree import state_dict_of
-from waypost.reshard.tensors import Tensor
 from waypost.universal_format.manifest import MASTER_ORIGIN, Key, TensorEntry, name_of
 
 In = TypeVar("In", bound=Hashable)

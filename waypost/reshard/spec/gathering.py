@@ -7,10 +7,11 @@ from itertools import product
 from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, SpecError, some_of
-from waypost.reshard.arithmetic import cast, same
-from waypost.reshard.contents import MODEL, UNMAPPED, Contents
-from waypost.reshard.formats.hf_models import check_made_config
-from waypost.reshard.samples import find_copies
+from waypost.reshard.model.arithmetic import cast, same
+from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents
+from waypost.reshard.model.hf_models import check_made_config
+from waypost.reshard.model.samples import find_copies
+from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import steps
 from waypost.reshard.spec.following import (
     Bundle,
@@ -37,7 +38,6 @@ from waypost.reshard.spec.parameters import Parameters
 from waypost.reshard.spec.patterns import Captures
 from waypost.reshard.spec.placement import Grid
 from waypost.reshard.spec.steps import Index
-from waypost.reshard.tensors import Tensor
 
 # Which of the rule's stored patterns, which item of a stack, and which rank.
 _Input = tuple[int, Index, Seat]

@@ -5,7 +5,7 @@ from itertools import islice, product
 from typing import TypeVar
 
 from waypost.errors import MismatchError
-from waypost.reshard.contents import Contents
+from waypost.reshard.model.contents import Contents
 from waypost.reshard.spec.matching import check_count, find_rule, side_of
 from waypost.reshard.spec.model import Rule, Spec
 from waypost.reshard.spec.parameters import Parameters

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from waypost.errors import MismatchError, SpecError, UnsupportedError
-from waypost.reshard.contents import Contents
+from waypost.reshard.model.contents import Contents
 from waypost.reshard.spec.expressions import Expression
 from waypost.reshard.spec.model import IfKnown, Spec
 

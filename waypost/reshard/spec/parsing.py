@@ -5,8 +5,8 @@ from collections import deque
 from functools import lru_cache
 from typing import Any
 
-from waypost.reshard.inputs import built_in_specs, spec_text
-from waypost.reshard.options import SpecText
+from waypost.reshard.files.inputs import built_in_specs, spec_text
+from waypost.reshard.model.options import SpecText
 from waypost.reshard.spec.document import Node, compose
 from waypost.reshard.spec.expressions import CONSTANTS, Expression
 from waypost.reshard.spec.model import IfKnown, Number, Parameter, Requirement, Rule, Spec

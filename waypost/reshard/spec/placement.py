@@ -5,11 +5,11 @@ from itertools import chain
 from typing import NamedTuple
 
 from waypost.errors import MismatchError
-from waypost.reshard.arithmetic import average, same
+from waypost.reshard.model.arithmetic import average, same
+from waypost.reshard.model.tensors import Tensor, concat
 from waypost.reshard.spec.expressions import Values
 from waypost.reshard.spec.model import AVERAGED, FIRST, LAST, REPLICATED, UNIQUE, Rule, Seat, Split
 from waypost.reshard.spec.steps import MAX_PIECES, length_of, proportions, shares_of
-from waypost.reshard.tensors import Tensor, concat
 
 _Placements = Sequence[tuple[str, str | Split]]
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from waypost.errors import UsageError, did_you_mean
-from waypost.reshard.arithmetic import float_named
+from waypost.reshard.model.arithmetic import float_named
 from waypost.reshard.spec.document import Node
 from waypost.reshard.spec.expressions import Expression
 from waypost.reshard.spec.model import (

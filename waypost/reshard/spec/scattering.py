@@ -8,10 +8,11 @@ from math import prod
 from typing import Any
 
 from waypost.errors import MismatchError, SpecError
-from waypost.reshard.arithmetic import cast, same
-from waypost.reshard.contents import MODEL, UNMAPPED, Contents
-from waypost.reshard.inputs import MAX_RANKS
-from waypost.reshard.side_files import with_config
+from waypost.reshard.files.inputs import MAX_RANKS
+from waypost.reshard.files.side_files import with_config
+from waypost.reshard.model.arithmetic import cast, same
+from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents
+from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import steps
 from waypost.reshard.spec.following import Bundle, Mapped, bundles_of, contents_with, note_lost_ties, unnamed_optimizers
 from waypost.reshard.spec.matching import (
@@ -29,7 +30,6 @@ from waypost.reshard.spec.parameters import Parameters
 from waypost.reshard.spec.patterns import Captures
 from waypost.reshard.spec.placement import Grid
 from waypost.reshard.spec.steps import Index
-from waypost.reshard.tensors import Tensor
 
 _MAX_STORED_TENSORS = 1 << 20
 

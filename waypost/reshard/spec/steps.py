@@ -6,9 +6,9 @@ from math import prod
 from typing import Any
 
 from waypost.errors import MismatchError, some_of
+from waypost.reshard.model.tensors import Tensor, concat, stack
 from waypost.reshard.spec.expressions import Expression, Values
 from waypost.reshard.spec.model import Flat, Rule
-from waypost.reshard.tensors import Tensor, concat, stack
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import MAX_AXES
 

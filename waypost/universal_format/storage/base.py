@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from waypost.errors import CorruptError, StorageError, UnusableStoreError, WaypostError
 from waypost.redaction import safe_cause
-from waypost.universal_format.deadlines import blocking_call
+from waypost.runtime.deadlines import blocking_call
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from waypost.errors import CorruptError, UnusableStoreError
-from waypost.universal_format.descriptors import File
+from waypost.runtime.descriptors import File
 from waypost.universal_format.storage import linux
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, PartStorage, Ready, always_ready
 from waypost.universal_format.storage.locations import refuse_mangled_url

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from waypost.universal_format.deadlines import in_parallel
-from waypost.universal_format.descriptors import keep_from_children
+from waypost.runtime.deadlines import in_parallel
+from waypost.runtime.descriptors import keep_from_children
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, Ready
 from waypost.universal_format.storage.huge_pages import HugeMapping
 

@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from waypost.errors import StorageError, UnusableStoreError, UsageError
 from waypost.redaction import MASK, secrets_in, without_secrets
-from waypost.universal_format.deadlines import in_parallel, while_wanted
+from waypost.runtime.deadlines import in_parallel, while_wanted
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, Ready, Storage, always_ready
 
 _UPLOAD_STREAMS = 8

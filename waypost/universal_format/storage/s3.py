@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from waypost.errors import StorageError, WaypostError
-from waypost.universal_format.deadlines import in_parallel, while_wanted
+from waypost.runtime.deadlines import in_parallel, while_wanted
 from waypost.universal_format.storage.base import PartStorage, Ready, always_ready
 from waypost.universal_format.storage.s3_client import Fault, Reply, RequestError, S3Client
 from waypost.universal_format.storage.s3_options import read_options, split_url

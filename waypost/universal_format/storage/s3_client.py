@@ -18,7 +18,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_e
 
 from waypost.errors import UsageError, WaypostError, some_of
 from waypost.redaction import safe_line
-from waypost.universal_format.deadlines import current_timeout, note_setback, pause
+from waypost.runtime.deadlines import current_timeout, note_setback, pause
 from waypost.universal_format.storage.s3_options import S3Options
 from waypost.universal_format.storage.s3_upload import Body
 

@@ -2,7 +2,7 @@
 
 import os
 
-from waypost.universal_format.deadlines import check_wanted
+from waypost.runtime.deadlines import check_wanted
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES
 
 _MAX_PARTS = 10_000

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from waypost.reshard.contents import MODEL, OPTIMIZER, Contents
+from waypost.reshard.files.plain import plain
+from waypost.reshard.files.state_tree import step_in
 from waypost.reshard.files.unpickling import Record
 from waypost.reshard.formats.deepspeed.ranks import RankFile
-from waypost.reshard.plain import plain
-from waypost.reshard.state_tree import step_in
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 
 # Keys of `Contents.rest`.
 SCHEDULER, STEPS, ENGINE = "scheduler", "global_steps", "deepspeed"

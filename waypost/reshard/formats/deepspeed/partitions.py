@@ -7,12 +7,12 @@ from math import prod
 from typing import Any, NamedTuple
 
 from waypost.errors import MismatchError, UnsupportedError
-from waypost.reshard.arithmetic import FLOATS, step_tensor
-from waypost.reshard.contents import MASTER, OPTIMIZER, STEP, Contents, Group
+from waypost.reshard.files.plain import plain
 from waypost.reshard.formats.deepspeed.ranks import RankFile, check_agree, number_in, well_formed
-from waypost.reshard.plain import plain
-from waypost.reshard.samples import is_near, is_rounded, refuse_copies
-from waypost.reshard.tensors import Array, Tensor, Zeros, concat
+from waypost.reshard.model.arithmetic import FLOATS, step_tensor
+from waypost.reshard.model.contents import MASTER, OPTIMIZER, STEP, Contents, Group
+from waypost.reshard.model.samples import is_near, is_rounded, refuse_copies
+from waypost.reshard.model.tensors import Array, Tensor, Zeros, concat
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.manifest import GROUPS_KEY, Key
 

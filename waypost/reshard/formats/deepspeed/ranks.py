@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from waypost.errors import CorruptError, MismatchError, WaypostError
-from waypost.reshard.arithmetic import scalar_of
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.stored import checked_shape
 from waypost.reshard.files.torch_archive import read_torch
 from waypost.reshard.files.unpickling import Record
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.model.arithmetic import scalar_of
+from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.boxes import Shape
 
 _RUN_SETTINGS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")

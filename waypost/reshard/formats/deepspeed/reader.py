@@ -6,9 +6,9 @@ from itertools import takewhile
 from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
-from waypost.reshard.arithmetic import cast, same
-from waypost.reshard.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, Optimizer
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.plain import plain
+from waypost.reshard.files.state_tree import merged_groups, model_of, plain_names
 from waypost.reshard.files.torch_archive import read_torch
 from waypost.reshard.formats.deepspeed.engine_state import SCHEDULER, STEPS, client_state, fill_rest
 from waypost.reshard.formats.deepspeed.partitions import Partition, State, check_masters, state_of
@@ -18,11 +18,11 @@ from waypost.reshard.formats.deepspeed.tensor_parallel import INFO, Cuts, Patter
 from waypost.reshard.formats.deepspeed.universal import check_own_masters, common_state, universal_state
 from waypost.reshard.formats.deepspeed.unpartitioned import unpartitioned_optimizer
 from waypost.reshard.formats.deepspeed.weights import Rounded, pipeline_model, trained_in, whole_model, zero3_model
-from waypost.reshard.options import Reading
-from waypost.reshard.plain import plain
-from waypost.reshard.samples import refuse_copies
-from waypost.reshard.state_tree import merged_groups, model_of, plain_names
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.model.arithmetic import cast, same
+from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, Optimizer
+from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.model.samples import refuse_copies
+from waypost.reshard.model.tensors import Tensor
 
 # With nothing frozen, the model files of ZeRO-3's other ranks hold nothing that is converted, and are slow to parse.
 _MAX_COMPARED = 8
@@ -32,7 +32,7 @@ _TRAINER_FILES = re.compile(
 )
 
 
-def read(folder: Folder, reading: Reading) -> Contents:
+def read(folder: Folder, reading: ReadOptions) -> Contents:
     tag = Tag(find_tag(folder, reading.step))
     with well_formed(tag.folder.url):
         contents = _Reader(tag, reading).read()
@@ -54,7 +54,7 @@ def _read_trainer_files(root: Folder, contents: Contents) -> None:
 
 
 class _Reader:
-    def __init__(self, tag: Tag, reading: Reading) -> None:
+    def __init__(self, tag: Tag, reading: ReadOptions) -> None:
         self._tag, self._reading = tag, reading
         self._contents = Contents("DeepSpeed", tag.folder.url)
         self._first = first = self._open(0)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from waypost.errors import UnsupportedError
-from waypost.reshard.arithmetic import average, same, same_bits
 from waypost.reshard.files.stored import checked_shape
 from waypost.reshard.formats.deepspeed.ranks import RankFile, well_formed
-from waypost.reshard.samples import sample
-from waypost.reshard.tensors import Tensor, concat, join
+from waypost.reshard.model.arithmetic import average, same, same_bits
+from waypost.reshard.model.samples import sample
+from waypost.reshard.model.tensors import Tensor, concat, join
 from waypost.universal_format.boxes import Box, Shape, strides_of
 
 INFO = "universal_checkpoint_info"

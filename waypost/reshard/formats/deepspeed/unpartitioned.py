@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from waypost.errors import MismatchError, UnsupportedError, UsageError, did_you_mean
-from waypost.reshard.contents import MASTER, OPTIMIZER, STEP, Contents, Optimizer
+from waypost.reshard.files.plain import plain
+from waypost.reshard.files.state_tree import is_optimizer, optimizer_of
 from waypost.reshard.formats.deepspeed.partitions import INNER
 from waypost.reshard.formats.deepspeed.ranks import RankFile, number_in, well_formed
-from waypost.reshard.plain import plain
-from waypost.reshard.samples import is_near
-from waypost.reshard.state_tree import is_optimizer, optimizer_of
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.model.contents import MASTER, OPTIMIZER, STEP, Contents, Optimizer
+from waypost.reshard.model.samples import is_near
+from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import GROUPS_KEY
 
 _FLAT_MASTERS, _MASTERS = "fp32_groups_flat", "fp32_groups"

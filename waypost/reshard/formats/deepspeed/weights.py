@@ -5,13 +5,13 @@ from math import prod
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, MismatchError, some_of
-from waypost.reshard.arithmetic import cast, same
-from waypost.reshard.contents import MASTER, MODEL, Contents
 from waypost.reshard.formats.deepspeed.partitions import State, gathered
 from waypost.reshard.formats.deepspeed.ranks import RankFile, open_rank, shapes_in, well_formed
 from waypost.reshard.formats.deepspeed.tag import Tag
-from waypost.reshard.samples import is_near, is_rounded, refuse_copies
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.model.arithmetic import cast, same
+from waypost.reshard.model.contents import MASTER, MODEL, Contents
+from waypost.reshard.model.samples import is_near, is_rounded, refuse_copies
+from waypost.reshard.model.tensors import Tensor
 
 _TIED = "tied_modules."
 

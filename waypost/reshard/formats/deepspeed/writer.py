@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from waypost.errors import MismatchError, UnsupportedError, some_of
-from waypost.reshard.arithmetic import FLOATS, cast, step_tensor
-from waypost.reshard.contents import MASTER, MODEL, STEP, Contents, Group, Optimizer
 from waypost.reshard.files.layout import File
+from waypost.reshard.files.output import Output
 from waypost.reshard.files.pickling import Instance
+from waypost.reshard.files.state_tree import merged_groups
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.formats.deepspeed.engine_state import (
     ENGINE,
@@ -24,11 +24,11 @@ from waypost.reshard.formats.deepspeed.ranks import RankFile, number_in
 from waypost.reshard.formats.deepspeed.tag import LATEST_UNIVERSAL, UNIVERSAL_FOLDER, model_file
 from waypost.reshard.formats.deepspeed.tensor_parallel import INFO
 from waypost.reshard.formats.deepspeed.universal import COMMON_FILE, MASTER_FILE, PARAM
-from waypost.reshard.options import Writing
-from waypost.reshard.output import Output
-from waypost.reshard.samples import is_near
-from waypost.reshard.state_tree import merged_groups
-from waypost.reshard.tensors import Tensor, Zeros
+from waypost.reshard.model.arithmetic import FLOATS, cast, step_tensor
+from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, Group, Optimizer
+from waypost.reshard.model.options import WriteOptions
+from waypost.reshard.model.samples import is_near
+from waypost.reshard.model.tensors import Tensor, Zeros
 from waypost.universal_format.manifest import GROUPS_KEY
 from waypost.universal_format.values import Size
 
@@ -39,7 +39,7 @@ _ADAM_SLOTS = {"exp_avg", "exp_avg_sq"}
 _WEIGHTS_ALONE = "to convert the weights alone, add --only model"
 
 
-def write(contents: Contents, writing: Writing) -> Output:
+def write(contents: Contents, writing: WriteOptions) -> Output:
     weights = contents.weights
     if not weights:
         raise UnsupportedError(f"DeepSpeed needs a model, and {contents.url} has none; name its key with --model")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from waypost.errors import MismatchError
-from waypost.reshard.contents import Contents
-from waypost.reshard.samples import refuse_copies
+from waypost.reshard.model.contents import Contents
+from waypost.reshard.model.samples import refuse_copies
 from waypost.reshard.spec.following import alike
 
 _OF_THE_RUN = (

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from waypost.errors import CorruptError, UnsupportedError
-from waypost.reshard.contents import MODEL, Contents
-from waypost.reshard.plain import plain
-from waypost.reshard.tensors import Tensor
+from waypost.reshard.files.plain import plain
+from waypost.reshard.model.contents import MODEL, Contents
+from waypost.reshard.model.tensors import Tensor
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"

@@ -7,18 +7,18 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, SpecError, UnsupportedError
-from waypost.reshard.contents import MODEL, OPTIMIZER, UNMAPPED, Contents, Group, Optimizer
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.state_tree import model_of, step_in
 from waypost.reshard.files.torch_archive import read_torch
 from waypost.reshard.formats.megatron import layout
 from waypost.reshard.formats.megatron.belonging import check_no_copies, check_one_run, check_seats
 from waypost.reshard.formats.megatron.layout import ARGS, ITERATION, NAMED_OPTIMIZERS, RANK_FILE
 from waypost.reshard.formats.megatron_model import OUTPUT, built_in, kind_of, refuse_variants
-from waypost.reshard.options import Reading
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, UNMAPPED, Contents, Group, Optimizer
+from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.spec import Parameters, gather
 from waypost.reshard.spec.following import alike
-from waypost.reshard.state_tree import model_of, step_in
-from waypost.universal_format.deadlines import in_parallel
+from waypost.runtime.deadlines import in_parallel
 
 FOLDER = r"mp_rank_\d+(_\d+)*"
 _DISTRIBUTED_OPTIMIZER = "distrib_optim.pt"
@@ -30,7 +30,7 @@ class _File(NamedTuple):
     rest: dict[Any, Any]
 
 
-def read(folder: Folder, reading: Reading) -> Contents:
+def read(folder: Folder, reading: ReadOptions) -> Contents:
     spec, whole = built_in("megatron"), Contents("", folder.url)
     names = [name for name in folder.names() if re.fullmatch(FOLDER, name)]
     first = _read_file(folder.sub(names[0]), whole)

@@ -3,12 +3,12 @@
 import re
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, some_of
-from waypost.reshard.contents import Contents
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.formats.megatron import ranks, torch_dist
 from waypost.reshard.formats.megatron.layout import RELEASE, TRACKER, config_of, iteration_folder
 from waypost.reshard.formats.megatron_model import OUTPUT, facts_of
-from waypost.reshard.options import Reading
+from waypost.reshard.model.contents import Contents
+from waypost.reshard.model.options import ReadOptions
 
 # Where the args and the tensors differ in one of these, files are missing or mixed.
 _CHECKED = ("hidden_size", "num_experts", "moe_shared_expert_intermediate_size")
@@ -16,7 +16,7 @@ _CHECKED_IF_HELD = {"ffn_hidden_size", "moe_ffn_hidden_size"}
 _UNTIED = "untie_embeddings_and_output_weights"
 
 
-def read(folder: Folder, reading: Reading) -> Contents:
+def read(folder: Folder, reading: ReadOptions) -> Contents:
     if TRACKER in folder.names():
         folder = _iteration_in(folder, reading.step)
     has_ranks = any(re.fullmatch(ranks.FOLDER, name) for name in folder.names())

@@ -4,23 +4,23 @@ import re
 from typing import Any
 
 from waypost.errors import CorruptError, UnsupportedError, some_of
-from waypost.reshard.contents import MASTER, OPTIMIZER, UNMAPPED, Contents, Optimizer
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.state_tree import plain_names, step_in
 from waypost.reshard.files.torch_archive import read_torch
 from waypost.reshard.formats.dcp_items import read_items
 from waypost.reshard.formats.megatron import layout
 from waypost.reshard.formats.megatron_model import EMBEDDING, built_in, refuse_variants
-from waypost.reshard.options import Reading
+from waypost.reshard.model.contents import MASTER, OPTIMIZER, UNMAPPED, Contents, Optimizer
+from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import from_stored
-from waypost.reshard.state_tree import plain_names, step_in
-from waypost.reshard.tensors import Tensor
 
 _BACKENDS, _COMMON = "metadata.json", "common.pt"
 _OF_OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.(?:state\.(\w+)\.(.*)|.*)", re.S)
 _SLOTS = {"fp32_param": MASTER, "param": MASTER}
 
 
-def read(folder: Folder, reading: Reading) -> Contents:
+def read(folder: Folder, reading: ReadOptions) -> Contents:
     _check_backend(folder)
     items, _ = read_items(folder)
     contents, where = Contents("Megatron torch_dist", folder.url), folder.describe(_COMMON)

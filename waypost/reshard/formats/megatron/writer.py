@@ -9,15 +9,15 @@ from itertools import product
 from typing import Any
 
 from waypost.errors import SpecError, UnsupportedError, UsageError
-from waypost.reshard.contents import MODEL, UNMAPPED, Contents, Optimizer, tensors_in
 from waypost.reshard.files.layout import File
+from waypost.reshard.files.output import Output
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.formats.architectures import as_megatron
 from waypost.reshard.formats.megatron import layout
 from waypost.reshard.formats.megatron.layout import ARGS, EXTRA_STATE, ITERATION, NAMED_OPTIMIZERS, RELEASE, VERSION
 from waypost.reshard.formats.megatron_model import EMBEDDING, OUTPUT, built_in, facts_of, need
-from waypost.reshard.options import Writing
-from waypost.reshard.output import Output
+from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents, Optimizer, tensors_in
+from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.spec import Parameters, Spec, from_stored, scatter, to_stored
 from waypost.universal_format.values import DTypeName
 
@@ -31,7 +31,7 @@ _NO_ARGS = ("has_dense_mlp", "query_projection_size", "kv_projection_size")
 _LINEAR = re.compile(r"(.*\.linear_(?:qkv|proj|fc1|fc2))\.weight0?")
 
 
-def write(contents: Contents, writing: Writing) -> Output:
+def write(contents: Contents, writing: WriteOptions) -> Output:
     if not contents.model:
         raise UnsupportedError(f"{contents.url} has no key {MODEL!r} for Megatron's ranks; name it with --model")
     spec, settings = built_in("megatron"), {"tp": 1, "pp": 1, "vp": 1, "ep": 1, **writing.settings}

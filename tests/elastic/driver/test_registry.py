@@ -1,0 +1,53 @@
+import os
+import time
+from contextlib import closing
+
+import pytest
+
+import waypost
+from waypost.elastic.driver import registry
+from waypost.elastic.driver.control_server import ControlServer
+from waypost.elastic.protocol.messages import AskScale
+
+
+def test_the_controller_refuses_a_wrong_secret():
+    with closing(ControlServer("127.0.0.1", b"right")) as hub, registry.claimed("job") as folder:
+        with registry.announced(folder, hub.address, b"wrong"), pytest.raises(waypost.PeerError):
+            registry.ask("job", AskScale(1), 120)
+        assert hub.poll(0) == ([], [])
+
+
+def test_only_its_user_can_read_a_secret():
+    with registry.claimed("job") as folder, registry.announced(folder, ("127.0.0.1", 0), b"secret"):
+        assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
+        assert registry.running_jobs() == ["job"]
+    assert os.listdir(folder) == ["lock"] and registry.running_jobs() == []
+
+
+def test_a_name_serves_one_job_at_a_time():
+    with registry.claimed("job"), pytest.raises(waypost.UsageError, match="running already"), registry.claimed("job"):
+        pass
+    with registry.claimed("job") as folder:
+        assert folder.is_dir()
+
+
+def test_old_folders_go_but_not_the_newest_nor_a_running_one():
+    def age(name, days):
+        folder = registry.jobs_folder() / name
+        (folder / registry.EVENTS_FILE).touch()
+        for path in (folder / registry.EVENTS_FILE, folder):
+            os.utime(path, (time.time() - days * 24 * 3600,) * 2)
+
+    names = [f"ended-{number}" for number in range(registry.KEPT_JOBS + 5)]
+    with registry.claimed("running"):
+        for name in [*names, "annotated"]:
+            with registry.claimed(name):
+                pass
+        assert len(os.listdir(registry.jobs_folder())) == len(names) + 2
+        (registry.jobs_folder() / "annotated" / "notes.txt").touch()
+        for days, name in enumerate([*names, "annotated", "running"], 8):
+            age(name, days)
+        with registry.claimed("new"):
+            kept = {"new", "running", "annotated", *names[: registry.KEPT_JOBS - 1]}
+            assert set(os.listdir(registry.jobs_folder())) == kept
+    assert os.listdir(registry.jobs_folder() / "annotated") == ["notes.txt"]

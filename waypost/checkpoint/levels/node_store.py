@@ -1,0 +1,327 @@
+"""A shelf: where one node keeps the parts of one root, in a folder that only their user can enter.
+
+    <base>/waypost-<uid>/<digest of the root>-<digest of the node>/<a folder per part>
+
+A part's record is written last and removed first, so a folder that has one is whole. A lock that dies with its
+process tells whether a folder is in use; process ids would not, between containers.
+"""
+
+import os
+import re
+import shutil
+import stat
+import tempfile
+import uuid
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from glob import escape, glob
+
+from msgspec import Struct
+from xxhash import xxh3_64_hexdigest
+
+from waypost.checkpoint.levels.parts import PARITY_FILE, PART_FILE, Extent, Held, Label, Parity, Part
+from waypost.errors import StorageError, WaypostError
+from waypost.runtime.deadlines import blocking_call
+from waypost.runtime.descriptors import File
+from waypost.universal_format.checksums import MAX_RECORD_BYTES, seal, unseal
+from waypost.universal_format.manifest import Identity
+from waypost.universal_format.storage import Storage
+from waypost.universal_format.storage.local import LocalStorage
+
+MEMORY, PEER, DISK, ROOT = LEVELS = ("memory", "peer", "disk", "root")
+DEFAULT_FOLDER = "/dev/shm"
+
+_LOCK_FILE, _WITNESS_FILE, _ANCHOR_FILE = "lock", "witness.json", "anchor.json"
+_leases: "weakref.WeakSet[Lease]" = weakref.WeakSet()
+
+
+class _Witness(Struct, frozen=True):
+    """The newest commit that a folder's process saw. A root that is older than this has been replaced."""
+
+    committed: Identity
+
+
+class _Anchor(Struct, frozen=True):
+    mount: str
+
+
+class Lease:
+    """The sole use of one folder of a shelf, until it is released or the process ends."""
+
+    def __init__(self, node_store: "NodeStore", folder: str, lock: File) -> None:
+        self.node_store, self.folder, self.path = node_store, folder, os.path.join(node_store.path, folder)
+        # For files that must outlive a loss of power. Not the shelf's, whose folders are removed and made again.
+        self.storage = LocalStorage(self.path)
+        # Leaves the folder to whoever comes next.
+        self.release = weakref.finalize(self, lock.close)
+        self.release.atexit = False
+        self._witnessed: Identity | None = None
+        self._anchored = False
+        _leases.add(self)
+
+    def put(self, file: str, contents: bytes | memoryview) -> Extent:
+        """Write a file that need only outlive the process."""
+        path = os.path.join(self.path, file)
+        try:
+            with open(f"{path}.tmp", "wb", opener=_private) as draft:
+                draft.write(contents)
+            os.replace(f"{path}.tmp", path)
+        except OSError as error:
+            raise StorageError(f"writing {len(contents)} bytes to {path} failed: {error.strerror}") from None
+        return Extent(file, 0, len(contents))
+
+    def record(self, record: Part | Parity) -> None:
+        if isinstance(record, Part) and not self._anchored:
+            self.put(_ANCHOR_FILE, seal(_Anchor("" if "://" in record.label.root else anchor_of(record.label.root))))
+            self._anchored = True
+        self.put(PART_FILE if isinstance(record, Part) else PARITY_FILE, seal(record))
+
+    def witness(self, committed: Identity) -> None:
+        if committed != self._witnessed and self.release.alive:
+            self.put(_WITNESS_FILE, seal(_Witness(committed)))
+            self._witnessed = committed
+
+    def empty(self, spare: Sequence[str] = ()) -> None:
+        """Call this before anything in the folder is overwritten."""
+        spare = [*spare, *[_WITNESS_FILE] * bool(self._witnessed), *[_ANCHOR_FILE] * self._anchored]
+        with suppress(FileNotFoundError):
+            for file in [PART_FILE, *os.listdir(self.path)]:
+                if file not in (_LOCK_FILE, *spare):
+                    with suppress(FileNotFoundError):
+                        os.unlink(os.path.join(self.path, file))
+
+    def move_to(self, node_store: "NodeStore") -> None:
+        """The folder stays if that fails, with OSError."""
+        copy = node_store.lease()
+        try:
+            for file in sorted(os.listdir(self.path), key=lambda name: name == PART_FILE):
+                with blocking_call(f"copying {self.path}/{file}"):
+                    shutil.copy2(os.path.join(self.path, file), copy.path)
+        except BaseException:
+            copy.remove()
+            raise
+        copy.release()
+        self.remove()
+
+    def remove(self) -> None:
+        if self.release.alive:
+            self._witnessed, self._anchored = None, False
+            with suppress(OSError):
+                self.empty()
+                # Last, because from then on another process can lease the folder and fill it.
+                os.unlink(os.path.join(self.path, _LOCK_FILE))
+                os.rmdir(self.path)
+            self.release()
+            for folder in (self.node_store.path, os.path.dirname(self.node_store.path)):
+                with suppress(OSError):
+                    os.rmdir(folder)
+
+
+class NodeStore:
+    def __init__(self, level: str, path: str) -> None:
+        self.level, self.path = level, path
+        self.base = os.path.dirname(os.path.dirname(path))
+        self.storage = LocalStorage(path)
+        # What `adopt` found dead, and the folders that it locked.
+        self.inherited: set[Identity] = set()
+        self._adopted: dict[str, Lease] = {}
+
+    @classmethod
+    def of(cls, level: str, base: str, root: Storage, node: str | None) -> "NodeStore":
+        """With no `node`, the shelf is found again even if the host has been renamed, as a restarted container is."""
+        return cls(level, os.path.join(_home(base), f"{root_digest(root)}-{_digest(node) if node else 'host'}"))
+
+    def lease(self) -> Lease:
+        """A new folder. Raises OSError."""
+        for tries_left in range(8, -1, -1):
+            folder = uuid.uuid4().hex
+            try:
+                os.makedirs(self.base, exist_ok=True)
+                for path in (os.path.dirname(self.path), self.path, os.path.join(self.path, folder)):
+                    with suppress(FileExistsError):
+                        os.mkdir(path, 0o700)
+                    _check_private(path)
+                if lease := self._lock(folder):
+                    return lease
+            except FileNotFoundError:  # another process has just removed the empty shelf
+                if not tries_left:
+                    raise
+        raise OSError(0, f"other processes keep removing {self.path}")
+
+    def orphans(
+        self, wanted: Callable[[Part | None], bool], is_preferred: Callable[[str], bool] = bool
+    ) -> Iterator[tuple[Lease, Part | None]]:
+        """Take over, one by one, folders whose process has ended. One with no whole part is passed as None.
+
+        Those whose path `is_preferred` come first.
+        """
+        for folder in sorted(self.folders(), key=lambda name: not is_preferred(os.path.join(self.path, name))):
+            try:
+                if not wanted(self.part_in(folder)):
+                    continue
+                lease = self._adopted.pop(folder, None) or self._lock(folder)
+            except OSError:
+                continue
+            if lease is not None and wanted(part := self.part_in(folder)):
+                yield lease, part
+            elif lease is not None:
+                lease.release()
+
+    def take(self, folder: str, label: Label | None) -> Lease | None:
+        """Take over one folder, if its process has ended and it still holds this part."""
+        lease = self._lock(folder)
+        if lease is not None and (part.label if (part := self.part_in(folder)) else None) != label:
+            lease.release()
+            return None
+        return lease
+
+    def adopt(self, identities: Collection[Identity]) -> None:
+        """Lock these orphans until `disown`, so that other processes neither remove nor finish them."""
+        self.inherited |= {held.part.label.identity for held in self.held() if not held.alive}
+        for lease, _ in self.orphans(lambda part: part is not None and part.label.identity in identities):
+            self._adopted[lease.folder] = lease
+
+    def disown(self) -> None:
+        adopted, self._adopted = self._adopted, {}
+        for lease in adopted.values():
+            lease.release()
+
+    def witnesses(self) -> list[tuple[Identity, Identity]]:
+        """Each part's identity, with the newest commit that its process saw."""
+        found = ((self.part_in(name), self._read(name, _WITNESS_FILE, _Witness)) for name in self.folders())
+        return [(part.label.identity, seen.committed) for part, seen in found if part and isinstance(seen, _Witness)]
+
+    def held(self, number: int = 0) -> list[Held]:
+        found = []
+        for folder in self.folders():
+            if (part := self.part_in(folder)) is not None:
+                parity = self._read(folder, PARITY_FILE, Parity)
+                shards = parity.shards if isinstance(parity, Parity) and parity.identity == part.label.identity else []
+                alive = folder not in self._adopted and self.is_in_use(folder)
+                found.append(Held(number, self.level, folder, part, shards, alive))
+        return found
+
+    def folders(self) -> list[str]:
+        try:
+            _check_private(os.path.dirname(self.path))
+            _check_private(self.path)
+            with os.scandir(self.path) as entries:
+                names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+            return sorted(name for name in names if re.fullmatch("[0-9a-f]{32}", name))
+        except OSError:
+            return []
+
+    def part_in(self, folder: str) -> Part | None:
+        part = self._read(folder, PART_FILE, Part)
+        return part if isinstance(part, Part) else None
+
+    def is_in_use(self, folder: str) -> bool:
+        with suppress(OSError), File(os.path.join(self.path, folder, _LOCK_FILE), os.O_RDONLY) as lock:
+            return not lock.try_lock(shared=True)
+        return False
+
+    def anchor_in(self, folder: str) -> str:
+        """The `anchor_of` the root, as the folder's writer saw it."""
+        found = self._read(folder, _ANCHOR_FILE, _Anchor)
+        return found.mount if isinstance(found, _Anchor) else ""
+
+    def nbytes_of(self, folder: str) -> int:
+        try:
+            return sum(entry.stat().st_size for entry in os.scandir(os.path.join(self.path, folder)))
+        except OSError:
+            return 0
+
+    def _read(self, folder: str, file: str, kind: type[Struct]) -> Struct | None:
+        """A damaged record is a lost copy, like a missing one: no level but the root is relied on."""
+        try:
+            return unseal(self.storage.read(f"{folder}/{file}", MAX_RECORD_BYTES), kind, file)
+        except WaypostError as error:
+            if isinstance(error, TimeoutError):
+                raise
+            return None
+
+    def _lock(self, folder: str) -> Lease | None:
+        path = os.path.join(self.path, folder, _LOCK_FILE)
+        lock = File(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            # The file that was opened is gone if its last holder has just removed the folder.
+            if lock.try_lock() and os.path.samestat(os.stat(path), os.fstat(lock.fileno())):
+                return Lease(self, folder, lock)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            lock.close()
+            raise
+        lock.close()
+        return None
+
+
+def anchor_of(root: str) -> str:
+    """Identifies the mount that a local root is on. Containers can share /dev/shm, but not what a path means."""
+    path = os.path.realpath(root)
+    while not os.path.ismount(path) and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    with suppress(OSError):
+        status = os.stat(path)
+        return f"{status.st_dev}:{status.st_ino}"
+    return ""
+
+
+def bases(staging_dir: str, local_dir: str | None) -> list[tuple[str, str]]:
+    """The level and base folder of each of a node's shelves: for staging, for when that is full, and the disk."""
+    return [(MEMORY, staging_dir), (DISK, tempfile.gettempdir()), *([(DISK, local_dir)] if local_dir else [])]
+
+
+def node_stores_here(staging_dir: str, local_dir: str | None, root: Storage | None = None) -> list[NodeStore]:
+    """This user's shelves on this machine, of every node that it has played and of one root or all."""
+    pattern = f"{root_digest(root) if root else '*'}-*"
+    found = {
+        path: NodeStore(level, path)
+        for level, base in reversed(bases(staging_dir, local_dir))
+        for path in glob(os.path.join(escape(_home(base)), pattern))
+    }
+    return list(found.values())[::-1]
+
+
+def check_home(base: str) -> None:
+    """Raise PermissionError if shelves under `base` would be refused."""
+    with suppress(FileNotFoundError):
+        _check_private(_home(base))
+
+
+def _home(base: str) -> str:
+    return os.path.join(os.path.abspath(os.path.expanduser(base)), f"waypost-{os.geteuid()}")
+
+
+def root_digest(root: Storage) -> str:
+    """The same for every spelling of one root."""
+    if isinstance(root, LocalStorage):
+        return _digest(os.path.realpath(root.url))
+    scheme, _, rest = root.url.partition("://")
+    if scheme.lower() in ("s3", "s3a"):
+        return _digest("s3://" + "/".join(filter(None, rest.split("/"))))
+    return _digest(root.url.rstrip("/"))
+
+
+def _digest(text: str) -> str:
+    return xxh3_64_hexdigest(text.encode(errors="surrogatepass"))
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def _check_private(path: str) -> None:
+    status = os.lstat(path)
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise PermissionError(0, f"{path} is not a private folder of this user")
+
+
+def _forget_leases() -> None:
+    for lease in list(_leases):
+        lease.release()
+
+
+# A forked child must not take its parent's folders for its own, and remove them.
+os.register_at_fork(after_in_child=_forget_leases)

@@ -1,0 +1,255 @@
+"""The tensors that a restore will fill. Nothing is allocated or written until `run`."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from waypost.checkpoint.device import streams
+from waypost.checkpoint.state.placement import TORCH_DTYPES, Placement, memory_of
+from waypost.checkpoint.torch_compat.tensors import address_of, copyable, local_of, negated_view
+from waypost.runtime.deadlines import check_wanted
+from waypost.universal_format.boxes import Box, Shape
+from waypost.universal_format.manifest import TensorEntry
+from waypost.universal_format.reader import RankView, Reader, stored_entry
+from waypost.universal_format.transfer import Destination, Transferred
+
+
+class _ReadingThread(threading.local):
+    """Each has its own stream, so that one thread's copy runs while the others read."""
+
+    def __init__(self) -> None:
+        self.streams = streams.SideStreams()
+
+
+_reading_thread = _ReadingThread()
+
+
+class _Target(Struct):
+    entry: TensorEntry
+    placement: Placement
+    # The tensor, or until it is needed what makes it.
+    tensor: Any
+    names: set[str]
+    destinations: list[Destination]
+
+    def get(self) -> torch.Tensor:
+        if not isinstance(self.tensor, torch.Tensor):
+            self.tensor = self.tensor()
+        tensor: torch.Tensor = self.tensor
+        return tensor
+
+
+class Reads:
+    def __init__(self, reader: Reader, view: RankView) -> None:
+        self._reader, self._view = reader, view
+        self._targets: list[_Target] = []
+        self._live: dict[object, _Target] = {}
+        self._shared: dict[object, _Target] = {}
+        self._ties: list[tuple[_Target, TensorEntry]] = []
+        self._transfer: Callable[[int | None], Transferred] | None = None
+        self.bytes_read = self.excess_bytes = 0
+
+    @property
+    def overwrites(self) -> set[str]:
+        """The names that `run` writes into the live state."""
+        return {name for target in self._live.values() for name in target.names}
+
+    def is_taken(self, local: torch.Tensor) -> bool:
+        return _memory_key(local) in self._live
+
+    def into(self, entry: TensorEntry, local: torch.Tensor, placement: Placement | None) -> None:
+        if self.into_unless_taken(entry, local, placement):
+            return
+        target = self._live[_memory_key(local)]
+        target.names.add(entry.name)
+        if stored_entry(self._view, entry.name) is not stored_entry(self._view, target.entry.name):
+            self._ties.append((target, entry))
+
+    def into_unless_taken(self, entry: TensorEntry, local: torch.Tensor, placement: Placement | None) -> bool:
+        if (key := _memory_key(local)) in self._live:
+            return False
+        if local.numel():
+            self._live[key] = self._add(entry, placement, local)
+        return True
+
+    def fresh(
+        self, entry: TensorEntry, placement: Placement | None, make: Callable[[], torch.Tensor], kind: object = None
+    ) -> Callable[[], torch.Tensor]:
+        """Names that were tied when saved get one tensor between them, if they ask for the same `kind`."""
+        key = (entry.alias_of or entry.name, placement, kind)
+        target = self._shared.get(key)
+        if kind is None or target is None or entry.name in target.names:
+            target = self._shared[key] = self._add(entry, placement, make)
+        target.names.add(entry.name)
+        return target.get
+
+    def whole(self, entry: TensorEntry, device: torch.device | str = "cpu") -> Callable[[], torch.Tensor]:
+        make = partial(torch.empty, entry.shape, dtype=TORCH_DTYPES[entry.dtype], device=device)
+        return self.fresh(entry, None, make, str(device))
+
+    def box(self, entry: TensorEntry, box: Box) -> Callable[[], torch.Tensor]:
+        make = partial(torch.empty, box.shape, dtype=TORCH_DTYPES[entry.dtype], device="cpu")
+        return self.fresh(entry, Placement(entry.shape, (box,) if box.volume else ()), make)
+
+    def plan(self) -> None:
+        """Reads the tables and indexes, and so proves that the files hold as much as will be allocated."""
+        wanted = [(target.entry.name, place) for target in self._targets for place in target.destinations]
+        self._transfer = self._reader.prepare(self._view, wanted)
+
+    def broken_ties(self) -> list[tuple[str, str]]:
+        """Pairs of names that are one tensor in the state and have different values in the checkpoint."""
+        broken = []
+        for target, other in self._ties:
+            reads = Reads(self._reader, self._view)
+            pairs = [(reads.box(target.entry, box), reads.box(other, box)) for box in target.placement.boxes]
+            reads.plan()
+            reads.run()
+            if not all(torch.equal(_bytes_of(first()), _bytes_of(second())) for first, second in pairs):
+                broken.append((target.entry.name, other.name))
+        for cluster in _overlapping(list(self._live.values())):
+            broken += self._clashes(cluster)
+        return broken
+
+    def _clashes(self, cluster: list[_Target]) -> list[tuple[str, str]]:
+        """Rehearse on spare memory: views that overlap must all hold their saved values once all are written."""
+        reads, live = Reads(self._reader, self._view), [target.get() for target in cluster]
+        spans = [_span(tensor) for tensor in live]
+        start = min(span[0] for span in spans) // 16 * 16
+        spare = torch.empty(-(-(max(span[1] for span in spans) - start) // 16) * 16, dtype=torch.uint8, device="cpu")
+        saved = [torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in live]
+        for target, values in zip(cluster, saved, strict=True):
+            reads.into(target.entry, values, target.placement)
+        reads.plan()
+        reads.run()
+        views = []
+        for tensor, values, (address, _) in zip(live, saved, spans, strict=True):
+            view = spare.view(tensor.dtype).as_strided(
+                tensor.shape, tensor.stride(), (address - start) // tensor.itemsize
+            )
+            view = view.conj() if tensor.is_conj() else view
+            views.append(negated_view(view) if tensor.is_neg() else view)
+            _copy(views[-1], values)
+        for position, (view, values) in enumerate(zip(views, saved, strict=True)):
+            _copy(found := torch.empty_like(values), view)
+            if not torch.equal(_bytes_of(found), _bytes_of(values)):
+                other = cluster[position - 1 if position else 1 % len(cluster)].entry.name
+                name = cluster[position].entry.name
+                return [(name, other) if other != name else (f"the rows of {name}", "their repeats")]
+        return []
+
+    def allocate(self) -> None:
+        """On the training thread, whose device and modes the new tensors should have."""
+        # Inference tensors could never be trained.
+        with torch.inference_mode(False), torch.no_grad():
+            for target in self._targets:
+                _bind(target)
+        live = [target.tensor for target in self._live.values()]
+        # Autograd must notice, as it would have with copy_.
+        torch.autograd.graph.increment_version([tensor for tensor in live if not tensor.is_inference()])
+        # Autocast keeps its casts of weights whatever their version.
+        torch.clear_autocast_cache()
+        # The reading threads' streams follow none of the work that is queued so far.
+        for device in {target.tensor.device for target in self._targets}:
+            streams.synchronize(device)
+
+    def tensors(self) -> list[tuple[TensorEntry, torch.Tensor]]:
+        """After `allocate`: each tensor that `run` fills, with its entry."""
+        return [(target.entry, target.get()) for target in self._targets]
+
+    def run(self, threads: int | None = None) -> None:
+        if any(place.into is None for target in self._targets for place in target.destinations):
+            self.allocate()
+        assert self._transfer is not None, "plan comes before run"
+        self.bytes_read, self.excess_bytes = self._transfer(threads)
+
+    def _add(self, entry: TensorEntry, placement: Placement | None, tensor: object) -> _Target:
+        placement = placement or Placement.whole(entry.shape)
+        target = _Target(entry, placement, tensor, {entry.name}, list(map(Destination, placement.boxes)))
+        self._targets.append(target)
+        return target
+
+
+def _memory_key(local: torch.Tensor) -> object:
+    return address_of(local), local.device, local.dtype, local.shape, local.stride(), local.is_conj(), local.is_neg()
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses between which its elements lie."""
+    start = address_of(tensor)
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def _overlapping(targets: list[_Target]) -> list[list[_Target]]:
+    """Groups of live tensors that may share elements with each other or, being expanded, with themselves."""
+    on_device: defaultdict[int, list[tuple[int, int, _Target]]] = defaultdict(list)
+    for target in targets:
+        on_device[target.tensor.get_device()].append((*_span(target.tensor), target))
+    clusters: list[list[_Target]] = []
+    for places in on_device.values():
+        reach = -1
+        for start, end, target in sorted(places, key=itemgetter(0, 1)):
+            if start >= reach:
+                clusters.append([])
+            clusters[-1].append(target)
+            reach = max(reach, end)
+    return [cluster for cluster in clusters if len(cluster) > 1 or _repeated_axes(cluster[0].tensor)]
+
+
+def _repeated_axes(tensor: torch.Tensor) -> list[int]:
+    if tensor.is_contiguous():
+        return []
+    return [axis for axis, size in enumerate(tensor.shape) if size > 1 and not tensor.stride(axis)]
+
+
+def _copy(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    for axis in _repeated_axes(tensor):
+        tensor, values = tensor.narrow(axis, 0, 1), values.narrow(axis, 0, 1)
+    if tensor.dtype is values.dtype:
+        tensor, values = copyable(tensor), copyable(values)
+    tensor.copy_(values)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def _bind(target: _Target) -> None:
+    tensor: Any = target.get()
+    local, dtype = local_of(tensor), TORCH_DTYPES[target.entry.dtype]
+    if len(target.destinations) == 1:
+        _bind_box(target.destinations[0], local, dtype)
+        return
+    for destination, (box, origin) in zip(target.destinations, target.placement.origins(), strict=True):
+        _bind_box(destination, local[box.slices(origin)], dtype)
+
+
+def _bind_box(destination: Destination, part: torch.Tensor, dtype: torch.dtype) -> None:
+    memory = memory_of(part, writable=True) if part.dtype is dtype else None
+    if memory is None:
+        # Ends any copy-on-write sharing now, before several threads write at once.
+        part.data_ptr()
+    destination.into = memory or partial(_deliver, part.detach(), destination.box.offset, dtype)
+    if part.is_cuda:
+        destination.scratch = partial(_pinned_scratch, part.device)
+
+
+def _pinned_scratch(device: torch.device, nbytes: int) -> memoryview:
+    return streams.host_buffer(nbytes, device).numpy().data
+
+
+def _deliver(tensor: torch.Tensor, origin: Shape, dtype: torch.dtype, part: Box, elements: NDArray[Any]) -> None:
+    check_wanted()
+    with torch.inference_mode(), _reading_thread.streams.on(tensor.device):
+        _copy(tensor[part.slices(origin)], torch.from_numpy(elements).view(dtype))
+        # A copy that converts or scatters ends with a kernel, which no stream of the program's would wait for.
+        streams.wait(streams.mark([tensor.device]))

@@ -1,0 +1,103 @@
+"""Reusing and removing the folders that earlier processes of this run left on this node. `may_delete` decides."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+from waypost.checkpoint.levels.cluster import Cluster
+from waypost.checkpoint.levels.node_store import Lease, NodeStore
+from waypost.checkpoint.save.retention import NodeView, may_delete
+from waypost.universal_format.history import History
+from waypost.universal_format.manifest import Identity
+
+
+class Leftovers:
+    """Collects what this process learns about its run. It deletes nothing until the process has begun to write."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._writing = False
+        self._history: History | None = None
+        self._committed: Identity | None = None
+        self._own: Identity | None = None
+        self._safe: Identity | None = None
+        self._restored: frozenset[Identity] = frozenset()
+        self._passed_over: frozenset[Identity] = frozenset()
+        self._disowned: frozenset[Identity] = frozenset()
+        # The saves of earlier processes that this one is copying to the root.
+        self.finishing: set[Identity] = set()
+
+    @property
+    def view(self) -> NodeView:
+        history, committed = self._history, self._committed
+        return NodeView(
+            writing=self._writing,
+            history=history.after_commit(committed) if history and committed else history,
+            own=self._own,
+            safe=self._safe,
+            in_use=frozenset(self.finishing) | (self._restored if self._safe is None else frozenset()),
+            passed_over=self._passed_over,
+            disowned=self._disowned,
+        )
+
+    def restored(self, identity: Identity | None, history: History, disowned: Collection[Identity]) -> None:
+        inherited = {found for node_store in self._cluster.here.node_stores for found in node_store.inherited}
+        self._restored = frozenset([identity] if identity else [])
+        self._passed_over, self._disowned = frozenset(inherited) - self._restored, frozenset(disowned)
+        self._history, self._committed, self._safe = history if history.run else None, None, None
+
+    def begin_writing(self) -> None:
+        self._writing = True
+
+    def claimed(self, own: Identity, history: History | None) -> None:
+        """`own` is any checkpoint of this job, and `history` the root's as of its claim or its last branch."""
+        self._own = own
+        if history != self._history:
+            self._history, self._committed = history, None
+
+    def committed(self, identity: Identity) -> None:
+        """Only for a healthy checkpoint."""
+        self._committed = max(identity, self._committed or identity)
+
+    def replaced_by(self, identity: Identity) -> bool:
+        """Note a healthy checkpoint of this job that is as well protected as earlier ones. True for the first."""
+        is_first, self._safe = self._safe is None, self._safe or identity
+        return is_first
+
+    def recycle(self, node_store: NodeStore, is_preferred: Callable[[str], bool]) -> Lease | None:
+        """Take over a folder that may be deleted, since its pages are worth having."""
+        view = self.view
+        # A folder with no whole part is of use to nobody, even before this process writes.
+        orphans = node_store.orphans(lambda part: part is None or may_delete(part.label, view), is_preferred)
+        return next((lease for lease, _ in orphans), None)
+
+    def borrow(self, node_store: NodeStore, is_preferred: Callable[[str], bool]) -> Lease | None:
+        """Before this process writes, lock a whole part that it will then recycle, and that no restore would choose."""
+        older = frozenset(found for found in self._passed_over if any(found < kept for kept in self._restored))
+        view = replace(self.view, writing=True, passed_over=older, disowned=frozenset())
+        orphans = node_store.orphans(lambda part: part is not None and may_delete(part.label, view), is_preferred)
+        return next((lease for lease, _ in orphans), None)
+
+    def clear_memory(self) -> None:
+        cluster = self._cluster
+        disk = cluster.disk.path if cluster.disk else None
+        self._remove([node_store for node_store in cluster.staging if node_store.path != disk], self.view, ())
+
+    def clear_disk(self, node_store: NodeStore, newest: Identity, room: int) -> None:
+        """Earlier processes' copies count towards `local_keep`, or a job that restarts often would fill the disk.
+
+        `newest` is this job's newest healthy copy there, and `room` how many more checkpoints the disk may keep.
+        """
+        # A snapshot in memory is no replacement for a copy that would survive a reboot.
+        view = replace(self.view, safe=newest, passed_over=frozenset())
+        dead = {held.part.label.identity for held in node_store.held() if not held.alive}
+        usable = [found for found in dead if found.run == newest.run and found.epoch != newest.epoch]
+        usable = [found for found in usable if not (view.history and view.history.is_abandoned(found))]
+        self._remove([node_store], view, sorted(usable, reverse=True)[: max(room, 0)])
+
+    def _remove(self, node_stores: Iterable[NodeStore], view: NodeView, spared: Collection[Identity]) -> None:
+        for node_store in node_stores if self._cluster.leads else ():
+            for lease, part in node_store.orphans(lambda part: may_delete(part.label if part else None, view)):
+                if part is not None and part.label.identity in spared:
+                    lease.release()
+                else:
+                    lease.remove()

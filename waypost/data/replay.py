@@ -1,0 +1,259 @@
+"""What it takes to bring torch's `DataLoader`, which keeps no position, back to a batch.
+
+The order of a pass is decided by the generators as it begins. So a resume sets them back to then, goes forward to the
+saved batch, and sets them to what they were at the save.
+"""
+
+import logging
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import msgspec
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from waypost.checkpoint.state.generators import (
+    GENERATOR_TYPES,
+    GeneratorState,
+    capture_generators,
+    decode_generators,
+    encode_generators,
+    restore_generators,
+)
+from waypost.checkpoint.torch_compat.loaders import has_persistent_iterator, set_persistent_iterator
+from waypost.data.orders import Orders
+from waypost.errors import MismatchError, UsageError
+
+_log = logging.getLogger("waypost")
+# Their samplers depend only on the epoch and on generators that are saved.
+_STOCK = ("torch.", "accelerate.", "lightning.", "transformers.", __name__)
+
+
+class OwnState:
+    """What a loader's order and draws depend on, besides the process's generators.
+
+    That is `generators`, and any generator, epoch, seed or shuffled list that a sampler, dataset or collate function of
+    the program's keeps as an attribute.
+    """
+
+    def __init__(self, loader: Any, generators: Iterable[torch.Generator]) -> None:
+        self.generators = list(generators)
+        owners = [*samplers_of(loader), loader.collate_fn, _dataset_of(loader)]
+        owners = [owner for owner in owners if not _is_stock(owner)]
+        self._orders = [Orders(owner) for owner in owners]
+        self._attributes = {
+            f"{number}.{name}": (owner, name)
+            for number, owner in enumerate(owners)
+            for name, value in getattr(owner, "__dict__", {}).items()
+            if _is_generator(value) or (_is_count(value) and name.lstrip("_") in ("epoch", "seed"))
+        }
+
+    def state(self, *, orders: bool = False) -> list[Any]:
+        """Bytes for each of `generators`, and then a dict of the attributes if there are any.
+
+        `orders` adds those of the lists. That takes a pass over each, so it is for the start of an epoch.
+        """
+        values = {key: getattr(*where) for key, where in self._attributes.items()}
+        saved = {key: GeneratorState(it).state_dict() if _is_generator(it) else int(it) for key, it in values.items()}
+        if orders and any(found := [each.state() for each in self._orders]):
+            saved["orders"] = found
+        return [*(GeneratorState(generator).state_dict() for generator in self.generators), *filter(None, [saved])]
+
+    def load(self, saved: list[Any]) -> None:
+        states = without_attributes(saved)
+        if len(self.generators) != len(states):
+            raise MismatchError(f"the train loader had {len(states)} generator(s), and now has {len(self.generators)}")
+        for generator, state in zip(self.generators, states, strict=True):
+            GeneratorState(generator).load_state_dict(state)
+        attributes = saved[-1] if len(saved) > len(states) else {}
+        for each, orders in zip(self._orders, attributes.get("orders", ()), strict=False):
+            each.load(orders)
+        for key in attributes.keys() & self._attributes.keys():
+            owner, name = self._attributes[key]
+            if _is_generator(value := getattr(owner, name)):
+                GeneratorState(value).load_state_dict(attributes[key])
+            elif isinstance(value, torch.Tensor):
+                value.fill_(attributes[key])
+            elif value != attributes[key]:
+                setattr(owner, name, attributes[key])
+
+
+def without_attributes(saved: list[Any]) -> list[bytes]:
+    return [state for state in saved if isinstance(state, bytes)]
+
+
+def own_state_of(loader: Any) -> OwnState:
+    return OwnState(loader, generators_of(parts_of(loader)))
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The states of the process's generators, and a loader's own state."""
+
+    process: dict[str, Any]
+    own: list[Any]
+
+    @classmethod
+    def now(cls, own: OwnState | None = None, *, orders: bool = False) -> "Moment":
+        return cls(capture_generators(), own.state(orders=orders) if own else [])
+
+    @classmethod
+    def decoded(cls, saved: tuple[bytes, list[Any]]) -> "Moment":
+        return cls(decode_generators(msgspec.json.decode(saved[0])), saved[1])
+
+    @cached_property
+    def encoded(self) -> tuple[bytes, list[Any]]:
+        return msgspec.json.encode(encode_generators(self.process)), self.own
+
+    def return_to(self, own: OwnState | None = None) -> None:
+        restore_generators(Moment.decoded(self.encoded).process)
+        if own is not None:
+            own.load(self.own)
+
+
+def _is_stock(part: Any) -> bool:
+    return type(part).__module__.startswith(_STOCK)
+
+
+def _dataset_of(loader: Any) -> Any:
+    """A Subset and Accelerate's shard of a stream wrap the program's dataset."""
+    dataset = loader.dataset
+    while _is_stock(dataset) and hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    return dataset
+
+
+def stages_of(stream: Any) -> list[Any]:
+    """What a stream of the `datasets` package is built of: its sources, shuffles, maps and so on. Others have none."""
+    stages = [stream._ex_iterable] if hasattr(stream, "_ex_iterable") else []
+    for stage in stages:
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", ())
+    return stages
+
+
+def _is_unseeded(generator: Any) -> bool:
+    """NumPy takes 128 bits from the system when it is given no seed. A copy may have those, and another's state."""
+    bits = getattr(generator, "bit_generator", None)
+    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
+    return (
+        bits is not None and isinstance(entropy, int) and entropy > 1 << 96 and type(bits)(entropy).state == bits.state
+    )
+
+
+def _is_count(value: Any) -> bool:
+    """The `datasets` package keeps a stream's epoch in a tensor, which it shares with persistent workers."""
+    return type(value) is int or (type(value) is torch.Tensor and value.ndim == 0 and value.dtype is torch.int64)
+
+
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """Outermost first."""
+    found: list[Any] = []
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while sampler is not None and not any(sampler is other for other in found):
+        found.append(sampler)
+        inner = [getattr(sampler, name, None) for name in ("batch_sampler", "sampler")]
+        # Under DDP, Lightning hides a sampler here.
+        inner.append(getattr(getattr(sampler, "dataset", None), "_sampler", None))
+        sampler = next((each for each in inner if each is not None), None)
+    return found
+
+
+def parts_of(loader: Any) -> list[Any]:
+    """Whatever may have a generator or a batch size."""
+    return [loader, loader.dataset, *samplers_of(loader)]
+
+
+def generators_of(owners: Iterable[Any]) -> list[torch.Generator]:
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def check_ordered(loader: Any) -> None:
+    if loader.num_workers and not loader.in_order:
+        raise UsageError("a loader with in_order=False has no position to resume from")
+    if any(_is_unseeded(getattr(stage, "generator", None)) for stage in stages_of(_dataset_of(loader))):
+        raise UsageError(
+            "the training stream is shuffled or interleaved with no seed, so after a restart it would have another "
+            "order, and a resume would repeat some samples and skip others; give shuffle or interleave_datasets a seed"
+        )
+
+
+def warn_of_hidden_state(loader: Any, epoch: int) -> None:
+    """On resuming. What cannot be seen from outside was not saved."""
+    parts = [sampler for sampler in samplers_of(loader) if not _is_stock(sampler)]
+    dataset = _dataset_of(loader)
+    # The order of a stream of the `datasets` package depends only on its seeds and epoch, unless the program yields it.
+    is_plain = stages_of(dataset) and dataset.info.dataset_name != "generator"
+    if isinstance(dataset, IterableDataset) and not is_plain:
+        parts.append(dataset)
+    hidden = "keeps more than a generator, epoch, seed or order between epochs, or shuffles from training's generator"
+    risks = [f"{type(part).__name__} {hidden}" for part in parts]
+    risks += ["persistent workers draw random numbers"] if loader.persistent_workers and epoch else []
+    if risks:
+        _log.warning("this run reads other data than one never stopped if %s", ", or if ".join(risks))
+
+
+def is_warm(loader: Any) -> bool:
+    """Whether persistent workers are running. If so, the next pass draws no seed for them, as any other does."""
+    return isinstance(loader, DataLoader) and has_persistent_iterator(loader)
+
+
+def set_warm(loader: Any, warm: bool) -> None:
+    if isinstance(loader, DataLoader) and loader.persistent_workers:
+        own = own_state_of(loader)
+        before = Moment.now(own)
+        set_persistent_iterator(loader, warm)
+        before.return_to(own)
+
+
+@contextmanager
+def skipping(loader: Any, batches: int, *, warm: bool, replay: bool) -> Iterator[int]:
+    """A pass that begins in the block leaves out its first `batches`, unless they must be loaded. Gives how many."""
+    sampler, indexed = loader.batch_sampler, not isinstance(loader.dataset, IterableDataset)
+    # Workers have random streams of their own, which only loading moves forward.
+    if batches <= 0 or sampler is None or not indexed or (loader.num_workers and replay):
+        if batches > 0:
+            _log.warning("loading the epoch's earlier batches again to reach the saved position")
+        set_warm(loader, warm)
+        yield 0
+        return
+    # DataLoader refuses the assignment.
+    wrapper = vars(loader)["batch_sampler"] = _Skipping(sampler)
+    try:
+        set_warm(loader, warm)
+        wrapper.skip = batches
+        yield batches
+    finally:
+        vars(loader)["batch_sampler"] = sampler
+
+
+class _Skipping:
+    """A batch sampler whose next pass leaves out its first `skip` batches."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.inner, self.skip = sampler, 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "inner":
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._rest(iter(self.inner))
+
+    def _rest(self, batches: Iterator[Any]) -> Iterator[Any]:
+        # Not in `__iter__`: a loader with workers makes one iterator that it never uses.
+        skip, self.skip = self.skip, 0
+        yield from islice(batches, skip, None)

@@ -1,0 +1,81 @@
+"""What the program does to its root by itself, with `shutil` and `os.path`, where no detour leads it away.
+
+A script that clears its output folder at the start would delete the real run, and still resume from the drill's.
+"""
+
+import functools
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from waypost.drill import records
+from waypost.errors import UsageError
+from waypost.universal_format.storage import detour
+
+_PART_OF_A_RUN = re.compile(r"/log/[0-9]{18}\.json$|/checkpoints/step-\w+-e[0-9]+-c[0-9]+-[0-9a-f]{8}/")
+
+
+class _Watch:
+    def __init__(self, drill: Path) -> None:
+        self._drill, self._stat = drill, os.stat
+        # From the restart until the program has taken up its checkpoint.
+        self._is_restarting = records.orders_in(drill).run == records.RESUMED
+        sys.addaudithook(self._audit)
+        if self._is_restarting:
+            os.stat = self._stat_after_restart
+            for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+                able.add(os.stat)
+
+    def end_restart(self) -> None:
+        self._is_restarting = False
+
+    def _stat_after_restart(self, path: Any, **options: Any) -> os.stat_result:
+        """The real root may never have been made, and a script asks for it to tell a restart from a start."""
+        try:
+            return self._stat(path, **options)
+        except FileNotFoundError:
+            if self._is_restarting and options.get("dir_fd") is None:
+                for stand_in in self._stand_ins(path):
+                    return self._stat(stand_in)
+            raise
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "shutil.rmtree" or arguments[1] is not None:
+            return
+        folder = os.path.realpath(os.fsdecode(arguments[0]))
+        if Path(folder).is_relative_to(self._drill):
+            return
+        if self._is_restarting and (stand_ins := list(self._stand_ins(folder))):
+            # In case the script swallows the error.
+            for stand_in in stand_ins:
+                shutil.rmtree(stand_in, ignore_errors=True)
+            raise UsageError(f"at its second start the script deletes {folder}, and with it its checkpoints")
+        if _holds_a_run(folder):
+            raise UsageError(f"the script deletes {folder}, which has a real run's files; the drill has prevented it")
+
+    def _stand_ins(self, path: Any) -> Iterator[str]:
+        """Of the roots that are at or under `path`, and that an earlier run has made."""
+        place = os.path.realpath(os.fsdecode(path))
+        for root, stand_in in detour.diverted(self._drill):
+            if Path(root).is_relative_to(place) and os.path.lexists(stand_in):
+                yield stand_in
+
+
+@functools.cache
+def watch(drill: Path) -> _Watch:
+    """For the rest of the process, since an audit hook cannot be removed."""
+    return _Watch(drill)
+
+
+def watch_if_drilled() -> None:
+    if drill := detour.drill_folder():
+        watch(drill)
+
+
+def _holds_a_run(folder: str) -> bool:
+    paths = (f"{above}/{name}" for above, _, files in os.walk(folder) for name in files)
+    return any(map(_PART_OF_A_RUN.search, paths))

@@ -1,0 +1,211 @@
+"""Which version of each layer is the job's, what it has been through, and where a lost one can come from."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from math import fsum, isfinite, sqrt
+from typing import Any, NamedTuple
+
+from waypost import recovery
+from waypost.elastic.controller.pipelines.layouts import Costs
+from waypost.elastic.controller.state import ControllerState, Worker
+from waypost.elastic.protocol.plans import Blueprint, Copy, Stored, Tally, Version
+from waypost.errors import some_of
+from waypost.recovery import LR_BOOST, Repair, Rollback
+from waypost.recovery.stages import body_of
+
+_SMOOTHING = 0.2
+# Before they are measured, an optimizer is taken to keep two tensors for each gradient.
+_TIMES_THE_GRADIENTS = 3
+_MAX_SNAPSHOTS = 32
+
+
+class Inventory:
+    """Who has which copies."""
+
+    def __init__(self, copies: Mapping[Worker, Iterable[Copy]]) -> None:
+        self._holders: dict[tuple[int, Version], dict[Worker, bool]] = {}
+        for worker, held in copies.items():
+            for copy in held:
+                holders = self._holders.setdefault((copy.layer, copy.version), {})
+                holders[worker] = holders.get(worker, False) or copy.is_live
+
+    def holders(self, layer: int, version: Version | None) -> dict[Worker, bool]:
+        """With whether each has it live."""
+        return self._holders.get((layer, version), {}) if version else {}
+
+    def newest(self, step: int) -> dict[int, Version]:
+        """By layer, up to that step."""
+        return dict(sorted(key for key in self._holders if key[1][0] <= step))
+
+
+class Snapshot(NamedTuple):
+    """One that was ordered. Whether it is whole depends on who is left."""
+
+    step: int
+    versions: list[Version | None]
+    lineage: list[dict[str, Any]]
+    repairs: dict[int, Repair]
+    metrics: dict[str, float]
+    loss: float | None
+
+
+class History:
+    def __init__(self, ledger: ControllerState, blueprint: Blueprint) -> None:
+        self._ledger, self.blueprint = ledger, blueprint
+        layers = blueprint.layers
+        self.shared, self.kinds = len(layers), [layer.kind for layer in layers]
+        self.stateful = [number for number, layer in enumerate(layers) if not layer.is_stateless] + [self.shared]
+        self.versions: list[Version | None] = [None] * (len(layers) + 1)
+        self.snapshots: list[Snapshot] = []
+        # The root's newest checkpoint that is not known to be damaged, as of the last look.
+        self.stored: Stored | None = None
+        self.damaged: list[str] = []
+        # Inexact recoveries that a step has followed, and by layer those that none has yet.
+        self._settled: list[dict[str, Any]] = []
+        self._repairs: dict[int, Repair] = {}
+        # As of the last committed step.
+        self._stages, self._norms = [range(len(layers))], [0.0]
+        self.loss: float | None = None
+        self._seconds: dict[int, float] = {}
+        self._sizes: dict[int, tuple[int, int]] = {}
+
+    @property
+    def lineage(self) -> list[dict[str, Any]]:
+        return [*self._settled, *self._events(None)]
+
+    @property
+    def costs(self) -> Costs:
+        layers, is_measured = self.blueprint.layers, len(self._seconds) == self.shared
+        guesses = [float(layer.nbytes if 0 < at < self.shared - 1 else 0) + 1 for at, layer in enumerate(layers)]
+        sizes = [
+            self._sizes.get(at, (layer.nbytes + _TIMES_THE_GRADIENTS * layer.trained_bytes, 0))
+            for at, layer in enumerate(layers)
+        ]
+        seconds = [self._seconds[at] for at in range(self.shared)] if is_measured else guesses
+        gradients = [layer.trained_bytes for layer in layers]
+        return Costs(seconds, [size[0] for size in sizes], [size[1] for size in sizes], gradients, is_measured)
+
+    def lost(self, inventory: Inventory) -> list[int]:
+        return [layer for layer in self.stateful if not inventory.holders(layer, self.versions[layer])]
+
+    def choose(self, inventory: Inventory, stored_step: int | None) -> Rollback | list[Repair]:
+        """It raises `RecoveryError` if nothing is permitted."""
+        ledger, lost = self._ledger, self.lost(inventory)
+        whole = [snapshot.step for snapshot in self._whole(inventory)] + [stored_step] * (stored_step is not None)
+        # A factory may hand out a module that it made earlier, so it is trusted only while nothing has been trained.
+        whole += [0] * (not ledger.furthest and not self.damaged)
+        copies = {layer: version[0] for layer, version in inventory.newest(ledger.step).items()}
+        if stored_step is not None:
+            copies |= {layer: max(copies.get(layer, 0), stored_step) for layer in lost}
+        if self.shared in lost:
+            lost, copies = list(range(self.shared)), {}
+        steps = [step for step in whole if step is not None]
+        situation = recovery.Situation(ledger.step, lost, self._stages, self.kinds, self._norms, steps, copies)
+        return recovery.choose(ledger.policy.recovery, situation)
+
+    def newest_snapshot(self, inventory: Inventory) -> int:
+        """The step of the newest one that is whole, or 0."""
+        return max((snapshot.step for snapshot in self._whole(inventory)), default=0)
+
+    def is_from_root(self, step: int, inventory: Inventory) -> bool:
+        """Whether a rollback to that step would read the root."""
+        return self.stored is not None and all(snapshot.step != step for snapshot in self._whole(inventory))
+
+    def roll_back(self, step: int, inventory: Inventory, generation: int) -> bool:
+        """Returns whether it is to a snapshot. Otherwise it is to the root, or with none to the factories."""
+        snapshot = next((one for one in reversed(self._whole(inventory)) if one.step == step), None)
+        if snapshot is not None:
+            self.versions, self._settled, self._repairs = [*snapshot.versions], snapshot.lineage, {**snapshot.repairs}
+            metrics, self.loss = snapshot.metrics, snapshot.loss
+        else:
+            self.versions = [(step, generation)] * len(self.versions)
+            self._settled, self._repairs = self.stored.lineage if self.stored else [], {}
+            metrics = self.stored.metrics if self.stored else {}
+            self.loss = metrics.get("loss")
+        self._ledger.metrics = metrics
+        self.snapshots = [one for one in self.snapshots if one.step <= step]
+        self._ledger.go_to(step)
+        return snapshot is not None
+
+    def repair(self, repairs: Sequence[Repair], generation: int) -> None:
+        for repair in repairs:
+            self.versions[repair.layer], self._repairs[repair.layer] = (self._ledger.step, generation), repair
+
+    def note_snapshot(self) -> None:
+        ledger, others = self._ledger, [one for one in self.snapshots if one.versions != self.versions]
+        snapshot = Snapshot(ledger.step, [*self.versions], self._settled, {**self._repairs}, ledger.metrics, self.loss)
+        if len(others) == len(self.snapshots):
+            ledger.log("snapshot", levels=["memory"])
+        self.snapshots = [*others[-_MAX_SNAPSHOTS:], snapshot]
+
+    def commit(self, generation: int, stages: list[range], squares: Mapping[int, float], loss: float) -> bool:
+        """Of the step before the ledger's. Returns whether the lineage has changed."""
+        step = self._ledger.step - 1
+        has_changed = self.announce(loss, step)
+        if self.snapshots and self.snapshots[-1].versions == self.versions:
+            # No worker votes before it has its part of a snapshot, and each then drops the older ones.
+            self.snapshots = [self.snapshots[-1]._replace(lineage=self._settled, repairs={})]
+        self.versions = [(step + 1, generation)] * len(self.versions)
+        self._stages, self.loss = stages, loss
+        self._norms = [sqrt(fsum(squares.get(at, 0) for at in body_of(stage, self.shared))) for stage in stages]
+        return has_changed
+
+    def announce(self, loss: float | None, step: int) -> bool:
+        """Log the repairs that have not been, now that the loss after them is known or never will be."""
+        events = self._events(loss, step)
+        for event in events:
+            losses = ("unknown" if value is None else f"{value:.4g}" for value in (self.loss, loss))
+            how = f"their copy of step {event['copy_step']}" if "copy_step" in event else "their neighbours"
+            warning = (
+                f"layer(s) {some_of(event['layers'])} were lost at step {step} and rebuilt from {how} "
+                f"({event['method']}), which is not exact; the loss went from {' to '.join(losses)}"
+            )
+            self._ledger.log("recovered", warning, **event)
+        self._settled, self._repairs = [*self._settled, *events], {}
+        return bool(events)
+
+    def warn_of_saving(self) -> None:
+        """The step that would announce its repairs may be long in coming, or begin from the root."""
+        if layers := sorted(self._repairs):
+            warning = f"step {self._ledger.step} is saved with layer(s) {some_of(layers)} rebuilt, which is not exact"
+            self._ledger.log("saving inexact", warning, layers=layers)
+
+    def measure(self, tallies: Collection[Tally], is_warm: bool) -> None:
+        fastest: dict[int, float] = {}
+        for tally in tallies:
+            for layer, (state, activations) in tally.sizes.items():
+                self._sizes[layer] = state, activations or self._sizes.get(layer, (0, 0))[1]
+            for layer, seconds in tally.seconds.items() if is_warm else ():
+                fastest[layer] = min(seconds, fastest.get(layer, seconds))
+        for layer, seconds in fastest.items():
+            usual = self._seconds.get(layer, seconds)
+            # One stall must not decide a layout.
+            self._seconds[layer] = usual + _SMOOTHING * (min(seconds, 2 * usual) - usual)
+
+    def _whole(self, inventory: Inventory) -> list[Snapshot]:
+        return [
+            snapshot
+            for snapshot in self.snapshots
+            if all(inventory.holders(layer, snapshot.versions[layer]) for layer in self.stateful)
+        ]
+
+    def _events(self, loss: float | None, step: int | None = None) -> list[dict[str, Any]]:
+        alike: dict[tuple[str, int | None], list[Repair]] = {}
+        for _, repair in sorted(self._repairs.items()):
+            alike.setdefault((repair.method, repair.copy_step), []).append(repair)
+        events = []
+        for (method, copy_step), repairs in alike.items():
+            layers = [repair.layer for repair in repairs]
+            event = {"step": self._ledger.step if step is None else step, "method": method, "layers": layers}
+            event["stages"] = [at for at, stage in enumerate(self._stages) if any(one in stage for one in layers)]
+            if copy_step is None:
+                event["donors"] = [[donor.layer for donor in repair.donors] for repair in repairs]
+                event["weights"] = [[donor.weight for donor in repair.donors] for repair in repairs]
+                event["lr_boost"] = LR_BOOST
+            else:
+                event["copy_step"] = copy_step
+            events.append(event | {"loss_before": _finite(self.loss), "loss_after": _finite(loss)})
+        return events
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and isfinite(value) else None

@@ -1,0 +1,63 @@
+"""What a pipeline adds to `waypost status`."""
+
+from typing import Any
+
+from waypost.elastic.controller.pipelines.history import History, Inventory
+from waypost.elastic.controller.pipelines.layouts import keepers_of
+from waypost.elastic.controller.pipelines.placing import Placing
+from waypost.elastic.controller.state import ControllerState, Worker
+from waypost.elastic.protocol.plans import Copy
+from waypost.errors import RecoveryError
+from waypost.recovery import Rollback
+
+
+def pipeline_status(ledger: ControllerState, history: History, placing: Placing) -> dict[str, Any]:
+    layout, placed = placing.layout, placing.placed
+    if layout is None:
+        return {}
+    copies: dict[Worker, list[Copy]] = {worker: [] for worker in placed}
+    keepers = keepers_of(layout.replicas, [worker.node for worker in placed])
+    for layer in history.stateful:
+        if version := history.versions[layer]:
+            for rank in layout.holders_of(layer):
+                copies[placed[rank]].append(Copy(layer, version, True))
+        # The newest snapshot may still be on its way.
+        if history.snapshots and (version := history.snapshots[0].versions[layer]):
+            for stage in range(len(keepers)) if layer == history.shared else [layout.stage_of(layer)]:
+                for rank in (layout.replicas[stage][0], keepers[stage]):
+                    copies[placed[rank]].append(Copy(layer, version, False))
+    copies = _thinned({worker: held for worker, held in copies.items() if worker.number in ledger.workers})
+    costs = {
+        node: _cost_of(ledger, history, Inventory({w: held for w, held in copies.items() if w.node != node}))
+        for node in {None, *(worker.node for worker in copies)}
+    }
+    steps, methods = {}, {}
+    for node in sorted(ledger.by_node):
+        steps[node], methods[node] = costs.get(node, costs[None])
+    stages = [
+        {"layers": [stage.start, stage.stop - 1], "workers": [placed[rank].number for rank in ranks]}
+        for stage, ranks in zip(layout.stages, layout.replicas, strict=True)
+    ]
+    return {"stages": stages, "steps_lost_if_node_dies": steps, "recovery_if_node_dies": methods}
+
+
+def _thinned(copies: dict[Worker, list[Copy]]) -> dict[Worker, list[Copy]]:
+    """Each copy on two nodes at most, which is enough to tell what losing any one would cost."""
+    nodes: dict[Copy, set[str]] = {}
+    thinned: dict[Worker, list[Copy]] = {}
+    for worker, held in copies.items():
+        for copy in held:
+            if len(known := nodes.setdefault(copy, set())) < 2 and worker.node not in known:
+                known.add(worker.node)
+                thinned.setdefault(worker, []).append(copy)
+    return thinned
+
+
+def _cost_of(ledger: ControllerState, history: History, inventory: Inventory) -> tuple[int, str]:
+    try:
+        decision = history.choose(inventory, ledger.durable)
+    except RecoveryError:
+        return ledger.step - (ledger.durable or 0), "none"
+    if isinstance(decision, Rollback):
+        return max(ledger.step - decision.step, 0), "exact"
+    return 0, ", ".join(sorted({repair.method for repair in decision})) or "exact"

@@ -1,0 +1,92 @@
+"""The job's record: one JSON object to a line, appended as things happen."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from waypost.elastic.driver.progress import Progress
+from waypost.errors import StorageError
+from waypost.redaction import redacted, without_secrets
+from waypost.universal_format.storage import location_of
+
+_log = logging.getLogger("waypost")
+
+
+class EventLog:
+    def __init__(self, path: Path) -> None:
+        self.path, self._warned, self._progress = path, False, Progress()
+        self.listener: Callable[[dict[str, Any]], None] = lambda _: None
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = open(path, "a+b", buffering=0)  # noqa: SIM115
+            # A run that was killed may have left half a line.
+            if self._file.tell():
+                self._file.seek(-1, 2)
+                self._file.write(b"" if self._file.read(1) == b"\n" else b"\n")
+            self._start = self._file.tell()
+        except OSError as error:
+            raise StorageError(
+                f"cannot write the event log {path}: {error.strerror}; choose another with events="
+            ) from None
+
+    def write(self, kind: str, fields: dict[str, Any], warning: str = "") -> None:
+        if warning:
+            _log.warning("%s", warning)
+        record = {"time": round(time.time(), 6), "event": kind, **fields, **({"message": warning} if warning else {})}
+        record = _redacted(record)
+        if _log.isEnabledFor(logging.INFO) and (line := self._progress.line_for(record)):
+            _log.info("%s", line)
+        self.listener(record)
+        try:
+            self._file.write(json.dumps(finite(record), default=repr).encode() + b"\n")
+        except OSError as error:  # a full disk must not cost the training
+            if not self._warned:
+                self._warned = True
+                _log.warning("cannot write the event log %s: %s", self.path, error.strerror)
+
+    def events(self) -> list[dict[str, Any]]:
+        """Those of this run."""
+        self._file.seek(self._start)
+        return parse_events(self._file.readall() if os.fstat(self._file.fileno()).st_size else b"")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def logged_root(root: str | None) -> str | None:
+    """One spelling for each root, by which its jobs are found. A URL's password and query may be secrets."""
+    if root is None:
+        return None
+    if "://" not in (text := location_of(root)):
+        return os.path.realpath(os.path.expanduser(text))
+    return without_secrets(text).rstrip("/")
+
+
+def _redacted(value: Any) -> Any:
+    """A worker's traceback, or what the program logs, may quote a URL with its password or token."""
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return redacted(value) if isinstance(value, str) else value
+
+
+def parse_events(data: bytes) -> list[dict[str, Any]]:
+    events = []
+    for line in data.splitlines():
+        with suppress(ValueError):
+            events.append(json.loads(line))
+    return events
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they go as text."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    return str(value) if isinstance(value, float) and not isfinite(value) else value

@@ -1,0 +1,257 @@
+"""All that the controller needs of Ray: actors started and ended, and word of dead actors and draining nodes.
+
+Ray's calls can block, so they run on threads of their own and never hold up a step.
+"""
+
+import logging
+import os
+import pickle
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from math import inf
+from queue import Empty, SimpleQueue
+from time import monotonic, sleep
+from typing import Any
+
+import waypost
+from waypost.elastic.controller.events import Draining, Event, Lost, Stop
+from waypost.elastic.driver.placement import Location, Placement
+from waypost.elastic.driver.ray_session import connected, node_address, own_raylet, pickled, why_unreachable
+from waypost.elastic.protocol.assignment import Assignment
+from waypost.elastic.protocol.policy import RESTART
+from waypost.errors import JobError, UsageError
+
+__all__ = ["Actors", "connected", "node_address", "pickled"]
+
+_POLL_SECONDS = 0.25
+_PARTING_SECONDS = 10.0
+_HEAD_SECONDS = 1.0
+_RAYLET_MISSES = 3
+# About how long it takes until Ray reports resources as taken or freed.
+_REPORT_SECONDS = 1.0
+
+
+class Actors:
+    def __init__(
+        self, assignment: Assignment, resources: Mapping[str, float], local: bool, post: Callable[[Event], None]
+    ) -> None:
+        import ray
+
+        self._post, self._assignment = post, assignment
+        needs = {name: amount for name, amount in resources.items() if name not in ("CPU", "GPU", "memory")}
+        if local and resources["GPU"] * assignment.policy.least > (gpus := ray.cluster_resources().get("GPU", 0)):
+            raise UsageError(f"the least number of workers needs more GPUs than this machine's {gpus:g}")
+        # On one machine, the workers that were asked for run however few its cores.
+        cpus = 0 if local else resources["CPU"]
+        self._options: dict[str, Any] = {"num_cpus": cpus, "num_gpus": resources["GPU"], "resources": needs}
+        self._options |= {"memory": resources["memory"]} if resources.get("memory") else {}
+        self._packs = assignment.policy.packs and not local
+        self._placement = Placement(resources, local_ranks=assignment.policy.mode == RESTART)
+        # When Ray was last asked for free resources, a worker was last packed, and one was last killed.
+        self._surveyed = self._packed = self._killed = -inf
+        self._class: Any = ray.remote(_actor_class())
+        self._head = ray.get_runtime_context().gcs_address
+        self._actors: dict[int, tuple[Any, Any]] = {}
+        self._watched: dict[Any, int] = {}
+        # The workers that have yet to say where they are.
+        self._locating: set[int] = set()
+        self._headless, self._head_seen, self._closed = False, threading.Event(), threading.Event()
+        # The controller launches and kills each worker once, which bounds this.
+        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="waypost-ray", daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._watch_head, name="waypost-ray-head", daemon=True).start()
+        threading.Thread(target=self._watch_raylet, args=(own_raylet(),), name="waypost-raylet", daemon=True).start()
+
+    def launch(self, number: int, avoid: Sequence[str]) -> None:
+        def launch() -> None:
+            selector = {"label_selector": {"ray.io/node-id": f"!in({','.join(avoid)})"}} if avoid else {}
+            try:
+                strategy = self._packing(number, avoid) if self._packs else "SPREAD"
+                actor = self._class.options(**self._options, scheduling_strategy=strategy, **selector).remote()
+                if self._packs or self._assignment.gpus:
+                    self._locating.add(number)
+                    self._follow(number, actor, actor.locate.remote())
+                else:
+                    self._run(number, actor, [], 0)
+            except Exception as error:
+                self._post(Lost(number, _summary(error), fatal=True))
+
+        self._orders.put(launch)
+
+    def kill(self, number: int) -> None:
+        """Its lifeline ends the process. This withdraws a worker that has yet to start, and frees its place."""
+        self._orders.put(lambda: self._kill(number))
+
+    def set_aside(self, number: int) -> None:
+        """It keeps its GPU, but will never train, so another worker may have its local rank."""
+        self._orders.put(lambda: self._placement.forget(number))
+
+    def value_of(self, number: int, seconds: float) -> Any:
+        import ray
+
+        try:
+            return pickle.loads(ray.get(self._actors[number][1], timeout=seconds))
+        except Exception as error:
+            raise JobError(_summary(error)) from error
+
+    def close(self) -> None:
+        """After `kill` for every worker."""
+        self._closed.set()
+        self._orders.put(None)
+        self._thread.join(0 if self._headless else _PARTING_SECONDS)
+
+    def _packing(self, number: int, avoid: Sequence[str]) -> Any:
+        """Ray's default strategy fills a node only by half, and a placement group cannot grow."""
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        # Workers that are launched together share one survey, which would not show the first of them yet.
+        if self._killed > self._surveyed or monotonic() - self._packed > _REPORT_SECONDS:
+            sleep(max(self._killed + _REPORT_SECONDS - monotonic(), 0))
+            self._placement.survey(ray._private.state.available_resources_per_node())
+            self._surveyed = monotonic()
+        self._packed = monotonic()
+        if (node := self._placement.pack(number, avoid)) is None:
+            return "DEFAULT"
+        # If another job has taken the room meanwhile, any node will do.
+        return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+
+    def _run(self, number: int, actor: Any, gpus: list[str], index: int) -> None:
+        job = replace(self._assignment, device=f"cuda:{index}") if self._assignment.gpus else self._assignment
+        call = actor.run.remote(waypost.__version__, job.module_paths, pickle.dumps(job), number, gpus)
+        self._follow(number, actor, call)
+
+    def _follow(self, number: int, actor: Any, call: Any) -> None:
+        self._actors[number], self._watched[call] = (actor, call), number
+
+    def _kill(self, number: int) -> None:
+        import ray
+
+        self._placement.forget(number)
+        self._locating.discard(number)
+        if number in self._actors and not self._headless:
+            actor, call = self._actors.pop(number)
+            self._watched.pop(call, None)
+            ray.kill(actor)
+            self._killed = monotonic()
+
+    def _serve(self) -> None:
+        polled = monotonic()
+        while True:
+            try:
+                if (order := self._orders.get(timeout=_POLL_SECONDS)) is None:
+                    return
+                order()
+            except Empty:
+                pass
+            except Exception as error:
+                logging.getLogger("waypost").warning("a call to Ray failed: %s", error)
+            if monotonic() - polled >= _POLL_SECONDS and not self._closed.is_set():
+                polled = monotonic()
+                with suppress(Exception):  # the workers' own connections tell of deaths too
+                    self._poll()
+
+    def _poll(self) -> None:
+        import ray
+
+        watched = list(self._watched)
+        for call in ray.wait(watched, num_returns=len(watched), timeout=0, fetch_local=False)[0] if watched else ():
+            number = self._watched.pop(call)
+            try:
+                value = ray.get(call, timeout=_POLL_SECONDS)
+                if number in self._locating:
+                    self._locating.remove(number)
+                    self._run(number, self._actors[number][0], *self._placement.arrive(number, Location(*value)))
+            except ray.exceptions.GetTimeoutError:  # for a large value, `value_of` waits
+                self._watched |= {call: number} if number in self._locating else {}
+            except ray.exceptions.RayError as error:
+                fatal = isinstance(error, ray.exceptions.RayTaskError | ray.exceptions.RuntimeEnvSetupError)
+                self._post(Lost(number, _summary(error), fatal or bool(getattr(error, "actor_init_failed", False))))
+        if self._head_seen.is_set():
+            self._head_seen.clear()
+            for node in ray._private.state.state.get_draining_nodes():
+                self._post(Draining(node))
+
+    def _watch_head(self) -> None:
+        since: float | None = None
+        while not self._closed.wait(_HEAD_SECONDS):
+            self._headless = bool(why_unreachable(self._head))
+            if not self._headless:
+                since = None
+                self._head_seen.set()
+            elif monotonic() - (since := since or monotonic()) >= _headless_seconds():
+                self._post(Stop(f"the loss of Ray's head at {self._head}"))
+                return
+
+    def _watch_raylet(self, address: str) -> None:
+        """Soon after the driver's raylet has gone, Ray ends its actors and starts no more, but lets it run."""
+        misses = 0
+        while misses < _RAYLET_MISSES:
+            if self._closed.wait(_HEAD_SECONDS):
+                return
+            misses = misses + 1 if why_unreachable(address) else 0
+        self._post(Stop(f"the loss of the driver's raylet at {address}"))
+
+
+def _headless_seconds() -> float:
+    """A while after its head has gone, Ray ends the driver and the workers. The rest of that while is for a save."""
+    setting = os.environ.get("RAY_gcs_rpc_server_reconnect_timeout_s", "")  # noqa: SIM112
+    return (int(setting) if setting.isdecimal() else 60) / 3
+
+
+def _summary(error: Exception) -> str:
+    cause = getattr(error, "cause", None) or error
+    last = (str(cause).strip().splitlines() or [""])[-1][:500]
+    return f"{type(cause).__name__}: {last}"
+
+
+def _actor_class() -> type:
+    """A local class is sent whole, so that it runs even where waypost cannot be imported, and can say so."""
+
+    class WaypostWorker:
+        def locate(self) -> tuple[str, list[str], list[str]]:
+            """The fields of a `Location`."""
+            import ray
+
+            context = ray.get_runtime_context()
+            node, own = context.get_node_id(), context.get_accelerator_ids().get("GPU", [])
+            if not own or "HIP_VISIBLE_DEVICES" in os.environ:  # AMD's are left as Ray has set them
+                return node, [], []
+            total = int(next(one["Resources"]["GPU"] for one in ray.nodes() if one["NodeID"] == node))
+            # The node's own CUDA_VISIBLE_DEVICES, which Ray has overwritten by now.
+            listed = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
+            return node, sorted(own), [*map(str, listed or range(total))][:total]
+
+        def run(self, version: str, module_paths: list[str], assigned: bytes, number: int, gpus: list[str]) -> bytes:
+            import socket
+            import sys
+
+            import ray
+
+            # Before anything imports torch, since CUDA reads this only once.
+            if gpus:
+                os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            sys.path += [path for path in module_paths if path not in sys.path and os.path.exists(path)]
+            where = f"{sys.executable} on {socket.gethostname()}"
+            advice = f"install waypost {version} on every node, or name it in the job's runtime_env"
+            try:
+                from waypost import __version__ as found
+                from waypost.elastic.driver.lifeline import tie_to_driver
+                from waypost.elastic.worker_main import work
+            except ImportError as error:
+                raise ImportError(f"{where} cannot import waypost ({error}); {advice}") from None
+            if found != version:
+                raise ImportError(f"{where} has waypost {found}; {advice}")
+            assignment = pickle.loads(assigned)
+            if assignment.policy.mode == RESTART or assignment.policy.saves:
+                # Or each thread that waits on a generation's store prints a C++ stack when that is closed.
+                os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+            tie_to_driver(assignment, number)
+            value = work(assignment, number, ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
+            # Left to Ray, arrays would be read-only views of an object store that is about to go.
+            return bytes(ray.cloudpickle.dumps(value))
+
+    return WaypostWorker

@@ -1,0 +1,138 @@
+"""How the commands find a job that runs on this machine, and ask it something.
+
+Each job has a folder that only its user can enter, with its event log and, while it runs, its address and secret.
+"""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from waypost.elastic.protocol.messages import Answer, Question
+from waypost.errors import NotFoundError, PeerError, StorageError, UsageError, did_you_mean, some_of
+from waypost.runtime.descriptors import File, connect
+from waypost.runtime.sockets import greet, receive, send
+from waypost.universal_format.storage import local_path
+
+EVENTS_FILE = "events.jsonl"
+_CONTACT_FILE, _LOCK_FILE = "contact.json", "lock"
+_MAX_ANSWER_BYTES = 64 << 20
+# An ended job's folder goes once it is this old, unless it is among the newest.
+KEPT_SECONDS, KEPT_JOBS = 7 * 24 * 3600, 20
+
+
+class _Contact(msgspec.Struct):
+    host: str
+    port: int
+    secret: bytes
+
+
+def jobs_folder() -> Path:
+    if home := os.environ.get("WAYPOST_HOME"):
+        return Path(local_path("WAYPOST_HOME", home)).expanduser().absolute() / "jobs"
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "waypost" / "jobs"
+
+
+def checked_name(name: str | None) -> str:
+    if name is None:
+        return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII):
+        raise UsageError(f"a job's name is made of letters, digits, '.', '_' and '-', not {name!r}")
+    return name
+
+
+@contextmanager
+def claimed(name: str) -> Iterator[Path]:
+    """The job's folder. A lock that dies with the process tells whether the job runs."""
+    folder = jobs_folder() / name
+    try:
+        lock = _locked(folder)
+    except OSError as error:
+        raise StorageError(f"cannot make {folder}: {error.strerror}; set WAYPOST_HOME to a writable folder") from None
+    try:
+        (folder / _CONTACT_FILE).unlink(missing_ok=True)  # a killed run's
+        _remove_old_jobs()
+        yield folder
+    finally:
+        with suppress(OSError):
+            os.utime(folder)
+        lock.close()
+
+
+@contextmanager
+def announced(folder: Path, address: tuple[str, int], secret: bytes) -> Iterator[None]:
+    draft = folder / f"{_CONTACT_FILE}.tmp"
+    with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file.write(msgspec.json.encode(_Contact(*address, secret)))
+    draft.replace(folder / _CONTACT_FILE)
+    try:
+        yield
+    finally:
+        (folder / _CONTACT_FILE).unlink(missing_ok=True)
+
+
+def running_jobs() -> list[str]:
+    names = []
+    for contact in sorted(jobs_folder().glob(f"*/{_CONTACT_FILE}")):
+        with suppress(OSError), File(contact.with_name(_LOCK_FILE), os.O_RDONLY) as lock:
+            if not lock.try_lock(shared=True):
+                names.append(contact.parent.name)
+    return names
+
+
+def choose_job(name: str | None) -> str:
+    running = running_jobs()
+    if name is None and len(running) > 1:
+        raise UsageError(f"several jobs are running ({some_of(running)}); choose one with --job")
+    if not running or name not in (None, *running):
+        which = f"no job named {name}" if name else "no job"
+        hint = did_you_mean(name or "", running) or "; run this as the same user, on the machine of the job's driver"
+        raise NotFoundError(f"{which} is running{hint}")
+    return name or running[0]
+
+
+def ask(name: str, question: Question, timeout: float) -> dict[str, Any]:
+    try:
+        contact = msgspec.json.decode((jobs_folder() / name / _CONTACT_FILE).read_bytes(), type=_Contact)
+        with connect((contact.host, contact.port), timeout) as connection:
+            greet(connection, contact.secret, serving=False)
+            send(connection, msgspec.msgpack.encode(question))
+            answer = msgspec.msgpack.decode(receive(connection, _MAX_ANSWER_BYTES), type=Answer)
+    except (OSError, PeerError, msgspec.DecodeError) as error:
+        raise PeerError(f"the job {name} does not answer: {error}") from None
+    if answer.error:
+        raise UsageError(answer.error)
+    return answer.report
+
+
+def _locked(folder: Path) -> File:
+    # A command that looks at the lock holds it for a moment, and so does another job that removes the folder.
+    for _ in range(10):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            lock = File(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+            if lock.try_lock() and os.fstat(lock.fileno()).st_nlink:
+                return lock
+            lock.close()
+        time.sleep(0.05)
+    raise UsageError(f"a job named {folder.name} is running already; stop it, or give this one another name")
+
+
+def _remove_old_jobs() -> None:
+    ages = {}
+    for path in jobs_folder().glob(f"*/{_LOCK_FILE}"):
+        with suppress(OSError):
+            touched = max(found.stat().st_mtime for found in (path.parent, *path.parent.glob(EVENTS_FILE)))
+            ages[path.parent] = time.time() - touched
+    for folder in sorted(ages, key=ages.__getitem__)[KEPT_JOBS:]:
+        with suppress(OSError), File(folder / _LOCK_FILE, os.O_RDWR) as lock:
+            if ages[folder] > KEPT_SECONDS and lock.try_lock():
+                # Whatever else someone has put there stays, and the folder with it.
+                for name in (EVENTS_FILE, _CONTACT_FILE, f"{_CONTACT_FILE}.tmp", _LOCK_FILE):
+                    (folder / name).unlink(missing_ok=True)
+                folder.rmdir()

@@ -1,0 +1,259 @@
+"""The page's picture: the metric, the steps, the workers and the checkpoints over one axis of time, as SVG."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from numpy.typing import NDArray
+
+from waypost.elastic.report.clock import RECOVERY, RESCALING
+from waypost.elastic.report.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PALE,
+    PURPLE,
+    RED,
+    SKY,
+    USE_COLOURS,
+    name_of,
+    shown,
+    unit_for,
+)
+from waypost.elastic.report.timeline import (
+    FAILURE,
+    IDLE,
+    INEXACT,
+    MEMBER,
+    RESCALE,
+    SLOW,
+    STARTING,
+    Curve,
+    Lane,
+    Timeline,
+)
+
+Numbers = NDArray[np.float64]
+
+MAX_LANES = 256
+# Whatever is closer together than one of these is drawn as one, which bounds the page's size.
+_COLUMNS = 1000
+_LARGEST = 1e30
+_STATE_COLOURS = {MEMBER: BLUE, SLOW: ORANGE, IDLE: SKY, STARTING: PALE}
+_MARKS = {FAILURE: ("X", RED), RESCALE: ("D", GREEN), INEXACT: ("*", PURPLE)}
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "waypost",
+    "text.parse_math": False,  # or a name with two dollar signs would be a formula
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.titlesize": 10,
+    "legend.frameon": False,
+}
+
+
+def draw(timeline: Timeline) -> str:
+    with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
+        drawing = io.StringIO()
+        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        _Chart(timeline).figure.savefig(drawing, format="svg", metadata=metadata)
+    return "<svg" + drawing.getvalue().partition("<svg")[2]
+
+
+class _Chart:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline, self._end = timeline, max(timeline.figures.clock.now, 1e-3)
+        unit, self._unit = unit_for(self._end)
+        lanes = _chosen(timeline.lanes)
+        levels = [level for level, times in timeline.checkpoints.items() if times]
+        panels = [
+            (2.4 * bool(timeline.curves), self._metric),
+            (1.5, self._steps),
+            (min(0.2 * len(lanes) + 0.1, 8) * bool(lanes), lambda axes: self._workers(axes, lanes)),
+            (0.22 * len(levels), lambda axes: self._checkpoints(axes, levels)),
+        ]
+        panels = [panel for panel in panels if panel[0]]
+        heights = [height for height, _ in panels]
+        self.figure = Figure((11, sum(heights) + 0.4 * len(heights) + 0.5), layout="constrained")
+        column = self.figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+        for axes, (_, fill) in zip(column, panels, strict=True):
+            keys = fill(axes)
+            bands = self._backdrop(axes)
+            keys += bands + self._marks(axes) if axes is column[0] else []
+            if keys:
+                axes.legend(
+                    handles=keys, loc="lower right", bbox_to_anchor=(1, 1), ncols=6, borderaxespad=0, borderpad=0.2
+                )
+        column[-1].set_xlim(-0.005 * self._end / self._unit, 1.01 * self._end / self._unit)
+        column[-1].set_xlabel(f"running time ({unit})")
+
+    def _metric(self, axes: Axes) -> list[Any]:
+        metric, keys = shown(self._timeline.metric, 30), []
+        axes.set_title(metric)
+        curves = sorted(self._timeline.curves.items())
+        for (name, curve), colour in zip(curves, (BLUE, INK, SKY, ORANGE, PURPLE, GREEN, GREY), strict=False):
+            times, means, lows, highs = self._thinned(curve)
+            marker = "o" if len(times) < 60 else ""
+            keys += axes.plot(
+                times, means, color=colour, lw=1.3, marker=marker, ms=2.5, label=f"from {shown(name or 'steps', 16)}"
+            )
+            if len(times) < len(curve.times):
+                axes.fill_between(times, lows, highs, color=colour, alpha=0.25, lw=0)
+        if _has_spikes(np.concatenate([curve.values for _, curve in curves])):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            axes.minorticks_off()
+        if len(broken := self._distinct(self._timeline.not_finite)):
+            keys += axes.plot(
+                broken, np.zeros_like(broken), "v", color=INK, label="NaN or infinite", **_along_the_edge(axes)
+            )
+        return keys if len(keys) > 1 or curves[0][0] else []
+
+    def _steps(self, axes: Axes) -> list[Any]:
+        axes.set_title("Steps")
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        keys = []
+        for curve, colour, label in ((self._timeline.steps, BLUE, "done"), (self._timeline.saved_steps, INK, "saved")):
+            if curve.times:
+                times, _, _, highs = self._thinned(curve)
+                points = [*times, self._end / self._unit], [*highs, curve.values[-1]]
+                keys += axes.plot(*points, drawstyle="steps-post", color=colour, lw=1.2, label=label)
+        return keys if len(keys) > 1 else []
+
+    def _workers(self, axes: Axes, lanes: list[Lane]) -> list[Any]:
+        left_out = len(self._timeline.lanes) - len(lanes)
+        axes.set_title("Workers" + f" ({left_out:,} more are left out)" * bool(left_out))
+        keys: list[Any] = []
+        for state, colour in _STATE_COLOURS.items():
+            boxes = []
+            for row, lane in enumerate(lanes):
+                spans = [(began, ended) for (began, its), (ended, _) in pairwise(lane.states) if its == state]
+                boxes += [_box(*span, row - 0.36, row + 0.36) for span in self._merged(spans)]
+            if boxes:
+                axes.add_collection(PolyCollection(boxes, facecolors=colour, linewidths=0))
+                keys.append(Patch(color=colour, label=state))
+        if crosses := [(time, row) for row, lane in enumerate(lanes) for time in self._distinct(lane.failures)]:
+            axes.plot(*zip(*crosses, strict=True), "X", color=RED, mec="white", mew=0.5, ms=8 if len(lanes) < 60 else 4)
+        rows = range(0, len(lanes), -(-len(lanes) // 44))
+        axes.set_yticks(rows, [self._label(lanes[row]) for row in rows])
+        axes.set_ylim(len(lanes) - 0.4, -0.6)
+        axes.tick_params(axis="y", length=0)
+        return keys
+
+    def _label(self, lane: Lane) -> str:
+        stage = "" if lane.stage is None else f", stage {lane.stage}"
+        # A cluster's hosts differ in how their names end.
+        host = lane.host if len(lane.host) <= 18 else f"{lane.host[:7]}…{lane.host[-10:]}"
+        return name_of(lane, len(self._timeline.runs)) + stage + f" on {shown(host)}" * bool(host)
+
+    def _checkpoints(self, axes: Axes, levels: list[str]) -> list[Any]:
+        axes.set_title("Checkpoints")
+        for row, level in enumerate(levels):
+            times = self._distinct(self._timeline.checkpoints[level])
+            axes.plot(times, np.full_like(times, row), "|", color=INK, ms=9)
+        axes.set_yticks(range(len(levels)), levels)
+        axes.set_ylim(len(levels) - 0.4, -0.6)
+        axes.tick_params(axis="y", length=0)
+        return []
+
+    def _backdrop(self, axes: Axes) -> list[Any]:
+        keys: list[Any] = []
+        for use in (RECOVERY, RESCALING):
+            spans = [(gap.began, gap.ended or gap.began) for gap in self._timeline.gaps if gap.use == use]
+            if boxes := [_box(*span, 0, 1) for span in self._merged(spans)]:
+                looks: dict[str, Any] = {"color": USE_COLOURS[use], "alpha": 0.18, "linewidth": 0}
+                bands = PolyCollection(boxes, transform=axes.get_xaxis_transform(), zorder=0, **looks)
+                axes.add_collection(bands, autolim=False)
+                keys.append(Patch(label=use, **looks))
+        if len(starts := self._distinct([run.began for run in self._timeline.runs[1:]])):
+            # One path, and without a say in the axes' limits.
+            lines = Line2D(
+                np.repeat(starts, 3), np.tile([0, 1, np.nan], len(starts)), color=GREY, ls="--", lw=1, label="new run"
+            )
+            lines.set_transform(axes.get_xaxis_transform())
+            keys.append(axes.add_artist(lines))
+        return keys
+
+    def _marks(self, axes: Axes) -> list[Any]:
+        keys: list[Any] = []
+        axes.autoscale_view()
+        axes.set_ylim(top=(axes.transAxes + axes.transData.inverted()).transform((0, 1.2))[1])
+        for row, (kind, (marker, colour)) in enumerate(_MARKS.items()):
+            marks = [mark for mark in self._timeline.marks if mark.kind == kind]
+            if not marks:
+                continue
+            times, height = self._distinct([mark.time for mark in marks]), 0.96 - 0.07 * row
+            looks = {"color": colour, "ms": 5 if kind == RESCALE else 8, "label": kind, **_along_the_edge(axes)}
+            keys += axes.plot(times, np.full_like(times, height), marker, **looks)
+            for mark, later in pairwise([*marks, None]):
+                if mark and mark.label and (later is None or later.time - mark.time > 0.04 * self._end):
+                    place, where = (mark.time / self._unit, height), ("data", "axes fraction")
+                    text = f"to {mark.label}"
+                    axes.annotate(text, place, (5, -3), xycoords=where, textcoords="offset points", color=colour)
+        return keys
+
+    def _thinned(self, curve: Curve) -> tuple[Numbers, Numbers, Numbers, Numbers]:
+        """Times, and each column's mean, least and greatest. A column with no number breaks the line."""
+        order = np.argsort(curve.times, kind="stable")
+        times, values = np.asarray(curve.times)[order], np.asarray(curve.values)[order]
+        values = np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
+        if len(times) <= _COLUMNS:
+            return times / self._unit, values, values, values
+        starts = np.unique(self._columns(times), return_index=True)[1]
+        with np.errstate(invalid="ignore"):
+            means = np.add.reduceat(np.nan_to_num(values), starts) / np.add.reduceat(1.0 - np.isnan(values), starts)
+        return times[starts] / self._unit, means, np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+
+    def _distinct(self, times: Sequence[float]) -> Numbers:
+        found = np.asarray(times, dtype=np.float64)
+        return found[np.unique(self._columns(found), return_index=True)[1]] / self._unit
+
+    def _columns(self, times: Numbers) -> NDArray[np.int64]:
+        return (times * (_COLUMNS / self._end)).astype(np.int64)
+
+    def _merged(self, spans: list[tuple[float, float]]) -> list[tuple[float, float]]:
+        """Each is at least a column wide, so that none vanishes."""
+        least, merged = self._end / _COLUMNS, list[tuple[float, float]]()
+        for began, ended in spans:
+            began = merged.pop()[0] if merged and began <= merged[-1][1] else began
+            merged.append((began, max(ended, began + least)))
+        return [(began / self._unit, ended / self._unit) for began, ended in merged]
+
+
+def _chosen(lanes: list[Lane]) -> list[Lane]:
+    """Of too many, first those that failed or straggled."""
+    telling = sorted(lanes, key=lambda lane: not lane.failures and all(state != SLOW for _, state in lane.states))
+    return sorted(telling[:MAX_LANES], key=lambda lane: (lane.run, lane.worker))
+
+
+def _has_spikes(values: Numbers) -> bool:
+    """On an even scale they would flatten all the rest."""
+    values = values[np.isfinite(values)].clip(max=_LARGEST)
+    return bool(len(values) and values.min() > 1 / _LARGEST and values.max() > 100 * np.median(values))
+
+
+def _box(left: float, right: float, bottom: float, top: float) -> list[tuple[float, float]]:
+    return [(left, bottom), (right, bottom), (right, top), (left, top)]
+
+
+def _along_the_edge(axes: Axes) -> dict[str, Any]:
+    return {"transform": axes.get_xaxis_transform(), "clip_on": False, "scaley": False}

@@ -1,0 +1,263 @@
+"""A job's totals, folded from its events. They take the same memory after any number of steps."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from waypost.elastic.protocol.messages import FINISH, TRAIN
+from waypost.elastic.protocol.policy import RESTART
+from waypost.elastic.report.clock import ENDING, RECOVERY, REDONE, RESCALING, START_UP, TRAINING, Clock
+from waypost.elastic.report.entries import Entry, number_in
+
+FAILURES = "worker lost", "frozen", "hung", "gpu hung", "blocked", "group stuck", "error", "replica differs"
+# As the log names them. A worker's state can also come from others that live.
+LEVELS = "memory", "peer", "disk", "root"
+ROOT, LIVE = "root", "live"
+SOURCES = LIVE, *LEVELS
+_MAX_METRICS = 32
+_SMOOTHING = 0.2
+
+
+@dataclass
+class Gap:
+    """A stretch with no training."""
+
+    use: str
+    began: float
+    step: int
+    cause: str = ""
+    failures: int = 0
+    ended: float | None = None
+    # Whether training went on afterwards.
+    is_over: bool = False
+    steps_lost: int = 0
+    sources: set[str] = field(default_factory=set)
+
+
+class Figures:
+    """Several runs count as one job that was resumed. `on_gap` is given each `Gap` as it begins."""
+
+    def __init__(self, on_gap: Callable[[Gap], None] = lambda _: None) -> None:
+        self.clock, self._on_gap = Clock(), on_gap
+        self.job = self.mode = self.outcome = ""
+        self.runs = self.step = self.redone_steps = self.recoveries = self.rescales = self.inexact_recoveries = 0
+        self.saves = self.failed_saves = self.snapshots = self.skipped_snapshots = 0
+        self.saved_step: int | None = None
+        self.save_seconds: float | None = None
+        self.step_seconds = 0.0
+        self.failures = dict.fromkeys(FAILURES, 0)
+        self.checkpoints: Counter[str] = Counter()
+        self.restores: Counter[str] = Counter()
+        self.members: set[int] = set()
+        self.stragglers: set[int] = set()
+        self.metrics: dict[str, float] = {}
+        self._gap: Gap | None = None
+        self._furthest = self._size = 0
+        # What the last step was booked to, and when the present group could first have begun a step.
+        self._work, self._ready = TRAINING, 0.0
+        self._is_running = self._is_stopping = False
+
+    def add(self, entry: Entry) -> None:
+        if entry.event == "started":
+            self.end_run()
+        if not self._is_running:
+            self._begin_run()
+        self.clock.read(entry.time)
+        if entry.event == "step":
+            self._step(entry)
+            return
+        if entry.event in self.failures:
+            self._fail(entry)
+        match entry.event:
+            case "started":
+                self.job, self.mode = entry.job, entry.mode
+            case "ended":
+                if self._gap is None or entry.outcome != "failed":
+                    self._interrupt(ENDING)
+                self.outcome = entry.outcome
+                self.end_run()
+            case "formed":
+                self._formed(entry)
+            case "aborted":
+                self._interrupt(RECOVERY, entry.why)
+            case "waiting":
+                self._interrupt(RESCALING)
+            case "left the loop":
+                self._interrupt(ENDING)
+            case "stopping":
+                self._is_stopping = True
+            case "restored":
+                self._restored(entry)
+            case "rolled back":
+                self._go_to(entry.to)
+            case "healed":
+                self._note_source(LIVE)
+            case "layers lost" if self._gap:
+                self._gap.sources.update(entry.methods)
+            case "recovered":
+                self.inexact_recoveries += 1
+            case "saved" | "snapshot":
+                self._kept(entry)
+            case "save failed":
+                self.failed_saves += 1
+            case "straggler" if entry.worker is not None:
+                self.stragglers.add(entry.worker)
+            case "straggler recovered" if entry.worker is not None:
+                self.stragglers.discard(entry.worker)
+
+    def end_run(self) -> None:
+        """Also of one that was killed, or is still running, and so has no last event."""
+        if self._is_running:
+            self._close_gap(self.clock.now)
+            self.clock.book(self._work, self.clock.now)
+            self.clock.stop()
+            self._is_running, self.members, self.stragglers = False, set(), set()
+
+    def record(self, wall: float | None = None) -> dict[str, Any]:
+        """Plain values. Given the time, it also counts a gap that has lasted since the last event."""
+        seconds = self.clock.with_the_rest(self._gap.use, wall) if self._gap else {**self.clock.seconds}
+        engaged = sum(seconds.values()) - seconds[START_UP] - seconds[ENDING]
+        return {
+            "job": self.job,
+            "mode": self.mode,
+            "outcome": self.outcome or None,
+            "runs": self.runs,
+            "step": self.step,
+            "saved_step": self.saved_step,
+            "step_seconds": self.step_seconds or None,
+            "seconds": seconds,
+            "goodput": min(seconds[TRAINING] / engaged, 1.0) if engaged > 1e-9 else None,
+            "workers": len(self.members),
+            "stragglers": len(self.stragglers),
+            "failures": {**self.failures},
+            "recoveries": self.recoveries,
+            "inexact_recoveries": self.inexact_recoveries,
+            "rescales": self.rescales,
+            "redone_steps": self.redone_steps,
+            "saves": self.saves,
+            "failed_saves": self.failed_saves,
+            "save_seconds": self.save_seconds,
+            "snapshots": self.snapshots,
+            "skipped_snapshots": self.skipped_snapshots,
+            "checkpoints": {level: self.checkpoints[level] for level in LEVELS},
+            "restores": {source: self.restores[source] for source in SOURCES},
+            "metrics": {**self.metrics},
+        }
+
+    def _begin_run(self) -> None:
+        if self.outcome == "finished":  # to train those steps again is new work
+            self.step = self._furthest = 0
+            self.saved_step = None
+        self.runs, self.outcome, self._size = self.runs + 1, "", 0
+        self._is_running, self._is_stopping, self._ready = True, False, self.clock.now
+        self._interrupt(START_UP)
+
+    def _step(self, entry: Entry) -> None:
+        clock, after = self.clock, entry.step + 1
+        # A program that is restarted may name only every so many steps.
+        count = max(after - self.step, 1) if self.mode == RESTART else 1
+        if self._gap is not None:
+            # The rest of a group's first step is the rendezvous and the passing on of state.
+            usual = count * self.step_seconds if self._gap.use != START_UP or self.mode == RESTART else 0
+            self._close_gap(max(self._ready, clock.now - usual) if usual else self._ready, is_over=True)
+        else:
+            seconds = (clock.now - clock.booked) / count
+            self.step_seconds += _SMOOTHING * (seconds - self.step_seconds) if self.step_seconds else seconds
+        if redone := min(max(self._furthest - (after - count), 0), count):
+            self.redone_steps += redone
+            clock.book(REDONE, clock.booked + (clock.now - clock.booked) * redone / count)
+        self._work = REDONE if redone == count else TRAINING
+        clock.book(self._work, clock.now)
+        self.step, self._furthest = after, max(self._furthest, after)
+        self._note_metrics(entry)
+
+    def _interrupt(self, use: str, cause: str = "") -> Gap:
+        """All since the last step belongs to the gap, for a worker that hangs is found out only later."""
+        if (gap := self._gap) is not None and (gap.use, use) == (RESCALING, ENDING):
+            gap.use = ENDING
+        # Only a failure turns one gap into another, and not once the training is over.
+        if gap is not None and (use != RECOVERY or gap.use in (RECOVERY, ENDING)):
+            return gap
+        self._close_gap(self.clock.now)
+        self._gap = Gap(use, self.clock.booked, self.step, cause)
+        self._on_gap(self._gap)
+        return self._gap
+
+    def _close_gap(self, until: float, is_over: bool = False) -> None:
+        if (gap := self._gap) is not None:
+            self.clock.book(gap.use, until)
+            gap.ended, gap.is_over, self._gap = self.clock.booked, is_over, None
+            self.recoveries += is_over and gap.use == RECOVERY
+
+    def _fail(self, entry: Entry) -> None:
+        self.failures[entry.event] += 1
+        if entry.worker in self.members:
+            gap = self._interrupt(RECOVERY)
+            # A survivor may have told of its broken group before the loss was known.
+            gap.cause = gap.cause if gap.failures else entry.message or entry.why or gap.cause
+            gap.failures += 1
+            if ends_worker(entry, self.mode, is_member=True):
+                self.members.discard(entry.worker)
+                self.stragglers.discard(entry.worker)
+
+    def _formed(self, entry: Entry) -> None:
+        self._interrupt(ENDING if self._is_stopping or entry.purpose == FINISH else RESCALING)
+        self.members, self._ready = set(members_in(entry)), self.clock.now
+        self.stragglers &= self.members
+        if entry.purpose == TRAIN:
+            if self._gap is not None and self._gap.use == ENDING:  # a stage was lost after the last step
+                self._close_gap(self.clock.now)
+                self._interrupt(RECOVERY)
+            self.rescales += self._size not in (0, len(self.members))
+            self._size = len(self.members)
+
+    def _restored(self, entry: Entry) -> None:
+        if entry.level or entry.step:
+            self._note_source(entry.level or ROOT)
+        if not entry.rank:
+            self._ready = self.clock.now
+            self._go_to(entry.step)
+            if entry.step and (entry.level or ROOT) == ROOT:
+                self.saved_step = entry.step
+
+    def _go_to(self, step: int) -> None:
+        if self._gap is not None:
+            self._gap.steps_lost = max(self._gap.step - step, 0)
+        self.step, self._furthest = step, max(self._furthest, step)
+
+    def _note_source(self, source: str) -> None:
+        if source in SOURCES:
+            self.restores[source] += 1
+            if self._gap is not None:
+                self._gap.sources.add(source)
+
+    def _kept(self, entry: Entry) -> None:
+        self.checkpoints.update(levels := levels_in(entry))
+        self.clock.stall(entry.stall_seconds, self._work if entry.step < self.step else None)
+        self._note_metrics(entry)
+        if entry.event == "saved":
+            self.saves, self.saved_step, self.save_seconds = self.saves + 1, entry.step, entry.seconds
+        elif levels:
+            self.snapshots += 1
+        else:
+            self.skipped_snapshots += 1
+
+    def _note_metrics(self, entry: Entry) -> None:
+        for name, value in entry.metrics.items():
+            if (number := number_in(value)) is not None and (name in self.metrics or len(self.metrics) < _MAX_METRICS):
+                self.metrics[name] = number
+
+
+def members_in(entry: Entry) -> list[int]:
+    return [number for number in entry.workers if isinstance(number, int)] if isinstance(entry.workers, list) else []
+
+
+def levels_in(entry: Entry) -> list[str]:
+    return [level for level in LEVELS if level in (entry.levels or ()) or (level, entry.event) == (ROOT, "saved")]
+
+
+def ends_worker(failure: Entry, mode: str, is_member: bool) -> bool:
+    if failure.event == "error":
+        return mode != RESTART or not is_member
+    return failure.event not in ("group stuck", "replica differs")

@@ -1,0 +1,251 @@
+"""The report as one HTML file, with no script and nothing to fetch."""
+
+import html
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from waypost.elastic.protocol.policy import RESTART
+from waypost.elastic.report import clock
+from waypost.elastic.report.entries import Entry
+from waypost.elastic.report.figures import LIVE
+from waypost.elastic.report.style import USE_COLOURS, duration, moment, name_of, shown
+from waypost.elastic.report.timeline import MAX_NOTES, Timeline
+from waypost.errors import StorageError, UsageError, some_of
+
+_MAX_ROWS = 100
+_MAX_TRACE_LINES = 60
+_MEANINGS = {
+    clock.TRAINING: "steps that were done for the first time",
+    clock.STALL: "saves and snapshots held the loop",
+    clock.REDONE: "steps that were done again after going back",
+    clock.RECOVERY: "from the last step before a failure until training went on",
+    clock.RESCALING: "planned changes of workers, and waiting for enough of them",
+    clock.START_UP: "before a run's first step",
+    clock.ENDING: "after a run's last step",
+}
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_CSS = """
+body { font: 14px/1.45 system-ui, sans-serif; color: #1f2933; background: #fff; max-width: 1100px; margin: 0 auto;
+       padding: 16px 24px 48px }
+h1 { font-size: 24px; margin: 0; overflow-wrap: anywhere } h2 { font-size: 17px; margin: 28px 0 8px }
+p { margin: 4px 0; color: #52606d; overflow-wrap: anywhere }
+dl { display: flex; flex-wrap: wrap; gap: 8px; margin: 14px 0 }
+dl div { flex: 1 0 96px; padding: 8px 12px; background: #f3f5f7; border-radius: 6px }
+dt { color: #52606d; font-size: 12px } dd { margin: 0; font-size: 20px; font-weight: 600; white-space: nowrap }
+.wide { overflow-x: auto } svg { width: 100%; min-width: 720px; height: auto }
+.bar { display: flex; height: 22px; margin-bottom: 8px }
+.key { display: inline-block; width: 10px; height: 10px; margin-right: 6px }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { text-align: left; vertical-align: top; padding: 3px 16px 3px 0; border-bottom: 1px solid #e4e7eb;
+         white-space: nowrap }
+th { color: #52606d; font-weight: 500 }
+td:last-child { width: 100%; min-width: 12em; white-space: normal; overflow-wrap: anywhere }
+pre { white-space: pre-wrap; font-size: 12px; margin: 4px 0 } summary { cursor: pointer }
+"""
+
+
+class _Markup(str):
+    """Ours. Anything else is text."""
+
+
+def check_can_draw() -> None:
+    if find_spec("matplotlib") is None:
+        raise UsageError("a report needs matplotlib; install waypost with its report extra, waypost[report]")
+
+
+def write_page(timeline: Timeline, path: Path) -> None:
+    page = _page_of(timeline)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _page_of(timeline: Timeline) -> str:
+    check_can_draw()
+    from waypost.elastic.report.charts import draw
+
+    record = timeline.figures.record()
+    title = f"Job {record['job']}" if record["job"] else "A job"
+    parts = [
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">',
+        f"{_tag('title', f'{title} - waypost')}<style>{_CSS}</style></head><body>{_tag('h1', title)}",
+        *(_tag("p", line) for line in _preface(timeline, record)),
+        _tiles(record),
+        f'<div class="wide" role="img" aria-label="The job over time">{draw(timeline)}</div>',
+        *_time(record),
+        *_gaps(timeline),
+        *_checkpoints(record),
+        *_stragglers(timeline),
+        *_runs(timeline),
+        *_notes(timeline),
+        "</body></html>\n",
+    ]
+    return "\n".join(parts)
+
+
+def _preface(timeline: Timeline, record: dict[str, Any]) -> Iterable[str]:
+    last, is_pipeline = timeline.runs[-1], any(lane.stage is not None for lane in timeline.lanes)
+    kind = "A pipeline" if is_pipeline else "A program in restart mode" if record["mode"] == RESTART else "A loop"
+    end = (
+        f"It {last.outcome} at step {last.step:,}" if last.outcome else "It is still running, or its driver was killed"
+    )
+    yield f"{kind}, started on {_date(timeline.runs[0].wall)}. {end}{f': {last.error}' if last.error else '.'}"
+    if not timeline.curves:
+        how = "metrics= of save and snapshot" if record["mode"] == RESTART else "step.record()"
+        others = f", or choose among {some_of(sorted(timeline.metric_names))} with --metric"
+        yield f"No {timeline.metric} was recorded. Give it to {how}{others * bool(timeline.metric_names)}."
+    if timeline.unreadable:
+        yield f"{timeline.unreadable:,} line(s) of the log are torn or hold no event, and are left out."
+
+
+def _tiles(record: dict[str, Any]) -> str:
+    tiles = {
+        "Step": f"{record['step']:,}",
+        "Running time": duration(sum(record["seconds"].values())),
+        "Goodput": "none" if record["goodput"] is None else f"{record['goodput']:.1%}",
+        "Failures": f"{sum(record['failures'].values()):,}",
+        "Recoveries": f"{record['recoveries']:,}",
+        **({"Inexact": f"{record['inexact_recoveries']:,}"} if record["inexact_recoveries"] else {}),
+        "Rescales": f"{record['rescales']:,}",
+        "Steps redone": f"{record['redone_steps']:,}",
+    }
+    return _tag("dl", *(_tag("div", _tag("dt", name), _tag("dd", value)) for name, value in tiles.items()))
+
+
+def _time(record: dict[str, Any]) -> Iterable[str]:
+    total, bar, rows = sum(record["seconds"].values()) or 1.0, "", []
+    for use, seconds in record["seconds"].items():
+        colour, share = f"background: {USE_COLOURS[use]}", seconds / total
+        bar += f'<div title="{use}" style="{colour}; width: {share:.3%}"></div>'
+        key = _Markup(f'<span class="key" style="{colour}"></span>{use}')
+        rows.append((key, duration(seconds), f"{share:.1%}", _MEANINGS[use]))
+    yield f'<h2>Where the time went</h2><div class="bar">{bar}</div>'
+    yield _table(["use", "time", "share", "meaning"], rows)
+
+
+def _gaps(timeline: Timeline) -> Iterable[str]:
+    gaps = [gap for gap in timeline.gaps if gap.use == clock.RECOVERY]
+    longest = sorted(gaps, key=lambda gap: gap.began - (gap.ended or 0))[:_MAX_ROWS]
+    rows = [
+        (
+            moment(gap.began),
+            gap.step,
+            duration((gap.ended or gap.began) - gap.began) + ("" if gap.is_over else ", to the run's end"),
+            gap.steps_lost,
+            ", ".join(sorted(_source(source) for source in gap.sources)) or "the survivors" * gap.is_over,
+            gap.cause,
+        )
+        for gap in sorted(longest, key=lambda gap: gap.began)
+    ]
+    yield _tag("h2", "Recoveries")
+    if len(gaps) > len(rows):
+        yield _tag("p", f"The {len(rows)} longest of {len(gaps):,}.")
+    yield _table(["at", "step", "took", "steps lost", "state from", "cause"], rows, "None was needed.")
+
+
+def _checkpoints(record: dict[str, Any]) -> Iterable[str]:
+    yield _tag("h2", "Checkpoints")
+    saved = "Nothing is saved" if record["saved_step"] is None else f"Step {record['saved_step']:,} is saved"
+    saves = f"{record['saves']:,} save(s) were committed and {record['failed_saves']:,} failed"
+    snapshots = f"{record['snapshots']:,} snapshot(s) were taken and {record['skipped_snapshots']:,} skipped"
+    yield _tag("p", f"{saved}. {saves}; {snapshots}.")
+    rows = [(_source(at), record["checkpoints"].get(at, ""), count) for at, count in record["restores"].items()]
+    yield _table(["level", "checkpoints", "restores"], rows)
+
+
+def _stragglers(timeline: Timeline) -> Iterable[str]:
+    rows = [
+        (
+            name_of(found.lane, len(timeline.runs)),
+            shown(found.lane.host, 64),
+            found.step,
+            f"{found.ratio:.1f} times",
+            duration((found.ended or found.began) - found.began),
+            found.outcome,
+        )
+        for found in timeline.stragglers[-_MAX_ROWS:]
+    ]
+    yield _tag("h2", "Stragglers")
+    yield from _of_how_many(len(rows), len(timeline.stragglers))
+    none = "They are not looked for in restart mode." if timeline.figures.mode == RESTART else "None was found."
+    yield _table(["worker", "host", "from step", "slower by", "for", "then"], rows, none)
+
+
+def _runs(timeline: Timeline) -> Iterable[str]:
+    rows = [
+        (
+            number,
+            shown(run.job, 100),
+            _date(run.wall),
+            duration(run.ended - run.began),
+            "none" if run.first_step is None else f"{run.first_step:,} to {run.step:,}",
+            ": ".join(filter(None, (run.outcome or "no end is logged", run.error))),
+        )
+        for number, run in enumerate(timeline.runs, 1)
+    ]
+    if len(rows) > 1:
+        yield _tag("h2", "Runs")
+        yield from _of_how_many(_MAX_ROWS, len(rows))
+        yield _table(["run", "job", "started", "took", "steps", "outcome"], rows[-_MAX_ROWS:])
+
+
+def _notes(timeline: Timeline) -> Iterable[str]:
+    rows = [
+        (moment(time), entry.step, shown(entry.event, 40), "" if entry.worker is None else entry.worker, _told(entry))
+        for time, entry in timeline.notes
+    ]
+    yield _tag("h2", "Events")
+    yield from _of_how_many(MAX_NOTES, timeline.note_count)
+    yield _table(["at", "step", "event", "worker", "message"], rows, "Nothing went wrong, and nothing changed.")
+
+
+def _told(entry: Entry) -> str:
+    text = entry.message or entry.why or entry.error or ", ".join(entry.methods)
+    if entry.event == "layout":
+        text = f"the workers by stage are {entry.workers}"
+    elif entry.event == "scaled":
+        text = f"{entry.least} to {entry.most} workers are wanted"
+    if not (lines := (entry.traceback or entry.stack).rstrip().split("\n")[-_MAX_TRACE_LINES:])[-1]:
+        return text
+    return _tag("details", _tag("summary", text), _tag("pre", _Markup("\n".join(map(_escaped, lines)))))
+
+
+def _of_how_many(listed: int, count: int) -> Iterable[str]:
+    if count > listed:
+        yield _tag("p", f"The last {listed} of {count:,}.")
+
+
+def _source(source: str) -> str:
+    return "live workers" if source == LIVE else source
+
+
+def _date(wall: float) -> str:
+    return f"{datetime.fromtimestamp(wall, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[object]], if_empty: str = "") -> str:
+    if not rows:
+        return _tag("p", if_empty)
+    lines = [
+        _tag("tr", *(_tag(tag, cell) for cell in row))
+        for tag, some in (("th", [headings]), ("td", rows))
+        for row in some
+    ]
+    return f'<div class="wide">{_tag("table", *lines)}</div>'
+
+
+def _tag(name: str, *contents: object) -> _Markup:
+    return _Markup(f"<{name}>{''.join(map(_escaped, contents))}</{name}>")
+
+
+def _escaped(content: object) -> str:
+    if isinstance(content, _Markup):
+        return content
+    return f"{content:,}" if isinstance(content, int) else html.escape(shown(str(content), 1000))

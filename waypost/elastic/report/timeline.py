@@ -1,0 +1,208 @@
+"""What there is to draw and to list, beside the totals. Times are those of the figures' clock."""
+
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+from math import isfinite, nan
+from typing import NamedTuple
+
+from waypost.elastic.report.entries import Entry, number_in
+from waypost.elastic.report.figures import FAILURES, LEVELS, Figures, Gap, ends_worker, levels_in, members_in
+
+STARTING, IDLE, MEMBER, SLOW = "starting", "spare", "in the group", "straggling"
+FAILURE, RESCALE, INEXACT = "failure", "rescale", "inexact recovery"
+MAX_NOTES = 300
+_MAX_CURVES, _MAX_NAMES = 6, 64
+# These are listed although they are no warnings.
+_NOTED = {*FAILURES, "scaled", "layout", "layers lost", "worker retired", "straggler swapped", "straggler recovered"}
+
+
+class Curve:
+    def __init__(self) -> None:
+        self.times, self.values = array("d"), array("d")
+
+    def add(self, time: float, value: float) -> None:
+        self.times.append(time)
+        self.values.append(value)
+
+
+@dataclass
+class Run:
+    job: str
+    wall: float
+    began: float
+    ended: float
+    first_step: int | None = None
+    step: int = 0
+    outcome: str = ""
+    error: str = ""
+
+
+@dataclass
+class Lane:
+    run: int
+    worker: int
+    host: str = ""
+    stage: int | None = None
+    # Each state lasts until the next, and the last is empty.
+    states: list[tuple[float, str]] = field(default_factory=list)
+    failures: list[float] = field(default_factory=list)
+
+    @property
+    def state(self) -> str:
+        return self.states[-1][1] if self.states else ""
+
+    def enter(self, time: float, state: str) -> None:
+        if state != self.state:
+            self.states.append((time, state))
+
+
+@dataclass
+class Straggler:
+    lane: Lane
+    began: float
+    step: int
+    ratio: float
+    ended: float | None = None
+    outcome: str = ""
+
+
+class Mark(NamedTuple):
+    time: float
+    kind: str
+    label: str = ""
+
+
+class Timeline:
+    def __init__(self, metric: str = "loss") -> None:
+        self.metric = metric
+        self.gaps: list[Gap] = []
+        self.figures = Figures(self.gaps.append)
+        self.runs: list[Run] = []
+        # The job's own curve is under "", and those of `job.log` under their events' names.
+        self.curves: dict[str, Curve] = {}
+        self.not_finite = array("d")
+        self.metric_names: set[str] = set()
+        self.steps, self.saved_steps = Curve(), Curve()
+        self.checkpoints = {level: array("d") for level in LEVELS}
+        self.marks: list[Mark] = []
+        self.lanes: list[Lane] = []
+        self.stragglers: list[Straggler] = []
+        # The newest.
+        self.notes: deque[tuple[float, Entry]] = deque(maxlen=MAX_NOTES)
+        self.note_count = self.unreadable = 0
+        self._living: dict[int, Lane] = {}
+        self._slow: dict[int, Straggler] = {}
+
+    def add(self, entry: Entry) -> None:
+        figures = self.figures
+        step, saved, rescales = figures.step, figures.saved_step, figures.rescales
+        figures.add(entry)
+        now = figures.clock.now
+        if figures.runs > len(self.runs):
+            self._end_lanes()
+            self.runs.append(Run(entry.job, entry.time, now, now))
+            for curve in self.curves.values():
+                curve.add(now, nan)
+        run = self.runs[-1]
+        run.ended, run.step = now, figures.step
+        if figures.step != step:
+            self.steps.add(now, figures.step)
+        if entry.event == "step":
+            run.first_step = entry.step if run.first_step is None else run.first_step
+            self._plot("", entry.metrics, now)
+            return
+        if figures.saved_step != saved:
+            self.saved_steps.add(now, figures.saved_step or 0)
+        if figures.rescales != rescales:
+            self.marks.append(Mark(now, RESCALE, str(len(figures.members))))
+        if entry.message or entry.event in _NOTED:
+            self.notes.append((now, entry))
+            self.note_count += 1
+        self._follow(entry, now)
+        if entry.worker is not None:
+            self._follow_worker(entry, entry.worker, now)
+
+    def end(self) -> None:
+        self.figures.end_run()
+        self._end_lanes()
+
+    def _follow(self, entry: Entry, now: float) -> None:
+        match entry.event:
+            case "formed":
+                members = set(members_in(entry))
+                for number in sorted(members):
+                    self._lane(number).enter(now, SLOW if number in self._slow else MEMBER)
+                for number, lane in self._living.items():
+                    if number not in members and lane.state != STARTING:
+                        self._end_straggling(number, now, "left the group")
+                        lane.enter(now, IDLE)
+            case "layout" if isinstance(entry.workers, list):
+                for stage, numbers in enumerate(entry.workers):
+                    for number in numbers if isinstance(numbers, list) else ():
+                        self._lane(number).stage = stage
+            case "saved" | "snapshot":
+                for level in levels_in(entry):
+                    self.checkpoints[level].append(now)
+                # Its metrics are those of the call, and not of the commit.
+                self._plot("", entry.metrics, max(now - (entry.seconds or 0), self.runs[-1].began))
+            case "user":
+                self._plot(entry.name or "user", entry.fields, now)
+            case "recovered":
+                self.marks.append(Mark(now, INEXACT))
+            case "ended":
+                self.runs[-1].outcome, self.runs[-1].error = entry.outcome, entry.error
+            case kind if kind in FAILURES:
+                self.marks.append(Mark(now, FAILURE))
+
+    def _follow_worker(self, entry: Entry, number: int, now: float) -> None:
+        if entry.event == "worker started":
+            self._lane(number).host = entry.host
+            self._lane(number).enter(now, STARTING)
+        if (lane := self._living.get(number)) is None:
+            return
+        if entry.event in FAILURES:
+            lane.failures.append(now)
+        is_gone = entry.event in FAILURES and ends_worker(entry, self.figures.mode, lane.state != STARTING)
+        if is_gone or entry.event == "worker retired":
+            self._end_straggling(number, now, "left the job")
+            self._living.pop(number).enter(now, "")
+        elif entry.event == "worker ready":
+            lane.enter(now, IDLE)
+        elif entry.event == "straggler" and number not in self._slow:
+            self._slow[number] = Straggler(lane, now, entry.step, entry.ratio)
+            self.stragglers.append(self._slow[number])
+            lane.enter(now, SLOW)
+        elif entry.event == "straggler swapped" and number in self._slow:
+            self._slow[number].outcome = "swapped for a spare"
+        elif entry.event == "straggler recovered" and number in self._slow:
+            self._end_straggling(number, now, "recovered")
+            lane.enter(now, MEMBER)
+
+    def _lane(self, number: int) -> Lane:
+        if number not in self._living:
+            self._living[number] = Lane(len(self.runs), number)
+            self.lanes.append(self._living[number])
+        return self._living[number]
+
+    def _end_straggling(self, number: int, now: float, outcome: str) -> None:
+        if straggler := self._slow.pop(number, None):
+            straggler.ended, straggler.outcome = now, straggler.outcome or outcome
+
+    def _end_lanes(self) -> None:
+        for number, lane in self._living.items():
+            self._end_straggling(number, self.runs[-1].ended, "slow to the end")
+            lane.enter(self.runs[-1].ended, "")
+        self._living = {}
+
+    def _plot(self, name: str, numbers: dict[str, object], time: float) -> None:
+        if (value := number_in(numbers.get(self.metric))) is None:
+            if len(self.metric_names) < _MAX_NAMES:
+                self.metric_names.update(key for key, found in numbers.items() if number_in(found) is not None)
+            return
+        if name not in self.curves and (not name or len(self.curves) < _MAX_CURVES):
+            self.curves[name] = Curve()
+        if name in self.curves:
+            self.curves[name].add(time, value)
+            if not isfinite(value):
+                self.not_finite.append(time)

@@ -1,0 +1,265 @@
+"""One generation's call of the program: following its Checkpointers, pausing it, and getting it out."""
+
+import sys
+import threading
+import traceback
+from collections import Counter
+from contextlib import suppress
+from time import monotonic
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from waypost.checkpoint.checkpointer import Checkpointer
+from waypost.checkpoint.device import streams
+from waypost.checkpoint.hooks import Launcher
+from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
+from waypost.checkpoint.restore.choice import ONLY_ON_NODES
+from waypost.checkpoint.save.health import diverged_weights
+from waypost.elastic.protocol.assignment import Assignment
+from waypost.elastic.protocol.messages import (
+    BETWEEN_STEPS,
+    FIRST_STEP,
+    PATIENT,
+    STEP,
+    Beat,
+    Form,
+    Note,
+    Restored,
+    Saved,
+)
+from waypost.elastic.restart.device import ProgramGpu
+from waypost.elastic.restart.groups import Groups
+from waypost.elastic.restart.signals import Signals
+from waypost.elastic.worker.checkpoint_client import facts_of
+from waypost.elastic.worker.controller_client import Abort, ControllerClient
+from waypost.errors import StateError, WaypostError, some_of
+
+# A program mostly runs into its broken group by itself, which is the gentler way out.
+_INTERRUPT_SECONDS = 0.1
+# For its `except` and `finally` blocks, which may be passing on the error that began it all.
+_CLEAN_UP_SECONDS = 2.0
+_PAUSE_KEY, _AT_ONCE, _AT_A_BOUNDARY = "waypost/pause", b"at once", b"at a boundary"
+_ALL_RANKS = "checkpointers"
+_MODULE_CALL = torch.nn.Module.__call__.__code__
+# In these a rank waits for the others while its own GPU is idle.
+_WAITS = {
+    *(getattr(Checkpointer, name).__code__ for name in ("save", "snapshot", "wait", "close", "__exit__")),
+    SaveHandle.wait.__code__,
+    Groups.destroy_for_program.__code__,
+}
+
+
+class Unsaved(NamedTuple):
+    """A snapshot that its root lacks, and what it takes to open that root."""
+
+    step: int
+    url: Any
+    options: dict[str, Any]
+
+
+class Call(Launcher):
+    def __init__(
+        self,
+        assignment: Assignment,
+        client: ControllerClient,
+        signals: Signals,
+        gpu: ProgramGpu,
+        form: Form,
+        unsaved: Unsaved | None,
+    ) -> None:
+        super().__init__()
+        self.generation, self.unsaved = form.generation, unsaved
+        self._client, self._signals, self._gpu = client, signals, gpu
+        # The program must come out. If it `is_paused`, all ranks know that, and nothing has gone wrong.
+        self.over, self.is_paused = threading.Event(), False
+        self.groups = Groups(assignment, client, form, self.over)
+        self.aborts_with_garbage = self.groups.uses_nccl and self.groups.size > 1
+        # The last step that the program has named, and the one that it began from.
+        self.step: int | None = None
+        self.resumed: int | None = None
+        # Oldest first, each with how to open its root again.
+        self._open: dict[Checkpointer, tuple[Any, dict[str, Any]]] = {}
+        self._restored: set[Checkpointer] = set()
+        # The roots of the others, whose saves are not where the job would resume.
+        self._asides: tuple[str, ...] = ()
+        self._idle_timeout, self._entered = assignment.policy.idle_timeout, monotonic()
+        self._pause_wanted = False
+        self._how_to_pause: bytes | None = None
+        # The calls to all Checkpointers that every rank has, and by root to each that only some have.
+        self._calls = Counter({_ALL_RANKS: 0})
+        # The weights that were not finite when the program last closed its Checkpointer.
+        self._diverged: list[str] = []
+        self._out, self._over_since = threading.Event(), 0.0
+
+    def beat(self) -> dict[str, Any]:
+        """A Checkpointer's calls are collective too."""
+        # With a Checkpointer that only some ranks have, two calls of one name may have nothing to do with each other.
+        waits = _calls_of(_WAITS) if len(self._calls) == 1 else []
+        waits_in = waits[-1].f_code.co_qualname if waits else ""
+        return {"step": self.step, "collectives": self.groups.collectives() | dict(self._calls), "waits_in": waits_in}
+
+    def note_evaluation(self) -> None:
+        """An evaluation counts as part of a step here, and soon comes to no new line. But it keeps calling a model."""
+        if self._client.phase != STEP or monotonic() - self._entered > self._idle_timeout:
+            return
+        calls = _calls_of({_MODULE_CALL})
+        # The flag marks a call as seen. Keeping its frame instead would keep its tensors.
+        if calls and calls[-1].f_trace_lines:
+            calls[-1].f_trace_lines = False
+            self._client.progress += 1
+
+    def revoke(self) -> None:
+        # First, since the abort leaves garbage in tensors that a save may be copying, and that must never be sealed.
+        self.disbanded.set()
+        self._end()
+
+    def pause(self) -> None:
+        self._pause_wanted = True
+        if self._how_to_pause is None:
+            threading.Thread(target=self._pause_if_nothing_is_open, name="waypost-pause", daemon=True).start()
+
+    def is_due(self, cleaning_up: bool) -> bool:
+        return self.over.is_set() and (not cleaning_up or monotonic() - self._over_since > _CLEAN_UP_SECONDS)
+
+    def come_out(self, error: BaseException | None) -> None:
+        """The program has ended. Close what it left open, as its `with` block would have."""
+        self._out.set()
+        for checkpointer in reversed(list(self._open)):
+            if error is None:
+                checkpointer.close()
+            else:
+                with suppress(WaypostError):
+                    checkpointer.__exit__(type(error), error, None)
+
+    def confirm_finished(self) -> None:
+        self._settle_pausing(_AT_A_BOUNDARY)
+        self._check()
+
+    def check_finite(self) -> None:
+        """Once the program has returned. It may have diverged after its last save or snapshot."""
+        if self._diverged:
+            raise StateError(f"the training ended with NaN or infinity in {some_of(self._diverged)}")
+
+    def was_paused(self) -> bool:
+        """Another rank may have come out for a pause, and broken the group, before this one knew how that goes."""
+        if self._pause_wanted and not self.over.is_set():
+            self._pause_if_nothing_is_open()
+        return self.is_paused
+
+    def opening(self) -> None:
+        if (device := streams.current_device()) is not None:
+            self.groups.check_device(device)
+        self._calls[_ALL_RANKS] += 1
+        self._settle_pausing(_AT_A_BOUNDARY)
+        self._check()
+
+    def opened(self, checkpointer: Checkpointer, url: Any, options: dict[str, Any]) -> None:
+        self._open[checkpointer] = url, options
+        # Only now is it known whose it is.
+        self._calls[_ALL_RANKS] -= 1
+        self._count(checkpointer)
+
+    def restored(self, checkpointer: Checkpointer, report: RestoreReport) -> None:
+        self._count(checkpointer)
+        self._restored.add(checkpointer)
+        self.resumed = report.step or None
+        self._enter(FIRST_STEP)
+        saved = report.found and not (report.url or "").startswith(ONLY_ON_NODES)
+        self._client.send(Restored(self.generation, report.step, report.level, report.bytes_by_level, saved))
+
+    def boundary(self, checkpointer: Checkpointer, step: object) -> bool:
+        self._check()
+        self._count(checkpointer)
+        if not self._is_main(checkpointer):
+            self._asides = (*{*self._asides, f"{checkpointer.url}/"},)
+            return False
+        self._enter(STEP)
+        if type(step) is int and 0 <= step < 1 << 62 and step != self.step:
+            self.step = step
+            if self.groups.rank == 0:
+                self._client.send(Beat(self._client.phase, self._client.progress, **self.beat()))
+        return self._pause_wanted
+
+    def paused(self, save: SaveHandle) -> None:
+        self._enter(PATIENT)
+        save.wait()
+        self.is_paused = True
+        self._end()
+        raise Abort
+
+    def committed(self, report: SaveReport) -> None:
+        if report.step is not None and not (report.url or "").startswith(self._asides):
+            facts = facts_of(report) | {"metrics": report.metrics}
+            self._client.send(Saved(report.step, report.durable_seconds, facts=facts))
+
+    def snapshotted(self, report: SaveReport) -> None:
+        if self.groups.rank == 0:
+            step = {} if report.step is None else {"step": report.step}
+            facts = facts_of(report) | {"seconds": report.durable_seconds, "metrics": report.metrics}
+            self._client.send(Note("snapshot", step | facts))
+
+    def closed(self, checkpointer: Checkpointer, unsaved: int | None) -> None:
+        # One that has not restored yet knows nothing of what earlier calls left.
+        if self._is_main(checkpointer) and (unsaved is not None or checkpointer in self._restored):
+            self.unsaved = None if unsaved is None else Unsaved(unsaved, *self._open[checkpointer])
+        if self._is_main(checkpointer) and not self.over.is_set():
+            self._diverged = diverged_weights(checkpointer.state)
+        del self._open[checkpointer]
+        self._restored.discard(checkpointer)
+        self._calls.pop(checkpointer.url, None)
+        if not self._open:
+            self._enter(BETWEEN_STEPS)
+
+    def _count(self, checkpointer: Checkpointer) -> None:
+        self._calls[_ALL_RANKS if checkpointer._session.coordinator.size == self.groups.size else checkpointer.url] += 1
+
+    def _is_main(self, checkpointer: Checkpointer) -> bool:
+        """A program resumes from the one that it restores, and not from one that keeps its best weights, say."""
+        return checkpointer in self._restored or (not self._restored and checkpointer is next(iter(self._open)))
+
+    def _enter(self, phase: str) -> None:
+        self._entered = monotonic()
+        self._client.enter(PATIENT if self._client.phase == PATIENT else phase)
+
+    def _check(self) -> None:
+        if self.over.is_set():
+            raise Abort
+
+    def _pause_if_nothing_is_open(self) -> None:
+        with suppress(Abort):
+            self._settle_pausing(_AT_ONCE)
+
+    def _settle_pausing(self, proposal: bytes) -> None:
+        """Whichever comes first on any rank, a pause or a Checkpointer, decides for all."""
+        if self._how_to_pause is None:
+            store = self.groups.connect()
+            self._how_to_pause = self.groups.abandonable(lambda: store.compare_set(_PAUSE_KEY, "", proposal))
+        if self._how_to_pause == _AT_ONCE:
+            self.is_paused = True
+            self.revoke()
+
+    def _end(self) -> None:
+        if not self.over.is_set():
+            self._over_since = monotonic()
+            self.over.set()
+            self._client.wake()
+            threading.Thread(target=self._drive_out, name="waypost-unblock", daemon=True).start()
+
+    def _drive_out(self) -> None:
+        """If the program never comes out, the controller ends this process."""
+        if self.groups.uses_nccl:
+            # So a program that waits for its GPU raises as soon as the abort frees it, and never sees the garbage.
+            self._signals.interrupt()
+        self.groups.break_all()
+        # A program whose GPU is stuck will not come out to look at it.
+        threading.Thread(target=self._gpu.drain, name="waypost-drain", daemon=True).start()
+        while not self._out.wait(_INTERRUPT_SECONDS):
+            self._signals.interrupt()
+
+
+def _calls_of(functions: set[CodeType]) -> list[FrameType]:
+    """Those that the program's thread is in, innermost first."""
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    return [frame for frame, _ in traceback.walk_stack(innermost) if frame.f_code in functions]

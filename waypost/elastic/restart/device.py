@@ -1,0 +1,111 @@
+"""Watching a worker's GPU in restart mode, where the program may be blocked on it and unable to tell."""
+
+import threading
+from collections.abc import Callable
+from time import monotonic, sleep
+from typing import Any
+
+import torch
+
+from waypost.checkpoint.device import health, nccl, streams
+from waypost.elastic.protocol.assignment import Assignment
+from waypost.elastic.protocol.messages import Failed
+from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker.device_watch import is_excused
+from waypost.elastic.worker_main import report
+
+# As shares of the heartbeat timeout.
+_PROBE_EVERY, _STALLED_AFTER, _DEAD_AFTER = 0.025, 0.3, 0.8
+
+
+class ProgramGpu:
+    """It reports a GPU that has failed, and the controller then ends this process. On the CPU it does nothing."""
+
+    def __init__(self, assignment: Assignment, client: ControllerClient, step: Callable[[], int | None]) -> None:
+        self._device, self._client, self._step = torch.device(assignment.device), client, step
+        policy = assignment.policy
+        self._timeout = policy.heartbeat_timeout
+        self._patience = _DEAD_AFTER * min(policy.heartbeat_timeout, policy.unblock_timeout)
+        self._stalled_after = _STALLED_AFTER * min(policy.heartbeat_timeout, policy.hang_timeout)
+        self._probe: health.Probe | None = None
+        self._failed = threading.Event()
+        # What the last beat saw, and for how long each has been so.
+        self._beaten, self._answered, self._position = monotonic(), 0, (0, dict[str, int]())
+        self._silent = self._stalled = 0.0
+        self._waited_for_peers = False
+        self._waiter: threading.Thread | None = None
+        if self._device.type == "cuda":
+            self._probe = probe = health.Probe(self._device)
+            threading.Thread(target=self._send_probes, args=(probe,), name="waypost-probe", daemon=True).start()
+
+    def beat(self, collectives: dict[str, int], waits_for_peers: bool) -> dict[str, Any]:
+        """For the heartbeat, so it makes no call to CUDA. `waits_for_peers`: the GPU's work includes NCCL's."""
+        if self._probe is None:
+            return {}
+        # While the program holds the interpreter's lock no probe is sent, so a long gap counts for little.
+        seconds, self._beaten = min(monotonic() - self._beaten, _STALLED_AFTER * self._timeout), monotonic()
+        answered, position = self._probe.answered(), (self._client.progress, collectives)
+        is_silent = answered == self._answered and waits_for_peers == self._waited_for_peers
+        self._silent = self._silent + seconds if is_silent and not is_excused(self._probe, self._client) else 0.0
+        self._stalled = self._stalled + seconds if position == self._position else 0.0
+        self._answered, self._position, self._waited_for_peers = answered, position, waits_for_peers
+        if waits_for_peers:
+            # A wait for a slow peer can hold up a probe too, and only the controller knows whether there is one.
+            is_held_up = self._probe.is_held_up()
+            return {"device_busy": self._is_busy(), "device_silent": self._silent, "device_held_up": is_held_up}
+        if self._silent > _DEAD_AFTER * self._timeout:
+            self._fail(f"{self._device} has run no kernel for {self._silent:.1f} s")
+        return {}
+
+    def drain(self) -> bool:
+        """Once the communicators are being aborted: whether the GPU finishes its work, and so can be used again.
+
+        If so, torch's cache is emptied, since the next communicator takes its memory from outside that.
+        """
+        if self._probe is None or self._failed.is_set():
+            return not self._failed.is_set()
+
+        def finish() -> None:
+            nccl.make_room(self._patience / 2)
+            streams.synchronize(self._device)
+            streams.release_cache()
+
+        (thread := self._in_background(finish, self._fail)).join(self._patience)
+        if thread.is_alive():
+            self._fail(f"{self._device} has not finished its work {self._patience:.1f} s after its group was ended")
+        return not self._failed.is_set()
+
+    def _is_busy(self) -> bool:
+        """Waiting for the device would break the capture of a CUDA graph, so only a stalled program's is asked."""
+        was_idle = self._waiter is not None and not self._waiter.is_alive()
+        if self._waiter is None or was_idle:
+            is_due = self._stalled > self._stalled_after
+            self._waiter = self._in_background(lambda: streams.synchronize(self._device), None) if is_due else None
+        return not was_idle
+
+    def _send_probes(self, probe: health.Probe) -> None:
+        try:
+            while True:
+                probe.send()
+                sleep(_PROBE_EVERY * self._timeout)
+        except RuntimeError as error:
+            # The program is about to meet the same error, and its report has a traceback.
+            sleep(_STALLED_AFTER * self._timeout)
+            self._fail(health.describe(self._device, error))
+
+    def _in_background(self, call: Callable[[], None], on_fault: Callable[[str], None] | None) -> threading.Thread:
+        def run() -> None:
+            try:
+                streams.select(self._device)
+                call()
+            except RuntimeError as error:
+                if on_fault is not None:
+                    on_fault(health.describe(self._device, error))
+
+        (thread := threading.Thread(target=run, name="waypost-device", daemon=True)).start()
+        return thread
+
+    def _fail(self, fault: str) -> None:
+        if not self._failed.is_set():
+            self._failed.set()
+            report(self._client, Failed(f"GPU fault: {fault}", "", self._step(), device_failed=True))

@@ -1,0 +1,323 @@
+"""The process groups of a program in restart mode: making them so that they can be broken, and forgetting them."""
+
+import gc
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from waypost.checkpoint.device import nccl, streams
+from waypost.checkpoint.torch_compat import meshes, process_groups
+from waypost.elastic.protocol.assignment import Assignment
+from waypost.elastic.protocol.messages import Form, Seat
+from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
+from waypost.elastic.worker.group import break_gloo, connect_store, patience_of
+from waypost.errors import UsageError
+
+T = TypeVar("T")
+Function = Callable[..., Any]
+
+_MOST_COLLECTIONS = 4
+# Where a group meets is not the program's to say.
+_IGNORED = "init_method", "store", "group_name"
+
+
+class Groups:
+    """All that one generation has. `over` says that the generation has ended."""
+
+    present: "Groups | None" = None
+    torch_init: Function
+
+    def __init__(self, assignment: Assignment, client: ControllerClient, form: Form, over: threading.Event) -> None:
+        self._assignment, self._client, self._form, self._over = assignment, client, form, over
+        self.rank, self.size = form.seat.rank, form.seat.size
+        self._device = torch.device(assignment.device)
+        self.uses_nccl = nccl.can_connect(assignment.gpus)
+        self._backend = "nccl" if self.uses_nccl else "gloo"
+        # Backends, NCCL's by group. Those that the program destroys stay, so that no destructor runs on its thread.
+        self._gloo: list[Any] = []
+        self._nccl: dict[Any, Any] = {}
+        self._remains: list[Any] = []
+        # The NCCL backends that are yet to be aborted.
+        self._live: list[Any] = []
+        self._aborting = threading.Lock()
+        # The sends and receives that NCCL has connected: each one's group, method and peer.
+        self._routes: set[tuple[Any, Function, int]] = set()
+        # Each group's name and backends, and what to add to the backends' own counts of collectives.
+        self._counted: dict[Any, tuple[str, list[Any]]] = {}
+        self._corrections = Counter[str]()
+        # The threads that wait for a call which has been given to another, such as the making of a group.
+        self._waiting: set[int] = set()
+        self._store: Any = None
+        self._defaults = 0
+        self._unclaimed = False
+        self._excepthook = sys.excepthook
+
+    def connect(self) -> Any:
+        """A new connection to the generation's store."""
+        return self.abandonable(lambda: connect_store(self._assignment, self._form))
+
+    def make_default(self) -> None:
+        Groups.present = self
+        os.environ.update(self._variables())
+        streams.select(self._device)
+        self._store = self.connect()
+        self._init(self._backend, {})
+        self._unclaimed = True
+
+    def init_for_program(
+        self, backend: str | None = None, rank: int = -1, world_size: int = -1, **options: Any
+    ) -> None:
+        if rank not in (-1, self.rank) or world_size not in (-1, self.size):
+            raise UsageError(
+                f"init_process_group() was given rank {rank} of {world_size}, but this is rank {self.rank} of "
+                f"{self.size}; read RANK and WORLD_SIZE inside the function, since they change from call to call"
+            )
+        if (chosen := options.get("device_id")) is not None:
+            self.check_device(torch.device("cuda", chosen) if isinstance(chosen, int) else chosen)
+        unclaimed, self._unclaimed = self._unclaimed and dist.is_initialized(), False
+        if unclaimed and backend in (None, self._backend) and not options:
+            return
+        if unclaimed:
+            dist.destroy_process_group()
+        self._init(backend or self._backend, options)
+
+    def check_device(self, chosen: torch.device) -> None:
+        """A worker with one GPU also sees the others of its node, which may be another job's."""
+        if self._assignment.gpus == 1 and chosen.type == "cuda" and chosen != self._device:
+            raise UsageError(
+                f"rank {self.rank} has chosen {chosen}, but its GPU is {self._device}; "
+                "take the device from LOCAL_RANK or job.device, and not from the rank"
+            )
+
+    def new_group(self, make: Function, arguments: dict[str, Any]) -> Any:
+        """`make` is torch's function for a new group or a split one."""
+        # NCCL refuses ranks that share a GPU, and gloo carries CUDA tensors too.
+        if self._assignment.gpus and not self.uses_nccl and "nccl" in (backend := arguments.get("backend") or ""):
+            arguments["backend"] = dist.Backend("gloo" if ":" not in backend else backend.replace("nccl", "gloo"))
+        earlier = len(self._gloo)
+        made = self._on_device(lambda: self._connected(make(**arguments))) if self.uses_nccl else make(**arguments)
+        if (group := process_groups.group_in(made)) is not None:
+            backends = self._gloo[earlier:] + ([self._nccl[group]] if group in self._nccl else [])
+            self._counted[group] = f"{self._defaults}/{process_groups.name_of(made)}", backends
+            process_groups.intercept_transfers(group, _transfer)
+        return made
+
+    def new_gloo(self, store: Any, rank: int, size: int, timeout: timedelta, **settings: Any) -> Any:
+        interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+
+        def connect() -> Any:
+            options = process_groups.gloo_options(interfaces, self._client.address, timeout, settings)
+            self._gloo.append(backend := process_groups.new_gloo(store, rank, size, options))
+            return backend
+
+        return self.abandonable(connect)
+
+    def transfer(self, method: Function, group: Any, tensors: list[torch.Tensor], peer: int, *rest: Any) -> Any:
+        """Begin a send or a receive. Only two ranks take part, so it is counted for them and not for their group."""
+        if group not in self._counted:
+            return method(group, tensors, peer, *rest)
+        name, backends = self._counted[group]
+        before = _begun(backends)
+        work = self._begin(lambda: method(group, tensors, peer, *rest), (group, method, peer), tensors[0].device)
+        self._corrections[name] -= _begun(backends) - before
+        self._corrections[f"{name}{sorted((group.rank(), peer))}"] += 1
+        return work
+
+    def destroy_for_program(self, destroy: Function, group: Any = None) -> None:
+        """NCCL's shutdown waits for the peers, who may be dead, or waiting for this rank in a collective."""
+        is_default = group is None or group is dist.group.WORLD
+        if not self.uses_nccl or not dist.is_initialized():
+            destroy(group)
+        elif sys.exception() is not None or self._over.is_set():
+            # Whether to abort is decided once the program has come out, since `sys.exit(0)` is an exception too.
+            self._remains += process_groups.forget_groups() if is_default else []
+        else:
+            ended = [*self._live] if is_default else [self._nccl.get(group)]
+            self._on_device(lambda: destroy(group))
+            with self._aborting:
+                self._live = [backend for backend in self._live if not any(backend is one for one in ended)]
+
+    def abandonable(self, work: Callable[[], T]) -> T:
+        """Run a call that a dead peer can block, and leave it behind if the generation ends."""
+        value, error = self._on_own_thread(work)
+        if error is not None:
+            raise Abort(summary_of(error))
+        return cast(T, value)
+
+    def collectives(self) -> dict[str, int]:
+        """How many this rank has begun, by group. While it connects, it is one ahead of those who have yet to come."""
+        corrections = dict(self._corrections)
+        counts = {name: _begun(backends) + corrections.get(name, 0) for name, backends in [*self._counted.values()]}
+        return corrections | counts | {"connecting": len(self._waiting)}
+
+    @property
+    def waits_on_device(self) -> bool:
+        """Whether this rank's GPU may be waiting for another's."""
+        return self.size > 1 and bool(self._nccl)
+
+    def abort_nccl(self) -> None:
+        """It returns at once."""
+        with self._aborting:
+            nccl.abort(self._live, self._device)
+            self._live = []
+
+    def break_all(self) -> None:
+        """Fail every call on the groups that there are now. NCCL's end with garbage in their tensors."""
+        self.abort_nccl()
+        for backend in [*self._gloo]:
+            break_gloo(backend)
+
+    def discard(self) -> None:
+        """Leave torch as if it had never had a group, and free what the program built on them."""
+        Groups.present, sys.excepthook = None, self._excepthook
+        gloo, remains = self._gloo, [self._store, self._nccl, self._counted, *self._remains]
+        remains += process_groups.forget_groups()
+        self._gloo, self._nccl, self._counted, self._routes, self._remains, self._store = [], {}, {}, set(), [], None
+        meshes.forget_meshes()
+        # The collector cannot see through an autograd graph, so a pass that frees one leaves its model to the next.
+        for _ in range(_MOST_COLLECTIONS):
+            if not gc.collect():
+                break
+
+        def destroy() -> None:
+            while gloo:
+                remains.append(gloo.pop())
+                break_gloo(remains[-1])
+            remains.clear()  # the destructors wait for calls that are under way
+
+        threading.Thread(target=destroy, name="waypost-destroy", daemon=True).start()
+
+    def _connected(self, made: T) -> T:
+        """NCCL would connect at the first collective, on the program's thread, where no abort can end that."""
+        if (backend := process_groups.nccl_backend_of(group := process_groups.group_in(made))) is None:
+            return made
+        with self._aborting:
+            self._nccl[group] = backend
+            self._live.append(backend)
+        with self._connecting(backend):
+            if backend.size() > 1 and not self._over.is_set():
+                backend.allreduce([torch.zeros(1, device=self._device)]).wait()
+        return made
+
+    def _begin(self, begin: Callable[[], T], route: tuple[Any, Function, int], device: torch.device) -> T:
+        """NCCL connects two ranks at their first send or receive, and no abort ends the wait for a dead one."""
+        backend = self._nccl.get(group := route[0])
+        is_first = backend is not None and device.type == "cuda" and route not in self._routes
+        # A batch and a CUDA graph both belong to this thread. A batch uses the group's communicator, which is aborted.
+        if not is_first or process_groups.is_batching(group) or streams.is_capturing():
+            return begin()
+        marks = streams.mark([device])
+
+        def connect() -> T:
+            with self._connecting(backend), streams.SideStreams().after(marks):
+                return begin()
+
+        work = self._on_device(connect)
+        self._routes.add(route)
+        return work
+
+    @contextmanager
+    def _connecting(self, backend: Any) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            # The generation's abort does nothing if it comes before there is a communicator.
+            if self._over.is_set():
+                nccl.abort([backend], self._device)
+
+    def _on_device(self, work: Callable[[], T]) -> T:
+        """As `abandonable`, for one of torch's functions. Its errors may be the program's own, so they pass."""
+
+        def run() -> T:
+            streams.select(self._device)
+            with process_groups.stopping_once(self._over.is_set):
+                return work()
+
+        value, error = self._on_own_thread(run)
+        if error is not None:
+            raise error
+        return cast(T, value)
+
+    def _on_own_thread(self, work: Callable[[], T]) -> tuple[T | None, BaseException | None]:
+        outcome: list[tuple[T | None, BaseException | None]] = []
+        if not self._over.is_set():
+            run = self._client.run_and_wake
+            threading.Thread(target=run, args=(work, outcome), name="waypost-rendezvous", daemon=True).start()
+            self._waiting.add(threading.get_ident())
+            try:
+                self._client.wait_until(lambda: bool(outcome) or self._over.is_set(), self._form.generation)
+            finally:
+                self._waiting.discard(threading.get_ident())
+        if self._over.is_set():
+            raise Abort
+        return outcome.pop()
+
+    def _init(self, backend: str, options: dict[str, Any]) -> None:
+        self._defaults += 1
+        store = dist.PrefixStore(f"default-{self._defaults}", self._store)  # type: ignore[attr-defined]
+        options = {"timeout": patience_of(self._assignment), **options}
+        Groups.torch_init(backend, store=store, rank=self.rank, world_size=self.size, **options)
+
+    def _variables(self) -> dict[str, str]:
+        seat, gpus = self._form.seat, self._assignment.gpus
+        # Programs take the local rank for their device's index. With a share of a GPU, or several, that is always 0.
+        if gpus not in (0, 1):
+            seat = Seat(node=self.rank, nodes=self.size)
+        variables = {
+            "RANK": self.rank,
+            "WORLD_SIZE": self.size,
+            "LOCAL_RANK": self._device.index if gpus else seat.local_rank,
+            "LOCAL_WORLD_SIZE": seat.local_size,
+            "GROUP_RANK": seat.node,
+            "GROUP_WORLD_SIZE": seat.nodes,
+            "ROLE_RANK": self.rank,
+            "ROLE_WORLD_SIZE": self.size,
+            "MASTER_ADDR": self._assignment.controller[0],
+            "MASTER_PORT": self._form.port,
+            "TORCHELASTIC_RESTART_COUNT": self._form.generation - 1,
+            "TORCHELASTIC_RUN_ID": "waypost",
+            # The driver serves that port, so rank 0 must not try to.
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+        }
+        return {name: str(value) for name, value in variables.items()}
+
+
+def _begun(backends: list[Any]) -> int:
+    return sum(map(process_groups.collectives_begun, backends))
+
+
+def _transfer(method: Function, *arguments: Any) -> Any:
+    return Groups.present.transfer(method, *arguments) if Groups.present else method(*arguments)
+
+
+def take_over_torch() -> None:
+    """Send torch's calls to the present generation. Do so before the program is imported."""
+
+    def init(_: Function, given: dict[str, Any]) -> None:
+        if Groups.present is None:
+            raise UsageError("init_process_group() was called on import; move it into the function that is run")
+        Groups.present.init_for_program(**{k: v for k, v in given.items() if v is not None and k not in _IGNORED})
+
+    def new_group(make: Function, given: dict[str, Any]) -> Any:
+        return Groups.present.new_group(make, given) if Groups.present else make(**given)
+
+    def destroy(original: Function, given: dict[str, Any]) -> Any:
+        return Groups.present.destroy_for_program(original, **given) if Groups.present else original(**given)
+
+    def new_gloo(*arguments: Any, **keywords: Any) -> Any:
+        return (Groups.present.new_gloo if Groups.present else process_groups.new_gloo)(*arguments, **keywords)
+
+    Groups.torch_init = process_groups.intercept(process_groups.INIT, init)
+    process_groups.intercept(process_groups.NEW, new_group)
+    process_groups.intercept(process_groups.SPLIT, new_group)
+    process_groups.intercept(process_groups.DESTROY, destroy)
+    process_groups.intercept_gloo(new_gloo)
+    meshes.separate_meshes()

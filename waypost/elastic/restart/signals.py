@@ -1,0 +1,68 @@
+"""Signals in restart mode: the one that interrupts the program, and the notices that its own handlers may take."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, FrameType
+
+import waypost
+from waypost.checkpoint.hooks import NOTICES
+from waypost.elastic.protocol.messages import Notice
+from waypost.elastic.worker.controller_client import Abort, ControllerClient
+from waypost.runtime.signals import block_during_forks
+
+_INTERRUPT = signal.SIGRTMIN + 7
+_PACKAGE = Path(waypost.__file__).parent
+_OURS, _DEMO = f"{_PACKAGE}{os.sep}", f"{_PACKAGE / 'demo'}{os.sep}"
+
+
+class Signals:
+    """Make it on the main thread. `entry` is the code of the function that calls the program."""
+
+    def __init__(self, client: ControllerClient, entry: CodeType) -> None:
+        self._client, self._entry = client, entry
+        # Whether to interrupt the program now, given whether it is handling an exception.
+        self.is_due: Callable[[bool], bool] = lambda _: False
+        # A notice went to the program's own handler, so its end says nothing of whether it has finished.
+        self.diverted = False
+        self._handler = signal.getsignal(signal.SIGTERM)
+        # Python writes each signal here, whoever handles it, and even while the program is inside a collective.
+        self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._reading = threading.Lock()
+        block_during_forks(lambda: NOTICES, self._disown)
+        self.install()
+
+    def install(self) -> None:
+        """Also undoes what the last call of the program installed."""
+        for number in NOTICES:
+            signal.signal(number, self._handler)
+        signal.signal(_INTERRUPT, self._raise_abort)
+        signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+
+    def interrupt(self) -> None:
+        if signal.getsignal(_INTERRUPT) == self._raise_abort:
+            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+
+    def pass_on_notices(self) -> None:
+        with self._reading, suppress(BlockingIOError):
+            for number in set(os.read(self._read, 1 << 16)).intersection(NOTICES):
+                self.diverted |= signal.getsignal(number) is not self._handler
+                self._client.send(Notice(signal.Signals(number).name))
+
+    def _raise_abort(self, number: int, frame: FrameType | None) -> None:
+        """Never inside waypost, whose threads and files must stay in order, nor halfway through an import."""
+        innermost = frame
+        while frame is not None and frame.f_code is not self._entry:
+            file = frame.f_code.co_filename
+            if (file.startswith(_OURS) and not file.startswith(_DEMO)) or file.startswith("<frozen importlib"):
+                return
+            frame = frame.f_back
+        if frame is not None and frame is not innermost and self.is_due(sys.exception() is not None):
+            raise Abort
+
+    def _disown(self) -> None:
+        signal.set_wakeup_fd(-1)

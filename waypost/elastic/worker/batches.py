@@ -1,0 +1,87 @@
+"""Which samples make up each step and microbatch, and whose they are. None of it depends on who else is there."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from heapq import heapify, heapreplace
+from typing import Any
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+from waypost.checkpoint.device import streams
+from waypost.data.loader import permutation
+
+# In place of a microbatch's number: the streams before the microbatches and after them.
+BEFORE, AFTER = -1, -2
+# In place of a step's number: the streams of a pipeline's factories and of its evaluations.
+BUILDING, EVALUATING = -1, -2
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Epochs follow each other without a gap, so every batch is whole, and one may reach into the next epoch."""
+
+    samples: int
+    global_batch: int
+    microbatch: int
+    shuffle: bool
+    seed: int
+
+    @property
+    def count(self) -> int:
+        """Of microbatches in a step. The last may be short."""
+        return -(-self.global_batch // self.microbatch)
+
+    def size_of(self, microbatch: int) -> int:
+        return min(self.microbatch, self.global_batch - microbatch * self.microbatch)
+
+    def epoch_of(self, step: int) -> int:
+        return step * self.global_batch // self.samples
+
+    def indices(self, step: int, microbatch: int) -> list[int]:
+        at, left = step * self.global_batch + microbatch * self.microbatch, self.size_of(microbatch)
+        found: list[int] = []
+        while len(found) < left:
+            epoch, start = divmod(at + len(found), self.samples)
+            stop = min(start + left - len(found), self.samples)
+            found += _order(self.samples, self.seed, epoch)[start:stop].tolist() if self.shuffle else range(start, stop)
+        return found
+
+
+@lru_cache(maxsize=2)
+def _order(samples: int, seed: int, epoch: int) -> Any:
+    return permutation(samples, seed, epoch)
+
+
+def shares(count: int, ranks: int, slow: Mapping[int, float] | None = None, first: int = 0) -> list[range]:
+    """Each rank's run of microbatches. A slow rank keeps one if there are enough, so that its speed stays known.
+
+    `slow` has speeds by rank, where ranks are numbered from `first`.
+    """
+    sizes = [count // ranks + (rank < count % ranks) for rank in range(ranks)]
+    if slow:
+        speeds = [slow.get(first + rank, 1.0) for rank in range(ranks)]
+        sizes = [int(count >= ranks)] * ranks
+        ends = [((size + 1) / speed, rank) for rank, (size, speed) in enumerate(zip(sizes, speeds, strict=True))]
+        heapify(ends)
+        for _ in range(count - sum(sizes)):
+            rank = ends[0][1]
+            sizes[rank] += 1
+            heapreplace(ends, ((sizes[rank] + 1) / speeds[rank], rank))
+    runs, at = [], 0
+    for size in sizes:
+        runs.append(range(at, at + size))
+        at += size
+    return runs
+
+
+def seed_generators(*key: int) -> None:
+    seed = xxh3_64_intdigest(repr(key).encode())
+    random.seed(seed)
+    # Not the same number: all three are Mersenne Twisters, and would give the same stream.
+    np.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)
+    streams.seed(seed)

@@ -1,0 +1,256 @@
+"""A worker's line to the controller. A thread of its own keeps the heartbeat, and ends the process with the line."""
+
+import os
+import select
+import socket
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import msgspec
+
+from waypost.elastic.protocol.assignment import Assignment
+from waypost.elastic.protocol.messages import (
+    FIRST_STEP,
+    MAX_MESSAGE_BYTES,
+    PATIENT,
+    REDUCE,
+    SETUP,
+    STEP,
+    WAITING_PHASES,
+    Beat,
+    FromWorker,
+    Hello,
+    Pause,
+    Ping,
+    Revoke,
+    Share,
+    ToWorker,
+)
+from waypost.errors import PeerError, UsageError
+from waypost.runtime.descriptors import connect
+from waypost.runtime.sockets import greet, receive, send
+
+if TYPE_CHECKING:
+    from waypost.elastic.worker.group import Group
+
+_CONNECT_SECONDS = 60.0
+_MAX_BEAT_SECONDS = 0.25
+# The controller pings every second. A worker that hears nothing for this long has been cut off.
+_LEAST_SILENCE_SECONDS = 120.0
+_STACK_FRAMES = 24
+_MAX_PLACES = 4096
+
+
+class Abort(BaseException):
+    """This worker's generation is over. It is no `Exception`, so that the program's own handlers let it through."""
+
+    def __init__(self, fault: str = "") -> None:
+        super().__init__(fault or "the group has changed")
+        # What broke the group, if this worker saw that before the controller's word came.
+        self.fault = fault
+
+
+def summary_of(error: BaseException, limit: int = 300) -> str:
+    """Its class, and at most `limit` characters of its message's first line."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:limit]}"
+
+
+def start_time(pid: int) -> str:
+    try:
+        with open(f"/proc/{pid}/stat") as file:
+            return file.read().rpartition(")")[2].split()[19]
+    except OSError:
+        return ""
+
+
+class ControllerClient:
+    """Make it on the thread that trains."""
+
+    def __init__(self, assignment: Assignment, number: int, node: str, address: str) -> None:
+        self.number, self.address = number, address
+        self.phase, self.progress = SETUP, 0
+        # Inside `job.patient()`, which may span several phases.
+        self.is_patient = False
+        # The newest generation that is over.
+        self.revoked = 0
+        # Those that are open. The trainer may be stuck behind their kernels, so the link's thread aborts them.
+        self.groups: set[Group] = set()
+        # The GPU is in a collective and waits for its peers, wherever in a step the trainer is.
+        self.waits_for_peers = False
+        # Called on the link's thread, so they must not block.
+        self.on_signal: Callable[[Revoke | Pause], None] = lambda _: None
+        self.extra_beat: Callable[[], dict[str, Any]] = dict
+        # The controller says at most a few things before it hears from this worker again.
+        self._inbox: deque[ToWorker] = deque()
+        # By key, what the members of the newest generation have shared.
+        self._shared_in, self._shared = 0, dict[str, list[bytes]]()
+        self._changed, self._sending = threading.Condition(), threading.RLock()
+        self._trainer, self._places, self._seen_progress = threading.get_ident(), set[object](), 0
+        timeout = assignment.policy.heartbeat_timeout
+        self._beat_seconds, self._silence = (
+            min(timeout / 4, _MAX_BEAT_SECONDS),
+            max(6 * timeout, _LEAST_SILENCE_SECONDS),
+        )
+        try:
+            self._socket = connect(assignment.controller, _CONNECT_SECONDS)
+            greet(self._socket, assignment.secret, serving=False)
+        except (OSError, PeerError) as error:
+            host, port = assignment.controller
+            raise PeerError(f"{address} cannot reach the driver at {host}:{port}: {error}") from None
+        self._socket.settimeout(self._silence)
+        pid = self.pid = os.getpid()
+        send(
+            self._socket,
+            msgspec.msgpack.encode(Hello(number, node, socket.gethostname(), address, pid, start_time(pid))),
+        )
+        threading.Thread(target=self._listen, name="waypost-link", daemon=True).start()
+
+    def send(self, message: FromWorker) -> None:
+        data = msgspec.msgpack.encode(message)
+        if len(data) > MAX_MESSAGE_BYTES:  # the controller would take this worker for lost
+            raise UsageError(f"what is logged or recorded at once may take {MAX_MESSAGE_BYTES} bytes, not {len(data)}")
+        if os.getpid() != self.pid:  # In a forked child the line is closed, and its lock may be held for ever.
+            self._exit()
+        try:
+            with self._sending:
+                send(self._socket, data)
+        except OSError:
+            self._exit()
+
+    def enter(self, phase: str) -> None:
+        self.phase = PATIENT if self.is_patient and phase not in WAITING_PHASES else phase
+        self.progress += 1
+
+    def check(self, generation: int) -> None:
+        if self.revoked >= generation:
+            raise Abort
+
+    def receive(self, generation: int | None = None) -> ToWorker:
+        """The controller's next word. What it said before it revoked `generation` still counts.
+
+        The controller's timeouts end this wait, and if it is gone or silent the process ends.
+        """
+        with self._changed:
+            while not self._inbox:
+                if generation is not None:
+                    self.check(generation)
+                self._changed.wait()
+            return self._inbox.popleft()
+
+    def wait_until(self, is_done: Callable[[], bool], generation: int, seconds: float | None = None) -> bool:
+        """False if the `seconds` ran out. Whoever changes the outcome calls `wake`."""
+        with self._changed:
+            self._changed.wait_for(lambda: is_done() or self.revoked >= generation, seconds)
+            if is_done():
+                return True
+            self.check(generation)
+            return False
+
+    def has_word(self) -> bool:
+        return bool(self._inbox)
+
+    def shared(self, generation: int, key: str) -> list[bytes]:
+        with self._changed:
+            return [*self._shared.get(key, ())] if generation == self._shared_in else []
+
+    def forget(self, key: str) -> None:
+        with self._changed:
+            self._shared.pop(key, None)
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def run_and_wake(self, work: Callable[[], Any], outcome: list[tuple[Any, BaseException | None]]) -> None:
+        """On a thread that the trainer waits for. It adds the value or the error of `work` to `outcome`."""
+        try:
+            outcome.append((work(), None))
+        except BaseException as error:
+            outcome.append((None, error.with_traceback(None)))
+        self.wake()
+
+    def abort_nccl(self, generation: float = float("inf")) -> None:
+        """In the open groups up to that generation. It does not block."""
+        for group in [*self.groups]:
+            if group.generation <= generation:
+                group.abort_nccl()
+
+    def trainer_stack(self) -> str:
+        return _stack_of(self._trainer_frames())
+
+    def leave(self) -> None:
+        """The function's value is on its way, and the controller does not ping while it fetches that."""
+        self._silence = float("inf")
+
+    def _listen(self) -> None:
+        decoder, poller = msgspec.msgpack.Decoder(ToWorker), select.poll()
+        poller.register(self._socket, select.POLLIN)
+        heard = beaten = monotonic()
+        try:
+            while True:
+                if poller.poll(1000 * max(beaten + self._beat_seconds - monotonic(), 0)):
+                    self._take(decoder.decode(receive(self._socket, MAX_MESSAGE_BYTES)))
+                    heard = monotonic()
+                elif monotonic() - heard > self._silence:
+                    return
+                if monotonic() - beaten >= self._beat_seconds:
+                    beaten = monotonic()
+                    self._beat()
+        except (OSError, PeerError):
+            pass
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            self._exit()
+
+    def _take(self, message: ToWorker) -> None:
+        if isinstance(message, Ping):
+            return
+        with self._changed:
+            if isinstance(message, Revoke):
+                self.revoked = max(self.revoked, message.generation)
+            elif isinstance(message, Share):
+                if message.generation != self._shared_in:
+                    self._shared_in, self._shared = message.generation, {}
+                self._shared.setdefault(message.key, []).append(message.value)
+            elif not isinstance(message, Pause):
+                self._inbox.append(message)
+            self._changed.notify_all()
+        if isinstance(message, Revoke):
+            self.abort_nccl(message.generation)
+        if isinstance(message, Revoke | Pause):
+            self.on_signal(message)
+
+    def _beat(self) -> None:
+        stack = ""
+        if self.progress != self._seen_progress:
+            self._places.clear()
+        elif frames := self._trainer_frames():
+            # A slow step keeps coming to lines that are new. A loop that polls or spins soon has none left.
+            if (place := hash(tuple(frames))) not in self._places and len(self._places) < _MAX_PLACES:
+                self.progress += bool(self._places)
+                self._places.add(place)
+            stack = _stack_of(frames)
+        self._seen_progress = self.progress
+        # Or the watchdog would blame this worker too, when it waits for the whole device behind a peer that hangs.
+        phase = REDUCE if self.waits_for_peers and self.phase in (FIRST_STEP, STEP) else self.phase
+        self.send(Beat(phase, self.progress, stack=stack, **self.extra_beat()))
+
+    def _trainer_frames(self) -> list[tuple[CodeType, int]]:
+        frame = sys._current_frames().get(self._trainer)
+        return [] if frame is None else [(at.f_code, line) for at, line in traceback.walk_stack(frame)]
+
+    def _exit(self) -> NoReturn:
+        """Without its controller a worker may be stale, and must write nothing more."""
+        os._exit(0)
+
+
+def _stack_of(frames: list[tuple[CodeType, int]]) -> str:
+    innermost = reversed(frames[:_STACK_FRAMES])
+    return "".join(f'  File "{code.co_filename}", line {line}, in {code.co_name}\n' for code, line in innermost)

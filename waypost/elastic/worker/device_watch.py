@@ -1,0 +1,77 @@
+"""Noticing that a worker's GPU has died or hangs, while its process still sends heartbeats."""
+
+import threading
+from time import sleep
+
+import torch
+
+from waypost.checkpoint.device import health, streams
+from waypost.elastic.protocol.messages import FIRST_STEP, PATIENT, RENDEZVOUS, SETUP, Broken, Failed
+from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker_main import report
+
+_TICKS_PER_TIMEOUT = 40
+# How much longer a device is waited for, each time that it was only held up by a collective.
+_BACKOFF = 4
+
+
+def is_excused(probe: health.Probe, client: ControllerClient) -> bool:
+    """Whether a sound GPU might not answer either. Loading kernels can block the driver for long."""
+    is_loading = client.phase in (SETUP, RENDEZVOUS, FIRST_STEP, PATIENT) and not probe.is_held_up()
+    return client.is_patient or is_loading or not health.is_silence_telling()
+
+
+class DeviceWatch:
+    """One thread sends probes, and may be blocked by the driver. Another reports the worker if none comes back."""
+
+    def __init__(self, device: torch.device, client: ControllerClient, timeout: float) -> None:
+        self._device, self._client, self._tick = device, client, timeout / _TICKS_PER_TIMEOUT
+        self._probe, self._error = health.Probe(device), ""
+        self._is_closed = False
+        for work in (self._send_probes, self._judge):
+            threading.Thread(target=work, name="waypost-device-watch", daemon=True).start()
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def _send_probes(self) -> None:
+        client = self._client
+        try:
+            streams.select(self._device)
+            while not self._is_closed:
+                progress = client.progress
+                sleep(self._tick)
+                self._probe.send()
+                # A query of an event keeps the interpreter's lock, so it must not meet a trainer that has the driver's.
+                is_stalled = client.progress == progress
+                client.waits_for_peers = is_stalled and any(group.waits_for_peers() for group in [*client.groups])
+        except RuntimeError as error:
+            self._error = health.describe(self._device, error)
+        client.waits_for_peers = False
+
+    def _judge(self) -> None:
+        """It counts its own ticks and not seconds, so that a pause of the whole process is not held against the GPU."""
+        answered, silence, limit, has_aborted = 0, 0, _TICKS_PER_TIMEOUT, False
+        while silence < limit:
+            sleep(self._tick)
+            if self._is_closed:
+                return
+            if (newest := self._probe.answered()) > answered:
+                answered, silence = newest, 0
+                limit, has_aborted = limit * _BACKOFF if has_aborted else limit, False
+            elif self._error:
+                # A short wait, as the trainer may meet the error too, and its traceback says more.
+                silence += limit // health.STREAMS
+            elif not is_excused(self._probe, self._client):
+                silence += 1
+                if silence == limit // 2:
+                    has_aborted = self._abort_collectives()
+        fault = self._error or f"{self._device} has run no kernel for {limit * self._tick:.1f} s"
+        report(self._client, Failed(f"GPU fault: {fault}", self._client.trainer_stack(), device_failed=True))
+
+    def _abort_collectives(self) -> bool:
+        """A collective that waits for a slow peer can hold up probes too. With it gone, a sound device answers."""
+        busy = [group for group in [*self._client.groups] if group.is_on_device]
+        if busy:
+            self._client.send(Broken(busy[0].generation, f"{self._device} does not answer during a collective"))
+        return bool(busy)

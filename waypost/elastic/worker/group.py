@@ -1,0 +1,295 @@
+"""One generation's process group. Whatever can block runs on a thread that the trainer can walk away from."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from queue import SimpleQueue
+from time import sleep
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from waypost.checkpoint.device import nccl, streams
+from waypost.checkpoint.torch_compat.backends import new_gloo
+from waypost.elastic.protocol.assignment import Assignment
+from waypost.elastic.protocol.messages import REDUCE, Form, Share
+from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
+from waypost.elastic.worker.rendezvous_store import LinkStore
+from waypost.errors import UsageError
+
+T = TypeVar("T")
+
+_UNUSED_TAG = 0x7FFF_FFF0
+_CONNECT_SECONDS = 30.0
+_POLL_SECONDS = 0.0002
+
+
+def patience_of(assignment: Assignment) -> timedelta:
+    """Longer than the controller waits, so that it is the one to say who is at fault."""
+    return timedelta(seconds=2 * (assignment.policy.idle_timeout + assignment.policy.hang_timeout))
+
+
+def connect_store(assignment: Assignment, form: Form) -> Any:
+    store: Any = dist.TCPStore(assignment.controller[0], form.port, timeout=timedelta(seconds=_CONNECT_SECONDS))  # type: ignore[attr-defined]
+    store.set_timeout(patience_of(assignment))
+    return store
+
+
+def break_gloo(backend: Any) -> None:
+    """Fail its calls, here and on its peers. Only a receive that times out makes gloo close its connections."""
+    for peer in range(backend.size()):
+        if peer != backend.rank():
+            with suppress(RuntimeError):
+                backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+class Call(NamedTuple):
+    """A collective, a send or a receive that has begun."""
+
+    work: Any
+    # If its tensor is on a GPU: how far the device must get before it can take part.
+    after: streams.Marks | None
+
+
+class Group:
+    """Tensors that are given to it must be its own: an abandoned call may still write into them.
+
+    It joins all members of the generation, or only `ranks`, which then need a `name` that no other group has. With
+    `all_to_all`, NCCL connects for that collective too.
+    """
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        client: ControllerClient,
+        form: Form,
+        *,
+        ranks: Sequence[int] | None = None,
+        name: str = "",
+        all_to_all: bool = False,
+    ) -> None:
+        ranks = range(form.seat.size) if ranks is None else ranks
+        self.generation, self.rank, self.size = form.generation, ranks.index(form.seat.rank), len(ranks)
+        self.device = torch.device(assignment.device)
+        # Without it gloo carries the tensors of GPUs too, as it must between workers that share one.
+        self.has_nccl = self.size > 1 and nccl.can_connect(assignment.gpus)
+        self._client, self._patience, self._name = client, patience_of(assignment), name
+        self._gloo: Any = None
+        self._nccl: Any = None
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        # NCCL's calls that have not been finished, oldest first.
+        self._on_device: list[Call] = []
+        # Held during each call into NCCL, which must not meet an abort.
+        self._launching = threading.Lock()
+        self._is_aborted = False
+        # torch keeps no reference to the Python side of a store.
+        self._store = LinkStore(client, form.generation, name and f"{name}/")
+        self._layout, self._layout_step = b"", -1
+        self._awaits_layouts = False
+        if self.size > 1:
+            client.groups.add(self)
+            threading.Thread(target=self._serve, name=f"waypost-group-{self.generation}", daemon=True).start()
+            try:
+                self.call(lambda: self._connect(assignment, form, all_to_all))
+            except BaseException:
+                self.close(broken=True)
+                raise
+
+    def call(self, work: Callable[[], T]) -> T:
+        outcome: list[tuple[Any, BaseException | None]] = []
+        self._calls.put(lambda: self._client.run_and_wake(work, outcome))
+        self._wait_until(lambda: bool(outcome))
+        result: T
+        result, error = outcome[0]
+        if error is not None:
+            raise self._abort_for(error)
+        return result
+
+    def agree_on(self, layout: bytes, step: int) -> None:
+        """See that all ranks will send tensors of the same sizes, or gloo would end their processes.
+
+        Only a change is announced, and the rank computes until it has something to send. A rank with none to announce
+        hears of the others' while it waits for them.
+        """
+        self._client.forget(_layout_key(self._layout_step))
+        changed, self._layout, self._layout_step = layout != self._layout, layout, step
+        self._awaits_layouts = changed and self.size > 1
+        if self._awaits_layouts:
+            self._client.send(Share(self.generation, _layout_key(step), layout, is_from_all=True))
+
+    def start(self, tensor: torch.Tensor, begin: Callable[[Any], Any]) -> Call:
+        """Begin a call on the backend for that tensor's device. This does not wait for its end."""
+        if self._awaits_layouts:
+            self._await_layouts()
+        try:
+            if not tensor.is_cuda:
+                return Call(begin(self._gloo), None)
+            after = streams.mark([self.device])
+            if not self.has_nccl:
+                return Call(begin(self._gloo), after)
+            self._check_not_aborted()
+            with self._launching:
+                self._check_not_aborted()
+                return self._track(begin(self._nccl), after)
+        except RuntimeError as error:
+            raise self._abort_for(error) from None
+
+    def all_reduce(self, tensor: torch.Tensor) -> Call:
+        return self.start(tensor, lambda backend: backend.allreduce([tensor]))
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> Call:
+        return self.start(tensor, lambda backend: backend.broadcast(tensor, root))
+
+    def all_to_all(self, received: torch.Tensor, sent: torch.Tensor, incoming: list[int], outgoing: list[int]) -> Call:
+        return self.start(sent, lambda backend: backend.alltoall_base(received, sent, incoming, outgoing))
+
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Call:
+        """From main memory."""
+        return self.start(tensor, lambda backend: backend.send([tensor], peer, tag))
+
+    def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Call:
+        return self.start(tensor, lambda backend: backend.recv([tensor], peer, tag))
+
+    def finish(self, calls: Iterable[Call]) -> None:
+        """Wait until the calls have ended, on the device too.
+
+        A peer's abort can leave garbage in NCCL's results here without any error. That peer then never votes and never
+        comes to a barrier, so use the results only after a commit or `barrier`.
+        """
+        if pending := list(calls):
+            self.call(lambda: self._wait_for(pending))
+
+    def barrier(self) -> None:
+        """Over gloo, which raises where NCCL would leave garbage."""
+        self.finish([self.all_reduce(torch.zeros(1, device="cpu"))])
+
+    @property
+    def is_on_device(self) -> bool:
+        """Whether a kernel of NCCL's may be on the device."""
+        return bool(self._on_device)
+
+    def waits_for_peers(self) -> bool:
+        """Whether the device has done all that comes before a collective which has not ended."""
+        communicator = self._nccl  # its work must not outlive it
+        if communicator is None or self._is_aborted:
+            return False
+        oldest = next((call for call in [*self._on_device] if not call.work.is_completed()), None)
+        return oldest is not None and oldest.after is not None and streams.is_done(oldest.after)
+
+    def abort_nccl(self) -> None:
+        """From any thread, and without blocking. It frees a trainer that waits for the device behind a dead peer."""
+        # Before the abort, so that whoever sees a call end with garbage also sees this.
+        was_aborted, self._is_aborted = self._is_aborted, True
+        if (communicator := self._nccl) is not None and not was_aborted:
+            nccl.abort([communicator], self.device, self._launching)
+
+    def close(self, *, broken: bool) -> None:
+        """It returns at once. Unless the group is `broken`, peers can still finish what this rank has sent over gloo.
+
+        NCCL is always aborted, since its shutdown waits for peers. A commit or a barrier shows that they are done.
+        """
+        if self.size == 1:
+            return
+        self.abort_nccl()
+        self._client.groups.discard(self)
+        if broken:
+            threading.Thread(target=self._break, name="waypost-break", daemon=True).start()
+        else:
+            self._calls.put(None)
+
+    def _track(self, work: Any, after: streams.Marks) -> Call:
+        self._on_device.append(call := Call(work, after))
+        return call
+
+    def _wait_for(self, calls: list[Call]) -> None:
+        for call in calls:
+            if call.after is not None and self.has_nccl:
+                # NCCL's `wait` only orders streams, and raises if the call has ended with an error.
+                while not self._is_aborted and not call.work.is_completed():
+                    sleep(_POLL_SECONDS)
+                self._check_not_aborted()
+                call.work.wait()
+                self._on_device.remove(call)
+            else:
+                # gloo's sends and receives would otherwise keep the short timeout that it connected with.
+                call.work.wait(self._patience)
+                if call.after is not None:
+                    # gloo has made only this thread's stream wait for its copy back to the device.
+                    streams.wait(streams.mark([self.device]))
+            self._client.progress += 1
+
+    def _check_not_aborted(self) -> None:
+        if self._is_aborted:
+            raise Abort
+
+    def _await_layouts(self) -> None:
+        client, phase, key = self._client, self._client.phase, _layout_key(self._layout_step)
+        # Or the watchdog would blame this rank for one that hangs before it has announced.
+        client.enter(REDUCE)
+        self._wait_until(lambda: len(client.shared(self.generation, key)) > 1)
+        self._awaits_layouts = False
+        client.enter(phase)
+
+    def _wait_until(self, is_done: Callable[[], bool]) -> None:
+        def differ() -> bool:
+            return any(said != self._layout for said in self._client.shared(self.generation, key))
+
+        key = _layout_key(self._layout_step)
+        self._client.wait_until(lambda: is_done() or differ(), self.generation)
+        if differ():
+            raise UsageError(
+                f"at step {self._layout_step} the workers differ in their trained parameters, their buffers or the "
+                "arguments of job.steps(); all must build the same model and freeze the same parameters"
+            )
+
+    def _abort_for(self, error: BaseException) -> Abort:
+        return Abort(error.fault if isinstance(error, Abort) else summary_of(error))
+
+    def _connect(self, assignment: Assignment, form: Form, all_to_all: bool) -> None:
+        streams.select(self.device)
+        if self.has_nccl:
+            nccl.make_room(assignment.policy.heartbeat_timeout / 2)
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        # Only five times this timeout ends the wait for a peer that died after it gave its address.
+        timeout = timedelta(seconds=_CONNECT_SECONDS)
+        self._gloo = new_gloo(
+            self._store, self.rank, self.size, timeout, interface=interface, address=self._client.address
+        )
+        self._gloo.set_timeout(self._patience)
+        if self.has_nccl:
+            self._connect_nccl(dist.PrefixStore(f"nccl/{self._name}", connect_store(assignment, form)), all_to_all)  # type: ignore[attr-defined]
+
+    def _connect_nccl(self, store: Any, all_to_all: bool) -> None:
+        def finish(work: Any) -> None:
+            self._wait_for([self._track(work, streams.mark([self.device]))])
+
+        self._nccl = nccl.create(store, self.rank, self.size, self.device)
+        try:
+            self._check_not_aborted()
+            nccl.warm_up(self._nccl, self.device, finish, all_to_all=all_to_all)
+            self._nccl.set_timeout(self._patience)
+            # No rank may close its communicator before all have connected theirs.
+            self._gloo.allreduce([torch.zeros(1, device="cpu")]).wait()
+        finally:
+            # An abort does nothing to a communicator that NCCL has not handed over yet.
+            if self._is_aborted:
+                nccl.abort([self._nccl], self.device, self._launching)
+
+    def _break(self) -> None:
+        if self._gloo is not None:
+            break_gloo(self._gloo)
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        while (call := self._calls.get()) is not None:
+            call()
+        # The destructors wait for calls that are under way, so they run here.
+        self._on_device = []
+        self._gloo = self._nccl = None
+
+
+def _layout_key(step: int) -> str:
+    return f"layout/{step}"

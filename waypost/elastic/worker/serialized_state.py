@@ -1,0 +1,132 @@
+"""A state on its way between workers: a checkpoint's entries and raw bytes, put in place by the code that restores."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+
+from waypost.checkpoint.restore.driver import fill_from
+from waypost.checkpoint.restore.reads import Reads
+from waypost.checkpoint.save.write_plan import catalog_of
+from waypost.checkpoint.state.placement import Placer, memory_of
+from waypost.checkpoint.state.walk import Walk
+from waypost.errors import MismatchError
+from waypost.reshard.model.entries import Flat
+from waypost.reshard.model.tensors import Constant, Tensor
+from waypost.reshard.reader import FlatReader
+from waypost.universal_format.dtypes import DTYPES
+from waypost.universal_format.manifest import Entry, TensorEntry, checked_entries
+from waypost.universal_format.reader import RankView
+from waypost.universal_format.transfer import Destination, Transferred
+
+_ALIGNMENT = 64
+_TIMEOUT = 600.0
+
+
+class SerializedState(NamedTuple):
+    """A copy that nothing writes to. Both are bytes."""
+
+    outline: torch.Tensor
+    data: torch.Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.outline.nbytes + self.data.nbytes
+
+
+class LaidOut(NamedTuple):
+    entries: list[Entry]
+    values: dict[str, Any]
+    # The live tensors, each with its place in a stream of `size` bytes.
+    tensors: list[tuple[int, torch.Tensor]]
+    size: int
+
+
+class Apart(NamedTuple):
+    """Tensors that are not in the stream. For each name, `fill` is given the tensors that must get its values."""
+
+    names: Collection[str]
+    fill: Callable[[dict[str, list[torch.Tensor]]], None]
+
+
+class _StreamReader(FlatReader):
+    """It leaves a device's tensors alone if they are `apart`. Whatever asks for those in main memory gets zeros."""
+
+    def __init__(self, flat: Flat, apart: Collection[str]) -> None:
+        super().__init__(flat, "the other workers' state")
+        self._apart = {entry.name for entry in flat.tensor_entries if (entry.alias_of or entry.name) in apart}
+
+    def prepare(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> Callable[[int | None], Transferred]:
+        def transfer(threads: int | None) -> Transferred:
+            read = [(name, to) for name, to in wanted if name not in self._apart or isinstance(to.into, memoryview)]
+            return FlatReader.prepare(self, view, read)(threads)
+
+        return transfer if self._apart else super().prepare(view, wanted)
+
+
+def laid_out(state: dict[str, Any]) -> LaidOut:
+    leaves = Walk(state, Placer()).leaves
+    entries = [holding.entry for holding in catalog_of(leaves)[0]]
+    named = {entry.name: leaf for entry, leaf in zip(entries, leaves, strict=True)}
+    places, size = places_of(entries)
+    tensors = [(start, tensor) for entry, start in places if (tensor := named[entry.name].tensor) is not None]
+    return LaidOut(entries, {name: leaf.value for name, leaf in named.items() if leaf.tensor is None}, tensors, size)
+
+
+def unpack(parcel: SerializedState, state: dict[str, Any], *, is_part: bool = False) -> None:
+    entries, values = msgspec.json.decode(bytes_of(parcel.outline), type=tuple[list[Entry], dict[str, Any]])
+    fill_state(state, entries, values, parcel.data.numpy(), is_part=is_part)
+
+
+def fill_state(
+    state: dict[str, Any],
+    entries: list[Entry],
+    values: dict[str, Any],
+    data: Any,
+    *,
+    is_part: bool = False,
+    apart: Apart | None = None,
+) -> None:
+    def fill_apart(reads: Reads) -> None:
+        if apart is not None:
+            targets: dict[str, list[torch.Tensor]] = {}
+            for entry, tensor in reads.tensors():
+                if (name := entry.alias_of or entry.name) in apart.names:
+                    targets.setdefault(name, []).append(tensor)
+            apart.fill(targets)
+
+    named, left_out = checked_entries(entries, values, "the state that a peer sent"), apart.names if apart else ()
+    tensors: dict[str, Tensor] = {}
+    for entry, start in places_of(entries, left_out)[0]:
+        elements = data[start : start + entry.nbytes].view(f"V{DTYPES[entry.dtype].itemsize}")
+        tensors[entry.name] = Constant(elements.reshape(entry.shape), entry.dtype)
+    for entry in (e for e in named.values() if isinstance(e, TensorEntry) and e.name in left_out):
+        zero = np.zeros((), f"V{DTYPES[entry.dtype].itemsize}")
+        tensors[entry.name] = Constant(np.broadcast_to(zero, entry.shape), entry.dtype)
+    tensors |= {n: tensors[e.alias_of] for n, e in named.items() if isinstance(e, TensorEntry) and e.alias_of}
+    try:
+        reader = _StreamReader(Flat(named, values, tensors), left_out)
+        fill_from(reader, state, _TIMEOUT, is_part=is_part, after_read=fill_apart)
+    except MismatchError as error:
+        raise MismatchError(f"this worker's state does not fit the other workers': {error}") from None
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    dense = tensor.detach().to_dense()
+    found = memory_of(dense, writable=False)
+    if found is None:
+        found = memory_of(torch.empty(dense.shape, dtype=dense.dtype, device="cpu").copy_(dense), writable=False)
+    assert found is not None
+    return found
+
+
+def places_of(entries: Sequence[Entry], apart: Collection[str] = ()) -> tuple[list[tuple[TensorEntry, int]], int]:
+    """Where each tensor lies in the stream, and the stream's size."""
+    places, size = [], 0
+    for entry in entries:
+        if isinstance(entry, TensorEntry) and entry.alias_of is None and entry.name not in apart:
+            places.append((entry, size))
+            size += entry.nbytes + -entry.nbytes % _ALIGNMENT
+    return places, size

@@ -1,0 +1,201 @@
+"""A whole conversion laid out, with nothing written and no tensor read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from importlib import import_module
+from math import prod
+
+from xxhash import xxh3_128
+
+from waypost import __version__
+from waypost.errors import NotFoundError, UnsupportedError, UsageError, did_you_mean, some_of
+from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.layout import size_of
+from waypost.reshard.files.output import Output
+from waypost.reshard.files.side_files import files_of, keep_made_config, refuse_quantised
+from waypost.reshard.formats.detect import folder_or_file
+from waypost.reshard.formats.source import check_settings, read_source
+from waypost.reshard.model.arithmetic import FLOATS, cast
+from waypost.reshard.model.contents import MODEL, Contents, tensors_in
+from waypost.reshard.model.options import ReadOptions, WriteOptions
+from waypost.reshard.model.tensors import Tensor
+from waypost.universal_format.manifest import SIDE_FOLDER, Path, name_of
+from waypost.universal_format.storage import Storage
+
+# Each target format, and its module in `formats`.
+TARGETS = {
+    "sharded": "sharded",
+    "zarr": "zarr",
+    "safetensors": "one_file",
+    "hf": "hf",
+    "torch": "one_file",
+    "dcp": "dcp",
+    "deepspeed": "deepspeed",
+    "megatron": "megatron",
+}
+_MAX_SHARDS = 1 << 23
+
+
+@dataclass(frozen=True)
+class Request:
+    source: str
+    target: str
+    reading: ReadOptions
+    writing: WriteOptions
+
+
+@dataclass(frozen=True)
+class Plan:
+    # As the target holds them.
+    contents: Contents
+    output: Output
+    source: Folder
+    # Where `--config` points.
+    config: Folder | None
+    # The same only for the same source files, options and output.
+    fingerprint: str
+
+    def files_read(self) -> list[tuple[Storage, str, tuple[int, str]]]:
+        """Each with its stamp of the time."""
+        folders = [self.source, self.config] if self.config else [self.source]
+        return [(folder.storage, path, stamp) for folder in folders for path, stamp in list(folder.stamps.items())]
+
+
+def make_plan(request: Request) -> Plan:
+    reading, writing = request.reading, request.writing
+    if writing.format not in TARGETS:
+        hint = did_you_mean(writing.format, TARGETS)
+        raise UsageError(f"{writing.format!r} is none of the formats {', '.join(TARGETS)}{hint}")
+    contents, folder, reverse = read_source(request.source, reading, may_reverse=writing.spec is None)
+    config = _config_folder(reading, contents)
+    if reverse:
+        writing = replace(writing, spec=reading.spec)
+    if writing.format == "megatron" and writing.spec and writing.spec.where == "megatron":
+        writing = replace(writing, spec=None)  # the writer applies it
+    _check_degrees(writing)
+    writing = replace(writing, settings={**reading.settings, **writing.settings})
+    if writing.only:
+        _keep_only(contents, list(writing.only))
+    if writing.dtype or writing.spec or writing.format == "megatron":
+        refuse_quantised(contents, f"a cast to {writing.dtype}" if writing.dtype else "another layout")
+    if writing.dtype:
+        _cast_model(contents, writing.dtype)
+    _check_mesh(contents, writing.mesh)
+    marked = contents.marked
+    contents, output = _lay_out(contents, writing)
+    _note_lost_marks(contents, marked)
+    check_settings(contents, writing.settings)
+    if writing.format != "hf" and not output.single_file:
+        keep_made_config(contents)
+    if writing.format != "hf" and contents.side_files:
+        if output.single_file:
+            contents.leave(
+                some_of(contents.side_files, 12), "one file has no place for them; --config brings them back"
+            )
+        else:
+            output.files += files_of(contents, SIDE_FOLDER)
+    if contents.generators and writing.format not in ("sharded", "zarr"):
+        contents.leave("the random generators", f"the {writing.format} format has no place for them")
+    if output.single_file:
+        output.files[0].path = request.target.rstrip("/").rpartition("/")[2]
+    stamps = [sorted(one.stamps.items()) for one in (folder, config) if one]
+    return Plan(contents, output, folder, config, _fingerprint(request, ascii((folder.url, stamps)), output))
+
+
+def _check_degrees(writing: WriteOptions) -> None:
+    """The source's spec may have these parameters too, and a target that is not cut would pass unnoticed."""
+    asked = [axis for axis in ("tp", "pp") if writing.settings.get(axis, 1) != 1]
+    if not asked or writing.format == "megatron":
+        return
+    from waypost.reshard.spec import parse_spec
+
+    spec = parse_spec(writing.spec) if writing.spec else None
+    for axis in asked:
+        if spec is None or axis not in (*spec.ranks, *spec.parameters):
+            how = "--mesh" if writing.format in ("sharded", "dcp") else "--to megatron or a --to-spec that has it"
+            raise UsageError(
+                f"--{axis} cuts the target, and {spec.where if spec else writing.format} has no {axis}; cut it with "
+                f"{how}, or give the source's degree with --set {axis}=N"
+            )
+
+
+def _check_mesh(contents: Contents, mesh: Sequence[int]) -> None:
+    """The plan holds each rank's part of each tensor in memory."""
+    state = [contents.model, contents.rest, *(optimizer.slots for optimizer in contents.optimizers.values())]
+    count = sum(bool(tensor.shape) for _, tensor in tensors_in(state))
+    if prod(mesh) > 1 and count * prod(mesh) > _MAX_SHARDS:
+        raise UsageError(
+            f"a mesh of {prod(mesh)} ranks would cut {count} tensors into more than {_MAX_SHARDS} shards; give a "
+            "smaller one, since the result loads on any number of ranks"
+        )
+
+
+def _note_lost_marks(contents: Contents, marked: list[Path]) -> None:
+    keys = {*([MODEL] if contents.model else []), *contents.optimizers, *contents.rest}
+    if names := [name_of(path) for path in marked if path[0] in keys]:
+        contents.note(
+            f"{some_of(names)}: saved as PerRank by one rank, and now what every rank gets; only the sharded form "
+            "with a mesh of 1 keeps the mark"
+        )
+
+
+def _config_folder(reading: ReadOptions, contents: Contents) -> Folder | None:
+    """With the stamps of its files, since another number of heads gives other bytes from the same source."""
+    if reading.config is None:
+        return None
+    folder, file = folder_or_file(reading.config, reading.storage_options)
+    for name in folder.names():
+        if name == file or name in contents.side_files or (file is None and name in ("config.json", "params.json")):
+            folder.size(name)
+    return folder
+
+
+def _lay_out(contents: Contents, writing: WriteOptions) -> tuple[Contents, Output]:
+    if writing.spec is not None:
+        from waypost.reshard.formats import per_rank
+        from waypost.reshard.spec import parse_spec, to_stored
+
+        spec = parse_spec(writing.spec)
+        if spec.files is not None:
+            return contents, per_rank.write(contents, spec, writing)
+        contents = to_stored(spec, contents, writing.settings)
+        contents.check_names()
+    if not (contents.model or contents.optimizers or contents.rest):
+        raise UnsupportedError(f"{contents.url} holds nothing to convert")
+    output: Output = import_module(f"waypost.reshard.formats.{TARGETS[writing.format]}").write(contents, writing)
+    return contents, output
+
+
+def _keep_only(contents: Contents, patterns: list[str]) -> None:
+    keys = [*([MODEL] if contents.model else []), *contents.optimizers, *map(str, contents.rest)]
+    for pattern in patterns:
+        if not any(fnmatchcase(key, pattern) for key in keys):
+            raise NotFoundError(f"{contents.url} has no key {pattern!r} to keep; it has {some_of(keys)}")
+    contents.keep_only(lambda key: any(fnmatchcase(key, pattern) for pattern in patterns), "--only leaves it out")
+    contents.generators = {}
+    dropped = tuple(f"{key}/" for key in keys if not any(fnmatchcase(key, pattern) for pattern in patterns))
+    contents.non_finite = [name for name in contents.non_finite if not f"{name}/".startswith(dropped)]
+
+
+def _cast_model(contents: Contents, dtype: str) -> None:
+    if not contents.model:
+        raise UsageError(f"--dtype casts the model, and {contents.url} has no key {MODEL!r}; name it with --model")
+    made: dict[int, Tensor] = {}
+    for name, tensor in contents.weights.items():
+        if tensor.dtype in FLOATS:
+            contents.model[name] = made.setdefault(id(tensor), cast(tensor, dtype, f"{MODEL}/{name}"))
+    if any(optimizer.slots for optimizer in contents.optimizers.values()):
+        contents.note(f"the model's floats are cast to {dtype}; the optimizer's state keeps its own dtype")
+
+
+def _fingerprint(request: Request, sources: str, output: Output) -> str:
+    reading, writing = replace(request.reading, storage_options=None), replace(request.writing, storage_options=None)
+    digest = xxh3_128(ascii((__version__, sources, reading, writing)).encode())
+    for file in output.files:
+        digest.update(ascii((file.path, [size_of(segment) for segment in file.segments])).encode())
+        for segment in file.segments:
+            if isinstance(segment, bytes):
+                digest.update(segment)
+    digest.update(ascii([(band.key, band.box) for band in output.bands]).encode())
+    return digest.hexdigest()

@@ -1,0 +1,177 @@
+"""Tasks on a Ray cluster. Each worker makes the plan for itself, and proves that it is the driver's."""
+
+import os
+import re
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from waypost.errors import StorageError, UsageError, WaypostError
+from waypost.reshard.execute.destination import destination_at
+from waypost.reshard.execute.plan import Request, make_plan
+from waypost.reshard.execute.run import Executor, Run
+from waypost.reshard.execute.tasks import Done, Place, Task, tasks_of
+from waypost.runtime.deadlines import blocking_call, check_wanted, in_parallel, supervise
+from waypost.runtime.local_ray import init_ray, start_local_ray
+from waypost.universal_format.storage.base import PartStorage
+
+_BATCH_BYTES = 64 << 20
+_BATCH_TASKS = 64
+_CONNECT_SECONDS = 60.0
+_THREADS_PER_CPU = 2
+
+
+class _Job(NamedTuple):
+    request: Request
+    fingerprint: str
+    nonce: str
+    threads: int
+    timeout: float
+
+    def __hash__(self) -> int:
+        return hash(self.nonce)
+
+
+@contextmanager
+def ray_crew(address: str, request: Request, threads: int, timeout: float) -> Iterator[Executor]:
+    if find_spec("ray") is None:
+        raise UsageError("--ray needs Ray; install waypost with its ray extra, waypost[ray]")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    def connect() -> None:
+        with blocking_call(f"connecting to Ray at {address}"):
+            try:
+                init_ray(address, log_to_driver=False)
+            except Exception as error:
+                raise StorageError(f"cannot connect to Ray at {address}: {_first_line(error)}") from error
+
+    if ours := not ray.is_initialized():
+        supervise(partial(_knock, address), min(timeout, _CONNECT_SECONDS))
+        if address == "local":
+            start_local_ray(log_to_driver=False)
+        else:
+            supervise(connect, min(timeout, _CONNECT_SECONDS))
+    try:
+        yield _RayCrew(request, min(threads, _THREADS_PER_CPU), timeout)
+    finally:
+        if ours:
+            ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Where nothing listens, Ray itself goes on trying for minutes and cannot be stopped."""
+    if found := re.fullmatch(r"(?:ray://)?\[?([^/]+?)\]?:(\d+)", address):
+        try:
+            with blocking_call(f"connecting to Ray at {address}"):
+                socket.create_connection((found[1], int(found[2])), _CONNECT_SECONDS).close()
+        except (OSError, OverflowError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise StorageError(
+                f"cannot connect to Ray at {address}: {reason}; give the address that `ray start --head` printed"
+            ) from None
+
+
+class _RayCrew:
+    def __init__(self, request: Request, threads: int, timeout: float) -> None:
+        self._request, self._threads, self._timeout = request, threads, timeout
+
+    def run(self, run: Run, numbers: Sequence[int]) -> None:
+        import ray
+
+        job = _Job(self._request, run.fingerprint, run.nonce, self._threads, self._timeout)
+        shared = ray.put(job), ray.put(run.tokens)
+        # Ray gives the batch of a worker or node that dies to another. Tasks write the same bytes each time.
+        remote: Any = ray.remote(_do_batch).options(scheduling_strategy="SPREAD", max_retries=3)
+        waiting = list(_batches(run.tasks, numbers))[::-1]
+        running: dict[Any, list[int]] = {}
+        try:
+            while waiting or running:
+                most = 2 * max(int(ray.cluster_resources().get("CPU", 0)), 1)
+                while waiting and len(running) < most:
+                    batch = waiting.pop()
+                    running[remote.remote(*shared, {number: run.needs(number) for number in batch})] = batch
+                ready = _next_ready(list(running))
+                for number, done in zip(running.pop(ready), _result_of(ready), strict=True):
+                    run.finished(number, done)
+        finally:
+            for reference in running:
+                with suppress(Exception):
+                    ray.cancel(reference, force=True)
+            # Nothing may be written once the caller has cleaned up.
+            if running:
+                with suppress(Exception):
+                    ray.wait(list(running), num_returns=len(running), timeout=10)
+
+
+def _batches(tasks: Sequence[Task], numbers: Sequence[int]) -> Iterator[list[int]]:
+    batch, nbytes = [], 0
+    for number in numbers:
+        batch.append(number)
+        nbytes += tasks[number].nbytes or _BATCH_BYTES // 4  # an audit writes nothing, but may read much
+        if nbytes >= _BATCH_BYTES or len(batch) == _BATCH_TASKS:
+            yield batch
+            batch, nbytes = [], 0
+    if batch:
+        yield batch
+
+
+def _next_ready(references: list[Any]) -> Any:
+    import ray
+
+    with blocking_call("waiting for a Ray worker with a free CPU to finish a part"):
+        while not (ready := ray.wait(references, timeout=0.2)[0]):
+            check_wanted()
+    return ready[0]
+
+
+def _result_of(reference: Any) -> list[Done]:
+    import ray
+
+    try:
+        result: list[Done] | WaypostError = ray.get(reference)
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None) or error
+        raise StorageError(
+            f"a Ray worker failed: {_first_line(cause)}; every node needs this release of waypost"
+        ) from error
+    if isinstance(result, WaypostError):
+        raise result
+    return result
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:300]
+
+
+def _do_batch(job: _Job, tokens: dict[str, str], batch: dict[int, list[Done]]) -> list[Done] | WaypostError:
+    def work() -> list[Done]:
+        tasks, staging = _prepared(job)
+        place = Place(staging, tokens)
+        return in_parallel((partial(tasks[number].run, place, needs) for number, needs in batch.items()), job.threads)
+
+    try:
+        return supervise(work, job.timeout)
+    except WaypostError as error:
+        return error
+
+
+@lru_cache(maxsize=1)
+def _prepared(job: _Job) -> tuple[list[Task], PartStorage]:
+    request, node = job.request, os.uname().nodename
+    advice = "with --ray, both must be on S3 or on a file system that all nodes share"
+    try:
+        plan = make_plan(request)
+    except WaypostError as error:
+        raise StorageError(f"the Ray worker on {node} cannot read the source ({error}); {advice}") from None
+    if plan.fingerprint != job.fingerprint:
+        raise StorageError(
+            f"the Ray worker on {node} has other files at {request.source}, or another waypost; {advice}"
+        )
+    destination = destination_at(request.target, request.writing.storage_options, plan.output.single_file)
+    if (begun := destination.journal().begun) is None or begun.nonce != job.nonce:
+        raise StorageError(f"the Ray worker on {node} does not see the target {request.target}; {advice}")
+    return tasks_of(plan.output), destination.staging(begun)

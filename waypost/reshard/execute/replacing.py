@@ -1,0 +1,180 @@
+"""Which files `--overwrite` may replace: those of the one checkpoint that is there, and no others."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from waypost.errors import CorruptError, StorageError, some_of
+from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.output import Output
+from waypost.reshard.files.safetensors import is_safetensors
+from waypost.reshard.files.side_files import is_side_file
+from waypost.reshard.files.torch_archive import ZIP_MAGIC
+from waypost.reshard.files.torch_legacy import is_legacy
+from waypost.reshard.formats.detect import WEIGHTS, format_in, has_our_files
+from waypost.runtime.deadlines import in_parallel
+from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER
+from waypost.universal_format.run_log import read_run
+from waypost.universal_format.storage import LocalStorage, Storage
+from waypost.universal_format.zarr_nodes import NODE_FILE
+
+# A pattern here is a path whose parts are regular expressions.
+_WAYPOST = r"manifest\.json|tilings\.bin|index-\d+\.json|(data|own)-\d+\.safetensors"
+_WAYPOST_STEP = r"step-(\d+|none)-e\d+-c\d+-[0-9a-f]{8}"
+_WAYPOST_LOG = r"log/\d{18}\.json(\.[0-9a-f]{32}\.tmp)?"
+_ZARR_NODE = r"zarr\.json|c(\.\d+)*"
+_HUGGING_FACE = r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+_TRAINER = r"(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|trainer_state\.json"
+_DCP = r"\.metadata|.*\.distcp"
+_MEGATRON_DIST = r"common\.pt|metadata\.json"
+_MEGATRON_RANKS = r"mp_rank_\d+(_\d+)*/(model_optim_rng|model_rng|optim|distrib_optim)\.pt"
+_MEGATRON_STEP = r"iter_\d+|release"
+_DEEPSPEED = (r".*[-_](model|optim)_states\.pt", r"zero/optimizer_state\.pt", r"zero/.*/\w+\.pt")
+_DEEPSPEED_STEP = r"global_step\d+_universal"
+_THREADS = 8
+
+
+def replaced_files(storage: Storage, output: Output) -> list[str]:
+    """The files that make way for `output`. It raises if the folder is not one whose checkpoint may be replaced."""
+    tree, url = _Tree(storage), storage.url
+    if re.fullmatch(rf".*/checkpoints/{_WAYPOST_STEP}/?", url):
+        raise StorageError(f"{url} is one step of a run, which is never replaced; write elsewhere")
+    found = _checkpoints_in(tree, output)
+    if not found:
+        names = some_of((name for name in tree.names("") if not name.startswith(".waypost-")), 4)
+        raise StorageError(f"{url} holds {names} and is no checkpoint, so it is never replaced")
+    if len(found) > 1:
+        kinds = " and ".join(f"{kind} ({some_of(files, 2)})" for kind, files in found.items())
+        raise StorageError(
+            f"{url} holds checkpoints of several formats, {kinds}, and --overwrite replaces one; write elsewhere, or "
+            "remove the one that is not wanted"
+        )
+    (files,) = found.values()
+    own = {*files, *(path for path in tree.matching(f"{SIDE_FOLDER}/.*") if is_side_file(posixpath.basename(path)))}
+    if others := sorted({other for path in output.paths if (other := tree.in_place_of(path, own))}):
+        raise StorageError(
+            f"{url} has {some_of(others, 4)} where the new checkpoint would go, and that is no part of the old one, so "
+            "it is never replaced; move it, or write elsewhere"
+        )
+    return sorted(own)
+
+
+def check_replaceable(folder: Folder, file: str) -> None:
+    """For a target that is one file. An empty one holds nothing to lose, and a damaged one still has its name."""
+    head = folder.read(file, 0, min(folder.size(file), 512))
+    is_torch = is_legacy(head) or (head.startswith(ZIP_MAGIC) and b"/data.pkl" in head)
+    if head and not (is_torch or is_safetensors(head) or re.fullmatch(WEIGHTS, file)):
+        raise StorageError(f"{folder.describe(file)} already exists and is no checkpoint, so it is never replaced")
+
+
+def _checkpoints_in(tree: "_Tree", output: Output) -> dict[str, list[str]]:
+    """The files of each format's checkpoint in the folder."""
+    # Megatron and DeepSpeed keep a folder for each step. Only that of the step being written is replaced.
+    tops = sorted({path.partition("/")[0] for path in output.paths})
+    megatron = [r"latest_checkpointed_iteration\.txt", _MEGATRON_RANKS]
+    for top in (top for top in tops if re.fullmatch(_MEGATRON_STEP, top)):
+        megatron += [f"{top}/{pattern}" for pattern in (_MEGATRON_RANKS, _DCP, _MEGATRON_DIST)]
+    # A file named `latest` is common, so it counts only if it leads to DeepSpeed's files.
+    has_latest = "latest" in tree.names("") and format_in(tree.folder("")) == "deepspeed"
+    deepspeed = ["latest(_universal)?" if has_latest else "latest_universal", *_DEEPSPEED]
+    deepspeed += [f"{top}/{pattern}" for top in tops if re.fullmatch(_DEEPSPEED_STEP, top) for pattern in _DEEPSPEED]
+    dcp = tree.matching(_DCP)
+    found = {
+        "a waypost run": _run_files(tree),
+        "waypost": _checkpoint_files(tree),
+        "Hugging Face": _hugging_face_files(tree),
+        "torch.distributed.checkpoint": dcp + tree.matching(_MEGATRON_DIST) if dcp else [],
+        "Megatron": tree.matching(*megatron),
+        "DeepSpeed": tree.matching(*deepspeed),
+    }
+    # A spec may give its ranks' files the names of any format.
+    ranks = tree.matching(output.rank_files) if output.rank_files else []
+    found = {kind: files for kind, files in found.items() if files}
+    alike = next((kind for kind, files in found.items() if {*files} & {*ranks}), "the spec's ranks")
+    return found | {alike: sorted({*found.get(alike, ()), *ranks})} if ranks else found
+
+
+def _run_files(tree: "_Tree") -> list[str]:
+    storage = tree.folder("").storage
+    steps = [name for name in tree.folder("checkpoints").names() if re.fullmatch(_WAYPOST_STEP, name)]
+    if not steps and not tree.matching(_WAYPOST_LOG):
+        return []
+    run = read_run(storage)
+    # Only a conversion commits in the log's first record. A job claims the root first, and may have snapshots too.
+    is_converted = run.slot == 1 and run.record is not None and bool(run.record.checkpoints) and len(steps) <= 1
+    if run.pinned or not is_converted:
+        what = "with a pinned checkpoint" if run.pinned else "that a program has saved to"
+        raise StorageError(
+            f"{storage.url} is a run {what}, which --overwrite never deletes; write elsewhere, or remove the run"
+        )
+    return tree.matching(_WAYPOST_LOG, r"swept\.json", f"checkpoints/{_WAYPOST_STEP}/{_WAYPOST}")
+
+
+def _checkpoint_files(tree: "_Tree") -> list[str]:
+    """Of one checkpoint in either of waypost's forms. The root node of the Zarr form lists all the other nodes."""
+    names = tree.names("")
+    if MANIFEST_FILE not in names or not has_our_files(names):
+        return []
+    try:
+        nodes = list(tree.folder("").json(NODE_FILE)["consolidated_metadata"]["metadata"])
+    except (CorruptError, KeyError, TypeError):
+        nodes = []
+    patterns = ("/".join([*map(re.escape, str(node).split("/")), _ZARR_NODE]) for node in nodes)
+    chunks = in_parallel((partial(tree.matching, pattern) for pattern in patterns), _THREADS)
+    return tree.matching(_WAYPOST, re.escape(NODE_FILE)) + [path for paths in chunks for path in paths]
+
+
+def _hugging_face_files(tree: "_Tree") -> list[str]:
+    if not (weights := tree.matching(_HUGGING_FACE)):
+        return []
+    # The old optimizer would be resumed along with the new weights. Without one, trainer_state.json is only a log.
+    trainer = tree.matching(_TRAINER) if "optimizer.pt" in tree.names("") else []
+    return [*weights, *trainer, *filter(is_side_file, tree.names(""))]
+
+
+class _Tree:
+    """A folder's listings, each made once. Links are never followed, since what they lead to lies elsewhere."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._folders: dict[str, Folder] = {}
+
+    def folder(self, path: str) -> Folder:
+        return self._folders.setdefault(path, Folder(self._storage, path))
+
+    def names(self, path: str) -> list[str]:
+        return [] if self._is_leaf(path) else self.folder(path).names()
+
+    def matching(self, *patterns: str) -> list[str]:
+        """The files that match. A folder with such a name is left out."""
+        return [path for pattern in patterns for path in self._under("", pattern.split("/"))]
+
+    def in_place_of(self, path: str, own: set[str]) -> str | None:
+        """What would have to go for a file to be written at `path`, unless that is among `own`."""
+        here = ""
+        for part in path.split("/"):
+            if part not in self.names(here):
+                return None
+            if (here := posixpath.join(here, part)) in own:
+                return None
+            if self._is_leaf(here):
+                break
+        return here
+
+    def _under(self, path: str, parts: Iterable[str]) -> Iterator[str]:
+        first, *rest = parts
+        for name in filter(re.compile(first, re.DOTALL).fullmatch, self.names(path)):
+            found = posixpath.join(path, name)
+            if rest:
+                yield from self._under(found, rest)
+            elif self._is_leaf(found) or not isinstance(self._storage, LocalStorage):
+                yield found
+
+    def _is_leaf(self, path: str) -> bool:
+        """An object store has no links, and there a file and a folder can have the same name."""
+        if not path or not isinstance(self._storage, LocalStorage):
+            return False
+        full = self._storage.describe(path)
+        return os.path.islink(full) or not os.path.isdir(full)

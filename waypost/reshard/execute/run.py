@@ -1,0 +1,213 @@
+"""Carrying out the tasks that a journal does not list as done, and completing the output."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Protocol
+
+from waypost.errors import CorruptError, FencedError, MismatchError, StorageError, UnsupportedError, WaypostError
+from waypost.reshard.execute.destination import Destination, is_marker
+from waypost.reshard.execute.journal import Journal, Stage
+from waypost.reshard.execute.tasks import Done, Part, Place, Task, digests_of, tasks_of
+from waypost.reshard.files.output import Output
+from waypost.runtime.deadlines import in_parallel, supervise
+from waypost.universal_format.storage import LocalStorage, Storage
+from waypost.universal_format.storage.base import PartStorage
+
+_SMALL_FILE_THREADS = 8
+_STOP_SECONDS = 2.0
+
+
+class Executor(Protocol):
+    """Who does the tasks."""
+
+    def run(self, run: "Run", numbers: Sequence[int]) -> None:
+        """Give each task `run.needs(number)`, and its result to `run.finished`."""
+
+
+class Threads:
+    def __init__(self, count: int, source: Storage) -> None:
+        self._count, self._source, self._turn = count, source, threading.Lock()
+
+    def run(self, run: "Run", numbers: Sequence[int]) -> None:
+        place = Place(run.staging, run.tokens, self._small_reads)
+
+        def do(number: int) -> None:
+            run.finished(number, run.tasks[number].run(place, run.needs(number)))
+
+        in_parallel((partial(do, number) for number in numbers), self._count)
+
+    @contextmanager
+    def _small_reads(self) -> Iterator[None]:
+        """Local ones take turns: they are nearly all Python, and threads that contend for it take twice as long."""
+        if isinstance(self._source, LocalStorage):
+            with self._turn, self._source.streaming():
+                yield
+        else:
+            yield
+
+
+class Run:
+    def __init__(self, output: Output, fingerprint: str, destination: Destination, overwrite: bool) -> None:
+        self.output, self.fingerprint, self.destination = output, fingerprint, destination
+        self.tasks: list[Task] = tasks_of(output)
+        self.nbytes = sum(task.nbytes for task in self.tasks)
+        # Of those, what is written so far, and what an earlier run had written.
+        self.bytes_done = self.bytes_resumed = 0
+        self.tokens: dict[str, str] = {}
+        self._done: dict[int, Done] = {}
+        # The sizes of the files that are written in parts and have yet to be completed.
+        in_parts = set(map(_file_in_parts, self.tasks))
+        self._in_parts = {file.path: file.nbytes for file in output.files if file.path in in_parts}
+        self._overwrite, self._ended = overwrite, threading.Event()
+        self._journal: Journal
+        self.staging: PartStorage
+
+    @property
+    def nonce(self) -> str:
+        assert self._journal.begun
+        return self._journal.begun.nonce
+
+    def needs(self, number: int) -> list[Done]:
+        return [self._done[other] for other in self.tasks[number].after]
+
+    def finished(self, number: int, done: Done) -> None:
+        self._done[number] = done
+        self.bytes_done += self.tasks[number].nbytes
+        path = _file_in_parts(self.tasks[number])
+        self._journal.record(number, done, {path: self.tokens[path]} if path else {})
+
+    def check_target(self) -> list[str]:
+        """Returns the files that the output will replace."""
+        return self.destination.check(self._overwrite, self.output)
+
+    def carry_out(self, crew: Executor, check_source: Callable[[], None]) -> None:
+        try:
+            while not self._attempt(crew, check_source):
+                pass
+        finally:
+            self._ended.set()
+
+    def keep_progress(self) -> None:
+        """For the caller that has abandoned `carry_out`: let it let go of the target, and record what it had done."""
+        self._ended.wait(_STOP_SECONDS)
+        if self._done:
+            with suppress(WaypostError):
+                supervise(self._journal.flush, _STOP_SECONDS)
+
+    def _attempt(self, crew: Executor, check_source: Callable[[], None]) -> bool:
+        """False if it has only finished or removed an earlier conversion."""
+        destination = self.destination
+        with destination.locked():
+            self.check_target()  # another conversion may have finished since the plan was made
+            self._journal = journal = destination.journal()
+            is_void = journal.begun is not None and destination.is_void(journal.begun)
+            if journal.begun is None or (journal.begun.fingerprint == self.fingerprint and not is_void):
+                self._write(crew, check_source)
+                return True
+            if not (is_void or self._overwrite):
+                raise StorageError(
+                    f"{destination.url} holds an unfinished conversion of other files or with other options; "
+                    "run that one again, or pass --overwrite to start afresh"
+                )
+            journal.take_up(self.fingerprint)
+            if not is_void and destination.is_installing(journal.begun):
+                destination.install(journal, self.output)
+            else:
+                destination.discard(journal)
+            return False
+
+    def _write(self, crew: Executor, check_source: Callable[[], None]) -> None:
+        journal = self._journal
+        journal.take_up(self.fingerprint)
+        assert journal.begun
+        try:
+            if journal.begun.stage >= Stage.STAGED:
+                self.bytes_done = self.bytes_resumed = self.nbytes
+            else:
+                self._begin()
+                for wave in sorted({task.wave for task in self.tasks}):
+                    left = [n for n, task in enumerate(self.tasks) if task.wave == wave and n not in self._done]
+                    crew.run(self, left)
+                check_source()
+                self._complete()
+        except (CorruptError, MismatchError, UnsupportedError):
+            # Carrying on would end in the same way.
+            with suppress(WaypostError):
+                journal.check_is_ours()
+                self.destination.discard(journal)
+            raise
+        except StorageError:
+            try:
+                journal.flush()
+                journal.check_is_ours()
+            except FencedError:  # that is then the cause
+                raise
+            except WaypostError:
+                pass
+            raise
+        self.destination.install(journal, self.output)
+
+    def _begin(self) -> None:
+        journal = self._journal
+        assert journal.begun
+        if journal.begun.stage == Stage.CLAIMED:
+            self.destination.prepare(journal, self.output)
+        self.staging = staging = self.destination.staging(journal.begun)
+        earlier = {path: token for path, token in journal.begun.tokens.items() if path in self._in_parts}
+        recorded = {
+            number: done
+            for tokens, batch in journal.batches()
+            for number, done in batch.items()
+            if (path := _file_in_parts(self.tasks[number])) is None or tokens.get(path) == earlier.get(path, "")
+        }
+        lacking = {_file_in_parts(task) for number, task in enumerate(self.tasks) if number not in recorded}
+        self.tokens = {path: token for path, token in earlier.items() if staging.takes_parts(path, token)}
+        # A single file that is written in place may be the old one, even if it has the right size.
+        may_be_old = journal.begun.in_place and self.output.single_file
+        for path in () if may_be_old else earlier.keys() - self.tokens.keys() - lacking:
+            if self._is_there(path, self._in_parts[path]):
+                self.tokens[path] = earlier[path]
+                del self._in_parts[path]
+        self._done = {number: done for number, done in recorded.items() if self._stands(number, done)}
+        self.bytes_done = self.bytes_resumed = sum(self.tasks[number].nbytes for number in self._done)
+        fresh = [path for path in self._in_parts if path not in self.tokens]
+        begin = (partial(staging.begin_parts, path, self._in_parts[path]) for path in fresh)
+        self.tokens |= zip(fresh, in_parallel(begin, _SMALL_FILE_THREADS), strict=True)
+        journal.update(stage=Stage.WRITING, tokens=self.tokens)
+
+    def _stands(self, number: int, done: Done) -> bool:
+        """Whether what an earlier run wrote is still there."""
+        path = _file_in_parts(self.tasks[number])
+        return path in self.tokens if path else all(self._is_there(*file) for file in done.files.items())
+
+    def _is_there(self, path: str, nbytes: int) -> bool:
+        return self.staging.exists(path) and self.staging.size(path) == nbytes
+
+    def _complete(self) -> None:
+        staging = self.staging
+        closing = self.output.closing(digests_of(self.tasks, self._done))
+        receipts: dict[str, list[object]] = {path: [] for path in self.tokens}
+        for number, task in enumerate(self.tasks):
+            if path := _file_in_parts(task):
+                receipts[path].append(self._done[number].receipt)
+        self._journal.flush()
+        self._journal.check_is_ours()
+        self.check_target()  # what has been put there meanwhile is not ours to replace
+        last = closing[-1][0] if closing else ""
+        markers = [(path, data) for path, data in closing if is_marker(path) or path == last]
+        steps = [
+            *(partial(staging.write, p, memoryview(data)) for p, data in closing if not is_marker(p) and p != last),
+            *(partial(staging.complete_parts, p, self.tokens[p], receipts[p], n) for p, n in self._in_parts.items()),
+        ]
+        in_parallel(steps, _SMALL_FILE_THREADS)
+        self.destination.drop_drafts(staging, self.tokens)
+        for path, data in markers:
+            staging.write(path, memoryview(data))
+        written = [*self.tokens, *(path for done in self._done.values() for path in done.files), *dict(closing)]
+        self.destination.seal(self._journal, written, last)
+
+
+def _file_in_parts(task: Task) -> str | None:
+    return task.file.path if isinstance(task, Part) and not task.is_whole else None

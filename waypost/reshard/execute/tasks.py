@@ -1,0 +1,226 @@
+"""An output as tasks of bounded memory, which any process may do in any order but for `after`."""
+
+import mmap
+import threading
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from waypost.reshard.files.layout import Data, File, Late
+from waypost.reshard.files.output import Band, Digests, Output
+from waypost.reshard.files.stored import InFile
+from waypost.reshard.model.tensors import Tensor, leaves
+from waypost.universal_format.boxes import Box
+from waypost.universal_format.checksums import block_checksums
+from waypost.universal_format.storage.base import PartStorage
+from waypost.universal_format.storage.s3_upload import part_bytes
+
+# A part or a band, a copy of it, and the slabs of the tensors that fill it.
+TASK_BYTES = 48 << 20
+_AUDITED_BYTES = 64 << 20
+_SMALL_SEGMENT_BYTES = 32 << 10
+
+
+class Done(Struct, omit_defaults=True):
+    """What the journal keeps of a task."""
+
+    # The whole files that it wrote, with their sizes.
+    files: dict[str, int] = {}
+    receipt: Any = None
+    # A segment's number, and the CRC-32 and size of what this part holds of it.
+    crcs: list[tuple[int, int, int]] = []
+    blocks: bytes = b""
+    digest: str = ""
+
+
+class Place(NamedTuple):
+    storage: PartStorage
+    # Of the files that are written in parts.
+    tokens: Mapping[str, str]
+    # Entered while a part that consists of small tensors is filled.
+    small_reads: Callable[[], AbstractContextManager[None]] = nullcontext
+
+
+class Task(ABC):
+    nbytes: int
+    # The numbers of the tasks whose results it needs.
+    after: Sequence[int] = ()
+    # Tasks of one wave need only those of earlier ones.
+    wave = 0
+
+    @abstractmethod
+    def run(self, place: Place, earlier: Sequence[Done]) -> Done: ...
+
+
+class _Buffer(threading.local):
+    """Reused, and aligned for direct writes."""
+
+    memory = memoryview(b"")
+
+    def of(self, nbytes: int) -> memoryview:
+        if nbytes > len(self.memory):
+            mapping = mmap.mmap(-1, max(nbytes, part_bytes(0)), mmap.MAP_PRIVATE)
+            with suppress(OSError, AttributeError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            self.memory = memoryview(mapping)
+        return self.memory[:nbytes]
+
+
+_buffer = _Buffer()
+
+
+class Part(Task):
+    """A range of a file, or all of a small one."""
+
+    def __init__(self, file: File, number: int, step: int, held_back: bool) -> None:
+        self.file, self.number = file, number
+        self.start, self.stop = number * step, min((number + 1) * step, file.nbytes)
+        self.nbytes, self.is_whole = self.stop - self.start, file.nbytes <= step and not held_back
+        self.segments = range(bisect_right(file.starts, self.start) - 1, bisect_left(file.starts, self.stop))
+
+    def run(self, place: Place, earlier: Sequence[Done]) -> Done:
+        memory, has_small_tensors = _buffer.of(self.nbytes), self.nbytes < len(self.segments) * _SMALL_SEGMENT_BYTES
+        with place.small_reads() if has_small_tensors else nullcontext():
+            done = self._fill(memory, earlier)
+        if self.is_whole:
+            place.storage.write(self.file.path, memory)
+            done.files = {self.file.path: self.nbytes}
+        else:
+            token = place.tokens[self.file.path]
+            done.receipt = place.storage.write_part(self.file.path, token, self.number, self.start, memory)
+        return done
+
+    def _fill(self, memory: memoryview, earlier: Sequence[Done]) -> Done:
+        done = Done()
+        for at in self.segments:
+            segment, base = self.file.segments[at], self.file.starts[at]
+            first, stop = max(self.start - base, 0), min(self.stop, self.file.starts[at + 1]) - base
+            into = memory[base + first - self.start : base + stop - self.start]
+            if isinstance(segment, Late):
+                into[:] = segment.make(_whole_crcs(self.file, at, [*earlier, done]))[first:stop]
+            elif isinstance(segment, bytes):
+                into[:] = memoryview(segment)[first:stop]
+            elif len(into):
+                _read_bytes(segment.tensor, first, into)
+                if segment.crc:
+                    done.crcs.append((at, crc32(into), len(into)))
+                if segment.block_bytes:
+                    done.blocks += _blocks_begun(segment, first, into)
+        return done
+
+
+class _BandTask(Task):
+    def __init__(self, band: Band) -> None:
+        self.band, self.nbytes = band, band.box.volume * band.tensor.itemsize
+
+    def run(self, place: Place, earlier: Sequence[Done]) -> Done:
+        _, tensor, box, encode = self.band
+        elements = np.frombuffer(_buffer.of(self.nbytes), tensor.raw).reshape(box.shape)
+        tensor.fill(box, elements)
+        files, digest = encode(elements)
+        for path, data in files:
+            place.storage.write(path, data)
+        return Done({path: len(data) for path, data in files}, digest=digest)
+
+
+class _Audit(Task):
+    nbytes = 0
+
+    def __init__(self, sources: list[InFile], wave: int) -> None:
+        self._sources, self.wave = sources, wave
+
+    def run(self, place: Place, earlier: Sequence[Done]) -> Done:
+        for source in self._sources:
+            source.audit()
+        return Done()
+
+
+def tasks_of(output: Output) -> list[Task]:
+    tasks: list[Task] = []
+    for file in output.files:
+        # On an object store, a file that is the whole target must not appear before the source has been audited.
+        _add_parts(tasks, file, held_back=output.single_file)
+    tasks += map(_BandTask, output.bands)
+    tensors = [*(tensor for file in output.files for tensor in file.tensors), *(band.tensor for band in output.bands)]
+    last_wave = 1 + max((task.wave for task in tasks), default=0)
+    return [*tasks, *(_Audit(batch, last_wave) for batch in _batches(tensors))]
+
+
+def digests_of(tasks: Sequence[Task], done: Mapping[int, Done]) -> Digests:
+    blocks: dict[str, list[bytes]] = {}
+    bands: dict[str, list[str]] = {}
+    for number, task in enumerate(tasks):
+        if isinstance(task, Part):
+            blocks.setdefault(task.file.path, []).append(done[number].blocks)
+        elif isinstance(task, _BandTask):
+            bands.setdefault(task.band.key, []).append(done[number].digest)
+    return Digests({path: b"".join(parts) for path, parts in blocks.items()}, bands)
+
+
+def _add_parts(tasks: list[Task], file: File, held_back: bool) -> None:
+    base, step = len(tasks), part_bytes(file.nbytes)
+    for number in range(max(-(-file.nbytes // step), 1)):
+        part = Part(file, number, step, held_back)
+        if (late := next((at for at in part.segments if isinstance(file.segments[at], Late)), None)) is not None:
+            needed = _checksummed_before(file, late)
+            part.after = range(base + file.starts[needed[0]] // step, base + number) if needed else ()
+            part.wave = 1 + max((tasks[other].wave for other in part.after), default=-1)
+        tasks.append(part)
+
+
+def _checksummed_before(file: File, late: int) -> list[int]:
+    found = []
+    for at in range(late - 1, -1, -1):
+        if isinstance(segment := file.segments[at], Late):
+            break
+        if isinstance(segment, Data) and segment.crc:
+            found.append(at)
+    return found[::-1]
+
+
+def _whole_crcs(file: File, late: int, parts: Sequence[Done]) -> list[int]:
+    crcs = dict.fromkeys(_checksummed_before(file, late), 0)
+    for at, crc, nbytes in (piece for done in parts for piece in done.crcs):
+        if at in crcs:
+            crcs[at] = crc32_combine(crcs[at], crc, nbytes)
+    return list(crcs.values())
+
+
+def _read_bytes(tensor: Tensor, first: int, into: memoryview) -> None:
+    elements = np.frombuffer(into, tensor.raw)
+    if len(into) == tensor.nbytes:
+        tensor.fill(tensor.whole, elements.reshape(tensor.shape))
+    else:
+        tensor.flatten().fill(Box((first // tensor.itemsize,), elements.shape), elements)
+
+
+def _blocks_begun(data: Data, first: int, held: memoryview) -> bytes:
+    """The checksums of the blocks that begin in `held`. The last may end in the next part, and is read to its end."""
+    size, stop = data.block_bytes, first + len(held)
+    begin = min(first + -first % size, stop)
+    ragged = stop if stop == data.nbytes else max(stop - stop % size, begin)
+    checksums = block_checksums(held[begin - first : ragged - first], size)
+    if ragged < stop:
+        last = memoryview(bytearray(min(size, data.nbytes - ragged)))
+        last[: stop - ragged] = held[ragged - first :]
+        _read_bytes(data.tensor, stop, last[stop - ragged :])
+        checksums += block_checksums(last, size)
+    return checksums.tobytes()
+
+
+def _batches(tensors: Sequence[Tensor]) -> Iterator[list[InFile]]:
+    batch, nbytes = [], 0
+    for leaf in leaves(tensors):
+        if isinstance(leaf, InFile):
+            batch.append(leaf)
+            if (nbytes := nbytes + leaf.nbytes) >= _AUDITED_BYTES:
+                yield batch
+                batch, nbytes = [], 0
+    if batch:
+        yield batch

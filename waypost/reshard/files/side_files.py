@@ -1,0 +1,134 @@
+"""Hugging Face's config and tokenizer files, which travel with the weights."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from waypost.errors import NotFoundError, UnsupportedError
+from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.layout import Data, File
+from waypost.reshard.files.stored import Extent, Stored
+from waypost.reshard.formats.detect import folder_or_file
+from waypost.reshard.model.contents import Contents
+from waypost.reshard.model.hf_models import with_sizes
+from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.model.tensors import Constant, Tensor
+from waypost.universal_format.git_lfs import refuse_lfs_pointer
+from waypost.universal_format.manifest import SIDE_FOLDER, Key
+
+CONFIG_FILE = "config.json"
+_META_CONFIG_FILE = "params.json"
+_QUANTISER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+_NAMES = (
+    r"(generation_|tokenizer_|(video_pre|pre)?processor_)?config\.json"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map|normalizer|tekken)\.json"
+    r"|tokenizer\.model(\.v\d+)?|(spiece|spm|sentencepiece(\.bpe)?)\.model|(source|target)\.spm|(merges|vocab)\.txt"
+    r"|chat_template\.(jinja|json)|[\w-]+\.tiktoken"
+)
+_CONFIG_KEYS = ("config", "model_args", "hparams", "hyper_parameters", "params", "args")
+
+
+def find_config(contents: Contents, folder: Folder, reading: ReadOptions, *, beside: bool = True) -> None:
+    """Fill in the side files and the config. What the checkpoint says of itself comes before any file beside it.
+
+    What lies `beside` a lone file may be another model's.
+    """
+    in_files: dict[str, Any] = {}
+    given, given_files = _given_config(reading)
+    home = folder if CONFIG_FILE in folder.names() or SIDE_FOLDER not in folder.names() else folder.sub(SIDE_FOLDER)
+    if beside and CONFIG_FILE in home.names() and not given_files.keys() - {CONFIG_FILE}:
+        in_files = {} if given_files else home.json(CONFIG_FILE)
+        if given_files or "model_type" in in_files or home is not folder:
+            contents.side_files = side_files_in(home)
+    contents.side_files = given_files if given_files.keys() - {CONFIG_FILE} else contents.side_files | given_files
+    contents.config = in_files | given | own_config(contents) | contents.config
+    if reading.spec is not None:
+        refuse_quantised(contents, f"the spec {reading.spec.where}")
+
+
+def side_files_in(folder: Folder) -> dict[str, Tensor]:
+    return {name: _bytes_of(folder, name) for name in folder.names() if is_side_file(name)}
+
+
+def is_side_file(name: str) -> bool:
+    return bool(re.fullmatch(_NAMES, name)) or name in _QUANTISER_FILES
+
+
+def quantisation_of(contents: Contents) -> str | None:
+    """The name of the method, if the weights are codes and scales."""
+    configs = [found for found in (contents.config, contents.config.get("text_config")) if isinstance(found, dict)]
+    for found in (config.get("quantization_config") for config in configs):
+        if found and isinstance(found, dict):
+            return str(found.get("quant_method", "quantization_config"))[:40]
+    return next((name for name in _QUANTISER_FILES if name in contents.side_files), None)
+
+
+def refuse_quantised(contents: Contents, what: str) -> None:
+    if method := quantisation_of(contents):
+        raise UnsupportedError(
+            f"{contents.url} is quantised ({method}), so {what} would part its codes from their scales; "
+            "copy it as it is, or dequantise it first"
+        )
+
+
+def _given_config(reading: ReadOptions) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """That of `--config`; and if it is one of transformers', the side files that it comes with."""
+    if reading.config is None:
+        return {}, {}
+    folder, file = folder_or_file(reading.config, reading.storage_options)
+    file = file or next((name for name in (CONFIG_FILE, _META_CONFIG_FILE) if name in folder.names()), None)
+    if file is None:
+        raise NotFoundError(f"{folder.url} is no file, and no folder with a {CONFIG_FILE}")
+    config = folder.json(file)
+    return config, side_files_in(folder) | {CONFIG_FILE: _bytes_of(folder, file)} if "model_type" in config else {}
+
+
+def own_config(contents: Contents) -> dict[str, Any]:
+    """The settings that a training script saved along with its state."""
+    config = {key: value for key, value in contents.rest.items() if isinstance(key, str)}
+    for key in _CONFIG_KEYS:
+        if isinstance(found := getattr(config.get(key), "__dict__", config.get(key)), dict):
+            config |= {name: value for name, value in found.items() if isinstance(name, str) and value is not None}
+    return config
+
+
+def with_config(rest: Mapping[Key, Any], config: Mapping[str, Any]) -> dict[Key, Any]:
+    """The state with these settings, in place of any of the same names that `own_config` would find."""
+    updated = {key: config.get(key, value) if isinstance(key, str) else value for key, value in rest.items()}
+    left = config.keys() - rest.keys()
+    for key in _CONFIG_KEYS:
+        if isinstance(found := getattr(updated.get(key), "__dict__", updated.get(key)), dict):
+            fields = {name: config.get(name, value) for name, value in found.items()}
+            updated[key] = fields if isinstance(updated[key], dict) else type(updated[key])(**fields)
+            left -= fields.keys()
+    if left and isinstance(own := updated.get("config", {}), dict):
+        updated["config"] = own | {name: value for name, value in config.items() if name in left}
+    return updated
+
+
+def side_file(data: bytes) -> Tensor:
+    return Constant(np.frombuffer(data, np.uint8))
+
+
+def json_bytes(value: Mapping[str, Any]) -> bytes:
+    return f"{json.dumps(value, indent=2, sort_keys=True)}\n".encode()
+
+
+def keep_made_config(contents: Contents) -> None:
+    """So that a later conversion to Hugging Face needs no spec."""
+    if "model_type" in contents.made_config and contents.model and CONFIG_FILE not in contents.side_files:
+        config = with_sizes(contents.made_config, contents.weights)
+        contents.side_files = contents.side_files | {CONFIG_FILE: side_file(json_bytes(config))}
+
+
+def files_of(contents: Contents, folder: str = "") -> list[File]:
+    return [File(f"{folder}/{name}".lstrip("/"), [Data(data)]) for name, data in contents.side_files.items()]
+
+
+def _bytes_of(folder: Folder, name: str) -> Tensor:
+    size = folder.size(name)
+    refuse_lfs_pointer(folder.read(name, 0, min(size, 64)), folder.describe(name))
+    return Stored(Extent(folder, name, 0, size), "uint8", (size,))

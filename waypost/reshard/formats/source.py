@@ -1,0 +1,121 @@
+"""From a location to its contents: detect the format, read it, and apply what the user asked for."""
+
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from typing import NamedTuple
+
+from waypost.errors import MismatchError, NotFoundError, UsageError, did_you_mean, some_of
+from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.side_files import find_config
+from waypost.reshard.formats.detect import ONE_FILE, Found, detect, folder_or_file, refuse_unfinished
+from waypost.reshard.model.contents import MASTER, Contents
+from waypost.reshard.model.hf_models import find_tied_head
+from waypost.reshard.model.options import ReadOptions
+from waypost.universal_format.storage import Url
+
+# Built-in specs that the reader of a format has applied already, so naming one changes nothing.
+_APPLIED_BY_READER = {"megatron": "Megatron", "megatron-torch-dist": "Megatron torch_dist"}
+
+
+class Source(NamedTuple):
+    contents: Contents
+    folder: Folder
+    # The spec that was given describes not the source, but its other side.
+    spec_is_for_target: bool = False
+
+
+def read_source(url: Url, reading: ReadOptions, *, may_reverse: bool = False) -> Source:
+    """With `may_reverse`, a spec that fits the source only from its whole side is left for the target."""
+    if reading.spec is None:
+        return _finished(*_read_detected(url, reading), reading)
+    from waypost.reshard.formats import per_rank
+    from waypost.reshard.spec import describes, from_stored, parse_spec
+
+    spec = parse_spec(reading.spec)
+    if spec.files is not None:
+        folder, file = folder_or_file(url, reading.storage_options, reading.crc)
+        refuse_unfinished(folder)
+        if (file is None and per_rank.rank_files(folder, spec)) or not may_reverse:
+            return _finished(per_rank.read(folder, spec, reading), folder, reading)
+    try:
+        contents, folder = _read_detected(url, reading)
+    except NotFoundError as error:
+        if spec.files is None:
+            raise
+        if file is None:
+            per_rank.refuse_level_off(folder, spec)
+        raise NotFoundError(f"{error}; and none of its files is named like {spec.files.text}") from None
+    if spec.where in _APPLIED_BY_READER and contents.format.startswith(_APPLIED_BY_READER[spec.where]):
+        return _finished(contents, folder, reading)
+    if spec.files is not None:
+        per_rank.refuse_one_rank(contents.url, spec)
+    if may_reverse and (spec.ranks or not describes(spec, contents, reading.settings)):
+        return _finished(contents, folder, reading)._replace(spec_is_for_target=True)
+    return _finished(from_stored(spec, contents, reading.settings), folder, reading)
+
+
+def read_pair(sides: Sequence[tuple[Url, ReadOptions, bool]]) -> tuple[Contents, Contents]:
+    """Two checkpoints to compare, each with whether its spec may be meant for the other alone."""
+    first, second = (read_source(url, reading, may_reverse=either).contents for url, reading, either in sides)
+    settings = sides[0][1].settings
+    if not first.model.keys() & second.model.keys():
+        from waypost.reshard.formats.architectures import as_hf
+
+        first, second = (as_hf(contents, settings, needs_config=False) for contents in (first, second))
+    first.parameters.update(second.parameters)
+    check_settings(first, settings)
+    return first, second
+
+
+def check_settings(contents: Contents, settings: Iterable[str]) -> None:
+    """Once every spec has been applied."""
+    for name in settings:
+        if name not in contents.parameters:
+            hint = did_you_mean(name, contents.parameters) or f"; those are {some_of(sorted(contents.parameters), 40)}"
+            raise UsageError(
+                f"{name} is set, but is no parameter of a spec that is in use{hint if contents.parameters else ''}"
+            )
+
+
+def _read_detected(url: Url, reading: ReadOptions) -> tuple[Contents, Folder]:
+    found = detect(url, reading.storage_options, reading.step, reading.crc)
+    contents = _read(found, reading)
+    if found.note:
+        contents.note(found.note)
+    find_config(contents, found.folder, reading, beside=found.module != ONE_FILE)
+    if found.module == "hf" or contents.format == "safetensors":
+        find_tied_head(contents)
+    return contents, found.folder
+
+
+def _read(found: Found, reading: ReadOptions) -> Contents:
+    read = import_module(f"waypost.reshard.formats.{found.module}").read
+    contents: Contents = read(found.folder, reading, *([found.file] if found.file else []))
+    return contents
+
+
+def _finished(contents: Contents, folder: Folder, reading: ReadOptions) -> Source:
+    if reading.step is not None and contents.step not in (None, reading.step):
+        raise NotFoundError(f"{contents.url} is the checkpoint of step {contents.step}, not of step {reading.step}")
+    if reading.master:
+        _take_masters(contents)
+    for optimizer in contents.optimizers.values() if reading.by_position else ():
+        optimizer.is_ambiguous = False
+    contents.check_names()
+    return Source(contents, folder)
+
+
+def _take_masters(contents: Contents) -> None:
+    weights = contents.weights
+    masters = {
+        id(weights[name]): slots[MASTER]
+        for optimizer in contents.optimizers.values()
+        for name, slots in optimizer.slots.items()
+        if MASTER in slots and name in weights
+    }
+    if not masters:
+        raise UsageError(f"the master weights are asked for, and {contents.url} has none under a parameter's name")
+    for name, weight in weights.items():
+        contents.model[name] = masters.get(id(weight), weight)
+        if getattr(contents.model[name], "shape", None) != weight.shape:
+            raise MismatchError(f"the master of {name} does not have its shape")

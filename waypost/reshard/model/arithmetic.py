@@ -1,0 +1,148 @@
+"""The lazy tensors that look at values: casts, averages, and copies that must be equal."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from waypost.errors import MismatchError, UnsupportedError, UsageError, did_you_mean
+from waypost.reshard.model.tensors import Array, Constant, Tensor, view_of
+from waypost.universal_format.boxes import Box
+from waypost.universal_format.dtypes import DTYPES
+
+FLOATS = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+_SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+_UNCOMPARABLE = ("float4_e2m1fn_x2", "complex32")
+
+
+def float_named(name: str) -> str:
+    dtype = name.lower().removeprefix("torch.")
+    if (dtype := _SHORT_NAMES.get(dtype, dtype)) not in FLOATS:
+        raise UsageError(f"{name!r} is none of {', '.join(FLOATS)}{did_you_mean(name, FLOATS)}")
+    return dtype
+
+
+def numbers_of(elements: Array, dtype: str) -> Array:
+    """Raw elements as the numbers that they are, with no copy."""
+    if dtype in _UNCOMPARABLE:
+        raise UnsupportedError(f"{dtype} can be copied, but not computed with")
+    if dtype.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        numbers: Array = elements.view(np.dtype(getattr(ml_dtypes, dtype)))
+        return numbers
+    return elements.view(dtype)
+
+
+def scalar_of(tensor: Tensor) -> Any:
+    """Reads it."""
+    return numbers_of(tensor.read(), tensor.dtype).item()
+
+
+def step_tensor(count: int | float) -> Tensor:
+    """A step count as torch's optimizers keep it, unless float32 cannot hold it."""
+    return Constant(np.array(count, np.float32 if abs(count) <= 1 << 24 else np.float64))
+
+
+def cast(tensor: Tensor, dtype: str, what: str) -> Tensor:
+    """Rounds to nearest, as torch does. A value that the dtype cannot hold is an error when it is read."""
+    if tensor.dtype == dtype:
+        return tensor
+    if tensor.dtype not in FLOATS or dtype not in FLOATS:
+        raise UnsupportedError(f"{what} is {tensor.dtype}, which cannot be cast to {dtype}")
+    return _Cast(tensor, dtype, what)
+
+
+def same(copies: Sequence[tuple[str, Tensor]], what: str) -> Tensor:
+    """One tensor from copies, each with where it is. Whatever is read of it is compared in all, bit for bit."""
+    distinct = list({id(tensor): (where, tensor) for where, tensor in copies}.values())
+    _check_alike(distinct, what)
+    return distinct[0][1] if len(distinct) == 1 else _Same(distinct, what)
+
+
+def average(copies: Sequence[tuple[str, Tensor]], what: str) -> Tensor:
+    _check_alike(copies, what)
+    if copies[0][1].dtype not in FLOATS:
+        raise UnsupportedError(f"{what} is {copies[0][1].dtype}, and only floats can be averaged")
+    return copies[0][1] if len(copies) == 1 else _Average([tensor for _, tensor in copies])
+
+
+def _check_alike(copies: Sequence[tuple[str, Tensor]], what: str) -> None:
+    where, first = copies[0]
+    for other_place, other in copies[1:]:
+        if (other.dtype, other.shape) != (first.dtype, first.shape):
+            raise MismatchError(f"{what} is {first} in {where} but {other} in {other_place}")
+
+
+class _Slabwise(Tensor):
+    holds_slab = True
+
+    def __init__(self, dtype: str, inputs: Sequence[Tensor], widest: int) -> None:
+        super().__init__(dtype, inputs[0].shape, inputs)
+        self._widest = widest
+
+    @abstractmethod
+    def _fill_slab(self, slab: Box, out: Array) -> None: ...
+
+    def fill(self, box: Box, out: Array) -> None:
+        with np.errstate(all="ignore"):
+            for slab in self.slabs(box, self._widest):
+                self._fill_slab(slab, view_of(out, slab, box.offset))
+
+
+class _Cast(_Slabwise):
+    def __init__(self, inner: Tensor, dtype: str, what: str) -> None:
+        super().__init__(dtype, [inner], max(inner.itemsize, DTYPES[dtype].itemsize, 4))
+        self._what = what
+
+    def _fill_slab(self, slab: Box, out: Array) -> None:
+        inner = self.inputs[0]
+        before, after = numbers_of(inner.read(slab), inner.dtype), numbers_of(out, self.dtype)
+        # By way of float32, as in torch; NumPy has no direct cast between some of the small types.
+        direct = "float32" in (inner.dtype, self.dtype)
+        np.copyto(after, before if direct else before.astype(np.float32), casting="unsafe")
+        if self.itemsize > inner.itemsize or (finite := np.isfinite(after)).all():
+            return
+        # One dtype has no infinity: versions of torch put its largest number there, or NaN.
+        lost = before[~finite]
+        if np.isfinite(lost).any() or (self.dtype == "float8_e4m3fn" and np.isinf(lost).any()):
+            raise MismatchError(f"{self._what} has values too large for {self.dtype}; choose a wider dtype")
+
+
+class _Same(_Slabwise):
+    def __init__(self, copies: Sequence[tuple[str, Tensor]], what: str) -> None:
+        super().__init__(copies[0][1].dtype, [tensor for _, tensor in copies], copies[0][1].itemsize)
+        self._places, self._what = [where for where, _ in copies], what
+
+    def _fill_slab(self, slab: Box, out: Array) -> None:
+        first = self.inputs[0].read(slab)
+        for where, other in zip(self._places[1:], self.inputs[1:], strict=True):
+            if not same_bits(first, other.read(slab)):
+                raise MismatchError(
+                    f"{self._what} should be the same in {self._places[0]} and {where}, but differs; "
+                    "they may be from different steps or runs, or it is not replicated"
+                )
+        out[...] = first
+
+
+def same_bits(first: Array, second: Array) -> bool:
+    return bool(np.array_equal(first.reshape(-1).view(np.uint8), second.reshape(-1).view(np.uint8)))
+
+
+class _Average(_Slabwise):
+    def __init__(self, copies: Sequence[Tensor]) -> None:
+        super().__init__(copies[0].dtype, copies, 16)
+
+    def _fill_slab(self, slab: Box, out: Array) -> None:
+        # Scaling by a power of two is exact, and keeps a sum of large numbers finite.
+        scale = 0.5 ** len(self.inputs).bit_length()
+        first, total = self.inputs[0].read(slab), np.zeros(slab.shape)
+        gather_decide = np.ones(slab.shape, bool)
+        for at, copy in enumerate(self.inputs):
+            elements = copy.read(slab) if at else first
+            gather_decide &= elements == first
+            total += numbers_of(elements, self.dtype).astype(np.float64) * scale
+        total /= len(self.inputs) * scale
+        np.copyto(numbers_of(out, self.dtype), total, casting="unsafe")
+        np.copyto(out, first, where=gather_decide)  # equal copies keep their own bits

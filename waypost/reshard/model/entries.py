@@ -1,0 +1,293 @@
+"""Contents as the entries of a manifest, and back."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from waypost.errors import CorruptError, NotFoundError, UnsupportedError, did_you_mean
+from waypost.reshard.model.contents import (
+    AMBIGUOUS,
+    MASTER,
+    MODEL,
+    Contents,
+    Group,
+    Level,
+    Optimizer,
+    is_numbered,
+    items_in,
+    tensors_in,
+    with_items,
+)
+from waypost.reshard.model.tensors import Tensor
+from waypost.universal_format.manifest import (
+    EXTRA_KEY,
+    GROUPS_KEY,
+    MASTER_ORIGIN,
+    MAX_DEPTH,
+    Entry,
+    Key,
+    Path,
+    TensorEntry,
+    ValueEntry,
+    group_key,
+    name_of,
+)
+from waypost.universal_format.values import Child, NotPlain, SparseShell, decode_value, encode_value
+
+_DISPLACED = "saved_model"
+
+
+@dataclass
+class Flat:
+    """All by name. An alias has an entry and a tensor like any other name."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def tensor_entries(self) -> list[TensorEntry]:
+        return [entry for entry in self.entries.values() if isinstance(entry, TensorEntry)]
+
+    @property
+    def held(self) -> list[str]:
+        """What a checkpoint of one rank must list as held."""
+        return [name for name, entry in self.entries.items() if entry.partial or not entry.everywhere]
+
+
+def flatten(contents: Contents) -> Flat:
+    return _Flattener(contents).run()
+
+
+class _Flattener:
+    def __init__(self, contents: Contents) -> None:
+        self._contents, self._flat = contents, Flat()
+        self._owners: dict[int, str] = {}
+
+    def run(self) -> Flat:
+        contents = self._contents
+        self._visit(Level(contents.model.items()), (MODEL,))
+        for key, optimizer in contents.optimizers.items():
+            self._optimizer(key, optimizer)
+        for rest_key, value in contents.rest.items():
+            self._visit(value, (rest_key,))
+        return self._flat
+
+    def _optimizer(self, key: str, optimizer: Optimizer) -> None:
+        for name, slots in optimizer.slots.items():
+            for slot, value in slots.items():
+                self._visit(value, (key, name, slot), _parameter(name))
+        for group in optimizer.groups:
+            names = [_parameter(name) for name in group.parameters]
+            record = _record(group, names)
+            if shapes := _shapes(group, optimizer.slots):
+                record["shapes"] = shapes
+            if optimizer.is_ambiguous:
+                record[AMBIGUOUS] = True
+            self._visit(record, (key, GROUPS_KEY, group_key(group.index, names)))
+        if optimizer.extra:
+            self._visit(optimizer.extra, (key, EXTRA_KEY))
+
+    def _visit(self, value: Any, path: Path, parameter: str | None = None) -> None:
+        if len(path) > MAX_DEPTH or type(path[-1]) not in (str, int):
+            raise UnsupportedError(f"{name_of(path)[:200]} is nested too deeply, or has a key that is no str or int")
+        if isinstance(value, Tensor):
+            self._tensor(value, path, parameter)
+            return
+        if isinstance(value, Level):
+            shell, children = value.shell, dict(value)
+        elif not _has_entries(value):
+            self._value(value, path, parameter)
+            return
+        else:
+            is_dict = isinstance(value, dict)
+            children = {key: item for key, item in items_in(value) if is_dict or _has_entries(item)}
+            inline = {key: Child if key in children else item for key, item in items_in(value) if not is_dict}
+            shell = with_items(value, inline)
+        if shell is not None:
+            self._value(shell, path, parameter)
+        for key, item in children.items():
+            self._visit(item, (*path, key), parameter)
+
+    def _value(self, value: Any, path: Path, parameter: str | None) -> None:
+        try:
+            self._flat.values[name_of(path)] = encode_value(value)
+        except NotPlain as error:
+            raise UnsupportedError(f"{name_of(path)[:200]} cannot be stored: {error}") from None
+        original = self._contents.originals.get(path)
+        self._add(original if isinstance(original, ValueEntry) else ValueEntry(path=path, parameter=parameter))
+
+    def _tensor(self, tensor: Tensor, path: Path, parameter: str | None) -> None:
+        name, original = name_of(path), self._contents.originals.get(path)
+        owner = self._owners.setdefault(id(tensor), name)
+        # Slots that share a tensor by accident of reading must not share one in a live optimizer.
+        was_alias = isinstance(original, TensorEntry) and original.alias_of is not None
+        alias_of = owner if owner != name and (parameter is None or was_alias) else None
+        if not isinstance(original, TensorEntry):
+            origin = MASTER_ORIGIN if parameter and path[-1] == MASTER else "cpu"
+            original = TensorEntry(path=path, parameter=parameter, dtype="", shape=(), origin=origin)
+        self._flat.tensors[name] = tensor
+        self._add(replace(original, dtype=tensor.dtype, shape=tensor.shape, tiling=None, alias_of=alias_of))
+
+    def _add(self, entry: Entry) -> None:
+        if self._flat.entries.setdefault(entry.name, entry) is not entry:
+            raise UnsupportedError(f"two things in {self._contents.url} would both be named {entry.name[:200]}")
+
+
+def _has_entries(value: Any) -> bool:
+    if type(value) in (int, float, str):
+        return False
+    return isinstance(value, Tensor | Level) or any(_has_entries(item) for _, item in items_in(value))
+
+
+def _parameter(name: str) -> str:
+    return name if is_numbered(name) else f"{MODEL}/{name}"
+
+
+def _record(group: Group, names: list[str]) -> dict[str, Any]:
+    return {"index": group.index, "type": group.kind, "params": names, "options": group.options}
+
+
+def _shapes(group: Group, slots: Mapping[str, Mapping[Key, Any]]) -> dict[str, list[int]]:
+    """Of the parameters that have no name, since positions alone would let another model's slots in."""
+    numbered = {name: slots.get(name, {}) for name in group.parameters if is_numbered(name)}
+    return {name: shape for name, found in numbered.items() if (shape := shape_of_slots(found))}
+
+
+def shape_of_slots(slots: Mapping[Key, Any]) -> list[int]:
+    """The parameter's, if its slots agree on one."""
+    shapes = {tensor.shape for _, tensor in tensors_in(slots) if tensor.shape}
+    return list(shapes.pop()) if len(shapes) == 1 else []
+
+
+def fill_from_entries(
+    contents: Contents,
+    entries: Iterable[Entry],
+    values: Mapping[str, Any],
+    tensor_of: Callable[[str], Tensor],
+    model_key: str = MODEL,
+) -> None:
+    """`tensor_of` must give one object for one name. What is under `model_key` becomes the model."""
+    root = Level()
+    for entry in entries:
+        if model_key == MODEL or (entry.parameter is None and entry.path[0] not in (MODEL, model_key)):
+            contents.originals[entry.path] = entry
+        elif entry.path[0] == model_key:
+            moved = replace(entry, path=(MODEL, *entry.path[1:]))
+            contents.originals[moved.path] = moved
+        level = root
+        for key in entry.path[:-1]:
+            level = _opened(level, key, entry)
+        if isinstance(entry, TensorEntry):
+            found = tensor_of(entry.alias_of or entry.name)
+        else:
+            found = decode_value(values[entry.name], entry.name)
+        if isinstance(present := level.get(entry.path[-1]), Level):
+            present.shell = found
+        else:
+            level[entry.path[-1]] = found
+    state = {key: _closed(value) for key, value in root.items()}
+    if isinstance(model := state.get(model_key), dict) and all(type(name) is str for name in model):
+        contents.model = dict(state.pop(model_key))
+    elif model_key != MODEL:
+        hint = did_you_mean(model_key, map(str, state))
+        raise NotFoundError(f"{contents.url} has no module under the key {model_key!r}{hint}")
+    for key, value in state.items():
+        if isinstance(key, str) and (optimizer := _as_optimizer(value, model_key)):
+            contents.optimizers[key] = optimizer
+        else:
+            contents.rest[key] = value
+    make_room_for_model(contents)
+
+
+def _opened(parent: Level, key: Key, entry: Entry) -> Level:
+    if not isinstance(level := parent.get(key), Level):
+        if isinstance(level, Tensor):
+            raise CorruptError(f"the checkpoint is malformed: {entry.name[:200]!r} lies under a tensor")
+        shell, level = level, Level()
+        level.shell, parent[key] = shell, level
+    return level
+
+
+def _closed(value: Any) -> Any:
+    """Levels that have a shell become the containers that they were."""
+    if not isinstance(value, Level):
+        return value
+    children = {key: _closed(item) for key, item in value.items()}
+    if value.shell is None or type(value.shell) is SparseShell:
+        return with_items(value, children)
+    items = dict(items_in(value.shell)) | children
+    if not isinstance(value.shell, dict | list | tuple) and type(value.shell).__name__ != "deque":
+        raise CorruptError("the checkpoint is malformed: a plain value has entries under it")
+    return with_items(value.shell, {key: Level() if item is Child else item for key, item in items.items()})
+
+
+def make_room_for_model(contents: Contents) -> None:
+    """If another key was taken as the model, what had the model's key gets a new one."""
+    if contents.model and MODEL in contents.rest and _DISPLACED not in contents.rest:
+        contents.rest[_DISPLACED] = contents.rest.pop(MODEL)
+        contents.note(f"what was saved as {MODEL} is now {_DISPLACED}")
+
+
+def as_stored(optimizer: Optimizer, paths: Mapping[str, Path]) -> Level:
+    """For `Contents.rest`: an optimizer whose parameters go by their full names, and lie at these paths."""
+    stored, is_one_module = Level(), len({path[:-1] for path in paths.values()}) == 1
+    for name, slots in optimizer.slots.items():
+        level = stored
+        for key in paths[name][-1:] if is_one_module else paths[name]:
+            level = level.setdefault(key, Level())
+        level.update(slots)
+    stored[GROUPS_KEY] = Level({group_key(g.index, g.parameters): _record(g, g.parameters) for g in optimizer.groups})
+    return Level(stored | {EXTRA_KEY: optimizer.extra}) if optimizer.extra else stored
+
+
+def from_stored(value: Any) -> Optimizer | None:
+    """An optimizer in `Contents.rest`. Its parameters have their full names, unless they are all one module's."""
+    if (groups := _groups_in(value)) is None:
+        return None
+    full = [name for group in groups for name in group.parameters]
+    is_one_module = len({name.rpartition("/")[0] for name in full if not is_numbered(name)}) <= 1
+    short = {name: name.rpartition("/")[2] if is_one_module else name for name in full}
+    known = short | {name: name for name in short.values()}
+    optimizer = Optimizer(extra=value.get(EXTRA_KEY, {}))
+    left: list[tuple[Path, Any]] = [((key,), item) for key, item in value.items() if key not in (GROUPS_KEY, EXTRA_KEY)]
+    for path, item in left:
+        if not isinstance(item, dict):
+            return None
+        if name_of(path) in known:
+            optimizer.slots[known[name_of(path)]] = dict(item)
+        else:
+            left += [((*path, key), inner) for key, inner in item.items()]
+    optimizer.groups = [Group(g.index, [short[name] for name in g.parameters], g.options, g.kind) for g in groups]
+    return optimizer
+
+
+def _groups_in(value: Any) -> list[Group] | None:
+    if not isinstance(value, Level) or not isinstance(records := value.get(GROUPS_KEY), Level):
+        return None
+    try:
+        groups = [Group(r["index"], list(r["params"]), dict(r["options"]), r["type"]) for r in records.values()]
+    except (TypeError, KeyError, ValueError):
+        return None
+    is_sound = all(type(g.index) is int and all(type(name) is str for name in g.parameters) for g in groups)
+    return groups if is_sound and isinstance(value.get(EXTRA_KEY, {}), dict) else None
+
+
+def _as_optimizer(value: Any, model_key: str) -> Optimizer | None:
+    """Only one that `flatten` gives back as it is: its parameters are the model's, or have no name."""
+    if (groups := _groups_in(value)) is None:
+        return None
+    names = {name: name.removeprefix(f"{model_key}/") for group in groups for name in group.parameters}
+    slots = {key: found for key, found in value.items() if key not in (GROUPS_KEY, EXTRA_KEY)}
+    in_model = all(name != short or is_numbered(name) for name, short in names.items())
+    if not in_model or not slots.keys() <= {*names.values()} or not all(isinstance(s, dict) for s in slots.values()):
+        return None
+    for group, record in zip(groups, value[GROUPS_KEY].values(), strict=True):
+        if record.get("shapes", {}) != _shapes(group, slots):
+            return None
+        group.parameters = [names[name] for name in group.parameters]
+    is_ambiguous = any(record.get(AMBIGUOUS) is True for record in value[GROUPS_KEY].values())
+    named = {str(name): dict(found) for name, found in slots.items()}
+    return Optimizer(named, groups, value.get(EXTRA_KEY, {}), is_ambiguous)

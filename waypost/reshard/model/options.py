@@ -1,0 +1,53 @@
+"""What the user says about a source and a target. It is all plain data, so other processes can make the same plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# One list for the only optimizer, or a list for each optimizer's key or each rank's file.
+ParameterNames = Sequence[str] | Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class SpecText:
+    """A spec as it was read."""
+
+    # Its file, or its name if it is built in.
+    where: str
+    text: str
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    step: int | None = None
+    spec: SpecText | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    parameter_names: ParameterNames | None = None
+    # The key of the state that holds the model, if it is none of the usual ones.
+    model: str | None = None
+    # A config.json, or a folder with one, for a source that lacks it.
+    config: str | None = None
+    # Take the fp32 master weights as the model's.
+    master: bool = False
+    crc: bool = True
+    storage_options: Mapping[str, Any] | None = None
+    # The user vouches that the optimizer which loads numbered state lists its parameters as the one that saved it.
+    by_position: bool = False
+
+    def names_for(self, key: str) -> Sequence[str] | None:
+        names = self.parameter_names
+        return names.get(key) if isinstance(names, Mapping) else names
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    format: str
+    spec: SpecText | None = None
+    # For the target's specs, with `tp` and `pp` among them.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    dtype: str | None = None
+    only: Sequence[str] = ()
+    # How many ranks cut each axis of a tensor, in the sharded form.
+    mesh: Sequence[int] = (1,)
+    shard_bytes: int = 5 * 10**9
+    storage_options: Mapping[str, Any] | None = None
