@@ -1,22 +1,22 @@
-"""What a root holds: its log, set against the folders that are really there."""
+"""The checkpoints of a root: which there are, in what order, and which one a restore takes.
+
+The log says what was committed. It is compared with the folders, since users delete them and copy them in, and since
+records of the log can be lost.
+"""
 
 import dataclasses
 import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from waypost.errors import (
-    CorruptError,
-    FormatVersionError,
-    NotFoundError,
-    StorageError,
-    some_of,
-)
+from waypost.errors import CorruptError, FormatVersionError, NotFoundError, StorageError, some_of
 from waypost.universal_format.forms import open_folder
-from waypost.universal_format.history import SIDE_SERIES, History
+from waypost.universal_format.history import SIDE_SERIES, History, Order
 from waypost.universal_format.log_records import (
     LOG,
     MAX_RACES,
@@ -40,8 +40,31 @@ from waypost.universal_format.reader import ShardedReader, StoredReader, read_ma
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.base import MissingFileError
 
+T = TypeVar("T")
+
 _MAX_JUDGED_AGAIN = 8
 UNHEALTHY = "it holds NaN or Inf; name its step to take it all the same"
+
+
+class Standing(NamedTuple):
+    """What decides whether a restore prefers one checkpoint or snapshot to another."""
+
+    step: int | None
+    current: bool
+    healthy: bool
+    order: Order
+
+
+def in_restore_order(candidates: Iterable[T], step: int | None, standing: Callable[[T], Standing]) -> list[T]:
+    """The candidates that a restore may take, best first.
+
+    Without a `step` these are the current ones, newest first; the caller skips the unhealthy and can report them.
+    Among those of a `step`, current goes before abandoned, then healthy before unhealthy, then newer before older.
+    """
+    if step is None:
+        current = (found for found in candidates if standing(found).current)
+        return sorted(current, key=lambda found: standing(found).order, reverse=True)
+    return sorted((found for found in candidates if standing(found).step == step), key=standing, reverse=True)
 
 
 @dataclass(frozen=True)
@@ -81,6 +104,26 @@ class Run:
         """The checkpoints that the run goes on from: none that a rollback or a fresh start has left behind."""
         return [found for found in self.checkpoints if self.is_current(found)]
 
+    @property
+    def finite(self) -> list[Committed]:
+        """The current checkpoints that hold no NaN or infinity."""
+        return [found for found in self.current if found.healthy]
+
+    @property
+    def own(self) -> list[Committed]:
+        """The checkpoints of every series, without those that were saved beside the run."""
+        return [found for found in self.checkpoints if found.series != SIDE_SERIES]
+
+    @property
+    def head(self) -> Committed | None:
+        """The newest current checkpoint that is finite and undamaged, or else the newest current one. Never raises."""
+        return max(reversed(self.current), key=lambda found: found.healthy and not found.damaged, default=None)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the root has neither a log nor a checkpoint."""
+        return not self.slot and not self.checkpoints
+
     def is_current(self, checkpoint: Committed) -> bool:
         return checkpoint.series == self.history.series and not checkpoint.abandoned
 
@@ -101,8 +144,13 @@ class Run:
         return min(writers) <= identity.epoch <= self.record.epoch and writers.get(identity.epoch) != writer
 
     def choose(self, step: int | None = None, *, even_unhealthy: bool = False) -> Committed:
-        """The newest current checkpoint that holds no NaN, or the most fitting one of that step."""
-        fitting = self.current if step is None else [found for found in self.checkpoints if found.step == step]
+        """The newest finite current checkpoint, or the best one of `step`. Raises an error that says why if none."""
+
+        def standing(found: Committed) -> Standing:
+            is_accepted = found.healthy or even_unhealthy
+            return Standing(found.step, self.is_current(found), is_accepted, order_of(found.identity))
+
+        fitting = in_restore_order(reversed(self.checkpoints), step, standing)
         if not self.checkpoints:
             raise NotFoundError(f"there is no checkpoint at {self.url}")
         steps = some_of(found.step for found in reversed(self.checkpoints))
@@ -110,8 +158,8 @@ class Run:
             raise NotFoundError(f"{self.url} has no checkpoint of step {step}; it has {steps}")
         if not fitting:
             raise NotFoundError(f"the run at {self.url} has begun anew; name a step for an earlier checkpoint: {steps}")
-        chosen = max(reversed(fitting), key=lambda found: (self.is_current(found), found.healthy or even_unhealthy))
-        if step is None and not (chosen.healthy or even_unhealthy):
+        chosen = next((found for found in fitting if step is not None or standing(found).healthy), None)
+        if chosen is None:
             raise CorruptError(f"every checkpoint at {self.url} holds NaN or Inf; name a step to take one: {steps}")
         return chosen
 
@@ -136,7 +184,7 @@ def read_run(storage: Storage, own_epoch: int | None = None) -> Run:
         is_as_logged = not (run.deleted or run.returned or (record is None and run.checkpoints))
         if is_as_logged or list_slots(storage) == slots:
             break
-    return run if any(found.healthy for found in run.current) else _without_false_alarms(storage, run)
+    return run if run.finite else _without_false_alarms(storage, run)
 
 
 def _with_folders(storage: Storage, slot: int, record: Record | None, damage: list[str], own_epoch: int | None) -> Run:
@@ -200,7 +248,7 @@ def locate(
 def unfinished_attempts(run: Run) -> list[str]:
     """Folders that began after the newest checkpoint and were not committed, or not yet."""
     listed = {found.folder for found in run.checkpoints}
-    newest = max((order_of(found.identity) for found in run.checkpoints if found.series != SIDE_SERIES), default=(0, 0))
+    newest = max((order_of(found.identity) for found in run.own), default=(0, 0))
     return [folder for folder in run.folders if attempt_of(folder) > newest and folder not in listed]
 
 
