@@ -1,9 +1,9 @@
-"""The layout of one safetensors file, which is also the layout of the buffer that it is written from."""
+"""safetensors files: their header, and the layout of a rank's data file and of the buffer it is written from."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import gcd
-from typing import Any
+from typing import Annotated
 
 import msgspec
 
@@ -15,7 +15,23 @@ from waypost.universal_format.manifest import TensorEntry, pre_encoded
 from waypost.universal_format.rank_index import MAX_HEADER_BYTES, Piece, StoredFile
 from waypost.universal_format.storage import Ready
 
+METADATA_KEY = "__metadata__"
 _HEADER_ALIGNMENT = 64
+
+
+class HeaderEntry(msgspec.Struct):
+    """One tensor in a safetensors header. `data_offsets` count from the end of the header."""
+
+    dtype: str
+    shape: list[int]
+    data_offsets: tuple[Annotated[int, msgspec.Meta(ge=0)], int]
+
+
+def encode_header(tensors: Mapping[str, HeaderEntry], metadata: Mapping[str, str] | None = None) -> bytes:
+    """All that precedes the data in a safetensors file: 8 bytes of length, then JSON padded to align the data."""
+    text = msgspec.json.encode({METADATA_KEY: {"format": "pt", **(metadata or {})}, **tensors})
+    text += b" " * (-(8 + len(text)) % _HEADER_ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
 
 
 class DataFile:
@@ -28,7 +44,7 @@ class DataFile:
         sizes = [box.volume * DTYPES[entry.dtype].itemsize for entry, box in boxes]
         self.order = sorted(range(len(boxes)), key=lambda i: -gcd(sizes[i], _HEADER_ALIGNMENT))
         self._pieces: list[Piece] = []
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        header: dict[str, HeaderEntry] = {}
         starts, size = [0] * len(boxes), 0
         for i in self.order:
             entry, box = boxes[i]
@@ -37,17 +53,15 @@ class DataFile:
             if not nbytes:
                 continue
             key = entry.name if box.shape == entry.shape else f"{entry.name}{box}"
-            while key in header:
+            while key in header or key == METADATA_KEY:
                 key += "'"
             shape = box.shape if dtype.labels_per_item == 1 else (*box.shape, dtype.labels_per_item)
-            header[key] = {"dtype": dtype.label, "shape": shape, "data_offsets": (size, size + nbytes)}
+            header[key] = HeaderEntry(dtype.label, list(shape), (size, size + nbytes))
             self._pieces.append(Piece(entry.name, *box, nbytes, block_bytes_for(box.shape, dtype.itemsize)))
             size += nbytes
-        text = msgspec.json.encode(header)
-        text += b" " * (-(8 + len(text)) % _HEADER_ALIGNMENT)
-        if 8 + len(text) > MAX_HEADER_BYTES:
+        self.header = encode_header(header)
+        if len(self.header) > MAX_HEADER_BYTES:
             raise StateError(f"one rank holds {len(boxes)} tensors, more than a safetensors file can list; stack some")
-        self.header = len(text).to_bytes(8, "little") + text
         self.starts = [len(self.header) + start for start in starts]
         self.nbytes = len(self.header) + size
         self._encoded_pieces = pre_encoded(self._pieces)
