@@ -1,4 +1,4 @@
-"""What a worker is started with."""
+"""The configuration that the driver sends to each worker's process when it starts."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,19 +10,16 @@ from waypost.elastic.protocol.policy import Policy
 @dataclass(frozen=True)
 class Assignment:
     policy: Policy
-    # The user's function. It stays pickled until the worker's heartbeat runs, since loading it may take long.
-    function: bytes
+    function: bytes  # the user's function, left pickled until the heartbeat runs, since loading it may take long
     controller: tuple[str, int]
     secret: bytes = field(repr=False)
-    # Where the driver finds its modules. Those that exist on the worker's node count there too.
-    module_paths: list[str]
+    module_paths: list[str]  # the driver's sys.path; a worker adds the entries that exist on its node
     cpus: float
     gpus: float
     seed: int
     deterministic: bool
     checkpoint: str | None
     checkpoint_options: dict[str, Any] = field(repr=False)
-    # The worker's own device, such as "cuda:1". Whatever starts a worker that has GPUs fills it in on that node.
+    # The worker's device, such as "cuda:1". With GPUs, it is filled in once the worker's node is known.
     device: str = "cpu"
-    # What tells this run of the job from any other in its root's log.
-    job: str = field(default_factory=lambda: uuid4().hex)
+    job: str = field(default_factory=lambda: uuid4().hex)  # identifies this run of the job in its root's log

@@ -1,6 +1,7 @@
-"""What workers, the controller and the commands say to each other. It is typed MessagePack, never a pickle.
+"""The messages between the workers, the controller and the commands. They are typed MessagePack, never pickles.
 
-A step is a count: a worker that holds step n has applied n updates, and works on the one numbered n.
+A step is a count: a worker that holds step n has applied n updates, and works on the one numbered n. A generation is
+one membership of the workers' group. A message that names an older generation is ignored.
 """
 
 from typing import Any
@@ -11,15 +12,15 @@ from waypost.elastic.protocol.plans import LayerInventory, Outcome, Plan, Tally
 
 MAX_MESSAGE_BYTES = 4 << 20
 
-# What a worker is doing. In the last six it waits for others.
+# The phases that a worker reports in its heartbeat. In `WAITING_PHASES` it waits for other workers.
 SETUP, FIRST_STEP, STEP, BETWEEN_STEPS, PATIENT = "set-up", "first step", "step", "between steps", "patient"
 RENDEZVOUS, HEAL, REDUCE, COMMIT = "rendezvous", "heal", "reduce", "commit"
-# For a pipeline's other stages: inside a step, and outside one.
+# A pipeline's worker waits for other stages: inside a step, and outside one (as in an evaluation).
 PIPELINE, MEETING = "pipeline", "meeting"
 WAITING_PHASES = RENDEZVOUS, HEAL, REDUCE, COMMIT, PIPELINE, MEETING
 
-# Why a generation is formed: to train, only to pass the state on, only to make it durable, or for a pipeline's stages
-# to save and then stay together after their loop.
+# The purposes of a generation: to train, only to pass the state to other workers, only to save the state, or for a
+# pipeline's stages to save and then stay together for the code after their loop.
 TRAIN, HAND_OVER, SECURE, FINISH = "train", "hand over", "secure", "finish"
 
 
@@ -28,63 +29,56 @@ class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class Hello(_Message, frozen=True):
+    """The first message on a worker's control connection."""
+
     worker: int
     node: str
     host: str
     address: str
     pid: int
-    # With the pid, it tells this process from a later one.
-    started: str = ""
+    started: str = ""  # the process's start time, which tells it from a later process with the same pid
 
 
 class Lifeline(_Message, frozen=True):
-    """It opens a second connection, whose end kills the worker."""
+    """The first message on a worker's second connection, whose end makes the kernel kill the worker."""
 
     worker: int
 
 
 class Beat(_Message, frozen=True):
+    """A worker's heartbeat. All fields but `phase`, `progress` and `stack` are for restart mode."""
+
     phase: str
-    # It changes whenever the worker gets anywhere.
-    progress: int
-    # In restart mode: how many collectives it has begun in each of its groups, and its program's last step.
-    collectives: dict[str, int] = {}
-    step: int | None = None
-    # Only once it has stood still for a while.
-    stack: str = ""
-    # In restart mode: the call that its program is in, if ranks wait for each other there without a collective.
-    waits_in: str = ""
-    # In restart mode: its GPU may have yet to run some of those collectives, or may be stuck before them.
-    device_busy: bool = False
-    # With NCCL in restart mode: the seconds for which its GPU has run none of the tiny kernels that probe it.
-    device_silent: float = 0.0
-    # And whether those kernels have reached the GPU, which they do not while a call blocks the driver.
-    device_held_up: bool = False
+    progress: int  # changes whenever the worker makes any progress
+    collectives: dict[str, int] = {}  # by process group, how many collectives the worker has begun
+    step: int | None = None  # the last step that the program has named
+    stack: str = ""  # the main thread's stack, sent only after a while without progress
+    waits_in: str = ""  # the call that the program is in, if ranks wait for each other there without a collective
+    device_busy: bool = False  # the GPU has yet to run some of those collectives, or is stuck before them
+    device_silent: float = 0.0  # with NCCL: the seconds for which the GPU has run none of its tiny probe kernels
+    device_held_up: bool = False  # whether the probes reached the GPU, which they do not while a call blocks CUDA
 
 
 class Ready(_Message, frozen=True):
-    """It is in no group, and waits to be told what to do."""
+    """The worker is in no group, and waits for the controller's next order."""
 
-    holds: int | None = None
-    # It has left its loop for good.
-    done: bool = False
-    # What broke its group, if it was not revoked first.
-    fault: str = ""
-    # In restart mode: the step of a snapshot that its root lacks.
-    unsaved: int | None = None
+    holds: int | None = None  # the step of its state, if it has one
+    done: bool = False  # it has left its training loop for good
+    fault: str = ""  # the error that broke its group, unless the controller revoked the generation first
+    unsaved: int | None = None  # in restart mode: the step of a snapshot that the root lacks
     stock: LayerInventory | None = None
-    # In restart mode: the index of its GPU, which is its local rank in every generation.
-    gpu: int = 0
+    gpu: int = 0  # in restart mode: the index of its GPU, which is its local rank in every generation
 
 
 class Joined(_Message, frozen=True):
+    """The worker has connected to its generation, and has the job's state."""
+
     generation: int
-    # What it was filled with, if it lacked the state.
-    nbytes: int = 0
+    nbytes: int = 0  # the bytes that it received, if it had to be healed
 
 
 class Vote(_Message, frozen=True):
-    """It has the reduced gradients of this step, and will apply them if all have."""
+    """The worker has the reduced gradients of this step, and will apply them once the controller sends `Commit`."""
 
     generation: int
     step: int
@@ -92,31 +86,28 @@ class Vote(_Message, frozen=True):
     compute_seconds: float = 0.0
     wait_seconds: float = 0.0
     count: int | float | None = None
-    # A bit for each parameter that got a gradient.
-    used: bytes = b""
-    # By name: a weighted sum, and the sum of the weights.
-    metrics: dict[str, tuple[float, float]] = {}
-    digest: str = ""
-    # A gradient changed after it had been sent, so all must reduce once more.
-    stale: bool = False
+    used: bytes = b""  # a bit for each parameter that got a gradient
+    metrics: dict[str, tuple[float, float]] = {}  # by name: a weighted sum, and the sum of the weights
+    digest: str = ""  # a hash of its replica, if the controller asked for a comparison
+    stale: bool = False  # a gradient changed after it had been sent, so all workers must reduce again
     tally: Tally | None = None
 
 
 class Broken(_Message, frozen=True):
-    """It has voted and waits for the decision, but something that it sent has not got through."""
+    """The worker has voted and waits for the decision, but data that it sent to a peer has not arrived."""
 
     generation: int
     fault: str
 
 
 class Saved(_Message, frozen=True):
+    """A save to the root has ended. It has succeeded if `error` is empty."""
+
     step: int
     seconds: float = 0.0
     error: str = ""
-    # More for the event log.
-    facts: dict[str, Any] = {}
-    # The error is of a store that can never work as it is set up.
-    is_hopeless: bool = False
+    facts: dict[str, Any] = {}  # more fields for the event log
+    is_hopeless: bool = False  # the store can never work as it is configured, so a retry cannot help
 
 
 class Restored(_Message, frozen=True):
@@ -126,36 +117,37 @@ class Restored(_Message, frozen=True):
     step: int
     level: str | None = None
     bytes_by_level: dict[str, int] = {}
-    # The root has it too, whichever level it was read from.
-    saved: bool = False
+    saved: bool = False  # the root has this step too, whichever level it was read from
 
 
 class Notice(_Message, frozen=True):
-    """It is about to be preempted."""
+    """The worker is about to be preempted."""
 
     cause: str
 
 
 class Failed(_Message, frozen=True):
+    """The user's function has raised, or the worker's GPU has failed."""
+
     summary: str
     traceback: str
     step: int | None = None
-    # Another try cannot help.
-    fatal: bool = False
-    # A loop's replica is as the last committed step left it. The worker says `Ready` next, to save it or hand it over.
+    fatal: bool = False  # a retry cannot help
+    # The worker's state is still that of the last committed step. It sends `Ready` next, to save or hand over the
+    # state.
     keeps_state: bool = False
-    # Its GPU runs no more kernels, so its process is of no more use.
-    device_failed: bool = False
+    device_failed: bool = False  # its GPU runs no more kernels, so its process is of no more use
 
 
 class Returned(_Message, frozen=True):
+    """The user's function has returned."""
+
     generation: int
-    # A pipeline has given its weights to another rank, so this one's value is no stand-in for that one's.
-    lacks_model: bool = False
+    lacks_model: bool = False  # a pipeline gave its weights to another rank, so this worker's value cannot be the job's
 
 
 class Note(_Message, frozen=True):
-    """For the event log."""
+    """An event for the job's event log."""
 
     kind: str
     fields: dict[str, Any] = {}
@@ -163,12 +155,12 @@ class Note(_Message, frozen=True):
 
 
 class Share(_Message, frozen=True):
-    """The driver passes it on to all members of the generation, the sender too."""
+    """A key and value that the driver relays to all members of the generation, including the sender."""
 
     generation: int
     key: str
     value: bytes
-    # Every member shares this key. A value is then passed on when it is first given, and again once all have given it.
+    # Every member sends this key. A value is then relayed when it first arrives, and again once all have sent it.
     is_from_all: bool = False
 
 
@@ -176,23 +168,23 @@ FromWorker = Beat | Ready | Joined | Vote | Broken | Saved | Restored | Notice |
 
 
 class Restore(_Message, frozen=True):
-    """No worker holds the state. Take it from the root, or start afresh, and be ready again.
+    """No worker holds the state: restore it from the root, or start afresh, and then send `Ready` again.
 
-    A pipeline's worker only says what the root has, besides the checkpoints that are `damaged`.
+    A pipeline's worker loads nothing. It only reports the root's newest checkpoint that is not among the `damaged`.
     """
 
     damaged: list[str] = []
-    # If given, a pipeline's worker only checks this checkpoint's data: of `share[1]` equal parts, number `share[0]`.
+    # A checkpoint's URL. A pipeline's worker then only verifies its data: part `share[0]` of `share[1]` equal parts.
     verify: str = ""
     share: tuple[int, int] = (0, 1)
 
 
 class Save(_Message, frozen=True):
+    """An order to save this step to the root."""
+
     step: int
-    # It must claim the root again: another worker has saved since this one did, or a save has failed.
-    new_writer: bool = False
-    # How many writers there have been.
-    term: int = 1
+    new_writer: bool = False  # claim the root again, because another worker has saved since, or a save has failed
+    term: int = 1  # the number of writers so far, by which a newer writer fences the older ones
 
 
 class Seat(Struct, frozen=True, array_like=True):
@@ -200,8 +192,7 @@ class Seat(Struct, frozen=True, array_like=True):
 
     rank: int = 0
     size: int = 1
-    # How many of a loop's ranks hold the state. They come first.
-    sources: int = 0
+    sources: int = 0  # how many of a loop's ranks hold the state; they are the first ranks
     local_rank: int = 0
     local_size: int = 1
     node: int = 0
@@ -209,93 +200,97 @@ class Seat(Struct, frozen=True, array_like=True):
 
 
 class Form(_Message, frozen=True):
-    """A member gets its `seat` in place of `members`, `nodes` and `sources`, and only its own part of `plan`."""
+    """An order to join a new generation.
+
+    The driver sends each member only its own position in place of `members`, `nodes` and `sources`, and only its own
+    part of `plan`.
+    """
 
     generation: int
     purpose: str
-    # By rank.
-    members: list[int]
-    nodes: list[int]
+    members: list[int]  # by rank, the worker's number
+    nodes: list[int]  # by rank, the index of the worker's node
     step: int = 0
-    # The ranks that hold the state. All others are filled from them.
-    sources: list[int] = []
-    compare: bool = False
-    # Of this generation's own TCPStore on the driver's host, if it has one. The driver fills it in.
-    port: int = 0
-    # For a pipeline, which saves at once if it is told to.
-    plan: Plan | None = None
-    save: Save | None = None
+    sources: list[int] = []  # the ranks that hold the state, from which all others are healed
+    compare: bool = False  # whether the first vote must carry a digest
+    port: int = 0  # of the generation's TCPStore on the driver's host, if it has one; the driver fills it in
+    plan: Plan | None = None  # only for a pipeline
+    save: Save | None = None  # only for a pipeline, which then saves before anything else
     seat: Seat = Seat()
 
 
 class Revoke(_Message, frozen=True):
+    """The generation is over: abort the step that is under way, leave the group and send `Ready`."""
+
     generation: int
 
 
 class Disown(_Message, frozen=True):
-    """These layers of a pipeline's worker differ from the others'."""
+    """A pipeline's worker must discard its copies of these layers, because replicas of them differ."""
 
     layers: list[int]
 
 
 class Commit(_Message, frozen=True):
+    """Every member has voted, so the step counts: apply it."""
+
     generation: int
     step: int
     count: int | float | None = None
     used: bytes = b""
     metrics: dict[str, float] = {}
-    # For when the step is applied: rank 0 saves; all leave the group; all vote with a digest.
+    # What to do once the step is applied: rank 0 saves; all leave the group; all send a digest with their next vote.
     save: Save | None = None
     regroup: bool = False
     compare: bool = False
-    # By rank, the relative share of the next microbatches where that is not 1.
-    speeds: dict[int, float] = {}
+    speeds: dict[int, float] = {}  # by rank, its relative share of the next microbatches, where that is not 1
     outcome: Outcome | None = None
 
 
 class ReduceAgain(_Message, frozen=True):
+    """A member's vote was `stale`: reduce the gradients once more, and vote again."""
+
     generation: int
     step: int
 
 
 class Pause(_Message, frozen=True):
-    """In restart mode: save at the next step boundary, and be ready."""
+    """In restart mode: save at the next step boundary, leave the program and send `Ready`."""
 
     generation: int
 
 
 class Release(_Message, frozen=True):
-    """The last step is durable, so go on after the loop."""
+    """The last step is durable, so the worker may run the code after its loop."""
 
     rank: int
     world_size: int
 
 
 class Leave(_Message, frozen=True):
-    """Hand the function's value to Ray."""
+    """The job is over: return the function's value to Ray."""
 
 
 class Ping(_Message, frozen=True):
-    pass
+    """Shows the workers that the driver is alive."""
 
 
 ToWorker = Restore | Form | Revoke | Disown | Commit | ReduceAgain | Save | Pause | Release | Leave | Ping | Share
 
 
 class AskStatus(_Message, frozen=True):
-    pass
+    """From `waypost status`."""
 
 
 class AskScale(_Message, frozen=True):
-    """With no `least`, the minimum stays, and `most` may not go below it."""
+    """From `waypost scale`. With no `least`, the minimum stays as it is, and `most` may not go below it."""
 
     most: int
     least: int | None = None
 
 
 class AskDrain(_Message, frozen=True):
-    # A node's id or the start of one, its address or its host name.
-    node: str
+    node: str  # a node's id or the start of one, its address or its host name
 
 
 class Answer(_Message, frozen=True):

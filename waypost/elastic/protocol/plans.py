@@ -9,42 +9,39 @@ from typing import Any
 
 from msgspec import Struct
 
-# A step, and the generation that brought the layer to it. Copies of one version are equal to the bit.
+# A layer's version: its step, and the generation that brought it there. Copies of one version are equal to the bit.
 Version = tuple[int, int]
 
+# How a rank gets a layer: from a peer, its factory, the root, its neighbours' average, or the layer that it is tied to.
 COPY, BUILD, LOAD, AVERAGE, TIE = "copy", "build", "load", "average", "tie"
 
 
 def under_way(stages: int, swaps: bool) -> int:
-    """The microbatches that keep one replica of each stage busy. Swapped ones cross the others' paths, and wait."""
+    """How many microbatches in flight keep one replica of each stage busy. Swapped ones cross paths, and must wait."""
     return 2 * stages + 2 if swaps and stages > 1 else stages
 
 
 class LayerFacts(Struct, frozen=True):
-    # None if it cannot be averaged.
-    kind: str | None
-    # Of its parameters and buffers, and of its gradients.
-    nbytes: int
-    trained_bytes: int
-    # Its factory gives all there is to it.
-    is_stateless: bool
+    kind: str | None  # layers of one kind can be averaged; None if this one cannot be
+    nbytes: int  # of its parameters and buffers
+    trained_bytes: int  # of its gradients
+    is_stateless: bool  # it has no state, so its factory alone can rebuild it
 
 
 class Blueprint(Struct, frozen=True):
+    """A pipeline's model as a worker describes it to the controller. All workers must describe the same."""
+
     layers: list[LayerFacts]
-    # For each tied parameter, the layers that have it.
-    ties: list[list[int]]
+    ties: list[list[int]]  # for each tied parameter, the layers that have it
     stages: int | None
     memory: int | None
-    # Of all that must be the same on every worker.
-    digest: str
+    digest: str  # a hash of everything that must be the same on every worker
 
 
 class Copy(Struct, frozen=True, array_like=True):
     layer: int
     version: Version
-    # In a module, and not only in a snapshot.
-    is_live: bool
+    is_live: bool  # the copy is in a module, and not only in a snapshot
 
 
 class Stored(Struct, frozen=True):
@@ -57,32 +54,28 @@ class Stored(Struct, frozen=True):
 
 
 class LayerInventory(Struct, frozen=True):
-    """What a worker that is in no group has to offer."""
+    """What a pipeline's worker reports in `Ready`: the layers that it has, and its room for more."""
 
     blueprint: Blueprint
     microbatches: int
     port: int
-    # Its device's bytes, or those of its node, which it shares with the others there.
-    memory: int
+    memory: int  # in bytes: its device's memory or, with `shares_memory`, that of its whole node
     shares_memory: bool
     copies: list[Copy] = []
-    # If it was told to look: the root's newest checkpoint, or why it could not.
+    # In answer to an order to restore: the root's newest checkpoint, or why the root could not be read.
     stored: Stored | None = None
     root_error: str = ""
-    # A checkpoint that it has failed to read.
-    damaged: str = ""
-    # It has broken out of its loop, and cannot go back in.
-    has_left: bool = False
-    # Its function has ended too, so it needs no group for the code after the loop.
-    has_returned: bool = False
+    damaged: str = ""  # the URL of a checkpoint that it has failed to read
+    has_left: bool = False  # it has broken out of its loop, and cannot go back in
+    has_returned: bool = False  # its function has ended too, so it needs no group for the code after the loop
 
 
 class Layout(Struct, frozen=True):
-    # Where each stage begins, and where the last one ends.
-    cuts: list[int]
-    # Each stage's first rank, and the number of ranks.
-    firsts: list[int]
-    # Whether the two stages next to each end keep a copy of the embedding or the head, and step it too.
+    """How the layers are cut into stages, and which ranks are each stage's replicas."""
+
+    cuts: list[int]  # each stage's first layer, and then the number of layers
+    firsts: list[int]  # each stage's first rank, and then the number of ranks
+    # Whether the two stages next to each end keep a shadow: a copy of the embedding or the head, which they also step.
     has_shadows: bool = False
 
     @property
@@ -101,7 +94,7 @@ class Layout(Struct, frozen=True):
         return next(stage for stage, stop in enumerate(self.cuts[1:]) if layer < stop)
 
     def holders_of(self, layer: int) -> list[int]:
-        """Its stage's ranks come first."""
+        """The ranks that hold `layer`: its stage's replicas, and then those with a shadow of it."""
         if layer == self.cuts[-1]:
             return list(range(self.size))
         near = self.replicas[1:3] if layer == 0 else self.replicas[-3:-1] if layer == self.cuts[-1] - 1 else []
@@ -111,58 +104,51 @@ class Layout(Struct, frozen=True):
 class Source(Struct, frozen=True, array_like=True):
     rank: int
     layer: int
-    # None for what is in the module.
-    version: Version | None = None
-    # To average: its weight. To tie: which tie.
-    weight: float = 1.0
-    tie: int = 0
+    version: Version | None = None  # none for the copy that is in the rank's module
+    weight: float = 1.0  # for `AVERAGE`
+    tie: int = 0  # for `TIE`: the index of the tied parameter
 
 
 class Make(Struct, frozen=True, array_like=True):
-    """One rank puts one layer in its module."""
+    """An order for `rank` to put `layer` in its module, made from `sources` as `how` says."""
 
     rank: int
     layer: int
     how: str
     sources: list[Source]
-    # None if a later round has yet to complete it.
-    version: Version | None
+    version: Version | None  # the layer's version afterwards; None if a later round has yet to complete it
 
 
 class Plan(Struct, frozen=True):
+    """A pipeline's part of `Form`: the layout, and how each layer gets to the ranks that are to hold it."""
+
     layout: Layout
-    # Where each member listens; empty if another member passes that on. Ranks beyond the layout's only hand over.
+    # Where each member listens; empty if another member forwards them. Ranks beyond the layout's only hand layers over.
     addresses: list[tuple[str, int]]
     rounds: list[list[Make]]
-    # The checkpoint that `LOAD` reads.
-    url: str
-    # For each stage, the rank that keeps a second copy of its snapshots.
-    keepers: list[int]
-    snapshot: bool
-    lineage: list[dict[str, Any]]
-    # The step of the checkpoint that the next one descends from.
-    parent: int | None
-    # Of the step that led to this state, which a newcomer has not seen and a rollback changes.
+    url: str  # the checkpoint that `LOAD` reads
+    keepers: list[int]  # for each stage, the rank that keeps a second copy of its snapshots
+    snapshot: bool  # whether to take a snapshot before the first step
+    lineage: list[dict[str, Any]]  # the inexact recoveries that the state has been through
+    parent: int | None  # the step of the checkpoint that the next one descends from
+    # The metrics and loss of the step that led to this state. A new worker has not seen them, and a rollback changes
+    # them.
     metrics: dict[str, float]
     loss: float | None
-    # The ranks that get the addresses from this member.
-    passes_to: list[int] = []
+    passes_to: list[int] = []  # the ranks to which this member forwards `addresses`
 
 
 class Tally(Struct, frozen=True):
     """What a stage adds to its vote."""
 
-    # By microbatch: the sum of the losses, and their number.
-    losses: dict[int, tuple[float, float]] = {}
-    # The loss function gives sums, so the gradients have yet to be divided.
-    is_summed: bool = False
-    # By layer: the sum of its gradients' squares, and the seconds that it took for a microbatch.
-    squares: dict[int, float] = {}
-    seconds: dict[int, float] = {}
-    # Now and then, by layer: the bytes of all its state and of a microbatch's activations; its hash. By tie: its hash.
-    sizes: dict[int, tuple[int, int]] = {}
-    digests: dict[int, str] = {}
-    tie_digests: dict[int, str] = {}
+    losses: dict[int, tuple[float, float]] = {}  # by microbatch: the sum of the losses, and their number
+    is_summed: bool = False  # the loss function gives sums, so the gradients have yet to be divided
+    squares: dict[int, float] = {}  # by layer: the sum of its gradients' squares
+    seconds: dict[int, float] = {}  # by layer: its time for one microbatch
+    # The rest is sent only now and then.
+    sizes: dict[int, tuple[int, int]] = {}  # by layer: the bytes of its state, and of one microbatch's activations
+    digests: dict[int, str] = {}  # by layer
+    tie_digests: dict[int, str] = {}  # by tied parameter
 
 
 class Outcome(Struct, frozen=True):
@@ -170,7 +156,5 @@ class Outcome(Struct, frozen=True):
 
     loss: float
     gradient_norm: float
-    # For when the step is applied.
-    snapshot: bool
-    # Only if it has changed.
-    lineage: list[dict[str, Any]] | None = None
+    snapshot: bool  # whether to take a snapshot once the step is applied
+    lineage: list[dict[str, Any]] | None = None  # sent only when it has changed

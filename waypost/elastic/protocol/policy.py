@@ -1,4 +1,4 @@
-"""What the user has chosen that the controller's decisions depend on. Times are in seconds."""
+"""The options of `elastic.run` that the controller's decisions depend on. Times are in seconds."""
 
 from dataclasses import dataclass, field
 
@@ -10,32 +10,23 @@ PACK, SPREAD = "pack", "spread"
 
 @dataclass(frozen=True)
 class Policy:
-    least: int
-    most: int
+    least: int  # the minimum number of workers that train
+    most: int  # the maximum
     spares: int = 0
     mode: str = LOOP
-    # The valid world sizes; empty for all.
-    sizes: tuple[int, ...] = ()
-    # Whether workers fill one node before the next, or are spread over all.
-    packs: bool = False
-    # In restart mode: whether the job was given a root for its program to save to.
-    program_saves: bool = False
-    # Whether a loop has a root to save to, and every how many steps; None leaves that to the controller.
-    saves: bool = False
-    save_every: int | None = None
+    sizes: tuple[int, ...] = ()  # the valid world sizes; empty for all
+    packs: bool = False  # whether workers fill one node before the next, or are spread over all
+    program_saves: bool = False  # in restart mode: whether the job was given a root for its program to save to
+    saves: bool = False  # whether a loop has a root to save to
+    save_every: int | None = None  # in steps; None leaves the timing to the controller
     compare_every: int | None = 100
-    # Errors and hangs that may happen within an hour.
-    max_failures: int = 3
-    # Whether a straggler gets fewer microbatches, or is swapped for a spare.
-    balance: bool = True
+    max_failures: int = 3  # how many errors and hangs may happen within an hour
+    balance: bool = True  # whether a straggler gets fewer microbatches, or is swapped for a spare
     heartbeat_timeout: float = 10.0
-    # With no progress inside a step, and anywhere else: in set-up, the first step or an evaluation.
-    hang_timeout: float = 300.0
-    idle_timeout: float = 3600.0
-    # Below the minimum of workers.
-    wait_timeout: float = 3600.0
-    # For a worker in restart mode to come out of the program once its group is gone.
-    unblock_timeout: float = 15.0
+    hang_timeout: float = 300.0  # how long a worker may make no progress inside a step
+    idle_timeout: float = 3600.0  # the same anywhere else: in set-up, the first step or an evaluation
+    wait_timeout: float = 3600.0  # how long the job waits while it has fewer than `least` workers
+    unblock_timeout: float = 15.0  # in restart mode: how long a worker may take to leave a broken group
     # For a pipeline: where lost layers may come from, and the steps between its snapshots.
     recovery: Recovery = field(default_factory=Recovery)
     snapshot_every: int | None = 25
@@ -45,11 +36,16 @@ class Policy:
         return self.saves or self.program_saves
 
     @property
+    def may_report_no_steps(self) -> bool:
+        """A program in restart mode reports steps only through a Checkpointer, and need not have one."""
+        return self.mode == RESTART
+
+    @property
     def takes_snapshots(self) -> bool:
         return self.snapshot_every is not None and self.recovery.uses_copies
 
     def size_for(self, available: int, least: int, most: int) -> int:
-        """The largest valid world size, or 0."""
+        """The largest valid world size from `least` to `most` that `available` workers can fill, or 0."""
         limit = min(available, most)
         size = max((size for size in self.sizes if size <= limit), default=0) if self.sizes else limit
         return size if size >= least else 0
