@@ -16,7 +16,7 @@ MAX_SPEC_BYTES = 1 << 20
 MAX_RANKS = 1 << 16
 # Given in place of the names of an optimizer's parameters.
 BY_POSITION = "position"
-_BUILT_IN = Path(__file__).parent / "specs"
+_BUILT_IN = Path(__file__).parents[1] / "specs"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
 
