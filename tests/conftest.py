@@ -13,7 +13,8 @@ import pytest
 from tests.services.s3_proxy import S3Proxy
 from tests.services.s3_server import describe, running_server
 from tests.services.sharing import borrow, offered
-from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, node_stores_here
+from waypost.checkpoint.levels.node_store import node_stores_here
+from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.universal_format.storage import open_storage
 
 # Left alone, these libraries report usage, probe cloud metadata or pick an outside interface.

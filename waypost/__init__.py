@@ -4,10 +4,10 @@ Names are imported on first use, so that commands which only move bytes never pa
 """
 
 import logging as _logging
-import os as _os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from waypost.drill.folder import drill_folder as _drill_folder
 from waypost.errors import (
     CorruptError,
     DeadlineError,
@@ -29,6 +29,7 @@ from waypost.errors import (
     WaypostError,
 )
 from waypost.redaction import clean_log_record as _clean_log_record
+from waypost.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from waypost.checkpoint.checkpointer import Checkpointer
@@ -41,8 +42,6 @@ if TYPE_CHECKING:
     from waypost.data.shielding import shield_worker
     from waypost.reshard.api import ConvertReport, convert
     from waypost.universal_format.boxes import Box
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Box",
@@ -120,9 +119,9 @@ def __dir__() -> list[str]:
 
 _logging.getLogger("waypost").addFilter(_clean_log_record)
 
-# Now, because a script may start its loader workers before it makes its Checkpointer.
+# At import, because a script may start its loader workers before it makes its Checkpointer.
 import_module("waypost.data.shielding")
 
-# Now, because a script may clear its output folder long before it makes its Checkpointer.
-if _os.environ.get("WAYPOST_DRILL"):
-    import_module("waypost.drill.agent.own_files").watch_if_drilled()
+# At import, because a script may clear its output folder long before it makes its Checkpointer.
+if _drill := _drill_folder():
+    import_module("waypost.drill.agent").install(_drill)

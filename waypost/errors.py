@@ -1,10 +1,21 @@
 """Every error that waypost raises on purpose."""
 
 from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from itertools import islice
 from typing import Any
 
 from waypost.redaction import safe_cause, safe_line, safe_text
+
+
+class ErrorCode(Enum):
+    """A cause that code acts on and that the error's class does not tell. It travels between ranks with the class."""
+
+    # Another job has taken the root from this one, for good.
+    TAKEN_OVER = auto()
+    NO_EXCLUSIVE_CREATE = auto()
+    # A value that belongs to one rank, such as a loader's position, does not fit.
+    PER_RANK_MISMATCH = auto()
 
 
 class WaypostError(Exception):
@@ -13,8 +24,9 @@ class WaypostError(Exception):
     It never holds a URL's password or token, nor a control code from a name in a checkpoint.
     """
 
-    def __init__(self, *args: object) -> None:
+    def __init__(self, *args: object, code: ErrorCode | None = None) -> None:
         super().__init__(*(safe_text(arg) if isinstance(arg, str) else arg for arg in args))
+        self.code = code
 
 
 class UsageError(WaypostError, ValueError):
@@ -87,10 +99,24 @@ class JobStoppedError(JobError):
     """An elastic job was told to stop before its end. The same command resumes it."""
 
 
-def error_class(name: str) -> type[WaypostError]:
-    """The class of this module with that name, for an error that another process has sent as a name and a text."""
+def reworded(error: WaypostError, message: str) -> WaypostError:
+    """An error with another message, but with the same public class and code."""
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == __name__)
+    copy: WaypostError = kind(message, code=error.code)
+    return copy
+
+
+def encode_error(error: WaypostError) -> bytes:
+    """For another process: the public class, the code and the message."""
+    kind, code = type(reworded(error, "")).__name__, error.code.name if error.code else "-"
+    return f"{kind} {code} {error}".encode(errors="replace")
+
+
+def decode_error(data: bytes) -> WaypostError:
+    name, code, message = data.decode().split(" ", 2)
     kind = globals().get(name)
-    return kind if isinstance(kind, type) and issubclass(kind, WaypostError) else WaypostError
+    kind = kind if isinstance(kind, type) and issubclass(kind, WaypostError) else WaypostError
+    return kind(message, code=ErrorCode.__members__.get(code))
 
 
 def as_waypost_error(error: BaseException) -> WaypostError:

@@ -173,9 +173,9 @@ class Job:
     @contextmanager
     def _hollow(self) -> Iterator[None]:
         stand_ins = {
-            "checkpoint.checkpointer.Coordinator": self._meet,
-            "checkpoint.checkpointer.Pipeline": _InlinePipeline,
-            "checkpoint.checkpointer.open_storage": lambda *_, **__: self._storages[self._crowd.rank],
+            "checkpoint.engine.session.Coordinator": self._meet,
+            "checkpoint.engine.session.SaveScheduler": _InlinePipeline,
+            "checkpoint.engine.session.open_storage": lambda *_, **__: self._storages[self._crowd.rank],
             "checkpoint.coordination.preemption.Preemption._watch": lambda _: None,
             "checkpoint.save.buffers._map": lambda nbytes, *_: untouched(nbytes),
             "checkpoint.save.stager.stage": lambda frozen, plan, slot, watermark: watermark.raise_to(plan.nbytes),

@@ -155,7 +155,7 @@ def short_deadline(checkpointer, seconds):
     checkpointer.wait()  # work that has begun, such as the sweep after a commit, would keep the long one
     if dist.is_initialized():
         dist.barrier()
-    with mock.patch.object(checkpointer._session.coordinator, "timeout", seconds):
+    with mock.patch.object(checkpointer._engine._session.coordinator, "timeout", seconds):
         yield
 
 

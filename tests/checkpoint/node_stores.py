@@ -10,7 +10,8 @@ import torch.distributed as dist
 import waypost
 from tests.checkpoint.faults import move_to, state_at, step_of
 from tests.ranks import start_ranks
-from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, node_stores_here
+from waypost.checkpoint.levels.node_store import node_stores_here
+from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.universal_format.storage import open_storage
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import waypost
 from tests.checkpoint.faults import LocalRoot, move_to, resume, state_at, step_of, steps_in, wait_until
 from tests.ranks import run_ranks, start_ranks
-from waypost.checkpoint import checkpointer
+from waypost.checkpoint.engine import session
 
 STEPS = 8
 TERM, USR1 = signal.SIGTERM, signal.SIGUSR1
@@ -47,8 +47,8 @@ def train(rank, root, moment=None, number=TERM, targets=(), snapshots=True):
     optimizer = torch.optim.AdamW(model.parameters())
     loader = waypost.DataLoader(torch.randn(20, 4), global_batch=6, drop_last=True)
     torch.manual_seed(rank)
-    meet = checkpointer.Coordinator
-    with mock.patch.object(checkpointer, "Coordinator", lambda *args: at("start-up") or meet(*args)):
+    meet = session.Coordinator
+    with mock.patch.object(session, "Coordinator", lambda *args: at("start-up") or meet(*args)):
         ckpt = opened(root, {"model": model, "optimizer": optimizer, "data": loader})
     with ckpt:
         step = start = ckpt.restore().step
@@ -108,7 +108,7 @@ def skewed(rank, root):
                 dist.barrier()
                 if rank == 2:
                     send(TERM)
-                wait_until(lambda: ckpt._session.preemption.since)
+                wait_until(lambda: ckpt._engine._session.preemption.since)
             ckpt.snapshot(step)
             if ckpt.should_stop():
                 return step
@@ -162,7 +162,7 @@ def never_asks(rank, root, plan, handled=()):
                     send(number)
             dist.barrier()
             if step in plan:
-                wait_until(lambda: ckpt._session.preemption.since)
+                wait_until(lambda: ckpt._engine._session.preemption.since)
             ckpt.snapshot(step)
     return seen
 
@@ -232,7 +232,7 @@ def test_without_a_grace_time_the_timeout_ends_a_stuck_process(root):
 def quiet_boundaries(rank, root):
     talkers = set()
     with opened(root, state_at(0)) as ckpt:
-        peers = ckpt._session.coordinator
+        peers = ckpt._engine._session.coordinator
         talk = peers._talk
         with mock.patch.object(peers, "_talk", lambda work: talkers.add(threading.current_thread()) or talk(work)):
             stops = [ckpt.should_stop(step) for step in range(1000)]

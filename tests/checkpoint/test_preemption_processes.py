@@ -67,7 +67,7 @@ def replaced(rank, folder):
     with opened(folder) as ckpt:
         signal.signal(TERM, lambda number, frame: seen.append(number))
         signal.raise_signal(TERM)
-        wait_until(lambda: ckpt._session.signals.pending)
+        wait_until(lambda: ckpt._engine._session.signals.pending)
         stopped = ckpt.should_stop(3)
     return seen, stopped, waypost.open(folder / "run").step
 

@@ -236,7 +236,7 @@ def test_training_without_saving_spoils_nothing_that_a_killed_run_left(tmp_path)
 
 
 def run_generations(rank, url, staging, memory):
-    gpu, hooks.fencing_token, registered = device.install(), FencingToken("job"), []
+    gpu, hooks.registry.fencing_token, registered = device.install(), FencingToken("job"), []
     for generation in range(2):
         state = build("cuda")
         with (

@@ -9,10 +9,10 @@ from scripts.benchmarks.scale_llama import Llama, Mesh
 from scripts.benchmarks.scale_ranks import ranks_read, restores, saves
 from scripts.benchmarks.scale_sizes import STEPS, Size
 from tests.calls import Calls, CallsOfAllThreads
-from waypost.checkpoint.levels.node_store import MEMORY, PEER
 from waypost.checkpoint.levels.parts import Extent, Held, Label, Part
 from waypost.checkpoint.levels.sources import Nodes, NodeStoreLevel, Wanted
 from waypost.checkpoint.levels.survey import PartLocations
+from waypost.checkpoint.reports import MEMORY, PEER
 from waypost.universal_format.manifest import Identity
 
 FEW, MANY = 8, 32

@@ -13,7 +13,8 @@ import pytest
 from tests.cli.calling import invoke
 from tests.drill import script
 from tests.ranks import start_ranks
-from waypost.drill.agent import own_files
+from waypost.drill import agent
+from waypost.drill.folder import drill_folder
 
 # The ranks are killed when it is, and it ends when they do.
 STAND_IN = """
@@ -27,7 +28,7 @@ sys.exit(ends.index(signal.sigwait(ends)))
 
 def _rank(rank, stand_in, environment, arguments):
     os.environ.update(environment)
-    own_files.watch_if_drilled()  # as `import waypost` does in a process of its own
+    agent.install(drill_folder())  # as `import waypost` does in a process of its own
     try:
         script.main(*arguments)
     except Exception:

@@ -13,9 +13,10 @@ import pytest
 import waypost
 from tests.cli.calling import failure, invoke
 from waypost import elastic
-from waypost.drill import drilling
+from waypost.drill import drilling, folder, runs
+from waypost.drill.agent.roots import RootRedirect
 from waypost.universal_format.run_log import Writer
-from waypost.universal_format.storage import detour, open_storage
+from waypost.universal_format.storage import open_storage, redirect
 
 REPOSITORY = Path(__file__).parents[2]
 # Like a rank of torchrun, this child has a session of its own. It has also lost its parent.
@@ -37,13 +38,19 @@ def drilled(*arguments):
     return json.loads(invoke("drill", "--json", *arguments, status=1).stdout)
 
 
-@pytest.mark.parametrize(("ending", "words"), [(["true"], "ended after 0"), (["sleep", 600], "went 1 s with no")])
-def test_no_process_outlives_a_command_that_ends_or_hangs(tmp_path, ending, words):
-    timeout = 120 if ending == ["true"] else 1
-    found = drilled("--timeout", timeout, "--", "sh", "-c", STRAY, pids := tmp_path / "pids", *ending)
-    assert found["verdict"] == "inconclusive" and words in found["summary"]
-    # On a busy machine the short deadline may pass before the shell has started.
-    assert (timeout == 1 and not pids.exists()) or not alive(pids)
+def test_no_process_outlives_a_command_that_ends(tmp_path):
+    found = drilled("--timeout", 120, "--", "sh", "-c", STRAY, pids := tmp_path / "pids", "true")
+    assert found["verdict"] == "inconclusive" and "ended after 0" in found["summary"]
+    assert pids.read_text() and not alive(pids)
+
+
+def test_no_process_outlives_a_command_that_hangs(tmp_path, monkeypatch):
+    pids = tmp_path / "pids"
+    # The drill's first look waits for the stray process, which a busy machine may start only after the deadline.
+    monkeypatch.setattr(runs, "sleep", lambda _: wait_until(lambda: pids.exists() and alive(pids)))
+    found = drilled("--timeout", 1, "--", "sh", "-c", STRAY, pids, "sleep", 600)
+    assert found["verdict"] == "inconclusive" and "went 1 s with no" in found["summary"]
+    assert pids.read_text() and not alive(pids)
 
 
 def test_a_command_that_fails_by_itself_is_shown():
@@ -90,11 +97,17 @@ def test_mistakes_in_the_arguments(tmp_path):
     assert "finite" in failure("drill", "--atol", "inf", "--", "true", status=2)
 
 
-def test_what_a_drill_cannot_divert_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv(detour.VARIABLE, str(tmp_path / "drill"))
-    with pytest.raises(waypost.UsageError, match="runs on one machine"):
-        waypost.save(tmp_path / "run", {"step": 1})
-    for name in (detour.DIVERTED, detour.OPENED):
+def test_a_process_on_another_machine_than_its_drill_is_refused(tmp_path):
+    environment = os.environ | {folder.VARIABLE: str(tmp_path / "drill")}
+    ended = subprocess.run(
+        [sys.executable, "-c", "import waypost"], env=environment, cwd=REPOSITORY, capture_output=True
+    )
+    assert ended.returncode == 1 and b"runs on one machine" in ended.stderr
+
+
+def test_what_a_drill_cannot_redirect_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(redirect, "active", RootRedirect(tmp_path / "drill"))
+    for name in (folder.REDIRECTED, folder.OPENED):
         (tmp_path / "drill" / name).mkdir(parents=True)
     with pytest.raises(waypost.UsageError, match="only a Checkpointer"):
         Writer(open_storage(tmp_path / "run"))

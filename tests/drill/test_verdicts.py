@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import waypost
-from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, node_stores_here
+from waypost.checkpoint.levels.node_store import node_stores_here
+from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.universal_format.storage import open_storage
 
 BRIEF, BRIEFEST = ("--checkpoints", 3, "--kill-after", 2), ("--checkpoints", 2)

@@ -4,7 +4,8 @@ import pytest
 
 from tests.elastic.forked import ForkedCluster
 from tests.elastic.jobs import RunningJob
-from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, node_stores_here
+from waypost.checkpoint.levels.node_store import node_stores_here
+from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.universal_format.storage import open_storage
 
 

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from tests.gpu.hardware import Hardware
-from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, node_stores_here
+from waypost.checkpoint.levels.node_store import node_stores_here
+from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.universal_format.storage import open_storage
 
 if importlib.util.find_spec("ray") is None:

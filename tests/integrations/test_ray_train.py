@@ -18,8 +18,9 @@ from ray.train.torch import TorchTrainer
 
 import waypost
 from scripts.benchmarks.ray_train_cluster import ray_for_train
+from waypost.drill.agent.roots import RootRedirect
 from waypost.integrations.ray_train import Checkpointer, url_of
-from waypost.universal_format.storage import detour
+from waypost.universal_format.storage import redirect
 from waypost.universal_format.storage.local import LocalStorage
 
 REPOSITORY = Path(__file__).parents[2]
@@ -175,7 +176,6 @@ def test_use_outside_a_worker_is_refused(tmp_path):
 
 
 def test_a_drill_is_refused_before_ray_starts(tmp_path, monkeypatch):
-    (tmp_path / detour.DIVERTED).mkdir()
-    monkeypatch.setenv(detour.VARIABLE, str(tmp_path))
+    monkeypatch.setattr(redirect, "active", RootRedirect(tmp_path))
     with pytest.raises(waypost.UsageError, match="drill cannot follow Ray Train"):
         runpy.run_path(sys.modules[Checkpointer.__module__].__file__)

@@ -182,7 +182,7 @@ def test_a_gpu_that_hangs_is_found_when_it_holds_up_the_probes_of_its_peers_too(
         from waypost.checkpoint.device import health
 
         if (generation(), step, moment) == (1, 3, "reduce"):
-            answered, over, is_sound = health.Probe.answered, hooks.launcher.over, job.rank == 0
+            answered, over, is_sound = health.Probe.answered, hooks.registry.launcher.over, job.rank == 0
             health.Probe.answered = lambda probe: answered(probe) if is_sound and over.is_set() else 0
             if not is_sound:
                 workers.gpu.launch(lambda: threading.Event().wait(), start=True)
@@ -305,7 +305,7 @@ def test_ranks_are_compared_only_in_what_they_do_together(restart, tmp_path):
         if job.rank == 0:
             waypost.save(tmp_path / "aside", {"best": torch.ones(1)}, local=True)
         dist.barrier(on_host)
-        job.log("counts", **hooks.launcher.beat()["collectives"])
+        job.log("counts", **hooks.registry.launcher.beat()["collectives"])
 
     job = restart(train, workers=3, gpus=1, heartbeat_timeout=60, **NEVER)
     job.result()
@@ -321,7 +321,7 @@ def test_ranks_are_compared_only_in_what_they_do_together(restart, tmp_path):
 def test_the_heartbeat_names_the_call_in_which_the_program_waits_for_a_save(restart):
     def train(job):
         def waits_in():
-            return hooks.launcher.beat()["waits_in"]
+            return hooks.registry.launcher.beat()["waits_in"]
 
         def hold_the_save(_):
             wait_until(lambda: waits_in() == "Checkpointer.close")
@@ -386,7 +386,7 @@ def test_what_an_abort_leaves_is_sealed_only_if_it_comes_before_the_disbanding(r
 
     def let_the_save_end_after_the_abort(save):
         """Whatever `revoke` does after its abort is held back until the save has come to its end."""
-        call = hooks.launcher
+        call = hooks.registry.launcher
         end, disband = call._end, call.disbanded.set
 
         def slow_end():

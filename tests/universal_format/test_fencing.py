@@ -3,8 +3,8 @@
 import pytest
 
 from tests.universal_format.saving import Job
-from waypost.errors import FencedError
-from waypost.universal_format.fencing import FencingToken, is_taken_over
+from waypost.errors import ErrorCode, FencedError
+from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.run_log import Writer, is_ousted, sweep
 from waypost.universal_format.storage import open_storage
 
@@ -14,7 +14,7 @@ def test_a_writer_that_was_replaced_cannot_fence_its_successor(root):
     first, third = Writer(storage, FencingToken("a", 1)), Writer(storage, FencingToken("a", 3))
     with pytest.raises(FencedError, match="another of its workers") as refusal:
         Writer(storage, FencingToken("a", 2))
-    assert first.is_fenced() and not third.is_fenced() and not is_taken_over(refusal.value)
+    assert first.is_fenced() and not third.is_fenced() and refusal.value.code is None
 
     Writer(storage, FencingToken("a"))  # the program's own, which leaves the term as it is
     with pytest.raises(FencedError):
@@ -34,7 +34,7 @@ def test_a_job_never_gets_back_a_root_that_was_taken_from_it(root):
     for late in (FencingToken("a", 6), FencingToken("b", 6), FencingToken("b")):
         with pytest.raises(FencedError) as refusal:
             Writer(storage, late)
-        assert is_taken_over(refusal.value)
+        assert refusal.value.code is ErrorCode.TAKEN_OVER
     assert not plain.writer.is_fenced()
     Writer(storage, FencingToken("c", 1))
     assert plain.writer.is_fenced() and not Job(root).writer.is_fenced()

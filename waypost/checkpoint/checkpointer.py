@@ -1,68 +1,64 @@
-"""The `Checkpointer`: one training run's connection to its root."""
+"""The public `Checkpointer`. The work is done by its `engine.Engine`."""
 
-import json
-import os
-import sys
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from types import TracebackType
-from typing import Any, Self, get_args
+from typing import Any, Self
 
-import msgspec
-import torch
-
-from waypost import __version__
-from waypost.checkpoint import hooks, options
-from waypost.checkpoint.coordination.coordinator import Coordinator
-from waypost.checkpoint.levels.cluster import Cluster, LevelOptions
-from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER, root_digest
-from waypost.checkpoint.levels.stripes import Redundancy
+from waypost.checkpoint.engine import Engine
+from waypost.checkpoint.options import DEFAULT_FOLDER, CheckpointerOptions, ReplicaCheck
 from waypost.checkpoint.reports import PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
-from waypost.checkpoint.restore.attempt import Request
-from waypost.checkpoint.restore.choice import ONLY_ON_NODES
-from waypost.checkpoint.restore.driver import Restore
-from waypost.checkpoint.restore.start import first_seen, merged, start_of, was_seen
-from waypost.checkpoint.save.cadence import save_interval
-from waypost.checkpoint.save.claiming import Claimant, Origin
-from waypost.checkpoint.save.committer import Committer
-from waypost.checkpoint.save.finalizer import Finalizer
-from waypost.checkpoint.save.leftovers import Leftovers
-from waypost.checkpoint.save.local_disk import LocalDisk
-from waypost.checkpoint.save.preparing import Preparer
-from waypost.checkpoint.save.retention import Retention
-from waypost.checkpoint.save.saver import Saver
-from waypost.checkpoint.save.scheduler import SaveScheduler
-from waypost.checkpoint.save.slot_pool import SlotPool
-from waypost.checkpoint.save.stager import ReplicaCheck, Stager, StagingOptions
-from waypost.checkpoint.session import Session
-from waypost.checkpoint.state.inventory import Inventory
-from waypost.checkpoint.state.streams import StreamGuard
-from waypost.checkpoint.state.walk import checked_state
-from waypost.errors import UsageError
-from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout
-from waypost.runtime.signals import DEFAULT_SIGNALS, Signals, checked_signals
-from waypost.universal_format.fencing import FencingToken
-from waypost.universal_format.manifest import Identity, Lineage, Manifest, Start
-from waypost.universal_format.storage import Storage, Url, detour, open_storage
-
-# Those of this process, by the order in which they were made.
-_made: "weakref.WeakValueDictionary[int, Checkpointer]" = weakref.WeakValueDictionary()
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT
+from waypost.runtime.signals import DEFAULT_SIGNALS
+from waypost.universal_format.storage import Url
 
 
 class Checkpointer:
     """Saves `state` to the root at `url` in the background, and restores it on any layout.
 
-    Making one, `save`, `snapshot`, `restore` and `claim` are collective over `group`. docs/api.md has the options.
-    """
+    Making one, `restore`, `claim`, `save`, `snapshot`, `should_stop` and closing are collective: every rank of the
+    group makes the same calls in the same order, and a failed call raises the same error on all.
 
-    # False for those that waypost makes for one call, whose saves are not the steps of a run.
-    _trains = True
-    # Whether a drill compares its checkpoints.
-    _is_drilled = True
-    # False where an adapter compares the run's arguments itself.
-    _checks_options = True
+    Args:
+        url: The run's root: a path, or an fsspec URL as a `str`.
+        state: A dict of modules, optimizers, objects with `state_dict`, tensors and plain values. Each save reads it.
+        keep: Keep only the newest so many saves. By default all are kept.
+        keep_every: Also keep each step that is a multiple of this. Needs `keep`.
+        keep_best: Also keep the best saves by this name in their `metrics`. Needs `keep`.
+        best_mode: Whether the best is the "min" or the "max".
+        best_count: How many of the best to keep.
+        on_commit: Called on rank 0, in the background, with the `SaveReport` of each save once others can load it.
+        group: The process group of the ranks that take part. By default, all ranks.
+        local: True for this rank alone.
+        timeout: Seconds that the store or another rank may go without progress.
+        slots: How many saves may be pending. Each takes one copy of this rank's share of the state.
+        eager: Copy everything before `save` returns.
+        check_replicas: "sample" compares all replicas in saves and a sample in snapshots; or "always", or "never".
+        staging_dir: Where the slots are. It should be a tmpfs.
+        storage_options: For the store, as s3fs or fsspec takes them.
+        single_writer: Accept a store without an exclusive create, on your word that one job writes there at a time.
+        memory: False stages in private memory, which leaves no snapshot for a restart.
+        memory_keep: How many whole snapshots are never overwritten.
+        redundancy: `(k, m)` for parity on other nodes, `(1, m)` for replicas, None for neither.
+        node: Which node this rank is on. By default `$WAYPOST_NODE`, or the host.
+        local_dir: A folder on each node's own disk, as a level between memory and the root.
+        local_keep: How many checkpoints `local_dir` keeps.
+        local_every: Every so many snapshots, one goes to `local_dir` too.
+        signals: The signals that count as a preemption.
+        grace: Seconds that the scheduler allows after such a signal.
+        mtbf: The job's mean seconds between failures. A snapshot then becomes a save whenever one is due.
+
+    Raises:
+        UsageError: An option cannot be right.
+        DeadlineError: Another rank did not make its Checkpointer in time.
+
+    Example:
+        with waypost.Checkpointer("runs/a", {"model": model, "optimizer": optimizer}, keep=3) as ckpt:
+            for step in range(ckpt.restore().step + 1, 1001):
+                train_one_step()
+                ckpt.save(step) if step % 100 == 0 else ckpt.snapshot(step)
+                if ckpt.should_stop():
+                    break
+    """
 
     def __init__(
         self,
@@ -95,111 +91,37 @@ class Checkpointer:
         grace: float | None = None,
         mtbf: float | None = None,
     ) -> None:
-        retention = Retention(keep, keep_every, keep_best, best_mode, best_count)
-        for name, value in (("slots", slots), ("memory_keep", memory_keep), ("local_keep", local_keep)):
-            options.count(name, value)
-        if check_replicas not in get_args(ReplicaCheck):
-            raise UsageError(f"check_replicas must be one of {get_args(ReplicaCheck)}, not {check_replicas!r}")
-        if on_commit is not None and not callable(on_commit):
-            raise UsageError(f"on_commit must be a function that takes a SaveReport, not {on_commit!r}")
-        if local_every is not None and local_dir is None:
-            raise UsageError("local_every needs local_dir=, the folder on each node's own disk")
-        levels = LevelOptions(
-            memory=bool(memory),
-            staging_dir=options.folder("staging_dir", staging_dir),
-            redundancy=Redundancy.checked(redundancy),
-            node=options.node(node),
-            local_dir=None if local_dir is None else options.folder("local_dir", local_dir),
-            local_every=None if local_every is None else options.count("local_every", local_every),
-        )
-        grace, self._mtbf = options.seconds("grace", grace), options.seconds("mtbf", mtbf)
-        self.state, self._memory, self._restores = checked_state(state), levels.memory, 0
-        self._streams = StreamGuard(state)
-        self._claims = 0
-        self._reach = (url, storage_options)
-        self._ranks = (group, local)
-        # The step of the last boundary.
-        self._last_step: object = None
-        numbers = [number for number in checked_signals(signals) if not (hooks.launcher and number in hooks.NOTICES)]
-        self._recorder = None
-        if drill := detour.drill_folder():
-            from waypost.drill.agent.recorder import Recorder  # it saves with a Checkpointer of its own
+        options = {name: value for name, value in locals().items() if name not in ("self", "url", "state")}
+        self._engine = Engine(url, state, CheckpointerOptions(**options))
 
-            alike = {"group": group, "local": local, "timeout": timeout, "check_replicas": check_replicas}
-            recorder = Recorder(drill, url, alike)
-            levels, self._recorder = recorder.levels(levels), recorder if self._is_drilled else None
-        launcher = self._launcher = hooks.launcher if self._trains else None
-        if launcher is not None:
-            launcher.opening()
-        inventory = Inventory(state)
-        # Before the ranks meet, so that a signal during start-up is not lost.
-        handlers = Signals(numbers)
-        try:
-            self._storage = open_storage(url, storage_options, single_writer=single_writer)
-            coordinator = Coordinator(group, local, checked_timeout(timeout))
-            cluster = Cluster(coordinator, self._storage, levels, inventory.model_digest)
-        except BaseException:
-            handlers.remove()
-            raise
-        leftovers = Leftovers(cluster)
-        spares = hooks.spares if hooks.fencing_token is not None and self._trains else None
-        pool = SlotPool(cluster.staging, leftovers, cluster.redundancy, spares)
-        pool.expect(inventory.staged_bytes(coordinator.size))
-        producer = {"waypost": __version__, "torch": str(torch.__version__)}
-        if launcher is not None:
-            hooks.roots.add(self._storage.url)
-        self._claimant = Claimant(coordinator, self._storage, may_repeat_step=not self._trains)
-        self._committer = Committer(
-            coordinator, self._storage, self._claimant, retention, _telling(launcher, on_commit)
-        )
-        self._finalizer = Finalizer(coordinator, cluster, self._storage.url)
-        self._finalizer.health.begin(state if self._trains else {}, self._storage)
-        # After `waypost.load(into=)`, the state is no longer as the program set it up.
-        digest, start = root_digest(self._storage), start_of(state)
-        self._start: Start | None = first_seen(digest, start) if not self._trains or was_seen(digest) else start
-        self._claimant.options = self._start.options if self._trains else {}
-        self._finalizer.lineage = Lineage(start=self._start)
-        staging = StagingOptions(check_replicas, producer, cluster.nodes, self._mtbf)
-        stager = Stager(coordinator, pool, staging, self._claimant.known_claim)
-        disk = None if cluster.disk is None else LocalDisk(coordinator, leftovers, cluster.disk, local_keep)
-        stages = (stager, self._finalizer, disk, self._committer)
-        scheduler = SaveScheduler(coordinator, cluster, leftovers, pool, stages, slots, memory_keep)
-        preparer = Preparer(_state_of(weakref.ref(self)), pool, cluster, None if coordinator.rank else self._storage)
-        tells_why_blocked = self._trains and not eager and coordinator.rank == 0
-        saver = Saver(scheduler, preparer, eager, local_every, cluster.redundancy is not None, tells_why_blocked)
-        self._session = Session(digest, coordinator, cluster, scheduler, saver, handlers, grace)
-        _made[id(self)] = self
-        self._on_drop = weakref.finalize(self, self._session.drop)
-        self._on_drop.atexit = False
-        preparer.expect_training()
-        if launcher is not None:
-            scheduler.on_snapshot = launcher.snapshotted
-            reach = {"storage_options": storage_options, "single_writer": single_writer, "timeout": timeout}
-            places = {"memory": memory, "staging_dir": staging_dir, "node": node, "local_dir": local_dir}
-            kept = {"keep": keep, "keep_every": keep_every, "keep_best": keep_best, "best_mode": best_mode}
-            launcher.opened(self, url, {**reach, **places, **kept, "best_count": best_count})
+    @property
+    def state(self) -> Mapping[Any, Any]:
+        """The dict that is saved and restored."""
+        return self._engine.state
+
+    @state.setter
+    def state(self, state: Mapping[Any, Any]) -> None:
+        self._engine.state = state
 
     @property
     def url(self) -> str:
-        return self._storage.url
+        """The root, as an absolute path or a URL without secrets."""
+        return self._engine.url
 
     @property
     def stats(self) -> Stats:
-        server = self._session.cluster.server
-        return replace(self._session.scheduler.stats, peer_bytes_sent=server.bytes_sent if server else 0)
+        """What this Checkpointer has done so far."""
+        return self._engine.stats
 
     @property
     def save_interval(self) -> float | None:
         """With `mtbf`, the seconds between saves that this rank's measurements call for; None before a save."""
-        if self._mtbf is None or self._session.scheduler.stats.last_save is None:
-            return None
-        pace = self._session.scheduler.pace()
-        return save_interval(pace.stall_seconds, pace.durable_seconds, self._mtbf)
+        return self._engine.save_interval
 
     @property
     def preemption(self) -> PreemptionReport | None:
         """Once the ranks have saved for a preemption: why, at which step, and where that is kept so far."""
-        return self._session.preemption_report()
+        return self._engine.preemption
 
     def restore(
         self,
@@ -210,235 +132,132 @@ class Checkpointer:
         cast: bool = False,
         generators: bool = True,
     ) -> RestoreReport:
-        """Restore the newest checkpoint that is whole on any levels, or that of `step`. A new root restores nothing."""
-        self._check_open()
-        session = self._session
-        session.saver.preparer.postpone()
-        # The restore overwrites the state of a last snapshot that was skipped.
-        session.saver.settle()
-        session.scheduler.wait()
-        session.saver.retake_skipped(saved=False)
-        self._drain()
-        # The program may have finished setting its state up since it made the Checkpointer.
-        if not self._restores and session.saver.next_number == 1:
-            self._start = start_of(self.state)
-        self._restores += 1
-        request = Request(step, strict, skip, cast, bool(generators), start=self._start)
-        request = replace(
-            request,
-            url=self._reach[0],
-            storage_options=self._reach[1],
-            checks_options=self._checks_options and not self._launcher,
-        )
-        restore = Restore(
-            session.coordinator, self._storage, session.cluster, self.state, request, f"restore-{self._restores}"
-        )
-        try:
-            report = restore.run()
-        finally:
-            self._committer.damaged |= {path.rpartition("/")[2] for path in restore.damaged}
-        choice, manifest = restore.choice, restore.manifest
-        self._resume_from(manifest, is_rollback=step is not None)
-        session.scheduler.leftovers.restored(manifest.identity if manifest else None, choice.history, choice.disowned)
-        if (newest := choice.history.newest.get(choice.history.series)) and not session.scheduler.has_started:
-            session.scheduler.witness(Identity(choice.history.run, *newest))
-        for save in choice.unfinished:
-            session.saver.finish(save)
-        # A restart that has no step left must still leave the root with the run's last state.
-        if step is None and restore.is_whole:
-            session.inherited = choice.dead_snapshot
-        session.saver.resumed_from_nodes = (report.url or "").startswith(ONLY_ON_NODES)
-        session.unsaved = report.step if session.saver.resumed_from_nodes else None
-        session.scheduler.stats.last_restore = report
-        session.saver.preparer.expect_training()
-        if self._launcher is not None:
-            self._launcher.restored(self, report)
-        if self._recorder is not None:
-            self._recorder.restored(self, report.found, report.level)
-        return report
+        """Fill the state from the newest checkpoint that is whole and finite on any levels, and print one line.
+
+        Args:
+            step: Restore this step instead. The next write then rolls the run back to it.
+            strict: False reports missing and unexpected names instead of raising.
+            skip: Names or patterns to leave as they are.
+            cast: Convert tensors that were saved with another dtype.
+            generators: False leaves the process's random generators alone.
+
+        Returns:
+            What was restored. For a new run `found` is False and `step` is 0.
+
+        Raises:
+            MismatchError: The checkpoint does not fit the state. Nothing was changed.
+            NotFoundError: There is no checkpoint of `step`, or `url` holds checkpoints but is no run's root.
+            CorruptError: The run has checkpoints, and none is whole.
+        """
+        return self._engine.restore(step=step, strict=strict, skip=skip, cast=cast, generators=generators)
 
     def claim(self, *, fresh: bool = False) -> None:
         """Become the root's writer now and not at the first snapshot, which then works even if the root is down.
 
-        With `fresh` the run begins anew: no later restore goes back to what the root and the nodes hold, which is kept.
+        Args:
+            fresh: Begin the run anew. What the root and the nodes hold is kept, but no later restore goes back to it.
+
+        Raises:
+            StorageError: The root cannot be written to.
         """
-        self._drain()
-        if fresh:
-            self._resume_from(None)
-            self._claimant.start_from(Origin.FRESH)
-        self._claims += 1
-        self._claimant.claim(f"claim-{self._claims}", "claiming the root", self._session.saver.next_number)
+        self._engine.claim(fresh=fresh)
 
     def save(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, pin: bool = False
     ) -> SaveHandle:
-        """Checkpoint the state as it is now, in the background. It blocks only if earlier saves are behind.
+        """Checkpoint the state as it is now, in the background. It blocks only while `slots` saves are pending.
 
-        If earlier saves have failed for good, this one still starts, and that error is then raised.
+        Args:
+            step: The number of steps that the state has been trained for.
+            metrics: Names and numbers to store with it, as for `keep_best`.
+            pin: Exempt it from `keep`.
+
+        Returns:
+            A handle, whose `wait` returns once the checkpoint is committed.
+
+        Raises:
+            StateError: The state holds something that cannot be stored.
+            WaypostError: Earlier saves have failed for good. This one has still started.
         """
-        if self._is_time_to_stop(step):
-            return self._save_and_stop(step, metrics, pin)
-        return self._started(self._session.saver.save(self.state, step, metrics, pin))
+        return self._engine.save(step, metrics=metrics, pin=pin)
 
     def snapshot(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, block: bool = False
     ) -> SaveHandle:
-        """Like `save`, but only to memory, this node's and its peers'. With no slot free it is skipped on all ranks.
+        """Like `save`, but only to the memory of this node and its peers.
 
-        With `block` it waits for a slot instead. It becomes a save after a preemption signal, or when `mtbf` says so.
+        It becomes a save after a preemption signal, or when `mtbf` says that one is due.
+
+        Args:
+            step: As for `save`.
+            metrics: As for `save`.
+            block: Wait for a free slot. By default a snapshot for which any rank has none is skipped on all.
+
+        Returns:
+            A handle, whose `wait` returns once the snapshot is whole or has been skipped.
+
+        Raises:
+            UsageError: The Checkpointer was made with `memory=False`.
+            WaypostError: As for `save`.
         """
-        if not self._memory:
-            raise UsageError("snapshot needs the memory level, which memory=False has turned off")
-        if self._is_time_to_stop(step):
-            return self._save_and_stop(step, metrics, False)
-        return self._started(self._session.saver.snapshot(self.state, step, metrics, block))
+        return self._engine.snapshot(step, metrics=metrics, block=block)
 
     def record_recovery(self, **facts: Any) -> None:
-        """Note an inexact recovery in the lineage of all later checkpoints. Every rank gives the same facts."""
-        try:
-            event = json.loads(json.dumps(facts, allow_nan=False))
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"a recovery's facts must be finite numbers, text and lists of them: {error}") from None
-        # A pending save is of the state before it.
-        self._drain()
-        self._inherit([*self._finalizer.lineage.events, event])
+        """Wait for everything pending, and note an inexact recovery in the lineage of all later checkpoints.
+
+        Args:
+            **facts: What happened, the same on every rank.
+
+        Raises:
+            UsageError: A fact is not a finite number, text or a list of them.
+        """
+        self._engine.record_recovery(facts)
 
     def should_stop(self, step: int | None = None) -> bool:
-        """Whether all ranks have begun their save for a preemption, so that the loop should end now.
+        """Ask whether the loop should end for a preemption.
 
-        A loop that neither saves nor takes a snapshot at every step passes `step`, which makes this call a boundary.
+        Args:
+            step: Makes this call a step boundary, for a loop that does not save or take a snapshot at every step.
+
+        Returns:
+            Whether all ranks have begun their save for a preemption.
         """
-        session = self._session
-        is_boundary = session.preemption_save is None and step is not None and step != self._last_step
-        if is_boundary and self._is_time_to_stop(step):
-            self._save_and_stop(step, None, False)
-        session.told = session.preemption_save is not None
-        return session.told
+        return self._engine.should_stop(step)
 
     def preempt(self) -> None:
         """Act as if a preemption signal had come. Any thread of any one rank may call it."""
-        self._session.signals.notice(0)
+        self._engine.preempt()
 
     def fence(self) -> None:
         """Wait until pending saves have copied the live tensors. Every optimizer's step does this by itself."""
-        self._session.saver.fence()
+        self._engine.fence()
 
     def wait(self) -> None:
-        """Wait until every pending save is committed and every snapshot whole, or raise why one is not."""
-        self._check_open()
-        self._session.saver.settle()
-        self._session.scheduler.wait()
-        self._session.scheduler.failures.raise_any()
+        """Wait until every pending save is committed and every snapshot whole.
+
+        Raises:
+            WaypostError: Why one of them failed.
+        """
+        self._engine.wait()
 
     def close(self) -> None:
-        """Collective. Finish the pending saves, and commit the newest snapshot. Closing twice is harmless."""
-        # In a `finally` or an `except` this rank may be the only one to leave, and must not wait long for the others.
-        self._close(None, deliberate=sys.exception() is None)
+        """Finish the pending saves, commit the newest snapshot, and free the memory. Closing twice is harmless.
+
+        Raises:
+            WaypostError: The run's newest state could not be saved.
+        """
+        self._engine.close()
 
     def __enter__(self) -> Self:
-        self._check_open()
+        self._engine.check_open()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._close(error, deliberate=not isinstance(error, SystemExit))
-
-    def _close(self, error: BaseException | None, *, deliberate: bool) -> None:
-        if os.getpid() == self._session.process and not self._session.closed:
-            self._check_open()
-            self._streams.close()
-            try:
-                self._session.close(error, deliberate=deliberate)
-            finally:
-                if self._session.closed:
-                    # It would hold the session for ever, and by way of a failed save's traceback the whole program.
-                    self._on_drop.detach()
-                    if self._launcher is not None:
-                        self._launcher.closed(self, self._session.unsaved)
-
-    @property
-    def _has_written(self) -> bool:
-        return bool(self._claims) or self._session.scheduler.has_started
-
-    def _serve(self, fencing_token: FencingToken, start: Start | None = None) -> Self:
-        """Write for an elastic job, which has restored the state elsewhere. `start` is how the run was set up."""
-        self._claimant.fencing_token, self._start = fencing_token, start
-        self._claimant.start_from(Origin.NEWEST)
-        self._finalizer.lineage = msgspec.structs.replace(self._finalizer.lineage, start=start)
-        return self
-
-    def _inherit(self, events: Iterable[dict[str, Any]], parent: Identity | None = None) -> None:
-        lineage = self._finalizer.lineage
-        self._finalizer.lineage = Lineage(parent or lineage.parent, tuple(events), lineage.start)
-
-    def _resume_from(self, manifest: Manifest | None, *, is_rollback: bool = False) -> None:
-        """While nothing is pending: later checkpoints descend from this one, or from none."""
-        self._claimant.start_from(manifest.identity if manifest and is_rollback else Origin.NEWEST)
-        self._session.saver.must_claim, self._session.inherited = True, None
-        self._finalizer.lineage = Lineage(start=self._start)
-        if manifest is not None:
-            self._finalizer.health.resume(manifest, self.state)
-            start = merged(manifest.lineage.start, self._start)
-            self._finalizer.lineage = Lineage(manifest.identity, manifest.lineage.events, start)
-
-    def _drain(self) -> None:
-        """Wait for what is pending, and raise only what the next save would."""
-        self._check_open()
-        self.fence()
-        self._session.scheduler.wait()
-        self._session.scheduler.failures.raise_fatal()
-
-    def _is_time_to_stop(self, step: object) -> bool:
-        """Pass a step boundary."""
-        self._check_open()
-        self._last_step = step
-        if self._launcher is not None and self._launcher.boundary(self, step):
-            self._session.signals.notice(hooks.PAUSE)
-        return self._session.pass_boundary(step)
-
-    def _save_and_stop(self, step: int | None, metrics: Mapping[str, Any] | None, pin: bool) -> SaveHandle:
-        self._session.preemption_save = self._session.saver.save(self.state, step, metrics, pin, urgent=True)
-        if self._launcher is not None and self._session.preemption.is_pause:
-            self._launcher.paused(self._session.preemption_save)
-        return self._started(self._session.preemption_save)
-
-    def _started(self, handle: SaveHandle) -> SaveHandle:
-        self._session.scheduler.failures.raise_fatal(before=handle)
-        if self._recorder is not None:
-            self._recorder.checkpointed(self, handle)
-        return handle
-
-    def _check_open(self) -> None:
-        if self._session.closed:
-            raise UsageError(f"the Checkpointer of {self.url} is closed")
-        if os.getpid() != self._session.process:
-            raise UsageError("a Checkpointer does not survive a fork; make one in the process that uses it")
-        if threading.current_thread() is self._committer.callback_thread:
-            raise UsageError("on_commit cannot use its Checkpointer, which is waiting for it to return")
+        self._engine.__exit__(kind, error, traceback)
 
 
-def open_here(root: Storage | None = None) -> list[Checkpointer]:
-    """The Checkpointers that are open in this process, on this root or on any, newest first."""
-    sessions = ((found, found._session) for found in reversed(list(_made.values())))
-    mine = [found for found, session in sessions if session.process == os.getpid() and not session.closed]
-    return [found for found in mine if root is None or found._session.root == root_digest(root)]
-
-
-def _telling(
-    launcher: hooks.Launcher | None, on_commit: Callable[[SaveReport], object] | None
-) -> Callable[[SaveReport], object] | None:
-    if launcher is None:
-        return on_commit
-
-    def tell_both(report: SaveReport) -> None:
-        launcher.committed(report)
-        if on_commit is not None:
-            on_commit(report)
-
-    return tell_both
-
-
-def _state_of(reference: "weakref.ref[Checkpointer]") -> Callable[[], Mapping[Any, Any]]:
-    """A Checkpointer that is dropped must let go of its state."""
-    return lambda: getattr(reference(), "state", {})
+def engine_of(checkpointer: Checkpointer) -> Engine:
+    """For the adapters, which need more than the public methods."""
+    return checkpointer._engine

@@ -10,20 +10,20 @@ from typing import Any, Self
 import torch
 from msgspec import Struct
 
-from waypost.checkpoint import options
+from waypost.checkpoint import hooks, options
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.packing import Common
 from waypost.checkpoint.levels.cluster import Cluster, LevelOptions
-from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER
 from waypost.checkpoint.levels.survey import PartSummary
+from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.restore.attempt import Attempt, Matched, Request, Verdict
 from waypost.checkpoint.restore.choice import Candidate, choose, describe
 from waypost.checkpoint.restore.prefetch import Buffer, PrefetchingReader
-from waypost.checkpoint.restore.stray_roots import check_is_new
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.walk import checked_state
-from waypost.errors import CorruptError, NotFoundError, UsageError, WaypostError
+from waypost.checkpoint.stray_roots import check_is_new
+from waypost.errors import CorruptError, NotFoundError, UsageError, WaypostError, reworded
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import Url, open_storage
@@ -97,7 +97,7 @@ class Follower:
         self.lost = 0
         self._request = Request(None, strict, skip, cast, generators=False, resuming=False)
         self._storage = open_storage(url, storage_options)
-        self._coordinator = Coordinator(group, local, checked_timeout(timeout))
+        self._coordinator = Coordinator(group, local, checked_timeout(timeout), hooks.registry.launcher)
         self._cluster = Cluster(self._coordinator, self._storage, levels)
         self._held: Identity | None = None
         self._buffers: list[Buffer] = []
@@ -218,8 +218,8 @@ class Follower:
             try:
                 self._gather_decide(f"applying {where}", apply, lambda _: None, (Any, None))
             except WaypostError as error:
-                raise type(error)(f"{error}. The state is partly overwritten") from error.__cause__
-        report = attempt.report(skipped, [], monotonic() - began)
+                raise reworded(error, f"{error}. The state is partly overwritten") from error.__cause__
+        report = attempt.report(skipped, [], monotonic() - began, committed=candidate.committed)
         self._held, self.step = candidate.identity, report.step
         return report
 

@@ -1,68 +1,97 @@
-"""For a launcher that calls the training program again and again in one process, and so must follow its checkpoints."""
+"""The one registry through which the layers above change how the Checkpointers of this process behave.
+
+An elastic worker, restart mode and the drill write to `registry`. It is read only by the entry points (`Engine`,
+`save`, `load` and `Follower`), which pass the values down.
+"""
 
 import signal
 import threading
-from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
-from waypost.checkpoint.save.buffers import Spares
 from waypost.universal_format.fencing import FencingToken
+from waypost.universal_format.storage import Url
 
-if TYPE_CHECKING:
-    from waypost.checkpoint.checkpointer import Checkpointer
-
-# The launcher's to handle, since a program that stopped for one would seem to have finished.
-NOTICES = (signal.SIGTERM, signal.SIGUSR1)
-# Stands for a launcher's pause where a preemption names its signal. Being the greatest, it wins over any.
+# A launcher handles these signals itself, since a program that stopped for one would seem to have finished.
+LAUNCHER_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+# The signal number of a launcher's pause. The ranks go by the greatest number, so a pause wins over any real signal.
 PAUSE = 1 << 16
 
 
-class Launcher(ABC):
-    """It serves one call of the program. What it raises, the program's call to its Checkpointer raises."""
+class ObservedEngine(Protocol):
+    """What an observer may use of the `Engine` that calls it."""
+
+    # The root as the program gave it, and as `Storage.url` spells it.
+    location: Url
+    url: str
+    options: CheckpointerOptions
+    state: Mapping[Any, Any]
+    rank: int
+    size: int
+
+    def wait(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def abort(self, error: BaseException) -> None: ...
+
+
+class Observer:
+    """Hears what each engine does. What a method raises, the program's call to its Checkpointer raises."""
+
+    def opening(self) -> None:
+        """Called before the ranks meet."""
+
+    def opened(self, engine: ObservedEngine) -> None:
+        """Called when the engine is ready for use."""
+
+    def restored(self, engine: ObservedEngine, report: RestoreReport) -> None:
+        """Called after each restore, even one that found nothing."""
+
+    def boundary(self, engine: ObservedEngine, step: object) -> bool:
+        """Called between steps. True asks for a pause: all ranks then save at this boundary or a later one."""
+        return False
+
+    def paused(self, save: SaveHandle) -> None:
+        """Called once the save for a pause has started."""
+
+    def started(self, engine: ObservedEngine, handle: SaveHandle) -> None:
+        """Called when a save or snapshot has started, before the program's call returns."""
+
+    def committed(self, report: SaveReport) -> None:
+        """Called after each commit, on rank 0, from a background thread."""
+
+    def snapshotted(self, report: SaveReport) -> None:
+        """Called once a snapshot is whole or has been skipped, on every rank, from a background thread."""
+
+    def closed(self, engine: ObservedEngine, unsaved: int | None) -> None:
+        """`unsaved` is the step of the snapshot that the engine leaves in memory, if the root lacks it."""
+
+
+class Launcher(Observer):
+    """An observer that calls the program again and again in one process. An instance serves one such call."""
 
     def __init__(self) -> None:
-        # Once it is set, the ranks wait no longer for each other or for storage.
+        # Once this is set, the ranks wait no longer for each other or for storage.
         self.disbanded = threading.Event()
-        # Whether tensors may hold garbage from then on, as after an abort of NCCL.
+        # Whether tensors may hold garbage from then on, as they do after an abort of NCCL.
         self.aborts_with_garbage = False
 
-    @abstractmethod
-    def opening(self) -> None:
-        """Before the ranks meet."""
 
-    @abstractmethod
-    def opened(self, checkpointer: "Checkpointer", url: Any, options: dict[str, Any]) -> None:
-        """`options` are those that it takes to reach the same levels again."""
-
-    @abstractmethod
-    def restored(self, checkpointer: "Checkpointer", report: RestoreReport) -> None: ...
-
-    @abstractmethod
-    def boundary(self, checkpointer: "Checkpointer", step: object) -> bool:
-        """Whether to pause: all ranks then save at this boundary or a later one."""
-
-    @abstractmethod
-    def paused(self, save: SaveHandle) -> None: ...
-
-    @abstractmethod
-    def committed(self, report: SaveReport) -> None:
-        """On rank 0, from a background thread."""
-
-    @abstractmethod
-    def snapshotted(self, report: SaveReport) -> None:
-        """Once a snapshot is whole or has been skipped. On every rank, from a background thread."""
-
-    @abstractmethod
-    def closed(self, checkpointer: "Checkpointer", unsaved: int | None) -> None:
-        """`unsaved` is the step of what it leaves in memory, if the root lacks that."""
+@dataclass
+class Hooks:
+    # In restart mode, while the program runs.
+    launcher: Launcher | None = None
+    # In a worker of an elastic job: the token with which new engines claim the job's roots.
+    fencing_token: FencingToken | None = None
+    # The `Storage.url` of each of those roots. Any other root is claimed without the token, or another writer there
+    # would count as having taken over from the job.
+    job_roots: set[str] = field(default_factory=set)
+    # Under a drill: given a new engine's root and options, it returns the options to use instead, and an observer.
+    drill: Callable[[Url, CheckpointerOptions], tuple[CheckpointerOptions, Observer]] | None = None
 
 
-launcher: Launcher | None = None
-# In a worker of an elastic job, what the Checkpointers that are made from now on claim their roots as.
-fencing_token: FencingToken | None = None
-# There, the staging memory that each generation's Checkpointer leaves to the next.
-spares = Spares()
-# The `Storage.url` of each root that is the job's. A side root is claimed as any program would claim it, or another
-# writer there would count as having taken over from the job.
-roots: set[str] = set()
+registry = Hooks()

@@ -1,32 +1,27 @@
 """`save` and `load`: one blocking call each, with no Checkpointer to keep."""
 
 import logging
-import threading
 from argparse import Namespace
 from collections.abc import Mapping, MutableMapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Unpack, overload
 
 from waypost.checkpoint import hooks
-from waypost.checkpoint.checkpointer import Checkpointer, open_here
 from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.engine import Engine, Role, open_engines
 from waypost.checkpoint.levels.node_store import root_digest
 from waypost.checkpoint.opened import open as open_checkpoint
+from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveReport
 from waypost.checkpoint.restore.attempt import Request
 from waypost.checkpoint.restore.driver import Restore
-from waypost.checkpoint.restore.start import first_seen, start_of
-from waypost.checkpoint.save.claiming import Origin
 from waypost.checkpoint.state.containers import is_object
+from waypost.checkpoint.state.start import first_seen, start_of
 from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
 from waypost.reshard.files.inputs import ForeignOptions, read_options
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout
 from waypost.universal_format.storage import Url, open_storage
-
-
-class _OneShot(Checkpointer):
-    _trains = _is_drilled = False
 
 
 def save(
@@ -43,19 +38,18 @@ def save(
     A Checkpointer of this process that writes to the same root is not fenced. If the state is its own, it makes the
     save. Any other state is kept beside its checkpoints, and is read only by naming the step.
     """
-    storage = open_storage(url, options.get("storage_options"))
-    writers = [found for found in open_here(storage) if found._has_written or found._restores]
+    chosen = CheckpointerOptions(**{"memory": False, "signals": (), **options, "eager": True})
+    storage = open_storage(url, chosen.storage_options)
+    writers = [engine for engine in open_engines(storage) if engine.has_written or engine.has_restored]
     for writer in writers:
-        is_alike = writer._ranks == (options.get("group"), options.get("local", False)) and _is_same(
-            state, writer.state
-        )
-        if is_alike and threading.current_thread() is not writer._committer.callback_thread:
-            return writer._session.saver.save(state, step, metrics, pin).wait()
-    with _OneShot(url, state, **{"memory": False, "signals": (), **options, "eager": True}) as checkpointer:
+        has_same_ranks = (writer.options.group, writer.options.local) == (chosen.group, chosen.local)
+        if has_same_ranks and _is_same(state, writer.state) and not writer.in_on_commit:
+            return writer.save_other(state, step, metrics, pin).wait()
+    with Engine(url, state, chosen, Role.ONE_SHOT) as engine:
         # In an elastic loop the job's writer may be another worker.
-        if writers or (checkpointer._claimant.fencing_token is not None and hooks.launcher is None):
-            checkpointer._claimant.start_from(Origin.SIDE)
-        return checkpointer.save(step, metrics=metrics, pin=pin).wait()
+        if writers or (engine.url in hooks.registry.job_roots and hooks.registry.launcher is None):
+            engine.write_beside()
+        return engine.save(step, metrics=metrics, pin=pin).wait()
 
 
 @overload
@@ -125,10 +119,10 @@ def load(
         raise UsageError("rank= chooses whose values load(url) returns; with into=, each rank gets its own")
     storage = open_storage(url, storage_options)
     reading = read_options(step=step if type(step) is int else None, storage_options=storage_options, **foreign)
-    coordinator = Coordinator(group, local, checked_timeout(timeout))
+    coordinator = Coordinator(group, local, checked_timeout(timeout), hooks.registry.launcher)
     try:
         # A state that is in training has keys that the program did not set up.
-        training = [found._start for found in open_here() if found._has_written and _shares_a_dict(into, found.state)]
+        training = [found.start for found in open_engines() if found.has_written and _shares_a_dict(into, found.state)]
         start = training[0] if training else start_of(checked_state(into))
         if start is not None:
             first_seen(root_digest(storage), start)

@@ -1,11 +1,66 @@
-"""Checking a Checkpointer's options, so that a mistake is named before anything starts."""
+"""A Checkpointer's options as one record, and the checks that name a mistake in them before anything starts."""
 
 import os
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
+from waypost.checkpoint.reports import SaveReport
 from waypost.errors import UsageError
-from waypost.runtime.deadlines import checked_timeout
-from waypost.universal_format.storage import local_path
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout
+from waypost.runtime.signals import DEFAULT_SIGNALS
+from waypost.universal_format.storage import Url, local_path
+
+DEFAULT_FOLDER = "/dev/shm"
+
+ReplicaCheck = Literal["sample", "always", "never"]
+
+
+@dataclass(kw_only=True)
+class CheckpointerOptions:
+    """`Checkpointer` says what each means. Those that are not checked here are checked by `open_session`."""
+
+    keep: int | None = None
+    keep_every: int | None = None
+    keep_best: str | None = None
+    best_mode: str = "min"
+    best_count: int = 1
+    on_commit: Callable[[SaveReport], object] | None = None
+    group: Any = None
+    local: bool = False
+    timeout: float = DEFAULT_TIMEOUT
+    slots: int = 2
+    eager: bool = False
+    check_replicas: ReplicaCheck = "sample"
+    staging_dir: Url = DEFAULT_FOLDER
+    storage_options: Mapping[str, Any] | None = None
+    single_writer: bool = False
+    memory: bool = True
+    memory_keep: int = 1
+    redundancy: tuple[int, int] | None = (4, 1)
+    node: str | int | None = None
+    local_dir: Url | None = None
+    local_keep: int = 2
+    local_every: int | None = None
+    signals: Iterable[int] = DEFAULT_SIGNALS
+    grace: float | None = None
+    mtbf: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("slots", "memory_keep", "local_keep"):
+            count(name, getattr(self, name))
+        if self.check_replicas not in get_args(ReplicaCheck):
+            raise UsageError(f"check_replicas must be one of {get_args(ReplicaCheck)}, not {self.check_replicas!r}")
+        if self.on_commit is not None and not callable(self.on_commit):
+            raise UsageError(f"on_commit must be a function that takes a SaveReport, not {self.on_commit!r}")
+        if self.local_every is not None:
+            if self.local_dir is None:
+                raise UsageError("local_every needs local_dir=, the folder on each node's own disk")
+            count("local_every", self.local_every)
+        self.staging_dir = folder("staging_dir", self.staging_dir)
+        self.local_dir = None if self.local_dir is None else folder("local_dir", self.local_dir)
+        self.grace, self.mtbf = seconds("grace", self.grace), seconds("mtbf", self.mtbf)
+        checked_timeout(self.timeout)
 
 
 def count(name: str, value: Any) -> int:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, NamedTuple
 
-from waypost.checkpoint.levels.node_store import LEVELS
 from waypost.errors import DeadlineError, WaypostError, some_of
 from waypost.redaction import safe_line
 from waypost.runtime.deadlines import checked_timeout
+
+# The places that a checkpoint can be in, fastest first.
+MEMORY, PEER, DISK, ROOT = LEVELS = ("memory", "peer", "disk", "root")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +158,8 @@ class RestoreReport:
     # 0 if nothing was found, or the checkpoint was saved without a step.
     step: int = 0
     url: str | None = None
+    # False for a snapshot that only the nodes hold. `url` then describes it, and cannot be opened.
+    committed: bool = False
     # The slowest level that this rank needed: "memory", "peer", "disk" or "root".
     level: str | None = None
     # Of the job that saved it.

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import waypost
-from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER
+from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.cli import conversion, display, doctor, drill, job_report, jobs, levels, reports
 from waypost.cli.common import (
     AsJson,

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from waypost.checkpoint import options
-from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER
+from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.cli import display
 from waypost.cli.common import AsJson, Timeout, cleaning_up_on_signals, failing_in_one_line, print_report
 from waypost.cli.reports import Report

@@ -3,10 +3,10 @@
 from functools import cache
 from typing import Any
 
-from waypost.checkpoint.levels.node_store import LEVELS, NodeStore, node_stores_here
+from waypost.checkpoint.levels.node_store import NodeStore, node_stores_here
 from waypost.checkpoint.levels.parts import Label, Part
-from waypost.checkpoint.levels.survey import Copies, PartSummary, collate
-from waypost.checkpoint.restore.choice import outrun
+from waypost.checkpoint.levels.survey import Copies, PartSummary, collate, outrun
+from waypost.checkpoint.reports import LEVELS
 from waypost.errors import WaypostError
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.run_log import Run, read_run

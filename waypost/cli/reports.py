@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from waypost.checkpoint.levels.node_store import ROOT
+from waypost.checkpoint.reports import ROOT
 from waypost.cli.levels import copies_here, levels_of
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError
 from waypost.reshard.model.options import ReadOptions

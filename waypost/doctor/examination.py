@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from waypost.checkpoint.restore.stray_roots import check_is_new
+from waypost.checkpoint.stray_roots import check_is_new
 from waypost.doctor import room
 from waypost.doctor.findings import Finding, Job, size
 from waypost.doctor.grace import check_grace

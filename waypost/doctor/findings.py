@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from waypost.checkpoint.levels.node_store import DEFAULT_FOLDER
+from waypost.checkpoint.options import DEFAULT_FOLDER
 
 
 @dataclass(frozen=True, kw_only=True)

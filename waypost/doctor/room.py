@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from waypost.checkpoint.levels.node_store import DISK, MEMORY, NodeStore, check_home, node_stores_here
+from waypost.checkpoint.levels.node_store import NodeStore, check_home, node_stores_here
 from waypost.checkpoint.levels.stripes import Redundancy
+from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.doctor.findings import Finding, Job, size
 from waypost.runtime.deadlines import blocking_call
 from waypost.runtime.memory import headroom, loader_reserve

@@ -19,7 +19,7 @@ from waypost.drill.runs import Point, Run, Stage, staged
 from waypost.errors import UsageError, some_of
 from waypost.reshard.diff import Tolerance
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT
-from waypost.universal_format.storage import detour
+from waypost.universal_format.storage import redirect
 
 RESUMES, DIFFERS, FAILS = "resumes", "differs", "fails"
 NONDETERMINISTIC, INCONCLUSIVE = "nondeterministic", "inconclusive"
@@ -50,7 +50,7 @@ def drill(plan: Plan, tell: Callable[[str], object]) -> dict[str, Any]:
         raise UsageError(f"{some_of(plan.command[:1])!r} is not a command; try `waypost drill -- python train.py`")
     if plan.kill_after is not None and plan.kill_after >= plan.checkpoints:
         raise UsageError(f"--kill-after must be less than --checkpoints, which is {plan.checkpoints}")
-    if detour.drill_folder():
+    if redirect.active:
         raise UsageError("a drill cannot run inside a drill")
     with staged(plan.scratch, plan.keep_files) as stage:
         return _Drill(plan, stage, tell).report()

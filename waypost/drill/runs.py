@@ -15,9 +15,10 @@ import msgspec
 
 from waypost.checkpoint.levels.node_store import node_stores_here
 from waypost.drill import records, subreaper
+from waypost.drill.folder import LIVE, OPENED, REDIRECTED, SUBREAPER_NAME, VARIABLE
 from waypost.drill.records import Orders, Restored, Seen
 from waypost.errors import DeadlineError, UsageError
-from waypost.universal_format.storage import LocalStorage, detour
+from waypost.universal_format.storage import LocalStorage
 
 _POLL_SECONDS = 0.05
 _OUTPUT_FILE = "output.txt"
@@ -53,20 +54,20 @@ class Stage:
 
     def __init__(self, folder: Path, keep_files: bool) -> None:
         self.folder, self._keep_files = folder, keep_files
-        for name in (detour.DIVERTED, detour.OPENED, detour.LIVE):
+        for name in (REDIRECTED, OPENED, LIVE):
             (folder / name).mkdir()
 
     def read_a_real_root(self) -> bool:
         """Whether the program has, since the last call, opened a root before that was known to be one."""
-        opened = list((self.folder / detour.OPENED).iterdir())
+        opened = list((self.folder / OPENED).iterdir())
         for file in opened:
             file.unlink()
-        return any((self.folder / detour.DIVERTED / file.name).exists() for file in opened)
+        return any((self.folder / REDIRECTED / file.name).exists() for file in opened)
 
     def clear(self) -> None:
         """Make the next run the first of its roots."""
-        live = self.folder / detour.LIVE
-        for name in os.listdir(self.folder / detour.DIVERTED):
+        live = self.folder / LIVE
+        for name in os.listdir(self.folder / REDIRECTED):
             # With no room in the drill's folder, slots go to the temporary one.
             for node_store in node_stores_here(str(live / "memory"), None, LocalStorage(str(live / name))):
                 for lease, _ in node_store.orphans(lambda _: True):
@@ -108,11 +109,11 @@ class Stage:
     def _started(self, command: Sequence[str], folder: Path) -> Iterator["subprocess.Popen[bytes]"]:
         with open(folder / _OUTPUT_FILE, "wb") as output:
             process = subprocess.Popen(
-                [sys.executable, "-I", "-S", subreaper.__file__, detour.WARDEN_NAME, str(self.folder), *command],
+                [sys.executable, "-I", "-S", subreaper.__file__, SUBREAPER_NAME, str(self.folder), *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                env=os.environ | _ENVIRONMENT | {detour.VARIABLE: str(self.folder)},
+                env=os.environ | _ENVIRONMENT | {VARIABLE: str(self.folder)},
                 start_new_session=True,
             )
         try:

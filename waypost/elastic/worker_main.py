@@ -15,9 +15,9 @@ from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import Failed, Leave, Notice, Returned
 from waypost.elastic.protocol.policy import RESTART
 from waypost.elastic.worker.controller_client import ControllerClient, summary_of
-from waypost.errors import MismatchError, StateError, UnusableStoreError, UsageError
+from waypost.errors import ErrorCode, MismatchError, StateError, UnusableStoreError, UsageError, WaypostError
 from waypost.redaction import safe_text
-from waypost.universal_format.fencing import FencingToken, is_taken_over
+from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.storage import open_storage
 
 _MAX_TRACEBACK = 64_000
@@ -29,13 +29,13 @@ _FATAL = UsageError, MismatchError, StateError, UnusableStoreError, ImportError
 
 def work(assignment: Assignment, number: int, node: str, address: str) -> Any:
     client = ControllerClient(assignment, number, node, address)
-    job, hooks.fencing_token = None, FencingToken(assignment.job)
+    job, hooks.registry.fencing_token = None, FencingToken(assignment.job)
     try:
         sys.path += [path for path in assignment.module_paths if path not in sys.path and os.path.exists(path)]
         _heed_preemption(client)
         if assignment.checkpoint is not None:
             storage_options = assignment.checkpoint_options.get("storage_options")
-            hooks.roots.add(open_storage(assignment.checkpoint, storage_options).url)
+            hooks.registry.job_roots.add(open_storage(assignment.checkpoint, storage_options).url)
         if fault := _device_fault(assignment, _FIRST_KERNEL_TIMEOUTS * assignment.policy.heartbeat_timeout):
             fail(client, RuntimeError(f"GPU fault: {fault}"), None, device_failed=True)
         if assignment.policy.mode == RESTART:
@@ -86,7 +86,7 @@ def load_function(assignment: Assignment) -> Any:
 
 def failure_of(error: BaseException, step: int | None, keeps_state: bool = False) -> Failed:
     text = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
-    fatal = isinstance(error, _FATAL) or is_taken_over(error)
+    fatal = isinstance(error, _FATAL) or (isinstance(error, WaypostError) and error.code is ErrorCode.TAKEN_OVER)
     return Failed(safe_text(summary_of(error, 1000)), safe_text(text), step, fatal, keeps_state)
 
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from enum import Enum
 from typing import Any, NamedTuple
 
-from waypost.checkpoint.checkpointer import Checkpointer
+from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.reports import RestoreReport
-from waypost.checkpoint.restore.start import KERNEL_OPTIONS
+from waypost.checkpoint.state.start import KERNEL_OPTIONS
 from waypost.checkpoint.torch_compat.optimizers import inner_schedulers, milestones_of
 from waypost.errors import MismatchError, NotFoundError
-from waypost.universal_format.storage import detour
+from waypost.universal_format.storage import redirect
 
 _log = logging.getLogger("waypost")
 _KEY = "arguments"
@@ -121,7 +121,7 @@ class Arguments:
         if self.starts_afresh:
             return RestoreReport(found=False)
         # Its own check, of a run that is only in memory, would also refuse a resume that was asked for.
-        checkpointer._checks_options = False
+        engine_of(checkpointer).checks_options = False
         try:
             report = checkpointer.restore(**options)
         except MismatchError:
@@ -145,7 +145,7 @@ class Arguments:
                     f"{checkpointer.url} holds {refusal}. The model now has that run's weights; rebuild it"
                 )
 
-        check_on_every_rank(checkpointer, "comparing the arguments", check)
+        engine_of(checkpointer).check_on_every_rank("comparing the arguments", check)
         self._accept(checkpointer, values)
 
     def check_may_start(self, checkpointer: Checkpointer, foreign: Callable[[], Iterable[Any]], advice: str) -> None:
@@ -180,7 +180,7 @@ class Arguments:
         """Say what differs, and record from now on the values that training really goes on with."""
         changed = self._changed(values)
         restored = [name for name in changed if values[name].is_restored]
-        if checkpointer._session.coordinator.rank == 0:
+        if engine_of(checkpointer).rank == 0:
             if applied := [name for name in changed if name not in restored]:
                 _log.warning("resuming with other arguments: %s", self._differences(applied, values))
             if restored:
@@ -190,16 +190,9 @@ class Arguments:
         self._values = self._values | values | kept
 
 
-def check_on_every_rank(checkpointer: Checkpointer, doing: str, check: Callable[[], None]) -> None:
-    """If `check` raises on any rank, all raise that error. `doing` may be used once after each restore."""
-    checkpointer._session.coordinator.gather_decide(
-        f"{doing}-{checkpointer._restores}", doing, check, lambda offers: offers
-    )
-
-
 def check_no_foreign(checkpointer: Checkpointer, foreign: Callable[[], Iterable[Any]], advice: str) -> None:
     """Collective, because a framework may keep its checkpoints on one node's disk."""
-    if detour.drill_folder():
+    if redirect.active:
         # A drill starts each run on an empty root, beside whatever the framework wrote in the run before.
         return
 
@@ -210,7 +203,7 @@ def check_no_foreign(checkpointer: Checkpointer, foreign: Callable[[], Iterable[
                 f"exists, which waypost cannot resume from. {advice}"
             )
 
-    check_on_every_rank(checkpointer, "looking for the framework's own checkpoints", check)
+    engine_of(checkpointer).check_on_every_rank("looking for the framework's own checkpoints", check)
 
 
 def _text(value: Any) -> str | None:

@@ -18,12 +18,11 @@ from ray.train.v2._internal.execution.context import get_train_context
 
 from waypost.checkpoint import checkpointer
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
-from waypost.checkpoint.restore.choice import ONLY_ON_NODES
 from waypost.errors import CorruptError, NotFoundError, UsageError
 from waypost.integrations.releases import check_release
 from waypost.runtime.deadlines import supervise
 from waypost.universal_format.run_log import locate
-from waypost.universal_format.storage import Url, detour, location_of
+from waypost.universal_format.storage import Url, location_of, redirect
 
 __all__ = ["Checkpointer", "url_of"]
 
@@ -32,7 +31,7 @@ _KEY = "waypost"
 _train: Any = train
 
 # The import is all that the driver sees of waypost before the workers start.
-if detour.drill_folder():
+if redirect.active:
     raise UsageError("waypost drill cannot follow Ray Train, which would write to the real run's storage_path")
 
 
@@ -96,7 +95,7 @@ class Checkpointer(checkpointer.Checkpointer):
                     f"{known.get('url', listed.path)} of this run. Load that in place of calling restore, or give "
                     "RunConfig a new name to start afresh"
                 )
-        elif url.startswith(ONLY_ON_NODES):
+        elif not report.committed:
             self._report_newest()
         else:
             self._report(report.step, report.metrics, None if known.get("url") == url else lambda: url)
@@ -112,7 +111,7 @@ class Checkpointer(checkpointer.Checkpointer):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        was_closed = self._session.closed
+        was_closed = checkpointer.engine_of(self).is_closed
         super().__exit__(kind, error, traceback)
         if was_closed or error is not None or not self.stats.saves:
             return
@@ -125,10 +124,10 @@ class Checkpointer(checkpointer.Checkpointer):
 
     def _report_newest(self) -> None:
         """The root's newest checkpoint, unless Ray has it. Only the first rank looks, so all report in any case."""
-        newest = None
+        newest, engine = None, checkpointer.engine_of(self)
         if self._leads:
             with suppress(NotFoundError, CorruptError):
-                newest = supervise(lambda: locate(self._storage)[1], self._session.coordinator.timeout)
+                newest = supervise(lambda: locate(engine.storage)[1], engine.options.timeout)
         if newest is None or newest.url in (self._caught_up, _pointer_in(_train.get_checkpoint()).get("url")):
             restored = self.stats.last_restore
             self._report(restored.step if restored else None, {}, None)

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from waypost.errors import FencedError
+from waypost.errors import ErrorCode, FencedError
 from waypost.universal_format.checksums import Count
 
 _KEPT_JOBS = 48
-_FOR_GOOD = "so this job can never save again; run one job per root"
 
 
 class FencingToken(NamedTuple):
@@ -42,9 +41,5 @@ def succeed(present: Succession | None, claimant: FencingToken | None, url: str)
 
 
 def taken_over(url: str) -> FencedError:
-    return FencedError(f"another writer has taken over {url}, {_FOR_GOOD}")
-
-
-def is_taken_over(error: BaseException) -> bool:
-    """Only an error's class and text pass between ranks."""
-    return isinstance(error, FencedError) and _FOR_GOOD in str(error)
+    message = f"another writer has taken over {url}, so this job can never save again; run one job per root"
+    return FencedError(message, code=ErrorCode.TAKEN_OVER)

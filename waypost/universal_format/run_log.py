@@ -52,7 +52,7 @@ from waypost.universal_format.log_records import (
 )
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
 from waypost.universal_format.run_listing import UNHEALTHY, Run, locate, read_run, unfinished_attempts
-from waypost.universal_format.storage import Storage, detour
+from waypost.universal_format.storage import Storage, redirect
 
 # The rest of the package reaches the log through this module.
 __all__ = [
@@ -119,7 +119,8 @@ class Author(ABC):
         self._storage, self.nonce = storage, uuid.uuid4().hex
         # The last slot that it took.
         self._slot = 0
-        detour.check_may_claim(storage.url)
+        if redirect.active:
+            redirect.active.check_may_claim(storage.url)
 
     @property
     def history(self) -> History:

@@ -20,7 +20,8 @@ from scripts.soaks.saving.promises import Promises, require
 from scripts.soaks.saving.series import Tally, Trial, parser_of, play_series
 from tests.ranks import start_ranks
 from tests.services.s3_server import S3Server, running_server
-from waypost.checkpoint.levels.node_store import MEMORY, NodeStore, node_stores_here
+from waypost.checkpoint.levels.node_store import NodeStore, node_stores_here
+from waypost.checkpoint.reports import MEMORY
 from waypost.universal_format.storage import open_storage
 
 _KILLS_PER_RUN = 12

@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
-from waypost.checkpoint.levels.node_store import ROOT
+from waypost.checkpoint.engine.session import Session
+from waypost.checkpoint.reports import ROOT
 from waypost.checkpoint.save.committer import Committer
 from waypost.checkpoint.save.finalizer import Finalizer
 from waypost.checkpoint.save.scheduler import SaveScheduler
 from waypost.checkpoint.save.slot_account import SlotAccount
-from waypost.checkpoint.session import Session
 from waypost.runtime import descriptors
 from waypost.universal_format import run_log
 

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 import waypost
-from waypost.checkpoint.levels.node_store import DISK, MEMORY, NodeStore
+from waypost.checkpoint.levels.node_store import NodeStore
+from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.universal_format.storage import open_storage
 
 ROWS, COLUMNS = 211, 1031

@@ -17,11 +17,11 @@ from tests.checkpoint import faults
 from tests.checkpoint.levels import nodes
 from tests.ranks import run_ranks
 from waypost.checkpoint.levels.gathered import Gathered
-from waypost.checkpoint.levels.node_store import DISK, MEMORY
 from waypost.checkpoint.levels.parts import Extent
 from waypost.checkpoint.levels.server import OtherHost, Server, ThisHost
 from waypost.checkpoint.levels.sources import Nodes, NodeStoreLevel, ParityLevel, RootLevel, Wanted
 from waypost.checkpoint.levels.survey import PartLocations, PartSummary, collate
+from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.universal_format.copying import copy_rank
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.run_log import read_run

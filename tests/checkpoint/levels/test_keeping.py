@@ -158,7 +158,7 @@ def test_a_preemption_wakes_a_save_that_waits_for_a_slot(run_root):
         saves = []
         saving = threading.Thread(target=lambda: saves.append(checkpointer.save(2)))
         saving.start()
-        wait_until(lambda: checkpointer._session.preemption._passed == 2)
+        wait_until(lambda: checkpointer._engine._session.preemption._passed == 2)
         checkpointer.preempt()
         wait_until(lambda: saves and saves[0].levels)
         saving.join()

@@ -124,7 +124,7 @@ def strike(number):
 def lose_patience(checkpointer):
     """Only now, so that a busy machine cannot make what came before miss the deadline."""
     dist.barrier()
-    checkpointer._session.coordinator.timeout = 3
+    checkpointer._engine._session.coordinator.timeout = 3
 
 
 def struck_in_a_restore(rank, folder, number):
@@ -211,7 +211,7 @@ def choose_addresses(rank, folder):
             nodes.logged_warnings() as warnings,
             nodes.crashing(folder / address[0], rank, "ab", nodes.state_at(1, rank, 2)) as checkpointer,
         ):
-            server = checkpointer._session.cluster.server
+            server = checkpointer._engine._session.cluster.server
             found.append((server and server.address[0], checkpointer.snapshot(1).wait().levels, "".join(warnings)))
     return found
 

@@ -31,7 +31,7 @@ def trains_over_a_file_store(rank, folder):
         assert checkpointer.snapshot(1).wait().levels == ("memory", "peer")
         assert checkpointer.restore().step == 1
         checkpointer.save(2).wait()
-        return drawn, checkpointer._session.cluster._secret
+        return drawn, checkpointer._engine._session.cluster._secret
 
 
 def test_neither_the_secret_nor_a_tensor_passes_through_the_store(tmp_path):

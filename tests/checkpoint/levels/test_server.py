@@ -14,8 +14,9 @@ import msgspec
 import pytest
 
 from waypost.checkpoint.levels import server as wire
-from waypost.checkpoint.levels.node_store import MEMORY, NodeStore
+from waypost.checkpoint.levels.node_store import NodeStore
 from waypost.checkpoint.levels.server import OtherHost, Server, ThisHost
+from waypost.checkpoint.reports import MEMORY
 from waypost.errors import PeerError
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import open_storage

@@ -9,11 +9,21 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from waypost import errors
-from waypost.checkpoint import hooks
 from waypost.checkpoint.coordination.key_value import REACHING, KeyValue
 from waypost.checkpoint.coordination.packing import Packer, parts_needed, unpack
-from waypost.errors import CorruptError, DeadlineError, PeerError, UsageError, WaypostError, as_waypost_error, some_of
+from waypost.checkpoint.hooks import Launcher
+from waypost.errors import (
+    CorruptError,
+    DeadlineError,
+    PeerError,
+    UsageError,
+    WaypostError,
+    as_waypost_error,
+    decode_error,
+    encode_error,
+    reworded,
+    some_of,
+)
 from waypost.runtime.deadlines import supervise
 
 T = TypeVar("T")
@@ -33,13 +43,13 @@ _SECOND_CHANCE_SECONDS = 1.0
 class Coordinator:
     """The ranks of one session. Making one is collective. Threads may hold rounds at once, on different topics."""
 
-    def __init__(self, group: Any, local: bool, timeout: float) -> None:
+    def __init__(self, group: Any, local: bool, timeout: float, launcher: Launcher | None = None) -> None:
         if local and group is not None:
             raise UsageError("pass either group= or local=True, not both")
         self.rank, self.size, self.timeout = 0, 1, timeout
         self._hurried = False
-        self._disbanded = hooks.launcher.disbanded if hooks.launcher else None
-        self._aborts_with_garbage = hooks.launcher is not None and hooks.launcher.aborts_with_garbage
+        self._disbanded = launcher.disbanded if launcher else None
+        self._aborts_with_garbage = launcher is not None and launcher.aborts_with_garbage
         # Given up on, and not heard from since.
         self._missed: frozenset[int] = frozenset()
         self._store_missed = False
@@ -339,7 +349,7 @@ class Coordinator:
         except Exception as cause:
             where = f"rank {self.rank}, while {doing}" if self.size > 1 else f"while {doing}"
             error = as_waypost_error(cause)
-            raise _public_kind(error)(f"{where}: {error}") from error.__cause__
+            raise reworded(error, f"{where}: {error}") from error.__cause__
 
 
 def _word_of(value: Any) -> _Word:
@@ -347,20 +357,15 @@ def _word_of(value: Any) -> _Word:
     return _OK + packer.pack(value), packer.parts
 
 
-def _public_kind(error: WaypostError) -> type[WaypostError]:
-    return next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-
-
 def _encode_error(error: WaypostError) -> bytes:
-    return _FAILED + f"{_public_kind(error).__name__} {error}".encode(errors="replace")
+    return _FAILED + encode_error(error)
 
 
 def _decode_error(message: bytes) -> WaypostError:
-    name, _, text = message[1:].decode().partition(" ")
-    return errors.error_class(name)(text)
+    return decode_error(message[1:])
 
 
 def _most_telling(failures: list[WaypostError]) -> WaypostError:
     """Damage leads to a fallback, so it counts only if nothing else went wrong; a lost peer is only a symptom."""
     first = min(failures, key=lambda error: (isinstance(error, PeerError), isinstance(error, CorruptError)))
-    return first if len(failures) == 1 else type(first)(f"{first} ({len(failures)} ranks failed)")
+    return first if len(failures) == 1 else reworded(first, f"{first} ({len(failures)} ranks failed)")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
-from waypost.checkpoint.levels.node_store import DISK, MEMORY, PEER
 from waypost.checkpoint.levels.parts import Extent, Replica, rank_of, slice_buffers
 from waypost.checkpoint.levels.sources import Level, Nodes, NodeStoreLevel, ParityLevel, RootLevel, Source, Wanted
-from waypost.errors import CorruptError, PeerError, StorageError
+from waypost.checkpoint.reports import DISK, MEMORY, PEER
+from waypost.errors import CorruptError, PeerError, StorageError, reworded
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.base import MissingFileError, Readable
 
@@ -74,7 +74,7 @@ class Gathered(Readable):
                     damaged |= {source.where: str(error) for source, *_ in reading.taken}
                     if reading.exhausted:
                         tried = f" (tried {', '.join(damaged)})" if damaged else ""
-                        raise type(error)(f"{error}{tried}") from None
+                        raise reworded(error, f"{error}{tried}") from None
                     reading.choice += 1
                     continue
                 with self._lock:

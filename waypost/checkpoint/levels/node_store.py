@@ -21,6 +21,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_hexdigest
 
 from waypost.checkpoint.levels.parts import PARITY_FILE, PART_FILE, Extent, Held, Label, Parity, Part
+from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.errors import StorageError, WaypostError
 from waypost.runtime.deadlines import blocking_call
 from waypost.runtime.descriptors import File
@@ -28,9 +29,6 @@ from waypost.universal_format.checksums import MAX_RECORD_BYTES, seal, unseal
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.local import LocalStorage
-
-MEMORY, PEER, DISK, ROOT = LEVELS = ("memory", "peer", "disk", "root")
-DEFAULT_FOLDER = "/dev/shm"
 
 _LOCK_FILE, _WITNESS_FILE, _ANCHOR_FILE = "lock", "witness.json", "anchor.json"
 _leases: "weakref.WeakSet[Lease]" = weakref.WeakSet()

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from waypost.checkpoint.levels import erasure
-from waypost.checkpoint.levels.node_store import PEER, ROOT
 from waypost.checkpoint.levels.parts import Extent, Held, Member, Part, Shard, rank_of, slice_buffers, window_of
 from waypost.checkpoint.levels.server import Host
 from waypost.checkpoint.levels.survey import PartLocations
+from waypost.checkpoint.reports import PEER, ROOT
 from waypost.errors import PeerError
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import Storage

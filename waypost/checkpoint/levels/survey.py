@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from waypost.checkpoint.levels.node_store import PEER
 from waypost.checkpoint.levels.parts import Held, Label
+from waypost.checkpoint.reports import PEER
 from waypost.errors import some_of
-from waypost.universal_format.manifest import Identity
-from waypost.universal_format.run_log import Run
+from waypost.universal_format.history import SIDE_SERIES
+from waypost.universal_format.manifest import Identity, order_of
+from waypost.universal_format.run_listing import Run
 
 
 class PartSummary(Struct, frozen=True, array_like=True):
@@ -76,3 +77,14 @@ def collate(nodes: Mapping[int, Iterable[PartSummary]], run: Run) -> dict[Identi
                 if node not in places.setdefault(known.rank, []):
                     places[known.rank].append(node)
     return found
+
+
+def outrun(run: Run, parts: Iterable[Identity], witnesses: Iterable[tuple[Identity, Identity]]) -> set[Identity]:
+    """The parts whose writers saw a claim or a commit that the root lacks: it was replaced by an older copy."""
+    if run.record is None or run.damage:
+        return set()
+    commits = [*(found.identity for found in run.checkpoints if found.series != SIDE_SERIES), *run.history.deleted]
+    newest = max(map(order_of, commits), default=(0, 0))
+    later = {part for part in parts if part.epoch > run.record.epoch}
+    later |= {part for part, committed in witnesses if order_of(committed) > newest}
+    return {part for part in later if part.run == run.record.run}

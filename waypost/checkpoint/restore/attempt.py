@@ -12,14 +12,13 @@ from msgspec import Struct
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.packing import Common
 from waypost.checkpoint.levels.gathered import Gathered
-from waypost.checkpoint.levels.node_store import LEVELS, ROOT
-from waypost.checkpoint.reports import RestoreReport, Skipped
+from waypost.checkpoint.reports import LEVELS, ROOT, RestoreReport, Skipped
 from waypost.checkpoint.restore.match_result import MatchResult
 from waypost.checkpoint.restore.matching import Build, Context, Matcher, is_entry
 from waypost.checkpoint.restore.optimizer_matching import match_optimizer
-from waypost.checkpoint.restore.start import differences, gained_items, options_of, put_back
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
+from waypost.checkpoint.state.start import differences, gained_items, options_of, put_back
 from waypost.errors import MismatchError, NotFoundError, some_of
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader
@@ -152,7 +151,9 @@ class Attempt:
         if self._request.generators or (self._request.generators is None and not self.verdict.left_out):
             self._notes += self._set_generators()
 
-    def report(self, skipped: list[Skipped], notes: list[str], seconds: float) -> RestoreReport:
+    def report(
+        self, skipped: list[Skipped], notes: list[str], seconds: float, *, committed: bool = True
+    ) -> RestoreReport:
         reader, manifest = self.ledger.reader, self.ledger.reader.manifest
         by_level = {ROOT: self.matcher.reads.bytes_read}
         if isinstance(reader, ShardedReader) and isinstance(source := reader.storage, Gathered):
@@ -165,6 +166,7 @@ class Attempt:
             found=True,
             step=manifest.step or 0,
             url=reader.url,
+            committed=committed,
             level=list(by_level)[-1],
             world_size=manifest.world_size,
             metrics=manifest.metrics,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from waypost.checkpoint.levels.survey import PartLocations, PartSummary, collate
+from waypost.checkpoint.levels.survey import PartLocations, PartSummary, collate, outrun
 from waypost.checkpoint.reports import Skipped
 from waypost.errors import CorruptError, NotFoundError, some_of
 from waypost.universal_format.history import SIDE_SERIES, History
@@ -14,7 +14,7 @@ from waypost.universal_format.run_log import UNHEALTHY, Run, attempt_folder, att
 from waypost.universal_format.storage import Storage
 
 # How the description of a checkpoint that the root lacks begins.
-ONLY_ON_NODES = "the nodes' copy of"
+_ONLY_ON_NODES = "the nodes' copy of"
 _FOLLOWS_DELETED = "it follows a checkpoint whose folder was deleted; name its step to take it all the same"
 
 
@@ -35,7 +35,7 @@ class Candidate(Struct, frozen=True):
     @property
     def key(self) -> str:
         """Names it among those that have failed. The nodes' copy may be lost because the root has just taken it."""
-        return self.path if self.committed else f"{ONLY_ON_NODES} {self.path}"
+        return self.path if self.committed else f"{_ONLY_ON_NODES} {self.path}"
 
 
 class Unfinished(Struct, frozen=True):
@@ -173,18 +173,7 @@ def _after_deleted(history: History, witnesses: Iterable[tuple[Identity, Identit
     return {part for part, seen in witnesses if seen in history.deleted and order_of(seen) > newest}
 
 
-def outrun(run: Run, parts: Iterable[Identity], witnesses: Iterable[tuple[Identity, Identity]]) -> set[Identity]:
-    """The parts whose writers saw a claim or a commit that the root lacks: it was replaced by an older copy."""
-    if run.record is None or run.damage:
-        return set()
-    commits = [*(found.identity for found in run.checkpoints if found.series != SIDE_SERIES), *run.history.deleted]
-    newest = max(map(order_of, commits), default=(0, 0))
-    later = {part for part in parts if part.epoch > run.record.epoch}
-    later |= {part for part, committed in witnesses if order_of(committed) > newest}
-    return {part for part in later if part.run == run.record.run}
-
-
 def describe(storage: Storage, candidate: Candidate) -> str:
     if candidate.committed:
         return storage.describe(candidate.path)
-    return f"{ONLY_ON_NODES} {candidate.path.rpartition('/')[2]}"
+    return f"{_ONLY_ON_NODES} {candidate.path.rpartition('/')[2]}"

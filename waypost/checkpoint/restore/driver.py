@@ -17,11 +17,11 @@ from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.restore.attempt import Attempt, Matched, Request, Verdict
 from waypost.checkpoint.restore.choice import Candidate, Choice, choose, describe
 from waypost.checkpoint.restore.reads import Reads
-from waypost.checkpoint.restore.start import differences
-from waypost.checkpoint.restore.stray_roots import check_has_no_foreign, check_is_new
 from waypost.checkpoint.state.collector import collector_paused
+from waypost.checkpoint.state.start import differences
 from waypost.checkpoint.state.walk import checked_state
-from waypost.errors import CorruptError, MismatchError, StorageError, UsageError, WaypostError, some_of
+from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
+from waypost.errors import CorruptError, MismatchError, StorageError, UsageError, WaypostError, reworded, some_of
 from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.forms import open_folder
@@ -71,7 +71,7 @@ class Restore:
                 report = self._run(monotonic())
         except WaypostError as error:
             outcome = "The state is partly overwritten; rebuild it" if self._touched else "Nothing was changed"
-            raise type(error)(f"{error}. {outcome}") from error.__cause__
+            raise reworded(error, f"{error}. {outcome}") from error.__cause__
         if self._coordinator.rank == 0 or report.missing:
             # A resume is a warning so that it is printed even where logging has not been set up.
             resumed = report.found and self._request.resuming
@@ -111,7 +111,9 @@ class Restore:
             gone = [path for path, (what, _) in failed.items() if path not in self.damaged and what.endswith(path)]
             failed.update({path: Skipped(failed[path].what, "retention removed it meanwhile") for path in gone})
             notes = [f"the save of step {save.step} is being finished from the nodes" for save in choice.unfinished]
-            return attempt.report(choice.skipped + list(failed.values()), notes, monotonic() - began)
+            return attempt.report(
+                choice.skipped + list(failed.values()), notes, monotonic() - began, committed=candidate.committed
+            )
 
     def _take_over(self, choice: Choice) -> None:
         """Hold what dead processes left and this job needs, so that no other process removes it."""

@@ -9,7 +9,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from waypost.checkpoint.restore.matching import Build, Context, Matcher, PendingOptimizer, build_now
-from waypost.checkpoint.restore.start import KERNEL_OPTIONS
 from waypost.checkpoint.state.containers import ABSENT, Refiller, items_of
 from waypost.checkpoint.state.optimizers import (
     EXTRA_KEY,
@@ -20,6 +19,7 @@ from waypost.checkpoint.state.optimizers import (
     write_optimizer,
 )
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
+from waypost.checkpoint.state.start import KERNEL_OPTIONS
 from waypost.checkpoint.state.tree import Node
 from waypost.checkpoint.torch_compat.tensors import is_dtensor
 from waypost.errors import some_of

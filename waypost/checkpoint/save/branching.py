@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from waypost.checkpoint.restore.start import differences
+from waypost.checkpoint.state.start import differences
 from waypost.errors import CorruptError
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import TensorEntry

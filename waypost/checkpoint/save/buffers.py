@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.levels.node_store import MEMORY, Lease
+from waypost.checkpoint.levels.node_store import Lease
+from waypost.checkpoint.reports import MEMORY
 from waypost.runtime.deadlines import check_wanted
 from waypost.runtime.descriptors import File, keep_from_children
 from waypost.runtime.memory import headroom, loader_reserve

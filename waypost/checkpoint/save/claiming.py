@@ -5,12 +5,12 @@ import threading
 from collections.abc import Mapping
 from enum import Enum, auto
 
-from waypost.checkpoint import hooks
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.save.branching import goes_back, is_other_setup
 from waypost.checkpoint.save.save_job import Claim
 from waypost.errors import DeadlineError, StorageError, UnusableStoreError, WaypostError
 from waypost.universal_format.boxes import Shape
+from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.history import History
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.run_log import Author, Guest, Writer, read_run
@@ -38,9 +38,11 @@ class Origin(Enum):
 
 
 class Claimant:
-    def __init__(self, coordinator: Coordinator, storage: Storage, *, may_repeat_step: bool) -> None:
+    def __init__(
+        self, coordinator: Coordinator, storage: Storage, fencing_token: FencingToken | None, *, may_repeat_step: bool
+    ) -> None:
         self._coordinator, self._storage, self._may_repeat_step = coordinator, storage, may_repeat_step
-        self.fencing_token = hooks.fencing_token if storage.url in hooks.roots else None
+        self.fencing_token = fencing_token
         # On rank 0, once it has claimed.
         self.author: Author | None = None
         # On all ranks, as of the last round.

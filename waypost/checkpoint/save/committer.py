@@ -11,8 +11,7 @@ import msgspec
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.levels.node_store import ROOT
-from waypost.checkpoint.reports import SaveHandle, SaveReport
+from waypost.checkpoint.reports import ROOT, SaveHandle, SaveReport
 from waypost.checkpoint.restore.choice import Unfinished
 from waypost.checkpoint.save.claiming import Claimant, Origin
 from waypost.checkpoint.save.retention import Retention

@@ -10,8 +10,9 @@ from contextlib import suppress
 from functools import cache
 from time import time
 
-from waypost.checkpoint.levels.node_store import DISK, MEMORY, NodeStore, anchor_of, node_stores_here
+from waypost.checkpoint.levels.node_store import NodeStore, anchor_of, node_stores_here
 from waypost.checkpoint.levels.parts import Label
+from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.checkpoint.save.retention import NodeView, may_delete
 from waypost.errors import WaypostError
 from waypost.runtime.deadlines import blocking_call

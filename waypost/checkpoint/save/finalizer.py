@@ -10,10 +10,10 @@ from msgspec import Raw, Struct
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.packing import Common
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.levels.node_store import DISK, MEMORY, PEER
 from waypost.checkpoint.levels.parts import Extent, Held, Label, Parity, Part, unmirrored
 from waypost.checkpoint.levels.protect import make_parity
 from waypost.checkpoint.levels.server import Offer
+from waypost.checkpoint.reports import DISK, MEMORY, PEER
 from waypost.checkpoint.save.comparing import find_own
 from waypost.checkpoint.save.health import Finding, Health
 from waypost.checkpoint.save.save_job import DataContents, SaveJob

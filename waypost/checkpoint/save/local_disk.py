@@ -6,8 +6,9 @@ from collections import deque
 from contextlib import suppress
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
-from waypost.checkpoint.levels.node_store import DISK, Lease, NodeStore
+from waypost.checkpoint.levels.node_store import Lease, NodeStore
 from waypost.checkpoint.levels.parts import PART_FILE, Extent, Part
+from waypost.checkpoint.reports import DISK
 from waypost.checkpoint.save.finalizer import records_of
 from waypost.checkpoint.save.leftovers import Leftovers
 from waypost.checkpoint.save.save_job import SaveJob

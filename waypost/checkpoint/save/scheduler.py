@@ -17,8 +17,7 @@ from functools import partial
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.levels.node_store import PEER, ROOT
-from waypost.checkpoint.reports import SaveHandle, SaveReport, Stats
+from waypost.checkpoint.reports import PEER, ROOT, SaveHandle, SaveReport, Stats
 from waypost.checkpoint.restore.choice import Unfinished
 from waypost.checkpoint.save.claiming import UnclaimedError
 from waypost.checkpoint.save.committer import Committer

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from waypost.checkpoint.levels.node_store import PEER
+from waypost.checkpoint.reports import PEER
 from waypost.checkpoint.save.save_job import SaveJob
 from waypost.checkpoint.save.slot_pool import SlotPool
 from waypost.errors import TornError

@@ -9,9 +9,10 @@ from time import monotonic
 
 import torch
 
-from waypost.checkpoint.levels.node_store import MEMORY, Lease, NodeStore
+from waypost.checkpoint.levels.node_store import Lease, NodeStore
 from waypost.checkpoint.levels.protect import PARITY_BUFFER
 from waypost.checkpoint.levels.stripes import Redundancy
+from waypost.checkpoint.reports import MEMORY
 from waypost.checkpoint.save.buffers import Spares, check_room, suits
 from waypost.checkpoint.save.leftovers import Leftovers
 from waypost.checkpoint.save.slots import BUFFER, Slot, size_of_buffer

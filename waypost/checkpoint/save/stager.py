@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.packing import Common
+from waypost.checkpoint.options import ReplicaCheck
 from waypost.checkpoint.save.cadence import save_interval
 from waypost.checkpoint.save.comparing import post_digests
 from waypost.checkpoint.save.health import shapes_of
@@ -25,8 +26,6 @@ from waypost.universal_format.boxes import Shape
 from waypost.universal_format.layout import Assignment, Geometry, Holding, Seat, plan_layout
 from waypost.universal_format.manifest import TensorEntry
 from waypost.universal_format.writer import ManifestWriter
-
-ReplicaCheck = Literal["sample", "always", "never"]
 
 
 class _Holdings(Struct, array_like=True):

@@ -1,6 +1,32 @@
-"""What a Checkpointer does besides its work while its program runs under `waypost drill`.
+"""The drill's side inside the drilled program. `import waypost` installs it, and it works through hooks alone.
 
-`recorder` records each checkpoint and holds the program still for the kill, `variables` looks at what the program has
-outside its state, and `own_files` at what it does to its root by itself. `records` is what the drill and the program
-tell each other. The last two need no torch.
+`roots` redirects the program's roots into the drill's folder, and `own_files` watches what the program does to them
+with `shutil` and `os.path`. `recorder` copies each checkpoint and holds the program still for the kill, and
+`variables` digests what the program keeps outside its state. Only the last two import torch.
 """
+
+from dataclasses import replace
+from pathlib import Path
+
+from waypost.checkpoint import hooks
+from waypost.checkpoint.options import CheckpointerOptions
+from waypost.drill.agent.own_files import FileWatch
+from waypost.drill.agent.roots import RootRedirect
+from waypost.drill.folder import LIVE
+from waypost.universal_format.storage import Url, location_of, redirect
+
+
+def install(drill: Path) -> None:
+    """For the rest of the process, since an audit hook cannot be removed."""
+    roots = redirect.active = RootRedirect(drill)
+    watch = FileWatch(roots)
+
+    def intercept(url: Url, options: CheckpointerOptions) -> tuple[CheckpointerOptions, hooks.Observer]:
+        from waypost.drill.agent.recorder import Recorder
+
+        roots.add(location_of(url))
+        local_dir = options.local_dir and str(drill / LIVE / "disk")
+        options = replace(options, staging_dir=str(drill / LIVE / "memory"), local_dir=local_dir)
+        return options, Recorder(drill, watch, options)
+
+    hooks.registry.drill = intercept

@@ -1,9 +1,8 @@
-"""What the program does to its root by itself, with `shutil` and `os.path`, where no detour leads it away.
+"""Watching what a drilled program does to its root with `shutil` and `os.path`, which the redirect does not cover.
 
 A script that clears its output folder at the start would delete the real run, and still resume from the drill's.
 """
 
-import functools
 import os
 import re
 import shutil
@@ -13,17 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from waypost.drill import records
+from waypost.drill.agent.roots import RootRedirect
 from waypost.errors import UsageError
-from waypost.universal_format.storage import detour
 
 _PART_OF_A_RUN = re.compile(r"/log/[0-9]{18}\.json$|/checkpoints/step-\w+-e[0-9]+-c[0-9]+-[0-9a-f]{8}/")
 
 
-class _Watch:
-    def __init__(self, drill: Path) -> None:
-        self._drill, self._stat = drill, os.stat
-        # From the restart until the program has taken up its checkpoint.
-        self._is_restarting = records.orders_in(drill).run == records.RESUMED
+class FileWatch:
+    def __init__(self, roots: RootRedirect) -> None:
+        self._roots, self._stat = roots, os.stat
+        # True from the restart until the program has restored its checkpoint.
+        self._is_restarting = records.orders_in(roots.drill).run == records.RESUMED
         sys.addaudithook(self._audit)
         if self._is_restarting:
             os.stat = self._stat_after_restart
@@ -47,7 +46,7 @@ class _Watch:
         if event != "shutil.rmtree" or arguments[1] is not None:
             return
         folder = os.path.realpath(os.fsdecode(arguments[0]))
-        if Path(folder).is_relative_to(self._drill):
+        if Path(folder).is_relative_to(self._roots.drill):
             return
         if self._is_restarting and (stand_ins := list(self._stand_ins(folder))):
             # In case the script swallows the error.
@@ -58,22 +57,11 @@ class _Watch:
             raise UsageError(f"the script deletes {folder}, which has a real run's files; the drill has prevented it")
 
     def _stand_ins(self, path: Any) -> Iterator[str]:
-        """Of the roots that are at or under `path`, and that an earlier run has made."""
+        """The stand-ins that an earlier run has made for the roots at or under `path`."""
         place = os.path.realpath(os.fsdecode(path))
-        for root, stand_in in detour.diverted(self._drill):
+        for root, stand_in in self._roots.stand_ins().items():
             if Path(root).is_relative_to(place) and os.path.lexists(stand_in):
                 yield stand_in
-
-
-@functools.cache
-def watch(drill: Path) -> _Watch:
-    """For the rest of the process, since an audit hook cannot be removed."""
-    return _Watch(drill)
-
-
-def watch_if_drilled() -> None:
-    if drill := detour.drill_folder():
-        watch(drill)
 
 
 def _holds_a_run(folder: str) -> bool:

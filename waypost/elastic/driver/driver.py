@@ -54,7 +54,7 @@ from waypost.elastic.protocol.messages import (
 from waypost.elastic.protocol.policy import LOOP, RESTART, Policy
 from waypost.errors import JobError, JobStoppedError, UsageError, some_of
 from waypost.recovery import Policy as Recovery
-from waypost.universal_format.storage import LocalStorage, Url, detour, location_of, open_storage
+from waypost.universal_format.storage import LocalStorage, Url, location_of, open_storage, redirect
 
 _PING_SECONDS = 1.0
 # A longer gap means that the driver itself stood still, which is no reason to give up on its workers.
@@ -103,7 +103,7 @@ def run(
     unblock_timeout: float = Policy.unblock_timeout,
 ) -> Result:
     """Run `train(job)` on every worker until it returns, through any losses and gains. docs/elastic.md has more."""
-    if detour.drill_folder():
+    if redirect.active:
         raise UsageError("waypost drill cannot follow an elastic job, whose workers would write to the real root")
     if not callable(train):
         raise UsageError(f"train must be a function that takes the job, not {train!r}")

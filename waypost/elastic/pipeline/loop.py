@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.restore.start import start_of
+from waypost.checkpoint.state.start import start_of
 from waypost.elastic.pipeline.buffers import Buffers
 from waypost.elastic.pipeline.collectives import Groups
 from waypost.elastic.pipeline.copying import Copiers

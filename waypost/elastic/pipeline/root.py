@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.restore.driver import fill_from
-from waypost.checkpoint.restore.start import merged
-from waypost.checkpoint.restore.stray_roots import check_has_no_foreign, check_is_new
+from waypost.checkpoint.engine import Engine, fill_from
+from waypost.checkpoint.options import CheckpointerOptions
+from waypost.checkpoint.state.start import merged
+from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
 from waypost.elastic.pipeline.layers import MODEL, OPTIMIZER
 from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.protocol.assignment import Assignment
@@ -47,7 +47,7 @@ class Root:
         self._start = start
         self._assignment, self._client, self._options = assignment, client, assignment.checkpoint_options
         self._timeout = self._options.get("timeout", DEFAULT_TIMEOUT)
-        self._checkpointer: Checkpointer | None = None
+        self._checkpointer: Engine | None = None
         # Whether that has been told of its job and its parent checkpoint, which takes a look at the root.
         self._is_serving = False
         self._reporter: threading.Thread | None = None
@@ -98,7 +98,7 @@ class Root:
         if has_shared:
             self._client.send(Note("resuming", {}, report.summary))
 
-    def open(self, form: Form, mesh: P2PTransport, state: dict[str, Any]) -> Checkpointer:
+    def open(self, form: Form, mesh: P2PTransport, state: dict[str, Any]) -> Engine:
         """Collective. Before the first save, it lets staging memory be reserved and pinned while the stages train."""
         if self._checkpointer is None:
             try:
@@ -129,7 +129,7 @@ class Root:
                 mesh.abandonably(lambda: self._serve(checkpointer, form, mesh.rank))
                 self._is_serving = True
             checkpointer.state = state
-            checkpointer._inherit(lineage)
+            checkpointer.set_lineage(lineage)
             handle = checkpointer.save(step, metrics=metrics)
         except (StateError, UsageError):
             raise
@@ -170,7 +170,7 @@ class Root:
 
             def close() -> None:
                 streams.select(torch.device(self._assignment.device))
-                checkpointer.__exit__(PeerError, error, None)
+                checkpointer.abort(error)
 
             threading.Thread(target=close, daemon=True).start()
 
@@ -202,7 +202,7 @@ class Root:
             check_has_no_foreign(self._assignment.checkpoint or "", self._options.get("storage_options"))
         return None
 
-    def _open(self, form: Form, rank: int, state: dict[str, Any]) -> Checkpointer:
+    def _open(self, form: Form, rank: int, state: dict[str, Any]) -> Engine:
         assert form.plan is not None and self._assignment.checkpoint is not None
         size, backends = form.plan.layout.size, vars(dist)
         try:
@@ -210,14 +210,14 @@ class Root:
         except RuntimeError as error:
             raise PeerError(f"cannot reach the driver's store: {str(error).partition(chr(10))[0]}") from None
         options = {"group": group, "local": size == 1, "memory": False, "signals": (), **self._options}
-        return Checkpointer(self._assignment.checkpoint, state, **options)
+        return Engine(self._assignment.checkpoint, state, CheckpointerOptions(**options))
 
-    def _serve(self, checkpointer: Checkpointer, form: Form, rank: int) -> None:
+    def _serve(self, checkpointer: Engine, form: Form, rank: int) -> None:
         assert form.plan is not None
         parent = self._manifest_of(form.plan.parent) if rank == 0 and form.plan.parent is not None else None
         start = merged(parent.lineage.start if parent else None, self._start)
-        checkpointer._serve(FencingToken(self._assignment.job, form.generation), start)
-        checkpointer._inherit((), parent.identity if parent else None)
+        checkpointer.write_for_job(FencingToken(self._assignment.job, form.generation), start)
+        checkpointer.set_lineage((), parent.identity if parent else None)
 
     def _manifest_of(self, step: int) -> Manifest | None:
         with suppress(WaypostError):  # the save will tell what is wrong with the root

@@ -13,10 +13,10 @@ import torch
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.hooks import Launcher
+from waypost.checkpoint.engine import diverged_weights
+from waypost.checkpoint.hooks import Launcher, ObservedEngine
+from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
-from waypost.checkpoint.restore.choice import ONLY_ON_NODES
-from waypost.checkpoint.save.health import diverged_weights
 from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import (
     BETWEEN_STEPS,
@@ -56,7 +56,7 @@ class Unsaved(NamedTuple):
 
     step: int
     url: Any
-    options: dict[str, Any]
+    options: CheckpointerOptions
 
 
 class Call(Launcher):
@@ -79,9 +79,9 @@ class Call(Launcher):
         # The last step that the program has named, and the one that it began from.
         self.step: int | None = None
         self.resumed: int | None = None
-        # Oldest first, each with how to open its root again.
-        self._open: dict[Checkpointer, tuple[Any, dict[str, Any]]] = {}
-        self._restored: set[Checkpointer] = set()
+        # Oldest first.
+        self._open: list[ObservedEngine] = []
+        self._restored: set[ObservedEngine] = set()
         # The roots of the others, whose saves are not where the job would resume.
         self._asides: tuple[str, ...] = ()
         self._idle_timeout, self._entered = assignment.policy.idle_timeout, monotonic()
@@ -126,12 +126,12 @@ class Call(Launcher):
     def come_out(self, error: BaseException | None) -> None:
         """The program has ended. Close what it left open, as its `with` block would have."""
         self._out.set()
-        for checkpointer in reversed(list(self._open)):
+        for engine in self._open[::-1]:
             if error is None:
-                checkpointer.close()
+                engine.close()
             else:
                 with suppress(WaypostError):
-                    checkpointer.__exit__(type(error), error, None)
+                    engine.abort(error)
 
     def confirm_finished(self) -> None:
         self._settle_pausing(_AT_A_BOUNDARY)
@@ -155,25 +155,24 @@ class Call(Launcher):
         self._settle_pausing(_AT_A_BOUNDARY)
         self._check()
 
-    def opened(self, checkpointer: Checkpointer, url: Any, options: dict[str, Any]) -> None:
-        self._open[checkpointer] = url, options
+    def opened(self, engine: ObservedEngine) -> None:
+        self._open.append(engine)
         # Only now is it known whose it is.
         self._calls[_ALL_RANKS] -= 1
-        self._count(checkpointer)
+        self._count(engine)
 
-    def restored(self, checkpointer: Checkpointer, report: RestoreReport) -> None:
-        self._count(checkpointer)
-        self._restored.add(checkpointer)
+    def restored(self, engine: ObservedEngine, report: RestoreReport) -> None:
+        self._count(engine)
+        self._restored.add(engine)
         self.resumed = report.step or None
         self._enter(FIRST_STEP)
-        saved = report.found and not (report.url or "").startswith(ONLY_ON_NODES)
-        self._client.send(Restored(self.generation, report.step, report.level, report.bytes_by_level, saved))
+        self._client.send(Restored(self.generation, report.step, report.level, report.bytes_by_level, report.committed))
 
-    def boundary(self, checkpointer: Checkpointer, step: object) -> bool:
+    def boundary(self, engine: ObservedEngine, step: object) -> bool:
         self._check()
-        self._count(checkpointer)
-        if not self._is_main(checkpointer):
-            self._asides = (*{*self._asides, f"{checkpointer.url}/"},)
+        self._count(engine)
+        if not self._is_main(engine):
+            self._asides = (*{*self._asides, f"{engine.url}/"},)
             return False
         self._enter(STEP)
         if type(step) is int and 0 <= step < 1 << 62 and step != self.step:
@@ -200,24 +199,24 @@ class Call(Launcher):
             facts = facts_of(report) | {"seconds": report.durable_seconds, "metrics": report.metrics}
             self._client.send(Note("snapshot", step | facts))
 
-    def closed(self, checkpointer: Checkpointer, unsaved: int | None) -> None:
+    def closed(self, engine: ObservedEngine, unsaved: int | None) -> None:
         # One that has not restored yet knows nothing of what earlier calls left.
-        if self._is_main(checkpointer) and (unsaved is not None or checkpointer in self._restored):
-            self.unsaved = None if unsaved is None else Unsaved(unsaved, *self._open[checkpointer])
-        if self._is_main(checkpointer) and not self.over.is_set():
-            self._diverged = diverged_weights(checkpointer.state)
-        del self._open[checkpointer]
-        self._restored.discard(checkpointer)
-        self._calls.pop(checkpointer.url, None)
+        if self._is_main(engine) and (unsaved is not None or engine in self._restored):
+            self.unsaved = None if unsaved is None else Unsaved(unsaved, engine.location, _to_reopen(engine))
+        if self._is_main(engine) and not self.over.is_set():
+            self._diverged = diverged_weights(engine.state)
+        self._open.remove(engine)
+        self._restored.discard(engine)
+        self._calls.pop(engine.url, None)
         if not self._open:
             self._enter(BETWEEN_STEPS)
 
-    def _count(self, checkpointer: Checkpointer) -> None:
-        self._calls[_ALL_RANKS if checkpointer._session.coordinator.size == self.groups.size else checkpointer.url] += 1
+    def _count(self, engine: ObservedEngine) -> None:
+        self._calls[_ALL_RANKS if engine.size == self.groups.size else engine.url] += 1
 
-    def _is_main(self, checkpointer: Checkpointer) -> bool:
+    def _is_main(self, engine: ObservedEngine) -> bool:
         """A program resumes from the one that it restores, and not from one that keeps its best weights, say."""
-        return checkpointer in self._restored or (not self._restored and checkpointer is next(iter(self._open)))
+        return engine in self._restored or (not self._restored and engine is self._open[0])
 
     def _enter(self, phase: str) -> None:
         self._entered = monotonic()
@@ -257,6 +256,13 @@ class Call(Launcher):
         threading.Thread(target=self._gpu.drain, name="waypost-drain", daemon=True).start()
         while not self._out.wait(_INTERRUPT_SECONDS):
             self._signals.interrupt()
+
+
+def _to_reopen(engine: ObservedEngine) -> CheckpointerOptions:
+    """The options that reach the same levels and keep the same checkpoints, without the program's group or callback."""
+    names = "storage_options", "single_writer", "timeout", "memory", "staging_dir", "node", "local_dir"
+    retention = "keep", "keep_every", "keep_best", "best_mode", "best_count"
+    return CheckpointerOptions(signals=(), **{name: getattr(engine.options, name) for name in (*names, *retention)})
 
 
 def _calls_of(functions: set[CodeType]) -> list[FrameType]:

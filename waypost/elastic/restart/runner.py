@@ -8,6 +8,7 @@ import gc
 import re
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +16,7 @@ import torch.distributed as dist
 
 from waypost.checkpoint import hooks
 from waypost.checkpoint.device import nccl
-from waypost.checkpoint.securing import secure
+from waypost.checkpoint.engine import Engine, Role
 from waypost.elastic.job import Job
 from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import (
@@ -103,8 +104,8 @@ class _Runner:
 
     def _begin(self, form: Form) -> Call:
         call = Call(self._assignment, self._client, self._signals, self._gpu, form, self._unsaved)
-        hooks.launcher, self._signals.is_due = call, call.is_due
-        hooks.fencing_token = FencingToken(self._assignment.job, form.generation)
+        hooks.registry.launcher, self._signals.is_due = call, call.is_due
+        hooks.registry.fencing_token = FencingToken(self._assignment.job, form.generation)
         self._client.enter(SETUP)
         with self._signalling:
             self._call = call
@@ -150,12 +151,12 @@ class _Runner:
         # An abort makes NCCL's calls raise, and the garbage that it leaves can fail any check of the program's.
         if call.aborts_with_garbage and call.over.is_set():
             return failure_of(error, None).summary[:300]
-        for client in _chain(error):
-            broken = isinstance(client, RuntimeError) and _BROKEN_GLOO.search(str(client))
-            cut_short = isinstance(client, WaypostError) and call.disbanded.is_set()
-            stopped = isinstance(client, SystemExit) and self._signals.diverted
-            if broken or cut_short or stopped or isinstance(client, Abort | PeerError | dist.DistError):
-                return failure_of(client, None).summary[:300]
+        for cause in _chain(error):
+            broken = isinstance(cause, RuntimeError) and _BROKEN_GLOO.search(str(cause))
+            cut_short = isinstance(cause, WaypostError) and call.disbanded.is_set()
+            stopped = isinstance(cause, SystemExit) and self._signals.diverted
+            if broken or cut_short or stopped or isinstance(cause, Abort | PeerError | dist.DistError):
+                return failure_of(cause, None).summary[:300]
         return None
 
     def _await_word(self, call: Call) -> object:
@@ -180,7 +181,8 @@ class _Runner:
             ]
             if unsaved is not None:
                 group = dist.ProcessGroup(store, knowing.index(groups.rank), len(knowing))
-                report = secure(unsaved.url, group, unsaved.options)
+                with Engine(unsaved.url, {"step": 0}, replace(unsaved.options, group=group), Role.SAVING) as engine:
+                    report = engine.persist_snapshot()
                 call.unsaved = None
                 if report is not None and group.rank() == 0:
                     call.committed(report)
@@ -195,7 +197,7 @@ class _Runner:
 
     def _finish(self, call: Call) -> None:
         with self._signalling:
-            self._call = hooks.launcher = None
+            self._call = hooks.registry.launcher = None
         self._unsaved = call.unsaved
         self._signals.install()
         torch.set_grad_enabled(True)
@@ -234,11 +236,11 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
     pending: list[BaseException | None] = [error]
     seen: set[int] = set()
     while pending:
-        if (client := pending.pop()) is not None and id(client) not in seen:
-            seen.add(id(client))
-            yield client
+        if (cause := pending.pop()) is not None and id(cause) not in seen:
+            seen.add(id(cause))
+            yield cause
             pending += [
-                client.__context__,
-                client.__cause__,
-                *(client.exceptions if isinstance(client, BaseExceptionGroup) else ()),
+                cause.__context__,
+                cause.__cause__,
+                *(cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()),
             ]

@@ -9,14 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FrameType
 
-import waypost
-from waypost.checkpoint.hooks import NOTICES
+from waypost.checkpoint.hooks import LAUNCHER_SIGNALS
 from waypost.elastic.protocol.messages import Notice
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.runtime.signals import block_during_forks
 
 _INTERRUPT = signal.SIGRTMIN + 7
-_PACKAGE = Path(waypost.__file__).parent
+_PACKAGE = Path(__file__).parents[2]
 _OURS, _DEMO = f"{_PACKAGE}{os.sep}", f"{_PACKAGE / 'demo'}{os.sep}"
 
 
@@ -33,12 +32,12 @@ class Signals:
         # Python writes each signal here, whoever handles it, and even while the program is inside a collective.
         self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._reading = threading.Lock()
-        block_during_forks(lambda: NOTICES, self._disown)
+        block_during_forks(lambda: LAUNCHER_SIGNALS, self._disown)
         self.install()
 
     def install(self) -> None:
         """Also undoes what the last call of the program installed."""
-        for number in NOTICES:
+        for number in LAUNCHER_SIGNALS:
             signal.signal(number, self._handler)
         signal.signal(_INTERRUPT, self._raise_abort)
         signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
@@ -49,7 +48,7 @@ class Signals:
 
     def pass_on_notices(self) -> None:
         with self._reading, suppress(BlockingIOError):
-            for number in set(os.read(self._read, 1 << 16)).intersection(NOTICES):
+            for number in set(os.read(self._read, 1 << 16)).intersection(LAUNCHER_SIGNALS):
                 self.diverted |= signal.getsignal(number) is not self._handler
                 self._client.send(Notice(signal.Signals(number).name))
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any
 
-from waypost.checkpoint.checkpointer import Checkpointer
+from waypost.checkpoint.engine import Engine, Health
+from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import SaveHandle, SaveReport
-from waypost.checkpoint.restore.start import start_of
-from waypost.checkpoint.save.health import Health
+from waypost.checkpoint.state.start import start_of
 from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import Note, Save, Saved
 from waypost.elastic.worker.controller_client import ControllerClient
@@ -25,9 +25,9 @@ _REPORT_SECONDS = 10.0
 class Writer:
     def __init__(self, assignment: Assignment, client: ControllerClient, state: dict[str, Any]) -> None:
         self._assignment, self._client, self._state = assignment, client, state
-        self._checkpointer: Checkpointer | None = None
+        self._checkpointer: Engine | None = None
         # One that has been opened ahead of this worker's first save.
-        self._prepared: Checkpointer | None = None
+        self._prepared: Engine | None = None
         self._reporter: threading.Thread | None = None
         # How the run was set up. Every checkpoint records it, so that a resume can tell what the script has changed.
         self.start: Start | None = start_of(state)
@@ -46,7 +46,7 @@ class Writer:
                 report = checkpointer.restore(generators=False)
             except CorruptError as error:
                 raise StateError(f"the job has nothing to resume from, so give it a new root: {error}") from error
-            self.start = checkpointer._finalizer.lineage.start
+            self.start = checkpointer.lineage.start
         note_changed_order(self._client, report.step, report.metrics, order)
         return report.step, dict(report.metrics)
 
@@ -67,8 +67,8 @@ class Writer:
         try:
             if self._checkpointer is None:
                 fencing_token = FencingToken(self._assignment.job, order.term)
-                self._checkpointer = (prepared or self._open())._serve(fencing_token, self.start)
-                self._checkpointer._finalizer.health = copy(self._health)
+                self._checkpointer = prepared or self._open()
+                self._checkpointer.write_for_job(fencing_token, self.start, copy(self._health))
             handle = self._checkpointer.save(step, metrics=metrics)
         except (StateError, UsageError):
             raise
@@ -90,13 +90,13 @@ class Writer:
         if self._reporter is not None:
             self._reporter.join(_REPORT_SECONDS)
 
-    def _open(self) -> Checkpointer:
+    def _open(self) -> Engine:
         assert self._assignment.checkpoint
-        options = self._assignment.checkpoint_options
-        return Checkpointer(self._assignment.checkpoint, self._state, local=True, memory=False, signals=(), **options)
+        options = CheckpointerOptions(local=True, memory=False, signals=(), **self._assignment.checkpoint_options)
+        return Engine(self._assignment.checkpoint, self._state, options)
 
 
-def _close(checkpointer: Checkpointer | None) -> None:
+def _close(checkpointer: Engine | None) -> None:
     if checkpointer is not None:
         with suppress(WaypostError):  # each save's own report has told
             checkpointer.close()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from waypost.checkpoint.save.write_plan import can_be_non_finite
+from waypost.checkpoint.engine import can_be_non_finite
 from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, Holds, scan
 from waypost.checkpoint.state.walk import Walk

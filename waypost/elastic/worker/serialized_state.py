@@ -7,9 +7,7 @@ import msgspec
 import numpy as np
 import torch
 
-from waypost.checkpoint.restore.driver import fill_from
-from waypost.checkpoint.restore.reads import Reads
-from waypost.checkpoint.save.write_plan import catalog_of
+from waypost.checkpoint.engine import Reads, catalog_of, fill_from
 from waypost.checkpoint.state.placement import Placer, memory_of
 from waypost.checkpoint.state.walk import Walk
 from waypost.errors import MismatchError

@@ -19,8 +19,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from waypost.checkpoint.restore.match_result import MatchResult
-from waypost.checkpoint.restore.matching import Context, Matcher
+from waypost.checkpoint.engine import Context, Matcher, MatchResult
 from waypost.checkpoint.state.containers import ABSENT
 from waypost.checkpoint.state.placement import TORCH_DTYPES
 from waypost.checkpoint.state.walk import NUMPY_ORIGIN

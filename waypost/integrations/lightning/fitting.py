@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 
-from waypost.checkpoint.checkpointer import Checkpointer
+from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.reports import RestoreReport
 from waypost.data.replay import Moment
 from waypost.errors import UsageError
@@ -163,7 +163,7 @@ class Fit:
 
     def _wait_as_a_step_does(self) -> None:
         # Not `Checkpointer.fence`, which would also wait until the ranks' replicas have been hashed.
-        self._checkpointer._session.saver.fence(for_step=True)
+        engine_of(self._checkpointer).fence(for_step=True)
 
     def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
         self._hold_stop()

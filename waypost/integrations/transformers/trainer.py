@@ -11,7 +11,7 @@ from unittest.mock import patch
 import transformers
 
 from waypost.checkpoint import options
-from waypost.checkpoint.checkpointer import Checkpointer
+from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.markers import PerRank, RankIndependent
 from waypost.checkpoint.one_shot import load
 from waypost.data.replay import Moment
@@ -254,7 +254,7 @@ class Trainer(transformers.Trainer):
     def _finalize_training(self, *others: Any, **keywords: Any) -> Any:
         assert self.checkpointer is not None
         # Not `wait`, which also raises a failure that a later save has made good.
-        self.checkpointer._drain()
+        engine_of(self.checkpointer).drain()
         if self.args.load_best_model_at_end and self._progress.best is not None:
             self.state.best_model_checkpoint = self.checkpointer.url
         if not hasattr(self, "_initial_global_step") and (steps := self.state.global_step - self._first_step):
@@ -268,19 +268,19 @@ class Trainer(transformers.Trainer):
         self.state.best_model_checkpoint = None
         assert self.checkpointer is not None
         best, metric = self._progress.best or 0, self.args.metric_for_best_model
-        coordinator, storage = self.checkpointer._session.coordinator, self.checkpointer._storage
+        engine = engine_of(self.checkpointer)
 
-        def choose(offers: list[None]) -> list[int]:
+        def choose() -> int:
             # Only a save that was the best so far has the metric. An accuracy is finite even on NaN weights.
-            listed = coordinator.watch(lambda: read_run(storage)).current
+            listed = read_run(engine.storage).current
             steps = [it.step or 0 for it in listed if it.healthy and metric in it.metrics and (it.step or 0) <= best]
             if not steps:
                 raise NotFoundError(f"the best model, of step {best}, {_UNUSABLE}, and no earlier best is kept")
             if steps[-1] != best:
                 _log.warning("the best model, of step %d, %s; loading that of step %d", best, _UNUSABLE, steps[-1])
-            return steps[-1:] * len(offers)
+            return steps[-1]
 
-        step = coordinator.gather_decide("best-model", "choosing the best model", lambda: None, choose)
+        step = engine.decide_on_rank_zero("choosing the best model", choose)
         shared = ("group", "local", "timeout", "storage_options")
         reach = {name: self._options[name] for name in shared if name in self._options}
         loaded = load(self._root, into={"model": self.model}, step=step, **reach)

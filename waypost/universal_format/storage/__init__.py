@@ -1,7 +1,6 @@
 """Where bytes are kept: `base` is the contract, `local` POSIX, `s3` S3, and `remote` whatever else fsspec opens.
 
-`locations` checks the paths and URLs that users give, and `detour` leads a program under `waypost drill` away from
-its real root.
+`locations` checks the paths and URLs that users give, and `redirect` is the hook by which a drill replaces them.
 """
 
 import os
@@ -10,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from waypost.errors import UsageError
-from waypost.universal_format.storage import detour
+from waypost.universal_format.storage import redirect
 from waypost.universal_format.storage.base import Readable, Ready, Storage, always_ready
 from waypost.universal_format.storage.local import LocalStorage
 from waypost.universal_format.storage.locations import Url, local_path, location_of
@@ -29,7 +28,7 @@ __all__ = [
 
 
 def open_storage(url: Url, options: Mapping[str, Any] | None = None, *, single_writer: bool = False) -> Storage:
-    text = detour.detoured(location_of(url))
+    text = redirect.active.resolve(location_of(url)) if redirect.active else location_of(url)
     if "://" not in text:
         return LocalStorage(os.path.abspath(os.path.expanduser(text)), single_writer=single_writer)
     if text.startswith(("s3://", "s3a://")):

@@ -1,37 +1,78 @@
-"""What runs behind one Checkpointer, and how it ends. It never refers to the Checkpointer, which may be dropped."""
+"""The threads and memory behind one engine: how they are put together, and how they end."""
 
 import logging
 import math
 import os
 import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from time import monotonic
+from typing import Any
+
+import torch
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.preemption import Preemption, exit_now
-from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.reports import PreemptionReport, SaveHandle
+from waypost.checkpoint.hooks import LAUNCHER_SIGNALS, Hooks, Observer
+from waypost.checkpoint.levels.cluster import Cluster, LevelOptions
+from waypost.checkpoint.levels.node_store import root_digest
+from waypost.checkpoint.levels.stripes import Redundancy
+from waypost.checkpoint.options import CheckpointerOptions, node
+from waypost.checkpoint.reports import PreemptionReport, SaveHandle, SaveReport
 from waypost.checkpoint.restore.choice import Unfinished
+from waypost.checkpoint.save.buffers import Spares
+from waypost.checkpoint.save.claiming import Claimant
+from waypost.checkpoint.save.committer import Committer
+from waypost.checkpoint.save.finalizer import Finalizer
+from waypost.checkpoint.save.leftovers import Leftovers
+from waypost.checkpoint.save.local_disk import LocalDisk
+from waypost.checkpoint.save.preparing import Preparer
+from waypost.checkpoint.save.retention import Retention
 from waypost.checkpoint.save.saver import Saver
 from waypost.checkpoint.save.scheduler import SaveScheduler
+from waypost.checkpoint.save.slot_pool import SlotPool
+from waypost.checkpoint.save.stager import Stager, StagingOptions
+from waypost.checkpoint.state.inventory import Inventory
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
 from waypost.runtime import at_exit
-from waypost.runtime.signals import Signals
+from waypost.runtime.signals import Signals, checked_signals
+from waypost.universal_format.storage import Storage, Url, open_storage
+from waypost.version import __version__
 
 _log = logging.getLogger("waypost")
 _SAY_AFTER_SECONDS = 60.0
 # Those whose Checkpointer was dropped unclosed. A finalizer may run anywhere, so the next Session closes them.
 _dropped: list["Session"] = []
+# In a worker of an elastic job, the staging memory that each generation's session leaves to the next.
+_spares = Spares()
+
+
+class Role(Enum):
+    """What an engine is for."""
+
+    # It follows a training loop, so its saves are the steps of a run, and a launcher may ask it to save.
+    TRAINING = auto()
+    # It saves what it is handed, as for torch.distributed.checkpoint. Only a drill observes it.
+    SAVING = auto()
+    # It serves one call of `waypost.save`, and nothing observes it.
+    ONE_SHOT = auto()
 
 
 @dataclass(eq=False)
 class Session:
+    """It never refers to its engine, which the program may drop without closing it."""
+
+    storage: Storage
     # The same for every spelling of the root.
     root: str
     coordinator: Coordinator
     cluster: Cluster
+    claimant: Claimant
+    finalizer: Finalizer
+    committer: Committer
     scheduler: SaveScheduler
     saver: Saver
     signals: Signals
@@ -207,6 +248,73 @@ class Session:
             is_needed = unsaved is not None or self.scheduler.in_doubt
             self.scheduler.close(keep=is_needed or (stopping and self.saver.snapshots > 0))
             self.cluster.close()
+
+
+def open_session(
+    url: Url,
+    state: Callable[[], Mapping[Any, Any]],
+    options: CheckpointerOptions,
+    role: Role,
+    hooks: Hooks,
+    observers: Sequence[Observer],
+) -> Session:
+    """Collective. Meet the other ranks, and put the stages of the save path together."""
+    trains = role is Role.TRAINING
+    retention = Retention(options.keep, options.keep_every, options.keep_best, options.best_mode, options.best_count)
+    levels = LevelOptions(
+        memory=bool(options.memory),
+        staging_dir=str(options.staging_dir),
+        redundancy=Redundancy.checked(options.redundancy),
+        node=node(options.node),
+        local_dir=None if options.local_dir is None else str(options.local_dir),
+        local_every=options.local_every,
+    )
+    numbers = checked_signals(options.signals)
+    inventory = Inventory(state())
+    # Before the ranks meet, so that a signal during start-up is not lost.
+    signals = Signals([number for number in numbers if not (hooks.launcher and number in LAUNCHER_SIGNALS)])
+    try:
+        storage = open_storage(url, options.storage_options, single_writer=options.single_writer)
+        coordinator = Coordinator(options.group, options.local, options.timeout, hooks.launcher)
+        cluster = Cluster(coordinator, storage, levels, inventory.model_digest)
+    except BaseException:
+        signals.remove()
+        raise
+
+    def on_commit(report: SaveReport) -> None:
+        for observer in observers:
+            observer.committed(report)
+        if options.on_commit is not None:
+            options.on_commit(report)
+
+    def on_snapshot(report: SaveReport) -> None:
+        for observer in observers:
+            observer.snapshotted(report)
+
+    leftovers = Leftovers(cluster)
+    pool = SlotPool(cluster.staging, leftovers, cluster.redundancy, _spares if hooks.fencing_token and trains else None)
+    pool.expect(inventory.staged_bytes(coordinator.size))
+    if hooks.launcher and trains:
+        # In restart mode the program chooses the job's roots.
+        hooks.job_roots.add(storage.url)
+    token = hooks.fencing_token if storage.url in hooks.job_roots else None
+    claimant = Claimant(coordinator, storage, token, may_repeat_step=not trains)
+    committer = Committer(coordinator, storage, claimant, retention, on_commit if observers else options.on_commit)
+    finalizer = Finalizer(coordinator, cluster, storage.url)
+    finalizer.health.begin(state() if trains else {}, storage)
+    producer = {"waypost": __version__, "torch": str(torch.__version__)}
+    staging = StagingOptions(options.check_replicas, producer, cluster.nodes, options.mtbf)
+    stager = Stager(coordinator, pool, staging, claimant.known_claim)
+    disk = None if cluster.disk is None else LocalDisk(coordinator, leftovers, cluster.disk, options.local_keep)
+    stages = (stager, finalizer, disk, committer)
+    scheduler = SaveScheduler(coordinator, cluster, leftovers, pool, stages, options.slots, options.memory_keep)
+    scheduler.on_snapshot = on_snapshot
+    preparer = Preparer(state, pool, cluster, None if coordinator.rank else storage)
+    tells_why_blocked = trains and not options.eager and coordinator.rank == 0
+    is_redundant = cluster.redundancy is not None
+    saver = Saver(scheduler, preparer, options.eager, options.local_every, is_redundant, tells_why_blocked)
+    parts = coordinator, cluster, claimant, finalizer, committer, scheduler, saver, signals
+    return Session(storage, root_digest(storage), *parts, options.grace)
 
 
 def _close_dropped(root: str) -> None:

@@ -1,0 +1,29 @@
+"""The one interface to saving and restoring for `Checkpointer`, `elastic`, `integrations` and the drill.
+
+Outside `checkpoint`, nothing imports `save`, `restore` or `coordination`: it takes the names below instead. `core` has
+the calls, and `session` the threads and memory behind them.
+"""
+
+from waypost.checkpoint.engine.core import Engine, open_engines
+from waypost.checkpoint.engine.session import Role
+from waypost.checkpoint.restore.driver import fill_from
+from waypost.checkpoint.restore.match_result import MatchResult
+from waypost.checkpoint.restore.matching import Context, Matcher
+from waypost.checkpoint.restore.reads import Reads
+from waypost.checkpoint.save.health import Health, diverged_weights
+from waypost.checkpoint.save.write_plan import can_be_non_finite, catalog_of
+
+__all__ = [
+    "Context",
+    "Engine",
+    "Health",
+    "MatchResult",
+    "Matcher",
+    "Reads",
+    "Role",
+    "can_be_non_finite",
+    "catalog_of",
+    "diverged_weights",
+    "fill_from",
+    "open_engines",
+]

@@ -1,0 +1,373 @@
+"""The `Engine`: one state's connection to one root. A `Checkpointer` is its public face."""
+
+import json
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from waypost.checkpoint import hooks
+from waypost.checkpoint.engine.session import Role, open_session
+from waypost.checkpoint.levels.node_store import root_digest
+from waypost.checkpoint.options import CheckpointerOptions
+from waypost.checkpoint.reports import ROOT, PreemptionReport, RestoreReport, SaveHandle, SaveReport, Skipped, Stats
+from waypost.checkpoint.restore.attempt import Request
+from waypost.checkpoint.restore.choice import Unfinished
+from waypost.checkpoint.restore.driver import Restore
+from waypost.checkpoint.save.cadence import save_interval
+from waypost.checkpoint.save.claiming import Origin
+from waypost.checkpoint.save.health import Health
+from waypost.checkpoint.state.start import first_seen, merged, start_of, was_seen
+from waypost.checkpoint.state.streams import StreamGuard
+from waypost.checkpoint.state.walk import checked_state
+from waypost.errors import CorruptError, UsageError
+from waypost.universal_format.fencing import FencingToken
+from waypost.universal_format.manifest import Identity, Lineage, Manifest, Start
+from waypost.universal_format.storage import Storage, Url
+
+T = TypeVar("T")
+
+# The engines of this process, in the order in which they were made.
+_engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
+
+
+class Engine:
+    """Saves and restores `state`. `Checkpointer` documents the methods that it has too.
+
+    The background threads belong to the session, which never refers to the engine. So an engine that the program drops
+    lets go of the state, and its session finishes the pending saves.
+    """
+
+    def __init__(
+        self, url: Url, state: Mapping[Any, Any], options: CheckpointerOptions, role: Role = Role.TRAINING
+    ) -> None:
+        self.location = url
+        self.state: Mapping[Any, Any] = checked_state(state)
+        self._streams = StreamGuard(state)
+        installed, trains = replace(hooks.registry), role is Role.TRAINING
+        self._observers: list[hooks.Observer] = [installed.launcher] if installed.launcher and trains else []
+        # Whether `restore` refuses a run that is only in memory and began with other optimizer options. An adapter
+        # that compares the run's arguments itself turns this off, and a launcher's program resumes on purpose.
+        self.checks_options = not self._observers
+        if installed.drill is not None:
+            options, recorder = installed.drill(url, options)
+            self._observers += [] if role is Role.ONE_SHOT else [recorder]
+        self.options = options
+        for observer in self._observers:
+            observer.opening()
+        session = self._session = open_session(url, _state_of(self), options, role, installed, self._observers)
+        self.url, self.rank, self.size = session.storage.url, session.coordinator.rank, session.coordinator.size
+        # How the program set the state up. After `waypost.load(into=)` the state no longer shows that.
+        start = start_of(state)
+        self.start: Start | None = first_seen(session.root, start) if not trains or was_seen(session.root) else start
+        session.claimant.options = self.start.options if trains else {}
+        session.finalizer.lineage = Lineage(start=self.start)
+        self._restores = self._claims = 0
+        # The step of the last boundary.
+        self._last_step: object = None
+        _engines[id(self)] = self
+        self._on_drop = weakref.finalize(self, session.drop)
+        self._on_drop.atexit = False
+        session.saver.preparer.expect_training()
+        for observer in self._observers:
+            observer.opened(self)
+
+    @property
+    def stats(self) -> Stats:
+        server = self._session.cluster.server
+        return replace(self._session.scheduler.stats, peer_bytes_sent=server.bytes_sent if server else 0)
+
+    @property
+    def save_interval(self) -> float | None:
+        if self.options.mtbf is None or self._session.scheduler.stats.last_save is None:
+            return None
+        pace = self._session.scheduler.pace()
+        return save_interval(pace.stall_seconds, pace.durable_seconds, self.options.mtbf)
+
+    @property
+    def preemption(self) -> PreemptionReport | None:
+        return self._session.preemption_report()
+
+    @property
+    def storage(self) -> Storage:
+        return self._session.storage
+
+    @property
+    def lineage(self) -> Lineage:
+        """What the next checkpoint will record of where the run comes from."""
+        return self._session.finalizer.lineage
+
+    @property
+    def is_closed(self) -> bool:
+        return self._session.closed or os.getpid() != self._session.process
+
+    @property
+    def has_restored(self) -> bool:
+        return self._restores > 0
+
+    @property
+    def has_written(self) -> bool:
+        """Whether it has claimed the root, or has started a save or snapshot."""
+        return self._claims > 0 or self._session.scheduler.has_started
+
+    @property
+    def in_on_commit(self) -> bool:
+        """Whether the caller is this engine's `on_commit`, for which its saves are waiting."""
+        return threading.current_thread() is self._session.committer.callback_thread
+
+    def restore(
+        self,
+        *,
+        step: int | None = None,
+        strict: bool = True,
+        skip: str | Sequence[str] = (),
+        cast: bool = False,
+        generators: bool = True,
+    ) -> RestoreReport:
+        self.check_open()
+        session = self._session
+        session.saver.preparer.postpone()
+        # The restore overwrites the state of a last snapshot that was skipped, so that snapshot is taken first.
+        session.saver.settle()
+        session.scheduler.wait()
+        session.saver.retake_skipped(saved=False)
+        self.drain()
+        # The program may have finished setting its state up since it made the Checkpointer.
+        if not self._restores and session.saver.next_number == 1:
+            self.start = start_of(self.state)
+        self._restores += 1
+        request = Request(step, strict, skip, cast, bool(generators), start=self.start)
+        request = replace(
+            request, url=self.location, storage_options=self.options.storage_options, checks_options=self.checks_options
+        )
+        restore = self._restore(request, f"restore-{self._restores}")
+        try:
+            report = restore.run()
+        finally:
+            session.committer.damaged |= {path.rpartition("/")[2] for path in restore.damaged}
+        choice, manifest = restore.choice, restore.manifest
+        self.resume_from(manifest, is_rollback=step is not None)
+        session.scheduler.leftovers.restored(manifest.identity if manifest else None, choice.history, choice.disowned)
+        if (newest := choice.history.newest.get(choice.history.series)) and not session.scheduler.has_started:
+            session.scheduler.witness(Identity(choice.history.run, *newest))
+        for save in choice.unfinished:
+            session.saver.finish(save)
+        # A restart that has no step left must still leave the root with the run's last state.
+        if step is None and restore.is_whole:
+            session.inherited = choice.dead_snapshot
+        session.saver.resumed_from_nodes = report.found and not report.committed
+        session.unsaved = report.step if session.saver.resumed_from_nodes else None
+        session.scheduler.stats.last_restore = report
+        session.saver.preparer.expect_training()
+        for observer in self._observers:
+            observer.restored(self, report)
+        return report
+
+    def claim(self, *, fresh: bool = False) -> None:
+        self.drain()
+        if fresh:
+            self.resume_from(None)
+            self._session.claimant.start_from(Origin.FRESH)
+        self._claims += 1
+        self._session.claimant.claim(f"claim-{self._claims}", "claiming the root", self._session.saver.next_number)
+
+    def save(
+        self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, pin: bool = False
+    ) -> SaveHandle:
+        if self._pass_boundary(step):
+            return self._save_for_preemption(step, metrics, pin)
+        return self._started(self._session.saver.save(self.state, step, metrics, pin))
+
+    def snapshot(
+        self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, block: bool = False
+    ) -> SaveHandle:
+        if not self.options.memory:
+            raise UsageError("snapshot needs the memory level, which memory=False has turned off")
+        if self._pass_boundary(step):
+            return self._save_for_preemption(step, metrics, False)
+        return self._started(self._session.saver.snapshot(self.state, step, metrics, block))
+
+    def record_recovery(self, facts: Mapping[str, Any]) -> None:
+        try:
+            event = json.loads(json.dumps(facts, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"a recovery's facts must be finite numbers, text and lists of them: {error}") from None
+        # A pending save holds the state before the recovery, and must not record it.
+        self.drain()
+        self.set_lineage([*self.lineage.events, event])
+
+    def should_stop(self, step: int | None = None) -> bool:
+        session = self._session
+        is_boundary = session.preemption_save is None and step is not None and step != self._last_step
+        if is_boundary and self._pass_boundary(step):
+            self._save_for_preemption(step, None, False)
+        session.told = session.preemption_save is not None
+        return session.told
+
+    def preempt(self) -> None:
+        self._session.signals.notice(0)
+
+    def fence(self, *, for_step: bool = False) -> None:
+        """`for_step` waits only as an optimizer's step does: for the copy, but not for the replicas' hashes."""
+        self._session.saver.fence(for_step=for_step)
+
+    def wait(self) -> None:
+        self.check_open()
+        self._session.saver.settle()
+        self._session.scheduler.wait()
+        self._session.scheduler.failures.raise_any()
+
+    def drain(self) -> None:
+        """Like `wait`, but it raises only what the next save would, and so no failure that a later save made good."""
+        self.check_open()
+        self.fence()
+        self._session.scheduler.wait()
+        self._session.scheduler.failures.raise_fatal()
+
+    def close(self) -> None:
+        # In a `finally` or an `except` this rank may be the only one to leave, and must not wait long for the others.
+        self._close(None, deliberate=sys.exception() is None)
+
+    def abort(self, error: BaseException) -> None:
+        """Close because of `error`. The other ranks are told of it, and snapshots stay in memory for the next start."""
+        self._close(error, deliberate=not isinstance(error, SystemExit))
+
+    def __enter__(self) -> Self:
+        self.check_open()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self._close(None, deliberate=True)
+        else:
+            self.abort(error)
+
+    def check_open(self) -> None:
+        if self._session.closed:
+            raise UsageError(f"the Checkpointer of {self.url} is closed")
+        if os.getpid() != self._session.process:
+            raise UsageError("a Checkpointer does not survive a fork; make one in the process that uses it")
+        if self.in_on_commit:
+            raise UsageError("on_commit cannot use its Checkpointer, which is waiting for it to return")
+
+    def save_other(
+        self, state: Mapping[Any, Any], step: int | None, metrics: Mapping[str, Any] | None, pin: bool
+    ) -> SaveHandle:
+        """Save another dict of the same objects. This is no step boundary, and no observer hears of it."""
+        return self._session.saver.save(state, step, metrics, pin)
+
+    def write_beside(self) -> None:
+        """Add checkpoints beside those of the root's writer, without fencing it."""
+        self._session.claimant.start_from(Origin.SIDE)
+
+    def write_for_job(self, token: FencingToken, start: Start | None, health: Health | None = None) -> None:
+        """Continue an elastic job's run, whose state was restored elsewhere. `start` and `health` are from then."""
+        session = self._session
+        session.claimant.fencing_token, self.start = token, start
+        session.claimant.start_from(Origin.NEWEST)
+        session.finalizer.lineage = Lineage(self.lineage.parent, self.lineage.events, start)
+        session.finalizer.health = health or session.finalizer.health
+
+    def set_lineage(self, events: Iterable[dict[str, Any]], parent: Identity | None = None) -> None:
+        """Set the inexact recoveries that later checkpoints record, and their parent if one is given."""
+        self._session.finalizer.lineage = Lineage(parent or self.lineage.parent, tuple(events), self.lineage.start)
+
+    def resume_from(self, manifest: Manifest | None, *, is_rollback: bool = False) -> None:
+        """Make later checkpoints descend from this one, or from none. No save may be pending."""
+        session = self._session
+        session.claimant.start_from(manifest.identity if manifest and is_rollback else Origin.NEWEST)
+        session.saver.must_claim, session.inherited = True, None
+        session.finalizer.lineage = Lineage(start=self.start)
+        if manifest is not None:
+            session.finalizer.health.resume(manifest, self.state)
+            start = merged(manifest.lineage.start, self.start)
+            session.finalizer.lineage = Lineage(manifest.identity, manifest.lineage.events, start)
+
+    def note_loaded(self) -> None:
+        """Tell the observers that the program has resumed from the root by other means than `restore`."""
+        for observer in self._observers:
+            observer.restored(self, RestoreReport(found=True, level=ROOT))
+
+    def check_on_every_rank(self, doing: str, check: Callable[[], None]) -> None:
+        """Collective. If `check` raises on any rank, all raise. `doing` may be used once after each restore."""
+        self._session.coordinator.gather_decide(f"{doing}-{self._restores}", doing, check, lambda offers: offers)
+
+    def decide_on_rank_zero(self, doing: str, decide: Callable[[], T]) -> T:
+        """Collective. Rank 0 runs `decide` under the storage deadline, and all ranks get its result or its error."""
+        coordinator = self._session.coordinator
+        return coordinator.gather_decide(doing, doing, lambda: None, lambda _: [coordinator.watch(decide)] * self.size)
+
+    def persist_snapshot(self) -> SaveReport | None:
+        """Collective. Commit the newest whole snapshot that the nodes hold, without the program that took it.
+
+        Returns None if they can complete nothing newer than the root has. Their memory stays as it is.
+        """
+        session, restore = self._session, self._restore(Request(), "persist")
+        failed: dict[str, Skipped] = {}
+        while (found := (choice := restore.survey(failed)).candidate) is not None and not found.committed:
+            assert found.checksum is not None and found.where is not None
+            pin = any(save.pin for save in choice.unfinished if save.where.identity == found.where.identity)
+            save = Unfinished(found.step, pin, found.checksum, found.where)
+            try:
+                return session.committer.finish(len(failed) + 1, save, session.cluster, SaveHandle(found.step))
+            except CorruptError as error:
+                failed[found.key] = Skipped(found.path, str(error))
+            finally:
+                session.committer.tidy()
+        return None
+
+    def _restore(self, request: Request, topic: str) -> Restore:
+        return Restore(self._session.coordinator, self.storage, self._session.cluster, self.state, request, topic)
+
+    def _close(self, error: BaseException | None, *, deliberate: bool) -> None:
+        if self.is_closed:
+            return
+        self.check_open()
+        self._streams.close()
+        try:
+            self._session.close(error, deliberate=deliberate)
+        finally:
+            if self._session.closed:
+                # It would hold the session for ever, and by way of a failed save's traceback the whole program.
+                self._on_drop.detach()
+                for observer in self._observers:
+                    observer.closed(self, self._session.unsaved)
+
+    def _pass_boundary(self, step: object) -> bool:
+        """Whether all ranks save at this step boundary, for a preemption or a launcher's pause."""
+        self.check_open()
+        self._last_step = step
+        if any(observer.boundary(self, step) for observer in self._observers):
+            self._session.signals.notice(hooks.PAUSE)
+        return self._session.pass_boundary(step)
+
+    def _save_for_preemption(self, step: int | None, metrics: Mapping[str, Any] | None, pin: bool) -> SaveHandle:
+        handle = self._session.preemption_save = self._session.saver.save(self.state, step, metrics, pin, urgent=True)
+        if self._session.preemption.is_pause:
+            for observer in self._observers:
+                observer.paused(handle)
+        return self._started(handle)
+
+    def _started(self, handle: SaveHandle) -> SaveHandle:
+        self._session.scheduler.failures.raise_fatal(before=handle)
+        for observer in self._observers:
+            observer.started(self, handle)
+        return handle
+
+
+def open_engines(root: Storage | None = None) -> list[Engine]:
+    """The engines that are open in this process, on this root or on any, newest first."""
+    engines = [engine for engine in reversed(list(_engines.values())) if not engine.is_closed]
+    return [engine for engine in engines if root is None or engine._session.root == root_digest(root)]
+
+
+def _state_of(engine: Engine) -> Callable[[], Mapping[Any, Any]]:
+    """For the session, which must not keep a dropped engine's state alive."""
+    reference = weakref.ref(engine)
+    return lambda: getattr(reference(), "state", {})
