@@ -15,8 +15,8 @@ from waypost.errors import NotFoundError, StorageError, UnusableStoreError, Usag
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.run_log import attempt_folder, attempt_path, locate, remove_attempt, sweep
 from waypost.universal_format.storage import open_storage
-from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES
-from waypost.universal_format.storage.s3_upload import part_bytes, parts_at_once
+from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, part_bytes
+from waypost.universal_format.storage.s3 import _parts_at_once
 
 NOWHERE = {"endpoint_url": "http://127.0.0.1:1", "key": KEY, "secret": SECRET}
 
@@ -100,7 +100,7 @@ def test_a_key_that_a_bulk_delete_refused_is_an_error(s3_root, s3_proxy):
 def test_parts_are_within_the_limits_of_s3(nbytes):
     size = part_bytes(nbytes)
     assert 5 << 20 <= size <= 5 << 30 and size * 10_000 >= nbytes
-    assert size <= size * parts_at_once(nbytes) <= max(size, 1 << 30)
+    assert size <= size * _parts_at_once(size) <= max(size, 1 << 30)
 
 
 def test_sweep_aborts_the_uploads_of_settled_attempts_alone(s3_server, s3_root):

@@ -5,7 +5,6 @@ import mmap
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -187,13 +186,10 @@ def test_a_large_file_is_synced_only_once_it_is_whole(tmp_path, monkeypatch):
 
 
 def test_a_child_that_is_forked_during_a_write_does_not_hold_the_file(tmp_path):
-    def holders():
-        return [link for link in Path("/proc/self/fd").iterdir() if os.path.realpath(link) == str(tmp_path / "f")]
-
     def fork(_):
         if not (child := os.fork()):
-            os._exit(len(holders()))
-        held.append((len(holders()), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+            os._exit(open_in(tmp_path).count("f"))
+        held.append((open_in(tmp_path).count("f"), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
 
     held = []
     open_storage(tmp_path).write("f", memoryview(b"1"), fork)
@@ -205,3 +201,36 @@ def test_a_store_that_ignores_exclusive_create_is_found_out(memory_url, monkeypa
     monkeypatch.setattr(MemoryFileSystem, "_open", lambda fs, path, mode, **_: honest(fs, path, mode.replace("x", "w")))
     with pytest.raises(StorageError, match="single_writer=True"):
         open_storage(memory_url).create("slot", b"1")
+
+
+@pytest.mark.parametrize("extra", [0, 4096, 5001])
+def test_a_large_file_takes_only_bytes_that_are_ready(tmp_path, extra):
+    expected = np.random.default_rng(0).bytes(4 * WRITE_CHUNK_BYTES + extra)
+    contents, filled = memoryview(mmap.mmap(-1, len(expected))), [0]
+
+    def ready(nbytes):
+        contents[filled[0] : nbytes] = expected[filled[0] : nbytes]
+        filled[0] = max(filled[0], nbytes)
+
+    open_storage(tmp_path).write("file", contents, ready)
+    assert (tmp_path / "file").read_bytes() == expected
+
+
+def open_in(folder):
+    links = [os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
+    return [os.path.basename(link) for link in links if link.startswith(f"{folder}/")]
+
+
+def test_a_stream_reads_each_file_and_holds_only_the_last(tmp_path):
+    storage = open_storage(tmp_path)
+    for name in "ab":
+        (tmp_path / name).write_text(name * 3)
+    with storage.streaming():
+        for name in "aaba":
+            assert (storage.read(name, 3), open_in(tmp_path)) == (name.encode() * 3, [name])
+        with pytest.raises(MissingFileError):
+            storage.read_into("absent", 0, [memoryview(bytearray(1))])
+        assert storage.read("a", 3) == b"aaa"
+    assert open_in(tmp_path) == []
+    storage.publish("a", b"new")
+    assert (storage.read("a", 3), open_in(tmp_path)) == (b"new", [])

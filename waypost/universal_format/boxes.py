@@ -9,31 +9,44 @@ Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
-    """The elements from `offset` up to, but not including, `offset + shape` on every axis."""
+    """A rectangular part of a tensor: the elements from `offset` up to, but not including, `offset + shape`.
+
+    Attributes:
+        offset: The index of its first element in the whole tensor, on each axis.
+        shape: Its size on each axis.
+
+    Example:
+        rows = waypost.Box(offset=(4, 0), shape=(4, 6))  # rows 4 to 7 of an 8 x 6 tensor
+        shard = waypost.sharded(full[rows.slices()].clone(), (8, 6), boxes=[rows])
+    """
 
     offset: Shape
     shape: Shape
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> "Box":
+        """The box that covers all of a tensor of this `shape`."""
         return cls((0,) * len(shape), tuple(shape))
 
     @property
     def volume(self) -> int:
+        """The number of elements."""
         return prod(self.shape)
 
     @property
     def end(self) -> Shape:
+        """`offset + shape`: the first index past the box, on each axis."""
         return tuple(start + size for start, size in zip(self.offset, self.shape, strict=True))
 
     def lies_in(self, shape: Sequence[int]) -> bool:
+        """Whether the box fits inside a tensor of this `shape`."""
         return len(self.offset) == len(self.shape) == len(shape) and all(
             start >= 0 and size >= 0 and start + size <= limit
             for start, size, limit in zip(self.offset, self.shape, shape, strict=True)
         )
 
     def slices(self, origin: Shape | None = None) -> tuple[slice, ...]:
-        """This box as an index into an array whose first element is at `origin`."""
+        """This box as an index into an array whose first element is at `origin`; by default, the whole tensor."""
         origin = origin or (0,) * len(self.shape)
         return tuple(
             slice(start - base, start - base + size)
@@ -41,7 +54,7 @@ class Box(NamedTuple):
         )
 
     def cut(self, axis: int, start: int, stop: int) -> "Box":
-        """The same box, but reaching from `start` to `stop` on one axis."""
+        """The same box, but reaching from `start` to `stop` on `axis`."""
         return Box(
             (*self.offset[:axis], start, *self.offset[axis + 1 :]),
             (*self.shape[:axis], stop - start, *self.shape[axis + 1 :]),

@@ -30,7 +30,7 @@ def checksum_of(data: bytes | memoryview) -> str:
 
 
 def block_bytes_for(shape: Shape, itemsize: int) -> int:
-    """Blocks of a power of two of rows, and many per box, so that a reader of some rows reads few others."""
+    """The size of a box's checksum blocks: 2^n rows, and many per box, so that reading some rows reads few others."""
     row_bytes = prod(shape[1:]) * itemsize
     target = min(max(prod(shape) * itemsize // 16, _MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
     if row_bytes > target:
@@ -51,6 +51,7 @@ def seal(record: msgspec.Struct) -> bytes:
 
 
 def seal_of(data: bytes) -> str:
+    """The checksum at the start of a sealed record."""
     return data[_SEAL_BYTES - 18 : _SEAL_BYTES - 2].decode("ascii", "replace")
 
 
@@ -80,7 +81,7 @@ def unseal(data: bytes, kind: type[Record], where: str, expected: str | None = N
 
 
 def check_readable(data: bytes, kind: object, what: str) -> None:
-    """Encoding checks no limits, so without this a save could commit what no reader accepts."""
+    """Raise unless `data` decodes. Encoding checks no limits, so a save could otherwise commit what no reader takes."""
     try:
         msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:

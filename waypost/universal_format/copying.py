@@ -10,29 +10,24 @@ from waypost.universal_format.rank_index import RankIndex, StoredFile, index_fil
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Readable, Storage
 from waypost.universal_format.tilings import TILINGS_FILE
-from waypost.universal_format.transfer import Copy, Destination, run_copies
+from waypost.universal_format.transfer import Destination, PieceCopy, run_copies
 from waypost.universal_format.writer import EncodedManifest
 
 
 def copy_data_file(source: Readable, path: str, file: StoredFile, target: Storage, folder: str) -> None:
-    """It passes through memory whole, so that damage is found before any of it is written."""
+    """Read and verify the whole file in memory, then write it, so that damage never reaches the target."""
     pieces = FilePieces(file, path, source.describe(path))
     if source.size(path) != pieces.nbytes:
         raise CorruptError(f"{source.describe(path)} is damaged: it should have {pieces.nbytes} bytes")
     contents = memoryview(mmap.mmap(-1, pieces.nbytes, mmap.MAP_PRIVATE))
-
-    def read_header() -> None:
-        source.read_into(path, 0, [contents[: file.header_bytes]])
-        if checksum_of(contents[: file.header_bytes]) != file.header_checksum:
-            raise CorruptError(f"{source.describe(path)} is damaged: its header does not match its checksum")
-
-    source.first_sound(read_header)
+    source.first_sound(lambda: pieces.read_header(source, contents[: file.header_bytes]))
     places = [(piece, contents[piece.start : piece.start + piece.nbytes]) for piece in pieces]
-    run_copies(source, [Copy(piece, piece.box, Destination(piece.box, into)) for piece, into in places])
+    run_copies(source, [PieceCopy(piece, piece.box, Destination(piece.box, into)) for piece, into in places])
     target.write(f"{folder}/{file.name}", contents)
 
 
 def copy_rank(reader: ShardedReader, rank: int, target: Storage, folder: str) -> None:
+    """Copy one rank's data files, and then its index."""
     index, data = reader.read_sealed(index_file(rank), RankIndex, reader.manifest.indexes[rank])
     for file in index.files:
         copy_data_file(reader.storage, reader.path(file.name), file, target, folder)
@@ -40,6 +35,7 @@ def copy_rank(reader: ShardedReader, rank: int, target: Storage, folder: str) ->
 
 
 def encoded_manifest(reader: ShardedReader) -> EncodedManifest:
+    """The verified manifest and tilings of a checkpoint, ready to be written elsewhere."""
     manifest, data = reader.read_sealed(MANIFEST_FILE, Manifest, reader.checksum)
 
     def read_tilings() -> bytes:

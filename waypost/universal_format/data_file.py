@@ -12,7 +12,7 @@ from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import block_bytes_for, block_checksums, checksum_of
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import TensorEntry, pre_encoded
-from waypost.universal_format.rank_index import MAX_HEADER_BYTES, Piece, StoredFile
+from waypost.universal_format.rank_index import MAX_HEADER_BYTES, PieceRecord, StoredFile
 from waypost.universal_format.storage import Ready
 
 METADATA_KEY = "__metadata__"
@@ -35,7 +35,7 @@ def encode_header(tensors: Mapping[str, HeaderEntry], metadata: Mapping[str, str
 
 
 class DataFile:
-    """`order` gives the boxes as they lie in the file, and `starts[i]` the byte at which box `i` begins."""
+    """The layout of one data file. `order` lists the boxes as they lie in it; box `i` begins at byte `starts[i]`."""
 
     def __init__(self, name: str, boxes: Sequence[tuple[TensorEntry, Box]], *, own: bool = False) -> None:
         self.name, self._own = name, own
@@ -43,7 +43,7 @@ class DataFile:
         # its type, and most to a cache line, without which some processors copy three times slower.
         sizes = [box.volume * DTYPES[entry.dtype].itemsize for entry, box in boxes]
         self.order = sorted(range(len(boxes)), key=lambda i: -gcd(sizes[i], _HEADER_ALIGNMENT))
-        self._pieces: list[Piece] = []
+        self._pieces: list[PieceRecord] = []
         header: dict[str, HeaderEntry] = {}
         starts, size = [0] * len(boxes), 0
         for i in self.order:
@@ -57,7 +57,7 @@ class DataFile:
                 key += "'"
             shape = box.shape if dtype.labels_per_item == 1 else (*box.shape, dtype.labels_per_item)
             header[key] = HeaderEntry(dtype.label, list(shape), (size, size + nbytes))
-            self._pieces.append(Piece(entry.name, *box, nbytes, block_bytes_for(box.shape, dtype.itemsize)))
+            self._pieces.append(PieceRecord(entry.name, *box, nbytes, block_bytes_for(box.shape, dtype.itemsize)))
             size += nbytes
         self.header = encode_header(header)
         if len(self.header) > MAX_HEADER_BYTES:

@@ -1,4 +1,4 @@
-"""What a clone without Git LFS leaves in place of each large file."""
+"""Recognising the pointer that a clone without Git LFS leaves in place of each large file."""
 
 from waypost.errors import CorruptError
 

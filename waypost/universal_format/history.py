@@ -1,4 +1,4 @@
-"""Which checkpoints of a root the run goes on from, after rollbacks and fresh starts. Pure.
+"""Which checkpoints of a root the run goes on from, after rollbacks and fresh starts. No I/O.
 
 A *series* is the checkpoints that descend from one fresh start. A rollback stays in its series, and *abandons* the
 checkpoints after the one that it returns to. The log records each of the two as a `Branch`.
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from waypost.universal_format.checksums import Count
 from waypost.universal_format.manifest import Identity, order_of
 
+# A checkpoint's epoch and counter, which order the checkpoints of a run.
 Order = tuple[Count, Count]
 
 # Checkpoints that were added beside a running job, and that it does not resume from.
@@ -17,17 +18,18 @@ SIDE_SERIES = "side"
 
 
 class Branch(Struct, frozen=True):
-    # The epoch and counter of its first attempt.
+    """A rollback or a fresh start. `begins` is the first save attempt after it."""
+
     begins: Order
     series: str
-    # The epoch and counter of the checkpoint that was returned to; None for a fresh start.
+    # The checkpoint that was rolled back to; None for a fresh start.
     parent: Order | None = None
     # False for a fresh start that the program did not ask for, but made by restoring nothing.
     asked: bool = True
 
 
 class History(Struct, frozen=True):
-    """As much of a root's log as it takes to judge a checkpoint that the nodes hold."""
+    """The part of a root's log that decides whether a snapshot on the nodes is current, abandoned or superseded."""
 
     # Empty if the root has no run.
     run: str = ""
@@ -39,7 +41,7 @@ class History(Struct, frozen=True):
 
     @property
     def series(self) -> str:
-        """The one that the run goes on in."""
+        """The series that the run continues in."""
         return self.branches[-1].series if self.branches else ""
 
     @property
@@ -60,11 +62,11 @@ class History(Struct, frozen=True):
         return False
 
     def is_current(self, identity: Identity) -> bool:
-        """Whether a restore that names no step may take it."""
+        """Whether a restore that names no step may take this checkpoint."""
         return self.series_of(identity) == self.series and not self.is_abandoned(identity)
 
     def is_superseded(self, identity: Identity) -> bool:
-        """Whether the root has it or a later one of its series, or the user has given it up."""
+        """Whether the root has this checkpoint or a later one of its series, or it was deleted or abandoned."""
         if identity.run != self.run or identity in self.deleted or self.is_abandoned(identity):
             return True
         return order_of(identity) <= self.newest.get(self.series_of(identity), (0, 0))

@@ -1,5 +1,8 @@
 """Who writes what: from the boxes that each rank holds to one writer for every box.
 
+A rank's *catalog* lists its entries, and a *geometry* is the boxes that it holds of a sharded tensor. The *holders* of
+a box are the ranks that have it, in rank order, and a *position* is an index among them.
+
 Ranks with the same names, shapes and dtypes share one catalog, and tensors that are cut alike share one geometry, so
 the work is ranks x distinct geometries and not ranks x tensors. It is done once and reused by every later save.
 """
@@ -17,9 +20,9 @@ from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import Entry, Path, TensorEntry
 from waypost.universal_format.planner import Tiling
 
-# Small and compared tensors stay with the first few of their holders, so that nobody has to consult thousands.
+# Small and compared tensors are written by one of their first few holders, so that no rank has to consult thousands.
 FEW_HOLDERS = 8
-# A restore reads the index of each writer of what it wants, so a replica has no more than these, however many hold it.
+# The most ranks that share the writing of a replicated box. A restore has to read the index of each writer.
 MAX_WRITERS = 64
 _SMALL_BYTES = 1 << 20
 _SHARE_BYTES = 16 << 20
@@ -38,7 +41,7 @@ class Sharing(Enum):
 class Holding(Struct, frozen=True, array_like=True):
     entry: Entry
     sharing: Sharing
-    # Which of the rank's geometries gives its boxes; None if it holds the whole.
+    # The index of the rank's geometry that gives the tensor's boxes; None if the rank holds the whole tensor.
     geometry: int | None
 
 
@@ -58,28 +61,34 @@ class Seat(Struct, frozen=True, array_like=True):
 
 
 class Duty(Struct, frozen=True, array_like=True):
+    """How one entry is written. `family` numbers the group of entries that the same ranks hold in the same boxes."""
+
     family: int
-    # The position of the holder that writes it.
+    # The position of the holder that writes the entry, or its first part if several holders share the work.
     turn: int
-    # Replicas are compared at the snapshots whose number equals this, modulo the period.
+    # Replicas are compared at the snapshots whose number equals this, modulo `sample_period`.
     sample: int
 
 
 class Assignment(Struct, frozen=True):
-    """One rank's part. `duties` follows its catalog, with None for aliases; `seats` follows a family's boxes."""
+    """One rank's share of a `Layout`."""
 
+    # One for each item of the rank's catalog; None for an alias.
     duties: list[Duty | None]
+    # By family, one for each box that the rank holds.
     seats: dict[int, list[Seat]]
+    # The names of the rank's `partial` entries, and of all entries that its index must list as held.
     partial: list[str]
-    # Those, and the others that its index must list as held.
     held: list[str]
     sample_period: int
-    # Every replica is on the same kind of device on all its ranks, so that they may hash it in that device's way.
+    # Each replicated tensor is on the same kind of device on all its ranks, so they may hash it on the device.
     same_devices: bool
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The manifest's entries and tilings for a state, and what each rank writes."""
+
     entries: list[Entry]
     tilings: list[Tiling]
     always_per_rank: list[str]
@@ -116,7 +125,7 @@ def _share_count(entry: TensorEntry, sharing: Sharing, box: Box, holders: int) -
 
 @dataclass
 class _Family:
-    """Everything that the same ranks hold in the same boxes. The box None is the whole, whatever the shape."""
+    """The entries that the same ranks hold in the same boxes. The box None stands for a whole tensor of any shape."""
 
     number: int
     holders: dict[Box | None, list[int]]
@@ -128,7 +137,7 @@ class _Family:
 def plan_layout(
     catalogs: Sequence[Catalog], ranks: Sequence[tuple[int, Sequence[Geometry]]], nodes: Sequence[int] | None = None
 ) -> Layout:
-    """Each rank is the number of its catalog and its geometries. Catalogs come in order of their first rank."""
+    """`ranks` gives each rank's index into `catalogs`, and its geometries. Order catalogs by their first rank."""
     return _Planner(catalogs, ranks, nodes or range(len(ranks))).plan()
 
 
@@ -154,7 +163,7 @@ class _Planner:
     def plan(self) -> Layout:
         for held in self._held.values():
             if len(held) > 1:
-                self._settle_bystanders(held)
+                self._demote_ranks_without_boxes(held)
         entries = {path: self._agreed_entry(held) for path, held in self._held.items()}
         _check_names(entries)
         duties: dict[Path, Duty] = {}
@@ -185,8 +194,8 @@ class _Planner:
             ],
         )
 
-    def _settle_bystanders(self, held: dict[int, Holding]) -> None:
-        """Ranks outside a tensor's mesh hold no box of it, so the others decide how it is shared, and come first."""
+    def _demote_ranks_without_boxes(self, held: dict[int, Holding]) -> None:
+        """Ranks outside a tensor's mesh hold no box of it. Move them last, and let the others decide its sharing."""
         sharings = {holding.sharing for holding in held.values()}
         if sharings != {Sharing.EQUAL, Sharing.COMPARED} or len(set(map(_kind, held.values()))) > 1:
             return
@@ -197,6 +206,7 @@ class _Planner:
                 held[catalog] = replace(holding, sharing=Sharing.COMPARED)
 
     def _agreed_entry(self, held: dict[int, Holding]) -> Entry:
+        """The manifest's entry for what these catalogs hold. Raises if the ranks disagree about it."""
         (first_catalog, first), *others = held.items()
         for catalog, other in others:
             if other.sharing is not first.sharing or (first.sharing is Sharing.EQUAL and _kind(other) != _kind(first)):
@@ -225,6 +235,7 @@ class _Planner:
         ) and (len(held) == len(self._catalogs) or next(iter(held.values())).sharing is Sharing.EQUAL)
 
     def _assign(self, entry: Entry) -> tuple[Entry, Duty]:
+        """Give an entry to its least loaded holder, and check that the written boxes cover it exactly once."""
         held = self._held[entry.path]
         family, first = self._family_of(held), next(iter(held.values()))
         if not isinstance(entry, TensorEntry) or entry.nbytes == 0:

@@ -1,4 +1,7 @@
-"""The records of a root's log and its pins: their fields, their names, and reading them."""
+"""The records of a root's log and its pins: their fields, their file names, and reading them.
+
+A *slot* is one numbered file of the log. An *attempt* is the folder of one save, whether or not it was committed.
+"""
 
 import re
 from typing import Annotated
@@ -6,17 +9,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from waypost.errors import (
-    CorruptError,
-)
-from waypost.universal_format.checksums import (
-    FORMAT_VERSION,
-    MAX_RECORD_BYTES,
-    Checksum,
-    Count,
-    seal,
-    unseal,
-)
+from waypost.errors import CorruptError
+from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, Checksum, Count, seal, unseal
 from waypost.universal_format.fencing import Succession
 from waypost.universal_format.history import Branch, History
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, RunId
@@ -24,10 +18,11 @@ from waypost.universal_format.storage import Storage
 
 LOG, CHECKPOINTS, PINS = "log", "checkpoints", "pins"
 SWEPT_FILE = "swept.json"
-# It lies in an attempt from before its manifest until after its commit, so a copy of a committed folder lacks it.
+# Marks an attempt from before its manifest is written until after its commit, so a copy of a committed folder lacks it.
 UNCOMMITTED_FILE = "uncommitted"
 # How many earlier writers, branches and deleted checkpoints a record remembers.
 REMEMBERED = 48
+# How often an operation starts again because another process changed the log under it.
 MAX_RACES = 32
 FOLDER = r"step-([0-9]{1,19}|none)-e([0-9]{1,18})-c([0-9]{1,18})-([0-9a-f]{8})"
 
@@ -38,7 +33,7 @@ class Committed(Struct, frozen=True, omit_defaults=True):
     folder: Annotated[str, Meta(pattern=rf"\A{FOLDER}\Z")]
     identity: Identity
     step: Count | None
-    # Of the manifest. Only a checkpoint salvaged without a readable one lacks it.
+    # The manifest's checksum. None only for a checkpoint that was salvaged with an unreadable manifest.
     manifest: Checksum | None = None
     created: str = ""
     nbytes: Count = 0
@@ -46,7 +41,7 @@ class Committed(Struct, frozen=True, omit_defaults=True):
     metrics: dict[str, float] = {}
     # A restore found it damaged, so retention does not count on it.
     damaged: bool = False
-    # It holds no NaN or infinity where the run had finite values.
+    # No tensor has NaN or infinity where the run had finite values.
     healthy: bool = True
     series: str = ""
     # A rollback has returned to an earlier checkpoint of its series.
@@ -75,11 +70,13 @@ class Committed(Struct, frozen=True, omit_defaults=True):
 
 
 class Record(Struct, frozen=True):
+    """One slot of the log. It lists every checkpoint that the run keeps."""
+
     version: int
     slot: Count
     run: RunId
     epoch: Count
-    # The newest attempt of this epoch that is settled; 0 in a claim.
+    # The newest attempt that this epoch has committed; 0 in a claim. Earlier attempts can no longer commit.
     counter: Count
     writer: str
     checkpoints: list[Committed]
@@ -88,7 +85,7 @@ class Record(Struct, frozen=True):
     succession: Succession | None = None
     # By earlier epoch, the last counter that it committed. Its later attempts can never commit.
     ended: dict[int, int] = {}
-    # The slots that guests have taken, and whose checkpoints are still to come.
+    # The epochs of the `GuestWriter`s that have yet to commit.
     guests: list[int] = []
     # The folders that the clean-up after this record is to remove.
     retired: list[str] = []
@@ -106,7 +103,7 @@ class Record(Struct, frozen=True):
         return may_commit and folder.endswith(self.run[:8])
 
     def never_had(self, folder: str) -> bool:
-        """Whether this is an attempt that its writer made too late, or died in."""
+        """Whether this attempt came after its epoch's last commit: its writer was fenced or died."""
         epoch, counter = attempt_of(folder)
         return folder.endswith(self.run[:8]) and counter > self.ended.get(epoch, counter)
 
@@ -114,12 +111,12 @@ class Record(Struct, frozen=True):
 class Pin(Struct, frozen=True):
     version: int
     checkpoint: Committed
-    # It was written ahead of the checkpoint's commit, and counts only once the log lists that.
+    # The pin was written before the commit, and counts only once the log lists the checkpoint.
     early: bool = False
 
 
 class Swept(Struct, frozen=True):
-    """The folders that this slot retired are gone, so one of them that is there has been copied back."""
+    """Says that the folders retired by this slot were removed. If one of them exists, a user has copied it back."""
 
     writer: str
     slot: Count
@@ -162,6 +159,7 @@ def list_pins(storage: Storage) -> frozenset[str]:
 
 
 def attempt_of(folder: str) -> tuple[int, int]:
+    """The epoch and counter in an attempt's folder name."""
     _, _, epoch, counter, _ = folder.split("-")
     return int(epoch[1:]), int(counter[1:])
 

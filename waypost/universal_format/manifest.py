@@ -45,7 +45,7 @@ def group_key(index: int, names: Sequence[str]) -> str:
 
 
 class Identity(Struct, frozen=True, order=True):
-    """Which save this is. It alone orders the checkpoints of a run."""
+    """Identifies one save. The checkpoints of a run are ordered by epoch and counter, never by step or time."""
 
     run: RunId
     epoch: Count
@@ -56,13 +56,13 @@ def order_of(identity: Identity) -> tuple[int, int]:
     return identity.epoch, identity.counter
 
 
-class _Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="kind"):
+class _BaseEntry(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="kind"):
     path: StoredPath
     # The name of the parameter that this optimizer slot belongs to.
     parameter: str | None = None
-    # Some ranks that held the parent did not hold this.
+    # Some ranks that held the parent container did not hold this entry.
     partial: bool = False
-    # False if ranks may differ in it and some did not hold it, so that no copy is theirs.
+    # False if the entry may differ between ranks and some rank did not hold it, and so has no copy to restore.
     everywhere: bool = True
     # Where ranks differ, one rank's copy may serve at another world size.
     portable: bool = False
@@ -72,14 +72,14 @@ class _Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="k
         return name_of(self.path)
 
 
-class ValueEntry(_Entry, frozen=True, kw_only=True, tag="value"):
+class ValueEntry(_BaseEntry, frozen=True, kw_only=True, tag="value"):
     """Something that is not a tensor; the value itself is in `values`."""
 
     # The class of the torch scheduler whose state it is.
     origin: str | None = None
 
 
-class TensorEntry(_Entry, frozen=True, kw_only=True, tag="tensor"):
+class TensorEntry(_BaseEntry, frozen=True, kw_only=True, tag="tensor"):
     dtype: str
     shape: StoredShape
     # At most one of these two; neither if the tensor is empty or a rank's own.
@@ -87,7 +87,7 @@ class TensorEntry(_Entry, frozen=True, kw_only=True, tag="tensor"):
     alias_of: str | None = None
     # What it was in the program: the kind of device, or "numpy".
     origin: str = "cpu"
-    # It was a DTensor outside any module or optimizer, laid out as the parameter of this name; "" if as none.
+    # For a DTensor outside any module or optimizer: the name of a parameter with the same placements, or "".
     like: str | None = None
 
     @property
@@ -99,6 +99,8 @@ Entry = TensorEntry | ValueEntry
 
 
 class TilingPlace(Struct, frozen=True, array_like=True):
+    """The byte range of one table in the tilings file."""
+
     start: Count
     size: Annotated[int, Meta(ge=0, le=MAX_RECORD_BYTES)]
     checksum: Checksum
@@ -107,9 +109,9 @@ class TilingPlace(Struct, frozen=True, array_like=True):
 class Start(Struct, frozen=True):
     """How the program had set the state up, before it trained or restored."""
 
-    # The names of its keys and of its nested dicts' keys, at the run's latest start.
+    # The keys of the state and of its nested dicts, at the run's latest start.
     keys: tuple[str, ...] = ()
-    # Its optimizers' options as text, at the run's first start.
+    # The optimizers' options as text, at the run's first start.
     options: dict[str, str] = {}
 
 
@@ -146,12 +148,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def is_of_first_release(self) -> bool:
-        """Such a writer took every mask for a divergence, and did not mark its attempts as uncommitted."""
+        """The first release reported a mask's infinities as divergence, and did not mark attempts as uncommitted."""
         return self.never_finite is None
 
 
 def checked_entries(entries: Iterable[Entry], values: dict[str, Any], where: str) -> dict[str, Entry]:
-    """Entries by name, once nothing about them could mislead a reader."""
+    """Validate entries that were read from `where`, and return them by name."""
     named: dict[str, Entry] = {}
     for entry in entries:
         name = entry.name

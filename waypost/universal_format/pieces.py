@@ -1,18 +1,17 @@
-"""From an index to places in data files. A reader wants few of the pieces it sees, so each is built on demand."""
+"""Where the pieces that an index lists lie in data files. A reader wants few of them, so each is built on demand."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from itertools import accumulate
 from math import prod
 
 from waypost.errors import CorruptError
-from waypost.universal_format.boxes import Box, Shape
+from waypost.universal_format.boxes import Box
+from waypost.universal_format.checksums import checksum_of
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.rank_index import StoredFile
+from waypost.universal_format.storage import Readable
 from waypost.universal_format.transfer import StoredPiece
-
-# A piece's name, its offset, and whether it is the rank's own.
-PieceKey = tuple[str, Shape, bool]
 
 _ITEMSIZES = {dtype.itemsize for dtype in DTYPES.values()}
 
@@ -39,21 +38,8 @@ class FilePieces:
         checksums = array("Q", self.file.checksums[8 * self._blocks[number] : 8 * self._blocks[number + 1]])
         return StoredPiece(piece.name, box, self.path, self._starts[number], piece.nbytes, piece.block_bytes, checksums)
 
-
-class RankPieces(Mapping[PieceKey, StoredPiece]):
-    def __init__(self, files: Sequence[FilePieces]) -> None:
-        self._places = {
-            (piece.name, piece.offset, pieces.file.own): (pieces, number)
-            for pieces in files
-            for number, piece in enumerate(pieces.file.pieces)
-        }
-
-    def __getitem__(self, key: PieceKey) -> StoredPiece:
-        pieces, number = self._places[key]
-        return pieces.at(number)
-
-    def __iter__(self) -> Iterator[PieceKey]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)
+    def read_header(self, storage: Readable, into: memoryview) -> None:
+        """Read the file's safetensors header, and verify it."""
+        storage.read_into(self.path, 0, [into])
+        if checksum_of(into) != self.file.header_checksum:
+            raise CorruptError(f"{storage.describe(self.path)} is damaged: its header does not match its checksum")

@@ -1,4 +1,4 @@
-"""The one planner: wanted boxes against available boxes gives the parts to copy."""
+"""Intersecting a wanted box with the available ones. Every restore and conversion plans its copies with this."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Tiling:
 
 @dataclass(frozen=True, slots=True)
 class Overlap:
-    """`part` of a wanted box is to be had from `holder`'s box `source`."""
+    """`part` of a wanted box lies in the box `source`, which `holder` has."""
 
     holder: int
     source: Box

@@ -14,7 +14,7 @@ def index_file(rank: int) -> str:
     return f"index-{rank:05d}.json"
 
 
-class Piece(Struct, frozen=True, array_like=True, gc=False):
+class PieceRecord(Struct, frozen=True, array_like=True, gc=False):
     """One box of one tensor, row-major. A file's pieces follow its header and each other without a gap."""
 
     name: str
@@ -26,11 +26,11 @@ class Piece(Struct, frozen=True, array_like=True, gc=False):
 
 class StoredFile(Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(pattern=r"\A[a-z0-9][a-z0-9-]{0,63}\.safetensors\Z")]
-    # Its pieces are whole tensors that stand in for the shared ones, for this rank only.
+    # The pieces are whole per-rank tensors, which replace the manifest's for this rank only.
     own: bool
     header_bytes: Annotated[int, Meta(ge=8, le=MAX_HEADER_BYTES)]
     header_checksum: Checksum
-    pieces: list[Piece]
+    pieces: list[PieceRecord]
     # Little-endian 64-bit checksums of every block of every piece, in order.
     checksums: bytes
 
@@ -40,6 +40,6 @@ class RankIndex(Struct, frozen=True, kw_only=True):
     files: list[StoredFile]
     entries: list[Entry] = []
     values: dict[str, Any] = {}
-    # Which it held of the manifest's entries that are partial, or not everywhere.
+    # Of the manifest's entries that are `partial` or not `everywhere`, those that this rank held.
     held: list[str] = []
     generators: dict[str, Any] = {}

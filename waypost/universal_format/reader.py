@@ -1,4 +1,4 @@
-"""What every reader offers, and the sharded form's, which fetches only the tables and indexes that it needs."""
+"""The interface of checkpoint readers, and the sharded form's reader, which fetches only the indexes that it needs."""
 
 import posixpath
 from abc import ABC, abstractmethod
@@ -14,12 +14,12 @@ from waypost.universal_format.checksums import MAX_RECORD_BYTES, ZARR_FEATURE, R
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.git_lfs import MAX_POINTER_BYTES, refuse_lfs_pointer
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Manifest, TensorEntry, checked_entries
-from waypost.universal_format.pieces import FilePieces, RankPieces
+from waypost.universal_format.pieces import FilePieces
 from waypost.universal_format.planner import Overlap, Tiling, find_overlaps
 from waypost.universal_format.rank_index import RankIndex, StoredFile, index_file
 from waypost.universal_format.storage import Readable
 from waypost.universal_format.tilings import TILINGS_FILE, decode_tiling
-from waypost.universal_format.transfer import Copy, Destination, StoredPiece, Transferred, run_copies
+from waypost.universal_format.transfer import Destination, PieceCopy, StoredPiece, Transferred, run_copies
 
 _TABLE_GAP_BYTES = 256 << 10
 _TABLE_RUN_BYTES = 16 << 20
@@ -36,9 +36,10 @@ class RankView:
 
 
 @dataclass(frozen=True)
-class RankFiles:
+class _RankFiles:
     index: RankIndex
-    pieces: RankPieces
+    # By a piece's name, its offset and whether it is per-rank: its file, and its number in that file.
+    pieces: dict[tuple[str, Shape, bool], tuple[FilePieces, int]]
 
 
 class Reader(ABC):
@@ -47,7 +48,7 @@ class Reader(ABC):
     url: str
     manifest: Manifest
     entries: dict[str, Entry]
-    # What the user should know about how it was understood.
+    # Remarks for the user, such as which newer checkpoints were skipped.
     notes: Sequence[str] = ()
 
     @abstractmethod
@@ -55,7 +56,7 @@ class Reader(ABC):
 
     @abstractmethod
     def own_index(self, rank: int) -> RankIndex:
-        """What that saving rank held, and its generators."""
+        """The index of one saving rank, which says what it held and has its random generators."""
 
     @abstractmethod
     def prepare(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> Callable[[int | None], Transferred]:
@@ -84,13 +85,13 @@ class StoredReader(Reader):
         return _read_sealed(self.storage, self.path(file), kind, checksum)
 
     @abstractmethod
-    def plan(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> list[Copy]:
-        """The copies that fill each destination from the named tensor. Nothing is allocated for what files lack."""
+    def plan(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> list[PieceCopy]:
+        """The copies that fill each destination from the named tensor. File sizes are checked before any allocation."""
 
     def prepare(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> Callable[[int | None], Transferred]:
         return partial(self._transfer, self.plan(view, wanted))
 
-    def _transfer(self, copies: Sequence[Copy], threads: int | None) -> Transferred:
+    def _transfer(self, copies: Sequence[PieceCopy], threads: int | None) -> Transferred:
         bytes_read = run_copies(self.storage, copies, threads)
         return Transferred(bytes_read, bytes_read - sum(copy.nbytes for copy in copies))
 
@@ -108,9 +109,9 @@ class ShardedReader(StoredReader):
                 continue
             if entry.tiling is None or entry.tiling >= len(self.manifest.tilings):
                 raise CorruptError(f"{where} is malformed: {name[:200]!r} has no tiling")
-        self._ranks: dict[int, RankFiles] = {}
+        self._ranks: dict[int, _RankFiles] = {}
         self._tilings: dict[tuple[int | None, Shape], Tiling] = {}
-        # Kept between plans, since a conversion makes one for each tensor and most tensors are cut alike.
+        # Overlaps are cached between plans, since a conversion plans each tensor apart and most are cut alike.
         self._known: dict[object, list[Overlap]] = {}
 
     @property
@@ -120,20 +121,21 @@ class ShardedReader(StoredReader):
     def view(self, rank: int = 0) -> RankView:
         if not self.manifest.per_rank:
             return RankView(rank, self.entries, self.manifest.values)
-        index = self.rank_files(rank).index
+        index = self._rank_files(rank).index
         own = checked_entries(index.entries, index.values, self._index_url(rank))
         return RankView(rank, self.entries | own, self.manifest.values | index.values)
 
     def own_index(self, rank: int) -> RankIndex:
-        return self.rank_files(rank).index
+        return self._rank_files(rank).index
 
-    def rank_files(self, rank: int) -> RankFiles:
+    def _rank_files(self, rank: int) -> _RankFiles:
         if rank not in self._ranks:
             index = self.read_index(rank)
-            pieces = RankPieces([self.pieces_of(rank, file) for file in index.files])
+            files = [self.pieces_of(rank, file) for file in index.files]
+            pieces = {(p.name, p.offset, f.file.own): (f, at) for f in files for at, p in enumerate(f.file.pieces)}
             if len(pieces) != sum(len(file.pieces) for file in index.files):
                 raise CorruptError(f"{self._index_url(rank)} is malformed: it lists a piece twice")
-            self._ranks[rank] = RankFiles(index, pieces)
+            self._ranks[rank] = _RankFiles(index, pieces)
         return self._ranks[rank]
 
     def read_index(self, rank: int) -> RankIndex:
@@ -153,7 +155,7 @@ class ShardedReader(StoredReader):
     def _index_url(self, rank: int) -> str:
         return self.storage.describe(self.path(index_file(rank)))
 
-    def plan(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> list[Copy]:
+    def plan(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> list[PieceCopy]:
         stored = [(stored_entry(view, name), destination) for name, destination in wanted if destination.box.volume]
         self._load_tilings(entry for entry, _ in stored)
         known = self._known = self._known if len(self._known) < _KNOWN_BOXES else {}
@@ -165,8 +167,10 @@ class ShardedReader(StoredReader):
             for overlap in overlaps:
                 found.append((entry, overlap, destination))
         holders = {overlap.holder for _, overlap, _ in found} - self._ranks.keys()
-        in_parallel((partial(self.rank_files, rank) for rank in sorted(holders)), self.storage.read_threads)
-        return [Copy(self._piece(entry, overlap), overlap.part, destination) for entry, overlap, destination in found]
+        in_parallel((partial(self._rank_files, rank) for rank in sorted(holders)), self.storage.read_threads)
+        return [
+            PieceCopy(self._piece(entry, overlap), overlap.part, destination) for entry, overlap, destination in found
+        ]
 
     def _overlaps(self, entry: TensorEntry, wanted: Box, rank: int) -> list[Overlap]:
         check_box(wanted, entry)
@@ -182,7 +186,8 @@ class ShardedReader(StoredReader):
 
     def _piece(self, entry: TensorEntry, overlap: Overlap) -> StoredPiece:
         box = overlap.source
-        piece = self._ranks[overlap.holder].pieces.get((entry.name, box.offset, entry.tiling is None))
+        place = self._ranks[overlap.holder].pieces.get((entry.name, box.offset, entry.tiling is None))
+        piece = FilePieces.at(*place) if place else None
         if piece is None or piece.box != box or piece.nbytes != box.volume * DTYPES[entry.dtype].itemsize:
             where = self._index_url(overlap.holder)
             raise CorruptError(f"{where} is malformed: it does not list {entry.name}{box} as {entry.dtype}")
@@ -195,6 +200,7 @@ class ShardedReader(StoredReader):
         return pieces
 
     def _load_tilings(self, entries: Iterable[TensorEntry]) -> None:
+        """Read the tables that these entries need. Tables that lie close together share one read."""
         places = self.manifest.tilings
         keys = {(entry.tiling, entry.shape) for entry in entries if entry.tiling is not None}
         needed = sorted((key for key in keys if key not in self._tilings), key=lambda key: places[key[0]].start)

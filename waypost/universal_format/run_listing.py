@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, StorageError, some_of
-from waypost.universal_format.forms import open_folder
+from waypost.universal_format.checksums import ZARR_FEATURE
 from waypost.universal_format.history import SIDE_SERIES, History, Order
 from waypost.universal_format.log_records import (
     LOG,
@@ -37,12 +37,13 @@ from waypost.universal_format.log_records import (
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
 from waypost.universal_format.rank_index import index_file
 from waypost.universal_format.reader import ShardedReader, StoredReader, read_manifest
-from waypost.universal_format.storage import Storage
+from waypost.universal_format.storage import Readable, Storage
 from waypost.universal_format.storage.base import MissingFileError
+from waypost.universal_format.zarr.reader import ZarrReader
 
 T = TypeVar("T")
 
-_MAX_JUDGED_AGAIN = 8
+_MAX_RECHECKED = 8
 UNHEALTHY = "it holds NaN or Inf; name its step to take it all the same"
 
 
@@ -76,14 +77,15 @@ class Run:
     pinned: frozenset[str]
     # What is wrong with the log itself.
     damage: list[str]
+    # The log's highest slot, and its newest intact record.
     slot: int
     record: Record | None
-    # All that lie under `checkpoints/`, and those among them that clean-up has yet to remove.
+    # All folders under `checkpoints/`, and those among them that clean-up has yet to remove.
     folders: list[str]
     retired: frozenset[str]
-    # The log lists them, but their folders are gone.
+    # Checkpoints that the log lists, but whose folders are gone.
     deleted: list[Committed]
-    # The log does not list them, but their folders have been copied in. They count as pinned.
+    # Checkpoints that the log does not list, whose folders a user has copied in. They count as pinned.
     returned: list[Committed]
 
     @cached_property
@@ -128,16 +130,16 @@ class Run:
         return checkpoint.series == self.history.series and not checkpoint.abandoned
 
     def has_seen(self, identity: Identity) -> bool:
-        """Whether a writer of this very root made it, and not one of a root that has since been replaced."""
+        """Whether a writer of this root made `identity`, rather than one of an earlier root at the same URL."""
         return identity.run == self.history.run and identity.epoch <= self.last_epoch
 
     @property
     def last_epoch(self) -> int:
-        """An epoch is the slot of its claim. The epochs of checkpoints matter only if the log was lost."""
+        """The highest epoch so far. An epoch is its claim's slot, so checkpoints matter only if the log was lost."""
         return max([self.slot, *(found.identity.epoch for found in self.checkpoints)])
 
     def disowns(self, identity: Identity, writer: str) -> bool:
-        """Whether the log gave that epoch to another writer or to none, as it may after the root is put back."""
+        """Whether the log did not give that epoch to `writer`, as when the root was replaced by a backup."""
         if not writer or self.record is None or self.record.run != identity.run:
             return False
         writers = self.record.writers
@@ -176,11 +178,11 @@ class Run:
 
 
 def read_run(storage: Storage, own_epoch: int | None = None) -> Run:
-    """A writer gives its `own_epoch`, whose attempts it knows, and so saves looking into them."""
+    """List a root. A writer passes its `own_epoch`, so that its own open attempts are not inspected."""
     for _ in range(MAX_RACES):
         slots, record, damage = read_log(storage)
         run = _with_folders(storage, max(slots, default=0), record, damage, own_epoch)
-        # The folders are listed after the log, so a commit in between would look like a user's doing.
+        # The folders are listed after the log, so a commit in between would look like a user's change.
         is_as_logged = not (run.deleted or run.returned or (record is None and run.checkpoints))
         if is_as_logged or list_slots(storage) == slots:
             break
@@ -188,6 +190,7 @@ def read_run(storage: Storage, own_epoch: int | None = None) -> Run:
 
 
 def _with_folders(storage: Storage, slot: int, record: Record | None, damage: list[str], own_epoch: int | None) -> Run:
+    """Reconcile the log's record with the folders and pins that exist."""
     folders = list_folders(storage)
     listed = {checkpoint.folder: checkpoint for checkpoint in record.checkpoints} if record else {}
     gone = [listed.pop(folder) for folder in sorted(listed.keys() - folders) if not has_manifest(storage, folder)]
@@ -199,7 +202,7 @@ def _with_folders(storage: Storage, slot: int, record: Record | None, damage: li
         listed |= {found.folder: found.placed_in(history) if history else found for found in salvaged}
     pinned = list_pins(storage)
     for folder in pinned - listed.keys():
-        # It was pinned just as a commit retired it.
+        # A checkpoint that was pinned just as a commit retired it still counts.
         if (found := read_pin(storage, folder)) and not found.early and has_manifest(storage, folder):
             listed[folder] = found.checkpoint
     retired = frozenset(record.retired if record else ()).intersection(folders).difference(listed)
@@ -208,12 +211,12 @@ def _with_folders(storage: Storage, slot: int, record: Record | None, damage: li
     returned = []
     if record and history and not damage:
         unlisted = (folder for folder in folders if folder not in listed and folder not in retired)
-        strays = (
-            _read_stray(storage, folder, record)
+        recovered = (
+            _read_unlisted(storage, folder, record)
             for folder in unlisted
             if not (attempt_of(folder)[0] == own_epoch and record.awaits(folder))
         )
-        returned = [whole.placed_in(history) for whole in strays if whole]
+        returned = [whole.placed_in(history) for whole in recovered if whole]
     checkpoints = sorted([*listed.values(), *returned], key=lambda found: order_of(found.identity))
     pinned |= {found.folder for found in returned}
     # Records that are lost may have retired the folders that are gone.
@@ -222,10 +225,18 @@ def _with_folders(storage: Storage, slot: int, record: Record | None, damage: li
     )
 
 
+def open_folder(storage: Readable, folder: str, checksum: str | None = None) -> StoredReader:
+    """Open one checkpoint's folder, with the reader for the form that its manifest names."""
+    sealed = read_manifest(storage, folder, checksum)
+    if ZARR_FEATURE in sealed.manifest.features:
+        return ZarrReader(storage, folder, sealed)
+    return ShardedReader(storage, folder, sealed=sealed)
+
+
 def locate(
     storage: Storage, step: int | None = None, *, even_unhealthy: bool = False
 ) -> tuple[Run | None, StoredReader]:
-    """Open the checkpoint that a location means: the folder itself, or the one of a root that `Run.choose` gives."""
+    """Open the checkpoint that a location means: the folder itself, or in a root the one that `choose` picks."""
     if storage.exists(MANIFEST_FILE):
         reader = open_folder(storage, "")
         if step not in (None, reader.manifest.step):
@@ -252,7 +263,7 @@ def unfinished_attempts(run: Run) -> list[str]:
     return [folder for folder in run.folders if attempt_of(folder) > newest and folder not in listed]
 
 
-def _read_stray(storage: Storage, folder: str, record: Record) -> Committed | None:
+def _read_unlisted(storage: Storage, folder: str, record: Record) -> Committed | None:
     """The checkpoint in a folder that the log does not list, if it is whole and was committed somewhere."""
     path, is_past_the_log = attempt_path(folder), record.awaits(folder) or record.never_had(folder)
     if not has_manifest(storage, folder) or (is_past_the_log and storage.exists(f"{path}/{UNCOMMITTED_FILE}")):
@@ -267,10 +278,13 @@ def _read_stray(storage: Storage, folder: str, record: Record) -> Committed | No
 
 
 def _without_false_alarms(storage: Storage, run: Run) -> Run:
-    """For a run in which every checkpoint is marked. A real divergence always reaches some layer's weight or bias."""
+    """Clear the unhealthy marks that the first release put on checkpoints with masks, if no finite one is left.
+
+    A real divergence always reaches some layer's weight or bias.
+    """
     cleared = set()
     with suppress(CorruptError):
-        for found in reversed(run.current[-_MAX_JUDGED_AGAIN:]):
+        for found in reversed(run.current[-_MAX_RECHECKED:]):
             manifest = read_manifest(storage, found.path, found.manifest).manifest
             if not manifest.is_of_first_release:
                 break

@@ -1,4 +1,8 @@
-"""From stored pieces to memory: ranges of whole blocks, read together where they touch, and verified."""
+"""Reading stored pieces into memory, with every checksum verified.
+
+Each copy is cut into *ranges* of whole checksum blocks. Adjacent ranges form a *batch*, which is one read, and
+consecutive batches form a *stream*, which one thread reads.
+"""
 
 import threading
 from array import array
@@ -23,11 +27,13 @@ Sink = Callable[[Box, NDArray[Any]], None]
 
 _RAW_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 _SCRATCH_ALIGNMENT = 64
-# A device takes a read so fast that, with smaller ones, the threads would mostly wait for the interpreter.
+# A GPU consumes data so fast that with smaller reads the threads would mostly wait for the GIL.
 _DEVICE_READ_BYTES = 16 << 20
 
 
 class StoredPiece(Struct, frozen=True, gc=False):
+    """One box of a tensor, at byte `start` of the file at `path`."""
+
     name: str
     box: Box
     path: str
@@ -38,7 +44,7 @@ class StoredPiece(Struct, frozen=True, gc=False):
 
 
 class Destination(Struct):
-    """Where a wanted box goes: row-major memory of just its size, or a sink. It may be set after planning."""
+    """Where a wanted box goes: row-major memory of just its size, or a sink. `into` may be set after planning."""
 
     box: Box
     into: memoryview | Sink | None = None
@@ -46,7 +52,7 @@ class Destination(Struct):
     scratch: Callable[[int], memoryview] | None = None
 
 
-class Copy(Struct, frozen=True):
+class PieceCopy(Struct, frozen=True):
     piece: StoredPiece
     part: Box
     destination: Destination
@@ -59,7 +65,7 @@ class Copy(Struct, frozen=True):
 
 class Transferred(NamedTuple):
     bytes_read: int
-    # Of those, the ones that no destination wanted.
+    # The bytes that no destination wanted, and were read only to complete checksum blocks.
     excess_bytes: int
 
 
@@ -73,7 +79,7 @@ class _Range(Struct, frozen=True):
     deliver: Callable[[memoryview], None] | None = None
 
 
-def run_copies(storage: Readable, copies: Sequence[Copy], threads: int | None = None) -> int:
+def run_copies(storage: Readable, copies: Sequence[PieceCopy], threads: int | None = None) -> int:
     """Carry out `copies` and return the bytes read. A copy with nowhere to go is only verified."""
     allocate = next(filter(None, (copy.destination.scratch for copy in copies)), None)
     read_bytes = max(storage.read_bytes, _DEVICE_READ_BYTES if allocate else 0)
@@ -87,7 +93,7 @@ def run_copies(storage: Readable, copies: Sequence[Copy], threads: int | None = 
     return sum(found.stop - found.start for found in ranges)
 
 
-def _ranges_of(copy: Copy, read_bytes: int) -> Iterable[_Range]:
+def _ranges_of(copy: PieceCopy, read_bytes: int) -> Iterable[_Range]:
     piece, into = copy.piece, copy.destination.into
     is_whole = piece.box == copy.part == copy.destination.box
     if is_whole and isinstance(into, memoryview) and len(into) == into.nbytes == piece.nbytes <= read_bytes:
@@ -95,7 +101,7 @@ def _ranges_of(copy: Copy, read_bytes: int) -> Iterable[_Range]:
     return _cut_ranges(copy, read_bytes)
 
 
-def _cut_ranges(copy: Copy, read_bytes: int) -> Iterator[_Range]:
+def _cut_ranges(copy: PieceCopy, read_bytes: int) -> Iterator[_Range]:
     piece, part, wanted, into = copy.piece, copy.part, copy.destination.box, copy.destination.into
     itemsize = piece.nbytes // piece.box.volume
     if isinstance(into, memoryview):
@@ -166,7 +172,7 @@ def _batches(ranges: Sequence[_Range], read_bytes: int) -> Iterator[list[_Range]
 
 
 def _streams(batches: Sequence[list[_Range]], longest: int, threads: int) -> Iterator[Sequence[list[_Range]]]:
-    """They get shorter towards the end, so that the threads finish together."""
+    """Group batches into streams, which get shorter towards the end so that the threads finish together."""
     at = 0
     while at < len(batches):
         length = max(min((len(batches) - at) // (2 * threads), longest), 1)
@@ -198,18 +204,18 @@ class _Scratch(threading.local):
 def _read_stream(storage: Readable, batches: Sequence[list[_Range]], scratch: _Scratch) -> None:
     with storage.streaming():
         for batch in batches:
-            _read_soundly(storage, batch, scratch)
+            _read_intact(storage, batch, scratch)
 
 
-def _read_soundly(storage: Readable, batch: Sequence[_Range], scratch: _Scratch) -> None:
+def _read_intact(storage: Readable, batch: Sequence[_Range], scratch: _Scratch) -> None:
     try:
         storage.first_sound(partial(_read, storage, batch, scratch))
     except CorruptError:
         if len(batch) == 1:
             raise
-        # No one choice of copies suits the whole batch, but each range may still have a good one.
+        # No single replica is intact for the whole batch, but each range may still have an intact one.
         for found in batch:
-            _read_soundly(storage, [found], scratch)
+            _read_intact(storage, [found], scratch)
 
 
 def _read(storage: Readable, batch: Sequence[_Range], scratch: _Scratch) -> None:

@@ -18,11 +18,11 @@ TAG = "$"
 
 
 class Child:
-    """The class itself stands in a sequence for an item that is an entry of its own."""
+    """This class object is the placeholder, in a stored sequence, for an item that has its own manifest entry."""
 
 
 class SparseShell(NamedTuple):
-    """A sparse COO tensor but for its `indices` and `values`, which are entries of their own."""
+    """A sparse COO tensor without its `indices` and `values`, which are entries of their own."""
 
     shape: tuple[int, ...]
     coalesced: bool

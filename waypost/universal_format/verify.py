@@ -1,7 +1,6 @@
 """Checking every byte of a checkpoint."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 from fastcrc.crc32 import iscsi as crc32c
@@ -13,10 +12,10 @@ from waypost.universal_format.checksums import MAX_RECORD_BYTES, block_checksums
 from waypost.universal_format.manifest import TensorEntry
 from waypost.universal_format.rank_index import StoredFile
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
-from waypost.universal_format.transfer import Copy, Destination, StoredPiece, run_copies
-from waypost.universal_format.zarr_grid import TRAILER_BYTES
+from waypost.universal_format.transfer import Destination, PieceCopy, StoredPiece, run_copies
+from waypost.universal_format.zarr.grid import TRAILER_BYTES
+from waypost.universal_format.zarr.reader import ZarrReader
 from waypost.universal_format.zarr_nodes import node_path
-from waypost.universal_format.zarr_reader import ZarrReader
 
 
 def find_damage(reader: StoredReader, ranks: slice = slice(None)) -> list[str]:
@@ -28,25 +27,18 @@ def find_damage(reader: StoredReader, ranks: slice = slice(None)) -> list[str]:
 
 
 def _sharded_damage(reader: ShardedReader, ranks: slice) -> list[str]:
-    found: list[str] = []
+    shared = RankView(0, reader.entries, reader.manifest.values)
+    found = _damage_from(_check_complete, reader, shared, list(reader.entries))
 
-    @contextmanager
-    def noting() -> Iterator[None]:
-        try:
-            yield
-        except CorruptError as error:
-            found.append(str(error))
+    def check_rank(rank: int) -> None:
+        index = reader.read_index(rank)
+        for file in index.files:
+            found.extend(_damage_from(_check_file, reader, rank, file))
+        if index.entries:
+            _check_complete(reader, reader.view(rank), [entry.name for entry in index.entries])
 
-    with noting():
-        _check_complete(reader, RankView(0, reader.entries, reader.manifest.values), list(reader.entries))
     for rank in range(reader.manifest.world_size)[ranks]:
-        with noting():
-            index = reader.read_index(rank)
-            for file in index.files:
-                with noting():
-                    _check_file(reader, rank, file)
-            if index.entries:
-                _check_complete(reader, reader.view(rank), [entry.name for entry in index.entries])
+        found.extend(_damage_from(check_rank, rank))
     return list(dict.fromkeys(found))
 
 
@@ -57,15 +49,12 @@ def _check_complete(reader: ShardedReader, view: RankView, names: list[str]) -> 
 
 def _check_file(reader: ShardedReader, rank: int, file: StoredFile) -> None:
     pieces = reader.pieces_of(rank, file)
-    path, header = reader.path(file.name), memoryview(bytearray(file.header_bytes))
-    reader.storage.read_into(path, 0, [header])
-    if checksum_of(header) != file.header_checksum:
-        raise CorruptError(f"{reader.storage.describe(path)} is damaged: its header does not match its checksum")
-    run_copies(reader.storage, [Copy(piece, piece.box, Destination(piece.box)) for piece in pieces])
+    pieces.read_header(reader.storage, memoryview(bytearray(file.header_bytes)))
+    run_copies(reader.storage, [PieceCopy(piece, piece.box, Destination(piece.box)) for piece in pieces])
 
 
 def _consolidated_damage(reader: ZarrReader) -> list[str]:
-    """This covers what only other tools read too: each zarr.json and crc32c, and the arrays of aliases."""
+    """Also checks what only other tools read: each zarr.json and crc32c, and the arrays of aliases."""
     try:
         nodes = reader.own_index(0).nodes
     except CorruptError as error:
@@ -75,15 +64,15 @@ def _consolidated_damage(reader: ZarrReader) -> list[str]:
         if isinstance(entry, TensorEntry):
             checks += [partial(_check_chunk, reader, chunk) for chunk in reader.chunks(entry)]
     found = in_parallel((partial(_damage_from, check) for check in checks), reader.storage.read_threads)
-    return [damage for damage in found if damage]
+    return [message for messages in found for message in messages]
 
 
-def _damage_from(check: Callable[[], None]) -> str | None:
+def _damage_from(check: Callable[..., None], *arguments: object) -> list[str]:
     try:
-        check()
+        check(*arguments)
     except CorruptError as error:
-        return str(error)
-    return None
+        return [str(error)]
+    return []
 
 
 def _check_node(reader: ZarrReader, folder: str, checksum: str) -> None:

@@ -27,7 +27,7 @@ _MAX_NON_FINITE = 64
 
 
 def encode_index(index: RankIndex) -> bytes:
-    return _readable(seal(index))
+    return _within_limit(seal(index))
 
 
 class EncodedManifest(NamedTuple):
@@ -46,7 +46,7 @@ class EncodedManifest(NamedTuple):
 
 
 class ManifestWriter:
-    """Keeps what the layout determines in encoded form, so that a save costs nothing per box."""
+    """Encodes each save's manifest. What the layout determines is encoded once, so a save costs nothing per box."""
 
     def __init__(self, layout: Layout, producer: dict[str, str], features: tuple[str, ...] = ()) -> None:
         self._producer, self._features = producer, features
@@ -90,10 +90,10 @@ class ManifestWriter:
             indexes=list(indexes),
         )
         check_readable(seal(replace(manifest, entries=[], values={}, tilings=[])), Manifest, "this checkpoint")
-        return EncodedManifest(manifest, _readable(seal(manifest)), self._tilings)
+        return EncodedManifest(manifest, _within_limit(seal(manifest)), self._tilings)
 
 
-def _readable(record: bytes) -> bytes:
+def _within_limit(record: bytes) -> bytes:
     if len(record) > MAX_RECORD_BYTES:
         raise StateError(
             f"the state's plain values take {len(record)} bytes as JSON, and the limit is {MAX_RECORD_BYTES}; "

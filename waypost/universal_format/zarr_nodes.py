@@ -21,13 +21,13 @@ _MAX_FOLDER_BYTES = 640
 # No escaped name holds this, since it is not UTF-8.
 _HASHED_FOLDER = "%FF"
 # zarr-python takes a backslash for a slash, and tensorstore keeps the suffix for its lock files.
-_UNFIT = re.compile(r"%(?=[0-9A-Fa-f]{2})|[\x00-\x1f\\/]|\A\.(?=\.*\Z)|\A_(?=_)|\.(?=__lock\Z)")
-_OURS = (MANIFEST_FILE, index_file(0), UNFINISHED_FILE, WORK_FOLDER, SIDE_FOLDER)
+_NEEDS_ESCAPE = re.compile(r"%(?=[0-9A-Fa-f]{2})|[\x00-\x1f\\/]|\A\.(?=\.*\Z)|\A_(?=_)|\.(?=__lock\Z)")
+_RESERVED_NAMES = (MANIFEST_FILE, index_file(0), UNFINISHED_FILE, WORK_FOLDER, SIDE_FOLDER)
 _NATIVE = re.compile(r"bool|u?int\d+|float(16|32|64)|complex(64|128)")
 
 
 def array_folder(name: str, tensors: Container[str]) -> str:
-    """Percent-decoding gives the name back, unless it is empty or too long and so goes under its hash."""
+    """The folder of a tensor's array: its percent-escaped name, or its hash if the name is empty or too long."""
     segments, start = [], 0
     for at in (found.start() for found in re.finditer("/", name)):
         # Any other slash would leave a segment empty, or put an array inside an array.
@@ -36,17 +36,17 @@ def array_folder(name: str, tensors: Container[str]) -> str:
             start = at + 1
     segments.append(_escaped(name[start:], top=not start))
     folder = "/".join(segments)
-    return folder if is_fit(folder) else f"{_HASHED_FOLDER}/{sha256(name.encode()).hexdigest()}"
+    return folder if is_valid_folder(folder) else f"{_HASHED_FOLDER}/{sha256(name.encode()).hexdigest()}"
 
 
 def _escaped(segment: str, top: bool) -> str:
-    if segment == NODE_FILE or (top and segment in _OURS):
+    if segment == NODE_FILE or (top and segment in _RESERVED_NAMES):
         return segment.replace(".", "%2E")
-    return _UNFIT.sub(lambda found: f"%{ord(found[0]):02X}", segment)
+    return _NEEDS_ESCAPE.sub(lambda found: f"%{ord(found[0]):02X}", segment)
 
 
-def is_fit(folder: str) -> bool:
-    """Whether every store takes it, as a place inside the checkpoint."""
+def is_valid_folder(folder: str) -> bool:
+    """Whether `folder` stays inside the checkpoint, and is a name that every store accepts."""
     data = folder.encode()
     fit = (segment.strip(b".") and len(segment) <= _MAX_SEGMENT_BYTES for segment in data.split(b"/"))
     return len(data) <= _MAX_FOLDER_BYTES and b"\0" not in data and all(fit)

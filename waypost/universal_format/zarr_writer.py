@@ -26,7 +26,7 @@ from waypost.universal_format.layout import Layout
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Identity, Lineage, TensorEntry, checked_entries
 from waypost.universal_format.rank_index import index_file
 from waypost.universal_format.writer import ManifestWriter, encode_index
-from waypost.universal_format.zarr_grid import (
+from waypost.universal_format.zarr.grid import (
     MAX_CHUNKS,
     TRAILER_BYTES,
     StoredArray,
@@ -59,7 +59,7 @@ def bands(entry: TensorEntry) -> list[Box]:
 
 
 class ZarrWriter:
-    """It never changes once made, so threads may share it, and another of the same entries takes its digests."""
+    """Encodes a Zarr checkpoint. It is immutable, so threads may share it; writers of equal entries share digests."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._entries = [replace(entry, tiling=None) if isinstance(entry, TensorEntry) else entry for entry in entries]

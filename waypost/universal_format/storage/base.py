@@ -1,4 +1,4 @@
-"""What waypost asks of a store."""
+"""The interfaces that a store implements: `Readable`, `Storage` and `PartStorage`."""
 
 import errno
 import uuid
@@ -13,12 +13,14 @@ from waypost.runtime.deadlines import blocking_call
 
 T = TypeVar("T")
 
-# Blocks until that many leading bytes of a buffer are final.
+# `ready(n)` blocks until the first n bytes of a buffer are final, so that a write can overlap with filling the buffer.
 Ready = Callable[[int], None]
 
 WRITE_CHUNK_BYTES = 16 << 20
 
-_WRONG_SET_UP = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
+_MAX_PARTS = 10_000
+
+_MISCONFIGURED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
 
 
 def always_ready(nbytes: int) -> None:
@@ -30,28 +32,29 @@ class MissingFileError(CorruptError):
 
 
 class Readable(ABC):
-    """Files under one root, by relative path. Only a missing file or folder ever reads as absent."""
+    """Read access to the files under one root, by relative path. Its methods are called from several threads."""
 
     url: str
     # How many reads to run at once, and about how many bytes to ask for in each.
     read_threads: int
     read_bytes: int
-    # How many consecutive reads are best left to one thread, in one `streaming`.
+    # How many consecutive reads one thread should do within one `streaming()` block.
     stream_reads = 1
 
     def describe(self, path: str) -> str:
         return f"{self.url.rstrip('/')}/{path}" if path else self.url
 
     @abstractmethod
-    def size(self, path: str) -> int: ...
+    def size(self, path: str) -> int:
+        """A file's size in bytes. Raise `MissingFileError` only if the file is absent, never for an outage."""
 
     @abstractmethod
     def read_into(self, path: str, start: int, buffers: Sequence[memoryview]) -> None:
-        """Fill `buffers`, one after another, with the bytes from `start` on."""
+        """Fill `buffers`, one after another, with the bytes from `start` on. Raise `_cut_short` if the file ends."""
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
-        """Within it this thread's reads follow one another."""
+        """A hint that this thread's reads in the block are sequential, so that a store may keep a file open."""
         yield
 
     def read(self, path: str, max_bytes: int) -> bytes:
@@ -64,7 +67,7 @@ class Readable(ABC):
         return bytes(contents)
 
     def first_sound(self, read: Callable[[], T]) -> T:
-        """Call `read`, which reads and verifies. Where there are other copies, a damaged one is passed over."""
+        """Call `read`, which reads and verifies. A source with several copies overrides this to try each in turn."""
         return read()
 
     def _cut_short(self, path: str) -> CorruptError:
@@ -75,6 +78,14 @@ class Readable(ABC):
 
 
 class Storage(Readable):
+    """A store that can hold a run's root.
+
+    To add one, subclass this, set `read_threads` and `read_bytes`, implement the abstract methods, and return it from
+    `open_storage` for its URL scheme. Wrap each request in `with self._call(verb, path)`, which applies the deadline
+    and translates errors. Cache nothing: a commit by another process must be visible at once. A call that misses its
+    deadline is abandoned but keeps running, so copy into a caller's buffers only under `while_wanted()`.
+    """
+
     def __init__(self, url: str, *, single_writer: bool) -> None:
         self.url = url
         self._single_writer, self._refuses_second_create = single_writer, False
@@ -92,21 +103,22 @@ class Storage(Readable):
         """Write a small file durably, so that it appears whole or not at all."""
 
     @abstractmethod
-    def _create_exclusively(self, path: str, contents: bytes) -> bool: ...
+    def _create_exclusively(self, path: str, contents: bytes) -> bool:
+        """Like `publish`, but return False if the file exists. Commits and fencing rely on this being atomic."""
 
     @abstractmethod
     def remove(self, path: str) -> None:
         """Remove a file, or a folder with all that is in it, if it is there."""
 
     def remove_file(self, path: str) -> None:
-        """Durably remove what is known to be no folder, which spares an object store a listing."""
+        """Durably remove a path that is known to be a file, which saves an object store a listing."""
         self.remove(path)
 
     def abort_writes(self, folder: str, is_dead: Callable[[str], bool]) -> None:
-        """Free what unfinished writes hold where no listing shows it. `is_dead` is given paths within `folder`."""
+        """Abort the unfinished uploads, which no listing shows, whose path within `folder` satisfies `is_dead`."""
 
     def stamp(self, path: str) -> tuple[int, str]:
-        """A file's size, and something that changes when it is replaced, if the store has such a thing."""
+        """A file's size, and its version (an ETag or a modification time) if the store has one."""
         return self.size(path), ""
 
     def create(self, path: str, contents: bytes) -> bool:
@@ -130,7 +142,10 @@ class Storage(Readable):
 
     @contextmanager
     def _call(self, verb: str, path: str, *, always: bool = False) -> Iterator[None]:
-        """One call to the store: under a deadline, and with its errors put in the user's terms."""
+        """Run one request under the deadline, and turn its errors into waypost's. `always` is for clean-up.
+
+        Under the verb "reading", a `FileNotFoundError` becomes a `MissingFileError`.
+        """
         where = self.describe(path)
         try:
             with blocking_call(f"{verb} {where}", always=always):
@@ -150,11 +165,11 @@ class Storage(Readable):
 
     def _is_permanent(self, error: Exception) -> bool:
         """Whether the failure comes from how the store is set up, as opposed to an outage or a full disk."""
-        return isinstance(error, OSError) and error.errno in _WRONG_SET_UP
+        return isinstance(error, OSError) and error.errno in _MISCONFIGURED
 
     def _check_exclusive_create(self, beside: str, create: Callable[[str, bytes], bool]) -> None:
         """Raise unless the store refuses to `create` one file twice. Some accept the condition and ignore it."""
-        # It is asked twice, since a sweep may remove a probe midway.
+        # Probe twice, since another process's clean-up may remove the probe between the two creates.
         for _ in range(2):
             if not self._refuses_second_create:
                 probe = f"{beside}.{uuid.uuid4().hex}.tmp"
@@ -173,22 +188,28 @@ class Storage(Readable):
 
 
 class PartStorage(Storage):
-    """A store that takes a file in parts, in any order and from any process. It appears once it is completed."""
+    """A store that also takes a file in parts, in any order and from any process. The file appears once completed."""
 
     @abstractmethod
     def begin_parts(self, path: str, nbytes: int) -> str:
-        """Returns the token by which its writers know it."""
+        """Start a file of `nbytes`, and return the token that names this upload in the other methods."""
 
     @abstractmethod
     def takes_parts(self, path: str, token: str) -> bool:
-        """Whether it was begun, and is neither completed nor removed. One with no part yet may count as removed."""
+        """Whether the upload is still open. An upload with no part yet may be reported as closed."""
 
     @abstractmethod
     def write_part(self, path: str, token: str, number: int, start: int, contents: memoryview) -> Any:
         """Durably write part `number`, counted from 0. Returns a receipt made of JSON's types."""
 
     @abstractmethod
-    def complete_parts(self, path: str, token: str, receipts: Sequence[Any], nbytes: int) -> None: ...
+    def complete_parts(self, path: str, token: str, receipts: Sequence[Any], nbytes: int) -> None:
+        """Make the file appear, given the receipts of all its parts in order."""
 
     @abstractmethod
     def abort_parts(self, path: str, token: str) -> None: ...
+
+
+def part_bytes(nbytes: int) -> int:
+    """The size of every part of a file but the last. S3 limits their number, and some stores refuse mixed sizes."""
+    return WRITE_CHUNK_BYTES * max(-(-nbytes // (_MAX_PARTS * WRITE_CHUNK_BYTES)), 1)

@@ -12,18 +12,18 @@ _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 
 
 class HugeMapping(mmap.mmap):
-    """It is made of huge pages, so a disk can take it in large requests."""
+    """Marks a mapping as backed by huge pages, so that direct writes use it without a copy."""
 
 
 def make_huge(file: int, start: int, stop: int) -> bool:
     """Ask for huge pages in this range of a tmpfs file, which keeps its contents and grows as needed.
 
-    False if the kernel has none or does not allow it. `start` is a multiple of their size, and a ragged end is left.
+    False if the kernel has none or does not allow it. `start` must be page-aligned; a partial last page is skipped.
     """
     nbytes = (stop - start) // _HUGE_BYTES * _HUGE_BYTES
     if sys.platform != "linux" or not nbytes:
         return not nbytes
-    # The kernel fills the gaps around a small page, but passes over a range with none.
+    # The kernel only collapses a range that holds at least one small page, so write a byte into each.
     had = os.fstat(file).st_size
     for end in range(start + _HUGE_BYTES, stop + 1, _HUGE_BYTES):
         if end > had:

@@ -3,9 +3,10 @@
 import ctypes
 import errno
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 _AT_FDCWD, _RENAME_NOREPLACE = -100, 1
 _WAIT_BEFORE_WRITE_AND_WAIT_AFTER = 1 | 2 | 4
@@ -17,9 +18,7 @@ def file_system_of(folder: str) -> str | None:
     place = Path(os.path.realpath(folder))
     kinds = {}
     with suppress(OSError):
-        for line in Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines():
-            _, point, kind, *_ = line.split(" ")
-            kinds[re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point)] = kind
+        kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
     return next((kinds[str(above)] for above in (place, *place.parents) if str(above) in kinds), None)
 
 

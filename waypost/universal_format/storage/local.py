@@ -3,24 +3,30 @@
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import shutil
 import stat
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+
+import numpy as np
 
 from waypost.errors import CorruptError, UnusableStoreError
-from waypost.runtime.descriptors import File
+from waypost.runtime.deadlines import in_parallel
+from waypost.runtime.descriptors import File, keep_from_children
 from waypost.universal_format.storage import linux
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, PartStorage, Ready, always_ready
+from waypost.universal_format.storage.huge_pages import HugeMapping
 from waypost.universal_format.storage.locations import refuse_mangled_url
-from waypost.universal_format.storage.relay import relay
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _DIRECT_ALIGNMENT = 4096
 _DIRECT_FROM_BYTES = 1 << 20
+_HUGE_PAGES_FROM_BYTES = 4 * WRITE_CHUNK_BYTES
 # Bounds what the fsync at a file's end has to flush, so that a slow disk is not taken for a dead one.
 _MAX_UNSYNCED_BYTES = 1 << 30
 _MAX_BUFFERS_PER_READ = 1024
@@ -28,8 +34,8 @@ _MAX_FOLDERS_REMEMBERED = 4096
 _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL}
 
 
-class _Stream(ExitStack):
-    """Keeps the last file open.
+class _OpenFile(ExitStack):
+    """Keeps the file that was read last open for the next read.
 
     The kernel reads ahead, and caches in large pages, only for a descriptor that is read in order. A later restore
     from those pages takes a third less time.
@@ -45,11 +51,11 @@ class _Stream(ExitStack):
         return self._file
 
 
-class _ThreadState(threading.local):
-    stream: _Stream | None = None
+class _ThreadFiles(threading.local):
+    stream: _OpenFile | None = None
 
 
-_thread = _ThreadState()
+_thread = _ThreadFiles()
 
 
 class LocalStorage(PartStorage):
@@ -89,7 +95,7 @@ class LocalStorage(PartStorage):
 
     def read_into(self, path: str, start: int, buffers: Sequence[memoryview]) -> None:
         left = [buffer for buffer in reversed(buffers) if len(buffer)]
-        with self._call("reading", path), _Stream() as once:
+        with self._call("reading", path), _OpenFile() as once:
             file = (_thread.stream or once).file(self.describe(path))
             while left:
                 count = os.preadv(file, left[: -_MAX_BUFFERS_PER_READ - 1 : -1], start)
@@ -106,7 +112,7 @@ class LocalStorage(PartStorage):
         if _thread.stream is not None:
             yield
             return
-        stream = _thread.stream = _Stream()
+        stream = _thread.stream = _OpenFile()
         try:
             yield
         finally:
@@ -120,9 +126,9 @@ class LocalStorage(PartStorage):
             _sync_folder(os.path.dirname(self.describe(path)))
 
     def publish(self, path: str, contents: bytes) -> None:
-        with self._draft(path, contents) as draft:
+        with self._temporary(path, contents) as temporary:
             try:
-                os.replace(draft, self.describe(path))
+                os.replace(temporary, self.describe(path))
             except OSError as error:
                 if error.errno not in _UNSUPPORTED:
                     raise
@@ -130,15 +136,15 @@ class LocalStorage(PartStorage):
                 self._write_file(path, memoryview(contents), always_ready)
 
     def begin_parts(self, path: str, nbytes: int) -> str:
-        draft = f"{path}.{uuid.uuid4().hex}.tmp"
-        full = self.describe(draft)
+        temporary = f"{path}.{uuid.uuid4().hex}.tmp"
+        full = self.describe(temporary)
         with self._call("writing", path):
             self._make_folder(os.path.dirname(full))
             with open(full, "xb") as file:
                 file.truncate(nbytes)
                 os.fsync(file.fileno())
             _sync_folder(os.path.dirname(full))
-        return draft
+        return temporary
 
     def takes_parts(self, path: str, token: str) -> bool:
         return self.exists(token)
@@ -153,7 +159,7 @@ class LocalStorage(PartStorage):
         self.remove(token)
 
     def rename(self, path: str, new_path: str) -> None:
-        """Durably, and over a file that has the new name."""
+        """Rename a file durably, replacing any file at `new_path`."""
         with self._call("writing", new_path):
             folder = os.path.dirname(self.describe(new_path))
             self._make_folder(folder)
@@ -161,22 +167,22 @@ class LocalStorage(PartStorage):
             _sync_folder(folder)
 
     def _create_exclusively(self, path: str, contents: bytes) -> bool:
-        with self._draft(path, contents) as draft:
+        with self._temporary(path, contents) as temporary:
             try:
-                self._name_if_absent(draft, self.describe(path))
-            except (FileExistsError, FileNotFoundError):  # the draft is gone if the log has moved on and was swept
+                self._name_if_absent(temporary, self.describe(path))
+            except (FileExistsError, FileNotFoundError):  # clean-up of old slots may have removed the temporary file
                 return False
         return True
 
-    def _name_if_absent(self, draft: str, name: str) -> None:
+    def _name_if_absent(self, temporary: str, name: str) -> None:
         with _if_supported():
-            return os.link(draft, name)
+            return os.link(temporary, name)
         # SMB and FAT have no hard links, but can rename without replacing. A FUSE daemon may ignore that condition, or
         # check it against its own machine's cache only, and no test from one machine can tell.
         kind = linux.file_system_of(os.path.dirname(name))
         if kind and not kind.startswith("fuse"):
             with _if_supported():
-                return linux.rename_if_absent(draft, name)
+                return linux.rename_if_absent(temporary, name)
         raise self._no_exclusive_create("if it is a mounted bucket, give the bucket's own s3:// or gs:// URL; or ")
 
     def remove(self, path: str) -> None:
@@ -193,7 +199,7 @@ class LocalStorage(PartStorage):
             _sync_folder(os.path.dirname(self.describe(path)))
 
     def _make_folder(self, folder: str) -> None:
-        """Durably, even if it is there: whoever made it, or one above it, may not have synced its name."""
+        """Make a folder and its parents durable, even if they exist: their creator may not have synced them."""
         exists, parent = os.path.isdir(folder), os.path.dirname(folder)
         if exists and (folder in self._durable_folders or os.path.ismount(folder)):
             return
@@ -201,28 +207,28 @@ class LocalStorage(PartStorage):
         if not exists:
             with suppress(FileExistsError):
                 os.mkdir(folder)
-        with suppress(PermissionError) if exists else nullcontext():  # one above the root may be closed to reading
+        with suppress(PermissionError) if exists else nullcontext():  # a parent of the root may be unreadable
             _sync_folder(parent)
         if len(self._durable_folders) >= _MAX_FOLDERS_REMEMBERED:
             self._durable_folders.clear()
         self._durable_folders.add(folder)
 
     @contextmanager
-    def _draft(self, path: str, contents: bytes) -> Iterator[str]:
-        """A durable copy of `contents` beside `path`, for the block to move into place."""
-        draft = f"{path}.{uuid.uuid4().hex}.tmp"
+    def _temporary(self, path: str, contents: bytes) -> Iterator[str]:
+        """Write `contents` to a durable temporary file beside `path`, for the `with` block to move into place."""
+        temporary = f"{path}.{uuid.uuid4().hex}.tmp"
         try:
-            self._write_file(draft, memoryview(contents), always_ready)
+            self._write_file(temporary, memoryview(contents), always_ready)
             with self._call("writing", path):
-                yield self.describe(draft)
+                yield self.describe(temporary)
         finally:
             with self._call("writing", path, always=True), suppress(OSError):
-                os.unlink(self.describe(draft))
+                os.unlink(self.describe(temporary))
         with self._call("writing", path):
             _sync_folder(os.path.dirname(self.describe(path)))
 
     def _write_file(self, path: str, contents: memoryview, ready: Ready, start: int | None = None) -> None:
-        """With `start`, into that place of a file that exists."""
+        """Write and fsync a new file, or with `start` a range of an existing one."""
         full = self.describe(path)
         with self._call("writing", path):
             if start is None:
@@ -232,7 +238,7 @@ class LocalStorage(PartStorage):
                 opened = File(full, os.O_WRONLY)
                 os.lseek(opened.fileno(), start, os.SEEK_SET)
         file = opened.fileno()
-        # Direct writes leave the page cache to the data loader. The ragged end cannot be one.
+        # Direct writes leave the page cache to the data loader. The unaligned tail needs a buffered write.
         direct_until = len(contents) - len(contents) % _DIRECT_ALIGNMENT if _can_write_directly(contents) else 0
         done = synced = 0
 
@@ -259,7 +265,7 @@ class LocalStorage(PartStorage):
 
         try:
             if direct_until:
-                relay(contents, ready, write)
+                _write_through_huge_pages(contents, ready, write)
             while done < len(contents):
                 stop = min(done + WRITE_CHUNK_BYTES, direct_until if done < direct_until else len(contents))
                 ready(stop)
@@ -277,6 +283,34 @@ def _if_supported() -> Iterator[None]:
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
+
+
+def _write_through_huge_pages(contents: memoryview, ready: Ready, write: Callable[[memoryview], None]) -> None:
+    """Pass the leading whole chunks of a large buffer to `write` via huge pages, unless it is in huge pages already.
+
+    Other memory is made of scattered small pages. A direct write from it is cut into many small requests, which
+    halved a virtual disk's speed. The copy of each chunk overlaps with the write of the previous one.
+    """
+    if len(contents) < _HUGE_PAGES_FROM_BYTES or isinstance(contents.obj, HugeMapping):
+        return
+    try:
+        mapping = mmap.mmap(-1, 2 * WRITE_CHUNK_BYTES, mmap.MAP_PRIVATE)
+        # A fork must not share pages that a direct write is reading.
+        keep_from_children(mapping)
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    except (OSError, AttributeError):
+        return
+    halves = np.frombuffer(mapping, np.uint8).reshape(2, WRITE_CHUNK_BYTES)
+    count = len(contents) // WRITE_CHUNK_BYTES
+
+    def copy(number: int) -> None:
+        if number < count:
+            ready((number + 1) * WRITE_CHUNK_BYTES)
+            halves[number % 2] = np.frombuffer(contents, np.uint8, WRITE_CHUNK_BYTES, number * WRITE_CHUNK_BYTES)
+
+    copy(0)
+    for number in range(count):
+        in_parallel([partial(write, halves[number % 2].data), partial(copy, number + 1)], threads=2)
 
 
 def _can_write_directly(contents: memoryview) -> bool:

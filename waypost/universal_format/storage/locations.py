@@ -13,7 +13,7 @@ _SCHEME_AS_FOLDER = re.compile(rf"(?:^|/|::)({_SCHEME})::?(?=[/\\]|$)")
 
 
 def location_of(url: Url) -> str:
-    """The text of a checkpoint's path or URL."""
+    """A checkpoint's path or URL as a checked string."""
     text = _text_of(url)
     if not isinstance(text, str) or not text or "\0" in text:
         raise UsageError(f"a checkpoint's location must be a path or a URL, not {url!r}")
@@ -26,7 +26,7 @@ def location_of(url: Url) -> str:
 
 
 def local_path(name: str, value: object, kind: str = "folder") -> str:
-    """The text of the option `name`, which is a folder or a file on this machine and cannot be a URL."""
+    """The option `name` as a checked string. It must be a folder or a file on this machine, and not a URL."""
     path = _text_of(value)
     if not isinstance(path, str) or not path or "://" in path or "\0" in path or _mangled_scheme(path):
         raise UsageError(f"{name} must be the path of a {kind} on this node, not {value!r}")
@@ -54,7 +54,7 @@ def _mangled_scheme(path: str) -> str | None:
     for found in _SCHEME_AS_FOLDER.finditer(path):
         from fsspec.registry import known_implementations, registry
 
-        # A folder that the user has made may have such a name. One named after a protocol was made by this mistake.
+        # Accept an existing folder such as "mine:", but not "s3:", which an earlier mangled URL must have created.
         is_protocol = found[1].lower() in {*known_implementations, *registry}
         if is_protocol or not os.path.isdir(os.path.expanduser(path[: found.end()])):
             return found[1]

@@ -1,4 +1,4 @@
-"""Any file system that fsspec opens."""
+"""A `Storage` over any file system that fsspec opens, with parallel uploads for Google Cloud Storage and Azure."""
 
 import os
 import posixpath
@@ -61,7 +61,7 @@ class FsspecStorage(Storage):
     def describe(self, path: str) -> str:
         if not self.url.startswith(("http://", "https://")):
             return super().describe(path)
-        # A link is split into a folder and a name at its last slash, so the name may be part or all of its query.
+        # An HTTP URL is split at its last slash, so `path` may hold some of the query, which can be a secret.
         return self.url if "?" in self._root else super().describe(path.partition("?")[0])
 
     def list(self, folder: str) -> list[str]:
@@ -115,7 +115,7 @@ class FsspecStorage(Storage):
                     return False
             return True
         finally:
-            # A part that cannot be removed now goes with its checkpoint's folder.
+            # A part that cannot be removed now is removed with its checkpoint's folder.
             for part in parts.values():
                 with suppress(StorageError), self._call("removing", part, always=True):
                     self._fs.rm_file(self._full(part))
@@ -141,9 +141,11 @@ class FsspecStorage(Storage):
 
     def _create_exclusively(self, path: str, contents: bytes) -> bool:
         self._check_exclusive_create(path, self._create_probe)
-        return self._try_create(path, contents)
+        with self._call("writing", path):
+            return self._create_once(path, contents)
 
     def _create_probe(self, path: str, contents: bytes) -> bool:
+        """Create the probe file exclusively. Raise if the file system has no exclusive mode."""
         with self._call("writing", path), suppress(NotImplementedError, ValueError, TypeError):
             return self._create_once(path, contents)
         # A file system raises those for a mode that it does not know, but gcsfs also raises ValueError for any request
@@ -154,10 +156,6 @@ class FsspecStorage(Storage):
         with suppress(StorageError):
             self.remove(path)
         raise self._no_exclusive_create()
-
-    def _try_create(self, path: str, contents: bytes) -> bool:
-        with self._call("writing", path):
-            return self._create_once(path, contents)
 
     def _create_once(self, path: str, contents: bytes) -> bool:
         try:
@@ -226,7 +224,7 @@ def _file_system_at(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
 
 
 def _check_login(url: str, shown: str) -> None:
-    """A library would take the user's name for the host, and would quote the start of the password as a bad port."""
+    """Refuse an unescaped password: a library would misparse the URL, and quote part of the password as a bad port."""
     if any(re.search("[/?#]", secret) and f":{secret}@" in url for secret in secrets_in(url)):
         raise UsageError(f"the password for {shown} holds '/', '?' or '#'; write those as %2F, %3F and %23")
 
@@ -235,6 +233,6 @@ def _secrets_among(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets_among(value)
-        # A shorter one is a word such as gcsfs's token="anon".
+        # A shorter value is a keyword such as gcsfs's token="anon".
         elif isinstance(value, str) and len(value) >= 8 and _SECRET_OPTION.search(str(name)):
             yield value

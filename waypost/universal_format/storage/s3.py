@@ -3,21 +3,21 @@
 import logging
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from waypost.errors import StorageError, WaypostError
 from waypost.runtime.deadlines import in_parallel, while_wanted
-from waypost.universal_format.storage.base import PartStorage, Ready, always_ready
-from waypost.universal_format.storage.s3_client import Fault, Reply, RequestError, S3Client
+from waypost.universal_format.storage.base import PartStorage, Ready, always_ready, part_bytes
+from waypost.universal_format.storage.s3_client import FailureKind, Reply, RequestError, S3Client
 from waypost.universal_format.storage.s3_options import read_options, split_url
-from waypost.universal_format.storage.s3_upload import part_bytes, parts_at_once
 
 T = TypeVar("T")
 
 _log = logging.getLogger("waypost")
 _MAX_KEYS_PER_DELETE = 1000
+_MAX_UPLOAD_THREADS, _MAX_BYTES_IN_FLIGHT = 8, 1 << 30
 # Small enough to be still in cache when it is copied to its place.
 _RECEIVE_BYTES = 1 << 20
 
@@ -38,8 +38,7 @@ class S3Storage(PartStorage):
         return sorted(names - {""})
 
     def size(self, path: str) -> int:
-        with self._call("reading", path):
-            return self._stamp(path)[0]
+        return self.stamp(path)[0]
 
     def stamp(self, path: str) -> tuple[int, str]:
         with self._call("reading", path):
@@ -70,10 +69,10 @@ class S3Storage(PartStorage):
             reply = self._client.send("get_object", Key=self._key(path), Range=f"bytes={start}-{stop - 1}")
             with closing(reply["Body"]) as body:
                 if start and "ContentRange" not in reply and reply.get("ContentLength") != 0:
-                    raise RequestError("the store ignores byte ranges", Fault.WRONG_SET_UP)
+                    raise RequestError("the store ignores byte ranges", FailureKind.MISCONFIGURED)
                 while left:
-                    # Not received in place: a call that is stuck there could write after it was abandoned.
-                    # A reply that breaks off raises, so its end is that of the object.
+                    # Not received into the caller's buffers, since a stuck call could write after it was abandoned.
+                    # A reply that breaks off raises, so an empty read means that the object ends here.
                     if not (data := memoryview(body.read(min(_RECEIVE_BYTES, stop - start)))):
                         raise self._cut_short(path)
                     start += len(data)
@@ -105,7 +104,7 @@ class S3Storage(PartStorage):
 
         try:
             tasks = (partial(send_part, start) for start in range(0, len(contents), step))
-            self.complete_parts(path, token, in_parallel(tasks, parts_at_once(len(contents))), len(contents))
+            self.complete_parts(path, token, in_parallel(tasks, _parts_at_once(step)), len(contents))
         except BaseException:
             # If this fails too, the next sweep finds the upload.
             with suppress(WaypostError):
@@ -117,15 +116,10 @@ class S3Storage(PartStorage):
             return str(self._client.request("create_multipart_upload", Key=self._key(path))["UploadId"])
 
     def takes_parts(self, path: str, token: str) -> bool:
-        with self._call("writing", path):
-            try:
-                listed = self._client.request("list_parts", MaxParts=1, **self._upload(path, token))
-            except RequestError as error:
-                if error.code != "NoSuchUpload":
-                    raise
-                return False
-        # Some stores list an upload that is gone as an empty one, and an empty one is as well begun again.
-        return bool(listed.get("Parts"))
+        with self._call("writing", path), _ignoring("NoSuchUpload"):
+            # Some stores list an upload that is gone as an empty one, and restarting an empty one costs nothing.
+            return bool(self._client.request("list_parts", MaxParts=1, **self._upload(path, token)).get("Parts"))
+        return False
 
     def write_part(self, path: str, token: str, number: int, start: int, contents: memoryview) -> Reply:
         with self._call("writing", path):
@@ -135,18 +129,14 @@ class S3Storage(PartStorage):
     def complete_parts(self, path: str, token: str, receipts: Sequence[Reply], nbytes: int) -> None:
         upload = self._upload(path, token)
         with self._call("writing", path):
-            try:
+            with _ignoring("NoSuchUpload"):  # An earlier try, whose reply was lost, may have completed the upload.
                 self._client.request("complete_multipart_upload", MultipartUpload={"Parts": receipts}, **upload)
-            except RequestError as error:
-                # An earlier try, whose reply was lost, may have completed it.
-                if error.code != "NoSuchUpload":
-                    raise
             try:
                 size, _ = self._stamp(path)
             except FileNotFoundError:
-                raise RequestError("the upload was aborted, perhaps by a newer writer", Fault.FINAL) from None
+                raise RequestError("the upload was aborted, perhaps by a newer writer", FailureKind.FINAL) from None
             if size != nbytes:
-                raise RequestError(f"the store holds {size} bytes of the {nbytes} that were sent", Fault.FINAL)
+                raise RequestError(f"the store holds {size} bytes of the {nbytes} that were sent", FailureKind.FINAL)
 
     def abort_parts(self, path: str, token: str) -> None:
         with self._call("writing", path, always=True):
@@ -169,7 +159,7 @@ class S3Storage(PartStorage):
             return {"PartNumber": number, **self._client.receipt(reply["CopyPartResult"])}
 
         tasks = (partial(copy_part, start) for start in range(0, nbytes, step))
-        self.complete_parts(new_path, token, in_parallel(tasks, parts_at_once(nbytes)), nbytes)
+        self.complete_parts(new_path, token, in_parallel(tasks, _parts_at_once(step)), nbytes)
 
     def publish(self, path: str, contents: bytes) -> None:
         self.write(path, memoryview(contents))
@@ -180,18 +170,14 @@ class S3Storage(PartStorage):
         for key in tuple(keys):
             while len(key := posixpath.dirname(key)) > len(self._key(path)):
                 keys.add(f"{key}/")
-        doomed = sorted((keys | {self._key(path)}) - {""}, reverse=True)
-        for start in range(0, len(doomed), _MAX_KEYS_PER_DELETE):
+        to_delete = sorted((keys | {self._key(path)}) - {""}, reverse=True)
+        for start in range(0, len(to_delete), _MAX_KEYS_PER_DELETE):
             with self._call("removing", path):
-                self._client.retrying(partial(self._delete, doomed[start : start + _MAX_KEYS_PER_DELETE]))
+                self._client.retrying(partial(self._delete, to_delete[start : start + _MAX_KEYS_PER_DELETE]))
 
     def remove_file(self, path: str) -> None:
-        with self._call("removing", path):
-            try:
-                self._client.request("delete_object", Key=self._key(path))
-            except RequestError as error:
-                if error.code != "NoSuchKey":
-                    raise
+        with self._call("removing", path), _ignoring("NoSuchKey"):
+            self._client.request("delete_object", Key=self._key(path))
 
     def abort_writes(self, folder: str, is_dead: Callable[[str], bool]) -> None:
         prefix = self._prefix(folder)
@@ -230,14 +216,11 @@ class S3Storage(PartStorage):
         return {"Key": self._key(path), "UploadId": token}
 
     def _abort(self, upload: Reply, *, releasing: bool = False) -> None:
-        try:
+        with _ignoring("NoSuchUpload"):
             self._client.retrying(partial(self._client.send, "abort_multipart_upload", **upload), releasing=releasing)
-        except RequestError as error:
-            if error.code != "NoSuchUpload":
-                raise
 
     def _stamp(self, path: str) -> tuple[int, str]:
-        # The reply to a HEAD has no error code, so it tells neither a missing bucket nor an expired token.
+        # A one-byte GET, since the reply to a HEAD has no error code to show a missing bucket or an expired token.
         def attempt() -> tuple[int, str]:
             reply = self._client.send("get_object", Key=self._key(path), Range="bytes=0-0")
             with closing(reply["Body"]) as body:
@@ -254,12 +237,9 @@ class S3Storage(PartStorage):
             raise
 
     def _get(self, attempt: Callable[[], T]) -> T:
-        try:
+        with _ignoring("NoSuchKey"):
             return self._client.retrying(attempt)
-        except RequestError as error:
-            if error.code == "NoSuchKey":
-                raise FileNotFoundError from None
-            raise
+        raise FileNotFoundError
 
     def _delete(self, keys: Sequence[str]) -> None:
         reply = self._client.send("delete_objects", Delete={"Objects": [{"Key": key} for key in keys], "Quiet": True})
@@ -272,7 +252,7 @@ class S3Storage(PartStorage):
             with self._call(verb, folder):
                 page = self._client.request("list_objects_v2", Prefix=self._prefix(folder), **parameters)
                 if "IsTruncated" not in page:
-                    raise RequestError("the reply is not a listing; check the endpoint", Fault.WRONG_SET_UP)
+                    raise RequestError("the reply is not a listing; check the endpoint", FailureKind.MISCONFIGURED)
             yield from (found["Key"] for found in page.get("Contents", ()))
             yield from (found["Prefix"] for found in page.get("CommonPrefixes", ()))
             if not page["IsTruncated"]:
@@ -297,8 +277,21 @@ class S3Storage(PartStorage):
         return posixpath.join(self._key(folder), "")
 
 
+@contextmanager
+def _ignoring(code: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if error.code != code:
+            raise
+
+
+def _parts_at_once(bytes_per_part: int) -> int:
+    return min(max(_MAX_BYTES_IN_FLIGHT // bytes_per_part, 1), _MAX_UPLOAD_THREADS)
+
+
 def _scatter(data: memoryview, left: list[memoryview]) -> None:
-    """Fill the buffers at the end of `left`, and leave in it what is still unfilled."""
+    """Copy `data` into the buffers of the stack `left`, last first, and leave on the stack what is still unfilled."""
     while data:
         buffer = left.pop()
         count = min(len(buffer), len(data))

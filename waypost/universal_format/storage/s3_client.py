@@ -1,4 +1,4 @@
-"""Requests to one bucket: botocore sends each once, and this repeats those that may succeed until the deadline."""
+"""Requests to one S3 bucket. botocore sends each once; this module classifies failures and retries to the deadline."""
 
 import base64
 import hashlib
@@ -18,9 +18,8 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_e
 
 from waypost.errors import UsageError, WaypostError, some_of
 from waypost.redaction import safe_line
-from waypost.runtime.deadlines import current_timeout, note_setback, pause
+from waypost.runtime.deadlines import check_wanted, current_timeout, note_setback, pause
 from waypost.universal_format.storage.s3_options import S3Options
-from waypost.universal_format.storage.s3_upload import Body
 
 T = TypeVar("T")
 Reply = dict[str, Any]
@@ -29,8 +28,9 @@ _FEW_TRIES = 3
 _BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.1, 10.0
 _MAX_SILENCE_SECONDS = 30.0
 _MAX_CONNECTIONS = 32
+_SEND_BYTES = 1 << 20
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
-_PASSING = {
+_TRANSIENT = {
     *("RequestTimeout", "RequestTimeoutException", "PriorRequestNotComplete", "IncompleteBody", "BadDigest"),
     *("InternalError", "InternalFailure", "ServiceUnavailable", "IDPCommunicationError"),
     *("KMS.KMSInternalException", "KMS.DependencyTimeoutException", "KMS.KeyUnavailableException"),
@@ -40,13 +40,13 @@ _THROTTLED = re.compile(
     "Throttl|SlowDown|TooManyRequests|(Request|Bandwidth)LimitExceeded|(Limit|Throughput)ExceededException"
 )
 _RACES = {"ConditionalRequestConflict", "OperationAborted"}
-_WRONG_SET_UP = {
+_MISCONFIGURED = {
     *("NoSuchBucket", "InvalidBucketName", "AuthorizationHeaderMalformed", "InvalidToken", "InvalidStorageClass"),
     *("AccessControlListNotSupported", "KMS.NotFoundException", "KMS.DisabledException"),
 }
 # A redirect that botocore could not follow, no credentials, no permission, and a store that takes no writes.
-_WRONG_SET_UP_STATUSES = {301, 401, 403, 405}
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504, 509}
+_MISCONFIGURED_STATUSES = {301, 401, 403, 405}
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504, 509}
 _BROKEN_TRANSFER = (
     exceptions.ConnectionError,
     exceptions.ConnectionClosedError,
@@ -59,37 +59,62 @@ _WRITES = ("PutObject", "CreateMultipartUpload")
 _OUR_PARAMETERS = {"Bucket", "Key", "Body", "IfNoneMatch", "IfMatch", "ContentLength", "ContentMD5"}
 
 
-class Fault(Enum):
-    # Tried until the deadline; the second with credentials looked up anew.
-    PASSING = auto()
+class FailureKind(Enum):
+    # Retried until the deadline. All retried kinds but TRANSIENT also reload the credentials.
+    TRANSIENT = auto()
     EXPIRED = auto()
-    # Tried a few times, also with credentials looked up anew, in case they were being replaced.
-    DOUBTFUL = auto()
-    # Neither is tried again. The second says that no later request will do better.
+    # Retried a few times, in case credentials were being replaced. UNKNOWN_TRANSPORT never counts as permanent.
+    SUSPECT = auto()
+    UNKNOWN_TRANSPORT = auto()
+    # Not retried. MISCONFIGURED means that no later request will do better.
     FINAL = auto()
-    WRONG_SET_UP = auto()
+    MISCONFIGURED = auto()
 
 
-_RETRIED = {Fault.PASSING, Fault.EXPIRED, Fault.DOUBTFUL}
+_RETRIED_BRIEFLY = {FailureKind.SUSPECT, FailureKind.UNKNOWN_TRANSPORT}
+_RETRIED = {FailureKind.TRANSIENT, FailureKind.EXPIRED, *_RETRIED_BRIEFLY}
 
 
 class RequestError(OSError):
     """A failed request, with nothing of botocore's error attached, since that can hold credentials."""
 
-    def __init__(self, reason: str, fault: Fault, code: str = "", status: int = 0) -> None:
+    def __init__(self, reason: str, fault: FailureKind, code: str = "", status: int = 0) -> None:
         super().__init__(None, reason)
         self.fault, self.code, self.status = fault, code, status
 
     @property
     def is_permanent(self) -> bool:
-        """Whether it shows, once its retries are spent, that the store cannot work as it is set up."""
+        """Whether this failure, with its retries spent, shows that the store cannot work as it is configured."""
         # Ceph reports a full bucket with a 403.
-        if self.fault is Fault.PASSING or "Quota" in self.code:
+        if self.fault is FailureKind.TRANSIENT or "Quota" in self.code:
             return False
-        refused = self.code in _WRONG_SET_UP or self.status in _WRONG_SET_UP_STATUSES
-        # botocore raises this one for any failure of a connection that it has no other class for.
-        is_transport = str(self.strerror).startswith(exceptions.HTTPClientError.__name__)
-        return refused or (self.fault in (Fault.DOUBTFUL, Fault.WRONG_SET_UP) and not is_transport)
+        refused = self.code in _MISCONFIGURED or self.status in _MISCONFIGURED_STATUSES
+        return refused or self.fault in (FailureKind.SUSPECT, FailureKind.MISCONFIGURED)
+
+
+class _UploadBody:
+    """A buffer with as much of a file's interface as botocore needs, so that it is sent without a copy."""
+
+    def __init__(self, contents: memoryview) -> None:
+        self._contents, self._at = contents, 0
+
+    def __len__(self) -> int:
+        return len(self._contents)
+
+    def read(self, size: int = -1) -> memoryview | bytes:
+        # Abandoned work must not complete a request: its buffer may hold another step by now.
+        check_wanted()
+        # Return more than was asked for: the sender accepts that, and each call competes with training for the GIL.
+        chunk = self._contents[self._at :] if size < 0 else self._contents[self._at :][: max(size, _SEND_BYTES)]
+        self._at += len(chunk)
+        return chunk if len(chunk) else b""
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._at, os.SEEK_END: len(self)}[whence]
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
 
 
 class S3Client:
@@ -108,7 +133,7 @@ class S3Client:
                 raise UsageError(f"unknown s3_additional_kwargs: {some_of(sorted(map(str, unknown)))}")
 
     def send(self, operation: str, **parameters: Any) -> Reply:
-        """One try. Call it under `retrying`, with whatever else has to be done again if it fails."""
+        """Send a request once. Call this under `retrying`, together with whatever else a retry must repeat."""
         client = self._client()
         model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[operation])
         extra = {name: value for name, value in self._options.request.items() if name in model.input_shape.members}
@@ -122,7 +147,7 @@ class S3Client:
         """Upload an object or a part. A checksum costs a pass over the data, so it goes only to a bucket that asks."""
         digest = {"ContentMD5": _md5(contents)} if self._sends_md5 else {}
         try:
-            return self.retrying(lambda: self.send(operation, Body=Body(contents), **digest, **parameters))
+            return self.retrying(lambda: self.send(operation, Body=_UploadBody(contents), **digest, **parameters))
         except RequestError as error:
             # Object Lock with a retention period refuses an upload that has no checksum.
             if digest or error.status != 400 or not re.search("content-?md5", str(error.strerror), re.IGNORECASE):
@@ -131,19 +156,19 @@ class S3Client:
         return self.put(operation, contents, **parameters)
 
     def retrying(self, attempt: Callable[[], T], *, releasing: bool = False) -> T:
-        """`releasing` is for clean-up after a failure, which gets a few tries even if its work was abandoned."""
-        doubts = 0
+        """Repeat `attempt` while it may yet succeed. Clean-up (`releasing`) gets a few tries, even if abandoned."""
+        brief_tries = 0
 
         def give_up(state: RetryCallState) -> bool:
-            nonlocal doubts
+            nonlocal brief_tries
             error = state.outcome and state.outcome.exception()
             assert isinstance(error, RequestError)
             note_setback(str(error.strerror))
-            if error.fault is not Fault.PASSING:
+            if error.fault is not FailureKind.TRANSIENT:
                 self._clients = {}
-            doubts += releasing or error.fault is Fault.DOUBTFUL
-            # A supervisor gives up first, and says more; this is for work that has none.
-            return doubts >= _FEW_TRIES or (state.seconds_since_start or 0) > current_timeout() + 1
+            brief_tries += releasing or error.fault in _RETRIED_BRIEFLY
+            # Under `supervise` the deadline fires first, with a better message. This limit is for unsupervised calls.
+            return brief_tries >= _FEW_TRIES or (state.seconds_since_start or 0) > current_timeout() + 1
 
         retrying = Retrying(
             retry=retry_if_exception(lambda error: isinstance(error, RequestError) and error.fault in _RETRIED),
@@ -167,7 +192,7 @@ class S3Client:
         raise failure
 
     def receipt(self, part: Reply) -> Reply:
-        """What completing an upload must repeat from the reply to a part."""
+        """The fields of a part's reply that the request to complete the upload must repeat."""
         names = ("ETag", f"Checksum{self._options.request.get('ChecksumAlgorithm', '').upper()}")
         return {name: part[name] for name in names if name in part}
 
@@ -178,13 +203,13 @@ class S3Client:
         return {"CopySource": {"Bucket": self._bucket, "Key": key}, **encryption}
 
     def refusal(self, code: str, message: str, status: int = 0) -> RequestError:
-        reason, fault = self._scrub(f"{code}{f' ({status})' if status else ''}: {message}"), Fault.FINAL
+        reason, fault = self._scrub(f"{code}{f' ({status})' if status else ''}: {message}"), FailureKind.FINAL
         if code in _EXPIRED:
-            fault = Fault.EXPIRED
-        elif code in _PASSING | _RACES or _THROTTLED.search(code) or status in _PASSING_STATUSES:
-            fault = Fault.PASSING
+            fault = FailureKind.EXPIRED
+        elif code in _TRANSIENT | _RACES or _THROTTLED.search(code) or status in _TRANSIENT_STATUSES:
+            fault = FailureKind.TRANSIENT
         elif status in (401, 403):
-            reason, fault = f"{reason.rstrip('.')}; check the credentials and their permissions", Fault.DOUBTFUL
+            reason, fault = f"{reason.rstrip('.')}; check the credentials and their permissions", FailureKind.SUSPECT
         return RequestError(reason, fault, code, status)
 
     def _client(self) -> Any:
@@ -219,7 +244,7 @@ class S3Client:
         return Config(**settings)
 
     def _scrub(self, text: str) -> str:
-        """Stores and libraries quote the headers and arguments that they reject."""
+        """Mask the secrets in an error's text: stores and libraries quote the headers and arguments they reject."""
         variables = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
         for secret in (*self._options.secrets, *map(os.environ.get, variables)):
             if isinstance(secret, str) and len(secret.strip()) >= 8:
@@ -228,17 +253,19 @@ class S3Client:
         return safe_line(text)[:500]
 
 
-def _fault_of(error: Exception) -> Fault:
+def _fault_of(error: Exception) -> FailureKind:
     if isinstance(error, exceptions.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return Fault.WRONG_SET_UP
+        return FailureKind.MISCONFIGURED
     if isinstance(error, _BROKEN_TRANSFER):
-        return Fault.PASSING
+        return FailureKind.TRANSIENT
     # botocore has no class for a refresh that gave expired credentials.
     if isinstance(error, exceptions.CredentialRetrievalError) or "still expired" in str(error):
-        return Fault.EXPIRED
+        return FailureKind.EXPIRED
     if isinstance(error, ValueError) and "Invalid endpoint" in str(error):
-        return Fault.WRONG_SET_UP
-    return Fault.DOUBTFUL if isinstance(error, exceptions.BotoCoreError) else Fault.FINAL
+        return FailureKind.MISCONFIGURED
+    if type(error) is exceptions.HTTPClientError:  # any failure of a connection that botocore has no other class for
+        return FailureKind.UNKNOWN_TRANSPORT
+    return FailureKind.SUSPECT if isinstance(error, exceptions.BotoCoreError) else FailureKind.FINAL
 
 
 def _session(profile: str | None) -> Any:
@@ -263,7 +290,7 @@ def _md5(contents: bytes | memoryview) -> str:
 
 
 def _check_whole(http_response: Any, model: Any, **_: object) -> None:
-    """botocore takes a listing that was cut off after its headers for an empty one."""
+    """Raise on a truncated reply. botocore would take a listing that was cut off after its headers for an empty one."""
     streamed = model.has_streaming_output and http_response.status_code < 300
     if not streamed and model.http["method"] != "HEAD" and http_response.status_code != 204:
         expected, actual = int(http_response.headers.get("Content-Length", 0)), len(http_response.content)

@@ -1,4 +1,4 @@
-"""What an s3:// URL, s3fs's options and fsspec's configuration ask of a client."""
+"""Parsing an s3:// URL, and turning s3fs-style options and fsspec's configuration into botocore's arguments."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ _KINDS: dict[str, type] = {
     **dict.fromkeys(["anon", "use_ssl", "requester_pays"], bool),
     **dict.fromkeys(["client_kwargs", "config_kwargs", "s3_additional_kwargs"], Mapping),
 }
-# Nothing is cached here, whatever these say.
-_MOOT = {"use_listings_cache", "skip_instance_cache"}
+# Accepted and ignored, since nothing is cached.
+_IGNORED = {"use_listings_cache", "skip_instance_cache"}
 _CLIENT_ARGUMENTS = {*_CREDENTIALS.values(), "region_name", "endpoint_url", "use_ssl", "verify", "aws_account_id"}
 _TRUTH = {"true": True, "1": True, "false": False, "0": False, "": False}
 
@@ -45,12 +45,12 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 def read_options(given: Mapping[str, Any]) -> S3Options:
-    if unknown := given.keys() - _KINDS.keys() - _ALIASES.keys() - _MOOT:
+    if unknown := given.keys() - _KINDS.keys() - _ALIASES.keys() - _IGNORED:
         raise UsageError(
             f"unknown storage_options for S3: {some_of(sorted(map(str, unknown)))}; there are {', '.join(_KINDS)}"
         )
     options: dict[str, Any] = {}
-    # fsspec's configuration also serves s3fs itself, so what means nothing here is passed over.
+    # fsspec's configuration also serves s3fs itself, so its unknown options are ignored.
     for source in (fsspec.config.conf.get("s3", {}), fsspec.config.conf.get("s3a", {}), given):
         for alias, value in source.items():
             if (name := _ALIASES.get(alias, alias)) in _KINDS and value is not None:

@@ -19,7 +19,7 @@ MAX_CHUNKS = 1 << 22
 
 _BAND_BYTES = MAX_CHUNK_BYTES
 _MIN_CHUNK_BYTES = 3 << 19
-# Narrower columns would cost every reader more in strided copies than they save a few.
+# Narrower columns would cost all readers more in strided copies than they save the readers of column shards.
 _MIN_COLUMN_BYTES = 64
 _MAX_PADDING = 0.01
 _COUNTS_TRIED = 64
@@ -40,7 +40,7 @@ class ZarrIndex(RankIndex, frozen=True, kw_only=True):
 
 
 def band_and_chunk(shape: Shape, itemsize: int) -> tuple[Shape, Shape]:
-    """A band is a contiguous run of the tensor, and is cut into chunks on the axis after the one that ends it."""
+    """The shapes of a tensor's bands and chunks. A band is a contiguous run of rows, and a chunk a column of a band."""
     if not shape or 0 in shape:
         return (1,) * len(shape), (1,) * len(shape)
     axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) * itemsize <= _BAND_BYTES)
@@ -60,7 +60,7 @@ def band_and_chunk(shape: Shape, itemsize: int) -> tuple[Shape, Shape]:
 
 
 def _even_step(size: int, most: int) -> int:
-    """Zarr stores the last chunk at full size, so the step should nearly divide `size`."""
+    """A step of at most `most` that nearly divides `size`, since Zarr pads the last chunk to full size."""
     fewest = -(-size // most)
     steps = [-(-size // count) for count in range(fewest, fewest + _COUNTS_TRIED)]
     return min(steps, key=lambda step: max(_padding(size, step), _MAX_PADDING))

@@ -21,8 +21,8 @@ from waypost.universal_format.reader import (
     stored_entry,
 )
 from waypost.universal_format.storage import Readable
-from waypost.universal_format.transfer import Copy, Destination, StoredPiece
-from waypost.universal_format.zarr_grid import (
+from waypost.universal_format.transfer import Destination, PieceCopy, StoredPiece
+from waypost.universal_format.zarr.grid import (
     MAX_CHUNK_BYTES,
     MAX_CHUNKS,
     TRAILER_BYTES,
@@ -32,7 +32,7 @@ from waypost.universal_format.zarr_grid import (
     cells,
     chunk_path,
 )
-from waypost.universal_format.zarr_nodes import is_fit
+from waypost.universal_format.zarr_nodes import is_valid_folder
 
 
 class ZarrReader(StoredReader):
@@ -59,18 +59,20 @@ class ZarrReader(StoredReader):
         for name, entry in self.entries.items():
             if isinstance(entry, TensorEntry) and (fault := _fault_of(index.arrays.get(name), entry)):
                 raise CorruptError(f"{where} is malformed: {name[:200]!r} {fault}")
-        if not all(is_fit(folder) for folder in index.nodes if folder):
+        if not all(is_valid_folder(folder) for folder in index.nodes if folder):
             raise CorruptError(f"{where} is malformed: one of its nodes is not in a folder of the checkpoint")
         return index
 
-    def plan(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> list[Copy]:
+    def plan(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> list[PieceCopy]:
         copies = []
         for name, destination in wanted:
             if destination.box.volume:
                 entry = stored_entry(view, name)
                 check_box(destination.box, entry)
                 for overlap in find_overlaps(destination.box, self._tiling(entry)):
-                    copies.append(Copy(self._piece(entry, overlap.holder, overlap.source), overlap.part, destination))
+                    copies.append(
+                        PieceCopy(self._piece(entry, overlap.holder, overlap.source), overlap.part, destination)
+                    )
         pieces = {(copy.piece.path, copy.piece.nbytes): copy.piece for copy in copies}
         checks = (partial(self.check_size, piece) for key, piece in pieces.items() if key not in self._right_size)
         in_parallel(checks, self.storage.read_threads)
@@ -78,7 +80,7 @@ class ZarrReader(StoredReader):
         return copies
 
     def chunks(self, entry: TensorEntry) -> Iterator[StoredPiece]:
-        """Those of the entry's own array, which for an alias is a copy that only other tools read."""
+        """The chunks of the entry's own array. For an alias, that array is a copy that only other tools read."""
         boxes = cells(Box.whole(entry.shape), self._index.arrays[entry.name].chunk_shape)
         return (self._piece(entry, number, box) for number, box in enumerate(boxes))
 
@@ -86,7 +88,7 @@ class ZarrReader(StoredReader):
         check_file_size(self.storage, chunk.path, chunk.nbytes + TRAILER_BYTES)
 
     def _tiling(self, entry: TensorEntry) -> Tiling:
-        """The holder of a box is the number of its chunk."""
+        """The entry's chunks as a `Tiling`, with each chunk's number as its holder."""
         shape, chunk_shape = key = entry.shape, self._index.arrays[entry.name].chunk_shape
         if key not in self._tilings:
             self._tilings[key] = Tiling.of(list(enumerate(cells(Box.whole(shape), chunk_shape))), len(shape))
@@ -104,7 +106,7 @@ class ZarrReader(StoredReader):
 def _fault_of(stored: StoredArray | None, entry: TensorEntry) -> str | None:
     if stored is None:
         return "has no array"
-    if not is_fit(stored.folder):
+    if not is_valid_folder(stored.folder):
         return "is not in a folder of the checkpoint"
     nbytes = prod(stored.chunk_shape) * DTYPES[entry.dtype].itemsize
     if len(stored.chunk_shape) != len(entry.shape) or not 0 < nbytes <= MAX_CHUNK_BYTES:
