@@ -17,7 +17,7 @@ from waypost.elastic.driver import ray_adapter, registry
 # A soak has the faults of a month in minutes, so the controller must forgive as much faster.
 _HURRIED = [
     (worker_pool, "NODE_MEMORY_SECONDS", 3.0),
-    (worker_pool, "PARDON_SECONDS", 0.5),
+    (worker_pool, "READMIT_SECONDS", 0.5),
     (worker_pool, "_MAX_BACKOFF_SECONDS", 0.1),
 ]
 _HURRIED_IF_FORKED = [(worker_pool, "SETTLE_SECONDS", 1.0), (watchdog, "STARTING_SILENCE_SECONDS", 4.0)]

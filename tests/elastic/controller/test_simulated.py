@@ -4,7 +4,7 @@ import pytest
 
 from tests.elastic.controller.chaos import GENTLE, LOOP_MOMENTS, MOMENTS, ROUGH, Plan
 from tests.elastic.controller.simulator import World
-from waypost.elastic.controller.saving import Saving
+from waypost.elastic.controller.saving import SaveTracker
 from waypost.elastic.controller.state import ControllerState
 from waypost.elastic.controller.worker_pool import WorkerPool
 from waypost.elastic.protocol.policy import Policy
@@ -31,9 +31,9 @@ def test_a_seed_replays():
     ("owner", "name", "broken"),
     [
         (ControllerState, "is_holder", lambda self, worker: worker.holds is not None or worker.joined is not None),
-        (ControllerState, "go_to", lambda self, step: setattr(self, "step", step)),
+        (ControllerState, "set_restored_step", lambda self, step: setattr(self, "step", step)),
         (ControllerState, "revoke", lambda self, why: None),
-        (Saving, "is_durable", True),
+        (SaveTracker, "is_durable", True),
         (WorkerPool, "_is_needed", lambda *_: False),
         (WorkerPool, "is_barred", lambda *_: False),
     ],

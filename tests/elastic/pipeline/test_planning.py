@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from waypost.elastic.controller.pipelines.layouts import (
+from waypost.elastic.controller.pipeline.layouts import (
     TOLERANCE,
-    Costs,
-    Request,
-    keepers_of,
+    LayerCosts,
+    LayoutRequest,
+    assign_workers,
+    backup_ranks_of,
     replica_counts,
-    seated,
     stages_for,
 )
 from waypost.elastic.pipeline.schedule import entry_order, path_of, turns_of
@@ -24,7 +24,7 @@ from waypost.recovery.policy import reach_of
 
 
 def even(layers):
-    return Costs([1.0] * layers, [100] * layers, [0] * layers, [25] * layers)
+    return LayerCosts([1.0] * layers, [100] * layers, [0] * layers, [25] * layers)
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 9)), min_size=1, max_size=9), st.integers(1, 9), st.data())
@@ -32,8 +32,8 @@ def test_the_stages_fit_and_are_nearly_the_fastest(layers, count, data):
     (seconds, sizes), count, memory = zip(*layers, strict=True), min(count, len(layers)), data.draw(st.integers(5, 60))
     ways = [list(pairwise([0, *cuts, len(layers)])) for cuts in combinations(range(1, len(layers)), count - 1)]
     limits = [[way for way in ways if all(sum(sizes[a:b]) <= m for a, b in way)] for m in (0.7 * memory, memory)]
-    fitting, costs = limits[0] or limits[1], Costs(seconds, sizes, [0] * len(layers), sizes)
-    found = stages_for(Request(costs, [set()] * count, 8, memory, count))
+    fitting, costs = limits[0] or limits[1], LayerCosts(seconds, sizes, [0] * len(layers), sizes)
+    found = stages_for(LayoutRequest(costs, [set()] * count, 8, memory, count))
     assert (found is None) == (not fitting)
     if found:
         assert [(stage.start, stage.stop) for stage in found] in fitting
@@ -43,9 +43,9 @@ def test_the_stages_fit_and_are_nearly_the_fastest(layers, count, data):
 
 def test_the_neighbours_take_over_a_lost_stage_and_keep_their_own():
     held = [{9, 10, 11}, {0, 1, 2}, {6, 7, 8}]
-    stages = stages_for(Request(even(12), held, 8, stages=4))
+    stages = stages_for(LayoutRequest(even(12), held, 8, stages=4))
     assert stages == [range(4), range(4, 8), range(8, 12)]
-    assert seated(stages, [1, 1, 1], held, [100] * 12, "aaa") == [[1], [2], [0]]
+    assert assign_workers(stages, [1, 1, 1], held, [100] * 12, "aaa") == [[1], [2], [0]]
 
 
 @pytest.mark.parametrize(
@@ -53,15 +53,15 @@ def test_the_neighbours_take_over_a_lost_stage_and_keep_their_own():
 )
 def test_a_stages_replicas_are_not_all_on_one_node(counts, nodes):
     stages = [range(at, at + 1) for at in range(len(counts))]
-    seats = seated(stages, counts, [()] * len(nodes), [100] * len(counts), nodes)
+    seats = assign_workers(stages, counts, [()] * len(nodes), [100] * len(counts), nodes)
     assert sorted(worker for stage in seats for worker in stage) == list(range(len(nodes)))
     assert [len({nodes[worker] for worker in stage}) for stage in seats] == [min(count, 2) for count in counts]
 
 
 def test_left_to_the_controller_the_stages_follow_the_costs():
     def count(microbatches, gradient_bytes):
-        costs = Costs([0.01] * 8, [100] * 8, [0] * 8, [gradient_bytes] * 8)
-        return len(stages_for(Request(costs, [set()] * 4, microbatches)))
+        costs = LayerCosts([0.01] * 8, [100] * 8, [0] * 8, [gradient_bytes] * 8)
+        return len(stages_for(LayoutRequest(costs, [set()] * 4, microbatches)))
 
     assert count(16, 1000) == 1
     assert count(16, 10**8) == 4
@@ -90,8 +90,8 @@ def test_as_few_stages_as_can_be_are_beyond_averaging_and_speed_comes_second(lay
 
     ways = (pairwise([0, *cuts, len(layers)]) for cuts in combinations(range(1, len(layers)), count - 1))
     fewest, fastest = min(cost([range(*pair) for pair in way]) for way in ways)
-    costs, reach = Costs(seconds, *[[1] * len(layers)] * 3), reach_of(policy, kinds, range(len(layers)))
-    fatal, slowest = cost(stages_for(Request(costs, [set()] * count, 8, stages=count, reach=reach)))
+    costs, reach = LayerCosts(seconds, *[[1] * len(layers)] * 3), reach_of(policy, kinds, range(len(layers)))
+    fatal, slowest = cost(stages_for(LayoutRequest(costs, [set()] * count, 8, stages=count, reach=reach)))
     assert fatal == fewest and slowest <= TOLERANCE * fastest * 1.000001
 
 
@@ -109,15 +109,15 @@ def test_as_few_stages_as_can_be_are_beyond_averaging_and_speed_comes_second(lay
     ],
 )
 def test_under_checkfree_replicas_stand_in_where_averaging_cannot(workers, stages, memory, counts):
-    costs = Costs([0.01, 0.01, 0.01, 0.05, 0.01, 0.01, 0.01, 0.01], [100] * 8, [0] * 8, [10**9] * 8)
+    costs = LayerCosts([0.01, 0.01, 0.01, 0.05, 0.01, 0.01, 0.01, 0.01], [100] * 8, [0] * 8, [10**9] * 8)
     reach = reach_of(Policy("checkfree"), "EaaaaaaH", range(8))
-    request = Request(costs, [set()] * workers, 16, memory, stages, reach=reach)
+    request = LayoutRequest(costs, [set()] * workers, 16, memory, stages, reach=reach)
     assert replica_counts(request, stages_for(request)) == counts
 
 
 def test_a_snapshot_is_kept_on_another_node_and_not_by_a_neighbour():
-    assert keepers_of([[0], [1], [2], [3]], "aaaa") == [2, 3, 0, 1]
-    assert ["abab"[rank] for rank in keepers_of([[0], [1], [2], [3]], "abab")] == list("baba")
+    assert backup_ranks_of([[0], [1], [2], [3]], "aaaa") == [2, 3, 0, 1]
+    assert ["abab"[rank] for rank in backup_ranks_of([[0], [1], [2], [3]], "abab")] == list("baba")
 
 
 def test_a_plain_pipeline_runs_1f1b():

@@ -5,11 +5,11 @@ import pytest
 from tests.elastic.controller.chaos import GENTLE, ROUGH, Plan
 from tests.elastic.controller.test_simulated import outcome_of
 from tests.elastic.pipeline.simulator import LATE_MOMENTS, World
-from waypost.elastic.controller.pipelines.history import History, Inventory
-from waypost.elastic.controller.pipelines.layouts import _Cutter
-from waypost.elastic.controller.pipelines.moves import Moves
-from waypost.elastic.controller.pipelines.placing import Placing
-from waypost.elastic.controller.pipelines.rendezvous import PipelineRendezvous
+from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
+from waypost.elastic.controller.pipeline.layout_planner import LayoutPlanner
+from waypost.elastic.controller.pipeline.layouts import _Partitioner
+from waypost.elastic.controller.pipeline.mode import PipelineMode
+from waypost.elastic.controller.pipeline.transfers import TransferPlan
 from waypost.elastic.controller.state import ControllerState
 from waypost.elastic.protocol.policy import Policy
 
@@ -27,15 +27,15 @@ def test_every_schedule_keeps_the_layers_right_and_ends():
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (Moves, "_ties", lambda self: {}),
-        (Moves, "_spread", lambda self: []),
-        (Placing, "_reach", lambda *_: []),
-        (PipelineRendezvous, "_saves_first", lambda self: False),
-        (PipelineRendezvous, "_verifies", lambda *_: False),
+        (TransferPlan, "_ties", lambda self: {}),
+        (TransferPlan, "_spread", lambda self: []),
+        (LayoutPlanner, "_reach", lambda *_: []),
+        (PipelineMode, "_saves_first", lambda self: False),
+        (PipelineMode, "_start_verification", lambda *_: False),
         (ControllerState, "give_up", lambda self, error, traceback="": self.end(error=error)),
-        (_Cutter, "_is_exposed", lambda *_: False),
-        (History, "_events", lambda *_: []),
-        (Inventory, "newest", lambda self, step: {layer: (1, 1) for layer, _ in self._holders}),
+        (_Partitioner, "_is_exposed", lambda *_: False),
+        (LayerHistory, "_events", lambda *_: []),
+        (CopyIndex, "newest", lambda self, step: {layer: (1, 1) for layer, _ in self._holders}),
     ],
 )
 def test_the_simulator_catches_a_broken_controller(monkeypatch, owner, name, broken):

@@ -1,6 +1,11 @@
 """The controller: events and the time go in, and actions come out. It has no clock, socket, file or Ray.
 
-`machine` is the whole; `ledger` is what it knows, `staffing` chooses the workers, `forming` makes a generation of them,
-`stepping` commits steps and `saving` makes them durable. `watchdog` and `stragglers` diagnose, `budget` says when to
-give up, and `status` reports. `briefing` cuts what a generation is told into each member's part.
+Each line uses only the lines above it:
+
+- `events` has the inputs and outputs, and `state` what the controller knows.
+- `worker_pool` chooses the workers, `rendezvous` forms a generation of them, `saving` tracks saves, `budget` says when
+  to give up, `watchdog` and `stragglers` diagnose, and `status` reports. `fan_out` cuts messages down for each member.
+- `mode` is the interface for all that depends on the kind of job, and `commit` is where a step is committed.
+- `data_parallel`, `pipeline` and `restart` implement that interface.
+- `machine` is the state machine, which chooses one of the three.
 """

@@ -7,18 +7,23 @@ from waypost.elastic.protocol.messages import FromWorker, Hello, ToWorker
 
 
 class Heard(NamedTuple):
+    """A worker has sent a message."""
+
     worker: int
     message: Hello | FromWorker
 
 
 class Lost(NamedTuple):
+    """A worker's process or connection has ended."""
+
     worker: int
     why: str
-    # It can never start, whichever node it is put on.
-    fatal: bool = False
+    fatal: bool = False  # it could not be started at all
 
 
 class Draining(NamedTuple):
+    """Ray or the user is taking this node away."""
+
     node: str
 
 
@@ -28,13 +33,13 @@ class Scale(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """End at the next step boundary, once that is durable."""
+    """Save at the next step boundary, and end the job."""
 
     cause: str
 
 
 class Ousted(NamedTuple):
-    """The root is another's, so there is nothing more that the job could save."""
+    """Another job has taken the root, so this one can save nothing more."""
 
     why: str
 
@@ -48,7 +53,7 @@ Event = Heard | Lost | Draining | Scale | Stop | Ousted | RootInDoubt
 
 class Launch(NamedTuple):
     worker: int
-    avoid: tuple[str, ...]
+    avoid: tuple[str, ...]  # the nodes that it must not be put on
 
 
 class Kill(NamedTuple):
@@ -56,7 +61,7 @@ class Kill(NamedTuple):
 
 
 class SetAside(NamedTuple):
-    """It will never train, and lives on only so that no other worker is given its GPU."""
+    """The worker will never train, and lives on only so that no other is given its GPU."""
 
     worker: int
 
@@ -69,17 +74,14 @@ class Send(NamedTuple):
 class Log(NamedTuple):
     kind: str
     fields: dict[str, Any]
-    # For the user's terminal.
-    warning: str = ""
+    warning: str = ""  # for the user's terminal
 
 
 class End(NamedTuple):
-    # Whose function has returned, by rank.
-    finishers: Sequence[int] = ()
+    finishers: Sequence[int] = ()  # the workers whose function has returned, by rank
     error: str = ""
     traceback: str = ""
-    # It was asked to stop.
-    stopped: bool = False
+    stopped: bool = False  # the job was asked to stop
 
 
 Action = Launch | Kill | SetAside | Send | Log | End

@@ -1,315 +1,245 @@
-"""The state machine: what each event means."""
+"""The controller's state machine: what each event means, whatever the job's mode."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from waypost.elastic.controller import watchdog
-from waypost.elastic.controller.budget import Budget
-from waypost.elastic.controller.events import (
-    Action,
-    Draining,
-    Event,
-    Heard,
-    Log,
-    Lost,
-    Ousted,
-    RootInDoubt,
-    Scale,
-    Stop,
-)
-from waypost.elastic.controller.pipelines.history import History
-from waypost.elastic.controller.pipelines.rendezvous import PipelineRendezvous
-from waypost.elastic.controller.pipelines.status import pipeline_status
-from waypost.elastic.controller.pipelines.stepping import PipelineStepping
+from waypost.elastic.controller import events, watchdog
+from waypost.elastic.controller.budget import FailureBudget
+from waypost.elastic.controller.data_parallel import DataParallelMode
+from waypost.elastic.controller.mode import Components, Mode, UndecidedMode
+from waypost.elastic.controller.pipeline.mode import PipelineMode
 from waypost.elastic.controller.rendezvous import Rendezvous
-from waypost.elastic.controller.saving import Saving
-from waypost.elastic.controller.state import ControllerState, Generation, State, Worker
+from waypost.elastic.controller.restart import RestartMode
+from waypost.elastic.controller.saving import SaveTracker
+from waypost.elastic.controller.state import ControllerState, Generation, Worker, WorkerState
 from waypost.elastic.controller.status import status_of
-from waypost.elastic.controller.stepping import Stepping
+from waypost.elastic.controller.stragglers import StragglerDetector
 from waypost.elastic.controller.worker_pool import WorkerPool
-from waypost.elastic.protocol import messages as said
-from waypost.elastic.protocol.plans import Blueprint
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.policy import RESTART, Policy
 
 TICK_SECONDS = 0.1
-# Between ticks, all workers are looked at only once there has been a change for each so many of them. To look at each
-# change while a large group comes in one by one would be quadratic.
+# Between ticks, `_reconcile` runs only after one change for every so many workers. It goes through all of them, so
+# running it after each change while a large group comes in one by one would take quadratic time.
 _WORKERS_PER_CHANGE = 32
-_SKIPPED_LOOP = said.Failed("the function returned before its loop, which other workers have entered", "")
+_SKIPPED_LOOP = messages.Failed("the function returned before its loop, which other workers have entered", "")
+
+
+def _choose_mode(components: Components, first: messages.Ready) -> Mode:
+    """The job's mode, from its policy and the first worker to be ready. Only a worker can tell of a pipeline."""
+    if components.state.policy.mode == RESTART:
+        return RestartMode(components)
+    return DataParallelMode(components) if first.stock is None else PipelineMode(components, first.stock.blueprint)
 
 
 class Controller:
-    """Call `handle` with what has happened, and at least every `TICK_SECONDS` even if nothing has."""
+    """Makes all of a job's decisions. Call `handle` with each batch of events, and every `TICK_SECONDS` at least."""
 
     def __init__(self, policy: Policy, now: float) -> None:
-        self.ledger = ledger = ControllerState(policy, now)
-        self._staffing, self._saving, self._budget = WorkerPool(ledger), Saving(ledger), Budget(ledger)
-        self._stepping = Stepping(ledger, self._staffing, self._saving, self._budget)
-        self._forming = Rendezvous(ledger, self._staffing, self._saving, self._budget)
-        self._watchdog, self._ticked = watchdog.Watchdog(ledger), now
-        self._pipeline: PipelineRendezvous | None = None
-        # Whether any worker has got as far as its loop. Until then, the function may have none.
-        self._has_loop = False
+        self.state = state = ControllerState(policy, now)
+        self._pool, self._saves, self._budget = WorkerPool(state), SaveTracker(state), FailureBudget(state)
+        self._rendezvous, self._stragglers = Rendezvous(state, self._budget), StragglerDetector(state)
+        self._components = Components(state, self._pool, self._saves, self._budget, self._rendezvous, self._stragglers)
+        self._watchdog, self._ticked = watchdog.Watchdog(state), now
+        self._mode: Mode = UndecidedMode(self._components)
+        self._has_mode = False  # whether any worker has been ready, and so has shown that the function has a loop
+        self.ledger = state
 
-    def handle(self, events: Iterable[Event], now: float) -> list[Action]:
-        ledger = self.ledger
-        ledger.now = now
-        for event in events:
-            if not ledger.ended:
+    def handle(self, batch: Iterable[events.Event], now: float) -> list[events.Action]:
+        state = self.state
+        state.now = now
+        for event in batch:
+            if not state.ended:
                 self._apply(event)
         ticks = now - self._ticked >= TICK_SECONDS / 2
-        if ticks and not ledger.ended:
+        if ticks and not state.ended:
             self._ticked = now
-            self._staffing.pardon(self._forming.waiting_since)
-            for finding in self._watchdog.examine():
-                self._treat(finding)
-        has_changed = ledger.changes * _WORKERS_PER_CHANGE > len(ledger.workers) and not ledger.awaited
-        if not ledger.ended and (ticks or has_changed):
-            ledger.changes = 0
+            self._pool.expire_exclusions(self._rendezvous.waiting_since)
+            for diagnosis in self._watchdog.find_frozen() + self._mode.find_hangs():
+                self._on_diagnosis(diagnosis)
+        has_changed = state.changes * _WORKERS_PER_CHANGE > len(state.workers) and not state.awaited
+        if not state.ended and (ticks or has_changed):
+            state.changes = 0
             self._reconcile()
-        actions, ledger.actions = ledger.actions, []
+        actions, state.actions = state.actions, []
         return actions
 
     def status(self) -> dict[str, Any]:
-        status = status_of(self.ledger, sorted(self._staffing.excluded), self._stepping.stragglers.named)
-        pipeline = self._pipeline
-        return status | pipeline_status(self.ledger, pipeline.history, pipeline.placing) if pipeline else status
+        return status_of(self.state, sorted(self._pool.excluded), self._stragglers.flagged) | self._mode.status()
 
     def _reconcile(self) -> None:
-        ledger, generation = self.ledger, self.ledger.generation
-        if ledger.failure is not None and self._has_nothing_to_save():
-            ledger.end()
-        elif generation is None:
-            if not ledger.awaited:
-                self._forming.advance()
-        elif ledger.policy.mode == RESTART and generation.purpose == said.TRAIN:
-            # Once one has returned, the others are nearly there.
-            is_whole = len(generation.active) == len(generation.members)
-            if is_whole and not generation.pausing and self._staffing.wants_regroup():
-                generation.pausing = True
-                ledger.send(generation.members, said.Pause(generation.number))
-        if not ledger.ended and not any(worker.done for worker in ledger.workers.values()):
-            self._staffing.staff(self._budget.count)
+        """Bring the generation and the number of workers in line with what the events have changed."""
+        state = self.state
+        if state.failure is not None and not self._mode.has_unsaved_steps():
+            state.end()
+        elif state.generation is not None:
+            self._mode.review_generation()
+        elif not state.awaited:
+            self._mode.advance()
+        if not state.ended and not any(worker.done for worker in state.workers.values()):
+            self._pool.resize(self._budget.count)
 
-    def _has_nothing_to_save(self) -> bool:
-        ledger = self.ledger
-        if ledger.policy.mode == RESTART:
-            return ledger.first_formed is None
-        return not ledger.step or self._saving.is_durable
-
-    def _apply(self, event: Event) -> None:
-        ledger = self.ledger
+    def _apply(self, event: events.Event) -> None:
+        state = self.state
         match event:
-            case Heard(number, message) if number in ledger.workers:
-                self._watchdog.heard(ledger.workers[number])
-                self._hear(ledger.workers[number], message)
-            case Lost(number, why, True) if number in ledger.workers:
-                if ledger.first_formed is None or ledger.workers[number].state is not State.PENDING:
-                    ledger.give_up(f"a worker cannot start: {why}")
-                    self._lose(ledger.workers[number], why, blameless=False)
-                else:  # others have started, so the fault is its node's
-                    self._staffing.retry_later(ledger.workers[number], why)
-            case Lost(number, why) if number in ledger.workers:
-                worker = ledger.workers[number]
-                loud = worker.state is not State.PENDING and not worker.doomed
-                ledger.log_about(worker, "worker lost", f"{worker} is lost: {why}" if loud else "", why=why)
-                self._lose(worker, f"{worker} is lost: {why}")
-            case Draining(node) if node not in ledger.draining:
-                self._staffing.drain(node)
-            case Scale(least, most):
-                ledger.least, ledger.most, ledger.changes = least, most, ledger.changes + 1
-                ledger.log("scaled", least=least, most=most)
-            case Stop(cause) if not ledger.stopping:
-                ledger.stop(cause)
-                ledger.log("stopping", f"{cause}: stopping at the next step boundary; a second one stops at once")
-            case RootInDoubt():
-                self._saving.doubt()
-            # The code after the loop begins only once the last step is saved.
-            case Ousted(why) if not ledger.having(State.RELEASED, State.RETURNED):
-                ledger.end(error=f"at step {ledger.step}, {why}")
+            case events.Heard(number, message) if number in state.workers:
+                self._watchdog.on_heard(state.workers[number])
+                self._on_message(state.workers[number], message)
+            case events.Lost(number, why, True) if number in state.workers:
+                if state.first_formed is None or state.workers[number].state is not WorkerState.PENDING:
+                    state.give_up(f"a worker cannot start: {why}")
+                    self._on_lost(state.workers[number], why, blameless=False)
+                else:  # other workers have started, so its node is at fault
+                    self._pool.retry_later(state.workers[number], why)
+            case events.Lost(number, why) if number in state.workers:
+                worker = state.workers[number]
+                loud = worker.state is not WorkerState.PENDING and not worker.evict_reason
+                state.log_about(worker, "worker lost", f"{worker} is lost: {why}" if loud else "", why=why)
+                self._on_lost(worker, f"{worker} is lost: {why}")
+            case events.Draining(node) if node not in state.draining:
+                self._pool.drain(node)
+            case events.Scale(least, most):
+                state.least, state.most, state.changes = least, most, state.changes + 1
+                state.log("scaled", least=least, most=most)
+            case events.Stop(cause) if not state.stopping:
+                state.stop(cause)
+                state.log("stopping", f"{cause}: stopping at the next step boundary; a second one stops at once")
+            case events.RootInDoubt():
+                self._saves.is_in_doubt = True
+            # Released workers run on, since the last step was saved before they were released.
+            case events.Ousted(why) if not state.workers_in(WorkerState.RELEASED, WorkerState.RETURNED):
+                state.end(error=f"at step {state.step}, {why}")
 
-    def _hear(self, worker: Worker, message: said.Hello | said.FromWorker) -> None:
-        ledger = self.ledger
+    def _on_message(self, worker: Worker, message: messages.Hello | messages.FromWorker) -> None:
+        state = self.state
         match message:
-            case _ if worker.state is State.SET_ASIDE:
+            case _ if worker.state is WorkerState.SET_ASIDE:
                 pass
-            case said.Vote():
-                self._stepping.vote(worker, message)
-            case said.Beat():
-                self._beat(worker, message)
-            case said.Hello() if worker.state is State.PENDING:
-                self._greet(worker, message)
-            case said.Ready() if worker.state is not State.PENDING:
-                self._ready(worker, message)
-            case said.Joined():
-                self._joined(worker, message)
-            case said.Broken(number, fault) if (generation := ledger.generation) and generation.number == number:
-                self._member_left(worker, generation, fault)
-            case said.Saved():
-                self._saving.answered(worker, message)
-            case said.Restored(number, step, level, by_level) if number == ledger.generations:
-                ledger.log_about(worker, "restored", step=step, level=level, bytes_by_level=by_level)
-                if ledger.rank_of(worker) == 0:
-                    self._program_restored(step, message.saved)
-            case said.Notice(cause) if not worker.doomed:
-                worker.doomed, ledger.changes = f"it got {cause}", ledger.changes + 1
-                ledger.log_about(worker, "preemption notice", f"{worker} got {cause}, and leaves", cause=cause)
-            case said.Failed():
-                self._fail(worker, message)
-            case said.Returned():
-                self._returned(worker, message)
-            case said.Note(kind, fields, warning):
-                ledger.actions.append(Log(kind, {"step": ledger.step, "worker": worker.number, **fields}, warning))
-                # A program in restart mode may end on a snapshot. One that was skipped has no levels.
+            case messages.Vote() | messages.Restored():
+                self._mode.on_message(worker, message)
+            case messages.Beat():
+                if (message.progress, message.collectives) != (worker.beat.progress, worker.beat.collectives):
+                    worker.progressed_at, worker.reported = state.now, False
+                worker.beat = message
+                self._mode.on_message(worker, message)
+            case messages.Hello() if worker.state is WorkerState.PENDING:
+                self._on_hello(worker, message)
+            case messages.Ready() if worker.state is not WorkerState.PENDING:
+                self._on_ready(worker, message)
+            case messages.Joined():
+                self._on_joined(worker, message)
+            case messages.Broken(number, fault) if (generation := state.generation) and generation.number == number:
+                self._on_member_left(worker, generation, fault)
+            case messages.Saved():
+                self._mode.on_saved(worker, message)
+            case messages.Notice(cause) if not worker.evict_reason:
+                worker.evict_reason, state.changes = f"it got {cause}", state.changes + 1
+                state.log_about(worker, "preemption notice", f"{worker} got {cause}, and leaves", cause=cause)
+            case messages.Failed():
+                self._on_failed(worker, message)
+            case messages.Returned():
+                self._on_returned(worker, message)
+            case messages.Note(kind, fields, warning):
+                state.actions.append(events.Log(kind, {"step": state.step, "worker": worker.number, **fields}, warning))
+                # A job may end on a snapshot, so its health counts. A snapshot that was skipped has no levels.
                 if kind == "snapshot" and fields.get("levels"):
-                    ledger.note_health(fields.get("step", ledger.step), fields["healthy"])
+                    state.note_health(fields.get("step", state.step), fields["healthy"])
 
-    def _greet(self, worker: Worker, hello: said.Hello) -> None:
-        self.ledger.greet(worker, hello)
-        if self._staffing.is_barred(hello.node):
-            self.ledger.remove(worker)
+    def _on_hello(self, worker: Worker, hello: messages.Hello) -> None:
+        self.state.register(worker, hello)
+        if self._pool.is_barred(hello.node):
+            self.state.remove(worker)
             return
-        self.ledger.move(worker, State.STARTING)
-        self.ledger.log_about(worker, "worker started", host=hello.host, address=hello.address)
+        self.state.set_state(worker, WorkerState.STARTING)
+        self.state.log_about(worker, "worker started", host=hello.host, address=hello.address)
 
-    def _beat(self, worker: Worker, beat: said.Beat) -> None:
-        if (beat.progress, beat.collectives) != (worker.beat.progress, worker.beat.collectives):
-            worker.moved, worker.reported = self.ledger.now, False
-        worker.beat = beat
-        self._stepping.follow(worker, beat)
-
-    def _ready(self, worker: Worker, ready: said.Ready) -> None:
-        ledger, before, generation = self.ledger, worker.state, self.ledger.generation
-        if before is State.STARTING:
-            ledger.log_about(worker, "worker ready")
-            had_loop, self._has_loop = self._has_loop, True
-            for other in () if had_loop else ledger.having(State.RETURNED):
-                self._fail(other, _SKIPPED_LOOP)
-        if ready.stock is not None and self._pipeline is None:
-            self._become_pipeline(ready.stock.blueprint)
-        if self._pipeline is not None:
-            self._pipeline.take_stock(worker, ready)
-        else:
-            self._take_replica(worker, ready)
-        ledger.move(worker, State.READY)
+    def _on_ready(self, worker: Worker, ready: messages.Ready) -> None:
+        state, generation = self.state, self.state.generation
+        if worker.state is WorkerState.STARTING:
+            state.log_about(worker, "worker ready")
+        if not self._has_mode:
+            self._mode, self._has_mode = _choose_mode(self._components, ready), True
+            for other in state.workers_in(WorkerState.RETURNED):
+                self._on_failed(other, _SKIPPED_LOOP)
+        self._mode.on_ready(worker, ready)
+        state.set_state(worker, WorkerState.READY)
         if generation is not None and worker.number in generation.active:
-            self._member_left(worker, generation, ready.fault)
+            self._on_member_left(worker, generation, ready.fault)
 
-    def _become_pipeline(self, blueprint: Blueprint) -> None:
-        ledger, parts = self.ledger, (self._staffing, self._saving, self._budget)
-        if ledger.generations or ledger.having(State.READY, State.RESTORING):
-            ledger.end(error="only some of the workers have called job.pipeline()")
-        self._forming = self._pipeline = PipelineRendezvous(ledger, *parts, History(ledger, blueprint))
-        self._stepping = PipelineStepping(ledger, *parts, self._pipeline.history, self._pipeline.placing)
-
-    def _take_replica(self, worker: Worker, ready: said.Ready) -> None:
-        if worker.state is State.RESTORING and ready.holds is not None:
-            self._restored(worker, ready.holds)
-        worker.holds = worker.holds if worker.holds == ready.holds else None
-        worker.done, worker.unsaved = ready.done and self.ledger.is_holder(worker), ready.unsaved
-        worker.gpu = ready.gpu
-        if ready.done and not worker.done:
-            worker.doomed = "it has left its loop without the job's state"
-
-    def _restored(self, worker: Worker, step: int) -> None:
-        ledger = self.ledger
-        if not step and ledger.durable:
-            ledger.end(
-                error=f"step {ledger.durable} was saved, but {worker} finds no checkpoint, and the job would start "
-                "again from step 0; checkpoint= must be one place that all nodes share, and must not be deleted"
-            )
-            return
-        for other in ledger.workers.values():
-            other.holds = None
-        worker.holds, ledger.durable = step, step or None
-        ledger.log("restored", step=step, worker=worker.number)
-        ledger.go_to(step)
-
-    def _program_restored(self, step: int, is_saved: bool) -> None:
-        ledger = self.ledger
-        if not step and ledger.step and not ledger.policy.has_root and not self._saving.has_checkpoint:
-            ledger.end(
-                error=f"the job's state was lost at step {ledger.step} before anything was saved, and it would have to "
-                "start again from step 0; save sooner, or pass checkpoint= to allow that"
-            )
-            return
-        ledger.has_restored = True
-        ledger.go_to(step)
-        self._saving.found(step, is_saved)
-
-    def _member_left(self, worker: Worker, generation: Generation, fault: str) -> None:
-        ledger = self.ledger
+    def _on_member_left(self, worker: Worker, generation: Generation, fault: str) -> None:
+        state = self.state
         if fault:
-            ledger.log_about(worker, "group broken", why=fault)
-            ledger.revoke(f"the group of {worker} broke")
-            self._budget.set_back(fault, generation.formed)
-        elif generation.purpose == said.TRAIN and not generation.pausing:
-            ledger.log("left the loop", worker=worker.number)
-            ledger.send(ledger.dissolve(), said.Revoke(generation.number))
+            state.log_about(worker, "group broken", why=fault)
+            state.revoke(f"the group of {worker} broke")
+            self._budget.record_setback(fault, generation.formed)
+        elif generation.purpose == messages.TRAIN and not generation.pausing:
+            state.log("left the loop", worker=worker.number)
+            state.send(state.end_generation(), messages.Revoke(generation.number))
         else:
-            self._part_over(worker, generation)
+            self._on_member_finished(worker, generation)
 
-    def _part_over(self, worker: Worker, generation: Generation) -> None:
-        """The other members may still be at theirs."""
-        ledger = self.ledger
+    def _on_member_finished(self, worker: Worker, generation: Generation) -> None:
+        """A member has done its part as planned. The generation ends once the last one has."""
+        state = self.state
         generation.active.discard(worker.number)
         if generation.active:
             return
-        if all(member.state is State.RETURNED for member in generation.members) and self._staffing.may_end(generation):
-            ledger.end(generation.members)
-        elif returned := ledger.dissolve():
-            ledger.send(returned, said.Revoke(generation.number))
+        have_returned = all(member.state is WorkerState.RETURNED for member in generation.members)
+        if have_returned and self._pool.may_end(generation):
+            state.end(generation.members)
+        elif returned := state.end_generation():
+            state.send(returned, messages.Revoke(generation.number))
 
-    def _joined(self, worker: Worker, joined: said.Joined) -> None:
-        """It counts even if the generation has been revoked, for no step is committed until the worker is back."""
-        ledger = self.ledger
-        if joined.generation != ledger.generations or worker.state not in (State.MEMBER, State.LEAVING):
+    def _on_joined(self, worker: Worker, joined: messages.Joined) -> None:
+        """A heal counts even if its generation has been revoked, as no step is committed until the worker is back."""
+        state = self.state
+        if joined.generation != state.generations or worker.state not in (WorkerState.MEMBER, WorkerState.LEAVING):
             return
         if joined.nbytes:
-            worker.holds = ledger.step
-            ledger.log_about(worker, "healed", nbytes=joined.nbytes, seconds=ledger.now - ledger.tried)
-        self._forming.joined(worker)
+            worker.holds = state.step
+            state.log_about(worker, "healed", nbytes=joined.nbytes, seconds=state.now - state.attempted_at)
+        self._mode.on_message(worker, joined)
 
-    def _returned(self, worker: Worker, message: said.Returned) -> None:
-        ledger, generation = self.ledger, self.ledger.generation
-        if worker.state is State.STARTING and self._has_loop:
-            if any(other.done for other in ledger.workers.values()):  # it may have seen that the work is done
-                ledger.remove(worker)
+    def _on_returned(self, worker: Worker, message: messages.Returned) -> None:
+        state, generation = self.state, self.state.generation
+        if worker.state is WorkerState.STARTING and self._has_mode:
+            if any(other.done for other in state.workers.values()):  # it may have seen that the work is done
+                state.remove(worker)
             else:
-                self._fail(worker, _SKIPPED_LOOP)
-        elif worker.state in (State.STARTING, State.RELEASED):
+                self._on_failed(worker, _SKIPPED_LOOP)
+        elif worker.state in (WorkerState.STARTING, WorkerState.RELEASED):
             worker.lacks_model = message.lacks_model
-            ledger.move(worker, State.RETURNED)
+            state.set_state(worker, WorkerState.RETURNED)
         elif generation and generation.number == message.generation and worker.number in generation.active:
-            ledger.move(worker, State.RETURNED)
-            self._part_over(worker, generation)
+            state.set_state(worker, WorkerState.RETURNED)
+            self._on_member_finished(worker, generation)
 
-    def _fail(self, worker: Worker, report: said.Failed) -> None:
-        ledger, warning = self.ledger, f"{worker} failed: {report.summary}"
-        ledger.log_about(worker, "error", warning, error=report.summary, traceback=report.traceback)
+    def _on_failed(self, worker: Worker, report: messages.Failed) -> None:
+        state, warning = self.state, f"{worker} failed: {report.summary}"
+        state.log_about(worker, "error", warning, error=report.summary, traceback=report.traceback)
         # Unless some GPU has worked, the fault may be the job's, such as a build of torch that has no CUDA.
-        if report.device_failed and worker.state is State.STARTING and self._has_loop:
-            self._staffing.set_aside(worker)
+        if report.device_failed and worker.state is WorkerState.STARTING and self._has_mode:
+            self._pool.set_aside(worker)
             return
-        self._budget.fail(worker, report)
+        self._budget.record_failure(worker, report)
         if report.device_failed:
-            self._lose(worker, f"the GPU of {worker} failed", blameless=False)
+            self._on_lost(worker, f"the GPU of {worker} failed", blameless=False)
         elif report.keeps_state and not worker.has_failed:
-            self._staffing.note_loss(worker)
-            worker.doomed, worker.has_failed, ledger.changes = "it has failed", True, ledger.changes + 1
-            if ledger.rank_of(worker) is not None:
-                ledger.revoke(f"{worker} failed")
-        elif ledger.policy.mode != RESTART or worker.state is State.STARTING:
-            self._lose(worker, f"{worker} failed", blameless=False)
-        elif ledger.rank_of(worker) is not None:  # its process is sound, and calls the program again
-            ledger.revoke(f"{worker} failed")
+            self._pool.note_loss(worker)
+            worker.evict_reason, worker.has_failed, state.changes = "it has failed", True, state.changes + 1
+            if state.rank_of(worker) is not None:
+                state.revoke(f"{worker} failed")
+        elif not self._mode.retries_in_process or worker.state is WorkerState.STARTING:
+            self._on_lost(worker, f"{worker} failed", blameless=False)
+        elif state.rank_of(worker) is not None:
+            state.revoke(f"{worker} failed")
 
-    def _treat(self, finding: watchdog.Finding) -> None:
-        ledger, (kind, worker, seconds) = self.ledger, finding
-        if worker.number not in ledger.workers or ledger.ended:
+    def _on_diagnosis(self, diagnosis: watchdog.Diagnosis) -> None:
+        state, (kind, worker, seconds) = self.state, diagnosis
+        if worker.number not in state.workers or state.ended:
             return
         phase, stack = worker.beat.phase, worker.beat.stack
-        who = f"rank {rank}, {worker}," if (rank := ledger.rank_of(worker)) is not None else str(worker)
+        who = f"rank {rank}, {worker}," if (rank := state.rank_of(worker)) is not None else str(worker)
         what = {
             watchdog.FROZEN: f"{who} has been silent for {seconds:.1f} s",
             watchdog.HUNG: f"{who} has made no progress for {seconds:.1f} s in phase {phase!r}",
@@ -317,34 +247,34 @@ class Controller:
             watchdog.BLOCKED: f"{who} has not come out of its broken group in {seconds:.1f} s",
             watchdog.GROUP_STUCK: f"all ranks have waited for each other for {seconds:.1f} s; {who} is in {phase!r}",
         }[kind]
-        if kind == watchdog.HUNG and rank is not None and (returned := ledger.having(State.RETURNED)):
-            what += f"; it may be waiting for rank {ledger.rank_of(returned[0])}, whose function has returned"
-        ledger.log_about(worker, kind, what, seconds=seconds, phase=phase, stack=stack)
+        if kind == watchdog.HUNG and rank is not None and (returned := state.workers_in(WorkerState.RETURNED)):
+            what += f"; it may be waiting for rank {state.rank_of(returned[0])}, whose function has returned"
+        state.log_about(worker, kind, what, seconds=seconds, phase=phase, stack=stack)
         if kind in (watchdog.HUNG, watchdog.GPU_HUNG, watchdog.GROUP_STUCK):
-            self._budget.fail(worker, said.Failed(f"hang: {what}", stack, ledger.step))
+            self._budget.record_failure(worker, messages.Failed(f"hang: {what}", stack, state.step))
         if kind == watchdog.GROUP_STUCK:
-            ledger.revoke(what)
+            state.revoke(what)
         else:
-            self._lose(worker, what, blameless=kind not in (watchdog.HUNG, watchdog.GPU_HUNG))
+            self._on_lost(worker, what, blameless=kind not in (watchdog.HUNG, watchdog.GPU_HUNG))
 
-    def _lose(self, worker: Worker, why: str, blameless: bool = True) -> None:
-        """A loss that is not `blameless` has been charged to the budget already."""
-        ledger = self.ledger
-        was_member, was_idle = ledger.rank_of(worker) is not None, self._is_idle(worker)
-        if worker.state is State.RELEASED and ledger.failure is None:
+    def _on_lost(self, worker: Worker, why: str, blameless: bool = True) -> None:
+        """Remove a worker, and revoke its generation. A loss that is not `blameless` is already in the budget."""
+        state = self.state
+        was_member, was_idle = state.rank_of(worker) is not None, self._is_idle(worker)
+        if worker.state is WorkerState.RELEASED and state.failure is None:
             warning = f"{worker} did not finish the code after the loop; what it alone was to do there may be missing"
-            ledger.log_about(worker, "ending cut short", warning)
-        ledger.remove(worker)
-        self._staffing.note_loss(worker)
-        if self._pipeline is not None:
-            self._pipeline.lose(worker)
+            state.log_about(worker, "ending cut short", warning)
+        state.remove(worker)
+        self._pool.note_loss(worker)
+        self._mode.on_lost(worker)
         if was_member:
-            ledger.revoke(why)
-        if blameless and not worker.doomed and not was_idle:
-            self._budget.set_back(why, worker.since if worker.state is State.STARTING else ledger.tried)
+            state.revoke(why)
+        if blameless and not worker.evict_reason and not was_idle:
+            began = worker.since if worker.state is WorkerState.STARTING else state.attempted_at
+            self._budget.record_setback(why, began)
 
     def _is_idle(self, worker: Worker) -> bool:
-        """Whether the job would get on as well without it."""
-        if self.ledger.generation is not None:
-            return self.ledger.rank_of(worker) is None
-        return worker.state in (State.PENDING, State.READY) and not self.ledger.is_holder(worker)
+        """Whether the job would get on just as well without `worker`."""
+        if self.state.generation is not None:
+            return self.state.rank_of(worker) is None
+        return worker.state in (WorkerState.PENDING, WorkerState.READY) and not self.state.is_holder(worker)

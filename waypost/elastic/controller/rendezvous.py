@@ -1,184 +1,93 @@
-"""What to do while there is no generation: form one, restore, wait, or finish."""
+"""Forming a generation, waiting until there are enough workers for one, and releasing the workers at the end."""
 
 from typing import Any
 
-from waypost.elastic.controller.budget import Budget
-from waypost.elastic.controller.saving import Saving
-from waypost.elastic.controller.state import ControllerState, Generation, State, Worker
-from waypost.elastic.controller.worker_pool import WorkerPool
-from waypost.elastic.protocol.messages import HAND_OVER, SECURE, TRAIN, Form, Release, Restore
-from waypost.elastic.protocol.policy import RESTART
+from waypost.elastic.controller.budget import FailureBudget
+from waypost.elastic.controller.state import ControllerState, Generation, Worker, WorkerState
+from waypost.elastic.protocol.messages import TRAIN, Form, Release
 
 _REPORT_SECONDS = 30.0
 
 
 class Rendezvous:
-    def __init__(self, ledger: ControllerState, staffing: WorkerPool, saving: Saving, budget: Budget) -> None:
-        self._ledger, self._staffing, self._saving, self._budget = ledger, staffing, saving, budget
-        self.waiting_since: float | None = ledger.now
-        self._reported = False
-        # Whether making the snapshot durable has been tried since the job last trained.
-        self._secured = False
+    def __init__(self, state: ControllerState, budget: FailureBudget) -> None:
+        self._state, self._budget = state, budget
+        self.waiting_since: float | None = state.now  # None while there are enough workers
+        self.has_reported_wait = False
 
-    def advance(self) -> None:
-        """Call it only once nobody is awaited."""
-        ledger = self._ledger
-        holders = ledger.holders()
-        if ledger.failure is None and any(worker.done for worker in holders):
-            self._finish(holders)
-            return
-        if ledger.failure is None and self._would_start_over(holders):
-            self._budget.give_up_for(
-                f"all workers that had the job's state were lost{f' at step {ledger.step}' * bool(ledger.step)}, and "
-                "it would have to start again from step 0; pass checkpoint= so that it can resume"
-            )
-        chosen = self._staffing.choose()
-        if not chosen:
-            self._wait(holders)
-            return
-        self.waiting_since = None
-        if returned := ledger.having(State.RETURNED):  # the function has no loop
-            if not ledger.having(State.STARTING):
-                ledger.end(returned)
-            return
-        if ledger.first_formed is None and self._staffing.is_worth_waiting(chosen, min(w.since for w in chosen)):
-            return
-        if ledger.policy.mode == RESTART:
-            # A node's memory is read only if a member runs there, and parity may be spent on the node that was lost.
-            nodes = {worker.node for worker in chosen}
-            if not self._secure_snapshot([w for w in ledger.having(State.READY) if w.node not in nodes]):
-                self._form(_by_node(chosen), TRAIN)
-        elif any(map(ledger.is_holder, chosen)):
-            self._form(sorted(chosen, key=lambda worker: (not ledger.is_holder(worker), worker.number)), TRAIN)
-        elif holders:
-            self._form([*holders, *chosen], HAND_OVER)
-        elif fresh := [worker for worker in chosen if worker.joined is None]:
-            ledger.tried, fresh[0].attempt = ledger.now, self._budget.count
-            self._saving.forget()
-            ledger.move(fresh[0], State.RESTORING)
-            ledger.send(fresh[:1], Restore())
-        else:
-            # If the root is empty, the job begins again from a state that has never been trained.
-            ledger.log("worker retired", worker=chosen[-1].number, why="a fresh one is needed to restore")
-            ledger.remove(chosen[-1])
-
-    def joined(self, worker: Worker) -> None:
-        """Of the newest generation, which may be over."""
-        worker.entered = self._ledger.generations
-
-    def _would_start_over(self, holders: list[Worker]) -> bool:
-        """Whether the job has lost all that it has trained, and has nowhere to resume from."""
-        ledger = self._ledger
-        if ledger.policy.has_root or ledger.stopping:
-            return False
-        if ledger.policy.mode != RESTART:
-            return ledger.step > 0 and not holders
-        # A program with a Checkpointer has a root of its own, and what it restores decides.
-        has_survivor = any(worker.joined is not None for worker in ledger.workers.values())
-        return ledger.first_formed is not None and not has_survivor and not ledger.has_restored
-
-    def _form(self, members: list[Worker], purpose: str, **more: Any) -> None:
-        ledger = self._ledger
-        sources = [rank for rank, worker in enumerate(members) if ledger.is_holder(worker)]
-        ledger.generations, ledger.tried = ledger.generations + 1, ledger.now
-        ledger.generation = Generation(ledger.generations, purpose, members, ledger.now, ledger.now, sources)
+    def form(self, members: list[Worker], purpose: str, **more: Any) -> Generation:
+        """Begin the next generation, with `members` by rank. `more` has further fields of the `Form` message."""
+        state = self._state
+        sources = [rank for rank, worker in enumerate(members) if state.is_holder(worker)]
+        state.generations, state.attempted_at = state.generations + 1, state.now
+        state.generation = Generation(state.generations, purpose, members, state.now, state.now, sources)
         if purpose == TRAIN:
-            self._reported = self._secured = False
-            ledger.first_formed = ledger.now if ledger.first_formed is None else ledger.first_formed
+            self.waiting_since, self.has_reported_wait = None, False
+            state.first_formed = state.now if state.first_formed is None else state.first_formed
         for worker in members:
-            ledger.move(worker, State.MEMBER)
-            worker.holds = worker.holds if ledger.is_holder(worker) else None
+            state.set_state(worker, WorkerState.MEMBER)
+            worker.holds = worker.holds if state.is_holder(worker) else None
             worker.attempt = self._budget.count
-            worker.joined = ledger.now if worker.joined is None else worker.joined
+            worker.joined = state.now if worker.joined is None else worker.joined
         nodes: dict[str, int] = {}
         numbers, places = [w.number for w in members], [nodes.setdefault(w.node, len(nodes)) for w in members]
-        # A newcomer is put together from several replicas, so see at once that they agreed.
-        compare = bool(ledger.policy.compare_every) and 1 < len(sources) < len(members)
-        form = Form(ledger.generations, purpose, numbers, places, ledger.step, sources, **{"compare": compare, **more})
-        ledger.send(members, form)
-        ledger.log("formed", generation=ledger.generations, purpose=purpose, workers=numbers, world_size=len(members))
+        # A new worker is healed from several replicas, so check at once that those agreed.
+        compare = bool(state.policy.compare_every) and 1 < len(sources) < len(members)
+        form = Form(state.generations, purpose, numbers, places, state.step, sources, **{"compare": compare, **more})
+        state.send(members, form)
+        state.log("formed", generation=state.generations, purpose=purpose, workers=numbers, world_size=len(members))
+        return state.generation
 
-    def _secure_snapshot(self, idle: list[Worker]) -> bool:
-        """Whether a generation was formed to save the snapshot of which these, who will not train, have a part."""
-        if self._secured or all(worker.unsaved is None for worker in idle):
-            return False
-        self._secured = True
-        self._form(_by_node([w for w in self._ledger.having(State.READY) if w.joined is not None]), SECURE)
-        return True
+    def begin_waiting(self) -> float:
+        """Start the clock of `wait_timeout` unless it runs already, and return the seconds that it shows."""
+        if self.waiting_since is None:
+            self.waiting_since = self._state.now
+        return self._state.now - self.waiting_since
 
-    def _wait(self, holders: list[Worker]) -> None:
-        ledger = self._ledger
-        self.waiting_since = ledger.now if self.waiting_since is None else self.waiting_since
-        ready = ledger.having(State.READY)
-        if self._secure_snapshot(ready):
-            return
-        self._saving.secure(holders, is_final=bool(ledger.stopping))
-        heirs = [worker for worker in ready if not worker.doomed and not ledger.stopping]
-        if holders and heirs and all(worker.doomed for worker in holders):
-            self._form([*holders, *heirs], HAND_OVER)
-            return
-        self._bide(is_settled=not holders or self._saving.is_durable)
+    def wait(self, is_saved: bool, lacks_memory: bool = False) -> None:
+        """Wait for more workers, or end a job that is stopping or has waited too long.
 
-    def _bide(self, is_settled: bool) -> None:
-        """`is_settled`: there is nothing left to save."""
-        ledger, policy = self._ledger, self._ledger.policy
-        self.waiting_since = ledger.now if self.waiting_since is None else self.waiting_since
-        heirs = [worker for worker in ledger.having(State.READY) if not worker.doomed and not ledger.stopping]
-        waited = ledger.now - self.waiting_since
-        kept = ledger.kept
-        if ledger.stopping:
-            is_late = min(waited, ledger.now - ledger.stopping_since) > max(policy.wait_timeout, policy.idle_timeout)
-            if is_settled or is_late:
-                ledger.end(error=f"stopped by {ledger.stopping} at step {ledger.step}; {kept}", stopped=True)
+        `is_saved` means that nothing is left to save, and `lacks_memory` that a pipeline's layers have not fitted.
+        """
+        state, policy, waited = self._state, self._state.policy, self.begin_waiting()
+        count, saved = len(state.available_workers()), state.saved_text
+        if state.stopping:
+            is_late = min(waited, state.now - state.stopping_since) > max(policy.wait_timeout, policy.idle_timeout)
+            if is_saved or is_late:
+                state.end(error=f"stopped by {state.stopping} at step {state.step}; {saved}", stopped=True)
             return
-        starting = bool(ledger.having(State.STARTING))
-        short = self._shortage(len(heirs))
+        starting = bool(state.workers_in(WorkerState.STARTING))
+        shortage = f"{count} of at least {state.least} workers are there"
+        if lacks_memory and count >= state.least:
+            shortage = f"{count} worker(s) are there, with too little memory for the layers"
+        is_unusual = state.first_formed is not None or (waited > _REPORT_SECONDS and not starting)
         if waited > policy.wait_timeout and not starting:
             advice = "Add nodes, or raise wait_timeout="
-            if is_settled:
-                ledger.end(error=f"after {waited:.0f} s only {short}; {kept}. {advice}")
+            if is_saved:
+                state.end(error=f"after {waited:.0f} s only {shortage}; {saved}. {advice}")
             else:
-                ledger.give_up(f"after {waited:.0f} s only {short}. {advice}")
-        elif (
-            is_settled
-            and not self._reported
-            and (ledger.first_formed is not None or (waited > _REPORT_SECONDS and not starting))
-        ):
-            self._reported = True
-            warning = f"waiting at step {ledger.step}: {short}; {kept}"
-            ledger.log("waiting", warning, workers=len(heirs), least=ledger.least, durable=ledger.durable)
+                state.give_up(f"after {waited:.0f} s only {shortage}. {advice}")
+        elif is_saved and is_unusual and not self.has_reported_wait:
+            self.has_reported_wait = True
+            warning = f"waiting at step {state.step}: {shortage}; {saved}"
+            state.log("waiting", warning, workers=count, least=state.least, durable=state.durable)
 
-    def _shortage(self, workers: int) -> str:
-        return f"{workers} of at least {self._ledger.least} workers are there"
+    def give_up_if_some_go_on(self, done: list[Worker], workers: list[Worker]) -> bool:
+        """Give up if some of `workers` stayed in the loop that `done` left. True if this call made the job give up.
 
-    def _finish(self, holders: list[Worker]) -> None:
-        ledger = self._ledger
-        done = [worker for worker in holders if worker.done]
-        if self._some_go_on(done, holders) or ledger.having(State.RELEASED):
-            return
-        if returned := ledger.having(State.RETURNED):
-            ledger.end(returned)
-        elif not self._saving.is_durable:
-            self._saving.secure(done, is_final=True)
-        else:
-            for rank, worker in enumerate(done):
-                ledger.move(worker, State.RELEASED)
-                ledger.send([worker], Release(rank, len(done)))
-
-    def _some_go_on(self, done: list[Worker], workers: list[Worker]) -> bool:
-        """If so, the job gives up. One that was still joining, or was no member, had no chance to leave the loop."""
-        had_given_up = self._ledger.failure is not None
+        A worker that was still joining, or was no member, had no chance to leave the loop, and does not count.
+        """
+        had_given_up = self._state.failure is not None
         if going := [worker for worker in workers if not worker.done and worker.entered == done[0].entered]:
-            self._ledger.give_up(
-                f"at step {self._ledger.step}, {done[0]} left the loop and {going[0]} did not; every worker must "
+            self._state.give_up(
+                f"at step {self._state.step}, {done[0]} left the loop and {going[0]} did not; every worker must "
                 "stop at the same step, so decide by what all share, such as step.metrics"
             )
         return bool(going) and not had_given_up
 
-
-def _by_node(workers: list[Worker]) -> list[Worker]:
-    """Programs written for torchrun expect a node's ranks to follow each other, in the order of their GPUs."""
-    first: dict[str, int] = {}
-    for worker in sorted(workers, key=lambda worker: worker.number):
-        first.setdefault(worker.node, worker.number)
-    return sorted(workers, key=lambda worker: (first[worker.node], worker.gpu, worker.number))
+    def release(self, workers: list[Worker]) -> None:
+        """Let `workers`, by rank, run the code after their loop."""
+        for rank, worker in enumerate(workers):
+            worker.done = True
+            self._state.set_state(worker, WorkerState.RELEASED)
+            self._state.send([worker], Release(rank, len(workers)))

@@ -1,4 +1,4 @@
-"""All that the controller knows, and the few moves that every part of it makes."""
+"""Everything that the controller knows, and the operations on it that all its parts share."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +11,13 @@ from waypost.elastic.protocol.plans import LayerInventory
 from waypost.elastic.protocol.policy import Policy
 
 
-class State(Enum):
+class WorkerState(Enum):
     PENDING = "pending"  # asked of Ray, which may have no room for it yet
     STARTING = "starting"  # in the user's set-up
     READY = "ready"
     RESTORING = "restoring"
     MEMBER = "member"
-    LEAVING = "leaving"  # its generation is over, and it has yet to say so
+    LEAVING = "leaving"  # its generation is over, and it has yet to send `Ready`
     RELEASED = "released"  # in the code after the loop
     RETURNED = "returned"
     SET_ASIDE = "set aside"  # it holds a GPU that does not work
@@ -26,38 +26,30 @@ class State(Enum):
 @dataclass(eq=False)
 class Worker:
     number: int
-    # How many failures had been counted when its present attempt began.
-    attempt: int
-    since: float
-    state: State = State.PENDING
+    attempt: int  # how many failures had been counted when its present attempt began
+    since: float  # when it entered its present `state`
+    state: WorkerState = WorkerState.PENDING
     hello: Hello | None = None
-    # The step of its replica. A worker may disown one, but only a restore, a heal or a commit gives it one.
+    # The step of its replica. A worker may give one up, but only a restore, a heal or a commit gives it one.
     holds: int | None = None
-    done: bool = False
-    unsaved: int | None = None
-    # In restart mode: the index of its GPU, which is its local rank for life. Without GPUs, 0 for all.
-    gpu: int = 0
-    # Of a pipeline. Its worker `holds` the step if it has any layer that may be needed.
-    stock: LayerInventory | None = None
-    lacks_model: bool = False
-    # Why it must go, and may not be a member again.
-    doomed: str = ""
-    # Its function has raised, and it stays only until its replica is safe.
-    has_failed: bool = False
-    slow: bool = False
-    # When it first became a member, and the last generation in which it got as far as its loop.
-    joined: float | None = None
-    entered: int = 0
-    # How long a loop's replica must stay to make up for what its joining and its loss cost the others.
-    repaid_after: float | None = None
+    done: bool = False  # it has left its loop at the job's step
+    unsaved: int | None = None  # in restart mode: the step of its snapshot, if the root lacks that
+    gpu: int = 0  # in restart mode: the index of its GPU, which is its local rank for life; 0 without GPUs
+    inventory: LayerInventory | None = None  # in a pipeline, where it `holds` the step if it has any needed layer
+    lacks_model: bool = False  # in a pipeline: it has returned, but gave the weights to another rank
+    evict_reason: str = ""  # why it must leave the job; if set, it never trains again
+    has_failed: bool = False  # its function has raised, and it stays only until its replica is safe
+    slow: bool = False  # it is a straggler that is to be swapped for a spare
+    joined: float | None = None  # when it first became a member
+    entered: int = 0  # the last generation in which it got as far as its loop
+    break_even_seconds: float | None = None  # how long it must stay to make up for the stalls of its joining and loss
     beat: Beat = field(default_factory=lambda: Beat(SETUP, 0))
-    heard: float = 0.0
-    moved: float = 0.0
-    reported: bool = False
-    # Smoothed, for a step and for one microbatch.
-    compute_seconds: float = 0.0
+    heard_at: float = 0.0
+    progressed_at: float = 0.0
+    reported: bool = False  # the log has warned that the others are waiting for it
+    compute_seconds: float = 0.0  # this and the next are moving averages for a step
     wait_seconds: float = 0.0
-    pace: float = 0.0
+    pace: float = 0.0  # a moving average of its seconds for one microbatch
     microbatches: int = 0
 
     @property
@@ -70,14 +62,14 @@ class Worker:
 
 @dataclass(eq=False)
 class Generation:
+    """One membership of the workers' group. Any change of members ends it."""
+
     number: int
     purpose: str
     members: list[Worker]
     formed: float
-    # When its last step was committed.
-    stepped: float
-    # The ranks that held the state when it was formed.
-    sources: list[int]
+    stepped: float  # when its last step was committed
+    sources: list[int]  # the ranks that held the state when it was formed
     votes: dict[int, Vote] = field(default_factory=dict)
     steps: int = 0
     pausing: bool = False
@@ -85,10 +77,8 @@ class Generation:
 
     def __post_init__(self) -> None:
         self.ranks = {worker.number: rank for rank, worker in enumerate(self.members)}
-        # The members whose part is not over yet.
-        self.active = set(self.ranks)
-        # Those who do the same work: all, or in a pipeline each stage's replicas.
-        self.stages = [self.members]
+        self.active = set(self.ranks)  # the members whose part is not over yet
+        self.stages = [self.members]  # the groups that do the same work: all members, or each stage's replicas
 
 
 class ControllerState:
@@ -96,57 +86,58 @@ class ControllerState:
         self.policy, self.now = policy, now
         self.least, self.most = policy.least, policy.most
         self.workers: dict[int, Worker] = {}
-        # Those that have said where they are.
-        self.by_node: dict[str, list[Worker]] = {}
+        self.by_node: dict[str, list[Worker]] = {}  # only the workers that have connected
         self.generation: Generation | None = None
         self.generations = 0
-        # The steps that are committed, the most there have ever been, and those that the root has.
-        self.step = self.furthest = 0
-        self.durable: int | None = None
+        self.step = self.furthest = 0  # the steps that are committed, and the most that there have ever been
+        self.durable: int | None = None  # the steps that the root has
         self.step_seconds = self.useful_seconds = 0.0
         self.first_formed: float | None = None
         self.metrics: dict[str, float] = {}
-        # When a generation or a restore was last ordered.
-        self.tried = now
-        # The oldest first.
-        self.draining: dict[str, None] = {}
-        # Why the job is to save and end, and since when.
-        self.stopping, self.stopping_since = "", now
-        # Once it has given up: the error that it will end with.
-        self.failure: End | None = None
+        self.attempted_at = now  # when a generation or a restore was last ordered
+        self.draining: dict[str, None] = {}  # the nodes that are being drained, oldest first
+        self.stopping, self.stopping_since = "", now  # why the job is to save and end, and since when
+        self.failure: End | None = None  # once the job has given up: the error that it will end with
         # The step of the last save or snapshot, if that held NaN or infinity and nothing has been restored since.
         self.non_finite_step: int | None = None
-        # In restart mode: whether the program has ever restored with a Checkpointer.
-        self.has_restored = False
         self.ended = False
-        # The workers that must be heard from before the next generation is formed.
-        self.awaited: set[int] = set()
-        # How often who is there, or what they do, has changed since the last look.
-        self.changes = 1
+        self.awaited: set[int] = set()  # the workers that must be ready before the next generation is formed
+        self.changes = 1  # how often the workers or their states have changed since the last reconciliation
         self.actions: list[Action] = []
 
     @property
-    def kept(self) -> str:
+    def unsaved_steps(self) -> int:
+        return max(self.step - (self.durable or 0), 0)
+
+    @property
+    def saved_text(self) -> str:
         """What the root has, for messages."""
         if self.durable is None:
             return "nothing is saved"
         return f"step {self.durable} is saved" + " with NaN or infinity" * (self.durable == self.non_finite_step)
 
-    def having(self, *states: State) -> list[Worker]:
+    def workers_in(self, *states: WorkerState) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.state in states]
+
+    def available_workers(self) -> list[Worker]:
+        """The ready workers that could stay and train."""
+        return [] if self.stopping else [w for w in self.workers_in(WorkerState.READY) if not w.evict_reason]
 
     def holders(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if self.is_holder(worker)]
 
     def is_holder(self, worker: Worker) -> bool:
+        """Whether `worker` has the state of the present step."""
         return worker.holds == self.step
 
     def rank_of(self, worker: Worker) -> int | None:
         return self.generation.ranks.get(worker.number) if self.generation else None
 
-    def move(self, worker: Worker, state: State) -> None:
-        worker.state, worker.since, worker.moved, worker.reported = state, self.now, self.now, False
-        (self.awaited.add if state in (State.LEAVING, State.RESTORING) else self.awaited.discard)(worker.number)
+    def set_state(self, worker: Worker, state: WorkerState) -> None:
+        worker.state, worker.since, worker.progressed_at, worker.reported = state, self.now, self.now, False
+        (self.awaited.add if state in (WorkerState.LEAVING, WorkerState.RESTORING) else self.awaited.discard)(
+            worker.number
+        )
         self.changes += 1
 
     def send(self, workers: Iterable[Worker], message: ToWorker) -> None:
@@ -159,12 +150,12 @@ class ControllerState:
         pid = worker.hello and worker.hello.pid
         self.log(kind, warning, worker=worker.number, rank=self.rank_of(worker), node=worker.node, pid=pid, **fields)
 
-    def greet(self, worker: Worker, hello: Hello) -> None:
+    def register(self, worker: Worker, hello: Hello) -> None:
         worker.hello = hello
         self.by_node.setdefault(hello.node, []).append(worker)
 
     def remove(self, worker: Worker) -> None:
-        """Also a worker that is said to be dead is killed, so that none lives on unknown."""
+        """Forget `worker` and kill it, even if it is reported dead, so that no process lives on unknown."""
         del self.workers[worker.number]
         if worker.hello is not None:
             self.by_node[worker.node].remove(worker)
@@ -174,30 +165,33 @@ class ControllerState:
         self.actions.append(Kill(worker.number))
         self.changes += 1
 
-    def dissolve(self) -> list[Worker]:
-        """End the generation, so that no vote of it counts. Returns the members that have yet to say they are ready."""
+    def end_generation(self) -> list[Worker]:
+        """End the generation, so that none of its votes counts. Returns the members that have yet to send `Ready`."""
         members = self.generation.members if self.generation else []
-        leaving = [worker for worker in members if worker.number in self.workers and worker.state is not State.READY]
+        leaving = [
+            worker for worker in members if worker.number in self.workers and worker.state is not WorkerState.READY
+        ]
         self.generation = None
         for worker in leaving:
-            self.move(worker, State.LEAVING)
+            self.set_state(worker, WorkerState.LEAVING)
         self.changes += 1
         return leaving
 
     def revoke(self, why: str) -> None:
+        """End the generation, and tell its members to abort their step."""
         if (generation := self.generation) is not None:
             self.log("aborted", generation=generation.number, why=why)
-            self.send(self.dissolve(), Revoke(generation.number))
+            self.send(self.end_generation(), Revoke(generation.number))
 
-    def go_to(self, step: int) -> None:
-        """The state has been restored, which is the only way for a committed step to be done again."""
+    def set_restored_step(self, step: int) -> None:
+        """Go to the step that was restored. This is the only way for a committed step to be done again."""
         if step < self.step:
             warning = f"no worker has step {self.step}, so {self.step - step} step(s) are redone"
             self.log("rolled back", warning, to=step)
         self.step, self.furthest, self.non_finite_step = step, max(self.furthest, step), None
 
     def note_health(self, step: int, is_healthy: bool) -> None:
-        """Of a save or snapshot. An older one may land after a newer, as when a program closes on NaN."""
+        """Record whether a save or snapshot was finite. An older one may end after a newer, as on closing with NaN."""
         if step >= (self.non_finite_step or 0):
             self.non_finite_step = None if is_healthy else step
 
@@ -222,7 +216,7 @@ class ControllerState:
             if self.failure is not None:
                 # A job that fails before it has restored does not know what its root has.
                 is_known = self.policy.has_root and (self.durable is not None or self.step > 0)
-                parts = [self.failure.error, self.kept * is_known, "" if stopped else error]
+                parts = [self.failure.error, self.saved_text * is_known, "" if stopped else error]
                 finishers, error, traceback, stopped = (), "; ".join(filter(None, parts)), self.failure.traceback, False
             elif finishers and self.non_finite_step is not None:
                 finishers, error = (), f"the training ended with NaN or infinity in step {self.non_finite_step}"

@@ -2,63 +2,57 @@
 
 from typing import Any
 
-from waypost.elastic.controller.state import ControllerState, State, Worker
-from waypost.elastic.protocol.policy import RESTART
+from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
 
 
-def status_of(ledger: ControllerState, excluded: list[str], stragglers: set[int]) -> dict[str, Any]:
-    generation, unsaved = ledger.generation, max(ledger.step - (ledger.durable or 0), 0)
-    elapsed = 0 if ledger.first_formed is None else ledger.now - ledger.first_formed
-    nodes = sorted({worker.node for worker in ledger.workers.values() if worker.node})
+def status_of(state: ControllerState, excluded: list[str], stragglers: set[int]) -> dict[str, Any]:
+    generation, holding = state.generation, {worker.node for worker in state.holders()}
+    elapsed = 0 if state.first_formed is None else state.now - state.first_formed
     return {
-        "state": _state_of(ledger),
-        "mode": ledger.policy.mode,
-        "step": ledger.step,
-        "durable_step": ledger.durable,
-        "generation": ledger.generations,
+        "state": _state_of(state),
+        "mode": state.policy.mode,
+        "step": state.step,
+        "durable_step": state.durable,
+        "generation": state.generations,
         "world_size": len(generation.members) if generation else 0,
-        "min_workers": ledger.least,
-        "max_workers": ledger.most,
-        "step_seconds": ledger.step_seconds,
+        "min_workers": state.least,
+        "max_workers": state.most,
+        "step_seconds": state.step_seconds,
         # The share of the time since training began that went into steps which were not redone.
-        "goodput": min(ledger.useful_seconds / elapsed, 1.0) if elapsed else None,
-        "metrics": ledger.metrics,
-        "steps_lost_if_node_dies": _at_risk(ledger, nodes, unsaved),
-        "steps_lost_if_all_die": unsaved,
-        "draining": sorted(ledger.draining),
+        "goodput": min(state.useful_seconds / elapsed, 1.0) if elapsed else None,
+        "metrics": state.metrics,
+        "steps_lost_if_node_dies": steps_at_risk(state, holding if len(holding) == 1 else set()),
+        "steps_lost_if_all_die": state.unsaved_steps,
+        "draining": sorted(state.draining),
         "excluded": excluded,
-        "workers": [_row(ledger, worker, stragglers) for worker in ledger.workers.values()],
+        "workers": [_row(state, worker, stragglers) for worker in state.workers.values()],
     }
 
 
-def _state_of(ledger: ControllerState) -> str:
-    if ledger.stopping:
+def _state_of(state: ControllerState) -> str:
+    if state.stopping:
         return "stopping"
-    if ledger.generation is not None:
+    if state.generation is not None:
         return "training"
-    if any(worker.done for worker in ledger.workers.values()):
+    if any(worker.done for worker in state.workers.values()):
         return "finishing"
-    if ledger.first_formed is None:
+    if state.first_formed is None:
         return "starting"
-    return "recovering" if ledger.awaited else "waiting for workers"
+    return "recovering" if state.awaited else "waiting for workers"
 
 
-def _at_risk(ledger: ControllerState, nodes: list[str], unsaved: int) -> dict[str, int]:
-    if ledger.policy.mode == RESTART:
-        # Only the program knows whether it takes snapshots, so this is the most that can be lost.
-        training = {worker.node for worker in ledger.having(State.MEMBER)}
-        return {node: unsaved if node in training else 0 for node in nodes}
-    holding = {worker.node for worker in ledger.holders()}
-    return {node: unsaved if holding == {node} else 0 for node in nodes}
+def steps_at_risk(state: ControllerState, vital: set[str]) -> dict[str, int]:
+    """By node, the steps that would be lost with it, if the live state depends on each of the `vital` nodes."""
+    return {node: state.unsaved_steps if node in vital else 0 for node in sorted(state.by_node) if node}
 
 
-def _row(ledger: ControllerState, worker: Worker, stragglers: set[int]) -> dict[str, Any]:
-    hello, is_spare = worker.hello, worker.state is State.READY and ledger.generation is not None
+def _row(state: ControllerState, worker: Worker, stragglers: set[int]) -> dict[str, Any]:
+    hello, is_spare = worker.hello, worker.state is WorkerState.READY and state.generation is not None
     return {
         "worker": worker.number,
-        "rank": ledger.rank_of(worker),
+        "rank": state.rank_of(worker),
         "state": "spare" if is_spare else worker.state.value,
-        "phase": worker.beat.phase if worker.state not in (State.PENDING, State.READY) else None,
+        "phase": worker.beat.phase if worker.state not in (WorkerState.PENDING, WorkerState.READY) else None,
         "node": worker.node or None,
         "host": hello and hello.host,
         "address": hello and hello.address,
@@ -67,5 +61,5 @@ def _row(ledger: ControllerState, worker: Worker, stragglers: set[int]) -> dict[
         "compute_seconds": worker.compute_seconds,
         "wait_seconds": worker.wait_seconds,
         "straggler": worker.number in stragglers,
-        "leaving": worker.doomed or None,
+        "leaving": worker.evict_reason or None,
     }

@@ -1,190 +1,137 @@
-"""Which workers are frozen, which hang, and whom the others are waiting for."""
+"""Finds the workers that are frozen (their heartbeat has stopped) or hung (it beats, but they make no progress)."""
 
-from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
-from waypost.elastic.controller.state import ControllerState, Generation, State, Worker
+from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
 from waypost.elastic.protocol.messages import MEETING, STEP, WAITING_PHASES
-from waypost.elastic.protocol.policy import RESTART
 
-FROZEN, HUNG, BLOCKED, GROUP_STUCK = "frozen", "hung", "blocked", "group stuck"
-GPU_HUNG = "gpu hung"
-# Loading a library holds the interpreter's lock, and with it the heartbeat.
+FROZEN, HUNG, GPU_HUNG, BLOCKED, GROUP_STUCK = "frozen", "hung", "gpu hung", "blocked", "group stuck"
+# Loading a library holds the GIL, which stops the heartbeat.
 STARTING_SILENCE_SECONDS = 120.0
-ALL_SILENT_FACTOR = 6
+ALL_SILENT_FACTOR = 6  # how many heartbeat timeouts the workers get when all fall silent together
 _REPORT_SECONDS = 30.0
-_USUAL_STEPS = 10
-# As shares of the heartbeat timeout: how long a GPU may run no probe, once the other ranks have stood still this long.
-_GPU_SILENCE, _PEERS_STALLED = 0.7, 0.4
-_AT_WORK = State.MEMBER, State.LEAVING, State.RESTORING, State.RELEASED
+_USUAL_STEPS = 10  # a wait inside a step that is shorter than this many average steps is never a hang
+_ACTIVE_STATES = WorkerState.MEMBER, WorkerState.LEAVING, WorkerState.RESTORING, WorkerState.RELEASED
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     kind: str
     worker: Worker
     seconds: float
 
 
 class Watchdog:
-    def __init__(self, ledger: ControllerState) -> None:
-        self._ledger = ledger
-        # When it last bore with the silence of all who train, and the step at which it last gave up on a lone worker.
-        self._bore_until = -inf
-        self._lone_step: int | None = None
-        # The program has shown that it keeps the heartbeat from beating.
-        self._holds_lock = False
+    """Watches the heartbeats."""
 
-    def heard(self, worker: Worker) -> None:
-        now = self._ledger.now
-        # A silence that was borne with is not held against it as a hang either.
-        if (silence := now - worker.heard) > self._ledger.policy.heartbeat_timeout:
-            worker.moved = min(worker.moved + silence, now)
-        worker.heard = now
+    def __init__(self, state: ControllerState) -> None:
+        self._state = state
+        self._tolerated_until = -inf  # when the silence of all active workers was last tolerated
+        self._lone_step: int | None = None  # the step at which the job's only worker last fell silent
+        self._holds_gil = False  # whether the program has shown that it stops the heartbeat by holding the GIL
 
-    def examine(self) -> list[Finding]:
-        """Also logs, once, a rank that has kept the others waiting for long."""
-        ledger, findings = self._ledger, self._frozen()
-        # A pipeline's stages evaluate together even after their generation, and are then right to wait for a late one.
-        is_one_late = any(worker.beat.phase != MEETING for worker in ledger.having(State.LEAVING, State.RELEASED))
-        for worker in ledger.having(State.STARTING, State.RESTORING, State.LEAVING, State.RELEASED):
-            if ledger.policy.mode == RESTART and worker.state is State.LEAVING:
-                if (seconds := ledger.now - worker.since) > ledger.policy.unblock_timeout:
-                    findings.append(Finding(BLOCKED, worker, seconds))
-            elif is_one_late and worker.beat.phase == MEETING:
-                worker.moved = ledger.now
-            else:
-                findings += _overdue(ledger, [worker], report=worker.state is State.LEAVING)
-        if (generation := ledger.generation) is not None:
-            findings += _in_generation(ledger, generation)
-        return findings
+    def on_heard(self, worker: Worker) -> None:
+        now = self._state.now
+        # A silence that was tolerated does not count toward a hang either.
+        if (silence := now - worker.heard_at) > self._state.policy.heartbeat_timeout:
+            worker.progressed_at = min(worker.progressed_at + silence, now)
+        worker.heard_at = now
 
-    def _frozen(self) -> list[Finding]:
-        ledger, now, timeout = self._ledger, self._ledger.now, self._ledger.policy.heartbeat_timeout
-        silent = [w for w in ledger.workers.values() if now - w.heard > timeout and w.state is not State.PENDING]
+    def find_frozen(self) -> list[Diagnosis]:
+        state, now, timeout = self._state, self._state.now, self._state.policy.heartbeat_timeout
+        silent = [
+            w for w in state.workers.values() if now - w.heard_at > timeout and w.state is not WorkerState.PENDING
+        ]
         if not silent:
             return []
-        needed = {w for w in ledger.workers.values() if w.state in _AT_WORK or ledger.is_holder(w)}
-        all_silent = not needed.isdisjoint(silent) and all(_is_silent(ledger, worker) for worker in needed)
-        if all_silent and self._bears_with(len(needed)):
-            if now - self._bore_until > timeout:
+        needed = {w for w in state.workers.values() if w.state in _ACTIVE_STATES or state.is_holder(w)}
+        all_silent = not needed.isdisjoint(silent) and all(_is_silent(state, worker) for worker in needed)
+        if all_silent and self._tolerates_silence(len(needed)):
+            if now - self._tolerated_until > timeout:
                 warning = f"all who train are silent; after {ALL_SILENT_FACTOR * timeout:.0f} s they are replaced"
-                ledger.log("all silent", warning, workers=sorted(worker.number for worker in needed))
-            self._bore_until = now
+                state.log("all silent", warning, workers=sorted(worker.number for worker in needed))
+            self._tolerated_until = now
 
         def limit_of(worker: Worker) -> float:
-            if worker.state is State.STARTING:
+            if worker.state is WorkerState.STARTING:
                 return STARTING_SILENCE_SECONDS
-            # They do not all come out of such a call at the same moment.
-            return ALL_SILENT_FACTOR * timeout if worker in needed and now - self._bore_until < timeout else timeout
+            # Workers do not all come out of a call that holds the GIL at the same moment.
+            return (
+                ALL_SILENT_FACTOR * timeout if worker in needed and now - self._tolerated_until < timeout else timeout
+            )
 
         return [
-            Finding(FROZEN, worker, now - worker.heard) for worker in silent if now - worker.heard > limit_of(worker)
+            Diagnosis(FROZEN, worker, now - worker.heard_at)
+            for worker in silent
+            if now - worker.heard_at > limit_of(worker)
         ]
 
-    def _bears_with(self, count: int) -> bool:
-        """Several that fall silent together are likely in one call that holds the interpreter's lock, or the network is
-        out. Spares do not make that call, so hearing them proves nothing; and giving up on all would lose steps.
+    def _tolerates_silence(self, count: int) -> bool:
+        """Whether to wait longer for the job's `count` active workers, which are all silent.
 
-        A lone worker has no such excuse, until its successor falls silent at the same step.
+        Several that fall silent together are probably in one call that holds the GIL, or the network is out. Spares do
+        not make that call, so their heartbeats prove nothing, and giving up on all would lose steps. A lone worker is
+        tolerated only once its replacement has fallen silent at the same step.
         """
         if count > 1:
             return True
-        if self._ledger.now - self._bore_until >= self._ledger.policy.heartbeat_timeout:
-            self._holds_lock = self._holds_lock or self._lone_step == self._ledger.step
-            self._lone_step = self._ledger.step
-        return self._holds_lock
+        if self._state.now - self._tolerated_until >= self._state.policy.heartbeat_timeout:
+            self._holds_gil = self._holds_gil or self._lone_step == self._state.step
+            self._lone_step = self._state.step
+        return self._holds_gil
 
 
-def _in_generation(ledger: ControllerState, generation: Generation) -> list[Finding]:
-    members = [worker for worker in generation.members if worker.state is State.MEMBER]
-    # What a silent one last said is out of date, and the others are right to wait for it.
-    if not members or any(_is_silent(ledger, worker) for worker in members):
+def find_hangs(state: ControllerState) -> list[Diagnosis]:
+    """The hung workers of a loop or a pipeline, inside the generation and outside it."""
+    diagnoses, after_generation = [], (WorkerState.LEAVING, WorkerState.RELEASED)
+    # A pipeline's stages evaluate together even after their generation, and are then right to wait for a late one.
+    is_one_late = any(worker.beat.phase != MEETING for worker in state.workers_in(*after_generation))
+    for worker in state.workers_in(WorkerState.STARTING, WorkerState.RESTORING, *after_generation):
+        if is_one_late and worker.beat.phase == MEETING:
+            worker.progressed_at = state.now
+        else:
+            diagnoses += overdue(state, [worker], report=worker.state is WorkerState.LEAVING)
+    return diagnoses + _hung_members(state)
+
+
+def members_to_examine(state: ControllerState) -> list[Worker]:
+    """The members at work. Empty while one is silent: its last heartbeat is stale, and the others rightly wait."""
+    members = [w for w in state.generation.members if w.state is WorkerState.MEMBER] if state.generation else []
+    return [] if any(_is_silent(state, worker) for worker in members) else members
+
+
+def _hung_members(state: ControllerState) -> list[Diagnosis]:
+    if (generation := state.generation) is None or not (members := members_to_examine(state)):
         return []
-    if ledger.policy.mode == RESTART:
-        ahead, behind = _standings(members)
-        if hung_gpus := _hung_gpus(ledger, members, ahead, behind):
-            return hung_gpus
-        # The others are waiting for whoever is behind in some group, unless that one is itself waiting in another.
-        awaited = [worker for worker in members if worker in behind and worker not in ahead]
-        # NCCL counts one when it is queued, so that holds only of a rank whose GPU has completed all that it was given.
-        idle = [worker for worker in awaited or members if not worker.beat.device_busy]
-        overdue = _overdue(ledger, idle or awaited or members, report=0 < len(idle) < len(members))
-        # A subgroup may rightly work on for long without the others, so it is no hang while any rank gets somewhere.
-        last_move = max(worker.moved for worker in members)
-        if ledger.now - last_move <= min(_in_step_limit(ledger), ledger.policy.idle_timeout):
-            return []
-        if awaited and idle:
-            return overdue
-        if not behind and len(idle) == len(members):  # nothing tells them apart
-            return overdue[:1]
-        # An abort shows who is stuck, and who was only waiting.
-        return [finding._replace(kind=GROUP_STUCK) for finding in overdue[:1]]
     busy = [w for w in members if w.beat.phase not in WAITING_PHASES and w.number not in generation.votes]
     if busy:
-        return _overdue(ledger, busy, report=len(busy) < len(members))
-    seconds = ledger.now - max(worker.moved for worker in members)
+        return overdue(state, busy, report=len(busy) < len(members))
+    seconds = state.now - max(worker.progressed_at for worker in members)
     laggard = next((worker for worker in members if worker.number not in generation.votes), members[0])
-    return [Finding(GROUP_STUCK, laggard, seconds)] if seconds > _in_step_limit(ledger) else []
+    return [Diagnosis(GROUP_STUCK, laggard, seconds)] if seconds > in_step_limit(state) else []
 
 
-def _standings(members: list[Worker]) -> tuple[set[Worker], set[Worker]]:
-    """Who has begun more collectives than another rank of one of its groups, and who has begun fewer."""
-    groups: dict[str, dict[int, list[Worker]]] = {}
-    for worker in members:
-        for name, count in worker.beat.collectives.items():
-            groups.setdefault(name, {}).setdefault(count, []).append(worker)
-    ahead, behind = set[Worker](), set[Worker]()
-    for by_count in groups.values():
-        for fewer, more in pairwise(sorted(by_count)):
-            behind.update(by_count[fewer])
-            ahead.update(by_count[more])
-    return ahead, behind
-
-
-def _hung_gpus(
-    ledger: ControllerState, members: list[Worker], ahead: set[Worker], behind: set[Worker]
-) -> list[Finding]:
-    """A GPU that waits for a slow peer may run no probe either, so it counts only if all sound ones are waiting too."""
-    timeout = ledger.policy.heartbeat_timeout
-    silent = [worker for worker in members if worker.beat.device_silent > _GPU_SILENCE * timeout]
-    sound = [worker for worker in members if worker.beat.device_silent < _PEERS_STALLED * timeout]
-    # Then no peer is merely slow, and an abort shows whose GPU is stuck. All may rightly block their drivers at once.
-    if len(silent) == len(members) and (held_up := [worker for worker in silent if worker.beat.device_held_up]):
-        return [Finding(GROUP_STUCK, held_up[0], held_up[0].beat.device_silent)]
-    if not silent or not sound or any(ledger.now - worker.moved < _PEERS_STALLED * timeout for worker in sound):
-        return []
-
-    def is_waiting(other: Worker) -> bool:
-        # In the same call as the silent ones, it has done all that their GPUs can need. But a save may block a driver.
-        is_with_them = all(one.beat.device_held_up and one.beat.waits_in == other.beat.waits_in != "" for one in silent)
-        return other.beat.device_busy or (other not in behind and (other in ahead or is_with_them))
-
-    if not all(map(is_waiting, sound)):
-        return []
-    # Of several, all but one may only be waiting for that one.
-    return [Finding(GPU_HUNG if len(silent) == 1 else GROUP_STUCK, silent[0], silent[0].beat.device_silent)]
-
-
-def _overdue(ledger: ControllerState, workers: list[Worker], report: bool) -> list[Finding]:
-    findings = []
+def overdue(state: ControllerState, workers: list[Worker], report: bool) -> list[Diagnosis]:
+    """Those of `workers` that have hung. With `report`, also warn once of each that keeps the others waiting."""
+    diagnoses = []
     for worker in workers:
-        seconds, beat = ledger.now - worker.moved, worker.beat
-        if _is_silent(ledger, worker):
+        seconds, beat = state.now - worker.progressed_at, worker.beat
+        if _is_silent(state, worker):
             continue
         in_step = beat.phase in (STEP, *WAITING_PHASES) and beat.phase != MEETING
-        if seconds > (_in_step_limit(ledger) if in_step else ledger.policy.idle_timeout):
-            findings.append(Finding(HUNG, worker, seconds))
-        elif report and not worker.reported and seconds > max(_REPORT_SECONDS, _USUAL_STEPS * ledger.step_seconds):
-            worker.reported, rank = True, ledger.rank_of(worker)
+        if seconds > (in_step_limit(state) if in_step else state.policy.idle_timeout):
+            diagnoses.append(Diagnosis(HUNG, worker, seconds))
+        elif report and not worker.reported and seconds > max(_REPORT_SECONDS, _USUAL_STEPS * state.step_seconds):
+            worker.reported, rank = True, state.rank_of(worker)
             warning = f"the others have waited {seconds:.0f} s for rank {rank}, {worker}, in phase {beat.phase!r}"
-            ledger.log("waiting for", warning, worker=worker.number, rank=rank, phase=beat.phase, stack=beat.stack)
-    return findings
+            state.log("waiting for", warning, worker=worker.number, rank=rank, phase=beat.phase, stack=beat.stack)
+    return diagnoses
 
 
-def _is_silent(ledger: ControllerState, worker: Worker) -> bool:
-    return ledger.now - worker.heard > ledger.policy.heartbeat_timeout / 2
+def _is_silent(state: ControllerState, worker: Worker) -> bool:
+    return state.now - worker.heard_at > state.policy.heartbeat_timeout / 2
 
 
-def _in_step_limit(ledger: ControllerState) -> float:
-    return max(ledger.policy.hang_timeout, _USUAL_STEPS * ledger.step_seconds)
+def in_step_limit(state: ControllerState) -> float:
+    """The seconds without progress inside a step that count as a hang."""
+    return max(state.policy.hang_timeout, _USUAL_STEPS * state.step_seconds)

@@ -1,216 +1,232 @@
 """Which workers there should be, and which of them should train."""
 
 from waypost.elastic.controller.events import Launch, SetAside
-from waypost.elastic.controller.state import ControllerState, Generation, State, Worker
+from waypost.elastic.controller.state import ControllerState, Generation, Worker, WorkerState
 
-# How long to hold out for workers that are still starting, rather than regroup for each.
+# How long to wait for workers that are still starting, rather than regroup for each.
 SETTLE_SECONDS = 30.0
 # A worker that is lost this soon after it joined was not worth regrouping for, unless that is known to be cheap.
 BRIEF_SECONDS, _LEAST_BRIEF_SECONDS = 60.0, 5.0
-NODE_FAULTS, NODE_MEMORY_SECONDS = 3, 600.0
-# Below the minimum, a doubtful node is better than none.
-PARDON_SECONDS = 10.0
+NODE_FAULTS, NODE_MEMORY_SECONDS = 3, 600.0  # a node with so many faults in this time is excluded for as long
+READMIT_SECONDS = 10.0  # after this long below the minimum, an excluded node is better than none
 RETRY_SECONDS = 30.0
 _FREE_BRIEF_STAYS, _MAX_BACKOFF_SECONDS = 3, 60.0
-# Most of the older ones are long gone.
-MAX_DRAINING_NODES = 4096
+MAX_DRAINING_NODES = 4096  # older ones are forgotten, since most of them are long gone
 
 
 class WorkerPool:
-    def __init__(self, ledger: ControllerState) -> None:
-        self._ledger = ledger
+    def __init__(self, state: ControllerState) -> None:
+        self._state = state
         self._launched = 0
         self._faults: dict[str, list[tuple[float, int]]] = {}
-        # Each node that keeps failing, and until when it is kept out.
-        self.excluded: dict[str, float] = {}
-        self._brief_stays: list[float] = []
+        self.excluded: dict[str, float] = {}  # each node that keeps failing, and until when it is kept out
+        self._brief_stay_times: list[float] = []
         self._grow_from = 0.0
-        # Each worker that could not start, and until when it keeps its place.
-        self._unstartable: dict[int, float] = {}
-        # Each node whose workers lack a local rank 0, and since when.
-        self._leaderless: dict[str, float] = {}
-        self._is_ending = False
+        self._unstartable: dict[int, float] = {}  # each worker that could not start, and until when it keeps its place
+        self._without_local_zero: dict[str, float] = {}  # each node whose workers lack a local rank 0, and since when
+        self._is_ending = False  # the program has ended once, and is called again for a node without a local rank 0
 
     @property
     def target(self) -> int:
-        ledger = self._ledger
-        return ledger.policy.size_for(ledger.most, ledger.least, ledger.most)
+        state = self._state
+        return state.policy.size_for(state.most, state.least, state.most)
 
     def is_barred(self, node: str) -> bool:
-        return node in self._ledger.draining or node in self.excluded
+        return node in self._state.draining or node in self.excluded
 
     def drain(self, node: str) -> None:
-        ledger = self._ledger
-        ledger.draining[node] = None
-        if len(ledger.draining) > MAX_DRAINING_NODES:
-            del ledger.draining[next(iter(ledger.draining))]
-        ledger.log("draining", f"node {node[:12]} is draining, so its workers leave", node=node)
-        for worker in ledger.by_node.get(node, ()):
-            worker.doomed = worker.doomed or "its node is draining"
-        ledger.changes += 1
+        state = self._state
+        state.draining[node] = None
+        if len(state.draining) > MAX_DRAINING_NODES:
+            del state.draining[next(iter(state.draining))]
+        state.log("draining", f"node {node[:12]} is draining, so its workers leave", node=node)
+        for worker in state.by_node.get(node, ()):
+            worker.evict_reason = worker.evict_reason or "its node is draining"
+        state.changes += 1
 
-    def staff(self, attempt: int) -> None:
-        """Ray's autoscaler sees workers that are pending, so asking for them is also asking it for nodes."""
-        ledger = self._ledger
+    def resize(self, attempt: int) -> None:
+        """Retire and launch workers to match the target. Pending workers make Ray's autoscaler add nodes."""
+        state = self._state
         self._make_way_for_local_zero()
         # No worker of a pipeline has all of the state.
-        has_heir = any(not holder.doomed and holder.stock is None for holder in ledger.holders())
-        for worker in ledger.having(State.STARTING, State.READY):
-            if (worker.doomed or (worker.slow and ledger.generation)) and not self._is_needed(worker, has_heir):
-                self._retire(worker, worker.doomed or "it is slow")
-        kept = [worker for worker in ledger.workers.values() if not worker.doomed]
-        wanted = self.target + ledger.policy.spares
+        has_replacement = any(not holder.evict_reason and holder.inventory is None for holder in state.holders())
+        for worker in state.workers_in(WorkerState.STARTING, WorkerState.READY):
+            if (worker.evict_reason or (worker.slow and state.generation)) and not self._is_needed(
+                worker, has_replacement
+            ):
+                self._retire(worker, worker.evict_reason or "it is slow")
+        kept = [worker for worker in state.workers.values() if not worker.evict_reason]
+        wanted = self.target + state.policy.spares
         # Until the next generation is formed, it is not known who is surplus.
-        if len(kept) > wanted and not ledger.awaited:
-            unplaced = (State.PENDING, State.STARTING, State.READY)
-            idle = [worker for worker in kept if worker.state in unplaced and not self._is_needed(worker, has_heir)]
+        if len(kept) > wanted and not state.awaited:
+            unplaced = (WorkerState.PENDING, WorkerState.STARTING, WorkerState.READY)
+            idle = [
+                worker for worker in kept if worker.state in unplaced and not self._is_needed(worker, has_replacement)
+            ]
             idle.sort(key=lambda worker: (unplaced.index(worker.state), -worker.gpu, -worker.number))
             for worker in idle[: len(kept) - wanted]:
                 self._retire(worker, "the job has scaled down")
-        if len(kept) >= wanted or ledger.stopping:
+        if len(kept) >= wanted or state.stopping:
             return
-        avoid = tuple(sorted({*ledger.draining, *self.excluded}))
+        avoid = tuple(sorted({*state.draining, *self.excluded}))
         for _ in range(wanted - len(kept)):
-            ledger.workers[self._launched] = Worker(self._launched, attempt, ledger.now)
-            ledger.actions.append(Launch(self._launched, avoid))
+            state.workers[self._launched] = Worker(self._launched, attempt, state.now)
+            state.actions.append(Launch(self._launched, avoid))
             self._launched += 1
 
     def choose(self) -> list[Worker]:
-        """The best world there can be now; none if that is below the minimum."""
-        ledger = self._ledger
-        fresh = ledger.now - ledger.policy.heartbeat_timeout / 2
+        """The best workers to train with now; none if they are fewer than the minimum."""
+        state = self._state
+        fresh = state.now - state.policy.heartbeat_timeout / 2
         able = [
             worker
-            for worker in ledger.having(State.READY, State.MEMBER, State.RETURNED)
+            for worker in state.workers_in(WorkerState.READY, WorkerState.MEMBER, WorkerState.RETURNED)
             # A spare that has fallen silent would hold up the others until it is given up on.
-            if not worker.doomed
-            and (worker.heard > fresh or worker.state is not State.READY or ledger.is_holder(worker))
+            if not worker.evict_reason
+            and (worker.heard_at > fresh or worker.state is not WorkerState.READY or state.is_holder(worker))
         ]
-        able.sort(key=lambda w: (w.slow, w.state is State.READY, not ledger.is_holder(w), w.joined is None, w.number))
+        able.sort(
+            key=lambda w: (w.slow, w.state is WorkerState.READY, not state.is_holder(w), w.joined is None, w.number)
+        )
         able = self._with_local_zeros(able)
-        return [] if ledger.stopping else able[: ledger.policy.size_for(len(able), ledger.least, ledger.most)]
+        return [] if state.stopping else able[: state.policy.size_for(len(able), state.least, state.most)]
 
-    def is_worth_waiting(self, chosen: list[Worker], since: float) -> bool:
-        ledger = self._ledger
-        starting = [worker.number for worker in ledger.having(State.STARTING)]
-        if not starting or ledger.now - since >= SETTLE_SECONDS:
+    def delays_first_generation(self, chosen: list[Worker]) -> bool:
+        return self._state.first_formed is None and self._is_worth_waiting(chosen, min(w.since for w in chosen))
+
+    def _is_worth_waiting(self, chosen: list[Worker], since: float) -> bool:
+        """Whether to wait for the workers that are still starting, rather than train with `chosen`."""
+        state = self._state
+        starting = [worker.number for worker in state.workers_in(WorkerState.STARTING)]
+        if not starting or state.now - since >= SETTLE_SECONDS:
             return False
         # The first workers are packed together. A spare, which is launched last, may well be on another node.
-        is_spare_first = ledger.policy.packs and not ledger.generations and starting[0] < max(w.number for w in chosen)
+        is_spare_first = state.policy.packs and not state.generations and starting[0] < max(w.number for w in chosen)
         return len(chosen) < self.target or is_spare_first
 
     def may_end(self, generation: Generation) -> bool:
-        """Call it once all members have returned. If not, the program is called again, to end with no node left out."""
+        """Whether a job whose members have all returned may end. It is called again if a node had no local rank 0."""
         members = generation.members
         if {worker.node for worker in members} == {worker.node for worker in members if not worker.gpu}:
             return True
         self._is_ending = True
         why = "a node had no local rank 0 when the program ended"
-        self._ledger.log("ending again", f"{why}, so it is called once more", why=why)
+        self._state.log("ending again", f"{why}, so it is called once more", why=why)
         return False
 
     def wants_regroup(self) -> bool:
-        ledger, chosen = self._ledger, self.choose()
-        members = {*ledger.generation.members} if ledger.generation else set()
+        state, chosen = self._state, self.choose()
+        members = {*state.generation.members} if state.generation else set()
         if members - {*chosen}:
             return True
         newcomers = [worker.since for worker in chosen if worker not in members]
-        return bool(newcomers) and ledger.now >= self._grow_from and not self.is_worth_waiting(chosen, min(newcomers))
+        return bool(newcomers) and state.now >= self._grow_from and not self._is_worth_waiting(chosen, min(newcomers))
 
     def note_loss(self, worker: Worker) -> None:
-        ledger, now = self._ledger, self._ledger.now
-        if worker.doomed:
+        """Back off from growing if new workers keep being lost, and exclude a node that keeps losing workers."""
+        state, now = self._state, self._state.now
+        if worker.evict_reason:
             return
-        brief = BRIEF_SECONDS if worker.repaid_after is None else max(worker.repaid_after, _LEAST_BRIEF_SECONDS)
+        brief = (
+            BRIEF_SECONDS if worker.break_even_seconds is None else max(worker.break_even_seconds, _LEAST_BRIEF_SECONDS)
+        )
         if worker.joined is not None and now - worker.joined < min(brief, BRIEF_SECONDS):
-            self._brief_stays = [*(at for at in self._brief_stays[-16:] if now - at < NODE_MEMORY_SECONDS), now]
-            if (excess := len(self._brief_stays) - _FREE_BRIEF_STAYS) > 0:
+            self._brief_stay_times = [
+                *(at for at in self._brief_stay_times[-16:] if now - at < NODE_MEMORY_SECONDS),
+                now,
+            ]
+            if (excess := len(self._brief_stay_times) - _FREE_BRIEF_STAYS) > 0:
                 self._grow_from = now + min(2.0 ** (excess - 1), _MAX_BACKOFF_SECONDS)
         if not worker.node:
             return
         faults = [fault for fault in self._faults.get(worker.node, ()) if now - fault[0] < NODE_MEMORY_SECONDS]
-        # Workers that go together are one fault of their node.
-        if not faults or faults[-1][1] != ledger.generations or now - faults[-1][0] > 1:
-            faults.append((now, ledger.generations))
+        # Workers that are lost together are one fault of their node.
+        if not faults or faults[-1][1] != state.generations or now - faults[-1][0] > 1:
+            faults.append((now, state.generations))
         self._faults[worker.node] = faults[-NODE_FAULTS:]
         if len(faults) >= NODE_FAULTS and worker.node not in self.excluded and self._has_other_node(worker.node):
             self.excluded[worker.node] = now + NODE_MEMORY_SECONDS
             host = worker.hello and worker.hello.host
-            ledger.log("node excluded", f"{host} has failed {len(faults)} times, and is kept out", node=worker.node)
+            state.log("node excluded", f"{host} has failed {len(faults)} times, and is kept out", node=worker.node)
 
     def retry_later(self, worker: Worker, why: str) -> None:
-        """Its successor may well be put on the same node."""
-        self._unstartable[worker.number] = self._ledger.now + RETRY_SECONDS
+        """Replace a worker that cannot start only after a pause, since the next may be put on the same node."""
+        self._unstartable[worker.number] = self._state.now + RETRY_SECONDS
         warning = f"{worker} cannot start, and another is tried in {RETRY_SECONDS:g} s: {why}"
-        self._ledger.log_about(worker, "worker lost", warning, why=why)
+        self._state.log_about(worker, "worker lost", warning, why=why)
 
     def set_aside(self, worker: Worker) -> None:
-        """Its GPU does not work. If it ended now, Ray would give that GPU to its successor."""
-        ledger = self._ledger
-        worker.doomed, self._unstartable[worker.number] = "its GPU does not work", ledger.now + NODE_MEMORY_SECONDS
-        ledger.move(worker, State.SET_ASIDE)
-        ledger.actions.append(SetAside(worker.number))
+        """Keep a worker whose GPU does not work alive for a while, or Ray would give that GPU to its replacement."""
+        state = self._state
+        worker.evict_reason, self._unstartable[worker.number] = "its GPU does not work", state.now + NODE_MEMORY_SECONDS
+        state.set_state(worker, WorkerState.SET_ASIDE)
+        state.actions.append(SetAside(worker.number))
         warning = f"{worker} holds its GPU for {NODE_MEMORY_SECONDS:g} s, so that no other worker is given it"
-        ledger.log_about(worker, "worker set aside", warning)
+        state.log_about(worker, "worker set aside", warning)
 
-    def pardon(self, waiting_since: float | None) -> None:
-        ledger = self._ledger
-        for number in [number for number, until in self._unstartable.items() if ledger.now >= until]:
+    def expire_exclusions(self, waiting_since: float | None) -> None:
+        """Readmit excluded nodes, and replace the workers that could not start, once their time is up."""
+        state = self._state
+        for number in [number for number, until in self._unstartable.items() if state.now >= until]:
             del self._unstartable[number]
-            if number in ledger.workers:
-                ledger.remove(ledger.workers[number])
-        recent = ledger.now - NODE_MEMORY_SECONDS
+            if number in state.workers:
+                state.remove(state.workers[number])
+        recent = state.now - NODE_MEMORY_SECONDS
         self._faults = {node: faults for node, faults in self._faults.items() if faults[-1][0] > recent}
-        desperate = waiting_since is not None and ledger.now - waiting_since > PARDON_SECONDS
-        for node in [node for node, until in self.excluded.items() if desperate or ledger.now >= until]:
+        is_short = waiting_since is not None and state.now - waiting_since > READMIT_SECONDS
+        for node in [node for node, until in self.excluded.items() if is_short or state.now >= until]:
             del self.excluded[node]
             self._faults.pop(node, None)
-            ledger.log("node pardoned", node=node)
-            for worker in ledger.having(State.PENDING):  # they were told to avoid it
-                ledger.remove(worker)
+            state.log("node pardoned", node=node)
+            for worker in state.workers_in(WorkerState.PENDING):  # they were told to avoid it
+                state.remove(worker)
 
     def _with_local_zeros(self, able: list[Worker]) -> list[Worker]:
-        """Programs leave a node's chores to local rank 0, so that worker goes before the others of its node.
+        """Put each node's local rank 0 before its other workers, since programs leave a node's chores to that rank.
 
-        A node where the program has already run goes on without one for a while, unless the program is at its end.
+        A node without one is left out, unless the program has already run there and is not at its end.
         """
         if not any(worker.gpu for worker in able):
             return able
         zeros = {worker.node: worker for worker in able if not worker.gpu}
-        seasoned = {worker.node for worker in able if worker.joined is not None and not self._is_ending}
+        started_nodes = {worker.node for worker in able if worker.joined is not None and not self._is_ending}
         ordered = (zeros.get(w.node, w) if w.gpu and first else w for w in able for first in (True, False))
-        return [worker for worker in dict.fromkeys(ordered) if worker.node in zeros or worker.node in seasoned]
+        return [worker for worker in dict.fromkeys(ordered) if worker.node in zeros or worker.node in started_nodes]
 
     def _make_way_for_local_zero(self) -> None:
         """Only a new process can be a node's local rank 0. If none has come by itself, one worker is replaced."""
-        ledger, before, self._leaderless = self._ledger, self._leaderless, {}
-        for node, everyone in ledger.by_node.items():
-            workers = [worker for worker in everyone if worker.state is not State.SET_ASIDE]
+        state, before, self._without_local_zero = self._state, self._without_local_zero, {}
+        for node, everyone in state.by_node.items():
+            workers = [worker for worker in everyone if worker.state is not WorkerState.SET_ASIDE]
             # One that is starting has not named its GPU yet, and one that is leaving makes room.
-            if workers and all(worker.gpu and not worker.doomed for worker in workers):
-                self._leaderless[node] = before.get(node, ledger.now)
-                if ledger.now - self._leaderless[node] > SETTLE_SECONDS:
-                    max(workers, key=lambda w: (w.state is State.READY, w.gpu)).doomed = "its node has no local rank 0"
+            if workers and all(worker.gpu and not worker.evict_reason for worker in workers):
+                self._without_local_zero[node] = before.get(node, state.now)
+                if state.now - self._without_local_zero[node] > SETTLE_SECONDS:
+                    max(
+                        workers, key=lambda w: (w.state is WorkerState.READY, w.gpu)
+                    ).evict_reason = "its node has no local rank 0"
 
     def _has_other_node(self, node: str) -> bool:
-        return any(other != node and not self.is_barred(other) for other in self._ledger.by_node)
+        return any(other != node and not self.is_barred(other) for other in self._state.by_node)
 
-    def _is_needed(self, worker: Worker, has_heir: bool) -> bool:
-        """Whether the job may yet depend on what it holds. `has_heir`: a worker that stays has the state."""
-        ledger = self._ledger
-        if ledger.rank_of(worker) is not None:  # its peers may still be receiving from it
+    def _is_needed(self, worker: Worker, has_replacement: bool) -> bool:
+        """Whether the job may yet need what `worker` holds. `has_replacement`: a worker that stays has the state."""
+        state = self._state
+        if state.rank_of(worker) is not None:  # its peers may still be receiving from it
             return True
-        if ledger.generation is not None:
+        if state.generation is not None:
             return False
         if worker.unsaved is not None:
             return True
-        if not ledger.is_holder(worker) or not worker.doomed:
-            return ledger.is_holder(worker)
-        # Once the root has its state, it gives up its place, which may be the only one for its successor.
-        is_saved = ledger.policy.saves and ledger.durable == ledger.step
-        return not has_heir and not (is_saved and (worker.has_failed or ledger.now - worker.since > SETTLE_SECONDS))
+        if not state.is_holder(worker) or not worker.evict_reason:
+            return state.is_holder(worker)
+        # Once the root has its state, the worker gives up its place, which may be the only one for its replacement.
+        is_saved = state.policy.saves and state.durable == state.step
+        return not has_replacement and not (
+            is_saved and (worker.has_failed or state.now - worker.since > SETTLE_SECONDS)
+        )
 
     def _retire(self, worker: Worker, why: str) -> None:
         if worker.hello:
-            self._ledger.log("worker retired", worker=worker.number, node=worker.node, why=why)
-        self._ledger.remove(worker)
+            self._state.log("worker retired", worker=worker.number, node=worker.node, why=why)
+        self._state.remove(worker)

@@ -1,4 +1,7 @@
-"""Cutting the layers into stages, and giving each stage its workers."""
+"""Cutting the layers into stages, and giving each stage its workers.
+
+A stage is exposed if it has one worker and its layers could not be recovered, so that losing that worker ends the job.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,17 +11,14 @@ from math import inf
 from waypost.elastic.protocol.plans import under_way
 from waypost.recovery import split
 
-# A layout may be this much slower than the best, if it moves fewer bytes.
-TOLERANCE = 1.15
-# The share of a worker's memory to stay within, if some layout does.
-_COMFORTABLE = 0.7
-# What summing gradients across replicas is taken to cost.
-_BYTES_PER_SECOND = 1e9
+TOLERANCE = 1.15  # a layout may be this much slower than the best, if it moves fewer bytes
+_COMFORTABLE = 0.7  # the share of a worker's memory to stay within, if some layout does
+_BYTES_PER_SECOND = 1e9  # what summing gradients across replicas is taken to cost
 
 
 @dataclass(frozen=True)
-class Costs:
-    """By layer. Until they are measured, the seconds only compare layers with each other."""
+class LayerCosts:
+    """What each layer costs. Until they are measured, the seconds only compare layers with each other."""
 
     seconds: Sequence[float]
     state_bytes: Sequence[int]
@@ -28,36 +28,34 @@ class Costs:
 
 
 @dataclass(frozen=True)
-class Request:
-    costs: Costs
-    # For each worker, the layers that it has.
-    held: Sequence[Collection[int]]
+class LayoutRequest:
+    costs: LayerCosts
+    held: Sequence[Collection[int]]  # for each worker, the layers that it has
     microbatches: int
     memory: float = inf
     stages: int | None = None
-    # The embedding and the head are no stages of their own, where that can be helped.
-    keeps_ends: bool = False
+    keeps_ends: bool = False  # avoid making the embedding or the head a stage of its own
     swaps: bool = False
     # For each layer, where a stage that begins there must end at the latest to be recoverable without a replica.
     # Empty if every stage is.
     reach: Sequence[int] = ()
 
 
-def stages_for(request: Request) -> list[range] | None:
-    """None if the layers do not fit on these workers."""
+def stages_for(request: LayoutRequest) -> list[range] | None:
+    """The stages to cut the layers into, or None if they do not fit on these workers."""
     most = min(len(request.held), len(request.costs.seconds))
     found = _best_of(request, [min(request.stages, most)] if request.stages else range(1, most + 1))
     if found is None or not request.stages or len(found) == request.stages:
         return found
-    # The job has shrunk, so it may as well have still fewer stages. That the two ends need replicas is no reason
-    # to, since CheckFree never covers them.
+    # The job has fewer workers than the stages that it asked for, so it may use still fewer stages to avoid exposed
+    # ones. Exposed first and last stages are no reason to, since CheckFree never covers them.
     exposed = exposed_stages(found, replica_counts(request, found), request.reach)
     is_as_permitted = not exposed or (len(found) > 2 and {*exposed} <= {0, len(found) - 1})
     return found if is_as_permitted else _best_of(request, range(1, most + 1), prefers_more=True)
 
 
-def replica_counts(request: Request, stages: Sequence[range]) -> list[int]:
-    """The workers that are left over go to the stages that need a replica to be recovered, and then to the slowest."""
+def replica_counts(request: LayoutRequest, stages: Sequence[range]) -> list[int]:
+    """Each stage's number of workers. Those left over go to exposed stages first, and then to the slowest."""
     each, left_over = divmod(len(request.held), len(stages))
     exposed, seconds = exposed_stages(stages, [each] * len(stages), request.reach), request.costs.seconds
     order = sorted(range(len(stages)), key=lambda at: (at not in exposed, -sum(seconds[one] for one in stages[at])))
@@ -69,45 +67,47 @@ def exposed_stages(stages: Sequence[range], counts: Sequence[int], reach: Sequen
     return [at for at, stage in enumerate(stages) if reach and counts[at] == 1 and stage.stop > reach[stage.start]]
 
 
-def seated(
+def assign_workers(
     stages: Sequence[range],
     counts: Sequence[int],
     held: Sequence[Collection[int]],
     sizes: Sequence[int],
     nodes: Sequence[str],
 ) -> list[list[int]]:
-    """The workers of each stage, by their places in `held`. Whoever has most of a stage keeps it.
+    """The workers of each stage, as indices into `held`. A worker keeps the stage of which it has the most bytes.
 
-    The others sit in their order, but so that the loss of one node takes no stage's every replica, where that can be.
+    The others are assigned in order, but swapped where that keeps a stage's replicas from all being on one node.
     """
     stage_of = {layer: at for at, stage in enumerate(stages) for layer in stage}
     overlaps: dict[tuple[int, int], int] = {}
     for worker, layers in enumerate(held):
         for layer in layers:
             overlaps[worker, stage_of[layer]] = overlaps.get((worker, stage_of[layer]), 0) + sizes[layer]
-    seats: list[list[int]] = [[] for _ in stages]
+    assigned: list[list[int]] = [[] for _ in stages]
     free = dict.fromkeys(range(len(held)))
     for worker, at in sorted(overlaps, key=lambda pair: -overlaps[pair]):
-        if worker in free and len(seats[at]) < counts[at]:
-            seats[at].append(worker)
+        if worker in free and len(assigned[at]) < counts[at]:
+            assigned[at].append(worker)
             del free[worker]
     fresh, rest = {*free}, iter(free)
-    seats = [[*taken, *(next(rest) for _ in range(n - len(taken)))] for taken, n in zip(seats, counts, strict=True)]
-    for crowded in (one for one in seats if len(one) > 1 and one[-1] in fresh):
+    assigned = [
+        [*taken, *(next(rest) for _ in range(n - len(taken)))] for taken, n in zip(assigned, counts, strict=True)
+    ]
+    for crowded in (one for one in assigned if len(one) > 1 and one[-1] in fresh):
         if len({nodes[worker] for worker in crowded}) > 1:
             continue
         home = nodes[crowded[0]]
-        for other in seats:
-            # That stage must keep a worker on another node than the one that it gets.
+        for other in assigned:
+            # The other stage must not end up with all its replicas on `home`.
             away = [at for at, worker in enumerate(other) if nodes[worker] != home]
             if away and other[away[-1]] in fresh and (len(away) > 1 or len(other) == 1):
                 crowded[-1], other[away[-1]] = other[away[-1]], crowded[-1]
                 break
-    return seats
+    return assigned
 
 
-def keepers_of(replicas: Sequence[Sequence[int]], nodes: Sequence[str]) -> list[int]:
-    """For each stage, the rank that is least likely to be lost along with its first: on another node, and far away."""
+def backup_ranks_of(replicas: Sequence[Sequence[int]], nodes: Sequence[str]) -> list[int]:
+    """For each stage, the rank to back up its snapshots: one unlikely to be lost along with its first rank."""
     count = len(replicas)
 
     def risk(home: int, stage: int, rank: int) -> tuple[int, ...]:
@@ -115,16 +115,16 @@ def keepers_of(replicas: Sequence[Sequence[int]], nodes: Sequence[str]) -> list[
         is_near = abs(stage - home) < 2
         return rank == first, nodes[rank] == nodes[first], stage == home, is_near, (stage - home - count // 2) % count
 
-    seats = [(stage, rank) for stage, ranks in enumerate(replicas) for rank in ranks]
-    return [min((risk(home, stage, rank), rank) for stage, rank in seats)[1] for home in range(count)]
+    assigned = [(stage, rank) for stage, ranks in enumerate(replicas) for rank in ranks]
+    return [min((risk(home, stage, rank), rank) for stage, rank in assigned)[1] for home in range(count)]
 
 
-def _best_of(request: Request, counts: Sequence[int], prefers_more: bool = False) -> list[range] | None:
-    """The fewest exposed stages come first, then room to spare in memory, and then speed."""
+def _best_of(request: LayoutRequest, counts: Sequence[int], prefers_more: bool = False) -> list[range] | None:
+    """The best cut into any of `counts` stages: the fewest exposed, then memory to spare, and then speed."""
     options = []
     for memory in (_COMFORTABLE * request.memory, request.memory):
         for count in counts:
-            if stages := (cutter := _Cutter(request, count, memory)).best:
+            if stages := (cutter := _Partitioner(request, count, memory)).best:
                 exposed = exposed_stages(stages, replica_counts(request, stages), request.reach)
                 options.append(((len(exposed), memory, -count * prefers_more, _step_seconds(request, stages)), cutter))
         if any(not exposed for (exposed, *_), _ in options):
@@ -132,8 +132,8 @@ def _best_of(request: Request, counts: Sequence[int], prefers_more: bool = False
     return min(options, key=lambda option: option[0])[1].cheapest() if options else None
 
 
-def _step_seconds(request: Request, stages: Sequence[range]) -> float:
-    """The slowest stage's turn, after one microbatch has filled the others."""
+def _step_seconds(request: LayoutRequest, stages: Sequence[range]) -> float:
+    """Estimate a step's time: one microbatch through all stages, and then the rest through the slowest."""
     costs = request.costs
     times = [sum(costs.seconds[layer] for layer in stage) for stage in stages]
     turns = []
@@ -143,10 +143,10 @@ def _step_seconds(request: Request, stages: Sequence[range]) -> float:
     return sum(times) + max(turns)
 
 
-class _Cutter:
+class _Partitioner:
     """The ways to cut the layers into `count` stages that each fit in `memory`."""
 
-    def __init__(self, request: Request, count: int, memory: float) -> None:
+    def __init__(self, request: LayoutRequest, count: int, memory: float) -> None:
         costs, self._request, self._count, self._memory = request.costs, request, count, memory
         self._layers = layers = len(costs.seconds)
         in_flight = min(under_way(count, request.swaps), request.microbatches)
@@ -156,7 +156,7 @@ class _Cutter:
         self._seconds, self._needs = [0.0, *accumulate(costs.seconds)], [0, *accumulate(needs)]
         margin = 2 if request.keeps_ends and count <= layers - 2 else 1
         self._places = [0, *range(margin, layers - margin + 1), layers]
-        # The least that the slowest stage can take.
+        # Bisect for the least time that the slowest stage can take.
         low, self._bottleneck = 0.0, self._seconds[-1]
         self.best = self._greedy(self._bottleneck)
         for _ in range(30 if self.best else 0):
@@ -170,7 +170,7 @@ class _Cutter:
             self._bottleneck, self.best = self._safest()
 
     def cheapest(self) -> list[range]:
-        """Of those that are as safe as the best and nearly as fast: the fewest bytes moved, and then the most even."""
+        """Of the cuts as safe as the best and nearly as fast, the one that moves fewest bytes, then the most even."""
         limit, sizes = TOLERANCE * self._bottleneck, self._request.costs.state_bytes
         even = split(self._layers, self._count)
         is_good = all(self._fits(stage.start, stage.stop, limit) for stage in even)
@@ -226,7 +226,7 @@ class _Cutter:
         return is_fast and self._needs[stop] - self._needs[start] <= self._memory
 
     def _greedy(self, limit: float) -> list[range] | None:
-        """Each stage takes all that it can, but leaves something for each later one."""
+        """The cut in which each stage takes all the layers that fit in `limit` seconds, but leaves some over."""
         places, stages, at = self._places, [], 0
         for later in reversed(range(self._count)):
             start = at

@@ -1,4 +1,8 @@
-"""How each layer gets to those who are to hold it, in three rounds: someone has it, its ties hold, all have it."""
+"""Plans how each layer gets to the ranks that are to hold it.
+
+There are up to three rounds: one rank gets or makes each layer; tied parameters are made equal; the other holders copy
+it.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,30 +12,32 @@ from math import inf
 
 from msgspec.structs import replace
 
-from waypost.elastic.controller.pipelines.history import History, Inventory
+from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
 from waypost.elastic.controller.state import Worker
 from waypost.elastic.protocol.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Layout, Make, Source, Version
 from waypost.recovery import Repair, Rollback
 
 
-class Moves:
-    """Making one moves the history on. `members` are the layout's ranks, and then those who only hand layers over."""
+class TransferPlan:
+    """The `rounds` of transfers. Constructing a plan applies `decision` to the history.
+
+    `members` are the layout's ranks, and then any workers that only hand layers over.
+    """
 
     def __init__(
         self,
-        history: History,
-        inventory: Inventory,
+        history: LayerHistory,
+        copy_index: CopyIndex,
         layout: Layout,
         placed: Sequence[Worker],
         decision: Rollback | list[Repair],
         at: Version,
     ) -> None:
-        self._history, self._inventory, self._layout, self.members = history, inventory, layout, [*placed]
+        self._history, self._copy_index, self._layout, self.members = history, copy_index, layout, [*placed]
         self._ranks = {worker: rank for rank, worker in enumerate(placed)}
         self._sent = Counter[Worker]()
         self._made: dict[int, Make] = {}
-        # For each layer that is not exactly the job's: how recent it is.
-        self._inexact: dict[int, float] = {}
+        self._inexact: dict[int, float] = {}  # for each layer that is not exact: the step that it is from
         if isinstance(decision, Rollback):
             self._roll_back(decision.step, at[1])
         else:
@@ -45,14 +51,14 @@ class Moves:
 
     def _roll_back(self, step: int, generation: int) -> None:
         history = self._history
-        if not history.roll_back(step, self._inventory, generation):
+        if not history.roll_back(step, self._copy_index, generation):
             for layer in history.stateful:
                 self._make(layer, LOAD if history.stored else BUILD, [])
-            # Each factory has drawn a tied parameter for itself.
+            # Each layer's factory has initialised a tied parameter differently.
             self._inexact = {} if history.stored else dict.fromkeys(history.stateful, 0)
 
     def _repair(self, repairs: Sequence[Repair], at: Version) -> None:
-        history, older = self._history, self._inventory.newest(at[0])
+        history, older = self._history, self._copy_index.newest(at[0])
         history.repair(repairs, at[1])
         for layer, _, donors, copy_step in repairs:
             self._inexact[layer] = copy_step or 0
@@ -66,7 +72,7 @@ class Moves:
                 self._make(layer, LOAD, [])
 
     def _copy(self, layer: int, version: Version | None) -> None:
-        has = {self._ranks.get(worker) for worker in self._inventory.holders(layer, version)}
+        has = {self._ranks.get(worker) for worker in self._copy_index.holders(layer, version)}
         maker = min(self._layout.holders_of(layer), key=lambda rank: rank not in has)
         self._make(layer, COPY, [self._source(layer, version, maker)], maker)
 
@@ -75,54 +81,54 @@ class Moves:
         self._made[layer] = Make(maker, layer, how, sources, self._history.versions[layer])
 
     def _ties(self) -> dict[int, Make]:
-        """A tied parameter of an inexact layer is taken from its most recent twin."""
+        """An inexact layer takes each tied parameter from the most recent layer that shares it."""
         sources: dict[int, list[Source]] = {}
         for tie, layers in enumerate(self._history.blueprint.ties):
             best = max(layers, key=lambda layer: self._inexact.get(layer, inf))
             for layer in layers:
                 if layer != best and layer in self._inexact:
-                    giver = self._giver(best, self._made[layer].rank)
-                    sources.setdefault(layer, []).append(Source(giver.rank, best, tie=tie))
+                    sender = self._sender(best, self._made[layer].rank)
+                    sources.setdefault(layer, []).append(Source(sender.rank, best, tie=tie))
         return {layer: replace(self._made[layer], how=TIE, sources=found) for layer, found in sources.items()}
 
     def _spread(self) -> list[Make]:
         makes = []
         for layer in self._history.stateful:
             has = {self._made[layer].rank} if layer in self._made else {*map(self._ranks.get, self._live(layer))}
-            takers = [rank for rank in self._layout.holders_of(layer) if rank not in has]
-            for rank, giver in zip(takers, self._givers(layer), strict=False):
-                makes.append(Make(rank, layer, COPY, [giver], self._history.versions[layer]))
+            receivers = [rank for rank in self._layout.holders_of(layer) if rank not in has]
+            for rank, sender in zip(receivers, self._senders(layer), strict=False):
+                makes.append(Make(rank, layer, COPY, [sender], self._history.versions[layer]))
         return makes
 
-    def _givers(self, layer: int) -> Iterator[Source]:
-        """What `_giver` would give one taker after another, none of whom has the layer."""
+    def _senders(self, layer: int) -> Iterator[Source]:
+        """The senders of `layer` for one receiver after another, none of which has it, spreading the load."""
         version = self._history.versions[layer]
         if layer in self._made:
             yield from repeat(Source(self._made[layer].rank, layer, version))
-        queue = [(self._burden(worker), at, worker) for at, worker in enumerate(self._live(layer))]
+        queue = [(self._load(worker), at, worker) for at, worker in enumerate(self._live(layer))]
         heapify(queue)
         while True:
             _, at, worker = queue[0]
             yield self._asked(worker, layer, version)
-            heapreplace(queue, (self._burden(worker), at, worker))
+            heapreplace(queue, (self._load(worker), at, worker))
 
-    def _giver(self, layer: int, taker: int) -> Source:
-        """Of the job's version, once the first round is over."""
+    def _sender(self, layer: int, receiver: int) -> Source:
+        """A sender of the job's version of `layer`, once the first round is over."""
         version = self._history.versions[layer]
         if layer in self._made:
             return Source(self._made[layer].rank, layer, version)
-        return self._source(layer, version, taker, self._live(layer))
+        return self._source(layer, version, receiver, self._live(layer))
 
     def _live(self, layer: int) -> list[Worker]:
-        holders = self._inventory.holders(layer, self._history.versions[layer])
+        holders = self._copy_index.holders(layer, self._history.versions[layer])
         return [worker for worker, is_live in holders.items() if is_live]
 
-    def _source(self, layer: int, version: Version | None, taker: int, among: Sequence[Worker] = ()) -> Source:
-        """The taker itself, or else a member who has been asked for little."""
-        holders = among or self._inventory.holders(layer, version)
-        return self._asked(min(holders, key=lambda w: (self._ranks.get(w) != taker, self._burden(w))), layer, version)
+    def _source(self, layer: int, version: Version | None, receiver: int, among: Sequence[Worker] = ()) -> Source:
+        """Where `receiver` gets this version: from itself if it has it, or else from the least loaded holder."""
+        holders = among or self._copy_index.holders(layer, version)
+        return self._asked(min(holders, key=lambda w: (self._ranks.get(w) != receiver, self._load(w))), layer, version)
 
-    def _burden(self, worker: Worker) -> tuple[bool, int]:
+    def _load(self, worker: Worker) -> tuple[bool, int]:
         return self._ranks.get(worker, inf) >= self._layout.size, self._sent[worker]
 
     def _asked(self, worker: Worker, layer: int, version: Version | None) -> Source:

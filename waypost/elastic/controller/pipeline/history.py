@@ -5,7 +5,7 @@ from math import fsum, isfinite, sqrt
 from typing import Any, NamedTuple
 
 from waypost import recovery
-from waypost.elastic.controller.pipelines.layouts import Costs
+from waypost.elastic.controller.pipeline.layouts import LayerCosts
 from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.elastic.protocol.plans import Blueprint, Copy, Stored, Tally, Version
 from waypost.errors import some_of
@@ -13,13 +13,13 @@ from waypost.recovery import LR_BOOST, Repair, Rollback
 from waypost.recovery.stages import body_of
 
 _SMOOTHING = 0.2
-# Before they are measured, an optimizer is taken to keep two tensors for each gradient.
+# Until its state is measured, an optimizer is taken to keep two tensors for each gradient.
 _TIMES_THE_GRADIENTS = 3
 _MAX_SNAPSHOTS = 32
 
 
-class Inventory:
-    """Who has which copies."""
+class CopyIndex:
+    """Which workers have which versions of each layer."""
 
     def __init__(self, copies: Mapping[Worker, Iterable[Copy]]) -> None:
         self._holders: dict[tuple[int, Version], dict[Worker, bool]] = {}
@@ -29,16 +29,16 @@ class Inventory:
                 holders[worker] = holders.get(worker, False) or copy.is_live
 
     def holders(self, layer: int, version: Version | None) -> dict[Worker, bool]:
-        """With whether each has it live."""
+        """The workers with this version of `layer`, and whether each has it in a module rather than a snapshot."""
         return self._holders.get((layer, version), {}) if version else {}
 
     def newest(self, step: int) -> dict[int, Version]:
-        """By layer, up to that step."""
+        """By layer, the newest version that any worker has, up to `step`."""
         return dict(sorted(key for key in self._holders if key[1][0] <= step))
 
 
-class Snapshot(NamedTuple):
-    """One that was ordered. Whether it is whole depends on who is left."""
+class SnapshotRecord(NamedTuple):
+    """A snapshot that the workers were told to take. Whether it is whole depends on which of them are left."""
 
     step: int
     versions: list[Version | None]
@@ -48,22 +48,22 @@ class Snapshot(NamedTuple):
     loss: float | None
 
 
-class History:
-    def __init__(self, ledger: ControllerState, blueprint: Blueprint) -> None:
-        self._ledger, self.blueprint = ledger, blueprint
+class LayerHistory:
+    """Follows the job's layers through commits, snapshots, repairs and rollbacks, and measures what they cost."""
+
+    def __init__(self, state: ControllerState, blueprint: Blueprint) -> None:
+        self._state, self.blueprint = state, blueprint
         layers = blueprint.layers
-        self.shared, self.kinds = len(layers), [layer.kind for layer in layers]
+        self.shared = len(layers)  # the number of the extra layer that stands for what all workers share
+        self.kinds = [layer.kind for layer in layers]
         self.stateful = [number for number, layer in enumerate(layers) if not layer.is_stateless] + [self.shared]
         self.versions: list[Version | None] = [None] * (len(layers) + 1)
-        self.snapshots: list[Snapshot] = []
-        # The root's newest checkpoint that is not known to be damaged, as of the last look.
-        self.stored: Stored | None = None
+        self.snapshots: list[SnapshotRecord] = []
+        self.stored: Stored | None = None  # the root's newest undamaged checkpoint, when it was last listed
         self.damaged: list[str] = []
-        # Inexact recoveries that a step has followed, and by layer those that none has yet.
-        self._settled: list[dict[str, Any]] = []
-        self._repairs: dict[int, Repair] = {}
-        # As of the last committed step.
-        self._stages, self._norms = [range(len(layers))], [0.0]
+        self._settled: list[dict[str, Any]] = []  # the inexact recoveries that a committed step has followed
+        self._repairs: dict[int, Repair] = {}  # by layer, those that no step has followed yet
+        self._stages, self._norms = [range(len(layers))], [0.0]  # as of the last committed step
         self.loss: float | None = None
         self._seconds: dict[int, float] = {}
         self._sizes: dict[int, tuple[int, int]] = {}
@@ -73,7 +73,7 @@ class History:
         return [*self._settled, *self._events(None)]
 
     @property
-    def costs(self) -> Costs:
+    def costs(self) -> LayerCosts:
         layers, is_measured = self.blueprint.layers, len(self._seconds) == self.shared
         guesses = [float(layer.nbytes if 0 < at < self.shared - 1 else 0) + 1 for at, layer in enumerate(layers)]
         sizes = [
@@ -82,37 +82,37 @@ class History:
         ]
         seconds = [self._seconds[at] for at in range(self.shared)] if is_measured else guesses
         gradients = [layer.trained_bytes for layer in layers]
-        return Costs(seconds, [size[0] for size in sizes], [size[1] for size in sizes], gradients, is_measured)
+        return LayerCosts(seconds, [size[0] for size in sizes], [size[1] for size in sizes], gradients, is_measured)
 
-    def lost(self, inventory: Inventory) -> list[int]:
-        return [layer for layer in self.stateful if not inventory.holders(layer, self.versions[layer])]
+    def lost(self, copy_index: CopyIndex) -> list[int]:
+        return [layer for layer in self.stateful if not copy_index.holders(layer, self.versions[layer])]
 
-    def choose(self, inventory: Inventory, stored_step: int | None) -> Rollback | list[Repair]:
-        """It raises `RecoveryError` if nothing is permitted."""
-        ledger, lost = self._ledger, self.lost(inventory)
-        whole = [snapshot.step for snapshot in self._whole(inventory)] + [stored_step] * (stored_step is not None)
+    def choose(self, copy_index: CopyIndex, stored_step: int | None) -> Rollback | list[Repair]:
+        """Choose how to get the lost layers. Raises `RecoveryError` if the recovery policy permits no way."""
+        state, lost = self._state, self.lost(copy_index)
+        whole = [snapshot.step for snapshot in self._whole(copy_index)] + [stored_step] * (stored_step is not None)
         # A factory may hand out a module that it made earlier, so it is trusted only while nothing has been trained.
-        whole += [0] * (not ledger.furthest and not self.damaged)
-        copies = {layer: version[0] for layer, version in inventory.newest(ledger.step).items()}
+        whole += [0] * (not state.furthest and not self.damaged)
+        copies = {layer: version[0] for layer, version in copy_index.newest(state.step).items()}
         if stored_step is not None:
             copies |= {layer: max(copies.get(layer, 0), stored_step) for layer in lost}
         if self.shared in lost:
             lost, copies = list(range(self.shared)), {}
         steps = [step for step in whole if step is not None]
-        situation = recovery.Situation(ledger.step, lost, self._stages, self.kinds, self._norms, steps, copies)
-        return recovery.choose(ledger.policy.recovery, situation)
+        situation = recovery.Situation(state.step, lost, self._stages, self.kinds, self._norms, steps, copies)
+        return recovery.choose(state.policy.recovery, situation)
 
-    def newest_snapshot(self, inventory: Inventory) -> int:
-        """The step of the newest one that is whole, or 0."""
-        return max((snapshot.step for snapshot in self._whole(inventory)), default=0)
+    def newest_snapshot(self, copy_index: CopyIndex) -> int:
+        """The step of the newest snapshot that is whole, or 0."""
+        return max((snapshot.step for snapshot in self._whole(copy_index)), default=0)
 
-    def is_from_root(self, step: int, inventory: Inventory) -> bool:
+    def is_from_root(self, step: int, copy_index: CopyIndex) -> bool:
         """Whether a rollback to that step would read the root."""
-        return self.stored is not None and all(snapshot.step != step for snapshot in self._whole(inventory))
+        return self.stored is not None and all(snapshot.step != step for snapshot in self._whole(copy_index))
 
-    def roll_back(self, step: int, inventory: Inventory, generation: int) -> bool:
-        """Returns whether it is to a snapshot. Otherwise it is to the root, or with none to the factories."""
-        snapshot = next((one for one in reversed(self._whole(inventory)) if one.step == step), None)
+    def roll_back(self, step: int, copy_index: CopyIndex, generation: int) -> bool:
+        """Go back to `step`. True if a snapshot has it; else the root does or, with no checkpoint, the factories."""
+        snapshot = next((one for one in reversed(self._whole(copy_index)) if one.step == step), None)
         if snapshot is not None:
             self.versions, self._settled, self._repairs = [*snapshot.versions], snapshot.lineage, {**snapshot.repairs}
             metrics, self.loss = snapshot.metrics, snapshot.loss
@@ -121,25 +121,27 @@ class History:
             self._settled, self._repairs = self.stored.lineage if self.stored else [], {}
             metrics = self.stored.metrics if self.stored else {}
             self.loss = metrics.get("loss")
-        self._ledger.metrics = metrics
+        self._state.metrics = metrics
         self.snapshots = [one for one in self.snapshots if one.step <= step]
-        self._ledger.go_to(step)
+        self._state.set_restored_step(step)
         return snapshot is not None
 
     def repair(self, repairs: Sequence[Repair], generation: int) -> None:
         for repair in repairs:
-            self.versions[repair.layer], self._repairs[repair.layer] = (self._ledger.step, generation), repair
+            self.versions[repair.layer], self._repairs[repair.layer] = (self._state.step, generation), repair
 
     def note_snapshot(self) -> None:
-        ledger, others = self._ledger, [one for one in self.snapshots if one.versions != self.versions]
-        snapshot = Snapshot(ledger.step, [*self.versions], self._settled, {**self._repairs}, ledger.metrics, self.loss)
+        state, others = self._state, [one for one in self.snapshots if one.versions != self.versions]
+        snapshot = SnapshotRecord(
+            state.step, [*self.versions], self._settled, {**self._repairs}, state.metrics, self.loss
+        )
         if len(others) == len(self.snapshots):
-            ledger.log("snapshot", levels=["memory"])
+            state.log("snapshot", levels=["memory"])
         self.snapshots = [*others[-_MAX_SNAPSHOTS:], snapshot]
 
     def commit(self, generation: int, stages: list[range], squares: Mapping[int, float], loss: float) -> bool:
-        """Of the step before the ledger's. Returns whether the lineage has changed."""
-        step = self._ledger.step - 1
+        """Record the step that has just been committed. Returns whether the lineage has changed."""
+        step = self._state.step - 1
         has_changed = self.announce(loss, step)
         if self.snapshots and self.snapshots[-1].versions == self.versions:
             # No worker votes before it has its part of a snapshot, and each then drops the older ones.
@@ -150,7 +152,7 @@ class History:
         return has_changed
 
     def announce(self, loss: float | None, step: int) -> bool:
-        """Log the repairs that have not been, now that the loss after them is known or never will be."""
+        """Log the pending repairs, now that the loss after them is known or never will be. True if there were any."""
         events = self._events(loss, step)
         for event in events:
             losses = ("unknown" if value is None else f"{value:.4g}" for value in (self.loss, loss))
@@ -159,15 +161,15 @@ class History:
                 f"layer(s) {some_of(event['layers'])} were lost at step {step} and rebuilt from {how} "
                 f"({event['method']}), which is not exact; the loss went from {' to '.join(losses)}"
             )
-            self._ledger.log("recovered", warning, **event)
+            self._state.log("recovered", warning, **event)
         self._settled, self._repairs = [*self._settled, *events], {}
         return bool(events)
 
     def warn_of_saving(self) -> None:
-        """The step that would announce its repairs may be long in coming, or begin from the root."""
+        """Warn of saving rebuilt layers: the step that would log their repair may come late, or in another run."""
         if layers := sorted(self._repairs):
-            warning = f"step {self._ledger.step} is saved with layer(s) {some_of(layers)} rebuilt, which is not exact"
-            self._ledger.log("saving inexact", warning, layers=layers)
+            warning = f"step {self._state.step} is saved with layer(s) {some_of(layers)} rebuilt, which is not exact"
+            self._state.log("saving inexact", warning, layers=layers)
 
     def measure(self, tallies: Collection[Tally], is_warm: bool) -> None:
         fastest: dict[int, float] = {}
@@ -178,24 +180,25 @@ class History:
                 fastest[layer] = min(seconds, fastest.get(layer, seconds))
         for layer, seconds in fastest.items():
             usual = self._seconds.get(layer, seconds)
-            # One stall must not decide a layout.
+            # The sample is capped, so that one stall does not decide a layout.
             self._seconds[layer] = usual + _SMOOTHING * (min(seconds, 2 * usual) - usual)
 
-    def _whole(self, inventory: Inventory) -> list[Snapshot]:
+    def _whole(self, copy_index: CopyIndex) -> list[SnapshotRecord]:
         return [
             snapshot
             for snapshot in self.snapshots
-            if all(inventory.holders(layer, snapshot.versions[layer]) for layer in self.stateful)
+            if all(copy_index.holders(layer, snapshot.versions[layer]) for layer in self.stateful)
         ]
 
     def _events(self, loss: float | None, step: int | None = None) -> list[dict[str, Any]]:
+        """The pending repairs, as entries of the lineage and the event log."""
         alike: dict[tuple[str, int | None], list[Repair]] = {}
         for _, repair in sorted(self._repairs.items()):
             alike.setdefault((repair.method, repair.copy_step), []).append(repair)
         events = []
         for (method, copy_step), repairs in alike.items():
             layers = [repair.layer for repair in repairs]
-            event = {"step": self._ledger.step if step is None else step, "method": method, "layers": layers}
+            event = {"step": self._state.step if step is None else step, "method": method, "layers": layers}
             event["stages"] = [at for at, stage in enumerate(self._stages) if any(one in stage for one in layers)]
             if copy_step is None:
                 event["donors"] = [[donor.layer for donor in repair.donors] for repair in repairs]

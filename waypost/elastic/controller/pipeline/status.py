@@ -2,37 +2,37 @@
 
 from typing import Any
 
-from waypost.elastic.controller.pipelines.history import History, Inventory
-from waypost.elastic.controller.pipelines.layouts import keepers_of
-from waypost.elastic.controller.pipelines.placing import Placing
+from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
+from waypost.elastic.controller.pipeline.layout_planner import LayoutPlanner
+from waypost.elastic.controller.pipeline.layouts import backup_ranks_of
 from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.elastic.protocol.plans import Copy
 from waypost.errors import RecoveryError
 from waypost.recovery import Rollback
 
 
-def pipeline_status(ledger: ControllerState, history: History, placing: Placing) -> dict[str, Any]:
-    layout, placed = placing.layout, placing.placed
+def pipeline_status(state: ControllerState, history: LayerHistory, planner: LayoutPlanner) -> dict[str, Any]:
+    layout, placed = planner.layout, planner.placed
     if layout is None:
         return {}
     copies: dict[Worker, list[Copy]] = {worker: [] for worker in placed}
-    keepers = keepers_of(layout.replicas, [worker.node for worker in placed])
+    backup_ranks = backup_ranks_of(layout.replicas, [worker.node for worker in placed])
     for layer in history.stateful:
         if version := history.versions[layer]:
             for rank in layout.holders_of(layer):
                 copies[placed[rank]].append(Copy(layer, version, True))
         # The newest snapshot may still be on its way.
         if history.snapshots and (version := history.snapshots[0].versions[layer]):
-            for stage in range(len(keepers)) if layer == history.shared else [layout.stage_of(layer)]:
-                for rank in (layout.replicas[stage][0], keepers[stage]):
+            for stage in range(len(backup_ranks)) if layer == history.shared else [layout.stage_of(layer)]:
+                for rank in (layout.replicas[stage][0], backup_ranks[stage]):
                     copies[placed[rank]].append(Copy(layer, version, False))
-    copies = _thinned({worker: held for worker, held in copies.items() if worker.number in ledger.workers})
+    copies = _thinned({worker: held for worker, held in copies.items() if worker.number in state.workers})
     costs = {
-        node: _cost_of(ledger, history, Inventory({w: held for w, held in copies.items() if w.node != node}))
+        node: _cost_of(state, history, CopyIndex({w: held for w, held in copies.items() if w.node != node}))
         for node in {None, *(worker.node for worker in copies)}
     }
     steps, methods = {}, {}
-    for node in sorted(ledger.by_node):
+    for node in sorted(state.by_node):
         steps[node], methods[node] = costs.get(node, costs[None])
     stages = [
         {"layers": [stage.start, stage.stop - 1], "workers": [placed[rank].number for rank in ranks]}
@@ -42,7 +42,7 @@ def pipeline_status(ledger: ControllerState, history: History, placing: Placing)
 
 
 def _thinned(copies: dict[Worker, list[Copy]]) -> dict[Worker, list[Copy]]:
-    """Each copy on two nodes at most, which is enough to tell what losing any one would cost."""
+    """Keep each copy on two nodes at most, which is enough to tell what losing any one node would cost."""
     nodes: dict[Copy, set[str]] = {}
     thinned: dict[Worker, list[Copy]] = {}
     for worker, held in copies.items():
@@ -53,11 +53,12 @@ def _thinned(copies: dict[Worker, list[Copy]]) -> dict[Worker, list[Copy]]:
     return thinned
 
 
-def _cost_of(ledger: ControllerState, history: History, inventory: Inventory) -> tuple[int, str]:
+def _cost_of(state: ControllerState, history: LayerHistory, copy_index: CopyIndex) -> tuple[int, str]:
+    """The steps that a recovery from these copies would lose, and its method."""
     try:
-        decision = history.choose(inventory, ledger.durable)
+        decision = history.choose(copy_index, state.durable)
     except RecoveryError:
-        return ledger.step - (ledger.durable or 0), "none"
+        return state.step - (state.durable or 0), "none"
     if isinstance(decision, Rollback):
-        return max(ledger.step - decision.step, 0), "exact"
+        return max(state.step - decision.step, 0), "exact"
     return 0, ", ".join(sorted({repair.method for repair in decision})) or "exact"

@@ -1,4 +1,4 @@
-"""A pipeline's layout from one generation to the next."""
+"""Chooses a pipeline's layout for each generation, and warns of what that layout could not recover from."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from itertools import accumulate
 from math import inf
 
 from waypost import recovery
-from waypost.elastic.controller.pipelines import layouts
-from waypost.elastic.controller.pipelines.history import History, Inventory
+from waypost.elastic.controller.pipeline import layouts
+from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
 from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.elastic.protocol.plans import LayerInventory, Layout
 from waypost.errors import some_of
@@ -16,30 +16,29 @@ from waypost.recovery.policy import EXACT, STALE, reach_of
 from waypost.recovery.stages import swapped_pairs
 
 
-class Placing:
-    def __init__(self, ledger: ControllerState, history: History) -> None:
-        self._ledger, self._history = ledger, history
-        # The last one, and its workers by rank.
-        self.layout: Layout | None = None
-        self.placed: list[Worker] = []
-        # Its stages that have one worker, whose loss would end the job.
-        self.exposed: list[int] = []
-        # Whether it was made for a save, and so may have no room for training.
-        self._only_saves = False
-        self._trained: Layout | None = None
-        # By node. The first worker there has seen the most.
-        self._memories: dict[str, int] = {}
+class LayoutPlanner:
+    def __init__(self, state: ControllerState, history: LayerHistory) -> None:
+        self._state, self._history = state, history
+        self.layout: Layout | None = None  # the newest one
+        self.placed: list[Worker] = []  # its workers, by rank
+        self.exposed: list[int] = []  # its stages that have one worker, whose loss would end the job
+        self._only_saves = False  # whether it was made for a save, and so may have no room for training
+        self._trained: Layout | None = None  # the last layout that trained
+        self._memories: dict[str, int] = {}  # by node, the most memory that a worker there has reported
         self._reported: set[object] = set()
 
-    def place(self, workers: Sequence[Worker], inventory: Inventory, is_all: bool, only_saves: bool) -> bool:
-        """False if the layers do not fit on them. `is_all`: there will be no more, so a guess is no reason to wait."""
+    def place(self, workers: Sequence[Worker], copy_index: CopyIndex, is_all: bool, only_saves: bool) -> bool:
+        """Choose a layout for `workers`. False if the layers do not fit on them.
+
+        With `is_all` no more workers will come, so a mere estimate of their memory is no reason to refuse.
+        """
         history, costs = self._history, self._history.costs
         if only_saves:
             needs = [state - grads for state, grads in zip(costs.state_bytes, costs.gradient_bytes, strict=True)]
             costs = replace(costs, state_bytes=needs, activation_bytes=[0] * len(needs))
         held: dict[Worker, set[int]] = {worker: set() for worker in workers}
         for layer in history.stateful[:-1]:
-            for worker in inventory.holders(layer, history.versions[layer]).keys() & held.keys():
+            for worker in copy_index.holders(layer, history.versions[layer]).keys() & held.keys():
                 held[worker].add(layer)
         # A copy in a snapshot or a shadow would otherwise weigh as much as a stage that is being trained.
         last = self.layout
@@ -52,32 +51,34 @@ class Placing:
         if kept := next((one for one in earlier if one and one.size == len(workers)), None):
             stages, counts = kept.stages, [len(ranks) for ranks in kept.replicas]
         else:
-            swaps = self._ledger.policy.recovery.swaps
-            count, memory = _stock_of(workers[0]).microbatches, history.blueprint.memory or self._memory_of(workers)
-            wishes = history.blueprint.stages, swaps or not costs.is_measured, swaps, reach
-            request = layouts.Request(costs, [*held.values()], count, memory, *wishes)
+            swaps = self._state.policy.recovery.swaps
+            count, memory = _inventory_of(workers[0]).microbatches, history.blueprint.memory or self._memory_of(workers)
+            options = history.blueprint.stages, swaps or not costs.is_measured, swaps, reach
+            request = layouts.LayoutRequest(costs, [*held.values()], count, memory, *options)
             found = layouts.stages_for(request) or layouts.stages_for(replace(request, keeps_ends=False))
-            if found is None and is_all and (history.blueprint.memory is None or self._ledger.stopping):
+            if found is None and is_all and (history.blueprint.memory is None or self._state.stopping):
                 found = layouts.stages_for(replace(request, memory=inf, stages=request.stages or len(workers)))
             if found is None:
                 return False
             stages, counts = found, layouts.replica_counts(request, found)
-        seats = layouts.seated(stages, counts, [*held.values()], costs.state_bytes, [w.node for w in workers])
-        self.placed = [workers[at] for stage in seats for at in stage]
+        assigned = layouts.assign_workers(
+            stages, counts, [*held.values()], costs.state_bytes, [w.node for w in workers]
+        )
+        self.placed = [workers[at] for stage in assigned for at in stage]
         cuts, firsts = [0, *(stage.stop for stage in stages)], [0, *accumulate(counts)]
-        self.layout = Layout(cuts, firsts, self._ledger.policy.recovery.swaps)
+        self.layout = Layout(cuts, firsts, self._state.policy.recovery.swaps)
         self._only_saves = only_saves
         self.exposed = layouts.exposed_stages(stages, counts, reach)
         return True
 
     def report(self) -> None:
-        """Log the layout that is about to train, and now rather than at a failure what averaging could not repair."""
-        ledger, history, layout = self._ledger, self._history, self.layout
+        """Log the layout that is about to train, and warn in advance of the layers that averaging could not repair."""
+        state, history, layout = self._state, self._history, self.layout
         assert layout is not None
         self._trained = layout
         workers = [[self.placed[rank].number for rank in ranks] for ranks in layout.replicas]
-        ledger.log("layout", layers=[list(stage) for stage in layout.stages], workers=workers)
-        policy, stages = ledger.policy.recovery, layout.stages
+        state.log("layout", layers=[list(stage) for stage in layout.stages], workers=workers)
+        policy, stages = state.policy.recovery, layout.stages
         layers = [layer for layer in recovery.unprotected(policy, stages, history.kinds) if layer in history.stateful]
         if not self._reported.issuperset(layers):
             self._reported.update(layers)
@@ -86,7 +87,7 @@ class Placing:
                 "neighbouring stage has a layer of the same classes and shapes"
             )
             # By default averaging is only the last resort, so that is no cause for a warning.
-            ledger.log("cannot be averaged", "" if policy == recovery.Policy() else warning, layers=layers)
+            state.log("cannot be averaged", "" if policy == recovery.Policy() else warning, layers=layers)
         self._report_exposed(layout)
         ends = {0, len(stages) - 2} - {*swapped_pairs(stages, history.kinds)}
         if policy.swaps and len(stages) > 1 and ends and "swap" not in self._reported:
@@ -96,26 +97,26 @@ class Placing:
                 f"stages {' and '.join(map(str, pairs))} do not begin and end with the same kinds of layer, so they do "
                 "not swap places, and one is a poor copy of the other"
             )
-            ledger.log("cannot be swapped", warning, stages=pairs)
+            state.log("cannot be swapped", warning, stages=pairs)
 
     def _report_exposed(self, layout: Layout) -> None:
-        ledger, key = self._ledger, (*layout.cuts, None, *self.exposed)
+        state, key = self._state, (*layout.cuts, None, *self.exposed)
         if not self.exposed or key in self._reported:
             return
         self._reported.add(key)
-        advice = "it would resume from its last save" if ledger.policy.saves else "nothing is saved without checkpoint="
+        advice = "it would resume from its last save" if state.policy.saves else "nothing is saved without checkpoint="
         warning = (
-            f"on {layout.size} worker(s), recovery={list(ledger.policy.recovery.methods)} has no source for stage(s) "
+            f"on {layout.size} worker(s), recovery={list(state.policy.recovery.methods)} has no source for stage(s) "
             f"{some_of(self.exposed)} of {len(layout.stages)}, so losing such a worker ends the job; {advice}"
         )
         layers = [layer for at in self.exposed for layer in layout.stages[at]]
-        ledger.log("unprotected", warning, stages=self.exposed, layers=layers)
+        state.log("unprotected", warning, stages=self.exposed, layers=layers)
 
     def _reach(self, workers: int) -> list[int]:
-        """See `layouts.Request.reach`."""
-        history, policy = self._history, self._ledger.policy
+        """See `layouts.LayoutRequest.reach`."""
+        history, policy = self._history, self._state.policy
         methods, limit = policy.recovery.methods, policy.recovery.max_rollback
-        # The steps between the copies that outlive a worker.
+        # The intervals, in steps, at which copies are made that outlive a worker.
         intervals = [policy.snapshot_every or inf] * (policy.takes_snapshots and workers > 1)
         intervals += [policy.save_every or inf] * policy.saves
         rolls_back = EXACT in methods and any(limit is None or interval <= limit for interval in intervals)
@@ -126,16 +127,16 @@ class Placing:
         return reach if workers > 1 and any(reach[at] > at for at in history.stateful[:-1]) else [0] * len(reach)
 
     def _memory_of(self, workers: Sequence[Worker]) -> float:
-        known, crowds = self._memories, Counter(worker.node for worker in workers)
-        self._memories = {worker.node: known.get(worker.node, 0) for worker in self._ledger.workers.values()}
+        known, per_node = self._memories, Counter(worker.node for worker in workers)
+        self._memories = {worker.node: known.get(worker.node, 0) for worker in self._state.workers.values()}
         for worker in workers:
-            self._memories[worker.node] = max(self._memories[worker.node], _stock_of(worker).memory)
+            self._memories[worker.node] = max(self._memories[worker.node], _inventory_of(worker).memory)
         return min(
-            self._memories[w.node] / crowds[w.node] if _stock_of(w).shares_memory else _stock_of(w).memory
+            self._memories[w.node] / per_node[w.node] if _inventory_of(w).shares_memory else _inventory_of(w).memory
             for w in workers
         )
 
 
-def _stock_of(worker: Worker) -> LayerInventory:
-    assert worker.stock is not None
-    return worker.stock
+def _inventory_of(worker: Worker) -> LayerInventory:
+    assert worker.inventory is not None
+    return worker.inventory

@@ -1,4 +1,4 @@
-"""What a pipeline adds to the decision on a step: the loss, the gradients' norms, and when to take a snapshot."""
+"""What a pipeline adds to the commit of a step: the loss, the gradients' norms, and when to take a snapshot."""
 
 from collections import Counter
 from heapq import nlargest
@@ -6,14 +6,12 @@ from math import fsum, inf, nan, sqrt
 
 from msgspec.structs import replace
 
-from waypost.elastic.controller.budget import Budget
-from waypost.elastic.controller.pipelines.history import History
-from waypost.elastic.controller.pipelines.placing import Placing
-from waypost.elastic.controller.saving import Saving
-from waypost.elastic.controller.state import ControllerState, Generation, Worker
-from waypost.elastic.controller.stepping import Stepping
+from waypost.elastic.controller.commit import StepCommitter
+from waypost.elastic.controller.mode import Components
+from waypost.elastic.controller.pipeline.history import LayerHistory
+from waypost.elastic.controller.pipeline.layout_planner import LayoutPlanner
+from waypost.elastic.controller.state import Generation, Worker
 from waypost.elastic.controller.stragglers import MAX_SLOWED
-from waypost.elastic.controller.worker_pool import WorkerPool
 from waypost.elastic.protocol.messages import Commit, Disown, Vote
 from waypost.elastic.protocol.plans import Outcome, Tally
 from waypost.errors import some_of
@@ -23,56 +21,50 @@ _UNEVEN = 1.25
 _HINT = "clip with pipe.clip_grad_norm_, and change weights in the same way on every worker"
 
 
-class PipelineStepping(Stepping):
-    def __init__(
-        self,
-        ledger: ControllerState,
-        staffing: WorkerPool,
-        saving: Saving,
-        budget: Budget,
-        history: History,
-        placing: Placing,
-    ) -> None:
-        super().__init__(ledger, staffing, saving, budget)
-        self._history, self._placing, self._commits = history, placing, 0
+class PipelineCommitter(StepCommitter):
+    def __init__(self, components: Components, history: LayerHistory, planner: LayoutPlanner) -> None:
+        super().__init__(components)
+        self._history, self._planner, self._commits = history, planner, 0
 
     def _differ(self, votes: list[Vote]) -> bool:
         tallies = _tallies_of(votes)
-        return bool(_split([tally.digests for tally in tallies]) or _split([tally.tie_digests for tally in tallies]))
+        return bool(
+            _disputed([tally.digests for tally in tallies]) or _disputed([tally.tie_digests for tally in tallies])
+        )
 
-    def _heal(self, generation: Generation, votes: list[Vote]) -> None:
-        ledger, layout, tallies = self._ledger, self._placing.layout, _tallies_of(votes)
+    def _discard_differing(self, generation: Generation, votes: list[Vote]) -> None:
+        state, layout, tallies = self._state, self._planner.layout, _tallies_of(votes)
         assert layout is not None
-        odd: dict[Worker, list[int]] = {}
-        for layer in _split([tally.digests for tally in tallies]):
+        differing: dict[Worker, list[int]] = {}
+        for layer in _disputed([tally.digests for tally in tallies]):
             digests = {rank: tallies[rank].digests[layer] for rank in layout.holders_of(layer)}
-            # Shadows only follow their stage, and have no say.
+            # A shadow only follows its stage, so its digest is not counted.
             usual = Counter(digests[rank] for rank in layout.replicas[layout.stage_of(layer)]).most_common(1)[0][0]
             for rank in (rank for rank, digest in digests.items() if digest != usual):
-                odd.setdefault(generation.members[rank], []).append(layer)
-        if not odd:
-            layers = self._history.blueprint.ties[_split([tally.tie_digests for tally in tallies])[0]]
-            ledger.end(error=f"at step {ledger.step} a tied parameter differs in layers {some_of(layers)}; {_HINT}")
+                differing.setdefault(generation.members[rank], []).append(layer)
+        if not differing:
+            layers = self._history.blueprint.ties[_disputed([tally.tie_digests for tally in tallies])[0]]
+            state.end(error=f"at step {state.step} a tied parameter differs in layers {some_of(layers)}; {_HINT}")
             return
-        for worker, layers in odd.items():
+        for worker, layers in differing.items():
             warning = f"{worker} differs from the others in layer(s) {some_of(layers)}, which are replaced; {_HINT}"
-            ledger.log_about(worker, "replica differs", warning, layers=layers)
-            ledger.send([worker], Disown(layers))
-        # Whoever keeps the snapshots of an odd layer may have been sent it, as the job's.
-        holders = {at: {*layout.holders_of(at)} for at in sorted({at for layers in odd.values() for at in layers})}
+            state.log_about(worker, "replica differs", warning, layers=layers)
+            state.send([worker], Disown(layers))
+        # A worker that backs up a differing layer's snapshots may have been sent the wrong copy.
+        holders = {
+            at: {*layout.holders_of(at)} for at in sorted({at for layers in differing.values() for at in layers})
+        }
         for rank, worker in enumerate(generation.members):
             if kept := [at for at, ranks in holders.items() if rank not in ranks]:
-                ledger.send([worker], Disown(kept))
+                state.send([worker], Disown(kept))
         self._history.snapshots = []
-        self._saving.distrust(generation.members[0])
-        ledger.revoke("the replicas differ")
-        self._budget.set_back("the replicas differ even after they are healed", generation.formed)
+        self._saves.distrust(generation.members[0])
 
     def _metrics_of(self, votes: list[Vote]) -> dict[str, float]:
         return {"loss": _loss_of(_tallies_of(votes))[0], **super()._metrics_of(votes)}
 
     def _completed(self, decision: Commit, generation: Generation, votes: list[Vote]) -> Commit:
-        ledger, history, layout, tallies = self._ledger, self._history, self._placing.layout, _tallies_of(votes)
+        state, history, layout, tallies = self._state, self._history, self._planner.layout, _tallies_of(votes)
         assert layout is not None
         loss, count = _loss_of(tallies)
         is_summed = any(tally.is_summed for tally in tallies)
@@ -80,15 +72,15 @@ class PipelineStepping(Stepping):
         squares = {layer: value / divisor**2 for tally in tallies for layer, value in tally.squares.items()}
         has_changed = history.commit(generation.number, layout.stages, squares, loss)
         history.measure(tallies, is_warm=generation.steps > 1)
-        every, step, self._commits = ledger.policy.snapshot_every or 1, ledger.step, self._commits + 1
+        every, step, self._commits = state.policy.snapshot_every or 1, state.step, self._commits + 1
         # Early on the weights move fast, and there is no older copy yet.
         is_due = step % every == 0 or (step < every and step.bit_count() == 1)
-        if snapshot := ledger.policy.takes_snapshots and is_due and not decision.regroup:
+        if snapshot := state.policy.takes_snapshots and is_due and not decision.regroup:
             history.note_snapshot()
         outcome = Outcome(loss, sqrt(_sum([*squares.values()])), snapshot, history.lineage if has_changed else None)
-        # A loop that clips each stage by itself shows after its first step.
-        compare = decision.compare or (self._commits == 1 and bool(ledger.policy.compare_every))
-        speeds = _speeds_of(generation) if ledger.policy.balance else {}
+        # Compare after the first step too, which exposes a loop that clips each stage by itself.
+        compare = decision.compare or (self._commits == 1 and bool(state.policy.compare_every))
+        speeds = _speeds_of(generation) if state.policy.balance else {}
         total = (int(count) if count % 1 == 0 else count) if is_summed else None
         return replace(decision, count=total, compare=compare, speeds=speeds, outcome=outcome)
 
@@ -97,14 +89,14 @@ def _tallies_of(votes: list[Vote]) -> list[Tally]:
     return [vote.tally or Tally() for vote in votes]
 
 
-def _split(digests: list[dict[int, str]]) -> list[int]:
-    """The keys for which there is more than one."""
+def _disputed(digests: list[dict[int, str]]) -> list[int]:
+    """The keys for which the workers have sent different digests."""
     counts = Counter(key for key, _ in {item for found in digests for item in found.items()})
     return sorted(key for key, count in counts.items() if count > 1)
 
 
 def _sum(values: list[float]) -> float:
-    """Exact, and so the same in any order."""
+    """An exact sum, which is therefore the same in any order."""
     try:
         return fsum(values)
     except OverflowError:
@@ -114,13 +106,14 @@ def _sum(values: list[float]) -> float:
 
 
 def _loss_of(tallies: list[Tally]) -> tuple[float, float]:
+    """The mean loss, and the count that it is the mean over."""
     pairs = [pair for tally in tallies for pair in tally.losses.values()]
     count = _sum([count for _, count in pairs])
     return _sum([total for total, _ in pairs]) / (count or 1), count
 
 
 def _speeds_of(generation: Generation) -> dict[int, float]:
-    """By rank: those of each stage's slowest replicas, relative to the next."""
+    """By rank, the speeds of each stage's slowest replicas, relative to the next fastest."""
     speeds: dict[int, float] = {}
     for replicas in generation.stages:
         slowest = nlargest(MAX_SLOWED + 1, (w for w in replicas if w.pace), key=lambda worker: worker.pace)

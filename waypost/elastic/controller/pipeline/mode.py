@@ -1,0 +1,308 @@
+"""The controller's mode for a pipeline. No worker has the whole state, so even a save needs a generation."""
+
+from typing import Any
+
+from waypost.elastic.controller.mode import Components, Mode
+from waypost.elastic.controller.pipeline.commit import PipelineCommitter
+from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
+from waypost.elastic.controller.pipeline.layout_planner import LayoutPlanner
+from waypost.elastic.controller.pipeline.layouts import backup_ranks_of
+from waypost.elastic.controller.pipeline.status import pipeline_status
+from waypost.elastic.controller.pipeline.transfers import TransferPlan
+from waypost.elastic.controller.saving import MAX_TRIES
+from waypost.elastic.controller.state import Worker, WorkerState
+from waypost.elastic.protocol import messages
+from waypost.elastic.protocol.messages import FINISH, HAND_OVER, SECURE, TRAIN
+from waypost.elastic.protocol.plans import Blueprint, Plan
+from waypost.errors import RecoveryError
+from waypost.recovery import Repair, Rollback
+
+_MAX_DAMAGED = 64
+
+
+class PipelineMode(Mode):
+    def __init__(self, components: Components, blueprint: Blueprint) -> None:
+        super().__init__(components)
+        # The wait for enough workers counts from the first one that has described the model.
+        self._rendezvous.waiting_since, self._rendezvous.has_reported_wait = self._state.now, False
+        self._history = LayerHistory(self._state, blueprint)
+        self._planner = LayoutPlanner(self._state, self._history)
+        self._committer = PipelineCommitter(components, self._history, self._planner)
+        self._copy_index = CopyIndex({})  # the layers that the ready workers have
+        self._decision: Rollback | list[Repair] = []  # how to get the layers that they lack
+        self._has_listed_root, self._root_error = False, ""  # since the last generation
+        self._saves_before_listing = 0  # a save that succeeds after the listing began makes it out of date
+        self._verifiers: set[Worker] = set()  # the workers that were asked to verify the listed checkpoint
+        self._early_saves = 0, 0  # the step of the last save before training, and how often it has been tried
+        self._lacks_memory = False  # whether the layers have proved too large for the present workers
+        self._trained: dict[int, int] = {}  # by worker, its rank in the last generation that trained
+        # The rest is about the newest generation, which may be over.
+        self._purpose, self._is_interrupted = "", False
+        self._members: set[Worker] = set()
+        self._joined: set[Worker] = set()
+        self._released: list[Worker] = []
+
+    def on_ready(self, worker: Worker, ready: messages.Ready) -> None:
+        state, history, inventory = self._state, self._history, ready.stock
+        if inventory is None or inventory.blueprint != history.blueprint:
+            worker.evict_reason = "it differs from the others in its layers, its optimizer or its job.steps()"
+            state.give_up(f"{worker} differs from the others in its layers, its optimizer or its job.steps()")
+            return
+        if worker.has_failed and not (worker.inventory and worker.inventory.has_left):
+            # It may have failed before it began the save that it was last asked for, and would never answer.
+            self._saves.excuse_last_save()
+            self._saves.distrust(worker)
+            self._interrupt(worker)
+        worker.inventory, worker.holds = inventory, state.step if inventory.copies else None
+        worker.done = ready.done and ready.holds == state.step
+        if inventory.has_left and not worker.done:
+            worker.evict_reason = "it has left its loop at another step"
+        if inventory.damaged and inventory.damaged not in history.damaged:
+            history.damaged, self._has_listed_root = [*history.damaged[-_MAX_DAMAGED:], inventory.damaged], False
+            warning = f"passing over {inventory.damaged}: {ready.fault or inventory.root_error}"
+            state.log("checkpoint damaged", warning, url=inventory.damaged)
+        elif (
+            worker.state is WorkerState.RESTORING
+            and (worker not in self._verifiers or inventory.root_error)
+            and not inventory.damaged
+        ):
+            history.stored, self._has_listed_root, self._root_error = inventory.stored, True, inventory.root_error
+            if inventory.root_error and state.first_formed is None:
+                state.end(error=inventory.root_error)
+            elif inventory.root_error:
+                state.log("root unreadable", f"recovering without the root: {inventory.root_error}")
+            else:
+                state.durable = inventory.stored.step if inventory.stored else None
+        if ready.fault:
+            self._interrupt(worker)
+
+    def on_message(self, worker: Worker, message: messages.FromWorker) -> None:
+        if isinstance(message, messages.Vote):
+            self._committer.on_vote(worker, message)
+        elif isinstance(message, messages.Joined):
+            self._on_joined(worker)
+
+    def status(self) -> dict[str, Any]:
+        return pipeline_status(self._state, self._history, self._planner)
+
+    def on_lost(self, worker: Worker) -> None:
+        if worker in self._members:
+            self._saves.excuse_last_save()
+        if worker in self._verifiers and worker.state is WorkerState.RESTORING:
+            self._has_listed_root = False
+        self._interrupt(worker)
+
+    def _interrupt(self, worker: Worker) -> None:
+        """Wake the members that may still wait for a lost `worker` after their generation, as in an evaluation."""
+        state = self._state
+        if state.generation is None and worker in self._members and not self._is_interrupted:
+            self._is_interrupted = True
+            state.send(state.workers_in(WorkerState.LEAVING, WorkerState.RELEASED), messages.Revoke(state.generations))
+
+    def _on_joined(self, worker: Worker) -> None:
+        state, generation = self._state, self._state.generation
+        if self._purpose == TRAIN:
+            worker.entered = state.generations
+        self._joined.add(worker)
+        if generation and generation.purpose == FINISH and len(self._joined) == len(generation.members):
+            if self._saves.is_durable:
+                state.generation = None
+                self._release(generation.members)
+            else:
+                state.revoke("the last save failed")
+
+    def advance(self) -> None:
+        state, self._lacks_memory = self._state, False
+        if released := [worker for worker in self._released if worker.number in state.workers]:
+            if all(worker.state is WorkerState.RETURNED for worker in released):
+                self._end(released)
+            return
+        ready = [worker for worker in state.workers_in(WorkerState.READY) if worker.inventory]
+        done = [worker for worker in ready if worker.done]
+        left = [worker for worker in done if worker.inventory and worker.inventory.has_left]
+        entered = [worker for worker in ready if worker.entered and not worker.has_failed]
+        if done and self._rendezvous.give_up_if_some_go_on(done, entered):
+            return
+        has_returned = any(worker.inventory and worker.inventory.has_returned for worker in left)
+        if has_returned and self._saves.is_durable:
+            self._release(sorted(left, key=lambda worker: self._trained.get(worker.number, len(self._trained))))
+            return
+        chosen = self._pool.choose()
+        if state.first_formed is None and not chosen:
+            self._rendezvous.wait(is_saved=True)
+            return
+        if self._pool.delays_first_generation(chosen) or not self._decide(ready):
+            return
+        chosen = self._pool.choose()
+        if isinstance(self._decision, Rollback) and self._decision.step != state.step:
+            for worker in left:
+                worker.evict_reason = "it has left its loop at a step that is lost"
+            for worker in done:
+                worker.done = False
+            done, left, chosen = [], [], self._pool.choose()
+        if done:
+            # A worker that has failed can help to save, but cannot run the code after the loop.
+            healthy = [worker for worker in ready if not worker.has_failed]
+            if has_returned or (healthy != ready and not self._saves.is_durable):
+                has_formed = self._form_to_save(ready, SECURE, is_final=True)
+            else:
+                has_formed = self._form_to_save(healthy, FINISH, is_final=True)
+        else:
+            has_formed = bool(chosen) and self._form_on(chosen, TRAIN)
+        if not has_formed and not state.ended:
+            self._wait_for_workers(ready, len(chosen), is_done=bool(done))
+
+    def _decide(self, ready: list[Worker]) -> bool:
+        """Decide where the lost layers come from. False if that has to wait, or if the job has ended."""
+        state, history = self._state, self._history
+        copy_index = self._copy_index = CopyIndex({w: w.inventory.copies for w in ready if w.inventory})
+        lost = history.lost(copy_index)
+        self._note_holders(ready, needs_all=bool(lost))
+        self._has_listed_root &= self._saves_before_listing == self._saves.successes
+        if lost and state.policy.saves and not self._has_listed_root:
+            if ready:
+                self._saves_before_listing, self._verifiers = self._saves.successes, set()
+                lister = min(ready, key=lambda w: (bool(w.evict_reason), not state.is_holder(w), -w.heard_at))
+                state.set_state(lister, WorkerState.RESTORING)
+                state.send([lister], messages.Restore(history.damaged))
+            else:
+                self._rendezvous.wait(is_saved=True)
+            return False
+        try:
+            self._decision = history.choose(copy_index, history.stored.step if history.stored else None)
+        except RecoveryError as error:
+            state.give_up(f"{error}; {self._root_error}" if self._root_error else str(error))
+            # The policy forbids training on from so old a snapshot, but it is worth saving if the root is older.
+            self._decision = Rollback(history.newest_snapshot(copy_index))
+            if not state.policy.saves or self._decision.step <= (state.durable or 0):
+                state.end()
+        return not state.ended and not self._start_verification(ready)
+
+    def _start_verification(self, ready: list[Worker]) -> bool:
+        """Have the workers verify a checkpoint before a rollback to it overwrites their layers. True if they must."""
+        state, history, decision = self._state, self._history, self._decision
+        if self._verifiers or not isinstance(decision, Rollback) or not state.holders():
+            return False
+        if history.stored is None or not history.is_from_root(decision.step, self._copy_index):
+            return False
+        self._verifiers = {*ready}
+        for part, worker in enumerate(ready):
+            state.set_state(worker, WorkerState.RESTORING)
+            state.send([worker], messages.Restore(verify=history.stored.url, share=(part, len(ready))))
+        return True
+
+    def _note_holders(self, ready: list[Worker], needs_all: bool) -> None:
+        """Mark the workers whose layers are needed. One that must leave counts only for layers that no other has."""
+        needed: set[Worker] = set()
+        for layer in self._history.stateful:
+            holders = self._copy_index.holders(layer, self._history.versions[layer])
+            needed.update([worker for worker in holders if not worker.evict_reason] or holders)
+        for worker in ready:
+            is_holder = worker in needed or (needs_all and worker.inventory and worker.inventory.copies)
+            worker.holds = self._state.step if is_holder else None
+
+    def _wait_for_workers(self, ready: list[Worker], chosen: int, is_done: bool) -> None:
+        """With too few workers to train: save, take the layers off workers that must leave, and wait."""
+        state, stored = self._state, self._history.stored
+        if chosen >= self._pool.target and not is_done:
+            state.give_up(f"the layers do not fit on {chosen} worker(s) of memory={self._history.blueprint.memory}")
+            return
+        holders = state.holders()
+        is_in_root = stored is not None and self._decision == Rollback(stored.step)
+        is_saved = not holders or self._saves.is_durable or is_in_root
+        if not is_saved and not is_done and self._form_to_save(ready, SECURE, is_final=bool(state.stopping)):
+            return
+        replacements = state.available_workers()
+        if replacements and any(worker.evict_reason for worker in holders) and self._form_on(replacements, HAND_OVER):
+            return
+        if self._lacks_memory and is_done:  # otherwise a job that is done gets no more workers
+            self._pool.resize(self._budget.count)
+        if state.stopping and is_saved:
+            self._history.announce(None, state.step)
+        self._rendezvous.wait(is_saved, self._lacks_memory)
+
+    def _form_to_save(self, ready: list[Worker], purpose: str, is_final: bool) -> bool:
+        """Form a generation that saves, on as many workers as before if possible, so that no layer has to move."""
+        if not self._saves.is_durable and not self._saves.may_ask(is_final):
+            return False
+        before = {*self._planner.placed}
+        able = [worker for worker in ready if self._state.is_holder(worker) or not worker.evict_reason]
+        able.sort(key=lambda worker: (worker not in before, not self._state.is_holder(worker)))
+        return bool(able) and self._form_on(able[: len(before)], purpose)
+
+    def _form_on(self, workers: list[Worker], purpose: str) -> bool:
+        """Lay the stages out on `workers`, and form a generation. False if the layers do not fit on them."""
+        state, history, planner, decision = self._state, self._history, self._planner, self._decision
+        is_all = len(workers) >= self._pool.target or bool(state.stopping)
+        if not planner.place(workers, self._copy_index, is_all, only_saves=purpose == SECURE):
+            self._lacks_memory = True
+            return False
+        assert planner.layout is not None
+        is_first, layout = state.first_formed is None, planner.layout
+        self._log_decision()
+        transfers = TransferPlan(
+            history, self._copy_index, layout, planner.placed, decision, (state.step, state.generations + 1)
+        )
+        if isinstance(decision, Rollback):
+            self._saves.forget()
+            # A later checkpoint is of steps that are about to be done again, and need not come out the same.
+            state.durable = state.durable if (state.durable or 0) <= state.step else None
+        members, self._members, self._is_interrupted = transfers.members, {*transfers.members}, False
+        if len(members) > layout.size and purpose != SECURE:
+            purpose = HAND_OVER
+        save = None
+        if not self._saves.is_durable and (purpose in (SECURE, FINISH) or (purpose == TRAIN and self._saves_first())):
+            save = self._saves.ask(members[0])
+            history.warn_of_saving()
+        if snapshot := purpose == TRAIN and state.policy.takes_snapshots:
+            history.note_snapshot()
+        addresses = [(w.hello.address, w.inventory.port) for w in members if w.hello and w.inventory]
+        backup_ranks = backup_ranks_of(layout.replicas, [worker.node for worker in members])
+        url = history.stored.url if history.stored else ""
+        past = history.lineage, state.durable, state.metrics, history.loss
+        plan = Plan(layout, addresses, transfers.rounds, url, backup_ranks, snapshot, *past)
+        self._purpose, self._has_listed_root, self._joined, self._released = purpose, False, set(), []
+        for worker in members:
+            # A spare that joins at the last step is done, unlike the other spares that it once trained with.
+            worker.done, worker.entered = False, 0
+        compare = is_first and bool(state.policy.compare_every)
+        generation = self._rendezvous.form(members, purpose, plan=plan, save=save, compare=compare)
+        generation.stages = [[members[rank] for rank in ranks] for ranks in layout.replicas]
+        if purpose == TRAIN:
+            self._trained = generation.ranks
+            planner.report()
+        return True
+
+    def _saves_first(self) -> bool:
+        """Whether to save before training on the new layout, because one more loss could end the job."""
+        state, planner = self._state, self._planner
+        is_at_risk = bool(planner.exposed) or (len(planner.placed) == 1 and state.durable is None)
+        if not is_at_risk or not state.step:
+            return False
+        # A root that is out of order must not keep the job from training.
+        step, tries = self._early_saves
+        self._early_saves = state.step, tries + 1 if step == state.step else 1
+        return self._early_saves[1] <= MAX_TRIES
+
+    def _log_decision(self) -> None:
+        state, decision = self._state, self._decision
+        if isinstance(decision, Rollback) and not any(self._history.versions):
+            state.log("restored", step=decision.step)
+        elif decision:
+            methods = ["exact"] if isinstance(decision, Rollback) else sorted({repair.method for repair in decision})
+            lost = [layer for layer in self._history.lost(self._copy_index) if layer != self._history.shared]
+            state.log("layers lost", layers=lost, methods=methods)
+
+    def _end(self, returned: list[Worker]) -> None:
+        state = self._state
+        if not returned[0].lacks_model:
+            state.end(returned[:1] + [worker for worker in returned[1:] if not worker.lacks_model])
+            return
+        state.end(
+            error=f"the training finished, but rank 0 was lost with what pipe.state_dict() gave it; {state.saved_text}"
+        )
+
+    def _release(self, workers: list[Worker]) -> None:
+        self._released, self._is_interrupted = workers, False
+        self._history.announce(None, self._state.step)
+        self._rendezvous.release(workers)
