@@ -147,6 +147,13 @@ class SaveHandle:
         self._settled.set()
 
 
+def wait_for_outcome(handle: SaveHandle) -> SaveReport | WaypostError:
+    """Like `handle.wait`, but an error is returned, and is still raised to the program later."""
+    handle._settled.wait()
+    assert handle._outcome is not None
+    return handle._outcome
+
+
 class Skipped(NamedTuple):
     what: str
     why: str

@@ -17,6 +17,7 @@ from ray.train.v2._internal.constants import is_v2_enabled
 from ray.train.v2._internal.execution.context import get_train_context
 
 from waypost.checkpoint import checkpointer
+from waypost.checkpoint.engine import wait_for_outcome
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
 from waypost.errors import CorruptError, NotFoundError, UsageError
 from waypost.integrations.releases import check_release
@@ -165,8 +166,7 @@ class Checkpointer(checkpointer.Checkpointer):
 
 def _url_if_good(handle: SaveHandle) -> str | None:
     """Not by `handle.wait`, which would count a failure as told to the program, so that closing would not raise it."""
-    handle._settled.wait()
-    outcome = handle._outcome
+    outcome = wait_for_outcome(handle)
     return outcome.url if isinstance(outcome, SaveReport) and outcome.healthy else None
 
 

@@ -6,6 +6,7 @@ the calls, and `session` the threads and memory behind them.
 
 from waypost.checkpoint.engine.core import Engine, open_engines
 from waypost.checkpoint.engine.session import Role
+from waypost.checkpoint.reports import wait_for_outcome
 from waypost.checkpoint.restore.driver import fill_from
 from waypost.checkpoint.restore.match_result import MatchResult
 from waypost.checkpoint.restore.matching import Context, Matcher
@@ -26,4 +27,5 @@ __all__ = [
     "diverged_weights",
     "fill_from",
     "open_engines",
+    "wait_for_outcome",
 ]
