@@ -5,7 +5,7 @@ import numpy as np
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import Lineage, TensorEntry
-from waypost.universal_format.run_log import locate
+from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.transfer import Destination
 from waypost.universal_format.zarr_writer import ZarrWriter, bands

@@ -11,9 +11,10 @@ from waypost.universal_format.checksums import seal_of
 from waypost.universal_format.data_file import DataFile
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.layout import Holding, Sharing, plan_layout, shares
+from waypost.universal_format.log_records import Committed, attempt_folder, attempt_path
 from waypost.universal_format.manifest import Identity, Lineage, TensorEntry, ValueEntry
 from waypost.universal_format.rank_index import RankIndex, index_file
-from waypost.universal_format.run_log import Committed, Writer, attempt_folder, attempt_path
+from waypost.universal_format.run_log import Writer
 from waypost.universal_format.storage import always_ready, open_storage
 from waypost.universal_format.transfer import Destination, run_copies
 from waypost.universal_format.writer import ManifestWriter, encode_index

@@ -7,7 +7,7 @@ import pytest
 
 from tests.universal_format.saving import WEIGHT, Job, flip_bit, read, split
 from waypost.errors import CorruptError
-from waypost.universal_format.run_log import locate
+from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.verify import find_damage
 

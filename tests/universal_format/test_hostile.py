@@ -13,7 +13,8 @@ from xxhash import xxh3_64_hexdigest
 from tests.universal_format.saving import WEIGHT, Job, read, reseal, split
 from waypost.errors import CorruptError, FormatVersionError
 from waypost.universal_format.reader import ShardedReader
-from waypost.universal_format.run_log import read_run, sweep
+from waypost.universal_format.run_listing import read_run
+from waypost.universal_format.run_log import sweep
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.verify import find_damage
 

@@ -15,7 +15,7 @@ from waypost.errors import NotFoundError, UsageError
 from waypost.universal_format import checksums
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.run_log import locate
+from waypost.universal_format.run_listing import locate
 from waypost.universal_format.transfer import Destination, run_copies
 from waypost.universal_format.verify import find_damage
 

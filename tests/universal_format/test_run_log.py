@@ -10,7 +10,8 @@ import pytest
 from tests.universal_format.saving import WEIGHT, Job, flip_bit, keep_all, keep_last, read
 from waypost.errors import FencedError, NotFoundError, StateError, UsageError
 from waypost.universal_format.reader import ShardedReader
-from waypost.universal_format.run_log import is_claimed, locate, pin, read_run, sweep, unfinished_attempts, unpin
+from waypost.universal_format.run_listing import locate, read_run, unfinished_attempts
+from waypost.universal_format.run_log import is_claimed, pin, sweep, unpin
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.verify import find_damage
 

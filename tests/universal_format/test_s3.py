@@ -12,8 +12,10 @@ import pytest
 from tests.services.s3_server import KEY, SECRET
 from tests.universal_format.saving import WEIGHT, Job, keep_last, read
 from waypost.errors import NotFoundError, StorageError, UnusableStoreError, UsageError
+from waypost.universal_format.log_records import attempt_folder, attempt_path
 from waypost.universal_format.manifest import Identity
-from waypost.universal_format.run_log import attempt_folder, attempt_path, locate, remove_attempt, sweep
+from waypost.universal_format.run_listing import locate
+from waypost.universal_format.run_log import remove_attempt, sweep
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, part_bytes
 from waypost.universal_format.storage.s3 import _parts_at_once

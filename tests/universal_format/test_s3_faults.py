@@ -12,7 +12,7 @@ from tests.services.s3_server import KEY, SECRET
 from tests.universal_format.saving import WEIGHT, Job, read
 from waypost.errors import DeadlineError, StorageError, UnusableStoreError, WaypostError
 from waypost.runtime.deadlines import supervise
-from waypost.universal_format.run_log import locate
+from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES
 

@@ -1,4 +1,4 @@
-"""Who may claim a root. An elastic job has many writers, and one that comes late must not fence those after it."""
+"""Who may claim a root. An elastic job appoints one writer after another; a stale one must not fence a newer one."""
 
 from typing import NamedTuple
 
@@ -12,12 +12,12 @@ _KEPT_JOBS = 48
 
 class FencingToken(NamedTuple):
     job: str
-    # It rises with each writer that the job appoints. None for one that the job's program has made itself.
+    # Rises with each writer that the job appoints. None for a writer that the job's program created itself.
     term: int | None = None
 
 
-class Succession(Struct, frozen=True):
-    """As the log records it. `job` is empty while the writer belongs to none."""
+class JobOwnership(Struct, frozen=True):
+    """Which elastic job owns the root, as the log records it. `job` is empty if the writer belongs to no job."""
 
     job: str
     term: Count
@@ -25,19 +25,19 @@ class Succession(Struct, frozen=True):
     ousted: list[str]
 
 
-def succeed(present: Succession | None, claimant: FencingToken | None, url: str) -> Succession | None:
-    """What a claim makes of the succession. It raises if the claimant has been replaced already."""
+def ownership_after_claim(present: JobOwnership | None, claimant: FencingToken | None, url: str) -> JobOwnership | None:
+    """The ownership after a claim. Raises `FencedError` if the claimant, or its job, has been replaced already."""
     if present is None and claimant is None:
         return None
-    present, (job, term) = present or Succession("", 0, []), claimant or FencingToken("")
+    present, (job, term) = present or JobOwnership("", 0, []), claimant or FencingToken("")
     if job in present.ousted:
         raise taken_over(url)
     if job != present.job:
         ousted = [*present.ousted, present.job] if present.job else present.ousted
-        return Succession(job, term or 0, ousted[-_KEPT_JOBS:])
+        return JobOwnership(job, term or 0, ousted[-_KEPT_JOBS:])
     if term is not None and term < present.term:
         raise FencedError(f"this job has since given {url} to another of its workers")
-    return Succession(job, term or present.term, present.ousted)
+    return JobOwnership(job, term or present.term, present.ousted)
 
 
 def taken_over(url: str) -> FencedError:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from waypost.errors import CorruptError
 from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, Checksum, Count, seal, unseal
-from waypost.universal_format.fencing import Succession
+from waypost.universal_format.fencing import JobOwnership
 from waypost.universal_format.history import Branch, History
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, RunId
 from waypost.universal_format.storage import Storage
@@ -69,7 +69,7 @@ class Committed(Struct, frozen=True, omit_defaults=True):
         return replace(self, series=history.series_of(self.identity), abandoned=history.is_abandoned(self.identity))
 
 
-class Record(Struct, frozen=True):
+class LogRecord(Struct, frozen=True):
     """One slot of the log. It lists every checkpoint that the run keeps."""
 
     version: int
@@ -82,7 +82,7 @@ class Record(Struct, frozen=True):
     checkpoints: list[Committed]
     # The nonces of the writers just before this one, by epoch, with none left out in between.
     earlier_writers: dict[int, str] = {}
-    succession: Succession | None = None
+    succession: JobOwnership | None = None
     # By earlier epoch, the last counter that it committed. Its later attempts can never commit.
     ended: dict[int, int] = {}
     # The epochs of the `GuestWriter`s that have yet to commit.
@@ -115,7 +115,7 @@ class Pin(Struct, frozen=True):
     early: bool = False
 
 
-class Swept(Struct, frozen=True):
+class SweepMarker(Struct, frozen=True):
     """Says that the folders retired by this slot were removed. If one of them exists, a user has copied it back."""
 
     writer: str
@@ -138,12 +138,12 @@ def slot_path(slot: int) -> str:
     return f"{LOG}/{slot:018d}.json"
 
 
-def is_swept(storage: Storage, record: Record) -> bool:
+def is_swept(storage: Storage, record: LogRecord) -> bool:
     try:
-        swept = unseal(storage.read(SWEPT_FILE, MAX_RECORD_BYTES), Swept, SWEPT_FILE)
+        swept = unseal(storage.read(SWEPT_FILE, MAX_RECORD_BYTES), SweepMarker, SWEPT_FILE)
     except CorruptError:
         return False
-    return swept == Swept(record.writer, record.slot)
+    return swept == SweepMarker(record.writer, record.slot)
 
 
 def list_slots(storage: Storage) -> list[int]:
@@ -164,7 +164,7 @@ def attempt_of(folder: str) -> tuple[int, int]:
     return int(epoch[1:]), int(counter[1:])
 
 
-def read_log(storage: Storage) -> tuple[list[int], Record | None, list[str]]:
+def read_log(storage: Storage) -> tuple[list[int], LogRecord | None, list[str]]:
     """The slots, the newest intact record, and what is wrong with those after it."""
     for _ in range(MAX_RACES):
         slots = list_slots(storage)
@@ -175,12 +175,12 @@ def read_log(storage: Storage) -> tuple[list[int], Record | None, list[str]]:
     return slots, record, damage
 
 
-def _newest_record(storage: Storage, slots: list[int]) -> tuple[Record | None, list[str]]:
+def _newest_record(storage: Storage, slots: list[int]) -> tuple[LogRecord | None, list[str]]:
     damage = []
     for slot in reversed(slots):
         where = storage.describe(slot_path(slot))
         try:
-            record = unseal(storage.read(slot_path(slot), MAX_RECORD_BYTES), Record, where)
+            record = unseal(storage.read(slot_path(slot), MAX_RECORD_BYTES), LogRecord, where)
         except CorruptError as error:
             damage.append(str(error))
             continue

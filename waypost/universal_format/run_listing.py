@@ -23,7 +23,7 @@ from waypost.universal_format.log_records import (
     REMEMBERED,
     UNCOMMITTED_FILE,
     Committed,
-    Record,
+    LogRecord,
     attempt_of,
     attempt_path,
     has_manifest,
@@ -79,14 +79,14 @@ class Run:
     damage: list[str]
     # The log's highest slot, and its newest intact record.
     slot: int
-    record: Record | None
+    record: LogRecord | None
     # All folders under `checkpoints/`, and those among them that clean-up has yet to remove.
     folders: list[str]
     retired: frozenset[str]
     # Checkpoints that the log lists, but whose folders are gone.
     deleted: list[Committed]
     # Checkpoints that the log does not list, whose folders a user has copied in. They count as pinned.
-    returned: list[Committed]
+    copied_in: list[Committed]
 
     @cached_property
     def history(self) -> History:
@@ -183,13 +183,15 @@ def read_run(storage: Storage, own_epoch: int | None = None) -> Run:
         slots, record, damage = read_log(storage)
         run = _with_folders(storage, max(slots, default=0), record, damage, own_epoch)
         # The folders are listed after the log, so a commit in between would look like a user's change.
-        is_as_logged = not (run.deleted or run.returned or (record is None and run.checkpoints))
+        is_as_logged = not (run.deleted or run.copied_in or (record is None and run.checkpoints))
         if is_as_logged or list_slots(storage) == slots:
             break
     return run if run.finite else _without_false_alarms(storage, run)
 
 
-def _with_folders(storage: Storage, slot: int, record: Record | None, damage: list[str], own_epoch: int | None) -> Run:
+def _with_folders(
+    storage: Storage, slot: int, record: LogRecord | None, damage: list[str], own_epoch: int | None
+) -> Run:
     """Reconcile the log's record with the folders and pins that exist."""
     folders = list_folders(storage)
     listed = {checkpoint.folder: checkpoint for checkpoint in record.checkpoints} if record else {}
@@ -208,7 +210,7 @@ def _with_folders(storage: Storage, slot: int, record: Record | None, damage: li
     retired = frozenset(record.retired if record else ()).intersection(folders).difference(listed)
     if record and retired and is_swept(storage, record):
         retired = frozenset()
-    returned = []
+    copied_in = []
     if record and history and not damage:
         unlisted = (folder for folder in folders if folder not in listed and folder not in retired)
         recovered = (
@@ -216,12 +218,12 @@ def _with_folders(storage: Storage, slot: int, record: Record | None, damage: li
             for folder in unlisted
             if not (attempt_of(folder)[0] == own_epoch and record.awaits(folder))
         )
-        returned = [whole.placed_in(history) for whole in recovered if whole]
-    checkpoints = sorted([*listed.values(), *returned], key=lambda found: order_of(found.identity))
-    pinned |= {found.folder for found in returned}
+        copied_in = [whole.placed_in(history) for whole in recovered if whole]
+    checkpoints = sorted([*listed.values(), *copied_in], key=lambda found: order_of(found.identity))
+    pinned |= {found.folder for found in copied_in}
     # Records that are lost may have retired the folders that are gone.
     return Run(
-        storage.url, checkpoints, pinned, damage, slot, record, folders, retired, [] if damage else gone, returned
+        storage.url, checkpoints, pinned, damage, slot, record, folders, retired, [] if damage else gone, copied_in
     )
 
 
@@ -263,7 +265,7 @@ def unfinished_attempts(run: Run) -> list[str]:
     return [folder for folder in run.folders if attempt_of(folder) > newest and folder not in listed]
 
 
-def _read_unlisted(storage: Storage, folder: str, record: Record) -> Committed | None:
+def _read_unlisted(storage: Storage, folder: str, record: LogRecord) -> Committed | None:
     """The checkpoint in a folder that the log does not list, if it is whole and was committed somewhere."""
     path, is_past_the_log = attempt_path(folder), record.awaits(folder) or record.never_had(folder)
     if not has_manifest(storage, folder) or (is_past_the_log and storage.exists(f"{path}/{UNCOMMITTED_FILE}")):
@@ -294,7 +296,7 @@ def _without_false_alarms(storage: Storage, run: Run) -> Run:
     return dataclasses.replace(run, checkpoints=checkpoints)
 
 
-def _salvage(storage: Storage, last_good: Record | None, folders: list[str]) -> list[Committed]:
+def _salvage(storage: Storage, last_good: LogRecord | None, folders: list[str]) -> list[Committed]:
     """The checkpoints that lost records may have committed. A manifest is written last, so these are complete."""
     found = []
     listed = {checkpoint.folder for checkpoint in last_good.checkpoints} if last_good else set()

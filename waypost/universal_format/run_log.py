@@ -1,4 +1,6 @@
-"""The commit protocol: one log per root, whose slots are taken in turn by exclusive create.
+"""Committing checkpoints to a root, and deleting them (`sweep`).
+
+A root has one log, whose numbered files (*slots*) are taken in turn by exclusive create.
 
 A writer claims an epoch by taking a slot, and commits a checkpoint by taking another. Every record lists all the
 checkpoints that the run keeps, so the last record is the whole truth and a commit and its retention are one step.
@@ -12,18 +14,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from waypost.errors import (
-    FencedError,
-    NotFoundError,
-    StorageError,
-    UsageError,
-)
-from waypost.universal_format.checksums import (
-    FORMAT_VERSION,
-    check_readable,
-    seal,
-)
-from waypost.universal_format.fencing import FencingToken, succeed
+from waypost.errors import FencedError, NotFoundError, StorageError, UsageError
+from waypost.universal_format.checksums import FORMAT_VERSION, check_readable, seal
+from waypost.universal_format.fencing import FencingToken, ownership_after_claim
 from waypost.universal_format.history import SIDE_SERIES, Branch, History
 from waypost.universal_format.log_records import (
     CHECKPOINTS,
@@ -35,8 +28,8 @@ from waypost.universal_format.log_records import (
     SWEPT_FILE,
     UNCOMMITTED_FILE,
     Committed,
-    Record,
-    Swept,
+    LogRecord,
+    SweepMarker,
     attempt_folder,
     attempt_of,
     attempt_path,
@@ -54,31 +47,8 @@ from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
 from waypost.universal_format.run_listing import UNHEALTHY, Run, locate, read_run, unfinished_attempts
 from waypost.universal_format.storage import Storage, redirect
 
-# The rest of the package reaches the log through this module.
-__all__ = [
-    "UNCOMMITTED_FILE",
-    "UNHEALTHY",
-    "Author",
-    "Committed",
-    "Guest",
-    "Retain",
-    "Run",
-    "Writer",
-    "attempt_folder",
-    "attempt_path",
-    "check_not_overtaken",
-    "first_record",
-    "is_claimed",
-    "is_ousted",
-    "is_unlisted",
-    "locate",
-    "pin",
-    "read_run",
-    "remove_attempt",
-    "sweep",
-    "unfinished_attempts",
-    "unpin",
-]
+__all__ = ["UNCOMMITTED_FILE", "UNHEALTHY", "Committed", "Run"]
+__all__ += ["attempt_folder", "attempt_path", "locate", "read_run", "unfinished_attempts"]
 
 T = TypeVar("T")
 _KEPT_RECORDS = 8
@@ -91,12 +61,12 @@ Retain = Callable[[list[Committed]], Collection[Committed]]
 def pin(storage: Storage, checkpoint: Committed) -> None:
     """Keep a checkpoint whatever retention says. It takes no slot, so it does not fence a running job."""
     was_pinned = checkpoint.folder in read_run(storage).pinned
-    # Even so: whoever pinned it may have died before that was durable.
+    # Write the pin even if it exists: its writer may have died before it was durable.
     write_pin(storage, checkpoint)
-    # A writer reads the pins after it retires a checkpoint, so one that is still listed now is safe.
+    # A writer reads the pins after it retires a checkpoint, so a checkpoint that is still listed now is safe.
     _, record, damage = read_log(storage)
     is_listed = record and not damage and any(listed.folder == checkpoint.folder for listed in record.checkpoints)
-    # Nor is it swept under an earlier pin, or while the log is damaged.
+    # A sweep also spares a checkpoint that was pinned before, and everything while the log is damaged.
     is_spared = was_pinned or record is None or damage
     if not is_listed and not (is_spared and has_manifest(storage, checkpoint.folder)):
         unpin(storage, checkpoint)
@@ -112,12 +82,12 @@ class Author(ABC):
 
     run: str
     epoch: int
-    # What the root held when it came.
+    # What the root held when this writer took its first slot.
     found: Run
 
     def __init__(self, storage: Storage) -> None:
         self._storage, self.nonce = storage, uuid.uuid4().hex
-        # The last slot that it took.
+        # The last slot that this writer took.
         self._slot = 0
         if redirect.active:
             redirect.active.check_may_claim(storage.url)
@@ -127,12 +97,12 @@ class Author(ABC):
         return replace(self.found.history, run=self.run)
 
     def commit(self, checkpoint: Committed, retain: Retain, *, pinned: bool = False, side: bool = False) -> None:
-        """List a checkpoint of this epoch. `retain` is asked about those of its series alone."""
+        """Commit a checkpoint of this epoch, and retire those of its series that `retain` drops. Raises if fenced."""
         if pinned:
             write_pin(self._storage, checkpoint, early=True)
         for _ in range(MAX_RACES):
             run = read_run(self._storage, self.epoch)
-            if not self._holds(run):
+            if not self._may_commit(run):
                 break
             placed = replace(checkpoint, series=SIDE_SERIES) if side else checkpoint.placed_in(run.history)
             # A save that is committed late keeps its identity, and so its place in the order.
@@ -141,69 +111,70 @@ class Author(ABC):
             kept = {found.folder: found for found in retain([c for c in candidates if c.series == placed.series])}
             wanted = kept.keys() | run.pinned
             listed = [kept.get(c.folder, c) for c in candidates if c.folder in wanted or c.series != placed.series]
-            if self._take(run, replace(self._committing(placed, run), checkpoints=listed)):
+            if self._append(run, replace(self._commit_record(placed, run), checkpoints=listed)):
                 # A slot that had been trimmed can be created again, but it is then not the last and counts for nothing.
-                if self._took_the_last() or not is_unlisted(self._storage, checkpoint.folder):
+                if self._is_last_slot_ours() or not is_unlisted(self._storage, checkpoint.folder):
                     return
                 break
         raise self.fenced()
 
     def is_fenced(self) -> bool:
-        return not self._holds(read_run(self._storage, self.epoch))
+        return not self._may_commit(read_run(self._storage, self.epoch))
 
     def fenced(self) -> FencedError:
         return _fenced(self._storage, self.epoch)
 
     @abstractmethod
-    def _holds(self, run: Run) -> bool:
-        """Whether it may still commit."""
+    def _may_commit(self, run: Run) -> bool:
+        """Whether this writer may still commit."""
 
     @abstractmethod
-    def _committing(self, checkpoint: Committed, run: Run) -> Record:
+    def _commit_record(self, checkpoint: Committed, run: Run) -> LogRecord:
         """The record for the next slot, apart from its checkpoints."""
 
-    def _took_the_last(self) -> bool:
+    def _is_last_slot_ours(self) -> bool:
         return list_slots(self._storage)[-1:] == [self._slot]
 
-    def _take(self, run: Run, record: Record) -> bool:
-        """Take the record's slot, which follows `run`, and retire the folders that this gives up on."""
+    def _append(self, run: Run, record: LogRecord) -> bool:
+        """Write `record` to the slot after `run`'s, retiring the folders that it drops. False if the slot was taken."""
         before = run.record
-        for checkpoint in run.returned:
+        for checkpoint in run.copied_in:
             write_pin(self._storage, checkpoint)
-        given_up = {*run.retired, *(found.folder for found in run.checkpoints)}
-        given_up |= {folder for folder in run.folders if before and before.awaits(folder) and not record.awaits(folder)}
-        retired = sorted(given_up - {found.folder for found in record.checkpoints})
+        dropped = {*run.retired, *(found.folder for found in run.checkpoints)}
+        dropped |= {folder for folder in run.folders if before and before.awaits(folder) and not record.awaits(folder)}
+        retired = sorted(dropped - {found.folder for found in record.checkpoints})
         data = seal(replace(record, retired=retired, deleted=run.history.deleted))
-        check_readable(data, Record, f"the log record for {self._storage.url}")
+        check_readable(data, LogRecord, f"the log record for {self._storage.url}")
         if taken := self._storage.create(slot_path(record.slot), data):
             self._slot = record.slot
         return taken
 
 
 class Writer(Author):
-    """The holder of one epoch. Making one claims it, which fences every earlier writer of the root."""
+    """A job's writer. Constructing it claims a new epoch, which fences every earlier writer of the root."""
 
     def __init__(self, storage: Storage, fencing_token: FencingToken | None = None) -> None:
         super().__init__(storage)
-        self._overtaken = False
+        self._was_fenced = False
         if storage.exists(MANIFEST_FILE):
             raise UsageError(f"{storage.url} is a single checkpoint; save to a run's root instead")
         for _ in range(MAX_RACES):
             run = self.found = read_run(storage)
             self.run, self.epoch = run.history.run or uuid.uuid4().hex, run.last_epoch + 1
             before = run.record
-            claim = Record(FORMAT_VERSION, self.epoch, self.run, self.epoch, 0, self.nonce, run.checkpoints)
+            claim = LogRecord(FORMAT_VERSION, self.epoch, self.run, self.epoch, 0, self.nonce, run.checkpoints)
             claim = replace(
-                claim, succession=succeed(before.succession if before else None, fencing_token, storage.url)
+                claim,
+                succession=ownership_after_claim(before.succession if before else None, fencing_token, storage.url),
             )
             if before is not None:
                 claim = replace(claim, guests=before.guests, branches=before.branches, ended=before.ended)
-            # A lost record may have been a claim or a commit, and a gap would disown what it recorded.
+            # A lost record may have been a claim or a commit. Tables that lacked it would reject valid snapshots.
             if before is not None and not run.damage:
                 ended = before.ended | {before.epoch: before.counter}
                 claim = replace(claim, earlier_writers=_latest(before.writers), ended=_latest(ended))
             self._claim = claim
-            if self._take(run, claim) and self._took_the_last():
+            if self._append(run, claim) and self._is_last_slot_ours():
                 return
         raise FencedError(f"other writers keep claiming {storage.url}; run one job per root")
 
@@ -211,7 +182,7 @@ class Writer(Author):
         """Record that this writer's attempts from `counter` on follow `parent`, or with None begin a new series."""
         for _ in range(MAX_RACES):
             run = read_run(self._storage)
-            if not self._holds(run):
+            if not self._may_commit(run):
                 break
             begins, checkpoints = (self.epoch, counter), run.checkpoints
             branch = Branch(begins, f"{self.epoch}.{run.slot + 1}", asked=asked)
@@ -222,30 +193,30 @@ class Writer(Author):
                 checkpoints = [
                     _after_rollback(found, parent) if found.series == series else found for found in checkpoints
                 ]
-            record = self._next(run)
+            record = self._next_record(run)
             record = replace(record, checkpoints=checkpoints, branches=(*record.branches, branch)[-REMEMBERED:])
-            if self._take(run, record) and branch in (history := read_run(self._storage).history).branches:
+            if self._append(run, record) and branch in (history := read_run(self._storage).history).branches:
                 return history
         raise self.fenced()
 
-    def _holds(self, run: Run) -> bool:
-        """Whether the last slot is ours. An unreadable one that we did not take may be a rival's claim."""
+    def _may_commit(self, run: Run) -> bool:
+        """Whether the last slot is ours. An unreadable slot that we did not take may be a rival's claim."""
         if not run.slot:
             return False
         if run.record and run.record.slot == run.slot:
-            self._overtaken |= run.record.writer != self.nonce
+            self._was_fenced |= run.record.writer != self.nonce
         else:
-            self._overtaken |= run.slot != self._slot
-        return not self._overtaken
+            self._was_fenced |= run.slot != self._slot
+        return not self._was_fenced
 
-    def _committing(self, checkpoint: Committed, run: Run) -> Record:
-        """Counters must not fall: a commit gives up on every earlier attempt, and on the guests before this writer."""
-        record, (epoch, counter) = self._next(run), attempt_of(checkpoint.folder)
+    def _commit_record(self, checkpoint: Committed, run: Run) -> LogRecord:
+        """A commit cancels this epoch's earlier attempts and the guests of earlier epochs, so counters cannot fall."""
+        record, (epoch, counter) = self._next_record(run), attempt_of(checkpoint.folder)
         if epoch != self.epoch or counter < record.counter:
             raise UsageError(f"{checkpoint.folder} is not the newest attempt of epoch {self.epoch}")
         return replace(record, counter=counter, guests=[slot for slot in record.guests if slot > self.epoch])
 
-    def _next(self, run: Run) -> Record:
+    def _next_record(self, run: Run) -> LogRecord:
         is_ours = run.record is not None and run.record.writer == self.nonce
         return replace(run.record if run.record and is_ours else self._claim, slot=run.slot + 1)
 
@@ -262,16 +233,16 @@ class Guest(Author):
             self.run, self.epoch = run.record.run, run.last_epoch + 1
             guests = [*run.record.guests, self.epoch][-REMEMBERED:]
             record = replace(run.record, slot=self.epoch, guests=guests, checkpoints=run.checkpoints)
-            if self._take(run, record) and not self.is_fenced():
+            if self._append(run, record) and not self.is_fenced():
                 return
         raise StorageError(f"other writers keep adding to the log of {storage.url}")
 
-    def _holds(self, run: Run) -> bool:
+    def _may_commit(self, run: Run) -> bool:
         return (
             run.record is not None and not run.damage and run.record.run == self.run and self.epoch in run.record.guests
         )
 
-    def _committing(self, checkpoint: Committed, run: Run) -> Record:
+    def _commit_record(self, checkpoint: Committed, run: Run) -> LogRecord:
         assert run.record is not None
         return replace(run.record, slot=run.slot + 1, guests=[slot for slot in run.record.guests if slot != self.epoch])
 
@@ -287,25 +258,26 @@ def _latest(by_epoch: dict[int, T]) -> dict[int, T]:
 
 
 def first_record(checkpoint: Committed) -> tuple[str, bytes]:
-    """The file that makes a new root of a checkpoint of epoch 1, where no other writer can be."""
+    """The path and contents of a log that commits one checkpoint of epoch 1, for a new root with no other writer."""
     identity = checkpoint.identity
-    record = Record(FORMAT_VERSION, 1, identity.run, 1, identity.counter, uuid.uuid4().hex, [checkpoint])
+    record = LogRecord(FORMAT_VERSION, 1, identity.run, 1, identity.counter, uuid.uuid4().hex, [checkpoint])
     return slot_path(1), seal(record)
 
 
 def is_claimed(storage: Storage, identity: Identity) -> bool:
-    """Whether this view of the root shows the claim of `identity`'s epoch, or what followed it."""
+    """Whether this process sees the claim of `identity`'s epoch, or a later record, in the root's log."""
     _, record, _ = read_log(storage)
     return record is not None and record.run == identity.run and record.slot >= identity.epoch
 
 
 def is_ousted(storage: Storage, job: str) -> bool:
+    """Whether another writer has taken the root from this elastic job."""
     _, record, _ = read_log(storage)
     return record is not None and record.succession is not None and job in record.succession.ousted
 
 
 def is_unlisted(storage: Storage, folder: str) -> bool:
-    """Whether it is certain that the log does not list it. That it could be salvaged does not count."""
+    """Whether the log is intact, and neither lists nor pins this folder."""
     _, record, damage = read_log(storage)
     listed = {checkpoint.folder for checkpoint in record.checkpoints} if record else set()
     is_pinned = folder in list_pins(storage) and not is_early_pin(storage, folder)
@@ -338,7 +310,7 @@ def sweep(storage: Storage, *, thorough: bool = True) -> None:
     for folder in run.pinned - kept:
         if has_manifest(storage, folder) and not is_early_pin(storage, folder):
             kept.add(folder)
-        # Its checkpoint was never committed, or was removed before the pin came.
+        # The pin's checkpoint was never committed, or was removed before the pin came.
         elif folder in run.retired or _is_settled(folder, record) or folder not in list_folders(storage):
             storage.remove_file(f"{PINS}/{folder}")
     for folder in (folder for folder in run.folders if folder not in kept):
@@ -346,7 +318,7 @@ def sweep(storage: Storage, *, thorough: bool = True) -> None:
         if is_dead or (thorough and _is_settled(folder, record) and not has_manifest(storage, folder)):
             _remove_files(storage, folder)
     if record.retired and not is_swept(storage, record):
-        storage.publish(SWEPT_FILE, seal(Swept(record.writer, record.slot)))
+        storage.publish(SWEPT_FILE, seal(SweepMarker(record.writer, record.slot)))
     for name in storage.list("") if thorough else ():
         if re.fullmatch(rf"{re.escape(SWEPT_FILE)}\.[0-9a-f]{{32}}\.tmp", name):
             storage.remove_file(name)
@@ -359,12 +331,13 @@ def sweep(storage: Storage, *, thorough: bool = True) -> None:
 
 
 def remove_attempt(storage: Storage, folder: str) -> None:
+    """Remove a save that will not be committed, with its early pin and its unfinished uploads."""
     storage.remove_file(f"{PINS}/{folder}")
     _remove_files(storage, folder)
     storage.abort_writes(attempt_path(folder), lambda _: True)
 
 
-def _is_settled(folder: str, record: Record) -> bool:
+def _is_settled(folder: str, record: LogRecord) -> bool:
     """Whether this is an attempt of the run that is committed or never will be."""
     ours = re.fullmatch(FOLDER, folder) is not None and folder.endswith(record.run[:8])
     return ours and attempt_of(folder)[0] <= record.slot and not record.awaits(folder)

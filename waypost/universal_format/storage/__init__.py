@@ -1,6 +1,7 @@
 """Where bytes are kept: `base` is the contract, `local` POSIX, `s3` S3, and `remote` whatever else fsspec opens.
 
 `locations` checks the paths and URLs that users give, and `redirect` is the hook by which a drill replaces them.
+`linux` and `huge_pages` wrap system calls. To add a store, see `Storage`.
 """
 
 import os
@@ -28,6 +29,7 @@ __all__ = [
 
 
 def open_storage(url: Url, options: Mapping[str, Any] | None = None, *, single_writer: bool = False) -> Storage:
+    """The store for a path or URL. `single_writer` promises one job at a time, so exclusive create is not needed."""
     text = redirect.active.resolve(location_of(url)) if redirect.active else location_of(url)
     if "://" not in text:
         return LocalStorage(os.path.abspath(os.path.expanduser(text)), single_writer=single_writer)
