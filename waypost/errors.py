@@ -19,9 +19,18 @@ class ErrorCode(Enum):
 
 
 class WaypostError(Exception):
-    """Base class. The message says what went wrong, where, and what to do.
+    """The base of every error that waypost raises. The message says what went wrong, where, and what to do.
 
-    It never holds a URL's password or token, nor a control code from a name in a checkpoint.
+    It never holds a URL's password or token, nor a control code from a name in a checkpoint. A collective call raises
+    the same error on every rank.
+
+    Example:
+        try:
+            weights = waypost.load("runs/a", step=500)
+        except waypost.NotFoundError:
+            weights = waypost.load("runs/a")
+        except waypost.WaypostError as error:
+            sys.exit(f"cannot load the weights: {error}")
     """
 
     def __init__(self, *args: object, code: ErrorCode | None = None) -> None:
@@ -38,7 +47,10 @@ class StateError(WaypostError):
 
 
 class TornError(StateError):
-    """A tensor on a device was written while it was being saved. That checkpoint is dropped, and later ones wait."""
+    """A tensor on a device was written while it was being saved. That checkpoint is dropped.
+
+    Later saves block until they have copied the state. Call `Checkpointer.fence` before such a write.
+    """
 
 
 class MismatchError(WaypostError):

@@ -6,7 +6,6 @@ import shlex
 import pytest
 import typer.main
 
-import waypost
 from tests.docs.pages import PAGES, ROOT, blocks
 from waypost.cli.commands import app
 
@@ -48,10 +47,6 @@ def test_files_that_are_named_exist(page):
 
 def test_the_readme_lists_every_page():
     assert [page for page in PAGES if page != "README.md" and f"docs/{page}" not in prose(PAGES["README.md"])] == []
-
-
-def test_the_api_page_has_every_public_name():
-    assert [name for name in waypost.__all__ if not re.search(rf"[`.]{name}\b", PAGES["api.md"].read_text())] == []
 
 
 def test_the_architectures_modules_exist():

@@ -3,7 +3,7 @@
 straight   1 2 3 4 5 6
 killed     1 2 3            must equal the straight run, or the program is not deterministic
 resumed          4 5 6      must equal it too
-control    1 2 3 4 5 6      only if that does not: the restart is to blame only if this one does
+control    1 2 3 4 5 6      made only if the resumed run differs: the restart is to blame if this one is equal
 """
 
 import os
@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from waypost.drill import advice
-from waypost.drill.comparing import Comparer, Gap, Unsaved
-from waypost.drill.records import RESUMED, Orders
-from waypost.drill.runs import Point, Run, Stage, staged
+from waypost.drill.comparing import Comparer, Differences, UnsavedDifference
+from waypost.drill.records import RESUMED, RunOrders
+from waypost.drill.runs import RecordedCheckpoint, ProgramRun, ScratchFolder, scratch_folder
 from waypost.errors import UsageError, some_of
 from waypost.reshard.diff import Tolerance
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT
@@ -28,7 +28,7 @@ _REMOTE_COMMANDS = ("ssh", "pdsh", "docker", "podman", "kubectl", "sbatch", "qsu
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class DrillOptions:
     command: Sequence[str]
     checkpoints: int = 6
     kill_after: int | None = None
@@ -39,8 +39,8 @@ class Plan:
     keep_files: bool = False
 
 
-def drill(plan: Plan, tell: Callable[[str], object]) -> dict[str, Any]:
-    """The object that `--json` prints. `tell` is given a line as each run starts."""
+def drill(plan: DrillOptions, progress: Callable[[str], object]) -> dict[str, Any]:
+    """The object that `--json` prints. `progress` is given a line as each run starts."""
     if plan.command and (program := os.path.basename(plan.command[0])) in _REMOTE_COMMANDS:
         raise UsageError(
             f"{program} would start the script outside the drill, where it writes to its real root; "
@@ -52,18 +52,20 @@ def drill(plan: Plan, tell: Callable[[str], object]) -> dict[str, Any]:
         raise UsageError(f"--kill-after must be less than --checkpoints, which is {plan.checkpoints}")
     if redirect.active:
         raise UsageError("a drill cannot run inside a drill")
-    with staged(plan.scratch, plan.keep_files) as stage:
-        return _Drill(plan, stage, tell).report()
+    with scratch_folder(plan.scratch, plan.keep_files) as scratch:
+        return _Drill(plan, scratch, progress).report()
 
 
-class _Verdict(Exception):
+class _DrillVerdict(Exception):
+    """The outcome of a drill. It is raised where a run ends the drill early."""
+
     def __init__(self, verdict: str, summary: str, advice: Sequence[str] = (), **fields: Any) -> None:
         self.fields = {"ok": verdict == RESUMES, "verdict": verdict, "summary": summary, "advice": [*advice], **fields}
 
 
 class _Drill:
-    def __init__(self, plan: Plan, stage: Stage, tell: Callable[[str], object]) -> None:
-        self._plan, self._stage, self._tell = plan, stage, tell
+    def __init__(self, plan: DrillOptions, scratch: ScratchFolder, progress: Callable[[str], object]) -> None:
+        self._plan, self._scratch, self._progress = plan, scratch, progress
         self._comparer = Comparer(plan.ignore, plan.tolerance)
         # The variables and generators that differ even between runs from the start.
         self._noisy: set[tuple[int, str, str]] = set()
@@ -72,108 +74,108 @@ class _Drill:
             **dict.fromkeys(["ok", "verdict", "summary", "step", "killed_after", "restored_from", "ranks"]),
             **{name: [] for name in ("steps", "differences", "variables", "advice", "notes", "output")},
             "compared": {"checkpoints": 0, "names": 0, "variables": 0},
-            "folder": str(stage.folder) if plan.keep_files else None,
+            "folder": str(scratch.folder) if plan.keep_files else None,
         }
 
     def report(self) -> dict[str, Any]:
         try:
             verdict = self._decide()
-        except _Verdict as early:
+        except _DrillVerdict as early:
             verdict = early
         return self._report | verdict.fields
 
-    def _decide(self) -> _Verdict:
+    def _decide(self) -> _DrillVerdict:
         plan = self._plan
         straight = self._from_the_start("straight", plan.checkpoints)
-        if self._stage.read_a_real_root():
+        if self._scratch.read_a_real_root():
             straight = self._from_the_start("straight", plan.checkpoints)
         points = straight.points
         kill = plan.kill_after or len(points) // 2
         if not 0 < kill < len(points):
             summary = f"the command ended after {len(points)} checkpoint(s), so there was nothing to compare"
             fix = f"Make it call save or snapshot on a waypost.Checkpointer at {max(kill, 1) + 1} steps or more."
-            return _Verdict(INCONCLUSIVE, summary, [fix], output=straight.output())
+            return _DrillVerdict(INCONCLUSIVE, summary, [fix], output=straight.output())
         last = points[kill - 1][0]
         self._report |= {"steps": [point[0].step for point in points], "killed_after": last.step, "ranks": last.ranks}
-        killed = self._again("killed", points[:kill])
-        self._tell(f"killed at {_name(points[kill - 1], kill)}; starting it again")
+        killed = self._repeat("killed", points[:kill])
+        self._progress(f"killed at {_name(points[kill - 1], kill)}; starting it again")
         resumed = self._run(RESUMED, len(points) - kill, last.step)
         self._report["restored_from"] = next((found.level for found in resumed.restores if found.found), None)
         # A program may save the step that it restored once more.
         is_repeat = bool(resumed.points) and not resumed.points[0][0].counted
         first = kill - is_repeat
         gaps = self._after_restart(points, first, killed, resumed)
-        self._stage.drop_copies(resumed)
+        self._scratch.drop_copies(resumed)
         if any(map(self._differs, gaps)):
-            self._again("control", points)
+            self._repeat("control", points)
         self._count(gaps)
         for at, gap in enumerate(gaps):
             if self._differs(gap):
                 hints = advice.for_restart(killed, resumed)
                 if is_repeat and not at:
                     hints.append(f"It trained step {last.step} again. Start at the step after the restored one.")
-                return self._forgetting(gap, first + at + 1, points[at], resumed.points[at], hints)
+                return self._lost_state(gap, first + at + 1, points[at], resumed.points[at], hints)
         if not first:
             # A run that starts over also gives these checkpoints.
             hints = advice.for_restart(killed, resumed)
             summary = f"after the restart it made its first checkpoint, of step {last.step}, again"
-            return _Verdict(FAILS if hints else INCONCLUSIVE, summary, hints or ["Raise --kill-after."])
-        return self._sound(points[kill - 1], points[-1], gaps, kill, len(points))
+            return _DrillVerdict(FAILS if hints else INCONCLUSIVE, summary, hints or ["Raise --kill-after."])
+        return self._passed(points[kill - 1], points[-1], gaps, kill, len(points))
 
-    def _run(self, name: str, stop_after: int, resumes: int | None = None) -> Run:
-        orders = Orders(name, stop_after, resumes, self._plan.tolerance is not None, self._plan.timeout)
-        run = self._stage.run(self._plan.command, orders)
+    def _run(self, name: str, stop_after: int, resumes: int | None = None) -> ProgramRun:
+        orders = RunOrders(name, stop_after, resumes, self._plan.tolerance is not None, self._plan.timeout)
+        run = self._scratch.run(self._plan.command, orders)
         if run.is_mixed:
             summary = "several processes made checkpoints, and not as the ranks of one Checkpointer"
-            raise _Verdict(INCONCLUSIVE, summary, ["Drill one program at a time."], output=run.output())
+            raise _DrillVerdict(INCONCLUSIVE, summary, ["Drill one program at a time."], output=run.output())
         return run
 
-    def _from_the_start(self, name: str, stop_after: int) -> Run:
-        self._tell(f"{name} run: from the start, for {stop_after} checkpoints")
-        self._stage.clear()
+    def _from_the_start(self, name: str, stop_after: int) -> ProgramRun:
+        self._progress(f"{name} run: from the start, for {stop_after} checkpoints")
+        self._scratch.clear()
         run = self._run(name, stop_after)
         if run.timed_out or run.status:
             fixes = ["Make it call save or snapshot more often, or raise --timeout."] if run.timed_out else []
-            raise _Verdict(INCONCLUSIVE, f"before any restart, {self._ending(run)}", fixes, output=run.output())
+            raise _DrillVerdict(INCONCLUSIVE, f"before any restart, {self._ending(run)}", fixes, output=run.output())
         for number, point in enumerate(run.points, 1):
             if not point[0].healthy:
                 summary = f"before any restart, the state has NaN or infinity at {_name(point, number)}"
                 fix = "A restore passes over such a checkpoint. Mend the training first."
-                raise _Verdict(INCONCLUSIVE, summary, [fix], step=point[0].step, output=run.output())
+                raise _DrillVerdict(INCONCLUSIVE, summary, [fix], step=point[0].step, output=run.output())
         return run
 
-    def _again(self, name: str, points: list[Point]) -> Run:
+    def _repeat(self, name: str, points: list[RecordedCheckpoint]) -> ProgramRun:
         """Run from the start once more, and insist on the same checkpoints."""
         run = self._from_the_start(name, len(points))
         if (one := _shape(points)) != (other := _shape(run.points)):
             summary = f"two runs from the start made checkpoints at other steps or on other ranks: {one} and {other}"
             fix = "Checkpoint by step and not by the clock, and look for files that the run before left."
-            raise _Verdict(NONDETERMINISTIC, summary, [fix])
+            raise _DrillVerdict(NONDETERMINISTIC, summary, [fix])
         for number, pair in enumerate(zip(points, run.points, strict=True), 1):
-            gap = self._comparer.gap(*pair)
+            gap = self._comparer.compare(*pair)
             self._noisy.update(found.key for found in gap.unsaved)
             self._unseeded.update(gap.generators)
             if gap.saved:
                 summary = f"two runs that were never interrupted differ at {_name(pair[0], number)}, "
                 summary += f"first in {gap.saved[0].name}, so a restart cannot be judged"
                 fields = {"step": gap.step, "differences": [found._asdict() for found in gap.saved]}
-                raise _Verdict(NONDETERMINISTIC, summary, advice.for_nondeterminism(gap), **fields)
-        self._stage.drop_copies(run)
+                raise _DrillVerdict(NONDETERMINISTIC, summary, advice.for_nondeterminism(gap), **fields)
+        self._scratch.drop_copies(run)
         return run
 
-    def _after_restart(self, points: list[Point], first: int, killed: Run, resumed: Run) -> list[Gap]:
-        """Up to the first checkpoint that differs."""
+    def _after_restart(self, points: list[RecordedCheckpoint], first: int, killed: ProgramRun, resumed: ProgramRun) -> list[Differences]:
+        """Compare the resumed run with the straight one, up to the first checkpoint that differs."""
         expected, gaps, hints = points[first:], [], advice.for_restart(killed, resumed)
         for one, other in zip(expected, resumed.points, strict=False):
             if len(one) != len(other):
-                raise _Verdict(INCONCLUSIVE, f"it ran on {len(one)} rank(s), and after the restart on {len(other)}")
+                raise _DrillVerdict(INCONCLUSIVE, f"it ran on {len(one)} rank(s), and after the restart on {len(other)}")
             if one[0].step != other[0].step:
                 if not hints:  # it may checkpoint by the clock
-                    self._again("control", points)
+                    self._repeat("control", points)
                 summary = f"after the restart it made a checkpoint of step {other[0].step}, where step {one[0].step} "
                 hints = hints or ["It restored its checkpoint. Start the loop from restore().step."]
-                raise _Verdict(FAILS, f"{summary}was due", hints, step=one[0].step)
-            gaps.append(gap := self._comparer.gap(one, other))
+                raise _DrillVerdict(FAILS, f"{summary}was due", hints, step=one[0].step)
+            gaps.append(gap := self._comparer.compare(one, other))
             if not other[0].counted:
                 gap.unsaved = []  # no step has filled them yet
             else:
@@ -182,32 +184,32 @@ class _Drill:
                 return gaps
         if len(gaps) < len(expected) or resumed.status:
             summary = f"after the restart, {self._ending(resumed)}, of {len(expected)} that were due"
-            raise _Verdict(FAILS, summary, hints, output=resumed.output())
+            raise _DrillVerdict(FAILS, summary, hints, output=resumed.output())
         return gaps
 
-    def _differs(self, gap: Gap) -> bool:
-        return bool(gap.saved or self._steady(gap))
+    def _differs(self, gap: Differences) -> bool:
+        return bool(gap.saved or self._without_noise(gap))
 
-    def _steady(self, gap: Gap) -> list[Unsaved]:
+    def _without_noise(self, gap: Differences) -> list[UnsavedDifference]:
         return [found for found in gap.unsaved if found.key not in self._noisy]
 
-    def _count(self, gaps: list[Gap]) -> None:
+    def _count(self, gaps: list[Differences]) -> None:
         names = {name for gap in gaps for name in gap.names}
         variables = {key[1:] for gap in gaps for key in gap.variables - self._noisy}
         self._report["compared"] = {"checkpoints": len(gaps), "names": len(names), "variables": len(variables)}
         if noisy := some_of(sorted({name for _, _, name in self._noisy})):
             self._report["notes"].append(f"not compared, since they differ even without a restart: {noisy}")
 
-    def _forgetting(self, gap: Gap, number: int, beginning: Point, point: Point, hints: list[str]) -> _Verdict:
+    def _lost_state(self, gap: Differences, number: int, beginning: RecordedCheckpoint, point: RecordedCheckpoint, hints: list[str]) -> _DrillVerdict:
         """`beginning` is as far from the start as `point` is from the restart."""
-        steady = sorted(self._steady(gap), key=lambda found: found.variable.role == "tensors")
+        steady = sorted(self._without_noise(gap), key=lambda found: found.variable.role == "tensors")
         names = {found.variable.name for found in steady if found.variable.within is None}
         gap.unsaved = [found for found in steady if found.variable.within not in names]
-        early = {Unsaved(seen.rank, variable).key: variable for seen in beginning for variable in seen.variables}
+        early = {UnsavedDifference(seen.rank, variable).key: variable for seen in beginning for variable in seen.variables}
         known = [one for one in gap.unsaved if one.key in early and not one.is_missing]
-        again = [one for one in known if self._comparer.gather_decide(early[one.key], one.variable)]
+        again = [one for one in known if self._comparer.are_equal(early[one.key], one.variable)]
         loaders = [variable for variable in point[0].variables if variable.role == "loader"]
-        hints = hints or advice.for_forgetting(
+        hints = hints or advice.for_lost_state(
             gap, [found.variable for found in again], loaders, sorted(self._unseeded), len(point)
         )
         name = gap.saved[0].name if gap.saved else f"{gap.unsaved[0].variable.name}, which no checkpoint holds"
@@ -222,31 +224,31 @@ class _Drill:
         ]
         summary = f"the script is deterministic, but after a restart it differs at {_name(point, number)}, first in "
         differences = [found._asdict() for found in gap.saved]
-        return _Verdict(DIFFERS, summary + name, hints, step=gap.step, differences=differences, variables=variables)
+        return _DrillVerdict(DIFFERS, summary + name, hints, step=gap.step, differences=differences, variables=variables)
 
-    def _sound(self, at_kill: Point, at_end: Point, gaps: list[Gap], kill: int, count: int) -> _Verdict:
+    def _passed(self, at_kill: RecordedCheckpoint, at_end: RecordedCheckpoint, gaps: list[Differences], kill: int, count: int) -> _DrillVerdict:
         # A state that stands still, or by less than the tolerance, is equal whatever a restart does.
-        if not self._comparer.gap(at_kill, at_end).saved:
+        if not self._comparer.compare(at_kill, at_end).saved:
             summary = f"nothing that was compared changes after {_name(at_kill, kill)}, so equality proves nothing"
             fix = "Put the model itself in the state, and not a copy; or ignore less, or lower the tolerance."
-            return _Verdict(INCONCLUSIVE, summary, [fix])
+            return _DrillVerdict(INCONCLUSIVE, summary, [fix])
         if kinds := sorted({kind for gap in gaps for kind in gap.generators} - self._unseeded):
             note = f"the global generator of {some_of(kinds)} differs after the restart, with no effect so far"
             self._report["notes"].append(note)
         how = "within the tolerance of" if self._plan.tolerance else "bit for bit"
         summary = f"killed at {_name(at_kill, kill)} and started again, it is {how} the run that never stopped, "
-        return _Verdict(RESUMES, f"{summary}up to {_name(at_end, count)}")
+        return _DrillVerdict(RESUMES, f"{summary}up to {_name(at_end, count)}")
 
-    def _ending(self, run: Run) -> str:
+    def _ending(self, run: ProgramRun) -> str:
         how = (
             f"went {self._plan.timeout:g} s with no checkpoint" if run.timed_out else f"ended with status {run.status}"
         )
         return f"the command {how}, having made {len(run.points)} checkpoint(s)"
 
 
-def _name(point: Point, number: int) -> str:
+def _name(point: RecordedCheckpoint, number: int) -> str:
     return f"checkpoint {number}" if point[0].step is None else f"step {point[0].step}"
 
 
-def _shape(points: list[Point]) -> str:
+def _shape(points: list[RecordedCheckpoint]) -> str:
     return f"{[point[0].step for point in points]} on {len(points[0]) if points else 0} rank(s)"
