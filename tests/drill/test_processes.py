@@ -13,7 +13,7 @@ import pytest
 import waypost
 from tests.cli.calling import failure, invoke
 from waypost import elastic
-from waypost.drill import drilling, folder, runs
+from waypost.drill import folder, runs, verdict
 from waypost.drill.agent.roots import RootRedirect
 from waypost.universal_format.run_log import Writer
 from waypost.universal_format.storage import open_storage, redirect
@@ -120,5 +120,5 @@ def test_a_command_that_would_start_the_script_elsewhere_is_refused_before_it_ru
     (sbatch := tmp_path / "sbatch").write_text(f"#!/bin/sh\ntouch {tmp_path}/submitted\n")
     sbatch.chmod(0o755)
     with pytest.raises(waypost.UsageError, match="sbatch would start the script outside the drill"):
-        drilling.drill(drilling.Plan(command=[str(sbatch), "job.sh"]), print)
+        verdict.drill(verdict.DrillOptions(command=[str(sbatch), "job.sh"]), print)
     assert not (tmp_path / "submitted").exists()

@@ -32,12 +32,12 @@ def drill(
 ) -> None:
     """Kill a training script and restart it, in scratch roots, and compare it with a run that never stopped."""
     with failing_in_one_line(), cleaning_up_on_signals():
-        from waypost.drill import drilling
+        from waypost.drill import verdict
         from waypost.reshard.diff import Tolerance
 
         if not math.isfinite(atol + rtol):
             raise UsageError("--atol and --rtol must be finite")
-        plan = drilling.Plan(
+        plan = verdict.DrillOptions(
             command=command,
             checkpoints=checkpoints,
             kill_after=kill_after,
@@ -47,7 +47,7 @@ def drill(
             scratch=scratch,
             keep_files=keep_files,
         )
-        report = drilling.drill(plan, _tell)
+        report = verdict.drill(plan, _tell)
         print_report(report, _show, as_json)
     raise typer.Exit(0 if report["ok"] else 1)
 

@@ -1,10 +1,10 @@
-"""From what differs to what the user should do."""
+"""The advice that a drill gives, from what differs between its runs."""
 
 from collections.abc import Sequence
 
-from waypost.drill.comparing import Gap
+from waypost.drill.comparing import Differences
 from waypost.drill.records import Variable
-from waypost.drill.runs import Run
+from waypost.drill.runs import ProgramRun
 from waypost.errors import some_of
 
 _SEEDS = {
@@ -15,7 +15,7 @@ _SEEDS = {
 }
 
 
-def for_nondeterminism(gap: Gap) -> list[str]:
+def for_nondeterminism(gap: Differences) -> list[str]:
     advice = []
     if calls := dict.fromkeys(_SEEDS.get(kind, kind) for kind in gap.generators):
         advice.append(f"Global generators differ too. If it draws from them, call {some_of(calls)} at its start.")
@@ -27,8 +27,8 @@ def for_nondeterminism(gap: Gap) -> list[str]:
     ]
 
 
-def for_restart(killed: Run, resumed: Run) -> list[str]:
-    """Why it did not take up its checkpoint; nothing if it did."""
+def for_restart(killed: ProgramRun, resumed: ProgramRun) -> list[str]:
+    """Why the restarted program did not restore its checkpoint; empty if it did."""
     root = killed.points[0][0].root
     own = [restore for restore in resumed.restores if restore.root == root]
     if any(restore.found for restore in own):
@@ -40,8 +40,8 @@ def for_restart(killed: Run, resumed: Run) -> list[str]:
     return ["It never called restore() on its Checkpointer. waypost.load sees no snapshots."] if resumed.points else []
 
 
-def for_forgetting(
-    gap: Gap, started_over: Sequence[Variable], loaders: Sequence[Variable], unseeded: Sequence[str], ranks: int
+def for_lost_state(
+    gap: Differences, started_over: Sequence[Variable], loaders: Sequence[Variable], unseeded: Sequence[str], ranks: int
 ) -> list[str]:
     """`unseeded` are the generators that differ even between runs from the start."""
     # Once the checkpoints differ, so does every tensor that was computed from them.

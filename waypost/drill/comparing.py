@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from waypost.drill.records import Variable
-from waypost.drill.runs import Point
+from waypost.drill.runs import RecordedCheckpoint
 from waypost.reshard.diff import Difference, Tolerance, compare_tensors
 from waypost.reshard.formats.native import stored_tensor
 from waypost.universal_format.manifest import GROUPS_KEY, TensorEntry
@@ -18,17 +18,21 @@ from waypost.universal_format.values import TAG
 _WITH_PAIRS = ("dict", "ordered_dict", "counter", "namespace", "simple_namespace")
 
 
-class Saved(NamedTuple):
+class SavedDifference(NamedTuple):
+    """An entry that differs between the two runs' checkpoints, and how."""
+
     name: str
     # None for what the ranks share.
     rank: int | None
     what: str
 
 
-class Unsaved(NamedTuple):
+class UnsavedDifference(NamedTuple):
+    """A variable outside the state that differs between the two runs."""
+
     rank: int
     variable: Variable
-    # Whether the restarted run lacks it.
+    # Whether the restarted run lacks the variable.
     is_missing: bool = False
 
     @property
@@ -37,14 +41,14 @@ class Unsaved(NamedTuple):
 
 
 @dataclass
-class Gap:
-    """At one checkpoint."""
+class Differences:
+    """All that differs between two runs at one checkpoint."""
 
     step: int | None
     # Plain values come first: a counter or a learning rate says more than the weights that follow from it.
-    saved: list[Saved] = field(default_factory=list)
-    unsaved: list[Unsaved] = field(default_factory=list)
-    # Which of the global ones. Many a program leaves one unseeded that it never uses, so alone they decide nothing.
+    saved: list[SavedDifference] = field(default_factory=list)
+    unsaved: list[UnsavedDifference] = field(default_factory=list)
+    # The global generators that differ. Many programs leave an unused one unseeded, so these alone decide nothing.
     generators: list[str] = field(default_factory=list)
     # What was compared.
     names: set[str] = field(default_factory=set)
@@ -56,12 +60,12 @@ class Comparer:
     ignore: Sequence[str]
     tolerance: Tolerance | None
 
-    def gap(self, first: Point, second: Point) -> Gap:
-        """Both are of the same number of ranks. The second's variables are the ones that are listed."""
-        gap = Gap(first[0].step)
+    def compare(self, first: RecordedCheckpoint, second: RecordedCheckpoint) -> Differences:
+        """Compare two checkpoints of the same number of ranks. The result lists the variables of the second."""
+        gap = Differences(first[0].step)
         ours, theirs = (ShardedReader(LocalStorage(point[0].copy), "") for point in (first, second))
         per_rank = {*ours.manifest.per_rank, *theirs.manifest.per_rank}
-        values: list[Saved] = []
+        values: list[SavedDifference] = []
         for rank, (one, other) in enumerate(zip(first, second, strict=True)):
             sides = (ours, ours.view(rank)), (theirs, theirs.view(rank))
             for name in sides[0][1].entries | sides[1][1].entries:
@@ -69,22 +73,26 @@ class Comparer:
                     gap.names.add(name)
                     found = values if name in sides[0][1].values else gap.saved
                     whose = rank if name in per_rank and len(first) > 1 else None
-                    found += (Saved(part, whose, what) for part, what in self._entry(name, *sides))
+                    found += (SavedDifference(part, whose, what) for part, what in self._entry(name, *sides))
             before, after = (reader.own_index(rank).generators for reader in (ours, theirs))
             gap.generators += [kind for kind in before if before[kind] != after.get(kind)]
-            known = {Unsaved(rank, variable).key: variable for variable in one.variables}
-            # One that only a run from the start has, such as the last evaluation's, is not state.
-            for unsaved in (Unsaved(rank, variable) for variable in other.variables if variable.role != "loader"):
+            known = {UnsavedDifference(rank, variable).key: variable for variable in one.variables}
+            # A variable that only a run from the start has, such as the last evaluation's result, is not state.
+            for unsaved in (
+                UnsavedDifference(rank, variable) for variable in other.variables if variable.role != "loader"
+            ):
                 if unsaved.key in known and not self._leaves_out(unsaved.variable):
                     gap.variables.add(unsaved.key)
-                    gap.unsaved += [] if self.gather_decide(known[unsaved.key], unsaved.variable) else [unsaved]
+                    gap.unsaved += [] if self.are_equal(known[unsaved.key], unsaved.variable) else [unsaved]
         gap.saved[:0], gap.generators = values, sorted(set(gap.generators))
         return gap
 
-    def vanished(self, at_kill: Point, straight: Point, resumed: Point) -> list[Unsaved]:
-        """What the straight run made before the kill and has changed since, and the resumed one lacks.
+    def vanished(
+        self, at_kill: RecordedCheckpoint, straight: RecordedCheckpoint, resumed: RecordedCheckpoint
+    ) -> list[UnsavedDifference]:
+        """The variables that the straight run made before the kill and has changed since, and the resumed run lacks.
 
-        Such is an average that is begun at a certain step. What is merely left over stands still.
+        An example is an average that starts at a certain step. A variable that is merely left over does not change.
         """
         found = []
         for before, one, other in zip(at_kill, straight, resumed, strict=True):
@@ -96,16 +104,16 @@ class Comparer:
                 if not has_changed or place in places or self._leaves_out(variable):
                     continue
                 # An object with two names is listed under the first, which the resumed run may lack.
-                if not any(self.gather_decide(variable, twin) for twin in other.variables):
-                    found.append(Unsaved(one.rank, variable, is_missing=True))
+                if not any(self.are_equal(variable, twin) for twin in other.variables):
+                    found.append(UnsavedDifference(one.rank, variable, is_missing=True))
         return found
 
-    def gather_decide(self, first: Variable, second: Variable) -> bool:
+    def are_equal(self, first: Variable, second: Variable) -> bool:
         if first.digest == second.digest:
             return True
         if not (self.tolerance and first.sums and second.sums) or first.exact_digest != second.exact_digest:
             return False
-        # If all elements agree then so do these, so nothing is blamed wrongly.
+        # If all elements are within the tolerance then so are their sums, so no variable is blamed wrongly.
         limit = self.tolerance.absolute * second.sums[0] + self.tolerance.relative * second.sums[2]
         return all(abs(one - other) <= limit for one, other in zip(first.sums, second.sums, strict=True))
 

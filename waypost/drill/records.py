@@ -1,4 +1,4 @@
-"""The files by which a drill and its program talk, in the drill's folder."""
+"""The records that a drill and its program exchange, as files in the drill's folder."""
 
 import os
 import uuid
@@ -9,20 +9,22 @@ import msgspec
 from msgspec import Struct
 
 ORDERS_FILE = "orders.json"
-# In the folder of each run: the `Seen` and `Restored` records, and a root with a copy of every checkpoint.
+# In the folder of each run: the records of its checkpoints and restores, and a root with a copy of every checkpoint.
 SEEN, RESTORED, COPIES = "seen", "restored", "copies"
 # The run that follows the kill.
 RESUMED = "resumed"
 
-Role = Literal["scheduler", "optimizer", "module", "object", "loader", "tensors"]
+VariableKind = Literal["scheduler", "optimizer", "module", "object", "loader", "tensors"]
 
 
-class Orders(Struct, frozen=True):
+class RunOrders(Struct, frozen=True):
+    """What the drill tells the program about the present run."""
+
     # The folder of this run.
     run: str
-    # After so many checkpoints the program stands still.
+    # After so many checkpoints the program waits to be killed.
     stop_after: int
-    # The step at which the run before was killed. To save it once more is no progress.
+    # The step at which the run before was killed. Saving that step again does not count as a checkpoint.
     resumes: int | None
     # Whether variables are to be compared within a tolerance, for which digests are of no use.
     with_sums: bool
@@ -36,17 +38,17 @@ class Variable(Struct, frozen=True):
     # The file and the function.
     where: str
     kind: str
-    role: Role
-    # Of all of it, and of all but the elements of its floating-point tensors.
+    role: VariableKind
+    # A digest of all of it, and one that leaves out the elements of its floating-point tensors.
     digest: str
     exact_digest: str
     # Of those elements: how many, their sum, and the sum of their magnitudes. None unless asked for and finite.
     sums: tuple[int, float, float] | None
-    # The name of another that holds all its tensors, as a model does those of a loop over its parameters.
+    # The name of another variable that holds all its tensors, as a model holds those of a list of its parameters.
     within: str | None = None
 
 
-class Seen(Struct, frozen=True):
+class CheckpointRecord(Struct, frozen=True):
     """One rank's record of one checkpoint."""
 
     number: int
@@ -61,17 +63,17 @@ class Seen(Struct, frozen=True):
     healthy: bool
 
 
-class Restored(Struct, frozen=True):
+class RestoreRecord(Struct, frozen=True):
     root: str
     found: bool
     level: str | None
 
 
-def orders_in(drill: Path) -> Orders:
-    return msgspec.json.decode((drill / ORDERS_FILE).read_bytes(), type=Orders)
+def orders_in(drill: Path) -> RunOrders:
+    return msgspec.json.decode((drill / ORDERS_FILE).read_bytes(), type=RunOrders)
 
 
-def post(folder: Path, record: Seen | Restored) -> None:
+def post(folder: Path, record: CheckpointRecord | RestoreRecord) -> None:
     path = folder / uuid.uuid4().hex
     path.write_bytes(msgspec.json.encode(record))
     os.replace(path, path.with_suffix(".json"))

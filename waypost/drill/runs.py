@@ -16,7 +16,7 @@ import msgspec
 from waypost.checkpoint.levels.node_store import node_stores_here
 from waypost.drill import records, subreaper
 from waypost.drill.folder import LIVE, OPENED, REDIRECTED, SUBREAPER_NAME, VARIABLE
-from waypost.drill.records import Orders, Restored, Seen
+from waypost.drill.records import CheckpointRecord, RestoreRecord, RunOrders
 from waypost.errors import DeadlineError, UsageError
 from waypost.universal_format.storage import LocalStorage
 
@@ -26,31 +26,33 @@ _TAIL_BYTES, _TAIL_LINES = 16 << 10, 40
 # The workers of a Ray that is already running would know nothing of the drill.
 _ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "RAY_ADDRESS": "local"}
 
-# One checkpoint, as each rank saw it.
-Point = list[Seen]
+# One checkpoint, as each rank recorded it.
+RecordedCheckpoint = list[CheckpointRecord]
 
 
 @dataclass(frozen=True)
-class Run:
+class ProgramRun:
+    """What one start of the program did."""
+
     folder: Path
-    # Those that every rank has passed.
-    points: list[Point]
-    restores: list[Restored]
-    # None if it was killed.
+    # The checkpoints that every rank has passed.
+    points: list[RecordedCheckpoint]
+    restores: list[RestoreRecord]
+    # The exit status; None if the drill killed the program.
     status: int | None
     timed_out: bool
     # Whether several programs, or ranks that are no group, each counted checkpoints of their own.
     is_mixed: bool
 
     def output(self) -> list[str]:
-        """The end of it."""
+        """The last lines that the program printed."""
         with open(self.folder / _OUTPUT_FILE, "rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
             return file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
 
 
-class Stage:
-    """Every run finds the same paths, since a program may keep them in its state."""
+class ScratchFolder:
+    """The drill's folder. Every run finds the same paths in it, since a program may keep them in its state."""
 
     def __init__(self, folder: Path, keep_files: bool) -> None:
         self.folder, self._keep_files = folder, keep_files
@@ -58,14 +60,14 @@ class Stage:
             (folder / name).mkdir()
 
     def read_a_real_root(self) -> bool:
-        """Whether the program has, since the last call, opened a root before that was known to be one."""
+        """Whether the program has, since the last call, opened a location that only later was redirected."""
         opened = list((self.folder / OPENED).iterdir())
         for file in opened:
             file.unlink()
         return any((self.folder / REDIRECTED / file.name).exists() for file in opened)
 
     def clear(self) -> None:
-        """Make the next run the first of its roots."""
+        """Empty the stand-in roots and node memory, so that the next run starts from nothing."""
         live = self.folder / LIVE
         for name in os.listdir(self.folder / REDIRECTED):
             # With no room in the drill's folder, slots go to the temporary one.
@@ -75,26 +77,26 @@ class Stage:
         shutil.rmtree(live, ignore_errors=True)
         live.mkdir()
 
-    def drop_copies(self, run: Run) -> None:
+    def drop_copies(self, run: ProgramRun) -> None:
         if not self._keep_files:
             shutil.rmtree(run.folder / records.COPIES, ignore_errors=True)
 
-    def run(self, command: Sequence[str], orders: Orders) -> Run:
-        """Until the program ends, reaches its last checkpoint on all ranks, or goes `timeout` without one."""
+    def run(self, command: Sequence[str], orders: RunOrders) -> ProgramRun:
+        """Run the program until it ends, reaches its last checkpoint on all ranks, or goes `timeout` without one."""
         folder = self.folder / orders.run
         shutil.rmtree(folder, ignore_errors=True)
         for name in (records.SEEN, records.RESTORED):
             (folder / name).mkdir(parents=True)
         (self.folder / records.ORDERS_FILE).write_bytes(msgspec.json.encode(orders))
-        seen: dict[Path, Seen] = {}
+        seen: dict[Path, CheckpointRecord] = {}
         with self._started(command, folder) as process:
             deadline = monotonic() + orders.timeout
             while True:
                 sleep(_POLL_SECONDS)
-                # First, so that a program that has ended has also said all it will.
+                # Before the records are read, so that none of an ended program's is missed.
                 status = process.poll()
                 for path in set((folder / records.SEEN).glob("*.json")) - seen.keys():
-                    seen[path] = msgspec.json.decode(path.read_bytes(), type=Seen)
+                    seen[path] = msgspec.json.decode(path.read_bytes(), type=CheckpointRecord)
                     deadline = monotonic() + orders.timeout
                 points, is_mixed = _points(list(seen.values()))
                 has_arrived = bool(points) and points[-1][0].counted >= orders.stop_after
@@ -102,8 +104,8 @@ class Stage:
                 if status is not None or has_arrived or is_mixed or timed_out:
                     break
         files = sorted((folder / records.RESTORED).glob("*.json"))
-        restores = [msgspec.json.decode(path.read_bytes(), type=Restored) for path in files]
-        return Run(folder, points, restores, status, timed_out, is_mixed)
+        restores = [msgspec.json.decode(path.read_bytes(), type=RestoreRecord) for path in files]
+        return ProgramRun(folder, points, restores, status, timed_out, is_mixed)
 
     @contextmanager
     def _started(self, command: Sequence[str], folder: Path) -> Iterator["subprocess.Popen[bytes]"]:
@@ -128,26 +130,27 @@ class Stage:
 
 
 @contextmanager
-def staged(parent: str | None, keep_files: bool) -> Iterator[Stage]:
+def scratch_folder(parent: str | None, keep_files: bool) -> Iterator[ScratchFolder]:
     try:
         folder = Path(os.path.realpath(tempfile.mkdtemp(prefix="waypost-drill-", dir=parent)))
     except OSError as error:
         raise UsageError(f"cannot make a folder in {parent}: {error.strerror}; give another --scratch") from None
-    stage = Stage(folder, keep_files)
+    scratch = ScratchFolder(folder, keep_files)
     try:
-        yield stage
+        yield scratch
     finally:
         with suppress(OSError):
-            stage.clear()
+            scratch.clear()
         if not keep_files:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _points(seen: list[Seen]) -> tuple[list[Point], bool]:
+def _points(seen: list[CheckpointRecord]) -> tuple[list[RecordedCheckpoint], bool]:
+    """The checkpoints that all ranks have passed, and whether the records are of more than one program."""
     places = {(record.number, record.rank): record for record in seen}
     if len(places) < len(seen) or len({(record.root, record.ranks) for record in seen}) > 1:
         return [], True
-    points: list[Point] = []
+    points: list[RecordedCheckpoint] = []
     while seen and all((len(points) + 1, rank) in places for rank in range(seen[0].ranks)):
         points.append([places[len(points) + 1, rank] for rank in range(seen[0].ranks)])
     return points, False

@@ -15,7 +15,7 @@ from typing import Any
 from waypost.drill import advice
 from waypost.drill.comparing import Comparer, Differences, UnsavedDifference
 from waypost.drill.records import RESUMED, RunOrders
-from waypost.drill.runs import RecordedCheckpoint, ProgramRun, ScratchFolder, scratch_folder
+from waypost.drill.runs import ProgramRun, RecordedCheckpoint, ScratchFolder, scratch_folder
 from waypost.errors import UsageError, some_of
 from waypost.reshard.diff import Tolerance
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT
@@ -163,12 +163,16 @@ class _Drill:
         self._scratch.drop_copies(run)
         return run
 
-    def _after_restart(self, points: list[RecordedCheckpoint], first: int, killed: ProgramRun, resumed: ProgramRun) -> list[Differences]:
+    def _after_restart(
+        self, points: list[RecordedCheckpoint], first: int, killed: ProgramRun, resumed: ProgramRun
+    ) -> list[Differences]:
         """Compare the resumed run with the straight one, up to the first checkpoint that differs."""
         expected, gaps, hints = points[first:], [], advice.for_restart(killed, resumed)
         for one, other in zip(expected, resumed.points, strict=False):
             if len(one) != len(other):
-                raise _DrillVerdict(INCONCLUSIVE, f"it ran on {len(one)} rank(s), and after the restart on {len(other)}")
+                raise _DrillVerdict(
+                    INCONCLUSIVE, f"it ran on {len(one)} rank(s), and after the restart on {len(other)}"
+                )
             if one[0].step != other[0].step:
                 if not hints:  # it may checkpoint by the clock
                     self._repeat("control", points)
@@ -200,12 +204,16 @@ class _Drill:
         if noisy := some_of(sorted({name for _, _, name in self._noisy})):
             self._report["notes"].append(f"not compared, since they differ even without a restart: {noisy}")
 
-    def _lost_state(self, gap: Differences, number: int, beginning: RecordedCheckpoint, point: RecordedCheckpoint, hints: list[str]) -> _DrillVerdict:
+    def _lost_state(
+        self, gap: Differences, number: int, beginning: RecordedCheckpoint, point: RecordedCheckpoint, hints: list[str]
+    ) -> _DrillVerdict:
         """`beginning` is as far from the start as `point` is from the restart."""
         steady = sorted(self._without_noise(gap), key=lambda found: found.variable.role == "tensors")
         names = {found.variable.name for found in steady if found.variable.within is None}
         gap.unsaved = [found for found in steady if found.variable.within not in names]
-        early = {UnsavedDifference(seen.rank, variable).key: variable for seen in beginning for variable in seen.variables}
+        early = {
+            UnsavedDifference(seen.rank, variable).key: variable for seen in beginning for variable in seen.variables
+        }
         known = [one for one in gap.unsaved if one.key in early and not one.is_missing]
         again = [one for one in known if self._comparer.are_equal(early[one.key], one.variable)]
         loaders = [variable for variable in point[0].variables if variable.role == "loader"]
@@ -224,9 +232,13 @@ class _Drill:
         ]
         summary = f"the script is deterministic, but after a restart it differs at {_name(point, number)}, first in "
         differences = [found._asdict() for found in gap.saved]
-        return _DrillVerdict(DIFFERS, summary + name, hints, step=gap.step, differences=differences, variables=variables)
+        return _DrillVerdict(
+            DIFFERS, summary + name, hints, step=gap.step, differences=differences, variables=variables
+        )
 
-    def _passed(self, at_kill: RecordedCheckpoint, at_end: RecordedCheckpoint, gaps: list[Differences], kill: int, count: int) -> _DrillVerdict:
+    def _passed(
+        self, at_kill: RecordedCheckpoint, at_end: RecordedCheckpoint, gaps: list[Differences], kill: int, count: int
+    ) -> _DrillVerdict:
         # A state that stands still, or by less than the tolerance, is equal whatever a restart does.
         if not self._comparer.compare(at_kill, at_end).saved:
             summary = f"nothing that was compared changes after {_name(at_kill, kill)}, so equality proves nothing"

@@ -22,6 +22,7 @@ class _Progress:
     """How far the run has come. It belongs to the process, since a program may make a Checkpointer for each save."""
 
     restored: set[str] = field(default_factory=set)
+    # The root that is being compared, its last step, how many checkpoints it has had, and how many of them count.
     root: str | None = None
     step: int | None = None
     number: int = 0
@@ -41,7 +42,7 @@ class Recorder(Observer):
     def restored(self, engine: ObservedEngine, report: RestoreReport) -> None:
         self._watch.end_restart()
         _progress.restored.add(engine.url)
-        records.post(self._run / records.RESTORED, records.Restored(engine.url, report.found, report.level))
+        records.post(self._run / records.RESTORED, records.RestoreRecord(engine.url, report.found, report.level))
 
     def started(self, engine: ObservedEngine, handle: SaveHandle) -> None:
         self._watch.end_restart()
@@ -62,9 +63,9 @@ class Recorder(Observer):
             with suppress(Exception):
                 stream.flush()
         numbers, healthy = (progress.number, progress.counted), handle.wait().healthy
-        seen = records.Seen(*numbers, step, engine.rank, engine.size, root, copy, variables, healthy)
+        seen = records.CheckpointRecord(*numbers, step, engine.rank, engine.size, root, copy, variables, healthy)
         records.post(self._run / records.SEEN, seen)
         if progress.counted >= self._orders.stop_after:
-            # The drill kills all ranks once they are here. One that went first would make the others fail.
+            # The drill kills all ranks once they are here. A rank that died earlier would make the others fail.
             sleep(2 * self._orders.timeout)
             os.kill(os.getpid(), signal.SIGKILL)

@@ -28,7 +28,7 @@ from waypost.checkpoint.state.walk import Walk
 from waypost.checkpoint.torch_compat.modules import buffers_of, children_of, parameters_of
 from waypost.checkpoint.torch_compat.optimizers import SCALE, inner_schedulers
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, address_of, local_of
-from waypost.drill.records import Role, Variable
+from waypost.drill.records import Variable, VariableKind
 
 _MAX_DEPTH = 5
 # A longer list is data, such as a corpus.
@@ -69,19 +69,21 @@ def _scopes() -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 
 class _Search:
+    """Walks the program's variables, and digests each that has tensors or counters which the state lacks."""
+
     def __init__(self, state: Mapping[Any, Any], with_sums: bool) -> None:
         self.found: list[Variable] = []
-        # By the place in `found`.
+        # The memory of each variable's tensors, by its index in `found`.
         self._memory: dict[int, set[object]] = {}
         self._with_sums, self._visits_left = with_sums, 0
-        # Holding them keeps their addresses from being used again.
+        # The state's tensors by address. Holding them keeps those addresses from being used again.
         self._saved = {
             (leaf.tensor.device, address_of(leaf.tensor)): leaf.tensor
             for leaf in Walk(state, Placer()).leaves
             if leaf.tensor is not None
         }
         self._seen: dict[int, object] = {}
-        # What an object of the state holds is presumably saved by way of it, if in another form.
+        # The ids of what the state's objects hold, which their `state_dict` presumably saves in some form.
         self._held: set[int] = set()
         # What the state's modules have besides their parameters and buffers, and so do not save.
         self.attributes: dict[str, Any] = {}
@@ -145,7 +147,9 @@ class _Search:
             for part in _parts_of(value).values() if direct or len(self._held) < 10 * _MAX_VISITS else ():
                 self._hold(part, depth + 1, direct=direct)
 
-    def _add(self, owner: Any, name: str, where: str, role: Role, parts: Mapping[str, Any], numbers: str = "") -> None:
+    def _add(
+        self, owner: Any, name: str, where: str, role: VariableKind, parts: Mapping[str, Any], numbers: str = ""
+    ) -> None:
         tensors = {
             key: tensor
             for key, part in parts.items()
@@ -216,7 +220,7 @@ def _parts_of(value: Any) -> dict[str, Any]:
 
 
 def _numbers_of(value: Any) -> str:
-    """Its public counters and settings; for torch's GradScaler, whose are private, its scale too."""
+    """An object's public numbers as text, and the private scale of torch's GradScaler."""
     numbers = {key: item for key, item in _parts_of(value).items() if type(item) in _NUMBERS and key[:1] != "_"}
     if (scale := _local(_parts_of(value).get(SCALE))) is not None and scale.numel() == 1:
         numbers[SCALE] = scale.item()

@@ -1,4 +1,4 @@
-"""One generation's call of the program: following its Checkpointers, pausing it, and getting it out."""
+"""One generation's call of the program: following its Checkpointers, pausing it, and making it return."""
 
 import sys
 import threading
@@ -31,19 +31,19 @@ from waypost.elastic.protocol.messages import (
 )
 from waypost.elastic.restart.device import ProgramGpu
 from waypost.elastic.restart.groups import Groups
-from waypost.elastic.restart.signals import Signals
+from waypost.elastic.restart.signals import ProgramSignals
 from waypost.elastic.worker.checkpoint_client import facts_of
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.errors import StateError, WaypostError, some_of
 
-# A program mostly runs into its broken group by itself, which is the gentler way out.
+# How long to wait between interrupts. Most programs raise by themselves at their next collective, which is safer.
 _INTERRUPT_SECONDS = 0.1
-# For its `except` and `finally` blocks, which may be passing on the error that began it all.
+# How long its `except` and `finally` blocks are left alone, since they may be re-raising the original error.
 _CLEAN_UP_SECONDS = 2.0
 _PAUSE_KEY, _AT_ONCE, _AT_A_BOUNDARY = "waypost/pause", b"at once", b"at a boundary"
 _ALL_RANKS = "checkpointers"
 _MODULE_CALL = torch.nn.Module.__call__.__code__
-# In these a rank waits for the others while its own GPU is idle.
+# The functions in which a rank waits for the other ranks while its own GPU is idle.
 _WAITS = {
     *(getattr(Checkpointer, name).__code__ for name in ("save", "snapshot", "wait", "close", "__exit__")),
     SaveHandle.wait.__code__,
@@ -51,7 +51,7 @@ _WAITS = {
 }
 
 
-class Unsaved(NamedTuple):
+class UnsavedSnapshot(NamedTuple):
     """A snapshot that its root lacks, and what it takes to open that root."""
 
     step: int
@@ -59,49 +59,51 @@ class Unsaved(NamedTuple):
     options: CheckpointerOptions
 
 
-class Call(Launcher):
+class ProgramCall(Launcher):
+    """The launcher that the engines of one call of the program report to."""
+
     def __init__(
         self,
         assignment: Assignment,
         client: ControllerClient,
-        signals: Signals,
+        signals: ProgramSignals,
         gpu: ProgramGpu,
         form: Form,
-        unsaved: Unsaved | None,
+        unsaved: UnsavedSnapshot | None,
     ) -> None:
         super().__init__()
         self.generation, self.unsaved = form.generation, unsaved
         self._client, self._signals, self._gpu = client, signals, gpu
-        # The program must come out. If it `is_paused`, all ranks know that, and nothing has gone wrong.
+        # `over` is set when the program must return. If it `is_paused`, all ranks agreed on that and nothing failed.
         self.over, self.is_paused = threading.Event(), False
         self.groups = Groups(assignment, client, form, self.over)
         self.aborts_with_garbage = self.groups.uses_nccl and self.groups.size > 1
         # The last step that the program has named, and the one that it began from.
         self.step: int | None = None
         self.resumed: int | None = None
-        # Oldest first.
+        # The open engines, oldest first.
         self._open: list[ObservedEngine] = []
         self._restored: set[ObservedEngine] = set()
-        # The roots of the others, whose saves are not where the job would resume.
-        self._asides: tuple[str, ...] = ()
+        # The roots of the engines other than the main one. The job does not resume from their saves.
+        self._side_roots: tuple[str, ...] = ()
         self._idle_timeout, self._entered = assignment.policy.idle_timeout, monotonic()
         self._pause_wanted = False
         self._how_to_pause: bytes | None = None
-        # The calls to all Checkpointers that every rank has, and by root to each that only some have.
+        # Counts of Checkpointer calls: one for those that span all ranks, and one by root for each of the rest.
         self._calls = Counter({_ALL_RANKS: 0})
         # The weights that were not finite when the program last closed its Checkpointer.
         self._diverged: list[str] = []
-        self._out, self._over_since = threading.Event(), 0.0
+        self._has_returned, self._over_since = threading.Event(), 0.0
 
     def beat(self) -> dict[str, Any]:
-        """A Checkpointer's calls are collective too."""
+        """The heartbeat's fields. A Checkpointer's calls are collective, so they are counted with the groups'."""
         # With a Checkpointer that only some ranks have, two calls of one name may have nothing to do with each other.
         waits = _calls_of(_WAITS) if len(self._calls) == 1 else []
         waits_in = waits[-1].f_code.co_qualname if waits else ""
         return {"step": self.step, "collectives": self.groups.collectives() | dict(self._calls), "waits_in": waits_in}
 
     def note_evaluation(self) -> None:
-        """An evaluation counts as part of a step here, and soon comes to no new line. But it keeps calling a model."""
+        """Count each new call of a module as progress, so that a long evaluation is not taken for a hang."""
         if self._client.phase != STEP or monotonic() - self._entered > self._idle_timeout:
             return
         calls = _calls_of({_MODULE_CALL})
@@ -111,7 +113,7 @@ class Call(Launcher):
             self._client.progress += 1
 
     def revoke(self) -> None:
-        # First, since the abort leaves garbage in tensors that a save may be copying, and that must never be sealed.
+        # Before the abort, which leaves garbage in tensors that a save may be copying. That save must never commit.
         self.disbanded.set()
         self._end()
 
@@ -120,12 +122,12 @@ class Call(Launcher):
         if self._how_to_pause is None:
             threading.Thread(target=self._pause_if_nothing_is_open, name="waypost-pause", daemon=True).start()
 
-    def is_due(self, cleaning_up: bool) -> bool:
+    def should_interrupt(self, cleaning_up: bool) -> bool:
         return self.over.is_set() and (not cleaning_up or monotonic() - self._over_since > _CLEAN_UP_SECONDS)
 
-    def come_out(self, error: BaseException | None) -> None:
+    def close_engines(self, error: BaseException | None) -> None:
         """The program has ended. Close what it left open, as its `with` block would have."""
-        self._out.set()
+        self._has_returned.set()
         for engine in self._open[::-1]:
             if error is None:
                 engine.close()
@@ -134,16 +136,16 @@ class Call(Launcher):
                     engine.abort(error)
 
     def confirm_finished(self) -> None:
-        self._settle_pausing(_AT_A_BOUNDARY)
+        self._agree_on_pausing(_AT_A_BOUNDARY)
         self._check()
 
     def check_finite(self) -> None:
-        """Once the program has returned. It may have diverged after its last save or snapshot."""
+        """Raise if the program has returned with NaN weights, which may have come after its last save or snapshot."""
         if self._diverged:
             raise StateError(f"the training ended with NaN or infinity in {some_of(self._diverged)}")
 
     def was_paused(self) -> bool:
-        """Another rank may have come out for a pause, and broken the group, before this one knew how that goes."""
+        """Whether the call ended for a pause. Another rank may have paused, and broken the group, before this one."""
         if self._pause_wanted and not self.over.is_set():
             self._pause_if_nothing_is_open()
         return self.is_paused
@@ -152,12 +154,12 @@ class Call(Launcher):
         if (device := streams.current_device()) is not None:
             self.groups.check_device(device)
         self._calls[_ALL_RANKS] += 1
-        self._settle_pausing(_AT_A_BOUNDARY)
+        self._agree_on_pausing(_AT_A_BOUNDARY)
         self._check()
 
     def opened(self, engine: ObservedEngine) -> None:
         self._open.append(engine)
-        # Only now is it known whose it is.
+        # `opening` counted it as spanning all ranks, since its size was not known yet.
         self._calls[_ALL_RANKS] -= 1
         self._count(engine)
 
@@ -172,7 +174,7 @@ class Call(Launcher):
         self._check()
         self._count(engine)
         if not self._is_main(engine):
-            self._asides = (*{*self._asides, f"{engine.url}/"},)
+            self._side_roots = (*{*self._side_roots, f"{engine.url}/"},)
             return False
         self._enter(STEP)
         if type(step) is int and 0 <= step < 1 << 62 and step != self.step:
@@ -189,7 +191,7 @@ class Call(Launcher):
         raise Abort
 
     def committed(self, report: SaveReport) -> None:
-        if report.step is not None and not (report.url or "").startswith(self._asides):
+        if report.step is not None and not (report.url or "").startswith(self._side_roots):
             facts = facts_of(report) | {"metrics": report.metrics}
             self._client.send(Saved(report.step, report.durable_seconds, facts=facts))
 
@@ -200,9 +202,9 @@ class Call(Launcher):
             self._client.send(Note("snapshot", step | facts))
 
     def closed(self, engine: ObservedEngine, unsaved: int | None) -> None:
-        # One that has not restored yet knows nothing of what earlier calls left.
+        # An engine that has not restored knows nothing of the snapshots that earlier calls left.
         if self._is_main(engine) and (unsaved is not None or engine in self._restored):
-            self.unsaved = None if unsaved is None else Unsaved(unsaved, engine.location, _to_reopen(engine))
+            self.unsaved = None if unsaved is None else UnsavedSnapshot(unsaved, engine.location, _to_reopen(engine))
         if self._is_main(engine) and not self.over.is_set():
             self._diverged = diverged_weights(engine.state)
         self._open.remove(engine)
@@ -215,7 +217,7 @@ class Call(Launcher):
         self._calls[_ALL_RANKS if engine.size == self.groups.size else engine.url] += 1
 
     def _is_main(self, engine: ObservedEngine) -> bool:
-        """A program resumes from the one that it restores, and not from one that keeps its best weights, say."""
+        """Whether the program resumes from this engine's root, and does not just keep its best weights there."""
         return engine in self._restored or (not self._restored and engine is self._open[0])
 
     def _enter(self, phase: str) -> None:
@@ -228,10 +230,10 @@ class Call(Launcher):
 
     def _pause_if_nothing_is_open(self) -> None:
         with suppress(Abort):
-            self._settle_pausing(_AT_ONCE)
+            self._agree_on_pausing(_AT_ONCE)
 
-    def _settle_pausing(self, proposal: bytes) -> None:
-        """Whichever comes first on any rank, a pause or a Checkpointer, decides for all."""
+    def _agree_on_pausing(self, proposal: bytes) -> None:
+        """Agree on how to pause: at once if no rank has a Checkpointer yet, and else with a save at a boundary."""
         if self._how_to_pause is None:
             store = self.groups.connect()
             self._how_to_pause = self.groups.abandonable(lambda: store.compare_set(_PAUSE_KEY, "", proposal))
@@ -244,17 +246,17 @@ class Call(Launcher):
             self._over_since = monotonic()
             self.over.set()
             self._client.wake()
-            threading.Thread(target=self._drive_out, name="waypost-unblock", daemon=True).start()
+            threading.Thread(target=self._interrupt_until_it_returns, name="waypost-unblock", daemon=True).start()
 
-    def _drive_out(self) -> None:
-        """If the program never comes out, the controller ends this process."""
+    def _interrupt_until_it_returns(self) -> None:
+        """Break the groups and interrupt the program until it returns. If it never does, the controller kills it."""
         if self.groups.uses_nccl:
-            # So a program that waits for its GPU raises as soon as the abort frees it, and never sees the garbage.
+            # First, so that a program waiting for its GPU raises once the abort frees it, before it sees garbage.
             self._signals.interrupt()
         self.groups.break_all()
-        # A program whose GPU is stuck will not come out to look at it.
+        # Check the GPU from here, since a program that is blocked on it cannot.
         threading.Thread(target=self._gpu.drain, name="waypost-drain", daemon=True).start()
-        while not self._out.wait(_INTERRUPT_SECONDS):
+        while not self._has_returned.wait(_INTERRUPT_SECONDS):
             self._signals.interrupt()
 
 
@@ -266,6 +268,6 @@ def _to_reopen(engine: ObservedEngine) -> CheckpointerOptions:
 
 
 def _calls_of(functions: set[CodeType]) -> list[FrameType]:
-    """Those that the program's thread is in, innermost first."""
+    """The frames of the program's thread that run one of these functions, innermost first."""
     innermost = sys._current_frames().get(threading.main_thread().ident or 0)
     return [frame for frame, _ in traceback.walk_stack(innermost) if frame.f_code in functions]

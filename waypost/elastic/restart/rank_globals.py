@@ -1,4 +1,4 @@
-"""Under torchrun a process has one rank for life, so programs and libraries keep it in globals. Here it changes."""
+"""Programs and libraries keep their rank in globals, since under torchrun it never changes. In restart mode it does."""
 
 import os
 import sys
@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from waypost.errors import UsageError
+from waypost.runtime.patching import replaced
 
 _VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
 
 
 @contextmanager
 def refusing_early_reads() -> Iterator[None]:
-    """With a default, as in `os.getenv("RANK", 0)`, every worker would take itself for the only one."""
+    """Refuse a program that reads its rank on import: with `os.getenv("RANK", 0)` every worker would be rank 0."""
     environment: Any = type(os.environ)
     read, reads = environment.__getitem__, list[str]()
 
@@ -27,16 +27,17 @@ def refusing_early_reads() -> Iterator[None]:
         return read(self, name)
 
     try:
-        with patch.object(environment, "__getitem__", watched):
+        with replaced(environment, "__getitem__", watched):
             yield
     finally:
-        # Only now, since the reader may catch errors. It also explains the KeyError of a read with no default.
+        # Raised here, since the program might catch it at the read. It also explains the KeyError of a read with no
+        # default.
         if reads:
             raise UsageError(f"{reads[0]} on import, before there is one; read it inside the function")
 
 
 def _reader() -> str:
-    """Nothing for an installed library, since many look on import and again later."""
+    """The file and line that reads the variable. Empty for an installed library, since those read it again later."""
     for frame, line in traceback.walk_stack(sys._getframe(2)):
         if frame.f_globals.get("__name__") not in ("os", "collections.abc"):
             path = Path(frame.f_code.co_filename)
@@ -46,7 +47,7 @@ def _reader() -> str:
 
 
 def forget_ranks() -> None:
-    """accelerate would go on sharing out the data by the first call's rank and world size."""
+    """Reset accelerate, which would go on sharing out the data by the first call's rank and world size."""
     if (state := sys.modules.get("accelerate.state")) is not None:
         for singleton in (state.PartialState, state.AcceleratorState, state.GradientState):
             singleton._reset_state()

@@ -1,8 +1,4 @@
-"""Restart mode: a torch.distributed program of the user's own, called again in this process for each generation.
-
-`restart_call` follows one call, `restart_groups` has its process groups, and `restart_signals` interrupts it.
-`restart_globals` sees to ranks that are kept beyond a call, and `restart_device` watches the GPU.
-"""
+"""Calling the program once for each generation, and cleaning up after each call."""
 
 import gc
 import re
@@ -32,11 +28,11 @@ from waypost.elastic.protocol.messages import (
     Revoke,
     Saved,
 )
-from waypost.elastic.restart.call import Call, Unsaved
+from waypost.elastic.restart.call import ProgramCall, UnsavedSnapshot
 from waypost.elastic.restart.device import ProgramGpu
 from waypost.elastic.restart.groups import take_over_torch
 from waypost.elastic.restart.rank_globals import forget_ranks, refusing_early_reads
-from waypost.elastic.restart.signals import Signals
+from waypost.elastic.restart.signals import ProgramSignals
 from waypost.elastic.worker.batches import seed_generators
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import patience_of
@@ -53,7 +49,7 @@ def run_program(assignment: Assignment, client: ControllerClient) -> Any:
 
 
 def _enter_program(train: Callable[[Job], Any], job: Job) -> Any:
-    """Only what this calls may be interrupted."""
+    """Call the program. The interrupt signal raises only in frames below this function."""
     try:
         return train(job)
     except SystemExit as leaving:
@@ -65,11 +61,11 @@ def _enter_program(train: Callable[[Job], Any], job: Job) -> Any:
 class _Runner:
     def __init__(self, assignment: Assignment, client: ControllerClient) -> None:
         self._assignment, self._client = assignment, client
-        self._call: Call | None = None
-        self._unsaved: Unsaved | None = None
-        # The link's thread may hear of a generation's end before this one has begun it.
+        self._call: ProgramCall | None = None
+        self._unsaved: UnsavedSnapshot | None = None
+        # The client's thread may hear of a generation's end or pause before the main thread has begun it.
         self._signalling, self._paused = threading.Lock(), 0
-        self._signals = Signals(client, _enter_program.__code__)
+        self._signals = ProgramSignals(client, _enter_program.__code__)
         self._gpu = ProgramGpu(assignment, client, lambda: call.step if (call := self._call) else None)
         client.on_signal, client.extra_beat = self._on_signal, self._beat
         # A program's first send or receive connects its two ranks, and may rightly wait long for the other one.
@@ -78,7 +74,7 @@ class _Runner:
         self._job = Job(assignment, client)
         with refusing_early_reads():
             self._train = load_function(assignment)
-        # Spares the collection after each call from going through all that is imported.
+        # So that the garbage collection after each call does not go through everything that is imported.
         gc.collect()
         gc.freeze()
 
@@ -93,18 +89,18 @@ class _Runner:
                 order = client.receive()
             call = self._begin(order)
             if order.purpose == SECURE:
-                order, fault = None, self._secure(call)
+                order, fault = None, self._persist_snapshot(call)
             else:
                 returned, fault = self._attempt(call)
-                order = self._await_word(call) if returned else None
+                order = self._await_order(call) if returned else None
                 if isinstance(order, Leave):
                     return returned[0]
                 del returned
             self._finish(call)
 
-    def _begin(self, form: Form) -> Call:
-        call = Call(self._assignment, self._client, self._signals, self._gpu, form, self._unsaved)
-        hooks.registry.launcher, self._signals.is_due = call, call.is_due
+    def _begin(self, form: Form) -> ProgramCall:
+        call = ProgramCall(self._assignment, self._client, self._signals, self._gpu, form, self._unsaved)
+        hooks.registry.launcher, self._signals.should_interrupt = call, call.should_interrupt
         hooks.registry.fencing_token = FencingToken(self._assignment.job, form.generation)
         self._client.enter(SETUP)
         with self._signalling:
@@ -115,52 +111,52 @@ class _Runner:
                 call.pause()
         return call
 
-    def _attempt(self, call: Call) -> tuple[list[Any], str]:
+    def _attempt(self, call: ProgramCall) -> tuple[list[Any], str]:
         """What the program returned, in a list, if it finished; and what broke its group, if something did."""
         try:
             call.groups.make_default()
             self._job._place = call.groups.rank, call.groups.size
             seed_generators(self._assignment.seed + call.groups.rank)
             value = _enter_program(self._train, self._job)
-            self._signals.pass_on_notices()
-            if self._signals.diverted:
+            self._signals.forward_preemptions()
+            if self._signals.program_was_signalled:
                 raise Abort("the program ended after a preemption notice")
             call.confirm_finished()
-            call.come_out(None)
+            call.close_engines(None)
             call.check_finite()
             return [value], ""
         except BaseException as error:
-            self._signals.pass_on_notices()
-            symptom = self._symptom_in(error, call)
-            if symptom is None:
+            self._signals.forward_preemptions()
+            cause_elsewhere = self._outside_cause(error, call)
+            if cause_elsewhere is None:
                 _flush()
                 self._client.send(failure_of(error, call.resumed if call.step is None else call.step))
             paused = call.was_paused()
             if not paused:
                 # This rank's abort may hand garbage to the others, so they are told before it.
-                if symptom and call.aborts_with_garbage:
-                    self._client.send(Broken(call.generation, symptom))
+                if cause_elsewhere and call.aborts_with_garbage:
+                    self._client.send(Broken(call.generation, cause_elsewhere))
                 call.revoke()
-            call.come_out(error)
-            return [], "" if paused or symptom is None else symptom
+            call.close_engines(error)
+            return [], "" if paused or cause_elsewhere is None else cause_elsewhere
         finally:
             _flush()
 
-    def _symptom_in(self, error: BaseException, call: Call) -> str | None:
-        """What shows that the fault lies elsewhere. None if it is this rank's own."""
+    def _outside_cause(self, error: BaseException, call: ProgramCall) -> str | None:
+        """The summary of what shows that another rank caused the error. None if it is this rank's own."""
         # An abort makes NCCL's calls raise, and the garbage that it leaves can fail any check of the program's.
         if call.aborts_with_garbage and call.over.is_set():
             return failure_of(error, None).summary[:300]
         for cause in _chain(error):
             broken = isinstance(cause, RuntimeError) and _BROKEN_GLOO.search(str(cause))
             cut_short = isinstance(cause, WaypostError) and call.disbanded.is_set()
-            stopped = isinstance(cause, SystemExit) and self._signals.diverted
+            stopped = isinstance(cause, SystemExit) and self._signals.program_was_signalled
             if broken or cut_short or stopped or isinstance(cause, Abort | PeerError | dist.DistError):
                 return failure_of(cause, None).summary[:300]
         return None
 
-    def _await_word(self, call: Call) -> object:
-        """The groups stay whole meanwhile, since other ranks may still be in their last collective."""
+    def _await_order(self, call: ProgramCall) -> object:
+        """Report the return, and wait. The groups stay whole, since others may be in their last collective."""
         self._client.send(Returned(call.generation))
         try:
             while not isinstance(order := self._client.receive(call.generation), Form | Leave):
@@ -169,8 +165,8 @@ class _Runner:
             return None
         return order
 
-    def _secure(self, call: Call) -> str:
-        """Those members that know of a snapshot which the root lacks commit the newest that they can complete."""
+    def _persist_snapshot(self, call: ProgramCall) -> str:
+        """Commit the newest whole snapshot, with the ranks that know of one which the root lacks. Returns any fault."""
         groups, unsaved = call.groups, call.unsaved
         self._client.enter(PATIENT)
         try:
@@ -187,15 +183,15 @@ class _Runner:
                 if report is not None and group.rank() == 0:
                     call.committed(report)
         except (Abort, WaypostError, dist.DistError) as error:
-            if (symptom := self._symptom_in(error, call)) is not None:
-                return symptom
+            if (cause_elsewhere := self._outside_cause(error, call)) is not None:
+                return cause_elsewhere
             if unsaved is not None and knowing[0] == groups.rank:
                 self._client.send(Saved(unsaved.step, error=str(error)))
         finally:
-            call.come_out(None)
+            call.close_engines(None)
         return ""
 
-    def _finish(self, call: Call) -> None:
+    def _finish(self, call: ProgramCall) -> None:
         with self._signalling:
             self._call = hooks.registry.launcher = None
         self._unsaved = call.unsaved
@@ -205,14 +201,14 @@ class _Runner:
         # The program's clean-up may wait for the GPU, and the next communicator needs the memory that it frees.
         call.groups.abort_nccl()
         if not self._gpu.drain():
-            self._await_end()
+            self._await_kill()
         call.groups.discard()
         if not self._gpu.drain():
-            self._await_end()
+            self._await_kill()
         self._client.enter(SETUP)
 
-    def _await_end(self) -> NoReturn:
-        """Of this process, whose GPU has been reported."""
+    def _await_kill(self) -> NoReturn:
+        """Wait for the controller to kill this process, whose GPU has been reported as faulty."""
         while True:
             self._client.receive()
 
@@ -224,7 +220,7 @@ class _Runner:
                 (call.pause if isinstance(message, Pause) else call.revoke)()
 
     def _beat(self) -> dict[str, Any]:
-        self._signals.pass_on_notices()
+        self._signals.forward_preemptions()
         if (call := self._call) is None:
             return self._gpu.beat({}, waits_for_peers=False)
         call.note_evaluation()

@@ -1,4 +1,4 @@
-"""Signals in restart mode: the one that interrupts the program, and the notices that its own handlers may take."""
+"""Signals in restart mode: one interrupts the program, and preemption signals are forwarded to the controller."""
 
 import os
 import signal
@@ -19,24 +19,24 @@ _PACKAGE = Path(__file__).parents[2]
 _OURS, _DEMO = f"{_PACKAGE}{os.sep}", f"{_PACKAGE / 'demo'}{os.sep}"
 
 
-class Signals:
+class ProgramSignals:
     """Make it on the main thread. `entry` is the code of the function that calls the program."""
 
     def __init__(self, client: ControllerClient, entry: CodeType) -> None:
         self._client, self._entry = client, entry
         # Whether to interrupt the program now, given whether it is handling an exception.
-        self.is_due: Callable[[bool], bool] = lambda _: False
-        # A notice went to the program's own handler, so its end says nothing of whether it has finished.
-        self.diverted = False
+        self.should_interrupt: Callable[[bool], bool] = lambda _: False
+        # True once the program's own handler got a preemption signal. If it then returns, it may not have finished.
+        self.program_was_signalled = False
         self._handler = signal.getsignal(signal.SIGTERM)
         # Python writes each signal here, whoever handles it, and even while the program is inside a collective.
         self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._reading = threading.Lock()
-        block_during_forks(lambda: LAUNCHER_SIGNALS, self._disown)
+        block_during_forks(lambda: LAUNCHER_SIGNALS, self._in_forked_child)
         self.install()
 
     def install(self) -> None:
-        """Also undoes what the last call of the program installed."""
+        """Install the handlers, over any that the last call of the program installed."""
         for number in LAUNCHER_SIGNALS:
             signal.signal(number, self._handler)
         signal.signal(_INTERRUPT, self._raise_abort)
@@ -46,22 +46,22 @@ class Signals:
         if signal.getsignal(_INTERRUPT) == self._raise_abort:
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
 
-    def pass_on_notices(self) -> None:
+    def forward_preemptions(self) -> None:
         with self._reading, suppress(BlockingIOError):
             for number in set(os.read(self._read, 1 << 16)).intersection(LAUNCHER_SIGNALS):
-                self.diverted |= signal.getsignal(number) is not self._handler
+                self.program_was_signalled |= signal.getsignal(number) is not self._handler
                 self._client.send(Notice(signal.Signals(number).name))
 
     def _raise_abort(self, number: int, frame: FrameType | None) -> None:
-        """Never inside waypost, whose threads and files must stay in order, nor halfway through an import."""
+        """Raise in the program, but not inside waypost, whose threads and files must stay in order, or an import."""
         innermost = frame
         while frame is not None and frame.f_code is not self._entry:
             file = frame.f_code.co_filename
             if (file.startswith(_OURS) and not file.startswith(_DEMO)) or file.startswith("<frozen importlib"):
                 return
             frame = frame.f_back
-        if frame is not None and frame is not innermost and self.is_due(sys.exception() is not None):
+        if frame is not None and frame is not innermost and self.should_interrupt(sys.exception() is not None):
             raise Abort
 
-    def _disown(self) -> None:
+    def _in_forked_child(self) -> None:
         signal.set_wakeup_fd(-1)
