@@ -9,14 +9,14 @@ from waypost.universal_format.git_lfs import refuse_lfs_pointer
 from waypost.universal_format.storage import Storage
 
 MAX_TEXT_BYTES = 256 << 20
-_BOMS = ((b"\xff\xfe", "utf-16"), (b"\xfe\xff", "utf-16"))
+_UTF16_BOMS = (b"\xff\xfe", b"\xfe\xff")
 
 
 def decode_text(data: bytes, where: str) -> str:
     """As editors save it: UTF-8 or UTF-16, with or without a BOM, and with any line ends."""
     refuse_lfs_pointer(data, where)
     try:
-        text = data.decode(next((encoding for bom, encoding in _BOMS if data.startswith(bom)), "utf-8-sig"))
+        text = data.decode("utf-16" if data.startswith(_UTF16_BOMS) else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise CorruptError(f"{where} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -62,7 +62,8 @@ class Folder:
     def names(self) -> list[str]:
         """Its files and folders; none if it is missing or a file."""
         if self._names is None:
-            self._names = sorted(self.storage.list(self.path)) if self._may_be_folder() else []
+            is_file = "://" not in self.storage.url and posixpath.isfile(self.url)
+            self._names = [] if is_file else sorted(self.storage.list(self.path))
         return self._names
 
     def size(self, file: str) -> int:
@@ -82,8 +83,8 @@ class Folder:
         return bytes(contents)
 
     def check_holds(self, file: str, start: int, nbytes: int) -> None:
-        if start < 0 or nbytes < 0 or start + nbytes > (size := self.size(file)):
-            size = self.size(file)
+        size = self.size(file)
+        if start < 0 or nbytes < 0 or start + nbytes > size:
             refuse_lfs_pointer(self.read(file, 0, min(size, 64)), self.describe(file))
             raise CorruptError(f"{self.describe(file)} is truncated: it has {size} bytes of at least {start + nbytes}")
 
@@ -94,6 +95,3 @@ class Folder:
         if not isinstance(found := decode_json(self.read(file), self.describe(file)), dict):
             raise CorruptError(f"{self.describe(file)} is malformed: it should hold a JSON object")
         return found
-
-    def _may_be_folder(self) -> bool:
-        return "://" in self.storage.url or not posixpath.isfile(self.url)

@@ -102,14 +102,8 @@ class _Cleaner:
             return self.clean(state[0], path, depth)
         if record.kind not in self.unknown:
             self.unknown[record.kind] = name_of(path)[:100]
-        parts = {
-            "class": record.kind,
-            "args": record.args,
-            "state": state,
-            "items": record.items,
-            "pairs": record.pairs,
-        }
-        return self._dict({name: part for name, part in parts.items() if part or name == "class"}, path, depth)
+        parts = {"args": record.args, "state": state, "items": record.items, "pairs": record.pairs}
+        return self._dict({"class": record.kind} | {name: part for name, part in parts.items() if part}, path, depth)
 
     def _dict(self, value: dict[Any, Any], path: Path, depth: int) -> Any:
         keys = [self.clean(key, path, depth) for key in value]

@@ -1,6 +1,5 @@
 """Finding the model, the optimizers and the step in a nested state, as training scripts save it."""
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,8 @@ from waypost.reshard.model.entries import as_stored, make_room_for_model
 from waypost.reshard.model.optimizer_states import (
     check_given,
     is_optimizer,
+    mark_own_masters,
+    masters_key,
     merged_groups,
     misfit,
     names_in_model,
@@ -20,26 +21,13 @@ from waypost.reshard.model.optimizer_states import (
     own_names,
     plain_names,
     slots_of,
-    state_dict_of,
     with_names,
 )
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
-from waypost.universal_format.manifest import Key, Path, TensorEntry, name_of
+from waypost.universal_format.manifest import Path, name_of
 
-__all__ = [
-    "fill_from_tree",
-    "is_optimizer",
-    "masters_key",
-    "merged_groups",
-    "model_of",
-    "optimizer_of",
-    "plain_names",
-    "slots_of",
-    "state_dict_of",
-    "step_in",
-    "tree_of",
-]
+__all__ = ["is_optimizer", "merged_groups", "optimizer_of", "plain_names", "slots_of"]
 
 _MODEL_KEYS = (MODEL, "state_dict", "model_state_dict", "model_state", "module", "net", "network")
 _STEP_KEYS = (STEP, "global_step", "global_steps", "iteration", "iter_num")
@@ -83,20 +71,6 @@ def step_in(state: Mapping[Any, Any]) -> int | None:
         if type(found) is int and 0 <= found < 1 << 62:
             return found
     return None
-
-
-def masters_key(optimizer_key: Key) -> str:
-    """Where torch's formats keep an optimizer's master weights."""
-    return f"{optimizer_key}_{MASTER}"
-
-
-def tree_of(contents: Contents, *, by_name: bool = False) -> dict[Key, Any]:
-    """The state as a training script would save it."""
-    tree: dict[Key, Any] = {MODEL: OrderedDict(contents.model)} if contents.model else {}
-    tree |= {key: state_dict_of(optimizer, by_name=by_name) for key, optimizer in contents.optimizers.items()}
-    if clash := tree.keys() & contents.rest.keys():
-        raise UnsupportedError(f"two things in {contents.url} would both be named {some_of(clash)}")
-    return tree | contents.rest
 
 
 def _unwrapped(saved: dict[Any, Any], contents: Contents) -> dict[Any, Any]:
@@ -176,10 +150,7 @@ def _of_other_modules(saved: Mapping[Any, Any], contents: Contents) -> Level | N
 
 
 def _take_masters(contents: Contents, key: str, optimizer: Optimizer) -> None:
-    for name, slots in optimizer.slots.items():
-        if isinstance(own := slots.get(MASTER), Tensor):  # the optimizer keeps it up itself, so it is a slot like any
-            path, parameter = (key, name, MASTER), name_of((MODEL, name)) if optimizer.is_named else name
-            contents.originals[path] = TensorEntry(path=path, parameter=parameter, dtype=own.dtype, shape=own.shape)
+    mark_own_masters(contents.originals, key, optimizer)
     masters = contents.rest.get(masters_key(key), {})
     if _is_module(masters) and masters.keys() <= {*optimizer.slots, *contents.model} and optimizer.is_named:
         for name, master in contents.rest.pop(masters_key(key)).items():

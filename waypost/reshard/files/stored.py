@@ -160,10 +160,8 @@ class Stored(InFile):
         return 1 + sum((size - 1) * stride for size, stride in zip(shape, self._strides, strict=True))
 
     def _is_row_major(self, shape: Shape) -> bool:
-        return all(
-            size == 1 or stride == dense
-            for size, stride, dense in zip(shape, self._strides, strides_of(shape), strict=True)
-        )
+        axes = zip(shape, self._strides, strides_of(shape), strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in axes)
 
 
 class Deferred(InFile):

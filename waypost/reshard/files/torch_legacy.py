@@ -23,52 +23,43 @@ def read_legacy(folder: Folder, file: str, start: int, nbytes: int) -> Any:
     size, most = _FIRST_READ_BYTES, min(nbytes, MAX_PICKLE_BYTES)
     while True:
         try:
-            return _Legacy(folder, file, start, nbytes).load(folder.read(file, start, min(size, most)))
+            return _parse(folder.read(file, start, min(size, most)), folder, file, start, nbytes)
         except CutShortError:
             if size >= most:
                 raise
         size *= 4
 
 
-class _Legacy:
-    def __init__(self, folder: Folder, file: str, start: int, nbytes: int) -> None:
-        self._folder, self._file, self._start, self._nbytes = folder, file, start, nbytes
-        self._where = folder.describe(file)
-        self._extents: dict[str, Extent] = {}
-        self._counts: dict[str, int] = {}
-        self._starts: dict[str, int] = {}
+def _parse(data: bytes, folder: Folder, file: str, start: int, nbytes: int) -> Any:
+    where = folder.describe(file)
+    extents: dict[str, Extent] = {}
+    starts: dict[str, int] = {}
 
-    def load(self, data: bytes) -> Any:
-        at = 0
-        for _ in ("magic", "version", "system"):
-            system, at = torch_object(data, self._where, start=at)
-        if not isinstance(system, dict) or system.get("little_endian") is not True:
-            raise UnsupportedError(f"{self._where} does not say that it was saved on a little-endian machine")
-        found, at = torch_object(data, self._where, self._storage, self._nbytes, at)
-        keys, at = torch_object(data, self._where, start=at)
-        if type(keys) is not list or any(type(key) is not str for key in keys) or not self._are_all(keys):
-            raise CorruptError(f"{self._where} is damaged: the storages that it lists are not those that it uses")
-        for key in keys:
-            self._starts[key] = self._start + at
-            at += _COUNT_BYTES + self._extents[key].nbytes
-        self._folder.check_holds(self._file, self._start, at)
-        if at != self._nbytes:
-            raise CorruptError(f"{self._where} is damaged: it has {self._nbytes} bytes and should have {at}")
-        return found
+    def find_storage(key: str, count: int, itemsize: int) -> Extent:
+        if key not in extents:
+            extents[key] = Extent(folder, file, partial(data_start, key, count), count * itemsize)
+        if extents[key].nbytes != count * itemsize:
+            raise CorruptError(f"{where} is damaged: storage {key!r} has two sizes")
+        return extents[key]
 
-    def _are_all(self, keys: list[str]) -> bool:
-        return len(keys) == len(self._extents) and set(keys) == self._extents.keys()
+    def data_start(key: str, count: int) -> int:
+        if int.from_bytes(folder.read(file, starts[key], _COUNT_BYTES), "little") != count:
+            raise CorruptError(f"{where} is damaged: storage {key!r} does not have the size that it should")
+        return starts[key] + _COUNT_BYTES
 
-    def _storage(self, key: str, count: int, itemsize: int) -> Extent:
-        if key not in self._extents:
-            self._extents[key] = Extent(self._folder, self._file, partial(self._data_start, key), count * itemsize)
-            self._counts[key] = count
-        if self._extents[key].nbytes != count * itemsize:
-            raise CorruptError(f"{self._where} is damaged: storage {key!r} has two sizes")
-        return self._extents[key]
-
-    def _data_start(self, key: str) -> int:
-        start = self._starts[key]
-        if int.from_bytes(self._folder.read(self._file, start, _COUNT_BYTES), "little") != self._counts[key]:
-            raise CorruptError(f"{self._where} is damaged: storage {key!r} does not have the size that it should")
-        return start + _COUNT_BYTES
+    at = 0
+    for _ in ("magic", "version", "system"):
+        system, at = torch_object(data, where, start=at)
+    if not isinstance(system, dict) or system.get("little_endian") is not True:
+        raise UnsupportedError(f"{where} does not say that it was saved on a little-endian machine")
+    found, at = torch_object(data, where, find_storage, nbytes, at)
+    keys, at = torch_object(data, where, start=at)
+    if type(keys) is not list or any(type(key) is not str for key in keys) or sorted(keys) != sorted(extents):
+        raise CorruptError(f"{where} is damaged: the storages that it lists are not those that it uses")
+    for key in keys:
+        starts[key] = start + at
+        at += _COUNT_BYTES + extents[key].nbytes
+    folder.check_holds(file, start, at)
+    if at != nbytes:
+        raise CorruptError(f"{where} is damaged: it has {nbytes} bytes and should have {at}")
+    return found

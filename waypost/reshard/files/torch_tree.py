@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from waypost.errors import UnsupportedError, some_of
 from waypost.reshard.files.pickling import Call
-from waypost.reshard.files.state_tree import masters_key, step_in, tree_of
-from waypost.reshard.model.contents import MASTER, STEP, Contents, Level, Optimizer
+from waypost.reshard.files.state_tree import step_in
+from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, Level, Optimizer
 from waypost.reshard.model.entries import from_stored
-from waypost.reshard.model.optimizer_states import slots_of
+from waypost.reshard.model.optimizer_states import masters_key, slots_of, state_dict_of
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import MASTER_ORIGIN, Key, Path, name_of
 from waypost.universal_format.values import Size, SparseShell
@@ -37,9 +38,12 @@ def torch_tree(contents: Contents, *, by_name: bool, weights_only: bool) -> dict
             rest[masters_key(key)] = masters
     if contents.step is not None and step_in(rest) != contents.step:
         rest.setdefault(STEP, contents.step)
-    tree = tree_of(replace(contents, optimizers=optimizers, rest=rest), by_name=by_name)
+    tree: dict[Key, Any] = {MODEL: OrderedDict(contents.model)} if contents.model else {}
+    tree |= {key: state_dict_of(optimizer, by_name=by_name) for key, optimizer in optimizers.items()}
+    if clash := tree.keys() & rest.keys():
+        raise UnsupportedError(f"two things in {contents.url} would both be named {some_of(clash)}")
     simplifier = _Simplifier(contents, weights_only)
-    simple: dict[Key, Any] = simplifier.simplified(tree, ())
+    simple: dict[Key, Any] = simplifier.simplified(tree | rest, ())
     for kind, (where, now) in simplifier.changed.items():
         contents.note(f"each {kind}, such as {where[:100]}, is written as a {now}")
     return simple
@@ -123,6 +127,6 @@ class _Simplifier:
     def _key(self, key: Any, path: Path) -> Any:
         if type(key) is frozenset:
             return tuple(sorted((self._key(part, path) for part in key), key=repr))
-        return (
-            tuple(self._key(part, path) for part in key) if type(key) in (tuple, range) else self.simplified(key, path)
-        )
+        if type(key) in (tuple, range):
+            return tuple(self._key(part, path) for part in key)
+        return self.simplified(key, path)

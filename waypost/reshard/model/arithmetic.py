@@ -138,11 +138,11 @@ class _Average(_Slabwise):
         # Scaling by a power of two is exact, and keeps a sum of large numbers finite.
         scale = 0.5 ** len(self.inputs).bit_length()
         first, total = self.inputs[0].read(slab), np.zeros(slab.shape)
-        gather_decide = np.ones(slab.shape, bool)
+        all_equal = np.ones(slab.shape, bool)
         for at, copy in enumerate(self.inputs):
             elements = copy.read(slab) if at else first
-            gather_decide &= elements == first
+            all_equal &= elements == first
             total += numbers_of(elements, self.dtype).astype(np.float64) * scale
         total /= len(self.inputs) * scale
         np.copyto(numbers_of(out, self.dtype), total, casting="unsafe")
-        np.copyto(out, first, where=gather_decide)  # equal copies keep their own bits
+        np.copyto(out, first, where=all_equal)  # equal copies keep their own bits

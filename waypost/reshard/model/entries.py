@@ -58,27 +58,25 @@ class Flat:
 
 
 def flatten(contents: Contents) -> Flat:
-    return _Flattener(contents).run()
+    """Give every tensor and plain value of `contents` a manifest entry."""
+    flattener = _Flattener(contents)
+    flattener.visit(Level(contents.model.items()), (MODEL,))
+    for key, optimizer in contents.optimizers.items():
+        flattener.visit_optimizer(key, optimizer)
+    for rest_key, value in contents.rest.items():
+        flattener.visit(value, (rest_key,))
+    return flattener.flat
 
 
 class _Flattener:
     def __init__(self, contents: Contents) -> None:
-        self._contents, self._flat = contents, Flat()
+        self._contents, self.flat = contents, Flat()
         self._owners: dict[int, str] = {}
 
-    def run(self) -> Flat:
-        contents = self._contents
-        self._visit(Level(contents.model.items()), (MODEL,))
-        for key, optimizer in contents.optimizers.items():
-            self._optimizer(key, optimizer)
-        for rest_key, value in contents.rest.items():
-            self._visit(value, (rest_key,))
-        return self._flat
-
-    def _optimizer(self, key: str, optimizer: Optimizer) -> None:
+    def visit_optimizer(self, key: str, optimizer: Optimizer) -> None:
         for name, slots in optimizer.slots.items():
             for slot, value in slots.items():
-                self._visit(value, (key, name, slot), _parameter(name))
+                self.visit(value, (key, name, slot), _parameter(name))
         for group in optimizer.groups:
             names = [_parameter(name) for name in group.parameters]
             record = _record(group, names)
@@ -86,11 +84,11 @@ class _Flattener:
                 record["shapes"] = shapes
             if optimizer.is_ambiguous:
                 record[AMBIGUOUS] = True
-            self._visit(record, (key, GROUPS_KEY, group_key(group.index, names)))
+            self.visit(record, (key, GROUPS_KEY, group_key(group.index, names)))
         if optimizer.extra:
-            self._visit(optimizer.extra, (key, EXTRA_KEY))
+            self.visit(optimizer.extra, (key, EXTRA_KEY))
 
-    def _visit(self, value: Any, path: Path, parameter: str | None = None) -> None:
+    def visit(self, value: Any, path: Path, parameter: str | None = None) -> None:
         if len(path) > MAX_DEPTH or type(path[-1]) not in (str, int):
             raise UnsupportedError(f"{name_of(path)[:200]} is nested too deeply, or has a key that is no str or int")
         if isinstance(value, Tensor):
@@ -109,11 +107,11 @@ class _Flattener:
         if shell is not None:
             self._value(shell, path, parameter)
         for key, item in children.items():
-            self._visit(item, (*path, key), parameter)
+            self.visit(item, (*path, key), parameter)
 
     def _value(self, value: Any, path: Path, parameter: str | None) -> None:
         try:
-            self._flat.values[name_of(path)] = encode_value(value)
+            self.flat.values[name_of(path)] = encode_value(value)
         except NotPlain as error:
             raise UnsupportedError(f"{name_of(path)[:200]} cannot be stored: {error}") from None
         original = self._contents.originals.get(path)
@@ -128,11 +126,11 @@ class _Flattener:
         if not isinstance(original, TensorEntry):
             origin = MASTER_ORIGIN if parameter and path[-1] == MASTER else "cpu"
             original = TensorEntry(path=path, parameter=parameter, dtype="", shape=(), origin=origin)
-        self._flat.tensors[name] = tensor
+        self.flat.tensors[name] = tensor
         self._add(replace(original, dtype=tensor.dtype, shape=tensor.shape, tiling=None, alias_of=alias_of))
 
     def _add(self, entry: Entry) -> None:
-        if self._flat.entries.setdefault(entry.name, entry) is not entry:
+        if self.flat.entries.setdefault(entry.name, entry) is not entry:
             raise UnsupportedError(f"two things in {self._contents.url} would both be named {entry.name[:200]}")
 
 

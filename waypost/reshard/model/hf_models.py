@@ -28,17 +28,8 @@ TIED_BY_DEFAULT = (
 # Their embedding has a usual name, but no `lm_head.weight` is tied to it.
 _OTHER_TIES = (
     *("bailing_hybrid", "bigbird_pegasus", "ergo", "inkling2_loop_text", "inkling2_text", "inkling_text"),
-    *(
-        "kimi_linear",
-        "mllama",
-        "mllama_text_model",
-        "moshi",
-        "nemotron_h",
-        "speech_to_text",
-        "trocr",
-        "whisper",
-        "xlstm",
-    ),
+    *("kimi_linear", "mllama", "mllama_text_model", "moshi", "nemotron_h", "speech_to_text", "trocr", "whisper"),
+    "xlstm",
 )
 _LLAMAS = ("llama", "mistral", "mixtral", "qwen2", "qwen3")
 # Buffers that old releases saved, and that the model works out for itself.

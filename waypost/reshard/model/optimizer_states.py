@@ -6,11 +6,11 @@ from typing import Any
 
 from waypost.errors import MismatchError, UsageError, did_you_mean, some_of
 from waypost.reshard.model.arithmetic import scalar_of, step_tensor
-from waypost.reshard.model.contents import STEP, Contents, Group, Optimizer, tensors_in
+from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, Group, Optimizer, tensors_in
 from waypost.reshard.model.entries import shape_of_slots
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
-from waypost.universal_format.manifest import GROUPS_KEY, Key, name_of
+from waypost.universal_format.manifest import GROUPS_KEY, Entry, Key, Path, TensorEntry, name_of
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -155,6 +155,20 @@ def misfit(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> str | None:
 def slots_of(saved: Mapping[Key, Any]) -> dict[Key, Any]:
     """Older optimizers and fused ones count steps in an int, which torch's own no longer take."""
     return {name: step_tensor(v) if name == STEP and type(v) in (int, float) else v for name, v in saved.items()}
+
+
+def masters_key(optimizer_key: Key) -> str:
+    """The top-level key under which torch's formats keep an optimizer's master weights."""
+    return f"{optimizer_key}_{MASTER}"
+
+
+def mark_own_masters(originals: dict[Path, Entry], key: str, optimizer: Optimizer) -> None:
+    """Record that the optimizer updates its `master` slots itself, so that writers keep them among its slots."""
+    is_named = optimizer.is_named
+    for name, slots in optimizer.slots.items():
+        if isinstance(own := slots.get(MASTER), Tensor):
+            path, parameter = (key, name, MASTER), name_of((MODEL, name)) if is_named else name
+            originals[path] = TensorEntry(path=path, parameter=parameter, dtype=own.dtype, shape=own.shape)
 
 
 def state_dict_of(optimizer: Optimizer, *, by_name: bool = False) -> dict[Any, Any]:

@@ -85,19 +85,13 @@ class Expression:
     def __repr__(self) -> str:
         return repr(self.text)
 
-    def value(self, values: Values) -> Any:
+    def value(self, values: Values, *, as_bool: bool = False) -> Any:
         try:
-            return _evaluate(self._tree, values)
+            found = _evaluate(self._tree, values)
+            return _truth(found) if as_bool else found
         except SpecError:
             raise
         except (ArithmeticError, TypeError, LookupError, ValueError, RecursionError) as error:
-            self.fail(f"cannot be worked out: {str(error)[:200]}")
-
-    def holds(self, values: Values) -> bool:
-        found = self.value(values)
-        try:
-            return _truth(found)
-        except (TypeError, ValueError) as error:
             self.fail(f"cannot be worked out: {str(error)[:200]}")
 
     def count(self, values: Values) -> int:

@@ -1,31 +1,29 @@
 """How an optimizer's state follows its parameters through a rule, in either direction."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from waypost.errors import MismatchError, UnsupportedError
-from waypost.reshard.files.state_tree import state_dict_of
 from waypost.reshard.model.arithmetic import same
-from waypost.reshard.model.contents import (
-    MASTER,
-    MODEL,
-    STEP,
-    UNMAPPED,
-    Contents,
-    Group,
-    Optimizer,
-    items_in,
-    tensors_in,
-)
+from waypost.reshard.model.contents import MASTER, MODEL, STEP, UNMAPPED, Contents, Group, Optimizer, tensors_in
+from waypost.reshard.model.optimizer_states import mark_own_masters, state_dict_of
 from waypost.reshard.model.tensors import Tensor
+from waypost.reshard.spec.matching import Match
 from waypost.reshard.spec.model import Rule
-from waypost.universal_format.manifest import MASTER_ORIGIN, Key, TensorEntry, name_of
+from waypost.reshard.spec.patterns import Captures
+from waypost.reshard.spec.placement import Grid
+from waypost.reshard.spec.steps import Index
+from waypost.universal_format.manifest import MASTER_ORIGIN, Key, TensorEntry
 
-In = TypeVar("In", bound=Hashable)
 Out = TypeVar("Out", bound=Hashable)
+# Identifies one input of a rule: the index of the pattern that matched, the position in a stack, and a tag.
+InputKey = tuple[int, Index, Any]
+# An optimizer's key, and the key of one of its slots.
+_SlotKey = tuple[str, Key]
 
 _MAX_COMPARED_BYTES = 1 << 16
 
@@ -38,8 +36,7 @@ class Bundle:
     name: str
     where: str
     weight: Tensor
-    # By the optimizer's key and the slot's.
-    slots: dict[tuple[str, Key], Any] = field(default_factory=dict)
+    slots: dict[_SlotKey, Any] = field(default_factory=dict)
     # By the optimizer's key.
     groups: dict[str, Group] = field(default_factory=dict)
     # Its place in each group that is not in the model's order. torch's optimizers load by position.
@@ -54,62 +51,78 @@ class Bundle:
         self.groups, self.places = tied.groups | self.groups, tied.places | self.places
 
 
-class Mapped(NamedTuple, Generic[In, Out]):
-    rule: Rule
-    # Takes one tensor for each input, what to call it, and whether it is a slot.
-    apply: Callable[[Mapping[In, Tensor], str, bool], Mapping[Out, Tensor]]
+def apply_rules(
+    matches: Iterable[tuple[Match, Hashable, Bundle]],
+    grid: Grid,
+    transform: Callable[[Rule, Captures, Mapping[InputKey, Tensor], str, bool], Mapping[Out, Tensor]],
+) -> Iterator[tuple[Rule, Captures, Out, Bundle]]:
+    """Run `transform` on the weights, and then on each slot, of the parameters that share a rule and its captures.
 
-    # The weights made so far, by their inputs, of all the rules that treat them as this one does. It keeps ties.
-    made: dict[object, list[Tensor]]
-
-    def carry(self, inputs: Mapping[In, Bundle]) -> dict[Out, Bundle]:
-        first = next(iter(inputs.values()))
+    Each match has a tag, such as its rank, that tells it from others of its pattern. `transform` is given the rule, the
+    captures, the tensors, a name for errors, and whether the tensors are slots.
+    """
+    instances: dict[tuple[Rule, object], tuple[Captures, dict[InputKey, Bundle]]] = {}
+    for (rule, which, found), tag, bundle in matches:
+        captures = {} if rule.flat else dict(found)
+        index = tuple(int(captures.pop(key)) for key in rule.stack if key in captures)
+        _, inputs = instances.setdefault((rule, frozenset(captures.items())), (captures, {}))
+        inputs[which, index, tag] = bundle
+    # Rules that transform the same weights in the same way must give the same objects, or ties would be lost.
+    signatures = {rule: grid.treatment(rule) for rule in {rule for rule, _ in instances}}
+    cache: dict[object, list[Tensor]] = {}
+    for (rule, _), (captures, inputs) in instances.items():
+        apply, first = partial(transform, rule, captures), next(iter(inputs.values()))
+        sources = {key: bundle.weight for key, bundle in inputs.items()}
         try:
-            weights = self.apply({key: bundle.weight for key, bundle in inputs.items()}, first.name, False)
-            sources = tuple((key, bundle.weight) for key, bundle in inputs.items())
-            weights = dict(zip(weights, self.made.setdefault(sources, list(weights.values())), strict=True))
-            outputs = {key: Bundle(first.name, first.where, weight) for key, weight in weights.items()}
-            for slot in dict.fromkeys(slot for bundle in inputs.values() for slot in bundle.slots):
-                for key, value in self._slot(slot, inputs, weights).items():
-                    outputs[key].slots[slot] = value
+            made = apply(sources, first.name, False)
+            shared = cache.setdefault((signatures[rule], *sources.items()), list(made.values()))
+            weights = dict(zip(made, shared, strict=True))
+            slots = dict.fromkeys(slot for bundle in inputs.values() for slot in bundle.slots)
+            values = {slot: _transform_slot(rule, apply, slot, inputs, weights) for slot in slots}
             groups = _groups_of(list(inputs.values()))
         except (MismatchError, UnsupportedError) as error:
-            raise type(error)(f"{self.rule.where}: {error}") from None
-        places = {key: place for bundle in reversed([*inputs.values()]) for key, place in bundle.places.items()}
-        for output in outputs.values():
-            output.groups, output.places = groups, places
-        return outputs
+            raise type(error)(f"{rule.where}: {error}") from None
+        places = {key: place for bundle in reversed(inputs.values()) for key, place in bundle.places.items()}
+        for out, weight in weights.items():
+            own = {slot: by_output[out] for slot, by_output in values.items() if out in by_output}
+            yield rule, captures, out, Bundle(first.name, first.where, weight, own, groups, places)
 
-    def _slot(
-        self, slot: tuple[str, Key], inputs: Mapping[In, Bundle], weights: Mapping[Out, Tensor]
-    ) -> Mapping[Out, Any]:
-        holders = {key: bundle for key, bundle in inputs.items() if slot in bundle.slots}
-        found = [bundle.slots[slot] for bundle in holders.values()]
-        what = f"{slot[0]}/{next(iter(holders.values())).name}/{slot[1]}"
-        if len(holders) < len(inputs):
-            covered = self.apply({key: bundle.weight for key, bundle in holders.items()}, what, True)
-            if any(key not in covered or covered[key].shape != weight.shape for key, weight in weights.items()):
-                lacking = next(bundle for key, bundle in inputs.items() if key not in holders)
-                raise MismatchError(
-                    f"{lacking.name} of {lacking.where} has no {slot[1]} in {slot[0]}, as the tensors that it joins "
-                    "have, which leaves a gap; leave the optimizer out with --only model"
-                )
-        shaped = (isinstance(b.slots[slot], Tensor) and b.slots[slot].shape == b.weight.shape for b in holders.values())
-        if slot[1] != STEP and all(shaped):
-            return self.apply(dict(zip(holders, found, strict=True)), what, True)
-        is_untouched = len({id(tensor) for tensor in (*weights.values(), *(b.weight for b in inputs.values()))}) == 1
-        if self.rule.moves_elements and not is_untouched and any(tensor.numel > 1 for _, tensor in tensors_in(found)):
-            raise UnsupportedError(
-                f"{what} has neither its parameter's shape nor one element, so it cannot follow the rule; leave the "
-                "optimizer out with --only model"
+
+def _transform_slot(
+    rule: Rule,
+    apply: Callable[[Mapping[InputKey, Tensor], str, bool], Mapping[Out, Tensor]],
+    slot: _SlotKey,
+    inputs: Mapping[InputKey, Bundle],
+    weights: Mapping[Out, Tensor],
+) -> Mapping[Out, Any]:
+    """A slot of its parameter's shape is transformed like the weight. Any other must agree, and is copied."""
+    holders = {key: bundle for key, bundle in inputs.items() if slot in bundle.slots}
+    found = [bundle.slots[slot] for bundle in holders.values()]
+    what = f"{slot[0]}/{next(iter(holders.values())).name}/{slot[1]}"
+    if len(holders) < len(inputs):
+        covered = apply({key: bundle.weight for key, bundle in holders.items()}, what, True)
+        if any(key not in covered or covered[key].shape != weight.shape for key, weight in weights.items()):
+            lacking = next(bundle for key, bundle in inputs.items() if key not in holders)
+            raise MismatchError(
+                f"{lacking.name} of {lacking.where} has no {slot[1]} in {slot[0]}, as the tensors that it joins "
+                "have, which leaves a gap; leave the optimizer out with --only model"
             )
-        if all(isinstance(value, Tensor) for value in found):
-            agreed = same([(f"{b.name} of {b.where}", b.slots[slot]) for b in holders.values()], what)
-            # One tensor under many names would be a tie, and an optimizer would count its step once for each.
-            return {key: copy(agreed) for key in weights}
-        if not all(alike(found[0], other) for other in found[1:]):
-            raise MismatchError(f"{what} differs between the tensors or ranks that the rule joins")
-        return dict.fromkeys(weights, found[0])
+    shaped = (isinstance(b.slots[slot], Tensor) and b.slots[slot].shape == b.weight.shape for b in holders.values())
+    if slot[1] != STEP and all(shaped):
+        return apply(dict(zip(holders, found, strict=True)), what, True)
+    is_untouched = len({id(tensor) for tensor in (*weights.values(), *(b.weight for b in inputs.values()))}) == 1
+    if rule.moves_elements and not is_untouched and any(tensor.numel > 1 for _, tensor in tensors_in(found)):
+        raise UnsupportedError(
+            f"{what} has neither its parameter's shape nor one element, so it cannot follow the rule; leave the "
+            "optimizer out with --only model"
+        )
+    if all(isinstance(value, Tensor) for value in found):
+        agreed = same([(f"{b.name} of {b.where}", b.slots[slot]) for b in holders.values()], what)
+        # One tensor under many names would be a tie, and an optimizer would count its step once for each.
+        return {key: copy(agreed) for key in weights}
+    if not all(alike(found[0], other) for other in found[1:]):
+        raise MismatchError(f"{what} differs between the tensors or ranks that the rule joins")
+    return dict.fromkeys(weights, found[0])
 
 
 def bundles_of(contents: Contents) -> dict[str, Bundle]:
@@ -164,10 +177,7 @@ def contents_with(bundles: Mapping[str, Bundle], like: Contents) -> Contents:
         # A master that the optimizer keeps up itself is marked so, and stays among its slots.
         marks = (entry for path, entry in like.originals.items() if path[::2] == (key, MASTER))
         if any(isinstance(mark, TensorEntry) and mark.origin != MASTER_ORIGIN for mark in marks):
-            for name, slots in optimizer.slots.items():
-                if isinstance(own := slots.get(MASTER), Tensor):
-                    path, parameter = (key, name, MASTER), name_of((MODEL, name))
-                    originals[path] = TensorEntry(path=path, parameter=parameter, dtype=own.dtype, shape=own.shape)
+            mark_own_masters(originals, key, optimizer)
     return replace(like, model=model, optimizers=optimizers, rest=dict(like.rest), originals=originals)
 
 
@@ -206,10 +216,7 @@ def alike(first: Any, second: Any) -> bool:
     if type(first) is not type(second):
         return False
     if isinstance(first, dict | list | tuple):
-        ours, theirs = (
-            dict(items_in(first)) or dict(enumerate(first)),
-            dict(items_in(second)) or dict(enumerate(second)),
-        )
+        ours, theirs = (one if isinstance(one, dict) else dict(enumerate(one)) for one in (first, second))
         return ours.keys() == theirs.keys() and all(alike(item, theirs[key]) for key, item in ours.items())
     return bool(first == second) or repr(first) == repr(second)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -15,32 +14,21 @@ from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import steps
 from waypost.reshard.spec.following import (
     Bundle,
-    Mapped,
+    InputKey,
     alike,
+    apply_rules,
     bundles_of,
     contents_with,
     note_lost_ties,
     unnamed_optimizers,
 )
-from waypost.reshard.spec.matching import (
-    Dealing,
-    Match,
-    active_rules,
-    check_all_used,
-    check_count,
-    find_rule,
-    side_of,
-    unmatched,
-)
+from waypost.reshard.spec.matching import Match, active_rules, check_all_used, find_rule, side_of, unmatched
 from waypost.reshard.spec.model import Rule, Seat, Spec, Split
-from waypost.reshard.spec.numbering import Numbering
+from waypost.reshard.spec.numbering import Dealing, Numbering, check_count
 from waypost.reshard.spec.parameters import Parameters
 from waypost.reshard.spec.patterns import Captures
 from waypost.reshard.spec.placement import Grid
 from waypost.reshard.spec.steps import Index
-
-# Which of the rule's stored patterns, which item of a stack, and which rank.
-_Input = tuple[int, Index, Seat]
 
 
 def from_stored(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> Contents:
@@ -119,27 +107,18 @@ class _Gathering:
         rules = active_rules(self._spec, self._values)
         matches = self._match(rules)
         self._renumber(matches)
-        instances: dict[tuple[Rule, object], tuple[Captures, dict[_Input, Bundle]]] = {}
-        for seat, bundle, (rule, which, captures) in matches:
-            index = tuple(int(captures.pop(key)) for key in rule.stack if key in captures)
-            _, inputs = instances.setdefault((rule, frozenset(captures.items())), (captures, {}))
-            inputs[which, index, seat] = bundle
         tied = []
-        made: dict[str, dict[object, list[Tensor]]] = {}
-        made_by = {rule: made.setdefault(self._grid.treatment(rule), {}) for rule in rules}
-        for (rule, _), (captures, inputs) in instances.items():
-            mapped = Mapped(rule, partial(self._apply, rule, captures), made_by[rule])
-            for name, bundle in mapped.carry(inputs).items():
-                if rule.tie:
-                    tied.append((rule, captures, bundle))
-                else:
-                    self._add(name, bundle, rule)
+        for rule, captures, name, bundle in apply_rules(matches, self._grid, self._apply):
+            if rule.tie:
+                tied.append((rule, captures, bundle))
+            else:
+                self._add(name, bundle, rule)
         self._numbering.check(rules, self._values, self._whole)
         ties = {name: owner for rank in self._ranks.values() for name, owner in rank.ties().items()}
         note_lost_ties(ties, self._bundles.values(), self._whole)
         self._tie(rules, tied)
         is_dealt = len(self._ranks) > 1 and any(number.over for number in self._spec.numbers.values())
-        if is_dealt or any(rule.stored_is_stacked for rule, _ in instances):
+        if is_dealt or any(match.rule.stored_is_stacked for match, _, _ in matches):
             self._bundles = self._numbering.in_order(self._bundles)
         return self._contents()
 
@@ -163,7 +142,7 @@ class _Gathering:
             if lacking := [rank.url for rank in ranks if rank.weights and key not in rank.optimizers]:
                 self._whole.note(f"{some_of(lacking, 4)} has no {key}, so what only it holds has no state there")
 
-    def _match(self, rules: list[Rule]) -> list[tuple[Seat, Bundle, Match]]:
+    def _match(self, rules: list[Rule]) -> list[tuple[Match, Seat, Bundle]]:
         matches, dropped = [], {}
         known: dict[str, Match | None] = {}
         for seat, contents in self._ranks.items():
@@ -177,7 +156,7 @@ class _Gathering:
                 if match.rule.drop:
                     dropped[name] = f"{match.rule.where} drops it"
                 else:
-                    matches.append((seat, bundle, match._replace(captures=dict(match.captures))))
+                    matches.append((match._replace(captures=dict(match.captures)), seat, bundle))
             plain = (name for name, value in contents.model.items() if name not in bundles and value is not None)
             dropped |= dict.fromkeys(plain, "it is no tensor, so no rule can carry it")
         check_all_used(rules, {match.rule for match in known.values() if match}, self._whole.url, stored=True)
@@ -185,9 +164,9 @@ class _Gathering:
             self._whole.leave(f"{MODEL}/{name}", why)
         return matches
 
-    def _renumber(self, matches: list[tuple[Seat, Bundle, Match]]) -> None:
+    def _renumber(self, matches: list[tuple[Match, Seat, Bundle]]) -> None:
         for name, number in self._spec.numbers.items():
-            having = [(seat, match.captures) for seat, _, match in matches if name in match.captures]
+            having = [(seat, match.captures) for match, seat, _ in matches if name in match.captures]
             if having and number.over and number.local:
                 dealing = Dealing(self._spec, number, self._grid.degrees)
                 found: dict[Seat, set[int]] = {block: set() for block in dealing.blocks}
@@ -209,7 +188,7 @@ class _Gathering:
             check_count(name, number, {int(captures[name]) for _, captures in having}, self._values, self._whole.url)
 
     def _apply(
-        self, rule: Rule, captures: Captures, inputs: Mapping[_Input, Tensor], what: str, is_slot: bool
+        self, rule: Rule, captures: Captures, inputs: Mapping[InputKey, Tensor], what: str, is_slot: bool
     ) -> dict[str, Tensor]:
         held: dict[tuple[int, Index], dict[Seat, Tensor]] = {}
         for (which, index, seat), tensor in inputs.items():
@@ -219,19 +198,14 @@ class _Gathering:
         if rule.flat:
             whole = steps.unflattened(rule.flat, joined[0, ()], self._values, what)
         else:
-            whole = self._rearranged(rule, captures, joined, what)
+            made = steps.through(rule, joined, self._values, what, reading=True)
+            self._numbering.count(rule, captures, [index for _, index in (*joined, *made)])
+            whole = {
+                self._numbering.name(rule.named[which], captures | dict(zip(rule.stack, index, strict=False))): tensor
+                for (which, index), tensor in made.items()
+            }
         dtype = None if is_slot else rule.cast[1]
         return {name: cast(tensor, dtype, what) if dtype else tensor for name, tensor in whole.items()}
-
-    def _rearranged(
-        self, rule: Rule, captures: Captures, stored: Mapping[tuple[int, Index], Tensor], what: str
-    ) -> dict[str, Tensor]:
-        made = steps.through(rule, stored, self._values, what, reading=True)
-        self._numbering.count(rule, captures, [index for _, index in (*stored, *made)])
-        return {
-            self._numbering.name(rule.named[which], captures | dict(zip(rule.stack, index, strict=False))): tensor
-            for (which, index), tensor in made.items()
-        }
 
     def _add(self, name: str, bundle: Bundle, rule: Rule) -> None:
         if (other := self._bundles.setdefault(name, bundle)) is not bundle:

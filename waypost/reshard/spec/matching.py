@@ -1,11 +1,10 @@
 """Which rule takes which name, and which rank holds which layer or expert."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import accumulate, product
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from waypost.errors import MismatchError, did_you_mean, some_of
-from waypost.reshard.spec.model import Number, Rule, Seat, Spec
+from waypost.reshard.spec.model import Rule, Spec
 from waypost.reshard.spec.parameters import Parameters
 from waypost.reshard.spec.patterns import Captures, Pattern
 
@@ -30,7 +29,7 @@ def find_rule(rules: Iterable[Rule], name: str, stored: bool) -> Match | None:
 
 
 def active_rules(spec: Spec, values: Parameters) -> list[Rule]:
-    return [rule for rule in spec.rules if rule.when is None or rule.when.holds(values)]
+    return [rule for rule in spec.rules if rule.when is None or rule.when.value(values, as_bool=True)]
 
 
 def unmatched(spec: Spec, names: Sequence[str], url: str, stored: bool) -> MismatchError:
@@ -57,51 +56,3 @@ def check_all_used(rules: Iterable[Rule], used: Collection[Rule], url: str, stor
                 f"{rule.where}: {url} has nothing named like {side[0].text}, which leaves a gap; if it need not, "
                 "give the rule `optional: true`"
             )
-
-
-def check_count(name: str, number: Number, found: Collection[int], values: Parameters, url: str) -> int:
-    """How many there are, once they are known to count from 0 without a gap."""
-    count = len(found)
-    if found and max(found) >= count:
-        gap = next(at for at in range(count) if at not in found)
-        raise MismatchError(f"{number.where}: {url} has no {name} {gap}, which leaves a gap")
-    if found and number.count and number.count.is_known(values) and (wanted := number.count.count(values)) != count:
-        raise MismatchError(
-            f"{number.where}: {url} has {count} of {name}, and `{number.count.text}` is {wanted}; is a file missing?"
-        )
-    return count
-
-
-class Dealing:
-    """How the values of one number lie in blocks, one for each position along its axes."""
-
-    def __init__(self, spec: Spec, number: Number, degrees: Sequence[int]) -> None:
-        self._number, self._indexes = number, [spec.ranks.index(axis) for axis in number.over]
-        self.blocks = list(product(*(range(degrees[index]) for index in self._indexes)))
-
-    def block_of(self, seat: Seat) -> Seat:
-        return tuple(seat[index] for index in self._indexes)
-
-    def given_sizes(self, values: Parameters) -> list[int] | None:
-        sizes = self._number.sizes
-        return sizes.counts(values, 0) if sizes and sizes.is_known(values) else None
-
-    def starts(self, sizes: Sequence[int]) -> Mapping[Seat, int]:
-        return dict(zip(self.blocks, accumulate(sizes, initial=0), strict=False))
-
-    def places(self, name: str, count: int, values: Parameters) -> list[tuple[dict[str, int], int]]:
-        """For each value, its positions and the number that it has there."""
-        number, blocks = self._number, len(self.blocks)
-        sizes = self.given_sizes(values) or [count // blocks] * blocks
-        if len(sizes) != blocks or sum(sizes) != count:
-            how = f"as {sizes}" if self.given_sizes(values) else "evenly"
-            hint = f"; --set {number.sizes.text}=A,B,... gives each its count" if number.sizes else ""
-            raise MismatchError(
-                f"{number.where}: {count} of {name} cannot be dealt {how} to {blocks} ({' x '.join(number.over)}){hint}"
-            )
-        starts = self.starts(sizes)
-        return [
-            (dict(zip(number.over, block, strict=True)), at if number.local else starts[block] + at)
-            for block, size in zip(self.blocks, sizes, strict=True)
-            for at in range(size)
-        ]

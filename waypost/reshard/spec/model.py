@@ -10,6 +10,7 @@ from waypost.reshard.spec.patterns import Pattern
 Seat = tuple[int, ...]
 
 REPLICATED, AVERAGED, UNIQUE, FIRST, LAST = "replicated", "averaged", "unique", "first", "last"
+PLACEMENTS = (REPLICATED, AVERAGED, UNIQUE, FIRST, LAST)
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Parameters:
 
     def require(self) -> None:
         for that, otherwise in self._spec.requirements:
-            if not that.holds(self):
+            if not that.value(self, as_bool=True):
                 found = {name: self._value(name) for name in that.names}
                 facts = ", ".join(f"{name} is {str(value)[:40]}" for name, value in found.items() if value is not None)
                 raise UnsupportedError(f"{that.where}: {otherwise}" + (f" ({facts})" if facts else ""))
@@ -75,9 +75,8 @@ class Parameters:
         except MissingParameterError as error:
             contents.made_config, contents.config_fault = {}, str(error)
         if side == "stored" and spec.files is not None:  # so that reading it back needs no --set
-            contents.made_config = self.recorded(spec.parameters) | (
-                contents.made_config if side in spec.config else {}
-            )
+            own = contents.made_config if side in spec.config else {}
+            contents.made_config = self.recorded(spec.parameters) | own
         contents.config = contents.config | contents.made_config
         for name, value in self._used.items():
             if spec.parameters[name].assumed and name not in self._given:
@@ -101,10 +100,8 @@ class Parameters:
         config = {}
         for key, value in template.items():
             if isinstance(value, IfKnown):
-                try:
+                with suppress(MissingParameterError):
                     config[key] = value.expression.value(self)
-                except MissingParameterError:
-                    continue
             elif isinstance(value, Expression):
                 config[key] = value.value(self)
             else:

@@ -13,19 +13,8 @@ from waypost.reshard.spec.model import IfKnown, Number, Parameter, Requirement, 
 from waypost.reshard.spec.patterns import Pattern, constraints_in
 from waypost.reshard.spec.rule_parsing import RULE_KEYS, RuleParser
 
-_KEYS = (
-    "about",
-    "include",
-    "files",
-    "ranks",
-    "weights",
-    "slots",
-    "parameters",
-    "numbers",
-    "require",
-    "config",
-    "rules",
-)
+_FILE_KEYS = ("files", "ranks", "weights", "slots")
+_KEYS = ("about", "include", *_FILE_KEYS, "parameters", "numbers", "require", "config", "rules")
 _PARAMETER_KEYS = ("from", "default", "assume", "layout", "fixed", "about")
 _MAX_RULES, _MAX_PARAMETERS, _MAX_AXES, _MAX_COMPARISONS = 1000, 256, 8, 200
 _HINTS = {

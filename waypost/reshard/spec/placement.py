@@ -121,9 +121,8 @@ class Grid(NamedTuple):
                 most = -(-units // count)
                 shares = [max(min(most, units - most * position), 0) for position in range(count)]
             else:
-                shares = [
-                    units // count + (position < units % count and bool(split.uneven)) for position in range(count)
-                ]
+                least, extra = divmod(units, count)
+                shares = [least + (position < extra and bool(split.uneven)) for position in range(count)]
             if len(shares) != count or sum(shares) * unit != section:
                 kind = f"{units} {split.units.text}" if split.units else f"{section} on axis {split.axis}"
                 how = f"as {shares}" if split.sizes else "evenly"

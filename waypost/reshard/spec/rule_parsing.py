@@ -6,19 +6,7 @@ from waypost.errors import UsageError, did_you_mean
 from waypost.reshard.model.arithmetic import float_named
 from waypost.reshard.spec.document import Node
 from waypost.reshard.spec.expressions import Expression
-from waypost.reshard.spec.model import (
-    AVERAGED,
-    FIRST,
-    LAST,
-    REPLICATED,
-    UNIQUE,
-    Flat,
-    Fuse,
-    Number,
-    Pad,
-    Rule,
-    Split,
-)
+from waypost.reshard.spec.model import PLACEMENTS, REPLICATED, UNIQUE, Flat, Fuse, Number, Pad, Rule, Split
 from waypost.reshard.spec.patterns import Pattern, constraints_in
 from waypost.universal_format.manifest import MAX_AXES
 
@@ -26,6 +14,7 @@ _STEPS = ("stack", "transpose", "fuse", "pad", "rotary", "cast", "flat")
 RULE_KEYS = ("stored", "name", "when", "optional", "drop", "tie", *_STEPS)
 _Fields = Mapping[str, Node]
 _MAX_NAMES = 64
+_SPLIT_HINT = "write a split as {split: 0}, with the axis that it cuts"
 _HINTS = {
     **dict.fromkeys(("from", "source", "src", "match", "pattern"), "`stored:` is what the layout calls the tensor"),
     **dict.fromkeys(("to", "target", "dst", "rename", "whole"), "`name:` is what the whole tensor is called"),
@@ -138,12 +127,10 @@ class RuleParser:
     def _placement(self, node: Node) -> str | Split:
         if not node.is_mapping:
             if node.text().startswith(("split", "shard", "frag", "col", "row")) or node.text().isdecimal():
-                node.fail("write a split as {split: 0}, with the axis that it cuts")
-            return node.choice((REPLICATED, AVERAGED, UNIQUE, FIRST, LAST))
-        fields = node.pairs(
-            ("split", "sections", "units", "sizes", "uneven"),
-            dict.fromkeys(("axis", "dim", "shard"), "write a split as {split: 0}, with the axis that it cuts"),
-        )
+                node.fail(_SPLIT_HINT)
+            return node.choice(PLACEMENTS)
+        hints = dict.fromkeys(("axis", "dim", "shard"), _SPLIT_HINT)
+        fields = node.pairs(("split", "sections", "units", "sizes", "uneven"), hints)
         if "split" not in fields or fields.keys() >= {"sizes", "uneven"}:
             node.fail("a split needs `split:` with its axis, and takes `sizes` or `uneven` but not both")
         uneven = fields["uneven"].choice(("front", "chunk", "any")) if "uneven" in fields else None
@@ -172,8 +159,7 @@ class RuleParser:
             shapes = {name: Expression(shape, self._parameters) for name, shape in fields["shapes"].pairs().items()}
         else:
             shapes = Expression(fields["shapes"], self._parameters)
-        align, multiple, each = (self._expression(fields, key) for key in ("align", "multiple", "each"))
-        return Flat(shapes, align, multiple, each)
+        return Flat(shapes, *(self._expression(fields, key) for key in ("align", "multiple", "each")))
 
     def _expression(self, fields: _Fields, key: str) -> Expression | None:
         return Expression(fields[key], self._parameters) if key in fields else None

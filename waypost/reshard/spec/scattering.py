@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from math import prod
 from typing import Any
@@ -14,27 +13,24 @@ from waypost.reshard.model.arithmetic import cast, same
 from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import steps
-from waypost.reshard.spec.following import Bundle, Mapped, bundles_of, contents_with, note_lost_ties, unnamed_optimizers
-from waypost.reshard.spec.matching import (
-    Dealing,
-    Match,
-    active_rules,
-    check_all_used,
-    check_count,
-    find_rule,
-    unmatched,
+from waypost.reshard.spec.following import (
+    Bundle,
+    InputKey,
+    apply_rules,
+    bundles_of,
+    contents_with,
+    note_lost_ties,
+    unnamed_optimizers,
 )
+from waypost.reshard.spec.matching import Match, active_rules, check_all_used, find_rule, unmatched
 from waypost.reshard.spec.model import Rule, Seat, Spec
-from waypost.reshard.spec.numbering import Numbering
+from waypost.reshard.spec.numbering import Dealing, Numbering, check_count
 from waypost.reshard.spec.parameters import Parameters
 from waypost.reshard.spec.patterns import Captures
 from waypost.reshard.spec.placement import Grid
 from waypost.reshard.spec.steps import Index
 
 _MAX_STORED_TENSORS = 1 << 20
-
-# Which of the rule's whole patterns and which item of a stack; or a member of a flat buffer.
-_Input = tuple[int, Index] | str
 
 
 def to_stored(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> Contents:
@@ -72,29 +68,27 @@ class _Scattering:
         self._rules = active_rules(self._spec, self._values)
         matches = self._match()
         copies = self._tie(matches)
-        self._number([*matches.items(), *copies])
-        instances: dict[tuple[Rule, object], tuple[Captures, dict[_Input, Bundle]]] = {}
-        for name, (rule, which, found) in [*matches.items(), *copies]:
-            captures = {} if rule.flat else dict(found)
-            index = tuple(int(captures.pop(key)) for key in rule.stack if key in captures)
-            _, inputs = instances.setdefault((rule, frozenset(captures.items())), (captures, {}))
-            inputs[name if rule.flat else (which, index)] = self._bundles[name]
-        made: dict[str, dict[object, list[Tensor]]] = {}
-        made_by = {rule: made.setdefault(self._grid.treatment(rule), {}) for rule in self._rules}
-        for (rule, _), (captures, inputs) in instances.items():
-            mapped = Mapped(rule, partial(self._apply, rule, captures), made_by[rule])
-            for (seat, name), bundle in mapped.carry(inputs).items():
-                self._add(seat, name, bundle, rule)
+        named = [*matches.items(), *copies]
+        self._number(named)
+        # The members of a flat buffer all match one pattern, so their names tell them apart.
+        tagged = [(match, name if match.rule.flat else None, self._bundles[name]) for name, match in named]
+        for rule, _, (seat, name), bundle in apply_rules(tagged, self._grid, self._apply):
+            self._add(seat, name, bundle, rule)
         self._numbering.check(self._rules, self._values, self._contents)
         ties = self._contents.ties()
         for held in self._ranks.values():
             note_lost_ties(ties, held.values(), self._contents)
-        if any(rule.stack and not rule.stored_is_stacked for rule, _ in instances):
+        if any(match.rule.stack and not match.rule.stored_is_stacked for _, match in named):
             self._ranks = {seat: self._numbering.in_order(held) for seat, held in self._ranks.items()}
         return self._contents_of_ranks()
 
     def _match(self) -> dict[str, Match]:
-        contents, members = self._contents, self._flat_members()
+        contents = self._contents
+        members = {
+            rule: steps.flat_shapes(rule.flat, self._values)
+            for rule in self._rules
+            if rule.flat and (rule.flat.parameter is None or self._values.knows(rule.flat.parameter))
+        }
         found = {name: self._rule_for(name, members) for name in self._bundles}
         if strays := [name for name, match in found.items() if match is None]:
             raise unmatched(self._spec, strays, contents.url, stored=False)
@@ -108,20 +102,9 @@ class _Scattering:
         for rule in self._rules:
             if rule.flat and rule.flat.parameter and rule not in members:
                 # Nothing says what the buffer holds, so it takes what the rule matches, and records that.
-                shapes = {
-                    name: list(self._bundles[name].weight.shape) for name in matches if matches[name].rule is rule
-                }
-                self._values.assign(rule.flat.parameter, shapes)
+                taken = [name for name in matches if matches[name].rule is rule]
+                self._values.assign(rule.flat.parameter, {one: list(self._bundles[one].weight.shape) for one in taken})
         return matches
-
-    def _flat_members(self) -> dict[Rule, Mapping[str, object]]:
-        members: dict[Rule, Mapping[str, object]] = {}
-        for rule in self._rules:
-            if rule.flat is None:
-                continue
-            if rule.flat.parameter is None or self._values.knows(rule.flat.parameter):
-                members[rule] = steps.flat_shapes(rule.flat, self._values)
-        return members
 
     def _rule_for(self, name: str, members: Mapping[Rule, Mapping[str, object]]) -> Match | None:
         for rule in self._rules:
@@ -167,15 +150,17 @@ class _Scattering:
                 self._places[name] = Dealing(self._spec, number, self._grid.degrees).places(name, count, self._values)
 
     def _apply(
-        self, rule: Rule, captures: Captures, inputs: Mapping[Any, Tensor], what: str, is_slot: bool
+        self, rule: Rule, captures: Captures, inputs: Mapping[InputKey, Tensor], what: str, is_slot: bool
     ) -> dict[tuple[Seat, str], Tensor]:
         if not is_slot and (dtype := rule.cast[0]):
             inputs = {key: cast(tensor, dtype, what) for key, tensor in inputs.items()}
         if rule.flat:
-            made: dict[tuple[int, Index], Tensor] = {(0, ()): steps.flattened(rule.flat, inputs, self._values, what)}
+            members = {name: tensor for (_, _, name), tensor in inputs.items()}
+            made: dict[tuple[int, Index], Tensor] = {(0, ()): steps.flattened(rule.flat, members, self._values, what)}
         else:
-            made = steps.through(rule, inputs, self._values, what, reading=False)
-            self._numbering.count(rule, captures, [index for _, index in (*inputs, *made)])
+            whole = {(which, index): tensor for (which, index, _), tensor in inputs.items()}
+            made = steps.through(rule, whole, self._values, what, reading=False)
+            self._numbering.count(rule, captures, [index for _, index in (*whole, *made)])
         dealt: dict[tuple[Seat, str], Tensor] = {}
         for (which, index), tensor in made.items():
             local, fixed = captures | dict(zip(rule.stack, index, strict=False)), dict[str, int]()
