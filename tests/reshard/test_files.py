@@ -85,7 +85,7 @@ def torch_of(lazy):
 
 
 def write(path, segments):
-    """Zeros are left as holes."""
+    """Write the segments to a file, leaving all-zero tensors as holes."""
     crcs = []
     with open(path, "wb") as file:
         for segment in segments:

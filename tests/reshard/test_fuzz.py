@@ -28,7 +28,7 @@ from waypost.errors import CorruptError, UnsupportedError, WaypostError
 from waypost.reshard.files import plain as plain_module
 from waypost.reshard.files import unpickling
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.pickling import Call, Named, Persistent, pickled
+from waypost.reshard.files.pickling import Call, PersistentId, PickleGlobal, pickled
 from waypost.reshard.files.plain import plain
 from waypost.reshard.files.safetensors import read_safetensors
 from waypost.reshard.files.torch_archive import read_pickle, read_torch
@@ -137,7 +137,7 @@ def small_state(**options):
 
 
 def survives(attempt):
-    """Whether it gave a result."""
+    """True if `attempt` gave a result, and False if it raised one of waypost's specific errors."""
     try:
         attempt()
     except WaypostError as error:
@@ -149,7 +149,7 @@ def survives(attempt):
 
 
 def use(path, read=read_torch):
-    """All that a conversion does with what a file holds."""
+    """Do everything with the file that a conversion would do."""
     found = plain(read(Folder(open_storage(path.parent)), path.name), (), Contents("", path.name))
     for _, tensor in tensors_in(found):
         tensor.read()
@@ -251,11 +251,11 @@ def calls(marker):
         "getattr": b"cbuiltins\ngetattr\n" + importer + b"\x8c\x05mkdir\x86R" + pickled((str(marker),))[2:-1] + b"R",
         "stack global": b"\x8c\x03_io\x8c\x06FileIO\x93" + pickled((str(marker), "w"))[2:-1] + b"R",
         "module": pickled(Call("leaves_a_marker.Thing"))[2:-1],
-        "name alone": pickled(Named("leaves_a_marker.Thing"))[2:-1],
-        "tensor type": pickled(Call("torch._tensor._rebuild_from_type_v2", (Named("os.mkdir"), 0, (str(marker),), {})))[
-            2:-1
-        ],
-        "factory": pickled(Call("collections.defaultdict", (Named("leaves_a_marker.Thing"),)))[2:-1],
+        "name alone": pickled(PickleGlobal("leaves_a_marker.Thing"))[2:-1],
+        "tensor type": pickled(
+            Call("torch._tensor._rebuild_from_type_v2", (PickleGlobal("os.mkdir"), 0, (str(marker),), {}))
+        )[2:-1],
+        "factory": pickled(Call("collections.defaultdict", (PickleGlobal("leaves_a_marker.Thing"),)))[2:-1],
     }
 
 
@@ -274,7 +274,7 @@ def test_a_pickle_runs_nothing_and_passes_no_call_on(tmp_path, monkeypatch, name
     assert not [opcode for opcode, _, _ in pickletools.genops(written) if "GLOBAL" in opcode.name]
     assert not marker.exists()
     assert "leaves_a_marker" not in sys.modules
-    # The witness works: the standard unpickler does leave the marker.
+    # Check the test itself: the standard unpickler does create the marker.
     with suppress(Exception):
         made = pickle.loads(call + b".")
         getattr(made, "wait", getattr(made, "close", int))()
@@ -297,7 +297,7 @@ def repeated(function, argument):
 
 
 def expanded(*shapes):
-    storage = Persistent(("storage", Named("torch.FloatStorage"), "0", "cpu", 12))
+    storage = PersistentId(("storage", PickleGlobal("torch.FloatStorage"), "0", "cpu", 12))
     views = [Call("torch._utils._rebuild_tensor_v2", (storage, 0, shape, (0,) * len(shape))) for shape in shapes]
     return pickled(views)[2:-1]
 
@@ -328,7 +328,9 @@ BOMBS = {
     "declared text": b"\x8d" + struct.pack("<Q", 1 << 60),
     "declared bytearray": b"\x96" + struct.pack("<Q", 1 << 40),
     "long integer": b"\x8b" + text(100_000)[1:],
-    "declared storage": pickled(Persistent(("storage", Named("torch.FloatStorage"), "0", "cpu", 1 << 40)))[2:-1],
+    "declared storage": pickled(PersistentId(("storage", PickleGlobal("torch.FloatStorage"), "0", "cpu", 1 << 40)))[
+        2:-1
+    ],
     "expanded tensor": expanded((1 << 20, 1 << 20)),
     "many expanded tensors": expanded(*((size, 1 << 20) for size in range(1, 50))),
 }

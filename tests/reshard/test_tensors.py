@@ -122,7 +122,7 @@ def test_any_chain_reads_as_numpy_computes_it(extents, data):
         patch.setattr(stored, "SLAB_BYTES", slab)
         patch.setattr(tensors, "_RUN_BYTES", run)
         patch.setattr(stored, "_LOCAL_GAP_BYTES", gap - 8)
-        patch.setattr(stored, "_NOTED_BYTES", noted)
+        patch.setattr(stored, "_MIN_KEPT_CRC_BYTES", noted)
         assert np.array_equal(lazy.read().view(true.dtype), true)
         box = draw_box(draw, true.shape, 1)
         wanted = true[(*box.slices(), ...)]

@@ -14,7 +14,7 @@ _names = count()
 
 
 def indexed(**shapes):
-    """`_` in a name stands for a dot."""
+    """Tensors of the given shapes whose elements all differ. `_` in a name stands for a dot."""
     return indexed_as({name.replace("_", "."): shape for name, shape in shapes.items()})
 
 
@@ -27,7 +27,7 @@ def indexed_as(shapes):
 
 
 def trained(model, **rest):
-    """A state as a training script saves it. Of tied names, the optimizer has the first."""
+    """A state as a training script saves it. The optimizer lists a tied weight under its first name."""
     model = _packed(model)
     names = list({id(tensor): name for name, tensor in reversed(model.items())}.values())
     names = [name for name in model if name in names]
@@ -99,7 +99,7 @@ def _ties(model):
 
 
 def gathered(folder, text, files, **options):
-    """The whole state of these files, and the report."""
+    """Read rank files through a spec. Returns the whole state and the report."""
     source, target = save(folder / f"in{next(_names)}", files), folder / f"out{next(_names)}.pt"
     spec = spec_in(folder, text)
     try:
@@ -111,7 +111,7 @@ def gathered(folder, text, files, **options):
 
 
 def scattered(folder, text, state, only=(), **settings):
-    """The files that a whole state becomes, and the report."""
+    """Write a whole state through a spec. Returns the rank files and the report."""
     source, target = save(folder / f"in{next(_names)}", {"whole.pt": state}), folder / f"out{next(_names)}"
     spec = spec_in(folder, text)
     if "files:" not in text:
@@ -122,7 +122,7 @@ def scattered(folder, text, state, only=(), **settings):
 
 
 def assert_both_ways(folder, text, whole, stored, config=None, **settings):
-    """Each direction starts from a truth and ends at one. `stored` has each file's model."""
+    """Check reading and writing against independently built states. `stored` has each file's model."""
     rest = {"config": config} if config else {}
     files = {path: trained(model, **rest) for path, model in stored.items()}
     found, _ = gathered(folder, text, files, settings=settings)

@@ -175,7 +175,7 @@ ONE_RANK = {
 
 
 @pytest.mark.parametrize("case", ONE_RANK)
-def test_steps(tmp_path, case):
+def test_transforms(tmp_path, case):
     rule, whole, stored = ONE_RANK[case]
     assert_both_ways(tmp_path, f"rules: [{rule}]", whole, {"one.pt": stored})
 
@@ -277,7 +277,7 @@ def test_experts_over_ranks_within_stages(tmp_path, is_stacked):
     assert_both_ways(tmp_path, spec, whole, stored, pp=2, ep=2)
 
 
-def test_a_whole_stack_of_layers_is_dealt_to_stages(tmp_path):
+def test_a_whole_stack_of_layers_is_distributed_to_stages(tmp_path):
     layers = layers_of(4)
     whole = {part: torch.stack([layers[f"l.{at}.{part}"] for at in range(4)]) for part in ("w", "norm")}
     spec = 'files: "r{pp}.pt"\nnumbers: {l: {over: pp}}\nrules: [{stored: "l.{l}.{p}", name: "{p}", stack: l}]'
@@ -314,7 +314,7 @@ def test_cast_leaves_the_slots_their_dtype(tmp_path):
     assert_equal(by_name(written["one.pt"])[0], by_name(trained({"w": Q / 7}))[0])
 
 
-def test_drop_is_in_the_account(tmp_path):
+def test_drop_is_in_the_report(tmp_path):
     spec, state = 'rules: [{stored: "{x}.cache", drop: true}, {stored: w}]', trained({"a.cache": K, "w": Q})
     (found, read), (written, wrote) = gathered(tmp_path, spec, {"one.pt": state}), scattered(tmp_path, spec, state)
     for result, report in ((found, read), (written["one.pt"], wrote)):

@@ -1,4 +1,4 @@
-"""The files of a source, by paths that cannot lead out of it."""
+"""Reads the files of a source checkpoint, refusing paths that lead out of it."""
 
 import json
 import posixpath
@@ -13,7 +13,7 @@ _UTF16_BOMS = (b"\xff\xfe", b"\xfe\xff")
 
 
 def decode_text(data: bytes, where: str) -> str:
-    """As editors save it: UTF-8 or UTF-16, with or without a BOM, and with any line ends."""
+    """Decode text as editors save it: UTF-8 or UTF-16, with or without a BOM, and with any line ends."""
     refuse_lfs_pointer(data, where)
     try:
         text = data.decode("utf-16" if data.startswith(_UTF16_BOMS) else "utf-8-sig")
@@ -33,11 +33,13 @@ def decode_json(data: bytes, where: str) -> Any:
 
 
 class Folder:
+    """A folder of a source. Its subfolders share its `checks_crc` and `stamps`."""
+
     def __init__(self, storage: Storage, path: str = "", parent: "Folder | None" = None, crc: bool = True) -> None:
         self.storage, self.path = storage, path
         # Whether the checksums that archives carry are compared.
         self.checks_crc: bool = parent.checks_crc if parent else crc
-        # Every file that was looked at, as it was then.
+        # The size and version of each file when it was first used, by path, to detect a source that changes.
         self.stamps: dict[str, tuple[int, str]] = parent.stamps if parent else {}
         self._names: list[str] | None = None
 
@@ -49,7 +51,7 @@ class Folder:
         return self.storage.describe(self.path_of(file))
 
     def path_of(self, file: str) -> str:
-        """Names come from index files, which anyone may have written."""
+        """The storage path of `file`. The name is checked, since it may come from an untrusted index file."""
         is_text = isinstance(file, str) and file.encode(errors="ignore").decode() == file and "\0" not in file
         if not is_text or not file or file.startswith("/") or ".." in file.split("/"):
             shown = repr(file[:200]) if isinstance(file, str) else f"a {type(file).__name__}"
@@ -60,7 +62,7 @@ class Folder:
         return Folder(self.storage, self.path_of(name), self)
 
     def names(self) -> list[str]:
-        """Its files and folders; none if it is missing or a file."""
+        """The names of the files and folders in it; [] if the path is missing or is a file."""
         if self._names is None:
             is_file = "://" not in self.storage.url and posixpath.isfile(self.url)
             self._names = [] if is_file else sorted(self.storage.list(self.path))
@@ -72,7 +74,7 @@ class Folder:
         return self.stamps[path][0]
 
     def read(self, file: str, start: int = 0, nbytes: int | None = None) -> bytes:
-        """Without `nbytes` the whole of a small file. The size is checked before anything is allocated."""
+        """Read a range, or without `nbytes` a whole small file. The size is checked before anything is allocated."""
         size = self.size(file)
         if nbytes is None and size > MAX_TEXT_BYTES:
             raise CorruptError(f"{self.describe(file)} has {size} bytes; such a file has at most {MAX_TEXT_BYTES}")

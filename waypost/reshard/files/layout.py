@@ -1,4 +1,4 @@
-"""A file that is yet to be written. Its size is known beforehand, so any range of it can be made on its own."""
+"""A file to write, as a list of segments. All sizes are known in advance, so any range can be written on its own."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -12,9 +12,9 @@ class Data(NamedTuple):
     """A tensor's elements, row-major. It must begin at a multiple of its item size."""
 
     tensor: Tensor
-    # Whether a `Late` needs its CRC-32.
+    # Whether a later `CrcSegment` needs the CRC-32 of these bytes.
     crc: bool = False
-    # If not 0, the XXH3 checksums of blocks of this size are kept for the closing files.
+    # If not 0, the XXH3 checksum of each block of this size is computed, and passed to `Output.closing`.
     block_bytes: int = 0
 
     @property
@@ -23,7 +23,7 @@ class Data(NamedTuple):
 
 
 class Late(NamedTuple):
-    """Bytes that depend on the CRC-32s of each `Data` with `crc` since the `Late` before."""
+    """Bytes that `make` builds from the CRC-32 of each `TensorSegment` with `crc` since the previous `CrcSegment`."""
 
     nbytes: int
     make: Callable[[list[int]], bytes]
@@ -42,7 +42,7 @@ class File:
 
     @cached_property
     def starts(self) -> list[int]:
-        """Of each segment, and then the file's end."""
+        """The offset of each segment, followed by the file's size."""
         return list(accumulate(map(size_of, self.segments), initial=0))
 
     @property

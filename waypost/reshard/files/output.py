@@ -1,4 +1,4 @@
-"""What a target format makes of some contents: files of known size, and the small ones that complete them."""
+"""What a target format plans to write: large files of known size, and the small ones that complete the checkpoint."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,17 +10,19 @@ from waypost.universal_format.boxes import Box
 
 
 class Band(NamedTuple):
-    """A box that is read once and becomes several files."""
+    """A box of a tensor that is read once and encoded as several files, such as a row of Zarr chunks."""
 
     key: str
     tensor: Tensor
     box: Box
-    # From its elements to those files and a digest.
+    # Takes the box's elements, and returns each file's path and bytes, and a digest.
     encode: Callable[[Array], tuple[list[tuple[str, memoryview]], str]]
 
 
 class Digests(NamedTuple):
-    # By file: the checksums of the blocks of each `Data` that asks for them, in order.
+    """The checksums that were computed while writing, for `Output.closing`."""
+
+    # By file: the block checksums of each `TensorSegment` that has `block_bytes`, in order.
     blocks: Mapping[str, bytes]
     # By key, in the order of the bands.
     bands: Mapping[str, Sequence[str]]
@@ -28,18 +30,18 @@ class Digests(NamedTuple):
 
 @dataclass
 class Output:
-    """The same contents must give the same files and bands in any process; only `closing` may read a clock."""
+    """A target's plan. The same contents must give the same plan in any process; only `closing` may read a clock."""
 
     files: list[File]
-    # Written once all else is durable. The last one is what makes the target look complete to its readers.
+    # Returns the files to write once all others are durable. The last of them marks the target as complete.
     closing: Callable[[Digests], Sequence[tuple[str, bytes]]] = lambda _: ()
     bands: list[Band] = field(default_factory=list)
-    # The target is the one file itself, whose path then plays no part.
+    # The target's URL names the only file, so that file's `path` is ignored.
     single_file: bool = False
-    # The files that `closing` writes, so that what is in their way shows before any work. Those in a folder that
-    # only this output can have may be left out.
+    # The paths that `closing` writes, so that a clash with existing files shows before any work. Paths in a
+    # folder that only this output can have may be left out.
     closing_paths: Sequence[str] = ()
-    # For a spec's ranks: what the files of any number of them are called, as a regular expression for each level.
+    # For a spec with ranks: a regular expression for each path level, matching the files of any number of ranks.
     rank_files: str | None = None
 
     @property
@@ -48,5 +50,5 @@ class Output:
 
     @classmethod
     def closed_by(cls, files: list[File], closing: Sequence[tuple[str, bytes]]) -> "Output":
-        """For closing files that do not depend on what was written."""
+        """An output whose closing files do not depend on the digests."""
         return cls(files, lambda _: closing, closing_paths=[path for path, _ in closing])

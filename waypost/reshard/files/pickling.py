@@ -1,6 +1,6 @@
-"""Writing a pickle that names classes which are not installed here, in the opcodes that torch's safe loader takes.
+"""Writes pickles that name classes which are not installed here, using only opcodes that `weights_only` accepts.
 
-A `Record` that was read from a file is never written: its call would then run in whoever loads our output.
+An `OpaqueObject` that was read from a file is never written: its call would run in whoever loads the output.
 """
 
 import re
@@ -22,7 +22,7 @@ from waypost.universal_format.values import DeviceName, DTypeName, Size
 _MAX_RANGE = 1 << 20
 
 
-class Named(NamedTuple):
+class PickleGlobal(NamedTuple):
     """A class, function or constant, by its dotted name."""
 
     name: str
@@ -34,28 +34,28 @@ class Call(NamedTuple):
 
 
 class Instance:
-    """An object that is made without its constructor, and then given its state. It can be a key."""
+    """An object that is created without its constructor and then given `state`. It is hashable, so it can be a key."""
 
     def __init__(self, name: str, state: Any) -> None:
         self.name, self.state = name, state
 
 
-class Persistent(NamedTuple):
+class PersistentId(NamedTuple):
     key: Any
 
 
 def pickled(value: Any, for_tensor: Callable[[Tensor], Any] | None = None) -> bytes:
-    """`for_tensor` gives what is written in a tensor's place."""
+    """Pickle `value` with protocol 2. `for_tensor` returns what to write in place of each tensor."""
     pickler = _Pickler(for_tensor)
     pickler.write(value)
     return b"".join([b"\x80\x02", *pickler.parts, b"."])
 
 
-def _dtype(name: DTypeName) -> Named:
-    """It may come from a manifest, and must not name anything else of torch's."""
+def _dtype(name: DTypeName) -> PickleGlobal:
+    """Check the name first: it may come from an untrusted manifest, and must not refer to anything else in torch."""
     if name not in DTYPES and not re.fullmatch(r"(q?u?int|bits)[0-9x]{1,4}", name):
         raise UnsupportedError(f"{name[:80]!r} is no dtype of torch's")
-    return Named(f"torch.{name}")
+    return PickleGlobal(f"torch.{name}")
 
 
 def _listed(numbers: range) -> list[int]:
@@ -103,7 +103,7 @@ class _Pickler:
             self._marked(b"", value, b"t")
         elif kind is list:
             self._marked(b"]", value, b"e")
-        elif kind is Named:
+        elif kind is PickleGlobal:
             self._name(value.name)
         elif kind is Call:
             self._name(value.name)
@@ -113,7 +113,7 @@ class _Pickler:
             add(b")\x81")
             self.write(value.state)
             add(b"b")
-        elif kind is Persistent:
+        elif kind is PersistentId:
             self.write(value.key)
             add(b"Q")
         elif kind in _AS_CALLS:

@@ -1,4 +1,4 @@
-"""From what a pickle held to plain containers and values, of bounded size and with no record of a call left."""
+"""Turns unpickled objects into plain containers and values of bounded size, with no `OpaqueObject` left in them."""
 
 from argparse import Namespace
 from pathlib import PosixPath
@@ -18,12 +18,12 @@ _SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
 def plain(value: Any, path: Path, contents: Contents) -> Any:
-    """An object of an unknown class becomes a dict of its class's name and its data, which `contents` notes."""
-    cleaner = _Cleaner(contents.url)
-    cleaned = cleaner.clean(value, path, 0)
-    for kind, where in cleaner.unknown.items():
+    """Return a plain copy. An object of an unknown class becomes a dict of its class name and data, with a note."""
+    sanitizer = _Sanitizer(contents.url)
+    cleaned = sanitizer.clean(value, path, 0)
+    for kind, where in sanitizer.unknown.items():
         contents.note(f"{where} holds a {kind[:100]}, which is kept as plain data; its class was not run")
-    if cleaner.has_stream:
+    if sanitizer.has_stream:
         contents.note("what was saved as an io.BytesIO, as some extra state is, is kept as its bytes")
     return cleaned
 
@@ -41,18 +41,18 @@ def _is_key(cleaned: Any) -> bool:
     return all(type(part) in _SCALARS or type(part) is bytes for part in parts)
 
 
-class _Cleaner:
+class _Sanitizer:
     def __init__(self, url: str) -> None:
         self._url, self._left = url, MAX_ITEMS
         self._open: set[int] = set()
         # Each unknown class, and where it was first seen.
         self.unknown: dict[str, str] = {}
         self.has_stream = False
-        # Tensors so far, and the characters in the keys above the item in hand.
+        # The number of tensors seen so far, and the total length of the keys above the current item.
         self._tensors = self._name_chars = 0
 
     def clean(self, value: Any, path: Path, depth: int) -> Any:
-        # One object may stand in many places, so a small pickle can describe an endless tree.
+        # A pickle can refer to one object many times, so a small file can describe a huge tree.
         self._left -= 1 + _size_of(value) // 64 + self._name_chars // 256
         if self._left < 0 or depth > _MAX_NESTING:
             raise CorruptError(
@@ -116,6 +116,6 @@ class _Cleaner:
             self._name_chars -= chars
         if self._tensors > tensors:
             keys = [key if type(key) in (str, int) else str(key) for key in keys]
-        if len(set(keys)) < len(keys):  # objects as keys have no names to tell them apart
+        if len(set(keys)) < len(keys):  # keys that were objects can become equal
             return list(zip(keys, items, strict=True))
         return with_items(value, dict(zip(keys, items, strict=True)))

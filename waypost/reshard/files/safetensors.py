@@ -1,7 +1,7 @@
 """safetensors files, read lazily and laid out for writing."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
@@ -10,11 +10,11 @@ from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import Data, Segment
 from waypost.reshard.files.stored import Extent, Stored
 from waypost.reshard.model.tensors import Tensor
+from waypost.universal_format.data_file import METADATA_KEY, HeaderEntry, encode_header
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.git_lfs import refuse_lfs_pointer
 from waypost.universal_format.rank_index import MAX_HEADER_BYTES
 
-_METADATA = "__metadata__"
 _NEWER_LABELS = {"float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e8m0fnu": "F8_E8M0"}
 _PACKED, _PACKED_LABEL = "float4_e2m1fn_x2", "F4"
 _LABELS = {name: dtype.label for name, dtype in DTYPES.items() if dtype.labels_per_item == 1} | _NEWER_LABELS
@@ -22,18 +22,12 @@ _LABELS[_PACKED] = _PACKED_LABEL
 _DTYPES = {label: name for name, label in _LABELS.items()}
 
 
-class _Place(msgspec.Struct):
-    dtype: str
-    shape: list[int]
-    data_offsets: tuple[Annotated[int, msgspec.Meta(ge=0)], int]
-
-
 def is_safetensors(head: bytes) -> bool:
     return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES
 
 
 def read_safetensors(folder: Folder, file: str) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Its tensors and its metadata."""
+    """The file's lazy tensors by name, and its metadata."""
     where = folder.describe(file)
     head = folder.read(file, 0, max(min(folder.size(file), 64), 9))
     refuse_lfs_pointer(head, where)
@@ -42,8 +36,8 @@ def read_safetensors(folder: Folder, file: str) -> tuple[dict[str, Tensor], dict
     start = 8 + int.from_bytes(head[:8], "little")
     try:
         header = msgspec.json.decode(folder.read(file, 8, start - 8), type=dict[str, Any])
-        metadata = msgspec.convert(header.pop(_METADATA, None) or {}, dict[str, str])
-        places = msgspec.convert(header, dict[str, _Place])
+        metadata = msgspec.convert(header.pop(METADATA_KEY, None) or {}, dict[str, str])
+        places = msgspec.convert(header, dict[str, HeaderEntry])
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise CorruptError(f"{where} is malformed: {str(error)[:200]}") from None
     tensors: dict[str, Tensor] = {}
@@ -60,12 +54,12 @@ def read_safetensors(folder: Folder, file: str) -> tuple[dict[str, Tensor], dict
     return {name: tensors[name] for name in places}, metadata
 
 
-def _tensor(extent: Extent, name: str, place: _Place) -> Tensor:
+def _tensor(extent: Extent, name: str, place: HeaderEntry) -> Tensor:
     if place.dtype not in _DTYPES:
         where = extent.folder.describe(extent.file)
         raise UnsupportedError(f"{name[:200]} in {where} has the dtype {place.dtype[:20]!r}, which torch lacks")
     shape = place.shape
-    if place.dtype == _PACKED_LABEL and shape:  # the header counts values, and torch pairs of them
+    if place.dtype == _PACKED_LABEL and shape:  # the header counts 4-bit values, and torch counts pairs
         if shape[-1] % 2:
             raise UnsupportedError(f"{name[:200]!r} in {extent.folder.describe(extent.file)} has half a byte in a row")
         shape = [*shape[:-1], shape[-1] // 2]
@@ -74,21 +68,20 @@ def _tensor(extent: Extent, name: str, place: _Place) -> Tensor:
 
 def safetensors_segments(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Segment]:
     places: dict[str, Any] = dict.fromkeys(tensors)
-    # There may be no gaps, so only this order keeps every tensor aligned.
+    # The format allows no gaps, so only putting the widest dtypes first keeps every tensor aligned.
     order, end = sorted(tensors, key=lambda name: -tensors[name].itemsize), 0
     for name in order:
         tensor, shape = tensors[name], list(tensors[name].shape)
-        if tensor.dtype not in _LABELS or name == _METADATA or (tensor.dtype == _PACKED and not shape):
+        if tensor.dtype not in _LABELS or name == METADATA_KEY or (tensor.dtype == _PACKED and not shape):
             raise UnsupportedError(f"safetensors cannot hold {name} ({tensor}); convert to zarr, sharded or torch")
         if tensor.dtype == _PACKED:
             shape[-1] *= 2
-        places[name] = _Place(_LABELS[tensor.dtype], shape, (end, end + tensor.nbytes))
+        places[name] = HeaderEntry(_LABELS[tensor.dtype], shape, (end, end + tensor.nbytes))
         end += tensor.nbytes
     try:
-        header = msgspec.json.encode({_METADATA: {"format": "pt", **(metadata or {})}, **places})
+        header = encode_header(places, metadata)
     except UnicodeEncodeError as error:
         raise UnsupportedError(f"safetensors cannot hold {error.object[:200]!r}, which is no valid text") from None
-    header += b" " * (-(8 + len(header)) % 64)
-    if len(header) > MAX_HEADER_BYTES:
+    if len(header) - 8 > MAX_HEADER_BYTES:
         raise UnsupportedError(f"a safetensors header holds at most {MAX_HEADER_BYTES} bytes; convert to zarr")
-    return [len(header).to_bytes(8, "little") + header, *(Data(tensors[name]) for name in order)]
+    return [header, *(Data(tensors[name]) for name in order)]

@@ -1,4 +1,4 @@
-"""Finding the model, the optimizers and the step in a nested state, as training scripts save it."""
+"""Finds the model, the optimizers and the step in a nested state dict, as training scripts save it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,25 +7,20 @@ from waypost.errors import NotFoundError, UnsupportedError, did_you_mean, some_o
 from waypost.reshard.files.plain import plain
 from waypost.reshard.files.unpickling import Record
 from waypost.reshard.model.arithmetic import scalar_of
-from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, Level, Optimizer, tensors_in
-from waypost.reshard.model.entries import as_stored, make_room_for_model
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, STEP, Contents, Level, tensors_in
+from waypost.reshard.model.entries import make_room_for_model
 from waypost.reshard.model.optimizer_states import (
-    check_given,
+    is_module_state,
     is_optimizer,
-    mark_own_masters,
-    masters_key,
     merged_groups,
-    misfit,
-    names_in_model,
     optimizer_of,
-    own_names,
     plain_names,
+    saved_names,
     slots_of,
-    with_names,
+    take_optimizers,
 )
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
-from waypost.universal_format.manifest import Path, name_of
 
 __all__ = ["is_optimizer", "merged_groups", "optimizer_of", "plain_names", "slots_of"]
 
@@ -33,26 +28,26 @@ _MODEL_KEYS = (MODEL, "state_dict", "model_state_dict", "model_state", "module",
 _STEP_KEYS = (STEP, "global_step", "global_steps", "iteration", "iter_num")
 
 
-def fill_from_tree(contents: Contents, saved: Any, reading: ReadOptions) -> None:
-    """`saved` is as a file held it."""
+def fill_from_tree(contents: Contents, saved: Any, options: ReadOptions) -> None:
+    """Fill `contents` from `saved`, the object that a file held, which need not be sanitized yet."""
     if isinstance(saved, Tensor):
         saved = {"tensor": saved}
     if not isinstance(saved, dict):
         raise UnsupportedError(f"{contents.url} holds a whole {_kind(saved)} and no dict; save its state_dict()")
     if is_optimizer(saved):
         saved = {OPTIMIZER: saved}
-    if reading.model not in saved:
+    if options.model not in saved:
         saved = _unwrapped(saved, contents)
-    state = _listed_apart(plain(_take_model(contents, saved, reading.model), (), contents))
-    _take_optimizers(contents, state, reading)
+    state = _split_lightning_lists(plain(_take_model(contents, saved, options.model), (), contents))
+    take_optimizers(contents, state, options)
     make_room_for_model(contents)
     contents.step = step_in(state)
-    if not contents.model and (keys := [str(key) for key, value in contents.rest.items() if _is_module(value)]):
+    if not contents.model and (keys := [str(key) for key, value in contents.rest.items() if is_module_state(value)]):
         contents.note(f"no key is known to be the model; if it is {some_of(keys)}, say which with --model")
 
 
 def model_of(saved: Any, contents: Contents) -> dict[str, Any]:
-    """A state dict without the names that wrappers add."""
+    """Flatten a module's state dict to dotted names, without the prefixes that wrappers such as DDP add."""
     if not isinstance(saved, dict):
         raise UnsupportedError(f"the model in {contents.url} is a whole {_kind(saved)}; save its state_dict()")
     for name, value in saved.items():
@@ -64,6 +59,7 @@ def model_of(saved: Any, contents: Contents) -> dict[str, Any]:
 
 
 def step_in(state: Mapping[Any, Any]) -> int | None:
+    """The training step, if the state has it under one of the usual keys."""
     inner = state.get("train_state")  # TorchTitan
     for found in [*map(state.get, _STEP_KEYS), inner.get(STEP) if isinstance(inner, dict) else None]:
         if isinstance(found, Tensor) and found.shape == () and "int" in found.dtype:
@@ -74,7 +70,7 @@ def step_in(state: Mapping[Any, Any]) -> int | None:
 
 
 def _unwrapped(saved: dict[Any, Any], contents: Contents) -> dict[Any, Any]:
-    """Without the one key, such as `app`, under which a script keeps its model and optimizer."""
+    """Remove the single outer key, such as `app`, under which a script keeps its model and optimizer."""
     holders = [key for key, value in saved.items() if _holds_tensor(value)]
     wrappers = [key for key in holders if isinstance(saved[key], dict) and _model_key(saved[key]) is not None]
     if len(wrappers) != 1 or _model_key(saved) is not None:
@@ -87,7 +83,7 @@ def _unwrapped(saved: dict[Any, Any], contents: Contents) -> dict[Any, Any]:
 
 
 def _take_model(contents: Contents, saved: dict[Any, Any], key: Any) -> dict[Any, Any]:
-    """Returns all else."""
+    """Set `contents.model` from `saved[key]`, a usual key, or top-level tensors. Returns the rest of `saved`."""
     if (key := key or _model_key(saved)) is not None:
         if key not in saved:
             raise NotFoundError(f"{contents.url} has no key {key!r}{did_you_mean(key, map(str, saved))}")
@@ -96,7 +92,7 @@ def _take_model(contents: Contents, saved: dict[Any, Any], key: Any) -> dict[Any
     loose = {name: value for name, value in saved.items() if _is_weight(name, value)}
     if any(_holds_tensor(value) for name, value in saved.items() if name not in loose):
         # Beside other state, a loose tensor may as well be a loss or a generator's state.
-        trained = {name for value in saved.values() if is_optimizer(value) for name in own_names(value)}
+        trained = {name for value in saved.values() if is_optimizer(value) for name in saved_names(value)}
         if not any("." in name or name in trained for name in loose):
             return saved
         loose = {name: value for name, value in loose.items() if name not in _STEP_KEYS}
@@ -104,8 +100,8 @@ def _take_model(contents: Contents, saved: dict[Any, Any], key: Any) -> dict[Any
     return {name: value for name, value in saved.items() if name not in loose}
 
 
-def _listed_apart(state: dict[Any, Any]) -> dict[Any, Any]:
-    """Lightning keeps lists of optimizers and of schedulers. Each gets a key of its own."""
+def _split_lightning_lists(state: dict[Any, Any]) -> dict[Any, Any]:
+    """Give each item of Lightning's lists of optimizers and schedulers a top-level key of its own."""
     apart: dict[Any, Any] = {}
     for key, value in state.items():
         items = {key: value}
@@ -117,54 +113,14 @@ def _listed_apart(state: dict[Any, Any]) -> dict[Any, Any]:
     return apart
 
 
-def _take_optimizers(contents: Contents, state: dict[Any, Any], reading: ReadOptions) -> None:
-    found = [key for key, value in state.items() if is_optimizer(value)]
-    names = {key: OPTIMIZER if len(found) == 1 and OPTIMIZER not in state else str(key) for key in found}
-    numbered = [names[key] for key in found if not own_names(state[key])]
-    check_given(reading.parameter_names, list(names.values()), numbered, contents.url)
-    contents.rest |= {key: value for key, value in state.items() if key not in names}
-    for key, name in names.items():
-        if (elsewhere := _of_other_modules(state[key], contents)) is not None:
-            contents.rest[name] = elsewhere
-            continue
-        optimizer = contents.optimizers[name] = optimizer_of(state[key], name, contents, reading.names_for(name))
-        _take_masters(contents, name, optimizer)
-
-
-def _of_other_modules(saved: Mapping[Any, Any], contents: Contents) -> Level | None:
-    """An optimizer that names parameters which are not all the model's, in the form that waypost stores."""
-    if not (own := own_names(saved)):
-        return None
-    names = names_in_model(own, contents) if contents.model else None
-    if names is not None and not misfit(with_names(saved, names), contents.weights):
-        return None
-    held = {name_of(path): (path, tensor) for path, tensor in tensors_in({**contents.rest, MODEL: contents.model})}
-    weights = {name: tensor for name, (_, tensor) in held.items()}
-    modules = [key for key, value in contents.rest.items() if _is_module(value)]
-    choices = [own, *([name_of((key, name)) for name in own] for key in modules)]
-    fitting = [one for one in choices if weights.keys() >= {*one} and not misfit(with_names(saved, one), weights)]
-    if len(fitting) != 1:
-        return None
-    paths: dict[str, Path] = {name: held[name][0] for name in fitting[0]}
-    return as_stored(with_names(saved, fitting[0]), paths)
-
-
-def _take_masters(contents: Contents, key: str, optimizer: Optimizer) -> None:
-    mark_own_masters(contents.originals, key, optimizer)
-    masters = contents.rest.get(masters_key(key), {})
-    if _is_module(masters) and masters.keys() <= {*optimizer.slots, *contents.model} and optimizer.is_named:
-        for name, master in contents.rest.pop(masters_key(key)).items():
-            optimizer.slots.setdefault(name, {})[MASTER] = master
-
-
 def _model_key(saved: Mapping[Any, Any]) -> Any:
-    # A whole module is chosen too, so that it is refused by name.
+    # A pickled nn.Module counts too, so that the error can name it.
     keys = (key for key in _MODEL_KEYS if isinstance(saved.get(key), dict | Record))
     return next((key for key in keys if _holds_tensor(saved[key])), None)
 
 
 def _holds_tensor(value: Any) -> bool:
-    """For what is not yet plain, and so may hold itself."""
+    """Whether a tensor lies anywhere in `value`, which is not sanitized yet and so may contain itself."""
     left, seen = [value], set()
     while left:
         if isinstance(item := left.pop(), Tensor):
@@ -178,14 +134,10 @@ def _holds_tensor(value: Any) -> bool:
     return False
 
 
-def _is_module(value: Any) -> bool:
-    return isinstance(value, dict) and any(isinstance(item, Tensor) for item in value.values())
-
-
 def _is_weight(name: Any, value: Any) -> bool:
     if not isinstance(name, str):
         return False
-    # A tensor of a kind that is not read here counts, so that it is refused by name.
+    # An unsupported kind of tensor counts too, so that the error can name it.
     is_odd_tensor = isinstance(value, Record) and value.kind.startswith(("torch._utils.", "torch._tensor."))
     return isinstance(value, Tensor) or _is_sparse(value) or is_odd_tensor or name.endswith("_extra_state")
 

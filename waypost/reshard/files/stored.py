@@ -1,4 +1,4 @@
-"""Tensors that lie in files: a range of bytes, and a strided view of it."""
+"""Lazy tensors that are read from files, each as a strided view of a range of bytes."""
 
 import os
 from abc import abstractmethod
@@ -18,19 +18,19 @@ from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import MAX_AXES
 from waypost.universal_format.storage import LocalStorage
 
-# Smaller reads are not remembered for the audit, which then reads those bytes again.
-_NOTED_BYTES = 64 << 10
+# The CRC of a smaller read is not kept, so `audit` reads those bytes again.
+_MIN_KEPT_CRC_BYTES = 64 << 10
 # Reading past fewer unwanted bytes than this costs less than another call.
 _LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 4 << 10, 2 << 20
 
 
 class Extent:
-    """Bytes of one file. `start` may be a function, where finding it takes a read."""
+    """A range of bytes in a file, with its CRC-32 if known. `start` may be a function, if finding it takes a read."""
 
     def __init__(self, folder: Folder, file: str, start: int | Callable[[], int], nbytes: int, crc: int = 0) -> None:
         self.folder, self.file, self.nbytes = folder, file, nbytes
         self._start, self._path = start, folder.path_of(file)
-        # 0 once it has been compared, or if there is none.
+        # The expected CRC; 0 if there is none, or once it has been verified.
         self._crc = crc if folder.checks_crc else 0
         self._seen: dict[int, tuple[int, int]] = {}
 
@@ -44,11 +44,11 @@ class Extent:
         self.folder.storage.read_into(self._path, self.start + at, [buffer])
         if self._crc and len(buffer) == self.nbytes:
             self._compare(crc32(buffer))
-        elif self._crc and len(buffer) >= max(_NOTED_BYTES, self._seen.get(at, (0, 0))[0]):
+        elif self._crc and len(buffer) >= max(_MIN_KEPT_CRC_BYTES, self._seen.get(at, (0, 0))[0]):
             self._seen[at] = len(buffer), crc32(buffer)
 
     def read_rows(self, at: int, step: int, rows: Array) -> None:
-        """Runs of bytes that begin `step` apart. A local file is opened once for all, as that is most of the cost."""
+        """Fill `rows` from ranges that start `step` apart. A local file is opened once, as that is most of the cost."""
         storage, first, done = self.folder.storage, self.start + at, 0
         if isinstance(storage, LocalStorage):
             where = storage.describe(self._path)
@@ -56,11 +56,11 @@ class Extent:
                 number, (count, nbytes) = file.fileno(), rows.shape
                 while done < count and os.preadv(number, [rows[done]], first + done * step) == nbytes:
                     done += 1
-        for row in range(done, len(rows)):  # the storage tells what went wrong, if anything did
+        for row in range(done, len(rows)):  # after a failure, `storage` raises the proper error
             storage.read_into(self._path, first + row * step, [rows[row].data])
 
     def audit(self, *, if_mostly_read: bool = False) -> None:
-        """Compare the checksum of the whole, from those of the reads so far and by reading what they left out."""
+        """Verify the CRC of the whole range, by combining those of earlier reads and reading what they left out."""
         seen = self._seen.copy()
         if not self._crc or (if_mostly_read and 2 * sum(nbytes for nbytes, _ in seen.values()) <= self.nbytes):
             return
@@ -86,17 +86,17 @@ class Extent:
 
 
 class InFile(Tensor):
-    """A tensor that is made from no other."""
+    """A leaf of the lazy graph that is read from the file at `where`."""
 
     where: str
 
     @abstractmethod
     def audit(self, *, if_mostly_read: bool = False) -> None:
-        """Compare the checksums that reading parts of it could not."""
+        """Verify checksums that partial reads could not. `if_mostly_read` skips ranges that are at most half read."""
 
 
 class Stored(InFile):
-    """`offset` and `strides` count elements. They come from a file, and so are checked against the extent."""
+    """A strided view of a `FileRange`. `offset` and `strides` count elements, and are checked against the range."""
 
     def __init__(
         self, extent: Extent, dtype: str, shape: Sequence[int], offset: int = 0, strides: Sequence[int] | None = None
@@ -126,20 +126,20 @@ class Stored(InFile):
         row = span - (rows - 1) * stride
         most_unwanted = (_REMOTE_GAP_BYTES if "://" in self.where else _LOCAL_GAP_BYTES) // size
         apart = rows > 1 and stride - row > most_unwanted
-        if apart and (row * size >= _NOTED_BYTES or row - box.volume // rows > most_unwanted):
+        if apart and (row * size >= _MIN_KEPT_CRC_BYTES or row - box.volume // rows > most_unwanted):
             step = 1
         elif (rows * row if apart else span) * size > SLAB_BYTES:
             step = min(max(SLAB_BYTES // ((row if apart else stride) * size), 1), (rows + 1) // 2)
         else:
             strides = [one * size for one in self._strides]
-            spare: Array
+            scratch: Array
             if apart:
-                spare, strides[axis] = np.empty((rows, row * size), np.uint8), row * size
-                self._extent.read_rows(self._first(box) * size, stride * size, spare)
+                scratch, strides[axis] = np.empty((rows, row * size), np.uint8), row * size
+                self._extent.read_rows(self._first(box) * size, stride * size, scratch)
             else:
-                spare = np.empty(span * size, np.uint8)
-                self._extent.read_into(self._first(box) * size, spare.data)
-            out[...] = np.ndarray(box.shape, self.raw, spare, 0, strides)
+                scratch = np.empty(span * size, np.uint8)
+                self._extent.read_into(self._first(box) * size, scratch.data)
+            out[...] = np.ndarray(box.shape, self.raw, scratch, 0, strides)
             return
         for start in range(box.offset[axis], box.end[axis], step):
             part = box.cut(axis, start, min(start + step, box.end[axis]))
@@ -165,7 +165,7 @@ class Stored(InFile):
 
 
 class Deferred(InFile):
-    """A tensor whose dtype and shape an index gives, and whose file is not parsed until it is read."""
+    """A tensor whose dtype and shape come from an index, so that its file is not parsed until it is read."""
 
     def __init__(self, dtype: str, shape: Sequence[int], where: str, find: Callable[[], object]) -> None:
         super().__init__(dtype, checked_shape(shape, where))
@@ -188,7 +188,7 @@ class Deferred(InFile):
 
 
 def checked_shape(numbers: object, where: str, multiplied: bool = True) -> Shape:
-    """Sizes, offsets or strides from a file."""
+    """Validate sizes, offsets or strides from a file. With `multiplied`, their product is bounded too."""
     if isinstance(numbers, list | tuple) and len(numbers) <= MAX_AXES:
         volume = 1
         for number in numbers:

@@ -1,4 +1,4 @@
-"""Reading what `torch.save` writes, with no torch: a zip archive of one pickle and its storages."""
+"""Reads what `torch.save` writes, without torch: a zip archive of one pickle and its storages, or the legacy format."""
 
 import io
 import struct
@@ -10,7 +10,7 @@ from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.stored import Extent
 from waypost.reshard.files.torch_legacy import is_legacy, read_legacy
-from waypost.reshard.files.torch_objects import torch_object
+from waypost.reshard.files.torch_pickle import unpickle_torch
 from waypost.reshard.files.unpickling import MAX_PICKLE_BYTES
 from waypost.universal_format.git_lfs import refuse_lfs_pointer
 
@@ -21,26 +21,28 @@ _MAX_DIRECTORY_BYTES = 128 << 20
 
 
 def read_pickle(folder: Folder, file: str) -> Any:
-    """A file that is one bare pickle."""
+    """Read a file that is one bare pickle, such as DCP's `.metadata`."""
     where, size = folder.describe(file), folder.size(file)
     if size > MAX_PICKLE_BYTES:
         raise CorruptError(f"{where} has {size} bytes; a pickle may have at most {MAX_PICKLE_BYTES}")
     refuse_lfs_pointer(data := folder.read(file, 0, size), where)
-    return torch_object(data, where)[0]
+    return unpickle_torch(data, where)[0]
 
 
 def read_torch(folder: Folder, file: str, start: int = 0, nbytes: int | None = None) -> Any:
-    """The saved object, with lazy tensors and inert records in it. The archive may be a range of the file."""
+    """The saved object, with lazy tensors and `OpaqueObject`s in it. The archive may be a range of the file."""
     nbytes = folder.size(file) if nbytes is None else nbytes
     folder.check_holds(file, start, nbytes)
     return _Archive(folder, file, start, nbytes).load()
 
 
 class _Archive(io.RawIOBase):
+    """The archive as a file object from which `zipfile` reads the directory. Members are located and read here."""
+
     def __init__(self, folder: Folder, file: str, start: int, nbytes: int) -> None:
         self._folder, self._file, self._start, self._nbytes = folder, file, start, nbytes
         self._where, self._at = folder.describe(file), 0
-        # Zip readers make many small reads, close together.
+        # A cache for the many small, close reads of parsing. None once the archive is loaded.
         self._blocks: dict[int, bytes] | None = {}
         self._records: dict[str, zipfile.ZipInfo] = {}
         self._extents: dict[str, Extent] = {}
@@ -63,7 +65,7 @@ class _Archive(io.RawIOBase):
             raise UnsupportedError(f"{self._where} is a TorchScript archive; save the module's state_dict() instead")
         if "byteorder" in self._records and self._small("byteorder") != b"little":
             raise UnsupportedError(f"{self._where} was saved on a big-endian machine")
-        found, _ = torch_object(self._small("data.pkl"), self._where, self._storage, self._nbytes)
+        found, _ = unpickle_torch(self._small("data.pkl"), self._where, self._storage, self._nbytes)
         self._blocks = None
         return found
 

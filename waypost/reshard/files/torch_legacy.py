@@ -1,4 +1,4 @@
-"""Reading the format of `torch.save` before 1.6: five pickles, and then each storage after its count of elements."""
+"""Reads the format of `torch.save` before 1.6: five pickles, and then each storage after its count of elements."""
 
 from functools import partial
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.stored import Extent
-from waypost.reshard.files.torch_objects import torch_object
-from waypost.reshard.files.unpickling import MAX_PICKLE_BYTES, CutShortError
+from waypost.reshard.files.torch_pickle import unpickle_torch
+from waypost.reshard.files.unpickling import MAX_PICKLE_BYTES, TruncatedPickleError
 
 _MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _FIRST_READ_BYTES = 256 << 10
@@ -19,12 +19,12 @@ def is_legacy(head: bytes) -> bool:
 
 
 def read_legacy(folder: Folder, file: str, start: int, nbytes: int) -> Any:
-    """Nothing says where the pickles end, so ever more of the file is tried."""
+    """Nothing records where the pickles end, so parse ever longer prefixes of the file until they fit."""
     size, most = _FIRST_READ_BYTES, min(nbytes, MAX_PICKLE_BYTES)
     while True:
         try:
             return _parse(folder.read(file, start, min(size, most)), folder, file, start, nbytes)
-        except CutShortError:
+        except TruncatedPickleError:
             if size >= most:
                 raise
         size *= 4
@@ -49,11 +49,11 @@ def _parse(data: bytes, folder: Folder, file: str, start: int, nbytes: int) -> A
 
     at = 0
     for _ in ("magic", "version", "system"):
-        system, at = torch_object(data, where, start=at)
+        system, at = unpickle_torch(data, where, start=at)
     if not isinstance(system, dict) or system.get("little_endian") is not True:
         raise UnsupportedError(f"{where} does not say that it was saved on a little-endian machine")
-    found, at = torch_object(data, where, find_storage, nbytes, at)
-    keys, at = torch_object(data, where, start=at)
+    found, at = unpickle_torch(data, where, find_storage, nbytes, at)
+    keys, at = unpickle_torch(data, where, start=at)
     if type(keys) is not list or any(type(key) is not str for key in keys) or sorted(keys) != sorted(extents):
         raise CorruptError(f"{where} is damaged: the storages that it lists are not those that it uses")
     for key in keys:

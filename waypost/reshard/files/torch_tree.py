@@ -1,4 +1,4 @@
-"""Contents as the nested state that torch's modules and optimizers load."""
+"""Builds from `Contents` the nested state dict that torch's modules and optimizers load."""
 
 from argparse import Namespace
 from collections import Counter, OrderedDict, deque
@@ -14,21 +14,24 @@ from waypost.errors import UnsupportedError, some_of
 from waypost.reshard.files.pickling import Call
 from waypost.reshard.files.state_tree import step_in
 from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, Level, Optimizer
-from waypost.reshard.model.entries import from_stored
+from waypost.reshard.model.entries import from_manifest_form
 from waypost.reshard.model.optimizer_states import masters_key, slots_of, state_dict_of
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import MASTER_ORIGIN, Key, Path, name_of
 from waypost.universal_format.values import Size, SparseShell
 
-# torch's safe loader has no opcode for a longer one.
+# `torch.load(weights_only=True)` has no opcode for a longer integer.
 _MAX_INTEGER_BITS = 2030
 
 
 def torch_tree(contents: Contents, *, by_name: bool, weights_only: bool) -> dict[Key, Any]:
-    """`by_name` as in `state_dict_of`. With `weights_only`, it holds nothing that torch's safe loader refuses."""
+    """The state as a training script would save it.
+
+    With `by_name`, optimizer state is keyed by name. With `weights_only`, it holds nothing that such a load refuses.
+    """
     optimizers, rest = dict(contents.optimizers), {}
     for key, value in contents.rest.items():
-        if isinstance(key, str) and (stored := from_stored(value)) is not None:
+        if isinstance(key, str) and (stored := from_manifest_form(value)) is not None:
             optimizers[key] = stored
         else:
             rest[key] = value
@@ -50,13 +53,13 @@ def torch_tree(contents: Contents, *, by_name: bool, weights_only: bool) -> dict
 
 
 def _loadable(optimizer: Optimizer, key: str, contents: Contents) -> tuple[Optimizer, dict[str, Tensor]]:
-    """Apart from the master weights of another framework, which a torch optimizer would carry and never update."""
+    """Split off another framework's master weights, which a torch optimizer would carry and never update."""
     slots, masters, weights = {}, {}, contents.weights
     seen = set(map(id, weights.values()))
     for name, saved in optimizer.slots.items():
         found = slots_of(saved)
         for slot, value in found.items():
-            # Slots that shared a storage by accident of reading would be updated once for each of them.
+            # Slots that were read as one tensor would share memory, and be updated once for each of them.
             was_alias = getattr(contents.originals.get((key, name, slot)), "alias_of", None)
             if isinstance(value, Tensor) and id(value) in seen and not was_alias:
                 found[slot] = copy(value)
@@ -84,9 +87,11 @@ def _loadable(optimizer: Optimizer, key: str, contents: Contents) -> tuple[Optim
 
 
 class _Simplifier:
+    """Replaces values that torch could not load with the nearest type that it can."""
+
     def __init__(self, contents: Contents, weights_only: bool) -> None:
         self._originals, self._weights_only = contents.originals, weights_only
-        # For each kind that is written as another: where it was first seen, and what it is now.
+        # By the name of each replaced type: where it was first seen, and the type that replaces it.
         self.changed: dict[str, tuple[str, str]] = {}
 
     def simplified(self, value: Any, path: Path) -> Any:

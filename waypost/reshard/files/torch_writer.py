@@ -1,6 +1,6 @@
-"""Laying out what `torch.save` would write, with no torch.
+"""Lays out the zip archive that `torch.save` would write, without torch.
 
-Ranges of a file are written in any order, so the checksums of storages stand only in the zip's directory at its end,
+Ranges of a file are written in any order, so the checksums of storages appear only in the zip's central directory,
 which is where torch and Python's zipfile look for them.
 """
 
@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from waypost.reshard.files.layout import Data, Late, Segment, size_of
-from waypost.reshard.files.pickling import Call, Named, Persistent, pickled
-from waypost.reshard.files.torch_objects import STORAGE_CLASSES
+from waypost.reshard.files.pickling import Call, PersistentId, PickleGlobal, pickled
+from waypost.reshard.files.torch_pickle import STORAGE_CLASSES
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.boxes import strides_of
 from waypost.universal_format.values import DTypeName
 
 _ALIGNMENT = 64
-# What stands for a number that is in a zip64 field instead, and the first such number.
+# The placeholder for a number that is in a zip64 field, and the smallest number that needs such a field.
 _ZIP64 = _WIDE_FROM = 0xFFFFFFFF
 # The sizes and checksum follow the data, and names are UTF-8.
 _FLAGS = 0x0808
-_DATE = 0x21  # the first that zip can hold
+_DATE = 0x21  # 1980-01-01, the earliest date that zip can hold
 
 
 class _Member(NamedTuple):
@@ -33,14 +33,14 @@ class _Member(NamedTuple):
 
 
 def torch_segments(value: Any) -> list[Segment]:
-    """One archive, whose size is a multiple of 64. A tensor that stands in two places is stored once."""
+    """The segments of one archive, whose size is a multiple of 64. A tensor that appears twice is stored once."""
     tensors: dict[int, tuple[str, Tensor]] = {}
 
     def for_tensor(tensor: Tensor) -> Call:
         key, _ = tensors.setdefault(id(tensor), (str(len(tensors)), tensor))
         typed = STORAGE_CLASSES.get(tensor.dtype)
         kind, count = (f"torch.{typed}", tensor.numel) if typed else ("torch.storage.UntypedStorage", tensor.nbytes)
-        storage = Persistent(("storage", Named(kind), key, "cpu", count))
+        storage = PersistentId(("storage", PickleGlobal(kind), key, "cpu", count))
         args: tuple[Any, ...]
         args = (storage, 0, tensor.shape, strides_of(tuple(size or 1 for size in tensor.shape)), False, OrderedDict())
         if typed:

@@ -1,6 +1,6 @@
-"""Reading a pickle as data. Nothing that it names is imported or called.
+"""Reads a pickle as data. Nothing that it names is imported or called.
 
-The standard unpickler is not used even with `find_class` shut: a few bytes can make it allocate gigabytes for its
+The standard unpickler is unsafe even with `find_class` disabled: a few bytes can make it allocate gigabytes for its
 memo, or overflow the stack or spin while it hashes a key.
 """
 
@@ -17,7 +17,7 @@ _MAX_KEY_ITEMS, _MAX_KEY_CHARS, _MAX_COLLISIONS = 64, 4096, 64
 _MAX_INTEGER_BYTES = 1024
 
 
-class CutShortError(CorruptError):
+class TruncatedPickleError(CorruptError):
     """The bytes end before the pickle does."""
 
 
@@ -28,7 +28,7 @@ class Global(NamedTuple):
 
 
 class Record:
-    """An object of a class that is not known here: what it would have been made from."""
+    """An inert stand-in for an object of an unknown class: the class's name (`kind`), and the pickled data."""
 
     __slots__ = ("args", "items", "kind", "pairs", "state")
 
@@ -41,7 +41,7 @@ class Record:
 
     @property
     def fields(self) -> dict[Any, Any]:
-        """Its attributes, whether its class has a dict or slots."""
+        """The object's attributes, whether its class has a `__dict__` or `__slots__`."""
         parts = self.state if type(self.state) is tuple and len(self.state) == 2 else (self.state,)
         return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
@@ -49,7 +49,7 @@ class Record:
         return f"<{self.kind[:100]}>"
 
 
-class Guard:
+class WorkBudget:
     """Keeps the work of reading one pickle in proportion to its size."""
 
     def __init__(self) -> None:
@@ -57,13 +57,13 @@ class Guard:
         self._by_hash: dict[int, set[Any]] = {}
 
     def charge(self, *copied: Any) -> None:
-        """Two bytes can hand a memoised argument, however large, to one more call."""
+        """Count the size of values that a call copies. Two bytes of pickle can pass a huge memoised value again."""
         self.items_left -= sum(len(part) for part in copied if isinstance(part, _SIZED))
         if self.items_left < 0:
             raise ValueError("it repeats large values far more often than a checkpoint does")
 
     def key(self, key: Any) -> Any:
-        """Hashing a tuple walks all of it, however deep or often shared, and keys can be made to collide."""
+        """Check that `key` is cheap to hash. Hashing walks a whole tuple, and hostile keys can be made to collide."""
         kind = type(key)
         if (kind is str and len(key) <= _MAX_KEY_CHARS) or kind is Record or (kind is int and abs(key) < 1 << 60):
             return key
@@ -82,19 +82,19 @@ class Guard:
         return key
 
 
-class Vocabulary(NamedTuple):
-    """What the caller makes of the pickle's references."""
+class PickleHooks(NamedTuple):
+    """The caller's handlers for a pickle's globals, calls, state and persistent ids."""
 
-    # From a dotted name to what stands for it: a `Global`, or any value.
+    # Takes a dotted name, and returns a `Global` or any other value.
     find: Callable[[str], Any]
-    # From a name and arguments to the object: a `Record`, or any value.
+    # Takes a dotted name and arguments, and returns an `OpaqueObject` or any other value.
     call: Callable[[str, tuple[Any, ...]], Any]
-    # Gives state to what `call` made, if that is no `Record`.
+    # Sets the state of a result of `call` that is no `OpaqueObject`.
     build: Callable[[Any, Any], None]
     persistent: Callable[[Any], Any]
-    # By kind, what a `Record` becomes once it has its state.
+    # By `kind`: converts an `OpaqueObject` once it has its state.
     finish: Mapping[str, Callable[[Record], Any]]
-    guard: Guard
+    budget: WorkBudget
 
 
 _NUMBERS = {ord(code): struct.Struct(layout) for code, layout in {"J": "<i", "M": "<H", "G": ">d"}.items()}
@@ -134,24 +134,24 @@ _PUTS = {0x71: _U1, 0x72: _U4}
 _SIZED = (str, bytes, bytearray, tuple, list, dict, set, frozenset)
 
 
-def unpickle(data: bytes, vocabulary: Vocabulary, where: str, start: int = 0) -> tuple[Any, int]:
-    """The object of the pickle that begins at `start`, and where that pickle ends. Protocols 2 to 5."""
-    vocabulary.guard.items_left += 4 * (len(data) - start)
+def unpickle(data: bytes, hooks: PickleHooks, where: str, start: int = 0) -> tuple[Any, int]:
+    """Unpickle the object at `start` (protocols 2 to 5). Returns it, and the offset at which its pickle ends."""
+    hooks.budget.items_left += 4 * (len(data) - start)
     try:
-        return _Machine(vocabulary).run(data, start)
+        return _Unpickler(hooks).run(data, start)
     except WaypostError:
         raise
     except (IndexError, struct.error):
-        raise CutShortError(f"{where} is damaged: its pickle is truncated or malformed") from None
+        raise TruncatedPickleError(f"{where} is damaged: its pickle is truncated or malformed") from None
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise CorruptError(f"{where} is malformed: {type(error).__name__} in its pickle: {str(error)[:200]}") from None
 
 
-class _Machine:
-    def __init__(self, words: Vocabulary) -> None:
-        self._words, self._guard = words, words.guard
+class _Unpickler:
+    def __init__(self, hooks: PickleHooks) -> None:
+        self._hooks, self._budget = hooks, hooks.budget
         self._memo: dict[int, Any] = {}
-        # Where in the memo a record that is yet to be finished will be put.
+        # The memo index of each object that awaits its `finish` hook, so that the result can replace it there.
         self._unfinished: dict[Record, int] = {}
 
     def run(self, data: bytes, at: int) -> tuple[Any, int]:
@@ -218,7 +218,7 @@ class _Machine:
         target = stack[-1].pairs if type(stack[-1]) is Record else stack[-1]
         if not isinstance(target, dict) or len(items) % 2:
             raise TypeError("items are set in what is no dict, or a key has no value")
-        checked = self._guard.key
+        checked = self._budget.key
         for at in range(0, len(items), 2):
             target[checked(items[at])] = items[at + 1]
 
@@ -226,10 +226,10 @@ class _Machine:
         list.extend(stack[-1].items if type(stack[-1]) is Record else stack[-1], items)
 
     def add_to_set(self, stack: list[Any], items: list[Any]) -> None:
-        set.update(stack[-1], map(self._guard.key, items))
+        set.update(stack[-1], map(self._budget.key, items))
 
     def freeze(self, stack: list[Any], items: list[Any]) -> None:
-        stack.append(frozenset(map(self._guard.key, items)))
+        stack.append(frozenset(map(self._budget.key, items)))
 
     def call(self, stack: list[Any]) -> None:
         args = stack.pop()
@@ -238,24 +238,24 @@ class _Machine:
         if type(function := stack[-1]) is not Global:
             stack[-1] = Record("call", (function, args))
             return
-        stack[-1] = made = self._words.call(function.name, args)
-        if type(made) is Record and made.kind in self._words.finish:
+        stack[-1] = made = self._hooks.call(function.name, args)
+        if type(made) is Record and made.kind in self._hooks.finish:
             self._unfinished[made] = len(self._memo)
 
     def call_with_keywords(self, stack: list[Any]) -> None:
         keywords = stack.pop()
-        self._guard.charge(stack[-1])
+        self._budget.charge(stack[-1])
         stack[-1] = (*stack[-1], keywords) if type(stack[-1]) is tuple else None
         self.call(stack)
 
     def build(self, stack: list[Any]) -> None:
         state = stack.pop()
         if type(target := stack[-1]) is not Record:
-            self._words.build(target, state)
+            self._hooks.build(target, state)
             return
         target.state = state
         if (index := self._unfinished.pop(target, None)) is not None:
-            stack[-1] = self._words.finish[target.kind](target)
+            stack[-1] = self._hooks.finish[target.kind](target)
             if self._memo.get(index) is target:
                 self._memo[index] = stack[-1]
 
@@ -263,29 +263,29 @@ class _Machine:
         name, module = stack.pop(), stack.pop()
         if len(module) + len(name) > _MAX_NAME_CHARS:
             raise ValueError(f"a class's name has more than {_MAX_NAME_CHARS} characters")
-        stack.append(self._words.find(".".join((module, name))))
+        stack.append(self._hooks.find(".".join((module, name))))
 
     def persistent(self, stack: list[Any]) -> None:
-        stack.append(self._words.persistent(stack.pop()))
+        stack.append(self._hooks.persistent(stack.pop()))
 
 
-_AFTER_MARK: dict[int, Callable[[_Machine, list[Any], list[Any]], object]] = {
+_AFTER_MARK: dict[int, Callable[[_Unpickler, list[Any], list[Any]], object]] = {
     0x74: lambda _, stack, items: stack.append(tuple(items)),
-    0x75: _Machine.set_items,
-    0x65: _Machine.append,
-    0x90: _Machine.add_to_set,
-    0x91: _Machine.freeze,
+    0x75: _Unpickler.set_items,
+    0x65: _Unpickler.append,
+    0x90: _Unpickler.add_to_set,
+    0x91: _Unpickler.freeze,
     0x31: lambda *_: None,
 }
-_ON_STACK: dict[int, Callable[[_Machine, list[Any]], object]] = {
-    0x52: _Machine.call,
-    0x81: _Machine.call,
-    0x92: _Machine.call_with_keywords,
-    0x62: _Machine.build,
-    0x93: _Machine.name,
-    0x73: lambda machine, stack: machine.set_items(stack, [stack.pop(), stack.pop()][::-1]),
-    0x61: lambda machine, stack: machine.append(stack, [stack.pop()]),
-    0x51: _Machine.persistent,
+_ON_STACK: dict[int, Callable[[_Unpickler, list[Any]], object]] = {
+    0x52: _Unpickler.call,
+    0x81: _Unpickler.call,
+    0x92: _Unpickler.call_with_keywords,
+    0x62: _Unpickler.build,
+    0x93: _Unpickler.name,
+    0x73: lambda unpickler, stack: unpickler.set_items(stack, [stack.pop(), stack.pop()][::-1]),
+    0x61: lambda unpickler, stack: unpickler.append(stack, [stack.pop()]),
+    0x51: _Unpickler.persistent,
     0x30: lambda _, stack: stack.pop(),
     0x32: lambda _, stack: stack.append(stack[-1]),
 }

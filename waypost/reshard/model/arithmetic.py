@@ -17,6 +17,7 @@ _UNCOMPARABLE = ("float4_e2m1fn_x2", "complex32")
 
 
 def float_named(name: str) -> str:
+    """The full name of a floating-point dtype that a user wrote as, say, `bf16` or `torch.bfloat16`."""
     dtype = name.lower().removeprefix("torch.")
     if (dtype := _SHORT_NAMES.get(dtype, dtype)) not in FLOATS:
         raise UsageError(f"{name!r} is none of {', '.join(FLOATS)}{did_you_mean(name, FLOATS)}")
@@ -24,7 +25,7 @@ def float_named(name: str) -> str:
 
 
 def numbers_of(elements: Array, dtype: str) -> Array:
-    """Raw elements as the numbers that they are, with no copy."""
+    """View the raw integers that `Tensor.read` returns as numbers of `dtype`, with no copy."""
     if dtype in _UNCOMPARABLE:
         raise UnsupportedError(f"{dtype} can be copied, but not computed with")
     if dtype.startswith(("bfloat", "float8")):
@@ -36,17 +37,17 @@ def numbers_of(elements: Array, dtype: str) -> Array:
 
 
 def scalar_of(tensor: Tensor) -> Any:
-    """Reads it."""
+    """Read a tensor of one element, and return its Python value."""
     return numbers_of(tensor.read(), tensor.dtype).item()
 
 
 def step_tensor(count: int | float) -> Tensor:
-    """A step count as torch's optimizers keep it, unless float32 cannot hold it."""
+    """A step count as torch's optimizers keep it: in float32, or in float64 if float32 would round it."""
     return Constant(np.array(count, np.float32 if abs(count) <= 1 << 24 else np.float64))
 
 
 def cast(tensor: Tensor, dtype: str, what: str) -> Tensor:
-    """Rounds to nearest, as torch does. A value that the dtype cannot hold is an error when it is read."""
+    """A lazy cast that rounds to nearest, as torch does. Reading a value that overflows `dtype` raises an error."""
     if tensor.dtype == dtype:
         return tensor
     if tensor.dtype not in FLOATS or dtype not in FLOATS:
@@ -55,13 +56,14 @@ def cast(tensor: Tensor, dtype: str, what: str) -> Tensor:
 
 
 def same(copies: Sequence[tuple[str, Tensor]], what: str) -> Tensor:
-    """One tensor from copies, each with where it is. Whatever is read of it is compared in all, bit for bit."""
+    """One tensor from (location, replica) pairs. Each read compares the replicas bit for bit; `what` is for errors."""
     distinct = list({id(tensor): (where, tensor) for where, tensor in copies}.values())
     _check_alike(distinct, what)
-    return distinct[0][1] if len(distinct) == 1 else _Same(distinct, what)
+    return distinct[0][1] if len(distinct) == 1 else _Replicas(distinct, what)
 
 
 def average(copies: Sequence[tuple[str, Tensor]], what: str) -> Tensor:
+    """The lazy elementwise mean of (location, replica) pairs."""
     _check_alike(copies, what)
     if copies[0][1].dtype not in FLOATS:
         raise UnsupportedError(f"{what} is {copies[0][1].dtype}, and only floats can be averaged")
@@ -76,6 +78,8 @@ def _check_alike(copies: Sequence[tuple[str, Tensor]], what: str) -> None:
 
 
 class _Slabwise(Tensor):
+    """A tensor that is computed one slab at a time. `widest` is the largest item size of its temporaries."""
+
     holds_slab = True
 
     def __init__(self, dtype: str, inputs: Sequence[Tensor], widest: int) -> None:
@@ -104,13 +108,13 @@ class _Cast(_Slabwise):
         np.copyto(after, before if direct else before.astype(np.float32), casting="unsafe")
         if self.itemsize > inner.itemsize or (finite := np.isfinite(after)).all():
             return
-        # One dtype has no infinity: versions of torch put its largest number there, or NaN.
+        # float8_e4m3fn has no infinity: depending on its version, torch gives the largest number or NaN instead.
         lost = before[~finite]
         if np.isfinite(lost).any() or (self.dtype == "float8_e4m3fn" and np.isinf(lost).any()):
             raise MismatchError(f"{self._what} has values too large for {self.dtype}; choose a wider dtype")
 
 
-class _Same(_Slabwise):
+class _Replicas(_Slabwise):
     def __init__(self, copies: Sequence[tuple[str, Tensor]], what: str) -> None:
         super().__init__(copies[0][1].dtype, [tensor for _, tensor in copies], copies[0][1].itemsize)
         self._places, self._what = [where for where, _ in copies], what

@@ -1,4 +1,4 @@
-"""Contents as the entries of a manifest, and back."""
+"""Converts between `Contents` and the flat, named entries of a manifest."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from waypost.errors import CorruptError, NotFoundError, UnsupportedError, did_you_mean
 from waypost.reshard.model.contents import (
-    AMBIGUOUS,
     MASTER,
     MODEL,
     Contents,
@@ -31,9 +30,9 @@ from waypost.universal_format.manifest import (
     Path,
     TensorEntry,
     ValueEntry,
-    group_key,
     name_of,
 )
+from waypost.universal_format.optimizer_groups import GroupRecord
 from waypost.universal_format.values import Child, NotPlain, SparseShell, decode_value, encode_value
 
 _DISPLACED = "saved_model"
@@ -41,7 +40,7 @@ _DISPLACED = "saved_model"
 
 @dataclass
 class Flat:
-    """All by name. An alias has an entry and a tensor like any other name."""
+    """A checkpoint's entries with their encoded values and tensors, by name. Each name of a tied tensor is listed."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
@@ -53,7 +52,7 @@ class Flat:
 
     @property
     def held(self) -> list[str]:
-        """What a checkpoint of one rank must list as held."""
+        """The names that not every rank has in full, which the index of a single rank must list as `held`."""
         return [name for name, entry in self.entries.items() if entry.partial or not entry.everywhere]
 
 
@@ -79,12 +78,9 @@ class _Flattener:
                 self.visit(value, (key, name, slot), _parameter(name))
         for group in optimizer.groups:
             names = [_parameter(name) for name in group.parameters]
-            record = _record(group, names)
-            if shapes := _shapes(group, optimizer.slots):
-                record["shapes"] = shapes
-            if optimizer.is_ambiguous:
-                record[AMBIGUOUS] = True
-            self.visit(record, (key, GROUPS_KEY, group_key(group.index, names)))
+            shapes = _shapes(group.parameters, optimizer.slots)
+            record = GroupRecord(group.index, group.kind, names, group.options, shapes, optimizer.is_ambiguous)
+            self.visit(record.encode(), (key, GROUPS_KEY, record.key))
         if optimizer.extra:
             self.visit(optimizer.extra, (key, EXTRA_KEY))
 
@@ -120,7 +116,7 @@ class _Flattener:
     def _tensor(self, tensor: Tensor, path: Path, parameter: str | None) -> None:
         name, original = name_of(path), self._contents.originals.get(path)
         owner = self._owners.setdefault(id(tensor), name)
-        # Slots that share a tensor by accident of reading must not share one in a live optimizer.
+        # Equal views of a storage are read as one tensor, but a live optimizer's slots must not become aliases.
         was_alias = isinstance(original, TensorEntry) and original.alias_of is not None
         alias_of = owner if owner != name and (parameter is None or was_alias) else None
         if not isinstance(original, TensorEntry):
@@ -144,18 +140,14 @@ def _parameter(name: str) -> str:
     return name if is_numbered(name) else f"{MODEL}/{name}"
 
 
-def _record(group: Group, names: list[str]) -> dict[str, Any]:
-    return {"index": group.index, "type": group.kind, "params": names, "options": group.options}
-
-
-def _shapes(group: Group, slots: Mapping[str, Mapping[Key, Any]]) -> dict[str, list[int]]:
-    """Of the parameters that have no name, since positions alone would let another model's slots in."""
-    numbered = {name: slots.get(name, {}) for name in group.parameters if is_numbered(name)}
+def _shapes(parameters: list[str], slots: Mapping[str, Mapping[Key, Any]]) -> dict[str, list[int]]:
+    """The shapes of the group's unnamed parameters. Positions alone would let another model's slots be loaded."""
+    numbered = {name: slots.get(name, {}) for name in parameters if is_numbered(name)}
     return {name: shape for name, found in numbered.items() if (shape := shape_of_slots(found))}
 
 
 def shape_of_slots(slots: Mapping[Key, Any]) -> list[int]:
-    """The parameter's, if its slots agree on one."""
+    """The parameter's shape as its slots show it, or [] if they do not agree on one."""
     shapes = {tensor.shape for _, tensor in tensors_in(slots) if tensor.shape}
     return list(shapes.pop()) if len(shapes) == 1 else []
 
@@ -167,7 +159,10 @@ def fill_from_entries(
     tensor_of: Callable[[str], Tensor],
     model_key: str = MODEL,
 ) -> None:
-    """`tensor_of` must give one object for one name. What is under `model_key` becomes the model."""
+    """Rebuild the nested state from manifest entries. What lies under `model_key` becomes the model.
+
+    `tensor_of` must return the same object each time for a name, since that is how ties show.
+    """
     root = Level()
     for entry in entries:
         if model_key == MODEL or (entry.parameter is None and entry.path[0] not in (MODEL, model_key)):
@@ -177,7 +172,7 @@ def fill_from_entries(
             contents.originals[moved.path] = moved
         level = root
         for key in entry.path[:-1]:
-            level = _opened(level, key, entry)
+            level = _level_at(level, key, entry)
         if isinstance(entry, TensorEntry):
             found = tensor_of(entry.alias_of or entry.name)
         else:
@@ -186,7 +181,7 @@ def fill_from_entries(
             present.shell = found
         else:
             level[entry.path[-1]] = found
-    state = {key: _closed(value) for key, value in root.items()}
+    state = {key: _restore_containers(value) for key, value in root.items()}
     if isinstance(model := state.get(model_key), dict) and all(type(name) is str for name in model):
         contents.model = dict(state.pop(model_key))
     elif model_key != MODEL:
@@ -200,7 +195,8 @@ def fill_from_entries(
     make_room_for_model(contents)
 
 
-def _opened(parent: Level, key: Key, entry: Entry) -> Level:
+def _level_at(parent: Level, key: Key, entry: Entry) -> Level:
+    """The `Level` under `key`, created if need be. A container that was already there becomes its shell."""
     if not isinstance(level := parent.get(key), Level):
         if isinstance(level, Tensor):
             raise CorruptError(f"the checkpoint is malformed: {entry.name[:200]!r} lies under a tensor")
@@ -209,11 +205,11 @@ def _opened(parent: Level, key: Key, entry: Entry) -> Level:
     return level
 
 
-def _closed(value: Any) -> Any:
-    """Levels that have a shell become the containers that they were."""
+def _restore_containers(value: Any) -> Any:
+    """Turn each `Level` that has a shell back into the container that was saved."""
     if not isinstance(value, Level):
         return value
-    children = {key: _closed(item) for key, item in value.items()}
+    children = {key: _restore_containers(item) for key, item in value.items()}
     if value.shell is None or type(value.shell) is SparseShell:
         return with_items(value, children)
     items = dict(items_in(value.shell)) | children
@@ -223,26 +219,33 @@ def _closed(value: Any) -> Any:
 
 
 def make_room_for_model(contents: Contents) -> None:
-    """If another key was taken as the model, what had the model's key gets a new one."""
+    """If another key was chosen as the model, rename what was saved under `model`, so that the two do not clash."""
     if contents.model and MODEL in contents.rest and _DISPLACED not in contents.rest:
         contents.rest[_DISPLACED] = contents.rest.pop(MODEL)
         contents.note(f"what was saved as {MODEL} is now {_DISPLACED}")
 
 
-def as_stored(optimizer: Optimizer, paths: Mapping[str, Path]) -> Level:
-    """For `Contents.rest`: an optimizer whose parameters go by their full names, and lie at these paths."""
+def to_manifest_form(optimizer: Optimizer, paths: Mapping[str, Path]) -> Level:
+    """An optimizer of several modules, nested as a manifest has it, for `Contents.rest`.
+
+    Its parameters have their full names, and `paths` says where each lies in the state.
+    """
     stored, is_one_module = Level(), len({path[:-1] for path in paths.values()}) == 1
     for name, slots in optimizer.slots.items():
         level = stored
         for key in paths[name][-1:] if is_one_module else paths[name]:
             level = level.setdefault(key, Level())
         level.update(slots)
-    stored[GROUPS_KEY] = Level({group_key(g.index, g.parameters): _record(g, g.parameters) for g in optimizer.groups})
+    records = [GroupRecord(group.index, group.kind, group.parameters, group.options) for group in optimizer.groups]
+    stored[GROUPS_KEY] = Level({record.key: record.encode() for record in records})
     return Level(stored | {EXTRA_KEY: optimizer.extra}) if optimizer.extra else stored
 
 
-def from_stored(value: Any) -> Optimizer | None:
-    """An optimizer in `Contents.rest`. Its parameters have their full names, unless they are all one module's."""
+def from_manifest_form(value: Any) -> Optimizer | None:
+    """The inverse of `to_manifest_form`, or None if `value` is no optimizer.
+
+    Parameters keep their full names, unless they all belong to one module.
+    """
     if (groups := _groups_in(value)) is None:
         return None
     full = [name for group in groups for name in group.parameters]
@@ -258,15 +261,15 @@ def from_stored(value: Any) -> Optimizer | None:
             optimizer.slots[known[name_of(path)]] = dict(item)
         else:
             left += [((*path, key), inner) for key, inner in item.items()]
-    optimizer.groups = [Group(g.index, [short[name] for name in g.parameters], g.options, g.kind) for g in groups]
+    optimizer.groups = with_parameter_names(groups, short)
     return optimizer
 
 
-def _groups_in(value: Any) -> list[Group] | None:
+def _groups_in(value: Any) -> list[GroupRecord] | None:
     if not isinstance(value, Level) or not isinstance(records := value.get(GROUPS_KEY), Level):
         return None
     try:
-        groups = [Group(r["index"], list(r["params"]), dict(r["options"]), r["type"]) for r in records.values()]
+        groups = [GroupRecord.decode(record) for record in records.values()]
     except (TypeError, KeyError, ValueError):
         return None
     is_sound = all(type(g.index) is int and all(type(name) is str for name in g.parameters) for g in groups)
@@ -274,7 +277,7 @@ def _groups_in(value: Any) -> list[Group] | None:
 
 
 def _as_optimizer(value: Any, model_key: str) -> Optimizer | None:
-    """Only one that `flatten` gives back as it is: its parameters are the model's, or have no name."""
+    """`value` as an `Optimizer`, if `flatten` would restore it exactly: its parameters are the model's, or unnamed."""
     if (groups := _groups_in(value)) is None:
         return None
     names = {name: name.removeprefix(f"{model_key}/") for group in groups for name in group.parameters}
@@ -282,10 +285,12 @@ def _as_optimizer(value: Any, model_key: str) -> Optimizer | None:
     in_model = all(name != short or is_numbered(name) for name, short in names.items())
     if not in_model or not slots.keys() <= {*names.values()} or not all(isinstance(s, dict) for s in slots.values()):
         return None
-    for group, record in zip(groups, value[GROUPS_KEY].values(), strict=True):
-        if record.get("shapes", {}) != _shapes(group, slots):
-            return None
-        group.parameters = [names[name] for name in group.parameters]
-    is_ambiguous = any(record.get(AMBIGUOUS) is True for record in value[GROUPS_KEY].values())
+    if any(group.shapes != _shapes(group.parameters, slots) for group in groups):
+        return None
     named = {str(name): dict(found) for name, found in slots.items()}
-    return Optimizer(named, groups, value.get(EXTRA_KEY, {}), is_ambiguous)
+    is_ambiguous = any(group.is_ambiguous for group in groups)
+    return Optimizer(named, with_parameter_names(groups, names), value.get(EXTRA_KEY, {}), is_ambiguous)
+
+
+def with_parameter_names(groups: Iterable[Group | GroupRecord], names: Mapping[str, str]) -> list[Group]:
+    return [Group(g.index, [names[name] for name in g.parameters], g.options, g.kind) for g in groups]

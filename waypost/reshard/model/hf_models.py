@@ -20,12 +20,12 @@ _EMBEDDINGS = (
     "transformer.word_embeddings.weight",
     "backbone.embeddings.weight",
 )
-# Their configs may leave `tie_word_embeddings` out.
+# Model types that tie the head to the embedding when the config has no `tie_word_embeddings`.
 TIED_BY_DEFAULT = (
     *("bloom", "cohere", "cohere2", "ernie4_5", "falcon", "falcon_mamba", "gemma", "gemma2", "gemma3_text", "gpt2"),
     *("gpt_bigcode", "gpt_neo", "lfm2", "mamba", "mpt", "opt", "recurrent_gemma", "smollm3", "starcoder2"),
 )
-# Their embedding has a usual name, but no `lm_head.weight` is tied to it.
+# Model types whose embedding has one of the usual names, but has no `lm_head.weight` tied to it.
 _OTHER_TIES = (
     *("bailing_hybrid", "bigbird_pegasus", "ergo", "inkling2_loop_text", "inkling2_text", "inkling_text"),
     *("kimi_linear", "mllama", "mllama_text_model", "moshi", "nemotron_h", "speech_to_text", "trocr", "whisper"),
@@ -54,7 +54,7 @@ def use_live_names(contents: Contents, config: Config) -> None:
 
 
 def find_tied_head(contents: Contents) -> None:
-    """save_pretrained leaves a tied head out of its files, and only the config says that there was one."""
+    """Add the tied head that `save_pretrained` leaves out of its files. Only the config says that there was one."""
     embedding = next((name for name in _EMBEDDINGS if name in contents.model), None)
     if embedding is None or not all(name.startswith(_base_of(embedding)) for name in contents.model):
         return
@@ -68,7 +68,7 @@ def find_tied_head(contents: Contents) -> None:
 
 
 def tied_embedding(config: Config, names: Mapping[str, Any]) -> str | None:
-    """The name of the weight that transformers ties `HEAD` to. At least one of the two is among the names."""
+    """The name of the embedding that transformers ties the head to, if either of the two is in `names`."""
     if not _ties(config) or config.get("model_type") in _OTHER_TIES:
         return None
     found = [name for name in _EMBEDDINGS if name in names]
@@ -79,7 +79,7 @@ def tied_embedding(config: Config, names: Mapping[str, Any]) -> str | None:
         return None
     if architecture := _architecture(config):
         has_head = architecture.endswith(("ForCausalLM", "LMHeadModel"))
-        # Code of the model's own may use the embedding directly.
+        # A model with custom code may use the embedding directly, and have no head.
         is_known = HEAD in names or "auto_map" not in config or found == [_LLAMA_EMBEDDING]
         return found[0] if has_head and is_known else None
     return found[0] if HEAD in names or all(name.startswith(_base_of(found[0])) for name in names) else None
@@ -105,7 +105,7 @@ def with_sizes(config: Config, weights: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def check_fit(contents: Contents, config: Config) -> None:
-    """transformers fills a weight that it does not find with random numbers, and only warns."""
+    """Raise if the weights do not match the config. transformers would only warn, and make missing weights random."""
     weights, kind = contents.weights, _built_in_type(config)
     if kind not in ("gpt2", *_LLAMAS):
         rows = [weights[name].shape[:1] for name in _EMBEDDINGS if name in weights]
@@ -135,7 +135,7 @@ def check_fit(contents: Contents, config: Config) -> None:
 
 
 def check_made_config(contents: Contents, made: Config) -> None:
-    """Whatever the target is, since a wrong count of heads has by now put the rows in a wrong order."""
+    """Check the layers against a config that a spec made, for any target: a wrong head count has reordered rows."""
     config = with_sizes(made, contents.weights)
     if (kind := _built_in_type(config)) in _LLAMAS:
         layers, inner = _layers_in(contents.weights, "model.layers"), _llama_shapes(config)[1]
@@ -153,6 +153,7 @@ def _check_shapes(weights: Mapping[str, Tensor], shapes: Mapping[str, Shape], le
 
 
 def naming_advice(names: Mapping[str, Any]) -> str | None:
+    """A hint for an error message if `names` do not look like transformers' names."""
     if "tok_embeddings.weight" in names:
         return "its names are TorchTitan's, which --spec torchtitan-llama turns into transformers'"
     if not any(name.startswith(("model.layers.", "transformer.h.", "layers.", "h.")) for name in names):
@@ -161,7 +162,7 @@ def naming_advice(names: Mapping[str, Any]) -> str | None:
 
 
 def _llama_shapes(config: Config) -> tuple[dict[str, Shape], dict[str, Shape], int | None]:
-    """Outside the layers, the embedding first; in each layer; and how many layers. 0 is a size that is not given."""
+    """The shapes outside the layers (embedding first), those in a layer, and the layer count. 0 is an unknown size."""
     keys = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_local_experts")
     vocabulary, width, hidden, heads, experts = (_count(config, key) for key in keys)
     kind = config["model_type"]
@@ -219,7 +220,7 @@ def _ties(config: Config) -> bool:
 
 
 def _built_in_type(config: Config) -> str:
-    """Empty for a model with code of its own, which may give a known type other weights."""
+    """The config's `model_type`, or "" for a model with custom code, whose weights may differ from the built-in's."""
     kind = config.get("model_type")
     return kind if isinstance(kind, str) and "auto_map" not in config else ""
 

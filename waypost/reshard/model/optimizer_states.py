@@ -1,4 +1,4 @@
-"""An optimizer's `state_dict()`, in and out."""
+"""Converts between a torch optimizer's `state_dict()` and `Optimizer`, and finds the names of its parameters."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,17 +6,18 @@ from typing import Any
 
 from waypost.errors import MismatchError, UsageError, did_you_mean, some_of
 from waypost.reshard.model.arithmetic import scalar_of, step_tensor
-from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, Group, Optimizer, tensors_in
-from waypost.reshard.model.entries import shape_of_slots
+from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, Group, Level, Optimizer, tensors_in
+from waypost.reshard.model.entries import shape_of_slots, to_manifest_form, with_parameter_names
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import GROUPS_KEY, Entry, Key, Path, TensorEntry, name_of
+from waypost.universal_format.optimizer_groups import options_of
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def plain_names(names: Sequence[str]) -> dict[str, str]:
-    """From each saved name to the one that the bare model has."""
+    """Map each saved name to the name without what DDP, FSDP, compile and activation checkpointing add to it."""
     found = [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names]
     while found and all(name.startswith("module.") for name in found):  # DDP
         found = [name.removeprefix("module.") for name in found]
@@ -24,6 +25,7 @@ def plain_names(names: Sequence[str]) -> dict[str, str]:
 
 
 def is_optimizer(value: Any) -> bool:
+    """Whether `value` has the structure of an optimizer's `state_dict()`."""
     if not isinstance(value, dict) or not isinstance(state := value.get("state", {}), dict):
         return False
     groups = value.get(GROUPS_KEY)
@@ -36,8 +38,8 @@ def is_optimizer(value: Any) -> bool:
     return listed and all(isinstance(state.get(one, {}), dict) for one in _ids_of(value))
 
 
-def own_names(saved: Mapping[Any, Any]) -> list[str]:
-    """The names of its parameters in order, if the `state_dict()` itself gives them all."""
+def saved_names(saved: Mapping[Any, Any]) -> list[str]:
+    """The parameters' names in order, if the `state_dict()` records them all; else []."""
     ids = _ids_of(saved)
     lists = [group.get("param_names") for group in saved[GROUPS_KEY]]
     for names in (ids, [name for listed in lists if isinstance(listed, list) for name in listed]):
@@ -47,19 +49,19 @@ def own_names(saved: Mapping[Any, Any]) -> list[str]:
 
 
 def optimizer_of(saved: Mapping[Any, Any], key: str, contents: Contents, given: Sequence[str] | None) -> Optimizer:
-    """From a plain `state_dict()` whose parameters are names or numbers. `given` names the numbers, in order."""
-    own, count = own_names(saved), len(_ids_of(saved))
+    """Parse an optimizer's `state_dict()`. `given` lists the user's names for numbered parameters, in order."""
+    own, count = saved_names(saved), len(_ids_of(saved))
     if own:
-        names = names_in_model(own, contents)
-        if names is not None and not misfit(optimizer := with_names(saved, names), contents.weights):
+        names = _names_in_model(own, contents)
+        if names is not None and not _shape_mismatch(optimizer := _with_names(saved, names), contents.weights):
             return optimizer
         if not given:
             contents.note(f"{key} calls its parameters {some_of(own)}, which do not all fit the model")
-            if names is None and own == _ids_of(saved):  # it has no numbers to fall back on
-                return with_names(saved, own)
-    optimizer = with_names(saved, [f"#{position}" for position in range(count)])
+            if names is None and own == _ids_of(saved):  # the state is keyed by name, so there are no positions
+                return _with_names(saved, own)
+    optimizer = _with_names(saved, [f"#{position}" for position in range(count)])
     if given:
-        return renamed(optimizer, key, contents, given)
+        return _apply_user_names(optimizer, key, contents, given)
     optimizer.is_ambiguous = _is_ambiguous(optimizer, contents.weights)
     if count:
         contents.note(
@@ -70,7 +72,7 @@ def optimizer_of(saved: Mapping[Any, Any], key: str, contents: Contents, given: 
 
 
 def _is_ambiguous(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> bool:
-    """Whether numbered state could go to another parameter than its own, with no difference in shape to show it."""
+    """Whether state that is loaded by position could go to the wrong parameter with no shape mismatch to show it."""
     in_model = Counter(tensor.shape for tensor in {id(tensor): tensor for tensor in weights.values()}.values())
     by_shape: dict[tuple[int, ...], list[tuple[int, bool]]] = {}
     for group in optimizer.groups:
@@ -84,32 +86,80 @@ def _is_ambiguous(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> bool:
     )
 
 
-def with_names(saved: Mapping[Any, Any], names: Sequence[str]) -> Optimizer:
+def _with_names(saved: Mapping[Any, Any], names: Sequence[str]) -> Optimizer:
+    """Parse a `state_dict()`, calling its parameters `names` in the order of its groups."""
     name_of_id = dict(zip(_ids_of(saved), names, strict=True))
     state = saved.get("state", {})
     optimizer = Optimizer({name_of_id[one]: slots_of(slots) for one, slots in state.items() if one in name_of_id})
     for index, group in enumerate(saved[GROUPS_KEY]):
-        options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
-        optimizer.groups.append(Group(index, [name_of_id[one] for one in group["params"]], options))
-        _count_by_parameter(optimizer, optimizer.groups[-1])
+        optimizer.groups.append(Group(index, [name_of_id[one] for one in group["params"]], options_of(group)))
+        _copy_group_step(optimizer, optimizer.groups[-1])
     optimizer.extra = {name: value for name, value in saved.items() if name not in ("state", GROUPS_KEY)}
     if loose := {one: slots for one, slots in state.items() if one not in name_of_id}:
         optimizer.extra["state"] = loose
     return optimizer
 
 
-def name_numbered(contents: Contents, reading: ReadOptions) -> None:
-    """Give the user's names to the optimizers that have none."""
-    if (given := reading.parameter_names) is None:
+def take_optimizers(contents: Contents, state: dict[Any, Any], options: ReadOptions) -> None:
+    """Put each optimizer's `state_dict()` in `state` into `contents.optimizers`, and all else into `contents.rest`."""
+    found = [key for key, value in state.items() if is_optimizer(value)]
+    names = {key: OPTIMIZER if len(found) == 1 and OPTIMIZER not in state else str(key) for key in found}
+    numbered = [names[key] for key in found if not saved_names(state[key])]
+    check_given(options.parameter_names, list(names.values()), numbered, contents.url)
+    contents.rest |= {key: value for key, value in state.items() if key not in names}
+    for key, name in names.items():
+        if (elsewhere := _of_other_modules(state[key], contents)) is not None:
+            contents.rest[name] = elsewhere
+            continue
+        optimizer = contents.optimizers[name] = optimizer_of(state[key], name, contents, options.names_for(name))
+        _take_masters(contents, name, optimizer)
+
+
+def _of_other_modules(saved: Mapping[Any, Any], contents: Contents) -> Level | None:
+    """If the optimizer's named parameters are not all the model's, return it in manifest form for `Contents.rest`."""
+    if not (own := saved_names(saved)):
+        return None
+    names = _names_in_model(own, contents) if contents.model else None
+    if names is not None and not _shape_mismatch(_with_names(saved, names), contents.weights):
+        return None
+    held = {name_of(path): (path, tensor) for path, tensor in tensors_in({**contents.rest, MODEL: contents.model})}
+    weights = {name: tensor for name, (_, tensor) in held.items()}
+    modules = [key for key, value in contents.rest.items() if is_module_state(value)]
+    choices = [own, *([name_of((key, name)) for name in own] for key in modules)]
+    present = (one for one in choices if weights.keys() >= {*one})
+    fitting = [one for one in present if not _shape_mismatch(_with_names(saved, one), weights)]
+    if len(fitting) != 1:
+        return None
+    paths: dict[str, Path] = {name: held[name][0] for name in fitting[0]}
+    return to_manifest_form(_with_names(saved, fitting[0]), paths)
+
+
+def _take_masters(contents: Contents, key: str, optimizer: Optimizer) -> None:
+    """Move master weights that were saved under `masters_key(key)` into the optimizer's slots."""
+    mark_own_masters(contents.originals, key, optimizer)
+    masters = contents.rest.get(masters_key(key), {})
+    if is_module_state(masters) and masters.keys() <= {*optimizer.slots, *contents.model} and optimizer.is_named:
+        for name, master in contents.rest.pop(masters_key(key)).items():
+            optimizer.slots.setdefault(name, {})[MASTER] = master
+
+
+def is_module_state(value: Any) -> bool:
+    return isinstance(value, dict) and any(isinstance(item, Tensor) for item in value.values())
+
+
+def name_numbered(contents: Contents, options: ReadOptions) -> None:
+    """Apply the user's `parameter_names` to the optimizers whose parameters are only numbered."""
+    if (given := options.parameter_names) is None:
         return
     numbered = [key for key, optimizer in contents.optimizers.items() if not optimizer.is_named]
     check_given(given, list(contents.optimizers), numbered, contents.url)
     for key in numbered:
-        if names := reading.names_for(key):
-            contents.optimizers[key] = renamed(contents.optimizers[key], key, contents, names)
+        if names := options.names_for(key):
+            contents.optimizers[key] = _apply_user_names(contents.optimizers[key], key, contents, names)
 
 
 def check_given(given: object, keys: Sequence[str], numbered: Sequence[str], url: str) -> None:
+    """Raise if the user's `parameter_names` name an unknown optimizer, or are one list for several `numbered` ones."""
     if isinstance(given, Mapping):
         if keys and (unknown := [key for key in given if key not in keys]):
             raise UsageError(f"{url} has no optimizer {unknown[0]!r} to name the parameters of; it has {some_of(keys)}")
@@ -117,33 +167,34 @@ def check_given(given: object, keys: Sequence[str], numbered: Sequence[str], url
         raise UsageError(f"{url} has the optimizers {some_of(numbered)}; give a JSON object with a list for each")
 
 
-def renamed(optimizer: Optimizer, key: str, contents: Contents, given: Sequence[str]) -> Optimizer:
+def _apply_user_names(optimizer: Optimizer, key: str, contents: Contents, given: Sequence[str]) -> Optimizer:
     before = [name for group in optimizer.groups for name in group.parameters]
     if len(given) != len(before) or len(set(given)) != len(before):
         raise UsageError(f"{key} in {contents.url} has {len(before)} parameters, and needs as many different names")
-    if (names := names_in_model(given, contents)) is None:
+    if (names := _names_in_model(given, contents)) is None:
         unknown = next(name for name in plain_names(given).values() if name not in contents.model)
         raise MismatchError(
             f"{key} in {contents.url} is given the parameter {unknown[:200]!r}, which the model lacks"
             f"{did_you_mean(unknown, contents.model)}"
         )
     after = dict(zip(before, names, strict=True))
-    groups = [Group(g.index, [after[name] for name in g.parameters], g.options, g.kind) for g in optimizer.groups]
+    groups = with_parameter_names(optimizer.groups, after)
     named = Optimizer({after[name]: slots for name, slots in optimizer.slots.items()}, groups, optimizer.extra)
-    if fault := misfit(named, contents.weights):
+    if fault := _shape_mismatch(named, contents.weights):
         raise MismatchError(f"{name_of((key, fault))}; list the names in the optimizer's order, group after group")
     return named
 
 
-def names_in_model(names: Sequence[str], contents: Contents) -> list[str] | None:
+def _names_in_model(names: Sequence[str], contents: Contents) -> list[str] | None:
+    """The model's names for these parameters, with or without wrapper prefixes; None if the model lacks one."""
     if all(name in contents.model for name in names):
         return list(names)
     bare = list(plain_names(names).values())
     return bare if not contents.model or all(name in contents.model for name in bare) else None
 
 
-def misfit(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> str | None:
-    """A parameter whose moments have another shape. Other slots may be factored or quantised."""
+def _shape_mismatch(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> str | None:
+    """Describe the first moment whose shape is not its parameter's. Other slots may be factored or quantised."""
     for name, slots in optimizer.slots.items():
         moments = [slots.get(slot) for slot in ("exp_avg", "momentum_buffer", "square_avg", "sum")]
         for _, moment in tensors_in(moments):
@@ -153,7 +204,7 @@ def misfit(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> str | None:
 
 
 def slots_of(saved: Mapping[Key, Any]) -> dict[Key, Any]:
-    """Older optimizers and fused ones count steps in an int, which torch's own no longer take."""
+    """Copy a parameter's slots with `step` as a tensor. Older and fused optimizers save an int, which torch refuses."""
     return {name: step_tensor(v) if name == STEP and type(v) in (int, float) else v for name, v in saved.items()}
 
 
@@ -172,7 +223,7 @@ def mark_own_masters(originals: dict[Path, Entry], key: str, optimizer: Optimize
 
 
 def state_dict_of(optimizer: Optimizer, *, by_name: bool = False) -> dict[Any, Any]:
-    """As `torch.optim` has it, with `param_names`; or `by_name`, as torch.distributed.checkpoint has it."""
+    """Build a `state_dict()` with `param_names`. With `by_name` it is keyed as in torch.distributed.checkpoint."""
     groups, is_named = merged_groups(optimizer), optimizer.is_named
     names = dict.fromkeys(name for group in groups for name in group.parameters)
     ids: dict[str, Any] = {name: name if by_name and is_named else number for number, name in enumerate(names)}
@@ -185,13 +236,13 @@ def state_dict_of(optimizer: Optimizer, *, by_name: bool = False) -> dict[Any, A
 
 
 def merged_groups(optimizer: Optimizer) -> list[Group]:
-    """In order, and with those of different pipeline stages as one where they agree."""
+    """The parameter groups in order, with those of different pipeline stages merged where their options agree."""
     merged: list[Group] = []
     for group in sorted(optimizer.groups, key=lambda group: group.index):
-        twins = (other for other in merged if other.index == group.index and same_options(other.options, group.options))
-        if (twin := next(twins, None)) is None:
-            merged.append(twin := Group(group.index, [], group.options, group.kind))
-        twin.parameters = list(dict.fromkeys([*twin.parameters, *group.parameters]))
+        candidates = (one for one in merged if one.index == group.index and same_options(one.options, group.options))
+        if (target := next(candidates, None)) is None:
+            merged.append(target := Group(group.index, [], group.options, group.kind))
+        target.parameters = list(dict.fromkeys([*target.parameters, *group.parameters]))
     return merged
 
 
@@ -206,13 +257,13 @@ def _comparable(option: Any) -> Any:
 
 
 def _ids_of(saved: Mapping[Any, Any]) -> list[Any]:
-    """Where no groups were recorded, the state goes by name."""
+    """The parameters' ids, group after group. If no groups were saved, the ids are the keys of the state."""
     groups = saved[GROUPS_KEY]
     return [one for group in groups for one in group["params"]] if groups else list(saved["state"])
 
 
-def _count_by_parameter(optimizer: Optimizer, group: Group) -> None:
-    """FusedAdam counts steps in the group, and torch's optimizers look beside the moments."""
+def _copy_group_step(optimizer: Optimizer, group: Group) -> None:
+    """Copy the group's `step`, where FusedAdam keeps it, to each parameter's slots, where torch's optimizers look."""
     lacking = [slots for name in group.parameters if (slots := optimizer.slots.get(name)) and STEP not in slots]
     if lacking and type(count := _comparable(group.options.get(STEP))) in (int, float):
         for slots in lacking:

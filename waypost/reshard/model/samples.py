@@ -1,4 +1,4 @@
-"""What a few elements show before a conversion starts: a weight that is not its master's, or a rank's file twice."""
+"""Cheap checks on a few elements before a conversion starts: weights against masters, and duplicated rank files."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,12 +10,12 @@ from waypost.reshard.model.tensors import Array, Tensor
 
 _SAMPLE_ITEMS = 256
 _SAMPLED_TENSORS = 4
-# Tensors with fewer, as those of ones and zeros, are alike on all ranks when training starts.
+# A sample with fewer distinct values proves nothing: ones and zeros are equal on all ranks when training starts.
 _LEAST_DISTINCT_VALUES = 8
 
 
 def sample(tensor: Tensor) -> Array:
-    """A few of its elements, read now. bfloat16 is widened by hand, as importing its dtype would slow `inspect`."""
+    """Read a few elements from the middle. bfloat16 is widened by hand, as importing ml_dtypes would slow `inspect`."""
     start = max(tensor.numel - _SAMPLE_ITEMS, 0) // 2
     elements = tensor.flatten().narrow(0, start, min(start + _SAMPLE_ITEMS, tensor.numel)).read()
     if tensor.dtype == "bfloat16":
@@ -24,7 +24,7 @@ def sample(tensor: Tensor) -> Array:
 
 
 def is_rounded(weight: Tensor, master: Tensor) -> bool:
-    """Whether a sample of the weight is that of its master, as DeepSpeed leaves it after a step."""
+    """Whether a sample of the weight is exactly its master's, rounded, as DeepSpeed leaves it after a step."""
     if weight.shape != master.shape or not {weight.dtype, master.dtype} <= {*FLOATS}:
         return False
     found, exact = sample(weight), sample(master)
@@ -37,21 +37,23 @@ def is_rounded(weight: Tensor, master: Tensor) -> bool:
 
 
 def is_near(weight: Tensor, master: Tensor) -> bool:
-    """Whether samples of them differ by no more than any way of rounding to 16 bits can explain."""
+    """Whether samples of a weight and its master differ by no more than rounding to 16 bits can explain."""
     found, exact = (sample(tensor).astype(np.float64) for tensor in (weight, master))
     return bool(np.allclose(found, exact, rtol=2**-7, atol=2**-24, equal_nan=True))
 
 
-def find_copies(files: Mapping[str, Sequence[Tensor]]) -> tuple[str, str] | None:
-    """Two of the files whose tensors are all the same. Each should hold another part."""
+def find_duplicate_files(files: Mapping[str, Sequence[Tensor]]) -> tuple[str, str] | None:
+    """Find two files whose floating-point tensors all look equal, although each should hold a different shard."""
     seen: dict[bytes, dict[str, list[Tensor]]] = {}
     for where, tensors in files.items() if len(files) > 1 else ():
         floats = [tensor for tensor in tensors if tensor.dtype in FLOATS and tensor.numel]
-        # As a rule, this is the only read of the file.
+        # Usually the first of these samples is the only read from this file.
         samples = map(sample, sorted(floats, key=lambda tensor: -tensor.numel)[:_SAMPLED_TENSORS])
-        if (telling := next((one for one in samples if len({*one.tolist()}) >= _LEAST_DISTINCT_VALUES), None)) is None:
+        if (
+            distinctive := next((one for one in samples if len({*one.tolist()}) >= _LEAST_DISTINCT_VALUES), None)
+        ) is None:
             continue
-        earlier = seen.setdefault(telling.tobytes(), {})
+        earlier = seen.setdefault(distinctive.tobytes(), {})
         for other, theirs in earlier.items():
             if len(theirs) == len(floats) and all(map(_look_same, theirs, floats)):
                 return other, where
@@ -64,7 +66,7 @@ def _look_same(first: Tensor, second: Tensor) -> bool:
 
 
 def refuse_copies(files: Mapping[str, Sequence[Tensor]]) -> None:
-    if found := find_copies(files):
+    if found := find_duplicate_files(files):
         raise MismatchError(
             f"{found[1]} holds the same values as {found[0]}, so one is a copy of the other; copy all files of one "
             "checkpoint again"

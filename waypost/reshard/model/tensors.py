@@ -1,6 +1,6 @@
-"""Lazy tensors. Each knows how to fill any box of itself from boxes of others, and at last from files.
+"""Lazy tensors. Each can fill any box of itself from boxes of its inputs, and in the end from files.
 
-Making one reads nothing, so a whole conversion is laid out and checked before a byte moves. Elements travel as raw
+Creating one reads nothing, so a whole conversion is planned and checked before a byte moves. Elements travel as raw
 integers of their size, and only `arithmetic` looks at their values.
 """
 
@@ -21,15 +21,17 @@ from waypost.universal_format.planner import Tiling, find_overlaps, split_by_spa
 
 Array = NDArray[Any]
 
-# About what a tensor and those under it hold on the side while it fills a box.
+# Large boxes are processed in slabs. This is about the temporary memory of one `fill`, with those of its inputs.
 SLAB_BYTES = 4 << 20
-# A run of wanted bytes that is worth a read of its own.
+# A contiguous run of this many wanted bytes is worth a read of its own.
 _RUN_BYTES = 64 << 10
 _RAW = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 
 
 class Tensor(ABC):
-    # Whether it holds a slab while its inputs fill theirs.
+    """A node of the lazy graph: a dtype, a shape, and the tensors that it is computed from."""
+
+    # Whether `fill` keeps a temporary slab while the inputs fill theirs. Nested slabs share SLAB_BYTES.
     holds_slab = False
 
     def __init__(self, dtype: str, shape: Sequence[int], inputs: Iterable["Tensor"] = ()) -> None:
@@ -38,7 +40,7 @@ class Tensor(ABC):
 
     @abstractmethod
     def fill(self, box: Box, out: Array) -> None:
-        """Write a non-empty box into `out`, which has its shape and the raw type, with any strides."""
+        """Write the elements of a non-empty box into `out`, which has the box's shape, dtype `raw` and any strides."""
 
     @property
     def itemsize(self) -> int:
@@ -62,7 +64,7 @@ class Tensor(ABC):
 
     @property
     def order(self) -> Sequence[int]:
-        """Its axes from the slowest to the fastest, as its elements lie in their file."""
+        """The axes from the slowest to the fastest, as the elements lie in their file."""
         is_alike = self.inputs and len(self.inputs[0].shape) == len(self.shape)
         return self.inputs[0].order if is_alike else range(len(self.shape))
 
@@ -71,10 +73,10 @@ class Tensor(ABC):
         return SLAB_BYTES // max(self._nested_slabs, 1)
 
     def slabs(self, box: Box, itemsize: int) -> Iterator[Box]:
-        """A box in slabs that are each cheap to read."""
+        """Cut a box into slabs that follow the file's order, so that each is cheap to read."""
         order = list(self.order)
         back = [order.index(axis) for axis in range(len(order))]
-        return (_turned(slab, back) for slab in slabs(_turned(box, order), itemsize, self.slab_bytes))
+        return (_permuted(slab, back) for slab in slabs(_permuted(box, order), itemsize, self.slab_bytes))
 
     def read(self, box: Box | None = None) -> Array:
         box = self._checked(box) if box else self.whole
@@ -113,7 +115,7 @@ class Tensor(ABC):
         return self.reshape((self.numel,))
 
     def pad(self, axis: int, size: int) -> "Tensor":
-        """With zeros at the end of an axis, up to `size`."""
+        """Append zeros along an axis, up to `size`."""
         if size < self._size_of(axis):
             raise MismatchError(f"axis {axis} of {list(self.shape)} cannot be padded to {size}, which is less")
         return concat([self, Zeros(self.dtype, self.whole.cut(axis, self.shape[axis], size).shape)], axis)
@@ -188,19 +190,19 @@ def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def slabs(box: Box, itemsize: int, nbytes: int = SLAB_BYTES) -> Iterator[Box]:
-    """A box in row-major runs of at most `nbytes`."""
+    """Cut a box into row-major runs of at most `nbytes`."""
     return split_by_span(box, box, max(nbytes // itemsize, 1)) if box.volume else iter(())
 
 
 def view_of(out: Array, box: Box, origin: Shape | None = None) -> Array:
-    """The ellipsis keeps a scalar a view."""
+    """The view of `box` in `out`, which starts at `origin`. The ellipsis makes NumPy return a view for a scalar too."""
     index: Any = (*box.slices(origin), ...)
     view: Array = out[index]
     return view
 
 
 def leaves(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """What they are made from in the end, each once."""
+    """The tensors with no inputs that `tensors` are computed from, each once."""
     seen: dict[int, Tensor] = {}
     left = list(tensors)[::-1]
     while left:
@@ -214,11 +216,11 @@ def _across(tensor: Tensor, axis: int) -> object:
     return tensor.dtype, tensor.shape[:axis], tensor.shape[axis + 1 :]
 
 
-def _moved(box: Box, by: Shape, sign: int) -> Box:
+def _shifted(box: Box, by: Shape, sign: int) -> Box:
     return Box(tuple(start + sign * step for start, step in zip(box.offset, by, strict=True)), box.shape)
 
 
-def _turned(box: Box, axes: Sequence[int]) -> Box:
+def _permuted(box: Box, axes: Sequence[int]) -> Box:
     return Box(*(tuple(numbers[axis] for axis in axes) for numbers in box))
 
 
@@ -239,18 +241,18 @@ class _Joined(Tensor):
 
     def fill(self, box: Box, out: Array) -> None:
         for found in find_overlaps(box, self._tiling):
-            inner = _moved(found.part, found.source.offset, -1)
+            inner = _shifted(found.part, found.source.offset, -1)
             self.inputs[found.holder].fill(inner, view_of(out, found.part, box.offset))
 
     def _part(self, box: Box) -> Tensor:
         placed = [
-            (_moved(at.part, box.offset, -1), self.inputs[at.holder].part(_moved(at.part, at.source.offset, -1)))
+            (_shifted(at.part, box.offset, -1), self.inputs[at.holder].part(_shifted(at.part, at.source.offset, -1)))
             for at in find_overlaps(box, self._tiling)
         ]
         return _joined(self.dtype, box.shape, placed)
 
     def folded(self, shape: Shape) -> Tensor:
-        """A flat one in another shape, as a join of its parts' own rows."""
+        """Reshape this 1-D join by reshaping each part into the rows that it covers."""
         placed = []
         for run, part in zip(self._boxes, self.inputs, strict=True):
             boxes = list(_boxes_of_run(shape, run.offset[0], run.end[0]))
@@ -265,10 +267,10 @@ class _Part(Tensor):
         self._origin = box.offset
 
     def fill(self, box: Box, out: Array) -> None:
-        self.inputs[0].fill(_moved(box, self._origin, 1), out)
+        self.inputs[0].fill(_shifted(box, self._origin, 1), out)
 
     def _part(self, box: Box) -> Tensor:
-        return _Part(self.inputs[0], _moved(box, self._origin, 1))
+        return _Part(self.inputs[0], _shifted(box, self._origin, 1))
 
 
 class _Permuted(Tensor):
@@ -281,11 +283,11 @@ class _Permuted(Tensor):
         return [self._back[axis] for axis in self.inputs[0].order]
 
     def fill(self, box: Box, out: Array) -> None:
-        self.inputs[0].fill(_turned(box, self._back), out.transpose(self._back))
+        self.inputs[0].fill(_permuted(box, self._back), out.transpose(self._back))
 
 
 class _Reshaped(Tensor):
-    """Axes that the two shapes share at either end pass through. Those between are one flat run, cut anew."""
+    """Axes that both shapes share at either end pass through. The middle axes are read as one flat run."""
 
     holds_slab = True
 
@@ -302,7 +304,7 @@ class _Reshaped(Tensor):
 
     @cached_property
     def _folded(self) -> Tensor | None:
-        """Flat partitions, as ZeRO has them, can then be read by columns. Made late, since planning needs none."""
+        """A reshaped join of flat partitions, as in ZeRO, that can be read by columns. Planning never builds it."""
         inner = self.inputs[0]
         return inner.folded(self.shape) if isinstance(inner, _Joined) and len(inner.shape) == 1 else None
 
@@ -341,11 +343,11 @@ class _Reshaped(Tensor):
     def _fill_from_span(self, box: Box, out: Array) -> None:
         outer = Box.whole(self._middle(self.shape))
         first, stop = span_in(Box(*map(self._middle, box)), outer)
-        spare = np.empty(self._with_middle(box.shape, (stop - first,)), self.raw)
-        self._fill_run(box, first, stop, spare)
-        head, step, tail = spare.strides[: self._head], spare.strides[self._head], spare.strides[self._head + 1 :]
+        scratch = np.empty(self._with_middle(box.shape, (stop - first,)), self.raw)
+        self._fill_run(box, first, stop, scratch)
+        head, step, tail = scratch.strides[: self._head], scratch.strides[self._head], scratch.strides[self._head + 1 :]
         strides = (*head, *(step * stride for stride in strides_of(outer.shape)), *tail)
-        out[...] = np.ndarray(box.shape, self.raw, spare, 0, strides)
+        out[...] = np.ndarray(box.shape, self.raw, scratch, 0, strides)
 
     def _fill_run(self, box: Box, first: int, stop: int, out: Array) -> None:
         at = 0
@@ -357,7 +359,7 @@ class _Reshaped(Tensor):
 
 
 def _boxes_of_run(shape: Shape, first: int, stop: int) -> Iterator[Box]:
-    """The elements from `first` to `stop` of a row-major array, in order."""
+    """The boxes, in order, that cover the elements from `first` to `stop` of a row-major array."""
     if not shape:
         yield Box((), ())
         return

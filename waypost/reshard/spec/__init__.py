@@ -1,14 +1,14 @@
-"""The spec language, as docs/specs.md states it. A spec relates a layout's **stored** tensors to **whole** ones.
+"""The spec language of docs/specs.md. A spec relates the tensors that a layout **stores** to **whole** ones.
 
-`parsing` makes a `model.Spec` from `document` nodes, `patterns` and `expressions`; `parameters` gives those values.
-`gathering` goes from stored to whole and `scattering` back, both by way of `matching` (names), `placement` (ranks),
-`numbering` (layers and experts), `steps` (elements) and `following` (optimizers and ties).
+`parsing` and `rule_parsing` build a `schema.Spec` from `yaml_nodes`, `patterns` and `expressions`, and `parameters`
+finds the values for its expressions. `stored_to_whole` and `whole_to_stored` apply it, using `matching` (names),
+`numbering` (layers and experts), `placement` (ranks), `transforms` (elements) and `param_state` (optimizers and ties).
 """
 
-from waypost.reshard.spec.gathering import describes, from_stored, gather
 from waypost.reshard.spec.model import Spec
 from waypost.reshard.spec.parameters import Parameters
 from waypost.reshard.spec.parsing import parse_spec
-from waypost.reshard.spec.scattering import scatter, to_stored
+from waypost.reshard.spec.stored_to_whole import describes, from_stored, gather
+from waypost.reshard.spec.whole_to_stored import scatter, to_stored
 
 __all__ = ["Parameters", "Spec", "describes", "from_stored", "gather", "parse_spec", "scatter", "to_stored"]

@@ -1,4 +1,4 @@
-"""Arithmetic over a spec's parameters. It has Python's syntax, and is walked here, never run."""
+"""Expressions over a spec's parameters. They have Python's syntax, but are interpreted here and never run."""
 
 import ast
 import operator
@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NoReturn, Protocol
 
 from waypost.errors import SpecError, did_you_mean
-from waypost.reshard.spec.document import Node
+from waypost.reshard.spec.yaml_nodes import YamlNode
 
 MAX_CHARACTERS = 500
 _MAX_LIST_ITEMS = 4096
@@ -57,7 +57,7 @@ _SYNTAX = (
 
 
 class Expression:
-    def __init__(self, node: Node, parameters: Collection[str], text: str | None = None) -> None:
+    def __init__(self, node: YamlNode, parameters: Collection[str], text: str | None = None) -> None:
         self.where, self.text = node.where, _text_of(node) if text is None else text
         try:
             if len(self.text) > MAX_CHARACTERS:
@@ -95,6 +95,7 @@ class Expression:
             self.fail(f"cannot be worked out: {str(error)[:200]}")
 
     def count(self, values: Values) -> int:
+        """The value, which must be a positive integer."""
         return self._checked(self.value(values), 1)
 
     def counts(self, values: Values, least: int = 1) -> list[int]:
@@ -113,7 +114,7 @@ class Expression:
         return found
 
 
-def _text_of(node: Node) -> str:
+def _text_of(node: YamlNode) -> str:
     if node.is_list:
         return f"[{', '.join(map(_text_of, node.items()))}]"
     if node.is_mapping:
@@ -135,7 +136,7 @@ def _is_known_call(call: ast.Call) -> bool:
 
 
 def _number(value: Any) -> Any:
-    """Text or a list times a number could fill the memory."""
+    """Refuse all but numbers of a bounded size. Text or a list times a number could fill the memory."""
     if not isinstance(value, int | float) or abs(value) >= 1 << 62:
         raise TypeError(f"{str(value)[:40]!r} is no number of a usable size")
     return value
@@ -148,7 +149,7 @@ def _truth(value: Any) -> bool:
 
 
 def _bounded(items: list[Any]) -> list[Any]:
-    """Each default could hold the one before it many times."""
+    """Limit the size of a nested list. Each parameter's default could hold the previous one many times."""
     left, count = [items], 0
     while left:
         if (count := count + len(found := left.pop())) > _MAX_LIST_ITEMS:

@@ -1,4 +1,4 @@
-"""How an optimizer's state follows its parameters through a rule, in either direction."""
+"""Carries each parameter's optimizer state, groups and ties through a spec's rules, in either direction."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
@@ -15,13 +15,13 @@ from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec.matching import Match
 from waypost.reshard.spec.model import Rule
 from waypost.reshard.spec.patterns import Captures
-from waypost.reshard.spec.placement import Grid
-from waypost.reshard.spec.steps import Index
+from waypost.reshard.spec.placement import RankGrid
+from waypost.reshard.spec.transforms import StackIndex
 from waypost.universal_format.manifest import MASTER_ORIGIN, Key, TensorEntry
 
 Out = TypeVar("Out", bound=Hashable)
 # Identifies one input of a rule: the index of the pattern that matched, the position in a stack, and a tag.
-InputKey = tuple[int, Index, Any]
+InputKey = tuple[int, StackIndex, Any]
 # An optimizer's key, and the key of one of its slots.
 _SlotKey = tuple[str, Key]
 
@@ -29,152 +29,153 @@ _MAX_COMPARED_BYTES = 1 << 16
 
 
 @dataclass
-class Bundle:
-    """A parameter with all that belongs to it."""
+class ParamState:
+    """A weight with its slots and its group in every optimizer."""
 
-    # For messages.
+    # The source's name and file, for messages.
     name: str
     where: str
     weight: Tensor
     slots: dict[_SlotKey, Any] = field(default_factory=dict)
     # By the optimizer's key.
     groups: dict[str, Group] = field(default_factory=dict)
-    # Its place in each group that is not in the model's order. torch's optimizers load by position.
-    places: dict[str, int] = field(default_factory=dict)
+    # By the optimizer's key: the position in a group that is not in the model's order. torch loads by position.
+    positions: dict[str, int] = field(default_factory=dict)
 
-    def take_state(self, tied: "Bundle", report: Contents) -> None:
-        """One tensor under two names has one state in each optimizer."""
+    def take_state(self, tied: "ParamState", report: Contents) -> None:
+        """Adopt the optimizer state of a parameter that is tied to this one. An optimizer keeps one state for both."""
         trained = {key for key, _ in self.slots}
         if trained & {key for key, _ in tied.slots}:
             report.leave(f"the optimizer's state for {tied.name}", f"it is tied to {self.name}, which has its own")
         self.slots = self.slots | {slot: value for slot, value in tied.slots.items() if slot[0] not in trained}
-        self.groups, self.places = tied.groups | self.groups, tied.places | self.places
+        self.groups, self.positions = tied.groups | self.groups, tied.positions | self.positions
 
 
 def apply_rules(
-    matches: Iterable[tuple[Match, Hashable, Bundle]],
-    grid: Grid,
+    matches: Iterable[tuple[Match, Hashable, ParamState]],
+    grid: RankGrid,
     transform: Callable[[Rule, Captures, Mapping[InputKey, Tensor], str, bool], Mapping[Out, Tensor]],
-) -> Iterator[tuple[Rule, Captures, Out, Bundle]]:
+) -> Iterator[tuple[Rule, Captures, Out, ParamState]]:
     """Run `transform` on the weights, and then on each slot, of the parameters that share a rule and its captures.
 
     Each match has a tag, such as its rank, that tells it from others of its pattern. `transform` is given the rule, the
     captures, the tensors, a name for errors, and whether the tensors are slots.
     """
-    instances: dict[tuple[Rule, object], tuple[Captures, dict[InputKey, Bundle]]] = {}
-    for (rule, which, found), tag, bundle in matches:
+    instances: dict[tuple[Rule, object], tuple[Captures, dict[InputKey, ParamState]]] = {}
+    for (rule, which, found), tag, param in matches:
         captures = {} if rule.flat else dict(found)
         index = tuple(int(captures.pop(key)) for key in rule.stack if key in captures)
         _, inputs = instances.setdefault((rule, frozenset(captures.items())), (captures, {}))
-        inputs[which, index, tag] = bundle
+        inputs[which, index, tag] = param
     # Rules that transform the same weights in the same way must give the same objects, or ties would be lost.
-    signatures = {rule: grid.treatment(rule) for rule in {rule for rule, _ in instances}}
+    signatures = {rule: grid.signature(rule) for rule in {rule for rule, _ in instances}}
     cache: dict[object, list[Tensor]] = {}
     for (rule, _), (captures, inputs) in instances.items():
         apply, first = partial(transform, rule, captures), next(iter(inputs.values()))
-        sources = {key: bundle.weight for key, bundle in inputs.items()}
+        sources = {key: param.weight for key, param in inputs.items()}
         try:
             made = apply(sources, first.name, False)
             shared = cache.setdefault((signatures[rule], *sources.items()), list(made.values()))
             weights = dict(zip(made, shared, strict=True))
-            slots = dict.fromkeys(slot for bundle in inputs.values() for slot in bundle.slots)
+            slots = dict.fromkeys(slot for param in inputs.values() for slot in param.slots)
             values = {slot: _transform_slot(rule, apply, slot, inputs, weights) for slot in slots}
             groups = _groups_of(list(inputs.values()))
         except (MismatchError, UnsupportedError) as error:
             raise type(error)(f"{rule.where}: {error}") from None
-        places = {key: place for bundle in reversed(inputs.values()) for key, place in bundle.places.items()}
+        positions = {key: position for param in reversed(inputs.values()) for key, position in param.positions.items()}
         for out, weight in weights.items():
             own = {slot: by_output[out] for slot, by_output in values.items() if out in by_output}
-            yield rule, captures, out, Bundle(first.name, first.where, weight, own, groups, places)
+            yield rule, captures, out, ParamState(first.name, first.where, weight, own, groups, positions)
 
 
 def _transform_slot(
     rule: Rule,
     apply: Callable[[Mapping[InputKey, Tensor], str, bool], Mapping[Out, Tensor]],
     slot: _SlotKey,
-    inputs: Mapping[InputKey, Bundle],
+    inputs: Mapping[InputKey, ParamState],
     weights: Mapping[Out, Tensor],
 ) -> Mapping[Out, Any]:
     """A slot of its parameter's shape is transformed like the weight. Any other must agree, and is copied."""
-    holders = {key: bundle for key, bundle in inputs.items() if slot in bundle.slots}
-    found = [bundle.slots[slot] for bundle in holders.values()]
+    holders = {key: param for key, param in inputs.items() if slot in param.slots}
+    found = [param.slots[slot] for param in holders.values()]
     what = f"{slot[0]}/{next(iter(holders.values())).name}/{slot[1]}"
     if len(holders) < len(inputs):
-        covered = apply({key: bundle.weight for key, bundle in holders.items()}, what, True)
+        covered = apply({key: param.weight for key, param in holders.items()}, what, True)
         if any(key not in covered or covered[key].shape != weight.shape for key, weight in weights.items()):
-            lacking = next(bundle for key, bundle in inputs.items() if key not in holders)
+            lacking = next(param for key, param in inputs.items() if key not in holders)
             raise MismatchError(
                 f"{lacking.name} of {lacking.where} has no {slot[1]} in {slot[0]}, as the tensors that it joins "
                 "have, which leaves a gap; leave the optimizer out with --only model"
             )
-    shaped = (isinstance(b.slots[slot], Tensor) and b.slots[slot].shape == b.weight.shape for b in holders.values())
+    shaped = (isinstance(p.slots[slot], Tensor) and p.slots[slot].shape == p.weight.shape for p in holders.values())
     if slot[1] != STEP and all(shaped):
         return apply(dict(zip(holders, found, strict=True)), what, True)
-    is_untouched = len({id(tensor) for tensor in (*weights.values(), *(b.weight for b in inputs.values()))}) == 1
+    is_untouched = len({id(tensor) for tensor in (*weights.values(), *(p.weight for p in inputs.values()))}) == 1
     if rule.moves_elements and not is_untouched and any(tensor.numel > 1 for _, tensor in tensors_in(found)):
         raise UnsupportedError(
             f"{what} has neither its parameter's shape nor one element, so it cannot follow the rule; leave the "
             "optimizer out with --only model"
         )
     if all(isinstance(value, Tensor) for value in found):
-        agreed = same([(f"{b.name} of {b.where}", b.slots[slot]) for b in holders.values()], what)
-        # One tensor under many names would be a tie, and an optimizer would count its step once for each.
+        agreed = same([(f"{p.name} of {p.where}", p.slots[slot]) for p in holders.values()], what)
+        # Each gets its own copy. A shared tensor would be a tie, whose step an optimizer would increment many times.
         return {key: copy(agreed) for key in weights}
     if not all(alike(found[0], other) for other in found[1:]):
         raise MismatchError(f"{what} differs between the tensors or ranks that the rule joins")
     return dict.fromkeys(weights, found[0])
 
 
-def bundles_of(contents: Contents) -> dict[str, Bundle]:
-    bundles = {name: Bundle(name, contents.url, weight) for name, weight in contents.weights.items()}
-    order = {name: at for at, name in enumerate(bundles)}
+def split_by_parameter(contents: Contents) -> dict[str, ParamState]:
+    """Regroup the model and the optimizers with named parameters by parameter."""
+    params = {name: ParamState(name, contents.url, weight) for name, weight in contents.weights.items()}
+    order = {name: at for at, name in enumerate(params)}
     for key, optimizer in contents.optimizers.items():
         if not optimizer.is_named:
             continue
         members = {name: group for group in optimizer.groups for name in group.parameters}
         for name in dict.fromkeys([*members, *optimizer.slots]):
-            if name not in bundles:
+            if name not in params:
                 raise MismatchError(f"{key} in {contents.url} has state for {name[:200]}, which the model lacks")
-            bundles[name].slots |= {(key, slot): value for slot, value in optimizer.slots.get(name, {}).items()}
+            params[name].slots |= {(key, slot): value for slot, value in optimizer.slots.get(name, {}).items()}
             if name in members:
-                bundles[name].groups[key] = members[name]
+                params[name].groups[key] = members[name]
         for group in optimizer.groups:
             if not all(order[before] < order[after] for before, after in pairwise(group.parameters)):
-                for place, name in enumerate(group.parameters):
-                    bundles[name].places[key] = place
-    return bundles
+                for position, name in enumerate(group.parameters):
+                    params[name].positions[key] = position
+    return params
 
 
-def contents_with(bundles: Mapping[str, Bundle], like: Contents) -> Contents:
-    """Contents whose model and named optimizers are these bundles. Notes are shared with `like`."""
+def to_contents(params: Mapping[str, ParamState], like: Contents) -> Contents:
+    """The inverse of `split_by_parameter`. All but the model and the optimizers comes from `like`, notes included."""
     optimizers = {key: Optimizer(extra=found.extra) for key, found in like.optimizers.items() if found.is_named}
     made: dict[tuple[str, int], list[Group]] = {}
 
-    def twin_of(key: str, group: Group) -> Group:
-        twins = made.setdefault((key, group.index), [])
-        if (twin := next((other for other in twins if alike(other.options, group.options)), None)) is None:
-            twins.append(twin := replace(group, parameters=[]))
-            optimizers.setdefault(key, Optimizer()).groups.append(twin)
-        return twin
+    def shared_group(key: str, group: Group) -> Group:
+        candidates = made.setdefault((key, group.index), [])
+        if (shared := next((other for other in candidates if alike(other.options, group.options)), None)) is None:
+            candidates.append(shared := replace(group, parameters=[]))
+            optimizers.setdefault(key, Optimizer()).groups.append(shared)
+        return shared
 
-    for name, bundle in bundles.items():
-        for (key, slot), value in bundle.slots.items():
+    for name, param in params.items():
+        for (key, slot), value in param.slots.items():
             optimizers.setdefault(key, Optimizer()).slots.setdefault(name, {})[slot] = value
-        for key, group in bundle.groups.items():
-            twin_of(key, group).parameters.append(name)
+        for key, group in param.groups.items():
+            shared_group(key, group).parameters.append(name)
     for key, optimizer in optimizers.items():
         # An empty group stays, since the position of a group is all that names it.
         for group in like.optimizers[key].groups if key in like.optimizers else ():
             if (key, group.index) not in made:
-                twin_of(key, group)
+                shared_group(key, group)
         optimizer.groups.sort(key=lambda group: group.index)
-        places = {name: bundle.places.get(key, 0) for name, bundle in bundles.items()}
+        positions = {name: param.positions.get(key, 0) for name, param in params.items()}
         for group in optimizer.groups:
-            group.parameters.sort(key=places.__getitem__)
-    model = {name: bundle.weight for name, bundle in bundles.items()}
+            group.parameters.sort(key=positions.__getitem__)
+    model = {name: param.weight for name, param in params.items()}
     originals = {path: entry for path, entry in like.originals.items() if path[0] not in (MODEL, *optimizers)}
     for key, optimizer in optimizers.items():
-        # A master that the optimizer keeps up itself is marked so, and stays among its slots.
+        # If the optimizer updated its master weights itself, mark those of the new parameters too.
         marks = (entry for path, entry in like.originals.items() if path[::2] == (key, MASTER))
         if any(isinstance(mark, TensorEntry) and mark.origin != MASTER_ORIGIN for mark in marks):
             mark_own_masters(originals, key, optimizer)
@@ -182,7 +183,10 @@ def contents_with(bundles: Mapping[str, Bundle], like: Contents) -> Contents:
 
 
 def unnamed_optimizers(contents: Contents, report: Contents) -> dict[Key, Any]:
-    """Their positions mean nothing in another layout, so they are set aside where no optimizer takes them."""
+    """The state dicts of optimizers with numbered parameters, to set aside: positions mean nothing in a new layout.
+
+    Also reports any other state that the spec cannot rearrange.
+    """
     for name, entry in contents.originals.items():
         if (entry.parameter or "").startswith(f"{MODEL}/") and name[0] in contents.rest:
             raise UnsupportedError(
@@ -197,17 +201,18 @@ def unnamed_optimizers(contents: Contents, report: Contents) -> dict[Key, Any]:
     return kept
 
 
-def note_lost_ties(ties: Mapping[str, str], bundles: Iterable[Bundle], report: Contents) -> None:
+def note_lost_ties(ties: Mapping[str, str], params: Iterable[ParamState], report: Contents) -> None:
+    """Add a note for each tied weight that the rules turned into a tensor of its own."""
     made: dict[str, set[Tensor]] = {}
-    for bundle in bundles if ties else ():
-        made.setdefault(bundle.name, set()).add(bundle.weight)
+    for param in params if ties else ():
+        made.setdefault(param.name, set()).add(param.weight)
     for name, owner in ties.items():
         if name in made and not made[name] <= made.get(owner, set()):
             report.note(f"{name} is tied to {owner}, and becomes a tensor of its own; a rule with `tie:` keeps it tied")
 
 
 def alike(first: Any, second: Any) -> bool:
-    """Large tensors are not read, and so count as different."""
+    """Whether two nested values are equal. Large tensors are not read, and so count as different."""
     if first is second:
         return True
     if isinstance(first, Tensor) and isinstance(second, Tensor):
@@ -221,13 +226,14 @@ def alike(first: Any, second: Any) -> bool:
     return bool(first == second) or repr(first) == repr(second)
 
 
-def _groups_of(bundles: Sequence[Bundle]) -> dict[str, Group]:
-    homes: dict[str, Bundle] = {}
-    for bundle in bundles:
-        for key, group in bundle.groups.items():
-            if not alike((home := homes.setdefault(key, bundle)).groups[key].options, group.options):
+def _groups_of(params: Sequence[ParamState]) -> dict[str, Group]:
+    """The group, by optimizer, of a tensor that is made from `params`. Their groups' options must agree."""
+    homes: dict[str, ParamState] = {}
+    for param in params:
+        for key, group in param.groups.items():
+            if not alike((home := homes.setdefault(key, param)).groups[key].options, group.options):
                 raise MismatchError(
-                    f"{home.name} of {home.where} and {bundle.name} of {bundle.where} become one tensor, but {key} has "
+                    f"{home.name} of {home.where} and {param.name} of {param.where} become one tensor, but {key} has "
                     "different settings for them"
                 )
     return {key: home.groups[key] for key, home in homes.items()}

@@ -1,4 +1,4 @@
-"""Which rule takes which name, and which rank holds which layer or expert."""
+"""Finds the rule that matches each name, and reports names and rules that are left over."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from waypost.reshard.spec.patterns import Captures, Pattern
 
 class Match(NamedTuple):
     rule: Rule
-    # Which of the side's patterns.
+    # The index of the pattern that matched, in the rule's `stored` or `whole`.
     which: int
     captures: Captures
 
@@ -34,8 +34,8 @@ def active_rules(spec: Spec, values: Parameters) -> list[Rule]:
 
 def unmatched(spec: Spec, names: Sequence[str], url: str, stored: bool) -> MismatchError:
     patterns = [pattern.text for rule in spec.rules for pattern in side_of(rule, stored)]
-    if idle := find_rule(spec.rules, names[0], stored):
-        hint = f"; the rule at {idle.rule.where} would, if `{idle.rule.when and idle.rule.when.text}` held"
+    if inactive := find_rule(spec.rules, names[0], stored):
+        hint = f"; the rule at {inactive.rule.where} would, if `{inactive.rule.when and inactive.rule.when.text}` held"
     else:
         hint = did_you_mean(names[0], patterns).replace("did you mean", "was it meant for")
     return MismatchError(
@@ -45,8 +45,8 @@ def unmatched(spec: Spec, names: Sequence[str], url: str, stored: bool) -> Misma
 
 
 def check_all_used(rules: Iterable[Rule], used: Collection[Rule], url: str, stored: bool) -> None:
-    """A checkpoint that lacks a stage or a kind of tensor must not come out as a smaller model."""
-    # A rule may stand behind one with `when`, as its otherwise.
+    """Raise if a required rule matched nothing. A checkpoint with a lost stage must not pass as a smaller model."""
+    # A rule may be the fallback for an earlier one with `when`, and is then rightly unused.
     taken = {pattern.text for rule in used if rule.when for pattern in side_of(rule, stored)}
     for rule in rules:
         if rule.flat and not stored and rule not in used and not rule.optional:

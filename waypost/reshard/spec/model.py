@@ -1,4 +1,4 @@
-"""A parsed spec."""
+"""The records of a parsed spec. docs/specs.md explains their fields under the same names."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from waypost.reshard.spec.expressions import Expression
 from waypost.reshard.spec.patterns import Pattern
 
-# A rank's position along each of the spec's `ranks`.
+# A rank's coordinate along each axis of `Spec.ranks`.
 Seat = tuple[int, ...]
 
 REPLICATED, AVERAGED, UNIQUE, FIRST, LAST = "replicated", "averaged", "unique", "first", "last"
@@ -14,26 +14,26 @@ PLACEMENTS = (REPLICATED, AVERAGED, UNIQUE, FIRST, LAST)
 
 
 @dataclass(frozen=True)
-class Parameter:
+class ParameterSpec:
     where: str
     keys: list[str]
     about: str = ""
     default: Expression | None = None
     # The default is a convention that the files do not confirm, so using it is reported.
     assumed: bool = False
-    # It describes how the ranks are laid out, so a target does not take it from the source.
+    # The parameter describes the parallel layout, so a target does not take it from the source.
     layout: bool = False
-    # A setting may supply it, but not contradict the checkpoint.
+    # `--set` may supply the value, but not contradict the checkpoint.
     fixed: bool = False
 
 
 @dataclass(frozen=True)
-class Number:
+class NumberSpec:
     """A capture that counts layers or experts."""
 
     where: str
     count: Expression | None = None
-    # The rank axes that they are dealt out over, the slowest first.
+    # The rank axes that they are distributed over, the slowest first.
     over: tuple[str, ...] = ()
     sizes: Expression | None = None
     # Each rank counts its own from 0.
@@ -61,7 +61,7 @@ class Pad(NamedTuple):
     multiple: Expression | None
 
 
-class Flat(NamedTuple):
+class FlatBuffer(NamedTuple):
     shapes: Expression | dict[str, Expression]
     align: Expression | None
     multiple: Expression | None
@@ -69,7 +69,7 @@ class Flat(NamedTuple):
 
     @property
     def parameter(self) -> str | None:
-        """The one that holds the shapes, if one does."""
+        """The name of the parameter that holds the shapes, if `shapes` is just that name."""
         return None if isinstance(self.shapes, dict) or self.shapes.names != [self.shapes.text] else self.shapes.text
 
 
@@ -95,11 +95,11 @@ class Rule:
     rotary: Expression | None = None
     # The stored dtype and the whole one.
     cast: tuple[str | None, str | None] = (None, None)
-    flat: Flat | None = None
+    flat: FlatBuffer | None = None
 
     @property
     def named(self) -> list[Pattern]:
-        """The whole side, for which a tie with no name of its own has its owner's."""
+        """The patterns of the whole side. A tied copy with no whole name uses its owner's."""
         return self.whole or ([self.tie] if self.tie else [])
 
     @property
@@ -114,7 +114,7 @@ class Requirement(NamedTuple):
 
 
 class IfKnown(NamedTuple):
-    """A value of a config that is left out if a parameter is missing."""
+    """A config value (`=?`) that is left out if a parameter in it is unknown."""
 
     expression: Expression
 
@@ -128,12 +128,12 @@ class Spec:
     # Where the tensors lie in each rank's file.
     weights: Pattern | None
     slots: Pattern | None
-    parameters: dict[str, Parameter]
-    numbers: dict[str, Number]
+    parameters: dict[str, ParameterSpec]
+    numbers: dict[str, NumberSpec]
     requirements: list[Requirement]
     # By side. The values are literals, `Expression`s, `IfKnown`s and dicts of these.
     config: dict[str, dict[str, Any]]
     rules: list[Rule]
 
-    def label(self, seat: Seat) -> str:
-        return "-".join(f"{axis}{position}" for axis, position in zip(self.ranks, seat, strict=True))
+    def label(self, coords: Seat) -> str:
+        return "-".join(f"{axis}{position}" for axis, position in zip(self.ranks, coords, strict=True))

@@ -1,4 +1,4 @@
-"""What the numbers of layers and experts show: a tensor that one of them lacks, and the order of the names."""
+"""Layer and expert numbers: which rank holds which, whether any is missing, and the order of the names."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate, islice, product
@@ -7,18 +7,18 @@ from typing import TypeVar
 from waypost.errors import MismatchError
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.spec.matching import find_rule, side_of
-from waypost.reshard.spec.model import Number, Rule, Seat, Spec
+from waypost.reshard.spec.model import NumberSpec, Rule, Seat, Spec
 from waypost.reshard.spec.parameters import Parameters
 from waypost.reshard.spec.patterns import Captures, Pattern
-from waypost.reshard.spec.steps import Index
+from waypost.reshard.spec.transforms import StackIndex
 
 Value = TypeVar("Value")
 
 _MAX_TAKEN_BY_OTHER_RULES = 1024
 
 
-def check_count(name: str, number: Number, found: Collection[int], values: Parameters, url: str) -> int:
-    """How many there are, once they are known to count from 0 without a gap."""
+def check_count(name: str, number: NumberSpec, found: Collection[int], values: Parameters, url: str) -> int:
+    """Check that the `found` numbers run from 0 with no gap and match the spec's `count`. Returns how many."""
     count = len(found)
     if found and max(found) >= count:
         gap = next(at for at in range(count) if at not in found)
@@ -30,15 +30,15 @@ def check_count(name: str, number: Number, found: Collection[int], values: Param
     return count
 
 
-class Dealing:
-    """How the values of one number lie in blocks, one for each position along its axes."""
+class RankAssignment:
+    """Assigns layers or experts to ranks in consecutive blocks, one for each coordinate along the axes of `over`."""
 
-    def __init__(self, spec: Spec, number: Number, degrees: Sequence[int]) -> None:
+    def __init__(self, spec: Spec, number: NumberSpec, degrees: Sequence[int]) -> None:
         self._number, self._indexes = number, [spec.ranks.index(axis) for axis in number.over]
         self.blocks = list(product(*(range(degrees[index]) for index in self._indexes)))
 
-    def block_of(self, seat: Seat) -> Seat:
-        return tuple(seat[index] for index in self._indexes)
+    def block_of(self, coords: Seat) -> Seat:
+        return tuple(coords[index] for index in self._indexes)
 
     def given_sizes(self, values: Parameters) -> list[int] | None:
         sizes = self._number.sizes
@@ -48,7 +48,7 @@ class Dealing:
         return dict(zip(self.blocks, accumulate(sizes, initial=0), strict=False))
 
     def places(self, name: str, count: int, values: Parameters) -> list[tuple[dict[str, int], int]]:
-        """For each value, its positions and the number that it has there."""
+        """For each of `count` layers or experts: its coordinates by axis, and its number on those ranks."""
         number, blocks = self._number, len(self.blocks)
         sizes = self.given_sizes(values) or [count // blocks] * blocks
         if len(sizes) != blocks or sum(sizes) != count:
@@ -65,15 +65,17 @@ class Dealing:
         ]
 
 
-class Numbering:
+class NumberTracker:
+    """Records the numbers that each rule was applied to, to find missing tensors and to sort the results."""
+
     def __init__(self, spec: Spec, *, reading: bool) -> None:
         self._spec, self._reading = spec, reading
-        # By rule, its numbers' names and its other captures: the numbers that there are tensors for.
-        self._found: dict[tuple[Rule, tuple[str, ...], tuple[tuple[str, str | int], ...]], set[Index]] = {}
+        # The numbers that have a tensor, by rule, names of its numbered captures, and values of its other captures.
+        self._found: dict[tuple[Rule, tuple[str, ...], tuple[tuple[str, str | int], ...]], set[StackIndex]] = {}
         self._numbers_in: dict[str, list[tuple[str, int]]] = {}
 
-    def count(self, rule: Rule, captures: Captures, indexes: Iterable[Index]) -> None:
-        """`indexes` are the items of the rule's stack, if it has one."""
+    def count(self, rule: Rule, captures: Captures, indexes: Iterable[StackIndex]) -> None:
+        """Record one application of a rule. `indexes` are the items of the rule's stack, if it has one."""
         keys = tuple(key for key in self._spec.numbers if key in captures or key in rule.stack)
         if not keys or rule.tie:
             return
@@ -84,7 +86,7 @@ class Numbering:
                 self._found.setdefault((rule, keys, others), set()).add(tuple(int(numbers[key]) for key in keys))
 
     def check(self, rules: Sequence[Rule], values: Parameters, contents: Contents) -> None:
-        """What one layer has, every layer must have, unless the rule is optional."""
+        """Check that every layer has each tensor that another layer has, unless the rule is optional."""
         seen: dict[str, set[int]] = {name: set() for name in self._spec.numbers}
         for (_, keys, _), found in self._found.items():
             for key, numbers in zip(keys, zip(*found, strict=True), strict=True):
@@ -96,7 +98,7 @@ class Numbering:
             lacking = (at for at in product(*(range(counts[key]) for key in keys)) if at not in found)
             for numbers in islice(lacking, 0 if rule in reported else _MAX_TAKEN_BY_OTHER_RULES):
                 captures = dict((*zip(keys, numbers, strict=True), *others))
-                if (taker := find_rule(rules, pattern.fill(captures), self._reading)) and taker.rule is not rule:
+                if (match := find_rule(rules, pattern.fill(captures), self._reading)) and match.rule is not rule:
                     continue
                 which = ", ".join(f"{key} {value}" for key, value in captures.items())
                 gap = f"{contents.url} has no {pattern.text} for {which}, as it has for others"
@@ -109,15 +111,16 @@ class Numbering:
                 break
 
     def name(self, pattern: Pattern, captures: Captures) -> str:
+        """Fill in the pattern, and remember the name's numbers for `in_order`."""
         if (name := pattern.fill(captures)) not in self._numbers_in:
             self._numbers_in[name] = pattern.numbers_in(captures)
         return name
 
     def in_order(self, named: Mapping[str, Value]) -> dict[str, Value]:
-        """Layer after layer, as modules list their parameters, since torch's optimizers load by position."""
+        """Sort layer by layer, as modules list their parameters, since torch's optimizers load by position."""
         first: dict[str, int] = {}
         keys = {}
         for at, name in enumerate(named):
-            steps = [(first.setdefault(before, at), number) for before, number in self._numbers_in.get(name, ())]
-            keys[name] = [*steps, (at, 0)]
+            numbers = [(first.setdefault(before, at), number) for before, number in self._numbers_in.get(name, ())]
+            keys[name] = [*numbers, (at, 0)]
         return {name: named[name] for name in sorted(named, key=keys.__getitem__)}

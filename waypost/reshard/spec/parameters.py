@@ -11,7 +11,7 @@ from waypost.reshard.spec.model import IfKnown, Spec
 
 
 class MissingParameterError(SpecError):
-    """Neither the files nor the user have given it."""
+    """Neither the checkpoint nor the user gives a parameter that is needed."""
 
 
 class Parameters:
@@ -49,11 +49,11 @@ class Parameters:
         return self._value(name) is not None
 
     def given(self, name: str) -> Any:
-        """Its value unless that is only a default; else None."""
+        """The value from the user or the checkpoint; None if there is only a default."""
         return self._given.get(name)
 
     def assign(self, name: str, value: Any) -> None:
-        """What the files themselves show."""
+        """Set a value that the files themselves show, such as the number of ranks."""
         self._given[name] = self._used[name] = value
         self._defaults.clear()
 
@@ -65,7 +65,7 @@ class Parameters:
                 raise UnsupportedError(f"{that.where}: {otherwise}" + (f" ({facts})" if facts else ""))
 
     def record_in(self, contents: Contents, side: str) -> None:
-        """Give the contents the config of that side, and say what was assumed."""
+        """Give `contents` the spec's config for `side` ("stored" or "whole"), and note each assumed value."""
         spec = self._spec
         contents.parameters.update(spec.parameters)
         contents.config_fault = None
@@ -83,13 +83,13 @@ class Parameters:
                 contents.note(f"the checkpoint does not give {name}, so it is taken as {value!r}; --set changes that")
 
     def recorded(self, names: Iterable[str]) -> dict[str, Any]:
-        """A config that gives these parameters their values. What is only assumed stays so."""
+        """A config that gives these parameters their values. Assumed values are left out, so they stay assumptions."""
         wanted = {name: self._spec.parameters[name] for name in names}
         sure = (name for name, found in wanted.items() if name in self._given or found.layout or not found.assumed)
         return {wanted[name].keys[0]: value for name in sure if (value := self._value(name)) is not None}
 
     def known_config(self, side: str) -> dict[str, Any]:
-        """The keys of that side's config whose values are known."""
+        """The config for `side`, without the keys whose values are unknown."""
         config: dict[str, Any] = {}
         for key, value in self._spec.config[side].items():
             with suppress(MissingParameterError):
@@ -123,7 +123,7 @@ class Parameters:
         return self._defaults[name]
 
     def _unknown(self) -> list[str]:
-        """Those that the spec's author thought worth explaining, and that have no value."""
+        """The parameters that have no value and that the spec explains with `about`, to list in an error."""
         wanted = {name: found for name, found in self._spec.parameters.items() if found.about and not found.layout}
         return [name for name in wanted if not self.knows(name)]
 

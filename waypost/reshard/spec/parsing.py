@@ -1,4 +1,4 @@
-"""From a spec's text to a `Spec`. Every mistake that needs no checkpoint to show is found here."""
+"""Parses a spec's text into a `Spec`. Every mistake that shows without a checkpoint is found here."""
 
 import keyword
 from collections import deque
@@ -7,11 +7,11 @@ from typing import Any
 
 from waypost.reshard.files.inputs import built_in_specs, spec_text
 from waypost.reshard.model.options import SpecText
-from waypost.reshard.spec.document import Node, compose
 from waypost.reshard.spec.expressions import CONSTANTS, Expression
-from waypost.reshard.spec.model import IfKnown, Number, Parameter, Requirement, Rule, Spec
+from waypost.reshard.spec.model import IfKnown, NumberSpec, ParameterSpec, Requirement, Rule, Spec
 from waypost.reshard.spec.patterns import Pattern, constraints_in
 from waypost.reshard.spec.rule_parsing import RULE_KEYS, RuleParser
+from waypost.reshard.spec.yaml_nodes import YamlNode, compose
 
 _FILE_KEYS = ("files", "ranks", "weights", "slots")
 _KEYS = ("about", "include", *_FILE_KEYS, "parameters", "numbers", "require", "config", "rules")
@@ -36,7 +36,7 @@ def parse_spec(source: SpecText) -> Spec:
     if len(declared) > _MAX_PARAMETERS or len(listed) > _MAX_RULES or len(ranks) > _MAX_AXES:
         root.fail(f"a spec has at most {_MAX_RULES} rules, {_MAX_PARAMETERS} parameters and {_MAX_AXES} rank axes")
     names = [*ranks, *(name for name in declared if name not in ranks)]
-    parameters = {axis: Parameter(root.where, [axis], f"the number of {axis} ranks", layout=True) for axis in ranks}
+    parameters = {axis: ParameterSpec(root.where, [axis], f"the number of {axis} ranks", layout=True) for axis in ranks}
     parameters |= {name: _parameter(name, node, names, name in ranks) for name, node in declared.items()}
     _check_no_cycle(parameters, declared)
     counted = _merged(parts, "numbers")
@@ -53,8 +53,8 @@ def parse_spec(source: SpecText) -> Spec:
         about=top["about"].text() if "about" in top else "",
         ranks=ranks,
         files=Pattern(top["files"], ranks) if "files" in top else None,
-        weights=_place(top, "weights", ranks, ["name"]),
-        slots=_place(top, "slots", ranks, ["name", "slot"]),
+        weights=_location_pattern(top, "weights", ranks, ["name"]),
+        slots=_location_pattern(top, "slots", ranks, ["name", "slot"]),
         parameters=parameters,
         numbers=numbers,
         requirements=[_requirement(node, names) for node in _joined(parts, "require")],
@@ -63,8 +63,8 @@ def parse_spec(source: SpecText) -> Spec:
     )
 
 
-def _parts(root: Node) -> list[dict[str, Node]]:
-    """The top level of the spec, and then of those that it includes. Being built in, they do not go in a circle."""
+def _parts(root: YamlNode) -> list[dict[str, YamlNode]]:
+    """The top-level keys of the spec, then those of each included spec. Only built-in ones can be, so this ends."""
     top = root.pairs(_KEYS, _HINTS)
     if "include" not in top:
         return [top]
@@ -72,16 +72,16 @@ def _parts(root: Node) -> list[dict[str, Node]]:
     return [top, *_parts(compose(included.text, included.where))]
 
 
-def _merged(parts: list[dict[str, Node]], key: str) -> dict[str, Node]:
+def _merged(parts: list[dict[str, YamlNode]], key: str) -> dict[str, YamlNode]:
     return {name: node for part in reversed(parts) if key in part for name, node in part[key].pairs().items()}
 
 
-def _joined(parts: list[dict[str, Node]], key: str) -> list[Node]:
+def _joined(parts: list[dict[str, YamlNode]], key: str) -> list[YamlNode]:
     return [node for part in parts if key in part for node in part[key].items()]
 
 
-def _ranks(top: dict[str, Node]) -> list[str]:
-    """In the order of `ranks:`, or else as the files' and the weights' patterns name them."""
+def _ranks(top: dict[str, YamlNode]) -> list[str]:
+    """The rank axes, in the order of `ranks:`, or else as the patterns of `files:` and `weights:` name them."""
     found = {axis: top[key] for key in ("files", "weights") if key in top for axis in constraints_in(top[key].text())}
     found.pop("name", None)
     if "ranks" in top:
@@ -105,7 +105,7 @@ def _is_name(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and name not in CONSTANTS
 
 
-def _place(top: dict[str, Node], key: str, ranks: list[str], needed: list[str]) -> Pattern | None:
+def _location_pattern(top: dict[str, YamlNode], key: str, ranks: list[str], needed: list[str]) -> Pattern | None:
     if key not in top:
         return None
     pattern = Pattern(top[key], ranks, free=["name"])
@@ -118,7 +118,7 @@ def _place(top: dict[str, Node], key: str, ranks: list[str], needed: list[str]) 
     return pattern
 
 
-def _parameter(name: str, node: Node, names: list[str], is_axis: bool) -> Parameter:
+def _parameter(name: str, node: YamlNode, names: list[str], is_axis: bool) -> ParameterSpec:
     if not _is_name(name):
         node.fail(f"{name[:60]!r} cannot name a parameter; use letters, digits and _")
     if not node.is_mapping and not node.is_null and not all(type(item.literal()) is str for item in node.items()):
@@ -129,7 +129,7 @@ def _parameter(name: str, node: Node, names: list[str], is_axis: bool) -> Parame
     if "from" in fields and not fields["from"].items():
         fields["from"].fail(f"list the keys of the config that give {name}, or remove this")
     default = fields.get("default") or fields.get("assume")
-    return Parameter(
+    return ParameterSpec(
         where=node.where,
         keys=[item.text() for item in fields["from"].items()] if "from" in fields else [name],
         about=fields["about"].text() if "about" in fields else "",
@@ -140,7 +140,7 @@ def _parameter(name: str, node: Node, names: list[str], is_axis: bool) -> Parame
     )
 
 
-def _check_no_cycle(parameters: dict[str, Parameter], nodes: dict[str, Node]) -> None:
+def _check_no_cycle(parameters: dict[str, ParameterSpec], nodes: dict[str, YamlNode]) -> None:
     left = {name: set(found.default.names if found.default else ()) for name, found in parameters.items()}
     while free := {name for name, needs in left.items() if not needs & left.keys()}:
         left = {name: needs for name, needs in left.items() if name not in free}
@@ -148,7 +148,7 @@ def _check_no_cycle(parameters: dict[str, Parameter], nodes: dict[str, Node]) ->
         nodes[name].fail(f"the default of {name} goes round in a circle; give one of {', '.join(left)} another")
 
 
-def _number(node: Node, names: list[str], ranks: list[str]) -> Number:
+def _number(node: YamlNode, names: list[str], ranks: list[str]) -> NumberSpec:
     fields = node.pairs(("count", "over", "sizes", "local")) if node.is_mapping or node.is_null else {"count": node}
     if "over" in fields and not ranks:
         fields["over"].fail("the spec has no ranks; add `files:` with a capture for each rank axis")
@@ -156,17 +156,17 @@ def _number(node: Node, names: list[str], ranks: list[str]) -> Number:
     if len(set(over)) < len(over) or (not over and fields.keys() & {"sizes", "local"}):
         node.fail("`sizes` and `local` need `over`, which lists each rank axis once")
     count, sizes = (Expression(fields[key], names) if key in fields else None for key in ("count", "sizes"))
-    return Number(node.where, count, over, sizes, "local" not in fields or fields["local"].flag())
+    return NumberSpec(node.where, count, over, sizes, "local" not in fields or fields["local"].flag())
 
 
-def _requirement(node: Node, names: list[str]) -> Requirement:
+def _requirement(node: YamlNode, names: list[str]) -> Requirement:
     fields = node.pairs(("that", "otherwise"))
     if len(fields) < 2:
         node.fail("a requirement has `that:`, an expression, and `otherwise:`, what to tell the user")
     return Requirement(Expression(fields["that"], names), fields["otherwise"].text())
 
 
-def _config(node: Node, names: list[str]) -> Any:
+def _config(node: YamlNode, names: list[str]) -> Any:
     if node.is_mapping:
         return {key: _config(item, names) for key, item in node.pairs().items()}
     value = node.literal()
@@ -175,22 +175,22 @@ def _config(node: Node, names: list[str]) -> Any:
     return Expression(node, names, value[1:].strip()) if isinstance(value, str) and value.startswith("=") else value
 
 
-def _check_reachable(nodes: list[Node], rules: list[Rule]) -> None:
-    """The first rule that matches wins, so a general one must not stand before a special one."""
-    takers: deque[tuple[Rule, Pattern]] = deque(maxlen=_MAX_COMPARISONS)
+def _check_reachable(nodes: list[YamlNode], rules: list[Rule]) -> None:
+    """The first rule that matches wins, so refuse a general rule that hides a later, more specific one."""
+    previous: deque[tuple[Rule, Pattern]] = deque(maxlen=_MAX_COMPARISONS)
     for node, rule in zip(nodes, rules, strict=True):
         for pattern in rule.stored[:4]:
             samples = [pattern.fill(dict.fromkeys(pattern.names, value)) for value in (0, 7654321)]
             samples += [pattern.fill(dict.fromkeys(pattern.names, "x.y"))] * pattern.is_open
             if not all(pattern.match(sample) is not None for sample in samples[:2]):
-                continue  # it has choices
-            for earlier, other in takers:
+                continue  # the pattern has choices, which the samples do not fit
+            for earlier, other in previous:
                 if all(other.match(sample) is not None for sample in samples) and not _is_narrower(earlier, pattern):
                     node.fail(f"no name can reach this rule, since the one at {earlier.where} takes it; move it up")
-        takers.extend((rule, pattern) for pattern in rule.stored if rule.when is None)
+        previous.extend((rule, pattern) for pattern in rule.stored if rule.when is None)
 
 
 def _is_narrower(earlier: Rule, pattern: Pattern) -> bool:
-    """The samples are digits, which a number takes although the later capture may be text."""
+    """Whether `earlier` matched the samples only because they are digits, while `pattern` takes words too."""
     worded = pattern.fill(dict.fromkeys(pattern.names, "word"))
     return pattern.match(worded) is not None and all(other.match(worded) is None for other in earlier.stored)

@@ -4,21 +4,25 @@ import re
 from collections.abc import Collection, Mapping
 from math import prod
 
-from waypost.reshard.spec.document import Node
+from waypost.reshard.spec.yaml_nodes import YamlNode
 
 Captures = dict[str, str | int]
 
 _CAPTURE = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)(\.\.\.|:[^{}]*)?\}")
 _MAX_CAPTURES = 8
 _MAX_NAME_CHARACTERS = 1024
-_MAX_READINGS = 4096
+_MAX_ALTERNATIVES = 4096
 
 
 class Pattern:
-    """`numbers` match digits and give ints; `free` ones match anything, as `{x...}` does."""
+    """A name such as `layers.{layer}.weight`. Captures in `numbers` match digits, and those in `free` anything."""
 
     def __init__(
-        self, node: Node, numbers: Collection[str], shared: Mapping[str, str] | None = None, free: Collection[str] = ()
+        self,
+        node: YamlNode,
+        numbers: Collection[str],
+        shared: Mapping[str, str] | None = None,
+        free: Collection[str] = (),
     ) -> None:
         self.text = node.text()
         self._parts = _CAPTURE.split(self.text)
@@ -30,7 +34,7 @@ class Pattern:
                 f"{self.text[:80]!r} is no pattern; a capture is {{x}} for one part of a name, {{x...}} for several, "
                 "{x:a|b} for a choice, or {x:02} for a padded number"
             )
-        # How each is constrained: here, or else where the rule names it again.
+        # Each capture's constraint (`...`, `:a|b` or `:02`), from this pattern or from another of its rule (`shared`).
         self.kinds = {name: kind or (shared or {}).get(name, "") for name, kind in constraints_in(self.text).items()}
         self.kinds |= {name: "..." for name in free if name in self.kinds}
         if len(self.kinds) < len(self.names) or len(self.names) > _MAX_CAPTURES or "" in literals[1:-1]:
@@ -40,8 +44,9 @@ class Pattern:
         self._widths = {name: int(kind[1:]) for name, kind in self.kinds.items() if re.fullmatch(r":0\d", kind)}
         self._numbers = {*self._widths, *(name for name in self.names if name in numbers)}
         followed = list(zip(self.names, literals[1:], strict=True))
-        if len(self.text) > _MAX_NAME_CHARACTERS or prod(self._readings(*one) for one in followed) > _MAX_READINGS:
-            node.fail(f"a pattern has at most {_MAX_NAME_CHARACTERS} characters and {_MAX_READINGS} ways to choose")
+        alternatives = prod(self._alternatives(*one) for one in followed)
+        if len(self.text) > _MAX_NAME_CHARACTERS or alternatives > _MAX_ALTERNATIVES:
+            node.fail(f"a pattern has at most {_MAX_NAME_CHARACTERS} characters and {_MAX_ALTERNATIVES} ways to choose")
         for name in self.names:
             if name in self._numbers and not all(re.fullmatch("[0-9]{1,9}", one) for one in self._choices(name)):
                 node.fail(f"{{{name}}} is a number, so its choices must be numbers; pad one as {{{name}:02}}")
@@ -57,7 +62,7 @@ class Pattern:
             return None
         pairs = zip(self.names, found.groups(), strict=True)
         captures: Captures = {key: int(value) if key in self._numbers else value for key, value in pairs}
-        # Else `layer01` and `layer1` would be one.
+        # The name must come back from its captures, or `layer01` and `layer1` would be the same.
         return captures if not self._numbers or self.fill(captures) == name else None
 
     def fill(self, captures: Mapping[str, str | int]) -> str:
@@ -65,7 +70,7 @@ class Pattern:
         return "".join(literal + value for literal, value in zip(self._parts[::3], [*values, ""], strict=True))
 
     def numbers_in(self, captures: Captures) -> list[tuple[str, int]]:
-        """Each number of the filled name, with all that stands before it."""
+        """Each number in the filled name, with the text before it."""
         found, before = [], ""
         for literal, name in zip(self._parts[::3], self.names, strict=False):
             before += literal
@@ -79,8 +84,8 @@ class Pattern:
         has_choices = kind.startswith(":") and name not in self._widths
         return [choice.strip() for choice in kind[1:].split("|")] if has_choices else []
 
-    def _readings(self, name: str, after: str) -> int:
-        """In how many ways matching may try it."""
+    def _alternatives(self, name: str, after: str) -> int:
+        """How many alternatives the regular expression may try for this capture."""
         return len(self._choices(name)) or (9 if name in self._numbers and after[:1].isdecimal() else 1)
 
     def _expression(self, name: str, after: str) -> str:
@@ -89,7 +94,7 @@ class Pattern:
             return "|".join(map(re.escape, choices))
         if name in self._numbers:
             return "[0-9]{1,9}"
-        # Only the last in a part of a name may hold what follows it, which keeps matching from backtracking far.
+        # Only the last capture between two dots may contain the character after it, which bounds backtracking.
         is_last = name == self.names[-1] or bool(re.search(r"[./]", after))
         return ".+" if kind == "..." else f"[^./{'' if is_last else re.escape(after[0])}]+"
 

@@ -1,4 +1,4 @@
-"""One tensor over the ranks: joining what they hold, and dealing it out."""
+"""Places one tensor on a grid of ranks: joins the ranks' shards and replicas, or distributes a whole tensor."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -9,7 +9,7 @@ from waypost.reshard.model.arithmetic import average, same
 from waypost.reshard.model.tensors import Tensor, concat
 from waypost.reshard.spec.expressions import Values
 from waypost.reshard.spec.model import AVERAGED, FIRST, LAST, REPLICATED, UNIQUE, Rule, Seat, Split
-from waypost.reshard.spec.steps import MAX_PIECES, length_of, proportions, shares_of
+from waypost.reshard.spec.transforms import MAX_PIECES, length_of, proportions, shares_of
 
 _Placements = Sequence[tuple[str, str | Split]]
 
@@ -20,7 +20,9 @@ def _positions(placement: str | Split, degree: int, only: int) -> Sequence[int]:
     return range(degree)
 
 
-class Grid(NamedTuple):
+class RankGrid(NamedTuple):
+    """The rank axes of a spec, with the number of ranks along each."""
+
     axes: Sequence[str]
     degrees: Sequence[int]
     values: Values
@@ -28,14 +30,14 @@ class Grid(NamedTuple):
     def join(
         self, placements: _Placements, held: Mapping[Seat, Tensor], files: Mapping[Seat, str], what: str, lenient: bool
     ) -> Tensor:
-        """With `lenient`, a replica may be missing, as when only one data-parallel rank keeps a slot."""
+        """Join what the ranks hold. With `lenient` a replica may be missing, as when one DP rank keeps a slot."""
         if not placements:
             return next(iter(held.values()))
         (axis, placement), index = placements[0], self.axes.index(placements[0][0])
         degree, some = self.degrees[index], next(iter(held))
         by_position: dict[int, dict[Seat, Tensor]] = {}
-        for seat in sorted(held):
-            by_position.setdefault(seat[index], {})[seat] = held[seat]
+        for coords in sorted(held):
+            by_position.setdefault(coords[index], {})[coords] = held[coords]
         wanted = _positions(placement, degree, next(iter(by_position)))
         if extra := by_position.keys() - {*wanted}:
             where = files[next(iter(by_position[min(extra)]))]
@@ -54,28 +56,31 @@ class Grid(NamedTuple):
             return self._join_split(placement, [part for _, part in parts], what)
         return average(parts, what) if placement == AVERAGED else same(parts, what)
 
-    def deal(self, placements: _Placements, tensor: Tensor, fixed: Mapping[str, int], what: str) -> dict[Seat, Tensor]:
-        """`fixed` are the positions that the tensor's numbers decide."""
-        dealt: list[tuple[dict[str, int], Tensor]] = [({}, tensor)]
+    def distribute(
+        self, placements: _Placements, tensor: Tensor, fixed: Mapping[str, int], what: str
+    ) -> dict[Seat, Tensor]:
+        """Each rank's part of `tensor`. `fixed` has the coordinates that its layer or expert number decides."""
+        shards: list[tuple[dict[str, int], Tensor]] = [({}, tensor)]
         for axis, placement in placements:
             degree = self.degrees[self.axes.index(axis)]
             positions = _positions(placement, degree, fixed.get(axis, 0))
-            dealt = [
-                (seat | {axis: position}, part)
-                for seat, whole in dealt
+            shards = [
+                (coords | {axis: position}, part)
+                for coords, whole in shards
                 for position, part in zip(positions, self._parts(placement, whole, len(positions), what), strict=True)
             ]
-        return {tuple(seat[axis] for axis in self.axes): part for seat, part in dealt}
+        return {tuple(coords[axis] for axis in self.axes): part for coords, part in shards}
 
-    def treatment(self, rule: Rule) -> str:
-        """The same for two rules only if they make the same tensors, in the same order, of the same inputs."""
+    def signature(self, rule: Rule) -> str:
+        """A key that two rules share only if they make the same tensors, in the same order, from the same inputs."""
         spread = [
             (axis, placement)
             for axis, placement in rule.placements.items()
             if placement not in (FIRST, LAST, UNIQUE) and self.degrees[self.axes.index(axis)] > 1
         ]
-        steps = (rule.transpose, rule.fuse, rule.pad, rule.rotary, rule.cast, rule.flat and rule.where)
-        return repr((spread, [*rule.stack.values()], rule.stored_is_stacked, len(rule.named), len(rule.stored), steps))
+        transforms = (rule.transpose, rule.fuse, rule.pad, rule.rotary, rule.cast, rule.flat and rule.where)
+        stack = [*rule.stack.values()], rule.stored_is_stacked
+        return repr((spread, stack, len(rule.named), len(rule.stored), transforms))
 
     def _parts(self, placement: str | Split, tensor: Tensor, count: int, what: str) -> list[Tensor]:
         if not isinstance(placement, Split) or count == 1:
@@ -90,7 +95,7 @@ class Grid(NamedTuple):
         lengths = [length_of(part, split.axis, what) for part in parts]
         is_even = split.uneven is None and split.sizes is None
         if split.uneven == "any" or (is_even and len(set(lengths)) == 1):
-            if is_even and split.units and split.units.is_known(self.values):  # they show a missing last rank
+            if is_even and split.units and split.units.is_known(self.values):  # reveals a lost last rank
                 self._sizes(split, sum(lengths), len(parts), what)
             ratios = proportions(split.sections, self.values)
             cuts = [shares_of(length, ratios, what) for length in lengths]
@@ -106,14 +111,14 @@ class Grid(NamedTuple):
         return concat(list(chain(*zip(*pieces, strict=True))), split.axis)
 
     def _sizes(self, split: Split, length: int, count: int, what: str) -> list[list[int]]:
-        """For each section, how much of it each rank has."""
+        """For each section of a split axis, the length that each of `count` ranks holds."""
         sizes, ratios = [], proportions(split.sections, self.values)
         if len(ratios) * count > MAX_PIECES:
             raise MismatchError(f"{what} would be cut in more than {MAX_PIECES} pieces")
         for section in shares_of(length, ratios, what):
             units = split.units.count(self.values) if split.units else section
-            unit, spare = divmod(section, units) if split.units else (1, 0)
-            if spare:
+            unit, remainder = divmod(section, units) if split.units else (1, 0)
+            if remainder:
                 raise MismatchError(f"{section} on axis {split.axis} of {what} are not {units} equal units")
             if split.sizes:
                 shares = split.sizes.counts(self.values, 0)

@@ -1,18 +1,18 @@
-"""One rule of a spec."""
+"""Parses and checks one rule of a spec."""
 
 from collections.abc import Mapping, Sequence
 
 from waypost.errors import UsageError, did_you_mean
 from waypost.reshard.model.arithmetic import float_named
-from waypost.reshard.spec.document import Node
 from waypost.reshard.spec.expressions import Expression
-from waypost.reshard.spec.model import PLACEMENTS, REPLICATED, UNIQUE, Flat, Fuse, Number, Pad, Rule, Split
+from waypost.reshard.spec.model import PLACEMENTS, REPLICATED, UNIQUE, FlatBuffer, Fuse, NumberSpec, Pad, Rule, Split
 from waypost.reshard.spec.patterns import Pattern, constraints_in
+from waypost.reshard.spec.yaml_nodes import YamlNode
 from waypost.universal_format.manifest import MAX_AXES
 
-_STEPS = ("stack", "transpose", "fuse", "pad", "rotary", "cast", "flat")
-RULE_KEYS = ("stored", "name", "when", "optional", "drop", "tie", *_STEPS)
-_Fields = Mapping[str, Node]
+_TRANSFORMS = ("stack", "transpose", "fuse", "pad", "rotary", "cast", "flat")
+RULE_KEYS = ("stored", "name", "when", "optional", "drop", "tie", *_TRANSFORMS)
+_Fields = Mapping[str, YamlNode]
 _MAX_NAMES = 64
 _SPLIT_HINT = "write a split as {split: 0}, with the axis that it cuts"
 _HINTS = {
@@ -28,10 +28,10 @@ _HINTS = {
 
 
 class RuleParser:
-    def __init__(self, ranks: Sequence[str], numbers: Mapping[str, Number], parameters: Sequence[str]) -> None:
+    def __init__(self, ranks: Sequence[str], numbers: Mapping[str, NumberSpec], parameters: Sequence[str]) -> None:
         self._ranks, self._numbers, self._parameters = ranks, numbers, parameters
 
-    def parse(self, node: Node) -> Rule:
+    def parse(self, node: YamlNode) -> Rule:
         fields = node.pairs([*RULE_KEYS, *self._ranks], _HINTS)
         if "stored" not in fields:
             node.fail("a rule needs `stored:`, the pattern of what the layout calls the tensor")
@@ -51,16 +51,16 @@ class RuleParser:
         rule.cast = _cast(fields["cast"]) if "cast" in fields else (None, None)
         rule.flat = self._flat(fields["flat"]) if "flat" in fields else None
         self._check_combination(node, fields, rule)
-        self._place(fields, rule)
+        self._add_placements(fields, rule)
         return rule
 
-    def _named(self, node: Node, fields: _Fields, stacked: list[str]) -> Rule:
+    def _named(self, node: YamlNode, fields: _Fields, stacked: list[str]) -> Rule:
         sides = [fields["stored"], fields.get("name", fields["stored"])]
         nodes = [[] if side.is_null else side.items() for side in sides]
         if max(map(len, nodes)) > _MAX_NAMES:
             node.fail(f"a rule lists at most {_MAX_NAMES} names; use a capture and `stack`")
         texts = [one.text() for side in nodes for one in side]
-        # A padded number is padded only where it says so.
+        # A capture's constraint holds in all of the rule's patterns, except for padding with zeros.
         shared = {k: kind for text in texts for k, kind in constraints_in(text).items() if kind and kind[:2] != ":0"}
         for key, kind in (pair for text in texts for pair in constraints_in(text).items()):
             if kind and kind[:2] != ":0" and kind != shared[key]:
@@ -78,7 +78,7 @@ class RuleParser:
             self._check_captures(node, fields, rule, stacked)
         return rule
 
-    def _check_captures(self, node: Node, fields: _Fields, rule: Rule, stacked: list[str]) -> None:
+    def _check_captures(self, node: YamlNode, fields: _Fields, rule: Rule, stacked: list[str]) -> None:
         stored, whole = ({key for pattern in side for key in pattern.names} for side in (rule.stored, rule.whole))
         for side, keys in ((rule.stored, stored), (rule.whole, whole)):
             if any({*pattern.names} != keys for pattern in side) or len({p.text for p in side}) < len(side):
@@ -95,22 +95,22 @@ class RuleParser:
                 "a stacked capture stands in `stored` or in `name`, and not in the side that is a stack"
             )
 
-    def _check_combination(self, node: Node, fields: _Fields, rule: Rule) -> None:
-        steps = [key for key in _STEPS if key in fields]
-        if rule.drop and (steps or rule.tie):
+    def _check_combination(self, node: YamlNode, fields: _Fields, rule: Rule) -> None:
+        used = [key for key in _TRANSFORMS if key in fields]
+        if rule.drop and (used or rule.tie):
             node.fail("a rule that drops does nothing else; remove `drop` or the rest")
-        if rule.flat and (rule.tie or rule.fuse or {*steps} - {"flat", "cast"} or not rule.stored):
+        if rule.flat and (rule.tie or rule.fuse or {*used} - {"flat", "cast"} or not rule.stored):
             node.fail("`flat` takes one stored name, and goes only with `cast` and the placements")
         if rule.flat and rule.stored[0].names:
             fields["stored"].fail("a flat buffer has no captures; write one rule for each")
         if rule.tie and (rule.fuse or rule.stack):
             node.fail("a tied tensor has one name on each side, and is no stack")
-        if rule.tie and not rule.stored and steps:
-            fields[steps[0]].fail(f"nothing is stored for `{steps[0]}` to act on; a tie is its owner as that is")
+        if rule.tie and not rule.stored and used:
+            fields[used[0]].fail(f"nothing is stored for `{used[0]}` to act on; a tie is its owner as that is")
         if len(rule.stored) > 1 and len(rule.whole) > 1 and not rule.drop:
             node.fail("only one of `stored` and `name` may be a list; write one rule for each tensor")
 
-    def _place(self, fields: _Fields, rule: Rule) -> None:
+    def _add_placements(self, fields: _Fields, rule: Rule) -> None:
         captured = [key for pattern in rule.stored[:1] for key in pattern.names if key in self._numbers]
         for key in captured:
             for axis in self._numbers[key].over:
@@ -124,7 +124,7 @@ class RuleParser:
         rule.placements |= {axis: self._placement(node) for axis, node in fields.items() if axis in self._ranks}
         rule.placements |= {axis: REPLICATED for axis in self._ranks if axis not in rule.placements}
 
-    def _placement(self, node: Node) -> str | Split:
+    def _placement(self, node: YamlNode) -> str | Split:
         if not node.is_mapping:
             if node.text().startswith(("split", "shard", "frag", "col", "row")) or node.text().isdecimal():
                 node.fail(_SPLIT_HINT)
@@ -137,20 +137,20 @@ class RuleParser:
         sections, units, sizes = (self._expression(fields, key) for key in ("sections", "units", "sizes"))
         return Split(_axis(fields["split"]), sections, units, sizes, uneven)
 
-    def _fuse(self, node: Node | None, rule: Rule) -> Fuse:
+    def _fuse(self, node: YamlNode | None, rule: Rule) -> Fuse:
         fields = node.pairs(("axis", "sections", "groups")) if node else {}
         if node and len(rule.stored) == len(rule.whole) == 1 and "sections" not in fields:
             node.fail("between two single names, `fuse` needs `sections`; or make `stored` or `name` a list")
         return Fuse(_axis(fields.get("axis")), self._expression(fields, "sections"), self._expression(fields, "groups"))
 
-    def _pad(self, node: Node) -> Pad:
+    def _pad(self, node: YamlNode) -> Pad:
         fields = node.pairs(("axis", "size", "to", "multiple"))
         if len(fields.keys() & {"to", "multiple"}) != 1:
             node.fail("`pad` needs one of `to` and `multiple`, as in {size: vocab, multiple: 128 * tp}")
         size, to, multiple = (self._expression(fields, key) for key in ("size", "to", "multiple"))
         return Pad(_axis(fields.get("axis")), size, to, multiple)
 
-    def _flat(self, node: Node) -> Flat:
+    def _flat(self, node: YamlNode) -> FlatBuffer:
         fields = node.pairs(("shapes", "align", "multiple", "each"))
         if "shapes" not in fields:
             node.fail("`flat` needs `shapes`: each name with its shape, in order, or a parameter that holds these")
@@ -159,13 +159,13 @@ class RuleParser:
             shapes = {name: Expression(shape, self._parameters) for name, shape in fields["shapes"].pairs().items()}
         else:
             shapes = Expression(fields["shapes"], self._parameters)
-        return Flat(shapes, *(self._expression(fields, key) for key in ("align", "multiple", "each")))
+        return FlatBuffer(shapes, *(self._expression(fields, key) for key in ("align", "multiple", "each")))
 
     def _expression(self, fields: _Fields, key: str) -> Expression | None:
         return Expression(fields[key], self._parameters) if key in fields else None
 
 
-def _axis(node: Node | None) -> int:
+def _axis(node: YamlNode | None) -> int:
     if node is None:
         return 0
     if node.text() not in map(str, range(MAX_AXES)):
@@ -173,7 +173,7 @@ def _axis(node: Node | None) -> int:
     return int(node.text())
 
 
-def _stack(node: Node) -> dict[str, int]:
+def _stack(node: YamlNode) -> dict[str, int]:
     if node.is_mapping:
         axes = {key: _axis(axis) for key, axis in node.pairs().items()}
     else:
@@ -183,7 +183,7 @@ def _stack(node: Node) -> dict[str, int]:
     return dict(sorted(axes.items(), key=lambda item: item[1]))
 
 
-def _transpose(node: Node) -> list[int] | None:
+def _transpose(node: YamlNode) -> list[int] | None:
     if not node.is_list:
         return [1, 0] if node.flag() else None
     axes = [_axis(item) for item in node.items()]
@@ -192,7 +192,7 @@ def _transpose(node: Node) -> list[int] | None:
     return axes
 
 
-def _cast(node: Node) -> tuple[str | None, str | None]:
+def _cast(node: YamlNode) -> tuple[str | None, str | None]:
     if not node.is_mapping:
         node.fail("say which side has which dtype, as in {stored: float16, whole: float32}")
     fields = node.pairs(("stored", "whole"))

@@ -1,4 +1,4 @@
-"""What a rule does to the elements, once the ranks' parts are joined. Each step has its inverse beside it."""
+"""The transforms of a rule on a joined tensor: stack, transpose, fuse, pad, rotary and flat, each with its inverse."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -8,12 +8,14 @@ from typing import Any
 from waypost.errors import MismatchError, some_of
 from waypost.reshard.model.tensors import Tensor, concat, stack
 from waypost.reshard.spec.expressions import Expression, Values
-from waypost.reshard.spec.model import Flat, Rule
+from waypost.reshard.spec.model import FlatBuffer, Rule
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import MAX_AXES
 
 # The values of a rule's stacked captures, in the order of their axes.
-Index = tuple[int, ...]
+StackIndex = tuple[int, ...]
+# The tensors on one side of a rule, by the index of their pattern and their place in a stack; a stack itself has ().
+SideTensors = dict[tuple[int, StackIndex], Tensor]
 
 MAX_PIECES = 1 << 16
 _MAX_PADDING_ELEMENTS = 1 << 30
@@ -40,8 +42,8 @@ def to_stored(rule: Rule, whole: list[Tensor], values: Values, what: str) -> lis
     return [_transposed(piece, back, what) for piece in pieces]
 
 
-def unstacked(tensor: Tensor, axes: Sequence[int], what: str) -> dict[Index, Tensor]:
-    items: dict[Index, Tensor] = {(): tensor}
+def unstacked(tensor: Tensor, axes: Sequence[int], what: str) -> dict[StackIndex, Tensor]:
+    items: dict[StackIndex, Tensor] = {(): tensor}
     for axis in reversed(axes):
         if not 0 < length_of(tensor, axis, what) * len(items) <= MAX_PIECES:
             raise MismatchError(f"{what} is {tensor}, and a stack has from 1 to {MAX_PIECES} items")
@@ -49,7 +51,7 @@ def unstacked(tensor: Tensor, axes: Sequence[int], what: str) -> dict[Index, Ten
     return dict(sorted(items.items()))
 
 
-def stacked(items: Mapping[Index, Tensor], axes: Sequence[int], what: str) -> Tensor:
+def stacked(items: Mapping[StackIndex, Tensor], axes: Sequence[int], what: str) -> Tensor:
     counts = [max(numbers) + 1 for numbers in zip(*items, strict=True)]
     if prod(counts) != len(items):
         gap = next(index for index in product(*(range(min(n, len(items) + 1)) for n in counts)) if index not in items)
@@ -62,7 +64,7 @@ def stacked(items: Mapping[Index, Tensor], axes: Sequence[int], what: str) -> Te
     return items[()]
 
 
-def flat_shapes(flat: Flat, values: Values) -> dict[str, Shape]:
+def flat_shapes(flat: FlatBuffer, values: Values) -> dict[str, Shape]:
     if isinstance(flat.shapes, dict):
         for shape in flat.shapes.values():
             if not _is_shape(shape.counts(values, 0)):
@@ -79,7 +81,7 @@ def _is_shape(shape: Any) -> bool:
     return is_list and all(type(n) is int and n >= 0 for n in shape) and prod(max(n, 1) for n in shape) < 1 << 56
 
 
-def unflattened(flat: Flat, buffer: Tensor, values: Values, what: str) -> dict[str, Tensor]:
+def unflattened(flat: FlatBuffer, buffer: Tensor, values: Values, what: str) -> dict[str, Tensor]:
     shapes = flat_shapes(flat, values)
     ranks, align, multiple = _flat_numbers(flat, values)
     widths = [_round_up(-(-prod(shape) // ranks), align) for shape in shapes.values()]
@@ -94,7 +96,7 @@ def unflattened(flat: Flat, buffer: Tensor, values: Values, what: str) -> dict[s
     }
 
 
-def flattened(flat: Flat, members: Mapping[str, Tensor], values: Values, what: str) -> Tensor:
+def flattened(flat: FlatBuffer, members: Mapping[str, Tensor], values: Values, what: str) -> Tensor:
     ranks, align, multiple = _flat_numbers(flat, values)
     columns = []
     for name, shape in flat_shapes(flat, values).items():
@@ -116,7 +118,7 @@ def length_of(tensor: Tensor, axis: int, what: str) -> int:
 
 
 def proportions(sections: Expression | None, values: Values, default: int = 1) -> list[int]:
-    """A number stands for that many equal sections."""
+    """The relative sizes of the sections. A single number stands for that many equal sections."""
     if sections is None:
         return [1] * default
     if isinstance(sections.value(values), list | tuple):
@@ -142,7 +144,7 @@ def _round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
-def _flat_numbers(flat: Flat, values: Values) -> list[int]:
+def _flat_numbers(flat: FlatBuffer, values: Values) -> list[int]:
     return [number.count(values) if number else 1 for number in (flat.each, flat.align, flat.multiple)]
 
 
@@ -153,7 +155,7 @@ def _transposed(tensor: Tensor, axes: list[int] | None, what: str) -> Tensor:
 
 
 def _with_axis(tensor: Tensor, axis: int, sizes: Sequence[int], count: int = 1) -> Tensor:
-    """`count` axes cut anew."""
+    """Reshape the `count` axes from `axis` on into `sizes`."""
     return tensor.reshape((*tensor.shape[:axis], *sizes, *tensor.shape[axis + count :]))
 
 
@@ -214,7 +216,7 @@ def _padded(rule: Rule, tensor: Tensor, values: Values, what: str) -> Tensor:
 
 
 def _rotated(rule: Rule, pieces: list[Tensor], values: Values, what: str, to_halves: bool) -> list[Tensor]:
-    """A head's rows are stored as pairs that rotate together, and are whole as all first and then all second ones."""
+    """Reorder each head's rows between interleaved rotary pairs (stored) and two halves (whole)."""
     if rule.rotary is None:
         return pieces
     found = rule.rotary.value(values)
@@ -233,17 +235,15 @@ def _rotated(rule: Rule, pieces: list[Tensor], values: Values, what: str, to_hal
     return rotated
 
 
-def through(
-    rule: Rule, inputs: Mapping[tuple[int, Index], Tensor], values: Values, what: str, *, reading: bool
-) -> dict[tuple[int, Index], Tensor]:
-    """All the steps. Tensors go by the number of their pattern and their place in a stack, which a stack lacks."""
+def apply_all(rule: Rule, inputs: SideTensors, values: Values, what: str, *, reading: bool) -> SideTensors:
+    """Apply all of a rule's transforms, from stored to whole if `reading`, and else from whole to stored."""
     side, axes = rule.stored if reading else rule.named, list(rule.stack.values())
     unstacks = bool(axes) and rule.stored_is_stacked == reading
-    items: dict[Index, dict[int, Tensor]] = {}
+    items: dict[StackIndex, dict[int, Tensor]] = {}
     for (which, index), tensor in inputs.items():
         for at, item in (unstacked(tensor, axes, what) if unstacks else {index: tensor}).items():
             items.setdefault(at, {})[which] = item
-    made: dict[int, dict[Index, Tensor]] = {}
+    made: dict[int, dict[StackIndex, Tensor]] = {}
     for index, found in items.items():
         if lacking := [pattern.text for which, pattern in enumerate(side) if which not in found]:
             raise MismatchError(f"{what} is fused with {lacking[0]}, which is missing and leaves a gap")

@@ -1,4 +1,4 @@
-"""What the names in torch's pickles mean here. Any other name gives an inert `Record`."""
+"""Rebuilds tensors and plain values from the calls in torch's pickles. Any other call gives an `OpaqueObject`."""
 
 from argparse import Namespace
 from collections import Counter, OrderedDict
@@ -11,7 +11,7 @@ import numpy as np
 
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.stored import Extent, Stored
-from waypost.reshard.files.unpickling import Global, Guard, Record, Vocabulary, unpickle
+from waypost.reshard.files.unpickling import Global, PickleHooks, Record, WorkBudget, unpickle
 from waypost.reshard.model.contents import Level
 from waypost.reshard.model.tensors import Constant, Tensor
 from waypost.universal_format.dtypes import DTYPES
@@ -34,13 +34,13 @@ STORAGE_CLASSES = {
 }
 _STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()} | {"UntypedStorage": "uint8"}
 
-# Expanded and overlapping views are larger than what is stored of them, but not without end.
+# Expanded and overlapping views are larger than their storage. These limit by how much.
 _MAX_EXPANSION, _FREE_EXPANSION_BYTES = 16, 256 << 20
 _MAX_PATH_CHARS = 4096
 _NUMPY_CODES = {"b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"}
 _FROM_TYPE = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
 _PER_RANK = "which is one rank's part of a tensor; save with torch.distributed.checkpoint, or gather it first"
-# By the last part of a name. The tensors inside these are not their values.
+# Kinds of tensor that are refused, by the last part of their name. Their inner tensors are not their values.
 _REFUSED = {
     "_rebuild_sparse_tensor": "a sparse tensor; save it with to_dense() or to_sparse_coo()",
     "_rebuild_sparse_csr_tensor": "a sparse tensor; save it with to_dense() or to_sparse_coo()",
@@ -50,7 +50,7 @@ _REFUSED = {
     "ShardedTensor": f"a ShardedTensor, {_PER_RANK}",
 }
 
-# From a storage's key, its count of elements and their size to where it lies.
+# Takes a storage's key, element count and item size, and returns where its bytes lie.
 FindStorage = Callable[[str, int, int], Extent]
 
 
@@ -59,34 +59,36 @@ class _Storage(NamedTuple):
     dtype: str
 
 
-def torch_object(
+def unpickle_torch(
     data: bytes, where: str, find_storage: FindStorage | None = None, file_bytes: int = 0, start: int = 0
 ) -> tuple[Any, int]:
-    """The object of the pickle at `start`, and where that pickle ends."""
-    words = _Words(find_storage, where, file_bytes)
-    finish = {"numpy.core.multiarray._reconstruct": words.old_array}
-    vocabulary = Vocabulary(_find, words.call, words.build, words.persistent, finish, words.guard)
-    found, end = unpickle(data, vocabulary, where, start)
-    if words.refused:
-        record, what = words.refused
-        raise UnsupportedError(f"{_place_of(record, found)} in {where} is {what}")
+    """Unpickle the object at `start`. Returns it, and the offset at which its pickle ends."""
+    hooks = _TorchHooks(find_storage, where, file_bytes)
+    finish = {"numpy.core.multiarray._reconstruct": hooks.old_array}
+    table = PickleHooks(_find, hooks.call, hooks.build, hooks.persistent, finish, hooks.budget)
+    found, end = unpickle(data, table, where, start)
+    if hooks.refused:
+        record, what = hooks.refused
+        raise UnsupportedError(f"{_name_in(record, found)} in {where} is {what}")
     return found, end
 
 
-class _Words:
+class _TorchHooks:
+    """The `PickleHooks` for one of torch's pickles."""
+
     def __init__(self, find_storage: FindStorage | None, where: str, file_bytes: int) -> None:
-        self._find_storage, self._where, self.guard = find_storage, where, Guard()
+        self._find_storage, self._where, self.budget = find_storage, where, WorkBudget()
         self._bytes_left = _MAX_EXPANSION * file_bytes + _FREE_EXPANSION_BYTES
-        # Equal views of one storage are one tensor, which is how a tie shows.
+        # Equal views of one storage become one tensor object, which is how tied weights are recognised.
         self._views: dict[str, Tensor] = {}
-        # The first that cannot be converted, and what it is. Its name is known only at the end.
+        # The first refused tensor and its description. Its name is known only once the whole pickle is read.
         self.refused: tuple[Record, str] | None = None
 
     def persistent(self, saved: Any) -> Any:
         if saved[0] == "module":  # the legacy format has each module's class with its source
             return saved[1]
         _, kind, key, _device, count = saved[:5]
-        if self._find_storage is None or type(key) is not str or len(key) > 64 or not (_is_word(count) and count >= 0):
+        if self._find_storage is None or type(key) is not str or len(key) > 64 or not (_is_int64(count) and count >= 0):
             raise ValueError("it refers to a storage that the file cannot hold")
         if len(saved) > 5 and saved[5] is not None:
             raise UnsupportedError(f"{self._where} has views of storages, from before torch 0.4; save it again")
@@ -96,11 +98,11 @@ class _Words:
 
     def call(self, name: str, args: tuple[Any, ...]) -> Any:
         if name == "torch.Size":
-            if len(sizes := args[0] if args else ()) > MAX_AXES or not all(map(_is_word, sizes)):
+            if len(sizes := args[0] if args else ()) > MAX_AXES or not all(map(_is_int64, sizes)):
                 raise ValueError("it has a size that no tensor can have")
             return Size(sizes)
         if name in _CALLS or name in _METHODS:
-            self.guard.charge(args, *args)
+            self.budget.charge(args, *args)
             return _CALLS[name](*args) if name in _CALLS else _METHODS[name](self, *args)
         if name == "torch._utils._rebuild_sparse_tensor" and getattr(args[0], "args", None) == ("torch.sparse_coo",):
             return _sparse(args[1])
@@ -110,13 +112,13 @@ class _Words:
         return self._unknown(name, args)
 
     def build(self, target: Any, state: Any) -> None:
-        """The attributes of a dict, such as a state dict's `_metadata`, and those of a tensor, are dropped."""
+        """Set a namespace's attributes. Those of a dict (a state dict's `_metadata`) or of a tensor are dropped."""
         if type(target) in (Namespace, SimpleNamespace):
-            self.guard.charge(state)
+            self.budget.charge(state)
             vars(target).update(self.pairs(state))
 
     def pairs(self, items: Any = ()) -> dict[Any, Any]:
-        return {self.guard.key(key): value for key, value in (items.items() if isinstance(items, dict) else items)}
+        return {self.budget.key(key): value for key, value in (items.items() if isinstance(items, dict) else items)}
 
     def _unknown(self, name: str, args: tuple[Any, ...]) -> Record:
         record, what = Record(name, args), _REFUSED.get(name.rpartition(".")[2])
@@ -155,11 +157,11 @@ class _Words:
 
     def old_array(self, record: Record) -> Any:
         _version, shape, dtype, is_fortran, data = record.state
-        self.guard.charge(shape, data)
+        self.budget.charge(shape, data)
         return _array(data, dtype, shape, "F" if is_fortran else "C") or record
 
 
-def _is_word(number: Any) -> bool:
+def _is_int64(number: Any) -> bool:
     return type(number) is int and abs(number) <= 1 << 63
 
 
@@ -174,7 +176,8 @@ def _find(name: str) -> Any:
     return Global(name.replace("__builtin__.", "builtins.").replace("numpy._core.", "numpy.core."))
 
 
-def _place_of(wanted: Record, root: Any) -> str:
+def _name_in(wanted: Record, root: Any) -> str:
+    """The name under which `wanted` lies in `root`, for an error message."""
     left: list[tuple[tuple[str, ...], Any]] = [((), root)]
     seen: dict[int, Any] = {}
     while left:
@@ -194,7 +197,7 @@ def _place_of(wanted: Record, root: Any) -> str:
 
 
 def _numpy_elements(data: Any, dtype: Any) -> Any:
-    """None unless they are plain numbers."""
+    """The elements of a pickled NumPy array, or None unless they are plain numbers."""
     code = dtype.args[0] if type(dtype) is Record and dtype.kind == "numpy.dtype" else None
     if type(code) is not str or code not in _NUMPY_CODES or type(data) not in (bytes, bytearray):
         return None
@@ -204,7 +207,7 @@ def _numpy_elements(data: Any, dtype: Any) -> Any:
 def _array(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Tensor | None:
     if (elements := _numpy_elements(data, dtype)) is None:
         return None
-    if len(shape) > MAX_AXES or not all(map(_is_word, (*shape, *(axes or ())))):
+    if len(shape) > MAX_AXES or not all(map(_is_int64, (*shape, *(axes or ())))):
         raise ValueError("it has a shape that no array can have")
     array = elements.reshape(shape, order="F" if order == "F" else "C")
     return Constant(array if axes is None else array.transpose(axes))
@@ -216,7 +219,7 @@ def _numpy_scalar(dtype: Any, data: Any) -> Any:
 
 
 def _sparse(parts: Any) -> Level:
-    """Only the COO layout, as waypost's own forms keep it."""
+    """A sparse COO tensor as waypost's own formats keep it: indices and values under a `SparseShell`."""
     if not all(isinstance(part, Tensor) for part in parts[:2]) or type(parts[2]) is not Size:
         raise TypeError("a sparse tensor has no indices, values or size")
     found = Level({"indices": parts[0], "values": parts[1]})
@@ -225,7 +228,7 @@ def _sparse(parts: Any) -> Level:
 
 
 def _sized(kind: type) -> Callable[..., Any]:
-    """For the types that would take a number as a size to allocate."""
+    """A safe constructor for bytes or bytearray, which would take an integer as a size to allocate."""
     return lambda data=b"", *rest: kind(data) if type(data) is bytes else Record(kind.__name__, (data, *rest))
 
 
@@ -242,7 +245,7 @@ def _device(kind: Any, index: Any = None) -> DeviceName:
 
 
 def _moved_tensor(tensor: Any, dtype: Any, *_: Any) -> Any:
-    """From a device with no storage of its own, such as XLA."""
+    """A tensor that was saved through a CPU copy, from a device with no storage of its own such as XLA."""
     if not isinstance(tensor, Tensor) or tensor.dtype != dtype:
         raise ValueError("a tensor was saved in another dtype than its own")
     return tensor
@@ -253,13 +256,13 @@ def _first(first: Any, *_: Any) -> Any:
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
-    "collections.OrderedDict": lambda words, *args: OrderedDict(words.pairs(*args)),
-    "collections.Counter": lambda words, *args: Counter(words.pairs(*args)),
-    "builtins.set": lambda words, items=(): set(map(words.guard.key, items)),
-    "builtins.frozenset": lambda words, items=(): frozenset(map(words.guard.key, items)),
-    "torch._utils._rebuild_tensor": _Words.typed_tensor,
-    "torch._utils._rebuild_tensor_v2": _Words.typed_tensor,
-    "torch._utils._rebuild_tensor_v3": _Words.untyped_tensor,
+    "collections.OrderedDict": lambda hooks, *args: OrderedDict(hooks.pairs(*args)),
+    "collections.Counter": lambda hooks, *args: Counter(hooks.pairs(*args)),
+    "builtins.set": lambda hooks, items=(): set(map(hooks.budget.key, items)),
+    "builtins.frozenset": lambda hooks, items=(): frozenset(map(hooks.budget.key, items)),
+    "torch._utils._rebuild_tensor": _TorchHooks.typed_tensor,
+    "torch._utils._rebuild_tensor_v2": _TorchHooks.typed_tensor,
+    "torch._utils._rebuild_tensor_v3": _TorchHooks.untyped_tensor,
 }
 _CALLS: dict[str, Callable[..., Any]] = {
     "collections.defaultdict": lambda *_: {},

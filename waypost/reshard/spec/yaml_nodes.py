@@ -19,7 +19,9 @@ _QUOTE = "put a pattern in quotes if it starts with { or stands inside [ ] or { 
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 
 
-class Node:
+class YamlNode:
+    """A YAML node whose accessors raise `SpecError` with its file and line. All nodes share one `budget` of items."""
+
     def __init__(self, raw: Any, file: str, budget: list[int], depth: int = 0) -> None:
         self._raw, self._file, self._budget, self._depth = raw, file, budget, depth
         self.where = f"{file}:{raw.start_mark.line + 1}"
@@ -66,20 +68,22 @@ class Node:
             self.fail(f"{text[:60]!r} is none of {', '.join(options)}{did_you_mean(text, options)}")
         return text
 
-    def items(self) -> list["Node"]:
-        """One value counts as a list of one."""
+    def items(self) -> list["YamlNode"]:
+        """The items of a list. A single value counts as a list of one."""
         return [self._child(raw) for raw in self._raw.value] if self.is_list else [self]
 
-    def pairs(self, known: Collection[str] | None = None, hints: Mapping[str, str] | None = None) -> dict[str, "Node"]:
-        """`hints` say what to write for the wrong keys that are likely."""
+    def pairs(
+        self, known: Collection[str] | None = None, hints: Mapping[str, str] | None = None
+    ) -> dict[str, "YamlNode"]:
+        """The items of a mapping, whose keys must be `known`. `hints` has advice for likely wrong keys."""
         if self.is_null:
             return {}
         if not self.is_mapping:
             keys = f", with the keys {', '.join(known)}" if known else ""
             hint = "remove the `-` or the [ ]" if self.is_list else "is a colon, or the space after it, missing?"
             self.fail(f"`key: value` lines belong here{keys}; {hint}")
-        merged: dict[str, Node] = {}
-        own: dict[str, Node] = {}
+        merged: dict[str, YamlNode] = {}
+        own: dict[str, YamlNode] = {}
         for key, value in ((self._child(key), self._child(value)) for key, value in self._raw.value):
             if (name := key.text()) == "<<":
                 for other in value.items():
@@ -105,8 +109,8 @@ class Node:
         except ValueError:
             self.fail(f"write {self.text()[:40]!r} as a plain decimal number, or put it in quotes")
 
-    def _child(self, raw: Any) -> "Node":
-        return Node(raw, self._file, self._budget, self._depth + 1)
+    def _child(self, raw: Any) -> "YamlNode":
+        return YamlNode(raw, self._file, self._budget, self._depth + 1)
 
 
 def _key_hint(name: str, known: Collection[str], hints: Mapping[str, str]) -> str:
@@ -117,8 +121,8 @@ def _key_hint(name: str, known: Collection[str], hints: Mapping[str, str]) -> st
     return did_you_mean(name, known) or f"; the keys here are {', '.join(known)}"
 
 
-def compose(text: str, file: str) -> Node:
-    # Editors leave these at the ends of lines, and web pages put the second kind in the indentation.
+def compose(text: str, file: str) -> YamlNode:
+    # Editors leave blanks at the ends of lines, and web pages put non-breaking spaces in the indentation.
     text = "\n".join(line.replace("\xa0", " ").rstrip(" \t") for line in text.split("\n"))
     text = re.sub(r"(?m)^```\w*$", "", text)  # copied from Markdown with its fence
     try:
@@ -132,7 +136,7 @@ def compose(text: str, file: str) -> Node:
         raise SpecError(f"{file}:{line + 1}: this is not YAML ({problem[:200]}); {_hint(text, line)}") from None
     except (RecursionError, ValueError, AssertionError, OverflowError):
         raise SpecError(f"{file}:1: this is not YAML that a spec can be; is it nested very deeply?") from None
-    roots = [root for root in (Node(raw, file, [MAX_NODES]) for raw in documents) if not root.is_null]
+    roots = [root for root in (YamlNode(raw, file, [MAX_NODES]) for raw in documents) if not root.is_null]
     if not roots:
         raise SpecError(f"{file}:1: the spec is empty; it needs `rules:`")
     if roots[1:] or len(documents) == 8:
