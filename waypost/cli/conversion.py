@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from math import isfinite
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from msgspec import to_builtins
 
 from waypost.cli import conversion_display as display
 from waypost.cli.common import (
@@ -24,11 +25,12 @@ from waypost.cli.common import (
     settings_of,
 )
 from waypost.cli.reports import Report
-from waypost.errors import UsageError
+from waypost.errors import SpecError, UsageError, WaypostError
+from waypost.reshard.files.inputs import built_in_specs, read_options, spec_text
+from waypost.reshard.formats.registry import FORMATS
+from waypost.reshard.formats.source import check_settings, read_pair, read_source
+from waypost.reshard.model.options import ReadOptions
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
-
-if TYPE_CHECKING:
-    from waypost.reshard.model.options import ReadOptions
 
 spec_app = typer.Typer(no_args_is_help=True, help="List, show and check the specs that describe layouts.")
 
@@ -36,7 +38,7 @@ Only = Annotated[
     list[str] | None, typer.Option(metavar="KEY", help="Only this key, such as model. It can be repeated.")
 ]
 SpecName = Annotated[str, typer.Argument(metavar="NAME_OR_FILE", help="A built-in spec, or a YAML file.")]
-_FORMATS = "sharded, zarr, safetensors, hf, torch, dcp, deepspeed or megatron."
+_FORMATS = f"{', '.join(one.name for one in FORMATS[:-1])} or {FORMATS[-1].name}."
 
 
 def convert(
@@ -68,8 +70,6 @@ def convert(
 ) -> None:
     """Convert a checkpoint to another format or layout. After an interruption, the same command carries on."""
     with _saying_how_to_resume(dry_run), failing_in_one_line():
-        from msgspec import to_builtins
-
         from waypost.reshard.api import convert as run
 
         degrees = {axis: degree for axis, degree in (("tp", tp), ("pp", pp)) if degree is not None}
@@ -123,8 +123,6 @@ def diff(
     """Compare two checkpoints of any formats and layouts: bit for bit, unless a tolerance is given."""
     with failing_in_one_line():
         from waypost.reshard.diff import Tolerance, compare
-        from waypost.reshard.files.inputs import read_options
-        from waypost.reshard.formats.source import read_pair
 
         if not all(isfinite(number or 0) for number in (atol, rtol)):
             raise UsageError("a tolerance must be a finite number")
@@ -168,7 +166,6 @@ def diff(
 def list_specs(as_json: AsJson = False) -> None:
     """The built-in specs."""
     with failing_in_one_line():
-        from waypost.reshard.files.inputs import built_in_specs, spec_text
         from waypost.reshard.spec import parse_spec
 
         specs = [{"name": name, "about": parse_spec(spec_text(name)).about} for name in built_in_specs()]
@@ -179,8 +176,6 @@ def list_specs(as_json: AsJson = False) -> None:
 def show(name: SpecName, as_json: AsJson = False) -> None:
     """Print a spec, to read it or to start your own from."""
     with failing_in_one_line():
-        from waypost.reshard.files.inputs import spec_text
-
         print_report({"name": name, "text": spec_text(name).text}, display.spec_text, as_json)
 
 
@@ -195,8 +190,6 @@ def check(
 ) -> None:
     """Find the mistakes in a spec. No tensor is read."""
     with failing_in_one_line():
-        from waypost.errors import SpecError, WaypostError
-        from waypost.reshard.files.inputs import read_options, spec_text
         from waypost.reshard.spec import parse_spec
 
         reading = read_options(spec=name, settings=settings_of(settings), config=config)
@@ -209,8 +202,7 @@ def check(
         print_report(report | {"checkpoint": tried}, display.spec_check, as_json)
 
 
-def _tried(url: str, reading: "ReadOptions") -> Report:
-    from waypost.reshard.formats.source import check_settings, read_source
+def _tried(url: str, reading: ReadOptions) -> Report:
     from waypost.reshard.spec import parse_spec, scatter
 
     contents, _, reverse = read_source(url, reading, may_reverse=True)

@@ -14,6 +14,7 @@ from waypost.reshard.execute.run import Executor, Run, Threads
 from waypost.reshard.execute.tasks import TASK_BYTES
 from waypost.reshard.files.inputs import byte_count, check_ranks, mesh_of, read_options, spec_text
 from waypost.reshard.files.stored import InFile
+from waypost.reshard.formats.registry import FORMATS
 from waypost.reshard.model.arithmetic import float_named
 from waypost.reshard.model.contents import Left
 from waypost.reshard.model.entries import flatten
@@ -112,8 +113,9 @@ def convert(
     )
     degrees = {axis: n for axis in ("tp", "pp", "vp", "ep") if type(n := writing.settings.get(axis)) is int and n > 1}
     check_ranks(" x ".join(degrees), list(degrees.values()))
-    if tuple(writing.mesh) != (1,) and to not in ("sharded", "dcp"):
-        raise UsageError("a mesh is for the sharded and dcp formats")
+    with_mesh = [one.name for one in FORMATS if one.takes_mesh]
+    if tuple(writing.mesh) != (1,) and to not in with_mesh:
+        raise UsageError(f"a mesh is for the {' and '.join(with_mesh)} formats")
     request = Request(_absolute(source), _absolute(target), reading, writing)
     plan, run = supervise(lambda: _prepare(request, overwrite, os.fspath(target).endswith("/")), timeout)
     if not dry_run:

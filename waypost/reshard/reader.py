@@ -7,7 +7,8 @@ import numpy as np
 
 from waypost.errors import NotFoundError, UsageError
 from waypost.reshard.files.stored import InFile
-from waypost.reshard.formats.detect import NATIVE, NothingFoundError, detect
+from waypost.reshard.formats.detect import NothingFoundError, detect
+from waypost.reshard.formats.registry import SHARDED
 from waypost.reshard.formats.source import check_settings, read_source
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.entries import Flat, flatten
@@ -33,9 +34,11 @@ def is_foreign(url: Url, reading: ReadOptions) -> bool:
         found = detect(url, reading.storage_options, reading.step)
     except NothingFoundError:
         return False
-    if found.module == NATIVE and found.note:
-        raise NotFoundError(f"{url} is not a run's root or a checkpoint, but holds one; give {found.folder.url}")
-    return found.module != NATIVE
+    if found.format is SHARDED and found.note:
+        raise NotFoundError(
+            f"{url} is not a run's root or a checkpoint, but holds one; give {found.location.folder.url}"
+        )
+    return found.format is not SHARDED
 
 
 class FlatReader(Reader):

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 from waypost.errors import CorruptError, StorageError, UnsupportedError, UsageError, WaypostError
 from waypost.reshard.execute.journal import PLAN_FILE, Begun, Journal, Stage
-from waypost.reshard.execute.replacing import check_replaceable, replaced_files
+from waypost.reshard.execute.overwrite import check_replaceable, replaced_files
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.locations import is_file, parent_and_name
 from waypost.reshard.files.output import Output
-from waypost.reshard.formats.detect import is_file, parent_and_name
+from waypost.reshard.formats.registry import is_marker
 from waypost.runtime.deadlines import in_parallel, pause
 from waypost.runtime.descriptors import File
 from waypost.universal_format.manifest import UNFINISHED_FILE, WORK_FOLDER
@@ -363,9 +364,3 @@ def _has(storage: PartStorage, path: str, stamp: tuple[int, str]) -> bool:
 
 def _top(path: str) -> str:
     return path.partition("/")[0]
-
-
-def is_marker(name: str) -> bool:
-    """What some framework's reader goes by, and so is the first to go and the last to come."""
-    markers = r"log|manifest\.json|zarr\.json|\.metadata|latest[^/]*|config\.json|[^/]*\.index\.json"
-    return bool(re.fullmatch(markers, name))

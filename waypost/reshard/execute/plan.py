@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from importlib import import_module
 from math import prod
 
 from xxhash import xxh3_128
 
 from waypost import __version__
-from waypost.errors import NotFoundError, UnsupportedError, UsageError, did_you_mean, some_of
+from waypost.errors import NotFoundError, UnsupportedError, UsageError, some_of
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.layout import size_of
+from waypost.reshard.files.layout import Data, File, size_of
+from waypost.reshard.files.locations import folder_or_file
 from waypost.reshard.files.output import Output
-from waypost.reshard.files.side_files import files_of, keep_made_config, refuse_quantised
-from waypost.reshard.formats.detect import folder_or_file
+from waypost.reshard.files.side_files import keep_made_config, refuse_quantised
+from waypost.reshard.formats.registry import FORMATS, Format, format_named
 from waypost.reshard.formats.source import check_settings, read_source
 from waypost.reshard.model.arithmetic import FLOATS, cast
 from waypost.reshard.model.contents import MODEL, Contents, tensors_in
@@ -23,17 +23,6 @@ from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import SIDE_FOLDER, Path, name_of
 from waypost.universal_format.storage import Storage
 
-# Each target format, and its module in `formats`.
-TARGETS = {
-    "sharded": "sharded",
-    "zarr": "zarr",
-    "safetensors": "one_file",
-    "hf": "hf",
-    "torch": "one_file",
-    "dcp": "dcp",
-    "deepspeed": "deepspeed",
-    "megatron": "megatron",
-}
 _MAX_SHARDS = 1 << 23
 
 
@@ -64,38 +53,36 @@ class Plan:
 
 def make_plan(request: Request) -> Plan:
     reading, writing = request.reading, request.writing
-    if writing.format not in TARGETS:
-        hint = did_you_mean(writing.format, TARGETS)
-        raise UsageError(f"{writing.format!r} is none of the formats {', '.join(TARGETS)}{hint}")
+    target = format_named(writing.format)
     contents, folder, reverse = read_source(request.source, reading, may_reverse=writing.spec is None)
     config = _config_folder(reading, contents)
     if reverse:
         writing = replace(writing, spec=reading.spec)
-    if writing.format == "megatron" and writing.spec and writing.spec.where == "megatron":
+    if writing.spec and writing.spec.where == target.rank_spec:
         writing = replace(writing, spec=None)  # the writer applies it
-    _check_degrees(writing)
+    _check_degrees(target, writing)
     writing = replace(writing, settings={**reading.settings, **writing.settings})
     if writing.only:
         _keep_only(contents, list(writing.only))
-    if writing.dtype or writing.spec or writing.format == "megatron":
+    if writing.dtype or writing.spec or target.rank_spec:
         refuse_quantised(contents, f"a cast to {writing.dtype}" if writing.dtype else "another layout")
     if writing.dtype:
         _cast_model(contents, writing.dtype)
     _check_mesh(contents, writing.mesh)
     marked = contents.marked
-    contents, output = _lay_out(contents, writing)
+    contents, output = _lay_out(contents, target, writing)
     _note_lost_marks(contents, marked)
     check_settings(contents, writing.settings)
-    if writing.format != "hf" and not output.single_file:
+    if not target.writes_side_files and not output.single_file:
         keep_made_config(contents)
-    if writing.format != "hf" and contents.side_files:
+    if not target.writes_side_files and contents.side_files:
         if output.single_file:
             contents.leave(
                 some_of(contents.side_files, 12), "one file has no place for them; --config brings them back"
             )
         else:
-            output.files += files_of(contents, SIDE_FOLDER)
-    if contents.generators and writing.format not in ("sharded", "zarr"):
+            output.files += [File(f"{SIDE_FOLDER}/{name}", [Data(data)]) for name, data in contents.side_files.items()]
+    if contents.generators and not target.keeps_generators:
         contents.leave("the random generators", f"the {writing.format} format has no place for them")
     if output.single_file:
         output.files[0].path = request.target.rstrip("/").rpartition("/")[2]
@@ -103,17 +90,18 @@ def make_plan(request: Request) -> Plan:
     return Plan(contents, output, folder, config, _fingerprint(request, ascii((folder.url, stamps)), output))
 
 
-def _check_degrees(writing: WriteOptions) -> None:
+def _check_degrees(target: Format, writing: WriteOptions) -> None:
     """The source's spec may have these parameters too, and a target that is not cut would pass unnoticed."""
     asked = [axis for axis in ("tp", "pp") if writing.settings.get(axis, 1) != 1]
-    if not asked or writing.format == "megatron":
+    if not asked or target.rank_spec:
         return
     from waypost.reshard.spec import parse_spec
 
     spec = parse_spec(writing.spec) if writing.spec else None
     for axis in asked:
         if spec is None or axis not in (*spec.ranks, *spec.parameters):
-            how = "--mesh" if writing.format in ("sharded", "dcp") else "--to megatron or a --to-spec that has it"
+            with_ranks = " or ".join(f"--to {one.name}" for one in FORMATS if one.rank_spec)
+            how = "--mesh" if target.takes_mesh else f"{with_ranks} or a --to-spec that has it"
             raise UsageError(
                 f"--{axis} cuts the target, and {spec.where if spec else writing.format} has no {axis}; cut it with "
                 f"{how}, or give the source's degree with --set {axis}=N"
@@ -132,7 +120,7 @@ def _check_mesh(contents: Contents, mesh: Sequence[int]) -> None:
 
 
 def _note_lost_marks(contents: Contents, marked: list[Path]) -> None:
-    keys = {*([MODEL] if contents.model else []), *contents.optimizers, *contents.rest}
+    keys = contents.state_keys()
     if names := [name_of(path) for path in marked if path[0] in keys]:
         contents.note(
             f"{some_of(names)}: saved as PerRank by one rank, and now what every rank gets; only the sharded form "
@@ -151,9 +139,9 @@ def _config_folder(reading: ReadOptions, contents: Contents) -> Folder | None:
     return folder
 
 
-def _lay_out(contents: Contents, writing: WriteOptions) -> tuple[Contents, Output]:
+def _lay_out(contents: Contents, target: Format, writing: WriteOptions) -> tuple[Contents, Output]:
     if writing.spec is not None:
-        from waypost.reshard.formats import per_rank
+        from waypost.reshard.formats.per_rank import checkpoint as per_rank
         from waypost.reshard.spec import parse_spec, to_stored
 
         spec = parse_spec(writing.spec)
@@ -161,14 +149,13 @@ def _lay_out(contents: Contents, writing: WriteOptions) -> tuple[Contents, Outpu
             return contents, per_rank.write(contents, spec, writing)
         contents = to_stored(spec, contents, writing.settings)
         contents.check_names()
-    if not (contents.model or contents.optimizers or contents.rest):
+    if not contents.state_keys():
         raise UnsupportedError(f"{contents.url} holds nothing to convert")
-    output: Output = import_module(f"waypost.reshard.formats.{TARGETS[writing.format]}").write(contents, writing)
-    return contents, output
+    return contents, target.codec().write(contents, writing)
 
 
 def _keep_only(contents: Contents, patterns: list[str]) -> None:
-    keys = [*([MODEL] if contents.model else []), *contents.optimizers, *map(str, contents.rest)]
+    keys = list(map(str, contents.state_keys()))
     for pattern in patterns:
         if not any(fnmatchcase(key, pattern) for key in keys):
             raise NotFoundError(f"{contents.url} has no key {pattern!r} to keep; it has {some_of(keys)}")

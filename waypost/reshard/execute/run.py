@@ -7,10 +7,11 @@ from functools import partial
 from typing import Protocol
 
 from waypost.errors import CorruptError, FencedError, MismatchError, StorageError, UnsupportedError, WaypostError
-from waypost.reshard.execute.destination import Destination, is_marker
+from waypost.reshard.execute.destination import Destination
 from waypost.reshard.execute.journal import Journal, Stage
 from waypost.reshard.execute.tasks import Done, Part, Place, Task, digests_of, tasks_of
 from waypost.reshard.files.output import Output
+from waypost.reshard.formats.registry import is_marker
 from waypost.runtime.deadlines import in_parallel, supervise
 from waypost.universal_format.storage import LocalStorage, Storage
 from waypost.universal_format.storage.base import PartStorage

@@ -9,9 +9,8 @@ import numpy as np
 
 from waypost.errors import NotFoundError, UnsupportedError
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.layout import Data, File
+from waypost.reshard.files.locations import folder_or_file
 from waypost.reshard.files.stored import Extent, Stored
-from waypost.reshard.formats.detect import folder_or_file
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.hf_models import with_sizes
 from waypost.reshard.model.options import ReadOptions
@@ -109,10 +108,6 @@ def with_config(rest: Mapping[Key, Any], config: Mapping[str, Any]) -> dict[Key,
     return updated
 
 
-def side_file(data: bytes) -> Tensor:
-    return Constant(np.frombuffer(data, np.uint8))
-
-
 def json_bytes(value: Mapping[str, Any]) -> bytes:
     return f"{json.dumps(value, indent=2, sort_keys=True)}\n".encode()
 
@@ -121,11 +116,7 @@ def keep_made_config(contents: Contents) -> None:
     """So that a later conversion to Hugging Face needs no spec."""
     if "model_type" in contents.made_config and contents.model and CONFIG_FILE not in contents.side_files:
         config = with_sizes(contents.made_config, contents.weights)
-        contents.side_files = contents.side_files | {CONFIG_FILE: side_file(json_bytes(config))}
-
-
-def files_of(contents: Contents, folder: str = "") -> list[File]:
-    return [File(f"{folder}/{name}".lstrip("/"), [Data(data)]) for name, data in contents.side_files.items()]
+        contents.side_files = contents.side_files | {CONFIG_FILE: Constant(np.frombuffer(json_bytes(config), np.uint8))}
 
 
 def _bytes_of(folder: Folder, name: str) -> Tensor:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, NotFoundError, StorageError, some_of
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.locations import Location, folder_or_file, parent_of
+from waypost.reshard.formats.registry import DETECTION_ORDER, SHARDED, TORCH, Format, format_in
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER, UNFINISHED_FILE
 from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import Storage, Url, open_storage
 
-NATIVE, ONE_FILE = "native", "one_file"
 _MAX_LOOKED_INTO = 256
 _OUR_DATA = r"(data|own)-\d{5,}\.safetensors"
 WEIGHTS = r".*\.(pt|pth|ckpt|bin|safetensors|pt\.tar|pth\.tar)"
@@ -21,83 +22,18 @@ _NEVER_WHOLE = (
 )
 _UNIVERSAL_SLOTS = {"fp32.pt", "exp_avg.pt", "exp_avg_sq.pt"}
 _UNIVERSAL_PART = r".*/zero/([^/]+/(fp32|exp_avg|exp_avg_sq|step)|optimizer_state)\.pt"
-_STEP_TAG = r"global_step\d+"
 _RANK = r"(?<![a-z])(rank|shard|stage|tp|pp|mp|consolidated)[._-]?\d+"
-
-
-class _Format(NamedTuple):
-    module: str
-    title: str
-    # A name that shows the format in a folder.
-    sign: str
-    # A name that is only a part of such a checkpoint.
-    part: str
-
-
-_FORMATS = (
-    _Format(
-        "deepspeed",
-        "DeepSpeed",
-        r"latest_universal|.*_(model|optim)_states\.pt",
-        r"latest(_universal)?|zero|.*[-_](model|optim)_states\.pt",
-    ),
-    _Format(
-        "megatron",
-        "Megatron",
-        r"latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)*",
-        r"latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)*|model_optim_rng\.pt|distrib_optim\.pt",
-    ),
-    _Format("dcp", "torch.distributed.checkpoint", r"\.metadata|.*\.distcp", r"\.metadata|.*\.distcp|common\.pt"),
-    _Format(
-        "hf",
-        "Hugging Face",
-        r"(model\.safetensors|pytorch_model\.bin)\.index\.json|(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)",
-        r"config\.json|.*\.index\.json|.*-\d+-of-\d+\.(safetensors|bin)",
-    ),
-)
 
 
 class NothingFoundError(NotFoundError):
     """No format is there, nor one level off."""
 
 
-class Found(NamedTuple):
-    # Of `formats`.
-    module: str
-    folder: Folder
-    file: str | None = None
+class Detected(NamedTuple):
+    format: Format
+    location: Location
+    # What to tell the user about how the checkpoint was found.
     note: str | None = None
-
-
-def parent_and_name(url: str) -> tuple[str, str] | None:
-    """None for the top of a disk or a bucket."""
-    scheme, separator, path = url.rstrip("/").rpartition("://")
-    parent, slash, name = path.rpartition("/")
-    if not name or (separator and not slash):
-        return None
-    return f"{scheme}{separator}{parent or '/'}", name
-
-
-def folder_or_file(url: Url, options: Mapping[str, Any] | None, crc: bool = True) -> tuple[Folder, str | None]:
-    """A folder; or for a file, the folder that it is in and its name."""
-    folder = Folder(open_storage(url, options), crc=crc)
-    if (above := _above(url, folder)) and is_file(folder):
-        return Folder(open_storage(above[0], options), crc=crc), above[1]
-    return folder, None
-
-
-def is_file(top: Folder) -> bool:
-    """Of the location that its storage was opened at."""
-    if not _is_remote(top):
-        return os.path.isfile(top.url)
-    # Some stores list a file as a folder that holds itself.
-    above = parent_and_name(top.url)
-    if above is None or top.names() not in ([], [above[1]]):
-        return False
-    try:
-        return top.storage.size("") > 0
-    except CorruptError:
-        return False
 
 
 def is_native(storage: Storage) -> bool:
@@ -108,7 +44,7 @@ def is_native(storage: Storage) -> bool:
         # Other tools write manifests too; a damaged one of ours still has our other files beside it.
         has_weights = any(re.fullmatch(WEIGHTS, name) and not re.fullmatch(_OUR_DATA, name) for name in names)
         return has_our_files(names) or not (has_weights or format_in(Folder(storage)))
-    if not any(name in names and _is_folder(storage, name) for name in ("log", "checkpoints")):
+    if not any(name in names and Folder(storage, name).names() for name in ("log", "checkpoints")):
         return False
     if "://" not in storage.url and any(os.path.isfile(storage.describe(name)) for name in ("log", "checkpoints")):
         return False
@@ -116,19 +52,19 @@ def is_native(storage: Storage) -> bool:
     return bool(run.slot or run.checkpoints)
 
 
-def detect(url: Url, options: Mapping[str, Any] | None, step: int | None = None, crc: bool = True) -> Found:
+def detect(url: Url, options: Mapping[str, Any] | None, step: int | None = None, crc: bool = True) -> Detected:
     folder, file = folder_or_file(url, options, crc)
     if file is not None:
         return _one_file(folder, file)
     refuse_unfinished(folder)
     if is_native(folder.storage):
-        return Found(NATIVE, folder)
-    above = _above(url, folder) if folder.names() else None
+        return Detected(SHARDED, Location(folder))
+    above = parent_of(url, folder) if folder.names() else None
     parent = Folder(open_storage(above[0], options)) if above else None
     if parent and UNFINISHED_FILE in _names_if_allowed(parent):
         refuse_unfinished(parent)
-    if module := format_in(folder):
-        return Found(module, folder)
+    if found := format_in(folder):
+        return Detected(found, Location(folder))
     if parent and above:
         _explain_part(parent, above[1])
     return _found_inside(os.fspath(url), folder, options, step)
@@ -143,31 +79,7 @@ def has_our_files(names: Sequence[str]) -> bool:
     return any(re.fullmatch(r"tilings\.bin|zarr\.json|index-\d+\.json", name) for name in names)
 
 
-def format_in(folder: Folder) -> str | None:
-    names = folder.names()
-    # A plain `latest` is common, so it counts only if it leads to DeepSpeed's files.
-    # One that is cut short or names a lost step counts too, or an older step would be read in its place.
-    if "latest" in names:
-        tags = [tag] if (tag := _tag_in(folder)) in names else [n for n in names if re.fullmatch(_STEP_TAG, n)][:1]
-        if any(format_in(folder.sub(tag)) == "deepspeed" for tag in tags):
-            return "deepspeed"
-    may_be_megatron = "metadata.json" in names and {".metadata", "common.pt"} & {*names}
-    if may_be_megatron and "sharded_backend" in folder.json("metadata.json"):
-        return "megatron"
-    for found in _FORMATS:
-        if any(re.fullmatch(found.sign, name) for name in names):
-            return found.module
-    return "hf" if "config.json" in names and {"model.safetensors", "pytorch_model.bin"} & {*names} else None
-
-
-def _tag_in(folder: Folder) -> str:
-    try:
-        return folder.text("latest").strip() if folder.size("latest") < 1024 else ""
-    except CorruptError:
-        return ""
-
-
-def _one_file(folder: Folder, name: str) -> Found:
+def _one_file(folder: Folder, name: str) -> Detected:
     names = _names_if_allowed(folder)
     if UNFINISHED_FILE in names:
         refuse_unfinished(folder)
@@ -178,7 +90,7 @@ def _one_file(folder: Folder, name: str) -> Found:
     note = None
     if re.search(_RANK, name) and (others := [o for o in names if o != name and _shape_of(o) == _shape_of(name)]):
         note = f"{name} may be one rank's part, as {some_of(others, 2)} is beside it; --spec joins ranks' files"
-    return Found(ONE_FILE, folder, name, note)
+    return Detected(TORCH, Location(folder, name), note)
 
 
 def _shape_of(name: str) -> str:
@@ -195,8 +107,8 @@ def _names_if_allowed(folder: Folder) -> list[str]:
 
 def _explain_part(parent: Folder, name: str) -> None:
     """One rank's file is often a valid checkpoint of its own, which would load as a fraction of the model."""
-    for found in _FORMATS:
-        if not re.fullmatch(found.part, name):
+    for signs, _ in DETECTION_ORDER:
+        if not re.fullmatch(signs.part, name):
             continue
         if re.fullmatch(r".*/mp_rank_\d+(_\d+)*", parent.url):
             whole = parent.url.rpartition("/")[0]
@@ -204,7 +116,7 @@ def _explain_part(parent: Folder, name: str) -> None:
             whole = parent.url
         else:
             continue
-        raise NotFoundError(f"{parent.describe(name)} is one part of a {found.title} checkpoint; give {whole}")
+        raise NotFoundError(f"{parent.describe(name)} is one part of a {signs.title} checkpoint; give {whole}")
     names = _names_if_allowed(parent)
     is_ours = MANIFEST_FILE in names and {"tilings.bin", "zarr.json"} & {*names}
     is_in_run = name in ("log", SIDE_FOLDER) and {"log", "checkpoints"} <= {*names}
@@ -212,7 +124,7 @@ def _explain_part(parent: Folder, name: str) -> None:
         raise NotFoundError(f"{parent.describe(name)} is one part of a waypost checkpoint; give {parent.url}")
 
 
-def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, step: int | None) -> Found:
+def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, step: int | None) -> Detected:
     names = [name for name in folder.names() if not name.startswith(".")]
     if any(re.fullmatch(_OUR_DATA, name) for name in names):
         raise NothingFoundError(
@@ -235,7 +147,8 @@ def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, s
             "waypost checkpoint, give the folder that has that file"
         )
     if not candidates:
-        raise NothingFoundError(f"there is no checkpoint at {folder.url}" + _what_it_has(names))
+        holds = f", which holds {some_of(names, 4)}" if names and not {"log", "checkpoints"} & {*names} else ""
+        raise NothingFoundError(f"there is no checkpoint at {folder.url}{holds}")
     note = f"{folder.url} holds one checkpoint, {candidates[0]}, which is the one that was read"
     if candidates[0] in files:
         return _one_file(folder, candidates[0])._replace(note=note)
@@ -249,19 +162,3 @@ def _holds_one(folder: Folder) -> bool:
         return is_ours or format_in(folder) is not None or any(re.fullmatch(WEIGHTS, name) for name in names)
     except (StorageError, CorruptError):
         return False
-
-
-def _what_it_has(names: Sequence[str]) -> str:
-    return f", which holds {some_of(names, 4)}" if names and not {"log", "checkpoints"} & {*names} else ""
-
-
-def _is_remote(folder: Folder) -> bool:
-    return "://" in folder.url
-
-
-def _is_folder(storage: Storage, name: str) -> bool:
-    return bool(Folder(storage, name).names())
-
-
-def _above(url: Url, folder: Folder) -> tuple[str, str] | None:
-    return parent_and_name(os.fspath(url) if _is_remote(folder) else folder.url)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from waypost.errors import some_of
-from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.locations import Location
 from waypost.reshard.files.stored import InFile
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.entries import Flat, fill_from_entries
@@ -48,10 +48,10 @@ class _NativeContents(Contents):
     origin: _Origin | None = None
 
 
-def read(folder: Folder, reading: ReadOptions) -> Contents:
-    _, reader = locate(folder.storage, reading.step)
+def read(source: Location, reading: ReadOptions) -> Contents:
+    _, reader = locate(source.folder.storage, reading.step)
     manifest, view, first = reader.manifest, reader.view(0), reader.own_index(0)
-    folder.size(reader.path(MANIFEST_FILE))
+    source.folder.size(reader.path(MANIFEST_FILE))
     form = f"sharded, {manifest.world_size} rank(s)" if isinstance(reader, ShardedReader) else "Zarr"
     contents = _NativeContents(f"waypost {form}", reader.url, step=manifest.step, metrics=dict(manifest.metrics))
     # Without `start`, or a key that the conversion leaves out would pass for one that training deleted.

@@ -1,20 +1,17 @@
 """From a location to its contents: detect the format, read it, and apply what the user asked for."""
 
 from collections.abc import Iterable, Sequence
-from importlib import import_module
 from typing import NamedTuple
 
 from waypost.errors import MismatchError, NotFoundError, UsageError, did_you_mean, some_of
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.locations import folder_or_file
 from waypost.reshard.files.side_files import find_config
-from waypost.reshard.formats.detect import ONE_FILE, Found, detect, folder_or_file, refuse_unfinished
+from waypost.reshard.formats.detect import detect, refuse_unfinished
 from waypost.reshard.model.contents import MASTER, Contents
 from waypost.reshard.model.hf_models import find_tied_head
 from waypost.reshard.model.options import ReadOptions
 from waypost.universal_format.storage import Url
-
-# Built-in specs that the reader of a format has applied already, so naming one changes nothing.
-_APPLIED_BY_READER = {"megatron": "Megatron", "megatron-torch-dist": "Megatron torch_dist"}
 
 
 class Source(NamedTuple):
@@ -28,7 +25,7 @@ def read_source(url: Url, reading: ReadOptions, *, may_reverse: bool = False) ->
     """With `may_reverse`, a spec that fits the source only from its whole side is left for the target."""
     if reading.spec is None:
         return _finished(*_read_detected(url, reading), reading)
-    from waypost.reshard.formats import per_rank
+    from waypost.reshard.formats.per_rank import checkpoint as per_rank
     from waypost.reshard.spec import describes, from_stored, parse_spec
 
     spec = parse_spec(reading.spec)
@@ -45,7 +42,7 @@ def read_source(url: Url, reading: ReadOptions, *, may_reverse: bool = False) ->
         if file is None:
             per_rank.refuse_level_off(folder, spec)
         raise NotFoundError(f"{error}; and none of its files is named like {spec.files.text}") from None
-    if spec.where in _APPLIED_BY_READER and contents.format.startswith(_APPLIED_BY_READER[spec.where]):
+    if spec.where in contents.reader_specs:
         return _finished(contents, folder, reading)
     if spec.files is not None:
         per_rank.refuse_one_rank(contents.url, spec)
@@ -59,7 +56,7 @@ def read_pair(sides: Sequence[tuple[Url, ReadOptions, bool]]) -> tuple[Contents,
     first, second = (read_source(url, reading, may_reverse=either).contents for url, reading, either in sides)
     settings = sides[0][1].settings
     if not first.model.keys() & second.model.keys():
-        from waypost.reshard.formats.architectures import as_hf
+        from waypost.reshard.formats.megatron.architectures import as_hf
 
         first, second = (as_hf(contents, settings, needs_config=False) for contents in (first, second))
     first.parameters.update(second.parameters)
@@ -78,20 +75,14 @@ def check_settings(contents: Contents, settings: Iterable[str]) -> None:
 
 
 def _read_detected(url: Url, reading: ReadOptions) -> tuple[Contents, Folder]:
-    found = detect(url, reading.storage_options, reading.step, reading.crc)
-    contents = _read(found, reading)
-    if found.note:
-        contents.note(found.note)
-    find_config(contents, found.folder, reading, beside=found.module != ONE_FILE)
-    if found.module == "hf" or contents.format == "safetensors":
+    found, location, note = detect(url, reading.storage_options, reading.step, reading.crc)
+    contents = found.codec().read(location, reading)
+    if note:
+        contents.note(note)
+    find_config(contents, location.folder, reading, beside=location.file is None)
+    if contents.may_omit_tied_head:
         find_tied_head(contents)
-    return contents, found.folder
-
-
-def _read(found: Found, reading: ReadOptions) -> Contents:
-    read = import_module(f"waypost.reshard.formats.{found.module}").read
-    contents: Contents = read(found.folder, reading, *([found.file] if found.file else []))
-    return contents
+    return contents, location.folder
 
 
 def _finished(contents: Contents, folder: Folder, reading: ReadOptions) -> Source:

@@ -89,10 +89,20 @@ class Contents:
     non_finite: list[str] = field(default_factory=list)
     # What a run of one rank marked as PerRank, until a target has carried the mark.
     marked: list[Path] = field(default_factory=list)
+    # Built-in specs that the reader has applied already, so that naming one with `--spec` changes nothing.
+    reader_specs: tuple[str, ...] = ()
+    # The source is a Hugging Face folder.
+    is_hf_model: bool = False
+    # The source's format cannot store a tie, so an output head that is tied to the embedding may be left out of it.
+    may_omit_tied_head: bool = False
 
     @property
     def weights(self) -> dict[str, Tensor]:
         return {name: found for name, found in self.model.items() if isinstance(found, Tensor)}
+
+    def state_keys(self) -> list[Key]:
+        """The top-level keys of the state."""
+        return [*([MODEL] if self.model else []), *self.optimizers, *self.rest]
 
     def ties(self) -> dict[str, str]:
         """From each later name of a tied weight to its first."""

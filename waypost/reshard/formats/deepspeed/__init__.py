@@ -4,8 +4,3 @@
 `weights` finds each rank's model, and `tensor_parallel` joins those. `universal` and `unpartitioned` read the
 optimizers that ZeRO has not cut. `writer` lays out the universal form.
 """
-
-from waypost.reshard.formats.deepspeed.reader import read
-from waypost.reshard.formats.deepspeed.writer import write
-
-__all__ = ["read", "write"]

@@ -7,6 +7,7 @@ from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.locations import Location
 from waypost.reshard.files.plain import plain
 from waypost.reshard.files.state_tree import merged_groups, model_of, plain_names
 from waypost.reshard.files.torch_archive import read_torch
@@ -32,12 +33,12 @@ _TRAINER_FILES = re.compile(
 )
 
 
-def read(folder: Folder, reading: ReadOptions) -> Contents:
-    tag = Tag(find_tag(folder, reading.step))
+def read(source: Location, reading: ReadOptions) -> Contents:
+    tag = Tag(find_tag(source.folder, reading.step))
     with well_formed(tag.folder.url):
         contents = _Reader(tag, reading).read()
-    if tag.folder is not folder:
-        _read_trainer_files(folder, contents)
+    if tag.folder is not source.folder:
+        _read_trainer_files(source.folder, contents)
     if unread := sorted(tag.unread):
         contents.leave(some_of(unread, 4), "the ranks of this checkpoint do not refer to it")
     return contents

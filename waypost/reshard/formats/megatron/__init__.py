@@ -2,8 +2,3 @@
 
 `layout` has what they share. All renaming and cutting is in the built-in specs named `megatron*`.
 """
-
-from waypost.reshard.formats.megatron.reader import read
-from waypost.reshard.formats.megatron.writer import write
-
-__all__ = ["read", "write"]

@@ -6,22 +6,29 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from waypost.errors import CorruptError, SpecError, UnsupportedError
+from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.state_tree import model_of, step_in
 from waypost.reshard.files.torch_archive import read_torch
 from waypost.reshard.formats.megatron import layout
-from waypost.reshard.formats.megatron.belonging import check_no_copies, check_one_run, check_seats
+from waypost.reshard.formats.megatron.gpt import OUTPUT, built_in, kind_of, refuse_variants
 from waypost.reshard.formats.megatron.layout import ARGS, ITERATION, NAMED_OPTIMIZERS, RANK_FILE
-from waypost.reshard.formats.megatron_model import OUTPUT, built_in, kind_of, refuse_variants
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, UNMAPPED, Contents, Group, Optimizer
 from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.model.samples import refuse_copies
 from waypost.reshard.spec import Parameters, gather
 from waypost.reshard.spec.following import alike
 from waypost.runtime.deadlines import in_parallel
 
 FOLDER = r"mp_rank_\d+(_\d+)*"
 _DISTRIBUTED_OPTIMIZER = "distrib_optim.pt"
+_OF_THE_RUN = (
+    *("seed", "lr", "global_batch_size", "seq_length", "consumed_train_samples", "num_layers", "hidden_size"),
+    *("ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels", "padded_vocab_size"),
+    *("rotary_base", "rotary_interleaved", "norm_epsilon", "apply_layernorm_1p", "swiglu", "num_experts"),
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size"),
+)
+_AGAIN = "copy all files of one checkpoint again"
 
 
 class _File(NamedTuple):
@@ -31,7 +38,7 @@ class _File(NamedTuple):
 
 
 def read(folder: Folder, reading: ReadOptions) -> Contents:
-    spec, whole = built_in("megatron"), Contents("", folder.url)
+    spec, whole = built_in("megatron"), Contents("", folder.url, reader_specs=("megatron",))
     names = [name for name in folder.names() if re.fullmatch(FOLDER, name)]
     first = _read_file(folder.sub(names[0]), whole)
     whole.config = layout.config_of(first.rest)
@@ -145,3 +152,45 @@ def _keep_rest(contents: Contents, rests: Mapping[str, dict[Any, Any]]) -> None:
         for key in own:
             why = "numbers its parameters, rank by rank" if key == OPTIMIZER else "belongs to the ranks that saved it"
             contents.note(f"Megatron's {str(key)[:100]} {why}, so each rank's is kept as it is in {UNMAPPED}")
+
+
+def check_one_run(args_by_file: Mapping[str, Mapping[str, Any]]) -> None:
+    """Stages share no tensor whose copies could be compared."""
+    first: dict[str, tuple[str, Any]] = {}
+    for url, args in args_by_file.items():
+        for key in (key for key in _OF_THE_RUN if key in args):
+            other, value = first.setdefault(key, (url, args[key]))
+            if not alike(value, args[key]):
+                raise MismatchError(
+                    f"{url} has {key} {str(args[key])[:40]} and {other} has {str(value)[:40]}: they are from "
+                    f"different runs; {_AGAIN}"
+                )
+
+
+def check_seats(files: Mapping[str, tuple[tuple[int, int, int], Mapping[str, Any]]], tp: int) -> None:
+    """Each file with its seat along tp, pp and ep, and its args, which have the global rank of its writer.
+
+    In both of Megatron's orders of the ranks, tp counts fastest, and with the other seats alike a later stage or a
+    later share of the experts has a higher rank.
+    """
+    ranks = {seat: (url, args["rank"]) for url, (seat, args) in files.items() if type(args.get("rank")) is int}
+    if len({rank for _, rank in ranks.values()}) < 2:  # a converter, which writes all files in one process
+        return
+    for seat, (url, rank) in ranks.items():
+        if rank % tp != seat[0]:
+            raise MismatchError(f"{url} was saved by rank {rank}, which is tensor-parallel rank {rank % tp}; {_AGAIN}")
+        for before in ((seat[0], seat[1] - 1, seat[2]), (seat[0], seat[1], seat[2] - 1)):
+            if before in ranks and ranks[before][1] >= rank:
+                raise MismatchError(
+                    f"{url} was saved by rank {rank} and {ranks[before][0]} by rank {ranks[before][1]}, so one is in "
+                    f"another's folder; {_AGAIN}"
+                )
+
+
+def check_no_copies(ranks: Mapping[tuple[int, ...], Contents]) -> None:
+    """Along tp only, since a model that was grown from a smaller one has layers or experts that are alike."""
+    shards: dict[tuple[int, ...], dict[str, Contents]] = {}
+    for seat, rank in ranks.items():
+        shards.setdefault(seat[1:], {})[rank.url] = rank
+    for group in shards.values():
+        refuse_copies({url: list(rank.weights.values()) for url, rank in group.items()})

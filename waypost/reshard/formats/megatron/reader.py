@@ -4,9 +4,10 @@ import re
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, some_of
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.locations import Location
 from waypost.reshard.formats.megatron import ranks, torch_dist
+from waypost.reshard.formats.megatron.gpt import OUTPUT, facts_of
 from waypost.reshard.formats.megatron.layout import RELEASE, TRACKER, config_of, iteration_folder
-from waypost.reshard.formats.megatron_model import OUTPUT, facts_of
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.options import ReadOptions
 
@@ -16,9 +17,8 @@ _CHECKED_IF_HELD = {"ffn_hidden_size", "moe_ffn_hidden_size"}
 _UNTIED = "untie_embeddings_and_output_weights"
 
 
-def read(folder: Folder, reading: ReadOptions) -> Contents:
-    if TRACKER in folder.names():
-        folder = _iteration_in(folder, reading.step)
+def read(source: Location, reading: ReadOptions) -> Contents:
+    folder = _iteration_in(source.folder, reading.step) if TRACKER in source.folder.names() else source.folder
     has_ranks = any(re.fullmatch(ranks.FOLDER, name) for name in folder.names())
     contents = ranks.read(folder, reading) if has_ranks else torch_dist.read(folder, reading)
     facts, args = facts_of(contents), config_of(contents.rest)

@@ -7,9 +7,9 @@ from waypost.errors import CorruptError, UnsupportedError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.state_tree import plain_names, step_in
 from waypost.reshard.files.torch_archive import read_torch
-from waypost.reshard.formats.dcp_items import read_items
+from waypost.reshard.formats.dcp.metadata import read_items
 from waypost.reshard.formats.megatron import layout
-from waypost.reshard.formats.megatron_model import EMBEDDING, built_in, refuse_variants
+from waypost.reshard.formats.megatron.gpt import EMBEDDING, built_in, refuse_variants
 from waypost.reshard.model.contents import MASTER, OPTIMIZER, UNMAPPED, Contents, Optimizer
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
@@ -23,7 +23,8 @@ _SLOTS = {"fp32_param": MASTER, "param": MASTER}
 def read(folder: Folder, reading: ReadOptions) -> Contents:
     _check_backend(folder)
     items, _ = read_items(folder)
-    contents, where = Contents("Megatron torch_dist", folder.url), folder.describe(_COMMON)
+    contents = Contents("Megatron torch_dist", folder.url, reader_specs=("megatron", "megatron-torch-dist"))
+    where = folder.describe(_COMMON)
     if _COMMON not in folder.names():
         raise CorruptError(f"{where} is missing; copy the whole folder")
     common = layout.plain_state(read_torch(folder, _COMMON), where, contents)

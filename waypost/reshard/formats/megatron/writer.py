@@ -12,10 +12,10 @@ from waypost.errors import SpecError, UnsupportedError, UsageError
 from waypost.reshard.files.layout import File
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.torch_writer import torch_segments
-from waypost.reshard.formats.architectures import as_megatron
 from waypost.reshard.formats.megatron import layout
+from waypost.reshard.formats.megatron.architectures import as_megatron
+from waypost.reshard.formats.megatron.gpt import EMBEDDING, OUTPUT, built_in, facts_of, need
 from waypost.reshard.formats.megatron.layout import ARGS, EXTRA_STATE, ITERATION, NAMED_OPTIMIZERS, RELEASE, VERSION
-from waypost.reshard.formats.megatron_model import EMBEDDING, OUTPUT, built_in, facts_of, need
 from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents, Optimizer, tensors_in
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.spec import Parameters, Spec, from_stored, scatter, to_stored

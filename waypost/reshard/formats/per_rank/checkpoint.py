@@ -12,11 +12,13 @@ from typing import Any
 from waypost.errors import CorruptError, MismatchError, NotFoundError, SpecError, StorageError, UsageError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import File
+from waypost.reshard.files.locations import Location
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.side_files import find_config, own_config, with_config
 from waypost.reshard.files.state_tree import step_in
-from waypost.reshard.formats import one_file, per_rank_file
-from waypost.reshard.formats.per_rank_file import SAFETENSORS, Ranks
+from waypost.reshard.formats import single_file
+from waypost.reshard.formats.per_rank import rank_file
+from waypost.reshard.formats.per_rank.rank_file import SAFETENSORS, Ranks
 from waypost.reshard.model.contents import UNMAPPED, Contents, with_items
 from waypost.reshard.model.options import ReadOptions, WriteOptions
 from waypost.reshard.spec import Parameters, Spec, gather, scatter
@@ -92,7 +94,7 @@ def read(folder: Folder, spec: Spec, reading: ReadOptions) -> Contents:
     held = dict(zip(files, in_parallel(reads, folder.storage.read_threads), strict=True))
     firsts = [ranks[0][1] for ranks in held.values()]
     if spec.weights and not any(rank.model for ranks in held.values() for _, rank in ranks):
-        raise per_rank_file.no_weights(spec, firsts[0])
+        raise rank_file.no_weights(spec, firsts[0])
     whole = Contents(f"per-rank files of {spec.where}", folder.url, config=_agreed_config(spec, firsts, reading))
     find_config(whole, folder, reading)
     values = Parameters(spec, whole.config, reading.settings, writing=False)
@@ -129,11 +131,12 @@ def write(contents: Contents, spec: Spec, writing: WriteOptions) -> Output:
         captures: Captures = dict(zip(spec.ranks, seat, strict=True))
         by_file.setdefault(spec.files.fill(captures), []).append((captures, rank))
     files = []
+    write_file = single_file.write_safetensors if kind == "safetensors" else single_file.write_torch
     for path, ranks in by_file.items():
         if spec.weights is None:
-            files.append(File(path, one_file.write(ranks[0][1], replace(writing, only=())).files[0].segments))
+            files.append(File(path, write_file(ranks[0][1], replace(writing, only=())).files[0].segments))
         else:
-            files.append(File(path, per_rank_file.segments_of(spec, path, ranks, contents)))
+            files.append(File(path, rank_file.segments_of(spec, path, ranks, contents)))
     return Output(files, rank_files=_file_pattern(spec))
 
 
@@ -149,8 +152,8 @@ def _reading_of(path: str, files: Mapping[str, Captures], reading: ReadOptions) 
 
 def _read_file(folder: Folder, path: str, spec: Spec, reading: ReadOptions) -> Ranks:
     if spec.weights is None:
-        return [({}, one_file.read(folder, reading, path))]
-    return per_rank_file.read_ranks(folder, path, spec, reading)
+        return [({}, single_file.read(Location(folder, path), reading))]
+    return rank_file.read_ranks(folder, path, spec, reading)
 
 
 def _agreed_config(spec: Spec, files: Sequence[Contents], reading: ReadOptions) -> dict[str, Any]:

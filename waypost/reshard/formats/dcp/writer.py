@@ -14,7 +14,7 @@ from waypost.reshard.files.output import Output
 from waypost.reshard.files.pickling import Call, Instance, pickled
 from waypost.reshard.files.torch_tree import torch_tree
 from waypost.reshard.files.torch_writer import torch_segments
-from waypost.reshard.formats.dcp_items import METADATA, SUFFIX
+from waypost.reshard.formats.dcp.metadata import METADATA, SUFFIX
 from waypost.reshard.formats.sharded import box_at
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.optimizer_states import is_optimizer

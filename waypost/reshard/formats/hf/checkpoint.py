@@ -10,12 +10,13 @@ from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedEr
 from waypost.reshard.files.folder import Folder, decode_json
 from waypost.reshard.files.inputs import spec_text
 from waypost.reshard.files.layout import Data, File
+from waypost.reshard.files.locations import Location
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.plain import plain
 from waypost.reshard.files.side_files import CONFIG_FILE, find_config, json_bytes, quantisation_of, side_files_in
 from waypost.reshard.files.state_tree import model_of, step_in
 from waypost.reshard.files.torch_archive import read_torch
-from waypost.reshard.formats.hf_shards import find_shards, lay_out_shards, read_shards
+from waypost.reshard.formats.hf.shards import find_shards, lay_out_shards, read_shards
 from waypost.reshard.model.arithmetic import same
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.hf_models import HEAD, check_fit, naming_advice, tied_embedding, use_live_names, with_sizes
@@ -38,9 +39,9 @@ _UNREAD = (
 )
 
 
-def read(folder: Folder, reading: ReadOptions) -> Contents:
-    shards = find_shards(folder)
-    contents = Contents(shards.title, folder.url)
+def read(source: Location, reading: ReadOptions) -> Contents:
+    shards = find_shards(folder := source.folder)
+    contents = Contents(shards.title, folder.url, is_hf_model=True, may_omit_tied_head=True)
     contents.model = model_of(read_shards(folder, shards), contents)
     contents.side_files = side_files_in(folder)
     find_config(contents, folder, reading)
@@ -58,7 +59,7 @@ def read(folder: Folder, reading: ReadOptions) -> Contents:
 
 
 def write(contents: Contents, writing: WriteOptions) -> Output:
-    from waypost.reshard.formats.architectures import as_hf
+    from waypost.reshard.formats.megatron.architectures import as_hf
 
     _keep_weights(contents)
     contents.become(as_hf(contents, writing.settings))
@@ -70,7 +71,7 @@ def write(contents: Contents, writing: WriteOptions) -> Output:
     if config and not is_quantised:
         check_fit(contents, config)
         # A plain copy keeps whatever its config says.
-        is_copy = text is not None and contents.format.startswith("Hugging Face") and not writing.dtype
+        is_copy = text is not None and contents.is_hf_model and not writing.dtype
         if not is_copy and (updated := _with_dtype(config, contents)) != config:
             config, text = updated, None
     if (embedding := tied_embedding(config, contents.model)) is not None:

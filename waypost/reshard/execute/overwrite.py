@@ -13,7 +13,8 @@ from waypost.reshard.files.safetensors import is_safetensors
 from waypost.reshard.files.side_files import is_side_file
 from waypost.reshard.files.torch_archive import ZIP_MAGIC
 from waypost.reshard.files.torch_legacy import is_legacy
-from waypost.reshard.formats.detect import WEIGHTS, format_in, has_our_files
+from waypost.reshard.formats.detect import WEIGHTS, has_our_files
+from waypost.reshard.formats.registry import DEEPSPEED, format_in
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER
 from waypost.universal_format.run_log import read_run
@@ -77,7 +78,7 @@ def _checkpoints_in(tree: "_Tree", output: Output) -> dict[str, list[str]]:
     for top in (top for top in tops if re.fullmatch(_MEGATRON_STEP, top)):
         megatron += [f"{top}/{pattern}" for pattern in (_MEGATRON_RANKS, _DCP, _MEGATRON_DIST)]
     # A file named `latest` is common, so it counts only if it leads to DeepSpeed's files.
-    has_latest = "latest" in tree.names("") and format_in(tree.folder("")) == "deepspeed"
+    has_latest = "latest" in tree.names("") and format_in(tree.folder("")) is DEEPSPEED
     deepspeed = ["latest(_universal)?" if has_latest else "latest_universal", *_DEEPSPEED]
     deepspeed += [f"{top}/{pattern}" for top in tops if re.fullmatch(_DEEPSPEED_STEP, top) for pattern in _DEEPSPEED]
     dcp = tree.matching(_DCP)

@@ -1,4 +1,4 @@
-"""One safetensors file. What waypost writes says in its metadata all that tensors alone cannot."""
+"""Checkpoints that are one file: what `torch.save` writes, and safetensors."""
 
 import json
 import re
@@ -8,20 +8,46 @@ import msgspec
 
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.layout import Segment
-from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
+from waypost.reshard.files.layout import File
+from waypost.reshard.files.locations import Location
+from waypost.reshard.files.output import Output
+from waypost.reshard.files.safetensors import is_safetensors, read_safetensors, safetensors_segments
 from waypost.reshard.files.state_tree import fill_from_tree, step_in
+from waypost.reshard.files.torch_archive import read_torch
+from waypost.reshard.files.torch_tree import torch_tree
+from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.model.arithmetic import same
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents, Optimizer
 from waypost.reshard.model.entries import fill_from_entries, flatten
 from waypost.reshard.model.optimizer_states import name_numbered
-from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.model.options import ReadOptions, WriteOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.checksums import Count
 from waypost.universal_format.manifest import MAX_DEPTH, Entry, Lineage, TensorEntry, checked_entries
 
 _KEY = "waypost"
 _VERSION = 1
+
+
+def read(source: Location, reading: ReadOptions) -> Contents:
+    """Read either kind of file, telling which it is from its first bytes."""
+    folder, file = source
+    assert file
+    head = folder.read(file, 0, min(folder.size(file), 32))
+    if is_safetensors(head) or (file.endswith(".safetensors") and not head.startswith(b"PK")):
+        return _read_safetensors(folder, file, reading)
+    saved = read_torch(folder, file)
+    is_lightning = isinstance(saved, dict) and "pytorch-lightning_version" in saved
+    fill_from_tree(
+        contents := Contents("Lightning" if is_lightning else "torch.save", folder.describe(file)), saved, reading
+    )
+    return contents
+
+
+def write_torch(contents: Contents, writing: WriteOptions) -> Output:
+    tree = torch_tree(contents, by_name=False, weights_only=True)
+    is_bare = writing.only and not contents.optimizers and not contents.rest
+    return Output([File("", torch_segments(tree[MODEL] if is_bare else tree))], single_file=True)
 
 
 class _Version(msgspec.Struct):
@@ -36,20 +62,22 @@ class _Description(_Version):
     lineage: Lineage = Lineage()
 
 
-def segments_of(contents: Contents) -> list[Segment]:
+def write_safetensors(contents: Contents, writing: WriteOptions) -> Output:
     flat = flatten(contents)
     entries = list(flat.entries.values())
     described = _Description(_VERSION, contents.step, entries, flat.values, contents.metrics, contents.lineage)
-    return safetensors_segments(flat.tensors, {_KEY: msgspec.json.encode(described).decode()})
+    segments = safetensors_segments(flat.tensors, {_KEY: msgspec.json.encode(described).decode()})
+    return Output([File("", segments)], single_file=True)
 
 
-def fill_from_safetensors(contents: Contents, folder: Folder, file: str, reading: ReadOptions) -> None:
+def _read_safetensors(folder: Folder, file: str, reading: ReadOptions) -> Contents:
+    contents = Contents("safetensors", folder.describe(file), may_omit_tied_head=True)
     tensors, metadata = read_safetensors(folder, file)
     _refuse_shard(metadata, file, contents.url)
     if _KEY in metadata:
         if _fill_as_described(contents, _described(metadata[_KEY], contents.url), tensors, reading):
             name_numbered(contents, reading)
-            return
+            return contents
         contents.note(
             "its tensors have changed since waypost wrote it, so the ties and values in its header are unused"
         )
@@ -57,6 +85,7 @@ def fill_from_safetensors(contents: Contents, folder: Folder, file: str, reading
         _fill_from_names(contents, tensors, reading)
     else:
         fill_from_tree(contents, tensors, reading)
+    return contents
 
 
 def _refuse_shard(metadata: dict[str, str], file: str, where: str) -> None:

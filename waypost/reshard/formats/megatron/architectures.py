@@ -7,7 +7,7 @@ from typing import Any
 from waypost.errors import MismatchError, SpecError, UnsupportedError
 from waypost.reshard.files.folder import decode_json
 from waypost.reshard.files.side_files import CONFIG_FILE
-from waypost.reshard.formats.megatron_model import POSITIONS, built_in, facts_of, has_megatron_names, need
+from waypost.reshard.formats.megatron.gpt import POSITIONS, built_in, facts_of, has_megatron_names, need
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.spec import Parameters, Spec, from_stored, to_stored
 

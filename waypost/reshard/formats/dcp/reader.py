@@ -7,12 +7,11 @@ from functools import partial
 from typing import Any
 
 from waypost.errors import CorruptError, some_of
-from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.locations import Location
 from waypost.reshard.files.plain import plain
 from waypost.reshard.files.state_tree import fill_from_tree
 from waypost.reshard.files.stored import InFile
-from waypost.reshard.formats.dcp_items import METADATA, SUFFIX, read_items
-from waypost.reshard.formats.dcp_writer import write
+from waypost.reshard.formats.dcp.metadata import METADATA, SUFFIX, read_items
 from waypost.reshard.model.arithmetic import scalar_of
 from waypost.reshard.model.contents import STEP, Contents, Optimizer, tensors_in
 from waypost.reshard.model.optimizer_states import same_options
@@ -20,8 +19,6 @@ from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import leaves
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import GROUPS_KEY, Key, Path
-
-__all__ = ["read", "read_items", "write"]
 
 # A list has gaps where it held empty dicts, which are not saved.
 _MAX_GAPS = 64
@@ -33,8 +30,8 @@ class _Branch(dict[Key, Any]):
     """A container that was saved item by item."""
 
 
-def read(folder: Folder, reading: ReadOptions) -> Contents:
-    items, paths = read_items(folder)
+def read(source: Location, reading: ReadOptions) -> Contents:
+    items, paths = read_items(folder := source.folder)
     if not paths and ("common.pt" in folder.names() or any(re.search(_MEGATRON_OBJECT, key) for key in items)):
         # Read as it is, its layers would stay stacked and its moments would pass for weights.
         raise CorruptError(

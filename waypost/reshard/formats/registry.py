@@ -1,0 +1,190 @@
+"""The table of formats: how each is detected, read and written, and the traits that a conversion asks about."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from waypost.errors import CorruptError, UsageError, did_you_mean
+from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.locations import Location
+from waypost.reshard.files.output import Output
+from waypost.reshard.model.contents import Contents
+from waypost.reshard.model.options import ReadOptions, WriteOptions
+
+
+class Codec(NamedTuple):
+    """A format's reader and writer. Both work on metadata and lazy tensors, and `write` only lays out the files.
+
+    `write` takes whatever its format cannot hold out of the contents, and records it in their `left_behind`.
+    """
+
+    read: Callable[[Location, ReadOptions], Contents]
+    write: Callable[[Contents, WriteOptions], Output]
+
+
+class Signs(NamedTuple):
+    """How a folder shows that it holds a framework's checkpoint. The patterns match whole file or folder names."""
+
+    # The framework's name in messages.
+    title: str
+    # If a folder has the signs of several formats, the lowest number wins.
+    priority: int
+    # Any one such name in a folder shows the format.
+    name: str
+    # A name that is only a part of a checkpoint, and so is refused as a source.
+    part: str
+    # Recognises the format by what a file says. Every format's probe is tried before any format's names.
+    probe: Callable[[Folder], bool] = lambda _: False
+    # Two common names that show the format only together: a file, and any one of several others.
+    pair: tuple[str, tuple[str, ...]] = ("", ())
+
+
+@dataclass(frozen=True)
+class Format:
+    # As `--to` spells it.
+    name: str
+    # Imports the format's code, so that a command pays only for the formats that it uses.
+    codec: Callable[[], Codec]
+    # None for waypost's own forms and for single files, which `detect` recognises itself.
+    signs: Signs | None = None
+    # Matches the files by which other readers take a folder for complete. They are removed first and written last.
+    marker: str | None = None
+    takes_mesh: bool = False
+    keeps_generators: bool = False
+    # The writer places the config and tokenizer files itself. Otherwise they go into a subfolder.
+    writes_side_files: bool = False
+    # The built-in spec by which the writer itself shards the model for `--tp` and `--pp`.
+    rank_spec: str | None = None
+
+
+def _sharded() -> Codec:
+    from waypost.reshard.formats import native, sharded
+
+    return Codec(native.read, sharded.write)
+
+
+def _zarr() -> Codec:
+    from waypost.reshard.formats import native, zarr
+
+    return Codec(native.read, zarr.write)
+
+
+def _safetensors() -> Codec:
+    from waypost.reshard.formats import single_file
+
+    return Codec(single_file.read, single_file.write_safetensors)
+
+
+def _torch() -> Codec:
+    from waypost.reshard.formats import single_file
+
+    return Codec(single_file.read, single_file.write_torch)
+
+
+def _hf() -> Codec:
+    from waypost.reshard.formats.hf import checkpoint
+
+    return Codec(checkpoint.read, checkpoint.write)
+
+
+def _dcp() -> Codec:
+    from waypost.reshard.formats.dcp import reader, writer
+
+    return Codec(reader.read, writer.write)
+
+
+def _deepspeed() -> Codec:
+    from waypost.reshard.formats.deepspeed import reader, writer
+
+    return Codec(reader.read, writer.write)
+
+
+def _megatron() -> Codec:
+    from waypost.reshard.formats.megatron import reader, writer
+
+    return Codec(reader.read, writer.write)
+
+
+def _has_deepspeed_latest(folder: Folder) -> bool:
+    """A file named `latest` is common, so it counts only if it leads to DeepSpeed's files."""
+    if "latest" not in (names := folder.names()):
+        return False
+    try:
+        tag = folder.text("latest").strip() if folder.size("latest") < 1024 else ""
+    except CorruptError:
+        tag = ""
+    # A `latest` that is truncated or names a lost step counts too, or an older step would be read in its place.
+    tags = [tag] if tag in names else [name for name in names if re.fullmatch(r"global_step\d+", name)][:1]
+    return any(format_in(folder.sub(tag)) is DEEPSPEED for tag in tags)
+
+
+def _is_megatron_torch_dist(folder: Folder) -> bool:
+    names = folder.names()
+    has_files = "metadata.json" in names and (".metadata" in names or "common.pt" in names)
+    return has_files and "sharded_backend" in folder.json("metadata.json")
+
+
+_HF_SIGNS = Signs(
+    "Hugging Face",
+    priority=4,
+    name=r"(model\.safetensors|pytorch_model\.bin)\.index\.json|(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)",
+    part=r"config\.json|.*\.index\.json|.*-\d+-of-\d+\.(safetensors|bin)",
+    pair=("config.json", ("model.safetensors", "pytorch_model.bin")),
+)
+_DCP_SIGNS = Signs(
+    "torch.distributed.checkpoint", priority=3, name=r"\.metadata|.*\.distcp", part=r"\.metadata|.*\.distcp|common\.pt"
+)
+_DEEPSPEED_SIGNS = Signs(
+    "DeepSpeed",
+    priority=1,
+    name=r"latest_universal|.*_(model|optim)_states\.pt",
+    part=r"latest(_universal)?|zero|.*[-_](model|optim)_states\.pt",
+    probe=_has_deepspeed_latest,
+)
+_MEGATRON_SIGNS = Signs(
+    "Megatron",
+    priority=2,
+    name=r"latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)*",
+    part=r"latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)*|model_optim_rng\.pt|distrib_optim\.pt",
+    probe=_is_megatron_torch_dist,
+)
+
+# In the order in which help and errors list them.
+FORMATS = (
+    SHARDED := Format("sharded", _sharded, marker=r"log|manifest\.json", takes_mesh=True, keeps_generators=True),
+    Format("zarr", _zarr, marker=r"manifest\.json|zarr\.json", keeps_generators=True),
+    Format("safetensors", _safetensors),
+    Format("hf", _hf, _HF_SIGNS, marker=r"config\.json|[^/]*\.index\.json", writes_side_files=True),
+    TORCH := Format("torch", _torch),
+    Format("dcp", _dcp, _DCP_SIGNS, marker=r"\.metadata", takes_mesh=True),
+    DEEPSPEED := Format("deepspeed", _deepspeed, _DEEPSPEED_SIGNS, marker=r"latest[^/]*"),
+    Format("megatron", _megatron, _MEGATRON_SIGNS, marker=r"latest[^/]*", rank_spec="megatron"),
+)
+DETECTION_ORDER = sorted(((one.signs, one) for one in FORMATS if one.signs), key=lambda pair: pair[0].priority)
+_MARKERS = re.compile("|".join(one.marker for one in FORMATS if one.marker))
+
+
+def format_named(name: str) -> Format:
+    by_name = {one.name: one for one in FORMATS}
+    if name not in by_name:
+        raise UsageError(f"{name!r} is none of the formats {', '.join(by_name)}{did_you_mean(name, by_name)}")
+    return by_name[name]
+
+
+def format_in(folder: Folder) -> Format | None:
+    """The framework format whose signs the folder shows."""
+    names = folder.names()
+    for signs, found in DETECTION_ORDER:
+        if signs.probe(folder):
+            return found
+    for signs, found in DETECTION_ORDER:
+        file, partners = signs.pair
+        if any(re.fullmatch(signs.name, name) for name in names) or (file in names and {*partners} & {*names}):
+            return found
+    return None
+
+
+def is_marker(name: str) -> bool:
+    """Whether some format's readers take a file of this name to mean that its checkpoint is complete."""
+    return bool(_MARKERS.fullmatch(name))
