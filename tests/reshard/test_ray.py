@@ -31,7 +31,7 @@ from pathlib import Path
 
 def install():
     from waypost.reshard.execute import tasks
-    run = tasks.Part.run
+    run = tasks.PartTask.run
 
     def watched(part, place, earlier):
         import ray
@@ -43,7 +43,7 @@ def install():
             time.sleep(60)
         return run(part, place, earlier)
 
-    tasks.Part.run = watched
+    tasks.PartTask.run = watched
 """
 
 

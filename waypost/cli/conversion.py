@@ -1,4 +1,4 @@
-"""The commands `convert`, `diff` and `spec`. What they need is imported when they run, so others start fast."""
+"""The commands `convert`, `diff` and `spec`. Each imports its heavy modules when it runs, so that others start fast."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -69,7 +69,7 @@ def convert(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Convert a checkpoint to another format or layout. After an interruption, the same command carries on."""
-    with _saying_how_to_resume(dry_run), failing_in_one_line():
+    with _resume_hint_on_interrupt(dry_run), failing_in_one_line():
         from waypost.reshard.api import convert as run
 
         degrees = {axis: degree for axis, degree in (("tp", tp), ("pp", pp)) if degree is not None}
@@ -100,7 +100,7 @@ def convert(
                 timeout=timeout,
             )
         lists = {key: [item._asdict() for item in getattr(done, key)] for key in ("tensors", "left_behind")}
-        print_report(to_builtins(vars(done) | lists), display.account, as_json)
+        print_report(to_builtins(vars(done) | lists), display.conversion, as_json)
 
 
 def diff(
@@ -141,10 +141,10 @@ def diff(
         def work() -> Report:
             a, b = read_pair(sides)
             found = compare(a, b, _keys(only), tolerance)
-            lopsided = (found.only_first or found.only_second) and not common
+            unmatched = (found.only_first or found.only_second) and not common
             compared = found.identical + found.within_tolerance
             return {
-                "same": not found.differences and not lopsided and bool(compared or not common),
+                "same": not found.differences and not unmatched and bool(compared or not common),
                 "a": {"url": a.url, "format": a.format, "step": a.step, "only": found.only_first, "notes": a.notes},
                 "b": {"url": b.url, "format": b.format, "step": b.step, "only": found.only_second, "notes": b.notes},
                 "identical": found.identical,
@@ -195,14 +195,14 @@ def check(
         reading = read_options(spec=name, settings=settings_of(settings), config=config)
         try:
             spec = parse_spec(spec_text(name))
-            tried = supervise(lambda: _tried(checkpoint, reading), checked_timeout(timeout)) if checkpoint else None
-        except SpecError as error:  # a finding here, where elsewhere it is wrong usage
+            tried = supervise(lambda: _try_spec(checkpoint, reading), checked_timeout(timeout)) if checkpoint else None
+        except SpecError as error:  # here it is the command's finding, and elsewhere it is wrong usage
             raise WaypostError(str(error)) from None
         report = {"name": name, "rules": len(spec.rules), "ranks": spec.ranks, "parameters": list(spec.parameters)}
         print_report(report | {"checkpoint": tried}, display.spec_check, as_json)
 
 
-def _tried(url: str, reading: ReadOptions) -> Report:
+def _try_spec(url: str, reading: ReadOptions) -> Report:
     from waypost.reshard.spec import parse_spec, scatter
 
     contents, _, reverse = read_source(url, reading, may_reverse=True)
@@ -217,7 +217,7 @@ def _keys(options: list[str] | None) -> list[str]:
 
 
 @contextmanager
-def _saying_how_to_resume(dry_run: bool) -> Iterator[None]:
+def _resume_hint_on_interrupt(dry_run: bool) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:

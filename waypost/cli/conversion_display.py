@@ -1,4 +1,4 @@
-"""The reports of `convert`, `diff` and `spec`, for people."""
+"""Printing the reports of `convert`, `diff` and `spec` as text."""
 
 import re
 import sys
@@ -10,7 +10,7 @@ from waypost.errors import some_of
 _NUMBER = re.compile(r"(?<![^./#])\d+(?![^./])")
 
 
-def account(report: Report) -> None:
+def conversion(report: Report) -> None:
     dry_run, tensors = report["dry_run"], report["tensors"]
     line(f"from {report['source']} ({report['source_format']})")
     if dry_run:

@@ -1,6 +1,6 @@
-"""Conversion: any checkpoint in, any layout out. It moves boxes between files, and never imports torch.
+"""Conversion between checkpoint formats and layouts. It copies boxes between files, and never imports torch.
 
-A conversion, in reading order: `detect` names the format, whose module in `formats` reads `contents` made of lazy
-`tensors`; a `spec` rearranges them; the target's module lays out an `output`; and `running` writes it. `convert` puts
-these together, `reader` serves the same contents to `waypost.load`, and `diff` compares two.
+Each layer imports only those before it: `model` (a checkpoint's contents, as lazy tensors), `files` (file encodings),
+`spec` (renaming and resharding rules), `formats` (readers and writers) and `execute` (planning and writing). On top,
+`api` has `convert`, `reader` serves other frameworks' checkpoints to `waypost.load`, and `diff` compares two.
 """

@@ -1,4 +1,4 @@
-"""`convert`, and the account that it gives."""
+"""`waypost.convert`, and the report that it returns."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -8,15 +8,15 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, UsageError, WaypostError, some_of
-from waypost.reshard.execute.destination import Destination, destination_at
-from waypost.reshard.execute.plan import Plan, Request, make_plan
-from waypost.reshard.execute.run import Executor, Run, Threads
+from waypost.reshard.execute.destination import OutputDestination, destination_at
+from waypost.reshard.execute.plan import ConversionPlan, Request, make_plan
+from waypost.reshard.execute.run import Executor, Run, ThreadExecutor
 from waypost.reshard.execute.tasks import TASK_BYTES
 from waypost.reshard.files.inputs import byte_count, check_ranks, mesh_of, read_options, spec_text
 from waypost.reshard.files.stored import InFile
 from waypost.reshard.formats.registry import FORMATS
 from waypost.reshard.model.arithmetic import float_named
-from waypost.reshard.model.contents import Left
+from waypost.reshard.model.contents import LeftBehind
 from waypost.reshard.model.entries import flatten
 from waypost.reshard.model.options import ParameterNames, WriteOptions
 from waypost.reshard.model.tensors import leaves
@@ -28,7 +28,9 @@ DEFAULT_MEMORY = "256MB"
 _MAX_THREADS = 16
 
 
-class Converted(NamedTuple):
+class ConvertedTensor(NamedTuple):
+    """One tensor in a `ConvertReport`."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -40,20 +42,43 @@ class Converted(NamedTuple):
 
 @dataclass(frozen=True)
 class ConvertReport:
+    """What `convert` wrote, or would write in a dry run. `waypost convert --json` prints the same fields.
+
+    Attributes:
+        source: The checkpoint that was read.
+        source_format: A description of it, such as "DeepSpeed ZeRO-2, DP 4".
+        target: The folder or file that was written.
+        target_format: The format that `to` named.
+        step: The training step, or None if the source records none.
+        tensors: Each tensor's `name`, `dtype`, `shape`, `nbytes`, `alias_of` (the name that it is tied to, or None)
+            and `sources` (the files that its elements come from).
+        values: The names of the plain values.
+        files: The size of each file that holds tensors, by path. Zarr's chunks are not listed.
+        nbytes: The bytes to write, without indexes and configs.
+        resumed_bytes: How many of `nbytes` an interrupted run had already written.
+        notes: Remarks on how the source was understood, and on using the result.
+        left_behind: The `name` of each thing that the target does not have, and `why`.
+        dry_run: True if nothing was written.
+        seconds: How long the call took.
+
+    Example:
+        report = waypost.convert("runs/a", "model", to="hf", dry_run=True)
+        for name, why in report.left_behind:
+            print(name, why)
+    """
+
     source: str
     source_format: str
     target: str
     target_format: str
     step: int | None
-    tensors: list[Converted]
+    tensors: list[ConvertedTensor]
     values: list[str]
-    # The sizes of the files that hold tensors. Zarr's chunks are not listed.
     files: dict[str, int]
     nbytes: int
-    # Of those, what an interrupted run had already written.
     resumed_bytes: int
     notes: list[str]
-    left_behind: list[Left]
+    left_behind: list[LeftBehind]
     dry_run: bool
     seconds: float
 
@@ -85,7 +110,55 @@ def convert(
     timeout: float = DEFAULT_TIMEOUT,
     storage_options: Mapping[str, Any] | None = None,
 ) -> ConvertReport:
-    """Convert a checkpoint of any format, as `waypost convert` does. `progress` is told bytes done and in all."""
+    """Write a checkpoint of any format in another format or layout, as `waypost convert` does.
+
+    The whole conversion is planned before a byte is written. After an interruption, the same call resumes it.
+
+    Args:
+        source: A path or any fsspec URL. Its format is detected.
+        target: A path or an S3 URL: a file for "safetensors" and "torch", and otherwise a folder.
+        to: "sharded", "zarr", "safetensors", "hf", "torch", "dcp", "deepspeed" or "megatron".
+        spec: A built-in spec's name or a YAML file for the source's layout. If only its whole side fits the source,
+            it is applied to the target instead.
+        to_spec: A spec for the target's layout.
+        settings: Parameters for every spec in use.
+        to_settings: Parameters for the target's spec alone, such as `tp` and `pp`.
+        step: The step to read where the source has several. The default is the newest.
+        parameter_names: The names of an optimizer's numbered parameters, in order: a list, a dict of lists for
+            several optimizers or rank files, a JSON file of either, or "position".
+        model: The key of the state that holds the model, if it is none of the usual ones.
+        config: A config.json, or a folder with one and the tokenizer, for a source that lacks them.
+        master: Take the fp32 master weights as the model's.
+        crc: Check the CRCs in torch's files, and the step counters in DCP's.
+        dtype: Cast the model's floats, as in "bfloat16". Optimizer state keeps its dtype.
+        only: Convert only these top-level keys, such as "model".
+        mesh: For "sharded" and "dcp", how many ranks cut each axis, as in 8, "4x2" or (4, 2).
+        shard_size: For "hf", the most bytes in one file.
+        memory: The budget for tensors in flight. Each 48 MiB gives one thread, up to 16.
+        ray: The address of a Ray cluster to spread the work over, or "local".
+        overwrite: Replace the checkpoint at `target`. Other files there stay.
+        dry_run: Plan and report, but write nothing.
+        progress: Called now and then with the bytes written and the total.
+        timeout: The seconds for which a store or a Ray worker may make no progress.
+        storage_options: Options for the stores of `source` and `target`, such as an endpoint or credentials.
+
+    Returns:
+        A `ConvertReport` of what was written and what was left behind.
+
+    Raises:
+        UsageError: An argument is wrong. Its subclass `SpecError` is for a spec's mistake or missing parameter.
+        NotFoundError: The source has no such checkpoint, step or key.
+        CorruptError: A source file is missing or damaged, or changed while it was read.
+        MismatchError: The source's files, config and spec do not fit each other.
+        UnsupportedError: The source is a variant that cannot be converted, or the target cannot hold it.
+        StorageError: A store failed, or the target exists and may not be replaced.
+        FencedError: Another conversion took over the target.
+        DeadlineError: Nothing made progress for `timeout` seconds.
+
+    Example:
+        waypost.convert("zero3/checkpoint", "model", to="hf", config="base-model", dtype="bfloat16")
+        waypost.convert("model", "megatron", to="megatron", to_settings={"tp": 2, "pp": 2})
+    """
     began, timeout = monotonic(), checked_timeout(timeout)
     threads = min(byte_count(memory, "memory") // TASK_BYTES, _MAX_THREADS)
     if not threads:
@@ -119,19 +192,19 @@ def convert(
     request = Request(_absolute(source), _absolute(target), reading, writing)
     plan, run = supervise(lambda: _prepare(request, overwrite, os.fspath(target).endswith("/")), timeout)
     if not dry_run:
-        with _crew(ray, request, plan, threads, timeout) as crew:
+        with _executor(ray, request, plan, threads, timeout) as executor:
 
-            def tell(_: bool = True) -> None:
+            def report_progress(_: bool = True) -> None:
                 if progress:
                     progress(run.bytes_done, run.nbytes)
 
             try:
-                supervise(lambda: run.carry_out(crew, lambda: _check_unchanged(plan)), timeout, tell)
+                supervise(lambda: run.execute(executor, lambda: _check_unchanged(plan)), timeout, report_progress)
             except BaseException as error:
                 if not isinstance(error, WaypostError):  # Ctrl-C, or whatever `progress` raises
-                    run.keep_progress()
+                    run.save_progress()
                 raise
-            tell()
+            report_progress()
     return _report(request, plan, run, dry_run, monotonic() - began)
 
 
@@ -140,7 +213,7 @@ def _absolute(url: Url) -> str:
     return storage.url if storage else os.fspath(url)
 
 
-def _prepare(request: Request, overwrite: bool, names_a_folder: bool) -> tuple[Plan, Run]:
+def _prepare(request: Request, overwrite: bool, names_a_folder: bool) -> tuple[ConversionPlan, Run]:
     plan = make_plan(request)
     if names_a_folder and plan.output.single_file:
         folder = f"{request.target.rstrip('/')}/"
@@ -153,7 +226,9 @@ def _prepare(request: Request, overwrite: bool, names_a_folder: bool) -> tuple[P
     return plan, run
 
 
-def _check_apart(plan: Plan, destination: Destination) -> None:
+def _check_apart(plan: ConversionPlan, destination: OutputDestination) -> None:
+    """Refuse a target that is, holds or lies within the source."""
+
     def resolved(url: str) -> list[str]:
         return [url.replace("s3a://", "s3://", 1)] if "://" in url else [url, os.path.realpath(url)]
 
@@ -162,35 +237,35 @@ def _check_apart(plan: Plan, destination: Destination) -> None:
         places = [f"{url}/" for url in resolved(source.describe(path))]
         if any(place.startswith(targets) for place in places):
             raise UsageError(f"{destination.url} is or holds the source, which is never replaced; write elsewhere")
-        # Of our own forms only the manifest is stamped, and it stands for all that is beside it.
+        # A waypost source has only its manifest stamped, which stands for the whole folder.
         folders = tuple(place.removesuffix(f"{MANIFEST_FILE}/") for place in places)
         if any(target.startswith(folders) for target in targets):
             raise UsageError(f"{destination.url} lies within the source, which is never changed; write elsewhere")
 
 
-def _crew(
-    ray: str | None, request: Request, plan: Plan, threads: int, timeout: float
+def _executor(
+    ray: str | None, request: Request, plan: ConversionPlan, threads: int, timeout: float
 ) -> AbstractContextManager[Executor]:
     if ray is None:
-        return nullcontext(Threads(threads, plan.source.storage))
+        return nullcontext(ThreadExecutor(threads, plan.source.storage))
     from waypost.reshard.execute.ray_executor import ray_crew
 
     return ray_crew(ray, request, threads, timeout)
 
 
-def _check_unchanged(plan: Plan) -> None:
+def _check_unchanged(plan: ConversionPlan) -> None:
     for source, path, stamp in plan.files_read():
         if source.stamp(path) != stamp:
             raise CorruptError(f"{source.describe(path)} changed while it was read; convert it again")
 
 
-def _report(request: Request, plan: Plan, run: Run, dry_run: bool, seconds: float) -> ConvertReport:
+def _report(request: Request, plan: ConversionPlan, run: Run, dry_run: bool, seconds: float) -> ConvertReport:
     contents, flat, prefix = plan.contents, flatten(plan.contents), f"{plan.source.storage.url.rstrip('/')}/"
     tensors = []
     for entry in flat.tensor_entries:
         places = (leaf.where for leaf in leaves([flat.tensors[entry.name]]) if isinstance(leaf, InFile))
         sources = [place.removeprefix(prefix) for place in dict.fromkeys(places)]
-        tensors.append(Converted(entry.name, entry.dtype, entry.shape, entry.nbytes, entry.alias_of, sources))
+        tensors.append(ConvertedTensor(entry.name, entry.dtype, entry.shape, entry.nbytes, entry.alias_of, sources))
     return ConvertReport(
         source=contents.url,
         source_format=contents.format,

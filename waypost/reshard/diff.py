@@ -48,7 +48,7 @@ class Comparison:
 
 
 def compare(first: Contents, second: Contents, patterns: Sequence[str], tolerance: Tolerance | None) -> Comparison:
-    """With no tolerance, tensors must agree in dtype and in every bit."""
+    """Compare the names that match `patterns`. With no tolerance, tensors must agree in dtype and in every bit."""
     (ours, our_values), (theirs, their_values) = (_selected(side, patterns) for side in (first, second))
     if not (ours or theirs or our_values or their_values):
         raise NotFoundError(f"no name in either checkpoint matches {' or '.join(patterns) or 'anything'}")
@@ -75,6 +75,7 @@ def compare(first: Contents, second: Contents, patterns: Sequence[str], toleranc
 
 
 def _selected(contents: Contents, patterns: Sequence[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and plain values whose names match `patterns`, in a form that is the same for all formats."""
     # Formats differ in whether they record an optimizer's class, and in how they order and divide its groups.
     for optimizer in contents.optimizers.values():
         optimizer.groups = merged_groups(optimizer)
@@ -99,7 +100,7 @@ def _selected(contents: Contents, patterns: Sequence[str]) -> tuple[dict[str, Te
 
 
 def _untagged(encoded: Any) -> Any:
-    """A tuple is the list of the same items, as far as a comparison across formats goes."""
+    """An encoded value with its tuples turned into lists, since not every format keeps the difference."""
     if isinstance(encoded, dict):
         is_tuple = encoded.get("$") == "tuple"
         return _untagged(encoded["v"]) if is_tuple else {key: _untagged(item) for key, item in encoded.items()}
@@ -107,7 +108,7 @@ def _untagged(encoded: Any) -> Any:
 
 
 def compare_tensors(name: str, first: Tensor, second: Tensor, tolerance: Tolerance | None) -> Difference | bool:
-    """True if they are identical, and False if they only agree within the tolerance."""
+    """The difference if there is one. Otherwise True if identical, and False if equal only within the tolerance."""
     if first.shape != second.shape or (first.dtype != second.dtype and tolerance is None):
         return Difference(name, f"{first} and {second}")
     identical, count, largest = first.dtype == second.dtype, 0, 0.0
@@ -126,6 +127,7 @@ def compare_tensors(name: str, first: Tensor, second: Tensor, tolerance: Toleran
 
 
 def _gaps(first: Array, second: Array, tolerance: Tolerance | None) -> tuple[Array, Array]:
+    """The absolute difference of each pair of elements, and the largest that the tolerance allows."""
     absolute, relative = tolerance or (0, 0)
     with np.errstate(all="ignore"):
         # float64 cannot tell large integers apart.

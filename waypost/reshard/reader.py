@@ -1,4 +1,4 @@
-"""Another framework's checkpoint behind the reader that `open` and `load` use."""
+"""Other frameworks' checkpoints behind the `Reader` interface that `waypost.open` and `waypost.load` use."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -27,7 +27,7 @@ _READ_BYTES = 16 << 20
 
 
 def is_foreign(url: Url, reading: ReadOptions) -> bool:
-    """False if waypost's own reader is the one to open it as it is, or to say that nothing is there."""
+    """Whether `url` needs a `ForeignReader`. If nothing is there it does not, so waypost's own reader reports that."""
     if reading != ReadOptions(step=reading.step, crc=reading.crc, storage_options=reading.storage_options):
         return True
     try:
@@ -42,7 +42,7 @@ def is_foreign(url: Url, reading: ReadOptions) -> bool:
 
 
 class FlatReader(Reader):
-    """Lazy tensors and plain values, as a checkpoint of one rank."""
+    """Serves lazy tensors and plain values as a checkpoint of one rank."""
 
     def __init__(self, flat: Flat, url: str, threads: int = 1, contents: Contents | None = None) -> None:
         self.contents = contents or Contents("", url)
@@ -87,6 +87,8 @@ class FlatReader(Reader):
 
 
 class ForeignReader(FlatReader):
+    """Reads a checkpoint of any format in place, with no conversion."""
+
     def __init__(self, url: Url, reading: ReadOptions) -> None:
         contents, folder, _ = read_source(url, reading)
         check_settings(contents, reading.settings)

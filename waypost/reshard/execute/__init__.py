@@ -1,3 +1,5 @@
-"""Writing an `Output`: `tasks` cuts it up, `run.Threads` and `ray_crew` do the tasks, `journal` records those that are
-done, `destination` makes the result appear at once, and `run` puts these together.
+"""Planning a conversion and writing its files.
+
+`plan` lays out the output, and `tasks` cuts it up. `run` executes the tasks, on threads or through `ray_executor`, and
+records them in the `journal`. `destination` installs the result, and `overwrite` says which files it may replace.
 """

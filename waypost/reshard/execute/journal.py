@@ -1,4 +1,4 @@
-"""The record of a conversion under way, from which the same command carries on."""
+"""The on-disk record of a conversion in progress, from which the same command resumes it."""
 
 import re
 import threading
@@ -19,68 +19,76 @@ PLAN_FILE = "plan.json"
 _FLUSH_SECONDS = 0.5
 
 
-class Stage(IntEnum):
+class ConversionStage(IntEnum):
+    """How far a conversion has got. One that writes in place never gets past WRITING."""
+
     CLAIMED = 0
     WRITING = 1
-    # Unless it writes in place: every file is staged; and then, what they replace has been removed.
+    # Every new file is in the staging folder.
     STAGED = 2
+    # The old checkpoint's files have been removed.
     CLEARED = 3
 
 
-class Begun(Struct):
+class JournalState(Struct):
+    """The contents of `plan.json`."""
+
     fingerprint: str
-    # Tells this attempt's records from those of one that was given up.
+    # Tells this conversion's results from those of an earlier one that was abandoned.
     nonce: str
-    # The run that last took it up. Any other stops.
+    # The process that claimed the conversion last. Any other stops when it sees this.
     owner: str = ""
-    stage: Stage = Stage.CLAIMED
+    stage: ConversionStage = ConversionStage.CLAIMED
+    # The upload token of each file that is written in parts.
     tokens: dict[str, str] = {}
-    # Once staged: each file's stamp, and the one that readers go by.
+    # Once staged: each file's stamp, and the file that makes the checkpoint look complete.
     stamps: dict[str, tuple[int, str]] = {}
     last: str = ""
-    # The files of the old checkpoint, from just before the first of them is removed.
+    # The old checkpoint's files, recorded just before the first of them is removed.
     replaced: list[str] | None = None
-    # Whether it writes straight into the target, and if so, the names at the top of all that it writes.
+    # Whether the files are written straight into the target, and if so their top-level names.
     in_place: bool = False
     names: list[str] = []
 
 
-class _Batch(Struct):
+class _ResultBatch(Struct):
     nonce: str
     tokens: dict[str, str]
     done: dict[int, Done]
 
 
 class Journal:
+    """Reads and writes `plan.json` and the batches of task results in the work folder."""
+
     def __init__(self, storage: Storage, folder: str) -> None:
         self._storage, self._folder = storage, folder
-        self.begun = self._read(PLAN_FILE, Begun)
+        self.begun = self._read(PLAN_FILE, JournalState)
         self._lock, self._flushed = threading.Lock(), monotonic()
         self._unwritten: dict[int, Done] = {}
         self._tokens: dict[str, str] = {}
 
-    def take_up(self, fingerprint: str) -> None:
-        """Begin a record, or become the owner of the one that is there."""
+    def claim(self, fingerprint: str) -> None:
+        """Start a new journal, or become the owner of the existing one."""
         if self.begun:
             self._publish(replace(self.begun, owner=uuid.uuid4().hex))
             return
-        self.begun = Begun(fingerprint, uuid.uuid4().hex, uuid.uuid4().hex)
+        self.begun = JournalState(fingerprint, uuid.uuid4().hex, uuid.uuid4().hex)
         try:
             created = self._storage.create(f"{self._folder}/{PLAN_FILE}", seal(self.begun))
         except StorageError:  # not every store can create exclusively; one that is down fails again below
             created = False
-        if not created and self._read(PLAN_FILE, Begun) is None:
+        if not created and self._read(PLAN_FILE, JournalState) is None:
             self._publish(self.begun)
-        self.check_is_ours()
+        self.check_owner()
 
     def update(self, **changes: Any) -> None:
         assert self.begun
-        self.check_is_ours()
+        self.check_owner()
         self._publish(replace(self.begun, **changes))
 
-    def check_is_ours(self) -> None:
-        """An object store has no locks, nor have some mounts, so there a second conversion is noticed only by this."""
-        found = self._read(PLAN_FILE, Begun)
+    def check_owner(self) -> None:
+        """Raise if another conversion has taken over. Where there are no locks, only this check notices one."""
+        found = self._read(PLAN_FILE, JournalState)
         if not (found and self.begun and found.owner == self.begun.owner):
             raise FencedError(
                 f"another conversion has taken over {self._storage.describe(self._folder)}, or it was removed; "
@@ -88,9 +96,9 @@ class Journal:
             )
 
     def batches(self) -> list[tuple[dict[str, str], dict[int, Done]]]:
-        """What was done, each time with the tokens of the files that it went into."""
+        """The recorded task results, each batch with the upload tokens of the files that it wrote to."""
         names = [name for name in self._storage.list(self._folder) if re.fullmatch(r"done-\w+\.json", name)]
-        found = (self._read(name, _Batch) for name in names)
+        found = (self._read(name, _ResultBatch) for name in names)
         return [(one.tokens, one.done) for one in found if one and self.begun and one.nonce == self.begun.nonce]
 
     def record(self, number: int, done: Done, tokens: dict[str, str]) -> None:
@@ -106,16 +114,16 @@ class Journal:
             done, tokens, self._unwritten, self._tokens = self._unwritten, self._tokens, {}, {}
             self._flushed = monotonic()
         if done and self.begun:
-            self.check_is_ours()
-            batch = seal(_Batch(self.begun.nonce, tokens, done))
+            self.check_owner()
+            batch = seal(_ResultBatch(self.begun.nonce, tokens, done))
             self._storage.publish(f"{self._folder}/done-{uuid.uuid4().hex}.json", batch)
 
-    def _publish(self, begun: Begun) -> None:
+    def _publish(self, begun: JournalState) -> None:
         self._storage.publish(f"{self._folder}/{PLAN_FILE}", seal(begun))
         self.begun = begun
 
     def _read(self, name: str, kind: type[Record]) -> Record | None:
-        """What is missing or damaged is only done again."""
+        """None if the record is missing or damaged, since its work can be done again."""
         path = f"{self._folder}/{name}"
         try:
             return unseal(self._storage.read(path, MAX_RECORD_BYTES), kind, path)

@@ -13,7 +13,7 @@ from waypost.reshard.files.safetensors import is_safetensors
 from waypost.reshard.files.side_files import is_side_file
 from waypost.reshard.files.torch_archive import ZIP_MAGIC
 from waypost.reshard.files.torch_legacy import is_legacy
-from waypost.reshard.formats.detect import WEIGHTS, has_our_files
+from waypost.reshard.formats.detect import WEIGHTS, has_native_files
 from waypost.reshard.formats.registry import DEEPSPEED, format_in
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER
@@ -21,7 +21,7 @@ from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import LocalStorage, Storage
 from waypost.universal_format.zarr_nodes import NODE_FILE
 
-# A pattern here is a path whose parts are regular expressions.
+# These patterns are paths in which each part between slashes is a regular expression.
 _WAYPOST = r"manifest\.json|tilings\.bin|index-\d+\.json|(data|own)-\d+\.safetensors"
 _WAYPOST_STEP = r"step-(\d+|none)-e\d+-c\d+-[0-9a-f]{8}"
 _WAYPOST_LOG = r"log/\d{18}\.json(\.[0-9a-f]{32}\.tmp)?"
@@ -38,8 +38,8 @@ _THREADS = 8
 
 
 def replaced_files(storage: Storage, output: Output) -> list[str]:
-    """The files that make way for `output`. It raises if the folder is not one whose checkpoint may be replaced."""
-    tree, url = _Tree(storage), storage.url
+    """The old checkpoint's files, which `output` replaces. Raises unless exactly one replaceable one is there."""
+    tree, url = _FileTree(storage), storage.url
     if re.fullmatch(rf".*/checkpoints/{_WAYPOST_STEP}/?", url):
         raise StorageError(f"{url} is one step of a run, which is never replaced; write elsewhere")
     found = _checkpoints_in(tree, output)
@@ -54,7 +54,7 @@ def replaced_files(storage: Storage, output: Output) -> list[str]:
         )
     (files,) = found.values()
     own = {*files, *(path for path in tree.matching(f"{SIDE_FOLDER}/.*") if is_side_file(posixpath.basename(path)))}
-    if others := sorted({other for path in output.paths if (other := tree.in_place_of(path, own))}):
+    if others := sorted({other for path in output.paths if (other := tree.obstacle_at(path, own))}):
         raise StorageError(
             f"{url} has {some_of(others, 4)} where the new checkpoint would go, and that is no part of the old one, so "
             "it is never replaced; move it, or write elsewhere"
@@ -63,14 +63,14 @@ def replaced_files(storage: Storage, output: Output) -> list[str]:
 
 
 def check_replaceable(folder: Folder, file: str) -> None:
-    """For a target that is one file. An empty one holds nothing to lose, and a damaged one still has its name."""
+    """Raise unless a single-file target is empty, is a checkpoint, or is named like one (it may be damaged)."""
     head = folder.read(file, 0, min(folder.size(file), 512))
     is_torch = is_legacy(head) or (head.startswith(ZIP_MAGIC) and b"/data.pkl" in head)
     if head and not (is_torch or is_safetensors(head) or re.fullmatch(WEIGHTS, file)):
         raise StorageError(f"{folder.describe(file)} already exists and is no checkpoint, so it is never replaced")
 
 
-def _checkpoints_in(tree: "_Tree", output: Output) -> dict[str, list[str]]:
+def _checkpoints_in(tree: "_FileTree", output: Output) -> dict[str, list[str]]:
     """The files of each format's checkpoint in the folder."""
     # Megatron and DeepSpeed keep a folder for each step. Only that of the step being written is replaced.
     tops = sorted({path.partition("/")[0] for path in output.paths})
@@ -97,7 +97,8 @@ def _checkpoints_in(tree: "_Tree", output: Output) -> dict[str, list[str]]:
     return found | {alike: sorted({*found.get(alike, ()), *ranks})} if ranks else found
 
 
-def _run_files(tree: "_Tree") -> list[str]:
+def _run_files(tree: "_FileTree") -> list[str]:
+    """The files of a waypost run. Raises unless a conversion wrote the run and nothing has changed it since."""
     storage = tree.folder("").storage
     steps = [name for name in tree.folder("checkpoints").names() if re.fullmatch(_WAYPOST_STEP, name)]
     if not steps and not tree.matching(_WAYPOST_LOG):
@@ -113,10 +114,10 @@ def _run_files(tree: "_Tree") -> list[str]:
     return tree.matching(_WAYPOST_LOG, r"swept\.json", f"checkpoints/{_WAYPOST_STEP}/{_WAYPOST}")
 
 
-def _checkpoint_files(tree: "_Tree") -> list[str]:
-    """Of one checkpoint in either of waypost's forms. The root node of the Zarr form lists all the other nodes."""
+def _checkpoint_files(tree: "_FileTree") -> list[str]:
+    """The files of one sharded or Zarr checkpoint. The root node of the Zarr form lists all the other nodes."""
     names = tree.names("")
-    if MANIFEST_FILE not in names or not has_our_files(names):
+    if MANIFEST_FILE not in names or not has_native_files(names):
         return []
     try:
         nodes = list(tree.folder("").json(NODE_FILE)["consolidated_metadata"]["metadata"])
@@ -127,7 +128,7 @@ def _checkpoint_files(tree: "_Tree") -> list[str]:
     return tree.matching(_WAYPOST, re.escape(NODE_FILE)) + [path for paths in chunks for path in paths]
 
 
-def _hugging_face_files(tree: "_Tree") -> list[str]:
+def _hugging_face_files(tree: "_FileTree") -> list[str]:
     if not (weights := tree.matching(_HUGGING_FACE)):
         return []
     # The old optimizer would be resumed along with the new weights. Without one, trainer_state.json is only a log.
@@ -135,8 +136,8 @@ def _hugging_face_files(tree: "_Tree") -> list[str]:
     return [*weights, *trainer, *filter(is_side_file, tree.names(""))]
 
 
-class _Tree:
-    """A folder's listings, each made once. Links are never followed, since what they lead to lies elsewhere."""
+class _FileTree:
+    """Matches patterns against a folder tree, listing each folder once. Links lead elsewhere, so none is followed."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -149,11 +150,11 @@ class _Tree:
         return [] if self._is_leaf(path) else self.folder(path).names()
 
     def matching(self, *patterns: str) -> list[str]:
-        """The files that match. A folder with such a name is left out."""
+        """The files that match any of the patterns. Folders never match."""
         return [path for pattern in patterns for path in self._under("", pattern.split("/"))]
 
-    def in_place_of(self, path: str, own: set[str]) -> str | None:
-        """What would have to go for a file to be written at `path`, unless that is among `own`."""
+    def obstacle_at(self, path: str, own: set[str]) -> str | None:
+        """The file or folder that is in the way of writing `path`, unless it is one of `own`."""
         here = ""
         for part in path.split("/"):
             if part not in self.names(here):
@@ -174,7 +175,7 @@ class _Tree:
                 yield found
 
     def _is_leaf(self, path: str) -> bool:
-        """An object store has no links, and there a file and a folder can have the same name."""
+        """Whether `path` is a local file or link. In an object store any name may be a folder as well as a file."""
         if not path or not isinstance(self._storage, LocalStorage):
             return False
         full = self._storage.describe(path)

@@ -1,4 +1,4 @@
-"""A whole conversion laid out, with nothing written and no tensor read."""
+"""Planning a conversion: read the source's metadata and lay out the target's files, with no tensor read or written."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +28,8 @@ _MAX_SHARDS = 1 << 23
 
 @dataclass(frozen=True)
 class Request:
+    """What the user asked for. A Ray worker makes the same plan from it."""
+
     source: str
     target: str
     reading: ReadOptions
@@ -35,23 +37,23 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Plan:
-    # As the target holds them.
+class ConversionPlan:
+    # The contents as the target will hold them.
     contents: Contents
     output: Output
     source: Folder
-    # Where `--config` points.
+    # The folder that `--config` points to.
     config: Folder | None
-    # The same only for the same source files, options and output.
+    # A hash of the source files' stamps, the options and the output. Only an equal plan may resume a conversion.
     fingerprint: str
 
     def files_read(self) -> list[tuple[Storage, str, tuple[int, str]]]:
-        """Each with its stamp of the time."""
+        """The storage and path of each source file, with the stamp that it had when it was first read."""
         folders = [self.source, self.config] if self.config else [self.source]
         return [(folder.storage, path, stamp) for folder in folders for path, stamp in list(folder.stamps.items())]
 
 
-def make_plan(request: Request) -> Plan:
+def make_plan(request: Request) -> ConversionPlan:
     reading, writing = request.reading, request.writing
     target = format_named(writing.format)
     contents, folder, reverse = read_source(request.source, reading, may_reverse=writing.spec is None)
@@ -69,9 +71,9 @@ def make_plan(request: Request) -> Plan:
     if writing.dtype:
         _cast_model(contents, writing.dtype)
     _check_mesh(contents, writing.mesh)
-    marked = contents.marked
+    per_rank_paths = contents.per_rank_paths
     contents, output = _lay_out(contents, target, writing)
-    _note_lost_marks(contents, marked)
+    _note_lost_per_rank(contents, per_rank_paths)
     check_settings(contents, writing.settings)
     if not target.writes_side_files and not output.single_file:
         keep_made_config(contents)
@@ -87,11 +89,11 @@ def make_plan(request: Request) -> Plan:
     if output.single_file:
         output.files[0].path = request.target.rstrip("/").rpartition("/")[2]
     stamps = [sorted(one.stamps.items()) for one in (folder, config) if one]
-    return Plan(contents, output, folder, config, _fingerprint(request, ascii((folder.url, stamps)), output))
+    return ConversionPlan(contents, output, folder, config, _fingerprint(request, ascii((folder.url, stamps)), output))
 
 
 def _check_degrees(target: Format, writing: WriteOptions) -> None:
-    """The source's spec may have these parameters too, and a target that is not cut would pass unnoticed."""
+    """Refuse a `--tp` or `--pp` that cannot shard the target. If the source's spec takes it, no other check would."""
     asked = [axis for axis in ("tp", "pp") if writing.settings.get(axis, 1) != 1]
     if not asked or target.rank_spec:
         return
@@ -109,7 +111,7 @@ def _check_degrees(target: Format, writing: WriteOptions) -> None:
 
 
 def _check_mesh(contents: Contents, mesh: Sequence[int]) -> None:
-    """The plan holds each rank's part of each tensor in memory."""
+    """Refuse a mesh that is too large to plan, since the plan holds an object for each rank's part of each tensor."""
     state = [contents.model, contents.rest, *(optimizer.slots for optimizer in contents.optimizers.values())]
     count = sum(bool(tensor.shape) for _, tensor in tensors_in(state))
     if prod(mesh) > 1 and count * prod(mesh) > _MAX_SHARDS:
@@ -119,9 +121,9 @@ def _check_mesh(contents: Contents, mesh: Sequence[int]) -> None:
         )
 
 
-def _note_lost_marks(contents: Contents, marked: list[Path]) -> None:
+def _note_lost_per_rank(contents: Contents, per_rank_paths: list[Path]) -> None:
     keys = contents.state_keys()
-    if names := [name_of(path) for path in marked if path[0] in keys]:
+    if names := [name_of(path) for path in per_rank_paths if path[0] in keys]:
         contents.note(
             f"{some_of(names)}: saved as PerRank by one rank, and now what every rank gets; only the sharded form "
             "with a mesh of 1 keeps the mark"
@@ -129,7 +131,7 @@ def _note_lost_marks(contents: Contents, marked: list[Path]) -> None:
 
 
 def _config_folder(reading: ReadOptions, contents: Contents) -> Folder | None:
-    """With the stamps of its files, since another number of heads gives other bytes from the same source."""
+    """The `--config` folder with its files stamped, since another config can give other bytes from the same source."""
     if reading.config is None:
         return None
     folder, file = folder_or_file(reading.config, reading.storage_options)

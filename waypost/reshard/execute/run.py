@@ -1,4 +1,4 @@
-"""Carrying out the tasks that a journal does not list as done, and completing the output."""
+"""Running a conversion: execute the tasks that the journal does not list as done, then install the output."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -7,9 +7,9 @@ from functools import partial
 from typing import Protocol
 
 from waypost.errors import CorruptError, FencedError, MismatchError, StorageError, UnsupportedError, WaypostError
-from waypost.reshard.execute.destination import Destination
-from waypost.reshard.execute.journal import Journal, Stage
-from waypost.reshard.execute.tasks import Done, Part, Place, Task, digests_of, tasks_of
+from waypost.reshard.execute.destination import OutputDestination
+from waypost.reshard.execute.journal import ConversionStage, Journal
+from waypost.reshard.execute.tasks import Done, PartTask, Place, Task, digests_of, tasks_of
 from waypost.reshard.files.output import Output
 from waypost.reshard.formats.registry import is_marker
 from waypost.runtime.deadlines import in_parallel, supervise
@@ -21,40 +21,42 @@ _STOP_SECONDS = 2.0
 
 
 class Executor(Protocol):
-    """Who does the tasks."""
+    """Runs a conversion's tasks, on threads or on a Ray cluster."""
 
     def run(self, run: "Run", numbers: Sequence[int]) -> None:
-        """Give each task `run.needs(number)`, and its result to `run.finished`."""
+        """Run each task with `run.dependency_results(number)`, and pass its result to `run.record_result`."""
 
 
-class Threads:
+class ThreadExecutor:
     def __init__(self, count: int, source: Storage) -> None:
-        self._count, self._source, self._turn = count, source, threading.Lock()
+        self._count, self._source, self._small_read_lock = count, source, threading.Lock()
 
     def run(self, run: "Run", numbers: Sequence[int]) -> None:
-        place = Place(run.staging, run.tokens, self._small_reads)
+        context = Place(run.staging, run.tokens, self._small_reads)
 
         def do(number: int) -> None:
-            run.finished(number, run.tasks[number].run(place, run.needs(number)))
+            run.finished(number, run.tasks[number].run(context, run.needs(number)))
 
         in_parallel((partial(do, number) for number in numbers), self._count)
 
     @contextmanager
     def _small_reads(self) -> Iterator[None]:
-        """Local ones take turns: they are nearly all Python, and threads that contend for it take twice as long."""
+        """Let one thread at a time read small local tensors. That is mostly Python, so contention halves the speed."""
         if isinstance(self._source, LocalStorage):
-            with self._turn, self._source.streaming():
+            with self._small_read_lock, self._source.streaming():
                 yield
         else:
             yield
 
 
 class Run:
-    def __init__(self, output: Output, fingerprint: str, destination: Destination, overwrite: bool) -> None:
+    """One execution of a plan, which resumes an interrupted one with the same fingerprint."""
+
+    def __init__(self, output: Output, fingerprint: str, destination: OutputDestination, overwrite: bool) -> None:
         self.output, self.fingerprint, self.destination = output, fingerprint, destination
         self.tasks: list[Task] = tasks_of(output)
         self.nbytes = sum(task.nbytes for task in self.tasks)
-        # Of those, what is written so far, and what an earlier run had written.
+        # The bytes written so far, and how many of them an earlier run wrote.
         self.bytes_done = self.bytes_resumed = 0
         self.tokens: dict[str, str] = {}
         self._done: dict[int, Done] = {}
@@ -71,7 +73,7 @@ class Run:
         return self._journal.begun.nonce
 
     def needs(self, number: int) -> list[Done]:
-        return [self._done[other] for other in self.tasks[number].after]
+        return [self._done[other] for other in self.tasks[number].depends_on]
 
     def finished(self, number: int, done: Done) -> None:
         self._done[number] = done
@@ -80,70 +82,70 @@ class Run:
         self._journal.record(number, done, {path: self.tokens[path]} if path else {})
 
     def check_target(self) -> list[str]:
-        """Returns the files that the output will replace."""
+        """Raise unless the target may be written. Returns the files that the output will replace."""
         return self.destination.check(self._overwrite, self.output)
 
-    def carry_out(self, crew: Executor, check_source: Callable[[], None]) -> None:
+    def execute(self, executor: Executor, check_source: Callable[[], None]) -> None:
         try:
-            while not self._attempt(crew, check_source):
+            while not self._attempt(executor, check_source):
                 pass
         finally:
             self._ended.set()
 
-    def keep_progress(self) -> None:
-        """For the caller that has abandoned `carry_out`: let it let go of the target, and record what it had done."""
+    def save_progress(self) -> None:
+        """After an interrupted `execute`, wait for it to release the target, and record its finished tasks."""
         self._ended.wait(_STOP_SECONDS)
         if self._done:
             with suppress(WaypostError):
                 supervise(self._journal.flush, _STOP_SECONDS)
 
-    def _attempt(self, crew: Executor, check_source: Callable[[], None]) -> bool:
-        """False if it has only finished or removed an earlier conversion."""
+    def _attempt(self, executor: Executor, check_source: Callable[[], None]) -> bool:
+        """Write the output and return True, or else finish or discard an earlier conversion and return False."""
         destination = self.destination
         with destination.locked():
             self.check_target()  # another conversion may have finished since the plan was made
             self._journal = journal = destination.journal()
-            is_void = journal.begun is not None and destination.is_void(journal.begun)
-            if journal.begun is None or (journal.begun.fingerprint == self.fingerprint and not is_void):
-                self._write(crew, check_source)
+            is_stale = journal.begun is not None and destination.is_stale(journal.begun)
+            if journal.begun is None or (journal.begun.fingerprint == self.fingerprint and not is_stale):
+                self._write(executor, check_source)
                 return True
-            if not (is_void or self._overwrite):
+            if not (is_stale or self._overwrite):
                 raise StorageError(
                     f"{destination.url} holds an unfinished conversion of other files or with other options; "
                     "run that one again, or pass --overwrite to start afresh"
                 )
-            journal.take_up(self.fingerprint)
-            if not is_void and destination.is_installing(journal.begun):
+            journal.claim(self.fingerprint)
+            if not is_stale and destination.is_installing(journal.begun):
                 destination.install(journal, self.output)
             else:
                 destination.discard(journal)
             return False
 
-    def _write(self, crew: Executor, check_source: Callable[[], None]) -> None:
+    def _write(self, executor: Executor, check_source: Callable[[], None]) -> None:
         journal = self._journal
-        journal.take_up(self.fingerprint)
+        journal.claim(self.fingerprint)
         assert journal.begun
         try:
-            if journal.begun.stage >= Stage.STAGED:
+            if journal.begun.stage >= ConversionStage.STAGED:
                 self.bytes_done = self.bytes_resumed = self.nbytes
             else:
                 self._begin()
                 for wave in sorted({task.wave for task in self.tasks}):
                     left = [n for n, task in enumerate(self.tasks) if task.wave == wave and n not in self._done]
-                    crew.run(self, left)
+                    executor.run(self, left)
                 check_source()
                 self._complete()
         except (CorruptError, MismatchError, UnsupportedError):
-            # Carrying on would end in the same way.
+            # A rerun would fail in the same way, so what was written is of no use.
             with suppress(WaypostError):
-                journal.check_is_ours()
+                journal.check_owner()
                 self.destination.discard(journal)
             raise
         except StorageError:
             try:
                 journal.flush()
-                journal.check_is_ours()
-            except FencedError:  # that is then the cause
+                journal.check_owner()
+            except FencedError:  # a takeover is the real cause of the error
                 raise
             except WaypostError:
                 pass
@@ -151,9 +153,10 @@ class Run:
         self.destination.install(journal, self.output)
 
     def _begin(self) -> None:
+        """Work out which of an earlier run's results still hold, and start the uploads that are missing."""
         journal = self._journal
         assert journal.begun
-        if journal.begun.stage == Stage.CLAIMED:
+        if journal.begun.stage == ConversionStage.CLAIMED:
             self.destination.prepare(journal, self.output)
         self.staging = staging = self.destination.staging(journal.begun)
         earlier = {path: token for path, token in journal.begun.tokens.items() if path in self._in_parts}
@@ -171,14 +174,14 @@ class Run:
             if self._is_there(path, self._in_parts[path]):
                 self.tokens[path] = earlier[path]
                 del self._in_parts[path]
-        self._done = {number: done for number, done in recorded.items() if self._stands(number, done)}
+        self._done = {number: done for number, done in recorded.items() if self._is_still_written(number, done)}
         self.bytes_done = self.bytes_resumed = sum(self.tasks[number].nbytes for number in self._done)
         fresh = [path for path in self._in_parts if path not in self.tokens]
         begin = (partial(staging.begin_parts, path, self._in_parts[path]) for path in fresh)
         self.tokens |= zip(fresh, in_parallel(begin, _SMALL_FILE_THREADS), strict=True)
-        journal.update(stage=Stage.WRITING, tokens=self.tokens)
+        journal.update(stage=ConversionStage.WRITING, tokens=self.tokens)
 
-    def _stands(self, number: int, done: Done) -> bool:
+    def _is_still_written(self, number: int, done: Done) -> bool:
         """Whether what an earlier run wrote is still there."""
         path = _file_in_parts(self.tasks[number])
         return path in self.tokens if path else all(self._is_there(*file) for file in done.files.items())
@@ -187,6 +190,7 @@ class Run:
         return self.staging.exists(path) and self.staging.size(path) == nbytes
 
     def _complete(self) -> None:
+        """Complete the uploads and write the closing files, with the files that mark a whole checkpoint last."""
         staging = self.staging
         closing = self.output.closing(digests_of(self.tasks, self._done))
         receipts: dict[str, list[object]] = {path: [] for path in self.tokens}
@@ -194,8 +198,8 @@ class Run:
             if path := _file_in_parts(task):
                 receipts[path].append(self._done[number].receipt)
         self._journal.flush()
-        self._journal.check_is_ours()
-        self.check_target()  # what has been put there meanwhile is not ours to replace
+        self._journal.check_owner()
+        self.check_target()  # files that have appeared there meanwhile must not be replaced
         last = closing[-1][0] if closing else ""
         markers = [(path, data) for path, data in closing if is_marker(path) or path == last]
         steps = [
@@ -203,12 +207,12 @@ class Run:
             *(partial(staging.complete_parts, p, self.tokens[p], receipts[p], n) for p, n in self._in_parts.items()),
         ]
         in_parallel(steps, _SMALL_FILE_THREADS)
-        self.destination.drop_drafts(staging, self.tokens)
+        self.destination.remove_temp_files(staging, self.tokens)
         for path, data in markers:
             staging.write(path, memoryview(data))
         written = [*self.tokens, *(path for done in self._done.values() for path in done.files), *dict(closing)]
-        self.destination.seal(self._journal, written, last)
+        self.destination.record_staged(self._journal, written, last)
 
 
 def _file_in_parts(task: Task) -> str | None:
-    return task.file.path if isinstance(task, Part) and not task.is_whole else None
+    return task.file.path if isinstance(task, PartTask) and not task.is_whole else None

@@ -1,4 +1,4 @@
-"""An output as tasks of bounded memory, which any process may do in any order but for `after`."""
+"""Cutting an output into tasks of bounded memory, which any process may run in any order that `depends_on` allows."""
 
 import mmap
 import threading
@@ -21,27 +21,31 @@ from waypost.universal_format.checksums import block_checksums
 from waypost.universal_format.storage.base import PartStorage
 from waypost.universal_format.storage.s3_upload import part_bytes
 
-# A part or a band, a copy of it, and the slabs of the tensors that fill it.
+# The memory that one task may need: a part or a band, a copy of it, and the tensor slabs that fill it.
 TASK_BYTES = 48 << 20
-_AUDITED_BYTES = 64 << 20
+_VERIFY_BATCH_BYTES = 64 << 20
 _SMALL_SEGMENT_BYTES = 32 << 10
 
 
 class Done(Struct, omit_defaults=True):
-    """What the journal keeps of a task."""
+    """A task's result, which the journal keeps."""
 
-    # The whole files that it wrote, with their sizes.
+    # The whole files that the task wrote, with their sizes.
     files: dict[str, int] = {}
+    # What the store returned for an uploaded part.
     receipt: Any = None
     # A segment's number, and the CRC-32 and size of what this part holds of it.
     crcs: list[tuple[int, int, int]] = []
+    # The block checksums of a part, and the digest of a band, for the closing files.
     blocks: bytes = b""
     digest: str = ""
 
 
 class Place(NamedTuple):
+    """Where tasks write."""
+
     storage: PartStorage
-    # Of the files that are written in parts.
+    # The upload token of each file that is written in parts.
     tokens: Mapping[str, str]
     # Entered while a part that consists of small tensors is filled.
     small_reads: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -49,17 +53,17 @@ class Place(NamedTuple):
 
 class Task(ABC):
     nbytes: int
-    # The numbers of the tasks whose results it needs.
-    after: Sequence[int] = ()
-    # Tasks of one wave need only those of earlier ones.
+    # The numbers of the tasks whose results this one needs.
+    depends_on: Sequence[int] = ()
+    # Tasks run wave after wave, and depend only on tasks of earlier waves.
     wave = 0
 
     @abstractmethod
-    def run(self, place: Place, earlier: Sequence[Done]) -> Done: ...
+    def run(self, context: Place, earlier: Sequence[Done]) -> Done: ...
 
 
-class _Buffer(threading.local):
-    """Reused, and aligned for direct writes."""
+class _ThreadBuffer(threading.local):
+    """Each thread's reusable buffer, page-aligned for direct I/O."""
 
     memory = memoryview(b"")
 
@@ -72,28 +76,28 @@ class _Buffer(threading.local):
         return self.memory[:nbytes]
 
 
-_buffer = _Buffer()
+_buffer = _ThreadBuffer()
 
 
-class Part(Task):
-    """A range of a file, or all of a small one."""
+class PartTask(Task):
+    """Writes one byte range of a file, or all of a small file."""
 
-    def __init__(self, file: File, number: int, step: int, held_back: bool) -> None:
+    def __init__(self, file: File, number: int, step: int, defer_completion: bool) -> None:
         self.file, self.number = file, number
         self.start, self.stop = number * step, min((number + 1) * step, file.nbytes)
-        self.nbytes, self.is_whole = self.stop - self.start, file.nbytes <= step and not held_back
+        self.nbytes, self.is_whole = self.stop - self.start, file.nbytes <= step and not defer_completion
         self.segments = range(bisect_right(file.starts, self.start) - 1, bisect_left(file.starts, self.stop))
 
-    def run(self, place: Place, earlier: Sequence[Done]) -> Done:
+    def run(self, context: Place, earlier: Sequence[Done]) -> Done:
         memory, has_small_tensors = _buffer.of(self.nbytes), self.nbytes < len(self.segments) * _SMALL_SEGMENT_BYTES
-        with place.small_reads() if has_small_tensors else nullcontext():
+        with context.small_reads() if has_small_tensors else nullcontext():
             done = self._fill(memory, earlier)
         if self.is_whole:
-            place.storage.write(self.file.path, memory)
+            context.storage.write(self.file.path, memory)
             done.files = {self.file.path: self.nbytes}
         else:
-            token = place.tokens[self.file.path]
-            done.receipt = place.storage.write_part(self.file.path, token, self.number, self.start, memory)
+            token = context.tokens[self.file.path]
+            done.receipt = context.storage.write_part(self.file.path, token, self.number, self.start, memory)
         return done
 
     def _fill(self, memory: memoryview, earlier: Sequence[Done]) -> Done:
@@ -116,26 +120,30 @@ class Part(Task):
 
 
 class _BandTask(Task):
+    """Reads one band of a tensor, and writes the chunk files that it encodes to."""
+
     def __init__(self, band: Band) -> None:
         self.band, self.nbytes = band, band.box.volume * band.tensor.itemsize
 
-    def run(self, place: Place, earlier: Sequence[Done]) -> Done:
+    def run(self, context: Place, earlier: Sequence[Done]) -> Done:
         _, tensor, box, encode = self.band
         elements = np.frombuffer(_buffer.of(self.nbytes), tensor.raw).reshape(box.shape)
         tensor.fill(box, elements)
         files, digest = encode(elements)
         for path, data in files:
-            place.storage.write(path, data)
+            context.storage.write(path, data)
         return Done({path: len(data) for path, data in files}, digest=digest)
 
 
-class _Audit(Task):
+class _VerifyTask(Task):
+    """Checks source tensors against their files' checksums, after all else is written."""
+
     nbytes = 0
 
     def __init__(self, sources: list[InFile], wave: int) -> None:
         self._sources, self.wave = sources, wave
 
-    def run(self, place: Place, earlier: Sequence[Done]) -> Done:
+    def run(self, context: Place, earlier: Sequence[Done]) -> Done:
         for source in self._sources:
             source.audit()
         return Done()
@@ -144,37 +152,38 @@ class _Audit(Task):
 def tasks_of(output: Output) -> list[Task]:
     tasks: list[Task] = []
     for file in output.files:
-        # On an object store, a file that is the whole target must not appear before the source has been audited.
-        _add_parts(tasks, file, held_back=output.single_file)
+        # A single-file target on an object store appears when its upload completes, so that waits for verification.
+        _add_parts(tasks, file, defer_completion=output.single_file)
     tasks += map(_BandTask, output.bands)
     tensors = [*(tensor for file in output.files for tensor in file.tensors), *(band.tensor for band in output.bands)]
     last_wave = 1 + max((task.wave for task in tasks), default=0)
-    return [*tasks, *(_Audit(batch, last_wave) for batch in _batches(tensors))]
+    return [*tasks, *(_VerifyTask(batch, last_wave) for batch in _batches(tensors))]
 
 
 def digests_of(tasks: Sequence[Task], done: Mapping[int, Done]) -> Digests:
     blocks: dict[str, list[bytes]] = {}
     bands: dict[str, list[str]] = {}
     for number, task in enumerate(tasks):
-        if isinstance(task, Part):
+        if isinstance(task, PartTask):
             blocks.setdefault(task.file.path, []).append(done[number].blocks)
         elif isinstance(task, _BandTask):
             bands.setdefault(task.band.key, []).append(done[number].digest)
     return Digests({path: b"".join(parts) for path, parts in blocks.items()}, bands)
 
 
-def _add_parts(tasks: list[Task], file: File, held_back: bool) -> None:
+def _add_parts(tasks: list[Task], file: File, defer_completion: bool) -> None:
     base, step = len(tasks), part_bytes(file.nbytes)
     for number in range(max(-(-file.nbytes // step), 1)):
-        part = Part(file, number, step, held_back)
+        part = PartTask(file, number, step, defer_completion)
         if (late := next((at for at in part.segments if isinstance(file.segments[at], Late)), None)) is not None:
             needed = _checksummed_before(file, late)
-            part.after = range(base + file.starts[needed[0]] // step, base + number) if needed else ()
-            part.wave = 1 + max((tasks[other].wave for other in part.after), default=-1)
+            part.depends_on = range(base + file.starts[needed[0]] // step, base + number) if needed else ()
+            part.wave = 1 + max((tasks[other].wave for other in part.depends_on), default=-1)
         tasks.append(part)
 
 
 def _checksummed_before(file: File, late: int) -> list[int]:
+    """The numbers of the segments whose CRCs the segment number `late` is made from."""
     found = []
     for at in range(late - 1, -1, -1):
         if isinstance(segment := file.segments[at], Late):
@@ -185,6 +194,7 @@ def _checksummed_before(file: File, late: int) -> list[int]:
 
 
 def _whole_crcs(file: File, late: int, parts: Sequence[Done]) -> list[int]:
+    """The CRCs that the segment number `late` needs, combined from those of the parts."""
     crcs = dict.fromkeys(_checksummed_before(file, late), 0)
     for at, crc, nbytes in (piece for done in parts for piece in done.crcs):
         if at in crcs:
@@ -219,7 +229,7 @@ def _batches(tensors: Sequence[Tensor]) -> Iterator[list[InFile]]:
     for leaf in leaves(tensors):
         if isinstance(leaf, InFile):
             batch.append(leaf)
-            if (nbytes := nbytes + leaf.nbytes) >= _AUDITED_BYTES:
+            if (nbytes := nbytes + leaf.nbytes) >= _VERIFY_BATCH_BYTES:
                 yield batch
                 batch, nbytes = [], 0
     if batch:

@@ -1,4 +1,4 @@
-"""Checking what the user passes, and reading the small files that it names."""
+"""Validating the user's options, and reading the small files that they name."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from waypost.universal_format.storage import Url
 
 MAX_SPEC_BYTES = 1 << 20
 MAX_RANKS = 1 << 16
-# Given in place of the names of an optimizer's parameters.
+# The value of `parameter_names` that says to match an optimizer's parameters by position.
 BY_POSITION = "position"
 _BUILT_IN = Path(__file__).parents[1] / "specs"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
@@ -90,13 +90,13 @@ def mesh_of(mesh: int | str | Sequence[int]) -> tuple[int, ...]:
 
 
 def check_ranks(what: str, degrees: Sequence[int]) -> None:
-    """Planning takes memory for each rank, so a slip of the finger must be refused before it begins."""
+    """Refuse a mistyped number of ranks before planning, which takes memory for each rank."""
     if prod(degrees) > MAX_RANKS:
         raise UsageError(f"{what} asks for {' x '.join(map(str, degrees))} ranks, and the most is {MAX_RANKS} in all")
 
 
 def _parameter_names(given: Any) -> ParameterNames:
-    """Lists of groups are joined, so that a dump of the optimizer's own groups serves."""
+    """Parse names given as a value or a JSON file. Groups are flattened, so a dump of `param_groups` will do."""
     where = "parameter_names"
     if isinstance(given, str | os.PathLike):
         where = os.fspath(given)

@@ -31,9 +31,9 @@ _CONFIG_KEYS = ("config", "model_args", "hparams", "hyper_parameters", "params",
 
 
 def find_config(contents: Contents, folder: Folder, reading: ReadOptions, *, beside: bool = True) -> None:
-    """Fill in the side files and the config. What the checkpoint says of itself comes before any file beside it.
+    """Fill in `side_files` and `config`. Settings saved in the checkpoint take precedence over any config file.
 
-    What lies `beside` a lone file may be another model's.
+    Pass `beside=False` for a single-file source, since the files next to it may belong to another model.
     """
     in_files: dict[str, Any] = {}
     given, given_files = _given_config(reading)
@@ -57,7 +57,7 @@ def is_side_file(name: str) -> bool:
 
 
 def quantisation_of(contents: Contents) -> str | None:
-    """The name of the method, if the weights are codes and scales."""
+    """The name of the quantisation method, or None if the weights are not quantised."""
     configs = [found for found in (contents.config, contents.config.get("text_config")) if isinstance(found, dict)]
     for found in (config.get("quantization_config") for config in configs):
         if found and isinstance(found, dict):
@@ -74,7 +74,7 @@ def refuse_quantised(contents: Contents, what: str) -> None:
 
 
 def _given_config(reading: ReadOptions) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """That of `--config`; and if it is one of transformers', the side files that it comes with."""
+    """The config that `--config` names and, if it is a transformers config, the side files that come with it."""
     if reading.config is None:
         return {}, {}
     folder, file = folder_or_file(reading.config, reading.storage_options)
@@ -113,7 +113,7 @@ def json_bytes(value: Mapping[str, Any]) -> bytes:
 
 
 def keep_made_config(contents: Contents) -> None:
-    """So that a later conversion to Hugging Face needs no spec."""
+    """Add the config that a spec generated to the side files, so that a later conversion to `hf` needs no spec."""
     if "model_type" in contents.made_config and contents.model and CONFIG_FILE not in contents.side_files:
         config = with_sizes(contents.made_config, contents.weights)
         contents.side_files = contents.side_files | {CONFIG_FILE: Constant(np.frombuffer(json_bytes(config), np.uint8))}

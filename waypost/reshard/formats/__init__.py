@@ -1,5 +1,6 @@
-"""One module or package for each format, imported only when it is needed.
+"""Reading and writing each checkpoint format, with one module or folder for each.
 
-`read(folder, reading)` gives lazy `Contents`; a format of one file also takes that file's name. `write(contents,
-writing)` gives an `Output`, and first takes out of the contents, with `leave`, whatever the format cannot hold.
+`registry` has the table of formats, `detect` finds which one a location holds, and `source` reads it with the user's
+options and spec. `native` reads waypost's own forms, which `sharded` and `zarr` write. `per_rank` is for layouts that a
+spec describes, and so is not in the table.
 """

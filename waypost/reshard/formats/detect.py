@@ -1,4 +1,4 @@
-"""Which format a location holds, from the names in it. A folder one level off is found or explained."""
+"""Detecting a location's format from the names in it. A path one level too high or too low is followed or explained."""
 
 import os
 import re
@@ -13,10 +13,10 @@ from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER, UNFINI
 from waypost.universal_format.run_log import read_run
 from waypost.universal_format.storage import Storage, Url, open_storage
 
-_MAX_LOOKED_INTO = 256
-_OUR_DATA = r"(data|own)-\d{5,}\.safetensors"
+_MAX_SCANNED = 256
+_NATIVE_DATA = r"(data|own)-\d{5,}\.safetensors"
 WEIGHTS = r".*\.(pt|pth|ckpt|bin|safetensors|pt\.tar|pth\.tar)"
-# Files that are a part wherever they have been copied to.
+# Files that are only a part of a checkpoint, wherever they have been copied to.
 _NEVER_WHOLE = (
     r".*-\d+-of-0*(?!1\.)[1-9]\d*\.(safetensors|bin)|layer_\d+(-model_\d+)?-model_states\.pt|model_optim_rng\.pt"
 )
@@ -26,10 +26,15 @@ _RANK = r"(?<![a-z])(rank|shard|stage|tp|pp|mp|consolidated)[._-]?\d+"
 
 
 class NothingFoundError(NotFoundError):
-    """No format is there, nor one level off."""
+    """Neither the location nor the level above or below it holds a checkpoint."""
 
 
 class Detected(NamedTuple):
+    """What a location holds. SHARDED stands for both of waypost's forms and TORCH for any single file.
+
+    Their readers tell the rest from the files' contents.
+    """
+
     format: Format
     location: Location
     # What to tell the user about how the checkpoint was found.
@@ -37,13 +42,14 @@ class Detected(NamedTuple):
 
 
 def is_native(storage: Storage) -> bool:
+    """Whether the folder is a waypost run or checkpoint."""
     if "://" not in storage.url and not os.path.isdir(storage.url):
         return False
     names = storage.list("")
     if MANIFEST_FILE in names:
-        # Other tools write manifests too; a damaged one of ours still has our other files beside it.
-        has_weights = any(re.fullmatch(WEIGHTS, name) and not re.fullmatch(_OUR_DATA, name) for name in names)
-        return has_our_files(names) or not (has_weights or format_in(Folder(storage)))
+        # Other tools write a manifest.json too. Even a damaged one of waypost's has waypost's other files beside it.
+        has_weights = any(re.fullmatch(WEIGHTS, name) and not re.fullmatch(_NATIVE_DATA, name) for name in names)
+        return has_native_files(names) or not (has_weights or format_in(Folder(storage)))
     if not any(name in names and Folder(storage, name).names() for name in ("log", "checkpoints")):
         return False
     if "://" not in storage.url and any(os.path.isfile(storage.describe(name)) for name in ("log", "checkpoints")):
@@ -55,7 +61,7 @@ def is_native(storage: Storage) -> bool:
 def detect(url: Url, options: Mapping[str, Any] | None, step: int | None = None, crc: bool = True) -> Detected:
     folder, file = folder_or_file(url, options, crc)
     if file is not None:
-        return _one_file(folder, file)
+        return _single_file(folder, file)
     refuse_unfinished(folder)
     if is_native(folder.storage):
         return Detected(SHARDED, Location(folder))
@@ -66,7 +72,7 @@ def detect(url: Url, options: Mapping[str, Any] | None, step: int | None = None,
     if found := format_in(folder):
         return Detected(found, Location(folder))
     if parent and above:
-        _explain_part(parent, above[1])
+        _refuse_part(parent, above[1])
     return _found_inside(os.fspath(url), folder, options, step)
 
 
@@ -75,38 +81,41 @@ def refuse_unfinished(folder: Folder) -> None:
         raise NotFoundError(f"{folder.url} is a conversion that has not finished; run the same `waypost convert` again")
 
 
-def has_our_files(names: Sequence[str]) -> bool:
+def has_native_files(names: Sequence[str]) -> bool:
     return any(re.fullmatch(r"tilings\.bin|zarr\.json|index-\d+\.json", name) for name in names)
 
 
-def _one_file(folder: Folder, name: str) -> Detected:
+def _single_file(folder: Folder, name: str) -> Detected:
     names = _names_if_allowed(folder)
     if UNFINISHED_FILE in names:
         refuse_unfinished(folder)
-    _explain_part(folder, name)
+    _refuse_part(folder, name)
     if re.fullmatch(_NEVER_WHOLE, name) or re.fullmatch(_UNIVERSAL_PART, folder.describe(name)):
         raise NotFoundError(f"{folder.describe(name)} is one part of a checkpoint; give the folder that has them all")
-    # Not refused: ranks often save the same, and looking into one is how a spec gets written.
+    # A file that is named like a rank's gets only a note: ranks often save the same state, and users look into one
+    # rank's file to write a spec.
     note = None
-    if re.search(_RANK, name) and (others := [o for o in names if o != name and _shape_of(o) == _shape_of(name)]):
+    if re.search(_RANK, name) and (
+        others := [o for o in names if o != name and _without_rank(o) == _without_rank(name)]
+    ):
         note = f"{name} may be one rank's part, as {some_of(others, 2)} is beside it; --spec joins ranks' files"
     return Detected(TORCH, Location(folder, name), note)
 
 
-def _shape_of(name: str) -> str:
+def _without_rank(name: str) -> str:
     return re.sub(_RANK, "#", name)
 
 
 def _names_if_allowed(folder: Folder) -> list[str]:
-    """A reader need not be allowed to look above what it was given."""
+    """The folder's names, or none if listing is refused. A user need not have access above the path they gave."""
     try:
         return folder.names()
     except StorageError:
         return []
 
 
-def _explain_part(parent: Folder, name: str) -> None:
-    """One rank's file is often a valid checkpoint of its own, which would load as a fraction of the model."""
+def _refuse_part(parent: Folder, name: str) -> None:
+    """Raise if `name` is a part of a checkpoint. One rank's file often loads by itself, as a fraction of the model."""
     for signs, _ in DETECTION_ORDER:
         if not re.fullmatch(signs.part, name):
             continue
@@ -120,24 +129,25 @@ def _explain_part(parent: Folder, name: str) -> None:
     names = _names_if_allowed(parent)
     is_ours = MANIFEST_FILE in names and {"tilings.bin", "zarr.json"} & {*names}
     is_in_run = name in ("log", SIDE_FOLDER) and {"log", "checkpoints"} <= {*names}
-    if is_ours or is_in_run or re.fullmatch(_OUR_DATA, name):
+    if is_ours or is_in_run or re.fullmatch(_NATIVE_DATA, name):
         raise NotFoundError(f"{parent.describe(name)} is one part of a waypost checkpoint; give {parent.url}")
 
 
 def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, step: int | None) -> Detected:
+    """The one checkpoint that lies directly inside the folder. Raises if there is none, or several."""
     names = [name for name in folder.names() if not name.startswith(".")]
-    if any(re.fullmatch(_OUR_DATA, name) for name in names):
+    if any(re.fullmatch(_NATIVE_DATA, name) for name in names):
         raise NothingFoundError(
             f"there is no checkpoint at {folder.url}: it has no manifest, so its save never finished"
         )
     if {*names} >= _UNIVERSAL_SLOTS:
         raise NotFoundError(f"{folder.url} is one part of a DeepSpeed checkpoint; give the folder that holds `zero`")
     files = [name for name in names if re.fullmatch(WEIGHTS, name) and not folder.sub(name).names()[1:]]
-    inner = [name for name in names[:_MAX_LOOKED_INTO] if name not in files and _holds_one(folder.sub(name))]
+    inner = [name for name in names[:_MAX_SCANNED] if name not in files and _may_hold_checkpoint(folder.sub(name))]
     candidates = files + inner
     if len(candidates) > 1 and step is not None:
         candidates = [name for name in candidates if re.search(rf"(?<!\d)0*{step}(?!\d)", name)] or candidates
-    if len(candidates) > 1 or (candidates and len(names) > _MAX_LOOKED_INTO):
+    if len(candidates) > 1 or (candidates and len(names) > _MAX_SCANNED):
         may_be_ranks = files[1:] or all(re.search(_RANK, name) for name in candidates)
         ranks = "; if they are the ranks of one checkpoint, describe them with --spec" if may_be_ranks else ""
         raise NotFoundError(f"{folder.url} holds several checkpoints ({some_of(candidates)}); give one of them{ranks}")
@@ -151,11 +161,11 @@ def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, s
         raise NothingFoundError(f"there is no checkpoint at {folder.url}{holds}")
     note = f"{folder.url} holds one checkpoint, {candidates[0]}, which is the one that was read"
     if candidates[0] in files:
-        return _one_file(folder, candidates[0])._replace(note=note)
+        return _single_file(folder, candidates[0])._replace(note=note)
     return detect(f"{url.rstrip('/')}/{candidates[0]}", options, step, folder.checks_crc)._replace(note=note)
 
 
-def _holds_one(folder: Folder) -> bool:
+def _may_hold_checkpoint(folder: Folder) -> bool:
     try:
         names = folder.names()
         is_ours = MANIFEST_FILE in names or UNFINISHED_FILE in names or {"log", "checkpoints"} <= {*names}

@@ -1,4 +1,4 @@
-"""waypost's own forms as a source."""
+"""Reading waypost's own forms, sharded and Zarr, as the source of a conversion."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,16 +27,18 @@ _PER_RANK = "kept per rank; only the sharded form with a mesh of {} keeps every 
 
 
 class RankState(NamedTuple):
-    """What stands in for the shared entries on one rank."""
+    """What one rank stores besides the shared entries."""
 
     own: Flat
     held: list[str]
     generators: dict[str, Any]
 
 
-class _Origin(NamedTuple):
+class _NativeSource(NamedTuple):
+    """What `read` remembers, so that `restore_per_rank_state` can undo its choice of rank 0's values."""
+
     reader: StoredReader
-    # Rank 0's, of which the contents were made.
+    # Rank 0's entries, from which the contents were made.
     taken: Flat
     # The names that differed between ranks, and the note that says so.
     portable: list[str]
@@ -45,16 +47,16 @@ class _Origin(NamedTuple):
 
 @dataclass
 class _NativeContents(Contents):
-    origin: _Origin | None = None
+    origin: _NativeSource | None = None
 
 
-def read(source: Location, reading: ReadOptions) -> Contents:
-    _, reader = locate(source.folder.storage, reading.step)
+def read(source: Location, options: ReadOptions) -> Contents:
+    _, reader = locate(source.folder.storage, options.step)
     manifest, view, first = reader.manifest, reader.view(0), reader.own_index(0)
     source.folder.size(reader.path(MANIFEST_FILE))
     form = f"sharded, {manifest.world_size} rank(s)" if isinstance(reader, ShardedReader) else "Zarr"
     contents = _NativeContents(f"waypost {form}", reader.url, step=manifest.step, metrics=dict(manifest.metrics))
-    # Without `start`, or a key that the conversion leaves out would pass for one that training deleted.
+    # Clear `start`, or a key that the conversion leaves out would look like one that training deleted.
     contents.lineage = replace(manifest.lineage, parent=manifest.identity, start=None)
     contents.notes += reader.notes
     if manifest.non_finite:
@@ -70,24 +72,29 @@ def read(source: Location, reading: ReadOptions) -> Contents:
         contents.generators = first.generators
         own = [view.entries[name] for name in manifest.per_rank if name in view.entries]
         paths = {entry.path for entry in own if not entry.portable}
-        contents.marked = [entry.path for entry in own if entry.path in paths and not _lies_under(entry.path, paths)]
+        contents.per_rank_paths = [
+            entry.path for entry in own if entry.path in paths and not _lies_under(entry.path, paths)
+        ]
     elif first.generators:
         contents.leave(_GENERATORS, _PER_RANK.format(manifest.world_size))
-    tensor_of = cache(partial(_Native, reader, view))
-    contents.origin = _Origin(reader, _flat_of(entries, view.values, tensor_of), portable, note)
-    fill_from_entries(contents, entries, view.values, tensor_of, reading.model or MODEL)
-    name_numbered(contents, reading)
+    tensor_of = cache(partial(_NativeTensor, reader, view))
+    contents.origin = _NativeSource(reader, _flat_of(entries, view.values, tensor_of), portable, note)
+    fill_from_entries(contents, entries, view.values, tensor_of, options.model or MODEL)
+    name_numbered(contents, options)
     return contents
 
 
 def stored_tensor(reader: StoredReader, view: RankView, name: str) -> Tensor:
-    return _Native(reader, view, name)
+    """A lazy tensor for one entry of an open waypost checkpoint."""
+    return _NativeTensor(reader, view, name)
 
 
-def carry_ranks(contents: Contents, flat: Flat, count: int, only: Sequence[str]) -> tuple[list[str], list[RankState]]:
-    """For a target of as many ranks as the source: put back what ranks differ in, under each key left unchanged.
+def restore_per_rank_state(
+    contents: Contents, flat: Flat, count: int, only: Sequence[str]
+) -> tuple[list[str], list[RankState]]:
+    """If the target has as many ranks as the source, put each rank's own state back under every unchanged key.
 
-    Returns the names that are per rank, and each rank's state; none if there is nothing to carry.
+    Returns the names that are per rank, and each rank's state. Both are empty if there is nothing to put back.
     """
     origin = contents.origin if isinstance(contents, _NativeContents) else None
     if origin is None or origin.reader.manifest.world_size != count:
@@ -95,7 +102,7 @@ def carry_ranks(contents: Contents, flat: Flat, count: int, only: Sequence[str])
     reader, manifest = origin.reader, origin.reader.manifest
     keys = _unchanged_keys(origin, flat, only)
     shared = [entry for entry in reader.entries.values() if entry.path[0] in keys]
-    tensor_of = cache(partial(_Native, reader, RankView(0, reader.entries, manifest.values)))
+    tensor_of = cache(partial(_NativeTensor, reader, RankView(0, reader.entries, manifest.values)))
     back = _flat_of(shared, manifest.values, tensor_of)
     for name in [name for name, entry in flat.entries.items() if entry.path[0] in keys]:
         del flat.entries[name]
@@ -108,11 +115,11 @@ def carry_ranks(contents: Contents, flat: Flat, count: int, only: Sequence[str])
     for rank in range(count):
         index, view = reader.own_index(rank), reader.view(rank)
         mine = [entry for entry in index.entries if entry.path[0] in keys]
-        own = _flat_of(mine, view.values, cache(partial(_Native, reader, view)))
+        own = _flat_of(mine, view.values, cache(partial(_NativeTensor, reader, view)))
         held = [name for name in index.held if name in back.entries]
         ranks.append(RankState(own, held + others, {} if only else index.generators))
     kept = {*back.entries, *(() if only else [_GENERATORS])}
-    contents.marked[:] = [path for path in contents.marked if path[0] not in keys]
+    contents.per_rank_paths[:] = [path for path in contents.per_rank_paths if path[0] not in keys]
     contents.left_behind[:] = [left for left in contents.left_behind if left.name not in kept]
     if origin.note in contents.notes and kept.issuperset(origin.portable):
         contents.notes.remove(origin.note)
@@ -122,23 +129,25 @@ def carry_ranks(contents: Contents, flat: Flat, count: int, only: Sequence[str])
 def _for_all_ranks(
     view: RankView, differing: list[Entry], held: Container[str], contents: Contents, ranks: int
 ) -> list[Entry]:
-    """What may stand for every rank. A value that is rank 0's has only the parts that rank 0 held."""
-    stranded = {entry.path for entry in differing if not entry.portable}
-    one_ranks = {entry.path for entry in (*differing, *(e for e in view.entries.values() if e.portable))}
-    dropped = stranded | {
+    """The entries that are valid for every rank. A container from rank 0 keeps only the items that rank 0 held."""
+    rank_bound = {entry.path for entry in differing if not entry.portable}
+    rank_zero_paths = {entry.path for entry in (*differing, *(e for e in view.entries.values() if e.portable))}
+    dropped = rank_bound | {
         entry.path
         for entry in view.entries.values()
-        if entry.partial and entry.path[:-1] in one_ranks and entry.name not in held
+        if entry.partial and entry.path[:-1] in rank_zero_paths and entry.name not in held
     }
     entries = []
     for entry in view.entries.values():
         owner = view.entries.get(entry.alias_of or "") if isinstance(entry, TensorEntry) else None
         if dropped and _lies_under(entry.path, dropped):
             continue
-        if entry.path in dropped or (owner and owner.path in stranded):
+        if entry.path in dropped or (owner and owner.path in rank_bound):
             contents.leave(entry.name, _PER_RANK.format(ranks))
         else:
-            entries.append(replace(entry, partial=False) if entry.partial and entry.path[:-1] in one_ranks else entry)
+            entries.append(
+                replace(entry, partial=False) if entry.partial and entry.path[:-1] in rank_zero_paths else entry
+            )
     return entries
 
 
@@ -157,7 +166,8 @@ def _flat_of(entries: Sequence[Entry], values: Mapping[str, Any], tensor_of: Cal
     return flat
 
 
-def _unchanged_keys(origin: _Origin, flat: Flat, only: Sequence[str]) -> set[Key]:
+def _unchanged_keys(origin: _NativeSource, flat: Flat, only: Sequence[str]) -> set[Key]:
+    """The top-level keys whose tensors and values the conversion has not changed."""
     taken, saved = origin.taken, origin.reader.entries
     keys = {entry.path[0] for entry in saved.values()}
     keys = {key for key in keys if not only or any(fnmatchcase(str(key), pattern) for pattern in only)}
@@ -177,7 +187,7 @@ def _unchanged_keys(origin: _Origin, flat: Flat, only: Sequence[str]) -> set[Key
     return keys
 
 
-class _Native(InFile):
+class _NativeTensor(InFile):
     def __init__(self, reader: StoredReader, view: RankView, name: str) -> None:
         entry = view.entries[name]
         assert isinstance(entry, TensorEntry)
@@ -192,4 +202,4 @@ class _Native(InFile):
         self._reader.prepare(self._view, [(self._name, Destination(box, memory or deliver))])(1)
 
     def audit(self, *, if_mostly_read: bool = False) -> None:
-        """Every block is verified as it is read."""
+        """Nothing is left to check, since every block is verified as it is read."""

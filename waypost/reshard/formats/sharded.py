@@ -1,4 +1,4 @@
-"""The sharded form as a target: a run's root with one checkpoint, from which a `Checkpointer` carries on."""
+"""Writing waypost's sharded form: a run's root with one checkpoint, from which a `Checkpointer` resumes."""
 
 import uuid
 from itertools import product
@@ -10,7 +10,7 @@ from waypost.errors import UsageError
 from waypost.reshard.files.inputs import BY_POSITION
 from waypost.reshard.files.layout import Data, File
 from waypost.reshard.files.output import Digests, Output
-from waypost.reshard.formats.native import RankState, carry_ranks
+from waypost.reshard.formats.native import RankState, restore_per_rank_state
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.entries import Flat, flatten
 from waypost.reshard.model.options import WriteOptions
@@ -27,10 +27,11 @@ from waypost.universal_format.writer import ManifestWriter, encode_index
 
 
 def producer(contents: Contents) -> dict[str, str]:
+    """The manifest's record of what wrote the checkpoint."""
     return {"waypost": __version__, "converted from": contents.format}
 
 
-def write(contents: Contents, writing: WriteOptions) -> Output:
+def write(contents: Contents, options: WriteOptions) -> Output:
     for key in (key for key, optimizer in contents.optimizers.items() if optimizer.is_ambiguous):
         raise UsageError(
             f"{key} in {contents.url} numbers its parameters, and their shapes do not tell them apart, so a run could "
@@ -38,19 +39,19 @@ def write(contents: Contents, writing: WriteOptions) -> Output:
             f"or --parameter-names {BY_POSITION} if the resuming optimizer lists them as the saved one did, or leave "
             f"it out with --only {MODEL}"
         )
-    flat, seats = flatten(contents), list(product(*map(range, writing.mesh)))
-    per_rank, ranks = carry_ranks(contents, flat, len(seats), writing.only)
+    flat, rank_coords = flatten(contents), list(product(*map(range, options.mesh)))
+    per_rank, ranks = restore_per_rank_state(contents, flat, len(rank_coords), options.only)
     if not ranks:
-        if len(seats) > 1 and contents.generators:
+        if len(rank_coords) > 1 and contents.generators:
             contents.generators = {}
             contents.leave("the random generators", "they are one rank's, and the mesh has more")
-        ranks = [RankState(Flat(), flat.held if len(seats) == 1 else [], contents.generators)] * len(seats)
-    shares: list[list[tuple[TensorEntry, Box]]] = [[] for _ in seats]
+        ranks = [RankState(Flat(), flat.held if len(rank_coords) == 1 else [], contents.generators)] * len(rank_coords)
+    shares: list[list[tuple[TensorEntry, Box]]] = [[] for _ in rank_coords]
     cuts: dict[Shape, tuple[int, list[tuple[int, Box]]]] = {}
     for entry in flat.tensor_entries:
         if entry.alias_of is None and entry.nbytes:
             if entry.shape not in cuts:
-                boxes = enumerate(box_at(entry.shape, tuple(writing.mesh), seat) for seat in seats)
+                boxes = enumerate(box_at(entry.shape, tuple(options.mesh), coords) for coords in rank_coords)
                 cuts[entry.shape] = len(cuts), [(rank, box) for rank, box in boxes if box]
             flat.entries[entry.name] = replace(entry, tiling=cuts[entry.shape][0])
             for rank, box in cuts[entry.shape][1]:
@@ -58,11 +59,12 @@ def write(contents: Contents, writing: WriteOptions) -> Output:
     tilings = [Tiling.of(held, len(shape)) for shape, (_, held) in cuts.items()]
     manifests = ManifestWriter(Layout(list(flat.entries.values()), tilings, per_rank, []), producer(contents))
 
-    # The folder's name holds the run's first digits and must be known to every worker. The rest keep runs apart.
+    # The folder's name includes the first digits of the run's id, and every worker must arrive at the same name. So
+    # those digits come from the source's URL, and only the rest of the id is random.
     digits = checksum_of(contents.url.encode(errors="surrogatepass"))[:8]
     name = attempt_folder(Identity(digits, 1, 1), contents.step)
     folder = attempt_path(name)
-    laid_out: list[list[DataFile]] = [[] for _ in seats]
+    laid_out: list[list[DataFile]] = [[] for _ in rank_coords]
     files = []
     for rank, (own, _, _) in enumerate(ranks):
         wholes = [(e, Box.whole(e.shape)) for e in own.tensor_entries if e.alias_of is None and e.nbytes]
@@ -80,7 +82,7 @@ def write(contents: Contents, writing: WriteOptions) -> Output:
         return RankIndex(rank=rank, files=stored, entries=entries, values=own.values, held=held, generators=generators)
 
     def closing(digests: Digests) -> list[tuple[str, bytes]]:
-        indexes = [encode_index(index_of(rank, digests)) for rank in range(len(seats))]
+        indexes = [encode_index(index_of(rank, digests)) for rank in range(len(rank_coords))]
         encoded = manifests.encode(
             identity=Identity(digits + uuid.uuid4().hex[8:], 1, 1),
             step=contents.step,
@@ -102,12 +104,12 @@ def write(contents: Contents, writing: WriteOptions) -> Output:
     return Output(files, closing, closing_paths=[f"{folder}/{MANIFEST_FILE}", log])
 
 
-def box_at(shape: Shape, mesh: Shape, seat: Shape) -> Box | None:
-    """Each axis of the mesh cuts the tensor's axis of the same number, as FSDP and tensor parallelism do."""
-    if any(seat[len(shape) :]):
+def box_at(shape: Shape, mesh: Shape, coords: Shape) -> Box | None:
+    """The box that the rank at `coords` holds, if any. Mesh axis i cuts tensor axis i, as in FSDP and TP."""
+    if any(coords[len(shape) :]):
         return None
     box = Box.whole(shape)
-    for axis, (size, ranks, position) in enumerate(zip(shape, mesh, seat, strict=False)):
+    for axis, (size, ranks, position) in enumerate(zip(shape, mesh, coords, strict=False)):
         share = -(-size // ranks)
         box = box.cut(axis, min(share * position, size), min(share * (position + 1), size))
     return box if box.volume else None

@@ -1,4 +1,7 @@
-"""Checkpoints that are one file: what `torch.save` writes, and safetensors."""
+"""Checkpoints that are one file: what `torch.save` writes, and safetensors.
+
+waypost describes ties, plain values and optimizer groups in the metadata of a safetensors file that it writes.
+"""
 
 import json
 import re
@@ -29,24 +32,24 @@ _KEY = "waypost"
 _VERSION = 1
 
 
-def read(source: Location, reading: ReadOptions) -> Contents:
+def read(source: Location, options: ReadOptions) -> Contents:
     """Read either kind of file, telling which it is from its first bytes."""
     folder, file = source
     assert file
     head = folder.read(file, 0, min(folder.size(file), 32))
     if is_safetensors(head) or (file.endswith(".safetensors") and not head.startswith(b"PK")):
-        return _read_safetensors(folder, file, reading)
+        return _read_safetensors(folder, file, options)
     saved = read_torch(folder, file)
     is_lightning = isinstance(saved, dict) and "pytorch-lightning_version" in saved
     fill_from_tree(
-        contents := Contents("Lightning" if is_lightning else "torch.save", folder.describe(file)), saved, reading
+        contents := Contents("Lightning" if is_lightning else "torch.save", folder.describe(file)), saved, options
     )
     return contents
 
 
-def write_torch(contents: Contents, writing: WriteOptions) -> Output:
+def write_torch(contents: Contents, options: WriteOptions) -> Output:
     tree = torch_tree(contents, by_name=False, weights_only=True)
-    is_bare = writing.only and not contents.optimizers and not contents.rest
+    is_bare = options.only and not contents.optimizers and not contents.rest
     return Output([File("", torch_segments(tree[MODEL] if is_bare else tree))], single_file=True)
 
 
@@ -55,6 +58,8 @@ class _Version(msgspec.Struct):
 
 
 class _Description(_Version):
+    """What waypost stores in a safetensors file's metadata."""
+
     step: Count | None
     entries: list[Entry]
     values: dict[str, Any]
@@ -62,7 +67,7 @@ class _Description(_Version):
     lineage: Lineage = Lineage()
 
 
-def write_safetensors(contents: Contents, writing: WriteOptions) -> Output:
+def write_safetensors(contents: Contents, options: WriteOptions) -> Output:
     flat = flatten(contents)
     entries = list(flat.entries.values())
     described = _Description(_VERSION, contents.step, entries, flat.values, contents.metrics, contents.lineage)
@@ -70,26 +75,26 @@ def write_safetensors(contents: Contents, writing: WriteOptions) -> Output:
     return Output([File("", segments)], single_file=True)
 
 
-def _read_safetensors(folder: Folder, file: str, reading: ReadOptions) -> Contents:
+def _read_safetensors(folder: Folder, file: str, options: ReadOptions) -> Contents:
     contents = Contents("safetensors", folder.describe(file), may_omit_tied_head=True)
     tensors, metadata = read_safetensors(folder, file)
     _refuse_shard(metadata, file, contents.url)
     if _KEY in metadata:
-        if _fill_as_described(contents, _described(metadata[_KEY], contents.url), tensors, reading):
-            name_numbered(contents, reading)
+        if _fill_as_described(contents, _described(metadata[_KEY], contents.url), tensors, options):
+            name_numbered(contents, options)
             return contents
         contents.note(
             "its tensors have changed since waypost wrote it, so the ties and values in its header are unused"
         )
     if any(name.startswith((f"{MODEL}/", f"{OPTIMIZER}/")) for name in tensors):
-        _fill_from_names(contents, tensors, reading)
+        _fill_from_names(contents, tensors, options)
     else:
-        fill_from_tree(contents, tensors, reading)
+        fill_from_tree(contents, tensors, options)
     return contents
 
 
 def _refuse_shard(metadata: dict[str, str], file: str, where: str) -> None:
-    """torch.distributed.checkpoint's HuggingFaceStorageWriter gives each rank's part the name of the whole."""
+    """Refuse one rank's file from DCP's HuggingFaceStorageWriter, whose shards have the names of whole tensors."""
     if "DCP_SHARDING_INFO" not in metadata:
         return
     try:
@@ -112,8 +117,9 @@ def _described(text: str, where: str) -> _Description:
 
 
 def _fill_as_described(
-    contents: Contents, described: _Description, tensors: dict[str, Tensor], reading: ReadOptions
+    contents: Contents, described: _Description, tensors: dict[str, Tensor], options: ReadOptions
 ) -> bool:
+    """Fill the contents from waypost's metadata. Returns False if the tensors no longer match it."""
     entries = checked_entries(described.entries, described.values, contents.url)
     listed = {name: entry for name, entry in entries.items() if isinstance(entry, TensorEntry)}
     if {n: (e.dtype, e.shape) for n, e in listed.items()} != {n: (t.dtype, t.shape) for n, t in tensors.items()}:
@@ -123,16 +129,17 @@ def _fill_as_described(
         copies.setdefault(entry.alias_of or name, []).append((name, tensors[name]))
     owned = {owner: same(tied, f"the tied tensor of {contents.url}") for owner, tied in copies.items()}
     contents.step, contents.metrics, contents.lineage = described.step, described.metrics, described.lineage
-    fill_from_entries(contents, entries.values(), described.values, owned.__getitem__, reading.model or MODEL)
+    fill_from_entries(contents, entries.values(), described.values, owned.__getitem__, options.model or MODEL)
     return True
 
 
-def _fill_from_names(contents: Contents, tensors: dict[str, Tensor], reading: ReadOptions) -> None:
+def _fill_from_names(contents: Contents, tensors: dict[str, Tensor], options: ReadOptions) -> None:
+    """Fill the contents from names such as `model/...` and `optimizer/...`, for a file with no usable metadata."""
     entries = []
     for name, tensor in tensors.items():
         path = tuple(name.split("/", 1 if name.startswith(f"{MODEL}/") else MAX_DEPTH // 2))
         entries.append(TensorEntry(path=path, dtype=tensor.dtype, shape=tensor.shape))
-    fill_from_entries(contents, entries, {}, tensors.__getitem__, reading.model or MODEL)
+    fill_from_entries(contents, entries, {}, tensors.__getitem__, options.model or MODEL)
     contents.originals, contents.step = {}, step_in(contents.rest)
     found = contents.rest.get(OPTIMIZER)
     if isinstance(found, dict) and all(name in contents.model and isinstance(s, dict) for name, s in found.items()):

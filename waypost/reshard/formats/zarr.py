@@ -1,4 +1,4 @@
-"""The consolidated form as a target."""
+"""Writing waypost's consolidated form, which is Zarr v3 with one array for each tensor."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ from waypost.universal_format.zarr_nodes import array_folder, encode_nodes, node
 from waypost.universal_format.zarr_writer import ZarrWriter, bands
 
 
-def write(contents: Contents, writing: WriteOptions) -> Output:
+def write(contents: Contents, options: WriteOptions) -> Output:
     flat = flatten(contents)
     writer = ZarrWriter(list(flat.entries.values()))
 

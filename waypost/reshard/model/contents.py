@@ -12,41 +12,45 @@ MODEL = "model"
 OPTIMIZER = "optimizer"
 MASTER = "master"
 STEP = "step"
-# Under this key goes state that is kept although no optimizer could take it as it is.
+# The key for state that is kept although it could not be mapped to parameters or ranks.
 UNMAPPED = "unmapped"
-# In the stored record of a group whose optimizer `is_ambiguous`.
+# The key that marks the stored groups of an optimizer that `is_ambiguous`.
 AMBIGUOUS = "ambiguous"
 
 
 class Level(dict[Key, Any]):
-    """A dict that exists only through its items, as a module's state does."""
+    """A dict that is stored only through its items, as a module's state dict is."""
 
-    # What stands for it in a manifest, if anything does.
+    # The value that represents the dict itself in a manifest, if any.
     shell: Any = None
 
 
-class Left(NamedTuple):
+class LeftBehind(NamedTuple):
+    """Something in the source that the target does not get, and the reason."""
+
     name: str
     why: str
 
 
 @dataclass
 class Group:
+    """One of an optimizer's `param_groups`."""
+
     index: int
     parameters: list[str]
     options: dict[str, Any]
-    # The class of torch.optim, where the checkpoint says.
+    # The name of the torch.optim class, if the checkpoint records it.
     kind: str | None = None
 
 
 @dataclass
 class Optimizer:
-    """Parameters go by their names in the model, or by `#<position>` where the files do not say which they are."""
+    """An optimizer's state, by parameter name, or by `#<position>` where the files do not name the parameters."""
 
     slots: dict[str, dict[Key, Any]] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
     extra: dict[Key, Any] = field(default_factory=dict)
-    # Its parameters are numbered, their shapes do not tell them apart, and the user has not vouched for their order.
+    # The parameters are numbered, their shapes do not tell them apart, and the user has not confirmed their order.
     is_ambiguous: bool = False
 
     @property
@@ -61,7 +65,9 @@ def is_numbered(parameter: str) -> bool:
 
 @dataclass
 class Contents:
-    # For people, such as "DeepSpeed ZeRO-2, DP 3".
+    """A checkpoint in the form that all readers produce, specs rearrange, and all writers take."""
+
+    # A description for people, such as "DeepSpeed ZeRO-2, DP 3". Code asks the typed fields below.
     format: str
     url: str
     # Tensors, and the occasional plain `_extra_state`.
@@ -70,25 +76,25 @@ class Contents:
     # Every other key of the state: plain containers and values, with tensors anywhere in them.
     rest: dict[Key, Any] = field(default_factory=dict)
     step: int | None = None
-    # What specs take their parameters from.
+    # The model's config, from which specs take their parameters.
     config: dict[str, Any] = field(default_factory=dict)
-    # The config that the last spec made for a target to write, or why it could not.
+    # The config that the last spec generated for the target, or why it could not generate one.
     made_config: dict[str, Any] = field(default_factory=dict)
     config_fault: str | None = None
-    # Those of every spec so far, by which a mistyped setting shows.
+    # The parameter names of every spec applied so far, to detect a mistyped setting.
     parameters: set[str] = field(default_factory=set)
     # Hugging Face's config and tokenizer files, as bytes.
     side_files: dict[str, Tensor] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    left_behind: list[Left] = field(default_factory=list)
+    left_behind: list[LeftBehind] = field(default_factory=list)
     # What only waypost's own forms record.
     originals: dict[Path, Entry] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     lineage: Lineage = field(default_factory=Lineage)
     generators: dict[str, Any] = field(default_factory=dict)
     non_finite: list[str] = field(default_factory=list)
-    # What a run of one rank marked as PerRank, until a target has carried the mark.
-    marked: list[Path] = field(default_factory=list)
+    # The paths that a run of one rank marked as PerRank. A writer that keeps the mark removes its path.
+    per_rank_paths: list[Path] = field(default_factory=list)
     # Built-in specs that the reader has applied already, so that naming one with `--spec` changes nothing.
     reader_specs: tuple[str, ...] = ()
     # The source is a Hugging Face folder.
@@ -105,13 +111,13 @@ class Contents:
         return [*([MODEL] if self.model else []), *self.optimizers, *self.rest]
 
     def ties(self) -> dict[str, str]:
-        """From each later name of a tied weight to its first."""
+        """The map from each later name of a tied weight to its first name."""
         first: dict[int, str] = {}
         owners = {name: first.setdefault(id(tensor), name) for name, tensor in self.weights.items()}
         return {name: owner for name, owner in owners.items() if name != owner}
 
     def check_names(self) -> None:
-        """Names also come from values, options and specs, where a lone surrogate is possible. No format holds one."""
+        """Refuse a name with a lone surrogate. Values, options and specs can produce one, and no format stores it."""
         names = list(self.model)
         for optimizer in self.optimizers.values():
             names += [*optimizer.slots, *(name for group in optimizer.groups for name in group.parameters)]
@@ -119,20 +125,22 @@ class Contents:
             if isinstance(name, str) and not name.isascii() and name.encode(errors="ignore").decode() != name:
                 raise UnsupportedError(f"{self.url} has the parameter {name[:100]!r}, which is no valid text")
 
-    def become(self, other: "Contents") -> None:
-        """For a target that rearranges what it was given, so that the account is of what it wrote."""
+    def replace_with(self, other: "Contents") -> None:
+        """Take all fields of `other`. A writer that rearranges the contents does so, to have its changes reported."""
         vars(self).update(vars(other))
 
     def note(self, text: str) -> None:
+        """Add a remark for the user, unless it is there already."""
         if text not in self.notes:
             self.notes.append(text)
 
     def leave(self, name: str, why: str) -> None:
-        if Left(name, why) not in self.left_behind[-64:]:  # each rank may say the same
-            self.left_behind.append(Left(name, why))
+        """Record that `name` does not reach the target. The caller removes it."""
+        if LeftBehind(name, why) not in self.left_behind[-64:]:  # each rank may say the same
+            self.left_behind.append(LeftBehind(name, why))
 
     def keep_only(self, wanted: Callable[[str], bool], why: str) -> None:
-        """Leave behind the keys of the state that are not wanted."""
+        """Remove the top-level keys that are not wanted, and record them as left behind."""
         if self.model and not wanted(MODEL):
             self.model = {}
             self.leave(MODEL, why)

@@ -10,15 +10,17 @@ ParameterNames = Sequence[str] | Mapping[str, Sequence[str]]
 
 @dataclass(frozen=True)
 class SpecText:
-    """A spec as it was read."""
+    """A spec's YAML text, not yet parsed."""
 
-    # Its file, or its name if it is built in.
+    # The spec's file, or its name if it is built in.
     where: str
     text: str
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """How to read a source. `waypost.convert` documents the options."""
+
     step: int | None = None
     spec: SpecText | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -31,7 +33,7 @@ class ReadOptions:
     master: bool = False
     crc: bool = True
     storage_options: Mapping[str, Any] | None = None
-    # The user vouches that the optimizer which loads numbered state lists its parameters as the one that saved it.
+    # The user confirms that the loading optimizer lists its parameters in the same order as the saved one.
     by_position: bool = False
 
     def names_for(self, key: str) -> Sequence[str] | None:
@@ -41,13 +43,15 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class WriteOptions:
+    """How to write a target. `waypost.convert` documents the options."""
+
     format: str
     spec: SpecText | None = None
-    # For the target's specs, with `tp` and `pp` among them.
+    # Parameters of the target's specs, including `tp` and `pp`.
     settings: Mapping[str, Any] = field(default_factory=dict)
     dtype: str | None = None
     only: Sequence[str] = ()
-    # How many ranks cut each axis of a tensor, in the sharded form.
+    # How many ranks cut each axis of a tensor, for the formats that take a mesh.
     mesh: Sequence[int] = (1,)
     shard_bytes: int = 5 * 10**9
     storage_options: Mapping[str, Any] | None = None

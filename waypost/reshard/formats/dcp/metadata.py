@@ -21,18 +21,20 @@ SUFFIX = ".distcp"
 _WINDOW_BYTES = 256 << 10
 
 
-class _Place(NamedTuple):
+class _ByteRange(NamedTuple):
+    """Where one `torch.save` archive lies in a `.distcp` file."""
+
     file: str
     start: int
     nbytes: int
 
 
-class _Item(NamedTuple):
-    # None if it is no tensor.
+class _SavedItem(NamedTuple):
+    # None for a plain value.
     dtype: str | None
     shape: Shape
     # The offset, shape and archive of each chunk that is not empty.
-    chunks: list[tuple[Shape, Shape, _Place]]
+    chunks: list[tuple[Shape, Shape, _ByteRange]]
 
 
 def read_items(folder: Folder) -> tuple[dict[str, Any], dict[str, Path] | None]:
@@ -42,14 +44,14 @@ def read_items(folder: Folder) -> tuple[dict[str, Any], dict[str, Path] | None]:
     metadata = read_pickle(folder, METADATA)
     try:
         fields = _fields(metadata)
-        places = _places(fields["storage_data"], where)
-        items = {key: _item(key, saved, places, where) for key, saved in fields["state_dict_metadata"].items()}
+        spans = _spans(fields["storage_data"], where)
+        items = {key: _item(key, saved, spans, where) for key, saved in fields["state_dict_metadata"].items()}
         paths = _paths(fields.get("planner_data"), items)
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         raise CorruptError(
             f"{where} is not what torch.distributed.checkpoint's file writer makes ({str(error)[:200]})"
         ) from None
-    _check_files(folder, list(places.values()))
+    _check_files(folder, list(spans.values()))
     values = _values(folder, {key: item.chunks[0][2] for key, item in items.items() if item.dtype is None})
     # Keys that share their chunks are tied, which only waypost's own writer shows.
     tensors: dict[object, Tensor] = {}
@@ -81,8 +83,8 @@ def _fields(record: Any) -> dict[Any, Any]:
     return record.state if type(record.state) is dict else record.fields
 
 
-def _places(saved: Any, where: str) -> dict[tuple[str, Shape | None], _Place]:
-    places = {}
+def _spans(saved: Any, where: str) -> dict[tuple[str, Shape | None], _ByteRange]:
+    spans = {}
     for index, info in saved.items():
         key, found = _fields(index), _fields(info)
         if transforms := found.get("transform_descriptors"):
@@ -90,18 +92,18 @@ def _places(saved: Any, where: str) -> dict[tuple[str, Shape | None], _Place]:
                 f"{where} says that its items went through {str(transforms[0])[:80]}; "
                 "load it with torch.distributed.checkpoint and save it with no extension"
             )
-        place = _Place(found["relative_path"], found["offset"], found["length"])
-        if tuple(map(type, place)) != (str, int, int) or place.start < 0 or place.nbytes < 0:
+        span = _ByteRange(found["relative_path"], found["offset"], found["length"])
+        if tuple(map(type, span)) != (str, int, int) or span.start < 0 or span.nbytes < 0:
             raise TypeError("an item has no file, offset or length")
-        places[key["fqn"], None if key.get("offset") is None else checked_shape(key["offset"], where)] = place
-    return places
+        spans[key["fqn"], None if key.get("offset") is None else checked_shape(key["offset"], where)] = span
+    return spans
 
 
-def _item(key: str, saved: Any, places: dict[tuple[str, Shape | None], _Place], where: str) -> _Item:
+def _item(key: str, saved: Any, spans: dict[tuple[str, Shape | None], _ByteRange], where: str) -> _SavedItem:
     if type(key) is not str:
         raise TypeError("a key is no string")
     if saved.kind.endswith(".BytesStorageMetadata"):
-        return _Item(None, (), [((), (), places[key, None])])
+        return _SavedItem(None, (), [((), (), spans[key, None])])
     fields = _fields(saved)
     properties = fields["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
@@ -113,17 +115,17 @@ def _item(key: str, saved: Any, places: dict[tuple[str, Shape | None], _Place], 
         if not len(offset) == len(sizes) == len(shape):
             raise TypeError(f"a chunk of {key} has other axes than the whole")
         if count := prod(sizes):
-            chunks.append((offset, sizes, place := places[key, offset]))
-            if place.nbytes == count * DTYPES[dtype].itemsize:  # an archive is larger than its elements
+            chunks.append((offset, sizes, span := spans[key, offset]))
+            if span.nbytes == count * DTYPES[dtype].itemsize:  # an archive is larger than its elements
                 raise UnsupportedError(
                     f"{where} is from a save with SerializationFormat.SAFETENSORS, which torch's FileSystemReader "
                     "cannot read either; save it with the default format"
                 )
-    return _Item(str(dtype), shape, chunks)
+    return _SavedItem(str(dtype), shape, chunks)
 
 
-def _paths(saved: Any, items: dict[str, _Item]) -> dict[str, Path] | None:
-    """Other planners keep other things in `planner_data`."""
+def _paths(saved: Any, items: dict[str, _SavedItem]) -> dict[str, Path] | None:
+    """Each key's nested path, if `planner_data` has them. Planners other than the default keep other things there."""
     if not isinstance(saved, dict):
         return None
     paths = {key: path for key, path in saved.items() if key in items and _is_path(path)}
@@ -134,9 +136,9 @@ def _is_path(path: Any) -> bool:
     return type(path) is tuple and 0 < len(path) <= MAX_DEPTH and all(type(key) in (str, int) for key in path)
 
 
-def _check_files(folder: Folder, places: list[_Place]) -> None:
+def _check_files(folder: Folder, spans: list[_ByteRange]) -> None:
     ends: dict[str, int] = {}
-    for file, start, nbytes in places:
+    for file, start, nbytes in spans:
         ends[file] = max(ends.get(file, 0), start + nbytes)
     present = set(folder.names())
     if missing := sorted(file for file in ends if "/" not in file and file not in present):
@@ -151,20 +153,20 @@ def _check_files(folder: Folder, places: list[_Place]) -> None:
             )
 
 
-def _values(folder: Folder, places: dict[str, _Place]) -> dict[str, Any]:
-    """They lie together, and a flattened optimizer repeats a few of them thousands of times."""
+def _values(folder: Folder, spans: dict[str, _ByteRange]) -> dict[str, Any]:
+    """Load the plain values, in windows as they lie together, and cached as a flattened optimizer repeats them."""
     values: dict[str, Any] = {}
     known: dict[bytes, Any] = {}
-    window, data = _Place("", 0, 0), b""
-    for key, place in sorted(places.items(), key=lambda item: item[1]):
-        if place.nbytes > _WINDOW_BYTES:
-            values[key] = _archive(folder, place)
+    window, data = _ByteRange("", 0, 0), b""
+    for key, span in sorted(spans.items(), key=lambda item: item[1]):
+        if span.nbytes > _WINDOW_BYTES:
+            values[key] = _archive(folder, span)
             continue
-        if place.file != window.file or place.start + place.nbytes > window.start + window.nbytes:
-            window = place._replace(nbytes=min(_WINDOW_BYTES, folder.size(place.file) - place.start))
+        if span.file != window.file or span.start + span.nbytes > window.start + window.nbytes:
+            window = span._replace(nbytes=min(_WINDOW_BYTES, folder.size(span.file) - span.start))
             data = folder.read(*window)
-        archive = data[place.start - window.start : place.start - window.start + place.nbytes]
-        values[key] = known[archive] if archive in known else _archive(folder, place)
+        archive = data[span.start - window.start : span.start - window.start + span.nbytes]
+        values[key] = known[archive] if archive in known else _archive(folder, span)
         if _is_immutable(values[key]):
             known[archive] = values[key]
     return values
@@ -175,20 +177,20 @@ def _is_immutable(value: Any) -> bool:
     return all(type(part) in (int, float, str, bool, type(None)) for part in parts)
 
 
-def _archive(folder: Folder, place: _Place) -> Any:
+def _archive(folder: Folder, span: _ByteRange) -> Any:
     try:
-        return read_torch(folder, *place)
+        return read_torch(folder, *span)
     except CorruptError as error:
         raise CorruptError(
-            f"{error} (the item at byte {place.start}; the file may be from another save than {METADATA})"
+            f"{error} (the item at byte {span.start}; the file may be from another save than {METADATA})"
         ) from None
 
 
-def _tensor(folder: Folder, key: str, item: _Item) -> Tensor:
+def _tensor(folder: Folder, key: str, item: _SavedItem) -> Tensor:
     assert item.dtype
     parts = [
-        (offset, Deferred(item.dtype, shape, folder.describe(place.file), partial(_archive, folder, place)))
-        for offset, shape, place in item.chunks
+        (offset, Deferred(item.dtype, shape, folder.describe(span.file), partial(_archive, folder, span)))
+        for offset, shape, span in item.chunks
     ]
     if len(parts) == 1 and parts[0][1].shape == item.shape and not any(parts[0][0]):
         return parts[0][1]

@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint: `dcp_items` reads its flat items, this nests them again, and `dcp_writer` writes."""
+"""Reading a torch.distributed.checkpoint folder: rebuilding the nested state dict from its flat items."""
 
 import re
 from collections import Counter
@@ -30,10 +30,10 @@ class _Branch(dict[Key, Any]):
     """A container that was saved item by item."""
 
 
-def read(source: Location, reading: ReadOptions) -> Contents:
+def read(source: Location, options: ReadOptions) -> Contents:
     items, paths = read_items(folder := source.folder)
     if not paths and ("common.pt" in folder.names() or any(re.search(_MEGATRON_OBJECT, key) for key in items)):
-        # Read as it is, its layers would stay stacked and its moments would pass for weights.
+        # Read as plain DCP, a Megatron checkpoint's layers would stay stacked and its moments would pass for weights.
         raise CorruptError(
             f"{folder.describe('metadata.json')} is missing from this Megatron checkpoint: its save never finished, "
             "or a copy left the file out"
@@ -43,8 +43,8 @@ def read(source: Location, reading: ReadOptions) -> Contents:
     if unused := sorted({name for name in folder.names() if name.endswith(SUFFIX)} - {*used}):
         contents.note(f"{some_of(unused)}: not listed in {METADATA}, so from another save, and unused")
     root = _nested(items, paths or _paths_of(items), folder.describe(METADATA))
-    fill_from_tree(contents, {key: _restored(value, contents) for key, value in root.items()}, reading)
-    if reading.crc:
+    fill_from_tree(contents, {key: _restored(value, contents) for key, value in root.items()}, options)
+    if options.crc:
         for key, optimizer in contents.optimizers.items():
             _check_one_step(optimizer, key)
     return contents
@@ -64,7 +64,7 @@ def _nested(items: Mapping[str, Any], paths: Mapping[str, Path], where: str) -> 
 
 
 def _paths_of(items: Mapping[str, Any]) -> dict[str, Path]:
-    """Where none were recorded, keys are cut only at the dots that an optimizer's list of its parameters settles."""
+    """Infer paths for a checkpoint that recorded none. Only dots that an optimizer's parameter list explains split."""
     paths: dict[str, Path] = {key: (key,) for key in items}
     members: dict[str, list[Any]] = {}
     for key, value in items.items():
@@ -73,10 +73,10 @@ def _paths_of(items: Mapping[str, Any]) -> dict[str, Path]:
             if found[3] == "params" and type(value) is list:
                 members.setdefault(found[1], []).extend(one for one in value if type(one) in (int, str))
     for stem, ids in members.items():
-        names = set(map(str, ids))
+        names, prefix = set(map(str, ids)), f"{stem}.state."
         for key in items:
-            if key.startswith(f"{stem}.state.") and (cut := _cut(key.removeprefix(f"{stem}.state."), names)):
-                paths[key] = (*stem.split(".", 4), "state", *cut)
+            if key.startswith(prefix) and (slot_path := _split_slot_key(key.removeprefix(prefix), names)):
+                paths[key] = (*stem.split(".", 4), "state", *slot_path)
     loose = [key for key, path in paths.items() if len(path) == 1]
     trained = [one for ids in members.values() for one in ids if type(one) is str]
     stems = [key.removesuffix(f".{trained[0]}") for key in loose if trained and key.endswith(f".{trained[0]}")]
@@ -88,8 +88,8 @@ def _paths_of(items: Mapping[str, Any]) -> dict[str, Path]:
     return paths
 
 
-def _cut(key: str, names: set[str]) -> tuple[str, ...] | None:
-    """A parameter's name, and the path of a slot of it."""
+def _split_slot_key(key: str, names: set[str]) -> tuple[str, ...] | None:
+    """Split `key` into one of the parameter `names` and the path of a slot under it."""
     name = key
     while name := name.rpartition(".")[0]:
         if name in names:
@@ -98,7 +98,7 @@ def _cut(key: str, names: set[str]) -> tuple[str, ...] | None:
 
 
 def _restored(value: Any, contents: Contents) -> Any:
-    """With the lists, and the integer keys of torch's own classes, that flattening loses."""
+    """Rebuild what flattening loses: lists, and the integer keys of torch's optimizers and schedulers."""
     if type(value) is not _Branch:
         return value
     items: dict[Any, Any] = {key: _restored(item, contents) for key, item in value.items()}
@@ -126,14 +126,14 @@ def _members(groups: list[Any]) -> Iterator[Any]:
 
 
 def _unflattened(items: dict[str, Any], contents: Contents) -> dict[str, Any] | None:
-    """From `flatten_optimizer_state_dict`, which repeats a group's options for each of its parameters."""
+    """Undo `flatten_optimizer_state_dict`, which repeats a group's options for each of its parameters."""
     options: dict[str, dict[str, Any]] = {}
     for key, value in items.items():
         if key.startswith(f"{GROUPS_KEY}."):
             name, _, option = key.removeprefix(f"{GROUPS_KEY}.").rpartition(".")
             options.setdefault(name, {})[option] = value
     names = set(options)
-    paths = {key: _cut(key.removeprefix("state."), names) for key in items if key.startswith("state.")}
+    paths = {key: _split_slot_key(key.removeprefix("state."), names) for key in items if key.startswith("state.")}
     if not options or not all(paths.values()):
         return None
     state = _nested({key: items[key] for key in paths}, {key: path or () for key, path in paths.items()}, contents.url)
@@ -149,12 +149,12 @@ def _unflattened(items: dict[str, Any], contents: Contents) -> dict[str, Any] | 
 
 
 def _check_one_step(optimizer: Optimizer, key: str) -> None:
-    """Saves of one run have files of the same sizes, but the step counters are dealt out among the ranks' files."""
+    """Detect files of different saves. Their sizes are equal, but the step counters spread over them differ."""
     counters: dict[str, dict[str, InFile]] = {}
     for name, slots in optimizer.slots.items():
         if isinstance(counter := slots.get(STEP), InFile) and counter.numel == 1:
             counters.setdefault(counter.where, {})[name] = counter
-    # One counter alone may be that of a parameter which is seldom used.
+    # Ignore a file with only one counter, which may belong to a parameter that is seldom used.
     counters = {file: held for file, held in counters.items() if len(held) > 1}
     if len({file.rpartition("_")[0] for file in counters}) < 2:
         return

@@ -1,7 +1,7 @@
-"""What `torch.distributed.checkpoint.load` reads, under the keys that `get_state_dict` gives.
+"""Writing a folder that `torch.distributed.checkpoint.load` reads, under the keys that `get_state_dict` gives.
 
-Each chunk is an archive that ends in a checksum of its bytes, so a file of many parts would have to be written in
-order. Files are therefore kept to one part each.
+Each chunk is an archive that ends in a checksum of its bytes, so a file of many upload parts would have to be written
+in order. Files are therefore kept to one part each.
 """
 
 from collections.abc import Iterator, Mapping
@@ -26,9 +26,9 @@ from waypost.universal_format.storage.s3_upload import part_bytes
 from waypost.universal_format.values import DTypeName, Size
 
 _PACKAGE = "torch.distributed.checkpoint"
-# More than an archive adds to the elements of one chunk.
+# An upper bound on the bytes that an archive adds to the elements of one chunk.
 _ARCHIVE_BYTES = 4096
-# A load needs every key of the live optimizer. These are the ones that Adam's own load_state_dict would fill in.
+# DCP's load needs every key of the live optimizer. Adam's own load_state_dict would fill in these defaults.
 _ADAM_OPTIONS = {
     "amsgrad": False,
     "maximize": False,
@@ -40,7 +40,7 @@ _ADAM_OPTIONS = {
 }
 
 
-def write(contents: Contents, writing: WriteOptions) -> Output:
+def write(contents: Contents, options: WriteOptions) -> Output:
     tree = torch_tree(contents, by_name=True, weights_only=False)
     for state in filter(is_optimizer, tree.values()):
         if all(slots.keys() >= {"exp_avg", "exp_avg_sq"} for slots in state["state"].values() if type(slots) is dict):
@@ -48,9 +48,9 @@ def write(contents: Contents, writing: WriteOptions) -> Output:
     for key in (key for key, optimizer in contents.optimizers.items() if not optimizer.is_named):
         contents.note(f"{key} goes by number, so it loads into optimizer.state_dict() and not get_state_dict()'s")
     contents.parameters.update(f"{key}_key" for key in (MODEL, OPTIMIZER) if key in tree)
-    packer, paths = _Packer(tuple(writing.mesh)), {}
+    packer, paths = _Packer(tuple(options.mesh)), {}
     for top, value in tree.items():
-        for path, item in _flattened(value, _place_of(top, writing.settings)):
+        for path, item in _flattened(value, _path_for(top, options.settings)):
             if (key := ".".join(map(str, path))) in paths:
                 raise UnsupportedError(f"two things in {contents.url} would both have the key {key[:200]!r}")
             paths[key] = path
@@ -60,8 +60,8 @@ def write(contents: Contents, writing: WriteOptions) -> Output:
     return Output.closed_by([File(name, segments) for name, segments in packer.files.items()], [(METADATA, metadata)])
 
 
-def _place_of(key: Key, settings: Mapping[str, Any]) -> Path:
-    """Scripts choose their own keys, such as `app.model`; TorchTitan's model has none."""
+def _path_for(key: Key, settings: Mapping[str, Any]) -> Path:
+    """Where a top-level key goes. Scripts choose their own, such as `app.model`, and TorchTitan's model has none."""
     place = settings.get(f"{key}_key", key) if key in (MODEL, OPTIMIZER) else key
     if place == key:
         return (str(key),)
@@ -71,19 +71,19 @@ def _place_of(key: Key, settings: Mapping[str, Any]) -> Path:
 
 
 def _flattened(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    """As the loader flattens the state that it fills."""
+    """Flatten `value` in the way that DCP's loader flattens the state that it fills."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _flattened(item, (*path, str(key)))
-    elif type(value) is list and _is_opened(value):
+    elif type(value) is list and _is_flattened(value):
         for at, item in enumerate(value):
             yield from _flattened(item, (*path, at))
     else:
         yield path, value
 
 
-def _is_opened(items: list[Any]) -> bool:
-    return any(isinstance(item, dict | Tensor) or (type(item) is list and _is_opened(item)) for item in items)
+def _is_flattened(items: list[Any]) -> bool:
+    return any(isinstance(item, dict | Tensor) or (type(item) is list and _is_flattened(item)) for item in items)
 
 
 def _instance(name: str, state: Any) -> Instance:
@@ -91,14 +91,16 @@ def _instance(name: str, state: Any) -> Instance:
 
 
 class _Packer:
+    """Packs items into `.distcp` files, and builds the metadata that points to them."""
+
     def __init__(self, mesh: tuple[int, ...]) -> None:
-        self._mesh, self._seats = mesh, list(product(*map(range, mesh)))
+        self._mesh, self._rank_coords = mesh, list(product(*map(range, mesh)))
         self.files: dict[str, list[Segment]] = {}
         self.items: dict[str, Instance] = {}
         self.places: dict[Instance, Instance] = {}
         # By rank: the number of its last file, and that file's size.
         self._last: dict[int, tuple[int, int]] = {}
-        # By the id of a tensor. The names of a tie share its chunks.
+        # The chunks of each tensor, by its id, so that tied names share them.
         self._chunks: dict[int, list[tuple[Box, Instance]]] = {}
 
     def add(self, key: str, value: Any) -> None:
@@ -107,7 +109,9 @@ class _Packer:
             self.places[_instance("MetadataIndex", {"fqn": key, "index": None})] = self._store(value, 0)
             return
         if id(value) not in self._chunks:
-            self._chunks[id(value)] = [(box, self._store(value.part(box), rank)) for rank, box in self._cut(value)]
+            self._chunks[id(value)] = [
+                (box, self._store(value.part(box), rank)) for rank, box in self._chunk_boxes(value)
+            ]
         chunks = []
         for index, (box, place) in enumerate(self._chunks[id(value)]):
             chunks.append(_instance("ChunkStorageMetadata", {"offsets": Size(box.offset), "sizes": Size(box.shape)}))
@@ -118,11 +122,11 @@ class _Packer:
         fields = {"properties": properties, "size": Size(value.shape), "chunks": chunks}
         self.items[key] = _instance("TensorStorageMetadata", fields)
 
-    def _cut(self, tensor: Tensor) -> Iterator[tuple[int, Box]]:
+    def _chunk_boxes(self, tensor: Tensor) -> Iterator[tuple[int, Box]]:
         if not tensor.numel:
             yield 0, tensor.whole
-        for rank, seat in enumerate(self._seats):
-            if share := box_at(tensor.shape, self._mesh, seat):
+        for rank, coords in enumerate(self._rank_coords):
+            if share := box_at(tensor.shape, self._mesh, coords):
                 yield from ((rank, box) for box in slabs(share, tensor.itemsize, part_bytes(0) - _ARCHIVE_BYTES))
 
     def _store(self, value: Any, rank: int) -> Instance:

@@ -12,7 +12,7 @@ from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 # Keys of `Contents.rest`.
 SCHEDULER, STEPS, ENGINE = "scheduler", "global_steps", "deepspeed"
 LOSS_SCALER = "loss_scaler"
-# Keys of a model file. The first are kept under `ENGINE`; the others describe the files.
+# Keys of a model file. `ENGINE_KEYS` are kept under `ENGINE`, and `LAYOUT_KEYS` only describe the files.
 ENGINE_KEYS = ("global_samples", "skipped_steps", "data_sampler", "random_ltd", "ds_config")
 LAYOUT_KEYS = (
     *("module", OPTIMIZER, "lr_scheduler", STEPS, "dp_world_size", "mp_world_size", "ds_version", "buffer_names"),
@@ -26,7 +26,7 @@ def client_state(file: RankFile) -> dict[Any, Any]:
 
 
 def fill_rest(contents: Contents, file: RankFile, optimizer: Mapping[Any, Any]) -> None:
-    """`optimizer` is the state of DeepSpeed's wrapper around the optimizer."""
+    """Fill `contents.rest` and the step. `optimizer` is the state of DeepSpeed's wrapper around the optimizer."""
     saved = file.saved
     engine = {key: saved[key] for key in ENGINE_KEYS if saved.get(key) is not None}
     if optimizer.get("dynamic_loss_scale") is True and isinstance(scaler := optimizer.get(LOSS_SCALER), Record):

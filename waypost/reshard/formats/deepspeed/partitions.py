@@ -24,14 +24,14 @@ _SAMPLED_PARAMETERS = 5
 
 
 @dataclass
-class State:
-    """An optimizer's, for one model-parallel rank or for all."""
+class ZeroState:
+    """Optimizer state by parameter name, for one model-parallel rank or for the whole model."""
 
     slots: dict[str, dict[Key, Any]] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
 
 
-class Partition:
+class ZeroPartition:
     """What one data-parallel rank saved of the optimizer."""
 
     def __init__(self, file: RankFile) -> None:
@@ -58,6 +58,7 @@ class Partition:
         return number_in(self.states[flat].get(STEP, group.get(STEP) if self.states[flat] else None))
 
     def facts(self) -> dict[str, Any]:
+        """Values that must be equal in all data-parallel ranks' files."""
         facts = {f"optimizer step (flat buffer {flat})": step for flat, step in enumerate(self.steps)}
         for index, group in enumerate(self.groups):
             facts |= {f"{key} (group {index})": group.get(key) for key in ("lr", "weight_decay", "eps")}
@@ -89,8 +90,8 @@ def groups_of(
     return list(groups.values())
 
 
-def state_of(ranks: Sequence[Partition], model: RankFile, contents: Contents) -> State:
-    """Moments that cannot be cut by parameter are left behind, and the master weights are kept."""
+def state_of(ranks: Sequence[ZeroPartition], model: RankFile, contents: Contents) -> ZeroState:
+    """Join the data-parallel ranks' partitions. If the moments cannot be split by parameter, only masters are kept."""
     first, shapes = ranks[0], model.shapes() or ranks[0].file.shapes()
     check_agree([(rank.where, rank.facts()) for rank in ranks])
     if not shapes or (not model.shapes() and len(shapes) != len(first.masters)):
@@ -99,12 +100,12 @@ def state_of(ranks: Sequence[Partition], model: RankFile, contents: Contents) ->
     check_agree([(where, {"flat buffer count": count}) for where, count in counts])
     if first.is_zero3:  # the other stages record where each rank's part lies
         refuse_copies({rank.where: rank.masters for rank in ranks})
-    state = State(groups=groups_of(first.groups, first.owners, shapes, contents))
-    cutters = [_cutter(ranks, flat, members, model) for flat, members in enumerate(shapes)]
-    for flat, cut in enumerate(cutters):
+    state = ZeroState(groups=groups_of(first.groups, first.owners, shapes, contents))
+    splitters = [_splitter(ranks, flat, members, model) for flat, members in enumerate(shapes)]
+    for flat, cut in enumerate(splitters):
         state.slots |= {name: {MASTER: master} for name, master in cut([rank.masters[flat] for rank in ranks]).items()}
     try:
-        moments = [_moments(ranks, flat, shapes[flat], cut) for flat, cut in enumerate(cutters)]
+        moments = [_moments(ranks, flat, shapes[flat], cut) for flat, cut in enumerate(splitters)]
     except UnsupportedError as error:
         contents.leave("the optimizer's state, but for its master weights", str(error))
         return state
@@ -118,10 +119,10 @@ def state_of(ranks: Sequence[Partition], model: RankFile, contents: Contents) ->
     return state
 
 
-_Cut = Callable[[Sequence[Tensor]], dict[str, Tensor]]
+_Splitter = Callable[[Sequence[Tensor]], dict[str, Tensor]]
 
 
-def _moments(ranks: Sequence[Partition], flat: int, shapes: Mapping[str, Shape], cut: _Cut) -> dict[str, Any]:
+def _moments(ranks: Sequence[ZeroPartition], flat: int, shapes: Mapping[str, Shape], cut: _Splitter) -> dict[str, Any]:
     first, size = ranks[0], max(rank.masters[flat].numel for rank in ranks)
     step = first.steps[flat]
     slots: dict[str, dict[Key, Any]] = {name: {} if step is None else {STEP: step_tensor(step)} for name in shapes}
@@ -145,7 +146,9 @@ def _moments(ranks: Sequence[Partition], flat: int, shapes: Mapping[str, Shape],
     return slots
 
 
-def _cutter(ranks: Sequence[Partition], flat: int, shapes: Mapping[str, Shape], model: RankFile) -> _Cut:
+def _splitter(ranks: Sequence[ZeroPartition], flat: int, shapes: Mapping[str, Shape], model: RankFile) -> _Splitter:
+    """A function that splits the ranks' parts of flat buffer number `flat` into one tensor for each parameter."""
+
     def check_sizes(parts: Sequence[Tensor], sizes: Sequence[Sequence[int]]) -> None:
         for rank, part, allowed in zip(ranks, parts, sizes, strict=True):
             if part.numel not in allowed or part.dtype != parts[0].dtype:
@@ -177,7 +180,7 @@ def _cutter(ranks: Sequence[Partition], flat: int, shapes: Mapping[str, Shape], 
     return cut_group
 
 
-def _spans(rank: Partition, flat: int, shapes: Mapping[str, Shape]) -> tuple[dict[str, tuple[int, int]], int]:
+def _spans(rank: ZeroPartition, flat: int, shapes: Mapping[str, Shape]) -> tuple[dict[str, tuple[int, int]], int]:
     """Under ZeRO-1 and 2, where each parameter lies in its group, and where the last gap ends."""
     spans, at = {}, 0
     with well_formed(rank.where):
@@ -190,16 +193,17 @@ def _spans(rank: Partition, flat: int, shapes: Mapping[str, Shape]) -> tuple[dic
     return spans, at
 
 
-def _partition_size(ranks: Sequence[Partition], flat: int, end: int) -> int:
-    """The first rank's, if the group's size allows it. Otherwise the usual one, which that rank then fails."""
+def _partition_size(ranks: Sequence[ZeroPartition], flat: int, end: int) -> int:
+    """Each rank's partition size: the first rank's if plausible, or else the usual one, so that its check fails."""
     least, size = -(-end // len(ranks)), ranks[0].masters[flat].numel
     # A rank that holds the whole group also holds its padding, which is cut from the masters.
     return size if least <= size < min(least + _ALIGNMENT, end) else least + least % 2
 
 
 def _check_mappings(
-    ranks: Sequence[Partition], flat: int, spans: Mapping[str, tuple[int, int]], size: int, model: RankFile
+    ranks: Sequence[ZeroPartition], flat: int, spans: Mapping[str, tuple[int, int]], size: int, model: RankFile
 ) -> None:
+    """Raise if a rank's `param_slice_mappings` put a parameter elsewhere than the model file's shapes do."""
     # With round-robin gradients, many releases record the places that the parameters had before being reordered.
     if model.setting("zero_optimization", "round_robin_gradients"):
         return
@@ -216,12 +220,12 @@ def _check_mappings(
                     )
 
 
-def check_masters(ranks: Sequence[Partition], model: RankFile, weights: Mapping[str, Any], lenient: bool) -> None:
-    """ZeRO-1 and 2 save the weights twice, so a few samples show a file of another run even at the same step.
+def check_masters(ranks: Sequence[ZeroPartition], model: RankFile, weights: Mapping[str, Any], lenient: bool) -> None:
+    """Compare samples of the weights with their masters under ZeRO-1 and 2, to find a file of another run.
 
     `lenient` accepts weights that differ from the masters of all ranks alike.
     """
-    held: list[list[_Pair]] = [[] for _ in ranks]
+    held: list[list[_WeightAndMaster]] = [[] for _ in ranks]
     for at, pair in _pairs(ranks, model.shapes() or ranks[0].file.shapes(), weights):
         held[at].append(pair)
     sampled = {
@@ -233,28 +237,29 @@ def check_masters(ranks: Sequence[Partition], model: RankFile, weights: Mapping[
     def failing(test: Callable[[Tensor, Tensor], bool]) -> list[str]:
         return [where for where, pairs in sampled.items() if 2 * sum(test(*pair) for pair in pairs) < len(pairs)]
 
-    if (odd := failing(is_rounded)) and len(odd) == len(sampled):
-        odd = failing(is_near)
-    if odd and len(odd) < len(sampled):
+    if (stale := failing(is_rounded)) and len(stale) == len(sampled):
+        stale = failing(is_near)
+    if stale and len(stale) < len(sampled):
         raise MismatchError(
-            f"the master weights in {odd[0]} are not those of the model in {model.where}: they are from different "
+            f"the master weights in {stale[0]} are not those of the model in {model.where}: they are from different "
             "steps or runs; copy all files of one checkpoint again"
         )
-    if odd and not lenient:
+    if stale and not lenient:
         raise MismatchError(
             f"the model in {model.where} is not that of the optimizer's master weights: it is from another step or "
             "run, or was changed after the last step; copy it again, or take the master weights with --master"
         )
 
 
-class _Pair(NamedTuple):
+class _WeightAndMaster(NamedTuple):
     weight: Tensor
     master: Tensor
 
 
 def _pairs(
-    ranks: Sequence[Partition], shapes: Sequence[Mapping[str, Shape]], weights: Mapping[str, Any]
-) -> Iterator[tuple[int, _Pair]]:
+    ranks: Sequence[ZeroPartition], shapes: Sequence[Mapping[str, Shape]], weights: Mapping[str, Any]
+) -> Iterator[tuple[int, _WeightAndMaster]]:
+    """Each rank's number with a slice of a weight and the slice of the master that this rank holds."""
     for flat, members in enumerate(shapes):
         spans, end = _spans(ranks[0], flat, members)
         size = _partition_size(ranks, flat, end)
@@ -265,7 +270,7 @@ def _pairs(
             for at in range(start // size, (stop - 1) // size + 1):
                 first, last = max(start, at * size), min(stop, (at + 1) * size)
                 master = ranks[at].masters[flat].narrow(0, first - at * size, last - at * size)
-                yield at, _Pair(weight.flatten().narrow(0, first - start, last - start), master)
+                yield at, _WeightAndMaster(weight.flatten().narrow(0, first - start, last - start), master)
 
 
 def gathered(flats: tuple[Tensor, ...], start: int, shape: Shape) -> Tensor:
@@ -274,7 +279,7 @@ def gathered(flats: tuple[Tensor, ...], start: int, shape: Shape) -> Tensor:
 
 
 class _Gathered(Tensor):
-    """A `concat` would make an object for every parameter, slot and rank, which is millions for a large run."""
+    """A lazy ZeRO-3 parameter. `concat` would make an object for each parameter, slot and rank: millions in all."""
 
     def __init__(self, flats: tuple[Tensor, ...], start: int, numel: int) -> None:
         super().__init__(flats[0].dtype, (numel,), flats)

@@ -1,4 +1,4 @@
-"""The files of single ranks, and the checks that they belong together."""
+"""Opening single ranks' files, and checking that they belong together."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ class RankFile(NamedTuple):
     saved: dict[Any, Any]
 
     def setting(self, *keys: str) -> Any:
-        """From the DeepSpeed config of the run."""
+        """The value at this path in the run's DeepSpeed config, or None."""
         found = self.saved.get("ds_config")
         for key in keys:
             found = found.get(key) if isinstance(found, dict) else None
@@ -36,6 +36,7 @@ class RankFile(NamedTuple):
         return found
 
     def run_facts(self) -> dict[str, Any]:
+        """Values that are equal in all files of one run."""
         return {"DeepSpeed version": self.saved.get("ds_version")} | {key: self.setting(key) for key in _RUN_SETTINGS}
 
     def shapes(self) -> list[dict[str, Shape]]:
@@ -59,7 +60,7 @@ def shapes_in(saved: Mapping[Any, Any], where: str) -> dict[str, Shape]:
 
 @contextmanager
 def well_formed(where: str) -> Iterator[None]:
-    """Around code that takes a pickle apart, any part of which may be missing or of another type."""
+    """Turn the errors of taking a pickle apart, where any part may be missing or of another type, into CorruptError."""
     try:
         yield
     except WaypostError:
@@ -84,14 +85,14 @@ def number_in(value: Any) -> int | float | None:
 
 
 def check_agree(facts: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
-    """Each file with what it says of the run. The one that differs from most is named first."""
+    """Raise unless all files give the same values. The error first names the file that differs from the majority."""
     for what in dict.fromkeys(what for _, said in facts for what in said):
         texts = [(where, _text(said.get(what))) for where, said in facts]
         usual = Counter(text for _, text in texts).most_common(1)[0][0]
-        if odd := next(((where, text) for where, text in texts if text != usual), None):
+        if outlier := next(((where, text) for where, text in texts if text != usual), None):
             other = next(where for where, text in texts if text == usual)
             raise MismatchError(
-                f"{odd[0]} has {what} {odd[1]} and {other} has {usual}: they are from different steps or runs; "
+                f"{outlier[0]} has {what} {outlier[1]} and {other} has {usual}: they are from different steps or runs; "
                 "copy all files of one checkpoint again"
             )
 

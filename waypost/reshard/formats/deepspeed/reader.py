@@ -1,4 +1,4 @@
-"""From the folder of a DeepSpeed run, or of one of its steps, to contents."""
+"""Reading the folder of a DeepSpeed run, or of one of its steps."""
 
 import re
 from collections.abc import Sequence
@@ -12,20 +12,26 @@ from waypost.reshard.files.plain import plain
 from waypost.reshard.files.state_tree import merged_groups, model_of, plain_names
 from waypost.reshard.files.torch_archive import read_torch
 from waypost.reshard.formats.deepspeed.engine_state import SCHEDULER, STEPS, client_state, fill_rest
-from waypost.reshard.formats.deepspeed.partitions import Partition, State, check_masters, state_of
+from waypost.reshard.formats.deepspeed.partitions import ZeroPartition, ZeroState, check_masters, state_of
 from waypost.reshard.formats.deepspeed.ranks import RankFile, check_agree, open_rank, well_formed
-from waypost.reshard.formats.deepspeed.tag import UNIVERSAL_FOLDER, Tag, find_tag, model_file
-from waypost.reshard.formats.deepspeed.tensor_parallel import INFO, Cuts, Patterns
+from waypost.reshard.formats.deepspeed.tag import UNIVERSAL_FOLDER, TagFolder, find_tag, model_file
+from waypost.reshard.formats.deepspeed.tensor_parallel import INFO, PatternTable, TensorParallelLayout
 from waypost.reshard.formats.deepspeed.universal import check_own_masters, common_state, universal_state
 from waypost.reshard.formats.deepspeed.unpartitioned import unpartitioned_optimizer
-from waypost.reshard.formats.deepspeed.weights import Rounded, pipeline_model, trained_in, whole_model, zero3_model
+from waypost.reshard.formats.deepspeed.weights import (
+    RoundedMaster,
+    pipeline_model,
+    trained_in,
+    whole_model,
+    zero3_model,
+)
 from waypost.reshard.model.arithmetic import cast, same
 from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, Optimizer
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.samples import refuse_copies
 from waypost.reshard.model.tensors import Tensor
 
-# With nothing frozen, the model files of ZeRO-3's other ranks hold nothing that is converted, and are slow to parse.
+# How many of ZeRO-3's other model files are checked. With nothing frozen they add no data, and are slow to parse.
 _MAX_COMPARED = 8
 _TRAINER_SCHEDULER = "scheduler.pt"
 _TRAINER_FILES = re.compile(
@@ -33,10 +39,10 @@ _TRAINER_FILES = re.compile(
 )
 
 
-def read(source: Location, reading: ReadOptions) -> Contents:
-    tag = Tag(find_tag(source.folder, reading.step))
+def read(source: Location, options: ReadOptions) -> Contents:
+    tag = TagFolder(find_tag(source.folder, options.step))
     with well_formed(tag.folder.url):
-        contents = _Reader(tag, reading).read()
+        contents = _DeepSpeedReader(tag, options).read()
     if tag.folder is not source.folder:
         _read_trainer_files(source.folder, contents)
     if unread := sorted(tag.unread):
@@ -45,7 +51,7 @@ def read(source: Location, reading: ReadOptions) -> Contents:
 
 
 def _read_trainer_files(root: Folder, contents: Contents) -> None:
-    """The Trainer of transformers keeps its own state beside `latest`."""
+    """Read the scheduler that the Trainer of transformers keeps beside `latest`, and list its other files as unread."""
     if "trainer_state.json" not in root.names():
         return
     if _TRAINER_SCHEDULER in root.names() and SCHEDULER not in contents.rest:
@@ -54,20 +60,22 @@ def _read_trainer_files(root: Folder, contents: Contents) -> None:
     contents.leave(some_of(files), "they are the Trainer's own; the model was read from DeepSpeed's files")
 
 
-class _Reader:
-    def __init__(self, tag: Tag, reading: ReadOptions) -> None:
-        self._tag, self._reading = tag, reading
+class _DeepSpeedReader:
+    """Reads one step's folder, joining data-parallel ranks, then pipeline stages, then tensor-parallel ranks."""
+
+    def __init__(self, tag: TagFolder, options: ReadOptions) -> None:
+        self._tag, self._options = tag, options
         self._contents = Contents("DeepSpeed", tag.folder.url)
         self._first = first = self._open(0)
         self._refuse_variants()
         self._dp, count = first.count("dp_world_size"), first.count("mp_world_size")
-        # Of data-parallel rank 0, stage after stage.
+        # The model files of data-parallel rank 0, stage after stage.
         self._files = [first, *(self._open(mp) for mp in range(1, count))]
         check_agree([(file.where, _facts(file)) for file in self._files])
         self._is_pipeline = first.saved["module"] is None
         self._tp = self._tp_size()
-        # The files of each model-parallel rank that has optimizer files.
-        self._partitions: dict[int, list[Partition]] = {}
+        # The optimizer partitions of each model-parallel rank that has any.
+        self._partitions: dict[int, list[ZeroPartition]] = {}
         self._wrapper: dict[Any, Any] = {}
 
     def read(self) -> Contents:
@@ -80,20 +88,20 @@ class _Reader:
             state = universal_state(zero, common, self._files[:: self._tp], self._tp > 1, contents)
             self._wrapper = common.saved
             is_round_robin = bool(self._first.setting("zero_optimization", "round_robin_gradients"))
-            if is_round_robin or not self._reading.master:
+            if is_round_robin or not self._options.master:
                 check_own_masters(zero, state, model, is_round_robin)
         self._fill(model, state)
         if not state.slots and self._first.saved.get(OPTIMIZER):
             self._fill_unpartitioned()
         fill_rest(contents, self._first, self._wrapper)
-        self._account()
+        self._describe()
         return contents
 
     def _open(self, mp: int) -> RankFile:
         tag = self._tag
-        # With no model file at all, the optimizer's say which one is missing.
+        # If there is no model file at all, the optimizer's ZeRO stage tells which name to report as missing.
         if not tag.is_zero3 and model_file(0) not in tag.folder.names() and (0, 0) in tag.optimizers:
-            tag.is_zero3 = Partition(open_rank(tag.folder, tag.optimizers[0, 0])).is_zero3
+            tag.is_zero3 = ZeroPartition(open_rank(tag.folder, tag.optimizers[0, 0])).is_zero3
         return open_rank(tag.folder, tag.take(model_file(mp, 0 if tag.is_zero3 else None)))
 
     def _refuse_variants(self) -> None:
@@ -129,7 +137,7 @@ class _Reader:
         elif "tp_degree" not in degrees and size < count and any("-model_0" in it for it in self._tag.layers.values()):
             # Without the last rank's layer files, this would look like more stages of a narrower model.
             self._contents.parameters.add("tp")
-            if type(given := self._reading.settings.get("tp")) is not int:
+            if type(given := self._options.settings.get("tp")) is not int:
                 raise SpecError(
                     f"{self._tag.folder.url} has layer files of {size} tensor-parallel rank(s), and nothing in it "
                     "shows that no later rank is missing; say how many saved it with --set tp=N"
@@ -139,9 +147,9 @@ class _Reader:
             raise CorruptError(f"{self._first.where} is one of {count} ranks, which are not stages of {size} each")
         return size
 
-    def _states(self) -> list[State]:
-        """Of each model-parallel rank."""
-        tag, none = self._tag, [State() for _ in self._files]
+    def _states(self) -> list[ZeroState]:
+        """The optimizer state of each model-parallel rank."""
+        tag, none = self._tag, [ZeroState() for _ in self._files]
         if tag.is_universal or not (tag.optimizers or tag.is_zero3):
             if not tag.is_universal and trained_in(self._first):
                 self._contents.leave(OPTIMIZER, f"its files, such as {tag.optimizer_file(0, 0)}, are all missing")
@@ -149,7 +157,7 @@ class _Reader:
         try:
             for mp, file in enumerate(self._files):
                 names = [tag.take(tag.optimizer_file(dp, mp)) for dp in range(self._dp)]
-                self._partitions[mp] = [Partition(open_rank(tag.folder, name)) for name in names]
+                self._partitions[mp] = [ZeroPartition(open_rank(tag.folder, name)) for name in names]
                 for rank in self._partitions[mp]:
                     rank.check_ranks(file, self._dp)
                     if rank.is_zero3 != tag.is_zero3:
@@ -166,9 +174,9 @@ class _Reader:
             self._contents.leave(OPTIMIZER, str(error))
             return none
 
-    def _shard(self, tp: int, states: Sequence[State]) -> tuple[dict[str, Any], State]:
+    def _shard(self, tp: int, states: Sequence[ZeroState]) -> tuple[dict[str, Any], ZeroState]:
         """The model and the state of one tensor-parallel rank, over all stages."""
-        stages, tag, lenient = self._files[tp :: self._tp], self._tag, self._reading.master
+        stages, tag, lenient = self._files[tp :: self._tp], self._tag, self._options.master
         state = self._over_stages(stages, states)
         if tag.is_zero3:
             names = [tag.take(model_file(tp, dp)) for dp in range(1, self._dp)]
@@ -183,17 +191,17 @@ class _Reader:
             check_masters(self._partitions[mp], self._files[mp], untied, lenient)
         if tag.is_universal and self._tp > 1:
             trained = [name for stage in stages for name in trained_in(stage) if isinstance(model.get(name), Tensor)]
-            rounded = {id(model[name]): Rounded(name, model[name].dtype) for name in trained}
+            rounded = {id(model[name]): RoundedMaster(name, model[name].dtype) for name in trained}
             model = {name: rounded.get(id(value), value) for name, value in model.items()}
         return model, state
 
-    def _over_stages(self, stages: Sequence[RankFile], states: Sequence[State]) -> State:
-        """Every stage that uses a tied layer has its own copy of that layer's state."""
+    def _over_stages(self, stages: Sequence[RankFile], states: Sequence[ZeroState]) -> ZeroState:
+        """Merge the stages' optimizer states. Each stage that uses a tied layer has a copy of that layer's state."""
         if len(stages) == 1:
             return states[0]
         info, where = self._first.saved.get(INFO) or {}, self._first.where
-        first_only = Patterns(info.get("pipeline_replicated_parameter_patterns"), where)
-        merged = State(groups=[group for state in states for group in state.groups])
+        first_only = PatternTable(info.get("pipeline_replicated_parameter_patterns"), where)
+        merged = ZeroState(groups=[group for state in states for group in state.groups])
         copies: dict[str, list[tuple[str, dict[Any, Any]]]] = {}
         for stage, state in zip(stages, states, strict=True):
             for name, slots in state.slots.items():
@@ -206,32 +214,40 @@ class _Reader:
             }
         return merged
 
-    def _joined(self, shards: Sequence[tuple[dict[str, Any], State]]) -> tuple[dict[str, Any], State]:
-        cuts, places = Cuts(self._files[:: self._tp]), [f"tensor-parallel rank {tp}" for tp in range(self._tp)]
+    def _joined(self, shards: Sequence[tuple[dict[str, Any], ZeroState]]) -> tuple[dict[str, Any], ZeroState]:
+        """Join the tensor-parallel ranks' models and optimizer states."""
+        tp_layout, places = (
+            TensorParallelLayout(self._files[:: self._tp]),
+            [f"tensor-parallel rank {tp}" for tp in range(self._tp)],
+        )
         (first_model, first_state), model = shards[0], {}
         for file, (other_model, other) in zip(self._files, shards, strict=False):
-            if odd := (other_model.keys() ^ first_model.keys()) | (other.slots.keys() ^ first_state.slots.keys()):
-                raise MismatchError(f"only one of {file.where} and {self._first.where} has {some_of(sorted(odd), 4)}")
+            if mismatched := (other_model.keys() ^ first_model.keys()) | (
+                other.slots.keys() ^ first_state.slots.keys()
+            ):
+                raise MismatchError(
+                    f"only one of {file.where} and {self._first.where} has {some_of(sorted(mismatched), 4)}"
+                )
         held = ([value for value in other.values() if isinstance(value, Tensor)] for other, _ in shards)
         refuse_copies(dict(zip((file.where for file in self._files), held, strict=False)))
         made: dict[int, Any] = {}
         for name, value in first_model.items():
             if isinstance(value, Tensor) and id(value) not in made and not name.endswith("_extra_state"):
                 parts = [(place, other[name]) for place, (other, _) in zip(places, shards, strict=True)]
-                made[id(value)] = cuts.joined(name, parts, f"{MODEL}/{name}")
+                made[id(value)] = tp_layout.joined(name, parts, f"{MODEL}/{name}")
             model[name] = made.get(id(value), value)
-        state = State(groups=first_state.groups)
+        state = ZeroState(groups=first_state.groups)
         for name, slots in first_state.slots.items():
             state.slots[name] = dict(slots)
             for slot in [slot for slot in slots if slot != STEP]:
                 parts = [(place, other.slots[name][slot]) for place, (_, other) in zip(places, shards, strict=True)]
-                state.slots[name][slot] = cuts.joined(name, parts, f"{OPTIMIZER}/{name}/{slot}")
+                state.slots[name][slot] = tp_layout.joined(name, parts, f"{OPTIMIZER}/{name}/{slot}")
         return model, state
 
-    def _fill(self, model: dict[str, Any], state: State) -> None:
+    def _fill(self, model: dict[str, Any], state: ZeroState) -> None:
         contents, made = self._contents, {}
         for name, value in list(model.items()):
-            if not isinstance(value, Rounded):
+            if not isinstance(value, RoundedMaster):
                 continue
             if value.parameter not in state.slots:
                 contents.leave(f"{MODEL}/{name}", "only the optimizer's files say which numbered layer it is, if any")
@@ -255,7 +271,7 @@ class _Reader:
             contents.optimizers[OPTIMIZER] = Optimizer(optimizer.slots, merged_groups(optimizer))
 
     def _fill_unpartitioned(self) -> None:
-        contents, names = self._contents, self._reading.names_for(OPTIMIZER)
+        contents, names = self._contents, self._options.names_for(OPTIMIZER)
         try:
             if len(self._files) > 1:
                 raise UnsupportedError("without ZeRO, nothing says which parameters each model-parallel rank's has")
@@ -264,7 +280,8 @@ class _Reader:
         except UnsupportedError as error:
             contents.leave(OPTIMIZER, str(error))
 
-    def _account(self) -> None:
+    def _describe(self) -> None:
+        """Set the format's description, and note what this kind of checkpoint lacks."""
         contents, first, tag = self._contents, self._first, self._tag
         stage = self._partitions[0][0].stage if self._partitions else None
         stage = 3 if tag.is_zero3 else stage or first.setting("zero_optimization", "stage")
@@ -292,6 +309,6 @@ def _facts(file: RankFile) -> dict[str, Any]:
 
 
 def _fragments_only(file: RankFile) -> RankFile:
-    """With thousands of ranks, their copies of every name and shape would fill the memory."""
+    """The file without the names and shapes that every rank repeats, which at thousands of ranks would fill memory."""
     dropped = ("module", "param_shapes", INFO, *client_state(file))
     return RankFile(file.where, {key: value for key, value in file.saved.items() if key not in dropped})

@@ -18,7 +18,7 @@ _EXPERTS = re.compile(r".*(expert|expp_rank)_\d+_.*states\.pt")
 
 
 def model_file(mp: int, dp: int | None = None) -> str:
-    """Under ZeRO-3 every data-parallel rank has one."""
+    """The name of a model file. `dp` is for ZeRO-3, where every data-parallel rank has one."""
     return ("" if dp is None else f"zero_pp_rank_{dp}_") + f"mp_rank_{mp:02d}_model_states.pt"
 
 
@@ -38,7 +38,9 @@ def find_tag(folder: Folder, step: int | None) -> Folder:
     )
 
 
-class Tag:
+class TagFolder:
+    """An index of the files in one step's folder, which tracks those that have not been read."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.is_universal = UNIVERSAL_FOLDER in folder.names()
@@ -47,7 +49,7 @@ class Tag:
             raise UnsupportedError(
                 f"{folder.describe(experts)} holds the experts of a DeepSpeed MoE model, which cannot be converted"
             )
-        # By data-parallel and model-parallel rank; and by layer and tensor-parallel rank.
+        # Optimizer files by (dp, mp) rank, and layer files by (layer, tp rank).
         self.optimizers = self._index(_OPTIMIZER)
         self.layers = self._index(_LAYER)
         has_whole, has_zero3 = bool(self._index(_MODEL)), bool(self._index(_ZERO3_MODEL))
@@ -59,6 +61,7 @@ class Tag:
         self.is_zero3 = has_zero3 and not has_whole
 
     def take(self, name: str, hint: str = "copy it from the node that wrote it") -> str:
+        """Mark a file as read and return its name. Raises if it is missing."""
         if name not in self.unread:
             raise CorruptError(f"{self.folder.describe(name)} is missing; {hint}")
         self.unread.remove(name)

@@ -19,8 +19,8 @@ _MAX_NAME = 300
 Shards = Sequence[tuple[str, Tensor]]
 
 
-class Patterns:
-    """Regular expressions from a file, each with a value. AutoTP writes one for each name, so those are looked up."""
+class PatternTable:
+    """Regular expressions from a file, each with a value. AutoTP writes one for each name, so literals go in a dict."""
 
     def __init__(self, patterns: Iterable[str] | Mapping[str, Any] | None, where: str) -> None:
         self._names: dict[str, Any] = {}
@@ -30,7 +30,7 @@ class Patterns:
             if literal := _LITERAL.fullmatch(pattern):
                 self._names[literal[1].replace("\\", "")] = value
                 continue
-            # Repeats of repeats can take for ever to match.
+            # Nested repetition can take exponential time to match.
             repeats, choices = (sum(map(pattern.count, signs)) for signs in ("*+{", "?|"))
             try:
                 if repeats > 3 or choices > 8 or re.search(r"\)[*+{]", pattern):
@@ -50,9 +50,10 @@ class Patterns:
         return next((value for pattern, value in self._others if pattern.match(name[:_MAX_NAME])), None)
 
 
-class Cuts:
+class TensorParallelLayout:
+    """How each parameter was sharded, from the model files of the first tensor-parallel rank of each stage."""
+
     def __init__(self, files: Sequence[RankFile]) -> None:
-        """From the model files of the first tensor-parallel rank, one for each pipeline stage."""
         self._where = where = files[0].where
         with well_formed(where):
             self._buffers = {name for file in files for name in file.saved.get("buffer_names") or ()}
@@ -60,18 +61,18 @@ class Cuts:
             affine = info.get("affine_map") or {}
             if affine.get("version", 1) != 1:
                 raise UnsupportedError(f"{where} describes tensor parallelism in a newer way; upgrade waypost")
-            self._maps = Patterns(affine.get("params"), where)
-            self._refused = Patterns(info.get("autotp_unsupported_parameter_patterns"), where)
-            self._replicated = Patterns(info.get("tp_replicated_parameter_patterns"), where)
-            self._averaged = Patterns(info.get("parameter_to_average_patterns"), where)
-            self._rows = Patterns(info.get("parameter_with_row_parallelism_patterns"), where)
-            self._halved = Patterns(info.get("parameter_with_2_sub_params_cat_dim_0"), where)
-            self._widths = Patterns(info.get("sub_param_shard_widths"), where)
+            self._maps = PatternTable(affine.get("params"), where)
+            self._refused = PatternTable(info.get("autotp_unsupported_parameter_patterns"), where)
+            self._replicated = PatternTable(info.get("tp_replicated_parameter_patterns"), where)
+            self._averaged = PatternTable(info.get("parameter_to_average_patterns"), where)
+            self._rows = PatternTable(info.get("parameter_with_row_parallelism_patterns"), where)
+            self._halved = PatternTable(info.get("parameter_with_2_sub_params_cat_dim_0"), where)
+            self._widths = PatternTable(info.get("sub_param_shard_widths"), where)
             fused = info.get("parameter_with_sub_params") or ()
-            self._fused = Patterns({pattern: entry for entry in fused for pattern in entry["patterns"]}, where)
+            self._fused = PatternTable({pattern: entry for entry in fused for pattern in entry["patterns"]}, where)
 
     def joined(self, name: str, shards: Shards, what: str) -> Tensor:
-        """`what` is the parameter `name`, or one of its slots."""
+        """Join the shards of the parameter `name`, or of one of its slots. `what` names the tensor in errors."""
         tensors = [tensor for _, tensor in shards]
         with well_formed(self._where):
             if reason := self._refused.get(name):
@@ -88,7 +89,8 @@ class Cuts:
                 return _interleaved(tensors, fused["partition_dim"], self._section_widths(name, fused, tensors))
             if self._rows.get(name):
                 return concat(tensors, 1)
-            # What no pattern names is cut along its first axis, but only where the patterns can be all there is.
+            # A tensor that no pattern names is sharded along axis 0. That is assumed only if the patterns look
+            # complete.
             if not (self._maps or self._rows) or not tensors[0].shape or _look_alike(tensors):
                 raise UnsupportedError(
                     f"{self._where} is one of {len(shards)} tensor-parallel ranks, and nothing in it says how {what} "
@@ -97,7 +99,7 @@ class Cuts:
             return concat(tensors, 0)
 
     def _section_widths(self, name: str, fused: Mapping[str, Any], tensors: Sequence[Tensor]) -> list[list[int]]:
-        """Of each section of a fused tensor, on each rank."""
+        """The width of each section of a fused tensor, on each rank."""
         if widths := self._widths.get(name):
             return [list(section) for section in widths]
         axis, ranks = fused["partition_dim"], len(tensors)
@@ -107,6 +109,7 @@ class Cuts:
         return [[size // ranks] * ranks for size in sizes]
 
     def _mapped(self, found: Mapping[str, Any], shards: Shards, what: str) -> Tensor:
+        """Join shards by an entry of `affine_map`, which says where each piece of each shard lies in the whole."""
         shape = checked_shape(found["logical_shape"], self._where)
         copies: dict[Box, list[tuple[str, Tensor]]] = {}
         for rank, (where, tensor) in enumerate(shards):
@@ -124,7 +127,7 @@ class Cuts:
 
 
 def _box(size: Shape, shape: Shape, offset: int, strides: Sequence[int]) -> Box | None:
-    """A strided view of a row-major tensor, if it is a box of it."""
+    """The box of a row-major tensor that a strided view covers, or None if the view is not a box."""
     if not len(size) == len(shape) == len(strides) or type(offset) is not int:
         return None
     corner = []
@@ -142,6 +145,6 @@ def _interleaved(tensors: Sequence[Tensor], axis: int, widths: Sequence[Sequence
 
 
 def _look_alike(tensors: Sequence[Tensor]) -> bool:
-    """Whether they could as well be replicas, and are not only zeros."""
+    """Whether samples of the shards are equal and not all zero, so that they may be replicas."""
     first = sample(tensors[0])
     return bool(first.any()) and all(same_bits(first, sample(other)) for other in tensors[1:])

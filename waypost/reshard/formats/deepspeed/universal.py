@@ -7,7 +7,7 @@ from typing import Any
 from waypost.errors import CorruptError, MismatchError
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.torch_archive import read_torch
-from waypost.reshard.formats.deepspeed.partitions import INNER, State, groups_of, owners_of
+from waypost.reshard.formats.deepspeed.partitions import INNER, ZeroState, groups_of, owners_of
 from waypost.reshard.formats.deepspeed.ranks import RankFile, check_agree, number_in, open_rank, well_formed
 from waypost.reshard.model.arithmetic import step_tensor
 from waypost.reshard.model.contents import MASTER, STEP, Contents
@@ -25,9 +25,11 @@ def common_state(zero: Folder) -> RankFile:
     return open_rank(zero, COMMON_FILE)
 
 
-def universal_state(zero: Folder, common: RankFile, stages: Sequence[RankFile], cut: bool, contents: Contents) -> State:
-    """With `cut`, the shapes in the model files are only those of one tensor-parallel rank."""
-    state = State()
+def universal_state(
+    zero: Folder, common: RankFile, stages: Sequence[RankFile], cut: bool, contents: Contents
+) -> ZeroState:
+    """Read the optimizer's state. `cut` says that the model files' shapes are those of one tensor-parallel rank."""
+    state = ZeroState()
     for stage in stages:
         with well_formed(common.where):
             groups, shapes = common.saved[GROUPS_KEY], stage.shapes()
@@ -40,8 +42,8 @@ def universal_state(zero: Folder, common: RankFile, stages: Sequence[RankFile], 
     return state
 
 
-def check_own_masters(zero: Folder, state: State, model: Mapping[str, Any], is_round_robin: bool) -> None:
-    """The folders record neither their run nor their parameter."""
+def check_own_masters(zero: Folder, state: ZeroState, model: Mapping[str, Any], is_round_robin: bool) -> None:
+    """Raise if a master is not near its weight. The folders record neither their run nor their parameter."""
     for name, slots in state.slots.items():
         weight, master = model.get(name), slots[MASTER]
         if isinstance(weight, Tensor) and weight.shape == master.shape and not is_near(weight, master):
@@ -57,7 +59,7 @@ def check_own_masters(zero: Folder, state: State, model: Mapping[str, Any], is_r
 
 
 def _slots(zero: Folder, shapes: Mapping[str, Shape], step: float | None, cut: bool) -> dict[str, dict[Key, Any]]:
-    """Of one flat buffer, whose parameters all have the same slots and step."""
+    """The slots of one flat buffer's parameters, which all have the same slot names and step."""
     folders = {name: zero.sub(name) for name in shapes}
     files = {file for folder in folders.values() for file in folder.names() if file.endswith(".pt")}
     kinds = sorted({file.removesuffix(".pt") for file in files if not file.startswith(".")} | {MASTER_FILE})

@@ -40,7 +40,7 @@ def unpartitioned_optimizer(file: RankFile, names: Sequence[str] | None, content
 
 
 def _unflattened(saved: dict[Any, Any], names: Sequence[str], where: str, contents: Contents) -> dict[Any, Any]:
-    """FP16_Optimizer steps one flat tensor for each group."""
+    """Split the state of FP16_Optimizer, which steps one flat tensor for each group, by parameter."""
     weights, left = contents.weights, list(names)[::-1]
     if unknown := [name for name in names if name not in weights]:
         raise MismatchError(f"the model in {where} has no parameter {unknown[0]!r}{did_you_mean(unknown[0], weights)}")

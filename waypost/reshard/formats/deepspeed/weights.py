@@ -5,9 +5,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, MismatchError, some_of
-from waypost.reshard.formats.deepspeed.partitions import State, gathered
+from waypost.reshard.formats.deepspeed.partitions import ZeroState, gathered
 from waypost.reshard.formats.deepspeed.ranks import RankFile, open_rank, shapes_in, well_formed
-from waypost.reshard.formats.deepspeed.tag import Tag
+from waypost.reshard.formats.deepspeed.tag import TagFolder
 from waypost.reshard.model.arithmetic import cast, same
 from waypost.reshard.model.contents import MASTER, MODEL, Contents
 from waypost.reshard.model.samples import is_near, is_rounded, refuse_copies
@@ -16,8 +16,8 @@ from waypost.reshard.model.tensors import Tensor
 _TIED = "tied_modules."
 
 
-class Rounded(NamedTuple):
-    """Stands for a weight that is saved only as its master."""
+class RoundedMaster(NamedTuple):
+    """A placeholder for a weight that is saved only as its master, to be cast to `dtype`."""
 
     parameter: str
     dtype: str
@@ -28,18 +28,18 @@ def trained_in(file: RankFile) -> list[str]:
 
 
 def training_dtype(file: RankFile) -> str:
-    """As the config has it, for a weight of which no trace is saved."""
+    """The dtype that the run's config trains in, for a weight whose own dtype is not saved."""
     if any(file.setting(key, "enabled") is True for key in ("bf16", "bfloat16")):
         return "bfloat16"
     return "float16" if file.setting("fp16", "enabled") is True else "float32"
 
 
 def whole_model(file: RankFile) -> dict[str, Any]:
-    """Below ZeRO-3."""
+    """The model in a model file of ZeRO-0, 1 or 2, with its ties restored."""
     with well_formed(file.where):
         model, trained = dict(file.saved["module"]), set(trained_in(file))
         for alias, owner in _shared_in(file).items():
-            # DeepSpeed goes by addresses, which parameters with no elements also share.
+            # DeepSpeed detects ties by address, which parameters with no elements also share.
             if alias not in trained and isinstance(model.get(owner), Tensor) and model[owner].numel:
                 copies = [(name, model[name]) for name in (owner, alias) if isinstance(model.get(name), Tensor)]
                 tied = same(copies, f"a tied weight of {file.where}")
@@ -49,12 +49,12 @@ def whole_model(file: RankFile) -> dict[str, Any]:
 
 
 def zero3_model(files: Sequence[RankFile], contents: Contents) -> dict[str, Any]:
-    """From the model file of each data-parallel rank, in which parameters are only placeholders."""
+    """The model from each data-parallel rank's ZeRO-3 model file, in which parameters are only placeholders."""
     first = files[0]
     with well_formed(first.where):
         module, buffers = dict(first.saved["module"]), set(first.saved["buffer_names"])
         found: dict[str, Any] = {
-            name: Rounded(name, module[name].dtype if name in module else training_dtype(first))
+            name: RoundedMaster(name, module[name].dtype if name in module else training_dtype(first))
             for name in trained_in(first)
         }
         for name, shape in shapes_in(first.saved.get("frozen_param_shapes") or {}, first.where).items():
@@ -62,7 +62,7 @@ def zero3_model(files: Sequence[RankFile], contents: Contents) -> dict[str, Any]
         if first.saved.get("frozen_param_shapes"):
             refuse_copies({file.where: list(file.saved["frozen_param_fragments"].values()) for file in files})
         found |= {alias: found[owner] for alias, owner in _shared_in(first).items() if owner in found}
-    # A module that its parent holds twice is not among the shared ones, but its placeholders are saved once.
+    # A module that its parent holds twice is not in `shared_params`, but both names lead to the same placeholders.
     meanings: dict[int, set[Any]] = {}
     for name in found.keys() & module.keys():
         meanings.setdefault(id(module[name]), set()).add(found[name])
@@ -84,7 +84,7 @@ def zero3_model(files: Sequence[RankFile], contents: Contents) -> dict[str, Any]
 
 
 def _is_placeholder(name: Any, value: Any) -> bool:
-    """Older releases gave them one element."""
+    """Whether `value` is ZeRO-3's empty stand-in for a parameter. Older releases gave it one element."""
     return isinstance(value, Tensor) and value.shape in ((0,), (1,)) and not str(name).endswith("_extra_state")
 
 
@@ -101,14 +101,14 @@ def _fragment(file: RankFile, name: str, shape: Sequence[int], ranks: int, first
 
 
 def _shared_in(file: RankFile) -> dict[str, str]:
-    """From alias to owner. Older releases save a list of pairs."""
+    """The map from each tied name to its owner. Older releases save a list of pairs."""
     return dict(file.saved.get("shared_params") or {})
 
 
 def pipeline_model(
-    tag: Tag, tp: int, stages: Sequence[RankFile], states: Sequence[State], lenient: bool
+    tag: TagFolder, tp: int, stages: Sequence[RankFile], states: Sequence[ZeroState], lenient: bool
 ) -> dict[str, Any]:
-    """Under the names that the PipelineModule has: `<layer>.<key>`, and `tied_modules.<tie>.<key>`."""
+    """The model from the layer files, named as in a PipelineModule: `<layer>.<key>` and `tied_modules.<tie>.<key>`."""
     trained = dict.fromkeys(name for stage in stages for name in trained_in(stage))
     named = [*trained, *(name for stage in stages for name in stage.saved.get("buffer_names") or ())]
     own = {int(head) for name in named if (head := name.partition(".")[0]).isdecimal()}
@@ -123,7 +123,8 @@ def pipeline_model(
             ties.setdefault(tie, {}).setdefault(key, slots[MASTER])
     copies: dict[str, list[tuple[str, Any]]] = {}
     for number, layer in layers.items():
-        # Nothing records which layers are tied. One that the optimizer does not name is, if it has a tie's values.
+        # Nothing records which layers are tied. A layer counts as tied if the optimizer does not name it and it has the
+        # values of a tie.
         matches = [] if number in own else [tie for tie, masters in ties.items() if _holds(layer, masters)]
         for key, value in layer.saved.items():
             name = f"{_TIED}{matches[0]}.{key}" if len(matches) == 1 else f"{number}.{key}"
@@ -136,23 +137,23 @@ def pipeline_model(
     absent = [name for name in trained if name not in model]
     if not tag.is_universal and (lost := [name for name in absent if not name.startswith(_TIED)]):
         raise CorruptError(f"the layer files in {tag.folder.url} lack {some_of(lost, 4)}; they are from another run")
-    return model | {name: Rounded(name, training_dtype(stages[0])) for name in absent}
+    return model | {name: RoundedMaster(name, training_dtype(stages[0])) for name in absent}
 
 
 def _check_layers(layers: Mapping[int, RankFile], masters: Mapping[str, Tensor]) -> None:
-    """A layer's file records neither its step nor its number."""
+    """Compare each layer file with the master weights, since it records neither its step nor its layer's number."""
     found: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for number, layer in layers.items():
         for key, weight in layer.saved.items():
             if isinstance(weight, Tensor) and weight.shape == getattr(masters.get(f"{number}.{key}"), "shape", None):
                 found.setdefault(layer.where, []).append((weight, masters[f"{number}.{key}"]))
     largest = {where: max(pairs, key=lambda pair: pair[0].numel) for where, pairs in found.items()}
-    odd = [where for where, pair in largest.items() if not is_rounded(*pair)]
-    if len(odd) == len(largest):
-        odd = [where for where, pair in largest.items() if not is_near(*pair)]
-    if odd:
+    stale = [where for where, pair in largest.items() if not is_rounded(*pair)]
+    if len(stale) == len(largest):
+        stale = [where for where, pair in largest.items() if not is_near(*pair)]
+    if stale:
         raise MismatchError(
-            f"the layer in {odd[0]} is not that of the optimizer's master weights: it is from another step, run or "
+            f"the layer in {stale[0]} is not that of the optimizer's master weights: it is from another step, run or "
             "layer, or was changed after the last step; copy it again, or take the master weights with --master"
         )
 

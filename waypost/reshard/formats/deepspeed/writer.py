@@ -1,4 +1,4 @@
-"""DeepSpeed's universal form, which ZeRO-1, 2 and 3 load at any world size."""
+"""Writing DeepSpeed's universal form, which ZeRO-1, 2 and 3 load at any world size."""
 
 import re
 from collections import OrderedDict
@@ -32,14 +32,14 @@ from waypost.reshard.model.tensors import Tensor, Zeros
 from waypost.universal_format.manifest import GROUPS_KEY
 from waypost.universal_format.values import Size
 
-# The release whose layout this is. DeepSpeed refuses a checkpoint that names none.
+# The DeepSpeed release whose layout is written. DeepSpeed refuses a checkpoint that names none.
 _RELEASE, _UNIVERSAL_VERSION = "0.20.3", 0.4
 _SCALER_CLASS = "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler"
 _ADAM_SLOTS = {"exp_avg", "exp_avg_sq"}
 _WEIGHTS_ALONE = "to convert the weights alone, add --only model"
 
 
-def write(contents: Contents, writing: WriteOptions) -> Output:
+def write(contents: Contents, options: WriteOptions) -> Output:
     weights = contents.weights
     if not weights:
         raise UnsupportedError(f"DeepSpeed needs a model, and {contents.url} has none; name its key with --model")
@@ -92,7 +92,7 @@ def _the_optimizer(contents: Contents) -> Optimizer:
 
 
 def _masters(contents: Contents, optimizer: Optimizer) -> dict[str, Tensor]:
-    """For every name of every float, since which are parameters, and which name of a tie counts, is the model's say."""
+    """A master for every float under every name. Only the live model knows its parameters, and a tie's owner."""
     weights, masters = contents.weights, {}
     known = {id(weights[name]): slots[MASTER] for name, slots in optimizer.slots.items() if MASTER in slots}
     for name, weight in weights.items():
@@ -118,7 +118,7 @@ def _as_float32(slot: Any, weight: Tensor, what: str, contents: Contents) -> Ten
 
 
 def _add_moments(saved: dict[str, Any], group: Group, optimizer: Optimizer, contents: Contents) -> float | None:
-    """Gives the group's step. ZeRO steps a group as one tensor, so all of it must have the same slots."""
+    """Add a group's slots to `saved`, and return its step. ZeRO steps a group as one tensor, so all must match."""
     held = {name: optimizer.slots.get(name, {}) for name in group.parameters}
     kinds = dict.fromkeys(
         kind for slots in held.values() for kind, value in slots.items() if value is not None and kind != MASTER
@@ -131,11 +131,13 @@ def _add_moments(saved: dict[str, Any], group: Group, optimizer: Optimizer, cont
             f"{_WEIGHTS_ALONE}"
         )
     step = next(iter(steps), None)
-    if odd := [kind for kind in kinds if kind == MASTER_FILE or not re.fullmatch(r"\w{1,200}", str(kind))]:
-        raise UnsupportedError(f"the optimizer's slot {str(odd[0])[:100]!r} cannot be a file's name; {_WEIGHTS_ALONE}")
+    if invalid := [kind for kind in kinds if kind == MASTER_FILE or not re.fullmatch(r"\w{1,200}", str(kind))]:
+        raise UnsupportedError(
+            f"the optimizer's slot {str(invalid[0])[:100]!r} cannot be a file's name; {_WEIGHTS_ALONE}"
+        )
     for name, slots in held.items():
         weight = contents.model[name]
-        if name not in saved:  # no float, and so never trained
+        if name not in saved:  # it is not a float, so it has no master
             raise UnsupportedError(f"the parameter {name} is {weight.dtype}, and ZeRO cuts floats; {_WEIGHTS_ALONE}")
         for kind in kinds:
             if kind == STEP:
@@ -198,7 +200,7 @@ def _engine_state(contents: Contents) -> Mapping[Any, Any]:
 
 
 def _model_files(contents: Contents, groups: Sequence[Group], step: int, tag: str) -> dict[str, Any]:
-    """ZeRO-3 looks for one of another name, and takes only the buffers from it."""
+    """The model file for ZeRO-1 and 2, and the one for ZeRO-3, which has another name and gives only the buffers."""
     weights, engine = contents.weights, _engine_state(contents)
     trained = {id(weights[name]) for group in groups for name in group.parameters}
     untrained = {name: value for name, value in contents.model.items() if id(value) not in trained}

@@ -1,4 +1,4 @@
-"""Hugging Face models. `hf_shards` has the files of the weights, and `hf_models` what transformers expects of them."""
+"""Reading and writing a Hugging Face folder: the weights, the config and tokenizer, and the Trainer's state."""
 
 import re
 from collections import Counter
@@ -29,7 +29,7 @@ _SCHEDULER = "scheduler"
 _PER_EXPERT = ".block_sparse_moe."
 _LOADABLE_DTYPES = ("float32", "bfloat16", "float16", "float64")
 _CONTEXT = "max_position_embeddings"
-# The first that fits a file which is not read says why. Prose and pictures do not matter to the model.
+# Why a file is not read: the first pattern that matches gives the reason. Documents and images need none.
 _UNREAD = (
     (r"(?i)\..*|__pycache__|(readme|licen[cs]e|notice|use_policy).*|.*\.(md|pdf|png|jpe?g|gif|svg)", None),
     (r".*\.py", "it is the model's own code, which is never run or carried over; copy it if you trust it"),
@@ -39,65 +39,66 @@ _UNREAD = (
 )
 
 
-def read(source: Location, reading: ReadOptions) -> Contents:
+def read(source: Location, options: ReadOptions) -> Contents:
     shards = find_shards(folder := source.folder)
     contents = Contents(shards.title, folder.url, is_hf_model=True, may_omit_tied_head=True)
     contents.model = model_of(read_shards(folder, shards), contents)
     contents.side_files = side_files_in(folder)
-    find_config(contents, folder, reading)
+    find_config(contents, folder, options)
     use_live_names(contents, contents.config)
-    # An optimizer goes by the names of the release that trained the model, which only the user's list shows.
-    is_by_expert = any(_PER_EXPERT in name for name in reading.names_for(OPTIMIZER) or ())
-    fuses = reading.spec is None and _is_mixtral(contents, contents.config) and _is_per_expert(contents)
+    # The optimizer uses the parameter names of the transformers release that trained the model. Only the user's list
+    # shows whether those are per expert, and so whether to fuse the experts before or after reading it.
+    is_by_expert = any(_PER_EXPERT in name for name in options.names_for(OPTIMIZER) or ())
+    fuses = options.spec is None and _is_mixtral(contents, contents.config) and _is_per_expert(contents)
     if fuses and not is_by_expert:
-        contents = _through_mixtral(contents, contents.config, fuse=True)
-    taken = _read_trainer(contents, folder, reading)
+        contents = _convert_experts(contents, contents.config, fuse=True)
+    taken = _read_trainer(contents, folder, options)
     if fuses and is_by_expert:
-        contents = _through_mixtral(contents, contents.config, fuse=True)
+        contents = _convert_experts(contents, contents.config, fuse=True)
     _list_unread(contents, folder, {*shards.files, shards.index_file, *contents.side_files, *taken})
     return contents
 
 
-def write(contents: Contents, writing: WriteOptions) -> Output:
+def write(contents: Contents, options: WriteOptions) -> Output:
     from waypost.reshard.formats.megatron.architectures import as_hf
 
     _keep_weights(contents)
-    contents.become(as_hf(contents, writing.settings))
+    contents.replace_with(as_hf(contents, options.settings))
     config, text = _config_of(contents)
     is_quantised = quantisation_of(contents) is not None
     if _is_mixtral(contents, config) and _is_per_expert(contents):
-        contents.become(_through_mixtral(contents, config, fuse=True))
+        contents.replace_with(_convert_experts(contents, config, fuse=True))
     use_live_names(contents, config)
     if config and not is_quantised:
         check_fit(contents, config)
         # A plain copy keeps whatever its config says.
-        is_copy = text is not None and contents.is_hf_model and not writing.dtype
+        is_copy = text is not None and contents.is_hf_model and not options.dtype
         if not is_copy and (updated := _with_dtype(config, contents)) != config:
             config, text = updated, None
     if (embedding := tied_embedding(config, contents.model)) is not None:
         _tie_head(contents, embedding)
     if _is_mixtral(contents, config):
-        contents.become(_through_mixtral(contents, config, fuse=False))
+        contents.replace_with(_convert_experts(contents, config, fuse=False))
     weights = {name: tensor for name, tensor in contents.weights.items() if embedding is None or name != HEAD}
     if twice := [name for name in contents.ties() if embedding is None or name not in (HEAD, embedding)]:
         contents.note(f"{some_of(twice)}: tied here, but not known to be tied by the config, so written as a copy")
-    files, closing = lay_out_shards(weights, writing.shard_bytes)
+    files, closing = lay_out_shards(weights, options.shard_bytes)
     files += [File(name, [Data(data)]) for name, data in contents.side_files.items() if name != CONFIG_FILE]
     if config or text:
         closing.append((CONFIG_FILE, text or json_bytes(config)))
     return Output.closed_by(files, closing)
 
 
-def _read_trainer(contents: Contents, folder: Folder, reading: ReadOptions) -> list[str]:
-    """Returns the files that it kept all of."""
+def _read_trainer(contents: Contents, folder: Folder, options: ReadOptions) -> list[str]:
+    """Read the Trainer's step, optimizer and scheduler. Returns the files of which everything was kept."""
     names, taken = folder.names(), []
     if _TRAINER_STATE in names:
         contents.step = step_in(folder.json(_TRAINER_STATE))
     if _OPTIMIZER_FILE in names:
         saved = plain(read_torch(folder, _OPTIMIZER_FILE), (OPTIMIZER,), contents)
         if is_optimizer(saved):
-            check_given(reading.parameter_names, [OPTIMIZER], [OPTIMIZER], folder.url)
-            contents.optimizers[OPTIMIZER] = optimizer_of(saved, OPTIMIZER, contents, reading.names_for(OPTIMIZER))
+            check_given(options.parameter_names, [OPTIMIZER], [OPTIMIZER], folder.url)
+            contents.optimizers[OPTIMIZER] = optimizer_of(saved, OPTIMIZER, contents, options.names_for(OPTIMIZER))
             taken.append(_OPTIMIZER_FILE)
     if _SCHEDULER_FILE in names:
         contents.rest[_SCHEDULER] = plain(read_torch(folder, _SCHEDULER_FILE), (_SCHEDULER,), contents)
@@ -123,7 +124,8 @@ def _is_per_expert(contents: Contents) -> bool:
     return any(_PER_EXPERT in name for name in contents.model)
 
 
-def _through_mixtral(contents: Contents, config: dict[str, Any], *, fuse: bool) -> Contents:
+def _convert_experts(contents: Contents, config: dict[str, Any], *, fuse: bool) -> Contents:
+    """Convert Mixtral's experts from one tensor each to the stacks of transformers 5 (`fuse`), or back."""
     from waypost.reshard.spec import from_stored, parse_spec, to_stored
 
     spec, before = parse_spec(spec_text("mixtral")), replace(contents, config=config, parameters=set())
@@ -151,7 +153,7 @@ def _keep_weights(contents: Contents) -> None:
 
 
 def _config_of(contents: Contents) -> tuple[dict[str, Any], bytes | None]:
-    """Empty if there is none. A side file comes with its bytes."""
+    """The config to write, which may be empty, and its original bytes if it comes from a file."""
     made = contents.made_config if "model_type" in contents.made_config else {}
     if (file := contents.side_files.get(CONFIG_FILE)) is not None:
         text = file.read().tobytes()
@@ -172,7 +174,7 @@ def _config_of(contents: Contents) -> tuple[dict[str, Any], bytes | None]:
 
 
 def _compare(config: dict[str, Any], made: dict[str, Any], contents: Contents) -> None:
-    """Which of two values the model was trained with cannot be guessed. The context's length changes no logit."""
+    """Refuse a config file that contradicts the spec. Only the context length may differ, as it changes no logit."""
     for key, value in made.items():
         if isinstance(value, int | float) and config.get(key) not in (None, value):
             differs = f"{CONFIG_FILE} has {key} {str(config[key])[:40]}, and the spec {value}"
@@ -182,7 +184,7 @@ def _compare(config: dict[str, Any], made: dict[str, Any], contents: Contents) -
 
 
 def _with_dtype(config: dict[str, Any], contents: Contents) -> dict[str, Any]:
-    """from_pretrained casts the weights to the config's dtype."""
+    """The config with the weights' dtype, since `from_pretrained` casts the weights to the config's."""
     counts: Counter[str] = Counter()
     for tensor in contents.weights.values():
         counts[tensor.dtype] += tensor.numel

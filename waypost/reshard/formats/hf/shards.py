@@ -19,11 +19,11 @@ _WHOLE_FILES = (_SAFETENSORS, "pytorch_model.bin")
 _SHARD = re.compile(r"((?:pytorch_)?model)-([0-9]{1,9})-of-([0-9]{1,9})\.(safetensors|bin)")
 
 
-class Shards(NamedTuple):
+class ShardFiles(NamedTuple):
     files: list[str]
     index_file: str | None = None
-    # The file of each name, as the index has it.
-    homes: Mapping[str, str] = {}
+    # The index's map from each tensor's name to its file.
+    weight_map: Mapping[str, str] = {}
 
     @property
     def title(self) -> str:
@@ -31,40 +31,42 @@ class Shards(NamedTuple):
         return f"Hugging Face, {kind}" + (f", {len(self.files)} shards" if self.files[1:] else "")
 
 
-def find_shards(folder: Folder) -> Shards:
+def find_shards(folder: Folder) -> ShardFiles:
     for whole in _WHOLE_FILES:
         if whole in folder.names():
-            return Shards([whole])
+            return ShardFiles([whole])
         if whole + _INDEX in folder.names():
             return _indexed(folder, whole + _INDEX)
         named = [found for found in map(_SHARD.fullmatch, folder.names()) if found and whole.endswith(found[4])]
         if named:
-            return Shards(_counted(folder, named))
+            return ShardFiles(_counted(folder, named))
     raise NotFoundError(f"{folder.url} has no {' or '.join(_WHOLE_FILES)}, and no shards of one")
 
 
-def read_shards(folder: Folder, shards: Shards) -> dict[Any, Any]:
+def read_shards(folder: Folder, shards: ShardFiles) -> dict[Any, Any]:
     """The state dict, as the files hold it."""
     saved: dict[Any, Any] = {}
-    homes: dict[Any, str] = {}
+    weight_map: dict[Any, str] = {}
     for file in shards.files:
         held = read_safetensors(folder, file)[0] if file.endswith(".safetensors") else read_torch(folder, file)
         if not isinstance(held, dict) or not all(type(name) is str for name in held):
             raise CorruptError(f"{folder.describe(file)} holds no state dict")
         for name in held:
-            if (other := homes.setdefault(name, file)) != file:
+            if (other := weight_map.setdefault(name, file)) != file:
                 raise CorruptError(f"{folder.describe(file)} and {other} both hold {name[:200]}, so they are no set")
         saved |= held
-    if shards.index_file is not None and homes != shards.homes:
-        name = next(name for name in (*shards.homes, *homes) if homes.get(name) != shards.homes.get(name))
-        listed, found = shards.homes.get(name), homes.get(name)
+    if shards.index_file is not None and weight_map != shards.weight_map:
+        name = next(
+            name for name in (*shards.weight_map, *weight_map) if weight_map.get(name) != shards.weight_map.get(name)
+        )
+        listed, found = shards.weight_map.get(name), weight_map.get(name)
         says = f"puts {name[:200]} in {listed}, which lacks it" if listed else f"lacks {name[:200]}, which {found} has"
         raise CorruptError(f"{folder.describe(shards.index_file)} {says}; get the index and the shards from one save")
     return saved
 
 
 def lay_out_shards(weights: Mapping[str, Tensor], shard_bytes: int) -> tuple[list[File], list[tuple[str, bytes]]]:
-    """The files, and the index if there are several. A tensor larger than a shard has one to itself."""
+    """The weight files, and their index if there are several. A tensor larger than a shard gets a file to itself."""
     shards: list[dict[str, Tensor]] = [{}]
     room = shard_bytes
     for name, tensor in weights.items():
@@ -84,11 +86,11 @@ def lay_out_shards(weights: Mapping[str, Tensor], shard_bytes: int) -> tuple[lis
     return files, [(_SAFETENSORS + _INDEX, json_bytes(index))]
 
 
-def _indexed(folder: Folder, index: str) -> Shards:
-    where, homes = folder.describe(index), folder.json(index).get("weight_map")
-    if not homes or not isinstance(homes, dict) or not all(type(file) is str for file in homes.values()):
+def _indexed(folder: Folder, index: str) -> ShardFiles:
+    where, weight_map = folder.describe(index), folder.json(index).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict) or not all(type(file) is str for file in weight_map.values()):
         raise CorruptError(f"{where} is malformed: it needs a weight_map from each name to its file")
-    files, present = sorted(set(homes.values())), set(folder.names())
+    files, present = sorted(set(weight_map.values())), set(folder.names())
     for file in files:
         try:
             folder.path_of(file)
@@ -100,11 +102,11 @@ def _indexed(folder: Folder, index: str) -> Shards:
     for file in sorted(present - {*files}):
         if (found := _SHARD.fullmatch(file)) and _set_of(found) in sets:
             raise CorruptError(f"{where} lists nothing in {file}; get the index and the shards from one save")
-    return Shards(files, index, homes)
+    return ShardFiles(files, index, weight_map)
 
 
 def _counted(folder: Folder, named: list[re.Match[str]]) -> list[str]:
-    """With no index, only their names say how many there should be."""
+    """The shards of a folder with no index, checked against the count in their names."""
     files = [found[0] for found in named]
     if len({_set_of(found) for found in named}) > 1:
         raise CorruptError(f"{folder.url} has no index, and shards of several saves ({some_of(files)}); keep one set")
@@ -117,4 +119,5 @@ def _counted(folder: Folder, named: list[re.Match[str]]) -> list[str]:
 
 
 def _set_of(shard: re.Match[str]) -> tuple[str, ...]:
+    """What the names of one save's shards have in common: stem, count and suffix."""
     return shard.group(1, 3, 4)

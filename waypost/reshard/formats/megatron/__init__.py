@@ -1,4 +1,5 @@
-"""Megatron checkpoints. `reader` finds the iteration, which `ranks` or `torch_dist` reads, and `writer` writes ranks.
+"""Megatron checkpoints. All renaming and sharding is in the built-in specs named `megatron*`.
 
-`layout` has what they share. All renaming and cutting is in the built-in specs named `megatron*`.
+`reader` finds the iteration, which `ranks` or `torch_dist` reads, and `writer` writes per-rank files. They share
+`layout` (file names and keys) and `gpt` (the model's shape). `architectures` leads to Hugging Face's names and back.
 """

@@ -7,37 +7,45 @@ from typing import Any
 from waypost.errors import MismatchError, SpecError, UnsupportedError
 from waypost.reshard.files.folder import decode_json
 from waypost.reshard.files.side_files import CONFIG_FILE
-from waypost.reshard.formats.megatron.gpt import POSITIONS, built_in, facts_of, has_megatron_names, need
+from waypost.reshard.formats.megatron.gpt import (
+    POSITIONS,
+    built_in_spec,
+    has_megatron_names,
+    infer_args,
+    require_parameters,
+)
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.spec import Parameters, Spec, from_stored, to_stored
 
 _LLAMA, _GPT2, _MIXTRAL = "megatron-llama", "megatron-gpt2", "megatron-mixtral"
 _SPECS = {"llama": _LLAMA, "mistral": _LLAMA, "qwen2": _LLAMA, "qwen3": _LLAMA, "gpt2": _GPT2, "mixtral": _MIXTRAL}
-# With rotary positions, it changes no logit.
+# Config keys in which a file may differ from the checkpoint. With rotary positions this one changes no logit.
 _MAY_DIFFER = ("max_position_embeddings",)
-# The tensors can be compared without these.
-_MOVE_NO_ELEMENT = ("rope_base", "epsilon", "top_k")
-# A spec cannot tell a key that is absent from one that is null, and here they differ.
+# Spec parameters that affect only the config, so that tensors can be compared without them.
+_CONFIG_ONLY = ("rope_base", "epsilon", "top_k")
+# Defaults for keys whose absence means something other than null, which a spec cannot tell apart.
 _IF_ABSENT: dict[str, dict[str, Any]] = {"mistral": {"sliding_window": 4096}}
 
 
 def as_hf(contents: Contents, settings: Mapping[str, Any], *, needs_config: bool = True) -> Contents:
-    """Unchanged unless the model has Megatron's names."""
+    """The contents under Hugging Face's names, if the model has Megatron's. Otherwise they are returned unchanged."""
     if not has_megatron_names(contents):
-        for spec in map(built_in, (_LLAMA, _GPT2, _MIXTRAL) if "padded_vocab" in contents.parameters else ()):
-            if spec.where == _SPECS.get(contents.made_config.get("model_type", "")):  # the user gave it
+        for spec in map(built_in_spec, (_LLAMA, _GPT2, _MIXTRAL) if "padded_vocab" in contents.parameters else ()):
+            if spec.where == _SPECS.get(contents.made_config.get("model_type", "")):  # the user applied this spec
                 _check_config_file(spec, contents, contents.made_config)
         return contents
-    facts = facts_of(contents)
-    spec = built_in(_MIXTRAL if "num_experts" in facts else _GPT2 if POSITIONS in contents.model else _LLAMA)
-    config = contents.config | facts
+    inferred = infer_args(contents)
+    spec = built_in_spec(_MIXTRAL if "num_experts" in inferred else _GPT2 if POSITIONS in contents.model else _LLAMA)
+    config = contents.config | inferred
     if in_file := _config_file(contents):
         config["model_type"] = in_file.get("model_type")
     values = Parameters(spec, config, settings, writing=False)
     wanted = [name for name, parameter in spec.parameters.items() if parameter.about]
-    need(spec, values, [name for name in wanted if needs_config or name not in _MOVE_NO_ELEMENT], contents.url)
-    if in_file:  # first, since a wrong file would otherwise show as a fault of the tensors
-        _check_config_file(spec, contents, _made_by(values, contents.url))
+    require_parameters(
+        spec, values, [name for name in wanted if needs_config or name not in _CONFIG_ONLY], contents.url
+    )
+    if in_file:  # check the file first, or a wrong one would show as a fault of the tensors
+        _check_config_file(spec, contents, _config_from(values, contents.url))
     converted = from_stored(spec, replace(contents, config=config), settings)
     if needs_config and converted.config_fault:
         raise SpecError(converted.config_fault)
@@ -45,7 +53,7 @@ def as_hf(contents: Contents, settings: Mapping[str, Any], *, needs_config: bool
 
 
 def as_megatron(contents: Contents, settings: Mapping[str, Any]) -> Contents:
-    """Unchanged if the model has Megatron's names."""
+    """The contents under Megatron's names for one rank. They are returned unchanged if they have those already."""
     if has_megatron_names(contents):
         return contents
     kind = contents.config.get("model_type")
@@ -65,7 +73,7 @@ def as_megatron(contents: Contents, settings: Mapping[str, Any]) -> Contents:
             f"--to-spec {_SPECS[kind]}"
         )
     config = _IF_ABSENT.get(kind, {}) | contents.config
-    return to_stored(built_in(_SPECS[kind]), replace(contents, config=config), settings)
+    return to_stored(built_in_spec(_SPECS[kind]), replace(contents, config=config), settings)
 
 
 def _config_file(contents: Contents) -> dict[str, Any]:
@@ -73,7 +81,7 @@ def _config_file(contents: Contents) -> dict[str, Any]:
     return {} if file is None else dict(decode_json(file.read().tobytes(), f"the {CONFIG_FILE} of {contents.url}"))
 
 
-def _made_by(values: Parameters, url: str) -> dict[str, Any]:
+def _config_from(values: Parameters, url: str) -> dict[str, Any]:
     values.record_in(scratch := Contents("", url), "whole")
     if scratch.config_fault:
         raise SpecError(scratch.config_fault)
@@ -81,14 +89,14 @@ def _made_by(values: Parameters, url: str) -> dict[str, Any]:
 
 
 def _check_config_file(spec: Spec, contents: Contents, made: Mapping[str, Any]) -> None:
-    """The spec puts the file into the form in which it makes a config, so that the two can be compared."""
+    """Raise if config.json contradicts the generated config `made`. The spec normalises the file, to compare them."""
     if not made or not (in_file := _config_file(contents)):
         return
     where = f"the {CONFIG_FILE} that goes with {contents.url}"
     if _SPECS.get(kind := str(in_file.get("model_type"))) != spec.where:
         raise MismatchError(f"{where} is of a {kind[:80]} model, which the tensors are not; give another --config")
     (values := Parameters(spec, _IF_ABSENT.get(kind, {}) | in_file, {}, writing=False)).require()
-    for key, value in _made_by(values, contents.url).items():
+    for key, value in _config_from(values, contents.url).items():
         if key not in _MAY_DIFFER and made.get(key) != value:
             raise MismatchError(
                 f"{where} has {key} {value}, and by the checkpoint's tensors and args it is {made.get(key)}; "

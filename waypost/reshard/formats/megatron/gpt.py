@@ -1,4 +1,4 @@
-"""What the names and shapes of a Megatron-core GPT say of it, under the names that Megatron's args have."""
+"""Inferring Megatron's args from the names and shapes of a Megatron-core GPT's tensors, and checking the model."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -30,7 +30,7 @@ _VARIANTS = {
 }
 
 
-def built_in(name: str) -> Spec:
+def built_in_spec(name: str) -> Spec:
     return parse_spec(spec_text(name))
 
 
@@ -47,8 +47,8 @@ def refuse_variants(names: Iterable[str], config: Mapping[str, Any], url: str) -
         raise UnsupportedError(f"{url} has gated attention (attention_output_gate), which no built-in spec has")
 
 
-def kind_of(weights: Mapping[str, Tensor], url: str) -> dict[str, Any]:
-    """What the parts that one tensor-parallel rank holds already show."""
+def infer_mlp_args(weights: Mapping[str, Tensor], url: str) -> dict[str, Any]:
+    """Whether the MLP is gated and whether it is dense. One tensor-parallel rank's shards suffice to tell."""
     prefix = _MLP if _first(weights, _MLP + r"linear_fc1\.weight") else _EXPERT
     rows, _ = _matrix(weights, prefix + r"linear_fc1\.weight0?", url)
     _, columns = _matrix(weights, prefix + r"linear_fc2\.weight0?", url)
@@ -57,14 +57,14 @@ def kind_of(weights: Mapping[str, Tensor], url: str) -> dict[str, Any]:
     return {"gated_linear_unit": rows != columns, "has_dense_mlp": prefix == _MLP}
 
 
-def facts_of(contents: Contents) -> dict[str, Any]:
-    """For a model with the names of one rank."""
+def infer_args(contents: Contents) -> dict[str, Any]:
+    """The args that the tensors imply. The model must be whole, with the names that it has on a single rank."""
     weights, url = contents.weights, contents.url
     rows, hidden = _matrix(weights, re.escape(EMBEDDING), url)
     fused, _ = _matrix(weights, r".*\.linear_qkv\.weight", url)
     _, queries = _matrix(weights, r".*\.linear_proj\.weight", url)
     layers = len(_numbers(weights, r"decoder\.layers\.(\d+)\."))
-    facts: dict[str, Any] = kind_of(weights, url) | {
+    inferred: dict[str, Any] = infer_mlp_args(weights, url) | {
         "num_layers": layers,
         "hidden_size": hidden,
         "padded_vocab_size": rows,
@@ -76,28 +76,28 @@ def facts_of(contents: Contents) -> dict[str, Any]:
         "qk_layernorm": bool(_first(weights, r".*\.q_layernorm\.weight")),
         "normalization": "LayerNorm" if "decoder.final_layernorm.bias" in weights else "RMSNorm",
     }
-    if facts["has_dense_mlp"]:
-        facts["ffn_hidden_size"] = _matrix(weights, _MLP + r"linear_fc2\.weight", url)[1]
+    if inferred["has_dense_mlp"]:
+        inferred["ffn_hidden_size"] = _matrix(weights, _MLP + r"linear_fc2\.weight", url)[1]
     if experts := _numbers(weights, r".*\.local_experts\.(\d+)\."):
-        facts["num_experts"] = len(experts)
-        facts["moe_ffn_hidden_size"] = _matrix(weights, _EXPERT + r"linear_fc2\.weight", url)[1]
-        if facts["has_dense_mlp"]:
+        inferred["num_experts"] = len(experts)
+        inferred["moe_ffn_hidden_size"] = _matrix(weights, _EXPERT + r"linear_fc2\.weight", url)[1]
+        if inferred["has_dense_mlp"]:
             routers = (f"decoder.layers.{layer}.mlp.router.weight" for layer in range(layers))
-            facts["moe_layer_freq"] = [int(router in weights) for router in routers]
+            inferred["moe_layer_freq"] = [int(router in weights) for router in routers]
     if _first(weights, _SHARED + r"linear_fc2\.weight"):
-        facts["moe_shared_expert_intermediate_size"] = _matrix(weights, _SHARED + r"linear_fc2\.weight", url)[1]
-        facts["moe_shared_expert_gate"] = bool(_first(weights, _SHARED + "gate_weight"))
+        inferred["moe_shared_expert_intermediate_size"] = _matrix(weights, _SHARED + r"linear_fc2\.weight", url)[1]
+        inferred["moe_shared_expert_gate"] = bool(_first(weights, _SHARED + "gate_weight"))
     if POSITIONS in weights:
-        facts["position_embedding_type"] = "learned_absolute"
-        facts["max_position_embeddings"] = _matrix(weights, re.escape(POSITIONS), url)[0]
+        inferred["position_embedding_type"] = "learned_absolute"
+        inferred["max_position_embeddings"] = _matrix(weights, re.escape(POSITIONS), url)[0]
     _check_layers(weights, url)
-    # The names only suggest these, so what the args say stands.
-    suggested = facts.keys() & {"normalization", "position_embedding_type"} & contents.config.keys()
-    return facts | {key: contents.config[key] for key in suggested}
+    # The names only suggest these two, so saved args take precedence.
+    suggested = inferred.keys() & {"normalization", "position_embedding_type"} & contents.config.keys()
+    return inferred | {key: contents.config[key] for key in suggested}
 
 
-def need(spec: Spec, values: Parameters, names: Iterable[str], url: str) -> None:
-    """One error for all that the user has to say."""
+def require_parameters(spec: Spec, values: Parameters, names: Iterable[str], url: str) -> None:
+    """Raise one error that lists all of the spec's parameters among `names` that the user has yet to set."""
     if unknown := sorted((name for name in names if not values.knows(name)), key=STANDARD.__eq__):
         what = ", nor ".join(spec.parameters[name].about for name in unknown)
         settings = " ".join(f"--set {name}={_VALUES.get(name, 'N')}" for name in unknown)
@@ -121,7 +121,7 @@ def _numbers(names: Iterable[str], pattern: str) -> set[str]:
 
 
 def _check_layers(weights: Mapping[str, Tensor], url: str) -> None:
-    """Layers with experts must be alike, and so must those without, and all the experts."""
+    """Raise if a layer or expert lacks a tensor that others of its kind (dense, routed or expert) have."""
     layers: dict[str, set[str]] = {}
     for name in weights:
         for pattern in (r"(decoder\.layers\.\d+)\.(.*)", r"(.*\.local_experts\.\d+)\.(.*)"):

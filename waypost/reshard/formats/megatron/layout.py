@@ -12,11 +12,11 @@ TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 RANK_FILE = "model_optim_rng.pt"
 ARGS, ITERATION, VERSION = "args", "iteration", "checkpoint_version"
-# Ours. Megatron numbers its optimizer's parameters, in an order that only its own code can work out.
+# waypost's own key. Megatron numbers its optimizer's parameters, in an order that only its code can work out.
 NAMED_OPTIMIZERS = "named_optimizers"
 EXTRA_STATE = "_extra_state"
-# State that means nothing on other ranks than those that saved it.
-BOUND_TO_RANKS = ("optimizer", "rng_state", "rerun_state_machine")
+# State that is valid only on the rank that saved it.
+RANK_LOCAL_KEYS = ("optimizer", "rng_state", "rerun_state_machine")
 # Earlier versions order the rows of queries, keys and values in other ways.
 FIRST_VERSION = 3.0
 
@@ -25,9 +25,9 @@ def iteration_folder(iteration: int) -> str:
     return f"iter_{iteration:07d}"
 
 
-def rank_folder(seat: tuple[int, int, int], pp: int, ep: int) -> str:
-    """`seat` is the rank along tp, pp and ep."""
-    return f"mp_rank_{seat[0]:02d}" + f"_{seat[1]:03d}" * (pp > 1) + f"_{seat[2]:03d}" * (ep > 1)
+def rank_folder(coords: tuple[int, int, int], pp: int, ep: int) -> str:
+    """The folder of the rank at `coords`, which are along tp, pp and ep."""
+    return f"mp_rank_{coords[0]:02d}" + f"_{coords[1]:03d}" * (pp > 1) + f"_{coords[2]:03d}" * (ep > 1)
 
 
 def chunk_keys(vp: int) -> list[str]:
@@ -44,7 +44,7 @@ def config_of(state: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def plain_state(saved: Any, where: str, contents: Contents) -> dict[Any, Any]:
-    """With one note for all the classes of Megatron's that it names."""
+    """A saved dict as plain data, with one note in all for the objects of Megatron's classes in it."""
     if not isinstance(saved, dict):
         raise CorruptError(f"{where} holds no dict, so it is not a file that Megatron wrote")
     state: dict[Any, Any] = plain(saved, (), scratch := Contents("", where))

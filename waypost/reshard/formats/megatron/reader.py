@@ -1,4 +1,4 @@
-"""Finding the iteration that is wanted, and which kind of checkpoint it is."""
+"""Reading a Megatron checkpoint: find the iteration, read it in either format, and check it against its args."""
 
 import re
 
@@ -6,7 +6,7 @@ from waypost.errors import CorruptError, MismatchError, NotFoundError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.locations import Location
 from waypost.reshard.formats.megatron import ranks, torch_dist
-from waypost.reshard.formats.megatron.gpt import OUTPUT, facts_of
+from waypost.reshard.formats.megatron.gpt import OUTPUT, infer_args
 from waypost.reshard.formats.megatron.layout import RELEASE, TRACKER, config_of, iteration_folder
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.options import ReadOptions
@@ -17,24 +17,24 @@ _CHECKED_IF_HELD = {"ffn_hidden_size", "moe_ffn_hidden_size"}
 _UNTIED = "untie_embeddings_and_output_weights"
 
 
-def read(source: Location, reading: ReadOptions) -> Contents:
-    folder = _iteration_in(source.folder, reading.step) if TRACKER in source.folder.names() else source.folder
+def read(source: Location, options: ReadOptions) -> Contents:
+    folder = _iteration_in(source.folder, options.step) if TRACKER in source.folder.names() else source.folder
     has_ranks = any(re.fullmatch(ranks.FOLDER, name) for name in folder.names())
-    contents = ranks.read(folder, reading) if has_ranks else torch_dist.read(folder, reading)
-    facts, args = facts_of(contents), config_of(contents.rest)
-    for key in (*_CHECKED, *sorted(facts.keys() & _CHECKED_IF_HELD)):
-        if key in args and args[key] != facts.get(key, 0):
+    contents = ranks.read(folder, options) if has_ranks else torch_dist.read(folder, options)
+    inferred, args = infer_args(contents), config_of(contents.rest)
+    for key in (*_CHECKED, *sorted(inferred.keys() & _CHECKED_IF_HELD)):
+        if key in args and args[key] != inferred.get(key, 0):
             raise MismatchError(
-                f"the args of {folder.url} have {key} {str(args[key])[:40]}, and its tensors {facts.get(key, 'none')}; "
-                "copy all files of one checkpoint again"
+                f"the args of {folder.url} have {key} {str(args[key])[:40]}, and its tensors "
+                f"{inferred.get(key, 'none')}; copy all files of one checkpoint again"
             )
-    # The args can ask for what the tensors lack in every layer alike.
+    # A tensor that every layer lacks shows only in the args.
     for key in ("add_bias_linear", "add_qkv_bias", "qk_layernorm"):
-        if args.get(key) is True and not facts[key]:
+        if args.get(key) is True and not inferred[key]:
             raise MismatchError(f"the args of {folder.url} have {key}, and it lacks those tensors")
-    if args.get(_UNTIED) and not facts[_UNTIED]:
+    if args.get(_UNTIED) and not inferred[_UNTIED]:
         raise MismatchError(f"the args of {folder.url} say that it is untied, and it has no {OUTPUT}")
-    contents.config |= facts
+    contents.config |= inferred
     if folder.url.endswith(f"/{RELEASE}") and not contents.step:
         contents.step = None
     return contents

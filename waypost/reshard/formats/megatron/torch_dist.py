@@ -9,18 +9,18 @@ from waypost.reshard.files.state_tree import plain_names, step_in
 from waypost.reshard.files.torch_archive import read_torch
 from waypost.reshard.formats.dcp.metadata import read_items
 from waypost.reshard.formats.megatron import layout
-from waypost.reshard.formats.megatron.gpt import EMBEDDING, built_in, refuse_variants
+from waypost.reshard.formats.megatron.gpt import EMBEDDING, built_in_spec, refuse_variants
 from waypost.reshard.model.contents import MASTER, OPTIMIZER, UNMAPPED, Contents, Optimizer
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import from_stored
 
 _BACKENDS, _COMMON = "metadata.json", "common.pt"
-_OF_OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.(?:state\.(\w+)\.(.*)|.*)", re.S)
+_OPTIMIZER_KEY = re.compile(r"(?:chained_\d+\.)*optimizer\.(?:state\.(\w+)\.(.*)|.*)", re.S)
 _SLOTS = {"fp32_param": MASTER, "param": MASTER}
 
 
-def read(folder: Folder, reading: ReadOptions) -> Contents:
+def read(folder: Folder, options: ReadOptions) -> Contents:
     _check_backend(folder)
     items, _ = read_items(folder)
     contents = Contents("Megatron torch_dist", folder.url, reader_specs=("megatron", "megatron-torch-dist"))
@@ -31,7 +31,7 @@ def read(folder: Folder, reading: ReadOptions) -> Contents:
     layout.check_version(common.get(layout.VERSION, layout.FIRST_VERSION), where)
     contents.config, contents.step = layout.config_of(common), step_in(common)
     items = layout.without_extra_state(items, contents)
-    weights = {key: item for key, item in items.items() if isinstance(item, Tensor) and not _OF_OPTIMIZER.match(key)}
+    weights = {key: item for key, item in items.items() if isinstance(item, Tensor) and not _OPTIMIZER_KEY.match(key)}
     names = plain_names(list(weights))
     contents.model = {names[key]: weight for key, weight in weights.items()}
     refuse_variants(contents.model, contents.config, folder.url)
@@ -39,11 +39,11 @@ def read(folder: Folder, reading: ReadOptions) -> Contents:
         raise UnsupportedError(f"{folder.url} has {some_of(weights, 3)} and no {EMBEDDING}, so it is no Megatron GPT")
     others = {key: item for key, item in items.items() if key not in weights}
     _take_slots(contents, others, names)
-    contents = from_stored(built_in("megatron-torch-dist"), contents, reading.settings)
+    contents = from_stored(built_in_spec("megatron-torch-dist"), contents, options.settings)
     unmapped = layout.plain_state(others, folder.url, contents)
-    unmapped |= {key: common.pop(key) for key in (*layout.BOUND_TO_RANKS, UNMAPPED) if key in common}
+    unmapped |= {key: common.pop(key) for key in (*layout.RANK_LOCAL_KEYS, UNMAPPED) if key in common}
     contents.rest = common | ({UNMAPPED: unmapped} if unmapped else {})
-    _explain(contents, unmapped)
+    _add_notes(contents, unmapped)
     return contents
 
 
@@ -61,8 +61,8 @@ def _check_backend(folder: Folder) -> None:
 
 
 def _take_slots(contents: Contents, items: dict[str, Any], names: dict[str, str]) -> None:
-    """All or none, so that no optimizer comes out with a part of its state."""
-    found = {key: match for key in items if (match := _OF_OPTIMIZER.fullmatch(key)) and match[1]}
+    """Move the optimizer's slots from `items` to the contents: all or none, so that no optimizer is left partial."""
+    found = {key: match for key in items if (match := _OPTIMIZER_KEY.fullmatch(key)) and match[1]}
     optimizer = Optimizer()
     for key, match in found.items():
         weight, slots = contents.model.get(name := names.get(match[2], "")), optimizer.slots
@@ -76,8 +76,8 @@ def _take_slots(contents: Contents, items: dict[str, Any], names: dict[str, str]
         del items[key]
 
 
-def _explain(contents: Contents, unmapped: dict[Any, Any]) -> None:
-    flat = [key for key in unmapped if _OF_OPTIMIZER.match(str(key))]
+def _add_notes(contents: Contents, unmapped: dict[Any, Any]) -> None:
+    flat = [key for key in unmapped if _OPTIMIZER_KEY.match(str(key))]
     if flat and not contents.optimizers:
         contents.note(
             f"the distributed optimizer's state is in flat buffers, as with dp_reshardable, and is kept as it is in "

@@ -14,37 +14,37 @@ from waypost.reshard.files.output import Output
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.formats.megatron import layout
 from waypost.reshard.formats.megatron.architectures import as_megatron
-from waypost.reshard.formats.megatron.gpt import EMBEDDING, OUTPUT, built_in, facts_of, need
+from waypost.reshard.formats.megatron.gpt import EMBEDDING, OUTPUT, built_in_spec, infer_args, require_parameters
 from waypost.reshard.formats.megatron.layout import ARGS, EXTRA_STATE, ITERATION, NAMED_OPTIMIZERS, RELEASE, VERSION
 from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents, Optimizer, tensors_in
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.spec import Parameters, Spec, from_stored, scatter, to_stored
 from waypost.universal_format.values import DTypeName
 
-# Args of the source that describe its ranks, and that the spec does not set anew.
-_OF_OLD_RANKS = re.compile(
+# The source's args that describe its parallel layout. They are dropped, as the spec does not replace them all.
+_RANK_LAYOUT_ARGS = re.compile(
     r"(local_)?rank|world_size|.*_parallel_size|decoder_(first|last)_pipeline_num_layers|account_for_.*_split"
     r"|num_layers_in_.*_stage|num_virtual_stages_per_pipeline_rank|pipeline_model_parallel_layout"
 )
-# Facts that are none of Megatron's args.
-_NO_ARGS = ("has_dense_mlp", "query_projection_size", "kv_projection_size")
+# Keys of `infer_args` that are not among Megatron's own args.
+_INTERNAL_ARGS = ("has_dense_mlp", "query_projection_size", "kv_projection_size")
 _LINEAR = re.compile(r"(.*\.linear_(?:qkv|proj|fc1|fc2))\.weight0?")
 
 
-def write(contents: Contents, writing: WriteOptions) -> Output:
+def write(contents: Contents, options: WriteOptions) -> Output:
     if not contents.model:
         raise UnsupportedError(f"{contents.url} has no key {MODEL!r} for Megatron's ranks; name it with --model")
-    spec, settings = built_in("megatron"), {"tp": 1, "pp": 1, "vp": 1, "ep": 1, **writing.settings}
+    spec, settings = built_in_spec("megatron"), {"tp": 1, "pp": 1, "vp": 1, "ep": 1, **options.settings}
     for name in ("tp", "pp", "vp", "ep"):
         if type(settings[name]) is not int or settings[name] < 1:
             raise UsageError(f"{name} must be a whole number of at least 1, not {settings[name]!r}")
-    _leave_unfit(contents)
-    contents.become(as_megatron(contents, settings))
+    _drop_unwritable(contents)
+    contents.replace_with(as_megatron(contents, settings))
     if contents.config_fault:
         raise SpecError(contents.config_fault)
-    facts = facts_of(contents)
-    args = _kept_args(contents) | contents.made_config | {k: v for k, v in facts.items() if k not in _NO_ARGS}
-    contents.config = contents.config | facts
+    inferred = infer_args(contents)
+    args = _kept_args(contents) | contents.made_config | {k: v for k, v in inferred.items() if k not in _INTERNAL_ARGS}
+    contents.config = contents.config | inferred
     values = Parameters(spec, contents.config, settings, writing=True)
     _check(spec, values, contents)
     _fit_vocabulary(contents, values["padded_vocab"])
@@ -53,19 +53,19 @@ def write(contents: Contents, writing: WriteOptions) -> Output:
     if isinstance(args.get("window_size"), list):
         args["window_size"] = tuple(args["window_size"])
     contents.rest |= {ARGS: Namespace(**args), VERSION: layout.FIRST_VERSION, ITERATION: contents.step or 0}
-    _explain(contents, values)
-    # Megatron does not take an iteration 0.
+    _add_notes(contents, values)
+    # Megatron refuses iteration 0, so that is written as a release.
     latest = str(contents.step or RELEASE)
     files = _files(contents, ranks, values, layout.iteration_folder(contents.step) if contents.step else RELEASE)
     return Output.closed_by(files, [(layout.TRACKER, latest.encode())])
 
 
-def _leave_unfit(contents: Contents) -> None:
+def _drop_unwritable(contents: Contents) -> None:
     for key in [key for key, optimizer in contents.optimizers.items() if not optimizer.is_named]:
         del contents.optimizers[key]
         contents.leave(key, "it cannot be cut without its parameters' names; give --parameter-names")
     for name in list(contents.rest):
-        if name in (UNMAPPED, *layout.BOUND_TO_RANKS):
+        if name in (UNMAPPED, *layout.RANK_LOCAL_KEYS):
             contents.leave(str(name), "it belongs to the ranks of another layout")
         elif name == NAMED_OPTIMIZERS or re.fullmatch(rf"{MODEL}\d*", str(name)):
             contents.leave(str(name), "Megatron's files use that key for something else")
@@ -76,23 +76,23 @@ def _leave_unfit(contents: Contents) -> None:
 
 
 def _kept_args(contents: Contents) -> dict[str, Any]:
-    # Even with --only model, since they say what the weights mean.
+    # The args are kept even with `--only model`, since they say what the weights mean.
     args = layout.fields_of(contents.rest.get(ARGS, contents.config.get(ARGS)))
     contents.left_behind[:] = [left for left in contents.left_behind if left.name != ARGS]
     if objects := [key for key, value in args.items() if isinstance(value, dict) and "class" in value]:
         contents.leave(f"{ARGS}/{{{','.join(objects)}}}", "objects of classes are never written; Megatron sets them")
-    return {key: value for key, value in args.items() if key not in objects and not _OF_OLD_RANKS.fullmatch(key)}
+    return {key: value for key, value in args.items() if key not in objects and not _RANK_LAYOUT_ARGS.fullmatch(key)}
 
 
 def _check(spec: Spec, values: Parameters, contents: Contents) -> None:
     needed = ["heads"] * (values["tp"] > 1) + ["vocab"] * (not values.knows("padded_vocab"))
-    need(spec, values, needed, contents.url)
+    require_parameters(spec, values, needed, contents.url)
     padded, rows = values["padded_vocab"], values["saved_rows"]
     vocab = values["vocab"] if values.knows("vocab") else min(rows, padded) if values.given("padded_vocab") else 1
     if type(padded) is not int or type(vocab) is not int or not 0 < vocab <= min(rows, padded):
         raise UsageError(f"a vocabulary of {vocab} does not fit the {rows} rows of {contents.url}, or {padded} rows")
     if padded < rows:
-        need(spec, values, ["vocab"], contents.url)
+        require_parameters(spec, values, ["vocab"], contents.url)
     if values["transformer_engine"] and values["dense"] and values.knows("experts"):
         raise UnsupportedError("Transformer Engine's names are not written where only some layers have experts")
     if values["grouped_experts"] and not values["transformer_engine"]:
@@ -100,10 +100,12 @@ def _check(spec: Spec, values: Parameters, contents: Contents) -> None:
 
 
 def _fit_vocabulary(contents: Contents, padded: int) -> None:
-    """Rows of padding are trained like any other, so all that still have a place are kept."""
+    """Resize the embedding to `padded` rows. Padding rows are trained like any other, so as many as fit are kept."""
     if (rows := contents.model[EMBEDDING].shape[0]) != padded:
         sizes = {"fewer_rows": min(rows, padded), "more_rows": max(rows, padded)}
-        contents.become((from_stored if rows > padded else to_stored)(built_in("megatron-vocabulary"), contents, sizes))
+        contents.replace_with(
+            (from_stored if rows > padded else to_stored)(built_in_spec("megatron-vocabulary"), contents, sizes)
+        )
         contents.note(f"the vocabulary is padded to {padded} rows in place of {rows}, as Megatron does at this tp")
 
 
@@ -117,7 +119,7 @@ def _other_args(contents: Contents, values: Parameters) -> dict[str, Any]:
     return args
 
 
-def _explain(contents: Contents, values: Parameters) -> None:
+def _add_notes(contents: Contents, values: Parameters) -> None:
     if not values["transformer_engine"]:
         contents.note(
             "the names are for --transformer-impl local; --to-set transformer_engine=true gives Transformer Engine's"
@@ -143,19 +145,19 @@ def _files(
     tp, pp, vp, ep = (values[axis] for axis in ("tp", "pp", "vp", "ep"))
     shared = {key: value for key, value in contents.rest.items() if not next(tensors_in(value), None)}
     files: list[File] = []
-    for seat in product(range(tp), range(pp), range(ep)):
+    for coords in product(range(tp), range(pp), range(ep)):
         state, named = dict(shared if files else contents.rest), {}
-        # In Megatron's order, so that a file in another's folder shows.
-        state[ARGS] = Namespace(**vars(contents.rest[ARGS]), rank=seat[0] + tp * (seat[2] + ep * seat[1]))
+        # Number the ranks as Megatron does, so that a reader can detect a file in the wrong folder.
+        state[ARGS] = Namespace(**vars(contents.rest[ARGS]), rank=coords[0] + tp * (coords[2] + ep * coords[1]))
         for position, key in enumerate(layout.chunk_keys(vp)):
-            chunk = ranks[seat[0], seat[1], position, seat[2]]
+            chunk = ranks[coords[0], coords[1], position, coords[2]]
             state[key] = _with_extra_state(chunk.model, values["transformer_engine"])
-            # The tie's state is with the embedding.
+            # A tied output layer's optimizer state is stored with the embedding.
             copy = None if values["untied"] else OUTPUT
             named[key] = {name: _by_name(optimizer, copy) for name, optimizer in chunk.optimizers.items()}
         if contents.optimizers:
             state[NAMED_OPTIMIZERS] = named
-        files.append(File(f"{folder}/{layout.rank_folder(seat, pp, ep)}/{layout.RANK_FILE}", torch_segments(state)))
+        files.append(File(f"{folder}/{layout.rank_folder(coords, pp, ep)}/{layout.RANK_FILE}", torch_segments(state)))
     return files
 
 

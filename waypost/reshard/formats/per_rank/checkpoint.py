@@ -1,4 +1,4 @@
-"""Files of one rank each, laid out as a spec's `files:` says."""
+"""Reading and writing a folder of per-rank files, named as a spec's `files:` says."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -29,19 +29,21 @@ from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import Key
 
 _MAX_CHUNKS = 256
-_MAX_LOOKED_INTO = 256
+_MAX_SCANNED = 256
 
 
 def rank_files(folder: Folder, spec: Spec) -> dict[str, Captures]:
+    """The paths in the folder that match the spec's `files:`, each with the rank coordinates in its name."""
     assert spec.files
     paths = [""]
     for shape in _file_pattern(spec).split("/"):
         listed = ((path, folder.sub(path).names() if path else folder.names()) for path in paths)
         paths = [f"{path}/{name}".lstrip("/") for path, names in listed for name in names if re.fullmatch(shape, name)]
     found = {path: captures for path in paths if (captures := spec.files.match(path)) is not None}
-    if odd := [path for path in paths if path not in found]:
+    if misnumbered := [path for path in paths if path not in found]:
         raise NotFoundError(
-            f"{folder.describe(odd[0])} is not numbered as {spec.files.text} says; two digits are written as {{tp:02}}"
+            f"{folder.describe(misnumbered[0])} is not numbered as {spec.files.text} says; two digits are "
+            "written as {tp:02}"
         )
     return found
 
@@ -51,15 +53,15 @@ def _file_pattern(spec: Spec) -> str:
     return re.sub(r"\\\{.*?\\\}", r"[0-9]{1,9}", re.escape(spec.files.text))
 
 
-def refuse_level_off(folder: Folder, spec: Spec) -> None:
-    """For a folder that has none of the spec's files: say so if they begin just inside it, or above it."""
+def refuse_wrong_level(folder: Folder, spec: Spec) -> None:
+    """For a folder with none of the spec's files: raise if they are one level inside it, or begin above it."""
     assert spec.files
-    if inner := [name for name in folder.names()[:_MAX_LOOKED_INTO] if _has_rank_files(folder.sub(name), spec)]:
+    if inner := [name for name in folder.names()[:_MAX_SCANNED] if _has_rank_files(folder.sub(name), spec)]:
         raise NotFoundError(
             f"{folder.url} has no file named like {spec.files.text}; give the folder {some_of(inner)} in it"
         )
     parts = folder.url.rstrip("/").split("/")
-    for depth, name in product(range(1, spec.files.text.count("/") + 1), folder.names()[:_MAX_LOOKED_INTO]):
+    for depth, name in product(range(1, spec.files.text.count("/") + 1), folder.names()[:_MAX_SCANNED]):
         if spec.files.match("/".join([*parts[-depth:], name])) is not None:
             raise NotFoundError(
                 f"{folder.url} is one part of the files {spec.files.text}; give {'/'.join(parts[:-depth])}"
@@ -69,12 +71,12 @@ def refuse_level_off(folder: Folder, spec: Spec) -> None:
 def _has_rank_files(folder: Folder, spec: Spec) -> bool:
     try:
         return bool(rank_files(folder, spec))
-    except StorageError:  # a reader need not be allowed into every folder
+    except StorageError:  # the user need not have access to every folder
         return False
 
 
 def refuse_one_rank(url: str, spec: Spec) -> None:
-    """A rank's file is often a checkpoint of its own, whose shards would be taken for whole tensors."""
+    """Refuse a source that is named like one rank's file, since its shards would be taken for whole tensors."""
     assert spec.files
     parts, depth = url.split("/"), spec.files.text.count("/") + 1
     if spec.files.names and spec.files.match("/".join(parts[-depth:])) is not None:
@@ -84,36 +86,38 @@ def refuse_one_rank(url: str, spec: Spec) -> None:
         )
 
 
-def read(folder: Folder, spec: Spec, reading: ReadOptions) -> Contents:
+def read(folder: Folder, spec: Spec, options: ReadOptions) -> Contents:
     assert spec.files
     if not (files := rank_files(folder, spec)):
-        refuse_level_off(folder, spec)
+        refuse_wrong_level(folder, spec)
         held_names = some_of(folder.names()) or "nothing"
         raise NotFoundError(f"{folder.url} has no file named like {spec.files.text}; it holds {held_names}")
-    reads = (partial(_read_file, folder, path, spec, _reading_of(path, files, reading)) for path in files)
+    reads = (partial(_read_file, folder, path, spec, _options_for_file(path, files, options)) for path in files)
     held = dict(zip(files, in_parallel(reads, folder.storage.read_threads), strict=True))
     firsts = [ranks[0][1] for ranks in held.values()]
     if spec.weights and not any(rank.model for ranks in held.values() for _, rank in ranks):
         raise rank_file.no_weights(spec, firsts[0])
-    whole = Contents(f"per-rank files of {spec.where}", folder.url, config=_agreed_config(spec, firsts, reading))
-    find_config(whole, folder, reading)
-    values = Parameters(spec, whole.config, reading.settings, writing=False)
+    whole = Contents(f"per-rank files of {spec.where}", folder.url, config=_agreed_config(spec, firsts, options))
+    find_config(whole, folder, options)
+    values = Parameters(spec, whole.config, options.settings, writing=False)
     degrees = _degrees(spec, [files[path] | inner for path in files for inner, _ in held[path]], values)
     for positions in product(*(range(min(degrees[axis], len(files) + 1)) for axis in spec.files.names)):
         if (path := spec.files.fill(dict(zip(spec.files.names, positions, strict=True)))) not in files:
             raise CorruptError(f"{folder.describe(path)} is missing")
-    ranks = {seat: rank for path in files for seat, rank in _seated(spec, files[path], held[path], degrees).items()}
-    contents = gather(spec, ranks, reading.settings, whole)
+    ranks = {
+        coords: rank for path in files for coords, rank in _by_coords(spec, files[path], held[path], degrees).items()
+    }
+    contents = gather(spec, ranks, options.settings, whole)
     _check_none_lost(spec, degrees, values, folder.url)
     layout = {name: 1 if name in spec.ranks else None for name, found in spec.parameters.items() if found.layout}
-    contents.rest = _restated(contents, spec, {**reading.settings, **layout})
+    contents.rest = _with_parameters(contents, spec, {**options.settings, **layout})
     return contents
 
 
-def write(contents: Contents, spec: Spec, writing: WriteOptions) -> Output:
+def write(contents: Contents, spec: Spec, options: WriteOptions) -> Output:
     assert spec.files
     kind = "safetensors" if spec.files.text.endswith(SAFETENSORS) else "torch"
-    if writing.format != kind:
+    if options.format != kind:
         raise UsageError(f"{spec.where} describes files named {spec.files.text}, so convert with --to {kind}")
     if contents.rest.pop(UNMAPPED, None):
         contents.leave(UNMAPPED, "it belongs to the ranks of another layout")
@@ -121,47 +125,48 @@ def write(contents: Contents, spec: Spec, writing: WriteOptions) -> Output:
         contents.leave(key, f"{spec.where} has a place (`slots:`) for {'one' if spec.slots else 'no'} optimizer")
         del contents.optimizers[key]
     by_file: dict[str, Ranks] = {}
-    for seat, rank in scatter(spec, contents, writing.settings).items():
+    for coords, rank in scatter(spec, contents, options.settings).items():
         made = rank.made_config
         now = {name: made.get(p.keys[0]) for name, p in spec.parameters.items() if p.layout or p.keys[0] in made}
-        rank.rest = with_config(_restated(rank, spec, now), made)
+        rank.rest = with_config(_with_parameters(rank, spec, now), made)
         if contents.step is not None and step_in(rank.rest) is None:
             rank.rest.setdefault("step", contents.step)
         rank.optimizers = {key: found for key, found in rank.optimizers.items() if found.slots or found.groups}
-        captures: Captures = dict(zip(spec.ranks, seat, strict=True))
+        captures: Captures = dict(zip(spec.ranks, coords, strict=True))
         by_file.setdefault(spec.files.fill(captures), []).append((captures, rank))
     files = []
     write_file = single_file.write_safetensors if kind == "safetensors" else single_file.write_torch
     for path, ranks in by_file.items():
         if spec.weights is None:
-            files.append(File(path, write_file(ranks[0][1], replace(writing, only=())).files[0].segments))
+            files.append(File(path, write_file(ranks[0][1], replace(options, only=())).files[0].segments))
         else:
             files.append(File(path, rank_file.segments_of(spec, path, ranks, contents)))
     return Output(files, rank_files=_file_pattern(spec))
 
 
-def _reading_of(path: str, files: Mapping[str, Captures], reading: ReadOptions) -> ReadOptions:
-    """The names of an optimizer's parameters may be given file by file."""
-    names = reading.parameter_names
+def _options_for_file(path: str, files: Mapping[str, Captures], options: ReadOptions) -> ReadOptions:
+    """The options for one rank's file, since the user may give parameter names file by file."""
+    names = options.parameter_names
     if isinstance(names, Mapping) and names.keys() & files.keys():
         if strays := names.keys() - files.keys():
             raise UsageError(f"parameter names are given for {some_of(sorted(strays))}; the files are {some_of(files)}")
         names = names.get(path)
-    return replace(reading, parameter_names=names, step=None)
+    return replace(options, parameter_names=names, step=None)
 
 
-def _read_file(folder: Folder, path: str, spec: Spec, reading: ReadOptions) -> Ranks:
+def _read_file(folder: Folder, path: str, spec: Spec, options: ReadOptions) -> Ranks:
     if spec.weights is None:
-        return [({}, single_file.read(Location(folder, path), reading))]
-    return rank_file.read_ranks(folder, path, spec, reading)
+        return [({}, single_file.read(Location(folder, path), options))]
+    return rank_file.read_ranks(folder, path, spec, options)
 
 
-def _agreed_config(spec: Spec, files: Sequence[Contents], reading: ReadOptions) -> dict[str, Any]:
+def _agreed_config(spec: Spec, files: Sequence[Contents], options: ReadOptions) -> dict[str, Any]:
+    """Merge the configs that the ranks saved. Raises if they disagree on one of the spec's parameters."""
     config: dict[str, Any] = {}
     first: dict[str, tuple[str, Any]] = {}
     for file in files:
         config = (own := own_config(file)) | config
-        values = Parameters(spec, own, reading.settings, writing=False)
+        values = Parameters(spec, own, options.settings, writing=False)
         for name in spec.parameters:
             if (value := values.given(name)) is not None and not alike(
                 first.setdefault(name, (file.url, value))[1], value
@@ -173,16 +178,16 @@ def _agreed_config(spec: Spec, files: Sequence[Contents], reading: ReadOptions) 
     return config
 
 
-def _degrees(spec: Spec, seats: Sequence[Captures], values: Parameters) -> dict[str, int]:
+def _degrees(spec: Spec, rank_coords: Sequence[Captures], values: Parameters) -> dict[str, int]:
     degrees = {}
     for axis in spec.ranks:
-        found, given = max(int(seat.get(axis, 0)) + 1 for seat in seats), values.given(axis)
+        found, given = max(int(coords.get(axis, 0)) + 1 for coords in rank_coords), values.given(axis)
         degrees[axis] = max(found, given) if type(given) is int else found
     return degrees
 
 
 def _check_none_lost(spec: Spec, degrees: Mapping[str, int], values: Parameters, url: str) -> None:
-    """Without its last rank's file, a checkpoint looks like that of a smaller model."""
+    """Raise unless the number of ranks is known. Without its last file, a checkpoint looks like a smaller model's."""
     assert spec.files
     unknown = [a for a in spec.files.names if values.given(a) is None and not _shows_last_rank(spec, a, values)]
     if unknown:
@@ -194,7 +199,7 @@ def _check_none_lost(spec: Spec, degrees: Mapping[str, int], values: Parameters,
 
 
 def _shows_last_rank(spec: Spec, axis: str, values: Parameters) -> bool:
-    """Whether the spec notices if it is lost: it alone has some tensor, or it has a share of a known count."""
+    """Whether losing the last rank would show: it alone has some tensor, or it has a share of a known count."""
     if any(rule.placements.get(axis) == LAST and not (rule.optional or rule.when) for rule in spec.rules):
         return True
     return any(
@@ -202,9 +207,9 @@ def _shows_last_rank(spec: Spec, axis: str, values: Parameters) -> bool:
     )
 
 
-def _seated(spec: Spec, file: Captures, ranks: Ranks, degrees: Mapping[str, int]) -> dict[Seat, Contents]:
-    """A rank that shares its file with others leaves no trace there if it holds nothing."""
-    first, seated = ranks[0][1], {}
+def _by_coords(spec: Spec, file: Captures, ranks: Ranks, degrees: Mapping[str, int]) -> dict[Seat, Contents]:
+    """One file's ranks by their coordinates. A rank that holds nothing leaves no trace, so it is filled in as empty."""
+    first, found = ranks[0][1], {}
     positions = [
         [int(file[axis])] if axis in file else range(min(degrees[axis], _MAX_CHUNKS + 1)) for axis in spec.ranks
     ]
@@ -213,12 +218,12 @@ def _seated(spec: Spec, file: Captures, ranks: Ranks, degrees: Mapping[str, int]
     for inner, rank in ranks:
         if any(file.get(axis, position) != position for axis, position in inner.items()):
             raise CorruptError(f"{rank.url} holds the tensors of {some_of(f'{a} {at}' for a, at in inner.items())}")
-        seated[tuple(int((file | inner).get(axis, 0)) for axis in spec.ranks)] = rank
-    return {seat: seated.get(seat) or replace(first, model={}, optimizers={}) for seat in product(*positions)}
+        found[tuple(int((file | inner).get(axis, 0)) for axis in spec.ranks)] = rank
+    return {coords: found.get(coords) or replace(first, model={}, optimizers={}) for coords in product(*positions)}
 
 
-def _restated(contents: Contents, spec: Spec, values: Mapping[str, Any]) -> dict[Key, Any]:
-    """The rest of the state, with these parameters' values wherever it has older ones."""
+def _with_parameters(contents: Contents, spec: Spec, values: Mapping[str, Any]) -> dict[Key, Any]:
+    """`contents.rest` with the saved values of the spec's parameters replaced by `values`. None removes one."""
     config, changed = own_config(contents), dict[str, Any]()
     for name in (name for name in spec.parameters if name in values):
         for key in spec.parameters[name].keys:

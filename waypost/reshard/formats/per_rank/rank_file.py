@@ -1,4 +1,4 @@
-"""One file of ranks whose tensors lie where a spec's `weights:` and `slots:` say."""
+"""Reading and writing one per-rank file, whose tensors lie where a spec's `weights:` and `slots:` say."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -23,16 +23,16 @@ from waypost.reshard.spec.patterns import Captures, Pattern
 from waypost.universal_format.manifest import GROUPS_KEY
 
 SAFETENSORS = ".safetensors"
-# In a safetensors file's metadata: as JSON, all of the state that is no tensor.
+# The key in a safetensors file's metadata that holds, as JSON, all of the state that is not a tensor.
 _VALUES_KEY = "waypost_values"
 
-# Each rank with its positions along the axes of `weights:`, as the chunks of an interleaved pipeline have them.
+# The ranks in one file, each with its coordinates from `weights:`. An interleaved pipeline has several.
 Ranks = list[tuple[Captures, Contents]]
 _Placed = dict[tuple[Any, ...], Any]
 
 
-def read_ranks(folder: Folder, path: str, spec: Spec, reading: ReadOptions) -> Ranks:
-    """A file with no weight gives one empty rank, with no positions."""
+def read_ranks(folder: Folder, path: str, spec: Spec, options: ReadOptions) -> Ranks:
+    """The ranks in one file. A file with no weights gives one empty rank with no coordinates."""
     file = Contents("", folder.describe(path))
     if not isinstance(tree := plain(_saved(folder, path), (), file), dict):
         raise CorruptError(f"{file.url} holds no dict")
@@ -43,9 +43,9 @@ def read_ranks(folder: Folder, path: str, spec: Spec, reading: ReadOptions) -> R
         if (found := _match(spec, place, value)) is None:
             return isinstance(value, dict) and _is_level(spec, place)
         parameter, slot = str(found.pop("name")), found.pop("slot", None)
-        if (seat := frozenset(found.items())) not in ranks:
-            ranks[seat] = found, replace(file, model={}, optimizers={})
-        rank = ranks[seat][1]
+        if (coords := frozenset(found.items())) not in ranks:
+            ranks[coords] = found, replace(file, model={}, optimizers={})
+        rank = ranks[coords][1]
         if slot is None:
             rank.model[parameter] = value
         else:
@@ -68,7 +68,7 @@ def read_ranks(folder: Folder, path: str, spec: Spec, reading: ReadOptions) -> R
         if found[1:]:  # the chunks' names repeat, so they do not tell the parameters apart
             raise UsageError(f"{key} in {file.url} is for several ranks at once; `slots:` must say where each has its")
         name = OPTIMIZER if len(by_position) == 1 and OPTIMIZER not in {*rest, *found[0][1].optimizers} else str(key)
-        found[0][1].optimizers[name] = optimizer_of(saved, name, found[0][1], reading.names_for(name))
+        found[0][1].optimizers[name] = optimizer_of(saved, name, found[0][1], options.names_for(name))
     return found
 
 
@@ -79,7 +79,7 @@ def no_weights(spec: Spec, rank: Contents) -> NotFoundError:
 
 
 def segments_of(spec: Spec, path: str, ranks: Ranks, whole: Contents) -> list[Segment]:
-    """`whole` is told what has no place."""
+    """Lay out one file. What it cannot hold is recorded in `whole.left_behind`."""
     placed = _placed(spec, ranks, whole)
     if not path.endswith(SAFETENSORS):
         return torch_segments(_nested(placed))
@@ -111,7 +111,7 @@ def _is_json(value: Any) -> bool:
 
 
 def _is_state_dict(value: Any, spec: Spec) -> bool:
-    """An optimizer's own, unless `slots:` finds its slots by name."""
+    """Whether `value` is an optimizer's own state dict, rather than slots that `slots:` finds by name."""
     return is_optimizer(value) and (spec.slots is None or any(type(key) is int for key in value.get("state", ())))
 
 
@@ -119,18 +119,19 @@ def _match(spec: Spec, place: str, value: Any) -> Captures | None:
     assert spec.weights
     is_weight = isinstance(value, Tensor) or not spec.weights.text.startswith("{name}")
     matches = [spec.weights.match(place) if is_weight else None, spec.slots.match(place) if spec.slots else None]
-    # Where both fit, the one that says more of the place is meant.
+    # If both patterns match, the more specific one wins, which is the one that captures the shorter name.
     found = min(filter(None, matches), key=lambda captures: len(str(captures["name"])), default=None)
     return None if isinstance(value, dict) else found
 
 
 def _is_level(spec: Spec, place: str) -> bool:
-    """Whether an empty dict there is where tensors would lie."""
+    """Whether an empty dict at `place` is a container for weights or slots, rather than a value to keep."""
     patterns = [pattern for pattern in (spec.weights, spec.slots) if pattern and not pattern.text.startswith("{name}")]
     return any(pattern.match(f"{place}/x{more}") for pattern in patterns for more in ("", "/x"))
 
 
 def _without(tree: dict[Any, Any], take: Callable[[str, Any], bool], prefix: str) -> dict[Any, Any]:
+    """A copy of the tree without the leaves for which `take(path, value)` returns True."""
     left = {}
     for key, value in tree.items():
         if isinstance(value, dict) and value:
@@ -147,7 +148,7 @@ def _places_of_tensors(tree: Any, prefix: str) -> Iterator[str]:
 
 
 def _take_groups(rest: dict[Any, Any], slots: Pattern | None) -> list[Group]:
-    """`param_groups` beside the slots, if it lists its parameters by name."""
+    """Remove and return the `param_groups` beside the slots, if they list their parameters by name."""
     holder = rest.get(key := slots.text.partition("/")[0] if slots else None)
     saved = holder.get(GROUPS_KEY) if isinstance(holder, dict) else None
     if not isinstance(holder, dict) or not isinstance(saved, list):

@@ -1,0 +1,24 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import waypost
+from waypost.reshard.formats.registry import FORMATS
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def test_every_format_loads_and_is_documented():
+    docs = (REPOSITORY / "docs" / "convert.md").read_text()
+    for found in FORMATS:
+        assert all(map(callable, found.codec()))
+        assert f"| `{found.name}` |" in docs and f'"{found.name}"' in waypost.convert.__doc__
+
+
+def test_no_format_is_imported_until_it_is_needed():
+    script = (
+        "import sys, waypost.cli.conversion, waypost.reshard.api;"
+        "print(*sorted(name.split('.')[3] for name in sys.modules if name.startswith('waypost.reshard.formats.')))"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True)
+    assert loaded.split() == ["detect", "registry", "source"]
