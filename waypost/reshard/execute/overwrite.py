@@ -17,7 +17,7 @@ from waypost.reshard.formats.detect import WEIGHTS, has_native_files
 from waypost.reshard.formats.registry import DEEPSPEED, format_in
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import LocalStorage, Storage
 from waypost.universal_format.zarr_nodes import NODE_FILE
 

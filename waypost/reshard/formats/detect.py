@@ -10,7 +10,7 @@ from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.locations import Location, folder_or_file, parent_of
 from waypost.reshard.formats.registry import DETECTION_ORDER, SHARDED, TORCH, Format, format_in
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER, UNFINISHED_FILE
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import Storage, Url, open_storage
 
 _MAX_SCANNED = 256
@@ -54,8 +54,7 @@ def is_native(storage: Storage) -> bool:
         return False
     if "://" not in storage.url and any(os.path.isfile(storage.describe(name)) for name in ("log", "checkpoints")):
         return False
-    run = read_run(storage)
-    return bool(run.slot or run.checkpoints)
+    return not read_run(storage).is_empty
 
 
 def detect(url: Url, options: Mapping[str, Any] | None, step: int | None = None, crc: bool = True) -> Detected:

@@ -19,7 +19,7 @@ from waypost.reshard.model.tensors import Array, Tensor, view_of
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Key, Path, TensorEntry
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
-from waypost.universal_format.run_log import locate
+from waypost.universal_format.run_listing import locate
 from waypost.universal_format.transfer import Destination
 
 _GENERATORS = "the random generators"

@@ -18,10 +18,11 @@ from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.checksums import block_bytes_for, checksum_of, seal_of
 from waypost.universal_format.data_file import DataFile
 from waypost.universal_format.layout import Layout
+from waypost.universal_format.log_records import Committed, attempt_folder, attempt_path
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, TensorEntry
 from waypost.universal_format.planner import Tiling
 from waypost.universal_format.rank_index import RankIndex, index_file
-from waypost.universal_format.run_log import Committed, attempt_folder, attempt_path, first_record
+from waypost.universal_format.run_log import first_record
 from waypost.universal_format.tilings import TILINGS_FILE
 from waypost.universal_format.writer import ManifestWriter, encode_index
 
