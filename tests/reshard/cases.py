@@ -42,7 +42,7 @@ def tensors_of(url, **options):
 
 
 def assert_same_bits(found, expected):
-    """`found` may hold more names."""
+    """Check the expected tensors. `found` may hold more names."""
     assert not expected.keys() - found.keys()
     for name, wanted in expected.items():
         assert (found[name].dtype, found[name].shape) == (wanted.dtype, wanted.shape), name

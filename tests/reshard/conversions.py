@@ -33,7 +33,7 @@ def weights(seed=0, rows=37):
 
 
 def saved(path, model):
-    """Returns the true values, by waypost's names."""
+    """Save `model` with torch.save, and return its tensors under waypost's names."""
     torch.save({"model": model, "step": 7}, path)
     return {f"model/{name}": tensor for name, tensor in model.items()}
 
@@ -70,7 +70,7 @@ def small_parts(patch, nbytes=4096):
 
 
 def read_by_its_library(path, to):
-    """For a state that holds only a model, and at most a step."""
+    """Read a target with its format's own library. The state must hold only a model, and at most a step."""
     if to == "safetensors":
         return safetensors.torch.load_file(path)
     if to == "torch":

@@ -36,7 +36,7 @@ def load(file):
 
 
 def copy_of(case, folder):
-    """The folder of its step."""
+    """The folder of the checkpoint's step."""
     shutil.copytree(checkpoint_of(case), folder / case)
     return next((folder / case).glob("global_step*"))
 

@@ -28,7 +28,7 @@ def downloaded(name):
 
 
 def randomised(model):
-    """Fresh norms and biases are all alike, and would hide a swap."""
+    """Randomise the weights: fresh norms and biases are all alike, and would hide a swap."""
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         parameter.data.normal_(0, 0.4, generator=generator)

@@ -48,7 +48,7 @@ MODELS = {
 
 
 def save_tiny(name, folder):
-    """Its norms and biases are random too, so that any two of them that change places show."""
+    """A model whose norms and biases are random too, so that a swap of any two shows."""
     kind, options = MODELS[name]
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(options)))
     model, generator = transformers.AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
@@ -69,7 +69,7 @@ def logits_of(folder, tokens=TOKENS):
 
 
 def megatron_logits(case):
-    """As megatron-core computed them for `TOKENS`, without the vocabulary's padding."""
+    """The logits that megatron-core computed for `TOKENS`, without the vocabulary's padding."""
     return load_file(MORE / "megatron_logits.safetensors")[case][..., :53]
 
 
@@ -78,7 +78,7 @@ def assert_same_logits(found, expected):
 
 
 def assert_comes_back_from_six_ranks(source, folder, tokenizer_files=TOKENIZER_FILES):
-    """By way of TP 3 x PP 2, which is left in `folder / "megatron"`."""
+    """Convert there and back by way of TP 3 x PP 2, which is left in `folder / "megatron"`."""
     waypost.convert(source, folder / "megatron", to="megatron", to_settings={"tp": 3, "pp": 2})
     assert len(rank_files(folder / "megatron")) == 6
     waypost.convert(folder / "megatron", back := folder / "back", to="hf")

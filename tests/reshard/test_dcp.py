@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 class Tiny(nn.Module):
-    """Has a tie, a frozen weight, buffers, and a parameter with fewer rows than there are ranks."""
+    """A model with a tie, a frozen weight, buffers, and a parameter with fewer rows than there are ranks."""
 
     def __init__(self):
         super().__init__()
@@ -146,7 +146,7 @@ def test_an_optimizer_keeps_its_names_where_only_a_part_of_the_model_was_saved(t
 
 
 def test_older_torch(trained, tmp_path, monkeypatch):
-    """Up to 2.3 it kept a container without tensors as one item, and had fewer fields."""
+    """Up to torch 2.3, DCP kept a container without tensors as one item, and had fewer fields."""
     monkeypatch.setattr(_version, "_derived_version", "2_3")
     dcp.save(state_of(*trained), checkpoint_id=tmp_path / "dcp")
 

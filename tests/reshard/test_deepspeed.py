@@ -157,7 +157,7 @@ def test_quantised_moments_are_left_behind(tmp_path, case):
 
 
 def without_zero(tmp_path, flat):
-    """As the model file is at stage 0: with torch's own state, or with FP16_Optimizer's flat groups."""
+    """A model file without ZeRO: with torch's own state, or with FP16_Optimizer's flat groups."""
     tag, expected = copy_of("ds_zero2_bf16", tmp_path), expected_of("ds_zero2_bf16")
     groups = [group["params"] for group in facts_of("ds_zero2_bf16")["param_groups"]]
     for file in tag.glob(OPTIMIZER_FILES):

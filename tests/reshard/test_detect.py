@@ -14,7 +14,7 @@ from waypost.reshard.formats.source import read_source
 
 
 def assert_explained(url, message):
-    """By each way in."""
+    """Check every entry point."""
     for call in (
         waypost.open,
         lambda url: waypost.load(url, into={"model": {}}, strict=False),

@@ -52,7 +52,7 @@ NEW, OLD = named(weights()), named(weights(1))
 
 
 def assert_survives(tmp_path, source, old_source, to, number, every, new, old, **options):
-    """Stop it before each `every`th change, and all of those that install the result."""
+    """Stop the conversion before each `every`th change, and all of those that install the result."""
     options |= {"to": to, "overwrite": old_source is not None}
 
     def target_for(point):

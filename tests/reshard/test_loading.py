@@ -87,7 +87,7 @@ def after_a_step(state):
 
 
 def true_next_step(case, dtype=torch.float32, master=False):
-    """From the framework's own values, with no part of waypost."""
+    """The reference, from the framework's own values, with no part of waypost."""
     facts, true = facts_of(case), expected_of(case)
     state = state_of(model := model_like(case, dtype), facts["param_groups"])
     model.load_state_dict({name[6:]: tensor for name, tensor in true.items() if name.startswith("model/")})

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
 
 def copies_of(tmp_path):
-    """Each is made from the one before, so the last has been through every form."""
+    """Each checkpoint is converted from the one before, so the last has been through every form."""
     source = tmp_path / "saved"
     for name, options in {"zarr": {}, "sharded": {"mesh": "2x2"}, "safetensors": {}}.items():
         waypost.convert(source, tmp_path / name, to=name, **options)

@@ -213,7 +213,7 @@ def test_on_fuse_while_a_reader_has_the_old_files_open(tmp_path, source, fuse_mo
 
 
 def test_no_file_is_deleted_while_it_is_open(tmp_path, source, monkeypatch):
-    """NFS and FUSE would keep it under a hidden name, and its folder could then not be removed."""
+    """NFS and FUSE would keep the file under a hidden name, and its folder could then not be removed."""
     unlink, was_open = os.unlink, []
 
     def watched(path, *, dir_fd=None):

@@ -24,7 +24,7 @@ from waypost.reshard.execute import ray_executor
 from waypost.runtime.local_ray import without_agents, without_api_server
 
 REPOSITORY = Path(__file__).parents[2]
-# Workers take it as they start: it shows where they run, and holds one of them still.
+# Each worker runs this hook as it starts. It records where tasks run, and can pause one worker.
 _HOOK = """
 import os, time
 from pathlib import Path
@@ -110,7 +110,7 @@ def joined(address):
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Of three parts."""
+    """A source whose output has three parts."""
     path = tmp_path_factory.mktemp("large") / "source.pt"
     return path, saved(path, {"w": torch.arange(9 << 20, dtype=torch.int32)})
 
@@ -122,7 +122,7 @@ def test_the_bytes_are_those_of_one_process(tmp_path, joined, watch, monkeypatch
         waypost.convert(checkpoint_of("ds_zero2_bf16"), tmp_path / name, to=to, ray=cluster)
     alone, spread = files_in(tmp_path / "alone"), files_in(tmp_path / "spread")
     assert alone.keys() == spread.keys()
-    # These hold a new run's id and the time.
+    # These files hold a new run's id and the time, so their bytes differ.
     assert [name for name in alone if alone[name] != spread[name] and not name.startswith("log/")] == [
         name for name in alone if name.endswith("manifest.json")
     ]

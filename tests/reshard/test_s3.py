@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 class Bucket:
-    """Under one test's root, by a client that is not waypost's."""
+    """The objects under one test's root, as a client other than waypost's sees them."""
 
     def __init__(self, server, root):
         self._server, self.root = server, root
@@ -132,7 +132,7 @@ def test_a_stopped_conversion_shows_no_half_and_is_carried_on(tmp_path, bucket, 
         assert (ours == "new") == (point == len(changes) - 1), changes[point]
         if replacing and (to == "safetensors" or point <= marking):
             assert ours is not None, changes[point]
-        # One that is whole is no different from one that finished.
+        # A target that is already whole cannot be told from a conversion that finished.
         resumed.append(waypost.convert(source, target, to=to, overwrite=replacing or ours == "new").resumed_bytes)
         assert version_of(partial(read_all, target), new=new) == "new"
     assert any(resumed)

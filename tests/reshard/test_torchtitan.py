@@ -1,4 +1,4 @@
-"""The truth is a Llama with TorchTitan's names that rotates adjacent rows as complex numbers."""
+"""TorchTitan's Llama, against a reference model with its names that rotates adjacent rows as complex numbers."""
 
 import json
 
