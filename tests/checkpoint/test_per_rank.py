@@ -10,6 +10,7 @@ import waypost
 from tests.checkpoint.training import assert_same, copy_of, draws, seed_all
 from tests.ranks import run_ranks
 from waypost import PerRank, RankIndependent
+from waypost.errors import ErrorCode
 
 
 def own_values(rank):
@@ -171,3 +172,37 @@ def test_a_stateful_dataloader_is_refused_at_another_size_unless_independent(tmp
             message, batch = results["plain", grows]
             assert "data: saved per rank" in message and "RankIndependent" in message and batch == [0, 1]
             assert results["independent", grows] == ("accepted", [2, 3])
+
+
+class Picky:
+    def __init__(self, refuses=False):
+        self.refuses = refuses
+
+    def state_dict(self):
+        return {"position": 1}
+
+    def load_state_dict(self, state):
+        pass
+
+    def check_state_dict(self, state):
+        if self.refuses:
+            raise waypost.MismatchError("it is of another dataset")
+
+
+def codes_of_mismatches(rank, root):
+    def code_of(state, **options):
+        with pytest.raises(waypost.MismatchError) as caught:
+            waypost.load(root, into=state, **options)
+        return caught.value.code
+
+    waypost.save(root, {"data": PerRank(Picky()), "shared": Picky()})
+    return [
+        code_of({"data": PerRank(Picky(refuses=rank == 1))}),
+        code_of({"data": PerRank(Picky())}, local=True),
+        code_of({"data": PerRank(Picky()), "shared": Picky(refuses=rank == 1)}),
+    ]
+
+
+def test_all_ranks_learn_whether_a_mismatch_is_about_a_per_rank_value(tmp_path):
+    expected = [ErrorCode.PER_RANK_MISMATCH, ErrorCode.PER_RANK_MISMATCH, None]
+    assert run_ranks(2, codes_of_mismatches, str(tmp_path)) == [expected, expected]

@@ -19,7 +19,7 @@ from waypost.checkpoint.restore.optimizer_matching import match_optimizer
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.checkpoint.state.start import differences, gained_items, options_of, put_back
-from waypost.errors import MismatchError, NotFoundError, some_of
+from waypost.errors import ErrorCode, MismatchError, NotFoundError, some_of
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader
 from waypost.universal_format.manifest import Manifest, Path, Start, name_of
@@ -56,6 +56,7 @@ class Matched(Struct):
     keys: list[str]
     missing: list[str]
     faults: list[str]
+    has_per_rank_fault: bool
     skips: bool
 
 
@@ -112,7 +113,7 @@ class Attempt:
         used = np.packbits(np.array([name in ledger.used for name in ledger.reader.entries], dtype=bool))
         keys = [str(key) for key in self._state]
         missing, faults = ledger.missing[:_NAMES_SENT], ledger.faults[:_NAMES_SENT]
-        return Common(Matched(used.tobytes(), keys, missing, faults, ledger.skips))
+        return Common(Matched(used.tobytes(), keys, missing, faults, ledger.has_per_rank_fault, ledger.skips))
 
     def judge(self, offers: list[Common[Matched]]) -> Verdict:
         ranks = [offer.value for offer in dict.fromkeys(offers)]
@@ -130,7 +131,8 @@ class Attempt:
             problems += [f"in the checkpoint but not in the state: {some_of(unexpected)}"] if unexpected else []
             problems.append("pass strict=False to restore the rest, or name them in skip=")
         if problems:
-            raise MismatchError("; ".join(problems))
+            code = ErrorCode.PER_RANK_MISMATCH if any(rank.has_per_rank_fault for rank in ranks) else None
+            raise MismatchError("; ".join(problems), code=code)
         return Verdict(unexpected, sorted(left_out), not (unused or missing or any(rank.skips for rank in ranks)))
 
     def read(self) -> None:

@@ -30,6 +30,8 @@ class MatchResult:
         self.initial = frozenset(start.keys if (start := reader.manifest.lineage.start) else ())
         # Mismatches that not even a lenient restore can go on with.
         self.faults: list[str] = []
+        # Whether one of the faults is about a value that belongs to one rank.
+        self.has_per_rank_fault = False
         self.skipped: list[Skipped] = []
         self._notes: dict[str, list[str]] = {}
         self._matched_patterns: set[str] = set()
@@ -108,6 +110,7 @@ class MatchResult:
             for name, entry in self.view.entries.items():
                 if name not in self.used and self.is_skipped(entry.path):
                     self.skip(entry.path, self.root.find(entry.path))
+        self.has_per_rank_fault |= bool(self._stranded)
         if self._stranded and self._same_size:
             self.faults.append(
                 f"{some_of(self._stranded)}: saved per rank, and not by this one; resume on the same layout, leave it "

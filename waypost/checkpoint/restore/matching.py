@@ -195,6 +195,7 @@ class Matcher:
                     )
             except MismatchError as error:
                 self.ledger.faults.append(f"{name_of(node.path)} does not fit: {error}")
+                self.ledger.has_per_rank_fault |= context.scope.own
         saved = self.match(node, template, node.path, context._replace(template=True))
 
         def build() -> Any:
