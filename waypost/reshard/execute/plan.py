@@ -7,7 +7,6 @@ from math import prod
 
 from xxhash import xxh3_128
 
-from waypost import __version__
 from waypost.errors import NotFoundError, UnsupportedError, UsageError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import Data, File, size_of
@@ -22,6 +21,7 @@ from waypost.reshard.model.options import ReadOptions, WriteOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import SIDE_FOLDER, Path, name_of
 from waypost.universal_format.storage import Storage
+from waypost.version import __version__
 
 _MAX_SHARDS = 1 << 23
 

@@ -5,7 +5,6 @@ from itertools import product
 
 from msgspec.structs import replace
 
-from waypost import __version__
 from waypost.errors import UsageError
 from waypost.reshard.files.inputs import BY_POSITION
 from waypost.reshard.files.layout import Data, File
@@ -25,6 +24,7 @@ from waypost.universal_format.rank_index import RankIndex, index_file
 from waypost.universal_format.run_log import first_record
 from waypost.universal_format.tilings import TILINGS_FILE
 from waypost.universal_format.writer import ManifestWriter, encode_index
+from waypost.version import __version__
 
 
 def producer(contents: Contents) -> dict[str, str]:
