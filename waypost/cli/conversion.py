@@ -192,23 +192,23 @@ def check(
     with failing_in_one_line():
         from waypost.reshard.spec import parse_spec
 
-        reading = read_options(spec=name, settings=settings_of(settings), config=config)
+        options = read_options(spec=name, settings=settings_of(settings), config=config)
         try:
             spec = parse_spec(spec_text(name))
-            tried = supervise(lambda: _try_spec(checkpoint, reading), checked_timeout(timeout)) if checkpoint else None
+            tried = supervise(lambda: _try_spec(checkpoint, options), checked_timeout(timeout)) if checkpoint else None
         except SpecError as error:  # here it is the command's finding, and elsewhere it is wrong usage
             raise WaypostError(str(error)) from None
         report = {"name": name, "rules": len(spec.rules), "ranks": spec.ranks, "parameters": list(spec.parameters)}
         print_report(report | {"checkpoint": tried}, display.spec_check, as_json)
 
 
-def _try_spec(url: str, reading: ReadOptions) -> Report:
+def _try_spec(url: str, options: ReadOptions) -> Report:
     from waypost.reshard.spec import parse_spec, scatter
 
-    contents, _, reverse = read_source(url, reading, may_reverse=True)
-    if reverse and reading.spec:
-        scatter(parse_spec(reading.spec), replace(contents), reading.settings)
-    check_settings(contents, reading.settings)
+    contents, _, reverse = read_source(url, options, may_reverse=True)
+    if reverse and options.spec:
+        scatter(parse_spec(options.spec), replace(contents), options.settings)
+    check_settings(contents, options.settings)
     return {"url": contents.url, "side": "whole" if reverse else "stored", "tensors": len(contents.weights)}
 
 

@@ -26,12 +26,12 @@ from waypost.universal_format.transfer import Destination, Transferred
 _READ_BYTES = 16 << 20
 
 
-def is_foreign(url: Url, reading: ReadOptions) -> bool:
+def is_foreign(url: Url, options: ReadOptions) -> bool:
     """Whether `url` needs a `ForeignReader`. If nothing is there it does not, so waypost's own reader reports that."""
-    if reading != ReadOptions(step=reading.step, crc=reading.crc, storage_options=reading.storage_options):
+    if options != ReadOptions(step=options.step, crc=options.crc, storage_options=options.storage_options):
         return True
     try:
-        found = detect(url, reading.storage_options, reading.step)
+        found = detect(url, options.storage_options, options.step)
     except NothingFoundError:
         return False
     if found.format is SHARDED and found.note:
@@ -89,9 +89,9 @@ class FlatReader(Reader):
 class ForeignReader(FlatReader):
     """Reads a checkpoint of any format in place, with no conversion."""
 
-    def __init__(self, url: Url, reading: ReadOptions) -> None:
-        contents, folder, _ = read_source(url, reading)
-        check_settings(contents, reading.settings)
+    def __init__(self, url: Url, options: ReadOptions) -> None:
+        contents, folder, _ = read_source(url, options)
+        check_settings(contents, options.settings)
         super().__init__(flatten(contents), contents.url, folder.storage.read_threads, contents)
         self.notes = [*contents.notes, *(f"{name} is not read: {why}" for name, why in contents.left_behind)]
 

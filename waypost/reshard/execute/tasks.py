@@ -115,7 +115,7 @@ class PartTask(Task):
                 if segment.crc:
                     done.crcs.append((at, crc32(into), len(into)))
                 if segment.block_bytes:
-                    done.blocks += _blocks_begun(segment, first, into)
+                    done.blocks += _block_checksums_from(segment, first, into)
         return done
 
 
@@ -210,7 +210,7 @@ def _read_bytes(tensor: Tensor, first: int, into: memoryview) -> None:
         tensor.flatten().fill(Box((first // tensor.itemsize,), elements.shape), elements)
 
 
-def _blocks_begun(data: Data, first: int, held: memoryview) -> bytes:
+def _block_checksums_from(data: Data, first: int, held: memoryview) -> bytes:
     """The checksums of the blocks that begin in `held`. The last may end in the next part, and is read to its end."""
     size, stop = data.block_bytes, first + len(held)
     begin = min(first + -first % size, stop)

@@ -30,13 +30,13 @@ _NAMES = (
 _CONFIG_KEYS = ("config", "model_args", "hparams", "hyper_parameters", "params", "args")
 
 
-def find_config(contents: Contents, folder: Folder, reading: ReadOptions, *, beside: bool = True) -> None:
+def find_config(contents: Contents, folder: Folder, options: ReadOptions, *, beside: bool = True) -> None:
     """Fill in `side_files` and `config`. Settings saved in the checkpoint take precedence over any config file.
 
     Pass `beside=False` for a single-file source, since the files next to it may belong to another model.
     """
     in_files: dict[str, Any] = {}
-    given, given_files = _given_config(reading)
+    given, given_files = _given_config(options)
     home = folder if CONFIG_FILE in folder.names() or SIDE_FOLDER not in folder.names() else folder.sub(SIDE_FOLDER)
     if beside and CONFIG_FILE in home.names() and not given_files.keys() - {CONFIG_FILE}:
         in_files = {} if given_files else home.json(CONFIG_FILE)
@@ -44,8 +44,8 @@ def find_config(contents: Contents, folder: Folder, reading: ReadOptions, *, bes
             contents.side_files = side_files_in(home)
     contents.side_files = given_files if given_files.keys() - {CONFIG_FILE} else contents.side_files | given_files
     contents.config = in_files | given | own_config(contents) | contents.config
-    if reading.spec is not None:
-        refuse_quantised(contents, f"the spec {reading.spec.where}")
+    if options.spec is not None:
+        refuse_quantised(contents, f"the spec {options.spec.where}")
 
 
 def side_files_in(folder: Folder) -> dict[str, Tensor]:
@@ -73,11 +73,11 @@ def refuse_quantised(contents: Contents, what: str) -> None:
         )
 
 
-def _given_config(reading: ReadOptions) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _given_config(options: ReadOptions) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config that `--config` names and, if it is a transformers config, the side files that come with it."""
-    if reading.config is None:
+    if options.config is None:
         return {}, {}
-    folder, file = folder_or_file(reading.config, reading.storage_options)
+    folder, file = folder_or_file(options.config, options.storage_options)
     file = file or next((name for name in (CONFIG_FILE, _META_CONFIG_FILE) if name in folder.names()), None)
     if file is None:
         raise NotFoundError(f"{folder.url} is no file, and no folder with a {CONFIG_FILE}")
