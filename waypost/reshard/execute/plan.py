@@ -105,7 +105,7 @@ def _check_degrees(target: Format, writing: WriteOptions) -> None:
             with_ranks = " or ".join(f"--to {one.name}" for one in FORMATS if one.rank_spec)
             how = "--mesh" if target.takes_mesh else f"{with_ranks} or a --to-spec that has it"
             raise UsageError(
-                f"--{axis} cuts the target, and {spec.where if spec else writing.format} has no {axis}; cut it with "
+                f"--{axis} cuts the target, and {spec.where if spec else target.name} has no {axis}; cut it with "
                 f"{how}, or give the source's degree with --set {axis}=N"
             )
 

@@ -9,7 +9,7 @@ from waypost.reshard.files.folder import Folder
 from waypost.universal_format.storage import Url, open_storage
 
 
-class Location(NamedTuple):
+class SourceLocation(NamedTuple):
     """A folder, or one `file` in it."""
 
     folder: Folder
@@ -25,12 +25,12 @@ def parent_and_name(url: str) -> tuple[str, str] | None:
     return f"{scheme}{separator}{parent or '/'}", name
 
 
-def folder_or_file(url: Url, options: Mapping[str, Any] | None, crc: bool = True) -> Location:
+def folder_or_file(url: Url, options: Mapping[str, Any] | None, crc: bool = True) -> SourceLocation:
     """A folder; or for a file, the folder that it is in and its name."""
     folder = Folder(open_storage(url, options), crc=crc)
     if (above := parent_of(url, folder)) and is_file(folder):
-        return Location(Folder(open_storage(above[0], options), crc=crc), above[1])
-    return Location(folder)
+        return SourceLocation(Folder(open_storage(above[0], options), crc=crc), above[1])
+    return SourceLocation(folder)
 
 
 def is_file(top: Folder) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, NotFoundError, StorageError, some_of
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.locations import Location, folder_or_file, parent_of
+from waypost.reshard.files.locations import SourceLocation, folder_or_file, parent_of
 from waypost.reshard.formats.registry import DETECTION_ORDER, SHARDED, TORCH, Format, format_in
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER, UNFINISHED_FILE
 from waypost.universal_format.run_listing import read_run
@@ -36,7 +36,7 @@ class Detected(NamedTuple):
     """
 
     format: Format
-    location: Location
+    location: SourceLocation
     # What to tell the user about how the checkpoint was found.
     note: str | None = None
 
@@ -63,13 +63,13 @@ def detect(url: Url, options: Mapping[str, Any] | None, step: int | None = None,
         return _single_file(folder, file)
     refuse_unfinished(folder)
     if is_native(folder.storage):
-        return Detected(SHARDED, Location(folder))
+        return Detected(SHARDED, SourceLocation(folder))
     above = parent_of(url, folder) if folder.names() else None
     parent = Folder(open_storage(above[0], options)) if above else None
     if parent and UNFINISHED_FILE in _names_if_allowed(parent):
         refuse_unfinished(parent)
     if found := format_in(folder):
-        return Detected(found, Location(folder))
+        return Detected(found, SourceLocation(folder))
     if parent and above:
         _refuse_part(parent, above[1])
     return _found_inside(os.fspath(url), folder, options, step)
@@ -98,7 +98,7 @@ def _single_file(folder: Folder, name: str) -> Detected:
         others := [o for o in names if o != name and _without_rank(o) == _without_rank(name)]
     ):
         note = f"{name} may be one rank's part, as {some_of(others, 2)} is beside it; --spec joins ranks' files"
-    return Detected(TORCH, Location(folder, name), note)
+    return Detected(TORCH, SourceLocation(folder, name), note)
 
 
 def _without_rank(name: str) -> str:

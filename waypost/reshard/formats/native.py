@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from waypost.errors import some_of
-from waypost.reshard.files.locations import Location
+from waypost.reshard.files.locations import SourceLocation
 from waypost.reshard.files.stored import InFile
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.entries import Flat, fill_from_entries
@@ -50,7 +50,7 @@ class _NativeContents(Contents):
     origin: _NativeSource | None = None
 
 
-def read(source: Location, options: ReadOptions) -> Contents:
+def read(source: SourceLocation, options: ReadOptions) -> Contents:
     _, reader = locate(source.folder.storage, options.step)
     manifest, view, first = reader.manifest, reader.view(0), reader.own_index(0)
     source.folder.size(reader.path(MANIFEST_FILE))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from waypost.errors import CorruptError, UsageError, did_you_mean
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.locations import Location
+from waypost.reshard.files.locations import SourceLocation
 from waypost.reshard.files.output import Output
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.options import ReadOptions, WriteOptions
@@ -19,7 +19,7 @@ class Codec(NamedTuple):
     `write` takes whatever its format cannot hold out of the contents, and records it in their `left_behind`.
     """
 
-    read: Callable[[Location, ReadOptions], Contents]
+    read: Callable[[SourceLocation, ReadOptions], Contents]
     write: Callable[[Contents, WriteOptions], Output]
 
 

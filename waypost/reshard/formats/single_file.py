@@ -12,7 +12,7 @@ import msgspec
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import File
-from waypost.reshard.files.locations import Location
+from waypost.reshard.files.locations import SourceLocation
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.safetensors import is_safetensors, read_safetensors, safetensors_segments
 from waypost.reshard.files.state_tree import fill_from_tree, step_in
@@ -32,7 +32,7 @@ _KEY = "waypost"
 _VERSION = 1
 
 
-def read(source: Location, options: ReadOptions) -> Contents:
+def read(source: SourceLocation, options: ReadOptions) -> Contents:
     """Read either kind of file, telling which it is from its first bytes."""
     folder, file = source
     assert file

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from waypost.errors import CorruptError, some_of
-from waypost.reshard.files.locations import Location
+from waypost.reshard.files.locations import SourceLocation
 from waypost.reshard.files.plain import plain
 from waypost.reshard.files.state_tree import fill_from_tree
 from waypost.reshard.files.stored import InFile
@@ -30,7 +30,7 @@ class _Branch(dict[Key, Any]):
     """A container that was saved item by item."""
 
 
-def read(source: Location, options: ReadOptions) -> Contents:
+def read(source: SourceLocation, options: ReadOptions) -> Contents:
     items, paths = read_items(folder := source.folder)
     if not paths and ("common.pt" in folder.names() or any(re.search(_MEGATRON_OBJECT, key) for key in items)):
         # Read as plain DCP, a Megatron checkpoint's layers would stay stacked and its moments would pass for weights.

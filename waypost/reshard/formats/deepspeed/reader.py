@@ -7,7 +7,7 @@ from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.locations import Location
+from waypost.reshard.files.locations import SourceLocation
 from waypost.reshard.files.plain import plain
 from waypost.reshard.files.state_tree import merged_groups, model_of, plain_names
 from waypost.reshard.files.torch_archive import read_torch
@@ -39,7 +39,7 @@ _TRAINER_FILES = re.compile(
 )
 
 
-def read(source: Location, options: ReadOptions) -> Contents:
+def read(source: SourceLocation, options: ReadOptions) -> Contents:
     tag = TagFolder(find_tag(source.folder, options.step))
     with well_formed(tag.folder.url):
         contents = _DeepSpeedReader(tag, options).read()

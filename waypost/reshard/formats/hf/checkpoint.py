@@ -10,7 +10,7 @@ from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedEr
 from waypost.reshard.files.folder import Folder, decode_json
 from waypost.reshard.files.inputs import spec_text
 from waypost.reshard.files.layout import Data, File
-from waypost.reshard.files.locations import Location
+from waypost.reshard.files.locations import SourceLocation
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.plain import plain
 from waypost.reshard.files.side_files import CONFIG_FILE, find_config, json_bytes, quantisation_of, side_files_in
@@ -39,7 +39,7 @@ _UNREAD = (
 )
 
 
-def read(source: Location, options: ReadOptions) -> Contents:
+def read(source: SourceLocation, options: ReadOptions) -> Contents:
     shards = find_shards(folder := source.folder)
     contents = Contents(shards.title, folder.url, is_hf_model=True, may_omit_tied_head=True)
     contents.model = model_of(read_shards(folder, shards), contents)

@@ -4,7 +4,7 @@ import re
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, some_of
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.locations import Location
+from waypost.reshard.files.locations import SourceLocation
 from waypost.reshard.formats.megatron import ranks, torch_dist
 from waypost.reshard.formats.megatron.gpt import OUTPUT, infer_args
 from waypost.reshard.formats.megatron.layout import RELEASE, TRACKER, config_of, iteration_folder
@@ -17,7 +17,7 @@ _CHECKED_IF_HELD = {"ffn_hidden_size", "moe_ffn_hidden_size"}
 _UNTIED = "untie_embeddings_and_output_weights"
 
 
-def read(source: Location, options: ReadOptions) -> Contents:
+def read(source: SourceLocation, options: ReadOptions) -> Contents:
     folder = _iteration_in(source.folder, options.step) if TRACKER in source.folder.names() else source.folder
     has_ranks = any(re.fullmatch(ranks.FOLDER, name) for name in folder.names())
     contents = ranks.read(folder, options) if has_ranks else torch_dist.read(folder, options)

@@ -12,7 +12,7 @@ from typing import Any
 from waypost.errors import CorruptError, MismatchError, NotFoundError, SpecError, StorageError, UsageError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.layout import File
-from waypost.reshard.files.locations import Location
+from waypost.reshard.files.locations import SourceLocation
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.side_files import find_config, own_config, with_config
 from waypost.reshard.files.state_tree import step_in
@@ -156,7 +156,7 @@ def _options_for_file(path: str, files: Mapping[str, Captures], options: ReadOpt
 
 def _read_file(folder: Folder, path: str, spec: Spec, options: ReadOptions) -> Ranks:
     if spec.weights is None:
-        return [({}, single_file.read(Location(folder, path), options))]
+        return [({}, single_file.read(SourceLocation(folder, path), options))]
     return rank_file.read_ranks(folder, path, spec, options)
 
 
