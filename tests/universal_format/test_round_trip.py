@@ -80,7 +80,7 @@ def test_a_reader_of_some_rows_reads_little_else(tmp_path):
     (box,) = split(full.shape, 3)[1]
     nbytes = run_copies(reader.storage, reader.plan(reader.view(), [("t", Destination(box))]))
     assert 4 * box.volume <= nbytes < 1.05 * 4 * box.volume
-    assert reader.indexes_read == 4
+    assert len(reader._ranks) == 4
 
 
 def test_safetensors_opens_the_files_of_every_dtype(tmp_path):

@@ -21,7 +21,7 @@ from tests.universal_format.consolidating import CLOSING, read, reader_of, write
 from tests.universal_format.reference_reader import PAGE
 from tests.universal_format.strategies import boxes_in, repeatable, times_covered
 from waypost.errors import FormatVersionError, StateError, UsageError
-from waypost.universal_format import checksums, zarr_writer
+from waypost.universal_format import checksums
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import TensorEntry, ValueEntry
@@ -141,7 +141,7 @@ def test_a_row_larger_than_a_band_is_cut():
 
 
 def test_blocks_grow_to_keep_the_index_small(tmp_path, monkeypatch):
-    monkeypatch.setattr(zarr_writer, "_BLOCKS_WANTED", 2)
+    monkeypatch.setattr("waypost.universal_format.zarr_writer._BLOCKS_WANTED", 2)
     tensors = {"w": np.arange(1 << 15).reshape(256, -1)}
     assert_all_read(write_zarr(tmp_path, tensors), tensors)
     assert len(reader_of(tmp_path).own_index(0).arrays["w"].checksums) == 2 * 8

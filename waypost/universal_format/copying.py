@@ -5,12 +5,11 @@ import mmap
 from waypost.errors import CorruptError
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, checksum_of
 from waypost.universal_format.manifest import MANIFEST_FILE, Manifest
-from waypost.universal_format.pieces import FilePieces
 from waypost.universal_format.rank_index import RankIndex, StoredFile, index_file
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Readable, Storage
 from waypost.universal_format.tilings import TILINGS_FILE
-from waypost.universal_format.transfer import Destination, PieceCopy, run_copies
+from waypost.universal_format.transfer import Destination, FilePieces, PieceCopy, run_copies
 from waypost.universal_format.writer import EncodedManifest
 
 

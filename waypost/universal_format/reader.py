@@ -14,12 +14,11 @@ from waypost.universal_format.checksums import MAX_RECORD_BYTES, ZARR_FEATURE, R
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.git_lfs import MAX_POINTER_BYTES, refuse_lfs_pointer
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Manifest, TensorEntry, checked_entries
-from waypost.universal_format.pieces import FilePieces
 from waypost.universal_format.planner import Overlap, Tiling, find_overlaps
 from waypost.universal_format.rank_index import RankIndex, StoredFile, index_file
 from waypost.universal_format.storage import Readable
 from waypost.universal_format.tilings import TILINGS_FILE, decode_tiling
-from waypost.universal_format.transfer import Destination, PieceCopy, StoredPiece, Transferred, run_copies
+from waypost.universal_format.transfer import Destination, FilePieces, PieceCopy, StoredPiece, Transferred, run_copies
 
 _TABLE_GAP_BYTES = 256 << 10
 _TABLE_RUN_BYTES = 16 << 20
@@ -113,10 +112,6 @@ class ShardedReader(StoredReader):
         self._tilings: dict[tuple[int | None, Shape], Tiling] = {}
         # Overlaps are cached between plans, since a conversion plans each tensor apart and most are cut alike.
         self._known: dict[object, list[Overlap]] = {}
-
-    @property
-    def indexes_read(self) -> int:
-        return len(self._ranks)
 
     def view(self, rank: int = 0) -> RankView:
         if not self.manifest.per_rank:

@@ -285,7 +285,7 @@ def is_unlisted(storage: Storage, folder: str) -> bool:
 
 
 def check_not_overtaken(storage: Storage, identity: Identity) -> None:
-    """Raise if a later epoch of this run has been claimed. Any rank can ask, not only the one with the `Writer`."""
+    """Raise if a later epoch of this run has been claimed. Any rank can ask, not only the writer's."""
     _, record, _ = read_log(storage)
     if record and record.run == identity.run and record.epoch > identity.epoch and identity.epoch not in record.guests:
         raise _fenced(storage, identity.epoch)

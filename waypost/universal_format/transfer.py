@@ -8,6 +8,8 @@ import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
+from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,14 +20,17 @@ from numpy.typing import NDArray
 from waypost.errors import CorruptError, UsageError
 from waypost.runtime.deadlines import check_wanted, in_parallel
 from waypost.universal_format.boxes import Box, span_in, strides_of
-from waypost.universal_format.checksums import block_checksums
+from waypost.universal_format.checksums import block_checksums, checksum_of
+from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.planner import split_by_span
+from waypost.universal_format.rank_index import StoredFile
 from waypost.universal_format.storage import Readable
 
 # Takes one part of a wanted box, as raw elements that are valid only during the call.
 Sink = Callable[[Box, NDArray[Any]], None]
 
 _RAW_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
+_ITEMSIZES = {dtype.itemsize for dtype in DTYPES.values()}
 _SCRATCH_ALIGNMENT = 64
 # A GPU consumes data so fast that with smaller reads the threads would mostly wait for the GIL.
 _DEVICE_READ_BYTES = 16 << 20
@@ -41,6 +46,37 @@ class StoredPiece(Struct, frozen=True, gc=False):
     nbytes: int
     block_bytes: int
     checksums: "array[int]"
+
+
+class FilePieces:
+    """The pieces that an index lists for one data file. A reader wants few of them, so each is built on demand."""
+
+    def __init__(self, file: StoredFile, path: str, index_url: str) -> None:
+        self.file, self.path = file, path
+        self._malformed = f"{index_url} is malformed: the pieces of {file.name} do not add up"
+        self._starts = list(accumulate([piece.nbytes for piece in file.pieces], initial=file.header_bytes))
+        self._blocks = list(accumulate([-(-piece.nbytes // piece.block_bytes) for piece in file.pieces], initial=0))
+        self.nbytes = self._starts[-1]
+        if 8 * self._blocks[-1] != len(file.checksums):
+            raise CorruptError(self._malformed)
+
+    def __iter__(self) -> Iterator[StoredPiece]:
+        return map(self.at, range(len(self.file.pieces)))
+
+    def at(self, number: int) -> StoredPiece:
+        piece = self.file.pieces[number]
+        box, volume = Box(piece.offset, piece.shape), prod(piece.shape)
+        itemsize, excess = divmod(piece.nbytes, volume) if volume else (0, 0)
+        if excess or itemsize not in _ITEMSIZES or len(piece.offset) != len(piece.shape):
+            raise CorruptError(self._malformed)
+        checksums = array("Q", self.file.checksums[8 * self._blocks[number] : 8 * self._blocks[number + 1]])
+        return StoredPiece(piece.name, box, self.path, self._starts[number], piece.nbytes, piece.block_bytes, checksums)
+
+    def read_header(self, storage: Readable, into: memoryview) -> None:
+        """Read the file's safetensors header, and verify it."""
+        storage.read_into(self.path, 0, [into])
+        if checksum_of(into) != self.file.header_checksum:
+            raise CorruptError(f"{storage.describe(self.path)} is damaged: its header does not match its checksum")
 
 
 class Destination(Struct):
