@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from waypost import elastic
-from waypost.demo.llama_layers import factories, next_byte_loss
+from waypost.demo.llama import layer_factories, next_byte_loss
 from waypost.demo.text import passages
 from waypost.elastic.driver import registry
 from waypost.elastic.pipeline.summing import Sums
@@ -22,7 +22,7 @@ from waypost.elastic.protocol.messages import AskScale, AskStatus
 LENGTH, MICROBATCH, ROUND_STEPS = 64, 2, 5
 _PATIENCE_SECONDS = 300
 
-layers = partial(factories, width=256, depth=6)
+layers = partial(layer_factories, width=256, depth=6)
 make_optimizer = partial(torch.optim.AdamW, lr=1e-3, fused=True)
 
 

@@ -1,5 +1,9 @@
 """A small Llama over bytes: RMSNorm, rotary positions, grouped-query attention and SwiGLU."""
 
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,15 +12,25 @@ VOCABULARY = 256
 
 
 class Llama(nn.Module):
+    """Maps bytes of shape (batch, length) to logits for the next byte, of shape (batch, length, 256).
+
+    Args:
+        width: The size of the hidden state.
+        depth: The number of transformer blocks.
+        heads: The number of query heads. It must divide `width`.
+        kv_heads: The number of key and value heads. It must divide `heads`.
+
+    Example:
+        logits = Llama(width=64, depth=2)(passages(32)[:8, :-1])
+    """
+
     def __init__(self, *, width: int = 128, depth: int = 4, heads: int = 4, kv_heads: int = 2) -> None:
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, width)
         self.blocks = nn.ModuleList(Block(width, heads, kv_heads) for _ in range(depth))
         self.norm = nn.RMSNorm(width, eps=1e-5)
         self.head = nn.Linear(width, VOCABULARY, bias=False)
-        for parameter in self.parameters():
-            if parameter.ndim == 2:
-                nn.init.normal_(parameter, std=0.02)
+        _initialized(self)
 
     def forward(self, tokens: Tensor) -> Tensor:
         hidden = self.embed(tokens)
@@ -70,3 +84,33 @@ def _rotated(heads: Tensor) -> Tensor:
     cos, sin = angles.cos().to(heads.dtype), angles.sin().to(heads.dtype)
     first, second = heads.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
+
+
+def layer_factories(*, width: int, depth: int, heads: int = 4, kv_heads: int = 2) -> list[Callable[[], nn.Module]]:
+    """The same Llama as `job.pipeline` takes it: a factory for the embedding, for each block, and for the head."""
+
+    def embed() -> nn.Module:
+        return nn.Embedding(VOCABULARY, width)
+
+    def head() -> nn.Module:
+        return nn.Sequential(
+            OrderedDict(norm=nn.RMSNorm(width, eps=1e-5), out=nn.Linear(width, VOCABULARY, bias=False))
+        )
+
+    block: Callable[[], nn.Module] = partial(Block, width, heads, kv_heads)
+    return [partial(_build_layer, make) for make in [embed, *[block] * depth, head]]
+
+
+def next_byte_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def _build_layer(make: Callable[[], nn.Module]) -> nn.Module:
+    return _initialized(make())
+
+
+def _initialized(module: nn.Module) -> nn.Module:
+    for parameter in module.parameters():
+        if parameter.ndim == 2:
+            nn.init.normal_(parameter, std=0.02)
+    return module

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from waypost.demo import acts, elastic_story, run_demo
-from waypost.demo.elastic_story import ADD_AT, KILL_BETWEEN, KILL_MIDWAY, STEPS, find_faults, tell_elastic
-from waypost.demo.report_story import tell_report
+import waypost.demo
+from waypost.demo import data_parallel, run_demo, write_report
+from waypost.demo.data_parallel import ADD_AT, KILL_BETWEEN, KILL_MIDWAY, STEPS, find_faults, run_act
 
 
 def processes_in(folder):
@@ -22,10 +22,10 @@ def processes_in(folder):
 
 @pytest.mark.timeout(900)  # two Rays and their workers, on cores that other tests share
 def test_workers_come_and_go_and_the_weights_are_the_undisturbed_ones(capfd, monkeypatch, tmp_path):
-    stages = []
-    assert tell_elastic in acts.ACTS and acts.ACTS[-1] is tell_report
+    demos = []
+    assert run_act in waypost.demo.ACTS and waypost.demo.ACTS[-1] is write_report
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(acts, "ACTS", [lambda stage: stages.append(stage) or tell_elastic(stage), tell_report])
+    monkeypatch.setattr(waypost.demo, "ACTS", [lambda demo: demos.append(demo) or run_act(demo), write_report])
     status = run_demo()
     printed = capfd.readouterr()
     assert status == 0, printed.out + printed.err
@@ -40,13 +40,13 @@ def test_workers_come_and_go_and_the_weights_are_the_undisturbed_ones(capfd, mon
     assert "bit for bit.\n" in printed.out
     page = Path(printed.out.splitlines()[-1]).read_text()
     assert "<dt>Failures</dt><dd>2</dd>" in page and f"finished at step {STEPS}" in page
-    assert not stages[0].scratch.exists()
-    assert processes_in(stages[0].scratch) == []
+    assert not demos[0].scratch.exists()
+    assert processes_in(demos[0].scratch) == []
 
 
 def test_without_ray_the_act_says_what_it_needs(capsys, monkeypatch):
-    monkeypatch.setattr(acts, "ACTS", [tell_elastic, tell_report])
-    monkeypatch.setattr(elastic_story, "find_spec", lambda _: None)
+    monkeypatch.setattr(waypost.demo, "ACTS", [run_act, write_report])
+    monkeypatch.setattr(data_parallel, "find_spec", lambda _: None)
     assert run_demo() == 0
     act, _, page = capsys.readouterr().out.splitlines()
     assert "waypost[ray]" in act and "waypost[ray,report]" in page
@@ -70,9 +70,9 @@ def test_a_run_that_falls_short_fails_the_demo(change, message, capsys, monkeypa
         return find_faults(events, {"head": b"\x00"} if weights is None else weights, {"head": b"\x00"})
 
     def act_with(**change):
-        return lambda stage: stage.verdict(faults_with(**change), "fine")
+        return lambda demo: demo.verdict(faults_with(**change), "fine")
 
-    monkeypatch.setattr(acts, "ACTS", [act_with(), act_with(**change), act_with()])
+    monkeypatch.setattr(waypost.demo, "ACTS", [act_with(), act_with(**change), act_with()])
     assert run_demo() == 1
     first, _, last = capsys.readouterr().out.splitlines()
     assert first == "fine"

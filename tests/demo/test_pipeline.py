@@ -2,14 +2,15 @@ import re
 
 import pytest
 
-from waypost.demo import acts, run_demo
-from waypost.demo.pipeline_story import KILL_AT, STEPS, find_faults, tell_pipeline
+import waypost.demo
+from waypost.demo import run_demo
+from waypost.demo.pipeline import KILL_AT, STEPS, find_faults, run_act
 
 
 @pytest.mark.timeout(900)  # a Ray and its workers, on cores that other tests share
 def test_a_stage_is_killed_and_the_training_carries_on(capfd, monkeypatch):
-    assert tell_pipeline in acts.ACTS
-    monkeypatch.setattr(acts, "ACTS", [tell_pipeline])
+    assert run_act in waypost.demo.ACTS
+    monkeypatch.setattr(waypost.demo, "ACTS", [run_act])
     status = run_demo()
     printed = capfd.readouterr()
     assert status == 0, printed.out + printed.err

@@ -8,16 +8,15 @@ import pytest
 import waypost
 from tests.checkpoint.faults import LocalRoot, steps_in
 from tests.cli.calling import invoke
-from waypost.demo import acts, run_demo, story
-from waypost.demo.job import History, Restored
-from waypost.demo.story import KILL_AT, SAVE_EVERY, STEPS, find_faults
+from waypost.demo import resume, run_demo
+from waypost.demo.resume import KILL_AT, SAVE_EVERY, STEPS, JobOutcome, find_faults
 
 
 @pytest.mark.timeout(900)  # three jobs, on cores that other tests share
 def test_the_demo_survives_its_kill(tmp_path, capfd, monkeypatch):
-    assert story.tell_resume in acts.ACTS
-    monkeypatch.setattr(acts, "ACTS", [story.tell_resume])
-    with mock.patch.object(story, "run_job", wraps=story.run_job) as run_job:
+    assert resume.run_act in waypost.demo.ACTS
+    monkeypatch.setattr(waypost.demo, "ACTS", [resume.run_act])
+    with mock.patch.object(resume, "run_job", wraps=resume.run_job) as run_job:
         status = run_demo(tmp_path / "run")
     printed = capfd.readouterr()
     assert status == 0, printed.out + printed.err
@@ -32,7 +31,7 @@ def test_the_demo_survives_its_kill(tmp_path, capfd, monkeypatch):
     assert timed == {*range(SAVE_EVERY, STEPS + 1, SAVE_EVERY)} - {KILL_AT}
     assert f"restored step {KILL_AT} from memory" in printed.out
     assert steps_in(LocalRoot(tmp_path)) == [KILL_AT, KILL_AT + SAVE_EVERY, STEPS]
-    assert not Path(run_job.call_args.args[0].staging_dir).exists()
+    assert not Path(run_job.call_args.kwargs["staging_dir"]).exists()
     with waypost.open(tmp_path / "run") as checkpoint:
         assert checkpoint.step == STEPS
 
@@ -41,12 +40,12 @@ def test_the_demo_survives_its_kill(tmp_path, capfd, monkeypatch):
 def test_a_demo_that_is_told_to_end_leaves_nothing_behind(monkeypatch, number):
     folders = []
 
-    def act(stage):
-        folders.extend([stage.root, stage.scratch])
+    def act(demo):
+        folders.extend([demo.root, demo.scratch])
         assert signal.getsignal(number) != signal.SIG_DFL
         signal.raise_signal(number)
 
-    monkeypatch.setattr(acts, "ACTS", [act])
+    monkeypatch.setattr(waypost.demo, "ACTS", [act])
     previous = signal.signal(number, signal.SIG_DFL)  # nohup ignores one
     try:
         invoke("demo", status=128 + number)
@@ -65,10 +64,10 @@ def test_a_root_that_is_in_use_is_refused(tmp_path, root):
 
 def faults_with(*, last_loss=1.0, step=KILL_AT, level="memory", finished=True):
     losses = dict.fromkeys(range(1, STEPS + 1), 1.0)
-    killed = History(losses=losses, killed_writing="run/checkpoints/attempt")
-    resumed = History(Restored(step, level, ""), {**losses, STEPS: last_loss})
+    killed = JobOutcome(losses=losses, killed_writing="run/checkpoints/attempt")
+    resumed = JobOutcome({"step": step, "level": level}, {**losses, STEPS: last_loss})
     resumed.committed = {KILL_AT: "run/checkpoints/again"} if finished else {}
-    return find_faults(History(losses=losses), killed, resumed)
+    return find_faults(JobOutcome(losses=losses), killed, resumed)
 
 
 def test_rounding_is_no_fault():
