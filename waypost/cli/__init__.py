@@ -1,7 +1,8 @@
-"""The `waypost` command, as docs/commands.md states it. Only `demo` and `run` import torch, and only when run.
+"""The `waypost` command (docs/commands.md). Only `demo` and `run` import torch, and only when they are run.
 
-`commands`, `conversion` and `jobs` parse arguments and set the exit status, `reports` asks the store, `levels` this
-machine's shelves, and the three `display` modules print for people.
+`commands` registers every command. It, `conversion`, `jobs` and `drill` parse arguments and set the exit status, with
+what `common` shares. `reports` builds the objects that `--json` prints, `levels` looks at this machine's snapshots, and
+the three `display` modules print reports for people.
 """
 
 import gc
@@ -10,15 +11,16 @@ import sys
 
 
 def main() -> None:
-    # NumPy would start a spinning thread per core for arithmetic that no command does. Child processes keep theirs.
+    # NumPy would start a spinning BLAS thread per core, which no command needs. The variable is set only during the
+    # import, so that child processes do not inherit it.
     is_ours = "OPENBLAS_NUM_THREADS" not in os.environ
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.disable()
-    from waypost.cli.commands import app, inspect_at_once
+    from waypost.cli.commands import app, run_plain_inspect
 
     if is_ours:
         del os.environ["OPENBLAS_NUM_THREADS"]
-    gc.freeze()  # walking the modules again, and once more at exit, is much of what a short command takes
+    gc.freeze()  # otherwise garbage collection over the imported modules takes much of a short command's time
     gc.enable()
-    if not inspect_at_once(sys.argv[1:]):
+    if not run_plain_inspect(sys.argv[1:]):
         app(prog_name="waypost")

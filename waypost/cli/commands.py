@@ -1,4 +1,4 @@
-"""Arguments and exit status: 0 fine, 1 a finding or a failure, 2 wrong usage."""
+"""The application and its commands on checkpoints. The exit status is 0, 1 for a fault, or 2 for wrong usage."""
 
 import os
 import sys
@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 import waypost
-from waypost.checkpoint.options import DEFAULT_FOLDER
-from waypost.cli import conversion, display, doctor, drill, job_report, jobs, levels, reports
+from waypost.checkpoint.options import DEFAULT_FOLDER, folder, seconds
+from waypost.cli import conversion, display, drill, jobs, levels, reports
 from waypost.cli.common import (
     AsJson,
     Commands,
@@ -28,7 +28,7 @@ from waypost.cli.common import (
     settings_of,
 )
 from waypost.cli.reports import Report
-from waypost.reshard.files.inputs import read_options
+from waypost.reshard.files.inputs import byte_count, read_options
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 from waypost.universal_format.storage import Storage, local_path, open_storage
 
@@ -70,8 +70,8 @@ def ls(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """List a run's checkpoints, oldest first, with the levels that hold each, and its unfinished attempts."""
-    ask = partial(reports.listing, staging_dir=staging_dir, local_dir=local_dir)
-    report = _run(root, ask, display.listing, as_json, timeout)
+    build_report = partial(reports.listing, staging_dir=staging_dir, local_dir=local_dir)
+    report = _run(root, build_report, display.listing, as_json, timeout)
     raise typer.Exit(1 if report["log_damage"] else 0)
 
 
@@ -89,9 +89,9 @@ def inspect(
     as_json: AsJson = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Show what a checkpoint holds, without reading its tensors."""
+    """Show what a checkpoint holds, without options its tensors."""
     with failing_in_one_line():
-        reading = read_options(
+        options = read_options(
             step=step,
             spec=spec,
             settings=settings_of(settings),
@@ -99,7 +99,7 @@ def inspect(
             config=config,
             parameter_names=parameter_names,
         )
-    _run(location, lambda _: reports.contents(location, reading, match, rank), display.contents, as_json, timeout)
+    _run(location, lambda _: reports.contents(location, options, match, rank), display.contents, as_json, timeout)
 
 
 @app.command()
@@ -124,8 +124,43 @@ app.command()(jobs.run)
 app.command()(jobs.status)
 app.command()(jobs.scale)
 app.command()(jobs.drain)
-app.command()(job_report.report)
-app.command()(doctor.doctor)
+app.command()(jobs.report)
+
+
+@app.command()
+def doctor(
+    root: Annotated[str | None, typer.Argument(metavar="[ROOT]", help="The run's root. It need not exist.")] = None,
+    size: Annotated[str | None, typer.Option(help="Of one checkpoint, such as 80GB; by default, the newest's.")] = None,
+    grace: Annotated[float | None, typer.Option(help="Seconds between a preemption signal and the kill.")] = None,
+    nodes: Annotated[int, typer.Option(min=1, help="How many nodes like this one share the state.")] = 1,
+    keep: Annotated[int | None, typer.Option(min=1, help="The job's keep.")] = None,
+    staging_dir: Annotated[str, typer.Option(help="The job's staging_dir.")] = DEFAULT_FOLDER,
+    local_dir: Annotated[str | None, typer.Option(help="The job's local_dir.")] = None,
+    single_writer: Annotated[bool, typer.Option("--single-writer", help="The job passes single_writer=True.")] = False,
+    sample: Annotated[str, typer.Option(help="The largest file to time the store with.")] = "256MB",
+    as_json: AsJson = False,
+    timeout: Timeout = 30.0,
+) -> None:
+    """Check this machine and a store before a long run, and say how to mend what is wrong."""
+    with failing_in_one_line(), cleaning_up_on_signals():
+        from waypost.doctor.examination import examine
+        from waypost.doctor.findings import Job
+
+        job = Job(
+            root=root,
+            nbytes=None if size is None else byte_count(size, "--size"),
+            nodes=nodes,
+            keep=keep,
+            grace=seconds("--grace", grace),
+            staging_dir=folder("--staging-dir", staging_dir),
+            local_dir=None if local_dir is None else folder("--local-dir", local_dir),
+            single_writer=single_writer,
+        )
+        report = examine(job, byte_count(sample, "--sample"), checked_timeout(timeout))
+        print_report(report, display.diagnosis, as_json)
+    raise typer.Exit(0 if report["ok"] else 1)
+
+
 app.command(context_settings={"allow_interspersed_args": False})(drill.drill)
 
 
@@ -170,8 +205,11 @@ def demo(root: Annotated[Path | None, typer.Option(help="Keep the checkpoints in
     raise typer.Exit(status)
 
 
-def inspect_at_once(arguments: list[str]) -> bool:
-    """Run the plainest `inspect` without typer's parser, whose import of pydantic is a quarter of its time."""
+def run_plain_inspect(arguments: list[str]) -> bool:
+    """Run `inspect LOCATION [--json]`, and return False for any other command line.
+
+    This bypasses typer's parser, whose import of pydantic would be a quarter of the command's time.
+    """
     match [argument for argument in arguments if argument != "--json"]:
         case ["inspect", location] if arguments[0] == "inspect" and not location.startswith("-"):
             try:
@@ -188,9 +226,10 @@ def inspect_at_once(arguments: list[str]) -> bool:
 
 
 def _run(
-    url: str, ask: Callable[[Storage], Report], show: Callable[[Report], None], as_json: bool, timeout: float
+    url: str, build_report: Callable[[Storage], Report], show: Callable[[Report], None], as_json: bool, timeout: float
 ) -> Report:
+    """Build a report on the store at `url`, with a timeout on each call to the store, and print it."""
     with failing_in_one_line():
-        report = supervise(lambda: ask(open_storage(url)), checked_timeout(timeout))
+        report = supervise(lambda: build_report(open_storage(url)), checked_timeout(timeout))
         print_report(report, show, as_json)
     return report

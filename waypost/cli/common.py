@@ -34,7 +34,7 @@ Config = Annotated[
 
 
 class Commands(TyperGroup):
-    """The parser's own errors quote the arguments that they reject, and those may be URLs with secrets."""
+    """Masks secrets in the parser's own errors, which quote the arguments that they reject, URLs included."""
 
     def invoke(self, ctx: Any) -> Any:
         try:
@@ -47,10 +47,11 @@ class Commands(TyperGroup):
 
 
 def settings_of(assignments: Sequence[str] | None) -> dict[str, Any]:
+    """Parse NAME=VALUE options. A value is JSON, a comma-separated list, or text."""
     settings = {}
     for assignment in assignments or ():
         name, equals, text = (part.strip() for part in assignment.partition("="))
-        # An empty value is mostly an unset shell variable. Only the place of a key in DCP can be empty.
+        # An empty value is mostly an unset shell variable. Only DCP's *_key settings may be empty.
         if not equals or not name or not (text or name.endswith("_key")) or re.search(r",\s*\w+=", text):
             raise UsageError(f"a setting is one NAME=VALUE, such as heads=32, not {assignment!r}")
         settings[name] = _value_of(text)
@@ -73,6 +74,7 @@ def print_report(report: Report, show: Callable[[Report], None], as_json: bool) 
 
 @contextmanager
 def failing_in_one_line() -> Iterator[None]:
+    """Turn an exception into one line on stderr, and exit status 2 for wrong usage or 1 for anything else."""
     try:
         yield
     except BrokenPipeError:
@@ -84,7 +86,7 @@ def failing_in_one_line() -> Iterator[None]:
 
 @contextmanager
 def cleaning_up_on_signals() -> Iterator[None]:
-    """SIGTERM and SIGHUP unwind the stack as Ctrl-C does, unless they are ignored."""
+    """Make SIGTERM and SIGHUP unwind the stack as Ctrl-C does, unless they are ignored."""
 
     def leave(number: int, _: object) -> None:
         raise SystemExit(128 + number)

@@ -1,4 +1,4 @@
-"""Reports for people. Whatever comes from a checkpoint is shown as it is: never as markup, never as control codes."""
+"""Prints reports for people. Text from a checkpoint is shown literally, never as markup or control codes."""
 
 import json
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from waypost.cli.reports import Report
 from waypost.errors import some_of
 from waypost.redaction import safe_line as printable
 
-_VALUE_CHARACTERS = 100
 _MAX_COLUMN = 100
+_STATUS_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red", "skipped": None}
 
 __all__ = ["printable", "size_of"]
 
@@ -51,7 +51,7 @@ def contents(report: Report) -> None:
         summary += [
             ("identity", _identity(report["identity"])),
             ("parent", _identity(parent) if parent else "none"),
-            *(("recovery", _value(event)) for event in report["lineage"]["events"]),
+            *(("recovery", short_json(event)) for event in report["lineage"]["events"]),
             ("created", report["created"]),
             ("ranks", report["ranks"]),
             ("NaN or Inf", ", ".join(report["non_finite"])),
@@ -60,7 +60,7 @@ def contents(report: Report) -> None:
         ]
     table([], [row for row in summary if row[1] != ""])
     tensors = [(t["name"], t["dtype"], t["shape"], size_of(t["nbytes"]), _notes(t)) for t in report["tensors"]]
-    values = [(found["name"], _value(found["value"]), _notes(found)) for found in report["values"]]
+    values = [(found["name"], short_json(found["value"]), _notes(found)) for found in report["values"]]
     if tensors:
         line("")
         table(["tensor", "dtype", "shape", "size", "notes"], tensors)
@@ -89,19 +89,27 @@ def pins(report: Report) -> None:
 
 def collected(report: Report) -> None:
     for found in report["removed"]:
-        line(f"{'would remove' if report['dry_run'] else 'removed'} {_segment(found)}")
+        line(f"{'would remove' if report['dry_run'] else 'removed'} {_part(found)}")
     for found in report["kept"]:
-        line(f"kept {_segment(found)}: {found['why']}", "yellow")
+        line(f"kept {_part(found)}: {found['why']}", "yellow")
     line(f"{size_of(report['nbytes'])} {'would be freed' if report['dry_run'] else 'freed'}")
 
 
-def _segment(found: Report) -> str:
+def diagnosis(report: Report) -> None:
+    width = max(len(found["check"]) for found in report["findings"])
+    for found in report["findings"]:
+        line(f"{found['status']:9}{found['check']:{width}}  {found['message']}", _STATUS_COLOURS[found["status"]])
+        if found["fix"]:
+            line(f"{'':{9 + width}}  fix: {found['fix']}")
+
+
+def _part(found: Report) -> str:
     what = f"step {_step(found)}, rank {found['rank']} of {found['root']}" if found["root"] else "an unfinished part"
     return f"{what} ({found['level']}, {size_of(found['nbytes'])})"
 
 
 def _levels(found: Report) -> str:
-    """A level that has only some ranks' parts on this machine says how many."""
+    """The levels that hold a checkpoint, with a count where a level on this machine has only some ranks' parts."""
     ranks = found["ranks"]
     return ", ".join(level if n == ranks else f"{level} {n}/{ranks}" for level, n in found["levels"].items())
 
@@ -139,9 +147,9 @@ def _notes(entry: Report) -> str:
     return ", ".join(notes)
 
 
-def _value(value: Any) -> str:
+def short_json(value: Any, max_length: int = 100) -> str:
     text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _VALUE_CHARACTERS else text[: _VALUE_CHARACTERS - 3] + "..."
+    return text if len(text) <= max_length else text[: max_length - 3] + "..."
 
 
 def notes_of(report: Report) -> None:
@@ -159,7 +167,7 @@ def line(text: str, colour: str | None = None) -> None:
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Padded by hand: rich's tables take a millisecond a row, and a checkpoint may have 50,000 tensors."""
+    """Print aligned columns. rich's tables would take a millisecond a row, and a checkpoint may have 50,000 tensors."""
     if not rows:
         return
     cells = [[printable(str(cell)) for cell in row] for row in ([headings, *rows] if headings else rows)]

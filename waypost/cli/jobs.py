@@ -1,11 +1,13 @@
-"""The commands that start an elastic job, and that ask one which runs on this machine."""
+"""The commands that start an elastic job, query or steer one that runs on this machine, and report on one."""
 
 import io
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,12 +16,15 @@ from waypost.cli import display, jobs_display
 from waypost.cli.common import AsJson, failing_in_one_line, print_report, settings_of
 from waypost.cli.reports import Report
 from waypost.elastic.protocol.policy import Policy
-from waypost.errors import JobError, PeerError, UsageError
+from waypost.errors import JobError, NotFoundError, PeerError, UsageError, some_of
 from waypost.runtime.deadlines import checked_timeout
+from waypost.universal_format.storage import local_path
 
 _ANSWER_SECONDS = 30.0
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[2J\x1b[H"
+_PAGE = Path("waypost-report.html")
+_REPORT_HELP = "A job's name, folder or event log, or the root that jobs saved to. By default, the newest job."
 
 JobName = Annotated[str | None, typer.Option("--job", metavar="NAME", help="Which job, if several are running.")]
 Timeout = Annotated[float, typer.Option(help="Give up if the job has not answered in this many seconds.")]
@@ -68,7 +73,7 @@ def run(
         from waypost.elastic.driver import driver, program, registry
 
         train, name = program.program_of(target, arguments or ()), registry.checked_name(name)
-        # The workers' lines go there, and in a file they would otherwise lag behind, or be lost to a kill.
+        # The workers' output goes to stdout. If that is a file, buffered lines would lag, or be lost to a kill.
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)
         with _progress_shown(quiet), redirect_stdout(sys.stderr if as_json else sys.stdout), _failing_with_traceback():
@@ -136,9 +141,8 @@ def scale(
         from waypost.elastic.protocol.messages import AskScale
 
         least, most = bounds_of(workers)
-        print_report(
-            _ask(job, AskScale(most, least if ":" in workers else None), timeout), jobs_display.scaled, as_json
-        )
+        answer = _ask(job, AskScale(most, least if ":" in workers else None), timeout)
+        print_report(answer, jobs_display.scaled, as_json)
 
 
 def drain(
@@ -152,6 +156,34 @@ def drain(
         from waypost.elastic.protocol.messages import AskDrain
 
         print_report(_ask(job, AskDrain(display.printable(node)[:1000]), timeout), jobs_display.drained, as_json)
+
+
+def report(
+    job: Annotated[str | None, typer.Argument(metavar="[RUN]", help=_REPORT_HELP)] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where the page goes.")] = _PAGE,
+    metric: Annotated[str | None, typer.Option(metavar="NAME", help="What to plot in place of the loss.")] = None,
+    run: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only this of the log's runs, from 1.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write one HTML page on an elastic job: its loss, workers, failures and checkpoints, and where the time went."""
+    with failing_in_one_line():
+        from waypost.elastic.driver.event_log import finite
+        from waypost.elastic.report import page, reading
+
+        local_path("--output", output, "file")
+        page.check_can_draw()
+        stretches = reading.find_log(job)
+        log = stretches[-1].path
+        output = output / _PAGE if os.path.isdir(output) else output
+        if os.path.exists(output) and any(output.samefile(stretch.path) for stretch in stretches):
+            raise UsageError(f"{output} is the event log; give --output another file")
+        timeline = reading.read_log(stretches, metric or "loss", run)
+        if metric and not timeline.curves:
+            known = some_of(sorted(timeline.metric_names)) or "none"
+            raise NotFoundError(f"{log} has no metric {metric!r}; it has {known}")
+        page.write_page(timeline, output)
+        places = {"page": str(output.absolute()), "event_log": str(log), "unreadable_lines": timeline.unreadable}
+        print_report(finite(timeline.figures.record()) | places, jobs_display.page_written, as_json)
 
 
 def _sizes_of(text: str) -> list[int]:
@@ -169,7 +201,7 @@ def _ask(job: str | None, question: Any, timeout: float) -> Report:
 
 
 def _next_status(job: str, timeout: float) -> Report | None:
-    """None once the job has ended."""
+    """Wait for `--watch`'s interval and ask for the status again. None once the job has ended."""
     from waypost.elastic.driver import registry
     from waypost.elastic.protocol.messages import AskStatus
 
@@ -188,7 +220,7 @@ class _ProgressLines(logging.Handler):
         colour = "yellow" if record.levelno >= logging.WARNING else None
         try:
             typer.secho(f"waypost: {display.printable(record.getMessage())}", err=True, fg=colour)
-        except OSError:  # a closed terminal must not cost the training
+        except OSError:  # a closed terminal must not stop the training
             return
 
 
@@ -207,7 +239,7 @@ def _progress_shown(quiet: bool) -> Iterator[None]:
 
 @contextmanager
 def _failing_with_traceback() -> Iterator[None]:
-    """The traceback comes first, so that the last line says what went wrong."""
+    """Print the worker's traceback from a JobError first, so that the last line says what went wrong."""
     try:
         yield
     except JobError as error:

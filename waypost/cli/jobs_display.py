@@ -1,8 +1,6 @@
-"""Elastic jobs, for people."""
+"""Prints reports on elastic jobs for people."""
 
-import json
-
-from waypost.cli.display import line, table
+from waypost.cli.display import line, short_json, table
 from waypost.cli.reports import Report
 from waypost.elastic.driver.progress import metrics_text
 from waypost.errors import some_of
@@ -14,8 +12,7 @@ _VALUE_CHARACTERS = 400
 def finished(report: Report) -> None:
     line(f"job {report['job']} finished at step {report['step']}; its event log is {report['event_log']}", "green")
     if report["value"] is not None:
-        text = json.dumps(report["value"], ensure_ascii=False)
-        line(f"it returned {text if len(text) <= _VALUE_CHARACTERS else text[: _VALUE_CHARACTERS - 3] + '...'}")
+        line(f"it returned {short_json(report['value'], _VALUE_CHARACTERS)}")
 
 
 def status(report: Report) -> None:
@@ -47,6 +44,15 @@ def scaled(report: Report) -> None:
 def drained(report: Report) -> None:
     leaving = f"worker(s) {some_of(report['workers'])} will leave" if report["workers"] else "it has no worker there"
     line(f"job {report['job']} is draining node {_short(report['node'])}: {leaving}")
+
+
+def page_written(report: Report) -> None:
+    if report["unreadable_lines"]:
+        line(f"{report['unreadable_lines']} line(s) of {report['event_log']} are torn or no event", "yellow")
+    goodput = "" if report["goodput"] is None else f", goodput {report['goodput']:.1%}"
+    faults = f"{sum(report['failures'].values())} failure(s), {report['redone_steps']} step(s) redone"
+    line(f"step {report['step']}{goodput}, {faults}")
+    line(f"wrote {report['page']}", "green")
 
 
 def _bounds(report: Report) -> str:
