@@ -23,7 +23,7 @@ _QUERY = re.compile(rf"(?P<before>{_SCHEME}[^\s?]{{0,4000}}){_QUERY_TEXT}")
 _SIGNED = re.compile(
     rf"(?P<before>\S)(?=\?\S{{0,4000}}?(?:token|sig|key|secret|passw)[\w-]{{0,20}}=){_QUERY_TEXT}", re.I
 )
-# With these, a name before the "@" is a token or a key. Elsewhere it is a user or a container, and part of the address.
+# In these schemes, a name before the "@" is a token or a key. In others it is a user or a container, and no secret.
 _NAME_IS_SECRET = {"http", "https", "s3", "s3a"}
 # github://organization:repository@commit has no password.
 _NO_PASSWORD = {"github"}
@@ -32,22 +32,24 @@ _NO_PASSWORD = {"github"}
 def redacted(text: str) -> str:
     """`text` with the password, token and query of each URL in it masked."""
     if "@" in text:
-        text = _LOGIN.sub(lambda found: _login(found, MASK), text)
+        text = _LOGIN.sub(lambda found: _masked_login(found, MASK), text)
     if "?" in text:
         text = _SIGNED.sub(rf"\g<before>?{MASK}", _QUERY.sub(rf"\g<before>?{MASK}", text))
     return text
 
 
 def without_secrets(url: str) -> str:
-    """The address that is left of `url`, or of each link of a chained URL, without its password, token and query."""
+    """`url`, or each link of a chained URL, without its password, token and query."""
     if "://" not in url:
         return url
-    return re.sub(r"\?.*?(?=::\w+(?:://|::)|$)", "", _LOGIN.sub(lambda found: _login(found, ""), url))
+    return re.sub(r"\?.*?(?=::\w+(?:://|::)|$)", "", _LOGIN.sub(lambda found: _masked_login(found, ""), url))
 
 
 def secrets_in(url: str) -> list[str]:
-    """What `without_secrets` leaves out, longest first, for finding it where a library quotes it out of its URL."""
-    found = [(login["password"] or login["name"]).removesuffix("@") for login in _LOGIN.finditer(url) if _hides(login)]
+    """The parts that `without_secrets` removes, longest first, to mask where a library quotes them on their own."""
+    found = [
+        (login["password"] or login["name"]).removesuffix("@") for login in _LOGIN.finditer(url) if _has_secret(login)
+    ]
     for query in re.findall(r"\?(.+?)(?=::\w+(?:://|::)|$)", url):
         found += [query, *(value for value in re.findall(r"=([^&]+)", query) if len(value) >= 6)]
     return sorted({*found, *map(unquote, found)} - {""}, key=len, reverse=True)
@@ -67,7 +69,7 @@ def safe_text(text: str) -> str:
 
 
 def safe_cause(error: BaseException) -> BaseException | None:
-    """For `raise ... from`: another library's error, or None if a traceback must not print it or its own causes."""
+    """The cause for `raise ... from`: `error`, or None if it or one of its own causes is not safe to print."""
     link: BaseException | None = error
     seen = set()
     while link is not None and id(link) not in seen:
@@ -89,13 +91,13 @@ def clean_log_record(record: logging.LogRecord) -> bool:
     return True
 
 
-def _hides(login: re.Match[str]) -> bool:
+def _has_secret(login: re.Match[str]) -> bool:
     scheme = login["scheme"].lower()
     return scheme in _NAME_IS_SECRET or (login["password"] is not None and scheme not in _NO_PASSWORD)
 
 
-def _login(found: re.Match[str], mask: str) -> str:
-    if not _hides(found):
+def _masked_login(found: re.Match[str], mask: str) -> str:
+    if not _has_secret(found):
         return found[0]
     user = "" if found["scheme"].lower() in _NAME_IS_SECRET else found["user"]
     login = ":".join(filter(None, (user, mask)))

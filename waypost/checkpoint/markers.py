@@ -14,20 +14,34 @@ from waypost.universal_format.boxes import Box
 T = TypeVar("T")
 TensorT = TypeVar("TensorT", bound=torch.Tensor)
 
-# Holds plain tuples, so that a tensor which is pickled with its attributes still loads without waypost.
+# The attribute holds plain tuples, so that a tensor which is pickled with its attributes still loads without waypost.
 SHARD_ATTRIBUTE = "_waypost_shard"
 
 
 @dataclass
 class PerRank(Generic[T]):
-    """Each rank's `value` is its own. It comes back to the same rank, and is refused at another world size."""
+    """Marks a value that is each rank's own. It is restored to the same rank, and refused at another world size.
+
+    Attributes:
+        value: The value, which a restore updates.
+
+    Example:
+        state = {"model": model, "tokens_seen": waypost.PerRank(0)}
+    """
 
     value: T
 
 
 @dataclass
 class RankIndependent(Generic[T]):
-    """Any rank's `value` will do for all: at another world size every rank takes that of rank 0."""
+    """Marks a value for which any rank's will do. Each rank gets its own back, or rank 0's at another world size.
+
+    Attributes:
+        value: The value, which a restore updates.
+
+    Example:
+        state = {"model": model, "running_loss": waypost.RankIndependent(0.0)}
+    """
 
     value: T
 
@@ -40,10 +54,24 @@ def sharded(
     boxes: Sequence[tuple[Sequence[int], Sequence[int]]] | None = None,
     axis: int = 0,
 ) -> TensorT:
-    """Declare `tensor` to be part of a larger one, and return it.
+    """Declare `tensor` to be this rank's shard of a larger tensor. Optimizer state of the same shape follows it.
 
-    It is either the one box at `offset`, or several `boxes`, each an (offset, shape), joined along `axis`.
-    Optimizer slots of the same shape follow their parameter.
+    Args:
+        tensor: A plain tensor or parameter, not a DTensor.
+        global_shape: The shape of the whole tensor.
+        offset: Where the shard starts in the whole tensor, if it is one box.
+        boxes: In place of `offset`, the (offset, shape) of each box that the shard is joined from.
+        axis: The axis along which `boxes` are joined.
+
+    Returns:
+        `tensor` itself.
+
+    Raises:
+        UsageError: An argument is invalid, or the boxes overlap, lie outside `global_shape` or do not make `tensor`.
+
+    Example:
+        rows = hidden // world_size
+        waypost.sharded(layer.weight, (hidden, width), offset=(rank * rows, 0))
     """
     if not isinstance(tensor, torch.Tensor) or hasattr(tensor, "placements"):
         raise UsageError(f"waypost.sharded takes a plain tensor or parameter, not a {type(tensor).__name__}")

@@ -17,11 +17,38 @@ from waypost.errors import MismatchError, UsageError
 
 
 class DataLoader:
-    """This rank's share of each global batch of a map-style dataset.
+    """Yields this rank's share of each global batch of a map-style dataset, and can be saved as part of the state.
 
-    The loader is one cursor: iterating continues from `epoch` and `position`, and the epoch advances when an iterator
-    ends. `rank` and `world_size` are those of `group` (the default group, if any) unless both are given. The options
-    from `num_workers` on are torch's.
+    The order depends only on the dataset's length, the seed and the epoch, so a run resumes at the next unread sample
+    at any world size. All iterators share one position, and the epoch advances when an iterator ends.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`.
+        global_batch: Samples per step, over all ranks. Shares may be uneven or empty; nothing is padded.
+        shuffle: Whether each epoch has a new permutation.
+        seed: Seeds the order, and the global generators before each `dataset[index]`. Use the same on all ranks.
+        drop_last: Whether to leave out an epoch's last global batch if it is short.
+        collate_fn: Turns this rank's list of samples into a batch. By default, torch's.
+        rank: With `world_size`, sets the split by hand. By default, this process's rank in `group`.
+        world_size: The number of shares. By default, the size of `group`.
+        group: The data-parallel group. By default, the default group, if there is one.
+        num_workers: The number of worker processes. With 0, batches are built in this process.
+        pin_memory: As in `torch.utils.data.DataLoader`.
+        prefetch_factor: As in `torch.utils.data.DataLoader`.
+        persistent_workers: As in `torch.utils.data.DataLoader`.
+        timeout: As in `torch.utils.data.DataLoader`. It needs `num_workers`.
+        worker_init_fn: As in `torch.utils.data.DataLoader`.
+        multiprocessing_context: As in `torch.utils.data.DataLoader`.
+
+    Raises:
+        UsageError: The dataset is empty or not map-style, or an argument is invalid.
+
+    Example:
+        loader = waypost.DataLoader(dataset, global_batch=64)
+        with waypost.Checkpointer("runs/first", {"model": model, "data": loader}) as ckpt:
+            for step, batch in zip(range(ckpt.restore().step, 1000), loader.endless()):
+                train_step(batch)
+                ckpt.snapshot(step + 1)
     """
 
     def __init__(
@@ -45,11 +72,11 @@ class DataLoader:
         multiprocessing_context: Any = None,
     ) -> None:
         self.dataset = dataset
-        self._order = _Order(
+        self._order = _SampleOrder(
             samples=_length(dataset),
-            global_batch=_whole("global_batch", global_batch, 1),
+            global_batch=_checked_int("global_batch", global_batch, 1),
             shuffle=bool(shuffle),
-            seed=_whole("seed", seed, 0),
+            seed=_checked_int("seed", seed, 0),
             drop_last=bool(drop_last),
         )
         if not self._order.size_at(0):
@@ -59,17 +86,17 @@ class DataLoader:
             )
         if collate_fn is not None and not callable(collate_fn):
             raise UsageError(f"DataLoader: collate_fn must be callable, not {collate_fn!r}")
-        self._given_place = _given_place(rank, world_size, group)
+        self._given_rank_and_size = _given_rank_and_size(rank, world_size, group)
         self._group = group
         self._sampler = _Sampler(self._order)
-        workers = _whole("num_workers", num_workers, 0)
+        workers = _checked_int("num_workers", num_workers, 0)
         try:
             self._loader = torch.utils.data.DataLoader(
                 _Batches(dataset, collate_fn or torch.utils.data.default_collate, self._order.seed),
                 batch_size=None,
                 sampler=self._sampler,
                 collate_fn=_unchanged,
-                generator=torch.Generator(),  # or each new iterator would draw from the trainer's
+                generator=torch.Generator(),  # or each new iterator would draw from the global generator
                 num_workers=workers,
                 pin_memory=pin_memory,
                 prefetch_factor=prefetch_factor,
@@ -85,7 +112,7 @@ class DataLoader:
         self._epoch = 0
         self._position = 0
         self._current_global_batch = 0
-        self._upcoming: Iterator[Any] | None = None  # if set, its next batch starts at the cursor
+        self._iterator: Iterator[Any] | None = None  # if set, its next batch starts at `position`
 
     @property
     def epoch(self) -> int:
@@ -117,16 +144,31 @@ class DataLoader:
         self._move_to(self._epoch + 1, 0)
 
     def endless(self) -> Iterator[Any]:
-        """Batches from the current position on, epoch after epoch."""
+        """Iterate without end.
+
+        Returns:
+            An iterator of batches from the current position on, epoch after epoch.
+        """
         while True:
             yield from self
 
     def state_dict(self) -> dict[str, int | bool]:
-        """The position and what the order depends on. Equal on all ranks."""
+        """Describe the position, and what the order depends on.
+
+        Returns:
+            `epoch`, `position`, `samples`, `seed` and `shuffle`. They are equal on all ranks.
+        """
         return {"epoch": self._epoch, "position": self._position, **self._order.identity()}
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Raise `MismatchError` unless `state` is a position in this loader's order."""
+        """Check that a saved position can be loaded, and change nothing.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            MismatchError: The dataset's length, `seed` or `shuffle` differs, or `state` is not a valid position.
+        """
         ours = self.state_dict()
         if not isinstance(state, Mapping) or any(type(state.get(key)) is not type(ours[key]) for key in ours):
             raise MismatchError(
@@ -150,31 +192,48 @@ class DataLoader:
             )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Move to a saved position. An iterator that is already running continues from there."""
+        """Move to a saved position. An iterator that is already running continues from there.
+
+        Args:
+            state: What `state_dict` returned, at any world size and `global_batch`.
+
+        Raises:
+            MismatchError: As for `check_state_dict`.
+        """
         self.check_state_dict(state)
         self._move_to(state["epoch"], state["position"])
         self._current_global_batch = 0
 
     def _move_to(self, epoch: int, position: int) -> None:
-        self._epoch, self._position, self._upcoming = epoch, position, None
+        self._epoch, self._position, self._iterator = epoch, position, None
 
     def _fetch(self) -> Any:
-        # Taken out meanwhile: after an error the next fetch starts again at the cursor, and skips nothing.
-        upcoming, self._upcoming = self._upcoming, None
-        if upcoming is None:
-            self._sampler.start = (self._epoch, self._position, *self._place())
-            upcoming = iter(self._loader)
-        batch = next(upcoming)
-        self._upcoming = upcoming
+        # Detach the iterator during the fetch, so that after an error the next one starts at the same position.
+        iterator, self._iterator = self._iterator, None
+        if iterator is None:
+            self._sampler.start = (self._epoch, self._position, *self._rank_and_size())
+            iterator = iter(self._loader)
+        batch = next(iterator)
+        self._iterator = iterator
         return batch
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_size(self) -> tuple[int, int]:
         # Looked up late, so that a loader built before the default group still gets only its share.
-        if self._given_place is not None:
-            return self._given_place
+        if self._given_rank_and_size is not None:
+            return self._given_rank_and_size
         if not dist.is_initialized():
             return 0, 1
         return dist.get_rank(self._group), dist.get_world_size(self._group)
+
+
+def torch_loader_of(loader: DataLoader) -> torch.utils.data.DataLoader[Any]:
+    """The torch DataLoader that builds this loader's batches."""
+    return loader._loader
+
+
+def is_at_epoch_end(loader: DataLoader) -> bool:
+    """Whether the epoch's last batch has been handed out. The epoch only advances when its iterator ends."""
+    return not loader._order.size_at(loader.position)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,7 +246,7 @@ class _Share:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Order:
+class _SampleOrder:
     """Which samples make up each global batch."""
 
     samples: int
@@ -215,6 +274,7 @@ class _Order:
 
 
 def permutation(samples: int, seed: int, epoch: int) -> Any:
+    """The order of the samples in one epoch."""
     # RandomState's stream is frozen across NumPy releases; Generator's and torch's are not.
     return np.random.RandomState([seed % 2**32, seed >> 32, epoch]).permutation(samples)
 
@@ -222,7 +282,7 @@ def permutation(samples: int, seed: int, epoch: int) -> Any:
 class _Sampler:
     """Tells torch's loader what to fetch. Shares carry their epoch, so persistent workers hold no state."""
 
-    def __init__(self, order: _Order) -> None:
+    def __init__(self, order: _SampleOrder) -> None:
         self._order = order
         self.start = (0, 0, 0, 1)  # epoch, position, rank, world size
 
@@ -255,7 +315,7 @@ class _Batches(torch.utils.data.Dataset[Any]):
 
 
 def _seed_generators(key: str) -> None:
-    # All three are Mersenne Twisters: one seed for all would correlate their noise.
+    # All three generators are Mersenne Twisters, so one seed for all would correlate their noise.
     digest = hashlib.blake2b(key.encode(), digest_size=16).digest()
     random.seed(int.from_bytes(digest[:8], "little"))
     np.random.seed(int.from_bytes(digest[8:12], "little"))
@@ -263,7 +323,7 @@ def _seed_generators(key: str) -> None:
 
 
 def _emptied(one: Any, two: Any) -> Any:
-    """The batch of no samples: whatever grows from a batch of one sample to a batch of two is shrunk by as much."""
+    """Make a batch of no samples from batches of `one` and `two`: what grows between them is shrunk by as much."""
     if isinstance(one, torch.Tensor | np.ndarray) and one.ndim == two.ndim > 0:
         return one[tuple(slice(max(0, 2 * a - b)) for a, b in zip(one.shape, two.shape, strict=True))]
     if isinstance(one, torch.Tensor | np.ndarray | np.number | int | float) and not getattr(one, "ndim", 0):
@@ -300,20 +360,22 @@ def _length(dataset: Any) -> int:
     return len(dataset)
 
 
-def _whole(name: str, value: Any, lowest: int) -> int:
+def _checked_int(name: str, value: Any, lowest: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not lowest <= int(value) < 2**63:
         raise UsageError(f"DataLoader: {name} must be an integer from {lowest} to 2**63 - 1, not {value!r}")
     return int(value)
 
 
-def _given_place(rank: int | None, world_size: int | None, group: dist.ProcessGroup | None) -> tuple[int, int] | None:
+def _given_rank_and_size(
+    rank: int | None, world_size: int | None, group: dist.ProcessGroup | None
+) -> tuple[int, int] | None:
     if rank is None and world_size is None:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise UsageError(f"DataLoader: group must be a process group that this rank is in, not {group!r}")
         return None
     if rank is None or world_size is None or group is not None:
         raise UsageError("DataLoader: give rank and world_size together, or group, or none of them")
-    place = _whole("rank", rank, 0), _whole("world_size", world_size, 1)
+    given = _checked_int("rank", rank, 0), _checked_int("world_size", world_size, 1)
     if rank >= world_size:
         raise UsageError(f"DataLoader: rank {rank} is outside a world of {world_size}; ranks count from 0")
-    return place
+    return given

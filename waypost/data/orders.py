@@ -1,4 +1,4 @@
-"""The order of the lists that a sampler or dataset shuffles in place, so that each epoch's depends on the last's."""
+"""Saves the order of lists that a sampler or dataset shuffles in index, where each epoch depends on the last."""
 
 import operator
 import weakref
@@ -10,62 +10,67 @@ from typing import Any
 import numpy as np
 import torch
 
-# A longer array is taken for data, such as a corpus's tokens, and is not copied.
+# A longer array is assumed to be data, such as a corpus's tokens, and is not copied.
 _MAX_ARRAY_LENGTH = 1 << 24
-# By the owner's id, for as long as it lives, since a second run in this process finds its lists already shuffled.
+# The original lists of each live owner, by its id. A second run in this process would find them already shuffled.
 _first_seen: dict[int, dict[str, Any]] = {}
 
 
 class Orders:
-    """Of the lists and integer arrays among `owner`'s attributes.
+    """Saves and restores the order of the lists and integer arrays among `owner`'s attributes.
 
-    A list may hold anything, so what is saved is where each item stood when the list was first seen.
+    A list may hold anything, so what is saved is the index that each item had when the list was first seen.
     """
 
     def __init__(self, owner: Any) -> None:
         self._attributes = getattr(owner, "__dict__", {})
         if id(owner) in _first_seen:
-            self._first = _first_seen[id(owner)]
+            self._original = _first_seen[id(owner)]
             return
-        self._first = {name: items.copy() for name in self._attributes if (items := self._items(name)) is not None}
+        self._original = {name: items.copy() for name in self._attributes if (items := self._items(name)) is not None}
         # Not every object takes a weak reference.
         with suppress(TypeError):
             weakref.finalize(owner, _first_seen.pop, id(owner))
-            _first_seen[id(owner)] = self._first
+            _first_seen[id(owner)] = self._original
 
     def state(self) -> dict[str, torch.Tensor | None]:
-        """None for one that is in its first order."""
+        """Each attribute's order, or None if it is still in the order in which it was first seen."""
         found: dict[str, torch.Tensor | None] = {}
-        for name, first, items, has_moved in self._reordered():
+        for name, original, items, has_moved in self._reordered():
             if not has_moved:
                 found[name] = None
-            elif isinstance(first, list):
-                places = {id(item): place for place, item in enumerate(first)}
-                found[name] = torch.tensor([places[id(item)] for item in items], dtype=torch.int32)
+            elif isinstance(original, list):
+                indices = {id(item): index for index, item in enumerate(original)}
+                found[name] = torch.tensor([indices[id(item)] for item in items], dtype=torch.int32)
             else:
                 found[name] = torch.from_numpy(items.astype(np.int64))
         return found
 
     def load(self, saved: dict[str, torch.Tensor | None]) -> None:
-        for name, first, items, _ in self._reordered():
+        for name, original, items, _ in self._reordered():
             if name not in saved:
                 continue
             if (order := saved[name]) is None:
-                items[:] = first
-            elif len(order) == len(first):
-                items[:] = [first[place] for place in order.tolist()] if isinstance(first, list) else order.numpy()
+                items[:] = original
+            elif len(order) == len(original):
+                items[:] = (
+                    [original[index] for index in order.tolist()] if isinstance(original, list) else order.numpy()
+                )
 
     def _reordered(self) -> Iterator[tuple[str, Any, Any, bool]]:
-        """Those that still hold their first items. Any other, such as a cache or a count, is left to the program."""
-        for name, first in list(self._first.items()):
+        """Yield (name, original, current, has_moved) for each attribute that still holds its original items.
+
+        An attribute whose items have changed, such as a cache, is not an order, and is no longer tracked.
+        """
+        for name, original in list(self._original.items()):
             items = self._items(name)
-            is_alike = type(items) is type(first) and len(items) == len(first)
-            if is_alike and _same_order(first, items):
-                yield name, first, items, False
-            elif is_alike and _same_items(first, items):
-                yield name, first, items, True
+            is_alike = type(items) is type(original) and len(items) == len(original)
+            if is_alike and _same_order(original, items):
+                yield name, original, items, False
+            elif is_alike and _same_items(original, items):
+                yield name, original, items, True
             else:
-                del self._first[name]
+                del self._original[name]
 
     def _items(self, name: str) -> Any:
         """The attribute as a list or array through which it can be changed, or None if it is of another kind."""
@@ -77,11 +82,11 @@ class Orders:
         return value if type(value) is list and len(value) > 1 else None
 
 
-def _same_order(first: Any, items: Any) -> bool:
-    return all(map(operator.is_, first, items)) if isinstance(first, list) else np.array_equal(first, items)
+def _same_order(original: Any, items: Any) -> bool:
+    return all(map(operator.is_, original, items)) if isinstance(original, list) else np.array_equal(original, items)
 
 
-def _same_items(first: Any, items: Any) -> bool:
-    if isinstance(first, list):
-        return Counter(map(id, first)) == Counter(map(id, items))
-    return np.array_equal(np.sort(first), np.sort(items))
+def _same_items(original: Any, items: Any) -> bool:
+    if isinstance(original, list):
+        return Counter(map(id, original)) == Counter(map(id, items))
+    return np.array_equal(np.sort(original), np.sort(items))

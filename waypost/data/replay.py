@@ -1,7 +1,7 @@
-"""What it takes to bring torch's `DataLoader`, which keeps no position, back to a batch.
+"""Brings torch's `DataLoader`, which keeps no position, back to a saved batch.
 
-The order of a pass is decided by the generators as it begins. So a resume sets them back to then, goes forward to the
-saved batch, and sets them to what they were at the save.
+The random generators' states at the start of a pass decide its order. So a resume restores those states, skips to the
+saved batch, and then restores the states that the generators had at the save.
 """
 
 import logging
@@ -30,33 +30,33 @@ from waypost.data.orders import Orders
 from waypost.errors import MismatchError, UsageError
 
 _log = logging.getLogger("waypost")
-# Their samplers depend only on the epoch and on generators that are saved.
-_STOCK = ("torch.", "accelerate.", "lightning.", "transformers.", __name__)
+# The samplers of these libraries depend only on the epoch and on generators that are saved.
+_LIBRARY_MODULES = ("torch.", "accelerate.", "lightning.", "transformers.", __name__)
 
 
 class OwnState:
-    """What a loader's order and draws depend on, besides the process's generators.
+    """Saves and restores what a loader's order and random draws depend on, other than the global generators.
 
-    That is `generators`, and any generator, epoch, seed or shuffled list that a sampler, dataset or collate function of
-    the program's keeps as an attribute.
+    That is `generators`, and any generator, epoch, seed or shuffled list that the user's sampler, dataset or collate
+    function keeps as an attribute.
     """
 
     def __init__(self, loader: Any, generators: Iterable[torch.Generator]) -> None:
         self.generators = list(generators)
         owners = [*samplers_of(loader), loader.collate_fn, _dataset_of(loader)]
-        owners = [owner for owner in owners if not _is_stock(owner)]
+        owners = [owner for owner in owners if not _is_from_library(owner)]
         self._orders = [Orders(owner) for owner in owners]
         self._attributes = {
             f"{number}.{name}": (owner, name)
             for number, owner in enumerate(owners)
             for name, value in getattr(owner, "__dict__", {}).items()
-            if _is_generator(value) or (_is_count(value) and name.lstrip("_") in ("epoch", "seed"))
+            if _is_generator(value) or (_is_integer(value) and name.lstrip("_") in ("epoch", "seed"))
         }
 
     def state(self, *, orders: bool = False) -> list[Any]:
-        """Bytes for each of `generators`, and then a dict of the attributes if there are any.
+        """The state of each of `generators` as bytes, followed by a dict of the attributes if there are any.
 
-        `orders` adds those of the lists. That takes a pass over each, so it is for the start of an epoch.
+        `orders` adds the order of shuffled lists. That reads every list, so ask for it only at the start of an epoch.
         """
         values = {key: getattr(*where) for key, where in self._attributes.items()}
         saved = {key: GeneratorState(it).state_dict() if _is_generator(it) else int(it) for key, it in values.items()}
@@ -84,6 +84,7 @@ class OwnState:
 
 
 def without_attributes(saved: list[Any]) -> list[bytes]:
+    """Only the generators' states, out of what `LoaderState.state` returned."""
     return [state for state in saved if isinstance(state, bytes)]
 
 
@@ -93,7 +94,7 @@ def own_state_of(loader: Any) -> OwnState:
 
 @dataclass(frozen=True)
 class Moment:
-    """The states of the process's generators, and a loader's own state."""
+    """The states of the global random generators (`process`) and of a loader (`own`) at one point in time."""
 
     process: dict[str, Any]
     own: list[Any]
@@ -116,20 +117,20 @@ class Moment:
             own.load(self.own)
 
 
-def _is_stock(part: Any) -> bool:
-    return type(part).__module__.startswith(_STOCK)
+def _is_from_library(part: Any) -> bool:
+    return type(part).__module__.startswith(_LIBRARY_MODULES)
 
 
 def _dataset_of(loader: Any) -> Any:
-    """A Subset and Accelerate's shard of a stream wrap the program's dataset."""
+    """The user's dataset, inside library wrappers such as a Subset or Accelerate's shard of a stream."""
     dataset = loader.dataset
-    while _is_stock(dataset) and hasattr(dataset, "dataset"):
+    while _is_from_library(dataset) and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
     return dataset
 
 
 def stages_of(stream: Any) -> list[Any]:
-    """What a stream of the `datasets` package is built of: its sources, shuffles, maps and so on. Others have none."""
+    """The sources, shuffles, maps and so on of a Hugging Face `datasets` stream. Empty for any other dataset."""
     stages = [stream._ex_iterable] if hasattr(stream, "_ex_iterable") else []
     for stage in stages:
         stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", ())
@@ -137,7 +138,10 @@ def stages_of(stream: Any) -> list[Any]:
 
 
 def _is_unseeded(generator: Any) -> bool:
-    """NumPy takes 128 bits from the system when it is given no seed. A copy may have those, and another's state."""
+    """Whether a NumPy generator was made with no seed, in which case NumPy takes 128 bits from the system.
+
+    The state is compared too, because a copy of a seeded generator may have such entropy and the original's state.
+    """
     bits = getattr(generator, "bit_generator", None)
     entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
     return (
@@ -145,8 +149,8 @@ def _is_unseeded(generator: Any) -> bool:
     )
 
 
-def _is_count(value: Any) -> bool:
-    """The `datasets` package keeps a stream's epoch in a tensor, which it shares with persistent workers."""
+def _is_integer(value: Any) -> bool:
+    """Whether this is an integer. `datasets` keeps a stream's epoch in a tensor, shared with persistent workers."""
     return type(value) is int or (type(value) is torch.Tensor and value.ndim == 0 and value.dtype is torch.int64)
 
 
@@ -155,7 +159,7 @@ def _is_generator(value: Any) -> bool:
 
 
 def samplers_of(loader: Any) -> list[Any]:
-    """Outermost first."""
+    """The loader's batch sampler and the samplers that it wraps, outermost first."""
     found: list[Any] = []
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     while sampler is not None and not any(sampler is other for other in found):
@@ -168,7 +172,7 @@ def samplers_of(loader: Any) -> list[Any]:
 
 
 def parts_of(loader: Any) -> list[Any]:
-    """Whatever may have a generator or a batch size."""
+    """The loader, its dataset and its samplers: the objects that may have a generator or a batch size."""
     return [loader, loader.dataset, *samplers_of(loader)]
 
 
@@ -178,6 +182,7 @@ def generators_of(owners: Iterable[Any]) -> list[torch.Generator]:
 
 
 def check_ordered(loader: Any) -> None:
+    """Raise `UsageError` if the loader would have another order after a restart."""
     if loader.num_workers and not loader.in_order:
         raise UsageError("a loader with in_order=False has no position to resume from")
     if any(_is_unseeded(getattr(stage, "generator", None)) for stage in stages_of(_dataset_of(loader))):
@@ -188,8 +193,8 @@ def check_ordered(loader: Any) -> None:
 
 
 def warn_of_hidden_state(loader: Any, epoch: int) -> None:
-    """On resuming. What cannot be seen from outside was not saved."""
-    parts = [sampler for sampler in samplers_of(loader) if not _is_stock(sampler)]
+    """On a resume, warn about the parts of the loader that may have state which could not be seen and saved."""
+    parts = [sampler for sampler in samplers_of(loader) if not _is_from_library(sampler)]
     dataset = _dataset_of(loader)
     # The order of a stream of the `datasets` package depends only on its seeds and epoch, unless the program yields it.
     is_plain = stages_of(dataset) and dataset.info.dataset_name != "generator"
@@ -203,11 +208,12 @@ def warn_of_hidden_state(loader: Any, epoch: int) -> None:
 
 
 def is_warm(loader: Any) -> bool:
-    """Whether persistent workers are running. If so, the next pass draws no seed for them, as any other does."""
+    """Whether persistent workers are running. If so, the next pass draws no base seed for workers, as others do."""
     return isinstance(loader, DataLoader) and has_persistent_iterator(loader)
 
 
 def set_warm(loader: Any, warm: bool) -> None:
+    """Start or drop a loader's persistent workers, and leave all random generators as they were."""
     if isinstance(loader, DataLoader) and loader.persistent_workers:
         own = own_state_of(loader)
         before = Moment.now(own)
@@ -217,7 +223,10 @@ def set_warm(loader: Any, warm: bool) -> None:
 
 @contextmanager
 def skipping(loader: Any, batches: int, *, warm: bool, replay: bool) -> Iterator[int]:
-    """A pass that begins in the block leaves out its first `batches`, unless they must be loaded. Gives how many."""
+    """Make the pass that begins in this block skip its first `batches`, without loading them.
+
+    Yields the number skipped. That is 0 if the batches must be loaded, and the caller then reads and discards them.
+    """
     sampler, indexed = loader.batch_sampler, not isinstance(loader.dataset, IterableDataset)
     # Workers have random streams of their own, which only loading moves forward.
     if batches <= 0 or sampler is None or not indexed or (loader.num_workers and replay):
@@ -226,8 +235,8 @@ def skipping(loader: Any, batches: int, *, warm: bool, replay: bool) -> Iterator
         set_warm(loader, warm)
         yield 0
         return
-    # DataLoader refuses the assignment.
-    wrapper = vars(loader)["batch_sampler"] = _Skipping(sampler)
+    # Set through `vars`, because DataLoader refuses to have this attribute assigned.
+    wrapper = vars(loader)["batch_sampler"] = _SkippingBatchSampler(sampler)
     try:
         set_warm(loader, warm)
         wrapper.skip = batches
@@ -236,7 +245,7 @@ def skipping(loader: Any, batches: int, *, warm: bool, replay: bool) -> Iterator
         vars(loader)["batch_sampler"] = sampler
 
 
-class _Skipping:
+class _SkippingBatchSampler:
     """A batch sampler whose next pass leaves out its first `skip` batches."""
 
     def __init__(self, sampler: Any) -> None:

@@ -29,11 +29,18 @@ _EXIT_SECONDS = 5.0
 
 
 def shield_worker(worker: int = 0) -> None:
-    """A `worker_init_fn` that has nothing left to do, because `import waypost` shields every loader worker."""
+    """Do nothing: `import waypost` already shields every loader worker from preemption signals.
+
+    Args:
+        worker: The worker's id, which torch passes to a `worker_init_fn`.
+
+    Example:
+        loader = torch.utils.data.DataLoader(dataset, num_workers=2, worker_init_fn=waypost.shield_worker)
+    """
 
 
 def _shield_loader_workers() -> None:
-    """Make the loader workers that start from now on ignore preemption signals, and end when their parent says so."""
+    """Patch multiprocessing, so that loader workers ignore preemption signals and exit when their parent says so."""
     start, spawn = BaseProcess.start, multiprocessing.util.spawnv_passfds
 
     @functools.wraps(start)
@@ -47,7 +54,7 @@ def _shield_loader_workers() -> None:
 
     @functools.wraps(spawn)
     def spawn_process(path: Any, args: Any, passfds: Any) -> int:
-        """Workers need multiprocessing's helpers. These keep the signals blocked, and end when the program does."""
+        """Start the fork server and the resource tracker with the signals blocked, because workers need both."""
         with _signals_blocked() if str(args[-1]).startswith(_HELPER_PROGRAMS) else nullcontext():
             return spawn(path, args, passfds)
 
@@ -66,7 +73,7 @@ def _start_worker(process: Any, start: Callable[[Any], None]) -> None:
 
 
 def _terminate(popen: Any, writer: "Connection", reader: "Connection") -> None:
-    """`reader` is only kept open, so that writing to a worker that has ended cannot raise SIGPIPE."""
+    """Tell a worker to exit. `reader` is only kept open, so that writing to a dead worker cannot raise SIGPIPE."""
     writer.send_bytes(b"")
     if popen.wait(_EXIT_SECONDS) is None:
         popen.kill()
@@ -84,7 +91,7 @@ def _run_worker(loop: Callable[..., None], terminated: "Connection", *args: Any,
         os._exit(0)
 
     def set_handlers() -> None:
-        """These come after torch's, whose handler for SIGTERM would replace an earlier one."""
+        """Install our handlers. This must follow torch's set-up, which would replace a handler for SIGTERM."""
         signal.set_wakeup_fd(-1)
         for number in _SIGNALS:
             signal.signal(number, _ignore)
@@ -99,7 +106,7 @@ def _run_worker(loop: Callable[..., None], terminated: "Connection", *args: Any,
 
 
 def _ignore(number: int, frame: object) -> None:
-    """Unlike SIG_IGN, a handler is not passed on to the programs that a worker runs."""
+    """Ignore a signal. Unlike SIG_IGN, a handler is not inherited by the programs that a worker runs."""
 
 
 def _stop_ignoring() -> None:

@@ -1,7 +1,7 @@
-"""What to do when a pipeline has lost layers, as docs/recovery.md states it. It needs neither Ray nor a process group.
+"""Rebuilding the layers that a pipeline has lost (docs/recovery.md). It needs neither Ray nor a process group.
 
-`policy` chooses a source, `stages` says which layers can stand in for which, `averaging` is the arithmetic, and `boost`
-raises the learning rate afterwards. Nothing here imports torch, so that the controller can use it.
+`stages` says which layers can stand in for which, `policy` chooses a source, `averaging` is the arithmetic, and `boost`
+raises the learning rate afterwards. Nothing here imports torch, so that the elastic controller can use it.
 """
 
 from waypost.recovery.averaging import average, gradient_norm, kind_of, repair

@@ -1,4 +1,4 @@
-"""The tensor arithmetic of CheckFree."""
+"""The tensor arithmetic of CheckFree, which replaces a lost layer by a weighted average of its neighbours."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import fsum, isfinite, sqrt
@@ -14,25 +14,58 @@ if TYPE_CHECKING:
 
 
 def kind_of(layer: "nn.Module") -> str | None:
-    """Equal for layers whose parts have the same classes, names, shapes and dtypes.
+    """Tell which layers can be averaged with each other.
 
-    None if it has frozen parameters, which training could never bring back from an average.
+    Args:
+        layer: One layer of the pipeline.
+
+    Returns:
+        A key that is equal for layers whose parts have the same classes, names, shapes and dtypes. None if the layer
+        has frozen parameters, which training could never bring back from an average.
+
+    Example:
+        kinds = [recovery.kind_of(layer) for layer in layers]
     """
     if not all(parameter.requires_grad for parameter in layer.parameters()):
         return None
     parts = [(name, type(part).__qualname__) for name, part in layer.named_modules()]
-    forms = [(name, _form_of(value)) for name, value in layer.state_dict().items()]
+    forms = [(name, _shape_and_dtype(value)) for name, value in layer.state_dict().items()]
     return f"{type(layer).__name__}/{xxh3_64_hexdigest(repr((parts, forms)).encode())}"
 
 
 def gradient_norm(parameters: Iterable["Tensor"]) -> float:
-    """The L2 norm of all their gradients together."""
+    """Measure a stage's weight in an average.
+
+    Args:
+        parameters: The stage's parameters. Those with no gradient are left out.
+
+    Returns:
+        The L2 norm of all their gradients together, not squared.
+
+    Example:
+        norm = recovery.gradient_norm(stage.parameters())
+    """
     grads = (parameter.grad for parameter in parameters if parameter.grad is not None)
     return sqrt(fsum(float(_widened(grad).norm()) ** 2 for grad in grads))
 
 
 def average(states: Sequence[Mapping[str, Any]], weights: Sequence[float]) -> dict[str, Any]:
-    """`(w1*W1 + w2*W2) / (w1 + w2)` of state dicts, in new tensors. Counters and the like are the heaviest one's."""
+    """Compute `(w1*W1 + w2*W2) / (w1 + w2)` of state dicts, in float32 or wider.
+
+    Args:
+        states: State dicts with the same names, shapes and dtypes.
+        weights: A weight for each state.
+
+    Returns:
+        A state dict of new tensors. Integer tensors and other values are those of the state with the largest weight.
+
+    Raises:
+        UsageError: The weights are not one for each state, finite, at least 0 and not all 0.
+        MismatchError: The states differ in names, shapes or dtypes.
+
+    Example:
+        mixed = recovery.average([before.state_dict(), after.state_dict()], [0.3, 0.1])
+    """
     if not states or len(states) != len(weights):
         raise UsageError(f"there must be a weight for each state: {len(states)} state(s), {len(weights)} weight(s)")
     weights = [float(weight) for weight in weights]
@@ -43,13 +76,13 @@ def average(states: Sequence[Mapping[str, Any]], weights: Sequence[float]) -> di
         _check_alike(state, heaviest)
     averaged = {}
     for name, value in heaviest.items():
-        if _form_of(value) is None:
+        if _shape_and_dtype(value) is None:
             averaged[name] = value
         elif len(states) == 1 or not (value.is_floating_point() or value.is_complex()):
             averaged[name] = value.detach().clone()
         else:
             tensors = [_widened(state[name].detach().to(value.device)) for state in states]
-            # What all agree on stays as it is to the bit, such as a mask of infinities.
+            # A tensor that is equal in all states, such as a mask of infinities, is copied bit for bit.
             mixed: Any = sum(weight * tensor for weight, tensor in zip(weights, tensors, strict=True)) / sum(weights)
             is_constant = all(tensor.equal(tensors[0]) for tensor in tensors[1:])
             averaged[name] = value.detach().clone() if is_constant else mixed.to(value.dtype)
@@ -59,7 +92,21 @@ def average(states: Sequence[Mapping[str, Any]], weights: Sequence[float]) -> di
 def repair(
     layer: "nn.Module", optimizer: "Optimizer | None", states: Sequence[Mapping[str, Any]], weights: Sequence[float]
 ) -> None:
-    """Make `layer` the average of its donors' `states`, with no gradients and no optimizer state."""
+    """Load the `average` of `states` into a layer, and drop its gradients and optimizer state.
+
+    Args:
+        layer: The layer to overwrite.
+        optimizer: The layer's optimizer, or None.
+        states: The donors' state dicts.
+        weights: A weight for each state.
+
+    Raises:
+        UsageError: The weights are invalid, as for `average`.
+        MismatchError: The states differ from each other or from the layer's.
+
+    Example:
+        recovery.repair(layers[2], optimizer, [layers[1].state_dict(), layers[3].state_dict()], [0.3, 0.1])
+    """
     averaged = average(states, weights)
     _check_alike(averaged, layer.state_dict())
     layer.load_state_dict(averaged)
@@ -70,12 +117,14 @@ def repair(
 
 
 def _check_alike(first: Mapping[str, Any], second: Mapping[str, Any]) -> None:
-    names = [name for name in first if name in second and _form_of(first[name]) != _form_of(second[name])]
+    names = [
+        name for name in first if name in second and _shape_and_dtype(first[name]) != _shape_and_dtype(second[name])
+    ]
     if differing := sorted({*names, *(first.keys() ^ second.keys())}):
         raise MismatchError(f"these layers cannot be averaged, since they differ in {some_of(differing)}")
 
 
-def _form_of(value: Any) -> object:
+def _shape_and_dtype(value: Any) -> object:
     return (tuple(value.shape), str(value.dtype)) if hasattr(value, "is_floating_point") else None
 
 

@@ -1,11 +1,11 @@
-"""Which source a pipeline recovers from. Layers that a live replica still has are not lost, and do not come here."""
+"""Chooses the source from which a pipeline recovers lost layers. A layer that a live replica has is not lost."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from waypost.errors import RecoveryError, UsageError, did_you_mean, some_of
-from waypost.recovery.stages import Donor, Kinds, donors_of
+from waypost.recovery.stages import Donor, Kinds, body_of, donors_of
 
 EXACT, STALE, CHECKFREE, CHECKFREE_PLUS = METHODS = "exact", "stale", "checkfree", "checkfree+"
 DEFAULT_METHODS = EXACT, STALE, CHECKFREE
@@ -13,7 +13,22 @@ DEFAULT_METHODS = EXACT, STALE, CHECKFREE
 
 @dataclass(frozen=True, init=False)
 class Policy:
-    """The permitted methods in the order to try them, and the most steps that `exact` may redo."""
+    """The recovery methods that are permitted.
+
+    Args:
+        recovery: One of `METHODS`, or a list of them in the order to try them. By default: exact, stale, checkfree.
+        max_rollback: The most steps that "exact" may redo. By default there is no limit.
+
+    Attributes:
+        methods: The permitted methods, in order.
+        max_rollback: As given.
+
+    Raises:
+        UsageError: A method is unknown, or `max_rollback` is not a whole number of at least 0.
+
+    Example:
+        policy = recovery.Policy(["exact", "checkfree"], max_rollback=50)
+    """
 
     methods: tuple[str, ...]
     max_rollback: int | None
@@ -33,28 +48,47 @@ class Policy:
 
     @property
     def uses_copies(self) -> bool:
+        """Whether "exact" or "stale" is permitted, which need snapshots or checkpoints."""
         return EXACT in self.methods or STALE in self.methods
 
     @property
     def swaps(self) -> bool:
+        """Whether "checkfree+" is permitted, which swaps stages throughout training."""
         return CHECKFREE_PLUS in self.methods
 
     @property
     def averages(self) -> bool:
+        """Whether "checkfree" or "checkfree+" is permitted."""
         return self.swaps or CHECKFREE in self.methods
 
 
 @dataclass(frozen=True)
 class Situation:
+    """What a pipeline has lost, and what is left to recover from. Layers are numbered from 0.
+
+    Attributes:
+        step: The step that training has reached.
+        lost: The layers that no live worker has.
+        stages: The layers of each stage. Together they cover all layers in order.
+        kinds: Each layer's `kind_of`.
+        norms: Each stage's `gradient_norm` at the last step.
+        whole: The steps of the snapshots and checkpoints that have every layer.
+        copies: By layer, the step of its newest copy.
+
+    Raises:
+        UsageError: `lost`, `stages`, `kinds` and `norms` do not fit together.
+
+    Example:
+        stages = recovery.split(len(kinds), 3)
+        situation = recovery.Situation(step=100, lost=stages[1], stages=stages, kinds=kinds, norms=[0.3, 0.0, 0.1])
+    """
+
     step: int
     lost: Collection[int]
-    # The layers of each stage, each layer's kind, and each stage's gradient norm at the last step.
     stages: Sequence[range]
     kinds: Kinds
     norms: Sequence[float]
-    # The steps of the snapshots and checkpoints that have every layer.
     whole: Collection[int] = ()
-    # By layer, the step of its newest copy.
     copies: Mapping[int, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -63,18 +97,37 @@ class Situation:
             raise UsageError(f"the stages must be runs that cover the {len(layers)} layers in order: {self.stages}")
         if len(self.norms) != len(self.stages) or any(norm < 0 for norm in self.norms):
             raise UsageError(f"each of the {len(self.stages)} stages needs a gradient norm, not {self.norms}")
-        if strange := [layer for layer in self.lost if layer not in layers]:
-            raise UsageError(f"there is no layer {some_of(strange)} to be lost; there are {len(layers)}")
+        if unknown := [layer for layer in self.lost if layer not in layers]:
+            raise UsageError(f"there is no layer {some_of(unknown)} to be lost; there are {len(layers)}")
 
 
 class Rollback(NamedTuple):
-    """Every layer goes back to this step."""
+    """The decision that every layer goes back to a snapshot or checkpoint.
+
+    Attributes:
+        step: The step to go back to.
+
+    Example:
+        if isinstance(decision := recovery.choose(policy, situation), recovery.Rollback):
+            start = decision.step
+    """
 
     step: int
 
 
 class Repair(NamedTuple):
-    """One layer becomes its own copy of `copy_step`, or the average of its `donors`."""
+    """The decision to rebuild one layer, from its own older copy or as an average of other layers.
+
+    Attributes:
+        layer: The lost layer.
+        method: "stale", "checkfree" or "checkfree+".
+        donors: The layers to average. Empty under "stale".
+        copy_step: Under "stale", the step of the copy to load.
+
+    Example:
+        for one in recovery.choose(recovery.Policy("stale"), situation):
+            print(f"load layer {one.layer} from step {one.copy_step}")
+    """
 
     layer: int
     method: str
@@ -83,13 +136,27 @@ class Repair(NamedTuple):
 
 
 def choose(policy: Policy, situation: Situation) -> Rollback | list[Repair]:
-    """Each method in turn takes the layers that it can. A copy that loses no step is taken under any policy."""
+    """Decide how to recover. Each method in turn takes the lost layers that it can, and a rollback takes all.
+
+    Args:
+        policy: The permitted methods. A rollback that redoes no step is chosen under any policy.
+        situation: What is lost, and what is left.
+
+    Returns:
+        A `Rollback`, or a `Repair` for each lost layer, in the order of the layers.
+
+    Raises:
+        RecoveryError: No permitted method has a source for some layer.
+
+    Example:
+        decision = recovery.choose(recovery.Policy("checkfree"), situation)
+    """
     left, newest = sorted(situation.lost), max(situation.whole, default=None)
     if left and newest is not None and newest >= situation.step:
         return Rollback(newest)
     repairs: list[Repair] = []
     for method in policy.methods:
-        if method == EXACT and left and newest is not None and _is_near(policy, situation.step - newest):
+        if method == EXACT and left and newest is not None and _may_redo(policy, situation.step - newest):
             return Rollback(newest)
         found = {layer: _repair_of(layer, method, situation) for layer in left}
         repairs += filter(None, found.values())
@@ -100,11 +167,23 @@ def choose(policy: Policy, situation: Situation) -> Rollback | list[Repair]:
 
 
 def unprotected(policy: Policy, stages: Sequence[range], kinds: Kinds) -> list[int]:
-    """The body layers that no permitted averaging could repair, were their stage lost alone."""
+    """Find the layers that the permitted averaging could not repair if their stage alone were lost.
+
+    Args:
+        policy: The permitted methods. Under "checkfree", the first and last stages are passed over.
+        stages: The layers of each stage.
+        kinds: Each layer's `kind_of`.
+
+    Returns:
+        Those layers, but never the embedding or the head. Empty if the policy permits no averaging.
+
+    Example:
+        at_risk = recovery.unprotected(recovery.Policy("checkfree"), stages, kinds)
+    """
     found = []
     for at, stage in enumerate(stages):
         if policy.swaps or (policy.averages and 0 < at < len(stages) - 1):
-            body = (layer for layer in stage if 0 < layer < len(kinds) - 1)
+            body = body_of(stage, len(kinds))
             needed = 1 if policy.swaps else 2
             found += [one for one in body if len(donors_of(one, stages, kinds, [1] * len(stages), stage)) < needed]
     return found
@@ -120,7 +199,7 @@ def reach_of(policy: Policy, kinds: Kinds, stateful: Collection[int]) -> list[in
     first, last = ({kinds[layer]: layer for layer in order} for order in (reversed(body), body))
 
     def latest_end(layer: int, start: int) -> int:
-        """Of a stage that begins at `start` and has this layer."""
+        """The latest end of a stage that begins at `start` and includes `layer`, if that is to be rebuilt."""
         if layer not in stateful or (policy.swaps and layer in (0, count - 1)):
             return count
         if not 0 < layer < count - 1 or kinds[layer] not in first:
@@ -131,7 +210,7 @@ def reach_of(policy: Policy, kinds: Kinds, stateful: Collection[int]) -> list[in
     return [min(max(layer, latest_end(layer, start)) for layer in range(start, count)) for start in range(count)]
 
 
-def _is_near(policy: Policy, steps: int) -> bool:
+def _may_redo(policy: Policy, steps: int) -> bool:
     return policy.max_rollback is None or steps <= policy.max_rollback
 
 

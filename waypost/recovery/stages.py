@@ -15,13 +15,36 @@ Kinds = Sequence[Hashable | None]
 
 
 class Donor(NamedTuple):
+    """A layer that goes into the average which replaces a lost one.
+
+    Attributes:
+        layer: The donor's number.
+        weight: Its weight in the average: the gradient norm of its stage, or 1 if the norms are all 0 or not finite.
+
+    Example:
+        states = [layers[donor.layer].state_dict() for donor in one_repair.donors]
+    """
+
     layer: int
-    # The gradient norm of its stage.
     weight: float
 
 
 def split(layers: int, stages: int) -> list[range]:
-    """The body in even parts, the larger ones first. The embedding and the head go with the end stages if they can."""
+    """Cut layers into stages with even shares of the body, the larger shares first.
+
+    Args:
+        layers: The number of layers, with the embedding and the head. These two join the end stages if they can.
+        stages: The number of stages.
+
+    Returns:
+        The layers of each stage.
+
+    Raises:
+        UsageError: `stages` is not from 1 to `layers`.
+
+    Example:
+        assert recovery.split(6, 2) == [range(0, 3), range(3, 6)]
+    """
     if type(stages) is not int or not 1 <= stages <= layers:
         raise UsageError(f"{layers} layers make from 1 to {layers} stages, not {stages!r}")
     first, count = (1, layers - 2) if stages <= layers - 2 else (0, layers)
@@ -30,11 +53,12 @@ def split(layers: int, stages: int) -> list[range]:
 
 
 def body_of(stage: range, layers: int) -> range:
+    """The layers of `stage` without the embedding and the head."""
     return range(max(stage.start, 1), min(stage.stop, layers - 1))
 
 
 def swapped_pairs(stages: Sequence[range], kinds: Kinds) -> list[int]:
-    """The first stage of each pair that CheckFree+ swaps. Each must take and give what the other does."""
+    """The first stage of each pair that CheckFree+ swaps. Both must begin and end with the same kinds of layer."""
 
     def ends(stage: range) -> object:
         body = body_of(stage, len(kinds))
@@ -46,9 +70,20 @@ def swapped_pairs(stages: Sequence[range], kinds: Kinds) -> list[int]:
 
 
 def layer_order(stages: Sequence[range], kinds: Kinds, microbatch: int) -> list[int]:
-    """The order in which CheckFree+ runs the layers. Count microbatches on from step to step.
+    """Give the order in which CheckFree+ runs the layers for one microbatch.
 
-    Odd ones have the first two and the last two stages swapped. Of three stages, the two pairs take turns.
+    Args:
+        stages: The layers of each stage.
+        kinds: Each layer's `kind_of`.
+        microbatch: The microbatch's number, counted on from step to step.
+
+    Returns:
+        Every layer once. An odd microbatch has the first two stages swapped, and the last two. With three stages, the
+        two pairs take turns.
+
+    Example:
+        for layer in recovery.layer_order(stages, kinds, microbatch):
+            hidden = layers[layer](hidden)
     """
     bodies, pairs = [body_of(stage, len(kinds)) for stage in stages], swapped_pairs(stages, kinds)
     if pairs == [0, 1]:
@@ -61,12 +96,12 @@ def layer_order(stages: Sequence[range], kinds: Kinds, microbatch: int) -> list[
 def donors_of(
     layer: int, stages: Sequence[range], kinds: Kinds, norms: Sequence[float], lost: Collection[int]
 ) -> list[Donor]:
-    """On each side, the layer of its kind that has its place in the nearest stage which still has one."""
+    """Find a donor on each side: the layer of the same kind and position in the nearest stage that still has one."""
     if kinds[layer] is None or not 0 < layer < len(kinds) - 1:
         return []
     alike = [[other for other in body_of(stage, len(kinds)) if kinds[other] == kinds[layer]] for stage in stages]
     home = next(at for at, stage in enumerate(stages) if layer in stage)
-    # The middle of its share of the stage, so that stages may differ in length.
+    # The layer's position is the fraction `place / places` of its stage, since stages may differ in length.
     place, places = 2 * alike[home].index(layer) + 1, 2 * len(alike[home])
     donors = []
     for side in (range(home - 1, -1, -1), range(home + 1, len(stages))):

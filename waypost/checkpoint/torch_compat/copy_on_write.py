@@ -11,22 +11,22 @@ from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES
 
 
 def lazy_clone(tensor: torch.Tensor) -> torch.Tensor | None:
-    """None if writes could not be noticed, or if this release has no such clones. The caller then copies it."""
+    """Clone copy-on-write. None if torch could miss a write or has no such clones; the caller must then copy."""
     # A storage stops being resizable once NumPy has an alias of it, whose writes torch would not see.
     if not (_set_up() and tensor.untyped_storage().resizable()):
         return None
     try:
         return tensor._lazy_clone()
-    except RuntimeError:  # shared memory, or another allocator's
+    except RuntimeError:  # the tensor is in shared memory, or in another allocator's
         return None
 
 
 def end_sharing(tensor: torch.Tensor) -> None:
-    """Once its clones are gone, make its memory plain storage again. Nothing is copied."""
+    """Make the tensor's memory plain storage again, once its clones are gone. Nothing is copied."""
     try:
         tensor.data_ptr()
     except RuntimeError:
-        # Grown from within torch, as by out=, which breaks the storage until it is shared and unshared again.
+        # torch has grown the storage itself, as for out=. That breaks it until it is shared and unshared again.
         with suppress(RuntimeError):
             torch._lazy_clone(tensor.detach())
             tensor.data_ptr()
@@ -34,7 +34,10 @@ def end_sharing(tensor: torch.Tensor) -> None:
 
 @cache
 def _set_up() -> bool:
-    """Resizing a copy-on-write storage, as FSDP and offloading do, breaks it for good in some releases of torch."""
+    """Return whether torch has copy-on-write clones, and patch resizing if this release needs it.
+
+    In some releases, resizing a copy-on-write storage, as FSDP and offloading do, breaks it for good.
+    """
     if not (hasattr(torch, "_lazy_clone") and hasattr(torch._C, "_is_cow_tensor")):
         return False
     probe = torch.zeros(1, device="cpu")

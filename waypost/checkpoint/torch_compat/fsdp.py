@@ -20,8 +20,8 @@ class Unsharded(NamedTuple):
 
 
 def unsharded_parameters() -> Iterator[Unsharded]:
-    """Those of every module in the process that FSDP2 has gathered at least once."""
-    # A program that has not imported it has no such module, and is spared the import.
+    """Yield every parameter in the process that FSDP2 has all-gathered at least once."""
+    # A program that has not imported FSDP has no sharded module, and is spared the slow import.
     if "torch.distributed.fsdp" not in sys.modules:
         return
     from torch.distributed import _composable_state
@@ -37,7 +37,7 @@ def unsharded_parameters() -> Iterator[Unsharded]:
 
 
 def _groups_of(state: Any) -> list[Any]:
-    """Earlier releases have at most one group for each call of `fully_shard`."""
+    """The parameter groups of an FSDPState. Earlier releases have at most one."""
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     group = require(state, "_fsdp_param_group", _PURPOSE)

@@ -14,7 +14,7 @@ def is_worker_loop(target: object) -> bool:
 
 
 def after_worker_signal_handlers(then: Callable[[], None]) -> None:
-    """In a worker, before its loop: patch the call with which that loop sets torch's handlers, so `then` follows it."""
+    """In a worker, before its loop starts: arrange for `then` to be called once torch has set its signal handlers."""
     from torch.utils.data._utils import signal_handling
 
     from waypost.checkpoint.torch_compat.features import require
@@ -29,7 +29,7 @@ def after_worker_signal_handlers(then: Callable[[], None]) -> None:
 
 
 def check_before_iteration(check: Callable[[Any], None]) -> None:
-    """Patch every kind of iterator, for the life of the process, to show its loader to `check` before workers start."""
+    """Patch all loader iterators, for the life of the process, to call `check(loader)` before workers start."""
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
     start = _BaseDataLoaderIter.__init__
@@ -48,11 +48,14 @@ def check_before_iteration(check: Callable[[Any], None]) -> None:
 
 
 def datasets_with_workers(objects: Iterable[object]) -> Iterator[Any]:
-    """Of the loaders and iterators among `objects`. A loop over `DataLoader(...)` may keep only the iterator."""
+    """Yield the dataset of each loader or loader iterator among `objects` that has workers.
+
+    Iterators count too, because a loop over `DataLoader(...)` may keep no reference to the loader.
+    """
     from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
     for found in objects:
-        # Not isinstance, which would wake every lazy proxy in the process. Either may be only half made.
+        # Not isinstance, which would wake every lazy proxy in the process. An object may be half constructed.
         if DataLoader in (kinds := type(found).__mro__) and vars(found).get("num_workers"):
             yield vars(found).get("dataset")
         elif _BaseDataLoaderIter in kinds and vars(found).get("_num_workers"):
@@ -69,7 +72,7 @@ def set_persistent_iterator(loader: Any, running: bool) -> None:
 
 
 def around_next_iterator(loader: Any, context: Callable[[], AbstractContextManager[Any]]) -> None:
-    """Make this one loader's next iterator inside `context()`."""
+    """Have this loader create its next iterator inside `context()`."""
 
     def get_iterator() -> Any:
         del loader._get_iterator

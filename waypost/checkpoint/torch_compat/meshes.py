@@ -1,8 +1,8 @@
-"""For calling a program again in one process: keeping what DTensor remembers of its old meshes from the new ones.
+"""Keeps DTensor from confusing old device meshes with new ones, when restart mode calls a program again.
 
-torch takes two meshes of the same shape for equal, so its caches would answer for a new mesh with the old one, which
-has this process's old rank and its old groups. Clearing the caches is not enough. They differ in every release, and
-some belong to a thread, such as the one on which autograd runs a GPU's backward pass.
+torch treats two meshes of the same shape as equal, so its caches would answer for a new mesh with the old one, which
+has this process's old rank and groups. Clearing the caches is not enough: they differ in every release, and some belong
+to a thread, such as autograd's for a GPU. So each mesh is tagged with a generation, which equality compares.
 """
 
 import functools
@@ -18,7 +18,7 @@ from waypost.checkpoint.torch_compat.features import require
 
 _PURPOSE = "to call a program again in restart mode"
 _SLOW_IMPORTS = "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"
-# By module, what clears a cache. That only frees the old meshes and groups, so a release may lack any of these.
+# The functions that clear torch's caches, by module. Clearing only frees memory, so a release may lack any of them.
 _CACHES = {
     "torch._C": ["_clear_DTensor_sharding_propagator_cache"],
     "torch.distributed.tensor": ["DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear"],
@@ -30,37 +30,38 @@ _CACHES = {
     ],
 }
 
-_era = 0
+_generation = 0
 
 
 def separate_meshes() -> None:
-    """From now on, no mesh equals one that was made before the last `forget_meshes`."""
-    for name in _SLOW_IMPORTS:  # so that a spare has them
+    """Patch DeviceMesh, so that no mesh equals one that was made before the last `forget_meshes`."""
+    for name in _SLOW_IMPORTS:  # so that a spare worker has imported them before it is needed
         import_module(name)
     mesh: Any = DeviceMesh
     initialize, equals = mesh.__init__, mesh.__eq__
     unpickle = getattr(mesh, "__setstate__", lambda self, state: self.__dict__.update(state))
 
     @functools.wraps(initialize)
-    def initialize_in_era(self: Any, *arguments: Any, **keywords: Any) -> None:
-        self.waypost_era = _era
+    def initialize_tagged(self: Any, *arguments: Any, **keywords: Any) -> None:
+        self.waypost_era = _generation
         initialize(self, *arguments, **keywords)
 
-    def unpickle_in_era(self: Any, state: Any) -> None:
-        """A program may load DTensors that an earlier call or another process has saved."""
+    def unpickle_tagged(self: Any, state: Any) -> None:
+        """Tag an unpickled mesh too: a program may load DTensors that an earlier call or another process saved."""
         unpickle(self, state)
-        self.waypost_era = _era
+        self.waypost_era = _generation
 
-    def equals_in_era(self: Any, other: Any) -> bool:
+    def equals_tagged(self: Any, other: Any) -> bool:
         return self is other or (equals(self, other) is True and self.waypost_era == other.waypost_era)
 
-    mesh.waypost_era, mesh.__init__, mesh.__eq__ = None, initialize_in_era, equals_in_era
-    mesh.__setstate__ = unpickle_in_era
+    mesh.waypost_era, mesh.__init__, mesh.__eq__ = None, initialize_tagged, equals_tagged
+    mesh.__setstate__ = unpickle_tagged
 
 
 def forget_meshes() -> None:
-    global _era
-    _era += 1
+    """Start a new generation of meshes, and clear what torch has cached about the old ones."""
+    global _generation
+    _generation += 1
     for module, paths in _CACHES.items():
         for path in paths:
             try:
@@ -68,7 +69,7 @@ def forget_meshes() -> None:
             except AttributeError:
                 continue
             clear()
-    # The stack of entered meshes, and in some releases the maps between a mesh and its slices.
+    # This holds the stack of entered meshes, and in some releases the maps between a mesh and its slices.
     for kept in vars(require(sys.modules[DeviceMesh.__module__], "_mesh_resources", _PURPOSE)).values():
         if isinstance(kept, dict | list):
             kept.clear()

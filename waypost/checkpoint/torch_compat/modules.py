@@ -1,4 +1,4 @@
-"""The tables and hooks inside an `nn.Module`."""
+"""The private dicts and hooks of an `nn.Module`."""
 
 from collections.abc import Callable, Mapping
 from operator import attrgetter
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _STOCK_NAMES = ("state_dict", "_save_to_state_dict", "get_extra_state")
 
-# A module's own live tables, without its children's. A scripted module's have no `get`.
+# These give the dicts that a module itself holds, not copies. Those of a scripted module have no `get`.
 children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
 parameters_of: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
@@ -23,7 +23,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def versions_of(state_dict: object) -> Any:
-    """The versions of the modules that made a `state_dict()`, or None. Without them it is taken for the oldest kind."""
+    """The module versions that a `state_dict()` carries, or None. Without them, torch assumes the oldest format."""
     return getattr(state_dict, "_metadata", None)
 
 
@@ -33,7 +33,10 @@ def set_versions(state_dict: Any, versions: Mapping[str, Any] | None) -> None:
 
 
 def stock_state(module: nn.Module) -> dict[str, Any] | None:
-    """`state_dict(keep_vars=True)` without its versions, in a third of the time. None if any part has a say in it."""
+    """Give `state_dict(keep_vars=True)`, without its versions, in a third of the time.
+
+    Returns None if any submodule changes its state dict by a hook or an override.
+    """
     state: dict[str, Any] = {}
     return state if _collect(module, "", state, set()) else None
 
@@ -60,7 +63,7 @@ def _collect(module: nn.Module, prefix: str, state: dict[str, Any], stock: set[t
 
 
 def _is_stock(method: object) -> bool:
-    """By where it was written, since libraries also patch `nn.Module` itself."""
+    """Whether a method is torch's own. Its source module is checked, since libraries also patch `nn.Module` itself."""
     return getattr(method, "__globals__", None) is vars(nn.modules.module)
 
 

@@ -25,7 +25,7 @@ def has_state_hooks(optimizer: Optimizer) -> bool:
 
 
 def is_compiled_only(optimizer: Optimizer) -> bool:
-    """Whether `torch.compile`, whose steps still run their hooks, is the one that has made its groups capturable."""
+    """Whether the groups are capturable only because `torch.compile` made them so. Its steps still run hooks."""
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     is_compiled = all(hasattr(parameter, "_dynamo_static_input_type") for parameter in parameters)
     return is_compiled and not getattr(optimizer, "defaults", {}).get("capturable")
@@ -36,7 +36,7 @@ def overlaps_with_ddp(zero_redundancy_optimizer: Any) -> bool:
 
 
 def has_scheduler(optimizer: Optimizer) -> bool:
-    """Whether a scheduler was made for it. Of torch's own, only ReduceLROnPlateau leaves no such mark."""
+    """Whether an LR scheduler was made for the optimizer. Of torch's own, only ReduceLROnPlateau goes unnoticed."""
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
 
 
@@ -45,7 +45,7 @@ def inner_schedulers(scheduler: object) -> Sequence[Any]:
 
 
 def without_annealing_function(state: Any) -> Any:
-    """A scheduler's state. In torch 2.9 that of SWALR has a function, which its constructor has chosen."""
+    """A scheduler's state without the function that SWALR has in it in torch 2.9. Its constructor sets that again."""
     if not isinstance(state, dict):
         return state
     kept = {key: value for key, value in state.items() if not (key == "anneal_func" and callable(value))}
@@ -56,9 +56,10 @@ def without_annealing_function(state: Any) -> Any:
 
 @contextmanager
 def shared_rates_kept(scheduler: Any) -> Iterator[None]:
-    """Around `load_state_dict`. In torch 2.9, SequentialLR makes a tensor rate its parts' base rate too.
+    """Around a scheduler's `load_state_dict`, keep base rates that are the optimizer's own `lr` tensor.
 
-    The schedule then depends on their being one tensor, so a copy would send a resumed run down another.
+    In torch 2.9, SequentialLR shares that tensor with its inner schedulers. The schedule depends on the sharing, so a
+    loaded copy would give a resumed run other learning rates.
     """
     shared = [
         (inner, name, number, rate)
@@ -88,9 +89,9 @@ def device_type_of(scaler: Any) -> str:
 
 
 def check_before_clipping(check: Callable[[Sequence[Tensor]], None]) -> None:
-    """Patch `clip_grad_norm_`, for the life of the process, so that it shows its parameters to `check` first.
+    """Patch `clip_grad_norm_`, for the life of the process, to call `check(parameters)` before it clips.
 
-    It looks this helper up at each call, however the program has imported it.
+    The patch is to a helper that `clip_grad_norm_` looks up at each call, so it holds however that was imported.
     """
     scale = require(clip_grad, "_clip_grads_with_norm_", "to notice clipping by a partial norm")
 

@@ -17,18 +17,19 @@ _scaler_hooks: OrderedDict[int, tuple[Hook, Hook]] = OrderedDict()
 
 
 def around_steps(before: Hook, after: Hook) -> list[RemovableHandle]:
-    """`before` runs ahead of the step's writes. The hooks run as plain Python even if the step is compiled.
+    """Call `before` ahead of each optimizer step's writes, and `after` once it is done. Neither is ever compiled.
 
     A step that a GradScaler skips counts too, because the program goes on as after any other, and may update an EMA.
     So under a scaler each hook may be called twice for one step.
     """
-    # The public form imports the compiler at once, which would cost a program with no optimizer over a second.
+    # `torch.compiler.disable` imports the compiler at once, which would cost a program with no optimizer over a second.
     uncompiled: Any = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
     plain_before = uncompiled(lambda optimizer: before(optimizer))
     stepped: WeakSet[torch.optim.Optimizer] = WeakSet()
 
     def pre_hook(optimizer: torch.optim.Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        # Lightning runs both passes in the closure. Only torch's own steps are known to write nothing ahead of it.
+        # Lightning runs forward and backward in the closure, so `before` is put off until that returns. Only torch's
+        # own optimizers are known to write nothing before they call the closure.
         if keywords.get("closure") is None or not type(optimizer).step.__module__.startswith("torch.optim."):
             return before(optimizer)
 
@@ -60,12 +61,12 @@ def around_steps(before: Hook, after: Hook) -> list[RemovableHandle]:
 
 @cache
 def _patch_scaler() -> None:
-    """A GradScaler has no hooks of its own."""
+    """Patch `GradScaler.step`, which has no hooks of its own, to call `_scaler_hooks`."""
     real = torch.amp.GradScaler.step
 
     @wraps(real)
     def step(self: torch.amp.GradScaler, optimizer: torch.optim.Optimizer, *arguments: Any, **keywords: Any) -> Any:
-        # One that is turned off skips nothing, and may be given a closure that should run beside the copy.
+        # A disabled scaler skips no step, and may be given a closure that should overlap with staging.
         hooks = list(_scaler_hooks.values()) if self.is_enabled() else []
         for before, _ in hooks:
             before(optimizer)

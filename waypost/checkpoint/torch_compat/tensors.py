@@ -1,4 +1,4 @@
-"""Tensors: their addresses and versions, and operations on lists of them. A save calls some of these for each one."""
+"""Private tensor operations: addresses, version counters and `foreach` kernels. A save calls some for each tensor."""
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -15,10 +15,10 @@ __all__ = ["tree_leaves", "tree_map_only"]
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # As a subclass's `__torch_function__`, it makes operations return plain tensors, at a plain tensor's speed.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-# What every release's CUDA kernel for lists can copy.
+# The dtypes that the CUDA kernel of `_foreach_copy_` handles in every release.
 _COMMON_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8, torch.int32, torch.int64}
 
-# Counts writes in place. It misses those of fused optimizers and those through `.data`.
+# A tensor's count of in-place writes. It misses those of fused optimizers and those through `.data`.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 # A DTensor's own shard. Unlike `to_local()` it is the same object each time, and autograd does not see the call.
 local_tensor: Callable[[Any], Tensor] = attrgetter("_local_tensor")
@@ -30,7 +30,7 @@ def is_dtensor(tensor: Any) -> bool:
 
 
 def has_own_operators(tensor: Tensor) -> bool:
-    """Whether it is of a subclass, such as a quantised one, whose storage need not hold its values."""
+    """Whether the tensor is of a subclass, such as a quantised one, whose storage need not hold its values."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -47,12 +47,12 @@ def _address_by_storage(tensor: Tensor) -> int:
     return start + int(tensor.storage_offset()) * tensor.element_size()
 
 
-# `data_ptr()` for reading. That one counts as a write, and would copy a tensor that is shared copy-on-write.
+# A tensor's address, for reading. `data_ptr()` counts as a write, and would copy a copy-on-write tensor.
 address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_by_storage)
 
 
 def storage_id(tensor: Tensor) -> int:
-    """The same for all views of a storage, even while it is resized to nothing."""
+    """An id that is the same for all views of a storage, even while it is resized to nothing."""
     identity: int = tensor.untyped_storage()._cdata
     return identity
 
@@ -68,7 +68,7 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def copyable(tensor: Tensor) -> Tensor:
-    """Packed fp4 as bytes, since torch has no transposing copy for it, and 2.9 has no copy at all."""
+    """View packed fp4 as bytes, since torch has no transposing copy for it, and 2.9 has no copy at all."""
     return tensor.view(torch.uint8) if tensor.dtype is torch.float4_e2m1fn_x2 else tensor
 
 
@@ -93,7 +93,7 @@ def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor], non_bloc
 
 
 def foreach_clone(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Call it under `no_grad`."""
+    """Clone each tensor, with few returns to Python. Call this under `no_grad`."""
     clone = getattr(torch, "_foreach_clone", None)
     if clone is not None and tensors and all(tensor.is_cpu for tensor in tensors):
         clones: Sequence[Tensor] = clone(list(tensors))
@@ -124,6 +124,9 @@ def foreach_div_(tensors: Sequence[Tensor], divisor: float | Tensor) -> None:
 
 
 def use_deterministic_algorithms() -> None:
-    """With `warn_only`, and without filling new tensors. The public function takes a second to import the compiler."""
+    """Turn on deterministic algorithms, with `warn_only` and without filling new tensors.
+
+    torch's public function for this takes a second to import the compiler.
+    """
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     torch._C._set_deterministic_fill_uninitialized_memory(False)
