@@ -11,7 +11,7 @@ import typer
 
 import waypost
 from waypost.checkpoint.options import DEFAULT_FOLDER, folder, seconds
-from waypost.cli import conversion, display, drill, jobs, levels, reports
+from waypost.cli import conversion, display, drill, jobs, reports
 from waypost.cli.common import (
     AsJson,
     Commands,
@@ -143,10 +143,10 @@ def doctor(
 ) -> None:
     """Check this machine and a store before a long run, and say how to mend what is wrong."""
     with failing_in_one_line(), cleaning_up_on_signals():
-        from waypost.doctor.examination import examine
-        from waypost.doctor.findings import Job
+        from waypost.doctor.checks import examine
+        from waypost.doctor.findings import PlannedJob
 
-        job = Job(
+        job = PlannedJob(
             root=root,
             nbytes=None if size is None else byte_count(size, "--size"),
             nodes=nodes,
@@ -190,7 +190,7 @@ def gc(
     with failing_in_one_line():
         storage = None if root is None else open_storage(root)
         report = supervise(
-            lambda: levels.collect(storage, staging_dir, local_dir, force, dry_run), checked_timeout(timeout)
+            lambda: reports.collect(storage, staging_dir, local_dir, force, dry_run), checked_timeout(timeout)
         )
         print_report(report, display.collected, as_json)
 

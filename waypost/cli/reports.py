@@ -2,28 +2,33 @@
 
 import os
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
 
 from msgspec import to_builtins
 
-from waypost.checkpoint.reports import ROOT
-from waypost.cli.levels import copies_here, levels_of
-from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError
+from waypost.checkpoint.levels.node_store import NodeStore, node_stores_here
+from waypost.checkpoint.levels.parts import Label, Part
+from waypost.checkpoint.levels.survey import Copies, PartSummary, collate, outrun
+from waypost.checkpoint.reports import LEVELS, ROOT
+from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError, WaypostError
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader, is_foreign
-from waypost.universal_format.manifest import MANIFEST_FILE, TensorEntry
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, TensorEntry
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
-from waypost.universal_format.run_log import Run, locate, pin, read_run, unfinished_attempts, unpin
+from waypost.universal_format.run_listing import Run, locate, read_run, unfinished_attempts
+from waypost.universal_format.run_log import pin, unpin
 from waypost.universal_format.storage import Storage, open_storage
 
 Report = dict[str, Any]
 
 
 def listing(storage: Storage, staging_dir: str, local_dir: str | None) -> Report:
+    """`waypost ls`: the root's checkpoints, and the snapshots of that run on this machine."""
     run = _run_at(storage)
-    if not run.slot and not run.checkpoints:
+    if run.is_empty:
         raise NotFoundError(f"there is no run at {run.url}")
-    here = copies_here(storage, run, staging_dir, local_dir)
+    here = _copies_here(storage, run, staging_dir, local_dir)
     checkpoints = [
         {
             "step": found.step,
@@ -37,7 +42,7 @@ def listing(storage: Storage, staging_dir: str, local_dir: str | None) -> Report
             "damaged": found.damaged,
             "healthy": found.healthy,
             "current": run.is_current(found),
-            "levels": levels_of(here.pop(found.identity, None)) | {ROOT: found.world_size},
+            "levels": _levels_of(here.pop(found.identity, None)) | {ROOT: found.world_size},
         }
         for found in run.checkpoints
     ]
@@ -49,7 +54,7 @@ def listing(storage: Storage, staging_dir: str, local_dir: str | None) -> Report
             "saved": copies.label.saved,
             "healthy": copies.healthy,
             "current": run.history.is_current(identity),
-            "levels": levels_of(copies),
+            "levels": _levels_of(copies),
         }
         for identity, copies in sorted(here.items())
     ]
@@ -62,9 +67,10 @@ def listing(storage: Storage, staging_dir: str, local_dir: str | None) -> Report
     }
 
 
-def contents(url: str, reading: ReadOptions, match: str | None, rank: int | None) -> Report:
-    foreign = ForeignReader(url, reading) if is_foreign(url, reading) else None
-    run, reader = (None, foreign) if foreign else locate(open_storage(url), reading.step, even_unhealthy=True)
+def contents(url: str, options: ReadOptions, match: str | None, rank: int | None) -> Report:
+    """`waypost inspect`: the tensors and values of one checkpoint, in any format."""
+    foreign = ForeignReader(url, options) if is_foreign(url, options) else None
+    run, reader = (None, foreign) if foreign else locate(open_storage(url), options.step, even_unhealthy=True)
     manifest, per_rank = reader.manifest, set(reader.manifest.per_rank)
     if rank is not None and rank >= manifest.world_size:
         raise NotFoundError(f"{reader.url} was saved by {manifest.world_size} ranks, so it has no rank {rank}")
@@ -105,14 +111,15 @@ def contents(url: str, reading: ReadOptions, match: str | None, rank: int | None
 
 
 def findings(storage: Storage, step: int | None, every: bool) -> Report:
+    """`waypost verify`: the damage in one checkpoint, or in `every` one of a run."""
     log_damage: list[str] = []
     if os.path.isfile(storage.url):
         _refuse_foreign(storage.url, step)
     if storage.exists(MANIFEST_FILE):
-        checked = [_check_alone(storage, step)]
+        checked = [_verify_single(storage, step)]
     else:
         run = read_run(storage)
-        if not (run.slot or run.checkpoints or run.damage):
+        if run.is_empty and not run.damage:
             _refuse_foreign(storage.url, step)
         log_damage = run.damage
         if run.checkpoints and every:
@@ -125,7 +132,7 @@ def findings(storage: Storage, step: int | None, every: bool) -> Report:
                 damage = _damage_in(ShardedReader(storage, found.path, found.manifest))
             except (CorruptError, FormatVersionError) as error:
                 damage = [str(error)]
-            # Files that a running job's retention took meanwhile are not damage.
+            # Files that a running job's retention has deleted meanwhile are not damage.
             if not damage or any(found.folder == kept.folder for kept in read_run(storage).checkpoints):
                 checked.append({"url": storage.describe(found.path), "step": found.step, "damage": damage})
         if chosen and not checked:
@@ -145,7 +152,7 @@ def _damage_in(reader: StoredReader) -> list[str]:
     return find_damage(reader)
 
 
-def _check_alone(storage: Storage, step: int | None) -> Report:
+def _verify_single(storage: Storage, step: int | None) -> Report:
     try:
         _, reader = locate(storage, step)
     except (CorruptError, FormatVersionError) as error:
@@ -154,6 +161,7 @@ def _check_alone(storage: Storage, step: int | None) -> Report:
 
 
 def set_pin(storage: Storage, step: int, pinned: bool) -> Report:
+    """`waypost pin`: exempt a step's checkpoint from retention, or hand it back."""
     run = _run_at(storage)
     changed = [run.choose(step)]
     if pinned:
@@ -170,3 +178,75 @@ def _run_at(storage: Storage) -> Run:
     if storage.exists(MANIFEST_FILE):
         raise UsageError(f"{storage.url} is a single checkpoint; give its run's root, or use inspect")
     return read_run(storage)
+
+
+def collect(root: Storage | None, staging_dir: str, local_dir: str | None, force: bool, dry_run: bool) -> Report:
+    """`waypost gc`: remove what ended jobs have left in this machine's memory and on its local disk."""
+
+    @cache
+    def run_at(url: str) -> Run | None:
+        """Read a run, but only at the user's root or a local one. gc contacts no store that only a snapshot names."""
+        try:
+            return read_run(root or open_storage(url)) if root or "://" not in url else None
+        except WaypostError:
+            return None
+
+    def why_keep(part: Part | None) -> str | None:
+        if force or part is None or not part.label.saved:
+            return None
+        return _why_upload_pending(part.label, run_at(part.label.root))
+
+    removed, kept = [], []
+    for node_store in node_stores_here(staging_dir, local_dir, root):
+        seen = {
+            folder: _describe_part(node_store, folder, node_store.part_in(folder)) for folder in node_store.folders()
+        }
+        for lease, part in node_store.orphans(lambda _: True):
+            seen.pop(lease.folder, None)
+            described = _describe_part(node_store, lease.folder, part)
+            if why := why_keep(part):
+                kept.append(described | {"why": why})
+            else:
+                removed.append(described)
+            if why or dry_run:
+                lease.release()
+            else:
+                lease.remove()
+        kept += [described | {"why": "its job is running"} for described in seen.values()]
+    return {"removed": removed, "kept": kept, "nbytes": sum(found["nbytes"] for found in removed), "dry_run": dry_run}
+
+
+def _why_upload_pending(label: Label, run: Run | None) -> str | None:
+    """Why a save's part must stay: its upload to the root may still be pending. None if it can be removed."""
+    if run is None:
+        return "it is a save that its root may lack; give that root, or --force"
+    ours = run.has_seen(label.identity) and not run.disowns(label.identity, label.writer)
+    if ours and label.healthy and not run.history.is_superseded(label.identity):
+        return "it is a save that the next start will finish; --force removes it"
+    return None
+
+
+def _describe_part(node_store: NodeStore, folder: str, part: Part | None) -> Report:
+    label = part.label if part else None
+    return {
+        "path": f"{node_store.path}/{folder}",
+        "level": node_store.level,
+        "nbytes": node_store.nbytes_of(folder),
+        "root": label and label.root,
+        "step": label and label.step,
+        "rank": label and label.rank,
+    }
+
+
+def _copies_here(root: Storage, run: Run, staging_dir: str, local_dir: str | None) -> dict[Identity, Copies]:
+    """The run's checkpoints and snapshots on this machine, without those that the root has deleted or predates."""
+    stores = node_stores_here(staging_dir, local_dir, root)
+    found = collate({number: map(PartSummary.of, store.held()) for number, store in enumerate(stores)}, run)
+    witnesses = (pair for store in stores for pair in store.witnesses())
+    disowned = {*outrun(run, found, witnesses), *run.history.deleted}
+    return {identity: copies for identity, copies in found.items() if identity not in disowned}
+
+
+def _levels_of(copies: Copies | None) -> dict[str, int]:
+    """How many ranks' parts each level has."""
+    return {level: len(copies.ranks[level]) for level in LEVELS if copies and level in copies.ranks}

@@ -1,5 +1,5 @@
 """`waypost doctor`: whether this machine and a store are fit for a long run. It imports no torch.
 
-`examination` runs the checks in order. `room` judges memory and disks, `store` probes the store in a folder of its
-own, and `grace` weighs the measured speed against a scheduler's warning.
+`checks` runs the checks in order, and `findings` has their input and results. `capacity` checks memory and disks.
+`store` probes the store in a folder of its own, and compares its speed with a scheduler's grace time.
 """

@@ -1,4 +1,4 @@
-"""What the doctor is told about a job, and what it answers."""
+"""The job that the doctor is asked about, and the result of each check."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -7,10 +7,11 @@ from waypost.checkpoint.options import DEFAULT_FOLDER
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class PlannedJob:
+    """The options of `waypost doctor` that describe the planned job."""
+
     root: str | None = None
-    # Of one whole checkpoint.
-    nbytes: int | None = None
+    nbytes: int | None = None  # the size of one whole checkpoint
     nodes: int = 1
     keep: int | None = None
     grace: float | None = None
@@ -20,19 +21,19 @@ class Job:
 
     @property
     def share(self) -> int | None:
-        """What one node writes."""
+        """The bytes that one node writes."""
         return None if self.nbytes is None else -(-self.nbytes // self.nodes)
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     check: str
     status: Literal["ok", "warning", "problem", "skipped"]
     message: str
-    # Only what is "ok" has none.
-    fix: str | None = None
+    fix: str | None = None  # what to do, unless the status is "ok"
 
 
 def size(nbytes: float) -> str:
+    """A number of bytes, for people."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"

@@ -1,4 +1,4 @@
-"""The checks, in order. One that fails or hangs is a finding, and the others still run."""
+"""Runs the doctor's checks in order. A check that fails or hangs counts as a problem, and the others still run."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -6,15 +6,14 @@ from functools import partial
 from typing import Any
 
 from waypost.checkpoint.stray_roots import check_is_new
-from waypost.doctor import room
-from waypost.doctor.findings import Finding, Job, size
-from waypost.doctor.grace import check_grace
-from waypost.doctor.store import PREFIX, Probe, Speed
+from waypost.doctor import capacity
+from waypost.doctor.findings import CheckResult, PlannedJob, size
+from waypost.doctor.store import PREFIX, Speed, StoreProbe, check_grace
 from waypost.errors import StorageError, UsageError, WaypostError, some_of
 from waypost.runtime.deadlines import blocking_call, supervise
 from waypost.runtime.memory import headroom
 from waypost.universal_format.manifest import MANIFEST_FILE
-from waypost.universal_format.run_log import Run, read_run
+from waypost.universal_format.run_listing import Run, read_run
 from waypost.universal_format.storage import LocalStorage, Storage, open_storage
 
 _LEAST_SAMPLE_BYTES = 1 << 20
@@ -23,41 +22,45 @@ _FIX_PROTOCOL = "check the URL's protocol, and install the fsspec package that s
 _FIX_FOLDER = "check that it is mounted, and that this user may write there"
 
 
-def examine(job: Job, sample_bytes: int, timeout: float) -> dict[str, Any]:
-    """The object that `--json` prints."""
+def examine(job: PlannedJob, sample_bytes: int, timeout: float) -> dict[str, Any]:
+    """Run every check, and return the object that `--json` prints."""
     if job.root is None and (job.grace is not None or job.keep is not None or job.single_writer):
         raise UsageError("--grace, --keep and --single-writer are about a root; give one")
-    return _Examination(job, sample_bytes, timeout).report()
+    return _Doctor(job, sample_bytes, timeout).report()
 
 
-class _Examination:
-    def __init__(self, job: Job, sample_bytes: int, timeout: float) -> None:
+class _Doctor:
+    """One run of the checks, with what the earlier ones have learned about the root."""
+
+    def __init__(self, job: PlannedJob, sample_bytes: int, timeout: float) -> None:
         self._job, self._sample_bytes, self._timeout = job, sample_bytes, timeout
-        self._findings: list[Finding] = []
+        self._findings: list[CheckResult] = []
         self._run: Run | None = None
         self._speeds: dict[str, Speed] = {}
 
     def report(self) -> dict[str, Any]:
         root = self._open()
-        is_readable = root is not None and self._try("root", _FIX_STORE, partial(self._read, root))
+        is_readable = root is not None and self._run_check("root", _FIX_STORE, partial(self._check_root, root))
         job = self._job
         if job.grace is not None and job.nbytes is None and is_readable:
             raise UsageError("--grace needs --size, since the root has no checkpoint to take the size from")
-        self._try("shared memory", _FIX_FOLDER, partial(room.check_memory, job, root))
+        self._run_check("shared memory", _FIX_FOLDER, partial(capacity.check_memory, job, root))
         if (folder := job.local_dir) is not None:
-            is_usable = self._try("local disk", _FIX_FOLDER, partial(room.check_local_disk, job, folder, root))
+            is_usable = self._run_check(
+                "local disk", _FIX_FOLDER, partial(capacity.check_local_disk, job, folder, root)
+            )
             if is_usable:
                 self._probe(open_storage(folder), "local disk", _FIX_FOLDER)
         if root is not None and self._run is not None:
             if isinstance(root, LocalStorage):
-                self._try("disk space", _FIX_FOLDER, partial(room.check_root_disk, job, root.url, self._run))
+                self._run_check("disk space", _FIX_FOLDER, partial(capacity.check_root_disk, job, root.url, self._run))
             self._probe(root, "store", _FIX_STORE)
         elif job.root is None:
-            self._findings.append(Finding("root", "skipped", "no store was checked", "give the run's root"))
+            self._findings.append(CheckResult("root", "skipped", "no store was checked", "give the run's root"))
         speed, local = self._speeds.get("store"), self._speeds.get("local disk")
         if job.nbytes is None:
             message = "room was not held against the size of a checkpoint"
-            self._findings.append(Finding("size", "skipped", message, "give --size, such as 80GB"))
+            self._findings.append(CheckResult("size", "skipped", message, "give --size, such as 80GB"))
         if job.grace is not None:
             self._findings.append(check_grace(job.grace, job.share or 0, job.nodes, speed, local))
         return {
@@ -73,25 +76,26 @@ class _Examination:
         try:
             return None if self._job.root is None else open_storage(self._job.root)
         except StorageError as error:
-            self._findings.append(Finding("root", "problem", str(error), _FIX_PROTOCOL))
+            self._findings.append(CheckResult("root", "problem", str(error), _FIX_PROTOCOL))
             return None
 
-    def _try(self, check: str, fix: str, look: Callable[[], Iterable[Finding]]) -> bool:
-        """Whether it found no problem."""
+    def _run_check(self, check: str, fix: str, find: Callable[[], Iterable[CheckResult]]) -> bool:
+        """Run one check under the timeout and record its findings. Returns whether it found no problem."""
         try:
-            found = supervise(lambda: list(look()), self._timeout)
+            found = supervise(lambda: list(find()), self._timeout)
         except UsageError:
             raise
         except (WaypostError, OSError) as error:
-            found = [Finding(check, "problem", str(error), fix)]
+            found = [CheckResult(check, "problem", str(error), fix)]
         self._findings += found
         return all(one.status != "problem" for one in found)
 
-    def _read(self, root: Storage) -> Iterable[Finding]:
+    def _check_root(self, root: Storage) -> Iterable[CheckResult]:
+        """Read the run at `root`, and take the checkpoint size from it if none was given."""
         if root.exists(MANIFEST_FILE):
             raise UsageError(f"{root.url} is a single checkpoint; give its run's root")
         if root.url.startswith("memory://"):
-            yield Finding("root", "problem", f"{root.url} ends with its process", "use a disk or an object store")
+            yield CheckResult("root", "problem", f"{root.url} ends with its process", "use a disk or an object store")
         run = read_run(root)
         if run.checkpoints:
             newest = run.checkpoints[-1]
@@ -102,43 +106,48 @@ class _Examination:
             has = "no checkpoint yet"
         self._run = run
         if run.damage:
-            yield Finding("root", "problem", some_of(run.damage, 2), "see what is whole with `waypost verify --all`")
+            yield CheckResult(
+                "root", "problem", some_of(run.damage, 2), "see what is whole with `waypost verify --all`"
+            )
         else:
-            yield Finding("root", "ok", f"{root.url} has {has}")
+            yield CheckResult("root", "ok", f"{root.url} has {has}")
         if left := [name for name in root.list("") if name.startswith(PREFIX)]:
             message = f"{some_of(left)} is left of a doctor that was killed, or is in use by one"
-            yield Finding("root", "warning", message, "delete it once no doctor runs")
+            yield CheckResult("root", "warning", message, "delete it once no doctor runs")
 
     def _probe(self, storage: Storage, check: str, fix: str) -> None:
+        """Test the commit protocol (of the store only) and the speed, and delete what that wrote."""
         if isinstance(storage, LocalStorage):
-            # Not making the root means not having to remove it, perhaps from under a job that is just starting.
+            # Probe the nearest existing folder: a root made here would have to be removed, perhaps under a new job.
             storage = LocalStorage(supervise(partial(_nearest, storage.url), self._timeout))
-        probe = Probe(storage)
+        probe = StoreProbe(storage)
         try:
             if check == "store":
-                self._try(check, fix, partial(probe.protocol, self._job.single_writer))
+                self._run_check(check, fix, partial(probe.protocol, self._job.single_writer))
             if probe.wrote or check != "store":
-                self._try(f"{check} speed", fix, partial(self._time, probe, storage, check))
+                self._run_check(f"{check} speed", fix, partial(self._check_speed, probe, storage, check))
         finally:
             try:
                 supervise(probe.remove, self._timeout)
             except WaypostError as error:
                 if probe.wrote:
                     message = f"retention could not free space, and {probe.url} is left behind: {error}"
-                    self._findings.append(Finding("deleting", "problem", message, "allow deletes, and remove it"))
+                    self._findings.append(CheckResult("deleting", "problem", message, "allow deletes, and remove it"))
 
-    def _time(self, probe: Probe, storage: Storage, check: str) -> Iterable[Finding]:
+    def _check_speed(self, probe: StoreProbe, storage: Storage, check: str) -> Iterable[CheckResult]:
         nbytes = min(self._sample_bytes, max(self._job.share or self._sample_bytes, _LEAST_SAMPLE_BYTES))
-        # A job may be running, and needs the space and the memory more.
+        # A job may be running, so the sample takes at most a tenth of the spare disk space and memory.
         with blocking_call(f"looking at {storage.url}"):
-            free = room.free_bytes(storage.url) if isinstance(storage, LocalStorage) else None
+            free = capacity.free_bytes(storage.url) if isinstance(storage, LocalStorage) else None
         spare = [] if free is None else [free - (self._job.nbytes or 0) if self._has_job(check) else free]
         spare += [left[0]] if (left := headroom()) else []
         if (most := min([nbytes, *(count // 10 for count in spare)])) < min(nbytes, _LEAST_SAMPLE_BYTES):
-            yield Finding(f"{check} speed", "skipped", "there is no room to spare for a sample", "free disk or memory")
+            yield CheckResult(
+                f"{check} speed", "skipped", "there is no room to spare for a sample", "free disk or memory"
+            )
             return
         self._speeds[check] = speed = probe.speed(most)
-        yield Finding(f"{check} speed", "ok", str(speed))
+        yield CheckResult(f"{check} speed", "ok", str(speed))
 
     def _has_job(self, check: str) -> bool:
         return check == "store" and self._run is not None and self._run.slot > 0
@@ -146,4 +155,4 @@ class _Examination:
 
 def _nearest(folder: str) -> str:
     with blocking_call(f"looking at {folder}"):
-        return room.nearest_folder(folder)
+        return capacity.nearest_folder(folder)
