@@ -71,6 +71,7 @@ def test_slots_and_their_parity_are_held_against_the_cgroup(tmp_path, monkeypatc
     limits = {"memory.max": "3000000000", "memory.current": "2000000000", "self/cgroup": "0::/"}
     for name, text in (limits | {"memory.stat": "active_file 0\ninactive_file 0"}).items():
         (tmp_path / name).write_text(text)
+    monkeypatch.setattr(memory, "_machine_headroom", list)
     monkeypatch.setattr(memory, "PROC", tmp_path)
     monkeypatch.setattr(memory, "CGROUPS", tmp_path)
     found = findings("--size", size, "--nodes", nodes, "--staging-dir", tmp_path, status=int(status == "problem"))

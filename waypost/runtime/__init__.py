@@ -1,1 +1,8 @@
-"""What runs below everything else: deadlines, sockets, signals, memory and starting Ray. It never imports torch."""
+"""Operating-system mechanisms that the rest of waypost shares. They import no torch, and of waypost only `errors`.
+
+- `threads`, `deadlines`: calls that the caller can abandon, and deadlines for blocking I/O.
+- `descriptors`, `sockets`: files and sockets that forked children do not inherit; the handshake, frames and listener.
+- `signals`, `at_exit`: noticing preemption signals, and finishing saves when the program ends.
+- `memory`: how much memory is left. `patching`: replacing attributes and environment variables for a while.
+- `local_ray`, `ray_connection`: starting a local Ray, and connecting to one or to a cluster.
+"""

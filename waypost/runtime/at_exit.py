@@ -1,26 +1,36 @@
 """Finishing pending saves when the program ends without closing its Checkpointer."""
 
 import atexit
+import ctypes
 import os
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from itertools import count
+from typing import Any
 
 from waypost.errors import WaypostError
-from waypost.runtime.late_threads import allow_late_threads
 
-# Each is given the exception that the program is ending with, if any.
+# A closer is given the exception that the program is ending with, if any.
 Closer = Callable[[BaseException | None], None]
 
 _closers: dict[object, tuple[Closer, Closer]] = {}
+# The functions of native threads that have yet to start, by the number that each thread is passed.
+_native_targets: dict[int, Callable[[], object]] = {}
+_tickets = count(1)
+_native_entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda ticket: _native_targets.pop(ticket)())
 
 
-def close_at_exit(owner: object, linger: Closer, close: Closer) -> None:
-    """`linger` only waits for what is pending, and so is safe while another thread goes on saving."""
+def close_at_exit(owner: object, wait_pending: Closer, close: Closer) -> None:
+    """Call `close` once all of the program's threads have ended, unless `forget(owner)` comes first.
+
+    If other threads outlive the main one, `wait_pending` is called before they end. It must only wait for pending saves,
+    since one of those threads may still be saving.
+    """
     _install()
-    _closers[owner] = (linger, close)
+    _closers[owner] = (wait_pending, close)
 
 
 def forget(owner: object) -> None:
@@ -29,7 +39,7 @@ def forget(owner: object) -> None:
 
 @cache
 def _install() -> None:
-    allow_late_threads()
+    _allow_late_threads()
     try:
         # Unlike atexit, this runs while threads can still be started, and in multiprocessing's children too.
         threading._register_atexit(_after_main)  # type: ignore[attr-defined]
@@ -44,9 +54,9 @@ def _after_main() -> None:
     if not _other_threads():
         _close_all()
         return
-    # One of them may be the trainer. What is pending goes first, because stores need the thread pools that end next.
-    for linger, _ in list(_closers.values()):
-        linger(getattr(sys, "last_value", None))
+    # Another thread may be the trainer. Finish pending saves first: stores need thread pools, which Python ends next.
+    for wait_pending, _ in list(_closers.values()):
+        wait_pending(getattr(sys, "last_value", None))
     _close_after_other_threads()
 
 
@@ -80,3 +90,34 @@ def _close_all() -> None:
             with suppress(Exception):
                 stream.flush()
         os._exit(1)
+
+
+def _allow_late_threads() -> None:
+    """Let threads start after the main thread has ended, which only Python 3.12.0 to 3.12.2 refuse.
+
+    A save that is pending at exit needs threads for its deadlines and its peers.
+    """
+    if not (3, 12, 0) <= sys.version_info < (3, 12, 3):
+        return
+    start = vars(threading)["_start_new_thread"]
+
+    def start_even_if_late(function: Callable[..., object], arguments: tuple[Any, ...]) -> Any:
+        try:
+            return start(function, arguments)
+        except RuntimeError as error:
+            if sys.is_finalizing() or "shutdown" not in str(error):
+                raise
+        return _start_native(lambda: function(*arguments))
+
+    vars(threading)["_start_new_thread"] = start_even_if_late
+
+
+def _start_native(function: Callable[[], object]) -> int:
+    """Run `function` on a thread that the C library starts. Python adopts the thread when it calls back."""
+    libc, thread, ticket = ctypes.CDLL(None), ctypes.c_ulong(), next(_tickets)
+    _native_targets[ticket] = function
+    if libc.pthread_create(ctypes.byref(thread), None, _native_entry, ctypes.c_void_p(ticket)):
+        del _native_targets[ticket]
+        raise RuntimeError("can't start new thread")
+    libc.pthread_detach(thread)
+    return thread.value

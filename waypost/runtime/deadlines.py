@@ -6,12 +6,12 @@ the deadline applies to one call at a time: a slow job that keeps moving is left
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from time import monotonic, sleep
 from typing import TypeVar
 
 from waypost.errors import DeadlineError, UsageError
+from waypost.runtime.threads import BackgroundCall
 
 T = TypeVar("T")
 
@@ -19,10 +19,12 @@ DEFAULT_TIMEOUT = 600.0
 _CHECK_SECONDS = 0.1
 
 
-class _Job:
+class _SupervisedWork:
+    """The state that one `supervise` call shares with the threads that do its work."""
+
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        # When each call began, what it does, and why its last try failed.
+        # For each blocking call in progress: when it began, what it does, and why its last try failed.
         self.calls: dict[object, tuple[float, str, str]] = {}
         self.finished_calls = 0
         self.abandoned = False
@@ -30,7 +32,7 @@ class _Job:
 
 
 class _ThreadState(threading.local):
-    job: _Job | None = None
+    job: _SupervisedWork | None = None
     call: object = None
 
 
@@ -44,14 +46,14 @@ def checked_timeout(timeout: float, name: str = "timeout") -> float:
 
 
 def check_wanted() -> None:
-    """Stop the calling thread's work if its supervisor has given up on it."""
+    """Raise DeadlineError if `supervise` has abandoned the work that this thread is doing."""
     if _thread.job is not None and _thread.job.abandoned:
         raise DeadlineError("this work was abandoned")
 
 
 @contextmanager
 def while_wanted() -> Iterator[None]:
-    """For a short write to the caller's memory, which then cannot happen once `supervise` has returned."""
+    """Guard a short write to the caller's memory, so that it cannot happen after `supervise` has returned."""
     with _thread.job.abandoning if _thread.job else nullcontext():
         check_wanted()
         yield
@@ -68,7 +70,7 @@ def note_setback(cause: str) -> None:
 
 
 def pause(seconds: float, *, always: bool = False) -> None:
-    """Wait before another try, which abandoned work does not get, except with `always`."""
+    """Sleep before a retry. Raises DeadlineError as soon as the work is abandoned, unless `always` is set."""
     until = monotonic() + seconds
     while True:
         if not always:
@@ -80,7 +82,7 @@ def pause(seconds: float, *, always: bool = False) -> None:
 
 @contextmanager
 def blocking_call(activity: str, *, always: bool = False) -> Iterator[None]:
-    """Time a call. Abandoned work may start no new one, except with `always`, which is for releasing things."""
+    """Put the block under the deadline. Abandoned work raises instead, unless `always` is set, as for clean-up."""
     job, token = _thread.job, object()
     if job is None:
         yield
@@ -97,38 +99,29 @@ def blocking_call(activity: str, *, always: bool = False) -> Iterator[None]:
         job.finished_calls += 1
 
 
-def _start(work: Callable[[], T], job: _Job | None) -> tuple[threading.Thread, "Future[T]"]:
-    outcome: Future[T] = Future()
-
-    def run() -> None:
+def _start(work: Callable[[], T], job: _SupervisedWork | None) -> BackgroundCall[T]:
+    def run() -> T:
         _thread.job = job
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
+        return work()
 
-    # A daemon, unlike a pool's thread, cannot keep the process alive when it is stuck.
-    thread = threading.Thread(target=run, name="waypost-io", daemon=True)
-    thread.start()
-    return thread, outcome
+    return BackgroundCall(run, keep_traceback=True).start("waypost-io")
 
 
 def supervise(work: Callable[[], T], timeout: float, on_check: Callable[[bool], None] | None = None) -> T:
     """Run `work`, and give up on it once one of its blocking calls has taken `timeout` seconds.
 
-    `on_check` is told now and then whether the work has moved, and may raise to cancel it.
+    `on_check` is called regularly with whether the work has made progress, and may raise to cancel the work.
     """
-    job, seen_calls = _Job(timeout), 0
-    thread, outcome = _start(work, job)
+    job, seen_calls = _SupervisedWork(timeout), 0
+    call = _start(work, job)
     try:
         while True:
-            thread.join(min(_CHECK_SECONDS, timeout / 4))
+            if call.join(min(_CHECK_SECONDS, timeout / 4)):
+                return call.result()
             finished_calls = job.finished_calls
-            if not thread.is_alive():
-                return outcome.result()
-            since, activity, setback = min(job.calls.copy().values(), default=(monotonic(), "", ""))
+            since, activity, last_error = min(job.calls.copy().values(), default=(monotonic(), "", ""))
             if monotonic() - since > timeout:
-                cause = f" (the last try failed with {setback})" if setback else ""
+                cause = f" (the last try failed with {last_error})" if last_error else ""
                 raise DeadlineError(
                     f"no progress for {timeout:g} s while {activity}{cause}; check the store or raise timeout="
                 )
@@ -141,7 +134,7 @@ def supervise(work: Callable[[], T], timeout: float, on_check: Callable[[bool], 
 
 
 def in_parallel(tasks: Iterable[Callable[[], T]], threads: int) -> list[T]:
-    """Run `tasks` under the caller's supervisor. After a failure no task starts, and the running ones are awaited."""
+    """Run `tasks` under the caller's deadline. After a failure no task starts, and the running ones are awaited."""
     queue = list(enumerate(tasks))[::-1]
     results: dict[int, T] = {}
     errors: list[BaseException] = []
@@ -157,7 +150,7 @@ def in_parallel(tasks: Iterable[Callable[[], T]], threads: int) -> list[T]:
             except BaseException as error:
                 errors.append(error)
 
-    helpers = [_start(drain, _thread.job)[0] for _ in range(min(threads, len(queue)) - 1)]
+    helpers = [_start(drain, _thread.job) for _ in range(min(threads, len(queue)) - 1)]
     drain()
     for helper in helpers:
         helper.join()

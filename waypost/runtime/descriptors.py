@@ -14,7 +14,7 @@ import weakref
 from contextlib import suppress
 from typing import Any, Self
 
-# A fork waits for this lock, so it never falls between opening a socket and listing it. Nothing may block under it.
+# A fork waits for this lock, so it never falls between opening a socket and registering it. Nothing may block under it.
 _lock = threading.RLock()
 _sockets: "weakref.WeakSet[Socket]" = weakref.WeakSet()
 _files: set["File"] = set()
@@ -34,7 +34,7 @@ class Socket(socket.socket):
             _sockets.add(self)
 
     def accept(self) -> tuple["Socket", Any]:
-        """Only one thread may call this at a time. `shutdown` ends its wait with an OSError."""
+        """Accept a connection, on one thread at a time. `shutdown` ends the wait with an OSError."""
         poller, seconds = select.poll(), self.gettimeout()
         with suppress(ValueError):  # The socket is closed, which `accept` reports below.
             poller.register(self, select.POLLIN)
@@ -62,7 +62,7 @@ def listen(address: str) -> Socket:
 
 
 def connect(address: tuple[str, int], timeout: float) -> Socket:
-    """Connect to what `listen` made. The timeout stays in force for later calls."""
+    """Connect to a listening socket. The timeout stays in force for later calls."""
     connection = Socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
     try:
         connection.settimeout(timeout)
@@ -96,7 +96,7 @@ class File:
         return self._descriptor
 
     def try_lock(self, *, shared: bool = False) -> bool:
-        """Take an `flock` until `close`, or return False if another holds one. Raises OSError where there are none."""
+        """Take an `flock` until `close`, or return False if it is held. Raises OSError if locks are unsupported."""
         try:
             fcntl.flock(self._descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -127,7 +127,8 @@ class File:
 def keep_from_children(mapping: mmap.mmap) -> None:
     """Leave a mapping out of forked children.
 
-    A child puts other memory at its address, and would unmap that if it collected the object. So it never does.
+    A child may map other memory at the same address, and collecting the `mmap` object would unmap that memory. So
+    children keep the object alive for good.
     """
     with _lock:
         mapping.madvise(mmap.MADV_DONTFORK)

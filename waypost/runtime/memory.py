@@ -5,21 +5,23 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import psutil  # type: ignore[import-untyped,unused-ignore]
+
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
-_LEAST_RESERVE_BYTES, _MOST_RESERVE_BYTES = 1 << 30, 32 << 30
+_MIN_RESERVE_BYTES, _MAX_RESERVE_BYTES = 1 << 30, 32 << 30
 
 
 def headroom() -> tuple[int, str] | None:
     """The bytes left under the tightest limit, and what that limit is; None if none can be read."""
-    return min([*_of_machine(), *_of_cgroups()], default=None)
+    return min([*_machine_headroom(), *_cgroup_headrooms()], default=None)
 
 
 def loader_reserve(folder: str) -> int:
     """The bytes that must stay free in `folder` for data loader workers, which pass each batch through /dev/shm.
 
-    A worker that finds no room ends the job, while slots can go to a disk. So workers get half, and more where that
-    is less than 1 GiB.
+    A loader worker that finds no room ends the job, while staging buffers can go to a disk. So the workers get half
+    of the file system, and more where half is less than 1 GiB.
     """
     try:
         if os.stat(folder).st_dev != os.stat("/dev/shm").st_dev:
@@ -28,15 +30,15 @@ def loader_reserve(folder: str) -> int:
         return 0
     status = os.statvfs(folder)
     total = status.f_blocks * status.f_frsize
-    return min(max(total // 2, _LEAST_RESERVE_BYTES), _MOST_RESERVE_BYTES, total - total // 16)
+    return min(max(total // 2, _MIN_RESERVE_BYTES), _MAX_RESERVE_BYTES, total - total // 16)
 
 
-def _of_machine() -> Iterator[tuple[int, str]]:
+def _machine_headroom() -> Iterator[tuple[int, str]]:
     with suppress(OSError, KeyError, ValueError):
-        yield 1024 * _table(PROC / "meminfo")["MemAvailable:"], "the machine's memory"
+        yield psutil.virtual_memory().available, "the machine's memory"
 
 
-def _of_cgroups() -> Iterator[tuple[int, str]]:
+def _cgroup_headrooms() -> Iterator[tuple[int, str]]:
     try:
         memberships = [line.split(":", 2) for line in (PROC / "self/cgroup").read_text().splitlines()]
     except OSError:
@@ -48,15 +50,11 @@ def _of_cgroups() -> Iterator[tuple[int, str]]:
             base, files, prefix = CGROUPS / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_"
         else:
             continue
-        # In a container the path may be the host's, and only the top of it exist.
+        # Every ancestor's limit applies. In a container the path may be the host's, and then only its top exists.
         inner = Path(path.lstrip("/"))
         for group in (inner, *inner.parents):
             with suppress(OSError, KeyError, ValueError):  # no limit reads as "max"
                 limit, used = (int((base / group / file).read_text()) for file in files)
-                stat = _table(base / group / "memory.stat")
-                cached = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
+                stat = dict(map(str.split, (base / group / "memory.stat").read_text().splitlines()))
+                cached = int(stat[f"{prefix}active_file"]) + int(stat[f"{prefix}inactive_file"])
                 yield max(0, limit - used + cached), f"the cgroup's limit of {limit} bytes"
-
-
-def _table(path: Path) -> dict[str, int]:
-    return {name: int(number) for name, number, *_ in map(str.split, path.read_text().splitlines())}

@@ -27,8 +27,8 @@ def checked_signals(signals: Any) -> list[signal.Signals]:
     return list(dict.fromkeys(numbers))
 
 
-def block_during_forks(numbers: Callable[[], Collection[int]], disown: Callable[[], None]) -> None:
-    """Hold `numbers()` back from each forked child until it has called `disown`.
+def block_during_forks(numbers: Callable[[], Collection[int]], reset_child: Callable[[], None]) -> None:
+    """Block the signals `numbers()` in each forked child until `reset_child` has removed its parent's handlers.
 
     A child that is terminated at once would otherwise lose the signal, and pass it to its parent's wakeup pipe.
     """
@@ -42,25 +42,25 @@ def block_during_forks(numbers: Callable[[], Collection[int]], disown: Callable[
         signal.pthread_sigmask(signal.SIG_UNBLOCK, getattr(forking, "blocked", ()))
 
     def start_child() -> None:
-        disown()
+        reset_child()
         unblock()
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=start_child)
 
 
 class Signals:
-    """One Checkpointer's handler. Those of several form a chain, which ends at what the program had before."""
+    """One Checkpointer's signal handler, which records signals. Several form a chain that ends at the program's own."""
 
     def __init__(self, signals: Iterable[signal.Signals]) -> None:
         # When each signal first came; 0 stands for `preempt()`.
         self._caught: dict[int, float] = {}
         self._active, self._process = True, os.getpid()
-        self._earlier: dict[int, Any] = {}
-        # Elsewhere Python allows no handler; `preempt()` still works.
+        self._previous: dict[int, Any] = {}
+        # Python lets only the main thread install handlers. On other threads `preempt()` still works.
         if threading.current_thread() is threading.main_thread() and (numbers := list(signals)):
-            # Before any is installed, since it may be called at once.
-            self._earlier = {number: signal.getsignal(number) for number in numbers}
-            _wakeup.hold(self)
+            # Record all previous handlers before installing this one, which may be called at once.
+            self._previous = {number: signal.getsignal(number) for number in numbers}
+            _wakeup.add(self)
             for number in numbers:
                 signal.signal(number, self)
 
@@ -88,8 +88,8 @@ class Signals:
         self._caught.setdefault(number, monotonic())
 
     def is_fatal(self, number: int) -> bool:
-        """Whether the program has no handler of its own, so that it is for us to see that it ends."""
-        if number not in self._earlier:
+        """Whether the signal would have ended the program, which has no handler for it. waypost must then end it."""
+        if number not in self._previous:
             return False
         return _chain(signal.getsignal(number), number)[1] in (signal.SIG_DFL, signal.default_int_handler)
 
@@ -99,86 +99,89 @@ class Signals:
                 del self._caught[number]
 
     def deactivate(self) -> None:
-        """From any thread: the handlers stay, but pass signals on as if they were not there."""
+        """Stay installed, but only pass signals on. Unlike uninstalling, this works on any thread."""
         self._active = False
 
     def remove(self) -> None:
         self.deactivate()
-        if self._earlier and threading.current_thread() is threading.main_thread():
-            for number in self._earlier:
-                _uncover(number)
+        if self._previous and threading.current_thread() is threading.main_thread():
+            for number in self._previous:
+                _uninstall_inactive(number)
             _wakeup.release()
 
 
 def _chain(handler: Any, number: int) -> tuple[list[Signals], Any]:
-    """Our active handlers from `handler` on, and the program's own behind them."""
+    """Return waypost's active handlers in the chain that starts at `handler`, and the program's handler at its end."""
     ours = []
     while isinstance(handler, Signals):
         ours += [handler] if handler._active else []
-        handler = handler._earlier[number]
+        handler = handler._previous[number]
     return ours, handler
 
 
-def _uncover(number: int) -> None:
-    """Put back whatever lies under handlers that are no longer active."""
+def _uninstall_inactive(number: int) -> None:
+    """Uninstall the inactive handlers at the start of a signal's chain."""
     handler: Any = signal.getsignal(number)
     while isinstance(handler, Signals) and not handler._active:
-        handler = handler._earlier[number]
+        handler = handler._previous[number]
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-class _Wakeup:
-    """Python runs no handler while the main thread is inside a collective, but does write each signal to a pipe."""
+class _WakeupPipe:
+    """The pipe of `signal.set_wakeup_fd`, through which other threads learn of signals.
+
+    Python runs no handler while the main thread is inside a collective, but does write each signal to this pipe.
+    """
 
     def __init__(self) -> None:
-        self._holders: list[Signals] = []
+        self._handlers: list[Signals] = []
         self._pipe: tuple[int, int] | None = None
 
-    def hold(self, holder: Signals) -> None:
+    def add(self, handler: Signals) -> None:
         self._watch_forks()
         self._pipe = self._pipe or os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.drain()
-        self._holders.append(holder)
+        self._handlers.append(handler)
         self._set(self._pipe[1])
 
     def release(self) -> None:
-        self._holders = [holder for holder in self._holders if holder._active]
-        if not self._holders:
+        self._handlers = [handler for handler in self._handlers if handler._active]
+        if not self._handlers:
             self._set(-1)
 
     def drain(self) -> None:
-        """The pipe also tells of the signals that went to a handler which the program installed over ours."""
+        """Record the signals in the pipe, including those taken by a handler that the program installed later."""
         with suppress(BlockingIOError):
             for number in os.read(self._pipe[0], 1 << 16) if self._pipe else b"":
-                for holder in self._holders:
-                    if holder._active and number in holder._earlier:
-                        holder.notice(number)
+                for handler in self._handlers:
+                    if handler._active and number in handler._previous:
+                        handler.notice(number)
 
     def _set(self, descriptor: int) -> None:
-        """There is only one, and an event loop that has it keeps it."""
-        earlier = signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)
-        if earlier != -1 and earlier not in (self._pipe or ()):
-            signal.set_wakeup_fd(earlier)
+        """Set the process's one wakeup descriptor, unless something else, such as an event loop, has set it."""
+        previous = signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)
+        if previous != -1 and previous not in (self._pipe or ()):
+            signal.set_wakeup_fd(previous)
 
     @cache  # noqa: B019 (the one instance lives as long as the process)
     def _watch_forks(self) -> None:
-        block_during_forks(self._held_numbers, self._disown)
+        block_during_forks(self._handled_signals, self._reset_in_child)
 
-    def _held_numbers(self) -> set[int]:
-        return {number for holder in self._holders for number in holder._earlier}
+    def _handled_signals(self) -> set[int]:
+        return {number for handler in self._handlers for number in handler._previous}
 
-    def _disown(self) -> None:
-        numbers = self._held_numbers()
-        holders, self._holders = self._holders, []
-        for holder in holders:
-            holder.deactivate()
+    def _reset_in_child(self) -> None:
+        numbers = self._handled_signals()
+        handlers, self._handlers = self._handlers, []
+        for handler in handlers:
+            handler.deactivate()
         if self._pipe is not None:
             self._set(-1)
             for descriptor in self._pipe:
                 os.close(descriptor)
             self._pipe = None
         for number in numbers.difference(WARNINGS):
-            _uncover(number)
+            _uninstall_inactive(number)
 
 
-_wakeup = _Wakeup()
+_wakeup = _WakeupPipe()

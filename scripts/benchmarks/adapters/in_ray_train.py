@@ -12,7 +12,7 @@ from ray.train.torch import TorchTrainer
 from scripts.benchmarks.adapters.job import Figures, Job
 from scripts.benchmarks.ray_train_cluster import ray_for_train
 from waypost.integrations.ray_train import Checkpointer
-from waypost.runtime.local_ray import environment
+from waypost.runtime.patching import environment
 
 
 def _new_job(config: dict[str, Any]) -> Job:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from waypost.elastic.worker.controller_client import start_time
+import psutil
 
 CLONE_NEWNET = 0x40000000
 
@@ -38,7 +38,9 @@ class Process:
     """It is never mistaken for a later one with the same pid."""
 
     def __init__(self, pid):
-        self.pid, self._started = pid, start_time(pid)
+        self.pid, self._process = pid, None
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process = psutil.Process(pid)
 
     @property
     def is_alive(self):
@@ -60,7 +62,7 @@ class Process:
     def _status(self):
         with contextlib.suppress(OSError):
             lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
-            if self._started and start_time(self.pid) == self._started:
+            if self._process and self._process.is_running():
                 return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
         return {}
 

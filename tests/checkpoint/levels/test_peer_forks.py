@@ -17,7 +17,7 @@ def forks_between_snapshots(rank, folder):
         batches = iter(torch.utils.data.DataLoader(range(9), num_workers=2, multiprocessing_context="fork"))
         next(batches)
         # The server closes the idle connections, which were open when the workers were forked.
-        wait_until(lambda: not checkpointer._engine._session.cluster.server._connections)
+        wait_until(lambda: not checkpointer._engine._session.cluster.server._listener._connections)
         dist.barrier()
         return checkpointer.snapshot(2).wait().levels, checkpointer.save(3).wait().levels
 

@@ -74,7 +74,7 @@ def test_small_shared_memory_falls_back_to_files_or_to_saves_alone(tmp_path):
 @pytest.fixture(params=["v1", "v2"])
 def full_cgroup(request, tmp_path, monkeypatch):
     """The limit is on the parent of this process's group, and leaves 1,000 bytes."""
-    files = {"proc/meminfo": "MemAvailable: 99999999 kB"}
+    files = {}
     if request.param == "v2":
         files |= {"proc/self/cgroup": "0::/pod/job", "cgroup/pod/job/memory.max": "max"}
         files |= {"cgroup/pod/memory.max": "9000000", "cgroup/pod/memory.current": "8999500"}

@@ -13,9 +13,9 @@ def abandon_a_new_group(rank):
     # A connection of its own, since gloo blocks the group's while it waits for rank 1.
     store, inside, abandoned = dist.group.WORLD.get_group_store().clone(), threading.Event(), threading.Event()
 
-    def connect(*arguments, **keywords):
+    def connect(gloo, *arguments, **keywords):
         inside.set()
-        made.append(process_groups.new_gloo(*arguments, **keywords))
+        made.append(gloo(*arguments, **keywords))
         return made[0]
 
     def make():

@@ -1,14 +1,20 @@
 """Who else can hold or use a stage's connections."""
 
+import errno
 import os
-from contextlib import suppress
+import socket
+from contextlib import closing, suppress
+from time import monotonic
+from types import SimpleNamespace
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from tests.elastic.pipeline.model import Setup, trainer
 from tests.elastic.training import logged
 from waypost import PeerError, elastic
+from waypost.elastic.pipeline.wiring import Inbox
 from waypost.elastic.worker.group import connect_store
 from waypost.runtime import sockets
 from waypost.runtime.descriptors import connect
@@ -28,8 +34,8 @@ def test_a_forked_loader_worker_holds_none_of_a_stages_sockets(forked):
     def look(job, pipe, step, moment):
         if moment == "between":
             inbox, outboxes = job._loop._inbox, job._loop.group._outboxes.values()
-            sockets = [inbox._listener, *inbox._connections[1], *(outbox._connection for outbox in outboxes)]
-            ours = {os.fstat(socket.fileno()).st_ino for socket in sockets if socket}
+            sockets = [inbox._listener._socket, *inbox._connections[1], *(outbox._connection for outbox in outboxes)]
+            ours = {os.fstat(one.fileno()).st_ino for one in sockets if one}
             (theirs,) = DataLoader([0], num_workers=1, collate_fn=open_inodes, multiprocessing_context="fork")
             job.log("sockets", held=len(ours & open_inodes()), inherited=len(ours & theirs))
 
@@ -53,3 +59,18 @@ def test_the_jobs_torch_store_holds_neither_the_stages_secret_nor_weights(forked
 
     result = elastic.run(trainer(2, Setup(2), look, stages=2), workers=2, checkpoint=tmp_path / "root", save_every=1)
     assert [(seen["values"] > 0, seen["leaks"]) for seen in logged(result, "store")] == [(True, 0)] * 2
+
+
+def test_an_inbox_that_is_out_of_descriptors_pauses_and_then_accepts(monkeypatch):
+    real, tries = socket.socket.accept, []
+
+    def accept(listener):
+        tries.append(monotonic())
+        if len(tries) <= 3:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return real(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", accept)
+    inbox = Inbox(SimpleNamespace(address="127.0.0.1"), b"secret", torch.device("cpu"))
+    with closing(inbox._listener), sockets.open_connection(("127.0.0.1", inbox.port), b"secret", 60):
+        assert tries[3] - tries[0] >= 2 * sockets._ACCEPT_RETRY_SECONDS

@@ -1,12 +1,13 @@
 """Telling whether a device still runs kernels. After an ECC error or an illegal address it never will again."""
 
 import os
-import threading
+from collections.abc import Callable
 from time import monotonic, sleep
 
 import torch
 
 from waypost.checkpoint.device import streams
+from waypost.runtime.threads import BackgroundCall
 
 # CUDA deals streams out to 8 hardware queues, so any one stream may be stuck behind another's work.
 STREAMS = 8
@@ -62,26 +63,43 @@ def fault_of(device: torch.device, seconds: float) -> str:
         return ""
     if not streams.is_available():
         return f"torch {torch.__version__} finds no GPU on this node"
-    deadline, faults = monotonic() + seconds, []
+    deadline = monotonic() + seconds
 
-    def ask() -> None:
+    def ask() -> bool:
+        probe = Probe(device)
+        while not probe.answered() and monotonic() < deadline:
+            probe.send()
+            sleep(_POLL_SECONDS)
+        return bool(probe.answered())
+
+    call = BackgroundCall(ask, catch=RuntimeError).start("waypost-probe")
+    call.join(seconds)
+    if not call.done():
+        return describe_silence(device, seconds)
+    if (error := call.exception()) is not None:
+        # A device that is full is alive.
+        return "" if isinstance(error, torch.OutOfMemoryError) else _describe_error(device, error)
+    return "" if call.result() else describe_silence(device, seconds)
+
+
+def start_on_device(
+    name: str, device: torch.device, work: Callable[[], None], on_fault: Callable[[str], None]
+) -> BackgroundCall[None]:
+    """Run `work` on a new thread whose current device is `device`. A CUDA error is described to `on_fault`."""
+
+    def run() -> None:
         try:
-            probe = Probe(device)
-            while not probe.answered() and monotonic() < deadline:
-                probe.send()
-                sleep(_POLL_SECONDS)
-            if probe.answered():
-                faults.append("")
-        except torch.OutOfMemoryError:  # it is full, and so alive
-            faults.append("")
+            streams.select(device)
+            work()
         except RuntimeError as error:
-            faults.append(describe(device, error))
+            on_fault(_describe_error(device, error))
 
-    thread = threading.Thread(target=ask, name="waypost-probe", daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return faults[0] if faults else f"{device} has run no kernel for {seconds:.1f} s"
+    return BackgroundCall(run, catch=RuntimeError).start(name)
 
 
-def describe(device: torch.device, error: BaseException) -> str:
+def describe_silence(device: torch.device, seconds: float) -> str:
+    return f"{device} has run no kernel for {seconds:.1f} s"
+
+
+def _describe_error(device: torch.device, error: BaseException) -> str:
     return f"{device} has failed: {str(error).strip().partition(chr(10))[0][:300]}"

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,6 +25,7 @@ import torch.distributed as dist
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat import backends
 from waypost.errors import UnsupportedError
+from waypost.runtime.threads import BackgroundCall
 
 # torch's own switch: 1 for communicators that can be given up while they are being made, and 0 for blocking ones.
 NONBLOCKING = "TORCH_NCCL_USE_COMM_NONBLOCKING"
@@ -36,7 +38,7 @@ _LAUNCH_SECONDS = 0.5
 # NCCL chooses an algorithm by a message's size, and may connect each one only when it is first chosen.
 _WARM_UP_BYTES = 4, 1 << 20, 32 << 20
 
-_aborts: set[threading.Thread] = set()
+_aborts: set[BackgroundCall[None]] = set()
 # For each communicator. In torch's second implementation, two aborts at once would free it twice.
 _aborting: "WeakKeyDictionary[Any, threading.Lock]" = WeakKeyDictionary()
 
@@ -114,9 +116,7 @@ def abort(communicators: Iterable[Any], device: torch.device, launching: "thread
 
     for communicator in communicators:
         aborting = _aborting.setdefault(communicator, threading.Lock())
-        thread = threading.Thread(target=run, args=(communicator, aborting), name="waypost-abort", daemon=True)
-        thread.start()
-        _aborts.add(thread)
+        _aborts.add(BackgroundCall(partial(run, communicator, aborting), catch=RuntimeError).start("waypost-abort"))
 
 
 def make_room(seconds: float) -> bool:
@@ -126,10 +126,9 @@ def make_room(seconds: float) -> bool:
     release the cache, as that waits for every kernel on the device. No abort is waited for twice.
     """
     deadline, have_ended = monotonic() + seconds, True
-    for thread in [*_aborts]:
-        thread.join(max(deadline - monotonic(), 0))
-        have_ended &= not thread.is_alive()
-        _aborts.discard(thread)
+    for call in [*_aborts]:
+        have_ended &= call.join(max(deadline - monotonic(), 0))
+        _aborts.discard(call)
     if have_ended:
         streams.release_cache()
     return have_ended

@@ -1,13 +1,14 @@
 """Streams, events, pinned memory and the other calls to CUDA itself."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, NewType
 
 import torch
+
+from waypost.runtime.threads import BackgroundCall
 
 # Events that have been recorded, one for each CUDA device.
 Marks = NewType("Marks", dict[torch.device, Any])
@@ -144,14 +145,12 @@ def _on_own_thread(call: Callable[[], None], device: torch.device) -> None:
     """CUDA remembers a failure for the thread that met it, and torch would raise it at that thread's next kernel."""
 
     def run() -> None:
-        with suppress(RuntimeError), _beside_captures():
+        with _beside_captures():
             select(device)
             call()
 
     with suppress(RuntimeError):  # no thread starts while the interpreter ends
-        thread = threading.Thread(target=run, name="waypost-pin", daemon=True)
-        thread.start()
-        thread.join(_PIN_SECONDS)
+        BackgroundCall(run, catch=RuntimeError).start("waypost-pin").join(_PIN_SECONDS)
 
 
 @contextmanager

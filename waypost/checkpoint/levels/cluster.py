@@ -1,6 +1,5 @@
 """The job's nodes: which ranks share one, what each keeps on its shelves, and how they reach each other."""
 
-import fcntl
 import logging
 import os
 import socket
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import psutil  # type: ignore[import-untyped,unused-ignore]
 from msgspec import Struct
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
@@ -25,7 +25,6 @@ from waypost.errors import PeerError, UsageError
 from waypost.universal_format.storage import Storage
 
 _log = logging.getLogger("waypost")
-_SIOCGIFADDR = 0x8915
 
 
 @dataclass(frozen=True)
@@ -150,12 +149,12 @@ def _own_address() -> str:
         if not address.strip("0.:"):
             raise OSError(f"{address} stands for every interface, and peers could not find this node by it")
         return address
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            if interface := os.environ.get(variable, "").partition(",")[0].removeprefix("="):
-                with suppress(OSError):
-                    request = os.fsencode(interface)[:15].ljust(256, b"\0")
-                    return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24])
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if interface := os.environ.get(variable, "").partition(",")[0].removeprefix("="):
+            with suppress(OSError):
+                for found in psutil.net_if_addrs().get(interface, ()):
+                    if found.family == socket.AF_INET:
+                        return str(found.address)
     if not (master := os.environ.get("MASTER_ADDR")):
         return socket.gethostbyname(socket.gethostname())
     family, *_, target = socket.getaddrinfo(master, 9, type=socket.SOCK_DGRAM)[0]

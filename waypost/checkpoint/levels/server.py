@@ -9,7 +9,7 @@ import socket
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import msgspec
 from msgspec import Struct
@@ -18,8 +18,8 @@ from waypost.checkpoint.levels.node_store import NodeStore
 from waypost.checkpoint.levels.parts import Extent, FileName, Held
 from waypost.errors import CorruptError, PeerError
 from waypost.runtime.deadlines import blocking_call, check_wanted
-from waypost.runtime.descriptors import File, connect, listen
-from waypost.runtime.sockets import fill, greet, receive, send
+from waypost.runtime.descriptors import File
+from waypost.runtime.sockets import MALFORMED, Listener, fill, open_connection, receive, send
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, Count
 from waypost.universal_format.manifest import Identity
 
@@ -30,7 +30,6 @@ _GREETING_SECONDS = 10.0
 _IDLE_SECONDS = 2.0
 _MAX_CONNECTIONS = 256
 _MAX_REQUEST_BYTES = 4096
-_MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 class Host(ABC):
@@ -87,61 +86,24 @@ class Offer(Struct, frozen=True):
 
 class Server:
     def __init__(self, host: ThisHost, address: str, secret: bytes, timeout: float) -> None:
-        self._host, self._secret, self._timeout = host, secret, timeout
-        self._listener = listen(address)
-        self.address: Address = self._listener.getsockname()[:2]
+        self._host, self._timeout = host, timeout
         self.offers: dict[Identity, Offer] = {}
         self.bytes_sent = 0
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        self._connections: dict[socket.socket, threading.Thread] = {}
-        self._room = threading.BoundedSemaphore(_MAX_CONNECTIONS)
-        self._thread = threading.Thread(target=self._accept_all, name="waypost-listen", daemon=True)
-        self._thread.start()
+        self._lock = threading.Lock()
+        self._listener = Listener(address, secret, self._serve, timeout=_GREETING_SECONDS, limit=_MAX_CONNECTIONS)
+        self.address: Address = self._listener.address
 
     def close(self) -> None:
-        with self._lock:
-            self._closed.set()
-            serving = dict(self._connections)
-        for connection in (self._listener, *serving):
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-        for thread in (self._thread, *serving.values()):
-            thread.join(_GREETING_SECONDS)
         self._listener.close()
 
-    def _accept_all(self) -> None:
-        while self._room.acquire():
-            try:
-                connection, _ = self._listener.accept()
-            except OSError:
-                # Running out of descriptors, say, may pass.
-                self._room.release()
-                if self._closed.wait(0.05):
-                    return
-                continue
-            thread = threading.Thread(target=self._serve, args=(connection,), name="waypost-serve", daemon=True)
-            with self._lock:
-                if self._closed.is_set():
-                    connection.close()
-                    return
-                self._connections[connection] = thread
-                thread.start()
-
     def _serve(self, connection: socket.socket) -> None:
+        """Answer requests until the connection ends or is idle for too long."""
         decoder = msgspec.msgpack.Decoder(_List | _Offered | _Read)
-        try:
-            with connection, suppress(OSError, PeerError, *_MALFORMED):
-                connection.settimeout(_GREETING_SECONDS)
-                greet(connection, self._secret, serving=True)
-                while True:
-                    request = decoder.decode(receive(connection, _MAX_REQUEST_BYTES))
-                    connection.settimeout(self._timeout)
-                    self._answer(connection, request)
-                    connection.settimeout(_IDLE_SECONDS)
-        finally:
-            with self._lock:
-                del self._connections[connection]
-            self._room.release()
+        while True:
+            request = decoder.decode(receive(connection, _MAX_REQUEST_BYTES))
+            connection.settimeout(self._timeout)
+            self._answer(connection, request)
+            connection.settimeout(_IDLE_SECONDS)
 
     def _answer(self, connection: socket.socket, request: _List | _Offered | _Read) -> None:
         if isinstance(request, _List):
@@ -207,7 +169,7 @@ class OtherHost(Host):
                 yield connection, answer
             self._idle.append(connection)
             connection = None
-        except (OSError, PeerError, *_MALFORMED) as error:
+        except (OSError, PeerError, *MALFORMED) as error:
             check_wanted()
             raise PeerError(f"reading from {self._name} at {self._address[0]} failed: {error}") from None
         finally:
@@ -219,10 +181,8 @@ class OtherHost(Host):
             try:
                 connection, fresh = self._idle.pop(), False
             except IndexError:
-                connection, fresh = connect(self._address, self._timeout), True
+                connection, fresh = open_connection(self._address, self._secret, self._timeout), True
             try:
-                if fresh:
-                    greet(connection, self._secret, serving=False)
                 send(connection, request)
                 return connection, receive(connection, MAX_RECORD_BYTES)
             except BaseException as error:

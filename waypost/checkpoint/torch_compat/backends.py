@@ -1,5 +1,7 @@
 """Making gloo's and NCCL's backends directly, outside torch's registry of process groups."""
 
+import os
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -17,11 +19,26 @@ def set_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 
 
-def new_gloo(store: Any, rank: int, size: int, timeout: timedelta, *, interface: str, address: str) -> Any:
-    """It listens on `interface` if one is named, and else on `address`. It blocks until all ranks have connected."""
-    gloo = require(dist, "ProcessGroupGloo", "to connect workers")
-    options = require(gloo, "_Options", "to choose the address that gloo listens on")()
-    options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(address)]
-    options._threads = 2
+def gloo_interfaces() -> list[str]:
+    return os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+
+
+def new_gloo(
+    store: Any, rank: int, size: int, timeout: timedelta, interfaces: Sequence[str], address: str, **settings: Any
+) -> Any:
+    """Make a gloo backend that listens on `interfaces`, or on `address` if none is named. Blocks until all connect.
+
+    Waits for sends and receives keep this `timeout` even after the backend's `set_timeout`. `settings` are the further
+    keywords that torch gives gloo's class, which vary with its release.
+    """
+    gloo, purpose = (
+        require(dist, "ProcessGroupGloo", "to connect workers"),
+        "to choose the address that gloo listens on",
+    )
+    options = require(gloo, "_Options", purpose)()
+    devices = [gloo.create_device(interface=name) for name in interfaces if name] or [gloo.create_device(address)]
+    for name, value in {**settings, "_devices": devices, "_threads": 2 * len(devices)}.items():
+        require(options, name, purpose)
+        setattr(options, name, value)
     set_timeout(options, timeout)
     return gloo(store, rank, size, options)

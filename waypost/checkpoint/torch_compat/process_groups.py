@@ -3,9 +3,8 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from types import FrameType
 from typing import Any
 
@@ -13,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
 
-from waypost.checkpoint.torch_compat.backends import set_timeout
 from waypost.checkpoint.torch_compat.features import missing, require
 
 _c10d: Any = dist.distributed_c10d
@@ -44,12 +42,12 @@ def intercept(name: str, handler: Handler) -> Callable[..., Any]:
     return original
 
 
-def intercept_gloo(make: Callable[..., Any]) -> None:
-    """Have `make` called where torch would call gloo's class."""
+def intercept_gloo(handler: Callable[..., Any]) -> None:
+    """Where torch would call gloo's class, call `handler` with that class and the arguments."""
 
     class StandIn(type):
         def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
-            return make(*arguments, **keywords)
+            return handler(_GLOO, *arguments, **keywords)
 
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, _GLOO)
@@ -84,22 +82,6 @@ def is_batching(group: Any) -> bool:
     return group in require(require(_c10d, "_world", _PURPOSE), "pg_coalesce_state", _PURPOSE)
 
 
-def gloo_options(interfaces: list[str], address: str, timeout: timedelta, settings: Mapping[str, Any]) -> Any:
-    """`settings` are the further keywords that torch gives gloo's class, which vary with its release."""
-    options = require(_GLOO, "_Options", _PURPOSE)()
-    devices = [_GLOO.create_device(interface=name) for name in interfaces] or [_GLOO.create_device(address)]
-    for name, value in {**settings, "_devices": devices, "_threads": 2 * len(devices)}.items():
-        require(options, name, _PURPOSE)
-        setattr(options, name, value)
-    set_timeout(options, timeout)
-    return options
-
-
-def new_gloo(*arguments: Any, **keywords: Any) -> Any:
-    """gloo's own class, whether or not it is intercepted."""
-    return _GLOO(*arguments, **keywords)
-
-
 def group_in(made: Any) -> Any:
     """The group that `NEW` or `SPLIT` returned. None if this rank is no member."""
     group = made[0] if isinstance(made, tuple) else made
@@ -115,8 +97,8 @@ def name_of(made: Any) -> str:
 
 
 def nccl_backend_of(group: Any) -> Any:
-    """None if it has none, or this rank is no member."""
-    if not isinstance(group, dist.ProcessGroup) or "nccl" not in dist.get_backend_config(group):
+    """The NCCL backend of a process group, or None if it has none."""
+    if "nccl" not in dist.get_backend_config(group):
         return None
     backend = require(group, "_get_backend", _PURPOSE)(torch.device("cuda"))
     # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it, and the wrapper may not pass on an abort.

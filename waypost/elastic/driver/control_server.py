@@ -1,8 +1,7 @@
-"""The controller's connections. Whoever connects proves the job's secret first, and nothing here ever blocks on one."""
+"""The controller's end of its connections to the workers and to commands such as `waypost status`."""
 
 import selectors
 import socket
-import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -12,19 +11,19 @@ import msgspec
 
 from waypost.elastic.controller.events import Event, Heard, Lost
 from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Answer, FromWorker, Hello, Lifeline, Question, ToWorker
-from waypost.errors import PeerError
-from waypost.runtime.descriptors import listen
-from waypost.runtime.sockets import framed, greet, receive, send
+from waypost.runtime.sockets import MALFORMED, Listener, framed, receive, send, shut_down
+from waypost.runtime.threads import start_daemon
 
-_GREETING_SECONDS = 60.0
-_MAX_GREETINGS = 256
+_HANDSHAKE_SECONDS = 60.0
+_MAX_HANDSHAKES = 256
 _LAST_READS = 8
 _ENDED = "its process has ended"
-_MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
-_Arrival = tuple[Hello | Lifeline, socket.socket]
+_NewConnection = tuple[Hello | Lifeline, socket.socket]
 
 
 class Asked(NamedTuple):
+    """A command's question, and the connection on which it awaits the answer."""
+
     question: Question
     connection: socket.socket
 
@@ -33,50 +32,53 @@ class Asked(NamedTuple):
             with self.connection, suppress(OSError):
                 send(self.connection, msgspec.msgpack.encode(answer))
 
-        threading.Thread(target=reply, name="waypost-answer", daemon=True).start()
+        start_daemon("waypost-answer", reply)
 
 
-class _Line:
+class _Channel:
     def __init__(self, worker: int, connection: socket.socket) -> None:
         self.worker, self.connection = worker, connection
         self.unread, self.unsent = bytearray(), bytearray()
 
 
 class ControlServer:
-    def __init__(self, address: str, secret: bytes) -> None:
-        self._secret = secret
-        self._listener = listen(address)
-        self.address: tuple[str, int] = self._listener.getsockname()[:2]
-        self._selector, self._lines = selectors.DefaultSelector(), dict[int, _Line]()
-        self._lifelines: dict[int, socket.socket] = {}
-        # From other threads, each of which has at most a few things to say about each worker.
-        self._posted: SimpleQueue[Event | Asked | _Arrival] = SimpleQueue()
-        self._woken, self._wake = socket.socketpair()
-        self._wake.setblocking(False)
-        self._selector.register(self._woken, selectors.EVENT_READ)
-        self._decoder, self._room = msgspec.msgpack.Decoder(FromWorker), threading.BoundedSemaphore(_MAX_GREETINGS)
-        self._closed = threading.Event()
-        threading.Thread(target=self._accept_all, name="waypost-listen", daemon=True).start()
+    """Turns what arrives on the connections into events for the controller, and never blocks on a connection.
 
-    def post(self, item: Event | Asked | _Arrival) -> None:
-        """From any thread, or from a signal handler."""
+    Each worker has a channel for messages, and a lifeline: a second connection that carries nothing and only tells
+    each end when the other is gone.
+    """
+
+    def __init__(self, address: str, secret: bytes) -> None:
+        self._selector, self._channels = selectors.DefaultSelector(), dict[int, _Channel]()
+        self._lifelines: dict[int, socket.socket] = {}
+        # Filled by other threads. It stays short, since each posts only a few items for each worker.
+        self._posted: SimpleQueue[Event | Asked | _NewConnection] = SimpleQueue()
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
+        self._decoder = msgspec.msgpack.Decoder(FromWorker)
+        self._listener = Listener(address, secret, self._read_first, timeout=_HANDSHAKE_SECONDS, limit=_MAX_HANDSHAKES)
+        self.address = self._listener.address
+
+    def post(self, item: Event | Asked | _NewConnection) -> None:
+        """Queue an item for `poll`, and wake it. Safe on any thread and in a signal handler."""
         self._posted.put(item)
         with suppress(OSError):
-            self._wake.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def poll(self, seconds: float) -> tuple[list[Event], list[Asked]]:
         events: list[Event] = []
         questions = []
         for key, mask in self._selector.select(seconds):
             if key.data is None:
-                self._woken.recv(4096)
+                self._wake_reader.recv(4096)
                 continue
             if isinstance(key.data, int):
-                self._mourn(key.data, events)
+                self._on_lifeline_end(key.data, events)
                 continue
-            if mask & selectors.EVENT_WRITE and key.data.worker in self._lines:
+            if mask & selectors.EVENT_WRITE and key.data.worker in self._channels:
                 self._flush(key.data)
-            if mask & selectors.EVENT_READ and key.data.worker in self._lines:
+            if mask & selectors.EVENT_READ and key.data.worker in self._channels:
                 self._read(key.data, events)
         with suppress(Empty):
             while True:
@@ -84,9 +86,9 @@ class ControlServer:
                     case Asked() as asked:
                         questions.append(asked)
                     case (Hello() as hello, socket.socket() as connection):
-                        self._admit(hello, connection, events)
+                        self._add_channel(hello, connection, events)
                     case (Lifeline(worker), socket.socket() as connection):
-                        self._hold(worker, connection)
+                        self._add_lifeline(worker, connection)
                     case event:
                         events.append(event)
         return events, questions
@@ -94,38 +96,36 @@ class ControlServer:
     def send(self, workers: Iterable[int], message: ToWorker) -> None:
         data = framed(msgspec.msgpack.encode(message))
         for worker in workers:
-            if (line := self._lines.get(worker)) is not None:
-                line.unsent += data
-                self._flush(line)
+            if (channel := self._channels.get(worker)) is not None:
+                channel.unsent += data
+                self._flush(channel)
 
     @property
     def workers(self) -> list[int]:
-        return list(self._lines)
+        return list(self._channels)
 
     def drop(self, worker: int) -> None:
-        """A worker exits when its connection ends, and is killed when its lifeline does."""
+        """Disconnect a worker. The worker exits when its channel ends, and is killed when its lifeline does."""
         if (lifeline := self._lifelines.pop(worker, None)) is not None:
             self._selector.unregister(lifeline)
-            _cut(lifeline)
-        if (line := self._lines.pop(worker, None)) is not None:
-            self._selector.unregister(line.connection)
-            _cut(line.connection)
+            _disconnect(lifeline)
+        if (channel := self._channels.pop(worker, None)) is not None:
+            self._selector.unregister(channel.connection)
+            _disconnect(channel.connection)
 
     def close(self) -> None:
-        self._closed.set()
-        for worker in [*self._lines, *self._lifelines]:
+        for worker in [*self._channels, *self._lifelines]:
             self.drop(worker)
+        self._listener.close()
         with suppress(Empty):
             while True:
                 match self._posted.get_nowait():
                     case (_, socket.socket() as connection):
-                        _cut(connection)
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        for closable in (self._listener, self._selector, self._woken, self._wake):
+                        _disconnect(connection)
+        for closable in (self._selector, self._wake_reader, self._wake_writer):
             closable.close()
 
-    def _hold(self, worker: int, connection: socket.socket) -> None:
+    def _add_lifeline(self, worker: int, connection: socket.socket) -> None:
         if self._lifelines.setdefault(worker, connection) is not connection:
             connection.close()
             return
@@ -133,85 +133,64 @@ class ControlServer:
         with suppress(OSError):
             send(connection, b"")
 
-    def _mourn(self, worker: int, events: list[Event]) -> None:
-        """Its lifeline has ended. Its line may stay open for a while, and what has come on it still counts."""
+    def _on_lifeline_end(self, worker: int, events: list[Event]) -> None:
+        """Report the worker as lost, after the messages that are still on its channel, which may close later."""
         for _ in range(_LAST_READS):
-            if worker in self._lines:
-                self._read(self._lines[worker], events)
-        if worker in self._lines:
+            if worker in self._channels:
+                self._read(self._channels[worker], events)
+        if worker in self._channels:
             events.append(Lost(worker, _ENDED))
         self.drop(worker)
 
-    def _admit(self, hello: Hello, connection: socket.socket, events: list[Event]) -> None:
-        if hello.worker in self._lines:
+    def _add_channel(self, hello: Hello, connection: socket.socket, events: list[Event]) -> None:
+        if hello.worker in self._channels:
             connection.close()
             return
         connection.setblocking(False)
-        self._lines[hello.worker] = line = _Line(hello.worker, connection)
-        self._selector.register(connection, selectors.EVENT_READ, line)
+        self._channels[hello.worker] = channel = _Channel(hello.worker, connection)
+        self._selector.register(connection, selectors.EVENT_READ, channel)
         events.append(Heard(hello.worker, hello))
 
-    def _read(self, line: _Line, events: list[Event]) -> None:
+    def _read(self, channel: _Channel, events: list[Event]) -> None:
         try:
-            if not (data := line.connection.recv(1 << 18)):
+            if not (data := channel.connection.recv(1 << 18)):
                 raise ConnectionError
-            line.unread += data
-            while len(line.unread) >= 8:
-                if (size := int.from_bytes(line.unread[:8], "little")) > MAX_MESSAGE_BYTES:
+            channel.unread += data
+            while len(channel.unread) >= 8:
+                if (size := int.from_bytes(channel.unread[:8], "little")) > MAX_MESSAGE_BYTES:
                     raise ValueError(f"it has {size} bytes")
-                if len(line.unread) < 8 + size:
+                if len(channel.unread) < 8 + size:
                     return
-                events.append(Heard(line.worker, self._decoder.decode(line.unread[8 : 8 + size])))
-                del line.unread[: 8 + size]
+                events.append(Heard(channel.worker, self._decoder.decode(channel.unread[8 : 8 + size])))
+                del channel.unread[: 8 + size]
         except BlockingIOError:
             return
-        except (OSError, *_MALFORMED) as error:
-            why = _ENDED if isinstance(error, OSError) else f"it sent a bad message: {error}"
-            events.append(Lost(line.worker, why))
-            self.drop(line.worker)
+        except (OSError, *MALFORMED) as error:
+            reason = _ENDED if isinstance(error, OSError) else f"it sent a bad message: {error}"
+            events.append(Lost(channel.worker, reason))
+            self.drop(channel.worker)
 
-    def _flush(self, line: _Line) -> None:
+    def _flush(self, channel: _Channel) -> None:
         try:
-            del line.unsent[: line.connection.send(line.unsent)]
+            del channel.unsent[: channel.connection.send(channel.unsent)]
         except BlockingIOError:
             pass
-        except OSError:  # reading it will tell, after whatever it had yet to say
-            line.unsent.clear()
-        if len(line.unsent) > 4 * MAX_MESSAGE_BYTES:
-            self.post(Lost(line.worker, "it reads no messages"))
-            self.drop(line.worker)
+        except OSError:  # `_read` reports the loss, after the worker's last messages
+            channel.unsent.clear()
+        if len(channel.unsent) > 4 * MAX_MESSAGE_BYTES:
+            self.post(Lost(channel.worker, "it reads no messages"))
+            self.drop(channel.worker)
             return
-        mask = selectors.EVENT_READ | (selectors.EVENT_WRITE if line.unsent else 0)
-        if self._selector.get_key(line.connection).events != mask:
-            self._selector.modify(line.connection, mask, line)
+        mask = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.unsent else 0)
+        if self._selector.get_key(channel.connection).events != mask:
+            self._selector.modify(channel.connection, mask, channel)
 
-    def _accept_all(self) -> None:
-        while self._room.acquire():
-            try:
-                connection, _ = self._listener.accept()
-            except OSError:  # running out of descriptors, say, may pass
-                self._room.release()
-                if self._closed.wait(0.05):
-                    return
-                continue
-            threading.Thread(target=self._greet, args=(connection,), name="waypost-greet", daemon=True).start()
-
-    def _greet(self, connection: socket.socket) -> None:
-        try:
-            connection.settimeout(_GREETING_SECONDS)
-            greet(connection, self._secret, serving=True)
-            first = msgspec.msgpack.decode(receive(connection, 1 << 16), type=Hello | Lifeline | Question)
-            self.post((first, connection) if isinstance(first, Hello | Lifeline) else Asked(first, connection))
-            if self._closed.is_set():
-                connection.close()
-        except (OSError, PeerError, *_MALFORMED):
-            connection.close()
-        finally:
-            self._room.release()
+    def _read_first(self, connection: socket.socket) -> None:
+        """Read the message that says what a new connection is for, and hand both to the polling thread."""
+        first = msgspec.msgpack.decode(receive(connection, 1 << 16), type=Hello | Lifeline | Question)
+        self.post((first, connection) if isinstance(first, Hello | Lifeline) else Asked(first, connection))
 
 
-def _cut(connection: socket.socket) -> None:
-    """Also for a forked child that holds it too."""
-    with suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+def _disconnect(connection: socket.socket) -> None:
+    shut_down(connection)
     connection.close()

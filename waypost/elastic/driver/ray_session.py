@@ -1,27 +1,25 @@
-"""Starting a local Ray or joining a cluster, and leaving it again."""
+"""The elastic driver's connection to Ray, and how Ray relays the workers' output."""
 
 import os
-import re
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 from waypost.errors import DeadlineError, JobError, UsageError
-from waypost.runtime.deadlines import blocking_call, supervise
-from waypost.runtime.local_ray import environment, init_ray, start_local_ray
+from waypost.runtime.patching import environment
+from waypost.runtime.ray_connection import ADDRESS_HINT, RayConnectError, probe_address, ray_connection
 
 _CONNECT_SECONDS = 120.0
-_KNOCK_SECONDS = 5.0
-# Workers' output comes by way of files that Ray polls. Ray itself waits this long for it when a driver exits.
+_PROBE_SECONDS = 5.0
+# Ray polls files for the workers' output, and itself waits this long for the last lines when a driver exits.
 _LAST_LINES_SECONDS = 0.5
 _NOISE = "|".join(
     [
-        # The controller says in one line what Ray says of these in a paragraph.
+        # The controller reports these two in one line each, where Ray prints a paragraph.
         "A worker died or was killed while executing a task",
         "The node with node id: .* has been marked dead",
         # Some releases of Ray say this in every process, and the driver's own line is enough.
@@ -38,10 +36,10 @@ _OUTPUT_ENVIRONMENT = {
 
 @contextmanager
 def connected(address: str | None, resources: Mapping[str, float]) -> Iterator[bool]:
-    """Yields whether the cluster is one that was started for this job alone."""
-    # Under `ray job submit` and KubeRay this is set.
+    """Connect to Ray, unless the program has. Yields whether a local Ray was started for this job alone."""
+    # `ray job submit` and KubeRay set RAY_ADDRESS.
     address = address or os.environ.get("RAY_ADDRESS") or "local"
-    ray = _imported_ray()
+    ray = _import_ray()
     if "://" in address:
         raise UsageError(
             f"workers must reach the driver, which {address} does not allow; "
@@ -50,36 +48,37 @@ def connected(address: str | None, resources: Mapping[str, float]) -> Iterator[b
     if ray.is_initialized():
         yield False
         return
-    handler, head = signal.getsignal(signal.SIGTERM), None
-    try:
-        if address == "local":
-            _start_local(resources)  # on this thread, to whose life Ray ties its processes
-        else:
-            _join(address)
-        head = ray.get_runtime_context().gcs_address
-        yield address == "local"
-    finally:
-        if head is not None:
-            time.sleep(_LAST_LINES_SECONDS)
-        if head is not None or address == "local":
-            ray.shutdown()
+    if address == "local" and (custom := sorted(resources.keys() - {"CPU", "GPU", "memory"})):
+        raise UsageError(f"a local Ray has no {custom[0]}; give the address of a cluster that has")
+    # The dashboard's agent has metrics to serve only with ray[default].
+    # No tensor goes through the object store, which by default takes a third of the memory that snapshots need.
+    local = {"serves_metrics": find_spec("opencensus") is not None, "num_cpus": 0, "object_store_memory": 1 << 28}
+    with ExitStack() as stack:
+        handler = signal.getsignal(signal.SIGTERM)  # ray.init replaces it
         if threading.current_thread() is threading.main_thread() and handler is not None:
-            signal.signal(signal.SIGTERM, handler)
+            stack.callback(signal.signal, signal.SIGTERM, handler)
+        try:
+            stack.enter_context(ray_connection(address, _CONNECT_SECONDS, _PROBE_SECONDS, local))
+        except (RayConnectError, DeadlineError) as error:
+            reason = f"it has not answered in {_CONNECT_SECONDS:g} s" if isinstance(error, DeadlineError) else error
+            raise JobError(f"cannot connect to Ray at {address}: {reason}; {ADDRESS_HINT}") from None
+        stack.callback(time.sleep, _LAST_LINES_SECONDS)
+        yield address == "local"
 
 
 def node_address() -> str:
-    return str(_imported_ray().util.get_node_ip_address())
+    return str(_import_ray().util.get_node_ip_address())
 
 
 def own_raylet() -> str:
-    """Its HOST:PORT; empty if Ray does not list it."""
-    ray = _imported_ray()
+    """Return the HOST:PORT of this node's raylet, or "" if Ray does not list the node."""
+    ray = _import_ray()
     here = ray.get_runtime_context().get_node_id()
     return next((f"{n['NodeManagerAddress']}:{n['NodeManagerPort']}" for n in ray.nodes() if n["NodeID"] == here), "")
 
 
 def pickled(function: Callable[..., Any]) -> bytes:
-    cloudpickle = _imported_ray().cloudpickle
+    cloudpickle = _import_ray().cloudpickle
     try:
         return bytes(cloudpickle.dumps(function))
     except Exception as error:
@@ -89,48 +88,14 @@ def pickled(function: Callable[..., Any]) -> bytes:
 
 
 def why_unreachable(address: str) -> str:
-    """Where nothing listens, Ray's own calls go on trying for minutes and cannot be stopped."""
-    if found := re.fullmatch(r"\[?(.+?)\]?:(\d+)", address):
-        if len(found[2]) > 5 or int(found[2]) > 65535:
-            return "there is no such port"
-        try:
-            socket.create_connection((found[1], int(found[2])), _KNOCK_SECONDS).close()
-        except (OSError, ValueError) as error:
-            return str(getattr(error, "strerror", None) or error)
-    return ""
+    """Return why a Ray process at HOST:PORT takes no connection, or "" if it does."""
+    return probe_address(address, _PROBE_SECONDS)
 
 
-def _imported_ray() -> Any:
+def _import_ray() -> Any:
     if find_spec("ray") is None:
         raise UsageError("elastic training needs Ray; install waypost with its ray extra, waypost[ray]")
-    # Ray reads these when it is first imported, so a program that has imported it keeps Ray's ways.
+    # Ray reads these when it is first imported, so a program that has imported it keeps Ray's defaults.
     with environment({name: value for name, value in _OUTPUT_ENVIRONMENT.items() if name not in os.environ}):
         import ray
     return ray
-
-
-def _start_local(resources: Mapping[str, float]) -> None:
-    if custom := sorted(resources.keys() - {"CPU", "GPU", "memory"}):
-        raise UsageError(f"a local Ray has no {custom[0]}; give the address of a cluster that has")
-    # Only with ray[default] has the dashboard's agent any metrics to serve.
-    serves_metrics = find_spec("opencensus") is not None
-    # No tensor goes through the object store, which would take a third of the memory that snapshots need.
-    start_local_ray(serves_metrics, num_cpus=0, object_store_memory=1 << 28)
-
-
-def _join(address: str) -> None:
-    def attempt() -> str:
-        with blocking_call("connecting to Ray"):
-            if why := why_unreachable(address):
-                return why
-            try:
-                init_ray(address)
-            except Exception as error:
-                return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-            return ""
-
-    why = f"it has not answered in {_CONNECT_SECONDS:g} s"
-    with suppress(DeadlineError):
-        why = supervise(attempt, _CONNECT_SECONDS)
-    if why:
-        raise JobError(f"cannot connect to Ray at {address}: {why}; give the address that `ray start --head` printed")

@@ -1,4 +1,4 @@
-"""How the commands find a job that runs on this machine, and ask it something.
+"""The registry of this machine's jobs, through which commands find a running job and send it requests.
 
 Each job has a folder that only its user can enter, with its event log and, while it runs, its address and secret.
 """
@@ -15,14 +15,14 @@ import msgspec
 
 from waypost.elastic.protocol.messages import Answer, Question
 from waypost.errors import NotFoundError, PeerError, StorageError, UsageError, did_you_mean, some_of
-from waypost.runtime.descriptors import File, connect
-from waypost.runtime.sockets import greet, receive, send
+from waypost.runtime.descriptors import File
+from waypost.runtime.sockets import open_connection, receive, send
 from waypost.universal_format.storage import local_path
 
 EVENTS_FILE = "events.jsonl"
 _CONTACT_FILE, _LOCK_FILE = "contact.json", "lock"
 _MAX_ANSWER_BYTES = 64 << 20
-# An ended job's folder goes once it is this old, unless it is among the newest.
+# An ended job's folder is deleted once it is this old, unless it is among the newest.
 KEPT_SECONDS, KEPT_JOBS = 7 * 24 * 3600, 20
 
 
@@ -48,14 +48,14 @@ def checked_name(name: str | None) -> str:
 
 @contextmanager
 def claimed(name: str) -> Iterator[Path]:
-    """The job's folder. A lock that dies with the process tells whether the job runs."""
+    """Yield the job's folder, and hold its lock. The lock ends with the process, so it shows whether the job runs."""
     folder = jobs_folder() / name
     try:
-        lock = _locked(folder)
+        lock = _lock_folder(folder)
     except OSError as error:
         raise StorageError(f"cannot make {folder}: {error.strerror}; set WAYPOST_HOME to a writable folder") from None
     try:
-        (folder / _CONTACT_FILE).unlink(missing_ok=True)  # a killed run's
+        (folder / _CONTACT_FILE).unlink(missing_ok=True)  # left by a run that was killed
         _remove_old_jobs()
         yield folder
     finally:
@@ -66,6 +66,7 @@ def claimed(name: str) -> Iterator[Path]:
 
 @contextmanager
 def announced(folder: Path, address: tuple[str, int], secret: bytes) -> Iterator[None]:
+    """Publish the controller's address and secret in the job's folder for the length of the block."""
     draft = folder / f"{_CONTACT_FILE}.tmp"
     with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         file.write(msgspec.json.encode(_Contact(*address, secret)))
@@ -99,8 +100,7 @@ def choose_job(name: str | None) -> str:
 def ask(name: str, question: Question, timeout: float) -> dict[str, Any]:
     try:
         contact = msgspec.json.decode((jobs_folder() / name / _CONTACT_FILE).read_bytes(), type=_Contact)
-        with connect((contact.host, contact.port), timeout) as connection:
-            greet(connection, contact.secret, serving=False)
+        with open_connection((contact.host, contact.port), contact.secret, timeout) as connection:
             send(connection, msgspec.msgpack.encode(question))
             answer = msgspec.msgpack.decode(receive(connection, _MAX_ANSWER_BYTES), type=Answer)
     except (OSError, PeerError, msgspec.DecodeError) as error:
@@ -110,8 +110,8 @@ def ask(name: str, question: Question, timeout: float) -> dict[str, Any]:
     return answer.report
 
 
-def _locked(folder: Path) -> File:
-    # A command that looks at the lock holds it for a moment, and so does another job that removes the folder.
+def _lock_folder(folder: Path) -> File:
+    # Retry, since a command that tests the lock holds it for a moment, as does another job that removes the folder.
     for _ in range(10):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with suppress(FileNotFoundError):
@@ -132,7 +132,7 @@ def _remove_old_jobs() -> None:
     for folder in sorted(ages, key=ages.__getitem__)[KEPT_JOBS:]:
         with suppress(OSError), File(folder / _LOCK_FILE, os.O_RDWR) as lock:
             if ages[folder] > KEPT_SECONDS and lock.try_lock():
-                # Whatever else someone has put there stays, and the folder with it.
+                # Only waypost's own files are deleted. If there are others, the folder stays.
                 for name in (EVENTS_FILE, _CONTACT_FILE, f"{_CONTACT_FILE}.tmp", _LOCK_FILE):
                     (folder / name).unlink(missing_ok=True)
                 folder.rmdir()

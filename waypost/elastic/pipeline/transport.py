@@ -1,6 +1,5 @@
 """One generation of a pipeline's workers, each of which can send to any other. Every wait ends with the generation."""
 
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn, TypeVar
@@ -16,6 +15,7 @@ from waypost.elastic.pipeline.wiring import Header, Inbox, Outbox, PeerMessage, 
 from waypost.elastic.protocol.messages import MEETING, RENDEZVOUS, Broken, ToWorker
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.errors import UsageError
+from waypost.runtime.threads import BackgroundCall
 
 T = TypeVar("T")
 _WONDER_SECONDS = 1.0
@@ -132,18 +132,12 @@ class P2PTransport:
         return self.result_of(self.in_background(work))
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
-        outcome = Future[T]()
+        def run() -> T:
+            streams.select(self.downloads.device)
+            return work()
 
-        def run() -> None:
-            try:
-                streams.select(self.downloads.device)
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-            self._client.wake()
-
-        threading.Thread(target=run, name="waypost-abandonable", daemon=True).start()
-        return outcome
+        call = BackgroundCall(run, keep_traceback=True)
+        return self._client.wake_after(call).start("waypost-abandonable")
 
     def result_of(self, outcome: Future[T]) -> T:
         self._wait(outcome.done)

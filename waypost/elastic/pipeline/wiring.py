@@ -24,11 +24,12 @@ from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.serialized_state import bytes_of
 from waypost.errors import PeerError
 from waypost.runtime import sockets
-from waypost.runtime.descriptors import connect, listen
+from waypost.runtime.descriptors import connect
+from waypost.runtime.threads import start_daemon
 from waypost.universal_format.checksums import MAX_RECORD_BYTES
 
 _CONNECT_SECONDS = 60.0
-_MAX_STRANGERS = 256
+_MAX_HANDSHAKES = 256
 # A long transfer shows the watchdog after so many bytes that it moves.
 _CHUNK_BYTES = 32 << 20
 # Below this, joining buffers costs less than sending them apart.
@@ -80,14 +81,15 @@ class Inbox:
 
     def __init__(self, client: ControllerClient, secret: bytes, device: torch.device) -> None:
         self._uploads = Copiers(device)
-        self._client, self._secret, self._listener = client, secret, listen(client.address)
-        self.port: int = self._listener.getsockname()[1]
-        self._lock, self._strangers = threading.Lock(), threading.BoundedSemaphore(_MAX_STRANGERS)
+        self._client, self._lock = client, threading.Lock()
         # By generation. A peer may hear of the next one before this worker does.
         self._ended = 0
         self._arrivals: dict[int, Arrivals] = {}
         self._connections: dict[int, list[socket.socket]] = {}
-        threading.Thread(target=self._accept, name="waypost-inbox", daemon=True).start()
+        self._listener = sockets.Listener(
+            client.address, secret, self._admit, timeout=_CONNECT_SECONDS, limit=_MAX_HANDSHAKES
+        )
+        self.port = self._listener.address[1]
 
     def open(self, generation: int) -> Arrivals:
         with self._lock:
@@ -101,26 +103,15 @@ class Inbox:
                     # Letters that were never asked for would hold on to the GPU's memory.
                     arrivals.letters.clear()
                 for connection in self._connections.pop(old, []):
-                    _shut(connection)
+                    sockets.shut_down(connection)
 
-    def _accept(self) -> None:
-        while self._strangers.acquire():
-            try:
-                connection = self._listener.accept()[0]
-            except OSError:
-                self._strangers.release()
-                continue
-            threading.Thread(target=self._read, args=(connection,), name="waypost-reader", daemon=True).start()
+    def _admit(self, connection: socket.socket) -> None:
+        generation = int.from_bytes(sockets.receive(connection, 8))
+        start_daemon("waypost-reader", self._read, connection, generation)
 
-    def _read(self, connection: socket.socket) -> None:
+    def _read(self, connection: socket.socket, generation: int) -> None:
         """A sender that has died is the controller's to report, and one that is cut off reports that itself."""
         with connection, suppress(OSError, PeerError):
-            try:
-                connection.settimeout(_CONNECT_SECONDS)
-                sockets.greet(connection, self._secret, serving=True)
-                generation = int.from_bytes(sockets.receive(connection, 8))
-            finally:
-                self._strangers.release()
             connection.settimeout(None)
             with self._lock:
                 if generation <= self._ended:
@@ -179,7 +170,7 @@ class Outbox:
         self._downloads_begun = self._downloads_ended = 0
         self._connection: socket.socket | None = None
         self._is_broken = False
-        threading.Thread(target=self._write, name="waypost-writer", daemon=True).start()
+        start_daemon("waypost-writer", self._write)
 
     def put(self, header: Header, tensors: list[torch.Tensor]) -> None:
         """The tensors must stay as they are until the peer has them."""
@@ -197,7 +188,7 @@ class Outbox:
         self._is_broken = broken
         self._waiting.put(None)
         if broken and self._connection is not None:
-            _shut(self._connection)
+            sockets.shut_down(self._connection)
 
     def _write(self) -> None:
         while (item := self._waiting.get()) is not None and not self._is_broken:
@@ -220,6 +211,7 @@ class Outbox:
 
     def _send(self, header: Header, parts: list[_Part], marks: Marks) -> None:
         if self._connection is None:
+            # Stored before the handshake, so that `close` can interrupt that too.
             self._connection = connect(self._address, _CONNECT_SECONDS)
             sockets.greet(self._connection, self._secret, serving=False)
             sockets.send(self._connection, self._generation.to_bytes(8))
@@ -255,8 +247,3 @@ def _chunks(buffers: list[memoryview]) -> Iterator[list[memoryview]]:
                 yield chunk
                 chunk, size = [], 0
     yield chunk
-
-
-def _shut(connection: socket.socket) -> None:
-    with suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
@@ -9,10 +10,9 @@ import torch
 
 from waypost.checkpoint.device import health, nccl, streams
 from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.protocol.messages import Failed
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.elastic.worker.device_watch import is_excused
-from waypost.elastic.worker_main import report
+from waypost.elastic.worker.device_watch import is_excused, report_gpu_fault
+from waypost.runtime.threads import BackgroundCall
 
 # As shares of the heartbeat timeout.
 _PROBE_EVERY, _STALLED_AFTER, _DEAD_AFTER = 0.025, 0.3, 0.8
@@ -33,10 +33,10 @@ class ProgramGpu:
         self._beaten, self._answered, self._position = monotonic(), 0, (0, dict[str, int]())
         self._silent = self._stalled = 0.0
         self._waited_for_peers = False
-        self._waiter: threading.Thread | None = None
+        self._waiter: BackgroundCall[None] | None = None
         if self._device.type == "cuda":
             self._probe = probe = health.Probe(self._device)
-            threading.Thread(target=self._send_probes, args=(probe,), name="waypost-probe", daemon=True).start()
+            health.start_on_device("waypost-probe", self._device, partial(self._send_probes, probe), self._fail_later)
 
     def beat(self, collectives: dict[str, int], waits_for_peers: bool) -> dict[str, Any]:
         """For the heartbeat, so it makes no call to CUDA. `waits_for_peers`: the GPU's work includes NCCL's."""
@@ -54,7 +54,7 @@ class ProgramGpu:
             is_held_up = self._probe.is_held_up()
             return {"device_busy": self._is_busy(), "device_silent": self._silent, "device_held_up": is_held_up}
         if self._silent > _DEAD_AFTER * self._timeout:
-            self._fail(f"{self._device} has run no kernel for {self._silent:.1f} s")
+            self._fail(health.describe_silence(self._device, self._silent))
         return {}
 
     def drain(self) -> bool:
@@ -70,42 +70,32 @@ class ProgramGpu:
             streams.synchronize(self._device)
             streams.release_cache()
 
-        (thread := self._in_background(finish, self._fail)).join(self._patience)
-        if thread.is_alive():
+        if not health.start_on_device("waypost-device", self._device, finish, self._fail).join(self._patience):
             self._fail(f"{self._device} has not finished its work {self._patience:.1f} s after its group was ended")
         return not self._failed.is_set()
 
     def _is_busy(self) -> bool:
         """Waiting for the device would break the capture of a CUDA graph, so only a stalled program's is asked."""
-        was_idle = self._waiter is not None and not self._waiter.is_alive()
+        was_idle = self._waiter is not None and self._waiter.join(0)
         if self._waiter is None or was_idle:
             is_due = self._stalled > self._stalled_after
-            self._waiter = self._in_background(lambda: streams.synchronize(self._device), None) if is_due else None
+            wait = partial(streams.synchronize, self._device)
+            self._waiter = (
+                health.start_on_device("waypost-device", self._device, wait, lambda _: None) if is_due else None
+            )
         return not was_idle
 
     def _send_probes(self, probe: health.Probe) -> None:
-        try:
-            while True:
-                probe.send()
-                sleep(_PROBE_EVERY * self._timeout)
-        except RuntimeError as error:
-            # The program is about to meet the same error, and its report has a traceback.
-            sleep(_STALLED_AFTER * self._timeout)
-            self._fail(health.describe(self._device, error))
+        while True:
+            probe.send()
+            sleep(_PROBE_EVERY * self._timeout)
 
-    def _in_background(self, call: Callable[[], None], on_fault: Callable[[str], None] | None) -> threading.Thread:
-        def run() -> None:
-            try:
-                streams.select(self._device)
-                call()
-            except RuntimeError as error:
-                if on_fault is not None:
-                    on_fault(health.describe(self._device, error))
-
-        (thread := threading.Thread(target=run, name="waypost-device", daemon=True)).start()
-        return thread
+    def _fail_later(self, fault: str) -> None:
+        # The program is about to meet the same error, and its report has a traceback.
+        sleep(_STALLED_AFTER * self._timeout)
+        self._fail(fault)
 
     def _fail(self, fault: str) -> None:
         if not self._failed.is_set():
             self._failed.set()
-            report(self._client, Failed(f"GPU fault: {fault}", "", self._step(), device_failed=True))
+            report_gpu_fault(self._client, fault, step=self._step())

@@ -8,18 +8,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from waypost.checkpoint.device import nccl, streams
 from waypost.checkpoint.torch_compat import meshes, process_groups
+from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
 from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import Form, Seat
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
 from waypost.elastic.worker.group import break_gloo, connect_store, patience_of
 from waypost.errors import UsageError
+from waypost.runtime.threads import BackgroundCall, start_daemon
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -27,6 +30,30 @@ Function = Callable[..., Any]
 _MOST_COLLECTIONS = 4
 # Where a group meets is not the program's to say.
 _IGNORED = "init_method", "store", "group_name"
+
+
+class CollectiveCounter:
+    """Counts the collectives that this rank has begun in each group, so that the controller can tell who hangs."""
+
+    def __init__(self) -> None:
+        # Each group's name and backends.
+        self.groups: dict[Any, tuple[str, list[Any]]] = {}
+        # By name, what to add to the backends' own counts.
+        self._corrections = Counter[str]()
+
+    def count_transfer(self, group: Any, peer: int, begin: Callable[[], T]) -> T:
+        """Begin a send or a receive. Only two ranks take part, so it is counted for them and not for their group."""
+        name, backends = self.groups[group]
+        before = _begun(backends)
+        work = begin()
+        self._corrections[name] -= _begun(backends) - before
+        self._corrections[f"{name}{sorted((group.rank(), peer))}"] += 1
+        return work
+
+    def counts(self) -> dict[str, int]:
+        corrections = dict(self._corrections)
+        counts = {name: _begun(backends) + corrections.get(name, 0) for name, backends in [*self.groups.values()]}
+        return corrections | counts
 
 
 class Groups:
@@ -50,9 +77,7 @@ class Groups:
         self._aborting = threading.Lock()
         # The sends and receives that NCCL has connected: each one's group, method and peer.
         self._routes: set[tuple[Any, Function, int]] = set()
-        # Each group's name and backends, and what to add to the backends' own counts of collectives.
-        self._counted: dict[Any, tuple[str, list[Any]]] = {}
-        self._corrections = Counter[str]()
+        self._counter = CollectiveCounter()
         # The threads that wait for a call which has been given to another, such as the making of a group.
         self._waiting: set[int] = set()
         self._store: Any = None
@@ -106,30 +131,26 @@ class Groups:
         made = self._on_device(lambda: self._connected(make(**arguments))) if self.uses_nccl else make(**arguments)
         if (group := process_groups.group_in(made)) is not None:
             backends = self._gloo[earlier:] + ([self._nccl[group]] if group in self._nccl else [])
-            self._counted[group] = f"{self._defaults}/{process_groups.name_of(made)}", backends
+            self._counter.groups[group] = f"{self._defaults}/{process_groups.name_of(made)}", backends
             process_groups.intercept_transfers(group, _transfer)
         return made
 
     def new_gloo(self, store: Any, rank: int, size: int, timeout: timedelta, **settings: Any) -> Any:
-        interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
-
         def connect() -> Any:
-            options = process_groups.gloo_options(interfaces, self._client.address, timeout, settings)
-            self._gloo.append(backend := process_groups.new_gloo(store, rank, size, options))
+            # Connect under the group's own timeout, since its sends and receives keep the one that it is made with.
+            backend = new_gloo(store, rank, size, timeout, gloo_interfaces(), self._client.address, **settings)
+            self._gloo.append(backend)
             return backend
 
         return self.abandonable(connect)
 
     def transfer(self, method: Function, group: Any, tensors: list[torch.Tensor], peer: int, *rest: Any) -> Any:
-        """Begin a send or a receive. Only two ranks take part, so it is counted for them and not for their group."""
-        if group not in self._counted:
-            return method(group, tensors, peer, *rest)
-        name, backends = self._counted[group]
-        before = _begun(backends)
-        work = self._begin(lambda: method(group, tensors, peer, *rest), (group, method, peer), tensors[0].device)
-        self._corrections[name] -= _begun(backends) - before
-        self._corrections[f"{name}{sorted((group.rank(), peer))}"] += 1
-        return work
+        """Begin a send or a receive with torch's `method`."""
+        begin = partial(method, group, tensors, peer, *rest)
+        if group not in self._counter.groups:
+            return begin()
+        route = group, method, peer
+        return self._counter.count_transfer(group, peer, lambda: self._begin(begin, route, tensors[0].device))
 
     def destroy_for_program(self, destroy: Function, group: Any = None) -> None:
         """NCCL's shutdown waits for the peers, who may be dead, or waiting for this rank in a collective."""
@@ -147,16 +168,14 @@ class Groups:
 
     def abandonable(self, work: Callable[[], T]) -> T:
         """Run a call that a dead peer can block, and leave it behind if the generation ends."""
-        value, error = self._on_own_thread(work)
-        if error is not None:
+        call = self._on_own_thread(work)
+        if (error := call.exception()) is not None:
             raise Abort(summary_of(error))
-        return cast(T, value)
+        return call.result()
 
     def collectives(self) -> dict[str, int]:
         """How many this rank has begun, by group. While it connects, it is one ahead of those who have yet to come."""
-        corrections = dict(self._corrections)
-        counts = {name: _begun(backends) + corrections.get(name, 0) for name, backends in [*self._counted.values()]}
-        return corrections | counts | {"connecting": len(self._waiting)}
+        return self._counter.counts() | {"connecting": len(self._waiting)}
 
     @property
     def waits_on_device(self) -> bool:
@@ -178,9 +197,10 @@ class Groups:
     def discard(self) -> None:
         """Leave torch as if it had never had a group, and free what the program built on them."""
         Groups.present, sys.excepthook = None, self._excepthook
-        gloo, remains = self._gloo, [self._store, self._nccl, self._counted, *self._remains]
+        gloo, remains = self._gloo, [self._store, self._nccl, self._counter.groups, *self._remains]
         remains += process_groups.forget_groups()
-        self._gloo, self._nccl, self._counted, self._routes, self._remains, self._store = [], {}, {}, set(), [], None
+        self._gloo, self._nccl, self._counter.groups = [], {}, {}
+        self._routes, self._remains, self._store = set(), [], None
         meshes.forget_meshes()
         # The collector cannot see through an autograd graph, so a pass that frees one leaves its model to the next.
         for _ in range(_MOST_COLLECTIONS):
@@ -193,11 +213,12 @@ class Groups:
                 break_gloo(remains[-1])
             remains.clear()  # the destructors wait for calls that are under way
 
-        threading.Thread(target=destroy, name="waypost-destroy", daemon=True).start()
+        start_daemon("waypost-destroy", destroy)
 
     def _connected(self, made: T) -> T:
         """NCCL would connect at the first collective, on the program's thread, where no abort can end that."""
-        if (backend := process_groups.nccl_backend_of(group := process_groups.group_in(made))) is None:
+        group = process_groups.group_in(made)
+        if group is None or (backend := process_groups.nccl_backend_of(group)) is None:
             return made
         with self._aborting:
             self._nccl[group] = backend
@@ -241,24 +262,21 @@ class Groups:
             with process_groups.stopping_once(self._over.is_set):
                 return work()
 
-        value, error = self._on_own_thread(run)
-        if error is not None:
-            raise error
-        return cast(T, value)
+        return self._on_own_thread(run).result()
 
-    def _on_own_thread(self, work: Callable[[], T]) -> tuple[T | None, BaseException | None]:
-        outcome: list[tuple[T | None, BaseException | None]] = []
+    def _on_own_thread(self, work: Callable[[], T]) -> BackgroundCall[T]:
+        """Return the finished call, or raise Abort if the generation ends first."""
+        call = self._client.wake_after(BackgroundCall(work))
         if not self._over.is_set():
-            run = self._client.run_and_wake
-            threading.Thread(target=run, args=(work, outcome), name="waypost-rendezvous", daemon=True).start()
+            call.start("waypost-rendezvous")
             self._waiting.add(threading.get_ident())
             try:
-                self._client.wait_until(lambda: bool(outcome) or self._over.is_set(), self._form.generation)
+                self._client.wait_until(lambda: call.done() or self._over.is_set(), self._form.generation)
             finally:
                 self._waiting.discard(threading.get_ident())
         if self._over.is_set():
             raise Abort
-        return outcome.pop()
+        return call
 
     def _init(self, backend: str, options: dict[str, Any]) -> None:
         self._defaults += 1
@@ -312,12 +330,12 @@ def take_over_torch() -> None:
     def destroy(original: Function, given: dict[str, Any]) -> Any:
         return Groups.present.destroy_for_program(original, **given) if Groups.present else original(**given)
 
-    def new_gloo(*arguments: Any, **keywords: Any) -> Any:
-        return (Groups.present.new_gloo if Groups.present else process_groups.new_gloo)(*arguments, **keywords)
+    def make_gloo(original: Function, *arguments: Any, **keywords: Any) -> Any:
+        return (Groups.present.new_gloo if Groups.present else original)(*arguments, **keywords)
 
     Groups.torch_init = process_groups.intercept(process_groups.INIT, init)
     process_groups.intercept(process_groups.NEW, new_group)
     process_groups.intercept(process_groups.SPLIT, new_group)
     process_groups.intercept(process_groups.DESTROY, destroy)
-    process_groups.intercept_gloo(new_gloo)
+    process_groups.intercept_gloo(make_gloo)
     meshes.separate_meshes()

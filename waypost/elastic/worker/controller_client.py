@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from time import monotonic
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import msgspec
 
@@ -33,11 +33,10 @@ from waypost.elastic.protocol.messages import (
     ToWorker,
 )
 from waypost.errors import PeerError, UsageError
-from waypost.runtime.descriptors import connect
-from waypost.runtime.sockets import greet, receive, send
+from waypost.runtime.sockets import open_connection, receive, send
+from waypost.runtime.threads import BackgroundCall, start_daemon
 
-if TYPE_CHECKING:
-    from waypost.elastic.worker.group import Group
+T = TypeVar("T")
 
 _CONNECT_SECONDS = 60.0
 _MAX_BEAT_SECONDS = 0.25
@@ -61,12 +60,17 @@ def summary_of(error: BaseException, limit: int = 300) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:limit]}"
 
 
-def start_time(pid: int) -> str:
-    try:
-        with open(f"/proc/{pid}/stat") as file:
-            return file.read().rpartition(")")[2].split()[19]
-    except OSError:
-        return ""
+class OpenGroup(Protocol):
+    """What the threads that watch a worker need of its process groups."""
+
+    generation: int
+
+    @property
+    def is_on_device(self) -> bool: ...
+
+    def waits_for_peers(self) -> bool: ...
+
+    def abort_nccl(self) -> None: ...
 
 
 class ControllerClient:
@@ -80,7 +84,7 @@ class ControllerClient:
         # The newest generation that is over.
         self.revoked = 0
         # Those that are open. The trainer may be stuck behind their kernels, so the link's thread aborts them.
-        self.groups: set[Group] = set()
+        self.groups: set[OpenGroup] = set()
         # The GPU is in a collective and waits for its peers, wherever in a step the trainer is.
         self.waits_for_peers = False
         # Called on the link's thread, so they must not block.
@@ -98,18 +102,14 @@ class ControllerClient:
             max(6 * timeout, _LEAST_SILENCE_SECONDS),
         )
         try:
-            self._socket = connect(assignment.controller, _CONNECT_SECONDS)
-            greet(self._socket, assignment.secret, serving=False)
+            self._socket = open_connection(assignment.controller, assignment.secret, _CONNECT_SECONDS)
         except (OSError, PeerError) as error:
             host, port = assignment.controller
             raise PeerError(f"{address} cannot reach the driver at {host}:{port}: {error}") from None
         self._socket.settimeout(self._silence)
-        pid = self.pid = os.getpid()
-        send(
-            self._socket,
-            msgspec.msgpack.encode(Hello(number, node, socket.gethostname(), address, pid, start_time(pid))),
-        )
-        threading.Thread(target=self._listen, name="waypost-link", daemon=True).start()
+        self.pid = os.getpid()
+        send(self._socket, msgspec.msgpack.encode(Hello(number, node, socket.gethostname(), address, self.pid)))
+        start_daemon("waypost-link", self._listen)
 
     def send(self, message: FromWorker) -> None:
         data = msgspec.msgpack.encode(message)
@@ -167,13 +167,10 @@ class ControllerClient:
         with self._changed:
             self._changed.notify_all()
 
-    def run_and_wake(self, work: Callable[[], Any], outcome: list[tuple[Any, BaseException | None]]) -> None:
-        """On a thread that the trainer waits for. It adds the value or the error of `work` to `outcome`."""
-        try:
-            outcome.append((work(), None))
-        except BaseException as error:
-            outcome.append((None, error.with_traceback(None)))
-        self.wake()
+    def wake_after(self, call: BackgroundCall[T]) -> BackgroundCall[T]:
+        """Have the end of `call` wake `wait_until`, and return the call."""
+        call.add_done_callback(lambda _: self.wake())
+        return call
 
     def abort_nccl(self, generation: float = float("inf")) -> None:
         """In the open groups up to that generation. It does not block."""

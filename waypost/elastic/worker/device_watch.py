@@ -1,14 +1,14 @@
 """Noticing that a worker's GPU has died or hangs, while its process still sends heartbeats."""
 
-import threading
 from time import sleep
 
 import torch
 
-from waypost.checkpoint.device import health, streams
+from waypost.checkpoint.device import health
 from waypost.elastic.protocol.messages import FIRST_STEP, PATIENT, RENDEZVOUS, SETUP, Broken, Failed
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker_main import report
+from waypost.runtime.threads import start_daemon
 
 _TICKS_PER_TIMEOUT = 40
 # How much longer a device is waited for, each time that it was only held up by a collective.
@@ -21,6 +21,10 @@ def is_excused(probe: health.Probe, client: ControllerClient) -> bool:
     return client.is_patient or is_loading or not health.is_silence_telling()
 
 
+def report_gpu_fault(client: ControllerClient, fault: str, stack: str = "", step: int | None = None) -> None:
+    report(client, Failed(f"GPU fault: {fault}", stack, step, device_failed=True))
+
+
 class DeviceWatch:
     """One thread sends probes, and may be blocked by the driver. Another reports the worker if none comes back."""
 
@@ -28,8 +32,8 @@ class DeviceWatch:
         self._device, self._client, self._tick = device, client, timeout / _TICKS_PER_TIMEOUT
         self._probe, self._error = health.Probe(device), ""
         self._is_closed = False
-        for work in (self._send_probes, self._judge):
-            threading.Thread(target=work, name="waypost-device-watch", daemon=True).start()
+        health.start_on_device("waypost-device-watch", device, self._send_probes, self._note_error)
+        start_daemon("waypost-device-watch", self._judge)
 
     def close(self) -> None:
         self._is_closed = True
@@ -37,7 +41,6 @@ class DeviceWatch:
     def _send_probes(self) -> None:
         client = self._client
         try:
-            streams.select(self._device)
             while not self._is_closed:
                 progress = client.progress
                 sleep(self._tick)
@@ -45,9 +48,11 @@ class DeviceWatch:
                 # A query of an event keeps the interpreter's lock, so it must not meet a trainer that has the driver's.
                 is_stalled = client.progress == progress
                 client.waits_for_peers = is_stalled and any(group.waits_for_peers() for group in [*client.groups])
-        except RuntimeError as error:
-            self._error = health.describe(self._device, error)
-        client.waits_for_peers = False
+        finally:
+            client.waits_for_peers = False
+
+    def _note_error(self, fault: str) -> None:
+        self._error = fault
 
     def _judge(self) -> None:
         """It counts its own ticks and not seconds, so that a pause of the whole process is not held against the GPU."""
@@ -66,8 +71,8 @@ class DeviceWatch:
                 silence += 1
                 if silence == limit // 2:
                     has_aborted = self._abort_collectives()
-        fault = self._error or f"{self._device} has run no kernel for {limit * self._tick:.1f} s"
-        report(self._client, Failed(f"GPU fault: {fault}", self._client.trainer_stack(), device_failed=True))
+        fault = self._error or health.describe_silence(self._device, limit * self._tick)
+        report_gpu_fault(self._client, fault, self._client.trainer_stack())
 
     def _abort_collectives(self) -> bool:
         """A collective that waits for a slow peer can hold up probes too. With it gone, a sound device answers."""

@@ -1,6 +1,5 @@
 """One generation's process group. Whatever can block runs on a thread that the trainer can walk away from."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -13,12 +12,13 @@ import torch
 import torch.distributed as dist
 
 from waypost.checkpoint.device import nccl, streams
-from waypost.checkpoint.torch_compat.backends import new_gloo
+from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
 from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import REDUCE, Form, Share
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
 from waypost.elastic.worker.rendezvous_store import LinkStore
 from waypost.errors import UsageError
+from waypost.runtime.threads import BackgroundCall, start_daemon
 
 T = TypeVar("T")
 
@@ -91,7 +91,7 @@ class Group:
         self._awaits_layouts = False
         if self.size > 1:
             client.groups.add(self)
-            threading.Thread(target=self._serve, name=f"waypost-group-{self.generation}", daemon=True).start()
+            start_daemon(f"waypost-group-{self.generation}", self._serve)
             try:
                 self.call(lambda: self._connect(assignment, form, all_to_all))
             except BaseException:
@@ -99,14 +99,12 @@ class Group:
                 raise
 
     def call(self, work: Callable[[], T]) -> T:
-        outcome: list[tuple[Any, BaseException | None]] = []
-        self._calls.put(lambda: self._client.run_and_wake(work, outcome))
-        self._wait_until(lambda: bool(outcome))
-        result: T
-        result, error = outcome[0]
-        if error is not None:
+        call = self._client.wake_after(BackgroundCall(work))
+        self._calls.put(call.run)
+        self._wait_until(call.done)
+        if (error := call.exception()) is not None:
             raise self._abort_for(error)
-        return result
+        return call.result()
 
     def agree_on(self, layout: bytes, step: int) -> None:
         """See that all ranks will send tensors of the same sizes, or gloo would end their processes.
@@ -196,7 +194,7 @@ class Group:
         self.abort_nccl()
         self._client.groups.discard(self)
         if broken:
-            threading.Thread(target=self._break, name="waypost-break", daemon=True).start()
+            start_daemon("waypost-break", self._break)
         else:
             self._calls.put(None)
 
@@ -252,12 +250,9 @@ class Group:
         streams.select(self.device)
         if self.has_nccl:
             nccl.make_room(assignment.policy.heartbeat_timeout / 2)
-        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
         # Only five times this timeout ends the wait for a peer that died after it gave its address.
         timeout = timedelta(seconds=_CONNECT_SECONDS)
-        self._gloo = new_gloo(
-            self._store, self.rank, self.size, timeout, interface=interface, address=self._client.address
-        )
+        self._gloo = new_gloo(self._store, self.rank, self.size, timeout, gloo_interfaces()[:1], self._client.address)
         self._gloo.set_timeout(self._patience)
         if self.has_nccl:
             self._connect_nccl(dist.PrefixStore(f"nccl/{self._name}", connect_store(assignment, form)), all_to_all)  # type: ignore[attr-defined]

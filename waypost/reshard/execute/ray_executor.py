@@ -1,10 +1,8 @@
-"""Tasks on a Ray cluster. Each worker makes the plan for itself, and proves that it is the driver's."""
+"""Running a conversion's tasks on Ray. Each worker rebuilds the plan, and checks that it matches the driver's."""
 
 import os
-import re
-import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -15,7 +13,7 @@ from waypost.reshard.execute.plan import Request, make_plan
 from waypost.reshard.execute.run import Executor, Run
 from waypost.reshard.execute.tasks import Done, Place, Task, tasks_of
 from waypost.runtime.deadlines import blocking_call, check_wanted, in_parallel, supervise
-from waypost.runtime.local_ray import init_ray, start_local_ray
+from waypost.runtime.ray_connection import ADDRESS_HINT, RayConnectError, ray_connection
 from waypost.universal_format.storage.base import PartStorage
 
 _BATCH_BYTES = 64 << 20
@@ -24,7 +22,9 @@ _CONNECT_SECONDS = 60.0
 _THREADS_PER_CPU = 2
 
 
-class _Job(NamedTuple):
+class _WorkerRequest(NamedTuple):
+    """What a Ray worker needs to rebuild the plan and find the target."""
+
     request: Request
     fingerprint: str
     nonce: str
@@ -37,61 +37,42 @@ class _Job(NamedTuple):
 
 @contextmanager
 def ray_crew(address: str, request: Request, threads: int, timeout: float) -> Iterator[Executor]:
+    """Yield an executor for the cluster at `address`, or for the one that the program is already connected to."""
     if find_spec("ray") is None:
         raise UsageError("--ray needs Ray; install waypost with its ray extra, waypost[ray]")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
-    def connect() -> None:
-        with blocking_call(f"connecting to Ray at {address}"):
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            connection = ray_connection(
+                address, min(timeout, _CONNECT_SECONDS), _CONNECT_SECONDS, {}, log_to_driver=False
+            )
             try:
-                init_ray(address, log_to_driver=False)
-            except Exception as error:
-                raise StorageError(f"cannot connect to Ray at {address}: {_first_line(error)}") from error
-
-    if ours := not ray.is_initialized():
-        supervise(partial(_knock, address), min(timeout, _CONNECT_SECONDS))
-        if address == "local":
-            start_local_ray(log_to_driver=False)
-        else:
-            supervise(connect, min(timeout, _CONNECT_SECONDS))
-    try:
-        yield _RayCrew(request, min(threads, _THREADS_PER_CPU), timeout)
-    finally:
-        if ours:
-            ray.shutdown()
+                stack.enter_context(connection)
+            except RayConnectError as error:
+                reason = _first_line(error.__cause__) if error.__cause__ else f"{error}; {ADDRESS_HINT}"
+                raise StorageError(f"cannot connect to Ray at {address}: {reason}") from error.__cause__
+        yield _RayExecutor(request, min(threads, _THREADS_PER_CPU), timeout)
 
 
-def _knock(address: str) -> None:
-    """Where nothing listens, Ray itself goes on trying for minutes and cannot be stopped."""
-    if found := re.fullmatch(r"(?:ray://)?\[?([^/]+?)\]?:(\d+)", address):
-        try:
-            with blocking_call(f"connecting to Ray at {address}"):
-                socket.create_connection((found[1], int(found[2])), _CONNECT_SECONDS).close()
-        except (OSError, OverflowError, UnicodeError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise StorageError(
-                f"cannot connect to Ray at {address}: {reason}; give the address that `ray start --head` printed"
-            ) from None
-
-
-class _RayCrew:
+class _RayExecutor:
     def __init__(self, request: Request, threads: int, timeout: float) -> None:
         self._request, self._threads, self._timeout = request, threads, timeout
 
     def run(self, run: Run, numbers: Sequence[int]) -> None:
         import ray
 
-        job = _Job(self._request, run.fingerprint, run.nonce, self._threads, self._timeout)
+        job = _WorkerRequest(self._request, run.fingerprint, run.nonce, self._threads, self._timeout)
         shared = ray.put(job), ray.put(run.tokens)
-        # Ray gives the batch of a worker or node that dies to another. Tasks write the same bytes each time.
-        remote: Any = ray.remote(_do_batch).options(scheduling_strategy="SPREAD", max_retries=3)
+        # Ray retries the batch of a worker or node that dies. That is safe: a task writes the same bytes each time.
+        remote: Any = ray.remote(_run_batch).options(scheduling_strategy="SPREAD", max_retries=3)
         waiting = list(_batches(run.tasks, numbers))[::-1]
         running: dict[Any, list[int]] = {}
         try:
             while waiting or running:
-                most = 2 * max(int(ray.cluster_resources().get("CPU", 0)), 1)
-                while waiting and len(running) < most:
+                max_running = 2 * max(int(ray.cluster_resources().get("CPU", 0)), 1)
+                while waiting and len(running) < max_running:
                     batch = waiting.pop()
                     running[remote.remote(*shared, {number: run.needs(number) for number in batch})] = batch
                 ready = _next_ready(list(running))
@@ -101,7 +82,7 @@ class _RayCrew:
             for reference in running:
                 with suppress(Exception):
                     ray.cancel(reference, force=True)
-            # Nothing may be written once the caller has cleaned up.
+            # Wait for the cancelled tasks, so that none writes after the caller has cleaned up.
             if running:
                 with suppress(Exception):
                     ray.wait(list(running), num_returns=len(running), timeout=10)
@@ -147,9 +128,9 @@ def _first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:300]
 
 
-def _do_batch(job: _Job, tokens: dict[str, str], batch: dict[int, list[Done]]) -> list[Done] | WaypostError:
+def _run_batch(job: _WorkerRequest, tokens: dict[str, str], batch: dict[int, list[Done]]) -> list[Done] | WaypostError:
     def work() -> list[Done]:
-        tasks, staging = _prepared(job)
+        tasks, staging = _rebuild_tasks(job)
         place = Place(staging, tokens)
         return in_parallel((partial(tasks[number].run, place, needs) for number, needs in batch.items()), job.threads)
 
@@ -160,7 +141,7 @@ def _do_batch(job: _Job, tokens: dict[str, str], batch: dict[int, list[Done]]) -
 
 
 @lru_cache(maxsize=1)
-def _prepared(job: _Job) -> tuple[list[Task], PartStorage]:
+def _rebuild_tasks(job: _WorkerRequest) -> tuple[list[Task], PartStorage]:
     request, node = job.request, os.uname().nodename
     advice = "with --ray, both must be on S3 or on a file system that all nodes share"
     try:
