@@ -26,7 +26,7 @@ _native_entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda ticket: _native_t
 def close_at_exit(owner: object, wait_pending: Closer, close: Closer) -> None:
     """Call `close` once all of the program's threads have ended, unless `forget(owner)` comes first.
 
-    If other threads outlive the main one, `wait_pending` is called before they end. It must only wait for pending saves,
+    If other threads outlive the main one, `wait_pending` is called before they end. It must only wait for saves,
     since one of those threads may still be saving.
     """
     _install()
