@@ -12,7 +12,7 @@ from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervis
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.manifest import TensorEntry
 from waypost.universal_format.reader import Reader
-from waypost.universal_format.run_log import locate
+from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import Url, open_storage
 
 if TYPE_CHECKING:
@@ -64,23 +64,21 @@ class Checkpoint:
 
     def load(self, name: str | None = None, *, skip: str | Sequence[str] = ()) -> Any:
         """Everything, or what is under `name`, as nested dicts of whole CPU tensors and plain values."""
-        from waypost.checkpoint.restore.match_result import MatchResult
-        from waypost.checkpoint.restore.matching import build_now
+        from waypost.checkpoint.restore.driver import load_values
+        from waypost.checkpoint.restore.match_result import checked_skip, patterns_matching
+        from waypost.checkpoint.state.containers import ABSENT
 
-        if not isinstance(skip, str | list | tuple | set | frozenset) or not all(isinstance(s, str) for s in skip):
-            raise UsageError(f"skip must be a list of names or patterns, not {skip!r}")
-        patterns = [skip] if isinstance(skip, str) else list(skip)
-        size = 1 if self._rank is None else self.world_size
-        ledger = self._watch(lambda: MatchResult(self._reader, self._rank or 0, size, patterns))
+        patterns = checked_skip(skip)
         paths = (entry.path[:n] for entry in self._view.entries.values() for n in range(1, len(entry.path) + 1))
         path = () if name is None else next((path for path in paths if "/".join(map(str, path)) == name), None)
-        if path is None or (node := ledger.root.find(path)) is None:
+        if path is None:
             raise self._no_such("name", str(name), list(self._view.entries))
-        if ledger.is_skipped(path):
+        if patterns_matching(patterns, path):
             raise UsageError(f"{name} is asked for, but skip= names it")
-        value = self._watch(lambda: build_now(ledger, node))
-        self._warn_per_rank(list(ledger.used))
-        return value
+        rank, size = (0, 1) if self._rank is None else (self._rank, self.world_size)
+        loaded = self._watch(lambda: load_values(self._reader, {name: (path, ABSENT)}, rank, size, skip=patterns))
+        self._warn_per_rank(list(loaded.names))
+        return loaded.values[name]
 
     def close(self) -> None:
         """There is nothing to release."""

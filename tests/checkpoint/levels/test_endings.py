@@ -24,7 +24,7 @@ from tests.checkpoint.node_stores import (
 )
 from tests.ranks import run_ranks
 from waypost.checkpoint.coordination import coordinator
-from waypost.checkpoint.restore.driver import Restore
+from waypost.checkpoint.restore.driver import RestoreDriver
 from waypost.checkpoint.save.finalizer import Finalizer
 
 
@@ -164,8 +164,8 @@ def test_a_snapshot_that_is_committed_while_it_is_read_is_not_damaged(run_root):
         move_to(job.state, 1)
         save = job.save(1)
         wait_until(lambda: save.levels)
-        real = Restore._prepare
-        with mock.patch.object(Restore, "_prepare", lambda *args: (gate.open(), job.close(), real(*args))):
+        real = RestoreDriver.prepare
+        with mock.patch.object(RestoreDriver, "prepare", lambda *args: (gate.open(), job.close(), real(*args))):
             assert restart(0, run_root.url).step == 1
 
 

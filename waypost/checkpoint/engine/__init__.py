@@ -7,25 +7,24 @@ the calls, and `session` the threads and memory behind them.
 from waypost.checkpoint.engine.core import Engine, open_engines
 from waypost.checkpoint.engine.session import Role
 from waypost.checkpoint.reports import wait_for_outcome
-from waypost.checkpoint.restore.driver import fill_from
-from waypost.checkpoint.restore.match_result import MatchResult
-from waypost.checkpoint.restore.matching import Context, Matcher
+from waypost.checkpoint.restore.driver import fill_from, load_values
+from waypost.checkpoint.restore.match_result import checked_skip, patterns_matching
 from waypost.checkpoint.restore.reads import Reads
 from waypost.checkpoint.save.health import Health, diverged_weights
 from waypost.checkpoint.save.write_plan import can_be_non_finite, catalog_of
 
 __all__ = [
-    "Context",
     "Engine",
     "Health",
-    "MatchResult",
-    "Matcher",
     "Reads",
     "Role",
     "can_be_non_finite",
     "catalog_of",
+    "checked_skip",
     "diverged_weights",
     "fill_from",
+    "load_values",
     "open_engines",
+    "patterns_matching",
     "wait_for_outcome",
 ]

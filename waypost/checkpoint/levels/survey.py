@@ -8,7 +8,6 @@ from msgspec import Struct
 from waypost.checkpoint.levels.parts import Held, Label
 from waypost.checkpoint.reports import PEER
 from waypost.errors import some_of
-from waypost.universal_format.history import SIDE_SERIES
 from waypost.universal_format.manifest import Identity, order_of
 from waypost.universal_format.run_listing import Run
 
@@ -83,7 +82,7 @@ def outrun(run: Run, parts: Iterable[Identity], witnesses: Iterable[tuple[Identi
     """The parts whose writers saw a claim or a commit that the root lacks: it was replaced by an older copy."""
     if run.record is None or run.damage:
         return set()
-    commits = [*(found.identity for found in run.checkpoints if found.series != SIDE_SERIES), *run.history.deleted]
+    commits = [*(found.identity for found in run.own), *run.history.deleted]
     newest = max(map(order_of, commits), default=(0, 0))
     later = {part for part in parts if part.epoch > run.record.epoch}
     later |= {part for part, committed in witnesses if order_of(committed) > newest}

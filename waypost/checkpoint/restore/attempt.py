@@ -1,6 +1,7 @@
-"""One rank's restore from one checkpoint: match, read, apply."""
+"""What a restore loads into: a live state (`StateTarget`), or separate values that it returns (`ValuesTarget`)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -9,13 +10,11 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.packing import Common
 from waypost.checkpoint.levels.gathered import Gathered
 from waypost.checkpoint.reports import LEVELS, ROOT, RestoreReport, Skipped
 from waypost.checkpoint.restore.match_result import MatchResult
-from waypost.checkpoint.restore.matching import Build, Context, Matcher, is_entry
-from waypost.checkpoint.restore.optimizer_matching import match_optimizer
+from waypost.checkpoint.restore.matching import ON_CPU, Build, Context, Matcher, is_entry
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.checkpoint.state.start import differences, gained_items, options_of, put_back
@@ -23,7 +22,7 @@ from waypost.errors import ErrorCode, MismatchError, NotFoundError, some_of
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader
 from waypost.universal_format.manifest import Manifest, Path, Start, name_of
-from waypost.universal_format.reader import Reader, ShardedReader
+from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Url
 
 _NAMES_SENT = 64
@@ -31,26 +30,30 @@ _NAMES_SENT = 64
 
 @dataclass(frozen=True)
 class Request:
+    """What the caller asked of a restore. `Checkpointer.restore` documents the first five fields."""
+
     step: int | None = None
     strict: bool = True
     skip: str | Sequence[str] = ()
     cast: bool = False
-    # None restores them only along with the whole state.
+    # None restores the generators only if the state has every top-level key of the checkpoint.
     generators: bool | None = True
-    # Resuming falls back past damage and accepts an empty root. Loading may leave out whole keys of the state.
+    # A resume falls back past damage and accepts an empty root. A load does neither, but may leave out top-level keys.
     resuming: bool = True
-    # For loading, which also takes other frameworks' checkpoints.
+    # For a load: the location and how to read it, in case another framework wrote it.
     source: tuple[Url, ReadOptions] | None = None
-    # For resuming: the root, which is refused if it holds only other frameworks' checkpoints.
+    # For a resume: the root, which is refused if it holds only other frameworks' checkpoints.
     url: Url | None = None
     storage_options: Mapping[str, Any] | None = None
     # How this program set the state up. Without it, the checkpoint alone decides which keys there are.
     start: Start | None = None
-    # Whether a run that exists only on the nodes is refused if it began with other options.
+    # Whether to refuse a run that exists only on the nodes and began with other optimizer options.
     checks_options: bool = False
 
 
-class Matched(Struct):
+class MatchSummary(Struct):
+    """What each rank tells rank 0 about its match."""
+
     # One bit for each of the manifest's entries.
     used: bytes
     keys: list[str]
@@ -60,103 +63,166 @@ class Matched(Struct):
     skips: bool
 
 
-class Verdict(Struct):
+class MatchVerdict(Struct):
+    """What rank 0 tells every rank once the match is accepted."""
+
     unexpected: list[str]
+    # Top-level keys of the checkpoint that no rank's state has.
     left_out: list[str]
-    # On all ranks, the state and the checkpoint are the same in full.
+    # On every rank, the restore covers the whole state and the whole checkpoint.
     is_whole: bool
 
 
-class Attempt:
-    """This rank's restore from one checkpoint."""
+class Target(ABC):
+    """The part of a restore that depends on what is loaded into. `RestoreDriver` calls these methods in order."""
 
-    ledger: MatchResult
     matcher: Matcher
-    verdict: Verdict
+    result: MatchResult
 
-    def __init__(self, coordinator: Coordinator, state: Any, request: Request, dirty: set[str]) -> None:
-        self._coordinator, self._state, self._request, self._dirty = coordinator, state, request, dirty
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.notes: list[str] = []
         self._builds: dict[Any, Build] = {}
-        self._notes: list[str] = []
+
+    def open(self, result: MatchResult) -> None:
+        """Read whatever else is needed from the checkpoint. This runs under the storage deadline."""
+        self.result, self.matcher = result, Matcher(result, cast=self.request.cast)
+
+    @abstractmethod
+    def match(self) -> None:
+        """Pass each wanted value to the matcher."""
+
+    def finish_matching(self) -> None:
+        """Record the last faults. The reads are planned only if there are none."""
+        self.notes += self.result.finish()
+
+    def summarize(self) -> Any:
+        """This rank's message to `judge`."""
+        return None
+
+    @abstractmethod
+    def judge(self, summaries: list[Any]) -> Any:
+        """On rank 0: raise MismatchError, or return the verdict that `apply` gets on every rank."""
+
+    @abstractmethod
+    def apply(self, verdict: Any) -> None:
+        """Build the values, once the tensors have been read."""
+
+
+class ValuesTarget(Target):
+    """Builds `values`, one for each key of `wanted`, which gives its path and either a tensor to fill or ABSENT.
+
+    New tensors are on the CPU. `faults` are mismatches that the caller has found, to be raised along with the match's.
+    With None for `faults` nothing is checked, and a value that was saved per rank is returned as one rank had it.
+    """
+
+    def __init__(self, wanted: Mapping[Any, tuple[Path, Any]], request: Request, faults: Sequence[str] | None) -> None:
+        super().__init__(request)
+        self._wanted, self._faults = wanted, faults
+        self.values: dict[Any, Any] = {}
+
+    def match(self) -> None:
+        for key, (path, live) in self._wanted.items():
+            self._builds[key] = self.matcher.match(self.result.root.find(path), live, path, ON_CPU)
+
+    def finish_matching(self) -> None:
+        if self._faults is not None:
+            super().finish_matching()
+            self.result.faults += self._faults
+
+    def judge(self, summaries: list[None]) -> None:
+        if faults := self.result.faults:
+            code = ErrorCode.PER_RANK_MISMATCH if self.result.has_per_rank_fault else None
+            raise MismatchError(f"{self.result.reader.url} does not fit the state: {'; '.join(faults[:8])}", code=code)
+
+    def apply(self, verdict: None) -> None:
+        self.values = {key: build() for key, build in self._builds.items()}
+
+
+class StateTarget(Target):
+    """Fills a live state in place. `dirty` names the tensors that a damaged checkpoint has already been read into."""
+
+    verdict: MatchVerdict
+
+    def __init__(self, state: Any, request: Request, dirty: Collection[str] = ()) -> None:
+        super().__init__(request)
+        self._state, self._dirty = state, dirty
         self._generators: dict[str, Any] = {}
         self._gained: dict[Path, Any] = {}
-        # The state's own keys that the checkpoint rightly lacks. Those that are gained are put back.
+        # Top-level keys that the checkpoint rightly lacks: training deleted them, or they are in `_gained`.
         self._dropped: list[Any] = []
         self._changed_options: dict[str, tuple[str, str]] = {}
 
-    def match(self, open_reader: Callable[[], Reader]) -> Common[Matched]:
-        coordinator, request = self._coordinator, self._request
-        skip = [request.skip] if isinstance(request.skip, str) else list(request.skip)
-        ledger = self.ledger = coordinator.watch(lambda: self._open(open_reader(), skip))
-        self._gained = gained_items(self._state, request.start, ledger.reader.manifest.lineage.start)
-        ledger.gained = {name_of(path) for path in self._gained}
-        matcher = self.matcher = Matcher(ledger, cast=request.cast)
+    def open(self, result: MatchResult) -> None:
+        super().open(result)
+        reader, step = result.reader, self.request.step
+        if step not in (None, reader.manifest.step) and not isinstance(reader, ForeignReader):
+            raise NotFoundError(f"{reader.url} is the checkpoint of step {reader.manifest.step}, not of step {step}")
+        if self.request.generators is not False:
+            index = reader.own_index(result.rank if result.rank < reader.manifest.world_size else 0)
+            self._generators = decode_generators(index.generators) if index.generators else {}
+
+    def match(self) -> None:
+        request, result = self.request, self.result
+        self._gained = gained_items(self._state, request.start, result.reader.manifest.lineage.start)
+        result.gained = {name_of(path) for path in self._gained}
         for key, live in self._state.items():
-            node = ledger.root.children.get(key)
+            node = result.root.children.get(key)
             if node is None and request.resuming and request.start is not None:
                 is_gained = (key,) in self._gained and not holds(live, is_entry)
-                if is_gained or matcher.was_deleted((key,), live):
+                if is_gained or self.matcher.was_deleted((key,), live):
                     self._dropped.append(key)
                     continue
-            self._builds[key] = matcher.match(node, live, (key,), Context())
-        while matcher.optimizers:
-            match_optimizer(matcher, matcher.optimizers.pop(0), coordinator.watch)
-        matcher.place_homeless()
-        self._notes += ledger.close()
-        if not ledger.faults:
-            coordinator.watch(matcher.reads.plan)
-            for first, second in coordinator.watch(matcher.reads.broken_ties):
-                ledger.faults.append(f"{first} and {second} are one tensor here but differ in the checkpoint")
-        kept = tuple(f"{name}/" for name in ledger.missing)
-        if spoilt := sorted(name for name in self._dirty if f"{name}/".startswith(kept)):
-            ledger.faults.append(f"it lacks {some_of(spoilt)}, which a damaged checkpoint has been read into")
-        used = np.packbits(np.array([name in ledger.used for name in ledger.reader.entries], dtype=bool))
-        keys = [str(key) for key in self._state]
-        missing, faults = ledger.missing[:_NAMES_SENT], ledger.faults[:_NAMES_SENT]
-        return Common(Matched(used.tobytes(), keys, missing, faults, ledger.has_per_rank_fault, ledger.skips))
+            self._builds[key] = self.matcher.match(node, live, (key,), Context())
 
-    def judge(self, offers: list[Common[Matched]]) -> Verdict:
-        ranks = [offer.value for offer in dict.fromkeys(offers)]
+    def summarize(self) -> Common[MatchSummary]:
+        result = self.result
+        kept = tuple(f"{name}/" for name in result.missing)
+        if corrupted := sorted(name for name in self._dirty if f"{name}/".startswith(kept)):
+            result.faults.append(f"it lacks {some_of(corrupted)}, which a damaged checkpoint has been read into")
+        used = np.packbits(np.array([name in result.used for name in result.reader.entries], dtype=bool))
+        keys = [str(key) for key in self._state]
+        missing, faults = result.missing[:_NAMES_SENT], result.faults[:_NAMES_SENT]
+        return Common(MatchSummary(used.tobytes(), keys, missing, faults, result.has_per_rank_fault, result.skips))
+
+    def judge(self, summaries: list[Common[MatchSummary]]) -> MatchVerdict:
+        ranks = [summary.value for summary in dict.fromkeys(summaries)]
         used = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(rank.used, np.uint8) for rank in ranks]))
-        unused = [entry for entry, bit in zip(self.ledger.reader.entries.values(), used, strict=False) if not bit]
+        unused = [entry for entry, bit in zip(self.result.reader.entries.values(), used, strict=False) if not bit]
         left_out: set[str] = set()
-        if not self._request.resuming:
+        if not self.request.resuming:
             left_out = {str(entry.path[0]) for entry in unused} - {key for rank in ranks for key in rank.keys}
         unexpected = [entry.name for entry in unused if str(entry.path[0]) not in left_out]
         missing = list(dict.fromkeys(name for rank in ranks for name in rank.missing))
         faults = list(dict.fromkeys(fault for rank in ranks for fault in rank.faults))
         problems = faults[:8] + ([f"{len(faults) - 8} more like these"] if len(faults) > 8 else [])
-        if self._request.strict and (missing or unexpected):
+        if self.request.strict and (missing or unexpected):
             problems += [f"missing from the checkpoint: {some_of(missing)}"] if missing else []
             problems += [f"in the checkpoint but not in the state: {some_of(unexpected)}"] if unexpected else []
             problems.append("pass strict=False to restore the rest, or name them in skip=")
         if problems:
             code = ErrorCode.PER_RANK_MISMATCH if any(rank.has_per_rank_fault for rank in ranks) else None
             raise MismatchError("; ".join(problems), code=code)
-        return Verdict(unexpected, sorted(left_out), not (unused or missing or any(rank.skips for rank in ranks)))
+        is_whole = not (unused or missing or any(rank.skips for rank in ranks))
+        return MatchVerdict(unexpected, sorted(left_out), is_whole)
 
-    def read(self) -> None:
-        self.matcher.reads.allocate()
-        self._coordinator.watch(self.matcher.reads.run)
-
-    def apply(self) -> None:
+    def apply(self, verdict: MatchVerdict) -> None:
+        self.verdict = verdict
         for key, build in self._builds.items():
             if (value := build()) is not self._state[key]:
                 self._state[key] = value
         for key in self._dropped:
             del self._state[key]
         if kept := put_back(self._state, self._gained):
-            self._notes.append(f"{some_of(kept)}: new in the program since the run began, and kept")
-        if self._request.start is not None:
-            self._changed_options = differences(self._request.start.options, options_of(self._state))
-        # Last, because loading anything else may draw from them.
-        if self._request.generators or (self._request.generators is None and not self.verdict.left_out):
-            self._notes += self._set_generators()
+            self.notes.append(f"{some_of(kept)}: new in the program since the run began, and kept")
+        if self.request.start is not None:
+            self._changed_options = differences(self.request.start.options, options_of(self._state))
+        # The generators come last, because loading anything else may draw from them.
+        if self.request.generators or (self.request.generators is None and not self.verdict.left_out):
+            self.notes += self._set_generators()
 
-    def report(
-        self, skipped: list[Skipped], notes: list[str], seconds: float, *, committed: bool = True
-    ) -> RestoreReport:
-        reader, manifest = self.ledger.reader, self.ledger.reader.manifest
+    def report(self, skipped: list[Skipped], notes: list[str], seconds: float, committed: bool = True) -> RestoreReport:
+        reader, manifest = self.result.reader, self.result.reader.manifest
         by_level = {ROOT: self.matcher.reads.bytes_read}
         if isinstance(reader, ShardedReader) and isinstance(source := reader.storage, Gathered):
             by_level = {level: source.bytes_by_level[level] for level in LEVELS if level in source.bytes_by_level}
@@ -174,27 +240,18 @@ class Attempt:
             metrics=manifest.metrics,
             age_seconds=_age_of(manifest),
             changed_options=self._changed_options,
-            skipped=skipped + self.ledger.skipped + [Skipped(key, "not asked for") for key in self.verdict.left_out],
-            missing=self.ledger.missing,
+            skipped=skipped + self.result.skipped + [Skipped(key, "not asked for") for key in self.verdict.left_out],
+            missing=self.result.missing,
             unexpected=self.verdict.unexpected,
-            notes=[*reader.notes, *self._notes, *notes],
+            notes=[*reader.notes, *self.notes, *notes],
             bytes_read=self.matcher.reads.bytes_read,
             excess_bytes=self.matcher.reads.excess_bytes,
             bytes_by_level=by_level,
             seconds=seconds,
         )
 
-    def _open(self, reader: Reader, skip: list[str]) -> MatchResult:
-        rank, step = self._coordinator.rank, self._request.step
-        if step not in (None, reader.manifest.step) and not isinstance(reader, ForeignReader):
-            raise NotFoundError(f"{reader.url} is the checkpoint of step {reader.manifest.step}, not of step {step}")
-        if self._request.generators is not False:
-            index = reader.own_index(rank if rank < reader.manifest.world_size else 0)
-            self._generators = decode_generators(index.generators) if index.generators else {}
-        return MatchResult(reader, rank, self._coordinator.size, skip)
-
     def _set_generators(self) -> list[str]:
-        saved, rank, size = self.ledger.reader.manifest, self._coordinator.rank, self._coordinator.size
+        saved, rank, size = self.result.reader.manifest, self.result.rank, self.result.world_size
         if not self._generators:
             return ["the random generators were not restored: the checkpoint has none"]
         notes = [f"ranks from {saved.world_size} on are new, and have new random streams"] * (size > saved.world_size)

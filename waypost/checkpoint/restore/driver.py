@@ -1,21 +1,26 @@
-"""Restoring, in four rounds that all ranks pass or fail together: choose, match, read, apply."""
+"""Running a restore.
+
+`RestoreDriver` loads one checkpoint, and every kind of restore goes through it. `Restore` puts the choice of a
+checkpoint before it, and falls back to an older one after damage. `fill_from` and `load_values` use it on one rank.
+"""
 
 import logging
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import call
 from time import monotonic
-from typing import Any
-
-from msgspec import Struct
+from typing import Any, NamedTuple, TypeVar
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.packing import Common
+from waypost.checkpoint.coordination.rounds import CollectiveRounds, Rounds
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.levels.survey import PartSummary
 from waypost.checkpoint.reports import RestoreReport, Skipped
-from waypost.checkpoint.restore.attempt import Attempt, Matched, Request, Verdict
-from waypost.checkpoint.restore.choice import Candidate, Choice, choose, describe
+from waypost.checkpoint.restore.attempt import MatchSummary, MatchVerdict, Request, StateTarget, Target, ValuesTarget
+from waypost.checkpoint.restore.choice import Candidate, CandidateKey, Choice, NodeContents, Unfinished, choose
+from waypost.checkpoint.restore.match_result import MatchResult, checked_skip
+from waypost.checkpoint.restore.optimizer_matching import match_optimizers
 from waypost.checkpoint.restore.reads import Reads
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.start import differences
@@ -23,26 +28,72 @@ from waypost.checkpoint.state.walk import checked_state
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
 from waypost.errors import CorruptError, MismatchError, StorageError, UsageError, WaypostError, reworded, some_of
 from waypost.reshard.reader import ForeignReader, is_foreign
-from waypost.runtime.deadlines import blocking_call
+from waypost.runtime.deadlines import blocking_call, supervise
 from waypost.universal_format.forms import open_folder
-from waypost.universal_format.manifest import Identity, Manifest, Start
+from waypost.universal_format.manifest import Manifest, Path, Start
 from waypost.universal_format.reader import Reader, ShardedReader
 from waypost.universal_format.storage import Storage
+
+T = TypeVar("T")
 
 _log = logging.getLogger("waypost")
 _MAX_REMOVED = 8
 
 
-class _Wish(Struct):
-    step: int | None
-    node: int = 0
-    # From one rank of each node.
-    sightings: list[PartSummary] = []
-    witnesses: list[tuple[Identity, Identity]] = []
+class RestoreDriver:
+    """Loads one checkpoint into `target`: open, match, read, apply. `name` is the checkpoint's, for messages.
+
+    Each stage is one of `rounds`, so that all ranks pass or fail it together. With `prefetched`, the reader reads
+    everything into buffers during the match, and `prepare` leaves the target unchanged.
+    """
+
+    def __init__(self, rounds: Rounds, target: Target, name: str = "", *, prefetched: bool = False) -> None:
+        self._rounds, self._target, self._name, self._prefetched = rounds, target, name, prefetched
+        self._verdict: Any = None
+        # Whether live tensors may have been written, even if a stage has failed since.
+        self.has_written = False
+
+    def prepare(self, open_reader: Callable[[], Reader], check: Callable[[], None] | None = None) -> None:
+        """Open, match and read. `check` may refuse the match. After a CorruptError, another checkpoint may be tried."""
+        doing = f"reading {self._name}" if self._prefetched else f"matching the state with {self._name}"
+        match = partial(self._match, open_reader, check)
+        self._verdict = self._rounds.run(doing, match, self._target.judge, (Common[MatchSummary], MatchVerdict))
+        if not self._prefetched:
+            self._rounds.run(f"reading {self._name}", self._read)
+
+    def apply(self) -> None:
+        """Put the plain values in place, and call each `load_state_dict`."""
+        self._rounds.run(f"applying {self._name}", self._apply)
+
+    def _match(self, open_reader: Callable[[], Reader], check: Callable[[], None] | None) -> Any:
+        rounds, target, skip = self._rounds, self._target, checked_skip(self._target.request.skip)
+        rounds.watch(lambda: target.open(MatchResult(open_reader(), rounds.rank, rounds.size, skip)))
+        target.match()
+        match_optimizers(target.matcher, rounds.watch)
+        target.matcher.place_new_dtensors()
+        target.finish_matching()
+        if not target.result.faults:
+            rounds.watch(target.matcher.reads.plan)
+            for first, second in rounds.watch(target.matcher.reads.broken_ties):
+                target.result.faults.append(f"{first} and {second} are one tensor here but differ in the checkpoint")
+        summary = target.summarize()
+        if check is not None:
+            check()
+        return summary
+
+    def _read(self) -> None:
+        self.has_written = True
+        self._target.matcher.reads.allocate()
+        self._rounds.watch(self._target.matcher.reads.run)
+
+    def _apply(self) -> None:
+        if self._prefetched:
+            self._read()
+        self._target.apply(self._verdict)
 
 
 class Restore:
-    """One collective restore. Without a `cluster` it looks only in the root."""
+    """One collective restore, from the best checkpoint that is readable. Without a `cluster` only the root counts."""
 
     def __init__(
         self,
@@ -53,167 +104,161 @@ class Restore:
         request: Request,
         topic: str,
     ) -> None:
-        self._coordinator, self._storage, self._cluster = coordinator, storage, cluster
-        self._state, self._request, self._topic = state, request, topic
-        # Afterwards: what was restored, the committed checkpoints found damaged, and how it was chosen.
+        self._rounds, self._storage, self._cluster = CollectiveRounds(coordinator, topic), storage, cluster
+        self._state, self._request = state, request
+        # Set by `run`: the restored checkpoint's manifest, the last choice, and `MatchVerdict.is_whole`.
         self.manifest: Manifest | None = None
-        self.damaged: list[str] = []
         self.choice = Choice(None)
         self.is_whole = False
-        self._rounds = 0
-        self._touched = False
-        # What a damaged checkpoint was read into before the damage showed.
+        self._failed: dict[CandidateKey, Skipped] = {}
+        self._has_written = False
+        # The tensors that a damaged checkpoint was read into before the damage showed.
         self._dirty: set[str] = set()
+
+    @property
+    def damaged(self) -> list[str]:
+        """The paths of the committed checkpoints that turned out to be damaged."""
+        return self.choice.damaged
 
     def run(self) -> RestoreReport:
         try:
             with collector_paused():
                 report = self._run(monotonic())
         except WaypostError as error:
-            outcome = "The state is partly overwritten; rebuild it" if self._touched else "Nothing was changed"
+            outcome = "The state is partly overwritten; rebuild it" if self._has_written else "Nothing was changed"
             raise reworded(error, f"{error}. {outcome}") from error.__cause__
-        if self._coordinator.rank == 0 or report.missing:
+        if self._rounds.rank == 0 or report.missing:
             # A resume is a warning so that it is printed even where logging has not been set up.
             resumed = report.found and self._request.resuming
             quiet = not (resumed or report.skipped or report.missing or report.unexpected or report.notes)
             _log.log(logging.INFO if quiet else logging.WARNING, "%s", report)
         return report
 
-    def survey(self, failed: dict[str, Skipped]) -> Choice:
-        """The first round: choose among those that have not `failed`, by key."""
-        choice: Choice = self._gather_decide(
-            "choosing a checkpoint", self._offer, lambda wishes: self._choose(wishes, failed), Choice, _Wish
-        )
-        self._take_over(choice)
+    def persist(self, commit: Callable[[int, Unfinished], T]) -> T | None:
+        """Instead of `run`: pass the newest snapshot, and the number of the try, to `commit`.
+
+        After a CorruptError the next older one is passed. Returns None if the root has something at least as new.
+        """
+        for candidate in self._candidates():
+            if candidate.committed:
+                break
+            try:
+                return commit(len(self._failed) + 1, self.choice.as_save(candidate))
+            except CorruptError as error:
+                self._failed[candidate.key] = Skipped(candidate.path, str(error))
+        return None
+
+    def survey(self, failed: Collection[Any]) -> Choice:
+        """One round, which chooses among the checkpoints that have not `failed`."""
+        types = (tuple[int | None, NodeContents], Choice)
+        choice: Choice = self._rounds.run("choosing a checkpoint", self._offer, partial(self._choose, failed), types)
+        self.choice = choice
+        self._adopt_orphans()
         return choice
 
+    def _candidates(self) -> Iterator[Candidate]:
+        """The checkpoints to try, best first. The caller adds each one that it cannot read to `_failed`."""
+        while (candidate := self.survey(self._failed).candidate) is not None:
+            yield candidate
+
     def _run(self, began: float) -> RestoreReport:
-        failed: dict[str, Skipped] = {}
-        while True:
-            choice = self.choice = self.survey(failed)
-            self.damaged, candidate = choice.damaged, choice.candidate
-            if candidate is None or (self.damaged and not self._request.resuming):
-                return self._nothing_left(choice, list(failed.values()), began)
-            attempt = Attempt(self._coordinator, self._state, self._request, self._dirty)
-            where = describe(self._storage, candidate)
+        for candidate in self._candidates():
+            if self.damaged and not self._request.resuming:
+                break
+            name, target = candidate.describe(self._storage), StateTarget(self._state, self._request, self._dirty)
+            driver = RestoreDriver(self._rounds, target, name)
             try:
-                self._prepare(attempt, candidate, where)
+                driver.prepare(partial(self._open, candidate), partial(self._check_options, candidate, target))
             except CorruptError as error:
-                failed[candidate.key] = Skipped(where, str(error))
+                self._failed[candidate.key] = Skipped(name, str(error))
                 # A running job can retire checkpoints, or overwrite snapshots, as fast as they are tried.
-                if len(failed) - len(self.damaged) > _MAX_REMOVED:
+                if len(self._failed) - len(self.damaged) > _MAX_REMOVED:
                     raise StorageError(
                         f"the checkpoints at {self._storage.url} are removed faster than they can be read; keep more"
                     ) from None
                 continue
-            self._gather_decide(f"applying {where}", attempt.apply, lambda _: None, None)
-            self.manifest, self.is_whole = attempt.ledger.reader.manifest, attempt.verdict.is_whole
-            gone = [path for path, (what, _) in failed.items() if path not in self.damaged and what.endswith(path)]
-            failed.update({path: Skipped(failed[path].what, "retention removed it meanwhile") for path in gone})
-            notes = [f"the save of step {save.step} is being finished from the nodes" for save in choice.unfinished]
-            return attempt.report(
-                choice.skipped + list(failed.values()), notes, monotonic() - began, committed=candidate.committed
-            )
+            finally:
+                if driver.has_written:
+                    self._has_written = True
+                    self._dirty |= target.matcher.reads.overwrites
+            driver.apply()
+            self.manifest, self.is_whole = target.result.reader.manifest, target.verdict.is_whole
+            return self._report(target, candidate, monotonic() - began)
+        failed = list(self._failed.values())
+        # Snapshots that were lost with their nodes are no error, since nothing had been promised of them.
+        if self.damaged or self._has_written or not self._request.resuming or self._request.step is not None:
+            others = f"no checkpoint at {self._storage.url} is whole: " if self._request.resuming else ""
+            raise CorruptError(others + "; ".join(why for _, why in (failed or self.choice.skipped)[:4]))
+        return RestoreReport(found=False, skipped=self.choice.skipped + failed, seconds=monotonic() - began)
 
-    def _take_over(self, choice: Choice) -> None:
-        """Hold what dead processes left and this job needs, so that no other process removes it."""
-        cluster, where = self._cluster, choice.candidate.where if choice.candidate else None
+    def _report(self, target: StateTarget, candidate: Candidate, seconds: float) -> RestoreReport:
+        skipped = list(self.choice.skipped)
+        for (path, was_committed), failure in self._failed.items():
+            is_removed = was_committed and path not in self.damaged
+            skipped.append(Skipped(failure.what, "retention removed it meanwhile") if is_removed else failure)
+        notes = [f"the save of step {save.step} is being finished from the nodes" for save in self.choice.unfinished]
+        return target.report(skipped, notes, seconds, candidate.committed)
+
+    def _adopt_orphans(self) -> None:
+        """Lock the parts that dead processes left and this job needs, so that no other process removes them."""
+        cluster, choice = self._cluster, self.choice
         if cluster is None or not cluster.leads or not cluster.here.node_stores:
             return
+        where = choice.candidate.where if choice.candidate else None
         needed = {save.where.identity for save in choice.unfinished} | ({where.identity} if where else set())
 
-        def take() -> None:
+        def adopt() -> None:
             with blocking_call("taking over what earlier processes left on this node"):
                 for node_store in cluster.here.node_stores:
                     node_store.adopt(needed)
 
-        with suppress(WaypostError):  # one rank must not leave the rounds alone
-            self._coordinator.watch(take)
+        with suppress(WaypostError):  # This is outside a round, where an error would reach only this rank.
+            self._rounds.watch(adopt)
 
-    def _nothing_left(self, choice: Choice, failed: list[Skipped], began: float) -> RestoreReport:
-        """Snapshots that were lost with their nodes are no error, since nothing had been promised of them."""
-        if self.damaged or self._touched or not self._request.resuming or self._request.step is not None:
-            others = f"no checkpoint at {self._storage.url} is whole: " if self._request.resuming else ""
-            raise CorruptError(others + "; ".join(why for _, why in (failed or choice.skipped)[:4]))
-        return RestoreReport(found=False, skipped=choice.skipped + failed, seconds=monotonic() - began)
+    def _open(self, candidate: Candidate) -> Reader:
+        if candidate.foreign and self._request.source:
+            return ForeignReader(*self._request.source)
+        if candidate.where is None or self._cluster is None:
+            return open_folder(self._storage, candidate.path, candidate.checksum)
+        return ShardedReader(*candidate.files(self._storage, self._cluster), candidate.checksum)
 
-    def _prepare(self, attempt: Attempt, candidate: Candidate, where: str) -> None:
-        def open_reader() -> Reader:
-            if candidate.foreign and self._request.source:
-                return ForeignReader(*self._request.source)
-            if candidate.where is None or self._cluster is None:
-                return open_folder(self._storage, candidate.path, candidate.checksum)
-            gathered = self._cluster.gather(where, candidate.where, candidate.path if candidate.committed else None)
-            return ShardedReader(gathered, "", candidate.checksum)
-
-        def match() -> Common[Matched]:
-            matched = attempt.match(open_reader)
-            if self._coordinator.rank == 0 and not self.choice.has_commits and not candidate.committed:
-                self._check_options(attempt.ledger.reader.manifest)
-            return matched
-
-        doing = f"matching the state with {where}"
-        attempt.verdict = self._gather_decide(doing, match, attempt.judge, Verdict, Common[Matched])
-        self._touched = True
-        self._dirty |= attempt.matcher.reads.overwrites
-        self._gather_decide(f"reading {where}", attempt.read, lambda _: None, None)
-
-    def _check_options(self, manifest: Manifest) -> None:
-        """Nothing in the root shows that this run exists, so the user may well mean to start another."""
-        request, began = self._request, manifest.lineage.start
-        # At another world size a program often scales its rate by itself.
-        if not request.checks_options or request.step is not None or manifest.world_size != self._coordinator.size:
+    def _check_options(self, candidate: Candidate, target: Target) -> None:
+        """Refuse a run that is only on the nodes and began with other options: the user may well mean a new run."""
+        if self._rounds.rank or self.choice.has_commits or candidate.committed:
+            return
+        request, manifest = self._request, target.result.reader.manifest
+        began = manifest.lineage.start
+        # At another world size a program often scales its learning rate by itself.
+        if not request.checks_options or request.step is not None or manifest.world_size != self._rounds.size:
             return
         if began and request.start and (changed := differences(began.options, request.start.options)):
-            told = some_of(f"{name} was {then} and is now {now}" for name, (then, now) in changed.items())
+            changes = some_of(f"{name} was {then} and is now {now}" for name, (then, now) in changed.items())
             raise MismatchError(
                 f"this node's memory holds step {manifest.step} of a run that {self._storage.url} has no checkpoint "
-                f"of, and that began with other options: {told}. To go on with it, set them back or call "
+                f"of, and that began with other options: {changes}. To go on with it, set them back or call "
                 f"restore(step={manifest.step}). To start afresh, delete that root or call claim(fresh=True) first"
             )
 
-    def _gather_decide(
-        self, doing: str, offer: Any, decide: Callable[[Any], Any], reply: Any, offered: Any = Any
-    ) -> Any:
-        self._rounds += 1
-        topic = f"{self._topic}/{self._rounds}"
-        return self._coordinator.gather_decide(
-            topic, doing, offer, lambda offers: [decide(offers)] * len(offers), (offered, reply)
-        )
-
-    def _offer(self) -> _Wish:
-        step, skip = self._request.step, self._request.skip
+    def _offer(self) -> tuple[int | None, NodeContents]:
+        step = self._request.step
         if step is not None and (type(step) is not int or not 0 <= step < 1 << 62):
             raise UsageError(f"step must be a whole number of at least 0, not {step!r}")
-        if not isinstance(skip, str | list | tuple | set | frozenset) or not all(isinstance(s, str) for s in skip):
-            raise UsageError(f"skip must be a list of names or patterns, not {skip!r}")
+        checked_skip(self._request.skip)
         if not isinstance(checked_state(self._state), MutableMapping):
             raise UsageError("state must be a dict that can be assigned to, so that plain values can be restored")
-        cluster = self._cluster
-        if cluster is None or not cluster.leads:
-            return _Wish(step)
-        sightings = [PartSummary.of(held) for held in self._coordinator.watch(cluster.here.all_held)]
-        witnesses = self._coordinator.watch(
-            lambda: [pair for node_store in cluster.here.node_stores for pair in node_store.witnesses()]
-        )
-        return _Wish(step, cluster.node, sightings, witnesses)
+        return step, NodeContents.of(self._cluster, self._rounds.watch)
 
-    def _choose(self, wishes: list[_Wish], failed: dict[str, Skipped]) -> Choice:
-        if len(steps := dict.fromkeys(wish.step for wish in wishes)) > 1:
+    def _choose(self, failed: Collection[CandidateKey], offers: list[tuple[int | None, NodeContents]]) -> Choice:
+        if len(steps := dict.fromkeys(step for step, _ in offers)) > 1:
             raise UsageError(f"the ranks ask for different steps: {some_of(steps)}")
-        nodes, request = {wish.node: wish.sightings for wish in wishes if wish.sightings}, self._request
-        if request.source and self._coordinator.watch(partial(is_foreign, *request.source)):
-            return (
-                Choice(None, damaged=[""]) if failed else Choice(Candidate("", request.step, None, True, foreign=True))
-            )
-        seen = [pair for wish in wishes for pair in wish.witnesses]
-        choice = self._coordinator.watch(
-            lambda: choose(self._storage, nodes, request.step, failed, request.resuming, seen)
-        )
+        request, watch, nodes = self._request, self._rounds.watch, [contents for _, contents in offers]
+        if request.source and watch(partial(is_foreign, *request.source)):
+            return Choice.only(Candidate("", request.step, None, True, foreign=True), failed)
+        choice: Choice = watch(lambda: choose(self._storage, nodes, request.step, failed, request.resuming))
         if choice.candidate is None and not failed:
-            self._coordinator.watch(lambda: check_is_new(self._storage))
+            watch(lambda: check_is_new(self._storage))
             if request.url is not None and not choice.history.was_asked_afresh:
-                self._coordinator.watch(partial(check_has_no_foreign, request.url, request.storage_options))
+                watch(partial(check_has_no_foreign, request.url, request.storage_options))
         return choice
 
 
@@ -226,19 +271,51 @@ def fill_from(
     start: Start | None = None,
     after_read: Callable[[Reads], None] | None = None,
 ) -> RestoreReport:
-    """Restore this process alone, and strictly, from a reader that needs no choosing. Generators are left alone.
+    """Restore `state` from `reader` in this process alone, leaving the generators as they are.
 
-    If the state `is_part` of a whole, the reader may have more. `start` is given for a resume. `after_read` may
-    fill tensors itself, before the state's own code for loading sees them.
+    The reader must have all of the state, and may have more if the state `is_part` of a whole. `start` is given for a
+    resume. `after_read` may fill tensors itself, before any `load_state_dict` sees them.
     """
-    request, began = Request(strict=not is_part, generators=False, start=start), monotonic()
-    attempt = Attempt(Coordinator(None, True, timeout), state, request, set())
+
+    def check_none_missing() -> None:
+        # In every other case the target refuses the match itself, and says more.
+        if is_part and target.result.missing and not target.result.faults:
+            raise MismatchError(f"missing from the checkpoint: {some_of(target.result.missing)}")
+
+    target, began = StateTarget(state, Request(strict=not is_part, generators=False, start=start)), monotonic()
+    driver = RestoreDriver(Rounds(partial(supervise, timeout=timeout)), target)
     with collector_paused():
-        attempt.verdict = attempt.judge([attempt.match(lambda: reader)])
-        if attempt.ledger.missing:
-            raise MismatchError(f"missing from the checkpoint: {some_of(attempt.ledger.missing)}")
-        attempt.read()
+        driver.prepare(lambda: reader, check_none_missing)
         if after_read is not None:
-            after_read(attempt.matcher.reads)
-        attempt.apply()
-    return attempt.report([], [], monotonic() - began)
+            after_read(target.matcher.reads)
+        driver.apply()
+    return target.report([], [], monotonic() - began)
+
+
+class LoadedValues(NamedTuple):
+    values: dict[Any, Any]
+    notes: list[str]
+    # The entries of the checkpoint that were read or skipped.
+    names: set[str]
+
+
+def load_values(
+    reader: Reader,
+    wanted: Mapping[Any, tuple[Path, Any]],
+    rank: int,
+    world_size: int,
+    *,
+    skip: Sequence[str] = (),
+    cast: bool = False,
+    faults: Sequence[str] | None = None,
+    watch: Callable[[Callable[[], Any]], Any] = call,
+) -> LoadedValues:
+    """Load separate values as `rank` of `world_size` would, with no message to other ranks. See `ValuesTarget`.
+
+    `watch` runs each read under a deadline. Leave it out if the whole call already runs under one.
+    """
+    target = ValuesTarget(wanted, Request(skip=skip, cast=cast), faults)
+    driver = RestoreDriver(Rounds(watch, rank, world_size), target)
+    driver.prepare(lambda: reader)
+    driver.apply()
+    return LoadedValues(target.values, target.notes, target.result.used)

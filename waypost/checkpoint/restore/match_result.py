@@ -1,4 +1,4 @@
-"""The account that one rank keeps of a restore: what it takes from the checkpoint, and what it does not."""
+"""One rank's record of a match: which entries of the checkpoint it takes, and what is missing, skipped or wrong."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -9,22 +9,35 @@ from waypost.checkpoint.reports import Skipped
 from waypost.checkpoint.state.tree import Node, tree_of
 from waypost.checkpoint.state.values import decode_value
 from waypost.checkpoint.state.walk import Scope
-from waypost.errors import some_of
+from waypost.errors import UsageError, some_of
 from waypost.universal_format.manifest import Entry, Path, TensorEntry, name_of
 from waypost.universal_format.reader import Reader
 
 
-class MatchResult:
-    """Making one reads from the store; using it does not."""
+def checked_skip(skip: str | Sequence[str]) -> list[str]:
+    """The patterns of a `skip=` argument."""
+    if not isinstance(skip, str | list | tuple | set | frozenset) or not all(isinstance(s, str) for s in skip):
+        raise UsageError(f"skip must be a list of names or patterns, not {skip!r}")
+    return [skip] if isinstance(skip, str) else list(skip)
 
-    def __init__(self, reader: Reader, rank: int, world_size: int, skip: Sequence[str] = ()) -> None:
-        self.reader, self._world_size, self._patterns = reader, world_size, skip
+
+def patterns_matching(patterns: Sequence[str], path: Path) -> set[str]:
+    """The patterns of `skip=` that match `path` or one of its parents."""
+    names = [name_of(path[:length]) for length in range(1, len(path) + 1)]
+    return {pattern for pattern in patterns for name in names if name == pattern or fnmatchcase(name, pattern)}
+
+
+class MatchResult:
+    """Filled in by the `Matcher`. The constructor reads from the store, and no method does."""
+
+    def __init__(self, reader: Reader, rank: int, world_size: int, skip: Sequence[str]) -> None:
+        self.reader, self.rank, self.world_size, self._patterns = reader, rank, world_size, skip
         self._same_size = reader.manifest.world_size == world_size
         self.view = reader.view(rank if self._same_size else 0)
         self.root = tree_of(self.view.entries.values())
         self.used: set[str] = set()
         self.missing: list[str] = []
-        # The keys that the program has gained since the run began. They stay although the checkpoint lacks them.
+        # Keys that were added to the program after the run began. They are kept although the checkpoint lacks them.
         self.gained: set[str] = set()
         # The keys that the run began with. Training has deleted those of them that the checkpoint lacks.
         self.initial = frozenset(start.keys if (start := reader.manifest.lineage.start) else ())
@@ -37,20 +50,22 @@ class MatchResult:
         self._matched_patterns: set[str] = set()
         self._per_rank = frozenset(reader.manifest.per_rank)
         aliases = [entry for entry in self.view.entries.values() if isinstance(entry, TensorEntry) and entry.alias_of]
-        # The names whose tensor had another name too.
+        # The names that shared their tensor with another name when they were saved.
         self.tied = frozenset(name for entry in aliases for name in (entry.name, entry.alias_of))
-        self._stranded: list[str] = []
+        # Entries that were saved per rank, and of which no saving rank's copy is this rank's.
+        self._unplaceable: list[str] = []
         partial = any(entry.partial or not entry.everywhere for entry in reader.entries.values())
         self._held = frozenset(reader.own_index(rank if self._same_size else 0).held if partial else ())
 
     def scratch(self) -> "MatchResult":
-        """A ledger of the same checkpoint, for looking at it without taking anything."""
+        """An empty result for the same checkpoint, with which entries can be read without counting as used."""
         other = copy(self)
         other.used, other.missing, other.faults, other.skipped = set(), [], [], []
-        other._notes, other._stranded, other._patterns = {}, [], ()
+        other._notes, other._unplaceable, other._patterns = {}, [], ()
         return other
 
     def take(self, entry: Entry, scope: Scope) -> None:
+        """Count `entry` as used, and check that this rank has a right to it if it was saved per rank."""
         name = entry.name
         self.used.add(name)
         owner = entry.alias_of if isinstance(entry, TensorEntry) else None
@@ -60,7 +75,7 @@ class MatchResult:
                 whose = "rank 0's" if entry.everywhere else "one rank's"
                 self.note(f"differed between ranks, and took {whose} value", name)
             else:
-                self._stranded.append(name)
+                self._unplaceable.append(name)
 
     def value_of(self, entry: Entry) -> Any:
         return decode_value(self.view.values[entry.name], entry.name)
@@ -72,8 +87,7 @@ class MatchResult:
     def is_skipped(self, path: Path) -> bool:
         if not self._patterns:
             return False
-        names = [name_of(path[:length]) for length in range(1, len(path) + 1)]
-        matched = {skip for skip in self._patterns for name in names if name == skip or fnmatchcase(name, skip)}
+        matched = patterns_matching(self._patterns, path)
         self._matched_patterns |= matched
         return bool(matched)
 
@@ -83,43 +97,43 @@ class MatchResult:
             self.used.update(entry.name for entry in node.entries())
 
     def is_mine(self, node: Node) -> bool:
-        """Whether a rank whose state says nothing about it should have what only some of the saving ranks had."""
+        """Whether this rank gets `node` even if its state lacks it: yes, unless only other ranks saved it."""
         if node.entry is None or not node.entry.partial:
             return True
-        return node.entry.name in self._held if self._same_size else self._world_size == 1
+        return node.entry.name in self._held if self._same_size else self.world_size == 1
 
     def is_per_rank(self, node: Node) -> bool:
-        """Whether it is one rank's value, and not a dict that the ranks' parts make up together."""
+        """Whether `node` is one rank's value, and not a dict that the ranks' parts make up together."""
         return node.entry is not None and (node.entry.portable or node.entry.name in self._per_rank)
 
     def was_held(self, node: Node) -> bool:
-        """Whether the rank whose copies this one takes had it."""
+        """Whether `node` was saved by this rank or, at another world size, by rank 0."""
         return node.entry is None or not node.entry.partial or node.entry.name in self._held
 
-    def pass_over(self, node: Node) -> None:
-        """Another rank's part of a value of which any rank's will do. At the same size that rank takes it."""
+    def leave_to_owner(self, node: Node) -> None:
+        """Ignore a key that only another rank's dict had. At the same world size, that rank must use it."""
         if not self._same_size:
             self.used.update(entry.name for entry in node.entries())
 
     def note(self, what: str, name: str) -> None:
         self._notes.setdefault(what, []).append(name)
 
-    def close(self) -> list[str]:
-        """Settle what can only be said at the end, and return the notes."""
+    def finish(self) -> list[str]:
+        """Record the skips and faults that show only once everything is matched, and return the notes."""
         if self._patterns:
             for name, entry in self.view.entries.items():
                 if name not in self.used and self.is_skipped(entry.path):
                     self.skip(entry.path, self.root.find(entry.path))
-        self.has_per_rank_fault |= bool(self._stranded)
-        if self._stranded and self._same_size:
+        self.has_per_rank_fault |= bool(self._unplaceable)
+        if self._unplaceable and self._same_size:
             self.faults.append(
-                f"{some_of(self._stranded)}: saved per rank, and not by this one; resume on the same layout, leave it "
-                "out with skip=, or mark it as waypost.RankIndependent if any rank's will do"
+                f"{some_of(self._unplaceable)}: saved per rank, and not by this one; resume on the same layout, "
+                "leave it out with skip=, or mark it as waypost.RankIndependent if any rank's will do"
             )
-        elif self._stranded:
+        elif self._unplaceable:
             self.faults.append(
-                f"{some_of(self._stranded)}: saved per rank by {self.reader.manifest.world_size} rank(s), which "
-                f"cannot be dealt out to {self._world_size}; resume at the same world size, leave it out with skip=, "
+                f"{some_of(self._unplaceable)}: saved per rank by {self.reader.manifest.world_size} rank(s), which "
+                f"cannot be dealt out to {self.world_size}; resume at the same world size, leave it out with skip=, "
                 "or mark it as waypost.RankIndependent if any rank's will do"
             )
         for pattern in self._patterns:

@@ -1,7 +1,8 @@
 """Matching a live state with a checkpoint, before anything is changed.
 
-Each match records its reads and returns a `Build`, which is called once they are done and gives the value that the
-state should hold there. Modules and tensors are filled in place. For all else the checkpoint decides what exists.
+Matching a value records the reads that it needs and returns a `Build`: a function that is called after the reads, and
+returns what the state should hold in that place. Modules and tensors are filled in place. For everything else the
+checkpoint decides what exists. A "shell" is a stored container without its tensors and objects (see `state.walk`).
 """
 
 from argparse import Namespace
@@ -23,7 +24,7 @@ from waypost.checkpoint.restore.reads import Reads
 from waypost.checkpoint.state.containers import ABSENT, Refiller, holds, is_object, items_of
 from waypost.checkpoint.state.fsdp import ShardedOriginals
 from waypost.checkpoint.state.modules import live_state, plain_names
-from waypost.checkpoint.state.optimizers import GROUPS_KEY, OptimizerState, read_optimizer
+from waypost.checkpoint.state.optimizers import OptimizerState, read_optimizer
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer
 from waypost.checkpoint.state.statefuls import check_stateful, load_module, load_stateful, resizes_on_load, template_of
 from waypost.checkpoint.state.tree import Node
@@ -32,7 +33,7 @@ from waypost.checkpoint.state.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Sco
 from waypost.checkpoint.torch_compat.modules import has_custom_loading, set_versions, stock_state, versions_of
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor
 from waypost.errors import CorruptError, MismatchError
-from waypost.universal_format.manifest import Key, Path, TensorEntry, name_of
+from waypost.universal_format.manifest import GROUPS_KEY, Key, Path, TensorEntry, name_of
 
 Build = Callable[[], Any]
 
@@ -40,44 +41,54 @@ _NUMPY_DTYPES = frozenset(np.dtype(code).name for code in np.typecodes["All"])
 
 
 class Context(NamedTuple):
+    """What the match of a value inherits from the containers and objects around it."""
+
     scope: Scope = Scope()
-    # What is live here is only an object's `state_dict()`, which its `load_state_dict` will replace.
+    # The live value is only part of an object's `state_dict()`, and so is replaced instead of filled.
     template: bool = False
     # Where tensors go that were on an accelerator and have no live counterpart.
     device: torch.device | None = None
 
 
+# For building values that have no live counterpart.
+ON_CPU = Context(device=torch.device("cpu"))
+
+
 class PendingOptimizer(NamedTuple):
+    """An optimizer that waits to be matched until the names of all parameters are known."""
+
     optimizer: Optimizer
     state: OptimizerState
     node: Node | None
     path: Path
     context: Context
-    # Filled in by `match_optimizer`, once every parameter has its name.
+    # Empty until `match_optimizers` appends the optimizer's `Build`.
     build: list[Build]
 
 
 class Matcher:
-    def __init__(self, ledger: MatchResult, *, cast: bool = False) -> None:
-        self.ledger, self.cast = ledger, cast
-        self.reads, self.placer = Reads(ledger.reader, ledger.view), Placer()
+    """Walks a live state and a checkpoint's tree together. Findings go to `result`, and tensor reads to `reads`."""
+
+    def __init__(self, result: MatchResult, *, cast: bool = False) -> None:
+        self.result, self.cast = result, cast
+        self.reads, self.placer = Reads(result.reader, result.view), Placer()
         self.optimizers: list[PendingOptimizer] = []
-        # By id: each live tensor, which keeps the id its own, with its scope and all its paths.
+        # By id: each live tensor (held, so that its id is not reused), its scope and all its paths.
         self.tensors: dict[int, tuple[torch.Tensor, Scope, list[Path]]] = {}
         self.refill, self._originals = Refiller(), ShardedOriginals()
-        # DTensors with no live counterpart, each with the cell that its `Build` looks in.
-        self._homeless: list[tuple[TensorEntry, Context, list[Build]]] = []
+        # DTensors with no live counterpart, each with the list to which `place_new_dtensors` appends its `Build`.
+        self._new_dtensors: list[tuple[TensorEntry, Context, list[Build]]] = []
 
     def match(self, node: Node | None, live: Any, path: Path, context: Context) -> Build:
-        if self.ledger.is_skipped(path):
-            self.ledger.skip(path, node)
-            return self._leave(live, path, context)
+        if self.result.is_skipped(path):
+            self.result.skip(path, node)
+            return self._keep_live(live, path, context)
         if node is not None and isinstance(node.entry, TensorEntry) and type(live) in PLAIN_TYPES:
-            self.ledger.take(node.entry, context.scope)
+            self.result.take(node.entry, context.scope)
             return self._tensor(node.entry, live, context)
         if isinstance(live, PerRank | RankIndependent):
             scope = replace(context.scope, own=isinstance(live, PerRank), portable=isinstance(live, RankIndependent))
-            return partial(_mark, live, self.match(node, live.value, path, context._replace(scope=scope)))
+            return partial(_refill_marker, live, self.match(node, live.value, path, context._replace(scope=scope)))
         if isinstance(live, nn.Module):
             return self._module(node or Node(path), live, context)
         if isinstance(live, Optimizer) and (state := read_optimizer(live, path)):
@@ -85,27 +96,27 @@ class Matcher:
             self.optimizers.append(pending)
             return lambda: pending.build[0]()
         if node is None:
-            self.ledger.missing.append(name_of(path))
-            return self._leave(live, path, context)
+            self.result.missing.append(name_of(path))
+            return self._keep_live(live, path, context)
         if not isinstance(live, torch.Tensor) and (stateful := as_stateful(live)) is not None:
             return self._stateful(node, live, stateful, context)
         if node.entry is not None:
-            self.ledger.take(node.entry, context.scope)
+            self.result.take(node.entry, context.scope)
         if isinstance(node.entry, TensorEntry):
             return self._tensor(node.entry, live, context)
         return self._container(node, live, context)
 
     def was_deleted(self, path: Path, live: Any) -> bool:
-        """For what the checkpoint lacks: whether training deleted it. A module or a parameter counts as missing."""
-        return name_of(path) in self.ledger.initial and not holds(live, is_object) and not self.ledger.is_skipped(path)
+        """Whether the checkpoint lacks `path` because training deleted it. Never so for a module or a parameter."""
+        return name_of(path) in self.result.initial and not holds(live, is_object) and not self.result.is_skipped(path)
 
-    def place_homeless(self) -> None:
-        """Once every live tensor is known: lay each out as the parameter that it was laid out like."""
-        if not self._homeless:
+    def place_new_dtensors(self) -> None:
+        """Shard each DTensor that the state lacks like the parameter that it was sharded like. Call this last."""
+        if not self._new_dtensors:
             return
         live = {name_of(path): tensor for tensor, _, paths in self.tensors.values() for path in paths}
         distributed = any(map(is_dtensor, live.values()))
-        for entry, context, cell in self._homeless:
+        for entry, context, cell in self._new_dtensors:
             model = live.get(entry.like or "")
             if model is not None and is_dtensor(model):
                 local, placement = self.placer.locate(model, entry.path, context.scope.own)
@@ -114,7 +125,7 @@ class Matcher:
                     cell.append(self.reads.fresh(entry, placement, make, entry.like))
                     continue
             if distributed and model is None:
-                self.ledger.note("was a DTensor, and came back whole; build it before the restore", entry.name)
+                self.result.note("was a DTensor, and came back whole; build it before the restore", entry.name)
             cell.append(self.reads.whole(entry, self._device_for(entry, context)))
 
     def fits(self, entry: TensorEntry, local: torch.Tensor, placement: Placement | None) -> bool:
@@ -125,30 +136,30 @@ class Matcher:
         elif entry.dtype == dtype:
             return True
         elif self.cast and local.is_floating_point() and TORCH_DTYPES[entry.dtype].is_floating_point:
-            self.ledger.note(f"cast from {entry.dtype} to {dtype}", entry.name)
+            self.result.note(f"cast from {entry.dtype} to {dtype}", entry.name)
             return True
         else:
             fault = f"{entry.name} is {entry.dtype} in the checkpoint and {dtype} here (cast=True converts floats)"
-        self.ledger.faults.append(fault)
+        self.result.faults.append(fault)
         return False
 
-    def _leave(self, live: Any, path: Path, context: Context) -> Build:
-        """Keep what is live, but learn its parameters' names, which optimizers go by."""
+    def _keep_live(self, live: Any, path: Path, context: Context) -> Build:
+        """Leave the live value as it is, but record its tensors' names, by which optimizers are matched."""
         if isinstance(live, torch.Tensor):
             self.tensors.setdefault(id(live), (live, context.scope, []))[2].append(path)
         elif isinstance(live, PerRank | RankIndependent):
-            self._leave(live.value, path, context)
+            self._keep_live(live.value, path, context)
         elif isinstance(live, nn.Module):
             state = live_state(live)
-            self._leave(dict(zip(plain_names(live, state), state.values(), strict=True)), path, context)
+            self._keep_live(dict(zip(plain_names(live, state), state.values(), strict=True)), path, context)
         elif holds(live, is_object):
             for key, item in items_of(live).items():
-                self._leave(item, (*path, key), context)
+                self._keep_live(item, (*path, key), context)
         return lambda: live
 
     def _module(self, node: Node, module: nn.Module, context: Context) -> Build:
-        if node.entry is not None:  # it was saved as its state_dict()
-            self.ledger.take(node.entry, context.scope)
+        if node.entry is not None:  # The module was saved as a plain state_dict().
+            self.result.take(node.entry, context.scope)
         stock = stock_state(module)
         state = stock or live_state(module)
         tensors = stock.values() if stock else (*module.parameters(), *module.buffers())
@@ -162,16 +173,16 @@ class Matcher:
                 continue
             if id(value) in own:
                 if child is not None and not isinstance(child.entry, TensorEntry):
-                    self.ledger.faults.append(f"{name_of(path)} is a tensor here but not in the checkpoint")
+                    self.result.faults.append(f"{name_of(path)} is a tensor here but not in the checkpoint")
                 self.match(child, value, path, in_place)
                 continue
             builds[key] = self.match(child, value, path, context._replace(template=True))
-            made_by_hook = _is_weight(name, value) and not is_object(value) and not self.ledger.is_skipped(path)
+            made_by_hook = _is_weight(name, value) and not is_object(value) and not self.result.is_skipped(path)
             if made_by_hook and child and isinstance(child.entry, TensorEntry):
                 self.fits(child.entry, *self.placer.locate(value, path, context.scope.own))
 
         def build() -> nn.Module:
-            # Copying a tensor onto itself is free; the call is for what hooks and overrides derive from it.
+            # The module's own tensors are filled already. Loading them again is free, and runs hooks and overrides.
             if builds or has_custom_loading(module):
                 versioned = live_state(module) if stock else state
                 versioned.update(state | {key: make() for key, make in builds.items()})
@@ -187,15 +198,15 @@ class Matcher:
                 kind, saved_kind = scheduler_kind(live), node.entry.origin
                 if kind and saved_kind and kind != saved_kind:
                     raise MismatchError(f"it is another kind of scheduler: {saved_kind[:80]}, and {kind} here")
-                outline = self._outline(node)
-                self._keep_skipped(outline, template, node.path, record=False)
-                for unknown in check_stateful(stateful, template, outline, complete=not node.children):
-                    self.ledger.note(
+                plain_state = self._without_tensors(node)
+                self._keep_skipped(plain_state, template, node.path, record=False)
+                for unknown in check_stateful(stateful, template, plain_state, complete=not node.children):
+                    self.result.note(
                         "in the checkpoint, but not a setting of this scheduler", f"{node.entry.name}/{unknown}"
                     )
             except MismatchError as error:
-                self.ledger.faults.append(f"{name_of(node.path)} does not fit: {error}")
-                self.ledger.has_per_rank_fault |= context.scope.own
+                self.result.faults.append(f"{name_of(node.path)} does not fit: {error}")
+                self.result.has_per_rank_fault |= context.scope.own
         saved = self.match(node, template, node.path, context._replace(template=True))
 
         def build() -> Any:
@@ -204,29 +215,29 @@ class Matcher:
 
         return build
 
-    def _outline(self, node: Node) -> Any:
-        """Its value with None for every tensor, which takes no reading."""
+    def _without_tensors(self, node: Node) -> Any:
+        """The saved value of `node` with None for every tensor, so that nothing has to be read."""
         if node.entry is None or isinstance(node.entry, TensorEntry):
             return None
-        shell, children = self.ledger.value_of(node.entry), node.children
+        shell, children = self.result.value_of(node.entry), node.children
         if type(shell) in MAPPINGS:
-            shell.update({key: self._outline(child) for key, child in children.items()})
+            shell.update({key: self._without_tensors(child) for key, child in children.items()})
         elif type(shell) is list:
-            return [self._outline(children[at]) if at in children else item for at, item in enumerate(shell)]
+            return [self._without_tensors(children[at]) if at in children else item for at, item in enumerate(shell)]
         return shell
 
     def _keep_skipped(self, saved: Any, live: Any, path: Path, record: bool = True) -> None:
-        """A dict of plain values is one entry, but `skip=` can still name its keys."""
+        """Give the keys of `saved` that `skip=` names their live values. A dict of plain values is only one entry."""
         saved, live = (vars(it) if type(it) in (Namespace, SimpleNamespace) else it for it in (saved, live))
-        if not (self.ledger.skips and isinstance(saved, dict)):
+        if not (self.result.skips and isinstance(saved, dict)):
             return
         present = live if isinstance(live, Mapping) else {}
         for key in [*saved, *(key for key in present if key not in saved and not holds(present[key], is_entry))]:
-            if not self.ledger.is_skipped((*path, key)):
+            if not self.result.is_skipped((*path, key)):
                 self._keep_skipped(saved.get(key), present.get(key), (*path, key), record)
                 continue
             if record:
-                self.ledger.skip((*path, key), None)
+                self.result.skip((*path, key), None)
             if key in present:
                 saved[key] = present[key]
             else:
@@ -238,23 +249,23 @@ class Matcher:
             live = self._originals.of(live, reshard=True)
         elif entry.like is not None and context.device is None and not holds(live, is_object):
             cell: list[Build] = []
-            self._homeless.append((entry, context, cell))
+            self._new_dtensors.append((entry, context, cell))
             return lambda: cell[0]()
         if dense and (not context.template or is_object(live)):
             local, placement = self.placer.locate(live, entry.path, context.scope.own)
             if self.fits(entry, local, placement):
                 self.reads.into(entry, local, placement)
-            return self._leave(live, entry.path, context)
+            return self._keep_live(live, entry.path, context)
         if not dense and holds(live, is_object):
-            self.ledger.faults.append(f"{entry.name} is a tensor in the checkpoint but a {type(live).__name__} here")
+            self.result.faults.append(f"{entry.name} is a tensor in the checkpoint but a {type(live).__name__} here")
         if dense:
-            self._leave(live, entry.path, context)
+            self._keep_live(live, entry.path, context)
         if entry.origin != NUMPY_ORIGIN and (context.template or type(live) is not np.ndarray):
             return self.reads.whole(entry, live.device if dense else self._device_for(entry, context))
         if entry.dtype not in _NUMPY_DTYPES:
             if entry.origin == NUMPY_ORIGIN:
                 raise CorruptError(f"the checkpoint is malformed: {entry.name} is a NumPy array of {entry.dtype}")
-            self.ledger.faults.append(f"{entry.name} is {entry.dtype} in the checkpoint and a NumPy array here")
+            self.result.faults.append(f"{entry.name} is {entry.dtype} in the checkpoint and a NumPy array here")
         tensor = self.reads.whole(entry)
         return lambda: self._assign(live, tensor().numpy(), context)
 
@@ -264,28 +275,28 @@ class Matcher:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is not None and accelerator.type == entry.origin:
             return torch.device(entry.origin, torch.accelerator.current_device_index())
-        self.ledger.note(f"saved from {entry.origin[:20]} and restored to the CPU", entry.name)
+        self.result.note(f"saved from {entry.origin[:20]} and restored to the CPU", entry.name)
         return torch.device("cpu")
 
     def _container(self, node: Node, live: Any, context: Context) -> Build:
-        shell = {} if node.entry is None else self.ledger.value_of(node.entry)
+        shell = {} if node.entry is None else self.result.value_of(node.entry)
         if type(shell) is SparseShell:
             if holds(live, is_object):
-                self.ledger.faults.append(f"{name_of(node.path)} is a sparse tensor in the checkpoint but not here")
+                self.result.faults.append(f"{name_of(node.path)} is a sparse tensor in the checkpoint but not here")
             return self._sparse(node, shell, context)
-        if self.ledger.skips:
+        if self.result.skips:
             inline = {key: item for key, item in items_of(live).items() if key not in node.children}
             self._keep_skipped(shell, inline if node.children else live, node.path)
         mapping, sequence = type(shell) in MAPPINGS, type(shell) in SEQUENCES
         alike = (mapping and isinstance(live, Mapping)) or (sequence and isinstance(live, SEQUENCES))
         if not alike and holds(live, is_object):
-            self.ledger.faults.append(
+            self.result.faults.append(
                 f"{name_of(node.path)} is a {type(shell).__name__} in the checkpoint but a {type(live).__name__} here"
             )
         if not (mapping or sequence):
             return lambda: self._assign(live, shell, context)
         present = items_of(live) if alike else {}
-        builds = self._parts(node, shell, present if alike else None, context)
+        builds = self._children(node, shell, present if alike else None, context)
         as_list = node.entry is None and node.path[1:][-1:] == (GROUPS_KEY,)
 
         def build() -> Any:
@@ -299,25 +310,25 @@ class Matcher:
             if type(shell) is tuple:
                 return tuple(merged.values())
             container = self.refill.replace(ABSENT if context.template else live, shell, merged)
-            # Without its modules' versions, a state_dict() is taken for the oldest kind and converted.
+            # Without its modules' version numbers, torch would convert a state_dict() as if it were an old one.
             if type(container) is OrderedDict:
                 set_versions(container, versions_of(live))
             return container
 
         return build
 
-    def _parts(self, node: Node, shell: Any, live: Mapping[Any, Any] | None, context: Context) -> dict[Key, Build]:
-        ledger, inline, present = self.ledger, items_of(shell), live or {}
+    def _children(self, node: Node, shell: Any, live: Mapping[Any, Any] | None, context: Context) -> dict[Key, Build]:
+        result, inline, present = self.result, items_of(shell), live or {}
         if type(shell) in SEQUENCES:
             wanted = {key: node.children.get(key, Node((*node.path, key))) for key in inline if inline[key] is Child}
-        elif context.scope.own or context.scope.portable or ledger.is_per_rank(node):
+        elif context.scope.own or context.scope.portable or result.is_per_rank(node):
             # The tree has every rank's keys, and this is one rank's dict.
-            wanted = {key: child for key, child in node.children.items() if ledger.was_held(child)}
+            wanted = {key: child for key, child in node.children.items() if result.was_held(child)}
             for key in node.children.keys() - wanted.keys():
-                ledger.pass_over(node.children[key])
+                result.leave_to_owner(node.children[key])
         else:
-            # A state that already has another rank's part has been laid out anew, and gets only what it has.
-            mine = {key for key, child in node.children.items() if ledger.is_mine(child)}
+            # A state with keys that another rank saved has a new layout, and gets only the keys that it has.
+            mine = {key for key, child in node.children.items() if result.is_mine(child)}
             if any(key in present for key in node.children.keys() - mine):
                 mine = {key for key, child in node.children.items() if not (child.entry and child.entry.partial)}
             wanted = {key: child for key, child in node.children.items() if key in mine or key in present}
@@ -334,11 +345,11 @@ class Matcher:
                 continue
             if key not in node.children and not context.template and self.was_deleted(path, item):
                 continue
-            if holds(item, is_object if context.template else is_entry) or ledger.is_skipped(path):
+            if holds(item, is_object if context.template else is_entry) or result.is_skipped(path):
                 builds[key] = self.match(None, item, path, context)
-            elif key not in inline and type(shell) in MAPPINGS and name_of(path) not in ledger.gained:
+            elif key not in inline and type(shell) in MAPPINGS and name_of(path) not in result.gained:
                 how = "left to load_state_dict" if context.template else "removed"
-                ledger.note(f"not in the checkpoint, and {how}", name_of(path))
+                result.note(f"not in the checkpoint, and {how}", name_of(path))
         return builds
 
     def _sparse(self, node: Node, shell: SparseShell, context: Context) -> Build:
@@ -361,16 +372,7 @@ class Matcher:
         return saved if context.template else self.refill(live, saved)
 
 
-def build_now(ledger: MatchResult, node: Node) -> Any:
-    """A node's whole value, on the CPU, with no live state to go by. It reads, so call it under a deadline."""
-    matcher = Matcher(ledger)
-    build = matcher.match(node, ABSENT, node.path, Context(device=torch.device("cpu")))
-    matcher.reads.plan()
-    matcher.reads.run()
-    return build()
-
-
-def _mark(marker: PerRank[Any] | RankIndependent[Any], build: Build) -> Any:
+def _refill_marker(marker: PerRank[Any] | RankIndependent[Any], build: Build) -> Any:
     marker.value = build()
     return marker
 
@@ -386,4 +388,5 @@ def _is_weight(name: str, value: Any) -> bool:
 
 
 def is_entry(value: Any) -> bool:
+    """Whether `value` is stored as an entry of its own, and not inside its container's plain value."""
     return isinstance(value, torch.Tensor | np.ndarray) or is_object(value)

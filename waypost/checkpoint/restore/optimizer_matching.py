@@ -1,73 +1,62 @@
-"""Matching a live optimizer with a checkpoint: slots by their parameter's name, groups by their parameters'."""
+"""Matching a live optimizer with a checkpoint, by the names of its parameters and never by their positions.
+
+A "slot" is one item of a parameter's optimizer state, such as Adam's `exp_avg`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from waypost.checkpoint.restore.matching import Build, Context, Matcher, PendingOptimizer, build_now
+from waypost.checkpoint.restore.matching import ON_CPU, Build, Context, Matcher, PendingOptimizer
 from waypost.checkpoint.state.containers import ABSENT, Refiller, items_of
-from waypost.checkpoint.state.optimizers import (
-    EXTRA_KEY,
-    GROUPS_KEY,
-    LOCAL_ORIGIN,
-    Group,
-    is_customised,
-    write_optimizer,
-)
+from waypost.checkpoint.state.optimizers import LOCAL_ORIGIN, Group, is_customised, write_optimizer
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
 from waypost.checkpoint.state.start import KERNEL_OPTIONS
 from waypost.checkpoint.state.tree import Node
 from waypost.checkpoint.torch_compat.tensors import is_dtensor
 from waypost.errors import some_of
 from waypost.reshard.files.inputs import BY_POSITION
-from waypost.reshard.model.contents import AMBIGUOUS
-from waypost.universal_format.manifest import MASTER_ORIGIN, Entry, Path, TensorEntry, name_of
+from waypost.universal_format.manifest import EXTRA_KEY, GROUPS_KEY, MASTER_ORIGIN, Entry, Path, TensorEntry, name_of
+from waypost.universal_format.optimizer_groups import GroupRecord
 
 _CPU = torch.device("cpu")
 
 
-class _SavedGroup(NamedTuple):
-    node: Node
-    position: int
-    kind: str | None
-    parameters: list[str]
-    options: dict[str, Any]
-    # Of the parameters that have no name, and so no entry to compare with.
-    shapes: dict[str, list[int]]
-    # It is from another framework's file, which numbers parameters that their shapes do not tell apart.
-    is_ambiguous: bool
-
-
 class _Parameter(Struct):
+    """A live parameter whose slots are being matched."""
+
     tensor: torch.Tensor
     local: torch.Tensor
     placement: Placement | None
-    # The global one.
-    shape: tuple[int, ...]
-    # Its own entry in the checkpoint.
+    global_shape: tuple[int, ...]
+    # The parameter's own entry in the checkpoint.
     saved: Entry | None
     context: Context
     options: dict[str, Any]
-    # Its slots have the dtype of a master copy, which it now does without.
+    # The slots were saved in the dtype of a master copy of the parameter, which this optimizer does not keep.
     had_master: bool = False
 
 
-def match_optimizer(matcher: Matcher, pending: PendingOptimizer, watch: Callable[[Build], Any]) -> None:
-    """`watch` runs reads under the deadline."""
-    pending.build.append(_OptimizerMatch(matcher, pending, watch).plan())
+def match_optimizers(matcher: Matcher, watch: Callable[[Build], Any]) -> None:
+    """Match the optimizers that `matcher` has put off. `watch` runs reads under the deadline."""
+    while matcher.optimizers:
+        pending = matcher.optimizers.pop(0)
+        pending.build.append(_OptimizerMatch(matcher, pending, watch).plan())
 
 
 class _OptimizerMatch:
     def __init__(self, matcher: Matcher, pending: PendingOptimizer, watch: Callable[[Build], Any]) -> None:
-        self._matcher, self._ledger, self._pending, self._watch = matcher, matcher.ledger, pending, watch
+        self._matcher, self._result, self._pending, self._watch = matcher, matcher.result, pending, watch
         self._node, self._name = pending.node or Node(pending.path), name_of(pending.path)
         self._slots: dict[int, dict[Any, Build]] = {}
         self._position = 0
-        # For the slots of a parameter that is a rank's own, or is not.
+        # By the id of each saved group: the node that stores it.
+        self._group_nodes: dict[int, Node] = {}
+        # The contexts of slots, by whether their parameter is marked as PerRank.
         scope = pending.context.scope
         self._contexts = {
             own: pending.context._replace(scope=replace(scope, own=scope.own or own), template=True)
@@ -77,34 +66,34 @@ class _OptimizerMatch:
     def plan(self) -> Build:
         optimizer, live, _, path, context, _ = self._pending
         if GROUPS_KEY not in self._node.children:
-            self._ledger.missing.append(self._name)
+            self._result.missing.append(self._name)
             return lambda: optimizer
         saved = self._saved_groups(self._node.children[GROUPS_KEY])
         kind = next((group.kind for group in saved if group.kind not in (None, live.kind)), None)
         if kind and live.kind:
-            self._ledger.faults.append(f"{self._name} is {kind} in the checkpoint and {live.kind} here")
+            self._result.faults.append(f"{self._name} is {kind} in the checkpoint and {live.kind} here")
         if any(group.is_ambiguous for group in saved):
-            self._ledger.faults.append(
+            self._result.faults.append(
                 f"{self._name} was saved with its parameters numbered, and their shapes do not tell them apart; give "
                 f"load or convert their names in the saved order as parameter_names=, or "
                 f'parameter_names="{BY_POSITION}" if this optimizer lists them as the saved one did'
             )
         if self._node.entry is not None:
-            self._ledger.take(self._node.entry, context.scope)
-        homes = {name: group for group in saved for name in group.parameters}
-        options = [self._group(index, group, saved, homes) for index, group in enumerate(live.groups)]
+            self._result.take(self._node.entry, context.scope)
+        group_of = {name: group for group in saved for name in group.parameters}
+        options = [self._group(index, group, saved, group_of) for index, group in enumerate(live.groups)]
         extra: Build = dict
         if (node := self._node.children.get(EXTRA_KEY)) is not None:
             extra = self._matcher.match(node, live.extra, node.path, context._replace(template=True))
             if node.entry is not None and not isinstance(node.entry, TensorEntry) and not is_customised(optimizer):
-                keys = {*node.children, *items_of(self._ledger.value_of(node.entry))} - {"state"}
-                if keys and not self._ledger.is_skipped(node.path):
-                    self._ledger.faults.append(
+                keys = {*node.children, *items_of(self._result.value_of(node.entry))} - {"state"}
+                if keys and not self._result.is_skipped(node.path):
+                    self._result.faults.append(
                         f"{name_of(node.path)} holds {some_of(sorted(keys, key=str))}, for which this optimizer has "
                         "no place; name it in skip= to go on without"
                     )
 
-        # Not by way of `self`, which would make a cycle that holds the whole restore until the collector comes.
+        # `build` must not refer to `self`: that cycle would keep the whole restore alive until the next collection.
         makers = self._slots
 
         def build() -> Any:
@@ -118,41 +107,32 @@ class _OptimizerMatch:
 
         return build
 
-    def _saved_groups(self, node: Node) -> list[_SavedGroup]:
-        # Read with a ledger of their own, since only the groups that match count as taken.
-        records = self._watch(partial(build_now, self._ledger.scratch(), node))
+    def _saved_groups(self, node: Node) -> list[GroupRecord]:
+        # Read with a scratch result, since only the groups that match a live group count as used.
+        records = self._watch(partial(_read_value, Matcher(self._result.scratch()), node))
         try:
             nodes = [node] * len(records) if node.entry else list(node.children.values())
-            return [
-                _SavedGroup(
-                    at,
-                    r["index"],
-                    r["type"],
-                    list(r["params"]),
-                    dict(r["options"]),
-                    dict(r.get("shapes", {})),
-                    r.get(AMBIGUOUS) is True,
-                )
-                for at, r in zip(nodes, records, strict=True)
-            ]
+            groups = [GroupRecord.decode(record) for record in records]
+            self._group_nodes = dict(zip(map(id, groups), nodes, strict=True))
+            return groups
         except (TypeError, KeyError, ValueError):
-            self._ledger.faults.append(f"{self._name} was saved as its state_dict(); load that into a plain value")
+            self._result.faults.append(f"{self._name} was saved as its state_dict(); load that into a plain value")
             return []
 
-    def _group(self, index: int, live: Group, saved: list[_SavedGroup], homes: dict[str, _SavedGroup]) -> Build:
-        found = [self._parameter(parameter, live, homes) for parameter in live.parameters]
+    def _group(self, index: int, live: Group, saved: list[GroupRecord], group_of: dict[str, GroupRecord]) -> Build:
+        found = [self._parameter(parameter, live, group_of) for parameter in live.parameters]
         sources = list({id(group): group for group in found if group is not None}.values())
         if not live.parameters:
-            sources = [group for group in saved if group.position == index][:1]
+            sources = [group for group in saved if group.index == index][:1]
         name, path = f"{self._name}/{GROUPS_KEY}[{index}]", (*self._node.path, GROUPS_KEY)
-        if self._ledger.is_skipped(path):
+        if self._result.is_skipped(path):
             if index == 0:
-                self._ledger.skip(path, self._node.children[GROUPS_KEY])
+                self._result.skip(path, self._node.children[GROUPS_KEY])
             sources = []
         else:
             for group in sources + [group for group in saved if not group.parameters]:
-                for entry in group.node.entries():
-                    self._ledger.take(entry, self._pending.context.scope)
+                for entry in self._group_nodes[id(group)].entries():
+                    self._result.take(entry, self._pending.context.scope)
         for option in _tensors_in(live.options.values()):
             # Restoring one group must not change another that shares the tensor, nor a value of the state.
             if not sources or self._matcher.reads.is_taken(option):
@@ -162,75 +142,80 @@ class _OptimizerMatch:
         options = sources[0].options
         for other in sources[1:]:
             if differing := [key for key in options | other.options if not _same(options, other.options, key)]:
-                self._ledger.faults.append(
+                self._result.faults.append(
                     f"{name} joins {sources[0].parameters[0]} and {other.parameters[0]}, which were saved with "
                     f"different {some_of(differing)}"
                 )
-        displaced = [group.options for group in saved if group.position == index != sources[0].position]
-        if any(not _same(options, other, "initial_lr") for other in displaced) and self._restores_a_scheduler():
-            self._ledger.faults.append(
-                f"{name} was saved as group {sources[0].position}, and a scheduler keeps its rates by position; "
+        at_same_index = [group.options for group in saved if group.index == index != sources[0].index]
+        if any(not _same(options, other, "initial_lr") for other in at_same_index) and self._restores_a_scheduler():
+            self._result.faults.append(
+                f"{name} was saved as group {sources[0].index}, and a scheduler keeps its rates by position; "
                 "put the groups in their earlier order, or name the scheduler in skip="
             )
         for key in live.options.keys() - options.keys():
-            self._ledger.note("not in the checkpoint, so it keeps its present value", f"{name}/{key}")
+            self._result.note("not in the checkpoint, so it keeps its present value", f"{name}/{key}")
         return partial(_merged_options, self._matcher.refill, live.options, options)
 
     def _restores_a_scheduler(self) -> bool:
-        ledger = self._ledger
-        values = (entry for entry in ledger.view.entries.values() if not isinstance(entry, TensorEntry))
-        return any(entry.origin and entry.name in ledger.used and not ledger.is_skipped(entry.path) for entry in values)
+        result = self._result
+        values = (entry for entry in result.view.entries.values() if not isinstance(entry, TensorEntry))
+        return any(entry.origin and entry.name in result.used and not result.is_skipped(entry.path) for entry in values)
 
-    def _parameter(self, tensor: torch.Tensor, group: Group, homes: dict[str, _SavedGroup]) -> _SavedGroup | None:
-        """Match its slots, and return the group that it was saved in."""
-        ledger, live, context = self._ledger, self._pending.state, self._pending.context
+    def _parameter(self, tensor: torch.Tensor, group: Group, group_of: dict[str, GroupRecord]) -> GroupRecord | None:
+        """Match the slots of one parameter, and return the group that it was saved in."""
+        result, live, context = self._result, self._pending.state, self._pending.context
         numbered: Path = (f"#{self._position}",)
         self._position += 1
         _, scope, paths = self._matcher.tensors.get(id(tensor), (tensor, context.scope, []))
         context = self._contexts[scope.own]
-        saved_as = [path for path in dict.fromkeys([*paths, *self._owners(paths), numbered]) if name_of(path) in homes]
-        home, nodes = homes[name_of(saved_as[0])] if saved_as else None, [self._slots_of(path) for path in saved_as]
+        saved_as = [
+            path for path in dict.fromkeys([*paths, *self._owners(paths), numbered]) if name_of(path) in group_of
+        ]
+        saved_group, nodes = (
+            group_of[name_of(saved_as[0])] if saved_as else None,
+            [self._slots_of(path) for path in saved_as],
+        )
         where = next((node.path for node in nodes if node), (*self._node.path, (paths or [numbered])[0][-1]))
         present = live.slots.get(id(tensor), {})
-        skipped = ledger.is_skipped(where) or any(ledger.is_skipped(path) for path in paths)
-        if home is None and not skipped:
-            ledger.missing.append(name_of(where))
+        skipped = result.is_skipped(where) or any(result.is_skipped(path) for path in paths)
+        if saved_group is None and not skipped:
+            result.missing.append(name_of(where))
         if live.local is not None and id(tensor) not in live.local:
-            return home
+            return saved_group
         node, *tied = [node for node in nodes if node] or [Node(where)]
         for other in tied:
-            ledger.skip(other.path, other, f"its parameter is now tied to that of {name_of(node.path)}")
+            result.skip(other.path, other, f"its parameter is now tied to that of {name_of(node.path)}")
         if skipped:
-            ledger.skip(where, node, "skip= names it or its parameter")
-        if skipped or home is None:
+            result.skip(where, node, "skip= names it or its parameter")
+        if skipped or saved_group is None:
             self._slots[id(tensor)] = {key: partial(present.get, key) for key in present}
-            return home
+            return saved_group
         local, placement = self._matcher.placer.locate(tensor, where, context.scope.own)
         saved_name, shape = name_of(saved_as[0]), placement.shape if placement else tuple(local.shape)
-        weight = ledger.view.entries.get(saved_name)
+        weight = result.view.entries.get(saved_name)
         parameter = _Parameter(tensor, local, placement, shape, weight, context, group.options)
-        if (saved_shape := home.shapes.get(saved_name)) not in (None, list(shape)):
-            ledger.faults.append(f"{name_of(where)} was a parameter of shape {saved_shape} and is {list(shape)}")
+        if (saved_shape := saved_group.shapes.get(saved_name)) not in (None, list(shape)):
+            result.faults.append(f"{name_of(where)} was a parameter of shape {saved_shape} and is {list(shape)}")
         if node.entry is not None:
-            ledger.take(node.entry, context.scope)
-            if not isinstance(node.entry, TensorEntry) and isinstance(inline := ledger.value_of(node.entry), dict):
+            result.take(node.entry, context.scope)
+            if not isinstance(node.entry, TensorEntry) and isinstance(inline := result.value_of(node.entry), dict):
                 self._slots[id(tensor)] = {key: partial(inline.get, key) for key in inline}
         slots = self._slots.setdefault(id(tensor), {})
-        # An optimizer that keeps no master weights would carry these along, ever more stale.
+        # An optimizer that keeps no master weights would carry the saved ones along without updating them.
         masters = [key for key, child in node.children.items() if _is_master(child) and key not in present]
         for key in masters:
-            ledger.used.add(name := name_of(node.children[key].path))
+            result.used.add(name := name_of(node.children[key].path))
             parameter.had_master = True
             if getattr(weight, "dtype", None) != getattr(node.children[key].entry, "dtype", None):
-                ledger.note("this optimizer keeps no master weights; master=True loads them into the model", name)
+                result.note("this optimizer keeps no master weights; master=True loads them into the model", name)
         for key, child in node.children.items():
             if key not in masters:
                 slots[key] = self._slot(child, present.get(key, ABSENT), parameter)
-        return home
+        return saved_group
 
     def _owners(self, paths: list[Path]) -> list[Path]:
-        """The names under which the tensors that these were tied to are stored."""
-        entries = self._ledger.view.entries
+        """For the `paths` that were tied to another name when saved: the paths at which their tensors are stored."""
+        entries = self._result.view.entries
         aliases = (entries.get(name_of(path)) for path in paths)
         return [entries[entry.alias_of].path for entry in aliases if isinstance(entry, TensorEntry) and entry.alias_of]
 
@@ -243,15 +228,15 @@ class _OptimizerMatch:
 
     def _slot(self, node: Node, live: Any, parameter: _Parameter) -> Build:
         matcher, entry, context = self._matcher, node.entry, parameter.context
-        if not isinstance(entry, TensorEntry) or entry.origin == "numpy" or self._ledger.is_skipped(node.path):
+        if not isinstance(entry, TensorEntry) or entry.origin == "numpy" or self._result.is_skipped(node.path):
             return matcher.match(node, live, node.path, context._replace(device=parameter.local.device))
-        self._ledger.take(entry, context.scope)
+        self._result.take(entry, context.scope)
         dtype, device = self._dtype_and_device(entry, parameter)
-        follows = entry.shape == parameter.shape and node.path[-1] != "step"
-        placement = parameter.placement if follows else None
-        if isinstance(live, torch.Tensor) and live.layout is torch.strided and entry.name not in self._ledger.tied:
+        is_like_parameter = entry.shape == parameter.global_shape and node.path[-1] != "step"
+        placement = parameter.placement if is_like_parameter else None
+        if isinstance(live, torch.Tensor) and live.layout is torch.strided and entry.name not in self._result.tied:
             local, held = matcher.placer.locate(live, node.path, context.scope.own)
-            if not is_dtensor(live) and follows and local.shape == parameter.local.shape:
+            if not is_dtensor(live) and is_like_parameter and local.shape == parameter.local.shape:
                 held = held or placement
             alike = (held.shape if held else local.shape, local.dtype) == (entry.shape, dtype)
             if alike and matcher.reads.into_unless_taken(entry, local, held):
@@ -259,7 +244,7 @@ class _OptimizerMatch:
         distributed = is_dtensor(parameter.tensor) and entry.origin != LOCAL_ORIGIN
         # Slots that were one tensor, such as a step count shared by all parameters, are one again.
         kind = None if distributed else (dtype, device)
-        if follows:
+        if is_like_parameter:
             model = parameter.tensor if distributed else parameter.local
             return matcher.reads.fresh(entry, placement, partial(_empty_like, model, dtype, device), kind)
         whole = matcher.reads.fresh(entry, None, partial(torch.empty, entry.shape, dtype=dtype, device=device), kind)
@@ -276,9 +261,16 @@ class _OptimizerMatch:
         had_its_dtype = entry.dtype == saved.dtype or (parameter.had_master and dtype.is_floating_point)
         if had_its_dtype and entry.dtype != DTYPE_NAMES[parameter.local.dtype] and (entry.shape or not saved.shape):
             dtype = parameter.local.dtype
-            self._ledger.note("cast along with their parameters", entry.name)
+            self._result.note("cast along with their parameters", entry.name)
         # State that the optimizer had moved off the device stays off it.
         return dtype, _CPU if entry.origin == "cpu" != saved.origin else device
+
+
+def _read_value(matcher: Matcher, node: Node) -> Any:
+    build = matcher.match(node, ABSENT, node.path, ON_CPU)
+    matcher.reads.plan()
+    matcher.reads.run()
+    return build()
 
 
 def _is_master(node: Node) -> bool:

@@ -9,9 +9,8 @@ from torch.optim import Optimizer
 from waypost.checkpoint.torch_compat.optimizers import has_state_hooks, overlaps_with_ddp
 from waypost.errors import MismatchError, StateError
 from waypost.redaction import safe_cause
-from waypost.universal_format.manifest import EXTRA_KEY, GROUPS_KEY, Path, group_key, name_of
-
-__all__ = ["EXTRA_KEY", "GROUPS_KEY", "group_key"]
+from waypost.universal_format.manifest import GROUPS_KEY, Path, name_of
+from waypost.universal_format.optimizer_groups import options_of
 
 # The origin of a slot that is a plain tensor although its parameter is a DTensor.
 LOCAL_ORIGIN = "local"
@@ -111,10 +110,8 @@ def is_customised(optimizer: Optimizer) -> bool:
 
 
 def _groups(optimizer: Optimizer, with_options: Sequence[dict[str, Any]]) -> list[Group]:
-    return [
-        Group(live["params"], {key: value for key, value in group.items() if key not in ("params", "param_names")})
-        for live, group in zip(optimizer.param_groups, with_options, strict=True)
-    ]
+    pairs = zip(optimizer.param_groups, with_options, strict=True)
+    return [Group(live["params"], options_of(group)) for live, group in pairs]
 
 
 def _kind_of(optimizer: Optimizer) -> str | None:

@@ -21,14 +21,7 @@ from waypost.checkpoint.markers import SHARD_ATTRIBUTE, PerRank, RankIndependent
 from waypost.checkpoint.state.fsdp import ShardedOriginals
 from waypost.checkpoint.state.generators import GENERATOR_TYPES, GeneratorState
 from waypost.checkpoint.state.modules import is_parameter, live_state, plain_names
-from waypost.checkpoint.state.optimizers import (
-    EXTRA_KEY,
-    GROUPS_KEY,
-    LOCAL_ORIGIN,
-    OptimizerState,
-    group_key,
-    read_optimizer,
-)
+from waypost.checkpoint.state.optimizers import LOCAL_ORIGIN, OptimizerState, read_optimizer
 from waypost.checkpoint.state.placement import Placement, Placer, is_ordinary
 from waypost.checkpoint.state.values import Child, NotPlain, SparseShell, encode_value
 from waypost.checkpoint.torch_compat.modules import stock_state
@@ -37,7 +30,8 @@ from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor, spar
 from waypost.errors import StateError, UsageError
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.layout import Sharing
-from waypost.universal_format.manifest import MAX_DEPTH, Path, name_of
+from waypost.universal_format.manifest import EXTRA_KEY, GROUPS_KEY, MAX_DEPTH, Path, name_of
+from waypost.universal_format.optimizer_groups import GroupRecord
 
 NUMPY_ORIGIN = "numpy"
 MAPPINGS = (dict, OrderedDict, defaultdict)
@@ -287,10 +281,9 @@ class Walk:
                 leaf.unfenced = "a schedule-free optimizer's train() and eval() would not wait for the copy"
         for index, group in enumerate(optimizer.groups):
             members, names = names[: len(group.parameters)], names[len(group.parameters) :]
-            record = {"index": index, "type": optimizer.kind, "params": members, "options": group.options}
-            if shapes:
-                record["shapes"] = {name: shapes[name] for name in members if name in shapes}
-            self._visit(record, (*path, GROUPS_KEY, group_key(index, members)), scope)
+            unnamed = {name: shapes[name] for name in members if name in shapes}
+            record = GroupRecord(index, optimizer.kind, members, group.options, unnamed)
+            self._visit(record.encode(keep_empty_shapes=bool(shapes)), (*path, GROUPS_KEY, record.key), scope)
         if optimizer.extra:
             self._visit(optimizer.extra, (*path, EXTRA_KEY), scope)
 

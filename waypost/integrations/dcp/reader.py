@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,16 +20,16 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from waypost.checkpoint.engine import Context, Matcher, MatchResult
+from waypost.checkpoint.engine import checked_skip, load_values, patterns_matching
 from waypost.checkpoint.state.containers import ABSENT
 from waypost.checkpoint.state.placement import TORCH_DTYPES
 from waypost.checkpoint.state.walk import NUMPY_ORIGIN
 from waypost.checkpoint.torch_compat.dcp import flatten_state_dict
-from waypost.errors import MismatchError, UsageError, some_of
+from waypost.errors import UsageError, some_of
 from waypost.integrations.dcp.items import check_no_id, check_planner, put_item, stored_items
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 from waypost.universal_format.manifest import Entry, TensorEntry, name_of
-from waypost.universal_format.run_log import locate
+from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import Url, open_storage
 
 _log = logging.getLogger("waypost")
@@ -59,16 +60,12 @@ class Reader(StorageReader):
     ) -> None:
         if step is not None and (type(step) is not int or step < 0):
             raise UsageError(f"step must be a whole number of at least 0, not {step!r}")
-        if not isinstance(skip, str | list | tuple | set | frozenset) or not all(isinstance(s, str) for s in skip):
-            raise UsageError(f"skip must be a list of names or patterns, not {skip!r}")
-        self._strict, self._cast, self._timeout = strict, cast, checked_timeout(timeout)
-        self._skip = [skip] if isinstance(skip, str) else list(skip)
+        self._skip, self._strict, self._cast, self._timeout = checked_skip(skip), strict, cast, checked_timeout(timeout)
         # Now, because DCP turns an error in `read_metadata` into an AssertionError.
         run, self._stored = supervise(lambda: locate(open_storage(url, storage_options), step), self._timeout)
         self._newest_step = max((found.step or 0 for found in (run.current if run else ())), default=0)
         self._paths = stored_items(self._stored)
-        ledger = supervise(lambda: MatchResult(self._stored, 0, 1, self._skip), self._timeout) if self._skip else None
-        self._skipped = {key for key, path in self._paths.items() if ledger and ledger.is_skipped(path)}
+        self._skipped = {key for key, path in self._paths.items() if self._skip and patterns_matching(self._skip, path)}
         self.url, self.step = self._stored.url, self._stored.manifest.step
         self._rank = 0
 
@@ -117,37 +114,30 @@ class Reader(StorageReader):
 
     def _fill(self, state: dict[str, Any], planned: set[str], agreed: _Agreed) -> None:
         """By the state and not by DCP's boxes, which misplace some uneven shards of FSDP2 over TP."""
-        ledger = supervise(lambda: MatchResult(self._stored, self._rank, agreed.world_size, self._skip), self._timeout)
-        matcher, context = Matcher(ledger, cast=self._cast), Context(device=torch.device("cpu"))
         items, places = flatten_state_dict(state)
+        faults, findings = [], []
         # The planner takes such a checkpoint for one of an old release, which stored whole dicts.
         if unlike := sorted(planned - items.keys() - self._skipped):
-            ledger.faults.append(f"{some_of(unlike)}: one value in the checkpoint, but a dict or a list of them here")
-        builds = {}
-        for key, item in items.items():
-            # The planner has refused what is missing, unless it was told to allow that.
-            if (path := self._paths.get(key)) is not None and not ledger.is_skipped(path):
-                live = item if isinstance(item, torch.Tensor) else ABSENT
-                builds[key] = matcher.match(ledger.root.find(path), live, path, context)
-        notes = [*self._stored.notes, *ledger.close()]
+            faults.append(f"{some_of(unlike)}: one value in the checkpoint, but a dict or a list of them here")
         if unread := [name for key in state for name in agreed.unread.get(str(key), ())]:
-            finding = f"in the checkpoint but not in the state: {some_of(unread)}"
+            findings.append(f"in the checkpoint but not in the state: {some_of(unread)}")
             if self._strict:
                 advice = "build it before loading, name it in skip=, or pass strict=False to the reader"
-                ledger.faults.append(f"{finding}; DCP fills only what is there, so {advice}")
-            notes.append(finding)
-        if not ledger.faults:
-            supervise(matcher.reads.plan, self._timeout)
-            for first, second in supervise(matcher.reads.broken_ties, self._timeout):
-                ledger.faults.append(f"{first} and {second} are one tensor here but differ in the checkpoint")
-        if ledger.faults:
-            raise MismatchError(f"{self.url} does not fit the state: {'; '.join(ledger.faults[:8])}")
-        matcher.reads.allocate()
-        supervise(matcher.reads.run, self._timeout)
-        for key, build in builds.items():
-            if (value := build()) is not items[key]:
+                faults.append(f"{findings[0]}; DCP fills only what is there, so {advice}")
+        # The planner has refused what is missing, unless it was told to allow that.
+        wanted = {
+            key: (self._paths[key], item if isinstance(item, torch.Tensor) else ABSENT)
+            for key, item in items.items()
+            if key in self._paths and key not in self._skipped
+        }
+        rank, size, watch = self._rank, agreed.world_size, partial(supervise, timeout=self._timeout)
+        loaded = load_values(
+            self._stored, wanted, rank, size, skip=self._skip, cast=self._cast, faults=faults, watch=watch
+        )
+        for key, value in loaded.values.items():
+            if value is not items[key]:
                 put_item(state, places[key], value)
-        if notes and self._rank == 0:
+        if (notes := [*self._stored.notes, *loaded.notes, *findings]) and self._rank == 0:
             _log.warning("%s", "\n  ".join([f"loaded {self.url}", *notes]))
 
 
