@@ -117,7 +117,7 @@ class Crowd:
     def _taking_turns(self) -> Iterator[None]:
         """A deadline needs a thread and a clock, and neither has a place here. Nor has a new store old keys."""
         with (
-            mock.patch.object(coordinator.Coordinator, "_meet", lambda _: "waypost/crowd"),
+            mock.patch.object(coordinator.Coordinator, "_rendezvous", lambda _: "waypost/crowd"),
             mock.patch.multiple(
                 coordinator,
                 KeyValue=lambda _: KeyValue(_Connection(self, self._store)),

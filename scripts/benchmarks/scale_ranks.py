@@ -20,7 +20,7 @@ import waypost
 from scripts.benchmarks.measure import Stopwatch, judge, show
 from scripts.benchmarks.scale_crowd import Allocations, Crowd
 from scripts.benchmarks.scale_llama import Llama, Mesh, holders_of, parameters, state_of, untouched
-from waypost.checkpoint.coordination.coordinator import Coordinator, _word_of
+from waypost.checkpoint.coordination.coordinator import Coordinator, _pack
 from waypost.checkpoint.save.scheduler import SaveScheduler
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.universal_format.layout import FEW_HOLDERS
@@ -73,7 +73,7 @@ class _InlinePipeline(SaveScheduler):
                 self._queue.popleft()
 
 
-class _OverheardPeers(Coordinator):
+class _RecordingCoordinator(Coordinator):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.said: list[tuple[str, Any]] = []
@@ -88,8 +88,8 @@ class _OverheardPeers(Coordinator):
 
 class _Echo(Coordinator):
     def take_part(self, topic: str, offer: Any) -> Iterator[None]:
-        """As `agree` does, but it yields where that would wait."""
-        self._put_offer(topic, _word_of(offer))
+        """As `gather_decide` does, but it yields where that would wait."""
+        self._put_offer(topic, _pack(offer))
         yield
         while not self._kv.has([f"{self._session}/{topic}/reply/{self.rank}"]):
             yield
@@ -105,7 +105,7 @@ class Job:
         self._states = {rank: state_of(model, mesh, rank) for rank in played}
         self._storages = {rank: _SparseStorage(root) for rank in played}
         self._checkpointers: dict[int, waypost.Checkpointer] = {}
-        self._peers: dict[int, _OverheardPeers] = {}
+        self._peers: dict[int, _RecordingCoordinator] = {}
         self._echoes: dict[int, _Echo] = {}
 
     def __enter__(self) -> "Job":
@@ -132,7 +132,7 @@ class Job:
         )
 
     def _meet(self, *arguments: Any) -> Coordinator:
-        return self._peers.setdefault(self._crowd.rank, _OverheardPeers(*arguments))
+        return self._peers.setdefault(self._crowd.rank, _RecordingCoordinator(*arguments))
 
     def _run(self, play: Callable[[int], object], meters: dict[int, Any]) -> None:
         done: set[int] = set()

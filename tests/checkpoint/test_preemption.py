@@ -201,7 +201,7 @@ def test_preempt_works_from_a_thread_and_without_signals(root):
 
 def stuck(rank, root, options):
     with (
-        mock.patch("waypost.checkpoint.coordination.preemption._LAST_WORD_SECONDS", 3),
+        mock.patch("waypost.checkpoint.coordination.preemption._EXIT_MARGIN_SECONDS", 3),
         opened(root, state_at(0), **options),
     ):
         if rank == 0:
@@ -232,9 +232,11 @@ def test_without_a_grace_time_the_timeout_ends_a_stuck_process(root):
 def quiet_boundaries(rank, root):
     talkers = set()
     with opened(root, state_at(0)) as ckpt:
-        peers = ckpt._engine._session.coordinator
-        talk = peers._talk
-        with mock.patch.object(peers, "_talk", lambda work: talkers.add(threading.current_thread()) or talk(work)):
+        coordinator = ckpt._engine._session.coordinator
+        use_store = coordinator._use_store
+        with mock.patch.object(
+            coordinator, "_use_store", lambda work: talkers.add(threading.current_thread()) or use_store(work)
+        ):
             stops = [ckpt.should_stop(step) for step in range(1000)]
     return any(stops), threading.current_thread() in talkers
 

@@ -10,7 +10,7 @@ from scripts.benchmarks.scale_ranks import ranks_read, restores, saves
 from scripts.benchmarks.scale_sizes import STEPS, Size
 from tests.calls import Calls, CallsOfAllThreads
 from waypost.checkpoint.levels.parts import Extent, Held, Label, Part
-from waypost.checkpoint.levels.sources import Nodes, NodeStoreLevel, Wanted
+from waypost.checkpoint.levels.sources import NodeIndex, NodeStoreLevel, WantedRange
 from waypost.checkpoint.levels.survey import PartLocations
 from waypost.checkpoint.reports import MEMORY, PEER
 from waypost.universal_format.manifest import Identity
@@ -72,8 +72,8 @@ def test_a_lost_ranks_replica_is_looked_for_among_its_neighbours_and_not_on_ever
         part = Part(label=label, files={}, mirrors={"w": Extent("buffer", 0, 8)} if node == 402 else {})
         return mock.Mock(held=lambda _: [Held(0, MEMORY, "slot", part, [], False)], describe=lambda _: node)
 
-    nodes = Nodes(PartLocations(identity, {rank: [rank] for rank in range(500) if rank != 400}), 400, host_of)
-    wanted = Wanted(Extent("data-00400.safetensors", 64, 8), "w")
+    nodes = NodeIndex(PartLocations(identity, {rank: [rank] for rank in range(500) if rank != 400}), 400, host_of)
+    wanted = WantedRange(Extent("data-00400.safetensors", 64, 8), "w")
     assert not list(NodeStoreLevel(MEMORY, nodes, MEMORY, here=True).sources(wanted))
     assert next(NodeStoreLevel(PEER, nodes, MEMORY, here=False).sources(wanted)).where == 402
     assert sorted(asked) == [398, 399, 401, 402]

@@ -1,4 +1,4 @@
-"""The `Follower`: another process's view of a running job's newest weights. It writes nothing and holds nothing."""
+"""The `Follower`, which loads a running job's newest weights into another process. It writes and locks nothing."""
 
 import logging
 import math
@@ -65,7 +65,34 @@ class _Failures:
 class Follower:
     """Keeps `state` at the newest snapshot or save of the run at `url`, which another process is training.
 
-    Making one and `update` are collective over `group`. docs/api.md has the options.
+    Making one and `update` are collective over `group`.
+
+    Args:
+        url: The run's root.
+        state: The dict to fill in place. It may leave out whole keys of the trainer's state.
+        strict: Refuse a checkpoint that has other names than the state under the keys of `state`.
+        skip: Names or patterns to leave as they are.
+        cast: Convert between floating-point dtypes.
+        group: The process group of the following ranks. By default, all ranks.
+        local: True for this rank alone.
+        timeout: Seconds that the store or another rank may go without progress.
+        staging_dir: The trainer's `staging_dir`.
+        node: The trainer's `node`.
+        local_dir: The trainer's `local_dir`.
+        storage_options: For the store, as s3fs or fsspec takes them.
+
+    Attributes:
+        state: The dict that is filled.
+        step: The step that the state holds, or None.
+        lost: How many reads were given up because the nodes' copy was overwritten or damaged.
+
+    Raises:
+        UsageError: An argument cannot be right.
+
+    Example:
+        with waypost.Follower("runs/a", {"model": model}) as follower:
+            while follower.update(wait=600):
+                evaluate(model, follower.step)
     """
 
     def __init__(
@@ -90,9 +117,7 @@ class Follower:
         disk = None if local_dir is None else options.folder("local_dir", local_dir)
         levels = LevelOptions(True, options.folder("staging_dir", staging_dir), None, options.node(node), disk, None)
         self.state = state
-        # The step that the state holds.
         self.step: int | None = None
-        # Reads that were given up because the nodes' copy was overwritten or damaged.
         self.lost = 0
         self._request = Request(None, strict, skip, cast, generators=False, resuming=False)
         self._storage = open_storage(url, storage_options)
@@ -106,7 +131,15 @@ class Follower:
     def update(self, wait: float = 0) -> RestoreReport | None:
         """Load the newest whole checkpoint, if it is newer than the state or one comes within `wait` seconds.
 
-        The state is unchanged if it returns None, and after an error unless that says otherwise.
+        Args:
+            wait: Seconds to wait for a newer checkpoint.
+
+        Returns:
+            The `RestoreReport`, or None if there was nothing newer.
+
+        Raises:
+            MismatchError: The checkpoint does not fit. As after any error, the message says if the state was changed.
+            CorruptError: The newest save is damaged.
         """
         if self._closed:
             raise UsageError(f"the Follower of {self._storage.url} is closed")
@@ -132,7 +165,7 @@ class Follower:
                 sleep(min(pause, _LONGEST_PAUSE_SECONDS, polled.seconds_left))
 
     def close(self) -> None:
-        """Closing twice is harmless."""
+        """Free the buffers and connections. Closing twice is harmless."""
         if not self._closed:
             self._closed, self._buffers = True, []
             self._cluster.close()
@@ -176,7 +209,7 @@ class Follower:
                 self._note_failure(candidate, failures, error)
                 return None
             except WaypostError:
-                self._buffers = []  # an abandoned read may still write to them
+                self._buffers = []  # An abandoned read may still write to them.
                 raise
             self._loaded = self.step = None
             try:

@@ -33,10 +33,28 @@ def save(
     pin: bool = False,
     **options: Any,
 ) -> SaveReport:
-    """Add one checkpoint to the root at `url`, and return once it is committed. `options` are Checkpointer's.
+    """Add one checkpoint to the root at `url`, and return once it is committed. It is collective.
 
     A Checkpointer of this process that writes to the same root is not fenced. If the state is its own, it makes the
     save. Any other state is kept beside its checkpoints, and is read only by naming the step.
+
+    Args:
+        url: The run's root.
+        state: A dict of modules, optimizers, objects with `state_dict`, tensors and plain values.
+        step: The step to record.
+        metrics: Numbers to record by name, such as the one that `keep_best` goes by.
+        pin: Keep the checkpoint whatever `keep` says.
+        **options: Those of `Checkpointer`, with `memory=False` and `signals=()` as defaults.
+
+    Returns:
+        The `SaveReport`.
+
+    Raises:
+        StateError: The state holds something that cannot be stored.
+        StorageError: The store refused or failed a write.
+
+    Example:
+        waypost.save("runs/a", {"model": model, "optimizer": optimizer}, step=1000)
     """
     chosen = CheckpointerOptions(**{"memory": False, "signals": (), **options, "eager": True})
     storage = open_storage(url, chosen.storage_options)
@@ -100,10 +118,36 @@ def load(
     storage_options: Mapping[str, Any] | None = None,
     **foreign: Unpack[ForeignOptions],
 ) -> dict[Any, Any] | RestoreReport:
-    """Load one checkpoint: a root's newest, that of `step`, or the one of any format at `url`. Damage raises.
+    """Load one checkpoint, as new values or into a state. It reads only the root, and never falls back past damage.
 
-    Without `into` it returns nested dicts of whole CPU tensors and values, and is not collective. With `into` it
-    fills that state in place on any layout, leaves out the keys that no rank's state has, and returns a report.
+    Args:
+        url: A run's root, which means its newest finite checkpoint, or one checkpoint of any format.
+        into: A state to fill in place, on any layout. The call is then collective, and leaves out the top-level keys
+            that no rank's state has.
+        step: Load the root's checkpoint of this step instead.
+        rank: Without `into`: whose copy of per-rank values to return.
+        strict: Refuse names that only the checkpoint or only the state has.
+        skip: Names or patterns to leave out.
+        cast: Convert between floating-point dtypes.
+        generators: Whether to restore the global random generators. By default, only along with the whole state.
+        group: The process group of the ranks that take part. By default, all ranks.
+        local: True for this rank alone.
+        timeout: Seconds that the store or another rank may go without progress.
+        storage_options: For the store, as s3fs or fsspec takes them.
+        **foreign: For another framework's checkpoint: `spec`, `settings`, `parameter_names`, `model`, `config`,
+            `master` and `crc`, as for `waypost.convert`.
+
+    Returns:
+        With `into`, a `RestoreReport`. Without, nested dicts of whole CPU tensors and plain values.
+
+    Raises:
+        NotFoundError: There is no such checkpoint.
+        MismatchError: The checkpoint does not fit `into`.
+        CorruptError: The checkpoint is damaged.
+
+    Example:
+        weights = waypost.load("runs/a")["model"]
+        waypost.load("runs/a", into={"model": model}, step=1000)
     """
     if into is None:
         if cast or generators:
@@ -121,7 +165,7 @@ def load(
     reading = read_options(step=step if type(step) is int else None, storage_options=storage_options, **foreign)
     coordinator = Coordinator(group, local, checked_timeout(timeout), hooks.registry.launcher)
     try:
-        # A state that is in training has keys that the program did not set up.
+        # A state in mid-training may have gained keys, so take its initial keys from the engine that saves it.
         training = [found.start for found in open_engines() if found.has_written and _shares_a_dict(into, found.state)]
         start = training[0] if training else start_of(checked_state(into))
         if start is not None:

@@ -25,18 +25,28 @@ _log = logging.getLogger("waypost")
 
 
 class Checkpoint:
-    """One committed checkpoint. It holds no file open, so closing it is optional."""
+    """One committed checkpoint, from `waypost.open`. It holds no file open, so closing it is optional.
+
+    Attributes:
+        url: The checkpoint's folder.
+        step: The step that it was saved with, or None.
+        metrics: The metrics that it was saved with.
+        world_size: How many ranks saved it.
+        per_rank: The names whose values differ by rank.
+        notes: How another framework's checkpoint was understood, and what of it is not read.
+
+    Example:
+        with waypost.open("runs/a") as checkpoint:
+            for name in checkpoint.names():
+                print(name, checkpoint.dtype(name), checkpoint.shape(name))
+    """
 
     def __init__(self, reader: Reader, rank: int | None, timeout: float) -> None:
         manifest = reader.manifest
         if rank is not None and (type(rank) is not int or not 0 <= rank < manifest.world_size):
             raise UsageError(f"{reader.url} was saved by {manifest.world_size} rank(s), and has no rank {rank!r}")
         self.url, self.step, self.metrics = reader.url, manifest.step, dict(manifest.metrics)
-        self.world_size = manifest.world_size
-        # The names whose values differ by rank.
-        self.per_rank = list(manifest.per_rank)
-        # How another framework's checkpoint was understood, and what of it is not read.
-        self.notes = list(reader.notes)
+        self.world_size, self.per_rank, self.notes = manifest.world_size, list(manifest.per_rank), list(reader.notes)
         self._reader, self._rank, self._timeout = reader, rank, timeout
         self._view = self._watch(lambda: reader.view(rank or 0))
 
@@ -45,13 +55,36 @@ class Checkpoint:
         return [name for name, entry in self._view.entries.items() if isinstance(entry, TensorEntry)]
 
     def shape(self, name: str) -> Shape:
+        """A tensor's global shape.
+
+        Args:
+            name: One of `names()`. Any other raises NotFoundError.
+        """
         return self._tensor(name).shape
 
     def dtype(self, name: str) -> str:
+        """A tensor's dtype, such as "bfloat16".
+
+        Args:
+            name: One of `names()`. Any other raises NotFoundError.
+        """
         return self._tensor(name).dtype
 
     def read(self, name: str, box: BoxLike | None = None) -> "torch.Tensor":
-        """A tensor, or a box of it given as (offset, shape) or as slices, on the CPU and verified."""
+        """Read and verify a tensor, or a box of it.
+
+        Args:
+            name: One of `names()`.
+            box: The part to read, as `(offset, shape)` or as slices. By default, all of it.
+
+        Returns:
+            A new tensor on the CPU.
+
+        Raises:
+            NotFoundError: There is no such tensor.
+            UsageError: The box does not lie in the tensor.
+            CorruptError: The data is damaged.
+        """
         from waypost.checkpoint.restore.reads import Reads
 
         entry = self._tensor(name)
@@ -63,7 +96,19 @@ class Checkpoint:
         return tensor()
 
     def load(self, name: str | None = None, *, skip: str | Sequence[str] = ()) -> Any:
-        """Everything, or what is under `name`, as nested dicts of whole CPU tensors and plain values."""
+        """Read everything, or all that is under one name.
+
+        Args:
+            name: A name such as "scheduler" or "model". By default, the whole checkpoint.
+            skip: Names or patterns to leave out.
+
+        Returns:
+            The value, with whole CPU tensors, and with dicts for modules and optimizers.
+
+        Raises:
+            NotFoundError: There is no such name.
+            CorruptError: The data is damaged.
+        """
         from waypost.checkpoint.restore.driver import load_values
         from waypost.checkpoint.restore.match_result import checked_skip, patterns_matching
         from waypost.checkpoint.state.containers import ABSENT
@@ -81,7 +126,7 @@ class Checkpoint:
         return loaded.values[name]
 
     def close(self) -> None:
-        """There is nothing to release."""
+        """Do nothing, since no file is held open."""
 
     def __enter__(self) -> Self:
         return self
@@ -117,7 +162,26 @@ def open(
     storage_options: Mapping[str, Any] | None = None,
     **foreign: Unpack[ForeignOptions],
 ) -> Checkpoint:
-    """Open a root's newest checkpoint, that of `step`, or the checkpoint of any format at `url`."""
+    """Open a checkpoint to look into it. No tensor is read until it is asked for.
+
+    Args:
+        url: A run's root, which means its newest finite checkpoint, or one checkpoint of any format.
+        step: Open the root's checkpoint of this step instead.
+        rank: Whose copy of per-rank values to read. By default rank 0's, with a warning.
+        timeout: Seconds that the store may go without progress.
+        storage_options: For the store, as s3fs or fsspec takes them.
+        **foreign: How to read another framework's checkpoint, as for `waypost.load`.
+
+    Returns:
+        The `Checkpoint`.
+
+    Raises:
+        NotFoundError: There is no such checkpoint.
+        CorruptError: Its manifest is damaged.
+
+    Example:
+        rows = waypost.open("runs/a", step=1000).read("model/embed.weight", slice(0, 16))
+    """
     reading = read_options(step=step, storage_options=storage_options, **foreign)
 
     def open_reader() -> Reader:

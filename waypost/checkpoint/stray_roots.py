@@ -1,4 +1,4 @@
-"""Telling a new run from a URL that is just off, where starting afresh would silently ignore checkpoints."""
+"""Telling a new run from a slightly wrong URL, at which starting from step 0 would silently ignore checkpoints."""
 
 import re
 from collections.abc import Mapping
@@ -11,9 +11,9 @@ from waypost.universal_format.manifest import UNFINISHED_FILE
 from waypost.universal_format.storage import Storage, Url, open_storage
 
 _CHECKPOINT = r"step-([0-9]+|none)-e[0-9]+-c[0-9]+-[0-9a-f]{8}"
-_ITS_FILES = r"tilings\.bin|zarr\.json|index-[0-9]{5,}\.json|data-[0-9]{5,}\.safetensors"
+_CHECKPOINT_FILES = r"tilings\.bin|zarr\.json|index-[0-9]{5,}\.json|data-[0-9]{5,}\.safetensors"
 # A plain .bin file is as often a set of tokens as a checkpoint, so only the names of Hugging Face's count.
-_THEIR_FILES = (
+_FOREIGN_FILES = (
     r".*\.(pt|pth|ckpt|safetensors|distcp|pt\.tar|pth\.tar)|(.*/)?(pytorch_model.*\.bin|mp_rank_[0-9_]+)"
     r"|(.*/)?(latest_checkpointed_iteration\.txt|latest_universal)"
 )
@@ -21,7 +21,7 @@ _MAX_LOOKED_INTO = 256
 
 
 def check_is_new(storage: Storage) -> None:
-    """For a location that has neither a manifest nor a checkpoint in its log."""
+    """Raise if a location with no checkpoint in its log is no new root, but part of a root or of a conversion."""
     names = sorted(storage.list(""))
     if UNFINISHED_FILE in names:
         raise NotFoundError(
@@ -32,8 +32,8 @@ def check_is_new(storage: Storage) -> None:
             f"{storage.url} is not a run's root, but holds checkpoints such as {folders[-1]}; give the root above "
             "`checkpoints`, or read that one folder with waypost.load(folder, into=state)"
         )
-    is_named_so = re.fullmatch(_CHECKPOINT, storage.url.rstrip("/").rpartition("/")[2])
-    if is_named_so or any(re.fullmatch(_ITS_FILES, name) for name in names):
+    is_named_like_one = re.fullmatch(_CHECKPOINT, storage.url.rstrip("/").rpartition("/")[2])
+    if is_named_like_one or any(re.fullmatch(_CHECKPOINT_FILES, name) for name in names):
         raise NotFoundError(
             f"{storage.url} is the folder of a checkpoint that has no manifest: it never finished, or has been "
             "removed; give its run's root"
@@ -41,7 +41,7 @@ def check_is_new(storage: Storage) -> None:
 
 
 def check_has_no_foreign(url: Url, options: Mapping[str, Any] | None) -> None:
-    """For a root that has no checkpoint of its own. It may be where the job kept its checkpoints before waypost."""
+    """Raise if a root with no checkpoint of its own holds other frameworks', as after a job has moved to waypost."""
     folder = Folder(open_storage(url, options))
     if not (theirs := _foreign_in(folder)):
         return
@@ -62,11 +62,11 @@ def _foreign_in(root: Folder) -> list[str]:
 
 
 def _is_foreign(root: Folder, name: str) -> bool:
-    if re.fullmatch(_THEIR_FILES, name):
+    if re.fullmatch(_FOREIGN_FILES, name):
         return True
     with suppress(CorruptError, StorageError):
         inside = root.sub(name).names()
         # A root of waypost's in a subfolder, such as one for the best weights, is not this run's.
         is_ours = {"log", "checkpoints"} <= {*inside}
-        return not is_ours and any(re.fullmatch(_THEIR_FILES, file) for file in inside)
+        return not is_ours and any(re.fullmatch(_FOREIGN_FILES, file) for file in inside)
     return False

@@ -16,10 +16,10 @@ import waypost
 from tests.checkpoint import faults
 from tests.checkpoint.levels import nodes
 from tests.ranks import run_ranks
-from waypost.checkpoint.levels.gathered import Gathered
+from waypost.checkpoint.levels.multi_level import MultiLevelStorage
 from waypost.checkpoint.levels.parts import Extent
-from waypost.checkpoint.levels.server import OtherHost, Server, ThisHost
-from waypost.checkpoint.levels.sources import Nodes, NodeStoreLevel, ParityLevel, RootLevel, Wanted
+from waypost.checkpoint.levels.server import LocalNode, PeerServer, RemoteNode
+from waypost.checkpoint.levels.sources import NodeIndex, NodeStoreLevel, ParityLevel, RootLevel, WantedRange
 from waypost.checkpoint.levels.survey import PartLocations, PartSummary, collate
 from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.universal_format.copying import copy_rank
@@ -111,19 +111,19 @@ def folder(filled, kind):
 
 @pytest.fixture
 def cluster(folder, kind):
-    """Node "a" reads its own shelves, and reaches the others over TCP. For peer memory, node "b" does."""
+    """Node "a" reads its own stores, and reaches the others over TCP. For peer memory, node "b" does."""
     here, root = int(kind == "peer memory"), open_storage(folder / "run")
-    own = [ThisHost([nodes.node_store_of(folder, node, level) for level in (MEMORY, DISK)]) for node in JOB]
-    sightings = {node: [PartSummary.of(held) for held in host.all_held()] for node, host in enumerate(own)}
+    own = [LocalNode([nodes.node_store_of(folder, node, level) for level in (MEMORY, DISK)]) for node in JOB]
+    summaries = {node: [PartSummary.of(held) for held in host.all_held()] for node, host in enumerate(own)}
     identity = read_run(root).checkpoints[-1].identity
-    copies = collate(sightings, read_run(root)).get(identity)
+    copies = collate(summaries, read_run(root)).get(identity)
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(contextlib.closing(Server(host, "127.0.0.1", SECRET, 60))) for host in own]
-        hosts = [OtherHost(f"node {n}", server.address, SECRET, 60) for n, server in zip(JOB, servers, strict=True)]
+        servers = [stack.enter_context(contextlib.closing(PeerServer(host, "127.0.0.1", SECRET, 60))) for host in own]
+        hosts = [RemoteNode(f"node {n}", server.address, SECRET, 60) for n, server in zip(JOB, servers, strict=True)]
         for host in hosts:
             stack.callback(host.close)
         hosts[here] = own[here]
-        yield Nodes(copies.where if copies else PartLocations(identity), here, hosts.__getitem__)
+        yield NodeIndex(copies.where if copies else PartLocations(identity), here, hosts.__getitem__)
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def files_in(folder):
 
 def read(level, file, start, sizes):
     """By each of the level's sources."""
-    for source in level.sources(Wanted(Extent(file, start, sum(sizes)))):
+    for source in level.sources(WantedRange(Extent(file, start, sum(sizes)))):
         buffers = [memoryview(bytearray(b"?" * size)) for size in sizes]
         source.fill(buffers)
         yield source.level, b"".join(buffers)
@@ -178,13 +178,13 @@ def test_any_range_can_be_read_into_any_buffers(level, folder):
 def test_a_file_that_it_lacks_is_missing_and_never_zeros(level, cluster, file):
     assert level.size(file) is None
     with pytest.raises(waypost.CorruptError, match="is on no level"):
-        Gathered("here", cluster, [level], 1, 1 << 20).read(file, 1 << 20)
+        MultiLevelStorage("here", cluster, [level], 1, 1 << 20).read(file, 1 << 20)
 
 
 @pytest.mark.parametrize("harm", [nodes.invert, partial(os.truncate, length=9), os.unlink], ids=["bits", "cut", "gone"])
 def test_damage_is_detected(level, cluster, folder, kind, harm, tmp_path):
     def copy(name):
-        reader = ShardedReader(Gathered("here", cluster, [level], 1, 1 << 20), "")
+        reader = ShardedReader(MultiLevelStorage("here", cluster, [level], 1, 1 << 20), "")
         copy_rank(reader, 0, open_storage(tmp_path), name)
 
     copy("sound")

@@ -14,7 +14,7 @@ from tests.checkpoint import faults
 from tests.checkpoint.levels import nodes
 from tests.ranks import run_ranks, start_ranks
 from waypost.checkpoint.levels import cluster
-from waypost.checkpoint.levels.server import Server
+from waypost.checkpoint.levels.server import PeerServer
 
 FILES = ("buffer", "parity", "index-*", "manifest.json", "tilings.bin", "part.json", "parity.json")
 
@@ -67,14 +67,14 @@ def test_one_wrong_byte_of_parity_is_never_loaded(tmp_path):
 @contextlib.contextmanager
 def when_asked_for_bytes(action, active=True):
     """Call `action` whenever a peer asks this rank for part of a buffer."""
-    real = Server._answer
+    real = PeerServer._answer
 
     def answer(server, connection, request):
         if active and hasattr(request, "extent") and request.extent.file in ("buffer", "parity"):
             action()
         real(server, connection, request)
 
-    with mock.patch.object(Server, "_answer", answer):
+    with mock.patch.object(PeerServer, "_answer", answer):
         yield
 
 

@@ -15,7 +15,7 @@ import pytest
 
 from waypost.checkpoint.levels import server as wire
 from waypost.checkpoint.levels.node_store import NodeStore
-from waypost.checkpoint.levels.server import OtherHost, Server, ThisHost
+from waypost.checkpoint.levels.server import LocalNode, PeerServer, RemoteNode
 from waypost.checkpoint.reports import MEMORY
 from waypost.errors import PeerError
 from waypost.universal_format.manifest import Identity
@@ -38,7 +38,7 @@ def lease(tmp_path):
 def server(lease, monkeypatch):
     crashes = []
     monkeypatch.setattr(threading, "excepthook", crashes.append)
-    with contextlib.closing(Server(ThisHost([lease.node_store]), "127.0.0.1", SECRET, 60)) as server:
+    with contextlib.closing(PeerServer(LocalNode([lease.node_store]), "127.0.0.1", SECRET, 60)) as server:
         yield server
     assert not crashes
 
@@ -107,7 +107,7 @@ def test_a_client_asks_nothing_of_a_server_without_the_secret():
         thread = threading.Thread(target=pretend)
         thread.start()
         with pytest.raises(PeerError, match="does not know this job's secret"):
-            OtherHost("node b", listener.getsockname(), SECRET, 60).held(IDENTITY)
+            RemoteNode("node b", listener.getsockname(), SECRET, 60).held(IDENTITY)
         thread.join()
     assert heard == [b""]
 
@@ -154,7 +154,7 @@ def test_neither_end_unpickles(server, tmp_path):
         mock.patch.object(server, "_answer", lambda connection, _: connection.sendall(framed(trap))),
         pytest.raises(PeerError),
     ):
-        OtherHost("node a", server.address, SECRET, 60).held(IDENTITY)
+        RemoteNode("node a", server.address, SECRET, 60).held(IDENTITY)
     assert not (tmp_path / "sprung").exists()
 
 
@@ -168,8 +168,10 @@ def test_idle_clients_make_way_and_can_come_back(lease, monkeypatch):
     monkeypatch.setattr(wire, "_MAX_CONNECTIONS", 1)
     monkeypatch.setattr(wire, "_IDLE_SECONDS", 0.05)
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(contextlib.closing(Server(ThisHost([lease.node_store]), "127.0.0.1", SECRET, 600)))
-        hosts = [stack.enter_context(contextlib.closing(OtherHost("a", server.address, SECRET, 30))) for _ in "abc"]
+        server = stack.enter_context(
+            contextlib.closing(PeerServer(LocalNode([lease.node_store]), "127.0.0.1", SECRET, 600))
+        )
+        hosts = [stack.enter_context(contextlib.closing(RemoteNode("a", server.address, SECRET, 30))) for _ in "abc"]
         assert [host.held(IDENTITY) for host in hosts * 2] == [[]] * 6
 
 
@@ -182,5 +184,5 @@ def test_running_out_of_descriptors_once_does_not_end_the_server(lease, monkeypa
         return real(listener)
 
     monkeypatch.setattr(socket.socket, "accept", accept)
-    with contextlib.closing(Server(ThisHost([lease.node_store]), "127.0.0.1", SECRET, 60)) as server:
+    with contextlib.closing(PeerServer(LocalNode([lease.node_store]), "127.0.0.1", SECRET, 60)) as server:
         assert answer_to(server, read_request(lease.folder)).endswith(CONTENTS)

@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 
 import waypost
-from waypost.checkpoint.levels.stripes import Redundancy, chunk_span, duties_of
+from waypost.checkpoint.levels.stripes import Redundancy, chunk_span, parity_tasks_of
 
 
 def random_job(seed):
@@ -21,8 +21,8 @@ def test_every_chunk_is_in_one_stripe_that_survives_any_m_losses():
         nodes, (k, m) = random_job(seed)
         keepers = defaultdict(list)
         for rank, node in enumerate(nodes):
-            for duty in duties_of(rank, nodes, Redundancy(k, m)):
-                keepers[duty.ranks].append((duty.index, node))
+            for task in parity_tasks_of(rank, nodes, Redundancy(k, m)):
+                keepers[task.ranks].append((task.index, node))
         chunks = Counter((rank, chunk) for ranks in keepers for chunk, rank in enumerate(ranks) if rank is not None)
         assert chunks == Counter((rank, chunk) for rank in range(len(nodes)) for chunk in range(k)), seed
         for ranks, parities in keepers.items():
@@ -34,7 +34,7 @@ def test_every_chunk_is_in_one_stripe_that_survives_any_m_losses():
 @pytest.mark.parametrize("count", [6, 7, 11])
 def test_equal_nodes_have_equal_duties(count):
     nodes = [rank // 3 for rank in range(3 * count)]
-    assert {len(duties_of(rank, nodes, Redundancy(4, 2))) for rank in range(len(nodes))} == {2}
+    assert {len(parity_tasks_of(rank, nodes, Redundancy(4, 2))) for rank in range(len(nodes))} == {2}
 
 
 def test_chunks_tile_a_part_evenly():

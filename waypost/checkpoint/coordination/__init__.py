@@ -1,5 +1,5 @@
-"""How ranks work together.
+"""How ranks agree, through the process group's store and never through its collectives.
 
-`peers` holds rounds of agreement, whose messages go by `packing` through the store's `key_value`. `cluster` knows the
-ranks' nodes, and `wire` frames what passes between those. `signals` and `preemption` make all ranks stop at one step.
+`coordinator` runs rounds, whose messages `packing` encodes and `key_value` stores. `rounds` numbers a series of them,
+and `preemption` makes all ranks save at one step after a signal.
 """

@@ -1,4 +1,4 @@
-"""Agreement between ranks, in rounds: all offer, rank 0 decides, and all learn the decision or the same error."""
+"""Agreement between ranks, in rounds. Each sends rank 0 an offer, and gets back its decision or the same error."""
 
 import uuid
 from collections import Counter
@@ -27,21 +27,26 @@ from waypost.errors import (
 from waypost.runtime.deadlines import supervise
 
 T = TypeVar("T")
-Offer = TypeVar("Offer")
-Reply = TypeVar("Reply")
+OfferT = TypeVar("OfferT")
+ReplyT = TypeVar("ReplyT")
 
 _OK, _FAILED = b"+", b"-"
 _READERS_BYTES = 4
-# A message, and the common parts that it needs.
-_Word = tuple[bytes, dict[str, bytes]]
+# A message, and by name the `Common` parts that it refers to.
+_PackedMessage = tuple[bytes, dict[str, bytes]]
+# The timeout after `hurry`.
 _HURRIED_SECONDS = 10.0
-_PARTING_SECONDS = 5.0
+_LEAVE_SECONDS = 5.0
 # For a rank or a store that has already been given up on once.
 _SECOND_CHANCE_SECONDS = 1.0
 
 
 class Coordinator:
-    """The ranks of one session. Making one is collective. Threads may hold rounds at once, on different topics."""
+    """Lets the ranks of a group exchange messages through its store. Making one is collective.
+
+    A `topic` names one round or message, and must be the same on all ranks. Threads may hold rounds at the same time,
+    on different topics. `doing` describes the work for error messages, as in "while {doing}".
+    """
 
     def __init__(self, group: Any, local: bool, timeout: float, launcher: Launcher | None = None) -> None:
         if local and group is not None:
@@ -50,11 +55,11 @@ class Coordinator:
         self._hurried = False
         self._disbanded = launcher.disbanded if launcher else None
         self._aborts_with_garbage = launcher is not None and launcher.aborts_with_garbage
-        # Given up on, and not heard from since.
-        self._missed: frozenset[int] = frozenset()
-        self._store_missed = False
+        # The ranks for which a wait has timed out, and that have sent nothing since.
+        self._silent_ranks: frozenset[int] = frozenset()
+        self._store_is_silent = False
         self._replies_sent = 0
-        self._last_pulse = 0.0
+        self._last_heartbeat = 0.0
         if local or (group is None and not (dist.is_available() and dist.is_initialized())):
             return
         group = dist.group.WORLD if group is None else group
@@ -63,169 +68,184 @@ class Coordinator:
         self.rank, self.size = group.rank(), group.size()
         if self.size > 1:
             self._session = "waypost"
-            self._kv = supervise(lambda: KeyValue(group.get_group_store()), timeout, lambda _: self._check_together())
-            self._session = supervise(self._meet, timeout)
+            self._kv = supervise(
+                lambda: KeyValue(group.get_group_store()), timeout, lambda _: self._raise_if_disbanded()
+            )
+            self._session = supervise(self._rendezvous, timeout)
 
     @property
     def disbanded(self) -> bool:
-        """The launcher has ended this group, and knows why."""
+        """Whether the launcher has ended this group. It reports the cause, so later errors need no warning."""
         return self._disbanded is not None and self._disbanded.is_set()
 
     @property
     def has_missed(self) -> bool:
         """Whether this rank has given up waiting for another."""
-        return bool(self._missed)
+        return bool(self._silent_ranks)
 
     def gather_decide(
         self,
         topic: str,
         doing: str,
-        offer: Callable[[], Offer],
-        decide: Callable[[list[Offer]], Sequence[Reply]],
+        offer: Callable[[], OfferT],
+        decide: Callable[[list[OfferT]], Sequence[ReplyT]],
         types: tuple[Any, Any] = (Any, Any),
-    ) -> Reply:
-        """One round. If `offer` fails on any rank, or `decide` does, every rank raises that error."""
+    ) -> ReplyT:
+        """One round: every rank runs `offer`, and rank 0's `decide` turns the results into one reply for each rank.
+
+        If either raises, every rank raises that error. `types` are the msgspec types of an offer and of a reply.
+        """
         if self.size == 1:
-            with self._naming(doing):
+            with self._error_context(doing):
                 own = offer()
                 # A rank that saves by itself may still have copied the result of an aborted collective.
                 if self._aborts_with_garbage:
-                    self._check_together()
+                    self._raise_if_disbanded()
                 return decide([own])[0]
         failure: WaypostError | None = None
         try:
-            with self._naming(doing):
-                word = _word_of(offer())
+            with self._error_context(doing):
+                packed_offer = _pack(offer())
         except WaypostError as error:
-            failure, word = error, (_encode_error(error), {})
+            failure, packed_offer = error, (_encode_error(error), {})
         try:
             if self.rank == 0:
-                reply, parts = self._lead(topic, doing, word, decide, types[0])
+                reply, parts = self._decide_and_reply(topic, doing, packed_offer, decide, types[0])
             else:
-                reply, parts = self._talk(lambda: self._follow(topic, doing, word))
+                reply, parts = self._use_store(lambda: self._offer_and_wait(topic, doing, packed_offer))
         except WaypostError as error:
             raise (failure or error) from (failure and failure.__cause__)
         if reply[:1] == _FAILED:
-            raise _decode_error(reply) from (failure and failure.__cause__)
-        decoded: Reply = unpack([reply[1:]], parts, types[1])[0]
+            raise decode_error(reply[1:]) from (failure and failure.__cause__)
+        decoded: ReplyT = unpack([reply[1:]], parts, types[1])[0]
         return decoded
 
     def post(self, topic: str, message: bytes) -> None:
         self.post_all({topic: message})
 
     def post_all(self, messages: dict[str, bytes]) -> None:
-        self._talk(lambda: self._kv.put({f"{self._session}/{topic}": message for topic, message in messages.items()}))
+        self._use_store(
+            lambda: self._kv.put({f"{self._session}/{topic}": message for topic, message in messages.items()})
+        )
 
     def post_once(self, topic: str, message: bytes) -> None:
-        """Post what many ranks may have, unless another has begun to."""
-        if self._talk(lambda: self._kv.add(f"{self._session}/{topic}/posters", 1)) == 1:
+        """Post `message`, unless another rank has already begun to post on this topic."""
+        if self._use_store(lambda: self._kv.add(f"{self._session}/{topic}/posters", 1)) == 1:
             self.post(topic, message)
 
     def fetch(self, topics: dict[int, str], doing: str) -> list[bytes]:
         """Wait for a post from each of these ranks."""
         keys = {rank: f"{self._session}/{topic}" for rank, topic in topics.items()}
-        return self._talk(lambda: self._await(keys, doing, 1.25)) if keys else []
+        return self._use_store(lambda: self._await(keys, doing, 1.25)) if keys else []
 
     def count(self, topic: str, amount: int = 0) -> int:
         """Add to a counter that all ranks share, and return its value."""
-        return self._talk(lambda: self._kv.add(f"{self._session}/{topic}", amount))
+        return self._use_store(lambda: self._kv.add(f"{self._session}/{topic}", amount))
 
     def peek(self, topic: str) -> bytes | None:
         key = f"{self._session}/{topic}"
-        return self._talk(lambda: self._kv.get([key])[0] if self._kv.has([key]) else None)
+        return self._use_store(lambda: self._kv.get([key])[0] if self._kv.has([key]) else None)
 
     def retract(self, *topics: str) -> None:
         with suppress(Exception):
-            self._talk(lambda: self._kv.delete(*(f"{self._session}/{topic}" for topic in topics)))
+            self._use_store(lambda: self._kv.delete(*(f"{self._session}/{topic}" for topic in topics)))
 
     def watch(self, work: Callable[[], T]) -> T:
-        """Run storage work under the deadline, and let waiting ranks know as long as it moves."""
-        return supervise(work, self.timeout, self._pulse if self.size > 1 else None)
+        """Run storage work under the deadline. While it makes progress, heartbeats keep the other ranks waiting."""
+        return supervise(work, self.timeout, self._heartbeat if self.size > 1 else None)
 
     def hurry(self) -> None:
-        """This rank is leaving by an exception, perhaps because a peer died: stop waiting long for silent peers."""
+        """Shorten all waits for other ranks. This one is exiting with an error, perhaps because one of them died."""
         self._hurried = True
 
     def leave(self, reason: str | None = None) -> None:
-        """With a `reason`, ranks that wait for this one fail at once."""
+        """Disconnect. With a `reason`, ranks that wait for this one fail at once."""
         if self.size == 1:
             return
         if self.disbanded:
             self._kv.close()
             return
-        seconds = min(_SECOND_CHANCE_SECONDS if self._missed or self._store_missed else _PARTING_SECONDS, self.timeout)
+        seconds = min(
+            _SECOND_CHANCE_SECONDS if self._silent_ranks or self._store_is_silent else _LEAVE_SECONDS, self.timeout
+        )
 
-        def part() -> None:
+        def sign_off() -> None:
             if reason is not None:
                 note = f"rank {self.rank} left: {reason}"[:1000]
                 self._kv.put({f"{self._session}/left": note.encode(errors="replace")})
             if self.rank:
                 return
-            # Rank 0 often hosts the store, and the others have yet to read its last word.
+            # Rank 0 often hosts the store, and the others have yet to read its last replies.
             until = monotonic() + seconds
             while self._kv.add(f"{self._session}/read", 0) < self._replies_sent:
                 if monotonic() > until:
                     return
                 sleep(0.002)
-            self._kv.delete(*(f"{self._session}/{name}" for name in ("go", "read", "pulse")))
+            self._kv.delete(*(f"{self._session}/{name}" for name in ("go", "read", "heartbeat")))
 
         with suppress(WaypostError):
-            supervise(part, seconds)
+            supervise(sign_off, seconds)
         self._kv.close()
 
-    def _check_together(self) -> None:
+    def _raise_if_disbanded(self) -> None:
         if self.disbanded:
             raise PeerError("the group has been disbanded")
 
-    def _patience(self, missed: bool = False) -> float:
+    def _current_timeout(self, was_silent: bool = False) -> float:
         if not self._hurried:
             return self.timeout
-        return min(self.timeout, _SECOND_CHANCE_SECONDS if missed else _HURRIED_SECONDS)
+        return min(self.timeout, _SECOND_CHANCE_SECONDS if was_silent else _HURRIED_SECONDS)
 
-    def _talk(self, work: Callable[[], T]) -> T:
+    def _use_store(self, work: Callable[[], T]) -> T:
         """Use the store under the deadline, which `hurry` shortens even for a call that is already stuck."""
-        self._check_together()
+        self._raise_if_disbanded()
         answered = monotonic()
 
         def check(moved: bool) -> None:
             nonlocal answered
-            self._check_together()
+            self._raise_if_disbanded()
             if moved:
-                answered, self._store_missed = monotonic(), False
-            elif self._hurried and (seconds := monotonic() - answered) > self._patience(self._store_missed):
-                self._store_missed = True
+                answered, self._store_is_silent = monotonic(), False
+            elif self._hurried and (seconds := monotonic() - answered) > self._current_timeout(self._store_is_silent):
+                self._store_is_silent = True
                 raise DeadlineError(f"no progress for {seconds:.0f} s while {REACHING}")
 
         return supervise(work, self.timeout, check)
 
-    def _lead(self, topic: str, doing: str, word: _Word, decide: Callable[[Any], Sequence[Any]], kind: Any) -> _Word:
-        own, packer, others = word[0], Packer(), range(1, self.size)
+    def _decide_and_reply(
+        self, topic: str, doing: str, packed_offer: _PackedMessage, decide: Callable[[Any], Sequence[Any]], kind: Any
+    ) -> _PackedMessage:
+        own, packer, others = packed_offer[0], Packer(), range(1, self.size)
         try:
-            if self._missed and own[:1] == _FAILED and isinstance(silence := _decode_error(own), DeadlineError):
+            if (
+                self._silent_ranks
+                and own[:1] == _FAILED
+                and isinstance(silence := decode_error(own[1:]), DeadlineError)
+            ):
                 # Waiting for that rank a second time would outlast the others, who would then blame this one.
                 raise silence
             messages = [own, *self.fetch({rank: f"{topic}/offer/{rank}" for rank in others}, doing)]
-            parts = word[1] | self._collect(topic, messages[1:])
-            if failures := [_decode_error(message) for message in messages if message[:1] == _FAILED]:
-                raise _most_telling(failures)
-            with self._naming(doing):
+            parts = packed_offer[1] | self._collect_parts(topic, messages[1:])
+            if failures := [decode_error(message[1:]) for message in messages if message[:1] == _FAILED]:
+                raise _root_cause(failures)
+            with self._error_context(doing):
                 ours, *theirs = decide(unpack([message[1:] for message in messages], parts, kind))
                 copies, distinct = Counter(map(id, theirs)), {id(decision): decision for decision in theirs}
                 packed = {key: _OK + packer.pack(decision, copies[key]) for key, decision in distinct.items()}
-                reply, replies = _word_of(ours), [packed[id(decision)] for decision in theirs]
+                reply, replies = _pack(ours), [packed[id(decision)] for decision in theirs]
         except WaypostError as error:
             why = own if own[:1] == _FAILED and isinstance(error, PeerError) else _encode_error(error)
             reply, replies, packer = (why, {}), [why] * len(others), Packer()
         self._replies_sent += len(others)
-        # The parts come first, so that they are there for whoever sees a reply.
+        # The parts are posted first, so that a rank that sees its reply can fetch them.
         posts = {
             f"{topic}/replied/{n}": packer.uses[n].to_bytes(_READERS_BYTES) + part for n, part in packer.parts.items()
         }
         self.post_all(posts | {f"{topic}/reply/{rank}": text for rank, text in zip(others, replies, strict=True)})
         return reply
 
-    def _collect(self, topic: str, offers: list[bytes]) -> dict[str, bytes]:
-        """The parts that these need, each of which was posted before some rank's offer."""
+    def _collect_parts(self, topic: str, offers: list[bytes]) -> dict[str, bytes]:
+        """Fetch and delete the `Common` parts of `offers`. Each was posted before some rank's offer."""
         names = {name for offer in {*offers} if offer[:1] == _OK for name in parts_needed(offer[1:])}
         if not names:
             return {}
@@ -236,20 +256,20 @@ class Coordinator:
             self._kv.delete(*keys, *(f"{key}/posters" for key in keys))
             return parts
 
-        return dict(zip(names, self._talk(collect), strict=True))
+        return dict(zip(names, self._use_store(collect), strict=True))
 
-    def _follow(self, topic: str, doing: str, word: _Word) -> _Word:
-        self._put_offer(topic, word)
+    def _offer_and_wait(self, topic: str, doing: str, packed_offer: _PackedMessage) -> _PackedMessage:
+        self._put_offer(topic, packed_offer)
         return self._take_reply(topic, doing)
 
-    def _put_offer(self, topic: str, word: _Word) -> None:
-        parts = {f"{self._session}/{topic}/offered/{name}": part for name, part in word[1].items()}
+    def _put_offer(self, topic: str, packed_offer: _PackedMessage) -> None:
+        parts = {f"{self._session}/{topic}/offered/{name}": part for name, part in packed_offer[1].items()}
         unposted = {key: part for key, part in parts.items() if self._kv.add(f"{key}/posters", 1) == 1}
-        self._kv.put(unposted | {f"{self._session}/{topic}/offer/{self.rank}": word[0]})
+        self._kv.put(unposted | {f"{self._session}/{topic}/offer/{self.rank}": packed_offer[0]})
 
-    def _take_reply(self, topic: str, doing: str) -> _Word:
+    def _take_reply(self, topic: str, doing: str) -> _PackedMessage:
         offer, reply = (f"{self._session}/{topic}/{side}/{self.rank}" for side in ("offer", "reply"))
-        # Longer than rank 0 waits, which is longer than a stalled rank does: the best-informed one speaks first.
+        # A stalled rank times out first, then rank 0, and only then this one, so the most exact error is raised.
         (answer,) = self._await({0: reply}, doing, 2.0)
         parts = {}
         for name in parts_needed(answer[1:]) if answer[:1] == _OK else ():
@@ -263,9 +283,10 @@ class Coordinator:
         return answer, parts
 
     def _await(self, keys: dict[int, str], doing: str, factor: float) -> list[bytes]:
+        """The values of `keys`, by rank. It gives up after `factor` timeouts with no heartbeat from any rank."""
         wanted, left = list(keys.values()), f"{self._session}/left"
         moved = looked = monotonic()
-        pulses = None
+        heartbeats = None
         for _ in self._polls():
             if self._kv.has(wanted):
                 break
@@ -274,40 +295,40 @@ class Coordinator:
             looked = monotonic()
             if self._kv.has([left]) and not self._kv.has(wanted):
                 raise PeerError(f"while {doing}: {self._kv.get([left])[0].decode()}")
-            if pulses != (pulses := self._kv.add(f"{self._session}/pulse", 0)):
+            if heartbeats != (heartbeats := self._kv.add(f"{self._session}/heartbeat", 0)):
                 moved = looked
-            patience = self._patience(not self._missed.isdisjoint(keys))
-            if looked - moved > factor * patience and (silent := self._silent(keys)):
-                self._missed = self._missed.union(silent)
-                raise self._no_word(silent, doing, looked - moved)
-        self._missed = self._missed.difference(keys)
+            timeout = self._current_timeout(not self._silent_ranks.isdisjoint(keys))
+            if looked - moved > factor * timeout and (silent := self._silent(keys)):
+                self._silent_ranks = self._silent_ranks.union(silent)
+                raise self._silence_error(silent, doing, looked - moved)
+        self._silent_ranks = self._silent_ranks.difference(keys)
         return self._kv.get(wanted)
 
     def _silent(self, keys: dict[int, str]) -> list[int]:
         return [rank for rank, key in keys.items() if not self._kv.has([key])]
 
-    def _no_word(self, ranks: Collection[int], doing: str, seconds: float) -> DeadlineError:
+    def _silence_error(self, ranks: Collection[int], doing: str, seconds: float) -> DeadlineError:
         return DeadlineError(
             f"while {doing}: no word from rank {some_of(ranks)} in {seconds:.0f} s; every rank of the group must make "
             "the same calls (pass local=True for a call on one rank alone, or raise timeout=)"
         )
 
     def _polls(self) -> Iterator[None]:
-        """Quick at first; in the end slow enough that the store can answer a large job."""
+        """Yield once for each poll: often at first, and later seldom enough for the store of a large job."""
         began = monotonic()
         while True:
-            self._check_together()
+            self._raise_if_disbanded()
             yield
             sleep(min(max((monotonic() - began) / 8, 0.0005, self.size / 200_000), max(0.02, self.size / 20_000)))
 
-    def _pulse(self, moved: bool) -> None:
-        self._check_together()
-        if moved and monotonic() - self._last_pulse > min(2.0, self.timeout / 8):
-            self._last_pulse = monotonic()
-            self._talk(lambda: self._kv.add(f"{self._session}/pulse", 1))
+    def _heartbeat(self, moved: bool) -> None:
+        self._raise_if_disbanded()
+        if moved and monotonic() - self._last_heartbeat > min(2.0, self.timeout / 8):
+            self._last_heartbeat = monotonic()
+            self._use_store(lambda: self._kv.add(f"{self._session}/heartbeat", 1))
 
-    def _meet(self) -> str:
-        """Agree on a new prefix. A store can outlive its workers, so no key in it counts without a fresh nonce."""
+    def _rendezvous(self) -> str:
+        """Agree on a prefix for keys. A store can outlive its workers, so only keys with a fresh nonce count."""
         nonce, doing = uuid.uuid4().hex, "meeting the other ranks"
         hellos = {rank: f"waypost/hello/{rank}" for rank in range(1, self.size)}
         began = monotonic()
@@ -318,7 +339,7 @@ class Coordinator:
                 if self._kv.has([welcome]) and (text := self._kv.get([welcome])[0].decode()).startswith(nonce):
                     break
                 if monotonic() - began > 1.25 * self.timeout:
-                    raise self._no_word(self._silent(hellos) or [0], doing, monotonic() - began)
+                    raise self._silence_error(self._silent(hellos) or [0], doing, monotonic() - began)
             session = text.removeprefix(nonce)
             self._kv.put({f"{session}/here/{self.rank}": b""})
             self._await({0: f"{session}/go"}, doing, 1.25)
@@ -337,13 +358,13 @@ class Coordinator:
             if monotonic() - began > self.timeout:
                 silent = self._silent(hellos) or self._silent(here)
                 self._kv.put({f"{session}/left": f"rank 0 left: no word from rank {some_of(silent)}".encode()})
-                raise self._no_word(silent, doing, monotonic() - began)
+                raise self._silence_error(silent, doing, monotonic() - began)
         self._kv.put({f"{session}/go": b""})
         self._replies_sent += self.size - 1
         return session
 
     @contextmanager
-    def _naming(self, doing: str) -> Iterator[None]:
+    def _error_context(self, doing: str) -> Iterator[None]:
         try:
             yield
         except Exception as cause:
@@ -352,7 +373,7 @@ class Coordinator:
             raise reworded(error, f"{where}: {error}") from error.__cause__
 
 
-def _word_of(value: Any) -> _Word:
+def _pack(value: Any) -> _PackedMessage:
     packer = Packer()
     return _OK + packer.pack(value), packer.parts
 
@@ -361,11 +382,7 @@ def _encode_error(error: WaypostError) -> bytes:
     return _FAILED + encode_error(error)
 
 
-def _decode_error(message: bytes) -> WaypostError:
-    return decode_error(message[1:])
-
-
-def _most_telling(failures: list[WaypostError]) -> WaypostError:
-    """Damage leads to a fallback, so it counts only if nothing else went wrong; a lost peer is only a symptom."""
+def _root_cause(failures: list[WaypostError]) -> WaypostError:
+    """The error to raise. A lost rank is only a symptom, and damage, which leads to a fallback, must hide no other."""
     first = min(failures, key=lambda error: (isinstance(error, PeerError), isinstance(error, CorruptError)))
     return first if len(failures) == 1 else reworded(first, f"{first} ({len(failures)} ranks failed)")

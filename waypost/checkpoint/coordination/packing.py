@@ -1,4 +1,4 @@
-"""The messages of one round, packed so that what many ranks say or hear alike lies in the store only once."""
+"""Encoding the messages of a round, so that data which many ranks send or receive is put in the store only once."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,9 +9,9 @@ from xxhash import xxh3_128_hexdigest
 
 T = TypeVar("T")
 
-# Up to this length, a copy costs less than another word with the store.
+# Up to this length, a copy costs less than another request to the store.
 _INLINE_BYTES = 256
-# Encoded, or the name under which that lies in the store.
+# The encoded bytes, or their name in the store.
 _Part = bytes | str
 _ENVELOPE = msgspec.msgpack.Decoder(tuple[list[str], Any])
 
@@ -24,6 +24,8 @@ class Common(Generic[T]):
 
 
 class Packer:
+    """Packs messages, and collects in `parts` the large common pieces that they refer to by name."""
+
     def __init__(self) -> None:
         # By name: the common parts, and how many messages need each.
         self.parts: dict[str, bytes] = {}
@@ -31,7 +33,7 @@ class Packer:
         self._encoded: dict[Common[Any], _Part] = {}
 
     def pack(self, value: Any, copies: int = 1) -> bytes:
-        """A message, of which that many ranks get the same."""
+        """Encode a message that will be sent to `copies` ranks."""
         names: set[_Part] = set()
 
         def encode_common(common: Any) -> _Part:

@@ -1,8 +1,8 @@
 """Turning a signal to any one rank into one step boundary at which all ranks save.
 
-A handler only sets a flag. A thread on each rank then says how many boundaries its trainer has passed, holding the
-trainer at the next one meanwhile, and all take the boundary after the furthest. Until a signal comes, a boundary
-costs no word between the ranks.
+The signal handler only sets a flag. A thread on each rank then reports how many step boundaries its training loop has
+passed, and holds the loop at the next one. All ranks save at the boundary after the furthest. Until a signal comes,
+passing a boundary takes no message between ranks.
 """
 
 import logging
@@ -25,15 +25,15 @@ from waypost.runtime.signals import Signals
 _log = logging.getLogger("waypost")
 _POLL_SECONDS = 0.05
 _AGREEMENT_SECONDS = 30.0
-_PARTING_SECONDS = 1.0
-# Lets a Checkpointer that is closing give up by itself, and say what it kept.
-_LAST_WORD_SECONDS = 5.0
+_LEAVE_SECONDS = 1.0
+# Added to the grace time, so that a closing Checkpointer can give up by itself and report what it saved.
+_EXIT_MARGIN_SECONDS = 5.0
 # One counter holds both how many ranks have a signal and how many have stopped listening, so one read polls both.
 _SIGNALLED, _GONE = 1 << 32, 1
 
 
-class _Stop(NamedTuple):
-    """One rank's offer, or the decision. The greatest offer names the signal."""
+class _StopPoint(NamedTuple):
+    """Where to stop and why: one rank's offer, or the decision. The greatest offer decides which signal is reported."""
 
     # Whether the signal would have ended the process that it was sent to.
     fatal: bool
@@ -44,25 +44,25 @@ class _Stop(NamedTuple):
 
 
 class Preemption:
-    """Watches for one preemption. `topic` must be new to the session.
+    """Watches for one preemption. `topic` must not have been used with this coordinator before.
 
-    After a signal `attend` is called now and then, and says whether the program is on its way out by itself.
+    After a signal `is_exiting` is polled, and returns whether the program is already exiting by itself.
     """
 
     def __init__(
-        self, coordinator: Coordinator, signals: Signals, grace: float | None, topic: str, attend: Callable[[], bool]
+        self,
+        coordinator: Coordinator,
+        signals: Signals,
+        grace: float | None,
+        topic: str,
+        is_exiting: Callable[[], bool],
     ) -> None:
-        self._coordinator, self._signals, self._grace, self._topic, self._attend = (
-            coordinator,
-            signals,
-            grace,
-            topic,
-            attend,
-        )
+        self._coordinator, self._signals, self._grace = coordinator, signals, grace
+        self._topic, self._is_exiting = topic, is_exiting
         # When this rank learnt of a signal.
         self.since: float | None = None
         self._passed = 0
-        self._stop: _Stop | None = None
+        self._stop: _StopPoint | None = None
         self._interval = max(_POLL_SECONDS, coordinator.size / 5000)
         self._changed = threading.Condition()
         self._closed = threading.Event()
@@ -75,12 +75,12 @@ class Preemption:
 
     @property
     def is_pause(self) -> bool:
-        """The launcher asked for it, and the job is not over."""
+        """Whether this is a launcher's pause, after which the job goes on."""
         return self._stop is not None and self._stop.signal == PAUSE
 
     @property
     def exit_status(self) -> int | None:
-        """If the signal would have ended a rank, and so must end all."""
+        """The status that all ranks must exit with, if the signal would have ended one of them."""
         return 128 + self._stop.signal if self._stop and self._stop.fatal else None
 
     @property
@@ -88,11 +88,11 @@ class Preemption:
         return self.since is not None and self._grace is not None and monotonic() > self.since + self._grace
 
     def pass_boundary(self) -> bool:
-        """Whether this is the boundary that all ranks save at."""
+        """Count a step boundary, and return whether all ranks save at it."""
         with self._changed:
             pending = self._signals.pending or self.since is not None
-            # The watcher gives up sooner, unless it is stuck on a frozen store.
-            if pending and not self._changed.wait_for(lambda: self._stop is not None, 3 * self._patience()):
+            # The watching thread gives up sooner, unless it is stuck on a frozen store.
+            if pending and not self._changed.wait_for(lambda: self._stop is not None, 3 * self._timeout()):
                 self._stop = self._offer()._replace(boundary=0)
             self._passed += 1
             if self._stop is None or self._passed != self._stop.boundary:
@@ -103,21 +103,21 @@ class Preemption:
     def close(self) -> None:
         self._closed.set()
         if self._thread is not threading.current_thread():
-            self._thread.join(1.5 * _PARTING_SECONDS)
+            self._thread.join(1.5 * _LEAVE_SECONDS)
 
     def _watch(self) -> None:
         listening = self._coordinator.size > 1
         while not self._signals.caught():
-            news = 0
+            counter = 0
             try:
-                news = self._coordinator.count(self._topic) if listening else 0
+                counter = self._coordinator.count(self._topic) if listening else 0
             except WaypostError:
                 listening = False
-            if news >= _SIGNALLED:
+            if counter >= _SIGNALLED:
                 break
-            if listening and (news or self._closed.is_set()):
+            if listening and (counter or self._closed.is_set()):
                 listening = False
-                self._sign_off()
+                self._stop_listening()
             if not listening and self._closed.is_set():
                 return
             self._closed.wait(self._interval)
@@ -128,22 +128,22 @@ class Preemption:
             _log.warning("%s: all ranks will save at the next step boundary", _name(offer.signal))
         stop = offer if self._coordinator.size == 1 else offer._replace(boundary=0)
         with suppress(WaypostError):
-            stop = self._gather_decide(offer) if listening else stop
+            stop = self._agree_on_stop(offer) if listening else stop
         with self._changed:
             self._stop = self._stop or stop
             self._changed.notify_all()
         if not stop.boundary and 0 <= offer.signal < PAUSE:
             _log.warning("%s: the ranks cannot save together, because one has ended or is silent", self.cause)
         if listening:
-            self._sign_off()
-        self._see_to_the_end(since)
+            self._stop_listening()
+        self._exit_at_deadline(since)
 
-    def _offer(self) -> _Stop:
+    def _offer(self) -> _StopPoint:
         caught = [(self._signals.is_fatal(number), number) for number in self._signals.caught()]
-        return _Stop(*max(caught, default=(False, -1)), self._passed + 1)
+        return _StopPoint(*max(caught, default=(False, -1)), self._passed + 1)
 
-    def _gather_decide(self, offer: _Stop) -> _Stop:
-        """The last rank to offer decides, or any that gives up. Only the first decision counts."""
+    def _agree_on_stop(self, offer: _StopPoint) -> _StopPoint:
+        """The last rank to offer posts the decision, and any rank that gives up posts a failure. The first counts."""
         coordinator, topic, began = self._coordinator, self._topic, monotonic()
         failed = offer._replace(boundary=0)
         coordinator.post(f"{topic}/offer/{coordinator.rank}", msgspec.msgpack.encode(offer))
@@ -153,33 +153,33 @@ class Preemption:
             posts = coordinator.fetch(
                 {rank: f"{topic}/offer/{rank}" for rank in range(coordinator.size)}, "agreeing on a step"
             )
-            offers = [msgspec.msgpack.decode(post, type=_Stop) for post in posts]
+            offers = [msgspec.msgpack.decode(post, type=_StopPoint) for post in posts]
             decision = max(offers)._replace(boundary=max(other.boundary for other in offers))
             coordinator.post_once(f"{topic}/decision", msgspec.msgpack.encode(decision))
         while (posted := coordinator.peek(f"{topic}/decision")) is None:
-            if (waited := monotonic() - began) > 2 * self._patience():
+            if (waited := monotonic() - began) > 2 * self._timeout():
                 return failed
-            if waited > self._patience() or self._closed.is_set() or coordinator.count(topic) % _SIGNALLED:
+            if waited > self._timeout() or self._closed.is_set() or coordinator.count(topic) % _SIGNALLED:
                 coordinator.post_once(f"{topic}/decision", msgspec.msgpack.encode(failed))
             sleep(self._interval / 2)
-        return msgspec.msgpack.decode(posted, type=_Stop)
+        return msgspec.msgpack.decode(posted, type=_StopPoint)
 
-    def _sign_off(self) -> None:
-        """Rank 0 often hosts the store, and torch is noisy about one that has gone, so it lets the others go first."""
-        coordinator, until = self._coordinator, monotonic() + _PARTING_SECONDS
+    def _stop_listening(self) -> None:
+        """Rank 0 lets the others stop first: it often hosts the store, and torch logs errors once that is gone."""
+        coordinator, until = self._coordinator, monotonic() + _LEAVE_SECONDS
         with suppress(WaypostError):
-            news = coordinator.count(self._topic, _GONE)
-            while coordinator.rank == 0 and news % _SIGNALLED < coordinator.size and monotonic() < until:
+            counter = coordinator.count(self._topic, _GONE)
+            while coordinator.rank == 0 and counter % _SIGNALLED < coordinator.size and monotonic() < until:
                 sleep(0.005)
-                news = coordinator.count(self._topic)
-            if coordinator.rank == 0 and news == coordinator.size:
+                counter = coordinator.count(self._topic)
+            if coordinator.rank == 0 and counter == coordinator.size:
                 coordinator.retract(self._topic)
 
-    def _see_to_the_end(self, since: float) -> None:
+    def _exit_at_deadline(self, since: float) -> None:
         """A signal that would have ended the process still does, even if the loop never comes to a boundary."""
-        seconds = self._coordinator.timeout if self._grace is None else self._grace + _LAST_WORD_SECONDS
+        seconds = self._coordinator.timeout if self._grace is None else self._grace + _EXIT_MARGIN_SECONDS
         while not self._closed.wait(_POLL_SECONDS):
-            if self._attend() and self._grace is None:
+            if self._is_exiting() and self._grace is None:
                 continue
             fatal = {number: at for number, at in self._signals.caught().items() if self._signals.is_fatal(number)}
             if self._stop and self._stop.fatal:
@@ -189,12 +189,12 @@ class Preemption:
                     _log.error("still running %g s after %s, so exiting now", seconds, _name(number))
                     exit_now(128 + number)
 
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         return min(self._coordinator.timeout, _AGREEMENT_SECONDS)
 
 
 def exit_now(status: int) -> NoReturn:
-    """From any thread. The flush has a deadline, since a stuck thread may hold the stream."""
+    """End the process, from any thread. The flush has a deadline, since a stuck thread may hold the stream."""
 
     def flush() -> None:
         with suppress(Exception):
@@ -203,7 +203,7 @@ def exit_now(status: int) -> NoReturn:
     with suppress(RuntimeError):  # no thread starts while the interpreter ends
         flusher = threading.Thread(target=flush, daemon=True)
         flusher.start()
-        flusher.join(_PARTING_SECONDS)
+        flusher.join(_LEAVE_SECONDS)
     os._exit(status)
 
 

@@ -1,6 +1,6 @@
-"""The places that a checkpoint can be in besides the root. Nothing here imports torch.
+"""The places that a checkpoint can be in besides the root: the nodes' memory and disks, and parity on other nodes.
 
-A rank's files of one checkpoint are a `parts.Part`. A node keeps parts on a `shelf`, in memory or on its disk, and
-`server` lets other nodes read them. `stripes` and `erasure` decide and compute parity, and `protect` makes it.
-`survey` finds what can be completed, and `sources` and `gathered` read it from the cheapest level as one store.
+`parts` describes one rank's files of a checkpoint. A `node_store` keeps parts, and `server` lets other nodes read them.
+`stripes` assigns parity, `erasure` has its arithmetic, and `parity` makes it. `summaries` finds which checkpoints can
+be completed, and `multi_level` reads one through its `sources`. `cluster` ties these to the job's ranks.
 """

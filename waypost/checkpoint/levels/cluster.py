@@ -1,7 +1,9 @@
-"""The job's nodes: which ranks share one, what each keeps on its shelves, and how they reach each other."""
+"""The job's nodes: which ranks share one, what each keeps in its node stores, and how they reach each other."""
 
+import hmac
 import logging
 import os
+import secrets
 import socket
 import threading
 from collections import Counter
@@ -11,20 +13,23 @@ from pathlib import Path
 
 import msgspec
 import psutil  # type: ignore[import-untyped,unused-ignore]
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
 from msgspec import Struct
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
-from waypost.checkpoint.coordination.secret import share_secret
-from waypost.checkpoint.levels.gathered import Gathered, levels_of
+from waypost.checkpoint.levels.multi_level import MultiLevelStorage, levels_of
 from waypost.checkpoint.levels.node_store import NodeStore, bases
-from waypost.checkpoint.levels.server import Address, Host, OtherHost, Server, ThisHost
-from waypost.checkpoint.levels.sources import Nodes
-from waypost.checkpoint.levels.stripes import Redundancy, duties_of
+from waypost.checkpoint.levels.server import Address, LocalNode, NodeReader, PeerServer, RemoteNode
+from waypost.checkpoint.levels.sources import NodeIndex
+from waypost.checkpoint.levels.stripes import Redundancy, parity_tasks_of
 from waypost.checkpoint.levels.survey import PartLocations
 from waypost.errors import PeerError, UsageError
 from waypost.universal_format.storage import Storage
 
 _log = logging.getLogger("waypost")
+_SUITE = Suite(KEM.X25519, KDF.HKDF_SHA256, AEAD.AES_128_GCM)
+_SECRET_PURPOSE = b"waypost peer secret"
 
 
 @dataclass(frozen=True)
@@ -37,70 +42,70 @@ class LevelOptions:
     local_every: int | None
 
 
-class _Arrival(Struct, array_like=True):
+class _RankInfo(Struct, array_like=True):
     node: str
-    # What decides which rounds a rank takes part in.
+    # The options that decide which rounds a rank takes part in, and so must be the same on all.
     options: str
     model: int
 
 
-class _Roll(Struct, array_like=True):
+class _Topology(Struct, array_like=True):
+    # By rank: its node's number, and how many ranks on that node have the same model.
     nodes: list[int]
     replicas: list[int]
 
 
 class Cluster:
-    """Making one is collective. Ranks that give the same `model` are taken for data-parallel replicas."""
+    """This rank's view of the job's nodes, with its server and its connections to the others.
+
+    Making one is collective. Ranks that give the same `model` digest are taken for data-parallel replicas.
+    """
 
     def __init__(self, coordinator: Coordinator, root: Storage, options: LevelOptions, model: int = 0) -> None:
         self._coordinator, self._root = coordinator, root
-        node_stores = [
-            NodeStore.of(level, base, root, options.node)
-            for level, base in bases(options.staging_dir, options.local_dir)
-        ]
+        folders = bases(options.staging_dir, options.local_dir)
+        node_stores = [NodeStore.of(level, base, root, options.node) for level, base in folders]
         self.disk = node_stores[2] if options.local_dir else None
-        # Staging uses the first, and the second when that is full. The disk's own may be the same folder.
+        # Staging uses the first, and the second when that is full. `local_dir` may be the same folder as the second.
         self.staging = [node_store for node_store in node_stores[:2] if options.memory]
-        self.here = ThisHost(
-            list({node_store.path: node_store for node_store in (*self.staging, *node_stores[2:])}.values())
-        )
+        self.here = LocalNode(list({store.path: store for store in (*self.staging, *node_stores[2:])}.values()))
         self._name = options.node or socket.gethostname()
-        shape = f"memory={options.memory}, redundancy={options.redundancy and tuple(options.redundancy)}, "
-        shape += f"local_dir {'set' if options.local_dir else 'unset'}, local_every={options.local_every}"
-        arrival = _Arrival(options.node or f"{self._name} {_boot_id()}", shape, model)
-        roll = coordinator.gather_decide("nodes", "starting", lambda: arrival, _call_roll, (_Arrival, _Roll))
-        self.nodes = roll.nodes
+        settings = f"memory={options.memory}, redundancy={options.redundancy and tuple(options.redundancy)}, "
+        settings += f"local_dir {'set' if options.local_dir else 'unset'}, local_every={options.local_every}"
+        info = _RankInfo(options.node or f"{self._name} {_boot_id()}", settings, model)
+        topology = coordinator.gather_decide("nodes", "starting", lambda: info, _topology_of, (_RankInfo, _Topology))
+        self.nodes = topology.nodes
         self.node, count = self.nodes[coordinator.rank], max(self.nodes) + 1
         # How many ranks this node has, and how many of them are this one or its replicas.
-        self.ranks_here, self.replicas_here = self.nodes.count(self.node), roll.replicas[coordinator.rank]
+        self.ranks_here, self.replicas_here = self.nodes.count(self.node), topology.replicas[coordinator.rank]
+        # The first rank of each node looks after the node's stores.
         self.leads = self.nodes.index(self.node) == coordinator.rank
         self.redundancy = options.redundancy.fitted(count) if options.redundancy and options.memory else None
         if options.redundancy and self.redundancy and self.redundancy.m < options.redundancy.m and not coordinator.rank:
             _log.warning("with %d nodes, snapshots survive the loss of %d at most", count, self.redundancy.m)
-        self.duties = duties_of(coordinator.rank, self.nodes, self.redundancy) if self.redundancy else []
-        self._secret = share_secret(coordinator) if count > 1 else b""
-        self._others: dict[int, OtherHost] = {}
+        self.duties = parity_tasks_of(coordinator.rank, self.nodes, self.redundancy) if self.redundancy else []
+        self._secret = _share_secret(coordinator) if count > 1 else b""
+        self._others: dict[int, RemoteNode] = {}
         self._lock = threading.Lock()
-        self._announced = count > 1 and bool(self.here.node_stores)
-        self.server = self._listen() if self._announced else None
+        self.server = self._listen() if count > 1 and self.here.node_stores else None
 
-    def host_of_rank(self, rank: int) -> OtherHost:
+    def host_of_rank(self, rank: int) -> RemoteNode:
         if rank not in self._others:
             (posted,) = self._coordinator.fetch({rank: f"address/{rank}"}, "looking up a peer")
             name, address = msgspec.msgpack.decode(posted, type=tuple[str, Address | None])
             if address is None:
                 raise PeerError(f"rank {rank} on node {name} could not listen for its peers")
-            # Sooner than the deadline, so that there is time to turn to another copy.
-            host = OtherHost(f"node {name}", address, self._secret, self._coordinator.timeout / 2)
+            # Half the timeout, so that there is time left to read another copy.
+            host = RemoteNode(f"node {name}", address, self._secret, self._coordinator.timeout / 2)
             with self._lock:
                 self._others.setdefault(rank, host)
         return self._others[rank]
 
-    def gather(self, url: str, where: PartLocations, folder: str | None) -> Gathered:
-        """One checkpoint on all levels. `folder` is its place in the root, if it is committed."""
-        nodes = Nodes(where, self.node, self._host_of_node)
+    def gather(self, url: str, where: PartLocations, folder: str | None) -> MultiLevelStorage:
+        """A store that reads one checkpoint from all levels. `folder` is its folder in the root, if it is committed."""
+        nodes = NodeIndex(where, self.node, self._host_of_node)
         local = self.here.node_stores[0].storage
-        return Gathered(url, nodes, levels_of(nodes, self._root, folder), local.read_threads, local.read_bytes)
+        return MultiLevelStorage(url, nodes, levels_of(nodes, self._root, folder), local.read_threads, local.read_bytes)
 
     def close(self) -> None:
         for host in self._others.values():
@@ -108,16 +113,16 @@ class Cluster:
         if self.server is not None:
             self.server.close()
 
-    def _host_of_node(self, node: int) -> Host:
+    def _host_of_node(self, node: int) -> NodeReader:
         if node == self.node:
             return self.here
         ranks = [rank for rank, other in enumerate(self.nodes) if other == node]
         return self.host_of_rank(ranks[self._coordinator.rank % len(ranks)])
 
-    def _listen(self) -> Server | None:
+    def _listen(self) -> PeerServer | None:
         server = None
         try:
-            server = Server(self.here, _own_address(), self._secret, self._coordinator.timeout)
+            server = PeerServer(self.here, _own_address(), self._secret, self._coordinator.timeout)
         except OSError as error:
             _log.warning("cannot listen for peers (%s); set WAYPOST_PEER_ADDRESS to this node's address", error)
         self._coordinator.post(
@@ -126,14 +131,32 @@ class Cluster:
         return server
 
 
-def _call_roll(arrivals: list[_Arrival]) -> list[_Roll]:
-    for rank, arrival in enumerate(arrivals):
-        if arrival.options != arrivals[0].options:
-            raise UsageError(f"rank 0 has {arrivals[0].options}, but rank {rank} has {arrival.options}")
+def _topology_of(ranks: list[_RankInfo]) -> list[_Topology]:
+    for rank, info in enumerate(ranks):
+        if info.options != ranks[0].options:
+            raise UsageError(f"rank 0 has {ranks[0].options}, but rank {rank} has {info.options}")
     numbers: dict[str, int] = {}
-    nodes = [numbers.setdefault(arrival.node, len(numbers)) for arrival in arrivals]
-    counts = Counter((arrival.node, arrival.model) for arrival in arrivals)
-    return [_Roll(nodes, [counts[arrival.node, arrival.model] for arrival in arrivals])] * len(arrivals)
+    nodes = [numbers.setdefault(info.node, len(numbers)) for info in ranks]
+    counts = Counter((info.node, info.model) for info in ranks)
+    return [_Topology(nodes, [counts[info.node, info.model] for info in ranks])] * len(ranks)
+
+
+def _share_secret(coordinator: Coordinator) -> bytes:
+    """Collective. Give all ranks one secret for their servers, which a reader of the group's store cannot learn.
+
+    Each rank offers a new public key, and rank 0 encrypts a new secret to each (HPKE, RFC 9180). WAYPOST_SECRET is
+    mixed in and never sent, which also keeps out whoever can replace the keys in the store.
+    """
+    key = X25519PrivateKey.generate()
+    offer = key.public_key().public_bytes_raw
+    encrypted = coordinator.gather_decide("secret", "starting", offer, _encrypt_new_secret, (bytes, bytes))
+    secret = _SUITE.decrypt(encrypted, key, info=_SECRET_PURPOSE)
+    return hmac.digest(secret, os.fsencode(os.environ.get("WAYPOST_SECRET", "")), "sha256")
+
+
+def _encrypt_new_secret(public_keys: list[bytes]) -> list[bytes]:
+    secret = secrets.token_bytes(32)
+    return [_SUITE.encrypt(secret, X25519PublicKey.from_public_bytes(key), info=_SECRET_PURPOSE) for key in public_keys]
 
 
 def _boot_id() -> str:

@@ -1,6 +1,6 @@
-"""Parity: XOR against one loss, and against two Reed-Solomon, by ISA-L through PyECLib.
+"""Computing parity: XOR to survive one loss, and Reed-Solomon (ISA-L, through PyECLib) to survive two.
 
-Each byte depends only on its own column, so any range will do.
+A byte of parity depends only on the bytes at the same offset in each chunk, so any range can be computed by itself.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-# PyECLib holds the interpreter while it works, so it gets blocks that take well under a millisecond.
+# PyECLib holds the GIL while it works, so it gets blocks that take well under a millisecond.
 _BLOCK_BYTES = 128 << 10
 
 
 def is_xor(m: int) -> bool:
-    """For new parity. A shard says which it is, since earlier ones were all Reed-Solomon."""
+    """Whether new parity is XOR. To read parity, ask its record, since earlier releases always used Reed-Solomon."""
     return m == 1
 
 
 def encode(chunks: Sequence[memoryview], m: int, index: int, parity: memoryview) -> None:
-    """Fill `parity` with number `index` of the `m` over `chunks`, which are as long as it is."""
+    """Fill `parity` with parity number `index` of `m` over `chunks`. All have the same length."""
     driver = _driver(len(chunks), m)
     for at in range(0, len(parity), _BLOCK_BYTES):
         block = parity[at : at + _BLOCK_BYTES]

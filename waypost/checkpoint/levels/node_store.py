@@ -1,9 +1,10 @@
-"""A shelf: where one node keeps the parts of one root, in a folder that only their user can enter.
+"""A node store: where one node keeps the parts of one root's checkpoints, in a folder that only this user can enter.
 
     <base>/waypost-<uid>/<digest of the root>-<digest of the node>/<a folder per part>
 
-A part's record is written last and removed first, so a folder that has one is whole. A lock that dies with its
-process tells whether a folder is in use; process ids would not, between containers.
+A part's record is written last and removed first, so a folder that has one is whole. A file lock, which ends with its
+process, tells whether a folder is in use; process ids would not, between containers. A folder whose process has ended
+is an "orphan".
 """
 
 import os
@@ -16,6 +17,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from glob import escape, glob
+from typing import TypeVar
 
 from msgspec import Struct
 from xxhash import xxh3_64_hexdigest
@@ -30,39 +32,43 @@ from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.local import LocalStorage
 
-_LOCK_FILE, _WITNESS_FILE, _ANCHOR_FILE = "lock", "witness.json", "anchor.json"
-_leases: "weakref.WeakSet[Lease]" = weakref.WeakSet()
+S = TypeVar("S", bound=Struct)
+
+_LOCK_FILE, _SEEN_COMMIT_FILE, _MOUNT_FILE = "lock", "witness.json", "anchor.json"
+_locks: "weakref.WeakSet[Lease]" = weakref.WeakSet()
 
 
-class _Witness(Struct, frozen=True):
+class _SeenCommit(Struct, frozen=True):
     """The newest commit that a folder's process saw. A root that is older than this has been replaced."""
 
     committed: Identity
 
 
-class _Anchor(Struct, frozen=True):
+class _RootMount(Struct, frozen=True):
+    """The mount that the root was on when the folder was written, or "" for a root that is not local."""
+
     mount: str
 
 
 class Lease:
-    """The sole use of one folder of a shelf, until it is released or the process ends."""
+    """The exclusive use of one folder of a node store, until `release` or `remove` is called or the process ends."""
 
     def __init__(self, node_store: "NodeStore", folder: str, lock: File) -> None:
         self.node_store, self.folder, self.path = node_store, folder, os.path.join(node_store.path, folder)
-        # For files that must outlive a loss of power. Not the shelf's, whose folders are removed and made again.
+        # For files that must survive a loss of power. The node store's own would not notice a recreated folder.
         self.storage = LocalStorage(self.path)
-        # Leaves the folder to whoever comes next.
+        # Unlocks the folder and leaves its files for the next process.
         self.release = weakref.finalize(self, lock.close)
         self.release.atexit = False
-        self._witnessed: Identity | None = None
-        self._anchored = False
-        _leases.add(self)
+        self._seen_commit: Identity | None = None
+        self._has_mount_file = False
+        _locks.add(self)
 
     def put(self, file: str, contents: bytes | memoryview) -> Extent:
         """Write a file that need only outlive the process."""
         path = os.path.join(self.path, file)
         try:
-            with open(f"{path}.tmp", "wb", opener=_private) as draft:
+            with open(f"{path}.tmp", "wb", opener=_private_opener) as draft:
                 draft.write(contents)
             os.replace(f"{path}.tmp", path)
         except OSError as error:
@@ -70,19 +76,21 @@ class Lease:
         return Extent(file, 0, len(contents))
 
     def record(self, record: Part | Parity) -> None:
-        if isinstance(record, Part) and not self._anchored:
-            self.put(_ANCHOR_FILE, seal(_Anchor("" if "://" in record.label.root else anchor_of(record.label.root))))
-            self._anchored = True
+        """Write the record that makes the folder's part or parity count as whole."""
+        if isinstance(record, Part) and not self._has_mount_file:
+            self.put(_MOUNT_FILE, seal(_RootMount("" if "://" in record.label.root else anchor_of(record.label.root))))
+            self._has_mount_file = True
         self.put(PART_FILE if isinstance(record, Part) else PARITY_FILE, seal(record))
 
     def witness(self, committed: Identity) -> None:
-        if committed != self._witnessed and self.release.alive:
-            self.put(_WITNESS_FILE, seal(_Witness(committed)))
-            self._witnessed = committed
+        """Record the newest commit that this process has seen."""
+        if committed != self._seen_commit and self.release.alive:
+            self.put(_SEEN_COMMIT_FILE, seal(_SeenCommit(committed)))
+            self._seen_commit = committed
 
     def empty(self, spare: Sequence[str] = ()) -> None:
-        """Call this before anything in the folder is overwritten."""
-        spare = [*spare, *[_WITNESS_FILE] * bool(self._witnessed), *[_ANCHOR_FILE] * self._anchored]
+        """Delete the part's record, and then all files but those in `spare`. Call this before overwriting any."""
+        spare = [*spare, *[_SEEN_COMMIT_FILE] * bool(self._seen_commit), *[_MOUNT_FILE] * self._has_mount_file]
         with suppress(FileNotFoundError):
             for file in [PART_FILE, *os.listdir(self.path)]:
                 if file not in (_LOCK_FILE, *spare):
@@ -90,7 +98,7 @@ class Lease:
                         os.unlink(os.path.join(self.path, file))
 
     def move_to(self, node_store: "NodeStore") -> None:
-        """The folder stays if that fails, with OSError."""
+        """Move the folder's files to another node store. If that raises OSError, they stay where they are."""
         copy = node_store.lease()
         try:
             for file in sorted(os.listdir(self.path), key=lambda name: name == PART_FILE):
@@ -103,11 +111,12 @@ class Lease:
         self.remove()
 
     def remove(self) -> None:
+        """Delete the folder, and the node store's own if it is then empty."""
         if self.release.alive:
-            self._witnessed, self._anchored = None, False
+            self._seen_commit, self._has_mount_file = None, False
             with suppress(OSError):
                 self.empty()
-                # Last, because from then on another process can lease the folder and fill it.
+                # Last, because from then on another process can lock the folder and fill it.
                 os.unlink(os.path.join(self.path, _LOCK_FILE))
                 os.rmdir(self.path)
             self.release()
@@ -117,21 +126,23 @@ class Lease:
 
 
 class NodeStore:
+    """The folders that one node keeps for one root, on one `level`: in memory or on disk."""
+
     def __init__(self, level: str, path: str) -> None:
         self.level, self.path = level, path
         self.base = os.path.dirname(os.path.dirname(path))
         self.storage = LocalStorage(path)
-        # What `adopt` found dead, and the folders that it locked.
+        # The checkpoints of which `adopt` found orphans, and the folders that it locked.
         self.inherited: set[Identity] = set()
         self._adopted: dict[str, Lease] = {}
 
     @classmethod
     def of(cls, level: str, base: str, root: Storage, node: str | None) -> "NodeStore":
-        """With no `node`, the shelf is found again even if the host has been renamed, as a restarted container is."""
-        return cls(level, os.path.join(_home(base), f"{root_digest(root)}-{_digest(node) if node else 'host'}"))
+        """With no `node`, the path is the same even after the host is renamed, as a restarted container is."""
+        return cls(level, os.path.join(_user_folder(base), f"{root_digest(root)}-{_digest(node) if node else 'host'}"))
 
     def lease(self) -> Lease:
-        """A new folder. Raises OSError."""
+        """Make and lock a new folder. Raises OSError."""
         for tries_left in range(8, -1, -1):
             folder = uuid.uuid4().hex
             try:
@@ -142,7 +153,7 @@ class NodeStore:
                     _check_private(path)
                 if lease := self._lock(folder):
                     return lease
-            except FileNotFoundError:  # another process has just removed the empty shelf
+            except FileNotFoundError:  # another process has just removed the empty node store
                 if not tries_left:
                     raise
         raise OSError(0, f"other processes keep removing {self.path}")
@@ -150,9 +161,9 @@ class NodeStore:
     def orphans(
         self, wanted: Callable[[Part | None], bool], is_preferred: Callable[[str], bool] = bool
     ) -> Iterator[tuple[Lease, Part | None]]:
-        """Take over, one by one, folders whose process has ended. One with no whole part is passed as None.
+        """Lock and yield each orphan whose part is `wanted`. The part is None if the folder has no whole one.
 
-        Those whose path `is_preferred` come first.
+        Folders whose path `is_preferred` come first.
         """
         for folder in sorted(self.folders(), key=lambda name: not is_preferred(os.path.join(self.path, name))):
             try:
@@ -167,7 +178,7 @@ class NodeStore:
                 lease.release()
 
     def take(self, folder: str, label: Label | None) -> Lease | None:
-        """Take over one folder, if its process has ended and it still holds this part."""
+        """Lock `folder`, if it is an orphan and still holds the part with this label."""
         lease = self._lock(folder)
         if lease is not None and (part.label if (part := self.part_in(folder)) else None) != label:
             lease.release()
@@ -175,7 +186,7 @@ class NodeStore:
         return lease
 
     def adopt(self, identities: Collection[Identity]) -> None:
-        """Lock these orphans until `disown`, so that other processes neither remove nor finish them."""
+        """Lock these checkpoints' orphans until `release_adopted`, so that other processes leave them alone."""
         self.inherited |= {held.part.label.identity for held in self.held() if not held.alive}
         for lease, _ in self.orphans(lambda part: part is not None and part.label.identity in identities):
             self._adopted[lease.folder] = lease
@@ -187,15 +198,16 @@ class NodeStore:
 
     def witnesses(self) -> list[tuple[Identity, Identity]]:
         """Each part's identity, with the newest commit that its process saw."""
-        found = ((self.part_in(name), self._read(name, _WITNESS_FILE, _Witness)) for name in self.folders())
-        return [(part.label.identity, seen.committed) for part, seen in found if part and isinstance(seen, _Witness)]
+        found = ((self.part_in(name), self._read(name, _SEEN_COMMIT_FILE, _SeenCommit)) for name in self.folders())
+        return [(part.label.identity, seen.committed) for part, seen in found if part and seen]
 
     def held(self, number: int = 0) -> list[Held]:
+        """The whole parts here. `number` is this store's index among its node's stores."""
         found = []
         for folder in self.folders():
             if (part := self.part_in(folder)) is not None:
                 parity = self._read(folder, PARITY_FILE, Parity)
-                shards = parity.shards if isinstance(parity, Parity) and parity.identity == part.label.identity else []
+                shards = parity.shards if parity and parity.identity == part.label.identity else []
                 alive = folder not in self._adopted and self.is_in_use(folder)
                 found.append(Held(number, self.level, folder, part, shards, alive))
         return found
@@ -211,8 +223,7 @@ class NodeStore:
             return []
 
     def part_in(self, folder: str) -> Part | None:
-        part = self._read(folder, PART_FILE, Part)
-        return part if isinstance(part, Part) else None
+        return self._read(folder, PART_FILE, Part)
 
     def is_in_use(self, folder: str) -> bool:
         with suppress(OSError), File(os.path.join(self.path, folder, _LOCK_FILE), os.O_RDONLY) as lock:
@@ -220,9 +231,9 @@ class NodeStore:
         return False
 
     def anchor_in(self, folder: str) -> str:
-        """The `anchor_of` the root, as the folder's writer saw it."""
-        found = self._read(folder, _ANCHOR_FILE, _Anchor)
-        return found.mount if isinstance(found, _Anchor) else ""
+        """The root's mount, as the process that wrote `folder` saw it."""
+        found = self._read(folder, _MOUNT_FILE, _RootMount)
+        return found.mount if found else ""
 
     def nbytes_of(self, folder: str) -> int:
         try:
@@ -230,7 +241,7 @@ class NodeStore:
         except OSError:
             return 0
 
-    def _read(self, folder: str, file: str, kind: type[Struct]) -> Struct | None:
+    def _read(self, folder: str, file: str, kind: type[S]) -> S | None:
         """A damaged record is a lost copy, like a missing one: no level but the root is relied on."""
         try:
             return unseal(self.storage.read(f"{folder}/{file}", MAX_RECORD_BYTES), kind, file)
@@ -267,33 +278,33 @@ def anchor_of(root: str) -> str:
 
 
 def bases(staging_dir: str, local_dir: str | None) -> list[tuple[str, str]]:
-    """The level and base folder of each of a node's shelves: for staging, for when that is full, and the disk."""
+    """The level and base folder of each of a node's stores: for staging, for when that is full, and the disk."""
     return [(MEMORY, staging_dir), (DISK, tempfile.gettempdir()), *([(DISK, local_dir)] if local_dir else [])]
 
 
 def node_stores_here(staging_dir: str, local_dir: str | None, root: Storage | None = None) -> list[NodeStore]:
-    """This user's shelves on this machine, of every node that it has played and of one root or all."""
+    """This user's node stores on this machine, under any node name, for one root or for all."""
     pattern = f"{root_digest(root) if root else '*'}-*"
     found = {
         path: NodeStore(level, path)
         for level, base in reversed(bases(staging_dir, local_dir))
-        for path in glob(os.path.join(escape(_home(base)), pattern))
+        for path in glob(os.path.join(escape(_user_folder(base)), pattern))
     }
     return list(found.values())[::-1]
 
 
 def check_home(base: str) -> None:
-    """Raise PermissionError if shelves under `base` would be refused."""
+    """Raise PermissionError if node stores under `base` would be refused."""
     with suppress(FileNotFoundError):
-        _check_private(_home(base))
+        _check_private(_user_folder(base))
 
 
-def _home(base: str) -> str:
+def _user_folder(base: str) -> str:
     return os.path.join(os.path.abspath(os.path.expanduser(base)), f"waypost-{os.geteuid()}")
 
 
 def root_digest(root: Storage) -> str:
-    """The same for every spelling of one root."""
+    """A short name that is the same for every spelling of one root."""
     if isinstance(root, LocalStorage):
         return _digest(os.path.realpath(root.url))
     scheme, _, rest = root.url.partition("://")
@@ -306,7 +317,7 @@ def _digest(text: str) -> str:
     return xxh3_64_hexdigest(text.encode(errors="surrogatepass"))
 
 
-def _private(path: str, flags: int) -> int:
+def _private_opener(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
@@ -316,10 +327,10 @@ def _check_private(path: str) -> None:
         raise PermissionError(0, f"{path} is not a private folder of this user")
 
 
-def _forget_leases() -> None:
-    for lease in list(_leases):
+def _release_locks() -> None:
+    for lease in list(_locks):
         lease.release()
 
 
 # A forked child must not take its parent's folders for its own, and remove them.
-os.register_at_fork(after_in_child=_forget_leases)
+os.register_at_fork(after_in_child=_release_locks)

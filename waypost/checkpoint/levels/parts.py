@@ -1,8 +1,12 @@
-"""The records that say what a folder on a shelf holds. The files that they describe are those of the format."""
+"""The records that say what a folder of a node store holds.
+
+A "part" is one rank's files of one checkpoint, in the format that the root has them in. A "mirror" is a rank's own copy
+of a replicated tensor that another rank writes, and makes parity for those bytes needless.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
@@ -16,6 +20,8 @@ FileName = Annotated[str, Meta(pattern=r"\A[a-z0-9][a-z0-9-]{0,63}(\.[a-z]{1,16}
 
 
 class Extent(Struct, frozen=True, array_like=True):
+    """A range of bytes in a file."""
+
     file: FileName
     start: Count
     nbytes: Count
@@ -29,12 +35,12 @@ class Label(Struct, frozen=True, kw_only=True):
 
     root: str
     identity: Identity
-    # The nonce of its writer. A root that is put back from a backup hands out the same epochs again.
+    # The writer's nonce. The identity is not enough: a root that is put back from a backup repeats its epochs.
     writer: str = ""
     step: Count | None
     world_size: Annotated[int, Meta(ge=1, le=1 << 24)]
     rank: Count
-    # It was a save, and so is owed to the root.
+    # True for a save, which must still reach the root if its process dies. False for a snapshot.
     saved: bool
     pin: bool = False
     # Only rank 0's part has the manifest.
@@ -51,61 +57,59 @@ class Replica(Struct, frozen=True, array_like=True):
 
 
 class Part(Struct, frozen=True, kw_only=True):
+    """The contents of PART_FILE."""
+
     version: int = FORMAT_VERSION
     label: Label
     # Where in the folder each of the checkpoint's files lies.
     files: dict[FileName, Extent]
-    # In the order of the file.
+    # Sorted by their offset in the file.
     replicas: list[Replica] = []
-    # Where in the folder lie the replicas that other ranks write.
+    # By key: where in the folder each mirror lies.
     mirrors: dict[str, Extent] = {}
 
 
-class Member(Struct, frozen=True):
+class StripeChunk(Struct, frozen=True):
     """One chunk of a stripe: these bytes of that part's files, then zeros."""
 
     part: Part
     extents: list[Extent]
 
 
-class Shard(Struct, frozen=True):
-    """Parity number `index` of the `m` over `members`, among which None is all zeros."""
+class ParityShard(Struct, frozen=True):
+    """Parity number `index` of `m` over the chunks of one stripe. A member that is None counts as all zeros."""
 
     extent: Extent
     index: Annotated[int, Meta(ge=0, le=1)]
     m: Annotated[int, Meta(ge=1, le=2)]
-    members: Annotated[list[Member | None], Meta(min_length=1, max_length=32)]
-    # It is their XOR, and not Reed-Solomon.
+    members: Annotated[list[StripeChunk | None], Meta(min_length=1, max_length=32)]
+    # Whether it is the members' XOR, and not Reed-Solomon.
     xor: bool = False
 
 
 class Parity(Struct, frozen=True, kw_only=True):
+    """The contents of PARITY_FILE."""
+
     version: int = FORMAT_VERSION
     identity: Identity
-    shards: list[Shard]
+    shards: list[ParityShard]
 
 
 class Held(Struct, frozen=True):
-    """A part as one node has it."""
+    """A part with its place on a node, and the parity that is stored with it."""
 
+    # The store's index among those of its node.
     node_store: int
     level: str
     folder: FileName
     part: Part
-    shards: list[Shard]
-    # The process that wrote it is still running.
+    shards: list[ParityShard]
+    # Whether the process that wrote it is still running.
     alive: bool
 
 
-class Window(NamedTuple):
-    """An extent, and where it begins in a run of extents."""
-
-    at: int
-    extent: Extent
-
-
 def rank_of(file: str) -> int:
-    """Whose part a file of a checkpoint is in."""
+    """The rank whose part has this file of a checkpoint."""
     match = re.fullmatch(r"[a-z]+-([0-9]+)\.[a-z]+", file)
     return int(match[1]) if match else 0
 
@@ -123,13 +127,13 @@ def unmirrored(part: Part, safe: Collection[str]) -> list[Extent]:
     return [extent for extent in extents if extent.nbytes]
 
 
-def window_of(extents: Sequence[Extent], start: int, stop: int) -> Iterator[Window]:
-    """The bytes from `start` to `stop` of `extents` laid end to end."""
+def window_of(extents: Sequence[Extent], start: int, stop: int) -> Iterator[tuple[int, Extent]]:
+    """The bytes from `start` to `stop` of `extents` laid end to end, each piece with its offset there."""
     at = 0
     for extent in extents:
         first, last = max(start, at), min(stop, at + extent.nbytes)
         if first < last:
-            yield Window(first, extent.cut(first - at, last - first))
+            yield first, extent.cut(first - at, last - first)
         at += extent.nbytes
         if at >= stop:
             return

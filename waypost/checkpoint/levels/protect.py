@@ -1,4 +1,4 @@
-"""Making one rank's parity: it pulls chunks from the ranks of its stripes, a few megabytes at a time."""
+"""Computing one rank's parity. The rank pulls the chunks of its stripes from other nodes, a few megabytes at a time."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,9 +6,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from waypost.checkpoint.levels import erasure
-from waypost.checkpoint.levels.parts import Extent, Member, Shard, window_of
-from waypost.checkpoint.levels.server import Offer, OtherHost
-from waypost.checkpoint.levels.stripes import Duty, chunk_span
+from waypost.checkpoint.levels.parts import Extent, ParityShard, StripeChunk, window_of
+from waypost.checkpoint.levels.server import Offer, RemoteNode
+from waypost.checkpoint.levels.stripes import ParityTask, chunk_span
 from waypost.errors import PeerError
 from waypost.universal_format.manifest import Identity
 
@@ -17,7 +17,7 @@ _PULL_BYTES = 2 << 20
 
 
 class _Chunk(NamedTuple):
-    host: OtherHost
+    host: RemoteNode
     offer: Offer
     extents: list[Extent]
 
@@ -33,33 +33,31 @@ class _Chunk(NamedTuple):
 
 def make_parity(
     identity: Identity,
-    duties: Sequence[Duty],
+    tasks: Sequence[ParityTask],
     m: int,
-    host_of: Callable[[int], OtherHost],
+    host_of: Callable[[int], RemoteNode],
     reserve: Callable[[int], memoryview],
-) -> list[Shard]:
-    """`reserve` gives the memory of the parity buffer, once it is known how much is needed."""
-    stripes = [
-        [None if rank is None else _chunk(host_of(rank), identity, rank, number, duty) for number, rank in places]
-        for duty in duties
-        for places in [enumerate(duty.ranks)]
-    ]
+) -> list[ParityShard]:
+    """Compute the parity of `tasks` in the buffer that `reserve` returns for a number of bytes, and describe it."""
+    stripes = [_chunks_of(task, identity, host_of) for task in tasks]
     sizes = [max(sum(part.nbytes for part in chunk.extents) for chunk in chunks if chunk) for chunks in stripes]
     memory, start, shards = reserve(sum(sizes)), 0, []
-    for duty, chunks, size in zip(duties, stripes, sizes, strict=True):
-        _fill(chunks, m, duty.index, memory[start : start + size])
-        members = [chunk and Member(replace(chunk.offer.held.part, mirrors={}), chunk.extents) for chunk in chunks]
-        shards.append(Shard(Extent(PARITY_BUFFER, start, size), duty.index, m, members, erasure.is_xor(m)))
+    for task, chunks, size in zip(tasks, stripes, sizes, strict=True):
+        _fill(chunks, m, task.index, memory[start : start + size])
+        members = [chunk and StripeChunk(replace(chunk.offer.held.part, mirrors={}), chunk.extents) for chunk in chunks]
+        shards.append(ParityShard(Extent(PARITY_BUFFER, start, size), task.index, m, members, erasure.is_xor(m)))
         start += size
     return shards
 
 
-def _chunk(host: OtherHost, identity: Identity, rank: int, number: int, duty: Duty) -> _Chunk:
-    offer = host.offer(identity)
-    if offer is None:
-        raise PeerError(f"rank {rank} has no part that outlives its process")
-    span = chunk_span(sum(extent.nbytes for extent in offer.extents), number, len(duty.ranks))
-    return _Chunk(host, offer, [extent for _, extent in window_of(offer.extents, *span)])
+def _chunks_of(task: ParityTask, identity: Identity, host_of: Callable[[int], RemoteNode]) -> list[_Chunk | None]:
+    def chunk(number: int, rank: int) -> _Chunk:
+        if (offer := (host := host_of(rank)).offer(identity)) is None:
+            raise PeerError(f"rank {rank} has no part that outlives its process")
+        span = chunk_span(sum(extent.nbytes for extent in offer.extents), number, len(task.ranks))
+        return _Chunk(host, offer, [extent for _, extent in window_of(offer.extents, *span)])
+
+    return [None if rank is None else chunk(number, rank) for number, rank in enumerate(task.ranks)]
 
 
 def _fill(chunks: Sequence[_Chunk | None], m: int, index: int, parity: memoryview) -> None:

@@ -1,4 +1,4 @@
-"""Reading a node's shelves, from the node itself or over TCP. A server only ever reads, and only for its own job.
+"""Reading a node's stores, from the node itself or over TCP. A server only ever reads, and only for its own job.
 
 Both ends prove that they know the job's secret before anything else is said. Requests and records are MessagePack of
 fixed types, and tensor bytes follow raw. Nothing is encrypted.
@@ -26,14 +26,14 @@ from waypost.universal_format.manifest import Identity
 Address = tuple[str, int]
 
 _GREETING_SECONDS = 10.0
-# In a large job more ranks than there is room for come to one server, so idle ones must make way.
+# In a large job more than _MAX_CONNECTIONS ranks use one server, so idle connections are closed.
 _IDLE_SECONDS = 2.0
 _MAX_CONNECTIONS = 256
 _MAX_REQUEST_BYTES = 4096
 
 
-class Host(ABC):
-    """One node's shelves."""
+class NodeReader(ABC):
+    """Lists and reads the parts in one node's stores."""
 
     @abstractmethod
     def held(self, identity: Identity) -> list[Held]: ...
@@ -46,7 +46,7 @@ class Host(ABC):
     def describe(self, held: Held) -> str: ...
 
 
-class ThisHost(Host):
+class LocalNode(NodeReader):
     def __init__(self, node_stores: Sequence[NodeStore]) -> None:
         self.node_stores = node_stores
 
@@ -84,8 +84,10 @@ class Offer(Struct, frozen=True):
     extents: list[Extent]
 
 
-class Server:
-    def __init__(self, host: ThisHost, address: str, secret: bytes, timeout: float) -> None:
+class PeerServer:
+    """Serves this node's parts to other nodes, and tells the ranks that make parity which bytes need it."""
+
+    def __init__(self, host: LocalNode, address: str, secret: bytes, timeout: float) -> None:
         self._host, self._timeout = host, timeout
         self.offers: dict[Identity, Offer] = {}
         self.bytes_sent = 0
@@ -130,24 +132,24 @@ class Server:
                 raise PeerError("the file shrank")
 
 
-class OtherHost(Host):
-    """Any thread may use it; each call takes a connection of its own."""
+class RemoteNode(NodeReader):
+    """The client of another node's server. Any thread may use it, since each call takes a connection of its own."""
 
     def __init__(self, name: str, address: Address, secret: bytes, timeout: float) -> None:
         self._name, self._address, self._secret, self._timeout = name, address, secret, timeout
         self._idle: list[socket.socket] = []
 
     def held(self, identity: Identity) -> list[Held]:
-        with self._asking(_List(identity)) as (_, answer):
+        with self._request(_List(identity)) as (_, answer):
             return msgspec.msgpack.decode(answer, type=list[Held])
 
     def offer(self, identity: Identity) -> Offer | None:
-        with self._asking(_Offered(identity)) as (_, answer):
+        with self._request(_Offered(identity)) as (_, answer):
             offer: Offer | None = msgspec.msgpack.decode(answer, type=Offer | None)
             return offer
 
     def read(self, held: Held, extent: Extent, buffers: Sequence[memoryview]) -> None:
-        with self._asking(_Read(held.node_store, held.folder, extent)) as (connection, refusal):
+        with self._request(_Read(held.node_store, held.folder, extent)) as (connection, refusal):
             if not refusal:
                 fill(connection, buffers)
         if refusal:
@@ -161,11 +163,11 @@ class OtherHost(Host):
             self._idle.pop().close()
 
     @contextmanager
-    def _asking(self, request: Struct) -> Iterator[tuple[socket.socket, bytes]]:
+    def _request(self, request: Struct) -> Iterator[tuple[socket.socket, bytes]]:
         connection = None
         try:
             with blocking_call(f"reading from {self._name}"):
-                connection, answer = self._ask(msgspec.msgpack.encode(request))
+                connection, answer = self._send_request(msgspec.msgpack.encode(request))
                 yield connection, answer
             self._idle.append(connection)
             connection = None
@@ -176,7 +178,7 @@ class OtherHost(Host):
             if connection is not None:
                 connection.close()
 
-    def _ask(self, request: bytes) -> tuple[socket.socket, bytes]:
+    def _send_request(self, request: bytes) -> tuple[socket.socket, bytes]:
         while True:
             try:
                 connection, fresh = self._idle.pop(), False

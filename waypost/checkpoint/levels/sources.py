@@ -9,8 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from waypost.checkpoint.levels import erasure
-from waypost.checkpoint.levels.parts import Extent, Held, Member, Part, Shard, rank_of, slice_buffers, window_of
-from waypost.checkpoint.levels.server import Host
+from waypost.checkpoint.levels.parts import (
+    Extent,
+    Held,
+    ParityShard,
+    Part,
+    StripeChunk,
+    rank_of,
+    slice_buffers,
+    window_of,
+)
+from waypost.checkpoint.levels.server import NodeReader
 from waypost.checkpoint.levels.survey import PartLocations
 from waypost.checkpoint.reports import PEER, ROOT
 from waypost.errors import PeerError
@@ -21,7 +30,7 @@ from waypost.universal_format.storage.base import MissingFileError
 Fill = Callable[[Sequence[memoryview]], None]
 
 
-class Wanted(NamedTuple):
+class WantedRange(NamedTuple):
     """Bytes of a file of the checkpoint. If they lie in a replica: its key, and how far into it they begin."""
 
     extent: Extent
@@ -29,26 +38,28 @@ class Wanted(NamedTuple):
     skip: int = 0
 
 
-class Source(NamedTuple):
+class LevelCopy(NamedTuple):
+    """One copy of some bytes: its level's name, its place for messages, and a function that reads it."""
+
     level: str
     where: str
     fill: Fill
 
 
-class Level(ABC):
+class ReadLevel(ABC):
     @abstractmethod
     def size(self, file: str) -> int | None:
         """None if this level knows nothing of the file."""
 
     @abstractmethod
-    def sources(self, wanted: Wanted) -> Iterator[Source]:
+    def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
         """Each way in which this level can give all of these bytes. They are not verified yet."""
 
 
-class _GivenUpOnce(Host):
+class _FailFastReader(NodeReader):
     """A node that has failed to answer is not asked again, since each read would cost the whole timeout."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: NodeReader) -> None:
         self._host = host
         self._failure: str | None = None
 
@@ -68,83 +79,83 @@ class _GivenUpOnce(Host):
         return self._host.describe(held)
 
 
-class Nodes:
-    """What the nodes hold of one checkpoint. Each is asked once, and only when something of its own is needed."""
+class NodeIndex:
+    """What the nodes hold of one checkpoint. Each node is asked once, and only when its data is needed."""
 
-    def __init__(self, where: PartLocations, here: int, host_of: Callable[[int], Host]) -> None:
+    def __init__(self, where: PartLocations, here: int, host_of: Callable[[int], NodeReader]) -> None:
         self.where, self.here, self._host_of = where, here, host_of
-        self.trouble: list[str] = []
-        self._held: dict[int, list[tuple[Host, Held]]] = {}
+        self.peer_errors: list[str] = []
+        self._held: dict[int, list[tuple[NodeReader, Held]]] = {}
         self._locks = {node: threading.Lock() for nodes in where.holders.values() for node in nodes}
-        self._around: dict[int, list[int]] = {}
+        self._nearest: dict[int, list[int]] = {}
 
-    def held_by(self, nodes: Iterable[int]) -> Iterator[tuple[Host, Held]]:
+    def held_by(self, nodes: Iterable[int]) -> Iterator[tuple[NodeReader, Held]]:
         for node in nodes:
             with self._locks[node]:
                 if node not in self._held:
                     try:
-                        host = _GivenUpOnce(self._host_of(node))
+                        host = _FailFastReader(self._host_of(node))
                         found, writer = host.held(self.where.identity), self.where.writer
                         self._held[node] = [(host, held) for held in found if writer in ("", held.part.label.writer)]
                     except PeerError as error:
-                        self.trouble.append(str(error))
+                        self.peer_errors.append(str(error))
                         self._held[node] = []
             yield from self._held[node]
 
     def local(self) -> list[int]:
-        """This node, if it has any of it."""
+        """This node, if it has any part of the checkpoint."""
         return [self.here] if self.here in self._locks else []
 
-    def around(self, rank: int) -> list[int]:
-        """All that have any of it, from that rank's neighbours outwards: its replicas are rarely far from it."""
-        if rank not in self._around:
+    def nearest_to(self, rank: int) -> list[int]:
+        """The nodes that have parts, from those of the ranks next to `rank` outwards, where replicas tend to be."""
+        if rank not in self._nearest:
             nearest = sorted(self.where.holders.items(), key=lambda item: abs(item[0] - rank))
-            self._around[rank] = [*dict.fromkeys(node for _, nodes in nearest for node in nodes)]
-        return self._around[rank]
+            self._nearest[rank] = [*dict.fromkeys(node for _, nodes in nearest for node in nodes)]
+        return self._nearest[rank]
 
     def part(self, rank: int) -> Part | None:
-        """A rank's record. The one in memory lists the replicas, and parity keeps a copy of that."""
+        """The record of a rank's part, if possible one that lists the replicas: from memory, or kept with parity."""
         holders = sorted(self.where.holders.get(rank, ()), key=lambda node: node != self.here)
         parts = [held.part for _, held in self.held_by(holders) if held.part.label.rank == rank]
         if not any(part.replicas for part in parts):
             parts += [member.part for *_, member in self.stripes_over(rank)]
         return max(parts, key=lambda part: len(part.replicas), default=None)
 
-    def stripes_over(self, rank: int) -> Iterator[tuple[Host, Held, Shard, Member]]:
-        for host, held in self.held_by(self.where.keepers.get(rank, ())):
+    def stripes_over(self, rank: int) -> Iterator[tuple[NodeReader, Held, ParityShard, StripeChunk]]:
+        for host, held in self.held_by(self.where.parity_holders.get(rank, ())):
             for shard in held.shards:
                 for member in shard.members:
                     if member is not None and member.part.label.rank == rank:
                         yield host, held, shard, member
 
 
-class NodeStoreLevel(Level):
-    """The shelves of one `kind`, on this node or on the others."""
+class NodeStoreLevel(ReadLevel):
+    """The node stores of one `kind`, memory or disk, either on this node or on all the others."""
 
-    def __init__(self, name: str, nodes: Nodes, kind: str, *, here: bool) -> None:
+    def __init__(self, name: str, nodes: NodeIndex, kind: str, *, here: bool) -> None:
         self._name, self._nodes, self._kind, self._here = name, nodes, kind, here
 
     def size(self, file: str) -> int | None:
         holders = self._nodes.where.holders.get(rank_of(file), ())
         return next((held.part.files[file].nbytes for _, held in self._held(holders) if file in held.part.files), None)
 
-    def sources(self, wanted: Wanted) -> Iterator[Source]:
+    def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
         extent = wanted.extent
         for host, held in self._held(self._nodes.where.holders.get(rank_of(extent.file), ())):
             if (place := held.part.files.get(extent.file)) is not None:
                 yield self._source(host, held, place.cut(extent.start, extent.nbytes))
         if wanted.key is not None:
-            nodes = self._nodes.local() if self._here else self._nodes.around(rank_of(extent.file))
+            nodes = self._nodes.local() if self._here else self._nodes.nearest_to(rank_of(extent.file))
             for host, held in self._held(nodes):
                 if (place := held.part.mirrors.get(wanted.key)) is not None:
                     yield self._source(host, held, place.cut(wanted.skip, extent.nbytes))
 
-    def _held(self, nodes: Iterable[int]) -> Iterator[tuple[Host, Held]]:
+    def _held(self, nodes: Iterable[int]) -> Iterator[tuple[NodeReader, Held]]:
         ours = (node for node in nodes if (node == self._nodes.here) == self._here)
         return ((host, held) for host, held in self._nodes.held_by(ours) if held.level == self._kind)
 
-    def _source(self, host: Host, held: Held, place: Extent) -> Source:
-        return Source(self._name, host.describe(held), partial(host.read, held, place))
+    def _source(self, host: NodeReader, held: Held, place: Extent) -> LevelCopy:
+        return LevelCopy(self._name, host.describe(held), partial(host.read, held, place))
 
 
 class _Fragment(NamedTuple):
@@ -155,7 +166,7 @@ class _Fragment(NamedTuple):
     fill: Fill
 
 
-class _Span(NamedTuple):
+class _StripeRange(NamedTuple):
     """A range of one stripe, in which chunk `lost` is wanted."""
 
     k: int
@@ -188,23 +199,23 @@ class _Span(NamedTuple):
             at += len(buffer)
 
 
-class ParityLevel(Level):
+class ParityLevel(ReadLevel):
     """Rebuilds bytes from the other chunks of their stripe, which it gets from `others`, and from its parity."""
 
-    def __init__(self, nodes: Nodes, others: Sequence[Level]) -> None:
+    def __init__(self, nodes: NodeIndex, others: Sequence[ReadLevel]) -> None:
         self._nodes, self._others = nodes, others
 
     def size(self, file: str) -> int | None:
         places = (member.part.files.get(file) for *_, member in self._nodes.stripes_over(rank_of(file)))
         return next((place.nbytes for place in places if place), None)
 
-    def sources(self, wanted: Wanted) -> Iterator[Source]:
+    def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
         extent, rank = wanted.extent, rank_of(wanted.extent.file)
-        stripes: dict[int, list[tuple[Host, Held, Shard]]] = {}
+        stripes: dict[int, list[tuple[NodeReader, Held, ParityShard]]] = {}
         for host, held, shard, member in self._nodes.stripes_over(rank):
             position = next(at for at, other in enumerate(shard.members) if other is member)
             stripes.setdefault(position, []).append((host, held, shard))
-        spans: list[tuple[int, _Span]] = []
+        spans: list[tuple[int, _StripeRange]] = []
         for position, shards in stripes.items():
             at, own = 0, shards[0][2].members[position]
             for stored in own.extents if own else ():
@@ -217,14 +228,16 @@ class ParityLevel(Level):
                 at += stored.nbytes
         if not sum(span.nbytes for _, span in spans if len(span.known) >= span.k) == extent.nbytes > 0:
             return
-        # Doing without each place in turn, in all stripes at once, gets round one that is damaged or silent.
+        # Offer one rebuild without each place in turn, to get round a place that is damaged or does not answer.
         places = dict.fromkeys(fragment.where for _, span in spans for fragment in span.known)
         for way in dict.fromkeys(tuple(span.choose(avoid) for _, span in spans) for avoid in (None, *places)):
             chosen = zip(spans, way, strict=True)
             fills = [(skip, span.nbytes, partial(span.rebuild, fragments)) for (skip, span), fragments in chosen]
-            yield Source(PEER, f"the parity over rank {rank}", partial(_fill_each, fills))
+            yield LevelCopy(PEER, f"the parity over rank {rank}", partial(_fill_each, fills))
 
-    def _span(self, shards: Sequence[tuple[Host, Held, Shard]], lost: int, start: int, nbytes: int) -> _Span:
+    def _span(
+        self, shards: Sequence[tuple[NodeReader, Held, ParityShard]], lost: int, start: int, nbytes: int
+    ) -> _StripeRange:
         members, m = shards[0][2].members, shards[0][2].m
         known: dict[int, _Fragment] = {}
         for position, member in enumerate(members):
@@ -233,12 +246,12 @@ class ParityLevel(Level):
         for host, held, shard in shards:
             number, fill = len(members) + shard.index, partial(host.read, held, shard.extent.cut(start, nbytes))
             known[number] = _Fragment(number, host.describe(held), fill)
-        return _Span(len(members), m, shards[0][2].xor, lost, nbytes, list(known.values()))
+        return _StripeRange(len(members), m, shards[0][2].xor, lost, nbytes, list(known.values()))
 
-    def _chunk(self, number: int, member: Member | None, start: int, nbytes: int) -> _Fragment | None:
+    def _chunk(self, number: int, member: StripeChunk | None, start: int, nbytes: int) -> _Fragment | None:
         fills, where, filled = [], "", 0
         for at, extent in window_of(member.extents if member else (), start, start + nbytes):
-            source = next((found for level in self._others for found in level.sources(Wanted(extent))), None)
+            source = next((found for level in self._others for found in level.sources(WantedRange(extent))), None)
             if source is None:
                 return None
             fills.append((at - start, extent.nbytes, source.fill))
@@ -248,7 +261,7 @@ class ParityLevel(Level):
         return _Fragment(number, where, partial(_fill_each, fills))
 
 
-class RootLevel(Level):
+class RootLevel(ReadLevel):
     def __init__(self, storage: Storage, folder: str) -> None:
         self._storage, self._folder = storage, folder
 
@@ -258,9 +271,9 @@ class RootLevel(Level):
         except MissingFileError:
             return None
 
-    def sources(self, wanted: Wanted) -> Iterator[Source]:
+    def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
         path, start = f"{self._folder}/{wanted.extent.file}", wanted.extent.start
-        yield Source(ROOT, self._storage.describe(self._folder), partial(self._storage.read_into, path, start))
+        yield LevelCopy(ROOT, self._storage.describe(self._folder), partial(self._storage.read_into, path, start))
 
 
 def _scratch(nbytes: int) -> memoryview:

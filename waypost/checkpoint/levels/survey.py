@@ -1,4 +1,4 @@
-"""From what each node holds to the checkpoints that may be completed. Pure."""
+"""Working out, from summaries of what each node holds, which checkpoints the nodes may complete. It does no I/O."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from waypost.universal_format.run_listing import Run
 
 
 class PartSummary(Struct, frozen=True, array_like=True):
-    """As much of a `Held` as every node can tell rank 0."""
+    """A description of one stored part that is small enough for every node to send to rank 0."""
 
     label: Label
     level: str
@@ -32,14 +32,14 @@ class PartLocations(Struct):
 
     identity: Identity
     holders: dict[int, list[int]] = {}
-    keepers: dict[int, list[int]] = {}
-    # A disowned writer's parts may have the same identity.
+    parity_holders: dict[int, list[int]] = {}
+    # The writer's nonce. Parts from before the root was replaced by a backup may have the same identity.
     writer: str = ""
 
 
 @dataclass
 class Copies:
-    """One checkpoint, as the nodes' shelves have it."""
+    """What all nodes together hold of one checkpoint."""
 
     label: Label
     where: PartLocations
@@ -51,24 +51,24 @@ class Copies:
 
     @property
     def fault(self) -> str | None:
-        """Why the nodes cannot complete it. That there is no reason does not prove that the parity suffices."""
-        known = self.where.holders.keys() | self.where.keepers.keys()
+        """Why the nodes cannot complete the checkpoint. None does not prove that the parity suffices."""
+        known = self.where.holders.keys() | self.where.parity_holders.keys()
         if lost := [rank for rank in range(self.label.world_size) if rank not in known]:
             return f"no node has the part of rank {some_of(lost)}; it never finished, or too many nodes were lost"
         return None if self.manifest else "it never finished"
 
 
 def collate(nodes: Mapping[int, Iterable[PartSummary]], run: Run) -> dict[Identity, Copies]:
-    """The checkpoints of `run` alone: what belongs to a root that was deleted must never come back."""
+    """Group the nodes' parts by checkpoint. Parts that are not of `run`, as those of a deleted root, are left out."""
     found: dict[Identity, Copies] = {}
-    for node, sightings in nodes.items():
-        for label, level, alive, covers in ((s.label, s.level, s.alive, s.covers) for s in sightings):
+    for node, summaries in nodes.items():
+        for label, level, alive, covers in ((s.label, s.level, s.alive, s.covers) for s in summaries):
             if not run.has_seen(label.identity) or run.disowns(label.identity, label.writer):
                 continue
             copies = found.setdefault(label.identity, Copies(label, PartLocations(label.identity, writer=label.writer)))
             copies.alive |= alive
             copies.ranks.setdefault(level, set()).add(label.rank)
-            for known, places in [(label, copies.where.holders), *((c, copies.where.keepers) for c in covers)]:
+            for known, places in [(label, copies.where.holders), *((c, copies.where.parity_holders) for c in covers)]:
                 if known is not label:
                     copies.ranks.setdefault(PEER, set()).add(known.rank)
                 copies.healthy &= known.healthy
@@ -78,12 +78,12 @@ def collate(nodes: Mapping[int, Iterable[PartSummary]], run: Run) -> dict[Identi
     return found
 
 
-def outrun(run: Run, parts: Iterable[Identity], witnesses: Iterable[tuple[Identity, Identity]]) -> set[Identity]:
-    """The parts whose writers saw a claim or a commit that the root lacks: it was replaced by an older copy."""
+def outrun(run: Run, parts: Iterable[Identity], seen_commits: Iterable[tuple[Identity, Identity]]) -> set[Identity]:
+    """The parts whose writers saw a claim or a commit that the root lacks, since an older copy has replaced it."""
     if run.record is None or run.damage:
         return set()
     commits = [*(found.identity for found in run.own), *run.history.deleted]
     newest = max(map(order_of, commits), default=(0, 0))
     later = {part for part in parts if part.epoch > run.record.epoch}
-    later |= {part for part, committed in witnesses if order_of(committed) > newest}
+    later |= {part for part, committed in seen_commits if order_of(committed) > newest}
     return {part for part in later if part.run == run.record.run}

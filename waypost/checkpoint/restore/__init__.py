@@ -1,5 +1,6 @@
-"""The restore path.
+"""Restoring a checkpoint. Start at `driver`, which runs every kind of restore.
 
-In order: `restore` (the rounds), `choice` (which checkpoint), `attempt` (one rank's work on it), `matching` (state
-against checkpoint), `reads`. `start` knows how the program set the state up, and `stray_roots` when not to begin at 0.
+`choice` picks the checkpoint, and `targets` has what it is loaded into. `matching` and `optimizer_matching` compare it
+with the live state, change nothing, and fill in a `match_result`. `reads` fills the tensors, and `prefetch` reads into
+buffers first for a `Follower`.
 """

@@ -11,10 +11,10 @@ import numpy as np
 from msgspec import Struct
 
 from waypost.checkpoint.coordination.packing import Common
-from waypost.checkpoint.levels.gathered import Gathered
+from waypost.checkpoint.levels.multi_level import MultiLevelStorage
 from waypost.checkpoint.reports import LEVELS, ROOT, RestoreReport, Skipped
 from waypost.checkpoint.restore.match_result import MatchResult
-from waypost.checkpoint.restore.matching import ON_CPU, Build, Context, Matcher, is_entry
+from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher, is_entry
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.checkpoint.state.start import differences, gained_items, options_of, put_back
@@ -73,7 +73,7 @@ class MatchVerdict(Struct):
     is_whole: bool
 
 
-class Target(ABC):
+class RestoreTarget(ABC):
     """The part of a restore that depends on what is loaded into. `RestoreDriver` calls these methods in order."""
 
     matcher: Matcher
@@ -109,7 +109,7 @@ class Target(ABC):
         """Build the values, once the tensors have been read."""
 
 
-class ValuesTarget(Target):
+class ValuesTarget(RestoreTarget):
     """Builds `values`, one for each key of `wanted`, which gives its path and either a tensor to fill or ABSENT.
 
     New tensors are on the CPU. `faults` are mismatches that the caller has found, to be raised along with the match's.
@@ -139,7 +139,7 @@ class ValuesTarget(Target):
         self.values = {key: build() for key, build in self._builds.items()}
 
 
-class StateTarget(Target):
+class StateTarget(RestoreTarget):
     """Fills a live state in place. `dirty` names the tensors that a damaged checkpoint has already been read into."""
 
     verdict: MatchVerdict
@@ -173,7 +173,7 @@ class StateTarget(Target):
                 if is_gained or self.matcher.was_deleted((key,), live):
                     self._dropped.append(key)
                     continue
-            self._builds[key] = self.matcher.match(node, live, (key,), Context())
+            self._builds[key] = self.matcher.match(node, live, (key,), MatchContext())
 
     def summarize(self) -> Common[MatchSummary]:
         result = self.result
@@ -224,10 +224,10 @@ class StateTarget(Target):
     def report(self, skipped: list[Skipped], notes: list[str], seconds: float, committed: bool = True) -> RestoreReport:
         reader, manifest = self.result.reader, self.result.reader.manifest
         by_level = {ROOT: self.matcher.reads.bytes_read}
-        if isinstance(reader, ShardedReader) and isinstance(source := reader.storage, Gathered):
+        if isinstance(reader, ShardedReader) and isinstance(source := reader.storage, MultiLevelStorage):
             by_level = {level: source.bytes_by_level[level] for level in LEVELS if level in source.bytes_by_level}
             by_level = {level: n for level, n in by_level.items() if n} or dict(list(by_level.items())[:1])
-            skipped = skipped + [Skipped(f"the copy in {where}", why) for where, why in source.passed_over.items()]
+            skipped = skipped + [Skipped(f"the copy in {where}", why) for where, why in source.failed_copies.items()]
         if manifest.non_finite:
             notes = [*notes, f"{some_of(manifest.non_finite)}: saved with NaN or Inf"]
         return RestoreReport(

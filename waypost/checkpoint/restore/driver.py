@@ -17,7 +17,14 @@ from waypost.checkpoint.coordination.packing import Common
 from waypost.checkpoint.coordination.rounds import CollectiveRounds, Rounds
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.reports import RestoreReport, Skipped
-from waypost.checkpoint.restore.attempt import MatchSummary, MatchVerdict, Request, StateTarget, Target, ValuesTarget
+from waypost.checkpoint.restore.attempt import (
+    MatchSummary,
+    MatchVerdict,
+    Request,
+    RestoreTarget,
+    StateTarget,
+    ValuesTarget,
+)
 from waypost.checkpoint.restore.choice import Candidate, CandidateKey, Choice, NodeContents, Unfinished, choose
 from waypost.checkpoint.restore.match_result import MatchResult, checked_skip
 from waypost.checkpoint.restore.optimizer_matching import match_optimizers
@@ -47,7 +54,7 @@ class RestoreDriver:
     everything into buffers during the match, and `prepare` leaves the target unchanged.
     """
 
-    def __init__(self, rounds: Rounds, target: Target, name: str = "", *, prefetched: bool = False) -> None:
+    def __init__(self, rounds: Rounds, target: RestoreTarget, name: str = "", *, prefetched: bool = False) -> None:
         self._rounds, self._target, self._name, self._prefetched = rounds, target, name, prefetched
         self._verdict: Any = None
         # Whether live tensors may have been written, even if a stage has failed since.
@@ -222,7 +229,7 @@ class Restore:
             return open_folder(self._storage, candidate.path, candidate.checksum)
         return ShardedReader(*candidate.files(self._storage, self._cluster), candidate.checksum)
 
-    def _check_options(self, candidate: Candidate, target: Target) -> None:
+    def _check_options(self, candidate: Candidate, target: RestoreTarget) -> None:
         """Refuse a run that is only on the nodes and began with other options: the user may well mean a new run."""
         if self._rounds.rank or self.choice.has_commits or candidate.committed:
             return

@@ -40,7 +40,7 @@ Build = Callable[[], Any]
 _NUMPY_DTYPES = frozenset(np.dtype(code).name for code in np.typecodes["All"])
 
 
-class Context(NamedTuple):
+class MatchContext(NamedTuple):
     """What the match of a value inherits from the containers and objects around it."""
 
     scope: Scope = Scope()
@@ -51,7 +51,7 @@ class Context(NamedTuple):
 
 
 # For building values that have no live counterpart.
-ON_CPU = Context(device=torch.device("cpu"))
+ON_CPU = MatchContext(device=torch.device("cpu"))
 
 
 class PendingOptimizer(NamedTuple):
@@ -61,7 +61,7 @@ class PendingOptimizer(NamedTuple):
     state: OptimizerState
     node: Node | None
     path: Path
-    context: Context
+    context: MatchContext
     # Empty until `match_optimizers` appends the optimizer's `Build`.
     build: list[Build]
 
@@ -77,9 +77,9 @@ class Matcher:
         self.tensors: dict[int, tuple[torch.Tensor, Scope, list[Path]]] = {}
         self.refill, self._originals = Refiller(), ShardedOriginals()
         # DTensors with no live counterpart, each with the list to which `place_new_dtensors` appends its `Build`.
-        self._new_dtensors: list[tuple[TensorEntry, Context, list[Build]]] = []
+        self._new_dtensors: list[tuple[TensorEntry, MatchContext, list[Build]]] = []
 
-    def match(self, node: Node | None, live: Any, path: Path, context: Context) -> Build:
+    def match(self, node: Node | None, live: Any, path: Path, context: MatchContext) -> Build:
         if self.result.is_skipped(path):
             self.result.skip(path, node)
             return self._keep_live(live, path, context)
@@ -143,7 +143,7 @@ class Matcher:
         self.result.faults.append(fault)
         return False
 
-    def _keep_live(self, live: Any, path: Path, context: Context) -> Build:
+    def _keep_live(self, live: Any, path: Path, context: MatchContext) -> Build:
         """Leave the live value as it is, but record its tensors' names, by which optimizers are matched."""
         if isinstance(live, torch.Tensor):
             self.tensors.setdefault(id(live), (live, context.scope, []))[2].append(path)
@@ -157,7 +157,7 @@ class Matcher:
                 self._keep_live(item, (*path, key), context)
         return lambda: live
 
-    def _module(self, node: Node, module: nn.Module, context: Context) -> Build:
+    def _module(self, node: Node, module: nn.Module, context: MatchContext) -> Build:
         if node.entry is not None:  # The module was saved as a plain state_dict().
             self.result.take(node.entry, context.scope)
         stock = stock_state(module)
@@ -191,7 +191,7 @@ class Matcher:
 
         return build
 
-    def _stateful(self, node: Node, live: Any, stateful: Any, context: Context) -> Build:
+    def _stateful(self, node: Node, live: Any, stateful: Any, context: MatchContext) -> Build:
         template = template_of(stateful, node.path)
         if node.entry is not None and not isinstance(node.entry, TensorEntry):
             try:
@@ -243,7 +243,7 @@ class Matcher:
             else:
                 del saved[key]
 
-    def _tensor(self, entry: TensorEntry, live: Any, context: Context) -> Build:
+    def _tensor(self, entry: TensorEntry, live: Any, context: MatchContext) -> Build:
         dense = isinstance(live, torch.Tensor) and live.layout is torch.strided
         if dense:
             live = self._originals.of(live, reshard=True)
@@ -269,7 +269,7 @@ class Matcher:
         tensor = self.reads.whole(entry)
         return lambda: self._assign(live, tensor().numpy(), context)
 
-    def _device_for(self, entry: TensorEntry, context: Context) -> torch.device:
+    def _device_for(self, entry: TensorEntry, context: MatchContext) -> torch.device:
         if entry.origin == "cpu" or context.device is not None:
             return context.device if entry.origin != "cpu" and context.device else torch.device("cpu")
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -278,7 +278,7 @@ class Matcher:
         self.result.note(f"saved from {entry.origin[:20]} and restored to the CPU", entry.name)
         return torch.device("cpu")
 
-    def _container(self, node: Node, live: Any, context: Context) -> Build:
+    def _container(self, node: Node, live: Any, context: MatchContext) -> Build:
         shell = {} if node.entry is None else self.result.value_of(node.entry)
         if type(shell) is SparseShell:
             if holds(live, is_object):
@@ -317,7 +317,9 @@ class Matcher:
 
         return build
 
-    def _children(self, node: Node, shell: Any, live: Mapping[Any, Any] | None, context: Context) -> dict[Key, Build]:
+    def _children(
+        self, node: Node, shell: Any, live: Mapping[Any, Any] | None, context: MatchContext
+    ) -> dict[Key, Build]:
         result, inline, present = self.result, items_of(shell), live or {}
         if type(shell) in SEQUENCES:
             wanted = {key: node.children.get(key, Node((*node.path, key))) for key in inline if inline[key] is Child}
@@ -352,7 +354,7 @@ class Matcher:
                 result.note(f"not in the checkpoint, and {how}", name_of(path))
         return builds
 
-    def _sparse(self, node: Node, shell: SparseShell, context: Context) -> Build:
+    def _sparse(self, node: Node, shell: SparseShell, context: MatchContext) -> Build:
         parts = [node.children.get(key) for key in ("indices", "values")]
         if not all(part and isinstance(part.entry, TensorEntry) for part in parts):
             raise CorruptError(f"the checkpoint is malformed: the sparse tensor {name_of(node.path)} lacks a part")
@@ -368,7 +370,7 @@ class Matcher:
 
         return build
 
-    def _assign(self, live: Any, saved: Any, context: Context) -> Any:
+    def _assign(self, live: Any, saved: Any, context: MatchContext) -> Any:
         return saved if context.template else self.refill(live, saved)
 
 

@@ -11,9 +11,9 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from waypost.checkpoint.restore.matching import ON_CPU, Build, Context, Matcher, PendingOptimizer
+from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher, PendingOptimizer
 from waypost.checkpoint.state.containers import ABSENT, Refiller, items_of
-from waypost.checkpoint.state.optimizers import LOCAL_ORIGIN, Group, is_customised, write_optimizer
+from waypost.checkpoint.state.optimizers import LOCAL_ORIGIN, ParamGroup, is_customised, write_optimizer
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
 from waypost.checkpoint.state.start import KERNEL_OPTIONS
 from waypost.checkpoint.state.tree import Node
@@ -35,7 +35,7 @@ class _Parameter(Struct):
     global_shape: tuple[int, ...]
     # The parameter's own entry in the checkpoint.
     saved: Entry | None
-    context: Context
+    context: MatchContext
     options: dict[str, Any]
     # The slots were saved in the dtype of a master copy of the parameter, which this optimizer does not keep.
     had_master: bool = False
@@ -101,7 +101,7 @@ class _OptimizerMatch:
                 key: {name: slot for name, make in found.items() if (slot := make()) is not ABSENT}
                 for key, found in makers.items()
             }
-            groups = [Group(group.parameters, make()) for group, make in zip(live.groups, options, strict=True)]
+            groups = [ParamGroup(group.parameters, make()) for group, make in zip(live.groups, options, strict=True)]
             write_optimizer(optimizer, path, live._replace(groups=groups, slots=slots, extra=extra()))
             return optimizer
 
@@ -119,7 +119,7 @@ class _OptimizerMatch:
             self._result.faults.append(f"{self._name} was saved as its state_dict(); load that into a plain value")
             return []
 
-    def _group(self, index: int, live: Group, saved: list[GroupRecord], group_of: dict[str, GroupRecord]) -> Build:
+    def _group(self, index: int, live: ParamGroup, saved: list[GroupRecord], group_of: dict[str, GroupRecord]) -> Build:
         found = [self._parameter(parameter, live, group_of) for parameter in live.parameters]
         sources = list({id(group): group for group in found if group is not None}.values())
         if not live.parameters:
@@ -161,7 +161,9 @@ class _OptimizerMatch:
         values = (entry for entry in result.view.entries.values() if not isinstance(entry, TensorEntry))
         return any(entry.origin and entry.name in result.used and not result.is_skipped(entry.path) for entry in values)
 
-    def _parameter(self, tensor: torch.Tensor, group: Group, group_of: dict[str, GroupRecord]) -> GroupRecord | None:
+    def _parameter(
+        self, tensor: torch.Tensor, group: ParamGroup, group_of: dict[str, GroupRecord]
+    ) -> GroupRecord | None:
         """Match the slots of one parameter, and return the group that it was saved in."""
         result, live, context = self._result, self._pending.state, self._pending.context
         numbered: Path = (f"#{self._position}",)

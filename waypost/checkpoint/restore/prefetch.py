@@ -1,4 +1,4 @@
-"""Reading everything before anything is delivered, for a source that may be overwritten meanwhile."""
+"""Reading a checkpoint into buffers first, for a `Follower`, whose source may be overwritten at any moment."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,9 +16,9 @@ Buffer = NDArray[np.uint8]
 
 
 class PrefetchingReader(ShardedReader):
-    """Planning also reads and verifies, so a restore meets any damage before it has touched the state.
+    """Reads and verifies the data while the reads are planned, so that damage shows before the state is changed.
 
-    `buffers` is for the next reader to use again: fresh pages are slow, and time is what loses a race.
+    Pass the same `buffers` list to the next reader. New pages are slow to fill, and the trainer does not wait.
     """
 
     def __init__(self, storage: Readable, folder: str, checksum: str | None, buffers: list[Buffer]) -> None:
@@ -29,7 +29,7 @@ class PrefetchingReader(ShardedReader):
         private = [(name, Destination(destination.box)) for name, destination in wanted]
         transfer = super().prepare(view, private)
         itemsizes = [DTYPES[stored_entry(view, name).dtype].itemsize for name, _ in wanted]
-        copies = self._carve([size * place.box.volume for size, (_, place) in zip(itemsizes, wanted, strict=True)])
+        copies = self._allocate([size * place.box.volume for size, (_, place) in zip(itemsizes, wanted, strict=True)])
         for copy, (_, place) in zip(copies, private, strict=True):
             place.into = copy.data
         transferred = transfer(None)
@@ -47,8 +47,8 @@ class PrefetchingReader(ShardedReader):
 
         return deliver
 
-    def _carve(self, sizes: list[int]) -> list[Buffer]:
-        """From a buffer of its own for each plan, since an earlier plan may not have been delivered yet."""
+    def _allocate(self, sizes: list[int]) -> list[Buffer]:
+        """Slices of one buffer. Each plan gets its own, since an earlier plan may not have been delivered yet."""
         starts = [0]
         for size in sizes:
             starts.append(starts[-1] + size + -size % _ALIGNMENT)

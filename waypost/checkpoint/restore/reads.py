@@ -1,4 +1,4 @@
-"""The tensors that a restore will fill. Nothing is allocated or written until `run`."""
+"""The tensor reads of one restore: collected during the match, then planned, allocated and run."""
 
 import threading
 from collections import defaultdict
@@ -22,7 +22,7 @@ from waypost.universal_format.transfer import Destination, Transferred
 
 
 class _ReadingThread(threading.local):
-    """Each has its own stream, so that one thread's copy runs while the others read."""
+    """Gives each reading thread its own CUDA streams, so that one thread's copy runs while the others read."""
 
     def __init__(self) -> None:
         self.streams = streams.SideStreams()
@@ -31,10 +31,10 @@ class _ReadingThread(threading.local):
 _reading_thread = _ReadingThread()
 
 
-class _Target(Struct):
+class _TensorRead(Struct):
     entry: TensorEntry
     placement: Placement
-    # The tensor, or until it is needed what makes it.
+    # The tensor to fill or, until that is needed, a function that allocates it.
     tensor: Any
     names: set[str]
     destinations: list[Destination]
@@ -47,12 +47,16 @@ class _Target(Struct):
 
 
 class Reads:
+    """Which entries to read into which tensors. No live tensor is changed before `run`."""
+
     def __init__(self, reader: Reader, view: RankView) -> None:
         self._reader, self._view = reader, view
-        self._targets: list[_Target] = []
-        self._live: dict[object, _Target] = {}
-        self._shared: dict[object, _Target] = {}
-        self._ties: list[tuple[_Target, TensorEntry]] = []
+        self._targets: list[_TensorRead] = []
+        # The reads into live tensors by `_memory_key`, and those into new tensors by the entry that is stored.
+        self._live: dict[object, _TensorRead] = {}
+        self._shared: dict[object, _TensorRead] = {}
+        # Second entries for a live tensor, which must equal the first. Only the first is read.
+        self._ties: list[tuple[_TensorRead, TensorEntry]] = []
         self._transfer: Callable[[int | None], Transferred] | None = None
         self.bytes_read = self.excess_bytes = 0
 
@@ -65,6 +69,7 @@ class Reads:
         return _memory_key(local) in self._live
 
     def into(self, entry: TensorEntry, local: torch.Tensor, placement: Placement | None) -> None:
+        """Read `entry` into a live tensor."""
         if self.into_unless_taken(entry, local, placement):
             return
         target = self._live[_memory_key(local)]
@@ -82,7 +87,7 @@ class Reads:
     def fresh(
         self, entry: TensorEntry, placement: Placement | None, make: Callable[[], torch.Tensor], kind: object = None
     ) -> Callable[[], torch.Tensor]:
-        """Names that were tied when saved get one tensor between them, if they ask for the same `kind`."""
+        """Read `entry` into a new tensor from `make`. Names that were saved tied share one, if `kind` is the same."""
         key = (entry.alias_of or entry.name, placement, kind)
         target = self._shared.get(key)
         if kind is None or target is None or entry.name in target.names:
@@ -99,7 +104,7 @@ class Reads:
         return self.fresh(entry, Placement(entry.shape, (box,) if box.volume else ()), make)
 
     def plan(self) -> None:
-        """Reads the tables and indexes, and so proves that the files hold as much as will be allocated."""
+        """Read the indexes, which proves that the files hold as much data as will be allocated."""
         wanted = [(target.entry.name, place) for target in self._targets for place in target.destinations]
         self._transfer = self._reader.prepare(self._view, wanted)
 
@@ -113,24 +118,26 @@ class Reads:
             reads.run()
             if not all(torch.equal(_bytes_of(first()), _bytes_of(second())) for first, second in pairs):
                 broken.append((target.entry.name, other.name))
-        for cluster in _overlapping(list(self._live.values())):
-            broken += self._clashes(cluster)
+        for group in _overlapping(list(self._live.values())):
+            broken += self._overlap_conflicts(group)
         return broken
 
-    def _clashes(self, cluster: list[_Target]) -> list[tuple[str, str]]:
-        """Rehearse on spare memory: views that overlap must all hold their saved values once all are written."""
-        reads, live = Reads(self._reader, self._view), [target.get() for target in cluster]
+    def _overlap_conflicts(self, group: list[_TensorRead]) -> list[tuple[str, str]]:
+        """Try the writes on a copy: views that overlap must each hold their saved values once all are written."""
+        reads, live = Reads(self._reader, self._view), [target.get() for target in group]
         spans = [_span(tensor) for tensor in live]
         start = min(span[0] for span in spans) // 16 * 16
-        spare = torch.empty(-(-(max(span[1] for span in spans) - start) // 16) * 16, dtype=torch.uint8, device="cpu")
+        scratch_memory = torch.empty(
+            -(-(max(span[1] for span in spans) - start) // 16) * 16, dtype=torch.uint8, device="cpu"
+        )
         saved = [torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in live]
-        for target, values in zip(cluster, saved, strict=True):
+        for target, values in zip(group, saved, strict=True):
             reads.into(target.entry, values, target.placement)
         reads.plan()
         reads.run()
         views = []
         for tensor, values, (address, _) in zip(live, saved, spans, strict=True):
-            view = spare.view(tensor.dtype).as_strided(
+            view = scratch_memory.view(tensor.dtype).as_strided(
                 tensor.shape, tensor.stride(), (address - start) // tensor.itemsize
             )
             view = view.conj() if tensor.is_conj() else view
@@ -139,23 +146,23 @@ class Reads:
         for position, (view, values) in enumerate(zip(views, saved, strict=True)):
             _copy(found := torch.empty_like(values), view)
             if not torch.equal(_bytes_of(found), _bytes_of(values)):
-                other = cluster[position - 1 if position else 1 % len(cluster)].entry.name
-                name = cluster[position].entry.name
+                other = group[position - 1 if position else 1 % len(group)].entry.name
+                name = group[position].entry.name
                 return [(name, other) if other != name else (f"the rows of {name}", "their repeats")]
         return []
 
     def allocate(self) -> None:
-        """On the training thread, whose device and modes the new tensors should have."""
+        """Make the new tensors. Call this on the training thread, whose device and modes they should have."""
         # Inference tensors could never be trained.
         with torch.inference_mode(False), torch.no_grad():
             for target in self._targets:
                 _bind(target)
         live = [target.tensor for target in self._live.values()]
-        # Autograd must notice, as it would have with copy_.
+        # Autograd must notice the writes, as it would with copy_.
         torch.autograd.graph.increment_version([tensor for tensor in live if not tensor.is_inference()])
         # Autocast keeps its casts of weights whatever their version.
         torch.clear_autocast_cache()
-        # The reading threads' streams follow none of the work that is queued so far.
+        # The reading threads' streams would not wait for the kernels that are already queued.
         for device in {target.tensor.device for target in self._targets}:
             streams.synchronize(device)
 
@@ -169,9 +176,9 @@ class Reads:
         assert self._transfer is not None, "plan comes before run"
         self.bytes_read, self.excess_bytes = self._transfer(threads)
 
-    def _add(self, entry: TensorEntry, placement: Placement | None, tensor: object) -> _Target:
+    def _add(self, entry: TensorEntry, placement: Placement | None, tensor: object) -> _TensorRead:
         placement = placement or Placement.whole(entry.shape)
-        target = _Target(entry, placement, tensor, {entry.name}, list(map(Destination, placement.boxes)))
+        target = _TensorRead(entry, placement, tensor, {entry.name}, list(map(Destination, placement.boxes)))
         self._targets.append(target)
         return target
 
@@ -181,7 +188,7 @@ def _memory_key(local: torch.Tensor) -> object:
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The addresses between which its elements lie."""
+    """The first address of the tensor's elements, and the one after the last."""
     start = address_of(tensor)
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
@@ -189,20 +196,20 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return start, start + (last + 1) * tensor.itemsize
 
 
-def _overlapping(targets: list[_Target]) -> list[list[_Target]]:
+def _overlapping(targets: list[_TensorRead]) -> list[list[_TensorRead]]:
     """Groups of live tensors that may share elements with each other or, being expanded, with themselves."""
-    on_device: defaultdict[int, list[tuple[int, int, _Target]]] = defaultdict(list)
+    on_device: defaultdict[int, list[tuple[int, int, _TensorRead]]] = defaultdict(list)
     for target in targets:
         on_device[target.tensor.get_device()].append((*_span(target.tensor), target))
-    clusters: list[list[_Target]] = []
+    groups: list[list[_TensorRead]] = []
     for places in on_device.values():
         reach = -1
         for start, end, target in sorted(places, key=itemgetter(0, 1)):
             if start >= reach:
-                clusters.append([])
-            clusters[-1].append(target)
+                groups.append([])
+            groups[-1].append(target)
             reach = max(reach, end)
-    return [cluster for cluster in clusters if len(cluster) > 1 or _repeated_axes(cluster[0].tensor)]
+    return [group for group in groups if len(group) > 1 or _repeated_axes(group[0].tensor)]
 
 
 def _repeated_axes(tensor: torch.Tensor) -> list[int]:
@@ -223,7 +230,8 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
-def _bind(target: _Target) -> None:
+def _bind(target: _TensorRead) -> None:
+    """Point each destination at its part of the tensor."""
     tensor: Any = target.get()
     local, dtype = local_of(tensor), TORCH_DTYPES[target.entry.dtype]
     if len(target.destinations) == 1:

@@ -1,5 +1,6 @@
-"""What a user's state consists of.
+"""Taking a user's state apart for a save, and putting it together for a restore.
 
 `walk` names each leaf, and `tree` nests a checkpoint's names again. `modules`, `optimizers`, `statefuls`, `generators`,
 `containers` and `values` know one kind of thing each; `placement` and `fsdp` say which boxes this rank holds.
+`members`, `inventory`, `start` and `streams` inspect a state before training. `collector` pauses garbage collection.
 """

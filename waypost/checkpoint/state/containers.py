@@ -1,4 +1,4 @@
-"""Looking into plain containers, and putting restored contents back into the live ones."""
+"""Looking into dicts, lists and other plain containers, and putting restored contents back into the live ones."""
 
 from argparse import Namespace
 from collections import Counter, deque
@@ -37,19 +37,21 @@ def is_object(value: Any) -> bool:
 
 
 def holds(value: Any, wanted: Callable[[Any], bool], depth: int = 0) -> bool:
+    """Whether `value`, or anything in its nested containers, is `wanted`."""
     if type(value) in SCALARS or depth > MAX_DEPTH:
         return False
     return wanted(value) or any(holds(item, wanted, depth + 1) for item in items_of(value).values())
 
 
 class Refiller:
-    """The program may have other names for its lists, dicts and arrays, so they keep their identity."""
+    """Puts saved contents into the live lists, dicts and arrays, to which the program may hold other references."""
 
     def __init__(self) -> None:
-        # One live container in two places stays one, unless it is given two different contents.
+        # By id. A container that is in the state twice stays one object, unless it is given two different contents.
         self._filled: dict[int, Any] = {}
 
     def __call__(self, live: Any, saved: Any) -> Any:
+        """`live` with the contents of `saved` if it can take them, and otherwise `saved`."""
         kind = type(saved)
         if type(live) is not kind or kind in SCALARS or live is saved:
             return saved
@@ -74,7 +76,7 @@ class Refiller:
         return live if kind in (set, bytearray) and _same(live, saved) else saved
 
     def tensor(self, live: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
-        """`saved`, which has the live tensor's dtype and device, in that tensor unless it must hold something else."""
+        """Copy `saved` into `live`, unless that has another shape or was already given other values."""
         if live.shape != saved.shape:
             return saved
         if not self.claim(live):
@@ -83,7 +85,7 @@ class Refiller:
             return live.copy_(saved)
 
     def replace(self, live: Any, shell: Any, items: Mapping[Any, Any]) -> Any:
-        """`items` in the live container if it is of the shell's kind, and otherwise in the shell."""
+        """Put `items` in the live container if it is of the same kind as the saved `shell`, and else in `shell`."""
         alike = type(live) is type(shell) or (type(live) in MAPPINGS and type(shell) in MAPPINGS)
         alike = alike and getattr(live, "maxlen", None) == getattr(shell, "maxlen", None)
         target = live if alike and self.claim(live) else shell
@@ -98,7 +100,7 @@ class Refiller:
         return target
 
     def claim(self, live: Any) -> bool:
-        """Whether it may still be filled. From now on it may not."""
+        """Mark `live` as filled, and return whether it was not yet."""
         first = id(live) not in self._filled
         self._filled[id(live)] = live
         return first

@@ -13,10 +13,10 @@ from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, local_of, stora
 
 
 class ShardedOriginals:
-    """Valid for one walk over a state."""
+    """Maps FSDP2's unsharded copies to their parameters. Make a new one for each pass over a state."""
 
     def of(self, tensor: torch.Tensor, *, reshard: bool = False) -> torch.Tensor:
-        """With `reshard` the copies are dropped too, so that the next forward pass sees what is written."""
+        """The parameter behind `tensor`, or itself. `reshard` drops the copies, so that a forward pass sees writes."""
         if not self._copies or (found := self._copies.get(_view_of(tensor))) is None:
             return tensor
         if reshard:
@@ -29,7 +29,7 @@ class ShardedOriginals:
 
 
 def _view_of(tensor: Any) -> object:
-    """By storage, which a detached copy shares even while FSDP has freed its memory."""
+    """Identifies a tensor by its storage, which a detached copy shares even while FSDP has freed the memory."""
     local = local_of(tensor)
     if type(local) not in PLAIN_TYPES or local.layout is not torch.strided or local.is_nested:
         return None

@@ -19,7 +19,7 @@ _BAD_STATE = (LookupError, TypeError, ValueError, OverflowError, RuntimeError)
 
 
 def capture_generators() -> dict[str, Any]:
-    """Copies of the states, as cheaply as they can be had; `encode_generators` does the rest later."""
+    """Quick copies of the global generators' states. The slower `encode_generators` can run in the background."""
     states = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
     if streams.is_in_use():
         others = streams.generator_states()
@@ -32,7 +32,7 @@ def encode_generators(states: dict[str, Any]) -> dict[str, Any]:
 
 
 def decode_generators(encoded: dict[str, Any]) -> dict[str, Any]:
-    """The states, tried on spare generators so that setting the real ones cannot fail halfway."""
+    """Decode the states, and try them on spare generators so that setting the real ones cannot fail halfway."""
     states = {kind: decode_value(state, f"the {kind} generator") for kind, state in encoded.items()}
     try:
         random.Random().setstate(states["python"])
@@ -46,7 +46,7 @@ def decode_generators(encoded: dict[str, Any]) -> dict[str, Any]:
 
 
 def restore_generators(states: dict[str, Any]) -> list[str]:
-    """Returns a note on each generator that could not be restored."""
+    """Set the global generators, and return a note on each that could not be set."""
     notes = []
     random.setstate(states["python"])
     torch.set_rng_state(_as_tensor(states["torch"]))
@@ -64,16 +64,17 @@ def restore_generators(states: dict[str, Any]) -> list[str]:
 
 
 def seed_new_rank(states: dict[str, Any], salt: str) -> None:
-    """Give a rank that the checkpoint did not have streams of its own, the same ones at every such restore."""
+    """Seed a rank that the checkpoint did not have, differently from the others but the same at every such restore."""
     seed = xxh3_64_intdigest(states["torch"] + salt.encode())
     random.seed(seed)
-    # Not the same number: all three are Mersenne Twisters, and would give the same stream.
+    # NumPy gets another seed, since all three are Mersenne Twisters and could give the same stream.
     np.random.seed(seed >> 32)
     torch.manual_seed(seed)
 
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
+    """Undo the block's draws from the global CPU generators."""
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(False), torch.get_rng_state()
     try:
         yield
@@ -124,6 +125,7 @@ def _plain(state: Any) -> Any:
 
 
 def _of_devices(states: dict[str, Any]) -> dict[int, torch.Tensor]:
+    """The CUDA states, by how far each device's index is from the current device's."""
     by_distance = {**states.get("cuda_others", {}), 0: states["cuda"]}
     return {distance: _as_tensor(state) for distance, state in by_distance.items()}
 

@@ -14,10 +14,12 @@ from waypost.checkpoint.torch_compat.tensors import is_dtensor, local_of
 
 
 class Inventory:
+    """Estimates, before the first save, which tensors a state has and how much staging memory it will need."""
+
     def __init__(self, state: Mapping[Any, Any]) -> None:
         self.tensors: list[torch.Tensor] = []
         self.optimizers: list[Optimizer] = []
-        # The ids of those that data parallelism replicates, unless they are shards.
+        # The ids of the tensors that data parallelism replicates, unless they are shards.
         self._trained: set[int] = set()
         self._seen: set[int] = set()
         self._parameter_names: list[str] = []
@@ -26,19 +28,19 @@ class Inventory:
         direct = len(self.tensors)
         while self._wrappers:
             self._add_all(getattr(self._wrappers.pop(), "__dict__", {}).values())
-        # A wrapper may save just a model's adapter, and a slot for its base would be far too large.
+        # A wrapper may save just a model's adapter, and counting the frozen base would reserve far too much.
         self._expected = self.tensors[:direct] + [tensor for tensor in self.tensors[direct:] if not _is_frozen(tensor)]
 
     @property
     def model_digest(self) -> int:
-        """The same on data-parallel ranks, and as a rule different on the stages of a pipeline."""
+        """A hash of the parameters' names: equal on data-parallel ranks, and as a rule not on pipeline stages."""
         return xxh3_64_intdigest(ascii(self._parameter_names).encode())
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
         return any(id(parameter) in self._seen for group in optimizer.param_groups for parameter in group["params"])
 
     def staged_bytes(self, replicas: int) -> int:
-        """About what one of that many data-parallel ranks will stage, once its optimizers have taken a step."""
+        """About how much each of `replicas` data-parallel ranks will stage, once the optimizers have taken a step."""
 
         def share(tensor: torch.Tensor) -> float:
             is_replica = id(tensor) in self._trained and not (is_dtensor(tensor) or hasattr(tensor, SHARD_ATTRIBUTE))
@@ -71,7 +73,7 @@ class Inventory:
                 self._wrappers.append(member)
 
     def _add_all(self, values: Iterable[Any]) -> list[int]:
-        """Returns their ids."""
+        """Add `values`, and return their ids."""
         listed = list(values)
         for value in listed:
             self._add(value)

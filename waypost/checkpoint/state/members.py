@@ -1,4 +1,4 @@
-"""What a state holds, found without calling any `state_dict`, for which it may be too early."""
+"""Listing the objects in a state without calling any `state_dict`, which the program may not be ready for."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""A module's state under names that no wrapper leaves a trace in."""
+"""A module's state, under names without the prefixes that DDP, torch.compile and other wrappers add."""
 
 from collections.abc import Collection
 from typing import Any
@@ -18,7 +18,7 @@ def live_state(module: nn.Module) -> dict[str, Any]:
     """`state_dict()` with the module's own tensors. Its hooks put FSDP2's sharded parameters back in place."""
     if type(module).state_dict is nn.Module.state_dict:
         return module.state_dict(keep_vars=True)
-    # An override may lack the argument or drop it. Detached tensors carry no declaration, and are in no optimizer.
+    # An override may lack the argument or drop it. Detached tensors lose `waypost.sharded`, and their optimizer.
     try:
         state = module.state_dict(keep_vars=True)
     except TypeError:
@@ -32,6 +32,7 @@ def live_state(module: nn.Module) -> dict[str, Any]:
 
 
 def plain_names(module: nn.Module, keys: Collection[str]) -> list[str]:
+    """The keys of the module's `state_dict()` without the wrappers' names."""
     known = _names.setdefault(module, {})
     names = [known.get(key) or known.setdefault(key, _plain_name(module, key)) for key in keys]
     if len(set(names)) < len(names):
@@ -74,7 +75,7 @@ def _plain_name(module: nn.Module, key: str) -> str:
         replicates = isinstance(current, nn.parallel.DistributedDataParallel | nn.DataParallel)
         if part not in WRAPPED_NAMES and not (replicates and part == "module"):
             kept.append(part)
-        # A scripted module's table has no `get`.
+        # A scripted module's children have no `get`.
         current = children_of(current)[part] if current is not None and part in children_of(current) else None
     return ".".join(kept)
 

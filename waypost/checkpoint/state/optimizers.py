@@ -1,4 +1,7 @@
-"""An optimizer's state by parameter and by group, whatever kind of optimizer holds it."""
+"""An optimizer's state by parameter and by group, whatever kind of optimizer holds it.
+
+A "slot" is one item of a parameter's optimizer state, such as Adam's `exp_avg`.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,16 +19,16 @@ from waypost.universal_format.optimizer_groups import options_of
 LOCAL_ORIGIN = "local"
 
 
-class Group(NamedTuple):
+class ParamGroup(NamedTuple):
     parameters: list[torch.Tensor]
     options: dict[str, Any]
 
 
 class OptimizerState(NamedTuple):
-    """Live objects, not copies. `slots` goes by the id of the parameter."""
+    """An optimizer's live objects, not copies. `slots` is keyed by the id of the parameter."""
 
     kind: str | None
-    groups: list[Group]
+    groups: list[ParamGroup]
     slots: dict[int, dict[Any, Any]]
     # What belongs to no parameter: other keys of `state_dict()`, and under "state" other keys of `state`.
     extra: dict[str, Any]
@@ -34,7 +37,7 @@ class OptimizerState(NamedTuple):
 
 
 def read_optimizer(optimizer: Optimizer, path: Path) -> OptimizerState | None:
-    """None if its `state_dict()` has a form of its own, so that it must be stored as any other object is."""
+    """The optimizer's state, or None if its `state_dict()` has another form and must be stored like any object's."""
     if inner := partition_of(optimizer, path):
         partition = read_optimizer(inner, path)
         if partition is None:
@@ -64,12 +67,15 @@ def read_optimizer(optimizer: Optimizer, path: Path) -> OptimizerState | None:
 
 
 def write_optimizer(optimizer: Optimizer, path: Path, state: OptimizerState) -> None:
-    """Make `state`, whose groups are the optimizer's own with other options, the optimizer's state."""
+    """Load `state` into the optimizer. Its groups must list the optimizer's own parameters, in the same order."""
     if inner := partition_of(optimizer, path):
         for live, group in zip(optimizer.param_groups, state.groups, strict=True):
             live.update(group.options)
         pairs = zip(inner.param_groups, state.groups, strict=True)
-        optimizer, state = inner, state._replace(groups=[Group(live["params"], new.options) for live, new in pairs])
+        optimizer, state = (
+            inner,
+            state._replace(groups=[ParamGroup(live["params"], new.options) for live, new in pairs]),
+        )
     parameters = [parameter for group in state.groups for parameter in group.parameters]
     if is_customised(optimizer):
         numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
@@ -79,8 +85,7 @@ def write_optimizer(optimizer: Optimizer, path: Path, state: OptimizerState) -> 
         try:
             optimizer.load_state_dict(packed)
         except Exception as error:
-            message = f"{name_of(path)}.load_state_dict failed: {type(error).__name__}: {error}"
-            raise MismatchError(message) from safe_cause(error)
+            raise load_failure(name_of(path), error) from safe_cause(error)
         return
     # Not through load_state_dict, which copies every slot and casts it to its parameter's dtype.
     optimizer.state.clear()
@@ -88,6 +93,10 @@ def write_optimizer(optimizer: Optimizer, path: Path, state: OptimizerState) -> 
     optimizer.state.update(state.extra.get("state", {}))
     for live, group in zip(optimizer.param_groups, state.groups, strict=True):
         live.update(group.options)
+
+
+def load_failure(name: str, error: Exception) -> MismatchError:
+    return MismatchError(f"{name}.load_state_dict failed: {type(error).__name__}: {error}")
 
 
 def partition_of(optimizer: Any, path: Path) -> Optimizer | None:
@@ -101,6 +110,7 @@ def partition_of(optimizer: Any, path: Path) -> Optimizer | None:
 
 
 def is_customised(optimizer: Optimizer) -> bool:
+    """Whether the optimizer overrides or hooks `state_dict` or `load_state_dict`, which must then be called."""
     kind = type(optimizer)
     return (
         kind.state_dict is not Optimizer.state_dict
@@ -109,12 +119,12 @@ def is_customised(optimizer: Optimizer) -> bool:
     )
 
 
-def _groups(optimizer: Optimizer, with_options: Sequence[dict[str, Any]]) -> list[Group]:
+def _groups(optimizer: Optimizer, with_options: Sequence[dict[str, Any]]) -> list[ParamGroup]:
     pairs = zip(optimizer.param_groups, with_options, strict=True)
-    return [Group(live["params"], options_of(group)) for live, group in pairs]
+    return [ParamGroup(live["params"], options_of(group)) for live, group in pairs]
 
 
 def _kind_of(optimizer: Optimizer) -> str | None:
-    """The algorithm, if it is one of torch's own."""
+    """The name of the torch.optim class that the optimizer is or derives from, if any."""
     kind = next(kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim"))
     return None if kind is Optimizer else kind.__name__

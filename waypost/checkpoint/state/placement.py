@@ -44,7 +44,7 @@ class Placement(NamedTuple):
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """A whole, dense tensor that can be stored as it is. Nearly all are, so this is asked before anything else."""
+    """Whether this is a whole, dense tensor that can be stored as it is. Nearly all are, so callers test this first."""
     return (
         type(tensor) in PLAIN_TYPES
         and tensor.dtype in DTYPE_NAMES
@@ -64,19 +64,19 @@ class Placer:
         self._known, self._older = {}, self._known
 
     def locate(self, tensor: torch.Tensor, path: Path, own: bool = False) -> tuple[torch.Tensor, Placement | None]:
-        """The local tensor and its placement, which is None if it is the whole or, being `own`, counts as whole."""
+        """The local tensor and its placement. That is None for a whole tensor, and for one that is a rank's `own`."""
         if is_ordinary(tensor):
             return tensor, None
         local, placement = tensor, None
-        if type(tensor) in PLAIN_TYPES or _adds_only_a_name(tensor):
+        if type(tensor) in PLAIN_TYPES or _is_plain_subclass(tensor):
             if declared := getattr(tensor, SHARD_ATTRIBUTE, None):
                 placement = _declared(tensor, declared, path)
         elif is_dtensor(tensor):
             local, placement = self._distributed(tensor, path)
         else:
-            raise _refusal(path, _what_it_is(tensor))
+            raise _refusal(path, _why_unstorable(tensor))
         if local.dtype not in DTYPE_NAMES or local.is_meta or local.layout is not torch.strided or local.is_nested:
-            raise _refusal(path, _what_it_is(local))
+            raise _refusal(path, _why_unstorable(local))
         if local.ndim > MAX_AXES:
             raise _refusal(path, f"a tensor of more than {MAX_AXES} axes")
         return local, None if own else placement
@@ -86,8 +86,8 @@ class Placer:
         spec = spec_of(tensor)
         if type(local) not in PLAIN_TYPES:
             local = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
-            if type(local) not in PLAIN_TYPES and not _adds_only_a_name(local):
-                raise _refusal(path, f"a DTensor of {_what_it_is(local)}")
+            if type(local) not in PLAIN_TYPES and not _is_plain_subclass(local):
+                raise _refusal(path, f"a DTensor of {_why_unstorable(local)}")
         known = self._known.get(id(spec)) or self._older.get(id(spec)) or (spec, _placement_of(tensor, path))
         self._known[id(spec)] = known
         return local, known[1]
@@ -98,19 +98,19 @@ def memory_of(tensor: torch.Tensor, *, writable: bool) -> memoryview | None:
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         return None
     address = tensor.data_ptr() if writable else address_of(tensor)
-    window = _Window.from_address(address)
+    window = _MemoryWindow.from_address(address)
     window.owner = tensor
     return memoryview(window).cast("B")[: tensor.nbytes]
 
 
-class _Window(ctypes.c_char * (1 << 56)):  # type: ignore[misc]
+class _MemoryWindow(ctypes.c_char * (1 << 56)):  # type: ignore[misc]
     """One type for all sizes, since ctypes makes and caches a class for each length of array."""
 
     __slots__ = ("owner",)
 
 
-def _adds_only_a_name(tensor: Any) -> bool:
-    """Subclasses of Parameter that libraries use as labels are stored like any parameter."""
+def _is_plain_subclass(tensor: Any) -> bool:
+    """Whether this is a subclass of Parameter that only serves as a label, and so is stored like any parameter."""
     kind = type(tensor)
     return (
         issubclass(kind, torch.nn.Parameter)
@@ -128,7 +128,7 @@ def _declared(tensor: torch.Tensor, declared: Any, path: Path) -> Placement | No
 
 
 def _placement_of(tensor: Any, path: Path) -> Placement | None:
-    """Torch's own chunk list ignores the order of cuts, and misplaces some uneven shards of FSDP2 over TP."""
+    """A DTensor's box. Torch's own chunk list ignores the order of cuts, and misplaces uneven FSDP2 over TP shards."""
     shape, mesh, cuts = tuple(tensor.shape), tensor.device_mesh, _cuts_of(tensor, path)
     if (coordinate := mesh.get_coordinate()) is None:
         return Placement(shape, ())
@@ -166,7 +166,7 @@ def _cuts_of(tensor: Any, path: Path) -> dict[int, list[int]]:
     return cuts
 
 
-def _what_it_is(tensor: torch.Tensor) -> str:
+def _why_unstorable(tensor: torch.Tensor) -> str:
     if torch.nn.parameter.is_lazy(tensor):
         return "a lazy parameter with no shape yet; run one forward pass first"
     if type(tensor) not in PLAIN_TYPES:

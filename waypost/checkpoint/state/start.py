@@ -1,4 +1,8 @@
-"""How the program sets its state up before it trains, and what has changed in that since the run began."""
+"""How the program sets its state up before it trains, and what has changed in that since the run began.
+
+Each checkpoint records the state's initial keys and optimizer options. A restore can then tell a key that training has
+deleted from one that was added to the program later, and can report options that the program has changed.
+"""
 
 from argparse import Namespace
 from collections.abc import Collection, Mapping, MutableMapping
@@ -28,9 +32,9 @@ def start_of(state: Mapping[Any, Any]) -> Start:
 
 
 def first_seen(root: str, now: Start) -> Start:
-    """For a state that is saved to or loaded from `root` without a restore, and so may be in mid-training.
+    """The setup of a state that is saved to or loaded from `root` without a restore, perhaps in mid-training.
 
-    A key that this process has seen in it before may have been deleted by training since, and still counts.
+    It combines `now` with what earlier calls in this process saw, since training may have deleted keys since.
     """
     earlier = _first_seen.pop(root, now)
     tops = {f"{name}/" for name in now.keys}
@@ -79,7 +83,7 @@ def differences(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str
 
 
 def gained_items(state: Mapping[Any, Any], now: Start | None, earlier: Start | None) -> dict[Path, Any]:
-    """What the program now sets up and did not at an earlier start. Training cannot have deleted such a key."""
+    """The items that the program sets up now but did not at an earlier start. Training cannot have deleted these."""
     names: Collection[str] = set(now.keys) - set(earlier.keys) if now and earlier else ()
     if not names or (earlier and len(earlier.keys) >= _MAX_KEYS):
         return {}
@@ -100,7 +104,7 @@ def put_back(state: Mapping[Any, Any], items: Mapping[Path, Any]) -> list[str]:
 
 
 def _items_of(state: Mapping[Any, Any]) -> list[tuple[Path, Any]]:
-    """The items of a state and of the dicts and namespaces in it. Those nearer the top come first."""
+    """The items of a state and of the dicts and namespaces in it. The least nested come first."""
     found: list[tuple[Path, Any]] = [((key,), item) for key, item in state.items()]
     for path, value in found:
         items = _as_dict(value) or {}

@@ -1,4 +1,4 @@
-"""Objects with `state_dict` and `load_state_dict`, and what the well-known ones need besides."""
+"""Checking and loading objects that have `load_state_dict`, with the special cases of torch's own."""
 
 from collections.abc import Collection
 from contextlib import nullcontext
@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from waypost.checkpoint.state.containers import ABSENT
 from waypost.checkpoint.state.generators import generators_kept
+from waypost.checkpoint.state.optimizers import load_failure
 from waypost.checkpoint.state.walk import is_stateful_loader, state_of
 from waypost.checkpoint.torch_compat.loaders import around_next_iterator
 from waypost.checkpoint.torch_compat.modules import has_foreign_loading
@@ -22,6 +23,7 @@ from waypost.universal_format.manifest import Path
 
 
 def template_of(stateful: Any, path: Path) -> Any:
+    """The object's current `state_dict()`, which shows a restore where its tensors belong."""
     # Asking a StatefulDataLoader for its state would start its workers.
     return ABSENT if is_stateful_loader(stateful) else state_of(stateful, path)
 
@@ -43,20 +45,20 @@ def check_stateful(stateful: Any, template: Any, saved: Any, *, complete: bool) 
     return []
 
 
-def _check_scheduler(template: dict[Any, Any], saved: dict[Any, Any], stock: bool) -> list[str]:
+def _check_scheduler(template: dict[Any, Any], saved: dict[Any, Any], is_torchs: bool) -> list[str]:
     # A scheduler's load_state_dict takes any dict at all. Keys on one side only may be another release of torch.
-    here, there = ({str(key) for key in state if not str(key).startswith("_")} for state in (template, saved))
-    if stock and here - there and there - here:
-        raise MismatchError(f"it is another kind of scheduler, with {some_of(sorted(there - here))}")
+    live_keys, saved_keys = ({str(key) for key in state if not str(key).startswith("_")} for state in (template, saved))
+    if is_torchs and live_keys - saved_keys and saved_keys - live_keys:
+        raise MismatchError(f"it is another kind of scheduler, with {some_of(sorted(saved_keys - live_keys))}")
     for key, what in ((INNER_SCHEDULERS, "inner scheduler(s)"), ("base_lrs", "parameter group(s)")):
         before, now = (len(state.get(key) or ()) for state in (saved, template))
         if before != now:
             raise MismatchError(f"it had {before} {what} and now has {now}")
-    unknown = sorted(there - here) if stock else []
+    unknown = sorted(saved_keys - live_keys) if is_torchs else []
     for pair in zip(template.get(INNER_SCHEDULERS) or (), saved.get(INNER_SCHEDULERS) or (), strict=True):
         if all(isinstance(state, dict) for state in pair):
             unknown += _check_scheduler(pair[0], pair[1], False)
-            if pair[0].keys() - pair[1].keys() and (other := pair[1].keys() - pair[0].keys()) and stock:
+            if pair[0].keys() - pair[1].keys() and (other := pair[1].keys() - pair[0].keys()) and is_torchs:
                 raise MismatchError(f"it holds another kind of scheduler, with {some_of(sorted(other, key=str))}")
     return unknown
 
@@ -93,12 +95,8 @@ def load_stateful(stateful: Any, state: Any, name: str) -> None:
         with shared_rates_kept(stateful) if isinstance(stateful, LRScheduler) else nullcontext():
             stateful.load_state_dict(state)
         if is_stateful_loader(stateful):
-            # It makes the iterator that it resumes at the next iter(), with a draw that the saved run had already made.
-            # That iterator cannot be made now, since the program may have yet to call its sampler's `set_epoch`.
+            # The loader's next iter() repeats a random draw that the saved run had already made, so undo that draw.
+            # The iterator cannot be made now, since the program may have yet to call its sampler's `set_epoch`.
             around_next_iterator(stateful, generators_kept)
     except Exception as error:
         raise load_failure(name, error) from safe_cause(error)
-
-
-def load_failure(name: str, error: Exception) -> MismatchError:
-    return MismatchError(f"{name}.load_state_dict failed: {type(error).__name__}: {error}")

@@ -47,7 +47,7 @@ class StreamGuard:
         """Why loader workers must not read this dataset, if they must not."""
         if not isinstance(dataset, IterableDataset) or not (streams := self._streams()):
             return None
-        # It collects its workers' positions itself, and on a resume gives them back.
+        # A StatefulDataLoader collects its workers' positions itself, and gives them back on a resume.
         if any(is_stateful_loader(member) and member.dataset is dataset for _, member in members_of(self._state)):
             return None
         for found in _wrapped_by(dataset):
@@ -67,7 +67,7 @@ class StreamGuard:
 
 
 def _is_stream(value: Any) -> bool:
-    """Loaders and samplers, which the trainer's own process iterates, are none."""
+    """Whether this is a stateful iterable dataset. Loaders and samplers are not: the main process iterates them."""
     unsized = hasattr(type(value), "__iter__") and not hasattr(type(value), "__len__")
     iterable = isinstance(value, IterableDataset) or (unsized and not isinstance(value, Sampler))
     return iterable and as_stateful(value) is not None
@@ -92,7 +92,7 @@ def _parts_of(value: Any) -> list[Any]:
 
 @cache
 def _watch_loaders() -> None:
-    """torch has no hook for the start of an iteration."""
+    """Patch DataLoader, once, to run the guards. torch has no hook for the start of an iteration."""
 
     def check(loader: Any) -> None:
         for guard in list(_guards) if loader.num_workers else ():

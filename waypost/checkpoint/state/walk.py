@@ -1,7 +1,7 @@
 """From a state to its leaves: the tensors and plain values that a checkpoint names.
 
-A container that holds only plain values is one leaf. Any other becomes a shell, which says what kind of container it
-was, and a leaf for each part. This runs on the training thread at every save, so it does no more than it must.
+A container that holds only plain values is one leaf. Any other becomes a "shell", which records its type,
+and a leaf for each item. This runs on the training thread at every save, so it does no more than it must.
 """
 
 from collections import OrderedDict, defaultdict, deque
@@ -41,21 +41,26 @@ _OWN, _EQUAL, _COMPARED = Sharing.OWN, Sharing.EQUAL, Sharing.COMPARED
 
 
 class Scope(Struct, frozen=True, gc=False):
-    """What holds for everything under a path."""
+    """What the markers and optimizers around a value say about it."""
 
+    # Under `PerRank`: each rank saves and restores its own.
     own: bool = False
+    # Under `RankIndependent`, or a buffer: ranks may differ, and any rank's value can be restored.
     portable: bool = False
+    # For optimizer state: the name of its parameter.
     parameter: str | None = None
 
 
 class Leaf(Struct, gc=False):
+    """One tensor or plain value of a state, which becomes one entry of the checkpoint."""
+
     path: Path
     sharing: Sharing
     scope: Scope
     # The local tensor, or None for a value.
     tensor: torch.Tensor | None = None
     placement: Placement | None = None
-    # Only an optimizer's step writes to it.
+    # Whether only an optimizer's step writes to it.
     stepped: bool = False
     origin: str | None = None
     alias_of: Path | None = None
@@ -64,9 +69,9 @@ class Leaf(Struct, gc=False):
     live: torch.Tensor | None = None
     # For a DTensor outside modules and optimizers: a parameter that is laid out as it is, or "".
     like: str | None = None
-    # It is a module's parameter or buffer.
+    # Whether it is a module's parameter or buffer.
     in_module: bool = False
-    # How its optimizer may write to it without running the hooks of a step.
+    # If its optimizer can write to it without running the step hooks, which wait for the copy: a sentence on how.
     unfenced: str | None = None
 
 
@@ -103,10 +108,12 @@ def is_stateful_loader(value: Any) -> bool:
 
 
 class Walk:
+    """Flattens `state` into `leaves`. No tensor is copied."""
+
     def __init__(self, state: Mapping[Any, Any], placer: Placer) -> None:
         self.leaves: list[Leaf] = []
-        # What the optimizers train that is no leaf of the state.
-        self._outside: list[tuple[Path, torch.Tensor]] = []
+        # The parameters that the optimizers train and the state lacks, each with its optimizer's path.
+        self._unlisted_parameters: list[tuple[Path, torch.Tensor]] = []
         self._placer, self._originals = placer, ShardedOriginals()
         self._loose_dtensors: list[Leaf] = []
         # By the tensor's id, which is not used again while the leaf holds the tensor.
@@ -116,11 +123,11 @@ class Walk:
         self._optimizers: list[tuple[Optimizer, OptimizerState, Path, Scope]] = []
         placer.forget_unused()
         self._children(state, (), Scope())
-        # Last, because their slots are named after parameters.
+        # Optimizers come last, because their state is named after the parameters.
         for live, optimizer, path, scope in self._optimizers:
             self._optimizer(live, optimizer, path, scope)
         if self._loose_dtensors:
-            self._find_models()
+            self._find_like_parameters()
 
     def check_complete(self) -> None:
         """Refuse a state that has some of the weights that are trained and lacks others, which a resume would reset.
@@ -128,23 +135,23 @@ class Walk:
         A module may store its parameters in a form of its own, and any other tensor of the same shape may be a copy,
         as in a `state_dict()`. A state with no weights at all is an optimizer that is saved apart from its model.
         """
-        if not self._outside or not (self._modules or any(is_parameter(leaf.live) for leaf in self.leaves)):
+        if not self._unlisted_parameters or not (self._modules or any(is_parameter(leaf.live) for leaf in self.leaves)):
             return
         in_modules = {id(parameter) for module in self._modules.values() for parameter in module.parameters()}
         loose = (leaf.live for leaf in self.leaves if not (leaf.in_module or leaf.stepped or is_parameter(leaf.live)))
         copies = {tensor.shape for tensor in loose if tensor is not None}
-        for path, parameter in self._outside:
+        for path, parameter in self._unlisted_parameters:
             if id(parameter) not in in_modules and parameter.shape not in copies:
                 raise StateError(
                     f"{name_of(path)} trains a parameter of shape {list(parameter.shape)} that is nowhere in the "
                     "state, so a resume would lose what it has learned; add the parameter or its module to the state"
                 )
 
-    def _find_models(self) -> None:
+    def _find_like_parameters(self) -> None:
         parameters = [leaf for leaf in reversed(self.leaves) if is_dtensor(leaf.live) and is_parameter(leaf.live)]
-        models = {_layout_of(leaf.live): name_of(leaf.path) for leaf in parameters}
+        by_layout = {_layout_of(leaf.live): name_of(leaf.path) for leaf in parameters}
         for leaf in self._loose_dtensors:
-            leaf.like = models.get(_layout_of(leaf.live), "")
+            leaf.like = by_layout.get(_layout_of(leaf.live), "")
 
     def _visit(self, value: Any, path: Path, scope: Scope) -> None:
         if len(path) > MAX_DEPTH:
@@ -257,7 +264,7 @@ class Walk:
         parameters = [parameter for group in optimizer.groups for parameter in group.parameters]
         owners = [self._seen.get(id(parameter)) for parameter in parameters]
         holders = {owner.path[:-1] for owner in owners if owner}
-        spans = len(holders) > 1 or not holders <= self._modules.keys()
+        needs_full_paths = len(holders) > 1 or not holders <= self._modules.keys()
         names, shapes, first = [], {}, len(self.leaves)
         for position, (parameter, owner) in enumerate(zip(parameters, owners, strict=True)):
             if owner is None:
@@ -265,10 +272,10 @@ class Walk:
                 local, placement = self._placer.locate(parameter, where, scope.own)
                 owner = Leaf(where, _COMPARED, scope, local, placement)
                 if parameter.requires_grad:
-                    self._outside.append((path, parameter))
+                    self._unlisted_parameters.append((path, parameter))
                 shapes[name] = list(placement.shape if placement else local.shape)
             else:
-                name, where = name_of(owner.path), (*path, *(owner.path if spans else owner.path[-1:]))
+                name, where = name_of(owner.path), (*path, *(owner.path if needs_full_paths else owner.path[-1:]))
             owner.stepped = True
             names.append(name)
             if slots := optimizer.slots.get(id(parameter)):
@@ -316,7 +323,7 @@ def _layout_of(tensor: Any) -> object:
 
 
 def _is_split(tensor: Any) -> bool:
-    """Declared or placed as shards, even if this rank happens to hold the whole."""
+    """Whether the tensor is sharded, even if this rank happens to hold all of it."""
     if is_dtensor(tensor):
         return not all(placement.is_replicate() for placement in tensor.placements)
     return hasattr(tensor, SHARD_ATTRIBUTE)

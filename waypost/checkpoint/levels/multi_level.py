@@ -8,7 +8,15 @@ from itertools import islice
 from typing import TypeVar
 
 from waypost.checkpoint.levels.parts import Extent, Replica, rank_of, slice_buffers
-from waypost.checkpoint.levels.sources import Level, Nodes, NodeStoreLevel, ParityLevel, RootLevel, Source, Wanted
+from waypost.checkpoint.levels.sources import (
+    LevelCopy,
+    NodeIndex,
+    NodeStoreLevel,
+    ParityLevel,
+    ReadLevel,
+    RootLevel,
+    WantedRange,
+)
 from waypost.checkpoint.reports import DISK, MEMORY, PEER
 from waypost.errors import CorruptError, PeerError, StorageError, reworded
 from waypost.universal_format.storage import Storage
@@ -17,40 +25,45 @@ from waypost.universal_format.storage.base import MissingFileError, Readable
 T = TypeVar("T")
 
 
-class _Reading(threading.local):
-    """One thread's present try: which of its sources each read takes, and what it took."""
+class _ReadTry(threading.local):
+    """One thread's current try at a verified read. After damage it tries again, from other copies."""
 
+    # How many of its copies each range skips.
     choice = 0
+    # Whether no range had a copy left after those.
     exhausted = True
-    taken: list[tuple[Source, str, int]] | None = None
+    # The copy, file and length of each range that was read.
+    taken: list[tuple[LevelCopy, str, int]] | None = None
 
 
-def levels_of(nodes: Nodes, root: Storage, folder: str | None) -> list[Level]:
-    """From the cheapest to the dearest. `folder` is the checkpoint's in the root, if it is committed there."""
+def levels_of(nodes: NodeIndex, root: Storage, folder: str | None) -> list[ReadLevel]:
+    """The levels, fastest first. `folder` is the checkpoint's folder in the root, if it is committed there."""
     memory = [NodeStoreLevel(MEMORY, nodes, MEMORY, here=True), NodeStoreLevel(PEER, nodes, MEMORY, here=False)]
     disks = [NodeStoreLevel(DISK, nodes, DISK, here=True), NodeStoreLevel(DISK, nodes, DISK, here=False)]
     roots = [RootLevel(root, folder)] if folder is not None else []
     return [*memory, ParityLevel(nodes, [*memory, *disks]), *disks, *roots]
 
 
-class Gathered(Readable):
-    def __init__(self, url: str, nodes: Nodes, levels: Sequence[Level], threads: int, read_bytes: int) -> None:
+class MultiLevelStorage(Readable):
+    """Reads each range of a checkpoint's files from the fastest level that has an intact copy of it."""
+
+    def __init__(self, url: str, nodes: NodeIndex, levels: Sequence[ReadLevel], threads: int, read_bytes: int) -> None:
         self.url, self.read_threads, self.read_bytes = url, threads, read_bytes
-        # Verified bytes of tensor data by level, and where damaged copies were passed over.
+        # Verified bytes of tensor data by level, and by place the error of each copy that could not be used.
         self.bytes_by_level: Counter[str] = Counter()
-        self.passed_over: dict[str, str] = {}
+        self.failed_copies: dict[str, str] = {}
         self._nodes, self._levels = nodes, levels
         self._replicas: dict[str, list[Replica]] = {}
         self._sizes: dict[str, int] = {}
-        self._reading, self._lock = _Reading(), threading.Lock()
+        self._current_try, self._lock = _ReadTry(), threading.Lock()
 
     def size(self, path: str) -> int:
-        """Also proves that every byte is somewhere, so that a gap shows before the state is touched."""
+        """Also checks that every byte is on some level, so that a gap shows before the state is changed."""
         if path not in self._sizes:
             size = next((size for level in self._levels if (size := level.size(path)) is not None), None)
             if size is None or not all(any(self._sources(wanted)) for wanted in self._split(Extent(path, 0, size))):
-                trouble = f" ({self._nodes.trouble[0]})" if self._nodes.trouble else ""
-                raise MissingFileError(f"{self.describe(path)} is on no level, and cannot be rebuilt{trouble}")
+                cause = f" ({self._nodes.peer_errors[0]})" if self._nodes.peer_errors else ""
+                raise MissingFileError(f"{self.describe(path)} is on no level, and cannot be rebuilt{cause}")
             self._sizes[path] = size
         return self._sizes[path]
 
@@ -62,62 +75,62 @@ class Gathered(Readable):
             self._fill(wanted, slice_buffers(buffers, wanted.extent.start - start, wanted.extent.nbytes))
 
     def first_sound(self, read: Callable[[], T]) -> T:
-        reading = self._reading
+        current = self._current_try
         damaged: dict[str, str] = {}
-        reading.choice = 0
+        current.choice = 0
         try:
             while True:
-                reading.exhausted, reading.taken = True, []
+                current.exhausted, current.taken = True, []
                 try:
                     result = read()
                 except CorruptError as error:
-                    damaged |= {source.where: str(error) for source, *_ in reading.taken}
-                    if reading.exhausted:
+                    damaged |= {source.where: str(error) for source, *_ in current.taken}
+                    if current.exhausted:
                         tried = f" (tried {', '.join(damaged)})" if damaged else ""
                         raise reworded(error, f"{error}{tried}") from None
-                    reading.choice += 1
+                    current.choice += 1
                     continue
                 with self._lock:
-                    for source, file, nbytes in reading.taken:
+                    for source, file, nbytes in current.taken:
                         damaged.pop(source.where, None)
                         self.bytes_by_level[source.level] += nbytes if file.endswith(".safetensors") else 0
-                    self.passed_over |= damaged
+                    self.failed_copies |= damaged
                 return result
         finally:
-            reading.choice, reading.taken = 0, None
+            current.choice, current.taken = 0, None
 
-    def _fill(self, wanted: Wanted, buffers: Sequence[memoryview]) -> None:
-        reading, sources = self._reading, self._sources(wanted)
-        passed = list(islice(sources, reading.choice))
+    def _fill(self, wanted: WantedRange, buffers: Sequence[memoryview]) -> None:
+        current, sources = self._current_try, self._sources(wanted)
+        skipped = list(islice(sources, current.choice))
         failure: Exception | None = None
         for source in sources:
-            reading.exhausted = False
+            current.exhausted = False
             if (failure := self._try(source, wanted, buffers)) is None:
                 return
-        # Other bytes of this try may be what is damaged, so these come from their first source again.
-        for source in passed:
+        # No further copy could be read. The damage may be in another range, so use the skipped copies again.
+        for source in skipped:
             if (failure := self._try(source, wanted, buffers)) is None:
                 return
         if isinstance(failure, StorageError):
             raise failure
         raise CorruptError(f"{self.describe(wanted.extent.file)} can be read from no level: {failure}")
 
-    def _try(self, source: Source, wanted: Wanted, buffers: Sequence[memoryview]) -> Exception | None:
+    def _try(self, source: LevelCopy, wanted: WantedRange, buffers: Sequence[memoryview]) -> Exception | None:
         try:
             source.fill(buffers)
         except (CorruptError, StorageError, PeerError) as error:
             with self._lock:
-                self.passed_over[source.where] = str(error)
+                self.failed_copies[source.where] = str(error)
             return error
-        if self._reading.taken is not None:
-            self._reading.taken.append((source, wanted.extent.file, wanted.extent.nbytes))
+        if self._current_try.taken is not None:
+            self._current_try.taken.append((source, wanted.extent.file, wanted.extent.nbytes))
         return None
 
-    def _sources(self, wanted: Wanted) -> Iterator[Source]:
+    def _sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
         return (source for level in self._levels for source in level.sources(wanted))
 
-    def _split(self, extent: Extent) -> Iterator[Wanted]:
-        """Cut at the edges of replicas, which may be nearer than the file that they belong to."""
+    def _split(self, extent: Extent) -> Iterator[WantedRange]:
+        """Split `extent` at the edges of replicated tensors, of which a nearer node may have a mirror."""
         if extent.file not in self._replicas:
             part = self._nodes.part(rank_of(extent.file))
             self._replicas[extent.file] = [r for r in part.replicas if r.extent.file == extent.file] if part else []
@@ -128,8 +141,8 @@ class Gathered(Readable):
             if start >= stop:
                 break
             if start > at:
-                yield Wanted(Extent(extent.file, at, start - at))
-            yield Wanted(Extent(extent.file, start, until - start), replica.key, start - replica.extent.start)
+                yield WantedRange(Extent(extent.file, at, start - at))
+            yield WantedRange(Extent(extent.file, start, until - start), replica.key, start - replica.extent.start)
             at = until
         if at < stop:
-            yield Wanted(Extent(extent.file, at, stop - at))
+            yield WantedRange(Extent(extent.file, at, stop - at))
