@@ -151,8 +151,8 @@ class NodeStore:
                     with suppress(FileExistsError):
                         os.mkdir(path, 0o700)
                     _check_private(path)
-                if lease := self._lock(folder):
-                    return lease
+                if locked := self._lock(folder):
+                    return locked
             except FileNotFoundError:  # another process has just removed the empty node store
                 if not tries_left:
                     raise
@@ -169,32 +169,32 @@ class NodeStore:
             try:
                 if not wanted(self.part_in(folder)):
                     continue
-                lease = self._adopted.pop(folder, None) or self._lock(folder)
+                locked = self._adopted.pop(folder, None) or self._lock(folder)
             except OSError:
                 continue
-            if lease is not None and wanted(part := self.part_in(folder)):
-                yield lease, part
-            elif lease is not None:
-                lease.release()
+            if locked is not None and wanted(part := self.part_in(folder)):
+                yield locked, part
+            elif locked is not None:
+                locked.release()
 
     def take(self, folder: str, label: Label | None) -> Lease | None:
         """Lock `folder`, if it is an orphan and still holds the part with this label."""
-        lease = self._lock(folder)
-        if lease is not None and (part.label if (part := self.part_in(folder)) else None) != label:
-            lease.release()
+        locked = self._lock(folder)
+        if locked is not None and (part.label if (part := self.part_in(folder)) else None) != label:
+            locked.release()
             return None
-        return lease
+        return locked
 
     def adopt(self, identities: Collection[Identity]) -> None:
         """Lock these checkpoints' orphans until `release_adopted`, so that other processes leave them alone."""
         self.inherited |= {held.part.label.identity for held in self.held() if not held.alive}
-        for lease, _ in self.orphans(lambda part: part is not None and part.label.identity in identities):
-            self._adopted[lease.folder] = lease
+        for locked, _ in self.orphans(lambda part: part is not None and part.label.identity in identities):
+            self._adopted[locked.folder] = locked
 
     def disown(self) -> None:
         adopted, self._adopted = self._adopted, {}
-        for lease in adopted.values():
-            lease.release()
+        for locked in adopted.values():
+            locked.release()
 
     def witnesses(self) -> list[tuple[Identity, Identity]]:
         """Each part's identity, with the newest commit that its process saw."""
@@ -328,8 +328,8 @@ def _check_private(path: str) -> None:
 
 
 def _release_locks() -> None:
-    for lease in list(_locks):
-        lease.release()
+    for locked in list(_locks):
+        locked.release()
 
 
 # A forked child must not take its parent's folders for its own, and remove them.
