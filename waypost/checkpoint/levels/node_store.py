@@ -35,7 +35,6 @@ from waypost.universal_format.storage.local import LocalStorage
 S = TypeVar("S", bound=Struct)
 
 _LOCK_FILE, _SEEN_COMMIT_FILE, _MOUNT_FILE = "lock", "witness.json", "anchor.json"
-_locks: "weakref.WeakSet[Lease]" = weakref.WeakSet()
 
 
 class _SeenCommit(Struct, frozen=True):
@@ -123,6 +122,9 @@ class Lease:
             for folder in (self.node_store.path, os.path.dirname(self.node_store.path)):
                 with suppress(OSError):
                     os.rmdir(folder)
+
+
+_locks = weakref.WeakSet[Lease]()
 
 
 class NodeStore:

@@ -1,7 +1,7 @@
 """Running a restore.
 
-`RestoreDriver` loads one checkpoint, and every kind of restore goes through it. `Restore` puts the choice of a
-checkpoint before it, and falls back to an older one after damage. `fill_from` and `load_values` use it on one rank.
+`RestoreDriver` loads one checkpoint, and every kind of restore goes through it. `Restore` first chooses
+the checkpoint, and falls back to an older one after damage. `fill_from` and `load_values` run it on one rank.
 """
 
 import logging

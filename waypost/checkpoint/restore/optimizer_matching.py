@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher, PendingOptimizer
 from waypost.checkpoint.state.containers import ABSENT, Refiller, items_of
-from waypost.checkpoint.state.optimizers import LOCAL_ORIGIN, ParamGroup, is_customised, write_optimizer
+from waypost.checkpoint.state.optimizers import LOCAL_ORIGIN, LiveGroup, is_customised, write_optimizer
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
 from waypost.checkpoint.state.start import KERNEL_OPTIONS
 from waypost.checkpoint.state.tree import Node
@@ -101,7 +101,7 @@ class _OptimizerMatch:
                 key: {name: slot for name, make in found.items() if (slot := make()) is not ABSENT}
                 for key, found in makers.items()
             }
-            groups = [ParamGroup(group.parameters, make()) for group, make in zip(live.groups, options, strict=True)]
+            groups = [LiveGroup(group.parameters, make()) for group, make in zip(live.groups, options, strict=True)]
             write_optimizer(optimizer, path, live._replace(groups=groups, slots=slots, extra=extra()))
             return optimizer
 
@@ -119,7 +119,7 @@ class _OptimizerMatch:
             self._result.faults.append(f"{self._name} was saved as its state_dict(); load that into a plain value")
             return []
 
-    def _group(self, index: int, live: ParamGroup, saved: list[GroupRecord], group_of: dict[str, GroupRecord]) -> Build:
+    def _group(self, index: int, live: LiveGroup, saved: list[GroupRecord], group_of: dict[str, GroupRecord]) -> Build:
         found = [self._parameter(parameter, live, group_of) for parameter in live.parameters]
         sources = list({id(group): group for group in found if group is not None}.values())
         if not live.parameters:
@@ -162,7 +162,7 @@ class _OptimizerMatch:
         return any(entry.origin and entry.name in result.used and not result.is_skipped(entry.path) for entry in values)
 
     def _parameter(
-        self, tensor: torch.Tensor, group: ParamGroup, group_of: dict[str, GroupRecord]
+        self, tensor: torch.Tensor, group: LiveGroup, group_of: dict[str, GroupRecord]
     ) -> GroupRecord | None:
         """Match the slots of one parameter, and return the group that it was saved in."""
         result, live, context = self._result, self._pending.state, self._pending.context

@@ -19,7 +19,7 @@ from waypost.universal_format.optimizer_groups import options_of
 LOCAL_ORIGIN = "local"
 
 
-class ParamGroup(NamedTuple):
+class LiveGroup(NamedTuple):
     parameters: list[torch.Tensor]
     options: dict[str, Any]
 
@@ -28,7 +28,7 @@ class OptimizerState(NamedTuple):
     """An optimizer's live objects, not copies. `slots` is keyed by the id of the parameter."""
 
     kind: str | None
-    groups: list[ParamGroup]
+    groups: list[LiveGroup]
     slots: dict[int, dict[Any, Any]]
     # What belongs to no parameter: other keys of `state_dict()`, and under "state" other keys of `state`.
     extra: dict[str, Any]
@@ -74,7 +74,7 @@ def write_optimizer(optimizer: Optimizer, path: Path, state: OptimizerState) -> 
         pairs = zip(inner.param_groups, state.groups, strict=True)
         optimizer, state = (
             inner,
-            state._replace(groups=[ParamGroup(live["params"], new.options) for live, new in pairs]),
+            state._replace(groups=[LiveGroup(live["params"], new.options) for live, new in pairs]),
         )
     parameters = [parameter for group in state.groups for parameter in group.parameters]
     if is_customised(optimizer):
@@ -119,9 +119,9 @@ def is_customised(optimizer: Optimizer) -> bool:
     )
 
 
-def _groups(optimizer: Optimizer, with_options: Sequence[dict[str, Any]]) -> list[ParamGroup]:
+def _groups(optimizer: Optimizer, with_options: Sequence[dict[str, Any]]) -> list[LiveGroup]:
     pairs = zip(optimizer.param_groups, with_options, strict=True)
-    return [ParamGroup(live["params"], options_of(group)) for live, group in pairs]
+    return [LiveGroup(live["params"], options_of(group)) for live, group in pairs]
 
 
 def _kind_of(optimizer: Optimizer) -> str | None:
