@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from scripts.benchmarks.measure import ProcessorTime, judge, show
-from waypost.elastic.controller.briefing import Relay, briefings
-from waypost.elastic.controller.events import Draining, End, Event, Heard, Kill, Launch, Lost, Send
+from waypost.elastic.controller.events import Draining, End, Event, Heard, KillWorker, LaunchWorker, Lost, Send
+from waypost.elastic.controller.fan_out import ShareRelay, split_form
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.controller.stragglers import SLOW_STEPS
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.plans import Blueprint, Copy, LayerFacts, LayerInventory, Tally
 from waypost.elastic.protocol.policy import LOOP, RESTART, Policy
 
@@ -24,7 +24,7 @@ PIPELINE = "pipeline"
 MODES = LOOP, RESTART, PIPELINE
 _ON_A_NODE, _IN_A_POLL, _BEATS_IN_A_SECOND = 8, 32, 4
 _BLUEPRINT = Blueprint([LayerFacts("block", 1 << 20, 1 << 20, False)] * 18, [], 4, None, "")
-_DECODER = msgspec.msgpack.Decoder(said.Hello | said.FromWorker)
+_DECODER = msgspec.msgpack.Decoder(messages.Hello | messages.FromWorker)
 
 
 class Cost(NamedTuple):
@@ -37,7 +37,7 @@ class Cost(NamedTuple):
 class Worker:
     def __init__(self, number: int, mode: str) -> None:
         self.number, self._mode, self._random = number, mode, random.Random(number)
-        self.form: said.Form | None = None
+        self.form: messages.Form | None = None
         self._step: int | None = None
         self._layers: list[int] = []
         self._version = 0, 0
@@ -45,51 +45,51 @@ class Worker:
     def start(self) -> list[Any]:
         node = self.number // _ON_A_NODE
         address = f"10.0.{node // 256}.{node % 256}"
-        return [said.Hello(self.number, f"{node:056x}", f"host-{node}", address, self.number), self._ready()]
+        return [messages.Hello(self.number, f"{node:056x}", f"host-{node}", address, self.number), self._ready()]
 
-    def vote(self) -> said.Vote:
+    def vote(self) -> messages.Vote:
         """One in twenty is a straggler."""
         assert self.form is not None and self._step is not None
         seconds = self._random.uniform(0.9, 1.2) * (1 if self.number % 20 else 1.8)
         tally = Tally({self.number: (1.0, 1.0)}, seconds=dict.fromkeys(self._layers[:-1], seconds))
-        return said.Vote(self.form.generation, self._step, 1, seconds, tally=tally if self._layers else None)
+        return messages.Vote(self.form.generation, self._step, 1, seconds, tally=tally if self._layers else None)
 
-    def answer(self, message: said.ToWorker) -> list[Any]:
+    def answer(self, message: messages.ToWorker) -> list[Any]:
         match message:
-            case said.Restore():
+            case messages.Restore():
                 self._step = 0
                 return [self._ready()]
-            case said.Form():
+            case messages.Form():
                 return self._join(message)
-            case said.Commit():
+            case messages.Commit():
                 self._step, self._version = message.step + 1, (message.step + 1, message.generation)
                 return [self._leave()] if message.regroup else []
-            case said.Pause() | said.Revoke() if self.form is not None:
+            case messages.Pause() | messages.Revoke() if self.form is not None:
                 # A worker often sees its group break before it is told.
-                return [self._leave("a peer has gone" if isinstance(message, said.Revoke) else "")]
+                return [self._leave("a peer has gone" if isinstance(message, messages.Revoke) else "")]
         return []
 
-    def _join(self, form: said.Form) -> list[Any]:
+    def _join(self, form: messages.Form) -> list[Any]:
         self.form = form
         if self._mode == RESTART:
             return []
         is_filled, self._step = self._step != form.step, form.step
         if form.plan is None:
-            layout = said.Share(form.generation, "layout", bytes(16), is_from_all=True)
-            return [said.Joined(form.generation, int(is_filled)), layout]
+            layout = messages.Share(form.generation, "layout", bytes(16), is_from_all=True)
+            return [messages.Joined(form.generation, int(is_filled)), layout]
         stage = next(at for at, ranks in enumerate(form.plan.layout.replicas) if form.seat.rank in ranks)
         self._layers = [*form.plan.layout.stages[stage], len(_BLUEPRINT.layers)]
         self._version = next((m.version for makes in form.plan.rounds for m in makes if m.version), self._version)
-        return [said.Joined(form.generation, int(is_filled))]
+        return [messages.Joined(form.generation, int(is_filled))]
 
-    def _leave(self, fault: str = "") -> said.Ready:
+    def _leave(self, fault: str = "") -> messages.Ready:
         self.form = None
         return self._ready(fault)
 
-    def _ready(self, fault: str = "") -> said.Ready:
+    def _ready(self, fault: str = "") -> messages.Ready:
         copies = [Copy(layer, self._version, True) for layer in self._layers]
         stock = LayerInventory(_BLUEPRINT, 1 << 16, 40000, 1 << 36, False, copies) if self._mode == PIPELINE else None
-        return said.Ready(self._step, fault=fault, stock=stock)
+        return messages.Ready(self._step, fault=fault, stock=stock)
 
 
 class Job:
@@ -103,7 +103,7 @@ class Job:
         self._workers: dict[int, Worker] = {}
         self._launched: dict[int, Worker] = {}
         self._heard: deque[Event | tuple[int, bytes]] = deque()
-        self._relay: Relay | None = None
+        self._relay: ShareRelay | None = None
 
     @property
     def members(self) -> list[Worker]:
@@ -114,17 +114,17 @@ class Job:
         self.join()
 
     def step(self) -> None:
-        before = self.controller.ledger.step
+        before = self.controller.state.step
         for worker in self.members:
-            beat = said.Beat(said.STEP, before, {"all": 1}, before + 1)
+            beat = messages.Beat(messages.STEP, before, {"all": 1}, before + 1)
             self._say(worker, [beat if self._mode == RESTART else worker.vote()])
         self._settle()
-        assert self.controller.ledger.step == before + 1
+        assert self.controller.state.step == before + 1
 
     def beat_for_a_second(self) -> None:
         for progress in range(_BEATS_IN_A_SECOND):
             for worker in self._workers.values():
-                self._say(worker, [said.Beat(said.STEP, progress)])
+                self._say(worker, [messages.Beat(messages.STEP, progress)])
             self._settle(ticks=20 // _BEATS_IN_A_SECOND)
 
     def lose_a_tenth(self) -> None:
@@ -134,7 +134,7 @@ class Job:
 
     def drain_a_tenth(self) -> None:
         before = len(self.members)
-        self._heard += [Draining(node) for node in [*self.controller.ledger.by_node][::10]]
+        self._heard += [Draining(node) for node in [*self.controller.state.by_node][::10]]
         self._settle()
         if self._mode != RESTART:
             self.step()
@@ -152,7 +152,7 @@ class Job:
 
     def tell_status(self) -> None:
         with self._meter:
-            self.nbytes += len(msgspec.msgpack.encode(said.Answer(self.controller.status())))
+            self.nbytes += len(msgspec.msgpack.encode(messages.Answer(self.controller.status())))
 
     def wait_a_minute(self) -> None:
         """After many losses the controller holds off from growing."""
@@ -179,22 +179,22 @@ class Job:
         with self._meter:
             events = [Heard(one[0], _DECODER.decode(one[1])) if type(one) is tuple else one for one in batch]
             for event in events:
-                if isinstance(event, Heard) and isinstance(event.message, said.Share) and self._relay:
-                    sent += [(self._relay.members, news) for news in self._relay.pass_on(event.message)]
+                if isinstance(event, Heard) and isinstance(event.message, messages.Share) and self._relay:
+                    sent += [(self._relay.members, relayed) for relayed in self._relay.relay(event.message)]
             actions = self.controller.handle(events, self._now)
             for numbers, message in (action for action in actions if isinstance(action, Send)):
-                if isinstance(message, said.Form):
-                    self._relay = Relay(message)
-                    sent += [([number], part) for number, part in briefings(message)]
+                if isinstance(message, messages.Form):
+                    self._relay = ShareRelay(message)
+                    sent += [([number], part) for number, part in split_form(message)]
                 else:
                     sent.append((numbers, message))
             for numbers, message in sent:
                 self._encoded(message, len([*numbers]))
         for action in actions:
             assert not isinstance(action, End), action
-            if isinstance(action, Launch):
+            if isinstance(action, LaunchWorker):
                 self._launched[action.worker] = Worker(action.worker, self._mode)
-            elif isinstance(action, Kill):
+            elif isinstance(action, KillWorker):
                 del self._workers[action.worker]
         for numbers, message in sent:
             for worker in filter(None, map(self._workers.get, numbers)):

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from waypost.elastic.controller.events import Draining, Scale, Stop
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.policy import LOOP, RESTART, Policy
 
 # None of these may cost a step.
@@ -137,7 +137,7 @@ class Chaos:
             self.world.after(self.rng.choice([0.1, 2, 10]), self.world.lose_node, worker.node, 1)
 
     def notice(self, worker):
-        worker.send(said.Notice("SIGTERM"))
+        worker.send(messages.Notice("SIGTERM"))
         if self.plan.gentle:
             self._replace()
         else:

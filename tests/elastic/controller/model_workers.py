@@ -6,7 +6,7 @@ In place of weights a worker has a history: for each step applied to its state, 
 from collections import Counter, deque
 from contextlib import suppress
 
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol import messages
 
 
 class Abort(Exception):
@@ -38,7 +38,7 @@ class ModelWorker:
     def __init__(self, world, number, node):
         self.world, self.rng, self.number, self.node = world, world.rng, number, node
         self.inbox, self.revoked, self.paused, self.group = deque(), 0, 0, None
-        self.phase, self.progress, self.collectives = said.SETUP, 0, 0
+        self.phase, self.progress, self.collectives = messages.SETUP, 0, 0
         self.alive, self.frozen, self.waits, self.is_due = True, False, False, False
         # What it does at its next chance: "error", "hang" or "block".
         self.curse = None
@@ -49,9 +49,9 @@ class ModelWorker:
         self.world.to_controller(self.number, message)
 
     def take(self, message):
-        if type(message) is said.Revoke:
+        if type(message) is messages.Revoke:
             self.revoked = max(self.revoked, message.generation)
-        elif type(message) is said.Pause:
+        elif type(message) is messages.Pause:
             self.paused = message.generation
         else:
             self.inbox.append(message)
@@ -73,7 +73,7 @@ class ModelWorker:
 
     def _work(self):
         try:
-            yield from self.busy("set-up", 3, said.SETUP)
+            yield from self.busy("set-up", 3, messages.SETUP)
             yield from self.run()
             yield from self.stand_still()
         except Bug as bug:
@@ -86,14 +86,14 @@ class ModelWorker:
 
     def report(self, bug, keeps_state=False):
         step = len(self.history) if self.holds else None
-        self.send(said.Failed(f"Bug: {bug}", f"traceback of {self.number}", step, keeps_state=keeps_state))
+        self.send(messages.Failed(f"Bug: {bug}", f"traceback of {self.number}", step, keeps_state=keeps_state))
 
     def stand_still(self):
         while True:
             yield None
 
     def beat(self, step=None):
-        return said.Beat(self.phase, self.progress, {"all": self.collectives}, step)
+        return messages.Beat(self.phase, self.progress, {"all": self.collectives}, step)
 
     def enter(self, phase):
         self.phase, self.progress = phase, self.progress + 1
@@ -136,8 +136,8 @@ class ModelWorker:
 
     def rendezvous(self, form):
         self.group = self.world.groups[form.generation]
-        yield from self.busy("rendezvous", 0.1, said.RENDEZVOUS)
-        yield from self.collective("rendezvous", said.RENDEZVOUS)
+        yield from self.busy("rendezvous", 0.1, messages.RENDEZVOUS)
+        yield from self.collective("rendezvous", messages.RENDEZVOUS)
 
     def leave_group(self, abort=None):
         if abort and self.group:
@@ -146,7 +146,7 @@ class ModelWorker:
         return abort.fault if abort else ""
 
     def compute(self):
-        yield from self.busy("step", 0.8, said.STEP)
+        yield from self.busy("step", 0.8, messages.STEP)
         if len(self.history) == self.world.plan.bug_step:
             raise Bug("always")
 
@@ -169,10 +169,10 @@ class LoopWorker(ModelWorker):
         while self.holds and not self.released:
             yield from self.await_orders(done=True)
         yield from self.busy("finishing", 1)
-        self.send(said.Returned(0))
+        self.send(messages.Returned(0))
 
     def fail(self, bug):
-        if self.holds and self.phase == said.STEP:
+        if self.holds and self.phase == messages.STEP:
             self.report(bug, keeps_state=True)
             self.leave_group(Abort())
             with suppress(Bug):
@@ -186,11 +186,11 @@ class LoopWorker(ModelWorker):
         try:
             yield from self.compute()
             decision, turn = None, 0
-            while type(decision) is not said.Commit:
-                yield from self.collective((number, turn := turn + 1), said.REDUCE)
-                self.enter(said.COMMIT)
+            while type(decision) is not messages.Commit:
+                yield from self.collective((number, turn := turn + 1), messages.REDUCE)
+                self.enter(messages.COMMIT)
                 self.world.referee.voting(self, generation)
-                self.send(said.Vote(generation, number, digest=digest, stale=self.rng.random() < 0.01))
+                self.send(messages.Vote(generation, number, digest=digest, stale=self.rng.random() < 0.01))
                 self.world.chaos.visit(self, "voted", 0.02)
                 decision = yield from self.receive(generation)
                 assert (decision.generation, decision.step) == (generation, number)
@@ -198,7 +198,7 @@ class LoopWorker(ModelWorker):
             self.fault = self.leave_group(abort)
             return False
         self.history, self.compare = (*self.history, generation), decision.compare
-        yield from self.busy("committed", 0.05, said.BETWEEN_STEPS)
+        yield from self.busy("committed", 0.05, messages.BETWEEN_STEPS)
         if decision.save and self.group.workers[0] is self:
             self.save(decision.save)
         if decision.regroup:
@@ -206,22 +206,22 @@ class LoopWorker(ModelWorker):
         return True
 
     def await_orders(self, done):
-        self.enter(said.BETWEEN_STEPS)
-        self.send(said.Ready(len(self.history) if self.holds else None, done, self.fault))
+        self.enter(messages.BETWEEN_STEPS)
+        self.send(messages.Ready(len(self.history) if self.holds else None, done, self.fault))
         self.fault = ""
         self.world.chaos.visit(self, "ready", 0.02)
-        while type(order := (yield from self.receive())) is said.Save:
+        while type(order := (yield from self.receive())) is messages.Save:
             self.save(order)
-        if type(order) is said.Restore:
+        if type(order) is messages.Restore:
             assert not self.history, "an empty root would leave a trained state for step 0"
             self.history, self.flaw = self.world.root.history, 0
-            yield from self.busy("restoring", 2, said.SETUP)
+            yield from self.busy("restoring", 2, messages.SETUP)
             self.holds = True
-        elif type(order) is said.Release:
+        elif type(order) is messages.Release:
             assert done
             self.released = True
         else:
-            assert type(order) is said.Form and not done, order
+            assert type(order) is messages.Form and not done, order
             yield from self.join(order)
 
     def join(self, form):
@@ -231,8 +231,8 @@ class LoopWorker(ModelWorker):
             if form.seat.sources < form.seat.size:
                 if is_source:
                     self.group.shared[self.number] = self.history, self.flaw
-                yield from self.busy("heal", 0.3, said.HEAL)
-                yield from self.collective("heal", said.HEAL)
+                yield from self.busy("heal", 0.3, messages.HEAL)
+                yield from self.collective("heal", messages.HEAL)
         except Abort as abort:
             self.fault = self.leave_group(abort)
             return
@@ -242,8 +242,8 @@ class LoopWorker(ModelWorker):
             self.world.referee.odd.discard(self.number)
         self.holds, self.compare = True, form.compare
         assert len(self.history) == form.step
-        self.send(said.Joined(form.generation, nbytes))
-        if form.purpose != said.TRAIN:
+        self.send(messages.Joined(form.generation, nbytes))
+        if form.purpose != messages.TRAIN:
             self.leave_group()
 
     def save(self, order):
@@ -257,10 +257,10 @@ class RestartWorker(ModelWorker):
     def run(self):
         fault, unsaved = "", None
         while True:
-            self.enter(said.BETWEEN_STEPS)
-            self.send(said.Ready(fault=fault, unsaved=unsaved))
+            self.enter(messages.BETWEEN_STEPS)
+            self.send(messages.Ready(fault=fault, unsaved=unsaved))
             form, fault, self.collectives = (yield from self.receive()), "", 0
-            assert type(form) is said.Form, form
+            assert type(form) is messages.Form, form
             try:
                 yield from self.rendezvous(form)
                 yield from self.program(form)
@@ -278,15 +278,15 @@ class RestartWorker(ModelWorker):
     def program(self, form):
         world, group = self.world, self.group
         self.history, self.holds = group.shared.setdefault("restored", world.newest()), True
-        yield from self.busy("restoring", 0.5, said.SETUP)
-        if form.purpose == said.SECURE:
+        yield from self.busy("restoring", 0.5, messages.SETUP)
+        if form.purpose == messages.SECURE:
             yield from self.save()
             return
-        self.send(said.Restored(form.generation, len(self.history)))
+        self.send(messages.Restored(form.generation, len(self.history)))
         while (number := len(self.history)) < world.plan.total:
             yield from self.compute()
             group.shared[number] = group.shared.get(number) or self.paused == form.generation
-            yield from self.collective(number, said.STEP)
+            yield from self.collective(number, messages.STEP)
             self.history = (*self.history, form.generation)
             world.snapshot = self.history, {worker.node for worker in group.workers}
             self.send(self.beat(number + 1))
@@ -296,12 +296,12 @@ class RestartWorker(ModelWorker):
                 return
         yield from self.save()
         yield from self.busy("finishing", 1)
-        self.send(said.Returned(form.generation))
+        self.send(messages.Returned(form.generation))
         while self.revoked < form.generation:
             yield None
 
     def save(self):
         yield from self.busy("saving", 0.5)
-        yield from self.collective(("save", self.collectives), said.STEP)
+        yield from self.collective(("save", self.collectives), messages.STEP)
         self.world.root.history = max(self.world.root.history, self.history, key=len)
-        self.send(said.Saved(len(self.history)))
+        self.send(messages.Saved(len(self.history)))

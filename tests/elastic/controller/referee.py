@@ -1,7 +1,7 @@
-"""The invariants. It sees what the controller hears and does, and the workers' true state, but not the ledger."""
+"""The invariants. It sees what the controller hears and does, and the workers' true state, but not its state."""
 
-from waypost.elastic.controller.events import Draining, End, Heard, Kill, Launch, Log, Scale, Send, Stop
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.controller.events import Draining, End, Heard, KillWorker, LaunchWorker, Log, Scale, Send, Stop
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.policy import LOOP
 
 
@@ -22,9 +22,9 @@ class Referee:
 
     def hears(self, event):
         match event:
-            case Heard(number, said.Vote() as vote) if self.form and vote.generation == self.form.generation:
+            case Heard(number, messages.Vote() as vote) if self.form and vote.generation == self.form.generation:
                 self.votes[number] = vote
-            case Heard(number, said.Notice()):
+            case Heard(number, messages.Notice()):
                 self.noticed.add(number)
             case Draining(node):
                 self.draining.add(node)
@@ -40,28 +40,28 @@ class Referee:
             case Log(kind, fields):
                 self.kinds.add(kind)
                 self._logged(kind, fields)
-            case Launch(number, avoid):
+            case LaunchWorker(number, avoid):
                 assert self.draining <= set(avoid), "a worker may be put on a draining node"
                 self.launched.add(number)
                 assert len(self.launched) <= 4 * (self.most + self.policy.spares) + 8, "workers pile up"
-            case Kill(number):
+            case KillWorker(number):
                 self.launched.remove(number)
             case End():
                 self._ended(action)
 
     def _sent(self, numbers, message):
         match message:
-            case said.Form():
+            case messages.Form():
                 self._formed(message)
-            case said.Commit():
+            case messages.Commit():
                 self._committed(numbers, message)
-            case said.ReduceAgain():
+            case messages.ReduceAgain():
                 self.votes = {}
-            case said.Revoke():
+            case messages.Revoke():
                 self.is_over = True
-            case said.Restore():
+            case messages.Restore():
                 self.holders_at_restore = self._holders()
-            case said.Release() if self.policy.saves:
+            case messages.Release() if self.policy.saves:
                 assert self.world.root.history[: len(self.line)] == self.line, "released before the last step is saved"
 
     def _holders(self):
@@ -75,7 +75,7 @@ class Referee:
         self.form, self.is_over, self.votes = form, False, {}
         members = [self.world.workers[number] for number in form.members]
         assert len(set(members)) == len(members) and self.launched >= set(form.members)
-        if form.purpose == said.TRAIN:
+        if form.purpose == messages.TRAIN:
             assert self.least <= len(members) <= self.most, "the world size is out of bounds"
             assert len(members) in (self.policy.sizes or [len(members)]), "the world size is not valid"
             assert not any(w.node in self.draining or w.number in self.noticed for w in members), "it has to leave"

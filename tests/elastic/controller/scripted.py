@@ -1,8 +1,8 @@
 """A controller whose workers do just what a test says, and otherwise answer at once and beat four times a second."""
 
-from waypost.elastic.controller.events import End, Heard, Kill, Launch, Log, Lost, Send
+from waypost.elastic.controller.events import End, Heard, KillWorker, LaunchWorker, Log, Lost, Send
 from waypost.elastic.controller.machine import Controller
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.policy import LOOP, Policy
 
 
@@ -24,9 +24,9 @@ class Script:
         answers = []
         for action in self.controller.handle(events, self.now):
             match action:
-                case Launch(number, avoid):
+                case LaunchWorker(number, avoid):
                     self.pending[number] = avoid
-                case Kill(number):
+                case KillWorker(number):
                     self.pending.pop(number, None)
                     self.holds.pop(number, None)
                 case Log(kind, fields, warning):
@@ -46,10 +46,10 @@ class Script:
         answers = []
         for number in numbers:
             match message:
-                case said.Restore():
+                case messages.Restore():
                     self.holds[number] = self.durable
-                    answers.append(Heard(number, said.Ready(self.durable)))
-                case said.Form(generation, purpose, members, _, step) if self.policy.mode == LOOP:
+                    answers.append(Heard(number, messages.Ready(self.durable)))
+                case messages.Form(generation, purpose, members, _, step) if self.policy.mode == LOOP:
                     is_source = self.holds[number] is not None and members.index(number) in message.sources
                     self.members, self.generation, self.step_number, self.holds[number] = (
                         members,
@@ -57,15 +57,15 @@ class Script:
                         step,
                         step,
                     )
-                    answers.append(Heard(number, said.Joined(generation, 0 if is_source else 100)))
-                    answers += [] if purpose == said.TRAIN else [Heard(number, said.Ready(step))]
-                case said.Form(generation, _, members):
+                    answers.append(Heard(number, messages.Joined(generation, 0 if is_source else 100)))
+                    answers += [] if purpose == messages.TRAIN else [Heard(number, messages.Ready(step))]
+                case messages.Form(generation, _, members):
                     self.members, self.generation = members, generation
-                case said.Commit(_, step):
+                case messages.Commit(_, step):
                     self.holds[number] = self.step_number = step + 1
-                    answers += [Heard(number, said.Ready(step + 1))] if message.regroup else []
-                case said.Revoke() if number in self.holds:
-                    answers.append(Heard(number, said.Ready(self.holds[number])))
+                    answers += [Heard(number, messages.Ready(step + 1))] if message.regroup else []
+                case messages.Revoke() if number in self.holds:
+                    answers.append(Heard(number, messages.Ready(self.holds[number])))
         return answers
 
     def start(self, count=None, node=None, ready=True):
@@ -73,8 +73,8 @@ class Script:
         for number in numbers:
             del self.pending[number]
             self.holds[number] = None
-        self.tell(*(Heard(n, said.Hello(n, *[node or f"n{n}"] * 3, 1000 + n)) for n in numbers))
-        self.tell(*(Heard(number, said.Ready()) for number in numbers if ready))
+        self.tell(*(Heard(n, messages.Hello(n, *[node or f"n{n}"] * 3, 1000 + n)) for n in numbers))
+        self.tell(*(Heard(number, messages.Ready()) for number in numbers if ready))
         return numbers
 
     def kill(self, *numbers):
@@ -87,11 +87,11 @@ class Script:
             self.now = min(self.now + beat, until)
             for number in moving:
                 self.doing(number, self.beats[number].phase)
-            idle = said.Beat(said.BETWEEN_STEPS, 0)
+            idle = messages.Beat(messages.BETWEEN_STEPS, 0)
             self.tell(*(Heard(n, self.beats.get(n, idle)) for n in self.holds if n not in self.silent))
 
     def doing(self, number, phase, **fields):
-        self.beats[number] = said.Beat(phase, len(self.logs) + int(self.now * 1000) + 1, **fields)
+        self.beats[number] = messages.Beat(phase, len(self.logs) + int(self.now * 1000) + 1, **fields)
 
     def step(self, times=1, seconds=0.5, paces=None, digests=None):
         """`paces` has, by worker, the seconds for one of its four microbatches."""
@@ -99,18 +99,18 @@ class Script:
             self.wait(seconds, beat=max(seconds / 100, 0.5))
             votes = {n: (4 * (paces or {}).get(n, 0.1), (digests or {}).get(n, "")) for n in self.members}
             head = self.generation, self.step_number, 4
-            self.tell(*(Heard(n, said.Vote(*head, spent, digest=digest)) for n, (spent, digest) in votes.items()))
+            self.tell(*(Heard(n, messages.Vote(*head, spent, digest=digest)) for n, (spent, digest) in votes.items()))
 
     def save(self, error=""):
         """The writer answers the last order to save."""
         (writer, *_), order = self.saves[-1]
         self.durable = self.durable if error else order.step
-        self.say(writer, said.Saved(order.step, error=error))
+        self.say(writer, messages.Saved(order.step, error=error))
 
     @property
     def saves(self):
         orders = [(numbers, getattr(message, "save", message)) for numbers, message in self.sent]
-        return [(numbers[:1], order) for numbers, order in orders if isinstance(order, said.Save)]
+        return [(numbers[:1], order) for numbers, order in orders if isinstance(order, messages.Save)]
 
     def logged(self, kind, field=None):
         return [log[field] if field else log for log in self.logs if log["kind"] == kind]

@@ -12,10 +12,10 @@ from random import Random
 from tests.elastic.controller.chaos import SLOTS, Chaos, plan_of
 from tests.elastic.controller.model_workers import Group, LoopWorker, RestartWorker
 from tests.elastic.controller.referee import Referee
-from waypost.elastic.controller.briefing import briefings
-from waypost.elastic.controller.events import End, Heard, Kill, Launch, Log, Lost, Send
+from waypost.elastic.controller.events import End, Heard, KillWorker, LaunchWorker, Log, Lost, Send
+from waypost.elastic.controller.fan_out import split_form
 from waypost.elastic.controller.machine import Controller
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.policy import LOOP
 
 # Far coarser than the real tick and heartbeat, which only makes the controller slower to notice.
@@ -46,13 +46,13 @@ class Root:
             return
         history = self._under_way[worker].popleft()
         if worker is not self._writer:
-            worker.send(said.Saved(len(history), error="fenced"))
+            worker.send(messages.Saved(len(history), error="fenced"))
         elif self.failures or self.world.plan.root_is_down:
             self.failures = self.failures and self.failures - 1
-            worker.send(said.Saved(len(history), error="the root is down"))
+            worker.send(messages.Saved(len(history), error="the root is down"))
         else:
             self.history = history
-            worker.send(said.Saved(len(history), 0.1))
+            worker.send(messages.Saved(len(history), 0.1))
 
 
 class World:
@@ -119,7 +119,7 @@ class World:
     def _handle(self):
         events, self._batch = self._batch, []
         for event in events:
-            if type(event) is not Heard or type(event.message) is not said.Beat:
+            if type(event) is not Heard or type(event.message) is not messages.Beat:
                 self.referee.hears(event)
         for action in self.controller.handle(events, self.now):
             self.note(action)
@@ -130,15 +130,17 @@ class World:
     def _do(self, action):
         match action:
             case Send(numbers, message):
-                if type(message) is said.Form:
+                if type(message) is messages.Form:
                     self.groups[message.generation] = group = Group(message, [self.workers[n] for n in numbers])
                     group.broken = not all(worker.alive for worker in group.workers) and self.rng.random() < 0.5
-                for number, part in briefings(message) if type(message) is said.Form else zip(numbers, repeat(message)):
+                for number, part in (
+                    split_form(message) if type(message) is messages.Form else zip(numbers, repeat(message))
+                ):
                     self._post(("to", number), self.workers[number].take, part)
-            case Launch(number, avoid):
+            case LaunchWorker(number, avoid):
                 self.pending[number] = avoid
                 self._place()
-            case Kill(number) if self.pending.pop(number, None) is None:
+            case KillWorker(number) if self.pending.pop(number, None) is None:
                 self.kill(self.workers[number], 0)
             case End():
                 self.end = action
@@ -161,7 +163,7 @@ class World:
                 del self.pending[number]
                 self.nodes[node := self.rng.choice(roomy)] -= 1
                 self.workers[number] = worker = self.new_worker(number, node)
-                worker.send(said.Hello(number, node, node, node, 1000 + number))
+                worker.send(messages.Hello(number, node, node, node, 1000 + number))
                 self.after(0, worker.resume)
 
     def new_worker(self, number, node):
@@ -197,7 +199,7 @@ def _line_of(item):
             return f"    to {list(numbers)}: {_brief(message)}"
         case Log(kind, fields):
             return f"    log {kind}: " + " ".join(f"{name}={value}" for name, value in fields.items())
-    return f"    {item}" if isinstance(item, Launch | Kill | End) else str(item)
+    return f"    {item}" if isinstance(item, LaunchWorker | KillWorker | End) else str(item)
 
 
 def _brief(message):

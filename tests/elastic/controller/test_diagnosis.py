@@ -4,7 +4,7 @@ import pytest
 
 from tests.elastic.controller.scripted import Script
 from waypost.elastic.controller.events import Heard
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.policy import RESTART
 
 STACK = '  File "train.py", line 12, in load\n'
@@ -48,14 +48,14 @@ def test_noise_pauses_and_tiny_differences_make_no_straggler():
 def waiting_for_rank_1(phase, **options):
     job = Script(2, 3, **options)
     job.step(2)
-    job.doing(0, said.REDUCE)
+    job.doing(0, messages.REDUCE)
     job.doing(1, phase, stack=STACK)
-    job.doing(2, said.REDUCE)
+    job.doing(2, messages.REDUCE)
     return job
 
 
 def test_the_watchdog_names_the_awaited_rank_and_then_replaces_it():
-    job = waiting_for_rank_1(said.STEP)
+    job = waiting_for_rank_1(messages.STEP)
     job.wait(299, beat=1)
     (report,) = job.logged("waiting for")
     assert (report["rank"], report["phase"], report["stack"], len(job.worlds)) == (1, "step", STACK, 1)
@@ -66,12 +66,12 @@ def test_the_watchdog_names_the_awaited_rank_and_then_replaces_it():
 
 
 def test_a_slow_but_moving_job_is_left_alone():
-    job = waiting_for_rank_1(said.STEP)
+    job = waiting_for_rank_1(messages.STEP)
     job.wait(5000, beat=4, moving=[1])
     assert len(job.worlds) == 1 and not job.logged("waiting for")
 
 
-@pytest.mark.parametrize("phase", [said.FIRST_STEP, said.BETWEEN_STEPS, said.PATIENT])
+@pytest.mark.parametrize("phase", [messages.FIRST_STEP, messages.BETWEEN_STEPS, messages.PATIENT])
 def test_a_long_first_step_or_evaluation_has_until_the_idle_timeout(phase):
     job = waiting_for_rank_1(phase)
     job.wait(3599, beat=4)
@@ -83,13 +83,13 @@ def test_a_long_first_step_or_evaluation_has_until_the_idle_timeout(phase):
 def test_a_job_whose_steps_are_long_has_ten_of_them():
     job = Script(1)
     job.step(2, seconds=100)
-    job.doing(0, said.STEP)
+    job.doing(0, messages.STEP)
     job.wait(1100, beat=4)
     assert job.logged("hung", "seconds") == [1004]
 
 
 def test_ranks_that_all_wait_for_each_other_regroup():
-    job = waiting_for_rank_1(said.REDUCE)
+    job = waiting_for_rank_1(messages.REDUCE)
     job.wait(302, beat=1)
     assert len(job.logged("group stuck")) == 1 and job.worlds == [[0, 1, 2], [0, 1, 2]]
 
@@ -98,18 +98,18 @@ def test_ranks_that_all_wait_for_each_other_regroup():
 def test_in_restart_mode_the_rank_behind_hangs_unless_some_rank_moves(moving):
     job = Script(3, mode=RESTART)
     for number in range(3):
-        job.doing(number, said.STEP, collectives={"all": 7 if number == 1 else 8})
+        job.doing(number, messages.STEP, collectives={"all": 7 if number == 1 else 8})
     for _ in range(80):
         job.wait(4, beat=4)
         for number in moving:
-            job.doing(number, said.STEP, collectives={"all": 8})
+            job.doing(number, messages.STEP, collectives={"all": 8})
     assert job.logged("hung", "rank") == ([] if moving else [1])
 
 
 def test_in_restart_mode_a_rank_is_not_blamed_for_a_subgroup_that_it_is_not_in():
     job = Script(3, mode=RESTART)
     for number, counts in enumerate([{"all": 7, "pair": 6}, {"all": 7, "pair": 5}, {"all": 8}]):
-        job.doing(number, said.STEP, collectives=counts)
+        job.doing(number, messages.STEP, collectives=counts)
     job.wait(310, beat=4)
     assert job.logged("waiting for", "rank") == job.logged("hung", "rank") == [1]
 
@@ -126,7 +126,7 @@ def test_a_frozen_worker_is_found_within_the_timeout_and_a_tick(members, spares,
 
 def test_when_all_members_fall_silent_together_it_warns_and_waits_six_times_as_long():
     job = Script(2, spares=1, heartbeat_timeout=2, hang_timeout=5)
-    job.doing(0, said.STEP)
+    job.doing(0, messages.STEP)
     job.step()
     job.silent = {0, 1}
     job.wait(11)
@@ -151,7 +151,7 @@ def test_a_lone_worker_is_borne_with_once_its_successor_falls_silent_at_the_same
 
 
 def fail(job, *numbers, summary="ValueError: bad"):
-    job.tell(*(Heard(n, said.Failed(summary, f"traceback of {n}", job.step_number)) for n in numbers))
+    job.tell(*(Heard(n, messages.Failed(summary, f"traceback of {n}", job.step_number)) for n in numbers))
     job.start()
 
 
@@ -161,7 +161,7 @@ def test_preemptions_cost_no_budget():
         job.step()
         job.kill(job.members[0])
         job.start()
-    job.say(job.members[0], said.Notice("SIGTERM"))
+    job.say(job.members[0], messages.Notice("SIGTERM"))
     fail(job, job.members[0], summary="RuntimeError: DataLoader worker exited unexpectedly")
     assert job.end is None and job.step_number == 50
 
@@ -194,7 +194,7 @@ def test_a_crash_that_repeats_is_not_taken_for_preemptions_for_ever():
     job = Script(1, saves=True)
     while job.end is None:
         job.step()
-        job.say(job.members[0], said.Ready(1, done=True))
+        job.say(job.members[0], messages.Ready(1, done=True))
         job.kill(job.members[0])  # for memory, in the last save
         job.start()
         assert len(job.worlds) < 30
@@ -216,8 +216,8 @@ def test_an_error_after_the_loop_fails_the_job_though_another_rank_returns():
     job = Script(2)
     job.step()
     job.deaf = {0, 1}
-    job.tell(Heard(0, said.Ready(1, done=True)), Heard(1, said.Ready(1, done=True)))
-    job.say(1, said.Returned(0))
+    job.tell(Heard(0, messages.Ready(1, done=True)), Heard(1, messages.Ready(1, done=True)))
+    job.say(1, messages.Returned(0))
     fail(job, 0)
     assert job.end.traceback == "traceback of 0" and not job.end.finishers
 
@@ -226,16 +226,16 @@ def test_a_loss_after_the_loop_is_a_warning_that_its_work_may_be_missing():
     job = Script(2)
     job.step()
     job.deaf = {0, 1}
-    job.tell(Heard(0, said.Ready(1, done=True)), Heard(1, said.Ready(1, done=True)))
-    job.say(1, said.Returned(0))
+    job.tell(Heard(0, messages.Ready(1, done=True)), Heard(1, messages.Ready(1, done=True)))
+    job.say(1, messages.Returned(0))
     job.kill(0)
     assert job.end.finishers == [1] and "may be missing" in job.logged("ending cut short", "warning")[0]
 
 
 def test_in_restart_mode_a_hang_names_a_rank_that_has_returned_early():
     job = Script(2, mode=RESTART)
-    job.doing(0, said.STEP, collectives={"all": 8})
-    job.say(1, said.Returned(1))
+    job.doing(0, messages.STEP, collectives={"all": 8})
+    job.say(1, messages.Returned(1))
     job.wait(310, beat=4)
     assert job.logged("hung", "warning")[0].endswith("waiting for rank 1, whose function has returned")
 

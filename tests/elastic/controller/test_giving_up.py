@@ -3,26 +3,26 @@
 import pytest
 
 from tests.elastic.controller.scripted import Script
-from waypost.elastic.controller.events import Heard, Lost, RootInDoubt
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.controller.events import Heard, Lost, RootWriteFailed
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.policy import RESTART
 
-BUG = said.Failed("ValueError: bad", "its traceback", 3)
+BUG = messages.Failed("ValueError: bad", "its traceback", 3)
 
 
 def hang(job):
-    job.doing(0, said.REDUCE)
-    job.doing(1, said.STEP)
+    job.doing(0, messages.REDUCE)
+    job.doing(1, messages.STEP)
     job.wait(302, beat=1)
 
 
 REASONS = {
     "ValueError: bad": lambda job: job.say(1, BUG),
-    "UsageError": lambda job: job.say(1, said.Failed("UsageError: wrong", "", 3, fatal=True)),
+    "UsageError": lambda job: job.say(1, messages.Failed("UsageError: wrong", "", 3, fatal=True)),
     "hang": hang,
     "cannot start": lambda job: job.tell(Lost(1, "no module", fatal=True)),
-    "only some ranks": lambda job: job.tell(Heard(0, said.Vote(1, 3, count=1)), Heard(1, said.Vote(1, 3))),
-    "left the loop": lambda job: job.say(1, said.Ready(3, done=True)),
+    "only some ranks": lambda job: job.tell(Heard(0, messages.Vote(1, 3, count=1)), Heard(1, messages.Vote(1, 3))),
+    "left the loop": lambda job: job.say(1, messages.Ready(3, done=True)),
 }
 
 
@@ -60,16 +60,16 @@ def test_in_restart_mode_the_last_snapshot_is_saved():
     job = Script(2, mode=RESTART, program_saves=True, max_failures=0)
     job.deaf = {0, 1}
     job.say(1, BUG)
-    job.tell(*(Heard(number, said.Ready(unsaved=3)) for number in (0, 1)))
-    assert job.end is None and job.logged("formed", "purpose") == [said.TRAIN, said.SECURE]
-    job.tell(Heard(0, said.Saved(3)), Heard(0, said.Ready()), Heard(1, said.Ready()))
+    job.tell(*(Heard(number, messages.Ready(unsaved=3)) for number in (0, 1)))
+    assert job.end is None and job.logged("formed", "purpose") == [messages.TRAIN, messages.SECURE]
+    job.tell(Heard(0, messages.Saved(3)), Heard(0, messages.Ready()), Heard(1, messages.Ready()))
     assert job.end.error.endswith("ValueError: bad; step 3 is saved")
 
 
 def test_a_failed_worker_gives_up_its_place_as_soon_as_its_state_is_saved():
     job = Script(1, saves=True)
     job.step(3)
-    job.say(0, said.Failed("OSError: passing", "", 3, keeps_state=True))
+    job.say(0, messages.Failed("OSError: passing", "", 3, keeps_state=True))
     assert list(job.holds) == [0]
     job.save()
     assert not job.holds
@@ -97,16 +97,16 @@ def test_a_failed_save_is_tried_again_before_the_next_is_due():
     job.step(100)
     job.save("down")
     job.step(20)
-    assert job.saves[-1][1] == said.Save(120, new_writer=True, term=2)
+    assert job.saves[-1][1] == messages.Save(120, new_writer=True, term=2)
 
 
 @pytest.mark.parametrize("is_hopeless", [False, True])
 def test_a_root_that_the_driver_cannot_write_to_is_tried_at_once(is_hopeless):
     job = Script(1, saves=True)
-    job.tell(RootInDoubt())
+    job.tell(RootWriteFailed())
     job.step()
     assert job.saves[-1][1].step == 1
-    job.say(0, said.Saved(1, error="denied", is_hopeless=is_hopeless))
+    job.say(0, messages.Saved(1, error="denied", is_hopeless=is_hopeless))
     assert (job.end and job.end.error) == ("the job cannot save: denied" if is_hopeless else None)
 
 
@@ -121,10 +121,10 @@ def test_without_a_root_losing_all_workers_ends_the_job(mode):
 @pytest.mark.parametrize(("program_saves", "restored"), [(False, 0), (False, 4), (True, 0)])
 def test_in_restart_mode_what_the_program_restores_decides(program_saves, restored):
     job = Script(1, mode=RESTART, program_saves=program_saves)
-    job.say(0, said.Restored(1, 0))
-    job.say(0, said.Beat(said.STEP, 1, step=5))
+    job.say(0, messages.Restored(1, 0))
+    job.say(0, messages.Beat(messages.STEP, 1, step=5))
     job.kill(0)
-    job.say(*job.start(), said.Restored(2, restored))
+    job.say(*job.start(), messages.Restored(2, restored))
     assert (job.end is None) == bool(program_saves or restored)
 
 
@@ -141,7 +141,7 @@ def test_a_root_that_has_lost_its_checkpoints_is_not_taken_for_a_new_one():
 @pytest.mark.parametrize("healthy", [False, True])
 def test_a_program_whose_last_save_is_not_finite_has_failed(healthy):
     job = Script(1, mode=RESTART, program_saves=True)
-    job.say(0, said.Saved(4, facts={"healthy": False}))
-    job.say(0, said.Saved(8, facts={"healthy": healthy}))
-    job.say(0, said.Returned(1))
+    job.say(0, messages.Saved(4, facts={"healthy": False}))
+    job.say(0, messages.Saved(8, facts={"healthy": healthy}))
+    job.say(0, messages.Returned(1))
     assert job.end.error == ("" if healthy else "the training ended with NaN or infinity in step 8")

@@ -5,10 +5,10 @@ import pytest
 from tests.elastic.controller.scripted import Script
 from waypost.elastic.controller.events import Heard
 from waypost.elastic.controller.worker_pool import NODE_MEMORY_SECONDS, SETTLE_SECONDS
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.policy import RESTART
 
-BAD_GPU = said.Failed("GPU fault: cuda:0 has failed", "", device_failed=True)
+BAD_GPU = messages.Failed("GPU fault: cuda:0 has failed", "", device_failed=True)
 
 
 class GpuScript(Script):
@@ -20,11 +20,11 @@ class GpuScript(Script):
         numbers = self.start(len(gpus), node=node, ready=False)
         self.gpus |= dict(zip(numbers, gpus, strict=True))
         for number in numbers:
-            self.say(number, said.Ready(gpu=self.gpus[number]))
+            self.say(number, messages.Ready(gpu=self.gpus[number]))
 
     def _answers(self, numbers, message):
-        if isinstance(message, said.Revoke | said.Pause):
-            return [Heard(n, said.Ready(gpu=self.gpus[n])) for n in numbers if n in self.holds]
+        if isinstance(message, messages.Revoke | messages.Pause):
+            return [Heard(n, messages.Ready(gpu=self.gpus[n])) for n in numbers if n in self.holds]
         return super()._answers(numbers, message)
 
     @property
@@ -54,12 +54,12 @@ def test_a_program_that_ended_with_no_local_rank_zero_is_called_again():
     job = GpuScript(1, 2)
     job.arrive(0, 1)
     job.kill(0)
-    job.say(1, said.Returned(2))
+    job.say(1, messages.Returned(2))
     job.wait(1)
     assert job.end is None and job.local_ranks == [[0, 1], [1]]
     job.arrive(0)
     for number in job.members:
-        job.say(number, said.Returned(3))
+        job.say(number, messages.Returned(3))
     assert job.end.finishers == [2, 1]
 
 
@@ -79,7 +79,7 @@ def test_packed_workers_are_waited_for_rather_than_a_spare_elsewhere_taken():
     job = Script(2, spares=1, started=0, packs=True)
     job.start(ready=False)
     for number in (2, 0, 1):
-        job.say(number, said.Ready())
+        job.say(number, messages.Ready())
     assert job.worlds == [[0, 1]]
 
 
@@ -104,11 +104,11 @@ def test_a_job_none_of_whose_gpus_work_gives_up():
 def test_a_silent_gpu_counts_only_once_no_slow_peer_can_be_the_cause():
     job = GpuScript(2)
     job.arrive(0, 1)
-    job.doing(1, said.STEP, collectives={"all": 8}, device_busy=True, device_silent=9)
-    job.doing(0, said.STEP, collectives={"all": 7})
+    job.doing(1, messages.STEP, collectives={"all": 8}, device_busy=True, device_silent=9)
+    job.doing(0, messages.STEP, collectives={"all": 7})
     job.wait(60)
     assert not job.logged("gpu hung")
-    job.doing(0, said.STEP, collectives={"all": 8}, device_busy=True)
+    job.doing(0, messages.STEP, collectives={"all": 8}, device_busy=True)
     job.wait(job.policy.heartbeat_timeout / 2)
     assert job.logged("gpu hung", "worker") == [1]
 
@@ -117,10 +117,10 @@ def test_if_no_gpu_answers_the_group_is_aborted_unless_all_drivers_are_blocked()
     job = GpuScript(2)
     job.arrive(0, 1)
     for number in (0, 1):
-        job.doing(number, said.STEP, collectives={"all": 8}, device_busy=True, device_silent=9)
+        job.doing(number, messages.STEP, collectives={"all": 8}, device_busy=True, device_silent=9)
     job.wait(60)
     assert not job.logged("group stuck")
-    job.doing(1, said.STEP, collectives={"all": 8}, device_busy=True, device_silent=9, device_held_up=True)
+    job.doing(1, messages.STEP, collectives={"all": 8}, device_busy=True, device_silent=9, device_held_up=True)
     job.wait(1)
     assert job.logged("group stuck", "worker")[:1] == [1] and job.worlds[:2] == [[0, 1], [0, 1]]
 
@@ -128,9 +128,9 @@ def test_if_no_gpu_answers_the_group_is_aborted_unless_all_drivers_are_blocked()
 def test_a_slow_peer_excuses_a_silent_gpu_however_much_it_has_done_in_other_groups():
     job = GpuScript(3)
     job.arrive(0, 1, 2)
-    job.doing(0, said.STEP, collectives={"all": 7, "pair": 50})
-    job.doing(1, said.STEP, collectives={"all": 8, "pair": 50}, device_busy=True)
-    job.doing(2, said.STEP, collectives={"all": 8}, device_busy=True, device_silent=9)
+    job.doing(0, messages.STEP, collectives={"all": 7, "pair": 50})
+    job.doing(1, messages.STEP, collectives={"all": 8, "pair": 50}, device_busy=True)
+    job.doing(2, messages.STEP, collectives={"all": 8}, device_busy=True, device_silent=9)
     job.wait(60)
     assert not job.logged("aborted")
 
@@ -138,9 +138,9 @@ def test_a_slow_peer_excuses_a_silent_gpu_however_much_it_has_done_in_other_grou
 def test_a_silent_gpu_is_found_by_a_peer_that_has_done_less_in_other_groups():
     job = GpuScript(3)
     job.arrive(0, 1, 2)
-    job.doing(0, said.STEP, collectives={"all": 7, "pair": 50}, device_busy=True, device_silent=9)
-    job.doing(1, said.STEP, collectives={"all": 8, "pair": 50})
-    job.doing(2, said.STEP, collectives={"all": 8})
+    job.doing(0, messages.STEP, collectives={"all": 7, "pair": 50}, device_busy=True, device_silent=9)
+    job.doing(1, messages.STEP, collectives={"all": 8, "pair": 50})
+    job.doing(2, messages.STEP, collectives={"all": 8})
     job.wait(job.policy.heartbeat_timeout / 2)
     assert job.logged("gpu hung", "worker") == [0]
 
@@ -149,7 +149,7 @@ def test_of_several_silent_gpus_none_is_blamed_before_an_abort():
     job = GpuScript(3)
     job.arrive(0, 1, 2)
     for number in range(3):
-        job.doing(number, said.STEP, collectives={"all": 8}, device_busy=True, device_silent=9 if number else 0)
+        job.doing(number, messages.STEP, collectives={"all": 8}, device_busy=True, device_silent=9 if number else 0)
     job.wait(job.policy.heartbeat_timeout / 2)
     assert job.logged("group stuck") and job.worlds[:2] == [[0, 1, 2], [0, 1, 2]]
 
@@ -158,7 +158,7 @@ def test_a_rank_whose_gpu_has_done_all_that_any_has_begun_is_not_taken_to_hang()
     job = GpuScript(2)
     job.arrive(0, 1)
     for number in (0, 1):
-        job.doing(number, said.STEP, collectives={"all": 8}, device_busy=number == 1)
+        job.doing(number, messages.STEP, collectives={"all": 8}, device_busy=number == 1)
     job.wait(310, beat=4)
     assert job.logged("group stuck") and not job.logged("hung")
 
@@ -178,7 +178,7 @@ def test_a_silent_gpu_is_found_by_a_peer_that_waits_in_the_same_call(silent, pee
     job = GpuScript(2)
     job.arrive(0, 1)
     alike = {"collectives": {"all": 8}, "waits_in": "Checkpointer.close"}
-    job.doing(0, said.STEP, **alike | peer)
-    job.doing(1, said.STEP, **alike | {"device_busy": True, "device_silent": 9, "device_held_up": True} | silent)
+    job.doing(0, messages.STEP, **alike | peer)
+    job.doing(1, messages.STEP, **alike | {"device_busy": True, "device_silent": 9, "device_held_up": True} | silent)
     job.wait(job.policy.heartbeat_timeout / 2 if is_found else 60)
     assert job.logged("gpu hung", "worker") == ([1] if is_found else [])

@@ -5,7 +5,7 @@ import pytest
 from tests.elastic.controller.scripted import Script
 from waypost.elastic.controller.events import Draining, End, Heard, Lost, Scale
 from waypost.elastic.controller.machine import Controller
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.policy import RESTART, Policy
 
 
@@ -13,14 +13,14 @@ def test_workers_that_start_together_join_in_one_regroup():
     job = Script(1, 4, started=1)
     for number in job.start(ready=False):
         job.step(4)
-        job.say(number, said.Ready())
+        job.say(number, messages.Ready())
     job.step()
     assert job.worlds == [[0], [0, 1, 2, 3]] and not job.logged("aborted")
 
 
 def test_one_that_is_slow_to_start_holds_up_growth_for_only_30_seconds():
     job = Script(1, 3, started=1)
-    job.say(job.start(ready=False)[0], said.Ready())
+    job.say(job.start(ready=False)[0], messages.Ready())
     job.step(70)
     assert job.worlds == [[0], [0, 1]] and job.logged("formed", "time") == [0, 30]
 
@@ -64,17 +64,17 @@ def test_a_drained_node_is_left_at_a_step_boundary_and_never_used_again():
 
 def test_the_last_holder_hands_over_before_it_leaves():
     job = Script(1)
-    job.say(0, said.Notice("SIGTERM"))
+    job.say(0, messages.Notice("SIGTERM"))
     job.step()
     job.wait(100, beat=1)
     job.start()
-    assert job.logged("formed", "purpose") == [said.TRAIN, said.HAND_OVER, said.TRAIN]
+    assert job.logged("formed", "purpose") == [messages.TRAIN, messages.HAND_OVER, messages.TRAIN]
     assert job.worlds == [[0], [0, 1], [1]] and job.step_number == 1 and list(job.holds) == [1]
 
 
 def test_a_last_holder_that_must_leave_frees_its_place_once_its_step_is_saved():
     job = Script(1, saves=True)
-    job.say(0, said.Notice("SIGTERM"))
+    job.say(0, messages.Notice("SIGTERM"))
     job.step()
     job.wait(40)
     assert list(job.holds) == [0]
@@ -120,7 +120,7 @@ def test_below_the_minimum_it_saves_waits_and_at_last_gives_up():
     job = Script(2, saves=True, wait_timeout=60)
     job.step(3)
     job.kill(0)
-    assert job.saves == [([1], said.Save(3, new_writer=True))] and not job.logged("waiting")
+    assert job.saves == [([1], messages.Save(3, new_writer=True))] and not job.logged("waiting")
     job.save()
     assert job.logged("waiting", "warning") == ["waiting at step 3: 1 of at least 2 workers are there; step 3 is saved"]
     job.wait(70)
@@ -144,7 +144,7 @@ def test_a_root_that_is_down_does_not_end_a_job_that_waits_for_workers():
 def test_a_last_save_that_fails_or_never_ends_fails_the_job(tries, error):
     job = Script(1, saves=True)
     job.step()
-    job.say(0, said.Ready(1, done=True))
+    job.say(0, messages.Ready(1, done=True))
     for _ in range(tries):
         job.save(error="full")
     job.wait(4000, beat=4)
@@ -154,7 +154,7 @@ def test_a_last_save_that_fails_or_never_ends_fails_the_job(tries, error):
 def test_workers_that_disagree_on_when_to_stop_are_named():
     job = Script(2)
     job.step()
-    job.say(0, said.Ready(1, done=True))
+    job.say(0, messages.Ready(1, done=True))
     job.wait(1)
     assert "worker 0 (pid 1000 on n0) left the loop and worker 1 (pid 1001 on n1) did not" in job.end.error
 
@@ -162,24 +162,24 @@ def test_workers_that_disagree_on_when_to_stop_are_named():
 def test_a_function_with_no_loop_runs_to_its_end_on_every_worker():
     job = Script(2, 3, started=0)
     job.start(1, ready=False)
-    job.say(0, said.Returned(0))
+    job.say(0, messages.Returned(0))
     job.wait(5)
     job.start(ready=False)
-    job.say(2, said.Returned(0))
+    job.say(2, messages.Returned(0))
     job.wait(5)
     assert job.end is None
-    job.say(1, said.Returned(0))
+    job.say(1, messages.Returned(0))
     assert job.end == End([0, 1, 2]) and not job.worlds
 
 
 def test_a_worker_that_returns_before_the_loop_does_not_finish_the_job():
     job = Script(1, 2, started=0)
     job.start(ready=False)
-    job.say(1, said.Returned(0))
-    job.say(0, said.Ready())
+    job.say(1, messages.Returned(0))
+    job.say(0, messages.Ready())
     for _ in range(3):
         job.step()
-        job.say(*job.start(ready=False), said.Returned(0))
+        job.say(*job.start(ready=False), messages.Returned(0))
     assert job.step_number == 3 and "returned before its loop, which other workers have entered" in job.end.error
 
 
@@ -197,9 +197,9 @@ def test_a_node_where_no_worker_can_start_does_not_end_a_job_that_trains():
 def test_a_vote_of_a_revoked_generation_does_not_count():
     job = Script(2, 3)
     job.kill(2)
-    job.tell(Heard(0, said.Vote(2, 0)), Heard(1, said.Vote(1, 0)), Heard(2, said.Vote(2, 0)))
+    job.tell(Heard(0, messages.Vote(2, 0)), Heard(1, messages.Vote(1, 0)), Heard(2, messages.Vote(2, 0)))
     assert not job.logged("step")
-    job.say(1, said.Vote(2, 0))
+    job.say(1, messages.Vote(2, 0))
     assert job.logged("step", "generation") == [2]
 
 
@@ -210,7 +210,7 @@ def test_an_odd_replica_is_healed_from_the_others_and_what_it_saved_is_saved_aga
     job.step(digests={0: "odd"})
     assert job.logged("replica differs", "worker") == [0] and job.worlds[-1] == [1, 2, 0] and job.step_number == 100
     job.step()
-    assert job.saves[-1] == ([1], said.Save(101, new_writer=True, term=2))
+    assert job.saves[-1] == ([1], messages.Save(101, new_writer=True, term=2))
 
 
 def test_newcomers_cannot_outvote_the_replicas_that_they_were_made_of():
@@ -234,8 +234,8 @@ def calls_for(size, mode):
         sys.setprofile(count)
         try:
             for event in events:
-                controller.handle([event], controller.ledger.now)
-            controller.handle([], controller.ledger.now + 0.1)
+                controller.handle([event], controller.state.now)
+            controller.handle([], controller.state.now + 0.1)
         finally:
             sys.setprofile(earlier)
 
@@ -244,18 +244,18 @@ def calls_for(size, mode):
 
     everyone, rest, held = range(size), range(size // 4, size), None if mode == RESTART else 1
     controller.handle([], 0.0)
-    stage([Heard(n, said.Hello(n, f"n{n // 8}", "", "", n)) for n in everyone], each(everyone, said.Ready()))
+    stage([Heard(n, messages.Hello(n, f"n{n // 8}", "", "", n)) for n in everyone], each(everyone, messages.Ready()))
     if mode != RESTART:
-        stage(each([0], said.Ready(0)), each(everyone, said.Joined(1, 1)))
-        stage(each(everyone, said.Vote(1, 0, 1, 0.1)), each(everyone, said.Beat(said.STEP, 1)))
-    stage([Lost(number, "") for number in range(size // 4)], each(rest, said.Ready(held)))
-    assert len(controller.ledger.generation.members) == len(rest)
-    stage(each(rest[: size // 4], said.Notice("SIGTERM")))
+        stage(each([0], messages.Ready(0)), each(everyone, messages.Joined(1, 1)))
+        stage(each(everyone, messages.Vote(1, 0, 1, 0.1)), each(everyone, messages.Beat(messages.STEP, 1)))
+    stage([Lost(number, "") for number in range(size // 4)], each(rest, messages.Ready(held)))
+    assert len(controller.state.generation.members) == len(rest)
+    stage(each(rest[: size // 4], messages.Notice("SIGTERM")))
     if mode == RESTART:
-        stage(each(rest, said.Ready()))
+        stage(each(rest, messages.Ready()))
     else:
-        stage(each(rest, said.Vote(2, 1, 1, 0.1)), each(rest, said.Ready(2)))
-    assert len(controller.ledger.generation.members) == size // 2
+        stage(each(rest, messages.Vote(2, 1, 1, 0.1)), each(rest, messages.Ready(2)))
+    assert len(controller.state.generation.members) == size // 2
     return counts
 
 

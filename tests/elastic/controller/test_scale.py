@@ -2,13 +2,13 @@ import pytest
 
 from scripts.benchmarks.scale_workers import MODES, costs
 from tests.calls import Calls
-from waypost.elastic.controller.briefing import Relay, briefings
+from waypost.elastic.controller.fan_out import ShareRelay, split_form
 from waypost.elastic.protocol.messages import TRAIN, Form, Seat, Share
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_calls_and_bytes_for_each_worker_do_not_grow_with_their_number(mode, monkeypatch):
-    for bound in ("briefing.FAN_OUT", "stragglers.MAX_SLOWED", "pipeline.commit.MAX_SLOWED"):
+    for bound in ("fan_out.FAN_OUT", "stragglers.MAX_SLOWED", "pipeline.commit.MAX_SLOWED"):
         monkeypatch.setattr(f"waypost.elastic.controller.{bound}", 4)
     monkeypatch.setattr("scripts.benchmarks.scale_workers._IN_A_POLL", 2)
     few, many = costs(80, mode, Calls()), costs(400, mode, Calls())
@@ -18,7 +18,7 @@ def test_calls_and_bytes_for_each_worker_do_not_grow_with_their_number(mode, mon
 
 
 def test_each_member_is_told_its_place_among_the_nodes():
-    told = dict(briefings(Form(1, TRAIN, [7, 3, 9], [0, 0, 1], sources=[0, 1])))
+    told = dict(split_form(Form(1, TRAIN, [7, 3, 9], [0, 0, 1], sources=[0, 1])))
     assert {worker: form.seat for worker, form in told.items()} == {
         7: Seat(rank=0, size=3, sources=2, local_rank=0, local_size=2, node=0, nodes=2),
         3: Seat(rank=1, size=3, sources=2, local_rank=1, local_size=2, node=0, nodes=2),
@@ -28,6 +28,6 @@ def test_each_member_is_told_its_place_among_the_nodes():
 
 @pytest.mark.parametrize(("given", "passed"), [("aaaa", "a--a"), ("aaab", "a--b"), ("abca", "ab--")])
 def test_a_value_from_all_is_repeated_only_once_all_agree(given, passed):
-    relay = Relay(Form(1, TRAIN, [0, 1, 2, 3], [0] * 4))
-    news = [relay.pass_on(Share(1, "key", value.encode(), is_from_all=True)) for value in given]
-    assert "".join("".join(share.value.decode() for share in shares) or "-" for shares in news) == passed
+    relay = ShareRelay(Form(1, TRAIN, [0, 1, 2, 3], [0] * 4))
+    relayed = [relay.relay(Share(1, "key", value.encode(), is_from_all=True)) for value in given]
+    assert "".join("".join(share.value.decode() for share in shares) or "-" for shares in relayed) == passed

@@ -57,4 +57,4 @@ def test_the_forms_of_workers_and_sizes():
     rest = {"spares": 0, "max_failures": 0, "save_every": None, "compare_every": None}
     rest |= {"snapshot_every": None, "recovery": recovery.Policy()}
     for sizes in ([8, 2, 4, 2], iter([2, 4, 8]), lambda size: size in (2, 4, 8)):
-        assert policy_of((2, 6), sizes, "loop", {}, **rest).sizes == (2, 4, 8)
+        assert policy_of((2, 6), sizes, "loop", {}, False, **rest).sizes == (2, 4, 8)

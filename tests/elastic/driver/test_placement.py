@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from waypost.elastic.driver.placement import Location, Placement
+from waypost.elastic.driver.placement import Location, NodePlacement
 
 
 def test_a_node_is_filled_before_the_next_and_the_roomiest_comes_first():
-    placement = Placement({"CPU": 1, "GPU": 0.1}, local_ranks=False)
+    placement = NodePlacement({"CPU": 1, "GPU": 0.1}, local_ranks=False)
     free = {"small": {"CPU": 2, "GPU": 8}, "large": {"CPU": 8, "GPU": 0.3}, "bad": {"CPU": 8, "GPU": 8}}
     placement.survey(free | {"head": {"CPU": 8}})
     assert [placement.pack(worker, ["bad"]) for worker in range(6)] == ["large"] * 3 + ["small"] * 2 + [None]
@@ -19,7 +19,7 @@ def test_a_node_is_filled_before_the_next_and_the_roomiest_comes_first():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_an_index_means_the_workers_own_gpu_and_is_the_lowest_that_is_free(seed):
-    draw, placement = random.Random(seed), Placement({"GPU": 1}, local_ranks=True)
+    draw, placement = random.Random(seed), NodePlacement({"GPU": 1}, local_ranks=True)
     every, living = [f"GPU-{letter}" for letter in "hbfdagce"], {}
     for worker in range(60):
         while living and (len(living) == len(every) or draw.random() < 0.4):
@@ -34,5 +34,5 @@ def test_an_index_means_the_workers_own_gpu_and_is_the_lowest_that_is_free(seed)
 
 @pytest.mark.parametrize(("gpus", "own"), [(0.5, ["1"]), (2, ["1", "2"]), (1, ["MIG-1"])])
 def test_a_worker_with_other_than_one_whole_gpu_sees_only_its_own(gpus, own):
-    placement = Placement({"GPU": gpus}, local_ranks=True)
+    placement = NodePlacement({"GPU": gpus}, local_ranks=True)
     assert [placement.arrive(worker, Location("node", own, ["0", *own])) for worker in range(2)] == [(own, 0)] * 2

@@ -10,7 +10,7 @@ from tests.elastic.controller import chaos, simulator
 from tests.elastic.controller.referee import Referee
 from tests.elastic.pipeline.model_stages import Root, StageWorker, trained
 from waypost import recovery
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.plans import AVERAGE, LOAD, Blueprint, LayerFacts, Stored
 from waypost.elastic.protocol.policy import LOOP
 from waypost.errors import RecoveryError
@@ -22,9 +22,9 @@ LATE_MOMENTS = {
     "verifying": 3,
     "heal": 12,
     "committed": 24,
-    said.FINISH: 5,
-    said.SECURE: 5,
-    said.HAND_OVER: 4,
+    messages.FINISH: 5,
+    messages.SECURE: 5,
+    messages.HAND_OVER: 4,
 }
 
 
@@ -95,13 +95,13 @@ class StageReferee(Referee):
 
     def _sent(self, numbers, message):
         match message:
-            case said.Form():
+            case messages.Form():
                 self._formed(message)
-            case said.Commit():
+            case messages.Commit():
                 self._committed(numbers, message)
-            case said.Revoke():
+            case messages.Revoke():
                 self.is_over, self.closed = True, max(self.closed, message.generation)
-            case said.Release() if self.policy.saves:
+            case messages.Release() if self.policy.saves:
                 self._check_durable()
 
     def _formed(self, form):
@@ -109,10 +109,10 @@ class StageReferee(Referee):
         members = [self.world.workers[number] for number in form.members]
         assert len(set(members)) == len(members) and self.launched >= set(form.members)
         assert form.generation < 150, "it keeps forming"
-        if form.purpose == said.TRAIN:
+        if form.purpose == messages.TRAIN:
             assert self.least <= len(members) == form.plan.layout.size <= self.most, "the world size is out of bounds"
             assert not any(w.node in self.draining or w.number in self.noticed for w in members), "it has to leave"
-        if form.step < self.step and not (form.purpose == said.SECURE and "giving up" in self.kinds):
+        if form.step < self.step and not (form.purpose == messages.SECURE and "giving up" in self.kinds):
             limit = self.policy.recovery.max_rollback
             assert "exact" in self.policy.recovery.methods and (limit is None or self.step - form.step <= limit)
         loads = {make.layer for makes in form.plan.rounds for make in makes if make.how == LOAD}
@@ -233,7 +233,7 @@ class StageReferee(Referee):
             assert self.step in (plan.total, plan.break_before, plan.break_after), "it finished early"
             places = [worker.trained_as if worker.has_returned else worker.rank for worker in finishers]
             assert places == sorted(places) or len({p[0] for p in places}) > 1, "the value is not the lowest rank's"
-            if self.form.purpose == said.FINISH and len(finishers) == self.form.plan.layout.size:
+            if self.form.purpose == messages.FINISH and len(finishers) == self.form.plan.layout.size:
                 stored = Stored(self.step, "", finishers[0].lineage, finishers[0].metrics)
                 self.checked([worker.contents() for worker in finishers], stored)
 

@@ -45,7 +45,7 @@ class StepCommitter:
         return len({vote.digest for vote in votes}) > 1
 
     def _discard_differing(self, generation: Generation, votes: list[Vote]) -> None:
-        """Have the replicas that differ from the majority healed. Their gradients are suspect: redo the step."""
+        """Mark the replicas that differ from the majority to be healed. Their gradients are not to be trusted."""
         state = self._state
         # A worker that has just been healed is not counted, since it may have been healed from the one that differs.
         voters = votes if generation.steps else [votes[rank] for rank in generation.sources]
@@ -59,6 +59,7 @@ class StepCommitter:
                 state.log_about(worker, "replica differs", warning)
 
     def _commit_step(self, generation: Generation, votes: list[Vote]) -> None:
+        """Count the step, decide what follows it (a save, a regroup, a comparison), and send `Commit` to all."""
         state, step = self._state, self._state.step
         seconds, generation.stepped = state.now - generation.stepped, state.now
         self._stragglers.measure(generation)

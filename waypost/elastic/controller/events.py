@@ -38,25 +38,25 @@ class Stop(NamedTuple):
     cause: str
 
 
-class Ousted(NamedTuple):
+class RootTakenOver(NamedTuple):
     """Another job has taken the root, so this one can save nothing more."""
 
     why: str
 
 
-class RootInDoubt(NamedTuple):
+class RootWriteFailed(NamedTuple):
     """The driver could not write to the root. Only a worker's save can tell whether that matters."""
 
 
-Event = Heard | Lost | Draining | Scale | Stop | Ousted | RootInDoubt
+Event = Heard | Lost | Draining | Scale | Stop | RootTakenOver | RootWriteFailed
 
 
-class Launch(NamedTuple):
+class LaunchWorker(NamedTuple):
     worker: int
     avoid: tuple[str, ...]  # the nodes that it must not be put on
 
 
-class Kill(NamedTuple):
+class KillWorker(NamedTuple):
     worker: int
 
 
@@ -84,4 +84,4 @@ class End(NamedTuple):
     stopped: bool = False  # the job was asked to stop
 
 
-Action = Launch | Kill | SetAside | Send | Log | End
+Action = LaunchWorker | KillWorker | SetAside | Send | Log | End

@@ -43,7 +43,6 @@ class Controller:
         self._watchdog, self._ticked = watchdog.Watchdog(state), now
         self._mode: Mode = UndecidedMode(self._components)
         self._has_mode = False  # whether any worker has been ready, and so has shown that the function has a loop
-        self.ledger = state
 
     def handle(self, batch: Iterable[events.Event], now: float) -> list[events.Action]:
         state = self.state
@@ -104,10 +103,10 @@ class Controller:
             case events.Stop(cause) if not state.stopping:
                 state.stop(cause)
                 state.log("stopping", f"{cause}: stopping at the next step boundary; a second one stops at once")
-            case events.RootInDoubt():
+            case events.RootWriteFailed():
                 self._saves.is_in_doubt = True
             # Released workers run on, since the last step was saved before they were released.
-            case events.Ousted(why) if not state.workers_in(WorkerState.RELEASED, WorkerState.RETURNED):
+            case events.RootTakenOver(why) if not state.workers_in(WorkerState.RELEASED, WorkerState.RETURNED):
                 state.end(error=f"at step {state.step}, {why}")
 
     def _on_message(self, worker: Worker, message: messages.Hello | messages.FromWorker) -> None:

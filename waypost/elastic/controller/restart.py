@@ -185,11 +185,8 @@ def _hung_gpus(
     # reached its GPU, since all ranks may rightly block CUDA's driver at once.
     if len(silent) == len(members) and (held_up := [worker for worker in silent if worker.beat.device_held_up]):
         return [Diagnosis(GROUP_STUCK, held_up[0], held_up[0].beat.device_silent)]
-    if (
-        not silent
-        or not responsive
-        or any(state.now - worker.progressed_at < _PEERS_STALLED * timeout for worker in responsive)
-    ):
+    have_stalled = all(state.now - worker.progressed_at >= _PEERS_STALLED * timeout for worker in responsive)
+    if not silent or not responsive or not have_stalled:
         return []
 
     def is_waiting(other: Worker) -> bool:

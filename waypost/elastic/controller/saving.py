@@ -52,9 +52,7 @@ class SaveTracker:
         """Have one of `holders`, which must be ready, save the present step unless it is durable."""
         if holders and not self.is_durable and self.may_ask(is_final):
             # A new writer would fence the last one's pending saves.
-            writer = min(
-                holders, key=lambda worker: (worker is not self._writer, bool(worker.evict_reason), worker.number)
-            )
+            writer = min(holders, key=lambda w: (w is not self._writer, bool(w.evict_reason), w.number))
             self._state.send([writer], self.ask(writer))
 
     def may_ask(self, is_final: bool) -> bool:

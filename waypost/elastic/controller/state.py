@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from waypost.elastic.controller.events import Action, End, Kill, Log, Send
+from waypost.elastic.controller.events import Action, End, KillWorker, Log, Send
 from waypost.elastic.protocol.messages import SETUP, Beat, Hello, Revoke, ToWorker, Vote
 from waypost.elastic.protocol.plans import LayerInventory
 from waypost.elastic.protocol.policy import Policy
@@ -135,9 +135,8 @@ class ControllerState:
 
     def set_state(self, worker: Worker, state: WorkerState) -> None:
         worker.state, worker.since, worker.progressed_at, worker.reported = state, self.now, self.now, False
-        (self.awaited.add if state in (WorkerState.LEAVING, WorkerState.RESTORING) else self.awaited.discard)(
-            worker.number
-        )
+        is_awaited = state in (WorkerState.LEAVING, WorkerState.RESTORING)
+        (self.awaited.add if is_awaited else self.awaited.discard)(worker.number)
         self.changes += 1
 
     def send(self, workers: Iterable[Worker], message: ToWorker) -> None:
@@ -162,15 +161,13 @@ class ControllerState:
             if not self.by_node[worker.node]:
                 del self.by_node[worker.node]
         self.awaited.discard(worker.number)
-        self.actions.append(Kill(worker.number))
+        self.actions.append(KillWorker(worker.number))
         self.changes += 1
 
     def end_generation(self) -> list[Worker]:
         """End the generation, so that none of its votes counts. Returns the members that have yet to send `Ready`."""
         members = self.generation.members if self.generation else []
-        leaving = [
-            worker for worker in members if worker.number in self.workers and worker.state is not WorkerState.READY
-        ]
+        leaving = [w for w in members if w.number in self.workers and w.state is not WorkerState.READY]
         self.generation = None
         for worker in leaving:
             self.set_state(worker, WorkerState.LEAVING)

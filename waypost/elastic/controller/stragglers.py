@@ -71,10 +71,8 @@ class StragglerDetector:
         if lasting and state.policy.balance and not worker.slow and state.now >= self._swap_from:
             self._swap_from = state.now + _LOOK_SECONDS
             assert state.generation
-            size, spares = (
-                len(state.generation.members),
-                sum(not w.evict_reason for w in state.workers_in(WorkerState.READY)),
-            )
+            size = len(state.generation.members)
+            spares = sum(not w.evict_reason for w in state.workers_in(WorkerState.READY))
             # With room to grow, the spares join and the straggler stays.
             if state.policy.size_for(size + spares, state.least, state.most) < size + spares and spares:
                 worker.slow, self._swap_from = True, state.now + SWAP_PAUSE_SECONDS

@@ -39,9 +39,8 @@ class Watchdog:
 
     def find_frozen(self) -> list[Diagnosis]:
         state, now, timeout = self._state, self._state.now, self._state.policy.heartbeat_timeout
-        silent = [
-            w for w in state.workers.values() if now - w.heard_at > timeout and w.state is not WorkerState.PENDING
-        ]
+        unheard = (worker for worker in state.workers.values() if now - worker.heard_at > timeout)
+        silent = [worker for worker in unheard if worker.state is not WorkerState.PENDING]
         if not silent:
             return []
         needed = {w for w in state.workers.values() if w.state in _ACTIVE_STATES or state.is_holder(w)}
@@ -56,9 +55,8 @@ class Watchdog:
             if worker.state is WorkerState.STARTING:
                 return STARTING_SILENCE_SECONDS
             # Workers do not all come out of a call that holds the GIL at the same moment.
-            return (
-                ALL_SILENT_FACTOR * timeout if worker in needed and now - self._tolerated_until < timeout else timeout
-            )
+            is_tolerated = worker in needed and now - self._tolerated_until < timeout
+            return ALL_SILENT_FACTOR * timeout if is_tolerated else timeout
 
         return [
             Diagnosis(FROZEN, worker, now - worker.heard_at)

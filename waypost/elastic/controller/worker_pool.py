@@ -1,6 +1,6 @@
 """Which workers there should be, and which of them should train."""
 
-from waypost.elastic.controller.events import Launch, SetAside
+from waypost.elastic.controller.events import LaunchWorker, SetAside
 from waypost.elastic.controller.state import ControllerState, Generation, Worker, WorkerState
 
 # How long to wait for workers that are still starting, rather than regroup for each.
@@ -20,7 +20,7 @@ class WorkerPool:
         self._launched = 0
         self._faults: dict[str, list[tuple[float, int]]] = {}
         self.excluded: dict[str, float] = {}  # each node that keeps failing, and until when it is kept out
-        self._brief_stay_times: list[float] = []
+        self._brief_stays: list[float] = []  # when workers were lost soon after they had joined
         self._grow_from = 0.0
         self._unstartable: dict[int, float] = {}  # each worker that could not start, and until when it keeps its place
         self._without_local_zero: dict[str, float] = {}  # each node whose workers lack a local rank 0, and since when
@@ -51,18 +51,15 @@ class WorkerPool:
         # No worker of a pipeline has all of the state.
         has_replacement = any(not holder.evict_reason and holder.inventory is None for holder in state.holders())
         for worker in state.workers_in(WorkerState.STARTING, WorkerState.READY):
-            if (worker.evict_reason or (worker.slow and state.generation)) and not self._is_needed(
-                worker, has_replacement
-            ):
+            should_leave = worker.evict_reason or (worker.slow and state.generation)
+            if should_leave and not self._is_needed(worker, has_replacement):
                 self._retire(worker, worker.evict_reason or "it is slow")
         kept = [worker for worker in state.workers.values() if not worker.evict_reason]
         wanted = self.target + state.policy.spares
         # Until the next generation is formed, it is not known who is surplus.
         if len(kept) > wanted and not state.awaited:
             unplaced = (WorkerState.PENDING, WorkerState.STARTING, WorkerState.READY)
-            idle = [
-                worker for worker in kept if worker.state in unplaced and not self._is_needed(worker, has_replacement)
-            ]
+            idle = [w for w in kept if w.state in unplaced and not self._is_needed(w, has_replacement)]
             idle.sort(key=lambda worker: (unplaced.index(worker.state), -worker.gpu, -worker.number))
             for worker in idle[: len(kept) - wanted]:
                 self._retire(worker, "the job has scaled down")
@@ -71,7 +68,7 @@ class WorkerPool:
         avoid = tuple(sorted({*state.draining, *self.excluded}))
         for _ in range(wanted - len(kept)):
             state.workers[self._launched] = Worker(self._launched, attempt, state.now)
-            state.actions.append(Launch(self._launched, avoid))
+            state.actions.append(LaunchWorker(self._launched, avoid))
             self._launched += 1
 
     def choose(self) -> list[Worker]:
@@ -85,9 +82,8 @@ class WorkerPool:
             if not worker.evict_reason
             and (worker.heard_at > fresh or worker.state is not WorkerState.READY or state.is_holder(worker))
         ]
-        able.sort(
-            key=lambda w: (w.slow, w.state is WorkerState.READY, not state.is_holder(w), w.joined is None, w.number)
-        )
+        spare = WorkerState.READY
+        able.sort(key=lambda w: (w.slow, w.state is spare, not state.is_holder(w), w.joined is None, w.number))
         able = self._with_local_zeros(able)
         return [] if state.stopping else able[: state.policy.size_for(len(able), state.least, state.most)]
 
@@ -127,15 +123,11 @@ class WorkerPool:
         state, now = self._state, self._state.now
         if worker.evict_reason:
             return
-        brief = (
-            BRIEF_SECONDS if worker.break_even_seconds is None else max(worker.break_even_seconds, _LEAST_BRIEF_SECONDS)
-        )
+        break_even = worker.break_even_seconds
+        brief = BRIEF_SECONDS if break_even is None else max(break_even, _LEAST_BRIEF_SECONDS)
         if worker.joined is not None and now - worker.joined < min(brief, BRIEF_SECONDS):
-            self._brief_stay_times = [
-                *(at for at in self._brief_stay_times[-16:] if now - at < NODE_MEMORY_SECONDS),
-                now,
-            ]
-            if (excess := len(self._brief_stay_times) - _FREE_BRIEF_STAYS) > 0:
+            self._brief_stays = [*(at for at in self._brief_stays[-16:] if now - at < NODE_MEMORY_SECONDS), now]
+            if (excess := len(self._brief_stays) - _FREE_BRIEF_STAYS) > 0:
                 self._grow_from = now + min(2.0 ** (excess - 1), _MAX_BACKOFF_SECONDS)
         if not worker.node:
             return
@@ -202,9 +194,8 @@ class WorkerPool:
             if workers and all(worker.gpu and not worker.evict_reason for worker in workers):
                 self._without_local_zero[node] = before.get(node, state.now)
                 if state.now - self._without_local_zero[node] > SETTLE_SECONDS:
-                    max(
-                        workers, key=lambda w: (w.state is WorkerState.READY, w.gpu)
-                    ).evict_reason = "its node has no local rank 0"
+                    evicted = max(workers, key=lambda w: (w.state is WorkerState.READY, w.gpu))
+                    evicted.evict_reason = "its node has no local rank 0"
 
     def _has_other_node(self, node: str) -> bool:
         return any(other != node and not self.is_barred(other) for other in self._state.by_node)
@@ -222,9 +213,8 @@ class WorkerPool:
             return state.is_holder(worker)
         # Once the root has its state, the worker gives up its place, which may be the only one for its replacement.
         is_saved = state.policy.saves and state.durable == state.step
-        return not has_replacement and not (
-            is_saved and (worker.has_failed or state.now - worker.since > SETTLE_SECONDS)
-        )
+        may_leave = is_saved and (worker.has_failed or state.now - worker.since > SETTLE_SECONDS)
+        return not has_replacement and not may_leave
 
     def _retire(self, worker: Worker, why: str) -> None:
         if worker.hello:

@@ -1,7 +1,8 @@
-"""The controller's edge, in the process that calls `run`.
+"""The controller's connection to the world, in the process that calls `run`.
 
-`driver` is the loop, after `arguments` has checked them. `hub` holds the connections, `stores` each generation's
-rendezvous, `tenancy` the root, `ray_session` the cluster and `ray_adapter` the actors. `event_log` is the record,
-`progress` its short form and `metrics` its totals for Prometheus, and `registry` lets the commands find a running job.
-`lifeline` and `program` are what an actor is sent to run.
+`driver` has `run` and its event loop, and `arguments` checks the options. `control_server` holds the workers'
+connections, `stores` each generation's TCPStore, and `ownership` the claim on the root. `ray_session` connects to the
+cluster, `ray_adapter` runs the actors, and `placement` picks their nodes and GPUs. `event_log` writes the log,
+`progress` a short form of it and `metrics` its totals for Prometheus. `registry` lets the commands find a running job.
+`lifeline` and `program` run in the workers.
 """

@@ -23,7 +23,7 @@ _CHECKPOINT_OPTIONS = (
 
 
 def bounds_of(workers: Any) -> tuple[int, int]:
-    """A number, a pair, or text such as 2:8."""
+    """The least and the most workers, from a number, a pair, or text such as 2:8."""
     parts: Any = workers.split(":") if isinstance(workers, str) else workers
     parts = list(parts) if isinstance(parts, list | tuple) else [parts]
     if isinstance(workers, str):
@@ -35,7 +35,7 @@ def bounds_of(workers: Any) -> tuple[int, int]:
     return parts[0], parts[-1]
 
 
-def policy_of(workers: Any, sizes: Sizes, mode: str, timeouts: Mapping[str, float], **rest: Any) -> Policy:
+def policy_of(workers: Any, sizes: Sizes, mode: str, timeouts: dict[str, float], has_root: bool, **rest: Any) -> Policy:
     least, most = bounds_of(workers)
     if mode not in (LOOP, RESTART):
         raise UsageError(f"mode must be {LOOP!r} or {RESTART!r}, not {mode!r}")
@@ -49,10 +49,11 @@ def policy_of(workers: Any, sizes: Sizes, mode: str, timeouts: Mapping[str, floa
         raise UsageError("save_every is for mode='loop'; in restart mode the program's Checkpointer saves")
     if rest["recovery"] != Recovery() and mode == RESTART:
         raise UsageError("recovery= and max_rollback= are for job.pipeline(), which needs mode='loop'")
-    if rest["save_every"] and not rest["saves"]:
+    if rest["save_every"] and not has_root:
         raise UsageError("save_every needs checkpoint=, the root to save to")
     valid = _sizes_of(sizes, most)
     rest |= {name: float(checked_timeout(seconds, name)) for name, seconds in timeouts.items()}
+    rest |= {"saves": has_root and mode == LOOP, "program_saves": has_root and mode == RESTART}
     policy = Policy(least, most, mode=mode, sizes=valid, **rest)
     if sizes is not None and not (valid and policy.size_for(most, least, most)):
         raise UsageError(f"sizes allows no world size from {least} to {most}")
@@ -61,7 +62,7 @@ def policy_of(workers: Any, sizes: Sizes, mode: str, timeouts: Mapping[str, floa
 
 def _sizes_of(sizes: Sizes, most: int) -> tuple[int, ...]:
     if callable(sizes):
-        # Somewhat beyond the most, for `waypost scale`.
+        # Go beyond `most`, since `waypost scale` may raise it.
         return tuple(size for size in range(1, min(4 * most, MAX_WORKERS) + 1) if sizes(size))
     if sizes is not None and (isinstance(sizes, str) or not isinstance(sizes, Iterable)):
         raise UsageError(f"sizes must be a list of world sizes, or a function that accepts one, not {sizes!r}")

@@ -15,43 +15,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from waypost.elastic.controller.briefing import Relay, briefings
-from waypost.elastic.controller.events import (
-    Action,
-    Draining,
-    End,
-    Event,
-    Heard,
-    Kill,
-    Launch,
-    Log,
-    Scale,
-    Send,
-    SetAside,
-    Stop,
-)
+from waypost.elastic.controller import events
+from waypost.elastic.controller.fan_out import ShareRelay, split_form
 from waypost.elastic.controller.machine import TICK_SECONDS, Controller
 from waypost.elastic.driver import arguments, ray_adapter, registry
 from waypost.elastic.driver.control_server import ControlServer
-from waypost.elastic.driver.event_log import EventLog, finite, logged_root
+from waypost.elastic.driver.event_log import EventLog, finite
 from waypost.elastic.driver.metrics import Metrics, endpoint
 from waypost.elastic.driver.ownership import OwnershipMonitor
-from waypost.elastic.driver.stores import Stores
+from waypost.elastic.driver.stores import RendezvousStores
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.protocol.messages import (
-    Answer,
-    AskDrain,
-    AskScale,
-    Commit,
-    Form,
-    Hello,
-    Leave,
-    Ping,
-    Question,
-    Revoke,
-    Share,
-)
 from waypost.elastic.protocol.policy import LOOP, RESTART, Policy
+from waypost.elastic.report.locations import logged_root
 from waypost.errors import JobError, JobStoppedError, UsageError, some_of
 from waypost.recovery import Policy as Recovery
 from waypost.universal_format.storage import LocalStorage, Url, location_of, open_storage, redirect
@@ -64,7 +40,19 @@ _VALUE_SECONDS = 600.0
 
 @dataclass(frozen=True)
 class Result:
-    # What the function returned on the lowest rank that got to its end.
+    """What `run` returns for a job that has finished.
+
+    Attributes:
+        value: What the function returned on the lowest rank that got to its end.
+        events: This run's entries of the event log, in order.
+        step: How many steps are done.
+        event_log: The path of the event log.
+
+    Example:
+        result = elastic.run(train, workers=2)
+        lost = [event for event in result.events if event["event"] == "worker lost"]
+    """
+
     value: Any
     events: list[dict[str, Any]]
     step: int
@@ -102,7 +90,51 @@ def run(
     wait_timeout: float = Policy.wait_timeout,
     unblock_timeout: float = Policy.unblock_timeout,
 ) -> Result:
-    """Run `train(job)` on every worker until it returns, through any losses and gains. docs/elastic.md has more."""
+    """Run `train(job)` on Ray workers until it returns, while workers are lost and gained. Times are in seconds.
+
+    Args:
+        train: The function that every worker calls with its `Job`.
+        workers: How many workers train: a number, or the least and the most. Below the least, the job saves and waits.
+        spares: Further workers that wait, warm, to replace lost ones.
+        mode: "loop" for `job.steps` or a pipeline; "restart" for any torch.distributed program with a `Checkpointer`.
+        sizes: The valid world sizes, or a function that accepts one. By default all are valid.
+        checkpoint: The root to save to and resume from. In restart mode it is only passed on, as `job.checkpoint`.
+        save_every: Steps between a loop's saves. By default they are 10 s or more apart, and take a tenth at most.
+        checkpoint_options: For a loop's `Checkpointer`: its retention (`keep` is 3), `timeout`, `eager`,
+            `storage_options` and `single_writer`.
+        recovery: For a pipeline, the method or methods by which a lost stage may be recovered.
+        max_rollback: For a pipeline, the most steps that an exact recovery may redo. None sets no limit.
+        snapshot_every: Steps between a pipeline's snapshots; None for none.
+        deterministic: Sum a loop's gradients in a fixed order, so that its weights do not depend on the world size.
+        seed: Seeds a loop's shuffle and random generators. In restart mode each rank gets `seed` plus its rank.
+        cpus: The CPUs that each worker asks of Ray, which is also torch's number of threads.
+        gpus: The GPUs that each worker asks of Ray. With 1 or more, the backend is NCCL.
+        resources: The amounts of Ray's custom resources that each worker needs.
+        placement: "pack" fills one node before the next, and is the default with `gpus`; "spread" uses all in turn.
+        address: The HOST:PORT of Ray's head, "auto" or "local". By default `$RAY_ADDRESS`, or else a local Ray.
+        name: What `waypost status` and the other commands call the job. By default it is made from the time.
+        events: A file to append the event log to, in place of the one in the job's folder.
+        compare_every: Steps between comparisons of a loop's replicas; None for never.
+        balance: Whether a straggler gets fewer microbatches or is swapped for a spare, rather than only reported.
+        max_failures: How many errors and hangs may happen within an hour.
+        heartbeat_timeout: How long a worker may be silent.
+        hang_timeout: How long a worker may make no progress inside a step.
+        idle_timeout: The same in set-up, in a worker's first step, and between steps.
+        wait_timeout: How long to wait with fewer than the least number of workers.
+        unblock_timeout: In restart mode, how long a worker may take to come out of a broken group.
+
+    Returns:
+        A `Result`, with the function's value and the job's events.
+
+    Raises:
+        UsageError: An argument is wrong, or does not suit the mode.
+        JobError: The job gave up. The error has the job's `events`.
+        JobStoppedError: The job was told to stop, as by SIGINT or SIGTERM.
+
+    Example:
+        result = elastic.run(train, workers=(2, 8), spares=1, checkpoint="s3://bucket/run")
+        print(result.step, result.value)
+    """
     if redirect.active:
         raise UsageError("waypost drill cannot follow an elastic job, whose workers would write to the real root")
     if not callable(train):
@@ -118,16 +150,10 @@ def run(
         "wait_timeout": wait_timeout,
         "unblock_timeout": unblock_timeout,
     }
-    choices: dict[str, Any] = {
-        "spares": spares,
-        "save_every": save_every,
-        "compare_every": compare_every,
-        "balance": bool(balance),
-    }
-    choices |= {"recovery": Recovery(recovery, max_rollback), "snapshot_every": snapshot_every}
-    choices |= {"program_saves": checkpoint is not None and mode == RESTART, "packs": arguments.packs(placement, gpus)}
-    saves = checkpoint is not None and mode == LOOP
-    policy = arguments.policy_of(workers, sizes, mode, timeouts, saves=saves, max_failures=max_failures, **choices)
+    choices: dict[str, Any] = {"spares": spares, "max_failures": max_failures, "balance": bool(balance)}
+    choices |= {"save_every": save_every, "compare_every": compare_every, "snapshot_every": snapshot_every}
+    choices |= {"recovery": Recovery(recovery, max_rollback), "packs": arguments.packs(placement, gpus)}
+    policy = arguments.policy_of(workers, sizes, mode, timeouts, has_root=checkpoint is not None, **choices)
     needs, options = arguments.resources_of(cpus, gpus, resources), arguments.checkpoint_options_of(checkpoint_options)
     if checkpoint_options and mode == RESTART:
         raise UsageError("checkpoint_options is for mode='loop'; in restart mode give them to the Checkpointer")
@@ -142,21 +168,21 @@ def run(
         local = stack.enter_context(ray_adapter.connected(address, needs))
         log.listener = stack.enter_context(closing(Metrics())).add
         here = ray_adapter.node_address()
-        hub = stack.enter_context(closing(ControlServer(here, secret)))
-        stores = stack.enter_context(closing(Stores(here)))
-        # A loop's gloo group meets by way of the hub.
+        server = stack.enter_context(closing(ControlServer(here, secret)))
+        stores = stack.enter_context(closing(RendezvousStores(here)))
+        # A loop's gloo group needs no TCPStore, since it meets through the control server.
         if mode == RESTART or gpus >= 1:
             stores.open()
         paths = [os.path.abspath(path) for path in sys.path]
-        program = policy, function, hub.address, secret, paths
+        program = policy, function, server.address, secret, paths
         job = Assignment(*program, cpus, gpus, seed, deterministic, root, options, "cuda:0" if gpus else "cpu")
-        actors = stack.enter_context(closing(ray_adapter.Actors(job, needs, local, hub.post)))
-        stack.enter_context(registry.announced(folder, hub.address, secret))
+        actors = stack.enter_context(closing(ray_adapter.Actors(job, needs, local, server.post)))
+        stack.enter_context(registry.announced(folder, server.address, secret))
         started = {"job": name, "mode": mode, "least": policy.least, "most": policy.most, "spares": spares}
         started |= {"root": logged_root(root), "deterministic": deterministic, "pid": os.getpid()}
         log.write("started", started | {"metrics_url": endpoint()})
-        tenancy = stack.enter_context(closing(OwnershipMonitor(job, hub.post)))
-        return _Driver(name, policy, hub, stores, actors, log, tenancy).run()
+        ownership = stack.enter_context(closing(OwnershipMonitor(job, server.post)))
+        return _Driver(name, policy, server, stores, actors, log, ownership).run()
 
 
 def _root_of(checkpoint: Url | None, options: Mapping[str, Any]) -> str | None:
@@ -167,129 +193,130 @@ def _root_of(checkpoint: Url | None, options: Mapping[str, Any]) -> str | None:
 
 
 class _Driver:
+    """The event loop of one job. It does all the I/O, so that the controller need do none."""
+
     def __init__(
         self,
         name: str,
         policy: Policy,
-        hub: ControlServer,
-        stores: Stores,
+        server: ControlServer,
+        stores: RendezvousStores,
         actors: ray_adapter.Actors,
         log: EventLog,
-        tenancy: OwnershipMonitor,
+        ownership: OwnershipMonitor,
     ) -> None:
-        self._name, self._hub, self._stores, self._actors, self._log = name, hub, stores, actors, log
-        self._controller, self._tenancy = Controller(policy, 0.0), tenancy
-        self._launched: dict[int, Hello | None] = {}
-        self._relay: Relay | None = None
+        self._name, self._server, self._stores, self._actors, self._log = name, server, stores, actors, log
+        self._controller, self._ownership = Controller(policy, 0.0), ownership
+        self._launched: dict[int, messages.Hello | None] = {}
+        self._relay: ShareRelay | None = None
 
     def run(self) -> Result:
         try:
-            with _stop_signals(self._hub):
+            with _stop_signals(self._server):
                 end = self._loop()
                 value = None if end.error else self._value_of(end)
         except KeyboardInterrupt:
-            if not (ledger := self._controller.ledger).ended:
-                outcome = {"outcome": "stopped", "error": "stopped at once", "durable": ledger.durable}
-                self._log.write("ended", {"step": ledger.step, **outcome})
+            if not (state := self._controller.state).ended:
+                outcome = {"outcome": "stopped", "error": "stopped at once", "durable": state.durable}
+                self._log.write("ended", {"step": state.step, **outcome})
             raise
         finally:
             for worker in list(self._launched):
                 self._kill(worker)
-        events = self._log.events()
         if end.error:
             details = f"\n\n{end.traceback.rstrip()}" if end.traceback else ""
             error = (JobStoppedError if end.stopped else JobError)(f"{end.error} (see {self._log.path}){details}")
-            error.events = events
+            error.events = self._log.events()
             raise error
-        return Result(value, events, self._controller.ledger.step, self._log.path)
+        return Result(value, self._log.events(), self._controller.state.step, self._log.path)
 
-    def _loop(self) -> End:
-        now, looked, pinged = 0.0, monotonic(), 0.0
-        events: list[Event] = []
+    def _loop(self) -> events.End:
+        now, polled, pinged = 0.0, monotonic(), 0.0
+        batch: list[events.Event] = []
         while True:
-            for action in self._controller.handle(events, now):
-                if isinstance(action, End):
+            for action in self._controller.handle(batch, now):
+                if isinstance(action, events.End):
                     return action
                 self._do(action)
             if now - pinged >= _PING_SECONDS:
                 pinged = now
-                self._hub.send(self._hub.workers, Ping())
-            events, questions = self._hub.poll(TICK_SECONDS / 2)
-            now, looked = now + min(monotonic() - looked, _MAX_GAP_SECONDS), monotonic()
-            for event in events:
-                if isinstance(event, Heard) and isinstance(event.message, Hello):
-                    self._welcome(event.message)
-                elif isinstance(event, Heard) and isinstance(event.message, Share):
+                self._server.send(self._server.workers, messages.Ping())
+            batch, questions = self._server.poll(TICK_SECONDS / 2)
+            now, polled = now + min(monotonic() - polled, _MAX_GAP_SECONDS), monotonic()
+            for event in batch:
+                if isinstance(event, events.Heard) and isinstance(event.message, messages.Hello):
+                    self._on_hello(event.message)
+                elif isinstance(event, events.Heard) and isinstance(event.message, messages.Share):
                     self._pass_on(event.message)
             for asked in questions:
                 try:
-                    asked.answer(Answer(finite(self._answer(asked.question, events))))
+                    asked.answer(messages.Answer(finite(self._answer(asked.question, batch))))
                 except UsageError as error:
-                    asked.answer(Answer(error=str(error)))
+                    asked.answer(messages.Answer(error=str(error)))
 
-    def _welcome(self, hello: Hello) -> None:
+    def _on_hello(self, hello: messages.Hello) -> None:
         if hello.worker in self._launched:
             self._launched[hello.worker] = hello
         else:
-            self._hub.drop(hello.worker)
+            self._server.drop(hello.worker)
 
-    def _pass_on(self, share: Share) -> None:
+    def _pass_on(self, share: messages.Share) -> None:
         if self._relay is not None:
-            for news in self._relay.pass_on(share):
-                self._hub.send(self._relay.members, news)
+            for relayed in self._relay.relay(share):
+                self._server.send(self._relay.members, relayed)
 
-    def _do(self, action: Action) -> None:
+    def _do(self, action: events.Action) -> None:
         match action:
-            case Send(_, Form() as form):
-                # A pipeline's stages agree on their saves there.
-                if form.plan is not None and self._controller.ledger.policy.saves:
+            case events.Send(_, messages.Form() as form):
+                # A pipeline's stages need a TCPStore to agree on their saves.
+                if form.plan is not None and self._controller.state.policy.saves:
                     self._stores.open()
-                self._relay = Relay(form)
-                for worker, part in briefings(replace(form, port=self._stores.advance())):
-                    self._hub.send([worker], part)
-            case Send(workers, message):
-                if isinstance(message, Commit):
-                    self._tenancy.begin()
-                self._hub.send(workers, message)
-                if isinstance(message, Revoke):
-                    # So a share reaches every member before this does, or none.
+                self._relay = ShareRelay(form)
+                for worker, part in split_form(replace(form, port=self._stores.advance())):
+                    self._server.send([worker], part)
+            case events.Send(workers, message):
+                if isinstance(message, messages.Commit):
+                    self._ownership.begin()
+                self._server.send(workers, message)
+                if isinstance(message, messages.Revoke):
+                    # Stop relaying, so that a `Share` reaches every member before the `Revoke`, or none.
                     self._relay = None
                     self._stores.revoke()
-            case Launch(worker, avoid):
+            case events.LaunchWorker(worker, avoid):
                 self._launched[worker] = None
                 self._actors.launch(worker, avoid)
-            case Kill(worker):
+            case events.KillWorker(worker):
                 self._kill(worker)
-            case SetAside(worker):
+            case events.SetAside(worker):
                 self._actors.set_aside(worker)
-            case Log(kind, fields, warning):
+            case events.Log(kind, fields, warning):
                 self._log.write(kind, fields, warning)
 
     def _kill(self, worker: int) -> None:
-        self._hub.drop(worker)
+        self._server.drop(worker)
         del self._launched[worker]
         self._actors.kill(worker)
 
-    def _answer(self, question: Question, events: list[Event]) -> dict[str, Any]:
-        ledger = self._controller.ledger
-        if isinstance(question, AskScale):
-            if question.least is None and question.most < ledger.least:
+    def _answer(self, question: messages.Question, batch: list[events.Event]) -> dict[str, Any]:
+        state = self._controller.state
+        if isinstance(question, messages.AskScale):
+            if question.least is None and question.most < state.least:
                 raise UsageError(
-                    f"the job's minimum is {ledger.least}; lower it too, as in {question.most}:{question.most}"
+                    f"the job's minimum is {state.least}; lower it too, as in {question.most}:{question.most}"
                 )
             least, most = arguments.bounds_of(
-                (ledger.least if question.least is None else question.least, question.most)
+                (state.least if question.least is None else question.least, question.most)
             )
-            if not ledger.policy.size_for(most, least, most):
+            if not state.policy.size_for(most, least, most):
                 raise UsageError(
-                    f"the job's valid sizes are {some_of(ledger.policy.sizes)}, and none is from {least} to {most}"
+                    f"the job's valid sizes are {some_of(state.policy.sizes)}, and none is from {least} to {most}"
                 )
-            events.append(Scale(least, most))
+            batch.append(events.Scale(least, most))
             return {"job": self._name, "min_workers": least, "max_workers": most}
-        if isinstance(question, AskDrain):
+        if isinstance(question, messages.AskDrain):
             node = self._node_named(question.node)
-            events.append(Draining(node))
-            leaving = [number for number, worker in ledger.workers.items() if worker.node == node]
+            batch.append(events.Draining(node))
+            leaving = [number for number, worker in state.workers.items() if worker.node == node]
             return {"job": self._name, "node": node, "workers": leaving}
         return {"job": self._name, "event_log": str(self._log.path), **self._controller.status()}
 
@@ -301,10 +328,10 @@ class _Driver:
             raise UsageError(f"{name!r} names {'several' if nodes else 'none'} of the job's nodes; their ids are {ids}")
         return nodes.pop()
 
-    def _value_of(self, end: End) -> Any:
+    def _value_of(self, end: events.End) -> Any:
         failure: Exception | None = None
         for worker in end.finishers:
-            self._hub.send([worker], Leave())
+            self._server.send([worker], messages.Leave())
             try:
                 return self._actors.value_of(worker, _VALUE_SECONDS)
             except Exception as error:
@@ -315,7 +342,7 @@ class _Driver:
 
 
 @contextmanager
-def _stop_signals(hub: ControlServer) -> Iterator[None]:
+def _stop_signals(server: ControlServer) -> Iterator[None]:
     """The first SIGINT or SIGTERM stops the job at a saved step, and the second at once."""
     caught: list[int] = []
 
@@ -323,7 +350,7 @@ def _stop_signals(hub: ControlServer) -> Iterator[None]:
         caught.append(number)
         if len(caught) > 1:
             raise KeyboardInterrupt
-        hub.post(Stop(signal.Signals(number).name))
+        server.post(events.Stop(signal.Signals(number).name))
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, stop) for number in numbers}
@@ -331,5 +358,5 @@ def _stop_signals(hub: ControlServer) -> Iterator[None]:
         yield
     finally:
         for number, handler in earlier.items():
-            with suppress(TypeError):  # one that was not set from Python
+            with suppress(TypeError):  # the earlier handler was not set from Python
                 signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""The job's record: one JSON object to a line, appended as things happen."""
+"""The job's event log: one JSON object to a line, appended as things happen."""
 
 import json
 import logging
@@ -10,17 +10,16 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from waypost.elastic.driver.progress import Progress
+from waypost.elastic.driver.progress import ProgressLines
 from waypost.errors import StorageError
-from waypost.redaction import redacted, without_secrets
-from waypost.universal_format.storage import location_of
+from waypost.redaction import redacted
 
 _log = logging.getLogger("waypost")
 
 
 class EventLog:
     def __init__(self, path: Path) -> None:
-        self.path, self._warned, self._progress = path, False, Progress()
+        self.path, self._warned, self._progress = path, False, ProgressLines()
         self.listener: Callable[[dict[str, Any]], None] = lambda _: None
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,21 +50,12 @@ class EventLog:
                 _log.warning("cannot write the event log %s: %s", self.path, error.strerror)
 
     def events(self) -> list[dict[str, Any]]:
-        """Those of this run."""
+        """The events of this run, without those of earlier runs in the same file."""
         self._file.seek(self._start)
         return parse_events(self._file.readall() if os.fstat(self._file.fileno()).st_size else b"")
 
     def close(self) -> None:
         self._file.close()
-
-
-def logged_root(root: str | None) -> str | None:
-    """One spelling for each root, by which its jobs are found. A URL's password and query may be secrets."""
-    if root is None:
-        return None
-    if "://" not in (text := location_of(root)):
-        return os.path.realpath(os.path.expanduser(text))
-    return without_secrets(text).rstrip("/")
 
 
 def _redacted(value: Any) -> Any:

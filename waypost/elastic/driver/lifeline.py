@@ -1,7 +1,7 @@
-"""A connection that carries nothing, and whose end has the kernel kill the worker.
+"""A worker's lifeline: a connection to the driver that carries nothing, and whose end makes the kernel kill it.
 
-`ray.kill` asks a worker to exit, which a frozen one cannot. This ends it wherever it runs, once the controller has
-dropped it or the driver has died. The other way round, its end is the driver's first word of a worker's death.
+`ray.kill` asks a worker to exit, which a frozen one cannot. The lifeline ends it wherever it runs, once the controller
+has dropped it or the driver has died. In the other direction, its end is the driver's first sign of a worker's death.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ _CONNECT_SECONDS = 60.0
 # A driver whose machine has vanished closes nothing. Two minutes of unanswered probes count as its end.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 9}
 _SYS_CLOSE_RANGE, _CLOSE_RANGE_UNSHARE, _LAST_DESCRIPTOR = 436, 2, (1 << 32) - 1
-# A line that is not held apart stays open for as long as it is in here.
+# Keeps open a lifeline that has no thread of its own to hold it.
 _lines: list[socket.socket] = []
 
 
@@ -48,20 +48,20 @@ def tie_to_driver(assignment: Assignment, number: int) -> None:
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
     poller = select.poll()
     poller.register(descriptor, select.POLLIN)
-    if poller.poll(0):  # it ended before the kernel was told
+    if poller.poll(0):  # the connection ended before the kernel was told to watch it
         os.kill(os.getpid(), signal.SIGKILL)
     # In restart mode the survivors take over the dead one's snapshots, and must wait until its locks are gone.
-    if assignment.policy.mode != RESTART and _hold_apart(descriptor):
+    if assignment.policy.mode != RESTART and _hold_in_own_table(descriptor):
         line.close()
     else:
         _lines.append(line)
 
 
-def _hold_apart(descriptor: int) -> bool:
-    """Hand it to a thread with a table of descriptors of its own, so that it closes as soon as the process is killed.
+def _hold_in_own_table(descriptor: int) -> bool:
+    """Hand `descriptor` to a thread with its own descriptor table, so that it closes as soon as the process dies.
 
-    The common table is closed only once all memory is freed, which takes longer than the rest of a recovery. Where
-    the kernel refuses, as before Linux 5.9, it returns False.
+    The process's common table is closed only once all memory is freed, which takes longer than the rest of a recovery.
+    Returns False where the kernel refuses, as before Linux 5.9.
     """
     syscall, is_apart = ctypes.CDLL(None).syscall, False
     tried, never = threading.Lock(), threading.Lock()
@@ -69,7 +69,7 @@ def _hold_apart(descriptor: int) -> bool:
     def hold() -> None:
         nonlocal is_apart
         try:
-            # No handler or finalizer may run here, where the descriptors that it knows are missing.
+            # No signal handler or finalizer may run on this thread, which lacks the descriptors that they use.
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             call = _SYS_CLOSE_RANGE, descriptor + 1, _LAST_DESCRIPTOR, _CLOSE_RANGE_UNSHARE
             if is_apart := syscall(*map(ctypes.c_ulong, call)) == 0:

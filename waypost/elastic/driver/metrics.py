@@ -12,7 +12,7 @@ from waypost.elastic.report.figures import Figures
 
 # Ray forgets a gauge that is not set again and again.
 _PUBLISH_SECONDS = 1.0
-_PARTING_SECONDS = 1.0
+_CLOSE_SECONDS = 1.0
 _MAX_LABEL_CHARACTERS = 100
 # By figure: what it means, and the label for its parts.
 GAUGES = {
@@ -40,7 +40,7 @@ GAUGES = {
 
 
 class Metrics:
-    """The driver only folds. Ray is called from a thread of its own, so that it can never hold up a step."""
+    """Sums up the events on the driver's thread, and calls Ray on another, so that it never holds up a step."""
 
     def __init__(self) -> None:
         import ray
@@ -61,7 +61,7 @@ class Metrics:
     def close(self) -> None:
         self._closed.set()
         if self._thread.is_alive():
-            self._thread.join(_PARTING_SECONDS)
+            self._thread.join(_CLOSE_SECONDS)
 
     def _serve(self) -> None:
         try:
@@ -82,13 +82,13 @@ class Metrics:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        """No figure is worth the training."""
+        """Stop publishing, since a fault in the metrics must not end the training."""
         self._closed.set()
         logging.getLogger("waypost").warning("the job goes on without Ray's metrics: %r", error)
 
 
 def endpoint() -> str | None:
-    """Where this node's agent serves them; None if it has no agent."""
+    """The URL at which this node's Ray agent serves the metrics; None if it has no agent."""
     import ray
 
     # Older releases name a port even where the agent lacks what it needs to serve one.

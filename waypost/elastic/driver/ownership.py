@@ -1,14 +1,14 @@
-"""A loop's hold on its root: taken before its first step, and watched until its end.
+"""The driver claims a loop's root at its first step, and watches for another job that takes it over.
 
-What keeps two jobs' checkpoints apart is the log, which refuses the workers of one that has been ousted. This only
-makes that happen early, so a driver that cannot reach the root does without it.
+What keeps two jobs' checkpoints apart is the root's log, which refuses the older job's saves. This only makes the
+takeover happen, and show, early. So a driver that cannot reach the root does without it.
 """
 
 import logging
 import threading
 from collections.abc import Callable
 
-from waypost.elastic.controller.events import Event, Ousted, RootInDoubt
+from waypost.elastic.controller.events import Event, RootTakenOver, RootWriteFailed
 from waypost.elastic.protocol.assignment import Assignment
 from waypost.errors import WaypostError
 from waypost.runtime.deadlines import supervise
@@ -17,7 +17,7 @@ from waypost.universal_format.fencing import FencingToken, taken_over
 from waypost.universal_format.storage import Storage, open_storage
 
 _log = logging.getLogger("waypost")
-_PATIENCE_SECONDS = 10.0
+_TIMEOUT_SECONDS = 10.0
 
 
 class OwnershipMonitor:
@@ -26,31 +26,31 @@ class OwnershipMonitor:
         self._has_begun, self._closed = False, threading.Event()
 
     def begin(self) -> None:
-        """Not before the state is restored: a job that does not fit the root must leave its writer alone."""
+        """Claim the root. Call it only after the restore: a job that does not fit must leave the writer alone."""
         if self._has_begun or not self._assignment.policy.saves:
             return
         self._has_begun = True
         # The workers' terms begin at 1, so this fences none of them.
         if not self._attempt(lambda storage: run_log.Writer(storage, FencingToken(self._assignment.job, 0))):
-            self._post(RootInDoubt())
-        threading.Thread(target=self._watch, name="waypost-tenancy", daemon=True).start()
+            self._post(RootWriteFailed())
+        threading.Thread(target=self._watch, name="waypost-ownership", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
 
     def _watch(self) -> None:
         while not self._closed.wait(self._assignment.policy.heartbeat_timeout / 2):
-            self._attempt(self._look)
+            self._attempt(self._check_owner)
 
-    def _look(self, storage: Storage) -> None:
+    def _check_owner(self, storage: Storage) -> None:
         if run_log.is_ousted(storage, self._assignment.job) and not self._closed.is_set():
-            self._post(Ousted(str(taken_over(storage.url))))
+            self._post(RootTakenOver(str(taken_over(storage.url))))
 
     def _attempt(self, work: Callable[[Storage], object]) -> bool:
         url, options = self._assignment.checkpoint or "", self._assignment.checkpoint_options
         reach, is_single = options.get("storage_options"), options.get("single_writer", False)
         try:
-            supervise(lambda: work(open_storage(url, reach, single_writer=is_single)), _PATIENCE_SECONDS)
+            supervise(lambda: work(open_storage(url, reach, single_writer=is_single)), _TIMEOUT_SECONDS)
         except WaypostError as error:
             _log.debug("the driver leaves %s to its workers: %s", url, error)
             return False

@@ -13,13 +13,12 @@ class Location(NamedTuple):
     """Where Ray has put a worker. GPUs are named as in CUDA_VISIBLE_DEVICES."""
 
     node: str
-    own: list[str]
-    # All that Ray hands out on the node.
-    every: list[str]
+    own: list[str]  # the worker's GPUs
+    every: list[str]  # all the GPUs that Ray hands out on the node
 
 
-class Placement:
-    """Follows a job's workers. With `local_ranks`, those on one node get different device indices, from 0 up."""
+class NodePlacement:
+    """Tracks where a job's workers are. With `local_ranks`, those on a node get different device indices, from 0."""
 
     def __init__(self, needs: Mapping[str, float], local_ranks: bool) -> None:
         self._needs = {name: amount for name, amount in needs.items() if amount}
@@ -38,11 +37,11 @@ class Placement:
 
     def pack(self, worker: int, avoid: Collection[str]) -> str | None:
         """The node with room that has most of the job's workers, or else the most room. None if all are full."""
-        crowds = Counter(self._nodes.values())
+        per_node = Counter(self._nodes.values())
         roomy = [node for node, room in self._room.items() if room > 0 and node not in avoid]
         if not roomy:
             return None
-        node = self._nodes[worker] = max(roomy, key=lambda node: (crowds[node], self._room[node], node))
+        node = self._nodes[worker] = max(roomy, key=lambda node: (per_node[node], self._room[node], node))
         self._room[node] -= 1
         return node
 
@@ -66,13 +65,13 @@ class Placement:
         return ordered, ordered.index(own)
 
     def forget(self, worker: int) -> None:
-        """Its index goes to the next worker on its node."""
+        """Free the worker's device index for the next worker on its node."""
         self._nodes.pop(worker, None)
         self._gpus.pop(worker, None)
 
 
 def _ordered(every: Sequence[str], fixed: Mapping[int, str]) -> list[str]:
-    """The job's other workers' GPUs go where those have them, so that an index mostly means the same to all."""
+    """Order a node's GPUs, with those of the job's workers at their `fixed` indices, so that all mostly agree."""
     ordered = [gpu for gpu in every if gpu not in fixed.values()]
     for index, gpu in sorted(fixed.items()):
         ordered.insert(index, gpu)

@@ -28,21 +28,21 @@ _MAX_VALUE_CHARACTERS = 1 << 16
 
 @dataclass(frozen=True)
 class Program:
-    # The folder that imports start from, and in it a file or else a module.
-    folder: str
+    """The user's function by name, with its source files. It is pickled and sent to the workers."""
+
+    folder: str  # where imports start from; the function is in `file`, or else in `module`
     file: str | None
     module: str
     function: str
     argv: list[str]
     directory: str
-    # By path.
-    sources: dict[str, bytes]
+    sources: dict[str, bytes]  # by path
 
     def __call__(self, job: Any) -> Any:
         return _load(vars(self))(job)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Unpickling imports it, so that a spare has done so before it is needed."""
+        """Unpickling imports the program, so that a spare has done so before it is needed."""
         return _load, (vars(self),)
 
 
@@ -73,7 +73,7 @@ def _is_importable(name: str, folder: str) -> bool:
 
 
 def _sources_from(folder: str, first: Sequence[str]) -> dict[str, bytes]:
-    """Those files, and all under `folder` that their import statements lead to."""
+    """Read the files `first`, and all under `folder` that their import statements lead to."""
     sources: dict[str, bytes] = {}
     waiting, room = list(first), _MAX_SOURCE_BYTES
     while waiting:
@@ -86,7 +86,8 @@ def _sources_from(folder: str, first: Sequence[str]) -> dict[str, bytes]:
             raise UsageError(f"cannot read {path}: {error.strerror}") from None
         if (room := room - len(sources[path])) < 0:
             raise UsageError(f"with {path} the source is too large to send; install it on the nodes as a package")
-        with suppress(SyntaxError, ValueError, RecursionError):  # a worker tells, if it does import this
+        # A worker reports the error, if it does import this file.
+        with suppress(SyntaxError, ValueError, RecursionError):
             for start, parts in _imports_of(ast.parse(sources[path]), path, folder):
                 waiting += _files_of(start, parts)
     return sources
@@ -110,7 +111,7 @@ def _files_of(folder: str, parts: Sequence[str]) -> Iterator[str]:
 
 
 def _check_defines(path: str, source: bytes, function: str) -> None:
-    """Catches a slip of the pen before a cluster starts. The worker's import has the last word."""
+    """Catch a misspelt function before a cluster starts. This is only a guess; the worker's import decides."""
     try:
         nodes = list(ast.walk(ast.parse(source, path)))
     except (SyntaxError, ValueError, RecursionError) as error:
@@ -134,7 +135,7 @@ class _Loader(SourceLoader):
 
 
 class _Finder(FileFinder):
-    """One folder's modules: those that were sent, and then whatever this node's disk has."""
+    """Finds one folder's modules: first among the sources that were sent, and then on this node's disk."""
 
     def __init__(self, sources: dict[str, bytes], folder: str, hooks: Sequence[Callable[[str], Any]]) -> None:
         super().__init__(folder)
@@ -212,7 +213,7 @@ def _import_file(path: str, program: Program) -> ModuleType:
 
 
 def _call(function: Callable[[Any], Any], folder: str, job: Any) -> Any:
-    """The value as far as JSON can hold it, since the driver has none of the program's classes."""
+    """Call the function, and reduce its value to JSON's types, since the driver lacks the program's classes."""
     with _explaining_imports(folder):
         value = function(job)
     with suppress(TypeError, ValueError, RecursionError):

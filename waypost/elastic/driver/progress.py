@@ -8,20 +8,20 @@ from waypost.elastic.protocol.policy import RESTART
 _STEP_SECONDS = 10.0
 
 
-class Progress:
+class ProgressLines:
     def __init__(self) -> None:
         self._next_step = self._next_save = 0.0
         self._restarts = False
 
     def line_for(self, event: Mapping[str, Any]) -> str:
-        """Empty for most events."""
+        """The line to log for `event`; empty for most events."""
         match event:
             case {"event": "started", "job": job, "least": least, "most": most}:
                 self._restarts = event.get("mode") == RESTART
                 metrics = f"; its metrics are at {url}" if (url := event.get("metrics_url")) else ""
                 return f"job {job} is starting {most if least == most else f'{least} to {most}'} worker(s){metrics}"
             case {"event": "formed", "purpose": "train", "step": step, "world_size": size}:
-                # A program that is restarted has yet to find its step.
+                # In restart mode the step is not known until the program has restored.
                 return f"training on {size} worker(s)" + ("" if self._restarts else f" from step {step}")
             case {"event": "step", "step": step, "time": now} if now >= self._next_step:
                 self._next_step = now + _STEP_SECONDS

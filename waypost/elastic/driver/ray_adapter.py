@@ -1,4 +1,4 @@
-"""All that the controller needs of Ray: actors started and ended, and word of dead actors and draining nodes.
+"""Starts and kills the workers as Ray actors, and reports dead actors and draining nodes to the controller.
 
 Ray's calls can block, so they run on threads of their own and never hold up a step.
 """
@@ -17,7 +17,7 @@ from typing import Any
 
 import waypost
 from waypost.elastic.controller.events import Draining, Event, Lost, Stop
-from waypost.elastic.driver.placement import Location, Placement
+from waypost.elastic.driver.placement import Location, NodePlacement
 from waypost.elastic.driver.ray_session import connected, node_address, own_raylet, pickled, why_unreachable
 from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.policy import RESTART
@@ -26,11 +26,10 @@ from waypost.errors import JobError, UsageError
 __all__ = ["Actors", "connected", "node_address", "pickled"]
 
 _POLL_SECONDS = 0.25
-_PARTING_SECONDS = 10.0
+_CLOSE_SECONDS = 10.0
 _HEAD_SECONDS = 1.0
 _RAYLET_MISSES = 3
-# About how long it takes until Ray reports resources as taken or freed.
-_REPORT_SECONDS = 1.0
+_REPORT_SECONDS = 1.0  # about how long it takes until Ray reports resources as taken or freed
 
 
 class Actors:
@@ -48,17 +47,16 @@ class Actors:
         self._options: dict[str, Any] = {"num_cpus": cpus, "num_gpus": resources["GPU"], "resources": needs}
         self._options |= {"memory": resources["memory"]} if resources.get("memory") else {}
         self._packs = assignment.policy.packs and not local
-        self._placement = Placement(resources, local_ranks=assignment.policy.mode == RESTART)
+        self._placement = NodePlacement(resources, local_ranks=assignment.policy.mode == RESTART)
         # When Ray was last asked for free resources, a worker was last packed, and one was last killed.
         self._surveyed = self._packed = self._killed = -inf
         self._class: Any = ray.remote(_actor_class())
         self._head = ray.get_runtime_context().gcs_address
         self._actors: dict[int, tuple[Any, Any]] = {}
         self._watched: dict[Any, int] = {}
-        # The workers that have yet to say where they are.
-        self._locating: set[int] = set()
-        self._headless, self._head_seen, self._closed = False, threading.Event(), threading.Event()
-        # The controller launches and kills each worker once, which bounds this.
+        self._locating: set[int] = set()  # the workers that have yet to say where they are
+        self._has_lost_head, self._head_seen, self._closed = False, threading.Event(), threading.Event()
+        # This queue is bounded in effect, because the controller launches and kills each worker only once.
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="waypost-ray", daemon=True)
         self._thread.start()
@@ -82,11 +80,11 @@ class Actors:
         self._orders.put(launch)
 
     def kill(self, number: int) -> None:
-        """Its lifeline ends the process. This withdraws a worker that has yet to start, and frees its place."""
+        """Free a worker's place in Ray, or withdraw it if it has yet to start. Its lifeline ends the process."""
         self._orders.put(lambda: self._kill(number))
 
     def set_aside(self, number: int) -> None:
-        """It keeps its GPU, but will never train, so another worker may have its local rank."""
+        """Free the local rank of a worker that keeps its GPU but will never train."""
         self._orders.put(lambda: self._placement.forget(number))
 
     def value_of(self, number: int, seconds: float) -> Any:
@@ -98,13 +96,13 @@ class Actors:
             raise JobError(_summary(error)) from error
 
     def close(self) -> None:
-        """After `kill` for every worker."""
+        """Call it after `kill` for every worker."""
         self._closed.set()
         self._orders.put(None)
-        self._thread.join(0 if self._headless else _PARTING_SECONDS)
+        self._thread.join(0 if self._has_lost_head else _CLOSE_SECONDS)
 
     def _packing(self, number: int, avoid: Sequence[str]) -> Any:
-        """Ray's default strategy fills a node only by half, and a placement group cannot grow."""
+        """A scheduling strategy that packs. Ray's default fills a node by half, and a placement group cannot grow."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -132,7 +130,7 @@ class Actors:
 
         self._placement.forget(number)
         self._locating.discard(number)
-        if number in self._actors and not self._headless:
+        if number in self._actors and not self._has_lost_head:
             actor, call = self._actors.pop(number)
             self._watched.pop(call, None)
             ray.kill(actor)
@@ -178,11 +176,11 @@ class Actors:
     def _watch_head(self) -> None:
         since: float | None = None
         while not self._closed.wait(_HEAD_SECONDS):
-            self._headless = bool(why_unreachable(self._head))
-            if not self._headless:
+            self._has_lost_head = bool(why_unreachable(self._head))
+            if not self._has_lost_head:
                 since = None
                 self._head_seen.set()
-            elif monotonic() - (since := since or monotonic()) >= _headless_seconds():
+            elif monotonic() - (since := since or monotonic()) >= _head_loss_seconds():
                 self._post(Stop(f"the loss of Ray's head at {self._head}"))
                 return
 
@@ -196,8 +194,8 @@ class Actors:
         self._post(Stop(f"the loss of the driver's raylet at {address}"))
 
 
-def _headless_seconds() -> float:
-    """A while after its head has gone, Ray ends the driver and the workers. The rest of that while is for a save."""
+def _head_loss_seconds() -> float:
+    """How long to go on without Ray's head. Ray ends the job after its own timeout, so leave time for a save."""
     setting = os.environ.get("RAY_gcs_rpc_server_reconnect_timeout_s", "")  # noqa: SIM112
     return (int(setting) if setting.isdecimal() else 60) / 3
 
@@ -209,7 +207,7 @@ def _summary(error: Exception) -> str:
 
 
 def _actor_class() -> type:
-    """A local class is sent whole, so that it runs even where waypost cannot be imported, and can say so."""
+    """The actor's class. A local class is pickled whole, so it runs where waypost is missing, and can say so."""
 
     class WaypostWorker:
         def locate(self) -> tuple[str, list[str], list[str]]:
@@ -247,7 +245,7 @@ def _actor_class() -> type:
                 raise ImportError(f"{where} has waypost {found}; {advice}")
             assignment = pickle.loads(assigned)
             if assignment.policy.mode == RESTART or assignment.policy.saves:
-                # Or each thread that waits on a generation's store prints a C++ stack when that is closed.
+                # Otherwise each thread that waits on a generation's store prints a C++ stack when that is closed.
                 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
             tie_to_driver(assignment, number)
             value = work(assignment, number, ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())

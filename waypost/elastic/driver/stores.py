@@ -1,4 +1,4 @@
-"""A rendezvous store for each generation. Closing it wakes whoever waits on it, and leaves no stale key."""
+"""A TCPStore for each generation. Closing it wakes the workers that wait on it, and leaves no stale key."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -6,17 +6,17 @@ from typing import Any
 from waypost.runtime.descriptors import listen
 
 
-class Stores:
+class RendezvousStores:
     def __init__(self, address: str) -> None:
         self._address = address
         # Starting and stopping a store takes milliseconds that a recovery should not wait for.
-        self._keeper = ThreadPoolExecutor(1, "waypost-stores")
+        self._executor = ThreadPoolExecutor(1, "waypost-stores")
         self._next: Future[list[Any]] | None = None
         self._current: list[Any] = []
 
     def open(self) -> None:
-        """Until this is called there are none."""
-        self._next = self._next or self._keeper.submit(self._open)
+        """Begin to give each generation a store. Until this is called, they get none."""
+        self._next = self._next or self._executor.submit(self._open)
 
     def advance(self) -> int:
         """Close the present store, and return the port of the next, or 0."""
@@ -24,23 +24,23 @@ class Stores:
             return 0
         fresh = self._next.result()
         self.revoke()
-        self._current, self._next = fresh, self._keeper.submit(self._open)
+        self._current, self._next = fresh, self._executor.submit(self._open)
         port: int = fresh[0].port
         return port
 
     def revoke(self) -> None:
         current, self._current = self._current, []
         if current:
-            self._keeper.submit(current.clear)
+            self._executor.submit(current.clear)
 
     def close(self) -> None:
         self.revoke()
-        self._keeper.shutdown()
+        self._executor.shutdown()
         if self._next is not None and self._next.exception() is None:
             self._next.result().clear()
 
     def _open(self) -> list[Any]:
-        """In a list, which is the only reference to it."""
+        """A new store, in a list that is the only reference to it. Clearing the list closes the store."""
         import torch.distributed as dist
 
         # Given only an address, torch's store would listen on every interface.

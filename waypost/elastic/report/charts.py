@@ -16,43 +16,15 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
+from waypost.elastic.report import style
 from waypost.elastic.report.clock import RECOVERY, RESCALING
-from waypost.elastic.report.style import (
-    BLUE,
-    GREEN,
-    GREY,
-    INK,
-    ORANGE,
-    PALE,
-    PURPLE,
-    RED,
-    SKY,
-    USE_COLOURS,
-    name_of,
-    shown,
-    unit_for,
-)
-from waypost.elastic.report.timeline import (
-    FAILURE,
-    IDLE,
-    INEXACT,
-    MEMBER,
-    RESCALE,
-    SLOW,
-    STARTING,
-    Curve,
-    Lane,
-    Timeline,
-)
+from waypost.elastic.report.timeline import RESCALE, SLOW, Curve, Timeline, WorkerLane
 
 Numbers = NDArray[np.float64]
 
 MAX_LANES = 256
-# Whatever is closer together than one of these is drawn as one, which bounds the page's size.
-_COLUMNS = 1000
+_COLUMNS = 1000  # points within one of this many columns are drawn as one, which bounds the page's size
 _LARGEST = 1e30
-_STATE_COLOURS = {MEMBER: BLUE, SLOW: ORANGE, IDLE: SKY, STARTING: PALE}
-_MARKS = {FAILURE: ("X", RED), RESCALE: ("D", GREEN), INEXACT: ("*", PURPLE)}
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "waypost",
@@ -61,7 +33,7 @@ _STYLE = {
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": GREY,
+    "axes.edgecolor": style.GREY,
     "axes.titlelocation": "left",
     "axes.titleweight": "bold",
     "axes.titlesize": 10,
@@ -81,7 +53,7 @@ def draw(timeline: Timeline) -> str:
 class _Chart:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline, self._end = timeline, max(timeline.figures.clock.now, 1e-3)
-        unit, self._unit = unit_for(self._end)
+        unit, self._unit = style.unit_for(self._end)
         lanes = _chosen(timeline.lanes)
         levels = [level for level, times in timeline.checkpoints.items() if times]
         panels = [
@@ -106,14 +78,20 @@ class _Chart:
         column[-1].set_xlabel(f"running time ({unit})")
 
     def _metric(self, axes: Axes) -> list[Any]:
-        metric, keys = shown(self._timeline.metric, 30), []
+        metric, keys = style.shown(self._timeline.metric, 30), []
         axes.set_title(metric)
         curves = sorted(self._timeline.curves.items())
-        for (name, curve), colour in zip(curves, (BLUE, INK, SKY, ORANGE, PURPLE, GREEN, GREY), strict=False):
+        for (name, curve), colour in zip(curves, style.CURVE_COLOURS, strict=False):
             times, means, lows, highs = self._thinned(curve)
             marker = "o" if len(times) < 60 else ""
             keys += axes.plot(
-                times, means, color=colour, lw=1.3, marker=marker, ms=2.5, label=f"from {shown(name or 'steps', 16)}"
+                times,
+                means,
+                color=colour,
+                lw=1.3,
+                marker=marker,
+                ms=2.5,
+                label=f"from {style.shown(name or 'steps', 16)}",
             )
             if len(times) < len(curve.times):
                 axes.fill_between(times, lows, highs, color=colour, alpha=0.25, lw=0)
@@ -123,7 +101,7 @@ class _Chart:
             axes.minorticks_off()
         if len(broken := self._distinct(self._timeline.not_finite)):
             keys += axes.plot(
-                broken, np.zeros_like(broken), "v", color=INK, label="NaN or infinite", **_along_the_edge(axes)
+                broken, np.zeros_like(broken), "v", color=style.INK, label="NaN or infinite", **_along_the_edge(axes)
             )
         return keys if len(keys) > 1 or curves[0][0] else []
 
@@ -132,18 +110,19 @@ class _Chart:
         axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         keys = []
-        for curve, colour, label in ((self._timeline.steps, BLUE, "done"), (self._timeline.saved_steps, INK, "saved")):
+        done, saved = self._timeline.steps, self._timeline.saved_steps
+        for curve, colour, label in ((done, style.BLUE, "done"), (saved, style.INK, "saved")):
             if curve.times:
                 times, _, _, highs = self._thinned(curve)
                 points = [*times, self._end / self._unit], [*highs, curve.values[-1]]
                 keys += axes.plot(*points, drawstyle="steps-post", color=colour, lw=1.2, label=label)
         return keys if len(keys) > 1 else []
 
-    def _workers(self, axes: Axes, lanes: list[Lane]) -> list[Any]:
+    def _workers(self, axes: Axes, lanes: list[WorkerLane]) -> list[Any]:
         left_out = len(self._timeline.lanes) - len(lanes)
         axes.set_title("Workers" + f" ({left_out:,} more are left out)" * bool(left_out))
         keys: list[Any] = []
-        for state, colour in _STATE_COLOURS.items():
+        for state, colour in style.STATE_COLOURS.items():
             boxes = []
             for row, lane in enumerate(lanes):
                 spans = [(began, ended) for (began, its), (ended, _) in pairwise(lane.states) if its == state]
@@ -152,24 +131,25 @@ class _Chart:
                 axes.add_collection(PolyCollection(boxes, facecolors=colour, linewidths=0))
                 keys.append(Patch(color=colour, label=state))
         if crosses := [(time, row) for row, lane in enumerate(lanes) for time in self._distinct(lane.failures)]:
-            axes.plot(*zip(*crosses, strict=True), "X", color=RED, mec="white", mew=0.5, ms=8 if len(lanes) < 60 else 4)
+            size = 8 if len(lanes) < 60 else 4
+            axes.plot(*zip(*crosses, strict=True), "X", color=style.RED, mec="white", mew=0.5, ms=size)
         rows = range(0, len(lanes), -(-len(lanes) // 44))
         axes.set_yticks(rows, [self._label(lanes[row]) for row in rows])
         axes.set_ylim(len(lanes) - 0.4, -0.6)
         axes.tick_params(axis="y", length=0)
         return keys
 
-    def _label(self, lane: Lane) -> str:
+    def _label(self, lane: WorkerLane) -> str:
         stage = "" if lane.stage is None else f", stage {lane.stage}"
-        # A cluster's hosts differ in how their names end.
+        # Keep the end of a long name, since that is where a cluster's hosts differ.
         host = lane.host if len(lane.host) <= 18 else f"{lane.host[:7]}…{lane.host[-10:]}"
-        return name_of(lane, len(self._timeline.runs)) + stage + f" on {shown(host)}" * bool(host)
+        return style.name_of(lane, len(self._timeline.runs)) + stage + f" on {style.shown(host)}" * bool(host)
 
     def _checkpoints(self, axes: Axes, levels: list[str]) -> list[Any]:
         axes.set_title("Checkpoints")
         for row, level in enumerate(levels):
             times = self._distinct(self._timeline.checkpoints[level])
-            axes.plot(times, np.full_like(times, row), "|", color=INK, ms=9)
+            axes.plot(times, np.full_like(times, row), "|", color=style.INK, ms=9)
         axes.set_yticks(range(len(levels)), levels)
         axes.set_ylim(len(levels) - 0.4, -0.6)
         axes.tick_params(axis="y", length=0)
@@ -180,14 +160,19 @@ class _Chart:
         for use in (RECOVERY, RESCALING):
             spans = [(gap.began, gap.ended or gap.began) for gap in self._timeline.gaps if gap.use == use]
             if boxes := [_box(*span, 0, 1) for span in self._merged(spans)]:
-                looks: dict[str, Any] = {"color": USE_COLOURS[use], "alpha": 0.18, "linewidth": 0}
+                looks: dict[str, Any] = {"color": style.USE_COLOURS[use], "alpha": 0.18, "linewidth": 0}
                 bands = PolyCollection(boxes, transform=axes.get_xaxis_transform(), zorder=0, **looks)
                 axes.add_collection(bands, autolim=False)
                 keys.append(Patch(label=use, **looks))
         if len(starts := self._distinct([run.began for run in self._timeline.runs[1:]])):
-            # One path, and without a say in the axes' limits.
+            # All lines are one path, which does not affect the axes' limits.
             lines = Line2D(
-                np.repeat(starts, 3), np.tile([0, 1, np.nan], len(starts)), color=GREY, ls="--", lw=1, label="new run"
+                np.repeat(starts, 3),
+                np.tile([0, 1, np.nan], len(starts)),
+                color=style.GREY,
+                ls="--",
+                lw=1,
+                label="new run",
             )
             lines.set_transform(axes.get_xaxis_transform())
             keys.append(axes.add_artist(lines))
@@ -197,7 +182,7 @@ class _Chart:
         keys: list[Any] = []
         axes.autoscale_view()
         axes.set_ylim(top=(axes.transAxes + axes.transData.inverted()).transform((0, 1.2))[1])
-        for row, (kind, (marker, colour)) in enumerate(_MARKS.items()):
+        for row, (kind, (marker, colour)) in enumerate(style.MARKS.items()):
             marks = [mark for mark in self._timeline.marks if mark.kind == kind]
             if not marks:
                 continue
@@ -231,7 +216,7 @@ class _Chart:
         return (times * (_COLUMNS / self._end)).astype(np.int64)
 
     def _merged(self, spans: list[tuple[float, float]]) -> list[tuple[float, float]]:
-        """Each is at least a column wide, so that none vanishes."""
+        """Merge the spans that overlap, and make each at least a column wide, so that none vanishes."""
         least, merged = self._end / _COLUMNS, list[tuple[float, float]]()
         for began, ended in spans:
             began = merged.pop()[0] if merged and began <= merged[-1][1] else began
@@ -239,14 +224,14 @@ class _Chart:
         return [(began / self._unit, ended / self._unit) for began, ended in merged]
 
 
-def _chosen(lanes: list[Lane]) -> list[Lane]:
-    """Of too many, first those that failed or straggled."""
-    telling = sorted(lanes, key=lambda lane: not lane.failures and all(state != SLOW for _, state in lane.states))
-    return sorted(telling[:MAX_LANES], key=lambda lane: (lane.run, lane.worker))
+def _chosen(lanes: list[WorkerLane]) -> list[WorkerLane]:
+    """The lanes to draw. If there are too many, those of workers that failed or straggled are preferred."""
+    by_interest = sorted(lanes, key=lambda lane: not lane.failures and all(state != SLOW for _, state in lane.states))
+    return sorted(by_interest[:MAX_LANES], key=lambda lane: (lane.run, lane.worker))
 
 
 def _has_spikes(values: Numbers) -> bool:
-    """On an even scale they would flatten all the rest."""
+    """Whether some values are so large that a linear scale would flatten all the rest."""
     values = values[np.isfinite(values)].clip(max=_LARGEST)
     return bool(len(values) and values.min() > 1 / _LARGEST and values.max() > 100 * np.median(values))
 

@@ -28,7 +28,7 @@ class Entry(Struct, gc=False):
     worker: Count | None = None
     rank: Count | None = None
     host: str = ""
-    # How many; which; or which by stage.
+    # By the kind of event: a count, the workers' numbers, or those by stage.
     workers: Count | list[Count | list[Count]] = 0
     least: Count = 0
     most: Count = 0
@@ -37,8 +37,7 @@ class Entry(Struct, gc=False):
     seconds: Amount | None = None
     stall_seconds: Amount = 0.0
     level: str | None = None
-    # None in the logs of earlier releases.
-    levels: list[str] | None = None
+    levels: list[str] | None = None  # none in the logs of earlier releases
     methods: list[str] = []
     ratio: Amount = 0.0
     metrics: dict[str, Any] = {}
@@ -57,7 +56,7 @@ def entry_of(event: Mapping[str, Any]) -> Entry | None:
 
 
 def entry_in(line: bytes) -> Entry | None:
-    """None if it is torn, or no event."""
+    """The entry in a line of the log; None if the line is torn, or is no event."""
     with suppress(ValueError, RecursionError):
         return _decode(line)
     # Python writes what msgspec refuses: NaN in a list, and the lone surrogates of a file name that is not UTF-8.
@@ -67,7 +66,7 @@ def entry_in(line: bytes) -> Entry | None:
 
 
 def number_in(value: object) -> float | None:
-    """NaN and infinity are logged as text."""
+    """A logged value as a number, or None. NaN and infinity are logged as text."""
     if type(value) is float:
         return value
     if (type(value) is int and abs(value) < 1e300) or value in ("nan", "inf", "-inf"):

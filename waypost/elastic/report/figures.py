@@ -1,4 +1,4 @@
-"""A job's totals, folded from its events. They take the same memory after any number of steps."""
+"""A job's totals, summed up from its events. They take the same memory after any number of steps."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,21 +7,20 @@ from typing import Any
 
 from waypost.elastic.protocol.messages import FINISH, TRAIN
 from waypost.elastic.protocol.policy import RESTART
-from waypost.elastic.report.clock import ENDING, RECOVERY, REDONE, RESCALING, START_UP, TRAINING, Clock
+from waypost.elastic.report.clock import ENDING, RECOVERY, REDONE, RESCALING, START_UP, TRAINING, TimeAccount
 from waypost.elastic.report.entries import Entry, number_in
 
 FAILURES = "worker lost", "frozen", "hung", "gpu hung", "blocked", "group stuck", "error", "replica differs"
-# As the log names them. A worker's state can also come from others that live.
-LEVELS = "memory", "peer", "disk", "root"
-ROOT, LIVE = "root", "live"
+LEVELS = "memory", "peer", "disk", "root"  # the checkpoint levels, as the log names them
+ROOT, LIVE = "root", "live"  # a state from `LIVE` was healed from other workers
 SOURCES = LIVE, *LEVELS
 _MAX_METRICS = 32
 _SMOOTHING = 0.2
 
 
 @dataclass
-class Gap:
-    """A stretch with no training."""
+class TrainingGap:
+    """A period in which the job did not train. `use` says why."""
 
     use: str
     began: float
@@ -29,17 +28,16 @@ class Gap:
     cause: str = ""
     failures: int = 0
     ended: float | None = None
-    # Whether training went on afterwards.
-    is_over: bool = False
+    is_over: bool = False  # whether training went on afterwards
     steps_lost: int = 0
     sources: set[str] = field(default_factory=set)
 
 
 class Figures:
-    """Several runs count as one job that was resumed. `on_gap` is given each `Gap` as it begins."""
+    """The totals, in which several runs count as one job that was resumed. `on_gap` gets each gap as it begins."""
 
-    def __init__(self, on_gap: Callable[[Gap], None] = lambda _: None) -> None:
-        self.clock, self._on_gap = Clock(), on_gap
+    def __init__(self, on_gap: Callable[[TrainingGap], None] = lambda _: None) -> None:
+        self.clock, self._on_gap = TimeAccount(), on_gap
         self.job = self.mode = self.outcome = ""
         self.runs = self.step = self.redone_steps = self.recoveries = self.rescales = self.inexact_recoveries = 0
         self.saves = self.failed_saves = self.snapshots = self.skipped_snapshots = 0
@@ -52,7 +50,7 @@ class Figures:
         self.members: set[int] = set()
         self.stragglers: set[int] = set()
         self.metrics: dict[str, float] = {}
-        self._gap: Gap | None = None
+        self._gap: TrainingGap | None = None
         self._furthest = self._size = 0
         # What the last step was booked to, and when the present group could first have begun a step.
         self._work, self._ready = TRAINING, 0.0
@@ -98,7 +96,7 @@ class Figures:
             case "recovered":
                 self.inexact_recoveries += 1
             case "saved" | "snapshot":
-                self._kept(entry)
+                self._on_checkpoint(entry)
             case "save failed":
                 self.failed_saves += 1
             case "straggler" if entry.worker is not None:
@@ -107,7 +105,7 @@ class Figures:
                 self.stragglers.discard(entry.worker)
 
     def end_run(self) -> None:
-        """Also of one that was killed, or is still running, and so has no last event."""
+        """Close the present run, even if it was killed or is still running, and so has no `ended` event."""
         if self._is_running:
             self._close_gap(self.clock.now)
             self.clock.book(self._work, self.clock.now)
@@ -115,7 +113,7 @@ class Figures:
             self._is_running, self.members, self.stragglers = False, set(), set()
 
     def record(self, wall: float | None = None) -> dict[str, Any]:
-        """Plain values. Given the time, it also counts a gap that has lasted since the last event."""
+        """The figures as plain values. Given the `wall` time, a gap that is still open counts up to then."""
         seconds = self.clock.with_the_rest(self._gap.use, wall) if self._gap else {**self.clock.seconds}
         engaged = sum(seconds.values()) - seconds[START_UP] - seconds[ENDING]
         return {
@@ -155,7 +153,7 @@ class Figures:
 
     def _step(self, entry: Entry) -> None:
         clock, after = self.clock, entry.step + 1
-        # A program that is restarted may name only every so many steps.
+        # A program in restart mode may report only every so many steps.
         count = max(after - self.step, 1) if self.mode == RESTART else 1
         if self._gap is not None:
             # The rest of a group's first step is the rendezvous and the passing on of state.
@@ -172,15 +170,15 @@ class Figures:
         self.step, self._furthest = after, max(self._furthest, after)
         self._note_metrics(entry)
 
-    def _interrupt(self, use: str, cause: str = "") -> Gap:
-        """All since the last step belongs to the gap, for a worker that hangs is found out only later."""
+    def _interrupt(self, use: str, cause: str = "") -> TrainingGap:
+        """Open a gap unless one is open. It begins at the last step, since a hang is found only later."""
         if (gap := self._gap) is not None and (gap.use, use) == (RESCALING, ENDING):
             gap.use = ENDING
         # Only a failure turns one gap into another, and not once the training is over.
         if gap is not None and (use != RECOVERY or gap.use in (RECOVERY, ENDING)):
             return gap
         self._close_gap(self.clock.now)
-        self._gap = Gap(use, self.clock.booked, self.step, cause)
+        self._gap = TrainingGap(use, self.clock.booked, self.step, cause)
         self._on_gap(self._gap)
         return self._gap
 
@@ -194,7 +192,7 @@ class Figures:
         self.failures[entry.event] += 1
         if entry.worker in self.members:
             gap = self._interrupt(RECOVERY)
-            # A survivor may have told of its broken group before the loss was known.
+            # A survivor may have reported its broken group before the loss, which is the real cause, was known.
             gap.cause = gap.cause if gap.failures else entry.message or entry.why or gap.cause
             gap.failures += 1
             if ends_worker(entry, self.mode, is_member=True):
@@ -232,7 +230,7 @@ class Figures:
             if self._gap is not None:
                 self._gap.sources.add(source)
 
-    def _kept(self, entry: Entry) -> None:
+    def _on_checkpoint(self, entry: Entry) -> None:
         self.checkpoints.update(levels := levels_in(entry))
         self.clock.stall(entry.stall_seconds, self._work if entry.step < self.step else None)
         self._note_metrics(entry)
@@ -258,6 +256,7 @@ def levels_in(entry: Entry) -> list[str]:
 
 
 def ends_worker(failure: Entry, mode: str, is_member: bool) -> bool:
+    """Whether the worker's process is gone after this failure."""
     if failure.event == "error":
         return mode != RESTART or not is_member
     return failure.event not in ("group stuck", "replica differs")

@@ -48,7 +48,7 @@ pre { white-space: pre-wrap; font-size: 12px; margin: 4px 0 } summary { cursor: 
 
 
 class _Markup(str):
-    """Ours. Anything else is text."""
+    """HTML that this module has made. Any other string is text, and is escaped."""
 
 
 def check_can_draw() -> None:
@@ -198,7 +198,13 @@ def _runs(timeline: Timeline) -> Iterable[str]:
 
 def _notes(timeline: Timeline) -> Iterable[str]:
     rows = [
-        (moment(time), entry.step, shown(entry.event, 40), "" if entry.worker is None else entry.worker, _told(entry))
+        (
+            moment(time),
+            entry.step,
+            shown(entry.event, 40),
+            "" if entry.worker is None else entry.worker,
+            _details(entry),
+        )
         for time, entry in timeline.notes
     ]
     yield _tag("h2", "Events")
@@ -206,7 +212,7 @@ def _notes(timeline: Timeline) -> Iterable[str]:
     yield _table(["at", "step", "event", "worker", "message"], rows, "Nothing went wrong, and nothing changed.")
 
 
-def _told(entry: Entry) -> str:
+def _details(entry: Entry) -> str:
     text = entry.message or entry.why or entry.error or ", ".join(entry.methods)
     if entry.event == "layout":
         text = f"the workers by stage are {entry.workers}"

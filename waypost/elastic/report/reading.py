@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from waypost.elastic.driver.event_log import logged_root
 from waypost.elastic.driver.registry import EVENTS_FILE, jobs_folder
 from waypost.elastic.report.entries import entry_in
+from waypost.elastic.report.locations import logged_root
 from waypost.elastic.report.timeline import Timeline
 from waypost.errors import CorruptError, NotFoundError, StorageError, UsageError, did_you_mean
 
@@ -18,7 +18,7 @@ _MAX_PREAMBLE_BYTES = 1 << 20
 
 
 class Stretch(NamedTuple):
-    """Whole runs of one log, by their offsets."""
+    """A byte range of one log that holds whole runs."""
 
     path: Path
     start: int = 0
@@ -26,7 +26,7 @@ class Stretch(NamedTuple):
 
 
 def find_log(run: str | None) -> list[Stretch]:
-    """`run` is a log, a folder with one, a job's name, or a root. None is the job that logged last."""
+    """Find the log for `run`: a file, a folder with one, a job's name, or a root. None is the job that logged last."""
     if run is None:
         if logs := _logs():
             return [Stretch(logs[-1])]
@@ -53,7 +53,7 @@ def find_log(run: str | None) -> list[Stretch]:
 
 
 def read_log(stretches: Sequence[Stretch], metric: str = "loss", only_run: int | None = None) -> Timeline:
-    """Runs count from 1."""
+    """Read all runs into a timeline, or `only_run`, which counts from 1."""
     timeline, runs, preamble = Timeline(metric), 0, 0
     for line in (line for stretch in stretches for line in _lines(stretch)):
         if (entry := entry_in(line)) is not None:
@@ -73,7 +73,7 @@ def read_log(stretches: Sequence[Stretch], metric: str = "loss", only_run: int |
 
 
 def _logs() -> list[Path]:
-    """Those of the jobs on this machine, with the last one to be written last."""
+    """The logs of the jobs on this machine, in the order in which they were last written."""
     written = {}
     for log in jobs_folder().glob(f"*/{EVENTS_FILE}"):
         with suppress(FileNotFoundError):  # a job that starts removes old ones
@@ -82,7 +82,7 @@ def _logs() -> list[Path]:
 
 
 def _runs_with(root: str | None, log: Path) -> Iterator[tuple[float, Stretch]]:
-    """Each with the time of its start."""
+    """The runs in `log` that saved to `root`, each with the time of its start."""
     began, start, offset = None, 0, 0
     for line in _lines(Stretch(log)):
         if b'"started"' in line and (entry := entry_in(line)) is not None and entry.event == "started":

@@ -1,18 +1,21 @@
 """Text and colours that the charts and the page share."""
 
 from waypost.elastic.report import clock
-from waypost.elastic.report.timeline import Lane
+from waypost.elastic.report.timeline import FAILURE, IDLE, INEXACT, MEMBER, RESCALE, SLOW, STARTING, WorkerLane
 from waypost.redaction import redacted, safe_line
 
 # Of Okabe and Ito's palette, which the colour-blind can tell apart.
 BLUE, SKY, GREEN, ORANGE, RED, PURPLE = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#cc79a7"
 GREY, PALE, INK = "#9aa3ad", "#d5dae0", "#1f2933"
 USE_COLOURS = dict(zip(clock.USES, (BLUE, PURPLE, ORANGE, RED, GREEN, GREY, PALE), strict=True))
+CURVE_COLOURS = BLUE, INK, SKY, ORANGE, PURPLE, GREEN, GREY
+STATE_COLOURS = {MEMBER: BLUE, SLOW: ORANGE, IDLE: SKY, STARTING: PALE}
+MARKS = {FAILURE: ("X", RED), RESCALE: ("D", GREEN), INEXACT: ("*", PURPLE)}
 _UNITS = (("d", 86400, 3), ("h", 3600, 3), ("min", 60, 5), ("s", 1, 1))
 
 
 def shown(text: str, limit: int = 500) -> str:
-    """Secrets are masked and control characters become escapes, as in the commands' output."""
+    """`text` as it may be shown: secrets masked and control characters escaped, as in the commands' output."""
     text = redacted(text)
     return safe_line(text if len(text) <= limit else text[: limit - 1] + "…")
 
@@ -31,5 +34,5 @@ def moment(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{tenths / 10:04.1f}"
 
 
-def name_of(lane: Lane, runs: int) -> str:
+def name_of(lane: WorkerLane, runs: int) -> str:
     return f"run {lane.run}, " * (runs > 1) + f"worker {lane.worker}"

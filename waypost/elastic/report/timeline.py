@@ -1,4 +1,4 @@
-"""What there is to draw and to list, beside the totals. Times are those of the figures' clock."""
+"""What the report draws and lists, beside the totals. Times are the job's running seconds, as `clock` counts them."""
 
 from array import array
 from collections import deque
@@ -7,7 +7,7 @@ from math import isfinite, nan
 from typing import NamedTuple
 
 from waypost.elastic.report.entries import Entry, number_in
-from waypost.elastic.report.figures import FAILURES, LEVELS, Figures, Gap, ends_worker, levels_in, members_in
+from waypost.elastic.report.figures import FAILURES, LEVELS, Figures, TrainingGap, ends_worker, levels_in, members_in
 
 STARTING, IDLE, MEMBER, SLOW = "starting", "spare", "in the group", "straggling"
 FAILURE, RESCALE, INEXACT = "failure", "rescale", "inexact recovery"
@@ -27,7 +27,7 @@ class Curve:
 
 
 @dataclass
-class Run:
+class RunSummary:
     job: str
     wall: float
     began: float
@@ -39,13 +39,14 @@ class Run:
 
 
 @dataclass
-class Lane:
+class WorkerLane:
+    """One worker's row in the chart."""
+
     run: int
     worker: int
     host: str = ""
     stage: int | None = None
-    # Each state lasts until the next, and the last is empty.
-    states: list[tuple[float, str]] = field(default_factory=list)
+    states: list[tuple[float, str]] = field(default_factory=list)  # each lasts until the next; the last is ""
     failures: list[float] = field(default_factory=list)
 
     @property
@@ -59,7 +60,7 @@ class Lane:
 
 @dataclass
 class Straggler:
-    lane: Lane
+    lane: WorkerLane
     began: float
     step: int
     ratio: float
@@ -76,9 +77,9 @@ class Mark(NamedTuple):
 class Timeline:
     def __init__(self, metric: str = "loss") -> None:
         self.metric = metric
-        self.gaps: list[Gap] = []
+        self.gaps: list[TrainingGap] = []
         self.figures = Figures(self.gaps.append)
-        self.runs: list[Run] = []
+        self.runs: list[RunSummary] = []
         # The job's own curve is under "", and those of `job.log` under their events' names.
         self.curves: dict[str, Curve] = {}
         self.not_finite = array("d")
@@ -86,12 +87,11 @@ class Timeline:
         self.steps, self.saved_steps = Curve(), Curve()
         self.checkpoints = {level: array("d") for level in LEVELS}
         self.marks: list[Mark] = []
-        self.lanes: list[Lane] = []
+        self.lanes: list[WorkerLane] = []
         self.stragglers: list[Straggler] = []
-        # The newest.
-        self.notes: deque[tuple[float, Entry]] = deque(maxlen=MAX_NOTES)
+        self.notes: deque[tuple[float, Entry]] = deque(maxlen=MAX_NOTES)  # only the newest
         self.note_count = self.unreadable = 0
-        self._living: dict[int, Lane] = {}
+        self._living: dict[int, WorkerLane] = {}
         self._slow: dict[int, Straggler] = {}
 
     def add(self, entry: Entry) -> None:
@@ -101,7 +101,7 @@ class Timeline:
         now = figures.clock.now
         if figures.runs > len(self.runs):
             self._end_lanes()
-            self.runs.append(Run(entry.job, entry.time, now, now))
+            self.runs.append(RunSummary(entry.job, entry.time, now, now))
             for curve in self.curves.values():
                 curve.add(now, nan)
         run = self.runs[-1]
@@ -144,7 +144,7 @@ class Timeline:
             case "saved" | "snapshot":
                 for level in levels_in(entry):
                     self.checkpoints[level].append(now)
-                # Its metrics are those of the call, and not of the commit.
+                # The metrics are from when the save was called, and not from when it was committed.
                 self._plot("", entry.metrics, max(now - (entry.seconds or 0), self.runs[-1].began))
             case "user":
                 self._plot(entry.name or "user", entry.fields, now)
@@ -179,9 +179,9 @@ class Timeline:
             self._end_straggling(number, now, "recovered")
             lane.enter(now, MEMBER)
 
-    def _lane(self, number: int) -> Lane:
+    def _lane(self, number: int) -> WorkerLane:
         if number not in self._living:
-            self._living[number] = Lane(len(self.runs), number)
+            self._living[number] = WorkerLane(len(self.runs), number)
             self.lanes.append(self._living[number])
         return self._living[number]
 

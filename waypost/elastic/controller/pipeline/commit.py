@@ -28,9 +28,7 @@ class PipelineCommitter(StepCommitter):
 
     def _differ(self, votes: list[Vote]) -> bool:
         tallies = _tallies_of(votes)
-        return bool(
-            _disputed([tally.digests for tally in tallies]) or _disputed([tally.tie_digests for tally in tallies])
-        )
+        return bool(_disputed([one.digests for one in tallies]) or _disputed([one.tie_digests for one in tallies]))
 
     def _discard_differing(self, generation: Generation, votes: list[Vote]) -> None:
         state, layout, tallies = self._state, self._planner.layout, _tallies_of(votes)

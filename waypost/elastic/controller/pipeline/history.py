@@ -132,12 +132,10 @@ class LayerHistory:
 
     def note_snapshot(self) -> None:
         state, others = self._state, [one for one in self.snapshots if one.versions != self.versions]
-        snapshot = SnapshotRecord(
-            state.step, [*self.versions], self._settled, {**self._repairs}, state.metrics, self.loss
-        )
+        new = SnapshotRecord(state.step, [*self.versions], self._settled, {**self._repairs}, state.metrics, self.loss)
         if len(others) == len(self.snapshots):
             state.log("snapshot", levels=["memory"])
-        self.snapshots = [*others[-_MAX_SNAPSHOTS:], snapshot]
+        self.snapshots = [*others[-_MAX_SNAPSHOTS:], new]
 
     def commit(self, generation: int, stages: list[range], squares: Mapping[int, float], loss: float) -> bool:
         """Record the step that has just been committed. Returns whether the lineage has changed."""

@@ -61,9 +61,8 @@ class LayoutPlanner:
             if found is None:
                 return False
             stages, counts = found, layouts.replica_counts(request, found)
-        assigned = layouts.assign_workers(
-            stages, counts, [*held.values()], costs.state_bytes, [w.node for w in workers]
-        )
+        nodes = [worker.node for worker in workers]
+        assigned = layouts.assign_workers(stages, counts, [*held.values()], costs.state_bytes, nodes)
         self.placed = [workers[at] for stage in assigned for at in stage]
         cuts, firsts = [0, *(stage.stop for stage in stages)], [0, *accumulate(counts)]
         self.layout = Layout(cuts, firsts, self._state.policy.recovery.swaps)

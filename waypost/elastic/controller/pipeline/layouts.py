@@ -5,7 +5,7 @@ A stage is exposed if it has one worker and its layers could not be recovered, s
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from math import inf
 
 from waypost.elastic.protocol.plans import under_way
@@ -90,9 +90,8 @@ def assign_workers(
             assigned[at].append(worker)
             del free[worker]
     fresh, rest = {*free}, iter(free)
-    assigned = [
-        [*taken, *(next(rest) for _ in range(n - len(taken)))] for taken, n in zip(assigned, counts, strict=True)
-    ]
+    for taken, count in zip(assigned, counts, strict=True):
+        taken += islice(rest, count - len(taken))
     for crowded in (one for one in assigned if len(one) > 1 and one[-1] in fresh):
         if len({nodes[worker] for worker in crowded}) > 1:
             continue

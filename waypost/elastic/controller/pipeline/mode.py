@@ -57,15 +57,13 @@ class PipelineMode(Mode):
         worker.done = ready.done and ready.holds == state.step
         if inventory.has_left and not worker.done:
             worker.evict_reason = "it has left its loop at another step"
+        # A worker that was verifying a checkpoint reports on the root only if it could not read it.
+        is_listing = worker.state is WorkerState.RESTORING and (worker not in self._verifiers or inventory.root_error)
         if inventory.damaged and inventory.damaged not in history.damaged:
             history.damaged, self._has_listed_root = [*history.damaged[-_MAX_DAMAGED:], inventory.damaged], False
             warning = f"passing over {inventory.damaged}: {ready.fault or inventory.root_error}"
             state.log("checkpoint damaged", warning, url=inventory.damaged)
-        elif (
-            worker.state is WorkerState.RESTORING
-            and (worker not in self._verifiers or inventory.root_error)
-            and not inventory.damaged
-        ):
+        elif is_listing and not inventory.damaged:
             history.stored, self._has_listed_root, self._root_error = inventory.stored, True, inventory.root_error
             if inventory.root_error and state.first_formed is None:
                 state.end(error=inventory.root_error)
@@ -240,9 +238,8 @@ class PipelineMode(Mode):
         assert planner.layout is not None
         is_first, layout = state.first_formed is None, planner.layout
         self._log_decision()
-        transfers = TransferPlan(
-            history, self._copy_index, layout, planner.placed, decision, (state.step, state.generations + 1)
-        )
+        version = state.step, state.generations + 1
+        transfers = TransferPlan(history, self._copy_index, layout, planner.placed, decision, version)
         if isinstance(decision, Rollback):
             self._saves.forget()
             # A later checkpoint is of steps that are about to be done again, and need not come out the same.
@@ -263,7 +260,8 @@ class PipelineMode(Mode):
         plan = Plan(layout, addresses, transfers.rounds, url, backup_ranks, snapshot, *past)
         self._purpose, self._has_listed_root, self._joined, self._released = purpose, False, set(), []
         for worker in members:
-            # A spare that joins at the last step is done, unlike the other spares that it once trained with.
+            # Reset `entered`, or a spare that joins at the last step would be compared with the other spares that it
+            # once trained with, which are not done.
             worker.done, worker.entered = False, 0
         compare = is_first and bool(state.policy.compare_every)
         generation = self._rendezvous.form(members, purpose, plan=plan, save=save, compare=compare)

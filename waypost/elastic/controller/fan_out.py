@@ -1,4 +1,4 @@
-"""What each member is told about the others. Telling all of them everything would cost the square of their number."""
+"""Cuts messages down to what each member needs. Telling all of them everything would cost their number squared."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ from waypost.elastic.protocol.plans import Make, Plan
 FAN_OUT = 64
 
 
-def briefings(form: Form) -> Iterator[tuple[int, Form]]:
+def split_form(form: Form) -> Iterator[tuple[int, Form]]:
     """Each member's number, and its part of `form`."""
-    crowds, seated = Counter(form.nodes), Counter[int]()
+    per_node, placed = Counter(form.nodes), Counter[int]()
     common, size, sources = replace(form, members=[], nodes=[], sources=[]), len(form.members), len(form.sources)
     assert form.plan is not None or form.sources == [*range(sources)]
     plans = _plans(form.plan, size) if form.plan else [None] * size
     for rank, (worker, node, plan) in enumerate(zip(form.members, form.nodes, plans, strict=True)):
-        seat = Seat(rank, size, sources, seated[node], crowds[node], node, len(crowds))
-        seated[node] += 1
+        seat = Seat(rank, size, sources, placed[node], per_node[node], node, len(per_node))
+        placed[node] += 1
         yield worker, replace(common, seat=seat, plan=plan)
 
 
@@ -36,24 +36,24 @@ def _plans(plan: Plan, size: int) -> Iterator[Plan]:
         yield replace(plan, rounds=own, addresses=plan.addresses if rank < FAN_OUT else [], passes_to=passes_to)
 
 
-class Relay:
-    """Passes on what the members of one generation share."""
+class ShareRelay:
+    """Decides which of the `Share` messages of one generation go on to its members."""
 
     def __init__(self, form: Form) -> None:
         self.members, self._generation = form.members, form.generation
-        self._polls: dict[str, Counter[bytes]] = {}
+        self._values: dict[str, Counter[bytes]] = {}
 
-    def pass_on(self, share: Share) -> list[Share]:
-        """What all members are to get."""
+    def relay(self, share: Share) -> list[Share]:
+        """The messages that every member is to get, now that `share` has arrived."""
         if share.generation != self._generation:
             return []
         if not share.is_from_all:
             return [share]
-        values = self._polls.setdefault(share.key, Counter())
+        values = self._values.setdefault(share.key, Counter())
         values[share.value] += 1
-        # Two different values show every member one that is not its own.
-        news = [share] if values[share.value] == 1 and len(values) <= 2 else []
+        # Two different values are enough to show every member one that is not its own.
+        relayed = [share] if values[share.value] == 1 and len(values) <= 2 else []
         if len(values) == 1 and values[share.value] == len(self.members):
-            del self._polls[share.key]
-            news.append(share)
-        return news
+            del self._values[share.key]
+            relayed.append(share)
+        return relayed
