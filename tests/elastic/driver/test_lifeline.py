@@ -1,4 +1,4 @@
-"""A real process on a real hub."""
+"""A real process on a real control server."""
 
 import os
 import signal
@@ -44,19 +44,19 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.fixture
-def hub():
-    with closing(ControlServer("127.0.0.1", b"secret")) as hub:
-        yield hub
+def server():
+    with closing(ControlServer("127.0.0.1", b"secret")) as server:
+        yield server
 
 
 @pytest.fixture
-def start(hub):
+def start(server):
     started = []
 
     def start(mode="loop", kernel="new"):
-        command = [sys.executable, "-c", WORKER, str(hub.address[1]), mode, kernel]
+        command = [sys.executable, "-c", WORKER, str(server.address[1]), mode, kernel]
         started.append(subprocess.Popen(command, stdin=subprocess.PIPE))
-        heard_until(hub, Heard(7, Note("ready", {})))
+        heard_until(server, Heard(7, Note("ready", {})))
         return started[-1]
 
     yield start
@@ -65,11 +65,11 @@ def start(hub):
         worker.communicate()
 
 
-def heard_until(hub, last):
+def heard_until(server, last):
     events, deadline = [], time.monotonic() + 120
     while last not in events:
         assert time.monotonic() < deadline, events
-        events += hub.poll(1)[0]
+        events += server.poll(1)[0]
     return events
 
 
@@ -78,28 +78,28 @@ def sockets_of(task):
 
 
 @pytest.mark.parametrize(("mode", "kernel"), [("loop", "new"), ("loop", "old"), ("restart", "new")])
-def test_a_death_is_heard_once_though_the_line_stays_open(hub, start, mode, kernel):
+def test_a_death_is_heard_once_though_the_line_stays_open(server, start, mode, kernel):
     start(mode, kernel).kill()
-    events = heard_until(hub, Lost(7, "its process has ended")) + hub.poll(0)[0]
-    assert [event for event in events if isinstance(event, Lost)] == events[-1:] and not hub.workers
+    events = heard_until(server, Lost(7, "its process has ended")) + server.poll(0)[0]
+    assert [event for event in events if isinstance(event, Lost)] == events[-1:] and not server.workers
 
 
 @pytest.mark.parametrize(("mode", "apart"), [("loop", 1), ("restart", 0)])
-def test_a_stopped_worker_that_is_dropped_is_killed_whichever_thread_holds_its_lifeline(hub, start, mode, apart):
+def test_a_stopped_worker_that_is_dropped_is_killed_whichever_thread_holds_its_lifeline(server, start, mode, apart):
     worker = start(mode)
     common = sockets_of(f"/proc/{worker.pid}")
     own = [held for task in Path(f"/proc/{worker.pid}/task").iterdir() if (held := sockets_of(task)) != common]
     assert [(len(held), held & common) for held in own] == [(1, set())] * apart
     worker.send_signal(signal.SIGSTOP)
     os.waitpid(worker.pid, os.WUNTRACED)
-    hub.drop(7)
+    server.drop(7)
     assert worker.wait(120) == -signal.SIGKILL
 
 
-def test_what_was_said_before_a_death_comes_first(hub, start):
+def test_what_was_said_before_a_death_comes_first(server, start):
     worker = start()
     worker.send_signal(signal.SIGUSR1)
     worker.wait(120)
-    events = heard_until(hub, Lost(7, "its process has ended"))
+    events = heard_until(server, Lost(7, "its process has ended"))
     said = [event.message for event in events[:-1] if isinstance(event.message, Note)]
     assert said == [Note("last words", {"text": "x" * 1000})] * 20

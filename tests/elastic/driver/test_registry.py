@@ -11,10 +11,10 @@ from waypost.elastic.protocol.messages import AskScale
 
 
 def test_the_controller_refuses_a_wrong_secret():
-    with closing(ControlServer("127.0.0.1", b"right")) as hub, registry.claimed("job") as folder:
-        with registry.announced(folder, hub.address, b"wrong"), pytest.raises(waypost.PeerError):
+    with closing(ControlServer("127.0.0.1", b"right")) as server, registry.claimed("job") as folder:
+        with registry.announced(folder, server.address, b"wrong"), pytest.raises(waypost.PeerError):
             registry.ask("job", AskScale(1), 120)
-        assert hub.poll(0) == ([], [])
+        assert server.poll(0) == ([], [])
 
 
 def test_only_its_user_can_read_a_secret():

@@ -27,7 +27,7 @@ from waypost.elastic.driver.stores import RendezvousStores
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.policy import LOOP, RESTART, Policy
-from waypost.elastic.report.locations import logged_root
+from waypost.elastic.report.locations import EVENTS_FILE, logged_root
 from waypost.errors import JobError, JobStoppedError, UsageError, some_of
 from waypost.recovery import Policy as Recovery
 from waypost.universal_format.storage import LocalStorage, Url, location_of, open_storage, redirect
@@ -164,7 +164,7 @@ def run(
     function, secret = ray_adapter.pickled(train), secrets.token_bytes(32)
     with ExitStack() as stack:
         folder = stack.enter_context(registry.claimed(name))
-        log = stack.enter_context(closing(EventLog(log_path or folder / registry.EVENTS_FILE)))
+        log = stack.enter_context(closing(EventLog(log_path or folder / EVENTS_FILE)))
         local = stack.enter_context(ray_adapter.connected(address, needs))
         log.listener = stack.enter_context(closing(Metrics())).add
         here = ray_adapter.node_address()

@@ -14,12 +14,11 @@ from typing import Any
 import msgspec
 
 from waypost.elastic.protocol.messages import Answer, Question
+from waypost.elastic.report.locations import EVENTS_FILE, jobs_folder
 from waypost.errors import NotFoundError, PeerError, StorageError, UsageError, did_you_mean, some_of
 from waypost.runtime.descriptors import File
 from waypost.runtime.sockets import open_connection, receive, send
-from waypost.universal_format.storage import local_path
 
-EVENTS_FILE = "events.jsonl"
 _CONTACT_FILE, _LOCK_FILE = "contact.json", "lock"
 _MAX_ANSWER_BYTES = 64 << 20
 # An ended job's folder is deleted once it is this old, unless it is among the newest.
@@ -30,12 +29,6 @@ class _Contact(msgspec.Struct):
     host: str
     port: int
     secret: bytes
-
-
-def jobs_folder() -> Path:
-    if home := os.environ.get("WAYPOST_HOME"):
-        return Path(local_path("WAYPOST_HOME", home)).expanduser().absolute() / "jobs"
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "waypost" / "jobs"
 
 
 def checked_name(name: str | None) -> str:

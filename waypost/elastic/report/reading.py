@@ -6,9 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from waypost.elastic.driver.registry import EVENTS_FILE, jobs_folder
 from waypost.elastic.report.entries import entry_in
-from waypost.elastic.report.locations import logged_root
+from waypost.elastic.report.locations import EVENTS_FILE, jobs_folder, logged_root
 from waypost.elastic.report.timeline import Timeline
 from waypost.errors import CorruptError, NotFoundError, StorageError, UsageError, did_you_mean
 
