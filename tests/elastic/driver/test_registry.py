@@ -8,6 +8,7 @@ import waypost
 from waypost.elastic.driver import registry
 from waypost.elastic.driver.control_server import ControlServer
 from waypost.elastic.protocol.messages import AskScale
+from waypost.elastic.report.locations import EVENTS_FILE, jobs_folder
 
 
 def test_the_controller_refuses_a_wrong_secret():
@@ -33,9 +34,9 @@ def test_a_name_serves_one_job_at_a_time():
 
 def test_old_folders_go_but_not_the_newest_nor_a_running_one():
     def age(name, days):
-        folder = registry.jobs_folder() / name
-        (folder / registry.EVENTS_FILE).touch()
-        for path in (folder / registry.EVENTS_FILE, folder):
+        folder = jobs_folder() / name
+        (folder / EVENTS_FILE).touch()
+        for path in (folder / EVENTS_FILE, folder):
             os.utime(path, (time.time() - days * 24 * 3600,) * 2)
 
     names = [f"ended-{number}" for number in range(registry.KEPT_JOBS + 5)]
@@ -43,11 +44,11 @@ def test_old_folders_go_but_not_the_newest_nor_a_running_one():
         for name in [*names, "annotated"]:
             with registry.claimed(name):
                 pass
-        assert len(os.listdir(registry.jobs_folder())) == len(names) + 2
-        (registry.jobs_folder() / "annotated" / "notes.txt").touch()
+        assert len(os.listdir(jobs_folder())) == len(names) + 2
+        (jobs_folder() / "annotated" / "notes.txt").touch()
         for days, name in enumerate([*names, "annotated", "running"], 8):
             age(name, days)
         with registry.claimed("new"):
             kept = {"new", "running", "annotated", *names[: registry.KEPT_JOBS - 1]}
-            assert set(os.listdir(registry.jobs_folder())) == kept
-    assert os.listdir(registry.jobs_folder() / "annotated") == ["notes.txt"]
+            assert set(os.listdir(jobs_folder())) == kept
+    assert os.listdir(jobs_folder() / "annotated") == ["notes.txt"]
