@@ -140,7 +140,7 @@ def test_when_all_members_fall_silent_together_it_warns_and_waits_six_times_as_l
     assert job.logged("frozen", "seconds") == [12.25, 12.25]
 
 
-def test_a_lone_worker_is_borne_with_once_its_successor_falls_silent_at_the_same_step():
+def test_a_lone_worker_is_tolerated_once_its_replacement_falls_silent_at_the_same_step():
     job = Script(1, heartbeat_timeout=2, saves=True)
     for number in range(3):
         job.step()

@@ -98,7 +98,7 @@ def test_a_node_that_keeps_failing_is_kept_out_for_ten_minutes():
     assert list(job.pending.values()) == [()]
 
 
-def test_below_the_minimum_a_doubtful_node_is_pardoned():
+def test_below_the_minimum_a_doubtful_node_is_readmitted():
     job = Script(2, 3, started=2)
     fail_thrice_on(job, "bad")
     job.kill(1)
