@@ -8,9 +8,9 @@ import torch
 import waypost
 from scripts.versions.environments import floor_of
 from waypost.integrations.accelerate import ResumableLoader
+from waypost.integrations.common import OLDEST
 from waypost.integrations.lightning import WaypostCheckpoint
 from waypost.integrations.ray_train import Checkpointer
-from waypost.integrations.releases import OLDEST
 from waypost.integrations.transformers import Trainer
 
 USES = {

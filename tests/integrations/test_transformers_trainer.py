@@ -333,7 +333,7 @@ def test_a_checkpoint_that_records_no_arguments_resumes(tmp_path):
     def without_arguments(self, checkpointer, **options):
         return checkpointer.restore(**options)
 
-    with mock.patch("waypost.integrations.arguments.Arguments.restore", without_arguments):
+    with mock.patch("waypost.integrations.arguments.RunArguments.restore", without_arguments):
         train(tmp_path / "run", stop=2, max_steps=4)
     assert "arguments" not in waypost.load(tmp_path / "run/waypost")
     assert train(tmp_path / "run", life=1, max_steps=4) == (2, train(tmp_path / "stock", stock=True, max_steps=4)[1])

@@ -1,1 +1,1 @@
-"""Adapters for other training frameworks, as docs/integrations.md states them. Each module imports only its own."""
+"""Adapters for other training frameworks, as docs/integrations.md describes them. Each imports only its framework."""

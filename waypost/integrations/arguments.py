@@ -12,20 +12,20 @@ from waypost.checkpoint.reports import RestoreReport
 from waypost.checkpoint.state.start import KERNEL_OPTIONS
 from waypost.checkpoint.torch_compat.optimizers import inner_schedulers, milestones_of
 from waypost.errors import MismatchError, NotFoundError
-from waypost.universal_format.storage import redirect
+from waypost.integrations.common import check_no_foreign
 
 _log = logging.getLogger("waypost")
 _KEY = "arguments"
-DATA = "the training data"
+TRAINING_DATA = "the training data"
 _DIFFERENCES_SHOWN = 12
-# A program's own setting is taken to leave training as it is if its name has one of these words.
+# A setting of the program's own is assumed not to affect training if its name has one of these words.
 _HARMLESS_WORDS = frozenset(
     {"log", "logging", "print", "verbose", "debug", "progress", "profile", "wandb", "save", "checkpoint", "ckpt"}
     | {"eval", "val", "valid", "validation", "test", "predict", "generation", "resume", "cache", "output", "return"}
     | {"workers", "proc", "threads", "prefetch", "pin", "compile", "devices", "gpus", "nodes", "world", "port"}
     | {"id", "pid", "job", "time", "timestamp", "timeout", "restart", "restarts", "attempt", "gpu"}
 )
-# Under a name with one of these, a word says where a run is or what it is called.
+# A text setting whose name has one of these words only says where a run is or what it is called.
 _LABEL_WORDS = frozenset(
     {"name", "run", "exp", "experiment", "project", "entity", "group", "tag", "note", "notes", "comment", "version"}
     | {"dir", "folder", "path", "root", "file", "out", "logger", "host", "hostname", "node", "addr", "user", "date"}
@@ -34,68 +34,72 @@ _LABEL_WORDS = frozenset(
 
 
 class Argument(NamedTuple):
-    # As it is shown and compared.
+    """One setting of a run: its value as the text that is shown and compared, and when a difference is allowed."""
+
     text: str
-    # Scripts derive it from the number of ranks, so it may change when that does.
+    # Scripts often derive the value from the world size, so it may change when that does.
     follows_ranks: bool = False
-    # A restore replaces it with the checkpoint's value, as it does a learning rate.
+    # A restore overwrites the value with the checkpoint's, as it does a learning rate.
     is_restored: bool = False
 
 
-def described(values: Mapping[str, Any], **kind: bool) -> dict[str, Argument]:
-    """`kind` has the other fields of `Argument`. A value that is not plain is left out."""
-    return {name: Argument(text, **kind) for name, value in values.items() if (text := _text(value)) is not None}
+def as_arguments(values: Mapping[str, Any], **flags: bool) -> dict[str, Argument]:
+    """Turn the plain values into `Argument`s with these `flags`, and leave the others out."""
+    return {name: Argument(text, **flags) for name, value in values.items() if (text := _as_text(value)) is not None}
 
 
-def own_settings(owner: str, values: Mapping[Any, Any]) -> dict[str, Argument]:
-    """Of settings that only the program understands: numbers, and text that is a choice, as "gelu" or "l1" is."""
+def custom_arguments(prefix: str, values: Mapping[Any, Any]) -> dict[str, Argument]:
+    """Pick the program's own settings that seem to affect training: numbers, and choices such as "gelu" or "l1"."""
 
-    def counts(name: str, value: Any) -> bool:
+    def affects_training(name: str, value: Any) -> bool:
         words = re.split(r"[\W_]+", name.lower())
         if isinstance(value, str) and re.fullmatch(r"[A-Za-z_-]{1,24}\d{0,3}", value):
             return _HARMLESS_WORDS.isdisjoint(words) and _LABEL_WORDS.isdisjoint(words)
         is_rank = re.fullmatch(r"(local_|global_|node_)?rank", name)
         return isinstance(value, int | float) and not is_rank and _HARMLESS_WORDS.isdisjoint(words)
 
-    chosen = {f"{owner}{name}": value for name, value in values.items() if counts(str(name), value)}
-    return described(chosen, follows_ranks=True)
+    chosen = {f"{prefix}{name}": value for name, value in values.items() if affects_training(str(name), value)}
+    return as_arguments(chosen, follows_ranks=True)
 
 
 def optimizer_arguments(name: str, optimizer: Any) -> dict[str, Argument]:
-    """Before its first step. A schedule has already changed `lr`, and left the script's in `initial_lr`."""
+    """The options of an optimizer that has not stepped. A scheduler moves the script's `lr` to `initial_lr`."""
     groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
     found: dict[str, Argument] = {}
     for option in sorted({option for group in groups for option in group} - {*KERNEL_OPTIONS, "params", "initial_lr"}):
         values = [group.get(option) for group in groups]
-        value = values[0] if len({_text(value) for value in values}) == 1 else values
-        found |= described({f"the {name}'s {option}": value}, follows_ranks="lr" in option, is_restored=True)
+        value = values[0] if len(set(map(_as_text, values))) == 1 else values
+        found |= as_arguments({f"the {name}'s {option}": value}, follows_ranks="lr" in option, is_restored=True)
     return found
 
 
 def scheduler_arguments(name: str, scheduler: Any) -> dict[str, Argument]:
-    """Before its first step. Its rates are those of the optimizer."""
+    """The settings of a scheduler that has not stepped, without the rates, which the optimizer's arguments cover."""
     settings = {
         f"the {name}'s {key}": value
         for key, value in vars(scheduler).items()
         if not key.startswith("_") and key not in ("base_lrs", "last_epoch", "verbose")
     }
-    found = described(settings, follows_ranks=True, is_restored=True)
+    found = as_arguments(settings, follows_ranks=True, is_restored=True)
     for number, inner in enumerate(inner_schedulers(scheduler)):
         found |= scheduler_arguments(f"{name}'s part {number}", inner)
     if (milestones := milestones_of(scheduler)) is not None:
-        found |= described({f"the {name}'s milestones": milestones}, follows_ranks=True, is_restored=True)
+        found |= as_arguments({f"the {name}'s milestones": milestones}, follows_ranks=True, is_restored=True)
     return found
 
 
-class Arguments:
-    """Saved under "arguments". `resume` is None for an automatic resume, and `option` is how the user sets it."""
+class RunArguments:
+    """Resumes a run only if its checkpoint has the same arguments. It is itself saved, under "arguments".
+
+    `resume` is the user's None, True or False, and `option` is the name under which the user passes it.
+    """
 
     def __init__(self, values: dict[str, Argument], ranks: int, resume: bool | None, option: str) -> None:
         self._values, self._ranks, self._resume, self._option = values, ranks, resume, option
-        self.starts_afresh = resume is False
+        self._must_claim = resume is False
         self._saved: dict[str, Argument] = {}
         self._saved_ranks = ranks
-        # Whether a checkpoint that was tried has any, and why it was refused.
+        # Whether a checkpoint that the restore tried records arguments, and why it was refused.
         self._were_recorded = False
         self._refusal: str | None = None
 
@@ -114,13 +118,13 @@ class Arguments:
         self._saved_ranks = state["ranks"]
 
     def restore(self, checkpointer: Checkpointer, **options: Any) -> RestoreReport:
-        """Add these to the Checkpointer's state, and restore as `resume` says. A refusal changes nothing."""
+        """Add this object to the Checkpointer's state, and restore as `resume` says. A refusal changes nothing."""
         state = checkpointer.state
         assert isinstance(state, MutableMapping)
         state[_KEY] = RankIndependent(self)
-        if self.starts_afresh:
+        if self._resume is False:
             return RestoreReport(found=False)
-        # Its own check, of a run that is only in memory, would also refuse a resume that was asked for.
+        # The engine's own check of the optimizer's options would also refuse a resume that the user asked for.
         engine_of(checkpointer).checks_options = False
         try:
             report = checkpointer.restore(**options)
@@ -129,7 +133,7 @@ class Arguments:
                 raise MismatchError(f"{checkpointer.url} holds {self._refusal}. Nothing was changed") from None
             if self._were_recorded:
                 raise
-            # A checkpoint need not record any.
+            # The checkpoint records no arguments, so restore the rest without them.
             ours = state.pop(_KEY)
             report = checkpointer.restore(**options)
             state[_KEY] = ours
@@ -137,7 +141,7 @@ class Arguments:
         return report
 
     def add(self, checkpointer: Checkpointer, values: dict[str, Argument]) -> None:
-        """Add those that can be known only after the restore, and check them in the same way. Collective."""
+        """Add arguments that are known only after the restore, and compare them too. Collective."""
 
         def check() -> None:
             if (refusal := self._refusal_of(values)) is not None:
@@ -149,12 +153,18 @@ class Arguments:
         self._accept(checkpointer, values)
 
     def check_may_start(self, checkpointer: Checkpointer, foreign: Callable[[], Iterable[Any]], advice: str) -> None:
-        """The restore found nothing. `foreign` lists the framework's own checkpoints of this run. Collective."""
-        if self.starts_afresh:
+        """After a restore that found nothing, raise unless training may begin at step 0. Collective."""
+        if self._resume is False:
             return
         check_no_foreign(checkpointer, foreign, f"{advice}. To begin at step 0, pass {self._option}=False")
         if self._resume:
             raise NotFoundError(f"{self._option}=True, but {checkpointer.url} has no checkpoint")
+
+    def claim_if_fresh(self, checkpointer: Checkpointer) -> None:
+        """Call at each step. From its first, a fresh start is the root's run, even if it dies before it saves."""
+        if self._must_claim:
+            self._must_claim = False
+            checkpointer.claim(fresh=True)
 
     def _changed(self, values: dict[str, Argument]) -> list[str]:
         return [name for name, value in values.items() if self._saved.get(name, value).text != value.text]
@@ -170,14 +180,14 @@ class Arguments:
             names = [name for name in names if not (values[name].follows_ranks or self._saved[name].follows_ranks)]
         if self._resume or not names:
             return None
-        cause = " (a split or shuffle with no seed gives other data at each start)" if DATA in names else ""
+        cause = " (a split or shuffle with no seed gives other data at each start)" if TRAINING_DATA in names else ""
         return (
             f"a run with other arguments: {self._differences(names, values)}{cause}. To resume it, put them back or "
             f"pass {self._option}=True. To begin a new run, name another root or pass {self._option}=False"
         )
 
     def _accept(self, checkpointer: Checkpointer, values: dict[str, Argument]) -> None:
-        """Say what differs, and record from now on the values that training really goes on with."""
+        """Log what differs from the checkpoint, and record the values that training really continues with."""
         changed = self._changed(values)
         restored = [name for name in changed if values[name].is_restored]
         if engine_of(checkpointer).rank == 0:
@@ -190,26 +200,10 @@ class Arguments:
         self._values = self._values | values | kept
 
 
-def check_no_foreign(checkpointer: Checkpointer, foreign: Callable[[], Iterable[Any]], advice: str) -> None:
-    """Collective, because a framework may keep its checkpoints on one node's disk."""
-    if redirect.active:
-        # A drill starts each run on an empty root, beside whatever the framework wrote in the run before.
-        return
-
-    def check() -> None:
-        if paths := sorted(map(str, foreign()), key=lambda path: (len(path), path)):
-            raise NotFoundError(
-                f"{checkpointer.url} has no checkpoint, so training would begin at step 0 although {paths[-1]} "
-                f"exists, which waypost cannot resume from. {advice}"
-            )
-
-    engine_of(checkpointer).check_on_every_rank("looking for the framework's own checkpoints", check)
-
-
-def _text(value: Any) -> str | None:
-    """Equal numbers have one text, whatever their types. None if the value is not plain."""
+def _as_text(value: Any) -> str | None:
+    """The value as text, in which equal numbers look alike whatever their types. None if the value is not plain."""
     if isinstance(value, Enum):
-        return _text(value.value)
+        return _as_text(value.value)
     if value is None or isinstance(value, bool | str):
         return repr(value)
     if isinstance(value, int):
@@ -217,9 +211,9 @@ def _text(value: Any) -> str | None:
     if isinstance(value, float) or getattr(value, "ndim", None) == 0:
         return f"{float(value):.12g}"
     if isinstance(value, Mapping):
-        parts = {str(key): _text(item) for key, item in value.items()}
+        parts = {str(key): _as_text(item) for key, item in value.items()}
         return None if None in parts.values() else "{" + ", ".join(f"{k}: {parts[k]}" for k in sorted(parts)) + "}"
     if isinstance(value, list | tuple):
-        texts = [_text(item) for item in value]
+        texts = [_as_text(item) for item in value]
         return None if None in texts else f"[{', '.join(map(str, texts))}]"
     return None

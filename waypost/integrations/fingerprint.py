@@ -21,32 +21,32 @@ from waypost.data.replay import Moment, own_state_of, stages_of
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT
 
 _ITEMS_IN_MEMORY, _ITEMS_LOADED = 1024, 32
-_ELEMENTS = 1 << 14
-_DEPTH = 5
+_MAX_ELEMENTS = 1 << 14
+_MAX_DEPTH = 5
 _FILE_BYTES = 4096
 # A sequence up to this long is taken for a record, such as (inputs, label), whose parts are fields of their own.
 _RECORD_LENGTH = 8
 
 
 def fingerprint(dataset: Any, loader: Any = None) -> str:
-    """The items are read as torch's `loader` reads them, in a worker if it has any, and no generator moves."""
+    """Describe a dataset. Items are read as `loader` reads them, in a worker if it has any. No generator advances."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        # Reading a stream may use it up, so it is known by what it was made from.
-        made_from = {name: value for name, value in _public(dataset).items() if name != "epoch"}
+        # Reading a stream may use it up, so its attributes identify it.
+        made_from = {name: value for name, value in _public_attributes(dataset).items() if name != "epoch"}
         made_from |= _hub_origin(dataset)
-        return f"a stream with digest {_joined(_digests([made_from]))}"
+        return f"a stream with digest {_short_digest(_digests([made_from]))}"
     digests: dict[str, str] = {}
     if type(dataset) in (list, tuple, TensorDataset):
-        digests = _digests([dataset[index] for index in _spread(len(dataset), _ITEMS_IN_MEMORY)])
+        digests = _digests([dataset[index] for index in _evenly_spaced(len(dataset), _ITEMS_IN_MEMORY)])
     else:
         # A dataset may take other keys than positions. If it is simply broken, training will say so.
         with suppress(Exception):
             digests = _loaded_digests(dataset, loader)
-    return f"{len(dataset)} samples with digest {_joined(digests)}"
+    return f"{len(dataset)} samples with digest {_short_digest(digests)}"
 
 
 def _hub_origin(stream: Any) -> dict[str, Any]:
-    """A stream of the `datasets` package has no public attributes. It is known by its name, seeds and shards."""
+    """The name, seeds and shards of a stream of the `datasets` package, which has no public attributes."""
     if not (stages := stages_of(stream)):
         return {}
     arguments = [value for stage in stages for value in getattr(stage, "kwargs", {}).values()]
@@ -61,19 +61,19 @@ def _hub_origin(stream: Any) -> dict[str, Any]:
 
 
 def _loaded_digests(dataset: Any, loader: Any) -> dict[str, str]:
-    """Of the fields that two reads agree on. The others are augmented by a generator that cannot be seeded here."""
-    indices = _spread(len(dataset), _ITEMS_LOADED)
+    """Digest the fields on which two reads agree. The others are augmented by a generator that cannot be seeded."""
+    indices = _evenly_spaced(len(dataset), _ITEMS_LOADED)
     workers = {}
     if getattr(loader, "num_workers", 0):
         # A dataset may open its files at the first read, and workers must not inherit those.
         workers = {name: getattr(loader, name) for name in ("worker_init_fn", "multiprocessing_context")}
         workers |= {"num_workers": 1, "timeout": DEFAULT_TIMEOUT}
-    # The first batch only has the generators seeded for the second.
+    # The first batch is only there to seed the generators for the second.
     batches = [indices[:1], indices, indices]
-    reading = DataLoader(dataset, batch_sampler=batches, collate_fn=_digest_and_seed, **workers)
-    before = Moment.now(own := own_state_of(reading))
+    reader = DataLoader(dataset, batch_sampler=batches, collate_fn=_digest_and_seed, **workers)
+    before = Moment.now(own := own_state_of(reader))
     try:
-        _, first, second = reading
+        _, first, second = reader
     finally:
         before.return_to(own)
     return {field: digest for field, digest in first.items() if second.get(field) == digest}
@@ -87,14 +87,14 @@ def _digest_and_seed(items: Any) -> dict[str, str]:
 
 
 def _digests(items: list[Any]) -> dict[str, str]:
-    fields: defaultdict[str, _Field] = defaultdict(_Field)
+    fields: defaultdict[str, _FieldDigest] = defaultdict(_FieldDigest)
     for item in items:
-        _visit(item, "", fields, _DEPTH)
+        _visit(item, "", fields, _MAX_DEPTH)
     return {name: field.digest() for name, field in fields.items()}
 
 
-class _Field:
-    """Floats may differ in their last bits between machines, so they are summed with fixed weights and rounded."""
+class _FieldDigest:
+    """The digest of one field. Floats may differ in their last bits by machine, so it rounds their weighted sum."""
 
     def __init__(self) -> None:
         self._exact, self._sum, self._floats = xxh3_64(), 0.0, 0
@@ -114,9 +114,9 @@ class _Field:
         return f"{self._exact.hexdigest()} {self._sum:.2e}"
 
 
-def _visit(value: Any, field: str, fields: defaultdict[str, _Field], depth: int) -> None:
+def _visit(value: Any, field: str, fields: defaultdict[str, _FieldDigest], depth: int) -> None:
     if isinstance(value, Path) or (isinstance(value, str) and os.path.isabs(value) and os.path.exists(value)):
-        fields[field].add_text(_wherever_it_lies(value))
+        fields[field].add_text(_path_identity(value))
     elif isinstance(value, str | bytes):
         fields[field].add_text(value)
     elif (numbers := _numbers(value)) is not None:
@@ -125,16 +125,16 @@ def _visit(value: Any, field: str, fields: defaultdict[str, _Field], depth: int)
         return
     elif isinstance(value, Mapping):
         keys = sorted(key for key in value if isinstance(key, str))
-        for index in _spread(len(keys), _ITEMS_IN_MEMORY):
+        for index in _evenly_spaced(len(keys), _ITEMS_IN_MEMORY):
             _visit(value[keys[index]], f"{field}/{keys[index]}", fields, depth - 1)
     elif isinstance(value, Sequence):
-        for index in _spread(len(value), _ITEMS_LOADED):
+        for index in _evenly_spaced(len(value), _ITEMS_LOADED):
             _visit(value[index], f"{field}/{index if len(value) <= _RECORD_LENGTH else ''}", fields, depth - 1)
-    elif public := _public(value):
+    elif public := _public_attributes(value):
         _visit(public, field, fields, depth - 1)
 
 
-def _wherever_it_lies(path: Any) -> str | bytes:
+def _path_identity(path: Any) -> str | bytes:
     """A file's size and start, or a folder's name, because each job may copy the data to a folder of its own."""
     if os.path.isfile(path):
         with suppress(OSError), open(path, "rb") as file:
@@ -147,28 +147,28 @@ def _numbers(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         if value.layout is not torch.strided or value.is_complex() or value.is_meta:
             return None
-        flat = value.detach().reshape(-1)[:: value.numel() // _ELEMENTS + 1].cpu()
+        flat = value.detach().reshape(-1)[:: value.numel() // _MAX_ELEMENTS + 1].cpu()
         return (flat.double() if flat.is_floating_point() else flat).numpy()
     if isinstance(value, list) and len(value) > _RECORD_LENGTH:
-        value = value[:: len(value) // _ELEMENTS + 1]
+        value = value[:: len(value) // _MAX_ELEMENTS + 1]
         if not all(isinstance(item, int | float) for item in value):
             return None
     elif not (isinstance(value, int | float) or hasattr(value, "__array_interface__")):
         return None
     array = np.asarray(value)
-    return array.flat[:: array.size // _ELEMENTS + 1] if array.dtype.kind in "biuf" else None
+    return array.flat[:: array.size // _MAX_ELEMENTS + 1] if array.dtype.kind in "biuf" else None
 
 
-def _public(value: Any) -> dict[str, Any]:
+def _public_attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, GENERATOR_TYPES) or callable(value):
         return {}
     return {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
 
 
-def _spread(length: int, count: int) -> list[int]:
+def _evenly_spaced(length: int, count: int) -> list[int]:
     """At most `count` evenly spaced positions, with the first and the last."""
     return list(range(length)) if length <= count else [at * (length - 1) // (count - 1) for at in range(count)]
 
 
-def _joined(digests: dict[str, str]) -> str:
+def _short_digest(digests: dict[str, str]) -> str:
     return xxh3_64_hexdigest(repr(sorted(digests.items())).encode())[:8]

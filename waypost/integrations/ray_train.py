@@ -20,7 +20,7 @@ from waypost.checkpoint import checkpointer
 from waypost.checkpoint.engine import wait_for_outcome
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
 from waypost.errors import CorruptError, NotFoundError, UsageError
-from waypost.integrations.releases import check_release
+from waypost.integrations.common import check_release
 from waypost.runtime.deadlines import supervise
 from waypost.universal_format.run_log import locate
 from waypost.universal_format.storage import Url, location_of, redirect

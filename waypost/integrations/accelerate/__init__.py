@@ -1,4 +1,4 @@
-"""A `Checkpointer` for all that an `Accelerator` has prepared, and the position in its loader."""
+"""A `Checkpointer` for everything that an `Accelerator` has prepared, and a loader that keeps its position."""
 
 from waypost.integrations.accelerate.checkpointer import Checkpointer
 from waypost.integrations.accelerate.loader import ResumableLoader

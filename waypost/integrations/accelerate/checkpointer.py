@@ -16,18 +16,33 @@ from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.walk import checked_state
 from waypost.data.replay import is_warm, set_warm
 from waypost.errors import UsageError, some_of
-from waypost.integrations.accelerate.loader import ResumableLoader, base_of
+from waypost.integrations.accelerate.loader import ResumableLoader, base_loader_of
 from waypost.integrations.accelerate.prepared import check_supported, prepared_state, unwrapped
-from waypost.integrations.arguments import check_no_foreign
+from waypost.integrations.common import check_no_foreign
 from waypost.universal_format.storage import Url
 
 _log = logging.getLogger("waypost")
 
 
 class Checkpointer(checkpointer.Checkpointer):
-    """Saves and restores all that `accelerator` has prepared or registered, and `state` besides.
+    """A `waypost.Checkpointer` for everything that `accelerator` has prepared or registered.
 
-    Train from `self.loader`, which is `loader` with a position. docs/integrations.md has the rest.
+    Args:
+        url: The run's root.
+        accelerator: The `Accelerator`, after `prepare`.
+        loader: The prepared training loader, or None. Train from `self.loader`, which adds a position to it.
+        state: A dict of other things to save.
+        replay: As for `ResumableLoader`.
+        **options: Those of `waypost.Checkpointer`.
+
+    Raises:
+        UsageError: The set-up cannot be resumed exactly, as under DeepSpeed or FSDP1.
+
+    Example:
+        with Checkpointer("runs/a", accelerator, loader, keep=3) as ckpt:
+            for step, batch in enumerate(ckpt.loader, ckpt.restore().step + 1):
+                train_step(batch)
+                ckpt.save(step)
     """
 
     def __init__(
@@ -43,35 +58,46 @@ class Checkpointer(checkpointer.Checkpointer):
         if not isinstance(accelerator, Accelerator):
             raise UsageError(f"the second argument must be the Accelerator, not a {type(accelerator).__name__}")
         check_supported(accelerator)
-        self._accelerator, self._prepared, self._raw = accelerator, prepared_state(accelerator), loader
+        self._accelerator, self._prepared, self._prepared_loader = accelerator, prepared_state(accelerator), loader
         if "model" not in self._prepared:
             raise UsageError("the Accelerator has no model; make the Checkpointer after accelerator.prepare")
-        ours = self._prepared | {"accelerator": RankIndependent(_Rest(accelerator, loader))}
+        ours = self._prepared | {"accelerator": RankIndependent(_AcceleratorExtras(accelerator, loader))}
         self._loader: ResumableLoader | None = None
         if loader is not None:
             self._loader = ResumableLoader(loader, accumulation=accelerator.gradient_accumulation_steps, replay=replay)
             ours["data"] = PerRank(self._loader)
-        theirs = {} if state is None else checked_state(state)
-        if taken := [key for key in theirs if key in ours]:
+        given = {} if state is None else checked_state(state)
+        if taken := [key for key in given if key in ours]:
             raise UsageError(f"state has {some_of(taken)}, which the Accelerator's own objects are saved as; rename it")
         self._iteration = getattr(loader, "iteration", 0)
         self._has_warned = False
         # Not a copy, so that the program's plain values are read at each save and assigned back.
-        super().__init__(url, ChainMap(theirs, ours), **options)
+        super().__init__(url, ChainMap(given, ours), **options)
 
     @property
     def loader(self) -> ResumableLoader:
+        """The training loader with a position. Raises `UsageError` if none was given."""
         if self._loader is None:
             raise UsageError("this Checkpointer was made with no loader")
         return self._loader
 
     def restore(self, **options: Any) -> RestoreReport:
-        self._check_complete()
+        """Restore the prepared objects and the loader's position.
+
+        Args:
+            **options: Those of `waypost.Checkpointer.restore`. `skip=["data"]` leaves the position out.
+
+        Returns:
+            What was restored. If the root is empty beside `save_state`'s checkpoints, `NotFoundError` is raised.
+        """
+        self._check_all_saved()
         report = super().restore(**options)
-        self._iteration = getattr(self._raw, "iteration", 0)
+        self._iteration = getattr(self._prepared_loader, "iteration", 0)
         if not report.found:
             advice = "To go on from it, call accelerator.load_state once in place of restore; or name a new project_dir"
-            check_no_foreign(self, self._own_checkpoints, advice)
+            # Only under `automatic_checkpoint_naming` is it known where `save_state` writes.
+            project, pattern = self._accelerator.project_dir, "checkpoints/checkpoint_[0-9]*"
+            check_no_foreign(self, lambda: [] if project is None else Path(project).glob(pattern), advice)
         return report
 
     def save(
@@ -87,7 +113,7 @@ class Checkpointer(checkpointer.Checkpointer):
         return super().snapshot(step, metrics=metrics, block=block)
 
     def should_stop(self, step: int | None = None) -> bool:
-        """While gradients are being accumulated, this is no boundary."""
+        # While gradients are being accumulated, the call is not a step boundary.
         if is_boundary := step is not None and self._accelerator.sync_gradients:
             self._check_resumable(step)
         stops = super().should_stop(step if is_boundary else None)
@@ -95,17 +121,12 @@ class Checkpointer(checkpointer.Checkpointer):
             self._loader.is_preempted = stops
         return stops
 
-    def _own_checkpoints(self) -> list[Path]:
-        """Those of `save_state` under `automatic_checkpoint_naming`. Any other could be anywhere."""
-        project = self._accelerator.project_dir
-        return [] if project is None else list(Path(project).glob("checkpoints/checkpoint_[0-9]*"))
-
-    def _check_complete(self) -> None:
+    def _check_all_saved(self) -> None:
         now = prepared_state(self._accelerator)
         if changed := sorted(key for key in {*now, *self._prepared} if now.get(key) is not self._prepared.get(key)):
             raise UsageError(f"{some_of(changed)}: prepared, registered or freed after the Checkpointer was made")
         for key, found in now.items():
-            # Every scheduler that has a schedule leaves this mark.
+            # A scheduler leaves "initial_lr" in its optimizer's groups.
             scheduled = isinstance(found, Optimizer) and any("initial_lr" in group for group in found.param_groups)
             if scheduled and not holds(self.state, _is_scheduler):
                 raise UsageError(f"{key} has a scheduler that would not be saved; prepare it, or put it in state=")
@@ -113,24 +134,24 @@ class Checkpointer(checkpointer.Checkpointer):
     def _check_resumable(self, step: int | None) -> None:
         if not self._accelerator.sync_gradients:
             raise UsageError("gradients are partly accumulated, and are not saved; save if accelerator.sync_gradients")
-        self._check_complete()
+        self._check_all_saved()
         if self._loader is not None and not self._loader.was_iterated and step != 0:
-            active = self._accelerator.gradient_state.active_dataloader is self._raw
-            if active or getattr(self._raw, "iteration", 0) != self._iteration:
+            active = self._accelerator.gradient_state.active_dataloader is self._prepared_loader
+            if active or getattr(self._prepared_loader, "iteration", 0) != self._iteration:
                 raise UsageError("the loop goes through the loader itself, which has no position; use ckpt.loader")
-        # No error, since an evaluation that was left by `break` looks the same.
-        reading = self._accelerator.gradient_state.dataloader_references
-        if not self._has_warned and any(other is not None and other is not self._raw for other in reading):
+        # Only a warning, since an evaluation loop that was left by `break` looks the same.
+        running = self._accelerator.gradient_state.dataloader_references
+        if not self._has_warned and any(other is not None and other is not self._prepared_loader for other in running):
             self._has_warned = True
             _log.warning("another prepared loader is amid a pass, and its position is not saved")
 
 
-class _Rest:
-    """The count by which `accumulate` decides when to synchronise, and which other loaders have workers running."""
+class _AcceleratorExtras:
+    """Saves the batch count that `accumulate` goes by, and which other loaders have persistent workers running."""
 
     def __init__(self, accelerator: Any, loader: Any) -> None:
         self._accelerator = accelerator
-        self._others = [base_of(other) for other in accelerator._dataloaders if other is not loader]
+        self._others = [base_loader_of(other) for other in accelerator._dataloaders if other is not loader]
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self._accelerator.step, "warm": tuple(map(is_warm, self._others))}
@@ -138,7 +159,7 @@ class _Rest:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for other, warm in zip(self._others, state["warm"], strict=False):
             set_warm(other, warm)
-        # A save comes only after a whole step, whatever the number of batches in one is after the restore.
+        # Saves happen only after whole steps, so round to one even if the accumulation has changed.
         self._accelerator.step = state["step"] - state["step"] % self._accelerator.gradient_accumulation_steps
 
 

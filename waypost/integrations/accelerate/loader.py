@@ -1,4 +1,4 @@
-"""The position in a prepared loader."""
+"""Keeps and restores the position in a loader that Accelerate has prepared."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,34 +22,52 @@ from waypost.data.replay import (
     warn_of_hidden_state,
 )
 from waypost.errors import MismatchError, UsageError
-from waypost.integrations.releases import check_release
+from waypost.integrations.common import batch_size_of, check_release
 
 _END = object()
 
 
-def base_of(loader: Any) -> Any:
+def base_loader_of(loader: Any) -> Any:
     return loader.base_dataloader if isinstance(loader, DataLoaderAdapter) else loader
 
 
 @dataclass
 class _Pass:
-    began: Moment
-    # Before the newest batch was asked for. Accelerate reads one ahead, so that call loaded the batch that comes next.
-    asked: Moment
-    # Whether persistent workers were running as it began. If so, no seed was drawn for them.
-    warm: bool
+    """One iteration over the loader, with the states of the random generators that are needed to repeat it."""
+
+    at_start: Moment
+    # Accelerate reads one batch ahead, so the last fetch loaded the batch that comes next.
+    before_last_fetch: Moment
+    # Whether persistent workers were running at the start. If so, no seed was drawn for them.
+    had_workers: bool
     batches: int = 0
-    # At the save, while the pass has yet to be resumed.
-    saved: Moment | None = None
+    # Set only between a restore and the resumption of the pass.
+    at_save: Moment | None = None
 
 
 class ResumableLoader:
-    """Iterates as `loader` does. The first pass after a restore begins at the batch after the save."""
+    """Iterates as `loader` does, but the first pass after a restore begins at the batch after the save.
+
+    Args:
+        loader: A torch `DataLoader`, prepared or not.
+        accumulation: Batches per optimizer step. A position that was saved with another number is refused.
+        replay: Load the pass's earlier batches again, so that workers draw the same numbers. False skips by index.
+
+    Attributes:
+        epoch: The number of the pass that is under way, or else of the next.
+
+    Raises:
+        UsageError: The loader has a `state_dict` of its own, or would have another order after a restart.
+
+    Example:
+        data = ResumableLoader(accelerator.prepare(loader))
+        ckpt = waypost.Checkpointer("runs/a", {"model": model, "data": waypost.PerRank(data)})
+    """
 
     def __init__(self, loader: Any, *, accumulation: int = 1, replay: bool = True) -> None:
         check_release("accelerate")
         self._loader, self._accumulation, self._replay = loader, accumulation, replay
-        self._base = base_of(loader)
+        self._base = base_loader_of(loader)
         if not isinstance(self._base, DataLoader):
             raise UsageError(f"the training loader must be torch's DataLoader, not a {type(self._base).__name__}")
         if hasattr(self._base, "state_dict"):
@@ -64,12 +82,11 @@ class ResumableLoader:
         generators = generators_of(part for part in parts if not isinstance(part, SeedableRandomSampler))
         if (shared := getattr(loader, "synchronized_generator", None)) is not None:
             generators.append(shared)
-        self._own = OwnState(self._base, generators)
-        self._batch_size = next(filter(None, (getattr(part, "batch_size", None) for part in parts)), None)
+        self._state = OwnState(self._base, generators)
+        self._batch_size = batch_size_of(self._base)
         self._pass: _Pass | None = None
-        # After a restore, whether persistent workers must be running before the next pass.
-        self._warm: bool | None = None
-        # The pass that is under way, or else the next.
+        # Whether persistent workers must be running before the next pass. None unless a restore has just set it.
+        self._needs_workers: bool | None = None
         self.epoch = 0
         self.was_iterated = self.is_preempted = False
 
@@ -83,39 +100,43 @@ class ResumableLoader:
 
     @property
     def batches(self) -> int:
-        """How many the current pass has given."""
+        """How many batches the current pass has yielded."""
         return self._pass.batches if self._pass else 0
 
     def set_epoch(self, epoch: int) -> None:
-        """End the current pass, unless it is this epoch's and has yet to be resumed."""
-        if self._pass and not (self._pass.saved and epoch == self.epoch):
+        """End the current pass, unless it belongs to `epoch` and has yet to be resumed.
+
+        Args:
+            epoch: The number of the next pass. The wrapped loader gets it too.
+        """
+        if self._pass and not (self._pass.at_save and epoch == self.epoch):
             self._pass = None
-            if self._warm is not None:
-                self._warm = True
+            if self._needs_workers is not None:
+                self._needs_workers = True
         self.epoch = epoch
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         self.was_iterated = True
-        warm, self._warm = self._warm, None
-        if warm is not None and PartialState().is_main_process:
+        needs_workers, self._needs_workers = self._needs_workers, None
+        if needs_workers is not None and PartialState().is_main_process:
             warn_of_hidden_state(self._base, self.epoch)
-        if (current := self._pass) is not None and current.saved is not None:
-            batches = self._resume(current, current.saved)
+        if (current := self._pass) is not None and current.at_save is not None:
+            batches = self._resume(current, current.at_save)
         else:
             self.epoch += current is not None  # that pass was left early, and its iterator is still held
-            if warm is not None:
-                set_warm(self._base, warm)
-            began = Moment.now(self._own, orders=True)
-            current = self._pass = _Pass(began, Moment.now(self._own), is_warm(self._base))
+            if needs_workers is not None:
+                set_warm(self._base, needs_workers)
+            at_start = Moment.now(self._state, orders=True)
+            current = self._pass = _Pass(at_start, Moment.now(self._state), is_warm(self._base))
             batches = iter(self._loader)
         try:
             while True:
-                asked = Moment.now(self._own)
+                before_fetch = Moment.now(self._state)
                 if (batch := next(batches, _END)) is _END:
                     break
-                current.asked, current.batches = asked, current.batches + 1
+                current.before_last_fetch, current.batches = before_fetch, current.batches + 1
                 yield batch
         except GeneratorExit:
             # Any other `break` ends the pass: had the run gone on, its next loop would have begun another.
@@ -125,20 +146,30 @@ class ResumableLoader:
             self._pass, self.epoch = None, self.epoch + 1
 
     def state_dict(self) -> dict[str, Any]:
+        """Describe this rank's position.
+
+        Returns:
+            The epoch, the batch count, the generators' states, and the settings that the position depends on.
+        """
         current = self._pass
-        now = (current and current.saved) or Moment.now(self._own, orders=current is None)
+        now = (current and current.at_save) or Moment.now(self._state, orders=current is None)
         return {
             "settings": self._settings(),
             "epoch": self.epoch,
             "iteration": getattr(self._loader, "iteration", None),
             "seeds": [sampler.initial_seed for sampler in self._seedable],
-            "warm": current.warm if current else bool(self._warm or is_warm(self._base)),
+            "warm": current.had_workers if current else bool(self._needs_workers or is_warm(self._base)),
             "batches": self.batches,
             "generators": now.own,
-            "moments": [moment.encoded for moment in (current.began, current.asked, now)] if current else [],
+            "moments": [it.encoded for it in (current.at_start, current.before_last_fetch, now)] if current else [],
         }
 
     def check_state_dict(self, state: Any) -> None:
+        """Raise `MismatchError` if a position was saved with another batch size, sampler or length.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         saved = state.get("settings") if isinstance(state, dict) else None
         if not isinstance(saved, dict):
             raise MismatchError("it is not the position of a prepared loader")
@@ -147,14 +178,19 @@ class ResumableLoader:
                 raise MismatchError(f"{name} was {saved.get(name)} and is now {value}, so the position means nothing")
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Check a saved position as `check_state_dict` does, and make the next pass begin there.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self.check_state_dict(state)
-        self.epoch, self._warm, self._pass = state["epoch"], state["warm"], None
+        self.epoch, self._needs_workers, self._pass = state["epoch"], state["warm"], None
         if state["moments"]:
-            began, asked, saved = map(Moment.decoded, state["moments"])
-            self._pass = _Pass(began, asked, state["warm"], state["batches"], saved)
+            at_start, before_fetch, at_save = map(Moment.decoded, state["moments"])
+            self._pass = _Pass(at_start, before_fetch, state["warm"], state["batches"], at_save)
         for sampler, seed in zip(self._seedable, state["seeds"], strict=True):
             sampler.initial_seed = seed
-        self._own.load(state["generators"])
+        self._state.load(state["generators"])
         if state["iteration"] is not None:
             self._loader.set_epoch(state["iteration"])
 
@@ -165,25 +201,25 @@ class ResumableLoader:
             "the number of batches": _length(self._loader),
             "gradient accumulation": self._accumulation,
             "the samplers": [type(part).__name__ for part in samplers_of(self._base)],
-            "the number of the loader's generators": len(self._own.generators),
+            "the number of the loader's generators": len(self._state.generators),
             # Each worker goes through an iterable dataset by itself.
             "num_workers": self._base.num_workers if isinstance(self._base.dataset, IterableDataset) else None,
         }
 
-    def _resume(self, current: _Pass, saved: Moment) -> Iterator[Any]:
-        # Two are loaded: one to decide the order, and one to read ahead as the saved run did. A dispatcher's batches
-        # are not those of its sampler.
-        spare = 0 if isinstance(self._loader, DataLoaderDispatcher) else current.batches - 2
-        with skipping(self._base, spare, warm=current.warm, replay=self._replay) as passed:
-            current.began.return_to(self._own)
+    def _resume(self, current: _Pass, at_save: Moment) -> Iterator[Any]:
+        # Two batches must really be loaded: one to decide the order, and one to read ahead as the saved run did.
+        # Nothing can be skipped under a dispatcher, whose batches are not those of its sampler.
+        skippable = 0 if isinstance(self._loader, DataLoaderDispatcher) else current.batches - 2
+        with skipping(self._base, skippable, warm=current.had_workers, replay=self._replay) as passed:
+            current.at_start.return_to(self._state)
             batches: Iterator[Any] = iter(self._loader)
             for number in range(passed + 1, current.batches + 1):
                 if number == current.batches:
-                    current.asked.return_to(self._own)
+                    current.before_last_fetch.return_to(self._state)
                 if next(batches, _END) is _END:
                     raise MismatchError(f"the loader ended before batch {current.batches}, where it was saved")
-        saved.return_to(self._own)
-        current.saved = None
+        at_save.return_to(self._state)
+        current.at_save = None
         return batches
 
 

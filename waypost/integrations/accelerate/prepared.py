@@ -1,4 +1,4 @@
-"""What an `Accelerator` holds, as a state."""
+"""Collects the objects that an `Accelerator` holds. The transformers adapter uses this too."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,11 +7,11 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 
 from waypost.errors import UsageError
-from waypost.integrations.releases import check_release
+from waypost.integrations.common import check_release
 
 
 def check_supported(accelerator: Any) -> None:
-    """These keep weights or optimizer state where the prepared objects do not show them, or show only a part."""
+    """Refuse set-ups that keep some weights or optimizer state outside the prepared objects."""
     check_release("accelerate")
     kind = accelerator.distributed_type.value
     if kind == "FSDP" and not accelerator.is_fsdp2:
@@ -34,11 +34,11 @@ def prepared_state(accelerator: Any) -> dict[str, Any]:
         **_numbered("model", accelerator._models),
         **_numbered("optimizer", accelerator._optimizers),
         **_numbered("scheduler", accelerator._schedulers),
-        **side_state(accelerator),
+        **auxiliary_state(accelerator),
     }
 
 
-def side_state(accelerator: Any) -> dict[str, Any]:
+def auxiliary_state(accelerator: Any) -> dict[str, Any]:
     """The gradient scaler, and what was given to `register_for_checkpointing`."""
     scalers = [] if accelerator.scaler is None else [accelerator.scaler]
     return _numbered("scaler", scalers) | _numbered("registered", accelerator._custom_objects)

@@ -1,7 +1,7 @@
 """A Lightning callback that saves and resumes `Trainer.fit`.
 
-`callback` is what the user makes, `fitting` runs around Lightning's loops, `state` says what is saved, and `position`
-puts the train loader back. The last three lean on Lightning's private names, and refuse a release that lacks one.
+`callback` is what the user makes, `fit` wraps Lightning's loops, `state` collects what is saved, and `position`
+restores the train loader. All of them use Lightning's private names.
 """
 
 from waypost.integrations.lightning.callback import WaypostCheckpoint

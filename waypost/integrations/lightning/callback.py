@@ -1,20 +1,13 @@
 """The callback, its options, and the set-ups that it refuses."""
 
 import inspect
+import os
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.pytorch.callbacks import (
-    BaseFinetuning,
-    BatchSizeFinder,
-    Checkpoint,
-    LearningRateFinder,
-    ModelCheckpoint,
-    StochasticWeightAveraging,
-)
+from lightning.pytorch import callbacks
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, SingleDeviceStrategy
 
@@ -22,25 +15,39 @@ from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.options import count
 from waypost.checkpoint.reports import RestoreReport, Stats
 from waypost.errors import UsageError
-from waypost.integrations.arguments import Arguments
-from waypost.integrations.lightning.arguments import fit_arguments
-from waypost.integrations.lightning.fitting import Cadence, Fit, wrapped
-from waypost.integrations.lightning.position import Position
-from waypost.integrations.lightning.state import RunState
-from waypost.integrations.releases import check_release
+from waypost.integrations.arguments import RunArguments
+from waypost.integrations.common import check_release
+from waypost.integrations.lightning.fit import FitRunner, SaveCadence, wrap
+from waypost.integrations.lightning.position import LoaderPosition
+from waypost.integrations.lightning.state import FitState, fit_arguments
+from waypost.runtime.patching import replaced
 from waypost.universal_format.storage import Url
 
-# As examples/slurm_requeue.sh expects of a run that should be started again.
-_PREEMPTED = 75
-_FROM_CKPT = "Finish that run without WaypostCheckpoint, or give ModelCheckpoint a new dirpath"
+_CKPT_FILE_ADVICE = "Finish that run without WaypostCheckpoint, or give ModelCheckpoint a new dirpath"
 
 
-class WaypostCheckpoint(Checkpoint):
-    """Resumes `fit` from the root at `url`, and saves there every `every_n_steps`, or else after each epoch.
+class WaypostCheckpoint(callbacks.Checkpoint):
+    """A callback that resumes `fit` from the root at `url`, and saves there in the background.
 
-    The last step is always saved. By default a checkpoint of a run with other arguments is refused. With `resume=True`
-    the root must have a checkpoint, and the arguments may differ; False begins a new run at step 0.
-    `options` are Checkpointer's.
+    It replaces the default `ModelCheckpoint`. After a preemption, `fit` saves and raises `SystemExit(75)`.
+
+    Args:
+        url: The run's root.
+        every_n_steps: Save every so many optimizer steps; by default, after each epoch. The last step is saved too.
+        snapshot_every_n_steps: Also take a snapshot in memory every so many steps.
+        resume: None resumes only a run with the same arguments, True any run, and False begins a new one at step 0.
+        replay: On a resume, load the epoch's earlier batches again if the loader has workers. False skips by index.
+        **options: Those of `waypost.Checkpointer`, except `group` and `local`. `keep_best` names a logged metric.
+
+    Attributes:
+        restored: The `RestoreReport` of the last `fit`, in the process that ran it.
+        stats: The `Stats` of the last `fit`, likewise.
+
+    Raises:
+        UsageError: An argument cannot be right. `fit` raises it for a set-up that cannot be resumed exactly.
+
+    Example:
+        L.Trainer(callbacks=[WaypostCheckpoint("runs/a", every_n_steps=500, keep=3)]).fit(model, loader)
     """
 
     def __init__(
@@ -66,8 +73,7 @@ class WaypostCheckpoint(Checkpoint):
         if "group" in options or "local" in options:
             raise UsageError("WaypostCheckpoint saves on all of the Trainer's ranks, and takes no group= or local=")
         self.url, self._options, self._resume, self._replay = url, options, resume, replay
-        self._cadence = Cadence(every_n_steps, snapshot_every_n_steps, options.get("keep_best"))
-        # Of the last `fit`, in the process that ran it.
+        self._cadence = SaveCadence(every_n_steps, snapshot_every_n_steps, options.get("keep_best"))
         self.restored: RestoreReport | None = None
         self.stats: Stats | None = None
         self._patches = ExitStack()
@@ -82,21 +88,17 @@ class WaypostCheckpoint(Checkpoint):
         if stage != "fit":
             return
         _check_set_up(trainer)
-        # Not later: `estimated_stepping_batches` makes the loader and its iterator before the fit starts.
-        loop, position = trainer.fit_loop, Position(trainer, self._replay)
-        for owner, name, around in (
-            (loop, "setup_data", position.build),
-            (loop, "_load_combined_loader_states", position.made),
-        ):
-            self._patches.enter_context(wrapped(owner, name, around))
-        self._position = position
+        # Wrap these already, since `estimated_stepping_batches` makes the loader and its iterator before the fit.
+        position = self._position = LoaderPosition(trainer, self._replay)
         self._patches.callback(delattr, self, "_position")
+        wrap(self._patches, trainer.fit_loop, "setup_data", position.build_loader)
+        wrap(self._patches, trainer.fit_loop, "_load_combined_loader_states", position.before_first_iterator)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._patches.enter_context(wrapped(trainer.fit_loop, "run", partial(self._run, trainer)))
+        wrap(self._patches, trainer.fit_loop, "run", partial(self._run, trainer))
         if self._options.get("signals", True):
             # Lightning's SIGTERM handler ends the loop before the ranks can agree on a step to save.
-            self._patches.enter_context(patch.object(trainer._signal_connector, "register_signal_handlers", _nothing))
+            self._patches.enter_context(replaced(trainer._signal_connector, "register_signal_handlers", lambda: None))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._patches.close()
@@ -113,28 +115,25 @@ class WaypostCheckpoint(Checkpoint):
         if trainer.fast_dev_run:
             run()
             return
-        state = RunState(trainer, self._position)
-        arguments = Arguments(fit_arguments(trainer), trainer.world_size, self._resume, "resume")
-        with (
-            Checkpointer(self.url, state.values, **self._options) as checkpointer,
-            patch.object(self, "_checkpointer", checkpointer),
-        ):
-            self.restored = arguments.restore(checkpointer)
-            if not self.restored.found:
-                arguments.check_may_start(checkpointer, partial(_ckpt_files, trainer), _FROM_CKPT)
-            finished = Fit(trainer, checkpointer, state, arguments, self._cadence, self.restored).run(run)
+        state = FitState(trainer, self._position)
+        arguments = RunArguments(fit_arguments(trainer), trainer.world_size, self._resume, "resume")
+        with Checkpointer(self.url, state.values, **self._options) as checkpointer:
+            self._checkpointer = checkpointer
+            try:
+                self.restored = arguments.restore(checkpointer)
+                if not self.restored.found:
+                    arguments.check_may_start(checkpointer, partial(_ckpt_files, trainer), _CKPT_FILE_ADVICE)
+                finished = FitRunner(trainer, checkpointer, state, arguments, self._cadence, self.restored).run(run)
+            finally:
+                self._checkpointer = None
         self.stats = checkpointer.stats
         if not finished:
-            raise SystemExit(_PREEMPTED)
-
-
-def _nothing() -> None:
-    pass
+            raise SystemExit(os.EX_TEMPFAIL)
 
 
 def _ckpt_files(trainer: Any) -> list[str]:
-    """Where this fit's `ModelCheckpoint`s write. The restore has already looked in the root."""
-    folders = [callback.dirpath for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
+    """The .ckpt files in the folders that this fit's `ModelCheckpoint`s write to."""
+    folders = [it.dirpath for it in trainer.callbacks if isinstance(it, callbacks.ModelCheckpoint)]
     systems = {folder: get_filesystem(folder) for folder in folders if folder}
     paths = [path for folder, fs in systems.items() if fs.isdir(folder) for path in fs.ls(folder, detail=False)]
     return [path for path in paths if path.endswith(".ckpt")]
@@ -148,13 +147,13 @@ def _check_set_up(trainer: Any) -> None:
     if sum(isinstance(callback, WaypostCheckpoint) for callback in trainer.callbacks) > 1:
         raise UsageError("a Trainer can resume from one root only, and has more than one WaypostCheckpoint")
     for callback in trainer.callbacks:
-        if isinstance(callback, BaseFinetuning | StochasticWeightAveraging):
+        if isinstance(callback, callbacks.BaseFinetuning | callbacks.StochasticWeightAveraging):
             raise UsageError(
                 f"WaypostCheckpoint cannot resume {type(callback).__name__}, which rebuilds the optimizer's groups "
                 "or its scheduler during the run"
             )
-        # A Tuner's ends the fit before it starts.
-        if isinstance(callback, LearningRateFinder | BatchSizeFinder) and not callback._early_exit:
+        # The finder that a Tuner adds has `_early_exit` set, and ends the fit before it starts.
+        if isinstance(callback, callbacks.LearningRateFinder | callbacks.BatchSizeFinder) and not callback._early_exit:
             raise UsageError(
                 f"WaypostCheckpoint cannot resume {type(callback).__name__}, which trains and restores by itself; "
                 "use Tuner before fit"

@@ -1,18 +1,17 @@
-"""Putting the train loader back where it was, which Lightning does only for some loaders and at some steps.
+"""Restores the train loader's position, which Lightning does only for some loaders and at some steps.
 
-One with a `state_dict` is given that. torch's own is started as the saved epoch was, and read up to the saved batch.
+A loader with a `state_dict` gets that back. torch's is started as in the saved epoch, and read to the saved batch.
 """
 
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 
 from waypost.checkpoint.state.walk import as_stateful
-from waypost.data.loader import DataLoader
+from waypost.data.loader import DataLoader, is_at_epoch_end
 from waypost.data.replay import (
     Moment,
     OwnState,
@@ -25,40 +24,43 @@ from waypost.data.replay import (
     without_attributes,
 )
 from waypost.errors import MismatchError, UsageError
+from waypost.runtime.patching import replaced
 
 
-class Position:
+class LoaderPosition:
+    """Records the random generators at each point that decides the order of the data, and replays them on a resume."""
+
     def __init__(self, trainer: Any, replay: bool) -> None:
         self._trainer, self._loop, self._replays = trainer, trainer.fit_loop, replay
         self._validation = self._loop.epoch_loop.val_loop
-        # When the loader was "built", when this epoch's iterator was "made", and when that was first "read".
-        self._moments: dict[str, Moment] = {}
+        # The generators when the loader was "built", when this epoch's iterator was "made", and at its first "read".
+        self._rng_at: dict[str, Moment] = {}
         self._saved: dict[str, Any] = {}
         self._saved_ranks: int | None = None
-        self._rebuilds = self._checked = False
+        self._must_rebuild = self._checked = False
 
     @property
     def mid_epoch(self) -> bool:
         epochs = self._loop.epoch_progress.total
         return bool(epochs.started > epochs.processed)
 
-    def build(self, set_up: Callable[[], None]) -> None:
+    def build_loader(self, set_up: Callable[[], None]) -> None:
         """`train_dataloader` may draw a split or look at the epoch, so a resumed run calls it as the saved one did."""
-        if self._rebuilds:
-            self._rebuilds, self._moments["built"] = False, Moment.decoded(self._saved["moments"]["built"])
-            self._moments["built"].return_to()
-            with patch.object(self._loop.epoch_progress.current, "completed", self._saved["reloaded"]):
+        if self._must_rebuild:
+            self._must_rebuild, self._rng_at["built"] = False, Moment.decoded(self._saved["moments"]["built"])
+            self._rng_at["built"].return_to()
+            with replaced(self._loop.epoch_progress.current, "completed", self._saved["reloaded"]):
                 set_up()
             return
         earlier, now = self._loop._combined_loader, Moment.now()
         set_up()
         if self._loop._combined_loader is not earlier:
-            self._moments["built"] = now
+            self._rng_at["built"] = now
 
-    def made(self, load_states: Callable[[], None]) -> None:
-        """Lightning has a new loader, and is about to make its first iterator."""
+    def before_first_iterator(self, load_states: Callable[[], None]) -> None:
+        """Wraps the last call that Lightning makes between building a loader and making its first iterator."""
         load_states()
-        self._moments["made"] = Moment.now(self._own, orders=True)
+        self._rng_at["made"] = Moment.now(self._loader_state, orders=True)
 
     def check(self) -> None:
         if self._checked:
@@ -77,25 +79,24 @@ class Position:
             check_ordered(loader)
 
     def start_epoch(self, start: Callable[[], None]) -> None:
-        """`start` makes a new iterator in every epoch but the first."""
-        combined, now = self._loop._combined_loader, Moment.now(self._own, orders=True)
+        """Record the generators around `start`, which makes a new iterator in every epoch but the first."""
+        combined, now = self._loop._combined_loader, Moment.now(self._loader_state, orders=True)
         earlier = combined._iterator
         start()
         if combined._iterator is not earlier:
-            self._moments["made"] = now
-        self._moments["read"] = Moment.now(self._own, orders=True)
+            self._rng_at["made"] = now
+        self._rng_at["read"] = Moment.now(self._loader_state, orders=True)
 
     def end_epoch(self) -> None:
-        loader = self._loader
-        # Lightning stops at `len`, short of the iterator's end, so the cursor's next epoch would be an empty one.
-        if isinstance(loader, DataLoader) and not loader._order.size_at(loader.position):
+        # Lightning stops at `len`, but waypost's loader begins its next epoch only when an iterator ends.
+        if isinstance(loader := self._loader, DataLoader) and is_at_epoch_end(loader):
             next(iter(loader), None)
 
     def state(self) -> dict[str, Any]:
         loop, fetcher = self._loop, self._loop._data_fetcher
         state = {"kind": type(self._loader).__name__, "stateful": self._is_stateful, "batches": loop.max_batches}
         state["reloaded"] = loop._last_train_dl_reload_epoch
-        state["moments"] = {name: moment.encoded for name, moment in self._moments.items()}
+        state["moments"] = {name: moment.encoded for name, moment in self._rng_at.items()}
         state["validation"] = self._validation._last_val_dl_reload_epoch, tuple(map(is_warm, self._validation_loaders))
         if self._is_stateful:
             # Lightning reads a batch ahead of a loader that has no length.
@@ -103,15 +104,15 @@ class Position:
         return state | {"own": own_state_of(self._loader).state(orders=not self.mid_epoch)}
 
     def load(self, saved: dict[str, Any], ranks: int | None) -> None:
-        """Lightning makes the loader later, and `resume` then moves it."""
-        self._saved, self._saved_ranks, self._rebuilds = saved, ranks, True
+        """Keep a saved position for `resume`, and make Lightning build the loader again."""
+        self._saved, self._saved_ranks, self._must_rebuild = saved, ranks, True
         if self._loop._data_fetcher is not None:
-            # It was made before the data module had its state back.
+            # This fetcher was made before the data module was restored.
             self._loop._data_fetcher.teardown()
         self._loop._combined_loader = self._loop._data_fetcher = None
 
     def resume(self) -> None:
-        """It leaves the global generators anywhere."""
+        """Move the loader to the saved position. This draws from the global generators, which the caller resets."""
         self._check_fits()
         saved, loop, fetcher = self._saved, self._loop, self._loop._data_fetcher
         self._resume_validation(*saved["validation"])
@@ -127,28 +128,28 @@ class Position:
             warn_of_hidden_state(self._loader, self._trainer.current_epoch)
         if self.mid_epoch:
             self._replay(done)
-        # On other ranks all would get rank 0's seed, and might then read the same samples.
+        # At another world size every rank would get rank 0's seed, and might then read the same samples.
         is_resized = self._saved_ranks != self._trainer.world_size
         own_state_of(self._loader).load(without_attributes(saved["own"]) if is_resized else saved["own"])
 
-    def _resume_validation(self, reloaded: float, warm: tuple[bool, ...]) -> None:
-        """Making its loaders and starting their workers draw from the generators, and the saved run had done both."""
-        if warm:
+    def _resume_validation(self, reloaded: float, had_workers: tuple[bool, ...]) -> None:
+        """Build the validation loaders and start their workers as the saved run had, since both draw random numbers."""
+        if had_workers:
             self._validation.setup_data()
             self._validation._last_val_dl_reload_epoch = reloaded
-        for loader, was_warm in zip(self._validation_loaders, warm, strict=False):
-            if was_warm != is_warm(loader):
-                set_warm(loader, was_warm)
+        for loader, running in zip(self._validation_loaders, had_workers, strict=False):
+            if running != is_warm(loader):
+                set_warm(loader, running)
 
     def _replay(self, batches: int) -> None:
-        fetcher, warm = self._loop._data_fetcher, self._trainer.current_epoch > 0
-        self._moments |= {name: Moment.decoded(self._saved["moments"][name]) for name in ("made", "read")}
-        # One is loaded, to decide the order.
-        with skipping(self._loader, batches - 1, warm=warm, replay=self._replays) as passed:
-            self._moments["made"].return_to(self._own)
+        fetcher, had_workers = self._loop._data_fetcher, self._trainer.current_epoch > 0
+        self._rng_at |= {name: Moment.decoded(self._saved["moments"][name]) for name in ("made", "read")}
+        # One batch must really be loaded, to decide the order.
+        with skipping(self._loader, batches - 1, warm=had_workers, replay=self._replays) as passed:
+            self._rng_at["made"].return_to(self._loader_state)
             iter(fetcher)
             fetcher.fetched += passed
-            self._moments["read"].return_to(self._own)
+            self._rng_at["read"].return_to(self._loader_state)
             for done in range(passed, batches):
                 if next(fetcher, None) is None:
                     raise MismatchError(f"the checkpoint is {batches} batches into an epoch that now ends by {done}")
@@ -182,11 +183,9 @@ class Position:
         return as_stateful(self._loader) is not None
 
     @property
-    def _own(self) -> OwnState | None:
-        loader = self._loader
-        if self._is_stateful or not isinstance(loader, torch.utils.data.DataLoader):
-            return None
-        return own_state_of(loader)
+    def _loader_state(self) -> OwnState | None:
+        is_plain = not self._is_stateful and isinstance(self._loader, torch.utils.data.DataLoader)
+        return own_state_of(self._loader) if is_plain else None
 
     @property
     def _validation_loaders(self) -> list[Any]:

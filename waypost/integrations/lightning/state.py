@@ -1,45 +1,63 @@
-"""What a fit saves: the live module, optimizers and schedulers, and under "trainer" the rest of Lightning's dict."""
+"""What a fit saves: the module, optimizers and schedulers, the rest of Lightning's checkpoint, and its arguments."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch import __version__
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils.data import DistributedSampler, IterableDataset
 from torchmetrics import Metric
 
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.reports import RestoreReport
-from waypost.integrations.lightning.position import Position
+from waypost.data.loader import DataLoader, torch_loader_of
+from waypost.data.replay import parts_of
+from waypost.integrations.arguments import (
+    TRAINING_DATA,
+    Argument,
+    as_arguments,
+    custom_arguments,
+    optimizer_arguments,
+    scheduler_arguments,
+)
+from waypost.integrations.common import batch_size_of
+from waypost.integrations.fingerprint import fingerprint
+from waypost.integrations.lightning.position import LoaderPosition
+
+# The Trainer's settings that a resume compares.
+_FIXED = ("max_epochs", "gradient_clip_val", "precision")
+_FOLLOW_RANKS = ("max_steps", "accumulate_grad_batches", "limit_train_batches")
 
 
-class RunState:
-    def __init__(self, trainer: Any, position: Position) -> None:
+class FitState:
+    """The Checkpointer's state, as `values`. This object is its "trainer" entry: all that has no entry of its own."""
+
+    def __init__(self, trainer: Any, position: LoaderPosition) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
-        self.position, self.sums = position, Sums(trainer.fit_loop.epoch_loop._results)
+        self.position, self.sums = position, EpochSums(trainer.fit_loop.epoch_loop._results)
         self._saved: dict[str, Any] = {}
-        # A Checkpointer looks among these attributes for tensors that it will save, such as an average of the weights.
-        # Only those that it has found and watched can be copied from a GPU in the background.
-        self._callbacks = [callback for callback in trainer.callbacks if _is_saved(callback)]
-        self.values = {
-            "model": self._module,
-            **_numbered("optimizer", trainer.optimizers),
-            **_numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs]),
-            # Lightning itself gives every rank that of rank 0.
-            "trainer": RankIndependent(self),
-        }
+        # A Checkpointer searches these attributes for tensors that it will save, such as an average of the weights,
+        # because only tensors that it has found in advance can be copied from a GPU in the background.
+        hooks = ("state_dict", "on_save_checkpoint")
+        self._callbacks = [it for it in trainer.callbacks if any(is_overridden(hook, it) for hook in hooks)]
+        self.values = {"model": self._module, **_optimizers(trainer), **_schedulers(trainer)}
+        # As in Lightning's own checkpoints, any rank may get the state of rank 0.
+        self.values["trainer"] = RankIndependent(self)
 
     def metrics(self, name: str | None) -> dict[str, Any]:
-        """Only the one that is asked for, since reading a value waits for the device."""
+        """The logged metric `name`, if there is one. No other is read, since reading a value waits for the device."""
         logged = self._trainer._logger_connector._callback_metrics
         return {name: logged[name]} if name is not None and name in logged else {}
 
     def state_dict(self) -> dict[str, Any] | None:
         trainer = self._trainer
         if not trainer.fit_loop.epoch_loop.batch_progress.total.ready or trainer.fit_loop._data_fetcher is None:
-            return None  # a restore asks before there is anything
+            return None  # a restore calls this before training has begun
         loop = trainer.fit_loop.state_dict()
         loop["state_dict"].pop("combined_loader", None)
         checkpoint = {
@@ -57,7 +75,7 @@ class RunState:
             self._call_save_hooks(checkpoint)
         metrics = dict(trainer._logger_connector._callback_metrics)
         state = {"checkpoint": checkpoint, "data": self.position.state(), "metrics": metrics, "sums": self.sums.state()}
-        # A module's state_dict leaves out what these have gathered so far in the epoch.
+        # A module's state_dict leaves out what its torchmetrics objects have gathered so far in the epoch.
         running = {name: metric for name, metric in self._torchmetrics().items() if metric.update_count}
         gathered = {name: {"updates": it.update_count, "state": it.metric_state} for name, it in running.items()}
         return state | {"torchmetrics": gathered}
@@ -66,7 +84,7 @@ class RunState:
         self._saved = state
 
     def apply(self, restored: RestoreReport) -> None:
-        """Once the live objects are filled, give the rest to Lightning and to the hooks."""
+        """After the restore has filled the module and optimizers, give the rest to Lightning and to the hooks."""
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
         saved, self._saved = self._saved, {}
         checkpoint = (self._live_parts() if self._is_hooked("on_load_checkpoint") else {}) | saved["checkpoint"]
@@ -84,7 +102,7 @@ class RunState:
             loop.on_iteration_done()  # clears the restart flags
         # Schedulers and callbacks may monitor what was logged before the save.
         trainer._logger_connector._callback_metrics.update(saved["metrics"])
-        self.sums.load(saved["sums"])
+        self.sums.pending = saved["sums"]
         for name, metric in self._torchmetrics().items():
             if (found := saved.get("torchmetrics", {}).get(name)) is not None:
                 metric._update_count, metric._computed = found["updates"], None
@@ -100,7 +118,7 @@ class RunState:
         return any(is_overridden(hook, owner) for owner in (self._module, *self._trainer.callbacks))
 
     def _live_parts(self) -> dict[str, Any]:
-        """What hooks expect in the dict, but is saved from the live objects or not at all."""
+        """The entries that hooks expect in Lightning's checkpoint, but that are saved elsewhere or not at all."""
         return {
             "state_dict": self._module.state_dict(),
             "optimizer_states": [optimizer.state_dict() for optimizer in self._trainer.optimizers],
@@ -119,38 +137,68 @@ class RunState:
         changed = any(weights.get(name) is not value for name, value in after.items())
         for key in live.keys() - ({"state_dict"} if changed else set()):
             checkpoint.pop(key, None)
-        # WeightAveraging keeps the module's weights under a key of its own. As the parameters themselves, they become
-        # other names for those of "model", and are not copied and stored a second time.
+        # WeightAveraging keeps the module's weights under a key of its own. Put the parameters themselves there, so
+        # that they are stored as aliases of those in "model" and not a second time.
         if any(value is given for value in checkpoint.values()):
             own = self._module.state_dict(keep_vars=True)
             given.update({name: own[name] for name, value in weights.items() if given.get(name) is value})
 
 
-class Sums:
+class EpochSums:
     """The running sums of numbers that are logged with `on_epoch=True`, which a scheduler or a stopper may monitor."""
 
     def __init__(self, results: Any) -> None:
         self._results = results
-        # Lightning makes a metric only when it is logged.
-        self._waiting: dict[str, dict[str, Any]] = {}
+        # Restored sums wait here until they are logged again, because only then does Lightning make their metric.
+        self.pending: dict[str, dict[str, Any]] = {}
 
     def state(self) -> dict[str, dict[str, Any]]:
-        return self._waiting | {
+        return self.pending | {
             key: dict(metric.metric_state)
             for key, metric in self._results.items()
             if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
         }
 
-    def load(self, saved: dict[str, dict[str, Any]]) -> None:
-        self._waiting = saved
-
-    def forget(self) -> None:
-        self._waiting = {}
-
     def update(self, update: Callable[[str, Any, int], None], key: str, value: Any, batch_size: int) -> None:
-        for name, saved in self._waiting.pop(key, {}).items():
+        for name, saved in self.pending.pop(key, {}).items():
             setattr(self._results[key], name, saved.to(value.device))
         update(key, value, batch_size)
+
+
+def fit_arguments(trainer: Any) -> dict[str, Argument]:
+    """The settings that decide a fit's result and are known before the restore."""
+    seed = os.environ.get("PL_GLOBAL_SEED")
+    found = {
+        **as_arguments({name: getattr(trainer, name) for name in _FIXED}),
+        **as_arguments({name: getattr(trainer, name) for name in _FOLLOW_RANKS}, follows_ranks=True),
+        # Some scripts add the rank to the seed.
+        **as_arguments({"the seed": seed and int(seed)}, follows_ranks=True),
+        **custom_arguments("hparams.", trainer.lightning_module.hparams),
+    }
+    for name, optimizer in _optimizers(trainer).items():
+        found |= optimizer_arguments(name, optimizer)
+    for name, scheduler in _schedulers(trainer).items():
+        found |= scheduler_arguments(name, scheduler)
+    return found
+
+
+def loader_arguments(trainer: Any) -> dict[str, Argument]:
+    """The dataset and batch size. Lightning makes the loader only after the data module has been restored."""
+    combined = trainer.fit_loop._combined_loader
+    loader = None if combined is None else combined.flattened[0]
+    # A loader that is reloaded is meant to change, and may depend on the weights.
+    if trainer.reload_dataloaders_every_n_epochs or not isinstance(loader, DataLoader | torch.utils.data.DataLoader):
+        return {}
+    if isinstance(loader, DataLoader):
+        # The loader itself refuses another global batch.
+        return {TRAINING_DATA: Argument(fingerprint(loader.dataset, torch_loader_of(loader)))}
+    # Without a DistributedSampler, the program may give each rank a dataset of its own.
+    is_shared = trainer.world_size == 1 or any(isinstance(part, DistributedSampler) for part in parts_of(loader))
+    follows_ranks = not is_shared or isinstance(loader.dataset, IterableDataset)
+    return {
+        **as_arguments({"the batch size": batch_size_of(loader)}, follows_ranks=True),
+        TRAINING_DATA: Argument(fingerprint(loader.dataset, loader), follows_ranks),
+    }
 
 
 def has_stopped_early(trainer: Any) -> bool:
@@ -158,9 +206,9 @@ def has_stopped_early(trainer: Any) -> bool:
     return any(stopper.stopping_reason.name != "NOT_STOPPED" for stopper in stoppers)
 
 
-def _is_saved(callback: Any) -> bool:
-    return any(is_overridden(hook, callback) for hook in ("state_dict", "on_save_checkpoint"))
+def _optimizers(trainer: Any) -> dict[str, Any]:
+    return {f"optimizer{number or ''}": optimizer for number, optimizer in enumerate(trainer.optimizers)}
 
 
-def _numbered(name: str, values: Sequence[Any]) -> dict[str, Any]:
-    return {f"{name}{number or ''}": value for number, value in enumerate(values)}
+def _schedulers(trainer: Any) -> dict[str, Any]:
+    return {f"scheduler{number or ''}": it.scheduler for number, it in enumerate(trainer.lr_scheduler_configs)}

@@ -1,4 +1,4 @@
-"""The set-ups that the `Trainer` could not resume exactly, and so refuses."""
+"""Refuses the set-ups that the `Trainer` could not resume exactly."""
 
 from typing import Any
 
@@ -7,23 +7,16 @@ from transformers.utils import is_sagemaker_mp_enabled
 
 from waypost.errors import UsageError
 from waypost.integrations.accelerate.prepared import check_supported
-from waypost.integrations.releases import check_release
+from waypost.integrations.common import check_release
 from waypost.universal_format.storage import local_path
 
-# Private to transformers. If one were renamed, its override would silently never run.
+# The methods of transformers' Trainer that ours overrides. If one were renamed, its override would silently never run.
 _OVERRIDDEN = (
-    "_evaluate",
-    "_finalize_training",
-    "_init_training_state",
-    "_load_best_model",
-    "_load_rng_state",
-    "_maybe_log_save_evaluate",
-    "_prepare_for_training",
-    "_run_epoch",
-    "_save_checkpoint",
+    *("_evaluate", "_finalize_training", "_init_training_state", "_load_best_model", "_load_rng_state"),
+    *("_maybe_log_save_evaluate", "_prepare_for_training", "_run_epoch", "_save_checkpoint"),
     "set_initial_training_values",
 )
-_ARGUMENTS = {
+_REFUSED_ARGUMENTS = {
     "auto_find_batch_size": "a position holds for one batch size",
     "deepspeed": "waypost resumes one process, DDP or FSDP2",
     "enable_jit_checkpoint": "waypost saves on SIGTERM by itself",
@@ -46,7 +39,7 @@ def check_arguments(args: Any) -> None:
             raise UsageError(
                 f"{error}: transformers writes the model there as to a local folder. Give the URL as checkpoint="
             ) from None
-    for name, why in _ARGUMENTS.items():
+    for name, why in _REFUSED_ARGUMENTS.items():
         if getattr(args, name, None):
             raise UsageError(f"{name} is not supported: {why}")
 
@@ -61,8 +54,3 @@ def check_trainer(trainer: Any, trial: Any) -> None:
     split = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
     if (getattr(split, "pp_size", None) or 1) > 1 or (getattr(split, "ep_size", None) or 1) > 1:
         raise UsageError("pipeline and expert parallelism are not supported: no resume under them has been tested")
-
-
-def check_optimizer(optimizer: Any) -> None:
-    if type(optimizer).__name__ == "LayerWiseDummyOptimizer":
-        raise UsageError("layer-wise optimizers are not supported: they keep their state out of reach")

@@ -1,16 +1,14 @@
-"""One `fit`: where it saves, and how it carries on from there.
+"""Wraps Lightning's loops for one `fit`, to save between two steps and to resume at exactly that point.
 
-No callback hook runs where a batch or an epoch is wholly done: validation, plateau schedulers and the module's own
-hooks come after the last. Lightning's restart flags guess at those, and skip some. So this wraps the loops' methods,
-saves between two of them, and resumes at that very place with the flags off.
+No callback hook runs when a batch or an epoch is wholly done: validation, plateau schedulers and the module's own
+hooks come after the last one. Lightning's restart flags guess which of those have run, and skip some, so they stay off.
 """
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 
@@ -18,84 +16,80 @@ from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.reports import RestoreReport
 from waypost.data.replay import Moment
 from waypost.errors import UsageError
-from waypost.integrations.arguments import Arguments
-from waypost.integrations.lightning.arguments import loader_arguments
-from waypost.integrations.lightning.state import RunState, has_stopped_early
+from waypost.integrations.arguments import RunArguments
+from waypost.integrations.common import Preempted
+from waypost.integrations.lightning.state import FitState, has_stopped_early, loader_arguments
+from waypost.runtime.patching import replaced
 
 _log = logging.getLogger("waypost")
 
 
-class Cadence(NamedTuple):
+class SaveCadence(NamedTuple):
     # None saves after each epoch.
     save_steps: int | None
     snapshot_steps: int | None
     metric: str | None
 
 
-class _Preempted(BaseException):
-    """Leaves Lightning's loops without the hooks of an epoch's end, which the next run will call."""
-
-
-def wrapped(owner: Any, name: str, around: Callable[..., None]) -> AbstractContextManager[Any]:
-    """In the block, `around` is called in place of the method, with that as its first argument."""
+def wrap(patches: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Until `patches` closes, call `around` in place of a method, with the original as its first argument."""
     if not hasattr(owner, name):
         raise UsageError(
             f"this release of Lightning is not supported: its {type(owner).__name__} has no {name}; "
             "install one that docs/versions.md lists"
         )
-    return patch.object(owner, name, partial(around, getattr(owner, name)))
+    patches.enter_context(replaced(owner, name, partial(around, getattr(owner, name))))
 
 
-class Fit:
+class FitRunner:
+    """Runs one fit. A step boundary is the point before a batch, or after an epoch, at which no gradient is pending."""
+
     def __init__(
         self,
         trainer: Any,
         checkpointer: Checkpointer,
-        state: RunState,
-        arguments: Arguments,
-        cadence: Cadence,
+        state: FitState,
+        arguments: RunArguments,
+        cadence: SaveCadence,
         restored: RestoreReport,
     ) -> None:
         self._trainer, self._checkpointer, self._state, self._cadence = trainer, checkpointer, state, cadence
         self._loop, self._position = trainer.fit_loop, state.position
-        # Until the loops are back at the saved place. On their way there they draw from the generators.
-        self._generators = Moment.now() if restored.found else None
+        # The restored generators, kept until the loops reach the saved point, because they draw numbers on the way.
+        self._restored_rng = Moment.now() if restored.found else None
         if restored.found:
             state.apply(restored)
-        # The steps of the last boundary, and of the start of the last batch.
+        # `global_step` at the last boundary, and at the start of the last batch.
         self._boundary_step = self._batch_step = trainer.global_step
-        self._saved, self._has_checkpoint = True, restored.found
-        self._cut_short = self._stop_is_held = self._knows_loader = False
-        self._arguments, self._must_claim = arguments, arguments.starts_afresh
+        self._is_saved, self._has_checkpoint = True, restored.found
+        self._ended_early = self._stop_is_held = self._has_compared_loader = False
+        self._arguments = arguments
 
     def run(self, run: Callable[[], None]) -> bool:
-        """False if it was preempted."""
+        """Call Lightning's `run` with the loops wrapped. Returns False if it was preempted."""
         loop, epoch_loop = self._loop, self._loop.epoch_loop
         with ExitStack() as patches:
-            for owner, name, around in (
-                (epoch_loop._results, "update_metrics", self._state.sums.update),
-                (loop, "setup_data", self._make_loader),
-                (loop, "on_advance_start", self._start_epoch),
-                (epoch_loop, "reset", self._reset_counts),
-                (epoch_loop, "on_run_start", self._start_reading),
-                (epoch_loop, "advance", self._run_batch),
-                (epoch_loop.batch_progress, "increment_processed", self._end_optimizing),
-                (epoch_loop, "on_advance_end", self._end_batch),
-                (epoch_loop.val_loop, "run", self._validate),
-                (loop, "on_advance_end", self._end_epoch),
-                (loop, "on_run_end", self._end_run),
-            ):
-                patches.enter_context(wrapped(owner, name, around))
+            wrap(patches, epoch_loop._results, "update_metrics", self._state.sums.update)
+            wrap(patches, loop, "setup_data", self._make_loader)
+            wrap(patches, loop, "on_advance_start", self._start_epoch)
+            wrap(patches, epoch_loop, "reset", self._reset_counts)
+            wrap(patches, epoch_loop, "on_run_start", self._start_reading)
+            wrap(patches, epoch_loop, "advance", self._run_batch)
+            wrap(patches, epoch_loop.batch_progress, "increment_processed", self._end_optimizing)
+            wrap(patches, epoch_loop, "on_advance_end", self._end_batch)
+            wrap(patches, epoch_loop.val_loop, "run", self._validate)
+            wrap(patches, loop, "on_advance_end", self._end_epoch)
+            wrap(patches, loop, "on_run_end", self._end_run)
             try:
                 run()
-            except _Preempted:
+            except Preempted:
                 return False
-        if self._generators is not None:
+        if self._restored_rng is not None:
             if self._trainer.is_global_zero:
                 _log.warning("the run in %s has finished; resume=False begins another", self._checkpointer.url)
-            # Nothing was left to train, but what follows the last save is still to do, such as taking an EMA's weights.
+            # No step was left, but the hooks after the last save must still run, as to take an EMA's weights.
             loop.on_run_start()
-            self._generators.return_to()
+            self._restored_rng.return_to()
             if self._position.mid_epoch:
                 loop.on_advance_end()
             loop.on_run_end()
@@ -103,12 +97,12 @@ class Fit:
 
     @property
     def _resumes_mid_epoch(self) -> bool:
-        return self._generators is not None and self._position.mid_epoch
+        return self._restored_rng is not None and self._position.mid_epoch
 
     def _make_loader(self, make: Callable[[], None]) -> None:
         make()
-        if not self._knows_loader:
-            self._knows_loader = True
+        if not self._has_compared_loader:
+            self._has_compared_loader = True
             self._arguments.add(self._checkpointer, loader_arguments(self._trainer))
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
@@ -118,7 +112,7 @@ class Fit:
                 if isinstance(callback, GradientAccumulationScheduler):
                     callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
             return
-        if self._generators is not None:
+        if self._restored_rng is not None:
             self._resume()
         start()
 
@@ -134,40 +128,38 @@ class Fit:
             self._position.start_epoch(partial(start, fetcher))
 
     def _resume(self) -> None:
-        assert self._generators is not None
+        assert self._restored_rng is not None
         self._position.resume()
-        self._generators.return_to()
-        self._generators = None
+        self._restored_rng.return_to()
+        self._restored_rng = None
 
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         # Gradients are not saved, so only a batch that has stepped is followed by a boundary.
         if self._has_stepped and self._loop.epoch_loop.batch_progress.current.ready:
             self._pass_boundary(ends_epoch=False)
-        self._batch_step, self._saved = self._trainer.global_step, False
+        self._batch_step, self._is_saved = self._trainer.global_step, False
         advance(fetcher)
-        if self._must_claim and self._has_stepped:
-            # From its first step a fresh start is the root's run, even if it dies before it saves.
-            self._must_claim = False
-            self._checkpointer.claim(fresh=True)
+        if self._has_stepped:
+            self._arguments.claim_if_fresh(self._checkpointer)
 
     def _end_optimizing(self, count: Callable[[], None]) -> None:
         """Under fp16 a batch that returns no loss counts as a step, so an EMA is updated though no optimizer ran."""
         if self._has_stepped:
-            self._wait_as_a_step_does()
+            self._wait_for_copy()
         count()
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
-        """Amid accumulation this comes between a save and the next step, and an EMA swaps its weights in for it."""
-        self._wait_as_a_step_does()
+        """An EMA swaps its weights in for validation, which amid accumulation comes before a step has waited."""
+        self._wait_for_copy()
         return validate()
 
-    def _wait_as_a_step_does(self) -> None:
-        # Not `Checkpointer.fence`, which would also wait until the ranks' replicas have been hashed.
+    def _wait_for_copy(self) -> None:
+        """Wait for a save's copy as an optimizer's step does. `Checkpointer.fence` would wait for the hashes too."""
         engine_of(self._checkpointer).fence(for_step=True)
 
     def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
         self._hold_stop()
-        # It may validate, and a callback may ask to stop then too.
+        # `end` may validate, and a callback may ask to stop then too.
         end(fetcher)
         self._hold_stop()
 
@@ -182,19 +174,19 @@ class Fit:
     def _end_epoch(self, end: Callable[[], None]) -> None:
         epoch_loop = self._loop.epoch_loop
         self._trainer.should_stop |= self._stop_is_held
-        # By max_steps or should_stop. Lightning counts such an epoch as done, but a later run must read the rest.
-        self._cut_short = epoch_loop.done and not epoch_loop._num_ready_batches_reached()
-        if self._cut_short:
+        # Lightning counts an epoch that max_steps or should_stop ends as done, but a later run must read the rest.
+        self._ended_early = epoch_loop.done and not epoch_loop._num_ready_batches_reached()
+        if self._ended_early:
             self._save()
             self._checkpointer.fence()
         end()
-        if not self._cut_short:
+        if not self._ended_early:
             self._position.end_epoch()
-            self._state.sums.forget()
+            self._state.sums.pending = {}
             self._pass_boundary(ends_epoch=True)
 
     def _end_run(self, end: Callable[[], None]) -> None:
-        if not (self._saved or self._cut_short):
+        if not (self._is_saved or self._ended_early):
             self._save()
         # No step follows that would wait for the copy, and a hook may now write to the weights, as an EMA's does.
         self._checkpointer.fence()
@@ -212,7 +204,7 @@ class Fit:
             # With several optimizers, the step can jump over a multiple.
             return every is not None and step // every > before // every
 
-        # A restart is refused beside a .ckpt file if the root is empty, so the run's own first one brings a save.
+        # An empty root beside a .ckpt file refuses a restart, so save as soon as this run has written such a file.
         is_first = not self._has_checkpoint and any(
             isinstance(callback, ModelCheckpoint) and callback._last_checkpoint_saved
             for callback in self._trainer.callbacks
@@ -222,8 +214,8 @@ class Fit:
         elif is_due(self._cadence.snapshot_steps):
             self._checkpointer.snapshot(step, metrics=self._state.metrics(self._cadence.metric))
         if self._checkpointer.should_stop(step):
-            raise _Preempted
+            raise Preempted
 
     def _save(self) -> None:
         self._checkpointer.save(self._trainer.global_step, metrics=self._state.metrics(self._cadence.metric))
-        self._saved = self._has_checkpoint = True
+        self._is_saved = self._has_checkpoint = True
