@@ -31,7 +31,7 @@ def whole(model):
 
 
 def run_example(name, folder, *arguments, kill_at):
-    """Its result straight through, and after SIGKILL in the step that follows `kill_at`."""
+    """Run an example straight through, and again with a SIGKILL in the step after `kill_at`. Return both results."""
     with start_ranks(0, _example, name, folder / "killed", arguments, kill_at) as job:
         assert job.outcomes()[0].exit_code == -signal.SIGKILL
     return [run_ranks(0, _example, name, folder / root, arguments, None)[0] for root in ("straight", "killed")]

@@ -32,7 +32,7 @@ class Noisy(TensorDataset):
 
 
 class Shuffler(torch.utils.data.Sampler):
-    """Its order depends on a generator and a count of its own."""
+    """A sampler whose order depends on a generator and a count of its own."""
 
     def __init__(self):
         self.random, self.epoch = random.Random(3), 0
@@ -73,7 +73,7 @@ LOADERS = {
 
 
 class Model(L.LightningModule):
-    """Its weights depend on every hook's being called once, on the generators, and on what validation logs."""
+    """A module whose weights depend on each hook running once, on the generators, and on what validation logs."""
 
     def __init__(self, dropout=0.2):
         super().__init__()

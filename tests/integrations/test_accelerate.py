@@ -114,7 +114,7 @@ def build(kind="plain", seed=0, accumulation=2):
 
 
 def train(root, kind="plain", seed=0, stop=None, kill=False):
-    """Without a root it has no waypost. It saves and dies at `stop`: a step, or the end of the first epoch."""
+    """Train, with waypost if there is a root. Save and die at `stop`: a step, or the end of the first epoch."""
     accelerator, model, optimizer, scheduler, loader, average = build(kind, seed)
     state, step, first = {"losses": []}, 0, 0
     workers = {"num_workers": 1, "persistent_workers": True} if kind == "persistent" else {}

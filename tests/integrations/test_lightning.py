@@ -1,4 +1,4 @@
-"""The callback in the real Lightning. The truth is always a fit that has no waypost in it and never stops."""
+"""The callback in the real Lightning. The reference is always a fit without waypost that never stops."""
 
 import os
 import signal
@@ -35,7 +35,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("pre
 
 
 class Drawn(Model):
-    """What it trains on depends on the generators and the epoch at the time when it is asked for a loader."""
+    """The training data depends on the generators and the epoch at the time when the loader is built."""
 
     def train_dataloader(self):
         return DataLoader(TensorDataset(torch.randn(48, 4) + self.current_epoch), 8, shuffle=True)
@@ -183,7 +183,7 @@ def test_weights_that_an_average_keeps_under_its_own_key_are_stored_once(tmp_pat
     ("hook", "length"), [("on_train_end", {"max_epochs": 1}), ("on_train_epoch_end", {"max_steps": 2})]
 )
 def test_the_last_save_is_copied_before_a_hook_may_swap_in_other_weights(tmp_path, hook, length):
-    """As WeightAveraging does, which on a GPU would tear that save."""
+    """Write to the weights as WeightAveraging does, which on a GPU would tear a pending save."""
     events, real = [], stager.stage
 
     def stage(*arguments):

@@ -46,7 +46,7 @@ def copy_now():
 
 
 def hold_copies():
-    """Until the program waits for them, so that any write before that tears the checkpoint."""
+    """Hold the copies until the program waits for them, so that any earlier write tears the checkpoint."""
     real_hold, real_stage = freeze.Frozen.hold, stager.stage
 
     def hold(frozen, *arguments):
@@ -72,7 +72,7 @@ def hold_copies():
 
 
 class Net(L.LightningModule):
-    """Its dropout draws from the device's generator. Under Lightning the batch `skipped` returns no loss."""
+    """A model whose dropout draws from the device's generator. Under Lightning the batch `skipped` returns no loss."""
 
     def __init__(self, skipped=None):
         super().__init__()
@@ -182,7 +182,7 @@ class Outcome(NamedTuple):
 
 
 def run_all(rank, folder):
-    """In one process, because importing the frameworks takes longer than the runs."""
+    """Run all adapters in one process, because importing the frameworks takes longer than the runs."""
     device.install()
     hold_copies()
     freeze._MAX_CLONED_BYTES = 0

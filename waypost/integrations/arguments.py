@@ -195,7 +195,7 @@ class RunArguments:
                 _log.warning("resuming with other arguments: %s", self._differences(applied, values))
             if restored:
                 _log.warning("the checkpoint's values stay in force: %s", self._differences(restored, values))
-        # After a resize the script's values are recorded, or its next restart on these ranks would be refused.
+        # After a resize keep the script's values, or the next restart at this world size would be refused.
         kept = {name: self._saved[name] for name in restored if self._saved_ranks == self._ranks}
         self._values = self._values | values | kept
 

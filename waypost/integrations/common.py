@@ -21,8 +21,8 @@ class Preempted(BaseException):
 def check_release(package: str) -> None:
     """Refuse a framework that is too old. A cluster's image may have any release, whatever the extra asks for."""
     installed = importlib.import_module(package).__version__
-    ours, oldest = ([int(part) for part in re.findall(r"\d+", it)[:2]] for it in (installed, OLDEST[package]))
-    if ours < oldest:
+    found, oldest = ([int(part) for part in re.findall(r"\d+", it)[:2]] for it in (installed, OLDEST[package]))
+    if found < oldest:
         raise UsageError(
             f"{package} {installed} is not supported by waypost's adapter; install {package}>={OLDEST[package]}"
         )

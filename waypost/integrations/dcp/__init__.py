@@ -1,7 +1,6 @@
-"""A storage writer and reader for `torch.distributed.checkpoint`.
+"""A storage writer and reader for `torch.distributed.checkpoint` (DCP).
 
-`store` is what a program holds. `writer` and `reader` are what it passes to DCP, and `items` is how DCP's flat items
-become a state and back.
+A program holds a `store`, and passes its `writer` and `reader` to DCP. `items` has what those two share.
 """
 
 from waypost.integrations.dcp.reader import Reader

@@ -1,4 +1,4 @@
-"""Between DCP's flat items and a checkpoint's entries. Values are taken before the planner would pickle them."""
+"""Converts between DCP's flat items and a checkpoint's entries, and refuses DCP's options that cannot apply."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -15,8 +15,8 @@ from waypost.universal_format.manifest import Path, ValueEntry
 from waypost.universal_format.reader import StoredReader
 
 
-class _Value:
-    """Makes a value an entry of its own, as it is an item of its own, and not a part of its dict's."""
+class _PlainItem:
+    """Wraps a value that is no tensor, so that it is stored as an entry of its own and not inside its dict's."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -34,19 +34,19 @@ class _Value:
 
 
 def state_of_items(items: Mapping[str, Any], paths: Mapping[str, Path]) -> dict[Any, Any]:
-    """Nested in dicts alone, even where DCP went into a list, so that whatever is no dict is an item."""
+    """Nest DCP's items by path. Lists become dicts too, so that anything that is no dict is one item."""
     state: dict[Any, Any] = {}
     for key, item in items.items():
         parent = state
         for part in paths[key][:-1]:
             parent = parent.setdefault(part, {})
         # A state dict does not say which tensors are buffers, and to DCP any rank's copy is as good as another's.
-        parent[paths[key][-1]] = RankIndependent(item) if isinstance(item, torch.Tensor) else _Value(item)
+        parent[paths[key][-1]] = RankIndependent(item) if isinstance(item, torch.Tensor) else _PlainItem(item)
     return state
 
 
 def stored_items(reader: StoredReader) -> dict[str, Path]:
-    """By DCP's key."""
+    """The path of each item in a checkpoint, by the key that DCP would give it."""
 
     def items_under(parent: Node) -> Iterator[Path]:
         for node in parent.children.values():
@@ -67,7 +67,7 @@ def stored_items(reader: StoredReader) -> dict[str, Path]:
 
 
 def put_item(state: Any, path: Path, value: Any) -> None:
-    """DCP's paths have every key as text, and its own assignment would put "0" beside 0."""
+    """Set the item at `path`. DCP's paths have every key as text, so its own setter would put "0" beside 0."""
 
     def key_in(container: Any, part: Any) -> Any:
         if not isinstance(container, Mapping) or part in container:
@@ -88,9 +88,16 @@ def check_planner(planner: Any, default: type) -> None:
         )
 
 
-def check_no_id(checkpoint_id: object) -> None:
-    if checkpoint_id is not None:
-        raise UsageError(
-            f"checkpoint_id={checkpoint_id!r} means nothing to waypost; give the root to Store, and the step to its "
-            "writer() or reader()"
-        )
+class WithoutCheckpointId:
+    """Refuses `checkpoint_id=` for the reader and the writer, which already know their checkpoint."""
+
+    def reset(self, checkpoint_id: object = None) -> None:
+        if checkpoint_id is not None:
+            raise UsageError(
+                f"checkpoint_id={checkpoint_id!r} means nothing to waypost; give the root to Store, and the step to "
+                "its writer() or reader()"
+            )
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: object) -> bool:
+        return False

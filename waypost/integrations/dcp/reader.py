@@ -1,7 +1,6 @@
 """The storage reader. DCP says what is wanted, and waypost's own matching and reads fill it."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,9 +25,9 @@ from waypost.checkpoint.state.placement import TORCH_DTYPES
 from waypost.checkpoint.state.walk import NUMPY_ORIGIN
 from waypost.checkpoint.torch_compat.dcp import flatten_state_dict
 from waypost.errors import UsageError, some_of
-from waypost.integrations.dcp.items import check_no_id, check_planner, put_item, stored_items
+from waypost.integrations.dcp.items import WithoutCheckpointId, check_planner, put_item, stored_items
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
-from waypost.universal_format.manifest import Entry, TensorEntry, name_of
+from waypost.universal_format.manifest import Entry, Manifest, TensorEntry, name_of
 from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import Url, open_storage
 
@@ -36,16 +35,32 @@ _log = logging.getLogger("waypost")
 _NAMES_SENT = 16
 
 
-class _Agreed(NamedTuple):
-    """What only the coordinator can know."""
+class _GlobalPlanData(NamedTuple):
+    """What DCP's coordinator, which alone sees every rank's plan, tells each rank."""
 
     world_size: int
     # By key of the state: some of the names under it that no rank asks for.
     unread: dict[str, list[str]]
 
 
-class Reader(StorageReader):
-    """For `dcp.load`: the root's newest checkpoint without NaN, that of `step`, or the one whose folder `url` is."""
+class Reader(WithoutCheckpointId, StorageReader):
+    """The `storage_reader` for `dcp.load`. It also reads the model that a `Checkpointer` saved.
+
+    Args:
+        url: A run's root, or the folder of one checkpoint.
+        step: Which checkpoint of the root to read. By default, the newest without NaN.
+        strict: False only warns of values that are in the checkpoint but not in the state.
+        skip: Names or patterns to leave as they are.
+        cast: Convert tensors that were saved with another dtype.
+        timeout: Seconds that the store may go without progress.
+        storage_options: For the store, as s3fs or fsspec takes them.
+
+    Raises:
+        NotFoundError: There is no such checkpoint.
+
+    Example:
+        dcp.load({"model": model}, storage_reader=Reader("runs/a", step=500))
+    """
 
     def __init__(
         self,
@@ -61,17 +76,17 @@ class Reader(StorageReader):
         if step is not None and (type(step) is not int or step < 0):
             raise UsageError(f"step must be a whole number of at least 0, not {step!r}")
         self._skip, self._strict, self._cast, self._timeout = checked_skip(skip), strict, cast, checked_timeout(timeout)
-        # Now, because DCP turns an error in `read_metadata` into an AssertionError.
-        run, self._stored = supervise(lambda: locate(open_storage(url, storage_options), step), self._timeout)
+        # Open the checkpoint here, because DCP turns an error in `read_metadata` into an AssertionError.
+        run, self._checkpoint = supervise(lambda: locate(open_storage(url, storage_options), step), self._timeout)
         self._newest_step = max((found.step or 0 for found in (run.current if run else ())), default=0)
-        self._paths = stored_items(self._stored)
+        self._paths = stored_items(self._checkpoint)
         self._skipped = {key for key, path in self._paths.items() if self._skip and patterns_matching(self._skip, path)}
-        self.url, self.step = self._stored.url, self._stored.manifest.step
+        self.url, self.step = self._checkpoint.url, self._checkpoint.manifest.step
         self._rank = 0
 
     def read_metadata(self) -> Metadata:
-        entries = self._stored.entries
-        # The planner compares the shapes of tensors, which must not count for those that are skipped.
+        entries = self._checkpoint.entries
+        # Describe skipped tensors as bytes, or the planner would compare their shapes.
         described = {
             key: BytesStorageMetadata() if key in self._skipped else _describe(entries[name_of(path)])
             for key, path in self._paths.items()
@@ -82,7 +97,7 @@ class Reader(StorageReader):
         self._rank = kwargs["rank"]
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return replace(plan, storage_data=(self._stored.checksum, self.url))
+        return replace(plan, storage_data=(self._checkpoint.checksum, self.url))
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if len(opened := dict(plan.storage_data for plan in plans)) > 1:
@@ -90,12 +105,12 @@ class Reader(StorageReader):
         wanted = {item.storage_index.fqn for plan in plans for item in plan.items}
         unread: dict[str, list[str]] = {}
         for key, path in self._paths.items():
-            entry = self._stored.entries[name_of(path)]
+            entry = self._checkpoint.entries[name_of(path)]
             is_empty = isinstance(entry, TensorEntry) and not entry.nbytes
             if key not in wanted and not is_empty and key not in self._skipped:
                 unread.setdefault(str(path[0]), []).append(entry.name)
-        agreed = _Agreed(len(plans), {key: names[:_NAMES_SENT] for key, names in unread.items()})
-        return [replace(plan, storage_data=agreed) for plan in plans]
+        shared = _GlobalPlanData(len(plans), {key: names[:_NAMES_SENT] for key, names in unread.items()})
+        return [replace(plan, storage_data=shared) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         check_planner(planner, DefaultLoadPlanner)
@@ -105,21 +120,14 @@ class Reader(StorageReader):
         done.set_result(None)
         return done
 
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        check_no_id(checkpoint_id)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False
-
-    def _fill(self, state: dict[str, Any], planned: set[str], agreed: _Agreed) -> None:
-        """By the state and not by DCP's boxes, which misplace some uneven shards of FSDP2 over TP."""
-        items, places = flatten_state_dict(state)
+    def _fill(self, state: dict[str, Any], planned: set[str], shared: _GlobalPlanData) -> None:
+        """Fill `state` by its own placements: DCP's planned boxes misplace some uneven shards of FSDP2 over TP."""
+        items, paths = flatten_state_dict(state)
         faults, findings = [], []
-        # The planner takes such a checkpoint for one of an old release, which stored whole dicts.
-        if unlike := sorted(planned - items.keys() - self._skipped):
-            faults.append(f"{some_of(unlike)}: one value in the checkpoint, but a dict or a list of them here")
-        if unread := [name for key in state for name in agreed.unread.get(str(key), ())]:
+        # The planner allows this, taking it for a checkpoint of an old DCP release, which stored whole dicts.
+        if nested := sorted(planned - items.keys() - self._skipped):
+            faults.append(f"{some_of(nested)}: one value in the checkpoint, but a dict or a list of them here")
+        if unread := [name for key in state for name in shared.unread.get(str(key), ())]:
             findings.append(f"in the checkpoint but not in the state: {some_of(unread)}")
             if self._strict:
                 advice = "build it before loading, name it in skip=, or pass strict=False to the reader"
@@ -130,15 +138,20 @@ class Reader(StorageReader):
             for key, item in items.items()
             if key in self._paths and key not in self._skipped
         }
-        rank, size, watch = self._rank, agreed.world_size, partial(supervise, timeout=self._timeout)
+        rank, size, watch = self._rank, shared.world_size, partial(supervise, timeout=self._timeout)
         loaded = load_values(
-            self._stored, wanted, rank, size, skip=self._skip, cast=self._cast, faults=faults, watch=watch
+            self._checkpoint, wanted, rank, size, skip=self._skip, cast=self._cast, faults=faults, watch=watch
         )
         for key, value in loaded.values.items():
             if value is not items[key]:
-                put_item(state, places[key], value)
-        if (notes := [*self._stored.notes, *loaded.notes, *findings]) and self._rank == 0:
+                put_item(state, paths[key], value)
+        if (notes := [*self._checkpoint.notes, *loaded.notes, *findings]) and self._rank == 0:
             _log.warning("%s", "\n  ".join([f"loaded {self.url}", *notes]))
+
+
+def opened_by(reader: Reader) -> tuple[Manifest, int]:
+    """For the Store: the manifest of the reader's checkpoint, and the run's newest step when it was opened."""
+    return reader._checkpoint.manifest, reader._newest_step
 
 
 def _describe(entry: Entry) -> TensorStorageMetadata | BytesStorageMetadata:

@@ -5,7 +5,6 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from types import TracebackType
 from typing import Any, Self
 
 from waypost.checkpoint.engine import Engine, Role
@@ -13,15 +12,15 @@ from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import SaveHandle, Stats
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
 from waypost.errors import CorruptError, NotFoundError, UsageError, some_of
-from waypost.integrations.dcp.reader import Reader
+from waypost.integrations.dcp.reader import Reader, opened_by
 from waypost.integrations.dcp.writer import Writer
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, supervise
 from waypost.universal_format.manifest import MANIFEST_FILE, Manifest
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import Url, open_storage
 
 _log = logging.getLogger("waypost")
-# The others are for the levels on the nodes and for preemption, which need a Checkpointer in the loop.
+# A Checkpointer's other options are for snapshots and preemption, which need it to be called in the training loop.
 _OPTIONS = (
     *("keep", "keep_every", "keep_best", "best_mode", "best_count", "on_commit", "group", "local", "timeout"),
     *("slots", "eager", "check_replicas", "storage_options", "single_writer"),
@@ -29,14 +28,28 @@ _OPTIONS = (
 
 
 class Store:
-    """Makes the writers and readers of the root at `url`. Making one is collective. `options` are Checkpointer's."""
+    """Makes the DCP storage writers and readers of one run's root. Making a Store is collective.
+
+    Args:
+        url: The run's root.
+        **options: Those of `waypost.Checkpointer`, except the ones for snapshots and preemption.
+
+    Raises:
+        UsageError: An option does not apply, or cannot be right.
+
+    Example:
+        with Store("s3://bucket/run", keep=3) as store:
+            if store.steps():
+                dcp.load(state, storage_reader=store.reader())
+            dcp.save(state, storage_writer=store.writer(step))
+    """
 
     def __init__(self, url: Url, **options: Any) -> None:
         if others := sorted(options.keys() - set(_OPTIONS)):
             raise UsageError(f"a Store does not take {some_of(others)}; it takes {', '.join(_OPTIONS)}")
         self._url, self._storage_options = url, options.get("storage_options")
         self._timeout = options.get("timeout", DEFAULT_TIMEOUT)
-        # It has a state only while DCP hands one over.
+        # The engine has a state only while a writer starts a save.
         self._engine = Engine(url, {}, CheckpointerOptions(memory=False, signals=(), **options), Role.SAVING)
         self._starting = threading.Lock()
         # What the program has loaded before its first save, and the run's newest step at that time.
@@ -44,25 +57,39 @@ class Store:
 
     @property
     def stats(self) -> Stats:
+        """What this Store has saved so far."""
         return self._engine.stats
 
     def steps(self) -> list[int]:
-        """Those that the run can go on from, oldest first, once pending saves have ended. Empty for a new run.
+        """Wait for pending saves, and list the steps that the run can continue from.
 
-        Checkpoints with NaN are left out, and so are those that a rollback or a fresh start has left behind.
+        Returns:
+            Oldest first, without those that hold NaN or that a rollback or a fresh start left behind.
+
+        Raises:
+            NotFoundError: The root holds only DCP's or another framework's own checkpoints.
         """
         self._engine.drain()
         return supervise(self._steps, self._timeout)
 
     def writer(self, step: int, *, metrics: Mapping[str, Any] | None = None, pin: bool = False) -> Writer:
-        """The `storage_writer` for one `dcp.save` or `dcp.async_save`."""
+        """Make the writer for one save.
+
+        Args:
+            step: The number of steps that the state has been trained for.
+            metrics: Names and numbers to store with it, as for `keep_best`.
+            pin: Exempt it from `keep`.
+
+        Returns:
+            The `storage_writer` for one `dcp.save` or `dcp.async_save`.
+        """
 
         def start(state: dict[Any, Any]) -> SaveHandle:
-            # After another stager it is DCP's thread that calls.
+            # With `async_stager=`, it is DCP's thread that calls this.
             with self._starting:
                 self._engine.state = state
                 try:
-                    self._go_on_from_loaded(step)
+                    self._resume_from_loaded(step)
                     return self._engine.save(step, metrics=metrics, pin=pin)
                 finally:
                     self._engine.state = {}
@@ -74,12 +101,22 @@ class Store:
     def reader(
         self, step: int | None = None, *, strict: bool = True, skip: str | Sequence[str] = (), cast: bool = False
     ) -> Reader:
-        """The `storage_reader` for `dcp.load`, of the newest checkpoint or that of `step`."""
+        """Wait for pending saves, and open a checkpoint. Loading an older one and saving on from it is a rollback.
+
+        Args:
+            step: As for `Reader`, whose errors it also raises.
+            strict: As for `Reader`.
+            skip: As for `Reader`.
+            cast: As for `Reader`.
+
+        Returns:
+            The `storage_reader` for `dcp.load`.
+        """
         self._engine.drain()
-        reach = {"timeout": self._timeout, "storage_options": self._storage_options}
-        reader = Reader(self._url, step, strict=strict, skip=skip, cast=cast, **reach)
+        access = {"timeout": self._timeout, "storage_options": self._storage_options}
+        reader = Reader(self._url, step, strict=strict, skip=skip, cast=cast, **access)
         if not self._engine.has_written:
-            self._loaded = reader._stored.manifest, reader._newest_step
+            self._loaded = opened_by(reader)
         # A drill learns from this that the program resumed, as it does from a Checkpointer's `restore`.
         self._engine.note_loaded()
         return reader
@@ -91,12 +128,10 @@ class Store:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self._engine.__exit__(kind, error, traceback)
+    def __exit__(self, *exception: Any) -> None:
+        self._engine.__exit__(*exception)
 
-    def _go_on_from_loaded(self, step: int) -> None:
+    def _resume_from_loaded(self, step: int) -> None:
         """Do at the first save what a Checkpointer's `restore` does, so that the run is not taken for a new one."""
         loaded, self._loaded = self._loaded, None
         if loaded is not None:
@@ -109,19 +144,19 @@ class Store:
         storage = open_storage(self._url, self._storage_options)
         run = read_run(storage)
         if run.current:
-            # Choosing raises if they all hold NaN.
+            # `choose` raises if every checkpoint holds NaN.
             if (notes := run.passed_over(run.choose())) and self._engine.rank == 0:
                 _log.warning("%s", "; ".join(notes))
-            return [found.step or 0 for found in run.current if found.healthy]
+            return [found.step or 0 for found in run.finite]
         if run.damage:
             raise CorruptError("; ".join(run.damage))
-        # Taking any of these for a new run would start the training again.
+        # Refuse a folder that only looks like a new run, or the training would start again.
         if storage.exists(MANIFEST_FILE):
             raise UsageError(f"{storage.url} is one checkpoint; give its run's root, or read it with Reader(url)")
         check_is_new(storage)
-        if theirs := [name for name in storage.list("") if re.fullmatch(r"\.metadata|step[-_][0-9]+", name)]:
+        if dcp_files := [name for name in storage.list("") if re.fullmatch(r"\.metadata|step[-_][0-9]+", name)]:
             raise NotFoundError(
-                f"{storage.url} holds DCP's own files ({some_of(sorted(theirs))}); load them once with "
+                f"{storage.url} holds DCP's own files ({some_of(sorted(dcp_files))}); load them once with "
                 "checkpoint_id=, and give the Store a new root"
             )
         if not run.history.was_asked_afresh:

@@ -1,7 +1,6 @@
 """The storage writer. It is also DCP's stager, so `async_save` copies the tensors only once."""
 
 import logging
-import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -15,19 +14,24 @@ from torch.futures import Future
 from waypost.checkpoint.reports import SaveHandle, SaveReport
 from waypost.checkpoint.torch_compat.dcp import flatten_state_dict
 from waypost.errors import StateError, UsageError, WaypostError
-from waypost.integrations.dcp.items import check_no_id, check_planner, state_of_items
+from waypost.integrations.dcp.items import WithoutCheckpointId, check_planner, state_of_items
 
 _log = logging.getLogger("waypost")
 
 
-class Writer(StorageWriter, AsyncStager):
-    """Serves one `dcp.save` or `dcp.async_save`. `Store.writer` makes it.
+class Writer(WithoutCheckpointId, StorageWriter, AsyncStager):
+    """The `storage_writer` for one `dcp.save` or `dcp.async_save`. `Store.writer` makes it.
 
-    It saves all that each rank holds, whatever DCP's plan says: that keeps one arbitrary copy of what differs by rank.
+    It saves everything that each rank holds, and ignores DCP's plan, which keeps one copy of what differs by rank.
+
+    Attributes:
+        report: The `SaveReport` once the checkpoint is committed, and None until then.
+
+    Example:
+        dcp.save(state, storage_writer=store.writer(step))
     """
 
     def __init__(self, start: Callable[[dict[Any, Any]], SaveHandle], fence: Callable[[], None]) -> None:
-        # Once the checkpoint is committed.
         self.report: SaveReport | None = None
         self._start, self._fence = start, fence
         self._staged: SaveHandle | StateError | None = None
@@ -42,7 +46,7 @@ class Writer(StorageWriter, AsyncStager):
         try:
             self._staged = self._begin(*flatten_state_dict(state_dict))
         except StateError as error:
-            # It may be this rank's alone, and the others' threads will wait for this one's.
+            # Raise it on DCP's thread: it may be this rank's alone, and the other ranks would wait for that thread.
             self._staged = error
         return {}
 
@@ -62,11 +66,8 @@ class Writer(StorageWriter, AsyncStager):
         done.set_result([])
         return done
 
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        check_no_id(checkpoint_id)
-
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        """The ranks met when the Store was made."""
+        """Do nothing: the ranks were connected when the Store was made."""
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -75,17 +76,13 @@ class Writer(StorageWriter, AsyncStager):
         return plans
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        """The commit, which takes all ranks, was part of `write_data`."""
+        """Do nothing: the commit needs all ranks, and so was part of `write_data`."""
 
     def synchronize_staging(self) -> None:
         self._fence()
 
     def close(self) -> None:
-        """The staging memory is the Store's."""
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False
+        """Do nothing: the staging memory belongs to the Store."""
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("waypost's writer cannot go to another process; use AsyncCheckpointerType.THREAD, the default")
@@ -97,6 +94,6 @@ class Writer(StorageWriter, AsyncStager):
         try:
             return self._start(state_of_items(items, paths))
         except WaypostError as error:
-            # The program may never look at the future that DCP puts it in.
+            # Log it too, since the program may never look at the future that DCP puts the error in.
             _log.error("a save failed: %s", error)
             raise

@@ -62,7 +62,7 @@ class FitRunner:
         # `global_step` at the last boundary, and at the start of the last batch.
         self._boundary_step = self._batch_step = trainer.global_step
         self._is_saved, self._has_checkpoint = True, restored.found
-        self._ended_early = self._stop_is_held = self._has_compared_loader = False
+        self._left_epoch_early = self._stop_is_held = self._has_compared_loader = False
         self._arguments = arguments
 
     def run(self, run: Callable[[], None]) -> bool:
@@ -87,7 +87,7 @@ class FitRunner:
         if self._restored_rng is not None:
             if self._trainer.is_global_zero:
                 _log.warning("the run in %s has finished; resume=False begins another", self._checkpointer.url)
-            # No step was left, but the hooks after the last save must still run, as to take an EMA's weights.
+            # No step was left, but the hooks after the last save must still run, such as an EMA's swap of weights.
             loop.on_run_start()
             self._restored_rng.return_to()
             if self._position.mid_epoch:
@@ -149,7 +149,7 @@ class FitRunner:
         count()
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
-        """An EMA swaps its weights in for validation, which amid accumulation comes before a step has waited."""
+        """Wait for a save's copy first: an EMA swaps its weights in to validate, and no step may have waited yet."""
         self._wait_for_copy()
         return validate()
 
@@ -175,18 +175,18 @@ class FitRunner:
         epoch_loop = self._loop.epoch_loop
         self._trainer.should_stop |= self._stop_is_held
         # Lightning counts an epoch that max_steps or should_stop ends as done, but a later run must read the rest.
-        self._ended_early = epoch_loop.done and not epoch_loop._num_ready_batches_reached()
-        if self._ended_early:
+        self._left_epoch_early = epoch_loop.done and not epoch_loop._num_ready_batches_reached()
+        if self._left_epoch_early:
             self._save()
             self._checkpointer.fence()
         end()
-        if not self._ended_early:
+        if not self._left_epoch_early:
             self._position.end_epoch()
             self._state.sums.pending = {}
             self._pass_boundary(ends_epoch=True)
 
     def _end_run(self, end: Callable[[], None]) -> None:
-        if not (self._is_saved or self._ended_early):
+        if not (self._is_saved or self._left_epoch_early):
             self._save()
         # No step follows that would wait for the copy, and a hook may now write to the weights, as an EMA's does.
         self._checkpointer.fence()
@@ -204,7 +204,7 @@ class FitRunner:
             # With several optimizers, the step can jump over a multiple.
             return every is not None and step // every > before // every
 
-        # An empty root beside a .ckpt file refuses a restart, so save as soon as this run has written such a file.
+        # A restart is refused if there is a .ckpt file and the root is empty, so save once this run has written one.
         is_first = not self._has_checkpoint and any(
             isinstance(callback, ModelCheckpoint) and callback._last_checkpoint_saved
             for callback in self._trainer.callbacks

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.utils import is_sagemaker_mp_enabled
 
 from waypost.checkpoint import options
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
@@ -17,14 +18,13 @@ from waypost.checkpoint.one_shot import load
 from waypost.data.replay import Moment
 from waypost.errors import ErrorCode, MismatchError, NotFoundError, UsageError
 from waypost.integrations.accelerate.loader import ResumableLoader
-from waypost.integrations.accelerate.prepared import auxiliary_state, unwrapped
+from waypost.integrations.accelerate.prepared import auxiliary_state, check_supported, unwrapped
 from waypost.integrations.arguments import Argument, RunArguments, optimizer_arguments, scheduler_arguments
-from waypost.integrations.common import Preempted
+from waypost.integrations.common import Preempted, check_release
 from waypost.integrations.transformers.state import CallbackStates, TrainerProgress, training_arguments
-from waypost.integrations.transformers.support import check_arguments, check_trainer
 from waypost.runtime.patching import replaced
 from waypost.universal_format.run_listing import read_run
-from waypost.universal_format.storage import Url
+from waypost.universal_format.storage import Url, local_path
 
 _log = logging.getLogger("waypost")
 _UNUSABLE = "holds NaN or infinity or is not in the root"
@@ -32,6 +32,19 @@ _FOLDER_ADVICE = (
     "Finish a run that has checkpoint-N folders with transformers' own Trainer, or load a folder's weights with "
     "from_pretrained and name a new output_dir"
 )
+# The methods of transformers' Trainer that ours overrides. If one were renamed, its override would silently never run.
+_OVERRIDDEN = (
+    *("_evaluate", "_finalize_training", "_init_training_state", "_load_best_model", "_load_rng_state"),
+    *("_maybe_log_save_evaluate", "_prepare_for_training", "_run_epoch", "_save_checkpoint"),
+    "set_initial_training_values",
+)
+_REFUSED_ARGUMENTS = {
+    "auto_find_batch_size": "a position holds for one batch size",
+    "deepspeed": "waypost resumes one process, DDP or FSDP2",
+    "enable_jit_checkpoint": "waypost saves on SIGTERM by itself",
+    "push_to_hub": "there is no checkpoint folder to push; call trainer.push_to_hub() after training",
+    "save_only_model": "such a checkpoint cannot be resumed",
+}
 
 
 class Trainer(transformers.Trainer):
@@ -68,7 +81,7 @@ class Trainer(transformers.Trainer):
         replay: bool = True,
         **keywords: Any,
     ) -> None:
-        check_arguments(args)
+        _check_arguments(args)
         self._snapshot_steps = None if snapshot_steps is None else options.count("snapshot_steps", snapshot_steps)
         self._options, self._replay = dict(checkpoint_options or {}), replay
         # transformers refuses a model that was sharded on loading if it would have to save the optimizer itself.
@@ -79,9 +92,9 @@ class Trainer(transformers.Trainer):
         self.checkpointer: Checkpointer | None = None
         # The generators as they were restored. Set only until the first epoch begins.
         self._restored_rng: Moment | None = None
-        # An optimizer, with its own and its scheduler's arguments from before training changed them. A Trainer keeps
-        # both objects between calls of `train()`.
-        self._optimizer_arguments: tuple[Any, dict[str, Argument]] = None, {}
+        # The optimizer and scheduler outlive a `train()` that changes them, so their first arguments are kept.
+        self._seen_optimizer: Any = None
+        self._initial_arguments: dict[str, Argument] = {}
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *others: Any, **keywords: Any) -> Any:
         """Train, from the root's newest checkpoint if there is one. After a preemption it raises `SystemExit(75)`.
@@ -89,7 +102,7 @@ class Trainer(transformers.Trainer):
         With `resume_from_checkpoint=None`, a checkpoint of a run with other arguments raises `MismatchError`. With True
         the arguments may differ, but an empty root raises `NotFoundError`. False begins a new run at step 0.
         """
-        check_trainer(self, trial)
+        _check_set_up(self, trial)
         if resume_from_checkpoint is not None and not isinstance(resume_from_checkpoint, bool):
             raise UsageError(
                 f"resume_from_checkpoint={resume_from_checkpoint!r} is not supported: the newest checkpoint of "
@@ -165,22 +178,16 @@ class Trainer(transformers.Trainer):
                 raise
             raise MismatchError(f"{error}. To begin the epoch anew, set ignore_data_skip=True") from None
         if not report.found:
-            arguments.check_may_start(checkpointer, self._checkpoint_folders, _FOLDER_ADVICE)
+            find = partial(Path(self.args.output_dir).glob, "checkpoint-[0-9]*")
+            arguments.check_may_start(checkpointer, lambda: filter(Path.is_dir, find()), _FOLDER_ADVICE)
         return report.found
 
     def _arguments(self) -> dict[str, Argument]:
         optimizer = unwrapped(self.optimizer)
-        if self._optimizer_arguments[0] is not optimizer:
-            scheduler = scheduler_arguments("scheduler", unwrapped(self.lr_scheduler))
-            self._optimizer_arguments = optimizer, optimizer_arguments("optimizer", optimizer) | scheduler
-        return (
-            training_arguments(self, self._prepared[1])
-            | self._optimizer_arguments[1]
-            | self._callback_states.arguments()
-        )
-
-    def _checkpoint_folders(self) -> list[Path]:
-        return [path for path in Path(self.args.output_dir).glob("checkpoint-[0-9]*") if path.is_dir()]
+        if self._seen_optimizer is not optimizer:
+            self._seen_optimizer, self._initial_arguments = optimizer, optimizer_arguments("optimizer", optimizer)
+            self._initial_arguments |= scheduler_arguments("scheduler", unwrapped(self.lr_scheduler))
+        return training_arguments(self, self._prepared[1]) | self._initial_arguments | self._callback_states.arguments()
 
     def _is_finished(self) -> bool:
         """Whether the last step or early stopping ended the run. A restart continues after any other stop."""
@@ -219,7 +226,7 @@ class Trainer(transformers.Trainer):
             super()._run_epoch(epoch=epoch, steps_in_epoch=steps_in_epoch, **loop)
 
     def _without_builtin_skipping(self) -> AbstractContextManager[Any]:
-        """Earlier releases have no `get_resumed_dataloader` to override, and call Accelerate's function directly."""
+        """Older transformers has no `get_resumed_dataloader` to override, and calls Accelerate's function directly."""
         if hasattr(transformers.Trainer, "get_resumed_dataloader"):
             return nullcontext()
         skip = transformers.trainer.skip_first_batches
@@ -231,12 +238,9 @@ class Trainer(transformers.Trainer):
 
     def _end_epoch(self, epoch: int, loop: dict[str, Any]) -> None:
         """Finish an epoch that was saved after its last step: only its hooks, evaluation and save are left."""
-        control = self.control
-        control.should_training_stop, control.should_epoch_stop = (
-            self._is_finished(),
-            not self._progress.has_batches_left,
-        )
-        self.control: Any = self.callback_handler.on_epoch_end(self.args, self.state, control)
+        self.control.should_training_stop = self._is_finished()
+        self.control.should_epoch_stop = not self._progress.has_batches_left
+        self.control: Any = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
         self._maybe_log_save_evaluate(
             self._tr_loss, None, loop["model"], None, epoch, loop["ignore_keys_for_eval"], loop["start_time"]
         )
@@ -251,20 +255,16 @@ class Trainer(transformers.Trainer):
     def _maybe_log_save_evaluate(self, *others: Any, **keywords: Any) -> None:
         assert self.checkpointer is not None
         progress, step = self._progress, self.state.global_step
-        progress.has_batches_left = (
-            0 < self._resumable.batches < self._steps_in_epoch and not self.control.should_epoch_stop
-        )
+        is_mid_epoch = 0 < self._resumable.batches < self._steps_in_epoch
+        progress.has_batches_left = is_mid_epoch and not self.control.should_epoch_stop
         self._has_saved = False
         super()._maybe_log_save_evaluate(*others, **keywords)
         # transformers saves a run that reaches its last step, but not one that a callback stops.
         is_last = progress.epoch_has_ended and self.control.should_training_stop
         if is_last and step != self._saved_step and (self.args.save_strategy != "no" or self._snapshot_steps):
             self._save_checkpoint(self.model, None)
-        if (
-            self._snapshot_steps
-            and step % self._snapshot_steps == 0
-            and not (self._has_saved or progress.epoch_has_ended)
-        ):
+        is_snapshot_due = self._snapshot_steps and step % self._snapshot_steps == 0
+        if is_snapshot_due and not (self._has_saved or progress.epoch_has_ended):
             self.checkpointer.snapshot(step)
         if self.checkpointer.should_stop(step):
             raise Preempted
@@ -285,7 +285,7 @@ class Trainer(transformers.Trainer):
         if self.args.load_best_model_at_end and self._progress.best_step is not None:
             self.state.best_model_checkpoint = self.checkpointer.url
         if not hasattr(self, "_initial_global_step") and (steps := self.state.global_step - self._first_step):
-            # Earlier releases divide the loss of this call's steps by the number of all steps since the run began.
+            # Older transformers divides the loss of this call's steps by the number of all steps since the run began.
             loss = self._total_loss_scalar + self._tr_loss.item()
             self._total_loss_scalar: float = self._total_loss_scalar + loss * self._first_step / steps
         return super()._finalize_training(*others, **keywords)
@@ -338,3 +338,35 @@ class _LoopHooks(transformers.TrainerCallback):
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self._progress.epoch_has_ended = True
+
+
+def _check_arguments(args: Any) -> None:
+    check_release("transformers")
+    if missing := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
+        raise UsageError(
+            f"transformers {transformers.__version__} is not supported: its Trainer has no {missing[0]}; "
+            "install a release that docs/versions.md lists"
+        )
+    if args is not None and args.output_dir:
+        try:
+            local_path("output_dir", args.output_dir)
+        except UsageError as error:
+            raise UsageError(
+                f"{error}: transformers writes the model there as to a local folder. Give the URL as checkpoint="
+            ) from None
+    for name, why in _REFUSED_ARGUMENTS.items():
+        if getattr(args, name, None):
+            raise UsageError(f"{name} is not supported: {why}")
+
+
+def _check_set_up(trainer: Any, trial: Any) -> None:
+    """Refuse the set-ups that could not be resumed exactly."""
+    _check_arguments(trainer.args)
+    check_supported(trainer.accelerator)
+    if trial is not None:
+        raise UsageError("hyperparameter search is not supported: its trials would resume from each other")
+    if is_sagemaker_mp_enabled():
+        raise UsageError("SageMaker's model parallelism is not supported")
+    split = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    if (getattr(split, "pp_size", None) or 1) > 1 or (getattr(split, "ep_size", None) or 1) > 1:
+        raise UsageError("pipeline and expert parallelism are not supported: no resume under them has been tested")
