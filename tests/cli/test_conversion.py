@@ -117,7 +117,7 @@ def test_names_stay_text(tmp_path):
 def test_a_terminal_gets_a_progress_bar_and_ctrl_c_says_what_to_do(tmp_path):
     hold = (
         "import waypost.reshard.execute.run as run; from waypost.runtime.deadlines import pause\n"
-        "run.Run._complete = lambda _: pause(100)\n"
+        "run.ConversionRun._complete = lambda _: pause(100)\n"
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
     )
     arguments = "convert", ZERO, tmp_path / "out", "--to", "zarr"

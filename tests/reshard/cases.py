@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from waypost.reshard.files.inputs import read_options
 from waypost.reshard.formats.source import read_source
-from waypost.reshard.model.entries import flatten
+from waypost.reshard.model.manifest_entries import flatten
 
 FOREIGN = Path(__file__).parents[1] / "fixtures" / "foreign"
 CASES = sorted(case.name for case in FOREIGN.iterdir() if case.is_dir())

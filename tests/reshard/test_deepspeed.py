@@ -12,7 +12,7 @@ import waypost
 from tests.reshard.cases import CASES, FOREIGN, assert_same_bits, contents_of, expected_of, facts_of, tensors_of
 from tests.reshard.deepspeed_files import MODEL_FILES, OPTIMIZER_FILES, copy_of, inner_optimizer, load, rewrite
 from waypost.errors import CorruptError, MismatchError, NotFoundError, SpecError, UsageError
-from waypost.reshard.files.stored import Extent
+from waypost.reshard.files.file_tensors import FileRange
 
 REAL = [folder for case in CASES if case.startswith("ds_") for folder in sorted((FOREIGN / case).glob("*/"))]
 
@@ -234,7 +234,7 @@ def test_many_ranks_and_no_bulk_read_while_planning(tmp_path, stage):
         torch.save(saved, tmp_path / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
         if stage == 3 or not rank:
             torch.save(model, tmp_path / f"{f'zero_pp_rank_{rank}_' * (stage == 3)}mp_rank_00_model_states.pt")
-    with patch.object(Extent, "read_into", autospec=True, side_effect=Extent.read_into) as reads:
+    with patch.object(FileRange, "read_into", autospec=True, side_effect=FileRange.read_into) as reads:
         contents_of(tmp_path)
     assert sum(len(call.args[2]) for call in reads.call_args_list) < flats.nbytes // 10
     expected = {f"model/{name}": master for name, master in masters.items()}

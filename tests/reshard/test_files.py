@@ -17,10 +17,10 @@ from tests.reshard.cases import as_torch, assert_same_bits, contents_of
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files import torch_legacy, torch_writer
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.layout import Data, Late
-from waypost.reshard.files.plain import plain
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
-from waypost.reshard.files.torch_archive import read_torch
+from waypost.reshard.files.sanitize import sanitize
+from waypost.reshard.files.segments import CrcSegment, TensorSegment
+from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.tensors import Zeros
@@ -77,7 +77,7 @@ def saved(tmp_path, value, zipped=True, protocol=2):
 
 
 def cleaned(path):
-    return plain(read(path), (), Contents("torch.save", str(path)))
+    return sanitize(read(path), (), Contents("torch.save", str(path)))
 
 
 def torch_of(lazy):
@@ -89,14 +89,14 @@ def write(path, segments):
     crcs = []
     with open(path, "wb") as file:
         for segment in segments:
-            if isinstance(segment, Data) and isinstance(segment.tensor, Zeros):
+            if isinstance(segment, TensorSegment) and isinstance(segment.tensor, Zeros):
                 file.seek(segment.nbytes, os.SEEK_CUR)
                 crcs.append(0)
-            elif isinstance(segment, Data):
+            elif isinstance(segment, TensorSegment):
                 file.write(data := segment.tensor.read().tobytes())
                 crcs.append(zipfile.crc32(data))
             else:
-                file.write(segment.make(crcs) if isinstance(segment, Late) else segment)
+                file.write(segment.make(crcs) if isinstance(segment, CrcSegment) else segment)
     return path
 
 

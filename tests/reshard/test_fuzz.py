@@ -25,13 +25,13 @@ import torch
 import waypost
 from tests.reshard.cases import FOREIGN, checkpoint_of, contents_of
 from waypost.errors import CorruptError, UnsupportedError, WaypostError
-from waypost.reshard.files import plain as plain_module
+from waypost.reshard.files import sanitize as plain_module
 from waypost.reshard.files import unpickling
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.pickling import Call, PersistentId, PickleGlobal, pickled
-from waypost.reshard.files.plain import plain
+from waypost.reshard.files.pickling import PersistentId, PickleCall, PickleGlobal, pickled
 from waypost.reshard.files.safetensors import read_safetensors
-from waypost.reshard.files.torch_archive import read_pickle, read_torch
+from waypost.reshard.files.sanitize import sanitize
+from waypost.reshard.files.torch_reader import read_pickle, read_torch
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.model.contents import Contents, tensors_in
 from waypost.universal_format.checksums import checksum_of
@@ -150,7 +150,7 @@ def survives(attempt):
 
 def use(path, read=read_torch):
     """Do everything with the file that a conversion would do."""
-    found = plain(read(Folder(open_storage(path.parent)), path.name), (), Contents("", path.name))
+    found = sanitize(read(Folder(open_storage(path.parent)), path.name), (), Contents("", path.name))
     for _, tensor in tensors_in(found):
         tensor.read()
     torch_segments(found)
@@ -242,20 +242,20 @@ def test_damaged_manifests_that_are_sealed_again(tmp_path, form):
 
 def calls(marker):
     touch = f"open({str(marker)!r}, 'w')"
-    importer = pickled(Call("builtins.__import__", ("os",)))[2:-1]
+    importer = pickled(PickleCall("builtins.__import__", ("os",)))[2:-1]
     return {
-        "os.system": pickled(Call("os.system", (f"touch {marker}",)))[2:-1],
-        "eval": pickled(Call("builtins.eval", (touch,)))[2:-1],
-        "exec": pickled(Call("__builtin__.exec", (touch,)))[2:-1],
-        "Popen": pickled(Call("subprocess.Popen", (["touch", str(marker)],)))[2:-1],
+        "os.system": pickled(PickleCall("os.system", (f"touch {marker}",)))[2:-1],
+        "eval": pickled(PickleCall("builtins.eval", (touch,)))[2:-1],
+        "exec": pickled(PickleCall("__builtin__.exec", (touch,)))[2:-1],
+        "Popen": pickled(PickleCall("subprocess.Popen", (["touch", str(marker)],)))[2:-1],
         "getattr": b"cbuiltins\ngetattr\n" + importer + b"\x8c\x05mkdir\x86R" + pickled((str(marker),))[2:-1] + b"R",
         "stack global": b"\x8c\x03_io\x8c\x06FileIO\x93" + pickled((str(marker), "w"))[2:-1] + b"R",
-        "module": pickled(Call("leaves_a_marker.Thing"))[2:-1],
+        "module": pickled(PickleCall("leaves_a_marker.Thing"))[2:-1],
         "name alone": pickled(PickleGlobal("leaves_a_marker.Thing"))[2:-1],
         "tensor type": pickled(
-            Call("torch._tensor._rebuild_from_type_v2", (PickleGlobal("os.mkdir"), 0, (str(marker),), {}))
+            PickleCall("torch._tensor._rebuild_from_type_v2", (PickleGlobal("os.mkdir"), 0, (str(marker),), {}))
         )[2:-1],
-        "factory": pickled(Call("collections.defaultdict", (PickleGlobal("leaves_a_marker.Thing"),)))[2:-1],
+        "factory": pickled(PickleCall("collections.defaultdict", (PickleGlobal("leaves_a_marker.Thing"),)))[2:-1],
     }
 
 
@@ -298,7 +298,7 @@ def repeated(function, argument):
 
 def expanded(*shapes):
     storage = PersistentId(("storage", PickleGlobal("torch.FloatStorage"), "0", "cpu", 12))
-    views = [Call("torch._utils._rebuild_tensor_v2", (storage, 0, shape, (0,) * len(shape))) for shape in shapes]
+    views = [PickleCall("torch._utils._rebuild_tensor_v2", (storage, 0, shape, (0,) * len(shape))) for shape in shapes]
     return pickled(views)[2:-1]
 
 
@@ -353,13 +353,13 @@ def test_a_bomb_is_refused_in_little_memory(tmp_path, monkeypatch, name):
 
 def test_a_number_is_no_size_to_allocate_and_a_cycle_ends(tmp_path):
     (cycle := []).append(cycle)
-    sized = pickled(Call("builtins.bytearray", (1 << 50,)))
+    sized = pickled(PickleCall("builtins.bytearray", (1 << 50,)))
     for data, wanted in [
         (pickle.dumps(cycle), [{"class": "cycle"}]),
         (sized, {"class": "bytearray", "args": (1 << 50,)}),
     ]:
         (tmp_path / "pickle").write_bytes(data)
-        assert plain(read_pickle(Folder(open_storage(tmp_path)), "pickle"), (), Contents("", "")) == wanted
+        assert sanitize(read_pickle(Folder(open_storage(tmp_path)), "pickle"), (), Contents("", "")) == wanted
 
 
 def test_a_name_that_is_no_text_is_refused(tmp_path):

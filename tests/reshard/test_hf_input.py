@@ -13,7 +13,7 @@ import waypost
 from tests.reshard.cases import as_torch, assert_same_bits, checkpoint_of, contents_of, expected_of, tensors_of
 from tests.reshard.hf_cases import copy_of, edit_json, json_in, named, tiny
 from waypost.errors import CorruptError, MismatchError, UnsupportedError
-from waypost.reshard.model.hf_models import TIED_BY_DEFAULT
+from waypost.reshard.model.hf_config import TIED_BY_DEFAULT
 
 LLAMA, BIN, MOE = "hf_safetensors_sharded", "hf_bin_sharded", "hf_moe"
 INDEX = "model.safetensors.index.json"

@@ -18,7 +18,7 @@ import waypost
 from tests.checkpoint.training import Net, adamw_state, assert_same, copy_of, seed_all, train
 from tests.reshard.cases import FOREIGN, assert_same_bits, checkpoint_of, contents_of, expected_of, facts_of, tensors_of
 from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, UsageError
-from waypost.reshard.model.entries import flatten
+from waypost.reshard.model.manifest_entries import flatten
 
 NAMES = [name for name, _ in Net().named_parameters()]
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from tests.reshard.cases import as_torch
 from waypost.errors import CorruptError, MismatchError
-from waypost.reshard.files import stored
+from waypost.reshard.files import file_tensors
+from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.stored import Extent, Stored
 from waypost.reshard.model import tensors
-from waypost.reshard.model.arithmetic import FLOATS, average, cast, same
+from waypost.reshard.model.arithmetic import FLOATS, average, cast, replicated
 from waypost.reshard.model.tensors import Constant, concat, join, stack
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.storage import open_storage
@@ -33,7 +33,7 @@ def extents(tmp_path_factory):
     folder, found = Folder(open_storage(root)), {}
     for dtype in TYPES:
         (root / dtype).write_bytes(b"odd" + NUMBERS.astype(dtype).tobytes())
-        found[dtype] = Extent(folder, dtype, 3, COUNT * np.dtype(dtype).itemsize)
+        found[dtype] = FileRange(folder, dtype, 3, COUNT * np.dtype(dtype).itemsize)
     return found
 
 
@@ -60,7 +60,7 @@ def draw_leaf(draw, extents, dtype, shape):
         step = max(step, strides[axis] * shape[axis])
     offset = draw(st.integers(0, 999))
     index = offset + sum((grid * stride for grid, stride in zip(np.indices(shape), strides, strict=True)), start=0)
-    return Stored(extents[dtype], dtype, shape, offset, strides), np.asarray(NUMBERS[index], dtype)
+    return StridedTensor(extents[dtype], dtype, shape, offset, strides), np.asarray(NUMBERS[index], dtype)
 
 
 def draw_step(draw, extents, lazy, true):
@@ -78,7 +78,7 @@ def draw_step(draw, extents, lazy, true):
     if kind == "cast":
         return cast(lazy, new := draw(st.sampled_from(TYPES)), "it"), true.astype(new)
     if kind == "same":
-        return same([("here", lazy), ("there", Constant(true.copy()))], "it"), true
+        return replicated([("here", lazy), ("there", Constant(true.copy()))], "it"), true
     if kind == "flat parts":
         cut = draw(st.integers(0, true.size))
         return concat(lazy.flatten().split(0, [cut, true.size - cut])).reshape(shape), true
@@ -119,10 +119,10 @@ def test_any_chain_reads_as_numpy_computes_it(extents, data):
     with pytest.MonkeyPatch.context() as patch:
         slab, run, gap, noted = (draw(st.sampled_from([1 << 20, 256, 48, 8])) for _ in range(4))
         patch.setattr(tensors, "SLAB_BYTES", slab)
-        patch.setattr(stored, "SLAB_BYTES", slab)
+        patch.setattr(file_tensors, "SLAB_BYTES", slab)
         patch.setattr(tensors, "_RUN_BYTES", run)
-        patch.setattr(stored, "_LOCAL_GAP_BYTES", gap - 8)
-        patch.setattr(stored, "_MIN_KEPT_CRC_BYTES", noted)
+        patch.setattr(file_tensors, "_LOCAL_GAP_BYTES", gap - 8)
+        patch.setattr(file_tensors, "_MIN_KEPT_CRC_BYTES", noted)
         assert np.array_equal(lazy.read().view(true.dtype), true)
         box = draw_box(draw, true.shape, 1)
         wanted = true[(*box.slices(), ...)]
@@ -154,7 +154,7 @@ def test_any_chain_reads_as_numpy_computes_it(extents, data):
         lambda t: concat([t, cast(t, "float16", "it")]),
         lambda t: join("float32", (4, 3), [((0, 0), t)]),
         lambda t: join("float32", (3, 3), [((0, 0), t), ((1, 0), t)]),
-        lambda t: same([("a", t), ("b", Constant(-np.zeros((2, 3), "f4")))], "it").read(),
+        lambda t: replicated([("a", t), ("b", Constant(-np.zeros((2, 3), "f4")))], "it").read(),
     ],
 )
 def test_what_cannot_be_is_refused(mistake):
@@ -223,7 +223,7 @@ def from_flat_parts(matrix):
 def deep(matrix):
     plain = matrix
     for dtype in ("float64", "float32") * 3:
-        matrix = same([("a", cast(matrix, dtype, "it")), ("b", cast(plain, dtype, "it"))], "it")
+        matrix = replicated([("a", cast(matrix, dtype, "it")), ("b", cast(plain, dtype, "it"))], "it")
     return matrix.narrow(0, 0, 16)
 
 
@@ -248,13 +248,13 @@ HOLDING = {
 
 @pytest.fixture
 def matrix(extents):
-    return Stored(extents["float32"], "float32", (128, COUNT // 128))
+    return StridedTensor(extents["float32"], "float32", (128, COUNT // 128))
 
 
 @pytest.fixture
 def small_slabs(monkeypatch):
     monkeypatch.setattr(tensors, "SLAB_BYTES", 256 << 10)
-    monkeypatch.setattr(stored, "SLAB_BYTES", 256 << 10)
+    monkeypatch.setattr(file_tensors, "SLAB_BYTES", 256 << 10)
     return 256 << 10
 
 
@@ -282,15 +282,17 @@ def test_writing_in_parts_reads_each_byte_about_once(matrix, small_slabs, monkey
 
 
 def test_overlapping_windows_longer_than_a_slab(extents, monkeypatch):
-    monkeypatch.setattr(stored, "SLAB_BYTES", 8192)
-    windows = Stored(extents["float32"], "float32", (2000, 2040), 0, (1, 1))
+    monkeypatch.setattr(file_tensors, "SLAB_BYTES", 8192)
+    windows = StridedTensor(extents["float32"], "float32", (2000, 2040), 0, (1, 1))
     wanted = np.lib.stride_tricks.sliding_window_view(NUMBERS[:4039], 2040)
     assert np.array_equal(windows.read().view("f4"), wanted)
 
 
 def test_a_file_that_shrinks_is_not_read_as_garbage(tmp_path):
     (tmp_path / "data").write_bytes(bytes(1 << 20))
-    column = Stored(Extent(Folder(open_storage(tmp_path)), "data", 0, 1 << 20), "uint8", (16, 4), 0, (1 << 16, 1))
+    column = StridedTensor(
+        FileRange(Folder(open_storage(tmp_path)), "data", 0, 1 << 20), "uint8", (16, 4), 0, (1 << 16, 1)
+    )
     assert not column.read().any()
     os.truncate(tmp_path / "data", 1 << 19)
     with pytest.raises(CorruptError, match="data"):

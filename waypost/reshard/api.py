@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, UsageError, WaypostError, some_of
 from waypost.reshard.execute.destination import OutputDestination, destination_at
-from waypost.reshard.execute.plan import ConversionPlan, Request, make_plan
-from waypost.reshard.execute.run import Executor, Run, ThreadExecutor
+from waypost.reshard.execute.plan import ConversionPlan, ConversionRequest, make_plan
+from waypost.reshard.execute.run import ConversionRun, Executor, ThreadExecutor
 from waypost.reshard.execute.tasks import TASK_BYTES
+from waypost.reshard.files.file_tensors import FileTensor
 from waypost.reshard.files.inputs import byte_count, check_ranks, mesh_of, read_options, spec_text
-from waypost.reshard.files.stored import InFile
 from waypost.reshard.formats.registry import FORMATS
 from waypost.reshard.model.arithmetic import float_named
 from waypost.reshard.model.contents import LeftBehind
-from waypost.reshard.model.entries import flatten
+from waypost.reshard.model.manifest_entries import flatten
 from waypost.reshard.model.options import ParameterNames, WriteOptions
 from waypost.reshard.model.tensors import leaves
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
@@ -163,7 +163,7 @@ def convert(
     threads = min(byte_count(memory, "memory") // TASK_BYTES, _MAX_THREADS)
     if not threads:
         raise UsageError(f"a conversion needs a memory budget of at least {TASK_BYTES >> 20}MiB")
-    reading = read_options(
+    source_options = read_options(
         step=step,
         spec=spec,
         settings=settings,
@@ -174,7 +174,7 @@ def convert(
         crc=crc,
         storage_options=storage_options,
     )
-    writing = WriteOptions(
+    target_options = WriteOptions(
         to,
         None if to_spec is None else spec_text(to_spec),
         dict(to_settings or {}),
@@ -184,12 +184,14 @@ def convert(
         byte_count(shard_size, "the shard size"),
         storage_options,
     )
-    degrees = {axis: n for axis in ("tp", "pp", "vp", "ep") if type(n := writing.settings.get(axis)) is int and n > 1}
+    degrees = {
+        axis: n for axis in ("tp", "pp", "vp", "ep") if type(n := target_options.settings.get(axis)) is int and n > 1
+    }
     check_ranks(" x ".join(degrees), list(degrees.values()))
     with_mesh = [one.name for one in FORMATS if one.takes_mesh]
-    if tuple(writing.mesh) != (1,) and to not in with_mesh:
+    if tuple(target_options.mesh) != (1,) and to not in with_mesh:
         raise UsageError(f"a mesh is for the {' and '.join(with_mesh)} formats")
-    request = Request(_absolute(source), _absolute(target), reading, writing)
+    request = ConversionRequest(_absolute(source), _absolute(target), source_options, target_options)
     plan, run = supervise(lambda: _prepare(request, overwrite, os.fspath(target).endswith("/")), timeout)
     if not dry_run:
         with _executor(ray, request, plan, threads, timeout) as executor:
@@ -213,14 +215,14 @@ def _absolute(url: Url) -> str:
     return storage.url if storage else os.fspath(url)
 
 
-def _prepare(request: Request, overwrite: bool, names_a_folder: bool) -> tuple[ConversionPlan, Run]:
+def _prepare(request: ConversionRequest, overwrite: bool, names_a_folder: bool) -> tuple[ConversionPlan, ConversionRun]:
     plan = make_plan(request)
     if names_a_folder and plan.output.single_file:
         folder = f"{request.target.rstrip('/')}/"
         raise UsageError(f"{folder} is a folder, and this format is one file; give the file's name")
-    destination = destination_at(request.target, request.writing.storage_options, plan.output.single_file)
+    destination = destination_at(request.target, request.target_options.storage_options, plan.output.single_file)
     _check_apart(plan, destination)
-    run = Run(plan.output, plan.fingerprint, destination, overwrite)
+    run = ConversionRun(plan.output, plan.fingerprint, destination, overwrite)
     if replaced := run.check_target():
         plan.contents.note(f"--overwrite replaces {some_of(replaced)}; all else in {destination.url} stays")
     return plan, run
@@ -244,7 +246,7 @@ def _check_apart(plan: ConversionPlan, destination: OutputDestination) -> None:
 
 
 def _executor(
-    ray: str | None, request: Request, plan: ConversionPlan, threads: int, timeout: float
+    ray: str | None, request: ConversionRequest, plan: ConversionPlan, threads: int, timeout: float
 ) -> AbstractContextManager[Executor]:
     if ray is None:
         return nullcontext(ThreadExecutor(threads, plan.source.storage))
@@ -259,18 +261,20 @@ def _check_unchanged(plan: ConversionPlan) -> None:
             raise CorruptError(f"{source.describe(path)} changed while it was read; convert it again")
 
 
-def _report(request: Request, plan: ConversionPlan, run: Run, dry_run: bool, seconds: float) -> ConvertReport:
+def _report(
+    request: ConversionRequest, plan: ConversionPlan, run: ConversionRun, dry_run: bool, seconds: float
+) -> ConvertReport:
     contents, flat, prefix = plan.contents, flatten(plan.contents), f"{plan.source.storage.url.rstrip('/')}/"
     tensors = []
     for entry in flat.tensor_entries:
-        places = (leaf.where for leaf in leaves([flat.tensors[entry.name]]) if isinstance(leaf, InFile))
+        places = (leaf.where for leaf in leaves([flat.tensors[entry.name]]) if isinstance(leaf, FileTensor))
         sources = [place.removeprefix(prefix) for place in dict.fromkeys(places)]
         tensors.append(ConvertedTensor(entry.name, entry.dtype, entry.shape, entry.nbytes, entry.alias_of, sources))
     return ConvertReport(
         source=contents.url,
         source_format=contents.format,
         target=run.destination.url,
-        target_format=request.writing.format,
+        target_format=request.target_options.format,
         step=contents.step,
         tensors=tensors,
         values=list(flat.values),

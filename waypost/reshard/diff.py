@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from waypost.errors import NotFoundError
-from waypost.reshard.files.state_tree import merged_groups
-from waypost.reshard.files.stored import InFile
+from waypost.reshard.files.file_tensors import FileTensor
 from waypost.reshard.model.arithmetic import numbers_of, same_bits
 from waypost.reshard.model.contents import Contents
-from waypost.reshard.model.entries import flatten
+from waypost.reshard.model.manifest_entries import flatten
+from waypost.reshard.model.optimizer_states import merged_groups
 from waypost.reshard.model.tensors import Array, Tensor, leaves, slabs
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import GROUPS_KEY
@@ -66,7 +66,7 @@ def compare(first: Contents, second: Contents, patterns: Sequence[str], toleranc
         else:
             found.within_tolerance += 1
     for leaf in leaves(side[name] for side in (ours, theirs) for name in names):
-        if isinstance(leaf, InFile):
+        if isinstance(leaf, FileTensor):
             leaf.audit(if_mostly_read=True)
     for name, value in our_values.items():
         if name in their_values and (other := their_values[name]) != value:

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 from waypost.errors import NotFoundError, UsageError
-from waypost.reshard.files.stored import InFile
+from waypost.reshard.files.file_tensors import FileTensor
 from waypost.reshard.formats.detect import NothingFoundError, detect
 from waypost.reshard.formats.registry import SHARDED
 from waypost.reshard.formats.source import check_settings, read_source
 from waypost.reshard.model.contents import Contents
-from waypost.reshard.model.entries import Flat, flatten
+from waypost.reshard.model.manifest_entries import FlatState, flatten
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor, leaves, slabs, view_of
 from waypost.runtime.deadlines import in_parallel
@@ -44,7 +44,7 @@ def is_foreign(url: Url, options: ReadOptions) -> bool:
 class FlatReader(Reader):
     """Serves lazy tensors and plain values as a checkpoint of one rank."""
 
-    def __init__(self, flat: Flat, url: str, threads: int = 1, contents: Contents | None = None) -> None:
+    def __init__(self, flat: FlatState, url: str, threads: int = 1, contents: Contents | None = None) -> None:
         self.contents = contents or Contents("", url)
         self._flat, self._threads, self.url, self.entries = flat, threads, url, flat.entries
         self.manifest = Manifest(
@@ -80,7 +80,7 @@ class FlatReader(Reader):
             for slab in slabs(destination.box, tensor.itemsize, _READ_BYTES)
         ]
         in_parallel(reads, threads or self._threads)
-        sources = [leaf for leaf in leaves(tensor for tensor, _ in wanted) if isinstance(leaf, InFile)]
+        sources = [leaf for leaf in leaves(tensor for tensor, _ in wanted) if isinstance(leaf, FileTensor)]
         for source in sources:
             source.audit(if_mostly_read=True)
         return Transferred(sum(place.box.volume * tensor.itemsize for tensor, place in wanted), 0)

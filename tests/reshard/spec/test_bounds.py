@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from waypost.errors import WaypostError
-from waypost.reshard.model.contents import Contents, Group, Optimizer
+from waypost.reshard.model.contents import Contents, ParamGroup, SavedOptimizer
 from waypost.reshard.model.options import SpecText
 from waypost.reshard.model.tensors import Constant
 from waypost.reshard.spec import gather, parse_spec, scatter
@@ -57,11 +57,11 @@ def model_of(layers):
     shapes |= {f"l.{layer}.{part}": shape for layer in range(layers) for part, shape in parts.items()}
     model = {name: Constant(np.ones(shape, "float32")) for name, shape in shapes.items()}
     slots = {name: {"m": weight, "step": Constant(np.array(1.0))} for name, weight in model.items()}
-    return Contents("test", "whole", model, {"optimizer": Optimizer(slots, [Group(0, list(model), {})])})
+    return Contents("test", "whole", model, {"optimizer": SavedOptimizer(slots, [ParamGroup(0, list(model), {})])})
 
 
 def read_back(spec, ranks):
-    return gather(spec, ranks, {}, Contents("test", "ranks", config=ranks[min(ranks)].made_config))
+    return gather(spec, ranks, {}, Contents("test", "ranks", config=ranks[min(ranks)].generated_config))
 
 
 def read_small_ones(spec, ranks):

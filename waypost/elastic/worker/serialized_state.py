@@ -11,7 +11,7 @@ from waypost.checkpoint.engine import Reads, catalog_of, fill_from
 from waypost.checkpoint.state.placement import Placer, memory_of
 from waypost.checkpoint.state.walk import Walk
 from waypost.errors import MismatchError
-from waypost.reshard.model.entries import Flat
+from waypost.reshard.model.manifest_entries import FlatState
 from waypost.reshard.model.tensors import Constant, Tensor
 from waypost.reshard.reader import FlatReader
 from waypost.universal_format.dtypes import DTYPES
@@ -52,7 +52,7 @@ class Apart(NamedTuple):
 class _StreamReader(FlatReader):
     """It leaves a device's tensors alone if they are `apart`. Whatever asks for those in main memory gets zeros."""
 
-    def __init__(self, flat: Flat, apart: Collection[str]) -> None:
+    def __init__(self, flat: FlatState, apart: Collection[str]) -> None:
         super().__init__(flat, "the other workers' state")
         self._apart = {entry.name for entry in flat.tensor_entries if (entry.alias_of or entry.name) in apart}
 
@@ -105,7 +105,7 @@ def fill_state(
         tensors[entry.name] = Constant(np.broadcast_to(zero, entry.shape), entry.dtype)
     tensors |= {n: tensors[e.alias_of] for n, e in named.items() if isinstance(e, TensorEntry) and e.alias_of}
     try:
-        reader = _StreamReader(Flat(named, values, tensors), left_out)
+        reader = _StreamReader(FlatState(named, values, tensors), left_out)
         fill_from(reader, state, _TIMEOUT, is_part=is_part, after_read=fill_apart)
     except MismatchError as error:
         raise MismatchError(f"this worker's state does not fit the other workers': {error}") from None

@@ -67,7 +67,7 @@ class OutputDestination(ABC):
             raise UsageError(f"{self.url} is a folder, and this format is one file; give the file's name")
         if not (file or names):
             return []
-        if (begun := self.journal().begun) and (self._has_changed_folder(begun) or self._is_installed(begun)):
+        if (state := self.journal().state) and (self._has_changed_folder(state) or self._is_installed(state)):
             return []
         if self.file_name:
             check_replaceable(Folder(self.storage), self.file_name)
@@ -80,11 +80,11 @@ class OutputDestination(ABC):
     def journal(self) -> Journal:
         return Journal(self.storage, self.work_folder)
 
-    def staging(self, begun: JournalState) -> PartStorage:
+    def staging(self, state: JournalState) -> PartStorage:
         """The storage that the tasks write to."""
-        if begun.in_place:
+        if state.in_place:
             return self.storage
-        storage = open_storage(self.storage.describe(self._staged(begun)), self._options)
+        storage = open_storage(self.storage.describe(self._staged(state)), self._options)
         assert isinstance(storage, PartStorage)
         return storage
 
@@ -97,31 +97,31 @@ class OutputDestination(ABC):
         if not self.file_name and not self._existing_names():
             self._mark_unfinished()
 
-    def is_stale(self, begun: JournalState) -> bool:
+    def is_stale(self, state: JournalState) -> bool:
         """Whether the files that the journal describes were since completed or changed, so it cannot be resumed."""
-        if begun.in_place:
-            return begun.stage > ConversionStage.CLAIMED and not self.file_name and not self._is_unfinished()
-        if begun.stage == ConversionStage.CLEARED and not self._is_unfinished():
-            return not self._is_installed(begun)
-        staging, may_be_moved = self.staging(begun), self._may_be_moved(begun)
-        return not all(_has(staging, *f) or (may_be_moved and _has(self.storage, *f)) for f in begun.stamps.items())
+        if state.in_place:
+            return state.stage > ConversionStage.CLAIMED and not self.file_name and not self._is_unfinished()
+        if state.stage == ConversionStage.CLEARED and not self._is_unfinished():
+            return not self._is_installed(state)
+        staging, may_be_moved = self.staging(state), self._may_be_moved(state)
+        return not all(_has(staging, *f) or (may_be_moved and _has(self.storage, *f)) for f in state.stamps.items())
 
-    def is_installing(self, begun: JournalState) -> bool:
+    def is_installing(self, state: JournalState) -> bool:
         """Whether the old checkpoint may be partly gone, which makes the staged one the only whole one."""
-        return begun.replaced is not None and self._is_unfinished()
+        return state.replaced is not None and self._is_unfinished()
 
     def record_staged(self, journal: Journal, paths: Collection[str], last: str) -> None:
         """Record that all `paths` are written. `last` is the file that makes the checkpoint look complete."""
-        assert journal.begun
-        if not journal.begun.in_place:
-            journal.update(stage=ConversionStage.STAGED, stamps=_stamps(self.staging(journal.begun), paths), last=last)
+        assert journal.state
+        if not journal.state.in_place:
+            journal.update(stage=ConversionStage.STAGED, stamps=_stamps(self.staging(journal.state), paths), last=last)
 
     def install(self, journal: Journal, output: Output) -> None:
         """Replace the old checkpoint with the staged files, then remove the work folder. Safe to repeat."""
-        assert journal.begun
+        assert journal.state
         journal.check_owner()
-        if not journal.begun.in_place:
-            if not self.file_name and journal.begun.stage < ConversionStage.CLEARED:
+        if not journal.state.in_place:
+            if not self.file_name and journal.state.stage < ConversionStage.CLEARED:
                 self._clear(journal, output)
             self._move_into_place(journal)
         self._unmark()
@@ -129,22 +129,22 @@ class OutputDestination(ABC):
 
     def discard(self, journal: Journal) -> None:
         """Remove what an abandoned conversion has written, and nothing else."""
-        begun = journal.begun
-        assert begun
-        staging = self.staging(begun)
-        for path, token in begun.tokens.items():
+        state = journal.state
+        assert state
+        staging = self.staging(state)
+        for path, token in state.tokens.items():
             with suppress(WaypostError):
                 staging.abort_parts(path, token)
-        ours = {self.work_folder, *begun.names}
-        self.storage.abort_writes("", lambda path: _top(path) in ours or path in begun.stamps)
+        ours = {self.work_folder, *state.names}
+        self.storage.abort_writes("", lambda path: _top(path) in ours or path in state.stamps)
         if self._is_unfinished():
-            if begun.in_place:
-                for name in sorted(begun.names, key=lambda name: not is_marker(name)):
+            if state.in_place:
+                for name in sorted(state.names, key=lambda name: not is_marker(name)):
                     self.storage.remove(name)
-            elif begun.stage == ConversionStage.CLEARED:
-                self._remove_files(begun.stamps)
+            elif state.stage == ConversionStage.CLEARED:
+                self._remove_files(state.stamps)
             # What remains of a checkpoint that was partly removed must not be read.
-            if begun.in_place or begun.stage == ConversionStage.CLEARED or not self._existing_names():
+            if state.in_place or state.stage == ConversionStage.CLEARED or not self._existing_names():
                 self._unmark()
         self._remove_work()
 
@@ -162,25 +162,25 @@ class OutputDestination(ABC):
     def _remove_work(self) -> None: ...
 
     def _clear(self, journal: Journal, output: Output) -> None:
-        assert journal.begun
+        assert journal.state
         # Once some of the old files are gone the others cannot be recognised, so all are recorded first.
-        if not self.is_installing(journal.begun):
+        if not self.is_installing(journal.state):
             journal.update(replaced=replaced_files(self.storage, output) if self._existing_names() else [])
             self._mark_unfinished()
-        self._remove_files(journal.begun.replaced or ())
+        self._remove_files(journal.state.replaced or ())
         journal.update(stage=ConversionStage.CLEARED)
 
     def _move_into_place(self, journal: Journal) -> None:
-        begun = journal.begun
-        assert begun
+        state = journal.state
+        assert state
 
         def move(path: str) -> None:
-            if self.storage.exists(staged := f"{self._staged(begun)}/{path}"):
+            if self.storage.exists(staged := f"{self._staged(state)}/{path}"):
                 self._move(staged, path)
 
-        markers = [path for path in begun.stamps if is_marker(path) or path == begun.last]
-        in_parallel((partial(move, path) for path in begun.stamps if path not in markers), _THREADS)
-        for path in sorted(markers, key=begun.last.__eq__):
+        markers = [path for path in state.stamps if is_marker(path) or path == state.last]
+        in_parallel((partial(move, path) for path in state.stamps if path not in markers), _THREADS)
+        for path in sorted(markers, key=state.last.__eq__):
             move(path)
 
     def _remove_files(self, paths: Collection[str]) -> None:
@@ -191,19 +191,19 @@ class OutputDestination(ABC):
         for depth in sorted({folder.count("/") for folder in folders}, reverse=True):
             in_parallel((partial(self._remove_if_empty, one) for one in folders if one.count("/") == depth), _THREADS)
 
-    def _staged(self, begun: JournalState) -> str:
+    def _staged(self, state: JournalState) -> str:
         """The staging folder. Each conversion has its own, so one that was taken over cannot spoil the next."""
-        return f"{self.work_folder}/new-{begun.nonce[:8]}"
+        return f"{self.work_folder}/new-{state.nonce[:8]}"
 
-    def _has_changed_folder(self, begun: JournalState) -> bool:
-        return self.is_installing(begun) or (begun.in_place and self._is_unfinished())
+    def _has_changed_folder(self, state: JournalState) -> bool:
+        return self.is_installing(state) or (state.in_place and self._is_unfinished())
 
-    def _may_be_moved(self, begun: JournalState) -> bool:
-        return begun.stage == (ConversionStage.STAGED if self.file_name else ConversionStage.CLEARED)
+    def _may_be_moved(self, state: JournalState) -> bool:
+        return state.stage == (ConversionStage.STAGED if self.file_name else ConversionStage.CLEARED)
 
-    def _is_installed(self, begun: JournalState) -> bool:
+    def _is_installed(self, state: JournalState) -> bool:
         """Whether all new files are in place, so that only the work folder is left to remove."""
-        return self._may_be_moved(begun) and all(_has(self.storage, *file) for file in begun.stamps.items())
+        return self._may_be_moved(state) and all(_has(self.storage, *file) for file in state.stamps.items())
 
     def _existing_names(self) -> list[str]:
         names = (name for name in Folder(self._at_url).names() if not re.fullmatch(_DELETED, name))
@@ -324,12 +324,12 @@ class _S3Destination(OutputDestination):
 
     def _move_into_place(self, journal: Journal) -> None:
         super()._move_into_place(journal)
-        begun = journal.begun
-        assert begun
-        self.remove_temp_files(self.storage, {path for path, (size, _) in begun.stamps.items() if size > part_bytes(0)})
+        state = journal.state
+        assert state
+        self.remove_temp_files(self.storage, {path for path, (size, _) in state.stamps.items() if size > part_bytes(0)})
         # A copy may get another ETag. The staged files stay until the new stamps are recorded, so that a rerun can
         # always recognise each file.
-        journal.update(stamps=_stamps(self.storage, begun.stamps))
+        journal.update(stamps=_stamps(self.storage, state.stamps))
 
     def _move(self, staged: str, path: str) -> None:
         self.storage.copy(staged, path)

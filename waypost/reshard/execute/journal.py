@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from waypost.errors import CorruptError, FencedError, StorageError
-from waypost.reshard.execute.tasks import Done
+from waypost.reshard.execute.tasks import TaskResult
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, Record, seal, unseal
 from waypost.universal_format.storage import Storage
 
@@ -54,7 +54,7 @@ class JournalState(Struct):
 class _ResultBatch(Struct):
     nonce: str
     tokens: dict[str, str]
-    done: dict[int, Done]
+    done: dict[int, TaskResult]
 
 
 class Journal:
@@ -62,46 +62,46 @@ class Journal:
 
     def __init__(self, storage: Storage, folder: str) -> None:
         self._storage, self._folder = storage, folder
-        self.begun = self._read(PLAN_FILE, JournalState)
+        self.state = self._read(PLAN_FILE, JournalState)
         self._lock, self._flushed = threading.Lock(), monotonic()
-        self._unwritten: dict[int, Done] = {}
+        self._unwritten: dict[int, TaskResult] = {}
         self._tokens: dict[str, str] = {}
 
     def claim(self, fingerprint: str) -> None:
         """Start a new journal, or become the owner of the existing one."""
-        if self.begun:
-            self._publish(replace(self.begun, owner=uuid.uuid4().hex))
+        if self.state:
+            self._publish(replace(self.state, owner=uuid.uuid4().hex))
             return
-        self.begun = JournalState(fingerprint, uuid.uuid4().hex, uuid.uuid4().hex)
+        self.state = JournalState(fingerprint, uuid.uuid4().hex, uuid.uuid4().hex)
         try:
-            created = self._storage.create(f"{self._folder}/{PLAN_FILE}", seal(self.begun))
+            created = self._storage.create(f"{self._folder}/{PLAN_FILE}", seal(self.state))
         except StorageError:  # not every store can create exclusively; one that is down fails again below
             created = False
         if not created and self._read(PLAN_FILE, JournalState) is None:
-            self._publish(self.begun)
+            self._publish(self.state)
         self.check_owner()
 
     def update(self, **changes: Any) -> None:
-        assert self.begun
+        assert self.state
         self.check_owner()
-        self._publish(replace(self.begun, **changes))
+        self._publish(replace(self.state, **changes))
 
     def check_owner(self) -> None:
         """Raise if another conversion has taken over. Where there are no locks, only this check notices one."""
         found = self._read(PLAN_FILE, JournalState)
-        if not (found and self.begun and found.owner == self.begun.owner):
+        if not (found and self.state and found.owner == self.state.owner):
             raise FencedError(
                 f"another conversion has taken over {self._storage.describe(self._folder)}, or it was removed; "
                 "run one conversion to a target at a time"
             )
 
-    def batches(self) -> list[tuple[dict[str, str], dict[int, Done]]]:
+    def batches(self) -> list[tuple[dict[str, str], dict[int, TaskResult]]]:
         """The recorded task results, each batch with the upload tokens of the files that it wrote to."""
         names = [name for name in self._storage.list(self._folder) if re.fullmatch(r"done-\w+\.json", name)]
         found = (self._read(name, _ResultBatch) for name in names)
-        return [(one.tokens, one.done) for one in found if one and self.begun and one.nonce == self.begun.nonce]
+        return [(one.tokens, one.done) for one in found if one and self.state and one.nonce == self.state.nonce]
 
-    def record(self, number: int, done: Done, tokens: dict[str, str]) -> None:
+    def record(self, number: int, done: TaskResult, tokens: dict[str, str]) -> None:
         with self._lock:
             self._unwritten[number] = done
             self._tokens |= tokens
@@ -113,14 +113,14 @@ class Journal:
         with self._lock:
             done, tokens, self._unwritten, self._tokens = self._unwritten, self._tokens, {}, {}
             self._flushed = monotonic()
-        if done and self.begun:
+        if done and self.state:
             self.check_owner()
-            batch = seal(_ResultBatch(self.begun.nonce, tokens, done))
+            batch = seal(_ResultBatch(self.state.nonce, tokens, done))
             self._storage.publish(f"{self._folder}/done-{uuid.uuid4().hex}.json", batch)
 
-    def _publish(self, begun: JournalState) -> None:
-        self._storage.publish(f"{self._folder}/{PLAN_FILE}", seal(begun))
-        self.begun = begun
+    def _publish(self, state: JournalState) -> None:
+        self._storage.publish(f"{self._folder}/{PLAN_FILE}", seal(state))
+        self.state = state
 
     def _read(self, name: str, kind: type[Record]) -> Record | None:
         """None if the record is missing or damaged, since its work can be done again."""

@@ -9,10 +9,10 @@ from xxhash import xxh3_128
 
 from waypost.errors import NotFoundError, UnsupportedError, UsageError, some_of
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.layout import Data, File, size_of
 from waypost.reshard.files.locations import folder_or_file
 from waypost.reshard.files.output import Output
-from waypost.reshard.files.side_files import keep_made_config, refuse_quantised
+from waypost.reshard.files.segments import OutputFile, TensorSegment, size_of
+from waypost.reshard.files.side_files import keep_generated_config, refuse_quantised
 from waypost.reshard.formats.registry import FORMATS, Format, format_named
 from waypost.reshard.formats.source import check_settings, read_source
 from waypost.reshard.model.arithmetic import FLOATS, cast
@@ -27,13 +27,13 @@ _MAX_SHARDS = 1 << 23
 
 
 @dataclass(frozen=True)
-class Request:
+class ConversionRequest:
     """What the user asked for. A Ray worker makes the same plan from it."""
 
     source: str
     target: str
-    reading: ReadOptions
-    writing: WriteOptions
+    source_options: ReadOptions
+    target_options: WriteOptions
 
 
 @dataclass(frozen=True)
@@ -53,53 +53,55 @@ class ConversionPlan:
         return [(folder.storage, path, stamp) for folder in folders for path, stamp in list(folder.stamps.items())]
 
 
-def make_plan(request: Request) -> ConversionPlan:
-    reading, writing = request.reading, request.writing
-    target = format_named(writing.format)
-    contents, folder, reverse = read_source(request.source, reading, may_reverse=writing.spec is None)
-    config = _config_folder(reading, contents)
+def make_plan(request: ConversionRequest) -> ConversionPlan:
+    source_options, target_options = request.source_options, request.target_options
+    target = format_named(target_options.format)
+    contents, folder, reverse = read_source(request.source, source_options, may_reverse=target_options.spec is None)
+    config = _config_folder(source_options, contents)
     if reverse:
-        writing = replace(writing, spec=reading.spec)
-    if writing.spec and writing.spec.where == target.rank_spec:
-        writing = replace(writing, spec=None)  # the writer applies it
-    _check_degrees(target, writing)
-    writing = replace(writing, settings={**reading.settings, **writing.settings})
-    if writing.only:
-        _keep_only(contents, list(writing.only))
-    if writing.dtype or writing.spec or target.rank_spec:
-        refuse_quantised(contents, f"a cast to {writing.dtype}" if writing.dtype else "another layout")
-    if writing.dtype:
-        _cast_model(contents, writing.dtype)
-    _check_mesh(contents, writing.mesh)
+        target_options = replace(target_options, spec=source_options.spec)
+    if target_options.spec and target_options.spec.where == target.rank_spec:
+        target_options = replace(target_options, spec=None)  # the writer applies it
+    _check_degrees(target, target_options)
+    target_options = replace(target_options, settings={**source_options.settings, **target_options.settings})
+    if target_options.only:
+        _keep_only(contents, list(target_options.only))
+    if target_options.dtype or target_options.spec or target.rank_spec:
+        refuse_quantised(contents, f"a cast to {target_options.dtype}" if target_options.dtype else "another layout")
+    if target_options.dtype:
+        _cast_model(contents, target_options.dtype)
+    _check_mesh(contents, target_options.mesh)
     per_rank_paths = contents.per_rank_paths
-    contents, output = _lay_out(contents, target, writing)
+    contents, output = _lay_out(contents, target, target_options)
     _note_lost_per_rank(contents, per_rank_paths)
-    check_settings(contents, writing.settings)
+    check_settings(contents, target_options.settings)
     if not target.writes_side_files and not output.single_file:
-        keep_made_config(contents)
+        keep_generated_config(contents)
     if not target.writes_side_files and contents.side_files:
         if output.single_file:
-            contents.leave(
+            contents.leave_behind(
                 some_of(contents.side_files, 12), "one file has no place for them; --config brings them back"
             )
         else:
-            output.files += [File(f"{SIDE_FOLDER}/{name}", [Data(data)]) for name, data in contents.side_files.items()]
+            output.files += [
+                OutputFile(f"{SIDE_FOLDER}/{name}", [TensorSegment(data)]) for name, data in contents.side_files.items()
+            ]
     if contents.generators and not target.keeps_generators:
-        contents.leave("the random generators", f"the {writing.format} format has no place for them")
+        contents.leave_behind("the random generators", f"the {target_options.format} format has no place for them")
     if output.single_file:
         output.files[0].path = request.target.rstrip("/").rpartition("/")[2]
     stamps = [sorted(one.stamps.items()) for one in (folder, config) if one]
     return ConversionPlan(contents, output, folder, config, _fingerprint(request, ascii((folder.url, stamps)), output))
 
 
-def _check_degrees(target: Format, writing: WriteOptions) -> None:
+def _check_degrees(target: Format, target_options: WriteOptions) -> None:
     """Refuse a `--tp` or `--pp` that cannot shard the target. If the source's spec takes it, no other check would."""
-    asked = [axis for axis in ("tp", "pp") if writing.settings.get(axis, 1) != 1]
+    asked = [axis for axis in ("tp", "pp") if target_options.settings.get(axis, 1) != 1]
     if not asked or target.rank_spec:
         return
     from waypost.reshard.spec import parse_spec
 
-    spec = parse_spec(writing.spec) if writing.spec else None
+    spec = parse_spec(target_options.spec) if target_options.spec else None
     for axis in asked:
         if spec is None or axis not in (*spec.ranks, *spec.parameters):
             with_ranks = " or ".join(f"--to {one.name}" for one in FORMATS if one.rank_spec)
@@ -130,30 +132,30 @@ def _note_lost_per_rank(contents: Contents, per_rank_paths: list[Path]) -> None:
         )
 
 
-def _config_folder(reading: ReadOptions, contents: Contents) -> Folder | None:
+def _config_folder(source_options: ReadOptions, contents: Contents) -> Folder | None:
     """The `--config` folder with its files stamped, since another config can give other bytes from the same source."""
-    if reading.config is None:
+    if source_options.config is None:
         return None
-    folder, file = folder_or_file(reading.config, reading.storage_options)
+    folder, file = folder_or_file(source_options.config, source_options.storage_options)
     for name in folder.names():
         if name == file or name in contents.side_files or (file is None and name in ("config.json", "params.json")):
             folder.size(name)
     return folder
 
 
-def _lay_out(contents: Contents, target: Format, writing: WriteOptions) -> tuple[Contents, Output]:
-    if writing.spec is not None:
+def _lay_out(contents: Contents, target: Format, target_options: WriteOptions) -> tuple[Contents, Output]:
+    if target_options.spec is not None:
         from waypost.reshard.formats.per_rank import checkpoint as per_rank
         from waypost.reshard.spec import parse_spec, to_stored
 
-        spec = parse_spec(writing.spec)
+        spec = parse_spec(target_options.spec)
         if spec.files is not None:
-            return contents, per_rank.write(contents, spec, writing)
-        contents = to_stored(spec, contents, writing.settings)
+            return contents, per_rank.write(contents, spec, target_options)
+        contents = to_stored(spec, contents, target_options.settings)
         contents.check_names()
     if not contents.state_keys():
         raise UnsupportedError(f"{contents.url} holds nothing to convert")
-    return contents, target.codec().write(contents, writing)
+    return contents, target.codec().write(contents, target_options)
 
 
 def _keep_only(contents: Contents, patterns: list[str]) -> None:
@@ -178,9 +180,12 @@ def _cast_model(contents: Contents, dtype: str) -> None:
         contents.note(f"the model's floats are cast to {dtype}; the optimizer's state keeps its own dtype")
 
 
-def _fingerprint(request: Request, sources: str, output: Output) -> str:
-    reading, writing = replace(request.reading, storage_options=None), replace(request.writing, storage_options=None)
-    digest = xxh3_128(ascii((__version__, sources, reading, writing)).encode())
+def _fingerprint(request: ConversionRequest, sources: str, output: Output) -> str:
+    source_options, target_options = (
+        replace(request.source_options, storage_options=None),
+        replace(request.target_options, storage_options=None),
+    )
+    digest = xxh3_128(ascii((__version__, sources, source_options, target_options)).encode())
     for file in output.files:
         digest.update(ascii((file.path, [size_of(segment) for segment in file.segments])).encode())
         for segment in file.segments:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from waypost.errors import StorageError, UsageError, WaypostError
 from waypost.reshard.execute.destination import destination_at
-from waypost.reshard.execute.plan import Request, make_plan
-from waypost.reshard.execute.run import Executor, Run
-from waypost.reshard.execute.tasks import Done, Place, Task, tasks_of
+from waypost.reshard.execute.plan import ConversionRequest, make_plan
+from waypost.reshard.execute.run import ConversionRun, Executor
+from waypost.reshard.execute.tasks import Task, TaskContext, TaskResult, tasks_of
 from waypost.runtime.deadlines import blocking_call, check_wanted, in_parallel, supervise
 from waypost.runtime.ray_connection import ADDRESS_HINT, RayConnectError, ray_connection
 from waypost.universal_format.storage.base import PartStorage
@@ -25,7 +25,7 @@ _THREADS_PER_CPU = 2
 class _WorkerRequest(NamedTuple):
     """What a Ray worker needs to rebuild the plan and find the target."""
 
-    request: Request
+    request: ConversionRequest
     fingerprint: str
     nonce: str
     threads: int
@@ -36,7 +36,7 @@ class _WorkerRequest(NamedTuple):
 
 
 @contextmanager
-def ray_crew(address: str, request: Request, threads: int, timeout: float) -> Iterator[Executor]:
+def ray_crew(address: str, request: ConversionRequest, threads: int, timeout: float) -> Iterator[Executor]:
     """Yield an executor for the cluster at `address`, or for the one that the program is already connected to."""
     if find_spec("ray") is None:
         raise UsageError("--ray needs Ray; install waypost with its ray extra, waypost[ray]")
@@ -57,10 +57,10 @@ def ray_crew(address: str, request: Request, threads: int, timeout: float) -> It
 
 
 class _RayExecutor:
-    def __init__(self, request: Request, threads: int, timeout: float) -> None:
+    def __init__(self, request: ConversionRequest, threads: int, timeout: float) -> None:
         self._request, self._threads, self._timeout = request, threads, timeout
 
-    def run(self, run: Run, numbers: Sequence[int]) -> None:
+    def run(self, run: ConversionRun, numbers: Sequence[int]) -> None:
         import ray
 
         job = _WorkerRequest(self._request, run.fingerprint, run.nonce, self._threads, self._timeout)
@@ -74,10 +74,12 @@ class _RayExecutor:
                 max_running = 2 * max(int(ray.cluster_resources().get("CPU", 0)), 1)
                 while waiting and len(running) < max_running:
                     batch = waiting.pop()
-                    running[remote.remote(*shared, {number: run.needs(number) for number in batch})] = batch
+                    running[remote.remote(*shared, {number: run.dependency_results(number) for number in batch})] = (
+                        batch
+                    )
                 ready = _next_ready(list(running))
                 for number, done in zip(running.pop(ready), _result_of(ready), strict=True):
-                    run.finished(number, done)
+                    run.record_result(number, done)
         finally:
             for reference in running:
                 with suppress(Exception):
@@ -109,11 +111,11 @@ def _next_ready(references: list[Any]) -> Any:
     return ready[0]
 
 
-def _result_of(reference: Any) -> list[Done]:
+def _result_of(reference: Any) -> list[TaskResult]:
     import ray
 
     try:
-        result: list[Done] | WaypostError = ray.get(reference)
+        result: list[TaskResult] | WaypostError = ray.get(reference)
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None) or error
         raise StorageError(
@@ -128,11 +130,16 @@ def _first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:300]
 
 
-def _run_batch(job: _WorkerRequest, tokens: dict[str, str], batch: dict[int, list[Done]]) -> list[Done] | WaypostError:
-    def work() -> list[Done]:
+def _run_batch(
+    job: _WorkerRequest, tokens: dict[str, str], batch: dict[int, list[TaskResult]]
+) -> list[TaskResult] | WaypostError:
+    def work() -> list[TaskResult]:
         tasks, staging = _rebuild_tasks(job)
-        place = Place(staging, tokens)
-        return in_parallel((partial(tasks[number].run, place, needs) for number, needs in batch.items()), job.threads)
+        context = TaskContext(staging, tokens)
+        return in_parallel(
+            (partial(tasks[number].run, context, dependency_results) for number, dependency_results in batch.items()),
+            job.threads,
+        )
 
     try:
         return supervise(work, job.timeout)
@@ -152,7 +159,7 @@ def _rebuild_tasks(job: _WorkerRequest) -> tuple[list[Task], PartStorage]:
         raise StorageError(
             f"the Ray worker on {node} has other files at {request.source}, or another waypost; {advice}"
         )
-    destination = destination_at(request.target, request.writing.storage_options, plan.output.single_file)
-    if (begun := destination.journal().begun) is None or begun.nonce != job.nonce:
+    destination = destination_at(request.target, request.target_options.storage_options, plan.output.single_file)
+    if (state := destination.journal().state) is None or state.nonce != job.nonce:
         raise StorageError(f"the Ray worker on {node} does not see the target {request.target}; {advice}")
-    return tasks_of(plan.output), destination.staging(begun)
+    return tasks_of(plan.output), destination.staging(state)

@@ -9,7 +9,7 @@ from typing import Protocol
 from waypost.errors import CorruptError, FencedError, MismatchError, StorageError, UnsupportedError, WaypostError
 from waypost.reshard.execute.destination import OutputDestination
 from waypost.reshard.execute.journal import ConversionStage, Journal
-from waypost.reshard.execute.tasks import Done, PartTask, Place, Task, digests_of, tasks_of
+from waypost.reshard.execute.tasks import PartTask, Task, TaskContext, TaskResult, digests_of, tasks_of
 from waypost.reshard.files.output import Output
 from waypost.reshard.formats.registry import is_marker
 from waypost.runtime.deadlines import in_parallel, supervise
@@ -23,7 +23,7 @@ _STOP_SECONDS = 2.0
 class Executor(Protocol):
     """Runs a conversion's tasks, on threads or on a Ray cluster."""
 
-    def run(self, run: "Run", numbers: Sequence[int]) -> None:
+    def run(self, run: "ConversionRun", numbers: Sequence[int]) -> None:
         """Run each task with `run.dependency_results(number)`, and pass its result to `run.record_result`."""
 
 
@@ -31,11 +31,11 @@ class ThreadExecutor:
     def __init__(self, count: int, source: Storage) -> None:
         self._count, self._source, self._small_read_lock = count, source, threading.Lock()
 
-    def run(self, run: "Run", numbers: Sequence[int]) -> None:
-        context = Place(run.staging, run.tokens, self._small_reads)
+    def run(self, run: "ConversionRun", numbers: Sequence[int]) -> None:
+        context = TaskContext(run.staging, run.tokens, self._small_reads)
 
         def do(number: int) -> None:
-            run.finished(number, run.tasks[number].run(context, run.needs(number)))
+            run.record_result(number, run.tasks[number].run(context, run.dependency_results(number)))
 
         in_parallel((partial(do, number) for number in numbers), self._count)
 
@@ -49,7 +49,7 @@ class ThreadExecutor:
             yield
 
 
-class Run:
+class ConversionRun:
     """One execution of a plan, which resumes an interrupted one with the same fingerprint."""
 
     def __init__(self, output: Output, fingerprint: str, destination: OutputDestination, overwrite: bool) -> None:
@@ -59,7 +59,7 @@ class Run:
         # The bytes written so far, and how many of them an earlier run wrote.
         self.bytes_done = self.bytes_resumed = 0
         self.tokens: dict[str, str] = {}
-        self._done: dict[int, Done] = {}
+        self._done: dict[int, TaskResult] = {}
         # The sizes of the files that are written in parts and have yet to be completed.
         in_parts = set(map(_file_in_parts, self.tasks))
         self._in_parts = {file.path: file.nbytes for file in output.files if file.path in in_parts}
@@ -69,13 +69,13 @@ class Run:
 
     @property
     def nonce(self) -> str:
-        assert self._journal.begun
-        return self._journal.begun.nonce
+        assert self._journal.state
+        return self._journal.state.nonce
 
-    def needs(self, number: int) -> list[Done]:
+    def dependency_results(self, number: int) -> list[TaskResult]:
         return [self._done[other] for other in self.tasks[number].depends_on]
 
-    def finished(self, number: int, done: Done) -> None:
+    def record_result(self, number: int, done: TaskResult) -> None:
         self._done[number] = done
         self.bytes_done += self.tasks[number].nbytes
         path = _file_in_parts(self.tasks[number])
@@ -105,8 +105,8 @@ class Run:
         with destination.locked():
             self.check_target()  # another conversion may have finished since the plan was made
             self._journal = journal = destination.journal()
-            is_stale = journal.begun is not None and destination.is_stale(journal.begun)
-            if journal.begun is None or (journal.begun.fingerprint == self.fingerprint and not is_stale):
+            is_stale = journal.state is not None and destination.is_stale(journal.state)
+            if journal.state is None or (journal.state.fingerprint == self.fingerprint and not is_stale):
                 self._write(executor, check_source)
                 return True
             if not (is_stale or self._overwrite):
@@ -115,7 +115,7 @@ class Run:
                     "run that one again, or pass --overwrite to start afresh"
                 )
             journal.claim(self.fingerprint)
-            if not is_stale and destination.is_installing(journal.begun):
+            if not is_stale and destination.is_installing(journal.state):
                 destination.install(journal, self.output)
             else:
                 destination.discard(journal)
@@ -124,9 +124,9 @@ class Run:
     def _write(self, executor: Executor, check_source: Callable[[], None]) -> None:
         journal = self._journal
         journal.claim(self.fingerprint)
-        assert journal.begun
+        assert journal.state
         try:
-            if journal.begun.stage >= ConversionStage.STAGED:
+            if journal.state.stage >= ConversionStage.STAGED:
                 self.bytes_done = self.bytes_resumed = self.nbytes
             else:
                 self._begin()
@@ -155,11 +155,11 @@ class Run:
     def _begin(self) -> None:
         """Work out which of an earlier run's results still hold, and start the uploads that are missing."""
         journal = self._journal
-        assert journal.begun
-        if journal.begun.stage == ConversionStage.CLAIMED:
+        assert journal.state
+        if journal.state.stage == ConversionStage.CLAIMED:
             self.destination.prepare(journal, self.output)
-        self.staging = staging = self.destination.staging(journal.begun)
-        earlier = {path: token for path, token in journal.begun.tokens.items() if path in self._in_parts}
+        self.staging = staging = self.destination.staging(journal.state)
+        earlier = {path: token for path, token in journal.state.tokens.items() if path in self._in_parts}
         recorded = {
             number: done
             for tokens, batch in journal.batches()
@@ -169,7 +169,7 @@ class Run:
         lacking = {_file_in_parts(task) for number, task in enumerate(self.tasks) if number not in recorded}
         self.tokens = {path: token for path, token in earlier.items() if staging.takes_parts(path, token)}
         # A single file that is written in place may be the old one, even if it has the right size.
-        may_be_old = journal.begun.in_place and self.output.single_file
+        may_be_old = journal.state.in_place and self.output.single_file
         for path in () if may_be_old else earlier.keys() - self.tokens.keys() - lacking:
             if self._is_there(path, self._in_parts[path]):
                 self.tokens[path] = earlier[path]
@@ -181,7 +181,7 @@ class Run:
         self.tokens |= zip(fresh, in_parallel(begin, _SMALL_FILE_THREADS), strict=True)
         journal.update(stage=ConversionStage.WRITING, tokens=self.tokens)
 
-    def _is_still_written(self, number: int, done: Done) -> bool:
+    def _is_still_written(self, number: int, done: TaskResult) -> bool:
         """Whether what an earlier run wrote is still there."""
         path = _file_in_parts(self.tasks[number])
         return path in self.tokens if path else all(self._is_there(*file) for file in done.files.items())

@@ -12,9 +12,9 @@ import numpy as np
 from msgspec import Struct
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from waypost.reshard.files.layout import Data, File, Late
+from waypost.reshard.files.file_tensors import FileTensor
 from waypost.reshard.files.output import Band, Digests, Output
-from waypost.reshard.files.stored import InFile
+from waypost.reshard.files.segments import CrcSegment, OutputFile, TensorSegment
 from waypost.reshard.model.tensors import Tensor, leaves
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import block_checksums
@@ -27,7 +27,7 @@ _VERIFY_BATCH_BYTES = 64 << 20
 _SMALL_SEGMENT_BYTES = 32 << 10
 
 
-class Done(Struct, omit_defaults=True):
+class TaskResult(Struct, omit_defaults=True):
     """A task's result, which the journal keeps."""
 
     # The whole files that the task wrote, with their sizes.
@@ -41,7 +41,7 @@ class Done(Struct, omit_defaults=True):
     digest: str = ""
 
 
-class Place(NamedTuple):
+class TaskContext(NamedTuple):
     """Where tasks write."""
 
     storage: PartStorage
@@ -59,7 +59,7 @@ class Task(ABC):
     wave = 0
 
     @abstractmethod
-    def run(self, context: Place, earlier: Sequence[Done]) -> Done: ...
+    def run(self, context: TaskContext, earlier: Sequence[TaskResult]) -> TaskResult: ...
 
 
 class _ThreadBuffer(threading.local):
@@ -82,13 +82,13 @@ _buffer = _ThreadBuffer()
 class PartTask(Task):
     """Writes one byte range of a file, or all of a small file."""
 
-    def __init__(self, file: File, number: int, step: int, defer_completion: bool) -> None:
+    def __init__(self, file: OutputFile, number: int, step: int, defer_completion: bool) -> None:
         self.file, self.number = file, number
         self.start, self.stop = number * step, min((number + 1) * step, file.nbytes)
         self.nbytes, self.is_whole = self.stop - self.start, file.nbytes <= step and not defer_completion
         self.segments = range(bisect_right(file.starts, self.start) - 1, bisect_left(file.starts, self.stop))
 
-    def run(self, context: Place, earlier: Sequence[Done]) -> Done:
+    def run(self, context: TaskContext, earlier: Sequence[TaskResult]) -> TaskResult:
         memory, has_small_tensors = _buffer.of(self.nbytes), self.nbytes < len(self.segments) * _SMALL_SEGMENT_BYTES
         with context.small_reads() if has_small_tensors else nullcontext():
             done = self._fill(memory, earlier)
@@ -100,13 +100,13 @@ class PartTask(Task):
             done.receipt = context.storage.write_part(self.file.path, token, self.number, self.start, memory)
         return done
 
-    def _fill(self, memory: memoryview, earlier: Sequence[Done]) -> Done:
-        done = Done()
+    def _fill(self, memory: memoryview, earlier: Sequence[TaskResult]) -> TaskResult:
+        done = TaskResult()
         for at in self.segments:
             segment, base = self.file.segments[at], self.file.starts[at]
             first, stop = max(self.start - base, 0), min(self.stop, self.file.starts[at + 1]) - base
             into = memory[base + first - self.start : base + stop - self.start]
-            if isinstance(segment, Late):
+            if isinstance(segment, CrcSegment):
                 into[:] = segment.make(_whole_crcs(self.file, at, [*earlier, done]))[first:stop]
             elif isinstance(segment, bytes):
                 into[:] = memoryview(segment)[first:stop]
@@ -125,14 +125,14 @@ class _BandTask(Task):
     def __init__(self, band: Band) -> None:
         self.band, self.nbytes = band, band.box.volume * band.tensor.itemsize
 
-    def run(self, context: Place, earlier: Sequence[Done]) -> Done:
+    def run(self, context: TaskContext, earlier: Sequence[TaskResult]) -> TaskResult:
         _, tensor, box, encode = self.band
         elements = np.frombuffer(_buffer.of(self.nbytes), tensor.raw).reshape(box.shape)
         tensor.fill(box, elements)
         files, digest = encode(elements)
         for path, data in files:
             context.storage.write(path, data)
-        return Done({path: len(data) for path, data in files}, digest=digest)
+        return TaskResult({path: len(data) for path, data in files}, digest=digest)
 
 
 class _VerifyTask(Task):
@@ -140,13 +140,13 @@ class _VerifyTask(Task):
 
     nbytes = 0
 
-    def __init__(self, sources: list[InFile], wave: int) -> None:
+    def __init__(self, sources: list[FileTensor], wave: int) -> None:
         self._sources, self.wave = sources, wave
 
-    def run(self, context: Place, earlier: Sequence[Done]) -> Done:
+    def run(self, context: TaskContext, earlier: Sequence[TaskResult]) -> TaskResult:
         for source in self._sources:
             source.audit()
-        return Done()
+        return TaskResult()
 
 
 def tasks_of(output: Output) -> list[Task]:
@@ -160,7 +160,7 @@ def tasks_of(output: Output) -> list[Task]:
     return [*tasks, *(_VerifyTask(batch, last_wave) for batch in _batches(tensors))]
 
 
-def digests_of(tasks: Sequence[Task], done: Mapping[int, Done]) -> Digests:
+def digests_of(tasks: Sequence[Task], done: Mapping[int, TaskResult]) -> Digests:
     blocks: dict[str, list[bytes]] = {}
     bands: dict[str, list[str]] = {}
     for number, task in enumerate(tasks):
@@ -171,29 +171,29 @@ def digests_of(tasks: Sequence[Task], done: Mapping[int, Done]) -> Digests:
     return Digests({path: b"".join(parts) for path, parts in blocks.items()}, bands)
 
 
-def _add_parts(tasks: list[Task], file: File, defer_completion: bool) -> None:
+def _add_parts(tasks: list[Task], file: OutputFile, defer_completion: bool) -> None:
     base, step = len(tasks), part_bytes(file.nbytes)
     for number in range(max(-(-file.nbytes // step), 1)):
         part = PartTask(file, number, step, defer_completion)
-        if (late := next((at for at in part.segments if isinstance(file.segments[at], Late)), None)) is not None:
+        if (late := next((at for at in part.segments if isinstance(file.segments[at], CrcSegment)), None)) is not None:
             needed = _checksummed_before(file, late)
             part.depends_on = range(base + file.starts[needed[0]] // step, base + number) if needed else ()
             part.wave = 1 + max((tasks[other].wave for other in part.depends_on), default=-1)
         tasks.append(part)
 
 
-def _checksummed_before(file: File, late: int) -> list[int]:
+def _checksummed_before(file: OutputFile, late: int) -> list[int]:
     """The numbers of the segments whose CRCs the segment number `late` is made from."""
     found = []
     for at in range(late - 1, -1, -1):
-        if isinstance(segment := file.segments[at], Late):
+        if isinstance(segment := file.segments[at], CrcSegment):
             break
-        if isinstance(segment, Data) and segment.crc:
+        if isinstance(segment, TensorSegment) and segment.crc:
             found.append(at)
     return found[::-1]
 
 
-def _whole_crcs(file: File, late: int, parts: Sequence[Done]) -> list[int]:
+def _whole_crcs(file: OutputFile, late: int, parts: Sequence[TaskResult]) -> list[int]:
     """The CRCs that the segment number `late` needs, combined from those of the parts."""
     crcs = dict.fromkeys(_checksummed_before(file, late), 0)
     for at, crc, nbytes in (piece for done in parts for piece in done.crcs):
@@ -210,7 +210,7 @@ def _read_bytes(tensor: Tensor, first: int, into: memoryview) -> None:
         tensor.flatten().fill(Box((first // tensor.itemsize,), elements.shape), elements)
 
 
-def _block_checksums_from(data: Data, first: int, held: memoryview) -> bytes:
+def _block_checksums_from(data: TensorSegment, first: int, held: memoryview) -> bytes:
     """The checksums of the blocks that begin in `held`. The last may end in the next part, and is read to its end."""
     size, stop = data.block_bytes, first + len(held)
     begin = min(first + -first % size, stop)
@@ -224,10 +224,10 @@ def _block_checksums_from(data: Data, first: int, held: memoryview) -> bytes:
     return checksums.tobytes()
 
 
-def _batches(tensors: Sequence[Tensor]) -> Iterator[list[InFile]]:
+def _batches(tensors: Sequence[Tensor]) -> Iterator[list[FileTensor]]:
     batch, nbytes = [], 0
     for leaf in leaves(tensors):
-        if isinstance(leaf, InFile):
+        if isinstance(leaf, FileTensor):
             batch.append(leaf)
             if (nbytes := nbytes + leaf.nbytes) >= _VERIFY_BATCH_BYTES:
                 yield batch

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from waypost.reshard.files.layout import File
+from waypost.reshard.files.segments import OutputFile
 from waypost.reshard.model.tensors import Array, Tensor
 from waypost.universal_format.boxes import Box
 
@@ -32,7 +32,7 @@ class Digests(NamedTuple):
 class Output:
     """A target's plan. The same contents must give the same plan in any process; only `closing` may read a clock."""
 
-    files: list[File]
+    files: list[OutputFile]
     # Returns the files to write once all others are durable. The last of them marks the target as complete.
     closing: Callable[[Digests], Sequence[tuple[str, bytes]]] = lambda _: ()
     bands: list[Band] = field(default_factory=list)
@@ -49,6 +49,6 @@ class Output:
         return [*(file.path for file in self.files), *self.closing_paths]
 
     @classmethod
-    def closed_by(cls, files: list[File], closing: Sequence[tuple[str, bytes]]) -> "Output":
+    def closed_by(cls, files: list[OutputFile], closing: Sequence[tuple[str, bytes]]) -> "Output":
         """An output whose closing files do not depend on the digests."""
         return cls(files, lambda _: closing, closing_paths=[path for path, _ in closing])

@@ -28,12 +28,12 @@ class PickleGlobal(NamedTuple):
     name: str
 
 
-class Call(NamedTuple):
+class PickleCall(NamedTuple):
     name: str
     args: tuple[Any, ...] = ()
 
 
-class Instance:
+class PickleInstance:
     """An object that is created without its constructor and then given `state`. It is hashable, so it can be a key."""
 
     def __init__(self, name: str, state: Any) -> None:
@@ -65,16 +65,16 @@ def _listed(numbers: range) -> list[int]:
 
 
 _AS_CALLS: dict[type, Callable[[Any], Any]] = {
-    bytes: lambda data: Call("_codecs.encode", (data.decode("latin1"), "latin1")),
-    bytearray: lambda data: Call("builtins.bytearray", (bytes(data),)),
-    set: lambda items: Call("builtins.set", (sorted(items, key=repr),)),
+    bytes: lambda data: PickleCall("_codecs.encode", (data.decode("latin1"), "latin1")),
+    bytearray: lambda data: PickleCall("builtins.bytearray", (bytes(data),)),
+    set: lambda items: PickleCall("builtins.set", (sorted(items, key=repr),)),
     frozenset: set,
-    complex: lambda number: Call("builtins.complex", (number.real, number.imag)),
-    Counter: lambda counts: Call("collections.Counter", (dict(counts),)),
-    Size: lambda size: Call("torch.Size", (tuple(size),)),
+    complex: lambda number: PickleCall("builtins.complex", (number.real, number.imag)),
+    Counter: lambda counts: PickleCall("collections.Counter", (dict(counts),)),
+    Size: lambda size: PickleCall("torch.Size", (tuple(size),)),
     DTypeName: _dtype,
-    DeviceName: lambda device: Call("torch.device", (str(device),)),
-    Namespace: lambda space: Instance("argparse.Namespace", vars(space)),
+    DeviceName: lambda device: PickleCall("torch.device", (str(device),)),
+    Namespace: lambda space: PickleInstance("argparse.Namespace", vars(space)),
     SimpleNamespace: vars,
     deque: list,
     range: _listed,
@@ -105,10 +105,10 @@ class _Pickler:
             self._marked(b"]", value, b"e")
         elif kind is PickleGlobal:
             self._name(value.name)
-        elif kind is Call:
+        elif kind is PickleCall:
             self._name(value.name)
             self._marked(b"", value.args, b"tR")
-        elif kind is Instance:
+        elif kind is PickleInstance:
             self._name(value.name)
             add(b")\x81")
             self.write(value.state)
@@ -120,7 +120,7 @@ class _Pickler:
             self.write(_AS_CALLS[kind](value))
         elif isinstance(value, dict):
             if kind is OrderedDict:
-                self.write(Call("collections.OrderedDict"))
+                self.write(PickleCall("collections.OrderedDict"))
             self._marked(b"" if kind is OrderedDict else b"}", (part for pair in value.items() for part in pair), b"u")
         else:
             self.write(self._simplified(value))

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from waypost.errors import CorruptError, UnsupportedError
+from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.layout import Data, Segment
-from waypost.reshard.files.stored import Extent, Stored
+from waypost.reshard.files.segments import Segment, TensorSegment
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.data_file import METADATA_KEY, HeaderEntry, encode_header
 from waypost.universal_format.dtypes import DTYPES
@@ -44,7 +44,7 @@ def read_safetensors(folder: Folder, file: str) -> tuple[dict[str, Tensor], dict
     end = 0
     for name, place in sorted(places.items(), key=lambda item: item[1].data_offsets):
         first, stop = place.data_offsets
-        tensors[name] = _tensor(Extent(folder, file, start + first, stop - first), name, place)
+        tensors[name] = _tensor(FileRange(folder, file, start + first, stop - first), name, place)
         if first != end or tensors[name].nbytes != stop - first:
             raise CorruptError(f"{where} is malformed: the bytes of {name[:200]!r} do not fit its shape or neighbours")
         end = stop
@@ -54,7 +54,7 @@ def read_safetensors(folder: Folder, file: str) -> tuple[dict[str, Tensor], dict
     return {name: tensors[name] for name in places}, metadata
 
 
-def _tensor(extent: Extent, name: str, place: HeaderEntry) -> Tensor:
+def _tensor(extent: FileRange, name: str, place: HeaderEntry) -> Tensor:
     if place.dtype not in _DTYPES:
         where = extent.folder.describe(extent.file)
         raise UnsupportedError(f"{name[:200]} in {where} has the dtype {place.dtype[:20]!r}, which torch lacks")
@@ -63,7 +63,7 @@ def _tensor(extent: Extent, name: str, place: HeaderEntry) -> Tensor:
         if shape[-1] % 2:
             raise UnsupportedError(f"{name[:200]!r} in {extent.folder.describe(extent.file)} has half a byte in a row")
         shape = [*shape[:-1], shape[-1] // 2]
-    return Stored(extent, _DTYPES[place.dtype], shape)
+    return StridedTensor(extent, _DTYPES[place.dtype], shape)
 
 
 def safetensors_segments(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Segment]:
@@ -84,4 +84,4 @@ def safetensors_segments(tensors: Mapping[str, Tensor], metadata: Mapping[str, s
         raise UnsupportedError(f"safetensors cannot hold {error.object[:200]!r}, which is no valid text") from None
     if len(header) - 8 > MAX_HEADER_BYTES:
         raise UnsupportedError(f"a safetensors header holds at most {MAX_HEADER_BYTES} bytes; convert to zarr")
-    return [header, *(Data(tensors[name]) for name in order)]
+    return [header, *(TensorSegment(tensors[name]) for name in order)]

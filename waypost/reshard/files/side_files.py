@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from waypost.errors import NotFoundError, UnsupportedError
+from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.locations import folder_or_file
-from waypost.reshard.files.stored import Extent, Stored
 from waypost.reshard.model.contents import Contents
-from waypost.reshard.model.hf_models import with_sizes
+from waypost.reshard.model.hf_config import with_sizes
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Constant, Tensor
 from waypost.universal_format.git_lfs import refuse_lfs_pointer
@@ -112,14 +112,14 @@ def json_bytes(value: Mapping[str, Any]) -> bytes:
     return f"{json.dumps(value, indent=2, sort_keys=True)}\n".encode()
 
 
-def keep_made_config(contents: Contents) -> None:
+def keep_generated_config(contents: Contents) -> None:
     """Add the config that a spec generated to the side files, so that a later conversion to `hf` needs no spec."""
-    if "model_type" in contents.made_config and contents.model and CONFIG_FILE not in contents.side_files:
-        config = with_sizes(contents.made_config, contents.weights)
+    if "model_type" in contents.generated_config and contents.model and CONFIG_FILE not in contents.side_files:
+        config = with_sizes(contents.generated_config, contents.weights)
         contents.side_files = contents.side_files | {CONFIG_FILE: Constant(np.frombuffer(json_bytes(config), np.uint8))}
 
 
 def _bytes_of(folder: Folder, name: str) -> Tensor:
     size = folder.size(name)
     refuse_lfs_pointer(folder.read(name, 0, min(size, 64)), folder.describe(name))
-    return Stored(Extent(folder, name, 0, size), "uint8", (size,))
+    return StridedTensor(FileRange(folder, name, 0, size), "uint8", (size,))

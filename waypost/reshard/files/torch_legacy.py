@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from waypost.errors import CorruptError, UnsupportedError
+from waypost.reshard.files.file_tensors import FileRange
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.stored import Extent
 from waypost.reshard.files.torch_pickle import unpickle_torch
 from waypost.reshard.files.unpickling import MAX_PICKLE_BYTES, TruncatedPickleError
 
@@ -32,12 +32,12 @@ def read_legacy(folder: Folder, file: str, start: int, nbytes: int) -> Any:
 
 def _parse(data: bytes, folder: Folder, file: str, start: int, nbytes: int) -> Any:
     where = folder.describe(file)
-    extents: dict[str, Extent] = {}
+    extents: dict[str, FileRange] = {}
     starts: dict[str, int] = {}
 
-    def find_storage(key: str, count: int, itemsize: int) -> Extent:
+    def find_storage(key: str, count: int, itemsize: int) -> FileRange:
         if key not in extents:
-            extents[key] = Extent(folder, file, partial(data_start, key, count), count * itemsize)
+            extents[key] = FileRange(folder, file, partial(data_start, key, count), count * itemsize)
         if extents[key].nbytes != count * itemsize:
             raise CorruptError(f"{where} is damaged: storage {key!r} has two sizes")
         return extents[key]

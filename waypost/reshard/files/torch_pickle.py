@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from waypost.errors import CorruptError, UnsupportedError
-from waypost.reshard.files.stored import Extent, Stored
-from waypost.reshard.files.unpickling import Global, PickleHooks, Record, WorkBudget, unpickle
-from waypost.reshard.model.contents import Level
+from waypost.reshard.files.file_tensors import FileRange, StridedTensor
+from waypost.reshard.files.unpickling import Global, OpaqueObject, PickleHooks, WorkBudget, unpickle
+from waypost.reshard.model.contents import StateLevel
 from waypost.reshard.model.tensors import Constant, Tensor
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import MAX_AXES, name_of
@@ -51,11 +51,11 @@ _REFUSED = {
 }
 
 # Takes a storage's key, element count and item size, and returns where its bytes lie.
-FindStorage = Callable[[str, int, int], Extent]
+FindStorage = Callable[[str, int, int], FileRange]
 
 
 class _Storage(NamedTuple):
-    extent: Extent
+    extent: FileRange
     dtype: str
 
 
@@ -82,7 +82,7 @@ class _TorchHooks:
         # Equal views of one storage become one tensor object, which is how tied weights are recognised.
         self._views: dict[str, Tensor] = {}
         # The first refused tensor and its description. Its name is known only once the whole pickle is read.
-        self.refused: tuple[Record, str] | None = None
+        self.refused: tuple[OpaqueObject, str] | None = None
 
     def persistent(self, saved: Any) -> Any:
         if saved[0] == "module":  # the legacy format has each module's class with its source
@@ -93,7 +93,7 @@ class _TorchHooks:
         if len(saved) > 5 and saved[5] is not None:
             raise UnsupportedError(f"{self._where} has views of storages, from before torch 0.4; save it again")
         if (dtype := _STORAGE_DTYPES.get(kind.name.rpartition(".")[2])) is None:
-            return Record(kind.name, ())
+            return OpaqueObject(kind.name, ())
         return _Storage(self._find_storage(key, count, DTYPES[dtype].itemsize), dtype)
 
     def call(self, name: str, args: tuple[Any, ...]) -> Any:
@@ -108,7 +108,7 @@ class _TorchHooks:
             return _sparse(args[1])
         if name in _FROM_TYPE and type(args[0]) is Global and args[0].name not in _FROM_TYPE and type(args[2]) is tuple:
             inner = self._unknown(args[1].name, ()) if _last(args[1]) in _REFUSED else self.call(args[0].name, args[2])
-            return inner if isinstance(inner, Tensor | Record | Level) else Record(name, args)
+            return inner if isinstance(inner, Tensor | OpaqueObject | StateLevel) else OpaqueObject(name, args)
         return self._unknown(name, args)
 
     def build(self, target: Any, state: Any) -> None:
@@ -120,8 +120,8 @@ class _TorchHooks:
     def pairs(self, items: Any = ()) -> dict[Any, Any]:
         return {self.budget.key(key): value for key, value in (items.items() if isinstance(items, dict) else items)}
 
-    def _unknown(self, name: str, args: tuple[Any, ...]) -> Record:
-        record, what = Record(name, args), _REFUSED.get(name.rpartition(".")[2])
+    def _unknown(self, name: str, args: tuple[Any, ...]) -> OpaqueObject:
+        record, what = OpaqueObject(name, args), _REFUSED.get(name.rpartition(".")[2])
         if name == "torch._utils._rebuild_wrapper_subclass":
             last = _last(args[0])
             what = _REFUSED.get(last, f"a {last[:80]}, whose values only its class knows; save a plain tensor")
@@ -138,13 +138,13 @@ class _TorchHooks:
         return self._tensor(storage, str(dtype), *args[:3], *args[6:7])
 
     def _tensor(self, storage: Any, dtype: str | None, offset: Any, shape: Any, steps: Any, bits: Any = None) -> Tensor:
-        if type(storage) is Record:
+        if type(storage) is OpaqueObject:
             raise UnsupportedError(f"{self._where} holds a tensor in a {storage.kind[:80]}, which cannot be read")
         if type(storage) is not _Storage or steps is None:
             raise TypeError("a tensor has no storage or no strides")
         if isinstance(bits, dict) and any(bits.values()):
             raise UnsupportedError(f"{self._where} holds a conjugated or negated view; resolve it and save again")
-        made = Stored(storage.extent, dtype or storage.dtype, shape, offset, steps)
+        made = StridedTensor(storage.extent, dtype or storage.dtype, shape, offset, steps)
         key = f"{id(storage.extent)} {made} {offset} {list(steps)}"  # text, whose hashes cannot be made to collide
         if (found := self._views.setdefault(key, made)) is made:
             self._bytes_left -= made.nbytes
@@ -155,7 +155,7 @@ class _TorchHooks:
             )
         return found
 
-    def old_array(self, record: Record) -> Any:
+    def old_array(self, record: OpaqueObject) -> Any:
         _version, shape, dtype, is_fortran, data = record.state
         self.budget.charge(shape, data)
         return _array(data, dtype, shape, "F" if is_fortran else "C") or record
@@ -176,7 +176,7 @@ def _find(name: str) -> Any:
     return Global(name.replace("__builtin__.", "builtins.").replace("numpy._core.", "numpy.core."))
 
 
-def _name_in(wanted: Record, root: Any) -> str:
+def _name_in(wanted: OpaqueObject, root: Any) -> str:
     """The name under which `wanted` lies in `root`, for an error message."""
     left: list[tuple[tuple[str, ...], Any]] = [((), root)]
     seen: dict[int, Any] = {}
@@ -187,7 +187,7 @@ def _name_in(wanted: Record, root: Any) -> str:
         if id(value) in seen or len(path) > 16:
             continue
         seen[id(value)] = value
-        if type(value) is Record:
+        if type(value) is OpaqueObject:
             left += [(path, part) for part in (value.args, value.state, value.items, value.pairs)]
         elif isinstance(value, dict | Namespace | SimpleNamespace | list | tuple):
             held = vars(value) if isinstance(value, Namespace | SimpleNamespace) else value
@@ -198,7 +198,7 @@ def _name_in(wanted: Record, root: Any) -> str:
 
 def _numpy_elements(data: Any, dtype: Any) -> Any:
     """The elements of a pickled NumPy array, or None unless they are plain numbers."""
-    code = dtype.args[0] if type(dtype) is Record and dtype.kind == "numpy.dtype" else None
+    code = dtype.args[0] if type(dtype) is OpaqueObject and dtype.kind == "numpy.dtype" else None
     if type(code) is not str or code not in _NUMPY_CODES or type(data) not in (bytes, bytearray):
         return None
     return np.frombuffer(bytes(data), (">" if dtype.state[1] == ">" else "<") + code).astype(code, copy=False)
@@ -215,21 +215,21 @@ def _array(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> T
 
 def _numpy_scalar(dtype: Any, data: Any) -> Any:
     elements = _numpy_elements(data, dtype)
-    return Record("numpy.scalar", (dtype, data)) if elements is None else elements[0]
+    return OpaqueObject("numpy.scalar", (dtype, data)) if elements is None else elements[0]
 
 
-def _sparse(parts: Any) -> Level:
+def _sparse(parts: Any) -> StateLevel:
     """A sparse COO tensor as waypost's own formats keep it: indices and values under a `SparseShell`."""
     if not all(isinstance(part, Tensor) for part in parts[:2]) or type(parts[2]) is not Size:
         raise TypeError("a sparse tensor has no indices, values or size")
-    found = Level({"indices": parts[0], "values": parts[1]})
+    found = StateLevel({"indices": parts[0], "values": parts[1]})
     found.shell = SparseShell(tuple(parts[2]), parts[3:] == (True,))
     return found
 
 
 def _sized(kind: type) -> Callable[..., Any]:
     """A safe constructor for bytes or bytearray, which would take an integer as a size to allocate."""
-    return lambda data=b"", *rest: kind(data) if type(data) is bytes else Record(kind.__name__, (data, *rest))
+    return lambda data=b"", *rest: kind(data) if type(data) is bytes else OpaqueObject(kind.__name__, (data, *rest))
 
 
 def _path(*parts: Any) -> PosixPath:
@@ -275,7 +275,7 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "pathlib.PosixPath": _path,
     "pathlib._local.PosixPath": _path,
     "numpy.core.multiarray.scalar": _numpy_scalar,
-    "numpy.core.numeric._frombuffer": lambda *args: _array(*args) or Record("numpy.ndarray", args),
+    "numpy.core.numeric._frombuffer": lambda *args: _array(*args) or OpaqueObject("numpy.ndarray", args),
     "torch.device": _device,
     "torch._utils._rebuild_parameter": _first,
     "torch._utils._rebuild_parameter_with_state": _first,

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from waypost.reshard.files.layout import Data, Late, Segment, size_of
-from waypost.reshard.files.pickling import Call, PersistentId, PickleGlobal, pickled
+from waypost.reshard.files.pickling import PersistentId, PickleCall, PickleGlobal, pickled
+from waypost.reshard.files.segments import CrcSegment, Segment, TensorSegment, size_of
 from waypost.reshard.files.torch_pickle import STORAGE_CLASSES
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.boxes import strides_of
@@ -36,7 +36,7 @@ def torch_segments(value: Any) -> list[Segment]:
     """The segments of one archive, whose size is a multiple of 64. A tensor that appears twice is stored once."""
     tensors: dict[int, tuple[str, Tensor]] = {}
 
-    def for_tensor(tensor: Tensor) -> Call:
+    def for_tensor(tensor: Tensor) -> PickleCall:
         key, _ = tensors.setdefault(id(tensor), (str(len(tensors)), tensor))
         typed = STORAGE_CLASSES.get(tensor.dtype)
         kind, count = (f"torch.{typed}", tensor.numel) if typed else ("torch.storage.UntypedStorage", tensor.nbytes)
@@ -44,11 +44,11 @@ def torch_segments(value: Any) -> list[Segment]:
         args: tuple[Any, ...]
         args = (storage, 0, tensor.shape, strides_of(tuple(size or 1 for size in tensor.shape)), False, OrderedDict())
         if typed:
-            return Call("torch._utils._rebuild_tensor_v2", args)
-        return Call("torch._utils._rebuild_tensor_v3", (*args, DTypeName(tensor.dtype)))
+            return PickleCall("torch._utils._rebuild_tensor_v2", args)
+        return PickleCall("torch._utils._rebuild_tensor_v3", (*args, DTypeName(tensor.dtype)))
 
-    contents: dict[str, bytes | Data] = {"data.pkl": pickled(value, for_tensor), "byteorder": b"little"}
-    contents |= {f"data/{key}": Data(tensor, crc=True) for key, tensor in tensors.values()}
+    contents: dict[str, bytes | TensorSegment] = {"data.pkl": pickled(value, for_tensor), "byteorder": b"little"}
+    contents |= {f"data/{key}": TensorSegment(tensor, crc=True) for key, tensor in tensors.values()}
     contents["version"] = b"3\n"
     segments: list[Segment] = []
     members, at = [], 0
@@ -60,7 +60,7 @@ def torch_segments(value: Any) -> list[Segment]:
     blank = [0] * len(tensors)
     gap = bytes(-(at + len(_directory(members, at, blank))) % _ALIGNMENT)
     start = at + len(gap)
-    late = Late(len(_directory(members, start, blank)), lambda crcs: _directory(members, start, crcs))
+    late = CrcSegment(len(_directory(members, start, blank)), lambda crcs: _directory(members, start, crcs))
     return [*segments, gap, late]
 
 

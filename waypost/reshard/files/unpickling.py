@@ -27,7 +27,7 @@ class Global(NamedTuple):
     name: str
 
 
-class Record:
+class OpaqueObject:
     """An inert stand-in for an object of an unknown class: the class's name (`kind`), and the pickled data."""
 
     __slots__ = ("args", "items", "kind", "pairs", "state")
@@ -65,7 +65,7 @@ class WorkBudget:
     def key(self, key: Any) -> Any:
         """Check that `key` is cheap to hash. Hashing walks a whole tuple, and hostile keys can be made to collide."""
         kind = type(key)
-        if (kind is str and len(key) <= _MAX_KEY_CHARS) or kind is Record or (kind is int and abs(key) < 1 << 60):
+        if (kind is str and len(key) <= _MAX_KEY_CHARS) or kind is OpaqueObject or (kind is int and abs(key) < 1 << 60):
             return key
         left, items, chars = [key], 0, 0
         while left:
@@ -93,7 +93,7 @@ class PickleHooks(NamedTuple):
     build: Callable[[Any, Any], None]
     persistent: Callable[[Any], Any]
     # By `kind`: converts an `OpaqueObject` once it has its state.
-    finish: Mapping[str, Callable[[Record], Any]]
+    finish: Mapping[str, Callable[[OpaqueObject], Any]]
     budget: WorkBudget
 
 
@@ -152,7 +152,7 @@ class _Unpickler:
         self._hooks, self._budget = hooks, hooks.budget
         self._memo: dict[int, Any] = {}
         # The memo index of each object that awaits its `finish` hook, so that the result can replace it there.
-        self._unfinished: dict[Record, int] = {}
+        self._unfinished: dict[OpaqueObject, int] = {}
 
     def run(self, data: bytes, at: int) -> tuple[Any, int]:
         """The commonest opcodes come first and make no call: `inspect` spends most of its time here."""
@@ -215,7 +215,7 @@ class _Unpickler:
         raise ValueError(f"it has more than {MAX_OPCODES} opcodes")
 
     def set_items(self, stack: list[Any], items: list[Any]) -> None:
-        target = stack[-1].pairs if type(stack[-1]) is Record else stack[-1]
+        target = stack[-1].pairs if type(stack[-1]) is OpaqueObject else stack[-1]
         if not isinstance(target, dict) or len(items) % 2:
             raise TypeError("items are set in what is no dict, or a key has no value")
         checked = self._budget.key
@@ -223,7 +223,7 @@ class _Unpickler:
             target[checked(items[at])] = items[at + 1]
 
     def append(self, stack: list[Any], items: list[Any]) -> None:
-        list.extend(stack[-1].items if type(stack[-1]) is Record else stack[-1], items)
+        list.extend(stack[-1].items if type(stack[-1]) is OpaqueObject else stack[-1], items)
 
     def add_to_set(self, stack: list[Any], items: list[Any]) -> None:
         set.update(stack[-1], map(self._budget.key, items))
@@ -236,10 +236,10 @@ class _Unpickler:
         if type(args) is not tuple:
             raise TypeError("the arguments of a call are no tuple")
         if type(function := stack[-1]) is not Global:
-            stack[-1] = Record("call", (function, args))
+            stack[-1] = OpaqueObject("call", (function, args))
             return
         stack[-1] = made = self._hooks.call(function.name, args)
-        if type(made) is Record and made.kind in self._hooks.finish:
+        if type(made) is OpaqueObject and made.kind in self._hooks.finish:
             self._unfinished[made] = len(self._memo)
 
     def call_with_keywords(self, stack: list[Any]) -> None:
@@ -250,7 +250,7 @@ class _Unpickler:
 
     def build(self, stack: list[Any]) -> None:
         state = stack.pop()
-        if type(target := stack[-1]) is not Record:
+        if type(target := stack[-1]) is not OpaqueObject:
             self._hooks.build(target, state)
             return
         target.state = state

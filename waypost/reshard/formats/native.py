@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from waypost.errors import some_of
+from waypost.reshard.files.file_tensors import FileTensor
 from waypost.reshard.files.locations import SourceLocation
-from waypost.reshard.files.stored import InFile
 from waypost.reshard.model.contents import MODEL, Contents
-from waypost.reshard.model.entries import Flat, fill_from_entries
+from waypost.reshard.model.manifest_entries import FlatState, fill_from_entries
 from waypost.reshard.model.optimizer_states import name_numbered
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Array, Tensor, view_of
@@ -29,7 +29,7 @@ _PER_RANK = "kept per rank; only the sharded form with a mesh of {} keeps every 
 class RankState(NamedTuple):
     """What one rank stores besides the shared entries."""
 
-    own: Flat
+    own: FlatState
     held: list[str]
     generators: dict[str, Any]
 
@@ -39,7 +39,7 @@ class _NativeSource(NamedTuple):
 
     reader: StoredReader
     # Rank 0's entries, from which the contents were made.
-    taken: Flat
+    taken: FlatState
     # The names that differed between ranks, and the note that says so.
     portable: list[str]
     note: str
@@ -76,7 +76,7 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
             entry.path for entry in own if entry.path in paths and not _lies_under(entry.path, paths)
         ]
     elif first.generators:
-        contents.leave(_GENERATORS, _PER_RANK.format(manifest.world_size))
+        contents.leave_behind(_GENERATORS, _PER_RANK.format(manifest.world_size))
     tensor_of = cache(partial(_NativeTensor, reader, view))
     contents.origin = _NativeSource(reader, _flat_of(entries, view.values, tensor_of), portable, note)
     fill_from_entries(contents, entries, view.values, tensor_of, options.model or MODEL)
@@ -90,7 +90,7 @@ def stored_tensor(reader: StoredReader, view: RankView, name: str) -> Tensor:
 
 
 def restore_per_rank_state(
-    contents: Contents, flat: Flat, count: int, only: Sequence[str]
+    contents: Contents, flat: FlatState, count: int, only: Sequence[str]
 ) -> tuple[list[str], list[RankState]]:
     """If the target has as many ranks as the source, put each rank's own state back under every unchanged key.
 
@@ -143,7 +143,7 @@ def _for_all_ranks(
         if dropped and _lies_under(entry.path, dropped):
             continue
         if entry.path in dropped or (owner and owner.path in rank_bound):
-            contents.leave(entry.name, _PER_RANK.format(ranks))
+            contents.leave_behind(entry.name, _PER_RANK.format(ranks))
         else:
             entries.append(
                 replace(entry, partial=False) if entry.partial and entry.path[:-1] in rank_zero_paths else entry
@@ -155,8 +155,8 @@ def _lies_under(path: Path, parents: Container[Path]) -> bool:
     return any(path[:length] in parents for length in range(1, len(path)))
 
 
-def _flat_of(entries: Sequence[Entry], values: Mapping[str, Any], tensor_of: Callable[[str], Tensor]) -> Flat:
-    flat = Flat()
+def _flat_of(entries: Sequence[Entry], values: Mapping[str, Any], tensor_of: Callable[[str], Tensor]) -> FlatState:
+    flat = FlatState()
     for entry in entries:
         if isinstance(entry, TensorEntry):
             flat.entries[entry.name] = replace(entry, tiling=None)
@@ -166,7 +166,7 @@ def _flat_of(entries: Sequence[Entry], values: Mapping[str, Any], tensor_of: Cal
     return flat
 
 
-def _unchanged_keys(origin: _NativeSource, flat: Flat, only: Sequence[str]) -> set[Key]:
+def _unchanged_keys(origin: _NativeSource, flat: FlatState, only: Sequence[str]) -> set[Key]:
     """The top-level keys whose tensors and values the conversion has not changed."""
     taken, saved = origin.taken, origin.reader.entries
     keys = {entry.path[0] for entry in saved.values()}
@@ -187,7 +187,7 @@ def _unchanged_keys(origin: _NativeSource, flat: Flat, only: Sequence[str]) -> s
     return keys
 
 
-class _NativeTensor(InFile):
+class _NativeTensor(FileTensor):
     def __init__(self, reader: StoredReader, view: RankView, name: str) -> None:
         entry = view.entries[name]
         assert isinstance(entry, TensorEntry)

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from waypost.errors import UsageError
 from waypost.reshard.files.inputs import BY_POSITION
-from waypost.reshard.files.layout import Data, File
 from waypost.reshard.files.output import Digests, Output
+from waypost.reshard.files.segments import OutputFile, TensorSegment
 from waypost.reshard.formats.native import RankState, restore_per_rank_state
 from waypost.reshard.model.contents import MODEL, Contents
-from waypost.reshard.model.entries import Flat, flatten
+from waypost.reshard.model.manifest_entries import FlatState, flatten
 from waypost.reshard.model.options import WriteOptions
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.checksums import block_bytes_for, checksum_of, seal_of
@@ -45,8 +45,10 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     if not ranks:
         if len(rank_coords) > 1 and contents.generators:
             contents.generators = {}
-            contents.leave("the random generators", "they are one rank's, and the mesh has more")
-        ranks = [RankState(Flat(), flat.held if len(rank_coords) == 1 else [], contents.generators)] * len(rank_coords)
+            contents.leave_behind("the random generators", "they are one rank's, and the mesh has more")
+        ranks = [RankState(FlatState(), flat.held if len(rank_coords) == 1 else [], contents.generators)] * len(
+            rank_coords
+        )
     shares: list[list[tuple[TensorEntry, Box]]] = [[] for _ in rank_coords]
     cuts: dict[Shape, tuple[int, list[tuple[int, Box]]]] = {}
     for entry in flat.tensor_entries:
@@ -73,8 +75,8 @@ def write(contents: Contents, options: WriteOptions) -> Output:
             if held:
                 laid_out[rank].append(file := DataFile(f"{stem}-{rank:05d}.safetensors", held, own=stem == "own"))
                 parts = [tensors[entry.name].part(box) for entry, box in (held[at] for at in file.order)]
-                data = [Data(part, block_bytes=block_bytes_for(part.shape, part.itemsize)) for part in parts]
-                files.append(File(f"{folder}/{file.name}", [file.header, *data]))
+                data = [TensorSegment(part, block_bytes=block_bytes_for(part.shape, part.itemsize)) for part in parts]
+                files.append(OutputFile(f"{folder}/{file.name}", [file.header, *data]))
 
     def index_of(rank: int, digests: Digests) -> RankIndex:
         own, held, generators = ranks[rank]

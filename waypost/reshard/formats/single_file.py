@@ -11,17 +11,17 @@ import msgspec
 
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.layout import File
 from waypost.reshard.files.locations import SourceLocation
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.safetensors import is_safetensors, read_safetensors, safetensors_segments
-from waypost.reshard.files.state_tree import fill_from_tree, step_in
-from waypost.reshard.files.torch_archive import read_torch
-from waypost.reshard.files.torch_tree import torch_tree
+from waypost.reshard.files.segments import OutputFile
+from waypost.reshard.files.state_dict_reader import fill_from_state_dict, step_in
+from waypost.reshard.files.state_dict_writer import to_state_dict
+from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.torch_writer import torch_segments
-from waypost.reshard.model.arithmetic import same
-from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents, Optimizer
-from waypost.reshard.model.entries import fill_from_entries, flatten
+from waypost.reshard.model.arithmetic import replicated
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents, SavedOptimizer
+from waypost.reshard.model.manifest_entries import fill_from_entries, flatten
 from waypost.reshard.model.optimizer_states import name_numbered
 from waypost.reshard.model.options import ReadOptions, WriteOptions
 from waypost.reshard.model.tensors import Tensor
@@ -41,16 +41,16 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
         return _read_safetensors(folder, file, options)
     saved = read_torch(folder, file)
     is_lightning = isinstance(saved, dict) and "pytorch-lightning_version" in saved
-    fill_from_tree(
+    fill_from_state_dict(
         contents := Contents("Lightning" if is_lightning else "torch.save", folder.describe(file)), saved, options
     )
     return contents
 
 
 def write_torch(contents: Contents, options: WriteOptions) -> Output:
-    tree = torch_tree(contents, by_name=False, weights_only=True)
+    tree = to_state_dict(contents, by_name=False, weights_only=True)
     is_bare = options.only and not contents.optimizers and not contents.rest
-    return Output([File("", torch_segments(tree[MODEL] if is_bare else tree))], single_file=True)
+    return Output([OutputFile("", torch_segments(tree[MODEL] if is_bare else tree))], single_file=True)
 
 
 class _Version(msgspec.Struct):
@@ -72,7 +72,7 @@ def write_safetensors(contents: Contents, options: WriteOptions) -> Output:
     entries = list(flat.entries.values())
     described = _Description(_VERSION, contents.step, entries, flat.values, contents.metrics, contents.lineage)
     segments = safetensors_segments(flat.tensors, {_KEY: msgspec.json.encode(described).decode()})
-    return Output([File("", segments)], single_file=True)
+    return Output([OutputFile("", segments)], single_file=True)
 
 
 def _read_safetensors(folder: Folder, file: str, options: ReadOptions) -> Contents:
@@ -89,7 +89,7 @@ def _read_safetensors(folder: Folder, file: str, options: ReadOptions) -> Conten
     if any(name.startswith((f"{MODEL}/", f"{OPTIMIZER}/")) for name in tensors):
         _fill_from_names(contents, tensors, options)
     else:
-        fill_from_tree(contents, tensors, options)
+        fill_from_state_dict(contents, tensors, options)
     return contents
 
 
@@ -127,7 +127,7 @@ def _fill_as_described(
     copies: dict[str, list[tuple[str, Tensor]]] = {}
     for name, entry in listed.items():
         copies.setdefault(entry.alias_of or name, []).append((name, tensors[name]))
-    owned = {owner: same(tied, f"the tied tensor of {contents.url}") for owner, tied in copies.items()}
+    owned = {owner: replicated(tied, f"the tied tensor of {contents.url}") for owner, tied in copies.items()}
     contents.step, contents.metrics, contents.lineage = described.step, described.metrics, described.lineage
     fill_from_entries(contents, entries.values(), described.values, owned.__getitem__, options.model or MODEL)
     return True
@@ -143,5 +143,5 @@ def _fill_from_names(contents: Contents, tensors: dict[str, Tensor], options: Re
     contents.originals, contents.step = {}, step_in(contents.rest)
     found = contents.rest.get(OPTIMIZER)
     if isinstance(found, dict) and all(name in contents.model and isinstance(s, dict) for name, s in found.items()):
-        contents.optimizers[OPTIMIZER] = Optimizer({n: dict(s) for n, s in contents.rest.pop(OPTIMIZER).items()})
+        contents.optimizers[OPTIMIZER] = SavedOptimizer({n: dict(s) for n, s in contents.rest.pop(OPTIMIZER).items()})
         contents.note(f"the file has the slots of {OPTIMIZER}, but not its groups or their options")

@@ -9,7 +9,7 @@ from waypost.reshard.files.locations import folder_or_file
 from waypost.reshard.files.side_files import find_config
 from waypost.reshard.formats.detect import detect, refuse_unfinished
 from waypost.reshard.model.contents import MASTER, Contents
-from waypost.reshard.model.hf_models import find_tied_head
+from waypost.reshard.model.hf_config import add_tied_head
 from waypost.reshard.model.options import ReadOptions
 from waypost.universal_format.storage import Url
 
@@ -81,7 +81,7 @@ def _read_detected(url: Url, options: ReadOptions) -> tuple[Contents, Folder]:
         contents.note(note)
     find_config(contents, location.folder, options, beside=location.file is None)
     if contents.may_omit_tied_head:
-        find_tied_head(contents)
+        add_tied_head(contents)
     return contents, location.folder
 
 

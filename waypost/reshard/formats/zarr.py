@@ -5,7 +5,7 @@ from functools import partial
 from waypost.reshard.files.output import Band, Digests, Output
 from waypost.reshard.formats.sharded import producer
 from waypost.reshard.model.contents import Contents
-from waypost.reshard.model.entries import flatten
+from waypost.reshard.model.manifest_entries import flatten
 from waypost.reshard.model.options import WriteOptions
 from waypost.universal_format.manifest import MANIFEST_FILE
 from waypost.universal_format.rank_index import index_file

@@ -55,7 +55,7 @@ def cast(tensor: Tensor, dtype: str, what: str) -> Tensor:
     return _Cast(tensor, dtype, what)
 
 
-def same(copies: Sequence[tuple[str, Tensor]], what: str) -> Tensor:
+def replicated(copies: Sequence[tuple[str, Tensor]], what: str) -> Tensor:
     """One tensor from (location, replica) pairs. Each read compares the replicas bit for bit; `what` is for errors."""
     distinct = list({id(tensor): (where, tensor) for where, tensor in copies}.values())
     _check_alike(distinct, what)

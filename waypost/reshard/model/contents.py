@@ -14,11 +14,9 @@ MASTER = "master"
 STEP = "step"
 # The key for state that is kept although it could not be mapped to parameters or ranks.
 UNMAPPED = "unmapped"
-# The key that marks the stored groups of an optimizer that `is_ambiguous`.
-AMBIGUOUS = "ambiguous"
 
 
-class Level(dict[Key, Any]):
+class StateLevel(dict[Key, Any]):
     """A dict that is stored only through its items, as a module's state dict is."""
 
     # The value that represents the dict itself in a manifest, if any.
@@ -33,7 +31,7 @@ class LeftBehind(NamedTuple):
 
 
 @dataclass
-class Group:
+class ParamGroup:
     """One of an optimizer's `param_groups`."""
 
     index: int
@@ -44,11 +42,11 @@ class Group:
 
 
 @dataclass
-class Optimizer:
+class SavedOptimizer:
     """An optimizer's state, by parameter name, or by `#<position>` where the files do not name the parameters."""
 
     slots: dict[str, dict[Key, Any]] = field(default_factory=dict)
-    groups: list[Group] = field(default_factory=list)
+    groups: list[ParamGroup] = field(default_factory=list)
     extra: dict[Key, Any] = field(default_factory=dict)
     # The parameters are numbered, their shapes do not tell them apart, and the user has not confirmed their order.
     is_ambiguous: bool = False
@@ -72,15 +70,15 @@ class Contents:
     url: str
     # Tensors, and the occasional plain `_extra_state`.
     model: dict[str, Any] = field(default_factory=dict)
-    optimizers: dict[str, Optimizer] = field(default_factory=dict)
+    optimizers: dict[str, SavedOptimizer] = field(default_factory=dict)
     # Every other key of the state: plain containers and values, with tensors anywhere in them.
     rest: dict[Key, Any] = field(default_factory=dict)
     step: int | None = None
     # The model's config, from which specs take their parameters.
     config: dict[str, Any] = field(default_factory=dict)
     # The config that the last spec generated for the target, or why it could not generate one.
-    made_config: dict[str, Any] = field(default_factory=dict)
-    config_fault: str | None = None
+    generated_config: dict[str, Any] = field(default_factory=dict)
+    config_error: str | None = None
     # The parameter names of every spec applied so far, to detect a mistyped setting.
     parameters: set[str] = field(default_factory=set)
     # Hugging Face's config and tokenizer files, as bytes.
@@ -134,7 +132,7 @@ class Contents:
         if text not in self.notes:
             self.notes.append(text)
 
-    def leave(self, name: str, why: str) -> None:
+    def leave_behind(self, name: str, why: str) -> None:
         """Record that `name` does not reach the target. The caller removes it."""
         if LeftBehind(name, why) not in self.left_behind[-64:]:  # each rank may say the same
             self.left_behind.append(LeftBehind(name, why))
@@ -143,12 +141,12 @@ class Contents:
         """Remove the top-level keys that are not wanted, and record them as left behind."""
         if self.model and not wanted(MODEL):
             self.model = {}
-            self.leave(MODEL, why)
+            self.leave_behind(MODEL, why)
         keyed: list[dict[Any, Any]] = [self.optimizers, self.rest]
         for state in keyed:
             for key in [key for key in state if not wanted(str(key))]:
                 del state[key]
-                self.leave(str(key), why)
+                self.leave_behind(str(key), why)
 
 
 def items_in(value: Any) -> Iterator[tuple[Any, Any]]:
@@ -170,10 +168,10 @@ def with_items(container: Any, items: dict[Any, Any]) -> Any:
     """A container of the same kind with other items."""
     if not isinstance(container, dict):
         return type(container)(items.values(), *([container.maxlen] if hasattr(container, "maxlen") else []))
-    other = Level() if isinstance(container, Level) else container.copy()
+    other = StateLevel() if isinstance(container, StateLevel) else container.copy()
     other.clear()
     for key, item in items.items():
         other[key] = item
-    if isinstance(container, Level) and isinstance(other, Level):
+    if isinstance(container, StateLevel) and isinstance(other, StateLevel):
         other.shell = container.shell
     return other

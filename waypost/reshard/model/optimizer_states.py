@@ -1,4 +1,4 @@
-"""Converts between a torch optimizer's `state_dict()` and `Optimizer`, and finds the names of its parameters."""
+"""Converts between a torch optimizer's `state_dict()` and `SavedOptimizer`, and finds the names of its parameters."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,8 +6,18 @@ from typing import Any
 
 from waypost.errors import MismatchError, UsageError, did_you_mean, some_of
 from waypost.reshard.model.arithmetic import scalar_of, step_tensor
-from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, Group, Level, Optimizer, tensors_in
-from waypost.reshard.model.entries import shape_of_slots, to_manifest_form, with_parameter_names
+from waypost.reshard.model.contents import (
+    MASTER,
+    MODEL,
+    OPTIMIZER,
+    STEP,
+    Contents,
+    ParamGroup,
+    SavedOptimizer,
+    StateLevel,
+    tensors_in,
+)
+from waypost.reshard.model.manifest_entries import shape_of_slots, to_manifest_form, with_parameter_names
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import GROUPS_KEY, Entry, Key, Path, TensorEntry, name_of
@@ -16,7 +26,7 @@ from waypost.universal_format.optimizer_groups import options_of
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
-def plain_names(names: Sequence[str]) -> dict[str, str]:
+def bare_names(names: Sequence[str]) -> dict[str, str]:
     """Map each saved name to the name without what DDP, FSDP, compile and activation checkpointing add to it."""
     found = [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names]
     while found and all(name.startswith("module.") for name in found):  # DDP
@@ -48,7 +58,7 @@ def saved_names(saved: Mapping[Any, Any]) -> list[str]:
     return []
 
 
-def optimizer_of(saved: Mapping[Any, Any], key: str, contents: Contents, given: Sequence[str] | None) -> Optimizer:
+def optimizer_of(saved: Mapping[Any, Any], key: str, contents: Contents, given: Sequence[str] | None) -> SavedOptimizer:
     """Parse an optimizer's `state_dict()`. `given` lists the user's names for numbered parameters, in order."""
     own, count = saved_names(saved), len(_ids_of(saved))
     if own:
@@ -71,7 +81,7 @@ def optimizer_of(saved: Mapping[Any, Any], key: str, contents: Contents, given: 
     return optimizer
 
 
-def _is_ambiguous(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> bool:
+def _is_ambiguous(optimizer: SavedOptimizer, weights: Mapping[str, Tensor]) -> bool:
     """Whether state that is loaded by position could go to the wrong parameter with no shape mismatch to show it."""
     in_model = Counter(tensor.shape for tensor in {id(tensor): tensor for tensor in weights.values()}.values())
     by_shape: dict[tuple[int, ...], list[tuple[int, bool]]] = {}
@@ -86,13 +96,13 @@ def _is_ambiguous(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> bool:
     )
 
 
-def _with_names(saved: Mapping[Any, Any], names: Sequence[str]) -> Optimizer:
+def _with_names(saved: Mapping[Any, Any], names: Sequence[str]) -> SavedOptimizer:
     """Parse a `state_dict()`, calling its parameters `names` in the order of its groups."""
     name_of_id = dict(zip(_ids_of(saved), names, strict=True))
     state = saved.get("state", {})
-    optimizer = Optimizer({name_of_id[one]: slots_of(slots) for one, slots in state.items() if one in name_of_id})
+    optimizer = SavedOptimizer({name_of_id[one]: slots_of(slots) for one, slots in state.items() if one in name_of_id})
     for index, group in enumerate(saved[GROUPS_KEY]):
-        optimizer.groups.append(Group(index, [name_of_id[one] for one in group["params"]], options_of(group)))
+        optimizer.groups.append(ParamGroup(index, [name_of_id[one] for one in group["params"]], options_of(group)))
         _copy_group_step(optimizer, optimizer.groups[-1])
     optimizer.extra = {name: value for name, value in saved.items() if name not in ("state", GROUPS_KEY)}
     if loose := {one: slots for one, slots in state.items() if one not in name_of_id}:
@@ -105,7 +115,7 @@ def take_optimizers(contents: Contents, state: dict[Any, Any], options: ReadOpti
     found = [key for key, value in state.items() if is_optimizer(value)]
     names = {key: OPTIMIZER if len(found) == 1 and OPTIMIZER not in state else str(key) for key in found}
     numbered = [names[key] for key in found if not saved_names(state[key])]
-    check_given(options.parameter_names, list(names.values()), numbered, contents.url)
+    check_user_names(options.parameter_names, list(names.values()), numbered, contents.url)
     contents.rest |= {key: value for key, value in state.items() if key not in names}
     for key, name in names.items():
         if (elsewhere := _of_other_modules(state[key], contents)) is not None:
@@ -115,7 +125,7 @@ def take_optimizers(contents: Contents, state: dict[Any, Any], options: ReadOpti
         _take_masters(contents, name, optimizer)
 
 
-def _of_other_modules(saved: Mapping[Any, Any], contents: Contents) -> Level | None:
+def _of_other_modules(saved: Mapping[Any, Any], contents: Contents) -> StateLevel | None:
     """If the optimizer's named parameters are not all the model's, return it in manifest form for `Contents.rest`."""
     if not (own := saved_names(saved)):
         return None
@@ -134,7 +144,7 @@ def _of_other_modules(saved: Mapping[Any, Any], contents: Contents) -> Level | N
     return to_manifest_form(_with_names(saved, fitting[0]), paths)
 
 
-def _take_masters(contents: Contents, key: str, optimizer: Optimizer) -> None:
+def _take_masters(contents: Contents, key: str, optimizer: SavedOptimizer) -> None:
     """Move master weights that were saved under `masters_key(key)` into the optimizer's slots."""
     mark_own_masters(contents.originals, key, optimizer)
     masters = contents.rest.get(masters_key(key), {})
@@ -152,13 +162,13 @@ def name_numbered(contents: Contents, options: ReadOptions) -> None:
     if (given := options.parameter_names) is None:
         return
     numbered = [key for key, optimizer in contents.optimizers.items() if not optimizer.is_named]
-    check_given(given, list(contents.optimizers), numbered, contents.url)
+    check_user_names(given, list(contents.optimizers), numbered, contents.url)
     for key in numbered:
         if names := options.names_for(key):
             contents.optimizers[key] = _apply_user_names(contents.optimizers[key], key, contents, names)
 
 
-def check_given(given: object, keys: Sequence[str], numbered: Sequence[str], url: str) -> None:
+def check_user_names(given: object, keys: Sequence[str], numbered: Sequence[str], url: str) -> None:
     """Raise if the user's `parameter_names` name an unknown optimizer, or are one list for several `numbered` ones."""
     if isinstance(given, Mapping):
         if keys and (unknown := [key for key in given if key not in keys]):
@@ -167,19 +177,19 @@ def check_given(given: object, keys: Sequence[str], numbered: Sequence[str], url
         raise UsageError(f"{url} has the optimizers {some_of(numbered)}; give a JSON object with a list for each")
 
 
-def _apply_user_names(optimizer: Optimizer, key: str, contents: Contents, given: Sequence[str]) -> Optimizer:
+def _apply_user_names(optimizer: SavedOptimizer, key: str, contents: Contents, given: Sequence[str]) -> SavedOptimizer:
     before = [name for group in optimizer.groups for name in group.parameters]
     if len(given) != len(before) or len(set(given)) != len(before):
         raise UsageError(f"{key} in {contents.url} has {len(before)} parameters, and needs as many different names")
     if (names := _names_in_model(given, contents)) is None:
-        unknown = next(name for name in plain_names(given).values() if name not in contents.model)
+        unknown = next(name for name in bare_names(given).values() if name not in contents.model)
         raise MismatchError(
             f"{key} in {contents.url} is given the parameter {unknown[:200]!r}, which the model lacks"
             f"{did_you_mean(unknown, contents.model)}"
         )
     after = dict(zip(before, names, strict=True))
     groups = with_parameter_names(optimizer.groups, after)
-    named = Optimizer({after[name]: slots for name, slots in optimizer.slots.items()}, groups, optimizer.extra)
+    named = SavedOptimizer({after[name]: slots for name, slots in optimizer.slots.items()}, groups, optimizer.extra)
     if fault := _shape_mismatch(named, contents.weights):
         raise MismatchError(f"{name_of((key, fault))}; list the names in the optimizer's order, group after group")
     return named
@@ -189,11 +199,11 @@ def _names_in_model(names: Sequence[str], contents: Contents) -> list[str] | Non
     """The model's names for these parameters, with or without wrapper prefixes; None if the model lacks one."""
     if all(name in contents.model for name in names):
         return list(names)
-    bare = list(plain_names(names).values())
+    bare = list(bare_names(names).values())
     return bare if not contents.model or all(name in contents.model for name in bare) else None
 
 
-def _shape_mismatch(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> str | None:
+def _shape_mismatch(optimizer: SavedOptimizer, weights: Mapping[str, Tensor]) -> str | None:
     """Describe the first moment whose shape is not its parameter's. Other slots may be factored or quantised."""
     for name, slots in optimizer.slots.items():
         moments = [slots.get(slot) for slot in ("exp_avg", "momentum_buffer", "square_avg", "sum")]
@@ -213,7 +223,7 @@ def masters_key(optimizer_key: Key) -> str:
     return f"{optimizer_key}_{MASTER}"
 
 
-def mark_own_masters(originals: dict[Path, Entry], key: str, optimizer: Optimizer) -> None:
+def mark_own_masters(originals: dict[Path, Entry], key: str, optimizer: SavedOptimizer) -> None:
     """Record that the optimizer updates its `master` slots itself, so that writers keep them among its slots."""
     is_named = optimizer.is_named
     for name, slots in optimizer.slots.items():
@@ -222,7 +232,7 @@ def mark_own_masters(originals: dict[Path, Entry], key: str, optimizer: Optimize
             originals[path] = TensorEntry(path=path, parameter=parameter, dtype=own.dtype, shape=own.shape)
 
 
-def state_dict_of(optimizer: Optimizer, *, by_name: bool = False) -> dict[Any, Any]:
+def state_dict_of(optimizer: SavedOptimizer, *, by_name: bool = False) -> dict[Any, Any]:
     """Build a `state_dict()` with `param_names`. With `by_name` it is keyed as in torch.distributed.checkpoint."""
     groups, is_named = merged_groups(optimizer), optimizer.is_named
     names = dict.fromkeys(name for group in groups for name in group.parameters)
@@ -235,13 +245,13 @@ def state_dict_of(optimizer: Optimizer, *, by_name: bool = False) -> dict[Any, A
     return {**optimizer.extra, "state": state | optimizer.extra.get("state", {}), GROUPS_KEY: packed}
 
 
-def merged_groups(optimizer: Optimizer) -> list[Group]:
+def merged_groups(optimizer: SavedOptimizer) -> list[ParamGroup]:
     """The parameter groups in order, with those of different pipeline stages merged where their options agree."""
-    merged: list[Group] = []
+    merged: list[ParamGroup] = []
     for group in sorted(optimizer.groups, key=lambda group: group.index):
         candidates = (one for one in merged if one.index == group.index and same_options(one.options, group.options))
         if (target := next(candidates, None)) is None:
-            merged.append(target := Group(group.index, [], group.options, group.kind))
+            merged.append(target := ParamGroup(group.index, [], group.options, group.kind))
         target.parameters = list(dict.fromkeys([*target.parameters, *group.parameters]))
     return merged
 
@@ -262,7 +272,7 @@ def _ids_of(saved: Mapping[Any, Any]) -> list[Any]:
     return [one for group in groups for one in group["params"]] if groups else list(saved["state"])
 
 
-def _copy_group_step(optimizer: Optimizer, group: Group) -> None:
+def _copy_group_step(optimizer: SavedOptimizer, group: ParamGroup) -> None:
     """Copy the group's `step`, where FusedAdam keeps it, to each parameter's slots, where torch's optimizers look."""
     lacking = [slots for name in group.parameters if (slots := optimizer.slots.get(name)) and STEP not in slots]
     if lacking and type(count := _comparable(group.options.get(STEP))) in (int, float):

@@ -5,10 +5,10 @@ finds the values for its expressions. `stored_to_whole` and `whole_to_stored` ap
 `numbering` (layers and experts), `placement` (ranks), `transforms` (elements) and `param_state` (optimizers and ties).
 """
 
-from waypost.reshard.spec.model import Spec
-from waypost.reshard.spec.parameters import Parameters
+from waypost.reshard.spec.parameters import ParameterValues
 from waypost.reshard.spec.parsing import parse_spec
+from waypost.reshard.spec.schema import Spec
 from waypost.reshard.spec.stored_to_whole import describes, from_stored, gather
 from waypost.reshard.spec.whole_to_stored import scatter, to_stored
 
-__all__ = ["Parameters", "Spec", "describes", "from_stored", "gather", "parse_spec", "scatter", "to_stored"]
+__all__ = ["ParameterValues", "Spec", "describes", "from_stored", "gather", "parse_spec", "scatter", "to_stored"]

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from waypost.errors import MismatchError, did_you_mean, some_of
-from waypost.reshard.spec.model import Rule, Spec
-from waypost.reshard.spec.parameters import Parameters
+from waypost.reshard.spec.parameters import ParameterValues
 from waypost.reshard.spec.patterns import Captures, Pattern
+from waypost.reshard.spec.schema import Rule, Spec
 
 
 class Match(NamedTuple):
@@ -28,7 +28,7 @@ def find_rule(rules: Iterable[Rule], name: str, stored: bool) -> Match | None:
     return None
 
 
-def active_rules(spec: Spec, values: Parameters) -> list[Rule]:
+def active_rules(spec: Spec, values: ParameterValues) -> list[Rule]:
     return [rule for rule in spec.rules if rule.when is None or rule.when.value(values, as_bool=True)]
 
 

@@ -7,9 +7,9 @@ from typing import TypeVar
 from waypost.errors import MismatchError
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.spec.matching import find_rule, side_of
-from waypost.reshard.spec.model import NumberSpec, Rule, Seat, Spec
-from waypost.reshard.spec.parameters import Parameters
+from waypost.reshard.spec.parameters import ParameterValues
 from waypost.reshard.spec.patterns import Captures, Pattern
+from waypost.reshard.spec.schema import Coords, NumberSpec, Rule, Spec
 from waypost.reshard.spec.transforms import StackIndex
 
 Value = TypeVar("Value")
@@ -17,7 +17,7 @@ Value = TypeVar("Value")
 _MAX_TAKEN_BY_OTHER_RULES = 1024
 
 
-def check_count(name: str, number: NumberSpec, found: Collection[int], values: Parameters, url: str) -> int:
+def check_count(name: str, number: NumberSpec, found: Collection[int], values: ParameterValues, url: str) -> int:
     """Check that the `found` numbers run from 0 with no gap and match the spec's `count`. Returns how many."""
     count = len(found)
     if found and max(found) >= count:
@@ -37,17 +37,17 @@ class RankAssignment:
         self._number, self._indexes = number, [spec.ranks.index(axis) for axis in number.over]
         self.blocks = list(product(*(range(degrees[index]) for index in self._indexes)))
 
-    def block_of(self, coords: Seat) -> Seat:
+    def block_of(self, coords: Coords) -> Coords:
         return tuple(coords[index] for index in self._indexes)
 
-    def given_sizes(self, values: Parameters) -> list[int] | None:
+    def given_sizes(self, values: ParameterValues) -> list[int] | None:
         sizes = self._number.sizes
         return sizes.counts(values, 0) if sizes and sizes.is_known(values) else None
 
-    def starts(self, sizes: Sequence[int]) -> Mapping[Seat, int]:
+    def starts(self, sizes: Sequence[int]) -> Mapping[Coords, int]:
         return dict(zip(self.blocks, accumulate(sizes, initial=0), strict=False))
 
-    def places(self, name: str, count: int, values: Parameters) -> list[tuple[dict[str, int], int]]:
+    def places(self, name: str, count: int, values: ParameterValues) -> list[tuple[dict[str, int], int]]:
         """For each of `count` layers or experts: its coordinates by axis, and its number on those ranks."""
         number, blocks = self._number, len(self.blocks)
         sizes = self.given_sizes(values) or [count // blocks] * blocks
@@ -85,7 +85,7 @@ class NumberTracker:
                 numbers = captures | dict(zip(rule.stack, index, strict=True))
                 self._found.setdefault((rule, keys, others), set()).add(tuple(int(numbers[key]) for key in keys))
 
-    def check(self, rules: Sequence[Rule], values: Parameters, contents: Contents) -> None:
+    def check(self, rules: Sequence[Rule], values: ParameterValues, contents: Contents) -> None:
         """Check that every layer has each tensor that another layer has, unless the rule is optional."""
         seen: dict[str, set[int]] = {name: set() for name in self._spec.numbers}
         for (_, keys, _), found in self._found.items():

@@ -7,14 +7,14 @@ from typing import Any
 from waypost.errors import MismatchError, SpecError, UnsupportedError
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.spec.expressions import Expression
-from waypost.reshard.spec.model import IfKnown, Spec
+from waypost.reshard.spec.schema import IfKnown, Spec
 
 
 class MissingParameterError(SpecError):
     """Neither the checkpoint nor the user gives a parameter that is needed."""
 
 
-class Parameters:
+class ParameterValues:
     def __init__(self, spec: Spec, config: Mapping[str, Any], settings: Mapping[str, Any], *, writing: bool) -> None:
         self._spec = spec
         self._given: dict[str, Any] = {}
@@ -68,16 +68,16 @@ class Parameters:
         """Give `contents` the spec's config for `side` ("stored" or "whole"), and note each assumed value."""
         spec = self._spec
         contents.parameters.update(spec.parameters)
-        contents.config_fault = None
+        contents.config_error = None
         try:
             if side in spec.config:
-                contents.made_config = self._config(spec.config[side])
+                contents.generated_config = self._config(spec.config[side])
         except MissingParameterError as error:
-            contents.made_config, contents.config_fault = {}, str(error)
+            contents.generated_config, contents.config_error = {}, str(error)
         if side == "stored" and spec.files is not None:  # so that reading it back needs no --set
-            own = contents.made_config if side in spec.config else {}
-            contents.made_config = self.recorded(spec.parameters) | own
-        contents.config = contents.config | contents.made_config
+            own = contents.generated_config if side in spec.config else {}
+            contents.generated_config = self.recorded(spec.parameters) | own
+        contents.config = contents.config | contents.generated_config
         for name, value in self._used.items():
             if spec.parameters[name].assumed and name not in self._given:
                 contents.note(f"the checkpoint does not give {name}, so it is taken as {value!r}; --set changes that")

@@ -8,9 +8,9 @@ from typing import Any
 from waypost.reshard.files.inputs import built_in_specs, spec_text
 from waypost.reshard.model.options import SpecText
 from waypost.reshard.spec.expressions import CONSTANTS, Expression
-from waypost.reshard.spec.model import IfKnown, NumberSpec, ParameterSpec, Requirement, Rule, Spec
 from waypost.reshard.spec.patterns import Pattern, constraints_in
 from waypost.reshard.spec.rule_parsing import RULE_KEYS, RuleParser
+from waypost.reshard.spec.schema import IfKnown, NumberSpec, ParameterSpec, Requirement, Rule, Spec
 from waypost.reshard.spec.yaml_nodes import YamlNode, compose
 
 _FILE_KEYS = ("files", "ranks", "weights", "slots")

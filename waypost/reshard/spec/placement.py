@@ -5,10 +5,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from waypost.errors import MismatchError
-from waypost.reshard.model.arithmetic import average, same
+from waypost.reshard.model.arithmetic import average, replicated
 from waypost.reshard.model.tensors import Tensor, concat
 from waypost.reshard.spec.expressions import Values
-from waypost.reshard.spec.model import AVERAGED, FIRST, LAST, REPLICATED, UNIQUE, Rule, Seat, Split
+from waypost.reshard.spec.schema import AVERAGED, FIRST, LAST, REPLICATED, UNIQUE, Coords, Rule, Split
 from waypost.reshard.spec.transforms import MAX_PIECES, length_of, proportions, shares_of
 
 _Placements = Sequence[tuple[str, str | Split]]
@@ -28,14 +28,19 @@ class RankGrid(NamedTuple):
     values: Values
 
     def join(
-        self, placements: _Placements, held: Mapping[Seat, Tensor], files: Mapping[Seat, str], what: str, lenient: bool
+        self,
+        placements: _Placements,
+        held: Mapping[Coords, Tensor],
+        files: Mapping[Coords, str],
+        what: str,
+        lenient: bool,
     ) -> Tensor:
         """Join what the ranks hold. With `lenient` a replica may be missing, as when one DP rank keeps a slot."""
         if not placements:
             return next(iter(held.values()))
         (axis, placement), index = placements[0], self.axes.index(placements[0][0])
         degree, some = self.degrees[index], next(iter(held))
-        by_position: dict[int, dict[Seat, Tensor]] = {}
+        by_position: dict[int, dict[Coords, Tensor]] = {}
         for coords in sorted(held):
             by_position.setdefault(coords[index], {})[coords] = held[coords]
         wanted = _positions(placement, degree, next(iter(by_position)))
@@ -54,11 +59,11 @@ class RankGrid(NamedTuple):
         ]
         if isinstance(placement, Split):
             return self._join_split(placement, [part for _, part in parts], what)
-        return average(parts, what) if placement == AVERAGED else same(parts, what)
+        return average(parts, what) if placement == AVERAGED else replicated(parts, what)
 
     def distribute(
         self, placements: _Placements, tensor: Tensor, fixed: Mapping[str, int], what: str
-    ) -> dict[Seat, Tensor]:
+    ) -> dict[Coords, Tensor]:
         """Each rank's part of `tensor`. `fixed` has the coordinates that its layer or expert number decides."""
         shards: list[tuple[dict[str, int], Tensor]] = [({}, tensor)]
         for axis, placement in placements:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from waypost.errors import UsageError, did_you_mean
 from waypost.reshard.model.arithmetic import float_named
 from waypost.reshard.spec.expressions import Expression
-from waypost.reshard.spec.model import PLACEMENTS, REPLICATED, UNIQUE, FlatBuffer, Fuse, NumberSpec, Pad, Rule, Split
 from waypost.reshard.spec.patterns import Pattern, constraints_in
+from waypost.reshard.spec.schema import PLACEMENTS, REPLICATED, UNIQUE, FlatBuffer, Fuse, NumberSpec, Pad, Rule, Split
 from waypost.reshard.spec.yaml_nodes import YamlNode
 from waypost.universal_format.manifest import MAX_AXES
 

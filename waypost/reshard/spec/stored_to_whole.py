@@ -6,28 +6,28 @@ from itertools import product
 from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, SpecError, some_of
-from waypost.reshard.model.arithmetic import cast, same
+from waypost.reshard.model.arithmetic import cast, replicated
 from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents
-from waypost.reshard.model.hf_models import check_made_config
-from waypost.reshard.model.samples import find_duplicate_files
+from waypost.reshard.model.hf_config import check_made_config
+from waypost.reshard.model.sample_checks import find_duplicate_files
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import transforms
-from waypost.reshard.spec.following import (
+from waypost.reshard.spec.matching import Match, active_rules, check_all_used, find_rule, side_of, unmatched
+from waypost.reshard.spec.numbering import NumberTracker, RankAssignment, check_count
+from waypost.reshard.spec.param_state import (
     InputKey,
     ParamState,
-    alike,
     apply_rules,
+    equal_values,
     note_lost_ties,
     split_by_parameter,
     to_contents,
     unnamed_optimizers,
 )
-from waypost.reshard.spec.matching import Match, active_rules, check_all_used, find_rule, side_of, unmatched
-from waypost.reshard.spec.model import Rule, Seat, Spec, Split
-from waypost.reshard.spec.numbering import NumberTracker, RankAssignment, check_count
-from waypost.reshard.spec.parameters import Parameters
+from waypost.reshard.spec.parameters import ParameterValues
 from waypost.reshard.spec.patterns import Captures
 from waypost.reshard.spec.placement import RankGrid
+from waypost.reshard.spec.schema import Coords, Rule, Spec, Split
 from waypost.reshard.spec.transforms import StackIndex
 
 
@@ -63,18 +63,18 @@ def describes(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> bo
     return as_stored <= as_whole
 
 
-def gather(spec: Spec, ranks: Mapping[Seat, Contents], settings: Mapping[str, Any], whole: Contents) -> Contents:
+def gather(spec: Spec, ranks: Mapping[Coords, Contents], settings: Mapping[str, Any], whole: Contents) -> Contents:
     """Join the ranks into one checkpoint. `whole` supplies its format, URL, config and side files, and gets notes."""
     contents = _Gatherer(spec, ranks, settings, whole).run()
     _note_copies(spec, ranks, contents)
     return contents
 
 
-def _note_copies(spec: Spec, ranks: Mapping[Seat, Contents], report: Contents) -> None:
+def _note_copies(spec: Spec, ranks: Mapping[Coords, Contents], report: Contents) -> None:
     """Note rank files that look equal. It is no error: ranks may share a seed, and a grown model repeats layers."""
     cut = {axis for rule in spec.rules for axis, placement in rule.placements.items() if isinstance(placement, Split)}
     for axis in sorted(cut | {axis for number in spec.numbers.values() for axis in number.over}):
-        at, lines = spec.ranks.index(axis), dict[Seat, dict[str, list[Tensor]]]()
+        at, lines = spec.ranks.index(axis), dict[Coords, dict[str, list[Tensor]]]()
         for coords, rank in ranks.items():
             lines.setdefault((*coords[:at], *coords[at + 1 :]), {})[rank.url] = list(rank.weights.values())
         if found := next(filter(None, map(find_duplicate_files, lines.values())), None):
@@ -83,10 +83,10 @@ def _note_copies(spec: Spec, ranks: Mapping[Seat, Contents], report: Contents) -
 
 class _Gatherer:
     def __init__(
-        self, spec: Spec, ranks: Mapping[Seat, Contents], settings: Mapping[str, Any], whole: Contents
+        self, spec: Spec, ranks: Mapping[Coords, Contents], settings: Mapping[str, Any], whole: Contents
     ) -> None:
         self._spec, self._ranks, self._whole = spec, dict(sorted(ranks.items())), whole
-        self._values = Parameters(spec, whole.config, settings, writing=False)
+        self._values = ParameterValues(spec, whole.config, settings, writing=False)
         degrees = [max(positions) + 1 for positions in zip(*ranks, strict=True)]
         for axis, degree in zip(spec.ranks, degrees, strict=True):
             if (given := self._values.given(axis)) not in (None, degree):
@@ -142,7 +142,7 @@ class _Gatherer:
             if lacking := [rank.url for rank in ranks if rank.weights and key not in rank.optimizers]:
                 self._whole.note(f"{some_of(lacking, 4)} has no {key}, so what only it holds has no state there")
 
-    def _match(self, rules: list[Rule]) -> list[tuple[Match, Seat, ParamState]]:
+    def _match(self, rules: list[Rule]) -> list[tuple[Match, Coords, ParamState]]:
         matches, dropped = [], {}
         known: dict[str, Match | None] = {}
         for coords, contents in self._ranks.items():
@@ -161,16 +161,16 @@ class _Gatherer:
             dropped |= dict.fromkeys(plain, "it is no tensor, so no rule can carry it")
         check_all_used(rules, {match.rule for match in known.values() if match}, self._whole.url, stored=True)
         for name, why in dropped.items():
-            self._whole.leave(f"{MODEL}/{name}", why)
+            self._whole.leave_behind(f"{MODEL}/{name}", why)
         return matches
 
-    def _renumber(self, matches: list[tuple[Match, Seat, ParamState]]) -> None:
+    def _renumber(self, matches: list[tuple[Match, Coords, ParamState]]) -> None:
         """Change each rank's local layer and expert numbers, in the matches' captures, to the whole model's."""
         for name, number in self._spec.numbers.items():
             having = [(coords, match.captures) for match, coords, _ in matches if name in match.captures]
             if having and number.over and number.local:
                 assignment = RankAssignment(self._spec, number, self._grid.degrees)
-                found: dict[Seat, set[int]] = {block: set() for block in assignment.blocks}
+                found: dict[Coords, set[int]] = {block: set() for block in assignment.blocks}
                 for coords, captures in having:
                     found[assignment.block_of(coords)].add(int(captures[name]))
                 files = {assignment.block_of(coords): url for coords, url in reversed(self._files.items())}
@@ -191,7 +191,7 @@ class _Gatherer:
     def _apply(
         self, rule: Rule, captures: Captures, inputs: Mapping[InputKey, Tensor], what: str, is_slot: bool
     ) -> dict[str, Tensor]:
-        held: dict[tuple[int, StackIndex], dict[Seat, Tensor]] = {}
+        held: dict[tuple[int, StackIndex], dict[Coords, Tensor]] = {}
         for (which, index, coords), tensor in inputs.items():
             held.setdefault((which, index), {})[coords] = tensor
         placements = list(rule.placements.items())
@@ -222,7 +222,7 @@ class _Gatherer:
             equals.setdefault(owner.weight, [owner]).append(copy)
             owner.take_state(copy, self._whole)
         checked = {
-            weight: same([(f"{p.name} of {p.where}", p.weight) for p in tied], f"the tied {tied[0].name}")
+            weight: replicated([(f"{p.name} of {p.where}", p.weight) for p in tied], f"the tied {tied[0].name}")
             for weight, tied in equals.items()
         }
         for param in self._params.values():
@@ -244,7 +244,9 @@ class _Gatherer:
         originals = {path: entry for rank in (*others, first) for path, entry in rank.originals.items()}
         like = replace(whole, optimizers=optimizers, rest={}, originals=originals, step=first.step)
         contents = to_contents(self._params, like)
-        agreed = [key for key, value in first.rest.items() if all(alike(value, o.rest.get(key, ())) for o in others)]
+        agreed = [
+            key for key, value in first.rest.items() if all(equal_values(value, o.rest.get(key, ())) for o in others)
+        ]
         contents.rest = {key: first.rest[key] for key in agreed}
         for coords, rank in self._ranks.items():
             own = {key: value for key, value in rank.rest.items() if key not in contents.rest or key == UNMAPPED}

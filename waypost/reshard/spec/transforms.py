@@ -8,7 +8,7 @@ from typing import Any
 from waypost.errors import MismatchError, some_of
 from waypost.reshard.model.tensors import Tensor, concat, stack
 from waypost.reshard.spec.expressions import Expression, Values
-from waypost.reshard.spec.model import FlatBuffer, Rule
+from waypost.reshard.spec.schema import FlatBuffer, Rule
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import MAX_AXES
 

@@ -9,11 +9,13 @@ from typing import Any
 from waypost.errors import MismatchError, SpecError
 from waypost.reshard.files.inputs import MAX_RANKS
 from waypost.reshard.files.side_files import with_config
-from waypost.reshard.model.arithmetic import cast, same
+from waypost.reshard.model.arithmetic import cast, replicated
 from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import transforms
-from waypost.reshard.spec.following import (
+from waypost.reshard.spec.matching import Match, active_rules, check_all_used, find_rule, unmatched
+from waypost.reshard.spec.numbering import NumberTracker, RankAssignment, check_count
+from waypost.reshard.spec.param_state import (
     InputKey,
     ParamState,
     apply_rules,
@@ -22,12 +24,10 @@ from waypost.reshard.spec.following import (
     to_contents,
     unnamed_optimizers,
 )
-from waypost.reshard.spec.matching import Match, active_rules, check_all_used, find_rule, unmatched
-from waypost.reshard.spec.model import Rule, Seat, Spec
-from waypost.reshard.spec.numbering import NumberTracker, RankAssignment, check_count
-from waypost.reshard.spec.parameters import Parameters
+from waypost.reshard.spec.parameters import ParameterValues
 from waypost.reshard.spec.patterns import Captures
 from waypost.reshard.spec.placement import RankGrid
+from waypost.reshard.spec.schema import Coords, Rule, Spec
 
 _MAX_STORED_TENSORS = 1 << 20
 
@@ -39,7 +39,7 @@ def to_stored(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> Co
     return scatter(spec, contents, settings)[()]
 
 
-def scatter(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> dict[Seat, Contents]:
+def scatter(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> dict[Coords, Contents]:
     """The contents of each rank. Notes, and the list of what is left behind, also go to `contents`."""
     return _Scatterer(spec, contents, settings).run()
 
@@ -47,22 +47,22 @@ def scatter(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> dict
 class _Scatterer:
     def __init__(self, spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> None:
         self._spec, self._contents = spec, contents
-        self._values = values = Parameters(spec, contents.config, settings, writing=True)
+        self._values = values = ParameterValues(spec, contents.config, settings, writing=True)
         degrees = [values[axis] if values.knows(axis) else 1 for axis in spec.ranks]
         if not all(type(degree) is int and degree > 0 for degree in degrees) or prod(degrees) > MAX_RANKS:
             raise SpecError(f"{', '.join(spec.ranks)} must be whole numbers that give 1 to {MAX_RANKS} ranks")
         for axis, degree in zip(spec.ranks, degrees, strict=True):
             values.assign(axis, degree)
         self._grid = RankGrid(spec.ranks, degrees, values)
-        self._ranks: dict[Seat, dict[str, ParamState]] = {coords: {} for coords in product(*map(range, degrees))}
+        self._ranks: dict[Coords, dict[str, ParamState]] = {coords: {} for coords in product(*map(range, degrees))}
         self._places: dict[str, list[tuple[dict[str, int], int]]] = {}
         self._params = split_by_parameter(contents)
         self._rules: list[Rule] = []
         self._numbering = NumberTracker(spec, reading=False)
         self._read_rules: dict[str, Match | None] = {}
-        self._held: set[tuple[Seat, Tensor]] = set()
+        self._held: set[tuple[Coords, Tensor]] = set()
 
-    def run(self) -> dict[Seat, Contents]:
+    def run(self) -> dict[Coords, Contents]:
         self._values.require()
         self._rules = active_rules(self._spec, self._values)
         matches = self._match()
@@ -95,9 +95,9 @@ class _Scatterer:
         check_all_used(self._rules, {match.rule for match in matches.values()}, contents.url, stored=False)
         for name, value in contents.model.items():
             if name in matches and matches[name].rule.drop:
-                contents.leave(f"{MODEL}/{name}", f"{matches.pop(name).rule.where} drops it")
+                contents.leave_behind(f"{MODEL}/{name}", f"{matches.pop(name).rule.where} drops it")
             elif name not in matches and value is not None:
-                contents.leave(f"{MODEL}/{name}", "it is no tensor, so no rule can carry it")
+                contents.leave_behind(f"{MODEL}/{name}", "it is no tensor, so no rule can carry it")
         for rule in self._rules:
             if rule.flat and rule.flat.parameter and rule not in members:
                 # Nothing says what the buffer holds, so it takes what the rule matches, and records that.
@@ -122,7 +122,7 @@ class _Scatterer:
             if (owner_name := rule.tie.fill(captures)) not in matches or matches[owner_name].rule.tie:
                 raise MismatchError(f"{rule.where}: {name} is tied to {owner_name}, which no other rule takes")
             owner, copy = self._params[owner_name], self._params[name]
-            owner.weight = same([(owner.name, owner.weight), (name, copy.weight)], f"the tied {owner_name}")
+            owner.weight = replicated([(owner.name, owner.weight), (name, copy.weight)], f"the tied {owner_name}")
             owner.take_state(copy, self._contents)
             del matches[name]
         copies = []
@@ -152,7 +152,7 @@ class _Scatterer:
 
     def _apply(
         self, rule: Rule, captures: Captures, inputs: Mapping[InputKey, Tensor], what: str, is_slot: bool
-    ) -> dict[tuple[Seat, str], Tensor]:
+    ) -> dict[tuple[Coords, str], Tensor]:
         if not is_slot and (dtype := rule.cast[0]):
             inputs = {key: cast(tensor, dtype, what) for key, tensor in inputs.items()}
         if rule.flat:
@@ -162,7 +162,7 @@ class _Scatterer:
             whole = {(which, index): tensor for (which, index, _), tensor in inputs.items()}
             made = transforms.apply_all(rule, whole, self._values, what, reading=False)
             self._numbering.count(rule, captures, [index for _, index in (*whole, *made)])
-        shards: dict[tuple[Seat, str], Tensor] = {}
+        shards: dict[tuple[Coords, str], Tensor] = {}
         for (which, index), tensor in made.items():
             local, fixed = captures | dict(zip(rule.stack, index, strict=False)), dict[str, int]()
             for key in self._places.keys() & rule.stored[which].names:
@@ -175,7 +175,7 @@ class _Scatterer:
                 raise MismatchError(f"the ranks would store more than {_MAX_STORED_TENSORS} tensors in all")
         return shards
 
-    def _add(self, coords: Seat, name: str, param: ParamState, rule: Rule) -> None:
+    def _add(self, coords: Coords, name: str, param: ParamState, rule: Rule) -> None:
         held = self._ranks[coords]
         if (other := held.get(name)) is not None:
             raise MismatchError(f"{rule.where}: {param.name} and {other.name} would both become {name}, an overlap")
@@ -188,7 +188,7 @@ class _Scatterer:
         held[name] = param
         self._held.add((coords, param.weight))
 
-    def _contents_of_ranks(self) -> dict[Seat, Contents]:
+    def _contents_of_ranks(self) -> dict[Coords, Contents]:
         like = replace(self._contents, rest=dict(self._contents.rest))
         if kept := unnamed_optimizers(self._contents, like):
             like.rest[UNMAPPED] = {**like.rest.get(UNMAPPED, {}), **kept}

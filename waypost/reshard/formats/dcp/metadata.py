@@ -6,10 +6,10 @@ from math import prod
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, some_of
+from waypost.reshard.files.file_tensors import DeferredTensor, checked_shape
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.stored import Deferred, checked_shape
-from waypost.reshard.files.torch_archive import read_pickle, read_torch
-from waypost.reshard.files.unpickling import Record
+from waypost.reshard.files.torch_reader import read_pickle, read_torch
+from waypost.reshard.files.unpickling import OpaqueObject
 from waypost.reshard.model.tensors import Tensor, join
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.dtypes import DTYPES
@@ -78,7 +78,7 @@ def _check_finished(folder: Folder) -> None:
 
 
 def _fields(record: Any) -> dict[Any, Any]:
-    if type(record) is not Record:
+    if type(record) is not OpaqueObject:
         raise TypeError(f"it has a {type(record).__name__} in place of an object")
     return record.state if type(record.state) is dict else record.fields
 
@@ -189,7 +189,7 @@ def _archive(folder: Folder, span: _ByteRange) -> Any:
 def _tensor(folder: Folder, key: str, item: _SavedItem) -> Tensor:
     assert item.dtype
     parts = [
-        (offset, Deferred(item.dtype, shape, folder.describe(span.file), partial(_archive, folder, span)))
+        (offset, DeferredTensor(item.dtype, shape, folder.describe(span.file), partial(_archive, folder, span)))
         for offset, shape, span in item.chunks
     ]
     if len(parts) == 1 and parts[0][1].shape == item.shape and not any(parts[0][0]):

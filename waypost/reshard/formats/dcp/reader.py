@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from waypost.errors import CorruptError, some_of
+from waypost.reshard.files.file_tensors import FileTensor
 from waypost.reshard.files.locations import SourceLocation
-from waypost.reshard.files.plain import plain
-from waypost.reshard.files.state_tree import fill_from_tree
-from waypost.reshard.files.stored import InFile
+from waypost.reshard.files.sanitize import sanitize
+from waypost.reshard.files.state_dict_reader import fill_from_state_dict
 from waypost.reshard.formats.dcp.metadata import METADATA, SUFFIX, read_items
 from waypost.reshard.model.arithmetic import scalar_of
-from waypost.reshard.model.contents import STEP, Contents, Optimizer, tensors_in
+from waypost.reshard.model.contents import STEP, Contents, SavedOptimizer, tensors_in
 from waypost.reshard.model.optimizer_states import same_options
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import leaves
@@ -43,7 +43,7 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
     if unused := sorted({name for name in folder.names() if name.endswith(SUFFIX)} - {*used}):
         contents.note(f"{some_of(unused)}: not listed in {METADATA}, so from another save, and unused")
     root = _nested(items, paths or _paths_of(items), folder.describe(METADATA))
-    fill_from_tree(contents, {key: _restored(value, contents) for key, value in root.items()}, options)
+    fill_from_state_dict(contents, {key: _restored(value, contents) for key, value in root.items()}, options)
     if options.crc:
         for key, optimizer in contents.optimizers.items():
             _check_one_step(optimizer, key)
@@ -105,7 +105,7 @@ def _restored(value: Any, contents: Contents) -> Any:
     if all(type(key) is int and 0 <= key < len(items) + _MAX_GAPS for key in items):
         return [items.get(at, {}) for at in range(max(items) + 1)]
     if all(type(key) is str and key.startswith(("state.", f"{GROUPS_KEY}.")) for key in items):
-        return _unflattened(plain(items, (), contents), contents) or items
+        return _unflattened(sanitize(items, (), contents), contents) or items
     groups, state, milestones = items.get(GROUPS_KEY), items.get("state"), items.get("milestones")
     if type(groups) is list and type(state) is dict:
         numbers = {str(one): one for one in _members(groups) if type(one) is int}
@@ -148,11 +148,11 @@ def _unflattened(items: dict[str, Any], contents: Contents) -> dict[str, Any] | 
     return {"state": slots, GROUPS_KEY: [own | {"params": members} for own, members in groups]}
 
 
-def _check_one_step(optimizer: Optimizer, key: str) -> None:
+def _check_one_step(optimizer: SavedOptimizer, key: str) -> None:
     """Detect files of different saves. Their sizes are equal, but the step counters spread over them differ."""
-    counters: dict[str, dict[str, InFile]] = {}
+    counters: dict[str, dict[str, FileTensor]] = {}
     for name, slots in optimizer.slots.items():
-        if isinstance(counter := slots.get(STEP), InFile) and counter.numel == 1:
+        if isinstance(counter := slots.get(STEP), FileTensor) and counter.numel == 1:
             counters.setdefault(counter.where, {})[name] = counter
     # Ignore a file with only one counter, which may belong to a parameter that is seldom used.
     counters = {file: held for file, held in counters.items() if len(held) > 1}
@@ -164,7 +164,7 @@ def _check_one_step(optimizer: Optimizer, key: str) -> None:
         return
     for file, held in counters.items():
         for leaf in leaves(tensor for name in held for _, tensor in tensors_in(optimizer.slots[name])):
-            if isinstance(leaf, InFile) and steps.get(leaf.where, steps[file]) != steps[file]:
+            if isinstance(leaf, FileTensor) and steps.get(leaf.where, steps[file]) != steps[file]:
                 raise CorruptError(
                     f"{file} has {key} at step {steps[file]:.0f} and {leaf.where} at step {steps[leaf.where]:.0f}, "
                     "so they are from different saves; gather the files of one, or pass --no-crc if they are"

@@ -9,10 +9,10 @@ from itertools import product
 from typing import Any
 
 from waypost.errors import UnsupportedError, UsageError
-from waypost.reshard.files.layout import File, Segment, size_of
 from waypost.reshard.files.output import Output
-from waypost.reshard.files.pickling import Call, Instance, pickled
-from waypost.reshard.files.torch_tree import torch_tree
+from waypost.reshard.files.pickling import PickleCall, PickleInstance, pickled
+from waypost.reshard.files.segments import OutputFile, Segment, size_of
+from waypost.reshard.files.state_dict_writer import to_state_dict
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.formats.dcp.metadata import METADATA, SUFFIX
 from waypost.reshard.formats.sharded import box_at
@@ -41,7 +41,7 @@ _ADAM_OPTIONS = {
 
 
 def write(contents: Contents, options: WriteOptions) -> Output:
-    tree = torch_tree(contents, by_name=True, weights_only=False)
+    tree = to_state_dict(contents, by_name=True, weights_only=False)
     for state in filter(is_optimizer, tree.values()):
         if all(slots.keys() >= {"exp_avg", "exp_avg_sq"} for slots in state["state"].values() if type(slots) is dict):
             state[GROUPS_KEY] = [_ADAM_OPTIONS | group if "betas" in group else group for group in state[GROUPS_KEY]]
@@ -57,7 +57,9 @@ def write(contents: Contents, options: WriteOptions) -> Output:
             packer.add(key, item)
     fields = {"state_dict_metadata": packer.items, "planner_data": paths, "storage_data": packer.places}
     metadata = pickled(_instance("Metadata", fields | {"storage_meta": None, "version": "1.0.0"}))
-    return Output.closed_by([File(name, segments) for name, segments in packer.files.items()], [(METADATA, metadata)])
+    return Output.closed_by(
+        [OutputFile(name, segments) for name, segments in packer.files.items()], [(METADATA, metadata)]
+    )
 
 
 def _path_for(key: Key, settings: Mapping[str, Any]) -> Path:
@@ -86,8 +88,8 @@ def _is_flattened(items: list[Any]) -> bool:
     return any(isinstance(item, dict | Tensor) or (type(item) is list and _is_flattened(item)) for item in items)
 
 
-def _instance(name: str, state: Any) -> Instance:
-    return Instance(f"{_PACKAGE}.metadata.{name}", state)
+def _instance(name: str, state: Any) -> PickleInstance:
+    return PickleInstance(f"{_PACKAGE}.metadata.{name}", state)
 
 
 class _Packer:
@@ -96,12 +98,12 @@ class _Packer:
     def __init__(self, mesh: tuple[int, ...]) -> None:
         self._mesh, self._rank_coords = mesh, list(product(*map(range, mesh)))
         self.files: dict[str, list[Segment]] = {}
-        self.items: dict[str, Instance] = {}
-        self.places: dict[Instance, Instance] = {}
+        self.items: dict[str, PickleInstance] = {}
+        self.places: dict[PickleInstance, PickleInstance] = {}
         # By rank: the number of its last file, and that file's size.
         self._last: dict[int, tuple[int, int]] = {}
         # The chunks of each tensor, by its id, so that tied names share them.
-        self._chunks: dict[int, list[tuple[Box, Instance]]] = {}
+        self._chunks: dict[int, list[tuple[Box, PickleInstance]]] = {}
 
     def add(self, key: str, value: Any) -> None:
         if not isinstance(value, Tensor):
@@ -116,8 +118,8 @@ class _Packer:
         for index, (box, place) in enumerate(self._chunks[id(value)]):
             chunks.append(_instance("ChunkStorageMetadata", {"offsets": Size(box.offset), "sizes": Size(box.shape)}))
             self.places[_instance("MetadataIndex", {"fqn": key, "index": index, "offset": Size(box.offset)})] = place
-        layout = Call("torch.serialization._get_layout", ("torch.strided",))
-        contiguous = Call(f"{_PACKAGE}.metadata._MEM_FORMAT_ENCODING", (0,))
+        layout = PickleCall("torch.serialization._get_layout", ("torch.strided",))
+        contiguous = PickleCall(f"{_PACKAGE}.metadata._MEM_FORMAT_ENCODING", (0,))
         properties = _instance("TensorProperties", (DTypeName(value.dtype), layout, False, contiguous, False))
         fields = {"properties": properties, "size": Size(value.shape), "chunks": chunks}
         self.items[key] = _instance("TensorStorageMetadata", fields)
@@ -129,7 +131,7 @@ class _Packer:
             if share := box_at(tensor.shape, self._mesh, coords):
                 yield from ((rank, box) for box in slabs(share, tensor.itemsize, part_bytes(0) - _ARCHIVE_BYTES))
 
-    def _store(self, value: Any, rank: int) -> Instance:
+    def _store(self, value: Any, rank: int) -> PickleInstance:
         segments = torch_segments(value)
         nbytes = sum(map(size_of, segments))
         number, start = self._last.get(rank, (0, 0))
@@ -138,4 +140,4 @@ class _Packer:
         self._last[rank] = number, start + nbytes
         self.files.setdefault(name := f"__{rank}_{number}{SUFFIX}", []).extend(segments)
         fields = {"relative_path": name, "offset": start, "length": nbytes}
-        return Instance(f"{_PACKAGE}.filesystem._StorageInfo", fields)
+        return PickleInstance(f"{_PACKAGE}.filesystem._StorageInfo", fields)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from waypost.reshard.files.plain import plain
-from waypost.reshard.files.state_tree import step_in
-from waypost.reshard.files.unpickling import Record
+from waypost.reshard.files.sanitize import sanitize
+from waypost.reshard.files.state_dict_reader import step_in
+from waypost.reshard.files.unpickling import OpaqueObject
 from waypost.reshard.formats.deepspeed.ranks import RankFile
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 
@@ -29,7 +29,7 @@ def fill_rest(contents: Contents, file: RankFile, optimizer: Mapping[Any, Any]) 
     """Fill `contents.rest` and the step. `optimizer` is the state of DeepSpeed's wrapper around the optimizer."""
     saved = file.saved
     engine = {key: saved[key] for key in ENGINE_KEYS if saved.get(key) is not None}
-    if optimizer.get("dynamic_loss_scale") is True and isinstance(scaler := optimizer.get(LOSS_SCALER), Record):
+    if optimizer.get("dynamic_loss_scale") is True and isinstance(scaler := optimizer.get(LOSS_SCALER), OpaqueObject):
         engine[LOSS_SCALER] = scaler.fields
     elif optimizer.get("dynamic_loss_scale") is True and "cur_scale" in optimizer:
         engine["loss_scale"] = optimizer["cur_scale"]
@@ -38,5 +38,5 @@ def fill_rest(contents: Contents, file: RankFile, optimizer: Mapping[Any, Any]) 
     for key, value in client_state(file).items():
         taken = key == MODEL or key in rest or type(key) not in (str, int)
         rest[f"client_{key}" if taken else key] = value
-    contents.rest = plain(rest, (), contents)
+    contents.rest = sanitize(rest, (), contents)
     contents.step = step_in({STEPS: saved.get(STEPS)})

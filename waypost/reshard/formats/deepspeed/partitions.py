@@ -7,11 +7,11 @@ from math import prod
 from typing import Any, NamedTuple
 
 from waypost.errors import MismatchError, UnsupportedError
-from waypost.reshard.files.plain import plain
+from waypost.reshard.files.sanitize import sanitize
 from waypost.reshard.formats.deepspeed.ranks import RankFile, check_agree, number_in, well_formed
 from waypost.reshard.model.arithmetic import FLOATS, step_tensor
-from waypost.reshard.model.contents import MASTER, OPTIMIZER, STEP, Contents, Group
-from waypost.reshard.model.samples import is_near, is_rounded, refuse_copies
+from waypost.reshard.model.contents import MASTER, OPTIMIZER, STEP, Contents, ParamGroup
+from waypost.reshard.model.sample_checks import is_near, is_rounded, refuse_duplicates
 from waypost.reshard.model.tensors import Array, Tensor, Zeros, concat
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.manifest import GROUPS_KEY, Key
@@ -28,7 +28,7 @@ class ZeroState:
     """Optimizer state by parameter name, for one model-parallel rank or for the whole model."""
 
     slots: dict[str, dict[Key, Any]] = field(default_factory=dict)
-    groups: list[Group] = field(default_factory=list)
+    groups: list[ParamGroup] = field(default_factory=list)
 
 
 class ZeroPartition:
@@ -80,12 +80,12 @@ def owners_of(groups: Sequence[Mapping[str, Any]], flats: int) -> list[int]:
 
 def groups_of(
     saved: Sequence[Mapping[str, Any]], owners: Sequence[int], shapes: Sequence[Mapping[str, Shape]], contents: Contents
-) -> list[Group]:
-    groups: dict[int, Group] = {}
+) -> list[ParamGroup]:
+    groups: dict[int, ParamGroup] = {}
     for index, members in zip(owners, shapes, strict=True):
         if index not in groups:
             options = {key: value for key, value in (saved[index] if saved else {}).items() if key != "params"}
-            groups[index] = Group(index, [], plain(options, (OPTIMIZER, GROUPS_KEY, index), contents))
+            groups[index] = ParamGroup(index, [], sanitize(options, (OPTIMIZER, GROUPS_KEY, index), contents))
         groups[index].parameters += members
     return list(groups.values())
 
@@ -99,7 +99,7 @@ def state_of(ranks: Sequence[ZeroPartition], model: RankFile, contents: Contents
     counts = [(model.where, len(shapes)), (first.where, len(first.masters))]
     check_agree([(where, {"flat buffer count": count}) for where, count in counts])
     if first.is_zero3:  # the other stages record where each rank's part lies
-        refuse_copies({rank.where: rank.masters for rank in ranks})
+        refuse_duplicates({rank.where: rank.masters for rank in ranks})
     state = ZeroState(groups=groups_of(first.groups, first.owners, shapes, contents))
     splitters = [_splitter(ranks, flat, members, model) for flat, members in enumerate(shapes)]
     for flat, cut in enumerate(splitters):
@@ -107,7 +107,7 @@ def state_of(ranks: Sequence[ZeroPartition], model: RankFile, contents: Contents
     try:
         moments = [_moments(ranks, flat, shapes[flat], cut) for flat, cut in enumerate(splitters)]
     except UnsupportedError as error:
-        contents.leave("the optimizer's state, but for its master weights", str(error))
+        contents.leave_behind("the optimizer's state, but for its master weights", str(error))
         return state
     for found in moments:
         for name, slots in found.items():

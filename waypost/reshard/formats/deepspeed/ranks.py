@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from waypost.errors import CorruptError, MismatchError, WaypostError
+from waypost.reshard.files.file_tensors import checked_shape
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.stored import checked_shape
-from waypost.reshard.files.torch_archive import read_torch
-from waypost.reshard.files.unpickling import Record
+from waypost.reshard.files.torch_reader import read_torch
+from waypost.reshard.files.unpickling import OpaqueObject
 from waypost.reshard.model.arithmetic import scalar_of
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.boxes import Shape
@@ -73,7 +73,7 @@ def well_formed(where: str) -> Iterator[None]:
 
 def number_in(value: Any) -> int | float | None:
     """A count or a rate, which may be saved as a tensor or an enum."""
-    if isinstance(value, Record) and len(value.args) == 1:
+    if isinstance(value, OpaqueObject) and len(value.args) == 1:
         value = value.args[0]
     if isinstance(value, Tensor) and value.numel == 1:
         value = scalar_of(value)

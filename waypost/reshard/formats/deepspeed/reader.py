@@ -8,9 +8,9 @@ from typing import Any
 from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.locations import SourceLocation
-from waypost.reshard.files.plain import plain
-from waypost.reshard.files.state_tree import merged_groups, model_of, plain_names
-from waypost.reshard.files.torch_archive import read_torch
+from waypost.reshard.files.sanitize import sanitize
+from waypost.reshard.files.state_dict_reader import model_of
+from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.formats.deepspeed.engine_state import SCHEDULER, STEPS, client_state, fill_rest
 from waypost.reshard.formats.deepspeed.partitions import ZeroPartition, ZeroState, check_masters, state_of
 from waypost.reshard.formats.deepspeed.ranks import RankFile, check_agree, open_rank, well_formed
@@ -25,10 +25,11 @@ from waypost.reshard.formats.deepspeed.weights import (
     whole_model,
     zero3_model,
 )
-from waypost.reshard.model.arithmetic import cast, same
-from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, Optimizer
+from waypost.reshard.model.arithmetic import cast, replicated
+from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, SavedOptimizer
+from waypost.reshard.model.optimizer_states import bare_names, merged_groups
 from waypost.reshard.model.options import ReadOptions
-from waypost.reshard.model.samples import refuse_copies
+from waypost.reshard.model.sample_checks import refuse_duplicates
 from waypost.reshard.model.tensors import Tensor
 
 # How many of ZeRO-3's other model files are checked. With nothing frozen they add no data, and are slow to parse.
@@ -46,7 +47,7 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
     if tag.folder is not source.folder:
         _read_trainer_files(source.folder, contents)
     if unread := sorted(tag.unread):
-        contents.leave(some_of(unread, 4), "the ranks of this checkpoint do not refer to it")
+        contents.leave_behind(some_of(unread, 4), "the ranks of this checkpoint do not refer to it")
     return contents
 
 
@@ -55,9 +56,9 @@ def _read_trainer_files(root: Folder, contents: Contents) -> None:
     if "trainer_state.json" not in root.names():
         return
     if _TRAINER_SCHEDULER in root.names() and SCHEDULER not in contents.rest:
-        contents.rest[SCHEDULER] = plain(read_torch(root, _TRAINER_SCHEDULER), (SCHEDULER,), contents)
+        contents.rest[SCHEDULER] = sanitize(read_torch(root, _TRAINER_SCHEDULER), (SCHEDULER,), contents)
     files = filter(_TRAINER_FILES.fullmatch, root.names())
-    contents.leave(some_of(files), "they are the Trainer's own; the model was read from DeepSpeed's files")
+    contents.leave_behind(some_of(files), "they are the Trainer's own; the model was read from DeepSpeed's files")
 
 
 class _DeepSpeedReader:
@@ -152,7 +153,9 @@ class _DeepSpeedReader:
         tag, none = self._tag, [ZeroState() for _ in self._files]
         if tag.is_universal or not (tag.optimizers or tag.is_zero3):
             if not tag.is_universal and trained_in(self._first):
-                self._contents.leave(OPTIMIZER, f"its files, such as {tag.optimizer_file(0, 0)}, are all missing")
+                self._contents.leave_behind(
+                    OPTIMIZER, f"its files, such as {tag.optimizer_file(0, 0)}, are all missing"
+                )
             return none
         try:
             for mp, file in enumerate(self._files):
@@ -171,7 +174,7 @@ class _DeepSpeedReader:
                 raise
             self._partitions.clear()
             tag.unread -= set(tag.optimizers.values())
-            self._contents.leave(OPTIMIZER, str(error))
+            self._contents.leave_behind(OPTIMIZER, str(error))
             return none
 
     def _shard(self, tp: int, states: Sequence[ZeroState]) -> tuple[dict[str, Any], ZeroState]:
@@ -209,7 +212,7 @@ class _DeepSpeedReader:
                     copies.setdefault(name, []).append((f"the stage of {stage.where}", slots))
         for name, held in copies.items():
             merged.slots[name] = {
-                slot: same([(place, slots[slot]) for place, slots in held], f"{OPTIMIZER}/{name}/{slot}")
+                slot: replicated([(place, slots[slot]) for place, slots in held], f"{OPTIMIZER}/{name}/{slot}")
                 for slot in held[0][1]
             }
         return merged
@@ -229,7 +232,7 @@ class _DeepSpeedReader:
                     f"only one of {file.where} and {self._first.where} has {some_of(sorted(mismatched), 4)}"
                 )
         held = ([value for value in other.values() if isinstance(value, Tensor)] for other, _ in shards)
-        refuse_copies(dict(zip((file.where for file in self._files), held, strict=False)))
+        refuse_duplicates(dict(zip((file.where for file in self._files), held, strict=False)))
         made: dict[int, Any] = {}
         for name, value in first_model.items():
             if isinstance(value, Tensor) and id(value) not in made and not name.endswith("_extra_state"):
@@ -250,7 +253,9 @@ class _DeepSpeedReader:
             if not isinstance(value, RoundedMaster):
                 continue
             if value.parameter not in state.slots:
-                contents.leave(f"{MODEL}/{name}", "only the optimizer's files say which numbered layer it is, if any")
+                contents.leave_behind(
+                    f"{MODEL}/{name}", "only the optimizer's files say which numbered layer it is, if any"
+                )
                 del model[name]
                 continue
             if value not in made:
@@ -264,11 +269,11 @@ class _DeepSpeedReader:
                     slots[slot] = slots[slot].pad(0, weight.shape[0])
         contents.model = model_of(model, contents)
         if state.slots:
-            bare = plain_names(list({**model, **state.slots}))
+            bare = bare_names(list({**model, **state.slots}))
             for group in state.groups:
                 group.parameters = [bare[name] for name in group.parameters]
-            optimizer = Optimizer({bare[name]: slots for name, slots in state.slots.items()}, state.groups)
-            contents.optimizers[OPTIMIZER] = Optimizer(optimizer.slots, merged_groups(optimizer))
+            optimizer = SavedOptimizer({bare[name]: slots for name, slots in state.slots.items()}, state.groups)
+            contents.optimizers[OPTIMIZER] = SavedOptimizer(optimizer.slots, merged_groups(optimizer))
 
     def _fill_unpartitioned(self) -> None:
         contents, names = self._contents, self._options.names_for(OPTIMIZER)
@@ -278,7 +283,7 @@ class _DeepSpeedReader:
             contents.optimizers[OPTIMIZER] = unpartitioned_optimizer(self._first, names, contents)
             self._wrapper = self._first.saved[OPTIMIZER]
         except UnsupportedError as error:
-            contents.leave(OPTIMIZER, str(error))
+            contents.leave_behind(OPTIMIZER, str(error))
 
     def _describe(self) -> None:
         """Set the format's description, and note what this kind of checkpoint lacks."""
@@ -290,9 +295,11 @@ class _DeepSpeedReader:
         layout = " x ".join([*(f"{name} {size}" for name, size in sizes.items() if size > 1), f"DP {self._dp}"])
         contents.format = "DeepSpeed universal" if tag.is_universal else f"DeepSpeed {kind}, {layout}"
         if client_state(first) and (len(self._files) > 1 or (tag.is_zero3 and self._dp > 1)):
-            contents.leave("the client state of the other ranks", "that of rank 0 is kept")
+            contents.leave_behind("the client state of the other ranks", "that of rank 0 is kept")
         if tag.is_universal and self._is_pipeline and not tag.layers:
-            contents.leave("any buffers and frozen weights", "a pipeline's universal checkpoint does not hold them")
+            contents.leave_behind(
+                "any buffers and frozen weights", "a pipeline's universal checkpoint does not hold them"
+            )
         elif stage in (2, 3) and not tag.is_universal and first.saved.get("frozen_param_shapes", {}) is None:
             contents.note("it was saved with exclude_frozen_parameters, so the model lacks any frozen weights")
         if self._is_pipeline and tag.layers:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from waypost.errors import UnsupportedError
-from waypost.reshard.files.stored import checked_shape
+from waypost.reshard.files.file_tensors import checked_shape
 from waypost.reshard.formats.deepspeed.ranks import RankFile, well_formed
-from waypost.reshard.model.arithmetic import average, same, same_bits
-from waypost.reshard.model.samples import sample
+from waypost.reshard.model.arithmetic import average, replicated, same_bits
+from waypost.reshard.model.sample_checks import sample
 from waypost.reshard.model.tensors import Tensor, concat, join
 from waypost.universal_format.boxes import Box, Shape, strides_of
 
@@ -80,7 +80,7 @@ class TensorParallelLayout:
             if found := self._maps.get(name):
                 return self._mapped(found, shards, what)
             if self._replicated.get(name) or name in self._buffers:
-                return same(shards, what)
+                return replicated(shards, what)
             if self._averaged.get(name):
                 return average(shards, what)
             if self._halved.get(name):
@@ -123,7 +123,9 @@ class TensorParallelLayout:
                 if whole is None or part is None or piece.get("scale", 1) != 1:
                     raise UnsupportedError(f"{where} holds {what} scaled or reordered, which cannot be undone")
                 copies.setdefault(whole, []).append((where, shard.part(part)))
-        return join(shards[0][1].dtype, shape, [(box.offset, same(held, what)) for box, held in copies.items()], what)
+        return join(
+            shards[0][1].dtype, shape, [(box.offset, replicated(held, what)) for box, held in copies.items()], what
+        )
 
 
 def _box(size: Shape, shape: Shape, offset: int, strides: Sequence[int]) -> Box | None:

@@ -6,12 +6,12 @@ from typing import Any
 
 from waypost.errors import CorruptError, MismatchError
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.torch_archive import read_torch
+from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.formats.deepspeed.partitions import INNER, ZeroState, groups_of, owners_of
 from waypost.reshard.formats.deepspeed.ranks import RankFile, check_agree, number_in, open_rank, well_formed
 from waypost.reshard.model.arithmetic import step_tensor
 from waypost.reshard.model.contents import MASTER, STEP, Contents
-from waypost.reshard.model.samples import is_near
+from waypost.reshard.model.sample_checks import is_near
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import GROUPS_KEY, Key

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from waypost.errors import MismatchError, UnsupportedError, UsageError, did_you_mean
-from waypost.reshard.files.plain import plain
-from waypost.reshard.files.state_tree import is_optimizer, optimizer_of
+from waypost.reshard.files.sanitize import sanitize
 from waypost.reshard.formats.deepspeed.partitions import INNER
 from waypost.reshard.formats.deepspeed.ranks import RankFile, number_in, well_formed
-from waypost.reshard.model.contents import MASTER, OPTIMIZER, STEP, Contents, Optimizer
-from waypost.reshard.model.samples import is_near
+from waypost.reshard.model.contents import MASTER, OPTIMIZER, STEP, Contents, SavedOptimizer
+from waypost.reshard.model.optimizer_states import is_optimizer, optimizer_of
+from waypost.reshard.model.sample_checks import is_near
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import GROUPS_KEY
 
 _FLAT_MASTERS, _MASTERS = "fp32_groups_flat", "fp32_groups"
 
 
-def unpartitioned_optimizer(file: RankFile, names: Sequence[str] | None, contents: Contents) -> Optimizer:
-    saved = plain(file.saved[OPTIMIZER], (OPTIMIZER,), contents)
+def unpartitioned_optimizer(file: RankFile, names: Sequence[str] | None, contents: Contents) -> SavedOptimizer:
+    saved = sanitize(file.saved[OPTIMIZER], (OPTIMIZER,), contents)
     with well_formed(file.where):
         if not is_optimizer(inner := saved.get(INNER, saved)):
             raise UnsupportedError(f"{file.where} holds one rank's share of it, or a layout that is not known")

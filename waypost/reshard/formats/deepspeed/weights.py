@@ -8,9 +8,9 @@ from waypost.errors import CorruptError, MismatchError, some_of
 from waypost.reshard.formats.deepspeed.partitions import ZeroState, gathered
 from waypost.reshard.formats.deepspeed.ranks import RankFile, open_rank, shapes_in, well_formed
 from waypost.reshard.formats.deepspeed.tag import TagFolder
-from waypost.reshard.model.arithmetic import cast, same
+from waypost.reshard.model.arithmetic import cast, replicated
 from waypost.reshard.model.contents import MASTER, MODEL, Contents
-from waypost.reshard.model.samples import is_near, is_rounded, refuse_copies
+from waypost.reshard.model.sample_checks import is_near, is_rounded, refuse_duplicates
 from waypost.reshard.model.tensors import Tensor
 
 _TIED = "tied_modules."
@@ -42,7 +42,7 @@ def whole_model(file: RankFile) -> dict[str, Any]:
             # DeepSpeed detects ties by address, which parameters with no elements also share.
             if alias not in trained and isinstance(model.get(owner), Tensor) and model[owner].numel:
                 copies = [(name, model[name]) for name in (owner, alias) if isinstance(model.get(name), Tensor)]
-                tied = same(copies, f"a tied weight of {file.where}")
+                tied = replicated(copies, f"a tied weight of {file.where}")
                 merged = {id(tensor) for _, tensor in copies}
                 model = {name: tied if id(value) in merged else value for name, value in model.items()}
     return model
@@ -60,7 +60,7 @@ def zero3_model(files: Sequence[RankFile], contents: Contents) -> dict[str, Any]
         for name, shape in shapes_in(first.saved.get("frozen_param_shapes") or {}, first.where).items():
             found[name] = gathered(tuple(_fragment(file, name, shape, len(files), first) for file in files), 0, shape)
         if first.saved.get("frozen_param_shapes"):
-            refuse_copies({file.where: list(file.saved["frozen_param_fragments"].values()) for file in files})
+            refuse_duplicates({file.where: list(file.saved["frozen_param_fragments"].values()) for file in files})
         found |= {alias: found[owner] for alias, owner in _shared_in(first).items() if owner in found}
     # A module that its parent holds twice is not in `shared_params`, but both names lead to the same placeholders.
     meanings: dict[int, set[Any]] = {}
@@ -77,7 +77,9 @@ def zero3_model(files: Sequence[RankFile], contents: Contents) -> dict[str, Any]
         else:
             lost.append(name)
     for name in lost:
-        contents.leave(f"{MODEL}/{name}", "this release of DeepSpeed saved neither its values nor what it is tied to")
+        contents.leave_behind(
+            f"{MODEL}/{name}", "this release of DeepSpeed saved neither its values nor what it is tied to"
+        )
     if buffers and len(files) > 1:
         contents.note("the buffers are those of data-parallel rank 0")
     return model | {name: value for name, value in found.items() if name not in model}
@@ -132,7 +134,8 @@ def pipeline_model(
             if len(matches) == 1 and (master := ties[matches[0]].get(key)):
                 copies[name].append(("its master weights", cast(master, value.dtype, name)))
     model = {
-        name: same(found, name) if isinstance(found[0][1], Tensor) else found[0][1] for name, found in copies.items()
+        name: replicated(found, name) if isinstance(found[0][1], Tensor) else found[0][1]
+        for name, found in copies.items()
     }
     absent = [name for name in trained if name not in model]
     if not tag.is_universal and (lost := [name for name in absent if not name.startswith(_TIED)]):

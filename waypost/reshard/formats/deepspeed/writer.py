@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from waypost.errors import MismatchError, UnsupportedError, some_of
-from waypost.reshard.files.layout import File
 from waypost.reshard.files.output import Output
-from waypost.reshard.files.pickling import Instance
-from waypost.reshard.files.state_tree import merged_groups
+from waypost.reshard.files.pickling import PickleInstance
+from waypost.reshard.files.segments import OutputFile
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.formats.deepspeed.engine_state import (
     ENGINE,
@@ -25,9 +24,10 @@ from waypost.reshard.formats.deepspeed.tag import LATEST_UNIVERSAL, UNIVERSAL_FO
 from waypost.reshard.formats.deepspeed.tensor_parallel import INFO
 from waypost.reshard.formats.deepspeed.universal import COMMON_FILE, MASTER_FILE, PARAM
 from waypost.reshard.model.arithmetic import FLOATS, cast, step_tensor
-from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, Group, Optimizer
+from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, ParamGroup, SavedOptimizer
+from waypost.reshard.model.optimizer_states import merged_groups
 from waypost.reshard.model.options import WriteOptions
-from waypost.reshard.model.samples import is_near
+from waypost.reshard.model.sample_checks import is_near
 from waypost.reshard.model.tensors import Tensor, Zeros
 from waypost.universal_format.manifest import GROUPS_KEY
 from waypost.universal_format.values import Size
@@ -63,11 +63,11 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     files = {f"{_folder_name(name)}/{kind}.pt": value for name, held in saved.items() for kind, value in held.items()}
     files = {f"{UNIVERSAL_FOLDER}/{path}": value for path, value in (files | common).items()}
     files |= _model_files(contents, groups, step, tag)
-    laid_out = [File(f"{tag}/{path}", torch_segments(value)) for path, value in files.items()]
+    laid_out = [OutputFile(f"{tag}/{path}", torch_segments(value)) for path, value in files.items()]
     return Output.closed_by(laid_out, [(LATEST_UNIVERSAL, tag.encode())])
 
 
-def _the_optimizer(contents: Contents) -> Optimizer:
+def _the_optimizer(contents: Contents) -> SavedOptimizer:
     if len(contents.optimizers) > 1:
         raise UnsupportedError(
             f"DeepSpeed has one optimizer, and {contents.url} has {some_of(contents.optimizers)}; keep one of them "
@@ -85,13 +85,13 @@ def _the_optimizer(contents: Contents) -> Optimizer:
         if loose := optimizer.slots.keys() - {*names}:
             raise UnsupportedError(f"no group of {key} has {some_of(sorted(loose), 4)}; {_WEIGHTS_ALONE}")
         if optimizer.extra:
-            contents.leave(f"{some_of(optimizer.extra)} of {key}", "DeepSpeed keeps only slots and groups")
+            contents.leave_behind(f"{some_of(optimizer.extra)} of {key}", "DeepSpeed keeps only slots and groups")
             optimizer.extra = {}
         return optimizer
-    return Optimizer()
+    return SavedOptimizer()
 
 
-def _masters(contents: Contents, optimizer: Optimizer) -> dict[str, Tensor]:
+def _masters(contents: Contents, optimizer: SavedOptimizer) -> dict[str, Tensor]:
     """A master for every float under every name. Only the live model knows its parameters, and a tie's owner."""
     weights, masters = contents.weights, {}
     known = {id(weights[name]): slots[MASTER] for name, slots in optimizer.slots.items() if MASTER in slots}
@@ -117,7 +117,9 @@ def _as_float32(slot: Any, weight: Tensor, what: str, contents: Contents) -> Ten
     return cast(slot, "float32", what)
 
 
-def _add_moments(saved: dict[str, Any], group: Group, optimizer: Optimizer, contents: Contents) -> float | None:
+def _add_moments(
+    saved: dict[str, Any], group: ParamGroup, optimizer: SavedOptimizer, contents: Contents
+) -> float | None:
     """Add a group's slots to `saved`, and return its step. ZeRO steps a group as one tensor, so all must match."""
     held = {name: optimizer.slots.get(name, {}) for name in group.parameters}
     kinds = dict.fromkeys(
@@ -154,12 +156,12 @@ def _add_moments(saved: dict[str, Any], group: Group, optimizer: Optimizer, cont
     return step
 
 
-def _step_value(step: float | None, group: Group) -> Any:
+def _step_value(step: float | None, group: ParamGroup) -> Any:
     """DeepSpeed's own optimizers, which have `bias_correction`, count in an int; torch's need a tensor."""
     return step if step is None or "bias_correction" in group.options else step_tensor(step)
 
 
-def _common_state(groups: Sequence[Group], steps: Sequence[float | None], contents: Contents) -> dict[str, Any]:
+def _common_state(groups: Sequence[ParamGroup], steps: Sequence[float | None], contents: Contents) -> dict[str, Any]:
     # ZeRO-3 gives every group the options of the first, so there it gets only those that all have alike.
     alike = {
         key: value
@@ -183,9 +185,9 @@ def _common_state(groups: Sequence[Group], steps: Sequence[float | None], conten
     common: dict[str, Any] = {"ds_version": _RELEASE, GROUPS_KEY: packed, INNER: inner}
     scaler = _engine_state(contents).get(LOSS_SCALER)
     if isinstance(scaler, dict) and any(weight.dtype == "float16" for weight in contents.weights.values()):
-        common |= {LOSS_SCALER: Instance(_SCALER_CLASS, scaler), "dynamic_loss_scale": True}
+        common |= {LOSS_SCALER: PickleInstance(_SCALER_CLASS, scaler), "dynamic_loss_scale": True}
     elif scaler is not None:
-        contents.leave("the loss scale", "the model is not float16")
+        contents.leave_behind("the loss scale", "the model is not float16")
     return common
 
 
@@ -199,7 +201,7 @@ def _engine_state(contents: Contents) -> Mapping[Any, Any]:
     return found if isinstance(found := contents.rest.get(ENGINE), dict) else {}
 
 
-def _model_files(contents: Contents, groups: Sequence[Group], step: int, tag: str) -> dict[str, Any]:
+def _model_files(contents: Contents, groups: Sequence[ParamGroup], step: int, tag: str) -> dict[str, Any]:
     """The model file for ZeRO-1 and 2, and the one for ZeRO-3, which has another name and gives only the buffers."""
     weights, engine = contents.weights, _engine_state(contents)
     trained = {id(weights[name]) for group in groups for name in group.parameters}
@@ -235,7 +237,7 @@ def _scheduler_and_client(contents: Contents) -> dict[Any, Any]:
         rest.setdefault("lr_scheduler", rest.pop("lr_schedulers")[0])
     scheduler = rest.pop("lr_scheduler" if "lr_scheduler" in rest else SCHEDULER, None)
     for key in [key for key in rest if key in (*LAYOUT_KEYS, *ENGINE_KEYS)]:
-        contents.leave(str(key), "DeepSpeed has its own key of that name")
+        contents.leave_behind(str(key), "DeepSpeed has its own key of that name")
         del rest[key], contents.rest[key]
     return {"lr_scheduler": scheduler, **rest}
 

@@ -9,18 +9,18 @@ from typing import Any
 from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
 from waypost.reshard.files.folder import Folder, decode_json
 from waypost.reshard.files.inputs import spec_text
-from waypost.reshard.files.layout import Data, File
 from waypost.reshard.files.locations import SourceLocation
 from waypost.reshard.files.output import Output
-from waypost.reshard.files.plain import plain
+from waypost.reshard.files.sanitize import sanitize
+from waypost.reshard.files.segments import OutputFile, TensorSegment
 from waypost.reshard.files.side_files import CONFIG_FILE, find_config, json_bytes, quantisation_of, side_files_in
-from waypost.reshard.files.state_tree import model_of, step_in
-from waypost.reshard.files.torch_archive import read_torch
+from waypost.reshard.files.state_dict_reader import model_of, step_in
+from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.formats.hf.shards import find_shards, lay_out_shards, read_shards
-from waypost.reshard.model.arithmetic import same
+from waypost.reshard.model.arithmetic import replicated
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
-from waypost.reshard.model.hf_models import HEAD, check_fit, naming_advice, tied_embedding, use_live_names, with_sizes
-from waypost.reshard.model.optimizer_states import check_given, is_optimizer, optimizer_of
+from waypost.reshard.model.hf_config import LM_HEAD, check_fit, naming_advice, tied_embedding, use_hf_names, with_sizes
+from waypost.reshard.model.optimizer_states import check_user_names, is_optimizer, optimizer_of
 from waypost.reshard.model.options import ReadOptions, WriteOptions
 from waypost.reshard.model.tensors import Tensor
 
@@ -45,7 +45,7 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
     contents.model = model_of(read_shards(folder, shards), contents)
     contents.side_files = side_files_in(folder)
     find_config(contents, folder, options)
-    use_live_names(contents, contents.config)
+    use_hf_names(contents, contents.config)
     # The optimizer uses the parameter names of the transformers release that trained the model. Only the user's list
     # shows whether those are per expert, and so whether to fuse the experts before or after reading it.
     is_by_expert = any(_PER_EXPERT in name for name in options.names_for(OPTIMIZER) or ())
@@ -68,7 +68,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     is_quantised = quantisation_of(contents) is not None
     if _is_mixtral(contents, config) and _is_per_expert(contents):
         contents.replace_with(_convert_experts(contents, config, fuse=True))
-    use_live_names(contents, config)
+    use_hf_names(contents, config)
     if config and not is_quantised:
         check_fit(contents, config)
         # A plain copy keeps whatever its config says.
@@ -79,11 +79,13 @@ def write(contents: Contents, options: WriteOptions) -> Output:
         _tie_head(contents, embedding)
     if _is_mixtral(contents, config):
         contents.replace_with(_convert_experts(contents, config, fuse=False))
-    weights = {name: tensor for name, tensor in contents.weights.items() if embedding is None or name != HEAD}
-    if twice := [name for name in contents.ties() if embedding is None or name not in (HEAD, embedding)]:
+    weights = {name: tensor for name, tensor in contents.weights.items() if embedding is None or name != LM_HEAD}
+    if twice := [name for name in contents.ties() if embedding is None or name not in (LM_HEAD, embedding)]:
         contents.note(f"{some_of(twice)}: tied here, but not known to be tied by the config, so written as a copy")
     files, closing = lay_out_shards(weights, options.shard_bytes)
-    files += [File(name, [Data(data)]) for name, data in contents.side_files.items() if name != CONFIG_FILE]
+    files += [
+        OutputFile(name, [TensorSegment(data)]) for name, data in contents.side_files.items() if name != CONFIG_FILE
+    ]
     if config or text:
         closing.append((CONFIG_FILE, text or json_bytes(config)))
     return Output.closed_by(files, closing)
@@ -95,13 +97,13 @@ def _read_trainer(contents: Contents, folder: Folder, options: ReadOptions) -> l
     if _TRAINER_STATE in names:
         contents.step = step_in(folder.json(_TRAINER_STATE))
     if _OPTIMIZER_FILE in names:
-        saved = plain(read_torch(folder, _OPTIMIZER_FILE), (OPTIMIZER,), contents)
+        saved = sanitize(read_torch(folder, _OPTIMIZER_FILE), (OPTIMIZER,), contents)
         if is_optimizer(saved):
-            check_given(options.parameter_names, [OPTIMIZER], [OPTIMIZER], folder.url)
+            check_user_names(options.parameter_names, [OPTIMIZER], [OPTIMIZER], folder.url)
             contents.optimizers[OPTIMIZER] = optimizer_of(saved, OPTIMIZER, contents, options.names_for(OPTIMIZER))
             taken.append(_OPTIMIZER_FILE)
     if _SCHEDULER_FILE in names:
-        contents.rest[_SCHEDULER] = plain(read_torch(folder, _SCHEDULER_FILE), (_SCHEDULER,), contents)
+        contents.rest[_SCHEDULER] = sanitize(read_torch(folder, _SCHEDULER_FILE), (_SCHEDULER,), contents)
         taken.append(_SCHEDULER_FILE)
     return taken
 
@@ -113,7 +115,7 @@ def _list_unread(contents: Contents, folder: Folder, used: Collection[str | None
             unread.setdefault(next(why for pattern, why in _UNREAD if re.fullmatch(pattern, name)), []).append(name)
     for why, names in unread.items():
         if why is not None:
-            contents.leave(some_of(names, 12), why)
+            contents.leave_behind(some_of(names, 12), why)
 
 
 def _is_mixtral(contents: Contents, config: dict[str, Any]) -> bool:
@@ -149,12 +151,12 @@ def _keep_weights(contents: Contents) -> None:
     contents.keep_only(MODEL.__eq__, "a Hugging Face model holds only weights")
     for name in [name for name, value in contents.model.items() if not isinstance(value, Tensor)]:
         if contents.model.pop(name) is not None:
-            contents.leave(f"{MODEL}/{name}", "it is no tensor")
+            contents.leave_behind(f"{MODEL}/{name}", "it is no tensor")
 
 
 def _config_of(contents: Contents) -> tuple[dict[str, Any], bytes | None]:
     """The config to write, which may be empty, and its original bytes if it comes from a file."""
-    made = contents.made_config if "model_type" in contents.made_config else {}
+    made = contents.generated_config if "model_type" in contents.generated_config else {}
     if (file := contents.side_files.get(CONFIG_FILE)) is not None:
         text = file.read().tobytes()
         if not isinstance(config := decode_json(text, f"the {CONFIG_FILE} of {contents.url}"), dict):
@@ -162,8 +164,8 @@ def _config_of(contents: Contents) -> tuple[dict[str, Any], bytes | None]:
         _compare(config, made, contents)
         # transformers reads neither a BOM nor UTF-16.
         return config, text if text.lstrip().startswith(b"{") else None
-    if contents.config_fault:
-        raise SpecError(f"{contents.config_fault}; or give the model's {CONFIG_FILE} with --config")
+    if contents.config_error:
+        raise SpecError(f"{contents.config_error}; or give the model's {CONFIG_FILE} with --config")
     if not made:
         advice = naming_advice(contents.model)
         contents.note(
@@ -201,7 +203,7 @@ def _with_dtype(config: dict[str, Any], contents: Contents) -> dict[str, Any]:
 
 
 def _tie_head(contents: Contents, embedding: str) -> None:
-    copies = [(name, contents.model[name]) for name in (embedding, HEAD)]
+    copies = [(name, contents.model[name]) for name in (embedding, LM_HEAD)]
     what = f"the weight that {CONFIG_FILE} ties (if it should not, set tie_word_embeddings to false there)"
-    contents.model[embedding] = contents.model[HEAD] = same(copies, what)
-    contents.note(f"{HEAD} is not in the files, since transformers ties it to {embedding} again")
+    contents.model[embedding] = contents.model[LM_HEAD] = replicated(copies, what)
+    contents.note(f"{LM_HEAD} is not in the files, since transformers ties it to {embedding} again")

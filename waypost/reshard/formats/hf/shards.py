@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, NotFoundError, some_of
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.layout import File
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
+from waypost.reshard.files.segments import OutputFile
 from waypost.reshard.files.side_files import json_bytes
-from waypost.reshard.files.torch_archive import read_torch
+from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.model.tensors import Tensor
 
 _INDEX = ".index.json"
@@ -65,7 +65,7 @@ def read_shards(folder: Folder, shards: ShardFiles) -> dict[Any, Any]:
     return saved
 
 
-def lay_out_shards(weights: Mapping[str, Tensor], shard_bytes: int) -> tuple[list[File], list[tuple[str, bytes]]]:
+def lay_out_shards(weights: Mapping[str, Tensor], shard_bytes: int) -> tuple[list[OutputFile], list[tuple[str, bytes]]]:
     """The weight files, and their index if there are several. A tensor larger than a shard gets a file to itself."""
     shards: list[dict[str, Tensor]] = [{}]
     room = shard_bytes
@@ -76,13 +76,13 @@ def lay_out_shards(weights: Mapping[str, Tensor], shard_bytes: int) -> tuple[lis
         shards[-1][name] = tensor
         room -= tensor.nbytes
     if len(shards) == 1:
-        return [File(_SAFETENSORS, safetensors_segments(weights))], []
+        return [OutputFile(_SAFETENSORS, safetensors_segments(weights))], []
     named = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in weights.values())},
         "weight_map": {name: file for file, shard in named.items() for name in shard},
     }
-    files = [File(file, safetensors_segments(shard)) for file, shard in named.items()]
+    files = [OutputFile(file, safetensors_segments(shard)) for file, shard in named.items()]
     return files, [(_SAFETENSORS + _INDEX, json_bytes(index))]
 
 

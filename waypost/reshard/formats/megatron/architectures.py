@@ -15,7 +15,7 @@ from waypost.reshard.formats.megatron.gpt import (
     require_parameters,
 )
 from waypost.reshard.model.contents import Contents
-from waypost.reshard.spec import Parameters, Spec, from_stored, to_stored
+from waypost.reshard.spec import ParameterValues, Spec, from_stored, to_stored
 
 _LLAMA, _GPT2, _MIXTRAL = "megatron-llama", "megatron-gpt2", "megatron-mixtral"
 _SPECS = {"llama": _LLAMA, "mistral": _LLAMA, "qwen2": _LLAMA, "qwen3": _LLAMA, "gpt2": _GPT2, "mixtral": _MIXTRAL}
@@ -31,15 +31,15 @@ def as_hf(contents: Contents, settings: Mapping[str, Any], *, needs_config: bool
     """The contents under Hugging Face's names, if the model has Megatron's. Otherwise they are returned unchanged."""
     if not has_megatron_names(contents):
         for spec in map(built_in_spec, (_LLAMA, _GPT2, _MIXTRAL) if "padded_vocab" in contents.parameters else ()):
-            if spec.where == _SPECS.get(contents.made_config.get("model_type", "")):  # the user applied this spec
-                _check_config_file(spec, contents, contents.made_config)
+            if spec.where == _SPECS.get(contents.generated_config.get("model_type", "")):  # the user applied this spec
+                _check_config_file(spec, contents, contents.generated_config)
         return contents
     inferred = infer_args(contents)
     spec = built_in_spec(_MIXTRAL if "num_experts" in inferred else _GPT2 if POSITIONS in contents.model else _LLAMA)
     config = contents.config | inferred
     if in_file := _config_file(contents):
         config["model_type"] = in_file.get("model_type")
-    values = Parameters(spec, config, settings, writing=False)
+    values = ParameterValues(spec, config, settings, writing=False)
     wanted = [name for name, parameter in spec.parameters.items() if parameter.about]
     require_parameters(
         spec, values, [name for name in wanted if needs_config or name not in _CONFIG_ONLY], contents.url
@@ -47,8 +47,8 @@ def as_hf(contents: Contents, settings: Mapping[str, Any], *, needs_config: bool
     if in_file:  # check the file first, or a wrong one would show as a fault of the tensors
         _check_config_file(spec, contents, _config_from(values, contents.url))
     converted = from_stored(spec, replace(contents, config=config), settings)
-    if needs_config and converted.config_fault:
-        raise SpecError(converted.config_fault)
+    if needs_config and converted.config_error:
+        raise SpecError(converted.config_error)
     return converted
 
 
@@ -81,11 +81,11 @@ def _config_file(contents: Contents) -> dict[str, Any]:
     return {} if file is None else dict(decode_json(file.read().tobytes(), f"the {CONFIG_FILE} of {contents.url}"))
 
 
-def _config_from(values: Parameters, url: str) -> dict[str, Any]:
+def _config_from(values: ParameterValues, url: str) -> dict[str, Any]:
     values.record_in(scratch := Contents("", url), "whole")
-    if scratch.config_fault:
-        raise SpecError(scratch.config_fault)
-    return scratch.made_config
+    if scratch.config_error:
+        raise SpecError(scratch.config_error)
+    return scratch.generated_config
 
 
 def _check_config_file(spec: Spec, contents: Contents, made: Mapping[str, Any]) -> None:
@@ -95,7 +95,7 @@ def _check_config_file(spec: Spec, contents: Contents, made: Mapping[str, Any]) 
     where = f"the {CONFIG_FILE} that goes with {contents.url}"
     if _SPECS.get(kind := str(in_file.get("model_type"))) != spec.where:
         raise MismatchError(f"{where} is of a {kind[:80]} model, which the tensors are not; give another --config")
-    (values := Parameters(spec, _IF_ABSENT.get(kind, {}) | in_file, {}, writing=False)).require()
+    (values := ParameterValues(spec, _IF_ABSENT.get(kind, {}) | in_file, {}, writing=False)).require()
     for key, value in _config_from(values, contents.url).items():
         if key not in _MAY_DIFFER and made.get(key) != value:
             raise MismatchError(

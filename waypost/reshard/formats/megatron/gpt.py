@@ -8,7 +8,7 @@ from waypost.errors import MismatchError, SpecError, UnsupportedError, some_of
 from waypost.reshard.files.inputs import spec_text
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.tensors import Tensor
-from waypost.reshard.spec import Parameters, Spec, parse_spec
+from waypost.reshard.spec import ParameterValues, Spec, parse_spec
 
 EMBEDDING = "embedding.word_embeddings.weight"
 POSITIONS = "embedding.position_embeddings.weight"
@@ -96,7 +96,7 @@ def infer_args(contents: Contents) -> dict[str, Any]:
     return inferred | {key: contents.config[key] for key in suggested}
 
 
-def require_parameters(spec: Spec, values: Parameters, names: Iterable[str], url: str) -> None:
+def require_parameters(spec: Spec, values: ParameterValues, names: Iterable[str], url: str) -> None:
     """Raise one error that lists all of the spec's parameters among `names` that the user has yet to set."""
     if unknown := sorted((name for name in names if not values.knows(name)), key=STANDARD.__eq__):
         what = ", nor ".join(spec.parameters[name].about for name in unknown)

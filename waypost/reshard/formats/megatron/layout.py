@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from waypost.errors import CorruptError, UnsupportedError
-from waypost.reshard.files.plain import plain
+from waypost.reshard.files.sanitize import sanitize
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.tensors import Tensor
 
@@ -47,7 +47,7 @@ def plain_state(saved: Any, where: str, contents: Contents) -> dict[Any, Any]:
     """A saved dict as plain data, with one note in all for the objects of Megatron's classes in it."""
     if not isinstance(saved, dict):
         raise CorruptError(f"{where} holds no dict, so it is not a file that Megatron wrote")
-    state: dict[Any, Any] = plain(saved, (), scratch := Contents("", where))
+    state: dict[Any, Any] = sanitize(saved, (), scratch := Contents("", where))
     if scratch.notes:
         contents.note("objects of Megatron's own classes, as in args, are kept as plain data; no class was run")
     return state
@@ -64,7 +64,7 @@ def check_version(version: Any, where: str) -> None:
 def without_extra_state(model: Mapping[str, Any], contents: Contents) -> dict[str, Any]:
     if any(EXTRA_STATE in name and not _is_empty(value) for name, value in model.items()):
         why = "it is Transformer Engine's own, such as FP8 scales, which training works out again"
-        contents.leave(f"{MODEL}/*.{EXTRA_STATE}", why)
+        contents.leave_behind(f"{MODEL}/*.{EXTRA_STATE}", why)
     return {name: value for name, value in model.items() if EXTRA_STATE not in name}
 
 

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.state_tree import model_of, step_in
-from waypost.reshard.files.torch_archive import read_torch
+from waypost.reshard.files.state_dict_reader import model_of, step_in
+from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.formats.megatron import layout
 from waypost.reshard.formats.megatron.gpt import OUTPUT, built_in_spec, infer_mlp_args, refuse_variants
 from waypost.reshard.formats.megatron.layout import ARGS, ITERATION, NAMED_OPTIMIZERS, RANK_FILE
-from waypost.reshard.model.contents import MODEL, OPTIMIZER, UNMAPPED, Contents, Group, Optimizer
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, UNMAPPED, Contents, ParamGroup, SavedOptimizer
 from waypost.reshard.model.options import ReadOptions
-from waypost.reshard.model.samples import refuse_copies
-from waypost.reshard.spec import Parameters, gather
-from waypost.reshard.spec.following import alike
+from waypost.reshard.model.sample_checks import refuse_duplicates
+from waypost.reshard.spec import ParameterValues, gather
+from waypost.reshard.spec.param_state import equal_values
 from waypost.runtime.deadlines import in_parallel
 
 FOLDER = r"mp_rank_\d+(_\d+)*"
@@ -42,7 +42,7 @@ def read(folder: Folder, options: ReadOptions) -> Contents:
     names = [name for name in folder.names() if re.fullmatch(FOLDER, name)]
     first = _read_file(folder.sub(names[0]), whole)
     whole.config = layout.config_of(first.rest)
-    tp, pp, ep = _degrees(Parameters(spec, whole.config, options.settings, writing=False), first.chunks[0].url)
+    tp, pp, ep = _degrees(ParameterValues(spec, whole.config, options.settings, writing=False), first.chunks[0].url)
     rank_coords = _rank_coords(folder, names, tp, pp, ep)
     others = (partial(_read_file, folder.sub(name), Contents("", "")) for name in names[1:])
     files = dict(zip(names, [first, *in_parallel(others, folder.storage.read_threads)], strict=True))
@@ -68,11 +68,11 @@ def read(folder: Folder, options: ReadOptions) -> Contents:
     _keep_rest(contents, {name: file.rest for name, file in files.items()})
     if any(_DISTRIBUTED_OPTIMIZER in folder.sub(name).names() for name in names):
         why = "the distributed optimizer's flat buffers do not name their parameters; a torch_dist checkpoint can"
-        contents.leave(_DISTRIBUTED_OPTIMIZER, why)
+        contents.leave_behind(_DISTRIBUTED_OPTIMIZER, why)
     return contents
 
 
-def _degrees(values: Parameters, where: str) -> tuple[int, int, int]:
+def _degrees(values: ParameterValues, where: str) -> tuple[int, int, int]:
     """tp, pp and ep from the args. Folder names show neither a missing last rank, nor whether a number is pp or ep."""
     if unknown := [axis for axis in ("tp", "pp") if not values.knows(axis)]:
         hint = " ".join(f"--set {axis}=N" for axis in unknown)
@@ -119,13 +119,13 @@ def _read_file(folder: Folder, whole: Contents) -> _SavedRank:
     return _SavedRank(chunks, rest)
 
 
-def _named_optimizers(named: Any, chunk: str, where: str) -> dict[str, Optimizer]:
+def _named_optimizers(named: Any, chunk: str, where: str) -> dict[str, SavedOptimizer]:
     try:
         return {
-            str(key): Optimizer(
+            str(key): SavedOptimizer(
                 {str(name): dict(slots) for name, slots in saved["state"].items()},
                 [
-                    Group(
+                    ParamGroup(
                         int(group["index"]), list(map(str, group["parameters"])), dict(group["options"]), group["kind"]
                     )
                     for group in saved["groups"]
@@ -142,7 +142,7 @@ def _keep_rest(contents: Contents, rests: Mapping[str, dict[Any, Any]]) -> None:
     """Keep what the ranks agree on once, and the rest by rank. The first rank's args stand for all."""
     first, *others = rests.values()
     for key, value in first.items():
-        agreed = key == ARGS or all(alike(value, other[key]) for other in others if key in other)
+        agreed = key == ARGS or all(equal_values(value, other[key]) for other in others if key in other)
         if agreed and key not in (*layout.RANK_LOCAL_KEYS, UNMAPPED, *contents.optimizers):
             contents.rest[key] = value
     for name, rest in rests.items():
@@ -160,7 +160,7 @@ def _check_one_run(args_by_file: Mapping[str, Mapping[str, Any]]) -> None:
     for url, args in args_by_file.items():
         for key in (key for key in _RUN_ARGS if key in args):
             other, value = first.setdefault(key, (url, args[key]))
-            if not alike(value, args[key]):
+            if not equal_values(value, args[key]):
                 raise MismatchError(
                     f"{url} has {key} {str(args[key])[:40]} and {other} has {str(value)[:40]}: they are from "
                     f"different runs; {_COPY_AGAIN}"
@@ -195,4 +195,4 @@ def _check_no_copies(ranks: Mapping[tuple[int, ...], Contents]) -> None:
     for coords, rank in ranks.items():
         shards.setdefault(coords[1:], {})[rank.url] = rank
     for group in shards.values():
-        refuse_copies({url: list(rank.weights.values()) for url, rank in group.items()})
+        refuse_duplicates({url: list(rank.weights.values()) for url, rank in group.items()})

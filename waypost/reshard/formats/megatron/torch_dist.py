@@ -5,12 +5,13 @@ from typing import Any
 
 from waypost.errors import CorruptError, UnsupportedError, some_of
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.state_tree import plain_names, step_in
-from waypost.reshard.files.torch_archive import read_torch
+from waypost.reshard.files.state_dict_reader import step_in
+from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.formats.dcp.metadata import read_items
 from waypost.reshard.formats.megatron import layout
 from waypost.reshard.formats.megatron.gpt import EMBEDDING, built_in_spec, refuse_variants
-from waypost.reshard.model.contents import MASTER, OPTIMIZER, UNMAPPED, Contents, Optimizer
+from waypost.reshard.model.contents import MASTER, OPTIMIZER, UNMAPPED, Contents, SavedOptimizer
+from waypost.reshard.model.optimizer_states import bare_names
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import from_stored
@@ -32,7 +33,7 @@ def read(folder: Folder, options: ReadOptions) -> Contents:
     contents.config, contents.step = layout.config_of(common), step_in(common)
     items = layout.without_extra_state(items, contents)
     weights = {key: item for key, item in items.items() if isinstance(item, Tensor) and not _OPTIMIZER_KEY.match(key)}
-    names = plain_names(list(weights))
+    names = bare_names(list(weights))
     contents.model = {names[key]: weight for key, weight in weights.items()}
     refuse_variants(contents.model, contents.config, folder.url)
     if EMBEDDING not in contents.model:
@@ -63,7 +64,7 @@ def _check_backend(folder: Folder) -> None:
 def _take_slots(contents: Contents, items: dict[str, Any], names: dict[str, str]) -> None:
     """Move the optimizer's slots from `items` to the contents: all or none, so that no optimizer is left partial."""
     found = {key: match for key in items if (match := _OPTIMIZER_KEY.fullmatch(key)) and match[1]}
-    optimizer = Optimizer()
+    optimizer = SavedOptimizer()
     for key, match in found.items():
         weight, slots = contents.model.get(name := names.get(match[2], "")), optimizer.slots
         slot = _SLOTS.get(match[1], match[1])

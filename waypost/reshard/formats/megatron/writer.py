@@ -9,16 +9,16 @@ from itertools import product
 from typing import Any
 
 from waypost.errors import SpecError, UnsupportedError, UsageError
-from waypost.reshard.files.layout import File
 from waypost.reshard.files.output import Output
+from waypost.reshard.files.segments import OutputFile
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.formats.megatron import layout
 from waypost.reshard.formats.megatron.architectures import as_megatron
 from waypost.reshard.formats.megatron.gpt import EMBEDDING, OUTPUT, built_in_spec, infer_args, require_parameters
 from waypost.reshard.formats.megatron.layout import ARGS, EXTRA_STATE, ITERATION, NAMED_OPTIMIZERS, RELEASE, VERSION
-from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents, Optimizer, tensors_in
+from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents, SavedOptimizer, tensors_in
 from waypost.reshard.model.options import WriteOptions
-from waypost.reshard.spec import Parameters, Spec, from_stored, scatter, to_stored
+from waypost.reshard.spec import ParameterValues, Spec, from_stored, scatter, to_stored
 from waypost.universal_format.values import DTypeName
 
 # The source's args that describe its parallel layout. They are dropped, as the spec does not replace them all.
@@ -40,16 +40,20 @@ def write(contents: Contents, options: WriteOptions) -> Output:
             raise UsageError(f"{name} must be a whole number of at least 1, not {settings[name]!r}")
     _drop_unwritable(contents)
     contents.replace_with(as_megatron(contents, settings))
-    if contents.config_fault:
-        raise SpecError(contents.config_fault)
+    if contents.config_error:
+        raise SpecError(contents.config_error)
     inferred = infer_args(contents)
-    args = _kept_args(contents) | contents.made_config | {k: v for k, v in inferred.items() if k not in _INTERNAL_ARGS}
+    args = (
+        _kept_args(contents)
+        | contents.generated_config
+        | {k: v for k, v in inferred.items() if k not in _INTERNAL_ARGS}
+    )
     contents.config = contents.config | inferred
-    values = Parameters(spec, contents.config, settings, writing=True)
+    values = ParameterValues(spec, contents.config, settings, writing=True)
     _check(spec, values, contents)
     _fit_vocabulary(contents, values["padded_vocab"])
     ranks = scatter(spec, contents, {**settings, "padded_vocab": values["padded_vocab"]})
-    args |= ranks[0, 0, 0, 0].made_config | _other_args(contents, values)
+    args |= ranks[0, 0, 0, 0].generated_config | _other_args(contents, values)
     if isinstance(args.get("window_size"), list):
         args["window_size"] = tuple(args["window_size"])
     contents.rest |= {ARGS: Namespace(**args), VERSION: layout.FIRST_VERSION, ITERATION: contents.step or 0}
@@ -63,12 +67,12 @@ def write(contents: Contents, options: WriteOptions) -> Output:
 def _drop_unwritable(contents: Contents) -> None:
     for key in [key for key, optimizer in contents.optimizers.items() if not optimizer.is_named]:
         del contents.optimizers[key]
-        contents.leave(key, "it cannot be cut without its parameters' names; give --parameter-names")
+        contents.leave_behind(key, "it cannot be cut without its parameters' names; give --parameter-names")
     for name in list(contents.rest):
         if name in (UNMAPPED, *layout.RANK_LOCAL_KEYS):
-            contents.leave(str(name), "it belongs to the ranks of another layout")
+            contents.leave_behind(str(name), "it belongs to the ranks of another layout")
         elif name == NAMED_OPTIMIZERS or re.fullmatch(rf"{MODEL}\d*", str(name)):
-            contents.leave(str(name), "Megatron's files use that key for something else")
+            contents.leave_behind(str(name), "Megatron's files use that key for something else")
         else:
             continue
         del contents.rest[name]
@@ -80,11 +84,13 @@ def _kept_args(contents: Contents) -> dict[str, Any]:
     args = layout.fields_of(contents.rest.get(ARGS, contents.config.get(ARGS)))
     contents.left_behind[:] = [left for left in contents.left_behind if left.name != ARGS]
     if objects := [key for key, value in args.items() if isinstance(value, dict) and "class" in value]:
-        contents.leave(f"{ARGS}/{{{','.join(objects)}}}", "objects of classes are never written; Megatron sets them")
+        contents.leave_behind(
+            f"{ARGS}/{{{','.join(objects)}}}", "objects of classes are never written; Megatron sets them"
+        )
     return {key: value for key, value in args.items() if key not in objects and not _RANK_LAYOUT_ARGS.fullmatch(key)}
 
 
-def _check(spec: Spec, values: Parameters, contents: Contents) -> None:
+def _check(spec: Spec, values: ParameterValues, contents: Contents) -> None:
     needed = ["heads"] * (values["tp"] > 1) + ["vocab"] * (not values.knows("padded_vocab"))
     require_parameters(spec, values, needed, contents.url)
     padded, rows = values["padded_vocab"], values["saved_rows"]
@@ -109,7 +115,7 @@ def _fit_vocabulary(contents: Contents, padded: int) -> None:
         contents.note(f"the vocabulary is padded to {padded} rows in place of {rows}, as Megatron does at this tp")
 
 
-def _other_args(contents: Contents, values: Parameters) -> dict[str, Any]:
+def _other_args(contents: Contents, values: ParameterValues) -> dict[str, Any]:
     dtype = contents.model[EMBEDDING].dtype
     args = {"params_dtype": DTypeName(dtype), "bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
     if values.knows("layers_per_stage"):
@@ -119,7 +125,7 @@ def _other_args(contents: Contents, values: Parameters) -> dict[str, Any]:
     return args
 
 
-def _add_notes(contents: Contents, values: Parameters) -> None:
+def _add_notes(contents: Contents, values: ParameterValues) -> None:
     if not values["transformer_engine"]:
         contents.note(
             "the names are for --transformer-impl local; --to-set transformer_engine=true gives Transformer Engine's"
@@ -140,11 +146,11 @@ def _add_notes(contents: Contents, values: Parameters) -> None:
 
 
 def _files(
-    contents: Contents, ranks: Mapping[tuple[int, ...], Contents], values: Parameters, folder: str
-) -> list[File]:
+    contents: Contents, ranks: Mapping[tuple[int, ...], Contents], values: ParameterValues, folder: str
+) -> list[OutputFile]:
     tp, pp, vp, ep = (values[axis] for axis in ("tp", "pp", "vp", "ep"))
     shared = {key: value for key, value in contents.rest.items() if not next(tensors_in(value), None)}
-    files: list[File] = []
+    files: list[OutputFile] = []
     for coords in product(range(tp), range(pp), range(ep)):
         state, named = dict(shared if files else contents.rest), {}
         # Number the ranks as Megatron does, so that a reader can detect a file in the wrong folder.
@@ -157,7 +163,9 @@ def _files(
             named[key] = {name: _by_name(optimizer, copy) for name, optimizer in chunk.optimizers.items()}
         if contents.optimizers:
             state[NAMED_OPTIMIZERS] = named
-        files.append(File(f"{folder}/{layout.rank_folder(coords, pp, ep)}/{layout.RANK_FILE}", torch_segments(state)))
+        files.append(
+            OutputFile(f"{folder}/{layout.rank_folder(coords, pp, ep)}/{layout.RANK_FILE}", torch_segments(state))
+        )
     return files
 
 
@@ -170,7 +178,7 @@ def _with_extra_state(model: Mapping[str, Any], transformer_engine: bool) -> dic
     return OrderedDict({**model, **{f"{module}.{EXTRA_STATE}": None for module in modules}})
 
 
-def _by_name(optimizer: Optimizer, without: str | None) -> dict[str, Any]:
+def _by_name(optimizer: SavedOptimizer, without: str | None) -> dict[str, Any]:
     groups = [replace(one, parameters=[name for name in one.parameters if name != without]) for one in optimizer.groups]
     state = {name: slots for name, slots in optimizer.slots.items() if name != without}
     return {"state": state, "groups": [dict(vars(group)) for group in groups], "extra": optimizer.extra}

@@ -11,20 +11,20 @@ from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, SpecError, StorageError, UsageError, some_of
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.layout import File
 from waypost.reshard.files.locations import SourceLocation
 from waypost.reshard.files.output import Output
+from waypost.reshard.files.segments import OutputFile
 from waypost.reshard.files.side_files import find_config, own_config, with_config
-from waypost.reshard.files.state_tree import step_in
+from waypost.reshard.files.state_dict_reader import step_in
 from waypost.reshard.formats import single_file
 from waypost.reshard.formats.per_rank import rank_file
 from waypost.reshard.formats.per_rank.rank_file import SAFETENSORS, Ranks
 from waypost.reshard.model.contents import UNMAPPED, Contents, with_items
 from waypost.reshard.model.options import ReadOptions, WriteOptions
-from waypost.reshard.spec import Parameters, Spec, gather, scatter
-from waypost.reshard.spec.following import alike
-from waypost.reshard.spec.model import LAST, Seat
+from waypost.reshard.spec import ParameterValues, Spec, gather, scatter
+from waypost.reshard.spec.param_state import equal_values
 from waypost.reshard.spec.patterns import Captures
+from waypost.reshard.spec.schema import LAST, Coords
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import Key
 
@@ -99,7 +99,7 @@ def read(folder: Folder, spec: Spec, options: ReadOptions) -> Contents:
         raise rank_file.no_weights(spec, firsts[0])
     whole = Contents(f"per-rank files of {spec.where}", folder.url, config=_agreed_config(spec, firsts, options))
     find_config(whole, folder, options)
-    values = Parameters(spec, whole.config, options.settings, writing=False)
+    values = ParameterValues(spec, whole.config, options.settings, writing=False)
     degrees = _degrees(spec, [files[path] | inner for path in files for inner, _ in held[path]], values)
     for positions in product(*(range(min(degrees[axis], len(files) + 1)) for axis in spec.files.names)):
         if (path := spec.files.fill(dict(zip(spec.files.names, positions, strict=True)))) not in files:
@@ -120,13 +120,13 @@ def write(contents: Contents, spec: Spec, options: WriteOptions) -> Output:
     if options.format != kind:
         raise UsageError(f"{spec.where} describes files named {spec.files.text}, so convert with --to {kind}")
     if contents.rest.pop(UNMAPPED, None):
-        contents.leave(UNMAPPED, "it belongs to the ranks of another layout")
+        contents.leave_behind(UNMAPPED, "it belongs to the ranks of another layout")
     for key in list(contents.optimizers)[1 if spec.slots else 0 :] if spec.weights else ():
-        contents.leave(key, f"{spec.where} has a place (`slots:`) for {'one' if spec.slots else 'no'} optimizer")
+        contents.leave_behind(key, f"{spec.where} has a place (`slots:`) for {'one' if spec.slots else 'no'} optimizer")
         del contents.optimizers[key]
     by_file: dict[str, Ranks] = {}
     for coords, rank in scatter(spec, contents, options.settings).items():
-        made = rank.made_config
+        made = rank.generated_config
         now = {name: made.get(p.keys[0]) for name, p in spec.parameters.items() if p.layout or p.keys[0] in made}
         rank.rest = with_config(_with_parameters(rank, spec, now), made)
         if contents.step is not None and step_in(rank.rest) is None:
@@ -138,9 +138,9 @@ def write(contents: Contents, spec: Spec, options: WriteOptions) -> Output:
     write_file = single_file.write_safetensors if kind == "safetensors" else single_file.write_torch
     for path, ranks in by_file.items():
         if spec.weights is None:
-            files.append(File(path, write_file(ranks[0][1], replace(options, only=())).files[0].segments))
+            files.append(OutputFile(path, write_file(ranks[0][1], replace(options, only=())).files[0].segments))
         else:
-            files.append(File(path, rank_file.segments_of(spec, path, ranks, contents)))
+            files.append(OutputFile(path, rank_file.segments_of(spec, path, ranks, contents)))
     return Output(files, rank_files=_file_pattern(spec))
 
 
@@ -166,9 +166,9 @@ def _agreed_config(spec: Spec, files: Sequence[Contents], options: ReadOptions) 
     first: dict[str, tuple[str, Any]] = {}
     for file in files:
         config = (own := own_config(file)) | config
-        values = Parameters(spec, own, options.settings, writing=False)
+        values = ParameterValues(spec, own, options.settings, writing=False)
         for name in spec.parameters:
-            if (value := values.given(name)) is not None and not alike(
+            if (value := values.given(name)) is not None and not equal_values(
                 first.setdefault(name, (file.url, value))[1], value
             ):
                 raise MismatchError(
@@ -178,7 +178,7 @@ def _agreed_config(spec: Spec, files: Sequence[Contents], options: ReadOptions) 
     return config
 
 
-def _degrees(spec: Spec, rank_coords: Sequence[Captures], values: Parameters) -> dict[str, int]:
+def _degrees(spec: Spec, rank_coords: Sequence[Captures], values: ParameterValues) -> dict[str, int]:
     degrees = {}
     for axis in spec.ranks:
         found, given = max(int(coords.get(axis, 0)) + 1 for coords in rank_coords), values.given(axis)
@@ -186,7 +186,7 @@ def _degrees(spec: Spec, rank_coords: Sequence[Captures], values: Parameters) ->
     return degrees
 
 
-def _check_none_lost(spec: Spec, degrees: Mapping[str, int], values: Parameters, url: str) -> None:
+def _check_none_lost(spec: Spec, degrees: Mapping[str, int], values: ParameterValues, url: str) -> None:
     """Raise unless the number of ranks is known. Without its last file, a checkpoint looks like a smaller model's."""
     assert spec.files
     unknown = [a for a in spec.files.names if values.given(a) is None and not _shows_last_rank(spec, a, values)]
@@ -198,7 +198,7 @@ def _check_none_lost(spec: Spec, degrees: Mapping[str, int], values: Parameters,
         )
 
 
-def _shows_last_rank(spec: Spec, axis: str, values: Parameters) -> bool:
+def _shows_last_rank(spec: Spec, axis: str, values: ParameterValues) -> bool:
     """Whether losing the last rank would show: it alone has some tensor, or it has a share of a known count."""
     if any(rule.placements.get(axis) == LAST and not (rule.optional or rule.when) for rule in spec.rules):
         return True
@@ -207,7 +207,7 @@ def _shows_last_rank(spec: Spec, axis: str, values: Parameters) -> bool:
     )
 
 
-def _by_coords(spec: Spec, file: Captures, ranks: Ranks, degrees: Mapping[str, int]) -> dict[Seat, Contents]:
+def _by_coords(spec: Spec, file: Captures, ranks: Ranks, degrees: Mapping[str, int]) -> dict[Coords, Contents]:
     """One file's ranks by their coordinates. A rank that holds nothing leaves no trace, so it is filled in as empty."""
     first, found = ranks[0][1], {}
     positions = [

@@ -8,14 +8,15 @@ from typing import Any
 
 from waypost.errors import CorruptError, NotFoundError, UsageError
 from waypost.reshard.files.folder import Folder, decode_json
-from waypost.reshard.files.layout import Segment
-from waypost.reshard.files.plain import plain
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
-from waypost.reshard.files.state_tree import is_optimizer, merged_groups, optimizer_of, slots_of, step_in
-from waypost.reshard.files.torch_archive import read_torch
-from waypost.reshard.files.torch_tree import torch_tree
+from waypost.reshard.files.sanitize import sanitize
+from waypost.reshard.files.segments import Segment
+from waypost.reshard.files.state_dict_reader import step_in
+from waypost.reshard.files.state_dict_writer import to_state_dict
+from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.torch_writer import torch_segments
-from waypost.reshard.model.contents import OPTIMIZER, Contents, Group, Optimizer, items_in
+from waypost.reshard.model.contents import OPTIMIZER, Contents, ParamGroup, SavedOptimizer, items_in
+from waypost.reshard.model.optimizer_states import is_optimizer, merged_groups, optimizer_of, slots_of
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import Spec
@@ -34,7 +35,7 @@ _Placed = dict[tuple[Any, ...], Any]
 def read_ranks(folder: Folder, path: str, spec: Spec, options: ReadOptions) -> Ranks:
     """The ranks in one file. A file with no weights gives one empty rank with no coordinates."""
     file = Contents("", folder.describe(path))
-    if not isinstance(tree := plain(_saved(folder, path), (), file), dict):
+    if not isinstance(tree := sanitize(_saved(folder, path), (), file), dict):
         raise CorruptError(f"{file.url} holds no dict")
     by_position = {key: tree.pop(key) for key in list(tree) if _is_state_dict(tree[key], spec)}
     ranks: dict[object, tuple[Captures, Contents]] = {}
@@ -49,7 +50,7 @@ def read_ranks(folder: Folder, path: str, spec: Spec, options: ReadOptions) -> R
         if slot is None:
             rank.model[parameter] = value
         else:
-            slots = rank.optimizers.setdefault(OPTIMIZER, Optimizer()).slots
+            slots = rank.optimizers.setdefault(OPTIMIZER, SavedOptimizer()).slots
             slots.setdefault(parameter, {}).update(slots_of({slot: value}))
         return True
 
@@ -63,7 +64,7 @@ def read_ranks(folder: Folder, path: str, spec: Spec, options: ReadOptions) -> R
         rank.rest, rank.step = rest, step_in(rest)
         if groups:
             own = [replace(g, parameters=[n for n in g.parameters if n in rank.model]) for g in groups]
-            rank.optimizers.setdefault(OPTIMIZER, Optimizer()).groups = own
+            rank.optimizers.setdefault(OPTIMIZER, SavedOptimizer()).groups = own
     for key, saved in by_position.items():
         if found[1:]:  # the chunks' names repeat, so they do not tell the parameters apart
             raise UsageError(f"{key} in {file.url} is for several ranks at once; `slots:` must say where each has its")
@@ -91,7 +92,7 @@ def segments_of(spec: Spec, path: str, ranks: Ranks, whole: Contents) -> list[Se
         elif _is_json(value):
             values[key] = value
         else:
-            whole.leave(place, "it is neither a tensor nor JSON, which is all that safetensors files hold")
+            whole.leave_behind(place, "it is neither a tensor nor JSON, which is all that safetensors files hold")
     return safetensors_segments(tensors, {_VALUES_KEY: json.dumps(_nested(values))})
 
 
@@ -147,7 +148,7 @@ def _places_of_tensors(tree: Any, prefix: str) -> Iterator[str]:
         yield from [f"{prefix}{key}"] if isinstance(value, Tensor) else _places_of_tensors(value, f"{prefix}{key}/")
 
 
-def _take_groups(rest: dict[Any, Any], slots: Pattern | None) -> list[Group]:
+def _take_groups(rest: dict[Any, Any], slots: Pattern | None) -> list[ParamGroup]:
     """Remove and return the `param_groups` beside the slots, if they list their parameters by name."""
     holder = rest.get(key := slots.text.partition("/")[0] if slots else None)
     saved = holder.get(GROUPS_KEY) if isinstance(holder, dict) else None
@@ -159,12 +160,12 @@ def _take_groups(rest: dict[Any, Any], slots: Pattern | None) -> list[Group]:
     del holder[GROUPS_KEY]
     if not holder:
         del rest[key]
-    return [Group(at, g["params"], {k: v for k, v in g.items() if k != "params"}) for at, g in enumerate(saved)]
+    return [ParamGroup(at, g["params"], {k: v for k, v in g.items() if k != "params"}) for at, g in enumerate(saved)]
 
 
 def _placed(spec: Spec, ranks: Ranks, whole: Contents) -> _Placed:
     assert spec.weights
-    rest = torch_tree(replace(ranks[0][1], model={}, optimizers={}), by_name=False, weights_only=True)
+    rest = to_state_dict(replace(ranks[0][1], model={}, optimizers={}), by_name=False, weights_only=True)
     placed: _Placed = {(key,): value for key, value in rest.items()}
 
     def place(pattern: Pattern, captures: Captures, name: str, value: Any) -> None:
@@ -173,7 +174,7 @@ def _placed(spec: Spec, ranks: Ranks, whole: Contents) -> _Placed:
             raise UsageError(f"{spec.where} puts two things at {'/'.join(path)}; leave one out with --only")
         placed[path] = value
 
-    groups = Optimizer()
+    groups = SavedOptimizer()
     for captures, rank in ranks:
         for name, tensor in rank.model.items():
             place(spec.weights, captures, name, tensor)
@@ -181,14 +182,14 @@ def _placed(spec: Spec, ranks: Ranks, whole: Contents) -> _Placed:
             assert spec.slots
             groups.groups += optimizer.groups
             if optimizer.extra:
-                whole.leave(f"{key}/{next(iter(optimizer.extra))}", "`slots:` places only slots and groups")
+                whole.leave_behind(f"{key}/{next(iter(optimizer.extra))}", "`slots:` places only slots and groups")
             for name, slots in optimizer.slots.items():
                 for slot, value in slots.items():
                     # Slots that shared a storage would be updated once for each of them.
                     place(spec.slots, captures | {"slot": slot}, name, copy(value))
     if spec.slots and groups.groups:
         if "{" in (top := spec.slots.text.partition("/")[0]):
-            whole.leave(GROUPS_KEY, "they go under the first key of `slots:`, which is a capture")
+            whole.leave_behind(GROUPS_KEY, "they go under the first key of `slots:`, which is a capture")
         else:
             placed[top, GROUPS_KEY] = [g.options | {"params": g.parameters} for g in merged_groups(groups)]
     return placed

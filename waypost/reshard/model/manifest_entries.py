@@ -11,9 +11,9 @@ from waypost.reshard.model.contents import (
     MASTER,
     MODEL,
     Contents,
-    Group,
-    Level,
-    Optimizer,
+    ParamGroup,
+    SavedOptimizer,
+    StateLevel,
     is_numbered,
     items_in,
     tensors_in,
@@ -39,7 +39,7 @@ _DISPLACED = "saved_model"
 
 
 @dataclass
-class Flat:
+class FlatState:
     """A checkpoint's entries with their encoded values and tensors, by name. Each name of a tied tensor is listed."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -56,10 +56,10 @@ class Flat:
         return [name for name, entry in self.entries.items() if entry.partial or not entry.everywhere]
 
 
-def flatten(contents: Contents) -> Flat:
+def flatten(contents: Contents) -> FlatState:
     """Give every tensor and plain value of `contents` a manifest entry."""
     flattener = _Flattener(contents)
-    flattener.visit(Level(contents.model.items()), (MODEL,))
+    flattener.visit(StateLevel(contents.model.items()), (MODEL,))
     for key, optimizer in contents.optimizers.items():
         flattener.visit_optimizer(key, optimizer)
     for rest_key, value in contents.rest.items():
@@ -69,10 +69,10 @@ def flatten(contents: Contents) -> Flat:
 
 class _Flattener:
     def __init__(self, contents: Contents) -> None:
-        self._contents, self.flat = contents, Flat()
+        self._contents, self.flat = contents, FlatState()
         self._owners: dict[int, str] = {}
 
-    def visit_optimizer(self, key: str, optimizer: Optimizer) -> None:
+    def visit_optimizer(self, key: str, optimizer: SavedOptimizer) -> None:
         for name, slots in optimizer.slots.items():
             for slot, value in slots.items():
                 self.visit(value, (key, name, slot), _parameter(name))
@@ -90,7 +90,7 @@ class _Flattener:
         if isinstance(value, Tensor):
             self._tensor(value, path, parameter)
             return
-        if isinstance(value, Level):
+        if isinstance(value, StateLevel):
             shell, children = value.shell, dict(value)
         elif not _has_entries(value):
             self._value(value, path, parameter)
@@ -133,7 +133,7 @@ class _Flattener:
 def _has_entries(value: Any) -> bool:
     if type(value) in (int, float, str):
         return False
-    return isinstance(value, Tensor | Level) or any(_has_entries(item) for _, item in items_in(value))
+    return isinstance(value, Tensor | StateLevel) or any(_has_entries(item) for _, item in items_in(value))
 
 
 def _parameter(name: str) -> str:
@@ -163,7 +163,7 @@ def fill_from_entries(
 
     `tensor_of` must return the same object each time for a name, since that is how ties show.
     """
-    root = Level()
+    root = StateLevel()
     for entry in entries:
         if model_key == MODEL or (entry.parameter is None and entry.path[0] not in (MODEL, model_key)):
             contents.originals[entry.path] = entry
@@ -177,7 +177,7 @@ def fill_from_entries(
             found = tensor_of(entry.alias_of or entry.name)
         else:
             found = decode_value(values[entry.name], entry.name)
-        if isinstance(present := level.get(entry.path[-1]), Level):
+        if isinstance(present := level.get(entry.path[-1]), StateLevel):
             present.shell = found
         else:
             level[entry.path[-1]] = found
@@ -195,19 +195,19 @@ def fill_from_entries(
     make_room_for_model(contents)
 
 
-def _level_at(parent: Level, key: Key, entry: Entry) -> Level:
-    """The `Level` under `key`, created if need be. A container that was already there becomes its shell."""
-    if not isinstance(level := parent.get(key), Level):
+def _level_at(parent: StateLevel, key: Key, entry: Entry) -> StateLevel:
+    """The `StateLevel` under `key`, created if need be. A container that was already there becomes its shell."""
+    if not isinstance(level := parent.get(key), StateLevel):
         if isinstance(level, Tensor):
             raise CorruptError(f"the checkpoint is malformed: {entry.name[:200]!r} lies under a tensor")
-        shell, level = level, Level()
+        shell, level = level, StateLevel()
         level.shell, parent[key] = shell, level
     return level
 
 
 def _restore_containers(value: Any) -> Any:
-    """Turn each `Level` that has a shell back into the container that was saved."""
-    if not isinstance(value, Level):
+    """Turn each `StateLevel` that has a shell back into the container that was saved."""
+    if not isinstance(value, StateLevel):
         return value
     children = {key: _restore_containers(item) for key, item in value.items()}
     if value.shell is None or type(value.shell) is SparseShell:
@@ -215,7 +215,7 @@ def _restore_containers(value: Any) -> Any:
     items = dict(items_in(value.shell)) | children
     if not isinstance(value.shell, dict | list | tuple) and type(value.shell).__name__ != "deque":
         raise CorruptError("the checkpoint is malformed: a plain value has entries under it")
-    return with_items(value.shell, {key: Level() if item is Child else item for key, item in items.items()})
+    return with_items(value.shell, {key: StateLevel() if item is Child else item for key, item in items.items()})
 
 
 def make_room_for_model(contents: Contents) -> None:
@@ -225,23 +225,23 @@ def make_room_for_model(contents: Contents) -> None:
         contents.note(f"what was saved as {MODEL} is now {_DISPLACED}")
 
 
-def to_manifest_form(optimizer: Optimizer, paths: Mapping[str, Path]) -> Level:
+def to_manifest_form(optimizer: SavedOptimizer, paths: Mapping[str, Path]) -> StateLevel:
     """An optimizer of several modules, nested as a manifest has it, for `Contents.rest`.
 
     Its parameters have their full names, and `paths` says where each lies in the state.
     """
-    stored, is_one_module = Level(), len({path[:-1] for path in paths.values()}) == 1
+    stored, is_one_module = StateLevel(), len({path[:-1] for path in paths.values()}) == 1
     for name, slots in optimizer.slots.items():
         level = stored
         for key in paths[name][-1:] if is_one_module else paths[name]:
-            level = level.setdefault(key, Level())
+            level = level.setdefault(key, StateLevel())
         level.update(slots)
     records = [GroupRecord(group.index, group.kind, group.parameters, group.options) for group in optimizer.groups]
-    stored[GROUPS_KEY] = Level({record.key: record.encode() for record in records})
-    return Level(stored | {EXTRA_KEY: optimizer.extra}) if optimizer.extra else stored
+    stored[GROUPS_KEY] = StateLevel({record.key: record.encode() for record in records})
+    return StateLevel(stored | {EXTRA_KEY: optimizer.extra}) if optimizer.extra else stored
 
 
-def from_manifest_form(value: Any) -> Optimizer | None:
+def from_manifest_form(value: Any) -> SavedOptimizer | None:
     """The inverse of `to_manifest_form`, or None if `value` is no optimizer.
 
     Parameters keep their full names, unless they all belong to one module.
@@ -252,7 +252,7 @@ def from_manifest_form(value: Any) -> Optimizer | None:
     is_one_module = len({name.rpartition("/")[0] for name in full if not is_numbered(name)}) <= 1
     short = {name: name.rpartition("/")[2] if is_one_module else name for name in full}
     known = short | {name: name for name in short.values()}
-    optimizer = Optimizer(extra=value.get(EXTRA_KEY, {}))
+    optimizer = SavedOptimizer(extra=value.get(EXTRA_KEY, {}))
     left: list[tuple[Path, Any]] = [((key,), item) for key, item in value.items() if key not in (GROUPS_KEY, EXTRA_KEY)]
     for path, item in left:
         if not isinstance(item, dict):
@@ -266,7 +266,7 @@ def from_manifest_form(value: Any) -> Optimizer | None:
 
 
 def _groups_in(value: Any) -> list[GroupRecord] | None:
-    if not isinstance(value, Level) or not isinstance(records := value.get(GROUPS_KEY), Level):
+    if not isinstance(value, StateLevel) or not isinstance(records := value.get(GROUPS_KEY), StateLevel):
         return None
     try:
         groups = [GroupRecord.decode(record) for record in records.values()]
@@ -276,8 +276,8 @@ def _groups_in(value: Any) -> list[GroupRecord] | None:
     return groups if is_sound and isinstance(value.get(EXTRA_KEY, {}), dict) else None
 
 
-def _as_optimizer(value: Any, model_key: str) -> Optimizer | None:
-    """`value` as an `Optimizer`, if `flatten` would restore it exactly: its parameters are the model's, or unnamed."""
+def _as_optimizer(value: Any, model_key: str) -> SavedOptimizer | None:
+    """`value` as an optimizer, if `flatten` would restore it exactly: its parameters are the model's, or unnamed."""
     if (groups := _groups_in(value)) is None:
         return None
     names = {name: name.removeprefix(f"{model_key}/") for group in groups for name in group.parameters}
@@ -289,8 +289,8 @@ def _as_optimizer(value: Any, model_key: str) -> Optimizer | None:
         return None
     named = {str(name): dict(found) for name, found in slots.items()}
     is_ambiguous = any(group.is_ambiguous for group in groups)
-    return Optimizer(named, with_parameter_names(groups, names), value.get(EXTRA_KEY, {}), is_ambiguous)
+    return SavedOptimizer(named, with_parameter_names(groups, names), value.get(EXTRA_KEY, {}), is_ambiguous)
 
 
-def with_parameter_names(groups: Iterable[Group | GroupRecord], names: Mapping[str, str]) -> list[Group]:
-    return [Group(g.index, [names[name] for name in g.parameters], g.options, g.kind) for g in groups]
+def with_parameter_names(groups: Iterable[ParamGroup | GroupRecord], names: Mapping[str, str]) -> list[ParamGroup]:
+    return [ParamGroup(g.index, [names[name] for name in g.parameters], g.options, g.kind) for g in groups]

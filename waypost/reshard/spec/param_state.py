@@ -8,14 +8,23 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 from waypost.errors import MismatchError, UnsupportedError
-from waypost.reshard.model.arithmetic import same
-from waypost.reshard.model.contents import MASTER, MODEL, STEP, UNMAPPED, Contents, Group, Optimizer, tensors_in
+from waypost.reshard.model.arithmetic import replicated
+from waypost.reshard.model.contents import (
+    MASTER,
+    MODEL,
+    STEP,
+    UNMAPPED,
+    Contents,
+    ParamGroup,
+    SavedOptimizer,
+    tensors_in,
+)
 from waypost.reshard.model.optimizer_states import mark_own_masters, state_dict_of
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec.matching import Match
-from waypost.reshard.spec.model import Rule
 from waypost.reshard.spec.patterns import Captures
 from waypost.reshard.spec.placement import RankGrid
+from waypost.reshard.spec.schema import Rule
 from waypost.reshard.spec.transforms import StackIndex
 from waypost.universal_format.manifest import MASTER_ORIGIN, Key, TensorEntry
 
@@ -38,7 +47,7 @@ class ParamState:
     weight: Tensor
     slots: dict[_SlotKey, Any] = field(default_factory=dict)
     # By the optimizer's key.
-    groups: dict[str, Group] = field(default_factory=dict)
+    groups: dict[str, ParamGroup] = field(default_factory=dict)
     # By the optimizer's key: the position in a group that is not in the model's order. torch loads by position.
     positions: dict[str, int] = field(default_factory=dict)
 
@@ -46,7 +55,9 @@ class ParamState:
         """Adopt the optimizer state of a parameter that is tied to this one. An optimizer keeps one state for both."""
         trained = {key for key, _ in self.slots}
         if trained & {key for key, _ in tied.slots}:
-            report.leave(f"the optimizer's state for {tied.name}", f"it is tied to {self.name}, which has its own")
+            report.leave_behind(
+                f"the optimizer's state for {tied.name}", f"it is tied to {self.name}, which has its own"
+            )
         self.slots = self.slots | {slot: value for slot, value in tied.slots.items() if slot[0] not in trained}
         self.groups, self.positions = tied.groups | self.groups, tied.positions | self.positions
 
@@ -117,10 +128,10 @@ def _transform_slot(
             "optimizer out with --only model"
         )
     if all(isinstance(value, Tensor) for value in found):
-        agreed = same([(f"{p.name} of {p.where}", p.slots[slot]) for p in holders.values()], what)
+        agreed = replicated([(f"{p.name} of {p.where}", p.slots[slot]) for p in holders.values()], what)
         # Each gets its own copy. A shared tensor would be a tie, whose step an optimizer would increment many times.
         return {key: copy(agreed) for key in weights}
-    if not all(alike(found[0], other) for other in found[1:]):
+    if not all(equal_values(found[0], other) for other in found[1:]):
         raise MismatchError(f"{what} differs between the tensors or ranks that the rule joins")
     return dict.fromkeys(weights, found[0])
 
@@ -148,19 +159,21 @@ def split_by_parameter(contents: Contents) -> dict[str, ParamState]:
 
 def to_contents(params: Mapping[str, ParamState], like: Contents) -> Contents:
     """The inverse of `split_by_parameter`. All but the model and the optimizers comes from `like`, notes included."""
-    optimizers = {key: Optimizer(extra=found.extra) for key, found in like.optimizers.items() if found.is_named}
-    made: dict[tuple[str, int], list[Group]] = {}
+    optimizers = {key: SavedOptimizer(extra=found.extra) for key, found in like.optimizers.items() if found.is_named}
+    made: dict[tuple[str, int], list[ParamGroup]] = {}
 
-    def shared_group(key: str, group: Group) -> Group:
+    def shared_group(key: str, group: ParamGroup) -> ParamGroup:
         candidates = made.setdefault((key, group.index), [])
-        if (shared := next((other for other in candidates if alike(other.options, group.options)), None)) is None:
+        if (
+            shared := next((other for other in candidates if equal_values(other.options, group.options)), None)
+        ) is None:
             candidates.append(shared := replace(group, parameters=[]))
-            optimizers.setdefault(key, Optimizer()).groups.append(shared)
+            optimizers.setdefault(key, SavedOptimizer()).groups.append(shared)
         return shared
 
     for name, param in params.items():
         for (key, slot), value in param.slots.items():
-            optimizers.setdefault(key, Optimizer()).slots.setdefault(name, {})[slot] = value
+            optimizers.setdefault(key, SavedOptimizer()).slots.setdefault(name, {})[slot] = value
         for key, group in param.groups.items():
             shared_group(key, group).parameters.append(name)
     for key, optimizer in optimizers.items():
@@ -211,7 +224,7 @@ def note_lost_ties(ties: Mapping[str, str], params: Iterable[ParamState], report
             report.note(f"{name} is tied to {owner}, and becomes a tensor of its own; a rule with `tie:` keeps it tied")
 
 
-def alike(first: Any, second: Any) -> bool:
+def equal_values(first: Any, second: Any) -> bool:
     """Whether two nested values are equal. Large tensors are not read, and so count as different."""
     if first is second:
         return True
@@ -222,16 +235,16 @@ def alike(first: Any, second: Any) -> bool:
         return False
     if isinstance(first, dict | list | tuple):
         ours, theirs = (one if isinstance(one, dict) else dict(enumerate(one)) for one in (first, second))
-        return ours.keys() == theirs.keys() and all(alike(item, theirs[key]) for key, item in ours.items())
+        return ours.keys() == theirs.keys() and all(equal_values(item, theirs[key]) for key, item in ours.items())
     return bool(first == second) or repr(first) == repr(second)
 
 
-def _groups_of(params: Sequence[ParamState]) -> dict[str, Group]:
+def _groups_of(params: Sequence[ParamState]) -> dict[str, ParamGroup]:
     """The group, by optimizer, of a tensor that is made from `params`. Their groups' options must agree."""
     homes: dict[str, ParamState] = {}
     for param in params:
         for key, group in param.groups.items():
-            if not alike((home := homes.setdefault(key, param)).groups[key].options, group.options):
+            if not equal_values((home := homes.setdefault(key, param)).groups[key].options, group.options):
                 raise MismatchError(
                     f"{home.name} of {home.where} and {param.name} of {param.where} become one tensor, but {key} has "
                     "different settings for them"

@@ -65,7 +65,7 @@ def _look_same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and sample(first).tobytes() == sample(second).tobytes()
 
 
-def refuse_copies(files: Mapping[str, Sequence[Tensor]]) -> None:
+def refuse_duplicates(files: Mapping[str, Sequence[Tensor]]) -> None:
     if found := find_duplicate_files(files):
         raise MismatchError(
             f"{found[1]} holds the same values as {found[0]}, so one is a copy of the other; copy all files of one "

@@ -7,7 +7,7 @@ from waypost.reshard.spec.expressions import Expression
 from waypost.reshard.spec.patterns import Pattern
 
 # A rank's coordinate along each axis of `Spec.ranks`.
-Seat = tuple[int, ...]
+Coords = tuple[int, ...]
 
 REPLICATED, AVERAGED, UNIQUE, FIRST, LAST = "replicated", "averaged", "unique", "first", "last"
 PLACEMENTS = (REPLICATED, AVERAGED, UNIQUE, FIRST, LAST)
@@ -135,5 +135,5 @@ class Spec:
     config: dict[str, dict[str, Any]]
     rules: list[Rule]
 
-    def label(self, coords: Seat) -> str:
+    def label(self, coords: Coords) -> str:
         return "-".join(f"{axis}{position}" for axis, position in zip(self.ranks, coords, strict=True))

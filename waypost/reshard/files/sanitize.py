@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from waypost.errors import CorruptError, UnsupportedError
-from waypost.reshard.files.unpickling import Global, Record
+from waypost.reshard.files.unpickling import Global, OpaqueObject
 from waypost.reshard.model.contents import Contents, items_in, with_items
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import MAX_DEPTH, Path, name_of
@@ -17,7 +17,7 @@ _MAX_NESTING = MAX_DEPTH - 8
 _SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
-def plain(value: Any, path: Path, contents: Contents) -> Any:
+def sanitize(value: Any, path: Path, contents: Contents) -> Any:
     """Return a plain copy. An object of an unknown class becomes a dict of its class name and data, with a note."""
     sanitizer = _Sanitizer(contents.url)
     cleaned = sanitizer.clean(value, path, 0)
@@ -75,7 +75,7 @@ class _Sanitizer:
         kind = type(value)
         if kind is Global:
             return value.name
-        if kind is Record:
+        if kind is OpaqueObject:
             return self._record(value, path, depth)
         tensors = self._tensors
         if kind in (Namespace, SimpleNamespace):
@@ -95,7 +95,7 @@ class _Sanitizer:
             raise UnsupportedError(f"{name_of(path)[:100]} in {self._url} is a bare storage; save it as a tensor")
         return value
 
-    def _record(self, record: Record, path: Path, depth: int) -> Any:
+    def _record(self, record: OpaqueObject, path: Path, depth: int) -> Any:
         state = record.state
         if record.kind == "_io.BytesIO" and type(state) is tuple and state and type(state[0]) is bytes:
             self.has_stream = True

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from waypost.reshard.model.tensors import Tensor
 
 
-class Data(NamedTuple):
+class TensorSegment(NamedTuple):
     """A tensor's elements, row-major. It must begin at a multiple of its item size."""
 
     tensor: Tensor
@@ -22,21 +22,21 @@ class Data(NamedTuple):
         return self.tensor.nbytes
 
 
-class Late(NamedTuple):
+class CrcSegment(NamedTuple):
     """Bytes that `make` builds from the CRC-32 of each `TensorSegment` with `crc` since the previous `CrcSegment`."""
 
     nbytes: int
     make: Callable[[list[int]], bytes]
 
 
-Segment = bytes | Data | Late
+Segment = bytes | TensorSegment | CrcSegment
 
 
 def size_of(segment: Segment) -> int:
     return len(segment) if isinstance(segment, bytes) else segment.nbytes
 
 
-class File:
+class OutputFile:
     def __init__(self, path: str, segments: Iterable[Segment]) -> None:
         self.path, self.segments = path, list(segments)
 
@@ -51,4 +51,4 @@ class File:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [segment.tensor for segment in self.segments if isinstance(segment, Data)]
+        return [segment.tensor for segment in self.segments if isinstance(segment, TensorSegment)]

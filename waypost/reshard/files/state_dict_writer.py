@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from waypost.errors import UnsupportedError, some_of
-from waypost.reshard.files.pickling import Call
-from waypost.reshard.files.state_tree import step_in
-from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, Level, Optimizer
-from waypost.reshard.model.entries import from_manifest_form
+from waypost.reshard.files.pickling import PickleCall
+from waypost.reshard.files.state_dict_reader import step_in
+from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, SavedOptimizer, StateLevel
+from waypost.reshard.model.manifest_entries import from_manifest_form
 from waypost.reshard.model.optimizer_states import masters_key, slots_of, state_dict_of
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import MASTER_ORIGIN, Key, Path, name_of
@@ -24,7 +24,7 @@ from waypost.universal_format.values import Size, SparseShell
 _MAX_INTEGER_BITS = 2030
 
 
-def torch_tree(contents: Contents, *, by_name: bool, weights_only: bool) -> dict[Key, Any]:
+def to_state_dict(contents: Contents, *, by_name: bool, weights_only: bool) -> dict[Key, Any]:
     """The state as a training script would save it.
 
     With `by_name`, optimizer state is keyed by name. With `weights_only`, it holds nothing that such a load refuses.
@@ -52,7 +52,7 @@ def torch_tree(contents: Contents, *, by_name: bool, weights_only: bool) -> dict
     return simple
 
 
-def _loadable(optimizer: Optimizer, key: str, contents: Contents) -> tuple[Optimizer, dict[str, Tensor]]:
+def _loadable(optimizer: SavedOptimizer, key: str, contents: Contents) -> tuple[SavedOptimizer, dict[str, Tensor]]:
     """Split off another framework's master weights, which a torch optimizer would carry and never update."""
     slots, masters, weights = {}, {}, contents.weights
     seen = set(map(id, weights.values()))
@@ -102,10 +102,10 @@ class _Simplifier:
             if getattr(self._originals.get(path), "origin", None) == "numpy":
                 self.changed.setdefault("NumPy array", (name_of(path), "tensor"))
             return value
-        if isinstance(value, Level) and type(value.shell) is SparseShell:
+        if isinstance(value, StateLevel) and type(value.shell) is SparseShell:
             parts = (value.get("indices"), value.get("values"), Size(value.shell.shape), value.shell.coalesced)
-            layout = Call("torch.serialization._get_layout", ("torch.sparse_coo",))
-            return Call("torch._utils._rebuild_sparse_tensor", (layout, parts))
+            layout = PickleCall("torch.serialization._get_layout", ("torch.sparse_coo",))
+            return PickleCall("torch._utils._rebuild_sparse_tensor", (layout, parts))
         if isinstance(value, dict):
             items = {self._key(key, path): self.simplified(item, (*path, key)) for key, item in value.items()}
             return kind(items) if kind in (OrderedDict, Counter) else items

@@ -11,7 +11,7 @@ from waypost.universal_format.boxes import Shape
 
 Config = Mapping[str, Any]
 
-HEAD = "lm_head.weight"
+LM_HEAD = "lm_head.weight"
 _LLAMA_EMBEDDING, _GPT2_EMBEDDING = "model.embed_tokens.weight", "transformer.wte.weight"
 _EMBEDDINGS = (
     _LLAMA_EMBEDDING,
@@ -37,32 +37,34 @@ _STALE_BUFFERS = {"gpt2": r"(transformer\.)?h\.\d+\.(attn|crossattention)\.(mask
 _STALE_BUFFERS |= dict.fromkeys(_LLAMAS, r"(model\.)?layers\.\d+\.self_attn\.rotary_emb\.inv_freq")
 
 
-def use_live_names(contents: Contents, config: Config) -> None:
+def use_hf_names(contents: Contents, config: Config) -> None:
     """Give the model the names of its `state_dict()` in transformers, as far as the config determines them."""
     kind = _built_in_type(config)
     if stale := [name for name in contents.model if re.fullmatch(_STALE_BUFFERS.get(kind, "(?!)"), name)]:
         contents.model = {name: value for name, value in contents.model.items() if name not in stale}
-        contents.leave(some_of((f"{MODEL}/{name}" for name in stale), 2), "transformers works these buffers out itself")
+        contents.leave_behind(
+            some_of((f"{MODEL}/{name}" for name in stale), 2), "transformers works these buffers out itself"
+        )
     if kind == "gpt2" and _architecture(config) == "GPT2LMHeadModel" and "wte.weight" in contents.model:
-        contents.model = {n if n == HEAD else f"transformer.{n}": value for n, value in contents.model.items()}
+        contents.model = {n if n == LM_HEAD else f"transformer.{n}": value for n, value in contents.model.items()}
         contents.note("the names are those of GPT2LMHeadModel, which begin with `transformer.`")
     if (embedding := tied_embedding(config, contents.model)) is not None:
-        held = contents.model[embedding if embedding in contents.model else HEAD]
-        contents.model = {embedding: held} | contents.model | {HEAD: contents.model.get(HEAD, held)}
+        held = contents.model[embedding if embedding in contents.model else LM_HEAD]
+        contents.model = {embedding: held} | contents.model | {LM_HEAD: contents.model.get(LM_HEAD, held)}
     elif _ties(config) and re.search(r"(LM|LMHeadModel|Generation)$", _architecture(config)) and not contents.ties():
         contents.note("the config ties weights whose names are not known here; any that the files leave out stay out")
 
 
-def find_tied_head(contents: Contents) -> None:
+def add_tied_head(contents: Contents) -> None:
     """Add the tied head that `save_pretrained` leaves out of its files. Only the config says that there was one."""
     embedding = next((name for name in _EMBEDDINGS if name in contents.model), None)
     if embedding is None or not all(name.startswith(_base_of(embedding)) for name in contents.model):
         return
     if "model_type" in contents.config:
-        use_live_names(contents, contents.config)
+        use_hf_names(contents, contents.config)
     else:
         contents.note(
-            f"there is no {HEAD}; if the model ties it to {embedding}, give its config.json with --config, "
+            f"there is no {LM_HEAD}; if the model ties it to {embedding}, give its config.json with --config, "
             "which adds the head"
         )
 
@@ -72,7 +74,7 @@ def tied_embedding(config: Config, names: Mapping[str, Any]) -> str | None:
     if not _ties(config) or config.get("model_type") in _OTHER_TIES:
         return None
     found = [name for name in _EMBEDDINGS if name in names]
-    if not found and HEAD in names and (kind := _built_in_type(config)) in ("gpt2", *_LLAMAS):
+    if not found and LM_HEAD in names and (kind := _built_in_type(config)) in ("gpt2", *_LLAMAS):
         usual = _GPT2_EMBEDDING if kind == "gpt2" else _LLAMA_EMBEDDING
         found = [usual] if any(name.startswith(_base_of(usual)) for name in names) else []
     if len(found) != 1:
@@ -80,9 +82,9 @@ def tied_embedding(config: Config, names: Mapping[str, Any]) -> str | None:
     if architecture := _architecture(config):
         has_head = architecture.endswith(("ForCausalLM", "LMHeadModel"))
         # A model with custom code may use the embedding directly, and have no head.
-        is_known = HEAD in names or "auto_map" not in config or found == [_LLAMA_EMBEDDING]
+        is_known = LM_HEAD in names or "auto_map" not in config or found == [_LLAMA_EMBEDDING]
         return found[0] if has_head and is_known else None
-    return found[0] if HEAD in names or all(name.startswith(_base_of(found[0])) for name in names) else None
+    return found[0] if LM_HEAD in names or all(name.startswith(_base_of(found[0])) for name in names) else None
 
 
 def with_sizes(config: Config, weights: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -119,8 +121,8 @@ def check_fit(contents: Contents, config: Config) -> None:
         base = ""
     found = _layers_in(weights, base + layers)
     shapes = {base + name: shape for name, shape in outer.items()}
-    if has_head or HEAD in weights:
-        shapes[HEAD] = next(iter(outer.values()))
+    if has_head or LM_HEAD in weights:
+        shapes[LM_HEAD] = next(iter(outer.values()))
     for layer in range(len(found)):
         shapes |= {f"{base}{layers}.{layer}.{name}": shape for name, shape in inner.items()}
     lead = f"{contents.url} does not fit the config of a {kind}"

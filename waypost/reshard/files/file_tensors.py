@@ -24,7 +24,7 @@ _MIN_KEPT_CRC_BYTES = 64 << 10
 _LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 4 << 10, 2 << 20
 
 
-class Extent:
+class FileRange:
     """A range of bytes in a file, with its CRC-32 if known. `start` may be a function, if finding it takes a read."""
 
     def __init__(self, folder: Folder, file: str, start: int | Callable[[], int], nbytes: int, crc: int = 0) -> None:
@@ -85,7 +85,7 @@ class Extent:
         self._seen.clear()
 
 
-class InFile(Tensor):
+class FileTensor(Tensor):
     """A leaf of the lazy graph that is read from the file at `where`."""
 
     where: str
@@ -95,11 +95,11 @@ class InFile(Tensor):
         """Verify checksums that partial reads could not. `if_mostly_read` skips ranges that are at most half read."""
 
 
-class Stored(InFile):
+class StridedTensor(FileTensor):
     """A strided view of a `FileRange`. `offset` and `strides` count elements, and are checked against the range."""
 
     def __init__(
-        self, extent: Extent, dtype: str, shape: Sequence[int], offset: int = 0, strides: Sequence[int] | None = None
+        self, extent: FileRange, dtype: str, shape: Sequence[int], offset: int = 0, strides: Sequence[int] | None = None
     ) -> None:
         self.where = extent.folder.describe(extent.file)
         super().__init__(dtype, checked_shape(shape, self.where))
@@ -146,11 +146,11 @@ class Stored(InFile):
             self.fill(part, view_of(out, part, box.offset))
 
     def _part(self, box: Box) -> Tensor:
-        return Stored(self._extent, self.dtype, box.shape, self._first(box), self._strides)
+        return StridedTensor(self._extent, self.dtype, box.shape, self._first(box), self._strides)
 
     def _reshape(self, shape: Shape) -> Tensor:
         if self._is_row_major(self.shape):
-            return Stored(self._extent, self.dtype, shape, self._offset)
+            return StridedTensor(self._extent, self.dtype, shape, self._offset)
         return super()._reshape(shape)
 
     def _first(self, box: Box) -> int:
@@ -164,7 +164,7 @@ class Stored(InFile):
         return all(size == 1 or stride == dense for size, stride, dense in axes)
 
 
-class Deferred(InFile):
+class DeferredTensor(FileTensor):
     """A tensor whose dtype and shape come from an index, so that its file is not parsed until it is read."""
 
     def __init__(self, dtype: str, shape: Sequence[int], where: str, find: Callable[[], object]) -> None:
@@ -172,9 +172,9 @@ class Deferred(InFile):
         self.where, self._find = where, find
 
     @cached_property
-    def _found(self) -> InFile:
+    def _found(self) -> FileTensor:
         found = self._find()
-        if not isinstance(found, InFile) or (found.dtype, found.shape) != (self.dtype, self.shape):
+        if not isinstance(found, FileTensor) or (found.dtype, found.shape) != (self.dtype, self.shape):
             what = found if isinstance(found, Tensor) else "no tensor"
             raise CorruptError(f"{self.where} does not belong to this checkpoint: it has {what} where {self} should be")
         return found

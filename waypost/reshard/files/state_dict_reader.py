@@ -4,31 +4,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from waypost.errors import NotFoundError, UnsupportedError, did_you_mean, some_of
-from waypost.reshard.files.plain import plain
-from waypost.reshard.files.unpickling import Record
+from waypost.reshard.files.sanitize import sanitize
+from waypost.reshard.files.unpickling import OpaqueObject
 from waypost.reshard.model.arithmetic import scalar_of
-from waypost.reshard.model.contents import MODEL, OPTIMIZER, STEP, Contents, Level, tensors_in
-from waypost.reshard.model.entries import make_room_for_model
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, STEP, Contents, StateLevel, tensors_in
+from waypost.reshard.model.manifest_entries import make_room_for_model
 from waypost.reshard.model.optimizer_states import (
+    bare_names,
     is_module_state,
     is_optimizer,
-    merged_groups,
-    optimizer_of,
-    plain_names,
     saved_names,
-    slots_of,
     take_optimizers,
 )
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
 
-__all__ = ["is_optimizer", "merged_groups", "optimizer_of", "plain_names", "slots_of"]
-
 _MODEL_KEYS = (MODEL, "state_dict", "model_state_dict", "model_state", "module", "net", "network")
 _STEP_KEYS = (STEP, "global_step", "global_steps", "iteration", "iter_num")
 
 
-def fill_from_tree(contents: Contents, saved: Any, options: ReadOptions) -> None:
+def fill_from_state_dict(contents: Contents, saved: Any, options: ReadOptions) -> None:
     """Fill `contents` from `saved`, the object that a file held, which need not be sanitized yet."""
     if isinstance(saved, Tensor):
         saved = {"tensor": saved}
@@ -38,7 +33,7 @@ def fill_from_tree(contents: Contents, saved: Any, options: ReadOptions) -> None
         saved = {OPTIMIZER: saved}
     if options.model not in saved:
         saved = _unwrapped(saved, contents)
-    state = _split_lightning_lists(plain(_take_model(contents, saved, options.model), (), contents))
+    state = _split_lightning_lists(sanitize(_take_model(contents, saved, options.model), (), contents))
     take_optimizers(contents, state, options)
     make_room_for_model(contents)
     contents.step = step_in(state)
@@ -51,10 +46,10 @@ def model_of(saved: Any, contents: Contents) -> dict[str, Any]:
     if not isinstance(saved, dict):
         raise UnsupportedError(f"the model in {contents.url} is a whole {_kind(saved)}; save its state_dict()")
     for name, value in saved.items():
-        if isinstance(value, Record) and not str(name).endswith("_extra_state"):
+        if isinstance(value, OpaqueObject) and not str(name).endswith("_extra_state"):
             raise UnsupportedError(f"{str(name)[:200]} in {contents.url} is a {_kind(value)}, and no plain tensor")
-    flat = _dotted(plain(saved, (MODEL,), contents))
-    names = plain_names(list(flat))
+    flat = _dotted(sanitize(saved, (MODEL,), contents))
+    names = bare_names(list(flat))
     return {names[name]: value for name, value in flat.items()}
 
 
@@ -115,7 +110,7 @@ def _split_lightning_lists(state: dict[Any, Any]) -> dict[Any, Any]:
 
 def _model_key(saved: Mapping[Any, Any]) -> Any:
     # A pickled nn.Module counts too, so that the error can name it.
-    keys = (key for key in _MODEL_KEYS if isinstance(saved.get(key), dict | Record))
+    keys = (key for key in _MODEL_KEYS if isinstance(saved.get(key), dict | OpaqueObject))
     return next((key for key in keys if _holds_tensor(saved[key])), None)
 
 
@@ -125,9 +120,9 @@ def _holds_tensor(value: Any) -> bool:
     while left:
         if isinstance(item := left.pop(), Tensor):
             return True
-        if isinstance(item, dict | list | tuple | Record) and id(item) not in seen:
+        if isinstance(item, dict | list | tuple | OpaqueObject) and id(item) not in seen:
             seen.add(id(item))
-            if isinstance(item, Record):
+            if isinstance(item, OpaqueObject):
                 left += (item.args, item.state, item.items, item.pairs)
             else:
                 left += item.values() if isinstance(item, dict) else item
@@ -138,12 +133,12 @@ def _is_weight(name: Any, value: Any) -> bool:
     if not isinstance(name, str):
         return False
     # An unsupported kind of tensor counts too, so that the error can name it.
-    is_odd_tensor = isinstance(value, Record) and value.kind.startswith(("torch._utils.", "torch._tensor."))
+    is_odd_tensor = isinstance(value, OpaqueObject) and value.kind.startswith(("torch._utils.", "torch._tensor."))
     return isinstance(value, Tensor) or _is_sparse(value) or is_odd_tensor or name.endswith("_extra_state")
 
 
 def _is_sparse(value: Any) -> bool:
-    return isinstance(value, Level) and value.shell is not None
+    return isinstance(value, StateLevel) and value.shell is not None
 
 
 def _dotted(state: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -159,4 +154,4 @@ def _dotted(state: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _kind(value: Any) -> str:
-    return value.kind[:100] if isinstance(value, Record) else type(value).__name__
+    return value.kind[:100] if isinstance(value, OpaqueObject) else type(value).__name__

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from waypost.errors import CorruptError, UnsupportedError
+from waypost.reshard.files.file_tensors import FileRange
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.stored import Extent
 from waypost.reshard.files.torch_legacy import is_legacy, read_legacy
 from waypost.reshard.files.torch_pickle import unpickle_torch
 from waypost.reshard.files.unpickling import MAX_PICKLE_BYTES
@@ -45,7 +45,7 @@ class _Archive(io.RawIOBase):
         # A cache for the many small, close reads of parsing. None once the archive is loaded.
         self._blocks: dict[int, bytes] | None = {}
         self._records: dict[str, zipfile.ZipInfo] = {}
-        self._extents: dict[str, Extent] = {}
+        self._extents: dict[str, FileRange] = {}
 
     def load(self) -> Any:
         refuse_lfs_pointer(head := self._bytes(0, 64), self._where)
@@ -87,11 +87,11 @@ class _Archive(io.RawIOBase):
             raise CorruptError(f"{self._where} is damaged: {name} does not match its CRC; copy the file again")
         return data
 
-    def _storage(self, key: str, count: int, itemsize: int) -> Extent:
+    def _storage(self, key: str, count: int, itemsize: int) -> FileRange:
         if key not in self._extents:
             record = self._record(f"data/{key}")
             start = partial(self._data_start, record)
-            self._extents[key] = Extent(self._folder, self._file, start, record.file_size, record.CRC)
+            self._extents[key] = FileRange(self._folder, self._file, start, record.file_size, record.CRC)
         if self._extents[key].nbytes != count * itemsize:
             raise CorruptError(f"{self._where} is damaged: storage {key[:40]} does not have the size that it should")
         return self._extents[key]
