@@ -15,11 +15,11 @@ import torch
 
 from tests.reshard.cases import as_torch, assert_same_bits, contents_of
 from waypost.errors import CorruptError, UnsupportedError
-from waypost.reshard.files import torch_legacy, torch_writer
+from waypost.reshard.files import torch_reader, torch_writer
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.output import CrcSegment, TensorSegment
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
-from waypost.reshard.files.sanitize import sanitize
-from waypost.reshard.files.segments import CrcSegment, TensorSegment
+from waypost.reshard.files.state_dict_reader import sanitize
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.model.contents import Contents
@@ -157,7 +157,7 @@ def test_an_archive_without_checksums_is_read(tmp_path):
 def test_a_legacy_pickle_may_be_longer_than_the_first_read(tmp_path, monkeypatch):
     path = saved(tmp_path, state := every_tensor(), zipped=False)
     for size in range(100, 400, 23):
-        monkeypatch.setattr(torch_legacy, "_FIRST_READ_BYTES", size)
+        monkeypatch.setattr(torch_reader, "_FIRST_READ_BYTES", size)
         assert_same_bits(torch_of(read(path)), state)
 
 

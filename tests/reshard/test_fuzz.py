@@ -25,14 +25,12 @@ import torch
 import waypost
 from tests.reshard.cases import FOREIGN, checkpoint_of, contents_of
 from waypost.errors import CorruptError, UnsupportedError, WaypostError
-from waypost.reshard.files import sanitize as plain_module
-from waypost.reshard.files import unpickling
+from waypost.reshard.files import state_dict_reader, unpickling
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.pickling import PersistentId, PickleCall, PickleGlobal, pickled
 from waypost.reshard.files.safetensors import read_safetensors
-from waypost.reshard.files.sanitize import sanitize
+from waypost.reshard.files.state_dict_reader import sanitize
 from waypost.reshard.files.torch_reader import read_pickle, read_torch
-from waypost.reshard.files.torch_writer import torch_segments
+from waypost.reshard.files.torch_writer import PersistentId, PickleCall, PickleGlobal, pickled, torch_segments
 from waypost.reshard.model.contents import Contents, tensors_in
 from waypost.universal_format.checksums import checksum_of
 from waypost.universal_format.storage import open_storage
@@ -338,7 +336,7 @@ BOMBS = {
 
 @pytest.mark.parametrize("name", BOMBS)
 def test_a_bomb_is_refused_in_little_memory(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(plain_module, "MAX_ITEMS", 20_000)
+    monkeypatch.setattr(state_dict_reader, "MAX_ITEMS", 20_000)
     path = tmp_path / "bomb.pt"
     path.write_bytes(archive_of({"a/data.pkl": b"\x80\x02" + BOMBS[name] + b".", "a/data/0": bytes(48)}))
     tracemalloc.start()

@@ -21,4 +21,4 @@ def test_no_format_is_imported_until_it_is_needed():
         "print(*sorted(name.split('.')[3] for name in sys.modules if name.startswith('waypost.reshard.formats.')))"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True)
-    assert loaded.split() == ["detect", "registry", "source"]
+    assert loaded.split() == ["registry", "source"]

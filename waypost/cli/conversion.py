@@ -1,5 +1,6 @@
 """The commands `convert`, `diff` and `spec`. Each imports its heavy modules when it runs, so that others start fast."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,6 @@ from typing import Annotated
 import typer
 from msgspec import to_builtins
 
-from waypost.cli import conversion_display as display
 from waypost.cli.common import (
     AsJson,
     Config,
@@ -24,8 +24,9 @@ from waypost.cli.common import (
     print_report,
     settings_of,
 )
+from waypost.cli.display import line, notes_of, printable, size_of, table
 from waypost.cli.reports import Report
-from waypost.errors import SpecError, UsageError, WaypostError
+from waypost.errors import SpecError, UsageError, WaypostError, some_of
 from waypost.reshard.files.inputs import built_in_specs, read_options, spec_text
 from waypost.reshard.formats.registry import FORMATS
 from waypost.reshard.formats.source import check_settings, read_pair, read_source
@@ -39,6 +40,7 @@ Only = Annotated[
 ]
 SpecName = Annotated[str, typer.Argument(metavar="NAME_OR_FILE", help="A built-in spec, or a YAML file.")]
 _FORMATS = f"{', '.join(one.name for one in FORMATS[:-1])} or {FORMATS[-1].name}."
+_NUMBER = re.compile(r"(?<![^./#])\d+(?![^./])")
 
 
 def convert(
@@ -100,7 +102,7 @@ def convert(
                 timeout=timeout,
             )
         lists = {key: [item._asdict() for item in getattr(done, key)] for key in ("tensors", "left_behind")}
-        print_report(to_builtins(vars(done) | lists), display.conversion, as_json)
+        print_report(to_builtins(vars(done) | lists), _print_conversion, as_json)
 
 
 def diff(
@@ -158,7 +160,7 @@ def diff(
             }
 
         report = supervise(work, checked_timeout(timeout))
-        print_report(report, display.comparison, as_json)
+        print_report(report, _print_comparison, as_json)
     raise typer.Exit(0 if report["same"] else 1)
 
 
@@ -169,14 +171,14 @@ def list_specs(as_json: AsJson = False) -> None:
         from waypost.reshard.spec import parse_spec
 
         specs = [{"name": name, "about": parse_spec(spec_text(name)).about} for name in built_in_specs()]
-        print_report({"specs": specs}, display.specs, as_json)
+        print_report({"specs": specs}, _print_specs, as_json)
 
 
 @spec_app.command()
 def show(name: SpecName, as_json: AsJson = False) -> None:
     """Print a spec, to read it or to start your own from."""
     with failing_in_one_line():
-        print_report({"name": name, "text": spec_text(name).text}, display.spec_text, as_json)
+        print_report({"name": name, "text": spec_text(name).text}, _print_spec_text, as_json)
 
 
 @spec_app.command()
@@ -199,7 +201,7 @@ def check(
         except SpecError as error:  # here it is the command's finding, and elsewhere it is wrong usage
             raise WaypostError(str(error)) from None
         report = {"name": name, "rules": len(spec.rules), "ranks": spec.ranks, "parameters": list(spec.parameters)}
-        print_report(report | {"checkpoint": tried}, display.spec_check, as_json)
+        print_report(report | {"checkpoint": tried}, _print_spec_check, as_json)
 
 
 def _try_spec(url: str, options: ReadOptions) -> Report:
@@ -238,3 +240,78 @@ def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _print_conversion(report: Report) -> None:
+    dry_run, tensors = report["dry_run"], report["tensors"]
+    line(f"from {report['source']} ({report['source_format']})")
+    if dry_run:
+        rows = [(t["name"], t["dtype"], list(t["shape"]), size_of(t["nbytes"]), _origin(t)) for t in tensors]
+        table(["tensor", "dtype", "shape", "size", "from"], rows)
+        table(["file", "size"], [(path, size_of(nbytes)) for path, nbytes in report["files"].items()])
+    else:
+        table(["tensors", "count", "dtype", "shape", "size"], _folded(tensors))
+    notes_of(report)
+    counts = f"{len(tensors)} tensors and {len(report['values'])} values, {size_of(report['nbytes'])}"
+    where = f"{report['target']} ({report['target_format']})"
+    if dry_run:
+        line(f"would write {counts} ({report['nbytes']} bytes), to {where}")
+        return
+    earlier = f"; an earlier run had written {size_of(report['resumed_bytes'])}" if report["resumed_bytes"] else ""
+    rest = "" if report["left_behind"] else "; nothing is left behind"
+    line(f"wrote {counts}, to {where} in {report['seconds']:.1f} s{earlier}{rest}", "green")
+
+
+def _print_comparison(report: Report) -> None:
+    for side in "ab":
+        line(f"{side.upper()}: {report[side]['url']} ({report[side]['format']})")
+        for note in report[side]["notes"]:
+            line(f"note: {note}", "yellow")
+    rows = [(found["name"], found["what"]) for found in report["differences"]]
+    table([], rows + [(name, f"only in {side.upper()}") for side in "ab" for name in report[side]["only"]])
+    if report["unpaired_values"]:
+        line(f"plain values that only one has: {some_of(report['unpaired_values'])}")
+    for left in report["left_behind"]:
+        line(f"not compared: {left['name']}: {left['why']}", "yellow")
+    counts = [f"{report['identical']} identical"]
+    counts += [f"{report['within_tolerance']} within the tolerance"] if report["within_tolerance"] else []
+    counts += [f"{len(rows)} different"] if rows else []
+    counts += [f"{len(report[side]['only'])} only in {side.upper()}" for side in "ab" if report[side]["only"]]
+    line(f"{'same' if report['same'] else 'DIFFERENT'}: {', '.join(counts)}", "green" if report["same"] else "red")
+
+
+def _print_specs(report: Report) -> None:
+    table([], [(found["name"], found["about"]) for found in report["specs"]])
+
+
+def _print_spec_text(report: Report) -> None:
+    sys.stdout.write("".join(f"{printable(text)}\n" for text in report["text"].removesuffix("\n").split("\n")))
+
+
+def _print_spec_check(report: Report) -> None:
+    ranks = f", ranks {' x '.join(report['ranks'])}" if report["ranks"] else ""
+    line(f"ok: {report['name']} has {report['rules']} rule(s){ranks}", "green")
+    if tried := report["checkpoint"]:
+        line(f"ok: {tried['url']} fits its {tried['side']} side, and is {tried['tensors']} whole tensors", "green")
+
+
+def _origin(tensor: Report) -> str:
+    return f"tied to {tensor['alias_of']}" if tensor["alias_of"] else some_of(tensor["sources"], 2)
+
+
+def _folded(tensors: list[Report]) -> list[tuple[object, ...]]:
+    """One row for the tensors that differ only in their layer's or expert's number."""
+    kinds: dict[tuple[str, str, tuple[int, ...], bool], list[Report]] = {}
+    for found in tensors:
+        key = _NUMBER.sub("*", found["name"]), found["dtype"], tuple(found["shape"]), bool(found["alias_of"])
+        kinds.setdefault(key, []).append(found)
+    return [
+        (
+            name if len(alike) > 1 else alike[0]["name"],
+            len(alike),
+            dtype,
+            list(shape),
+            "tied" if tied else size_of(sum(found["nbytes"] for found in alike)),
+        )
+        for (name, dtype, shape, tied), alike in kinds.items()
+    ]

@@ -7,9 +7,8 @@ import numpy as np
 
 from waypost.errors import NotFoundError, UsageError
 from waypost.reshard.files.file_tensors import FileTensor
-from waypost.reshard.formats.detect import NothingFoundError, detect
 from waypost.reshard.formats.registry import SHARDED
-from waypost.reshard.formats.source import check_settings, read_source
+from waypost.reshard.formats.source import NothingFoundError, check_settings, detect, read_source
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.manifest_entries import FlatState, flatten
 from waypost.reshard.model.options import ReadOptions

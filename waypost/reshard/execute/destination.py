@@ -17,8 +17,7 @@ from typing import TYPE_CHECKING, Any
 from waypost.errors import CorruptError, StorageError, UnsupportedError, UsageError, WaypostError
 from waypost.reshard.execute.journal import PLAN_FILE, ConversionStage, Journal, JournalState
 from waypost.reshard.execute.overwrite import check_replaceable, replaced_files
-from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.locations import is_file, parent_and_name
+from waypost.reshard.files.folder import Folder, is_file, parent_and_name
 from waypost.reshard.files.output import Output
 from waypost.reshard.formats.registry import is_marker
 from waypost.runtime.deadlines import in_parallel, pause

@@ -11,10 +11,9 @@ from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.safetensors import is_safetensors
 from waypost.reshard.files.side_files import is_side_file
-from waypost.reshard.files.torch_legacy import is_legacy
-from waypost.reshard.files.torch_reader import ZIP_MAGIC
-from waypost.reshard.formats.detect import WEIGHTS, has_native_files
+from waypost.reshard.files.torch_reader import ZIP_MAGIC, is_legacy
 from waypost.reshard.formats.registry import DEEPSPEED, format_in
+from waypost.reshard.formats.source import WEIGHTS, has_native_files
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER
 from waypost.universal_format.run_listing import read_run

@@ -8,10 +8,8 @@ from math import prod
 from xxhash import xxh3_128
 
 from waypost.errors import NotFoundError, UnsupportedError, UsageError, some_of
-from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.locations import folder_or_file
-from waypost.reshard.files.output import Output
-from waypost.reshard.files.segments import OutputFile, TensorSegment, size_of
+from waypost.reshard.files.folder import Folder, folder_or_file
+from waypost.reshard.files.output import Output, OutputFile, TensorSegment, size_of
 from waypost.reshard.files.side_files import keep_generated_config, refuse_quantised
 from waypost.reshard.formats.registry import FORMATS, Format, format_named
 from waypost.reshard.formats.source import check_settings, read_source
@@ -145,7 +143,7 @@ def _config_folder(source_options: ReadOptions, contents: Contents) -> Folder | 
 
 def _lay_out(contents: Contents, target: Format, target_options: WriteOptions) -> tuple[Contents, Output]:
     if target_options.spec is not None:
-        from waypost.reshard.formats.per_rank import checkpoint as per_rank
+        from waypost.reshard.formats import per_rank
         from waypost.reshard.spec import parse_spec, to_stored
 
         spec = parse_spec(target_options.spec)

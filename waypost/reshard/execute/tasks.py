@@ -13,8 +13,7 @@ from msgspec import Struct
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from waypost.reshard.files.file_tensors import FileTensor
-from waypost.reshard.files.output import Band, Digests, Output
-from waypost.reshard.files.segments import CrcSegment, OutputFile, TensorSegment
+from waypost.reshard.files.output import Band, CrcSegment, Digests, Output, OutputFile, TensorSegment
 from waypost.reshard.model.tensors import Tensor, leaves
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import block_checksums

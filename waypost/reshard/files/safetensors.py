@@ -8,7 +8,7 @@ import msgspec
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.segments import Segment, TensorSegment
+from waypost.reshard.files.output import Segment, TensorSegment
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.data_file import METADATA_KEY, HeaderEntry, encode_header
 from waypost.universal_format.dtypes import DTYPES

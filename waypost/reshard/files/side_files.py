@@ -9,8 +9,7 @@ import numpy as np
 
 from waypost.errors import NotFoundError, UnsupportedError
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
-from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.locations import folder_or_file
+from waypost.reshard.files.folder import Folder, folder_or_file
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.hf_config import with_sizes
 from waypost.reshard.model.options import ReadOptions

@@ -1,4 +1,8 @@
-"""Reads what `torch.save` writes, without torch: a zip archive of one pickle and its storages, or the legacy format."""
+"""Reads what `torch.save` writes, without torch.
+
+That is a zip archive of one pickle and its storages. The legacy format, from before torch 1.6, is five pickles and then
+each storage after its count of elements.
+"""
 
 import io
 import struct
@@ -9,15 +13,17 @@ from typing import Any
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.file_tensors import FileRange
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.torch_legacy import is_legacy, read_legacy
 from waypost.reshard.files.torch_pickle import unpickle_torch
-from waypost.reshard.files.unpickling import MAX_PICKLE_BYTES
+from waypost.reshard.files.unpickling import MAX_PICKLE_BYTES, TruncatedPickleError
 from waypost.universal_format.git_lfs import refuse_lfs_pointer
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BLOCK_BYTES = 16 << 10
 _MAX_DIRECTORY_BYTES = 128 << 20
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_FIRST_READ_BYTES = 256 << 10
+_COUNT_BYTES = 8
 
 
 def read_pickle(folder: Folder, file: str) -> Any:
@@ -50,7 +56,7 @@ class _Archive(io.RawIOBase):
     def load(self) -> Any:
         refuse_lfs_pointer(head := self._bytes(0, 64), self._where)
         if is_legacy(head):
-            return read_legacy(self._folder, self._file, self._start, self._nbytes)
+            return _read_legacy(self._folder, self._file, self._start, self._nbytes)
         if not head.startswith(ZIP_MAGIC):
             raise CorruptError(f"{self._where} is not a file that torch.save wrote")
         try:
@@ -129,3 +135,54 @@ class _Archive(io.RawIOBase):
 
     def tell(self) -> int:
         return self._at
+
+
+def is_legacy(head: bytes) -> bool:
+    return head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]
+
+
+def _read_legacy(folder: Folder, file: str, start: int, nbytes: int) -> Any:
+    """Nothing records where the pickles end, so parse ever longer prefixes of the file until they fit."""
+    size, most = _FIRST_READ_BYTES, min(nbytes, MAX_PICKLE_BYTES)
+    while True:
+        try:
+            return _parse_legacy(folder.read(file, start, min(size, most)), folder, file, start, nbytes)
+        except TruncatedPickleError:
+            if size >= most:
+                raise
+        size *= 4
+
+
+def _parse_legacy(data: bytes, folder: Folder, file: str, start: int, nbytes: int) -> Any:
+    where = folder.describe(file)
+    extents: dict[str, FileRange] = {}
+    starts: dict[str, int] = {}
+
+    def find_storage(key: str, count: int, itemsize: int) -> FileRange:
+        if key not in extents:
+            extents[key] = FileRange(folder, file, partial(data_start, key, count), count * itemsize)
+        if extents[key].nbytes != count * itemsize:
+            raise CorruptError(f"{where} is damaged: storage {key!r} has two sizes")
+        return extents[key]
+
+    def data_start(key: str, count: int) -> int:
+        if int.from_bytes(folder.read(file, starts[key], _COUNT_BYTES), "little") != count:
+            raise CorruptError(f"{where} is damaged: storage {key!r} does not have the size that it should")
+        return starts[key] + _COUNT_BYTES
+
+    at = 0
+    for _ in ("magic", "version", "system"):
+        system, at = unpickle_torch(data, where, start=at)
+    if not isinstance(system, dict) or system.get("little_endian") is not True:
+        raise UnsupportedError(f"{where} does not say that it was saved on a little-endian machine")
+    found, at = unpickle_torch(data, where, find_storage, nbytes, at)
+    keys, at = unpickle_torch(data, where, start=at)
+    if type(keys) is not list or any(type(key) is not str for key in keys) or sorted(keys) != sorted(extents):
+        raise CorruptError(f"{where} is damaged: the storages that it lists are not those that it uses")
+    for key in keys:
+        starts[key] = start + at
+        at += _COUNT_BYTES + extents[key].nbytes
+    folder.check_holds(file, start, at)
+    if at != nbytes:
+        raise CorruptError(f"{where} is damaged: it has {nbytes} bytes and should have {at}")
+    return found

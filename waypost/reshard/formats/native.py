@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from waypost.errors import some_of
 from waypost.reshard.files.file_tensors import FileTensor
-from waypost.reshard.files.locations import SourceLocation
+from waypost.reshard.files.folder import SourceLocation
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.manifest_entries import FlatState, fill_from_entries
 from waypost.reshard.model.optimizer_states import name_numbered

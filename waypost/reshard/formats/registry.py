@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from waypost.errors import CorruptError, UsageError, did_you_mean
-from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.locations import SourceLocation
+from waypost.reshard.files.folder import Folder, SourceLocation
 from waypost.reshard.files.output import Output
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.options import ReadOptions, WriteOptions
@@ -83,9 +82,9 @@ def _torch() -> Codec:
 
 
 def _hf() -> Codec:
-    from waypost.reshard.formats.hf import checkpoint
+    from waypost.reshard.formats import hf
 
-    return Codec(checkpoint.read, checkpoint.write)
+    return Codec(hf.read, hf.write)
 
 
 def _dcp() -> Codec:

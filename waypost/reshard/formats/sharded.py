@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from waypost.errors import UsageError
 from waypost.reshard.files.inputs import BY_POSITION
-from waypost.reshard.files.output import Digests, Output
-from waypost.reshard.files.segments import OutputFile, TensorSegment
+from waypost.reshard.files.output import Digests, Output, OutputFile, TensorSegment
 from waypost.reshard.formats.native import RankState, restore_per_rank_state
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.manifest_entries import FlatState, flatten

@@ -10,11 +10,9 @@ from typing import Any
 import msgspec
 
 from waypost.errors import CorruptError, UnsupportedError
-from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.locations import SourceLocation
-from waypost.reshard.files.output import Output
+from waypost.reshard.files.folder import Folder, SourceLocation
+from waypost.reshard.files.output import Output, OutputFile
 from waypost.reshard.files.safetensors import is_safetensors, read_safetensors, safetensors_segments
-from waypost.reshard.files.segments import OutputFile
 from waypost.reshard.files.state_dict_reader import fill_from_state_dict, step_in
 from waypost.reshard.files.state_dict_writer import to_state_dict
 from waypost.reshard.files.torch_reader import read_torch

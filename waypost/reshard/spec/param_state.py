@@ -22,10 +22,9 @@ from waypost.reshard.model.contents import (
 from waypost.reshard.model.optimizer_states import mark_own_masters, state_dict_of
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec.matching import Match
-from waypost.reshard.spec.patterns import Captures
-from waypost.reshard.spec.placement import RankGrid
 from waypost.reshard.spec.schema import Rule
-from waypost.reshard.spec.transforms import StackIndex
+from waypost.reshard.spec.syntax import Captures
+from waypost.reshard.spec.transforms import RankGrid, StackIndex
 from waypost.universal_format.manifest import MASTER_ORIGIN, Key, TensorEntry
 
 Out = TypeVar("Out", bound=Hashable)

@@ -6,8 +6,8 @@ from typing import Any
 
 from waypost.errors import MismatchError, SpecError, UnsupportedError
 from waypost.reshard.model.contents import Contents
-from waypost.reshard.spec.expressions import Expression
 from waypost.reshard.spec.schema import IfKnown, Spec
+from waypost.reshard.spec.syntax import Expression
 
 
 class MissingParameterError(SpecError):

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from waypost.reshard.spec.expressions import Expression
-from waypost.reshard.spec.patterns import Pattern
+from waypost.reshard.spec.syntax import Expression, Pattern
 
 # A rank's coordinate along each axis of `Spec.ranks`.
 Coords = tuple[int, ...]

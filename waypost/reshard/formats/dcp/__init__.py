@@ -1,1 +1,1 @@
-"""torch.distributed.checkpoint (DCP). `metadata` reads its flat items, `reader` nests them, and `writer` writes."""
+"""torch.distributed.checkpoint (DCP), with a `reader` and a `writer`."""

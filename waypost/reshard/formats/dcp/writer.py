@@ -9,12 +9,10 @@ from itertools import product
 from typing import Any
 
 from waypost.errors import UnsupportedError, UsageError
-from waypost.reshard.files.output import Output
-from waypost.reshard.files.pickling import PickleCall, PickleInstance, pickled
-from waypost.reshard.files.segments import OutputFile, Segment, size_of
+from waypost.reshard.files.output import Output, OutputFile, Segment, size_of
 from waypost.reshard.files.state_dict_writer import to_state_dict
-from waypost.reshard.files.torch_writer import torch_segments
-from waypost.reshard.formats.dcp.metadata import METADATA, SUFFIX
+from waypost.reshard.files.torch_writer import PickleCall, PickleInstance, pickled, torch_segments
+from waypost.reshard.formats.dcp.reader import METADATA, SUFFIX
 from waypost.reshard.formats.sharded import box_at
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.optimizer_states import is_optimizer

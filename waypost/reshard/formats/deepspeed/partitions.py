@@ -7,11 +7,10 @@ from math import prod
 from typing import Any, NamedTuple
 
 from waypost.errors import MismatchError, UnsupportedError
-from waypost.reshard.files.sanitize import sanitize
-from waypost.reshard.formats.deepspeed.ranks import RankFile, check_agree, number_in, well_formed
-from waypost.reshard.model.arithmetic import FLOATS, step_tensor
+from waypost.reshard.files.state_dict_reader import sanitize
+from waypost.reshard.formats.deepspeed.layout import RankFile, check_agree, number_in, well_formed
+from waypost.reshard.model.arithmetic import FLOATS, is_near, is_rounded, refuse_duplicates, step_tensor
 from waypost.reshard.model.contents import MASTER, OPTIMIZER, STEP, Contents, ParamGroup
-from waypost.reshard.model.sample_checks import is_near, is_rounded, refuse_duplicates
 from waypost.reshard.model.tensors import Array, Tensor, Zeros, concat
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.manifest import GROUPS_KEY, Key

@@ -6,30 +6,44 @@ from itertools import takewhile
 from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
-from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.locations import SourceLocation
-from waypost.reshard.files.sanitize import sanitize
-from waypost.reshard.files.state_dict_reader import model_of
+from waypost.reshard.files.folder import Folder, SourceLocation
+from waypost.reshard.files.state_dict_reader import model_of, sanitize
 from waypost.reshard.files.torch_reader import read_torch
-from waypost.reshard.formats.deepspeed.engine_state import SCHEDULER, STEPS, client_state, fill_rest
+from waypost.reshard.formats.deepspeed.layout import (
+    SCHEDULER,
+    STEPS,
+    UNIVERSAL_FOLDER,
+    RankFile,
+    TagFolder,
+    check_agree,
+    client_state,
+    fill_rest,
+    find_tag,
+    model_file,
+    open_rank,
+    well_formed,
+)
 from waypost.reshard.formats.deepspeed.partitions import ZeroPartition, ZeroState, check_masters, state_of
-from waypost.reshard.formats.deepspeed.ranks import RankFile, check_agree, open_rank, well_formed
-from waypost.reshard.formats.deepspeed.tag import UNIVERSAL_FOLDER, TagFolder, find_tag, model_file
-from waypost.reshard.formats.deepspeed.tensor_parallel import INFO, PatternTable, TensorParallelLayout
-from waypost.reshard.formats.deepspeed.universal import check_own_masters, common_state, universal_state
-from waypost.reshard.formats.deepspeed.unpartitioned import unpartitioned_optimizer
+from waypost.reshard.formats.deepspeed.unpartitioned import (
+    check_own_masters,
+    common_state,
+    universal_state,
+    unpartitioned_optimizer,
+)
 from waypost.reshard.formats.deepspeed.weights import (
+    INFO,
+    PatternTable,
     RoundedMaster,
+    TensorParallelLayout,
     pipeline_model,
     trained_in,
     whole_model,
     zero3_model,
 )
-from waypost.reshard.model.arithmetic import cast, replicated
+from waypost.reshard.model.arithmetic import cast, refuse_duplicates, replicated
 from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, SavedOptimizer
 from waypost.reshard.model.optimizer_states import bare_names, merged_groups
 from waypost.reshard.model.options import ReadOptions
-from waypost.reshard.model.sample_checks import refuse_duplicates
 from waypost.reshard.model.tensors import Tensor
 
 # How many of ZeRO-3's other model files are checked. With nothing frozen they add no data, and are slow to parse.

@@ -6,28 +6,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from waypost.errors import MismatchError, UnsupportedError, some_of
-from waypost.reshard.files.output import Output
-from waypost.reshard.files.pickling import PickleInstance
-from waypost.reshard.files.segments import OutputFile
-from waypost.reshard.files.torch_writer import torch_segments
-from waypost.reshard.formats.deepspeed.engine_state import (
+from waypost.reshard.files.output import Output, OutputFile
+from waypost.reshard.files.torch_writer import PickleInstance, torch_segments
+from waypost.reshard.formats.deepspeed.layout import (
     ENGINE,
     ENGINE_KEYS,
+    LATEST_UNIVERSAL,
     LAYOUT_KEYS,
     LOSS_SCALER,
     SCHEDULER,
     STEPS,
+    UNIVERSAL_FOLDER,
+    RankFile,
+    model_file,
+    number_in,
 )
 from waypost.reshard.formats.deepspeed.partitions import INNER
-from waypost.reshard.formats.deepspeed.ranks import RankFile, number_in
-from waypost.reshard.formats.deepspeed.tag import LATEST_UNIVERSAL, UNIVERSAL_FOLDER, model_file
-from waypost.reshard.formats.deepspeed.tensor_parallel import INFO
-from waypost.reshard.formats.deepspeed.universal import COMMON_FILE, MASTER_FILE, PARAM
-from waypost.reshard.model.arithmetic import FLOATS, cast, step_tensor
+from waypost.reshard.formats.deepspeed.unpartitioned import COMMON_FILE, MASTER_FILE, PARAM
+from waypost.reshard.formats.deepspeed.weights import INFO
+from waypost.reshard.model.arithmetic import FLOATS, cast, is_near, step_tensor
 from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, ParamGroup, SavedOptimizer
 from waypost.reshard.model.optimizer_states import merged_groups
 from waypost.reshard.model.options import WriteOptions
-from waypost.reshard.model.sample_checks import is_near
 from waypost.reshard.model.tensors import Tensor, Zeros
 from waypost.universal_format.manifest import GROUPS_KEY
 from waypost.universal_format.values import Size

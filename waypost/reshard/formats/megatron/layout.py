@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from waypost.errors import CorruptError, UnsupportedError
-from waypost.reshard.files.sanitize import sanitize
+from waypost.reshard.files.state_dict_reader import sanitize
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.tensors import Tensor
 

@@ -9,12 +9,17 @@ from itertools import product
 from typing import Any
 
 from waypost.errors import SpecError, UnsupportedError, UsageError
-from waypost.reshard.files.output import Output
-from waypost.reshard.files.segments import OutputFile
+from waypost.reshard.files.output import Output, OutputFile
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.formats.megatron import layout
-from waypost.reshard.formats.megatron.architectures import as_megatron
-from waypost.reshard.formats.megatron.gpt import EMBEDDING, OUTPUT, built_in_spec, infer_args, require_parameters
+from waypost.reshard.formats.megatron.gpt import (
+    EMBEDDING,
+    OUTPUT,
+    as_megatron,
+    built_in_spec,
+    infer_args,
+    require_parameters,
+)
 from waypost.reshard.formats.megatron.layout import ARGS, EXTRA_STATE, ITERATION, NAMED_OPTIMIZERS, RELEASE, VERSION
 from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents, SavedOptimizer, tensors_in
 from waypost.reshard.model.options import WriteOptions

@@ -1,22 +1,19 @@
-"""Reading and writing a Hugging Face folder: the weights, the config and tokenizer, and the Trainer's state."""
+"""Reading and writing a Hugging Face folder: the weight files, the config and tokenizer, and the Trainer's state."""
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
-from waypost.reshard.files.folder import Folder, decode_json
+from waypost.errors import CorruptError, MismatchError, NotFoundError, SpecError, UnsupportedError, some_of
+from waypost.reshard.files.folder import Folder, SourceLocation, decode_json
 from waypost.reshard.files.inputs import spec_text
-from waypost.reshard.files.locations import SourceLocation
-from waypost.reshard.files.output import Output
-from waypost.reshard.files.sanitize import sanitize
-from waypost.reshard.files.segments import OutputFile, TensorSegment
+from waypost.reshard.files.output import Output, OutputFile, TensorSegment
+from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
 from waypost.reshard.files.side_files import CONFIG_FILE, find_config, json_bytes, quantisation_of, side_files_in
-from waypost.reshard.files.state_dict_reader import model_of, step_in
+from waypost.reshard.files.state_dict_reader import model_of, sanitize, step_in
 from waypost.reshard.files.torch_reader import read_torch
-from waypost.reshard.formats.hf.shards import find_shards, lay_out_shards, read_shards
 from waypost.reshard.model.arithmetic import replicated
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.hf_config import LM_HEAD, check_fit, naming_advice, tied_embedding, use_hf_names, with_sizes
@@ -37,12 +34,17 @@ _UNREAD = (
     (r"(rng_state|scaler|training_args|trainer_state|optimizer|scheduler).*", "it is the Trainer's own state"),
     (r"(?s).*", "it is none of the weights that were read, and no config or tokenizer file"),
 )
+_INDEX = ".index.json"
+_SAFETENSORS = "model.safetensors"
+# In the order in which transformers looks.
+_WHOLE_FILES = (_SAFETENSORS, "pytorch_model.bin")
+_SHARD = re.compile(r"((?:pytorch_)?model)-([0-9]{1,9})-of-([0-9]{1,9})\.(safetensors|bin)")
 
 
 def read(source: SourceLocation, options: ReadOptions) -> Contents:
-    shards = find_shards(folder := source.folder)
+    shards = _find_shards(folder := source.folder)
     contents = Contents(shards.title, folder.url, is_hf_model=True, may_omit_tied_head=True)
-    contents.model = model_of(read_shards(folder, shards), contents)
+    contents.model = model_of(_read_shards(folder, shards), contents)
     contents.side_files = side_files_in(folder)
     find_config(contents, folder, options)
     use_hf_names(contents, contents.config)
@@ -60,7 +62,7 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
 
 
 def write(contents: Contents, options: WriteOptions) -> Output:
-    from waypost.reshard.formats.megatron.architectures import as_hf
+    from waypost.reshard.formats.megatron.gpt import as_hf
 
     _keep_weights(contents)
     contents.replace_with(as_hf(contents, options.settings))
@@ -82,7 +84,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     weights = {name: tensor for name, tensor in contents.weights.items() if embedding is None or name != LM_HEAD}
     if twice := [name for name in contents.ties() if embedding is None or name not in (LM_HEAD, embedding)]:
         contents.note(f"{some_of(twice)}: tied here, but not known to be tied by the config, so written as a copy")
-    files, closing = lay_out_shards(weights, options.shard_bytes)
+    files, closing = _lay_out_shards(weights, options.shard_bytes)
     files += [
         OutputFile(name, [TensorSegment(data)]) for name, data in contents.side_files.items() if name != CONFIG_FILE
     ]
@@ -207,3 +209,109 @@ def _tie_head(contents: Contents, embedding: str) -> None:
     what = f"the weight that {CONFIG_FILE} ties (if it should not, set tie_word_embeddings to false there)"
     contents.model[embedding] = contents.model[LM_HEAD] = replicated(copies, what)
     contents.note(f"{LM_HEAD} is not in the files, since transformers ties it to {embedding} again")
+
+
+class _ShardFiles(NamedTuple):
+    files: list[str]
+    index_file: str | None = None
+    # The index's map from each tensor's name to its file.
+    weight_map: Mapping[str, str] = {}
+
+    @property
+    def title(self) -> str:
+        kind = "safetensors" if self.files[0].endswith(".safetensors") else ".bin"
+        return f"Hugging Face, {kind}" + (f", {len(self.files)} shards" if self.files[1:] else "")
+
+
+def _find_shards(folder: Folder) -> _ShardFiles:
+    for whole in _WHOLE_FILES:
+        if whole in folder.names():
+            return _ShardFiles([whole])
+        if whole + _INDEX in folder.names():
+            return _indexed(folder, whole + _INDEX)
+        named = [found for found in map(_SHARD.fullmatch, folder.names()) if found and whole.endswith(found[4])]
+        if named:
+            return _ShardFiles(_counted(folder, named))
+    raise NotFoundError(f"{folder.url} has no {' or '.join(_WHOLE_FILES)}, and no shards of one")
+
+
+def _read_shards(folder: Folder, shards: _ShardFiles) -> dict[Any, Any]:
+    """The state dict, as the files hold it."""
+    saved: dict[Any, Any] = {}
+    weight_map: dict[Any, str] = {}
+    for file in shards.files:
+        held = read_safetensors(folder, file)[0] if file.endswith(".safetensors") else read_torch(folder, file)
+        if not isinstance(held, dict) or not all(type(name) is str for name in held):
+            raise CorruptError(f"{folder.describe(file)} holds no state dict")
+        for name in held:
+            if (other := weight_map.setdefault(name, file)) != file:
+                raise CorruptError(f"{folder.describe(file)} and {other} both hold {name[:200]}, so they are no set")
+        saved |= held
+    if shards.index_file is not None and weight_map != shards.weight_map:
+        name = next(
+            name for name in (*shards.weight_map, *weight_map) if weight_map.get(name) != shards.weight_map.get(name)
+        )
+        listed, found = shards.weight_map.get(name), weight_map.get(name)
+        says = f"puts {name[:200]} in {listed}, which lacks it" if listed else f"lacks {name[:200]}, which {found} has"
+        raise CorruptError(f"{folder.describe(shards.index_file)} {says}; get the index and the shards from one save")
+    return saved
+
+
+def _lay_out_shards(
+    weights: Mapping[str, Tensor], shard_bytes: int
+) -> tuple[list[OutputFile], list[tuple[str, bytes]]]:
+    """The weight files, and their index if there are several. A tensor larger than a shard gets a file to itself."""
+    shards: list[dict[str, Tensor]] = [{}]
+    room = shard_bytes
+    for name, tensor in weights.items():
+        if shards[-1] and tensor.nbytes > room:
+            shards.append({})
+            room = shard_bytes
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    if len(shards) == 1:
+        return [OutputFile(_SAFETENSORS, safetensors_segments(weights))], []
+    named = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in weights.values())},
+        "weight_map": {name: file for file, shard in named.items() for name in shard},
+    }
+    files = [OutputFile(file, safetensors_segments(shard)) for file, shard in named.items()]
+    return files, [(_SAFETENSORS + _INDEX, json_bytes(index))]
+
+
+def _indexed(folder: Folder, index: str) -> _ShardFiles:
+    where, weight_map = folder.describe(index), folder.json(index).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict) or not all(type(file) is str for file in weight_map.values()):
+        raise CorruptError(f"{where} is malformed: it needs a weight_map from each name to its file")
+    files, present = sorted(set(weight_map.values())), set(folder.names())
+    for file in files:
+        try:
+            folder.path_of(file)
+        except CorruptError:
+            raise CorruptError(f"{where} names {file[:200]!r}, which is no file inside its folder") from None
+        if "/" not in file and file not in present:
+            raise CorruptError(f"{folder.describe(file)} is missing, and {index} lists it; copy or download it again")
+    sets = {_set_of(found) for found in map(_SHARD.fullmatch, files) if found}
+    for file in sorted(present - {*files}):
+        if (found := _SHARD.fullmatch(file)) and _set_of(found) in sets:
+            raise CorruptError(f"{where} lists nothing in {file}; get the index and the shards from one save")
+    return _ShardFiles(files, index, weight_map)
+
+
+def _counted(folder: Folder, named: list[re.Match[str]]) -> list[str]:
+    """The shards of a folder with no index, checked against the count in their names."""
+    files = [found[0] for found in named]
+    if len({_set_of(found) for found in named}) > 1:
+        raise CorruptError(f"{folder.url} has no index, and shards of several saves ({some_of(files)}); keep one set")
+    stem, digits, total, suffix = named[0].groups()
+    numbers = {int(found[2]) for found in named}
+    if (gap := next(number for number in range(1, len(numbers) + 2) if number not in numbers)) <= int(total):
+        missing = folder.describe(f"{stem}-{gap:0{len(digits)}}-of-{total}.{suffix}")
+        raise CorruptError(f"{missing} is missing; copy or download it again")
+    return files
+
+
+def _set_of(shard: re.Match[str]) -> tuple[str, ...]:
+    """What the names of one save's shards have in common: stem, count and suffix."""
+    return shard.group(1, 3, 4)
