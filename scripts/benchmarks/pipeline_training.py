@@ -16,7 +16,7 @@ from waypost import elastic
 from waypost.demo.llama import layer_factories, next_byte_loss
 from waypost.demo.text import passages
 from waypost.elastic.driver import registry
-from waypost.elastic.pipeline.summing import Sums
+from waypost.elastic.pipeline.reducer import StageReducer
 from waypost.elastic.protocol.messages import AskScale, AskStatus
 
 LENGTH, MICROBATCH, ROUND_STEPS = 64, 2, 5
@@ -49,15 +49,15 @@ def _steps(job: elastic.Job, pipe: elastic.Pipeline, total: int, microbatches: i
 def beside_torch(job: elastic.Job, rounds: int, meeting: Path) -> list[tuple[float, float, float]]:
     """For each round after the first, a step's seconds: ours, torch's, and those of ours that go to the norms."""
     pipe = job.pipeline(layers(), loss=next_byte_loss, optimizer=make_optimizer, stages=2)
-    found, torch_step, began, norms, squares = [], None, 0.0, [0.0], Sums.squares
+    found, torch_step, began, norms, squares = [], None, 0.0, [0.0], StageReducer.squared_norms
 
-    def timed_squares(sums: Sums) -> dict[int, float]:
+    def timed_squares(sums: StageReducer) -> dict[int, float]:
         norms[0] -= time.perf_counter()
         result = squares(sums)
         norms[0] += time.perf_counter()
         return result
 
-    Sums.squares = timed_squares
+    StageReducer.squared_norms = timed_squares
     for step, run in _steps(job, pipe, (rounds + 1) * ROUND_STEPS, 8):
         torch_step = torch_step or _torch_step(job.rank, pipe.stages[job.rank], meeting)
         run()

@@ -10,8 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from tests.elastic.training import is_first, trainer, wait_until
 from waypost.elastic.protocol.messages import HEAL, REDUCE, Vote
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.elastic.worker.group import Group
-from waypost.elastic.worker.rendezvous_store import LinkStore
+from waypost.elastic.worker.group import AbortableGroup, RelayedStore
 
 IN_A_STEP = "forward", "in backward", "backward", "mid-reduce", "voted", "committed", "between"
 IN_A_REGROUP = "mid-rendezvous", "sending state", "receiving state"
@@ -55,9 +54,9 @@ def suffering(steps, faults, folder, disturb=lambda job, step, moment: None):
             method = getattr(owner, name)
             setattr(owner, name, call)
 
-        def meet(group, assignment, link, form, **options):
+        def meet(group, assignment, client, form, **options):
             here.update(step=form.step, rank=form.seat.rank)
-            form_group(group, assignment, link, form, **options)
+            form_group(group, assignment, client, form, **options)
 
         def follow(job, step, moment):
             here["step"] = step.number
@@ -67,14 +66,19 @@ def suffering(steps, faults, folder, disturb=lambda job, step, moment: None):
         def watch_backward(module, inputs, output):
             output.register_hook(lambda _: reach("in backward") if inputs[0].shape == output.shape else None)
 
-        form_group, Group.__init__ = Group.__init__, meet
+        form_group, AbortableGroup.__init__ = AbortableGroup.__init__, meet
         register_module_forward_hook(watch_backward)
-        after(Group, "start", "mid-reduce", lambda *_: job._client.phase == REDUCE)
+        after(AbortableGroup, "start", "mid-reduce", lambda *_: job._client.phase == REDUCE)
         after(ControllerClient, "send", "voted", lambda _, message: isinstance(message, Vote))
-        after(LinkStore, "set", "mid-rendezvous")
+        after(RelayedStore, "set", "mid-rendezvous")
         # The first message is only a header.
-        after(Group, "send", "sending state", lambda _, data, *__: job._client.phase == HEAL and len(data) > 2)
-        after(Group, "receive", "receiving state", lambda _, data, *__: job._client.phase == HEAL and len(data) > 2)
+        after(AbortableGroup, "send", "sending state", lambda _, data, *__: job._client.phase == HEAL and len(data) > 2)
+        after(
+            AbortableGroup,
+            "receive",
+            "receiving state",
+            lambda _, data, *__: job._client.phase == HEAL and len(data) > 2,
+        )
         return trainer(steps, follow)(job)
 
     return train

@@ -6,7 +6,7 @@ from itertools import count, islice
 
 import pytest
 
-from waypost.elastic.worker.leaving import is_left_on_purpose
+from waypost.elastic.worker.base_loop import is_left_on_purpose
 
 # Enough for the interpreter to specialise the loop's instructions.
 STEPS = 200

@@ -18,7 +18,7 @@ from tests.elastic.training import assert_identical, events_of, is_first, logged
 from waypost import elastic
 from waypost.elastic.protocol.messages import AskScale
 from waypost.elastic.worker import group as group_module
-from waypost.elastic.worker.group import Group
+from waypost.elastic.worker.group import AbortableGroup
 
 
 class Restless(nn.Module):
@@ -98,7 +98,7 @@ def test_a_newcomer_is_filled_by_all_its_peers(forked):
             job.log("received", worker=job.worker, peer=peer, nbytes=tensor.nbytes)
             return receive(group, tensor, peer, tag)
 
-        receive, Group.receive = Group.receive, counting
+        receive, AbortableGroup.receive = AbortableGroup.receive, counting
         tables = [torch.full((size,), job.worker, dtype=torch.int32) for size in (3_000_001, 5, 4_000_003)]
         if job.worker == 0:
             tables = [torch.arange(len(table), dtype=torch.int32) + at for at, table in enumerate(tables)]
@@ -120,18 +120,38 @@ def test_a_newcomer_is_filled_by_all_its_peers(forked):
     assert min(by_peer) > 8_000_000 and 28_000_000 < sum(by_peer) < 28_100_000
 
 
-def test_a_slow_peer_is_waited_for_longer_than_it_may_take_to_connect(forked):
+def test_a_slow_peer_is_waited_for_longer_than_it_may_take_to_connect(forked, tmp_path):
+    """A newcomer waits for a slow send of the state, and then rank 0 waits in the reduce for a slow backward pass."""
+    connect_seconds = 2
+
     def train(job):
-        def slowly(*arguments):
-            time.sleep(1.5)
-            Group.send = send
+        def dawdle(what):
+            time.sleep(connect_seconds + 1)
+            job.log("slow", what=what, generation=job._context.loop._replica.group.generation)
+
+        def slow_send(*arguments):
+            AbortableGroup.send = send
+            dawdle("send")
             return send(*arguments)
 
-        send, Group.send, group_module._CONNECT_SECONDS = Group.send, slowly, 1
-        return trainer(1, lambda job, step, moment: time.sleep(1.5 * (job.rank == 1 and moment == "backward")))(job)
+        def meet(*arguments, **options):
+            # A late start must not use up the short timeout, which is for connecting alone.
+            (tmp_path / f"connecting {job.worker}").touch()
+            wait_until(lambda: len(list(tmp_path.glob("connecting *"))) >= 2)
+            form_group(*arguments, **options)
+
+        def slow_backward(job, step, moment):
+            if (job.rank, step.number, moment) == (1, 1, "forward") and is_first(tmp_path, "slow"):
+                dawdle("backward")
+
+        send, form_group = AbortableGroup.send, AbortableGroup.__init__
+        AbortableGroup.send, AbortableGroup.__init__, group_module._CONNECT_SECONDS = slow_send, meet, connect_seconds
+        return trainer(2, slow_backward)(job)
 
     result = elastic.run(train, workers=2)
-    assert not any("Timed out waiting" in event["why"] for event in events_of(result, "group broken"))
+    assert logged(result, "slow") == [{"what": "send", "generation": 1}, {"what": "backward", "generation": 1}]
+    assert [(event["step"], event["generation"]) for event in events_of(result, "step")] == [(0, 1), (1, 1)]
+    assert not events_of(result, "group broken")
 
 
 def test_growing_shrinking_and_handing_over_abort_nothing(forked, start, tmp_path):

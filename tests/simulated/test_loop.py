@@ -16,11 +16,12 @@ import waypost
 from tests.elastic import forked as worker
 from tests.elastic.training import events_of, is_first, logged, wait_until
 from waypost.checkpoint.device import health, nccl
+from waypost.elastic.data_parallel import healing
 from waypost.elastic.protocol.messages import HEAL, REDUCE, Vote
-from waypost.elastic.worker import buckets, device_healing
-from waypost.elastic.worker.checkpoint_client import Writer
+from waypost.elastic.worker import buckets
+from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.elastic.worker.group import Group
+from waypost.elastic.worker.group import AbortableGroup
 
 SAMPLES, BATCH, MICROBATCH = 48, 12, 2
 
@@ -92,15 +93,17 @@ def trainer(steps, folder, faults=(), prepare=lambda job: None):
         def create(*_):
             job.log("connecting", old=sum(one.holds_memory for one in stand_in.communicators if one.queued))
 
+        def note_open(checkpoints, _):
+            here["was open"] = checkpoints._engine is not None
+
         buckets.BUCKET_BYTES = buckets._FIRST_BUCKET_BYTES = 128
-        device_healing.CHUNK_BYTES = 2048
-        before(Group, "__init__", lambda *given: here.update(step=given[3].step, rank=given[3].seat.rank))
+        healing.DEVICE_CHUNK_BYTES = 2048
+        before(AbortableGroup, "__init__", lambda *given: here.update(step=given[3].step, rank=given[3].seat.rank))
         before(nccl, "create", create)
         before(nccl, "warm_up", lambda *_: reach("connecting"))
-        after(Group, "start", begin_call)
-        before(
-            Writer, "save", lambda writer, *_: job.log("saving", is_open=bool(writer._prepared or writer._checkpointer))
-        )
+        after(AbortableGroup, "start", begin_call)
+        before(CheckpointClient, "open", note_open)
+        before(CheckpointClient, "save", lambda *_: job.log("saving", is_open=here["was open"]))
         after(ControllerClient, "send", lambda _, message: isinstance(message, Vote) and reach("voted"))
         model, optimizer, loss_of = build("cuda")
         model[4].weight.register_hook(lambda _: reach("in backward"))
@@ -185,7 +188,7 @@ def test_a_loop_recovers_on_the_backend_of_torch_2_16(run, tmp_path):
 def test_without_the_abort_from_the_links_thread_a_survivor_hangs(run, tmp_path):
     def take_it_out(job):
         def note_waiting(*_):
-            if any(group.is_on_device for group in job._client.groups) and job._loop.number == 1:
+            if any(group.is_on_device for group in job._client.groups) and job._context.loop.number == 1:
                 (tmp_path / "waiting").touch()
 
         ControllerClient.abort_nccl = lambda *_: None
@@ -298,9 +301,9 @@ def test_garbage_from_a_peers_abort_never_counts(run, tmp_path, phase):
                 (tmp_path / f"garbage {job.worker}").touch()
 
         # One collective for each step and heal, so that the others get all the way through.
-        buckets.BUCKET_BYTES = buckets._FIRST_BUCKET_BYTES = device_healing.CHUNK_BYTES = 1 << 20
-        real, Group.start = Group.start, begin_call
-        after(Group, "finish", look)
+        buckets.BUCKET_BYTES = buckets._FIRST_BUCKET_BYTES = healing.DEVICE_CHUNK_BYTES = 1 << 20
+        real, AbortableGroup.start = AbortableGroup.start, begin_call
+        after(AbortableGroup, "finish", look)
 
     # In the second generation one of the others is a source and one a newcomer.
     faults, generation = ([(2, "in backward", 2, kill)], 2) if phase == HEAL else ([], 1)
@@ -354,7 +357,7 @@ def take_a_step(state):
 
 def test_healing_and_comparing_replicas_copy_no_state_to_the_host(run):
     def train(job):
-        device_healing.CHUNK_BYTES = 300_000
+        healing.DEVICE_CHUNK_BYTES = 300_000
         job.track(**varied_state(job.device, job.worker))
         worker.gpu.copies.clear()
         for step in job.steps(3, samples=1, global_batch=1, microbatch=1):

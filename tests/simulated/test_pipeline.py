@@ -15,11 +15,11 @@ from tests.elastic.pipeline.model import Block, Embed, Head, Plain, Setup, killi
 from tests.elastic.training import assert_identical, events_of, is_first, logged
 from waypost import elastic
 from waypost.checkpoint.device import streams
-from waypost.elastic.pipeline import copying, wiring
-from waypost.elastic.pipeline.layers import Layers
+from waypost.elastic.pipeline import connections, device_copies
+from waypost.elastic.pipeline.layers import LocalLayers
 from waypost.elastic.protocol.messages import REDUCE
 from waypost.elastic.worker import buckets
-from waypost.elastic.worker.group import Group
+from waypost.elastic.worker.group import AbortableGroup
 
 # Tensors straddle chunks of this size at odd bytes.
 CHUNK_BYTES = 50_001
@@ -45,8 +45,8 @@ def run(forked):
 
     def run(train, gpus=1, prepare=lambda job: None, **options):
         def train_and_report(job):
-            gpu, build = workers.gpu, Layers.module
-            copying.CHUNK_BYTES, buckets.BUCKET_BYTES, buckets._FIRST_BUCKET_BYTES = CHUNK_BYTES, 100_000, 100
+            gpu, build = workers.gpu, LocalLayers.module
+            device_copies.CHUNK_BYTES, buckets.BUCKET_BYTES, buckets._FIRST_BUCKET_BYTES = CHUNK_BYTES, 100_000, 100
 
             def build_unseen(layers, layer):
                 """`Module.to` puts a factory's first weights on the device."""
@@ -55,7 +55,7 @@ def run(forked):
                 gpu.copies[before:] = [copy for copy in gpu.copies[before:] if copy.thread != "MainThread"]
                 return module
 
-            Layers.module = build_unseen
+            LocalLayers.module = build_unseen
             prepare(job)
             value = train(job)
             job.log("gpu", **usage_of(gpu, job))
@@ -103,7 +103,7 @@ def assert_copies_are_pinned_and_aside(result):
 def test_replicas_and_ties_train_and_evaluate_as_one_process_through_a_few_pinned_buffers(run, gpus):
     def prepare(job):
         """Then all of a worker's peers take turns."""
-        copying.MAX_COPIERS = 1
+        device_copies.MAX_COPIERS = 1
 
     result = run(trainer(3, TIED, stages=2), gpus, prepare, workers=4, compare_every=None)
     assert_trained_as(trained(TIED, 3), result)
@@ -142,12 +142,12 @@ def test_the_bits_are_the_same_on_any_layout_and_across_a_checkpoint(run, tmp_pa
 def test_a_worker_that_is_lost_during_a_sum_holds_nobody_and_leaves_no_garbage(run, tmp_path, number, deterministic):
     def prepare(job):
         def start(group, *arguments):
-            is_due = job._client.phase == REDUCE and job._loop.number == 1 and job.rank == 1
+            is_due = job._client.phase == REDUCE and job._context.loop.number == 1 and job.rank == 1
             if is_due and is_first(tmp_path, "sum"):
                 os.kill(os.getpid(), number)
             return real(group, *arguments)
 
-        real, Group.start = Group.start, start
+        real, AbortableGroup.start = AbortableGroup.start, start
 
     options = {"deterministic": deterministic, "heartbeat_timeout": 5, "compare_every": None}
     result = run(trainer(3, TIED, stages=2), prepare=prepare, workers=3, **options)
@@ -162,7 +162,7 @@ def test_under_checkfree_plus_the_copies_of_the_ends_get_their_gradients_over_nc
 
     def look(job, pipe, step, moment):
         if (step.number, moment) == (1, "between"):
-            torch.save(job._loop.layers.modules[0].table.weight.detach().cpu(), embeddings / str(job.rank))
+            torch.save(job._context.loop.layers.modules[0].table.weight.detach().cpu(), embeddings / str(job.rank))
 
     result = run(trainer(2, setup, look, stages=3), workers=3, recovery="checkfree+")
     copies = [torch.load(path).numpy() for path in embeddings.iterdir()]
@@ -200,7 +200,7 @@ def test_a_write_before_the_commit_does_not_tear_a_snapshot(run):
 
     def prepare(job):
         def copy_out(*arguments):
-            if job.worker == 0 and job._loop.number == 2:
+            if job.worker == 0 and job._context.loop.number == 2:
                 job.may_copy.wait()
                 real(*arguments)
                 job.has_copied.set()
@@ -208,7 +208,7 @@ def test_a_write_before_the_commit_does_not_tear_a_snapshot(run):
                 real(*arguments)
 
         job.may_copy, job.has_copied = threading.Event(), threading.Event()
-        real, copying.Copiers.copy_out = copying.Copiers.copy_out, copy_out
+        real, device_copies.CopierPool.copy_out = device_copies.CopierPool.copy_out, copy_out
 
     def swap(job, pipe, step, moment):
         if (step.number, moment, job.worker) == (2, "start", 0):
@@ -275,7 +275,7 @@ def test_a_gpu_with_no_room_for_what_arrives_raises_in_the_program(run):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
         if job.worker == 1:
-            copying.Copier.upload = upload
+            device_copies.PinnedCopier.upload = upload
 
     result = run(trainer(1, Setup(2), stages=2), prepare=prepare, workers=2, hang_timeout=600)
     (error,) = events_of(result, "error")
@@ -302,7 +302,7 @@ def test_without_the_event_a_stage_sends_what_its_gpu_has_not_yet_computed(run):
             while outbox.needs_device:
                 time.sleep(0.001)
 
-        put, wiring.Outbox.put, streams.follow = wiring.Outbox.put, put_and_wait, lambda marks: None
+        put, connections.Outbox.put, streams.follow = connections.Outbox.put, put_and_wait, lambda marks: None
 
     setup = Late(2)
     assert_trained_as(trained(setup, 1), run(trainer(1, setup, stages=2), workers=2))

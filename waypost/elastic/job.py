@@ -1,28 +1,29 @@
 """What the user's function is given."""
 
 import os
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 import torch
 
 from waypost.checkpoint.device import nccl, streams
 from waypost.checkpoint.options import count
 from waypost.checkpoint.torch_compat.tensors import use_deterministic_algorithms
-from waypost.elastic.data_parallel.loop import Loop
-from waypost.elastic.pipeline.layers import Layers
-from waypost.elastic.pipeline.loop import StageLoop
+from waypost.elastic.data_parallel.loop import DataParallelLoop
+from waypost.elastic.pipeline.layer_runner import LayerRunner
+from waypost.elastic.pipeline.layers import LocalLayers
+from waypost.elastic.pipeline.loop import PipelineLoop
 from waypost.elastic.pipeline.pipeline import Pipeline
 from waypost.elastic.pipeline.spec import PipelineSpec
 from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.protocol.messages import PATIENT, Note
+from waypost.elastic.protocol.messages import PATIENT, Leave, Note, Returned
 from waypost.elastic.protocol.policy import RESTART
-from waypost.elastic.worker.base_loop import BaseLoop
-from waypost.elastic.worker.batches import Batches, seed_generators
-from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.elastic.worker.leaving import Steps
-from waypost.elastic.worker.rank_zero import RankZeroObjects
+from waypost.elastic.worker.base_loop import BaseLoop, RankZeroObjects, StepIterator
+from waypost.elastic.worker.batches import BatchSchedule, seed_generators
+from waypost.elastic.worker.controller_client import ControllerClient, flush_output
 from waypost.elastic.worker.step import Step
 from waypost.errors import UsageError
 from waypost.recovery import Policy as Recovery
@@ -31,35 +32,65 @@ from waypost.universal_format.values import NotPlain, encode_value
 T = TypeVar("T")
 
 
+@dataclass
+class JobContext:
+    """What a `Job` shares with the code that runs the user's function."""
+
+    loop: BaseLoop | None = None
+    rank_and_size: tuple[int, int] | None = None  # in restart mode; a loop keeps its own
+    rank_zero: RankZeroObjects = field(default_factory=RankZeroObjects)
+
+
 class Job:
-    def __init__(self, assignment: Assignment, client: ControllerClient) -> None:
-        # What `track` was given. Plain values in it, such as a best loss, are healed and saved with the rest.
+    """What `elastic.run` passes to the training function on each worker.
+
+    Attributes:
+        state: What `track` was given. Change plain values here, such as a best loss, to have them healed and saved.
+        worker: This worker's number, which never changes and is never used again.
+        device: The CPU, or this worker's GPU.
+        checkpoint: The URL of the job's root, or None.
+
+    Example:
+        def train(job):
+            model, optimizer = build()
+            job.track(model=model, optimizer=optimizer)
+            for step in job.steps(1000, samples=len(data), global_batch=64, microbatch=8):
+                with step:
+                    train_step(step, model, optimizer)  # see Step
+    """
+
+    def __init__(self, assignment: Assignment, client: ControllerClient, context: JobContext) -> None:
         self.state: dict[str, Any] = {}
-        # This worker's number, which never changes and is never used again.
-        self.worker = client.number
-        self.checkpoint = assignment.checkpoint
-        self.device = torch.device(assignment.device)
-        self._assignment, self._client = assignment, client
-        self._loop: BaseLoop | None = None
-        self._pipeline: Pipeline | None = None
-        # The rank and world size in restart mode. A loop keeps its own.
-        self._place: tuple[int, int] | None = None
-        self._rank_zero = RankZeroObjects()
+        self.worker, self.device, self.checkpoint = (
+            client.number,
+            torch.device(assignment.device),
+            assignment.checkpoint,
+        )
+        self._assignment, self._client, self._context = assignment, client, context
+        self._runner: LayerRunner | None = None  # only for a pipeline
         _set_up_torch(assignment)
 
     @property
     def rank(self) -> int:
-        return self._present_place[0]
+        """This worker's rank, which changes as workers come and go. Reading it before the loop is a `UsageError`."""
+        return self._rank_and_size()[0]
 
     @property
     def world_size(self) -> int:
-        return self._present_place[1]
+        """How many workers train at the moment. Reading it before the loop is a `UsageError`."""
+        return self._rank_and_size()[1]
 
     def on_rank_zero(self, factory: Callable[[], T]) -> Callable[[], T]:
-        """Declare something that only rank 0 has, such as a TensorBoard writer, and return a function that gives it.
+        """Declare something that only rank 0 has, such as a TensorBoard writer.
 
-        Whichever worker is rank 0 calls `factory` at the first use. The object's `close()` is called, if it has one,
+        If the object has `flush()`, that is called at each change of workers. If it has `close()`, that is called
         when the worker takes another rank or its function ends.
+
+        Args:
+            factory: Makes the object. Each new rank 0 calls it, at the first use.
+
+        Returns:
+            A function that returns the object on rank 0, and raises `UsageError` on any other.
         """
         self._check_loop_mode("on_rank_zero()", "each call of the function has its own job.rank")
         if not callable(factory):
@@ -68,15 +99,19 @@ class Job:
         def get() -> T:
             if self.rank != 0:
                 raise UsageError(f"rank {self.rank} asked for an object of job.on_rank_zero(); check job.rank == 0")
-            made: T = self._rank_zero.get(get, factory)
+            made: T = self._context.rank_zero.get(get, factory)
             return made
 
         return get
 
     def track(self, **state: Any) -> None:
-        """Name what a newcomer must be given and a checkpoint must hold: whatever a `Checkpointer` can save."""
+        """Name all that changes in training, before `steps`. It is rolled back, given to new workers, and saved.
+
+        Args:
+            **state: Whatever a `Checkpointer` can save: modules, optimizers, schedulers, tensors and plain values.
+        """
         self._check_loop_mode("track()")
-        if self._loop is not None:
+        if self._context.loop is not None:
             raise UsageError("job.track() comes before job.steps(), so that every worker tracks the same")
         self.state.update(state)
 
@@ -91,40 +126,72 @@ class Job:
         names: Callable[[int, str], str] | None = None,
         memory: int | None = None,
     ) -> Pipeline:
-        """Train the layers that these factories make, in stages. docs/pipelines.md has the options."""
+        """Train a model that is cut into stages. Call it once, before `steps`.
+
+        Args:
+            layers: Functions that each make a module. The first and the last count as the embedding and the head.
+            loss: Takes the last layer's output and the target, and returns a mean, or a sum and a count.
+            optimizer: Takes a list of parameters, and returns one torch optimizer.
+            stages: How many. With fewer workers than that, or by default, the controller chooses.
+            tied: Groups of names of parameters that are one. Those that the factories share are found anyway.
+            names: From a layer's number and a name in it to the name in checkpoints. By default as in `nn.Sequential`.
+            memory: The bytes that a worker's layers may take. By default its share of what is free.
+
+        Returns:
+            This worker's stage.
+        """
         self._check_loop_mode("pipeline()")
-        if self._loop is not None or self._pipeline is not None:
+        if self._context.loop is not None or self._runner is not None:
             raise UsageError("job.pipeline() is called once, and before job.steps()")
         seed = self._assignment.seed
-        recipe = PipelineSpec(layers, optimizer, stages=stages, memory=memory, tied=tied, names=names, seed=seed)
-        self._pipeline = Pipeline(Layers(recipe, self.state, self.device), loss, self._assignment.deterministic)
-        return self._pipeline
+        spec = PipelineSpec(layers, optimizer, stages=stages, memory=memory, tied=tied, names=names, seed=seed)
+        local = LocalLayers(spec, self.state, self.device)
+        self._runner = LayerRunner(local, loss, self._assignment.deterministic)
+        return Pipeline(local, lambda: cast("PipelineLoop | None", self._context.loop))
 
     def steps(
         self, total: int, *, samples: int, global_batch: int, microbatch: int, shuffle: bool = True
     ) -> Iterator[Step]:
-        """The steps up to `total`, from wherever the job stands. A spare waits in here until it is needed."""
+        """Go through the job's steps, from wherever it stands. Call it once, for all epochs. A spare waits in here.
+
+        Args:
+            total: The number of steps after which the job ends.
+            samples: The size of the data set.
+            global_batch: The samples in each step, over all workers.
+            microbatch: The most samples in one forward pass.
+            shuffle: Whether each epoch has a random order, which depends only on the job's seed.
+
+        Yields:
+            Each try at a step. After an abort the same number comes again.
+
+        Raises:
+            UsageError: Nothing is tracked, or the loop's body breaks a rule; the message says what to change.
+            StateError: The tracked state cannot be copied to another worker, or the training has diverged.
+        """
         self._check_loop_mode("steps()")
-        if self._loop is not None:
+        if self._context.loop is not None:
             raise UsageError("job.steps() is called once, for all epochs; step.epoch tells which one it is")
-        if self._pipeline is None and self._assignment.policy.recovery != Recovery():
+        if self._runner is None and self._assignment.policy.recovery != Recovery():
             raise UsageError("recovery= and max_rollback= are for job.pipeline(); a plain loop has only exact replicas")
-        if not self.state and self._pipeline is None:
+        if not self.state and self._runner is None:
             raise UsageError("nothing is tracked; call job.track(model=model, optimizer=optimizer) first")
         if type(total) is not int or total < 0:
             raise UsageError(f"the number of steps must be a whole number of at least 0, not {total!r}")
         size = count("global_batch", global_batch)
         micro = count("microbatch", microbatch)
-        batches = Batches(count("samples", samples), size, min(micro, size), bool(shuffle), self._assignment.seed)
+        batches = BatchSchedule(count("samples", samples), size, min(micro, size), bool(shuffle), self._assignment.seed)
         parts = self._assignment, self._client, self.state, batches, total
-        if self._pipeline is None:
-            self._loop = Loop(*parts)
-        else:
-            self._loop = self._pipeline._loop = StageLoop(*parts, self._pipeline._passes)
-        return Steps(self._loop.steps(self._rank_zero))
+        loop = DataParallelLoop(*parts) if self._runner is None else PipelineLoop(*parts, self._runner)
+        self._context.loop = loop
+        return StepIterator(loop.steps(self._context.rank_zero))
 
     def log(self, event: str, **fields: Any) -> None:
-        """Add an event of your own to the job's log."""
+        """Add a `user` event to the job's event log.
+
+        Args:
+            event: Its name.
+            **fields: Numbers, text and containers of them.
+        """
         if os.getpid() != self._client.pid:
             raise UsageError("job.log() works only in the worker's own process, and not in a loader's")
         try:
@@ -136,12 +203,16 @@ class Job:
         self._client.send(Note("user", {"name": str(event), "fields": plain}))
 
     def alive(self) -> None:
-        """Tell the watchdog that something long is still getting somewhere."""
+        """Tell the watchdog that a long task is still making progress."""
         self._client.progress += 1
 
     @contextmanager
     def patient(self) -> Iterator[None]:
-        """In this block the watchdog waits for `idle_timeout`, as it does between the steps of a loop."""
+        """Have the watchdog wait for `idle_timeout` before it takes this worker for hung, as it does between steps.
+
+        Returns:
+            A context manager, inside which that holds.
+        """
         before, was_patient, self._client.is_patient = self._client.phase, self._client.is_patient, True
         self._client.enter(PATIENT)
         try:
@@ -150,32 +221,43 @@ class Job:
             self._client.is_patient = was_patient
             self._client.enter(before)
 
-    @property
-    def _present_place(self) -> tuple[int, int]:
-        if (place := self._loop.place if self._loop else self._place) is None:
+    def _rank_and_size(self) -> tuple[int, int]:
+        if (found := (self._context.loop or self._context).rank_and_size) is None:
             raise UsageError(
                 "job.rank and job.world_size are not known before the loop over job.steps(), and they change as "
                 "workers come and go; take samples from step.microbatches(), and make what only rank 0 needs with "
                 "job.on_rank_zero()"
             )
-        return place
-
-    def _run(self, train: Callable[["Job"], Any]) -> Any:
-        seed_generators(self._assignment.seed)
-        with closing(self._rank_zero):
-            try:
-                value = train(self)
-            except SystemExit as leaving:
-                if leaving.code:
-                    raise
-                value = None
-        if self._loop is not None:
-            self._loop.finish(has_returned=True)
-        return value
+        return found
 
     def _check_loop_mode(self, call: str, instead: str = "the program uses a Checkpointer") -> None:
         if self._assignment.policy.mode == RESTART:
             raise UsageError(f"job.{call} is for mode='loop'; in restart mode {instead}")
+
+
+def call_function(train: Callable[[Job], Any], job: Job) -> Any:
+    """Call the user's function. `sys.exit(0)` counts as returning None."""
+    try:
+        return train(job)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+        return None
+
+
+def run_loop_mode(assignment: Assignment, client: ControllerClient, context: JobContext) -> Any:
+    """Run the user's function once, and return its value when the controller says that the job is over."""
+    job, train = Job(assignment, client, context), pickle.loads(assignment.function)
+    seed_generators(assignment.seed)
+    with closing(context.rank_zero):
+        value = call_function(train, job)
+    if context.loop is not None:
+        context.loop.finish(has_returned=True)
+    flush_output()
+    client.send(Returned(0, isinstance(context.loop, PipelineLoop) and context.loop.gave_model_away))
+    while not isinstance(client.receive(), Leave):
+        pass
+    return value
 
 
 def _set_up_torch(assignment: Assignment) -> None:

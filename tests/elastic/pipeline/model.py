@@ -214,7 +214,7 @@ def recording(folder, then=lambda *_: None):
             }
             torch.save(record, folder / f"writing {job.worker}")
             (folder / f"writing {job.worker}").rename(
-                folder / f"{moment} {step.number} {step._mesh.generation} {job.rank}"
+                folder / f"{moment} {step.number} {step._transport.generation} {job.rank}"
             )
         then(job, pipe, step, moment)
 

@@ -72,8 +72,8 @@ def test_mixed_precision_recomputation_and_ragged_batches_through_rollbacks(
             with step:
                 job.log("start", step=step.number, loss=repr(pipe.loss), losses=job.state["losses"])
                 job.state["count"] += 1
-                if job._loop._root._checkpointer:
-                    job._loop._root._checkpointer.wait()
+                if job._context.loop._checkpoints._engine:
+                    job._context.loop._checkpoints._engine.wait()
                 kill(job, pipe, step, "start")
                 with torch.autocast("cpu"):
                     pipe.forward_backward(step, ragged)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from tests.elastic.pipeline.model import Setup, trainer
 from tests.elastic.training import logged
 from waypost import PeerError, elastic
-from waypost.elastic.pipeline.wiring import Inbox
+from waypost.elastic.pipeline.connections import Inbox
 from waypost.elastic.worker.group import connect_store
 from waypost.runtime import sockets
 from waypost.runtime.descriptors import connect
@@ -33,7 +33,7 @@ def test_a_forked_loader_worker_holds_none_of_a_stages_sockets(forked):
 
     def look(job, pipe, step, moment):
         if moment == "between":
-            inbox, outboxes = job._loop._inbox, job._loop.group._outboxes.values()
+            inbox, outboxes = job._context.loop._inbox, job._context.loop.stage.transport._outboxes.values()
             sockets = [inbox._listener._socket, *inbox._connections[1], *(outbox._connection for outbox in outboxes)]
             ours = {os.fstat(one.fileno()).st_ino for one in sockets if one}
             (theirs,) = DataLoader([0], num_workers=1, collate_fn=open_inodes, multiprocessing_context="fork")
@@ -46,8 +46,8 @@ def test_a_forked_loader_worker_holds_none_of_a_stages_sockets(forked):
 def test_the_jobs_torch_store_holds_neither_the_stages_secret_nor_weights(forked, tmp_path):
     def look(job, pipe, step, moment):
         if (step.number, moment) == (1, "start"):
-            loop = job._loop
-            loop._root._checkpointer.wait()
+            loop = job._context.loop
+            loop._checkpoints._engine.wait()
             store, secret = connect_store(job._assignment, loop._form), job._assignment.secret
             # Unlike `get`, this does not wait for a key that has been deleted meanwhile.
             values = [store.compare_set(key, "gone", "gone") for key in store.list_keys()]

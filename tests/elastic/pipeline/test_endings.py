@@ -141,7 +141,7 @@ def test_nan_weights_end_a_job_with_no_root(forked, steps):
 def test_a_resume_passes_over_a_checkpoint_that_is_not_finite(forked, options):
     def spoil(job, pipe, step, moment):
         if (step.number, moment) == (4, "start"):
-            job._loop._root._checkpointer.wait()
+            job._context.loop._checkpoints._engine.wait()
         spoiling(3)(job, pipe, step, moment)
 
     options |= {"save_every": 2}

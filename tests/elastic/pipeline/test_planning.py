@@ -16,7 +16,7 @@ from waypost.elastic.controller.pipeline.layouts import (
     replica_counts,
     stages_for,
 )
-from waypost.elastic.pipeline.schedule import entry_order, path_of, turns_of
+from waypost.elastic.pipeline.schedule import actions_by_rank, entry_order, path_of
 from waypost.elastic.worker.batches import shares
 from waypost.errors import RecoveryError
 from waypost.recovery import Policy, Situation, choose, layer_order, split
@@ -121,7 +121,7 @@ def test_a_snapshot_is_kept_on_another_node_and_not_by_a_neighbour():
 
 
 def test_a_plain_pipeline_runs_1f1b():
-    turns = turns_of((path_of(range(4), range(4)),) * 6, tuple(range(6)), 4)
+    turns = actions_by_rank((path_of(range(4), range(4)),) * 6, tuple(range(6)), 4)
     shown = ["".join("F" if turn.is_forward else "B" for turn in turns[rank]) for rank in range(4)]
     assert (shown[0], shown[-1]) == ("FFFFBFBFBBBB", "FBFBFBFBFBFB")
 
@@ -137,7 +137,7 @@ def test_no_schedule_gets_stuck(counts, microbatches, swaps):
         ranks = [owner for owner, stage in zip(owners, stages, strict=True) for _ in stage]
         paths.append(path_of(layer_order(stages, "a" * 12, number * swaps), ranks))
     order = entry_order(max(runs, key=len))
-    left = {rank: list(turns) for rank, turns in turns_of(tuple(paths), order, len(counts)).items()}
+    left = {rank: list(turns) for rank, turns in actions_by_rank(tuple(paths), order, len(counts)).items()}
     due = [
         [(at, True) for at in range(len(path))] + [(at, False) for at in reversed(range(len(path)))] for path in paths
     ]

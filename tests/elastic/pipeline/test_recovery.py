@@ -86,7 +86,7 @@ def test_checkfree_plus_with_no_replacement_and_a_loss_during_the_recovery(forke
 def test_an_older_copy_replaces_the_lost_stage_alone(forked, tmp_path, source):
     def wait_for_the_save(job, pipe, step, moment):
         if (step.number, moment) == (5, "between") and source == "root":
-            job._loop._root._checkpointer.wait()
+            job._context.loop._checkpoints._engine.wait()
         kill(job, pipe, step, moment)
 
     kill, root = killing(tmp_path, (6, "forward", [0])), {"checkpoint": tmp_path / "root", "save_every": 4}
@@ -143,7 +143,7 @@ def test_when_all_die_the_newest_whole_checkpoint_is_taken(forked, tmp_path):
 
     def damage_and_die(job, pipe, step, moment):
         if (step.number, moment) == (5, "start") and is_first(tmp_path, f"wait {job.rank}"):
-            job._loop._root._checkpointer.wait()
+            job._context.loop._checkpoints._engine.wait()
             if job.rank == 1:
                 (data,) = root.glob("checkpoints/step-00000004-*/data-00001.safetensors")
                 data.write_bytes(data.read_bytes()[:-64] + bytes(range(64)))
@@ -162,7 +162,7 @@ def test_a_damaged_checkpoint_costs_no_live_layer(forked, tmp_path):
 
     def damage_and_die(job, pipe, step, moment):
         if (step.number, moment, job.rank) == (5, "start", 0):
-            job._loop._root._checkpointer.wait()
+            job._context.loop._checkpoints._engine.wait()
             (data,) = root.glob("checkpoints/step-00000004-*/data-00002.safetensors")
             data.write_bytes(data.read_bytes()[:-64] + bytes(range(64)))
         kill(job, pipe, step, moment)

@@ -1,19 +1,17 @@
 """The layers that a worker has, with their optimizer state, and which version each is."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from waypost.elastic.pipeline.spec import PipelineSpec, Place
-from waypost.elastic.pipeline.stack import Stack
+from waypost.checkpoint.state.modules import live_state, plain_names
+from waypost.elastic.pipeline.spec import Naming, ParameterRef, PipelineSpec
 from waypost.elastic.protocol.plans import Version
-from waypost.elastic.worker.divergence import Divergence
-from waypost.elastic.worker.healing import digest_of
-from waypost.elastic.worker.tracked import Tracked
+from waypost.elastic.worker.tracked import DivergenceCheck, TrackedState, digest_of
 from waypost.recovery import Boost
 
 MODEL, OPTIMIZER = "model", "optimizer"
@@ -21,47 +19,48 @@ MODEL, OPTIMIZER = "model", "optimizer"
 Fill = Callable[[dict[str, Any]], None]
 
 
-class Layers:
+class LocalLayers:
     """The optimizer has only the layers that are `held`. Others stay until a step is committed without them."""
 
-    def __init__(self, recipe: PipelineSpec, tracked: dict[str, Any], device: torch.device) -> None:
-        self.recipe, self.optimizer, self.device, self._tracked = recipe, recipe.optimizer, device, tracked
-        self.shared = recipe.count
+    def __init__(self, spec: PipelineSpec, tracked: dict[str, Any], device: torch.device) -> None:
+        self.spec, self.optimizer, self.device, self._tracked = spec, spec.optimizer, device, tracked
+        self.shared = spec.count
         self.modules: dict[int, nn.Module] = {}
-        self.parameters: dict[Place, nn.Parameter] = {}
+        self.parameters: dict[ParameterRef, nn.Parameter] = {}
         self.versions: dict[int, Version] = {}
         # Its stage's layers; and with those, the embedding or the head if it shadows one.
         self.own: Sequence[int] = ()
         self.held: Sequence[int] = ()
-        self._resting: dict[torch.Tensor, dict[str, Any]] = {}
-        self._divergence: dict[int, Divergence] = {}
+        self._inactive_state: dict[torch.Tensor, dict[str, Any]] = {}
+        self._divergence: dict[int, DivergenceCheck] = {}
         self._boost = Boost(self.optimizer)
 
     def module(self, layer: int) -> nn.Module:
         if layer not in self.modules:
-            module = self.modules[layer] = self.recipe.build(layer).to(self.device)
-            self.parameters |= {Place(layer, name): parameter for name, parameter in module.named_parameters()}
-            self._divergence[layer] = Divergence({MODEL: Stack({layer: module}, self.recipe.name_of)})
+            module = self.modules[layer] = self.spec.build(layer).to(self.device)
+            self.parameters |= {ParameterRef(layer, name): parameter for name, parameter in module.named_parameters()}
+            self._divergence[layer] = DivergenceCheck({MODEL: _NamedLayers({layer: module}, self.spec.name_of)})
         return self.modules[layer]
 
-    def places(self, layers: Iterable[int]) -> list[Place]:
+    def refs(self, layers: Iterable[int]) -> list[ParameterRef]:
         wanted = {*layers}
-        return [place for place in self.recipe.stand_ins if place.layer in wanted]
+        return [ref for ref in self.spec.meta_params if ref.layer in wanted]
 
     def state_of(self, layer: int) -> dict[str, Any]:
         """The same whichever worker has it."""
         if layer == self.shared:
             return {**self._tracked, OPTIMIZER: self._optimizer_of([])}
-        return {MODEL: self.module(layer), OPTIMIZER: self._optimizer_of(self.places([layer]))}
+        return {MODEL: self.module(layer), OPTIMIZER: self._optimizer_of(self.refs([layer]))}
 
-    def tied_state(self, place: Place) -> dict[str, Any]:
-        return {"tied": self.parameters[place], OPTIMIZER: self._optimizer_of([place])}
+    def tied_state(self, tie: int, layer: int) -> dict[str, Any]:
+        ref = next(ref for ref in self.spec.ties[tie] if ref.layer == layer)
+        return {"tied": self.parameters[ref], OPTIMIZER: self._optimizer_of([ref])}
 
     def named_state(self, layers: Sequence[int]) -> dict[str, Any]:
         """As a checkpoint of the plain model has it."""
-        model = Stack({layer: self.module(layer) for layer in layers if layer != self.shared}, self.recipe.name_of)
+        model = _NamedLayers({layer: self.module(layer) for layer in layers if layer != self.shared}, self.spec.name_of)
         tracked = self._tracked if self.shared in layers else {}
-        return {MODEL: model, OPTIMIZER: self._optimizer_of(self.places(layers)), **tracked}
+        return {MODEL: model, OPTIMIZER: self._optimizer_of(self.refs(layers)), **tracked}
 
     def overwrite(self, layers: Sequence[int], state: dict[str, Any], fill: Fill) -> None:
         """`state` is of those layers. They have no version until they are given one."""
@@ -71,7 +70,7 @@ class Layers:
         filled: Optimizer = state[OPTIMIZER]
         for parameter in (parameter for group in filled.param_groups for parameter in group["params"]):
             self.optimizer.state.pop(parameter, None)
-            self._resting[parameter] = filled.state.get(parameter, {})
+            self._inactive_state[parameter] = filled.state.get(parameter, {})
         if self.shared in layers:
             self._tracked.update({key: state[key] for key in self._tracked})
             for live, group in zip(self.optimizer.param_groups, filled.param_groups, strict=True):
@@ -81,27 +80,27 @@ class Layers:
                     elif key != "params":
                         live[key] = value
 
-    def start_afresh(self, layer: int) -> None:
+    def reset_optimizer_state(self, layer: int) -> None:
         """Give its parameters the optimizer state of a first step."""
-        parameters = [self.parameters[place] for place in self.places([layer]) if place in self.recipe.groups]
-        fresh = self.recipe.make_optimizer(parameters).state if parameters and self.recipe.has_eager_state else {}
+        parameters = [self.parameters[ref] for ref in self.refs([layer]) if ref in self.spec.groups]
+        fresh = self.spec.make_optimizer(parameters).state if parameters and self.spec.has_eager_state else {}
         for parameter in parameters:
             self.optimizer.state.pop(parameter, None)
-            self._resting[parameter] = fresh.get(parameter, {})
+            self._inactive_state[parameter] = fresh.get(parameter, {})
 
     def arrange(self, own: Sequence[int], held: Sequence[int], lineage: Sequence[Mapping[str, Any]]) -> None:
         self.own, self.held = own, held
         for layer in held:
             self.module(layer)
-        self._resting |= self.optimizer.state
+        self._inactive_state |= self.optimizer.state
         self.optimizer.state.clear()
-        for group, members in zip(self.optimizer.param_groups, self._groups_of(self.places(held)), strict=True):
+        for group, members in zip(self.optimizer.param_groups, self._groups_of(self.refs(held)), strict=True):
             group["params"] = members
-            self.optimizer.state.update({p: slots for p in members if (slots := self._resting.pop(p, None))})
+            self.optimizer.state.update({p: slots for p in members if (slots := self._inactive_state.pop(p, None))})
         boosted = [event.get("layers") for event in lineage if event.get("lr_boost")]
         layers = [layer for layer in held if any(isinstance(found, list) and layer in found for found in boosted)]
         self._boost.clear()
-        self._boost.add(self.parameters[place] for place in self.places(layers))
+        self._boost.add(self.parameters[ref] for ref in self.refs(layers))
 
     def advance(self, version: Version) -> None:
         """A step has been applied."""
@@ -114,11 +113,11 @@ class Layers:
         if (module := self.modules.pop(layer, None)) is None:
             return
         del self._divergence[layer]
-        for parameter in map(self.parameters.pop, self.places([layer])):
+        for parameter in map(self.parameters.pop, self.refs([layer])):
             parameter.grad = None
-            self._resting.pop(parameter, None)
+            self._inactive_state.pop(parameter, None)
             self.optimizer.state.pop(parameter, None)
-        if layer in self.recipe.kept:  # or it would stay on the GPU
+        if layer in self.spec.kept:  # or it would stay on the GPU
             module.cpu()
 
     def drop_all(self) -> None:
@@ -132,32 +131,32 @@ class Layers:
 
     def stepped_tensors(self) -> list[torch.Tensor]:
         """This stage's dense parameters and optimizer state, which by the rules change only after a commit."""
-        parameters = [self.parameters[place] for place in self.places(self.own)]
+        parameters = [self.parameters[ref] for ref in self.refs(self.own)]
         found = [*parameters, *(slot for parameter in parameters for slot in self._slots_of(parameter).values())]
         return [value for value in found if isinstance(value, torch.Tensor) and value.layout is torch.strided]
 
     def digest(self, layer: int) -> str:
-        return digest_of(Tracked(self.state_of(layer)))
+        return digest_of(TrackedState(self.state_of(layer)))
 
     def nbytes(self, layer: int) -> int:
         """With its gradients and its optimizer state."""
-        facts = self.recipe.blueprint.layers[layer]
-        slots = (slot for place in self.places([layer]) for slot in self._slots_of(self.parameters[place]).values())
+        facts = self.spec.blueprint.layers[layer]
+        slots = (slot for ref in self.refs([layer]) for slot in self._slots_of(self.parameters[ref]).values())
         return facts.nbytes + facts.trained_bytes + sum(s.nbytes for s in slots if isinstance(s, torch.Tensor))
 
     def _slots_of(self, parameter: torch.Tensor) -> dict[str, Any]:
-        return self.optimizer.state.get(parameter) or self._resting.get(parameter, {})
+        return self.optimizer.state.get(parameter) or self._inactive_state.get(parameter, {})
 
-    def _groups_of(self, places: Sequence[Place]) -> list[list[nn.Parameter]]:
+    def _groups_of(self, refs: Sequence[ParameterRef]) -> list[list[nn.Parameter]]:
         groups: list[list[nn.Parameter]] = [[] for _ in self.optimizer.param_groups]
-        for place in places:
-            if (at := self.recipe.groups.get(place)) is not None:
-                groups[at].append(self.parameters[place])
+        for ref in refs:
+            if (at := self.spec.groups.get(ref)) is not None:
+                groups[at].append(self.parameters[ref])
         return groups
 
-    def _optimizer_of(self, places: Sequence[Place]) -> Optimizer:
+    def _optimizer_of(self, refs: Sequence[ParameterRef]) -> Optimizer:
         """The optimizer as if it had only these parameters. It has their live slots, and copies of the settings."""
-        part, members = object.__new__(type(self.optimizer)), self._groups_of(places)
+        part, members = object.__new__(type(self.optimizer)), self._groups_of(refs)
         vars(part).update(vars(self.optimizer))
         part.param_groups = [
             {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in group.items()}
@@ -166,3 +165,25 @@ class Layers:
         ]
         part.state = defaultdict(dict, {p: slots for group in members for p in group if (slots := self._slots_of(p))})
         return part
+
+
+class _NamedLayers(nn.Module):
+    def __init__(self, layers: Mapping[int, nn.Module], name_of: Naming) -> None:
+        super().__init__()
+        self._stacked = nn.ModuleDict({str(layer): module for layer, module in layers.items()})
+        self._name_of = name_of
+
+    def state_dict(self, *_: Any, **__: Any) -> Any:
+        """The live tensors."""
+        return {name: state[key] for _, state, names in self._parts() for key, name in names.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
+        for module, state, names in self._parts():
+            state.update({key: state_dict[name] for key, name in names.items()})
+            module.load_state_dict(state)
+
+    def _parts(self) -> Iterator[tuple[nn.Module, dict[str, Any], dict[str, str]]]:
+        for layer, module in self._stacked.items():
+            state = live_state(module)
+            names = (self._name_of(int(layer), name) for name in plain_names(module, state))
+            yield module, state, dict(zip(state, names, strict=True))

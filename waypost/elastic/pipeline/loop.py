@@ -3,82 +3,87 @@
 from collections.abc import Callable
 from functools import partial
 from math import isfinite, nan
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from msgspec.structs import replace
 
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.state.start import start_of
-from waypost.elastic.pipeline.buffers import Buffers
-from waypost.elastic.pipeline.collectives import Groups
-from waypost.elastic.pipeline.copying import Copiers
-from waypost.elastic.pipeline.guard import StageGuard
-from waypost.elastic.pipeline.layers import MODEL, OPTIMIZER, Layers
-from waypost.elastic.pipeline.moving import Mover
-from waypost.elastic.pipeline.passes import Passes
-from waypost.elastic.pipeline.root import Root
-from waypost.elastic.pipeline.step import StageStep
-from waypost.elastic.pipeline.summing import Sums
+from waypost.elastic.pipeline.connections import Inbox
+from waypost.elastic.pipeline.device_copies import CopierPool
+from waypost.elastic.pipeline.layer_runner import LayerRunner
+from waypost.elastic.pipeline.layers import MODEL, OPTIMIZER, LocalLayers
+from waypost.elastic.pipeline.reducer import GradientGroups, StageReducer
+from waypost.elastic.pipeline.stage import Stage, StageBuffers
+from waypost.elastic.pipeline.step import PipelineStep
 from waypost.elastic.pipeline.transport import P2PTransport
-from waypost.elastic.pipeline.wiring import Inbox
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.protocol.plans import LayerInventory, Plan, Stored
+from waypost.elastic.protocol.plans import LayerInventory, Stored
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
-from waypost.elastic.worker.batches import Batches
+from waypost.elastic.worker.batches import BatchSchedule
+from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
-from waypost.elastic.worker.tracked import Tracked
-from waypost.elastic.worker_main import fail, failure_of, report
-from waypost.errors import MismatchError, PeerError, UsageError, WaypostError
+from waypost.elastic.worker.group import connect_store
+from waypost.elastic.worker.step import StepAttempt
+from waypost.elastic.worker.tracked import TrackedState
+from waypost.errors import (
+    CorruptError,
+    MismatchError,
+    NotFoundError,
+    PeerError,
+    StateError,
+    UsageError,
+    WaypostError,
+    some_of,
+)
 from waypost.runtime.memory import headroom
+from waypost.universal_format.manifest import Manifest
 
 T = TypeVar("T")
+_CUT_SHORT = "a worker was lost meanwhile"
 
 
-class StageLoop(BaseLoop):
-    # Of the present generation.
-    group: P2PTransport
-    _groups: Groups
-    plan: Plan
-    sums: Sums
-    buffers: Buffers
+class PipelineLoop(BaseLoop):
+    # Of the current generation.
+    _form: messages.Form
+    _groups: GradientGroups
 
     def __init__(
         self,
         assignment: Assignment,
         client: ControllerClient,
         state: dict[str, Any],
-        batches: Batches,
+        batches: BatchSchedule,
         total: int,
-        passes: Passes,
+        runner: LayerRunner,
     ) -> None:
-        self.layers, self.passes = passes.layers, passes
+        self.layers = runner.layers
         _check_tracked(state, self.layers)
         super().__init__(assignment, client, state, batches, total)
-        start = start_of({**state, OPTIMIZER: self.layers.optimizer})
-        self.mover, self._root = Mover(self.layers, client), Root(assignment, client, start)
-        self.guard = StageGuard(self.layers)
-        self._inbox, self._downloads = Inbox(client, assignment.secret, self.device), Copiers(self.device)
+        self._checkpoints = CheckpointClient(assignment, client, {**state, OPTIMIZER: self.layers.optimizer})
+        self.stage = Stage(runner, client)
+        self._inbox, self._downloads = Inbox(client, assignment.secret, self.device), CopierPool(self.device)
         self._memory = _memory_of(self.device, assignment.gpus)
-        blueprint = self.layers.recipe.blueprint
+        blueprint = self.layers.spec.blueprint
         self._blueprint = replace(blueprint, digest=repr((blueprint.digest, batches, total, sorted(state))))
-        # Of the last committed step.
-        self.loss = self.gradient_norm = nan
-        self.steps_taken = self._agreements = 0
-        self._form: said.Form
-        self._lineage: list[dict[str, Any]] = []
+        self._agreements = 0
+        # For the next `Ready`: the root's newest checkpoint, why the root could not be read, and a damaged one's URL.
         self._stored: Stored | None = None
-        self._root_error = ""
+        self._root_error = self._damaged = ""
         # How many steps in a row have had a loss or gradients that were not finite.
         self._bad_steps = 0
         self._has_returned = False
+        # Whether `Pipeline.state_dict` has sent this worker's layers to rank 0, whose value is then the job's.
+        self.gave_model_away = False
         # What ended the generation outside a step, until the loop comes round.
         self._interruption: Abort | None = None
 
     @property
-    def step(self) -> StageStep | None:
-        return self._step if isinstance(self._step, StageStep) and not self._was_left else None
+    def attempt(self) -> StepAttempt | None:
+        """The step that the loop's body is running."""
+        return None if self._was_left else self._attempt
 
     @property
     def has_ended(self) -> bool:
@@ -86,8 +91,8 @@ class StageLoop(BaseLoop):
 
     def collectively(self, work: Callable[[], T]) -> T | None:
         """Between steps or after the last. None if the generation is over."""
-        step = self._step
-        if not self._in_group or self._interruption or (step is not None and step._abort is not None):
+        attempt = self._attempt
+        if not self._in_group or self._interruption or (attempt is not None and attempt.abort is not None):
             return None
         phase = self.client.phase
         try:
@@ -102,66 +107,51 @@ class StageLoop(BaseLoop):
         """NaN on every rank or on none, since a scheduler or a `break` may go by it."""
         if not self._in_group:
             return nan
-        client, mesh, self._agreements = self.client, self.group, self._agreements + 1
+        client, transport, self._agreements = self.client, self.stage.transport, self._agreements + 1
         key = f"agreement {self._agreements}"
 
         def share() -> None:
             value = work()
-            if mesh.rank == 0:
-                client.send(said.Share(mesh.generation, key, value.hex().encode()))
-            client.wait_until(lambda: bool(client.shared(mesh.generation, key)), mesh.generation)
+            if transport.rank == 0:
+                client.send(messages.Share(transport.generation, key, value.hex().encode()))
+            client.wait_until(lambda: bool(client.shared(transport.generation, key)), transport.generation)
 
         self.collectively(share)
-        found = client.shared(mesh.generation, key)
+        found = client.shared(transport.generation, key)
         client.forget(key)
         return float.fromhex(found[0].decode()) if found else nan
-
-    def take_outcome(self, decision: said.Commit) -> None:
-        assert decision.outcome is not None
-        self.loss, self.gradient_norm = decision.outcome.loss, decision.outcome.gradient_norm
-        self._lineage = self._lineage if decision.outcome.lineage is None else decision.outcome.lineage
 
     def finish(self, has_returned: bool = False) -> None:
         """Unless it has left by `break`, it may come back with steps to redo."""
         if self.is_released:
             if self._in_group:
-                self.group.begin("returning from the function")
-                self.group.tell()
+                self.stage.transport.begin("returning from the function")
+                self.stage.transport.announce_call()
             return
         # Whatever still holds the loop's iterator has kept it from being closed.
-        self._was_left |= self._step is not None
+        self._was_left |= self._attempt is not None
         self._has_returned = has_returned
-        self._settle_last()
+        self._end_last_step()
         while not self.is_released and (self._was_left or self.number >= self._total):
             if self._in_group:
-                self._part(meets=True)
+                self._leave_after_saves(waits_for_all=True)
             self._await_orders(done=True)
 
-    def fail(self, error: BaseException) -> NoReturn:
-        """With a root, this worker stays until what it has is saved or handed over, since no other may have it."""
-        number = self.number if self.place else None
-        try:
-            if self.place and self._assignment.checkpoint and not self.is_released and not isinstance(error, PeerError):
-                if not self._return_to_boundary():
-                    self._disown()
-                report(self.client, failure_of(error, number, keeps_state=True))
-                self._was_left = True
-                self._leave_group(Abort())
-                while True:
-                    self._await_orders(done=False)
-        finally:
-            # Whatever else has gone wrong meanwhile, it is the first error that the user needs.
-            fail(self.client, error, number)
+    def _stays_after(self, error: BaseException) -> bool:
+        """With a root it stays even without its layers, since it may have the only snapshot of another stage.
 
-    def _return_to_boundary(self) -> bool:
-        """Whether the layers are now exactly what their versions say.
-
-        Between a commit and the end of the loop's body they are not, since the update may be half done.
+        Between a commit and the end of the loop's body the update may be half done, so the layers are discarded.
         """
-        step, self._step = self._step, None
-        if step is None:
-            return all(version[0] == self.number for version in self.layers.versions.values())
-        return not step.committed and not step._roll_back()
+        if not (self.rank_and_size and self._assignment.checkpoint) or self.is_released or isinstance(error, PeerError):
+            return False
+        attempt, self._attempt, self._was_left = self._attempt, None, True
+        if attempt is None:
+            is_intact = all(version[0] == self.number for version in self.layers.versions.values())
+        else:
+            is_intact = not attempt.committed and not attempt.roll_back()
+        if not is_intact:
+            self._discard_state()
+        return True
 
     def _digest(self) -> str:
         return repr([self.layers.digest(layer) for layer in self.layers.held if layer in self.layers.modules])
@@ -169,26 +159,27 @@ class StageLoop(BaseLoop):
     def _diverged(self) -> list[str]:
         return self.layers.diverged()
 
-    def _disown(self) -> None:
+    def _discard_state(self) -> None:
         self.layers.drop_all()
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
         super()._before_optimizer(optimizer, *arguments)
         if optimizer is self.layers.optimizer:
-            self.guard.check_committed()
+            self.stage.guard.check_committed()
 
-    def _new_step(self) -> StageStep:
-        step = StageStep(self, self._speeds, self._compare)
+    def _new_step(self, attempt: StepAttempt) -> PipelineStep:
+        step = PipelineStep(attempt, self, self.stage, self._speeds, self._compare)
         # The others may not have been interrupted, and a `break` at the top of the loop must be reached by all.
-        step._abort = self._interruption or step._abort
+        attempt.abort = self._interruption or attempt.abort
         return step
 
-    def _after_commit(self, decision: said.Commit) -> None:
+    def _after_commit(self, decision: messages.Commit) -> None:
+        stage = self.stage
         assert decision.outcome is not None
-        self.layers.advance((self.number, self.group.generation))
-        self.mover.drop_older_snapshots()
-        self.mover.is_due, self.steps_taken = decision.outcome.snapshot, self.steps_taken + 1
-        self._bad_steps = 0 if isfinite(self.loss + self.gradient_norm) else self._bad_steps + 1
+        self.layers.advance((self.number, stage.transport.generation))
+        stage.mover.drop_older_snapshots()
+        stage.mover.is_due, stage.steps_taken = decision.outcome.snapshot, stage.steps_taken + 1
+        self._bad_steps = 0 if isfinite(stage.loss + stage.gradient_norm) else self._bad_steps + 1
         if self._bad_steps % DIVERGENCE_EVERY == 1:
             self._check_finite()
         try:
@@ -197,149 +188,203 @@ class StageLoop(BaseLoop):
         except Abort as abort:
             self._interruption = self._interruption or abort
         if decision.regroup:
-            self._part(meets=False)
-        elif self.steps_taken == 1 and self._assignment.checkpoint and not decision.save:
+            self._leave_after_saves(waits_for_all=False)
+        elif stage.steps_taken == 1 and self._assignment.checkpoint and not decision.save:
             self.collectively(self._prepare_to_save)
 
     def _prepare_to_save(self) -> None:
         """After a generation's first step, so that no recovery waits for it and the optimizer has all its state."""
-        self.group.begin("between steps")
-        self.group.gather(None)
-        self._root.open(self._form, self.group, self._saved_state())
+        self.stage.transport.begin("between steps")
+        self.stage.transport.gather(None)
+        self._open_checkpoints()
 
-    def _part(self, meets: bool) -> None:
+    def _leave_after_saves(self, waits_for_all: bool) -> None:
         """If it `meets` the others first, none is cut short by the controller's word that the loop has been left."""
         try:
             if self._interruption is not None:
                 raise self._interruption
-            self._root.finish(self.group)
-            if meets:
-                self.group.begin("leaving the loop")
-                self.group.gather(None)
+            self._finish_saves()
+            if waits_for_all:
+                self.stage.transport.begin("leaving the loop")
+                self.stage.transport.gather(None)
         except Abort as abort:
             self._leave_group(abort)
         else:
             self._leave_group()
 
-    def _await_orders(self, done: bool) -> None:
-        client, layers = self.client, self.layers
-        self._drain_device()
-        client.enter(said.BETWEEN_STEPS)
-        stock = LayerInventory(
+    def _next_order(self, done: bool) -> messages.ToWorker:
+        inventory = LayerInventory(
             self._blueprint,
             self.batches.count,
             self._inbox.port,
             self._memory,
-            layers.device.type == "cpu",
-            self.mover.copies(),
+            self.layers.device.type == "cpu",
+            self.stage.mover.copies(),
             self._stored,
             self._root_error,
-            self._root.damaged,
+            self._damaged,
             self._was_left,
             self._has_returned,
         )
-        client.send(said.Ready(self.number, done, self._fault, stock=stock))
-        self._fault, self._stored, self._root_error, self._root.damaged = "", None, "", ""
-        order = client.receive()
-        self._root.abandon()
-        if isinstance(order, said.Restore):
-            self._survey(order)
-        elif isinstance(order, said.Release):
-            self._release(order)
-        elif isinstance(order, said.Form):
-            self._join(order)
+        self.client.send(messages.Ready(self.number, done, self._fault, stock=inventory))
+        self._fault, self._stored, self._root_error, self._damaged = "", None, "", ""
+        order = self.client.receive()
+        self._checkpoints.abort(PeerError(_CUT_SHORT))
+        return order
 
-    def _survey(self, order: said.Restore) -> None:
-        self.client.enter(said.SETUP)
+    def _restore(self, order: messages.Restore) -> None:
+        """Only look at the root. The controller decides who loads which layers, and says so in the next plan."""
         try:
             if order.verify:
-                self._root.verify(order.verify, *order.share)
-            else:
-                self._stored = self._root.survey(order.damaged, self.layers.recipe.names, [*self.state], self._order())
+                self._checkpoints.verify(order.verify, *order.share)
+            elif (found := self._checkpoints.newest(order.damaged)) is not None:
+                url, manifest = found
+                _check_fits(url, manifest, self.layers.spec.names, self.state)
+                step, sample_order = manifest.step or 0, self._sample_order()
+                self._checkpoints.warn_if_order_changed(step, manifest.metrics, sample_order)
+                metrics = {name: value for name, value in manifest.metrics.items() if name not in sample_order}
+                self._stored = Stored(step, url, list(manifest.lineage.events), metrics)
         except (MismatchError, UsageError):
             raise
         except WaypostError as error:
             self._root_error = str(error)
+            self._damaged = order.verify if isinstance(error, CorruptError | NotFoundError) else ""
 
-    def _join(self, form: said.Form) -> None:
+    def _load(self, url: str, state: dict[str, Any], *, has_shared: bool) -> None:
+        try:
+            self._checkpoints.load_part(url, state, has_shared=has_shared)
+        except MismatchError as error:
+            raise MismatchError(f"{url} does not fit this pipeline: {error}") from None
+        except WaypostError as error:
+            # This worker must not fail, since the layers that it has are still needed.
+            self._damaged = url if isinstance(error, CorruptError | NotFoundError) else ""
+            raise Abort(str(error)) from None
+
+    def _join(self, form: messages.Form) -> None:
         client, assignment, plan = self.client, self._assignment, form.plan
         assert plan is not None
-        rank, layout = form.seat.rank, plan.layout
-        mesh = P2PTransport(
-            client, self._inbox, self._downloads, assignment.secret, form.generation, rank, form.seat.size
-        )
-        self.group, self._groups = mesh, Groups()
-        self._form, self.plan, self._in_group, self._lineage = form, plan, True, plan.lineage
+        rank, layout, stage = form.seat.rank, plan.layout, self.stage
+        stage.transport = transport = P2PTransport(client, self._inbox, self._downloads, assignment.secret, form)
+        self._form, self._groups, self._in_group = form, GradientGroups(), True
+        stage.plan, stage.lineage, stage.steps_taken, stage.mover.is_due = plan, plan.lineage, 0, plan.snapshot
+        stage.loss = nan if plan.loss is None else plan.loss
         # One that has broken out stays at its step, by which the controller tells whether that still stands.
-        self.number, self._holds = self.number if self._was_left else form.step, True
-        self._compare, self._speeds, self.steps_taken, self.mover.is_due = form.compare, {}, 0, plan.snapshot
-        self._metrics, self.loss, self._agreements = plan.metrics, nan if plan.loss is None else plan.loss, 0
+        self.number, self._has_state = self.number if self._was_left else form.step, True
+        self._compare, self._speeds, self._metrics, self._agreements = form.compare, {}, plan.metrics, 0
         owes_save = form.save is not None
         try:
-            mesh.learn_addresses(plan.addresses, plan.passes_to)
+            transport.learn_addresses(plan.addresses, plan.passes_to)
             # Before the layers move, which keeps some workers far longer than their peers would wait to connect.
-            self._groups.connect(assignment, client, form, self.layers.recipe)
-            nbytes = self.mover.carry_out(plan, mesh, partial(self._root.fill, plan.url))
+            self._groups.connect(assignment, client, form, self.layers.spec)
+            nbytes = self.stage.mover.execute(plan, transport, partial(self._load, plan.url))
             if rank < layout.size:
-                self._take_place()
+                self._set_up_stage()
             if owes_save and rank < layout.size:
                 owes_save = False
                 self._save()
-                self._root.finish(mesh)
-            client.send(said.Joined(form.generation, nbytes))
-            if form.purpose == said.FINISH:
-                client.enter(said.MEETING)
+                self._finish_saves()
+            client.send(messages.Joined(form.generation, nbytes))
+            if form.purpose == messages.FINISH:
+                client.enter(messages.MEETING)
                 order = client.receive(form.generation)
-                assert isinstance(order, said.Release)
+                assert isinstance(order, messages.Release)
                 self._release(order)
         except Abort as abort:
-            if owes_save:
-                self._root.excuse(mesh, form.step)
+            if owes_save and rank == 0:
+                client.send(messages.Saved(form.step, error=_CUT_SHORT))
             self._leave_group(abort)
             return
-        if form.purpose == said.TRAIN:
-            self.place = rank, layout.size
-        elif form.purpose != said.FINISH:
+        if form.purpose == messages.TRAIN:
+            self.rank_and_size = rank, layout.size
+        elif form.purpose != messages.FINISH:
             self._leave_group()
 
-    def _take_place(self) -> None:
-        layers, layout, mesh = self.layers, self.plan.layout, self.group
-        self.client.enter(said.SETUP)
-        own = next(stage for stage, ranks in zip(layout.stages, layout.replicas, strict=True) if mesh.rank in ranks)
-        ends = (layer for layer in (0, layers.shared - 1) if mesh.rank in layout.holders_of(layer))
-        layers.arrange(own, sorted({*own, *ends}), self.plan.lineage)
-        self.tracked = Tracked(
+    def _set_up_stage(self) -> None:
+        layers, layout, transport = self.layers, self.stage.plan.layout, self.stage.transport
+        self.client.enter(messages.SETUP)
+        own = next(
+            stage for stage, ranks in zip(layout.stages, layout.replicas, strict=True) if transport.rank in ranks
+        )
+        ends = (layer for layer in (0, layers.shared - 1) if transport.rank in layout.holders_of(layer))
+        layers.arrange(own, sorted({*own, *ends}), self.stage.plan.lineage)
+        self.tracked = TrackedState(
             {**self.state, MODEL: [layers.modules[at] for at in layers.held], OPTIMIZER: layers.optimizer}
         )
-        self.sums = Sums(layers, layout, mesh, self._groups, self.deterministic)
-        self.buffers = Buffers(layers, layout, mesh, self.deterministic)
-        self.client.enter(said.BETWEEN_STEPS)
+        self.stage.reducer = StageReducer(layers, layout, transport, self._groups, self.deterministic)
+        self.stage.buffers = StageBuffers(layers, layout, transport, self.deterministic)
+        self.client.enter(messages.BETWEEN_STEPS)
 
     def _leave_group(self, abort: Abort | None = None) -> None:
         self._fault, self._interruption = abort.fault if abort else self._fault, None
         if self._in_group:
             self._in_group = False
-            self.mover.abandon_snapshot()
+            self.stage.mover.abandon_snapshot()
             self._groups.close(broken=abort is not None)
-            self.group.close(broken=abort is not None)
+            self.stage.transport.close(broken=abort is not None)
 
-    def _saved_state(self) -> dict[str, Any]:
-        return self.layers.named_state([*self.layers.own, self.layers.shared])
+    def _open_checkpoints(self) -> None:
+        """Collective. Before the first save, it lets staging memory be reserved and pinned while the stages train."""
+        connect = partial(_process_group, self._assignment, self._form, self.stage.plan.layout.size)
+        state = self.layers.named_state([*self.layers.own, self.layers.shared])
+        try:
+            self._checkpoints.open(state, connect, self.stage.transport.run_abandonable)
+        except (StateError, UsageError):
+            raise
+        except WaypostError as error:
+            raise Abort(str(error)) from None
 
     def _save(self) -> None:
-        state, step = self._saved_state(), self._form.step + self.steps_taken
-        self._root.save(self._form, self.group, step, state, self._metrics | self._order(), self._lineage)
+        """Collective, and in the background. The controller hears from rank 0 how it ends."""
+        stage, transport, step = self.stage, self.stage.transport, self._form.step + self.stage.steps_taken
+        is_first = transport.rank == 0
+        try:
+            transport.check()
+            self._open_checkpoints()
+            parent = stage.plan.parent if is_first else None
+            self._checkpoints.begin_writing(transport.generation, parent, transport.run_abandonable)
+            self._checkpoints.save(step, self._metrics | self._sample_order(), stage.lineage, reports=is_first)
+        except (StateError, UsageError):
+            raise
+        except (WaypostError, Abort) as error:
+            fault = error.fault if isinstance(error, Abort) else str(error)
+            if is_first:
+                self.client.send(messages.Saved(step, error=fault or _CUT_SHORT))
+            if not self._checkpoints.is_writing:
+                raise Abort(fault) from None
+
+    def _finish_saves(self) -> None:
+        """Wait for the pending saves, which need every member of the generation."""
+        self._checkpoints.fence()
+        self._checkpoints.close(self.stage.transport.run_abandonable)
 
 
-def _check_tracked(state: dict[str, Any], layers: Layers) -> None:
+def _process_group(assignment: Assignment, form: messages.Form, size: int) -> Any:
+    """A group with a store and no backend, which is all that the stages need to save together."""
+    try:
+        return vars(dist)["ProcessGroup"](connect_store(assignment, form), form.seat.rank, size) if size > 1 else None
+    except RuntimeError as error:
+        raise PeerError(f"cannot reach the driver's store: {str(error).partition(chr(10))[0]}") from None
+
+
+def _check_fits(url: str, manifest: Manifest, names: dict[str, int], tracked: dict[str, Any]) -> None:
+    """Refuse a checkpoint of another model. No stage would notice that while loading, as none reads all of it."""
+    paths = [entry.path for entry in manifest.entries]
+    saved = {str(path[1]) for path in paths if path[0] == MODEL and len(path) > 1}
+    strange = sorted({str(path[0]) for path in paths} - {MODEL, OPTIMIZER, *tracked})
+    problems = {"it lacks": names.keys() - saved, "the pipeline lacks": [*sorted(saved - names.keys()), *strange]}
+    if reasons := [f"{what} {some_of(sorted(them))}" for what, them in problems.items() if them]:
+        raise MismatchError(f"{url} does not fit this pipeline: {'; '.join(reasons)}")
+
+
+def _check_tracked(state: dict[str, Any], layers: LocalLayers) -> None:
     # The pipeline's optimizer is tracked anyway.
     for key in [key for key, value in state.items() if value is layers.optimizer]:
         del state[key]
-    if taken := sorted(state.keys() & {MODEL, OPTIMIZER}):
+    if take_gradients := sorted(state.keys() & {MODEL, OPTIMIZER}):
         raise UsageError(
-            f"a pipeline saves its layers as {MODEL!r} and {OPTIMIZER!r}; track {taken[0]} by another name"
+            f"a pipeline saves its layers as {MODEL!r} and {OPTIMIZER!r}; track {take_gradients[0]} by another name"
         )
-    tracked = Tracked(state)
+    tracked = TrackedState(state)
     tracked.check()
     if any(scaler.is_enabled() for scaler in tracked.scalers):
         raise UsageError("a pipeline takes no GradScaler, since its stages would skip different steps; use bfloat16")

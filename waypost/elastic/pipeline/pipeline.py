@@ -1,121 +1,220 @@
 """What `job.pipeline` returns."""
 
-from collections.abc import Iterable
-from math import nan
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from math import fsum, nan
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from waypost.checkpoint.torch_compat.tensors import foreach_mul_
-from waypost.elastic.pipeline.copying import flat_bytes
-from waypost.elastic.pipeline.evaluation import evaluate
-from waypost.elastic.pipeline.layers import MODEL, Layers
-from waypost.elastic.pipeline.loop import StageLoop
-from waypost.elastic.pipeline.passes import Loss, Passes
-from waypost.elastic.pipeline.step import Batch, StageStep
-from waypost.elastic.pipeline.trees import flattened
-from waypost.elastic.worker.step import Step
+from waypost.checkpoint.torch_compat.tensors import foreach_mul_, tree_leaves
+from waypost.elastic.pipeline.device_copies import flat_bytes
+from waypost.elastic.pipeline.layer_runner import Activations, LossValue
+from waypost.elastic.pipeline.layers import MODEL, LocalLayers
+from waypost.elastic.pipeline.loop import PipelineLoop
+from waypost.elastic.pipeline.step import Batch, PipelineStep, checked_pair
+from waypost.elastic.pipeline.trees import flatten
+from waypost.elastic.protocol.messages import BETWEEN_STEPS, MEETING
+from waypost.elastic.worker.batches import AFTER, EVALUATING, seed_generators
+from waypost.elastic.worker.step import Step, StepAttempt
 from waypost.errors import PeerError, UsageError
+
+# The ranks meet after so many batches for each of them, which bounds how far the first stage runs ahead.
+_BATCHES_PER_RANK = 4
 
 
 class Pipeline:
-    """This worker's stage. Its layers may change from one step to the next; its optimizer stays the same object."""
+    """This worker's stage of a model that trains as a pipeline, from `Job.pipeline`. Its layers may change over time.
 
-    def __init__(self, layers: Layers, loss: Loss, deterministic: bool) -> None:
-        if not callable(loss):
-            raise UsageError(f"loss= takes a function of the output and the target, not {loss!r}")
+    Attributes:
+        optimizer: The same object throughout. Its groups hold whichever parameters this worker has.
+
+    Example:
+        pipe = job.pipeline([make_embed, make_block, make_head], loss=loss_fn, optimizer=torch.optim.AdamW)
+        for step in job.steps(1000, samples=len(inputs), global_batch=64, microbatch=8):
+            with step:
+                pipe.forward_backward(step, lambda indices: (inputs[indices], targets[indices]))
+                step.commit()
+                pipe.optimizer.step()
+    """
+
+    def __init__(self, layers: LocalLayers, get_loop: Callable[[], PipelineLoop | None]) -> None:
         self.optimizer: Optimizer = layers.optimizer
-        self._layers, self._passes = layers, Passes(layers, loss, deterministic)
-        self._loop: StageLoop | None = None
-        self._gave_model_away = False
+        self._layers, self._get_loop = layers, get_loop
         # The step whose gradients have been clipped, and their norm since.
-        self._clipped: tuple[Step, float] | None = None
+        self._clipped: tuple[StepAttempt, float] | None = None
 
     @property
     def loss(self) -> float:
-        """The global batch's mean at the last committed step."""
-        return self._loop.loss if self._loop else nan
+        """The global batch's mean loss at the last committed step."""
+        return loop.stage.loss if (loop := self._get_loop()) else nan
 
     @property
     def grad_norm(self) -> float:
         """The L2 norm of the whole model's gradients at the last committed step, before any clipping."""
-        return self._loop.gradient_norm if self._loop else nan
+        return loop.stage.gradient_norm if (loop := self._get_loop()) else nan
 
     @property
     def layers(self) -> dict[int, nn.Module]:
-        """By their numbers."""
+        """This worker's modules, by their numbers in the model."""
         return {layer: self._layers.modules[layer] for layer in self._layers.own if layer in self._layers.modules}
 
     @property
     def stage(self) -> int | None:
-        """None until the worker has one."""
-        return self._loop.plan.layout.stage_of(self._layers.own[0]) if self._loop and self._layers.own else None
+        """The number of this worker's stage, or None until it has one."""
+        return next((number for number, layers in enumerate(self.stages) if self._layers.own[0] in layers), None)
 
     @property
     def stages(self) -> list[range]:
-        """The layers of each."""
-        return self._loop.plan.layout.stages if self._loop and self._layers.own else []
+        """The layers of each stage. Empty until this worker has a stage."""
+        return loop.stage.plan.layout.stages if (loop := self._get_loop()) and self._layers.own else []
 
     def forward_backward(self, step: Step, batch: Batch) -> None:
-        """Run the step's microbatches. `batch` takes the indices of samples, and gives their inputs and targets."""
-        if not isinstance(step, StageStep) or not callable(batch):
+        """Run the forward and backward passes of the step's microbatches. Call it once, before `step.commit()`.
+
+        Args:
+            step: The current step.
+            batch: Takes the indices of samples, and returns their inputs and targets. Both end stages call it.
+        """
+        if not isinstance(step, PipelineStep) or not callable(batch):
             raise UsageError("pipe.forward_backward() takes the step, and a function from indices to (inputs, targets)")
         step.run(batch)
 
     def clip_grad_norm_(self, max_norm: float) -> float:
-        """As torch's does for the whole model. It returns the norm, and waits for no other stage."""
-        step = self._loop.step if self._loop else None
-        if self._loop is None or step is None or not step.committed:
+        """Clip by the whole model's norm, after `step.commit()`. It waits for no other stage.
+
+        Args:
+            max_norm: The largest L2 norm that the gradients may keep.
+
+        Returns:
+            The norm before this clip.
+        """
+        loop = self._get_loop()
+        if loop is None or (attempt := loop.attempt) is None or not attempt.committed:
             raise UsageError("pipe.clip_grad_norm_() comes after step.commit(), and before the optimizer's step")
         if isinstance(max_norm, bool) or not isinstance(max_norm, int | float) or not max_norm >= 0:
             raise UsageError(f"max_norm must be a number of at least 0, not {max_norm!r}")
-        norm = self._clipped[1] if self._clipped and self._clipped[0] is step else self._loop.gradient_norm
+        norm = self._clipped[1] if self._clipped and self._clipped[0] is attempt else loop.stage.gradient_norm
         factor = max_norm / (norm + 1e-6)
         if not factor >= 1:
-            self._clipped = step, norm * factor
-            self._loop.guard.note_scaled(factor)
-            foreach_mul_(self._loop.sums.gradients(), factor)
+            self._clipped = attempt, norm * factor
+            loop.stage.guard.note_scaled(factor)
+            foreach_mul_(loop.stage.reducer.gradients(), factor)
         return norm
 
     def evaluate(self, batches: Iterable[tuple[Any, Any]]) -> float:
-        """The mean loss over pairs of inputs and targets. Collective. It is NaN if a worker is lost meanwhile."""
-        loop = self._loop
-        if loop is None or not (loop.has_ended or (loop.step and (loop.step.committed or not loop.step._inside))):
+        """Compute the mean loss in eval mode, between steps or after the loop. Every worker calls it.
+
+        Args:
+            batches: Pairs of inputs and targets, the same on every worker.
+
+        Returns:
+            The mean loss; or NaN, on every worker, if one is lost meanwhile.
+        """
+        loop = self._get_loop()
+        if loop is None or not (
+            loop.has_ended or (loop.attempt and (loop.attempt.committed or not loop.attempt.inside))
+        ):
             raise UsageError("pipe.evaluate() belongs in the loop, outside `with step:`, or after the loop")
         if isinstance(batches, torch.Tensor) or not isinstance(batches, Iterable):
             raise UsageError(f"pipe.evaluate() takes pairs of inputs and targets, not a {type(batches).__name__}")
-        return loop.unanimously(lambda: evaluate(loop, batches))
+        return loop.unanimously(lambda: _evaluate(loop, batches))
 
     def state_dict(self) -> dict[str, Any]:
-        """After the loop: the whole model's on rank 0, on the CPU, and an empty one elsewhere. Collective."""
-        loop = self._loop
+        """Gather the whole model after the loop. Every worker calls it.
+
+        Returns:
+            The model's state dict on rank 0, on the CPU, and an empty dict on the other ranks.
+
+        Raises:
+            PeerError: A worker was lost after the last step.
+        """
+        loop = self._get_loop()
         if loop is None or not loop.has_ended:
             raise UsageError("pipe.state_dict() comes after the loop; inside it, pipe.layers has this stage's modules")
         if (state := loop.collectively(lambda: self._gathered(loop))) is None:
             raise PeerError("a worker was lost after the last step, and its layers with it; checkpoint= keeps them")
         return state
 
-    def _gathered(self, loop: StageLoop) -> dict[str, Any]:
-        mesh, firsts = loop.group, [ranks[0] for ranks in loop.plan.layout.replicas]
+    def _gathered(self, loop: PipelineLoop) -> dict[str, Any]:
+        transport, firsts = loop.stage.transport, [ranks[0] for ranks in loop.stage.plan.layout.replicas]
         state: dict[str, Any] = {}
-        mesh.begin("gathering the state dict")
-        if mesh.rank in firsts:
-            outline, live = flattened(self._layers.named_state(self._layers.own)[MODEL].state_dict())
+        transport.begin("gathering the state dict")
+        if transport.rank in firsts:
+            structure, live = flatten(self._layers.named_state(self._layers.own)[MODEL].state_dict())
             # Rank 0's GPU has no room for the whole model, and its own part must not change with the layers.
-            copies = [
-                torch.empty(t.shape, dtype=t.dtype, device="cpu")
-                if t.is_cuda
-                else t
-                if mesh.rank
-                else t.detach().clone()
-                for t in live
-            ]
-            mesh.copy_out([(flat_bytes(copy), t) for copy, t in zip(copies, live, strict=True) if t.is_cuda])
-            mesh.send_flat(0, f"layers/{mesh.rank}", outline, copies)
-        for rank in firsts if mesh.rank == 0 else ():
-            state |= mesh.receive(f"layers/{rank}")
-        mesh.gather(None)
-        self._gave_model_away = mesh.rank > 0
+            copies = [torch.empty(t.shape, dtype=t.dtype, device="cpu") if t.is_cuda else t for t in live]
+            if transport.rank == 0:
+                copies = [copy if t.is_cuda else t.detach().clone() for copy, t in zip(copies, live, strict=True)]
+            transport.copy_out([(flat_bytes(copy), t) for copy, t in zip(copies, live, strict=True) if t.is_cuda])
+            transport.send_flat(0, f"layers/{transport.rank}", structure, copies)
+        for rank in firsts if transport.rank == 0 else ():
+            state |= transport.receive(f"layers/{rank}")
+        transport.gather(None)
+        loop.gave_model_away = transport.rank > 0
         return state
+
+
+def _evaluate(loop: PipelineLoop, batches: Iterable[Any]) -> float:
+    transport, seed, scores = loop.stage.transport, loop.batches.seed, list[tuple[float, float]]()
+    limit = _BATCHES_PER_RANK * transport.size
+    seed_generators(seed, EVALUATING)
+    remaining = iter(batches)
+    with _evaluating([loop.layers.modules[layer] for layer in loop.layers.own]):
+        while True:
+            # A loader may draw from the generators, and must give every rank the same.
+            seed_generators(seed, EVALUATING, len(scores))
+            some = [checked_pair(batch, "each batch") for batch in islice(remaining, limit)]
+            transport.begin(f"evaluating {len(some)} batches")
+            mine = [
+                score for at, batch in enumerate(some) if (score := _evaluate_batch(loop, at, len(scores) + at, *batch))
+            ]
+            scores += [score for found in transport.gather(mine) for score in found]
+            if len(some) < limit:
+                break
+    seed_generators(seed, loop.number, AFTER)
+    if not scores:
+        raise UsageError("pipe.evaluate() was given no batches; an iterator can be used only once")
+    losses, weights = zip(*sorted(scores), strict=True)
+    return float(sum(losses) / (fsum(weights) or 1))
+
+
+def _evaluate_batch(loop: PipelineLoop, at: int, number: int, inputs: Any, target: Any) -> tuple[float, float] | None:
+    """On the rank that ends up with it: the sum of the batch's losses, and their number."""
+    transport, layout = loop.stage.transport, loop.stage.plan.layout
+    route = [ranks[at % len(ranks)] for ranks in layout.replicas]
+    if transport.rank not in route:
+        return None
+    stage, given = route.index(transport.rank), inputs
+    if stage:
+        loop.client.enter(MEETING)
+        header, tensors = transport.receive_message(str(at))
+        given = Activations(header.structure, tensors, [False] * len(tensors))
+    loop.client.enter(BETWEEN_STEPS)
+    transport.check()
+    for layer in loop.layers.own:
+        seed_generators(loop.batches.seed, EVALUATING, number, layer)
+        given = loop.stage.runner.forward(layer, given, target)[0]
+    if not isinstance(given, LossValue):
+        transport.send_flat(route[stage + 1], str(at), given.structure, given.tensors)
+        return None
+    if given.total is not None:
+        return float(given.loss), float(given.total)
+    size = next((len(leaf) for leaf in tree_leaves((inputs, target)) if getattr(leaf, "ndim", 0)), 1)
+    return float(given.loss) * size, float(size)
+
+
+@contextmanager
+def _evaluating(modules: list[nn.Module]) -> Iterator[None]:
+    modes = [(part, part.training) for module in modules for part in module.modules()]
+    try:
+        for module in modules:
+            module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for part, training in modes:
+            part.training = training

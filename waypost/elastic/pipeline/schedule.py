@@ -14,66 +14,69 @@ from typing import NamedTuple
 Run = tuple[int, ...]
 
 
-class Leg(NamedTuple):
+class Segment(NamedTuple):
     """Layers that a microbatch passes in a row on one rank."""
 
     rank: int
     layers: Run
 
 
-class Turn(NamedTuple):
+class Action(NamedTuple):
     microbatch: int
-    leg: int
+    segment: int
     is_forward: bool
 
 
-Path = tuple[Leg, ...]
+Path = tuple[Segment, ...]
 
 
 def path_of(order: Sequence[int], ranks: Sequence[int]) -> Path:
     """`ranks` gives, by layer, the rank that runs it for this microbatch."""
-    return tuple(Leg(rank, tuple(layers)) for rank, layers in groupby(order, ranks.__getitem__))
+    return tuple(Segment(rank, tuple(layers)) for rank, layers in groupby(order, ranks.__getitem__))
 
 
 def entry_order(shares: Sequence[range]) -> Run:
     """One from each share in turn, so that all replicas are busy although each has a run of microbatches."""
-    places = sorted(((at + 0.5) / len(run), microbatch) for run in shares for at, microbatch in enumerate(run))
-    return tuple(microbatch for _, microbatch in places)
+    positions = sorted(((at + 0.5) / len(run), microbatch) for run in shares for at, microbatch in enumerate(run))
+    return tuple(microbatch for _, microbatch in positions)
 
 
 @lru_cache(maxsize=16)
-def turns_of(paths: tuple[Path, ...], order: Run, under_way: int) -> dict[int, list[Turn]]:
+def actions_by_rank(paths: tuple[Path, ...], order: Run, under_way: int) -> dict[int, list[Action]]:
     """By rank."""
-    place = {microbatch: at for at, microbatch in enumerate(order)}
-    turns: dict[int, list[Turn]] = {leg.rank: [] for path in paths for leg in path}
-    ready: dict[int, list[tuple[bool, int, Turn]]] = {rank: [] for rank in turns}
-    running: list[tuple[int, int, Turn]] = []
-    idle, waiting, now = set(turns), list(reversed(order)), 0
+    position = {microbatch: at for at, microbatch in enumerate(order)}
+    actions: dict[int, list[Action]] = {segment.rank: [] for path in paths for segment in path}
+    ready: dict[int, list[tuple[bool, int, Action]]] = {rank: [] for rank in actions}
+    running: list[tuple[int, int, Action]] = []
+    idle, waiting, now = set(actions), list(reversed(order)), 0
 
-    def offer(turn: Turn) -> None:
-        heappush(ready[paths[turn.microbatch][turn.leg].rank], (turn.is_forward, place[turn.microbatch], turn))
+    def offer(action: Action) -> None:
+        heappush(
+            ready[paths[action.microbatch][action.segment].rank],
+            (action.is_forward, position[action.microbatch], action),
+        )
 
     for _ in range(min(under_way, len(order))):
-        offer(Turn(waiting.pop(), 0, True))
+        offer(Action(waiting.pop(), 0, True))
     while True:
         for rank in sorted(rank for rank in idle if ready[rank]):
-            turn = heappop(ready[rank])[2]
-            turns[rank].append(turn)
+            action = heappop(ready[rank])[2]
+            actions[rank].append(action)
             idle.remove(rank)
-            path = paths[turn.microbatch]
+            path = paths[action.microbatch]
             # Stages are taken to be balanced. A leg that is only the embedding or the head is short.
-            is_short = turn.leg in (0, len(path) - 1) and sum(leg.rank == rank for leg in path) > 1
-            heappush(running, (now + (1 if is_short else 8) * (1 if turn.is_forward else 2), rank, turn))
+            is_short = action.segment in (0, len(path) - 1) and sum(segment.rank == rank for segment in path) > 1
+            heappush(running, (now + (1 if is_short else 8) * (1 if action.is_forward else 2), rank, action))
         if not running:
-            return turns
+            return actions
         now = running[0][0]
         while running and running[0][0] == now:
-            _, rank, (microbatch, leg, is_forward) = heappop(running)
+            _, rank, (microbatch, segment, is_forward) = heappop(running)
             idle.add(rank)
             if is_forward:
-                is_last = leg == len(paths[microbatch]) - 1
-                offer(Turn(microbatch, leg + (not is_last), not is_last))
-            elif leg:
-                offer(Turn(microbatch, leg - 1, False))
+                is_last = segment == len(paths[microbatch]) - 1
+                offer(Action(microbatch, segment + (not is_last), not is_last))
+            elif segment:
+                offer(Action(microbatch, segment - 1, False))
             elif waiting:
-                offer(Turn(waiting.pop(), 0, True))
+                offer(Action(waiting.pop(), 0, True))

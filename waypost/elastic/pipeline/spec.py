@@ -15,14 +15,14 @@ from waypost.checkpoint.options import count
 from waypost.checkpoint.state.modules import live_state, plain_names
 from waypost.elastic.protocol.plans import Blueprint, LayerFacts
 from waypost.elastic.worker.batches import BUILDING, seed_generators
-from waypost.elastic.worker.tracked import Tracked
+from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import StateError, UsageError, did_you_mean
 from waypost.recovery import kind_of
 
 Naming = Callable[[int, str], str]
 
 
-class Place(NamedTuple):
+class ParameterRef(NamedTuple):
     """Of a parameter."""
 
     layer: int
@@ -54,49 +54,49 @@ class PipelineSpec:
         self.name_of: Naming = names or "{}.{}".format
         # By full name, the layer of every tensor; and a stand-in with no storage for every parameter.
         self.names: dict[str, int] = {}
-        self.stand_ins: dict[Place, nn.Parameter] = {}
-        self._by_name: dict[str, Place] = {}
-        self._first_places = WeakIdKeyDictionary()
-        self._twins: list[list[Place]] = []
+        self.meta_params: dict[ParameterRef, nn.Parameter] = {}
+        self._by_name: dict[str, ParameterRef] = {}
+        self._first_refs = WeakIdKeyDictionary()
+        self._tied: list[list[ParameterRef]] = []
         # The layers whose factories have been seen to keep their tensors, and to give the same ones again.
         self.kept: set[int] = set()
         self._first_buffers = WeakIdKeyDictionary()
         facts = [self._describe(layer) for layer in range(self.count)]
         # Layers whose factories share a parameter are copied, for each stage must have its own.
-        self._sharing = {place.layer for twins in self._twins for place in twins}
-        self.ties = self._ties_of([*self._twins, *map(self._named, _checked_ties(tied))])
-        tying = {place.layer for tie in self.ties for place in tie}
+        self._sharing = {ref.layer for tied in self._tied for ref in tied}
+        self.ties = self._ties_of([*self._tied, *map(self._refs_of, _checked_ties(tied))])
+        tying = {ref.layer for tie in self.ties for ref in tie}
         facts = [replace(found, kind=None) if at in tying else found for at, found in enumerate(facts)]
-        self.optimizer, self.groups = self._stand_in_optimizer()
+        self.optimizer, self.groups = self._meta_optimizer()
         self.has_eager_state = bool(self.optimizer.state)
         self.optimizer.state.clear()
         for group in self.optimizer.param_groups:
             group["params"] = []
-        forms = [(place, p.shape, p.dtype, p.requires_grad) for place, p in self.stand_ins.items()]
+        forms = [(ref, p.shape, p.dtype, p.requires_grad) for ref, p in self.meta_params.items()]
         digest = repr((forms, self.names, self.ties, self.groups, type(self.optimizer).__name__)).encode()
-        ties = [[place.layer for place in tie] for tie in self.ties]
+        ties = [[ref.layer for ref in tie] for tie in self.ties]
         memory = None if memory is None else count("memory", memory)
         self.blueprint = Blueprint(facts, ties, stages, memory, xxh3_128_hexdigest(digest))
 
     def build(self, layer: int) -> nn.Module:
-        module = self._made(layer)
+        module = self._call_factory(layer)
         module = deepcopy(module) if layer in self._sharing else module
-        if any(t in self._first_places or t in self._first_buffers for t in (*module.parameters(), *module.buffers())):
+        if any(t in self._first_refs or t in self._first_buffers for t in (*module.parameters(), *module.buffers())):
             self.kept.add(layer)
-        found = {Place(layer, name): (p.shape, p.dtype) for name, p in module.named_parameters()}
-        if found != {place: (p.shape, p.dtype) for place, p in self.stand_ins.items() if place.layer == layer}:
+        found = {ParameterRef(layer, name): (p.shape, p.dtype) for name, p in module.named_parameters()}
+        if found != {ref: (p.shape, p.dtype) for ref, p in self.meta_params.items() if ref.layer == layer}:
             raise StateError(f"the factory of layer {layer} has made another kind of module than it did at first")
         return module
 
-    def _made(self, layer: int) -> nn.Module:
+    def _call_factory(self, layer: int) -> nn.Module:
         seed_generators(self._seed, BUILDING, layer)
         if not isinstance(module := self._factories[layer](), nn.Module):
             raise UsageError(f"the factory of layer {layer} must return a module, not a {type(module).__name__}")
         return module
 
     def _describe(self, layer: int) -> LayerFacts:
-        module = self._made(layer)
-        Tracked({f"layer {layer}": module}).check()
+        module = self._call_factory(layer)
+        TrackedState({f"layer {layer}": module}).check()
         state = live_state(module)
         for name in plain_names(module, state):
             if not isinstance(full := self.name_of(layer, name), str) or not full:
@@ -106,45 +106,45 @@ class PipelineSpec:
             self.names[full] = layer
         parameters = dict(module.named_parameters())
         for plain, (name, parameter) in zip(plain_names(module, parameters), parameters.items(), strict=True):
-            place = self._by_name[self.name_of(layer, plain)] = Place(layer, name)
-            self.stand_ins[place] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-            if (first := self._first_places.setdefault(parameter, place)) != place:
-                self._twins.append([first, place])
+            ref = self._by_name[self.name_of(layer, plain)] = ParameterRef(layer, name)
+            self.meta_params[ref] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+            if (first := self._first_refs.setdefault(parameter, ref)) != ref:
+                self._tied.append([first, ref])
         self._first_buffers.update((buffer, None) for buffer in module.buffers())
         nbytes = sum(tensor.nbytes for tensor in (*parameters.values(), *module.buffers()))
         trained_bytes = sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
         return LayerFacts(kind_of(module), nbytes, trained_bytes, is_stateless=not state)
 
-    def _named(self, names: Sequence[str]) -> list[Place]:
+    def _refs_of(self, names: Sequence[str]) -> list[ParameterRef]:
         for name in names:
             if name not in self._by_name:
                 raise UsageError(f"tied= names {name!r}, which is no parameter{did_you_mean(name, self._by_name)}")
         return [self._by_name[name] for name in names]
 
-    def _ties_of(self, groups: list[list[Place]]) -> list[list[Place]]:
-        ties: list[set[Place]] = []
+    def _ties_of(self, groups: list[list[ParameterRef]]) -> list[list[ParameterRef]]:
+        ties: list[set[ParameterRef]] = []
         for group in groups:
             joined = {*group}.union(*(tie for tie in ties if not tie.isdisjoint(group)))
             ties = [*(tie for tie in ties if tie.isdisjoint(group)), joined]
         for tie in ties:
-            shown = " and ".join(self.name_of(*place) for place in sorted(tie))
-            if len({place.layer for place in tie}) < len(tie):
+            shown = " and ".join(self.name_of(*ref) for ref in sorted(tie))
+            if len({ref.layer for ref in tie}) < len(tie):
                 raise UsageError(f"{shown} cannot be tied, as two are in one layer; tie those in its factory")
-            if len({(p.shape, p.dtype, p.requires_grad) for p in map(self.stand_ins.__getitem__, tie)}) > 1:
+            if len({(p.shape, p.dtype, p.requires_grad) for p in map(self.meta_params.__getitem__, tie)}) > 1:
                 raise UsageError(f"{shown} cannot be tied, as they differ in shape, dtype or requires_grad")
         return sorted(sorted(tie) for tie in ties if len(tie) > 1)
 
-    def _stand_in_optimizer(self) -> tuple[Optimizer, dict[Place, int]]:
+    def _meta_optimizer(self) -> tuple[Optimizer, dict[ParameterRef, int]]:
         """It is made for the whole model, so that it has the same groups on every stage and at any layout."""
-        if not any(parameter.requires_grad for parameter in self.stand_ins.values()):
+        if not any(parameter.requires_grad for parameter in self.meta_params.values()):
             raise UsageError("the layers have no parameter to train")
-        if not isinstance(optimizer := self.make_optimizer([*self.stand_ins.values()]), Optimizer):
+        if not isinstance(optimizer := self.make_optimizer([*self.meta_params.values()]), Optimizer):
             raise UsageError(f"optimizer= must return one torch optimizer, not a {type(optimizer).__name__}")
-        places = {id(parameter): place for place, parameter in self.stand_ins.items()}
+        refs = {id(parameter): ref for ref, parameter in self.meta_params.items()}
         members = [(id(p), at) for at, group in enumerate(optimizer.param_groups) for p in group["params"]]
-        if any(key not in places for key, _ in members):
+        if any(key not in refs for key, _ in members):
             raise UsageError("optimizer= must make an optimizer of the very parameters that it is given")
-        return optimizer, {places[key]: at for key, at in members}
+        return optimizer, {refs[key]: at for key, at in members}
 
 
 def _checked_factories(factories: Any) -> list[Callable[[], nn.Module]]:

@@ -2,50 +2,51 @@
 
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from waypost.elastic.pipeline.passes import Flow, Score, Trace
-from waypost.elastic.pipeline.schedule import Path, Turn, entry_order, path_of, turns_of
+from waypost.elastic.pipeline.layer_runner import Activations, LossValue, SavedForward
+from waypost.elastic.pipeline.schedule import Action, Path, actions_by_rank, entry_order, path_of
+from waypost.elastic.pipeline.stage import Stage
 from waypost.elastic.protocol.messages import COMMIT, PIPELINE, REDUCE, Commit, Disown, Vote
 from waypost.elastic.protocol.plans import Tally, under_way
+from waypost.elastic.worker.base_loop import BaseLoop
 from waypost.elastic.worker.batches import AFTER, seed_generators, shares
 from waypost.elastic.worker.controller_client import Abort
-from waypost.elastic.worker.healing import digest_of
-from waypost.elastic.worker.step import Step
-from waypost.elastic.worker.tracked import Tracked
+from waypost.elastic.worker.step import Step, StepAttempt
+from waypost.elastic.worker.tracked import TrackedState, digest_of
 from waypost.errors import UsageError
 from waypost.recovery import layer_order
-
-if TYPE_CHECKING:
-    from waypost.elastic.pipeline.loop import StageLoop
 
 Batch = Callable[[list[int]], tuple[Any, Any]]
 # Waiting for a device after each layer is slow, so it is timed only every so many steps.
 _DEVICE_TIMED_EVERY = 50
 
 
-class StageStep(Step):
-    def __init__(self, loop: "StageLoop", speeds: dict[int, float], compare: bool) -> None:
-        super().__init__(loop)
-        self._stage_loop, self._mesh, self._layers, self._passes = loop, loop.group, loop.layers, loop.passes
-        self._layout, count = loop.plan.layout, loop.batches.count
+class PipelineStep(Step):
+    def __init__(
+        self, attempt: StepAttempt, loop: BaseLoop, stage: Stage, speeds: dict[int, float], compare: bool
+    ) -> None:
+        super().__init__(attempt)
+        self._loop, self._stage, self._transport, self._layers = loop, stage, stage.transport, stage.layers
+        self._layout, count = stage.plan.layout, self._batches.count
         # For each stage, the microbatches of each of its replicas.
         self._shares = [shares(count, len(ranks), speeds, ranks[0]) for ranks in self._layout.replicas]
-        self._stage = self._layout.stage_of(self._layers.own[0])
-        self._mine = self._shares[self._stage][self._layout.replicas[self._stage].index(self._mesh.rank)]
+        self._index = self._layout.stage_of(self._layers.own[0])
+        self._mine = self._shares[self._index][self._layout.replicas[self._index].index(self._transport.rank)]
         self._digests = self._digests_now() if compare else ({}, {})
-        self._traces: dict[tuple[int, int], list[Trace]] = {}
+        self._saved: dict[tuple[int, int], list[SavedForward]] = {}
         self._targets: dict[int, Any] = {}
-        self._scores: dict[int, Score] = {}
+        self._losses: dict[int, LossValue] = {}
         self._has_begun = self._has_run = False
         self._waited = 0.0
-        loop.buffers.begin()
+        stage.buffers.begin()
+        attempt.on_abort += self._saved.clear, self._targets.clear, stage.buffers.roll_back, stage.reducer.clear
         try:
-            loop.mover.take_snapshot(loop.plan, self._mesh)
+            stage.mover.take_snapshot()
         except Abort as abort:  # it waits for a GPU
-            self._abort = Abort(abort.fault)
+            attempt.abort = Abort(abort.fault)
 
     def microbatches(self) -> Iterator[list[int]]:
         raise UsageError("a pipeline's microbatches are run by pipe.forward_backward(step, ...)")
@@ -54,28 +55,28 @@ class StageStep(Step):
         self._check_open("forward_backward()", owner="pipe")
         if self._has_begun:
             raise UsageError("pipe.forward_backward() is called once in a step")
-        loop, passes, self._has_begun = self._stage_loop, self._passes, True
-        loop.sums.check_frozen()
-        loop.sums.clear()
-        self._mesh.begin(f"in step {self.number}")
-        loop.mover.send_snapshot(loop.plan, self._mesh)
+        stage, runner, self._has_begun = self._stage, self._stage.runner, True
+        stage.reducer.check_frozen()
+        stage.reducer.clear()
+        self._transport.begin(f"in step {self.number}")
+        stage.mover.send_snapshot()
         # The first step of a generation is slow, and is what a recovery waits for.
-        passes.seconds, passes.activation_bytes = {}, dict.fromkeys(self._layers.own if loop.steps_taken == 1 else ())
-        passes.is_timed = self._layers.device.type == "cpu" or loop.steps_taken % _DEVICE_TIMED_EVERY in (1, 2)
-        paths = tuple(map(self._path_of, range(loop.batches.count)))
+        runner.seconds, runner.activation_bytes = {}, dict.fromkeys(self._layers.own if stage.steps_taken == 1 else ())
+        runner.is_timed = self._layers.device.type == "cpu" or stage.steps_taken % _DEVICE_TIMED_EVERY in (1, 2)
+        paths = tuple(map(self._path_of, range(self._batches.count)))
         widest = max(self._shares, key=lambda runs: sum(map(bool, runs)))
         most = under_way(len(self._shares), self._layout.has_shadows) * sum(map(bool, widest))
         with self._noting_abort(), torch.enable_grad():
-            for turn in turns_of(paths, entry_order(widest), most).get(self._mesh.rank, ()):
-                self._mesh.check()
-                loop.mover.send_snapshot(loop.plan, self._mesh)
-                if turn.is_forward:
-                    self._forward(turn, paths[turn.microbatch], batch)
+            for action in actions_by_rank(paths, entry_order(widest), most).get(self._transport.rank, ()):
+                self._transport.check()
+                stage.mover.send_snapshot()
+                if action.is_forward:
+                    self._forward(action, paths[action.microbatch], batch)
                 else:
-                    self._backward(turn, paths[turn.microbatch])
-        self._client.enter(self._phase)
-        loop.sums.show_partial_sums()
-        loop.guard.note_computed()
+                    self._backward(action, paths[action.microbatch])
+        self._client.enter(self._attempt.phase)
+        stage.reducer.show_partial_sums()
+        stage.guard.note_computed()
         self._has_run = True
 
     def commit(self, count: Any = None) -> None:
@@ -84,130 +85,127 @@ class StageStep(Step):
             raise UsageError("in a pipeline the loss function gives the count: return (sum, count) from it")
         if not self._has_run:
             raise UsageError("commit() comes after pipe.forward_backward(step, ...)")
-        loop = self._stage_loop
-        loop.check_scheduler()
-        loop.guard.check_uncommitted()
+        stage = self._stage
+        self._loop.check_scheduler()
+        stage.guard.check_uncommitted()
         self._check_nothing_written()
         with self._noting_abort():
-            decision = self._gather_decide()
-        self._take(decision)
-        loop.sums.install(decision.used, decision.count or 1)
-        loop.guard.note_committed()
-        loop.buffers.settle(is_committed=True)
-        loop.take_outcome(decision)
+            decision = self._vote_to_commit()
+        self._mark_committed(decision)
+        stage.reducer.install(decision.used, decision.count or 1)
+        stage.guard.note_committed()
+        stage.buffers.commit()
+        outcome = decision.outcome
+        assert outcome is not None
+        stage.loss, stage.gradient_norm = outcome.loss, outcome.gradient_norm
+        stage.lineage = stage.lineage if outcome.lineage is None else outcome.lineage
         self._seed(AFTER)
 
     def _path_of(self, microbatch: int) -> Path:
-        layout, loop, ranks = self._layout, self._stage_loop, []
+        layout, ranks = self._layout, []
         for stage, replicas, runs in zip(layout.stages, layout.replicas, self._shares, strict=True):
             ranks += [next(rank for rank, run in zip(replicas, runs, strict=True) if microbatch in run)] * len(stage)
         if not layout.has_shadows:
             return path_of(range(len(ranks)), ranks)
-        kinds = [facts.kind for facts in self._layers.recipe.blueprint.layers]
-        return path_of(layer_order(layout.stages, kinds, self.number * loop.batches.count + microbatch), ranks)
+        kinds = [facts.kind for facts in self._layers.spec.blueprint.layers]
+        return path_of(layer_order(layout.stages, kinds, self.number * self._batches.count + microbatch), ranks)
 
-    def _forward(self, turn: Turn, path: Path, batch: Batch) -> None:
-        (microbatch, leg, _), loop, last = turn, self._stage_loop, self._layers.shared - 1
-        layers, target = path[leg].layers, None
-        if leg == 0:
-            self._client.enter(self._phase)
+    def _forward(self, action: Action, path: Path, batch: Batch) -> None:
+        (microbatch, segment, _), stage, last = action, self._stage, self._layers.shared - 1
+        layers, target = path[segment].layers, None
+        if segment == 0:
+            self._client.enter(self._attempt.phase)
             given, target = self._batch(batch, microbatch)
-            if path[-1].rank == self._mesh.rank and len(path) > 1:
+            if path[-1].rank == self._transport.rank and len(path) > 1:
                 self._targets[microbatch] = target
         else:
             if layers[-1] == last:
-                target = (
-                    self._targets.pop(microbatch) if microbatch in self._targets else self._batch(batch, microbatch)[1]
-                )
-            header, tensors = self._waiting(self._mesh.receive_letter, f"forward/{microbatch}/{leg}")
-            given = Flow(header.outline, tensors, [form.requires_grad for form in header.forms])
-        traces = self._traces[microbatch, leg] = []
+                is_kept = microbatch in self._targets
+                target = self._targets.pop(microbatch) if is_kept else self._batch(batch, microbatch)[1]
+            header, tensors = self._waiting(self._transport.receive_message, f"forward/{microbatch}/{segment}")
+            given = Activations(header.structure, tensors, [meta.requires_grad for meta in header.metas])
+        saved = self._saved[microbatch, segment] = []
         for layer in layers:
-            seed_generators(loop.batches.seed, self.number, microbatch, layer)
-            given, trace = self._passes.forward(layer, given, target)
-            loop.buffers.after_forward(layer, microbatch)
-            traces.append(trace)
-        if isinstance(given, Score):
-            self._scores[microbatch] = Score(given.loss.detach(), given.total)
+            seed_generators(self._batches.seed, self.number, microbatch, layer)
+            given, saved_forward = self._stage.runner.forward(layer, given, target)
+            stage.buffers.after_forward(layer, microbatch)
+            saved.append(saved_forward)
+        if isinstance(given, LossValue):
+            self._losses[microbatch] = LossValue(given.loss.detach(), given.total)
         else:
-            self._mesh.send_flat(path[leg + 1].rank, f"forward/{microbatch}/{leg + 1}", given.outline, given.tensors)
+            key = f"forward/{microbatch}/{segment + 1}"
+            self._transport.send_flat(path[segment + 1].rank, key, given.structure, given.tensors)
 
-    def _backward(self, turn: Turn, path: Path) -> None:
-        (microbatch, leg, _), batches = turn, self._stage_loop.batches
+    def _backward(self, action: Action, path: Path) -> None:
+        (microbatch, segment, _), batches = action, self._batches
         grads: list[torch.Tensor | None]
-        if leg == len(path) - 1:
-            loss, total = self._scores[microbatch]
+        if segment == len(path) - 1:
+            loss, total = self._losses[microbatch]
             grads = [torch.full_like(loss, batches.size_of(microbatch) / batches.global_batch if total is None else 1)]
         else:
-            grads = self._waiting(self._mesh.receive, f"backward/{microbatch}/{leg}")
-        traces = self._traces.pop((microbatch, leg))
-        while traces:
-            layer, grads = traces[-1].layer, self._passes.backward(traces.pop(), grads)
-            self._stage_loop.sums.after_backward(layer, microbatch)
-        if leg:
-            self._mesh.send(path[leg - 1].rank, f"backward/{microbatch}/{leg - 1}", grads)
+            grads = self._waiting(self._transport.receive, f"backward/{microbatch}/{segment}")
+        saved = self._saved.pop((microbatch, segment))
+        while saved:
+            layer, grads = saved[-1].layer, self._stage.runner.backward(saved.pop(), grads)
+            self._stage.reducer.after_backward(layer, microbatch)
+        if segment:
+            self._transport.send(path[segment - 1].rank, f"backward/{microbatch}/{segment - 1}", grads)
 
     def _batch(self, batch: Batch, microbatch: int) -> tuple[Any, Any]:
         """The first and the last stage each call it, with the same seeds."""
         self._seed(microbatch)
-        return checked_pair(batch(self._stage_loop.batches.indices(self.number, microbatch)), "the batch function")
+        return checked_pair(batch(self._batches.indices(self.number, microbatch)), "the batch function")
 
     def _waiting(self, receive: Callable[[str], Any], key: str) -> Any:
         if self._layers.device.type != "cpu":
-            self._mesh.work_until(key)
+            self._transport.wait_while_gpu_is_busy(key)
         began = perf_counter()
         self._client.enter(PIPELINE)
         found = receive(key)
-        self._client.enter(self._phase)
+        self._client.enter(self._attempt.phase)
         self._waited += perf_counter() - began
         return found
 
-    def _gather_decide(self) -> Commit:
-        loop, client, mesh, computed = self._stage_loop, self._client, self._mesh, perf_counter()
-        loop.mover.send_snapshot(loop.plan, mesh, waits=True)
+    def _vote_to_commit(self) -> Commit:
+        stage, client, transport, computed = self._stage, self._client, self._transport, perf_counter()
+        stage.mover.send_snapshot(waits=True)
         client.enter(REDUCE)
-        loop.sums.reduce(self._shares[self._stage])
+        stage.reducer.reduce(self._shares[self._index])
         pairs = zip(self._layout.replicas, self._shares, strict=True)
-        loop.buffers.share([next(rank for rank, run in zip(*pair, strict=True) if run) for pair in pairs])
-        loop.mover.receive_snapshots(loop.plan, mesh)
+        stage.buffers.share([next(rank for rank, run in zip(*pair, strict=True) if run) for pair in pairs])
+        stage.mover.receive_snapshots()
         tally = self._tally()
         times = computed - self._began - self._waited, perf_counter() - computed + self._waited
         client.enter(COMMIT)
-        mine, metrics = len(self._mine), self._recorded_metrics()
-        client.send(Vote(mesh.generation, self.number, mine, *times, None, loop.sums.used, metrics, tally=tally))
-        while isinstance(decision := mesh.decision(), Disown):
-            loop.mover.disown(decision.layers)
+        work = len(self._mine), *times, None, stage.reducer.used
+        client.send(Vote(transport.generation, self.number, *work, self._recorded_metrics(), tally=tally))
+        while isinstance(decision := transport.decision(), Disown):
+            stage.mover.disown(decision.layers)
         assert isinstance(decision, Commit) and decision.step == self.number
         return decision
 
     def _tally(self) -> Tally:
-        loop, passes, losses = self._stage_loop, self._passes, {}
-        if len({score.total is None for score in self._scores.values()}) > 1:
+        stage, runner, losses = self._stage, self._stage.runner, {}
+        if len({score.total is None for score in self._losses.values()}) > 1:
             raise UsageError("the loss function must return a count for every microbatch or for none")
-        for microbatch, (loss, total) in self._scores.items():
-            size = loop.batches.size_of(microbatch)
+        for microbatch, (loss, total) in self._losses.items():
+            size = self._batches.size_of(microbatch)
             losses[microbatch] = (float(loss) * size, float(size)) if total is None else (float(loss), float(total))
-        is_summed = any(score.total is not None for score in self._scores.values())
-        seconds = {layer: total / len(self._mine) for layer, total in passes.seconds.items() if passes.is_timed}
-        sizes = {layer: (self._layers.nbytes(layer), kept or 0) for layer, kept in passes.activation_bytes.items()}
-        passes.activation_bytes = {}
-        return Tally(losses, is_summed, loop.sums.squares(), seconds, sizes, *self._digests)
+        is_summed = any(score.total is not None for score in self._losses.values())
+        seconds = {layer: total / len(self._mine) for layer, total in runner.seconds.items() if runner.is_timed}
+        sizes = {layer: (self._layers.nbytes(layer), kept or 0) for layer, kept in runner.activation_bytes.items()}
+        runner.activation_bytes = {}
+        return Tally(losses, is_summed, stage.reducer.squared_norms(), seconds, sizes, *self._digests)
 
     def _digests_now(self) -> tuple[dict[int, str], dict[int, str]]:
         layers = self._layers
         digests = {layer: layers.digest(layer) for layer in layers.held if len(self._layout.holders_of(layer)) > 1}
         by_tie = {}
-        for number, tie in enumerate(layers.recipe.ties):
+        for number, tie in enumerate(layers.spec.ties):
             # One rank may have several of the twins.
-            if found := {digest_of(Tracked({"": layers.parameters[p]})) for p in tie if p.layer in layers.own}:
+            if found := {digest_of(TrackedState({"": layers.parameters[p]})) for p in tie if p.layer in layers.own}:
                 by_tie[number] = "".join(sorted(found))
         return digests, by_tie
-
-    def _roll_back(self) -> int:
-        self._traces, self._targets = {}, {}
-        self._stage_loop.buffers.settle(is_committed=False)
-        self._stage_loop.sums.clear()
-        return super()._roll_back()
 
 
 def checked_pair(found: Any, what: str) -> tuple[Any, Any]:

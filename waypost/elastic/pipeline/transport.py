@@ -9,36 +9,34 @@ import torch
 from torch import Tensor
 
 from waypost.checkpoint.device import streams
-from waypost.elastic.pipeline.copying import Copiers
-from waypost.elastic.pipeline.trees import filled, flattened
-from waypost.elastic.pipeline.wiring import Header, Inbox, Outbox, PeerMessage, forms_of
-from waypost.elastic.protocol.messages import MEETING, RENDEZVOUS, Broken, ToWorker
+from waypost.elastic.pipeline.connections import Inbox, MessageHeader, Outbox, PeerMessage, metas_of
+from waypost.elastic.pipeline.device_copies import CopierPool
+from waypost.elastic.pipeline.trees import flatten, unflatten
+from waypost.elastic.protocol.messages import MEETING, RENDEZVOUS, Broken, Form, ToWorker
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.errors import UsageError
 from waypost.runtime.threads import BackgroundCall
 
 T = TypeVar("T")
-_WONDER_SECONDS = 1.0
+_ANNOUNCE_AFTER_SECONDS = 1.0
 _POLL_SECONDS = 0.001
 
 
 class P2PTransport:
     def __init__(
-        self,
-        client: ControllerClient,
-        inbox: Inbox,
-        downloads: Copiers,
-        secret: bytes,
-        generation: int,
-        rank: int,
-        size: int,
+        self, client: ControllerClient, inbox: Inbox, downloads: CopierPool, secret: bytes, form: Form
     ) -> None:
-        self.generation, self.rank, self.size, self.downloads = generation, rank, size, downloads
+        self.generation, self.rank, self.size, self.downloads = (
+            form.generation,
+            form.seat.rank,
+            form.seat.size,
+            downloads,
+        )
         self._client, self._inbox, self._secret = client, inbox, secret
         self._addresses: list[tuple[str, int]] = []
-        self._letters, self._kinds, self._faults = inbox.open(generation)
+        self._received, self._kinds, self._faults = inbox.open(form.generation)
         self._outboxes: dict[int, Outbox] = {}
-        self._call, self._kind, self._has_told = 0, "moving layers", False
+        self._call, self._kind, self._has_announced = 0, "moving layers", False
         self._is_closed = False
 
     def learn_addresses(self, given: list[tuple[str, int]], passes_to: list[int]) -> None:
@@ -55,41 +53,41 @@ class P2PTransport:
     def begin(self, kind: str) -> None:
         """A collective call. All ranks make the same ones in the same order, and one that does not is found out."""
         self._kinds.pop(self._call, None)
-        self._call, self._kind, self._has_told = self._call + 1, kind, False
+        self._call, self._kind, self._has_announced = self._call + 1, kind, False
 
-    def tell(self) -> None:
+    def announce_call(self) -> None:
         """Let the next rank know which call this one is in. If any two differ, then so do two neighbours."""
-        if len(self._addresses) > 1 and not self._has_told:
-            self._has_told = True
-            self._outbox((self.rank + 1) % self.size).put(Header(self._call, self._kind), [])
+        if len(self._addresses) > 1 and not self._has_announced:
+            self._has_announced = True
+            self._outbox((self.rank + 1) % self.size).put(MessageHeader(self._call, self._kind), [])
 
     def send(self, rank: int, key: str, value: Any) -> None:
         """It does not wait. The tensors must stay as they are until the peer has them."""
-        self.send_flat(rank, key, *flattened(value))
+        self.send_flat(rank, key, *flatten(value))
 
-    def send_flat(self, rank: int, key: str, outline: Any, tensors: list[Tensor]) -> None:
-        header = Header(self._call, self._kind, key, outline, forms_of(tensors))
+    def send_flat(self, rank: int, key: str, structure: Any, tensors: list[Tensor]) -> None:
+        header = MessageHeader(self._call, self._kind, key, structure, metas_of(tensors))
         if rank == self.rank:
-            self._letters[self._call, key] = PeerMessage(header, [tensor.detach() for tensor in tensors])
+            self._received[self._call, key] = PeerMessage(header, [tensor.detach() for tensor in tensors])
         else:
             self._outbox(rank).put(header, tensors)
 
     def receive(self, key: str) -> Any:
-        header, tensors = self.receive_letter(key)
-        return filled(header.outline, tensors)
+        header, tensors = self.receive_message(key)
+        return unflatten(header.structure, tensors)
 
-    def receive_letter(self, key: str) -> PeerMessage:
+    def receive_message(self, key: str) -> PeerMessage:
         """Its tensors are on this rank's GPU if they were on the sender's."""
-        self._wait(lambda: (self._call, key) in self._letters)
-        letter = self._letters.pop((self._call, key))
-        streams.keep_for_current_stream(letter.tensors)
-        return letter
+        self._wait(lambda: (self._call, key) in self._received)
+        message = self._received.pop((self._call, key))
+        streams.keep_for_current_stream(message.tensors)
+        return message
 
-    def work_until(self, key: str) -> None:
+    def wait_while_gpu_is_busy(self, key: str) -> None:
         """Return once that letter is here or the GPU has run out of work. Until then this rank waits for no other."""
         marks = streams.mark([self.downloads.device])
         while not streams.is_done(marks):
-            if self._client.wait_until(lambda: (self._call, key) in self._letters, self.generation, _POLL_SECONDS):
+            if self._client.wait_until(lambda: (self._call, key) in self._received, self.generation, _POLL_SECONDS):
                 return
 
     def flush(self) -> None:
@@ -100,7 +98,7 @@ class P2PTransport:
         """Each pair is bytes in main memory, and the GPU's tensor for them. It waits for the copies."""
         if pairs:
             after = streams.mark(source.device for _, source in pairs)
-            self.abandonably(lambda: self.downloads.copy_out(pairs, after, self.note_progress))
+            self.run_abandonable(lambda: self.downloads.copy_out(pairs, after, self.note_progress))
 
     def note_progress(self) -> None:
         """For a long copy in the background, which this ends once the generation is over."""
@@ -122,12 +120,12 @@ class P2PTransport:
 
     def decision(self) -> ToWorker:
         """The controller's next word. Once this rank has voted, a fault is no reason to miss a commit."""
-        self._client.wait_until(lambda: self._client.has_word() or bool(self._faults), self.generation)
-        if not self._client.has_word():
+        self._client.wait_until(lambda: self._client.has_message() or bool(self._faults), self.generation)
+        if not self._client.has_message():
             self._client.send(Broken(self.generation, str(self._faults[0])))
         return self._client.receive(self.generation)
 
-    def abandonably(self, work: Callable[[], T]) -> T:
+    def run_abandonable(self, work: Callable[[], T]) -> T:
         """Run something that waits for other ranks in its own way."""
         return self.result_of(self.in_background(work))
 
@@ -161,8 +159,10 @@ class P2PTransport:
         def is_over() -> bool:
             return is_done() or bool(self._faults or others())
 
-        if not self._client.wait_until(is_over, self.generation, None if self._has_told else _WONDER_SECONDS):
-            self.tell()
+        if not self._client.wait_until(
+            is_over, self.generation, None if self._has_announced else _ANNOUNCE_AFTER_SECONDS
+        ):
+            self.announce_call()
             self._client.wait_until(is_over, self.generation)
         if other := others():
             raise UsageError(

@@ -17,20 +17,10 @@ from waypost.checkpoint.engine import diverged_weights
 from waypost.checkpoint.hooks import Launcher, ObservedEngine
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.protocol.messages import (
-    BETWEEN_STEPS,
-    FIRST_STEP,
-    PATIENT,
-    STEP,
-    Beat,
-    Form,
-    Note,
-    Restored,
-    Saved,
-)
 from waypost.elastic.restart.device import ProgramGpu
-from waypost.elastic.restart.groups import Groups
+from waypost.elastic.restart.groups import ProgramGroups
 from waypost.elastic.restart.signals import ProgramSignals
 from waypost.elastic.worker.checkpoint_client import facts_of
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
@@ -47,7 +37,7 @@ _MODULE_CALL = torch.nn.Module.__call__.__code__
 _WAITS = {
     *(getattr(Checkpointer, name).__code__ for name in ("save", "snapshot", "wait", "close", "__exit__")),
     SaveHandle.wait.__code__,
-    Groups.destroy_for_program.__code__,
+    ProgramGroups.destroy_for_program.__code__,
 }
 
 
@@ -68,7 +58,7 @@ class ProgramCall(Launcher):
         client: ControllerClient,
         signals: ProgramSignals,
         gpu: ProgramGpu,
-        form: Form,
+        form: messages.Form,
         unsaved: UnsavedSnapshot | None,
     ) -> None:
         super().__init__()
@@ -76,7 +66,7 @@ class ProgramCall(Launcher):
         self._client, self._signals, self._gpu = client, signals, gpu
         # `over` is set when the program must return. If it `is_paused`, all ranks agreed on that and nothing failed.
         self.over, self.is_paused = threading.Event(), False
-        self.groups = Groups(assignment, client, form, self.over)
+        self.groups = ProgramGroups(assignment, client, form, self.over)
         self.aborts_with_garbage = self.groups.uses_nccl and self.groups.size > 1
         # The last step that the program has named, and the one that it began from.
         self.step: int | None = None
@@ -104,7 +94,7 @@ class ProgramCall(Launcher):
 
     def note_evaluation(self) -> None:
         """Count each new call of a module as progress, so that a long evaluation is not taken for a hang."""
-        if self._client.phase != STEP or monotonic() - self._entered > self._idle_timeout:
+        if self._client.phase != messages.STEP or monotonic() - self._entered > self._idle_timeout:
             return
         calls = _calls_of({_MODULE_CALL})
         # The flag marks a call as seen. Keeping its frame instead would keep its tensors.
@@ -167,8 +157,10 @@ class ProgramCall(Launcher):
         self._count(engine)
         self._restored.add(engine)
         self.resumed = report.step or None
-        self._enter(FIRST_STEP)
-        self._client.send(Restored(self.generation, report.step, report.level, report.bytes_by_level, report.committed))
+        self._enter(messages.FIRST_STEP)
+        self._client.send(
+            messages.Restored(self.generation, report.step, report.level, report.bytes_by_level, report.committed)
+        )
 
     def boundary(self, engine: ObservedEngine, step: object) -> bool:
         self._check()
@@ -176,15 +168,15 @@ class ProgramCall(Launcher):
         if not self._is_main(engine):
             self._side_roots = (*{*self._side_roots, f"{engine.url}/"},)
             return False
-        self._enter(STEP)
+        self._enter(messages.STEP)
         if type(step) is int and 0 <= step < 1 << 62 and step != self.step:
             self.step = step
             if self.groups.rank == 0:
-                self._client.send(Beat(self._client.phase, self._client.progress, **self.beat()))
+                self._client.send(messages.Beat(self._client.phase, self._client.progress, **self.beat()))
         return self._pause_wanted
 
     def paused(self, save: SaveHandle) -> None:
-        self._enter(PATIENT)
+        self._enter(messages.PATIENT)
         save.wait()
         self.is_paused = True
         self._end()
@@ -193,13 +185,13 @@ class ProgramCall(Launcher):
     def committed(self, report: SaveReport) -> None:
         if report.step is not None and not (report.url or "").startswith(self._side_roots):
             facts = facts_of(report) | {"metrics": report.metrics}
-            self._client.send(Saved(report.step, report.durable_seconds, facts=facts))
+            self._client.send(messages.Saved(report.step, report.durable_seconds, facts=facts))
 
     def snapshotted(self, report: SaveReport) -> None:
         if self.groups.rank == 0:
             step = {} if report.step is None else {"step": report.step}
             facts = facts_of(report) | {"seconds": report.durable_seconds, "metrics": report.metrics}
-            self._client.send(Note("snapshot", step | facts))
+            self._client.send(messages.Note("snapshot", step | facts))
 
     def closed(self, engine: ObservedEngine, unsaved: int | None) -> None:
         # An engine that has not restored knows nothing of the snapshots that earlier calls left.
@@ -211,7 +203,7 @@ class ProgramCall(Launcher):
         self._restored.discard(engine)
         self._calls.pop(engine.url, None)
         if not self._open:
-            self._enter(BETWEEN_STEPS)
+            self._enter(messages.BETWEEN_STEPS)
 
     def _count(self, engine: ObservedEngine) -> None:
         self._calls[_ALL_RANKS if engine.size == self.groups.size else engine.url] += 1
@@ -222,7 +214,7 @@ class ProgramCall(Launcher):
 
     def _enter(self, phase: str) -> None:
         self._entered = monotonic()
-        self._client.enter(PATIENT if self._client.phase == PATIENT else phase)
+        self._client.enter(messages.PATIENT if self._client.phase == messages.PATIENT else phase)
 
     def _check(self) -> None:
         if self.over.is_set():

@@ -11,7 +11,7 @@ import torch
 from waypost.checkpoint.device import health, nccl, streams
 from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.elastic.worker.device_watch import is_excused, report_gpu_fault
+from waypost.elastic.worker.device_watch import may_be_silent, report_gpu_fault
 from waypost.runtime.threads import BackgroundCall
 
 # As shares of the heartbeat timeout.
@@ -25,7 +25,7 @@ class ProgramGpu:
         self._device, self._client, self._step = torch.device(assignment.device), client, step
         policy = assignment.policy
         self._timeout = policy.heartbeat_timeout
-        self._patience = _DEAD_AFTER * min(policy.heartbeat_timeout, policy.unblock_timeout)
+        self._wait_limit = _DEAD_AFTER * min(policy.heartbeat_timeout, policy.unblock_timeout)
         self._stalled_after = _STALLED_AFTER * min(policy.heartbeat_timeout, policy.hang_timeout)
         self._probe: health.Probe | None = None
         self._failed = threading.Event()
@@ -46,7 +46,7 @@ class ProgramGpu:
         seconds, self._beaten = min(monotonic() - self._beaten, _STALLED_AFTER * self._timeout), monotonic()
         answered, position = self._probe.answered(), (self._client.progress, collectives)
         is_silent = answered == self._answered and waits_for_peers == self._waited_for_peers
-        self._silent = self._silent + seconds if is_silent and not is_excused(self._probe, self._client) else 0.0
+        self._silent = self._silent + seconds if is_silent and not may_be_silent(self._probe, self._client) else 0.0
         self._stalled = self._stalled + seconds if position == self._position else 0.0
         self._answered, self._position, self._waited_for_peers = answered, position, waits_for_peers
         if waits_for_peers:
@@ -66,12 +66,12 @@ class ProgramGpu:
             return not self._failed.is_set()
 
         def finish() -> None:
-            nccl.make_room(self._patience / 2)
+            nccl.make_room(self._wait_limit / 2)
             streams.synchronize(self._device)
             streams.release_cache()
 
-        if not health.start_on_device("waypost-device", self._device, finish, self._fail).join(self._patience):
-            self._fail(f"{self._device} has not finished its work {self._patience:.1f} s after its group was ended")
+        if not health.start_on_device("waypost-device", self._device, finish, self._fail).join(self._wait_limit):
+            self._fail(f"{self._device} has not finished its work {self._wait_limit:.1f} s after its group was ended")
         return not self._failed.is_set()
 
     def _is_busy(self) -> bool:

@@ -20,14 +20,14 @@ from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
 from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import Form, Seat
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
-from waypost.elastic.worker.group import break_gloo, connect_store, patience_of
+from waypost.elastic.worker.group import break_gloo, connect_store, group_timeout
 from waypost.errors import UsageError
 from waypost.runtime.threads import BackgroundCall, start_daemon
 
 T = TypeVar("T")
 Function = Callable[..., Any]
 
-_MOST_COLLECTIONS = 4
+_MAX_COLLECTIONS = 4
 # Where a group meets is not the program's to say.
 _IGNORED = "init_method", "store", "group_name"
 
@@ -56,10 +56,10 @@ class CollectiveCounter:
         return corrections | counts
 
 
-class Groups:
+class ProgramGroups:
     """All that one generation has. `over` says that the generation has ended."""
 
-    present: "Groups | None" = None
+    current: "ProgramGroups | None" = None
     torch_init: Function
 
     def __init__(self, assignment: Assignment, client: ControllerClient, form: Form, over: threading.Event) -> None:
@@ -71,7 +71,7 @@ class Groups:
         # Backends, NCCL's by group. Those that the program destroys stay, so that no destructor runs on its thread.
         self._gloo: list[Any] = []
         self._nccl: dict[Any, Any] = {}
-        self._remains: list[Any] = []
+        self._leftovers: list[Any] = []
         # The NCCL backends that are yet to be aborted.
         self._live: list[Any] = []
         self._aborting = threading.Lock()
@@ -90,7 +90,7 @@ class Groups:
         return self.abandonable(lambda: connect_store(self._assignment, self._form))
 
     def make_default(self) -> None:
-        Groups.present = self
+        ProgramGroups.current = self
         os.environ.update(self._variables())
         streams.select(self._device)
         self._store = self.connect()
@@ -159,7 +159,7 @@ class Groups:
             destroy(group)
         elif sys.exception() is not None or self._over.is_set():
             # Whether to abort is decided once the program has come out, since `sys.exit(0)` is an exception too.
-            self._remains += process_groups.forget_groups() if is_default else []
+            self._leftovers += process_groups.forget_groups() if is_default else []
         else:
             ended = [*self._live] if is_default else [self._nccl.get(group)]
             self._on_device(lambda: destroy(group))
@@ -196,22 +196,22 @@ class Groups:
 
     def discard(self) -> None:
         """Leave torch as if it had never had a group, and free what the program built on them."""
-        Groups.present, sys.excepthook = None, self._excepthook
-        gloo, remains = self._gloo, [self._store, self._nccl, self._counter.groups, *self._remains]
-        remains += process_groups.forget_groups()
+        ProgramGroups.current, sys.excepthook = None, self._excepthook
+        gloo, leftovers = self._gloo, [self._store, self._nccl, self._counter.groups, *self._leftovers]
+        leftovers += process_groups.forget_groups()
         self._gloo, self._nccl, self._counter.groups = [], {}, {}
-        self._routes, self._remains, self._store = set(), [], None
+        self._routes, self._leftovers, self._store = set(), [], None
         meshes.forget_meshes()
         # The collector cannot see through an autograd graph, so a pass that frees one leaves its model to the next.
-        for _ in range(_MOST_COLLECTIONS):
+        for _ in range(_MAX_COLLECTIONS):
             if not gc.collect():
                 break
 
         def destroy() -> None:
             while gloo:
-                remains.append(gloo.pop())
-                break_gloo(remains[-1])
-            remains.clear()  # the destructors wait for calls that are under way
+                leftovers.append(gloo.pop())
+                break_gloo(leftovers[-1])
+            leftovers.clear()  # the destructors wait for calls that are under way
 
         start_daemon("waypost-destroy", destroy)
 
@@ -281,8 +281,8 @@ class Groups:
     def _init(self, backend: str, options: dict[str, Any]) -> None:
         self._defaults += 1
         store = dist.PrefixStore(f"default-{self._defaults}", self._store)  # type: ignore[attr-defined]
-        options = {"timeout": patience_of(self._assignment), **options}
-        Groups.torch_init(backend, store=store, rank=self.rank, world_size=self.size, **options)
+        options = {"timeout": group_timeout(self._assignment), **options}
+        ProgramGroups.torch_init(backend, store=store, rank=self.rank, world_size=self.size, **options)
 
     def _variables(self) -> dict[str, str]:
         seat, gpus = self._form.seat, self._assignment.gpus
@@ -313,27 +313,31 @@ def _begun(backends: list[Any]) -> int:
 
 
 def _transfer(method: Function, *arguments: Any) -> Any:
-    return Groups.present.transfer(method, *arguments) if Groups.present else method(*arguments)
+    return ProgramGroups.current.transfer(method, *arguments) if ProgramGroups.current else method(*arguments)
 
 
 def take_over_torch() -> None:
     """Send torch's calls to the present generation. Do so before the program is imported."""
 
     def init(_: Function, given: dict[str, Any]) -> None:
-        if Groups.present is None:
+        if ProgramGroups.current is None:
             raise UsageError("init_process_group() was called on import; move it into the function that is run")
-        Groups.present.init_for_program(**{k: v for k, v in given.items() if v is not None and k not in _IGNORED})
+        ProgramGroups.current.init_for_program(
+            **{k: v for k, v in given.items() if v is not None and k not in _IGNORED}
+        )
 
     def new_group(make: Function, given: dict[str, Any]) -> Any:
-        return Groups.present.new_group(make, given) if Groups.present else make(**given)
+        return ProgramGroups.current.new_group(make, given) if ProgramGroups.current else make(**given)
 
     def destroy(original: Function, given: dict[str, Any]) -> Any:
-        return Groups.present.destroy_for_program(original, **given) if Groups.present else original(**given)
+        return (
+            ProgramGroups.current.destroy_for_program(original, **given) if ProgramGroups.current else original(**given)
+        )
 
     def make_gloo(original: Function, *arguments: Any, **keywords: Any) -> Any:
-        return (Groups.present.new_gloo if Groups.present else original)(*arguments, **keywords)
+        return (ProgramGroups.current.new_gloo if ProgramGroups.current else original)(*arguments, **keywords)
 
-    Groups.torch_init = process_groups.intercept(process_groups.INIT, init)
+    ProgramGroups.torch_init = process_groups.intercept(process_groups.INIT, init)
     process_groups.intercept(process_groups.NEW, new_group)
     process_groups.intercept(process_groups.SPLIT, new_group)
     process_groups.intercept(process_groups.DESTROY, destroy)

@@ -1,11 +1,12 @@
 """Calling the program once for each generation, and cleaning up after each call."""
 
 import gc
+import pickle
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,30 +14,18 @@ import torch.distributed as dist
 from waypost.checkpoint import hooks
 from waypost.checkpoint.device import nccl
 from waypost.checkpoint.engine import Engine, Role
-from waypost.elastic.job import Job
+from waypost.elastic.job import Job, JobContext, call_function
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.protocol.messages import (
-    PATIENT,
-    SECURE,
-    SETUP,
-    Broken,
-    Form,
-    Leave,
-    Pause,
-    Ready,
-    Returned,
-    Revoke,
-    Saved,
-)
+from waypost.elastic.protocol.messages import Form, Leave, Pause, Revoke
 from waypost.elastic.restart.call import ProgramCall, UnsavedSnapshot
 from waypost.elastic.restart.device import ProgramGpu
 from waypost.elastic.restart.groups import take_over_torch
 from waypost.elastic.restart.rank_globals import forget_ranks, refusing_early_reads
 from waypost.elastic.restart.signals import ProgramSignals
 from waypost.elastic.worker.batches import seed_generators
-from waypost.elastic.worker.controller_client import Abort, ControllerClient
-from waypost.elastic.worker.group import patience_of
-from waypost.elastic.worker_main import _flush, failure_of, load_function
+from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of, flush_output
+from waypost.elastic.worker.group import group_timeout
 from waypost.errors import PeerError, WaypostError
 from waypost.universal_format.fencing import FencingToken
 
@@ -44,36 +33,23 @@ from waypost.universal_format.fencing import FencingToken
 _BROKEN_GLOO = re.compile(r"gloo/transport/|Connection (closed|reset) by peer|pair closure|connectFullMesh")
 
 
-def run_program(assignment: Assignment, client: ControllerClient) -> Any:
-    return _Runner(assignment, client).run()
-
-
-def _enter_program(train: Callable[[Job], Any], job: Job) -> Any:
-    """Call the program. The interrupt signal raises only in frames below this function."""
-    try:
-        return train(job)
-    except SystemExit as leaving:
-        if leaving.code:
-            raise
-        return None
-
-
-class _Runner:
+class RestartRunner:
     def __init__(self, assignment: Assignment, client: ControllerClient) -> None:
         self._assignment, self._client = assignment, client
         self._call: ProgramCall | None = None
         self._unsaved: UnsavedSnapshot | None = None
         # The client's thread may hear of a generation's end or pause before the main thread has begun it.
         self._signalling, self._paused = threading.Lock(), 0
-        self._signals = ProgramSignals(client, _enter_program.__code__)
+        self._signals = ProgramSignals(client, call_function.__code__)
         self._gpu = ProgramGpu(assignment, client, lambda: call.step if (call := self._call) else None)
-        client.on_signal, client.extra_beat = self._on_signal, self._beat
+        client.on_signal, client.heartbeat_fields = self._on_signal, self._beat
         # A program's first send or receive connects its two ranks, and may rightly wait long for the other one.
-        nccl.set_environment(patience_of(assignment).total_seconds(), for_program=True)
+        nccl.set_environment(group_timeout(assignment).total_seconds(), for_program=True)
         take_over_torch()
-        self._job = Job(assignment, client)
+        self._context = JobContext()
+        self._job = Job(assignment, client, self._context)
         with refusing_early_reads():
-            self._train = load_function(assignment)
+            self._train = pickle.loads(assignment.function)
         # So that the garbage collection after each call does not go through everything that is imported.
         gc.collect()
         gc.freeze()
@@ -84,11 +60,11 @@ class _Runner:
         while True:
             if not isinstance(order, Form):
                 unsaved = self._unsaved.step if self._unsaved else None
-                client.send(Ready(fault=fault, unsaved=unsaved, gpu=self._job.device.index or 0))
+                client.send(messages.Ready(fault=fault, unsaved=unsaved, gpu=self._job.device.index or 0))
             while not isinstance(order, Form):
                 order = client.receive()
             call = self._begin(order)
-            if order.purpose == SECURE:
+            if order.purpose == messages.SECURE:
                 order, fault = None, self._persist_snapshot(call)
             else:
                 returned, fault = self._attempt(call)
@@ -102,7 +78,7 @@ class _Runner:
         call = ProgramCall(self._assignment, self._client, self._signals, self._gpu, form, self._unsaved)
         hooks.registry.launcher, self._signals.should_interrupt = call, call.should_interrupt
         hooks.registry.fencing_token = FencingToken(self._assignment.job, form.generation)
-        self._client.enter(SETUP)
+        self._client.enter(messages.SETUP)
         with self._signalling:
             self._call = call
             if self._client.revoked >= form.generation:
@@ -115,9 +91,9 @@ class _Runner:
         """What the program returned, in a list, if it finished; and what broke its group, if something did."""
         try:
             call.groups.make_default()
-            self._job._place = call.groups.rank, call.groups.size
+            self._context.rank_and_size = call.groups.rank, call.groups.size
             seed_generators(self._assignment.seed + call.groups.rank)
-            value = _enter_program(self._train, self._job)
+            value = call_function(self._train, self._job)
             self._signals.forward_preemptions()
             if self._signals.program_was_signalled:
                 raise Abort("the program ended after a preemption notice")
@@ -129,18 +105,17 @@ class _Runner:
             self._signals.forward_preemptions()
             cause_elsewhere = self._outside_cause(error, call)
             if cause_elsewhere is None:
-                _flush()
-                self._client.send(failure_of(error, call.resumed if call.step is None else call.step))
+                self._client.report(failure_of(error, call.resumed if call.step is None else call.step))
             paused = call.was_paused()
             if not paused:
                 # This rank's abort may hand garbage to the others, so they are told before it.
                 if cause_elsewhere and call.aborts_with_garbage:
-                    self._client.send(Broken(call.generation, cause_elsewhere))
+                    self._client.send(messages.Broken(call.generation, cause_elsewhere))
                 call.revoke()
             call.close_engines(error)
             return [], "" if paused or cause_elsewhere is None else cause_elsewhere
         finally:
-            _flush()
+            flush_output()
 
     def _outside_cause(self, error: BaseException, call: ProgramCall) -> str | None:
         """The summary of what shows that another rank caused the error. None if it is this rank's own."""
@@ -157,7 +132,7 @@ class _Runner:
 
     def _await_order(self, call: ProgramCall) -> object:
         """Report the return, and wait. The groups stay whole, since others may be in their last collective."""
-        self._client.send(Returned(call.generation))
+        self._client.send(messages.Returned(call.generation))
         try:
             while not isinstance(order := self._client.receive(call.generation), Form | Leave):
                 pass
@@ -168,7 +143,7 @@ class _Runner:
     def _persist_snapshot(self, call: ProgramCall) -> str:
         """Commit the newest whole snapshot, with the ranks that know of one which the root lacks. Returns any fault."""
         groups, unsaved = call.groups, call.unsaved
-        self._client.enter(PATIENT)
+        self._client.enter(messages.PATIENT)
         try:
             store, keys = groups.connect(), [f"waypost/knows/{rank}" for rank in range(groups.size)]
             groups.abandonable(lambda: store.set(keys[groups.rank], "yes" if unsaved else "no"))
@@ -186,7 +161,7 @@ class _Runner:
             if (cause_elsewhere := self._outside_cause(error, call)) is not None:
                 return cause_elsewhere
             if unsaved is not None and knowing[0] == groups.rank:
-                self._client.send(Saved(unsaved.step, error=str(error)))
+                self._client.send(messages.Saved(unsaved.step, error=str(error)))
         finally:
             call.close_engines(None)
         return ""
@@ -201,16 +176,11 @@ class _Runner:
         # The program's clean-up may wait for the GPU, and the next communicator needs the memory that it frees.
         call.groups.abort_nccl()
         if not self._gpu.drain():
-            self._await_kill()
+            self._client.await_kill()
         call.groups.discard()
         if not self._gpu.drain():
-            self._await_kill()
-        self._client.enter(SETUP)
-
-    def _await_kill(self) -> NoReturn:
-        """Wait for the controller to kill this process, whose GPU has been reported as faulty."""
-        while True:
-            self._client.receive()
+            self._client.await_kill()
+        self._client.enter(messages.SETUP)
 
     def _on_signal(self, message: Revoke | Pause) -> None:
         with self._signalling:

@@ -1,9 +1,12 @@
 """Going from one step to the next, which a data-parallel loop and a pipeline do alike."""
 
+import dis
 import gc
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -12,35 +15,65 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import has_scheduler
-from waypost.elastic.protocol import messages as said
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.worker.batches import BEFORE, Batches, seed_generators
-from waypost.elastic.worker.controller_client import Abort, ControllerClient
+from waypost.elastic.worker.batches import BEFORE, BatchSchedule, seed_generators
+from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of
 from waypost.elastic.worker.device_watch import DeviceWatch
-from waypost.elastic.worker.leaving import is_left_on_purpose
-from waypost.elastic.worker.rank_zero import RankZeroObjects
-from waypost.elastic.worker.step import Step
-from waypost.elastic.worker.tracked import Tracked
-from waypost.elastic.worker_main import fail
+from waypost.elastic.worker.rollback import StepUndoLog
+from waypost.elastic.worker.step import Step, StepAttempt
+from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import StateError, UsageError, some_of
 
 # While one of a step's numbers stays NaN or infinite, the weights are looked at once in this many steps.
 DIVERGENCE_EVERY = 100
+# With this a `break` or `return` drops a loop's iterator. It cannot raise, so no error is unwinding at it. A loop that
+# runs out uses other instructions. This holds on Python 3.11 to 3.14.
+_DROPS_ITERATOR = dis.opmap["POP_TOP"]
+
+
+class RankZeroObjects:
+    """Those that this worker has made since it became rank 0."""
+
+    def __init__(self) -> None:
+        self._made: dict[object, Any] = {}
+
+    def get(self, key: object, factory: Callable[[], Any]) -> Any:
+        if key not in self._made:
+            self._made[key] = factory()
+        return self._made[key]
+
+    def flush(self) -> None:
+        for made in self._made.values():
+            if callable(flush := getattr(made, "flush", None)) and not getattr(made, "closed", False):
+                flush()
+
+    def close(self) -> None:
+        made, self._made = self._made, {}
+        with ExitStack() as stack:
+            for one in made.values():
+                if callable(close := getattr(one, "close", None)):
+                    stack.callback(close)
 
 
 class BaseLoop(ABC):
     def __init__(
-        self, assignment: Assignment, client: ControllerClient, state: dict[str, Any], batches: Batches, total: int
+        self,
+        assignment: Assignment,
+        client: ControllerClient,
+        state: dict[str, Any],
+        batches: BatchSchedule,
+        total: int,
     ) -> None:
         self.client, self.state, self.batches, self.deterministic = client, state, batches, assignment.deterministic
-        self.tracked, self._names = Tracked(state), {*state}
+        self.tracked, self._names = TrackedState(state), {*state}
         self.tracked.check()
         # ReduceLROnPlateau leaves no trace on its optimizer, so it is looked for among all objects.
         self._with_plateau = [value.optimizer for value in gc.get_objects() if type(value) is ReduceLROnPlateau]
         # The steps that its state has been through, if it holds the job's state at all.
-        self.number, self._holds = 0, False
+        self.number, self._has_state = 0, False
         self.has_stepped = self.is_released = self._was_left = False
-        self.place: tuple[int, int] | None = None
+        self.rank_and_size: tuple[int, int] | None = None
         self._assignment, self._total = assignment, total
         self._in_group = self._compare = False
         self._fault = ""
@@ -49,9 +82,9 @@ class BaseLoop(ABC):
         self._speeds: dict[int, float] = {}
         self._metrics: dict[str, float] = {}
         # The tracked parameters whose gradients are not reduced.
-        self._idle: list[torch.Tensor] = []
+        self.unreduced: list[torch.Tensor] = []
         self._warned: set[str] = set()
-        self._step: Step | None = None
+        self._attempt: StepAttempt | None = None
         # Whether an optimizer has stepped in this step. A step's number here would recompile a compiled optimizer.
         self._is_applied = False
         self._hooks = [
@@ -63,28 +96,29 @@ class BaseLoop(ABC):
 
     def steps(self, rank_zero: RankZeroObjects) -> Generator[Step, None, None]:
         while not self.is_released:
-            if self._holds and self.number >= self._total:
+            if self._has_state and self.number >= self._total:
                 self.finish()
             elif not self._in_group:
                 # The controller may end a worker that waits for orders at any time.
                 rank_zero.flush()
                 self._await_orders(done=False)
-                if self.place and self.place[0] != 0:
+                if self.rank_and_size and self.rank_and_size[0] != 0:
                     rank_zero.close()
             else:
-                self._step = step = self._new_step()
-                self._is_applied = False
-                self.client.enter(said.BETWEEN_STEPS)
+                attempt = self._new_attempt()
+                step = self._new_step(attempt)
+                self._attempt, self._is_applied = attempt, False
+                self.client.enter(messages.BETWEEN_STEPS)
                 try:
                     yield step
                 except GeneratorExit:
                     self._was_left = True
-                    if not step._failed and not self.is_released:
-                        self._on_leaving(is_left_on_purpose(inspect.currentframe()))
+                    if not attempt.failed and not self.is_released:
+                        self._on_left(is_left_on_purpose(inspect.currentframe()))
                     raise
-                if step._failed:
-                    raise _caught_outside(step)
-                self._settle()
+                if attempt.failed:
+                    raise _caught_outside(attempt)
+                self._end_step()
 
     @abstractmethod
     def finish(self, has_returned: bool = False) -> None:
@@ -92,7 +126,16 @@ class BaseLoop(ABC):
 
     def fail(self, error: BaseException) -> NoReturn:
         """Once the function has raised."""
-        fail(self.client, error, self.number if self.place else None)
+        step = self.number if self.rank_and_size else None
+        try:
+            if self._stays_after(error):
+                self.client.report(failure_of(error, step, keeps_state=True))
+                self._leave_group(Abort())
+                while True:
+                    self._await_orders(done=False)
+        finally:
+            # Whatever else has gone wrong meanwhile, it is the first error that the user needs.
+            self.client.fail(error, step)
 
     def check_scheduler(self) -> None:
         is_scheduled = any(
@@ -105,13 +148,24 @@ class BaseLoop(ABC):
             )
 
     @abstractmethod
-    def _await_orders(self, done: bool) -> None: ...
+    def _next_order(self, done: bool) -> messages.ToWorker:
+        """Send `Ready`, and wait for the controller's answer."""
 
     @abstractmethod
-    def _new_step(self) -> Step: ...
+    def _restore(self, order: messages.Restore) -> None: ...
 
     @abstractmethod
-    def _after_commit(self, decision: said.Commit) -> None:
+    def _join(self, form: messages.Form) -> None: ...
+
+    @abstractmethod
+    def _new_step(self, attempt: StepAttempt) -> Step: ...
+
+    @abstractmethod
+    def _stays_after(self, error: BaseException) -> bool:
+        """Roll back as far as possible, and return whether this worker has state to save or hand over."""
+
+    @abstractmethod
+    def _after_commit(self, decision: messages.Commit) -> None:
         """The step has been applied."""
 
     @abstractmethod
@@ -126,10 +180,14 @@ class BaseLoop(ABC):
         """The names of the weights that have turned into NaN or infinity."""
 
     @abstractmethod
-    def _disown(self) -> None:
+    def _discard_state(self) -> None:
         """Never offer this worker's state for a save or a hand-over."""
 
-    def _on_leaving(self, on_purpose: bool) -> None:
+    def _new_attempt(self) -> StepAttempt:
+        phase = messages.STEP if self.has_stepped else messages.FIRST_STEP
+        return StepAttempt(self.client, self.batches, self.number, phase, StepUndoLog(self.state, self.tracked))
+
+    def _on_left(self, on_purpose: bool) -> None:
         if on_purpose:
             # The code after the loop may change the weights, take long or fail, so the last step is saved first.
             try:
@@ -139,102 +197,142 @@ class BaseLoop(ABC):
         elif self._assignment.checkpoint:
             self._digest_when_left = self._digest()
 
-    def _drain_device(self) -> None:
-        """Before saying `Ready`, which a worker with a dead GPU must not. Close the groups first."""
+    def _await_orders(self, done: bool) -> None:
+        """Carry out the controller's next order. The worker's groups must be closed."""
         if self._watch is not None:
-            self.client.enter(said.STEP)
+            # A worker with a dead GPU must not say that it is ready.
+            self.client.enter(messages.STEP)
             streams.synchronize(self.device)
+        self.client.enter(messages.BETWEEN_STEPS)
+        order = self._next_order(done)
+        if isinstance(order, messages.Restore):
+            self.client.enter(messages.SETUP)
+            self._restore(order)
+        elif isinstance(order, messages.Release):
+            self._release(order)
+        elif isinstance(order, messages.Form):
+            self._join(order)
 
     def _check_finite(self) -> None:
         if names := self._diverged():
-            self._disown()
+            self._discard_state()
             raise StateError(
                 f"the training has diverged: after {self.number} step(s), {some_of(names)} hold NaN or infinity; mend "
                 "the cause, and a job with checkpoint= resumes from its last finite checkpoint"
             )
 
-    def _settle(self) -> None:
-        step = self._step
-        assert step is not None
-        if not step._entered:
-            raise UsageError(f"step {step.number} was passed over; every step needs `with step:` and step.commit()")
-        if (decision := step._decision) is None:
-            if step._abort is None:
-                raise _caught_outside(step)
-            if written := step._roll_back():
-                self._warn(
+    def _end_step(self) -> None:
+        attempt = self._attempt
+        assert attempt is not None
+        if not attempt.entered:
+            raise UsageError(f"step {attempt.number} was passed over; every step needs `with step:` and step.commit()")
+        if (decision := attempt.decision) is None:
+            if attempt.abort is None:
+                raise _caught_outside(attempt)
+            if written := attempt.roll_back():
+                self.warn(
                     "not rolled back",
-                    f"{written} parameter(s) or large tensor(s) were written to in the aborted step {step.number}, "
+                    f"{written} parameter(s) or large tensor(s) were written to in the aborted step {attempt.number}, "
                     "and are not rolled back; change them only once step.committed",
                 )
-            self._step = None
-            self._leave_group(step._abort)
+            self._attempt = None
+            self._leave_group(attempt.abort)
             return
-        if step._failed and self.tracked.optimizers and not self._is_applied:
-            raise _caught_outside(step)
-        self._step, self.number, self.has_stepped = None, self.number + 1, True
+        if attempt.failed and self.tracked.optimizers and not self._is_applied:
+            raise _caught_outside(attempt)
+        self._attempt, self.number, self.has_stepped = None, self.number + 1, True
         self._compare, self._speeds, self._metrics = decision.compare, decision.speeds, decision.metrics
         if self.state.keys() != self._names:
             changed = some_of(sorted(map(str, self.state.keys() ^ self._names)))
             raise UsageError(f"job.state has gained or lost {changed}; give job.track() every name, with a first value")
         self._after_commit(decision)
 
-    def _settle_last(self) -> None:
+    def _end_last_step(self) -> None:
         """Count the step in which the loop was left, and refuse a state that is not fit to be the job's last."""
         if self._digest_when_left and self._digest_when_left != self._digest():
-            self._disown()
+            self._discard_state()
             raise UsageError(
                 "the weights were changed after the loop was left, so its last step cannot be saved; leave the loop "
                 "with `break` or `return`, which save it at once"
             )
-        if self._step is not None and self._step._entered:
-            if self._step._abort is not None:
-                self._warn(
+        if self._attempt is not None and self._attempt.entered:
+            if self._attempt.abort is not None:
+                self.warn(
                     "left after an abort",
                     f"the loop was left after step {self.number} was aborted, so that step never counted; "
                     "break only if step.committed",
                 )
-            self._settle()
-        if self._holds:
+            self._end_step()
+        if self._has_state:
             self._check_finite()
 
-    def _release(self, order: said.Release) -> None:
-        self.is_released, self.place = True, (order.rank, order.world_size)
+    def _release(self, order: messages.Release) -> None:
+        self.is_released, self.rank_and_size = True, (order.rank, order.world_size)
         for hook in self._hooks:
             hook.remove()
         if self._watch is not None:
             self._watch.close()
-        self.client.enter(said.BETWEEN_STEPS)
+        self.client.enter(messages.BETWEEN_STEPS)
         seed_generators(self.batches.seed, self.number, BEFORE)
 
-    def _order(self) -> dict[str, float]:
+    def _sample_order(self) -> dict[str, float]:
         return {"samples": self.batches.samples, "global_batch": self.batches.global_batch, "seed": self.batches.seed}
 
-    def _warn(self, kind: str, warning: str) -> None:
+    def warn(self, kind: str, warning: str) -> None:
         """Once for each kind, and from one rank."""
-        if kind not in self._warned and self.place and self.place[0] == 0:
+        if kind not in self._warned and self.rank_and_size and self.rank_and_size[0] == 0:
             self._warned.add(kind)
-            self.client.send(said.Note(kind, {}, warning))
+            self.client.send(messages.Note(kind, {}, warning))
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        step = self._step
-        if step is None or self._was_left:
+        attempt = self._attempt
+        if attempt is None or self._was_left:
             return
         if not any(optimizer is known for known in self.tracked.optimizers):
             held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
             if held.isdisjoint(map(id, self.tracked.parameters)):
                 return
-            if any(optimizer.state.values()) or not held.isdisjoint(id(p) for p in self._idle if p.requires_grad):
+            if any(optimizer.state.values()) or not held.isdisjoint(id(p) for p in self.unreduced if p.requires_grad):
                 raise UsageError(
                     f"this {type(optimizer).__name__} steps tracked parameters but is not tracked itself, so a "
                     "newcomer would lack it; pass it to job.track()"
                 )
-        if not step.committed:
+        if not attempt.committed:
             raise UsageError("optimizer.step() comes after step.commit(), and outside the block only if step.committed")
 
     def _after_optimizer(self, *_: Any) -> None:
-        self._is_applied |= self._step is not None and self._step.committed and not self._was_left
+        self._is_applied |= self._attempt is not None and self._attempt.committed and not self._was_left
 
 
-def _caught_outside(step: Step) -> UsageError:
-    return UsageError(f"an error in step {step.number} was caught outside `with step:`; a step cannot be skipped")
+def _caught_outside(attempt: StepAttempt) -> UsageError:
+    return UsageError(f"an error in step {attempt.number} was caught outside `with step:`; a step cannot be skipped")
+
+
+class StepIterator(Iterator[Step]):
+    """Each `for` gets a generator of its own, which a `break` closes even if a progress bar still holds this object."""
+
+    def __init__(self, steps: Generator[Step, None, None]) -> None:
+        self._steps, self._was_left = steps, False
+
+    def __next__(self) -> Step:
+        if self._was_left:
+            raise UsageError("`break` has ended the job's steps; use one loop for all epochs, and see step.epoch")
+        return next(self._steps)
+
+    def __iter__(self) -> Iterator[Step]:
+        try:
+            while (step := next(self, None)) is not None:
+                yield step
+        except GeneratorExit:
+            if is_left_on_purpose(inspect.currentframe()):
+                self._was_left = True
+                self._steps.close()
+            raise
+
+
+def is_left_on_purpose(frame: FrameType | None) -> bool:
+    """Whether the loop over the generator that runs in `frame` is certain to have ended by `break` or `return`."""
+    # A wrapper such as tqdm is a generator too, and is closed along with it.
+    while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_code[frame.f_lasti] == _DROPS_ITERATOR

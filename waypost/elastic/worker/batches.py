@@ -21,7 +21,7 @@ BUILDING, EVALUATING = -1, -2
 
 
 @dataclass(frozen=True)
-class Batches:
+class BatchSchedule:
     """Epochs follow each other without a gap, so every batch is whole, and one may reach into the next epoch."""
 
     samples: int

@@ -1,105 +1,216 @@
-"""A loop's checkpoints. Every worker has the whole state, so one alone restores and saves it."""
+"""A worker's access to the job's checkpoints, in a data-parallel loop and in a pipeline."""
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any
 
-from waypost.checkpoint.engine import Engine, Health
+import torch
+
+from waypost.checkpoint.device import streams
+from waypost.checkpoint.engine import Engine, Health, fill_from
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import SaveHandle, SaveReport
-from waypost.checkpoint.state.start import start_of
+from waypost.checkpoint.state.start import merged, start_of
+from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
 from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.protocol.messages import Note, Save, Saved
+from waypost.elastic.protocol.messages import Note, Saved
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.errors import CorruptError, StateError, UnusableStoreError, UsageError, WaypostError
+from waypost.errors import (
+    CorruptError,
+    NotFoundError,
+    StateError,
+    UnusableStoreError,
+    UsageError,
+    WaypostError,
+    some_of,
+)
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, supervise
+from waypost.runtime.threads import start_daemon
 from waypost.universal_format.fencing import FencingToken
-from waypost.universal_format.manifest import Start
-from waypost.universal_format.storage import open_storage
+from waypost.universal_format.manifest import MANIFEST_FILE, Manifest, Start
+from waypost.universal_format.run_listing import locate, read_run
+from waypost.universal_format.storage import Storage, open_storage
+from waypost.universal_format.verify import find_damage
 
 _REPORT_SECONDS = 10.0
+_Run = Callable[[Callable[[], Any]], Any]
 
 
-class Writer:
+def _run_here(work: Callable[[], Any]) -> Any:
+    return work()
+
+
+class CheckpointClient:
+    """Reads the job's root, saves to it in the background, and tells the controller how each save ends.
+
+    In a data-parallel loop one worker restores and saves the whole state. A pipeline's stages each read their own
+    layers, and save together. Their calls wait for peers, so they pass a `run` that gives up when a peer is lost.
+    """
+
     def __init__(self, assignment: Assignment, client: ControllerClient, state: dict[str, Any]) -> None:
-        self._assignment, self._client, self._state = assignment, client, state
-        self._checkpointer: Engine | None = None
-        # One that has been opened ahead of this worker's first save.
-        self._prepared: Engine | None = None
-        self._reporter: threading.Thread | None = None
+        self._assignment, self._client, self._options = assignment, client, assignment.checkpoint_options
+        self._root, self._timeout = assignment.checkpoint or "", self._options.get("timeout", DEFAULT_TIMEOUT)
         # How the run was set up. Every checkpoint records it, so that a resume can tell what the script has changed.
         self.start: Start | None = start_of(state)
-        # What is not finite on purpose shows only now. By a worker's first save, the state may have diverged.
-        self._health = Health()
-        if assignment.checkpoint is not None:
-            root = open_storage(assignment.checkpoint, assignment.checkpoint_options.get("storage_options"))
-            self._health.begin(state, root)
+        self._engine: Engine | None = None
+        # Whether the engine has been given the job's fencing token. Until then it has only reserved its memory.
+        self.is_writing = False
+        self._health: Health | None = None
+        self._reporter: threading.Thread | None = None
 
-    def restore(self, order: dict[str, float]) -> tuple[int, dict[str, float]]:
-        """Returns the step and its metrics. `order` is what the samples' order depends on."""
-        if self._assignment.checkpoint is None:
+    def note_masks(self, state: dict[str, Any]) -> None:
+        """Note what is not finite on purpose, before training. By a worker's first save the state may have diverged."""
+        if self._root:
+            self._health = Health()
+            self._health.begin(state, self._storage())
+
+    def restore(self, state: dict[str, Any], sample_order: dict[str, float]) -> tuple[int, dict[str, float]]:
+        """Fill the whole state from the newest checkpoint, if there is one, and return its step and metrics."""
+        if not self._root:
             return 0, {}
-        with _logged_by_the_driver(self._client), self._open() as checkpointer:
+        with _logged_by_the_driver(self._client), self._new_engine(state, None) as engine:
             try:
-                report = checkpointer.restore(generators=False)
+                report = engine.restore(generators=False)
             except CorruptError as error:
                 raise StateError(f"the job has nothing to resume from, so give it a new root: {error}") from error
-            self.start = checkpointer.lineage.start
-        note_changed_order(self._client, report.step, report.metrics, order)
+            self.start = engine.lineage.start
+        self.warn_if_order_changed(report.step, report.metrics, sample_order)
         return report.step, dict(report.metrics)
 
-    def prepare(self, *, will_save: bool) -> None:
-        """A Checkpointer reserves its memory in the background once it is open, which spares the first save a stall."""
-        if not will_save:
-            _close(self._prepared)
-            self._prepared = None
-        elif self._assignment.checkpoint is not None and self._checkpointer is None and self._prepared is None:
-            with suppress(WaypostError):  # the save will meet it again, and report it
-                self._prepared = self._open()
+    def newest(self, damaged: Sequence[str]) -> tuple[str, Manifest] | None:
+        """The URL and manifest of the newest finite checkpoint that is not `damaged`. None if the run has none."""
+        return supervise(lambda: self._find_newest(damaged), self._timeout)
 
-    def save(self, order: Save, metrics: dict[str, float]) -> None:
-        """In the background; the controller hears how it ends."""
-        step, prepared, self._prepared = order.step, self._prepared, None
-        if order.new_writer:
-            self.close()
-        try:
-            if self._checkpointer is None:
-                fencing_token = FencingToken(self._assignment.job, order.term)
-                self._checkpointer = prepared or self._open()
-                self._checkpointer.write_for_job(fencing_token, self.start, copy(self._health))
-            handle = self._checkpointer.save(step, metrics=metrics)
-        except (StateError, UsageError):
-            raise
-        except WaypostError as error:
-            self._client.send(_failed(step, error))
-            return
-        self._reporter = report_when_saved(self._client, step, handle)
+    def verify(self, url: str, part: int, parts: int) -> None:
+        """Read one part of a checkpoint's data and keep none of it. Raise if it is damaged or unreadable."""
+
+        def check() -> None:
+            if damage := find_damage(locate(self._storage(url))[1], slice(part, None, parts)):
+                raise CorruptError(damage[0])
+
+        supervise(check, self._timeout)
+
+    def load_part(self, url: str, state: dict[str, Any], *, has_shared: bool) -> None:
+        """Fill a part of the state. The worker that loads what all stages share logs what was restored."""
+        reader = supervise(lambda: locate(self._storage(url))[1], self._timeout)
+        report = fill_from(reader, state, self._timeout, is_part=True, start=self.start if has_shared else None)
+        if has_shared:
+            self._client.send(Note("resuming", {}, report.summary))
+
+    def warn_if_order_changed(self, step: int, saved: Mapping[str, float], order: Mapping[str, float]) -> None:
+        if changed := [f"{key} was {saved[key]:g}" for key in order if saved.get(key, order[key]) != order[key]]:
+            warning = f"when step {step} was saved {', '.join(changed)}, so the samples come in another order now"
+            self._client.send(Note("order changed", {}, warning))
+
+    def open(self, state: dict[str, Any], connect: Callable[[], Any] = lambda: None, run: _Run = _run_here) -> None:
+        """Open an engine, which then reserves its memory in the background. `connect` gives its group, if any."""
+        if self._engine is None:
+            self._engine = run(lambda: self._new_engine(state, connect()))
+        self._engine.state = state
+
+    def begin_writing(self, term: int, parent_step: int | None = None, run: _Run = _run_here) -> None:
+        """Once it is open, make the engine the job's writer. A higher `term` fences the writers of lower ones."""
+        engine = self._engine
+        assert engine is not None
+
+        def begin() -> None:
+            parent = None if parent_step is None else self._manifest_of(parent_step)
+            start = merged(parent.lineage.start if parent else None, self.start)
+            engine.write_for_job(FencingToken(self._assignment.job, term), start, copy(self._health))
+            engine.set_lineage((), parent.identity if parent else None)
+
+        if not self.is_writing:
+            run(begin)
+            self.is_writing = True
+
+    def save(self, step: int, metrics: dict[str, float], lineage: Iterable[Any] = (), *, reports: bool = True) -> None:
+        """Save in the background. Of the ranks that save together, one `reports` the outcome to the controller."""
+        assert self._engine is not None
+        self._engine.set_lineage(lineage)
+        handle = self._engine.save(step, metrics=metrics)
+        if reports:
+            self._reporter = start_daemon("waypost-saved", self._report_when_saved, step, handle)
+
+    def report_failure(self, step: int, error: WaypostError) -> None:
+        self._client.send(Saved(step, error=str(error), is_hopeless=isinstance(error, UnusableStoreError)))
 
     def fence(self) -> None:
-        """Before the tensors are overwritten other than by an optimizer."""
-        if self._checkpointer is not None:
-            self._checkpointer.fence()
+        """Wait until pending saves have copied the tensors. Call it before anything but an optimizer writes to them."""
+        if self._engine is not None:
+            self._engine.fence()
 
-    def close(self) -> None:
+    def close(self, run: _Run = _run_here) -> None:
         """Wait until the pending saves have ended, and the controller has been told how."""
-        checkpointer, self._checkpointer = self._checkpointer, None
-        _close(checkpointer)
-        self.prepare(will_save=False)
-        if self._reporter is not None:
-            self._reporter.join(_REPORT_SECONDS)
+        if (engine := self._engine) is None:
+            return
+        reporter, self._engine, self._reporter, self.is_writing = self._reporter, None, None, False
 
-    def _open(self) -> Engine:
-        assert self._assignment.checkpoint
-        options = CheckpointerOptions(local=True, memory=False, signals=(), **self._assignment.checkpoint_options)
-        return Engine(self._assignment.checkpoint, self._state, options)
+        def close() -> None:
+            with suppress(WaypostError):  # each save reports its own error
+                engine.close()
+            if reporter is not None:
+                reporter.join(_REPORT_SECONDS if run is _run_here else None)
 
+        run(close)
 
-def _close(checkpointer: Engine | None) -> None:
-    if checkpointer is not None:
-        with suppress(WaypostError):  # each save's own report has told
-            checkpointer.close()
+    def abort(self, error: WaypostError) -> None:
+        """Give up the pending saves, whose group is gone. Once this returns, the tensors may be overwritten."""
+        if (engine := self._engine) is None:
+            return
+        self._engine, self._reporter, self.is_writing = None, None, False
+        engine.fence()
+
+        def abort() -> None:
+            streams.select(torch.device(self._assignment.device))
+            engine.abort(error)
+
+        start_daemon("waypost-abort-saves", abort)
+
+    def _new_engine(self, state: dict[str, Any], group: Any) -> Engine:
+        options = {"group": group, "local": group is None, "memory": False, "signals": (), **self._options}
+        return Engine(self._root, state, CheckpointerOptions(**options))
+
+    def _storage(self, url: str = "") -> Storage:
+        return open_storage(url or self._root, self._options.get("storage_options"))
+
+    def _find_newest(self, damaged: Sequence[str]) -> tuple[str, Manifest] | None:
+        storage, failure = self._storage(), None
+        if storage.exists(MANIFEST_FILE):
+            raise UsageError(f"{storage.url} is one checkpoint, and checkpoint= takes a run's root")
+        run = read_run(storage)
+        for checkpoint in reversed(run.current):
+            url = f"{self._root}/{checkpoint.path}"
+            if not checkpoint.healthy:
+                warning = f"passing over the checkpoint of step {checkpoint.step}, which holds NaN or infinity"
+                self._client.send(Note("checkpoint not finite", {"checkpoint_step": checkpoint.step}, warning))
+                continue
+            try:
+                if url not in damaged:
+                    return url, locate(self._storage(url))[1].manifest
+            except (CorruptError, NotFoundError) as error:
+                failure = failure or error
+        if run.current:
+            why = failure or some_of(damaged, 2) or "all hold NaN or infinity; start again in another root"
+            raise CorruptError(f"no checkpoint at {storage.url} is whole and finite: {why}")
+        check_is_new(storage)
+        if not run.history.was_asked_afresh:
+            check_has_no_foreign(self._root, self._options.get("storage_options"))
+        return None
+
+    def _manifest_of(self, step: int) -> Manifest | None:
+        with suppress(WaypostError):  # the save will report what is wrong with the root
+            return supervise(lambda: locate(self._storage(), step)[1].manifest, self._timeout)
+        return None
+
+    def _report_when_saved(self, step: int, handle: SaveHandle) -> None:
+        try:
+            saved = handle.wait()
+            self._client.send(Saved(step, saved.durable_seconds, facts=facts_of(saved)))
+        except WaypostError as error:
+            self.report_failure(step, error)
 
 
 @contextmanager
@@ -119,32 +230,7 @@ def _logged_by_the_driver(client: ControllerClient) -> Iterator[None]:
         logger.removeFilter(divert)
 
 
-def note_changed_order(
-    client: ControllerClient, step: int, saved: Mapping[str, float], order: Mapping[str, float]
-) -> None:
-    if changed := [f"{key} was {saved[key]:g}" for key in order if saved.get(key, order[key]) != order[key]]:
-        warning = f"when step {step} was saved {', '.join(changed)}, so the samples come in another order now"
-        client.send(Note("order changed", {}, warning))
-
-
 def facts_of(report: SaveReport) -> dict[str, Any]:
     """For the event log."""
     facts = {"levels": report.levels, "nbytes": report.nbytes, "stall_seconds": report.stall_seconds}
     return facts | {"healthy": report.healthy}
-
-
-def report_when_saved(client: ControllerClient, step: int, handle: SaveHandle) -> threading.Thread:
-    def report() -> None:
-        try:
-            saved = handle.wait()
-            client.send(Saved(step, saved.durable_seconds, facts=facts_of(saved)))
-        except WaypostError as error:
-            client.send(_failed(step, error))
-
-    thread = threading.Thread(target=report, name="waypost-saved", daemon=True)
-    thread.start()
-    return thread
-
-
-def _failed(step: int, error: WaypostError) -> Saved:
-    return Saved(step, error=str(error), is_hopeless=isinstance(error, UnusableStoreError))

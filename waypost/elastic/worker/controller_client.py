@@ -14,25 +14,11 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 import msgspec
 
+from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.protocol.messages import (
-    FIRST_STEP,
-    MAX_MESSAGE_BYTES,
-    PATIENT,
-    REDUCE,
-    SETUP,
-    STEP,
-    WAITING_PHASES,
-    Beat,
-    FromWorker,
-    Hello,
-    Pause,
-    Ping,
-    Revoke,
-    Share,
-    ToWorker,
-)
-from waypost.errors import PeerError, UsageError
+from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Failed, Pause, Revoke, ToWorker
+from waypost.errors import ErrorCode, MismatchError, PeerError, StateError, UnusableStoreError, UsageError, WaypostError
+from waypost.redaction import safe_text
 from waypost.runtime.sockets import open_connection, receive, send
 from waypost.runtime.threads import BackgroundCall, start_daemon
 
@@ -41,9 +27,12 @@ T = TypeVar("T")
 _CONNECT_SECONDS = 60.0
 _MAX_BEAT_SECONDS = 0.25
 # The controller pings every second. A worker that hears nothing for this long has been cut off.
-_LEAST_SILENCE_SECONDS = 120.0
+_MIN_SILENCE_SECONDS = 120.0
 _STACK_FRAMES = 24
-_MAX_PLACES = 4096
+_MAX_SEEN_STACKS = 4096
+_MAX_TRACEBACK = 64_000
+# Errors after which another try would end in the same way.
+_FATAL = UsageError, MismatchError, StateError, UnusableStoreError, ImportError
 
 
 class Abort(BaseException):
@@ -58,6 +47,18 @@ class Abort(BaseException):
 def summary_of(error: BaseException, limit: int = 300) -> str:
     """Its class, and at most `limit` characters of its message's first line."""
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:limit]}"
+
+
+def failure_of(error: BaseException, step: int | None, **flags: bool) -> Failed:
+    text = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
+    fatal = isinstance(error, _FATAL) or (isinstance(error, WaypostError) and error.code is ErrorCode.TAKEN_OVER)
+    return Failed(safe_text(summary_of(error, 1000)), safe_text(text), step, fatal, **flags)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if not stream.closed:
+            stream.flush()
 
 
 class OpenGroup(Protocol):
@@ -78,7 +79,7 @@ class ControllerClient:
 
     def __init__(self, assignment: Assignment, number: int, node: str, address: str) -> None:
         self.number, self.address = number, address
-        self.phase, self.progress = SETUP, 0
+        self.phase, self.progress = messages.SETUP, 0
         # Inside `job.patient()`, which may span several phases.
         self.is_patient = False
         # The newest generation that is over.
@@ -89,18 +90,16 @@ class ControllerClient:
         self.waits_for_peers = False
         # Called on the link's thread, so they must not block.
         self.on_signal: Callable[[Revoke | Pause], None] = lambda _: None
-        self.extra_beat: Callable[[], dict[str, Any]] = dict
+        self.heartbeat_fields: Callable[[], dict[str, Any]] = dict
         # The controller says at most a few things before it hears from this worker again.
         self._inbox: deque[ToWorker] = deque()
         # By key, what the members of the newest generation have shared.
         self._shared_in, self._shared = 0, dict[str, list[bytes]]()
         self._changed, self._sending = threading.Condition(), threading.RLock()
-        self._trainer, self._places, self._seen_progress = threading.get_ident(), set[object](), 0
+        self._trainer, self._seen_stacks, self._seen_progress = threading.get_ident(), set[object](), 0
         timeout = assignment.policy.heartbeat_timeout
-        self._beat_seconds, self._silence = (
-            min(timeout / 4, _MAX_BEAT_SECONDS),
-            max(6 * timeout, _LEAST_SILENCE_SECONDS),
-        )
+        self._beat_seconds = min(timeout / 4, _MAX_BEAT_SECONDS)
+        self._silence = max(6 * timeout, _MIN_SILENCE_SECONDS)
         try:
             self._socket = open_connection(assignment.controller, assignment.secret, _CONNECT_SECONDS)
         except (OSError, PeerError) as error:
@@ -108,10 +107,12 @@ class ControllerClient:
             raise PeerError(f"{address} cannot reach the driver at {host}:{port}: {error}") from None
         self._socket.settimeout(self._silence)
         self.pid = os.getpid()
-        send(self._socket, msgspec.msgpack.encode(Hello(number, node, socket.gethostname(), address, self.pid)))
-        start_daemon("waypost-link", self._listen)
+        send(
+            self._socket, msgspec.msgpack.encode(messages.Hello(number, node, socket.gethostname(), address, self.pid))
+        )
+        start_daemon("waypost-controller-client", self._listen)
 
-    def send(self, message: FromWorker) -> None:
+    def send(self, message: messages.FromWorker) -> None:
         data = msgspec.msgpack.encode(message)
         if len(data) > MAX_MESSAGE_BYTES:  # the controller would take this worker for lost
             raise UsageError(f"what is logged or recorded at once may take {MAX_MESSAGE_BYTES} bytes, not {len(data)}")
@@ -123,8 +124,22 @@ class ControllerClient:
         except OSError:
             self._exit()
 
+    def report(self, failure: Failed) -> None:
+        """Send the failure after the program's buffered output, since the controller may then end the process."""
+        flush_output()
+        self.send(failure)
+
+    def fail(self, error: BaseException, step: int | None, *, device_failed: bool = False) -> NoReturn:
+        """Report the error, and wait for the controller to end this process."""
+        self.report(failure_of(error, step, device_failed=device_failed))
+        self.await_kill()
+
+    def await_kill(self) -> NoReturn:
+        while True:
+            self.receive()
+
     def enter(self, phase: str) -> None:
-        self.phase = PATIENT if self.is_patient and phase not in WAITING_PHASES else phase
+        self.phase = messages.PATIENT if self.is_patient and phase not in messages.WAITING_PHASES else phase
         self.progress += 1
 
     def check(self, generation: int) -> None:
@@ -152,7 +167,7 @@ class ControllerClient:
             self.check(generation)
             return False
 
-    def has_word(self) -> bool:
+    def has_message(self) -> bool:
         return bool(self._inbox)
 
     def shared(self, generation: int, key: str) -> list[bytes]:
@@ -181,7 +196,7 @@ class ControllerClient:
     def trainer_stack(self) -> str:
         return _stack_of(self._trainer_frames())
 
-    def leave(self) -> None:
+    def stop_expecting_pings(self) -> None:
         """The function's value is on its way, and the controller does not ping while it fetches that."""
         self._silence = float("inf")
 
@@ -192,7 +207,7 @@ class ControllerClient:
         try:
             while True:
                 if poller.poll(1000 * max(beaten + self._beat_seconds - monotonic(), 0)):
-                    self._take(decoder.decode(receive(self._socket, MAX_MESSAGE_BYTES)))
+                    self._handle(decoder.decode(receive(self._socket, MAX_MESSAGE_BYTES)))
                     heard = monotonic()
                 elif monotonic() - heard > self._silence:
                     return
@@ -206,13 +221,13 @@ class ControllerClient:
         finally:
             self._exit()
 
-    def _take(self, message: ToWorker) -> None:
-        if isinstance(message, Ping):
+    def _handle(self, message: ToWorker) -> None:
+        if isinstance(message, messages.Ping):
             return
         with self._changed:
             if isinstance(message, Revoke):
                 self.revoked = max(self.revoked, message.generation)
-            elif isinstance(message, Share):
+            elif isinstance(message, messages.Share):
                 if message.generation != self._shared_in:
                     self._shared_in, self._shared = message.generation, {}
                 self._shared.setdefault(message.key, []).append(message.value)
@@ -227,17 +242,23 @@ class ControllerClient:
     def _beat(self) -> None:
         stack = ""
         if self.progress != self._seen_progress:
-            self._places.clear()
+            self._seen_stacks.clear()
         elif frames := self._trainer_frames():
             # A slow step keeps coming to lines that are new. A loop that polls or spins soon has none left.
-            if (place := hash(tuple(frames))) not in self._places and len(self._places) < _MAX_PLACES:
-                self.progress += bool(self._places)
-                self._places.add(place)
+            if (stack_hash := hash(tuple(frames))) not in self._seen_stacks and len(
+                self._seen_stacks
+            ) < _MAX_SEEN_STACKS:
+                self.progress += bool(self._seen_stacks)
+                self._seen_stacks.add(stack_hash)
             stack = _stack_of(frames)
         self._seen_progress = self.progress
         # Or the watchdog would blame this worker too, when it waits for the whole device behind a peer that hangs.
-        phase = REDUCE if self.waits_for_peers and self.phase in (FIRST_STEP, STEP) else self.phase
-        self.send(Beat(phase, self.progress, stack=stack, **self.extra_beat()))
+        phase = (
+            messages.REDUCE
+            if self.waits_for_peers and self.phase in (messages.FIRST_STEP, messages.STEP)
+            else self.phase
+        )
+        self.send(messages.Beat(phase, self.progress, stack=stack, **self.heartbeat_fields()))
 
     def _trainer_frames(self) -> list[tuple[CodeType, int]]:
         frame = sys._current_frames().get(self._trainer)

@@ -7,7 +7,6 @@ import torch
 from waypost.checkpoint.device import health
 from waypost.elastic.protocol.messages import FIRST_STEP, PATIENT, RENDEZVOUS, SETUP, Broken, Failed
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.elastic.worker_main import report
 from waypost.runtime.threads import start_daemon
 
 _TICKS_PER_TIMEOUT = 40
@@ -15,14 +14,14 @@ _TICKS_PER_TIMEOUT = 40
 _BACKOFF = 4
 
 
-def is_excused(probe: health.Probe, client: ControllerClient) -> bool:
+def may_be_silent(probe: health.Probe, client: ControllerClient) -> bool:
     """Whether a sound GPU might not answer either. Loading kernels can block the driver for long."""
     is_loading = client.phase in (SETUP, RENDEZVOUS, FIRST_STEP, PATIENT) and not probe.is_held_up()
     return client.is_patient or is_loading or not health.is_silence_telling()
 
 
 def report_gpu_fault(client: ControllerClient, fault: str, stack: str = "", step: int | None = None) -> None:
-    report(client, Failed(f"GPU fault: {fault}", stack, step, device_failed=True))
+    client.report(Failed(f"GPU fault: {fault}", stack, step, device_failed=True))
 
 
 class DeviceWatch:
@@ -33,7 +32,7 @@ class DeviceWatch:
         self._probe, self._error = health.Probe(device), ""
         self._is_closed = False
         health.start_on_device("waypost-device-watch", device, self._send_probes, self._note_error)
-        start_daemon("waypost-device-watch", self._judge)
+        start_daemon("waypost-device-watch", self._watch_answers)
 
     def close(self) -> None:
         self._is_closed = True
@@ -54,7 +53,7 @@ class DeviceWatch:
     def _note_error(self, fault: str) -> None:
         self._error = fault
 
-    def _judge(self) -> None:
+    def _watch_answers(self) -> None:
         """It counts its own ticks and not seconds, so that a pause of the whole process is not held against the GPU."""
         answered, silence, limit, has_aborted = 0, 0, _TICKS_PER_TIMEOUT, False
         while silence < limit:
@@ -67,7 +66,7 @@ class DeviceWatch:
             elif self._error:
                 # A short wait, as the trainer may meet the error too, and its traceback says more.
                 silence += limit // health.STREAMS
-            elif not is_excused(self._probe, self._client):
+            elif not may_be_silent(self._probe, self._client):
                 silence += 1
                 if silence == limit // 2:
                     has_aborted = self._abort_collectives()

@@ -16,7 +16,6 @@ from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
 from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import REDUCE, Form, Share
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
-from waypost.elastic.worker.rendezvous_store import LinkStore
 from waypost.errors import UsageError
 from waypost.runtime.threads import BackgroundCall, start_daemon
 
@@ -27,14 +26,14 @@ _CONNECT_SECONDS = 30.0
 _POLL_SECONDS = 0.0002
 
 
-def patience_of(assignment: Assignment) -> timedelta:
+def group_timeout(assignment: Assignment) -> timedelta:
     """Longer than the controller waits, so that it is the one to say who is at fault."""
     return timedelta(seconds=2 * (assignment.policy.idle_timeout + assignment.policy.hang_timeout))
 
 
 def connect_store(assignment: Assignment, form: Form) -> Any:
     store: Any = dist.TCPStore(assignment.controller[0], form.port, timeout=timedelta(seconds=_CONNECT_SECONDS))  # type: ignore[attr-defined]
-    store.set_timeout(patience_of(assignment))
+    store.set_timeout(group_timeout(assignment))
     return store
 
 
@@ -46,7 +45,29 @@ def break_gloo(backend: Any) -> None:
                 backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-class Call(NamedTuple):
+class RelayedStore(dist.Store):  # type: ignore[name-defined,misc]
+    """One generation's keys, which the driver relays. A wait ends when the controller revokes the generation."""
+
+    def __init__(self, client: ControllerClient, generation: int, prefix: str = "") -> None:
+        super().__init__()
+        self._client, self._generation, self._prefix = client, generation, prefix
+
+    def set(self, key: str, value: bytes | str) -> None:
+        data = value.encode() if isinstance(value, str) else bytes(value)
+        self._client.send(Share(self._generation, self._prefix + key, data))
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._client.shared(self._generation, self._prefix + key)[-1]
+
+    def check(self, keys: Sequence[str]) -> bool:
+        return all(self._client.shared(self._generation, self._prefix + key) for key in keys)
+
+    def wait(self, keys: Sequence[str], timeout: object = None) -> None:
+        self._client.wait_until(lambda: self.check(keys), self._generation)
+
+
+class PendingCall(NamedTuple):
     """A collective, a send or a receive that has begun."""
 
     work: Any
@@ -54,7 +75,7 @@ class Call(NamedTuple):
     after: streams.Marks | None
 
 
-class Group:
+class AbortableGroup:
     """Tensors that are given to it must be its own: an abandoned call may still write into them.
 
     It joins all members of the generation, or only `ranks`, which then need a `name` that no other group has. With
@@ -76,17 +97,17 @@ class Group:
         self.device = torch.device(assignment.device)
         # Without it gloo carries the tensors of GPUs too, as it must between workers that share one.
         self.has_nccl = self.size > 1 and nccl.can_connect(assignment.gpus)
-        self._client, self._patience, self._name = client, patience_of(assignment), name
+        self._client, self._wait_limit, self._name = client, group_timeout(assignment), name
         self._gloo: Any = None
         self._nccl: Any = None
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         # NCCL's calls that have not been finished, oldest first.
-        self._on_device: list[Call] = []
+        self._on_device: list[PendingCall] = []
         # Held during each call into NCCL, which must not meet an abort.
         self._launching = threading.Lock()
         self._is_aborted = False
         # torch keeps no reference to the Python side of a store.
-        self._store = LinkStore(client, form.generation, name and f"{name}/")
+        self._store = RelayedStore(client, form.generation, name and f"{name}/")
         self._layout, self._layout_step = b"", -1
         self._awaits_layouts = False
         if self.size > 1:
@@ -118,16 +139,16 @@ class Group:
         if self._awaits_layouts:
             self._client.send(Share(self.generation, _layout_key(step), layout, is_from_all=True))
 
-    def start(self, tensor: torch.Tensor, begin: Callable[[Any], Any]) -> Call:
+    def start(self, tensor: torch.Tensor, begin: Callable[[Any], Any]) -> PendingCall:
         """Begin a call on the backend for that tensor's device. This does not wait for its end."""
         if self._awaits_layouts:
             self._await_layouts()
         try:
             if not tensor.is_cuda:
-                return Call(begin(self._gloo), None)
+                return PendingCall(begin(self._gloo), None)
             after = streams.mark([self.device])
             if not self.has_nccl:
-                return Call(begin(self._gloo), after)
+                return PendingCall(begin(self._gloo), after)
             self._check_not_aborted()
             with self._launching:
                 self._check_not_aborted()
@@ -135,23 +156,25 @@ class Group:
         except RuntimeError as error:
             raise self._abort_for(error) from None
 
-    def all_reduce(self, tensor: torch.Tensor) -> Call:
+    def all_reduce(self, tensor: torch.Tensor) -> PendingCall:
         return self.start(tensor, lambda backend: backend.allreduce([tensor]))
 
-    def broadcast(self, tensor: torch.Tensor, root: int) -> Call:
+    def broadcast(self, tensor: torch.Tensor, root: int) -> PendingCall:
         return self.start(tensor, lambda backend: backend.broadcast(tensor, root))
 
-    def all_to_all(self, received: torch.Tensor, sent: torch.Tensor, incoming: list[int], outgoing: list[int]) -> Call:
+    def all_to_all(
+        self, received: torch.Tensor, sent: torch.Tensor, incoming: list[int], outgoing: list[int]
+    ) -> PendingCall:
         return self.start(sent, lambda backend: backend.alltoall_base(received, sent, incoming, outgoing))
 
-    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Call:
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> PendingCall:
         """From main memory."""
         return self.start(tensor, lambda backend: backend.send([tensor], peer, tag))
 
-    def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Call:
+    def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> PendingCall:
         return self.start(tensor, lambda backend: backend.recv([tensor], peer, tag))
 
-    def finish(self, calls: Iterable[Call]) -> None:
+    def finish(self, calls: Iterable[PendingCall]) -> None:
         """Wait until the calls have ended, on the device too.
 
         A peer's abort can leave garbage in NCCL's results here without any error. That peer then never votes and never
@@ -198,11 +221,11 @@ class Group:
         else:
             self._calls.put(None)
 
-    def _track(self, work: Any, after: streams.Marks) -> Call:
-        self._on_device.append(call := Call(work, after))
+    def _track(self, work: Any, after: streams.Marks) -> PendingCall:
+        self._on_device.append(call := PendingCall(work, after))
         return call
 
-    def _wait_for(self, calls: list[Call]) -> None:
+    def _wait_for(self, calls: list[PendingCall]) -> None:
         for call in calls:
             if call.after is not None and self.has_nccl:
                 # NCCL's `wait` only orders streams, and raises if the call has ended with an error.
@@ -213,7 +236,7 @@ class Group:
                 self._on_device.remove(call)
             else:
                 # gloo's sends and receives would otherwise keep the short timeout that it connected with.
-                call.work.wait(self._patience)
+                call.work.wait(self._wait_limit)
                 if call.after is not None:
                     # gloo has made only this thread's stream wait for its copy back to the device.
                     streams.wait(streams.mark([self.device]))
@@ -233,7 +256,7 @@ class Group:
 
     def _wait_until(self, is_done: Callable[[], bool]) -> None:
         def differ() -> bool:
-            return any(said != self._layout for said in self._client.shared(self.generation, key))
+            return any(other != self._layout for other in self._client.shared(self.generation, key))
 
         key = _layout_key(self._layout_step)
         self._client.wait_until(lambda: is_done() or differ(), self.generation)
@@ -253,7 +276,7 @@ class Group:
         # Only five times this timeout ends the wait for a peer that died after it gave its address.
         timeout = timedelta(seconds=_CONNECT_SECONDS)
         self._gloo = new_gloo(self._store, self.rank, self.size, timeout, gloo_interfaces()[:1], self._client.address)
-        self._gloo.set_timeout(self._patience)
+        self._gloo.set_timeout(self._wait_limit)
         if self.has_nccl:
             self._connect_nccl(dist.PrefixStore(f"nccl/{self._name}", connect_store(assignment, form)), all_to_all)  # type: ignore[attr-defined]
 
@@ -265,7 +288,7 @@ class Group:
         try:
             self._check_not_aborted()
             nccl.warm_up(self._nccl, self.device, finish, all_to_all=all_to_all)
-            self._nccl.set_timeout(self._patience)
+            self._nccl.set_timeout(self._wait_limit)
             # No rank may close its communicator before all have connected theirs.
             self._gloo.allreduce([torch.zeros(1, device="cpu")]).wait()
         finally:

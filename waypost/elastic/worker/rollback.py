@@ -16,22 +16,22 @@ from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.state.walk import as_stateful
 from waypost.checkpoint.torch_compat.modules import buffers_of, set_versions, versions_of
 from waypost.checkpoint.torch_compat.tensors import foreach_copy_, version_of
-from waypost.elastic.worker.tracked import SCALARS, Tracked
+from waypost.elastic.worker.tracked import SCALARS, TrackedState
 from waypost.errors import StateError
 
 # Larger tensors outside modules, such as an average of the weights, would cost too much to copy at every step.
 MAX_COPIED_ELEMENTS = 8192
 _ALIGNMENT = 16
-_form_of = attrgetter("shape", "dtype")
+_spec_of = attrgetter("shape", "dtype")
 
 
 class BufferCopy:
     """Room for one copy of the modules' buffers, as bytes that can be sent."""
 
-    def __init__(self, tracked: Tracked) -> None:
-        self._places = tracked.buffers()
+    def __init__(self, tracked: TrackedState) -> None:
+        self._owners = tracked.buffers()
         self._live = self._current()
-        self.forms = self._forms_of(self._live)
+        self.specs = self._specs_of(self._live)
         self._present = [buffer for buffer in self._live if buffer is not None]
         sizes = [buffer.nbytes + -buffer.nbytes % _ALIGNMENT for buffer in self._present]
         self.flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._present[0].device if sizes else "cpu")
@@ -42,8 +42,8 @@ class BufferCopy:
 
     def take(self) -> None:
         now = self._current()
-        if (forms := self._forms_of(now)) != self.forms:
-            owner, name = next(at for at, old, new in zip(self._places, self.forms, forms, strict=True) if old != new)
+        if (specs := self._specs_of(now)) != self.specs:
+            owner, name = next(at for at, old, new in zip(self._owners, self.specs, specs, strict=True) if old != new)
             raise StateError(
                 f"the buffer {name} of a {type(owner).__name__} has changed its shape or dtype; give it its final "
                 "ones before job.steps(), or if it is a cache, register it with persistent=False"
@@ -54,24 +54,24 @@ class BufferCopy:
 
     def put_back(self) -> None:
         # A module may have put another tensor in a buffer's place.
-        for (owner, name), buffer in zip(self._places, self._live, strict=True):
+        for (owner, name), buffer in zip(self._owners, self._live, strict=True):
             buffers_of(owner)[name] = buffer
         if self._views:
             # By way of `data`, since a graph that has yet to run backward may hold the buffer.
             foreach_copy_([buffer.data for buffer in self._present], self._views)
 
     def _current(self) -> list[torch.Tensor | None]:
-        return [buffers_of(owner)[name] for owner, name in self._places]
+        return [buffers_of(owner)[name] for owner, name in self._owners]
 
     @staticmethod
-    def _forms_of(buffers: list[torch.Tensor | None]) -> list[object]:
-        return [None if buffer is None else _form_of(buffer) for buffer in buffers]
+    def _specs_of(buffers: list[torch.Tensor | None]) -> list[object]:
+        return [None if buffer is None else _spec_of(buffer) for buffer in buffers]
 
 
 class StepUndoLog:
     """The small state: optimizers' settings, schedulers, generators, counters, what is frozen and the like."""
 
-    def __init__(self, state: dict[str, Any], tracked: Tracked) -> None:
+    def __init__(self, state: dict[str, Any], tracked: TrackedState) -> None:
         self._tracked = tracked
         self._requires_grad = [parameter.requires_grad for parameter in tracked.parameters]
         self._training = [part.training for part in tracked.parts]

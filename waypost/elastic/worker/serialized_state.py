@@ -26,15 +26,15 @@ _TIMEOUT = 600.0
 class SerializedState(NamedTuple):
     """A copy that nothing writes to. Both are bytes."""
 
-    outline: torch.Tensor
+    metadata: torch.Tensor
     data: torch.Tensor
 
     @property
     def nbytes(self) -> int:
-        return self.outline.nbytes + self.data.nbytes
+        return self.metadata.nbytes + self.data.nbytes
 
 
-class LaidOut(NamedTuple):
+class StreamLayout(NamedTuple):
     entries: list[Entry]
     values: dict[str, Any]
     # The live tensors, each with its place in a stream of `size` bytes.
@@ -42,7 +42,7 @@ class LaidOut(NamedTuple):
     size: int
 
 
-class Apart(NamedTuple):
+class OutOfBand(NamedTuple):
     """Tensors that are not in the stream. For each name, `fill` is given the tensors that must get its values."""
 
     names: Collection[str]
@@ -52,30 +52,36 @@ class Apart(NamedTuple):
 class _StreamReader(FlatReader):
     """It leaves a device's tensors alone if they are `apart`. Whatever asks for those in main memory gets zeros."""
 
-    def __init__(self, flat: FlatState, apart: Collection[str]) -> None:
+    def __init__(self, flat: Flat, out_of_band: Collection[str]) -> None:
         super().__init__(flat, "the other workers' state")
-        self._apart = {entry.name for entry in flat.tensor_entries if (entry.alias_of or entry.name) in apart}
+        self._out_of_band = {
+            entry.name for entry in flat.tensor_entries if (entry.alias_of or entry.name) in out_of_band
+        }
 
     def prepare(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> Callable[[int | None], Transferred]:
         def transfer(threads: int | None) -> Transferred:
-            read = [(name, to) for name, to in wanted if name not in self._apart or isinstance(to.into, memoryview)]
+            read = [
+                (name, to) for name, to in wanted if name not in self._out_of_band or isinstance(to.into, memoryview)
+            ]
             return FlatReader.prepare(self, view, read)(threads)
 
-        return transfer if self._apart else super().prepare(view, wanted)
+        return transfer if self._out_of_band else super().prepare(view, wanted)
 
 
-def laid_out(state: dict[str, Any]) -> LaidOut:
+def stream_layout(state: dict[str, Any]) -> StreamLayout:
     leaves = Walk(state, Placer()).leaves
     entries = [holding.entry for holding in catalog_of(leaves)[0]]
     named = {entry.name: leaf for entry, leaf in zip(entries, leaves, strict=True)}
-    places, size = places_of(entries)
-    tensors = [(start, tensor) for entry, start in places if (tensor := named[entry.name].tensor) is not None]
-    return LaidOut(entries, {name: leaf.value for name, leaf in named.items() if leaf.tensor is None}, tensors, size)
+    offsets, size = stream_offsets(entries)
+    tensors = [(start, tensor) for entry, start in offsets if (tensor := named[entry.name].tensor) is not None]
+    return StreamLayout(
+        entries, {name: leaf.value for name, leaf in named.items() if leaf.tensor is None}, tensors, size
+    )
 
 
-def unpack(parcel: SerializedState, state: dict[str, Any], *, is_part: bool = False) -> None:
-    entries, values = msgspec.json.decode(bytes_of(parcel.outline), type=tuple[list[Entry], dict[str, Any]])
-    fill_state(state, entries, values, parcel.data.numpy(), is_part=is_part)
+def deserialize(serialized: SerializedState, state: dict[str, Any], *, is_part: bool = False) -> None:
+    entries, values = msgspec.json.decode(bytes_of(serialized.metadata), type=tuple[list[Entry], dict[str, Any]])
+    fill_state(state, entries, values, serialized.data.numpy(), is_part=is_part)
 
 
 def fill_state(
@@ -85,19 +91,22 @@ def fill_state(
     data: Any,
     *,
     is_part: bool = False,
-    apart: Apart | None = None,
+    out_of_band: OutOfBand | None = None,
 ) -> None:
-    def fill_apart(reads: Reads) -> None:
-        if apart is not None:
+    def fill_out_of_band(reads: Reads) -> None:
+        if out_of_band is not None:
             targets: dict[str, list[torch.Tensor]] = {}
             for entry, tensor in reads.tensors():
-                if (name := entry.alias_of or entry.name) in apart.names:
+                if (name := entry.alias_of or entry.name) in out_of_band.names:
                     targets.setdefault(name, []).append(tensor)
-            apart.fill(targets)
+            out_of_band.fill(targets)
 
-    named, left_out = checked_entries(entries, values, "the state that a peer sent"), apart.names if apart else ()
+    named, left_out = (
+        checked_entries(entries, values, "the state that a peer sent"),
+        out_of_band.names if out_of_band else (),
+    )
     tensors: dict[str, Tensor] = {}
-    for entry, start in places_of(entries, left_out)[0]:
+    for entry, start in stream_offsets(entries, left_out)[0]:
         elements = data[start : start + entry.nbytes].view(f"V{DTYPES[entry.dtype].itemsize}")
         tensors[entry.name] = Constant(elements.reshape(entry.shape), entry.dtype)
     for entry in (e for e in named.values() if isinstance(e, TensorEntry) and e.name in left_out):
@@ -105,8 +114,8 @@ def fill_state(
         tensors[entry.name] = Constant(np.broadcast_to(zero, entry.shape), entry.dtype)
     tensors |= {n: tensors[e.alias_of] for n, e in named.items() if isinstance(e, TensorEntry) and e.alias_of}
     try:
-        reader = _StreamReader(FlatState(named, values, tensors), left_out)
-        fill_from(reader, state, _TIMEOUT, is_part=is_part, after_read=fill_apart)
+        reader = _StreamReader(Flat(named, values, tensors), left_out)
+        fill_from(reader, state, _TIMEOUT, is_part=is_part, after_read=fill_out_of_band)
     except MismatchError as error:
         raise MismatchError(f"this worker's state does not fit the other workers': {error}") from None
 
@@ -120,11 +129,13 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return found
 
 
-def places_of(entries: Sequence[Entry], apart: Collection[str] = ()) -> tuple[list[tuple[TensorEntry, int]], int]:
+def stream_offsets(
+    entries: Sequence[Entry], out_of_band: Collection[str] = ()
+) -> tuple[list[tuple[TensorEntry, int]], int]:
     """Where each tensor lies in the stream, and the stream's size."""
-    places, size = [], 0
+    offsets, size = [], 0
     for entry in entries:
-        if isinstance(entry, TensorEntry) and entry.alias_of is None and entry.name not in apart:
-            places.append((entry, size))
+        if isinstance(entry, TensorEntry) and entry.alias_of is None and entry.name not in out_of_band:
+            offsets.append((entry, size))
             size += entry.nbytes + -entry.nbytes % _ALIGNMENT
-    return places, size
+    return offsets, size

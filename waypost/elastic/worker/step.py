@@ -1,82 +1,134 @@
-"""One try at one step of a loop."""
+"""The public `Step`, and the state of one try at a step. `data_parallel` and `pipeline` each implement `commit`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from time import perf_counter
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 
-from waypost.elastic.protocol.messages import BETWEEN_STEPS, FIRST_STEP, STEP, Commit
-from waypost.elastic.worker.batches import BEFORE, seed_generators
-from waypost.elastic.worker.controller_client import Abort
+from waypost.elastic.protocol.messages import BETWEEN_STEPS, Commit
+from waypost.elastic.worker.batches import BEFORE, BatchSchedule, seed_generators
+from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.rollback import StepUndoLog
 from waypost.errors import UsageError
 
-if TYPE_CHECKING:
-    from waypost.elastic.worker.base_loop import BaseLoop
+
+@dataclass(eq=False)
+class StepAttempt:
+    """One try at a step. Its `Step` records here how it goes, and the loop then counts it or rolls it back."""
+
+    client: ControllerClient
+    batches: BatchSchedule
+    number: int
+    phase: str  # what the heartbeat reports while the step computes
+    undo_log: StepUndoLog
+    on_abort: list[Callable[[], None]] = field(default_factory=list)  # these undo what the log does not cover
+    entered: bool = False
+    inside: bool = False  # the program is in the `with step:` block
+    failed: bool = False  # an error other than an abort has left that block
+    committed: bool = False
+    decision: Commit | None = None
+    abort: Abort | None = None
+
+    def roll_back(self) -> int:
+        """Undo the step, and return how many tensors it wrote to that cannot be put back."""
+        for undo in self.on_abort:
+            undo()
+        return self.undo_log.restore()
 
 
 class Step(ABC):
-    """Use it as `with step:`. If it is aborted, the block ends early and a step of the same number comes again."""
+    """One try at one step, from `Job.steps`. Use it as `with step:`.
 
-    def __init__(self, loop: "BaseLoop") -> None:
-        self.number, self.epoch = loop.number, loop.batches.epoch_of(loop.number)
+    If a worker is lost, the block ends early, the tracked state is rolled back, and a step of the same number comes
+    again. So code after the block checks `committed`.
+
+    Attributes:
+        number: The step's number, from 0.
+        epoch: The epoch of its first sample, from 0.
+        committed: Whether all workers have agreed that the step counts.
+        metrics: After the commit, the global batch's mean of each recorded number.
+        count: After the commit, the total of the workers' counts, if they gave any.
+
+    Example:
+        with step:
+            optimizer.zero_grad()
+            for indices in step.microbatches():
+                loss_of(model, data[indices]).backward()
+            step.commit()
+            optimizer.step()
+    """
+
+    def __init__(self, attempt: StepAttempt) -> None:
+        self.number, self.epoch = attempt.number, attempt.batches.epoch_of(attempt.number)
         self.committed = False
-        # After the commit: the global batch's means of what was recorded, and the total of the counts.
         self.metrics: dict[str, float] = {}
         self.count: int | float | None = None
-        self._loop, self._client, self._keepsake = loop, loop.client, StepUndoLog(loop.state, loop.tracked)
+        self._attempt, self._client, self._batches = attempt, attempt.client, attempt.batches
         self._recorded: list[tuple[str, Any, int]] = []
-        self._current: int | None = None
-        self._entered = self._inside = self._failed = False
+        self._microbatch: int | None = None
         self._began = 0.0
         self._versions: list[int] = []
-        self._abort: Abort | None = None
-        self._decision: Commit | None = None
-        self._phase = STEP if loop.has_stepped else FIRST_STEP
         self._seed(BEFORE)
 
     def __enter__(self) -> Self:
-        if self._entered:
+        attempt = self._attempt
+        if attempt.entered:
             raise UsageError("a step is entered once; job.steps() gives a new one for each try")
-        self._entered = self._inside = True
-        self._began, self._versions = perf_counter(), self._keepsake.versions()
-        self._client.enter(self._phase)
+        attempt.entered = attempt.inside = True
+        self._began, self._versions = perf_counter(), attempt.undo_log.versions()
+        self._client.enter(attempt.phase)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        self._inside = False
+        attempt = self._attempt
+        attempt.inside = False
         self._client.enter(BETWEEN_STEPS)
-        if (abort := error if isinstance(error, Abort) else self._abort) is not None:
-            # Its traceback holds this step, and with it a graph, gradients and sockets, until the collector next runs.
-            self._abort = Abort(abort.fault)
+        if (abort := error if isinstance(error, Abort) else attempt.abort) is not None:
+            # A copy, since the traceback would keep this step's graph, gradients and sockets until the next collection.
+            attempt.abort = Abort(abort.fault)
         if isinstance(error, Abort):
             return True
-        self._failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
-        if not self._failed and not self.committed and self._abort is None:
+        attempt.failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        if not attempt.failed and not self.committed and attempt.abort is None:
             raise UsageError(f"step {self.number} ended without step.commit(); every worker calls it at every step")
         return False
 
     @abstractmethod
     def microbatches(self) -> Iterator[list[int]]:
-        """The samples of each of this worker's microbatches, of which it may have none."""
+        """Clear the gradients, and go through this worker's share of the batch. Run every backward pass in this loop.
+
+        Yields:
+            The indices of each microbatch's samples. A worker may have no microbatch.
+        """
 
     @abstractmethod
     def commit(self, count: Any = None) -> None:
-        """Reduce the gradients, and agree with all workers that the step counts. Once it returns, the step stands.
+        """Reduce the gradients to the global batch's mean, and agree with all workers that the step counts.
 
-        The gradients are then the mean over the global batch; or with `count`, the sum divided by all the counts.
+        No abort comes once this has returned. Clip the gradients and step the optimizer after it.
+
+        Args:
+            count: If the losses are sums, this worker's count (of tokens, say). The total of all is the divisor.
+
+        Raises:
+            UsageError: A microbatch was left out, or gradients or weights were changed before the commit.
         """
 
     def record(self, **values: Any) -> None:
-        """Note numbers, such as a microbatch's loss. `metrics` has their means, weighted by samples."""
+        """Note numbers before the commit, such as a loss. `metrics` then has their means, weighted by samples.
+
+        Args:
+            **values: Numbers, or tensors with no dimensions.
+        """
         self._check_open("record()")
-        weight = 1 if self._current is None else self._loop.batches.size_of(self._current)
+        weight = 1 if self._microbatch is None else self._batches.size_of(self._microbatch)
         for name, value in values.items():
             if not isinstance(value, int | float) and not (hasattr(value, "item") and getattr(value, "ndim", 0) == 0):
                 raise UsageError(f"record({name}=) takes one number, not {value!r}")
@@ -97,30 +149,27 @@ class Step(ABC):
         try:
             yield
         except Abort as abort:
-            self._abort = abort
+            self._attempt.abort = abort
             raise
 
-    def _take(self, decision: Commit) -> None:
-        self._decision, self.committed, self.metrics, self.count = decision, True, decision.metrics, decision.count
-        self._client.enter(self._phase)
-
-    def _roll_back(self) -> int:
-        """Returns how many tensors have been written to that cannot be put back."""
-        return self._keepsake.restore()
+    def _mark_committed(self, decision: Commit) -> None:
+        self.committed, self.metrics, self.count = True, decision.metrics, decision.count
+        self._attempt.committed, self._attempt.decision = True, decision
+        self._client.enter(self._attempt.phase)
 
     def _check_nothing_written(self) -> None:
         """Call it before voting, so that the mistake shows at once and not at the first abort."""
-        if self._versions != self._keepsake.versions():
+        if self._versions != self._attempt.undo_log.versions():
             raise UsageError(
                 f"a parameter or a large tracked tensor was written to before the commit of step {self.number}, which "
                 "an abort could not roll back; change it after step.commit()"
             )
 
     def _seed(self, microbatch: int) -> None:
-        seed_generators(self._loop.batches.seed, self.number, microbatch)
+        seed_generators(self._batches.seed, self.number, microbatch)
 
     def _check_open(self, call: str, owner: str = "step") -> None:
-        if self._abort is not None and self._inside:
-            raise self._abort
-        if not self._inside or self.committed:
+        if self._attempt.abort is not None and self._attempt.inside:
+            raise self._attempt.abort
+        if not self._attempt.inside or self.committed:
             raise UsageError(f"{owner}.{call} belongs inside `with step:`, and before the step is committed")

@@ -5,23 +5,29 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from xxhash import xxh3_128
 
+from waypost.checkpoint.device import checksums
+from waypost.checkpoint.engine import can_be_non_finite
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.state.placement import Placer
+from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, Holds, scan
 from waypost.checkpoint.state.walk import Walk, as_stateful
 from waypost.checkpoint.torch_compat.modules import buffers_of, children_of, non_persistent_buffers_of, parameters_of
 from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor
+from waypost.elastic.worker.serialized_state import bytes_of
 from waypost.errors import StateError
 from waypost.universal_format.manifest import name_of
 
 SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 
 
-class Tracked:
+class TrackedState:
     """Walking modules is slow, so one of these serves for as long as it `is_current`."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
@@ -92,6 +98,49 @@ class Tracked:
 
     def _members_now(self) -> list[Any]:
         return [*_objects_in(self._state), *chain.from_iterable(self._views), *self._stepped()]
+
+
+def digest_of(tracked: TrackedState) -> str:
+    """Of the parameters and the optimizers' tensors. Buffers and counters may differ by rank, and do no harm."""
+    tensors: list[torch.Tensor] = [*tracked.parameters]
+    for optimizer in tracked.optimizers:
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            slots = sorted(optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0]))
+            tensors += [slot for _, slot in slots if isinstance(slot, torch.Tensor)]
+    digest = xxh3_128()
+    on_device = []
+    for tensor in {id(tensor): tensor for tensor in tensors}.values():
+        if tensor.is_cuda:
+            on_device.append(tensor.detach().to_dense())
+        else:
+            digest.update(bytes_of(tensor))
+    digest.update(np.array(checksums.digests(on_device), np.uint64).tobytes())
+    return digest.hexdigest()
+
+
+class DivergenceCheck:
+    """Make it before training, so that what was never finite, such as a mask, does not count."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._state = state
+        self._intended = self._non_finite()
+
+    def diverged(self) -> list[str]:
+        """The names of the parameters and buffers that hold a NaN or infinity which they did not hold at first."""
+        # A tensor that has been added since may be a mask too, but NaN is never meant there.
+        return [name for name, holds in self._non_finite().items() if holds & ~self._intended.get(name, INFINITE)]
+
+    def _non_finite(self) -> dict[str, Holds]:
+        found = {}
+        for leaf in Walk(self._state, Placer()).leaves:
+            is_trained = getattr(leaf.live, "requires_grad", False)
+            if (tensor := leaf.tensor) is not None and (leaf.in_module or is_trained):
+                with torch.no_grad():
+                    holds = scan(tensor) if can_be_non_finite(tensor) else NOTHING
+                # A buffer of zeros and -inf is a mask that the model has filled in, and no accident.
+                is_mask = holds == Holds.NEGATIVE_INF | Holds.ZERO and not is_trained
+                found[name_of(leaf.path)] = NOTHING if is_mask else holds & NON_FINITE
+        return found
 
 
 def _distinct(values: Iterable[Any]) -> list[Any]:

@@ -16,54 +16,58 @@ from waypost.checkpoint.device import streams
 from waypost.checkpoint.state.values import NotPlain
 from waypost.checkpoint.torch_compat.modules import uncompiled
 from waypost.checkpoint.torch_compat.tensors import storage_id, tree_map_only
-from waypost.elastic.pipeline.layers import Layers
-from waypost.elastic.pipeline.trees import filled, flattened
+from waypost.elastic.pipeline.layers import LocalLayers
+from waypost.elastic.pipeline.trees import flatten, unflatten
 from waypost.errors import UsageError
 
 Loss = Callable[[Any, Any], Any]
 
 
-class Flow(NamedTuple):
+class Activations(NamedTuple):
     """What a layer has given."""
 
-    outline: Any
+    structure: Any
     tensors: list[Tensor]
     needs_grad: list[bool]
 
 
-class Trace(NamedTuple):
+class SavedForward(NamedTuple):
     """What a layer's forward pass leaves for its backward pass."""
 
     layer: int
     needs_grad: list[bool]
     # The backward pass puts the gradients of those inputs here.
-    caught: list[Tensor | None]
+    input_grads: list[Tensor | None]
     outputs: list[Tensor]
 
 
-class Score(NamedTuple):
+class LossValue(NamedTuple):
     loss: Tensor
     # None if the loss is a mean.
     total: float | None
 
 
-class _Entry(torch.autograd.Function):
+class _GraphInput(torch.autograd.Function):
     """Where a layer's graph begins. A leaf would not let the layer work in place, and would copy its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor], caught: list[Tensor | None]) -> tuple[Tensor, ...]:
-        ctx.caught = caught
+    def forward(
+        ctx: Any, anchor: Tensor, tensors: list[Tensor], input_grads: list[Tensor | None]
+    ) -> tuple[Tensor, ...]:
+        ctx.input_grads = input_grads
         ctx.set_materialize_grads(False)
         return tuple(tensor.detach() for tensor in tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, None, None]:
-        ctx.caught[:] = grads
+        ctx.input_grads[:] = grads
         return None, None, None
 
 
-class Passes:
-    def __init__(self, layers: Layers, loss: Loss, deterministic: bool) -> None:
+class LayerRunner:
+    def __init__(self, layers: LocalLayers, loss: Loss, deterministic: bool) -> None:
+        if not callable(loss):
+            raise UsageError(f"loss= takes a function of the output and the target, not {loss!r}")
         self.layers, self._loss, self._deterministic = layers, loss, deterministic
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._is_on_gpu = layers.device.type != "cpu"
@@ -74,45 +78,52 @@ class Passes:
         # A device is waited for only when its times are wanted.
         self.is_timed = True
 
-    def forward(self, layer: int, given: Flow | Any, target: Any) -> tuple[Flow | Score, Trace]:
+    def forward(
+        self, layer: int, given: Activations | Any, target: Any
+    ) -> tuple[Activations | LossValue, SavedForward]:
         """The first layer is given the inputs themselves, and only the last looks at `target`."""
-        caught: list[Tensor | None] = []
+        input_grads: list[Tensor | None] = []
         module, needs_grad = self.layers.modules[layer], given.needs_grad if layer else []
-        with self._timing(layer), self._weighing(layer) if layer in self.activation_bytes else nullcontext():
-            value = self._entered(given, caught) if layer else self._on_device(given)
+        with (
+            self._timing(layer),
+            self._measuring_activations(layer) if layer in self.activation_bytes else nullcontext(),
+        ):
+            value = self._attached(given, input_grads) if layer else self._on_device(given)
             if not self._is_unpacked(layer, value):
                 output = module(value)
             else:
                 output = module(*value) if type(value) is tuple else module(**value)
             if layer == self.layers.shared - 1:
-                score = _score_of(self._loss(output, self._on_device(target)))
-                return score, Trace(layer, needs_grad, caught, [score.loss])
+                loss = _checked_loss(self._loss(output, self._on_device(target)))
+                return loss, SavedForward(layer, needs_grad, input_grads, [loss.loss])
         try:
-            outline, tensors = flattened(output)
+            structure, tensors = flatten(output)
         except NotPlain as reason:
             raise UsageError(
                 f"layer {layer} returned what cannot go to another stage ({reason}); return tensors and plain values, "
                 "alone or in tuples, lists and dicts"
             ) from None
-        return Flow(outline, tensors, [t.requires_grad for t in tensors]), Trace(layer, needs_grad, caught, tensors)
+        return Activations(structure, tensors, [t.requires_grad for t in tensors]), SavedForward(
+            layer, needs_grad, input_grads, tensors
+        )
 
-    def backward(self, trace: Trace, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def backward(self, saved: SavedForward, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """From the gradients of its outputs to those of its inputs."""
-        pairs = [(out, grad) for out, grad in zip(trace.outputs, grads, strict=True) if grad is not None]
+        pairs = [(out, grad) for out, grad in zip(saved.outputs, grads, strict=True) if grad is not None]
         if pairs := [(out, self._as_if_sent(grad)) for out, grad in pairs if out.requires_grad]:
             # The program's autocast is around both passes, and would round what the forward one kept exact.
-            with self._timing(trace.layer), torch.autocast(self.layers.device.type, enabled=False):
+            with self._timing(saved.layer), torch.autocast(self.layers.device.type, enabled=False):
                 torch.autograd.backward([out for out, _ in pairs], [grad for _, grad in pairs])
-        caught = iter(trace.caught)
-        return [next(caught, None) if needed else None for needed in trace.needs_grad]
+        input_grads = iter(saved.input_grads)
+        return [next(input_grads, None) if needed else None for needed in saved.needs_grad]
 
-    def _entered(self, flow: Flow, caught: list[Tensor | None]) -> Any:
-        tensors = [self._as_if_sent(tensor.detach()) for tensor in flow.tensors]
-        if wanted := [at for at, needed in enumerate(flow.needs_grad) if needed]:
-            outputs = _Entry.apply(self._anchor, [tensors[at] for at in wanted], caught)  # type: ignore[no-untyped-call]
-            for at, entered in zip(wanted, outputs, strict=True):
-                tensors[at] = entered
-        return filled(flow.outline, tensors)
+    def _attached(self, activations: Activations, input_grads: list[Tensor | None]) -> Any:
+        tensors = [self._as_if_sent(tensor.detach()) for tensor in activations.tensors]
+        if wanted := [at for at, needed in enumerate(activations.needs_grad) if needed]:
+            outputs = _GraphInput.apply(self._anchor, [tensors[at] for at in wanted], input_grads)  # type: ignore[no-untyped-call]
+            for at, attached in zip(wanted, outputs, strict=True):
+                tensors[at] = attached
+        return unflatten(activations.structure, tensors)
 
     def _as_if_sent(self, tensor: Tensor) -> Tensor:
         """Kernels may round differently for other strides or another alignment."""
@@ -151,7 +162,7 @@ class Passes:
             streams.wait(streams.mark([self.layers.device]))
 
     @contextmanager
-    def _weighing(self, layer: int) -> Iterator[None]:
+    def _measuring_activations(self, layer: int) -> Iterator[None]:
         if self.activation_bytes[layer] is not None:
             yield
             return
@@ -168,7 +179,7 @@ class Passes:
         self.activation_bytes[layer] = sum(nbytes for storage, nbytes in kept.items() if storage not in weights)
 
 
-def _score_of(found: Any) -> Score:
+def _checked_loss(found: Any) -> LossValue:
     loss, total = found if type(found) is tuple and len(found) == 2 else (found, None)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         shown = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
@@ -177,4 +188,4 @@ def _score_of(found: Any) -> Score:
         total = total.item() if getattr(total, "ndim", None) == 0 else total
         if type(total) not in (int, float) or not 0 <= total < 1 << 53:
             raise UsageError(f"the loss function's count must be a number of at least 0, not {total!r}")
-    return Score(loss.reshape(()), total)
+    return LossValue(loss.reshape(()), total)

@@ -2,16 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
-from waypost.checkpoint.torch_compat.tensors import foreach_div_, version_of
+from waypost.checkpoint.torch_compat.tensors import foreach_add_, foreach_div_, version_of
+from waypost.elastic.data_parallel.gradient_guard import GradientGuard
 from waypost.elastic.worker.buckets import as_real, buckets_of, signature_of
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.elastic.worker.gradient_guard import GradientGuard
-from waypost.elastic.worker.group import Call, Group
+from waypost.elastic.worker.group import AbortableGroup, PendingCall
+from waypost.elastic.worker.tree_sum import Subtree, subtrees, tree_all_reduce
+
+
+class _Gradients(NamedTuple):
+    """For each bucket, a flat tensor and the parameters' views of it."""
+
+    flats: list[torch.Tensor]
+    views: list[list[torch.Tensor]]
 
 
 class Reducer(ABC):
@@ -21,12 +29,13 @@ class Reducer(ABC):
     so its gradients are kept apart until then.
     """
 
-    def __init__(self, parameters: Sequence[torch.Tensor], group: Group, client: ControllerClient) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor], group: AbortableGroup, client: ControllerClient) -> None:
         self.parameters, self.signature, self._group, self._client = parameters, signature_of(parameters), group, client
         self._buckets = buckets_of(parameters)
-        self._flats = [bucket.zeros() for bucket in self._buckets]
-        self._views = [bucket.views(flat) for bucket, flat in zip(self._buckets, self._flats, strict=True)]
+        self._flats, self._views = self._allocate()
         self.guard, self._used = GradientGuard(parameters), 0
+        # Whether to send during backward. It turns false for good once a gradient has changed after it was sent.
+        self.overlaps = True
 
     def begin(self, shares: Sequence[range]) -> None:
         self._used = 0
@@ -64,29 +73,22 @@ class Reducer(ABC):
         """Let go of the parameters."""
         self.guard.close()
 
+    def _allocate(self) -> _Gradients:
+        flats = [bucket.zeros() for bucket in self._buckets]
+        return _Gradients(flats, [bucket.views(flat) for bucket, flat in zip(self._buckets, flats, strict=True)])
+
     def _note_used(self) -> None:
         self._used |= sum(1 << number for number, p in enumerate(self.parameters) if p.grad is not None)
 
 
-@dataclass
-class Habits:
-    """What the program has shown of itself, which holds for later groups too."""
-
-    # It turns false for good once a gradient has changed after it was sent.
-    overlaps: bool = True
-
-
-class Overlapped(Reducer):
+class OverlappedReducer(Reducer):
     """Each bucket goes out as soon as the last microbatch's backward has filled it, in the same order on all ranks."""
 
-    def __init__(
-        self, parameters: Sequence[torch.Tensor], group: Group, client: ControllerClient, habits: Habits
-    ) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor], group: AbortableGroup, client: ControllerClient) -> None:
         super().__init__(parameters, group, client)
-        self._habits = habits
-        self._armed = self._late = False
-        self._lacking: list[set[int]] = []
-        self._works: list[Call | None] = []
+        self._is_overlapping = self._late = False
+        self._pending: list[set[int]] = []
+        self._works: list[PendingCall | None] = []
         self._sent: list[tuple[torch.Tensor, torch.Tensor, int]] = []
         self._short: list[torch.Tensor | None] = []
         self._hooks = [
@@ -97,14 +99,14 @@ class Overlapped(Reducer):
 
     def begin(self, shares: Sequence[range]) -> None:
         super().begin(shares)
-        self._armed, self._late, self._works, self._sent, self._short = False, False, [], [], []
+        self._is_overlapping, self._late, self._works, self._sent, self._short = False, False, [], [], []
 
     def before(self, microbatch: int, last: bool) -> None:
-        self._armed = last and self._habits.overlaps and self._group.size > 1
-        self._lacking = [set(bucket.numbers) for bucket in self._buckets] if self._armed else []
+        self._is_overlapping = last and self.overlaps and self._group.size > 1
+        self._pending = [set(bucket.numbers) for bucket in self._buckets] if self._is_overlapping else []
 
     def after(self, microbatch: int, short: bool) -> None:
-        self._armed = False
+        self._is_overlapping = False
         if short:
             self._short = [parameter.grad for parameter in self.parameters]
             self.clear()
@@ -117,19 +119,19 @@ class Overlapped(Reducer):
                     parameter.grad = short if parameter.grad is None else parameter.grad.add_(short)
         self._short = []
         self._note_used()
-        sound = not self._late and all(
+        is_valid = not self._late and all(
             p.grad is grad and version_of(grad) == version for p, grad, version in self._sent
         )
-        self._habits.overlaps &= sound
+        self.overlaps &= is_valid
         while len(self._works) < len(self._buckets):
             self._send_next()
         works, self._works, self._sent, self._late = self._works, [], [], False
         self._group.finish([work for work in works if work is not None])
-        return sound
+        return is_valid
 
     def close(self) -> None:
         super().close()
-        self._armed = False
+        self._is_overlapping = False
         for hook in self._hooks:
             hook.remove()
 
@@ -137,10 +139,10 @@ class Overlapped(Reducer):
         self._client.progress += 1
         # A second backward has added to what has been sent.
         self._late |= bucket < len(self._works)
-        if not self._armed:
+        if not self._is_overlapping:
             return
-        self._lacking[bucket].discard(number)
-        while len(self._works) < len(self._buckets) and not self._lacking[len(self._works)]:
+        self._pending[bucket].discard(number)
+        while len(self._works) < len(self._buckets) and not self._pending[len(self._works)]:
             self._client.check(self._group.generation)
             self._sent += [
                 (p, p.grad, version_of(p.grad))
@@ -153,3 +155,54 @@ class Overlapped(Reducer):
         at = len(self._works)
         self._buckets[at].pack(self._views[at])
         self._works.append(self._group.all_reduce(as_real(self._flats[at])) if self._group.size > 1 else None)
+
+
+class TreeReducer(Reducer):
+    def __init__(self, parameters: Sequence[torch.Tensor], group: AbortableGroup, client: ControllerClient) -> None:
+        super().__init__(parameters, group, client)
+        self._shares: Sequence[range] = ()
+        # The sums of this rank's finished subtrees. Tensors that have been added to another become spares.
+        self._stack: list[tuple[Subtree, _Gradients]] = []
+        self._short: tuple[int, _Gradients] | None = None
+        self._spare: list[_Gradients] = []
+
+    def begin(self, shares: Sequence[range]) -> None:
+        super().begin(shares)
+        self._shares, self._stack, self._short = shares, [], None
+
+    def after(self, microbatch: int, short: bool) -> None:
+        self._note_used()
+        gradients = self._spare.pop() if self._spare else self._allocate()
+        for bucket, views in zip(self._buckets, gradients.views, strict=True):
+            bucket.pack(views)
+        self.clear()
+        if short:
+            self._short = microbatch, gradients
+        else:
+            self._push(microbatch, gradients)
+
+    def reduce(self, short_weight: float) -> bool:
+        if self._short is not None:
+            for flat in self._short[1].flats:
+                flat.mul_(short_weight)
+            self._push(*self._short)
+        nodes, count = [subtrees(run) for run in self._shares], self._shares[-1].stop
+        for at, flat in enumerate(self._flats):
+            own = [as_real(gradients.flats[at]) for _, gradients in self._stack]
+            tree_all_reduce(self._group, as_real(flat), own, nodes, count)
+        self._spare += [gradients for _, gradients in self._stack]
+        self._stack, self._short = [], None
+        return True
+
+    def _push(self, microbatch: int, gradients: _Gradients) -> None:
+        node = Subtree(microbatch, 1)
+        while (
+            self._stack
+            and self._stack[-1][0] == Subtree(node.first - node.width, node.width)
+            and node.first & node.width
+        ):
+            left, sums = self._stack.pop()
+            foreach_add_(sums.flats, gradients.flats)
+            self._spare.append(gradients)
+            node, gradients = Subtree(left.first, 2 * node.width), sums
+        self._stack.append((node, gradients))

@@ -21,7 +21,7 @@ def flat_bytes(tensor: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-class Copier:
+class PinnedCopier:
     """A side stream and two pinned buffers. The GPU works on one buffer while this thread works on the other."""
 
     def __init__(self, device: torch.device) -> None:
@@ -36,56 +36,56 @@ class Copier:
         queued: list[tuple[int, int]] = []
 
         def take_oldest() -> None:
-            turn, size = queued.pop(0)
-            streams.wait(self._busy[turn])
-            take(self._buffers[turn][:size])
+            index, size = queued.pop(0)
+            streams.wait(self._busy[index])
+            take(self._buffers[index][:size])
 
         with self._side.after(after):
-            for turn, size, pairs in self._chunks(map(flat_bytes, tensors)):
+            for index, size, pairs in self._chunks(map(flat_bytes, tensors)):
                 for pinned, piece in pairs:
                     pinned.copy_(piece, non_blocking=True)
-                self._busy[turn] = streams.mark([self._device])
-                queued.append((turn, size))
+                self._busy[index] = streams.mark([self._device])
+                queued.append((index, size))
                 if len(queued) == 2:
                     take_oldest()
             if queued:
                 take_oldest()
 
     def upload(
-        self, forms: Sequence[tuple[torch.dtype, tuple[int, ...]]], fill: Callable[[Tensor], None]
+        self, metas: Sequence[tuple[torch.dtype, tuple[int, ...]]], fill: Callable[[Tensor], None]
     ) -> list[Tensor]:
         """New tensors, whose bytes `fill` writes chunk by chunk. They are complete when this returns.
 
         They are the side stream's, so whoever uses them first calls `streams.keep_for_current_stream`.
         """
         with self._side.on(self._device):
-            tensors = [torch.empty(shape, dtype=dtype, device=self._device) for dtype, shape in forms]
-            for turn, size, pairs in self._chunks(map(flat_bytes, tensors)):
-                streams.wait(self._busy[turn])
-                fill(self._buffers[turn][:size])
+            tensors = [torch.empty(shape, dtype=dtype, device=self._device) for dtype, shape in metas]
+            for index, size, pairs in self._chunks(map(flat_bytes, tensors)):
+                streams.wait(self._busy[index])
+                fill(self._buffers[index][:size])
                 for pinned, piece in pairs:
                     piece.copy_(pinned, non_blocking=True)
-                self._busy[turn] = streams.mark([self._device])
+                self._busy[index] = streams.mark([self._device])
         for marks in self._busy:
             streams.wait(marks)
         return tensors
 
     def _chunks(self, flats: Iterable[Tensor]) -> Iterator[tuple[int, int, list[tuple[Tensor, Tensor]]]]:
         """Each chunk's buffer and size, and its pieces: in that buffer, and on the GPU."""
-        turn, size, pairs = 0, 0, []
+        index, size, pairs = 0, 0, []
         for flat in flats:
             start = 0
             while count := min(len(flat) - start, CHUNK_BYTES - size):
-                pairs.append((self._buffers[turn][size : size + count], flat[start : start + count]))
+                pairs.append((self._buffers[index][size : size + count], flat[start : start + count]))
                 start, size = start + count, size + count
                 if size == CHUNK_BYTES:
-                    yield turn, size, pairs
-                    turn, size, pairs = 1 - turn, 0, []
+                    yield index, size, pairs
+                    index, size, pairs = 1 - index, 0, []
         if pairs:
-            yield turn, size, pairs
+            yield index, size, pairs
 
 
-class Copiers:
+class CopierPool:
     """One direction's, for a worker's life. Each is made when it is first needed.
 
     A sender has its copier before its peer asks for one, and keeps it for the whole message. So whoever holds one for
@@ -94,15 +94,15 @@ class Copiers:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._free, self._room = list[Copier](), threading.BoundedSemaphore(MAX_COPIERS)
+        self._free, self._room = list[PinnedCopier](), threading.BoundedSemaphore(MAX_COPIERS)
 
     @contextmanager
-    def borrowed(self) -> Iterator[Copier]:
+    def borrowed(self) -> Iterator[PinnedCopier]:
         with self._room:
             try:
                 copier = self._free.pop()
             except IndexError:
-                copier = Copier(self.device)
+                copier = PinnedCopier(self.device)
             try:
                 yield copier
             finally:

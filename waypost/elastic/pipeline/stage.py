@@ -1,14 +1,22 @@
 """Refusing changes to a stage's gradients whose result would depend on the layout."""
 
 from collections.abc import Sequence
-from math import inf, isclose
+from math import inf, isclose, nan
+from typing import Any
 
 from torch import Tensor
 
 from waypost.checkpoint.torch_compat.optimizers import check_before_clipping
 from waypost.checkpoint.torch_compat.tensors import version_of
-from waypost.elastic.pipeline.layers import Layers
-from waypost.elastic.pipeline.summing import norms_of
+from waypost.elastic.pipeline.layer_mover import LayerMover
+from waypost.elastic.pipeline.layer_runner import LayerRunner
+from waypost.elastic.pipeline.layers import LocalLayers
+from waypost.elastic.pipeline.reducer import StageReducer, norms_of
+from waypost.elastic.pipeline.transport import P2PTransport
+from waypost.elastic.protocol.plans import Layout, Plan
+from waypost.elastic.worker.controller_client import ControllerClient
+from waypost.elastic.worker.rollback import BufferCopy
+from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import UsageError
 
 _ADVICE = "clip with pipe.clip_grad_norm_(max_norm), after step.commit()"
@@ -19,10 +27,10 @@ _ROUNDING = 0.01
 class StageGuard:
     """Version counters miss writes through `.data`, so it compares the gradients' norms too."""
 
-    def __init__(self, layers: Layers) -> None:
+    def __init__(self, layers: LocalLayers) -> None:
         self._layers = layers
         # A model that is always one stage may be clipped as any other.
-        self._is_split = layers.recipe.blueprint.stages != 1
+        self._is_split = layers.spec.blueprint.stages != 1
         self._computed: list[tuple[int, int, str]] = []
         # By gradient, its norm at the commit, until the optimizer has stepped.
         self._committed: list[tuple[Tensor, float]] = []
@@ -59,7 +67,7 @@ class StageGuard:
             )
 
     def _parameters(self) -> list[Tensor]:
-        return [self._layers.parameters[place] for place in self._layers.places(self._layers.own)]
+        return [self._layers.parameters[ref] for ref in self._layers.refs(self._layers.own)]
 
     def _fingerprints(self) -> list[tuple[int, int, str]]:
         grads = _gradients_of(self._parameters())
@@ -70,6 +78,66 @@ class StageGuard:
         """At the first step, and not only once a norm is large enough to be clipped."""
         if not {*map(id, parameters)}.isdisjoint(map(id, self._layers.parameters.values())):
             raise UsageError(f"torch's clip_grad_norm_ sees only this stage's gradients; {_ADVICE}")
+
+
+class StageBuffers:
+    """For one generation."""
+
+    def __init__(self, layers: LocalLayers, layout: Layout, transport: P2PTransport, deterministic: bool) -> None:
+        self._layout, self._transport, self._deterministic = layout, transport, deterministic
+        tracked = {layer: TrackedState({"layer": layers.modules[layer]}) for layer in layers.held}
+        # As the step found them, and as it is to leave them.
+        self._before = {layer: BufferCopy(found) for layer, found in tracked.items() if found.buffers()}
+        self._after = {layer: BufferCopy(tracked[layer]) for layer in self._before}
+
+    def begin(self) -> None:
+        for copy in self._before.values():
+            copy.take()
+
+    def after_forward(self, layer: int, microbatch: int) -> None:
+        if self._deterministic and layer in self._before:
+            if microbatch == 0:
+                self._after[layer].take()
+            self._before[layer].put_back()
+
+    def share(self, firsts: Sequence[int]) -> None:
+        """`firsts` has each stage's rank that ran the first microbatch."""
+        transport, senders = self._transport, {layer: firsts[self._layout.stage_of(layer)] for layer in self._after}
+        for layer, copy in self._after.items():
+            if senders[layer] == transport.rank:
+                if not self._deterministic:
+                    copy.take()
+                for rank in {*self._layout.holders_of(layer)} - {transport.rank}:
+                    transport.send(rank, f"buffers/{layer}", copy.flat)
+        for layer, copy in self._after.items():
+            if senders[layer] != transport.rank:
+                copy.flat.copy_(transport.receive(f"buffers/{layer}"))
+
+    def commit(self) -> None:
+        for copy in self._after.values():
+            copy.put_back()
+
+    def roll_back(self) -> None:
+        for copy in self._before.values():
+            copy.put_back()
+
+
+class Stage:
+    """This worker's part of the pipeline: what its loop sets up, and its steps and the public `Pipeline` work on."""
+
+    # Of the current generation.
+    plan: Plan
+    transport: P2PTransport
+    reducer: StageReducer
+    buffers: StageBuffers
+
+    def __init__(self, runner: LayerRunner, client: ControllerClient) -> None:
+        self.runner, self.layers = runner, runner.layers
+        self.mover, self.guard = LayerMover(self.layers, client), StageGuard(self.layers)
+        self.steps_taken = 0  # in this generation
+        # As of the last committed step. `lineage` lists the inexact recoveries that the state has been through.
+        self.loss = self.gradient_norm = nan
+        self.lineage: list[dict[str, Any]] = []
 
 
 def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:

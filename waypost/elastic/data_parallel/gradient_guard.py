@@ -13,16 +13,16 @@ import torch
 from waypost.checkpoint.torch_compat.tensors import NO_TORCH_FUNCTION, version_of
 
 # A parameter's gradient, and that tensor's version.
-Mark = tuple[torch.Tensor | None, int]
+GradVersion = tuple[torch.Tensor | None, int]
 
 
-def mark_of(parameter: torch.Tensor) -> Mark:
+def grad_version(parameter: torch.Tensor) -> GradVersion:
     return (grad := parameter.grad), 0 if grad is None else version_of(grad)
 
 
-def has_changed(parameter: torch.Tensor, mark: Mark) -> bool:
-    grad, version = mark_of(parameter)
-    return grad is not mark[0] or version != mark[1]
+def has_changed(parameter: torch.Tensor, seen: GradVersion) -> bool:
+    grad, version = grad_version(parameter)
+    return grad is not seen[0] or version != seen[1]
 
 
 class GradientGuard:
@@ -30,7 +30,7 @@ class GradientGuard:
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
-        self._marks: list[Mark] = []
+        self._versions: list[GradVersion] = []
         self._was_changed = False
         # Whether a backward pass has run since `accept`.
         self.saw_backward = False
@@ -41,16 +41,16 @@ class GradientGuard:
 
     def accept(self) -> None:
         """Take the gradients as they are now for the right ones."""
-        self._marks = [*map(mark_of, self._parameters)]
+        self._versions = [*map(grad_version, self._parameters)]
         self._was_changed = self.saw_backward = False
 
     def saw_other_change(self) -> bool:
         """Whether anything but a backward pass has changed a gradient since `accept`."""
-        return self._was_changed or any(map(has_changed, self._parameters, self._marks))
+        return self._was_changed or any(map(has_changed, self._parameters, self._versions))
 
     def release(self) -> None:
         """Stop watching, and keep no gradient alive."""
-        self._marks = []
+        self._versions = []
 
     def close(self) -> None:
         self.release()
@@ -58,16 +58,16 @@ class GradientGuard:
             hook.remove()
 
     def _before_accumulating(self, number: int, _: torch.Tensor) -> None:
-        if self._marks:
-            self._was_changed |= has_changed(self._parameters[number], self._marks[number])
+        if self._versions:
+            self._was_changed |= has_changed(self._parameters[number], self._versions[number])
 
     def _accumulated(self, number: int, parameter: torch.Tensor) -> None:
-        if not self._marks:
+        if not self._versions:
             return
-        (old, was), (grad, version) = self._marks[number], mark_of(parameter)
+        (old, was), (grad, version) = self._versions[number], grad_version(parameter)
         # Accumulating writes once, so any further write is by one of the program's own hooks.
         self._was_changed |= grad is old and version > was + 1
-        self._marks[number], self.saw_backward = (grad, version), True
+        self._versions[number], self.saw_backward = (grad, version), True
         if type(grad) is torch.Tensor:
             grad.__class__ = _WatchedGradient
 

@@ -19,7 +19,7 @@ import torch
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.device.streams import Marks
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, memory_of
-from waypost.elastic.pipeline.copying import Copiers
+from waypost.elastic.pipeline.device_copies import CopierPool
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.serialized_state import bytes_of
 from waypost.errors import PeerError
@@ -39,25 +39,25 @@ _is_cuda = attrgetter("is_cuda")
 _Part = memoryview | torch.Tensor
 
 
-class TensorForm(msgspec.Struct, array_like=True):
+class TensorMeta(msgspec.Struct, array_like=True):
     dtype: str
     shape: tuple[int, ...]
     requires_grad: bool
     is_cuda: bool
 
 
-class Header(msgspec.Struct, array_like=True):
+class MessageHeader(msgspec.Struct, array_like=True):
     # Which of the generation's collective calls it belongs to, and what kind of call that is for the sender.
     call: int
     kind: str
     # Empty if it is only to tell that.
     key: str = ""
-    outline: Any = None
-    forms: list[TensorForm] = []
+    structure: Any = None
+    metas: list[TensorMeta] = []
 
 
 class PeerMessage(NamedTuple):
-    header: Header
+    header: MessageHeader
     tensors: list[torch.Tensor]
 
 
@@ -65,22 +65,22 @@ class Arrivals(NamedTuple):
     """Of one generation."""
 
     # By call and key.
-    letters: dict[tuple[int, str], PeerMessage]
+    received: dict[tuple[int, str], PeerMessage]
     # By call, the kinds that the senders take it for.
     kinds: dict[int, set[str]]
     # Why a peer cannot be reached, or the error that this worker met in copying a tensor.
     faults: list[str | Exception]
 
 
-def forms_of(tensors: list[torch.Tensor]) -> list[TensorForm]:
-    return [TensorForm(DTYPE_NAMES[t.dtype], tuple(t.shape), t.requires_grad, t.is_cuda) for t in tensors]
+def metas_of(tensors: list[torch.Tensor]) -> list[TensorMeta]:
+    return [TensorMeta(DTYPE_NAMES[t.dtype], tuple(t.shape), t.requires_grad, t.is_cuda) for t in tensors]
 
 
 class Inbox:
     """One for a worker's life. Senders keep to a schedule, and that bounds what waits here."""
 
     def __init__(self, client: ControllerClient, secret: bytes, device: torch.device) -> None:
-        self._uploads = Copiers(device)
+        self._uploads = CopierPool(device)
         self._client, self._lock = client, threading.Lock()
         # By generation. A peer may hear of the next one before this worker does.
         self._ended = 0
@@ -101,7 +101,7 @@ class Inbox:
             for old in [number for number in {*self._arrivals, *self._connections} if number <= generation]:
                 if (arrivals := self._arrivals.pop(old, None)) is not None:
                     # Letters that were never asked for would hold on to the GPU's memory.
-                    arrivals.letters.clear()
+                    arrivals.received.clear()
                 for connection in self._connections.pop(old, []):
                     sockets.shut_down(connection)
 
@@ -117,14 +117,14 @@ class Inbox:
                 if generation <= self._ended:
                     return
                 self._connections.setdefault(generation, []).append(connection)
-                letters, kinds, faults = self._arrivals.setdefault(generation, Arrivals({}, {}, []))
-            decoder = msgspec.msgpack.Decoder(Header)
+                received, kinds, faults = self._arrivals.setdefault(generation, Arrivals({}, {}, []))
+            decoder = msgspec.msgpack.Decoder(MessageHeader)
             while True:
                 header = decoder.decode(sockets.receive(connection, MAX_RECORD_BYTES))
                 kinds.setdefault(header.call, set()).add(header.kind)
                 try:
                     if header.key:
-                        letters[header.call, header.key] = PeerMessage(header, self._tensors_of(header, connection))
+                        received[header.call, header.key] = PeerMessage(header, self._tensors_of(header, connection))
                 except (OSError, PeerError):
                     raise
                 except Exception as error:  # the GPU is full or dead
@@ -133,21 +133,21 @@ class Inbox:
                 finally:
                     self._client.wake()
 
-    def _tensors_of(self, header: Header, connection: socket.socket) -> list[torch.Tensor]:
+    def _tensors_of(self, header: MessageHeader, connection: socket.socket) -> list[torch.Tensor]:
         def fill(*tensors: torch.Tensor) -> None:
             for buffers in _chunks([memory_of(tensor, writable=True) or memoryview(b"") for tensor in tensors]):
                 sockets.fill(connection, buffers)
                 self._client.progress += 1
 
         tensors: list[torch.Tensor] = []
-        with self._uploads.borrowed() if any(map(_is_cuda, header.forms)) else nullcontext() as copier:
-            for is_cuda, run in groupby(header.forms, _is_cuda):
-                forms = [(TORCH_DTYPES[form.dtype], form.shape) for form in run]
+        with self._uploads.borrowed() if any(map(_is_cuda, header.metas)) else nullcontext() as copier:
+            for is_cuda, run in groupby(header.metas, _is_cuda):
+                metas = [(TORCH_DTYPES[meta.dtype], meta.shape) for meta in run]
                 if copier is not None and is_cuda:
-                    tensors += copier.upload(forms, fill)
+                    tensors += copier.upload(metas, fill)
                 else:
-                    tensors += [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in forms]
-                    fill(*tensors[-len(forms) :])
+                    tensors += [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in metas]
+                    fill(*tensors[-len(metas) :])
         return tensors
 
 
@@ -160,19 +160,19 @@ class Outbox:
         secret: bytes,
         generation: int,
         client: ControllerClient,
-        downloads: Copiers,
+        downloads: CopierPool,
         fail: Callable[[str | Exception], None],
     ) -> None:
         self._address, self._secret, self._generation, self._fail = address, secret, generation, fail
         self._client, self._downloads = client, downloads
         # The marks come with tensors on a GPU. The queue also keeps the allocator from reusing those tensors.
-        self._waiting: SimpleQueue[tuple[Header, list[_Part], Marks] | None] = SimpleQueue()
+        self._waiting: SimpleQueue[tuple[MessageHeader, list[_Part], Marks] | None] = SimpleQueue()
         self._downloads_begun = self._downloads_ended = 0
         self._connection: socket.socket | None = None
         self._is_broken = False
         start_daemon("waypost-writer", self._write)
 
-    def put(self, header: Header, tensors: list[torch.Tensor]) -> None:
+    def put(self, header: MessageHeader, tensors: list[torch.Tensor]) -> None:
         """The tensors must stay as they are until the peer has them."""
         parts: list[_Part] = [tensor.detach() if tensor.is_cuda else bytes_of(tensor) for tensor in tensors]
         marks = streams.mark(tensor.device for tensor in tensors if tensor.is_cuda)
@@ -209,7 +209,7 @@ class Outbox:
         if self._connection is not None:
             self._connection.close()
 
-    def _send(self, header: Header, parts: list[_Part], marks: Marks) -> None:
+    def _send(self, header: MessageHeader, parts: list[_Part], marks: Marks) -> None:
         if self._connection is None:
             # Stored before the handshake, so that `close` can interrupt that too.
             self._connection = connect(self._address, _CONNECT_SECONDS)
