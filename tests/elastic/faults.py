@@ -54,9 +54,9 @@ def suffering(steps, faults, folder, disturb=lambda job, step, moment: None):
             method = getattr(owner, name)
             setattr(owner, name, call)
 
-        def meet(group, assignment, client, form, **options):
+        def meet(group, client, form, **options):
             here.update(step=form.step, rank=form.seat.rank)
-            form_group(group, assignment, client, form, **options)
+            form_group(group, client, form, **options)
 
         def follow(job, step, moment):
             here["step"] = step.number

@@ -13,7 +13,7 @@ from torch import nn
 import waypost
 from tests.elastic.training import events_of
 from waypost import elastic
-from waypost.elastic.data_parallel.gradient_guard import GradientGuard
+from waypost.elastic.data_parallel.reducers import GradientGuard
 
 SIZES = {"samples": 8, "global_batch": 4, "microbatch": 2}
 

@@ -18,7 +18,7 @@ from tests.elastic.training import events_of, is_first, logged, wait_until
 from waypost.checkpoint.device import health, nccl
 from waypost.elastic.data_parallel import healing
 from waypost.elastic.protocol.messages import HEAL, REDUCE, Vote
-from waypost.elastic.worker import buckets
+from waypost.elastic.worker import reduction
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.group import AbortableGroup
@@ -96,9 +96,9 @@ def trainer(steps, folder, faults=(), prepare=lambda job: None):
         def note_open(checkpoints, _):
             here["was open"] = checkpoints._engine is not None
 
-        buckets.BUCKET_BYTES = buckets._FIRST_BUCKET_BYTES = 128
+        reduction.BUCKET_BYTES = reduction._FIRST_BUCKET_BYTES = 128
         healing.DEVICE_CHUNK_BYTES = 2048
-        before(AbortableGroup, "__init__", lambda *given: here.update(step=given[3].step, rank=given[3].seat.rank))
+        before(AbortableGroup, "__init__", lambda *given: here.update(step=given[2].step, rank=given[2].seat.rank))
         before(nccl, "create", create)
         before(nccl, "warm_up", lambda *_: reach("connecting"))
         after(AbortableGroup, "start", begin_call)
@@ -301,7 +301,7 @@ def test_garbage_from_a_peers_abort_never_counts(run, tmp_path, phase):
                 (tmp_path / f"garbage {job.worker}").touch()
 
         # One collective for each step and heal, so that the others get all the way through.
-        buckets.BUCKET_BYTES = buckets._FIRST_BUCKET_BYTES = healing.DEVICE_CHUNK_BYTES = 1 << 20
+        reduction.BUCKET_BYTES = reduction._FIRST_BUCKET_BYTES = healing.DEVICE_CHUNK_BYTES = 1 << 20
         real, AbortableGroup.start = AbortableGroup.start, begin_call
         after(AbortableGroup, "finish", look)
 

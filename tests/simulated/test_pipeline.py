@@ -18,7 +18,7 @@ from waypost.checkpoint.device import streams
 from waypost.elastic.pipeline import connections, device_copies
 from waypost.elastic.pipeline.layers import LocalLayers
 from waypost.elastic.protocol.messages import REDUCE
-from waypost.elastic.worker import buckets
+from waypost.elastic.worker import reduction
 from waypost.elastic.worker.group import AbortableGroup
 
 # Tensors straddle chunks of this size at odd bytes.
@@ -46,7 +46,7 @@ def run(forked):
     def run(train, gpus=1, prepare=lambda job: None, **options):
         def train_and_report(job):
             gpu, build = workers.gpu, LocalLayers.module
-            device_copies.CHUNK_BYTES, buckets.BUCKET_BYTES, buckets._FIRST_BUCKET_BYTES = CHUNK_BYTES, 100_000, 100
+            device_copies.CHUNK_BYTES, reduction.BUCKET_BYTES, reduction._FIRST_BUCKET_BYTES = CHUNK_BYTES, 100_000, 100
 
             def build_unseen(layers, layer):
                 """`Module.to` puts a factory's first weights on the device."""

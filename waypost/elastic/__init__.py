@@ -1,8 +1,8 @@
 """Training on Ray that rides out lost and gained workers, as docs/elastic.md states it.
 
-`control` decides, as a pure state machine. `driving` is its edge in the process that calls `run`: sockets, Ray and the
-event log. `working` runs in each worker, and with it `pipeline` if the model is cut into stages. The two sides share
-only `policy`, `messages` and `plans`.
+`driver` runs in the process that calls `run`, around the pure state machine in `controller`. Each worker starts in
+`worker_main`, and runs the user's function with a `job`: as a `data_parallel` loop, as a `pipeline`, or in `restart`
+mode. Those three build on `worker`. The two sides share only `protocol`, and `report` reads the event log.
 """
 
 from importlib import import_module

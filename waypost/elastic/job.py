@@ -1,4 +1,4 @@
-"""What the user's function is given."""
+"""The public `Job`, which the user's function is given, and calling that function in loop mode."""
 
 import os
 import pickle
@@ -59,16 +59,14 @@ class Job:
                     train_step(step, model, optimizer)  # see Step
     """
 
-    def __init__(self, assignment: Assignment, client: ControllerClient, context: JobContext) -> None:
+    def __init__(self, client: ControllerClient, context: JobContext) -> None:
+        config = client.config
         self.state: dict[str, Any] = {}
-        self.worker, self.device, self.checkpoint = (
-            client.number,
-            torch.device(assignment.device),
-            assignment.checkpoint,
-        )
-        self._assignment, self._client, self._context = assignment, client, context
+        self.worker, self.checkpoint = client.number, config.checkpoint
+        self.device = torch.device(config.device)
+        self._config, self._client, self._context = config, client, context
         self._runner: LayerRunner | None = None  # only for a pipeline
-        _set_up_torch(assignment)
+        _set_up_torch(config)
 
     @property
     def rank(self) -> int:
@@ -143,10 +141,10 @@ class Job:
         self._check_loop_mode("pipeline()")
         if self._context.loop is not None or self._runner is not None:
             raise UsageError("job.pipeline() is called once, and before job.steps()")
-        seed = self._assignment.seed
+        seed = self._config.seed
         spec = PipelineSpec(layers, optimizer, stages=stages, memory=memory, tied=tied, names=names, seed=seed)
         local = LocalLayers(spec, self.state, self.device)
-        self._runner = LayerRunner(local, loss, self._assignment.deterministic)
+        self._runner = LayerRunner(local, loss, self._config.deterministic)
         return Pipeline(local, lambda: cast("PipelineLoop | None", self._context.loop))
 
     def steps(
@@ -171,7 +169,7 @@ class Job:
         self._check_loop_mode("steps()")
         if self._context.loop is not None:
             raise UsageError("job.steps() is called once, for all epochs; step.epoch tells which one it is")
-        if self._runner is None and self._assignment.policy.recovery != Recovery():
+        if self._runner is None and self._config.policy.recovery != Recovery():
             raise UsageError("recovery= and max_rollback= are for job.pipeline(); a plain loop has only exact replicas")
         if not self.state and self._runner is None:
             raise UsageError("nothing is tracked; call job.track(model=model, optimizer=optimizer) first")
@@ -179,8 +177,8 @@ class Job:
             raise UsageError(f"the number of steps must be a whole number of at least 0, not {total!r}")
         size = count("global_batch", global_batch)
         micro = count("microbatch", microbatch)
-        batches = BatchSchedule(count("samples", samples), size, min(micro, size), bool(shuffle), self._assignment.seed)
-        parts = self._assignment, self._client, self.state, batches, total
+        batches = BatchSchedule(count("samples", samples), size, min(micro, size), bool(shuffle), self._config.seed)
+        parts = self._client, self.state, batches, total
         loop = DataParallelLoop(*parts) if self._runner is None else PipelineLoop(*parts, self._runner)
         self._context.loop = loop
         return StepIterator(loop.steps(self._context.rank_zero))
@@ -231,7 +229,7 @@ class Job:
         return found
 
     def _check_loop_mode(self, call: str, instead: str = "the program uses a Checkpointer") -> None:
-        if self._assignment.policy.mode == RESTART:
+        if self._config.policy.mode == RESTART:
             raise UsageError(f"job.{call} is for mode='loop'; in restart mode {instead}")
 
 
@@ -245,10 +243,10 @@ def call_function(train: Callable[[Job], Any], job: Job) -> Any:
         return None
 
 
-def run_loop_mode(assignment: Assignment, client: ControllerClient, context: JobContext) -> Any:
+def run_loop_mode(client: ControllerClient, context: JobContext) -> Any:
     """Run the user's function once, and return its value when the controller says that the job is over."""
-    job, train = Job(assignment, client, context), pickle.loads(assignment.function)
-    seed_generators(assignment.seed)
+    job, train = Job(client, context), pickle.loads(client.config.function)
+    seed_generators(client.config.seed)
     with closing(context.rank_zero):
         value = call_function(train, job)
     if context.loop is not None:
@@ -260,13 +258,13 @@ def run_loop_mode(assignment: Assignment, client: ControllerClient, context: Job
     return value
 
 
-def _set_up_torch(assignment: Assignment) -> None:
+def _set_up_torch(config: Assignment) -> None:
     # A kernel's rounding may depend on the number of threads, so that is never left to the machine.
-    torch.set_num_threads(max(int(assignment.cpus), 1))
-    if assignment.deterministic:
+    torch.set_num_threads(max(int(config.cpus), 1))
+    if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         use_deterministic_algorithms()
-    if assignment.gpus:
+    if config.gpus:
         nccl.set_environment()
         # From here on "cuda" means the worker's own GPU, whichever others it can see.
-        streams.select(torch.device(assignment.device))
+        streams.select(torch.device(config.device))

@@ -1,4 +1,4 @@
-"""A worker from its start to its function's value."""
+"""A worker's entry point. It imports torch only once the heartbeat runs, since that may take long."""
 
 import os
 import signal
@@ -14,35 +14,36 @@ from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.storage import open_storage
 
-# In heartbeat timeouts, since making a CUDA context can take long.
+# How many heartbeat timeouts a new GPU gets for its first kernel, since making a CUDA context can take long.
 _FIRST_KERNEL_TIMEOUTS = 6
 
 
-def work(assignment: Assignment, number: int, node: str, address: str) -> Any:
-    client = ControllerClient(assignment, number, node, address)
-    context, hooks.registry.fencing_token = None, FencingToken(assignment.job)
+def work(config: Assignment, number: int, node: str, address: str) -> Any:
+    """Connect to the controller, run the user's function and return its value. After an error it never returns."""
+    client = ControllerClient(config, number, node, address)
+    context, hooks.registry.fencing_token = None, FencingToken(config.job)
     try:
-        sys.path += [path for path in assignment.module_paths if path not in sys.path and os.path.exists(path)]
+        sys.path += [path for path in config.module_paths if path not in sys.path and os.path.exists(path)]
         _forward_sigterm(client)
-        if assignment.checkpoint is not None:
-            storage_options = assignment.checkpoint_options.get("storage_options")
-            hooks.registry.job_roots.add(open_storage(assignment.checkpoint, storage_options).url)
-        if fault := _device_fault(assignment, _FIRST_KERNEL_TIMEOUTS * assignment.policy.heartbeat_timeout):
+        if config.checkpoint is not None:
+            storage_options = config.checkpoint_options.get("storage_options")
+            hooks.registry.job_roots.add(open_storage(config.checkpoint, storage_options).url)
+        if fault := _device_fault(config, _FIRST_KERNEL_TIMEOUTS * config.policy.heartbeat_timeout):
             client.fail(RuntimeError(f"GPU fault: {fault}"), None, device_failed=True)
-        if assignment.policy.mode == RESTART:
+        if config.policy.mode == RESTART:
             from waypost.elastic.restart.runner import RestartRunner
 
-            value = RestartRunner(assignment, client).run()
+            value = RestartRunner(client).run()
         else:
             from waypost.elastic.job import JobContext, run_loop_mode
 
-            value = run_loop_mode(assignment, client, context := JobContext())
+            value = run_loop_mode(client, context := JobContext())
     except BaseException as error:
         loop = None if context is None else context.loop
-        if assignment.policy.mode != RESTART and assignment.gpus:
+        if config.policy.mode != RESTART and config.gpus:
             # What is on a dead GPU is lost, so such a worker has no replica to stay for.
             client.abort_nccl()
-            if fault := _device_fault(assignment, assignment.policy.heartbeat_timeout):
+            if fault := _device_fault(config, config.policy.heartbeat_timeout):
                 error.add_note(fault)
                 client.fail(error, loop.number if loop and loop.rank_and_size else None, device_failed=True)
         if loop is not None:
@@ -52,21 +53,22 @@ def work(assignment: Assignment, number: int, node: str, address: str) -> Any:
     return value
 
 
-def _device_fault(assignment: Assignment, seconds: float) -> str:
+def _device_fault(config: Assignment, seconds: float) -> str:
     import torch
 
     from waypost.checkpoint.device import health
 
-    return health.fault_of(torch.device(assignment.device), seconds)
+    return health.fault_of(torch.device(config.device), seconds)
 
 
 def _forward_sigterm(client: ControllerClient) -> None:
+    """Tell the controller of a SIGTERM, which announces a preemption, instead of exiting."""
     process = os.getpid()
 
     def notice(number: int, _: object) -> None:
         if os.getpid() != process:  # a forked loader worker is being shut down
             os._exit(0)
-        # The handler may have interrupted a message on its way out.
+        # From a thread, since this handler may have interrupted another message that is half sent.
         threading.Thread(target=client.send, args=(Notice(signal.Signals(number).name),), daemon=True).start()
 
     if threading.current_thread() is threading.main_thread():

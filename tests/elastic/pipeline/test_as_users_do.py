@@ -128,11 +128,11 @@ def test_an_evaluation_that_is_cut_short_is_so_on_every_worker(forked, tmp_path)
     """Or a scheduler that goes by it would set the stages apart. Rank 0 dies having told only one of the others."""
 
     def evaluate(job, pipe, step, moment):
-        def send(mesh, rank, key, value):
+        def send(transport, rank, key, value):
             if (rank, key) == (2, "all"):
                 time.sleep(0.2)
                 os.kill(os.getpid(), signal.SIGKILL)
-            plain(mesh, rank, key, value)
+            plain(transport, rank, key, value)
 
         if (step.number, moment) == (1, "between") and is_first(tmp_path, f"evaluation {job.rank}"):
             plain, P2PTransport.send = P2PTransport.send, send

@@ -48,7 +48,7 @@ def test_the_jobs_torch_store_holds_neither_the_stages_secret_nor_weights(forked
         if (step.number, moment) == (1, "start"):
             loop = job._context.loop
             loop._checkpoints._engine.wait()
-            store, secret = connect_store(job._assignment, loop._form), job._assignment.secret
+            store, secret = connect_store(job._config, loop._form), job._config.secret
             # Unlike `get`, this does not wait for a key that has been deleted meanwhile.
             values = [store.compare_set(key, "gone", "gone") for key in store.list_keys()]
             weights = [p.detach().numpy().tobytes() for m in pipe.layers.values() for p in m.parameters()]

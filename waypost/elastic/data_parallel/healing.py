@@ -1,6 +1,8 @@
-"""Filling newcomers from live replicas, and telling whether replicas agree.
+"""Healing: filling the newcomers to a generation from the live replicas, which are called the sources.
 
-Each replica sends a part of what is in main memory. `device_healing` has the rest.
+Each source sends a part of the CPU tensors, as chunks of one byte stream. GPU tensors take no detour through main
+memory: one source packs them into a small buffer on its device and broadcasts that. A collective touches only that
+buffer, so no abort can write into a source's state.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -13,12 +15,13 @@ import torch
 from xxhash import xxh3_128
 
 from waypost.checkpoint.device import checksums
+from waypost.checkpoint.engine import Reads
 from waypost.checkpoint.torch_compat.tensors import foreach_copy_
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort
 from waypost.elastic.worker.group import AbortableGroup
 from waypost.elastic.worker.rollback import without_repeats
-from waypost.elastic.worker.serialized_state import OutOfBand, bytes_of, fill_state, stream_layout, stream_offsets
+from waypost.elastic.worker.serialized_state import bytes_of, describe, fill_state, stream_offsets
 from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import MismatchError, some_of
 from waypost.universal_format.checksums import MAX_RECORD_BYTES
@@ -33,18 +36,14 @@ _ALIGNMENT = 64
 class _HealMetadata(msgspec.Struct):
     entries: list[Entry]
     values: dict[str, Any]
-    # Whether each parameter is being trained, which a program may change as it goes.
-    requires_grad: list[bool]
-    # And whether each module is in training mode.
-    training: list[bool]
-    # Only the worker that restored has read this, and any worker may come to save it.
-    start: Start | None
-    # By name, the checksums of the tensors that come from device to device, and not in the stream.
-    on_device: dict[str, int]
+    requires_grad: list[bool]  # by parameter; a program may change this as it goes
+    training: list[bool]  # by module, whether it is in training mode
+    start: Start | None  # the run's set-up, which only the worker that restored has read, and any may come to save
+    on_device: dict[str, int]  # by name, the checksums of the tensors that go from GPU to GPU, outside the stream
 
 
 def heal(state: dict[str, Any], group: AbortableGroup, sources: Sequence[int], checkpoints: CheckpointClient) -> int:
-    """Collective. Returns the bytes that this rank was filled with."""
+    """Collective. Fill all ranks but the `sources`, and return the bytes that this rank received."""
     newcomers = sorted({*range(group.size)} - {*sources})
     if not newcomers:
         return 0
@@ -54,14 +53,18 @@ def heal(state: dict[str, Any], group: AbortableGroup, sources: Sequence[int], c
     metadata, data = _receive(group, sources, newcomers.index(group.rank))
     checkpoints.fence()
     checkpoints.start = metadata.start
-    on_device = _named(metadata.entries, metadata.on_device)
+    on_device, digests = _named(metadata.entries, metadata.on_device), metadata.on_device
 
-    def fill_on_device(tensors: dict[str, list[torch.Tensor]]) -> None:
-        _broadcast_tensors(group, sources[0], on_device, tensors)
-        _check_arrived(metadata.on_device, tensors)
+    def fill_on_device(reads: Reads) -> None:
+        if on_device:
+            targets: dict[str, list[torch.Tensor]] = {}
+            for entry, tensor in reads.tensors():
+                if (name := entry.alias_of or entry.name) in digests:
+                    targets.setdefault(name, []).append(tensor)
+            _broadcast_tensors(group, sources[0], on_device, targets)
+            _check_arrived(digests, targets)
 
-    out_of_band = OutOfBand(metadata.on_device, fill_on_device) if on_device else None
-    fill_state(state, metadata.entries, metadata.values, data, out_of_band=out_of_band)
+    fill_state(state, metadata.entries, metadata.values, data, out_of_band=digests, after_read=fill_on_device)
     tracked = TrackedState(state)
     for parameter, trained in zip(tracked.parameters, metadata.requires_grad, strict=False):
         parameter.requires_grad_(trained)
@@ -84,11 +87,10 @@ def _chunks(size: int, sources: Sequence[int], newcomer: int) -> list[tuple[int,
 def _send(
     state: dict[str, Any], setup: Start | None, group: AbortableGroup, sources: Sequence[int], newcomers: Sequence[int]
 ) -> None:
-    entries, values, placed, _ = stream_layout(state)
-    held = {entry.name: tensor for (entry, _), (_, tensor) in zip(stream_offsets(entries)[0], placed, strict=True)}
+    entries, values, held = describe(state)
     on_device, is_first = _device_tensors(entries, held), group.rank == sources[0]
     digests = dict(zip(on_device, checksums.digests([*on_device.values()]), strict=True)) if is_first else {}
-    # All send their outline's size, by which a newcomer sees that they lay the stream out alike.
+    # Every source sends a hash of its entries, by which a newcomer checks that they all lay the stream out alike.
     layout = xxh3_128(msgspec.json.encode(entries)).intdigest() >> 65
     tracked = TrackedState(state)
     modes = [parameter.requires_grad for parameter in tracked.parameters], [part.training for part in tracked.parts]
@@ -99,36 +101,25 @@ def _send(
     works += [group.send(metadata, peer, _METADATA_TAG) for peer in newcomers if is_first]
     group.finish(works)
     offsets, size = stream_offsets(entries, on_device)
-    _send_stream([(start, held[entry.name]) for entry, start in offsets], size, group, sources, newcomers)
-    if on_device:
-        tensors = {name: [tensor] for name, tensor in on_device.items()} if is_first else {}
-        _broadcast_tensors(group, sources[0], _named(entries, on_device), tensors)
-
-
-def _send_stream(
-    tensors: list[tuple[int, torch.Tensor]],
-    size: int,
-    group: AbortableGroup,
-    sources: Sequence[int],
-    newcomers: Sequence[int],
-) -> None:
     jobs = sorted(
         (number, start, stop, peer)
         for position, peer in enumerate(newcomers)
         for number, (start, stop, sender) in enumerate(_chunks(size, sources, position))
         if sender == group.rank
     )
-    stream = _ByteStream(tensors)
-    works = []
+    stream, works = _ByteStream([(start, held[entry.name]) for entry, start in offsets]), []
     for number, start, stop, peer in jobs:
         works.append(group.send(stream.read(start, stop), peer, _FIRST_CHUNK_TAG + number))
         if len(works) > 4:
             group.finish([works.pop(0)])
     group.finish(works)
+    if on_device:
+        tensors = {name: [tensor] for name, tensor in on_device.items()} if is_first else {}
+        _broadcast_tensors(group, sources[0], _named(entries, on_device), tensors)
 
 
 class _ByteStream:
-    """It is read from start to end, so a tensor that is on a device is fetched once."""
+    """The tensors as one stream. It is read from start to end, so a tensor that is on a device is fetched once."""
 
     def __init__(self, tensors: list[tuple[int, torch.Tensor]]) -> None:
         self._left = tensors[::-1]
@@ -136,19 +127,16 @@ class _ByteStream:
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         self._open = [(at, data) for at, data in self._open if at + len(data) > start]
-        self._open += self._begun_before(start, stop)
+        while self._left and self._left[-1][0] < stop:
+            at, tensor = self._left.pop()
+            if at + tensor.nbytes > start:
+                self._open.append((at, bytes_of(tensor)))
         chunk = np.zeros(stop - start, np.uint8)
         for at, data in self._open:
             first, last = max(start, at), min(stop, at + len(data))
             if first < last:
                 chunk[first - start : last - start] = np.frombuffer(data, np.uint8, last - first, first - at)
         return torch.from_numpy(chunk)
-
-    def _begun_before(self, start: int, stop: int) -> Iterator[tuple[int, memoryview]]:
-        while self._left and self._left[-1][0] < stop:
-            at, tensor = self._left.pop()
-            if at + tensor.nbytes > start:
-                yield at, bytes_of(tensor)
 
 
 def _receive(group: AbortableGroup, sources: Sequence[int], position: int) -> tuple[_HealMetadata, Any]:
@@ -175,9 +163,9 @@ class _Rows(NamedTuple):
 
 
 def _device_tensors(entries: Sequence[Entry], held: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Those of the `held` tensors that are healed here.
+    """Those of the `held` tensors that go from GPU to GPU.
 
-    An optimizer's options are not, since a restore needs their values before it knows where anything goes.
+    An optimizer's options never do, since a restore needs their values before it knows where anything goes.
     """
     options = {e.alias_of or e.name for e in entries if isinstance(e, TensorEntry) and GROUPS_KEY in e.path}
     return {
@@ -194,7 +182,7 @@ def _broadcast_tensors(
 
     If it returns, every rank has come through without an abort, so none has been given garbage.
     """
-    # Not before every newcomer has seen that its state fits.
+    # Wait until every newcomer has checked that its state fits.
     group.barrier()
     device_chunks = list(_device_chunks(entries))
     buffer = torch.empty(max(pieces[-1].stop for pieces in device_chunks), dtype=torch.uint8, device=group.device)
@@ -209,7 +197,7 @@ def _broadcast_tensors(
 
 
 def _check_arrived(digests: Mapping[str, int], tensors: Mapping[str, Sequence[torch.Tensor]]) -> None:
-    """`digests` are the source's. A name with no tensor here is tied to another, which must then have its values."""
+    """Compare with the source's `digests`. A name with no tensor here is tied to another, which has its values."""
     named = [(name, tensor) for name, group in tensors.items() for tensor in group]
     found = checksums.digests([tensor for _, tensor in named])
     wrong = [name for (name, _), digest in zip(named, found, strict=True) if digest != digests[name]]
@@ -234,7 +222,7 @@ def _device_chunks(entries: Sequence[TensorEntry]) -> Iterator[list[_Rows]]:
 
 
 def _pair(tensor: torch.Tensor, piece: _Rows, buffer: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The piece in the tensor, and in the buffer."""
+    """The rows as a view of the tensor, and as a view of the buffer."""
     own = tensor.detach()[piece.rows] if tensor.ndim else tensor.detach()
     return own, buffer[piece.start : piece.stop].view(own.dtype).view(own.shape)
 

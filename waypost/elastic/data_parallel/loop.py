@@ -8,7 +8,6 @@ from waypost.elastic.data_parallel.healing import heal
 from waypost.elastic.data_parallel.replica import FrozenMasks, Replica
 from waypost.elastic.data_parallel.step import DataParallelStep
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
 from waypost.elastic.worker.batches import BatchSchedule, shares
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
@@ -20,16 +19,9 @@ from waypost.errors import StateError, UsageError, WaypostError
 
 
 class DataParallelLoop(BaseLoop):
-    def __init__(
-        self,
-        assignment: Assignment,
-        client: ControllerClient,
-        state: dict[str, Any],
-        batches: BatchSchedule,
-        total: int,
-    ) -> None:
-        super().__init__(assignment, client, state, batches, total)
-        self._replica, self._checkpoints = Replica(self), CheckpointClient(assignment, client, state)
+    def __init__(self, client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int) -> None:
+        super().__init__(client, state, batches, total)
+        self._replica, self._checkpoints = Replica(self), CheckpointClient(client, state)
         self._checkpoints.note_masks(state)
         # The group of a hand-over, whose other members may still be reading what this worker has sent.
         self._lingering: AbortableGroup | None = None
@@ -56,7 +48,7 @@ class DataParallelLoop(BaseLoop):
         self._has_state = False
 
     def _stays_after(self, error: BaseException) -> bool:
-        """True if the replica is exactly that of a step boundary, since it may be the last one.
+        """Stay if the replica is exactly that of a step boundary, since no other worker may have one.
 
         Between a commit and the end of the loop's body it is not, since nothing tells how much of the update is done.
         """
@@ -80,7 +72,7 @@ class DataParallelLoop(BaseLoop):
     def _after_commit(self, decision: messages.Commit) -> None:
         self._replica.skipped, before = None if self._is_applied else decision.step, self._bad_metrics
         self._bad_metrics = {name for name, value in decision.metrics.items() if not isfinite(value)}
-        # Looking costs a pass over the weights. A loss that is not finite is the sign that it is worth it.
+        # The check costs a pass over the weights, so it runs only when a recorded number is not finite.
         if self._bad_metrics - before or (self._bad_metrics and self.number % DIVERGENCE_EVERY == 0):
             self._check_finite()
         if decision.save and self._replica.group.rank == 0:
@@ -105,11 +97,11 @@ class DataParallelLoop(BaseLoop):
 
     def _join(self, form: messages.Form) -> None:
         client = self.client
-        # A replica that is odd or out of date must not claim the state again if this heal is cut short.
+        # A replica that differs or is out of date must not claim to have the state if this heal is cut short.
         self._has_state = form.seat.rank < form.seat.sources
         try:
             client.enter(messages.RENDEZVOUS)
-            self._replica.group = group = AbortableGroup(self._assignment, client, form, all_to_all=self.deterministic)
+            self._replica.group = group = AbortableGroup(client, form, all_to_all=self.deterministic)
             self._in_group = True
             client.enter(messages.HEAL)
             nbytes = heal(self.state, group, range(form.seat.sources), self._checkpoints)
@@ -121,7 +113,7 @@ class DataParallelLoop(BaseLoop):
         client.send(messages.Joined(form.generation, nbytes))
         if form.purpose == messages.TRAIN:
             self.rank_and_size = group.rank, group.size
-            if group.rank == 0 and self._assignment.checkpoint is not None:
+            if group.rank == 0 and self._config.checkpoint is not None:
                 with suppress(WaypostError):  # the first save will meet the error again, and report it
                     self._checkpoints.open(self.state)
             elif not self._checkpoints.is_writing:

@@ -3,16 +3,97 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from waypost.checkpoint.torch_compat.tensors import foreach_add_, foreach_div_, version_of
-from waypost.elastic.data_parallel.gradient_guard import GradientGuard
-from waypost.elastic.worker.buckets import as_real, buckets_of, signature_of
+from waypost.checkpoint.torch_compat.tensors import NO_TORCH_FUNCTION, foreach_add_, foreach_div_, version_of
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.group import AbortableGroup, PendingCall
-from waypost.elastic.worker.tree_sum import Subtree, subtrees, tree_all_reduce
+from waypost.elastic.worker.reduction import Subtree, as_real, buckets_of, signature_of, subtrees, tree_all_reduce
+
+# A parameter's gradient, and that tensor's version.
+GradVersion = tuple[torch.Tensor | None, int]
+
+
+def grad_version(parameter: torch.Tensor) -> GradVersion:
+    return (grad := parameter.grad), 0 if grad is None else version_of(grad)
+
+
+def has_changed(parameter: torch.Tensor, seen: GradVersion) -> bool:
+    grad, version = grad_version(parameter)
+    return grad is not seen[0] or version != seen[1]
+
+
+class GradientGuard:
+    """Notices, from `accept` until `release`, any change to the gradients that a backward pass has not made.
+
+    Before the commit a worker has only its own share of the gradients, so clipping or scaling them there gives a result
+    that depends on the number of workers. The guard compares versions, and reads no tensor.
+    """
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._parameters = parameters
+        self._versions: list[GradVersion] = []
+        self._was_changed = False
+        # Whether a backward pass has run since `accept`.
+        self.saw_backward = False
+        self._hooks = []
+        for number, parameter in enumerate(parameters):
+            self._hooks.append(parameter.register_hook(partial(self._before_accumulating, number)))
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, number)))
+
+    def accept(self) -> None:
+        """Take the current gradients as the baseline."""
+        self._versions = [*map(grad_version, self._parameters)]
+        self._was_changed = self.saw_backward = False
+
+    def saw_other_change(self) -> bool:
+        """Whether anything but a backward pass has changed a gradient since `accept`."""
+        return self._was_changed or any(map(has_changed, self._parameters, self._versions))
+
+    def release(self) -> None:
+        """Stop watching, and keep no gradient alive."""
+        self._versions = []
+
+    def close(self) -> None:
+        self.release()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _before_accumulating(self, number: int, _: torch.Tensor) -> None:
+        if self._versions:
+            self._was_changed |= has_changed(self._parameters[number], self._versions[number])
+
+    def _accumulated(self, number: int, parameter: torch.Tensor) -> None:
+        if not self._versions:
+            return
+        (old, was), (grad, version) = self._versions[number], grad_version(parameter)
+        # Accumulating writes once, so any further write is by one of the program's own hooks.
+        self._was_changed |= grad is old and version > was + 1
+        self._versions[number], self.saw_backward = (grad, version), True
+        if type(grad) is torch.Tensor:
+            grad.__class__ = _WatchedGradient
+
+
+class _WatchedGradient(torch.Tensor):
+    """A plain tensor in all but one respect: a write through `.data` changes its version, as any other write does."""
+
+    __torch_function__: Any = NO_TORCH_FUNCTION
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self.detach().copy_(value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
 
 
 class _Gradients(NamedTuple):
@@ -23,10 +104,10 @@ class _Gradients(NamedTuple):
 
 
 class Reducer(ABC):
-    """It belongs to one group, since an abandoned call may still write into its tensors.
+    """Sums the gradients over one group. It is never reused, since an abandoned call may still write to its tensors.
 
-    The short microbatch, if a step has one, weighs less than the others. How much less is known only at the commit,
-    so its gradients are kept apart until then.
+    The short microbatch, if a step has one, weighs less than the others. How much less is known only at the commit, so
+    its gradients are kept separately until then.
     """
 
     def __init__(self, parameters: Sequence[torch.Tensor], group: AbortableGroup, client: ControllerClient) -> None:
@@ -43,21 +124,21 @@ class Reducer(ABC):
         self.guard.accept()
 
     def before(self, microbatch: int, last: bool) -> None:  # noqa: B027
-        """`last` is true if no more of this rank's follow, and none is short."""
+        """Called before a microbatch. `last` is true if no more of this rank's follow, and none is short."""
 
     @abstractmethod
     def after(self, microbatch: int, short: bool) -> None: ...
 
     @abstractmethod
     def reduce(self, short_weight: float) -> bool:
-        """Leave the sums in the flat tensors. False if that must be done once more, by all ranks."""
+        """Leave the sums in the flat tensors. Return False if they are stale, so that all ranks must reduce again."""
 
     @property
     def used(self) -> bytes:
         return self._used.to_bytes(-(-len(self.parameters) // 8))
 
     def install(self, divisor: float, used: bytes) -> None:
-        """A parameter that no rank used has no gradient, as it would have none in one process."""
+        """Divide the sums and make them the gradients. A parameter that no rank `used` gets None, as in one process."""
         mask = int.from_bytes(used)
         if divisor != 1:
             foreach_div_(self._flats, divisor)
@@ -70,7 +151,7 @@ class Reducer(ABC):
             parameter.grad = None
 
     def close(self) -> None:
-        """Let go of the parameters."""
+        """Remove the hooks from the parameters."""
         self.guard.close()
 
     def _allocate(self) -> _Gradients:
@@ -82,7 +163,7 @@ class Reducer(ABC):
 
 
 class OverlappedReducer(Reducer):
-    """Each bucket goes out as soon as the last microbatch's backward has filled it, in the same order on all ranks."""
+    """Sends each bucket as soon as the last microbatch's backward has filled it, in the same order on all ranks."""
 
     def __init__(self, parameters: Sequence[torch.Tensor], group: AbortableGroup, client: ControllerClient) -> None:
         super().__init__(parameters, group, client)
@@ -119,9 +200,8 @@ class OverlappedReducer(Reducer):
                     parameter.grad = short if parameter.grad is None else parameter.grad.add_(short)
         self._short = []
         self._note_used()
-        is_valid = not self._late and all(
-            p.grad is grad and version_of(grad) == version for p, grad, version in self._sent
-        )
+        is_unchanged = all(p.grad is grad and version_of(grad) == version for p, grad, version in self._sent)
+        is_valid = is_unchanged and not self._late
         self.overlaps &= is_valid
         while len(self._works) < len(self._buckets):
             self._send_next()
@@ -144,11 +224,8 @@ class OverlappedReducer(Reducer):
         self._pending[bucket].discard(number)
         while len(self._works) < len(self._buckets) and not self._pending[len(self._works)]:
             self._client.check(self._group.generation)
-            self._sent += [
-                (p, p.grad, version_of(p.grad))
-                for p in self._buckets[len(self._works)].parameters
-                if p.grad is not None
-            ]
+            parameters = self._buckets[len(self._works)].parameters
+            self._sent += [(p, p.grad, version_of(p.grad)) for p in parameters if p.grad is not None]
             self._send_next()
 
     def _send_next(self) -> None:
@@ -158,6 +235,8 @@ class OverlappedReducer(Reducer):
 
 
 class TreeReducer(Reducer):
+    """The reducer for `deterministic=True`. It adds the microbatches as the leaves of one tree; see `reduction`."""
+
     def __init__(self, parameters: Sequence[torch.Tensor], group: AbortableGroup, client: ControllerClient) -> None:
         super().__init__(parameters, group, client)
         self._shares: Sequence[range] = ()
@@ -196,11 +275,7 @@ class TreeReducer(Reducer):
 
     def _push(self, microbatch: int, gradients: _Gradients) -> None:
         node = Subtree(microbatch, 1)
-        while (
-            self._stack
-            and self._stack[-1][0] == Subtree(node.first - node.width, node.width)
-            and node.first & node.width
-        ):
+        while node.first & node.width and self._stack and self._stack[-1][0] == (node.first - node.width, node.width):
             left, sums = self._stack.pop()
             foreach_add_(sums.flats, gradients.flats)
             self._spare.append(gradients)

@@ -9,8 +9,8 @@ from xxhash import xxh3_128_digest
 from waypost.checkpoint.torch_compat.optimizers import device_type_of, is_mid_step
 from waypost.elastic.data_parallel.reducers import OverlappedReducer, Reducer, TreeReducer
 from waypost.elastic.worker.base_loop import BaseLoop
-from waypost.elastic.worker.buckets import signature_of
 from waypost.elastic.worker.group import AbortableGroup
+from waypost.elastic.worker.reduction import signature_of
 from waypost.elastic.worker.rollback import BufferCopy
 from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import UsageError
@@ -39,12 +39,13 @@ class Replica:
         self._scales: list[tuple[torch.amp.GradScaler, torch.Tensor]] = []
 
     def buffers(self, purpose: str) -> BufferCopy:
+        """A copy of the buffers: "before" the step, as the microbatches were "begun", or "shared" at the commit."""
         if purpose not in self._copies:
             self._copies[purpose] = BufferCopy(self._loop.tracked)
         return self._copies[purpose]
 
     def reducer(self) -> Reducer:
-        """For the parameters that are trained now. Nothing is sent until it is known that all ranks train the same."""
+        """The reducer for the parameters that are trained now. It sends nothing until all ranks are known to agree."""
         self.refresh()
         loop = self._loop
         parameters = loop.tracked.trained()
@@ -89,11 +90,12 @@ class Replica:
         return not any(scaler.get_scale() < before for scaler, before in self._scales)
 
     def init_scalers(self) -> None:
-        """A gradient scaler sets itself up at its first loss, and a worker with no microbatch has seen none."""
+        """Initialize the gradient scalers. Each does so at its first loss, and a worker may have had no microbatch."""
         enabled = (scaler for scaler in self._loop.tracked.scalers if scaler.is_enabled())
         self._scales = [(scaler, scaler.scale(torch.ones((), device=device_type_of(scaler)))) for scaler in enabled]
 
     def refresh(self) -> None:
+        """Walk the tracked state again if its modules or parameters have changed."""
         if not self._loop.tracked.is_current():
             self._loop.tracked, self._copies, self._layout = TrackedState(self._loop.state), {}, b""
 
@@ -135,5 +137,5 @@ class FrozenMasks:
                     parameter.requires_grad_(requires_grad)
 
     def _parameters(self) -> list[torch.Tensor]:
-        """In an order that does not depend on the order of the arguments of `job.track`."""
+        """The parameters, in an order that does not depend on the order of the arguments of `job.track`."""
         return TrackedState({name: self._state[name] for name in sorted(self._state, key=str)}).parameters

@@ -1,15 +1,14 @@
-"""A step of a data-parallel loop."""
+"""A step of a data-parallel loop: handing out microbatches, reducing the gradients, and voting to commit."""
 
 from collections.abc import Iterator
 from math import isfinite
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
 from waypost.checkpoint.device import streams
-from waypost.elastic.data_parallel.gradient_guard import GradVersion, grad_version, has_changed
-from waypost.elastic.data_parallel.reducers import Reducer
+from waypost.elastic.data_parallel.reducers import GradVersion, Reducer, grad_version, has_changed
 from waypost.elastic.data_parallel.replica import Replica
 from waypost.elastic.protocol.messages import COMMIT, REDUCE, Commit, ReduceAgain, Vote
 from waypost.elastic.worker.base_loop import BaseLoop
@@ -78,10 +77,10 @@ class DataParallelStep(Step):
     def _hand_out(self, reducer: Reducer) -> Iterator[list[int]]:
         loop, batches, mine = self._loop, self._batches, self._shares[self._group.rank]
         has_short = bool(mine) and batches.size_of(mine[-1]) < batches.microbatch
-        # The short one goes first, since its gradients are kept apart.
+        # A short microbatch goes first, since its gradients are kept separately.
         order = [mine[-1], *mine[:-1]] if has_short else list(mine)
         if loop.deterministic and len(order) > 1:
-            # Not the copy for a rollback, since the step may have set a buffer since then.
+            # A second copy beside the one for a rollback, since the step may have set a buffer since that was taken.
             self._replica.buffers("begun").take()
         for position, microbatch in enumerate(order):
             self._client.enter(self._attempt.phase)
@@ -103,7 +102,7 @@ class DataParallelStep(Step):
     def _check_no_gradient_is_dropped(self) -> None:
         """The microbatches begin with no gradients, so refuse a program that counts on those that are there."""
         left_over, self._left_over = self._left_over, []
-        present = [(p.grad, has_changed(p, mark)) for p, mark in left_over if p.grad is not None]
+        present = [(p.grad, has_changed(p, seen)) for p, seen in left_over if p.grad is not None]
         if any(grad.any() for grad, is_new in present if is_new):
             raise UsageError(
                 "gradients were made or changed before step.microbatches(), which clears them; run each backward "
@@ -126,12 +125,13 @@ class DataParallelStep(Step):
             )
 
     def _vote_to_commit(self, reducer: Reducer, count: int | float | None) -> Commit:
+        """Reduce, vote, and wait for the controller's `Commit`, which comes once every worker has voted."""
         client, group, batches = self._client, self._group, self._batches
         metrics = self._recorded_metrics()
-        # A kernel of this worker's that hangs then shows as its step, and not as a wait for the others.
+        # Wait for the device, so that a kernel that hangs is blamed on this worker's step and not on its peers.
         streams.wait(streams.mark([self._loop.device]))
         computed, shared = perf_counter(), self._replica.buffers("shared")
-        # All take the buffers of the rank that had the first microbatch.
+        # All ranks take the buffers of the rank that had the first microbatch.
         root = next(rank for rank, run in enumerate(self._shares) if run)
         if group.rank == root and not self._loop.deterministic:
             shared.take()
@@ -157,5 +157,4 @@ def _checked_count(count: Any) -> int | float | None:
     number = count.item() if hasattr(count, "item") and getattr(count, "ndim", 0) == 0 else count
     if number is not None and not (type(number) in (int, float) and isfinite(number) and 0 <= number < 1 << 62):
         raise UsageError(f"count must be a number of at least 0, not {count!r}")
-    found: int | float | None = number
-    return found
+    return cast("int | float | None", number)

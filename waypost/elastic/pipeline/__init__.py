@@ -1,6 +1,6 @@
-"""A worker's side of a pipeline, as docs/pipelines.md states it.
+"""A worker's side of a pipeline, as docs/pipelines.md describes it. `pipeline` is what the user holds.
 
-`pipeline` is what the user holds, and `loop` and `step` carry it from one generation and step to the next. A step runs
-`passes` in the order of a `schedule`, and then `summing`. `layers` holds what a `recipe` builds, and `moving` and
-`root` fill it. All that the stages send each other goes through the `mesh`.
+`loop` joins each generation, where `layer_mover` fills the `layers` that `spec` builds. `step` follows a `schedule`
+with the `layer_runner`, sums the gradients with the `reducer`, and commits; `stage` holds those parts. Stages send each
+other tensors by the `transport`, over TCP `connections` and, from a GPU, through `device_copies`.
 """

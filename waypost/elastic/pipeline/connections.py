@@ -1,12 +1,12 @@
-"""Tensors over TCP, from one worker to another. Threads do all that can block, so the trainer can always walk away.
+"""Tensors over TCP, from one worker to another. Threads do all that can block, so training can abandon any wait.
 
-gloo would need a message's size in advance, ends the process if that is wrong, and cannot abandon a transfer.
-A tensor that leaves a GPU arrives on the peer's GPU, and the same threads make those copies.
+gloo would need a message's size in advance, ends the process if that is wrong, and cannot abandon a transfer. A tensor
+that leaves a GPU arrives on the peer's GPU, and the same threads make those copies.
 """
 
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from itertools import groupby
 from operator import attrgetter
@@ -30,13 +30,15 @@ from waypost.universal_format.checksums import MAX_RECORD_BYTES
 
 _CONNECT_SECONDS = 60.0
 _MAX_HANDSHAKES = 256
-# A long transfer shows the watchdog after so many bytes that it moves.
+# A long transfer reports progress to the watchdog after this many bytes.
 _CHUNK_BYTES = 32 << 20
-# Below this, joining buffers costs less than sending them apart.
+# Below this size, joining buffers costs less than sending them separately.
 _SMALL_BYTES = 32 << 10
 _is_cuda = attrgetter("is_cuda")
 # A tensor to send: its bytes if it is in main memory, and itself if it is on a GPU.
 _Part = memoryview | torch.Tensor
+# Why a peer cannot be reached, or the error that this worker met in copying a tensor.
+Faults = list[str | Exception]
 
 
 class TensorMeta(msgspec.Struct, array_like=True):
@@ -47,11 +49,10 @@ class TensorMeta(msgspec.Struct, array_like=True):
 
 
 class MessageHeader(msgspec.Struct, array_like=True):
-    # Which of the generation's collective calls it belongs to, and what kind of call that is for the sender.
+    # The number of the generation's collective call that the message belongs to, and what the sender is doing in it.
     call: int
     kind: str
-    # Empty if it is only to tell that.
-    key: str = ""
+    key: str = ""  # empty in a message that only announces the call
     structure: Any = None
     metas: list[TensorMeta] = []
 
@@ -62,14 +63,11 @@ class PeerMessage(NamedTuple):
 
 
 class Arrivals(NamedTuple):
-    """Of one generation."""
+    """What this worker has received in one generation."""
 
-    # By call and key.
-    received: dict[tuple[int, str], PeerMessage]
-    # By call, the kinds that the senders take it for.
-    kinds: dict[int, set[str]]
-    # Why a peer cannot be reached, or the error that this worker met in copying a tensor.
-    faults: list[str | Exception]
+    received: dict[tuple[int, str], PeerMessage]  # by call and key
+    kinds: dict[int, set[str]]  # by call, what kinds of call the senders are in
+    faults: Faults
 
 
 def metas_of(tensors: list[torch.Tensor]) -> list[TensorMeta]:
@@ -77,12 +75,12 @@ def metas_of(tensors: list[torch.Tensor]) -> list[TensorMeta]:
 
 
 class Inbox:
-    """One for a worker's life. Senders keep to a schedule, and that bounds what waits here."""
+    """Receives from all peers, for the worker's whole life. Senders follow a schedule, which bounds what waits here."""
 
     def __init__(self, client: ControllerClient, secret: bytes, device: torch.device) -> None:
         self._uploads = CopierPool(device)
         self._client, self._lock = client, threading.Lock()
-        # By generation. A peer may hear of the next one before this worker does.
+        # The newest generation that has ended. The rest is by generation, as a peer may enter the next one first.
         self._ended = 0
         self._arrivals: dict[int, Arrivals] = {}
         self._connections: dict[int, list[socket.socket]] = {}
@@ -100,7 +98,7 @@ class Inbox:
             self._ended = max(self._ended, generation)
             for old in [number for number in {*self._arrivals, *self._connections} if number <= generation]:
                 if (arrivals := self._arrivals.pop(old, None)) is not None:
-                    # Letters that were never asked for would hold on to the GPU's memory.
+                    # Messages that were never asked for would hold on to the GPU's memory.
                     arrivals.received.clear()
                 for connection in self._connections.pop(old, []):
                     sockets.shut_down(connection)
@@ -110,7 +108,7 @@ class Inbox:
         start_daemon("waypost-reader", self._read, connection, generation)
 
     def _read(self, connection: socket.socket, generation: int) -> None:
-        """A sender that has died is the controller's to report, and one that is cut off reports that itself."""
+        """Receive one peer's messages. A broken connection is left for the controller or the sender to report."""
         with connection, suppress(OSError, PeerError):
             connection.settimeout(None)
             with self._lock:
@@ -152,20 +150,14 @@ class Inbox:
 
 
 class Outbox:
-    """To one peer, for one generation."""
+    """Sends to one peer for one generation, from a thread of its own."""
 
     def __init__(
-        self,
-        address: tuple[str, int],
-        secret: bytes,
-        generation: int,
-        client: ControllerClient,
-        downloads: CopierPool,
-        fail: Callable[[str | Exception], None],
+        self, client: ControllerClient, address: tuple[str, int], generation: int, downloads: CopierPool, faults: Faults
     ) -> None:
-        self._address, self._secret, self._generation, self._fail = address, secret, generation, fail
+        self._address, self._generation, self._faults = address, generation, faults
         self._client, self._downloads = client, downloads
-        # The marks come with tensors on a GPU. The queue also keeps the allocator from reusing those tensors.
+        # The marks say when a GPU's tensors are ready. The queue also keeps the allocator from reusing those tensors.
         self._waiting: SimpleQueue[tuple[MessageHeader, list[_Part], Marks] | None] = SimpleQueue()
         self._downloads_begun = self._downloads_ended = 0
         self._connection: socket.socket | None = None
@@ -173,7 +165,7 @@ class Outbox:
         start_daemon("waypost-writer", self._write)
 
     def put(self, header: MessageHeader, tensors: list[torch.Tensor]) -> None:
-        """The tensors must stay as they are until the peer has them."""
+        """Queue a message. The tensors must stay as they are until the peer has them."""
         parts: list[_Part] = [tensor.detach() if tensor.is_cuda else bytes_of(tensor) for tensor in tensors]
         marks = streams.mark(tensor.device for tensor in tensors if tensor.is_cuda)
         self._downloads_begun += bool(marks)
@@ -184,18 +176,22 @@ class Outbox:
         return self._downloads_ended < self._downloads_begun
 
     def close(self, *, broken: bool) -> None:
-        """Unless it is `broken`, what has been put still goes out."""
+        """Stop the thread. Unless the generation is `broken`, what is queued still goes out."""
         self._is_broken = broken
         self._waiting.put(None)
         if broken and self._connection is not None:
             sockets.shut_down(self._connection)
+
+    def _fail(self, fault: str | Exception) -> None:
+        self._faults.append(fault)
+        self._client.wake()
 
     def _write(self) -> None:
         while (item := self._waiting.get()) is not None and not self._is_broken:
             try:
                 self._send(*item)
             except (OSError, PeerError) as error:
-                # The peer may have finished its part, and then needs no telling what this worker is doing.
+                # A lost announcement is no fault, since the peer may have finished its part and left.
                 if item[0].key:
                     self._fail(f"sending to {self._address[0]}:{self._address[1]} failed: {error}")
                     break
@@ -213,7 +209,7 @@ class Outbox:
         if self._connection is None:
             # Stored before the handshake, so that `close` can interrupt that too.
             self._connection = connect(self._address, _CONNECT_SECONDS)
-            sockets.greet(self._connection, self._secret, serving=False)
+            sockets.greet(self._connection, self._client.config.secret, serving=False)
             sockets.send(self._connection, self._generation.to_bytes(8))
             self._connection.settimeout(None)
         connection, small = self._connection, bytearray(sockets.framed(msgspec.msgpack.encode(header)))

@@ -11,12 +11,12 @@ from waypost.checkpoint.device import streams
 from waypost.checkpoint.device.streams import Marks
 
 CHUNK_BYTES = 8 << 20
-# In each direction. So a worker pins at most 128 MiB, however many peers it has and however large its tensors are.
+# The limit for each direction. So a worker pins at most 128 MiB, however many peers and bytes it has.
 MAX_COPIERS = 4
 
 
 def flat_bytes(tensor: Tensor) -> Tensor:
-    """In row-major order. It is a view if they lie so."""
+    """The tensor's bytes in row-major order. They are a view if the tensor is contiguous."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
@@ -32,7 +32,7 @@ class PinnedCopier:
         self._busy = [Marks({}), Marks({})]
 
     def download(self, tensors: Sequence[Tensor], after: Marks, take: Callable[[Tensor], None]) -> None:
-        """Give `take` their bytes as the marked work leaves them, chunk by chunk. A chunk lasts until it returns."""
+        """Pass the tensors' bytes to `take` in chunks, once the work in `after` is done. It must not keep a chunk."""
         queued: list[tuple[int, int]] = []
 
         def take_oldest() -> None:
@@ -56,7 +56,7 @@ class PinnedCopier:
     ) -> list[Tensor]:
         """New tensors, whose bytes `fill` writes chunk by chunk. They are complete when this returns.
 
-        They are the side stream's, so whoever uses them first calls `streams.keep_for_current_stream`.
+        They belong to the side stream, so whoever uses them first calls `streams.keep_for_current_stream`.
         """
         with self._side.on(self._device):
             tensors = [torch.empty(shape, dtype=dtype, device=self._device) for dtype, shape in metas]
@@ -86,7 +86,7 @@ class PinnedCopier:
 
 
 class CopierPool:
-    """One direction's, for a worker's life. Each is made when it is first needed.
+    """The copiers for one direction, for the worker's whole life. Each is made when it is first needed.
 
     A sender has its copier before its peer asks for one, and keeps it for the whole message. So whoever holds one for
     receiving can always finish, and the wait for a free one ends.
@@ -109,7 +109,7 @@ class CopierPool:
                 self._free.append(copier)
 
     def copy_out(self, pairs: Sequence[tuple[Tensor, Tensor]], after: Marks, between: Callable[[], None]) -> None:
-        """Each pair is bytes in main memory, and the GPU's tensor for them. `between` is called for every chunk."""
+        """Copy each pair's GPU tensor into its bytes in main memory. `between` is called for every chunk."""
         # numpy's copy needs none of torch's threads, which are the trainer's.
         left = [target.numpy() for target, _ in reversed(pairs) if len(target)]
 

@@ -1,4 +1,4 @@
-"""Carrying out a plan's rounds, and keeping snapshots."""
+"""Moving layers to the ranks that the controller's plan names, and keeping snapshots of them on other workers."""
 
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
@@ -20,116 +20,105 @@ from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.protocol.messages import HEAL, SETUP
 from waypost.elastic.protocol.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, Make, Plan, Source, Version
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.elastic.worker.serialized_state import SerializedState, bytes_of, deserialize, stream_layout
+from waypost.elastic.worker.serialized_state import SerializedState, bytes_of, describe, deserialize, stream_offsets
+
+_Key = tuple[int, Version]  # a layer, and its version
 
 
 class LayerMover:
     # Of the current generation, from `execute` on.
     _transport: P2PTransport
-    _keepers: list[tuple[int, int]]
+    _backup_pairs: list[tuple[int, int]]
 
     def __init__(self, layers: LocalLayers, client: ControllerClient) -> None:
         self._layers, self._client = layers, client
-        self._snapshots: dict[tuple[int, Version], SerializedState] = {}
+        self._snapshots: dict[_Key, SerializedState] = {}
         # What this worker has of the snapshot that is under way.
-        self._newest: dict[tuple[int, Version], SerializedState] | None = None
-        # Its own stage's part of that, until it is complete and has been sent.
-        self._unsent: tuple[list[tuple[int, Version]], _Serializer] | None = None
-        # Whether steps run beside the copying, as they do until the program writes to a weight before a commit.
+        self._newest: dict[_Key, SerializedState] | None = None
+        # This stage's part of that snapshot, until it is complete and has been sent.
+        self._unsent: _Serializer | None = None
+        # Whether a snapshot is copied while the step runs. That stops if the program writes a weight before a commit.
         self._defers = layers.device.type != "cpu"
-        # Whether the next step begins with one.
+        # Whether the next step begins with a snapshot.
         self.is_due = False
 
     def copies(self) -> list[Copy]:
         live = [Copy(layer, version, True) for layer, version in self._layers.versions.items()]
         return [*live, *(Copy(layer, version, False) for layer, version in self._snapshots)]
 
-    def disown(self, layers: Sequence[int]) -> None:
+    def discard(self, layers: Sequence[int]) -> None:
         for layer in layers:
             self._layers.versions.pop(layer, None)
         self._snapshots = {key: serialized for key, serialized in self._snapshots.items() if key[0] not in layers}
 
     def execute(self, plan: Plan, transport: P2PTransport, from_root: Callable[..., None]) -> int:
-        """Returns the bytes that came from other workers."""
-        self._transport, self._keepers, received = transport, _snapshot_keepers(plan), 0
-        for number, makes in enumerate(plan.rounds):
-            # All is packed before anything is overwritten.
+        """Send and receive layers in the plan's rounds, and return the bytes that came from other workers."""
+        self._transport, self._backup_pairs, received = transport, _snapshot_backups(plan), 0
+        for number, tasks in enumerate(plan.rounds):
+            # Everything that a round sends is copied before the round overwrites anything.
             payloads: dict[Source, SerializedState] = {}
-            for make in makes:
-                for position, source in enumerate(make.sources):
+            for task in tasks:
+                for position, source in enumerate(task.sources):
                     if source.rank == transport.rank:
-                        serialized = payloads.get(source) if make.how == COPY else None
-                        payloads[source] = serialized or self._serialize_source(source, make.how)
-                        transport.send(make.rank, f"{number}/{make.layer}/{position}", tuple(payloads[source]))
+                        serialized = payloads.get(source) if task.how == COPY else None
+                        payloads[source] = serialized or self._serialize_source(source, task.how)
+                        transport.send(task.rank, f"{number}/{task.layer}/{position}", tuple(payloads[source]))
                         self._client.enter(SETUP)
             del payloads
-            mine = [make for make in makes if make.rank == transport.rank]
-            if loads := [make.layer for make in mine if make.how == LOAD]:
+            mine = [task for task in tasks if task.rank == transport.rank]
+            if loads := [task.layer for task in mine if task.how == LOAD]:
                 self._client.enter(SETUP)
                 fill = partial(from_root, has_shared=self._layers.shared in loads)
                 self._layers.overwrite(loads, self._layers.named_state(loads), fill)
-            for make in mine:
+            for task in mine:
                 self._client.enter(HEAL)
-                got = [
-                    SerializedState(*transport.receive(f"{number}/{make.layer}/{at}"))
-                    for at in range(len(make.sources))
-                ]
-                received += sum(p.nbytes for p, s in zip(got, make.sources, strict=True) if s.rank != transport.rank)
+                keys = [f"{number}/{task.layer}/{position}" for position in range(len(task.sources))]
+                got = [SerializedState(*transport.receive(key)) for key in keys]
+                received += sum(p.nbytes for p, s in zip(got, task.sources, strict=True) if s.rank != transport.rank)
                 self._client.enter(SETUP)
-                self._make(make, got)
-                if make.version is not None:
-                    self._layers.versions[make.layer] = make.version
+                self._run_task(task, got)
+                if task.version is not None:
+                    self._layers.versions[task.layer] = task.version
         return received
 
     def take_snapshot(self) -> None:
-        """At the start of a step, if one is due."""
-        layers, facts = self._layers, self._layers.spec.blueprint.layers
+        """At the start of a step, begin a snapshot if one is due."""
+        layers, infos = self._layers, self._layers.spec.blueprint.layers
         self._newest, self.is_due = {} if self.is_due else None, False
-        if self._newest is not None and any(first == self._transport.rank for first, _ in self._keepers):
-            wanted = [*(layer for layer in layers.own if not facts[layer].is_stateless), layers.shared]
+        if self._newest is not None and any(first == self._transport.rank for first, _ in self._backup_pairs):
+            wanted = [*(layer for layer in layers.own if not infos[layer].is_stateless), layers.shared]
             unchanging = {*map(address_of, layers.stepped_tensors())} if self._defers else ()
-            keys = [(layer, layers.versions[layer]) for layer in wanted]
-            self._unsent = (
-                keys,
-                (serializer := _Serializer([*map(layers.state_of, wanted)], self._transport, unchanging)),
-            )
-            if serializer.is_ready:
-                self._keep(dict(zip(keys, serializer.payloads, strict=True)))
+            states = {(layer, layers.versions[layer]): layers.state_of(layer) for layer in wanted}
+            self._unsent = _Serializer(states, self._transport, unchanging)
+            if self._unsent.is_ready:
+                self._keep(self._unsent.payloads)
 
     def send_snapshot(self, *, waits: bool = False) -> None:
-        """It travels while the step runs. Unless this `waits`, it does nothing while a GPU is still being copied."""
-        if self._unsent is None or not (waits or self._unsent[1].is_ready):
+        """Send the snapshot to its backup rank. Unless this `waits`, it does nothing while a GPU is being copied."""
+        if self._unsent is None or not (waits or self._unsent.is_ready):
             return
-        (keys, serializer), self._unsent = self._unsent, None
+        serializer, self._unsent = self._unsent, None
         self._defers &= serializer.finish()
-        self._keep(parts := dict(zip(keys, serializer.payloads, strict=True)))
-        for first, keeper in self._keepers:
-            if first == self._transport.rank != keeper:
-                self._transport.send(
-                    keeper,
-                    f"snapshot/{self._transport.rank}",
-                    {key: tuple(serialized) for key, serialized in parts.items()},
-                )
+        self._keep(parts := serializer.payloads)
+        for first, backup in self._backup_pairs:
+            if first == self._transport.rank != backup:
+                self._transport.send(backup, f"snapshot/{first}", {key: tuple(part) for key, part in parts.items()})
 
     def abandon_snapshot(self) -> None:
         self._unsent = None
 
     def receive_snapshots(self) -> None:
-        """Before the vote, so that a committed step shows the snapshot to be whole."""
-        for first, keeper in self._keepers if self._newest is not None else ():
-            if keeper == self._transport.rank != first:
-                self._keep(
-                    {
-                        key: SerializedState(*serialized)
-                        for key, serialized in self._transport.receive(f"snapshot/{first}").items()
-                    }
-                )
+        """Receive the snapshots that this rank keeps. Call it before voting, so that a commit proves them whole."""
+        for first, backup in self._backup_pairs if self._newest is not None else ():
+            if backup == self._transport.rank != first:
+                parts = self._transport.receive(f"snapshot/{first}")
+                self._keep({key: SerializedState(*part) for key, part in parts.items()})
 
     def drop_older_snapshots(self) -> None:
         if self._newest is not None:
             self._snapshots = self._newest
 
-    def _keep(self, parts: dict[tuple[int, Version], SerializedState]) -> None:
+    def _keep(self, parts: dict[_Key, SerializedState]) -> None:
         assert self._newest is not None
         self._snapshots |= parts
         self._newest |= parts
@@ -143,54 +132,54 @@ class LayerMover:
             if layers.versions.get(source.layer) != source.version:
                 return self._snapshots[source.layer, source.version]
             state = {MODEL: layers.module(source.layer)} if how == AVERAGE else layers.state_of(source.layer)
-        return _Serializer([state], self._transport).payloads[0]
+        return _Serializer({source: state}, self._transport).payloads[source]
 
-    def _make(self, make: Make, payloads: list[SerializedState]) -> None:
-        layers, layer = self._layers, make.layer
+    def _run_task(self, task: Make, payloads: list[SerializedState]) -> None:
+        layers, layer = self._layers, task.layer
         fills: list[Callable[..., None]] = [partial(deserialize, serialized) for serialized in payloads]
-        if make.how == COPY:
+        if task.how == COPY:
             layers.overwrite([layer], layers.state_of(layer), fills[0])
-        elif make.how == TIE:
-            for source, fill in zip(make.sources, fills, strict=True):
+        elif task.how == TIE:
+            for source, fill in zip(task.sources, fills, strict=True):
                 layers.overwrite([layer], layers.tied_state(source.tie, layer), fill)
-        elif make.how == AVERAGE:
+        elif task.how == AVERAGE:
             layers.versions.pop(layer, None)
             module, states = layers.module(layer), []
             for fill in fills:
                 fill({MODEL: module}, is_part=True)
                 states.append(deepcopy(module.state_dict()))
-            recovery.repair(module, None, states, [source.weight for source in make.sources])
+            recovery.repair(module, None, states, [source.weight for source in task.sources])
             layers.reset_optimizer_state(layer)
-        elif make.how == BUILD and layer != layers.shared:
+        elif task.how == BUILD and layer != layers.shared:
             layers.drop(layer)
             layers.module(layer)
             layers.reset_optimizer_state(layer)
 
 
-def _snapshot_keepers(plan: Plan) -> list[tuple[int, int]]:
-    """Each stage's first rank and its keeper. With one stage, whoever outlives a loss has all the layers anyway."""
-    pairs = [(ranks[0], keeper) for ranks, keeper in zip(plan.layout.replicas, plan.keepers, strict=True)]
+def _snapshot_backups(plan: Plan) -> list[tuple[int, int]]:
+    """Each stage's first rank, and the rank that keeps its snapshots. With one stage every rank has all layers."""
+    pairs = [(ranks[0], backup) for ranks, backup in zip(plan.layout.replicas, plan.keepers, strict=True)]
     return pairs if len(pairs) > 1 else []
 
 
 class _Serializer:
-    """The states as they are at this moment.
+    """Copies states into `payloads` in main memory, as they are at this moment.
 
-    A GPU's tensors whose addresses are in `steady` are not expected to change before `finish()`, and are copied while
-    training goes on. Their checksums show if one did change. All else is in the parcels at once.
+    A GPU's tensors whose addresses are in `unchanging` are not expected to change before `finish()`, and are copied
+    while training goes on. Their checksums show if one did change. Everything else is copied at once.
     """
 
-    def __init__(
-        self, states: Sequence[dict[str, Any]], transport: P2PTransport, unchanging: Collection[int] = ()
-    ) -> None:
-        self.payloads: list[SerializedState] = []
+    def __init__(self, states: dict[Any, Any], transport: P2PTransport, unchanging: Collection[int] = ()) -> None:
+        self.payloads: dict[Any, SerializedState] = {}
         self._transport = transport
         self._deferred: list[tuple[Tensor, Tensor]] = []
         at_once: list[tuple[Tensor, Tensor]] = []
-        for state in states:
-            entries, values, tensors, size = stream_layout(state)
+        for key, state in states.items():
+            entries, values, tensors = describe(state)
+            offsets, size = stream_offsets(entries)
             data = np.zeros(size, np.uint8)
-            for start, tensor in tensors:
+            for entry, start in offsets:
+                tensor = tensors[entry.name]
                 target = data[start : start + tensor.nbytes]
                 if not tensor.is_cuda:
                     target[:] = bytes_of(tensor)
@@ -199,7 +188,7 @@ class _Serializer:
                     can_wait = dense.is_contiguous() and has_plain_memory(dense) and address_of(dense) in unchanging
                     (self._deferred if can_wait else at_once).append((torch.from_numpy(target), dense))
             metadata = torch.frombuffer(bytearray(msgspec.json.encode((entries, values))), dtype=torch.uint8)
-            self.payloads.append(SerializedState(metadata, torch.from_numpy(data)))
+            self.payloads[key] = SerializedState(metadata, torch.from_numpy(data))
         transport.copy_out(at_once)
         self._is_whole = self._start() if self._deferred else None
 
@@ -208,7 +197,7 @@ class _Serializer:
         return self._is_whole is None or (self._is_whole.done() and self._is_whole.result())
 
     def finish(self) -> bool:
-        """Wait for the parcels. False if a steady tensor has been written to; they are then all taken as they are now.
+        """Wait for the copies. If an `unchanging` tensor was written to, copy them all again and return False.
 
         That is the state which the layers would keep if this step were aborted, since such a write is not rolled back.
         """

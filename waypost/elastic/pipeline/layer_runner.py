@@ -1,6 +1,6 @@
 """Forward and backward passes over this worker's layers.
 
-The graph is cut between any two layers, and each is seeded for itself. So nothing depends on where the stages end.
+The graph is cut between any two layers, and each layer has its own seed. So nothing depends on where the stages end.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,14 +17,15 @@ from waypost.checkpoint.state.values import NotPlain
 from waypost.checkpoint.torch_compat.modules import uncompiled
 from waypost.checkpoint.torch_compat.tensors import storage_id, tree_map_only
 from waypost.elastic.pipeline.layers import LocalLayers
-from waypost.elastic.pipeline.trees import flatten, unflatten
+from waypost.elastic.pipeline.transport import flatten, unflatten
 from waypost.errors import UsageError
 
 Loss = Callable[[Any, Any], Any]
+Grads = list[Tensor | None]
 
 
 class Activations(NamedTuple):
-    """What a layer has given."""
+    """A layer's output, flattened."""
 
     structure: Any
     tensors: list[Tensor]
@@ -36,14 +37,14 @@ class SavedForward(NamedTuple):
 
     layer: int
     needs_grad: list[bool]
-    # The backward pass puts the gradients of those inputs here.
-    input_grads: list[Tensor | None]
+    # The backward pass puts the gradients of the inputs that need one here.
+    input_grads: Grads
     outputs: list[Tensor]
 
 
 class LossValue(NamedTuple):
     loss: Tensor
-    # None if the loss is a mean.
+    # The count that the loss is a sum over, or None if it is a mean.
     total: float | None
 
 
@@ -51,9 +52,7 @@ class _GraphInput(torch.autograd.Function):
     """Where a layer's graph begins. A leaf would not let the layer work in place, and would copy its gradient."""
 
     @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, tensors: list[Tensor], input_grads: list[Tensor | None]
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor], input_grads: Grads) -> tuple[Tensor, ...]:
         ctx.input_grads = input_grads
         ctx.set_materialize_grads(False)
         return tuple(tensor.detach() for tensor in tensors)
@@ -72,22 +71,17 @@ class LayerRunner:
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._is_on_gpu = layers.device.type != "cpu"
         self._unpacks: dict[object, bool] = {}
-        # By layer, since they were last cleared. Activations are measured for the layers that have an entry of None.
+        # By layer, since the step last cleared them. Activations are measured for the layers whose entry is None.
         self.seconds: dict[int, float] = {}
         self.activation_bytes: dict[int, int | None] = {}
         # A device is waited for only when its times are wanted.
         self.is_timed = True
 
-    def forward(
-        self, layer: int, given: Activations | Any, target: Any
-    ) -> tuple[Activations | LossValue, SavedForward]:
-        """The first layer is given the inputs themselves, and only the last looks at `target`."""
-        input_grads: list[Tensor | None] = []
+    def forward(self, layer: int, given: Any, target: Any) -> tuple[Activations | LossValue, SavedForward]:
+        """Run one layer on the `Activations` of the one before, or on the inputs. Only the last uses `target`."""
+        input_grads: Grads = []
         module, needs_grad = self.layers.modules[layer], given.needs_grad if layer else []
-        with (
-            self._timing(layer),
-            self._measuring_activations(layer) if layer in self.activation_bytes else nullcontext(),
-        ):
+        with self._timing(layer), self._measuring(layer) if layer in self.activation_bytes else nullcontext():
             value = self._attached(given, input_grads) if layer else self._on_device(given)
             if not self._is_unpacked(layer, value):
                 output = module(value)
@@ -103,12 +97,11 @@ class LayerRunner:
                 f"layer {layer} returned what cannot go to another stage ({reason}); return tensors and plain values, "
                 "alone or in tuples, lists and dicts"
             ) from None
-        return Activations(structure, tensors, [t.requires_grad for t in tensors]), SavedForward(
-            layer, needs_grad, input_grads, tensors
-        )
+        saved = SavedForward(layer, needs_grad, input_grads, tensors)
+        return Activations(structure, tensors, [t.requires_grad for t in tensors]), saved
 
-    def backward(self, saved: SavedForward, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """From the gradients of its outputs to those of its inputs."""
+    def backward(self, saved: SavedForward, grads: Sequence[Tensor | None]) -> Grads:
+        """Take the gradients of a layer's outputs, and return those of its inputs."""
         pairs = [(out, grad) for out, grad in zip(saved.outputs, grads, strict=True) if grad is not None]
         if pairs := [(out, self._as_if_sent(grad)) for out, grad in pairs if out.requires_grad]:
             # The program's autocast is around both passes, and would round what the forward one kept exact.
@@ -117,7 +110,7 @@ class LayerRunner:
         input_grads = iter(saved.input_grads)
         return [next(input_grads, None) if needed else None for needed in saved.needs_grad]
 
-    def _attached(self, activations: Activations, input_grads: list[Tensor | None]) -> Any:
+    def _attached(self, activations: Activations, input_grads: Grads) -> Any:
         tensors = [self._as_if_sent(tensor.detach()) for tensor in activations.tensors]
         if wanted := [at for at, needed in enumerate(activations.needs_grad) if needed]:
             outputs = _GraphInput.apply(self._anchor, [tensors[at] for at in wanted], input_grads)  # type: ignore[no-untyped-call]
@@ -126,7 +119,7 @@ class LayerRunner:
         return unflatten(activations.structure, tensors)
 
     def _as_if_sent(self, tensor: Tensor) -> Tensor:
-        """Kernels may round differently for other strides or another alignment."""
+        """Give the tensor the strides and alignment of a received one, since a kernel's rounding may depend on them."""
         if self._deterministic and (tensor.storage_offset() or not tensor.is_contiguous()):
             return tensor.clone(memory_format=torch.contiguous_format)
         return tensor
@@ -135,7 +128,7 @@ class LayerRunner:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.layers.device), value) if self._is_on_gpu else value
 
     def _is_unpacked(self, layer: int, value: Any) -> bool:
-        """A tuple or a dict becomes the arguments, if `forward` can take it so."""
+        """Whether the value is a tuple or a dict that the layer's `forward` can take as its arguments."""
         if type(value) not in (tuple, dict):
             return False
         key = layer, len(value) if type(value) is tuple else tuple(value)
@@ -162,7 +155,8 @@ class LayerRunner:
             streams.wait(streams.mark([self.layers.device]))
 
     @contextmanager
-    def _measuring_activations(self, layer: int) -> Iterator[None]:
+    def _measuring(self, layer: int) -> Iterator[None]:
+        """Measure the bytes that the layer saves for its backward pass, unless they are known."""
         if self.activation_bytes[layer] is not None:
             yield
             return

@@ -12,15 +12,20 @@ from waypost.checkpoint.state.modules import live_state, plain_names
 from waypost.elastic.pipeline.spec import Naming, ParameterRef, PipelineSpec
 from waypost.elastic.protocol.plans import Version
 from waypost.elastic.worker.tracked import DivergenceCheck, TrackedState, digest_of
+from waypost.errors import MismatchError, some_of
 from waypost.recovery import Boost
+from waypost.universal_format.manifest import Manifest
 
 MODEL, OPTIMIZER = "model", "optimizer"
-# What fills a state: a parcel's reader, or a checkpoint's.
+# Fills a state in place, from another worker's copy or from a checkpoint.
 Fill = Callable[[dict[str, Any]], None]
 
 
 class LocalLayers:
-    """The optimizer has only the layers that are `held`. Others stay until a step is committed without them."""
+    """The optimizer has only the layers that are `held`. Others are kept until a step is committed without them.
+
+    The number `shared` stands for what every worker has: the tracked state and the optimizer's settings.
+    """
 
     def __init__(self, spec: PipelineSpec, tracked: dict[str, Any], device: torch.device) -> None:
         self.spec, self.optimizer, self.device, self._tracked = spec, spec.optimizer, device, tracked
@@ -28,9 +33,10 @@ class LocalLayers:
         self.modules: dict[int, nn.Module] = {}
         self.parameters: dict[ParameterRef, nn.Parameter] = {}
         self.versions: dict[int, Version] = {}
-        # Its stage's layers; and with those, the embedding or the head if it shadows one.
+        # `own` has this stage's layers. `held` adds the embedding or the head, if this worker keeps a shadow of one.
         self.own: Sequence[int] = ()
         self.held: Sequence[int] = ()
+        # The optimizer state of the parameters that are not in the optimizer at the moment.
         self._inactive_state: dict[torch.Tensor, dict[str, Any]] = {}
         self._divergence: dict[int, DivergenceCheck] = {}
         self._boost = Boost(self.optimizer)
@@ -47,7 +53,7 @@ class LocalLayers:
         return [ref for ref in self.spec.meta_params if ref.layer in wanted]
 
     def state_of(self, layer: int) -> dict[str, Any]:
-        """The same whichever worker has it."""
+        """One layer's module and optimizer state, in a form that is the same on every worker."""
         if layer == self.shared:
             return {**self._tracked, OPTIMIZER: self._optimizer_of([])}
         return {MODEL: self.module(layer), OPTIMIZER: self._optimizer_of(self.refs([layer]))}
@@ -57,13 +63,22 @@ class LocalLayers:
         return {"tied": self.parameters[ref], OPTIMIZER: self._optimizer_of([ref])}
 
     def named_state(self, layers: Sequence[int]) -> dict[str, Any]:
-        """As a checkpoint of the plain model has it."""
+        """The state of these layers, under the names that a checkpoint of the plain model has."""
         model = _NamedLayers({layer: self.module(layer) for layer in layers if layer != self.shared}, self.spec.name_of)
         tracked = self._tracked if self.shared in layers else {}
         return {MODEL: model, OPTIMIZER: self._optimizer_of(self.refs(layers)), **tracked}
 
+    def check_fits(self, url: str, manifest: Manifest) -> None:
+        """Refuse a checkpoint of another model. No stage would notice that while loading, as none reads all of it."""
+        paths, names = [entry.path for entry in manifest.entries], self.spec.names
+        saved = {str(path[1]) for path in paths if path[0] == MODEL and len(path) > 1}
+        strange = sorted({str(path[0]) for path in paths} - {MODEL, OPTIMIZER, *self._tracked})
+        problems = {"it lacks": names.keys() - saved, "the pipeline lacks": [*sorted(saved - names.keys()), *strange]}
+        if reasons := [f"{what} {some_of(sorted(them))}" for what, them in problems.items() if them]:
+            raise MismatchError(f"{url} does not fit this pipeline: {'; '.join(reasons)}")
+
     def overwrite(self, layers: Sequence[int], state: dict[str, Any], fill: Fill) -> None:
-        """`state` is of those layers. They have no version until they are given one."""
+        """Fill `state`, which is that of `layers`. They have no version until the caller gives them one."""
         for layer in layers:
             self.versions.pop(layer, None)
         fill(state)
@@ -81,7 +96,7 @@ class LocalLayers:
                         live[key] = value
 
     def reset_optimizer_state(self, layer: int) -> None:
-        """Give its parameters the optimizer state of a first step."""
+        """Give the layer's parameters the optimizer state of a first step."""
         parameters = [self.parameters[ref] for ref in self.refs([layer]) if ref in self.spec.groups]
         fresh = self.spec.make_optimizer(parameters).state if parameters and self.spec.has_eager_state else {}
         for parameter in parameters:
@@ -89,6 +104,7 @@ class LocalLayers:
             self._inactive_state[parameter] = fresh.get(parameter, {})
 
     def arrange(self, own: Sequence[int], held: Sequence[int], lineage: Sequence[Mapping[str, Any]]) -> None:
+        """Build the `held` layers, and make the optimizer step exactly their parameters."""
         self.own, self.held = own, held
         for layer in held:
             self.module(layer)
@@ -103,7 +119,7 @@ class LocalLayers:
         self._boost.add(self.parameters[ref] for ref in self.refs(layers))
 
     def advance(self, version: Version) -> None:
-        """A step has been applied."""
+        """After a step has been applied, give the held layers their new version and drop the others."""
         self.versions = dict.fromkeys([*self.held, self.shared], version)
         for layer in self.modules.keys() - {*self.held}:
             self.drop(layer)
@@ -120,11 +136,6 @@ class LocalLayers:
         if layer in self.spec.kept:  # or it would stay on the GPU
             module.cpu()
 
-    def drop_all(self) -> None:
-        """For when they are no longer the job's. Snapshots are kept elsewhere."""
-        for layer in [*self.modules, self.shared]:
-            self.drop(layer)
-
     def diverged(self) -> list[str]:
         """The names of this stage's tensors that hold a NaN or infinity which their factories did not put there."""
         return [name for layer in self.own if layer in self.modules for name in self._divergence[layer].diverged()]
@@ -139,10 +150,10 @@ class LocalLayers:
         return digest_of(TrackedState(self.state_of(layer)))
 
     def nbytes(self, layer: int) -> int:
-        """With its gradients and its optimizer state."""
-        facts = self.spec.blueprint.layers[layer]
+        """The layer's size, with its gradients and its optimizer state."""
+        info = self.spec.blueprint.layers[layer]
         slots = (slot for ref in self.refs([layer]) for slot in self._slots_of(self.parameters[ref]).values())
-        return facts.nbytes + facts.trained_bytes + sum(s.nbytes for s in slots if isinstance(s, torch.Tensor))
+        return info.nbytes + info.trained_bytes + sum(s.nbytes for s in slots if isinstance(s, torch.Tensor))
 
     def _slots_of(self, parameter: torch.Tensor) -> dict[str, Any]:
         return self.optimizer.state.get(parameter) or self._inactive_state.get(parameter, {})
@@ -168,13 +179,15 @@ class LocalLayers:
 
 
 class _NamedLayers(nn.Module):
+    """Some of a pipeline's layers as one module, under the names that they have in the whole model."""
+
     def __init__(self, layers: Mapping[int, nn.Module], name_of: Naming) -> None:
         super().__init__()
         self._stacked = nn.ModuleDict({str(layer): module for layer, module in layers.items()})
         self._name_of = name_of
 
     def state_dict(self, *_: Any, **__: Any) -> Any:
-        """The live tensors."""
+        """The live tensors, not copies."""
         return {name: state[key] for _, state, names in self._parts() for key, name in names.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A pipeline worker's way from one generation to the next."""
+"""A pipeline worker's loop: joining generations, taking its layers, and saving together with the other stages."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,18 +28,8 @@ from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import connect_store
 from waypost.elastic.worker.step import StepAttempt
 from waypost.elastic.worker.tracked import TrackedState
-from waypost.errors import (
-    CorruptError,
-    MismatchError,
-    NotFoundError,
-    PeerError,
-    StateError,
-    UsageError,
-    WaypostError,
-    some_of,
-)
+from waypost.errors import CorruptError, MismatchError, NotFoundError, PeerError, StateError, UsageError, WaypostError
 from waypost.runtime.memory import headroom
-from waypost.universal_format.manifest import Manifest
 
 T = TypeVar("T")
 _CUT_SHORT = "a worker was lost meanwhile"
@@ -51,21 +41,15 @@ class PipelineLoop(BaseLoop):
     _groups: GradientGroups
 
     def __init__(
-        self,
-        assignment: Assignment,
-        client: ControllerClient,
-        state: dict[str, Any],
-        batches: BatchSchedule,
-        total: int,
-        runner: LayerRunner,
+        self, client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int, runner: LayerRunner
     ) -> None:
         self.layers = runner.layers
         _check_tracked(state, self.layers)
-        super().__init__(assignment, client, state, batches, total)
-        self._checkpoints = CheckpointClient(assignment, client, {**state, OPTIMIZER: self.layers.optimizer})
+        super().__init__(client, state, batches, total)
+        self._checkpoints = CheckpointClient(client, {**state, OPTIMIZER: self.layers.optimizer})
         self.stage = Stage(runner, client)
-        self._inbox, self._downloads = Inbox(client, assignment.secret, self.device), CopierPool(self.device)
-        self._memory = _memory_of(self.device, assignment.gpus)
+        self._inbox, self._downloads = Inbox(client, self._config.secret, self.device), CopierPool(self.device)
+        self._memory = _memory_of(self.device, self._config.gpus)
         blueprint = self.layers.spec.blueprint
         self._blueprint = replace(blueprint, digest=repr((blueprint.digest, batches, total, sorted(state))))
         self._agreements = 0
@@ -77,7 +61,7 @@ class PipelineLoop(BaseLoop):
         self._has_returned = False
         # Whether `Pipeline.state_dict` has sent this worker's layers to rank 0, whose value is then the job's.
         self.gave_model_away = False
-        # What ended the generation outside a step, until the loop comes round.
+        # An abort that came outside a step. The next step then starts out aborted.
         self._interruption: Abort | None = None
 
     @property
@@ -90,7 +74,7 @@ class PipelineLoop(BaseLoop):
         return self.is_released or self._was_left
 
     def collectively(self, work: Callable[[], T]) -> T | None:
-        """Between steps or after the last. None if the generation is over."""
+        """Run a collective call between steps or after the last one. Return None if the generation is over."""
         attempt = self._attempt
         if not self._in_group or self._interruption or (attempt is not None and attempt.abort is not None):
             return None
@@ -104,7 +88,7 @@ class PipelineLoop(BaseLoop):
             self.client.enter(phase)
 
     def unanimously(self, work: Callable[[], float]) -> float:
-        """NaN on every rank or on none, since a scheduler or a `break` may go by it."""
+        """As `collectively`, but an abort gives NaN on every rank or on none, as a `break` may depend on the value."""
         if not self._in_group:
             return nan
         client, transport, self._agreements = self.client, self.stage.transport, self._agreements + 1
@@ -122,13 +106,13 @@ class PipelineLoop(BaseLoop):
         return float.fromhex(found[0].decode()) if found else nan
 
     def finish(self, has_returned: bool = False) -> None:
-        """Unless it has left by `break`, it may come back with steps to redo."""
+        """Wait for the last save. Unless the loop was left by `break`, a rollback may leave it with steps to redo."""
         if self.is_released:
             if self._in_group:
                 self.stage.transport.begin("returning from the function")
                 self.stage.transport.announce_call()
             return
-        # Whatever still holds the loop's iterator has kept it from being closed.
+        # A step that is still open means that the loop was left, but something holds its iterator open.
         self._was_left |= self._attempt is not None
         self._has_returned = has_returned
         self._end_last_step()
@@ -142,7 +126,7 @@ class PipelineLoop(BaseLoop):
 
         Between a commit and the end of the loop's body the update may be half done, so the layers are discarded.
         """
-        if not (self.rank_and_size and self._assignment.checkpoint) or self.is_released or isinstance(error, PeerError):
+        if not (self.rank_and_size and self._config.checkpoint) or self.is_released or isinstance(error, PeerError):
             return False
         attempt, self._attempt, self._was_left = self._attempt, None, True
         if attempt is None:
@@ -160,7 +144,8 @@ class PipelineLoop(BaseLoop):
         return self.layers.diverged()
 
     def _discard_state(self) -> None:
-        self.layers.drop_all()
+        for layer in [*self.layers.modules, self.layers.shared]:  # the snapshots stay
+            self.layers.drop(layer)
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
         super()._before_optimizer(optimizer, *arguments)
@@ -189,24 +174,22 @@ class PipelineLoop(BaseLoop):
             self._interruption = self._interruption or abort
         if decision.regroup:
             self._leave_after_saves(waits_for_all=False)
-        elif stage.steps_taken == 1 and self._assignment.checkpoint and not decision.save:
+        elif stage.steps_taken == 1 and self._config.checkpoint and not decision.save:
             self.collectively(self._prepare_to_save)
 
     def _prepare_to_save(self) -> None:
-        """After a generation's first step, so that no recovery waits for it and the optimizer has all its state."""
-        self.stage.transport.begin("between steps")
-        self.stage.transport.gather(None)
+        """Open the engine after a generation's first step, when no recovery waits and the optimizer has its state."""
+        self.stage.transport.barrier("between steps")
         self._open_checkpoints()
 
     def _leave_after_saves(self, waits_for_all: bool) -> None:
-        """If it `meets` the others first, none is cut short by the controller's word that the loop has been left."""
+        """Finish the saves and leave. `waits_for_all` keeps the revoke that follows from aborting a slower rank."""
         try:
             if self._interruption is not None:
                 raise self._interruption
             self._finish_saves()
             if waits_for_all:
-                self.stage.transport.begin("leaving the loop")
-                self.stage.transport.gather(None)
+                self.stage.transport.barrier("leaving the loop")
         except Abort as abort:
             self._leave_group(abort)
         else:
@@ -239,7 +222,7 @@ class PipelineLoop(BaseLoop):
                 self._checkpoints.verify(order.verify, *order.share)
             elif (found := self._checkpoints.newest(order.damaged)) is not None:
                 url, manifest = found
-                _check_fits(url, manifest, self.layers.spec.names, self.state)
+                self.layers.check_fits(url, manifest)
                 step, sample_order = manifest.step or 0, self._sample_order()
                 self._checkpoints.warn_if_order_changed(step, manifest.metrics, sample_order)
                 metrics = {name: value for name, value in manifest.metrics.items() if name not in sample_order}
@@ -261,28 +244,28 @@ class PipelineLoop(BaseLoop):
             raise Abort(str(error)) from None
 
     def _join(self, form: messages.Form) -> None:
-        client, assignment, plan = self.client, self._assignment, form.plan
+        client, plan = self.client, form.plan
         assert plan is not None
         rank, layout, stage = form.seat.rank, plan.layout, self.stage
-        stage.transport = transport = P2PTransport(client, self._inbox, self._downloads, assignment.secret, form)
+        stage.transport = transport = P2PTransport(client, self._inbox, self._downloads, form)
         self._form, self._groups, self._in_group = form, GradientGroups(), True
         stage.plan, stage.lineage, stage.steps_taken, stage.mover.is_due = plan, plan.lineage, 0, plan.snapshot
         stage.loss = nan if plan.loss is None else plan.loss
-        # One that has broken out stays at its step, by which the controller tells whether that still stands.
+        # A worker that has left its loop stays at its step, by which the controller tells whether that step stands.
         self.number, self._has_state = self.number if self._was_left else form.step, True
         self._compare, self._speeds, self._metrics, self._agreements = form.compare, {}, plan.metrics, 0
         owes_save = form.save is not None
         try:
             transport.learn_addresses(plan.addresses, plan.passes_to)
-            # Before the layers move, which keeps some workers far longer than their peers would wait to connect.
-            self._groups.connect(assignment, client, form, self.layers.spec)
-            nbytes = self.stage.mover.execute(plan, transport, partial(self._load, plan.url))
+            # Connect first, since moving layers keeps some workers busy for longer than their peers would wait.
+            self._groups.connect(client, form, self.layers.spec)
+            nbytes = stage.mover.execute(plan, transport, partial(self._load, plan.url))
             if rank < layout.size:
                 self._set_up_stage()
-            if owes_save and rank < layout.size:
-                owes_save = False
-                self._save()
-                self._finish_saves()
+                if owes_save:
+                    owes_save = False
+                    self._save()
+                    self._finish_saves()
             client.send(messages.Joined(form.generation, nbytes))
             if form.purpose == messages.FINISH:
                 client.enter(messages.MEETING)
@@ -302,14 +285,11 @@ class PipelineLoop(BaseLoop):
     def _set_up_stage(self) -> None:
         layers, layout, transport = self.layers, self.stage.plan.layout, self.stage.transport
         self.client.enter(messages.SETUP)
-        own = next(
-            stage for stage, ranks in zip(layout.stages, layout.replicas, strict=True) if transport.rank in ranks
-        )
+        own = layout.stages[next(at for at, ranks in enumerate(layout.replicas) if transport.rank in ranks)]
         ends = (layer for layer in (0, layers.shared - 1) if transport.rank in layout.holders_of(layer))
         layers.arrange(own, sorted({*own, *ends}), self.stage.plan.lineage)
-        self.tracked = TrackedState(
-            {**self.state, MODEL: [layers.modules[at] for at in layers.held], OPTIMIZER: layers.optimizer}
-        )
+        modules = [layers.modules[layer] for layer in layers.held]
+        self.tracked = TrackedState({**self.state, MODEL: modules, OPTIMIZER: layers.optimizer})
         self.stage.reducer = StageReducer(layers, layout, transport, self._groups, self.deterministic)
         self.stage.buffers = StageBuffers(layers, layout, transport, self.deterministic)
         self.client.enter(messages.BETWEEN_STEPS)
@@ -324,7 +304,7 @@ class PipelineLoop(BaseLoop):
 
     def _open_checkpoints(self) -> None:
         """Collective. Before the first save, it lets staging memory be reserved and pinned while the stages train."""
-        connect = partial(_process_group, self._assignment, self._form, self.stage.plan.layout.size)
+        connect = partial(_process_group, self._config, self._form, self.stage.plan.layout.size)
         state = self.layers.named_state([*self.layers.own, self.layers.shared])
         try:
             self._checkpoints.open(state, connect, self.stage.transport.run_abandonable)
@@ -358,31 +338,21 @@ class PipelineLoop(BaseLoop):
         self._checkpoints.close(self.stage.transport.run_abandonable)
 
 
-def _process_group(assignment: Assignment, form: messages.Form, size: int) -> Any:
+def _process_group(config: Assignment, form: messages.Form, size: int) -> Any:
     """A group with a store and no backend, which is all that the stages need to save together."""
     try:
-        return vars(dist)["ProcessGroup"](connect_store(assignment, form), form.seat.rank, size) if size > 1 else None
+        return vars(dist)["ProcessGroup"](connect_store(config, form), form.seat.rank, size) if size > 1 else None
     except RuntimeError as error:
         raise PeerError(f"cannot reach the driver's store: {str(error).partition(chr(10))[0]}") from None
-
-
-def _check_fits(url: str, manifest: Manifest, names: dict[str, int], tracked: dict[str, Any]) -> None:
-    """Refuse a checkpoint of another model. No stage would notice that while loading, as none reads all of it."""
-    paths = [entry.path for entry in manifest.entries]
-    saved = {str(path[1]) for path in paths if path[0] == MODEL and len(path) > 1}
-    strange = sorted({str(path[0]) for path in paths} - {MODEL, OPTIMIZER, *tracked})
-    problems = {"it lacks": names.keys() - saved, "the pipeline lacks": [*sorted(saved - names.keys()), *strange]}
-    if reasons := [f"{what} {some_of(sorted(them))}" for what, them in problems.items() if them]:
-        raise MismatchError(f"{url} does not fit this pipeline: {'; '.join(reasons)}")
 
 
 def _check_tracked(state: dict[str, Any], layers: LocalLayers) -> None:
     # The pipeline's optimizer is tracked anyway.
     for key in [key for key, value in state.items() if value is layers.optimizer]:
         del state[key]
-    if take_gradients := sorted(state.keys() & {MODEL, OPTIMIZER}):
+    if reserved := sorted(state.keys() & {MODEL, OPTIMIZER}):
         raise UsageError(
-            f"a pipeline saves its layers as {MODEL!r} and {OPTIMIZER!r}; track {take_gradients[0]} by another name"
+            f"a pipeline saves its layers as {MODEL!r} and {OPTIMIZER!r}; track {reserved[0]} by another name"
         )
     tracked = TrackedState(state)
     tracked.check()

@@ -1,4 +1,4 @@
-"""What `job.pipeline` returns."""
+"""The public `Pipeline`, with its evaluation and its gathering of the whole model."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,13 +16,13 @@ from waypost.elastic.pipeline.layer_runner import Activations, LossValue
 from waypost.elastic.pipeline.layers import MODEL, LocalLayers
 from waypost.elastic.pipeline.loop import PipelineLoop
 from waypost.elastic.pipeline.step import Batch, PipelineStep, checked_pair
-from waypost.elastic.pipeline.trees import flatten
+from waypost.elastic.pipeline.transport import flatten
 from waypost.elastic.protocol.messages import BETWEEN_STEPS, MEETING
 from waypost.elastic.worker.batches import AFTER, EVALUATING, seed_generators
 from waypost.elastic.worker.step import Step, StepAttempt
 from waypost.errors import PeerError, UsageError
 
-# The ranks meet after so many batches for each of them, which bounds how far the first stage runs ahead.
+# An evaluation's ranks meet after this many batches for each of them, which bounds how far the first stage runs ahead.
 _BATCHES_PER_RANK = 4
 
 
@@ -115,9 +115,8 @@ class Pipeline:
             The mean loss; or NaN, on every worker, if one is lost meanwhile.
         """
         loop = self._get_loop()
-        if loop is None or not (
-            loop.has_ended or (loop.attempt and (loop.attempt.committed or not loop.attempt.inside))
-        ):
+        attempt = loop.attempt if loop else None
+        if loop is None or not (loop.has_ended or (attempt and (attempt.committed or not attempt.inside))):
             raise UsageError("pipe.evaluate() belongs in the loop, outside `with step:`, or after the loop")
         if isinstance(batches, torch.Tensor) or not isinstance(batches, Iterable):
             raise UsageError(f"pipe.evaluate() takes pairs of inputs and targets, not a {type(batches).__name__}")
@@ -169,9 +168,8 @@ def _evaluate(loop: PipelineLoop, batches: Iterable[Any]) -> float:
             seed_generators(seed, EVALUATING, len(scores))
             some = [checked_pair(batch, "each batch") for batch in islice(remaining, limit)]
             transport.begin(f"evaluating {len(some)} batches")
-            mine = [
-                score for at, batch in enumerate(some) if (score := _evaluate_batch(loop, at, len(scores) + at, *batch))
-            ]
+            results = (_evaluate_batch(loop, at, len(scores) + at, *batch) for at, batch in enumerate(some))
+            mine = [score for score in results if score]
             scores += [score for found in transport.gather(mine) for score in found]
             if len(some) < limit:
                 break
@@ -183,7 +181,7 @@ def _evaluate(loop: PipelineLoop, batches: Iterable[Any]) -> float:
 
 
 def _evaluate_batch(loop: PipelineLoop, at: int, number: int, inputs: Any, target: Any) -> tuple[float, float] | None:
-    """On the rank that ends up with it: the sum of the batch's losses, and their number."""
+    """Run this stage's part of one batch. The last stage returns the sum of the losses, and their number."""
     transport, layout = loop.stage.transport, loop.stage.plan.layout
     route = [ranks[at % len(ranks)] for ranks in layout.replicas]
     if transport.rank not in route:

@@ -1,4 +1,4 @@
-"""Summing a step's gradients: over a stage's replicas, and over tied parameters. Shadows get the sums too."""
+"""Summing a step's gradients over a stage's replicas and over tied parameters, and passing them on to shadows."""
 
 from collections.abc import Iterator, Sequence
 from math import fsum
@@ -11,27 +11,28 @@ from waypost.checkpoint.torch_compat.tensors import foreach_add_, foreach_div_
 from waypost.elastic.pipeline.layers import LocalLayers
 from waypost.elastic.pipeline.spec import ParameterRef, PipelineSpec
 from waypost.elastic.pipeline.transport import P2PTransport
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import RENDEZVOUS, TRAIN, Form
 from waypost.elastic.protocol.plans import Layout
-from waypost.elastic.worker.buckets import as_real, buckets_of
+from waypost.elastic.worker import reduction
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.group import AbortableGroup
-from waypost.elastic.worker.tree_sum import Subtree, subtrees, total_of, tree_all_reduce
+from waypost.elastic.worker.reduction import SPARSE_REFUSED, Subtree, as_real
 from waypost.errors import StateError, UsageError
 
-_SPARSE = "sparse gradients cannot be reduced; make the embedding with sparse=False"
+_Grads = dict[ParameterRef, Tensor | None]
+_Nodes = list[list[Subtree]]  # by replica, the subtrees of microbatches that it has summed
+_Parts = list[list[Tensor]]  # for each of this replica's subtrees, its sum for each parameter
 
 
 def norms_of(grads: Sequence[Tensor]) -> list[float]:
     if any(grad.layout is not torch.strided for grad in grads):
-        raise StateError(_SPARSE)
+        raise StateError(SPARSE_REFUSED)
     norms = [torch.linalg.vector_norm(grad, dtype=torch.float32 if grad.itemsize < 4 else None) for grad in grads]
     return torch.stack(norms).tolist() if norms else []
 
 
 def shared_gradients(spec: PipelineSpec, layout: Layout) -> Iterator[tuple[ParameterRef, int, set[int]]]:
-    """Each gradient that other stages need, for a tie or a shadow: its place, who gives it, and who is given it."""
+    """Each gradient that other stages need, for a tie or a shadow: its parameter, its sender and its receivers."""
     tied = {ref: tie for tie in spec.ties for ref in tie}
     holders = {layer: layout.holders_of(layer) for layer in range(spec.count)}
     for ref in (ref for ref, meta in spec.meta_params.items() if meta.requires_grad):
@@ -41,38 +42,30 @@ def shared_gradients(spec: PipelineSpec, layout: Layout) -> Iterator[tuple[Param
 
 
 class GradientGroups:
-    """This worker's, for one generation. Where one is None, the mesh does its work.
+    """This worker's NCCL groups for one generation. Where one is None, the TCP transport carries the gradients.
 
     Every worker connects and uses its stage's group first, and waits for that before it turns to the other. In any
     other order two workers could each wait in a group that the other has not come to.
     """
 
     def __init__(self) -> None:
-        # Of its stage's replicas; and of all who give or are given `shared_gradients`, with their ranks in the job.
+        # `replicas` joins this stage. `sharers` joins the ranks in `sharing`, who exchange the `shared_gradients`.
         self.replicas: AbortableGroup | None = None
         self.sharers: AbortableGroup | None = None
         self.sharing: Sequence[int] = ()
 
-    def connect(self, assignment: Assignment, client: ControllerClient, form: Form, spec: PipelineSpec) -> None:
+    def connect(self, client: ControllerClient, form: Form, spec: PipelineSpec) -> None:
         assert form.plan is not None
         layout, rank = form.plan.layout, form.seat.rank
-        if form.purpose != TRAIN or rank >= layout.size or not nccl.can_connect(assignment.gpus):
+        if form.purpose != TRAIN or rank >= layout.size or not nccl.can_connect(client.config.gpus):
             return
         client.enter(RENDEZVOUS)
         for stage, ranks in enumerate(layout.replicas):
             if rank in ranks and len(ranks) > 1:
-                name = f"stage {stage}"
-                self.replicas = AbortableGroup(
-                    assignment, client, form, ranks=[*ranks], name=name, all_to_all=assignment.deterministic
-                )
-        sharing = sorted(
-            {one for _, sender, receivers in shared_gradients(spec, layout) for one in (sender, *receivers)}
-        )
-        if rank in sharing:
-            self.sharing, self.sharers = (
-                sharing,
-                AbortableGroup(assignment, client, form, ranks=sharing, name="sharers"),
-            )
+                self.replicas = AbortableGroup(client, form, ranks, f"stage {stage}", client.config.deterministic)
+        self.sharing = sorted({r for _, sender, others in shared_gradients(spec, layout) for r in (sender, *others)})
+        if rank in self.sharing:
+            self.sharers = AbortableGroup(client, form, self.sharing, "sharers")
 
     def close(self, *, broken: bool) -> None:
         for group in (self.replicas, self.sharers):
@@ -81,7 +74,7 @@ class GradientGroups:
 
 
 class StageReducer:
-    """For one generation. With `deterministic` the microbatches are the leaves of one tree, as in a plain loop."""
+    """Sums the gradients for one generation. With `deterministic` the microbatches are the leaves of one tree."""
 
     def __init__(
         self, layers: LocalLayers, layout: Layout, transport: P2PTransport, groups: GradientGroups, deterministic: bool
@@ -112,7 +105,7 @@ class StageReducer:
                     self._incoming.setdefault(sender, []).append(ref)
         # A GPU may have no room for more copies of all its gradients, so its replicas sum them a bucket at a time.
         has_buckets = layers.device.type != "cpu" and len(self._replicas) > 1
-        self._buckets = buckets_of([self._parameters[ref] for ref in self._own]) if has_buckets else []
+        self._buckets = reduction.buckets_of([self._parameters[ref] for ref in self._own]) if has_buckets else []
         self._nodes: dict[int, dict[Subtree, list[Tensor]]] = {}
         self._used = 0
 
@@ -144,44 +137,44 @@ class StageReducer:
         nodes[node] = sums
 
     def show_partial_sums(self) -> None:
-        """With `deterministic` they have been taken from the parameters, where a change to them must not go unseen."""
+        """With `deterministic`, set partial sums as the parameters' gradients, so that the guard sees any change."""
         for layer, nodes in self._nodes.items():
             for ref, flat in zip(self._by_layer[layer], next(iter(nodes.values()), ()), strict=False):
                 self._parameters[ref].grad = flat.view(self._parameters[ref].shape)
 
     def reduce(self, shares: Sequence[range]) -> None:
-        """`shares` are the microbatches of this stage's replicas."""
+        """Sum the gradients. `shares` are the microbatches of each of this stage's replicas."""
         position = self._replicas.index(self._transport.rank)
         if self._groups.replicas is not None or self._groups.sharers is not None:
             # CUDA may hold a copy back behind a collective, whose peers may in turn be waiting for that copy.
             self._transport.flush()
         if self._deterministic:
-            nodes = [subtrees(run) for run in shares]
-            parts = [self._by_ref(self._pop_sums(node)) for node in nodes[position]]
-            self._tree_sum(parts, nodes, shares[-1].stop)
+            nodes = [reduction.subtrees(run) for run in shares]
+            parts = [[grad for sums in self._nodes.values() for grad in sums.pop(node, ())] for node in nodes[position]]
+            self._sum_subtrees(parts, nodes, shares[-1].stop)
         elif self._groups.replicas is not None:
             self._all_reduce(self._groups.replicas)
         elif len(self._replicas) > 1:
             busy = [at for at, run in enumerate(shares) if run]
             nodes = [[Subtree(busy.index(at), 1)] if run else [] for at, run in enumerate(shares)]
-            self._tree_sum([self._by_ref(self._take_gradients(self._own)) for _ in nodes[position]], nodes, len(busy))
+            self._sum_subtrees([self._take_gradients(self._own) for _ in nodes[position]], nodes, len(busy))
         else:
             self._note_used(self._own)
         self._nodes = {}
         self._share_across_stages()
 
     def squared_norms(self) -> dict[int, float]:
-        """By layer, and from one rank of each stage."""
+        """By layer, the square of its gradients' norm. Only each stage's first rank gives any."""
         grads = {ref: grad for ref in self._counted if (grad := self._parameters[ref].grad) is not None}
         if self._transport.rank != self._replicas[0] or not grads:
             return {}
-        squared_norms: dict[int, list[float]] = {}
+        squares: dict[int, list[float]] = {}
         for ref, norm in zip(grads, norms_of([*grads.values()]), strict=True):
-            squared_norms.setdefault(ref.layer, []).append(norm * norm)
-        return {layer: fsum(values) for layer, values in squared_norms.items()}
+            squares.setdefault(ref.layer, []).append(norm * norm)
+        return {layer: fsum(values) for layer, values in squares.items()}
 
     def install(self, used: bytes, divisor: float) -> None:
-        """A parameter that no rank used has no gradient, as it would have none in one process."""
+        """Divide the gradients. A parameter that no rank `used` gets None, as it would in one process."""
         mask = int.from_bytes(used)
         for ref in self._held:
             if not mask & self._bits[ref]:
@@ -196,11 +189,11 @@ class StageReducer:
         for ref in refs:
             if (grad := self._parameters[ref].grad) is not None:
                 if grad.layout is not torch.strided:
-                    raise StateError(_SPARSE)
+                    raise StateError(SPARSE_REFUSED)
                 self._used |= self._bits[ref]
 
     def _take_gradients(self, refs: Sequence[ParameterRef]) -> list[Tensor]:
-        """Their gradients, flat. One that is missing counts as zero."""
+        """Remove these parameters' gradients and return them, flat. A missing one counts as zero."""
         self._note_used(refs)
         grads = []
         for parameter in map(self._parameters.__getitem__, refs):
@@ -208,14 +201,8 @@ class StageReducer:
             parameter.grad = None
         return grads
 
-    def _pop_sums(self, node: Subtree) -> list[Tensor]:
-        return [grad for nodes in self._nodes.values() for grad in nodes.pop(node, ())]
-
-    def _by_ref(self, grads: list[Tensor]) -> dict[ParameterRef, Tensor]:
-        return dict(zip(self._own, grads, strict=True))
-
     def _all_reduce(self, group: AbortableGroup) -> None:
-        """Each gradient becomes a view of its bucket, so only one bucket's are in memory twice."""
+        """Sum over NCCL. Each gradient becomes a view of its bucket, so only one bucket's are in memory twice."""
         self._note_used(self._own)
         works = []
         for bucket in self._buckets:
@@ -226,50 +213,39 @@ class StageReducer:
             works.append(group.all_reduce(as_real(flat)))
         group.finish(works)
 
-    def _tree_sum(self, parts: list[dict[ParameterRef, Tensor]], nodes: list[list[Subtree]], leaves: int) -> None:
-        """`parts` has the gradients of each of this rank's nodes. Each replica sums one slice, and gives it to all.
+    def _sum_subtrees(self, parts: _Parts, nodes: _Nodes, leaves: int) -> None:
+        """Finish the tree's sum. Each replica adds up one slice, and sends it to all.
 
         Every element goes through the same additions however it is sliced and whatever carries it.
         """
+        by_ref = [dict(zip(self._own, grads, strict=True)) for grads in parts]
+        parts.clear()  # so that each bucket's gradients are freed once they are summed
         batches = [[self._own[number] for number in bucket.numbers] for bucket in self._buckets] or [self._own]
         for number, refs in enumerate(batches):
-            some = [[grads.pop(ref) for ref in refs] for grads in parts]
-            if (group := self._groups.replicas) is not None and refs:
-                totals = self._totals_over_nccl(group, refs, some, nodes, leaves)
+            some = [[grads.pop(ref) for ref in refs] for grads in by_ref]
+            if self._groups.replicas is not None and refs:
+                totals = self._sum_over_nccl(refs, some, nodes, leaves)
             else:
-                totals = self._totals_over_tcp(number, len(refs), some, nodes, leaves)
+                totals = self._sum_over_tcp(number, len(refs), some, nodes, leaves)
             for ref, total in zip(refs, totals, strict=True):
                 self._put(ref, total)
 
-    def _totals_over_nccl(
-        self,
-        group: AbortableGroup,
-        refs: list[ParameterRef],
-        parts: list[list[Tensor]],
-        nodes: list[list[Subtree]],
-        leaves: int,
-    ) -> Iterator[Tensor]:
-        sizes = [self._parameters[ref].numel() for ref in refs]
+    def _sum_over_nccl(self, refs: list[ParameterRef], parts: _Parts, nodes: _Nodes, leaves: int) -> Iterator[Tensor]:
+        sizes, group = [self._parameters[ref].numel() for ref in refs], self._groups.replicas
+        assert group is not None
         total = self._parameters[refs[0]].new_empty(sum(sizes), requires_grad=False)
-        tree_all_reduce(group, as_real(total), [as_real(torch.cat(grads)) for grads in parts], nodes, leaves)
-        # Each gets memory of its own, or it would keep its whole bucket alive.
+        reduction.tree_all_reduce(group, as_real(total), [as_real(torch.cat(part)) for part in parts], nodes, leaves)
+        # Each gradient gets memory of its own, or it would keep its whole bucket alive.
         return map(Tensor.clone, total.split(sizes))
 
-    def _totals_over_tcp(
-        self, batch: int, count: int, parts: list[list[Tensor]], nodes: list[list[Subtree]], leaves: int
-    ) -> Iterator[Tensor]:
+    def _sum_over_tcp(self, batch: int, count: int, parts: _Parts, nodes: _Nodes, leaves: int) -> Iterator[Tensor]:
         transport, replicas = self._transport, self._replicas
         slices = [[grad.tensor_split(len(replicas)) for grad in grads] for grads in parts]
         for at, rank in enumerate(replicas):
-            transport.send(
-                rank, f"parts/{batch}/{transport.rank}", [[pieces[at] for pieces in grads] for grads in slices]
-            )
+            theirs = [[pieces[at] for pieces in grads] for grads in slices]
+            transport.send(rank, f"parts/{batch}/{transport.rank}", theirs)
         received = [part for rank in replicas for part in transport.receive(f"parts/{batch}/{rank}")]
-        every, root = [node for held in nodes for node in held], Subtree(0, 1 << (leaves - 1).bit_length())
-        sums = [
-            total_of({node: part[at] for node, part in zip(every, received, strict=True)}, root, leaves)
-            for at in range(count)
-        ]
+        sums = [reduction.tree_sum(nodes, [part[at] for part in received], leaves) for at in range(count)]
         for rank in replicas:
             transport.send(rank, f"sums/{batch}/{transport.rank}", sums)
         for pieces in zip(*(transport.receive(f"sums/{batch}/{rank}") for rank in replicas), strict=True):
@@ -286,14 +262,12 @@ class StageReducer:
                 grads.update(zip(refs, self._transport.receive(f"gradients/{rank}"), strict=True))
         for ref, tied in self._spread.items():
             if found := [grad for member in tied if (grad := grads[member]) is not None]:
-                # Each twin gets a tensor of its own, and what is being sent stays as it is.
+                # Each tied parameter gets a tensor of its own, and what is being sent stays as it is.
                 self._put(ref, sum(found[1:], found[0].clone()) if len(tied) > 1 else found[0])
 
-    def _broadcast(
-        self, group: AbortableGroup, grads: dict[ParameterRef, Tensor | None]
-    ) -> dict[ParameterRef, Tensor | None]:
-        """All of the shared gradients. One that is missing counts as zero."""
-        shared: dict[ParameterRef, Tensor | None] = {}
+    def _broadcast(self, group: AbortableGroup, grads: _Grads) -> _Grads:
+        """Exchange all shared gradients over NCCL. A missing one counts as zero."""
+        shared: _Grads = {}
         works = []
         for ref, sender, _ in self._shared:
             like = self._layers.spec.meta_params[ref]
@@ -306,7 +280,7 @@ class StageReducer:
         return shared
 
     def _put(self, ref: ParameterRef, grad: Tensor) -> None:
-        """With its parameter's strides, as fused optimizers need; and aligned, as a norm's rounding depends on that."""
+        """Set a gradient, with its parameter's strides for fused optimizers, and aligned so that norms round alike."""
         parameter = self._parameters[ref]
         grad = grad.reshape(parameter.shape)
         fits = grad.stride() == parameter.stride() and not grad.storage_offset()

@@ -1,4 +1,4 @@
-"""What `job.pipeline` was given, checked; and the layers as their factories make them."""
+"""The checked arguments of `job.pipeline`, and building layers from their factories."""
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
@@ -23,14 +23,14 @@ Naming = Callable[[int, str], str]
 
 
 class ParameterRef(NamedTuple):
-    """Of a parameter."""
+    """Names a parameter in the same way on every worker."""
 
     layer: int
     name: str
 
 
 class PipelineSpec:
-    """Making one builds every layer once, and holds one at a time."""
+    """Describes the whole model. Creating it builds every layer once, and holds only one at a time."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class PipelineSpec:
         if stages is not None and count("stages", stages) > self.count:
             raise UsageError(f"{self.count} layers cannot make {stages} stages")
         self.name_of: Naming = names or "{}.{}".format
-        # By full name, the layer of every tensor; and a stand-in with no storage for every parameter.
+        # By full name, the layer of every tensor; and a copy of every parameter on the meta device.
         self.names: dict[str, int] = {}
         self.meta_params: dict[ParameterRef, nn.Parameter] = {}
         self._by_name: dict[str, ParameterRef] = {}
@@ -61,12 +61,12 @@ class PipelineSpec:
         # The layers whose factories have been seen to keep their tensors, and to give the same ones again.
         self.kept: set[int] = set()
         self._first_buffers = WeakIdKeyDictionary()
-        facts = [self._describe(layer) for layer in range(self.count)]
+        infos = [self._describe(layer) for layer in range(self.count)]
         # Layers whose factories share a parameter are copied, for each stage must have its own.
         self._sharing = {ref.layer for tied in self._tied for ref in tied}
         self.ties = self._ties_of([*self._tied, *map(self._refs_of, _checked_ties(tied))])
         tying = {ref.layer for tie in self.ties for ref in tie}
-        facts = [replace(found, kind=None) if at in tying else found for at, found in enumerate(facts)]
+        infos = [replace(found, kind=None) if at in tying else found for at, found in enumerate(infos)]
         self.optimizer, self.groups = self._meta_optimizer()
         self.has_eager_state = bool(self.optimizer.state)
         self.optimizer.state.clear()
@@ -76,7 +76,7 @@ class PipelineSpec:
         digest = repr((forms, self.names, self.ties, self.groups, type(self.optimizer).__name__)).encode()
         ties = [[ref.layer for ref in tie] for tie in self.ties]
         memory = None if memory is None else count("memory", memory)
-        self.blueprint = Blueprint(facts, ties, stages, memory, xxh3_128_hexdigest(digest))
+        self.blueprint = Blueprint(infos, ties, stages, memory, xxh3_128_hexdigest(digest))
 
     def build(self, layer: int) -> nn.Module:
         module = self._call_factory(layer)
@@ -135,7 +135,7 @@ class PipelineSpec:
         return sorted(sorted(tie) for tie in ties if len(tie) > 1)
 
     def _meta_optimizer(self) -> tuple[Optimizer, dict[ParameterRef, int]]:
-        """It is made for the whole model, so that it has the same groups on every stage and at any layout."""
+        """An optimizer of the whole model's meta parameters, so that every stage has the same groups at any layout."""
         if not any(parameter.requires_grad for parameter in self.meta_params.values()):
             raise UsageError("the layers have no parameter to train")
         if not isinstance(optimizer := self.make_optimizer([*self.meta_params.values()]), Optimizer):

@@ -1,4 +1,4 @@
-"""Refusing changes to a stage's gradients whose result would depend on the layout."""
+"""A worker's stage, with the guard on its gradients and the copies of its buffers."""
 
 from collections.abc import Sequence
 from math import inf, isclose, nan
@@ -25,14 +25,17 @@ _ROUNDING = 0.01
 
 
 class StageGuard:
-    """Version counters miss writes through `.data`, so it compares the gradients' norms too."""
+    """Refuses changes to a stage's gradients whose result would depend on the layout.
+
+    Version counters miss writes through `.data`, so it compares the gradients' norms too.
+    """
 
     def __init__(self, layers: LocalLayers) -> None:
         self._layers = layers
         # A model that is always one stage may be clipped as any other.
         self._is_split = layers.spec.blueprint.stages != 1
         self._computed: list[tuple[int, int, str]] = []
-        # By gradient, its norm at the commit, until the optimizer has stepped.
+        # Each parameter with its gradient's norm at the commit, until the optimizer has stepped.
         self._committed: list[tuple[Tensor, float]] = []
         if self._is_split:
             check_before_clipping(self._refuse_torchs_clip)
@@ -55,7 +58,7 @@ class StageGuard:
         self._committed = [(parameter, norm * factor) for parameter, norm in self._committed]
 
     def check_committed(self) -> None:
-        """A clip by the stage's own norm shows as one factor below 1 on all of its gradients."""
+        """Refuse a clip by the stage's own norm, which shows as one factor below 1 on all of its gradients."""
         pairs, self._committed = [(p, n) for p, n in self._committed if p.grad is not None and 0 < n < inf], []
         norms = norms_of(_gradients_of([parameter for parameter, _ in pairs]))
         factors = [now / then for now, (_, then) in zip(norms, pairs, strict=True)]
@@ -75,18 +78,18 @@ class StageGuard:
         return [(id(grad), version_of(grad), norm.hex()) for grad, norm in zip(grads, norms_of(grads), strict=True)]
 
     def _refuse_torchs_clip(self, parameters: Sequence[Tensor]) -> None:
-        """At the first step, and not only once a norm is large enough to be clipped."""
+        """Refuse `clip_grad_norm_` at the first step, and not only once a norm is large enough to be clipped."""
         if not {*map(id, parameters)}.isdisjoint(map(id, self._layers.parameters.values())):
             raise UsageError(f"torch's clip_grad_norm_ sees only this stage's gradients; {_ADVICE}")
 
 
 class StageBuffers:
-    """For one generation."""
+    """Rolls the layers' buffers back and shares them, by the rules of a data-parallel loop, for one generation."""
 
     def __init__(self, layers: LocalLayers, layout: Layout, transport: P2PTransport, deterministic: bool) -> None:
         self._layout, self._transport, self._deterministic = layout, transport, deterministic
         tracked = {layer: TrackedState({"layer": layers.modules[layer]}) for layer in layers.held}
-        # As the step found them, and as it is to leave them.
+        # The buffers as the step found them, and as its commit is to leave them.
         self._before = {layer: BufferCopy(found) for layer, found in tracked.items() if found.buffers()}
         self._after = {layer: BufferCopy(tracked[layer]) for layer in self._before}
 
@@ -101,7 +104,7 @@ class StageBuffers:
             self._before[layer].put_back()
 
     def share(self, firsts: Sequence[int]) -> None:
-        """`firsts` has each stage's rank that ran the first microbatch."""
+        """Send all holders the buffers of `firsts`: in each stage, the rank that ran the first microbatch."""
         transport, senders = self._transport, {layer: firsts[self._layout.stage_of(layer)] for layer in self._after}
         for layer, copy in self._after.items():
             if senders[layer] == transport.rank:

@@ -1,4 +1,4 @@
-"""One try at one step of a pipeline."""
+"""A step of a pipeline: running this rank's part of the schedule, reducing the gradients, and voting to commit."""
 
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -45,7 +45,7 @@ class PipelineStep(Step):
         attempt.on_abort += self._saved.clear, self._targets.clear, stage.buffers.roll_back, stage.reducer.clear
         try:
             stage.mover.take_snapshot()
-        except Abort as abort:  # it waits for a GPU
+        except Abort as abort:  # the snapshot may wait for the GPU
             attempt.abort = Abort(abort.fault)
 
     def microbatches(self) -> Iterator[list[int]]:
@@ -60,7 +60,7 @@ class PipelineStep(Step):
         stage.reducer.clear()
         self._transport.begin(f"in step {self.number}")
         stage.mover.send_snapshot()
-        # The first step of a generation is slow, and is what a recovery waits for.
+        # Activations are measured in a generation's second step, since a recovery waits for the first.
         runner.seconds, runner.activation_bytes = {}, dict.fromkeys(self._layers.own if stage.steps_taken == 1 else ())
         runner.is_timed = self._layers.device.type == "cpu" or stage.steps_taken % _DEVICE_TIMED_EVERY in (1, 2)
         paths = tuple(map(self._path_of, range(self._batches.count)))
@@ -107,7 +107,7 @@ class PipelineStep(Step):
             ranks += [next(rank for rank, run in zip(replicas, runs, strict=True) if microbatch in run)] * len(stage)
         if not layout.has_shadows:
             return path_of(range(len(ranks)), ranks)
-        kinds = [facts.kind for facts in self._layers.spec.blueprint.layers]
+        kinds = [info.kind for info in self._layers.spec.blueprint.layers]
         return path_of(layer_order(layout.stages, kinds, self.number * self._batches.count + microbatch), ranks)
 
     def _forward(self, action: Action, path: Path, batch: Batch) -> None:
@@ -152,7 +152,7 @@ class PipelineStep(Step):
             self._transport.send(path[segment - 1].rank, f"backward/{microbatch}/{segment - 1}", grads)
 
     def _batch(self, batch: Batch, microbatch: int) -> tuple[Any, Any]:
-        """The first and the last stage each call it, with the same seeds."""
+        """Load a microbatch. The first and the last stage each do so, with the same seeds."""
         self._seed(microbatch)
         return checked_pair(batch(self._batches.indices(self.number, microbatch)), "the batch function")
 
@@ -167,6 +167,7 @@ class PipelineStep(Step):
         return found
 
     def _vote_to_commit(self) -> Commit:
+        """Reduce, vote, and wait for the controller's `Commit`, which comes once every worker has voted."""
         stage, client, transport, computed = self._stage, self._client, self._transport, perf_counter()
         stage.mover.send_snapshot(waits=True)
         client.enter(REDUCE)
@@ -180,18 +181,18 @@ class PipelineStep(Step):
         work = len(self._mine), *times, None, stage.reducer.used
         client.send(Vote(transport.generation, self.number, *work, self._recorded_metrics(), tally=tally))
         while isinstance(decision := transport.decision(), Disown):
-            stage.mover.disown(decision.layers)
+            stage.mover.discard(decision.layers)
         assert isinstance(decision, Commit) and decision.step == self.number
         return decision
 
     def _tally(self) -> Tally:
         stage, runner, losses = self._stage, self._stage.runner, {}
-        if len({score.total is None for score in self._losses.values()}) > 1:
+        if len({value.total is None for value in self._losses.values()}) > 1:
             raise UsageError("the loss function must return a count for every microbatch or for none")
         for microbatch, (loss, total) in self._losses.items():
             size = self._batches.size_of(microbatch)
             losses[microbatch] = (float(loss) * size, float(size)) if total is None else (float(loss), float(total))
-        is_summed = any(score.total is not None for score in self._losses.values())
+        is_summed = any(value.total is not None for value in self._losses.values())
         seconds = {layer: total / len(self._mine) for layer, total in runner.seconds.items() if runner.is_timed}
         sizes = {layer: (self._layers.nbytes(layer), kept or 0) for layer, kept in runner.activation_bytes.items()}
         runner.activation_bytes = {}
@@ -202,7 +203,7 @@ class PipelineStep(Step):
         digests = {layer: layers.digest(layer) for layer in layers.held if len(self._layout.holders_of(layer)) > 1}
         by_tie = {}
         for number, tie in enumerate(layers.spec.ties):
-            # One rank may have several of the twins.
+            # One rank may have several of the tied parameters.
             if found := {digest_of(TrackedState({"": layers.parameters[p]})) for p in tie if p.layer in layers.own}:
                 by_tie[number] = "".join(sorted(found))
         return digests, by_tie

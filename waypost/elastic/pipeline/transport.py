@@ -1,4 +1,4 @@
-"""One generation of a pipeline's workers, each of which can send to any other. Every wait ends with the generation."""
+"""Point-to-point messages between a pipeline's workers: tensors and plain values, in tuples, lists and dicts."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from waypost.checkpoint.device import streams
+from waypost.checkpoint.state.values import NotPlain, decode_value, encode_value
 from waypost.elastic.pipeline.connections import Inbox, MessageHeader, Outbox, PeerMessage, metas_of
 from waypost.elastic.pipeline.device_copies import CopierPool
-from waypost.elastic.pipeline.trees import flatten, unflatten
 from waypost.elastic.protocol.messages import MEETING, RENDEZVOUS, Broken, Form, ToWorker
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.errors import UsageError
@@ -20,19 +20,15 @@ from waypost.runtime.threads import BackgroundCall
 T = TypeVar("T")
 _ANNOUNCE_AFTER_SECONDS = 1.0
 _POLL_SECONDS = 0.001
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list}
 
 
 class P2PTransport:
-    def __init__(
-        self, client: ControllerClient, inbox: Inbox, downloads: CopierPool, secret: bytes, form: Form
-    ) -> None:
-        self.generation, self.rank, self.size, self.downloads = (
-            form.generation,
-            form.seat.rank,
-            form.seat.size,
-            downloads,
-        )
-        self._client, self._inbox, self._secret = client, inbox, secret
+    """Lets any member of one generation send to any other, by key. Every wait ends when the generation does."""
+
+    def __init__(self, client: ControllerClient, inbox: Inbox, downloads: CopierPool, form: Form) -> None:
+        self.generation, self.rank, self.size = form.generation, form.seat.rank, form.seat.size
+        self._client, self._inbox, self.downloads = client, inbox, downloads
         self._addresses: list[tuple[str, int]] = []
         self._received, self._kinds, self._faults = inbox.open(form.generation)
         self._outboxes: dict[int, Outbox] = {}
@@ -40,7 +36,7 @@ class P2PTransport:
         self._is_closed = False
 
     def learn_addresses(self, given: list[tuple[str, int]], passes_to: list[int]) -> None:
-        """Before any other call. Unless they are `given`, another member passes them on."""
+        """Call this first. If no addresses are `given` a peer sends them; this rank forwards them to `passes_to`."""
         if not given:
             self._client.enter(RENDEZVOUS)
             given = msgspec.msgpack.decode(self.receive("addresses").numpy().data, type=list[tuple[str, int]])
@@ -51,7 +47,7 @@ class P2PTransport:
                 self.send(rank, "addresses", table)
 
     def begin(self, kind: str) -> None:
-        """A collective call. All ranks make the same ones in the same order, and one that does not is found out."""
+        """Begin a collective call. All ranks must make the same ones in the same order, and a mismatch is an error."""
         self._kinds.pop(self._call, None)
         self._call, self._kind, self._has_announced = self._call + 1, kind, False
 
@@ -62,7 +58,7 @@ class P2PTransport:
             self._outbox((self.rank + 1) % self.size).put(MessageHeader(self._call, self._kind), [])
 
     def send(self, rank: int, key: str, value: Any) -> None:
-        """It does not wait. The tensors must stay as they are until the peer has them."""
+        """Send without waiting. The tensors must stay as they are until the peer has them."""
         self.send_flat(rank, key, *flatten(value))
 
     def send_flat(self, rank: int, key: str, structure: Any, tensors: list[Tensor]) -> None:
@@ -77,14 +73,14 @@ class P2PTransport:
         return unflatten(header.structure, tensors)
 
     def receive_message(self, key: str) -> PeerMessage:
-        """Its tensors are on this rank's GPU if they were on the sender's."""
+        """Wait for a message. Its tensors are on this rank's GPU if they were on the sender's."""
         self._wait(lambda: (self._call, key) in self._received)
         message = self._received.pop((self._call, key))
         streams.keep_for_current_stream(message.tensors)
         return message
 
     def wait_while_gpu_is_busy(self, key: str) -> None:
-        """Return once that letter is here or the GPU has run out of work. Until then this rank waits for no other."""
+        """Return once that message is here or the GPU is idle. Only after that is this rank waiting for another."""
         marks = streams.mark([self.downloads.device])
         while not streams.is_done(marks):
             if self._client.wait_until(lambda: (self._call, key) in self._received, self.generation, _POLL_SECONDS):
@@ -95,13 +91,13 @@ class P2PTransport:
         self._wait(lambda: not any(outbox.needs_device for outbox in self._outboxes.values()))
 
     def copy_out(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Each pair is bytes in main memory, and the GPU's tensor for them. It waits for the copies."""
+        """Copy from the GPU and wait. Each pair is a target of bytes in main memory, and the GPU's tensor."""
         if pairs:
             after = streams.mark(source.device for _, source in pairs)
             self.run_abandonable(lambda: self.downloads.copy_out(pairs, after, self.note_progress))
 
     def note_progress(self) -> None:
-        """For a long copy in the background, which this ends once the generation is over."""
+        """Report that a long copy in the background is moving, and end that copy once the generation is over."""
         self._client.progress += 1
         if self._is_closed:
             raise Abort
@@ -118,15 +114,19 @@ class P2PTransport:
             self.send(rank, "all", gathered)
         return gathered
 
+    def barrier(self, kind: str) -> None:
+        self.begin(kind)
+        self.gather(None)
+
     def decision(self) -> ToWorker:
-        """The controller's next word. Once this rank has voted, a fault is no reason to miss a commit."""
+        """The controller's answer to a vote. A failed send is reported but not raised, since the step may commit."""
         self._client.wait_until(lambda: self._client.has_message() or bool(self._faults), self.generation)
         if not self._client.has_message():
             self._client.send(Broken(self.generation, str(self._faults[0])))
         return self._client.receive(self.generation)
 
     def run_abandonable(self, work: Callable[[], T]) -> T:
-        """Run something that waits for other ranks in its own way."""
+        """Run a call that blocks on other ranks on a thread of its own, which is abandoned if the generation ends."""
         return self.result_of(self.in_background(work))
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
@@ -159,9 +159,8 @@ class P2PTransport:
         def is_over() -> bool:
             return is_done() or bool(self._faults or others())
 
-        if not self._client.wait_until(
-            is_over, self.generation, None if self._has_announced else _ANNOUNCE_AFTER_SECONDS
-        ):
+        seconds = None if self._has_announced else _ANNOUNCE_AFTER_SECONDS
+        if not self._client.wait_until(is_over, self.generation, seconds):
             self.announce_call()
             self._client.wait_until(is_over, self.generation)
         if other := others():
@@ -175,16 +174,41 @@ class P2PTransport:
     def _outbox(self, rank: int) -> Outbox:
         if rank not in self._outboxes:
             address = self._addresses[rank]
-            self._outboxes[rank] = Outbox(
-                address, self._secret, self.generation, self._client, self.downloads, self._fail
-            )
+            self._outboxes[rank] = Outbox(self._client, address, self.generation, self.downloads, self._faults)
         return self._outboxes[rank]
 
-    def _fail(self, fault: str | Exception) -> None:
-        self._faults.append(fault)
-        self._client.wake()
-
     def _raise_fault(self) -> NoReturn:
-        """An error of this worker's own GPU is raised as if the trainer had met it, and a lost peer aborts the step."""
+        """Raise an error of this worker's own GPU as it is, and abort the step for a lost peer."""
         fault = self._faults[0]
         raise fault if isinstance(fault, Exception) else Abort(fault)
+
+
+def flatten(value: Any) -> tuple[Any, list[torch.Tensor]]:
+    """The value's structure, in JSON's types, and its tensors. Raises `NotPlain` if it holds anything else."""
+    tensors: list[torch.Tensor] = []
+    return _structure_of(value, tensors), tensors
+
+
+# Not nested in `flatten`: a closure that calls itself is a cycle, which would keep activations until a collection.
+def _structure_of(part: Any, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(part, torch.Tensor):
+        if part.layout is not torch.strided or part.is_nested or part.is_quantized:
+            raise NotPlain("it is a tensor that is not dense")
+        tensors.append(part)
+        return len(tensors) - 1
+    if type(part) in (tuple, list):
+        return [type(part).__name__, [_structure_of(item, tensors) for item in part]]
+    if type(part) is dict:
+        return ["dict", [[encode_value(key), _structure_of(item, tensors)] for key, item in part.items()]]
+    return ["value", encode_value(part)]
+
+
+def unflatten(structure: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    if type(structure) is int:
+        return tensors[structure]
+    kind, contents = structure
+    if kind == "dict":
+        return {decode_value(key, "a key"): unflatten(item, tensors) for key, item in contents}
+    if kind == "value":
+        return decode_value(contents, "a layer's output")
+    return _SEQUENCES[kind](unflatten(item, tensors) for item in contents)

@@ -18,7 +18,6 @@ from waypost.checkpoint.hooks import Launcher, ObservedEngine
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.restart.device import ProgramGpu
 from waypost.elastic.restart.groups import ProgramGroups
 from waypost.elastic.restart.signals import ProgramSignals
@@ -54,7 +53,6 @@ class ProgramCall(Launcher):
 
     def __init__(
         self,
-        assignment: Assignment,
         client: ControllerClient,
         signals: ProgramSignals,
         gpu: ProgramGpu,
@@ -66,7 +64,7 @@ class ProgramCall(Launcher):
         self._client, self._signals, self._gpu = client, signals, gpu
         # `over` is set when the program must return. If it `is_paused`, all ranks agreed on that and nothing failed.
         self.over, self.is_paused = threading.Event(), False
-        self.groups = ProgramGroups(assignment, client, form, self.over)
+        self.groups = ProgramGroups(client, form, self.over)
         self.aborts_with_garbage = self.groups.uses_nccl and self.groups.size > 1
         # The last step that the program has named, and the one that it began from.
         self.step: int | None = None
@@ -76,7 +74,7 @@ class ProgramCall(Launcher):
         self._restored: set[ObservedEngine] = set()
         # The roots of the engines other than the main one. The job does not resume from their saves.
         self._side_roots: tuple[str, ...] = ()
-        self._idle_timeout, self._entered = assignment.policy.idle_timeout, monotonic()
+        self._idle_timeout, self._entered = client.config.policy.idle_timeout, monotonic()
         self._pause_wanted = False
         self._how_to_pause: bytes | None = None
         # Counts of Checkpointer calls: one for those that span all ranks, and one by root for each of the rest.
@@ -158,9 +156,8 @@ class ProgramCall(Launcher):
         self._restored.add(engine)
         self.resumed = report.step or None
         self._enter(messages.FIRST_STEP)
-        self._client.send(
-            messages.Restored(self.generation, report.step, report.level, report.bytes_by_level, report.committed)
-        )
+        found = report.step, report.level, report.bytes_by_level, report.committed
+        self._client.send(messages.Restored(self.generation, *found))
 
     def boundary(self, engine: ObservedEngine, step: object) -> bool:
         self._check()

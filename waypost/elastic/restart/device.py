@@ -9,27 +9,26 @@ from typing import Any
 import torch
 
 from waypost.checkpoint.device import health, nccl, streams
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.device_watch import may_be_silent, report_gpu_fault
 from waypost.runtime.threads import BackgroundCall
 
-# As shares of the heartbeat timeout.
+# As fractions of the heartbeat timeout.
 _PROBE_EVERY, _STALLED_AFTER, _DEAD_AFTER = 0.025, 0.3, 0.8
 
 
 class ProgramGpu:
-    """It reports a GPU that has failed, and the controller then ends this process. On the CPU it does nothing."""
+    """Reports a GPU that has failed, and the controller then ends this process. On the CPU it does nothing."""
 
-    def __init__(self, assignment: Assignment, client: ControllerClient, step: Callable[[], int | None]) -> None:
-        self._device, self._client, self._step = torch.device(assignment.device), client, step
-        policy = assignment.policy
+    def __init__(self, client: ControllerClient, step: Callable[[], int | None]) -> None:
+        self._device, self._client, self._step = torch.device(client.config.device), client, step
+        policy = client.config.policy
         self._timeout = policy.heartbeat_timeout
         self._wait_limit = _DEAD_AFTER * min(policy.heartbeat_timeout, policy.unblock_timeout)
         self._stalled_after = _STALLED_AFTER * min(policy.heartbeat_timeout, policy.hang_timeout)
         self._probe: health.Probe | None = None
         self._failed = threading.Event()
-        # What the last beat saw, and for how long each has been so.
+        # What the last heartbeat saw, and for how many seconds the GPU has been silent and the program stalled.
         self._beaten, self._answered, self._position = monotonic(), 0, (0, dict[str, int]())
         self._silent = self._stalled = 0.0
         self._waited_for_peers = False
@@ -39,7 +38,7 @@ class ProgramGpu:
             health.start_on_device("waypost-probe", self._device, partial(self._send_probes, probe), self._fail_later)
 
     def beat(self, collectives: dict[str, int], waits_for_peers: bool) -> dict[str, Any]:
-        """For the heartbeat, so it makes no call to CUDA. `waits_for_peers`: the GPU's work includes NCCL's."""
+        """The GPU's fields for the heartbeat, without calling CUDA. `waits_for_peers` if its work includes NCCL's."""
         if self._probe is None:
             return {}
         # While the program holds the interpreter's lock no probe is sent, so a long gap counts for little.
@@ -58,7 +57,7 @@ class ProgramGpu:
         return {}
 
     def drain(self) -> bool:
-        """Once the communicators are being aborted: whether the GPU finishes its work, and so can be used again.
+        """After an abort of the communicators, return whether the GPU finishes its work and so can be used again.
 
         If so, torch's cache is emptied, since the next communicator takes its memory from outside that.
         """
@@ -75,7 +74,7 @@ class ProgramGpu:
         return not self._failed.is_set()
 
     def _is_busy(self) -> bool:
-        """Waiting for the device would break the capture of a CUDA graph, so only a stalled program's is asked."""
+        """Whether the GPU has work left. Asking would break the capture of a CUDA graph, so it waits for a stall."""
         was_idle = self._waiter is not None and self._waiter.join(0)
         if self._waiter is None or was_idle:
             is_due = self._stalled > self._stalled_after

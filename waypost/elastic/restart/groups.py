@@ -17,7 +17,6 @@ import torch.distributed as dist
 from waypost.checkpoint.device import nccl, streams
 from waypost.checkpoint.torch_compat import meshes, process_groups
 from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import Form, Seat
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
 from waypost.elastic.worker.group import break_gloo, connect_store, group_timeout
@@ -28,7 +27,7 @@ T = TypeVar("T")
 Function = Callable[..., Any]
 
 _MAX_COLLECTIONS = 4
-# Where a group meets is not the program's to say.
+# Arguments of `init_process_group` that are dropped, since the job decides where a group meets.
 _IGNORED = "init_method", "store", "group_name"
 
 
@@ -57,18 +56,18 @@ class CollectiveCounter:
 
 
 class ProgramGroups:
-    """All that one generation has. `over` says that the generation has ended."""
+    """All process groups of one generation. `over` is set when that generation has ended."""
 
     current: "ProgramGroups | None" = None
     torch_init: Function
 
-    def __init__(self, assignment: Assignment, client: ControllerClient, form: Form, over: threading.Event) -> None:
-        self._assignment, self._client, self._form, self._over = assignment, client, form, over
+    def __init__(self, client: ControllerClient, form: Form, over: threading.Event) -> None:
+        self._config, self._client, self._form, self._over = client.config, client, form, over
         self.rank, self.size = form.seat.rank, form.seat.size
-        self._device = torch.device(assignment.device)
-        self.uses_nccl = nccl.can_connect(assignment.gpus)
+        self._device = torch.device(client.config.device)
+        self.uses_nccl = nccl.can_connect(client.config.gpus)
         self._backend = "nccl" if self.uses_nccl else "gloo"
-        # Backends, NCCL's by group. Those that the program destroys stay, so that no destructor runs on its thread.
+        # The backends, NCCL's by group. Those that the program destroys are kept, so no destructor runs on its thread.
         self._gloo: list[Any] = []
         self._nccl: dict[Any, Any] = {}
         self._leftovers: list[Any] = []
@@ -78,16 +77,16 @@ class ProgramGroups:
         # The sends and receives that NCCL has connected: each one's group, method and peer.
         self._routes: set[tuple[Any, Function, int]] = set()
         self._counter = CollectiveCounter()
-        # The threads that wait for a call which has been given to another, such as the making of a group.
+        # The threads that are waiting for an abandonable call, such as the making of a group.
         self._waiting: set[int] = set()
         self._store: Any = None
-        self._defaults = 0
-        self._unclaimed = False
+        self._defaults = 0  # how many default groups have been made
+        self._unclaimed = False  # the default group was made for the program, which has not asked for one yet
         self._excepthook = sys.excepthook
 
     def connect(self) -> Any:
         """A new connection to the generation's store."""
-        return self.abandonable(lambda: connect_store(self._assignment, self._form))
+        return self.abandonable(lambda: connect_store(self._config, self._form))
 
     def make_default(self) -> None:
         ProgramGroups.current = self
@@ -115,17 +114,17 @@ class ProgramGroups:
         self._init(backend or self._backend, options)
 
     def check_device(self, chosen: torch.device) -> None:
-        """A worker with one GPU also sees the others of its node, which may be another job's."""
-        if self._assignment.gpus == 1 and chosen.type == "cuda" and chosen != self._device:
+        """Refuse another GPU than the worker's own. It can see the others of its node, which may be another job's."""
+        if self._config.gpus == 1 and chosen.type == "cuda" and chosen != self._device:
             raise UsageError(
                 f"rank {self.rank} has chosen {chosen}, but its GPU is {self._device}; "
                 "take the device from LOCAL_RANK or job.device, and not from the rank"
             )
 
     def new_group(self, make: Function, arguments: dict[str, Any]) -> Any:
-        """`make` is torch's function for a new group or a split one."""
+        """Make a group with `make`, torch's function for a new or a split one, and keep track of its backends."""
         # NCCL refuses ranks that share a GPU, and gloo carries CUDA tensors too.
-        if self._assignment.gpus and not self.uses_nccl and "nccl" in (backend := arguments.get("backend") or ""):
+        if self._config.gpus and not self.uses_nccl and "nccl" in (backend := arguments.get("backend") or ""):
             arguments["backend"] = dist.Backend("gloo" if ":" not in backend else backend.replace("nccl", "gloo"))
         earlier = len(self._gloo)
         made = self._on_device(lambda: self._connected(make(**arguments))) if self.uses_nccl else make(**arguments)
@@ -153,7 +152,7 @@ class ProgramGroups:
         return self._counter.count_transfer(group, peer, lambda: self._begin(begin, route, tensors[0].device))
 
     def destroy_for_program(self, destroy: Function, group: Any = None) -> None:
-        """NCCL's shutdown waits for the peers, who may be dead, or waiting for this rank in a collective."""
+        """Destroy a group without hanging. NCCL's shutdown waits for peers, who may be dead or in a collective."""
         is_default = group is None or group is dist.group.WORLD
         if not self.uses_nccl or not dist.is_initialized():
             destroy(group)
@@ -174,7 +173,7 @@ class ProgramGroups:
         return call.result()
 
     def collectives(self) -> dict[str, int]:
-        """How many this rank has begun, by group. While it connects, it is one ahead of those who have yet to come."""
+        """The collectives that this rank has begun, by group. Connecting counts too, to show who has yet to come."""
         return self._counter.counts() | {"connecting": len(self._waiting)}
 
     @property
@@ -183,13 +182,13 @@ class ProgramGroups:
         return self.size > 1 and bool(self._nccl)
 
     def abort_nccl(self) -> None:
-        """It returns at once."""
+        """Abort all of NCCL's communicators, without waiting."""
         with self._aborting:
             nccl.abort(self._live, self._device)
             self._live = []
 
     def break_all(self) -> None:
-        """Fail every call on the groups that there are now. NCCL's end with garbage in their tensors."""
+        """Fail every call on the current groups. NCCL's calls end with garbage in their tensors."""
         self.abort_nccl()
         for backend in [*self._gloo]:
             break_gloo(backend)
@@ -216,7 +215,7 @@ class ProgramGroups:
         start_daemon("waypost-destroy", destroy)
 
     def _connected(self, made: T) -> T:
-        """NCCL would connect at the first collective, on the program's thread, where no abort can end that."""
+        """Connect a new group now. NCCL would do so at its first collective, where no abort can end the wait."""
         group = process_groups.group_in(made)
         if group is None or (backend := process_groups.nccl_backend_of(group)) is None:
             return made
@@ -229,7 +228,7 @@ class ProgramGroups:
         return made
 
     def _begin(self, begin: Callable[[], T], route: tuple[Any, Function, int], device: torch.device) -> T:
-        """NCCL connects two ranks at their first send or receive, and no abort ends the wait for a dead one."""
+        """Begin a transfer. A route's first is abandonable, since NCCL connects then and no abort ends that wait."""
         backend = self._nccl.get(group := route[0])
         is_first = backend is not None and device.type == "cuda" and route not in self._routes
         # A batch and a CUDA graph both belong to this thread. A batch uses the group's communicator, which is aborted.
@@ -281,11 +280,11 @@ class ProgramGroups:
     def _init(self, backend: str, options: dict[str, Any]) -> None:
         self._defaults += 1
         store = dist.PrefixStore(f"default-{self._defaults}", self._store)  # type: ignore[attr-defined]
-        options = {"timeout": group_timeout(self._assignment), **options}
+        options = {"timeout": group_timeout(self._config), **options}
         ProgramGroups.torch_init(backend, store=store, rank=self.rank, world_size=self.size, **options)
 
     def _variables(self) -> dict[str, str]:
-        seat, gpus = self._form.seat, self._assignment.gpus
+        seat, gpus = self._form.seat, self._config.gpus
         # Programs take the local rank for their device's index. With a share of a GPU, or several, that is always 0.
         if gpus not in (0, 1):
             seat = Seat(node=self.rank, nodes=self.size)
@@ -298,7 +297,7 @@ class ProgramGroups:
             "GROUP_WORLD_SIZE": seat.nodes,
             "ROLE_RANK": self.rank,
             "ROLE_WORLD_SIZE": self.size,
-            "MASTER_ADDR": self._assignment.controller[0],
+            "MASTER_ADDR": self._config.controller[0],
             "MASTER_PORT": self._form.port,
             "TORCHELASTIC_RESTART_COUNT": self._form.generation - 1,
             "TORCHELASTIC_RUN_ID": "waypost",
@@ -317,22 +316,18 @@ def _transfer(method: Function, *arguments: Any) -> Any:
 
 
 def take_over_torch() -> None:
-    """Send torch's calls to the present generation. Do so before the program is imported."""
+    """Redirect torch's process group functions to the current generation. Call it before the program is imported."""
 
     def init(_: Function, given: dict[str, Any]) -> None:
-        if ProgramGroups.current is None:
+        if (groups := ProgramGroups.current) is None:
             raise UsageError("init_process_group() was called on import; move it into the function that is run")
-        ProgramGroups.current.init_for_program(
-            **{k: v for k, v in given.items() if v is not None and k not in _IGNORED}
-        )
+        groups.init_for_program(**{k: v for k, v in given.items() if v is not None and k not in _IGNORED})
 
     def new_group(make: Function, given: dict[str, Any]) -> Any:
         return ProgramGroups.current.new_group(make, given) if ProgramGroups.current else make(**given)
 
     def destroy(original: Function, given: dict[str, Any]) -> Any:
-        return (
-            ProgramGroups.current.destroy_for_program(original, **given) if ProgramGroups.current else original(**given)
-        )
+        return groups.destroy_for_program(original, **given) if (groups := ProgramGroups.current) else original(**given)
 
     def make_gloo(original: Function, *arguments: Any, **keywords: Any) -> Any:
         return (ProgramGroups.current.new_gloo if ProgramGroups.current else original)(*arguments, **keywords)

@@ -16,7 +16,6 @@ from waypost.checkpoint.device import nccl
 from waypost.checkpoint.engine import Engine, Role
 from waypost.elastic.job import Job, JobContext, call_function
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import Form, Leave, Pause, Revoke
 from waypost.elastic.restart.call import ProgramCall, UnsavedSnapshot
 from waypost.elastic.restart.device import ProgramGpu
@@ -34,22 +33,22 @@ _BROKEN_GLOO = re.compile(r"gloo/transport/|Connection (closed|reset) by peer|pa
 
 
 class RestartRunner:
-    def __init__(self, assignment: Assignment, client: ControllerClient) -> None:
-        self._assignment, self._client = assignment, client
+    def __init__(self, client: ControllerClient) -> None:
+        self._config, self._client = client.config, client
         self._call: ProgramCall | None = None
         self._unsaved: UnsavedSnapshot | None = None
         # The client's thread may hear of a generation's end or pause before the main thread has begun it.
         self._signalling, self._paused = threading.Lock(), 0
         self._signals = ProgramSignals(client, call_function.__code__)
-        self._gpu = ProgramGpu(assignment, client, lambda: call.step if (call := self._call) else None)
+        self._gpu = ProgramGpu(client, lambda: call.step if (call := self._call) else None)
         client.on_signal, client.heartbeat_fields = self._on_signal, self._beat
         # A program's first send or receive connects its two ranks, and may rightly wait long for the other one.
-        nccl.set_environment(group_timeout(assignment).total_seconds(), for_program=True)
+        nccl.set_environment(group_timeout(self._config).total_seconds(), for_program=True)
         take_over_torch()
         self._context = JobContext()
-        self._job = Job(assignment, client, self._context)
+        self._job = Job(client, self._context)
         with refusing_early_reads():
-            self._train = pickle.loads(assignment.function)
+            self._train = pickle.loads(self._config.function)
         # So that the garbage collection after each call does not go through everything that is imported.
         gc.collect()
         gc.freeze()
@@ -75,9 +74,9 @@ class RestartRunner:
             self._finish(call)
 
     def _begin(self, form: Form) -> ProgramCall:
-        call = ProgramCall(self._assignment, self._client, self._signals, self._gpu, form, self._unsaved)
+        call = ProgramCall(self._client, self._signals, self._gpu, form, self._unsaved)
         hooks.registry.launcher, self._signals.should_interrupt = call, call.should_interrupt
-        hooks.registry.fencing_token = FencingToken(self._assignment.job, form.generation)
+        hooks.registry.fencing_token = FencingToken(self._config.job, form.generation)
         self._client.enter(messages.SETUP)
         with self._signalling:
             self._call = call
@@ -92,7 +91,7 @@ class RestartRunner:
         try:
             call.groups.make_default()
             self._context.rank_and_size = call.groups.rank, call.groups.size
-            seed_generators(self._assignment.seed + call.groups.rank)
+            seed_generators(self._config.seed + call.groups.rank)
             value = call_function(self._train, self._job)
             self._signals.forward_preemptions()
             if self._signals.program_was_signalled:
@@ -147,9 +146,8 @@ class RestartRunner:
         try:
             store, keys = groups.connect(), [f"waypost/knows/{rank}" for rank in range(groups.size)]
             groups.abandonable(lambda: store.set(keys[groups.rank], "yes" if unsaved else "no"))
-            knowing = [
-                rank for rank, word in enumerate(groups.abandonable(lambda: store.multi_get(keys))) if word == b"yes"
-            ]
+            answers = groups.abandonable(lambda: store.multi_get(keys))
+            knowing = [rank for rank, answer in enumerate(answers) if answer == b"yes"]
             if unsaved is not None:
                 group = dist.ProcessGroup(store, knowing.index(groups.rank), len(knowing))
                 with Engine(unsaved.url, {"step": 0}, replace(unsaved.options, group=group), Role.SAVING) as engine:
@@ -205,8 +203,5 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         if (cause := pending.pop()) is not None and id(cause) not in seen:
             seen.add(id(cause))
             yield cause
-            pending += [
-                cause.__context__,
-                cause.__cause__,
-                *(cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()),
-            ]
+            pending += cause.__context__, cause.__cause__
+            pending += cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()

@@ -1,5 +1,6 @@
-"""What runs in a worker. `worker` starts it, and `link` is its line to the controller; neither needs torch.
+"""What every kind of worker builds on. `controller_client` is its connection to the controller, and needs no torch.
 
-A loop is `job`, which hands out each `step`. Those use `batches` (which samples), `gradients` and `tree_sum`
-(reducing), `rollback`, `healing` and `writer`, over a `group`. `restart` runs a program of the user's own instead.
+`base_loop` goes from one `step` to the next, with samples from `batches`. `tracked` looks into the user's state,
+`rollback` undoes an aborted step, `serialized_state` carries state between workers, and `checkpoint_client` saves it.
+`group` is an abortable process group, `reduction` helps to sum gradients over one, and `device_watch` watches the GPU.
 """

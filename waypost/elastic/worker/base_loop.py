@@ -1,4 +1,4 @@
-"""Going from one step to the next, which a data-parallel loop and a pipeline do alike."""
+"""What a data-parallel loop and a pipeline do alike: following the controller's orders, and handing out steps."""
 
 import dis
 import gc
@@ -16,7 +16,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import has_scheduler
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.worker.batches import BEFORE, BatchSchedule, seed_generators
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of
 from waypost.elastic.worker.device_watch import DeviceWatch
@@ -25,15 +24,15 @@ from waypost.elastic.worker.step import Step, StepAttempt
 from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import StateError, UsageError, some_of
 
-# While one of a step's numbers stays NaN or infinite, the weights are looked at once in this many steps.
+# While one of a step's numbers stays NaN or infinite, the weights are checked once in this many steps.
 DIVERGENCE_EVERY = 100
-# With this a `break` or `return` drops a loop's iterator. It cannot raise, so no error is unwinding at it. A loop that
-# runs out uses other instructions. This holds on Python 3.11 to 3.14.
+# The instruction by which `break` and `return` drop a loop's iterator. It cannot raise, so no error is unwinding
+# there. A loop that runs out uses other instructions. This holds on Python 3.11 to 3.14.
 _DROPS_ITERATOR = dis.opmap["POP_TOP"]
 
 
 class RankZeroObjects:
-    """Those that this worker has made since it became rank 0."""
+    """The objects of `job.on_rank_zero` that this worker has made since it became rank 0."""
 
     def __init__(self) -> None:
         self._made: dict[object, Any] = {}
@@ -57,26 +56,23 @@ class RankZeroObjects:
 
 
 class BaseLoop(ABC):
-    def __init__(
-        self,
-        assignment: Assignment,
-        client: ControllerClient,
-        state: dict[str, Any],
-        batches: BatchSchedule,
-        total: int,
-    ) -> None:
-        self.client, self.state, self.batches, self.deterministic = client, state, batches, assignment.deterministic
+    """A worker's state machine. In a generation it runs steps; otherwise it sends `Ready` and awaits an order."""
+
+    def __init__(self, client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int) -> None:
+        config = client.config
+        self.client, self.state, self.batches, self.deterministic = client, state, batches, config.deterministic
         self.tracked, self._names = TrackedState(state), {*state}
         self.tracked.check()
         # ReduceLROnPlateau leaves no trace on its optimizer, so it is looked for among all objects.
         self._with_plateau = [value.optimizer for value in gc.get_objects() if type(value) is ReduceLROnPlateau]
-        # The steps that its state has been through, if it holds the job's state at all.
+        # How many steps the worker's state has been through, and whether it has the job's state at all.
         self.number, self._has_state = 0, False
+        # `is_released`: the controller has let it run the code after the loop. `_was_left`: by `break` or an error.
         self.has_stepped = self.is_released = self._was_left = False
         self.rank_and_size: tuple[int, int] | None = None
-        self._assignment, self._total = assignment, total
+        self._config, self._total = config, total
         self._in_group = self._compare = False
-        self._fault = ""
+        self._fault = ""  # what broke the last group, for the next `Ready`
         # The hash of the weights when the loop was left, if its last step is saved only once the function has ended.
         self._digest_when_left = ""
         self._speeds: dict[int, float] = {}
@@ -91,7 +87,7 @@ class BaseLoop(ABC):
             register_optimizer_step_pre_hook(self._before_optimizer),
             register_optimizer_step_post_hook(self._after_optimizer),
         ]
-        self.device, timeout = torch.device(assignment.device), assignment.policy.heartbeat_timeout
+        self.device, timeout = torch.device(config.device), config.policy.heartbeat_timeout
         self._watch = DeviceWatch(self.device, client, timeout) if self.device.type == "cuda" else None
 
     def steps(self, rank_zero: RankZeroObjects) -> Generator[Step, None, None]:
@@ -122,10 +118,10 @@ class BaseLoop(ABC):
 
     @abstractmethod
     def finish(self, has_returned: bool = False) -> None:
-        """Once the loop has ended: see the last step saved. `has_returned` if the function has ended too."""
+        """After the loop, wait until the last step is saved. `has_returned` if the function has ended too."""
 
     def fail(self, error: BaseException) -> NoReturn:
-        """Once the function has raised."""
+        """Report the function's error. If this worker has state that others may lack, it stays to pass that on."""
         step = self.number if self.rank_and_size else None
         try:
             if self._stays_after(error):
@@ -138,9 +134,8 @@ class BaseLoop(ABC):
             self.client.fail(error, step)
 
     def check_scheduler(self) -> None:
-        is_scheduled = any(
-            has_scheduler(optimizer) or optimizer in self._with_plateau for optimizer in self.tracked.optimizers
-        )
+        optimizers = self.tracked.optimizers
+        is_scheduled = any(has_scheduler(optimizer) or optimizer in self._with_plateau for optimizer in optimizers)
         if is_scheduled and not self.tracked.has_scheduler:
             raise UsageError(
                 "an optimizer has a scheduler that is not tracked, which a newcomer or a resume would begin afresh; "
@@ -166,7 +161,7 @@ class BaseLoop(ABC):
 
     @abstractmethod
     def _after_commit(self, decision: messages.Commit) -> None:
-        """The step has been applied."""
+        """Do what the commit ordered, such as a save, now that the program has applied the step."""
 
     @abstractmethod
     def _leave_group(self, abort: Abort | None = None) -> None: ...
@@ -194,7 +189,7 @@ class BaseLoop(ABC):
                 self.finish()
             except Exception as error:  # Python would only print an error that is raised while a generator is closed.
                 self.fail(error)
-        elif self._assignment.checkpoint:
+        elif self._config.checkpoint:
             self._digest_when_left = self._digest()
 
     def _await_orders(self, done: bool) -> None:
@@ -222,6 +217,7 @@ class BaseLoop(ABC):
             )
 
     def _end_step(self) -> None:
+        """After the loop's body: count the step if it was committed, and otherwise roll it back and leave the group."""
         attempt = self._attempt
         assert attempt is not None
         if not attempt.entered:
@@ -279,7 +275,7 @@ class BaseLoop(ABC):
         return {"samples": self.batches.samples, "global_batch": self.batches.global_batch, "seed": self.batches.seed}
 
     def warn(self, kind: str, warning: str) -> None:
-        """Once for each kind, and from one rank."""
+        """Log a warning, once for each kind and only from rank 0."""
         if kind not in self._warned and self.rank_and_size and self.rank_and_size[0] == 0:
             self._warned.add(kind)
             self.client.send(messages.Note(kind, {}, warning))
@@ -309,7 +305,10 @@ def _caught_outside(attempt: StepAttempt) -> UsageError:
 
 
 class StepIterator(Iterator[Step]):
-    """Each `for` gets a generator of its own, which a `break` closes even if a progress bar still holds this object."""
+    """What `job.steps` returns. It notices a `break`, which reaches a generator as GeneratorExit just as an error does.
+
+    Each `for` gets a generator of its own, which a `break` closes even if a progress bar still holds this object.
+    """
 
     def __init__(self, steps: Generator[Step, None, None]) -> None:
         self._steps, self._was_left = steps, False

@@ -1,4 +1,4 @@
-"""Which samples make up each step and microbatch, and whose they are. None of it depends on who else is there."""
+"""Which samples make up each step and microbatch, at any world size, and which rank computes each microbatch."""
 
 import random
 from collections.abc import Mapping
@@ -14,9 +14,9 @@ from xxhash import xxh3_64_intdigest
 from waypost.checkpoint.device import streams
 from waypost.data.loader import permutation
 
-# In place of a microbatch's number: the streams before the microbatches and after them.
+# For `seed_generators`, in place of a microbatch's number: the code before a step's microbatches, and after them.
 BEFORE, AFTER = -1, -2
-# In place of a step's number: the streams of a pipeline's factories and of its evaluations.
+# In place of a step's number: a pipeline's layer factories, and its evaluations.
 BUILDING, EVALUATING = -1, -2
 
 
@@ -32,7 +32,7 @@ class BatchSchedule:
 
     @property
     def count(self) -> int:
-        """Of microbatches in a step. The last may be short."""
+        """The number of microbatches in a step. The last may be short."""
         return -(-self.global_batch // self.microbatch)
 
     def size_of(self, microbatch: int) -> int:
@@ -57,7 +57,7 @@ def _order(samples: int, seed: int, epoch: int) -> Any:
 
 
 def shares(count: int, ranks: int, slow: Mapping[int, float] | None = None, first: int = 0) -> list[range]:
-    """Each rank's run of microbatches. A slow rank keeps one if there are enough, so that its speed stays known.
+    """Each rank's range of microbatches. A slow rank keeps one if there are enough, so that its speed stays known.
 
     `slow` has speeds by rank, where ranks are numbered from `first`.
     """

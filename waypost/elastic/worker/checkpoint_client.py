@@ -15,7 +15,6 @@ from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import SaveHandle, SaveReport
 from waypost.checkpoint.state.start import merged, start_of
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import Note, Saved
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.errors import (
@@ -50,9 +49,9 @@ class CheckpointClient:
     layers, and save together. Their calls wait for peers, so they pass a `run` that gives up when a peer is lost.
     """
 
-    def __init__(self, assignment: Assignment, client: ControllerClient, state: dict[str, Any]) -> None:
-        self._assignment, self._client, self._options = assignment, client, assignment.checkpoint_options
-        self._root, self._timeout = assignment.checkpoint or "", self._options.get("timeout", DEFAULT_TIMEOUT)
+    def __init__(self, client: ControllerClient, state: dict[str, Any]) -> None:
+        self._config, self._client, self._options = client.config, client, client.config.checkpoint_options
+        self._root, self._timeout = self._config.checkpoint or "", self._options.get("timeout", DEFAULT_TIMEOUT)
         # How the run was set up. Every checkpoint records it, so that a resume can tell what the script has changed.
         self.start: Start | None = start_of(state)
         self._engine: Engine | None = None
@@ -119,7 +118,7 @@ class CheckpointClient:
         def begin() -> None:
             parent = None if parent_step is None else self._manifest_of(parent_step)
             start = merged(parent.lineage.start if parent else None, self.start)
-            engine.write_for_job(FencingToken(self._assignment.job, term), start, copy(self._health))
+            engine.write_for_job(FencingToken(self._config.job, term), start, copy(self._health))
             engine.set_lineage((), parent.identity if parent else None)
 
         if not self.is_writing:
@@ -164,14 +163,14 @@ class CheckpointClient:
         engine.fence()
 
         def abort() -> None:
-            streams.select(torch.device(self._assignment.device))
+            streams.select(torch.device(self._config.device))
             engine.abort(error)
 
         start_daemon("waypost-abort-saves", abort)
 
     def _new_engine(self, state: dict[str, Any], group: Any) -> Engine:
-        options = {"group": group, "local": group is None, "memory": False, "signals": (), **self._options}
-        return Engine(self._root, state, CheckpointerOptions(**options))
+        options = CheckpointerOptions(group=group, local=group is None, memory=False, signals=(), **self._options)
+        return Engine(self._root, state, options)
 
     def _storage(self, url: str = "") -> Storage:
         return open_storage(url or self._root, self._options.get("storage_options"))
@@ -215,7 +214,7 @@ class CheckpointClient:
 
 @contextmanager
 def _logged_by_the_driver(client: ControllerClient) -> Iterator[None]:
-    """What a restore has to say, such as its step and what it passed over, belongs in the job's own log."""
+    """Send a restore's warnings, such as its step and what it passed over, to the job's own log."""
 
     def divert(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:
@@ -231,6 +230,6 @@ def _logged_by_the_driver(client: ControllerClient) -> Iterator[None]:
 
 
 def facts_of(report: SaveReport) -> dict[str, Any]:
-    """For the event log."""
+    """A save's fields for the event log."""
     facts = {"levels": report.levels, "nbytes": report.nbytes, "stall_seconds": report.stall_seconds}
     return facts | {"healthy": report.healthy}

@@ -1,4 +1,4 @@
-"""A worker's line to the controller. A thread of its own keeps the heartbeat, and ends the process with the line."""
+"""A worker's connection to the controller. Its thread sends heartbeats, and ends the process if it is cut."""
 
 import os
 import select
@@ -36,16 +36,16 @@ _FATAL = UsageError, MismatchError, StateError, UnusableStoreError, ImportError
 
 
 class Abort(BaseException):
-    """This worker's generation is over. It is no `Exception`, so that the program's own handlers let it through."""
+    """Raised when the worker's generation is over. It is no `Exception`, so the program's handlers let it through."""
 
     def __init__(self, fault: str = "") -> None:
         super().__init__(fault or "the group has changed")
-        # What broke the group, if this worker saw that before the controller's word came.
+        # What broke the group, if this worker noticed before the controller revoked the generation.
         self.fault = fault
 
 
 def summary_of(error: BaseException, limit: int = 300) -> str:
-    """Its class, and at most `limit` characters of its message's first line."""
+    """The error's class, and at most `limit` characters of its message's first line."""
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:limit]}"
 
 
@@ -75,48 +75,47 @@ class OpenGroup(Protocol):
 
 
 class ControllerClient:
-    """Make it on the thread that trains."""
+    """Create it on the training thread, whose stack the heartbeat reports when there is no progress."""
 
-    def __init__(self, assignment: Assignment, number: int, node: str, address: str) -> None:
-        self.number, self.address = number, address
+    def __init__(self, config: Assignment, number: int, node: str, address: str) -> None:
+        self.config, self.number, self.address = config, number, address
         self.phase, self.progress = messages.SETUP, 0
-        # Inside `job.patient()`, which may span several phases.
+        # True inside `job.patient()`, which may span several phases.
         self.is_patient = False
         # The newest generation that is over.
         self.revoked = 0
-        # Those that are open. The trainer may be stuck behind their kernels, so the link's thread aborts them.
+        # The open groups. The training thread may be stuck behind their kernels, so the client's thread aborts them.
         self.groups: set[OpenGroup] = set()
-        # The GPU is in a collective and waits for its peers, wherever in a step the trainer is.
+        # Whether the GPU is waiting for peers in a collective, wherever in a step the training thread is.
         self.waits_for_peers = False
-        # Called on the link's thread, so they must not block.
+        # These two are called on the client's thread, so they must not block.
         self.on_signal: Callable[[Revoke | Pause], None] = lambda _: None
         self.heartbeat_fields: Callable[[], dict[str, Any]] = dict
-        # The controller says at most a few things before it hears from this worker again.
+        # Unbounded, since the controller sends only a few messages before it waits to hear from this worker.
         self._inbox: deque[ToWorker] = deque()
         # By key, what the members of the newest generation have shared.
         self._shared_in, self._shared = 0, dict[str, list[bytes]]()
         self._changed, self._sending = threading.Condition(), threading.RLock()
         self._trainer, self._seen_stacks, self._seen_progress = threading.get_ident(), set[object](), 0
-        timeout = assignment.policy.heartbeat_timeout
+        timeout = config.policy.heartbeat_timeout
         self._beat_seconds = min(timeout / 4, _MAX_BEAT_SECONDS)
         self._silence = max(6 * timeout, _MIN_SILENCE_SECONDS)
         try:
-            self._socket = open_connection(assignment.controller, assignment.secret, _CONNECT_SECONDS)
+            self._socket = open_connection(config.controller, config.secret, _CONNECT_SECONDS)
         except (OSError, PeerError) as error:
-            host, port = assignment.controller
+            host, port = config.controller
             raise PeerError(f"{address} cannot reach the driver at {host}:{port}: {error}") from None
         self._socket.settimeout(self._silence)
         self.pid = os.getpid()
-        send(
-            self._socket, msgspec.msgpack.encode(messages.Hello(number, node, socket.gethostname(), address, self.pid))
-        )
+        hello = messages.Hello(number, node, socket.gethostname(), address, self.pid)
+        send(self._socket, msgspec.msgpack.encode(hello))
         start_daemon("waypost-controller-client", self._listen)
 
     def send(self, message: messages.FromWorker) -> None:
         data = msgspec.msgpack.encode(message)
         if len(data) > MAX_MESSAGE_BYTES:  # the controller would take this worker for lost
             raise UsageError(f"what is logged or recorded at once may take {MAX_MESSAGE_BYTES} bytes, not {len(data)}")
-        if os.getpid() != self.pid:  # In a forked child the line is closed, and its lock may be held for ever.
+        if os.getpid() != self.pid:  # In a forked child the socket is closed, and its lock may be held for ever.
             self._exit()
         try:
             with self._sending:
@@ -143,11 +142,12 @@ class ControllerClient:
         self.progress += 1
 
     def check(self, generation: int) -> None:
+        """Raise `Abort` if that generation is over."""
         if self.revoked >= generation:
             raise Abort
 
     def receive(self, generation: int | None = None) -> ToWorker:
-        """The controller's next word. What it said before it revoked `generation` still counts.
+        """The controller's next message. Raises `Abort` once `generation` is revoked and no earlier message is left.
 
         The controller's timeouts end this wait, and if it is gone or silent the process ends.
         """
@@ -159,7 +159,7 @@ class ControllerClient:
             return self._inbox.popleft()
 
     def wait_until(self, is_done: Callable[[], bool], generation: int, seconds: float | None = None) -> bool:
-        """False if the `seconds` ran out. Whoever changes the outcome calls `wake`."""
+        """Wait for `is_done`, and return False on timeout. Whoever changes what `is_done` reads must call `wake`."""
         with self._changed:
             self._changed.wait_for(lambda: is_done() or self.revoked >= generation, seconds)
             if is_done():
@@ -188,7 +188,7 @@ class ControllerClient:
         return call
 
     def abort_nccl(self, generation: float = float("inf")) -> None:
-        """In the open groups up to that generation. It does not block."""
+        """Abort NCCL in the open groups up to that generation, without blocking."""
         for group in [*self.groups]:
             if group.generation <= generation:
                 group.abort_nccl()
@@ -197,7 +197,7 @@ class ControllerClient:
         return _stack_of(self._trainer_frames())
 
     def stop_expecting_pings(self) -> None:
-        """The function's value is on its way, and the controller does not ping while it fetches that."""
+        """Call it before returning the function's value, since the controller does not ping while it fetches that."""
         self._silence = float("inf")
 
     def _listen(self) -> None:
@@ -245,19 +245,15 @@ class ControllerClient:
             self._seen_stacks.clear()
         elif frames := self._trainer_frames():
             # A slow step keeps coming to lines that are new. A loop that polls or spins soon has none left.
-            if (stack_hash := hash(tuple(frames))) not in self._seen_stacks and len(
-                self._seen_stacks
-            ) < _MAX_SEEN_STACKS:
+            stack_hash = hash(tuple(frames))
+            if stack_hash not in self._seen_stacks and len(self._seen_stacks) < _MAX_SEEN_STACKS:
                 self.progress += bool(self._seen_stacks)
                 self._seen_stacks.add(stack_hash)
             stack = _stack_of(frames)
         self._seen_progress = self.progress
-        # Or the watchdog would blame this worker too, when it waits for the whole device behind a peer that hangs.
-        phase = (
-            messages.REDUCE
-            if self.waits_for_peers and self.phase in (messages.FIRST_STEP, messages.STEP)
-            else self.phase
-        )
+        # Report a wait as one, or the watchdog would blame a worker that synchronizes behind a peer that hangs.
+        is_waiting = self.waits_for_peers and self.phase in (messages.FIRST_STEP, messages.STEP)
+        phase = messages.REDUCE if is_waiting else self.phase
         self.send(messages.Beat(phase, self.progress, stack=stack, **self.heartbeat_fields()))
 
     def _trainer_frames(self) -> list[tuple[CodeType, int]]:
@@ -265,7 +261,7 @@ class ControllerClient:
         return [] if frame is None else [(at.f_code, line) for at, line in traceback.walk_stack(frame)]
 
     def _exit(self) -> NoReturn:
-        """Without its controller a worker may be stale, and must write nothing more."""
+        """End the process at once. Without its controller a worker may be stale, and must write nothing more."""
         os._exit(0)
 
 

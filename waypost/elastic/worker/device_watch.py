@@ -10,12 +10,12 @@ from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.runtime.threads import start_daemon
 
 _TICKS_PER_TIMEOUT = 40
-# How much longer a device is waited for, each time that it was only held up by a collective.
+# The timeout grows by this factor each time that a silent device turns out to have been held up by a collective.
 _BACKOFF = 4
 
 
 def may_be_silent(probe: health.Probe, client: ControllerClient) -> bool:
-    """Whether a sound GPU might not answer either. Loading kernels can block the driver for long."""
+    """Whether a healthy GPU might not answer either. Loading kernels can block the driver for long."""
     is_loading = client.phase in (SETUP, RENDEZVOUS, FIRST_STEP, PATIENT) and not probe.is_held_up()
     return client.is_patient or is_loading or not health.is_silence_telling()
 
@@ -44,7 +44,8 @@ class DeviceWatch:
                 progress = client.progress
                 sleep(self._tick)
                 self._probe.send()
-                # A query of an event keeps the interpreter's lock, so it must not meet a trainer that has the driver's.
+                # Only ask while training is stalled: the query holds the GIL, and the trainer may hold the driver's
+                # lock.
                 is_stalled = client.progress == progress
                 client.waits_for_peers = is_stalled and any(group.waits_for_peers() for group in [*client.groups])
         finally:
@@ -54,7 +55,7 @@ class DeviceWatch:
         self._error = fault
 
     def _watch_answers(self) -> None:
-        """It counts its own ticks and not seconds, so that a pause of the whole process is not held against the GPU."""
+        """Report a silent GPU. This counts ticks, not seconds, so that a pause of the process is not blamed on it."""
         answered, silence, limit, has_aborted = 0, 0, _TICKS_PER_TIMEOUT, False
         while silence < limit:
             sleep(self._tick)
@@ -74,7 +75,7 @@ class DeviceWatch:
         report_gpu_fault(self._client, fault, self._client.trainer_stack())
 
     def _abort_collectives(self) -> bool:
-        """A collective that waits for a slow peer can hold up probes too. With it gone, a sound device answers."""
+        """Have the step aborted if a collective is running, since its wait for a slow peer can hold up probes too."""
         busy = [group for group in [*self._client.groups] if group.is_on_device]
         if busy:
             self._client.send(Broken(busy[0].generation, f"{self._device} does not answer during a collective"))

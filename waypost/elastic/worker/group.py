@@ -1,4 +1,4 @@
-"""One generation's process group. Whatever can block runs on a thread that the trainer can walk away from."""
+"""A process group whose blocking calls run on another thread, so that training can abandon them if a peer dies."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from waypost.checkpoint.device import nccl, streams
 from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
@@ -26,19 +27,19 @@ _CONNECT_SECONDS = 30.0
 _POLL_SECONDS = 0.0002
 
 
-def group_timeout(assignment: Assignment) -> timedelta:
-    """Longer than the controller waits, so that it is the one to say who is at fault."""
-    return timedelta(seconds=2 * (assignment.policy.idle_timeout + assignment.policy.hang_timeout))
+def group_timeout(config: Assignment) -> timedelta:
+    """The collectives' timeout. It is longer than the controller's, so that the controller says who is at fault."""
+    return timedelta(seconds=2 * (config.policy.idle_timeout + config.policy.hang_timeout))
 
 
-def connect_store(assignment: Assignment, form: Form) -> Any:
-    store: Any = dist.TCPStore(assignment.controller[0], form.port, timeout=timedelta(seconds=_CONNECT_SECONDS))  # type: ignore[attr-defined]
-    store.set_timeout(group_timeout(assignment))
+def connect_store(config: Assignment, form: Form) -> Any:
+    store: Any = dist.TCPStore(config.controller[0], form.port, timeout=timedelta(seconds=_CONNECT_SECONDS))  # type: ignore[attr-defined]
+    store.set_timeout(group_timeout(config))
     return store
 
 
 def break_gloo(backend: Any) -> None:
-    """Fail its calls, here and on its peers. Only a receive that times out makes gloo close its connections."""
+    """Fail the backend's calls, here and on its peers. Only a receive that times out makes gloo close its sockets."""
     for peer in range(backend.size()):
         if peer != backend.rank():
             with suppress(RuntimeError):
@@ -46,7 +47,10 @@ def break_gloo(backend: Any) -> None:
 
 
 class RelayedStore(dist.Store):  # type: ignore[name-defined,misc]
-    """One generation's keys, which the driver relays. A wait ends when the controller revokes the generation."""
+    """The store through which gloo's ranks find each other. The driver relays its keys, and a revoke ends any wait.
+
+    torch's TCPStore would let anyone in, and looks up a host name for every connection.
+    """
 
     def __init__(self, client: ControllerClient, generation: int, prefix: str = "") -> None:
         super().__init__()
@@ -71,39 +75,32 @@ class PendingCall(NamedTuple):
     """A collective, a send or a receive that has begun."""
 
     work: Any
-    # If its tensor is on a GPU: how far the device must get before it can take part.
+    # If the tensor is on a GPU: the work that the device must finish before it can take part.
     after: streams.Marks | None
 
 
 class AbortableGroup:
-    """Tensors that are given to it must be its own: an abandoned call may still write into them.
+    """One generation's group. Give it only tensors that nothing else uses: an abandoned call may still write to them.
 
     It joins all members of the generation, or only `ranks`, which then need a `name` that no other group has. With
     `all_to_all`, NCCL connects for that collective too.
     """
 
     def __init__(
-        self,
-        assignment: Assignment,
-        client: ControllerClient,
-        form: Form,
-        *,
-        ranks: Sequence[int] | None = None,
-        name: str = "",
-        all_to_all: bool = False,
+        self, client: ControllerClient, form: Form, ranks: Sequence[int] = (), name: str = "", all_to_all: bool = False
     ) -> None:
-        ranks = range(form.seat.size) if ranks is None else ranks
+        config, ranks = client.config, ranks or range(form.seat.size)
         self.generation, self.rank, self.size = form.generation, ranks.index(form.seat.rank), len(ranks)
-        self.device = torch.device(assignment.device)
-        # Without it gloo carries the tensors of GPUs too, as it must between workers that share one.
-        self.has_nccl = self.size > 1 and nccl.can_connect(assignment.gpus)
-        self._client, self._wait_limit, self._name = client, group_timeout(assignment), name
+        self.device = torch.device(config.device)
+        # Without NCCL, gloo carries CUDA tensors too, as it must between workers that share a GPU.
+        self.has_nccl = self.size > 1 and nccl.can_connect(config.gpus)
+        self._client, self._wait_limit, self._name = client, group_timeout(config), name
         self._gloo: Any = None
         self._nccl: Any = None
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         # NCCL's calls that have not been finished, oldest first.
         self._on_device: list[PendingCall] = []
-        # Held during each call into NCCL, which must not meet an abort.
+        # Held during each call into NCCL, which must not overlap with an abort.
         self._launching = threading.Lock()
         self._is_aborted = False
         # torch keeps no reference to the Python side of a store.
@@ -114,24 +111,25 @@ class AbortableGroup:
             client.groups.add(self)
             start_daemon(f"waypost-group-{self.generation}", self._serve)
             try:
-                self.call(lambda: self._connect(assignment, form, all_to_all))
+                self.call(lambda: self._connect(config, form, all_to_all))
             except BaseException:
                 self.close(broken=True)
                 raise
 
     def call(self, work: Callable[[], T]) -> T:
+        """Run `work` on the group's thread and return its result. Raise `Abort` if it fails or the generation ends."""
         call = self._client.wake_after(BackgroundCall(work))
         self._calls.put(call.run)
         self._wait_until(call.done)
         if (error := call.exception()) is not None:
-            raise self._abort_for(error)
+            raise Abort(error.fault if isinstance(error, Abort) else summary_of(error))
         return call.result()
 
     def agree_on(self, layout: bytes, step: int) -> None:
-        """See that all ranks will send tensors of the same sizes, or gloo would end their processes.
+        """Check that all ranks will send tensors of the same sizes, since gloo would otherwise end their processes.
 
-        Only a change is announced, and the rank computes until it has something to send. A rank with none to announce
-        hears of the others' while it waits for them.
+        A rank announces its layout only when that changes, and waits for the others' only at its first send. A rank
+        with no change hears of the others' changes while it waits for their collectives.
         """
         self._client.forget(_layout_key(self._layout_step))
         changed, self._layout, self._layout_step = layout != self._layout, layout, step
@@ -139,7 +137,7 @@ class AbortableGroup:
         if self._awaits_layouts:
             self._client.send(Share(self.generation, _layout_key(step), layout, is_from_all=True))
 
-    def start(self, tensor: torch.Tensor, begin: Callable[[Any], Any]) -> PendingCall:
+    def start(self, tensor: Tensor, begin: Callable[[Any], Any]) -> PendingCall:
         """Begin a call on the backend for that tensor's device. This does not wait for its end."""
         if self._awaits_layouts:
             self._await_layouts()
@@ -154,24 +152,22 @@ class AbortableGroup:
                 self._check_not_aborted()
                 return self._track(begin(self._nccl), after)
         except RuntimeError as error:
-            raise self._abort_for(error) from None
+            raise Abort(summary_of(error)) from None
 
-    def all_reduce(self, tensor: torch.Tensor) -> PendingCall:
+    def all_reduce(self, tensor: Tensor) -> PendingCall:
         return self.start(tensor, lambda backend: backend.allreduce([tensor]))
 
-    def broadcast(self, tensor: torch.Tensor, root: int) -> PendingCall:
+    def broadcast(self, tensor: Tensor, root: int) -> PendingCall:
         return self.start(tensor, lambda backend: backend.broadcast(tensor, root))
 
-    def all_to_all(
-        self, received: torch.Tensor, sent: torch.Tensor, incoming: list[int], outgoing: list[int]
-    ) -> PendingCall:
-        return self.start(sent, lambda backend: backend.alltoall_base(received, sent, incoming, outgoing))
+    def all_to_all(self, out: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]) -> PendingCall:
+        return self.start(sent, lambda backend: backend.alltoall_base(out, sent, incoming, outgoing))
 
-    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> PendingCall:
-        """From main memory."""
+    def send(self, tensor: Tensor, peer: int, tag: int) -> PendingCall:
+        """Begin sending a CPU tensor."""
         return self.start(tensor, lambda backend: backend.send([tensor], peer, tag))
 
-    def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> PendingCall:
+    def receive(self, tensor: Tensor, peer: int, tag: int) -> PendingCall:
         return self.start(tensor, lambda backend: backend.recv([tensor], peer, tag))
 
     def finish(self, calls: Iterable[PendingCall]) -> None:
@@ -184,7 +180,7 @@ class AbortableGroup:
             self.call(lambda: self._wait_for(pending))
 
     def barrier(self) -> None:
-        """Over gloo, which raises where NCCL would leave garbage."""
+        """Wait for all ranks over gloo, which raises where NCCL would leave garbage."""
         self.finish([self.all_reduce(torch.zeros(1, device="cpu"))])
 
     @property
@@ -193,7 +189,7 @@ class AbortableGroup:
         return bool(self._on_device)
 
     def waits_for_peers(self) -> bool:
-        """Whether the device has done all that comes before a collective which has not ended."""
+        """Whether the device has reached a collective that has not ended, and so waits only for its peers."""
         communicator = self._nccl  # its work must not outlive it
         if communicator is None or self._is_aborted:
             return False
@@ -201,14 +197,14 @@ class AbortableGroup:
         return oldest is not None and oldest.after is not None and streams.is_done(oldest.after)
 
     def abort_nccl(self) -> None:
-        """From any thread, and without blocking. It frees a trainer that waits for the device behind a dead peer."""
-        # Before the abort, so that whoever sees a call end with garbage also sees this.
+        """Free a trainer that waits for the device behind a dead peer. Any thread may call it; it does not block."""
+        # Set before the abort, so that whoever sees a call end with garbage also sees the flag.
         was_aborted, self._is_aborted = self._is_aborted, True
         if (communicator := self._nccl) is not None and not was_aborted:
             nccl.abort([communicator], self.device, self._launching)
 
     def close(self, *, broken: bool) -> None:
-        """It returns at once. Unless the group is `broken`, peers can still finish what this rank has sent over gloo.
+        """Close without waiting. Unless the group is `broken`, peers can still receive what was sent over gloo.
 
         NCCL is always aborted, since its shutdown waits for peers. A commit or a barrier shows that they are done.
         """
@@ -248,7 +244,7 @@ class AbortableGroup:
 
     def _await_layouts(self) -> None:
         client, phase, key = self._client, self._client.phase, _layout_key(self._layout_step)
-        # Or the watchdog would blame this rank for one that hangs before it has announced.
+        # Report a wait, or the watchdog would blame this rank for a peer that hangs before it announces its layout.
         client.enter(REDUCE)
         self._wait_until(lambda: len(client.shared(self.generation, key)) > 1)
         self._awaits_layouts = False
@@ -266,19 +262,16 @@ class AbortableGroup:
                 "arguments of job.steps(); all must build the same model and freeze the same parameters"
             )
 
-    def _abort_for(self, error: BaseException) -> Abort:
-        return Abort(error.fault if isinstance(error, Abort) else summary_of(error))
-
-    def _connect(self, assignment: Assignment, form: Form, all_to_all: bool) -> None:
+    def _connect(self, config: Assignment, form: Form, all_to_all: bool) -> None:
         streams.select(self.device)
         if self.has_nccl:
-            nccl.make_room(assignment.policy.heartbeat_timeout / 2)
-        # Only five times this timeout ends the wait for a peer that died after it gave its address.
+            nccl.make_room(config.policy.heartbeat_timeout / 2)
+        # gloo waits five times this long for a peer that died after it gave its address.
         timeout = timedelta(seconds=_CONNECT_SECONDS)
         self._gloo = new_gloo(self._store, self.rank, self.size, timeout, gloo_interfaces()[:1], self._client.address)
         self._gloo.set_timeout(self._wait_limit)
         if self.has_nccl:
-            self._connect_nccl(dist.PrefixStore(f"nccl/{self._name}", connect_store(assignment, form)), all_to_all)  # type: ignore[attr-defined]
+            self._connect_nccl(dist.PrefixStore(f"nccl/{self._name}", connect_store(config, form)), all_to_all)  # type: ignore[attr-defined]
 
     def _connect_nccl(self, store: Any, all_to_all: bool) -> None:
         def finish(work: Any) -> None:

@@ -1,10 +1,9 @@
-"""What a step may change before it is committed, kept so that an aborted one leaves no trace."""
+"""Copies of what a step may change before it is committed, so that an aborted step can be rolled back."""
 
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,16 +21,15 @@ from waypost.errors import StateError
 # Larger tensors outside modules, such as an average of the weights, would cost too much to copy at every step.
 MAX_COPIED_ELEMENTS = 8192
 _ALIGNMENT = 16
-_spec_of = attrgetter("shape", "dtype")
 
 
 class BufferCopy:
-    """Room for one copy of the modules' buffers, as bytes that can be sent."""
+    """One copy of the modules' buffers, in a flat tensor of bytes that can be sent."""
 
     def __init__(self, tracked: TrackedState) -> None:
         self._owners = tracked.buffers()
         self._live = self._current()
-        self.specs = self._specs_of(self._live)
+        self.specs = _specs_of(self._live)
         self._present = [buffer for buffer in self._live if buffer is not None]
         sizes = [buffer.nbytes + -buffer.nbytes % _ALIGNMENT for buffer in self._present]
         self.flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._present[0].device if sizes else "cpu")
@@ -42,7 +40,7 @@ class BufferCopy:
 
     def take(self) -> None:
         now = self._current()
-        if (specs := self._specs_of(now)) != self.specs:
+        if (specs := _specs_of(now)) != self.specs:
             owner, name = next(at for at, old, new in zip(self._owners, self.specs, specs, strict=True) if old != new)
             raise StateError(
                 f"the buffer {name} of a {type(owner).__name__} has changed its shape or dtype; give it its final "
@@ -63,13 +61,13 @@ class BufferCopy:
     def _current(self) -> list[torch.Tensor | None]:
         return [buffers_of(owner)[name] for owner, name in self._owners]
 
-    @staticmethod
-    def _specs_of(buffers: list[torch.Tensor | None]) -> list[object]:
-        return [None if buffer is None else _spec_of(buffer) for buffer in buffers]
+
+def _specs_of(buffers: list[torch.Tensor | None]) -> list[object]:
+    return [None if buffer is None else (buffer.shape, buffer.dtype) for buffer in buffers]
 
 
 class StepUndoLog:
-    """The small state: optimizers' settings, schedulers, generators, counters, what is frozen and the like."""
+    """Restores the small state: optimizers' settings, schedulers, generators, counters, what is frozen and so on."""
 
     def __init__(self, state: dict[str, Any], tracked: TrackedState) -> None:
         self._tracked = tracked
@@ -88,7 +86,7 @@ class StepUndoLog:
         self._versions = self.versions()
 
     def restore(self) -> int:
-        """Returns how many of the tensors that were not copied have been written to."""
+        """Put the state back, and return how many tensors that were too large to copy have been written to."""
         written = sum(old != new for old, new in zip(self._versions, self.versions(), strict=True))
         with torch.no_grad():
             for undo in self._undo:
@@ -100,7 +98,7 @@ class StepUndoLog:
         return written
 
     def versions(self) -> list[int]:
-        """Of the tensors that were not copied."""
+        """The version counters of the parameters and of the other tensors that were too large to copy."""
         try:
             return [version_of(tensor) for tensor in self._watched]
         except RuntimeError:  # a tensor that was made in inference mode has none
@@ -152,7 +150,7 @@ class StepUndoLog:
 
 
 def without_repeats(target: torch.Tensor, source: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """For `copy_`, which refuses an expanded target."""
+    """Narrow both tensors along the target's expanded dimensions, since `copy_` refuses an expanded target."""
     if target.layout is torch.strided:
         for axis, (size, stride) in enumerate(zip(target.shape, target.stride(), strict=True)):
             if size > 1 and not stride:

@@ -1,4 +1,4 @@
-"""A state on its way between workers: a checkpoint's entries and raw bytes, put in place by the code that restores."""
+"""Sending state between workers, as a checkpoint's entries and one stream of bytes. The restore code applies it."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ _TIMEOUT = 600.0
 
 
 class SerializedState(NamedTuple):
-    """A copy that nothing writes to. Both are bytes."""
+    """An immutable copy of a state, as two tensors of bytes."""
 
     metadata: torch.Tensor
     data: torch.Tensor
@@ -34,49 +34,29 @@ class SerializedState(NamedTuple):
         return self.metadata.nbytes + self.data.nbytes
 
 
-class StreamLayout(NamedTuple):
-    entries: list[Entry]
-    values: dict[str, Any]
-    # The live tensors, each with its place in a stream of `size` bytes.
-    tensors: list[tuple[int, torch.Tensor]]
-    size: int
-
-
-class OutOfBand(NamedTuple):
-    """Tensors that are not in the stream. For each name, `fill` is given the tensors that must get its values."""
-
-    names: Collection[str]
-    fill: Callable[[dict[str, list[torch.Tensor]]], None]
-
-
 class _StreamReader(FlatReader):
-    """It leaves a device's tensors alone if they are `apart`. Whatever asks for those in main memory gets zeros."""
+    """Reads the stream as a checkpoint. It skips `out_of_band` tensors on a GPU, and gives zeros for any on the CPU."""
 
     def __init__(self, flat: Flat, out_of_band: Collection[str]) -> None:
         super().__init__(flat, "the other workers' state")
-        self._out_of_band = {
-            entry.name for entry in flat.tensor_entries if (entry.alias_of or entry.name) in out_of_band
-        }
+        self._skipped = {entry.name for entry in flat.tensor_entries if (entry.alias_of or entry.name) in out_of_band}
 
     def prepare(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> Callable[[int | None], Transferred]:
         def transfer(threads: int | None) -> Transferred:
-            read = [
-                (name, to) for name, to in wanted if name not in self._out_of_band or isinstance(to.into, memoryview)
-            ]
+            read = [(name, to) for name, to in wanted if name not in self._skipped or isinstance(to.into, memoryview)]
             return FlatReader.prepare(self, view, read)(threads)
 
-        return transfer if self._out_of_band else super().prepare(view, wanted)
+        return transfer if self._skipped else super().prepare(view, wanted)
 
 
-def stream_layout(state: dict[str, Any]) -> StreamLayout:
+def describe(state: dict[str, Any]) -> tuple[list[Entry], dict[str, Any], dict[str, torch.Tensor]]:
+    """The state's entries as a checkpoint would list them and, by name, its plain values and its live tensors."""
     leaves = Walk(state, Placer()).leaves
     entries = [holding.entry for holding in catalog_of(leaves)[0]]
     named = {entry.name: leaf for entry, leaf in zip(entries, leaves, strict=True)}
-    offsets, size = stream_offsets(entries)
-    tensors = [(start, tensor) for entry, start in offsets if (tensor := named[entry.name].tensor) is not None]
-    return StreamLayout(
-        entries, {name: leaf.value for name, leaf in named.items() if leaf.tensor is None}, tensors, size
-    )
+    values = {name: leaf.value for name, leaf in named.items() if leaf.tensor is None}
+    tensors = {e.name: tensor for e, _ in stream_offsets(entries)[0] if (tensor := named[e.name].tensor) is not None}
+    return entries, values, tensors
 
 
 def deserialize(serialized: SerializedState, state: dict[str, Any], *, is_part: bool = False) -> None:
@@ -91,31 +71,22 @@ def fill_state(
     data: Any,
     *,
     is_part: bool = False,
-    out_of_band: OutOfBand | None = None,
+    out_of_band: Collection[str] = (),
+    after_read: Callable[[Reads], None] = lambda _: None,
 ) -> None:
-    def fill_out_of_band(reads: Reads) -> None:
-        if out_of_band is not None:
-            targets: dict[str, list[torch.Tensor]] = {}
-            for entry, tensor in reads.tensors():
-                if (name := entry.alias_of or entry.name) in out_of_band.names:
-                    targets.setdefault(name, []).append(tensor)
-            out_of_band.fill(targets)
-
-    named, left_out = (
-        checked_entries(entries, values, "the state that a peer sent"),
-        out_of_band.names if out_of_band else (),
-    )
+    """Fill `state` from the stream `data`. The tensors named in `out_of_band` are left for `after_read` to fill."""
+    named = checked_entries(entries, values, "the state that a peer sent")
     tensors: dict[str, Tensor] = {}
-    for entry, start in stream_offsets(entries, left_out)[0]:
+    for entry, start in stream_offsets(entries, out_of_band)[0]:
         elements = data[start : start + entry.nbytes].view(f"V{DTYPES[entry.dtype].itemsize}")
         tensors[entry.name] = Constant(elements.reshape(entry.shape), entry.dtype)
-    for entry in (e for e in named.values() if isinstance(e, TensorEntry) and e.name in left_out):
+    for entry in (e for e in named.values() if isinstance(e, TensorEntry) and e.name in out_of_band):
         zero = np.zeros((), f"V{DTYPES[entry.dtype].itemsize}")
         tensors[entry.name] = Constant(np.broadcast_to(zero, entry.shape), entry.dtype)
     tensors |= {n: tensors[e.alias_of] for n, e in named.items() if isinstance(e, TensorEntry) and e.alias_of}
     try:
-        reader = _StreamReader(Flat(named, values, tensors), left_out)
-        fill_from(reader, state, _TIMEOUT, is_part=is_part, after_read=fill_out_of_band)
+        reader = _StreamReader(Flat(named, values, tensors), out_of_band)
+        fill_from(reader, state, _TIMEOUT, is_part=is_part, after_read=after_read)
     except MismatchError as error:
         raise MismatchError(f"this worker's state does not fit the other workers': {error}") from None
 
@@ -129,13 +100,11 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return found
 
 
-def stream_offsets(
-    entries: Sequence[Entry], out_of_band: Collection[str] = ()
-) -> tuple[list[tuple[TensorEntry, int]], int]:
+def stream_offsets(entries: Sequence[Entry], skip: Collection[str] = ()) -> tuple[list[tuple[TensorEntry, int]], int]:
     """Where each tensor lies in the stream, and the stream's size."""
     offsets, size = [], 0
     for entry in entries:
-        if isinstance(entry, TensorEntry) and entry.alias_of is None and entry.name not in out_of_band:
+        if isinstance(entry, TensorEntry) and entry.alias_of is None and entry.name not in skip:
             offsets.append((entry, size))
             size += entry.nbytes + -entry.nbytes % _ALIGNMENT
     return offsets, size

@@ -145,7 +145,7 @@ class Step(ABC):
 
     @contextmanager
     def _noting_abort(self) -> Iterator[None]:
-        """In case the program swallows it."""
+        """Record an abort that passes through, in case the program swallows it."""
         try:
             yield
         except Abort as abort:
@@ -158,7 +158,7 @@ class Step(ABC):
         self._client.enter(self._attempt.phase)
 
     def _check_nothing_written(self) -> None:
-        """Call it before voting, so that the mistake shows at once and not at the first abort."""
+        """Refuse a write that cannot be rolled back. Call it before voting, so that this shows without any abort."""
         if self._versions != self._attempt.undo_log.versions():
             raise UsageError(
                 f"a parameter or a large tracked tensor was written to before the commit of step {self.number}, which "

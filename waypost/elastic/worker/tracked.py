@@ -1,4 +1,4 @@
-"""The tracked state, seen as the modules, optimizers and parameters in it."""
+"""Looking into the tracked state: its modules, optimizers and parameters, their hash, and whether they are finite."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -28,7 +28,7 @@ SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 
 
 class TrackedState:
-    """Walking modules is slow, so one of these serves for as long as it `is_current`."""
+    """The objects found in a state. Walking modules is slow, so an instance is reused while it `is_current`."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state
@@ -52,7 +52,7 @@ class TrackedState:
         if stepped and stepped <= {*map(id, self.in_modules)}:
             by_module = [group for group in by_module if not stepped.isdisjoint(map(id, group))]
         self.trainable = _distinct(chain(*by_module, self.stepped, loose))
-        # These views stay live.
+        # Live views of each module's children, parameters and buffers, by which `is_current` notices a change.
         tables = (table_of(part) for part in self.parts for table_of in (children_of, parameters_of, buffers_of))
         self._views = [table.values() for table in tables]
         self._members = self._members_now()
@@ -62,11 +62,11 @@ class TrackedState:
         return len(members) == len(self._members) and all(map(is_, members, self._members))
 
     def trained(self) -> list[torch.Tensor]:
-        """Those whose gradients are reduced."""
+        """The parameters whose gradients are reduced."""
         return [parameter for parameter in self.trainable if parameter.requires_grad]
 
     def buffers(self) -> list[tuple[nn.Module, str]]:
-        """Those that are saved. The others are caches, which may differ between workers."""
+        """The persistent buffers, each as its module and name. The others are caches, which may differ by worker."""
         return [
             (owner, name)
             for owner in self.parts
@@ -101,7 +101,7 @@ class TrackedState:
 
 
 def digest_of(tracked: TrackedState) -> str:
-    """Of the parameters and the optimizers' tensors. Buffers and counters may differ by rank, and do no harm."""
+    """A hash of the parameters and the optimizers' tensors. Buffers and counters may differ by rank without harm."""
     tensors: list[torch.Tensor] = [*tracked.parameters]
     for optimizer in tracked.optimizers:
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
@@ -119,7 +119,7 @@ def digest_of(tracked: TrackedState) -> str:
 
 
 class DivergenceCheck:
-    """Make it before training, so that what was never finite, such as a mask, does not count."""
+    """Finds NaN and infinity in weights. Create it before training, so that what was never finite does not count."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state
@@ -148,7 +148,7 @@ def _distinct(values: Iterable[Any]) -> list[Any]:
 
 
 def _optimizers_in(objects: list[Any]) -> Iterator[Optimizer]:
-    """Also those inside a tracked wrapper. A scheduler holds one too, but not its state."""
+    """The optimizers, including those inside a tracked wrapper. A scheduler refers to one, but does not save it."""
     for value in objects:
         if isinstance(value, Optimizer):
             yield value
@@ -157,7 +157,7 @@ def _optimizers_in(objects: list[Any]) -> Iterator[Optimizer]:
 
 
 def _objects_in(value: Any) -> Iterator[Any]:
-    """Whatever has a state of its own or is trained."""
+    """Everything in `value` that has a state of its own or is trained."""
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         if not SCALARS.issuperset(map(type, items)):
