@@ -70,7 +70,7 @@ def eventually(condition):
 
 
 def stat_of(pid):
-    """Its state, parent, group, session and so on; nothing if it has ended."""
+    """A process's state, parent, group, session and so on; nothing if it has ended."""
     with contextlib.suppress(OSError):
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         return [] if fields[0] in "ZX" else fields

@@ -17,7 +17,7 @@ IN_A_REGROUP = "mid-rendezvous", "sending state", "receiving state"
 
 
 class Fault(NamedTuple):
-    """It strikes once: the first of these ranks to come to that moment at that step."""
+    """A fault that strikes once, at the first of these ranks to reach that moment of that step."""
 
     step: int
     moment: str
@@ -25,7 +25,7 @@ class Fault(NamedTuple):
     signal: int = signal.SIGKILL
     # Seconds for which the call that has just begun may run.
     delay: float = 0.0
-    # It strikes all of those ranks, once all are there.
+    # Whether it strikes all of those ranks, once all have reached the moment.
     together: bool = False
 
 

@@ -8,7 +8,7 @@ from tests.elastic.training import trainer
 
 
 def until_exists(flag):
-    """It ends soon after that file appears. Most of its time passes inside steps, where a fault costs the most."""
+    """A job that ends soon after that file appears. It spends most of its time inside steps, where faults cost most."""
 
     def disturb(job, step, moment):
         if moment == "forward":

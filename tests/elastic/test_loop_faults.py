@@ -116,7 +116,7 @@ def test_a_finished_run_goes_on_at_another_size_and_survivors_go_on_alone(forked
 
 
 def test_a_forked_child_that_outlives_its_worker_holds_nothing_up(forked, tmp_path):
-    """It has a copy of gloo's sockets, as a loader's worker has."""
+    """The dead worker's child has a copy of gloo's sockets, as a loader's worker has."""
 
     def fork_and_die(job, step, moment):
         if (step.number, moment) == (1, "between") and not os.fork():

@@ -19,7 +19,7 @@ SIZES = {"samples": 8, "global_batch": 4, "microbatch": 2}
 
 
 class Program:
-    """A right one, in pieces that a test puts together wrongly."""
+    """A correct loop, in pieces that a test puts together wrongly."""
 
     def __init__(self, job):
         self.job, self.model = job, nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))

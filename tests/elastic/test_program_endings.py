@@ -13,7 +13,7 @@ from waypost import elastic
 
 
 def counting(root, disturb):
-    """It never saves. Each step adds 1 to the weight."""
+    """A program that never saves. Each step adds 1 to the weight."""
 
     def train(job):
         model = torch.nn.Linear(2, 1, bias=False)

@@ -125,7 +125,7 @@ def test_after_a_break_the_value_is_that_of_rank_0_though_it_came_last(forked, t
 
 
 def test_an_evaluation_that_is_cut_short_is_so_on_every_worker(forked, tmp_path):
-    """Or a scheduler that goes by it would set the stages apart. Rank 0 dies having told only one of the others."""
+    """A scheduler may depend on the loss, so all stages need the same. Rank 0 dies having told only one other."""
 
     def evaluate(job, pipe, step, moment):
         def send(transport, rank, key, value):

@@ -29,7 +29,7 @@ def open_inodes(_=None):
 
 
 def test_a_forked_loader_worker_holds_none_of_a_stages_sockets(forked):
-    """Or a stage's death would close none of them, and its peers would go on sending."""
+    """If it held them, a stage's death would close none, and the stage's peers would go on sending."""
 
     def look(job, pipe, step, moment):
         if moment == "between":

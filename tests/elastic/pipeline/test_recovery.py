@@ -189,7 +189,7 @@ def test_with_no_permitted_source_the_job_stops(forked, tmp_path, options, stage
 
 
 class Mixed(Setup):
-    """Layer 3 has no like."""
+    """No other layer is of layer 3's kind, so it cannot be averaged."""
 
     def factories(self):
         factories = super().factories()

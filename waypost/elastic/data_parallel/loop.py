@@ -5,7 +5,7 @@ from math import isfinite
 from typing import Any
 
 from waypost.elastic.data_parallel.healing import heal
-from waypost.elastic.data_parallel.replica import FrozenMasks, Replica
+from waypost.elastic.data_parallel.replica import FrozenMasks, ReplicaState
 from waypost.elastic.data_parallel.step import DataParallelStep
 from waypost.elastic.protocol import messages
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
@@ -21,7 +21,7 @@ from waypost.errors import StateError, UsageError, WaypostError
 class DataParallelLoop(BaseLoop):
     def __init__(self, client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int) -> None:
         super().__init__(client, state, batches, total)
-        self._replica, self._checkpoints = Replica(self), CheckpointClient(client, state)
+        self._replica, self._checkpoints = ReplicaState(self), CheckpointClient(client, state)
         self._checkpoints.note_masks(state)
         # The group of a hand-over, whose other members may still be reading what this worker has sent.
         self._lingering: AbortableGroup | None = None

@@ -20,7 +20,7 @@ _BITS = 48
 _PREFIXES = {False: "frozen_mask", True: "unfrozen_mask"}
 
 
-class Replica:
+class ReplicaState:
     """The reducer and the buffer copies that successive steps reuse, and the checks that keep replicas equal."""
 
     group: AbortableGroup  # of the current generation

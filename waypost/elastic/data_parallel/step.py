@@ -9,7 +9,7 @@ import torch
 
 from waypost.checkpoint.device import streams
 from waypost.elastic.data_parallel.reducers import GradVersion, Reducer, grad_version, has_changed
-from waypost.elastic.data_parallel.replica import Replica
+from waypost.elastic.data_parallel.replica import ReplicaState
 from waypost.elastic.protocol.messages import COMMIT, REDUCE, Commit, ReduceAgain, Vote
 from waypost.elastic.worker.base_loop import BaseLoop
 from waypost.elastic.worker.batches import AFTER
@@ -19,7 +19,7 @@ from waypost.errors import UsageError
 
 class DataParallelStep(Step):
     def __init__(
-        self, attempt: StepAttempt, loop: BaseLoop, replica: Replica, shares: list[range], digest: str
+        self, attempt: StepAttempt, loop: BaseLoop, replica: ReplicaState, shares: list[range], digest: str
     ) -> None:
         super().__init__(attempt)
         self._loop, self._replica = loop, replica

@@ -37,7 +37,7 @@ class SerializedState(NamedTuple):
 class _StreamReader(FlatReader):
     """Reads the stream as a checkpoint. It skips `out_of_band` tensors on a GPU, and gives zeros for any on the CPU."""
 
-    def __init__(self, flat: Flat, out_of_band: Collection[str]) -> None:
+    def __init__(self, flat: FlatState, out_of_band: Collection[str]) -> None:
         super().__init__(flat, "the other workers' state")
         self._skipped = {entry.name for entry in flat.tensor_entries if (entry.alias_of or entry.name) in out_of_band}
 
@@ -85,7 +85,7 @@ def fill_state(
         tensors[entry.name] = Constant(np.broadcast_to(zero, entry.shape), entry.dtype)
     tensors |= {n: tensors[e.alias_of] for n, e in named.items() if isinstance(e, TensorEntry) and e.alias_of}
     try:
-        reader = _StreamReader(Flat(named, values, tensors), out_of_band)
+        reader = _StreamReader(FlatState(named, values, tensors), out_of_band)
         fill_from(reader, state, _TIMEOUT, is_part=is_part, after_read=after_read)
     except MismatchError as error:
         raise MismatchError(f"this worker's state does not fit the other workers': {error}") from None
