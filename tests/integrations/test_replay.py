@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import waypost
-from waypost.data.replay import check_ordered, own_state_of
+from waypost.data.replay import check_resumable, loader_state_of
 
 
 class Stream(IterableDataset):
@@ -25,7 +25,7 @@ def test_orders_and_a_shared_epoch_are_restored_and_counts_are_left_alone():
         return Stream(files=["a", "b", "c"], order=torch.arange(3), seen=np.zeros(3, int), _epoch=torch.tensor(0))
 
     saving, resuming = make(), make()
-    own, other = own_state_of(DataLoader(saving)), own_state_of(DataLoader(resuming))
+    own, other = loader_state_of(DataLoader(saving)), loader_state_of(DataLoader(resuming))
     saving.files.reverse()
     saving.order = saving.order.roll(1)
     saving._epoch += 2
@@ -41,9 +41,9 @@ def test_orders_and_a_shared_epoch_are_restored_and_counts_are_left_alone():
 
 def test_a_second_run_in_the_process_finds_the_first_order():
     stream = Stream(files=["a", "b", "c"])
-    began = own_state_of(DataLoader(stream)).state(orders=True)
+    began = loader_state_of(DataLoader(stream)).state(orders=True)
     stream.files.reverse()
-    own_state_of(DataLoader(stream)).load(began)
+    loader_state_of(DataLoader(stream)).load(began)
     assert stream.files == ["a", "b", "c"]
 
 
@@ -53,6 +53,6 @@ def test_a_hub_stream_that_is_shuffled_with_no_seed_is_refused():
         shuffle = SimpleNamespace(generator=np.random.default_rng(seed), ex_iterable=SimpleNamespace())
         return Stream(_ex_iterable=SimpleNamespace(ex_iterable=shuffle))
 
-    check_ordered(DataLoader(copy.deepcopy(shuffled_and_mapped(7))))
+    check_resumable(DataLoader(copy.deepcopy(shuffled_and_mapped(7))))
     with pytest.raises(waypost.UsageError, match="with no seed"):
-        check_ordered(DataLoader(shuffled_and_mapped(None)))
+        check_resumable(DataLoader(shuffled_and_mapped(None)))

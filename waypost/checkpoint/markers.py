@@ -96,7 +96,7 @@ def sharded(
     for first, second in combinations(held, 2):
         if all(a < d and c < b for a, b, c, d in zip(first.offset, first.end, second.offset, second.end, strict=True)):
             raise UsageError(f"the boxes {first} and {second} overlap")
-    if not fills(tuple(tensor.shape), held, axis):
+    if not boxes_make_shape(tuple(tensor.shape), held, axis):
         raise UsageError(
             f"boxes of shapes {[list(box.shape) for box in held]}, joined along axis {axis}, do not make a tensor "
             f"of shape {list(tensor.shape)}"
@@ -105,7 +105,7 @@ def sharded(
     return tensor
 
 
-def fills(shape: tuple[int, ...], boxes: Sequence[Box], axis: int) -> bool:
+def boxes_make_shape(shape: tuple[int, ...], boxes: Sequence[Box], axis: int) -> bool:
     """Whether non-empty `boxes`, joined along `axis`, make a tensor of `shape`."""
     if len(boxes) <= 1:
         return boxes[0].shape == shape if boxes else 0 in shape

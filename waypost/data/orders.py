@@ -16,7 +16,7 @@ _MAX_ARRAY_LENGTH = 1 << 24
 _first_seen: dict[int, dict[str, Any]] = {}
 
 
-class Orders:
+class ShuffledLists:
     """Saves and restores the order of the lists and integer arrays among `owner`'s attributes.
 
     A list may hold anything, so what is saved is the index that each item had when the list was first seen.

@@ -26,7 +26,7 @@ from waypost.checkpoint.state.generators import (
     restore_generators,
 )
 from waypost.checkpoint.torch_compat.loaders import has_persistent_iterator, set_persistent_iterator
-from waypost.data.orders import Orders
+from waypost.data.orders import ShuffledLists
 from waypost.errors import MismatchError, UsageError
 
 _log = logging.getLogger("waypost")
@@ -34,7 +34,7 @@ _log = logging.getLogger("waypost")
 _LIBRARY_MODULES = ("torch.", "accelerate.", "lightning.", "transformers.", __name__)
 
 
-class OwnState:
+class LoaderState:
     """Saves and restores what a loader's order and random draws depend on, other than the global generators.
 
     That is `generators`, and any generator, epoch, seed or shuffled list that the user's sampler, dataset or collate
@@ -45,7 +45,7 @@ class OwnState:
         self.generators = list(generators)
         owners = [*samplers_of(loader), loader.collate_fn, _dataset_of(loader)]
         owners = [owner for owner in owners if not _is_from_library(owner)]
-        self._orders = [Orders(owner) for owner in owners]
+        self._orders = [ShuffledLists(owner) for owner in owners]
         self._attributes = {
             f"{number}.{name}": (owner, name)
             for number, owner in enumerate(owners)
@@ -65,7 +65,7 @@ class OwnState:
         return [*(GeneratorState(generator).state_dict() for generator in self.generators), *filter(None, [saved])]
 
     def load(self, saved: list[Any]) -> None:
-        states = without_attributes(saved)
+        states = generator_states_in(saved)
         if len(self.generators) != len(states):
             raise MismatchError(f"the train loader had {len(states)} generator(s), and now has {len(self.generators)}")
         for generator, state in zip(self.generators, states, strict=True):
@@ -83,36 +83,36 @@ class OwnState:
                 setattr(owner, name, attributes[key])
 
 
-def without_attributes(saved: list[Any]) -> list[bytes]:
+def generator_states_in(saved: list[Any]) -> list[bytes]:
     """Only the generators' states, out of what `LoaderState.state` returned."""
     return [state for state in saved if isinstance(state, bytes)]
 
 
-def own_state_of(loader: Any) -> OwnState:
-    return OwnState(loader, generators_of(parts_of(loader)))
+def loader_state_of(loader: Any) -> LoaderState:
+    return LoaderState(loader, generators_of(loader_parts_of(loader)))
 
 
 @dataclass(frozen=True)
-class Moment:
+class RngSnapshot:
     """The states of the global random generators (`process`) and of a loader (`own`) at one point in time."""
 
     process: dict[str, Any]
     own: list[Any]
 
     @classmethod
-    def now(cls, own: OwnState | None = None, *, orders: bool = False) -> "Moment":
+    def now(cls, own: LoaderState | None = None, *, orders: bool = False) -> "RngSnapshot":
         return cls(capture_generators(), own.state(orders=orders) if own else [])
 
     @classmethod
-    def decoded(cls, saved: tuple[bytes, list[Any]]) -> "Moment":
+    def decoded(cls, saved: tuple[bytes, list[Any]]) -> "RngSnapshot":
         return cls(decode_generators(msgspec.json.decode(saved[0])), saved[1])
 
     @cached_property
     def encoded(self) -> tuple[bytes, list[Any]]:
         return msgspec.json.encode(encode_generators(self.process)), self.own
 
-    def return_to(self, own: OwnState | None = None) -> None:
-        restore_generators(Moment.decoded(self.encoded).process)
+    def restore(self, own: LoaderState | None = None) -> None:
+        restore_generators(RngSnapshot.decoded(self.encoded).process)
         if own is not None:
             own.load(self.own)
 
@@ -129,7 +129,7 @@ def _dataset_of(loader: Any) -> Any:
     return dataset
 
 
-def stages_of(stream: Any) -> list[Any]:
+def stream_stages_of(stream: Any) -> list[Any]:
     """The sources, shuffles, maps and so on of a Hugging Face `datasets` stream. Empty for any other dataset."""
     stages = [stream._ex_iterable] if hasattr(stream, "_ex_iterable") else []
     for stage in stages:
@@ -171,7 +171,7 @@ def samplers_of(loader: Any) -> list[Any]:
     return found
 
 
-def parts_of(loader: Any) -> list[Any]:
+def loader_parts_of(loader: Any) -> list[Any]:
     """The loader, its dataset and its samplers: the objects that may have a generator or a batch size."""
     return [loader, loader.dataset, *samplers_of(loader)]
 
@@ -181,11 +181,11 @@ def generators_of(owners: Iterable[Any]) -> list[torch.Generator]:
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
-def check_ordered(loader: Any) -> None:
+def check_resumable(loader: Any) -> None:
     """Raise `UsageError` if the loader would have another order after a restart."""
     if loader.num_workers and not loader.in_order:
         raise UsageError("a loader with in_order=False has no position to resume from")
-    if any(_is_unseeded(getattr(stage, "generator", None)) for stage in stages_of(_dataset_of(loader))):
+    if any(_is_unseeded(getattr(stage, "generator", None)) for stage in stream_stages_of(_dataset_of(loader))):
         raise UsageError(
             "the training stream is shuffled or interleaved with no seed, so after a restart it would have another "
             "order, and a resume would repeat some samples and skip others; give shuffle or interleave_datasets a seed"
@@ -197,7 +197,7 @@ def warn_of_hidden_state(loader: Any, epoch: int) -> None:
     parts = [sampler for sampler in samplers_of(loader) if not _is_from_library(sampler)]
     dataset = _dataset_of(loader)
     # The order of a stream of the `datasets` package depends only on its seeds and epoch, unless the program yields it.
-    is_plain = stages_of(dataset) and dataset.info.dataset_name != "generator"
+    is_plain = stream_stages_of(dataset) and dataset.info.dataset_name != "generator"
     if isinstance(dataset, IterableDataset) and not is_plain:
         parts.append(dataset)
     hidden = "keeps more than a generator, epoch, seed or order between epochs, or shuffles from training's generator"
@@ -207,22 +207,22 @@ def warn_of_hidden_state(loader: Any, epoch: int) -> None:
         _log.warning("this run reads other data than one never stopped if %s", ", or if ".join(risks))
 
 
-def is_warm(loader: Any) -> bool:
+def has_live_workers(loader: Any) -> bool:
     """Whether persistent workers are running. If so, the next pass draws no base seed for workers, as others do."""
     return isinstance(loader, DataLoader) and has_persistent_iterator(loader)
 
 
-def set_warm(loader: Any, warm: bool) -> None:
+def set_live_workers(loader: Any, warm: bool) -> None:
     """Start or drop a loader's persistent workers, and leave all random generators as they were."""
     if isinstance(loader, DataLoader) and loader.persistent_workers:
-        own = own_state_of(loader)
-        before = Moment.now(own)
+        own = loader_state_of(loader)
+        before = RngSnapshot.now(own)
         set_persistent_iterator(loader, warm)
-        before.return_to(own)
+        before.restore(own)
 
 
 @contextmanager
-def skipping(loader: Any, batches: int, *, warm: bool, replay: bool) -> Iterator[int]:
+def skipping_batches(loader: Any, batches: int, *, warm: bool, replay: bool) -> Iterator[int]:
     """Make the pass that begins in this block skip its first `batches`, without loading them.
 
     Yields the number skipped. That is 0 if the batches must be loaded, and the caller then reads and discards them.
@@ -232,13 +232,13 @@ def skipping(loader: Any, batches: int, *, warm: bool, replay: bool) -> Iterator
     if batches <= 0 or sampler is None or not indexed or (loader.num_workers and replay):
         if batches > 0:
             _log.warning("loading the epoch's earlier batches again to reach the saved position")
-        set_warm(loader, warm)
+        set_live_workers(loader, warm)
         yield 0
         return
     # Set through `vars`, because DataLoader refuses to have this attribute assigned.
     wrapper = vars(loader)["batch_sampler"] = _SkippingBatchSampler(sampler)
     try:
-        set_warm(loader, warm)
+        set_live_workers(loader, warm)
         wrapper.skip = batches
         yield batches
     finally:

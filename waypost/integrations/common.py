@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
-from waypost.data.replay import parts_of
+from waypost.data.replay import loader_parts_of
 from waypost.errors import NotFoundError, UsageError
 from waypost.universal_format.storage import redirect
 
@@ -46,4 +46,4 @@ def check_no_foreign(checkpointer: Checkpointer, foreign: Callable[[], Iterable[
 
 def batch_size_of(loader: Any) -> int | None:
     """The batch size of a torch loader, which may be set only on one of its samplers."""
-    return next(filter(None, (getattr(part, "batch_size", None) for part in parts_of(loader))), None)
+    return next(filter(None, (getattr(part, "batch_size", None) for part in loader_parts_of(loader))), None)

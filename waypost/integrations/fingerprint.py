@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from waypost.checkpoint.state.generators import GENERATOR_TYPES
-from waypost.data.replay import Moment, own_state_of, stages_of
+from waypost.data.replay import RngSnapshot, loader_state_of, stream_stages_of
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT
 
 _ITEMS_IN_MEMORY, _ITEMS_LOADED = 1024, 32
@@ -47,7 +47,7 @@ def fingerprint(dataset: Any, loader: Any = None) -> str:
 
 def _hub_origin(stream: Any) -> dict[str, Any]:
     """The name, seeds and shards of a stream of the `datasets` package, which has no public attributes."""
-    if not (stages := stages_of(stream)):
+    if not (stages := stream_stages_of(stream)):
         return {}
     arguments = [value for stage in stages for value in getattr(stage, "kwargs", {}).values()]
     shards = [shard for value in arguments if isinstance(value, list) for shard in value]
@@ -71,11 +71,11 @@ def _loaded_digests(dataset: Any, loader: Any) -> dict[str, str]:
     # The first batch is only there to seed the generators for the second.
     batches = [indices[:1], indices, indices]
     reader = DataLoader(dataset, batch_sampler=batches, collate_fn=_digest_and_seed, **workers)
-    before = Moment.now(own := own_state_of(reader))
+    before = RngSnapshot.now(own := loader_state_of(reader))
     try:
         _, first, second = reader
     finally:
-        before.return_to(own)
+        before.restore(own)
     return {field: digest for field, digest in first.items() if second.get(field) == digest}
 
 

@@ -189,7 +189,7 @@ def unprotected(policy: Policy, stages: Sequence[range], kinds: Kinds) -> list[i
     return found
 
 
-def reach_of(policy: Policy, kinds: Kinds, stateful: Collection[int]) -> list[int]:
+def latest_stage_ends(policy: Policy, kinds: Kinds, stateful: Collection[int]) -> list[int]:
     """For each layer, where a stage that begins there must end at the latest for averaging to rebuild all of it.
 
     Only the `stateful` layers need rebuilding. CheckFree+ has copies of the embedding and the head on other stages.

@@ -20,7 +20,7 @@ from waypost.elastic.pipeline.schedule import actions_by_rank, entry_order, path
 from waypost.elastic.worker.batches import shares
 from waypost.errors import RecoveryError
 from waypost.recovery import Policy, Situation, choose, layer_order, split
-from waypost.recovery.policy import reach_of
+from waypost.recovery.policy import latest_stage_ends
 
 
 def even(layers):
@@ -90,7 +90,7 @@ def test_as_few_stages_as_can_be_are_beyond_averaging_and_speed_comes_second(lay
 
     ways = (pairwise([0, *cuts, len(layers)]) for cuts in combinations(range(1, len(layers)), count - 1))
     fewest, fastest = min(cost([range(*pair) for pair in way]) for way in ways)
-    costs, reach = LayerCosts(seconds, *[[1] * len(layers)] * 3), reach_of(policy, kinds, range(len(layers)))
+    costs, reach = LayerCosts(seconds, *[[1] * len(layers)] * 3), latest_stage_ends(policy, kinds, range(len(layers)))
     fatal, slowest = cost(stages_for(LayoutRequest(costs, [set()] * count, 8, stages=count, reach=reach)))
     assert fatal == fewest and slowest <= TOLERANCE * fastest * 1.000001
 
@@ -110,7 +110,7 @@ def test_as_few_stages_as_can_be_are_beyond_averaging_and_speed_comes_second(lay
 )
 def test_under_checkfree_replicas_stand_in_where_averaging_cannot(workers, stages, memory, counts):
     costs = LayerCosts([0.01, 0.01, 0.01, 0.05, 0.01, 0.01, 0.01, 0.01], [100] * 8, [0] * 8, [10**9] * 8)
-    reach = reach_of(Policy("checkfree"), "EaaaaaaH", range(8))
+    reach = latest_stage_ends(Policy("checkfree"), "EaaaaaaH", range(8))
     request = LayoutRequest(costs, [set()] * workers, 16, memory, stages, reach=reach)
     assert replica_counts(request, stages_for(request)) == counts
 

@@ -30,7 +30,7 @@ from waypost.checkpoint.state.statefuls import check_stateful, load_module, load
 from waypost.checkpoint.state.tree import Node
 from waypost.checkpoint.state.values import Child, SparseShell
 from waypost.checkpoint.state.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Scope, as_stateful, scheduler_kind
-from waypost.checkpoint.torch_compat.modules import has_custom_loading, set_versions, stock_state, versions_of
+from waypost.checkpoint.torch_compat.modules import fast_state_dict, has_custom_loading, set_versions, versions_of
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor
 from waypost.errors import CorruptError, MismatchError
 from waypost.universal_format.manifest import GROUPS_KEY, Key, Path, TensorEntry, name_of
@@ -160,7 +160,7 @@ class Matcher:
     def _module(self, node: Node, module: nn.Module, context: MatchContext) -> Build:
         if node.entry is not None:  # The module was saved as a plain state_dict().
             self.result.take(node.entry, context.scope)
-        stock = stock_state(module)
+        stock = fast_state_dict(module)
         state = stock or live_state(module)
         tensors = stock.values() if stock else (*module.parameters(), *module.buffers())
         own = {id(tensor) for tensor in tensors if tensor.layout is torch.strided}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from waypost.checkpoint.markers import SHARD_ATTRIBUTE, fills
+from waypost.checkpoint.markers import SHARD_ATTRIBUTE, boxes_make_shape
 from waypost.checkpoint.torch_compat.dtensors import shard_order, spec_of, split_factor
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, address_of, is_dtensor, local_tensor
 from waypost.errors import StateError
@@ -122,7 +122,7 @@ def _is_plain_subclass(tensor: Any) -> bool:
 def _declared(tensor: torch.Tensor, declared: Any, path: Path) -> Placement | None:
     shape, pairs, axis = declared
     placement = Placement(shape, tuple(Box(*pair) for pair in pairs), axis)
-    if not fills(tuple(tensor.shape), placement.boxes, axis):
+    if not boxes_make_shape(tuple(tensor.shape), placement.boxes, axis):
         raise StateError(f"{name_of(path)} has changed shape since waypost.sharded declared its boxes; call it again")
     return None if placement.boxes == (Box.whole(shape),) else placement
 
@@ -139,7 +139,7 @@ def _placement_of(tensor: Any, path: Path) -> Placement | None:
             start = min(box.offset[axis] + size * coordinate[position], end)
             box = box.cut(axis, start, min(start + size, end))
     boxes = (box,) if box.volume else ()
-    if not fills(tuple(local_tensor(tensor).shape), boxes, 0):
+    if not boxes_make_shape(tuple(local_tensor(tensor).shape), boxes, 0):
         raise _refusal(path, f"a DTensor whose local shape {list(local_tensor(tensor).shape)} is not its placements'")
     return None if boxes == (Box.whole(shape),) else Placement(shape, boxes)
 

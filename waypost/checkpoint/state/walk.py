@@ -24,8 +24,8 @@ from waypost.checkpoint.state.modules import is_parameter, live_state, plain_nam
 from waypost.checkpoint.state.optimizers import LOCAL_ORIGIN, OptimizerState, read_optimizer
 from waypost.checkpoint.state.placement import Placement, Placer, is_ordinary
 from waypost.checkpoint.state.values import Child, NotPlain, SparseShell, encode_value
-from waypost.checkpoint.torch_compat.modules import stock_state
-from waypost.checkpoint.torch_compat.optimizers import is_compiled_only, without_annealing_function
+from waypost.checkpoint.torch_compat.modules import fast_state_dict
+from waypost.checkpoint.torch_compat.optimizers import is_capturable_by_compile, without_annealing_function
 from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor, sparse_parts
 from waypost.errors import StateError, UsageError
 from waypost.universal_format.dtypes import DTYPES
@@ -250,7 +250,7 @@ class Walk:
 
     def _module(self, module: nn.Module, path: Path, scope: Scope) -> None:
         self._modules[path] = module
-        state, for_buffers = stock_state(module) or live_state(module), replace(scope, portable=not scope.own)
+        state, for_buffers = fast_state_dict(module) or live_state(module), replace(scope, portable=not scope.own)
         for name, value in zip(plain_names(module, state), state.values(), strict=True):
             if is_parameter(value):
                 self._tensor(value, (*path, name), scope, not scope.portable).in_module = True
@@ -280,7 +280,7 @@ class Walk:
             names.append(name)
             if slots := optimizer.slots.get(id(parameter)):
                 self._slots(slots, where, Scope(scope.own or owner.scope.own, scope.portable, name), parameter, owner)
-        if any(group.options.get("capturable") for group in optimizer.groups) and not is_compiled_only(live):
+        if any(group.options.get("capturable") for group in optimizer.groups) and not is_capturable_by_compile(live):
             for leaf in (*filter(None, owners), *self.leaves[first:]):
                 leaf.unfenced = "its optimizer is capturable, and a step in a CUDA graph would not wait for the copy"
         elif any("train_mode" in group.options for group in optimizer.groups):

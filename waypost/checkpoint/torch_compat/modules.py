@@ -32,7 +32,7 @@ def set_versions(state_dict: Any, versions: Mapping[str, Any] | None) -> None:
         state_dict._metadata = versions
 
 
-def stock_state(module: nn.Module) -> dict[str, Any] | None:
+def fast_state_dict(module: nn.Module) -> dict[str, Any] | None:
     """Give `state_dict(keep_vars=True)`, without its versions, in a third of the time.
 
     Returns None if any submodule changes its state dict by a hook or an override.

@@ -24,7 +24,7 @@ def has_state_hooks(optimizer: Optimizer) -> bool:
     return any(getattr(optimizer, name, None) for name in _STATE_HOOKS)
 
 
-def is_compiled_only(optimizer: Optimizer) -> bool:
+def is_capturable_by_compile(optimizer: Optimizer) -> bool:
     """Whether the groups are capturable only because `torch.compile` made them so. Its steps still run hooks."""
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     is_compiled = all(hasattr(parameter, "_dynamo_static_input_type") for parameter in parameters)

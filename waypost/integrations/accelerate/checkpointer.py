@@ -14,7 +14,7 @@ from waypost.checkpoint.markers import PerRank, RankIndependent
 from waypost.checkpoint.reports import RestoreReport, SaveHandle
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.walk import checked_state
-from waypost.data.replay import is_warm, set_warm
+from waypost.data.replay import has_live_workers, set_live_workers
 from waypost.errors import UsageError, some_of
 from waypost.integrations.accelerate.loader import ResumableLoader, base_loader_of
 from waypost.integrations.accelerate.prepared import check_supported, prepared_state, unwrapped
@@ -154,11 +154,11 @@ class _AcceleratorExtras:
         self._others = [base_loader_of(other) for other in accelerator._dataloaders if other is not loader]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self._accelerator.step, "warm": tuple(map(is_warm, self._others))}
+        return {"step": self._accelerator.step, "warm": tuple(map(has_live_workers, self._others))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for other, warm in zip(self._others, state["warm"], strict=False):
-            set_warm(other, warm)
+            set_live_workers(other, warm)
         # Saves happen only after whole steps, so round to one even if the accumulation has changed.
         self._accelerator.step = state["step"] - state["step"] % self._accelerator.gradient_accumulation_steps
 

@@ -10,15 +10,15 @@ from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, Seed
 from torch.utils.data import DataLoader, IterableDataset
 
 from waypost.data.replay import (
-    Moment,
-    OwnState,
-    check_ordered,
+    LoaderState,
+    RngSnapshot,
+    check_resumable,
     generators_of,
-    is_warm,
-    parts_of,
+    has_live_workers,
+    loader_parts_of,
     samplers_of,
-    set_warm,
-    skipping,
+    set_live_workers,
+    skipping_batches,
     warn_of_hidden_state,
 )
 from waypost.errors import MismatchError, UsageError
@@ -35,14 +35,14 @@ def base_loader_of(loader: Any) -> Any:
 class _Pass:
     """One iteration over the loader, with the states of the random generators that are needed to repeat it."""
 
-    at_start: Moment
+    at_start: RngSnapshot
     # Accelerate reads one batch ahead, so the last fetch loaded the batch that comes next.
-    before_last_fetch: Moment
+    before_last_fetch: RngSnapshot
     # Whether persistent workers were running at the start. If so, no seed was drawn for them.
     had_workers: bool
     batches: int = 0
     # Set only between a restore and the resumption of the pass.
-    at_save: Moment | None = None
+    at_save: RngSnapshot | None = None
 
 
 class ResumableLoader:
@@ -75,14 +75,14 @@ class ResumableLoader:
                 f"a {type(self._base).__name__} (use_stateful_dataloader) is not supported as the training loader; "
                 "waypost keeps the position of a plain DataLoader"
             )
-        check_ordered(self._base)
-        parts = parts_of(self._base)
+        check_resumable(self._base)
+        parts = loader_parts_of(self._base)
         self._seedable = [part for part in parts if isinstance(part, SeedableRandomSampler)]
         # A seedable sampler seeds its generator anew for each pass.
         generators = generators_of(part for part in parts if not isinstance(part, SeedableRandomSampler))
         if (shared := getattr(loader, "synchronized_generator", None)) is not None:
             generators.append(shared)
-        self._state = OwnState(self._base, generators)
+        self._state = LoaderState(self._base, generators)
         self._batch_size = batch_size_of(self._base)
         self._pass: _Pass | None = None
         # Whether persistent workers must be running before the next pass. None unless a restore has just set it.
@@ -127,13 +127,13 @@ class ResumableLoader:
         else:
             self.epoch += current is not None  # that pass was left early, and its iterator is still held
             if needs_workers is not None:
-                set_warm(self._base, needs_workers)
-            at_start = Moment.now(self._state, orders=True)
-            current = self._pass = _Pass(at_start, Moment.now(self._state), is_warm(self._base))
+                set_live_workers(self._base, needs_workers)
+            at_start = RngSnapshot.now(self._state, orders=True)
+            current = self._pass = _Pass(at_start, RngSnapshot.now(self._state), has_live_workers(self._base))
             batches = iter(self._loader)
         try:
             while True:
-                before_fetch = Moment.now(self._state)
+                before_fetch = RngSnapshot.now(self._state)
                 if (batch := next(batches, _END)) is _END:
                     break
                 current.before_last_fetch, current.batches = before_fetch, current.batches + 1
@@ -152,13 +152,13 @@ class ResumableLoader:
             The epoch, the batch count, the generators' states, and the settings that the position depends on.
         """
         current = self._pass
-        now = (current and current.at_save) or Moment.now(self._state, orders=current is None)
+        now = (current and current.at_save) or RngSnapshot.now(self._state, orders=current is None)
         return {
             "settings": self._settings(),
             "epoch": self.epoch,
             "iteration": getattr(self._loader, "iteration", None),
             "seeds": [sampler.initial_seed for sampler in self._seedable],
-            "warm": current.had_workers if current else bool(self._needs_workers or is_warm(self._base)),
+            "warm": current.had_workers if current else bool(self._needs_workers or has_live_workers(self._base)),
             "batches": self.batches,
             "generators": now.own,
             "moments": [it.encoded for it in (current.at_start, current.before_last_fetch, now)] if current else [],
@@ -186,7 +186,7 @@ class ResumableLoader:
         self.check_state_dict(state)
         self.epoch, self._needs_workers, self._pass = state["epoch"], state["warm"], None
         if state["moments"]:
-            at_start, before_fetch, at_save = map(Moment.decoded, state["moments"])
+            at_start, before_fetch, at_save = map(RngSnapshot.decoded, state["moments"])
             self._pass = _Pass(at_start, before_fetch, state["warm"], state["batches"], at_save)
         for sampler, seed in zip(self._seedable, state["seeds"], strict=True):
             sampler.initial_seed = seed
@@ -206,19 +206,19 @@ class ResumableLoader:
             "num_workers": self._base.num_workers if isinstance(self._base.dataset, IterableDataset) else None,
         }
 
-    def _resume(self, current: _Pass, at_save: Moment) -> Iterator[Any]:
+    def _resume(self, current: _Pass, at_save: RngSnapshot) -> Iterator[Any]:
         # Two batches must really be loaded: one to decide the order, and one to read ahead as the saved run did.
         # Nothing can be skipped under a dispatcher, whose batches are not those of its sampler.
         skippable = 0 if isinstance(self._loader, DataLoaderDispatcher) else current.batches - 2
-        with skipping(self._base, skippable, warm=current.had_workers, replay=self._replay) as passed:
-            current.at_start.return_to(self._state)
+        with skipping_batches(self._base, skippable, warm=current.had_workers, replay=self._replay) as passed:
+            current.at_start.restore(self._state)
             batches: Iterator[Any] = iter(self._loader)
             for number in range(passed + 1, current.batches + 1):
                 if number == current.batches:
-                    current.before_last_fetch.return_to(self._state)
+                    current.before_last_fetch.restore(self._state)
                 if next(batches, _END) is _END:
                     raise MismatchError(f"the loader ended before batch {current.batches}, where it was saved")
-        at_save.return_to(self._state)
+        at_save.restore(self._state)
         current.at_save = None
         return batches
 

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.reports import RestoreReport
-from waypost.data.replay import Moment
+from waypost.data.replay import RngSnapshot
 from waypost.errors import UsageError
 from waypost.integrations.arguments import RunArguments
 from waypost.integrations.common import Preempted
@@ -56,7 +56,7 @@ class FitRunner:
         self._trainer, self._checkpointer, self._state, self._cadence = trainer, checkpointer, state, cadence
         self._loop, self._position = trainer.fit_loop, state.position
         # The restored generators, kept until the loops reach the saved point, because they draw numbers on the way.
-        self._restored_rng = Moment.now() if restored.found else None
+        self._restored_rng = RngSnapshot.now() if restored.found else None
         if restored.found:
             state.apply(restored)
         # `global_step` at the last boundary, and at the start of the last batch.
@@ -89,7 +89,7 @@ class FitRunner:
                 _log.warning("the run in %s has finished; resume=False begins another", self._checkpointer.url)
             # No step was left, but the hooks after the last save must still run, such as an EMA's swap of weights.
             loop.on_run_start()
-            self._restored_rng.return_to()
+            self._restored_rng.restore()
             if self._position.mid_epoch:
                 loop.on_advance_end()
             loop.on_run_end()
@@ -130,7 +130,7 @@ class FitRunner:
     def _resume(self) -> None:
         assert self._restored_rng is not None
         self._position.resume()
-        self._restored_rng.return_to()
+        self._restored_rng.restore()
         self._restored_rng = None
 
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:

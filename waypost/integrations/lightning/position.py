@@ -13,15 +13,15 @@ from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from waypost.checkpoint.state.walk import as_stateful
 from waypost.data.loader import DataLoader, is_at_epoch_end
 from waypost.data.replay import (
-    Moment,
-    OwnState,
-    check_ordered,
-    is_warm,
-    own_state_of,
-    set_warm,
-    skipping,
+    LoaderState,
+    RngSnapshot,
+    check_resumable,
+    generator_states_in,
+    has_live_workers,
+    loader_state_of,
+    set_live_workers,
+    skipping_batches,
     warn_of_hidden_state,
-    without_attributes,
 )
 from waypost.errors import MismatchError, UsageError
 from waypost.runtime.patching import replaced
@@ -34,7 +34,7 @@ class LoaderPosition:
         self._trainer, self._loop, self._replays = trainer, trainer.fit_loop, replay
         self._validation = self._loop.epoch_loop.val_loop
         # The generators when the loader was "built", when this epoch's iterator was "made", and at its first "read".
-        self._rng_at: dict[str, Moment] = {}
+        self._rng_at: dict[str, RngSnapshot] = {}
         self._saved: dict[str, Any] = {}
         self._saved_ranks: int | None = None
         self._must_rebuild = self._checked = False
@@ -47,12 +47,12 @@ class LoaderPosition:
     def build_loader(self, set_up: Callable[[], None]) -> None:
         """`train_dataloader` may draw a split or look at the epoch, so a resumed run calls it as the saved one did."""
         if self._must_rebuild:
-            self._must_rebuild, self._rng_at["built"] = False, Moment.decoded(self._saved["moments"]["built"])
-            self._rng_at["built"].return_to()
+            self._must_rebuild, self._rng_at["built"] = False, RngSnapshot.decoded(self._saved["moments"]["built"])
+            self._rng_at["built"].restore()
             with replaced(self._loop.epoch_progress.current, "completed", self._saved["reloaded"]):
                 set_up()
             return
-        earlier, now = self._loop._combined_loader, Moment.now()
+        earlier, now = self._loop._combined_loader, RngSnapshot.now()
         set_up()
         if self._loop._combined_loader is not earlier:
             self._rng_at["built"] = now
@@ -60,7 +60,7 @@ class LoaderPosition:
     def before_first_iterator(self, load_states: Callable[[], None]) -> None:
         """Wraps the last call that Lightning makes between building a loader and making its first iterator."""
         load_states()
-        self._rng_at["made"] = Moment.now(self._loader_state, orders=True)
+        self._rng_at["made"] = RngSnapshot.now(self._loader_state, orders=True)
 
     def check(self) -> None:
         if self._checked:
@@ -76,16 +76,16 @@ class LoaderPosition:
         elif not isinstance(loader, torch.utils.data.DataLoader):
             raise UsageError(f"the train loader is a {name}, which is no torch DataLoader and has no state_dict")
         else:
-            check_ordered(loader)
+            check_resumable(loader)
 
     def start_epoch(self, start: Callable[[], None]) -> None:
         """Record the generators around `start`, which makes a new iterator in every epoch but the first."""
-        combined, now = self._loop._combined_loader, Moment.now(self._loader_state, orders=True)
+        combined, now = self._loop._combined_loader, RngSnapshot.now(self._loader_state, orders=True)
         earlier = combined._iterator
         start()
         if combined._iterator is not earlier:
             self._rng_at["made"] = now
-        self._rng_at["read"] = Moment.now(self._loader_state, orders=True)
+        self._rng_at["read"] = RngSnapshot.now(self._loader_state, orders=True)
 
     def end_epoch(self) -> None:
         # Lightning stops at `len`, but waypost's loader begins its next epoch only when an iterator ends.
@@ -97,11 +97,14 @@ class LoaderPosition:
         state = {"kind": type(self._loader).__name__, "stateful": self._is_stateful, "batches": loop.max_batches}
         state["reloaded"] = loop._last_train_dl_reload_epoch
         state["moments"] = {name: moment.encoded for name, moment in self._rng_at.items()}
-        state["validation"] = self._validation._last_val_dl_reload_epoch, tuple(map(is_warm, self._validation_loaders))
+        state["validation"] = (
+            self._validation._last_val_dl_reload_epoch,
+            tuple(map(has_live_workers, self._validation_loaders)),
+        )
         if self._is_stateful:
             # Lightning reads a batch ahead of a loader that has no length.
             return state | {"loader": self._loader.state_dict(), "ahead": list(fetcher.batches)}
-        return state | {"own": own_state_of(self._loader).state(orders=not self.mid_epoch)}
+        return state | {"own": loader_state_of(self._loader).state(orders=not self.mid_epoch)}
 
     def load(self, saved: dict[str, Any], ranks: int | None) -> None:
         """Keep a saved position for `resume`, and make Lightning build the loader again."""
@@ -130,7 +133,7 @@ class LoaderPosition:
             self._replay(done)
         # At another world size every rank would get rank 0's seed, and might then read the same samples.
         is_resized = self._saved_ranks != self._trainer.world_size
-        own_state_of(self._loader).load(without_attributes(saved["own"]) if is_resized else saved["own"])
+        loader_state_of(self._loader).load(generator_states_in(saved["own"]) if is_resized else saved["own"])
 
     def _resume_validation(self, reloaded: float, had_workers: tuple[bool, ...]) -> None:
         """Build the validation loaders and start their workers as the saved run had, since both draw random numbers."""
@@ -138,18 +141,18 @@ class LoaderPosition:
             self._validation.setup_data()
             self._validation._last_val_dl_reload_epoch = reloaded
         for loader, running in zip(self._validation_loaders, had_workers, strict=False):
-            if running != is_warm(loader):
-                set_warm(loader, running)
+            if running != has_live_workers(loader):
+                set_live_workers(loader, running)
 
     def _replay(self, batches: int) -> None:
         fetcher, had_workers = self._loop._data_fetcher, self._trainer.current_epoch > 0
-        self._rng_at |= {name: Moment.decoded(self._saved["moments"][name]) for name in ("made", "read")}
+        self._rng_at |= {name: RngSnapshot.decoded(self._saved["moments"][name]) for name in ("made", "read")}
         # One batch must really be loaded, to decide the order.
-        with skipping(self._loader, batches - 1, warm=had_workers, replay=self._replays) as passed:
-            self._rng_at["made"].return_to(self._loader_state)
+        with skipping_batches(self._loader, batches - 1, warm=had_workers, replay=self._replays) as passed:
+            self._rng_at["made"].restore(self._loader_state)
             iter(fetcher)
             fetcher.fetched += passed
-            self._rng_at["read"].return_to(self._loader_state)
+            self._rng_at["read"].restore(self._loader_state)
             for done in range(passed, batches):
                 if next(fetcher, None) is None:
                     raise MismatchError(f"the checkpoint is {batches} batches into an epoch that now ends by {done}")
@@ -183,9 +186,9 @@ class LoaderPosition:
         return as_stateful(self._loader) is not None
 
     @property
-    def _loader_state(self) -> OwnState | None:
+    def _loader_state(self) -> LoaderState | None:
         is_plain = not self._is_stateful and isinstance(self._loader, torch.utils.data.DataLoader)
-        return own_state_of(self._loader) if is_plain else None
+        return loader_state_of(self._loader) if is_plain else None
 
     @property
     def _validation_loaders(self) -> list[Any]:

@@ -16,7 +16,7 @@ from torchmetrics import Metric
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.reports import RestoreReport
 from waypost.data.loader import DataLoader, torch_loader_of
-from waypost.data.replay import parts_of
+from waypost.data.replay import loader_parts_of
 from waypost.integrations.arguments import (
     TRAINING_DATA,
     Argument,
@@ -193,7 +193,7 @@ def loader_arguments(trainer: Any) -> dict[str, Argument]:
         # The loader itself refuses another global batch.
         return {TRAINING_DATA: Argument(fingerprint(loader.dataset, torch_loader_of(loader)))}
     # Without a DistributedSampler, the program may give each rank a dataset of its own.
-    is_shared = trainer.world_size == 1 or any(isinstance(part, DistributedSampler) for part in parts_of(loader))
+    is_shared = trainer.world_size == 1 or any(isinstance(part, DistributedSampler) for part in loader_parts_of(loader))
     follows_ranks = not is_shared or isinstance(loader.dataset, IterableDataset)
     return {
         **as_arguments({"the batch size": batch_size_of(loader)}, follows_ranks=True),

@@ -12,7 +12,7 @@ from accelerate.data_loader import DataLoaderAdapter, IterableDatasetShard
 from torch.utils.data import IterableDataset
 from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
-from waypost.data.replay import is_warm, set_warm
+from waypost.data.replay import has_live_workers, set_live_workers
 from waypost.errors import MismatchError
 from waypost.integrations.accelerate.loader import base_loader_of
 from waypost.integrations.arguments import TRAINING_DATA, Argument, as_arguments, custom_arguments
@@ -56,7 +56,7 @@ class TrainerProgress:
             "place": (self.epoch, self.has_batches_left, self.epoch_has_ended),
             "best": self.best_step,
             "flos": trainer.current_flos,
-            "warm": tuple(key for key, loader in evaluation.items() if is_warm(base_loader_of(loader))),
+            "warm": tuple(key for key, loader in evaluation.items() if has_live_workers(base_loader_of(loader))),
             # Neither exists until the loop begins.
             "loss": getattr(trainer, "_tr_loss", None),
             "logged": getattr(trainer, "_globalstep_last_logged", 0),
@@ -75,7 +75,7 @@ class TrainerProgress:
         named = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {}
         for key in self._restored["warm"]:
             if key in named or (key == "eval" and not named and trainer.eval_dataset is not None):
-                set_warm(base_loader_of(trainer.get_eval_dataloader(key if named else None)), True)
+                set_live_workers(base_loader_of(trainer.get_eval_dataloader(key if named else None)), True)
 
     def reapply(self) -> None:
         """Restore the running loss, which the `Trainer` resets after the restore."""

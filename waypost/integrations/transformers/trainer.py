@@ -15,7 +15,7 @@ from waypost.checkpoint import options
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.markers import PerRank, RankIndependent
 from waypost.checkpoint.one_shot import load
-from waypost.data.replay import Moment
+from waypost.data.replay import RngSnapshot
 from waypost.errors import ErrorCode, MismatchError, NotFoundError, UsageError
 from waypost.integrations.accelerate.loader import ResumableLoader
 from waypost.integrations.accelerate.prepared import auxiliary_state, check_supported, unwrapped
@@ -91,7 +91,7 @@ class Trainer(transformers.Trainer):
         self._root = os.path.join(self.args.output_dir, "waypost") if checkpoint is None else checkpoint
         self.checkpointer: Checkpointer | None = None
         # The generators as they were restored. Set only until the first epoch begins.
-        self._restored_rng: Moment | None = None
+        self._restored_rng: RngSnapshot | None = None
         # The optimizer and scheduler outlive a `train()` that changes them, so their first arguments are kept.
         self._seen_optimizer: Any = None
         self._initial_arguments: dict[str, Argument] = {}
@@ -128,7 +128,7 @@ class Trainer(transformers.Trainer):
         if not self._restore(self._open(self._prepared[1])):
             return 0, 0
         self._saved_step = self._first_step = self.state.global_step
-        self._restored_rng, progress = Moment.now(), self._progress
+        self._restored_rng, progress = RngSnapshot.now(), self._progress
         progress.start_eval_workers()
         if self._is_finished():
             if self.is_world_process_zero():
@@ -202,7 +202,7 @@ class Trainer(transformers.Trainer):
         if self._restored_rng is not None:
             self._progress.reapply()
             self._callback_states.reapply()
-            self._restored_rng.return_to()
+            self._restored_rng.restore()
 
     def _evaluate(self, *others: Any, skip_scheduler: bool = False, **keywords: Any) -> Any:
         if skip_scheduler and self._restored_rng is not None:

@@ -12,7 +12,7 @@ from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
 from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.elastic.protocol.plans import LayerInventory, Layout
 from waypost.errors import some_of
-from waypost.recovery.policy import EXACT, STALE, reach_of
+from waypost.recovery.policy import EXACT, STALE, latest_stage_ends
 from waypost.recovery.stages import swapped_pairs
 
 
@@ -121,7 +121,7 @@ class LayoutPlanner:
         rolls_back = EXACT in methods and any(limit is None or interval <= limit for interval in intervals)
         if rolls_back or (STALE in methods and intervals and workers > 1):
             return []
-        reach = reach_of(policy.recovery, history.kinds, history.stateful)
+        reach = latest_stage_ends(policy.recovery, history.kinds, history.stateful)
         # Where averaging helps no layer, a stage of nothing but stateless ones is not worth a lopsided cut.
         return reach if workers > 1 and any(reach[at] > at for at in history.stateful[:-1]) else [0] * len(reach)
 
