@@ -21,7 +21,7 @@ from scripts.benchmarks.measure import Stopwatch, judge, show
 from scripts.benchmarks.scale_crowd import Allocations, Crowd
 from scripts.benchmarks.scale_llama import Llama, Mesh, holders_of, parameters, state_of, untouched
 from waypost.checkpoint.coordination.coordinator import Coordinator, _pack
-from waypost.checkpoint.save.scheduler import SaveScheduler
+from waypost.checkpoint.save.support.threads import StageThreads
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.universal_format.layout import FEW_HOLDERS
 from waypost.universal_format.storage.local import LocalStorage
@@ -58,14 +58,14 @@ class _SparseStorage(LocalStorage):
         return super().read(path, *limit)
 
 
-class _InlinePipeline(SaveScheduler):
-    """Its stages run one after the other, on the thread that saves."""
+class _InlineStages(StageThreads):
+    """The stages run one after the other, on the thread that saves."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._queue: deque[Callable[[], None]] = deque()
 
-    def _give(self, name: str, task: Callable[[], None]) -> None:
+    def submit(self, name: str, task: Callable[[], None]) -> None:
         self._queue.append(task)
         if len(self._queue) == 1:
             while self._queue:
@@ -174,10 +174,10 @@ class Job:
     def _hollow(self) -> Iterator[None]:
         stand_ins = {
             "checkpoint.engine.session.Coordinator": self._meet,
-            "checkpoint.engine.session.SaveScheduler": _InlinePipeline,
+            "checkpoint.save.scheduler.StageThreads": _InlineStages,
             "checkpoint.engine.session.open_storage": lambda *_, **__: self._storages[self._crowd.rank],
             "checkpoint.coordination.preemption.Preemption._watch": lambda _: None,
-            "checkpoint.save.buffers._map": lambda nbytes, *_: untouched(nbytes),
+            "checkpoint.save.slots.buffers._map": lambda nbytes, *_: untouched(nbytes),
             "checkpoint.save.stager.stage": lambda frozen, plan, slot, watermark: watermark.raise_to(plan.nbytes),
             "checkpoint.save.finalizer.non_finite": lambda *_: {},
             "checkpoint.restore.reads.Reads.run": lambda *_: None,

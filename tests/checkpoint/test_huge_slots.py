@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import waypost
-from waypost.checkpoint.save import buffers
+from waypost.checkpoint.save.slots import buffers
 from waypost.universal_format.storage import huge_pages
 
 MIB = 1 << 20

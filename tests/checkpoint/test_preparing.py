@@ -16,7 +16,9 @@ from tests.ranks import run_ranks, start_ranks
 from tests.simulated import device
 from waypost.checkpoint import hooks
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.save import buffers, preparing, saver
+from waypost.checkpoint.save import capturer
+from waypost.checkpoint.save.slots import buffers
+from waypost.checkpoint.save.support import preparing
 from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.storage import open_storage
 
@@ -94,7 +96,7 @@ def test_a_slot_that_was_guessed_too_small_grows(tmp_path):
 
 
 def test_the_first_save_does_not_wait_for_a_remote_store_that_has_been_tried(s3_root, s3_proxy, monkeypatch):
-    monkeypatch.setattr(saver, "_CLAIM_SECONDS", 1e6)
+    monkeypatch.setattr(capturer, "_CLAIM_SECONDS", 1e6)
     state = build()
     with waypost.Checkpointer(s3_root, state) as checkpointer:
         train(state)

@@ -158,3 +158,25 @@ def test_a_failed_save_does_not_keep_the_program_that_met_it_alive(tmp_path, cap
         return model() is None
 
     wait_until(is_freed)
+
+
+@pytest.mark.parametrize("fault", ["store", "state"])
+def test_a_checkpointer_that_has_raised_an_error_is_freed_when_dropped(tmp_path, fault):
+    """Its finalizer holds the stored error, which must not lead back to the Checkpointer by a traceback."""
+    assert run_ranks(0, drop_after_an_error, tmp_path, fault) == [True]
+
+
+def drop_after_an_error(rank, url, fault):
+    logging.disable()
+
+    def program():
+        model = torch.nn.Linear(2, 2)
+        checkpointer = waypost.Checkpointer(url, {"model": model})
+        checkpointer.save(1).wait()
+        with mock.patch.object(LocalStorage, "write", side_effect=OSError), pytest.raises(waypost.WaypostError):
+            checkpointer.save(2, metrics=None if fault == "store" else "no mapping").wait()
+        return weakref.ref(model)
+
+    model = program()
+    wait_until(lambda: gc.collect() >= 0 and model() is None)
+    return model() is None

@@ -10,7 +10,7 @@ from torch import nn
 import waypost
 from tests.checkpoint.faults import error_of, held_stager
 from tests.gpu.training import backward, build, differing, train, values_of
-from waypost.checkpoint.save import staging
+from waypost.checkpoint.save.tensors import staging
 
 
 def delay_the_copy(hardware):

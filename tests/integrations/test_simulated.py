@@ -21,8 +21,9 @@ from tests.integrations.lightning_fits import QUIET, Strike, crash
 from tests.ranks import run_ranks
 from tests.simulated import device
 from tests.simulated.saving import warnings_from_now
-from waypost.checkpoint.save import freeze, stager
-from waypost.checkpoint.save.saver import Saver
+from waypost.checkpoint.save import stager
+from waypost.checkpoint.save.capturer import Capturer
+from waypost.checkpoint.save.tensors import freeze
 from waypost.integrations.accelerate import Checkpointer
 from waypost.integrations.dcp import Store
 from waypost.integrations.lightning import WaypostCheckpoint
@@ -47,7 +48,7 @@ def copy_now():
 
 def hold_copies():
     """Hold the copies until the program waits for them, so that any earlier write tears the checkpoint."""
-    real_hold, real_stage = freeze.Frozen.hold, stager.stage
+    real_hold, real_stage = freeze.FrozenTensors.hold, stager.stage
 
     def hold(frozen, *arguments):
         real_hold(frozen, *arguments)
@@ -67,8 +68,8 @@ def hold_copies():
     def after_the_copies(real):
         return lambda *arguments, **options: (copy_now(), real(*arguments, **options))[1]
 
-    freeze.Frozen.hold, stager.stage = hold, stage
-    Saver.fence, Saver.save = after_the_copies(Saver.fence), after_the_copies(Saver.save)
+    freeze.FrozenTensors.hold, stager.stage = hold, stage
+    Capturer.fence, Capturer.save = after_the_copies(Capturer.fence), after_the_copies(Capturer.save)
 
 
 class Net(L.LightningModule):

@@ -8,7 +8,8 @@ from torch import nn
 import waypost
 from tests.ranks import run_ranks
 from tests.simulated import device
-from waypost.checkpoint.save import buffers, freeze, guard, staging, write_plan
+from waypost.checkpoint.save.slots import buffers
+from waypost.checkpoint.save.tensors import freeze, guard, staging, write_plan
 
 WIDTH = 300  # a square weight is five blocks of checksums and a tail
 

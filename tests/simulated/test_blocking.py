@@ -11,8 +11,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import waypost
 from tests.checkpoint.faults import Gate, held_stager
 from tests.simulated.saving import WIDTH, build, replay_a_graph, run, train, values_of, warnings_from_now, wrong_in
-from waypost.checkpoint.save import guard
-from waypost.checkpoint.save.saver import Saver
+from waypost.checkpoint.save.capturer import Capturer
+from waypost.checkpoint.save.tensors import guard
 
 
 class Shadow:
@@ -69,7 +69,7 @@ def test_an_average_that_is_updated_after_the_save_is_waited_for_and_named(tmp_p
 
 
 def train_with_skipped_steps(gpu, url, updates_after_the_save):
-    state, real_fence = build(), Saver.fence
+    state, real_fence = build(), Capturer.fence
     average = state["average"] = Shadow(state["model"])
     scaler = state["scaler"] = torch.amp.GradScaler(init_scale=8)
 
@@ -95,7 +95,7 @@ def train_with_skipped_steps(gpu, url, updates_after_the_save):
         # The copy is held until a fence asks for it, so an update that comes before that tears it.
         with (
             held_stager() as gate,
-            mock.patch.object(Saver, "fence", lambda saver, **options: gate.open() or real_fence(saver, **options)),
+            mock.patch.object(Capturer, "fence", lambda self, **options: gate.open() or real_fence(self, **options)),
         ):
             if updates_after_the_save:
                 gate.open()
@@ -117,12 +117,15 @@ def test_a_skipped_step_does_not_hide_that_an_average_is_updated_after_the_save(
 
 
 def save_with_something_awaited(gpu, url):
-    state, real = build(), guard.Guard.fill
+    state, real = build(), guard.ChecksumGuard.fill
     train(state)
     state["queue"] = torch.ones(WIDTH, WIDTH, device="cuda")
     expected = values_of(state)
     with waypost.Checkpointer(url, state) as checkpointer:
-        with Gate() as gate, mock.patch.object(guard.Guard, "fill", lambda *arguments: gate() or real(*arguments)):
+        with (
+            Gate() as gate,
+            mock.patch.object(guard.ChecksumGuard, "fill", lambda *arguments: gate() or real(*arguments)),
+        ):
             handle = checkpointer.save(1)  # it would never return if it waited for the weights
             state["queue"].zero_()
             torch.cuda.synchronize()

@@ -14,7 +14,8 @@ from tests.ranks import run_ranks
 from tests.simulated import device
 from tests.simulated.saving import build, replay_a_graph, run, train, values_of, warnings_from_now, wrong_in
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.save import guard, saver
+from waypost.checkpoint.save import capturer
+from waypost.checkpoint.save.tensors import guard
 
 
 def step_on_another_thread(state):
@@ -31,7 +32,7 @@ def step_on_another_thread(state):
 def save_while_training(gpu, url, taken_out):
     state, twin = build(), build()
     if taken_out == "fence":
-        saver.Saver.fence = lambda *_, **__: None
+        capturer.Capturer.fence = lambda *_, **__: None
     if taken_out == "event":
         streams.follow = lambda _: None
     torch.manual_seed(1)
@@ -103,7 +104,7 @@ def test_no_kind_of_write_tears_a_checkpoint_in_silence(tmp_path):
 
 
 def write_and_undo(gpu, url):
-    state, real = build(), guard.Guard.fill
+    state, real = build(), guard.ChecksumGuard.fill
     train(state)
     weight = gpu.on_host(state["model"][0].weight)
 
@@ -113,7 +114,7 @@ def write_and_undo(gpu, url):
         gpu.launch(weight.neg_)
         return checksums
 
-    with mock.patch.object(guard.Guard, "fill", fill), waypost.Checkpointer(url, state) as checkpointer:
+    with mock.patch.object(guard.ChecksumGuard, "fill", fill), waypost.Checkpointer(url, state) as checkpointer:
         return error_of(checkpointer.save(1).wait)
 
 

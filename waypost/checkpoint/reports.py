@@ -1,7 +1,7 @@
 """What `save` and `restore` tell their caller."""
 
+import copy
 import threading
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, NamedTuple
@@ -16,52 +16,79 @@ MEMORY, PEER, DISK, ROOT = LEVELS = ("memory", "peer", "disk", "root")
 
 @dataclass(frozen=True, kw_only=True)
 class SaveReport:
-    """A save that is committed, or a snapshot that is whole or was skipped. The times are this rank's."""
+    """A save that is committed, or a snapshot that is whole or was skipped. The times are this rank's.
+
+    Attributes:
+        step: As given to `save` or `snapshot`.
+        url: The checkpoint's folder in the root; None for a snapshot.
+        levels: Where it is whole: some of "memory", "peer", "disk" and "root".
+        skipped: True for a snapshot that was kept nowhere, as when some rank had no staging slot for it.
+        nbytes: Of all tensors on all ranks, with replicas counted once.
+        metrics: As given, less any that are not finite.
+        healthy: False if it holds NaN or infinity where the run had finite values.
+        stall_seconds: How long the call and the fence held the training thread.
+        wait_seconds: The part of that spent waiting for earlier saves to be written.
+        durable_seconds: From the call to the commit, or until a snapshot was whole.
+        blocked_by: Why the call had to wait for tensors to be copied; None if it did not.
+
+    Example:
+        report = ckpt.save(100).wait()
+        print(report.url, report.stall_seconds)
+    """
 
     step: int | None
-    # Its folder in the root; None for a snapshot.
     url: str | None = None
-    # Where it is whole: some of "memory", "peer", "disk" and "root".
     levels: tuple[str, ...] = ()
-    # A snapshot for which some rank had no slot.
     skipped: bool = False
-    # Of all tensors, on all ranks, replicas counted once.
     nbytes: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
-    # False if it holds NaN or infinity where the run had finite values.
     healthy: bool = True
-    # How long the training thread was held: the call and the fence.
     stall_seconds: float
-    # The part of that spent waiting for earlier saves to be written.
     wait_seconds: float
-    # From the call to the commit, or until a snapshot was whole.
     durable_seconds: float
-    # Why the call had to wait for tensors to be copied; None if it did not.
     blocked_by: str | None = None
 
 
 @dataclass
 class Stats:
-    """What one Checkpointer has done so far."""
+    """What one Checkpointer has done so far.
+
+    Attributes:
+        saves: How many saves it has committed.
+        snapshots: How many snapshots became whole.
+        skipped_snapshots: How many were skipped.
+        unprotected: How many checkpoints were whole in memory, but without the parity that was asked for.
+        peer_bytes_sent: What this rank has served to other nodes, for their parity or their restore.
+        last_save: The report of the last committed save, if any.
+        last_restore: The report of the last restore, if any.
+        failed: How many saves and snapshots ended in an error.
+        stall_seconds: How long all saves and snapshots have held the training thread.
+        by_level: How many checkpoints became whole on each level.
+
+    Example:
+        print(ckpt.stats.saves, ckpt.stats.as_record("checkpoint/"))
+    """
 
     saves: int = 0
     snapshots: int = 0
     skipped_snapshots: int = 0
-    # Whole in their nodes' memory, but without the parity that was asked for.
     unprotected: int = 0
-    # Served by this rank to other nodes, for their parity or their restore.
     peer_bytes_sent: int = 0
     last_save: SaveReport | None = None
     last_restore: "RestoreReport | None" = None
-    # Saves and snapshots that ended in an error.
     failed: int = 0
-    # How long they have all held the training thread.
     stall_seconds: float = 0.0
-    # How many became whole on each level.
     by_level: dict[str, int] = field(default_factory=lambda: dict.fromkeys(LEVELS, 0))
 
     def as_record(self, prefix: str = "") -> dict[str, float]:
-        """Flat names and plain numbers, for any logger. What has not happened yet has no entry."""
+        """Flatten the stats for any logger.
+
+        Args:
+            prefix: Put before each name.
+
+        Returns:
+            Names and plain numbers. What has not happened yet has no entry.
+        """
         counts = "saves", "snapshots", "skipped_snapshots", "unprotected", "failed", "stall_seconds", "peer_bytes_sent"
         record = {name: getattr(self, name) for name in counts}
         record |= {f"checkpoints_{level}": count for level, count in self.by_level.items()}
@@ -72,26 +99,23 @@ class Stats:
             record |= {f"restored_bytes_{level}": restore.bytes_by_level.get(level, 0) for level in LEVELS}
         return {f"{prefix}{name}": number for name, number in record.items() if number is not None}
 
-    def _reach(self, levels: Iterable[str]) -> None:
-        # A new dict, since copies of the stats that were handed out share the old one.
-        self.by_level = self.by_level | {level: self.by_level[level] + 1 for level in levels}
-
-    def _count(self, saved: bool, report: SaveReport) -> None:
-        self._reach(report.levels)
-        if saved:
-            self.saves, self.last_save = self.saves + 1, report
-        elif report.skipped:
-            self.skipped_snapshots += 1
-        else:
-            self.snapshots += 1
-
 
 @dataclass(frozen=True)
 class PreemptionReport:
-    # The signal's name, or "preempt()".
+    """The save that the ranks made for a preemption.
+
+    Attributes:
+        cause: The signal's name, or "preempt()".
+        step: The step that was saved.
+        levels: The levels that the save has reached so far.
+
+    Example:
+        if ckpt.should_stop():
+            print(ckpt.preemption)
+    """
+
     cause: str
     step: int | None
-    # The levels that its save has reached so far.
     levels: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -102,49 +126,107 @@ class PreemptionReport:
 
 
 class SaveHandle:
-    """A save or snapshot that may still be running."""
+    """A save or snapshot that may still be running. `Checkpointer.save` and `snapshot` return one.
+
+    Args:
+        step: As given to that call.
+
+    Attributes:
+        step: The same.
+        levels: The levels that it has reached so far.
+        stall_seconds: As in `SaveReport`, so far.
+        wait_seconds: As in `SaveReport`.
+        blocked_by: As in `SaveReport`.
+
+    Example:
+        handle = ckpt.save(100)
+        train_one_step()
+        print(handle.wait().url)
+    """
 
     def __init__(self, step: int | None) -> None:
         self.step = step
-        # The levels that it has reached so far.
         self.levels: tuple[str, ...] = ()
         self.stall_seconds = 0.0
         self.wait_seconds = 0.0
         self.blocked_by: str | None = None
-        self._began = monotonic()
-        self._lock = threading.Lock()
         self._settled = threading.Event()
         self._outcome: SaveReport | WaypostError | None = None
         self._reported = False
 
     def done(self) -> bool:
-        """Whether it has committed or failed."""
+        """Ask without waiting.
+
+        Returns:
+            Whether `wait` would return or raise at once.
+        """
         return self._settled.is_set()
 
     def wait(self, timeout: float | None = None) -> SaveReport:
-        """Return once the checkpoint is committed, or raise why it was not.
+        """Wait until a save is committed, or until a snapshot is whole or has been skipped.
 
-        Without `timeout` the wait still ends, because every step of a save has a deadline.
+        Args:
+            timeout: In seconds. Without it the wait still ends, because every step of a save has a deadline.
+
+        Returns:
+            Its report.
+
+        Raises:
+            DeadlineError: It is still running after `timeout`.
+            WaypostError: Why it failed.
         """
         if not self._settled.wait(None if timeout is None else checked_timeout(timeout)):
             raise DeadlineError(f"the save of step {self.step} is still running after {timeout:g} s")
         if isinstance(self._outcome, WaypostError):
             self._reported = True
-            raise self._outcome
+            raise copy_of(self._outcome)
         assert self._outcome is not None
         return replace(self._outcome, stall_seconds=self.stall_seconds)
 
-    def _reach(self, level: str) -> None:
+
+class SavePromise:
+    """The save path's side of a `SaveHandle`: it writes what the program reads from `handle`."""
+
+    def __init__(self, step: int | None) -> None:
+        self.handle = SaveHandle(step)
+        self._began = monotonic()
+        self._lock = threading.Lock()
+
+    @property
+    def elapsed(self) -> float:
+        return monotonic() - self._began
+
+    @property
+    def outcome(self) -> SaveReport | WaypostError | None:
+        return self.handle._outcome
+
+    @property
+    def is_reported(self) -> bool:
+        """Whether the program has heard of its failure, or need not."""
+        return self.handle._reported
+
+    def mark_reported(self) -> None:
+        self.handle._reported = True
+
+    def retry(self) -> "SavePromise":
+        """A new promise for the same checkpoint, which starts from the levels that this one has reached."""
+        promise = SavePromise(self.handle.step)
+        promise.handle.levels, promise.handle._reported = self.handle.levels, self.is_reported
+        return promise
+
+    def reach(self, level: str) -> None:
         with self._lock:
-            self.levels = tuple(name for name in LEVELS if name in (*self.levels, level))
+            self.handle.levels = tuple(name for name in LEVELS if name in (*self.handle.levels, level))
 
-    def _report(self, **fields: Any) -> SaveReport:
-        fields |= {name: getattr(self, name) for name in ("stall_seconds", "wait_seconds", "blocked_by")}
-        return SaveReport(step=self.step, levels=self.levels, durable_seconds=monotonic() - self._began, **fields)
+    def report(self, **fields: Any) -> SaveReport:
+        names = "step", "levels", "stall_seconds", "wait_seconds", "blocked_by"
+        return SaveReport(
+            **{name: getattr(self.handle, name) for name in names}, durable_seconds=self.elapsed, **fields
+        )
 
-    def _settle(self, outcome: SaveReport | WaypostError) -> None:
-        self._outcome = outcome
-        self._settled.set()
+    def settle(self, outcome: SaveReport | WaypostError) -> None:
+        self.handle._outcome = outcome
+        self.handle._settled.set()
 
 
 def wait_for_outcome(handle: SaveHandle) -> SaveReport | WaypostError:
@@ -154,36 +236,62 @@ def wait_for_outcome(handle: SaveHandle) -> SaveReport | WaypostError:
     return handle._outcome
 
 
+def copy_of(error: WaypostError) -> WaypostError:
+    """For raising a stored error. The error itself would gain the program's frames, and so keep its model alive."""
+    twin = copy.copy(error)
+    twin.__cause__, twin.__context__ = error.__cause__, error.__context__
+    twin.__suppress_context__ = error.__suppress_context__
+    return twin.with_traceback(error.__traceback__)
+
+
 class Skipped(NamedTuple):
+    """A checkpoint or a name that a restore passed over, and the reason."""
+
     what: str
     why: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class RestoreReport:
+    """What a restore found, and what it did with it.
+
+    Attributes:
+        found: False if the run has no checkpoint yet.
+        step: The restored step; 0 if nothing was found, or the checkpoint was saved without a step.
+        url: The checkpoint's folder.
+        committed: False for a snapshot that only the nodes hold. `url` then describes it, and cannot be opened.
+        level: The slowest level that this rank needed: "memory", "peer", "disk" or "root".
+        world_size: Of the job that saved the checkpoint.
+        metrics: Those that were saved with it.
+        age_seconds: How long ago it was taken, if it says.
+        changed_options: The optimizer options that it changed: by name, the program's value and its own, as text.
+        skipped: `(what, why)` for each checkpoint that was passed over, and each name left as it was on request.
+        missing: Names in this rank's state but not in the checkpoint.
+        unexpected: Names in the checkpoint but in no rank's state.
+        notes: Anything else worth knowing, as sentences.
+        bytes_read: The tensor data that this rank read.
+        excess_bytes: How much of that lay outside the boxes that it wanted.
+        bytes_by_level: The same reads, by level.
+        seconds: How long the restore took.
+
+    Example:
+        report = ckpt.restore()
+        first_step = report.step + 1
+    """
+
     found: bool
-    # 0 if nothing was found, or the checkpoint was saved without a step.
     step: int = 0
     url: str | None = None
-    # False for a snapshot that only the nodes hold. `url` then describes it, and cannot be opened.
     committed: bool = False
-    # The slowest level that this rank needed: "memory", "peer", "disk" or "root".
     level: str | None = None
-    # Of the job that saved it.
     world_size: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
-    # How long ago it was taken, if it says.
     age_seconds: float | None = None
-    # The optimizers' options that it has changed: by name, as text, the program's value and its own.
     changed_options: dict[str, tuple[str, str]] = field(default_factory=dict)
-    # Checkpoints that were passed over, and names that were left as they were on request.
     skipped: list[Skipped] = field(default_factory=list)
-    # In this rank's state but not in the checkpoint.
     missing: list[str] = field(default_factory=list)
-    # In the checkpoint but in no rank's state.
     unexpected: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # This rank's reads of tensor data, and how much of that lay outside the boxes it wanted.
     bytes_read: int = 0
     excess_bytes: int = 0
     bytes_by_level: dict[str, int] = field(default_factory=dict)

@@ -16,12 +16,12 @@ from scripts.soaks.kills.defects import DEFECTS
 from scripts.soaks.saving.journal import Journal
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.levels import server
+from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
 from waypost.checkpoint.save.committer import Committer
 from waypost.checkpoint.save.finalizer import Finalizer
-from waypost.checkpoint.save.leftovers import Leftovers
-from waypost.checkpoint.save.local_disk import LocalDisk
 from waypost.checkpoint.save.scheduler import SaveScheduler
 from waypost.checkpoint.save.stager import Stager
+from waypost.checkpoint.save.support.local_disk import LocalDisk
 from waypost.universal_format import run_log
 
 # A name with {} is one phase for a save and another for a snapshot.
@@ -29,16 +29,16 @@ _CALLS: list[tuple[str, object, str]] = [
     ("restore", Checkpointer, "restore"),
     ("finishing", Committer, "finish"),
     ("claim", run_log.Writer, "__init__"),
-    ("{} staging", Stager, "fill"),
-    ("{} sealing", Finalizer, "seal"),
+    ("{} staging", Stager, "copy"),
+    ("{} sealing", Finalizer, "finalize"),
     ("parity", Finalizer, "protect"),
     ("local disk", LocalDisk, "write"),
     ("upload", Committer, "_write_data"),
     ("upload", Committer, "_write_rest"),
     ("commit", Committer, "_publish"),
     ("retention", run_log, "sweep"),
-    ("node retention", LocalDisk, "_tidy"),
-    ("node retention", Leftovers, "_remove"),
+    ("node retention", LocalDisk, "_delete_old"),
+    ("node retention", LeftoverFolders, "_delete"),
     ("pinning", run_log, "pin"),
     ("pinning", run_log, "unpin"),
     ("closing", SaveScheduler, "close"),
@@ -63,7 +63,7 @@ class Aim:
         def noted(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(real)
             def call(*args: Any, **kwargs: Any) -> Any:
-                phase = name.format("save" if args[1].saved else "snapshot") if "{}" in name else name
+                phase = name.format("save" if args[1].request.is_save else "snapshot") if "{}" in name else name
                 journal.write("entered", phase=phase)
                 is_due = rank == self.rank and phase == self.phase and next(entries) == self.spared
                 if (is_due or (rank == self.rank and phase == "closing")) and armed.acquire(blocking=False):

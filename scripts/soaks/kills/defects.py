@@ -10,7 +10,7 @@ from waypost.checkpoint.reports import ROOT
 from waypost.checkpoint.save.committer import Committer
 from waypost.checkpoint.save.finalizer import Finalizer
 from waypost.checkpoint.save.scheduler import SaveScheduler
-from waypost.checkpoint.save.slot_account import SlotAccount
+from waypost.checkpoint.save.support.admission import KeptJobs
 from waypost.runtime import descriptors
 from waypost.universal_format import run_log
 
@@ -28,7 +28,13 @@ def _before(owner: object, name: str, mistake: Callable[..., object]) -> Defect:
 
 
 def _early_acknowledgement() -> Defect:
-    return _before(Committer, "_write_rest", lambda _, job, *rest: job.handle._reach(ROOT))
+    real = Committer._round
+
+    def acknowledge_first(committer: Committer, topic: str, doing: str, attempt: Any, promise: Any, *rest: Any) -> Any:
+        promise.reach(ROOT)
+        return real(committer, topic, doing, attempt, promise, *rest)
+
+    return mock.patch.object(Committer, "_round", acknowledge_first)
 
 
 def _early_retention() -> Defect:
@@ -49,8 +55,8 @@ def _only_own_attempts_swept() -> Defect:
 DEFECTS: dict[str, Callable[[], Defect]] = {
     "early-acknowledgement": _early_acknowledgement,
     "early-retention": _early_retention,
-    "overwritten-snapshot": lambda: mock.patch.object(SlotAccount, "keep"),
-    "no-parity": lambda: mock.patch.object(Finalizer, "_pull", return_value=None),
+    "overwritten-snapshot": lambda: mock.patch.object(KeptJobs, "add"),
+    "no-parity": lambda: mock.patch.object(Finalizer, "_pull_parity", return_value=None),
     "no-finishing": lambda: mock.patch.object(SaveScheduler, "finish"),
     "inherited-sockets": lambda: mock.patch.object(descriptors._sockets, "add"),
     "no-commit-at-close": lambda: mock.patch.object(Session, "_commit_last", return_value=True),

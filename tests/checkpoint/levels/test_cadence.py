@@ -7,7 +7,7 @@ from tests.checkpoint.faults import resume, state_at, steps_in
 from tests.checkpoint.node_stores import advance
 from tests.ranks import run_ranks
 from waypost.checkpoint.save import stager
-from waypost.checkpoint.save.cadence import save_interval
+from waypost.checkpoint.save.stager import save_interval
 
 
 def test_the_interval_is_youngs_unless_the_root_is_slower():

@@ -60,8 +60,8 @@ def test_a_script_that_ends_without_an_error_commits_it(run_root, ending):
 def outrun_the_snapshots(rank, url, looks_back):
     model = torch.nn.Linear(64, 64, bias=False)
     with waypost.Checkpointer(url, {"model": model}) as checkpointer:
-        real = Finalizer.seal
-        with Gate() as gate, mock.patch.object(Finalizer, "seal", lambda *args: (gate(), real(*args))):
+        real = Finalizer.finalize
+        with Gate() as gate, mock.patch.object(Finalizer, "finalize", lambda *args: (gate(), real(*args))):
             handles = []
             for step in range(1, 6):
                 model.weight.data.fill_(step)

@@ -19,7 +19,7 @@ from tests.checkpoint.levels.test_memory import crash
 from tests.checkpoint.node_stores import advance, restart, run_until_killed, steps_on
 from tests.ranks import run_ranks
 from waypost.checkpoint.levels.node_store import NodeStore
-from waypost.checkpoint.save import buffers, slot_pool
+from waypost.checkpoint.save.slots import buffers, pool
 from waypost.universal_format import run_log
 from waypost.universal_format.checksums import seal, unseal
 from waypost.universal_format.storage import open_storage
@@ -88,7 +88,7 @@ def test_snapshots_go_on_when_memory_has_room_only_for_those_kept(run_root, tmp_
         if in_memory and sum(bool(path.stat().st_size) for path in (tmp_path / "shm").rglob("buffer")) >= 2:
             raise OSError(errno.ENOSPC, "full")
 
-    for module in (buffers, slot_pool):
+    for module in (buffers, pool):
         monkeypatch.setattr(module, "check_room", room_for_two)
     with waypost.Checkpointer(run_root.url, state_at(0), memory_keep=2, staging_dir=tmp_path / "shm") as checkpointer:
         advance(checkpointer, range(1, 7))
@@ -96,7 +96,7 @@ def test_snapshots_go_on_when_memory_has_room_only_for_those_kept(run_root, tmp_
 
 
 def test_a_snapshot_that_is_skipped_with_nothing_pending_warns_once(run_root, caplog):
-    full = mock.patch.object(slot_pool.SlotPool, "has_room_for_snapshot", return_value=False)
+    full = mock.patch.object(pool.SlotPool, "has_room_for_snapshot", return_value=False)
     with waypost.Checkpointer(run_root.url, state_at(0)) as checkpointer, full:
         advance(checkpointer, [1, 2])
     assert caplog.text.count("lack of room") == 1

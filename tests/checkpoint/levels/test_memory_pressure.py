@@ -75,7 +75,7 @@ def snapshot_for_long(rank, url):
                 checkpointer.snapshot(step, block=step % 10 == 9) if step % 10 else checkpointer.save(step)
             checkpointer.wait()
             # Each slot holds a lock and a mapping, and how many are made depends on timing.
-            found, slots = usage(), len(checkpointer._engine._session.scheduler._pool._lasting)
+            found, slots = usage(), len(checkpointer._engine._session.saver._pool._file_backed)
             return found | {"descriptors": found["descriptors"] - 2 * slots}
 
         before, after = run(range(20)), run(range(20, 220))

@@ -13,8 +13,8 @@ from tests.checkpoint.faults import move_to, state_at, wait_until
 from tests.checkpoint.node_stores import advance, node_stores_of, restart
 from tests.ranks import start_ranks
 from waypost.checkpoint.coordination.coordinator import Coordinator
-from waypost.checkpoint.save.local_disk import LocalDisk
-from waypost.checkpoint.save.slot_pool import SlotPool
+from waypost.checkpoint.save.slots.pool import SlotPool
+from waypost.checkpoint.save.support.local_disk import LocalDisk
 
 
 def kill_this_rank():
@@ -44,7 +44,7 @@ def miss_the_verdict(rank, url, call, last_round, **options):
 
 @pytest.mark.parametrize("call", ["save", "snapshot"])
 def test_a_rank_that_missed_the_verdict_keeps_its_part_in_memory(run_root, call):
-    assert spend(miss_the_verdict, run_root.url, call, "seal") == [-signal.SIGKILL, 0]
+    assert spend(miss_the_verdict, run_root.url, call, "finalize") == [-signal.SIGKILL, 0]
     assert restart(0, run_root.url).step == 2
 
 
@@ -90,5 +90,5 @@ def test_a_dead_ranks_slot_is_not_recycled_by_its_own_job(run_root):
 
 def test_a_dead_ranks_part_on_the_disk_is_not_taken_for_an_earlier_jobs(run_root, tmp_path):
     options = {"local_dir": tmp_path / "disk", "local_every": 1, "local_keep": 1}
-    assert spend(outlive_a_neighbour, run_root.url, LocalDisk, "_tidy", **options) == [-signal.SIGKILL] * 2
+    assert spend(outlive_a_neighbour, run_root.url, LocalDisk, "_delete_old", **options) == [-signal.SIGKILL] * 2
     assert restart(0, run_root.url, staging_dir=tmp_path, **options).step == 2

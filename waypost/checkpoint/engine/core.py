@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,9 +17,7 @@ from waypost.checkpoint.reports import ROOT, PreemptionReport, RestoreReport, Sa
 from waypost.checkpoint.restore.attempt import Request
 from waypost.checkpoint.restore.choice import Unfinished
 from waypost.checkpoint.restore.driver import Restore
-from waypost.checkpoint.save.cadence import save_interval
-from waypost.checkpoint.save.claiming import Origin
-from waypost.checkpoint.save.health import Health
+from waypost.checkpoint.save.tensors.health import Health
 from waypost.checkpoint.state.start import first_seen, merged, start_of, was_seen
 from waypost.checkpoint.state.streams import StreamGuard
 from waypost.checkpoint.state.walk import checked_state
@@ -60,33 +57,29 @@ class Engine:
         for observer in self._observers:
             observer.opening()
         session = self._session = open_session(url, _state_of(self), options, role, installed, self._observers)
+        self._saver = session.saver
         self.url, self.rank, self.size = session.storage.url, session.coordinator.rank, session.coordinator.size
         # How the program set the state up. After `waypost.load(into=)` the state no longer shows that.
         start = start_of(state)
         self.start: Start | None = first_seen(session.root, start) if not trains or was_seen(session.root) else start
-        session.claimant.options = self.start.options if trains else {}
-        session.finalizer.lineage = Lineage(start=self.start)
         self._restores = self._claims = 0
         # The step of the last boundary.
         self._last_step: object = None
         _engines[id(self)] = self
         self._on_drop = weakref.finalize(self, session.drop)
         self._on_drop.atexit = False
-        session.saver.preparer.expect_training()
+        self._saver.begin(self.start, self.start.options if trains else {})
         for observer in self._observers:
             observer.opened(self)
 
     @property
     def stats(self) -> Stats:
         server = self._session.cluster.server
-        return replace(self._session.scheduler.stats, peer_bytes_sent=server.bytes_sent if server else 0)
+        return replace(self._saver.outcomes.stats, peer_bytes_sent=server.bytes_sent if server else 0)
 
     @property
     def save_interval(self) -> float | None:
-        if self.options.mtbf is None or self._session.scheduler.stats.last_save is None:
-            return None
-        pace = self._session.scheduler.pace()
-        return save_interval(pace.stall_seconds, pace.durable_seconds, self.options.mtbf)
+        return self._saver.save_interval
 
     @property
     def preemption(self) -> PreemptionReport | None:
@@ -99,7 +92,7 @@ class Engine:
     @property
     def lineage(self) -> Lineage:
         """What the next checkpoint will record of where the run comes from."""
-        return self._session.finalizer.lineage
+        return self._saver.lineage
 
     @property
     def is_closed(self) -> bool:
@@ -112,12 +105,12 @@ class Engine:
     @property
     def has_written(self) -> bool:
         """Whether it has claimed the root, or has started a save or snapshot."""
-        return self._claims > 0 or self._session.scheduler.has_started
+        return self._claims > 0 or self._saver.has_started
 
     @property
     def in_on_commit(self) -> bool:
         """Whether the caller is this engine's `on_commit`, for which its saves are waiting."""
-        return threading.current_thread() is self._session.committer.callback_thread
+        return self._saver.in_on_commit
 
     def restore(
         self,
@@ -129,15 +122,10 @@ class Engine:
         generators: bool = True,
     ) -> RestoreReport:
         self.check_open()
-        session = self._session
-        session.saver.preparer.postpone()
-        # The restore overwrites the state of a last snapshot that was skipped, so that snapshot is taken first.
-        session.saver.settle()
-        session.scheduler.wait()
-        session.saver.retake_skipped(saved=False)
+        self._saver.before_restore()
         self.drain()
         # The program may have finished setting its state up since it made the Checkpointer.
-        if not self._restores and session.saver.next_number == 1:
+        if not self._restores and not self._saver.has_jobs:
             self.start = start_of(self.state)
         self._restores += 1
         request = Request(step, strict, skip, cast, bool(generators), start=self.start)
@@ -148,21 +136,12 @@ class Engine:
         try:
             report = restore.run()
         finally:
-            session.committer.damaged |= {path.rpartition("/")[2] for path in restore.damaged}
+            self._saver.note_damaged(restore.damaged)
         choice, manifest = restore.choice, restore.manifest
         self.resume_from(manifest, is_rollback=step is not None)
-        session.scheduler.leftovers.restored(manifest.identity if manifest else None, choice.history, choice.disowned)
-        if (newest := choice.history.newest.get(choice.history.series)) and not session.scheduler.has_started:
-            session.scheduler.witness(Identity(choice.history.run, *newest))
-        for save in choice.unfinished:
-            session.saver.finish(save)
-        # A restart that has no step left must still leave the root with the run's last state.
-        if step is None and restore.is_whole:
-            session.inherited = choice.dead_snapshot
-        session.saver.resumed_from_nodes = report.found and not report.committed
-        session.unsaved = report.step if session.saver.resumed_from_nodes else None
-        session.scheduler.stats.last_restore = report
-        session.saver.preparer.expect_training()
+        self._saver.note_history(manifest.identity if manifest else None, choice.history, choice.disowned)
+        inherited = choice.dead_snapshot if step is None and restore.is_whole else None
+        self._saver.after_restore(report, choice.unfinished, inherited)
         for observer in self._observers:
             observer.restored(self, report)
         return report
@@ -171,16 +150,15 @@ class Engine:
         self.drain()
         if fresh:
             self.resume_from(None)
-            self._session.claimant.start_from(Origin.FRESH)
         self._claims += 1
-        self._session.claimant.claim(f"claim-{self._claims}", "claiming the root", self._session.saver.next_number)
+        self._saver.claim(f"claim-{self._claims}", fresh=fresh)
 
     def save(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, pin: bool = False
     ) -> SaveHandle:
         if self._pass_boundary(step):
             return self._save_for_preemption(step, metrics, pin)
-        return self._started(self._session.saver.save(self.state, step, metrics, pin))
+        return self._started(self._saver.save(self.state, step, metrics, pin))
 
     def snapshot(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, block: bool = False
@@ -189,7 +167,7 @@ class Engine:
             raise UsageError("snapshot needs the memory level, which memory=False has turned off")
         if self._pass_boundary(step):
             return self._save_for_preemption(step, metrics, False)
-        return self._started(self._session.saver.snapshot(self.state, step, metrics, block))
+        return self._started(self._saver.snapshot(self.state, step, metrics, block))
 
     def record_recovery(self, facts: Mapping[str, Any]) -> None:
         try:
@@ -205,28 +183,28 @@ class Engine:
         is_boundary = session.preemption_save is None and step is not None and step != self._last_step
         if is_boundary and self._pass_boundary(step):
             self._save_for_preemption(step, None, False)
-        session.told = session.preemption_save is not None
-        return session.told
+        session.loop_knows = session.preemption_save is not None
+        return session.loop_knows
 
     def preempt(self) -> None:
         self._session.signals.notice(0)
 
     def fence(self, *, for_step: bool = False) -> None:
         """`for_step` waits only as an optimizer's step does: for the copy, but not for the replicas' hashes."""
-        self._session.saver.fence(for_step=for_step)
+        self._saver.fence(for_step=for_step)
 
     def wait(self) -> None:
         self.check_open()
-        self._session.saver.settle()
-        self._session.scheduler.wait()
-        self._session.scheduler.failures.raise_any()
+        self._saver.fence_unless_skipped()
+        self._saver.wait()
+        self._saver.outcomes.raise_any()
 
     def drain(self) -> None:
         """Like `wait`, but it raises only what the next save would, and so no failure that a later save made good."""
         self.check_open()
         self.fence()
-        self._session.scheduler.wait()
-        self._session.scheduler.failures.raise_fatal()
+        self._saver.wait()
+        self._saver.outcomes.raise_fatal()
 
     def close(self) -> None:
         # In a `finally` or an `except` this rank may be the only one to leave, and must not wait long for the others.
@@ -260,34 +238,28 @@ class Engine:
         self, state: Mapping[Any, Any], step: int | None, metrics: Mapping[str, Any] | None, pin: bool
     ) -> SaveHandle:
         """Save another dict of the same objects. This is no step boundary, and no observer hears of it."""
-        return self._session.saver.save(state, step, metrics, pin)
+        return self._saver.save(state, step, metrics, pin)
 
     def write_beside(self) -> None:
         """Add checkpoints beside those of the root's writer, without fencing it."""
-        self._session.claimant.start_from(Origin.SIDE)
+        self._saver.write_beside()
 
     def write_for_job(self, token: FencingToken, start: Start | None, health: Health | None = None) -> None:
         """Continue an elastic job's run, whose state was restored elsewhere. `start` and `health` are from then."""
-        session = self._session
-        session.claimant.fencing_token, self.start = token, start
-        session.claimant.start_from(Origin.NEWEST)
-        session.finalizer.lineage = Lineage(self.lineage.parent, self.lineage.events, start)
-        session.finalizer.health = health or session.finalizer.health
+        self._saver.write_for_job(token, health)
+        self.start, self._saver.lineage = start, Lineage(self.lineage.parent, self.lineage.events, start)
 
     def set_lineage(self, events: Iterable[dict[str, Any]], parent: Identity | None = None) -> None:
         """Set the inexact recoveries that later checkpoints record, and their parent if one is given."""
-        self._session.finalizer.lineage = Lineage(parent or self.lineage.parent, tuple(events), self.lineage.start)
+        self._saver.lineage = Lineage(parent or self.lineage.parent, tuple(events), self.lineage.start)
 
     def resume_from(self, manifest: Manifest | None, *, is_rollback: bool = False) -> None:
-        """Make later checkpoints descend from this one, or from none. No save may be pending."""
-        session = self._session
-        session.claimant.start_from(manifest.identity if manifest and is_rollback else Origin.NEWEST)
-        session.saver.must_claim, session.inherited = True, None
-        session.finalizer.lineage = Lineage(start=self.start)
+        """Make later checkpoints descend from `manifest`, or from no checkpoint. No save may be pending."""
+        self._saver.resume_from(manifest, self.state, is_rollback=is_rollback)
+        self._saver.lineage = Lineage(start=self.start)
         if manifest is not None:
-            session.finalizer.health.resume(manifest, self.state)
             start = merged(manifest.lineage.start, self.start)
-            session.finalizer.lineage = Lineage(manifest.identity, manifest.lineage.events, start)
+            self._saver.lineage = Lineage(manifest.identity, manifest.lineage.events, start)
 
     def note_loaded(self) -> None:
         """Tell the observers that the program has resumed from the root by other means than `restore`."""
@@ -308,18 +280,16 @@ class Engine:
 
         Returns None if they can complete nothing newer than the root has. Their memory stays as it is.
         """
-        session, restore = self._session, self._restore(Request(), "persist")
+        restore = self._restore(Request(), "persist")
         failed: dict[str, Skipped] = {}
         while (found := (choice := restore.survey(failed)).candidate) is not None and not found.committed:
             assert found.checksum is not None and found.where is not None
             pin = any(save.pin for save in choice.unfinished if save.where.identity == found.where.identity)
             save = Unfinished(found.step, pin, found.checksum, found.where)
             try:
-                return session.committer.finish(len(failed) + 1, save, session.cluster, SaveHandle(found.step))
+                return self._saver.commit_now(len(failed) + 1, save)
             except CorruptError as error:
                 failed[found.key] = Skipped(found.path, str(error))
-            finally:
-                session.committer.tidy()
         return None
 
     def _restore(self, request: Request, topic: str) -> Restore:
@@ -334,10 +304,10 @@ class Engine:
             self._session.close(error, deliberate=deliberate)
         finally:
             if self._session.closed:
-                # It would hold the session for ever, and by way of a failed save's traceback the whole program.
+                # The finalizer would otherwise hold the session for as long as the engine lives.
                 self._on_drop.detach()
                 for observer in self._observers:
-                    observer.closed(self, self._session.unsaved)
+                    observer.closed(self, self._saver.unsaved_step)
 
     def _pass_boundary(self, step: object) -> bool:
         """Whether all ranks save at this step boundary, for a preemption or a launcher's pause."""
@@ -348,14 +318,14 @@ class Engine:
         return self._session.pass_boundary(step)
 
     def _save_for_preemption(self, step: int | None, metrics: Mapping[str, Any] | None, pin: bool) -> SaveHandle:
-        handle = self._session.preemption_save = self._session.saver.save(self.state, step, metrics, pin, urgent=True)
+        handle = self._session.preemption_save = self._saver.save(self.state, step, metrics, pin, urgent=True)
         if self._session.preemption.is_pause:
             for observer in self._observers:
                 observer.paused(handle)
         return self._started(handle)
 
     def _started(self, handle: SaveHandle) -> SaveHandle:
-        self._session.scheduler.failures.raise_fatal(before=handle)
+        self._saver.outcomes.raise_fatal(started=handle)
         for observer in self._observers:
             observer.started(self, handle)
         return handle

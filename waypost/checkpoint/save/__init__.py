@@ -1,9 +1,9 @@
-"""The save path.
+"""The save path. docs/save-path.md has its state diagram.
 
-In order: `saver` (on the training thread: walk the state and `freeze` it), `pipeline` (the threads behind it), `stager`
-(agree on a layout, copy into one of the `slots`), `sealer` (checksums, manifest, parity), `local_disk`, and `committer`
-(write to the root, commit, apply `retention`).
+Follow a save through five files: `capturer` (on the training thread), `scheduler` (moves it from thread to thread),
+`stager` (copies it into a staging slot), `finalizer` (makes the slot a whole checkpoint) and `committer` (writes it to
+the root). `states` lists what they hand to each other, and the engine uses them only through `saver`.
 
-Beside them: `claiming` and `branching` (becoming the root's writer, and of which run), `failures` (what the program is
-told), and `leftovers` and `dead_runs` (what ended processes left on this node).
+The folders, each of which imports only earlier ones: `cleanup` (what is deleted, and when), `slots` (staging memory),
+`tensors` (freezing, copying and checking tensors) and `support` (the other collaborators of the five).
 """

@@ -1,8 +1,9 @@
-"""The last stage of a save: every rank writes its files to the root, and rank 0 commits once all are durable."""
+"""The last stage: every rank writes its files to the root, and rank 0 commits once all are durable."""
 
 import logging
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from time import monotonic, sleep
@@ -11,20 +12,25 @@ import msgspec
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.reports import ROOT, SaveHandle, SaveReport
+from waypost.checkpoint.levels.node_store import Lease
+from waypost.checkpoint.reports import ROOT, SavePromise, SaveReport
 from waypost.checkpoint.restore.choice import Unfinished
-from waypost.checkpoint.save.claiming import Claimant, Origin
-from waypost.checkpoint.save.retention import Retention
-from waypost.checkpoint.save.save_job import SaveJob
+from waypost.checkpoint.save.cleanup.retention import Retention
+from waypost.checkpoint.save.slots.leases import SlotLease
+from waypost.checkpoint.save.states import Claim, Finalized, Planned, error_of
+from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
+from waypost.checkpoint.save.tensors.write_plan import WritePlan
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError, WaypostError
 from waypost.runtime.deadlines import blocking_call, check_wanted
 from waypost.universal_format import run_log
 from waypost.universal_format.checksums import unseal
 from waypost.universal_format.copying import copy_data_file, copy_rank, encoded_manifest
+from waypost.universal_format.log_records import UNCOMMITTED_FILE, Committed, attempt_folder, attempt_path
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.rank_index import RankIndex, index_file
 from waypost.universal_format.reader import ShardedReader
-from waypost.universal_format.run_log import Author, Committed, Guest, Retain, Writer, attempt_folder, attempt_path
+from waypost.universal_format.run_listing import read_run
+from waypost.universal_format.run_log import Author, Guest, Retain, Writer
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.writer import EncodedManifest
 
@@ -34,6 +40,8 @@ _VISIBLE_SECONDS = 90.0
 
 
 class Committer:
+    """Writes a checkpoint to a new attempt folder in the root. `_publish` is where a step is committed."""
+
     def __init__(
         self,
         coordinator: Coordinator,
@@ -43,53 +51,55 @@ class Committer:
         on_commit: Callable[[SaveReport], object] | None,
     ) -> None:
         self._coordinator, self._storage, self._retention, self._on_commit = coordinator, storage, retention, on_commit
-        self.claimant = claimant
+        self._claimant = claimant
         # The folders that a restore found damaged.
         self.damaged: set[str] = set()
+        # The thread that `on_commit` last ran on.
         self.callback_thread: threading.Thread | None = None
         self._swept = self._sees_claim = False
-        # An attempt that no commit was tried for, so that it is certain to be dead if its save fails.
+        # The attempt folder for which no commit has been tried yet. It is safe to delete if its save fails.
         self._uncommitted: str | None = None
 
-    def commit(self, job: SaveJob, from_slot: bool) -> SaveReport:
-        """Collective. Returns or raises the same on every rank. Without its slot, the job is read from the disk."""
-        job.named.wait()
-        if job.identity is None:
-            job.sealed.wait()
-            assert job.error is not None
-            raise job.error
-        # A job that is committed late has been given a new number, and so a folder that no earlier try has used.
-        identity, failure = msgspec.structs.replace(job.identity, counter=job.number), None
-        folder = attempt_folder(identity, job.handle.step)
+    def commit(
+        self, planned: Planned, claim: "Future[Claim]", pending: "Future[Finalized]", source: SlotLease | Lease
+    ) -> SaveReport:
+        """Collective. Write the job from its slot, trailing the copy, or from its folder on the local disk."""
+        if (unclaimed := error_of(claim)) is not None:
+            raise unclaimed
+        # A promoted job has a new number, and so gets a folder that no earlier try has used.
+        request, failure = planned.request, None
+        identity = msgspec.structs.replace(claim.result().identity, counter=request.number)
+        folder = attempt_folder(identity, request.step)
         try:
             self._begin(identity, folder)
-            self._coordinator.watch(lambda: self._write_data(job, attempt_path(folder), from_slot))
+            self._coordinator.watch(lambda: self._write_data(planned, pending, attempt_path(folder), source))
         except WaypostError as error:
             failure = error
-        job.sealed.wait()
-        if isinstance(job.error, DeadlineError | PeerError):
-            raise job.error
+        aborted = error_of(pending)
+        if isinstance(aborted, DeadlineError | PeerError):
+            raise aborted
 
         def write_rest() -> None:
-            if (error := job.error or failure) is not None:
+            if (error := aborted or failure) is not None:
                 raise error
-            self._coordinator.watch(lambda: self._write_rest(job, attempt_path(folder), from_slot))
+            self._coordinator.watch(lambda: self._write_rest(pending.result(), attempt_path(folder), source))
 
         def manifest() -> EncodedManifest:
-            assert job.manifest is not None
-            return job.manifest
+            encoded = pending.result().manifest
+            assert encoded is not None
+            return encoded
 
         def publish() -> Committed:
             retain = partial(self._retention.select, damaged=self.damaged)
-            return self._publish(self.claimant.author, folder, job.pin, manifest, retain)
+            return self._publish(self._claimant.author, folder, request.pin, manifest, retain)
 
         try:
-            return self._round(job.topic("commit"), job.doing, identity, job.handle, write_rest, publish)
+            return self._round(request.topic("commit"), request.doing, identity, request.promise, write_rest, publish)
         except WaypostError as error:
-            # The round was held all the same, so that no rank still writes when the attempt is removed.
-            raise job.error or error from (job.error or error).__cause__
+            # An aborted job holds the round all the same, so that no rank still writes when the attempt is removed.
+            raise aborted or error from (aborted or error).__cause__
 
-    def finish(self, number: int, save: Unfinished, cluster: Cluster, handle: SaveHandle) -> SaveReport:
+    def finish(self, number: int, save: Unfinished, cluster: Cluster, promise: SavePromise) -> SaveReport:
         """Collective. Commit what an earlier process left on the nodes, under its own identity but in a new folder.
 
         This process may only be reading, so it fences nobody and applies no retention.
@@ -118,19 +128,19 @@ class Committer:
         def publish() -> Committed:
             return self._publish(guests[0], folder, save.pin, lambda: encoded_manifest(readers[0]), list)
 
-        return self._round(f"save-{number}/commit", doing, attempt, handle, write, publish)
+        return self._round(f"save-{number}/commit", doing, attempt, promise, write, publish)
 
     def is_superseded(self, identity: Identity) -> bool:
-        """Whether a later job has committed a checkpoint that follows this one."""
+        """Whether a later job has committed a checkpoint that follows `identity`."""
         with suppress(WaypostError):
-            history = self._coordinator.watch(lambda: run_log.read_run(self._storage)).history
+            history = self._coordinator.watch(lambda: read_run(self._storage)).history
             return history.run == identity.run and history.is_superseded(identity)
         return False
 
-    def tidy(self) -> None:
-        """On rank 0, remove what the last save left behind or retired. What stays is removed by a later call."""
+    def delete_retired(self) -> None:
+        """On rank 0, delete a failed save's folder and what `Retention` has retired. A later call tries again."""
         folder, self._uncommitted = self._uncommitted, None
-        author = self.claimant.author
+        author = self._claimant.author
         try:
             if folder is not None:
                 self._coordinator.watch(lambda: run_log.remove_attempt(self._storage, folder))
@@ -144,27 +154,29 @@ class Committer:
         if self._coordinator.rank == 0:
             if not self._swept:
                 # Dead attempts may hold the space that this one needs.
-                self.tidy()
+                self.delete_retired()
             self._uncommitted = folder
         elif not self._sees_claim:
             self._coordinator.watch(lambda: self._await_claim(identity))
 
-    def _write_data(self, job: SaveJob, folder: str, from_slot: bool) -> None:
-        if not from_slot:
-            assert job.on_disk is not None
-            disk = job.on_disk
-            # The job's own descriptions hold their pieces already encoded.
-            for stored in unseal(job.index, RankIndex, index_file(self._coordinator.rank)).files:
-                copy_data_file(disk.node_store.storage, f"{disk.folder}/{stored.name}", stored, self._storage, folder)
-        elif job.plan is not None and job.slot is not None and job.plan.writes_data:
-            file = job.plan.data_file
-            self._storage.write(f"{folder}/{file.name}", job.slot.memory[: file.nbytes], job.watermark.wait_for)
+    def _write_data(
+        self, planned: Planned, pending: "Future[Finalized]", folder: str, source: SlotLease | Lease
+    ) -> None:
+        if not isinstance(source, SlotLease):
+            # The files are described by the index, since the job's own descriptions hold their pieces encoded.
+            name, disk = index_file(self._coordinator.rank), source.node_store.storage
+            for stored in unseal(pending.result().records[name], RankIndex, name).files:
+                copy_data_file(disk, f"{source.folder}/{stored.name}", stored, self._storage, folder)
+        elif isinstance(plan := planned.plan, WritePlan) and plan.writes_data:
+            file, is_ready = plan.data_file, planned.captured.progress.watermark.wait_for
+            self._storage.write(f"{folder}/{file.name}", source.slot.memory[: file.nbytes], is_ready)
 
-    def _write_rest(self, job: SaveJob, folder: str, from_slot: bool) -> None:
-        for stored, contents in job.data:
-            if stored.own and from_slot:
+    def _write_rest(self, finalized: Finalized, folder: str, source: SlotLease | Lease) -> None:
+        for stored, contents in finalized.data:
+            if stored.own and isinstance(source, SlotLease):
                 self._storage.write(f"{folder}/{stored.name}", contents)
-        self._storage.write(f"{folder}/{index_file(self._coordinator.rank)}", memoryview(job.index))
+        name = index_file(self._coordinator.rank)
+        self._storage.write(f"{folder}/{name}", memoryview(finalized.records[name]))
 
     def _await_claim(self, identity: Identity) -> None:
         until = monotonic() + min(_VISIBLE_SECONDS, self._coordinator.timeout)
@@ -183,46 +195,49 @@ class Committer:
         topic: str,
         doing: str,
         attempt: Identity,
-        handle: SaveHandle,
+        promise: SavePromise,
         write: Callable[[], None],
         publish: Callable[[], Committed],
     ) -> SaveReport:
+        """Every rank runs `write`, and if all succeed rank 0 runs `publish`."""
+
         def write_unless_fenced() -> None:
             try:
                 write()
             except StorageError:
-                # A later writer removes this one's attempts, and that must not pass for a fault of the store.
+                # A later writer removes this writer's attempts, and that must not pass for a fault of the store.
                 with suppress(StorageError):
                     self._coordinator.watch(lambda: run_log.check_not_overtaken(self._storage, attempt))
                 raise
 
         def decide(ranks: list[None]) -> list[Committed]:
             committed = publish()
-            self._announce(self._report(handle, committed))
+            self._call_on_commit(self._report(promise, committed))
             return [committed] * len(ranks)
 
         return self._report(
-            handle, self._coordinator.gather_decide(topic, doing, write_unless_fenced, decide, (None, Committed))
+            promise, self._coordinator.gather_decide(topic, doing, write_unless_fenced, decide, (None, Committed))
         )
 
     def _publish(
         self, writer: Author | None, folder: str, pin: bool, manifest: Callable[[], EncodedManifest], retain: Retain
     ) -> Committed:
+        """The commit: write the manifest, and then the record in the root's log that makes the checkpoint count."""
         storage = self._storage
         assert writer is not None
 
         def publish() -> Committed:
             encoded = manifest()
-            # In a root that was deleted, a manifest would be salvaged, and bring the run back.
+            # If the root has been deleted, a later reader would salvage this manifest, and so bring the run back.
             if writer.is_fenced():
                 raise writer.fenced()
-            marker = f"{attempt_path(folder)}/{run_log.UNCOMMITTED_FILE}"
+            marker = f"{attempt_path(folder)}/{UNCOMMITTED_FILE}"
             storage.write(marker, memoryview(b"\n"))
             encoded.write(storage, attempt_path(folder))
             committed = Committed.of(folder, encoded.manifest, encoded.checksum)
             self._uncommitted = None
             try:
-                writer.commit(committed, retain, pinned=pin, side=self.claimant.origin is Origin.SIDE)
+                writer.commit(committed, retain, pinned=pin, side=self._claimant.origin is StateOrigin.SIDE)
             except FencedError:
                 if run_log.is_unlisted(storage, folder):
                     self._uncommitted = folder
@@ -239,7 +254,7 @@ class Committer:
                     raise writer.fenced() from None
             raise
 
-    def _announce(self, report: SaveReport) -> None:
+    def _call_on_commit(self, report: SaveReport) -> None:
         def call() -> None:
             self.callback_thread = threading.current_thread()
             with blocking_call("running on_commit"):
@@ -252,9 +267,9 @@ class Committer:
         except (Exception, SystemExit) as error:
             raise WaypostError(f"the checkpoint is committed, but on_commit failed: {error!r}") from error
 
-    def _report(self, handle: SaveHandle, committed: Committed) -> SaveReport:
-        handle._reach(ROOT)
-        return handle._report(
+    def _report(self, promise: SavePromise, committed: Committed) -> SaveReport:
+        promise.reach(ROOT)
+        return promise.report(
             url=self._storage.describe(committed.path),
             nbytes=committed.nbytes,
             metrics=committed.metrics,

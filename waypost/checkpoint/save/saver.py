@@ -1,242 +1,245 @@
-"""The training thread's half of saving: it freezes the state, hands it to the pipeline, and fences."""
+"""The front of the save path. It puts the stages together, and is all that the engine knows of them."""
 
 import logging
-import math
-import operator
 import threading
-from collections.abc import Mapping
-from concurrent.futures import wait
-from time import monotonic
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
-import torch
-
-from waypost.checkpoint.reports import SaveHandle
+from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.levels.cluster import Cluster
+from waypost.checkpoint.options import CheckpointerOptions
+from waypost.checkpoint.reports import RestoreReport, SaveHandle, SavePromise, SaveReport
 from waypost.checkpoint.restore.choice import Unfinished
-from waypost.checkpoint.save.freeze import Frozen
-from waypost.checkpoint.save.preparing import Preparer
-from waypost.checkpoint.save.save_job import SaveJob
-from waypost.checkpoint.save.scheduler import SaveScheduler
-from waypost.checkpoint.state.collector import collector_paused
-from waypost.checkpoint.state.generators import capture_generators
-from waypost.checkpoint.state.placement import Placer
-from waypost.checkpoint.state.walk import Walk, checked_state
-from waypost.checkpoint.torch_compat.step_hooks import around_steps
-from waypost.errors import StorageError, UnusableStoreError, UsageError, WaypostError, as_waypost_error
+from waypost.checkpoint.save.capturer import Capturer
+from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
+from waypost.checkpoint.save.cleanup.retention import Retention
+from waypost.checkpoint.save.committer import Committer
+from waypost.checkpoint.save.finalizer import Finalizer
+from waypost.checkpoint.save.scheduler import SaveScheduler, Stages
+from waypost.checkpoint.save.slots.buffers import SpareBuffers
+from waypost.checkpoint.save.slots.pool import SlotPool
+from waypost.checkpoint.save.stager import Stager, save_interval
+from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
+from waypost.checkpoint.save.support.local_disk import LocalDisk
+from waypost.checkpoint.save.support.preparing import Preparer
+from waypost.checkpoint.save.tensors.health import Health
+from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
+from waypost.universal_format.fencing import FencingToken
+from waypost.universal_format.history import History
+from waypost.universal_format.manifest import Identity, Lineage, Manifest, Start
+from waypost.universal_format.storage import Storage
 
 _log = logging.getLogger("waypost")
-# How long the first write waits to hear whether the root can be claimed. One that is down must not hold training up.
-_CLAIM_SECONDS = 5.0
+# In a worker of an elastic job, the staging memory that each generation leaves to the next.
+_spares = SpareBuffers()
 
 
 class Saver:
-    """Its calls are collective. A state that one rank cannot save still takes its turn, to tell the others why."""
+    """The save path of one engine. `state` returns the state, or an empty one once the engine has been dropped."""
 
     def __init__(
         self,
-        scheduler: SaveScheduler,
-        preparer: Preparer,
-        eager: bool,
-        local_every: int | None,
-        redundant: bool,
-        tells_why_blocked: bool,
+        coordinator: Coordinator,
+        cluster: Cluster,
+        storage: Storage,
+        state: Callable[[], Mapping[Any, Any]],
+        options: CheckpointerOptions,
+        retention: Retention,
+        *,
+        trains: bool,
+        is_elastic_worker: bool,
+        staged_bytes: int,
+        fencing_token: FencingToken | None,
+        on_commit: Callable[[SaveReport], object] | None,
+        on_snapshot: Callable[[SaveReport], None],
     ) -> None:
-        self._scheduler, self._eager, self._local_every = scheduler, eager, local_every
-        self.preparer, self._redundant, self._tells_why_blocked = preparer, redundant, tells_why_blocked
-        # What was restored is not in the root. All ranks know this alike.
-        self.resumed_from_nodes = False
-        self._placer = Placer()
-        self._count = self.snapshots = 0
-        self._warned: set[str] = set()
-        self._lock = threading.Lock()
-        self._unfenced: list[SaveJob] = []
-        self._hooks = around_steps(self._before_step, preparer.after_step)
-        self._guard_buffers: dict[torch.device, torch.Tensor] = {}
-        # The last job, if it is a snapshot, and as long as its tensors are still those of the call, their copies.
-        self._last_snapshot: SaveJob | None = None
-        self._held: Frozen | None = None
-        # The next job is the first since the start or since a restore, and so tells the root where the run goes on.
-        self.must_claim = True
+        self._coordinator, self._cluster, self._mtbf = coordinator, cluster, options.mtbf
+        leftovers = self._leftovers = LeftoverFolders(cluster)
+        spares = _spares if is_elastic_worker and trains else None
+        pool = self._pool = SlotPool(cluster.staging, leftovers, cluster.redundancy, spares)
+        pool.warn_if_short(staged_bytes)
+        claimant = self._claimant = Claimant(coordinator, storage, fencing_token, may_repeat_step=not trains)
+        stager = Stager(coordinator, pool, options, cluster.nodes, claimant.known_claim)
+        self._finalizer = Finalizer(coordinator, cluster, storage.url)
+        self._finalizer.health.begin(state() if trains else {}, storage)
+        disk = None if cluster.disk is None else LocalDisk(coordinator, leftovers, cluster.disk, options.local_keep)
+        self._committer = Committer(coordinator, storage, claimant, retention, on_commit)
+        stages = Stages(stager, claimant, self._finalizer, disk, self._committer)
+        self._scheduler = SaveScheduler(coordinator, cluster, leftovers, pool, stages, options, on_snapshot)
+        self._preparer = Preparer(state, pool, cluster, None if coordinator.rank else storage)
+        warns = trains and not options.eager and coordinator.rank == 0
+        self._capturer = Capturer(self._scheduler, self._preparer, options, warns_if_blocked=warns)
+        # The stats, and the failures that the program has yet to hear of.
+        self.outcomes = self._scheduler.outcomes
+        # The step of what was restored or is left in memory, if the root lacks it.
+        self.unsaved_step: int | None = None
+        self._resumed_from_nodes = False
+        # The snapshot of an ended job that the whole state was restored from, if the root lacks it.
+        self._inherited: Unfinished | None = None
 
     @property
-    def next_number(self) -> int:
-        return self._count + 1
+    def save_interval(self) -> float | None:
+        if self._mtbf is None or self.outcomes.stats.last_save is None:
+            return None
+        timings = self._scheduler.timings()
+        return save_interval(timings.stall_seconds, timings.durable_seconds, self._mtbf)
 
-    def save(self, state: Any, step: Any, metrics: Any, pin: bool, urgent: bool = False) -> SaveHandle:
-        handle = SaveHandle(step)
-        if self._scheduler.admit_save(urgent):
-            handle.wait_seconds = monotonic() - handle._began
-            self._warn_once(
-                "behind",
-                f"writes are behind, so the save of step {step} waited {handle.wait_seconds:.2f} s for a staging "
-                "slot; save less often, or see each report's wait_seconds",
-            )
+    @property
+    def lineage(self) -> Lineage:
+        """What the next checkpoint will record of where the run comes from."""
+        return self._finalizer.lineage
+
+    @lineage.setter
+    def lineage(self, lineage: Lineage) -> None:
+        self._finalizer.lineage = lineage
+
+    @property
+    def has_started(self) -> bool:
+        """Whether a save or snapshot has started."""
+        return self._scheduler.has_started
+
+    @property
+    def has_jobs(self) -> bool:
+        """Like `has_started`, but finishing an earlier process's save counts too."""
+        return self._capturer.jobs > 0
+
+    @property
+    def in_on_commit(self) -> bool:
+        return threading.current_thread() is self._committer.callback_thread
+
+    def begin(self, start: Start | None, optimizer_options: Mapping[str, str]) -> None:
+        """Record how the program set its state up, and prepare for the first save."""
+        self._claimant.options, self.lineage = optimizer_options, Lineage(start=start)
+        self._preparer.expect_training()
+
+    def save(self, state: Any, step: Any, metrics: Any, pin: bool, *, urgent: bool = False) -> SaveHandle:
         # Until such a save is committed, the nodes hold the only copy of much work.
-        lasting = self.snapshots > 0 or (self._redundant and (urgent or self.resumed_from_nodes))
-        return self._submit(SaveJob(self._count + 1, handle, saved=True, lasting=lasting, pin=pin), state, metrics)
+        protect = self._cluster.redundancy is not None and (urgent or self._resumed_from_nodes)
+        return self._capturer.save(state, step, metrics, pin, urgent=urgent, protect=protect)
 
     def snapshot(self, state: Any, step: Any, metrics: Any, block: bool) -> SaveHandle:
-        job = SaveJob(self._count + 1, SaveHandle(step), saved=False, lasting=True)
-        job.busy = not self._scheduler.admit_snapshot(block)
-        job.handle.wait_seconds = monotonic() - job.handle._began
-        self.snapshots += 1
-        job.to_disk = self._local_every is not None and self.snapshots % self._local_every == 0
-        return self._submit(job, state, metrics)
+        return self._capturer.snapshot(state, step, metrics, block)
 
-    def finish(self, save: Unfinished) -> None:
-        self._count += 1
-        self._scheduler.finish(self._count, save)
-
-    def retake_skipped(self, *, saved: bool) -> SaveHandle | None:
-        """Once idle. If the last snapshot was skipped, take it again, provided that all ranks still hold its state."""
-        last, self._last_snapshot = self._last_snapshot, None
-        if last is None or last.plan is not None or last.failure is not None or not last.handle.done():
-            return None
-        if isinstance(last.handle._outcome, WaypostError):
-            return None
-        held = self._held if saved or self._scheduler.admit_snapshot(block=True) else None
-        self._count += 1
-        job = SaveJob(self._count, SaveHandle(last.handle.step), saved=saved, lasting=not saved, metrics=last.metrics)
-        job.frozen, job.generators, job.busy, self._held = held, last.generators, held is None, None
-        self._scheduler.start(job)
-        self._unfenced = [*self._unfenced, job] if held is None else [job]
-        return job.handle
-
-    def commit_newest(self) -> SaveHandle | None:
-        """Once idle. Commit the newest checkpoint that memory holds, unless the root has it or cannot take it."""
-        job = self._scheduler.unsaved
-        if job is None or (job.saved and not isinstance(job.handle._outcome, StorageError)):
-            return None
-        self._count += 1
-        return self._scheduler.promote(job, self._count)
-
-    def commit_diverged(self) -> SaveHandle | None:
-        """Once idle. Commit the last snapshot if it holds NaN, which may be in no tensor that matters to the user."""
-        job = self._scheduler.diverged
-        if job is None or job.saved:
-            return None
-        self._count += 1
-        return self._scheduler.promote(job, self._count)
-
-    def settle(self) -> None:
-        """Like `fence`, but the state of a last snapshot that was skipped is still held for `retake_skipped`."""
-        last = self._last_snapshot
-        if last is not None and last in self._unfenced and self._held is not None:
-            last.staged.wait()
-            if last.plan is None:
-                return
-        self.fence()
+    def set_urgent(self, is_urgent: bool) -> None:
+        self._scheduler.admission.set_urgent(is_urgent)
 
     def fence(self, *, for_step: bool = False) -> None:
-        """Wait until no job needs the live tensors. An optimizer's step does not wait while replicas are hashed."""
-        jobs, is_hashing, self._held = self._unfenced, False, None
-        # Newest first: thawing a tensor that a later job still shares would copy it.
-        for job in reversed(jobs):
-            began = monotonic()
-            if not job.busy:
-                (job.staged if for_step else job.released).wait()
-                # Jobs are staged in order, so only the newest can still be hashing. The next fence then thaws.
-                is_hashing = is_hashing or not job.released.is_set()
-            if job.frozen is not None and job.plan is None:
-                job.frozen.drop()
-            if job.frozen is not None and not is_hashing:
-                job.frozen.thaw()
-            seconds = monotonic() - began
-            job.handle.stall_seconds += seconds
-            self._scheduler.stats.stall_seconds += seconds
-        # An optimizer may step on another thread than the one that saves.
-        with self._lock:
-            self._unfenced = [job for job in self._unfenced if is_hashing or job not in jobs]
+        self._capturer.fence(for_step=for_step)
 
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._guard_buffers.clear()
+    def fence_unless_skipped(self) -> None:
+        self._capturer.fence_unless_skipped()
 
-    def _submit(self, job: SaveJob, state: Any, metrics: Any) -> SaveHandle:
-        handle = job.handle
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until no job is pending. False if `timeout` ran out first."""
+        return self._scheduler.threads.wait(timeout)
+
+    def claim(self, topic: str, *, fresh: bool) -> None:
+        """Collective, once idle. Become the root's writer ahead of the next job."""
+        if fresh:
+            self._claimant.start_from(StateOrigin.FRESH)
+        self._claimant.claim(topic, "claiming the root", self._capturer.jobs + 1)
+
+    def write_beside(self) -> None:
+        self._claimant.start_from(StateOrigin.SIDE)
+
+    def write_for_job(self, token: FencingToken, health: Health | None) -> None:
+        self._claimant.fencing_token = token
+        self._claimant.start_from(StateOrigin.NEWEST)
+        self._finalizer.health = health or self._finalizer.health
+
+    def resume_from(self, manifest: Manifest | None, state: Mapping[Any, Any], *, is_rollback: bool) -> None:
+        self._claimant.start_from(manifest.identity if manifest and is_rollback else StateOrigin.NEWEST)
+        self._capturer.must_claim, self._inherited = True, None
+        if manifest is not None:
+            self._finalizer.health.resume(manifest, state)
+
+    def before_restore(self) -> None:
+        """A restore overwrites the state of a last snapshot that was skipped, so that snapshot is taken first."""
+        self._pool.cancel_preparing()
+        self.fence_unless_skipped()
+        self.wait()
+        self._capturer.retake_skipped(as_save=False)
+
+    def note_damaged(self, paths: Iterable[str]) -> None:
+        self._committer.damaged |= {path.rpartition("/")[2] for path in paths}
+
+    def note_history(self, restored: Identity | None, history: History, disowned: Collection[Identity]) -> None:
+        """Take in what a restore has learnt of the root, which decides what may be deleted from the nodes."""
+        self._leftovers.note_restored(restored, history, disowned)
+        if (newest := history.newest.get(history.series)) and not self.has_started:
+            self._pool.note_commit(Identity(history.run, *newest))
+
+    def after_restore(
+        self, report: RestoreReport, unfinished: Iterable[Unfinished], inherited: Unfinished | None
+    ) -> None:
+        """Commit the `unfinished` saves of earlier processes. `inherited` is a snapshot for `commit_inherited`."""
+        for save in unfinished:
+            self._scheduler.finish(self._capturer.take_number(), save)
+        self._inherited, self.outcomes.stats.last_restore = inherited, report
+        self._resumed_from_nodes = report.found and not report.committed
+        self.unsaved_step = report.step if self._resumed_from_nodes else None
+        self._preparer.expect_training()
+
+    def commit_now(self, number: int, save: Unfinished) -> SaveReport:
+        """Collective. Commit what the nodes hold of another process's checkpoint, on the calling thread."""
         try:
-            handle.step, job.metrics = _checked_step(handle.step), _checked_metrics(metrics)
-            with collector_paused():
-                self._freeze(job, state)
-        except Exception as error:
-            job.failure, handle._reported = as_waypost_error(error), True
-        failure = job.failure
-        self._count += 1
-        claim = None
-        if self.must_claim and failure is None:
-            claim, self.must_claim = self._scheduler.claim_early(job), False
-        self._last_snapshot = None if job.saved else job
-        self._held = job.frozen if job.frozen is not None and not (job.frozen.blocked_by or job.saved) else None
-        self._scheduler.start(job)
-        if failure is not None:
-            raise failure
-        if job.frozen is not None:
-            with self._lock:
-                # With no optimizer to fence, this is what keeps the list short. The new job takes over the thaw.
-                self._unfenced = [earlier for earlier in self._unfenced if not earlier.staged.is_set()] + [job]
-        if job.frozen is not None and job.frozen.blocked_by and not job.busy:
-            try:
-                job.frozen.unblocked.wait()
-            except BaseException:
-                # The program runs on, and nothing holds the tensors still.
-                job.failure = job.failure or WaypostError("the save was interrupted before its tensors were copied")
-                raise
-        patience = 0.0 if self.preparer.store_works else _CLAIM_SECONDS
-        refusal = claim.exception() if claim is not None and wait([claim], patience).done else None
-        if isinstance(refusal, UnusableStoreError):
-            handle._reported = True
-            raise refusal
-        handle.stall_seconds = monotonic() - handle._began
-        self._scheduler.stats.stall_seconds += handle.stall_seconds
-        return handle
+            return self._committer.finish(number, save, self._cluster, SavePromise(save.step))
+        finally:
+            self._committer.delete_retired()
 
-    def _freeze(self, job: SaveJob, state: Any) -> None:
-        walk = Walk(checked_state(state), self._placer)
-        walk.check_complete()
-        frozen = Frozen(walk.leaves)
-        if self._eager:
-            frozen.await_all("eager=True")
-        else:
-            if self._scheduler.failures.torn is not None:
-                self.preparer.watch.torn = f"an earlier checkpoint was torn: {self._scheduler.failures.torn}"
-            frozen.hold(self.preparer.watch, self._guard_buffers)
-        job.frozen, job.generators = frozen, capture_generators()
-        if frozen.blocked_by and not job.busy:
-            job.handle.blocked_by = frozen.blocked_by
-            if self._tells_why_blocked:
-                self._warn_once("blocked", f"{job.doing} holds up training: {frozen.blocked_by}")
+    def commit_last(self, await_pending: Callable[[], bool], *, deliberate: bool) -> bool:
+        """Collective, once idle. Give the root the run's newest state. False as soon as `await_pending` gives up."""
+        retake = partial(self._capturer.retake_skipped, as_save=True)
+        for commit in (retake, self._promote_newest, self._promote_diverged):
+            promise = commit()
+            if not await_pending():
+                return False
+            if promise is not None and self._is_excused(promise, deliberate):
+                promise.mark_reported()
+                rank, step = self._coordinator.rank, promise.handle.step
+                _log.warning("rank %d ends without step %s having been committed", rank, step)
+        return True
 
-    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._unfenced and self._scheduler.running:
-            self.fence(for_step=True)
-        self.preparer.before_step(optimizer)
+    def commit_inherited(self) -> None:
+        """A restart that had no step left to train must still leave the root with the run's last state."""
+        scheduler = self._scheduler
+        if self._inherited is not None and not scheduler.kept.healthy and not scheduler.last_committed:
+            scheduler.finish(self._capturer.take_number(), self._inherited)
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            _log.warning("%s", message)
+    def stop_capturing(self) -> None:
+        """Remove the hooks from the optimizers' steps."""
+        self._capturer.close()
 
+    def close(self, *, is_cut_short: bool) -> None:
+        """Once idle. Memory is kept for the next process if the run was cut short, or the root lacks what is in it."""
+        if (unsaved := self._scheduler.unsaved) is not None:
+            self.unsaved_step = unsaved.request.step or 0
+        elif self._scheduler.has_committed:
+            self.unsaved_step = None
+        is_needed = unsaved is not None or self._finalizer.in_doubt
+        self._scheduler.close(keep=is_needed or (is_cut_short and self._capturer.snapshots > 0))
 
-def _checked_step(step: Any) -> int | None:
-    try:
-        if step is None or (not isinstance(step, bool) and 0 <= operator.index(step) < 1 << 62):
-            return None if step is None else operator.index(step)
-    except TypeError:
-        pass
-    raise UsageError(f"step must be a whole number of at least 0, not {step!r}")
+    def _promote_newest(self) -> SavePromise | None:
+        """Commit the newest checkpoint in memory, unless the root has it or cannot take it."""
+        job = self._scheduler.unsaved
+        if job is None or (job.request.is_save and not isinstance(job.request.promise.outcome, StorageError)):
+            return None
+        return self._scheduler.promote(job, self._capturer.take_number())
 
+    def _promote_diverged(self) -> SavePromise | None:
+        """Commit the last snapshot if it holds NaN, since that may be in no tensor that matters to the user."""
+        job = self._scheduler.kept.diverged
+        if job is None or job.request.is_save:
+            return None
+        return self._scheduler.promote(job, self._capturer.take_number())
 
-def _checked_metrics(metrics: Any) -> dict[str, float]:
-    if metrics is None:
-        return {}
-    try:
-        if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
-            raise TypeError
-        numbers = {name: float(value.item() if hasattr(value, "item") else value) for name, value in metrics.items()}
-    except (TypeError, ValueError, RuntimeError):
-        raise UsageError(f"metrics must map names to numbers, not {metrics!r}") from None
-    for name, number in numbers.items():
-        if not math.isfinite(number):
-            _log.warning("the metric %s is %s, so this checkpoint is stored without it", name, number)
-    return {name: number for name, number in numbers.items() if math.isfinite(number)}
+    def _is_excused(self, promise: SavePromise, deliberate: bool) -> bool:
+        """Whether a commit at the close has failed for a reason that must not fail the program."""
+        error, job = promise.outcome, self._scheduler.unsaved
+        if isinstance(error, FencedError):
+            identity = None if job is None else job.identity
+            return not deliberate or (identity is not None and self._committer.is_superseded(identity))
+        # Rank 0 alone can tell a store that is silent from a rank that is still busy.
+        is_absent = isinstance(error, DeadlineError) and (self._coordinator.rank > 0 or self._coordinator.has_missed)
+        return not deliberate and (is_absent or isinstance(error, PeerError))

@@ -1,216 +1,137 @@
-"""The background half of saving: a thread for each stage, and what is let in.
+"""Moves each job through the states of `states`, with a thread for each stage.
 
-    stage ──> seal and protect ──> local disk ──> root
+    stage ──> finalize ──> disk ──> root
 
-Every stage gets a job as soon as the ranks have agreed on it, and trails the one before. No wait here needs a
-deadline of its own: each ends when a job moves on, and every step of a job has one.
+Every thread gets a job as soon as it is planned, and trails the thread before it. No wait here needs a deadline of its
+own: each ends when a job moves on, and every step of a job has one.
 """
 
 import logging
 import threading
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.reports import PEER, ROOT, SaveHandle, SaveReport, Stats
+from waypost.checkpoint.levels.node_store import Lease
+from waypost.checkpoint.options import CheckpointerOptions
+from waypost.checkpoint.reports import PEER, ROOT, SavePromise, SaveReport
 from waypost.checkpoint.restore.choice import Unfinished
-from waypost.checkpoint.save.claiming import UnclaimedError
+from waypost.checkpoint.save.cleanup.dead_runs import clear_dead_runs
+from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
 from waypost.checkpoint.save.committer import Committer
-from waypost.checkpoint.save.dead_runs import clear_dead_runs
-from waypost.checkpoint.save.failures import Failures
 from waypost.checkpoint.save.finalizer import Finalizer
-from waypost.checkpoint.save.lane import Lane
-from waypost.checkpoint.save.leftovers import Leftovers
-from waypost.checkpoint.save.local_disk import LocalDisk
-from waypost.checkpoint.save.save_job import SaveJob
-from waypost.checkpoint.save.slot_account import SlotAccount
-from waypost.checkpoint.save.slot_pool import SlotPool
-from waypost.checkpoint.save.stager import Pace, Stager, release
-from waypost.errors import (
-    CorruptError,
-    DeadlineError,
-    FencedError,
-    PeerError,
-    UnusableStoreError,
-    WaypostError,
-    as_waypost_error,
-)
+from waypost.checkpoint.save.slots.leases import SlotLease
+from waypost.checkpoint.save.slots.pool import SlotPool
+from waypost.checkpoint.save.stager import SaveTimings, Stager
+from waypost.checkpoint.save.states import Captured, Finalized, Planned, SaveJob, SaveRequest, SaveState, error_of
+from waypost.checkpoint.save.support.admission import Admission, KeptJobs
+from waypost.checkpoint.save.support.claiming import Claimant, UnclaimedError
+from waypost.checkpoint.save.support.local_disk import LocalDisk
+from waypost.checkpoint.save.support.outcomes import Outcomes
+from waypost.checkpoint.save.support.threads import StageThreads
+from waypost.errors import CorruptError, DeadlineError, FencedError, UnusableStoreError, WaypostError, as_waypost_error
 from waypost.runtime.deadlines import supervise
-from waypost.universal_format.manifest import Identity
 
 _log = logging.getLogger("waypost")
-_SNAPSHOTS_IN_FLIGHT = 2
-# Skipped snapshots hold no slot, but each still needs a word between the ranks.
-_MAX_UNBEGUN = 8
 # Another run's root may be on a dead mount, which must not hold this job up for long.
 _DEAD_RUN_SECONDS = 30.0
 
 
+class Stages(NamedTuple):
+    stager: Stager
+    claimant: Claimant
+    finalizer: Finalizer
+    disk: LocalDisk | None
+    committer: Committer
+
+
 class SaveScheduler:
+    """Runs the stages, publishes their results in the job, and hands out the leases on the job's slot."""
+
     def __init__(
         self,
         coordinator: Coordinator,
         cluster: Cluster,
-        leftovers: Leftovers,
+        leftovers: LeftoverFolders,
         pool: SlotPool,
-        stages: tuple[Stager, Finalizer, LocalDisk | None, Committer],
-        slots: int,
-        memory_keep: int,
+        stages: Stages,
+        options: CheckpointerOptions,
+        on_snapshot: Callable[[SaveReport], None],
     ) -> None:
-        self._coordinator, self._cluster, self.leftovers, self._pool = coordinator, cluster, leftovers, pool
-        self._stager, self._finalizer, self._disk, self._committer = stages
-        self._slots = slots
-        self._max_owed = slots + (self._disk.keep if self._disk else 0)
-        self._lanes: dict[str, Lane] = {}
+        self._coordinator, self._cluster, self._leftovers, self._pool = coordinator, cluster, leftovers, pool
+        self._stager, self._claimant, self._finalizer, self._disk, self._committer = stages
+        self._on_snapshot = on_snapshot
         self._changed = threading.Condition()
-        self._account = SlotAccount(pool, self._changed, slots, memory_keep)
-        self._tasks = self._unbegun = 0
-        self._pressed = self._told_of_no_room = self._told_of_no_claim = False
-        # By number: saves that only their slot holds, saves that the root lacks, and snapshots in flight.
-        self._waiting: set[int] = set()
-        self._owed: set[int] = set()
-        self._snapshots: set[int] = set()
-        self.has_started = False
-        # The number of the newest job that the root holds as a healthy checkpoint, and whether it holds any of them.
+        self.threads = StageThreads(self._changed)
+        self.kept = KeptJobs(self._changed, options.memory_keep)
+        disk_keep = options.local_keep if self._disk else 0
+        self.admission = Admission(self._changed, self.threads, pool, self.kept, options, disk_keep)
+        self.outcomes = Outcomes()
+        self.has_started = self._has_warned_unclaimed = False
+        # The number of the newest job that the root holds as a healthy checkpoint.
         self.last_committed = 0
+        # Whether this process has committed a healthy checkpoint, or an earlier process's save.
         self.has_committed = False
-        # This rank never heard whether its last part made a checkpoint whole. Others may have been told that it did.
-        self.in_doubt = False
-        self.stats = Stats()
-        self.on_snapshot: Callable[[SaveReport], None] | None = None
-        self._recent: deque[SaveHandle] = deque(maxlen=4)
-        self.failures = Failures()
-        # Why the last snapshot was skipped, if that was because the root could not be claimed.
-        self.unclaimed: WaypostError | None = None
-
-    @property
-    def idle(self) -> bool:
-        return not self._tasks
-
-    @property
-    def running(self) -> bool:
-        """A forked child has none of the threads."""
-        return "stage" in self._lanes and self._lanes["stage"].thread.is_alive()
-
-    @property
-    def newest(self) -> SaveJob | None:
-        """The newest job that memory is keeping."""
-        return self._account.kept[-1] if self._account.kept else None
 
     @property
     def unsaved(self) -> SaveJob | None:
         """The newest job that memory is keeping, unless the root has something as new."""
-        job = self.newest
-        return job if job is not None and not job.committed and job.number > self.last_committed else None
+        job = self.kept.healthy[-1] if self.kept.healthy else None
+        return job if job is not None and job.request.number > self.last_committed else None
 
-    @property
-    def diverged(self) -> SaveJob | None:
-        return self._account.diverged
+    def timings(self) -> SaveTimings:
+        last_save = self.outcomes.stats.last_save
+        durable_seconds = last_save.durable_seconds if last_save else 0.0
+        return SaveTimings(not self.admission.has_pending_save, self.outcomes.stall_seconds, durable_seconds)
 
-    def is_superseded(self, job: SaveJob) -> bool:
-        return job.identity is not None and self._committer.is_superseded(job.identity)
-
-    def witness(self, committed: Identity) -> None:
-        """Note in this job's slots the commit that it began from, so that they count for nothing if that is deleted."""
-        self._pool.witness(committed)
-
-    def press(self, pressed: bool) -> None:
-        """While a preemption waits for its boundary, every save is as good as urgent."""
-        with self._changed:
-            self._pressed = pressed
-            self._changed.notify_all()
-
-    def admit_save(self, urgent: bool) -> bool:
-        """Wait for room, and return whether that was needed. An urgent save may take a snapshot's slot."""
-
-        def has_room() -> bool:
-            behind = len(self._waiting) >= self._slots or len(self._owed) >= self._max_owed
-            return self._account.has_free and (urgent or self._pressed or not behind)
-
-        with self._changed:
-            waits = not has_room()
-            self._changed.wait_for(has_room)
-        return waits
-
-    def admit_snapshot(self, block: bool) -> bool:
-        """Whether there is room."""
-
-        def has_slot() -> bool:
-            free = self._account.has_free and len(self._snapshots) < _SNAPSHOTS_IN_FLIGHT
-            return free and self._pool.has_room_for_snapshot(len(self._account.kept) + bool(self.diverged))
-
-        with self._changed:
-            self._changed.wait_for(lambda: self._unbegun < _MAX_UNBEGUN)
-            if block:
-                self._changed.wait_for(lambda: (not self._snapshots and has_slot()) or self.idle)
-            admitted = has_slot()
-            if admitted and not block and self._pool.defers_snapshot():
-                return False
-            if not admitted and self.idle and not self._told_of_no_room:
-                self._told_of_no_room = True
-                _log.warning("a snapshot is skipped for lack of room; enlarge staging_dir, or lower memory_keep")
-            return admitted
-
-    def start(self, job: SaveJob) -> None:
-        with self._changed:
-            self._unbegun += 1
-            if not job.busy:
-                self._account.hold(job)
-                for account in (self._waiting, self._owed) if job.saved else (self._snapshots,):
-                    account.add(job.number)
-        if not self.has_started:
-            self.has_started = True
-            self.leftovers.begin_writing()
-            self._give("stage", self._clear_dead_runs)
-        self._give("stage", partial(self._stage, job))
-
-    def claim_early(self, job: SaveJob) -> "Future[None] | None":
-        """Before `start`. On rank 0 the root is claimed at once, so that the program's call can hear how that went."""
+    def claim_early(self, request: SaveRequest) -> "Future[None] | None":
+        """Before `start`. Rank 0 claims the root at once, so that the program's call can hear how that went."""
         if self._coordinator.rank:
             return None
         outcome: Future[None] = Future()
 
         def claim() -> None:
             try:
-                self._committer.claimant.claim_early(job.number, job.handle.step)
+                self._claimant.claim_early(request.number, request.step)
                 outcome.set_result(None)
             except WaypostError as error:
                 outcome.set_exception(error)
 
-        self._give("seal", claim)
+        self.threads.submit("finalize", claim)
         return outcome
 
-    def finish(self, number: int, save: Unfinished) -> None:
-        """Commit what an earlier process left on the nodes, ahead of this one's saves."""
-        self.leftovers.finishing.add(save.where.identity)
-        self._give("root", partial(self._finish, number, save))
+    def start(self, request: SaveRequest, captured: Captured) -> SaveJob:
+        job = SaveJob(request, captured, self.admission.note_started(request))
+        if not self.has_started:
+            self.has_started = True
+            self._leftovers.begin_writing()
+            self.threads.submit("stage", self._clear_dead_runs)
+        self.threads.submit("stage", partial(self._stage, job))
+        return job
 
-    def promote(self, job: SaveJob, number: int) -> SaveHandle:
+    def promote(self, job: SaveJob, number: int) -> SavePromise:
         """Collective, once idle. Commit a job that memory is keeping: a snapshot, or a save that the store failed."""
-        earlier, job.handle = job.handle, SaveHandle(job.handle.step)
-        job.number, job.saved, job.handle.levels = number, True, earlier.levels
-        job.handle._reported = earlier._reported
-        self._give("root", partial(self._promote, job))
-        return job.handle
+        assert job.planned is not None and job.lease is not None
+        job.move_to(SaveState.PROMOTED)
+        job.request = replace(job.request, number=number, is_save=True, promise=job.request.promise.retry())
+        job.planned = replace(job.planned, request=job.request)
+        self.threads.submit("root", partial(self._commit_promoted, job, job.lease.share()))
+        return job.request.promise
 
-    def wait(self, timeout: float | None = None) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: self.idle, timeout)
+    def finish(self, number: int, save: Unfinished) -> None:
+        """Commit what an earlier process left on the nodes, ahead of this process's saves."""
+        self._leftovers.finishing.add(save.where.identity)
+        self.threads.submit("root", partial(self._finish, number, save))
 
     def close(self, *, keep: bool) -> None:
-        """Once idle. With `keep`, memory stays as it is for the next process."""
-        for lane in self._lanes.values():
-            lane.put(None)
-        for lane in self._lanes.values():
-            if lane.thread is not threading.current_thread():
-                lane.thread.join()
-        self._account.keep_only(lambda _: [])
-        self._account.set_diverged(None)
+        """Once idle. With `keep`, the snapshots stay in memory for the next process; otherwise they are deleted."""
+        self.threads.close()
+        self.kept.clear()
         self._pool.close(keep=keep)
         if not keep:
             self._clear_leftovers()
@@ -219,219 +140,227 @@ class SaveScheduler:
         if self._disk is not None:
             self._disk.close()
 
-    def _give(self, name: str, task: Callable[[], None]) -> None:
-        with self._changed:
-            self._tasks += 1
-            if name not in self._lanes:
-                self._lanes[name] = Lane(name, self._task_done)
-                self._lanes[name].thread.start()
-        self._lanes[name].put(task)
-
-    def _task_done(self) -> None:
-        with self._changed:
-            self._tasks -= 1
-            self._changed.notify_all()
-
     def _stage(self, job: SaveJob) -> None:
-        outcome: SaveReport | WaypostError | None = None
+        """On the stage thread: CAPTURED -> PLANNED -> STAGED."""
+        if (planned := self._plan(job)) is None:
+            return
+        assert job.lease is not None
+        job.move_to(SaveState.PLANNED)
+        job.request, job.planned = planned.request, planned
+        # The first lease serves the copy and then the finalizer. The writers' is for the disk, or else for the root.
+        to_disk = self._goes_to_disk(job)
+        writers_lease = job.lease.share() if job.request.is_save or to_disk else None
+        self.threads.submit("finalize", partial(self._finalize, job, planned, job.lease))
+        if writers_lease is not None and to_disk:
+            self.threads.submit("disk", partial(self._write_to_disk, job, planned, writers_lease))
+        else:
+            job.on_disk.set_result(None)
+        if writers_lease is not None and job.request.is_save:
+            self.threads.submit("root", partial(self._commit, job, writers_lease))
+        staged = self._stager.copy(planned, job.lease)
+        job.move_to(SaveState.STAGED)
+        job.staged.set_result(staged)
+
+    def _plan(self, job: SaveJob) -> Planned | None:
+        """None if the ranks do not go ahead. The job has then ended, as SKIPPED or FAILED."""
+        request, captured = job.request, job.captured
+        outcome: SaveReport | WaypostError
         try:
-            if not self._stager.begin(job, self.pace()):
-                outcome = job.handle._report(skipped=True)
-                if job.saved and self._coordinator.rank == 0:
-                    _log.warning(
-                        "the last snapshot, of step %s, was skipped; end with a save to keep it", job.handle.step
-                    )
+            if (planned := self._stager.plan(request, captured, job.lease, self.timings())) is not None:
+                self.admission.note_planned(planned.request)
+                return planned
+            outcome = request.promise.report(skipped=True)
+            if request.is_save and self._coordinator.rank == 0:
+                _log.warning("the last snapshot, of step %s, was skipped; end with a save to keep it", request.step)
         except Exception as error:
             outcome = as_waypost_error(error)
-        with self._changed:
-            self._unbegun -= 1
-            self._changed.notify_all()
-            if outcome is None and job.saved:
-                self._snapshots.discard(job.number)
-                self._waiting.add(job.number)
-                self._owed.add(job.number)
-        if outcome is not None:
-            # A skipped snapshot may turn out to be the run's last, so the saver holds on to its tensors.
-            if isinstance(outcome, WaypostError) or (job.frozen is not None and job.frozen.blocked_by):
-                release(job)
-            job.staged.set()
-            job.released.set()
-            if not job.busy:
-                self._account.let_go(job)
-            self._settle(job, outcome)
-            return
-        job.to_disk = self._disk is not None and (job.saved or job.to_disk)
-        # The seal has the use that was counted at the start. The root asks for one only when it gets to the job.
-        job.users += job.saved or job.to_disk
-        self._give("seal", partial(self._seal, job))
-        if job.to_disk:
-            self._give("disk", partial(self._shelve, job))
-        if job.saved:
-            self._give("root", partial(self._commit, job))
-        self._stager.fill(job)
+        self.admission.note_planned(None)
+        # A skipped snapshot may turn out to be the run's last, so the capturer holds on to its tensors if it can.
+        if isinstance(outcome, WaypostError) or (captured.frozen is not None and captured.frozen.blocked_by):
+            captured.release()
+        captured.progress.copied.set()
+        captured.progress.released.set()
+        if job.lease is not None:
+            job.lease.release()
+        self._end(job, outcome)
+        return None
 
-    def pace(self) -> Pace:
-        """The stall is the least of the last few, since some are mostly the making of a slot."""
-        stall = min((handle.stall_seconds - handle.wait_seconds for handle in self._recent), default=0.0)
-        return Pace(not self._owed, stall, self.stats.last_save.durable_seconds if self.stats.last_save else 0.0)
+    def _finalize(self, job: SaveJob, planned: Planned, lease: SlotLease) -> None:
+        """On the finalize thread: STAGED -> FINALIZED -> IN_MEMORY, or ABORTED."""
+        request, outcome = planned.request, self._claim_and_finalize(job, planned, lease)
+        staged = job.staged.result()
+        if isinstance(outcome, Finalized):
+            job.move_to(SaveState.FINALIZED)
+            job.finalized.set_result(outcome)
+        else:
+            job.move_to(SaveState.ABORTED)
+            job.finalized.set_exception(outcome)
+        self._stager.verified_layout = planned.manifests if isinstance(outcome, Finalized) else None
+        # After a deadline, a late rank may still come for the digests.
+        if staged.posted and not isinstance(outcome, DeadlineError):
+            self._coordinator.retract(*staged.posted)
+        is_kept = False
+        if isinstance(outcome, Finalized):
+            is_kept = self._keep_in_memory(job, outcome, lease)
+            job.move_to(SaveState.IN_MEMORY)
+        lease.release()
+        job.in_memory.set_result(None)
+        if not request.is_save and not self._goes_to_disk(job):
+            self._end_snapshot(job)
+        is_safe = is_kept and (self._cluster.redundancy is None or PEER in request.promise.handle.levels)
+        if is_safe and self._leftovers.note_safe(job.claim.result().identity):
+            self._clear_leftovers()
 
-    def _seal(self, job: SaveJob) -> None:
-        claimant = self._committer.claimant
+    def _claim_and_finalize(self, job: SaveJob, planned: Planned, lease: SlotLease) -> Finalized | WaypostError:
         try:
-            if job.identity is None:
-                job.identity, job.writer = claimant.claim(
-                    job.topic("claim"), job.doing, job.number, job.handle.step, job.shapes, optional=not job.saved
-                )
-            self.leftovers.claimed(job.identity, claimant.history)
-            job.named.set()
-            self._finalizer.seal(job)
-        except Exception as error:
-            job.error = as_waypost_error(error)
-        if job.error is None or (job.label is not None and isinstance(job.error, DeadlineError | PeerError)):
-            self.in_doubt = job.error is not None
-        job.named.set()
-        job.hashed.wait()
-        job.sealed.set()
-        self._stager.trusted = job.manifests if job.error is None else None
-        # After a deadline, a late rank may still come for them.
-        if job.posted and not isinstance(job.error, DeadlineError):
-            self._coordinator.retract(*job.posted)
-        in_memory = job.error is None and job.outlives and job.healthy
-        if in_memory:
-            if job.lasting and self._cluster.redundancy is not None and not self._finalizer.protect(job):
-                self.stats.unprotected += 1
-            self._account.keep(job)
-        if job.error is None:
-            self._account.set_diverged(job if job.outlives and not (job.healthy or job.saved) else None)
-        self._account.let_go(job)
-        job.protected.set()
-        if not job.saved and not job.to_disk:
-            self._settle_snapshot(job)
-        if in_memory and (self._cluster.redundancy is None or PEER in job.handle.levels):
-            assert job.identity is not None
-            if self.leftovers.replaced_by(job.identity):
-                self._clear_leftovers()
+            claim = planned.claim or self._claimant.claim_for(planned)
+            self._leftovers.note_claimed(claim.identity, self._claimant.history)
+            job.claim.set_result(claim)
+            return self._finalizer.finalize(planned, claim, job.staged, lease)
+        except Exception as cause:
+            error = as_waypost_error(cause)
+            if not job.claim.done():
+                job.claim.set_exception(error)
+            return error
 
-    def _shelve(self, job: SaveJob) -> None:
+    def _keep_in_memory(self, job: SaveJob, finalized: Finalized, lease: SlotLease) -> bool:
+        """Add parity, and let the job displace older ones. False if a restart could not restore it from memory."""
+        request, is_restorable = job.request, finalized.outlives and finalized.healthy
+        if is_restorable:
+            needs_parity = request.keep_in_memory and self._cluster.redundancy is not None
+            if needs_parity and not self._finalizer.protect(request, finalized, lease):
+                self.outcomes.stats.unprotected += 1
+            self.kept.add(job, lease)
+        is_diverged_snapshot = finalized.outlives and not (finalized.healthy or request.is_save)
+        self.kept.set_diverged(job if is_diverged_snapshot else None, lease)
+        return is_restorable
+
+    def _goes_to_disk(self, job: SaveJob) -> bool:
+        return self._disk is not None and (job.request.is_save or job.request.to_disk)
+
+    def _write_to_disk(self, job: SaveJob, planned: Planned, lease: SlotLease) -> None:
+        """On the disk thread: IN_MEMORY -> ON_DISK. If that fails, a save's lease stays held for the root."""
         assert self._disk is not None
+        folder = None
         try:
-            self._disk.write(job)
+            folder = self._disk.write(planned, job.finalized, lease)
         except Exception as error:
             _log.warning("the local disk was passed over: %s", error)
-        job.protected.wait()
-        if job.on_disk is not None or not job.saved:
-            self._account.let_go(job)
-            with self._changed:
-                self._waiting.discard(job.number)
-                self._changed.notify_all()
-        job.shelved.set()
-        if not job.saved:
-            self._settle_snapshot(job)
+        job.in_memory.result()
+        if folder is not None:
+            job.move_to(SaveState.ON_DISK)
+        if folder is not None or not planned.request.is_save:
+            lease.release()
+            self.admission.note_on_disk(planned.request.number)
+        job.on_disk.set_result(folder)
+        if not planned.request.is_save:
+            self._end_snapshot(job)
 
-    def _commit(self, job: SaveJob) -> None:
-        with self._changed:
-            from_slot = job.users > 0
-            job.users += from_slot
-        outcome: SaveReport | WaypostError
-        try:
-            outcome = self._committer.commit(job, from_slot)
-            job.committed = True
-        except Exception as error:
-            outcome = as_waypost_error(error)
-        job.protected.wait()
-        if job.to_disk:
-            job.shelved.wait()
-        if job.committed:
+    def _commit(self, job: SaveJob, writers_lease: SlotLease) -> None:
+        """On the root thread: -> COMMITTED. A save that waited for this thread may be left only on the local disk."""
+        lease = writers_lease.share_if_leased()
+        outcome = self._try_commit(job, lease or job.on_disk.result())
+        job.in_memory.result()
+        job.on_disk.result()
+        is_committed = isinstance(outcome, SaveReport)
+        if is_committed:
             with suppress(WaypostError):
-                self._coordinator.watch(lambda: self._pool.witness(job.identity))
-        # Its own use, and that of the disk unless the disk took the job.
-        for _ in range(from_slot + (job.on_disk is None)):
-            self._account.let_go(job)
-        if job.committed and not job.lasting:
-            self._account.keep_only(lambda kept: [other for other in kept if other is not job])
-        self._settle_save(job, outcome)
+                self._coordinator.watch(lambda: self._pool.note_commit(job.identity))
+        if lease is not None:
+            lease.release()
+        writers_lease.release()
+        if is_committed and not job.request.keep_in_memory:
+            self.kept.remove(job)
+        self._end_save(job, outcome)
 
-    def _promote(self, job: SaveJob) -> None:
-        outcome: SaveReport | WaypostError
+    def _commit_promoted(self, job: SaveJob, lease: SlotLease) -> None:
+        outcome = self._try_commit(job, lease)
+        lease.release()
+        self._end_save(job, outcome)
+
+    def _try_commit(self, job: SaveJob, source: SlotLease | Lease | None) -> SaveReport | WaypostError:
+        assert job.planned is not None and source is not None
         try:
-            outcome = self._committer.commit(job, from_slot=True)
-            job.committed = True
+            return self._committer.commit(job.planned, job.claim, job.finalized, source)
         except Exception as error:
-            outcome = as_waypost_error(error)
-        self._settle_save(job, outcome)
+            return as_waypost_error(error)
 
     def _finish(self, number: int, save: Unfinished) -> None:
-        handle, identity = SaveHandle(save.step), save.where.identity
+        promise, identity = SavePromise(save.step), save.where.identity
         try:
-            self._committer.finish(number, save, self._cluster, handle)
-            self.leftovers.committed(identity)
+            self._committer.finish(number, save, self._cluster, promise)
+            self._leftovers.note_committed(identity)
             self.has_committed = True
-            self.stats.saves += 1
-            self.stats._reach([ROOT])
+            self.outcomes.stats.saves += 1
+            self.outcomes.count_levels([ROOT])
         except FencedError:
-            pass  # A later job has committed meanwhile, which supersedes it.
+            pass  # A later job has committed meanwhile, which supersedes this save.
         except CorruptError as error:
             _log.warning("a save is lost: %s", error)
         except UnusableStoreError as error:
             _log.warning("step %s stays on the nodes, for a process that may write to the root: %s", save.step, error)
         except Exception as error:
-            self._settle(SaveJob(number, handle, saved=True), as_waypost_error(error))
-        self.leftovers.finishing.discard(identity)
-        self._committer.tidy()
+            self._end(SaveJob(SaveRequest(number, promise, is_save=True), Captured()), as_waypost_error(error))
+        self._leftovers.finishing.discard(identity)
+        self._committer.delete_retired()
         self._clear_leftovers()
 
-    def _settle_save(self, job: SaveJob, outcome: SaveReport | WaypostError) -> None:
-        supersedes = job.committed and job.healthy
-        is_first = supersedes and not self.last_committed
-        if supersedes and job.identity is not None:
-            self.last_committed, self.has_committed = max(self.last_committed, job.number), True
-            self.leftovers.committed(job.identity)
-            is_first |= self.leftovers.replaced_by(job.identity)
-        self._settle(job, outcome)
+    def _end_save(self, job: SaveJob, outcome: SaveReport | WaypostError) -> None:
+        frees_leftovers = False
+        if isinstance(outcome, SaveReport) and job.finalized.result().healthy:
+            identity, is_first = job.claim.result().identity, not self.last_committed
+            self.last_committed, self.has_committed = max(self.last_committed, job.request.number), True
+            self._leftovers.note_committed(identity)
+            frees_leftovers = self._leftovers.note_safe(identity) or is_first
+        self._end(job, outcome)
         if self._disk is not None:
-            self._disk.drained(job)
-        self._committer.tidy()
-        if is_first:
+            self._disk.note_upload_ended(job.identity, is_committed=job.state is SaveState.COMMITTED)
+        self._committer.delete_retired()
+        if frees_leftovers:
             self._clear_leftovers()
 
-    def _settle_snapshot(self, job: SaveJob) -> None:
-        facts = {"nbytes": job.nbytes, "metrics": job.metrics, "healthy": job.healthy}
-        report = job.handle._report(**facts, skipped=not job.handle.levels)
-        unclaimed = isinstance(job.error, UnclaimedError)
-        self.unclaimed = job.error if unclaimed else None
-        if unclaimed and not self._told_of_no_claim:
-            self._told_of_no_claim = True
-            _log.warning("snapshots are skipped until the root can be claimed: %s", job.error)
-        self._settle(job, report if unclaimed else job.error or report)
+    def _end_snapshot(self, job: SaveJob) -> None:
+        promise, metrics, error = job.request.promise, job.captured.metrics, error_of(job.finalized)
+        self.outcomes.unclaimed = error if isinstance(error, UnclaimedError) else None
+        if error is None:
+            finalized, skipped = job.finalized.result(), not promise.handle.levels
+            report = promise.report(
+                nbytes=finalized.nbytes, metrics=metrics, healthy=finalized.healthy, skipped=skipped
+            )
+            self._end(job, report)
+        elif isinstance(error, UnclaimedError):
+            if not self._has_warned_unclaimed:
+                self._has_warned_unclaimed = True
+                _log.warning("snapshots are skipped until the root can be claimed: %s", error)
+            self._end(job, promise.report(metrics=metrics, skipped=True))
+        else:
+            self._end(job, error)
 
-    def _settle(self, job: SaveJob, outcome: SaveReport | WaypostError) -> None:
-        if isinstance(outcome, WaypostError) and not job.handle._reported and not self._coordinator.disbanded:
-            _log.error("a %s failed: %s", "save" if job.saved else "snapshot", outcome)
+    def _end(self, job: SaveJob, outcome: SaveReport | WaypostError) -> None:
+        """Move the job to the state that `outcome` stands for, and give that to its handle."""
+        promise, is_save = job.request.promise, job.request.is_save
+        if isinstance(outcome, WaypostError) and not promise.is_reported and not self._coordinator.disbanded:
+            _log.error("a %s failed: %s", "save" if is_save else "snapshot", outcome)
         with self._changed:
             if isinstance(outcome, WaypostError):
-                self.failures.add(job, outcome)
-                self.stats.failed += 1
+                job.move_to(SaveState.FAILED)
+                self.outcomes.add_failure(job, outcome)
             else:
-                outcome = replace(outcome, levels=job.handle.levels)
-                if job.committed:
-                    self.unclaimed = None
-                    self.failures.note_commit()
-                self.stats._count(job.committed, outcome)
-                self._recent.extend([] if outcome.skipped else [job.handle])
-            for account in (self._waiting, self._owed, self._snapshots):
-                account.discard(job.number)
-            job.handle._settle(outcome)
-            self._changed.notify_all()
-        if self.on_snapshot is not None and not job.saved and isinstance(outcome, SaveReport):
-            self.on_snapshot(outcome)
+                success = SaveState.COMMITTED if is_save else SaveState.SNAPSHOTTED
+                job.move_to(SaveState.SKIPPED if outcome.skipped else success)
+                outcome = replace(outcome, levels=promise.handle.levels)
+                self.outcomes.add_report(job, outcome)
+            self.admission.note_ended(job.request.number)
+            promise.settle(outcome)
+        if not is_save and isinstance(outcome, SaveReport):
+            self._on_snapshot(outcome)
 
     def _clear_leftovers(self) -> None:
         with suppress(WaypostError):
-            self._coordinator.watch(self.leftovers.clear_memory)
+            self._coordinator.watch(self._leftovers.clear_memory)
 
     def _clear_dead_runs(self) -> None:
         if self._cluster.leads and self._cluster.staging:
+            seconds = min(_DEAD_RUN_SECONDS, self._coordinator.timeout)
             with suppress(WaypostError):
-                supervise(
-                    lambda: clear_dead_runs(*self._cluster.staging), min(_DEAD_RUN_SECONDS, self._coordinator.timeout)
-                )
+                supervise(lambda: clear_dead_runs(*self._cluster.staging), seconds)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A record for each tensor is enough to set off a full pass, which in a training process takes 200 ms."""
+    """Making one object for each tensor can set off a full collection, which in a training process takes 200 ms."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

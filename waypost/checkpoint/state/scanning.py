@@ -1,17 +1,30 @@
-"""Finding NaN and infinity in tensors. `health` decides whether a finding means that training has diverged."""
+"""Finding NaN and infinity in tensors. `save.tensors.health` decides whether that means that training has diverged."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from enum import IntFlag
+from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 
-from waypost.checkpoint.save.write_plan import Piece
-from waypost.runtime.deadlines import blocking_call
+from waypost.checkpoint.state.members import members_of
+from waypost.checkpoint.state.modules import plain_names
+from waypost.checkpoint.state.placement import is_ordinary
+from waypost.checkpoint.torch_compat.tensors import local_of
+from waypost.universal_format.boxes import Shape
+from waypost.universal_format.manifest import name_of
 
-_RUN_BYTES = 16 << 20
+SCAN_BYTES = 16 << 20
 # A sum is the fastest test, and in these types it overflows only if the values are as good as infinite.
 _WIDE = (torch.float32, torch.float64, torch.bfloat16)
+# torch's names for tensors that it multiplies by or accumulates into, where no NaN or infinity can be intended.
+_ALWAYS_FINITE = frozenset(
+    {"weight", "running_mean", "running_var", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}
+    | {"square_avg", "grad_avg", "acc_delta", "exp_inf", "row_var", "col_var"}
+)
 
 
 class Holds(IntFlag):
@@ -30,24 +43,30 @@ INFINITE = Holds.INF | Holds.NEGATIVE_INF
 NON_FINITE = Holds.NAN | INFINITE
 
 
-def non_finite(slot: torch.Tensor, pieces: Sequence[Piece]) -> dict[int, Holds]:
-    """By leaf, what the staged tensors hold that are not finite throughout."""
-    found: dict[int, Holds] = {}
-    for run in _runs(pieces):
-        with blocking_call("checking for NaN and Inf"):
-            if not _is_finite(slot[run[0].start : run[-1].stop].view(run[0].dtype)):
-                for piece in run:
-                    if holds := scan(slot[piece.start : piece.stop].view(piece.dtype)):
-                        found[piece.leaf] = found.get(piece.leaf, NOTHING) | holds
-    return found
+def can_be_non_finite(tensor: torch.Tensor) -> bool:
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype is not torch.float4_e2m1fn_x2
+
+
+def diverged_weights(state: Mapping[Any, Any]) -> list[str]:
+    """This rank's live weights and running statistics that hold NaN or infinity. It calls no collective."""
+    with torch.no_grad():
+        return [name for name, _, local in live_tensors(state) if is_always_finite(name) and scan(local) & NON_FINITE]
+
+
+def live_tensors(state: Mapping[Any, Any]) -> Iterator[tuple[str, Shape, torch.Tensor]]:
+    """Each live tensor's name, its whole shape, and this rank's part of it."""
+    for name, tensor in _tensors_of(state):
+        local = local_of(tensor)
+        if _is_readable(local):
+            yield name, tuple(tensor.shape), local
 
 
 def scan(tensor: torch.Tensor) -> Holds:
     """NOTHING if all of a floating-point or complex tensor is finite."""
     holds = NOTHING
     # In parts, so that the temporary tensors stay small.
-    for part in tensor.reshape(-1).split(_RUN_BYTES // tensor.itemsize) if tensor.numel() else ():
-        if not _is_finite(part):
+    for part in tensor.reshape(-1).split(SCAN_BYTES // tensor.itemsize) if tensor.numel() else ():
+        if not is_finite(part):
             holds |= _classify(_real(part))
     return holds
 
@@ -64,27 +83,37 @@ def _classify(elements: torch.Tensor) -> Holds:
     return holds
 
 
-def _runs(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    """Neighbours are checked together: one pass over all of them costs less than a call for each."""
-    run: list[Piece] = []
-    for piece in pieces:
-        if run and (
-            piece.start != run[-1].stop or piece.dtype != run[0].dtype or piece.start - run[0].start > _RUN_BYTES
-        ):
-            yield run
-            run = []
-        run.append(piece)
-    if run:
-        yield run
-
-
-def _is_finite(elements: torch.Tensor) -> bool:
-    """It may say no for values that are merely huge."""
+def is_finite(elements: torch.Tensor) -> bool:
+    """A quick test, which may also say no for values that are finite but huge."""
     elements = _real(elements)
     if elements.dtype in _WIDE:
         return bool(elements.sum().isfinite())
     low, high = torch.aminmax(elements)
     return bool(low.isfinite() and high.isfinite())
+
+
+def is_always_finite(name: str) -> bool:
+    return name.rpartition("/")[2].rpartition(".")[2] in _ALWAYS_FINITE
+
+
+def _tensors_of(state: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """The live tensors, under the names that a checkpoint gives them, unless a module's `state_dict` renames them."""
+    for path, member in members_of(state):
+        if isinstance(member, torch.Tensor):
+            yield name_of(path), member
+        elif type(member) is np.ndarray:
+            # torch cannot view every array. The first checkpoint then shows what it holds.
+            with suppress(TypeError, ValueError):
+                if member.flags.writeable and member.flags.c_contiguous:
+                    yield name_of(path), torch.from_numpy(member)
+        elif isinstance(member, nn.Module):
+            for key, tensor in (*member.named_parameters(), *member.named_buffers()):
+                yield name_of((*path, *plain_names(member, [key]))), tensor
+
+
+def _is_readable(tensor: torch.Tensor) -> bool:
+    """FSDP and offloading free a tensor's memory, and an expanded tensor may be far larger than its memory."""
+    return is_ordinary(tensor) and can_be_non_finite(tensor) and 0 < tensor.nbytes <= tensor.untyped_storage().size()
 
 
 def _real(elements: torch.Tensor) -> torch.Tensor:

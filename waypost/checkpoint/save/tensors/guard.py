@@ -1,7 +1,7 @@
 """Proving that a copy from a device has the values of the call, although the program has run on since.
 
 Nothing tells us of a write through `.data`, by a custom kernel or in a CUDA graph. So the call queues checksums on the
-trainer's stream. Staging later copies each stretch into a buffer on the device, takes the checksums of the buffer, and
+trainer's stream. Staging later copies each range into a buffer on the device, takes the checksums of the buffer, and
 sends that very buffer to the host. Even a write that is undone again cannot reach a checkpoint unnoticed.
 """
 
@@ -29,7 +29,7 @@ def why_unguardable(leaf: Leaf) -> str | None:
         return f"tensors on {tensor.device.type} are not copied in the background"
     if leaf.unfenced:
         return leaf.unfenced
-    # Each piece of it must fit the buffer together with the memory between its elements.
+    # Each piece of the tensor must fit the buffer together with the memory between its elements.
     is_interleaved = leaf.placement is not None and leaf.placement.axis and len(leaf.placement.boxes) > 1
     is_scattered = tensor.nbytes > BUFFER_BYTES and (is_interleaved or not tensor.is_contiguous())
     if is_scattered or tensor.itemsize > 8 or not has_plain_memory(tensor):
@@ -37,49 +37,49 @@ def why_unguardable(leaf: Leaf) -> str | None:
     return None
 
 
-class _Stretch(NamedTuple):
+class _ByteRange(NamedTuple):
     """Bytes of a tensor's memory, from the start of a block to the end of one or of the tensor."""
 
-    # The tensor's place among its guard's.
+    # The tensor's index in its guard.
     number: int
     start: int
     stop: int
-    # Where it lies in the buffer.
+    # Where the range lies in the buffer.
     at: int
 
 
-class Load:
-    """What is in the buffer at one time. It is planned once, and serves every guard with the same tensors."""
+class BufferLoad:
+    """The byte ranges that the device buffer holds at one time. Later guards of the same tensors reuse it."""
 
     def __init__(self, buffer: torch.Tensor) -> None:
         self.buffer, self.device = buffer, buffer.device
-        # The room for its checksums comes last, so that staging allocates nothing on a device that may be full.
+        # The buffer ends with room for the checksums, so that staging allocates nothing on a device that may be full.
         self._capacity = len(buffer) // _BYTES_PER_BLOCK * BLOCK_BYTES
-        self.stretches: list[_Stretch] = []
+        self.ranges: list[_ByteRange] = []
 
     def add(self, number: int, tensor: torch.Tensor, part: torch.Tensor) -> torch.Tensor | None:
         """Make room for `part`, a view of `tensor`, and return the same view of the buffer. None if that is full."""
         first = (int(part.storage_offset()) - int(tensor.storage_offset())) * tensor.itemsize
         last = sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
         start, stop = first - first % BLOCK_BYTES, min(_whole_blocks(first + (last + 1) * part.itemsize), tensor.nbytes)
-        before = self.stretches[-1] if self.stretches else None
+        before = self.ranges[-1] if self.ranges else None
         if before is not None and before.number == number and before.start <= start <= before.stop:
-            kept, stretch = self.stretches[:-1], before._replace(stop=max(before.stop, stop))
+            kept, added = self.ranges[:-1], before._replace(stop=max(before.stop, stop))
         else:
-            kept, stretch = self.stretches, _Stretch(number, start, stop, self.nbytes)
-        if stretch.at + stretch.stop - stretch.start > self._capacity:
+            kept, added = self.ranges, _ByteRange(number, start, stop, self.nbytes)
+        if added.at + added.stop - added.start > self._capacity:
             return None
-        self.stretches = [*kept, stretch]
-        offset = (stretch.at + first - stretch.start) // part.itemsize
+        self.ranges = [*kept, added]
+        offset = (added.at + first - added.start) // part.itemsize
         return self.buffer[: self._capacity].view(part.dtype).as_strided(part.shape, part.stride(), offset)
 
     @property
     def nbytes(self) -> int:
-        return _whole_blocks(sum(last.at + last.stop - last.start for last in self.stretches[-1:]))
+        return _whole_blocks(sum(last.at + last.stop - last.start for last in self.ranges[-1:]))
 
     @cached_property
     def sums(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Its blocks, their checksums on the device, and where those are copied to on the host."""
+        """The loaded blocks, their checksums on the device, and where those are copied to on the host."""
         nbytes = self.nbytes // BLOCK_BYTES * _SUM_BYTES
         places = self.buffer[self._capacity : self._capacity + nbytes], streams.host_buffer(nbytes, self.device)
         on_device, on_host = (place.view(torch.int64).view(-1, LANES) for place in places)
@@ -87,13 +87,13 @@ class Load:
 
     @cached_property
     def places(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Where each stretch's whole blocks go, and its tail."""
-        spans = ((self.buffer[at : at + stop - start], stop % BLOCK_BYTES) for _, start, stop, at in self.stretches)
+        """Where each range's whole blocks go, and its tail."""
+        spans = ((self.buffer[at : at + stop - start], stop % BLOCK_BYTES) for _, start, stop, at in self.ranges)
         return [(span[: len(span) - tail], span[len(span) - tail :]) for span, tail in spans]
 
 
-class Guard:
-    """For one save's deferred tensors on one device. Making it only queues work, and may raise OutOfMemoryError."""
+class ChecksumGuard:
+    """Detects writes to one save's tensors on one device. Making it only queues work; it may run out of memory."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], buffer: torch.Tensor | None) -> None:
         nbytes = (
@@ -107,7 +107,7 @@ class Guard:
         self.tensors = tensors
         self._numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         self._at_call = Checksums(tensors)
-        self._loads: list[Load] = []
+        self._loads: list[BufferLoad] = []
 
     def has(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._numbers
@@ -116,13 +116,13 @@ class Guard:
         return self._numbers[id(tensor)]
 
     def digest_of(self, tensor: torch.Tensor) -> int:
-        """As at the call, and as `checksums.digests` gives it if the tensor is contiguous."""
+        """The tensor's digest at the call. For a contiguous tensor it equals that of `checksums.digests`."""
         return self._digests[self.number_of(tensor)]
 
-    def fill(self, load: Load) -> tuple[torch.Tensor, torch.Tensor]:
-        """Queue the copy into the buffer and its checksums. Returns the target and source that bring those home."""
+    def fill(self, load: BufferLoad) -> tuple[torch.Tensor, torch.Tensor]:
+        """Queue the copy into the buffer and its checksums. Returns the host target and device source of the sums."""
         targets, sources = [], []
-        for (number, start, _, _), (blocks, tail) in zip(load.stretches, load.places, strict=True):
+        for (number, start, _, _), (blocks, tail) in zip(load.ranges, load.places, strict=True):
             body = self._at_call.bodies[number]
             if _is_freed(body):
                 raise RuntimeError("its memory is gone, and a kernel that read it would end the process's context")
@@ -139,13 +139,13 @@ class Guard:
         return on_host, on_device
 
     def torn(self) -> list[torch.Tensor]:
-        """Once the loads have arrived: the tensors of which one had other values than the call."""
+        """The tensors that were copied with other values than at the call. All loads must have reached the host."""
         numbers: set[int] = set()
         if self._loads:
             expected = self._at_call.sums.cpu().numpy()
             firsts = np.cumsum([0, *(len(body) // BLOCK_BYTES for body in self._at_call.bodies)])
             for load in self._loads:
-                numbers.update(_differing(load.stretches, load.sums[2].numpy(), expected, firsts))
+                numbers.update(_differing(load.ranges, load.sums[2].numpy(), expected, firsts))
         return [self.tensors[number] for number in sorted(numbers)]
 
     def freed(self) -> list[torch.Tensor]:
@@ -161,9 +161,9 @@ class Guard:
 
 
 def _differing(
-    stretches: Iterable[_Stretch], found: np.ndarray, expected: np.ndarray, firsts: np.ndarray
+    ranges: Iterable[_ByteRange], found: np.ndarray, expected: np.ndarray, firsts: np.ndarray
 ) -> Iterable[int]:
-    for number, start, stop, at in stretches:
+    for number, start, stop, at in ranges:
         count, ours, theirs = (stop - start) // BLOCK_BYTES, at // BLOCK_BYTES, firsts[number] + start // BLOCK_BYTES
         if found[ours : ours + count].tobytes() != expected[theirs : theirs + count].tobytes():
             yield number

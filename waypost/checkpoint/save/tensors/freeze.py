@@ -1,8 +1,8 @@
 """Holding tensors at their present values until they have been staged.
 
 Most bytes are not copied at the call. On the CPU, parameters and optimizer state get a copy-on-write clone. On CUDA,
-where that could double device memory, a `Guard` takes checksums and the optimizer's step waits for the copy. What is
-left is cloned if it is little, and otherwise staged first, while the call waits.
+where that could double device memory, a `ChecksumGuard` takes checksums and the optimizer's step waits for the copy.
+What is left is cloned if it is little, and otherwise staged first, while the call waits.
 """
 
 from collections import defaultdict
@@ -13,8 +13,8 @@ import torch
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.device.checksums import BLOCK_BYTES
-from waypost.checkpoint.save.guard import Guard, why_unguardable
-from waypost.checkpoint.save.write_watch import WriteWatch
+from waypost.checkpoint.save.tensors.guard import ChecksumGuard, why_unguardable
+from waypost.checkpoint.save.tensors.write_watch import WriteWatch
 from waypost.checkpoint.state.modules import is_parameter
 from waypost.checkpoint.state.walk import Leaf
 from waypost.checkpoint.torch_compat.copy_on_write import end_sharing, lazy_clone
@@ -23,11 +23,11 @@ from waypost.universal_format.manifest import name_of
 
 # Up to this size a copy costs no more than a copy-on-write clone.
 _SMALL_BYTES = 4096
-# Beyond this much that cannot be deferred, the call waits for it to be staged instead of making a second copy.
+# If more than this cannot be copied in the background, the call waits for it to be staged instead of cloning it.
 _MAX_CLONED_BYTES = 64 << 20
 
 
-class Frozen:
+class FrozenTensors:
     """Swaps each leaf's tensor for one that keeps its value. With `blocked_by`, the caller waits for `unblocked`."""
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
@@ -35,10 +35,10 @@ class Frozen:
         self.blocked_by: str | None = None
         # Set once the tensors that the caller waits for have been staged.
         self.unblocked = Event()
-        self.guards: dict[torch.device, Guard] = {}
+        self.guards: dict[torch.device, ChecksumGuard] = {}
         # The point in each device's work at which the values are those of the call.
         self.marks = streams.Marks({})
-        # Both by the tensor's id, which a tied weight shares with its other names.
+        # Both sets hold the ids of tensors, which a tied weight shares with its other names.
         self._awaited: set[int] = set()
         self._cloned: set[int] = set()
         self._shared: list[torch.Tensor] = []
@@ -50,9 +50,9 @@ class Frozen:
 
     @torch.no_grad()
     def hold(self, watch: WriteWatch, buffers: dict[torch.device, torch.Tensor]) -> None:
-        """`buffers` are the guards', kept from one save to the next."""
+        """Choose for each tensor how to keep its value. The guards reuse `buffers` from one save to the next."""
         small: list[Leaf] = []
-        # Each with why it cannot be deferred.
+        # The leaves that cannot be copied in the background, each with the reason.
         rest: list[tuple[Leaf, str]] = []
         on_device: list[Leaf] = []
         aliases: list[Leaf] = []
@@ -65,7 +65,7 @@ class Frozen:
                 on_device.append(leaf)
             elif tensor.nbytes <= _SMALL_BYTES:
                 small.append(leaf)
-            elif not _is_weight_or_slot(leaf):
+            elif not _is_weight_or_optimizer_state(leaf):
                 rest.append((leaf, "on the CPU only parameters and optimizer state are copied in the background"))
             elif (clone := lazy_clone(tensor)) is None:
                 rest.append((leaf, "torch cannot copy it on write, as happens once NumPy or another process shares it"))
@@ -87,9 +87,9 @@ class Frozen:
     def _guard(
         self, leaves: list[Leaf], watch: WriteWatch, buffers: dict[torch.device, torch.Tensor]
     ) -> list[tuple[Leaf, str]]:
-        """Returns those that cannot be deferred, and why."""
+        """Put device tensors under guards. Returns the leaves that cannot be copied in the background, and why."""
         rest, deferred = [], defaultdict(list)
-        for leaf, danger in zip(leaves, watch.dangers(leaves), strict=True):
+        for leaf, danger in zip(leaves, watch.reasons_to_copy_now(leaves), strict=True):
             if reason := why_unguardable(leaf) or danger:
                 rest.append((leaf, reason))
             else:
@@ -98,7 +98,7 @@ class Frozen:
                 deferred[leaf.tensor.device].append(leaf)
         for device, group in deferred.items():
             try:
-                self.guards[device] = Guard([_tensor_of(leaf) for leaf in group], buffers.get(device))
+                self.guards[device] = ChecksumGuard([_tensor_of(leaf) for leaf in group], buffers.get(device))
                 buffers[device] = self.guards[device].buffer
             except torch.OutOfMemoryError:
                 rest += [(leaf, f"{device} has no memory to spare for a copy in the background") for leaf in group]
@@ -123,14 +123,14 @@ class Frozen:
         return _tensor_of(self.leaves[leaf])
 
     def is_awaited(self, leaf: int) -> bool:
-        """Whether only the caller's waiting keeps its tensor still."""
+        """Whether the leaf's tensor keeps its value only because the training thread waits for the copy."""
         return id(self.leaves[leaf].tensor) in self._awaited
 
     def is_cloned(self, leaf: int) -> bool:
-        """Whether its tensor can still be read, on the CPU, once the program is free to write."""
+        """Whether the leaf's tensor can still be read, on the CPU, once the program is free to write."""
         return id(self.leaves[leaf].tensor) in self._cloned and self.tensor(leaf).is_cpu
 
-    def guard_of(self, leaf: int) -> Guard | None:
+    def guard_of(self, leaf: int) -> ChecksumGuard | None:
         tensor = self.tensor(leaf)
         guard = self.guards.get(tensor.device) if self.guards else None
         return guard if guard is not None and guard.has(tensor) else None
@@ -149,7 +149,7 @@ class Frozen:
             end_sharing(tensor)
 
 
-def _is_weight_or_slot(leaf: Leaf) -> bool:
+def _is_weight_or_optimizer_state(leaf: Leaf) -> bool:
     return leaf.stepped or leaf.scope.parameter is not None or (leaf.in_module and is_parameter(leaf.live))
 
 

@@ -13,7 +13,7 @@ from time import time
 from waypost.checkpoint.levels.node_store import NodeStore, anchor_of, node_stores_here
 from waypost.checkpoint.levels.parts import Label
 from waypost.checkpoint.reports import DISK, MEMORY
-from waypost.checkpoint.save.retention import NodeView, may_delete
+from waypost.checkpoint.save.cleanup.retention import NodeView, may_delete
 from waypost.errors import WaypostError
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.history import History
@@ -24,7 +24,7 @@ _STALE_SECONDS = 24 * 3600
 
 
 def clear_dead_runs(memory: NodeStore, fallback: NodeStore) -> None:
-    """The arguments are this job's own shelves, which say where to look and are left alone."""
+    """The arguments are this job's own node stores, which say where to look and are left alone."""
     history_of = cache(_history_of)
 
     def clear(node_store: NodeStore, folder: str, label: Label | None) -> None:
@@ -32,20 +32,20 @@ def clear_dead_runs(memory: NodeStore, fallback: NodeStore) -> None:
         is_of_deleted_root = label is not None and history is not None and history.run != label.identity.run
         if (
             not (is_of_deleted_root or _is_in_the_way(node_store, folder))
-            or (lease := node_store.take(folder, label)) is None
+            or (lock := node_store.take(folder, label)) is None
         ):
             return
         try:
             if may_delete(label, NodeView(writing=True, history=history)):
-                lease.remove()
+                lock.remove()
             elif node_store.level == MEMORY and shutil.disk_usage(fallback.base).free > 2 * node_store.nbytes_of(
                 folder
             ):
-                lease.move_to(
+                lock.move_to(
                     NodeStore(DISK, os.path.join(os.path.dirname(fallback.path), os.path.basename(node_store.path)))
                 )
         finally:
-            lease.release()
+            lock.release()
 
     own_root = os.path.basename(memory.path).partition("-")[0]
     for node_store in node_stores_here(memory.base, None):
@@ -55,7 +55,7 @@ def clear_dead_runs(memory: NodeStore, fallback: NodeStore) -> None:
 
 
 def _history_of(root: str, anchor: str) -> History | None:
-    """None for a remote root, since no store is called that a record merely names, and for one on another mount."""
+    """None for a root on another mount, and for a remote one: no store is called just because a record names it."""
     with suppress(WaypostError):
         if anchor and anchor == anchor_of(root) and not (run := read_run(open_storage(root))).damage:
             return run.history

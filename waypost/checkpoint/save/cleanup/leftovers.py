@@ -1,16 +1,16 @@
-"""Reusing and removing the folders that earlier processes of this run left on this node. `may_delete` decides."""
+"""Reusing and deleting the folders that earlier processes of this run left on this node. `may_delete` decides."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.node_store import Lease, NodeStore
-from waypost.checkpoint.save.retention import NodeView, may_delete
+from waypost.checkpoint.save.cleanup.retention import NodeView, may_delete
 from waypost.universal_format.history import History
 from waypost.universal_format.manifest import Identity
 
 
-class Leftovers:
+class LeftoverFolders:
     """Collects what this process learns about its run. It deletes nothing until the process has begun to write."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -27,7 +27,7 @@ class Leftovers:
         self.finishing: set[Identity] = set()
 
     @property
-    def view(self) -> NodeView:
+    def _view(self) -> NodeView:
         history, committed = self._history, self._committed
         return NodeView(
             writing=self._writing,
@@ -39,7 +39,7 @@ class Leftovers:
             disowned=self._disowned,
         )
 
-    def restored(self, identity: Identity | None, history: History, disowned: Collection[Identity]) -> None:
+    def note_restored(self, identity: Identity | None, history: History, disowned: Collection[Identity]) -> None:
         inherited = {found for node_store in self._cluster.here.node_stores for found in node_store.inherited}
         self._restored = frozenset([identity] if identity else [])
         self._passed_over, self._disowned = frozenset(inherited) - self._restored, frozenset(disowned)
@@ -48,39 +48,39 @@ class Leftovers:
     def begin_writing(self) -> None:
         self._writing = True
 
-    def claimed(self, own: Identity, history: History | None) -> None:
+    def note_claimed(self, own: Identity, history: History | None) -> None:
         """`own` is any checkpoint of this job, and `history` the root's as of its claim or its last branch."""
         self._own = own
         if history != self._history:
             self._history, self._committed = history, None
 
-    def committed(self, identity: Identity) -> None:
-        """Only for a healthy checkpoint."""
+    def note_committed(self, identity: Identity) -> None:
+        """Call it only for a healthy checkpoint."""
         self._committed = max(identity, self._committed or identity)
 
-    def replaced_by(self, identity: Identity) -> bool:
+    def note_safe(self, identity: Identity) -> bool:
         """Note a healthy checkpoint of this job that is as well protected as earlier ones. True for the first."""
         is_first, self._safe = self._safe is None, self._safe or identity
         return is_first
 
     def recycle(self, node_store: NodeStore, is_preferred: Callable[[str], bool]) -> Lease | None:
-        """Take over a folder that may be deleted, since its pages are worth having."""
-        view = self.view
+        """Take over a folder that may be deleted, since its pages are already allocated."""
+        view = self._view
         # A folder with no whole part is of use to nobody, even before this process writes.
         orphans = node_store.orphans(lambda part: part is None or may_delete(part.label, view), is_preferred)
-        return next((lease for lease, _ in orphans), None)
+        return next((lock for lock, _ in orphans), None)
 
     def borrow(self, node_store: NodeStore, is_preferred: Callable[[str], bool]) -> Lease | None:
-        """Before this process writes, lock a whole part that it will then recycle, and that no restore would choose."""
+        """Before this process writes, lock a folder that no restore would choose, for its first save to reuse."""
         older = frozenset(found for found in self._passed_over if any(found < kept for kept in self._restored))
-        view = replace(self.view, writing=True, passed_over=older, disowned=frozenset())
+        view = replace(self._view, writing=True, passed_over=older, disowned=frozenset())
         orphans = node_store.orphans(lambda part: part is not None and may_delete(part.label, view), is_preferred)
-        return next((lease for lease, _ in orphans), None)
+        return next((lock for lock, _ in orphans), None)
 
     def clear_memory(self) -> None:
         cluster = self._cluster
         disk = cluster.disk.path if cluster.disk else None
-        self._remove([node_store for node_store in cluster.staging if node_store.path != disk], self.view, ())
+        self._delete([node_store for node_store in cluster.staging if node_store.path != disk], self._view, ())
 
     def clear_disk(self, node_store: NodeStore, newest: Identity, room: int) -> None:
         """Earlier processes' copies count towards `local_keep`, or a job that restarts often would fill the disk.
@@ -88,16 +88,16 @@ class Leftovers:
         `newest` is this job's newest healthy copy there, and `room` how many more checkpoints the disk may keep.
         """
         # A snapshot in memory is no replacement for a copy that would survive a reboot.
-        view = replace(self.view, safe=newest, passed_over=frozenset())
+        view = replace(self._view, safe=newest, passed_over=frozenset())
         dead = {held.part.label.identity for held in node_store.held() if not held.alive}
         usable = [found for found in dead if found.run == newest.run and found.epoch != newest.epoch]
         usable = [found for found in usable if not (view.history and view.history.is_abandoned(found))]
-        self._remove([node_store], view, sorted(usable, reverse=True)[: max(room, 0)])
+        self._delete([node_store], view, sorted(usable, reverse=True)[: max(room, 0)])
 
-    def _remove(self, node_stores: Iterable[NodeStore], view: NodeView, spared: Collection[Identity]) -> None:
+    def _delete(self, node_stores: Iterable[NodeStore], view: NodeView, spared: Collection[Identity]) -> None:
         for node_store in node_stores if self._cluster.leads else ():
-            for lease, part in node_store.orphans(lambda part: may_delete(part.label if part else None, view)):
+            for lock, part in node_store.orphans(lambda part: may_delete(part.label if part else None, view)):
                 if part is not None and part.label.identity in spared:
-                    lease.release()
+                    lock.release()
                 else:
-                    lease.remove()
+                    lock.remove()

@@ -1,8 +1,17 @@
-"""What may be deleted: `Retention` decides it for the root, and `may_delete` for the nodes. Both are pure."""
+"""When a checkpoint or a snapshot is deleted. Every such decision is a pure function in this file.
+
+- A checkpoint in the root: `Retention.select` decides, and `Committer.delete_retired` deletes it.
+- A snapshot or copy that an ended process left on a node: `may_delete` decides. `LeftoverFolders` deletes those of this
+  run, and `clear_dead_runs` those of other runs.
+- This process's own snapshot: `kept_in_memory` decides. `KeptJobs` releases its lease, and `SlotPool` then overwrites
+  the slot with a later job, or deletes it at the close.
+- This process's own copy on the local disk: `kept_on_disk` decides, and `LocalDisk` deletes it.
+"""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -10,15 +19,17 @@ from waypost.checkpoint import options
 from waypost.checkpoint.levels.parts import Label
 from waypost.errors import UsageError, some_of
 from waypost.universal_format.history import History
+from waypost.universal_format.log_records import Committed
 from waypost.universal_format.manifest import Identity
-from waypost.universal_format.run_log import Committed
+
+T = TypeVar("T")
 
 _log = logging.getLogger("waypost")
 
 
 @dataclass(frozen=True)
 class Retention:
-    """A checkpoint stays if any rule keeps it, and without `keep` all do."""
+    """The rules for the root. A checkpoint stays if any rule keeps it, and without `keep` all stay."""
 
     keep: int | None = None
     keep_every: int | None = None
@@ -39,15 +50,15 @@ class Retention:
             raise UsageError("keep_every and keep_best need keep=, without which every checkpoint is kept")
 
     def select(self, checkpoints: Sequence[Committed], damaged: Collection[str] = ()) -> list[Committed]:
-        """`checkpoints` are one series, from oldest to newest. `damaged` names folders newly found to be so."""
+        """The checkpoints to keep, out of one series from oldest to newest. `damaged` names newly damaged folders."""
         marked = [replace(found, damaged=True) if found.folder in damaged else found for found in checkpoints]
         if self.keep is None:
             return marked
         sound = [found for found in marked if found.healthy and not found.damaged]
-        # Those that a rollback abandoned get only the places that the others leave.
+        # Checkpoints that a rollback abandoned get only the places that the others leave.
         sound.sort(key=lambda found: not found.abandoned)
         kept = sound[-self.keep :]
-        # One with damage or NaN supersedes nothing, but may yet be wanted, so it goes when its turn would have come.
+        # A checkpoint with damage or NaN displaces no other. It may yet be wanted, so it stays as long as a sound one.
         kept += [found for found in marked[-self.keep :] if found.damaged or not found.healthy]
         if self.keep_every is not None:
             by_step = {found.step: found for found in sound}
@@ -66,35 +77,47 @@ class Retention:
 class NodeView:
     """What one process knows of a run when it looks at the folders that ended processes left on its node."""
 
-    # False as long as it has only restored.
+    # False as long as the process has only restored.
     writing: bool = False
-    # None if it has not read the root's log.
+    # None if the process has not read the root's log.
     history: History | None = None
-    # Any checkpoint of its own job.
+    # Any checkpoint of the process's own job.
     own: Identity | None = None
-    # A healthy checkpoint of its own job that is as well protected as those of earlier jobs.
+    # A healthy checkpoint of that job which is as well protected as the checkpoints of earlier jobs.
     safe: Identity | None = None
-    # What it is copying to the root, and until it has a `safe` one, what it restored.
+    # What the process is copying to the root; and what it restored, until there is a `safe` checkpoint.
     in_use: frozenset[Identity] = frozenset()
-    # What its restore saw on this node and did not take.
+    # What the restore saw on this node and did not take.
     passed_over: frozenset[Identity] = frozenset()
-    # What its restore found to be of a root that has since been deleted or replaced.
+    # What the restore found to belong to a root that has since been deleted or replaced.
     disowned: frozenset[Identity] = frozenset()
 
 
 def may_delete(label: Label | None, view: NodeView) -> bool:
-    """Whether a folder that no process holds may be deleted. `label` is None if it has no whole part."""
+    """Whether a node's folder that no process holds may be deleted. `label` is None if it has no whole part."""
     if not view.writing or label is None:
         return view.writing
     found, history, own = label.identity, view.history, view.own
-    # This job's own part is of a rank that has ended before this one, and the restart needs it.
+    # Never delete a part that this job wrote: its rank may have died, and the next start restores from it.
     if found in view.in_use or (own is not None and (found.run, found.epoch) == (own.run, own.epoch)):
         return False
     if history is None or found in view.disowned:
         return found in view.disowned
     if history.is_superseded(found):
         return True
-    # A save is owed to the root, and another series is another run's work.
+    # A healthy save has yet to reach the root, and another series is another run's work.
     if (label.saved and label.healthy) or history.series_of(found) != history.series:
         return False
     return found in view.passed_over or (view.safe is not None and found < view.safe)
+
+
+def kept_in_memory(snapshots: Sequence[T], count: int, has_parity: Callable[[T], bool]) -> list[T]:
+    """Which of this process's snapshots, given oldest first, must not be overwritten."""
+    # While parity fails, the last snapshot that has it is the only defence against losing a node.
+    protected = [snapshot for snapshot in snapshots if has_parity(snapshot)][-1:]
+    return [snapshot for snapshot in snapshots if snapshot in (*protected, *snapshots[-count:])]
+
+
+def kept_on_disk(copies: Sequence[T], count: int, uploading: Collection[T]) -> list[T]:
+    """Which of this process's copies on the local disk, given oldest first, stay there."""
+    return [copy for copy in copies if copy in uploading or copy in copies[-count:]]

@@ -13,9 +13,9 @@ from waypost.checkpoint.levels.node_store import Lease, NodeStore
 from waypost.checkpoint.levels.protect import PARITY_BUFFER
 from waypost.checkpoint.levels.stripes import Redundancy
 from waypost.checkpoint.reports import MEMORY
-from waypost.checkpoint.save.buffers import Spares, check_room, suits
-from waypost.checkpoint.save.leftovers import Leftovers
-from waypost.checkpoint.save.slots import BUFFER, Slot, size_of_buffer
+from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
+from waypost.checkpoint.save.slots.buffers import SpareBuffers, check_room, fits
+from waypost.checkpoint.save.slots.slot import BUFFER, Slot, size_of_buffer
 from waypost.errors import DeadlineError, StateError, StorageError
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, check_wanted, supervise
 from waypost.universal_format.manifest import Identity
@@ -30,30 +30,30 @@ _FIX = "enlarge it (docker run --shm-size, or the memory limit) or pass staging_
 
 
 class SlotPool:
-    """Keeps the slots that are not in use. Its user bounds how many there are.
+    """Makes slots, and holds those that nobody has a lease on. `Admission` bounds how many there are.
 
-    `shelves` are the one in memory and the one on disk to fall back to; with none, slots are private.
+    `node_stores` are the one in memory and the one on disk to fall back to. With none, slots are private memory.
     """
 
     def __init__(
         self,
         node_stores: Sequence[NodeStore],
-        leftovers: Leftovers,
+        leftovers: LeftoverFolders,
         redundancy: Redundancy | None,
-        spares: Spares | None,
+        spares: SpareBuffers | None,
     ) -> None:
         self._node_stores, self._leftovers, self._redundancy, self._spares = node_stores, leftovers, redundancy, spares
         self._idle: deque[Slot] = deque()
         self._lock = threading.Lock()
-        self._announced: set[str] = set()
-        self._lasting: dict[Slot, Lease] = {}
+        self._warned: set[str] = set()
+        self._file_backed: dict[Slot, Lease] = {}
         self._nbytes = 0
-        # Snapshots take turns in the slots that are kept and one more.
+        # How many slots snapshots need: one for each snapshot that is kept, and one to write the next.
         self._needed = 2
-        # When the shelves were last found too small for those.
+        # When the node stores were last found too small for that many.
         self._too_small_at: float | None = None
         self._committed: Identity | None = None
-        self._witnessing = threading.Lock()
+        self._editing_folders = threading.Lock()
         # Held while a slot is made in the background, by the newest of the threads that were started for that.
         self._making = threading.Lock()
         self._maker: threading.Timer | None = None
@@ -62,36 +62,36 @@ class SlotPool:
         self._pinned_for: torch.device | None = None
 
     @property
-    def _nothing_lasts(self) -> bool:
+    def _no_folder_has_room(self) -> bool:
         return self._too_small_at is not None and monotonic() - self._too_small_at < _RETRY_SECONDS
 
-    def witness(self, committed: Identity | None = None) -> None:
-        """Note the newest commit in every slot's folder."""
-        with self._witnessing:
+    def note_commit(self, committed: Identity | None = None) -> None:
+        """Note the newest commit in every slot's folder, so that a restore ignores the slot if the root loses it."""
+        with self._editing_folders:
             self._committed = committed = committed or self._committed
             with self._lock:
-                leases = list(self._lasting.values())
-            for lease in leases:
+                folder_locks = list(self._file_backed.values())
+            for folder_lock in folder_locks:
                 with suppress(StorageError):
                     if committed is not None:
-                        lease.witness(committed)
+                        folder_lock.witness(committed)
 
-    def expect(self, nbytes: int) -> None:
-        """Say at start-up what the first save would otherwise find out."""
+    def warn_if_short(self, nbytes: int) -> None:
+        """Warn at start-up, and not at the first save, if shared memory has no room for a slot."""
         try:
             if self._node_stores and not self._node_stores[0].folders():
                 check_room(nbytes, self._node_stores[0].base, in_memory=True)
         except FileNotFoundError:
             return
         except OSError as error:
-            self._announce(nbytes, error, _PRIVATE)
+            self._warn_of_fallback(nbytes, error, _PRIVATE)
 
     def prepare(self, nbytes: int, device: torch.device, ranks: int, delay: float) -> bool:
         """Make slots in the background, as `ranks` ranks of this node do. False if it is too late or not worth it."""
         if self._nbytes or nbytes < _LEAST_PREPARED_BYTES:
             return False
         self._pinned_for = device if device.type == "cuda" else None
-        if not self._node_stores or _PRIVATE in self._announced:
+        if not self._node_stores or _PRIVATE in self._warned:
             self._make_in_background(nbytes, 1, None, delay)
             return True
         # Snapshots need two from the start. A program that only saves must not miss the memory of the second.
@@ -110,32 +110,36 @@ class SlotPool:
     def defers_snapshot(self) -> bool:
         """Whether to skip a snapshot while its slot is made, because pinning it would hold the trainer for seconds."""
         with self._lock:
-            if self._pinned_for is None or not self._nbytes or not self._lasting or self._idle:
+            if self._pinned_for is None or not self._nbytes or not self._file_backed or self._idle:
                 return False
-            count, node_store = len(self._lasting) + 1, next(iter(self._lasting.values())).node_store
+            count, node_store = len(self._file_backed) + 1, next(iter(self._file_backed.values())).node_store
         if self._maker is None or not self._maker.is_alive():
             self._make_in_background(self._nbytes, count, node_store, 0.0)
         return True
 
     def has_room_for_snapshot(self, kept: int) -> bool:
-        """One slot besides the `kept` is enough to go on with, so another is not worth a slower kind."""
+        """One slot besides the `kept` ones is enough to go on with, so a further one must not be of a slower kind."""
         with self._lock:
             self._needed = max(kept, 1) + 1
-            if self._nothing_lasts or any(slot.lease for slot in self._idle) or len(self._lasting) < self._needed:
-                return not self._nothing_lasts
-            node_store = next(iter(self._lasting.values())).node_store
+            if (
+                self._no_folder_has_room
+                or any(slot.folder_lock for slot in self._idle)
+                or len(self._file_backed) < self._needed
+            ):
+                return not self._no_folder_has_room
+            node_store = next(iter(self._file_backed.values())).node_store
         with suppress(OSError):
             check_room(self._nbytes + self._nbytes // 32, node_store.base, in_memory=node_store.level == MEMORY)
             return True
         return False
 
-    def take(self, nbytes: int, *, lasting: bool) -> Slot:
-        """`lasting` puts outliving the process before speed, and room for the slot's parity too."""
-        slot = self._take(nbytes, lasting)
-        if not (lasting and self._redundancy and slot.lease and slot.lease.node_store.level == MEMORY):
+    def take(self, nbytes: int, *, must_outlive: bool) -> Slot:
+        """With `must_outlive`, a file on disk is preferred to private memory, and room for parity is reserved too."""
+        slot = self._take(nbytes, must_outlive)
+        if not (must_outlive and self._redundancy and slot.folder_lock and slot.folder_lock.node_store.level == MEMORY):
             return slot
         with self._lock:
-            known = [other.parity_bytes for other in self._lasting if other.parity_bytes is not None]
+            known = [other.parity_bytes for other in self._file_backed if other.parity_bytes is not None]
         parity = max(known, default=nbytes * self._redundancy.m // self._redundancy.k)
         try:
             slot.reserve_parity(parity)
@@ -144,23 +148,23 @@ class SlotPool:
             with suppress(OSError):
                 cramped, slot = slot, self._register(self._new(nbytes, self._node_stores[1]))
                 self.discard(cramped)
-                self._announce(nbytes + parity, error, f"files in {self._node_stores[1].base}")
+                self._warn_of_fallback(nbytes + parity, error, f"files in {self._node_stores[1].base}")
         return slot
 
-    def _take(self, nbytes: int, lasting: bool) -> Slot:
+    def _take(self, nbytes: int, must_outlive: bool) -> Slot:
         self._nbytes = nbytes
         if self._spares is not None:
             self._spares.forget_lost()
         while slot := self._oldest_idle() or self._await_maker():
-            if slot.buffer.is_lost or (lasting and not slot.lease and not self._nothing_lasts):
+            if slot.buffer.is_lost or (must_outlive and not slot.folder_lock and not self._no_folder_has_room):
                 self.discard(slot)
                 continue
-            with self._witnessing:
+            with self._editing_folders:
                 slot.clear()
             with suppress(OSError):
-                return self._register(slot if suits(len(slot.memory), nbytes) else self._resized(slot, nbytes))
+                return self._register(slot if fits(len(slot.memory), nbytes) else self._resized(slot, nbytes))
         memory, disk = self._node_stores or (None, None)
-        places = [memory, disk, None] if lasting else [memory, None, disk]
+        places = [memory, disk, None] if must_outlive else [memory, None, disk]
         failures: list[OSError] = []
         for node_store in dict.fromkeys(places):
             try:
@@ -169,8 +173,8 @@ class SlotPool:
                 failures.append(error)
                 continue
             if failures:
-                self._announce(nbytes, failures[0], f"files in {node_store.base}" if node_store else _PRIVATE)
-            if lasting and node_store is None and len(self._lasting) < self._needed:
+                self._warn_of_fallback(nbytes, failures[0], f"files in {node_store.base}" if node_store else _PRIVATE)
+            if must_outlive and node_store is None and len(self._file_backed) < self._needed:
                 if self._too_small_at is None:
                     _log.warning(
                         "snapshots are skipped: no folder has room for %d of %d bytes; saves work", self._needed, nbytes
@@ -186,18 +190,20 @@ class SlotPool:
 
     def discard(self, slot: Slot) -> None:
         with self._lock:
-            self._lasting.pop(slot, None)
-        with self._witnessing:
+            self._file_backed.pop(slot, None)
+        with self._editing_folders:
             slot.discard()
 
     def close(self, *, keep: bool) -> None:
-        """With `keep`, whole parts stay on their shelf for the next process."""
+        """With `keep`, snapshots stay in their node store for the next process. All other slots are deleted."""
         self.cancel_preparing()
         if self._making.acquire(timeout=_CANCEL_SECONDS):
             self._making.release()
         while slot := self._oldest_idle():
-            # Until this process has written, a part is one that it only borrowed.
-            if ((keep or not self._nbytes) and slot.holds_part) or (slot.lease is None and self._spares is not None):
+            # Until this process has written, any part in a slot is an earlier process's.
+            if ((keep or not self._nbytes) and slot.holds_part) or (
+                slot.folder_lock is None and self._spares is not None
+            ):
                 slot.leave()
             else:
                 self.discard(slot)
@@ -206,12 +212,12 @@ class SlotPool:
         with self._lock:
             slot = self._idle.popleft() if self._idle else None
             self._unused -= {slot}
-            if slot is not None and slot.lease is not None:
-                self._lasting[slot] = slot.lease
+            if slot is not None and slot.folder_lock is not None:
+                self._file_backed[slot] = slot.folder_lock
         return slot
 
     def _await_maker(self) -> Slot | None:
-        """A slot that is under way is ready sooner than a new one."""
+        """Wait for the slot that is being made in the background, which is ready sooner than a new one."""
         while not self._making.acquire(timeout=0.01):
             check_wanted()
             if slot := self._oldest_idle():
@@ -240,23 +246,23 @@ class SlotPool:
 
         maker = threading.Timer(delay, run)
         maker.name, maker.daemon = "waypost-slots", True
-        # An earlier one finishes the slot that it is making, which this one then keeps or resizes.
+        # An earlier thread finishes the slot that it is making, which this thread then keeps or resizes.
         self._maker, earlier = maker, self._maker
         if earlier is not None:
             earlier.cancel()
         maker.start()
 
     def _make(self, nbytes: int, count: int, node_store: NodeStore | None, is_wanted: Callable[[], bool]) -> None:
-        """Until there are `count` slots. Those that were made for an earlier guess of size or device are put right."""
+        """Make slots until there are `count`. Resize or pin any that were made for an earlier guess."""
         while is_wanted():
             nbytes = self._nbytes or nbytes
             with self._lock:
-                unfit = [slot for slot in self._unused if not (suits(len(slot.memory), nbytes) or slot.holds_part)]
+                unfit = [slot for slot in self._unused if not (fits(len(slot.memory), nbytes) or slot.holds_part)]
                 unpinned = [slot for slot in self._unused if self._pinned_for is not None and slot.buffer.may_pin]
                 if (slot := next(iter(unfit + unpinned), None)) is not None:
                     self._unused.remove(slot)
                     self._idle.remove(slot)
-                elif max(len(self._lasting.keys() | self._unused), bool(self._nbytes)) >= count:
+                elif max(len(self._file_backed.keys() | self._unused), bool(self._nbytes)) >= count:
                     return
             if slot is None:
                 slot = self._borrowed(node_store) or self._new(nbytes, node_store)
@@ -271,54 +277,54 @@ class SlotPool:
                     self._unused.add(slot)
 
     def _borrowed(self, node_store: NodeStore | None) -> Slot | None:
-        """A folder that the first save would recycle. What it holds stays until then."""
-        lease = None if node_store is None else self._leftovers.borrow(node_store, self._is_mapped)
-        if lease is None:
+        """A slot in a leftover folder that the first save would recycle. What the folder holds stays until then."""
+        folder_lock = None if node_store is None else self._leftovers.borrow(node_store, self._is_mapped)
+        if folder_lock is None:
             return None
         try:
-            return Slot(max(size_of_buffer(lease), 0), lease, self._spares)
+            return Slot(max(size_of_buffer(folder_lock), 0), folder_lock, self._spares)
         except BaseException:
-            lease.release()
+            folder_lock.release()
             raise
 
     def _resized(self, slot: Slot, nbytes: int) -> Slot:
         """An empty slot of another size. A file keeps its pages."""
-        if slot.lease is None:
+        if slot.folder_lock is None:
             self.discard(slot)
             return Slot(nbytes, None, self._spares)
         slot.buffer.unpin()
         try:
-            return self._on_lease(nbytes, slot.lease)
+            return self._in_folder(nbytes, slot.folder_lock)
         finally:
             with self._lock:
-                self._lasting.pop(slot, None)
+                self._file_backed.pop(slot, None)
 
     def _new(self, nbytes: int, node_store: NodeStore | None) -> Slot:
         if node_store is None:
             return Slot(nbytes, None, self._spares)
-        return self._on_lease(nbytes, self._leftovers.recycle(node_store, self._is_mapped) or node_store.lease())
+        return self._in_folder(nbytes, self._leftovers.recycle(node_store, self._is_mapped) or node_store.lease())
 
-    def _on_lease(self, nbytes: int, lease: Lease) -> Slot:
+    def _in_folder(self, nbytes: int, folder_lock: Lease) -> Slot:
         try:
-            lease.empty(spare=(BUFFER, PARITY_BUFFER))
-            return Slot(nbytes, lease, self._spares)
+            folder_lock.empty(spare=(BUFFER, PARITY_BUFFER))
+            return Slot(nbytes, folder_lock, self._spares)
         except BaseException:
-            lease.remove()
+            folder_lock.remove()
             raise
 
     def _is_mapped(self, path: str) -> bool:
         return self._spares is not None and self._spares.has(path)
 
     def _register(self, slot: Slot) -> Slot:
-        if slot.lease is not None:
+        if slot.folder_lock is not None:
             with self._lock:
-                self._lasting[slot] = slot.lease
-            self.witness()
+                self._file_backed[slot] = slot.folder_lock
+            self.note_commit()
         return slot
 
-    def _announce(self, nbytes: int, error: OSError, fallback: str) -> None:
-        if fallback not in self._announced:
-            self._announced.add(fallback)
+    def _warn_of_fallback(self, nbytes: int, error: OSError, fallback: str) -> None:
+        if fallback not in self._warned:
+            self._warned.add(fallback)
             where = self._node_stores[0].base if self._node_stores else "memory"
             _log.warning(
                 "staging needs at least %d bytes in %s (%s), so it falls back to %s; %s",

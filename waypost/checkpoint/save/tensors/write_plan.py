@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 from waypost.checkpoint.levels.parts import Extent, Replica
 from waypost.checkpoint.state.modules import is_parameter
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
+from waypost.checkpoint.state.scanning import can_be_non_finite
 from waypost.checkpoint.state.walk import Leaf
 from waypost.universal_format.boxes import Box, Shape, span_in
 from waypost.universal_format.data_file import DataFile
@@ -21,13 +22,13 @@ from waypost.universal_format.planner import split_by_span
 # Writing can begin once the first piece is staged, and a strided device tensor needs this much spare memory.
 PIECE_BYTES = 16 << 20
 _FILE_ALIGNMENT = 4096
-# What differs between ranks mostly lies under a few of the state's keys, and is kept apart from the rest by that.
+# Digests are grouped by the state's top-level key, since what differs between ranks mostly lies under a few keys.
 _GROUPS_BY_KEY = 64
 
 Index = tuple[slice, ...] | None
 
 
-class Piece(NamedTuple):
+class SlotPiece(NamedTuple):
     """Part of a leaf's tensor, and the bytes of the slot that it goes to."""
 
     leaf: int
@@ -38,7 +39,7 @@ class Piece(NamedTuple):
     shape: Shape
 
 
-class Probe(NamedTuple):
+class ReplicaProbe(NamedTuple):
     """A replica that every save, and now and then a snapshot, compares with the same box on rank `reference`."""
 
     leaf: int
@@ -46,12 +47,12 @@ class Probe(NamedTuple):
     key: str
     reference: int
     sample: int
-    # Every rank that has one of a group's members has them all.
+    # Digests are compared by group. A rank that holds one member of a group holds them all.
     group: str
 
 
-class Compared(NamedTuple):
-    """Something that this rank keeps as its own if it differs from that on rank `reference`, who writes it."""
+class ComparedLeaf(NamedTuple):
+    """A leaf that rank `reference` writes. This rank stores its own copy only if that differs."""
 
     leaf: int
     entry: Entry
@@ -60,7 +61,7 @@ class Compared(NamedTuple):
     group: str
 
 
-class Checked(NamedTuple):
+class CheckedTensor(NamedTuple):
     """A tensor that is checked for NaN and infinity."""
 
     entry: TensorEntry
@@ -114,7 +115,7 @@ def catalog_of(leaves: Sequence[Leaf]) -> tuple[list[Holding], list[Geometry]]:
     return catalog, list(geometries)
 
 
-class _Item(NamedTuple):
+class _StagedBox(NamedTuple):
     """A box of a leaf that is staged. `origin` places it in the local tensor."""
 
     leaf: int
@@ -134,9 +135,9 @@ class _Item(NamedTuple):
 
 
 class WritePlan:
-    """A slot holds the data file; then, laid out as a file too, every tensor that may turn out this rank's own.
+    """Where in the slot each tensor goes: first the data file, then a file of the tensors that may differ by rank.
 
-    With `mirror` it also holds this rank's share of the replicas that are written on other nodes. Each node then has
+    With `mirror` the slot also holds this rank's share of the replicas that other nodes write. Each node then has
     all that its ranks hold, and what data parallelism replicates need not cross the network to be safe.
     """
 
@@ -146,11 +147,11 @@ class WritePlan:
         self.rank, self.held, self.sample_period = rank, assignment.held, assignment.sample_period
         self.mirror, self.same_devices = mirror, assignment.same_devices
         self.shared_values: list[tuple[int, str]] = []
-        self.compared: list[Compared] = []
-        self.probes: list[Probe] = []
-        self._written: list[_Item] = []
-        self._candidates: list[_Item] = []
-        mirrored: list[_Item] = []
+        self.compared: list[ComparedLeaf] = []
+        self.probes: list[ReplicaProbe] = []
+        self._written: list[_StagedBox] = []
+        self._candidates: list[_StagedBox] = []
+        mirrored: list[_StagedBox] = []
         partial = set(assignment.partial)
         for number, (leaf, holding, duty) in enumerate(zip(leaves, catalog, assignment.duties, strict=True)):
             if duty is None:
@@ -165,7 +166,7 @@ class WritePlan:
         self.probes.sort(key=lambda probe: numbers.get(leaves[probe.leaf].scope.parameter or "", probe.leaf))
         self.data_file = _file_of(f"data-{rank:05d}.safetensors", self._written)
         self._own_file = _file_of(f"own-{rank:05d}.safetensors", self._candidates)
-        self._fewer_own: tuple[list[_Item], DataFile] | None = None
+        self._fewer_own: tuple[list[_StagedBox], DataFile] | None = None
         mirrors = _file_of("mirrors", mirrored)
         self.own_start = _aligned(self.data_file.nbytes)
         mirror_start = _aligned(self.own_start + self._own_file.nbytes)
@@ -192,10 +193,9 @@ class WritePlan:
     def writes_data(self) -> bool:
         return bool(self._written)
 
-    def pack_own(self, slot: memoryview, leaves: Sequence[int]) -> tuple[DataFile, memoryview] | None:
-        """The file of those of these leaves that have bytes, and its contents."""
-        wanted = set(leaves)
-        if not (items := [item for item in self._candidates if item.leaf in wanted]):
+    def pack_own(self, slot: memoryview, leaves: set[int]) -> tuple[DataFile, memoryview] | None:
+        """The file for the `leaves` that are this rank's own, and its contents. None if they have no bytes."""
+        if not (items := [item for item in self._candidates if item.leaf in leaves]):
             return None
         if len(items) == len(self._candidates):
             file, contents = self._own_file, slot[self.own_start : self.own_start + self._own_file.nbytes]
@@ -224,21 +224,21 @@ class WritePlan:
 
     def _add_replica(
         self, leaf: int, entry: TensorEntry, placement: Placement | None, duty: Duty, seats: list[Seat]
-    ) -> list[_Item]:
-        """Returns what this rank mirrors of it."""
+    ) -> list[_StagedBox]:
+        """Plan a tensor that is sharded or replicated. Returns the boxes of it that this rank mirrors."""
         mirrored, held = [], placement or Placement.whole(entry.shape)
         for (box, origin), seat in zip(held.origins(), seats, strict=False):
             for number, (position, part) in enumerate(shares(entry, Sharing.EQUAL, box, duty.turn, seat.holders)):
                 stand_in = seat.neighbours[(duty.sample + number) % len(seat.neighbours)]
                 if position == seat.position:
-                    self._written.append(_Item(leaf, entry, part, origin, seat.nodes if self.mirror else 1))
+                    self._written.append(_StagedBox(leaf, entry, part, origin, seat.nodes if self.mirror else 1))
                 elif self.mirror and stand_in == seat.position and position not in seat.neighbours:
-                    mirrored.append(_Item(leaf, entry, part, origin))
+                    mirrored.append(_StagedBox(leaf, entry, part, origin))
             if seat.holders > 1:
                 key = entry.name if box.shape == entry.shape else f"{entry.name}{box}"
                 index = box.slices(origin) if len(held.boxes) > 1 else None
                 group = f"{duty.family}{box}" if placement else str(duty.family)
-                self.probes.append(Probe(leaf, index, key, seat.first_holders[0], duty.sample, group))
+                self.probes.append(ReplicaProbe(leaf, index, key, seat.first_holders[0], duty.sample, group))
         return mirrored
 
     def _add_compared(self, leaf: int, entry: Entry, duty: Duty, seat: Seat) -> None:
@@ -247,16 +247,16 @@ class WritePlan:
             entry = replace(entry, alias_of=None)
             if entry.nbytes:
                 box = Box.whole(entry.shape)
-                item = _Item(leaf, entry, box, box.offset, seat.nodes if self.mirror else 1)
+                item = _StagedBox(leaf, entry, box, box.offset, seat.nodes if self.mirror else 1)
                 (self._written if reference == self.rank else self._candidates).append(item)
         elif reference == self.rank:
             self.shared_values.append((leaf, entry.name))
         if seat.holders > 1:
             key = xxh3_64_intdigest(ascii(entry.path[0]).encode()) % _GROUPS_BY_KEY
-            self.compared.append(Compared(leaf, entry, entry.name, reference, f"{duty.family}-{key}"))
+            self.compared.append(ComparedLeaf(leaf, entry, entry.name, reference, f"{duty.family}-{key}"))
 
 
-def _file_of(name: str, items: Sequence[_Item]) -> DataFile:
+def _file_of(name: str, items: Sequence[_StagedBox]) -> DataFile:
     return DataFile(name, [(item.entry, item.box) for item in items], own=name.startswith("own"))
 
 
@@ -264,12 +264,12 @@ def _aligned(offset: int) -> int:
     return offset + -offset % _FILE_ALIGNMENT
 
 
-def _placed(items: Sequence[_Item], file: DataFile, base: int) -> list[tuple[_Item, int]]:
+def _placed(items: Sequence[_StagedBox], file: DataFile, base: int) -> list[tuple[_StagedBox, int]]:
     """Each item and where in the slot it starts, in that order."""
     return [(items[position], base + file.starts[position]) for position in file.order]
 
 
-def _pieces(leaves: Sequence[Leaf], placed: Sequence[tuple[_Item, int]]) -> list[Piece]:
+def _pieces(leaves: Sequence[Leaf], placed: Sequence[tuple[_StagedBox, int]]) -> list[SlotPiece]:
     pieces = []
     for (number, entry, box, origin, _), start in placed:
         tensor, itemsize = leaves[number].tensor, DTYPES[entry.dtype].itemsize
@@ -277,21 +277,17 @@ def _pieces(leaves: Sequence[Leaf], placed: Sequence[tuple[_Item, int]]) -> list
         for part in split_by_span(box, box, PIECE_BYTES // itemsize):
             first, stop = (start + edge * itemsize for edge in span_in(part, box))
             index = None if part.shape == tensor.shape else part.slices(origin)
-            pieces.append(Piece(number, index, first, stop, TORCH_DTYPES[entry.dtype], part.shape))
+            pieces.append(SlotPiece(number, index, first, stop, TORCH_DTYPES[entry.dtype], part.shape))
     return pieces
 
 
-def can_be_non_finite(tensor: torch.Tensor) -> bool:
-    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype is not torch.float4_e2m1fn_x2
-
-
-def _checked(leaves: Sequence[Leaf], items: Iterable[_Item]) -> dict[int, Checked]:
-    """A lone number, such as the best loss or the last gradient norm, is left out as a Python float is."""
+def _checked(leaves: Sequence[Leaf], items: Iterable[_StagedBox]) -> dict[int, CheckedTensor]:
+    """The tensors to check for NaN, by leaf. A scalar such as the best loss is left out, as a Python float is."""
     checked = {}
     for item in items:
         leaf = leaves[item.leaf]
         assert leaf.tensor is not None and leaf.live is not None
         trained = leaf.stepped or (is_parameter(leaf.live) and leaf.live.requires_grad)
         if can_be_non_finite(leaf.tensor) and (leaf.tensor.ndim or trained or leaf.in_module):
-            checked[item.leaf] = Checked(item.entry, trained)
+            checked[item.leaf] = CheckedTensor(item.entry, trained)
     return checked

@@ -22,7 +22,7 @@ _WRITTEN = "the program writes to it between the save and the next optimizer ste
 _UNSEEN = "no optimizer step has shown yet when the program writes to it"
 
 
-class _Sample:
+class _ChecksumSample:
     """The checksums of some tensors at one point of the loop. It keeps none of them alive."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -45,9 +45,9 @@ class _Sample:
         return [tensor for tensor in found if tensor is not None]
 
     def changed(self, among: set[int] | None = None) -> list[torch.Tensor]:
-        """Those that differ by now, of all or of those at these addresses. It waits for the device."""
+        """The tensors that have changed since, of all or of those at the addresses `among`. It waits for the device."""
         tensors = [tensor for tensor in self.tensors() if among is None or _address(tensor) in among]
-        before, now = (self._digests(), _Sample(tensors)._digests()) if tensors else ({}, {})
+        before, now = (self._digests(), _ChecksumSample(tensors)._digests()) if tensors else ({}, {})
         return [tensor for tensor in tensors if before[id(tensor)] != now.get(id(tensor))]
 
     def _digests(self) -> dict[int, int]:
@@ -56,20 +56,20 @@ class _Sample:
 
 
 class WriteWatch:
-    """The training thread calls it. Once a save has told it where in the loop saves are, it costs nothing more."""
+    """Runs on the training thread. Once a save has shown where in the loop saves happen, it costs nothing more."""
 
     def __init__(self) -> None:
         # Why a checkpoint was torn after all. Nothing is deferred from then on.
         self.torn: str | None = None
-        # As they were after the last step: at first all tensors, then those that change between steps.
-        self._sample: _Sample | None = None
+        # Checksums from after the last step: at first of all tensors, then of those that change between steps.
+        self._sample: _ChecksumSample | None = None
         self._has_seen_interval = False
         self._watched: set[int] = set()
-        self._verdicts: dict[Path, str | None] = {}
+        self._reasons: dict[Path, str | None] = {}
 
     def begin(self, tensors: Iterable[torch.Tensor]) -> None:
-        """After the first step."""
-        self._sample = _Sample(tensor for tensor in tensors if tensor.is_cuda)
+        """Call it after the first optimizer step."""
+        self._sample = _ChecksumSample(tensor for tensor in tensors if tensor.is_cuda)
         self._watched = set(map(_address, self._sample.tensors()))
 
     def before_step(self, optimizer: torch.optim.Optimizer, others: Iterable[torch.optim.Optimizer]) -> None:
@@ -78,48 +78,48 @@ class WriteWatch:
             self._watched = set(map(_address, self._sample.tensors()))
             fenced = _stepped_by(others) - _stepped_by([optimizer])
             changing = [tensor for tensor in self._sample.changed() if id(tensor) not in fenced]
-            self._has_seen_interval, self._sample = True, _Sample(changing)
+            self._has_seen_interval, self._sample = True, _ChecksumSample(changing)
 
     def after_step(self) -> None:
         if self._sample is not None:
             changing = self._sample.tensors()
-            self._sample = _Sample(changing) if changing else None
+            self._sample = _ChecksumSample(changing) if changing else None
 
-    def dangers(self, leaves: Sequence[Leaf]) -> list[str | None]:
+    def reasons_to_copy_now(self, leaves: Sequence[Leaf]) -> list[str | None]:
         """At a save: for each of these leaves, why it must be copied now, or None."""
         if self.torn is not None:
             return [self.torn] * len(leaves)
-        if unknown := [leaf for leaf in leaves if leaf.path not in self._verdicts]:
-            self._judge(unknown)
-        return [self._verdicts.get(leaf.path, None if _is_still(leaf) else _UNSEEN) for leaf in leaves]
+        if unknown := [leaf for leaf in leaves if leaf.path not in self._reasons]:
+            self._classify(unknown)
+        return [self._reasons.get(leaf.path, None if _is_written_only_by_step(leaf) else _UNSEEN) for leaf in leaves]
 
-    def _judge(self, leaves: Sequence[Leaf]) -> None:
+    def _classify(self, leaves: Sequence[Leaf]) -> None:
         sample = self._sample
         if not self._has_seen_interval:
-            # This is still the first interval, in which only a change tells anything.
-            doubtful = {_address(leaf.tensor): leaf for leaf in leaves if not _is_still(leaf)}
+            # This is still the first interval, in which only a tensor that has already changed is known to be safe.
+            doubtful = {_address(leaf.tensor): leaf for leaf in leaves if not _is_written_only_by_step(leaf)}
             for tensor in sample.changed(set(doubtful)) if sample is not None else ():
-                self._verdicts[doubtful[_address(tensor)].path] = None
+                self._reasons[doubtful[_address(tensor)].path] = None
             return
         changing = set(map(_address, sample.tensors() if sample is not None else ()))
         written_later = changing - set(map(_address, sample.changed() if sample is not None else ()))
         for leaf in leaves:
             if (address := _address(leaf.tensor)) in written_later:
-                self._verdicts[leaf.path] = _WRITTEN
-            elif address in self._watched or address in changing or _is_still(leaf):
-                self._verdicts[leaf.path] = None
+                self._reasons[leaf.path] = _WRITTEN
+            elif address in self._watched or address in changing or _is_written_only_by_step(leaf):
+                self._reasons[leaf.path] = None
             else:
-                self._verdicts[leaf.path] = "it is made anew for each save, or was not in the state at the first step"
+                self._reasons[leaf.path] = "it is made anew for each save, or was not in the state at the first step"
         self._sample = None
 
 
-def _is_still(leaf: Leaf) -> bool:
+def _is_written_only_by_step(leaf: Leaf) -> bool:
     """Whether to take it on trust that only an optimizer's step writes to it."""
     return leaf.stepped or (is_parameter(leaf.live) and leaf.live is not None and not leaf.live.requires_grad)
 
 
 def _stepped_by(optimizers: Iterable[torch.optim.Optimizer]) -> set[int]:
-    """The ids of their parameters and slots."""
+    """The ids of these optimizers' parameters and state tensors."""
     held = [[optimizer.param_groups, [*getattr(optimizer, "state", {}).values()]] for optimizer in optimizers]
     return {id(member) for _, member in members_of(held)}
 

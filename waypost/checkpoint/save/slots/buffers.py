@@ -21,22 +21,22 @@ from waypost.universal_format.storage.huge_pages import HugeMapping, make_huge
 _log = logging.getLogger("waypost")
 # The driver runs no kernel while it pins, so that is done in ranges of this size. A host may also refuse the last ones.
 PINNED_BYTES = 512 << 20
-# Other ranks of the node are reserving too, so the headroom is looked at again after each of these.
+# Other ranks of the node are reserving too, so the headroom is looked at again after each step of this size.
 _RESERVE_STEP_BYTES = 64 << 20
 _SPARE_BYTES = 64 << 20
 
 
-class Buffer:
-    """The file `name` of a lease, or with no lease private memory. Making one raises OSError."""
+class StagingBuffer:
+    """The file `name` in a locked folder, or with no folder private memory. Making one raises OSError."""
 
-    def __init__(self, size: int, lease: Lease | None, name: str) -> None:
-        self._mapping = _map(size, lease, name)
-        self._path = None if lease is None else os.path.join(lease.path, name)
+    def __init__(self, size: int, folder_lock: Lease | None, name: str) -> None:
+        self._mapping = _map(size, folder_lock, name)
+        self._path = None if folder_lock is None else os.path.join(folder_lock.path, name)
         self._inode = None if self._path is None else os.stat(self._path).st_ino
         self.memory = memoryview(self._mapping)
         self.tensor = torch.frombuffer(self._mapping, dtype=torch.uint8)
         # Whether `pin` has anything left to try. CUDA cannot pin a file on a disk.
-        self.may_pin = lease is None or lease.node_store.level == MEMORY
+        self.may_pin = folder_lock is None or folder_lock.node_store.level == MEMORY
         self._pinned: list[tuple[torch.Tensor, torch.device]] = []
 
     @property
@@ -80,42 +80,44 @@ class Buffer:
                 self._mapping.madvise(advice)
 
 
-class Spares:
+class SpareBuffers:
     """Buffers that outlive their Checkpointer, for a process that makes a new one in each generation of a job.
 
-    They are filed under their lease's path, and the one private buffer under None.
+    They are filed under their folder's path, and the one private buffer under None.
     """
 
     def __init__(self) -> None:
-        self._buffers: dict[str | None, Buffer] = {}
+        self._buffers: dict[str | None, StagingBuffer] = {}
         self._lock = threading.Lock()
 
     def has(self, path: str) -> bool:
         return path in self._buffers
 
-    def put(self, path: str | None, buffer: Buffer) -> None:
+    def put(self, path: str | None, buffer: StagingBuffer) -> None:
         with self._lock:
             self._buffers[path], earlier = buffer, self._buffers.get(path)
         if earlier is not None:
             earlier.unpin()
 
-    def take(self, path: str | None, nbytes: int) -> Buffer | None:
+    def take(self, path: str | None, nbytes: int) -> StagingBuffer | None:
         with self._lock:
             buffer = self._buffers.pop(path, None)
-        if buffer is not None and (buffer.is_lost or not suits(len(buffer.memory), nbytes)):
+        if buffer is not None and (buffer.is_lost or not fits(len(buffer.memory), nbytes)):
             buffer.unpin()
             return None
         return buffer
 
     def forget_lost(self) -> None:
-        """A mapping keeps the pages of a file that another process has removed."""
+        """Drop the buffers whose files another process has removed, since a mapping would keep their pages."""
         with self._lock:
             lost = [self._buffers.pop(path) for path, buffer in list(self._buffers.items()) if buffer.is_lost]
         if lost:
-            threading.Thread(target=lambda: [*map(Buffer.unpin, lost)], name="waypost-unpin", daemon=True).start()
+            threading.Thread(
+                target=lambda: [*map(StagingBuffer.unpin, lost)], name="waypost-unpin", daemon=True
+            ).start()
 
 
-def suits(size: int, nbytes: int) -> bool:
+def fits(size: int, nbytes: int) -> bool:
     """Whether a buffer of that size holds that many bytes without much waste."""
     return nbytes <= size <= nbytes + nbytes // 2 + _SPARE_BYTES
 
@@ -137,21 +139,21 @@ def check_room(nbytes: int, folder: str | None, *, in_memory: bool) -> None:
         raise OSError(errno.ENOMEM, f"only {left[0]} bytes are left of {left[1]}")
 
 
-def reserve(size: int, lease: Lease, name: str) -> None:
+def reserve(size: int, folder_lock: Lease, name: str) -> None:
     """Take the room for a buffer without mapping it."""
-    with _open(lease, name) as file:
-        _allocate(file.fileno(), size, lease)
+    with _open(folder_lock, name) as file:
+        _allocate(file.fileno(), size, folder_lock)
 
 
-def _map(size: int, lease: Lease | None, name: str) -> mmap.mmap:
-    if lease is None:
+def _map(size: int, folder_lock: Lease | None, name: str) -> mmap.mmap:
+    if folder_lock is None:
         check_room(size, None, in_memory=True)
         mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
     else:
-        with _open(lease, name) as file:
-            kind = HugeMapping if _allocate(file.fileno(), size, lease) else mmap.mmap
+        with _open(folder_lock, name) as file:
+            kind = HugeMapping if _allocate(file.fileno(), size, folder_lock) else mmap.mmap
             mapping = kind(file.fileno(), size, mmap.MAP_SHARED)
     # Data loader workers are forked, and would keep the pages alive.
     keep_from_children(mapping)
@@ -161,26 +163,26 @@ def _map(size: int, lease: Lease | None, name: str) -> mmap.mmap:
         check_wanted()
         step = pages[start : start + _RESERVE_STEP_BYTES : mmap.PAGESIZE]
         # A file may still hold a snapshot, and reading is enough to map its pages.
-        step.fill(0) if lease is None else step.sum()
+        step.fill(0) if folder_lock is None else step.sum()
     return mapping
 
 
-def _open(lease: Lease, name: str) -> File:
-    return File(os.path.join(lease.path, name), os.O_RDWR | os.O_CREAT, 0o600)
+def _open(folder_lock: Lease, name: str) -> File:
+    return File(os.path.join(folder_lock.path, name), os.O_RDWR | os.O_CREAT, 0o600)
 
 
-def _allocate(file: int, size: int, lease: Lease) -> bool:
+def _allocate(file: int, size: int, folder_lock: Lease) -> bool:
     """Give the file exactly `size` bytes of real pages, and return whether they are huge ones."""
     had = os.fstat(file).st_size
     if had > size:
         os.ftruncate(file, size)
-    in_memory = lease.node_store.level == MEMORY
+    in_memory = folder_lock.node_store.level == MEMORY
     huge = in_memory and size > _RESERVE_STEP_BYTES
     for start in range(0, size, _RESERVE_STEP_BYTES):
         check_wanted()
         stop = min(start + _RESERVE_STEP_BYTES, size)
         if (needed := size - max(start, had)) > 0:
-            check_room(needed, lease.path, in_memory=in_memory)
+            check_room(needed, folder_lock.path, in_memory=in_memory)
         huge = huge and make_huge(file, start, stop)
         # Without this a full /dev/shm grants the size, and the first touch is a SIGBUS.
         os.posix_fallocate(file, start, stop - start)

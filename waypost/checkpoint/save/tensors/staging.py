@@ -10,11 +10,11 @@ import torch
 from xxhash import xxh3_64
 
 from waypost.checkpoint.device import checksums, streams
-from waypost.checkpoint.save.buffers import PINNED_BYTES
-from waypost.checkpoint.save.freeze import Frozen
-from waypost.checkpoint.save.guard import BUFFER_BYTES, Load
-from waypost.checkpoint.save.slots import Slot
-from waypost.checkpoint.save.write_plan import PIECE_BYTES, Index, Piece, Probe, WritePlan
+from waypost.checkpoint.save.slots.buffers import PINNED_BYTES
+from waypost.checkpoint.save.slots.slot import Slot
+from waypost.checkpoint.save.tensors.freeze import FrozenTensors
+from waypost.checkpoint.save.tensors.guard import BUFFER_BYTES, BufferLoad
+from waypost.checkpoint.save.tensors.write_plan import PIECE_BYTES, Index, ReplicaProbe, SlotPiece, WritePlan
 from waypost.checkpoint.state.placement import memory_of
 from waypost.checkpoint.torch_compat.tensors import copyable, foreach_copy_
 from waypost.errors import TornError, WaypostError, some_of
@@ -30,7 +30,7 @@ _side_streams = streams.SideStreams()
 
 
 class Watermark:
-    """How many leading bytes of a slot are final. Hashing and writing trail it."""
+    """How many leading bytes of a slot are final. The writers read the slot up to there while it is being filled."""
 
     def __init__(self) -> None:
         self._level = 0
@@ -57,22 +57,22 @@ class Watermark:
 
 
 @dataclass
-class _Batch:
-    """Pieces that are copied by one call, because each call must win the interpreter back from the trainer."""
+class _CopyBatch:
+    """Pieces that are copied by one call, because each call must win the GIL back from the trainer."""
 
     is_awaited: bool
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[SlotPiece] = field(default_factory=list)
     targets: list[torch.Tensor] = field(default_factory=list)
     # A guarded piece's place in the load. The others are copied straight from their tensor.
     sources: list[torch.Tensor | None] = field(default_factory=list)
-    load: Load | None = None
+    load: BufferLoad | None = None
     nbytes: int = 0
     # The slot is final up to here once this batch and all before it have arrived.
     level: int = 0
 
 
-def stage(frozen: Frozen, plan: WritePlan, slot: Slot, watermark: Watermark) -> None:
-    """Raises TornError if the slot does not have the values of the call."""
+def stage(frozen: FrozenTensors, plan: WritePlan, slot: Slot, watermark: Watermark) -> None:
+    """Copy the tensors into the slot. Raises TornError if it then does not have the values of the call."""
     slot.memory[: len(plan.data_file.header)] = plan.data_file.header
     with torch.no_grad(), _side_streams.after(frozen.marks):
         if frozen.marks:
@@ -96,7 +96,7 @@ def stage(frozen: Frozen, plan: WritePlan, slot: Slot, watermark: Watermark) -> 
     watermark.raise_to(plan.nbytes)
 
 
-def _copy(frozen: Frozen, batches: list[_Batch], watermark: Watermark) -> None:
+def _copy(frozen: FrozenTensors, batches: list[_CopyBatch], watermark: Watermark) -> None:
     queued: deque[tuple[streams.Marks, int]] = deque()
     for batch, following in zip_longest(batches, batches[1:]):
         if not batch.is_awaited:
@@ -104,7 +104,7 @@ def _copy(frozen: Frozen, batches: list[_Batch], watermark: Watermark) -> None:
         with blocking_call("copying tensors to staging memory"):
             _queue(frozen, batch)
             queued.append((streams.mark(frozen.marks), batch.level))
-            # A device is left a batch to copy while this thread waits for the interpreter.
+            # Leave the device a batch to copy while this thread waits for the GIL.
             runs_ahead = bool(frozen.marks) and following is not None and following.is_awaited == batch.is_awaited
             while len(queued) > runs_ahead:
                 marks, level = queued.popleft()
@@ -113,42 +113,42 @@ def _copy(frozen: Frozen, batches: list[_Batch], watermark: Watermark) -> None:
     frozen.unblocked.set()
 
 
-def _batches(frozen: Frozen, plan: WritePlan, slot: Slot) -> list[_Batch]:
-    """What the caller waits for comes first. The slot remembers them while the tensors are held in the same way."""
-    holding = _holding(frozen) if frozen.marks or frozen.blocked_by else None
-    if slot.batches[0] == (plan, holding):
+def _batches(frozen: FrozenTensors, plan: WritePlan, slot: Slot) -> list[_CopyBatch]:
+    """What the caller waits for comes first. The slot caches the batches while the tensors are frozen the same way."""
+    key = _batching_key(frozen) if frozen.marks or frozen.blocked_by else None
+    if slot.batches[0] == (plan, key):
         return slot.batches[1]
-    batches: list[_Batch] = []
-    for piece in sorted(plan.pieces, key=lambda piece: not frozen.is_awaited(piece.leaf)) if holding else plan.pieces:
+    batches: list[_CopyBatch] = []
+    for piece in sorted(plan.pieces, key=lambda piece: not frozen.is_awaited(piece.leaf)) if key else plan.pieces:
         if not batches or not _add(frozen, batches[-1], piece, slot):
-            batches.append(_Batch(frozen.is_awaited(piece.leaf)))
+            batches.append(_CopyBatch(frozen.is_awaited(piece.leaf)))
             is_added = _add(frozen, batches[-1], piece, slot)
             assert is_added, "an empty batch has room for any piece"
     level = plan.nbytes
     for batch in reversed(batches):
         batch.level, level = level, min(level, batch.pieces[0].start)
-    slot.batches = ((plan, holding), batches)
+    slot.batches = ((plan, key), batches)
     return batches
 
 
-def _holding(frozen: Frozen) -> list[object]:
+def _batching_key(frozen: FrozenTensors) -> list[object]:
     """All that the batches depend on besides the plan."""
-    holding: list[object] = [id(guard.buffer) for guard in frozen.guards.values()]
+    key: list[object] = [id(guard.buffer) for guard in frozen.guards.values()]
     for number, leaf in enumerate(frozen.leaves):
         if leaf.tensor is not None and (guard := frozen.guard_of(number)):
-            holding.append((leaf.tensor.device, guard.number_of(leaf.tensor), leaf.tensor.stride()))
+            key.append((leaf.tensor.device, guard.number_of(leaf.tensor), leaf.tensor.stride()))
         else:
-            holding.append(frozen.is_awaited(number))
-    return holding
+            key.append(frozen.is_awaited(number))
+    return key
 
 
-def _add(frozen: Frozen, batch: _Batch, piece: Piece, slot: Slot) -> bool:
+def _add(frozen: FrozenTensors, batch: _CopyBatch, piece: SlotPiece, slot: Slot) -> bool:
     is_full = batch.nbytes >= (BUFFER_BYTES if frozen.marks else PIECE_BYTES)
     if is_full or batch.is_awaited != frozen.is_awaited(piece.leaf):
         return False
     source = None
     if (guard := frozen.guard_of(piece.leaf)) is not None:
-        load, tensor = batch.load or Load(guard.buffer), frozen.tensor(piece.leaf)
+        load, tensor = batch.load or BufferLoad(guard.buffer), frozen.tensor(piece.leaf)
         if load.buffer is not guard.buffer:
             return False
         if (source := load.add(guard.number_of(tensor), tensor, _part_of(frozen, piece.leaf, piece.part))) is None:
@@ -161,7 +161,7 @@ def _add(frozen: Frozen, batch: _Batch, piece: Piece, slot: Slot) -> bool:
     return True
 
 
-def _queue(frozen: Frozen, batch: _Batch) -> None:
+def _queue(frozen: FrozenTensors, batch: _CopyBatch) -> None:
     pairs = [] if batch.load is None else [frozen.guards[batch.load.device].fill(batch.load)]
     for piece, target, in_load in zip(batch.pieces, batch.targets, batch.sources, strict=True):
         source = _part_of(frozen, piece.leaf, piece.part) if in_load is None else in_load
@@ -179,7 +179,9 @@ def _queue(frozen: Frozen, batch: _Batch) -> None:
     foreach_copy_(targets, sources, non_blocking=bool(frozen.marks))
 
 
-def probe_replicas(frozen: Frozen, probes: Sequence[Probe], same_devices: bool) -> tuple[dict[str, int], Replicas]:
+def probe_replicas(
+    frozen: FrozenTensors, probes: Sequence[ReplicaProbe], same_devices: bool
+) -> tuple[dict[str, int], Replicas]:
     """Hash the replicas that must be read before the program goes on. The others are returned, for `hash_replicas`.
 
     A device's digest differs from the host's, so it is used only if all ranks have their tensors on the same kind.
@@ -231,6 +233,6 @@ def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     return (tensor[part.slices()] for part in split_by_span(whole, whole, PIECE_BYTES // tensor.itemsize))
 
 
-def _part_of(frozen: Frozen, leaf: int, index: Index) -> torch.Tensor:
+def _part_of(frozen: FrozenTensors, leaf: int, index: Index) -> torch.Tensor:
     tensor = frozen.tensor(leaf)
     return copyable(tensor if index is None else tensor[index])

@@ -4,40 +4,40 @@ A value that was never finite, such as a mask or an observer's initial minimum, 
 finite before: the state when the Checkpointer was made, the last healthy checkpoint, and what a tensor is for.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from msgspec import Struct
-from torch import nn
 
-from waypost.checkpoint.save.write_plan import Checked, can_be_non_finite
-from waypost.checkpoint.state.members import members_of
-from waypost.checkpoint.state.modules import plain_names
-from waypost.checkpoint.state.placement import is_ordinary
-from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, Holds, scan
-from waypost.checkpoint.torch_compat.tensors import local_of
+from waypost.checkpoint.save.tensors.write_plan import CheckedTensor, SlotPiece
+from waypost.checkpoint.state.scanning import (
+    INFINITE,
+    NON_FINITE,
+    NOTHING,
+    SCAN_BYTES,
+    Holds,
+    is_always_finite,
+    is_finite,
+    live_tensors,
+    scan,
+)
 from waypost.errors import WaypostError
+from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.boxes import Shape
-from waypost.universal_format.manifest import Entry, Manifest, TensorEntry, name_of
+from waypost.universal_format.manifest import Entry, Manifest, TensorEntry
 from waypost.universal_format.reader import read_manifest
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import Storage
 
-# torch's names for tensors that it multiplies by or accumulates into, where no NaN or infinity can be intended.
-_ALWAYS_FINITE = frozenset(
-    {"weight", "running_mean", "running_var", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}
-    | {"square_avg", "grad_avg", "acc_delta", "exp_inf", "row_var", "col_var"}
-)
 _WORDS = {Holds.NAN: "nan", Holds.INF: "inf", Holds.NEGATIVE_INF: "-inf"}
 _ADDITIVE_MASK = Holds.NEGATIVE_INF | Holds.ZERO
 _NAMES_SENT = 64
 
 
-class Finding(Struct, frozen=True, array_like=True):
-    """A tensor that is not finite on some rank. The numbers are `Holds`."""
+class NonFiniteTensor(Struct, frozen=True, array_like=True):
+    """A tensor that is not finite on some rank. The numbers are `Holds` flags."""
 
     name: str
     holds: int
@@ -49,7 +49,7 @@ class Finding(Struct, frozen=True, array_like=True):
 
 
 class Health:
-    """Every rank turns what it found into findings. Rank 0 judges them, and remembers the last healthy checkpoint."""
+    """Every rank lists its non-finite tensors. Rank 0 judges them against the last healthy checkpoint."""
 
     def __init__(self) -> None:
         self._initial: dict[str, tuple[Shape, Holds]] = {}
@@ -77,7 +77,7 @@ class Health:
         """Go on from a checkpoint. `state` is what it has been restored into."""
         self._read_root = None
         if manifest.never_finite is None:
-            # Whatever wrote it did not say what is intended, and the restore has overwritten what `begin` saw.
+            # The checkpoint's writer did not say what is intended, and the restore has overwritten what `begin` saw.
             self._initial, self._shapes, self._intended = _survey(state or {}), {}, {}
             return
         self._shapes = shapes_of(manifest.entries)
@@ -86,21 +86,21 @@ class Health:
             for name, words in manifest.never_finite.items()
         }
 
-    def findings(self, found: Mapping[int, Holds], checked: Mapping[int, Checked]) -> list[Finding]:
-        """`found` and `checked` go by leaf. A few of those that cannot be intended stand for all of them."""
-        certain: list[Finding] = []
-        doubtful: list[Finding] = []
+    def findings(self, found: Mapping[int, Holds], checked: Mapping[int, CheckedTensor]) -> list[NonFiniteTensor]:
+        """For rank 0. Both arguments go by leaf. Only a few surely diverged tensors are named."""
+        certain: list[NonFiniteTensor] = []
+        doubtful: list[NonFiniteTensor] = []
         for leaf, holds in sorted(found.items()):
             entry = checked[leaf].entry
             shape, initial = self._initial.get(entry.name, (None, None))
-            finding = Finding(entry.name, holds, _possible(checked[leaf]), initial, shape == entry.shape)
+            finding = NonFiniteTensor(entry.name, holds, _possible(checked[leaf]), initial, shape == entry.shape)
             (certain if holds & NON_FINITE & ~finding.possible else doubtful).append(finding)
         return certain[:_NAMES_SENT] + doubtful
 
     def judge(
-        self, findings: Iterable[Finding], shapes: Mapping[str, Shape], step: int | None, saved: bool
+        self, findings: Iterable[NonFiniteTensor], shapes: Mapping[str, Shape], step: int | None, saved: bool
     ) -> set[str]:
-        """The names of the tensors that have diverged. If there are none, this is now the last healthy checkpoint."""
+        """The names of the tensors that have diverged. If there are none, this checkpoint becomes the last healthy one."""
         findings = list(findings)
         read_root, self._read_root = self._read_root, None
         # A program that restored nothing may still continue the root's run, as repeated calls of waypost.save do.
@@ -117,7 +117,7 @@ class Health:
             self._shapes, self._intended = shapes, {name: holds for name, holds in intended.items() if holds}
         return diverged
 
-    def _allowed(self, finding: Finding, shape: Shape) -> Holds:
+    def _allowed(self, finding: NonFiniteTensor, shape: Shape) -> Holds:
         allowed = self._intended.get(finding.name, NOTHING)
         if (earlier := self._shapes.get(finding.name)) is not None and 0 not in earlier:
             same_shape = earlier == shape
@@ -129,7 +129,7 @@ class Health:
             same_shape = finding.same_shape
             allowed |= finding.initial
         if not same_shape:
-            # It has grown, and its new elements were never finite.
+            # The tensor has grown, and its new elements were never finite.
             return allowed | INFINITE
         return allowed | Holds.NEGATIVE_INF if finding.holds == _ADDITIVE_MASK else allowed
 
@@ -138,28 +138,40 @@ def shapes_of(entries: Iterable[Entry]) -> dict[str, Shape]:
     return {entry.name: entry.shape for entry in entries if isinstance(entry, TensorEntry)}
 
 
-def diverged_weights(state: Mapping[Any, Any]) -> list[str]:
-    """This rank's live weights and running statistics that hold NaN or infinity. It calls no collective."""
-    with torch.no_grad():
-        return [name for name, _, local in _readable(state) if _is_always_finite(name) and scan(local) & NON_FINITE]
+def non_finite(slot: torch.Tensor, pieces: Sequence[SlotPiece]) -> dict[int, Holds]:
+    """By leaf, the kinds of value in each staged tensor that has NaN or infinity."""
+    found: dict[int, Holds] = {}
+    for run in _runs(pieces):
+        with blocking_call("checking for NaN and Inf"):
+            if not is_finite(slot[run[0].start : run[-1].stop].view(run[0].dtype)):
+                for piece in run:
+                    if holds := scan(slot[piece.start : piece.stop].view(piece.dtype)):
+                        found[piece.leaf] = found.get(piece.leaf, NOTHING) | holds
+    return found
+
+
+def _runs(pieces: Sequence[SlotPiece]) -> Iterator[list[SlotPiece]]:
+    """Group adjacent pieces, since one pass over all of them costs less than a call for each."""
+    run: list[SlotPiece] = []
+    for piece in pieces:
+        if run and (
+            piece.start != run[-1].stop or piece.dtype != run[0].dtype or piece.start - run[0].start > SCAN_BYTES
+        ):
+            yield run
+            run = []
+        run.append(piece)
+    if run:
+        yield run
 
 
 def _survey(state: Mapping[Any, Any]) -> dict[str, tuple[Shape, Holds]]:
-    """The shape of each live tensor and what it holds. It passes over the weights, and so over most of the bytes."""
+    """The shape of each live tensor and what it holds. The weights, and so most of the bytes, are skipped."""
     with torch.no_grad():
-        return {name: (shape, scan(local)) for name, shape, local in _readable(state) if not _is_always_finite(name)}
+        return {name: (shape, scan(local)) for name, shape, local in live_tensors(state) if not is_always_finite(name)}
 
 
-def _readable(state: Mapping[Any, Any]) -> Iterator[tuple[str, Shape, torch.Tensor]]:
-    """Each live tensor's name, its whole shape, and this rank's part of it."""
-    for name, tensor in _tensors_of(state):
-        local = local_of(tensor)
-        if _is_readable(local):
-            yield name, tuple(tensor.shape), local
-
-
-def _possible(checked: Checked) -> Holds:
-    if _is_always_finite(checked.entry.name):
+def _possible(checked: CheckedTensor) -> Holds:
+    if is_always_finite(checked.entry.name):
         return NOTHING
     if checked.entry.parameter is not None:
         # An optimizer may start a running minimum or maximum at infinity.
@@ -168,32 +180,8 @@ def _possible(checked: Checked) -> Holds:
     return Holds.NEGATIVE_INF if checked.trained else NON_FINITE
 
 
-def _is_always_finite(name: str) -> bool:
-    return name.rpartition("/")[2].rpartition(".")[2] in _ALWAYS_FINITE
-
-
-def _tensors_of(state: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    """Under the names that a checkpoint gives them, unless a module's `state_dict` renames them."""
-    for path, member in members_of(state):
-        if isinstance(member, torch.Tensor):
-            yield name_of(path), member
-        elif type(member) is np.ndarray:
-            # torch cannot view every array. The first checkpoint then shows what it holds.
-            with suppress(TypeError, ValueError):
-                if member.flags.writeable and member.flags.c_contiguous:
-                    yield name_of(path), torch.from_numpy(member)
-        elif isinstance(member, nn.Module):
-            for key, tensor in (*member.named_parameters(), *member.named_buffers()):
-                yield name_of((*path, *plain_names(member, [key]))), tensor
-
-
-def _is_readable(tensor: torch.Tensor) -> bool:
-    """FSDP and offloading free a tensor's memory, and an expanded tensor may be far larger than its memory."""
-    return is_ordinary(tensor) and can_be_non_finite(tensor) and 0 < tensor.nbytes <= tensor.untyped_storage().size()
-
-
 def _newest_healthy(root: Storage, before: int | None) -> Manifest | None:
-    """None if the root has none that this step could follow. A root that cannot be read fails the save later."""
+    """None if step `before` could not follow the root's newest checkpoint. An unreadable root fails the save later."""
     with suppress(WaypostError):
         newest = read_run(root).choose()
         if before is None or newest.step is None or newest.step <= before:

@@ -1,0 +1,178 @@
+"""Becoming the root's writer, and recording there which checkpoint this job goes on from. Rank 0 does it for all."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from enum import Enum, auto
+
+from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.save.states import Claim, Planned
+from waypost.checkpoint.state.start import differences
+from waypost.errors import CorruptError, DeadlineError, StorageError, UnusableStoreError, WaypostError
+from waypost.universal_format.boxes import Shape
+from waypost.universal_format.fencing import FencingToken
+from waypost.universal_format.history import History
+from waypost.universal_format.manifest import Identity, TensorEntry
+from waypost.universal_format.reader import read_manifest
+from waypost.universal_format.run_listing import Run, read_run
+from waypost.universal_format.run_log import Author, Guest, Writer
+from waypost.universal_format.storage import Storage
+
+_log = logging.getLogger("waypost")
+
+
+class UnclaimedError(StorageError):
+    """The store did not answer the claim for a snapshot, which is then skipped. Every rank raises it."""
+
+
+class StateOrigin(Enum):
+    """Where this job's state comes from, unless it is a checkpoint that the job has returned to."""
+
+    # Nothing was restored, so the first checkpoint must show whether it continues the run.
+    UNKNOWN = auto()
+    # The job continues what the log says is the newest.
+    NEWEST = auto()
+    # The program asked to begin the run anew.
+    FRESH = auto()
+    # Nothing was restored, and the state is plainly of another run.
+    OTHER_RUN = auto()
+    # The checkpoints are added beside those of a job that is running.
+    SIDE = auto()
+
+
+class Claimant:
+    """Gives each job its identity. The first claim fences the root's earlier writers."""
+
+    def __init__(
+        self, coordinator: Coordinator, storage: Storage, fencing_token: FencingToken | None, *, may_repeat_step: bool
+    ) -> None:
+        self._coordinator, self._storage, self._may_repeat_step = coordinator, storage, may_repeat_step
+        self.fencing_token = fencing_token
+        # On rank 0, once it has claimed.
+        self.author: Author | None = None
+        # On all ranks, as of the last round.
+        self.history: History | None = None
+        self.origin: StateOrigin | Identity = StateOrigin.UNKNOWN
+        # The optimizers' options before training, if this process has seen them.
+        self.options: Mapping[str, str] = {}
+        self._latest: History | None = None
+        self._lock = threading.Lock()
+        # Whether the other ranks know all that rank 0 does.
+        self._is_shared = False
+        self._early_failure: WaypostError | None = None
+
+    def start_from(self, origin: StateOrigin | Identity) -> None:
+        """Call it while no job is pending. The next claim records `origin` in the root."""
+        self.origin, self._is_shared = origin, self._is_shared and origin is StateOrigin.NEWEST
+
+    def known_claim(self, number: int) -> Claim | None:
+        """On rank 0: the claim for job `number`, or None if the ranks need a round of `claim` first."""
+        return self._claim_of(number) if self._is_shared else None
+
+    def claim_early(self, number: int, step: int | None) -> None:
+        """Claim on rank 0 alone. The round of `claim` that follows reports a failure to the other ranks."""
+        try:
+            self._establish(number, step, None)
+        except WaypostError as error:
+            self._early_failure = error
+            raise
+
+    def claim_for(self, planned: Planned) -> Claim:
+        """Collective. For a snapshot, a store that does not answer raises UnclaimedError."""
+        request = planned.request
+        topic, optional = request.topic("claim"), not request.is_save
+        return self.claim(topic, request.doing, request.number, request.step, planned.shapes, optional=optional)
+
+    def claim(
+        self,
+        topic: str,
+        doing: str,
+        number: int,
+        step: int | None = None,
+        shapes: Mapping[str, Shape] | None = None,
+        *,
+        optional: bool = False,
+    ) -> Claim:
+        """Collective. The claim for job `number`. Only rank 0 needs the `shapes` of its tensors."""
+
+        def decide(ranks: list[None]) -> list[tuple[Claim, History] | str]:
+            try:
+                failure, self._early_failure = self._early_failure, None
+                if failure is not None:
+                    raise failure
+                history = self._establish(number, step, shapes)
+            except (StorageError, DeadlineError) as error:
+                if not optional or isinstance(error, UnusableStoreError):
+                    raise
+                # Sent as a reply and not raised, so that it is not taken for the deadline of a silent rank.
+                return [str(error).encode(errors="replace").decode()] * len(ranks)
+            return [(self._claim_of(number), history)] * len(ranks)
+
+        reply = self._coordinator.gather_decide(topic, doing, lambda: None, decide, (None, tuple[Claim, History] | str))
+        if isinstance(reply, str):
+            raise UnclaimedError(reply)
+        claim, self.history = reply
+        self._is_shared = self.origin in (StateOrigin.NEWEST, StateOrigin.SIDE)
+        return claim
+
+    def _claim_of(self, number: int) -> Claim:
+        assert self.author is not None
+        return Claim(Identity(self.author.run, self.author.epoch, number), self.author.nonce)
+
+    def _establish(self, number: int, step: int | None, shapes: Mapping[str, Shape] | None) -> History:
+        watch, storage = self._coordinator.watch, self._storage
+        with self._lock:
+            if self.author is None:
+                is_guest = self.origin is StateOrigin.SIDE and watch(lambda: read_run(storage)).record is not None
+                self.author = watch(lambda: Guest(storage) if is_guest else Writer(storage, self.fencing_token))
+            if isinstance(writer := self.author, Writer):
+                if self.origin is StateOrigin.UNKNOWN:
+                    self.origin = watch(lambda: self._infer_origin(writer, step, shapes))
+                if (origin := self.origin) in (StateOrigin.FRESH, StateOrigin.OTHER_RUN) or isinstance(
+                    origin, Identity
+                ):
+                    parent = origin if isinstance(origin, Identity) else None
+                    self._latest = watch(
+                        lambda: writer.branch(number, parent, asked=origin is not StateOrigin.OTHER_RUN)
+                    )
+                    self.origin = StateOrigin.NEWEST
+            return self._latest or self.author.history
+
+    def _infer_origin(self, writer: Writer, step: int | None, shapes: Mapping[str, Shape] | None) -> StateOrigin:
+        """Whether a writer that restored nothing continues the run, as repeated calls of `waypost.save` do."""
+        run = writer.found
+        if step is None and shapes is None:
+            return StateOrigin.UNKNOWN
+        if not _goes_back(run, step, may_repeat=self._may_repeat_step):
+            if shapes is None:
+                return StateOrigin.UNKNOWN
+            if not _is_other_setup(run, self._storage, shapes, self.options):
+                return StateOrigin.NEWEST
+        if run.current:
+            _log.warning(
+                "this job restored nothing and does not continue the run at %s, so it begins a new one there; "
+                "the earlier run's checkpoints are kept, and restore(step=%s) returns to it",
+                *(run.url, run.current[-1].step),
+            )
+        return StateOrigin.OTHER_RUN
+
+
+def _goes_back(run: Run, step: int | None, *, may_repeat: bool) -> bool:
+    """Whether a first checkpoint of `step` cannot follow what the root holds. `may_repeat` allows the same step."""
+    if (head := run.head) is None:
+        # An earlier writer that committed nothing may have left snapshots, which this writer has not restored.
+        return run.record is not None
+    return step is not None and head.step is not None and step < head.step + (not may_repeat)
+
+
+def _is_other_setup(run: Run, root: Storage, shapes: Mapping[str, Shape], options: Mapping[str, str]) -> bool:
+    """Whether most tensors differ in name or shape from the root's newest, or its run began with other `options`."""
+    with suppress(CorruptError):
+        if (head := run.head) is not None:
+            manifest = read_manifest(root, head.path, head.manifest).manifest
+            theirs = {(entry.name, entry.shape) for entry in manifest.entries if isinstance(entry, TensorEntry)}
+            is_other_model = 2 * len(theirs & shapes.items()) < min(len(theirs), len(shapes))
+            began = manifest.lineage.start
+            return is_other_model or (began is not None and bool(differences(began.options, options)))
+    return False

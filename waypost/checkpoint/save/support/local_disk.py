@@ -1,0 +1,133 @@
+"""The stage that writes to each node's own disk. It frees the slot early, so that a slow root holds up nothing."""
+
+import logging
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+
+from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.levels.node_store import Lease, NodeStore
+from waypost.checkpoint.levels.parts import PART_FILE, Extent, Part
+from waypost.checkpoint.reports import DISK
+from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
+from waypost.checkpoint.save.cleanup.retention import kept_on_disk
+from waypost.checkpoint.save.slots.leases import SlotLease
+from waypost.checkpoint.save.states import Finalized, Planned, error_of
+from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError
+from waypost.runtime.deadlines import blocking_call
+from waypost.universal_format.checksums import seal
+from waypost.universal_format.manifest import Identity
+
+_log = logging.getLogger("waypost")
+
+
+class LocalDisk:
+    """Keeps the newest `keep` checkpoints in `node_store`, each in a folder that it holds the lock on."""
+
+    def __init__(self, coordinator: Coordinator, leftovers: LeftoverFolders, node_store: NodeStore, keep: int) -> None:
+        self._coordinator, self._leftovers, self._node_store, self._keep = coordinator, leftovers, node_store, keep
+        # The folders that are whole on all ranks, oldest first, and the saves among them that the root still lacks.
+        self._kept: list[Lease] = []
+        self._uploading: dict[Identity | None, Lease] = {}
+        # A folder of which this rank never heard whether it is whole on all ranks. Others may have heard so, and
+        # have deleted the checkpoint before it.
+        self._in_doubt: Lease | None = None
+        self._lock = threading.Lock()
+        self._committed: Identity | None = None
+        self._newest_healthy: Identity | None = None
+        self._deleting = threading.Lock()
+
+    def write(self, planned: Planned, pending: "Future[Finalized]", lease: SlotLease) -> Lease | None:
+        """Collective. Returns the job's folder, or None if the job is not worth keeping. Raises on all ranks alike."""
+        request, watch = planned.request, self._coordinator.watch
+        # The folders to delete at the end, which at first is the new one.
+        unwanted: list[Lease] = []
+        failure: WaypostError | None = None
+        is_written = False
+        try:
+            watch(lambda: self._write_data(planned, lease, unwanted))
+        except WaypostError as error:
+            failure = error
+
+        def finish() -> None:
+            nonlocal is_written
+            if failure is not None:
+                raise failure
+            watch(lambda: self._write_rest(pending.result(), unwanted[0]))
+            is_written = True
+
+        try:
+            # A snapshot with NaN must not push out one that a restore would take.
+            if error_of(pending) is not None or not (request.is_save or pending.result().healthy):
+                return None
+            self._coordinator.gather_decide(request.topic("disk"), request.doing, finish, lambda ranks: ranks)
+            folder, identity = unwanted.pop(), pending.result().label.identity
+            request.promise.reach(DISK)
+            with self._lock:
+                self._kept.append(folder)
+                if pending.result().healthy:
+                    self._newest_healthy = identity
+                if request.is_save:
+                    self._uploading[identity] = folder
+            if self._in_doubt is not None:
+                unwanted, self._in_doubt = [self._in_doubt], None
+            return folder
+        except (DeadlineError, PeerError):
+            if is_written and self._in_doubt is None:
+                self._in_doubt = unwanted.pop()
+            raise
+        finally:
+            self._delete_old(unwanted)
+
+    def note_upload_ended(self, identity: Identity | None, *, is_committed: bool) -> None:
+        with self._lock:
+            self._uploading.pop(identity, None)
+            self._committed = identity if is_committed else self._committed
+        self._delete_old([])
+
+    def close(self) -> None:
+        for folder in filter(None, [*self._kept, self._in_doubt]):
+            folder.release()
+
+    def _write_data(self, planned: Planned, lease: SlotLease, made: list[Lease]) -> None:
+        if isinstance(plan := planned.plan, WaypostError):
+            return
+        try:
+            with blocking_call(f"making a folder in {self._node_store.base}"):
+                made.append(self._node_store.lease())
+        except OSError as error:
+            raise StorageError(f"making a folder in {self._node_store.base} failed: {error.strerror}") from None
+        if plan.writes_data:
+            file, is_ready = plan.data_file, planned.captured.progress.watermark.wait_for
+            made[0].storage.write(file.name, lease.slot.memory[: file.nbytes], is_ready)
+
+    def _write_rest(self, finalized: Finalized, folder: Lease) -> None:
+        rest = {stored.name: contents for stored, contents in finalized.data if stored.own}
+        rest |= {name: memoryview(contents) for name, contents in finalized.records.items()}
+        for name, contents in rest.items():
+            folder.storage.write(name, contents)
+        files = {stored.name: contents for stored, contents in finalized.data} | rest
+        part = Part(label=finalized.label, files={name: Extent(name, 0, len(data)) for name, data in files.items()})
+        folder.storage.publish(PART_FILE, seal(part))
+
+    def _delete_old(self, unwanted: list[Lease]) -> None:
+        with self._lock:
+            kept = kept_on_disk(self._kept, self._keep, self._uploading.values())
+            retired, self._kept = [folder for folder in self._kept if folder not in kept], kept
+            room = self._keep - len(kept)
+
+        def remove() -> None:
+            with blocking_call(f"removing old checkpoints from {self._node_store.base}"), self._deleting:
+                for folder in (*unwanted, *retired):
+                    folder.remove()
+                for folder in self._kept.copy():
+                    with suppress(StorageError):
+                        if self._committed is not None:
+                            folder.witness(self._committed)
+                if self._newest_healthy is not None:
+                    self._leftovers.clear_disk(self._node_store, self._newest_healthy, room)
+
+        try:
+            self._coordinator.watch(remove)
+        except WaypostError as error:
+            _log.warning("old checkpoints were not removed: %s", error)
