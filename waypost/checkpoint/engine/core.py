@@ -13,15 +13,14 @@ from waypost.checkpoint import hooks
 from waypost.checkpoint.engine.session import Role, open_session
 from waypost.checkpoint.levels.node_store import root_digest
 from waypost.checkpoint.options import CheckpointerOptions
-from waypost.checkpoint.reports import ROOT, PreemptionReport, RestoreReport, SaveHandle, SaveReport, Skipped, Stats
+from waypost.checkpoint.reports import ROOT, PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
 from waypost.checkpoint.restore.attempt import Request
-from waypost.checkpoint.restore.choice import Unfinished
 from waypost.checkpoint.restore.driver import Restore
 from waypost.checkpoint.save.tensors.health import Health
 from waypost.checkpoint.state.start import first_seen, merged, start_of, was_seen
 from waypost.checkpoint.state.streams import StreamGuard
 from waypost.checkpoint.state.walk import checked_state
-from waypost.errors import CorruptError, UsageError
+from waypost.errors import UsageError
 from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.manifest import Identity, Lineage, Manifest, Start
 from waypost.universal_format.storage import Storage, Url
@@ -280,17 +279,7 @@ class Engine:
 
         Returns None if they can complete nothing newer than the root has. Their memory stays as it is.
         """
-        restore = self._restore(Request(), "persist")
-        failed: dict[str, Skipped] = {}
-        while (found := (choice := restore.survey(failed)).candidate) is not None and not found.committed:
-            assert found.checksum is not None and found.where is not None
-            pin = any(save.pin for save in choice.unfinished if save.where.identity == found.where.identity)
-            save = Unfinished(found.step, pin, found.checksum, found.where)
-            try:
-                return self._saver.commit_now(len(failed) + 1, save)
-            except CorruptError as error:
-                failed[found.key] = Skipped(found.path, str(error))
-        return None
+        return self._restore(Request(), "persist").persist(self._saver.commit_now)
 
     def _restore(self, request: Request, topic: str) -> Restore:
         return Restore(self._session.coordinator, self.storage, self._session.cluster, self.state, request, topic)

@@ -100,7 +100,7 @@ class Health:
     def judge(
         self, findings: Iterable[NonFiniteTensor], shapes: Mapping[str, Shape], step: int | None, saved: bool
     ) -> set[str]:
-        """The names of the tensors that have diverged. If there are none, this checkpoint becomes the last healthy one."""
+        """The names of the tensors that have diverged. If none has, this becomes the last healthy checkpoint."""
         findings = list(findings)
         read_root, self._read_root = self._read_root, None
         # A program that restored nothing may still continue the root's run, as repeated calls of waypost.save do.
