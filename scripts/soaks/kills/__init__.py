@@ -27,7 +27,7 @@ from waypost.universal_format.storage import open_storage
 _KILLS_PER_RUN = 12
 # The layouts among which a run's lives choose: a letter for each rank, which names its node.
 _LAYOUTS = [["a"], ["a"], ["a", "aa", "aa", "aaa"], ["a", "aa"], ["ab", "ab", "aab"], ["abc"]]
-# The larger ones take direct writes, and the largest uploads in parts.
+# The sizes of the state. The larger ones take direct writes, and the largest is uploaded in parts.
 _ROWS = [24] * 4 + [2500] * 3 + [20_000]
 
 
@@ -128,7 +128,7 @@ class Killer:
 
 
 def _lose_memory(random: Random, setup: Setup, life: Life, promises: Promises) -> str:
-    """Perhaps, as a reboot does. Says where."""
+    """Wipe the shared memory of some nodes or of none, as a reboot does, and return which for the tally."""
     nodes, draw = sorted(set(life.nodes)), random.random()
     if draw < 0.15:
         lost, where = nodes, "all nodes"

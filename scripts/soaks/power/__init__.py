@@ -32,10 +32,10 @@ _ROWS = 12
 class Cut:
     image: Image
     promises: Promises
-    # The last call before it, and its place in the journal.
+    # The last call before the cut, and its place in the journal.
     call: Event
     line: int
-    # The chance that each unsynced thing had.
+    # The chance with which each change that was not synced has survived.
     kept: float
 
 
@@ -52,7 +52,7 @@ def main(arguments: list[str] | None = None) -> int:
 def play(trial: Trial, tally: Tally) -> None:
     setup, lives = draw_run(trial)
     cuts = list(cuts_of(setup, record(setup, lives), trial.random, subsets=2))
-    # In no order, so that a run which ends early has not only tried its beginning.
+    # The cuts are shuffled, so that a run which ends early has not only tried its beginning.
     for cut in trial.random.sample(cuts, min(len(cuts), trial.faults_left)):
         tally.count("restarts checked, by level", restart_after(setup, cut) or "nothing yet")
         tally.count("of what was not synced", "part was kept" if cut.kept else "all was lost")
@@ -72,7 +72,7 @@ def omit_each_sync(trial: Trial, tally: Tally) -> None:
 
 
 def draw_run(trial: Trial) -> tuple[Setup, list[tuple[Life, int | None]]]:
-    """Its lives, each with the sync at which it is killed."""
+    """A random run: its setup, and its lives, each with the sync at which it is killed."""
     random, drive = trial.random, trial.folder / "drive"
     options = draw_options(random, random.choice([None, drive / "scratch/job", drive / "scratch/job"]))
     options |= {"staging_dir": trial.memory, "single_writer": random.random() < 0.2}
@@ -168,7 +168,7 @@ def breaks_a_promise(setup: Setup, events: list[Event], random: Random) -> bool:
 
 
 def kind_of(path: str) -> str:
-    """With * for all that differs between two saves."""
+    """The path with * for all that differs between two saves."""
     return re.sub(r"step-[^/]*?-[0-9a-f]{8}|[0-9a-f]{16,}(-[0-9a-f]+)?|[0-9]+", "*", path)
 
 

@@ -34,7 +34,7 @@ class _Folder:
 class Disk:
     def __init__(self) -> None:
         self._top = _Folder()
-        # Those that have a name now. The number of one that has lost it may be used again.
+        # The files and folders that have a name, by inode. The inode of a deleted one may be used again.
         self._inodes: dict[int, _File | _Folder] = {}
         self._contents: dict[str, bytes] = {}
 

@@ -33,7 +33,7 @@ class Setup:
     url: str
     folder: Path
     rows: int
-    # The Checkpointer's.
+    # The Checkpointer's keyword arguments.
     options: dict[str, Any]
 
     @property
@@ -49,7 +49,7 @@ class Life:
     number: int
     # One letter for each rank: the name of its node.
     nodes: str
-    # One for each step.
+    # What the life does at each step.
     actions: list[str]
 
     @property

@@ -28,9 +28,9 @@ class Promises:
         self._levels: defaultdict[Mark, set[str]] = defaultdict(set)
         # Whether each save asked for a pin.
         self._saves: dict[Mark, bool] = {}
-        # Staged by a life that died, and then overtaken by the commit of a later one, which had to finish them first.
+        # Saves that a life staged before it died. A later life has committed since, and had to finish these first.
         self._finished: set[Mark] = set()
-        # None while a change is under way.
+        # Whether each save is pinned; None while that is being changed.
         self._pins: dict[Mark, bool | None] = {}
         self._restored: dict[int, Mark] = {}
         # The state that each life had when it began to close.

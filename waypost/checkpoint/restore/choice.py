@@ -64,7 +64,7 @@ class Candidate(Struct, frozen=True):
     alive: bool = False
 
     @property
-    def key(self) -> Any:
+    def key(self) -> CandidateKey:
         return self.path, self.committed
 
     def describe(self, root: Storage) -> str:

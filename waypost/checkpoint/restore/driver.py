@@ -155,7 +155,7 @@ class Restore:
                 self._failed[candidate.key] = Skipped(candidate.path, str(error))
         return None
 
-    def survey(self, failed: Collection[Any]) -> Choice:
+    def _choose_next(self, failed: Collection[CandidateKey]) -> Choice:
         """One round, which chooses among the checkpoints that have not `failed`."""
         types = (tuple[int | None, NodeContents], Choice)
         choice: Choice = self._rounds.run("choosing a checkpoint", self._offer, partial(self._choose, failed), types)
@@ -165,7 +165,7 @@ class Restore:
 
     def _candidates(self) -> Iterator[Candidate]:
         """The checkpoints to try, best first. The caller adds each one that it cannot read to `_failed`."""
-        while (candidate := self.survey(self._failed).candidate) is not None:
+        while (candidate := self._choose_next(self._failed).candidate) is not None:
             yield candidate
 
     def _run(self, began: float) -> RestoreReport:
