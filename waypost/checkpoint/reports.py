@@ -128,11 +128,8 @@ class PreemptionReport:
 class SaveHandle:
     """A save or snapshot that may still be running. `Checkpointer.save` and `snapshot` return one.
 
-    Args:
-        step: As given to that call.
-
     Attributes:
-        step: The same.
+        step: As given to that call.
         levels: The levels that it has reached so far.
         stall_seconds: As in `SaveReport`, so far.
         wait_seconds: As in `SaveReport`.
