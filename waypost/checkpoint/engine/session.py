@@ -78,11 +78,8 @@ class Session:
 
     def pass_boundary(self, step: object) -> bool:
         """Whether this is the step boundary at which all ranks save for a preemption."""
-        if (
-            self.preemption_save is not None
-            and not self.loop_knows
-            and (step is None or step != self.preemption_save.step)
-        ):
+        save = self.preemption_save
+        if save is not None and not self.loop_knows and (step is None or step != save.step):
             # The loop trains on without calling `should_stop`, so the signal takes its default effect.
             if (status := self.preemption.exit_status) is not None:
                 self.close(None)
@@ -132,11 +129,8 @@ class Session:
         finally:
             # Last, because launchers signal the other ranks as soon as one has exited.
             self.signals.remove()
-        if (
-            (report := self.preemption_report()) is not None
-            and self.coordinator.rank == 0
-            and not self.preemption.is_pause
-        ):
+        report = self.preemption_report()
+        if report is not None and self.coordinator.rank == 0 and not self.preemption.is_pause:
             _log.warning("%s", report)
         if error is None:
             self.saver.outcomes.raise_at_close()
@@ -159,9 +153,8 @@ class Session:
 
     def _watch_for_preemption(self) -> Preemption:
         self._preemptions += 1
-        return Preemption(
-            self.coordinator, self.signals, self.grace, f"stop-{self._preemptions}", self._follow_preemption
-        )
+        topic = f"stop-{self._preemptions}"
+        return Preemption(self.coordinator, self.signals, self.grace, topic, self._follow_preemption)
 
     def _follow_preemption(self) -> bool:
         """Log each level as the save reaches it, since SIGKILL may come first. True if no exit should be forced."""
