@@ -10,7 +10,7 @@ from collections import Counter
 from scripts.soaks.jobs import command, journal, network, require
 from scripts.soaks.jobs.nodes import ForkedNodes
 from scripts.soaks.jobs.stage import Stage
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 
 _INSIDE = "WAYPOST_SOAK_HAS_NAMESPACE"

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import waypost
 from waypost.checkpoint.save import stager
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 
 ROWS, COLUMNS = 12, 1024

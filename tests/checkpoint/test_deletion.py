@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import waypost
 from waypost.checkpoint.levels.node_store import node_stores_here
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 
 KEEP = 2

@@ -132,7 +132,7 @@ def test_a_deleted_folder_is_not_listed_or_brought_back_from_the_nodes(run_root,
     assert steps_in(run_root) == [5, 10]
     report = restart(0, run_root.url, **disk)
     assert report.step == 10 and "its folder was deleted" in str(report)
-    run_log.Writer(open_storage(run_root.url))
+    run_log.EpochWriter(open_storage(run_root.url))
     with pytest.raises(waypost.NotFoundError):
         restart(0, run_root.url, step=20, **disk)
     shutil.move(tmp_path / "archive", folder)
@@ -156,7 +156,7 @@ def test_a_folder_that_is_newer_than_the_log_is_listed_and_kept(run_root, tmp_pa
         shutil.copytree(run_root.url, copy := tmp_path / "copy")
         advance(checkpointer, [20], [20])
     if claimed_since:
-        run_log.Writer(open_storage(copy))
+        run_log.EpochWriter(open_storage(copy))
     shutil.copytree(folder := folder_of(run_root, 20), copy / "checkpoints" / folder.name)
     assert resume(0, copy).step == 20
     save_steps(0, copy, [30], keep=1)

@@ -4,7 +4,8 @@ import pytest
 
 import waypost
 from tests.checkpoint.faults import also_on_s3, listed, move_to, resume, save_steps, state_at, step_of, steps_in
-from waypost.universal_format.run_log import locate, unpin
+from waypost.universal_format.run_listing import locate
+from waypost.universal_format.run_log import unpin
 from waypost.universal_format.storage import open_storage
 
 

@@ -9,9 +9,9 @@ from scripts.benchmarks.scale_llama import Llama, Mesh
 from scripts.benchmarks.scale_ranks import ranks_read, restores, saves
 from scripts.benchmarks.scale_sizes import STEPS, Size
 from tests.calls import Calls, CallsOfAllThreads
-from waypost.checkpoint.levels.parts import Extent, Held, Label, Part
+from waypost.checkpoint.levels.parts import Extent, Part, PartLabel, StoredPart
 from waypost.checkpoint.levels.sources import NodeIndex, NodeStoreLevel, WantedRange
-from waypost.checkpoint.levels.survey import PartLocations
+from waypost.checkpoint.levels.summaries import PartLocations
 from waypost.checkpoint.reports import MEMORY, PEER
 from waypost.universal_format.manifest import Identity
 
@@ -68,9 +68,9 @@ def test_a_lost_ranks_replica_is_looked_for_among_its_neighbours_and_not_on_ever
 
     def host_of(node):
         asked.append(node)
-        label = Label(root="", identity=identity, step=1, world_size=500, rank=node, saved=False)
+        label = PartLabel(root="", identity=identity, step=1, world_size=500, rank=node, saved=False)
         part = Part(label=label, files={}, mirrors={"w": Extent("buffer", 0, 8)} if node == 402 else {})
-        return mock.Mock(held=lambda _: [Held(0, MEMORY, "slot", part, [], False)], describe=lambda _: node)
+        return mock.Mock(held=lambda _: [StoredPart(0, MEMORY, "slot", part, [], False)], describe=lambda _: node)
 
     nodes = NodeIndex(PartLocations(identity, {rank: [rank] for rank in range(500) if rank != 400}), 400, host_of)
     wanted = WantedRange(Extent("data-00400.safetensors", 64, 8), "w")

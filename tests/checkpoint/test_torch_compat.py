@@ -10,7 +10,7 @@ import waypost
 from tests.checkpoint.layouts import mesh_of
 from tests.ranks import run_ranks
 from waypost.checkpoint.state.placement import Placer
-from waypost.checkpoint.state.walk import Walk
+from waypost.checkpoint.state.walk import StateWalk
 from waypost.checkpoint.torch_compat import tensors
 
 
@@ -54,7 +54,7 @@ def compile_a_step(rank, url):
     # The compiler sets the first on a GPU, and a program that captures a graph sets both.
     for options in (optimizer.param_groups[0], optimizer.defaults):
         options["capturable"] = True
-        found.append(any(leaf.unfenced for leaf in Walk(state, Placer()).leaves))
+        found.append(any(leaf.unfenced for leaf in StateWalk(state, Placer()).leaves))
     return found, torch.equal(waypost.open(url).read("model/weight"), model.weight)
 
 

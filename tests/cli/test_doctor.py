@@ -83,7 +83,7 @@ def test_what_ended_jobs_hold_and_a_folder_that_is_not_private_are_named(tmp_pat
     def messages(status):
         return [one["message"] for one in report("doctor", "--staging-dir", tmp_path, status=status)["findings"]]
 
-    lease = NodeStore.of(MEMORY, str(tmp_path), open_storage(tmp_path / "other"), None).lease()
+    lease = NodeStore.of(MEMORY, str(tmp_path), open_storage(tmp_path / "other"), None).new_folder()
     lease.put("buffer", bytes(5000))
     assert not any("have ended" in message for message in messages(0))
     lease.release()

@@ -15,7 +15,7 @@ from tests.cli.calling import failure, invoke
 from waypost import elastic
 from waypost.drill import folder, runs, verdict
 from waypost.drill.agent.roots import RootRedirect
-from waypost.universal_format.run_log import Writer
+from waypost.universal_format.run_log import EpochWriter
 from waypost.universal_format.storage import open_storage, redirect
 
 REPOSITORY = Path(__file__).parents[2]
@@ -110,7 +110,7 @@ def test_what_a_drill_cannot_redirect_is_refused(tmp_path, monkeypatch):
     for name in (folder.REDIRECTED, folder.OPENED):
         (tmp_path / "drill" / name).mkdir(parents=True)
     with pytest.raises(waypost.UsageError, match="only a Checkpointer"):
-        Writer(open_storage(tmp_path / "run"))
+        EpochWriter(open_storage(tmp_path / "run"))
     with pytest.raises(waypost.UsageError, match="elastic job"):
         elastic.run(print, workers=1, checkpoint=tmp_path / "run")
     assert not (tmp_path / "run").exists()

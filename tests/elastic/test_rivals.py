@@ -12,7 +12,7 @@ from tests.elastic.programs import program
 from tests.elastic.training import build, trainer, wait_until
 from waypost import Checkpointer, load, save
 from waypost.errors import JobError
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 
 

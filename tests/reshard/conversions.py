@@ -16,7 +16,7 @@ import torch
 import waypost
 from tests.ranks import start_ranks
 from waypost.reshard.execute import journal, tasks
-from waypost.runtime.deadlines import check_wanted
+from waypost.runtime.deadlines import raise_if_abandoned
 from waypost.universal_format.storage import LocalStorage
 from waypost.universal_format.storage.s3 import S3Storage
 
@@ -166,7 +166,7 @@ def _convert_until(_, point, number, source, target, part_bytes, options):
             signal.pthread_kill(threading.main_thread().ident, number)
             for _ in range(6000):  # until the signal has had its effect
                 time.sleep(0.005)
-                check_wanted()
+                raise_if_abandoned()
             os._exit(3)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,8 +7,8 @@ from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import Lineage, TensorEntry
 from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import open_storage
-from waypost.universal_format.transfer import Destination
-from waypost.universal_format.zarr_writer import ZarrWriter, bands
+from waypost.universal_format.transfer import ReadTarget
+from waypost.universal_format.zarr.writer import ZarrWriter, bands
 
 RAW = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 CLOSING = {"values": {}, "step": 7, "metrics": {}, "lineage": Lineage(), "producer": {}, "generators": {}}
@@ -43,7 +43,7 @@ def consolidate(source, url):
     reader = reader_of(source)
     view, manifest = reader.view(), reader.manifest
     closing = {"values": view.values, "step": manifest.step, "metrics": manifest.metrics}
-    closing |= {"producer": manifest.producer, "generators": reader.own_index(0).generators}
+    closing |= {"producer": manifest.producer, "generators": reader.index_of_rank(0).generators}
     return write_entries(
         url, [*view.entries.values()], lambda entry, band: read(reader, entry.name, band)[0], **closing
     )
@@ -56,7 +56,7 @@ def reader_of(url):
 def read(reader, name, box=None):
     """The raw elements, and what it took to read them."""
     entry = reader.entries[name]
-    destination = Destination(box or Box.whole(entry.shape))
+    destination = ReadTarget(box or Box.whole(entry.shape))
     transfer = reader.prepare(reader.view(), [(name, destination)])
     found = np.empty(destination.box.shape, RAW[DTYPES[entry.dtype].itemsize])
     destination.into = found.reshape(-1).view(np.uint8).data

@@ -10,13 +10,13 @@ from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import seal_of
 from waypost.universal_format.data_file import DataFile
 from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.layout import Holding, Sharing, plan_layout, shares
-from waypost.universal_format.log_records import Committed, attempt_folder, attempt_path
+from waypost.universal_format.layout import CatalogItem, Sharing, plan_layout, shares
+from waypost.universal_format.log_records import CheckpointRecord, attempt_folder, attempt_path
 from waypost.universal_format.manifest import Identity, Lineage, TensorEntry, ValueEntry
 from waypost.universal_format.rank_index import RankIndex, index_file
-from waypost.universal_format.run_log import Writer
+from waypost.universal_format.run_log import EpochWriter
 from waypost.universal_format.storage import always_ready, open_storage
-from waypost.universal_format.transfer import Destination, run_copies
+from waypost.universal_format.transfer import ReadTarget, run_copies
 from waypost.universal_format.writer import ManifestWriter, encode_index
 
 WEIGHT = np.arange(48, dtype=np.float32).reshape(8, 6)
@@ -39,14 +39,14 @@ def split(shape, count, axis=0):
 
 def boxes_to_write(catalog, geometries, assignment):
     """One rank's share of the shared tensors."""
-    for holding, duty in zip(catalog, assignment.duties, strict=True):
+    for holding, task in zip(catalog, assignment.tasks, strict=True):
         entry = holding.entry
-        if duty is None or not isinstance(entry, TensorEntry):
+        if task is None or not isinstance(entry, TensorEntry):
             continue
         held = (Box.whole(entry.shape),) if holding.geometry is None else geometries[holding.geometry]
-        for box, seat in zip(held, assignment.seats[duty.family], strict=True):
-            for position, part in shares(entry, holding.sharing, box, duty.turn, seat.holders):
-                if position == seat.position:
+        for box, role in zip(held, assignment.roles[task.family], strict=True):
+            for position, part in shares(entry, holding.sharing, box, task.turn, role.holders):
+                if position == role.position:
                     yield entry, part
 
 
@@ -75,9 +75,12 @@ def write_attempt(
 
     numbers = {name: number for number, name in enumerate(boxes)}
     catalog = [
-        *(Holding(entry(n, a), Sharing.OWN if n in own else Sharing.EQUAL, numbers.get(n)) for n, a in tensors.items()),
-        *(Holding(entry(n, tensors[to], to), Sharing.EQUAL, numbers.get(to)) for n, to in (aliases or {}).items()),
-        *(Holding(ValueEntry(path=tuple(name.split("/"))), Sharing.COMPARED, None) for name in values),
+        *(
+            CatalogItem(entry(n, a), Sharing.OWN if n in own else Sharing.EQUAL, numbers.get(n))
+            for n, a in tensors.items()
+        ),
+        *(CatalogItem(entry(n, tensors[to], to), Sharing.EQUAL, numbers.get(to)) for n, to in (aliases or {}).items()),
+        *(CatalogItem(ValueEntry(path=tuple(name.split("/"))), Sharing.COMPARED, None) for name in values),
     ]
     geometries = [[tuple(held[rank]) for held in boxes.values()] for rank in range(ranks)]
     layout = plan_layout([catalog], [(0, geometry) for geometry in geometries])
@@ -105,7 +108,7 @@ def write_attempt(
         indexes=indexes,
     )
     encoded.write(storage, path)
-    return Committed.of(folder, encoded.manifest, encoded.checksum)
+    return CheckpointRecord.of(folder, encoded.manifest, encoded.checksum)
 
 
 def _write_file(storage, path, name, boxes, arrays, own=False):
@@ -123,7 +126,7 @@ class Job:
 
     def __init__(self, root):
         self.storage = open_storage(root)
-        self.writer, self.counter = Writer(self.storage), 0
+        self.writer, self.counter = EpochWriter(self.storage), 0
 
     def attempt(self, step, tensors=None, **options):
         self.counter += 1
@@ -141,7 +144,7 @@ def read(reader, name, box=None, rank=0):
     """A tensor or a box of it; as opaque items if NumPy lacks its dtype."""
     view = reader.view(rank)
     entry = view.entries[name]
-    destination = Destination(box or Box.whole(entry.shape))
+    destination = ReadTarget(box or Box.whole(entry.shape))
     copies = reader.plan(view, [(name, destination)])
     itemsize = DTYPES[entry.dtype].itemsize
     destination.into = memoryview(bytearray(b"\xa5") * (destination.box.volume * itemsize))

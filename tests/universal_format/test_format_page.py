@@ -60,11 +60,11 @@ def test_the_page_has_every_dtype_and_tag():
         manifest.Lineage,
         rank_index.RankIndex,
         rank_index.StoredFile,
-        log_records.Committed,
+        log_records.CheckpointRecord,
         log_records.LogRecord,
         log_records.Pin,
         history.Branch,
-        manifest.Start,
+        manifest.InitialSetup,
     ],
 )
 def test_the_page_has_every_field(record):

@@ -9,13 +9,13 @@ from tests.universal_format.saving import boxes_to_write
 from tests.universal_format.strategies import repeatable, shapes, tilings_of, times_covered
 from waypost.errors import StateError
 from waypost.universal_format.boxes import Box
-from waypost.universal_format.layout import FEW_HOLDERS, MAX_WRITERS, Holding, Sharing, plan_layout
+from waypost.universal_format.layout import FEW_HOLDERS, MAX_WRITERS, CatalogItem, Sharing, plan_layout
 from waypost.universal_format.manifest import TensorEntry, ValueEntry
 from waypost.universal_format.planner import find_overlaps
 
 
 def holding(name, shape, geometry=None, sharing=Sharing.EQUAL, dtype="float32", **fields):
-    return Holding(TensorEntry(path=tuple(name.split("/")), dtype=dtype, shape=shape, **fields), sharing, geometry)
+    return CatalogItem(TensorEntry(path=tuple(name.split("/")), dtype=dtype, shape=shape, **fields), sharing, geometry)
 
 
 def written_by_rank(catalogs, ranks):
@@ -94,7 +94,7 @@ def test_a_replica_that_hundreds_hold_has_few_writers_who_share_it_evenly():
 
 
 def test_paths_that_share_a_name_are_refused():
-    catalog = [Holding(ValueEntry(path=("a", key)), Sharing.COMPARED, None) for key in (1, "1")]
+    catalog = [CatalogItem(ValueEntry(path=("a", key)), Sharing.COMPARED, None) for key in (1, "1")]
     with pytest.raises(StateError, match="both be named a/1"):
         plan_layout([catalog], [(0, [])])
 
@@ -109,7 +109,7 @@ def test_a_tie_is_an_alias_only_if_every_holder_has_it():
 
 
 def test_what_only_some_ranks_hold_is_partial_and_written_by_them():
-    parent = Holding(ValueEntry(path=("model",)), Sharing.COMPARED, None)
+    parent = CatalogItem(ValueEntry(path=("model",)), Sharing.COMPARED, None)
     catalogs = [[parent, holding(f"model/{stage}", (4,))] for stage in ("first", "last")]
     layout, written = written_by_rank(catalogs, [(0, []), (1, [])])
     assert [assignment.partial for assignment in layout.assignments] == [["model/first"], ["model/last"]]

@@ -16,7 +16,7 @@ from waypost.universal_format import checksums
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.run_listing import locate
-from waypost.universal_format.transfer import Destination, run_copies
+from waypost.universal_format.transfer import ReadTarget, run_copies
 from waypost.universal_format.verify import find_damage
 
 
@@ -52,8 +52,8 @@ def test_any_box_reads_back_from_any_tiling(memory_url, monkeypatch, shape, dtyp
     def sink(part, elements):
         sunk.view(elements.dtype)[part.slices()] = elements
 
-    destinations = [Destination(box, memoryview(buffer)) for box, buffer in zip(wanted, buffers, strict=True)]
-    destinations.append(Destination(Box.whole(shape), sink))
+    destinations = [ReadTarget(box, memoryview(buffer)) for box, buffer in zip(wanted, buffers, strict=True)]
+    destinations.append(ReadTarget(Box.whole(shape), sink))
     run_copies(reader.storage, reader.plan(reader.view(), [("t", destination) for destination in destinations]))
     assert buffers == [full[(*box.slices(), ...)].tobytes() for box in wanted]
     assert sunk.tobytes() == full.tobytes()
@@ -78,7 +78,7 @@ def test_a_reader_of_some_rows_reads_little_else(tmp_path):
     full = noise((4096, 256), "int32")
     reader = saved(tmp_path, {"t": full}, ranks=8, boxes={"t": split(full.shape, 8)})
     (box,) = split(full.shape, 3)[1]
-    nbytes = run_copies(reader.storage, reader.plan(reader.view(), [("t", Destination(box))]))
+    nbytes = run_copies(reader.storage, reader.plan(reader.view(), [("t", ReadTarget(box))]))
     assert 4 * box.volume <= nbytes < 1.05 * 4 * box.volume
     assert len(reader._ranks) == 4
 
@@ -135,7 +135,7 @@ def test_a_box_outside_the_tensor_is_refused(memory_url, name, box):
 
 def test_a_wrong_name_or_buffer_is_refused(memory_url):
     reader = saved(memory_url, {"w": WEIGHT})
-    short = Destination(Box.whole(WEIGHT.shape), memoryview(bytearray(WEIGHT.nbytes - 4)))
+    short = ReadTarget(Box.whole(WEIGHT.shape), memoryview(bytearray(WEIGHT.nbytes - 4)))
     with pytest.raises(NotFoundError, match="no tensor named 'v'"):
         reader.plan(reader.view(), [("v", short)])
     with pytest.raises(UsageError, match="192 bytes"):

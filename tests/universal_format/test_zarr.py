@@ -28,8 +28,8 @@ from waypost.universal_format.manifest import TensorEntry, ValueEntry
 from waypost.universal_format.storage.local import LocalStorage
 from waypost.universal_format.verify import find_damage
 from waypost.universal_format.zarr import grid
-from waypost.universal_format.zarr_nodes import array_folder
-from waypost.universal_format.zarr_writer import ZarrWriter, bands
+from waypost.universal_format.zarr.nodes import array_folder
+from waypost.universal_format.zarr.writer import ZarrWriter, bands
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -141,10 +141,10 @@ def test_a_row_larger_than_a_band_is_cut():
 
 
 def test_blocks_grow_to_keep_the_index_small(tmp_path, monkeypatch):
-    monkeypatch.setattr("waypost.universal_format.zarr_writer._BLOCKS_WANTED", 2)
+    monkeypatch.setattr("waypost.universal_format.zarr.writer._BLOCKS_WANTED", 2)
     tensors = {"w": np.arange(1 << 15).reshape(256, -1)}
     assert_all_read(write_zarr(tmp_path, tensors), tensors)
-    assert len(reader_of(tmp_path).own_index(0).arrays["w"].checksums) == 2 * 8
+    assert len(reader_of(tmp_path).index_of_rank(0).arrays["w"].checksums) == 2 * 8
 
 
 def test_an_alias_is_an_array_for_others_and_its_owner_for_us(tmp_path):
@@ -176,7 +176,7 @@ def test_the_manifest_comes_last_and_is_read_once(tmp_path):
     with mock.patch.object(LocalStorage, "read", autospec=True, side_effect=LocalStorage.read) as reads:
         reader = reader_of(tmp_path)
     assert [call.args[1] for call in reads.call_args_list] == ["manifest.json"]
-    assert (reader.own_index(0).held, reader.manifest.metrics) == (["b", "c"], {"loss": 2.0})
+    assert (reader.index_of_rank(0).held, reader.manifest.metrics) == (["b", "c"], {"loss": 2.0})
 
 
 def test_a_release_without_the_feature_refuses_it(tmp_path, monkeypatch):
@@ -205,7 +205,7 @@ def test_the_writer_refuses_what_it_could_not_read_back():
 
 
 def test_neither_zarr_nor_torch_is_imported():
-    code = "import sys, waypost.universal_format.zarr_writer, waypost.universal_format.verify; print(*sys.modules)"
+    code = "import sys, waypost.universal_format.zarr.writer, waypost.universal_format.verify; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "fastcrc" in modules and not {"zarr", "torch"} & {*modules}
 

@@ -12,7 +12,7 @@ from waypost.errors import CorruptError, UsageError
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import open_storage
-from waypost.universal_format.transfer import Destination
+from waypost.universal_format.transfer import ReadTarget
 from waypost.universal_format.verify import find_damage
 from waypost.universal_format.zarr import grid
 
@@ -28,7 +28,7 @@ def folder(tmp_path, monkeypatch):
 
 def plan(folder):
     reader = reader_of(folder)
-    reader.prepare(reader.view(), [("model/w", Destination(Box.whole(reader.entries["model/w"].shape)))])
+    reader.prepare(reader.view(), [("model/w", ReadTarget(Box.whole(reader.entries["model/w"].shape)))])
 
 
 def change_index(folder, change):
@@ -129,6 +129,6 @@ def test_wrong_requests(folder):
     with pytest.raises(UsageError, match="does not lie in"):
         read(reader_of(folder), "model/w", Box((5, 0), (2, 4)))
     with pytest.raises(UsageError, match="no rank 1"):
-        reader_of(folder).own_index(1)
+        reader_of(folder).index_of_rank(1)
     with pytest.raises(CorruptError, match="is a consolidated checkpoint"):
         ShardedReader(open_storage(folder), "")

@@ -15,14 +15,14 @@ from waypost.checkpoint import hooks, options
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.rounds import CollectiveRounds
 from waypost.checkpoint.levels.cluster import Cluster, LevelOptions
-from waypost.checkpoint.levels.survey import PartSummary
+from waypost.checkpoint.levels.summaries import PartSummary
 from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.checkpoint.reports import RestoreReport, Skipped
-from waypost.checkpoint.restore.attempt import Request, StateTarget
 from waypost.checkpoint.restore.choice import Candidate, CandidateKey, NodeContents, choose
 from waypost.checkpoint.restore.driver import RestoreDriver
 from waypost.checkpoint.restore.match_result import checked_skip
 from waypost.checkpoint.restore.prefetch import Buffer, PrefetchingReader
+from waypost.checkpoint.restore.targets import RestoreRequest, StateTarget
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.walk import checked_state
 from waypost.checkpoint.stray_roots import check_is_new
@@ -119,7 +119,7 @@ class Follower:
         self.state = state
         self.step: int | None = None
         self.lost = 0
-        self._request = Request(None, strict, skip, cast, generators=False, resuming=False)
+        self._request = RestoreRequest(None, strict, skip, cast, generators=False, resuming=False)
         self._storage = open_storage(url, storage_options)
         self._coordinator = Coordinator(group, local, checked_timeout(timeout), hooks.registry.launcher)
         self._cluster = Cluster(self._coordinator, self._storage, levels)

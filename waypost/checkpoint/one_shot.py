@@ -13,8 +13,8 @@ from waypost.checkpoint.levels.node_store import root_digest
 from waypost.checkpoint.opened import open as open_checkpoint
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveReport
-from waypost.checkpoint.restore.attempt import Request
-from waypost.checkpoint.restore.driver import Restore
+from waypost.checkpoint.restore.driver import CollectiveRestore
+from waypost.checkpoint.restore.targets import RestoreRequest
 from waypost.checkpoint.state.containers import is_object
 from waypost.checkpoint.state.start import first_seen, start_of
 from waypost.checkpoint.state.walk import checked_state
@@ -170,8 +170,8 @@ def load(
         start = training[0] if training else start_of(checked_state(into))
         if start is not None:
             first_seen(root_digest(storage), start)
-        request = Request(step, strict, skip, cast, generators, False, (url, reading), start=start)
-        return Restore(coordinator, storage, None, into, request, "load").run()
+        request = RestoreRequest(step, strict, skip, cast, generators, False, (url, reading), start=start)
+        return CollectiveRestore(coordinator, storage, None, into, request, "load").run()
     finally:
         coordinator.leave()
 

@@ -11,7 +11,7 @@ from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.manifest import TensorEntry
-from waypost.universal_format.reader import Reader
+from waypost.universal_format.reader import CheckpointReader
 from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import Url, open_storage
 
@@ -41,7 +41,7 @@ class Checkpoint:
                 print(name, checkpoint.dtype(name), checkpoint.shape(name))
     """
 
-    def __init__(self, reader: Reader, rank: int | None, timeout: float) -> None:
+    def __init__(self, reader: CheckpointReader, rank: int | None, timeout: float) -> None:
         manifest = reader.manifest
         if rank is not None and (type(rank) is not int or not 0 <= rank < manifest.world_size):
             raise UsageError(f"{reader.url} was saved by {manifest.world_size} rank(s), and has no rank {rank!r}")
@@ -184,7 +184,7 @@ def open(
     """
     reading = read_options(step=step, storage_options=storage_options, **foreign)
 
-    def open_reader() -> Reader:
+    def open_reader() -> CheckpointReader:
         if is_foreign(url, reading):
             return ForeignReader(url, reading)
         return locate(open_storage(url, storage_options), step)[1]

@@ -8,15 +8,15 @@ from typing import Any
 from msgspec import to_builtins
 
 from waypost.checkpoint.levels.node_store import NodeStore, node_stores_here
-from waypost.checkpoint.levels.parts import Label, Part
-from waypost.checkpoint.levels.survey import Copies, PartSummary, collate, outrun
+from waypost.checkpoint.levels.parts import Part, PartLabel
+from waypost.checkpoint.levels.summaries import NodeCopies, PartSummary, group_by_checkpoint, newer_than_root
 from waypost.checkpoint.reports import LEVELS, ROOT
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError, WaypostError
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, TensorEntry
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
-from waypost.universal_format.run_listing import Run, locate, read_run, unfinished_attempts
+from waypost.universal_format.run_listing import RunListing, locate, read_run, unfinished_attempts
 from waypost.universal_format.run_log import pin, unpin
 from waypost.universal_format.storage import Storage, open_storage
 
@@ -174,7 +174,7 @@ def set_pin(storage: Storage, step: int, pinned: bool) -> Report:
     return {"root": run.url, "step": step, "pinned": pinned, "folders": [found.folder for found in changed]}
 
 
-def _run_at(storage: Storage) -> Run:
+def _run_at(storage: Storage) -> RunListing:
     if storage.exists(MANIFEST_FILE):
         raise UsageError(f"{storage.url} is a single checkpoint; give its run's root, or use inspect")
     return read_run(storage)
@@ -184,7 +184,7 @@ def collect(root: Storage | None, staging_dir: str, local_dir: str | None, force
     """`waypost gc`: remove what ended jobs have left in this machine's memory and on its local disk."""
 
     @cache
-    def run_at(url: str) -> Run | None:
+    def run_at(url: str) -> RunListing | None:
         """Read a run, but only at the user's root or a local one. gc contacts no store that only a snapshot names."""
         try:
             return read_run(root or open_storage(url)) if root or "://" not in url else None
@@ -216,7 +216,7 @@ def collect(root: Storage | None, staging_dir: str, local_dir: str | None, force
     return {"removed": removed, "kept": kept, "nbytes": sum(found["nbytes"] for found in removed), "dry_run": dry_run}
 
 
-def _why_upload_pending(label: Label, run: Run | None) -> str | None:
+def _why_upload_pending(label: PartLabel, run: RunListing | None) -> str | None:
     """Why a save's part must stay: its upload to the root may still be pending. None if it can be removed."""
     if run is None:
         return "it is a save that its root may lack; give that root, or --force"
@@ -238,15 +238,15 @@ def _describe_part(node_store: NodeStore, folder: str, part: Part | None) -> Rep
     }
 
 
-def _copies_here(root: Storage, run: Run, staging_dir: str, local_dir: str | None) -> dict[Identity, Copies]:
+def _copies_here(root: Storage, run: RunListing, staging_dir: str, local_dir: str | None) -> dict[Identity, NodeCopies]:
     """The run's checkpoints and snapshots on this machine, without those that the root has deleted or predates."""
     stores = node_stores_here(staging_dir, local_dir, root)
-    found = collate({number: map(PartSummary.of, store.held()) for number, store in enumerate(stores)}, run)
-    witnesses = (pair for store in stores for pair in store.witnesses())
-    disowned = {*outrun(run, found, witnesses), *run.history.deleted}
-    return {identity: copies for identity, copies in found.items() if identity not in disowned}
+    found = group_by_checkpoint({number: map(PartSummary.of, store.held()) for number, store in enumerate(stores)}, run)
+    seen_commits = (pair for store in stores for pair in store.seen_commits())
+    stale_identities = {*newer_than_root(run, found, seen_commits), *run.history.deleted}
+    return {identity: copies for identity, copies in found.items() if identity not in stale_identities}
 
 
-def _levels_of(copies: Copies | None) -> dict[str, int]:
+def _levels_of(copies: NodeCopies | None) -> dict[str, int]:
     """How many ranks' parts each level has."""
     return {level: len(copies.ranks[level]) for level in LEVELS if copies and level in copies.ranks}

@@ -17,12 +17,12 @@ from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
 from waypost.checkpoint.torch_compat.loaders import after_worker_signal_handlers, is_worker_loop
-from waypost.runtime.signals import WARNINGS, block_during_forks
+from waypost.runtime.signals import SCHEDULER_WARNINGS, block_during_forks
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
-_SIGNALS = (signal.SIGTERM, *WARNINGS)
+_SIGNALS = (signal.SIGTERM, *SCHEDULER_WARNINGS)
 _HELPER_PROGRAMS = ("from multiprocessing.forkserver import", "from multiprocessing.resource_tracker import")
 # How long a terminated worker has to exit before it is killed.
 _EXIT_SECONDS = 5.0

@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Iterator
 
-from waypost.checkpoint.levels.node_store import NodeStore, check_home, node_stores_here
+from waypost.checkpoint.levels.node_store import NodeStore, check_user_folder, node_stores_here
 from waypost.checkpoint.levels.stripes import Redundancy
 from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.doctor.findings import CheckResult, PlannedJob, size
 from waypost.runtime.deadlines import blocking_call
 from waypost.runtime.memory import headroom, loader_reserve
-from waypost.universal_format.run_listing import Run
+from waypost.universal_format.run_listing import RunListing
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.linux import file_system_of
 
@@ -67,7 +67,7 @@ def check_local_disk(job: PlannedJob, folder: str, root: Storage | None) -> Iter
         yield _fits_copies("local disk", folder, own, job.share, _LOCAL_COPIES, "local_keep")
 
 
-def check_root_disk(job: PlannedJob, folder: str, run: Run) -> Iterator[CheckResult]:
+def check_root_disk(job: PlannedJob, folder: str, run: RunListing) -> Iterator[CheckResult]:
     # Retention frees the run's present checkpoints, unless they are pinned or there is no `keep`.
     own = sum(found.nbytes for found in run.checkpoints if job.keep and found.folder not in run.pinned)
     with blocking_call(f"looking at {folder}"):
@@ -149,7 +149,7 @@ def _unusable(check: str, folder: str, option: str) -> CheckResult | None:
         fix = f"set {option}= to a folder that this user can write to"
         return CheckResult(check, "problem", f"{nearest} is not a folder that this user can write to", fix)
     try:
-        check_home(folder)
+        check_user_folder(folder)
     except PermissionError as error:
         return CheckResult(check, "problem", str(error.strerror), f"remove it or give it mode 700, or set {option}=")
     return None

@@ -13,7 +13,7 @@ from waypost.errors import StorageError, UsageError, WaypostError, some_of
 from waypost.runtime.deadlines import blocking_call, supervise
 from waypost.runtime.memory import headroom
 from waypost.universal_format.manifest import MANIFEST_FILE
-from waypost.universal_format.run_listing import Run, read_run
+from waypost.universal_format.run_listing import RunListing, read_run
 from waypost.universal_format.storage import LocalStorage, Storage, open_storage
 
 _LEAST_SAMPLE_BYTES = 1 << 20
@@ -35,7 +35,7 @@ class _Doctor:
     def __init__(self, job: PlannedJob, sample_bytes: int, timeout: float) -> None:
         self._job, self._sample_bytes, self._timeout = job, sample_bytes, timeout
         self._findings: list[CheckResult] = []
-        self._run: Run | None = None
+        self._run: RunListing | None = None
         self._speeds: dict[str, Speed] = {}
 
     def report(self) -> dict[str, Any]:

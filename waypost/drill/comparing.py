@@ -74,7 +74,7 @@ class Comparer:
                     found = values if name in sides[0][1].values else gap.saved
                     whose = rank if name in per_rank and len(first) > 1 else None
                     found += (SavedDifference(part, whose, what) for part, what in self._entry(name, *sides))
-            before, after = (reader.own_index(rank).generators for reader in (ours, theirs))
+            before, after = (reader.index_of_rank(rank).generators for reader in (ours, theirs))
             gap.generators += [kind for kind in before if before[kind] != after.get(kind)]
             known = {UnsavedDifference(rank, variable).key: variable for variable in one.variables}
             # A variable that only a run from the start has, such as the last evaluation's result, is not state.

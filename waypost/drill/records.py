@@ -48,7 +48,7 @@ class Variable(Struct, frozen=True):
     within: str | None = None
 
 
-class CheckpointRecord(Struct, frozen=True):
+class RankRecord(Struct, frozen=True):
     """One rank's record of one checkpoint."""
 
     number: int
@@ -73,7 +73,7 @@ def orders_in(drill: Path) -> RunOrders:
     return msgspec.json.decode((drill / ORDERS_FILE).read_bytes(), type=RunOrders)
 
 
-def post(folder: Path, record: CheckpointRecord | RestoreRecord) -> None:
+def post(folder: Path, record: RankRecord | RestoreRecord) -> None:
     path = folder / uuid.uuid4().hex
     path.write_bytes(msgspec.json.encode(record))
     os.replace(path, path.with_suffix(".json"))

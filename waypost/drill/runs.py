@@ -16,7 +16,7 @@ import msgspec
 from waypost.checkpoint.levels.node_store import node_stores_here
 from waypost.drill import records, subreaper
 from waypost.drill.folder import LIVE, OPENED, REDIRECTED, SUBREAPER_NAME, VARIABLE
-from waypost.drill.records import CheckpointRecord, RestoreRecord, RunOrders
+from waypost.drill.records import RankRecord, RestoreRecord, RunOrders
 from waypost.errors import DeadlineError, UsageError
 from waypost.universal_format.storage import LocalStorage
 
@@ -27,7 +27,7 @@ _TAIL_BYTES, _TAIL_LINES = 16 << 10, 40
 _ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "RAY_ADDRESS": "local"}
 
 # One checkpoint, as each rank recorded it.
-RecordedCheckpoint = list[CheckpointRecord]
+RecordedCheckpoint = list[RankRecord]
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class ScratchFolder:
         for name in (records.SEEN, records.RESTORED):
             (folder / name).mkdir(parents=True)
         (self.folder / records.ORDERS_FILE).write_bytes(msgspec.json.encode(orders))
-        seen: dict[Path, CheckpointRecord] = {}
+        seen: dict[Path, RankRecord] = {}
         with self._started(command, folder) as process:
             deadline = monotonic() + orders.timeout
             while True:
@@ -96,7 +96,7 @@ class ScratchFolder:
                 # Before the records are read, so that none of an ended program's is missed.
                 status = process.poll()
                 for path in set((folder / records.SEEN).glob("*.json")) - seen.keys():
-                    seen[path] = msgspec.json.decode(path.read_bytes(), type=CheckpointRecord)
+                    seen[path] = msgspec.json.decode(path.read_bytes(), type=RankRecord)
                     deadline = monotonic() + orders.timeout
                 points, is_mixed = _points(list(seen.values()))
                 has_arrived = bool(points) and points[-1][0].counted >= orders.stop_after
@@ -145,7 +145,7 @@ def scratch_folder(parent: str | None, keep_files: bool) -> Iterator[ScratchFold
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _points(seen: list[CheckpointRecord]) -> tuple[list[RecordedCheckpoint], bool]:
+def _points(seen: list[RankRecord]) -> tuple[list[RecordedCheckpoint], bool]:
     """The checkpoints that all ranks have passed, and whether the records are of more than one program."""
     places = {(record.number, record.rank): record for record in seen}
     if len(places) < len(seen) or len({(record.root, record.ranks) for record in seen}) > 1:

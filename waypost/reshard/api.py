@@ -250,9 +250,9 @@ def _executor(
 ) -> AbstractContextManager[Executor]:
     if ray is None:
         return nullcontext(ThreadExecutor(threads, plan.source.storage))
-    from waypost.reshard.execute.ray_executor import ray_crew
+    from waypost.reshard.execute.ray_executor import open_ray_executor
 
-    return ray_crew(ray, request, threads, timeout)
+    return open_ray_executor(ray, request, threads, timeout)
 
 
 def _check_unchanged(plan: ConversionPlan) -> None:

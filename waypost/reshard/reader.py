@@ -1,4 +1,4 @@
-"""Other frameworks' checkpoints behind the `Reader` interface that `waypost.open` and `waypost.load` use."""
+"""Other frameworks' checkpoints behind the `CheckpointReader` interface that `waypost.open` and `waypost.load` use."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,9 +18,9 @@ from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import FORMAT_VERSION
 from waypost.universal_format.manifest import Identity, Manifest
 from waypost.universal_format.rank_index import RankIndex
-from waypost.universal_format.reader import RankView, Reader
+from waypost.universal_format.reader import CheckpointReader, RankView
 from waypost.universal_format.storage import Url
-from waypost.universal_format.transfer import Destination, Transferred
+from waypost.universal_format.transfer import ReadTarget, Transferred
 
 _READ_BYTES = 16 << 20
 
@@ -40,7 +40,7 @@ def is_foreign(url: Url, options: ReadOptions) -> bool:
     return found.format is not SHARDED
 
 
-class FlatReader(Reader):
+class FlatReader(CheckpointReader):
     """Serves lazy tensors and plain values as a checkpoint of one rank."""
 
     def __init__(self, flat: FlatState, url: str, threads: int = 1, contents: Contents | None = None) -> None:
@@ -63,16 +63,16 @@ class FlatReader(Reader):
     def view(self, rank: int = 0) -> RankView:
         return RankView(0, self.entries, self._flat.values)
 
-    def own_index(self, rank: int) -> RankIndex:
+    def index_of_rank(self, rank: int) -> RankIndex:
         return RankIndex(rank=0, files=[], held=self._flat.held, generators=self.contents.generators)
 
-    def prepare(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> Callable[[int | None], Transferred]:
+    def prepare(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> Callable[[int | None], Transferred]:
         for name, destination in wanted:
             if not destination.box.lies_in(self._flat.tensors[name].shape):
                 raise UsageError(f"{destination.box} does not lie in {name}, which is {self._flat.tensors[name]}")
         return partial(self._transfer, [(self._flat.tensors[name], destination) for name, destination in wanted])
 
-    def _transfer(self, wanted: list[tuple[Tensor, Destination]], threads: int | None) -> Transferred:
+    def _transfer(self, wanted: list[tuple[Tensor, ReadTarget]], threads: int | None) -> Transferred:
         reads = [
             partial(_read, tensor, slab, destination)
             for tensor, destination in wanted
@@ -95,7 +95,7 @@ class ForeignReader(FlatReader):
         self.notes = [*contents.notes, *(f"{name} is not read: {why}" for name, why in contents.left_behind)]
 
 
-def _read(tensor: Tensor, slab: Box, destination: Destination) -> None:
+def _read(tensor: Tensor, slab: Box, destination: ReadTarget) -> None:
     into, box = destination.into, destination.box
     if isinstance(into, memoryview):
         tensor.fill(slab, view_of(np.frombuffer(into, tensor.raw).reshape(box.shape), slab, box.offset))

@@ -45,17 +45,17 @@ def checked_timeout(timeout: float, name: str = "timeout") -> float:
     return timeout
 
 
-def check_wanted() -> None:
+def raise_if_abandoned() -> None:
     """Raise DeadlineError if `supervise` has abandoned the work that this thread is doing."""
     if _thread.job is not None and _thread.job.abandoned:
         raise DeadlineError("this work was abandoned")
 
 
 @contextmanager
-def while_wanted() -> Iterator[None]:
+def unless_abandoned() -> Iterator[None]:
     """Guard a short write to the caller's memory, so that it cannot happen after `supervise` has returned."""
     with _thread.job.abandoning if _thread.job else nullcontext():
-        check_wanted()
+        raise_if_abandoned()
         yield
 
 
@@ -63,7 +63,7 @@ def current_timeout() -> float:
     return _thread.job.timeout if _thread.job else DEFAULT_TIMEOUT
 
 
-def note_setback(cause: str) -> None:
+def note_retry_cause(cause: str) -> None:
     """Say why the current blocking call is trying again, for the error that a missed deadline raises."""
     if (job := _thread.job) and (call := job.calls.get(_thread.call)):
         job.calls[_thread.call] = (*call[:2], cause)
@@ -74,7 +74,7 @@ def pause(seconds: float, *, always: bool = False) -> None:
     until = monotonic() + seconds
     while True:
         if not always:
-            check_wanted()
+            raise_if_abandoned()
         if (left := until - monotonic()) <= 0:
             return
         sleep(min(left, _CHECK_SECONDS))
@@ -88,7 +88,7 @@ def blocking_call(activity: str, *, always: bool = False) -> Iterator[None]:
         yield
         return
     if not always:
-        check_wanted()
+        raise_if_abandoned()
     job.calls[token] = (monotonic(), activity, "")
     outer, _thread.call = _thread.call, token
     try:

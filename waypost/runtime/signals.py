@@ -14,7 +14,7 @@ from waypost.errors import UsageError
 
 DEFAULT_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 # Schedulers send these to every process of a job, though they are meant for the trainer.
-WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+SCHEDULER_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 def checked_signals(signals: Any) -> list[signal.Signals]:
@@ -48,7 +48,7 @@ def block_during_forks(numbers: Callable[[], Collection[int]], reset_child: Call
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=start_child)
 
 
-class Signals:
+class SignalHandler:
     """One Checkpointer's signal handler, which records signals. Several form a chain that ends at the program's own."""
 
     def __init__(self, signals: Iterable[signal.Signals]) -> None:
@@ -72,7 +72,7 @@ class Signals:
         if callable(last):
             if not (ours and last is signal.default_int_handler):
                 last(number, frame)
-        elif not ours and last == signal.SIG_DFL and (number not in WARNINGS or os.getpid() == self._process):
+        elif not ours and last == signal.SIG_DFL and (number not in SCHEDULER_WARNINGS or os.getpid() == self._process):
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
 
@@ -110,10 +110,10 @@ class Signals:
             _wakeup.release()
 
 
-def _chain(handler: Any, number: int) -> tuple[list[Signals], Any]:
+def _chain(handler: Any, number: int) -> tuple[list[SignalHandler], Any]:
     """Return waypost's active handlers in the chain that starts at `handler`, and the program's handler at its end."""
     ours = []
-    while isinstance(handler, Signals):
+    while isinstance(handler, SignalHandler):
         ours += [handler] if handler._active else []
         handler = handler._previous[number]
     return ours, handler
@@ -122,7 +122,7 @@ def _chain(handler: Any, number: int) -> tuple[list[Signals], Any]:
 def _uninstall_inactive(number: int) -> None:
     """Uninstall the inactive handlers at the start of a signal's chain."""
     handler: Any = signal.getsignal(number)
-    while isinstance(handler, Signals) and not handler._active:
+    while isinstance(handler, SignalHandler) and not handler._active:
         handler = handler._previous[number]
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -134,10 +134,10 @@ class _WakeupPipe:
     """
 
     def __init__(self) -> None:
-        self._handlers: list[Signals] = []
+        self._handlers: list[SignalHandler] = []
         self._pipe: tuple[int, int] | None = None
 
-    def add(self, handler: Signals) -> None:
+    def add(self, handler: SignalHandler) -> None:
         self._watch_forks()
         self._pipe = self._pipe or os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.drain()
@@ -180,7 +180,7 @@ class _WakeupPipe:
             for descriptor in self._pipe:
                 os.close(descriptor)
             self._pipe = None
-        for number in numbers.difference(WARNINGS):
+        for number in numbers.difference(SCHEDULER_WARNINGS):
             _uninstall_inactive(number)
 
 

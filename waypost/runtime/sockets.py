@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from waypost.errors import PeerError
-from waypost.runtime.deadlines import check_wanted
+from waypost.runtime.deadlines import raise_if_abandoned
 from waypost.runtime.descriptors import Socket, connect, listen
 from waypost.runtime.threads import start_daemon
 
@@ -69,7 +69,7 @@ class Listener:
     def _serve(self, connection: socket.socket) -> None:
         try:
             connection.settimeout(self._timeout)
-            greet(connection, self._secret, serving=True)
+            handshake(connection, self._secret, serving=True)
             self._handle(connection)
         except BaseException as error:
             connection.close()
@@ -85,7 +85,7 @@ def open_connection(address: tuple[str, int], secret: bytes, timeout: float) -> 
     """Connect to a `Listener` and do the handshake. The timeout stays set on the connection."""
     connection = connect(address, timeout)
     try:
-        greet(connection, secret, serving=False)
+        handshake(connection, secret, serving=False)
     except BaseException:
         connection.close()
         raise
@@ -98,7 +98,7 @@ def shut_down(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def greet(connection: socket.socket, secret: bytes, *, serving: bool) -> None:
+def handshake(connection: socket.socket, secret: bytes, *, serving: bool) -> None:
     """The handshake: each end proves that it knows `secret` by an HMAC of both ends' nonces."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     ours = secrets.token_bytes(_NONCE_BYTES)
@@ -133,15 +133,15 @@ def receive(connection: socket.socket, max_bytes: int) -> bytes:
 
 def _receive_exactly(connection: socket.socket, nbytes: int) -> bytes:
     buffer = bytearray(nbytes)
-    fill(connection, [memoryview(buffer)])
+    receive_into(connection, [memoryview(buffer)])
     return bytes(buffer)
 
 
-def fill(connection: socket.socket, buffers: Sequence[memoryview]) -> None:
+def receive_into(connection: socket.socket, buffers: Sequence[memoryview]) -> None:
     """Receive raw bytes until all `buffers` are full."""
     left = [buffer for buffer in reversed(buffers) if len(buffer)]
     while left:
-        check_wanted()
+        raise_if_abandoned()
         count = connection.recvmsg_into(left[: -_MAX_BUFFERS - 1 : -1])[0]
         if count == 0:
             raise ConnectionResetError("it closed the connection; it may have exited, or have another secret")

@@ -19,7 +19,7 @@ MAX_RECORD_BYTES = 256 << 20
 
 Checksum = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
-Record = TypeVar("Record")
+RecordT = TypeVar("RecordT")
 
 _MIN_BLOCK_BYTES = 32 << 10
 _SEAL_BYTES = len('{"checksum":"0123456789abcdef",')
@@ -60,7 +60,7 @@ class _Requirements(msgspec.Struct):
     features: tuple[str, ...] = ()
 
 
-def unseal(data: bytes, kind: type[Record], where: str, expected: str | None = None) -> Record:
+def unseal(data: bytes, kind: type[RecordT], where: str, expected: str | None = None) -> RecordT:
     """Decode what `seal` wrote. `expected` is its checksum according to the record that points to it."""
     intact = data[:_SEAL_BYTES] == b'{"checksum":"' + checksum_of(data[_SEAL_BYTES:]).encode() + b'",'
     needs = _unmet_requirement(data)

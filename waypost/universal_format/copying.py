@@ -9,7 +9,7 @@ from waypost.universal_format.rank_index import RankIndex, StoredFile, index_fil
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Readable, Storage
 from waypost.universal_format.tilings import TILINGS_FILE
-from waypost.universal_format.transfer import Destination, FilePieces, PieceCopy, run_copies
+from waypost.universal_format.transfer import FilePieces, PieceCopy, ReadTarget, run_copies
 from waypost.universal_format.writer import EncodedManifest
 
 
@@ -19,9 +19,9 @@ def copy_data_file(source: Readable, path: str, file: StoredFile, target: Storag
     if source.size(path) != pieces.nbytes:
         raise CorruptError(f"{source.describe(path)} is damaged: it should have {pieces.nbytes} bytes")
     contents = memoryview(mmap.mmap(-1, pieces.nbytes, mmap.MAP_PRIVATE))
-    source.first_sound(lambda: pieces.read_header(source, contents[: file.header_bytes]))
+    source.first_intact(lambda: pieces.read_header(source, contents[: file.header_bytes]))
     places = [(piece, contents[piece.start : piece.start + piece.nbytes]) for piece in pieces]
-    run_copies(source, [PieceCopy(piece, piece.box, Destination(piece.box, into)) for piece, into in places])
+    run_copies(source, [PieceCopy(piece, piece.box, ReadTarget(piece.box, into)) for piece, into in places])
     target.write(f"{folder}/{file.name}", contents)
 
 
@@ -43,4 +43,4 @@ def encoded_manifest(reader: ShardedReader) -> EncodedManifest:
             raise CorruptError(f"{reader.storage.describe(reader.path(TILINGS_FILE))} is damaged")
         return tilings
 
-    return EncodedManifest(manifest, data, reader.storage.first_sound(read_tilings))
+    return EncodedManifest(manifest, data, reader.storage.first_intact(read_tilings))

@@ -28,7 +28,7 @@ class Branch(Struct, frozen=True):
     asked: bool = True
 
 
-class History(Struct, frozen=True):
+class RunHistory(Struct, frozen=True):
     """The part of a root's log that decides whether a snapshot on the nodes is current, abandoned or superseded."""
 
     # Empty if the root has no run.
@@ -45,7 +45,7 @@ class History(Struct, frozen=True):
         return self.branches[-1].series if self.branches else ""
 
     @property
-    def was_asked_afresh(self) -> bool:
+    def fresh_start_was_requested(self) -> bool:
         """Whether the user has said that this series is to begin at step 0, whatever else the root holds."""
         return any(branch.asked and branch.parent is None and branch.series == self.series for branch in self.branches)
 
@@ -71,7 +71,7 @@ class History(Struct, frozen=True):
             return True
         return order_of(identity) <= self.newest.get(self.series_of(identity), (0, 0))
 
-    def after_commit(self, identity: Identity) -> "History":
+    def after_commit(self, identity: Identity) -> "RunHistory":
         if self.is_superseded(identity):
             return self
         return replace(self, newest=self.newest | {self.series_of(identity): order_of(identity)})

@@ -38,18 +38,18 @@ class Sharing(Enum):
     OWN = "own"  # each rank's is its own, even while they happen to be equal
 
 
-class Holding(Struct, frozen=True, array_like=True):
+class CatalogItem(Struct, frozen=True, array_like=True):
     entry: Entry
     sharing: Sharing
     # The index of the rank's geometry that gives the tensor's boxes; None if the rank holds the whole tensor.
     geometry: int | None
 
 
-Catalog = Sequence[Holding]
+Catalog = Sequence[CatalogItem]
 Geometry = tuple[Box, ...]
 
 
-class Seat(Struct, frozen=True, array_like=True):
+class HolderRole(Struct, frozen=True, array_like=True):
     """A rank's place among the holders of one box."""
 
     position: int
@@ -60,7 +60,7 @@ class Seat(Struct, frozen=True, array_like=True):
     nodes: int
 
 
-class Duty(Struct, frozen=True, array_like=True):
+class WriteTask(Struct, frozen=True, array_like=True):
     """How one entry is written. `family` numbers the group of entries that the same ranks hold in the same boxes."""
 
     family: int
@@ -70,13 +70,13 @@ class Duty(Struct, frozen=True, array_like=True):
     sample: int
 
 
-class Assignment(Struct, frozen=True):
-    """One rank's share of a `Layout`."""
+class RankAssignment(Struct, frozen=True):
+    """One rank's share of a `WriteLayout`."""
 
     # One for each item of the rank's catalog; None for an alias.
-    duties: list[Duty | None]
+    tasks: list[WriteTask | None]
     # By family, one for each box that the rank holds.
-    seats: dict[int, list[Seat]]
+    roles: dict[int, list[HolderRole]]
     # The names of the rank's `partial` entries, and of all entries that its index must list as held.
     partial: list[str]
     held: list[str]
@@ -86,13 +86,13 @@ class Assignment(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Layout:
+class WriteLayout:
     """The manifest's entries and tilings for a state, and what each rank writes."""
 
     entries: list[Entry]
     tilings: list[Tiling]
     always_per_rank: list[str]
-    assignments: list[Assignment]
+    assignments: list[RankAssignment]
 
 
 def shares(entry: TensorEntry, sharing: Sharing, box: Box, turn: int, holders: int) -> Iterator[tuple[int, Box]]:
@@ -136,7 +136,7 @@ class _Family:
 
 def plan_layout(
     catalogs: Sequence[Catalog], ranks: Sequence[tuple[int, Sequence[Geometry]]], nodes: Sequence[int] | None = None
-) -> Layout:
+) -> WriteLayout:
     """`ranks` gives each rank's index into `catalogs`, and its geometries. Order catalogs by their first rank."""
     return _Planner(catalogs, ranks, nodes or range(len(ranks))).plan()
 
@@ -149,38 +149,38 @@ class _Planner:
         self._members: list[list[int]] = [[] for _ in catalogs]
         for rank, (catalog, _) in enumerate(ranks):
             self._members[catalog].append(rank)
-        self._held: dict[Path, dict[int, Holding]] = {}
+        self._held: dict[Path, dict[int, CatalogItem]] = {}
         for number, holdings in enumerate(catalogs):
             for holding in holdings:
                 self._held.setdefault(holding.entry.path, {})[number] = holding
         self._families: dict[object, _Family] = {}
         self._loads: dict[object, list[int]] = {}
-        self._seats: list[dict[int, list[Seat]]] = [{} for _ in ranks]
+        self._roles: list[dict[int, list[HolderRole]]] = [{} for _ in ranks]
         self._tilings: list[Tiling] = []
         self._sampled_count = self._sampled_bytes = 0
         self._same_devices = True
 
-    def plan(self) -> Layout:
+    def plan(self) -> WriteLayout:
         for held in self._held.values():
             if len(held) > 1:
                 self._demote_ranks_without_boxes(held)
         entries = {path: self._agreed_entry(held) for path, held in self._held.items()}
         _check_names(entries)
-        duties: dict[Path, Duty] = {}
+        tasks: dict[Path, WriteTask] = {}
         # Largest first gives the most even loads.
         for entry in sorted(entries.values(), key=lambda entry: -entry.nbytes if isinstance(entry, TensorEntry) else 0):
             if not isinstance(entry, TensorEntry) or entry.alias_of is None:
-                entries[entry.path], duties[entry.path] = self._assign(entry)
+                entries[entry.path], tasks[entry.path] = self._assign(entry)
         period = min(1 + self._sampled_bytes // _SAMPLE_BYTES, _MAX_SAMPLE_PERIOD)
         by_catalog = [
             (
-                [duties.get(holding.entry.path) for holding in catalog],
+                [tasks.get(holding.entry.path) for holding in catalog],
                 [holding.entry.name for holding in catalog if entries[holding.entry.path].partial],
                 [holding.entry.name for holding in catalog if _is_listed(entries[holding.entry.path])],
             )
             for catalog in self._catalogs
         ]
-        return Layout(
+        return WriteLayout(
             entries=list(entries.values()),
             tilings=self._tilings,
             always_per_rank=[
@@ -189,12 +189,12 @@ class _Planner:
                 if any(holding.sharing is Sharing.OWN for holding in held.values())
             ],
             assignments=[
-                Assignment(by_catalog[catalog][0], seats, *by_catalog[catalog][1:], period, self._same_devices)
-                for (catalog, _), seats in zip(self._ranks, self._seats, strict=True)
+                RankAssignment(by_catalog[catalog][0], roles, *by_catalog[catalog][1:], period, self._same_devices)
+                for (catalog, _), roles in zip(self._ranks, self._roles, strict=True)
             ],
         )
 
-    def _demote_ranks_without_boxes(self, held: dict[int, Holding]) -> None:
+    def _demote_ranks_without_boxes(self, held: dict[int, CatalogItem]) -> None:
         """Ranks outside a tensor's mesh hold no box of it. Move them last, and let the others decide its sharing."""
         sharings = {holding.sharing for holding in held.values()}
         if sharings != {Sharing.EQUAL, Sharing.COMPARED} or len(set(map(_kind, held.values()))) > 1:
@@ -205,7 +205,7 @@ class _Planner:
                 del held[catalog]
                 held[catalog] = replace(holding, sharing=Sharing.COMPARED)
 
-    def _agreed_entry(self, held: dict[int, Holding]) -> Entry:
+    def _agreed_entry(self, held: dict[int, CatalogItem]) -> Entry:
         """The manifest's entry for what these catalogs hold. Raises if the ranks disagree about it."""
         (first_catalog, first), *others = held.items()
         for catalog, other in others:
@@ -227,19 +227,19 @@ class _Planner:
             entry = replace(entry, alias_of=None)
         return entry
 
-    def _is_alias_everywhere(self, entry: TensorEntry, held: dict[int, Holding]) -> bool:
+    def _is_alias_everywhere(self, entry: TensorEntry, held: dict[int, CatalogItem]) -> bool:
         return all(
             isinstance(other.entry, TensorEntry)
             and (other.entry.alias_of, _kind(other)) == (entry.alias_of, (entry.dtype, entry.shape))
             for other in held.values()
         ) and (len(held) == len(self._catalogs) or next(iter(held.values())).sharing is Sharing.EQUAL)
 
-    def _assign(self, entry: Entry) -> tuple[Entry, Duty]:
+    def _assign(self, entry: Entry) -> tuple[Entry, WriteTask]:
         """Give an entry to its least loaded holder, and check that the written boxes cover it exactly once."""
         held = self._held[entry.path]
         family, first = self._family_of(held), next(iter(held.values()))
         if not isinstance(entry, TensorEntry) or entry.nbytes == 0:
-            return entry, Duty(family.number, 0, 0)
+            return entry, WriteTask(family.number, 0, 0)
         boxes = family.holders.items()
         typical = next((box for box in family.holders if box is None or box.volume), None) or Box.whole(entry.shape)
         nbytes = typical.volume * DTYPES[entry.dtype].itemsize
@@ -276,9 +276,9 @@ class _Planner:
         if first.sharing is Sharing.EQUAL and len(family.loads) > 1:
             self._sampled_count += 1
             self._sampled_bytes += nbytes
-        return replace(entry, tiling=family.tilings[key]), Duty(family.number, turn, self._sampled_count)
+        return replace(entry, tiling=family.tilings[key]), WriteTask(family.number, turn, self._sampled_count)
 
-    def _family_of(self, held: dict[int, Holding]) -> _Family:
+    def _family_of(self, held: dict[int, CatalogItem]) -> _Family:
         key = tuple((catalog, holding.geometry) for catalog, holding in held.items())
         if key in self._families:
             return self._families[key]
@@ -296,10 +296,10 @@ class _Planner:
                 by_node.setdefault(box, {}).setdefault(self._nodes[rank], []).append(len(holders[box]) - 1)
         taken = dict.fromkeys(holders, 0)
         for rank, boxes in holdings:
-            seats = self._seats[rank][number] = []
+            roles = self._roles[rank][number] = []
             for box in boxes:
                 first, neighbours = holders[box][:FEW_HOLDERS], by_node[box][self._nodes[rank]]
-                seats.append(Seat(taken[box], len(holders[box]), first, neighbours, len(by_node[box])))
+                roles.append(HolderRole(taken[box], len(holders[box]), first, neighbours, len(by_node[box])))
                 taken[box] += 1
         groups = frozenset(map(tuple, holders.values()))
         loads = self._loads.setdefault(groups, [0] * max(map(len, groups), default=1))
@@ -311,11 +311,11 @@ def _is_listed(entry: Entry) -> bool:
     return entry.partial or not entry.everywhere
 
 
-def _kind(holding: Holding) -> object:
+def _kind(holding: CatalogItem) -> object:
     return (holding.entry.dtype, holding.entry.shape) if isinstance(holding.entry, TensorEntry) else None
 
 
-def _describe(holding: Holding) -> str:
+def _describe(holding: CatalogItem) -> str:
     entry = holding.entry
     what = f"{entry.dtype} {list(entry.shape)}" if isinstance(entry, TensorEntry) else "value"
     return f"a {'per-rank' if holding.sharing is Sharing.OWN else 'shared'} {what}" + (

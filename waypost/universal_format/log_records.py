@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from waypost.errors import CorruptError
 from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, Checksum, Count, seal, unseal
 from waypost.universal_format.fencing import JobOwnership
-from waypost.universal_format.history import Branch, History
+from waypost.universal_format.history import Branch, RunHistory
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, RunId
 from waypost.universal_format.storage import Storage
 
@@ -27,7 +27,7 @@ MAX_RACES = 32
 FOLDER = r"step-([0-9]{1,19}|none)-e([0-9]{1,18})-c([0-9]{1,18})-([0-9a-f]{8})"
 
 
-class Committed(Struct, frozen=True, omit_defaults=True):
+class CheckpointRecord(Struct, frozen=True, omit_defaults=True):
     """A checkpoint as the log lists it."""
 
     folder: Annotated[str, Meta(pattern=rf"\A{FOLDER}\Z")]
@@ -48,7 +48,7 @@ class Committed(Struct, frozen=True, omit_defaults=True):
     abandoned: bool = False
 
     @classmethod
-    def of(cls, folder: str, manifest: Manifest, checksum: str) -> "Committed":
+    def of(cls, folder: str, manifest: Manifest, checksum: str) -> "CheckpointRecord":
         return cls(
             folder,
             manifest.identity,
@@ -65,7 +65,7 @@ class Committed(Struct, frozen=True, omit_defaults=True):
     def path(self) -> str:
         return attempt_path(self.folder)
 
-    def placed_in(self, history: History) -> "Committed":
+    def placed_in(self, history: RunHistory) -> "CheckpointRecord":
         return replace(self, series=history.series_of(self.identity), abandoned=history.is_abandoned(self.identity))
 
 
@@ -79,7 +79,7 @@ class LogRecord(Struct, frozen=True):
     # The newest attempt that this epoch has committed; 0 in a claim. Earlier attempts can no longer commit.
     counter: Count
     writer: str
-    checkpoints: list[Committed]
+    checkpoints: list[CheckpointRecord]
     # The nonces of the writers just before this one, by epoch, with none left out in between.
     earlier_writers: dict[int, str] = {}
     succession: JobOwnership | None = None
@@ -110,7 +110,7 @@ class LogRecord(Struct, frozen=True):
 
 class Pin(Struct, frozen=True):
     version: int
-    checkpoint: Committed
+    checkpoint: CheckpointRecord
     # The pin was written before the commit, and counts only once the log lists the checkpoint.
     early: bool = False
 
@@ -190,7 +190,7 @@ def _newest_record(storage: Storage, slots: list[int]) -> tuple[LogRecord | None
     return None, damage
 
 
-def write_pin(storage: Storage, checkpoint: Committed, *, early: bool = False) -> None:
+def write_pin(storage: Storage, checkpoint: CheckpointRecord, *, early: bool = False) -> None:
     storage.publish(f"{PINS}/{checkpoint.folder}", seal(Pin(FORMAT_VERSION, checkpoint, early)))
 
 

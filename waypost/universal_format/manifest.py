@@ -106,7 +106,7 @@ class TilingPlace(Struct, frozen=True, array_like=True):
     checksum: Checksum
 
 
-class Start(Struct, frozen=True):
+class InitialSetup(Struct, frozen=True):
     """How the program had set the state up, before it trained or restored."""
 
     # The keys of the state and of its nested dicts, at the run's latest start.
@@ -119,7 +119,7 @@ class Lineage(Struct, frozen=True):
     parent: Identity | None = None
     # Inexact recoveries that this state has been through.
     events: tuple[dict[str, Any], ...] = ()
-    start: Start | None = None
+    start: InitialSetup | None = None
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from waypost.errors import CorruptError, NotFoundError, UsageError
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box, Shape, cover_fault
-from waypost.universal_format.checksums import MAX_RECORD_BYTES, ZARR_FEATURE, Record, seal_of, unseal
+from waypost.universal_format.checksums import MAX_RECORD_BYTES, ZARR_FEATURE, RecordT, seal_of, unseal
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.git_lfs import MAX_POINTER_BYTES, refuse_lfs_pointer
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Manifest, TensorEntry, checked_entries
@@ -18,7 +18,7 @@ from waypost.universal_format.planner import Overlap, Tiling, find_overlaps
 from waypost.universal_format.rank_index import RankIndex, StoredFile, index_file
 from waypost.universal_format.storage import Readable
 from waypost.universal_format.tilings import TILINGS_FILE, decode_tiling
-from waypost.universal_format.transfer import Destination, FilePieces, PieceCopy, StoredPiece, Transferred, run_copies
+from waypost.universal_format.transfer import FilePieces, PieceCopy, ReadTarget, StoredPiece, Transferred, run_copies
 
 _TABLE_GAP_BYTES = 256 << 10
 _TABLE_RUN_BYTES = 16 << 20
@@ -41,7 +41,7 @@ class _RankFiles:
     pieces: dict[tuple[str, Shape, bool], tuple[FilePieces, int]]
 
 
-class Reader(ABC):
+class CheckpointReader(ABC):
     """One checkpoint, in whatever form, as a restore needs it."""
 
     url: str
@@ -54,11 +54,11 @@ class Reader(ABC):
     def view(self, rank: int = 0) -> RankView: ...
 
     @abstractmethod
-    def own_index(self, rank: int) -> RankIndex:
+    def index_of_rank(self, rank: int) -> RankIndex:
         """The index of one saving rank, which says what it held and has its random generators."""
 
     @abstractmethod
-    def prepare(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> Callable[[int | None], Transferred]:
+    def prepare(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> Callable[[int | None], Transferred]:
         """Plan the reads. Call the result, with a number of threads, once every destination has its `into`."""
 
 
@@ -67,7 +67,7 @@ class SealedManifest(NamedTuple):
     checksum: str
 
 
-class StoredReader(Reader):
+class StoredReader(CheckpointReader):
     """A checkpoint in one of waypost's own forms: a sealed manifest, and pieces with checksums."""
 
     def __init__(self, storage: Readable, folder: str, sealed: SealedManifest) -> None:
@@ -80,14 +80,14 @@ class StoredReader(Reader):
     def path(self, file: str) -> str:
         return posixpath.join(self.folder, file)
 
-    def read_sealed(self, file: str, kind: type[Record], checksum: str | None) -> tuple[Record, bytes]:
+    def read_sealed(self, file: str, kind: type[RecordT], checksum: str | None) -> tuple[RecordT, bytes]:
         return _read_sealed(self.storage, self.path(file), kind, checksum)
 
     @abstractmethod
-    def plan(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> list[PieceCopy]:
+    def plan(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> list[PieceCopy]:
         """The copies that fill each destination from the named tensor. File sizes are checked before any allocation."""
 
-    def prepare(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> Callable[[int | None], Transferred]:
+    def prepare(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> Callable[[int | None], Transferred]:
         return partial(self._transfer, self.plan(view, wanted))
 
     def _transfer(self, copies: Sequence[PieceCopy], threads: int | None) -> Transferred:
@@ -120,7 +120,7 @@ class ShardedReader(StoredReader):
         own = checked_entries(index.entries, index.values, self._index_url(rank))
         return RankView(rank, self.entries | own, self.manifest.values | index.values)
 
-    def own_index(self, rank: int) -> RankIndex:
+    def index_of_rank(self, rank: int) -> RankIndex:
         return self._rank_files(rank).index
 
     def _rank_files(self, rank: int) -> _RankFiles:
@@ -150,11 +150,11 @@ class ShardedReader(StoredReader):
     def _index_url(self, rank: int) -> str:
         return self.storage.describe(self.path(index_file(rank)))
 
-    def plan(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> list[PieceCopy]:
+    def plan(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> list[PieceCopy]:
         stored = [(stored_entry(view, name), destination) for name, destination in wanted if destination.box.volume]
         self._load_tilings(entry for entry, _ in stored)
         known = self._known = self._known if len(self._known) < _KNOWN_BOXES else {}
-        found: list[tuple[TensorEntry, Overlap, Destination]] = []
+        found: list[tuple[TensorEntry, Overlap, ReadTarget]] = []
         for entry, destination in stored:
             key = (entry.tiling, entry.shape, destination.box, view.rank)
             if (overlaps := known.get(key)) is None:
@@ -212,7 +212,7 @@ class ShardedReader(StoredReader):
             runs[-1].append(key)
             end = max(end, places[key[0]].start + places[key[0]].size)
         for run in runs:
-            self.storage.first_sound(partial(self._load_run, path, run))
+            self.storage.first_intact(partial(self._load_run, path, run))
 
     def _load_run(self, path: str, run: list[tuple[int, Shape]]) -> None:
         places, where = self.manifest.tilings, self.storage.describe(path)
@@ -230,12 +230,12 @@ def read_manifest(storage: Readable, folder: str, checksum: str | None) -> Seale
     return SealedManifest(manifest, seal_of(data))
 
 
-def _read_sealed(storage: Readable, path: str, kind: type[Record], checksum: str | None) -> tuple[Record, bytes]:
-    def read() -> tuple[Record, bytes]:
+def _read_sealed(storage: Readable, path: str, kind: type[RecordT], checksum: str | None) -> tuple[RecordT, bytes]:
+    def read() -> tuple[RecordT, bytes]:
         data = storage.read(path, MAX_RECORD_BYTES)
         return unseal(data, kind, storage.describe(path), checksum), data
 
-    return storage.first_sound(read)
+    return storage.first_intact(read)
 
 
 def check_file_size(storage: Readable, path: str, expected: int) -> None:

@@ -16,13 +16,13 @@ from msgspec.structs import replace
 
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, StorageError, some_of
 from waypost.universal_format.checksums import ZARR_FEATURE
-from waypost.universal_format.history import SIDE_SERIES, History, Order
+from waypost.universal_format.history import SIDE_SERIES, Order, RunHistory
 from waypost.universal_format.log_records import (
     LOG,
     MAX_RACES,
     REMEMBERED,
     UNCOMMITTED_FILE,
-    Committed,
+    CheckpointRecord,
     LogRecord,
     attempt_of,
     attempt_path,
@@ -69,11 +69,11 @@ def in_restore_order(candidates: Iterable[T], step: int | None, standing: Callab
 
 
 @dataclass(frozen=True)
-class Run:
+class RunListing:
     """What a root holds at one moment. `checkpoints` go from oldest to newest."""
 
     url: str
-    checkpoints: list[Committed]
+    checkpoints: list[CheckpointRecord]
     pinned: frozenset[str]
     # What is wrong with the log itself.
     damage: list[str]
@@ -84,17 +84,17 @@ class Run:
     folders: list[str]
     retired: frozenset[str]
     # Checkpoints that the log lists, but whose folders are gone.
-    deleted: list[Committed]
+    deleted: list[CheckpointRecord]
     # Checkpoints that the log does not list, whose folders a user has copied in. They count as pinned.
-    copied_in: list[Committed]
+    copied_in: list[CheckpointRecord]
 
     @cached_property
-    def history(self) -> History:
+    def history(self) -> RunHistory:
         record, listed = self.record, {found.identity for found in self.checkpoints}
         run = record.run if record else self.checkpoints[-1].identity.run if self.checkpoints else ""
         sound = (found for found in self.checkpoints if found.healthy and not found.damaged and not found.abandoned)
         deleted = [*(record.deleted if record else ()), *(found.identity for found in self.deleted)]
-        return History(
+        return RunHistory(
             run,
             record.branches if record else (),
             {found.series: order_of(found.identity) for found in sound},
@@ -102,22 +102,22 @@ class Run:
         )
 
     @property
-    def current(self) -> list[Committed]:
+    def current(self) -> list[CheckpointRecord]:
         """The checkpoints that the run goes on from: none that a rollback or a fresh start has left behind."""
         return [found for found in self.checkpoints if self.is_current(found)]
 
     @property
-    def finite(self) -> list[Committed]:
+    def finite(self) -> list[CheckpointRecord]:
         """The current checkpoints that hold no NaN or infinity."""
         return [found for found in self.current if found.healthy]
 
     @property
-    def own(self) -> list[Committed]:
+    def own(self) -> list[CheckpointRecord]:
         """The checkpoints of every series, without those that were saved beside the run."""
         return [found for found in self.checkpoints if found.series != SIDE_SERIES]
 
     @property
-    def head(self) -> Committed | None:
+    def head(self) -> CheckpointRecord | None:
         """The newest current checkpoint that is finite and undamaged, or else the newest current one. Never raises."""
         return max(reversed(self.current), key=lambda found: found.healthy and not found.damaged, default=None)
 
@@ -126,7 +126,7 @@ class Run:
         """Whether the root has neither a log nor a checkpoint."""
         return not self.slot and not self.checkpoints
 
-    def is_current(self, checkpoint: Committed) -> bool:
+    def is_current(self, checkpoint: CheckpointRecord) -> bool:
         return checkpoint.series == self.history.series and not checkpoint.abandoned
 
     def has_seen(self, identity: Identity) -> bool:
@@ -145,10 +145,10 @@ class Run:
         writers = self.record.writers
         return min(writers) <= identity.epoch <= self.record.epoch and writers.get(identity.epoch) != writer
 
-    def choose(self, step: int | None = None, *, even_unhealthy: bool = False) -> Committed:
+    def choose(self, step: int | None = None, *, even_unhealthy: bool = False) -> CheckpointRecord:
         """The newest finite current checkpoint, or the best one of `step`. Raises an error that says why if none."""
 
-        def standing(found: Committed) -> Standing:
+        def standing(found: CheckpointRecord) -> Standing:
             is_accepted = found.healthy or even_unhealthy
             return Standing(found.step, self.is_current(found), is_accepted, order_of(found.identity))
 
@@ -165,7 +165,7 @@ class Run:
             raise CorruptError(f"every checkpoint at {self.url} holds NaN or Inf; name a step to take one: {steps}")
         return chosen
 
-    def passed_over(self, chosen: Committed) -> list[str]:
+    def passed_over(self, chosen: CheckpointRecord) -> list[str]:
         """A sentence for each checkpoint that a user might have expected in place of `chosen`."""
         later = [found for found in self.current if order_of(found.identity) > order_of(chosen.identity)]
         notes = [f"step {found.step} was passed over: {UNHEALTHY}" for found in reversed(later) if not found.healthy]
@@ -177,7 +177,7 @@ class Run:
         return notes
 
 
-def read_run(storage: Storage, own_epoch: int | None = None) -> Run:
+def read_run(storage: Storage, own_epoch: int | None = None) -> RunListing:
     """List a root. A writer passes its `own_epoch`, so that its own open attempts are not inspected."""
     for _ in range(MAX_RACES):
         slots, record, damage = read_log(storage)
@@ -191,12 +191,12 @@ def read_run(storage: Storage, own_epoch: int | None = None) -> Run:
 
 def _with_folders(
     storage: Storage, slot: int, record: LogRecord | None, damage: list[str], own_epoch: int | None
-) -> Run:
+) -> RunListing:
     """Reconcile the log's record with the folders and pins that exist."""
     folders = list_folders(storage)
     listed = {checkpoint.folder: checkpoint for checkpoint in record.checkpoints} if record else {}
     gone = [listed.pop(folder) for folder in sorted(listed.keys() - folders) if not has_manifest(storage, folder)]
-    history = History(record.run, record.branches) if record else None
+    history = RunHistory(record.run, record.branches) if record else None
     if record is None or damage:
         salvaged = _salvage(storage, record, folders)
         if salvaged and not slot:
@@ -222,7 +222,7 @@ def _with_folders(
     checkpoints = sorted([*listed.values(), *copied_in], key=lambda found: order_of(found.identity))
     pinned |= {found.folder for found in copied_in}
     # Records that are lost may have retired the folders that are gone.
-    return Run(
+    return RunListing(
         storage.url, checkpoints, pinned, damage, slot, record, folders, retired, [] if damage else gone, copied_in
     )
 
@@ -237,7 +237,7 @@ def open_folder(storage: Readable, folder: str, checksum: str | None = None) -> 
 
 def locate(
     storage: Storage, step: int | None = None, *, even_unhealthy: bool = False
-) -> tuple[Run | None, StoredReader]:
+) -> tuple[RunListing | None, StoredReader]:
     """Open the checkpoint that a location means: the folder itself, or in a root the one that `choose` picks."""
     if storage.exists(MANIFEST_FILE):
         reader = open_folder(storage, "")
@@ -258,14 +258,14 @@ def locate(
     raise StorageError(f"the checkpoints at {storage.url} are removed faster than they can be opened; keep more")
 
 
-def unfinished_attempts(run: Run) -> list[str]:
+def unfinished_attempts(run: RunListing) -> list[str]:
     """Folders that began after the newest checkpoint and were not committed, or not yet."""
     listed = {found.folder for found in run.checkpoints}
     newest = max((order_of(found.identity) for found in run.own), default=(0, 0))
     return [folder for folder in run.folders if attempt_of(folder) > newest and folder not in listed]
 
 
-def _read_unlisted(storage: Storage, folder: str, record: LogRecord) -> Committed | None:
+def _read_unlisted(storage: Storage, folder: str, record: LogRecord) -> CheckpointRecord | None:
     """The checkpoint in a folder that the log does not list, if it is whole and was committed somewhere."""
     path, is_past_the_log = attempt_path(folder), record.awaits(folder) or record.never_had(folder)
     if not has_manifest(storage, folder) or (is_past_the_log and storage.exists(f"{path}/{UNCOMMITTED_FILE}")):
@@ -276,10 +276,10 @@ def _read_unlisted(storage: Storage, folder: str, record: LogRecord) -> Committe
         return None
     if (is_past_the_log and reader.manifest.is_of_first_release) or not storage.exists(f"{path}/{index_file(0)}"):
         return None
-    return Committed.of(folder, reader.manifest, reader.checksum)
+    return CheckpointRecord.of(folder, reader.manifest, reader.checksum)
 
 
-def _without_false_alarms(storage: Storage, run: Run) -> Run:
+def _without_false_alarms(storage: Storage, run: RunListing) -> RunListing:
     """Clear the unhealthy marks that the first release put on checkpoints with masks, if no finite one is left.
 
     A real divergence always reaches some layer's weight or bias.
@@ -296,7 +296,7 @@ def _without_false_alarms(storage: Storage, run: Run) -> Run:
     return dataclasses.replace(run, checkpoints=checkpoints)
 
 
-def _salvage(storage: Storage, last_good: LogRecord | None, folders: list[str]) -> list[Committed]:
+def _salvage(storage: Storage, last_good: LogRecord | None, folders: list[str]) -> list[CheckpointRecord]:
     """The checkpoints that lost records may have committed. A manifest is written last, so these are complete."""
     found = []
     listed = {checkpoint.folder for checkpoint in last_good.checkpoints} if last_good else set()
@@ -305,11 +305,11 @@ def _salvage(storage: Storage, last_good: LogRecord | None, folders: list[str]) 
             continue
         try:
             reader = ShardedReader(storage, attempt_path(folder))
-            found.append(Committed.of(folder, reader.manifest, reader.checksum))
+            found.append(CheckpointRecord.of(folder, reader.manifest, reader.checksum))
         except CorruptError as error:
             if last_good is None or not isinstance(error, MissingFileError):
                 # Listed all the same, so that a restore names the damage and does not start from scratch.
                 _, step, _, _, run = folder.split("-")
                 identity = Identity(run.ljust(32, "0"), *attempt_of(folder))
-                found.append(Committed(folder, identity, None if step == "none" else int(step), damaged=True))
+                found.append(CheckpointRecord(folder, identity, None if step == "none" else int(step), damaged=True))
     return found

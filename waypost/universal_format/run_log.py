@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from waypost.errors import FencedError, NotFoundError, StorageError, UsageError
 from waypost.universal_format.checksums import FORMAT_VERSION, check_readable, seal
 from waypost.universal_format.fencing import FencingToken, ownership_after_claim
-from waypost.universal_format.history import SIDE_SERIES, Branch, History
+from waypost.universal_format.history import SIDE_SERIES, Branch, RunHistory
 from waypost.universal_format.log_records import (
     CHECKPOINTS,
     FOLDER,
@@ -26,11 +26,9 @@ from waypost.universal_format.log_records import (
     PINS,
     REMEMBERED,
     SWEPT_FILE,
-    UNCOMMITTED_FILE,
-    Committed,
+    CheckpointRecord,
     LogRecord,
     SweepMarker,
-    attempt_folder,
     attempt_of,
     attempt_path,
     has_manifest,
@@ -44,21 +42,18 @@ from waypost.universal_format.log_records import (
     write_pin,
 )
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
-from waypost.universal_format.run_listing import UNHEALTHY, Run, locate, read_run, unfinished_attempts
+from waypost.universal_format.run_listing import RunListing, read_run
 from waypost.universal_format.storage import Storage, redirect
-
-__all__ = ["UNCOMMITTED_FILE", "UNHEALTHY", "Committed", "Run"]
-__all__ += ["attempt_folder", "attempt_path", "locate", "read_run", "unfinished_attempts"]
 
 T = TypeVar("T")
 _KEPT_RECORDS = 8
 
 
 # Chooses which checkpoints to keep. Pinned ones are kept whatever it says.
-Retain = Callable[[list[Committed]], Collection[Committed]]
+Retain = Callable[[list[CheckpointRecord]], Collection[CheckpointRecord]]
 
 
-def pin(storage: Storage, checkpoint: Committed) -> None:
+def pin(storage: Storage, checkpoint: CheckpointRecord) -> None:
     """Keep a checkpoint whatever retention says. It takes no slot, so it does not fence a running job."""
     was_pinned = checkpoint.folder in read_run(storage).pinned
     # Write the pin even if it exists: its writer may have died before it was durable.
@@ -73,17 +68,17 @@ def pin(storage: Storage, checkpoint: Committed) -> None:
         raise NotFoundError(f"the checkpoint of step {checkpoint.step} was removed before it could be pinned")
 
 
-def unpin(storage: Storage, checkpoint: Committed) -> None:
+def unpin(storage: Storage, checkpoint: CheckpointRecord) -> None:
     storage.remove_file(f"{PINS}/{checkpoint.folder}")
 
 
-class Author(ABC):
+class LogWriter(ABC):
     """Adds checkpoints to a root's log, in folders that are named for its `epoch`."""
 
     run: str
     epoch: int
     # What the root held when this writer took its first slot.
-    found: Run
+    found: RunListing
 
     def __init__(self, storage: Storage) -> None:
         self._storage, self.nonce = storage, uuid.uuid4().hex
@@ -93,10 +88,10 @@ class Author(ABC):
             redirect.active.check_may_claim(storage.url)
 
     @property
-    def history(self) -> History:
+    def history(self) -> RunHistory:
         return replace(self.found.history, run=self.run)
 
-    def commit(self, checkpoint: Committed, retain: Retain, *, pinned: bool = False, side: bool = False) -> None:
+    def commit(self, checkpoint: CheckpointRecord, retain: Retain, *, pinned: bool = False, side: bool = False) -> None:
         """Commit a checkpoint of this epoch, and retire those of its series that `retain` drops. Raises if fenced."""
         if pinned:
             write_pin(self._storage, checkpoint, early=True)
@@ -125,17 +120,17 @@ class Author(ABC):
         return _fenced(self._storage, self.epoch)
 
     @abstractmethod
-    def _may_commit(self, run: Run) -> bool:
+    def _may_commit(self, run: RunListing) -> bool:
         """Whether this writer may still commit."""
 
     @abstractmethod
-    def _commit_record(self, checkpoint: Committed, run: Run) -> LogRecord:
+    def _commit_record(self, checkpoint: CheckpointRecord, run: RunListing) -> LogRecord:
         """The record for the next slot, apart from its checkpoints."""
 
     def _is_last_slot_ours(self) -> bool:
         return list_slots(self._storage)[-1:] == [self._slot]
 
-    def _append(self, run: Run, record: LogRecord) -> bool:
+    def _append(self, run: RunListing, record: LogRecord) -> bool:
         """Write `record` to the slot after `run`'s, retiring the folders that it drops. False if the slot was taken."""
         before = run.record
         for checkpoint in run.copied_in:
@@ -150,7 +145,7 @@ class Author(ABC):
         return taken
 
 
-class Writer(Author):
+class EpochWriter(LogWriter):
     """A job's writer. Constructing it claims a new epoch, which fences every earlier writer of the root."""
 
     def __init__(self, storage: Storage, fencing_token: FencingToken | None = None) -> None:
@@ -178,7 +173,7 @@ class Writer(Author):
                 return
         raise FencedError(f"other writers keep claiming {storage.url}; run one job per root")
 
-    def branch(self, counter: int, parent: Identity | None, *, asked: bool = True) -> History:
+    def branch(self, counter: int, parent: Identity | None, *, asked: bool = True) -> RunHistory:
         """Record that this writer's attempts from `counter` on follow `parent`, or with None begin a new series."""
         for _ in range(MAX_RACES):
             run = read_run(self._storage)
@@ -199,7 +194,7 @@ class Writer(Author):
                 return history
         raise self.fenced()
 
-    def _may_commit(self, run: Run) -> bool:
+    def _may_commit(self, run: RunListing) -> bool:
         """Whether the last slot is ours. An unreadable slot that we did not take may be a rival's claim."""
         if not run.slot:
             return False
@@ -209,19 +204,19 @@ class Writer(Author):
             self._was_fenced |= run.slot != self._slot
         return not self._was_fenced
 
-    def _commit_record(self, checkpoint: Committed, run: Run) -> LogRecord:
+    def _commit_record(self, checkpoint: CheckpointRecord, run: RunListing) -> LogRecord:
         """A commit cancels this epoch's earlier attempts and the guests of earlier epochs, so counters cannot fall."""
         record, (epoch, counter) = self._next_record(run), attempt_of(checkpoint.folder)
         if epoch != self.epoch or counter < record.counter:
             raise UsageError(f"{checkpoint.folder} is not the newest attempt of epoch {self.epoch}")
         return replace(record, counter=counter, guests=[slot for slot in record.guests if slot > self.epoch])
 
-    def _next_record(self, run: Run) -> LogRecord:
+    def _next_record(self, run: RunListing) -> LogRecord:
         is_ours = run.record is not None and run.record.writer == self.nonce
         return replace(run.record if run.record and is_ours else self._claim, slot=run.slot + 1)
 
 
-class Guest(Author):
+class GuestWriter(LogWriter):
     """Adds one checkpoint and fences nobody, because its records repeat the present writer's epoch and nonce."""
 
     def __init__(self, storage: Storage) -> None:
@@ -237,17 +232,17 @@ class Guest(Author):
                 return
         raise StorageError(f"other writers keep adding to the log of {storage.url}")
 
-    def _may_commit(self, run: Run) -> bool:
+    def _may_commit(self, run: RunListing) -> bool:
         return (
             run.record is not None and not run.damage and run.record.run == self.run and self.epoch in run.record.guests
         )
 
-    def _commit_record(self, checkpoint: Committed, run: Run) -> LogRecord:
+    def _commit_record(self, checkpoint: CheckpointRecord, run: RunListing) -> LogRecord:
         assert run.record is not None
         return replace(run.record, slot=run.slot + 1, guests=[slot for slot in run.record.guests if slot != self.epoch])
 
 
-def _after_rollback(checkpoint: Committed, parent: Identity) -> Committed:
+def _after_rollback(checkpoint: CheckpointRecord, parent: Identity) -> CheckpointRecord:
     if order_of(checkpoint.identity) < order_of(parent):
         return checkpoint
     return replace(checkpoint, abandoned=checkpoint.identity != parent)
@@ -257,7 +252,7 @@ def _latest(by_epoch: dict[int, T]) -> dict[int, T]:
     return dict(sorted(by_epoch.items())[-REMEMBERED:])
 
 
-def first_record(checkpoint: Committed) -> tuple[str, bytes]:
+def first_record(checkpoint: CheckpointRecord) -> tuple[str, bytes]:
     """The path and contents of a log that commits one checkpoint of epoch 1, for a new root with no other writer."""
     identity = checkpoint.identity
     record = LogRecord(FORMAT_VERSION, 1, identity.run, 1, identity.counter, uuid.uuid4().hex, [checkpoint])
@@ -284,7 +279,7 @@ def is_unlisted(storage: Storage, folder: str) -> bool:
     return not damage and folder not in listed and not is_pinned
 
 
-def check_not_overtaken(storage: Storage, identity: Identity) -> None:
+def check_not_fenced(storage: Storage, identity: Identity) -> None:
     """Raise if a later epoch of this run has been claimed. Any rank can ask, not only the writer's."""
     _, record, _ = read_log(storage)
     if record and record.run == identity.run and record.epoch > identity.epoch and identity.epoch not in record.guests:

@@ -18,7 +18,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from waypost.errors import CorruptError, UsageError
-from waypost.runtime.deadlines import check_wanted, in_parallel
+from waypost.runtime.deadlines import in_parallel, raise_if_abandoned
 from waypost.universal_format.boxes import Box, span_in, strides_of
 from waypost.universal_format.checksums import block_checksums, checksum_of
 from waypost.universal_format.dtypes import DTYPES
@@ -79,7 +79,7 @@ class FilePieces:
             raise CorruptError(f"{storage.describe(self.path)} is damaged: its header does not match its checksum")
 
 
-class Destination(Struct):
+class ReadTarget(Struct):
     """Where a wanted box goes: row-major memory of just its size, or a sink. `into` may be set after planning."""
 
     box: Box
@@ -91,7 +91,7 @@ class Destination(Struct):
 class PieceCopy(Struct, frozen=True):
     piece: StoredPiece
     part: Box
-    destination: Destination
+    destination: ReadTarget
 
     @property
     def nbytes(self) -> int:
@@ -245,7 +245,7 @@ def _read_stream(storage: Readable, batches: Sequence[list[_Range]], scratch: _S
 
 def _read_intact(storage: Readable, batch: Sequence[_Range], scratch: _Scratch) -> None:
     try:
-        storage.first_sound(partial(_read, storage, batch, scratch))
+        storage.first_intact(partial(_read, storage, batch, scratch))
     except CorruptError:
         if len(batch) == 1:
             raise
@@ -257,7 +257,7 @@ def _read_intact(storage: Readable, batch: Sequence[_Range], scratch: _Scratch) 
 def _read(storage: Readable, batch: Sequence[_Range], scratch: _Scratch) -> None:
     buffers = scratch.buffers_for(batch)
     storage.read_into(batch[0].piece.path, batch[0].piece.start + batch[0].start, buffers)
-    check_wanted()
+    raise_if_abandoned()
     for found, data in zip(batch, buffers, strict=True):
         piece = found.piece
         actual, first = block_checksums(data, piece.block_bytes), found.start // piece.block_bytes

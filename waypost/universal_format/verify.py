@@ -12,10 +12,10 @@ from waypost.universal_format.checksums import MAX_RECORD_BYTES, block_checksums
 from waypost.universal_format.manifest import TensorEntry
 from waypost.universal_format.rank_index import StoredFile
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
-from waypost.universal_format.transfer import Destination, PieceCopy, StoredPiece, run_copies
+from waypost.universal_format.transfer import PieceCopy, ReadTarget, StoredPiece, run_copies
 from waypost.universal_format.zarr.grid import TRAILER_BYTES
+from waypost.universal_format.zarr.nodes import node_path
 from waypost.universal_format.zarr.reader import ZarrReader
-from waypost.universal_format.zarr_nodes import node_path
 
 
 def find_damage(reader: StoredReader, ranks: slice = slice(None)) -> list[str]:
@@ -44,19 +44,19 @@ def _sharded_damage(reader: ShardedReader, ranks: slice) -> list[str]:
 
 def _check_complete(reader: ShardedReader, view: RankView, names: list[str]) -> None:
     tensors = [entry for name in names if isinstance(entry := view.entries.get(name), TensorEntry)]
-    reader.plan(view, [(entry.name, Destination(Box.whole(entry.shape))) for entry in tensors])
+    reader.plan(view, [(entry.name, ReadTarget(Box.whole(entry.shape))) for entry in tensors])
 
 
 def _check_file(reader: ShardedReader, rank: int, file: StoredFile) -> None:
     pieces = reader.pieces_of(rank, file)
     pieces.read_header(reader.storage, memoryview(bytearray(file.header_bytes)))
-    run_copies(reader.storage, [PieceCopy(piece, piece.box, Destination(piece.box)) for piece in pieces])
+    run_copies(reader.storage, [PieceCopy(piece, piece.box, ReadTarget(piece.box)) for piece in pieces])
 
 
 def _consolidated_damage(reader: ZarrReader) -> list[str]:
     """Also checks what only other tools read: each zarr.json and crc32c, and the arrays of aliases."""
     try:
-        nodes = reader.own_index(0).nodes
+        nodes = reader.index_of_rank(0).nodes
     except CorruptError as error:
         return [str(error)]
     checks = [partial(_check_node, reader, folder, checksum) for folder, checksum in nodes.items()]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from waypost.errors import StateError
 from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, check_readable, seal, seal_of
-from waypost.universal_format.layout import Layout
+from waypost.universal_format.layout import WriteLayout
 from waypost.universal_format.manifest import (
     MANIFEST_FILE,
     Entry,
@@ -48,7 +48,7 @@ class EncodedManifest(NamedTuple):
 class ManifestWriter:
     """Encodes each save's manifest. What the layout determines is encoded once, so a save costs nothing per box."""
 
-    def __init__(self, layout: Layout, producer: dict[str, str], features: tuple[str, ...] = ()) -> None:
+    def __init__(self, layout: WriteLayout, producer: dict[str, str], features: tuple[str, ...] = ()) -> None:
         self._producer, self._features = producer, features
         self._tilings, places = encode_tilings(layout.tilings)
         self._places, self._entries = pre_encoded(places), pre_encoded(layout.entries)

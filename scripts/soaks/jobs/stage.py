@@ -14,7 +14,7 @@ from scripts.soaks.jobs.nodes import ForkedNodes
 from scripts.soaks.jobs.processes import LOOPBACK, forking
 from waypost.checkpoint.levels.node_store import node_stores_here
 from waypost.checkpoint.options import DEFAULT_FOLDER
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 
 

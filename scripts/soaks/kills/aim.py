@@ -28,7 +28,7 @@ from waypost.universal_format import run_log
 _CALLS: list[tuple[str, object, str]] = [
     ("restore", Checkpointer, "restore"),
     ("finishing", Committer, "finish"),
-    ("claim", run_log.Writer, "__init__"),
+    ("claim", run_log.EpochWriter, "__init__"),
     ("{} staging", Stager, "copy"),
     ("{} sealing", Finalizer, "finalize"),
     ("parity", Finalizer, "protect"),

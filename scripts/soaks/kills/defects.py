@@ -13,6 +13,8 @@ from waypost.checkpoint.save.scheduler import SaveScheduler
 from waypost.checkpoint.save.support.admission import KeptJobs
 from waypost.runtime import descriptors
 from waypost.universal_format import run_log
+from waypost.universal_format.log_records import CheckpointRecord
+from waypost.universal_format.run_listing import read_run
 
 Defect = AbstractContextManager[Any]
 
@@ -38,13 +40,13 @@ def _early_acknowledgement() -> Defect:
 
 
 def _early_retention() -> Defect:
-    def make_room(writer: run_log.Writer, checkpoint: run_log.Committed, retain: run_log.Retain) -> None:
-        run = run_log.read_run(writer._storage)
+    def make_room(writer: run_log.EpochWriter, checkpoint: CheckpointRecord, retain: run_log.Retain) -> None:
+        run = read_run(writer._storage)
         kept = run.pinned | {found.folder for found in retain([*run.checkpoints, checkpoint])}
         for folder in {found.folder for found in run.checkpoints} - kept:
             run_log.remove_attempt(writer._storage, folder)
 
-    return _before(run_log.Writer, "commit", make_room)
+    return _before(run_log.EpochWriter, "commit", make_room)
 
 
 def _only_own_attempts_swept() -> Defect:

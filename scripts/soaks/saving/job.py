@@ -18,6 +18,8 @@ from scripts.soaks.loading import ones
 from scripts.soaks.saving.journal import Journal
 from scripts.soaks.saving.truth import Mark, State
 from waypost.universal_format import run_log
+from waypost.universal_format.log_records import CheckpointRecord
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 
 DEADLINE_SECONDS = 60
@@ -103,7 +105,7 @@ def describe_restore(state: State, report: waypost.RestoreReport) -> dict[str, A
     return {"mark": state.mark, "wrong": wrong, "level": report.level, "report": str(report)}
 
 
-def mark_of(checkpoint: run_log.Committed) -> Mark:
+def mark_of(checkpoint: CheckpointRecord) -> Mark:
     return Mark(int(checkpoint.metrics.get("life", -1)), checkpoint.step or 0)
 
 
@@ -127,7 +129,7 @@ def _change_pins(url: str, words: list[str], journal: Journal) -> None:
     if "pin" not in words and "unpin" not in words:
         return
     storage = open_storage(url)
-    run = run_log.read_run(storage)
+    run = read_run(storage)
     if "unpin" in words:
         for checkpoint in (found for found in run.checkpoints if found.folder in run.pinned):
             journal.write("unpinning", mark=mark_of(checkpoint))

@@ -7,7 +7,7 @@ import waypost
 from scripts.soaks.saving.job import Setup, mark_of
 from scripts.soaks.saving.journal import Event
 from scripts.soaks.saving.truth import START, Mark, State
-from waypost.universal_format.run_log import Run, read_run
+from waypost.universal_format.run_listing import RunListing, read_run
 from waypost.universal_format.storage import open_storage
 
 _IN_MEMORY = {"memory", "peer"}
@@ -76,7 +76,7 @@ class Promises:
         levels = " and ".join(sorted(self._levels.get(self.newest, ())))
         require(mark >= self.newest, f"{self.newest} had reached {levels}, but the restart got {mark}: {report}")
 
-    def check_root(self) -> Run:
+    def check_root(self) -> RunListing:
         """All that the root lists is exact, and it lists all that retention must keep. Nothing is changed."""
         run = read_run(open_storage(self._setup.url))
         require(not run.damage, f"the log is damaged: {run.damage}")

@@ -20,11 +20,11 @@ from waypost.checkpoint.levels.multi_level import MultiLevelStorage
 from waypost.checkpoint.levels.parts import Extent
 from waypost.checkpoint.levels.server import LocalNode, PeerServer, RemoteNode
 from waypost.checkpoint.levels.sources import NodeIndex, NodeStoreLevel, ParityLevel, RootLevel, WantedRange
-from waypost.checkpoint.levels.survey import PartLocations, PartSummary, collate
+from waypost.checkpoint.levels.summaries import PartLocations, PartSummary, group_by_checkpoint
 from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.universal_format.copying import copy_rank
 from waypost.universal_format.reader import ShardedReader
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 
 JOB, SECRET = "abc", b"secret"
@@ -116,7 +116,7 @@ def cluster(folder, kind):
     own = [LocalNode([nodes.node_store_of(folder, node, level) for level in (MEMORY, DISK)]) for node in JOB]
     summaries = {node: [PartSummary.of(held) for held in host.all_held()] for node, host in enumerate(own)}
     identity = read_run(root).checkpoints[-1].identity
-    copies = collate(summaries, read_run(root)).get(identity)
+    copies = group_by_checkpoint(summaries, read_run(root)).get(identity)
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(contextlib.closing(PeerServer(host, "127.0.0.1", SECRET, 60))) for host in own]
         hosts = [RemoteNode(f"node {n}", server.address, SECRET, 60) for n, server in zip(JOB, servers, strict=True)]

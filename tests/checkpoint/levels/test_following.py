@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import waypost
 from tests.ranks import run_ranks, start_ranks
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.storage.local import LocalStorage
 

@@ -40,7 +40,7 @@ def test_a_failed_last_save_keeps_the_snapshots_after_it(run_root):
 
 @pytest.mark.parametrize("deleted", ["before the save", "before the commit"])
 def test_one_more_save_does_not_bring_a_deleted_root_back(run_root, deleted):
-    commit = run_log.Writer.commit
+    commit = run_log.EpochWriter.commit
 
     def lose_the_log_and_commit(*args, **options):
         shutil.rmtree(f"{run_root.url}/log")
@@ -51,7 +51,7 @@ def test_one_more_save_does_not_bring_a_deleted_root_back(run_root, deleted):
         if deleted == "before the save":
             shutil.rmtree(run_root.url)
         patched = commit if deleted == "before the save" else lose_the_log_and_commit
-        with mock.patch.object(run_log.Writer, "commit", patched), pytest.raises(waypost.FencedError):
+        with mock.patch.object(run_log.EpochWriter, "commit", patched), pytest.raises(waypost.FencedError):
             advance(checkpointer, [2], [2])
     assert not restart(0, run_root.url).found
 
@@ -66,13 +66,13 @@ def first_calls(rank, folder):
         checkpointer.preempt()
         urgent = checkpointer.save(3).wait().levels
     nodes.snapshot(folder, rank, "ab", [4])
-    down = mock.patch.object(run_log.Writer, "commit", side_effect=waypost.StorageError("the store is down"))
+    down = mock.patch.object(run_log.EpochWriter, "commit", side_effect=waypost.StorageError("the store is down"))
     with nodes.crashing(folder, rank, "ab", state) as checkpointer, down, pytest.raises(waypost.StorageError):
         checkpointer.save(5).wait()
     dist.barrier()
     kept = {held.part.label.step for held in nodes.node_store_of(folder, "ab"[rank]).held()}
     with nodes.open_job(folder / "early", rank, "ab", state) as checkpointer:
-        with mock.patch.object(run_log.Writer, "__init__", side_effect=waypost.DeadlineError("no progress")):
+        with mock.patch.object(run_log.EpochWriter, "__init__", side_effect=waypost.DeadlineError("no progress")):
             skipped = checkpointer.snapshot(1).wait().skipped
         checkpointer.claim()
         return after_restore, urgent, 4 in kept, skipped, checkpointer.snapshot(2).wait().levels
@@ -109,7 +109,7 @@ def test_an_epoch_that_is_given_out_again_does_not_revive_its_first_holder(run_r
     shutil.rmtree(run_root.url)
     (tmp_path / "backup").rename(run_root.url)
     waypost.save(run_root.url, state_at(2), 2)
-    run_log.Writer(open_storage(run_root.url))
+    run_log.EpochWriter(open_storage(run_root.url))
     assert restart(0, run_root.url).step == 2
     crash(run_root.url, [3])
     assert steps_on(run_root.url) == [3]
@@ -117,7 +117,7 @@ def test_an_epoch_that_is_given_out_again_does_not_revive_its_first_holder(run_r
 
 def test_a_log_record_without_earlier_writers_is_read(run_root):
     crash(run_root.url, [1, 2], [1])
-    run_log.Writer(open_storage(run_root.url))
+    run_log.EpochWriter(open_storage(run_root.url))
     last = run_root.files("log/*")[-1]
     record = unseal(run_root.read(last), dict, last)
     del record["checksum"], record["earlier_writers"]

@@ -27,7 +27,7 @@ IDENTITY = Identity("0" * 32, 1, 1)
 
 @pytest.fixture
 def lease(tmp_path):
-    lease = NodeStore.of(MEMORY, str(tmp_path), open_storage(tmp_path / "run"), "a").lease()
+    lease = NodeStore.of(MEMORY, str(tmp_path), open_storage(tmp_path / "run"), "a").new_folder()
     lease.put("buffer", CONTENTS)
     (tmp_path / "outside").write_bytes(CONTENTS)
     yield lease

@@ -16,7 +16,7 @@ from tests.elastic.pipeline.model import Setup, assert_same, held_out, killing, 
 from tests.elastic.training import events_of, is_first, logged
 from waypost import elastic
 from waypost.elastic.pipeline.transport import P2PTransport
-from waypost.universal_format.run_log import locate
+from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import open_storage
 
 

@@ -54,7 +54,7 @@ def test_the_jobs_torch_store_holds_neither_the_stages_secret_nor_weights(forked
             weights = [p.detach().numpy().tobytes() for m in pipe.layers.values() for p in m.parameters()]
             wanted = [secret, secret.hex().encode(), *(data[:32] for data in weights if len(data) >= 32)]
             with connect(("127.0.0.1", loop._inbox.port), 60) as stranger, pytest.raises((PeerError, OSError)):
-                sockets.greet(stranger, bytes(32), serving=False)
+                sockets.handshake(stranger, bytes(32), serving=False)
             job.log("store", values=len(values), leaks=sum(part in value for value in values for part in wanted))
 
     result = elastic.run(trainer(2, Setup(2), look, stages=2), workers=2, checkpoint=tmp_path / "root", save_every=1)

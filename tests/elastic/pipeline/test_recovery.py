@@ -26,7 +26,7 @@ from tests.elastic.pipeline.model import (
 from tests.elastic.training import assert_identical, events_of, is_first
 from waypost import elastic
 from waypost.elastic.pipeline.transport import P2PTransport
-from waypost.universal_format.run_log import locate
+from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import open_storage
 
 NOISY = Setup(6, is_tied=True, is_noisy=True)

@@ -20,7 +20,7 @@ import msgspec
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.hooks import PAUSE
 from waypost.errors import WaypostError
-from waypost.runtime.signals import Signals
+from waypost.runtime.signals import SignalHandler
 
 _log = logging.getLogger("waypost")
 _POLL_SECONDS = 0.05
@@ -52,7 +52,7 @@ class Preemption:
     def __init__(
         self,
         coordinator: Coordinator,
-        signals: Signals,
+        signals: SignalHandler,
         grace: float | None,
         topic: str,
         is_exiting: Callable[[], bool],

@@ -10,13 +10,13 @@ from waypost.checkpoint.reports import wait_for_outcome
 from waypost.checkpoint.restore.driver import fill_from, load_values
 from waypost.checkpoint.restore.match_result import checked_skip, patterns_matching
 from waypost.checkpoint.restore.reads import Reads
-from waypost.checkpoint.save.tensors.health import Health
+from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.checkpoint.save.tensors.write_plan import catalog_of
 from waypost.checkpoint.state.scanning import can_be_non_finite, diverged_weights
 
 __all__ = [
+    "DivergenceJudge",
     "Engine",
-    "Health",
     "Reads",
     "Role",
     "can_be_non_finite",

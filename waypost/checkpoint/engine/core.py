@@ -14,15 +14,15 @@ from waypost.checkpoint.engine.session import Role, open_session
 from waypost.checkpoint.levels.node_store import root_digest
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import ROOT, PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
-from waypost.checkpoint.restore.attempt import Request
-from waypost.checkpoint.restore.driver import Restore
-from waypost.checkpoint.save.tensors.health import Health
+from waypost.checkpoint.restore.driver import CollectiveRestore
+from waypost.checkpoint.restore.targets import RestoreRequest
+from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.checkpoint.state.start import first_seen, merged, start_of, was_seen
 from waypost.checkpoint.state.streams import StreamGuard
 from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
 from waypost.universal_format.fencing import FencingToken
-from waypost.universal_format.manifest import Identity, Lineage, Manifest, Start
+from waypost.universal_format.manifest import Identity, InitialSetup, Lineage, Manifest
 from waypost.universal_format.storage import Storage, Url
 
 T = TypeVar("T")
@@ -60,7 +60,9 @@ class Engine:
         self.url, self.rank, self.size = session.storage.url, session.coordinator.rank, session.coordinator.size
         # How the program set the state up. After `waypost.load(into=)` the state no longer shows that.
         start = start_of(state)
-        self.start: Start | None = first_seen(session.root, start) if not trains or was_seen(session.root) else start
+        self.start: InitialSetup | None = (
+            first_seen(session.root, start) if not trains or was_seen(session.root) else start
+        )
         self._restores = self._claims = 0
         # The step of the last boundary.
         self._last_step: object = None
@@ -127,7 +129,7 @@ class Engine:
         if not self._restores and not self._saver.has_jobs:
             self.start = start_of(self.state)
         self._restores += 1
-        request = Request(step, strict, skip, cast, bool(generators), start=self.start)
+        request = RestoreRequest(step, strict, skip, cast, bool(generators), start=self.start)
         request = replace(
             request, url=self.location, storage_options=self.options.storage_options, checks_options=self.checks_options
         )
@@ -138,7 +140,7 @@ class Engine:
             self._saver.note_damaged(restore.damaged)
         choice, manifest = restore.choice, restore.manifest
         self.resume_from(manifest, is_rollback=step is not None)
-        self._saver.note_history(manifest.identity if manifest else None, choice.history, choice.disowned)
+        self._saver.note_history(manifest.identity if manifest else None, choice.history, choice.stale_identities)
         inherited = choice.dead_snapshot if step is None and restore.is_whole else None
         self._saver.after_restore(report, choice.unfinished, inherited)
         for observer in self._observers:
@@ -243,7 +245,9 @@ class Engine:
         """Add checkpoints beside those of the root's writer, without fencing it."""
         self._saver.write_beside()
 
-    def write_for_job(self, token: FencingToken, start: Start | None, health: Health | None = None) -> None:
+    def write_for_job(
+        self, token: FencingToken, start: InitialSetup | None, health: DivergenceJudge | None = None
+    ) -> None:
         """Continue an elastic job's run, whose state was restored elsewhere. `start` and `health` are from then."""
         self._saver.write_for_job(token, health)
         self.start, self._saver.lineage = start, Lineage(self.lineage.parent, self.lineage.events, start)
@@ -279,10 +283,12 @@ class Engine:
 
         Returns None if they can complete nothing newer than the root has. Their memory stays as it is.
         """
-        return self._restore(Request(), "persist").persist(self._saver.commit_now)
+        return self._restore(RestoreRequest(), "persist").persist(self._saver.commit_now)
 
-    def _restore(self, request: Request, topic: str) -> Restore:
-        return Restore(self._session.coordinator, self.storage, self._session.cluster, self.state, request, topic)
+    def _restore(self, request: RestoreRequest, topic: str) -> CollectiveRestore:
+        return CollectiveRestore(
+            self._session.coordinator, self.storage, self._session.cluster, self.state, request, topic
+        )
 
     def _close(self, error: BaseException | None, *, deliberate: bool) -> None:
         if self.is_closed:

@@ -22,10 +22,10 @@ from waypost.checkpoint.options import CheckpointerOptions, node
 from waypost.checkpoint.reports import PreemptionReport, SaveHandle, SaveReport
 from waypost.checkpoint.save.cleanup.retention import Retention
 from waypost.checkpoint.save.saver import Saver
-from waypost.checkpoint.state.inventory import Inventory
+from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.errors import DeadlineError
 from waypost.runtime import at_exit
-from waypost.runtime.signals import Signals, checked_signals
+from waypost.runtime.signals import SignalHandler, checked_signals
 from waypost.universal_format.storage import Storage, Url, open_storage
 
 _log = logging.getLogger("waypost")
@@ -55,7 +55,7 @@ class Session:
     coordinator: Coordinator
     cluster: Cluster
     saver: Saver
-    signals: Signals
+    signals: SignalHandler
     grace: float | None
     # The save that all ranks made for a preemption.
     preemption_save: SaveHandle | None = None
@@ -219,9 +219,9 @@ def open_session(
         local_every=options.local_every,
     )
     numbers = checked_signals(options.signals)
-    inventory = Inventory(state())
+    inventory = TensorInventory(state())
     # Before the ranks meet, so that a signal during start-up is not lost.
-    signals = Signals([number for number in numbers if not (hooks.launcher and number in LAUNCHER_SIGNALS)])
+    signals = SignalHandler([number for number in numbers if not (hooks.launcher and number in LAUNCHER_SIGNALS)])
     try:
         storage = open_storage(url, options.storage_options, single_writer=options.single_writer)
         coordinator = Coordinator(options.group, options.local, options.timeout, hooks.launcher)

@@ -23,7 +23,7 @@ from waypost.checkpoint.levels.node_store import NodeStore, bases
 from waypost.checkpoint.levels.server import Address, LocalNode, NodeReader, PeerServer, RemoteNode
 from waypost.checkpoint.levels.sources import NodeIndex
 from waypost.checkpoint.levels.stripes import Redundancy, parity_tasks_of
-from waypost.checkpoint.levels.survey import PartLocations
+from waypost.checkpoint.levels.summaries import PartLocations
 from waypost.errors import PeerError, UsageError
 from waypost.universal_format.storage import Storage
 
@@ -79,11 +79,11 @@ class Cluster:
         # How many ranks this node has, and how many of them are this one or its replicas.
         self.ranks_here, self.replicas_here = self.nodes.count(self.node), topology.replicas[coordinator.rank]
         # The first rank of each node looks after the node's stores.
-        self.leads = self.nodes.index(self.node) == coordinator.rank
+        self.is_node_leader = self.nodes.index(self.node) == coordinator.rank
         self.redundancy = options.redundancy.fitted(count) if options.redundancy and options.memory else None
         if options.redundancy and self.redundancy and self.redundancy.m < options.redundancy.m and not coordinator.rank:
             _log.warning("with %d nodes, snapshots survive the loss of %d at most", count, self.redundancy.m)
-        self.duties = parity_tasks_of(coordinator.rank, self.nodes, self.redundancy) if self.redundancy else []
+        self.parity_tasks = parity_tasks_of(coordinator.rank, self.nodes, self.redundancy) if self.redundancy else []
         self._secret = _share_secret(coordinator) if count > 1 else b""
         self._others: dict[int, RemoteNode] = {}
         self._lock = threading.Lock()
@@ -101,7 +101,7 @@ class Cluster:
                 self._others.setdefault(rank, host)
         return self._others[rank]
 
-    def gather(self, url: str, where: PartLocations, folder: str | None) -> MultiLevelStorage:
+    def open_on_all_levels(self, url: str, where: PartLocations, folder: str | None) -> MultiLevelStorage:
         """A store that reads one checkpoint from all levels. `folder` is its folder in the root, if it is committed."""
         nodes = NodeIndex(where, self.node, self._host_of_node)
         local = self.here.node_stores[0].storage

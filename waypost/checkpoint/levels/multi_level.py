@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
-from waypost.checkpoint.levels.parts import Extent, Replica, rank_of, slice_buffers
+from waypost.checkpoint.levels.parts import Extent, ReplicatedExtent, rank_of, slice_buffers
 from waypost.checkpoint.levels.sources import (
     LevelCopy,
     NodeIndex,
@@ -53,7 +53,7 @@ class MultiLevelStorage(Readable):
         self.bytes_by_level: Counter[str] = Counter()
         self.failed_copies: dict[str, str] = {}
         self._nodes, self._levels = nodes, levels
-        self._replicas: dict[str, list[Replica]] = {}
+        self._replicas: dict[str, list[ReplicatedExtent]] = {}
         self._sizes: dict[str, int] = {}
         self._current_try, self._lock = _ReadTry(), threading.Lock()
 
@@ -74,7 +74,7 @@ class MultiLevelStorage(Readable):
         for wanted in self._split(Extent(path, start, nbytes)):
             self._fill(wanted, slice_buffers(buffers, wanted.extent.start - start, wanted.extent.nbytes))
 
-    def first_sound(self, read: Callable[[], T]) -> T:
+    def first_intact(self, read: Callable[[], T]) -> T:
         current = self._current_try
         damaged: dict[str, str] = {}
         current.choice = 0

@@ -22,7 +22,7 @@ from typing import TypeVar
 from msgspec import Struct
 from xxhash import xxh3_64_hexdigest
 
-from waypost.checkpoint.levels.parts import PARITY_FILE, PART_FILE, Extent, Held, Label, Parity, Part
+from waypost.checkpoint.levels.parts import PARITY_FILE, PART_FILE, Extent, ParityRecord, Part, PartLabel, StoredPart
 from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.errors import StorageError, WaypostError
 from waypost.runtime.deadlines import blocking_call
@@ -49,7 +49,7 @@ class _RootMount(Struct, frozen=True):
     mount: str
 
 
-class Lease:
+class FolderLock:
     """The exclusive use of one folder of a node store, until `release` or `remove` is called or the process ends."""
 
     def __init__(self, node_store: "NodeStore", folder: str, lock: File) -> None:
@@ -74,14 +74,16 @@ class Lease:
             raise StorageError(f"writing {len(contents)} bytes to {path} failed: {error.strerror}") from None
         return Extent(file, 0, len(contents))
 
-    def record(self, record: Part | Parity) -> None:
+    def record(self, record: Part | ParityRecord) -> None:
         """Write the record that makes the folder's part or parity count as whole."""
         if isinstance(record, Part) and not self._has_mount_file:
-            self.put(_MOUNT_FILE, seal(_RootMount("" if "://" in record.label.root else anchor_of(record.label.root))))
+            self.put(
+                _MOUNT_FILE, seal(_RootMount("" if "://" in record.label.root else mount_id_of(record.label.root)))
+            )
             self._has_mount_file = True
         self.put(PART_FILE if isinstance(record, Part) else PARITY_FILE, seal(record))
 
-    def witness(self, committed: Identity) -> None:
+    def record_seen_commit(self, committed: Identity) -> None:
         """Record the newest commit that this process has seen."""
         if committed != self._seen_commit and self.release.alive:
             self.put(_SEEN_COMMIT_FILE, seal(_SeenCommit(committed)))
@@ -98,7 +100,7 @@ class Lease:
 
     def move_to(self, node_store: "NodeStore") -> None:
         """Move the folder's files to another node store. If that raises OSError, they stay where they are."""
-        copy = node_store.lease()
+        copy = node_store.new_folder()
         try:
             for file in sorted(os.listdir(self.path), key=lambda name: name == PART_FILE):
                 with blocking_call(f"copying {self.path}/{file}"):
@@ -124,7 +126,7 @@ class Lease:
                     os.rmdir(folder)
 
 
-_locks = weakref.WeakSet[Lease]()
+_locks = weakref.WeakSet[FolderLock]()
 
 
 class NodeStore:
@@ -136,14 +138,14 @@ class NodeStore:
         self.storage = LocalStorage(path)
         # The checkpoints of which `adopt` found orphans, and the folders that it locked.
         self.inherited: set[Identity] = set()
-        self._adopted: dict[str, Lease] = {}
+        self._adopted: dict[str, FolderLock] = {}
 
     @classmethod
     def of(cls, level: str, base: str, root: Storage, node: str | None) -> "NodeStore":
         """With no `node`, the path is the same even after the host is renamed, as a restarted container is."""
         return cls(level, os.path.join(_user_folder(base), f"{root_digest(root)}-{_digest(node) if node else 'host'}"))
 
-    def lease(self) -> Lease:
+    def new_folder(self) -> FolderLock:
         """Make and lock a new folder. Raises OSError."""
         for tries_left in range(8, -1, -1):
             folder = uuid.uuid4().hex
@@ -162,7 +164,7 @@ class NodeStore:
 
     def orphans(
         self, wanted: Callable[[Part | None], bool], is_preferred: Callable[[str], bool] = bool
-    ) -> Iterator[tuple[Lease, Part | None]]:
+    ) -> Iterator[tuple[FolderLock, Part | None]]:
         """Lock and yield each orphan whose part is `wanted`. The part is None if the folder has no whole one.
 
         Folders whose path `is_preferred` come first.
@@ -179,7 +181,7 @@ class NodeStore:
             elif locked is not None:
                 locked.release()
 
-    def take(self, folder: str, label: Label | None) -> Lease | None:
+    def take(self, folder: str, label: PartLabel | None) -> FolderLock | None:
         """Lock `folder`, if it is an orphan and still holds the part with this label."""
         locked = self._lock(folder)
         if locked is not None and (part.label if (part := self.part_in(folder)) else None) != label:
@@ -193,25 +195,25 @@ class NodeStore:
         for locked, _ in self.orphans(lambda part: part is not None and part.label.identity in identities):
             self._adopted[locked.folder] = locked
 
-    def disown(self) -> None:
+    def release_adopted(self) -> None:
         adopted, self._adopted = self._adopted, {}
         for locked in adopted.values():
             locked.release()
 
-    def witnesses(self) -> list[tuple[Identity, Identity]]:
+    def seen_commits(self) -> list[tuple[Identity, Identity]]:
         """Each part's identity, with the newest commit that its process saw."""
         found = ((self.part_in(name), self._read(name, _SEEN_COMMIT_FILE, _SeenCommit)) for name in self.folders())
         return [(part.label.identity, seen.committed) for part, seen in found if part and seen]
 
-    def held(self, number: int = 0) -> list[Held]:
+    def held(self, number: int = 0) -> list[StoredPart]:
         """The whole parts here. `number` is this store's index among its node's stores."""
         found = []
         for folder in self.folders():
             if (part := self.part_in(folder)) is not None:
-                parity = self._read(folder, PARITY_FILE, Parity)
+                parity = self._read(folder, PARITY_FILE, ParityRecord)
                 shards = parity.shards if parity and parity.identity == part.label.identity else []
                 alive = folder not in self._adopted and self.is_in_use(folder)
-                found.append(Held(number, self.level, folder, part, shards, alive))
+                found.append(StoredPart(number, self.level, folder, part, shards, alive))
         return found
 
     def folders(self) -> list[str]:
@@ -232,7 +234,7 @@ class NodeStore:
             return not lock.try_lock(shared=True)
         return False
 
-    def anchor_in(self, folder: str) -> str:
+    def root_mount_in(self, folder: str) -> str:
         """The root's mount, as the process that wrote `folder` saw it."""
         found = self._read(folder, _MOUNT_FILE, _RootMount)
         return found.mount if found else ""
@@ -252,13 +254,13 @@ class NodeStore:
                 raise
             return None
 
-    def _lock(self, folder: str) -> Lease | None:
+    def _lock(self, folder: str) -> FolderLock | None:
         path = os.path.join(self.path, folder, _LOCK_FILE)
         lock = File(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             # The file that was opened is gone if its last holder has just removed the folder.
             if lock.try_lock() and os.path.samestat(os.stat(path), os.fstat(lock.fileno())):
-                return Lease(self, folder, lock)
+                return FolderLock(self, folder, lock)
         except FileNotFoundError:
             pass
         except OSError:
@@ -268,7 +270,7 @@ class NodeStore:
         return None
 
 
-def anchor_of(root: str) -> str:
+def mount_id_of(root: str) -> str:
     """Identifies the mount that a local root is on. Containers can share /dev/shm, but not what a path means."""
     path = os.path.realpath(root)
     while not os.path.ismount(path) and path != os.path.dirname(path):
@@ -295,7 +297,7 @@ def node_stores_here(staging_dir: str, local_dir: str | None, root: Storage | No
     return list(found.values())[::-1]
 
 
-def check_home(base: str) -> None:
+def check_user_folder(base: str) -> None:
     """Raise PermissionError if node stores under `base` would be refused."""
     with suppress(FileNotFoundError):
         _check_private(_user_folder(base))

@@ -30,7 +30,7 @@ class Extent(Struct, frozen=True, array_like=True):
         return Extent(self.file, self.start + skip, nbytes)
 
 
-class Label(Struct, frozen=True, kw_only=True):
+class PartLabel(Struct, frozen=True, kw_only=True):
     """Which checkpoint a part belongs to, and whose part it is."""
 
     root: str
@@ -49,7 +49,7 @@ class Label(Struct, frozen=True, kw_only=True):
     healthy: bool = True
 
 
-class Replica(Struct, frozen=True, array_like=True):
+class ReplicatedExtent(Struct, frozen=True, array_like=True):
     """Bytes of a checkpoint's file that ranks on other nodes hold too, and mirror under `key`."""
 
     extent: Extent
@@ -60,11 +60,11 @@ class Part(Struct, frozen=True, kw_only=True):
     """The contents of PART_FILE."""
 
     version: int = FORMAT_VERSION
-    label: Label
+    label: PartLabel
     # Where in the folder each of the checkpoint's files lies.
     files: dict[FileName, Extent]
     # Sorted by their offset in the file.
-    replicas: list[Replica] = []
+    replicas: list[ReplicatedExtent] = []
     # By key: where in the folder each mirror lies.
     mirrors: dict[str, Extent] = {}
 
@@ -87,7 +87,7 @@ class ParityShard(Struct, frozen=True):
     xor: bool = False
 
 
-class Parity(Struct, frozen=True, kw_only=True):
+class ParityRecord(Struct, frozen=True, kw_only=True):
     """The contents of PARITY_FILE."""
 
     version: int = FORMAT_VERSION
@@ -95,7 +95,7 @@ class Parity(Struct, frozen=True, kw_only=True):
     shards: list[ParityShard]
 
 
-class Held(Struct, frozen=True):
+class StoredPart(Struct, frozen=True):
     """A part with its place on a node, and the parity that is stored with it."""
 
     # The store's index among those of its node.

@@ -15,11 +15,11 @@ import msgspec
 from msgspec import Struct
 
 from waypost.checkpoint.levels.node_store import NodeStore
-from waypost.checkpoint.levels.parts import Extent, FileName, Held
+from waypost.checkpoint.levels.parts import Extent, FileName, StoredPart
 from waypost.errors import CorruptError, PeerError
-from waypost.runtime.deadlines import blocking_call, check_wanted
+from waypost.runtime.deadlines import blocking_call, raise_if_abandoned
 from waypost.runtime.descriptors import File
-from waypost.runtime.sockets import MALFORMED, Listener, fill, open_connection, receive, send
+from waypost.runtime.sockets import MALFORMED, Listener, open_connection, receive, receive_into, send
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, Count
 from waypost.universal_format.manifest import Identity
 
@@ -36,30 +36,30 @@ class NodeReader(ABC):
     """Lists and reads the parts in one node's stores."""
 
     @abstractmethod
-    def held(self, identity: Identity) -> list[Held]: ...
+    def held(self, identity: Identity) -> list[StoredPart]: ...
 
     @abstractmethod
-    def read(self, held: Held, extent: Extent, buffers: Sequence[memoryview]) -> None:
+    def read(self, held: StoredPart, extent: Extent, buffers: Sequence[memoryview]) -> None:
         """Fill `buffers` with an extent of the part's folder."""
 
     @abstractmethod
-    def describe(self, held: Held) -> str: ...
+    def describe(self, held: StoredPart) -> str: ...
 
 
 class LocalNode(NodeReader):
     def __init__(self, node_stores: Sequence[NodeStore]) -> None:
         self.node_stores = node_stores
 
-    def all_held(self) -> list[Held]:
+    def all_held(self) -> list[StoredPart]:
         return [held for number, node_store in enumerate(self.node_stores) for held in node_store.held(number)]
 
-    def held(self, identity: Identity) -> list[Held]:
+    def held(self, identity: Identity) -> list[StoredPart]:
         return [held for held in self.all_held() if held.part.label.identity == identity]
 
-    def read(self, held: Held, extent: Extent, buffers: Sequence[memoryview]) -> None:
+    def read(self, held: StoredPart, extent: Extent, buffers: Sequence[memoryview]) -> None:
         self.node_stores[held.node_store].storage.read_into(f"{held.folder}/{extent.file}", extent.start, buffers)
 
-    def describe(self, held: Held) -> str:
+    def describe(self, held: StoredPart) -> str:
         return os.path.join(self.node_stores[held.node_store].path, held.folder)
 
 
@@ -77,10 +77,10 @@ class _Read(Struct, tag="read"):
     extent: Extent
 
 
-class Offer(Struct, frozen=True):
+class ParityInput(Struct, frozen=True):
     """A rank's new part, and the bytes of its files that need parity."""
 
-    held: Held
+    held: StoredPart
     extents: list[Extent]
 
 
@@ -89,7 +89,7 @@ class PeerServer:
 
     def __init__(self, host: LocalNode, address: str, secret: bytes, timeout: float) -> None:
         self._host, self._timeout = host, timeout
-        self.offers: dict[Identity, Offer] = {}
+        self.offers: dict[Identity, ParityInput] = {}
         self.bytes_sent = 0
         self._lock = threading.Lock()
         self._listener = Listener(address, secret, self._serve, timeout=_GREETING_SECONDS, limit=_MAX_CONNECTIONS)
@@ -139,23 +139,23 @@ class RemoteNode(NodeReader):
         self._name, self._address, self._secret, self._timeout = name, address, secret, timeout
         self._idle: list[socket.socket] = []
 
-    def held(self, identity: Identity) -> list[Held]:
+    def held(self, identity: Identity) -> list[StoredPart]:
         with self._request(_List(identity)) as (_, answer):
-            return msgspec.msgpack.decode(answer, type=list[Held])
+            return msgspec.msgpack.decode(answer, type=list[StoredPart])
 
-    def offer(self, identity: Identity) -> Offer | None:
+    def offer(self, identity: Identity) -> ParityInput | None:
         with self._request(_Offered(identity)) as (_, answer):
-            offer: Offer | None = msgspec.msgpack.decode(answer, type=Offer | None)
+            offer: ParityInput | None = msgspec.msgpack.decode(answer, type=ParityInput | None)
             return offer
 
-    def read(self, held: Held, extent: Extent, buffers: Sequence[memoryview]) -> None:
+    def read(self, held: StoredPart, extent: Extent, buffers: Sequence[memoryview]) -> None:
         with self._request(_Read(held.node_store, held.folder, extent)) as (connection, refusal):
             if not refusal:
-                fill(connection, buffers)
+                receive_into(connection, buffers)
         if refusal:
             raise CorruptError(f"{self.describe(held)}/{extent.file}: {refusal[:100].decode(errors='replace')}")
 
-    def describe(self, held: Held) -> str:
+    def describe(self, held: StoredPart) -> str:
         return f"{held.level} of {self._name}"
 
     def close(self) -> None:
@@ -172,7 +172,7 @@ class RemoteNode(NodeReader):
             self._idle.append(connection)
             connection = None
         except (OSError, PeerError, *MALFORMED) as error:
-            check_wanted()
+            raise_if_abandoned()
             raise PeerError(f"reading from {self._name} at {self._address[0]} failed: {error}") from None
         finally:
             if connection is not None:

@@ -11,16 +11,16 @@ import numpy as np
 from waypost.checkpoint.levels import erasure
 from waypost.checkpoint.levels.parts import (
     Extent,
-    Held,
     ParityShard,
     Part,
+    StoredPart,
     StripeChunk,
     rank_of,
     slice_buffers,
     window_of,
 )
 from waypost.checkpoint.levels.server import NodeReader
-from waypost.checkpoint.levels.survey import PartLocations
+from waypost.checkpoint.levels.summaries import PartLocations
 from waypost.checkpoint.reports import PEER, ROOT
 from waypost.errors import PeerError
 from waypost.universal_format.manifest import Identity
@@ -63,10 +63,10 @@ class _FailFastReader(NodeReader):
         self._host = host
         self._failure: str | None = None
 
-    def held(self, identity: Identity) -> list[Held]:
+    def held(self, identity: Identity) -> list[StoredPart]:
         return self._host.held(identity)
 
-    def read(self, held: Held, extent: Extent, buffers: Sequence[memoryview]) -> None:
+    def read(self, held: StoredPart, extent: Extent, buffers: Sequence[memoryview]) -> None:
         if self._failure is not None:
             raise PeerError(self._failure)
         try:
@@ -75,7 +75,7 @@ class _FailFastReader(NodeReader):
             self._failure = str(error)
             raise
 
-    def describe(self, held: Held) -> str:
+    def describe(self, held: StoredPart) -> str:
         return self._host.describe(held)
 
 
@@ -85,11 +85,11 @@ class NodeIndex:
     def __init__(self, where: PartLocations, here: int, host_of: Callable[[int], NodeReader]) -> None:
         self.where, self.here, self._host_of = where, here, host_of
         self.peer_errors: list[str] = []
-        self._held: dict[int, list[tuple[NodeReader, Held]]] = {}
+        self._held: dict[int, list[tuple[NodeReader, StoredPart]]] = {}
         self._locks = {node: threading.Lock() for nodes in where.holders.values() for node in nodes}
         self._nearest: dict[int, list[int]] = {}
 
-    def held_by(self, nodes: Iterable[int]) -> Iterator[tuple[NodeReader, Held]]:
+    def held_by(self, nodes: Iterable[int]) -> Iterator[tuple[NodeReader, StoredPart]]:
         for node in nodes:
             with self._locks[node]:
                 if node not in self._held:
@@ -121,7 +121,7 @@ class NodeIndex:
             parts += [member.part for *_, member in self.stripes_over(rank)]
         return max(parts, key=lambda part: len(part.replicas), default=None)
 
-    def stripes_over(self, rank: int) -> Iterator[tuple[NodeReader, Held, ParityShard, StripeChunk]]:
+    def stripes_over(self, rank: int) -> Iterator[tuple[NodeReader, StoredPart, ParityShard, StripeChunk]]:
         for host, held in self.held_by(self.where.parity_holders.get(rank, ())):
             for shard in held.shards:
                 for member in shard.members:
@@ -150,11 +150,11 @@ class NodeStoreLevel(ReadLevel):
                 if (place := held.part.mirrors.get(wanted.key)) is not None:
                     yield self._source(host, held, place.cut(wanted.skip, extent.nbytes))
 
-    def _held(self, nodes: Iterable[int]) -> Iterator[tuple[NodeReader, Held]]:
+    def _held(self, nodes: Iterable[int]) -> Iterator[tuple[NodeReader, StoredPart]]:
         ours = (node for node in nodes if (node == self._nodes.here) == self._here)
         return ((host, held) for host, held in self._nodes.held_by(ours) if held.level == self._kind)
 
-    def _source(self, host: NodeReader, held: Held, place: Extent) -> LevelCopy:
+    def _source(self, host: NodeReader, held: StoredPart, place: Extent) -> LevelCopy:
         return LevelCopy(self._name, host.describe(held), partial(host.read, held, place))
 
 
@@ -211,7 +211,7 @@ class ParityLevel(ReadLevel):
 
     def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
         extent, rank = wanted.extent, rank_of(wanted.extent.file)
-        stripes: dict[int, list[tuple[NodeReader, Held, ParityShard]]] = {}
+        stripes: dict[int, list[tuple[NodeReader, StoredPart, ParityShard]]] = {}
         for host, held, shard, member in self._nodes.stripes_over(rank):
             position = next(at for at, other in enumerate(shard.members) if other is member)
             stripes.setdefault(position, []).append((host, held, shard))
@@ -236,7 +236,7 @@ class ParityLevel(ReadLevel):
             yield LevelCopy(PEER, f"the parity over rank {rank}", partial(_fill_each, fills))
 
     def _span(
-        self, shards: Sequence[tuple[NodeReader, Held, ParityShard]], lost: int, start: int, nbytes: int
+        self, shards: Sequence[tuple[NodeReader, StoredPart, ParityShard]], lost: int, start: int, nbytes: int
     ) -> _StripeRange:
         members, m = shards[0][2].members, shards[0][2].m
         known: dict[int, _Fragment] = {}

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.levels.survey import PartLocations, PartSummary, collate, outrun
+from waypost.checkpoint.levels.summaries import PartLocations, PartSummary, group_by_checkpoint, newer_than_root
 from waypost.checkpoint.reports import Skipped
 from waypost.errors import CorruptError, NotFoundError, some_of
-from waypost.universal_format.history import History
+from waypost.universal_format.history import RunHistory
 from waypost.universal_format.log_records import attempt_folder, attempt_path
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
 from waypost.universal_format.run_listing import (
     UNHEALTHY,
-    Run,
+    RunListing,
     Standing,
     in_restore_order,
     read_run,
@@ -39,10 +39,10 @@ class NodeContents(Struct):
 
     @classmethod
     def of(cls, cluster: Cluster | None, watch: Callable[[Callable[[], Any]], Any]) -> "NodeContents":
-        if cluster is None or not cluster.leads:
+        if cluster is None or not cluster.is_node_leader:
             return cls()
         parts = [PartSummary.of(held) for held in watch(cluster.here.all_held)]
-        seen_commits = watch(lambda: [pair for store in cluster.here.node_stores for pair in store.witnesses()])
+        seen_commits = watch(lambda: [pair for store in cluster.here.node_stores for pair in store.seen_commits()])
         return cls(cluster.node, parts, seen_commits)
 
 
@@ -74,10 +74,10 @@ class Candidate(Struct, frozen=True):
         """The store to read it from, and its folder there."""
         if self.where is None:
             return root, self.path
-        return cluster.gather(self.describe(root), self.where, self.path if self.committed else None), ""
+        return cluster.open_on_all_levels(self.describe(root), self.where, self.path if self.committed else None), ""
 
 
-class Unfinished(Struct, frozen=True):
+class UncommittedSave(Struct, frozen=True):
     """A checkpoint that is whole on the nodes, and that its process did not live to commit."""
 
     step: int | None
@@ -94,10 +94,10 @@ class Choice(Struct):
     skipped: list[Skipped] = []
     # The paths of the failed candidates that are still committed. The rest were removed since, or only on the nodes.
     damaged: list[str] = []
-    unfinished: list[Unfinished] = []
+    unfinished: list[UncommittedSave] = []
     # Checkpoints on the nodes that must never be restored, as the root has been deleted or replaced by an older copy.
-    disowned: list[Identity] = []
-    history: History = History()
+    stale_identities: list[Identity] = []
+    history: RunHistory = RunHistory()
     # Whether the root has any checkpoint that the run could go on from.
     has_commits: bool = False
 
@@ -107,18 +107,18 @@ class Choice(Struct):
         return cls(None, damaged=[candidate.path]) if failed else cls(candidate)
 
     @property
-    def dead_snapshot(self) -> Unfinished | None:
+    def dead_snapshot(self) -> UncommittedSave | None:
         """The candidate, if it is a snapshot of a job that has ended."""
         found = self.candidate
         if found is None or found.where is None or found.checksum is None or found.committed or found.alive:
             return None
         return None if any(save.where.identity == found.identity for save in self.unfinished) else self.as_save(found)
 
-    def as_save(self, found: Candidate) -> Unfinished:
+    def as_save(self, found: Candidate) -> UncommittedSave:
         """A candidate that only the nodes have, in the form in which it can be committed."""
         assert found.checksum is not None and found.where is not None
         pin = any(save.pin for save in self.unfinished if save.where.identity == found.identity)
-        return Unfinished(found.step, pin, found.checksum, found.where)
+        return UncommittedSave(found.step, pin, found.checksum, found.where)
 
 
 class _RankedCandidate(NamedTuple):
@@ -144,8 +144,10 @@ def choose(
     nodes = {node.node: node.parts for node in contents if node.parts}
     labels = [part.label for node in contents for part in node.parts]
     seen_commits = [pair for node in contents for pair in node.seen_commits]
-    stale = outrun(run, (label.identity for label in labels), seen_commits)
-    on_nodes = {identity: copies for identity, copies in collate(nodes, run).items() if identity not in stale}
+    stale = newer_than_root(run, (label.identity for label in labels), seen_commits)
+    on_nodes = {
+        identity: copies for identity, copies in group_by_checkpoint(nodes, run).items() if identity not in stale
+    }
     # Stale parts are removed by identity, so an identity that a valid writer has used too must not be listed.
     stale |= {label.identity for label in labels if run.disowns(label.identity, label.writer)} - on_nodes.keys()
     stale |= {label.identity for label in labels if not run.has_seen(label.identity)}
@@ -174,7 +176,7 @@ def choose(
         options.append(_RankedCandidate(standing, candidate, fault))
         needs_commit = label.saved and copies.healthy and not alive and not history.is_superseded(identity)
         if needs_commit and copies.manifest and not fault and candidate.key not in failed:
-            choice.unfinished.append(Unfinished(label.step, label.pin, copies.manifest, copies.where))
+            choice.unfinished.append(UncommittedSave(label.step, label.pin, copies.manifest, copies.where))
 
     options = in_restore_order(options, step, lambda option: option.standing)
     if step is None and resuming:
@@ -196,7 +198,7 @@ def choose(
     return choice
 
 
-def _explain_none(run: Run, step: int | None, resuming: bool, choice: Choice, has_options: bool) -> None:
+def _explain_none(run: RunListing, step: int | None, resuming: bool, choice: Choice, has_options: bool) -> None:
     """Raise, unless it is right to begin at step 0 or the choice already says why there is nothing."""
     if (step is None and run.current) or (not has_options and (step is not None or not resuming)):
         run.choose(step)
@@ -210,7 +212,7 @@ def _explain_none(run: Run, step: int | None, resuming: bool, choice: Choice, ha
         choice.skipped.append(Skipped(f"the checkpoints at {run.url}", f"the run has begun anew since; {steps}"))
 
 
-def _after_deleted(history: History, seen_commits: Iterable[tuple[Identity, Identity]]) -> set[Identity]:
+def _after_deleted(history: RunHistory, seen_commits: Iterable[tuple[Identity, Identity]]) -> set[Identity]:
     """The parts that descend from a newest checkpoint whose folder was deleted, which is how users roll a run back."""
     newest = history.newest.get(history.series, (0, 0))
     return {part for part, seen in seen_commits if seen in history.deleted and order_of(seen) > newest}

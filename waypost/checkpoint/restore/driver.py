@@ -1,6 +1,6 @@
 """Running a restore.
 
-`RestoreDriver` loads one checkpoint, and every kind of restore goes through it. `Restore` first chooses
+`RestoreDriver` loads one checkpoint, and every kind of restore goes through it. `CollectiveRestore` first chooses
 the checkpoint, and falls back to an older one after damage. `fill_from` and `load_values` run it on one rank.
 """
 
@@ -17,18 +17,18 @@ from waypost.checkpoint.coordination.packing import Common
 from waypost.checkpoint.coordination.rounds import CollectiveRounds, Rounds
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.reports import RestoreReport, Skipped
-from waypost.checkpoint.restore.attempt import (
+from waypost.checkpoint.restore.choice import Candidate, CandidateKey, Choice, NodeContents, UncommittedSave, choose
+from waypost.checkpoint.restore.match_result import MatchResult, checked_skip
+from waypost.checkpoint.restore.optimizer_matching import match_optimizers
+from waypost.checkpoint.restore.reads import Reads
+from waypost.checkpoint.restore.targets import (
     MatchSummary,
     MatchVerdict,
-    Request,
+    RestoreRequest,
     RestoreTarget,
     StateTarget,
     ValuesTarget,
 )
-from waypost.checkpoint.restore.choice import Candidate, CandidateKey, Choice, NodeContents, Unfinished, choose
-from waypost.checkpoint.restore.match_result import MatchResult, checked_skip
-from waypost.checkpoint.restore.optimizer_matching import match_optimizers
-from waypost.checkpoint.restore.reads import Reads
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.start import differences
 from waypost.checkpoint.state.walk import checked_state
@@ -36,9 +36,9 @@ from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
 from waypost.errors import CorruptError, MismatchError, StorageError, UsageError, WaypostError, reworded, some_of
 from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.runtime.deadlines import blocking_call, supervise
-from waypost.universal_format.forms import open_folder
-from waypost.universal_format.manifest import Manifest, Path, Start
-from waypost.universal_format.reader import Reader, ShardedReader
+from waypost.universal_format.manifest import InitialSetup, Manifest, Path
+from waypost.universal_format.reader import CheckpointReader, ShardedReader
+from waypost.universal_format.run_listing import open_folder
 from waypost.universal_format.storage import Storage
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class RestoreDriver:
         # Whether live tensors may have been written, even if a stage has failed since.
         self.has_written = False
 
-    def prepare(self, open_reader: Callable[[], Reader], check: Callable[[], None] | None = None) -> None:
+    def prepare(self, open_reader: Callable[[], CheckpointReader], check: Callable[[], None] | None = None) -> None:
         """Open, match and read. `check` may refuse the match. After a CorruptError, another checkpoint may be tried."""
         doing = f"reading {self._name}" if self._prefetched else f"matching the state with {self._name}"
         match = partial(self._match, open_reader, check)
@@ -72,7 +72,7 @@ class RestoreDriver:
         """Put the plain values in place, and call each `load_state_dict`."""
         self._rounds.run(f"applying {self._name}", self._apply)
 
-    def _match(self, open_reader: Callable[[], Reader], check: Callable[[], None] | None) -> Any:
+    def _match(self, open_reader: Callable[[], CheckpointReader], check: Callable[[], None] | None) -> Any:
         rounds, target, skip = self._rounds, self._target, checked_skip(self._target.request.skip)
         rounds.watch(lambda: target.open(MatchResult(open_reader(), rounds.rank, rounds.size, skip)))
         target.match()
@@ -99,7 +99,7 @@ class RestoreDriver:
         self._target.apply(self._verdict)
 
 
-class Restore:
+class CollectiveRestore:
     """One collective restore, from the best checkpoint that is readable. Without a `cluster` only the root counts."""
 
     def __init__(
@@ -108,7 +108,7 @@ class Restore:
         storage: Storage,
         cluster: Cluster | None,
         state: Any,
-        request: Request,
+        request: RestoreRequest,
         topic: str,
     ) -> None:
         self._rounds, self._storage, self._cluster = CollectiveRounds(coordinator, topic), storage, cluster
@@ -141,7 +141,7 @@ class Restore:
             _log.log(logging.INFO if quiet else logging.WARNING, "%s", report)
         return report
 
-    def persist(self, commit: Callable[[int, Unfinished], T]) -> T | None:
+    def persist(self, commit: Callable[[int, UncommittedSave], T]) -> T | None:
         """Instead of `run`: pass the newest snapshot, and the number of the try, to `commit`.
 
         After a CorruptError the next older one is passed. Returns None if the root has something at least as new.
@@ -209,7 +209,7 @@ class Restore:
     def _adopt_orphans(self) -> None:
         """Lock the parts that dead processes left and this job needs, so that no other process removes them."""
         cluster, choice = self._cluster, self.choice
-        if cluster is None or not cluster.leads or not cluster.here.node_stores:
+        if cluster is None or not cluster.is_node_leader or not cluster.here.node_stores:
             return
         where = choice.candidate.where if choice.candidate else None
         needed = {save.where.identity for save in choice.unfinished} | ({where.identity} if where else set())
@@ -222,7 +222,7 @@ class Restore:
         with suppress(WaypostError):  # This is outside a round, where an error would reach only this rank.
             self._rounds.watch(adopt)
 
-    def _open(self, candidate: Candidate) -> Reader:
+    def _open(self, candidate: Candidate) -> CheckpointReader:
         if candidate.foreign and self._request.source:
             return ForeignReader(*self._request.source)
         if candidate.where is None or self._cluster is None:
@@ -264,18 +264,18 @@ class Restore:
         choice: Choice = watch(lambda: choose(self._storage, nodes, request.step, failed, request.resuming))
         if choice.candidate is None and not failed:
             watch(lambda: check_is_new(self._storage))
-            if request.url is not None and not choice.history.was_asked_afresh:
+            if request.url is not None and not choice.history.fresh_start_was_requested:
                 watch(partial(check_has_no_foreign, request.url, request.storage_options))
         return choice
 
 
 def fill_from(
-    reader: Reader,
+    reader: CheckpointReader,
     state: Any,
     timeout: float,
     *,
     is_part: bool = False,
-    start: Start | None = None,
+    start: InitialSetup | None = None,
     after_read: Callable[[Reads], None] | None = None,
 ) -> RestoreReport:
     """Restore `state` from `reader` in this process alone, leaving the generators as they are.
@@ -289,7 +289,7 @@ def fill_from(
         if is_part and target.result.missing and not target.result.faults:
             raise MismatchError(f"missing from the checkpoint: {some_of(target.result.missing)}")
 
-    target, began = StateTarget(state, Request(strict=not is_part, generators=False, start=start)), monotonic()
+    target, began = StateTarget(state, RestoreRequest(strict=not is_part, generators=False, start=start)), monotonic()
     driver = RestoreDriver(Rounds(partial(supervise, timeout=timeout)), target)
     with collector_paused():
         driver.prepare(lambda: reader, check_none_missing)
@@ -307,7 +307,7 @@ class LoadedValues(NamedTuple):
 
 
 def load_values(
-    reader: Reader,
+    reader: CheckpointReader,
     wanted: Mapping[Any, tuple[Path, Any]],
     rank: int,
     world_size: int,
@@ -321,7 +321,7 @@ def load_values(
 
     `watch` runs each read under a deadline. Leave it out if the whole call already runs under one.
     """
-    target = ValuesTarget(wanted, Request(skip=skip, cast=cast), faults)
+    target = ValuesTarget(wanted, RestoreRequest(skip=skip, cast=cast), faults)
     driver = RestoreDriver(Rounds(watch, rank, world_size), target)
     driver.prepare(lambda: reader)
     driver.apply()

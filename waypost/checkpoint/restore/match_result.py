@@ -6,12 +6,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from waypost.checkpoint.reports import Skipped
-from waypost.checkpoint.state.tree import Node, tree_of
+from waypost.checkpoint.state.tree import EntryNode, tree_of
 from waypost.checkpoint.state.values import decode_value
 from waypost.checkpoint.state.walk import Scope
 from waypost.errors import UsageError, some_of
 from waypost.universal_format.manifest import Entry, Path, TensorEntry, name_of
-from waypost.universal_format.reader import Reader
+from waypost.universal_format.reader import CheckpointReader
 
 
 def checked_skip(skip: str | Sequence[str]) -> list[str]:
@@ -30,7 +30,7 @@ def patterns_matching(patterns: Sequence[str], path: Path) -> set[str]:
 class MatchResult:
     """Filled in by the `Matcher`. The constructor reads from the store, and no method does."""
 
-    def __init__(self, reader: Reader, rank: int, world_size: int, skip: Sequence[str]) -> None:
+    def __init__(self, reader: CheckpointReader, rank: int, world_size: int, skip: Sequence[str]) -> None:
         self.reader, self.rank, self.world_size, self._patterns = reader, rank, world_size, skip
         self._same_size = reader.manifest.world_size == world_size
         self.view = reader.view(rank if self._same_size else 0)
@@ -55,7 +55,7 @@ class MatchResult:
         # Entries that were saved per rank, and of which no saving rank's copy is this rank's.
         self._unplaceable: list[str] = []
         partial = any(entry.partial or not entry.everywhere for entry in reader.entries.values())
-        self._held = frozenset(reader.own_index(rank if self._same_size else 0).held if partial else ())
+        self._held = frozenset(reader.index_of_rank(rank if self._same_size else 0).held if partial else ())
 
     def scratch(self) -> "MatchResult":
         """An empty result for the same checkpoint, with which entries can be read without counting as used."""
@@ -91,26 +91,26 @@ class MatchResult:
         self._matched_patterns |= matched
         return bool(matched)
 
-    def skip(self, path: Path, node: Node | None, why: str = "skip= names it") -> None:
+    def skip(self, path: Path, node: EntryNode | None, why: str = "skip= names it") -> None:
         self.skipped.append(Skipped(name_of(path), why))
         if node is not None:
             self.used.update(entry.name for entry in node.entries())
 
-    def is_mine(self, node: Node) -> bool:
+    def is_mine(self, node: EntryNode) -> bool:
         """Whether this rank gets `node` even if its state lacks it: yes, unless only other ranks saved it."""
         if node.entry is None or not node.entry.partial:
             return True
         return node.entry.name in self._held if self._same_size else self.world_size == 1
 
-    def is_per_rank(self, node: Node) -> bool:
+    def is_per_rank(self, node: EntryNode) -> bool:
         """Whether `node` is one rank's value, and not a dict that the ranks' parts make up together."""
         return node.entry is not None and (node.entry.portable or node.entry.name in self._per_rank)
 
-    def was_held(self, node: Node) -> bool:
+    def was_held(self, node: EntryNode) -> bool:
         """Whether `node` was saved by this rank or, at another world size, by rank 0."""
         return node.entry is None or not node.entry.partial or node.entry.name in self._held
 
-    def leave_to_owner(self, node: Node) -> None:
+    def leave_to_owner(self, node: EntryNode) -> None:
         """Ignore a key that only another rank's dict had. At the same world size, that rank must use it."""
         if not self._same_size:
             self.used.update(entry.name for entry in node.entries())

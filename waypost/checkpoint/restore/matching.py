@@ -27,7 +27,7 @@ from waypost.checkpoint.state.modules import live_state, plain_names
 from waypost.checkpoint.state.optimizers import OptimizerState, read_optimizer
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer
 from waypost.checkpoint.state.statefuls import check_stateful, load_module, load_stateful, resizes_on_load, template_of
-from waypost.checkpoint.state.tree import Node
+from waypost.checkpoint.state.tree import EntryNode
 from waypost.checkpoint.state.values import Child, SparseShell
 from waypost.checkpoint.state.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Scope, as_stateful, scheduler_kind
 from waypost.checkpoint.torch_compat.modules import fast_state_dict, has_custom_loading, set_versions, versions_of
@@ -59,7 +59,7 @@ class PendingOptimizer(NamedTuple):
 
     optimizer: Optimizer
     state: OptimizerState
-    node: Node | None
+    node: EntryNode | None
     path: Path
     context: MatchContext
     # Empty until `match_optimizers` appends the optimizer's `Build`.
@@ -79,7 +79,7 @@ class Matcher:
         # DTensors with no live counterpart, each with the list to which `place_new_dtensors` appends its `Build`.
         self._new_dtensors: list[tuple[TensorEntry, MatchContext, list[Build]]] = []
 
-    def match(self, node: Node | None, live: Any, path: Path, context: MatchContext) -> Build:
+    def match(self, node: EntryNode | None, live: Any, path: Path, context: MatchContext) -> Build:
         if self.result.is_skipped(path):
             self.result.skip(path, node)
             return self._keep_live(live, path, context)
@@ -90,7 +90,7 @@ class Matcher:
             scope = replace(context.scope, own=isinstance(live, PerRank), portable=isinstance(live, RankIndependent))
             return partial(_refill_marker, live, self.match(node, live.value, path, context._replace(scope=scope)))
         if isinstance(live, nn.Module):
-            return self._module(node or Node(path), live, context)
+            return self._module(node or EntryNode(path), live, context)
         if isinstance(live, Optimizer) and (state := read_optimizer(live, path)):
             pending = PendingOptimizer(live, state, node, path, context, [])
             self.optimizers.append(pending)
@@ -157,7 +157,7 @@ class Matcher:
                 self._keep_live(item, (*path, key), context)
         return lambda: live
 
-    def _module(self, node: Node, module: nn.Module, context: MatchContext) -> Build:
+    def _module(self, node: EntryNode, module: nn.Module, context: MatchContext) -> Build:
         if node.entry is not None:  # The module was saved as a plain state_dict().
             self.result.take(node.entry, context.scope)
         stock = fast_state_dict(module)
@@ -191,7 +191,7 @@ class Matcher:
 
         return build
 
-    def _stateful(self, node: Node, live: Any, stateful: Any, context: MatchContext) -> Build:
+    def _stateful(self, node: EntryNode, live: Any, stateful: Any, context: MatchContext) -> Build:
         template = template_of(stateful, node.path)
         if node.entry is not None and not isinstance(node.entry, TensorEntry):
             try:
@@ -215,7 +215,7 @@ class Matcher:
 
         return build
 
-    def _without_tensors(self, node: Node) -> Any:
+    def _without_tensors(self, node: EntryNode) -> Any:
         """The saved value of `node` with None for every tensor, so that nothing has to be read."""
         if node.entry is None or isinstance(node.entry, TensorEntry):
             return None
@@ -278,7 +278,7 @@ class Matcher:
         self.result.note(f"saved from {entry.origin[:20]} and restored to the CPU", entry.name)
         return torch.device("cpu")
 
-    def _container(self, node: Node, live: Any, context: MatchContext) -> Build:
+    def _container(self, node: EntryNode, live: Any, context: MatchContext) -> Build:
         shell = {} if node.entry is None else self.result.value_of(node.entry)
         if type(shell) is SparseShell:
             if holds(live, is_object):
@@ -318,11 +318,13 @@ class Matcher:
         return build
 
     def _children(
-        self, node: Node, shell: Any, live: Mapping[Any, Any] | None, context: MatchContext
+        self, node: EntryNode, shell: Any, live: Mapping[Any, Any] | None, context: MatchContext
     ) -> dict[Key, Build]:
         result, inline, present = self.result, items_of(shell), live or {}
         if type(shell) in SEQUENCES:
-            wanted = {key: node.children.get(key, Node((*node.path, key))) for key in inline if inline[key] is Child}
+            wanted = {
+                key: node.children.get(key, EntryNode((*node.path, key))) for key in inline if inline[key] is Child
+            }
         elif context.scope.own or context.scope.portable or result.is_per_rank(node):
             # The tree has every rank's keys, and this is one rank's dict.
             wanted = {key: child for key, child in node.children.items() if result.was_held(child)}
@@ -354,7 +356,7 @@ class Matcher:
                 result.note(f"not in the checkpoint, and {how}", name_of(path))
         return builds
 
-    def _sparse(self, node: Node, shell: SparseShell, context: MatchContext) -> Build:
+    def _sparse(self, node: EntryNode, shell: SparseShell, context: MatchContext) -> Build:
         parts = [node.children.get(key) for key in ("indices", "values")]
         if not all(part and isinstance(part.entry, TensorEntry) for part in parts):
             raise CorruptError(f"the checkpoint is malformed: the sparse tensor {name_of(node.path)} lacks a part")
@@ -379,7 +381,7 @@ def _refill_marker(marker: PerRank[Any] | RankIndependent[Any], build: Build) ->
     return marker
 
 
-def _is_resized(module: nn.Module, key: str, live: torch.Tensor, node: Node | None) -> bool:
+def _is_resized(module: nn.Module, key: str, live: torch.Tensor, node: EntryNode | None) -> bool:
     if node is None or not isinstance(node.entry, TensorEntry) or is_object(live) or nn.parameter.is_lazy(live):
         return False
     return node.entry.shape != live.shape and resizes_on_load(module, key)

@@ -16,7 +16,7 @@ from waypost.checkpoint.state.containers import ABSENT, Refiller, items_of
 from waypost.checkpoint.state.optimizers import LOCAL_ORIGIN, LiveGroup, is_customised, write_optimizer
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
 from waypost.checkpoint.state.start import KERNEL_OPTIONS
-from waypost.checkpoint.state.tree import Node
+from waypost.checkpoint.state.tree import EntryNode
 from waypost.checkpoint.torch_compat.tensors import is_dtensor
 from waypost.errors import some_of
 from waypost.reshard.files.inputs import BY_POSITION
@@ -51,11 +51,11 @@ def match_optimizers(matcher: Matcher, watch: Callable[[Build], Any]) -> None:
 class _OptimizerMatch:
     def __init__(self, matcher: Matcher, pending: PendingOptimizer, watch: Callable[[Build], Any]) -> None:
         self._matcher, self._result, self._pending, self._watch = matcher, matcher.result, pending, watch
-        self._node, self._name = pending.node or Node(pending.path), name_of(pending.path)
+        self._node, self._name = pending.node or EntryNode(pending.path), name_of(pending.path)
         self._slots: dict[int, dict[Any, Build]] = {}
         self._position = 0
         # By the id of each saved group: the node that stores it.
-        self._group_nodes: dict[int, Node] = {}
+        self._group_nodes: dict[int, EntryNode] = {}
         # The contexts of slots, by whether their parameter is marked as PerRank.
         scope = pending.context.scope
         self._contexts = {
@@ -107,7 +107,7 @@ class _OptimizerMatch:
 
         return build
 
-    def _saved_groups(self, node: Node) -> list[GroupRecord]:
+    def _saved_groups(self, node: EntryNode) -> list[GroupRecord]:
         # Read with a scratch result, since only the groups that match a live group count as used.
         records = self._watch(partial(_read_value, Matcher(self._result.scratch()), node))
         try:
@@ -184,7 +184,7 @@ class _OptimizerMatch:
             result.missing.append(name_of(where))
         if live.local is not None and id(tensor) not in live.local:
             return saved_group
-        node, *tied = [node for node in nodes if node] or [Node(where)]
+        node, *tied = [node for node in nodes if node] or [EntryNode(where)]
         for other in tied:
             result.skip(other.path, other, f"its parameter is now tied to that of {name_of(node.path)}")
         if skipped:
@@ -221,14 +221,14 @@ class _OptimizerMatch:
         aliases = (entries.get(name_of(path)) for path in paths)
         return [entries[entry.alias_of].path for entry in aliases if isinstance(entry, TensorEntry) and entry.alias_of]
 
-    def _slots_of(self, parameter: Path) -> Node | None:
+    def _slots_of(self, parameter: Path) -> EntryNode | None:
         owners = (None, name_of(parameter))
         for node in (self._node.find(parameter), self._node.find(parameter[-1:])):
             if node is not None and all(entry.parameter in owners for entry in node.entries()):
                 return node
         return None
 
-    def _slot(self, node: Node, live: Any, parameter: _Parameter) -> Build:
+    def _slot(self, node: EntryNode, live: Any, parameter: _Parameter) -> Build:
         matcher, entry, context = self._matcher, node.entry, parameter.context
         if not isinstance(entry, TensorEntry) or entry.origin == "numpy" or self._result.is_skipped(node.path):
             return matcher.match(node, live, node.path, context._replace(device=parameter.local.device))
@@ -268,14 +268,14 @@ class _OptimizerMatch:
         return dtype, _CPU if entry.origin == "cpu" != saved.origin else device
 
 
-def _read_value(matcher: Matcher, node: Node) -> Any:
+def _read_value(matcher: Matcher, node: EntryNode) -> Any:
     build = matcher.match(node, ABSENT, node.path, ON_CPU)
     matcher.reads.plan()
     matcher.reads.run()
     return build()
 
 
-def _is_master(node: Node) -> bool:
+def _is_master(node: EntryNode) -> bool:
     return isinstance(node.entry, TensorEntry) and node.entry.origin == MASTER_ORIGIN
 
 

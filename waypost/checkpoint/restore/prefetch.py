@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from waypost.runtime.deadlines import check_wanted
+from waypost.runtime.deadlines import raise_if_abandoned
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.reader import RankView, ShardedReader, stored_entry
 from waypost.universal_format.storage import Readable
-from waypost.universal_format.transfer import Destination, Transferred
+from waypost.universal_format.transfer import ReadTarget, Transferred
 
 _ALIGNMENT = 64
 Buffer = NDArray[np.uint8]
@@ -25,8 +25,8 @@ class PrefetchingReader(ShardedReader):
         super().__init__(storage, folder, checksum)
         self._buffers, self._taken = buffers, 0
 
-    def prepare(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> Callable[[int | None], Transferred]:
-        private = [(name, Destination(destination.box)) for name, destination in wanted]
+    def prepare(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> Callable[[int | None], Transferred]:
+        private = [(name, ReadTarget(destination.box)) for name, destination in wanted]
         transfer = super().prepare(view, private)
         itemsizes = [DTYPES[stored_entry(view, name).dtype].itemsize for name, _ in wanted]
         copies = self._allocate([size * place.box.volume for size, (_, place) in zip(itemsizes, wanted, strict=True)])
@@ -36,7 +36,7 @@ class PrefetchingReader(ShardedReader):
 
         def deliver(threads: int | None) -> Transferred:
             for copy, itemsize, (_, place) in zip(copies, itemsizes, wanted, strict=True):
-                check_wanted()
+                raise_if_abandoned()
                 if isinstance(place.into, memoryview):
                     np.copyto(np.frombuffer(place.into, np.uint8), copy)
                 elif place.into is not None:

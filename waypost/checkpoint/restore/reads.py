@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.state.placement import TORCH_DTYPES, Placement, memory_of
 from waypost.checkpoint.torch_compat.tensors import address_of, copyable, local_of, negated_view
-from waypost.runtime.deadlines import check_wanted
+from waypost.runtime.deadlines import raise_if_abandoned
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.manifest import TensorEntry
-from waypost.universal_format.reader import RankView, Reader, stored_entry
-from waypost.universal_format.transfer import Destination, Transferred
+from waypost.universal_format.reader import CheckpointReader, RankView, stored_entry
+from waypost.universal_format.transfer import ReadTarget, Transferred
 
 
 class _ReadingThread(threading.local):
@@ -37,7 +37,7 @@ class _TensorRead(Struct):
     # The tensor to fill or, until that is needed, a function that allocates it.
     tensor: Any
     names: set[str]
-    destinations: list[Destination]
+    destinations: list[ReadTarget]
 
     def get(self) -> torch.Tensor:
         if not isinstance(self.tensor, torch.Tensor):
@@ -49,7 +49,7 @@ class _TensorRead(Struct):
 class Reads:
     """Which entries to read into which tensors. No live tensor is changed before `run`."""
 
-    def __init__(self, reader: Reader, view: RankView) -> None:
+    def __init__(self, reader: CheckpointReader, view: RankView) -> None:
         self._reader, self._view = reader, view
         self._targets: list[_TensorRead] = []
         # The reads into live tensors by `_memory_key`, and those into new tensors by the entry that is stored.
@@ -178,7 +178,7 @@ class Reads:
 
     def _add(self, entry: TensorEntry, placement: Placement | None, tensor: object) -> _TensorRead:
         placement = placement or Placement.whole(entry.shape)
-        target = _TensorRead(entry, placement, tensor, {entry.name}, list(map(Destination, placement.boxes)))
+        target = _TensorRead(entry, placement, tensor, {entry.name}, list(map(ReadTarget, placement.boxes)))
         self._targets.append(target)
         return target
 
@@ -241,7 +241,7 @@ def _bind(target: _TensorRead) -> None:
         _bind_box(destination, local[box.slices(origin)], dtype)
 
 
-def _bind_box(destination: Destination, part: torch.Tensor, dtype: torch.dtype) -> None:
+def _bind_box(destination: ReadTarget, part: torch.Tensor, dtype: torch.dtype) -> None:
     memory = memory_of(part, writable=True) if part.dtype is dtype else None
     if memory is None:
         # Ends any copy-on-write sharing now, before several threads write at once.
@@ -256,7 +256,7 @@ def _pinned_scratch(device: torch.device, nbytes: int) -> memoryview:
 
 
 def _deliver(tensor: torch.Tensor, origin: Shape, dtype: torch.dtype, part: Box, elements: NDArray[Any]) -> None:
-    check_wanted()
+    raise_if_abandoned()
     with torch.inference_mode(), _reading_thread.streams.on(tensor.device):
         _copy(tensor[part.slices(origin)], torch.from_numpy(elements).view(dtype))
         # A copy that converts or scatters ends with a kernel, which no stream of the program's would wait for.

@@ -23,7 +23,7 @@ from waypost.checkpoint.save.tensors.freeze import FrozenTensors
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.generators import capture_generators
 from waypost.checkpoint.state.placement import Placer
-from waypost.checkpoint.state.walk import Walk, checked_state
+from waypost.checkpoint.state.walk import StateWalk, checked_state
 from waypost.checkpoint.torch_compat.step_hooks import around_steps
 from waypost.errors import UnusableStoreError, UsageError, WaypostError, as_waypost_error, reworded
 
@@ -172,7 +172,7 @@ class Capturer:
         handle, watch = request.promise.handle, self._preparer.watch
         handle.step, metrics = _checked_step(handle.step), _checked_metrics(metrics)
         with collector_paused():
-            walk = Walk(checked_state(state), self._placer)
+            walk = StateWalk(checked_state(state), self._placer)
             walk.check_complete()
             frozen = FrozenTensors(walk.leaves)
             if self._options.eager:

@@ -12,25 +12,25 @@ import msgspec
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.levels.node_store import Lease
+from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.reports import ROOT, SavePromise, SaveReport
-from waypost.checkpoint.restore.choice import Unfinished
+from waypost.checkpoint.restore.choice import UncommittedSave
 from waypost.checkpoint.save.cleanup.retention import Retention
 from waypost.checkpoint.save.slots.leases import SlotLease
 from waypost.checkpoint.save.states import Claim, Finalized, Planned, error_of
 from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
 from waypost.checkpoint.save.tensors.write_plan import WritePlan
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError, WaypostError
-from waypost.runtime.deadlines import blocking_call, check_wanted
+from waypost.runtime.deadlines import blocking_call, raise_if_abandoned
 from waypost.universal_format import run_log
 from waypost.universal_format.checksums import unseal
 from waypost.universal_format.copying import copy_data_file, copy_rank, encoded_manifest
-from waypost.universal_format.log_records import UNCOMMITTED_FILE, Committed, attempt_folder, attempt_path
+from waypost.universal_format.log_records import UNCOMMITTED_FILE, CheckpointRecord, attempt_folder, attempt_path
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.rank_index import RankIndex, index_file
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.run_listing import read_run
-from waypost.universal_format.run_log import Author, Guest, Retain, Writer
+from waypost.universal_format.run_log import EpochWriter, GuestWriter, LogWriter, Retain
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.writer import EncodedManifest
 
@@ -61,7 +61,7 @@ class Committer:
         self._uncommitted: str | None = None
 
     def commit(
-        self, planned: Planned, claim: "Future[Claim]", pending: "Future[Finalized]", source: SlotLease | Lease
+        self, planned: Planned, claim: "Future[Claim]", pending: "Future[Finalized]", source: SlotLease | FolderLock
     ) -> SaveReport:
         """Collective. Write the job from its slot, trailing the copy, or from its folder on the local disk."""
         if (unclaimed := error_of(claim)) is not None:
@@ -89,7 +89,7 @@ class Committer:
             assert encoded is not None
             return encoded
 
-        def publish() -> Committed:
+        def publish() -> CheckpointRecord:
             retain = partial(self._retention.select, damaged=self.damaged)
             return self._publish(self._claimant.author, folder, request.pin, manifest, retain)
 
@@ -99,16 +99,16 @@ class Committer:
             # An aborted job holds the round all the same, so that no rank still writes when the attempt is removed.
             raise aborted or error from (aborted or error).__cause__
 
-    def finish(self, number: int, save: Unfinished, cluster: Cluster, promise: SavePromise) -> SaveReport:
+    def finish(self, number: int, save: UncommittedSave, cluster: Cluster, promise: SavePromise) -> SaveReport:
         """Collective. Commit what an earlier process left on the nodes, under its own identity but in a new folder.
 
         This process may only be reading, so it fences nobody and applies no retention.
         """
         coordinator, doing = self._coordinator, f"finishing the save of step {save.step} that an earlier process began"
-        guests: list[Author] = []
+        guests: list[LogWriter] = []
 
         def enter(ranks: list[None]) -> list[Identity]:
-            guests.append(guest := coordinator.watch(lambda: Guest(self._storage)))
+            guests.append(guest := coordinator.watch(lambda: GuestWriter(self._storage)))
             return [Identity(guest.run, guest.epoch, 1)] * len(ranks)
 
         attempt = coordinator.gather_decide(f"save-{number}/claim", doing, lambda: None, enter, (None, Identity))
@@ -116,7 +116,7 @@ class Committer:
         readers: list[ShardedReader] = []
 
         def copy() -> None:
-            gathered = cluster.gather(f"the copy of step {save.step} on the nodes", save.where, None)
+            gathered = cluster.open_on_all_levels(f"the copy of step {save.step} on the nodes", save.where, None)
             readers.append(ShardedReader(gathered, "", save.checksum))
             for rank in range(coordinator.rank, readers[0].manifest.world_size, coordinator.size):
                 copy_rank(readers[0], rank, self._storage, attempt_path(folder))
@@ -125,7 +125,7 @@ class Committer:
             self._begin(attempt, folder)
             coordinator.watch(copy)
 
-        def publish() -> Committed:
+        def publish() -> CheckpointRecord:
             return self._publish(guests[0], folder, save.pin, lambda: encoded_manifest(readers[0]), list)
 
         return self._round(f"save-{number}/commit", doing, attempt, promise, write, publish)
@@ -145,7 +145,7 @@ class Committer:
             if folder is not None:
                 self._coordinator.watch(lambda: run_log.remove_attempt(self._storage, folder))
             if author is not None:
-                thorough, self._swept = isinstance(author, Writer) and not self._swept, True
+                thorough, self._swept = isinstance(author, EpochWriter) and not self._swept, True
                 self._coordinator.watch(lambda: run_log.sweep(self._storage, thorough=thorough))
         except Exception as error:
             _log.warning("old checkpoints were not removed: %s", error)
@@ -160,7 +160,7 @@ class Committer:
             self._coordinator.watch(lambda: self._await_claim(identity))
 
     def _write_data(
-        self, planned: Planned, pending: "Future[Finalized]", folder: str, source: SlotLease | Lease
+        self, planned: Planned, pending: "Future[Finalized]", folder: str, source: SlotLease | FolderLock
     ) -> None:
         if not isinstance(source, SlotLease):
             # The files are described by the index, since the job's own descriptions hold their pieces encoded.
@@ -171,7 +171,7 @@ class Committer:
             file, is_ready = plan.data_file, planned.captured.progress.watermark.wait_for
             self._storage.write(f"{folder}/{file.name}", source.slot.memory[: file.nbytes], is_ready)
 
-    def _write_rest(self, finalized: Finalized, folder: str, source: SlotLease | Lease) -> None:
+    def _write_rest(self, finalized: Finalized, folder: str, source: SlotLease | FolderLock) -> None:
         for stored, contents in finalized.data:
             if stored.own and isinstance(source, SlotLease):
                 self._storage.write(f"{folder}/{stored.name}", contents)
@@ -187,7 +187,7 @@ class Committer:
                     "the root must be one place that all ranks share"
                 )
             sleep(0.1)
-            check_wanted()
+            raise_if_abandoned()
         self._sees_claim = True
 
     def _round(
@@ -197,7 +197,7 @@ class Committer:
         attempt: Identity,
         promise: SavePromise,
         write: Callable[[], None],
-        publish: Callable[[], Committed],
+        publish: Callable[[], CheckpointRecord],
     ) -> SaveReport:
         """Every rank runs `write`, and if all succeed rank 0 runs `publish`."""
 
@@ -207,26 +207,27 @@ class Committer:
             except StorageError:
                 # A later writer removes this writer's attempts, and that must not pass for a fault of the store.
                 with suppress(StorageError):
-                    self._coordinator.watch(lambda: run_log.check_not_overtaken(self._storage, attempt))
+                    self._coordinator.watch(lambda: run_log.check_not_fenced(self._storage, attempt))
                 raise
 
-        def decide(ranks: list[None]) -> list[Committed]:
+        def decide(ranks: list[None]) -> list[CheckpointRecord]:
             committed = publish()
             self._call_on_commit(self._report(promise, committed))
             return [committed] * len(ranks)
 
         return self._report(
-            promise, self._coordinator.gather_decide(topic, doing, write_unless_fenced, decide, (None, Committed))
+            promise,
+            self._coordinator.gather_decide(topic, doing, write_unless_fenced, decide, (None, CheckpointRecord)),
         )
 
     def _publish(
-        self, writer: Author | None, folder: str, pin: bool, manifest: Callable[[], EncodedManifest], retain: Retain
-    ) -> Committed:
+        self, writer: LogWriter | None, folder: str, pin: bool, manifest: Callable[[], EncodedManifest], retain: Retain
+    ) -> CheckpointRecord:
         """The commit: write the manifest, and then the record in the root's log that makes the checkpoint count."""
         storage = self._storage
         assert writer is not None
 
-        def publish() -> Committed:
+        def publish() -> CheckpointRecord:
             encoded = manifest()
             # If the root has been deleted, a later reader would salvage this manifest, and so bring the run back.
             if writer.is_fenced():
@@ -234,7 +235,7 @@ class Committer:
             marker = f"{attempt_path(folder)}/{UNCOMMITTED_FILE}"
             storage.write(marker, memoryview(b"\n"))
             encoded.write(storage, attempt_path(folder))
-            committed = Committed.of(folder, encoded.manifest, encoded.checksum)
+            committed = CheckpointRecord.of(folder, encoded.manifest, encoded.checksum)
             self._uncommitted = None
             try:
                 writer.commit(committed, retain, pinned=pin, side=self._claimant.origin is StateOrigin.SIDE)
@@ -267,7 +268,7 @@ class Committer:
         except (Exception, SystemExit) as error:
             raise WaypostError(f"the checkpoint is committed, but on_commit failed: {error!r}") from error
 
-    def _report(self, promise: SavePromise, committed: Committed) -> SaveReport:
+    def _report(self, promise: SavePromise, committed: CheckpointRecord) -> SaveReport:
         promise.reach(ROOT)
         return promise.report(
             url=self._storage.describe(committed.path),

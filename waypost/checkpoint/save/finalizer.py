@@ -12,15 +12,15 @@ from msgspec.structs import replace
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.packing import Common
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.levels.parts import Extent, Held, Label, Parity, Part, unmirrored
-from waypost.checkpoint.levels.protect import make_parity
-from waypost.checkpoint.levels.server import Offer
+from waypost.checkpoint.levels.parity import make_parity
+from waypost.checkpoint.levels.parts import Extent, ParityRecord, Part, PartLabel, StoredPart, unmirrored
+from waypost.checkpoint.levels.server import ParityInput
 from waypost.checkpoint.reports import DISK, MEMORY, PEER
 from waypost.checkpoint.save.slots.leases import SlotLease
 from waypost.checkpoint.save.slots.slot import BUFFER, Slot
 from waypost.checkpoint.save.states import Claim, Finalized, Planned, SaveRequest, Staged
 from waypost.checkpoint.save.support.comparing import find_own
-from waypost.checkpoint.save.tensors.health import Health, NonFiniteTensor, non_finite
+from waypost.checkpoint.save.tensors.health import DivergenceJudge, NonFiniteTensor, non_finite
 from waypost.checkpoint.save.tensors.write_plan import WritePlan
 from waypost.checkpoint.state.generators import encode_generators
 from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError, some_of
@@ -65,7 +65,7 @@ class _Draft:
     # The leaves that differ from their reference rank's, so that this rank stores them itself.
     own: set[int] = field(default_factory=set)
     manifest: EncodedManifest | None = None
-    label: Label | None = None
+    label: PartLabel | None = None
     part: Part | None = None
 
 
@@ -76,7 +76,7 @@ class Finalizer:
         self._coordinator, self._cluster, self._root = coordinator, cluster, root
         # What the next checkpoint descends from.
         self.lineage = Lineage()
-        self.health = Health()
+        self.health = DivergenceJudge()
         # True if this rank never heard whether its last part made a checkpoint whole. Other ranks may think it did.
         self.in_doubt = False
         self._warned: set[str] = set()
@@ -208,7 +208,7 @@ class Finalizer:
         """
         request, plan, slot = draft.planned.request, draft.planned.plan, draft.lease.slot
         assert isinstance(plan, WritePlan)
-        label = draft.label = Label(
+        label = draft.label = PartLabel(
             root=self._root,
             identity=draft.claim.identity,
             writer=draft.claim.writer,
@@ -250,15 +250,15 @@ class Finalizer:
             raise PeerError("it has nothing that its peers can read")
         number = [node_store.path for node_store in cluster.here.node_stores].index(folder.node_store.path)
         safe = finalized.plan.safe_replicas(cluster.redundancy.m, set(finalized.differing))
-        held = Held(number, folder.node_store.level, folder.folder, replace(part, mirrors={}), [], True)
-        cluster.server.offers[part.label.identity] = Offer(held, unmirrored(part, safe))
+        held = StoredPart(number, folder.node_store.level, folder.folder, replace(part, mirrors={}), [], True)
+        cluster.server.offers[part.label.identity] = ParityInput(held, unmirrored(part, safe))
 
     def _pull_parity(self, identity: Identity, slot: Slot) -> None:
         cluster = self._cluster
         assert slot.folder_lock is not None and cluster.redundancy is not None
-        shards = make_parity(identity, cluster.duties, cluster.redundancy.m, cluster.host_of_rank, slot.parity)
+        shards = make_parity(identity, cluster.parity_tasks, cluster.redundancy.m, cluster.host_of_rank, slot.parity)
         with blocking_call(f"writing {slot.folder_lock.path}"):
-            slot.folder_lock.record(Parity(identity=identity, shards=shards))
+            slot.folder_lock.record(ParityRecord(identity=identity, shards=shards))
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned and not self._coordinator.disbanded:

@@ -10,7 +10,7 @@ from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SavePromise, SaveReport
-from waypost.checkpoint.restore.choice import Unfinished
+from waypost.checkpoint.restore.choice import UncommittedSave
 from waypost.checkpoint.save.capturer import Capturer
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
 from waypost.checkpoint.save.cleanup.retention import Retention
@@ -23,11 +23,11 @@ from waypost.checkpoint.save.stager import Stager, save_interval
 from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
 from waypost.checkpoint.save.support.local_disk import LocalDisk
 from waypost.checkpoint.save.support.preparing import Preparer
-from waypost.checkpoint.save.tensors.health import Health
+from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
 from waypost.universal_format.fencing import FencingToken
-from waypost.universal_format.history import History
-from waypost.universal_format.manifest import Identity, Lineage, Manifest, Start
+from waypost.universal_format.history import RunHistory
+from waypost.universal_format.manifest import Identity, InitialSetup, Lineage, Manifest
 from waypost.universal_format.storage import Storage
 
 _log = logging.getLogger("waypost")
@@ -76,7 +76,7 @@ class Saver:
         self.unsaved_step: int | None = None
         self._resumed_from_nodes = False
         # The snapshot of an ended job that the whole state was restored from, if the root lacks it.
-        self._inherited: Unfinished | None = None
+        self._inherited: UncommittedSave | None = None
 
     @property
     def save_interval(self) -> float | None:
@@ -108,7 +108,7 @@ class Saver:
     def in_on_commit(self) -> bool:
         return threading.current_thread() is self._committer.callback_thread
 
-    def begin(self, start: Start | None, optimizer_options: Mapping[str, str]) -> None:
+    def begin(self, start: InitialSetup | None, optimizer_options: Mapping[str, str]) -> None:
         """Record how the program set its state up, and prepare for the first save."""
         self._claimant.options, self.lineage = optimizer_options, Lineage(start=start)
         self._preparer.expect_training()
@@ -143,7 +143,7 @@ class Saver:
     def write_beside(self) -> None:
         self._claimant.start_from(StateOrigin.SIDE)
 
-    def write_for_job(self, token: FencingToken, health: Health | None) -> None:
+    def write_for_job(self, token: FencingToken, health: DivergenceJudge | None) -> None:
         self._claimant.fencing_token = token
         self._claimant.start_from(StateOrigin.NEWEST)
         self._finalizer.health = health or self._finalizer.health
@@ -164,14 +164,16 @@ class Saver:
     def note_damaged(self, paths: Iterable[str]) -> None:
         self._committer.damaged |= {path.rpartition("/")[2] for path in paths}
 
-    def note_history(self, restored: Identity | None, history: History, disowned: Collection[Identity]) -> None:
+    def note_history(
+        self, restored: Identity | None, history: RunHistory, stale_identities: Collection[Identity]
+    ) -> None:
         """Take in what a restore has learnt of the root, which decides what may be deleted from the nodes."""
-        self._leftovers.note_restored(restored, history, disowned)
+        self._leftovers.note_restored(restored, history, stale_identities)
         if (newest := history.newest.get(history.series)) and not self.has_started:
             self._pool.note_commit(Identity(history.run, *newest))
 
     def after_restore(
-        self, report: RestoreReport, unfinished: Iterable[Unfinished], inherited: Unfinished | None
+        self, report: RestoreReport, unfinished: Iterable[UncommittedSave], inherited: UncommittedSave | None
     ) -> None:
         """Commit the `unfinished` saves of earlier processes. `inherited` is a snapshot for `commit_inherited`."""
         for save in unfinished:
@@ -181,7 +183,7 @@ class Saver:
         self.unsaved_step = report.step if self._resumed_from_nodes else None
         self._preparer.expect_training()
 
-    def commit_now(self, number: int, save: Unfinished) -> SaveReport:
+    def commit_now(self, number: int, save: UncommittedSave) -> SaveReport:
         """Collective. Commit what the nodes hold of another process's checkpoint, on the calling thread."""
         try:
             return self._committer.finish(number, save, self._cluster, SavePromise(save.step))

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.levels.node_store import Lease
+from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import PEER, ROOT, SavePromise, SaveReport
-from waypost.checkpoint.restore.choice import Unfinished
+from waypost.checkpoint.restore.choice import UncommittedSave
 from waypost.checkpoint.save.cleanup.dead_runs import clear_dead_runs
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
 from waypost.checkpoint.save.committer import Committer
@@ -123,7 +123,7 @@ class SaveScheduler:
         self.threads.submit("root", partial(self._commit_promoted, job, job.lease.share()))
         return job.request.promise
 
-    def finish(self, number: int, save: Unfinished) -> None:
+    def finish(self, number: int, save: UncommittedSave) -> None:
         """Commit what an earlier process left on the nodes, ahead of this process's saves."""
         self._leftovers.finishing.add(save.where.identity)
         self.threads.submit("root", partial(self._finish, number, save))
@@ -136,7 +136,7 @@ class SaveScheduler:
         if not keep:
             self._clear_leftovers()
         for node_store in self._cluster.here.node_stores:
-            node_store.disown()
+            node_store.release_adopted()
         if self._disk is not None:
             self._disk.close()
 
@@ -278,14 +278,14 @@ class SaveScheduler:
         lease.release()
         self._end_save(job, outcome)
 
-    def _try_commit(self, job: SaveJob, source: SlotLease | Lease | None) -> SaveReport | WaypostError:
+    def _try_commit(self, job: SaveJob, source: SlotLease | FolderLock | None) -> SaveReport | WaypostError:
         assert job.planned is not None and source is not None
         try:
             return self._committer.commit(job.planned, job.claim, job.finalized, source)
         except Exception as error:
             return as_waypost_error(error)
 
-    def _finish(self, number: int, save: Unfinished) -> None:
+    def _finish(self, number: int, save: UncommittedSave) -> None:
         promise, identity = SavePromise(save.step), save.where.identity
         try:
             self._committer.finish(number, save, self._cluster, promise)
@@ -360,7 +360,7 @@ class SaveScheduler:
             self._coordinator.watch(self._leftovers.clear_memory)
 
     def _clear_dead_runs(self) -> None:
-        if self._cluster.leads and self._cluster.staging:
+        if self._cluster.is_node_leader and self._cluster.staging:
             seconds = min(_DEAD_RUN_SECONDS, self._coordinator.timeout)
             with suppress(WaypostError):
                 supervise(lambda: clear_dead_runs(*self._cluster.staging), seconds)

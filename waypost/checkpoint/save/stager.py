@@ -26,7 +26,7 @@ from waypost.checkpoint.state.walk import Leaf
 from waypost.errors import StateError, TornError, UsageError, WaypostError, as_waypost_error
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.boxes import Shape
-from waypost.universal_format.layout import Assignment, Geometry, Holding, Seat, plan_layout
+from waypost.universal_format.layout import CatalogItem, Geometry, HolderRole, RankAssignment, plan_layout
 from waypost.universal_format.manifest import TensorEntry
 from waypost.universal_format.writer import ManifestWriter
 from waypost.version import __version__
@@ -63,8 +63,8 @@ class _PlanReply(Struct, array_like=True):
     # None until rank 0 has claimed an epoch.
     claim: Claim | None = None
     # After a change of layout: what is alike for all ranks with this rank's catalog, and what is this rank's own.
-    assignment: Common[Assignment] | None = None
-    seats: dict[int, list[Seat]] = {}
+    assignment: Common[RankAssignment] | None = None
+    roles: dict[int, list[HolderRole]] = {}
 
 
 class Stager:
@@ -81,13 +81,13 @@ class Stager:
         self._coordinator, self._pool, self._options = coordinator, pool, options
         self._nodes, self._known_claim = nodes, known_claim
         self._signature: list[Any] | None = None
-        self._catalog: list[Holding] = []
-        self._assignment: Assignment | None = None
+        self._catalog: list[CatalogItem] = []
+        self._assignment: RankAssignment | None = None
         self._plan: WritePlan | None = None
         self._jobs_planned = 0
         # Rank 0's knowledge of all ranks.
         self._holdings: dict[int, _Holdings] = {}
-        self._catalogs: dict[bytes, list[Holding]] = {}
+        self._catalogs: dict[bytes, list[CatalogItem]] = {}
         self._manifests: ManifestWriter | None = None
         self._shapes: dict[str, Shape] = {}
         self._last_save_at: float | None = None
@@ -196,15 +196,15 @@ class Stager:
         numbers: dict[bytes, int] = {}
         ranks = [(numbers.setdefault(held.catalog.value, len(numbers)), held.geometries) for held in holdings]
         self._catalogs = {
-            encoded: self._catalogs.get(encoded) or msgspec.msgpack.decode(encoded, type=list[Holding])
+            encoded: self._catalogs.get(encoded) or msgspec.msgpack.decode(encoded, type=list[CatalogItem])
             for encoded in numbers
         }
         layout = plan_layout(list(self._catalogs.values()), ranks, self._nodes)
         producer = {"waypost": __version__, "torch": str(torch.__version__)}
         self._manifests, self._shapes = ManifestWriter(layout, producer), shapes_of(layout.entries)
         assigned = [(catalog, assignment) for (catalog, _), assignment in zip(ranks, layout.assignments, strict=True)]
-        alike = {catalog: Common(structs.replace(shared, seats={})) for catalog, shared in dict(assigned).items()}
-        return [structs.replace(reply, assignment=alike[catalog], seats=own.seats) for catalog, own in assigned]
+        alike = {catalog: Common(structs.replace(shared, roles={})) for catalog, shared in dict(assigned).items()}
+        return [structs.replace(reply, assignment=alike[catalog], roles=own.roles) for catalog, own in assigned]
 
     def _is_save_due(self, ranks: list[SaveTimings]) -> bool:
         """Whether a snapshot should go to the root. The first does, which also measures what a save costs."""
@@ -216,7 +216,7 @@ class Stager:
 
     def _write_plan(self, captured: Captured, reply: _PlanReply, *, mirror: bool) -> WritePlan:
         if reply.assignment is not None:
-            self._plan, self._assignment = None, structs.replace(reply.assignment.value, seats=reply.seats)
+            self._plan, self._assignment = None, structs.replace(reply.assignment.value, roles=reply.roles)
         if self._plan is None or self._plan.mirror != mirror:
             self._plan = None
             assert self._assignment is not None

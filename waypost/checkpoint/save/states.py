@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from waypost.checkpoint.levels.node_store import Lease
-from waypost.checkpoint.levels.parts import Label, Part
+from waypost.checkpoint.levels.node_store import FolderLock
+from waypost.checkpoint.levels.parts import Part, PartLabel
 from waypost.checkpoint.reports import SavePromise
 from waypost.checkpoint.save.slots.leases import SlotLease
 from waypost.checkpoint.save.tensors.freeze import FrozenTensors
@@ -172,7 +172,7 @@ class Finalized:
     records: dict[str, bytes]
     # Only on rank 0.
     manifest: EncodedManifest | None
-    label: Label
+    label: PartLabel
     # How the slot's folder lists those files. None if the slot would not outlive this process.
     part: Part | None
     # Of all ranks' tensors.
@@ -201,7 +201,7 @@ class SaveJob:
         # Done in IN_MEMORY or ABORTED.
         self.in_memory: Future[None] = Future()
         # The lock on its folder on the local disk, or None if it is not going to be there.
-        self.on_disk: Future[Lease | None] = Future()
+        self.on_disk: Future[FolderLock | None] = Future()
 
     def move_to(self, state: SaveState) -> None:
         assert state in TRANSITIONS[self.state], f"a job cannot go from {self.state} to {state}"

@@ -13,7 +13,7 @@ from waypost.checkpoint.state.members import members_of
 from waypost.checkpoint.torch_compat.tensors import is_dtensor, local_of
 
 
-class Inventory:
+class TensorInventory:
     """Estimates, before the first save, which tensors a state has and how much staging memory it will need."""
 
     def __init__(self, state: Mapping[Any, Any]) -> None:

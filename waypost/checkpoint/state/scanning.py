@@ -27,7 +27,7 @@ _ALWAYS_FINITE = frozenset(
 )
 
 
-class Holds(IntFlag):
+class ValueKinds(IntFlag):
     """Which kinds of value a tensor holds."""
 
     NAN = 1
@@ -38,9 +38,9 @@ class Holds(IntFlag):
     OTHER = 16
 
 
-NOTHING = Holds(0)
-INFINITE = Holds.INF | Holds.NEGATIVE_INF
-NON_FINITE = Holds.NAN | INFINITE
+NOTHING = ValueKinds(0)
+INFINITE = ValueKinds.INF | ValueKinds.NEGATIVE_INF
+NON_FINITE = ValueKinds.NAN | INFINITE
 
 
 def can_be_non_finite(tensor: torch.Tensor) -> bool:
@@ -61,7 +61,7 @@ def live_tensors(state: Mapping[Any, Any]) -> Iterator[tuple[str, Shape, torch.T
             yield name, tuple(tensor.shape), local
 
 
-def scan(tensor: torch.Tensor) -> Holds:
+def scan(tensor: torch.Tensor) -> ValueKinds:
     """NOTHING if all of a floating-point or complex tensor is finite."""
     holds = NOTHING
     # In parts, so that the temporary tensors stay small.
@@ -71,15 +71,15 @@ def scan(tensor: torch.Tensor) -> Holds:
     return holds
 
 
-def _classify(elements: torch.Tensor) -> Holds:
+def _classify(elements: torch.Tensor) -> ValueKinds:
     low, high = map(float, torch.aminmax(elements))
     if math.isnan(low):
-        return Holds.NAN | _classify(elements.nan_to_num(0.0, math.inf, -math.inf))
-    holds = Holds.INF if high == math.inf else NOTHING
+        return ValueKinds.NAN | _classify(elements.nan_to_num(0.0, math.inf, -math.inf))
+    holds = ValueKinds.INF if high == math.inf else NOTHING
     if low == -math.inf:
-        holds |= Holds.NEGATIVE_INF | (Holds.ZERO if high == 0 else NOTHING)
+        holds |= ValueKinds.NEGATIVE_INF | (ValueKinds.ZERO if high == 0 else NOTHING)
         if high > 0 or (high > low and elements.nan_to_num(neginf=0.0).amin() < 0):
-            holds |= Holds.OTHER
+            holds |= ValueKinds.OTHER
     return holds
 
 

@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from waypost.checkpoint.markers import RankIndependent
-from waypost.universal_format.manifest import MAX_DEPTH, Path, Start, name_of
+from waypost.universal_format.manifest import MAX_DEPTH, InitialSetup, Path, name_of
 
 # A larger dict is data, such as a vocabulary, and not settings that a program gains one by one.
 _MAX_KEYS_IN_DICT = 1024
@@ -23,15 +23,15 @@ _MAX_ROOTS = 16
 KERNEL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 _NOT_OPTIONS = frozenset({"params", "param_names", *KERNEL_OPTIONS})
 # By root, what `first_seen` has returned.
-_first_seen: dict[str, Start] = {}
+_first_seen: dict[str, InitialSetup] = {}
 
 
-def start_of(state: Mapping[Any, Any]) -> Start:
+def start_of(state: Mapping[Any, Any]) -> InitialSetup:
     keys = [name_of(path) for path, _ in _items_of(state)]
-    return Start(tuple(keys), options_of(state))
+    return InitialSetup(tuple(keys), options_of(state))
 
 
-def first_seen(root: str, now: Start) -> Start:
+def first_seen(root: str, now: InitialSetup) -> InitialSetup:
     """The setup of a state that is saved to or loaded from `root` without a restore, perhaps in mid-training.
 
     It combines `now` with what earlier calls in this process saw, since training may have deleted keys since.
@@ -39,7 +39,7 @@ def first_seen(root: str, now: Start) -> Start:
     earlier = _first_seen.pop(root, now)
     tops = {f"{name}/" for name in now.keys}
     nested = (name for name in earlier.keys if "/" in name and f"{name.partition('/')[0]}/" in tops)
-    start = _first_seen[root] = Start(tuple(dict.fromkeys((*now.keys, *nested)))[:_MAX_KEYS], earlier.options)
+    start = _first_seen[root] = InitialSetup(tuple(dict.fromkeys((*now.keys, *nested)))[:_MAX_KEYS], earlier.options)
     if len(_first_seen) > _MAX_ROOTS:
         del _first_seen[next(iter(_first_seen))]
     return start
@@ -49,11 +49,11 @@ def was_seen(root: str) -> bool:
     return root in _first_seen
 
 
-def merged(earlier: Start | None, now: Start | None) -> Start | None:
+def merged(earlier: InitialSetup | None, now: InitialSetup | None) -> InitialSetup | None:
     """What a run that has been resumed records: the options of its first start, and the keys of its latest."""
     if earlier is None or now is None:
         return earlier or now
-    return Start(now.keys, earlier.options)
+    return InitialSetup(now.keys, earlier.options)
 
 
 def options_of(state: Mapping[Any, Any]) -> dict[str, str]:
@@ -82,7 +82,7 @@ def differences(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str
     return {name: (text, second[name]) for name, text in first.items() if second.get(name, text) != text}
 
 
-def gained_items(state: Mapping[Any, Any], now: Start | None, earlier: Start | None) -> dict[Path, Any]:
+def gained_items(state: Mapping[Any, Any], now: InitialSetup | None, earlier: InitialSetup | None) -> dict[Path, Any]:
     """The items that the program sets up now but did not at an earlier start. Training cannot have deleted these."""
     names: Collection[str] = set(now.keys) - set(earlier.keys) if now and earlier else ()
     if not names or (earlier and len(earlier.keys) >= _MAX_KEYS):

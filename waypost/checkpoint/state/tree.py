@@ -7,13 +7,13 @@ from msgspec import Struct
 from waypost.universal_format.manifest import Entry, Key, Path
 
 
-class Node(Struct):
+class EntryNode(Struct):
     path: Path
     # None for a module, an optimizer, or another level that exists only through its children.
     entry: Entry | None = None
-    children: dict[Key, "Node"] = {}
+    children: dict[Key, "EntryNode"] = {}
 
-    def find(self, path: Path) -> "Node | None":
+    def find(self, path: Path) -> "EntryNode | None":
         node = self
         for key in path:
             if key not in node.children:
@@ -31,13 +31,13 @@ class Node(Struct):
                 yield child.entry
 
 
-def tree_of(entries: Iterable[Entry]) -> Node:
-    root = Node(())
+def tree_of(entries: Iterable[Entry]) -> EntryNode:
+    root = EntryNode(())
     for entry in entries:
         node = root
         for key in entry.path:
             if (child := node.children.get(key)) is None:
-                child = node.children[key] = Node((*node.path, key))
+                child = node.children[key] = EntryNode((*node.path, key))
             node = child
         node.entry = entry
     return root

@@ -107,7 +107,7 @@ def is_stateful_loader(value: Any) -> bool:
     return any(kind.__name__ == "StatefulDataLoader" for kind in type(value).__mro__)
 
 
-class Walk:
+class StateWalk:
     """Flattens `state` into `leaves`. No tensor is copied."""
 
     def __init__(self, state: Mapping[Any, Any], placer: Placer) -> None:

@@ -63,7 +63,7 @@ class Recorder(Observer):
             with suppress(Exception):
                 stream.flush()
         numbers, healthy = (progress.number, progress.counted), handle.wait().healthy
-        seen = records.CheckpointRecord(*numbers, step, engine.rank, engine.size, root, copy, variables, healthy)
+        seen = records.RankRecord(*numbers, step, engine.rank, engine.size, root, copy, variables, healthy)
         records.post(self._run / records.SEEN, seen)
         if progress.counted >= self._orders.stop_after:
             # The drill kills all ranks once they are here. A rank that died earlier would make the others fail.

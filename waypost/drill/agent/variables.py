@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64
 
 from waypost.checkpoint.state.placement import Placer, memory_of
-from waypost.checkpoint.state.walk import Walk
+from waypost.checkpoint.state.walk import StateWalk
 from waypost.checkpoint.torch_compat.modules import buffers_of, children_of, parameters_of
 from waypost.checkpoint.torch_compat.optimizers import SCALE, inner_schedulers
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, address_of, local_of
@@ -79,7 +79,7 @@ class _Search:
         # The state's tensors by address. Holding them keeps those addresses from being used again.
         self._saved = {
             (leaf.tensor.device, address_of(leaf.tensor)): leaf.tensor
-            for leaf in Walk(state, Placer()).leaves
+            for leaf in StateWalk(state, Placer()).leaves
             if leaf.tensor is not None
         }
         self._seen: dict[int, object] = {}

@@ -25,7 +25,7 @@ from waypost.elastic.worker.serialized_state import bytes_of, describe, fill_sta
 from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import MismatchError, some_of
 from waypost.universal_format.checksums import MAX_RECORD_BYTES
-from waypost.universal_format.manifest import GROUPS_KEY, Entry, Start, TensorEntry
+from waypost.universal_format.manifest import GROUPS_KEY, Entry, InitialSetup, TensorEntry
 
 CHUNK_BYTES = 8 << 20
 _SIZE_TAG, _METADATA_TAG, _FIRST_CHUNK_TAG = 1, 2, 16
@@ -38,7 +38,9 @@ class _HealMetadata(msgspec.Struct):
     values: dict[str, Any]
     requires_grad: list[bool]  # by parameter; a program may change this as it goes
     training: list[bool]  # by module, whether it is in training mode
-    start: Start | None  # the run's set-up, which only the worker that restored has read, and any may come to save
+    start: (
+        InitialSetup | None
+    )  # the run's set-up, which only the worker that restored has read, and any may come to save
     on_device: dict[str, int]  # by name, the checksums of the tensors that go from GPU to GPU, outside the stream
 
 
@@ -85,7 +87,11 @@ def _chunks(size: int, sources: Sequence[int], newcomer: int) -> list[tuple[int,
 
 
 def _send(
-    state: dict[str, Any], setup: Start | None, group: AbortableGroup, sources: Sequence[int], newcomers: Sequence[int]
+    state: dict[str, Any],
+    setup: InitialSetup | None,
+    group: AbortableGroup,
+    sources: Sequence[int],
+    newcomers: Sequence[int],
 ) -> None:
     entries, values, held = describe(state)
     on_device, is_first = _device_tensors(entries, held), group.rank == sources[0]

@@ -20,7 +20,7 @@ from waypost.elastic.protocol.messages import Lifeline
 from waypost.elastic.protocol.policy import RESTART
 from waypost.errors import PeerError
 from waypost.runtime.descriptors import connect
-from waypost.runtime.sockets import greet, receive, send
+from waypost.runtime.sockets import handshake, receive, send
 
 _CONNECT_SECONDS = 60.0
 # A driver whose machine has vanished closes nothing. Two minutes of unanswered probes count as its end.
@@ -33,7 +33,7 @@ _lines: list[socket.socket] = []
 def tie_to_driver(assignment: Assignment, number: int) -> None:
     try:
         line = connect(assignment.controller, _CONNECT_SECONDS)
-        greet(line, assignment.secret, serving=False)
+        handshake(line, assignment.secret, serving=False)
         send(line, msgspec.msgpack.encode(Lifeline(number)))
         receive(line, 0)
     except (OSError, PeerError) as error:

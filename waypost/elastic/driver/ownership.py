@@ -31,7 +31,7 @@ class OwnershipMonitor:
             return
         self._has_begun = True
         # The workers' terms begin at 1, so this fences none of them.
-        if not self._attempt(lambda storage: run_log.Writer(storage, FencingToken(self._assignment.job, 0))):
+        if not self._attempt(lambda storage: run_log.EpochWriter(storage, FencingToken(self._assignment.job, 0))):
             self._post(RootWriteFailed())
         threading.Thread(target=self._watch, name="waypost-ownership", daemon=True).start()
 

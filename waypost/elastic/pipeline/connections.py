@@ -134,7 +134,7 @@ class Inbox:
     def _tensors_of(self, header: MessageHeader, connection: socket.socket) -> list[torch.Tensor]:
         def fill(*tensors: torch.Tensor) -> None:
             for buffers in _chunks([memory_of(tensor, writable=True) or memoryview(b"") for tensor in tensors]):
-                sockets.fill(connection, buffers)
+                sockets.receive_into(connection, buffers)
                 self._client.progress += 1
 
         tensors: list[torch.Tensor] = []
@@ -209,7 +209,7 @@ class Outbox:
         if self._connection is None:
             # Stored before the handshake, so that `close` can interrupt that too.
             self._connection = connect(self._address, _CONNECT_SECONDS)
-            sockets.greet(self._connection, self._client.config.secret, serving=False)
+            sockets.handshake(self._connection, self._client.config.secret, serving=False)
             sockets.send(self._connection, self._generation.to_bytes(8))
             self._connection.settimeout(None)
         connection, small = self._connection, bytearray(sockets.framed(msgspec.msgpack.encode(header)))

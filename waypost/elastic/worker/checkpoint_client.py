@@ -29,7 +29,7 @@ from waypost.errors import (
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, supervise
 from waypost.runtime.threads import start_daemon
 from waypost.universal_format.fencing import FencingToken
-from waypost.universal_format.manifest import MANIFEST_FILE, Manifest, Start
+from waypost.universal_format.manifest import MANIFEST_FILE, InitialSetup, Manifest
 from waypost.universal_format.run_listing import locate, read_run
 from waypost.universal_format.storage import Storage, open_storage
 from waypost.universal_format.verify import find_damage
@@ -53,7 +53,7 @@ class CheckpointClient:
         self._config, self._client, self._options = client.config, client, client.config.checkpoint_options
         self._root, self._timeout = self._config.checkpoint or "", self._options.get("timeout", DEFAULT_TIMEOUT)
         # How the run was set up. Every checkpoint records it, so that a resume can tell what the script has changed.
-        self.start: Start | None = start_of(state)
+        self.start: InitialSetup | None = start_of(state)
         self._engine: Engine | None = None
         # Whether the engine has been given the job's fencing token. Until then it has only reserved its memory.
         self.is_writing = False
@@ -195,7 +195,7 @@ class CheckpointClient:
             why = failure or some_of(damaged, 2) or "all hold NaN or infinity; start again in another root"
             raise CorruptError(f"no checkpoint at {storage.url} is whole and finite: {why}")
         check_is_new(storage)
-        if not run.history.was_asked_afresh:
+        if not run.history.fresh_start_was_requested:
             check_has_no_foreign(self._root, self._options.get("storage_options"))
         return None
 

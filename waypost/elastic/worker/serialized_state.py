@@ -9,7 +9,7 @@ import torch
 
 from waypost.checkpoint.engine import Reads, catalog_of, fill_from
 from waypost.checkpoint.state.placement import Placer, memory_of
-from waypost.checkpoint.state.walk import Walk
+from waypost.checkpoint.state.walk import StateWalk
 from waypost.errors import MismatchError
 from waypost.reshard.model.manifest_entries import FlatState
 from waypost.reshard.model.tensors import Constant, Tensor
@@ -17,7 +17,7 @@ from waypost.reshard.reader import FlatReader
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import Entry, TensorEntry, checked_entries
 from waypost.universal_format.reader import RankView
-from waypost.universal_format.transfer import Destination, Transferred
+from waypost.universal_format.transfer import ReadTarget, Transferred
 
 _ALIGNMENT = 64
 _TIMEOUT = 600.0
@@ -41,7 +41,7 @@ class _StreamReader(FlatReader):
         super().__init__(flat, "the other workers' state")
         self._skipped = {entry.name for entry in flat.tensor_entries if (entry.alias_of or entry.name) in out_of_band}
 
-    def prepare(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> Callable[[int | None], Transferred]:
+    def prepare(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> Callable[[int | None], Transferred]:
         def transfer(threads: int | None) -> Transferred:
             read = [(name, to) for name, to in wanted if name not in self._skipped or isinstance(to.into, memoryview)]
             return FlatReader.prepare(self, view, read)(threads)
@@ -51,7 +51,7 @@ class _StreamReader(FlatReader):
 
 def describe(state: dict[str, Any]) -> tuple[list[Entry], dict[str, Any], dict[str, torch.Tensor]]:
     """The state's entries as a checkpoint would list them and, by name, its plain values and its live tensors."""
-    leaves = Walk(state, Placer()).leaves
+    leaves = StateWalk(state, Placer()).leaves
     entries = [holding.entry for holding in catalog_of(leaves)[0]]
     named = {entry.name: leaf for entry, leaf in zip(entries, leaves, strict=True)}
     values = {name: leaf.value for name, leaf in named.items() if leaf.tensor is None}

@@ -16,8 +16,8 @@ from waypost.checkpoint.device import checksums
 from waypost.checkpoint.engine import can_be_non_finite
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.state.placement import Placer
-from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, Holds, scan
-from waypost.checkpoint.state.walk import Walk, as_stateful
+from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, ValueKinds, scan
+from waypost.checkpoint.state.walk import StateWalk, as_stateful
 from waypost.checkpoint.torch_compat.modules import buffers_of, children_of, non_persistent_buffers_of, parameters_of
 from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor
 from waypost.elastic.worker.serialized_state import bytes_of
@@ -81,7 +81,7 @@ class TrackedState:
                 raise StateError("a loop keeps a whole replica on each worker; run FSDP or TP with mode='restart'")
             if nn.parameter.is_lazy(parameter):
                 raise StateError("a lazy module has no shapes yet; call it once before job.steps()")
-        leaves = Walk(self._state, Placer()).leaves
+        leaves = StateWalk(self._state, Placer()).leaves
         if own := [leaf for leaf in leaves if leaf.scope.own]:
             raise StateError(
                 f"{name_of(own[0].path)} belongs to one rank, and a loop's ranks come and go; track only what all share"
@@ -130,15 +130,15 @@ class DivergenceCheck:
         # A tensor that has been added since may be a mask too, but NaN is never meant there.
         return [name for name, holds in self._non_finite().items() if holds & ~self._intended.get(name, INFINITE)]
 
-    def _non_finite(self) -> dict[str, Holds]:
+    def _non_finite(self) -> dict[str, ValueKinds]:
         found = {}
-        for leaf in Walk(self._state, Placer()).leaves:
+        for leaf in StateWalk(self._state, Placer()).leaves:
             is_trained = getattr(leaf.live, "requires_grad", False)
             if (tensor := leaf.tensor) is not None and (leaf.in_module or is_trained):
                 with torch.no_grad():
                     holds = scan(tensor) if can_be_non_finite(tensor) else NOTHING
                 # A buffer of zeros and -inf is a mask that the model has filled in, and no accident.
-                is_mask = holds == Holds.NEGATIVE_INF | Holds.ZERO and not is_trained
+                is_mask = holds == ValueKinds.NEGATIVE_INF | ValueKinds.ZERO and not is_trained
                 found[name_of(leaf.path)] = NOTHING if is_mask else holds & NON_FINITE
         return found
 

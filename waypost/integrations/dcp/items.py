@@ -8,7 +8,7 @@ import torch
 
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.state.containers import holds, is_object
-from waypost.checkpoint.state.tree import Node, tree_of
+from waypost.checkpoint.state.tree import EntryNode, tree_of
 from waypost.checkpoint.state.values import decode_value
 from waypost.errors import StateError, UnsupportedError, UsageError
 from waypost.universal_format.manifest import Path, ValueEntry
@@ -48,7 +48,7 @@ def state_of_items(items: Mapping[str, Any], paths: Mapping[str, Path]) -> dict[
 def stored_items(reader: StoredReader) -> dict[str, Path]:
     """The path of each item in a checkpoint, by the key that DCP would give it."""
 
-    def items_under(parent: Node) -> Iterator[Path]:
+    def items_under(parent: EntryNode) -> Iterator[Path]:
         for node in parent.children.values():
             entry = node.entry
             if entry is None or (

@@ -159,6 +159,6 @@ class Store:
                 f"{storage.url} holds DCP's own files ({some_of(sorted(dcp_files))}); load them once with "
                 "checkpoint_id=, and give the Store a new root"
             )
-        if not run.history.was_asked_afresh:
+        if not run.history.fresh_start_was_requested:
             check_has_no_foreign(self._url, self._storage_options)
         return []

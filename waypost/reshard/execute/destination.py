@@ -24,8 +24,7 @@ from waypost.runtime.deadlines import in_parallel, pause
 from waypost.runtime.descriptors import File
 from waypost.universal_format.manifest import UNFINISHED_FILE, WORK_FOLDER
 from waypost.universal_format.storage import LocalStorage, open_storage
-from waypost.universal_format.storage.base import PartStorage
-from waypost.universal_format.storage.s3_upload import part_bytes
+from waypost.universal_format.storage.base import PartStorage, part_bytes
 
 if TYPE_CHECKING:
     from waypost.universal_format.storage.s3 import S3Storage

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from waypost.errors import CorruptError, FencedError, StorageError
 from waypost.reshard.execute.tasks import TaskResult
-from waypost.universal_format.checksums import MAX_RECORD_BYTES, Record, seal, unseal
+from waypost.universal_format.checksums import MAX_RECORD_BYTES, RecordT, seal, unseal
 from waypost.universal_format.storage import Storage
 
 PLAN_FILE = "plan.json"
@@ -122,7 +122,7 @@ class Journal:
         self._storage.publish(f"{self._folder}/{PLAN_FILE}", seal(state))
         self.state = state
 
-    def _read(self, name: str, kind: type[Record]) -> Record | None:
+    def _read(self, name: str, kind: type[RecordT]) -> RecordT | None:
         """None if the record is missing or damaged, since its work can be done again."""
         path = f"{self._folder}/{name}"
         try:

@@ -12,7 +12,7 @@ from waypost.reshard.execute.destination import destination_at
 from waypost.reshard.execute.plan import ConversionRequest, make_plan
 from waypost.reshard.execute.run import ConversionRun, Executor
 from waypost.reshard.execute.tasks import Task, TaskContext, TaskResult, tasks_of
-from waypost.runtime.deadlines import blocking_call, check_wanted, in_parallel, supervise
+from waypost.runtime.deadlines import blocking_call, in_parallel, raise_if_abandoned, supervise
 from waypost.runtime.ray_connection import ADDRESS_HINT, RayConnectError, ray_connection
 from waypost.universal_format.storage.base import PartStorage
 
@@ -36,7 +36,7 @@ class _WorkerRequest(NamedTuple):
 
 
 @contextmanager
-def ray_crew(address: str, request: ConversionRequest, threads: int, timeout: float) -> Iterator[Executor]:
+def open_ray_executor(address: str, request: ConversionRequest, threads: int, timeout: float) -> Iterator[Executor]:
     """Yield an executor for the cluster at `address`, or for the one that the program is already connected to."""
     if find_spec("ray") is None:
         raise UsageError("--ray needs Ray; install waypost with its ray extra, waypost[ray]")
@@ -107,7 +107,7 @@ def _next_ready(references: list[Any]) -> Any:
 
     with blocking_call("waiting for a Ray worker with a free CPU to finish a part"):
         while not (ready := ray.wait(references, timeout=0.2)[0]):
-            check_wanted()
+            raise_if_abandoned()
     return ready[0]
 
 

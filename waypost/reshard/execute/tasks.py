@@ -17,8 +17,7 @@ from waypost.reshard.files.output import Band, CrcSegment, Digests, Output, Outp
 from waypost.reshard.model.tensors import Tensor, leaves
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import block_checksums
-from waypost.universal_format.storage.base import PartStorage
-from waypost.universal_format.storage.s3_upload import part_bytes
+from waypost.universal_format.storage.base import PartStorage, part_bytes
 
 # The memory that one task may need: a part or a band, a copy of it, and the tensor slabs that fill it.
 TASK_BYTES = 48 << 20

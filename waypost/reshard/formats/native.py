@@ -20,7 +20,7 @@ from waypost.universal_format.boxes import Box
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Key, Path, TensorEntry
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
 from waypost.universal_format.run_listing import locate
-from waypost.universal_format.transfer import Destination
+from waypost.universal_format.transfer import ReadTarget
 
 _GENERATORS = "the random generators"
 _PER_RANK = "kept per rank; only the sharded form with a mesh of {} keeps every rank's"
@@ -52,7 +52,7 @@ class _NativeContents(Contents):
 
 def read(source: SourceLocation, options: ReadOptions) -> Contents:
     _, reader = locate(source.folder.storage, options.step)
-    manifest, view, first = reader.manifest, reader.view(0), reader.own_index(0)
+    manifest, view, first = reader.manifest, reader.view(0), reader.index_of_rank(0)
     source.folder.size(reader.path(MANIFEST_FILE))
     form = f"sharded, {manifest.world_size} rank(s)" if isinstance(reader, ShardedReader) else "Zarr"
     contents = _NativeContents(f"waypost {form}", reader.url, step=manifest.step, metrics=dict(manifest.metrics))
@@ -113,7 +113,7 @@ def restore_per_rank_state(
     others = [name for name in flat.held if name not in back.entries]
     ranks = []
     for rank in range(count):
-        index, view = reader.own_index(rank), reader.view(rank)
+        index, view = reader.index_of_rank(rank), reader.view(rank)
         mine = [entry for entry in index.entries if entry.path[0] in keys]
         own = _flat_of(mine, view.values, cache(partial(_NativeTensor, reader, view)))
         held = [name for name in index.held if name in back.entries]
@@ -199,7 +199,7 @@ class _NativeTensor(FileTensor):
             view_of(out, part, box.offset)[...] = elements
 
         memory = out.reshape(-1).view("u1").data if out.flags.c_contiguous else None
-        self._reader.prepare(self._view, [(self._name, Destination(box, memory or deliver))])(1)
+        self._reader.prepare(self._view, [(self._name, ReadTarget(box, memory or deliver))])(1)
 
     def audit(self, *, if_mostly_read: bool = False) -> None:
         """Nothing is left to check, since every block is verified as it is read."""

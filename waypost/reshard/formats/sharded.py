@@ -15,8 +15,8 @@ from waypost.reshard.model.options import WriteOptions
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.checksums import block_bytes_for, checksum_of, seal_of
 from waypost.universal_format.data_file import DataFile
-from waypost.universal_format.layout import Layout
-from waypost.universal_format.log_records import Committed, attempt_folder, attempt_path
+from waypost.universal_format.layout import WriteLayout
+from waypost.universal_format.log_records import CheckpointRecord, attempt_folder, attempt_path
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, TensorEntry
 from waypost.universal_format.planner import Tiling
 from waypost.universal_format.rank_index import RankIndex, index_file
@@ -59,7 +59,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
             for rank, box in cuts[entry.shape][1]:
                 shares[rank].append((entry, box))
     tilings = [Tiling.of(held, len(shape)) for shape, (_, held) in cuts.items()]
-    manifests = ManifestWriter(Layout(list(flat.entries.values()), tilings, per_rank, []), producer(contents))
+    manifests = ManifestWriter(WriteLayout(list(flat.entries.values()), tilings, per_rank, []), producer(contents))
 
     # The folder's name includes the first digits of the run's id, and every worker must arrive at the same name. So
     # those digits come from the source's URL, and only the rest of the id is random.
@@ -99,10 +99,10 @@ def write(contents: Contents, options: WriteOptions) -> Output:
             *((f"{folder}/{index_file(rank)}", index) for rank, index in enumerate(indexes)),
             (f"{folder}/{TILINGS_FILE}", encoded.tilings),
             (f"{folder}/{MANIFEST_FILE}", encoded.data),
-            first_record(Committed.of(name, encoded.manifest, encoded.checksum)),
+            first_record(CheckpointRecord.of(name, encoded.manifest, encoded.checksum)),
         ]
 
-    log, _ = first_record(Committed(name, Identity(digits.ljust(32, "0"), 1, 1), contents.step))
+    log, _ = first_record(CheckpointRecord(name, Identity(digits.ljust(32, "0"), 1, 1), contents.step))
     return Output(files, closing, closing_paths=[f"{folder}/{MANIFEST_FILE}", log])
 
 

@@ -66,7 +66,7 @@ class Readable(ABC):
             self.read_into(path, 0, [memoryview(contents)])
         return bytes(contents)
 
-    def first_sound(self, read: Callable[[], T]) -> T:
+    def first_intact(self, read: Callable[[], T]) -> T:
         """Call `read`, which reads and verifies. A source with several copies overrides this to try each in turn."""
         return read()
 

@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from waypost.errors import StorageError, UnusableStoreError, UsageError
 from waypost.redaction import MASK, secrets_in, without_secrets
-from waypost.runtime.deadlines import in_parallel, while_wanted
+from waypost.runtime.deadlines import in_parallel, unless_abandoned
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, Ready, Storage, always_ready
 
 _UPLOAD_STREAMS = 8
@@ -82,7 +82,7 @@ class FsspecStorage(Storage):
             data = memoryview(self._fs.cat_file(self._full(path), start=start, end=start + wanted))
         if len(data) != wanted:
             raise self._cut_short(path)
-        with while_wanted():
+        with unless_abandoned():
             for buffer in buffers:
                 buffer[:], data = data[: len(buffer)], data[len(buffer) :]
 

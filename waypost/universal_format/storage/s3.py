@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from waypost.errors import StorageError, WaypostError
-from waypost.runtime.deadlines import in_parallel, while_wanted
+from waypost.runtime.deadlines import in_parallel, unless_abandoned
 from waypost.universal_format.storage.base import PartStorage, Ready, always_ready, part_bytes
 from waypost.universal_format.storage.s3_client import FailureKind, Reply, RequestError, S3Client
 from waypost.universal_format.storage.s3_options import read_options, split_url
@@ -76,7 +76,7 @@ class S3Storage(PartStorage):
                     if not (data := memoryview(body.read(min(_RECEIVE_BYTES, stop - start)))):
                         raise self._cut_short(path)
                     start += len(data)
-                    with while_wanted():
+                    with unless_abandoned():
                         _scatter(data, left)
 
         if left:

@@ -18,7 +18,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_e
 
 from waypost.errors import UsageError, WaypostError, some_of
 from waypost.redaction import safe_line
-from waypost.runtime.deadlines import check_wanted, current_timeout, note_setback, pause
+from waypost.runtime.deadlines import current_timeout, note_retry_cause, pause, raise_if_abandoned
 from waypost.universal_format.storage.s3_options import S3Options
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class _UploadBody:
 
     def read(self, size: int = -1) -> memoryview | bytes:
         # Abandoned work must not complete a request: its buffer may hold another step by now.
-        check_wanted()
+        raise_if_abandoned()
         # Return more than was asked for: the sender accepts that, and each call competes with training for the GIL.
         chunk = self._contents[self._at :] if size < 0 else self._contents[self._at :][: max(size, _SEND_BYTES)]
         self._at += len(chunk)
@@ -163,7 +163,7 @@ class S3Client:
             nonlocal brief_tries
             error = state.outcome and state.outcome.exception()
             assert isinstance(error, RequestError)
-            note_setback(str(error.strerror))
+            note_retry_cause(str(error.strerror))
             if error.fault is not FailureKind.TRANSIENT:
                 self._clients = {}
             brief_tries += releasing or error.fault in _RETRIED_BRIEFLY

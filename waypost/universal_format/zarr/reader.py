@@ -21,7 +21,7 @@ from waypost.universal_format.reader import (
     stored_entry,
 )
 from waypost.universal_format.storage import Readable
-from waypost.universal_format.transfer import Destination, PieceCopy, StoredPiece
+from waypost.universal_format.transfer import PieceCopy, ReadTarget, StoredPiece
 from waypost.universal_format.zarr.grid import (
     MAX_CHUNK_BYTES,
     MAX_CHUNKS,
@@ -32,7 +32,7 @@ from waypost.universal_format.zarr.grid import (
     cells,
     chunk_path,
 )
-from waypost.universal_format.zarr_nodes import is_valid_folder
+from waypost.universal_format.zarr.nodes import is_valid_folder
 
 
 class ZarrReader(StoredReader):
@@ -47,7 +47,7 @@ class ZarrReader(StoredReader):
     def view(self, rank: int = 0) -> RankView:
         return RankView(rank, self.entries, self.manifest.values)
 
-    def own_index(self, rank: int) -> ZarrIndex:
+    def index_of_rank(self, rank: int) -> ZarrIndex:
         if rank != 0:
             raise UsageError(f"{self.url} is consolidated, so it has no rank {rank}")
         return self._index
@@ -63,7 +63,7 @@ class ZarrReader(StoredReader):
             raise CorruptError(f"{where} is malformed: one of its nodes is not in a folder of the checkpoint")
         return index
 
-    def plan(self, view: RankView, wanted: Sequence[tuple[str, Destination]]) -> list[PieceCopy]:
+    def plan(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> list[PieceCopy]:
         copies = []
         for name, destination in wanted:
             if destination.box.volume:

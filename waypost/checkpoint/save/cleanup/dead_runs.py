@@ -10,14 +10,14 @@ from contextlib import suppress
 from functools import cache
 from time import time
 
-from waypost.checkpoint.levels.node_store import NodeStore, anchor_of, node_stores_here
-from waypost.checkpoint.levels.parts import Label
+from waypost.checkpoint.levels.node_store import NodeStore, mount_id_of, node_stores_here
+from waypost.checkpoint.levels.parts import PartLabel
 from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.checkpoint.save.cleanup.retention import NodeView, may_delete
 from waypost.errors import WaypostError
 from waypost.runtime.deadlines import blocking_call
-from waypost.universal_format.history import History
-from waypost.universal_format.run_log import read_run
+from waypost.universal_format.history import RunHistory
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 
 _STALE_SECONDS = 24 * 3600
@@ -27,8 +27,8 @@ def clear_dead_runs(memory: NodeStore, fallback: NodeStore) -> None:
     """The arguments are this job's own node stores, which say where to look and are left alone."""
     history_of = cache(_history_of)
 
-    def clear(node_store: NodeStore, folder: str, label: Label | None) -> None:
-        history = history_of(label.root, node_store.anchor_in(folder)) if label else None
+    def clear(node_store: NodeStore, folder: str, label: PartLabel | None) -> None:
+        history = history_of(label.root, node_store.root_mount_in(folder)) if label else None
         is_of_deleted_root = label is not None and history is not None and history.run != label.identity.run
         if (
             not (is_of_deleted_root or _is_in_the_way(node_store, folder))
@@ -54,10 +54,10 @@ def clear_dead_runs(memory: NodeStore, fallback: NodeStore) -> None:
                 clear(node_store, folder, part.label if (part := node_store.part_in(folder)) else None)
 
 
-def _history_of(root: str, anchor: str) -> History | None:
+def _history_of(root: str, anchor: str) -> RunHistory | None:
     """None for a root on another mount, and for a remote one: no store is called just because a record names it."""
     with suppress(WaypostError):
-        if anchor and anchor == anchor_of(root) and not (run := read_run(open_storage(root))).damage:
+        if anchor and anchor == mount_id_of(root) and not (run := read_run(open_storage(root))).damage:
             return run.history
     return None
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.levels.node_store import Lease, NodeStore
+from waypost.checkpoint.levels.node_store import FolderLock, NodeStore
 from waypost.checkpoint.save.cleanup.retention import NodeView, may_delete
-from waypost.universal_format.history import History
+from waypost.universal_format.history import RunHistory
 from waypost.universal_format.manifest import Identity
 
 
@@ -16,13 +16,13 @@ class LeftoverFolders:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._writing = False
-        self._history: History | None = None
+        self._history: RunHistory | None = None
         self._committed: Identity | None = None
         self._own: Identity | None = None
         self._safe: Identity | None = None
         self._restored: frozenset[Identity] = frozenset()
         self._passed_over: frozenset[Identity] = frozenset()
-        self._disowned: frozenset[Identity] = frozenset()
+        self._stale_identities: frozenset[Identity] = frozenset()
         # The saves of earlier processes that this one is copying to the root.
         self.finishing: set[Identity] = set()
 
@@ -36,19 +36,21 @@ class LeftoverFolders:
             safe=self._safe,
             in_use=frozenset(self.finishing) | (self._restored if self._safe is None else frozenset()),
             passed_over=self._passed_over,
-            disowned=self._disowned,
+            stale_identities=self._stale_identities,
         )
 
-    def note_restored(self, identity: Identity | None, history: History, disowned: Collection[Identity]) -> None:
+    def note_restored(
+        self, identity: Identity | None, history: RunHistory, stale_identities: Collection[Identity]
+    ) -> None:
         inherited = {found for node_store in self._cluster.here.node_stores for found in node_store.inherited}
         self._restored = frozenset([identity] if identity else [])
-        self._passed_over, self._disowned = frozenset(inherited) - self._restored, frozenset(disowned)
+        self._passed_over, self._stale_identities = frozenset(inherited) - self._restored, frozenset(stale_identities)
         self._history, self._committed, self._safe = history if history.run else None, None, None
 
     def begin_writing(self) -> None:
         self._writing = True
 
-    def note_claimed(self, own: Identity, history: History | None) -> None:
+    def note_claimed(self, own: Identity, history: RunHistory | None) -> None:
         """`own` is any checkpoint of this job, and `history` the root's as of its claim or its last branch."""
         self._own = own
         if history != self._history:
@@ -63,17 +65,17 @@ class LeftoverFolders:
         is_first, self._safe = self._safe is None, self._safe or identity
         return is_first
 
-    def recycle(self, node_store: NodeStore, is_preferred: Callable[[str], bool]) -> Lease | None:
+    def recycle(self, node_store: NodeStore, is_preferred: Callable[[str], bool]) -> FolderLock | None:
         """Take over a folder that may be deleted, since its pages are already allocated."""
         view = self._view
         # A folder with no whole part is of use to nobody, even before this process writes.
         orphans = node_store.orphans(lambda part: part is None or may_delete(part.label, view), is_preferred)
         return next((lock for lock, _ in orphans), None)
 
-    def borrow(self, node_store: NodeStore, is_preferred: Callable[[str], bool]) -> Lease | None:
+    def borrow(self, node_store: NodeStore, is_preferred: Callable[[str], bool]) -> FolderLock | None:
         """Before this process writes, lock a folder that no restore would choose, for its first save to reuse."""
         older = frozenset(found for found in self._passed_over if any(found < kept for kept in self._restored))
-        view = replace(self._view, writing=True, passed_over=older, disowned=frozenset())
+        view = replace(self._view, writing=True, passed_over=older, stale_identities=frozenset())
         orphans = node_store.orphans(lambda part: part is not None and may_delete(part.label, view), is_preferred)
         return next((lock for lock, _ in orphans), None)
 
@@ -95,7 +97,7 @@ class LeftoverFolders:
         self._delete([node_store], view, sorted(usable, reverse=True)[: max(room, 0)])
 
     def _delete(self, node_stores: Iterable[NodeStore], view: NodeView, spared: Collection[Identity]) -> None:
-        for node_store in node_stores if self._cluster.leads else ():
+        for node_store in node_stores if self._cluster.is_node_leader else ():
             for lock, part in node_store.orphans(lambda part: may_delete(part.label if part else None, view)):
                 if part is not None and part.label.identity in spared:
                     lock.release()

@@ -16,10 +16,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from waypost.checkpoint import options
-from waypost.checkpoint.levels.parts import Label
+from waypost.checkpoint.levels.parts import PartLabel
 from waypost.errors import UsageError, some_of
-from waypost.universal_format.history import History
-from waypost.universal_format.log_records import Committed
+from waypost.universal_format.history import RunHistory
+from waypost.universal_format.log_records import CheckpointRecord
 from waypost.universal_format.manifest import Identity
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class Retention:
         if self.keep is None and (self.keep_every is not None or self.keep_best is not None):
             raise UsageError("keep_every and keep_best need keep=, without which every checkpoint is kept")
 
-    def select(self, checkpoints: Sequence[Committed], damaged: Collection[str] = ()) -> list[Committed]:
+    def select(self, checkpoints: Sequence[CheckpointRecord], damaged: Collection[str] = ()) -> list[CheckpointRecord]:
         """The checkpoints to keep, out of one series from oldest to newest. `damaged` names newly damaged folders."""
         marked = [replace(found, damaged=True) if found.folder in damaged else found for found in checkpoints]
         if self.keep is None:
@@ -80,7 +80,7 @@ class NodeView:
     # False as long as the process has only restored.
     writing: bool = False
     # None if the process has not read the root's log.
-    history: History | None = None
+    history: RunHistory | None = None
     # Any checkpoint of the process's own job.
     own: Identity | None = None
     # A healthy checkpoint of that job which is as well protected as the checkpoints of earlier jobs.
@@ -90,10 +90,10 @@ class NodeView:
     # What the restore saw on this node and did not take.
     passed_over: frozenset[Identity] = frozenset()
     # What the restore found to belong to a root that has since been deleted or replaced.
-    disowned: frozenset[Identity] = frozenset()
+    stale_identities: frozenset[Identity] = frozenset()
 
 
-def may_delete(label: Label | None, view: NodeView) -> bool:
+def may_delete(label: PartLabel | None, view: NodeView) -> bool:
     """Whether a node's folder that no process holds may be deleted. `label` is None if it has no whole part."""
     if not view.writing or label is None:
         return view.writing
@@ -101,8 +101,8 @@ def may_delete(label: Label | None, view: NodeView) -> bool:
     # Never delete a part that this job wrote: its rank may have died, and the next start restores from it.
     if found in view.in_use or (own is not None and (found.run, found.epoch) == (own.run, own.epoch)):
         return False
-    if history is None or found in view.disowned:
-        return found in view.disowned
+    if history is None or found in view.stale_identities:
+        return found in view.stale_identities
     if history.is_superseded(found):
         return True
     # A healthy save has yet to reach the root, and another series is another run's work.

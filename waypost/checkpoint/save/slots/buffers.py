@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.levels.node_store import Lease
+from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.reports import MEMORY
-from waypost.runtime.deadlines import check_wanted
+from waypost.runtime.deadlines import raise_if_abandoned
 from waypost.runtime.descriptors import File, keep_from_children
 from waypost.runtime.memory import headroom, loader_reserve
 from waypost.universal_format.storage.huge_pages import HugeMapping, make_huge
@@ -29,7 +29,7 @@ _SPARE_BYTES = 64 << 20
 class StagingBuffer:
     """The file `name` in a locked folder, or with no folder private memory. Making one raises OSError."""
 
-    def __init__(self, size: int, folder_lock: Lease | None, name: str) -> None:
+    def __init__(self, size: int, folder_lock: FolderLock | None, name: str) -> None:
         self._mapping = _map(size, folder_lock, name)
         self._path = None if folder_lock is None else os.path.join(folder_lock.path, name)
         self._inode = None if self._path is None else os.stat(self._path).st_ino
@@ -55,7 +55,7 @@ class StagingBuffer:
             return
         # An earlier call may have been cancelled halfway.
         for part in self.tensor.split(PINNED_BYTES)[len(self._pinned) :]:
-            check_wanted()
+            raise_if_abandoned()
             self._pinned.append((part, device))
             if not streams.pin(part, device):
                 left = len(self.memory) - PINNED_BYTES * (len(self._pinned) - 1)
@@ -139,13 +139,13 @@ def check_room(nbytes: int, folder: str | None, *, in_memory: bool) -> None:
         raise OSError(errno.ENOMEM, f"only {left[0]} bytes are left of {left[1]}")
 
 
-def reserve(size: int, folder_lock: Lease, name: str) -> None:
+def reserve(size: int, folder_lock: FolderLock, name: str) -> None:
     """Take the room for a buffer without mapping it."""
     with _open(folder_lock, name) as file:
         _allocate(file.fileno(), size, folder_lock)
 
 
-def _map(size: int, folder_lock: Lease | None, name: str) -> mmap.mmap:
+def _map(size: int, folder_lock: FolderLock | None, name: str) -> mmap.mmap:
     if folder_lock is None:
         check_room(size, None, in_memory=True)
         mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -160,18 +160,18 @@ def _map(size: int, folder_lock: Lease | None, name: str) -> mmap.mmap:
     # MAP_POPULATE would hold up every allocation of the trainer's until the last page is there.
     pages = np.frombuffer(mapping, np.uint8)
     for start in range(0, size, _RESERVE_STEP_BYTES):
-        check_wanted()
+        raise_if_abandoned()
         step = pages[start : start + _RESERVE_STEP_BYTES : mmap.PAGESIZE]
         # A file may still hold a snapshot, and reading is enough to map its pages.
         step.fill(0) if folder_lock is None else step.sum()
     return mapping
 
 
-def _open(folder_lock: Lease, name: str) -> File:
+def _open(folder_lock: FolderLock, name: str) -> File:
     return File(os.path.join(folder_lock.path, name), os.O_RDWR | os.O_CREAT, 0o600)
 
 
-def _allocate(file: int, size: int, folder_lock: Lease) -> bool:
+def _allocate(file: int, size: int, folder_lock: FolderLock) -> bool:
     """Give the file exactly `size` bytes of real pages, and return whether they are huge ones."""
     had = os.fstat(file).st_size
     if had > size:
@@ -179,7 +179,7 @@ def _allocate(file: int, size: int, folder_lock: Lease) -> bool:
     in_memory = folder_lock.node_store.level == MEMORY
     huge = in_memory and size > _RESERVE_STEP_BYTES
     for start in range(0, size, _RESERVE_STEP_BYTES):
-        check_wanted()
+        raise_if_abandoned()
         stop = min(start + _RESERVE_STEP_BYTES, size)
         if (needed := size - max(start, had)) > 0:
             check_room(needed, folder_lock.path, in_memory=in_memory)

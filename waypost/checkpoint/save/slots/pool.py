@@ -9,15 +9,15 @@ from time import monotonic
 
 import torch
 
-from waypost.checkpoint.levels.node_store import Lease, NodeStore
-from waypost.checkpoint.levels.protect import PARITY_BUFFER
+from waypost.checkpoint.levels.node_store import FolderLock, NodeStore
+from waypost.checkpoint.levels.parity import PARITY_BUFFER
 from waypost.checkpoint.levels.stripes import Redundancy
 from waypost.checkpoint.reports import MEMORY
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
 from waypost.checkpoint.save.slots.buffers import SpareBuffers, check_room, fits
 from waypost.checkpoint.save.slots.slot import BUFFER, Slot, size_of_buffer
 from waypost.errors import DeadlineError, StateError, StorageError
-from waypost.runtime.deadlines import DEFAULT_TIMEOUT, check_wanted, supervise
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, raise_if_abandoned, supervise
 from waypost.universal_format.manifest import Identity
 
 _log = logging.getLogger("waypost")
@@ -46,7 +46,7 @@ class SlotPool:
         self._idle: deque[Slot] = deque()
         self._lock = threading.Lock()
         self._warned: set[str] = set()
-        self._file_backed: dict[Slot, Lease] = {}
+        self._file_backed: dict[Slot, FolderLock] = {}
         self._nbytes = 0
         # How many slots snapshots need: one for each snapshot that is kept, and one to write the next.
         self._needed = 2
@@ -74,7 +74,7 @@ class SlotPool:
             for folder_lock in folder_locks:
                 with suppress(StorageError):
                     if committed is not None:
-                        folder_lock.witness(committed)
+                        folder_lock.record_seen_commit(committed)
 
     def warn_if_short(self, nbytes: int) -> None:
         """Warn at start-up, and not at the first save, if shared memory has no room for a slot."""
@@ -219,7 +219,7 @@ class SlotPool:
     def _await_maker(self) -> Slot | None:
         """Wait for the slot that is being made in the background, which is ready sooner than a new one."""
         while not self._making.acquire(timeout=0.01):
-            check_wanted()
+            raise_if_abandoned()
             if slot := self._oldest_idle():
                 return slot
         self.cancel_preparing()
@@ -302,9 +302,9 @@ class SlotPool:
     def _new(self, nbytes: int, node_store: NodeStore | None) -> Slot:
         if node_store is None:
             return Slot(nbytes, None, self._spares)
-        return self._in_folder(nbytes, self._leftovers.recycle(node_store, self._is_mapped) or node_store.lease())
+        return self._in_folder(nbytes, self._leftovers.recycle(node_store, self._is_mapped) or node_store.new_folder())
 
-    def _in_folder(self, nbytes: int, folder_lock: Lease) -> Slot:
+    def _in_folder(self, nbytes: int, folder_lock: FolderLock) -> Slot:
         try:
             folder_lock.empty(spare=(BUFFER, PARITY_BUFFER))
             return Slot(nbytes, folder_lock, self._spares)

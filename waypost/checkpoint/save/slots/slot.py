@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from waypost.checkpoint.levels.node_store import Lease
-from waypost.checkpoint.levels.protect import PARITY_BUFFER
+from waypost.checkpoint.levels.node_store import FolderLock
+from waypost.checkpoint.levels.parity import PARITY_BUFFER
 from waypost.checkpoint.save.slots.buffers import SpareBuffers, StagingBuffer, fits, reserve, with_slack
 from waypost.errors import StateError
 
@@ -14,7 +14,7 @@ BUFFER = "buffer"
 class Slot:
     """A file in the folder of `folder_lock`, or with none private memory. Making one raises OSError."""
 
-    def __init__(self, nbytes: int, folder_lock: Lease | None, spares: SpareBuffers | None) -> None:
+    def __init__(self, nbytes: int, folder_lock: FolderLock | None, spares: SpareBuffers | None) -> None:
         self.folder_lock, self._spares, self._path = (
             folder_lock,
             spares,
@@ -77,7 +77,7 @@ class Slot:
             buffer.free()
 
 
-def size_of_buffer(folder_lock: Lease) -> int:
+def size_of_buffer(folder_lock: FolderLock) -> int:
     """-1 if the folder has no buffer."""
     try:
         return os.path.getsize(os.path.join(folder_lock.path, BUFFER))

@@ -12,11 +12,11 @@ from waypost.checkpoint.state.start import differences
 from waypost.errors import CorruptError, DeadlineError, StorageError, UnusableStoreError, WaypostError
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.fencing import FencingToken
-from waypost.universal_format.history import History
+from waypost.universal_format.history import RunHistory
 from waypost.universal_format.manifest import Identity, TensorEntry
 from waypost.universal_format.reader import read_manifest
-from waypost.universal_format.run_listing import Run, read_run
-from waypost.universal_format.run_log import Author, Guest, Writer
+from waypost.universal_format.run_listing import RunListing, read_run
+from waypost.universal_format.run_log import EpochWriter, GuestWriter, LogWriter
 from waypost.universal_format.storage import Storage
 
 _log = logging.getLogger("waypost")
@@ -50,13 +50,13 @@ class Claimant:
         self._coordinator, self._storage, self._may_repeat_step = coordinator, storage, may_repeat_step
         self.fencing_token = fencing_token
         # On rank 0, once it has claimed.
-        self.author: Author | None = None
+        self.author: LogWriter | None = None
         # On all ranks, as of the last round.
-        self.history: History | None = None
+        self.history: RunHistory | None = None
         self.origin: StateOrigin | Identity = StateOrigin.UNKNOWN
         # The optimizers' options before training, if this process has seen them.
         self.options: Mapping[str, str] = {}
-        self._latest: History | None = None
+        self._latest: RunHistory | None = None
         self._lock = threading.Lock()
         # Whether the other ranks know all that rank 0 does.
         self._is_shared = False
@@ -96,7 +96,7 @@ class Claimant:
     ) -> Claim:
         """Collective. The claim for job `number`. Only rank 0 needs the `shapes` of its tensors."""
 
-        def decide(ranks: list[None]) -> list[tuple[Claim, History] | str]:
+        def decide(ranks: list[None]) -> list[tuple[Claim, RunHistory] | str]:
             try:
                 failure, self._early_failure = self._early_failure, None
                 if failure is not None:
@@ -109,7 +109,9 @@ class Claimant:
                 return [str(error).encode(errors="replace").decode()] * len(ranks)
             return [(self._claim_of(number), history)] * len(ranks)
 
-        reply = self._coordinator.gather_decide(topic, doing, lambda: None, decide, (None, tuple[Claim, History] | str))
+        reply = self._coordinator.gather_decide(
+            topic, doing, lambda: None, decide, (None, tuple[Claim, RunHistory] | str)
+        )
         if isinstance(reply, str):
             raise UnclaimedError(reply)
         claim, self.history = reply
@@ -120,13 +122,15 @@ class Claimant:
         assert self.author is not None
         return Claim(Identity(self.author.run, self.author.epoch, number), self.author.nonce)
 
-    def _establish(self, number: int, step: int | None, shapes: Mapping[str, Shape] | None) -> History:
+    def _establish(self, number: int, step: int | None, shapes: Mapping[str, Shape] | None) -> RunHistory:
         watch, storage = self._coordinator.watch, self._storage
         with self._lock:
             if self.author is None:
                 is_guest = self.origin is StateOrigin.SIDE and watch(lambda: read_run(storage)).record is not None
-                self.author = watch(lambda: Guest(storage) if is_guest else Writer(storage, self.fencing_token))
-            if isinstance(writer := self.author, Writer):
+                self.author = watch(
+                    lambda: GuestWriter(storage) if is_guest else EpochWriter(storage, self.fencing_token)
+                )
+            if isinstance(writer := self.author, EpochWriter):
                 if self.origin is StateOrigin.UNKNOWN:
                     self.origin = watch(lambda: self._infer_origin(writer, step, shapes))
                 if (origin := self.origin) in (StateOrigin.FRESH, StateOrigin.OTHER_RUN) or isinstance(
@@ -139,7 +143,7 @@ class Claimant:
                     self.origin = StateOrigin.NEWEST
             return self._latest or self.author.history
 
-    def _infer_origin(self, writer: Writer, step: int | None, shapes: Mapping[str, Shape] | None) -> StateOrigin:
+    def _infer_origin(self, writer: EpochWriter, step: int | None, shapes: Mapping[str, Shape] | None) -> StateOrigin:
         """Whether a writer that restored nothing continues the run, as repeated calls of `waypost.save` do."""
         run = writer.found
         if step is None and shapes is None:
@@ -158,7 +162,7 @@ class Claimant:
         return StateOrigin.OTHER_RUN
 
 
-def _goes_back(run: Run, step: int | None, *, may_repeat: bool) -> bool:
+def _goes_back(run: RunListing, step: int | None, *, may_repeat: bool) -> bool:
     """Whether a first checkpoint of `step` cannot follow what the root holds. `may_repeat` allows the same step."""
     if (head := run.head) is None:
         # An earlier writer that committed nothing may have left snapshots, which this writer has not restored.
@@ -166,7 +170,7 @@ def _goes_back(run: Run, step: int | None, *, may_repeat: bool) -> bool:
     return step is not None and head.step is not None and step < head.step + (not may_repeat)
 
 
-def _is_other_setup(run: Run, root: Storage, shapes: Mapping[str, Shape], options: Mapping[str, str]) -> bool:
+def _is_other_setup(run: RunListing, root: Storage, shapes: Mapping[str, Shape], options: Mapping[str, str]) -> bool:
     """Whether most tensors differ in name or shape from the root's newest, or its run began with other `options`."""
     with suppress(CorruptError):
         if (head := run.head) is not None:

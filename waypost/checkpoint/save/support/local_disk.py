@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
-from waypost.checkpoint.levels.node_store import Lease, NodeStore
+from waypost.checkpoint.levels.node_store import FolderLock, NodeStore
 from waypost.checkpoint.levels.parts import PART_FILE, Extent, Part
 from waypost.checkpoint.reports import DISK
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
@@ -27,21 +27,21 @@ class LocalDisk:
     def __init__(self, coordinator: Coordinator, leftovers: LeftoverFolders, node_store: NodeStore, keep: int) -> None:
         self._coordinator, self._leftovers, self._node_store, self._keep = coordinator, leftovers, node_store, keep
         # The folders that are whole on all ranks, oldest first, and the saves among them that the root still lacks.
-        self._kept: list[Lease] = []
-        self._uploading: dict[Identity | None, Lease] = {}
+        self._kept: list[FolderLock] = []
+        self._uploading: dict[Identity | None, FolderLock] = {}
         # A folder of which this rank never heard whether it is whole on all ranks. Others may have heard so, and
         # have deleted the checkpoint before it.
-        self._in_doubt: Lease | None = None
+        self._in_doubt: FolderLock | None = None
         self._lock = threading.Lock()
         self._committed: Identity | None = None
         self._newest_healthy: Identity | None = None
         self._deleting = threading.Lock()
 
-    def write(self, planned: Planned, pending: "Future[Finalized]", lease: SlotLease) -> Lease | None:
+    def write(self, planned: Planned, pending: "Future[Finalized]", lease: SlotLease) -> FolderLock | None:
         """Collective. Returns the job's folder, or None if the job is not worth keeping. Raises on all ranks alike."""
         request, watch = planned.request, self._coordinator.watch
         # The folders to delete at the end, which at first is the new one.
-        unwanted: list[Lease] = []
+        unwanted: list[FolderLock] = []
         failure: WaypostError | None = None
         is_written = False
         try:
@@ -89,19 +89,19 @@ class LocalDisk:
         for folder in filter(None, [*self._kept, self._in_doubt]):
             folder.release()
 
-    def _write_data(self, planned: Planned, lease: SlotLease, made: list[Lease]) -> None:
+    def _write_data(self, planned: Planned, lease: SlotLease, made: list[FolderLock]) -> None:
         if isinstance(plan := planned.plan, WaypostError):
             return
         try:
             with blocking_call(f"making a folder in {self._node_store.base}"):
-                made.append(self._node_store.lease())
+                made.append(self._node_store.new_folder())
         except OSError as error:
             raise StorageError(f"making a folder in {self._node_store.base} failed: {error.strerror}") from None
         if plan.writes_data:
             file, is_ready = plan.data_file, planned.captured.progress.watermark.wait_for
             made[0].storage.write(file.name, lease.slot.memory[: file.nbytes], is_ready)
 
-    def _write_rest(self, finalized: Finalized, folder: Lease) -> None:
+    def _write_rest(self, finalized: Finalized, folder: FolderLock) -> None:
         rest = {stored.name: contents for stored, contents in finalized.data if stored.own}
         rest |= {name: memoryview(contents) for name, contents in finalized.records.items()}
         for name, contents in rest.items():
@@ -110,7 +110,7 @@ class LocalDisk:
         part = Part(label=finalized.label, files={name: Extent(name, 0, len(data)) for name, data in files.items()})
         folder.storage.publish(PART_FILE, seal(part))
 
-    def _delete_old(self, unwanted: list[Lease]) -> None:
+    def _delete_old(self, unwanted: list[FolderLock]) -> None:
         with self._lock:
             kept = kept_on_disk(self._kept, self._keep, self._uploading.values())
             retired, self._kept = [folder for folder in self._kept if folder not in kept], kept
@@ -123,7 +123,7 @@ class LocalDisk:
                 for folder in self._kept.copy():
                     with suppress(StorageError):
                         if self._committed is not None:
-                            folder.witness(self._committed)
+                            folder.record_seen_commit(self._committed)
                 if self._newest_healthy is not None:
                     self._leftovers.clear_disk(self._node_store, self._newest_healthy, room)
 

@@ -14,7 +14,7 @@ from waypost.checkpoint.device import streams
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.save.slots.pool import SlotPool
 from waypost.checkpoint.save.tensors.write_watch import WriteWatch
-from waypost.checkpoint.state.inventory import Inventory
+from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.errors import WaypostError
 from waypost.runtime.deadlines import supervise
 from waypost.universal_format.log_records import LOG
@@ -45,7 +45,7 @@ class Preparer:
 
     def expect_training(self) -> None:
         """Call it at the start and after a restore. Only a state with an optimizer has steps that a save holds up."""
-        if (inventory := Inventory(self._state())).optimizers:
+        if (inventory := TensorInventory(self._state())).optimizers:
             self._prepare_slots(inventory, _IDLE_SECONDS)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -59,7 +59,7 @@ class Preparer:
             if self._main_optimizer is not None:
                 self.watch.after_step()
                 return
-            self._main_optimizer, inventory = id(optimizer), Inventory(self._state())
+            self._main_optimizer, inventory = id(optimizer), TensorInventory(self._state())
             # A teacher or a reference model is only restored, while another model trains.
             will_save = bool(inventory.optimizers) or inventory.is_trained_by(optimizer)
             if will_save and self._prepare_slots(inventory, 0.0) and self._root is not None and "://" in self._root.url:
@@ -79,7 +79,7 @@ class Preparer:
         with suppress(WaypostError):
             supervise(create_and_remove, _PROBE_SECONDS)
 
-    def _prepare_slots(self, inventory: Inventory, delay: float) -> bool:
+    def _prepare_slots(self, inventory: TensorInventory, delay: float) -> bool:
         replicas = self._cluster.replicas_here
         nbytes = int(inventory.staged_bytes(replicas) * (_UNEVEN if replicas > 1 else 1))
         device = next((tensor.device for tensor in inventory.tensors if tensor.is_cuda), torch.device("cpu"))

@@ -17,7 +17,7 @@ from waypost.checkpoint.state.scanning import (
     NON_FINITE,
     NOTHING,
     SCAN_BYTES,
-    Holds,
+    ValueKinds,
     is_always_finite,
     is_finite,
     live_tensors,
@@ -31,13 +31,13 @@ from waypost.universal_format.reader import read_manifest
 from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import Storage
 
-_WORDS = {Holds.NAN: "nan", Holds.INF: "inf", Holds.NEGATIVE_INF: "-inf"}
-_ADDITIVE_MASK = Holds.NEGATIVE_INF | Holds.ZERO
+_WORDS = {ValueKinds.NAN: "nan", ValueKinds.INF: "inf", ValueKinds.NEGATIVE_INF: "-inf"}
+_ADDITIVE_MASK = ValueKinds.NEGATIVE_INF | ValueKinds.ZERO
 _NAMES_SENT = 64
 
 
 class NonFiniteTensor(Struct, frozen=True, array_like=True):
-    """A tensor that is not finite on some rank. The numbers are `Holds` flags."""
+    """A tensor that is not finite on some rank. The numbers are `ValueKinds` flags."""
 
     name: str
     holds: int
@@ -48,15 +48,15 @@ class NonFiniteTensor(Struct, frozen=True, array_like=True):
     same_shape: bool = False
 
 
-class Health:
+class DivergenceJudge:
     """Every rank lists its non-finite tensors. Rank 0 judges them against the last healthy checkpoint."""
 
     def __init__(self) -> None:
-        self._initial: dict[str, tuple[Shape, Holds]] = {}
+        self._initial: dict[str, tuple[Shape, ValueKinds]] = {}
         self._read_root: Callable[[int | None], Manifest | None] | None = None
         # Of the last healthy checkpoint: its tensors' shapes, and what they are known to hold on purpose.
         self._shapes: Mapping[str, Shape] = {}
-        self._intended: dict[str, Holds] = {}
+        self._intended: dict[str, ValueKinds] = {}
         # False if the Checkpointer was made in the middle of a run, when the state may have diverged already.
         self._trusts_initial = True
 
@@ -82,11 +82,11 @@ class Health:
             return
         self._shapes = shapes_of(manifest.entries)
         self._intended = {
-            name: Holds(sum(kind for kind, word in _WORDS.items() if word in words))
+            name: ValueKinds(sum(kind for kind, word in _WORDS.items() if word in words))
             for name, words in manifest.never_finite.items()
         }
 
-    def findings(self, found: Mapping[int, Holds], checked: Mapping[int, CheckedTensor]) -> list[NonFiniteTensor]:
+    def findings(self, found: Mapping[int, ValueKinds], checked: Mapping[int, CheckedTensor]) -> list[NonFiniteTensor]:
         """For rank 0. Both arguments go by leaf. Only a few surely diverged tensors are named."""
         certain: list[NonFiniteTensor] = []
         doubtful: list[NonFiniteTensor] = []
@@ -117,7 +117,7 @@ class Health:
             self._shapes, self._intended = shapes, {name: holds for name, holds in intended.items() if holds}
         return diverged
 
-    def _allowed(self, finding: NonFiniteTensor, shape: Shape) -> Holds:
+    def _allowed(self, finding: NonFiniteTensor, shape: Shape) -> ValueKinds:
         allowed = self._intended.get(finding.name, NOTHING)
         if (earlier := self._shapes.get(finding.name)) is not None and 0 not in earlier:
             same_shape = earlier == shape
@@ -131,16 +131,16 @@ class Health:
         if not same_shape:
             # The tensor has grown, and its new elements were never finite.
             return allowed | INFINITE
-        return allowed | Holds.NEGATIVE_INF if finding.holds == _ADDITIVE_MASK else allowed
+        return allowed | ValueKinds.NEGATIVE_INF if finding.holds == _ADDITIVE_MASK else allowed
 
 
 def shapes_of(entries: Iterable[Entry]) -> dict[str, Shape]:
     return {entry.name: entry.shape for entry in entries if isinstance(entry, TensorEntry)}
 
 
-def non_finite(slot: torch.Tensor, pieces: Sequence[SlotPiece]) -> dict[int, Holds]:
+def non_finite(slot: torch.Tensor, pieces: Sequence[SlotPiece]) -> dict[int, ValueKinds]:
     """By leaf, the kinds of value in each staged tensor that has NaN or infinity."""
-    found: dict[int, Holds] = {}
+    found: dict[int, ValueKinds] = {}
     for run in _runs(pieces):
         with blocking_call("checking for NaN and Inf"):
             if not is_finite(slot[run[0].start : run[-1].stop].view(run[0].dtype)):
@@ -164,20 +164,20 @@ def _runs(pieces: Sequence[SlotPiece]) -> Iterator[list[SlotPiece]]:
         yield run
 
 
-def _survey(state: Mapping[Any, Any]) -> dict[str, tuple[Shape, Holds]]:
+def _survey(state: Mapping[Any, Any]) -> dict[str, tuple[Shape, ValueKinds]]:
     """The shape of each live tensor and what it holds. The weights, and so most of the bytes, are skipped."""
     with torch.no_grad():
         return {name: (shape, scan(local)) for name, shape, local in live_tensors(state) if not is_always_finite(name)}
 
 
-def _possible(checked: CheckedTensor) -> Holds:
+def _possible(checked: CheckedTensor) -> ValueKinds:
     if is_always_finite(checked.entry.name):
         return NOTHING
     if checked.entry.parameter is not None:
         # An optimizer may start a running minimum or maximum at infinity.
         return INFINITE
     # A bias or a table of transitions rules a choice out with -inf.
-    return Holds.NEGATIVE_INF if checked.trained else NON_FINITE
+    return ValueKinds.NEGATIVE_INF if checked.trained else NON_FINITE
 
 
 def _newest_healthy(root: Storage, before: int | None) -> Manifest | None:

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from waypost.checkpoint.levels.parts import Extent, Replica
+from waypost.checkpoint.levels.parts import Extent, ReplicatedExtent
 from waypost.checkpoint.state.modules import is_parameter
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
 from waypost.checkpoint.state.scanning import can_be_non_finite
@@ -15,7 +15,15 @@ from waypost.checkpoint.state.walk import Leaf
 from waypost.universal_format.boxes import Box, Shape, span_in
 from waypost.universal_format.data_file import DataFile
 from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.layout import Assignment, Duty, Geometry, Holding, Seat, Sharing, shares
+from waypost.universal_format.layout import (
+    CatalogItem,
+    Geometry,
+    HolderRole,
+    RankAssignment,
+    Sharing,
+    WriteTask,
+    shares,
+)
 from waypost.universal_format.manifest import Entry, Path, TensorEntry, ValueEntry, name_of
 from waypost.universal_format.planner import split_by_span
 
@@ -91,14 +99,14 @@ def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.is_cpu
 
 
-def catalog_of(leaves: Sequence[Leaf]) -> tuple[list[Holding], list[Geometry]]:
+def catalog_of(leaves: Sequence[Leaf]) -> tuple[list[CatalogItem], list[Geometry]]:
     geometries: dict[Geometry, int] = {}
-    catalog: list[Holding] = []
+    catalog: list[CatalogItem] = []
     kinds: dict[Path | None, object] = {}
     for leaf in leaves:
         shared: dict[str, Any] = {"path": leaf.path, "parameter": leaf.scope.parameter, "portable": leaf.scope.portable}
         if (tensor := leaf.tensor) is None:
-            catalog.append(Holding(ValueEntry(**shared, origin=leaf.origin), leaf.sharing, None))
+            catalog.append(CatalogItem(ValueEntry(**shared, origin=leaf.origin), leaf.sharing, None))
             continue
         placement = leaf.placement
         kinds[leaf.path] = (tensor.dtype, tensor.shape, placement)
@@ -111,7 +119,7 @@ def catalog_of(leaves: Sequence[Leaf]) -> tuple[list[Holding], list[Geometry]]:
             like=leaf.like,
         )
         geometry = geometries.setdefault(placement.boxes, len(geometries)) if placement else None
-        catalog.append(Holding(entry, leaf.sharing, geometry))
+        catalog.append(CatalogItem(entry, leaf.sharing, geometry))
     return catalog, list(geometries)
 
 
@@ -142,7 +150,12 @@ class WritePlan:
     """
 
     def __init__(
-        self, rank: int, leaves: Sequence[Leaf], catalog: Sequence[Holding], assignment: Assignment, mirror: bool
+        self,
+        rank: int,
+        leaves: Sequence[Leaf],
+        catalog: Sequence[CatalogItem],
+        assignment: RankAssignment,
+        mirror: bool,
     ) -> None:
         self.rank, self.held, self.sample_period = rank, assignment.held, assignment.sample_period
         self.mirror, self.same_devices = mirror, assignment.same_devices
@@ -153,14 +166,14 @@ class WritePlan:
         self._candidates: list[_StagedBox] = []
         mirrored: list[_StagedBox] = []
         partial = set(assignment.partial)
-        for number, (leaf, holding, duty) in enumerate(zip(leaves, catalog, assignment.duties, strict=True)):
-            if duty is None:
+        for number, (leaf, holding, task) in enumerate(zip(leaves, catalog, assignment.tasks, strict=True)):
+            if task is None:
                 continue
-            entry, seats = holding.entry, assignment.seats[duty.family]
+            entry, roles = holding.entry, assignment.roles[task.family]
             if isinstance(entry, TensorEntry) and holding.sharing is Sharing.EQUAL:
-                mirrored += self._add_replica(number, entry, leaf.placement, duty, seats)
+                mirrored += self._add_replica(number, entry, leaf.placement, task, roles)
             else:
-                self._add_compared(number, replace(entry, partial=entry.name in partial), duty, seats[0])
+                self._add_compared(number, replace(entry, partial=entry.name in partial), task, roles[0])
         # In the order in which an optimizer's step writes to them, so that the hashing stays ahead of it.
         numbers = {holding.entry.name: number for number, holding in enumerate(catalog)} if self.probes else {}
         self.probes.sort(key=lambda probe: numbers.get(leaves[probe.leaf].scope.parameter or "", probe.leaf))
@@ -183,7 +196,7 @@ class WritePlan:
         self.pieces += _pieces(leaves, self._mirrored)
         self._replicated = [item for item, _ in written if item.nodes > 1]
         self.replicas = [
-            Replica(Extent(self.data_file.name, start, item.nbytes), item.key)
+            ReplicatedExtent(Extent(self.data_file.name, start, item.nbytes), item.key)
             for item, start in written
             if item.nodes > 1
         ]
@@ -223,37 +236,37 @@ class WritePlan:
         return {item.key for item in self._replicated if item.nodes > losses and item.entry.name not in differing}
 
     def _add_replica(
-        self, leaf: int, entry: TensorEntry, placement: Placement | None, duty: Duty, seats: list[Seat]
+        self, leaf: int, entry: TensorEntry, placement: Placement | None, task: WriteTask, roles: list[HolderRole]
     ) -> list[_StagedBox]:
         """Plan a tensor that is sharded or replicated. Returns the boxes of it that this rank mirrors."""
         mirrored, held = [], placement or Placement.whole(entry.shape)
-        for (box, origin), seat in zip(held.origins(), seats, strict=False):
-            for number, (position, part) in enumerate(shares(entry, Sharing.EQUAL, box, duty.turn, seat.holders)):
-                stand_in = seat.neighbours[(duty.sample + number) % len(seat.neighbours)]
-                if position == seat.position:
-                    self._written.append(_StagedBox(leaf, entry, part, origin, seat.nodes if self.mirror else 1))
-                elif self.mirror and stand_in == seat.position and position not in seat.neighbours:
+        for (box, origin), role in zip(held.origins(), roles, strict=False):
+            for number, (position, part) in enumerate(shares(entry, Sharing.EQUAL, box, task.turn, role.holders)):
+                stand_in = role.neighbours[(task.sample + number) % len(role.neighbours)]
+                if position == role.position:
+                    self._written.append(_StagedBox(leaf, entry, part, origin, role.nodes if self.mirror else 1))
+                elif self.mirror and stand_in == role.position and position not in role.neighbours:
                     mirrored.append(_StagedBox(leaf, entry, part, origin))
-            if seat.holders > 1:
+            if role.holders > 1:
                 key = entry.name if box.shape == entry.shape else f"{entry.name}{box}"
                 index = box.slices(origin) if len(held.boxes) > 1 else None
-                group = f"{duty.family}{box}" if placement else str(duty.family)
-                self.probes.append(ReplicaProbe(leaf, index, key, seat.first_holders[0], duty.sample, group))
+                group = f"{task.family}{box}" if placement else str(task.family)
+                self.probes.append(ReplicaProbe(leaf, index, key, role.first_holders[0], task.sample, group))
         return mirrored
 
-    def _add_compared(self, leaf: int, entry: Entry, duty: Duty, seat: Seat) -> None:
-        reference = seat.first_holders[duty.turn]
+    def _add_compared(self, leaf: int, entry: Entry, task: WriteTask, role: HolderRole) -> None:
+        reference = role.first_holders[task.turn]
         if isinstance(entry, TensorEntry):
             entry = replace(entry, alias_of=None)
             if entry.nbytes:
                 box = Box.whole(entry.shape)
-                item = _StagedBox(leaf, entry, box, box.offset, seat.nodes if self.mirror else 1)
+                item = _StagedBox(leaf, entry, box, box.offset, role.nodes if self.mirror else 1)
                 (self._written if reference == self.rank else self._candidates).append(item)
         elif reference == self.rank:
             self.shared_values.append((leaf, entry.name))
-        if seat.holders > 1:
+        if role.holders > 1:
             key = xxh3_64_intdigest(ascii(entry.path[0]).encode()) % _GROUPS_BY_KEY
-            self.compared.append(ComparedLeaf(leaf, entry, entry.name, reference, f"{duty.family}-{key}"))
+            self.compared.append(ComparedLeaf(leaf, entry, entry.name, reference, f"{task.family}-{key}"))
 
 
 def _file_of(name: str, items: Sequence[_StagedBox]) -> DataFile:

@@ -20,7 +20,7 @@ from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.tensors import Tensor, slabs
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.manifest import GROUPS_KEY, Key, Path
-from waypost.universal_format.storage.s3_upload import part_bytes
+from waypost.universal_format.storage.base import part_bytes
 from waypost.universal_format.values import DTypeName, Size
 
 _PACKAGE = "torch.distributed.checkpoint"

@@ -22,7 +22,7 @@ from waypost.universal_format.checksums import (
     seal_of,
 )
 from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.layout import Layout
+from waypost.universal_format.layout import WriteLayout
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Identity, Lineage, TensorEntry, checked_entries
 from waypost.universal_format.rank_index import index_file
 from waypost.universal_format.writer import ManifestWriter, encode_index
@@ -37,7 +37,7 @@ from waypost.universal_format.zarr.grid import (
     chunk_path,
     clipped,
 )
-from waypost.universal_format.zarr_nodes import array_folder, array_node, encode_nodes, node_path
+from waypost.universal_format.zarr.nodes import array_folder, array_node, encode_nodes, node_path
 
 # Every reader fetches the one index, so blocks grow once a checkpoint would have more than this many.
 _BLOCKS_WANTED = 4 << 20
@@ -122,7 +122,7 @@ class ZarrWriter:
                 nodes={folder: checksum_of(node) for folder, node in nodes.items()},
             )
         )
-        layout = Layout(self._entries, tilings=[], always_per_rank=[], assignments=[])
+        layout = WriteLayout(self._entries, tilings=[], always_per_rank=[], assignments=[])
         manifest = ManifestWriter(layout, producer, features=(ZARR_FEATURE,)).encode(
             identity=Identity(uuid.uuid4().hex, 1, 1),
             step=step,

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from waypost.checkpoint.levels import erasure
 from waypost.checkpoint.levels.parts import Extent, ParityShard, StripeChunk, window_of
-from waypost.checkpoint.levels.server import Offer, RemoteNode
+from waypost.checkpoint.levels.server import ParityInput, RemoteNode
 from waypost.checkpoint.levels.stripes import ParityTask, chunk_span
 from waypost.errors import PeerError
 from waypost.universal_format.manifest import Identity
@@ -18,7 +18,7 @@ _PULL_BYTES = 2 << 20
 
 class _Chunk(NamedTuple):
     host: RemoteNode
-    offer: Offer
+    offer: ParityInput
     extents: list[Extent]
 
     def pull(self, start: int, into: memoryview) -> None:

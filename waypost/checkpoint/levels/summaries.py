@@ -5,24 +5,24 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from waypost.checkpoint.levels.parts import Held, Label
+from waypost.checkpoint.levels.parts import PartLabel, StoredPart
 from waypost.checkpoint.reports import PEER
 from waypost.errors import some_of
 from waypost.universal_format.manifest import Identity, order_of
-from waypost.universal_format.run_listing import Run
+from waypost.universal_format.run_listing import RunListing
 
 
 class PartSummary(Struct, frozen=True, array_like=True):
     """A description of one stored part that is small enough for every node to send to rank 0."""
 
-    label: Label
+    label: PartLabel
     level: str
     alive: bool
     # The parts that its parity covers.
-    covers: list[Label]
+    covers: list[PartLabel]
 
     @classmethod
-    def of(cls, held: Held) -> "PartSummary":
+    def of(cls, held: StoredPart) -> "PartSummary":
         covers = [member.part.label for shard in held.shards for member in shard.members if member]
         return cls(held.part.label, held.level, held.alive, covers)
 
@@ -38,10 +38,10 @@ class PartLocations(Struct):
 
 
 @dataclass
-class Copies:
+class NodeCopies:
     """What all nodes together hold of one checkpoint."""
 
-    label: Label
+    label: PartLabel
     where: PartLocations
     alive: bool = False
     healthy: bool = True
@@ -58,14 +58,16 @@ class Copies:
         return None if self.manifest else "it never finished"
 
 
-def collate(nodes: Mapping[int, Iterable[PartSummary]], run: Run) -> dict[Identity, Copies]:
+def group_by_checkpoint(nodes: Mapping[int, Iterable[PartSummary]], run: RunListing) -> dict[Identity, NodeCopies]:
     """Group the nodes' parts by checkpoint. Parts that are not of `run`, as those of a deleted root, are left out."""
-    found: dict[Identity, Copies] = {}
+    found: dict[Identity, NodeCopies] = {}
     for node, summaries in nodes.items():
         for label, level, alive, covers in ((s.label, s.level, s.alive, s.covers) for s in summaries):
             if not run.has_seen(label.identity) or run.disowns(label.identity, label.writer):
                 continue
-            copies = found.setdefault(label.identity, Copies(label, PartLocations(label.identity, writer=label.writer)))
+            copies = found.setdefault(
+                label.identity, NodeCopies(label, PartLocations(label.identity, writer=label.writer))
+            )
             copies.alive |= alive
             copies.ranks.setdefault(level, set()).add(label.rank)
             for known, places in [(label, copies.where.holders), *((c, copies.where.parity_holders) for c in covers)]:
@@ -78,7 +80,9 @@ def collate(nodes: Mapping[int, Iterable[PartSummary]], run: Run) -> dict[Identi
     return found
 
 
-def outrun(run: Run, parts: Iterable[Identity], seen_commits: Iterable[tuple[Identity, Identity]]) -> set[Identity]:
+def newer_than_root(
+    run: RunListing, parts: Iterable[Identity], seen_commits: Iterable[tuple[Identity, Identity]]
+) -> set[Identity]:
     """The parts whose writers saw a claim or a commit that the root lacks, since an older copy has replaced it."""
     if run.record is None or run.damage:
         return set()

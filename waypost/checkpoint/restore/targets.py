@@ -21,7 +21,7 @@ from waypost.checkpoint.state.start import differences, gained_items, options_of
 from waypost.errors import ErrorCode, MismatchError, NotFoundError, some_of
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader
-from waypost.universal_format.manifest import Manifest, Path, Start, name_of
+from waypost.universal_format.manifest import InitialSetup, Manifest, Path, name_of
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Url
 
@@ -29,7 +29,7 @@ _NAMES_SENT = 64
 
 
 @dataclass(frozen=True)
-class Request:
+class RestoreRequest:
     """What the caller asked of a restore. `Checkpointer.restore` documents the first five fields."""
 
     step: int | None = None
@@ -46,7 +46,7 @@ class Request:
     url: Url | None = None
     storage_options: Mapping[str, Any] | None = None
     # How this program set the state up. Without it, the checkpoint alone decides which keys there are.
-    start: Start | None = None
+    start: InitialSetup | None = None
     # Whether to refuse a run that exists only on the nodes and began with other optimizer options.
     checks_options: bool = False
 
@@ -79,7 +79,7 @@ class RestoreTarget(ABC):
     matcher: Matcher
     result: MatchResult
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: RestoreRequest) -> None:
         self.request = request
         self.notes: list[str] = []
         self._builds: dict[Any, Build] = {}
@@ -116,7 +116,9 @@ class ValuesTarget(RestoreTarget):
     With None for `faults` nothing is checked, and a value that was saved per rank is returned as one rank had it.
     """
 
-    def __init__(self, wanted: Mapping[Any, tuple[Path, Any]], request: Request, faults: Sequence[str] | None) -> None:
+    def __init__(
+        self, wanted: Mapping[Any, tuple[Path, Any]], request: RestoreRequest, faults: Sequence[str] | None
+    ) -> None:
         super().__init__(request)
         self._wanted, self._faults = wanted, faults
         self.values: dict[Any, Any] = {}
@@ -144,7 +146,7 @@ class StateTarget(RestoreTarget):
 
     verdict: MatchVerdict
 
-    def __init__(self, state: Any, request: Request, dirty: Collection[str] = ()) -> None:
+    def __init__(self, state: Any, request: RestoreRequest, dirty: Collection[str] = ()) -> None:
         super().__init__(request)
         self._state, self._dirty = state, dirty
         self._generators: dict[str, Any] = {}
@@ -159,7 +161,7 @@ class StateTarget(RestoreTarget):
         if step not in (None, reader.manifest.step) and not isinstance(reader, ForeignReader):
             raise NotFoundError(f"{reader.url} is the checkpoint of step {reader.manifest.step}, not of step {step}")
         if self.request.generators is not False:
-            index = reader.own_index(result.rank if result.rank < reader.manifest.world_size else 0)
+            index = reader.index_of_rank(result.rank if result.rank < reader.manifest.world_size else 0)
             self._generators = decode_generators(index.generators) if index.generators else {}
 
     def match(self) -> None:

@@ -1,3 +1,0 @@
-from waypost.universal_format.storage.base import part_bytes
-
-__all__ = ["part_bytes"]
