@@ -38,7 +38,7 @@ from scripts.benchmarks.elastic_trace import (
 from scripts.benchmarks.measure import CORES, judge, show
 from waypost.elastic.driver import registry
 from waypost.elastic.protocol.messages import AskScale, AskStatus
-from waypost.elastic.protocol.policy import Policy
+from waypost.elastic.protocol.policy import JobPolicy
 from waypost.runtime.local_ray import without_api_server
 
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--uts"]
@@ -146,7 +146,7 @@ def _longest_gap(running: Running, since: float, last: Mark) -> float:
 
 def frozen(folder: Path, repeats: int, systems: Sequence[str]) -> None:
     """SIGSTOP of one of three workers between steps, once, to the next step."""
-    timeouts = {"waypost": Policy.heartbeat_timeout, "waypost, 0.5 s timeout": 0.5}
+    timeouts = {"waypost": JobPolicy.heartbeat_timeout, "waypost, 0.5 s timeout": 0.5}
     for program in (*timeouts, *(system for system in systems if system != "waypost")):
         with _start(program, folder) as running:
             seconds, lost = running.recover_from(FREEZE, _FROZEN_LIMIT_SECONDS)

@@ -17,13 +17,13 @@ from waypost.elastic.controller.fan_out import ShareRelay, split_form
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.controller.stragglers import SLOW_STEPS
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.plans import Blueprint, Copy, LayerFacts, LayerInventory, Tally
-from waypost.elastic.protocol.policy import LOOP, RESTART, Policy
+from waypost.elastic.protocol.plans import Copy, LayerInfo, LayerInventory, ModelDescription, StageReport
+from waypost.elastic.protocol.policy import LOOP, RESTART, JobPolicy
 
 PIPELINE = "pipeline"
 MODES = LOOP, RESTART, PIPELINE
 _ON_A_NODE, _IN_A_POLL, _BEATS_IN_A_SECOND = 8, 32, 4
-_BLUEPRINT = Blueprint([LayerFacts("block", 1 << 20, 1 << 20, False)] * 18, [], 4, None, "")
+_BLUEPRINT = ModelDescription([LayerInfo("block", 1 << 20, 1 << 20, False)] * 18, [], 4, None, "")
 _DECODER = msgspec.msgpack.Decoder(messages.Hello | messages.FromWorker)
 
 
@@ -51,12 +51,14 @@ class Worker:
         """One in twenty is a straggler."""
         assert self.form is not None and self._step is not None
         seconds = self._random.uniform(0.9, 1.2) * (1 if self.number % 20 else 1.8)
-        tally = Tally({self.number: (1.0, 1.0)}, seconds=dict.fromkeys(self._layers[:-1], seconds))
-        return messages.Vote(self.form.generation, self._step, 1, seconds, tally=tally if self._layers else None)
+        stage_report = StageReport({self.number: (1.0, 1.0)}, seconds=dict.fromkeys(self._layers[:-1], seconds))
+        return messages.Vote(
+            self.form.generation, self._step, 1, seconds, stage_report=stage_report if self._layers else None
+        )
 
     def answer(self, message: messages.ToWorker) -> list[Any]:
         match message:
-            case messages.Restore():
+            case messages.RestoreState():
                 self._step = 0
                 return [self._ready()]
             case messages.Form():
@@ -77,7 +79,7 @@ class Worker:
         if form.plan is None:
             layout = messages.Share(form.generation, "layout", bytes(16), is_from_all=True)
             return [messages.Joined(form.generation, int(is_filled)), layout]
-        stage = next(at for at, ranks in enumerate(form.plan.layout.replicas) if form.seat.rank in ranks)
+        stage = next(at for at, ranks in enumerate(form.plan.layout.replicas) if form.position.rank in ranks)
         self._layers = [*form.plan.layout.stages[stage], len(_BLUEPRINT.layers)]
         self._version = next((m.version for makes in form.plan.rounds for m in makes if m.version), self._version)
         return [messages.Joined(form.generation, int(is_filled))]
@@ -88,8 +90,10 @@ class Worker:
 
     def _ready(self, fault: str = "") -> messages.Ready:
         copies = [Copy(layer, self._version, True) for layer in self._layers]
-        stock = LayerInventory(_BLUEPRINT, 1 << 16, 40000, 1 << 36, False, copies) if self._mode == PIPELINE else None
-        return messages.Ready(self._step, fault=fault, stock=stock)
+        inventory = (
+            LayerInventory(_BLUEPRINT, 1 << 16, 40000, 1 << 36, False, copies) if self._mode == PIPELINE else None
+        )
+        return messages.Ready(self._step, fault=fault, inventory=inventory)
 
 
 class Job:
@@ -97,7 +101,7 @@ class Job:
 
     def __init__(self, size: int, mode: str, meter: AbstractContextManager[Any]) -> None:
         self._size, self._mode, self._meter = size, mode, meter
-        policy = Policy(size // 2, size, mode=RESTART if mode == RESTART else LOOP, heartbeat_timeout=3600)
+        policy = JobPolicy(size // 2, size, mode=RESTART if mode == RESTART else LOOP, heartbeat_timeout=3600)
         self.controller, self._now = Controller(policy, 0.0), 0.0
         self.nbytes = self.longest = 0
         self._workers: dict[int, Worker] = {}

@@ -55,7 +55,7 @@ def suffering(steps, faults, folder, disturb=lambda job, step, moment: None):
             setattr(owner, name, call)
 
         def meet(group, client, form, **options):
-            here.update(step=form.step, rank=form.seat.rank)
+            here.update(step=form.step, rank=form.position.rank)
             form_group(group, client, form, **options)
 
         def follow(job, step, moment):

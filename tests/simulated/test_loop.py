@@ -98,7 +98,7 @@ def trainer(steps, folder, faults=(), prepare=lambda job: None):
 
         reduction.BUCKET_BYTES = reduction._FIRST_BUCKET_BYTES = 128
         healing.DEVICE_CHUNK_BYTES = 2048
-        before(AbortableGroup, "__init__", lambda *given: here.update(step=given[2].step, rank=given[2].seat.rank))
+        before(AbortableGroup, "__init__", lambda *given: here.update(step=given[2].step, rank=given[2].position.rank))
         before(nccl, "create", create)
         before(nccl, "warm_up", lambda *_: reach("connecting"))
         after(AbortableGroup, "start", begin_call)

@@ -15,7 +15,7 @@ import typer
 from waypost.cli import display, jobs_display
 from waypost.cli.common import AsJson, failing_in_one_line, print_report, settings_of
 from waypost.cli.reports import Report
-from waypost.elastic.protocol.policy import Policy
+from waypost.elastic.protocol.policy import JobPolicy
 from waypost.errors import JobError, NotFoundError, PeerError, UsageError, some_of
 from waypost.runtime.deadlines import checked_timeout
 from waypost.universal_format.storage import local_path
@@ -46,7 +46,7 @@ def run(
     checkpoint_option: Annotated[list[str] | None, _option("Such as keep=5. It can be repeated.", "NAME=VALUE")] = None,
     recovery: Annotated[str | None, _option("For a pipeline: exact, stale, checkfree[+].", "METHOD,...")] = None,
     max_rollback: Annotated[int | None, _option("The most that exact recovery may redo.", "STEPS")] = None,
-    snapshot_every: Annotated[int, _option("Of a pipeline's stages; 0 for never.", "STEPS")] = Policy.snapshot_every
+    snapshot_every: Annotated[int, _option("Of a pipeline's stages; 0 for never.", "STEPS")] = JobPolicy.snapshot_every
     or 0,
     deterministic: Annotated[bool, typer.Option("--deterministic", help="The same bits on any workers.")] = False,
     seed: Annotated[int, _option("For the generators and the order of samples.")] = 0,
@@ -57,14 +57,15 @@ def run(
     address: Annotated[str | None, _option("Ray's head; by default RAY_ADDRESS, or a local Ray.", "HOST:PORT")] = None,
     name: Annotated[str | None, _option("What status, scale and drain call the job.")] = None,
     events: Annotated[str | None, _option("Append the event log to this file.", "FILE")] = None,
-    compare_every: Annotated[int, _option("Compare the replicas; 0 for never.", "STEPS")] = Policy.compare_every or 0,
-    balance: Annotated[bool, _option("Give a straggler less work, or swap it for a spare.")] = Policy.balance,
-    max_failures: Annotated[int, _option("Errors and hangs that may happen in an hour.")] = Policy.max_failures,
-    heartbeat_timeout: Annotated[float, _option("Seconds that a worker may be silent.")] = Policy.heartbeat_timeout,
-    hang_timeout: Annotated[float, _option("Seconds without progress inside a step.")] = Policy.hang_timeout,
-    idle_timeout: Annotated[float, _option("Seconds without progress anywhere else.")] = Policy.idle_timeout,
-    wait_timeout: Annotated[float, _option("Seconds to wait below the minimum of workers.")] = Policy.wait_timeout,
-    unblock_timeout: Annotated[float, _option("Seconds to come out of a broken group.")] = Policy.unblock_timeout,
+    compare_every: Annotated[int, _option("Compare the replicas; 0 for never.", "STEPS")] = JobPolicy.compare_every
+    or 0,
+    balance: Annotated[bool, _option("Give a straggler less work, or swap it for a spare.")] = JobPolicy.balance,
+    max_failures: Annotated[int, _option("Errors and hangs that may happen in an hour.")] = JobPolicy.max_failures,
+    heartbeat_timeout: Annotated[float, _option("Seconds that a worker may be silent.")] = JobPolicy.heartbeat_timeout,
+    hang_timeout: Annotated[float, _option("Seconds without progress inside a step.")] = JobPolicy.hang_timeout,
+    idle_timeout: Annotated[float, _option("Seconds without progress anywhere else.")] = JobPolicy.idle_timeout,
+    wait_timeout: Annotated[float, _option("Seconds to wait below the minimum of workers.")] = JobPolicy.wait_timeout,
+    unblock_timeout: Annotated[float, _option("Seconds to come out of a broken group.")] = JobPolicy.unblock_timeout,
     quiet: Annotated[bool, typer.Option("--quiet", help="Leave out the progress lines.")] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -18,9 +18,9 @@ from waypost.elastic.pipeline.layers import LocalLayers
 from waypost.elastic.pipeline.loop import PipelineLoop
 from waypost.elastic.pipeline.pipeline import Pipeline
 from waypost.elastic.pipeline.spec import PipelineSpec
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import PATIENT, Leave, Note, Returned
 from waypost.elastic.protocol.policy import RESTART
+from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.elastic.worker.base_loop import BaseLoop, RankZeroObjects, StepIterator
 from waypost.elastic.worker.batches import BatchSchedule, seed_generators
 from waypost.elastic.worker.controller_client import ControllerClient, flush_output
@@ -258,7 +258,7 @@ def run_loop_mode(client: ControllerClient, context: JobContext) -> Any:
     return value
 
 
-def _set_up_torch(config: Assignment) -> None:
+def _set_up_torch(config: WorkerConfig) -> None:
     # A kernel's rounding may depend on the number of threads, so that is never left to the machine.
     torch.set_num_threads(max(int(config.cpus), 1))
     if config.deterministic:

@@ -7,9 +7,9 @@ import threading
 from typing import Any
 
 from waypost.checkpoint import hooks
-from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.protocol.messages import Notice
+from waypost.elastic.protocol.messages import PreemptionNotice
 from waypost.elastic.protocol.policy import RESTART
+from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.storage import open_storage
@@ -18,7 +18,7 @@ from waypost.universal_format.storage import open_storage
 _FIRST_KERNEL_TIMEOUTS = 6
 
 
-def work(config: Assignment, number: int, node: str, address: str) -> Any:
+def work(config: WorkerConfig, number: int, node: str, address: str) -> Any:
     """Connect to the controller, run the user's function and return its value. After an error it never returns."""
     client = ControllerClient(config, number, node, address)
     context, hooks.registry.fencing_token = None, FencingToken(config.job)
@@ -53,7 +53,7 @@ def work(config: Assignment, number: int, node: str, address: str) -> Any:
     return value
 
 
-def _device_fault(config: Assignment, seconds: float) -> str:
+def _device_fault(config: WorkerConfig, seconds: float) -> str:
     import torch
 
     from waypost.checkpoint.device import health
@@ -69,7 +69,7 @@ def _forward_sigterm(client: ControllerClient) -> None:
         if os.getpid() != process:  # a forked loader worker is being shut down
             os._exit(0)
         # From a thread, since this handler may have interrupted another message that is half sent.
-        threading.Thread(target=client.send, args=(Notice(signal.Signals(number).name),), daemon=True).start()
+        threading.Thread(target=client.send, args=(PreemptionNotice(signal.Signals(number).name),), daemon=True).start()
 
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, notice)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from waypost.elastic.controller.events import Draining, Scale, Stop
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import LOOP, RESTART, Policy
+from waypost.elastic.protocol.policy import LOOP, RESTART, JobPolicy
 
 # None of these may cost a step.
 GENTLE = "drain", "notice", "scale", "add_node"
@@ -23,7 +23,7 @@ SLOTS = 6
 
 @dataclass
 class Plan:
-    policy: Policy
+    policy: JobPolicy
     total: int
     # By moment and its count.
     faults: dict = field(default_factory=dict)
@@ -47,7 +47,7 @@ def plan_of(rng):
     if rng.random() < 0.08:
         faults["step", rng.randint(1, 12)] = "stop"
     bugs = sum(fault in ("error", "hang", "block") for fault in faults.values())
-    policy = Policy(
+    policy = JobPolicy(
         least,
         most,
         spares=rng.choice([0, 0, 1, 2]),
@@ -137,7 +137,7 @@ class Chaos:
             self.world.after(self.rng.choice([0.1, 2, 10]), self.world.lose_node, worker.node, 1)
 
     def notice(self, worker):
-        worker.send(messages.Notice("SIGTERM"))
+        worker.send(messages.PreemptionNotice("SIGTERM"))
         if self.plan.gentle:
             self._replace()
         else:

@@ -212,7 +212,7 @@ class LoopWorker(ModelWorker):
         self.world.chaos.visit(self, "ready", 0.02)
         while type(order := (yield from self.receive())) is messages.Save:
             self.save(order)
-        if type(order) is messages.Restore:
+        if type(order) is messages.RestoreState:
             assert not self.history, "an empty root would leave a trained state for step 0"
             self.history, self.flaw = self.world.root.history, 0
             yield from self.busy("restoring", 2, messages.SETUP)
@@ -225,10 +225,10 @@ class LoopWorker(ModelWorker):
             yield from self.join(order)
 
     def join(self, form):
-        is_source, nbytes = form.seat.rank < form.seat.sources, 0
+        is_source, nbytes = form.position.rank < form.position.sources, 0
         try:
             yield from self.rendezvous(form)
-            if form.seat.sources < form.seat.size:
+            if form.position.sources < form.position.size:
                 if is_source:
                     self.group.shared[self.number] = self.history, self.flaw
                 yield from self.busy("heal", 0.3, messages.HEAL)
@@ -279,7 +279,7 @@ class RestartWorker(ModelWorker):
         world, group = self.world, self.group
         self.history, self.holds = group.shared.setdefault("restored", world.newest()), True
         yield from self.busy("restoring", 0.5, messages.SETUP)
-        if form.purpose == messages.SECURE:
+        if form.purpose == messages.SAVE_ONLY:
             yield from self.save()
             return
         self.send(messages.Restored(form.generation, len(self.history)))

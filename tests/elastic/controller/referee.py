@@ -24,7 +24,7 @@ class Referee:
         match event:
             case Heard(number, messages.Vote() as vote) if self.form and vote.generation == self.form.generation:
                 self.votes[number] = vote
-            case Heard(number, messages.Notice()):
+            case Heard(number, messages.PreemptionNotice()):
                 self.noticed.add(number)
             case Draining(node):
                 self.draining.add(node)
@@ -59,7 +59,7 @@ class Referee:
                 self.votes = {}
             case messages.Revoke():
                 self.is_over = True
-            case messages.Restore():
+            case messages.RestoreState():
                 self.holders_at_restore = self._holders()
             case messages.Release() if self.policy.saves:
                 assert self.world.root.history[: len(self.line)] == self.line, "released before the last step is saved"

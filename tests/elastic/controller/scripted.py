@@ -3,14 +3,14 @@
 from waypost.elastic.controller.events import End, Heard, KillWorker, LaunchWorker, Log, Lost, Send
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import LOOP, Policy
+from waypost.elastic.protocol.policy import LOOP, JobPolicy
 
 
 class Script:
     """Each worker is on a node of its own, such as "n3", unless `start` is told otherwise."""
 
     def __init__(self, least, most=None, started=None, **options):
-        self.policy = Policy(least, most or least, **options)
+        self.policy = JobPolicy(least, most or least, **options)
         self.controller, self.now, self.end = Controller(self.policy, 0.0), 0.0, None
         # Those that wait for a place, with the nodes to avoid; and each started one's step, if it has one.
         self.pending, self.holds = {}, {}
@@ -46,7 +46,7 @@ class Script:
         answers = []
         for number in numbers:
             match message:
-                case messages.Restore():
+                case messages.RestoreState():
                     self.holds[number] = self.durable
                     answers.append(Heard(number, messages.Ready(self.durable)))
                 case messages.Form(generation, purpose, members, _, step) if self.policy.mode == LOOP:

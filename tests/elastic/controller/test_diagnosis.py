@@ -161,7 +161,7 @@ def test_preemptions_cost_no_budget():
         job.step()
         job.kill(job.members[0])
         job.start()
-    job.say(job.members[0], messages.Notice("SIGTERM"))
+    job.say(job.members[0], messages.PreemptionNotice("SIGTERM"))
     fail(job, job.members[0], summary="RuntimeError: DataLoader worker exited unexpectedly")
     assert job.end is None and job.step_number == 50
 

@@ -61,7 +61,7 @@ def test_in_restart_mode_the_last_snapshot_is_saved():
     job.deaf = {0, 1}
     job.say(1, BUG)
     job.tell(*(Heard(number, messages.Ready(unsaved=3)) for number in (0, 1)))
-    assert job.end is None and job.logged("formed", "purpose") == [messages.TRAIN, messages.SECURE]
+    assert job.end is None and job.logged("formed", "purpose") == [messages.TRAIN, messages.SAVE_ONLY]
     job.tell(Heard(0, messages.Saved(3)), Heard(0, messages.Ready()), Heard(1, messages.Ready()))
     assert job.end.error.endswith("ValueError: bad; step 3 is saved")
 

@@ -6,7 +6,7 @@ from tests.elastic.controller.scripted import Script
 from waypost.elastic.controller.events import Draining, End, Heard, Lost, Scale
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import RESTART, Policy
+from waypost.elastic.protocol.policy import RESTART, JobPolicy
 
 
 def test_workers_that_start_together_join_in_one_regroup():
@@ -64,7 +64,7 @@ def test_a_drained_node_is_left_at_a_step_boundary_and_never_used_again():
 
 def test_the_last_holder_hands_over_before_it_leaves():
     job = Script(1)
-    job.say(0, messages.Notice("SIGTERM"))
+    job.say(0, messages.PreemptionNotice("SIGTERM"))
     job.step()
     job.wait(100, beat=1)
     job.start()
@@ -74,7 +74,7 @@ def test_the_last_holder_hands_over_before_it_leaves():
 
 def test_a_last_holder_that_must_leave_frees_its_place_once_its_step_is_saved():
     job = Script(1, saves=True)
-    job.say(0, messages.Notice("SIGTERM"))
+    job.say(0, messages.PreemptionNotice("SIGTERM"))
     job.step()
     job.wait(40)
     assert list(job.holds) == [0]
@@ -223,7 +223,7 @@ def test_newcomers_cannot_outvote_the_replicas_that_they_were_made_of():
 
 def calls_for(size, mode):
     """The controller's function calls, with one event at a time: to start, for a step, a regroup and a drain."""
-    controller, counts = Controller(Policy(size // 4, size, mode=mode, saves=True), 0.0), []
+    controller, counts = Controller(JobPolicy(size // 4, size, mode=mode, saves=True), 0.0), []
 
     def count(frame, event, _):
         counts[-1] += 1
@@ -250,7 +250,7 @@ def calls_for(size, mode):
         stage(each(everyone, messages.Vote(1, 0, 1, 0.1)), each(everyone, messages.Beat(messages.STEP, 1)))
     stage([Lost(number, "") for number in range(size // 4)], each(rest, messages.Ready(held)))
     assert len(controller.state.generation.members) == len(rest)
-    stage(each(rest[: size // 4], messages.Notice("SIGTERM")))
+    stage(each(rest[: size // 4], messages.PreemptionNotice("SIGTERM")))
     if mode == RESTART:
         stage(each(rest, messages.Ready()))
     else:

@@ -3,7 +3,7 @@ import pytest
 from scripts.benchmarks.scale_workers import MODES, costs
 from tests.calls import Calls
 from waypost.elastic.controller.fan_out import ShareRelay, split_form
-from waypost.elastic.protocol.messages import TRAIN, Form, Seat, Share
+from waypost.elastic.protocol.messages import TRAIN, Form, MemberPosition, Share
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -19,10 +19,10 @@ def test_calls_and_bytes_for_each_worker_do_not_grow_with_their_number(mode, mon
 
 def test_each_member_is_told_its_place_among_the_nodes():
     told = dict(split_form(Form(1, TRAIN, [7, 3, 9], [0, 0, 1], sources=[0, 1])))
-    assert {worker: form.seat for worker, form in told.items()} == {
-        7: Seat(rank=0, size=3, sources=2, local_rank=0, local_size=2, node=0, nodes=2),
-        3: Seat(rank=1, size=3, sources=2, local_rank=1, local_size=2, node=0, nodes=2),
-        9: Seat(rank=2, size=3, sources=2, local_rank=0, local_size=1, node=1, nodes=2),
+    assert {worker: form.position for worker, form in told.items()} == {
+        7: MemberPosition(rank=0, size=3, sources=2, local_rank=0, local_size=2, node=0, nodes=2),
+        3: MemberPosition(rank=1, size=3, sources=2, local_rank=1, local_size=2, node=0, nodes=2),
+        9: MemberPosition(rank=2, size=3, sources=2, local_rank=0, local_size=1, node=1, nodes=2),
     }
 
 

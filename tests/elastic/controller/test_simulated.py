@@ -7,7 +7,7 @@ from tests.elastic.controller.simulator import World
 from waypost.elastic.controller.saving import SaveTracker
 from waypost.elastic.controller.state import ControllerState
 from waypost.elastic.controller.worker_pool import WorkerPool
-from waypost.elastic.protocol.policy import Policy
+from waypost.elastic.protocol.policy import JobPolicy
 
 
 @pytest.mark.parametrize("first", range(0, 2000, 500))
@@ -61,7 +61,9 @@ def test_bookkeeping_does_not_grow_with_the_length_of_a_rough_run():
     def size_after(steps):
         kinds = "kill", "notice", "break_group", "kill_first", "corrupt"
         faults = {("step", 20 * count): kinds[count % 5] for count in range(1, steps)}
-        policy = Policy(2, 4, spares=1, saves=True, save_every=2, compare_every=2, heartbeat_timeout=8, max_failures=0)
+        policy = JobPolicy(
+            2, 4, spares=1, saves=True, save_every=2, compare_every=2, heartbeat_timeout=8, max_failures=0
+        )
         world = World(0, lambda _: Plan(policy, steps, faults)).run()
         assert len(world.workers) > steps / 20 and not world.end.error
         return size_of(world.controller, set())

@@ -17,16 +17,16 @@ from waypost.elastic.protocol.messages import Note
 WORKER = """
 import os, signal, subprocess, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-from waypost.elastic.protocol.assignment import Assignment
+from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.elastic.driver import lifeline
 from waypost.elastic.protocol.messages import Note
-from waypost.elastic.protocol.policy import Policy
+from waypost.elastic.protocol.policy import JobPolicy
 from waypost.elastic.worker.controller_client import ControllerClient
 
 port, mode, kernel = sys.argv[1:]
 if kernel == "old":
     lifeline._SYS_CLOSE_RANGE = 99999
-job = Assignment(Policy(1, 1, mode=mode), b"", ("127.0.0.1", int(port)), b"secret", [], 1, 0, 0, False, None, {})
+job = WorkerConfig(JobPolicy(1, 1, mode=mode), b"", ("127.0.0.1", int(port)), b"secret", [], 1, 0, 0, False, None, {})
 lifeline.tie_to_driver(job, 7)
 link = ControllerClient(job, 7, "node", "127.0.0.1")
 # This keeps the line open after the worker's death, as the kernel does while it frees the memory.

@@ -9,7 +9,17 @@ from typing import NamedTuple
 
 from tests.elastic.controller.model_workers import Abort, Bug, ModelWorker
 from waypost.elastic.protocol import messages as said
-from waypost.elastic.protocol.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, LayerInventory, Stored, Tally
+from waypost.elastic.protocol.plans import (
+    AVERAGE,
+    BUILD,
+    COPY,
+    LOAD,
+    TIE,
+    Copy,
+    LayerInventory,
+    StageReport,
+    StoredCheckpoint,
+)
 
 
 class Content(NamedTuple):
@@ -25,7 +35,7 @@ def trained(layer, step, generation):
 
 
 class Checkpoint(NamedTuple):
-    stored: Stored
+    stored: StoredCheckpoint
     contents: dict
 
 
@@ -50,7 +60,7 @@ class Root:
         self._epoch = max(self._epoch, form.generation)
         self._parts[form.generation, step][worker.rank] = worker.contents()
         if worker.rank == 0:
-            stored = Stored(step, f"{form.generation}/{step}", worker.lineage, worker.metrics)
+            stored = StoredCheckpoint(step, f"{form.generation}/{step}", worker.lineage, worker.metrics)
             self.under_way[form.generation].append(stored)
             world.chaos.visit(worker, "saving", seconds := world.rng.expovariate(0.7))
             world.after(seconds, self._end, worker, worker.group)
@@ -79,7 +89,7 @@ class Root:
 class StageWorker(ModelWorker):
     def __init__(self, world, number, node):
         super().__init__(world, number, node)
-        self.blueprint, self.shared = world.blueprint, len(world.blueprint.layers)
+        self.description, self.shared = world.description, len(world.description.layers)
         self.modules, self.versions = {self.shared: trained(self.shared, 0, 0)}, {}
         self.snapshots, self.newest, self.snapshot_is_due = {}, None, False
         self.at, self.rank, self.trained_as, self.own, self.held = 0, None, None, (), ()
@@ -165,17 +175,17 @@ class StageWorker(ModelWorker):
             if number == self.world.plan.bug_step and self.rank == layout.size - 1:
                 raise Bug("always")
             yield from self.meet(number, said.REDUCE)
-            for first, keeper in zip(firsts, form.plan.keepers, strict=False):
+            for first, keeper in zip(firsts, form.plan.backup_ranks, strict=False):
                 if self.newest is not None and keeper == self.rank:
                     self.keep(self.group.shared["snapshot", number, first])
             self.enter(said.COMMIT)
             self.world.referee.voted_with[self.number, form.generation] = self.contents()
-            tally = Tally(
+            stage_report = StageReport(
                 {0: (number + 1, 1)} if self.rank == layout.size - 1 else {},
                 squares=dict.fromkeys(self.own, 1.0),
                 seconds={layer: self.world.seconds[layer] for layer in self.own},
             )
-            self.send(said.Vote(form.generation, number, tally=tally))
+            self.send(said.Vote(form.generation, number, stage_report=stage_report))
             self.world.chaos.visit(self, "voted", 0.02)
             return (yield from self.receive(form.generation))
         except Abort as abort:
@@ -227,19 +237,19 @@ class StageWorker(ModelWorker):
         self.enter(said.BETWEEN_STEPS)
         copies = [Copy(*key, True) for key in self.versions.items()] + [Copy(*key, False) for key in self.snapshots]
         left = {"has_left": self.has_left, "has_returned": self.has_returned}
-        stock = LayerInventory(self.blueprint, 4, 0, self.world.memory, False, copies, **left, **self.found)
-        self.send(said.Ready(self.at, done, self.fault, stock=stock))
+        inventory = LayerInventory(self.description, 4, 0, self.world.memory, False, copies, **left, **self.found)
+        self.send(said.Ready(self.at, done, self.fault, inventory=inventory))
         self.fault, self.found = "", {}
         self.world.chaos.visit(self, "ready", 0.02)
         order = yield from self.receive()
-        if type(order) is said.Restore and order.verify:
+        if type(order) is said.RestoreState and order.verify:
             yield from self.busy("verifying", 1, said.SETUP)
             root, (part, parts) = self.world.root, order.share
             if order.verify in root.damaged and part == self.world.seed % parts:
                 self.found["damaged"], self.found["root_error"] = order.verify, "a checksum is wrong"
             elif part == self.world.seed % parts:
                 root.verified.add(order.verify)
-        elif type(order) is said.Restore:
+        elif type(order) is said.RestoreState:
             self.found["stored"], self.found["root_error"] = self.world.root.survey(order.damaged)
             yield from self.busy("restoring", 1, said.SETUP)
         elif type(order) is said.Release:
@@ -249,7 +259,7 @@ class StageWorker(ModelWorker):
             yield from self.join(order)
 
     def join(self, form):
-        self.group, self.rank, plan = self.world.groups[form.generation], form.seat.rank, form.plan
+        self.group, self.rank, plan = self.world.groups[form.generation], form.position.rank, form.plan
         assert not (self.has_left and form.purpose == said.TRAIN), "it cannot go back into its loop"
         assert not (self.has_returned and form.purpose == said.FINISH), "it has no code left to run"
         self.at, self.holds = self.at if self.has_left else form.step, True

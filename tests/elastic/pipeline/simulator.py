@@ -11,7 +11,7 @@ from tests.elastic.controller.referee import Referee
 from tests.elastic.pipeline.model_stages import Root, StageWorker, trained
 from waypost import recovery
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.plans import AVERAGE, LOAD, Blueprint, LayerFacts, Stored
+from waypost.elastic.protocol.plans import AVERAGE, LOAD, LayerInfo, ModelDescription, StoredCheckpoint
 from waypost.elastic.protocol.policy import LOOP
 from waypost.errors import RecoveryError
 
@@ -23,7 +23,7 @@ LATE_MOMENTS = {
     "heal": 12,
     "committed": 24,
     messages.FINISH: 5,
-    messages.SECURE: 5,
+    messages.SAVE_ONLY: 5,
     messages.HAND_OVER: 4,
 }
 
@@ -88,7 +88,7 @@ class StageReferee(Referee):
             else:
                 donors = zip(event["donors"][event["layers"].index(layer)], rest, strict=True)
                 assert kind == AVERAGE and all(own == (at, *version) or at in repaired for at, own in donors)
-        for tie in world.blueprint.ties:
+        for tie in world.description.ties:
             (tied,) = {state[layer].tied for layer in tie}
             assert not step or repaired.keys() >= {*tie} or tied == version, "a tied parameter has gone back"
         return state
@@ -112,7 +112,7 @@ class StageReferee(Referee):
         if form.purpose == messages.TRAIN:
             assert self.least <= len(members) == form.plan.layout.size <= self.most, "the world size is out of bounds"
             assert not any(w.node in self.draining or w.number in self.noticed for w in members), "it has to leave"
-        if form.step < self.step and not (form.purpose == messages.SECURE and "giving up" in self.kinds):
+        if form.step < self.step and not (form.purpose == messages.SAVE_ONLY and "giving up" in self.kinds):
             limit = self.policy.recovery.max_rollback
             assert "exact" in self.policy.recovery.methods and (limit is None or self.step - form.step <= limit)
         loads = {make.layer for makes in form.plan.rounds for make in makes if make.how == LOAD}
@@ -127,7 +127,7 @@ class StageReferee(Referee):
         first = self.world.workers[numbers[0]]
         lineage = first.lineage if commit.outcome.lineage is None else commit.outcome.lineage
         parts = [self.voted_with[number, commit.generation] for number in numbers]
-        self.checked(parts, Stored(commit.step, "", lineage, first.metrics))
+        self.checked(parts, StoredCheckpoint(commit.step, "", lineage, first.metrics))
         assert {(e["step"], layer) for e in lineage for layer in e["layers"]} <= self.announced, "there was no warning"
         if commit.step == self.form.step and not self.policy.recovery.uses_copies:
             self._check_layout(self.form.plan.layout)
@@ -137,7 +137,7 @@ class StageReferee(Referee):
 
     def _fatal_losses(self, stages, lone):
         """Those of the `lone` stages for whose loss the policy itself finds no source."""
-        layers, found = self.world.blueprint.layers, []
+        layers, found = self.world.description.layers, []
         shadowed = (0, len(layers) - 1) if self.policy.recovery.swaps and len(stages) > 1 else ()
         for stage in lone:
             lost = [at for at in stage if not layers[at].is_stateless and at not in shadowed]
@@ -150,7 +150,7 @@ class StageReferee(Referee):
 
     def _check_layout(self, layout):
         """A layout in which one loss ends the job is announced and saved, and is taken only for want of a better."""
-        world, stages, count = self.world, layout.stages, len(self.world.blueprint.layers)
+        world, stages, count = self.world, layout.stages, len(self.world.description.layers)
         lone = [stage for stage, ranks in zip(stages, layout.replicas, strict=True) if len(ranks) == 1]
         if not (fatal := self._fatal_losses(stages, lone)):
             return
@@ -159,7 +159,7 @@ class StageReferee(Referee):
             assert any(one.stored.step == self.step for one in world.root.checkpoints), "it was not saved first"
         if world.memory < 1 << 30:
             return
-        assert world.blueprint.stages or layout.size == 1, "one stage with replicas would have been safe"
+        assert world.description.stages or layout.size == 1, "one stage with replicas would have been safe"
         # The first layout, and any that swaps, leave the embedding and the head in company.
         margin = 2 if len(stages) <= count - 2 else 1
         for cuts in combinations(range(margin, count - margin + 1), len(stages) - 1):
@@ -234,7 +234,7 @@ class StageReferee(Referee):
             places = [worker.trained_as if worker.has_returned else worker.rank for worker in finishers]
             assert places == sorted(places) or len({p[0] for p in places}) > 1, "the value is not the lowest rank's"
             if self.form.purpose == messages.FINISH and len(finishers) == self.form.plan.layout.size:
-                stored = Stored(self.step, "", finishers[0].lineage, finishers[0].metrics)
+                stored = StoredCheckpoint(self.step, "", finishers[0].lineage, finishers[0].metrics)
                 self.checked([worker.contents() for worker in finishers], stored)
 
     def hears(self, event):
@@ -254,8 +254,8 @@ class World(simulator.World):
         rng, count = self.rng, self.rng.randint(3, 8)
         ties = [[0, count - 1]] if rng.random() < 0.5 else []
         kinds = [None, *(rng.choice(["block"] * 12 + ["odd", "stateless"]) for _ in range(count - 2)), None]
-        layers = [LayerFacts(kind, 100, 100, kind == "stateless") for kind in kinds]
-        self.blueprint = Blueprint(layers, ties, rng.choice([None, 2, 3, 3, min(count, 4)]), None, "")
+        layers = [LayerInfo(kind, 100, 100, kind == "stateless") for kind in kinds]
+        self.description = ModelDescription(layers, ties, rng.choice([None, 2, 3, 3, min(count, 4)]), None, "")
         self.stateful = [layer for layer, kind in enumerate([*kinds, None]) if kind != "stateless"]
         self.seconds = [rng.uniform(0.01, 0.03) for _ in kinds]
         # Sometimes the layers fit on no fewer than three workers.

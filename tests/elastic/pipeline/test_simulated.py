@@ -11,7 +11,7 @@ from waypost.elastic.controller.pipeline.layouts import _Partitioner
 from waypost.elastic.controller.pipeline.mode import PipelineMode
 from waypost.elastic.controller.pipeline.transfers import TransferPlan
 from waypost.elastic.controller.state import ControllerState
-from waypost.elastic.protocol.policy import Policy
+from waypost.elastic.protocol.policy import JobPolicy
 
 
 def test_every_schedule_keeps_the_layers_right_and_ends():
@@ -55,6 +55,6 @@ def test_the_simulator_catches_a_broken_controller(monkeypatch, owner, name, bro
     ],
 )
 def test_schedules_that_chance_seldom_finds(faults):
-    policy = Policy(1, 5, saves=True, heartbeat_timeout=8, idle_timeout=20, snapshot_every=1)
+    policy = JobPolicy(1, 5, saves=True, heartbeat_timeout=8, idle_timeout=20, snapshot_every=1)
     for seed in range(15):
         assert outcome_of(World(seed, lambda _: Plan(policy, 2, faults)).run()) != "failed"

@@ -12,7 +12,7 @@ class DataParallelMode(Mode):
         self._committer = StepCommitter(components)
 
     def on_ready(self, worker: Worker, ready: messages.Ready) -> None:
-        if ready.stock is not None:
+        if ready.inventory is not None:
             self._state.end(error="only some of the workers have called job.pipeline()")
         elif worker.state is WorkerState.RESTORING and ready.holds is not None:
             self._on_restored(worker, ready.holds)
@@ -48,7 +48,7 @@ class DataParallelMode(Mode):
             state.attempted_at, fresh[0].attempt = state.now, self._budget.count
             self._saves.forget()
             state.set_state(fresh[0], WorkerState.RESTORING)
-            state.send(fresh[:1], messages.Restore())
+            state.send(fresh[:1], messages.RestoreState())
         else:
             # If the root is empty, the job must begin again from a state that has never been trained.
             state.log("worker retired", worker=chosen[-1].number, why="a fresh one is needed to restore")

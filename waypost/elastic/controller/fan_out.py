@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from waypost.elastic.protocol.messages import Form, Seat, Share
-from waypost.elastic.protocol.plans import Make, Plan
+from waypost.elastic.protocol.messages import Form, MemberPosition, Share
+from waypost.elastic.protocol.plans import LayerTask, Plan
 
 # How many of a pipeline's members get the addresses from the driver, and from each member that has them.
 FAN_OUT = 64
@@ -19,13 +19,13 @@ def split_form(form: Form) -> Iterator[tuple[int, Form]]:
     assert form.plan is not None or form.sources == [*range(sources)]
     plans = _plans(form.plan, size) if form.plan else [None] * size
     for rank, (worker, node, plan) in enumerate(zip(form.members, form.nodes, plans, strict=True)):
-        seat = Seat(rank, size, sources, placed[node], per_node[node], node, len(per_node))
+        position = MemberPosition(rank, size, sources, placed[node], per_node[node], node, len(per_node))
         placed[node] += 1
-        yield worker, replace(common, seat=seat, plan=plan)
+        yield worker, replace(common, position=position, plan=plan)
 
 
 def _plans(plan: Plan, size: int) -> Iterator[Plan]:
-    rounds: list[list[list[Make]]] = [[[] for _ in plan.rounds] for _ in range(size)]
+    rounds: list[list[list[LayerTask]]] = [[[] for _ in plan.rounds] for _ in range(size)]
     for number, makes in enumerate(plan.rounds):
         for make in makes:
             for rank in {make.rank, *(source.rank for source in make.sources)}:

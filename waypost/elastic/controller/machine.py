@@ -16,7 +16,7 @@ from waypost.elastic.controller.status import status_of
 from waypost.elastic.controller.stragglers import StragglerDetector
 from waypost.elastic.controller.worker_pool import WorkerPool
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import RESTART, Policy
+from waypost.elastic.protocol.policy import RESTART, JobPolicy
 
 TICK_SECONDS = 0.1
 # Between ticks, `_reconcile` runs only after one change for every so many workers. It goes through all of them, so
@@ -29,13 +29,17 @@ def _choose_mode(components: Components, first: messages.Ready) -> Mode:
     """The job's mode, from its policy and the first worker to be ready. Only a worker can tell of a pipeline."""
     if components.state.policy.mode == RESTART:
         return RestartMode(components)
-    return DataParallelMode(components) if first.stock is None else PipelineMode(components, first.stock.blueprint)
+    return (
+        DataParallelMode(components)
+        if first.inventory is None
+        else PipelineMode(components, first.inventory.description)
+    )
 
 
 class Controller:
     """Makes all of a job's decisions. Call `handle` with each batch of events, and every `TICK_SECONDS` at least."""
 
-    def __init__(self, policy: Policy, now: float) -> None:
+    def __init__(self, policy: JobPolicy, now: float) -> None:
         self.state = state = ControllerState(policy, now)
         self._pool, self._saves, self._budget = WorkerPool(state), SaveTracker(state), FailureBudget(state)
         self._rendezvous, self._stragglers = Rendezvous(state, self._budget), StragglerDetector(state)
@@ -131,7 +135,7 @@ class Controller:
                 self._on_member_left(worker, generation, fault)
             case messages.Saved():
                 self._mode.on_saved(worker, message)
-            case messages.Notice(cause) if not worker.evict_reason:
+            case messages.PreemptionNotice(cause) if not worker.evict_reason:
                 worker.evict_reason, state.changes = f"it got {cause}", state.changes + 1
                 state.log_about(worker, "preemption notice", f"{worker} got {cause}, and leaves", cause=cause)
             case messages.Failed():

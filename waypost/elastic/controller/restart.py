@@ -126,7 +126,7 @@ class RestartMode(Mode):
             return False
         self._has_tried_saving = True
         survivors = [worker for worker in self._state.workers_in(WorkerState.READY) if worker.joined is not None]
-        self._rendezvous.form(_by_node(survivors), messages.SECURE)
+        self._rendezvous.form(_by_node(survivors), messages.SAVE_ONLY)
         return True
 
 

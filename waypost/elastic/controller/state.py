@@ -8,7 +8,7 @@ from typing import Any
 from waypost.elastic.controller.events import Action, End, KillWorker, Log, Send
 from waypost.elastic.protocol.messages import SETUP, Beat, Hello, Revoke, ToWorker, Vote
 from waypost.elastic.protocol.plans import LayerInventory
-from waypost.elastic.protocol.policy import Policy
+from waypost.elastic.protocol.policy import JobPolicy
 
 
 class WorkerState(Enum):
@@ -82,7 +82,7 @@ class Generation:
 
 
 class ControllerState:
-    def __init__(self, policy: Policy, now: float) -> None:
+    def __init__(self, policy: JobPolicy, now: float) -> None:
         self.policy, self.now = policy, now
         self.least, self.most = policy.least, policy.most
         self.workers: dict[int, Worker] = {}

@@ -90,7 +90,7 @@ class DataParallelLoop(BaseLoop):
             self._lingering = None
         return order
 
-    def _restore(self, order: messages.Restore) -> None:
+    def _restore(self, order: messages.RestoreState) -> None:
         self.number, metrics = self._checkpoints.restore(self.state, self._sample_order())
         self._has_state = True
         self._frozen_masks.restore(metrics)
@@ -98,13 +98,13 @@ class DataParallelLoop(BaseLoop):
     def _join(self, form: messages.Form) -> None:
         client = self.client
         # A replica that differs or is out of date must not claim to have the state if this heal is cut short.
-        self._has_state = form.seat.rank < form.seat.sources
+        self._has_state = form.position.rank < form.position.sources
         try:
             client.enter(messages.RENDEZVOUS)
             self._replica.group = group = AbortableGroup(client, form, all_to_all=self.deterministic)
             self._in_group = True
             client.enter(messages.HEAL)
-            nbytes = heal(self.state, group, range(form.seat.sources), self._checkpoints)
+            nbytes = heal(self.state, group, range(form.position.sources), self._checkpoints)
         except Abort as abort:
             self._leave_group(abort)
             return

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from waypost.checkpoint.options import count
-from waypost.elastic.protocol.policy import LOOP, PACK, RESTART, SPREAD, Policy
+from waypost.elastic.protocol.policy import LOOP, PACK, RESTART, SPREAD, JobPolicy
 from waypost.errors import UsageError, did_you_mean
 from waypost.recovery import Policy as Recovery
 from waypost.runtime.deadlines import checked_timeout
@@ -35,7 +35,9 @@ def bounds_of(workers: Any) -> tuple[int, int]:
     return parts[0], parts[-1]
 
 
-def policy_of(workers: Any, sizes: Sizes, mode: str, timeouts: dict[str, float], has_root: bool, **rest: Any) -> Policy:
+def policy_of(
+    workers: Any, sizes: Sizes, mode: str, timeouts: dict[str, float], has_root: bool, **rest: Any
+) -> JobPolicy:
     least, most = bounds_of(workers)
     if mode not in (LOOP, RESTART):
         raise UsageError(f"mode must be {LOOP!r} or {RESTART!r}, not {mode!r}")
@@ -54,7 +56,7 @@ def policy_of(workers: Any, sizes: Sizes, mode: str, timeouts: dict[str, float],
     valid = _sizes_of(sizes, most)
     rest |= {name: float(checked_timeout(seconds, name)) for name, seconds in timeouts.items()}
     rest |= {"saves": has_root and mode == LOOP, "program_saves": has_root and mode == RESTART}
-    policy = Policy(least, most, mode=mode, sizes=valid, **rest)
+    policy = JobPolicy(least, most, mode=mode, sizes=valid, **rest)
     if sizes is not None and not (valid and policy.size_for(most, least, most)):
         raise UsageError(f"sizes allows no world size from {least} to {most}")
     return policy

@@ -25,8 +25,8 @@ from waypost.elastic.driver.metrics import Metrics, endpoint
 from waypost.elastic.driver.ownership import OwnershipMonitor
 from waypost.elastic.driver.stores import RendezvousStores
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.protocol.policy import LOOP, RESTART, Policy
+from waypost.elastic.protocol.policy import LOOP, RESTART, JobPolicy
+from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.elastic.report.locations import EVENTS_FILE, logged_root
 from waypost.errors import JobError, JobStoppedError, UsageError, some_of
 from waypost.recovery import Policy as Recovery
@@ -71,7 +71,7 @@ def run(
     checkpoint_options: Mapping[str, Any] | None = None,
     recovery: str | Sequence[str] | None = None,
     max_rollback: int | None = None,
-    snapshot_every: int | None = Policy.snapshot_every,
+    snapshot_every: int | None = JobPolicy.snapshot_every,
     deterministic: bool = False,
     seed: int = 0,
     cpus: float = 1,
@@ -81,14 +81,14 @@ def run(
     address: str | None = None,
     name: str | None = None,
     events: Url | None = None,
-    compare_every: int | None = Policy.compare_every,
-    balance: bool = Policy.balance,
-    max_failures: int = Policy.max_failures,
-    heartbeat_timeout: float = Policy.heartbeat_timeout,
-    hang_timeout: float = Policy.hang_timeout,
-    idle_timeout: float = Policy.idle_timeout,
-    wait_timeout: float = Policy.wait_timeout,
-    unblock_timeout: float = Policy.unblock_timeout,
+    compare_every: int | None = JobPolicy.compare_every,
+    balance: bool = JobPolicy.balance,
+    max_failures: int = JobPolicy.max_failures,
+    heartbeat_timeout: float = JobPolicy.heartbeat_timeout,
+    hang_timeout: float = JobPolicy.hang_timeout,
+    idle_timeout: float = JobPolicy.idle_timeout,
+    wait_timeout: float = JobPolicy.wait_timeout,
+    unblock_timeout: float = JobPolicy.unblock_timeout,
 ) -> Result:
     """Run `train(job)` on Ray workers until it returns, while workers are lost and gained. Times are in seconds.
 
@@ -175,7 +175,7 @@ def run(
             stores.open()
         paths = [os.path.abspath(path) for path in sys.path]
         program = policy, function, server.address, secret, paths
-        job = Assignment(*program, cpus, gpus, seed, deterministic, root, options, "cuda:0" if gpus else "cpu")
+        job = WorkerConfig(*program, cpus, gpus, seed, deterministic, root, options, "cuda:0" if gpus else "cpu")
         actors = stack.enter_context(closing(ray_adapter.Actors(job, needs, local, server.post)))
         stack.enter_context(registry.announced(folder, server.address, secret))
         started = {"job": name, "mode": mode, "least": policy.least, "most": policy.most, "spares": spares}
@@ -198,7 +198,7 @@ class _Driver:
     def __init__(
         self,
         name: str,
-        policy: Policy,
+        policy: JobPolicy,
         server: ControlServer,
         stores: RendezvousStores,
         actors: ray_adapter.Actors,

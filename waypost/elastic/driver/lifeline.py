@@ -15,9 +15,9 @@ import threading
 import msgspec
 
 from waypost.checkpoint.state.collector import collector_paused
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import Lifeline
 from waypost.elastic.protocol.policy import RESTART
+from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.errors import PeerError
 from waypost.runtime.descriptors import connect
 from waypost.runtime.sockets import handshake, receive, send
@@ -30,14 +30,14 @@ _SYS_CLOSE_RANGE, _CLOSE_RANGE_UNSHARE, _LAST_DESCRIPTOR = 436, 2, (1 << 32) - 1
 _lines: list[socket.socket] = []
 
 
-def tie_to_driver(assignment: Assignment, number: int) -> None:
+def tie_to_driver(config: WorkerConfig, number: int) -> None:
     try:
-        line = connect(assignment.controller, _CONNECT_SECONDS)
-        handshake(line, assignment.secret, serving=False)
+        line = connect(config.controller, _CONNECT_SECONDS)
+        handshake(line, config.secret, serving=False)
         send(line, msgspec.msgpack.encode(Lifeline(number)))
         receive(line, 0)
     except (OSError, PeerError) as error:
-        host, port = assignment.controller
+        host, port = config.controller
         raise PeerError(f"{socket.gethostname()} cannot reach the driver at {host}:{port}: {error}") from None
     line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
@@ -51,7 +51,7 @@ def tie_to_driver(assignment: Assignment, number: int) -> None:
     if poller.poll(0):  # the connection ended before the kernel was told to watch it
         os.kill(os.getpid(), signal.SIGKILL)
     # In restart mode the survivors take over the dead one's snapshots, and must wait until its locks are gone.
-    if assignment.policy.mode != RESTART and _hold_in_own_table(descriptor):
+    if config.policy.mode != RESTART and _hold_in_own_table(descriptor):
         line.close()
     else:
         _lines.append(line)

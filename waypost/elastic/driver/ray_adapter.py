@@ -19,8 +19,8 @@ import waypost
 from waypost.elastic.controller.events import Draining, Event, Lost, Stop
 from waypost.elastic.driver.placement import Location, NodePlacement
 from waypost.elastic.driver.ray_session import connected, node_address, own_raylet, pickled, why_unreachable
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.policy import RESTART
+from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.errors import JobError, UsageError
 
 __all__ = ["Actors", "connected", "node_address", "pickled"]
@@ -34,20 +34,20 @@ _REPORT_SECONDS = 1.0  # about how long it takes until Ray reports resources as 
 
 class Actors:
     def __init__(
-        self, assignment: Assignment, resources: Mapping[str, float], local: bool, post: Callable[[Event], None]
+        self, config: WorkerConfig, resources: Mapping[str, float], local: bool, post: Callable[[Event], None]
     ) -> None:
         import ray
 
-        self._post, self._assignment = post, assignment
+        self._post, self._config = post, config
         needs = {name: amount for name, amount in resources.items() if name not in ("CPU", "GPU", "memory")}
-        if local and resources["GPU"] * assignment.policy.least > (gpus := ray.cluster_resources().get("GPU", 0)):
+        if local and resources["GPU"] * config.policy.least > (gpus := ray.cluster_resources().get("GPU", 0)):
             raise UsageError(f"the least number of workers needs more GPUs than this machine's {gpus:g}")
         # On one machine, the workers that were asked for run however few its cores.
         cpus = 0 if local else resources["CPU"]
         self._options: dict[str, Any] = {"num_cpus": cpus, "num_gpus": resources["GPU"], "resources": needs}
         self._options |= {"memory": resources["memory"]} if resources.get("memory") else {}
-        self._packs = assignment.policy.packs and not local
-        self._placement = NodePlacement(resources, local_ranks=assignment.policy.mode == RESTART)
+        self._packs = config.policy.packs and not local
+        self._placement = NodePlacement(resources, local_ranks=config.policy.mode == RESTART)
         # When Ray was last asked for free resources, a worker was last packed, and one was last killed.
         self._surveyed = self._packed = self._killed = -inf
         self._class: Any = ray.remote(_actor_class())
@@ -69,7 +69,7 @@ class Actors:
             try:
                 strategy = self._packing(number, avoid) if self._packs else "SPREAD"
                 actor = self._class.options(**self._options, scheduling_strategy=strategy, **selector).remote()
-                if self._packs or self._assignment.gpus:
+                if self._packs or self._config.gpus:
                     self._locating.add(number)
                     self._follow(number, actor, actor.locate.remote())
                 else:
@@ -118,7 +118,7 @@ class Actors:
         return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
     def _run(self, number: int, actor: Any, gpus: list[str], index: int) -> None:
-        job = replace(self._assignment, device=f"cuda:{index}") if self._assignment.gpus else self._assignment
+        job = replace(self._config, device=f"cuda:{index}") if self._config.gpus else self._config
         call = actor.run.remote(waypost.__version__, job.module_paths, pickle.dumps(job), number, gpus)
         self._follow(number, actor, call)
 
@@ -243,12 +243,12 @@ def _actor_class() -> type:
                 raise ImportError(f"{where} cannot import waypost ({error}); {advice}") from None
             if found != version:
                 raise ImportError(f"{where} has waypost {found}; {advice}")
-            assignment = pickle.loads(assigned)
-            if assignment.policy.mode == RESTART or assignment.policy.saves:
+            config = pickle.loads(assigned)
+            if config.policy.mode == RESTART or config.policy.saves:
                 # Otherwise each thread that waits on a generation's store prints a C++ stack when that is closed.
                 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-            tie_to_driver(assignment, number)
-            value = work(assignment, number, ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
+            tie_to_driver(config, number)
+            value = work(config, number, ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
             # Left to Ray, arrays would be read-only views of an object store that is about to go.
             return bytes(ray.cloudpickle.dumps(value))
 

@@ -18,7 +18,7 @@ from waypost.checkpoint.torch_compat.tensors import address_of
 from waypost.elastic.pipeline.layers import MODEL, LocalLayers
 from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.protocol.messages import HEAL, SETUP
-from waypost.elastic.protocol.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, Make, Plan, Source, Version
+from waypost.elastic.protocol.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Copy, LayerTask, Plan, Source, Version
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.serialized_state import SerializedState, bytes_of, describe, deserialize, stream_offsets
 
@@ -83,7 +83,7 @@ class LayerMover:
 
     def take_snapshot(self) -> None:
         """At the start of a step, begin a snapshot if one is due."""
-        layers, infos = self._layers, self._layers.spec.blueprint.layers
+        layers, infos = self._layers, self._layers.spec.description.layers
         self._newest, self.is_due = {} if self.is_due else None, False
         if self._newest is not None and any(first == self._transport.rank for first, _ in self._backup_pairs):
             wanted = [*(layer for layer in layers.own if not infos[layer].is_stateless), layers.shared]
@@ -134,7 +134,7 @@ class LayerMover:
             state = {MODEL: layers.module(source.layer)} if how == AVERAGE else layers.state_of(source.layer)
         return _Serializer({source: state}, self._transport).payloads[source]
 
-    def _run_task(self, task: Make, payloads: list[SerializedState]) -> None:
+    def _run_task(self, task: LayerTask, payloads: list[SerializedState]) -> None:
         layers, layer = self._layers, task.layer
         fills: list[Callable[..., None]] = [partial(deserialize, serialized) for serialized in payloads]
         if task.how == COPY:
@@ -158,7 +158,7 @@ class LayerMover:
 
 def _snapshot_backups(plan: Plan) -> list[tuple[int, int]]:
     """Each stage's first rank, and the rank that keeps its snapshots. With one stage every rank has all layers."""
-    pairs = [(ranks[0], backup) for ranks, backup in zip(plan.layout.replicas, plan.keepers, strict=True)]
+    pairs = [(ranks[0], backup) for ranks, backup in zip(plan.layout.replicas, plan.backup_ranks, strict=True)]
     return pairs if len(pairs) > 1 else []
 
 

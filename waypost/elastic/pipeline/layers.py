@@ -151,7 +151,7 @@ class LocalLayers:
 
     def nbytes(self, layer: int) -> int:
         """The layer's size, with its gradients and its optimizer state."""
-        info = self.spec.blueprint.layers[layer]
+        info = self.spec.description.layers[layer]
         slots = (slot for ref in self.refs([layer]) for slot in self._slots_of(self.parameters[ref]).values())
         return info.nbytes + info.trained_bytes + sum(s.nbytes for s in slots if isinstance(s, torch.Tensor))
 

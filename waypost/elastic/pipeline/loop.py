@@ -19,8 +19,8 @@ from waypost.elastic.pipeline.stage import Stage, StageBuffers
 from waypost.elastic.pipeline.step import PipelineStep
 from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.assignment import Assignment
-from waypost.elastic.protocol.plans import LayerInventory, Stored
+from waypost.elastic.protocol.plans import LayerInventory, StoredCheckpoint
+from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
 from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
@@ -50,11 +50,11 @@ class PipelineLoop(BaseLoop):
         self.stage = Stage(runner, client)
         self._inbox, self._downloads = Inbox(client, self._config.secret, self.device), CopierPool(self.device)
         self._memory = _memory_of(self.device, self._config.gpus)
-        blueprint = self.layers.spec.blueprint
-        self._blueprint = replace(blueprint, digest=repr((blueprint.digest, batches, total, sorted(state))))
+        description = self.layers.spec.description
+        self._description = replace(description, digest=repr((description.digest, batches, total, sorted(state))))
         self._agreements = 0
         # For the next `Ready`: the root's newest checkpoint, why the root could not be read, and a damaged one's URL.
-        self._stored: Stored | None = None
+        self._stored: StoredCheckpoint | None = None
         self._root_error = self._damaged = ""
         # How many steps in a row have had a loss or gradients that were not finite.
         self._bad_steps = 0
@@ -197,7 +197,7 @@ class PipelineLoop(BaseLoop):
 
     def _next_order(self, done: bool) -> messages.ToWorker:
         inventory = LayerInventory(
-            self._blueprint,
+            self._description,
             self.batches.count,
             self._inbox.port,
             self._memory,
@@ -209,13 +209,13 @@ class PipelineLoop(BaseLoop):
             self._was_left,
             self._has_returned,
         )
-        self.client.send(messages.Ready(self.number, done, self._fault, stock=inventory))
+        self.client.send(messages.Ready(self.number, done, self._fault, inventory=inventory))
         self._fault, self._stored, self._root_error, self._damaged = "", None, "", ""
         order = self.client.receive()
         self._checkpoints.abort(PeerError(_CUT_SHORT))
         return order
 
-    def _restore(self, order: messages.Restore) -> None:
+    def _restore(self, order: messages.RestoreState) -> None:
         """Only look at the root. The controller decides who loads which layers, and says so in the next plan."""
         try:
             if order.verify:
@@ -226,7 +226,7 @@ class PipelineLoop(BaseLoop):
                 step, sample_order = manifest.step or 0, self._sample_order()
                 self._checkpoints.warn_if_order_changed(step, manifest.metrics, sample_order)
                 metrics = {name: value for name, value in manifest.metrics.items() if name not in sample_order}
-                self._stored = Stored(step, url, list(manifest.lineage.events), metrics)
+                self._stored = StoredCheckpoint(step, url, list(manifest.lineage.events), metrics)
         except (MismatchError, UsageError):
             raise
         except WaypostError as error:
@@ -246,7 +246,7 @@ class PipelineLoop(BaseLoop):
     def _join(self, form: messages.Form) -> None:
         client, plan = self.client, form.plan
         assert plan is not None
-        rank, layout, stage = form.seat.rank, plan.layout, self.stage
+        rank, layout, stage = form.position.rank, plan.layout, self.stage
         stage.transport = transport = P2PTransport(client, self._inbox, self._downloads, form)
         self._form, self._groups, self._in_group = form, GradientGroups(), True
         stage.plan, stage.lineage, stage.steps_taken, stage.mover.is_due = plan, plan.lineage, 0, plan.snapshot
@@ -338,10 +338,10 @@ class PipelineLoop(BaseLoop):
         self._checkpoints.close(self.stage.transport.run_abandonable)
 
 
-def _process_group(config: Assignment, form: messages.Form, size: int) -> Any:
+def _process_group(config: WorkerConfig, form: messages.Form, size: int) -> Any:
     """A group with a store and no backend, which is all that the stages need to save together."""
     try:
-        return vars(dist)["ProcessGroup"](connect_store(config, form), form.seat.rank, size) if size > 1 else None
+        return vars(dist)["ProcessGroup"](connect_store(config, form), form.position.rank, size) if size > 1 else None
     except RuntimeError as error:
         raise PeerError(f"cannot reach the driver's store: {str(error).partition(chr(10))[0]}") from None
 

@@ -12,7 +12,7 @@ from waypost.elastic.pipeline.layers import LocalLayers
 from waypost.elastic.pipeline.spec import ParameterRef, PipelineSpec
 from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.protocol.messages import RENDEZVOUS, TRAIN, Form
-from waypost.elastic.protocol.plans import Layout
+from waypost.elastic.protocol.plans import StageLayout
 from waypost.elastic.worker import reduction
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.group import AbortableGroup
@@ -31,7 +31,7 @@ def norms_of(grads: Sequence[Tensor]) -> list[float]:
     return torch.stack(norms).tolist() if norms else []
 
 
-def shared_gradients(spec: PipelineSpec, layout: Layout) -> Iterator[tuple[ParameterRef, int, set[int]]]:
+def shared_gradients(spec: PipelineSpec, layout: StageLayout) -> Iterator[tuple[ParameterRef, int, set[int]]]:
     """Each gradient that other stages need, for a tie or a shadow: its parameter, its sender and its receivers."""
     tied = {ref: tie for tie in spec.ties for ref in tie}
     holders = {layer: layout.holders_of(layer) for layer in range(spec.count)}
@@ -56,7 +56,7 @@ class GradientGroups:
 
     def connect(self, client: ControllerClient, form: Form, spec: PipelineSpec) -> None:
         assert form.plan is not None
-        layout, rank = form.plan.layout, form.seat.rank
+        layout, rank = form.plan.layout, form.position.rank
         if form.purpose != TRAIN or rank >= layout.size or not nccl.can_connect(client.config.gpus):
             return
         client.enter(RENDEZVOUS)
@@ -77,7 +77,12 @@ class StageReducer:
     """Sums the gradients for one generation. With `deterministic` the microbatches are the leaves of one tree."""
 
     def __init__(
-        self, layers: LocalLayers, layout: Layout, transport: P2PTransport, groups: GradientGroups, deterministic: bool
+        self,
+        layers: LocalLayers,
+        layout: StageLayout,
+        transport: P2PTransport,
+        groups: GradientGroups,
+        deterministic: bool,
     ) -> None:
         self._layers, self._transport, self._groups, self._deterministic = layers, transport, groups, deterministic
         spec, self._parameters = layers.spec, layers.parameters

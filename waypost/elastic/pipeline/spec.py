@@ -13,7 +13,7 @@ from xxhash import xxh3_128_hexdigest
 
 from waypost.checkpoint.options import count
 from waypost.checkpoint.state.modules import live_state, plain_names
-from waypost.elastic.protocol.plans import Blueprint, LayerFacts
+from waypost.elastic.protocol.plans import LayerInfo, ModelDescription
 from waypost.elastic.worker.batches import BUILDING, seed_generators
 from waypost.elastic.worker.tracked import TrackedState
 from waypost.errors import StateError, UsageError, did_you_mean
@@ -76,7 +76,7 @@ class PipelineSpec:
         digest = repr((forms, self.names, self.ties, self.groups, type(self.optimizer).__name__)).encode()
         ties = [[ref.layer for ref in tie] for tie in self.ties]
         memory = None if memory is None else count("memory", memory)
-        self.blueprint = Blueprint(infos, ties, stages, memory, xxh3_128_hexdigest(digest))
+        self.description = ModelDescription(infos, ties, stages, memory, xxh3_128_hexdigest(digest))
 
     def build(self, layer: int) -> nn.Module:
         module = self._call_factory(layer)
@@ -94,7 +94,7 @@ class PipelineSpec:
             raise UsageError(f"the factory of layer {layer} must return a module, not a {type(module).__name__}")
         return module
 
-    def _describe(self, layer: int) -> LayerFacts:
+    def _describe(self, layer: int) -> LayerInfo:
         module = self._call_factory(layer)
         TrackedState({f"layer {layer}": module}).check()
         state = live_state(module)
@@ -113,7 +113,7 @@ class PipelineSpec:
         self._first_buffers.update((buffer, None) for buffer in module.buffers())
         nbytes = sum(tensor.nbytes for tensor in (*parameters.values(), *module.buffers()))
         trained_bytes = sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
-        return LayerFacts(kind_of(module), nbytes, trained_bytes, is_stateless=not state)
+        return LayerInfo(kind_of(module), nbytes, trained_bytes, is_stateless=not state)
 
     def _refs_of(self, names: Sequence[str]) -> list[ParameterRef]:
         for name in names:

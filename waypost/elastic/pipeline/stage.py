@@ -13,7 +13,7 @@ from waypost.elastic.pipeline.layer_runner import LayerRunner
 from waypost.elastic.pipeline.layers import LocalLayers
 from waypost.elastic.pipeline.reducer import StageReducer, norms_of
 from waypost.elastic.pipeline.transport import P2PTransport
-from waypost.elastic.protocol.plans import Layout, Plan
+from waypost.elastic.protocol.plans import Plan, StageLayout
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.rollback import BufferCopy
 from waypost.elastic.worker.tracked import TrackedState
@@ -33,7 +33,7 @@ class StageGuard:
     def __init__(self, layers: LocalLayers) -> None:
         self._layers = layers
         # A model that is always one stage may be clipped as any other.
-        self._is_split = layers.spec.blueprint.stages != 1
+        self._is_split = layers.spec.description.stages != 1
         self._computed: list[tuple[int, int, str]] = []
         # Each parameter with its gradient's norm at the commit, until the optimizer has stepped.
         self._committed: list[tuple[Tensor, float]] = []
@@ -86,7 +86,7 @@ class StageGuard:
 class StageBuffers:
     """Rolls the layers' buffers back and shares them, by the rules of a data-parallel loop, for one generation."""
 
-    def __init__(self, layers: LocalLayers, layout: Layout, transport: P2PTransport, deterministic: bool) -> None:
+    def __init__(self, layers: LocalLayers, layout: StageLayout, transport: P2PTransport, deterministic: bool) -> None:
         self._layout, self._transport, self._deterministic = layout, transport, deterministic
         tracked = {layer: TrackedState({"layer": layers.modules[layer]}) for layer in layers.held}
         # The buffers as the step found them, and as its commit is to leave them.

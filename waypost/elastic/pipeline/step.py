@@ -9,8 +9,8 @@ import torch
 from waypost.elastic.pipeline.layer_runner import Activations, LossValue, SavedForward
 from waypost.elastic.pipeline.schedule import Action, Path, actions_by_rank, entry_order, path_of
 from waypost.elastic.pipeline.stage import Stage
-from waypost.elastic.protocol.messages import COMMIT, PIPELINE, REDUCE, Commit, Disown, Vote
-from waypost.elastic.protocol.plans import Tally, under_way
+from waypost.elastic.protocol.messages import COMMIT, PIPELINE, REDUCE, Commit, DiscardLayers, Vote
+from waypost.elastic.protocol.plans import StageReport, microbatches_in_flight
 from waypost.elastic.worker.base_loop import BaseLoop
 from waypost.elastic.worker.batches import AFTER, seed_generators, shares
 from waypost.elastic.worker.controller_client import Abort
@@ -65,7 +65,7 @@ class PipelineStep(Step):
         runner.is_timed = self._layers.device.type == "cpu" or stage.steps_taken % _DEVICE_TIMED_EVERY in (1, 2)
         paths = tuple(map(self._path_of, range(self._batches.count)))
         widest = max(self._shares, key=lambda runs: sum(map(bool, runs)))
-        most = under_way(len(self._shares), self._layout.has_shadows) * sum(map(bool, widest))
+        most = microbatches_in_flight(len(self._shares), self._layout.has_shadows) * sum(map(bool, widest))
         with self._noting_abort(), torch.enable_grad():
             for action in actions_by_rank(paths, entry_order(widest), most).get(self._transport.rank, ()):
                 self._transport.check()
@@ -107,7 +107,7 @@ class PipelineStep(Step):
             ranks += [next(rank for rank, run in zip(replicas, runs, strict=True) if microbatch in run)] * len(stage)
         if not layout.has_shadows:
             return path_of(range(len(ranks)), ranks)
-        kinds = [info.kind for info in self._layers.spec.blueprint.layers]
+        kinds = [info.kind for info in self._layers.spec.description.layers]
         return path_of(layer_order(layout.stages, kinds, self.number * self._batches.count + microbatch), ranks)
 
     def _forward(self, action: Action, path: Path, batch: Batch) -> None:
@@ -175,17 +175,17 @@ class PipelineStep(Step):
         pairs = zip(self._layout.replicas, self._shares, strict=True)
         stage.buffers.share([next(rank for rank, run in zip(*pair, strict=True) if run) for pair in pairs])
         stage.mover.receive_snapshots()
-        tally = self._tally()
+        stage_report = self._stage_report()
         times = computed - self._began - self._waited, perf_counter() - computed + self._waited
         client.enter(COMMIT)
         work = len(self._mine), *times, None, stage.reducer.used
-        client.send(Vote(transport.generation, self.number, *work, self._recorded_metrics(), tally=tally))
-        while isinstance(decision := transport.decision(), Disown):
+        client.send(Vote(transport.generation, self.number, *work, self._recorded_metrics(), stage_report=stage_report))
+        while isinstance(decision := transport.decision(), DiscardLayers):
             stage.mover.discard(decision.layers)
         assert isinstance(decision, Commit) and decision.step == self.number
         return decision
 
-    def _tally(self) -> Tally:
+    def _stage_report(self) -> StageReport:
         stage, runner, losses = self._stage, self._stage.runner, {}
         if len({value.total is None for value in self._losses.values()}) > 1:
             raise UsageError("the loss function must return a count for every microbatch or for none")
@@ -196,7 +196,7 @@ class PipelineStep(Step):
         seconds = {layer: total / len(self._mine) for layer, total in runner.seconds.items() if runner.is_timed}
         sizes = {layer: (self._layers.nbytes(layer), kept or 0) for layer, kept in runner.activation_bytes.items()}
         runner.activation_bytes = {}
-        return Tally(losses, is_summed, stage.reducer.squared_norms(), seconds, sizes, *self._digests)
+        return StageReport(losses, is_summed, stage.reducer.squared_norms(), seconds, sizes, *self._digests)
 
     def _digests_now(self) -> tuple[dict[int, str], dict[int, str]]:
         layers = self._layers

@@ -27,7 +27,7 @@ class P2PTransport:
     """Lets any member of one generation send to any other, by key. Every wait ends when the generation does."""
 
     def __init__(self, client: ControllerClient, inbox: Inbox, downloads: CopierPool, form: Form) -> None:
-        self.generation, self.rank, self.size = form.generation, form.seat.rank, form.seat.size
+        self.generation, self.rank, self.size = form.generation, form.position.rank, form.position.size
         self._client, self._inbox, self.downloads = client, inbox, downloads
         self._addresses: list[tuple[str, int]] = []
         self._received, self._kinds, self._faults = inbox.open(form.generation)

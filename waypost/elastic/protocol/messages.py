@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from waypost.elastic.protocol.plans import LayerInventory, Outcome, Plan, Tally
+from waypost.elastic.protocol.plans import LayerInventory, Outcome, Plan, StageReport
 
 MAX_MESSAGE_BYTES = 4 << 20
 
@@ -21,7 +21,7 @@ WAITING_PHASES = RENDEZVOUS, HEAL, REDUCE, COMMIT, PIPELINE, MEETING
 
 # The purposes of a generation: to train, only to pass the state to other workers, only to save the state, or for a
 # pipeline's stages to save and then stay together for the code after their loop.
-TRAIN, HAND_OVER, SECURE, FINISH = "train", "hand over", "secure", "finish"
+TRAIN, HAND_OVER, SAVE_ONLY, FINISH = "train", "hand over", "secure", "finish"
 
 
 class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -66,7 +66,7 @@ class Ready(_Message, frozen=True):
     done: bool = False  # it has left its training loop for good
     fault: str = ""  # the error that broke its group, unless the controller revoked the generation first
     unsaved: int | None = None  # in restart mode: the step of a snapshot that the root lacks
-    stock: LayerInventory | None = None
+    inventory: LayerInventory | None = None
     gpu: int = 0  # in restart mode: the index of its GPU, which is its local rank in every generation
 
 
@@ -90,7 +90,7 @@ class Vote(_Message, frozen=True):
     metrics: dict[str, tuple[float, float]] = {}  # by name: a weighted sum, and the sum of the weights
     digest: str = ""  # a hash of its replica, if the controller asked for a comparison
     stale: bool = False  # a gradient changed after it had been sent, so all workers must reduce again
-    tally: Tally | None = None
+    stage_report: StageReport | None = None
 
 
 class Broken(_Message, frozen=True):
@@ -120,7 +120,7 @@ class Restored(_Message, frozen=True):
     saved: bool = False  # the root has this step too, whichever level it was read from
 
 
-class Notice(_Message, frozen=True):
+class PreemptionNotice(_Message, frozen=True):
     """The worker is about to be preempted."""
 
     cause: str
@@ -164,10 +164,12 @@ class Share(_Message, frozen=True):
     is_from_all: bool = False
 
 
-FromWorker = Beat | Ready | Joined | Vote | Broken | Saved | Restored | Notice | Failed | Returned | Note | Share
+FromWorker = (
+    Beat | Ready | Joined | Vote | Broken | Saved | Restored | PreemptionNotice | Failed | Returned | Note | Share
+)
 
 
-class Restore(_Message, frozen=True):
+class RestoreState(_Message, frozen=True):
     """No worker holds the state: restore it from the root, or start afresh, and then send `Ready` again.
 
     A pipeline's worker loads nothing. It only reports the root's newest checkpoint that is not among the `damaged`.
@@ -187,7 +189,7 @@ class Save(_Message, frozen=True):
     term: int = 1  # the number of writers so far, by which a newer writer fences the older ones
 
 
-class Seat(Struct, frozen=True, array_like=True):
+class MemberPosition(Struct, frozen=True, array_like=True):
     """One member's place in its generation."""
 
     rank: int = 0
@@ -216,7 +218,7 @@ class Form(_Message, frozen=True):
     port: int = 0  # of the generation's TCPStore on the driver's host, if it has one; the driver fills it in
     plan: Plan | None = None  # only for a pipeline
     save: Save | None = None  # only for a pipeline, which then saves before anything else
-    seat: Seat = Seat()
+    position: MemberPosition = MemberPosition()
 
 
 class Revoke(_Message, frozen=True):
@@ -225,7 +227,7 @@ class Revoke(_Message, frozen=True):
     generation: int
 
 
-class Disown(_Message, frozen=True):
+class DiscardLayers(_Message, frozen=True):
     """A pipeline's worker must discard its copies of these layers, because replicas of them differ."""
 
     layers: list[int]
@@ -275,7 +277,9 @@ class Ping(_Message, frozen=True):
     """Shows the workers that the driver is alive."""
 
 
-ToWorker = Restore | Form | Revoke | Disown | Commit | ReduceAgain | Save | Pause | Release | Leave | Ping | Share
+ToWorker = (
+    RestoreState | Form | Revoke | DiscardLayers | Commit | ReduceAgain | Save | Pause | Release | Leave | Ping | Share
+)
 
 
 class AskStatus(_Message, frozen=True):

@@ -16,22 +16,22 @@ Version = tuple[int, int]
 COPY, BUILD, LOAD, AVERAGE, TIE = "copy", "build", "load", "average", "tie"
 
 
-def under_way(stages: int, swaps: bool) -> int:
+def microbatches_in_flight(stages: int, swaps: bool) -> int:
     """How many microbatches in flight keep one replica of each stage busy. Swapped ones cross paths, and must wait."""
     return 2 * stages + 2 if swaps and stages > 1 else stages
 
 
-class LayerFacts(Struct, frozen=True):
+class LayerInfo(Struct, frozen=True):
     kind: str | None  # layers of one kind can be averaged; None if this one cannot be
     nbytes: int  # of its parameters and buffers
     trained_bytes: int  # of its gradients
     is_stateless: bool  # it has no state, so its factory alone can rebuild it
 
 
-class Blueprint(Struct, frozen=True):
+class ModelDescription(Struct, frozen=True):
     """A pipeline's model as a worker describes it to the controller. All workers must describe the same."""
 
-    layers: list[LayerFacts]
+    layers: list[LayerInfo]
     ties: list[list[int]]  # for each tied parameter, the layers that have it
     stages: int | None
     memory: int | None
@@ -44,7 +44,7 @@ class Copy(Struct, frozen=True, array_like=True):
     is_live: bool  # the copy is in a module, and not only in a snapshot
 
 
-class Stored(Struct, frozen=True):
+class StoredCheckpoint(Struct, frozen=True):
     """A checkpoint in the root."""
 
     step: int
@@ -56,21 +56,21 @@ class Stored(Struct, frozen=True):
 class LayerInventory(Struct, frozen=True):
     """What a pipeline's worker reports in `Ready`: the layers that it has, and its room for more."""
 
-    blueprint: Blueprint
+    description: ModelDescription
     microbatches: int
     port: int
     memory: int  # in bytes: its device's memory or, with `shares_memory`, that of its whole node
     shares_memory: bool
     copies: list[Copy] = []
     # In answer to an order to restore: the root's newest checkpoint, or why the root could not be read.
-    stored: Stored | None = None
+    stored: StoredCheckpoint | None = None
     root_error: str = ""
     damaged: str = ""  # the URL of a checkpoint that it has failed to read
     has_left: bool = False  # it has broken out of its loop, and cannot go back in
     has_returned: bool = False  # its function has ended too, so it needs no group for the code after the loop
 
 
-class Layout(Struct, frozen=True):
+class StageLayout(Struct, frozen=True):
     """How the layers are cut into stages, and which ranks are each stage's replicas."""
 
     cuts: list[int]  # each stage's first layer, and then the number of layers
@@ -109,7 +109,7 @@ class Source(Struct, frozen=True, array_like=True):
     tie: int = 0  # for `TIE`: the index of the tied parameter
 
 
-class Make(Struct, frozen=True, array_like=True):
+class LayerTask(Struct, frozen=True, array_like=True):
     """An order for `rank` to put `layer` in its module, made from `sources` as `how` says."""
 
     rank: int
@@ -122,12 +122,12 @@ class Make(Struct, frozen=True, array_like=True):
 class Plan(Struct, frozen=True):
     """A pipeline's part of `Form`: the layout, and how each layer gets to the ranks that are to hold it."""
 
-    layout: Layout
+    layout: StageLayout
     # Where each member listens; empty if another member forwards them. Ranks beyond the layout's only hand layers over.
     addresses: list[tuple[str, int]]
-    rounds: list[list[Make]]
+    rounds: list[list[LayerTask]]
     url: str  # the checkpoint that `LOAD` reads
-    keepers: list[int]  # for each stage, the rank that keeps a second copy of its snapshots
+    backup_ranks: list[int]  # for each stage, the rank that keeps a second copy of its snapshots
     snapshot: bool  # whether to take a snapshot before the first step
     lineage: list[dict[str, Any]]  # the inexact recoveries that the state has been through
     parent: int | None  # the step of the checkpoint that the next one descends from
@@ -138,7 +138,7 @@ class Plan(Struct, frozen=True):
     passes_to: list[int] = []  # the ranks to which this member forwards `addresses`
 
 
-class Tally(Struct, frozen=True):
+class StageReport(Struct, frozen=True):
     """What a stage adds to its vote."""
 
     losses: dict[int, tuple[float, float]] = {}  # by microbatch: the sum of the losses, and their number

@@ -9,7 +9,7 @@ PACK, SPREAD = "pack", "spread"
 
 
 @dataclass(frozen=True)
-class Policy:
+class JobPolicy:
     least: int  # the minimum number of workers that train
     most: int  # the maximum
     spares: int = 0

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from waypost.checkpoint.device import nccl, streams
 from waypost.checkpoint.torch_compat import meshes, process_groups
 from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
-from waypost.elastic.protocol.messages import Form, Seat
+from waypost.elastic.protocol.messages import Form, MemberPosition
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
 from waypost.elastic.worker.group import break_gloo, connect_store, group_timeout
 from waypost.errors import UsageError
@@ -63,7 +63,7 @@ class ProgramGroups:
 
     def __init__(self, client: ControllerClient, form: Form, over: threading.Event) -> None:
         self._config, self._client, self._form, self._over = client.config, client, form, over
-        self.rank, self.size = form.seat.rank, form.seat.size
+        self.rank, self.size = form.position.rank, form.position.size
         self._device = torch.device(client.config.device)
         self.uses_nccl = nccl.can_connect(client.config.gpus)
         self._backend = "nccl" if self.uses_nccl else "gloo"
@@ -284,17 +284,17 @@ class ProgramGroups:
         ProgramGroups.torch_init(backend, store=store, rank=self.rank, world_size=self.size, **options)
 
     def _variables(self) -> dict[str, str]:
-        seat, gpus = self._form.seat, self._config.gpus
+        position, gpus = self._form.position, self._config.gpus
         # Programs take the local rank for their device's index. With a share of a GPU, or several, that is always 0.
         if gpus not in (0, 1):
-            seat = Seat(node=self.rank, nodes=self.size)
+            position = MemberPosition(node=self.rank, nodes=self.size)
         variables = {
             "RANK": self.rank,
             "WORLD_SIZE": self.size,
-            "LOCAL_RANK": self._device.index if gpus else seat.local_rank,
-            "LOCAL_WORLD_SIZE": seat.local_size,
-            "GROUP_RANK": seat.node,
-            "GROUP_WORLD_SIZE": seat.nodes,
+            "LOCAL_RANK": self._device.index if gpus else position.local_rank,
+            "LOCAL_WORLD_SIZE": position.local_size,
+            "GROUP_RANK": position.node,
+            "GROUP_WORLD_SIZE": position.nodes,
             "ROLE_RANK": self.rank,
             "ROLE_WORLD_SIZE": self.size,
             "MASTER_ADDR": self._config.controller[0],

@@ -63,7 +63,7 @@ class RestartRunner:
             while not isinstance(order, Form):
                 order = client.receive()
             call = self._begin(order)
-            if order.purpose == messages.SECURE:
+            if order.purpose == messages.SAVE_ONLY:
                 order, fault = None, self._persist_snapshot(call)
             else:
                 returned, fault = self._attempt(call)

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 from waypost.checkpoint.hooks import LAUNCHER_SIGNALS
-from waypost.elastic.protocol.messages import Notice
+from waypost.elastic.protocol.messages import PreemptionNotice
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.runtime.signals import block_during_forks
 
@@ -50,7 +50,7 @@ class ProgramSignals:
         with self._reading, suppress(BlockingIOError):
             for number in set(os.read(self._read, 1 << 16)).intersection(LAUNCHER_SIGNALS):
                 self.program_was_signalled |= signal.getsignal(number) is not self._handler
-                self._client.send(Notice(signal.Signals(number).name))
+                self._client.send(PreemptionNotice(signal.Signals(number).name))
 
     def _raise_abort(self, number: int, frame: FrameType | None) -> None:
         """Raise in the program, but not inside waypost, whose threads and files must stay in order, or an import."""

@@ -147,7 +147,7 @@ class BaseLoop(ABC):
         """Send `Ready`, and wait for the controller's answer."""
 
     @abstractmethod
-    def _restore(self, order: messages.Restore) -> None: ...
+    def _restore(self, order: messages.RestoreState) -> None: ...
 
     @abstractmethod
     def _join(self, form: messages.Form) -> None: ...
@@ -200,7 +200,7 @@ class BaseLoop(ABC):
             streams.synchronize(self.device)
         self.client.enter(messages.BETWEEN_STEPS)
         order = self._next_order(done)
-        if isinstance(order, messages.Restore):
+        if isinstance(order, messages.RestoreState):
             self.client.enter(messages.SETUP)
             self._restore(order)
         elif isinstance(order, messages.Release):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.engine import Engine, Health, fill_from
+from waypost.checkpoint.engine import DivergenceJudge, Engine, fill_from
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import SaveHandle, SaveReport
 from waypost.checkpoint.state.start import merged, start_of
@@ -57,13 +57,13 @@ class CheckpointClient:
         self._engine: Engine | None = None
         # Whether the engine has been given the job's fencing token. Until then it has only reserved its memory.
         self.is_writing = False
-        self._health: Health | None = None
+        self._health: DivergenceJudge | None = None
         self._reporter: threading.Thread | None = None
 
     def note_masks(self, state: dict[str, Any]) -> None:
         """Note what is not finite on purpose, before training. By a worker's first save the state may have diverged."""
         if self._root:
-            self._health = Health()
+            self._health = DivergenceJudge()
             self._health.begin(state, self._storage())
 
     def restore(self, state: dict[str, Any], sample_order: dict[str, float]) -> tuple[int, dict[str, float]]:

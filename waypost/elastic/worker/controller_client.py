@@ -15,8 +15,8 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import msgspec
 
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Failed, Pause, Revoke, ToWorker
+from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.errors import ErrorCode, MismatchError, PeerError, StateError, UnusableStoreError, UsageError, WaypostError
 from waypost.redaction import safe_text
 from waypost.runtime.sockets import open_connection, receive, send
@@ -77,7 +77,7 @@ class OpenGroup(Protocol):
 class ControllerClient:
     """Create it on the training thread, whose stack the heartbeat reports when there is no progress."""
 
-    def __init__(self, config: Assignment, number: int, node: str, address: str) -> None:
+    def __init__(self, config: WorkerConfig, number: int, node: str, address: str) -> None:
         self.config, self.number, self.address = config, number, address
         self.phase, self.progress = messages.SETUP, 0
         # True inside `job.patient()`, which may span several phases.

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from waypost.checkpoint.device import nccl, streams
 from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
-from waypost.elastic.protocol.assignment import Assignment
 from waypost.elastic.protocol.messages import REDUCE, Form, Share
+from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
 from waypost.errors import UsageError
 from waypost.runtime.threads import BackgroundCall, start_daemon
@@ -27,12 +27,12 @@ _CONNECT_SECONDS = 30.0
 _POLL_SECONDS = 0.0002
 
 
-def group_timeout(config: Assignment) -> timedelta:
+def group_timeout(config: WorkerConfig) -> timedelta:
     """The collectives' timeout. It is longer than the controller's, so that the controller says who is at fault."""
     return timedelta(seconds=2 * (config.policy.idle_timeout + config.policy.hang_timeout))
 
 
-def connect_store(config: Assignment, form: Form) -> Any:
+def connect_store(config: WorkerConfig, form: Form) -> Any:
     store: Any = dist.TCPStore(config.controller[0], form.port, timeout=timedelta(seconds=_CONNECT_SECONDS))  # type: ignore[attr-defined]
     store.set_timeout(group_timeout(config))
     return store
@@ -89,8 +89,8 @@ class AbortableGroup:
     def __init__(
         self, client: ControllerClient, form: Form, ranks: Sequence[int] = (), name: str = "", all_to_all: bool = False
     ) -> None:
-        config, ranks = client.config, ranks or range(form.seat.size)
-        self.generation, self.rank, self.size = form.generation, ranks.index(form.seat.rank), len(ranks)
+        config, ranks = client.config, ranks or range(form.position.size)
+        self.generation, self.rank, self.size = form.generation, ranks.index(form.position.rank), len(ranks)
         self.device = torch.device(config.device)
         # Without NCCL, gloo carries CUDA tensors too, as it must between workers that share a GPU.
         self.has_nccl = self.size > 1 and nccl.can_connect(config.gpus)
@@ -262,7 +262,7 @@ class AbortableGroup:
                 "arguments of job.steps(); all must build the same model and freeze the same parameters"
             )
 
-    def _connect(self, config: Assignment, form: Form, all_to_all: bool) -> None:
+    def _connect(self, config: WorkerConfig, form: Form, all_to_all: bool) -> None:
         streams.select(self.device)
         if self.has_nccl:
             nccl.make_room(config.policy.heartbeat_timeout / 2)

@@ -12,8 +12,8 @@ from waypost.elastic.controller.pipeline.history import LayerHistory
 from waypost.elastic.controller.pipeline.layout_planner import LayoutPlanner
 from waypost.elastic.controller.state import Generation, Worker
 from waypost.elastic.controller.stragglers import MAX_SLOWED
-from waypost.elastic.protocol.messages import Commit, Disown, Vote
-from waypost.elastic.protocol.plans import Outcome, Tally
+from waypost.elastic.protocol.messages import Commit, DiscardLayers, Vote
+from waypost.elastic.protocol.plans import Outcome, StageReport
 from waypost.errors import some_of
 
 # A stage's replicas get even shares unless one is this much slower than another.
@@ -27,49 +27,53 @@ class PipelineCommitter(StepCommitter):
         self._history, self._planner, self._commits = history, planner, 0
 
     def _differ(self, votes: list[Vote]) -> bool:
-        tallies = _tallies_of(votes)
-        return bool(_disputed([one.digests for one in tallies]) or _disputed([one.tie_digests for one in tallies]))
+        reports = _reports_of(votes)
+        return bool(_disputed([one.digests for one in reports]) or _disputed([one.tie_digests for one in reports]))
 
     def _discard_differing(self, generation: Generation, votes: list[Vote]) -> None:
-        state, layout, tallies = self._state, self._planner.layout, _tallies_of(votes)
+        state, layout, reports = self._state, self._planner.layout, _reports_of(votes)
         assert layout is not None
         differing: dict[Worker, list[int]] = {}
-        for layer in _disputed([tally.digests for tally in tallies]):
-            digests = {rank: tallies[rank].digests[layer] for rank in layout.holders_of(layer)}
+        for layer in _disputed([stage_report.digests for stage_report in reports]):
+            digests = {rank: reports[rank].digests[layer] for rank in layout.holders_of(layer)}
             # A shadow only follows its stage, so its digest is not counted.
             usual = Counter(digests[rank] for rank in layout.replicas[layout.stage_of(layer)]).most_common(1)[0][0]
             for rank in (rank for rank, digest in digests.items() if digest != usual):
                 differing.setdefault(generation.members[rank], []).append(layer)
         if not differing:
-            layers = self._history.blueprint.ties[_disputed([tally.tie_digests for tally in tallies])[0]]
+            layers = self._history.description.ties[
+                _disputed([stage_report.tie_digests for stage_report in reports])[0]
+            ]
             state.end(error=f"at step {state.step} a tied parameter differs in layers {some_of(layers)}; {_HINT}")
             return
         for worker, layers in differing.items():
             warning = f"{worker} differs from the others in layer(s) {some_of(layers)}, which are replaced; {_HINT}"
             state.log_about(worker, "replica differs", warning, layers=layers)
-            state.send([worker], Disown(layers))
+            state.send([worker], DiscardLayers(layers))
         # A worker that backs up a differing layer's snapshots may have been sent the wrong copy.
         holders = {
             at: {*layout.holders_of(at)} for at in sorted({at for layers in differing.values() for at in layers})
         }
         for rank, worker in enumerate(generation.members):
             if kept := [at for at, ranks in holders.items() if rank not in ranks]:
-                state.send([worker], Disown(kept))
+                state.send([worker], DiscardLayers(kept))
         self._history.snapshots = []
         self._saves.distrust(generation.members[0])
 
     def _metrics_of(self, votes: list[Vote]) -> dict[str, float]:
-        return {"loss": _loss_of(_tallies_of(votes))[0], **super()._metrics_of(votes)}
+        return {"loss": _loss_of(_reports_of(votes))[0], **super()._metrics_of(votes)}
 
     def _completed(self, decision: Commit, generation: Generation, votes: list[Vote]) -> Commit:
-        state, history, layout, tallies = self._state, self._history, self._planner.layout, _tallies_of(votes)
+        state, history, layout, reports = self._state, self._history, self._planner.layout, _reports_of(votes)
         assert layout is not None
-        loss, count = _loss_of(tallies)
-        is_summed = any(tally.is_summed for tally in tallies)
+        loss, count = _loss_of(reports)
+        is_summed = any(stage_report.is_summed for stage_report in reports)
         divisor = (count or 1) if is_summed else 1
-        squares = {layer: value / divisor**2 for tally in tallies for layer, value in tally.squares.items()}
+        squares = {
+            layer: value / divisor**2 for stage_report in reports for layer, value in stage_report.squares.items()
+        }
         has_changed = history.commit(generation.number, layout.stages, squares, loss)
-        history.measure(tallies, is_warm=generation.steps > 1)
+        history.measure(reports, is_warm=generation.steps > 1)
         every, step, self._commits = state.policy.snapshot_every or 1, state.step, self._commits + 1
         # Early on the weights move fast, and there is no older copy yet.
         is_due = step % every == 0 or (step < every and step.bit_count() == 1)
@@ -83,8 +87,8 @@ class PipelineCommitter(StepCommitter):
         return replace(decision, count=total, compare=compare, speeds=speeds, outcome=outcome)
 
 
-def _tallies_of(votes: list[Vote]) -> list[Tally]:
-    return [vote.tally or Tally() for vote in votes]
+def _reports_of(votes: list[Vote]) -> list[StageReport]:
+    return [vote.stage_report or StageReport() for vote in votes]
 
 
 def _disputed(digests: list[dict[int, str]]) -> list[int]:
@@ -103,9 +107,9 @@ def _sum(values: list[float]) -> float:
         return nan
 
 
-def _loss_of(tallies: list[Tally]) -> tuple[float, float]:
+def _loss_of(reports: list[StageReport]) -> tuple[float, float]:
     """The mean loss, and the count that it is the mean over."""
-    pairs = [pair for tally in tallies for pair in tally.losses.values()]
+    pairs = [pair for stage_report in reports for pair in stage_report.losses.values()]
     count = _sum([count for _, count in pairs])
     return _sum([total for total, _ in pairs]) / (count or 1), count
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from waypost import recovery
 from waypost.elastic.controller.pipeline.layouts import LayerCosts
 from waypost.elastic.controller.state import ControllerState, Worker
-from waypost.elastic.protocol.plans import Blueprint, Copy, Stored, Tally, Version
+from waypost.elastic.protocol.plans import Copy, ModelDescription, StageReport, StoredCheckpoint, Version
 from waypost.errors import some_of
 from waypost.recovery import LR_BOOST, Repair, Rollback
 from waypost.recovery.stages import body_of
@@ -51,15 +51,15 @@ class SnapshotRecord(NamedTuple):
 class LayerHistory:
     """Follows the job's layers through commits, snapshots, repairs and rollbacks, and measures what they cost."""
 
-    def __init__(self, state: ControllerState, blueprint: Blueprint) -> None:
-        self._state, self.blueprint = state, blueprint
-        layers = blueprint.layers
+    def __init__(self, state: ControllerState, description: ModelDescription) -> None:
+        self._state, self.description = state, description
+        layers = description.layers
         self.shared = len(layers)  # the number of the extra layer that stands for what all workers share
         self.kinds = [layer.kind for layer in layers]
         self.stateful = [number for number, layer in enumerate(layers) if not layer.is_stateless] + [self.shared]
         self.versions: list[Version | None] = [None] * (len(layers) + 1)
         self.snapshots: list[SnapshotRecord] = []
-        self.stored: Stored | None = None  # the root's newest undamaged checkpoint, when it was last listed
+        self.stored: StoredCheckpoint | None = None  # the root's newest undamaged checkpoint, when it was last listed
         self.damaged: list[str] = []
         self._settled: list[dict[str, Any]] = []  # the inexact recoveries that a committed step has followed
         self._repairs: dict[int, Repair] = {}  # by layer, those that no step has followed yet
@@ -74,7 +74,7 @@ class LayerHistory:
 
     @property
     def costs(self) -> LayerCosts:
-        layers, is_measured = self.blueprint.layers, len(self._seconds) == self.shared
+        layers, is_measured = self.description.layers, len(self._seconds) == self.shared
         guesses = [float(layer.nbytes if 0 < at < self.shared - 1 else 0) + 1 for at, layer in enumerate(layers)]
         sizes = [
             self._sizes.get(at, (layer.nbytes + _TIMES_THE_GRADIENTS * layer.trained_bytes, 0))
@@ -169,12 +169,12 @@ class LayerHistory:
             warning = f"step {self._state.step} is saved with layer(s) {some_of(layers)} rebuilt, which is not exact"
             self._state.log("saving inexact", warning, layers=layers)
 
-    def measure(self, tallies: Collection[Tally], is_warm: bool) -> None:
+    def measure(self, reports: Collection[StageReport], is_warm: bool) -> None:
         fastest: dict[int, float] = {}
-        for tally in tallies:
-            for layer, (state, activations) in tally.sizes.items():
+        for stage_report in reports:
+            for layer, (state, activations) in stage_report.sizes.items():
                 self._sizes[layer] = state, activations or self._sizes.get(layer, (0, 0))[1]
-            for layer, seconds in tally.seconds.items() if is_warm else ():
+            for layer, seconds in stage_report.seconds.items() if is_warm else ():
                 fastest[layer] = min(seconds, fastest.get(layer, seconds))
         for layer, seconds in fastest.items():
             usual = self._seconds.get(layer, seconds)

@@ -10,7 +10,7 @@ from waypost import recovery
 from waypost.elastic.controller.pipeline import layouts
 from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
 from waypost.elastic.controller.state import ControllerState, Worker
-from waypost.elastic.protocol.plans import LayerInventory, Layout
+from waypost.elastic.protocol.plans import LayerInventory, StageLayout
 from waypost.errors import some_of
 from waypost.recovery.policy import EXACT, STALE, latest_stage_ends
 from waypost.recovery.stages import swapped_pairs
@@ -19,11 +19,11 @@ from waypost.recovery.stages import swapped_pairs
 class LayoutPlanner:
     def __init__(self, state: ControllerState, history: LayerHistory) -> None:
         self._state, self._history = state, history
-        self.layout: Layout | None = None  # the newest one
+        self.layout: StageLayout | None = None  # the newest one
         self.placed: list[Worker] = []  # its workers, by rank
         self.exposed: list[int] = []  # its stages that have one worker, whose loss would end the job
         self._only_saves = False  # whether it was made for a save, and so may have no room for training
-        self._trained: Layout | None = None  # the last layout that trained
+        self._trained: StageLayout | None = None  # the last layout that trained
         self._memories: dict[str, int] = {}  # by node, the most memory that a worker there has reported
         self._reported: set[object] = set()
 
@@ -52,11 +52,14 @@ class LayoutPlanner:
             stages, counts = kept.stages, [len(ranks) for ranks in kept.replicas]
         else:
             swaps = self._state.policy.recovery.swaps
-            count, memory = _inventory_of(workers[0]).microbatches, history.blueprint.memory or self._memory_of(workers)
-            options = history.blueprint.stages, swaps or not costs.is_measured, swaps, reach
+            count, memory = (
+                _inventory_of(workers[0]).microbatches,
+                history.description.memory or self._memory_of(workers),
+            )
+            options = history.description.stages, swaps or not costs.is_measured, swaps, reach
             request = layouts.LayoutRequest(costs, [*held.values()], count, memory, *options)
             found = layouts.stages_for(request) or layouts.stages_for(replace(request, keeps_ends=False))
-            if found is None and is_all and (history.blueprint.memory is None or self._state.stopping):
+            if found is None and is_all and (history.description.memory is None or self._state.stopping):
                 found = layouts.stages_for(replace(request, memory=inf, stages=request.stages or len(workers)))
             if found is None:
                 return False
@@ -65,7 +68,7 @@ class LayoutPlanner:
         assigned = layouts.assign_workers(stages, counts, [*held.values()], costs.state_bytes, nodes)
         self.placed = [workers[at] for stage in assigned for at in stage]
         cuts, firsts = [0, *(stage.stop for stage in stages)], [0, *accumulate(counts)]
-        self.layout = Layout(cuts, firsts, self._state.policy.recovery.swaps)
+        self.layout = StageLayout(cuts, firsts, self._state.policy.recovery.swaps)
         self._only_saves = only_saves
         self.exposed = layouts.exposed_stages(stages, counts, reach)
         return True
@@ -98,7 +101,7 @@ class LayoutPlanner:
             )
             state.log("cannot be swapped", warning, stages=pairs)
 
-    def _report_exposed(self, layout: Layout) -> None:
+    def _report_exposed(self, layout: StageLayout) -> None:
         state, key = self._state, (*layout.cuts, None, *self.exposed)
         if not self.exposed or key in self._reported:
             return

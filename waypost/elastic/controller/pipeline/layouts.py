@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from math import inf
 
-from waypost.elastic.protocol.plans import under_way
+from waypost.elastic.protocol.plans import microbatches_in_flight
 from waypost.recovery import split
 
 TOLERANCE = 1.15  # a layout may be this much slower than the best, if it moves fewer bytes
@@ -148,7 +148,7 @@ class _Partitioner:
     def __init__(self, request: LayoutRequest, count: int, memory: float) -> None:
         costs, self._request, self._count, self._memory = request.costs, request, count, memory
         self._layers = layers = len(costs.seconds)
-        in_flight = min(under_way(count, request.swaps), request.microbatches)
+        in_flight = min(microbatches_in_flight(count, request.swaps), request.microbatches)
         needs = (
             state + in_flight * more for state, more in zip(costs.state_bytes, costs.activation_bytes, strict=True)
         )

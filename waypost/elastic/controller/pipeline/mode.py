@@ -12,8 +12,8 @@ from waypost.elastic.controller.pipeline.transfers import TransferPlan
 from waypost.elastic.controller.saving import MAX_TRIES
 from waypost.elastic.controller.state import Worker, WorkerState
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.messages import FINISH, HAND_OVER, SECURE, TRAIN
-from waypost.elastic.protocol.plans import Blueprint, Plan
+from waypost.elastic.protocol.messages import FINISH, HAND_OVER, SAVE_ONLY, TRAIN
+from waypost.elastic.protocol.plans import ModelDescription, Plan
 from waypost.errors import RecoveryError
 from waypost.recovery import Repair, Rollback
 
@@ -21,11 +21,11 @@ _MAX_DAMAGED = 64
 
 
 class PipelineMode(Mode):
-    def __init__(self, components: Components, blueprint: Blueprint) -> None:
+    def __init__(self, components: Components, description: ModelDescription) -> None:
         super().__init__(components)
         # The wait for enough workers counts from the first one that has described the model.
         self._rendezvous.waiting_since, self._rendezvous.has_reported_wait = self._state.now, False
-        self._history = LayerHistory(self._state, blueprint)
+        self._history = LayerHistory(self._state, description)
         self._planner = LayoutPlanner(self._state, self._history)
         self._committer = PipelineCommitter(components, self._history, self._planner)
         self._copy_index = CopyIndex({})  # the layers that the ready workers have
@@ -43,8 +43,8 @@ class PipelineMode(Mode):
         self._released: list[Worker] = []
 
     def on_ready(self, worker: Worker, ready: messages.Ready) -> None:
-        state, history, inventory = self._state, self._history, ready.stock
-        if inventory is None or inventory.blueprint != history.blueprint:
+        state, history, inventory = self._state, self._history, ready.inventory
+        if inventory is None or inventory.description != history.description:
             worker.evict_reason = "it differs from the others in its layers, its optimizer or its job.steps()"
             state.give_up(f"{worker} differs from the others in its layers, its optimizer or its job.steps()")
             return
@@ -142,7 +142,7 @@ class PipelineMode(Mode):
             # A worker that has failed can help to save, but cannot run the code after the loop.
             healthy = [worker for worker in ready if not worker.has_failed]
             if has_returned or (healthy != ready and not self._saves.is_durable):
-                has_formed = self._form_to_save(ready, SECURE, is_final=True)
+                has_formed = self._form_to_save(ready, SAVE_ONLY, is_final=True)
             else:
                 has_formed = self._form_to_save(healthy, FINISH, is_final=True)
         else:
@@ -162,7 +162,7 @@ class PipelineMode(Mode):
                 self._saves_before_listing, self._verifiers = self._saves.successes, set()
                 lister = min(ready, key=lambda w: (bool(w.evict_reason), not state.is_holder(w), -w.heard_at))
                 state.set_state(lister, WorkerState.RESTORING)
-                state.send([lister], messages.Restore(history.damaged))
+                state.send([lister], messages.RestoreState(history.damaged))
             else:
                 self._rendezvous.wait(is_saved=True)
             return False
@@ -186,7 +186,7 @@ class PipelineMode(Mode):
         self._verifiers = {*ready}
         for part, worker in enumerate(ready):
             state.set_state(worker, WorkerState.RESTORING)
-            state.send([worker], messages.Restore(verify=history.stored.url, share=(part, len(ready))))
+            state.send([worker], messages.RestoreState(verify=history.stored.url, share=(part, len(ready))))
         return True
 
     def _note_holders(self, ready: list[Worker], needs_all: bool) -> None:
@@ -203,12 +203,12 @@ class PipelineMode(Mode):
         """With too few workers to train: save, take the layers off workers that must leave, and wait."""
         state, stored = self._state, self._history.stored
         if chosen >= self._pool.target and not is_done:
-            state.give_up(f"the layers do not fit on {chosen} worker(s) of memory={self._history.blueprint.memory}")
+            state.give_up(f"the layers do not fit on {chosen} worker(s) of memory={self._history.description.memory}")
             return
         holders = state.holders()
         is_in_root = stored is not None and self._decision == Rollback(stored.step)
         is_saved = not holders or self._saves.is_durable or is_in_root
-        if not is_saved and not is_done and self._form_to_save(ready, SECURE, is_final=bool(state.stopping)):
+        if not is_saved and not is_done and self._form_to_save(ready, SAVE_ONLY, is_final=bool(state.stopping)):
             return
         replacements = state.available_workers()
         if replacements and any(worker.evict_reason for worker in holders) and self._form_on(replacements, HAND_OVER):
@@ -232,7 +232,7 @@ class PipelineMode(Mode):
         """Lay the stages out on `workers`, and form a generation. False if the layers do not fit on them."""
         state, history, planner, decision = self._state, self._history, self._planner, self._decision
         is_all = len(workers) >= self._pool.target or bool(state.stopping)
-        if not planner.place(workers, self._copy_index, is_all, only_saves=purpose == SECURE):
+        if not planner.place(workers, self._copy_index, is_all, only_saves=purpose == SAVE_ONLY):
             self._lacks_memory = True
             return False
         assert planner.layout is not None
@@ -245,10 +245,12 @@ class PipelineMode(Mode):
             # A later checkpoint is of steps that are about to be done again, and need not come out the same.
             state.durable = state.durable if (state.durable or 0) <= state.step else None
         members, self._members, self._is_interrupted = transfers.members, {*transfers.members}, False
-        if len(members) > layout.size and purpose != SECURE:
+        if len(members) > layout.size and purpose != SAVE_ONLY:
             purpose = HAND_OVER
         save = None
-        if not self._saves.is_durable and (purpose in (SECURE, FINISH) or (purpose == TRAIN and self._saves_first())):
+        if not self._saves.is_durable and (
+            purpose in (SAVE_ONLY, FINISH) or (purpose == TRAIN and self._saves_first())
+        ):
             save = self._saves.ask(members[0])
             history.warn_of_saving()
         if snapshot := purpose == TRAIN and state.policy.takes_snapshots:

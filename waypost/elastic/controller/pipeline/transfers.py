@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
 from waypost.elastic.controller.state import Worker
-from waypost.elastic.protocol.plans import AVERAGE, BUILD, COPY, LOAD, TIE, Layout, Make, Source, Version
+from waypost.elastic.protocol.plans import AVERAGE, BUILD, COPY, LOAD, TIE, LayerTask, Source, StageLayout, Version
 from waypost.recovery import Repair, Rollback
 
 
@@ -28,7 +28,7 @@ class TransferPlan:
         self,
         history: LayerHistory,
         copy_index: CopyIndex,
-        layout: Layout,
+        layout: StageLayout,
         placed: Sequence[Worker],
         decision: Rollback | list[Repair],
         at: Version,
@@ -36,7 +36,7 @@ class TransferPlan:
         self._history, self._copy_index, self._layout, self.members = history, copy_index, layout, [*placed]
         self._ranks = {worker: rank for rank, worker in enumerate(placed)}
         self._sent = Counter[Worker]()
-        self._made: dict[int, Make] = {}
+        self._made: dict[int, LayerTask] = {}
         self._inexact: dict[int, float] = {}  # for each layer that is not exact: the step that it is from
         if isinstance(decision, Rollback):
             self._roll_back(decision.step, at[1])
@@ -78,12 +78,12 @@ class TransferPlan:
 
     def _make(self, layer: int, how: str, sources: list[Source], rank: int | None = None) -> None:
         maker = self._layout.holders_of(layer)[0] if rank is None else rank
-        self._made[layer] = Make(maker, layer, how, sources, self._history.versions[layer])
+        self._made[layer] = LayerTask(maker, layer, how, sources, self._history.versions[layer])
 
-    def _ties(self) -> dict[int, Make]:
+    def _ties(self) -> dict[int, LayerTask]:
         """An inexact layer takes each tied parameter from the most recent layer that shares it."""
         sources: dict[int, list[Source]] = {}
-        for tie, layers in enumerate(self._history.blueprint.ties):
+        for tie, layers in enumerate(self._history.description.ties):
             best = max(layers, key=lambda layer: self._inexact.get(layer, inf))
             for layer in layers:
                 if layer != best and layer in self._inexact:
@@ -91,13 +91,13 @@ class TransferPlan:
                     sources.setdefault(layer, []).append(Source(sender.rank, best, tie=tie))
         return {layer: replace(self._made[layer], how=TIE, sources=found) for layer, found in sources.items()}
 
-    def _spread(self) -> list[Make]:
+    def _spread(self) -> list[LayerTask]:
         makes = []
         for layer in self._history.stateful:
             has = {self._made[layer].rank} if layer in self._made else {*map(self._ranks.get, self._live(layer))}
             receivers = [rank for rank in self._layout.holders_of(layer) if rank not in has]
             for rank, sender in zip(receivers, self._senders(layer), strict=False):
-                makes.append(Make(rank, layer, COPY, [sender], self._history.versions[layer]))
+                makes.append(LayerTask(rank, layer, COPY, [sender], self._history.versions[layer]))
         return makes
 
     def _senders(self, layer: int) -> Iterator[Source]:

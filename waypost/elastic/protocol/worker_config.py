@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
-from waypost.elastic.protocol.policy import Policy
+from waypost.elastic.protocol.policy import JobPolicy
 
 
 @dataclass(frozen=True)
-class Assignment:
-    policy: Policy
+class WorkerConfig:
+    policy: JobPolicy
     function: bytes  # the user's function, left pickled until the heartbeat runs, since loading it may take long
     controller: tuple[str, int]
     secret: bytes = field(repr=False)
