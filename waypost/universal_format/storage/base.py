@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from waypost.errors import CorruptError, StorageError, UnusableStoreError, WaypostError
+from waypost.errors import CorruptError, ErrorCode, StorageError, UnusableStoreError, WaypostError
 from waypost.redaction import safe_cause
 from waypost.runtime.deadlines import blocking_call
 
@@ -183,7 +183,8 @@ class Storage(Readable):
     def _no_exclusive_create(self, other_way: str = "") -> UnusableStoreError:
         return UnusableStoreError(
             f"{self.url} cannot create a file exclusively, so two jobs writing to it could not be kept apart; "
-            f"{other_way}pass single_writer=True if only one job will ever write there at a time"
+            f"{other_way}pass single_writer=True if only one job will ever write there at a time",
+            code=ErrorCode.NO_EXCLUSIVE_CREATE,
         )
 
 
