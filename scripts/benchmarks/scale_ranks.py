@@ -21,7 +21,7 @@ from scripts.benchmarks.measure import Stopwatch, judge, show
 from scripts.benchmarks.scale_crowd import Allocations, Crowd
 from scripts.benchmarks.scale_llama import Llama, Mesh, holders_of, parameters, state_of, untouched
 from waypost.checkpoint.coordination.coordinator import Coordinator, _pack
-from waypost.checkpoint.save.support.threads import StageThreads
+from waypost.checkpoint.save.scheduler import StageThreads
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.universal_format.layout import FEW_HOLDERS
 from waypost.universal_format.storage.local import LocalStorage
@@ -177,7 +177,7 @@ class Job:
             "checkpoint.save.scheduler.StageThreads": _InlineStages,
             "checkpoint.engine.session.open_storage": lambda *_, **__: self._storages[self._crowd.rank],
             "checkpoint.coordination.preemption.Preemption._watch": lambda _: None,
-            "checkpoint.save.slots.buffers._map": lambda nbytes, *_: untouched(nbytes),
+            "checkpoint.save.slots.slot._map": lambda nbytes, *_: untouched(nbytes),
             "checkpoint.save.stager.stage": lambda frozen, plan, slot, watermark: watermark.raise_to(plan.nbytes),
             "checkpoint.save.finalizer.non_finite": lambda *_: {},
             "checkpoint.restore.reads.Reads.run": lambda *_: None,

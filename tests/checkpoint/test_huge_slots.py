@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import waypost
-from waypost.checkpoint.save.slots import buffers
+from waypost.checkpoint.save.slots import slot
 from waypost.universal_format.storage import huge_pages
 
 MIB = 1 << 20
@@ -39,7 +39,7 @@ def test_a_large_state_is_saved_however_many_huge_pages_there_are(tmp_path, gran
 
     expected = torch.arange(17 * MIB + 3, dtype=torch.int32)
     state = {"weight": expected.clone()}
-    with mock.patch.object(buffers, "make_huge", make_huge), waypost.Checkpointer(tmp_path, state) as checkpointer:
+    with mock.patch.object(slot, "make_huge", make_huge), waypost.Checkpointer(tmp_path, state) as checkpointer:
         checkpointer.snapshot(1).wait()
         state["weight"].zero_()
         assert checkpointer.restore().level == "memory"

@@ -17,8 +17,7 @@ from tests.simulated import device
 from waypost.checkpoint import hooks
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.save import capturer
-from waypost.checkpoint.save.slots import buffers
-from waypost.checkpoint.save.support import preparing
+from waypost.checkpoint.save.slots import slot
 from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.storage import open_storage
 
@@ -45,7 +44,7 @@ def buffer_files(folder):
 
 
 def counting_buffers():
-    return mock.patch.object(buffers, "_map", side_effect=buffers._map)
+    return mock.patch.object(slot, "_map", side_effect=slot._map)
 
 
 def train_and_take_snapshots(rank, url, staging, where):
@@ -108,7 +107,7 @@ def test_the_first_save_does_not_wait_for_a_remote_store_that_has_been_tried(s3_
 
 
 def test_a_private_slot_is_made_ahead_if_shared_memory_is_too_small(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(buffers, "loader_reserve", lambda _: 1 << 60)
+    monkeypatch.setattr(slot, "loader_reserve", lambda _: 1 << 60)
     state = build()
     with (
         counting_buffers() as made,
@@ -123,7 +122,7 @@ def test_a_private_slot_is_made_ahead_if_shared_memory_is_too_small(tmp_path, mo
 
 
 def test_a_program_that_trains_nothing_is_given_no_slot(tmp_path, monkeypatch):
-    monkeypatch.setattr(preparing, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(capturer, "_IDLE_SECONDS", 0)
     with waypost.Checkpointer(tmp_path / "run", {"model": build()["model"]}, staging_dir=tmp_path) as checkpointer:
         checkpointer.restore()
         await_thread()
@@ -172,19 +171,19 @@ def test_a_lazy_module_may_have_its_optimizer_before_its_first_pass(tmp_path):
 
 def restore_while_a_slot_is_being_pinned(rank, url, staging):
     gpu, real = device.install(), streams.pin
-    buffers.PINNED_BYTES, preparing._IDLE_SECONDS = 1 << 20, 0
+    slot.PINNED_BYTES, capturer._IDLE_SECONDS = 1 << 20, 0
     state = build("cuda")
     with Gate() as gate, mock.patch.object(streams, "pin", lambda *arguments: gate() or real(*arguments)):
         checkpointer = waypost.Checkpointer(url, state, staging_dir=staging)
         gate.await_arrival()
-        with mock.patch.object(preparing.Preparer, "expect_training"):
+        with mock.patch.object(capturer.Preparer, "expect_training"):
             checkpointer.restore()
         await_thread()
     return unpinned_after_a_step(gpu, checkpointer, staging)
 
 
 def move_to_the_device_late(rank, url, staging):
-    gpu, preparing._IDLE_SECONDS = device.install(), 0
+    gpu, capturer._IDLE_SECONDS = device.install(), 0
     checkpointer = waypost.Checkpointer(url, state := build(), staging_dir=staging)
     await_thread()
     state.update(build("cuda"))
@@ -205,8 +204,8 @@ def test_slots_that_were_left_unpinned_are_pinned_from_the_first_step(tmp_path, 
 
 
 def test_closing_while_a_slot_is_being_made_leaves_nothing(tmp_path):
-    state, real = build(), buffers._allocate
-    with Gate() as gate, mock.patch.object(buffers, "_allocate", lambda *arguments: gate() or real(*arguments)):
+    state, real = build(), slot._allocate
+    with Gate() as gate, mock.patch.object(slot, "_allocate", lambda *arguments: gate() or real(*arguments)):
         checkpointer = waypost.Checkpointer(tmp_path / "run", state, staging_dir=tmp_path)
         train(state)
         gate.await_arrival()

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from waypost.checkpoint.save.slots.leases import SlotLeases
+from waypost.checkpoint.save.slots.pool import SlotLeases
 from waypost.checkpoint.save.states import TRANSITIONS, SaveState
 
 

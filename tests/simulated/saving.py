@@ -8,7 +8,7 @@ from torch import nn
 import waypost
 from tests.ranks import run_ranks
 from tests.simulated import device
-from waypost.checkpoint.save.slots import buffers
+from waypost.checkpoint.save.slots import slot
 from waypost.checkpoint.save.tensors import freeze, guard, staging, write_plan
 
 WIDTH = 300  # a square weight is five blocks of checksums and a tail
@@ -21,7 +21,7 @@ def on_a_device(rank, scenario, *arguments):
     freeze._MAX_CLONED_BYTES = 64 << 10
     write_plan.PIECE_BYTES = 128 << 10
     guard.BUFFER_BYTES = staging.BUFFER_BYTES = 8 * guard.BLOCK_BYTES
-    buffers.PINNED_BYTES = staging.PINNED_BYTES = 512 << 10
+    slot.PINNED_BYTES = staging.PINNED_BYTES = 512 << 10
     result = scenario(gpu, *arguments)
     assert gpu.contexts == {1}
     return result

@@ -19,7 +19,7 @@ from tests.checkpoint.levels.test_memory import crash
 from tests.checkpoint.node_stores import advance, restart, run_until_killed, steps_on
 from tests.ranks import run_ranks
 from waypost.checkpoint.levels.node_store import NodeStore
-from waypost.checkpoint.save.slots import buffers, pool
+from waypost.checkpoint.save.slots import pool, slot
 from waypost.universal_format import run_log
 from waypost.universal_format.checksums import seal, unseal
 from waypost.universal_format.storage import open_storage
@@ -88,7 +88,7 @@ def test_snapshots_go_on_when_memory_has_room_only_for_those_kept(run_root, tmp_
         if in_memory and sum(bool(path.stat().st_size) for path in (tmp_path / "shm").rglob("buffer")) >= 2:
             raise OSError(errno.ENOSPC, "full")
 
-    for module in (buffers, pool):
+    for module in (slot, pool):
         monkeypatch.setattr(module, "check_room", room_for_two)
     with waypost.Checkpointer(run_root.url, state_at(0), memory_keep=2, staging_dir=tmp_path / "shm") as checkpointer:
         advance(checkpointer, range(1, 7))

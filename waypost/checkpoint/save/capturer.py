@@ -1,42 +1,59 @@
 """The first stage, on the training thread: hold the state at its present values, and start a job for it.
 
-The call returns before most bytes are copied. So this file also has the fence, which waits for that copy.
+The call returns before most bytes are copied. So this file also has the fence, which waits for that copy, and the
+other hooks on the optimizers' steps, which prepare for the first save.
 """
 
 import logging
 import math
 import operator
+import os
 import threading
-from collections.abc import Mapping
+import uuid
+from collections.abc import Callable, Mapping
 from concurrent.futures import wait
+from contextlib import suppress
 from time import monotonic
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
+from waypost.checkpoint.device import streams
+from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import SaveHandle, SavePromise, SaveReport, copy_of
 from waypost.checkpoint.save.scheduler import SaveScheduler
+from waypost.checkpoint.save.slots.pool import SlotPool
 from waypost.checkpoint.save.states import Captured, SaveJob, SaveRequest
-from waypost.checkpoint.save.support.preparing import Preparer
 from waypost.checkpoint.save.tensors.freeze import FrozenTensors
+from waypost.checkpoint.save.tensors.guard import WriteWatch
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.generators import capture_generators
+from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.walk import StateWalk, checked_state
 from waypost.checkpoint.torch_compat.step_hooks import around_steps
 from waypost.errors import UnusableStoreError, UsageError, WaypostError, as_waypost_error, reworded
+from waypost.runtime.deadlines import supervise
+from waypost.universal_format.log_records import LOG
+from waypost.universal_format.storage import Storage
 
 _log = logging.getLogger("waypost")
 # How long the first save waits to hear whether the root can be claimed. A root that is down must not hold training up.
 _CLAIM_SECONDS = 5.0
+# The delay before slots are made. A program that restores has mostly begun to by then, and is spared the memory.
+_IDLE_SECONDS = 1.0
+# Ranks' shares of the replicated tensors are not quite equal.
+_UNEVEN = 1.1
+_PROBE_SECONDS = 30.0
 
 
 class Capturer:
     """Its calls are collective. A rank that cannot capture its state still starts a job, to tell the others why."""
 
     def __init__(
-        self, scheduler: SaveScheduler, preparer: Preparer, options: CheckpointerOptions, *, warns_if_blocked: bool
+        self, scheduler: SaveScheduler, preparer: "Preparer", options: CheckpointerOptions, *, warns_if_blocked: bool
     ) -> None:
         self._scheduler, self._preparer, self._options = scheduler, preparer, options
         self._warns_if_blocked = warns_if_blocked
@@ -221,3 +238,62 @@ def _checked_metrics(metrics: Any) -> dict[str, float]:
         if not math.isfinite(number):
             _log.warning("the metric %s is %s, so this checkpoint is stored without it", name, number)
     return {name: number for name, number in numbers.items() if math.isfinite(number)}
+
+
+class Preparer:
+    """Before the first save: makes slots, tests the store, and watches for writes. Only rank 0 is given the `root`."""
+
+    def __init__(
+        self, state: Callable[[], Mapping[Any, Any]], pool: SlotPool, cluster: Cluster, root: Storage | None
+    ) -> None:
+        self._root = root
+        # The store has taken a write, so the first save need not wait to hear whether it ever will.
+        self.store_works = False
+        self._state, self._pool, self._cluster = state, pool, cluster
+        self.watch = WriteWatch()
+        # The id of the first optimizer that stepped. Each of its steps counts as one iteration of the loop.
+        self._main_optimizer: int | None = None
+        self._others: WeakValueDictionary[int, torch.optim.Optimizer] = WeakValueDictionary()
+        self._process = os.getpid()
+
+    def expect_training(self) -> None:
+        """Call it at the start and after a restore. Only a state with an optimizer has steps that a save holds up."""
+        if (inventory := TensorInventory(self._state())).optimizers:
+            self._prepare_slots(inventory, _IDLE_SECONDS)
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if id(optimizer) == self._main_optimizer and self._is_real_step():
+            self.watch.before_step(optimizer, self._others.values())
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._main_optimizer not in (None, id(optimizer)):
+            self._others[id(optimizer)] = optimizer
+        elif self._is_real_step():
+            if self._main_optimizer is not None:
+                self.watch.after_step()
+                return
+            self._main_optimizer, inventory = id(optimizer), TensorInventory(self._state())
+            # A teacher or a reference model is only restored, while another model trains.
+            will_save = bool(inventory.optimizers) or inventory.is_trained_by(optimizer)
+            if will_save and self._prepare_slots(inventory, 0.0) and self._root is not None and "://" in self._root.url:
+                threading.Thread(target=self._try_store, args=(self._root,), name="waypost-probe", daemon=True).start()
+            self.watch.begin(inventory.tensors)
+
+    def _is_real_step(self) -> bool:
+        return os.getpid() == self._process and not streams.is_capturing()
+
+    def _try_store(self, root: Storage) -> None:
+        """Test a remote store ahead of the claim, which takes several round trips. This test fences no writer."""
+
+        def create_and_remove() -> None:
+            self.store_works = root.create(path := f"{LOG}/{uuid.uuid4().hex}.tmp", b"probe")
+            root.remove_file(path)
+
+        with suppress(WaypostError):
+            supervise(create_and_remove, _PROBE_SECONDS)
+
+    def _prepare_slots(self, inventory: TensorInventory, delay: float) -> bool:
+        replicas = self._cluster.replicas_here
+        nbytes = int(inventory.staged_bytes(replicas) * (_UNEVEN if replicas > 1 else 1))
+        device = next((tensor.device for tensor in inventory.tensors if tensor.is_cuda), torch.device("cpu"))
+        return self._pool.prepare(nbytes, device, self._cluster.ranks_here, delay)

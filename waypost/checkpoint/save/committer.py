@@ -16,7 +16,7 @@ from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.reports import ROOT, SavePromise, SaveReport
 from waypost.checkpoint.restore.choice import UncommittedSave
 from waypost.checkpoint.save.cleanup.retention import Retention
-from waypost.checkpoint.save.slots.leases import SlotLease
+from waypost.checkpoint.save.slots.pool import SlotLease
 from waypost.checkpoint.save.states import Claim, Finalized, Planned, error_of
 from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
 from waypost.checkpoint.save.tensors.write_plan import WritePlan

@@ -16,7 +16,7 @@ from waypost.checkpoint.levels.parity import make_parity
 from waypost.checkpoint.levels.parts import Extent, ParityRecord, Part, PartLabel, StoredPart, unmirrored
 from waypost.checkpoint.levels.server import ParityInput
 from waypost.checkpoint.reports import DISK, MEMORY, PEER
-from waypost.checkpoint.save.slots.leases import SlotLease
+from waypost.checkpoint.save.slots.pool import SlotLease
 from waypost.checkpoint.save.slots.slot import BUFFER, Slot
 from waypost.checkpoint.save.states import Claim, Finalized, Planned, SaveRequest, Staged
 from waypost.checkpoint.save.support.comparing import find_own

@@ -11,18 +11,17 @@ from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SavePromise, SaveReport
 from waypost.checkpoint.restore.choice import UncommittedSave
-from waypost.checkpoint.save.capturer import Capturer
+from waypost.checkpoint.save.capturer import Capturer, Preparer
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
 from waypost.checkpoint.save.cleanup.retention import Retention
 from waypost.checkpoint.save.committer import Committer
 from waypost.checkpoint.save.finalizer import Finalizer
 from waypost.checkpoint.save.scheduler import SaveScheduler, Stages
-from waypost.checkpoint.save.slots.buffers import SpareBuffers
 from waypost.checkpoint.save.slots.pool import SlotPool
+from waypost.checkpoint.save.slots.slot import SpareBuffers
 from waypost.checkpoint.save.stager import Stager, save_interval
 from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
 from waypost.checkpoint.save.support.local_disk import LocalDisk
-from waypost.checkpoint.save.support.preparing import Preparer
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
 from waypost.universal_format.fencing import FencingToken

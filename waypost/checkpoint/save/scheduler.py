@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from queue import SimpleQueue
 from typing import NamedTuple
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
@@ -21,25 +22,23 @@ from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import PEER, ROOT, SavePromise, SaveReport
 from waypost.checkpoint.restore.choice import UncommittedSave
-from waypost.checkpoint.save.cleanup.dead_runs import clear_dead_runs
-from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
+from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders, clear_dead_runs
 from waypost.checkpoint.save.committer import Committer
 from waypost.checkpoint.save.finalizer import Finalizer
-from waypost.checkpoint.save.slots.leases import SlotLease
-from waypost.checkpoint.save.slots.pool import SlotPool
+from waypost.checkpoint.save.slots.pool import SlotLease, SlotPool
 from waypost.checkpoint.save.stager import SaveTimings, Stager
 from waypost.checkpoint.save.states import Captured, Finalized, Planned, SaveJob, SaveRequest, SaveState, error_of
 from waypost.checkpoint.save.support.admission import Admission, KeptJobs
 from waypost.checkpoint.save.support.claiming import Claimant, UnclaimedError
 from waypost.checkpoint.save.support.local_disk import LocalDisk
 from waypost.checkpoint.save.support.outcomes import Outcomes
-from waypost.checkpoint.save.support.threads import StageThreads
 from waypost.errors import CorruptError, DeadlineError, FencedError, UnusableStoreError, WaypostError, as_waypost_error
 from waypost.runtime.deadlines import supervise
 
 _log = logging.getLogger("waypost")
 # Another run's root may be on a dead mount, which must not hold this job up for long.
 _DEAD_RUN_SECONDS = 30.0
+_Queue = SimpleQueue[Callable[[], None] | None]
 
 
 class Stages(NamedTuple):
@@ -70,7 +69,7 @@ class SaveScheduler:
         self.threads = StageThreads(self._changed)
         self.kept = KeptJobs(self._changed, options.memory_keep)
         disk_keep = options.local_keep if self._disk else 0
-        self.admission = Admission(self._changed, self.threads, pool, self.kept, options, disk_keep)
+        self.admission = Admission(self._changed, self.threads.is_idle, pool, self.kept, options, disk_keep)
         self.outcomes = Outcomes()
         self.has_started = self._has_warned_unclaimed = False
         # The number of the newest job that the root holds as a healthy checkpoint.
@@ -364,3 +363,54 @@ class SaveScheduler:
             seconds = min(_DEAD_RUN_SECONDS, self._coordinator.timeout)
             with suppress(WaypostError):
                 supervise(lambda: clear_dead_runs(*self._cluster.staging), seconds)
+
+
+class StageThreads:
+    """A thread for each stage, which runs its tasks in order and then notifies `changed`. `Admission` bounds them."""
+
+    def __init__(self, changed: threading.Condition) -> None:
+        self._changed = changed
+        self._threads: dict[str, tuple[threading.Thread, _Queue]] = {}
+        self._tasks = 0
+
+    def is_idle(self) -> bool:
+        return not self._tasks
+
+    def is_running(self, name: str) -> bool:
+        """False in a forked child, which has none of the threads."""
+        return name in self._threads and self._threads[name][0].is_alive()
+
+    def submit(self, name: str, task: Callable[[], None]) -> None:
+        with self._changed:
+            self._tasks += 1
+            if name not in self._threads:
+                queue: _Queue = SimpleQueue()
+                thread = threading.Thread(target=self._run, args=(queue,), name=f"waypost-{name}", daemon=True)
+                self._threads[name] = thread, queue
+                thread.start()
+        self._threads[name][1].put(task)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until all are idle. False if `timeout` ran out first."""
+        with self._changed:
+            return self._changed.wait_for(self.is_idle, timeout)
+
+    def close(self) -> None:
+        for _, queue in self._threads.values():
+            queue.put(None)
+        for thread, _ in self._threads.values():
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _run(self, queue: _Queue) -> None:
+        while (task := queue.get()) is not None:
+            try:
+                task()
+            except Exception:
+                # The thread must go on, or every later job would wait for ever.
+                _log.exception("a background task failed")
+            finally:
+                del task
+                with self._changed:
+                    self._tasks -= 1
+                    self._changed.notify_all()

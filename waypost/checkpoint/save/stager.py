@@ -14,8 +14,7 @@ from xxhash import xxh3_64_intdigest
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.packing import Common
 from waypost.checkpoint.options import CheckpointerOptions
-from waypost.checkpoint.save.slots.leases import SlotLease
-from waypost.checkpoint.save.slots.pool import SlotPool
+from waypost.checkpoint.save.slots.pool import SlotLease, SlotPool
 from waypost.checkpoint.save.slots.slot import Slot
 from waypost.checkpoint.save.states import Captured, Claim, Planned, SaveRequest, Staged
 from waypost.checkpoint.save.support.comparing import digests_to_post

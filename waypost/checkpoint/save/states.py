@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.levels.parts import Part, PartLabel
 from waypost.checkpoint.reports import SavePromise
-from waypost.checkpoint.save.slots.leases import SlotLease
+from waypost.checkpoint.save.slots.pool import SlotLease
 from waypost.checkpoint.save.tensors.freeze import FrozenTensors
 from waypost.checkpoint.save.tensors.staging import Watermark
 from waypost.checkpoint.save.tensors.write_plan import ReplicaProbe, WritePlan

@@ -1,1 +1,1 @@
-"""Deleting checkpoints and snapshots. Start at `retention`, which decides; `leftovers` and `dead_runs` obey it."""
+"""Deleting checkpoints and snapshots. Start at `retention`, which decides; `leftovers` obeys it."""

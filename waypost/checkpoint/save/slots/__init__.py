@@ -1,1 +1,1 @@
-"""Staging memory: a `slot` is made of `buffers`, comes from the `pool`, and is used under `leases`."""
+"""Staging memory: a `slot` comes from the `pool`, and returns there when its last lease is released."""

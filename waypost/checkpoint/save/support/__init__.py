@@ -1,6 +1,5 @@
 """What the stages and the scheduler delegate.
 
-For the scheduler: `threads`, `admission` (may another job start?) and `outcomes` (stats, and which errors are raised).
-For the stages: `preparing` (before the first save), `claiming` (becoming the root's writer), `comparing` (replicas
-between ranks) and `local_disk` (an optional stage before the root).
+For the scheduler: `admission` (may another job start?) and `outcomes` (stats, and which errors are raised). For the
+stages: `claiming` (becoming the root's writer), `comparing` (replicas) and `local_disk` (a stage before the root).
 """

@@ -2,14 +2,13 @@
 
 import logging
 import threading
+from collections.abc import Callable
 
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import PEER
 from waypost.checkpoint.save.cleanup.retention import kept_in_memory
-from waypost.checkpoint.save.slots.leases import SlotLease, SlotLeases
-from waypost.checkpoint.save.slots.pool import SlotPool
+from waypost.checkpoint.save.slots.pool import SlotLease, SlotLeases, SlotPool
 from waypost.checkpoint.save.states import SaveJob, SaveRequest
-from waypost.checkpoint.save.support.threads import StageThreads
 
 _log = logging.getLogger("waypost")
 _SNAPSHOTS_IN_FLIGHT = 2
@@ -66,13 +65,13 @@ class Admission:
     def __init__(
         self,
         changed: threading.Condition,
-        threads: StageThreads,
+        is_idle: Callable[[], bool],
         pool: SlotPool,
         kept: KeptJobs,
         options: CheckpointerOptions,
         disk_keep: int,
     ) -> None:
-        self._changed, self._threads, self._pool, self._kept = changed, threads, pool, kept
+        self._changed, self._is_idle, self._pool, self._kept = changed, is_idle, pool, kept
         self._leases = SlotLeases(pool, changed)
         self._max_slots = options.slots + options.memory_keep + 1
         self._max_only_in_slot, self._max_uncommitted = options.slots, options.slots + disk_keep
@@ -117,11 +116,11 @@ class Admission:
         with self._changed:
             self._changed.wait_for(lambda: self._unplanned < _MAX_UNPLANNED)
             if block:
-                self._changed.wait_for(lambda: (not self._snapshots and has_room()) or self._threads.idle)
+                self._changed.wait_for(lambda: (not self._snapshots and has_room()) or self._is_idle())
             admitted = has_room()
             if admitted and not block and self._pool.defers_snapshot():
                 return False
-            if not admitted and self._threads.idle and not self._has_warned:
+            if not admitted and self._is_idle() and not self._has_warned:
                 self._has_warned = True
                 _log.warning("a snapshot is skipped for lack of room; enlarge staging_dir, or lower memory_keep")
             return admitted

@@ -11,7 +11,7 @@ from waypost.checkpoint.levels.parts import PART_FILE, Extent, Part
 from waypost.checkpoint.reports import DISK
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
 from waypost.checkpoint.save.cleanup.retention import kept_on_disk
-from waypost.checkpoint.save.slots.leases import SlotLease
+from waypost.checkpoint.save.slots.pool import SlotLease
 from waypost.checkpoint.save.states import Finalized, Planned, error_of
 from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError
 from waypost.runtime.deadlines import blocking_call

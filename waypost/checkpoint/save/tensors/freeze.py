@@ -13,8 +13,7 @@ import torch
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.device.checksums import BLOCK_BYTES
-from waypost.checkpoint.save.tensors.guard import ChecksumGuard, why_unguardable
-from waypost.checkpoint.save.tensors.write_watch import WriteWatch
+from waypost.checkpoint.save.tensors.guard import ChecksumGuard, WriteWatch, why_unguardable
 from waypost.checkpoint.state.modules import is_parameter
 from waypost.checkpoint.state.walk import Leaf
 from waypost.checkpoint.torch_compat.copy_on_write import end_sharing, lazy_clone

@@ -10,8 +10,7 @@ import torch
 from xxhash import xxh3_64
 
 from waypost.checkpoint.device import checksums, streams
-from waypost.checkpoint.save.slots.buffers import PINNED_BYTES
-from waypost.checkpoint.save.slots.slot import Slot
+from waypost.checkpoint.save.slots.slot import PINNED_BYTES, Slot
 from waypost.checkpoint.save.tensors.freeze import FrozenTensors
 from waypost.checkpoint.save.tensors.guard import BUFFER_BYTES, BufferLoad
 from waypost.checkpoint.save.tensors.write_plan import PIECE_BYTES, Index, ReplicaProbe, SlotPiece, WritePlan
