@@ -14,7 +14,8 @@ from tests.cli.calling import failure, invoke, report, rows
 from tests.universal_format.saving import Job
 from waypost.checkpoint.levels.node_store import NodeStore
 from waypost.checkpoint.reports import MEMORY
-from waypost.doctor.store import Speed, check_grace
+from waypost.doctor.checks import check_grace
+from waypost.doctor.store import Speed
 from waypost.runtime import memory
 from waypost.universal_format.storage import open_storage
 

@@ -1,5 +1,6 @@
 """The application and its commands on checkpoints. The exit status is 0, 1 for a fault, or 2 for wrong usage."""
 
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import typer
 
 import waypost
 from waypost.checkpoint.options import DEFAULT_FOLDER, folder, seconds
-from waypost.cli import conversion, display, drill, jobs, reports
+from waypost.cli import conversion, display, jobs, reports
 from waypost.cli.common import (
     AsJson,
     Commands,
@@ -28,6 +29,7 @@ from waypost.cli.common import (
     settings_of,
 )
 from waypost.cli.reports import Report
+from waypost.errors import UsageError
 from waypost.reshard.files.inputs import byte_count, read_options
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 from waypost.universal_format.storage import Storage, local_path, open_storage
@@ -143,8 +145,7 @@ def doctor(
 ) -> None:
     """Check this machine and a store before a long run, and say how to mend what is wrong."""
     with failing_in_one_line(), cleaning_up_on_signals():
-        from waypost.doctor.checks import examine
-        from waypost.doctor.findings import PlannedJob
+        from waypost.doctor.checks import PlannedJob, examine
 
         job = PlannedJob(
             root=root,
@@ -161,7 +162,41 @@ def doctor(
     raise typer.Exit(0 if report["ok"] else 1)
 
 
-app.command(context_settings={"allow_interspersed_args": False})(drill.drill)
+@app.command(context_settings={"allow_interspersed_args": False})
+def drill(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What starts the training script.")],
+    checkpoints: Annotated[int, typer.Option(min=2, help="Stop each run after so many saves and snapshots.")] = 6,
+    kill_after: Annotated[int | None, typer.Option(min=1, help="Kill it after so many; by default, half.")] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="A name not to compare. It can be repeated.")
+    ] = None,
+    atol: Annotated[float, typer.Option(min=0, help="Numbers may differ by this much.")] = 0.0,
+    rtol: Annotated[float, typer.Option(min=0, help="And by this share of their size.")] = 0.0,
+    scratch: Annotated[str | None, typer.Option(metavar="FOLDER", help="Where the scratch roots go.")] = None,
+    keep_files: Annotated[bool, typer.Option("--keep-files", help="Leave each run's checkpoints and output.")] = False,
+    as_json: AsJson = False,
+    timeout: Annotated[float, typer.Option(help="Seconds that it may go without a checkpoint.")] = DEFAULT_TIMEOUT,
+) -> None:
+    """Kill a training script and restart it, in scratch roots, and compare it with a run that never stopped."""
+    with failing_in_one_line(), cleaning_up_on_signals():
+        from waypost.drill import verdict
+        from waypost.reshard.diff import Tolerance
+
+        if not math.isfinite(atol + rtol):
+            raise UsageError("--atol and --rtol must be finite")
+        plan = verdict.DrillOptions(
+            command=command,
+            checkpoints=checkpoints,
+            kill_after=kill_after,
+            ignore=ignore or (),
+            tolerance=Tolerance(atol, rtol) if atol or rtol else None,
+            timeout=checked_timeout(timeout),
+            scratch=scratch,
+            keep_files=keep_files,
+        )
+        report = verdict.drill(plan, _show_progress)
+        print_report(report, display.drill, as_json)
+    raise typer.Exit(0 if report["ok"] else 1)
 
 
 @app.command()
@@ -233,3 +268,8 @@ def _run(
         report = supervise(lambda: build_report(open_storage(url)), checked_timeout(timeout))
         print_report(report, show, as_json)
     return report
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        typer.echo(f"waypost: {text}", err=True)

@@ -12,6 +12,7 @@ from waypost.errors import some_of
 from waypost.redaction import safe_line as printable
 
 _MAX_COLUMN = 100
+_DRILL_ROWS = 8
 _STATUS_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red", "skipped": None}
 
 __all__ = ["printable", "size_of"]
@@ -101,6 +102,43 @@ def diagnosis(report: Report) -> None:
         line(f"{found['status']:9}{found['check']:{width}}  {found['message']}", _STATUS_COLOURS[found["status"]])
         if found["fix"]:
             line(f"{'':{9 + width}}  fix: {found['fix']}")
+
+
+def drill(report: Report) -> None:
+    for text in report["output"]:
+        line(f"| {text.expandtabs()}")
+    line(f"{report['verdict']}: {report['summary']}", "green" if report["ok"] else "red")
+    saved = [(_name_and_rank(found), found["what"]) for found in report["differences"]]
+    unsaved = [(_name_and_rank(found), found["kind"], found["where"], _fate(found)) for found in report["variables"]]
+    _first_rows(["in the checkpoint", "first run and second"], saved)
+    _first_rows(["not in the checkpoint", "type", "where", "after the restart"], unsaved)
+    if saved or unsaved:
+        line("")
+    for text in report["advice"]:
+        line(text)
+    if report["ok"]:
+        counts = "{checkpoints} checkpoint(s) of {names} name(s), and {variables} variable(s) outside them"
+        line(f"compared after the restart: {counts.format(**report['compared'])}")
+    for note in report["notes"]:
+        line(f"note: {note}", "yellow")
+    if report["folder"]:
+        line(f"the runs are in {report['folder']}")
+
+
+def _first_rows(headings: list[str], rows: Sequence[Sequence[str]]) -> None:
+    if rows:
+        line("")
+        table(headings, rows[:_DRILL_ROWS])
+    if len(rows) > _DRILL_ROWS:
+        line(f"and {len(rows) - _DRILL_ROWS} more")
+
+
+def _fate(found: Report) -> str:
+    return "is missing" if found["is_missing"] else "starts over" if found["starts_over"] else "differs"
+
+
+def _name_and_rank(found: Report) -> str:
+    return str(found["name"] if found["rank"] is None else f"{found['name']} (rank {found['rank']})")
 
 
 def _part(found: Report) -> str:

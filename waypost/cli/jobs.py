@@ -12,9 +12,10 @@ from typing import Annotated, Any
 
 import typer
 
-from waypost.cli import display, jobs_display
 from waypost.cli.common import AsJson, failing_in_one_line, print_report, settings_of
+from waypost.cli.display import line, printable, short_json, table
 from waypost.cli.reports import Report
+from waypost.elastic.driver.progress import metrics_text
 from waypost.elastic.protocol.policy import JobPolicy
 from waypost.errors import JobError, NotFoundError, PeerError, UsageError, some_of
 from waypost.runtime.deadlines import checked_timeout
@@ -28,6 +29,8 @@ _REPORT_HELP = "A job's name, folder or event log, or the root that jobs saved t
 
 JobName = Annotated[str | None, typer.Option("--job", metavar="NAME", help="Which job, if several are running.")]
 Timeout = Annotated[float, typer.Option(help="Give up if the job has not answered in this many seconds.")]
+_NODE_CHARACTERS = 12
+_VALUE_CHARACTERS = 400
 
 
 def _option(text: str, metavar: str | None = None) -> Any:
@@ -109,7 +112,7 @@ def run(
                 unblock_timeout=unblock_timeout,
             )
         report = {"job": name, "step": result.step, "value": result.value, "event_log": str(result.event_log)}
-        print_report(report, jobs_display.finished, as_json)
+        print_report(report, _show_result, as_json)
 
 
 def status(
@@ -126,7 +129,7 @@ def status(
         while report is not None:
             if watch and not as_json:
                 print(_CLEAR_SCREEN if sys.stdout.isatty() else "")
-            print_report(report, jobs_display.status, as_json)
+            print_report(report, _show_status, as_json)
             report = _next_status(report["job"], timeout) if watch else None
 
 
@@ -143,7 +146,7 @@ def scale(
 
         least, most = bounds_of(workers)
         answer = _ask(job, AskScale(most, least if ":" in workers else None), timeout)
-        print_report(answer, jobs_display.scaled, as_json)
+        print_report(answer, _show_scaled, as_json)
 
 
 def drain(
@@ -156,7 +159,7 @@ def drain(
     with failing_in_one_line():
         from waypost.elastic.protocol.messages import AskDrain
 
-        print_report(_ask(job, AskDrain(display.printable(node)[:1000]), timeout), jobs_display.drained, as_json)
+        print_report(_ask(job, AskDrain(printable(node)[:1000]), timeout), _show_drained, as_json)
 
 
 def report(
@@ -184,7 +187,7 @@ def report(
             raise NotFoundError(f"{log} has no metric {metric!r}; it has {known}")
         page.write_page(timeline, output)
         places = {"page": str(output.absolute()), "event_log": str(log), "unreadable_lines": timeline.unreadable}
-        print_report(finite(timeline.figures.record()) | places, jobs_display.page_written, as_json)
+        print_report(finite(timeline.figures.record()) | places, _show_page, as_json)
 
 
 def _sizes_of(text: str) -> list[int]:
@@ -220,7 +223,7 @@ class _ProgressLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         colour = "yellow" if record.levelno >= logging.WARNING else None
         try:
-            typer.secho(f"waypost: {display.printable(record.getMessage())}", err=True, fg=colour)
+            typer.secho(f"waypost: {printable(record.getMessage())}", err=True, fg=colour)
         except OSError:  # a closed terminal must not stop the training
             return
 
@@ -245,6 +248,87 @@ def _failing_with_traceback() -> Iterator[None]:
         yield
     except JobError as error:
         summary, _, traceback = str(error).partition("\n\n")
-        for line in traceback.splitlines():
-            typer.echo(display.printable(line), err=True)
+        for text in traceback.splitlines():
+            typer.echo(printable(text), err=True)
         raise JobError(summary) from None
+
+
+def _show_result(report: Report) -> None:
+    line(f"job {report['job']} finished at step {report['step']}; its event log is {report['event_log']}", "green")
+    if report["value"] is not None:
+        line(f"it returned {short_json(report['value'], _VALUE_CHARACTERS)}")
+
+
+def _show_status(report: Report) -> None:
+    pace = f", {report['step_seconds']:.3g} s each" if report["step_seconds"] else ""
+    summary = [
+        ("job", f"{report['job']} ({report['mode']} mode): {report['state']}"),
+        ("workers", f"{report['world_size']} training, {_bounds(report)} wanted"),
+        *((f"stage {number}", _stage(stage)) for number, stage in enumerate(report.get("stages", ()))),
+        ("step", f"{report['step']}{pace}"),
+        ("metrics", metrics_text(report["metrics"])),
+        ("goodput", "" if report["goodput"] is None else f"{report['goodput']:.1%}"),
+        ("saved", "nothing" if report["durable_step"] is None else f"step {report['durable_step']}"),
+        ("if a node died", _at_risk(report)),
+        ("if all died", f"{report['steps_lost_if_all_die']} step(s) lost"),
+        ("draining", some_of(map(_short, report["draining"]))),
+        ("kept out", some_of(map(_short, report["excluded"]))),
+        ("event log", report["event_log"]),
+    ]
+    table([], [row for row in summary if row[1]])
+    line("")
+    headings = ["worker", "rank", "state", "phase", "node", "host", "pid", "microbatches", "compute", "wait", "marks"]
+    table(headings, [_row(worker) for worker in report["workers"]])
+
+
+def _show_scaled(report: Report) -> None:
+    line(f"job {report['job']} now wants {_bounds(report)} worker(s)")
+
+
+def _show_drained(report: Report) -> None:
+    leaving = f"worker(s) {some_of(report['workers'])} will leave" if report["workers"] else "it has no worker there"
+    line(f"job {report['job']} is draining node {_short(report['node'])}: {leaving}")
+
+
+def _show_page(report: Report) -> None:
+    if report["unreadable_lines"]:
+        line(f"{report['unreadable_lines']} line(s) of {report['event_log']} are torn or no event", "yellow")
+    goodput = "" if report["goodput"] is None else f", goodput {report['goodput']:.1%}"
+    faults = f"{sum(report['failures'].values())} failure(s), {report['redone_steps']} step(s) redone"
+    line(f"step {report['step']}{goodput}, {faults}")
+    line(f"wrote {report['page']}", "green")
+
+
+def _bounds(report: Report) -> str:
+    least, most = report["min_workers"], report["max_workers"]
+    return str(most) if least == most else f"{least} to {most}"
+
+
+def _stage(stage: Report) -> str:
+    return f"layers {stage['layers'][0]}-{stage['layers'][1]} on worker(s) {some_of(stage['workers'])}"
+
+
+def _at_risk(report: Report) -> str:
+    methods = report.get("recovery_if_node_dies", {})
+    if fatal := [node for node, method in methods.items() if method == "none"]:
+        return f"with {some_of(map(_short, fatal))} the job stops, as no permitted source would be left"
+    if inexact := {node: method for node, method in methods.items() if method != "exact"}:
+        return f"an inexact recovery ({some_of(sorted({*inexact.values()}))}) with {some_of(map(_short, inexact))}"
+    losses = {node: steps for node, steps in report["steps_lost_if_node_dies"].items() if steps}
+    if not losses:
+        return "no step lost"
+    most = "at most " if report["mode"] == "restart" else ""
+    return f"{most}{max(losses.values())} step(s) lost with {some_of(map(_short, losses))}"
+
+
+def _row(worker: Report) -> list[object]:
+    marks = ["straggler"] if worker["straggler"] else []
+    marks += [f"leaving: {worker['leaving']}"] if worker["leaving"] else []
+    seconds = [f"{worker[key]:.3f} s" if worker[key] else "" for key in ("compute_seconds", "wait_seconds")]
+    cells = [worker[key] for key in ("worker", "rank", "state", "phase")]
+    cells += [_short(worker["node"] or ""), worker["host"], worker["pid"], worker["microbatches"] or None]
+    return [*("" if cell is None else cell for cell in cells), *seconds, ", ".join(marks)]
+
+
+def _short(node: str) -> str:
+    return node[:_NODE_CHARACTERS]

@@ -1,4 +1,4 @@
-"""The runs of a drill, and the verdict.
+"""The runs of a drill, the verdict on them, and the advice that goes with it.
 
 straight   1 2 3 4 5 6
 killed     1 2 3            must equal the straight run, or the program is not deterministic
@@ -12,9 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from waypost.drill import advice
 from waypost.drill.comparing import Comparer, Differences, UnsavedDifference
-from waypost.drill.records import RESUMED, RunOrders
+from waypost.drill.records import RESUMED, RunOrders, Variable
 from waypost.drill.runs import ProgramRun, RecordedCheckpoint, ScratchFolder, scratch_folder
 from waypost.errors import UsageError, some_of
 from waypost.reshard.diff import Tolerance
@@ -25,6 +24,12 @@ RESUMES, DIFFERS, FAILS = "resumes", "differs", "fails"
 NONDETERMINISTIC, INCONCLUSIVE = "nondeterministic", "inconclusive"
 # These have another process start the script, which then knows nothing of the drill.
 _REMOTE_COMMANDS = ("ssh", "pdsh", "docker", "podman", "kubectl", "sbatch", "qsub", "bsub", "ray")
+_SEEDS = {
+    "python": "random.seed",
+    "numpy": "numpy.random.seed",
+    "torch": "torch.manual_seed",
+    "cuda": "torch.manual_seed",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,13 +116,13 @@ class _Drill:
         self._count(gaps)
         for at, gap in enumerate(gaps):
             if self._differs(gap):
-                hints = advice.for_restart(killed, resumed)
+                hints = _restart_advice(killed, resumed)
                 if is_repeat and not at:
                     hints.append(f"It trained step {last.step} again. Start at the step after the restored one.")
                 return self._lost_state(gap, first + at + 1, points[at], resumed.points[at], hints)
         if not first:
             # A run that starts over also gives these checkpoints.
-            hints = advice.for_restart(killed, resumed)
+            hints = _restart_advice(killed, resumed)
             summary = f"after the restart it made its first checkpoint, of step {last.step}, again"
             return _DrillVerdict(FAILS if hints else INCONCLUSIVE, summary, hints or ["Raise --kill-after."])
         return self._passed(points[kill - 1], points[-1], gaps, kill, len(points))
@@ -159,7 +164,7 @@ class _Drill:
                 summary = f"two runs that were never interrupted differ at {_name(pair[0], number)}, "
                 summary += f"first in {gap.saved[0].name}, so a restart cannot be judged"
                 fields = {"step": gap.step, "differences": [found._asdict() for found in gap.saved]}
-                raise _DrillVerdict(NONDETERMINISTIC, summary, advice.for_nondeterminism(gap), **fields)
+                raise _DrillVerdict(NONDETERMINISTIC, summary, _nondeterminism_advice(gap), **fields)
         self._scratch.drop_copies(run)
         return run
 
@@ -167,7 +172,7 @@ class _Drill:
         self, points: list[RecordedCheckpoint], first: int, killed: ProgramRun, resumed: ProgramRun
     ) -> list[Differences]:
         """Compare the resumed run with the straight one, up to the first checkpoint that differs."""
-        expected, gaps, hints = points[first:], [], advice.for_restart(killed, resumed)
+        expected, gaps, hints = points[first:], [], _restart_advice(killed, resumed)
         for one, other in zip(expected, resumed.points, strict=False):
             if len(one) != len(other):
                 raise _DrillVerdict(
@@ -217,7 +222,7 @@ class _Drill:
         known = [one for one in gap.unsaved if one.key in early and not one.is_missing]
         again = [one for one in known if self._comparer.are_equal(early[one.key], one.variable)]
         loaders = [variable for variable in point[0].variables if variable.role == "loader"]
-        hints = hints or advice.for_lost_state(
+        hints = hints or _lost_state_advice(
             gap, [found.variable for found in again], loaders, sorted(self._unseeded), len(point)
         )
         name = gap.saved[0].name if gap.saved else f"{gap.unsaved[0].variable.name}, which no checkpoint holds"
@@ -264,3 +269,59 @@ def _name(point: RecordedCheckpoint, number: int) -> str:
 
 def _shape(points: list[RecordedCheckpoint]) -> str:
     return f"{[point[0].step for point in points]} on {len(points[0]) if points else 0} rank(s)"
+
+
+def _nondeterminism_advice(gap: Differences) -> list[str]:
+    advice = []
+    if calls := dict.fromkeys(_SEEDS.get(kind, kind) for kind in gap.generators):
+        advice.append(f"Global generators differ too. If it draws from them, call {some_of(calls)} at its start.")
+    return [
+        *advice,
+        "Look for generators with no seed, the order of a set, files that the run before left, and kernels that need "
+        "torch.use_deterministic_algorithms(True).",
+        "Leave out a clock or the like with --ignore NAME, and allow for rounding with --atol and --rtol.",
+    ]
+
+
+def _restart_advice(killed: ProgramRun, resumed: ProgramRun) -> list[str]:
+    """Why the restarted program did not restore its checkpoint; empty if it did."""
+    root = killed.points[0][0].root
+    own = [restore for restore in resumed.restores if restore.root == root]
+    if any(restore.found for restore in own):
+        return []
+    if own:
+        return ["restore() found no checkpoint. Does the script delete its root?"]
+    if resumed.points and resumed.points[0][0].root != root:
+        return ["It used another root at its second start. Give it one that does not depend on the time or on chance."]
+    return ["It never called restore() on its Checkpointer. waypost.load sees no snapshots."] if resumed.points else []
+
+
+def _lost_state_advice(
+    gap: Differences, started_over: Sequence[Variable], loaders: Sequence[Variable], unseeded: Sequence[str], ranks: int
+) -> list[str]:
+    """`unseeded` are the generators that differ even between runs from the start."""
+    # Once the checkpoints differ, so does every tensor that was computed from them.
+    lost = [found.variable for found in gap.unsaved if found.variable.role != "tensors" or not gap.saved]
+    if names := some_of(dict.fromkeys(variable.name for variable in lost)):
+        return [f"Put {names} in the state. What need not survive a restart can be left out with --ignore NAME."]
+    advice = []
+    if names := some_of(dict.fromkeys(variable.name for variable in started_over)):
+        advice.append(
+            f"The values of {names} are those of the run's beginning. If that is the data, its position is not "
+            "restored: put a waypost.DataLoader, or a position of your own, in the state."
+        )
+    if names := some_of(dict.fromkeys(variable.name for variable in loaders)):
+        advice.append(f"No data position is saved for {names}. A waypost.DataLoader in the state keeps one.")
+    if kinds := [kind for kind in gap.generators if kind not in unseeded]:
+        advice.append(
+            f"The global generator of {some_of(kinds)} differs: something seeds it or draws from it after restore(), "
+            "as iter() of torch's DataLoader does."
+        )
+    if not advice:
+        advice.append(
+            "Something that the step depends on is not in the state, or not read back from it after restore(): "
+            "a counter, a generator object, a data position, or gradients that are being accumulated."
+        )
+    if ranks > 2:
+        advice.append("If only the last bits differ, DDP has summed in another order; allow for it with --atol.")
+    return advice

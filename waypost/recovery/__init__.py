@@ -1,13 +1,21 @@
 """Rebuilding the layers that a pipeline has lost (docs/recovery.md). It needs neither Ray nor a process group.
 
-`stages` says which layers can stand in for which, `policy` chooses a source, `averaging` is the arithmetic, and `boost`
-raises the learning rate afterwards. Nothing here imports torch, so that the elastic controller can use it.
+`policy` chooses a source, and `rebuilding` works on the tensors. Neither imports torch, so the controller can use them.
 """
 
-from waypost.recovery.averaging import average, gradient_norm, kind_of, repair
-from waypost.recovery.boost import LR_BOOST, Boost
-from waypost.recovery.policy import METHODS, Policy, Repair, Rollback, Situation, choose, unprotected
-from waypost.recovery.stages import Donor, layer_order, split
+from waypost.recovery.policy import (
+    METHODS,
+    Donor,
+    Policy,
+    Repair,
+    Rollback,
+    Situation,
+    choose,
+    layer_order,
+    split,
+    unprotected,
+)
+from waypost.recovery.rebuilding import LR_BOOST, Boost, average, gradient_norm, kind_of, repair
 
 __all__ = [
     "LR_BOOST",

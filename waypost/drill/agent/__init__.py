@@ -1,8 +1,7 @@
 """The drill's side inside the drilled program. `import waypost` installs it, and it works through hooks alone.
 
-`roots` redirects the program's roots into the drill's folder, and `own_files` watches what the program does to them
-with `shutil` and `os.path`. `recorder` copies each checkpoint and holds the program still for the kill, and
-`variables` digests what the program keeps outside its state. Only the last two import torch.
+`roots` redirects the program's roots into the drill's folder. `recorder` records each checkpoint and holds the program
+still for the kill. It imports torch, so it is imported only when a Checkpointer is made.
 """
 
 from dataclasses import replace
@@ -10,8 +9,7 @@ from pathlib import Path
 
 from waypost.checkpoint import hooks
 from waypost.checkpoint.options import CheckpointerOptions
-from waypost.drill.agent.own_files import FileWatch
-from waypost.drill.agent.roots import RootRedirect
+from waypost.drill.agent.roots import FileWatch, RootRedirect
 from waypost.drill.folder import LIVE
 from waypost.universal_format.storage import Url, location_of, redirect
 

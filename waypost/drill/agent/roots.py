@@ -1,14 +1,21 @@
-"""Redirecting the roots that a drilled program writes to into the drill's folder."""
+"""Redirects the roots that a drilled program writes to into the drill's folder, and guards the real ones."""
 
 import os
 import re
+import shutil
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
+from waypost.drill import records
 from waypost.drill.folder import LIVE, OPENED, REDIRECTED
 from waypost.errors import UsageError
+
+_PART_OF_A_RUN = re.compile(r"/log/[0-9]{18}\.json$|/checkpoints/step-\w+-e[0-9]+-c[0-9]+-[0-9a-f]{8}/")
 
 
 @dataclass(frozen=True)
@@ -56,3 +63,59 @@ def _canonical(location: str) -> str:
 
 def _digest(name: str) -> str:
     return xxh3_128_hexdigest(name.encode(errors="surrogatepass"))
+
+
+class FileWatch:
+    """Watches what the program does to its root with `shutil` and `os.path`, which the redirect does not cover.
+
+    A script that clears its output folder at the start would delete the real run, and still resume from the drill's.
+    """
+
+    def __init__(self, roots: RootRedirect) -> None:
+        self._roots, self._stat = roots, os.stat
+        # True from the restart until the program has restored its checkpoint.
+        self._is_restarting = records.orders_in(roots.drill).run == records.RESUMED
+        sys.addaudithook(self._audit)
+        if self._is_restarting:
+            os.stat = self._stat_after_restart
+            for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+                able.add(os.stat)
+
+    def end_restart(self) -> None:
+        self._is_restarting = False
+
+    def _stat_after_restart(self, path: Any, **options: Any) -> os.stat_result:
+        """The real root may never have been made, and a script asks for it to tell a restart from a start."""
+        try:
+            return self._stat(path, **options)
+        except FileNotFoundError:
+            if self._is_restarting and options.get("dir_fd") is None:
+                for stand_in in self._stand_ins(path):
+                    return self._stat(stand_in)
+            raise
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "shutil.rmtree" or arguments[1] is not None:
+            return
+        folder = os.path.realpath(os.fsdecode(arguments[0]))
+        if Path(folder).is_relative_to(self._roots.drill):
+            return
+        if self._is_restarting and (stand_ins := list(self._stand_ins(folder))):
+            # In case the script swallows the error.
+            for stand_in in stand_ins:
+                shutil.rmtree(stand_in, ignore_errors=True)
+            raise UsageError(f"at its second start the script deletes {folder}, and with it its checkpoints")
+        if _holds_a_run(folder):
+            raise UsageError(f"the script deletes {folder}, which has a real run's files; the drill has prevented it")
+
+    def _stand_ins(self, path: Any) -> Iterator[str]:
+        """The stand-ins that an earlier run has made for the roots at or under `path`."""
+        place = os.path.realpath(os.fsdecode(path))
+        for root, stand_in in self._roots.stand_ins().items():
+            if Path(root).is_relative_to(place) and os.path.lexists(stand_in):
+                yield stand_in
+
+
+def _holds_a_run(folder: str) -> bool:
+    paths = (f"{above}/{name}" for above, _, files in os.walk(folder) for name in files)
+    return any(map(_PART_OF_A_RUN.search, paths))

@@ -1,10 +1,6 @@
-"""A storage writer and reader for `torch.distributed.checkpoint` (DCP).
-
-A program holds a `store`, and passes its `writer` and `reader` to DCP. `items` has what those two share.
-"""
+"""A storage writer and reader for `torch.distributed.checkpoint` (DCP), and the `Store` that makes them."""
 
 from waypost.integrations.dcp.reader import Reader
-from waypost.integrations.dcp.store import Store
-from waypost.integrations.dcp.writer import Writer
+from waypost.integrations.dcp.store import Store, Writer
 
 __all__ = ["Reader", "Store", "Writer"]

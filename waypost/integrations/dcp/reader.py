@@ -1,7 +1,8 @@
 """The storage reader. DCP says what is wanted, and waypost's own matching and reads fill it."""
 
+import io
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,12 +23,14 @@ from torch.futures import Future
 from waypost.checkpoint.engine import checked_skip, load_values, patterns_matching
 from waypost.checkpoint.state.containers import ABSENT
 from waypost.checkpoint.state.placement import TORCH_DTYPES
+from waypost.checkpoint.state.tree import EntryNode, tree_of
+from waypost.checkpoint.state.values import decode_value
 from waypost.checkpoint.state.walk import NUMPY_ORIGIN
 from waypost.checkpoint.torch_compat.dcp import flatten_state_dict
-from waypost.errors import UsageError, some_of
-from waypost.integrations.dcp.items import WithoutCheckpointId, check_planner, put_item, stored_items
+from waypost.errors import UnsupportedError, UsageError, some_of
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
-from waypost.universal_format.manifest import Entry, Manifest, TensorEntry, name_of
+from waypost.universal_format.manifest import Entry, Manifest, Path, TensorEntry, ValueEntry, name_of
+from waypost.universal_format.reader import StoredReader
 from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import Url, open_storage
 
@@ -41,6 +44,21 @@ class _GlobalPlanData(NamedTuple):
     world_size: int
     # By key of the state: some of the names under it that no rank asks for.
     unread: dict[str, list[str]]
+
+
+class WithoutCheckpointId:
+    """Refuses `checkpoint_id=` for the reader and the writer, which already know their checkpoint."""
+
+    def reset(self, checkpoint_id: object = None) -> None:
+        if checkpoint_id is not None:
+            raise UsageError(
+                f"checkpoint_id={checkpoint_id!r} means nothing to waypost; give the root to Store, and the step to "
+                "its writer() or reader()"
+            )
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: object) -> bool:
+        return False
 
 
 class Reader(WithoutCheckpointId, StorageReader):
@@ -79,7 +97,7 @@ class Reader(WithoutCheckpointId, StorageReader):
         # Open the checkpoint here, because DCP turns an error in `read_metadata` into an AssertionError.
         run, self._checkpoint = supervise(lambda: locate(open_storage(url, storage_options), step), self._timeout)
         self._newest_step = max((found.step or 0 for found in (run.current if run else ())), default=0)
-        self._paths = stored_items(self._checkpoint)
+        self._paths = _stored_items(self._checkpoint)
         self._skipped = {key for key, path in self._paths.items() if self._skip and patterns_matching(self._skip, path)}
         self.url, self.step = self._checkpoint.url, self._checkpoint.manifest.step
         self._rank = 0
@@ -144,7 +162,7 @@ class Reader(WithoutCheckpointId, StorageReader):
         )
         for key, value in loaded.values.items():
             if value is not items[key]:
-                put_item(state, paths[key], value)
+                _put_item(state, paths[key], value)
         if (notes := [*self._checkpoint.notes, *loaded.notes, *findings]) and self._rank == 0:
             _log.warning("%s", "\n  ".join([f"loaded {self.url}", *notes]))
 
@@ -160,3 +178,46 @@ def _describe(entry: Entry) -> TensorStorageMetadata | BytesStorageMetadata:
     size = torch.Size(entry.shape)
     whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
     return TensorStorageMetadata(TensorProperties(TORCH_DTYPES[entry.dtype]), size, [whole])
+
+
+def _stored_items(reader: StoredReader) -> dict[str, Path]:
+    """The path of each item in a checkpoint, by the key that DCP would give it."""
+
+    def items_under(parent: EntryNode) -> Iterator[Path]:
+        for node in parent.children.values():
+            entry = node.entry
+            if entry is None or (
+                isinstance(entry, ValueEntry)
+                and isinstance(decode_value(reader.manifest.values[entry.name], entry.name), dict)
+            ):
+                yield from items_under(node)
+            else:
+                yield node.path
+
+    paths: dict[str, Path] = {}
+    for path in items_under(tree_of(reader.entries.values())):
+        if paths.setdefault(key := ".".join(map(str, path)), path) != path:
+            raise UnsupportedError(f"{reader.url} has two values that DCP would both call {key}; use waypost.load")
+    return paths
+
+
+def _put_item(state: Any, path: Path, value: Any) -> None:
+    """Set the item at `path`. DCP's paths have every key as text, so its own setter would put "0" beside 0."""
+
+    def key_in(container: Any, part: Any) -> Any:
+        if not isinstance(container, Mapping) or part in container:
+            return part
+        return next(key for key in container if str(key) == part)
+
+    for part in path[:-1]:
+        state = state[key_in(state, part)]
+    key = key_in(state, path[-1])
+    state[key] = io.BytesIO(value) if isinstance(state[key], io.BytesIO) and isinstance(value, bytes) else value
+
+
+def check_planner(planner: Any, default: type) -> None:
+    if type(planner) is not default or not planner.flatten_state_dict:  # type: ignore[attr-defined]
+        raise UsageError(
+            f"waypost moves the data itself, and would bypass this {type(planner).__name__}; pass no planner, or a "
+            f"{default.__name__} that flattens the state dict"
+        )

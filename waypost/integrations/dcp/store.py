@@ -1,21 +1,32 @@
-"""The `Store`: one run's root, for a program that saves and loads through DCP."""
+"""The `Store`, which is one run's root for a program that saves and loads through DCP, and its storage writer."""
 
+import io
 import logging
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NoReturn, Self
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.staging import AsyncStager
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from torch.futures import Future
 
 from waypost.checkpoint.engine import Engine, Role
+from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.options import CheckpointerOptions
-from waypost.checkpoint.reports import SaveHandle, Stats
+from waypost.checkpoint.reports import SaveHandle, SaveReport, Stats
+from waypost.checkpoint.state.containers import holds, is_object
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
-from waypost.errors import CorruptError, NotFoundError, UsageError, some_of
-from waypost.integrations.dcp.reader import Reader, opened_by
-from waypost.integrations.dcp.writer import Writer
+from waypost.checkpoint.torch_compat.dcp import flatten_state_dict
+from waypost.errors import CorruptError, NotFoundError, StateError, UsageError, WaypostError, some_of
+from waypost.integrations.dcp.reader import Reader, WithoutCheckpointId, check_planner, opened_by
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, supervise
-from waypost.universal_format.manifest import MANIFEST_FILE, Manifest
+from waypost.universal_format.manifest import MANIFEST_FILE, Manifest, Path
 from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import Url, open_storage
 
@@ -25,6 +36,117 @@ _OPTIONS = (
     *("keep", "keep_every", "keep_best", "best_mode", "best_count", "on_commit", "group", "local", "timeout"),
     *("slots", "eager", "check_replicas", "storage_options", "single_writer"),
 )
+
+
+class Writer(WithoutCheckpointId, StorageWriter, AsyncStager):
+    """The `storage_writer` for one `dcp.save` or `dcp.async_save`. `Store.writer` makes it.
+
+    It saves everything that each rank holds, and ignores DCP's plan, which keeps one copy of what differs by rank.
+    It is also DCP's stager, so `async_save` copies the tensors only once.
+
+    Attributes:
+        report: The `SaveReport` once the checkpoint is committed, and None until then.
+
+    Example:
+        dcp.save(state, storage_writer=store.writer(step))
+    """
+
+    def __init__(self, start: Callable[[dict[Any, Any]], SaveHandle], fence: Callable[[], None]) -> None:
+        self.report: SaveReport | None = None
+        self._start, self._fence = start, fence
+        self._staged: SaveHandle | StateError | None = None
+        self._used = False
+
+    @property
+    def should_synchronize_after_execute(self) -> bool:
+        return False
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Starts the save on the training thread, and leaves DCP's thread nothing to do but wait for it."""
+        try:
+            self._staged = self._begin(*flatten_state_dict(state_dict))
+        except StateError as error:
+            # Raise it on DCP's thread: it may be this rank's alone, and the other ranks would wait for that thread.
+            self._staged = error
+        return {}
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        staged, self._staged = self._staged, None
+        if isinstance(staged, StateError):
+            raise staged
+        if staged is not None:
+            self.report = staged.wait()
+        check_planner(planner, DefaultSavePlanner)
+        if staged is None:
+            assert isinstance(planner, DefaultSavePlanner)
+            handle = self._begin(planner.state_dict, planner.mappings)
+            self._fence()
+            self.report = handle.wait()
+        done: Future[list[WriteResult]] = Future()
+        done.set_result([])
+        return done
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """Do nothing: the ranks were connected when the Store was made."""
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return plans
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """Do nothing: the commit needs all ranks, and so was part of `write_data`."""
+
+    def synchronize_staging(self) -> None:
+        self._fence()
+
+    def close(self) -> None:
+        """Do nothing: the staging memory belongs to the Store."""
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("waypost's writer cannot go to another process; use AsyncCheckpointerType.THREAD, the default")
+
+    def _begin(self, items: dict[str, Any], paths: dict[str, Any]) -> SaveHandle:
+        if self._used:
+            raise UsageError("a writer serves one save; call store.writer(step) for each")
+        self._used = True
+        try:
+            return self._start(_state_of_items(items, paths))
+        except WaypostError as error:
+            # Log it too, since the program may never look at the future that DCP puts the error in.
+            _log.error("a save failed: %s", error)
+            raise
+
+
+class _PlainItem:
+    """Wraps a value that is no tensor, so that it is stored as an entry of its own and not inside its dict's."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def state_dict(self) -> Any:
+        if holds(self.value, is_object):
+            raise StateError(
+                f"DCP would pickle this {type(self.value).__name__}; it calls state_dict() only at the top of the "
+                "state, and finds tensors only in dicts and lists"
+            )
+        return self.value.getvalue() if isinstance(self.value, io.BytesIO) else self.value
+
+    def load_state_dict(self, value: Any) -> None:
+        self.value = value
+
+
+def _state_of_items(items: Mapping[str, Any], paths: Mapping[str, Path]) -> dict[Any, Any]:
+    """Nest DCP's items by path. Lists become dicts too, so that anything that is no dict is one item."""
+    state: dict[Any, Any] = {}
+    for key, item in items.items():
+        parent = state
+        for part in paths[key][:-1]:
+            parent = parent.setdefault(part, {})
+        # A state dict does not say which tensors are buffers, and to DCP any rank's copy is as good as another's.
+        parent[paths[key][-1]] = RankIndependent(item) if isinstance(item, torch.Tensor) else _PlainItem(item)
+    return state
 
 
 class Store:

@@ -14,7 +14,7 @@ from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
 from waypost.data.replay import has_live_workers, set_live_workers
 from waypost.errors import MismatchError
-from waypost.integrations.accelerate.loader import base_loader_of
+from waypost.integrations.accelerate import base_loader_of
 from waypost.integrations.arguments import TRAINING_DATA, Argument, as_arguments, custom_arguments
 from waypost.integrations.fingerprint import fingerprint
 

@@ -17,8 +17,7 @@ from waypost.checkpoint.markers import PerRank, RankIndependent
 from waypost.checkpoint.one_shot import load
 from waypost.data.replay import RngSnapshot
 from waypost.errors import ErrorCode, MismatchError, NotFoundError, UsageError
-from waypost.integrations.accelerate.loader import ResumableLoader
-from waypost.integrations.accelerate.prepared import auxiliary_state, check_supported, unwrapped
+from waypost.integrations.accelerate import ResumableLoader, auxiliary_state, check_supported, unwrapped
 from waypost.integrations.arguments import Argument, RunArguments, optimizer_arguments, scheduler_arguments
 from waypost.integrations.common import Preempted, check_release
 from waypost.integrations.transformers.state import CallbackStates, TrainerProgress, training_arguments

@@ -10,7 +10,7 @@ from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.elastic.protocol.plans import Copy, ModelDescription, StageReport, StoredCheckpoint, Version
 from waypost.errors import some_of
 from waypost.recovery import LR_BOOST, Repair, Rollback
-from waypost.recovery.stages import body_of
+from waypost.recovery.policy import body_of
 
 _SMOOTHING = 0.2
 # Until its state is measured, an optimizer is taken to keep two tensors for each gradient.

@@ -12,8 +12,7 @@ from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
 from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.elastic.protocol.plans import LayerInventory, StageLayout
 from waypost.errors import some_of
-from waypost.recovery.policy import EXACT, STALE, latest_stage_ends
-from waypost.recovery.stages import swapped_pairs
+from waypost.recovery.policy import EXACT, STALE, latest_stage_ends, swapped_pairs
 
 
 class LayoutPlanner:
