@@ -20,6 +20,8 @@ class Segment(NamedTuple):
 
 
 class Action(NamedTuple):
+    """A forward or backward pass of one microbatch, over one segment of its path."""
+
     microbatch: int
     segment: int
     is_forward: bool

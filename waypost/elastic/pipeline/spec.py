@@ -57,14 +57,14 @@ class PipelineSpec:
         self.meta_params: dict[ParameterRef, nn.Parameter] = {}
         self._by_name: dict[str, ParameterRef] = {}
         self._first_refs = WeakIdKeyDictionary()
-        self._tied: list[list[ParameterRef]] = []
+        self._shared_pairs: list[list[ParameterRef]] = []
         # The layers whose factories have been seen to keep their tensors, and to give the same ones again.
         self.kept: set[int] = set()
         self._first_buffers = WeakIdKeyDictionary()
         infos = [self._describe(layer) for layer in range(self.count)]
         # Layers whose factories share a parameter are copied, for each stage must have its own.
-        self._sharing = {ref.layer for tied in self._tied for ref in tied}
-        self.ties = self._ties_of([*self._tied, *map(self._refs_of, _checked_ties(tied))])
+        self._sharing = {ref.layer for pair in self._shared_pairs for ref in pair}
+        self.ties = self._ties_of([*self._shared_pairs, *map(self._refs_of, _checked_ties(tied))])
         tying = {ref.layer for tie in self.ties for ref in tie}
         infos = [replace(found, kind=None) if at in tying else found for at, found in enumerate(infos)]
         self.optimizer, self.groups = self._meta_optimizer()
@@ -109,7 +109,7 @@ class PipelineSpec:
             ref = self._by_name[self.name_of(layer, plain)] = ParameterRef(layer, name)
             self.meta_params[ref] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
             if (first := self._first_refs.setdefault(parameter, ref)) != ref:
-                self._tied.append([first, ref])
+                self._shared_pairs.append([first, ref])
         self._first_buffers.update((buffer, None) for buffer in module.buffers())
         nbytes = sum(tensor.nbytes for tensor in (*parameters.values(), *module.buffers()))
         trained_bytes = sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)

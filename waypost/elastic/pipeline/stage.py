@@ -116,7 +116,7 @@ class StageBuffers:
             if senders[layer] != transport.rank:
                 copy.flat.copy_(transport.receive(f"buffers/{layer}"))
 
-    def commit(self) -> None:
+    def keep_updates(self) -> None:
         for copy in self._after.values():
             copy.put_back()
 

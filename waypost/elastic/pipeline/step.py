@@ -94,7 +94,7 @@ class PipelineStep(Step):
         self._mark_committed(decision)
         stage.reducer.install(decision.used, decision.count or 1)
         stage.guard.note_committed()
-        stage.buffers.commit()
+        stage.buffers.keep_updates()
         outcome = decision.outcome
         assert outcome is not None
         stage.loss, stage.gradient_norm = outcome.loss, outcome.gradient_norm
