@@ -18,7 +18,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from waypost.checkpoint.coordination import coordinator
-from waypost.checkpoint.coordination.key_value import KeyValue
+from waypost.checkpoint.coordination.messages import KeyValue
 
 _THREADS = Path("/proc/self/task")
 

@@ -9,9 +9,8 @@ from scripts.benchmarks.scale_llama import Llama, Mesh
 from scripts.benchmarks.scale_ranks import ranks_read, restores, saves
 from scripts.benchmarks.scale_sizes import STEPS, Size
 from tests.calls import Calls, CallsOfAllThreads
-from waypost.checkpoint.levels.parts import Extent, Part, PartLabel, StoredPart
-from waypost.checkpoint.levels.sources import NodeIndex, NodeStoreLevel, WantedRange
-from waypost.checkpoint.levels.summaries import PartLocations
+from waypost.checkpoint.levels.multi_level import NodeIndex, NodeStoreLevel, WantedRange
+from waypost.checkpoint.levels.parts import Extent, Part, PartLabel, PartLocations, StoredPart
 from waypost.checkpoint.reports import MEMORY, PEER
 from waypost.universal_format.manifest import Identity
 
@@ -21,7 +20,7 @@ SHALLOW, DEEP = 3, 9
 
 @pytest.fixture(scope="module")
 @mock.patch(
-    "waypost.checkpoint.coordination.packing._INLINE_BYTES", 16
+    "waypost.checkpoint.coordination.messages._INLINE_BYTES", 16
 )  # or all of so small a state would be sent as copies
 def costs(tmp_path_factory):
     found = {}

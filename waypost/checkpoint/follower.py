@@ -2,38 +2,43 @@
 
 import logging
 import math
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import Any, Self
 
+import numpy as np
 import torch
 from msgspec import Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from waypost.checkpoint import hooks, options
-from waypost.checkpoint.coordination.coordinator import Coordinator
-from waypost.checkpoint.coordination.rounds import CollectiveRounds
+from waypost.checkpoint.coordination.coordinator import CollectiveRounds, Coordinator
 from waypost.checkpoint.levels.cluster import Cluster, LevelOptions
-from waypost.checkpoint.levels.summaries import PartSummary
+from waypost.checkpoint.levels.parts import PartSummary
 from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.restore.choice import Candidate, CandidateKey, NodeContents, choose
 from waypost.checkpoint.restore.driver import RestoreDriver
 from waypost.checkpoint.restore.match_result import checked_skip
-from waypost.checkpoint.restore.prefetch import Buffer, PrefetchingReader
 from waypost.checkpoint.restore.targets import RestoreRequest, StateTarget
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.walk import checked_state
 from waypost.checkpoint.stray_roots import check_is_new
 from waypost.errors import CorruptError, NotFoundError, UsageError, WaypostError, reworded
-from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, raise_if_abandoned
+from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import Identity
-from waypost.universal_format.storage import Url, open_storage
+from waypost.universal_format.reader import RankView, ShardedReader, stored_entry
+from waypost.universal_format.storage import Readable, Url, open_storage
+from waypost.universal_format.transfer import ReadTarget, Transferred
 
 _log = logging.getLogger("waypost")
 _MAX_LOSSES = 8
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.5
+_ALIGNMENT = 64
+Buffer = NDArray[np.uint8]
 
 
 class _PollResult(Struct):
@@ -198,9 +203,9 @@ class Follower:
         began, target = monotonic(), StateTarget(self.state, self._request)
         driver = RestoreDriver(self._rounds, target, candidate.describe(self._storage), prefetched=True)
 
-        def open_reader() -> PrefetchingReader:
+        def open_reader() -> _PrefetchingReader:
             # The manifest's checksum covers every block, so a block that a later step has overwritten cannot pass.
-            return PrefetchingReader(*candidate.files(self._storage, self._cluster), candidate.checksum, self._buffers)
+            return _PrefetchingReader(*candidate.files(self._storage, self._cluster), candidate.checksum, self._buffers)
 
         with collector_paused():
             try:
@@ -237,3 +242,46 @@ class Follower:
                 "or take snapshots less often",
                 self._storage.url,
             )
+
+
+class _PrefetchingReader(ShardedReader):
+    """Reads and verifies the data while the reads are planned, so that damage shows before the state is changed.
+
+    Pass the same `buffers` list to the next reader. New pages are slow to fill, and the trainer does not wait.
+    """
+
+    def __init__(self, storage: Readable, folder: str, checksum: str | None, buffers: list[Buffer]) -> None:
+        super().__init__(storage, folder, checksum)
+        self._buffers, self._taken = buffers, 0
+
+    def prepare(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> Callable[[int | None], Transferred]:
+        private = [(name, ReadTarget(destination.box)) for name, destination in wanted]
+        transfer = super().prepare(view, private)
+        itemsizes = [DTYPES[stored_entry(view, name).dtype].itemsize for name, _ in wanted]
+        copies = self._allocate([size * place.box.volume for size, (_, place) in zip(itemsizes, wanted, strict=True)])
+        for copy, (_, place) in zip(copies, private, strict=True):
+            place.into = copy.data
+        transferred = transfer(None)
+
+        def deliver(threads: int | None) -> Transferred:
+            for copy, itemsize, (_, place) in zip(copies, itemsizes, wanted, strict=True):
+                raise_if_abandoned()
+                if isinstance(place.into, memoryview):
+                    np.copyto(np.frombuffer(place.into, np.uint8), copy)
+                elif place.into is not None:
+                    place.into(
+                        place.box, copy.view(f"u{itemsize}" if itemsize < 16 else "c16").reshape(place.box.shape)
+                    )
+            return transferred
+
+        return deliver
+
+    def _allocate(self, sizes: list[int]) -> list[Buffer]:
+        """Slices of one buffer. Each plan gets its own, since an earlier plan may not have been delivered yet."""
+        starts = [0]
+        for size in sizes:
+            starts.append(starts[-1] + size + -size % _ALIGNMENT)
+        if self._taken == len(self._buffers) or len(self._buffers[self._taken]) < starts[-1]:
+            self._buffers[self._taken : self._taken + 1] = [np.empty(starts[-1], np.uint8)]
+        buffer, self._taken = self._buffers[self._taken], self._taken + 1
+        return [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]

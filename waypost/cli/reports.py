@@ -8,8 +8,14 @@ from typing import Any
 from msgspec import to_builtins
 
 from waypost.checkpoint.levels.node_store import NodeStore, node_stores_here
-from waypost.checkpoint.levels.parts import Part, PartLabel
-from waypost.checkpoint.levels.summaries import NodeCopies, PartSummary, group_by_checkpoint, newer_than_root
+from waypost.checkpoint.levels.parts import (
+    NodeCopies,
+    Part,
+    PartLabel,
+    PartSummary,
+    group_by_checkpoint,
+    newer_than_root,
+)
 from waypost.checkpoint.reports import LEVELS, ROOT
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError, WaypostError
 from waypost.reshard.model.options import ReadOptions

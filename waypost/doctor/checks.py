@@ -9,7 +9,7 @@ from math import ceil
 from typing import Any, Literal, NamedTuple
 
 from waypost.checkpoint.levels.node_store import NodeStore, check_user_folder, node_stores_here
-from waypost.checkpoint.levels.stripes import Redundancy
+from waypost.checkpoint.levels.parity import Redundancy
 from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.checkpoint.stray_roots import check_is_new

@@ -16,11 +16,16 @@ import waypost
 from tests.checkpoint import faults
 from tests.checkpoint.levels import nodes
 from tests.ranks import run_ranks
-from waypost.checkpoint.levels.multi_level import MultiLevelStorage
-from waypost.checkpoint.levels.parts import Extent
+from waypost.checkpoint.levels.multi_level import (
+    MultiLevelStorage,
+    NodeIndex,
+    NodeStoreLevel,
+    ParityLevel,
+    RootLevel,
+    WantedRange,
+)
+from waypost.checkpoint.levels.parts import Extent, PartLocations, PartSummary, group_by_checkpoint
 from waypost.checkpoint.levels.server import LocalNode, PeerServer, RemoteNode
-from waypost.checkpoint.levels.sources import NodeIndex, NodeStoreLevel, ParityLevel, RootLevel, WantedRange
-from waypost.checkpoint.levels.summaries import PartLocations, PartSummary, group_by_checkpoint
 from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.universal_format.copying import copy_rank
 from waypost.universal_format.reader import ShardedReader

@@ -3,7 +3,7 @@ from itertools import combinations
 
 import pytest
 
-from waypost.checkpoint.levels import erasure
+from waypost.checkpoint.levels.parity import encode_parity, rebuild_chunk
 
 
 def stripe(k, m, nbytes):
@@ -11,13 +11,13 @@ def stripe(k, m, nbytes):
     chunks = [memoryview(chance.randbytes(nbytes)) for _ in range(k)]
     parities = [memoryview(bytearray(nbytes)) for _ in range(m)]
     for index, parity in enumerate(parities):
-        erasure.encode(chunks, m, index, parity)
+        encode_parity(chunks, m, index, parity)
     return chunks + parities
 
 
 def rebuilt(fragments, known, m, lost, start, stop):
     into = memoryview(bytearray(stop - start))
-    erasure.rebuild({number: fragments[number][start:stop] for number in known}, len(known), m, lost, into)
+    rebuild_chunk({number: fragments[number][start:stop] for number in known}, len(known), m, lost, into)
     return into
 
 

@@ -7,7 +7,6 @@ import torch.distributed as dist
 
 from tests.checkpoint.levels import nodes
 from tests.ranks import run_ranks
-from waypost.checkpoint.levels import erasure
 
 # What is asked for, the job, and the losses that this many nodes can bear.
 CASES = [
@@ -73,7 +72,7 @@ def test_more_ranks_restore_from_the_nodes_that_are_left(ranks):
 
 
 def lose_one_under_reed_solomon(rank, folder):
-    with mock.patch.object(erasure, "is_xor", lambda m: False):
+    with mock.patch("waypost.checkpoint.levels.parity.is_xor", lambda m: False):
         nodes.snapshot(folder, rank, "abc", (2,), redundancy=(2, 1))
     return nodes.restore(folder, rank, "aBc").summary
 

@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 
 import waypost
-from waypost.checkpoint.levels.stripes import Redundancy, chunk_span, parity_tasks_of
+from waypost.checkpoint.levels.parity import Redundancy, chunk_span, parity_tasks_of
 
 
 def random_job(seed):

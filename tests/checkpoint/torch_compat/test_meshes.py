@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from tests.ranks import run_ranks
-from waypost.checkpoint.torch_compat import meshes
+from waypost.checkpoint.torch_compat.process_groups import forget_meshes, separate_meshes
 
 
 def load_in_the_next_call(rank, is_saved_outside):
@@ -14,11 +14,11 @@ def load_in_the_next_call(rank, is_saved_outside):
         return distribute_tensor(values, init_device_mesh("cpu", (1,)), [Shard(0)])
 
     if not is_saved_outside:
-        meshes.separate_meshes()
+        separate_meshes()
     torch.save(old := sharded(torch.arange(3.0)), file := io.BytesIO())
     if is_saved_outside:
-        meshes.separate_meshes()
-    meshes.forget_meshes()
+        separate_meshes()
+    forget_meshes()
     new = sharded(torch.zeros(3))
     new.copy_(torch.load(io.BytesIO(file.getvalue())))
     return new.to_local().tolist(), new.device_mesh == old.device_mesh

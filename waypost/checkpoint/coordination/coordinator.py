@@ -4,13 +4,13 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from waypost.checkpoint.coordination.key_value import REACHING, KeyValue
-from waypost.checkpoint.coordination.packing import Packer, parts_needed, unpack
+from waypost.checkpoint.coordination.messages import REACHING, KeyValue, Packer, parts_needed, unpack
 from waypost.checkpoint.hooks import Launcher
 from waypost.errors import (
     CorruptError,
@@ -386,3 +386,28 @@ def _root_cause(failures: list[WaypostError]) -> WaypostError:
     """The error to raise. A lost rank is only a symptom, and damage, which leads to a fallback, must hide no other."""
     first = min(failures, key=lambda error: (isinstance(error, PeerError), isinstance(error, CorruptError)))
     return first if len(failures) == 1 else reworded(first, f"{first} ({len(failures)} ranks failed)")
+
+
+class Rounds:
+    """Rounds for a rank that works alone. `watch` runs storage work under a deadline."""
+
+    def __init__(self, watch: Callable[[Callable[[], Any]], Any], rank: int = 0, size: int = 1) -> None:
+        self.watch, self.rank, self.size = watch, rank, size
+
+    def run(self, doing: str, work: Callable[[], Any], decide: Any = None, types: tuple[Any, Any] = (Any, None)) -> Any:
+        """Do `work` on every rank, and return to all what `decide` makes of the list of their results."""
+        results = [work()]
+        return decide(results) if decide else None
+
+
+class CollectiveRounds(Rounds):
+    """Rounds of all the coordinator's ranks, numbered under `topic`."""
+
+    def __init__(self, coordinator: Coordinator, topic: str) -> None:
+        super().__init__(coordinator.watch, coordinator.rank, coordinator.size)
+        self._coordinator, self._topics = coordinator, (f"{topic}/{number}" for number in count(1))
+
+    def run(self, doing: str, work: Callable[[], Any], decide: Any = None, types: tuple[Any, Any] = (Any, None)) -> Any:
+        return self._coordinator.gather_decide(
+            next(self._topics), doing, work, lambda results: [decide(results) if decide else None] * self.size, types
+        )

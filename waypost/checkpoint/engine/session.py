@@ -17,7 +17,7 @@ from waypost.checkpoint.coordination.preemption import Preemption, exit_now
 from waypost.checkpoint.hooks import LAUNCHER_SIGNALS, Hooks, Observer
 from waypost.checkpoint.levels.cluster import Cluster, LevelOptions
 from waypost.checkpoint.levels.node_store import root_digest
-from waypost.checkpoint.levels.stripes import Redundancy
+from waypost.checkpoint.levels.parity import Redundancy
 from waypost.checkpoint.options import CheckpointerOptions, node
 from waypost.checkpoint.reports import PreemptionReport, SaveHandle, SaveReport
 from waypost.checkpoint.save.cleanup.retention import Retention

@@ -18,12 +18,11 @@ from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
 from msgspec import Struct
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
-from waypost.checkpoint.levels.multi_level import MultiLevelStorage, levels_of
+from waypost.checkpoint.levels.multi_level import MultiLevelStorage, NodeIndex, levels_of
 from waypost.checkpoint.levels.node_store import NodeStore, bases
+from waypost.checkpoint.levels.parity import Redundancy, parity_tasks_of
+from waypost.checkpoint.levels.parts import PartLocations
 from waypost.checkpoint.levels.server import Address, LocalNode, NodeReader, PeerServer, RemoteNode
-from waypost.checkpoint.levels.sources import NodeIndex
-from waypost.checkpoint.levels.stripes import Redundancy, parity_tasks_of
-from waypost.checkpoint.levels.summaries import PartLocations
 from waypost.errors import PeerError, UsageError
 from waypost.universal_format.storage import Storage
 

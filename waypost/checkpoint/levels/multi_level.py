@@ -1,28 +1,302 @@
-"""One checkpoint on all levels at once, as a store that the ordinary reader can read."""
+"""Reading one checkpoint from all levels at once.
+
+Each `ReadLevel` offers its copies of a range of bytes. `MultiLevelStorage` picks among them, and looks to the ordinary
+reader like any other store.
+"""
 
 import threading
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from waypost.checkpoint.levels.parts import Extent, ReplicatedExtent, rank_of, slice_buffers
-from waypost.checkpoint.levels.sources import (
-    LevelCopy,
-    NodeIndex,
-    NodeStoreLevel,
-    ParityLevel,
-    ReadLevel,
-    RootLevel,
-    WantedRange,
+import numpy as np
+
+from waypost.checkpoint.levels.parity import rebuild_chunk, xor_into
+from waypost.checkpoint.levels.parts import (
+    Extent,
+    ParityShard,
+    Part,
+    PartLocations,
+    ReplicatedExtent,
+    StoredPart,
+    StripeChunk,
+    rank_of,
+    slice_buffers,
+    window_of,
 )
-from waypost.checkpoint.reports import DISK, MEMORY, PEER
+from waypost.checkpoint.levels.server import NodeReader
+from waypost.checkpoint.reports import DISK, MEMORY, PEER, ROOT
 from waypost.errors import CorruptError, PeerError, StorageError, reworded
+from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.base import MissingFileError, Readable
 
+Fill = Callable[[Sequence[memoryview]], None]
 T = TypeVar("T")
+
+
+class WantedRange(NamedTuple):
+    """Bytes of a file of the checkpoint. If they lie in a replica: its key, and how far into it they begin."""
+
+    extent: Extent
+    key: str | None = None
+    skip: int = 0
+
+
+class LevelCopy(NamedTuple):
+    """One copy of some bytes: its level's name, its place for messages, and a function that reads it."""
+
+    level: str
+    where: str
+    fill: Fill
+
+
+class ReadLevel(ABC):
+    @abstractmethod
+    def size(self, file: str) -> int | None:
+        """None if this level knows nothing of the file."""
+
+    @abstractmethod
+    def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
+        """Each way in which this level can give all of these bytes. They are not verified yet."""
+
+
+class _FailFastReader(NodeReader):
+    """A node that has failed to answer is not asked again, since each read would cost the whole timeout."""
+
+    def __init__(self, host: NodeReader) -> None:
+        self._host = host
+        self._failure: str | None = None
+
+    def held(self, identity: Identity) -> list[StoredPart]:
+        return self._host.held(identity)
+
+    def read(self, held: StoredPart, extent: Extent, buffers: Sequence[memoryview]) -> None:
+        if self._failure is not None:
+            raise PeerError(self._failure)
+        try:
+            self._host.read(held, extent, buffers)
+        except PeerError as error:
+            self._failure = str(error)
+            raise
+
+    def describe(self, held: StoredPart) -> str:
+        return self._host.describe(held)
+
+
+class NodeIndex:
+    """What the nodes hold of one checkpoint. Each node is asked once, and only when its data is needed."""
+
+    def __init__(self, where: PartLocations, here: int, host_of: Callable[[int], NodeReader]) -> None:
+        self.where, self.here, self._host_of = where, here, host_of
+        self.peer_errors: list[str] = []
+        self._held: dict[int, list[tuple[NodeReader, StoredPart]]] = {}
+        self._locks = {node: threading.Lock() for nodes in where.holders.values() for node in nodes}
+        self._nearest: dict[int, list[int]] = {}
+
+    def held_by(self, nodes: Iterable[int]) -> Iterator[tuple[NodeReader, StoredPart]]:
+        for node in nodes:
+            with self._locks[node]:
+                if node not in self._held:
+                    try:
+                        host = _FailFastReader(self._host_of(node))
+                        found, writer = host.held(self.where.identity), self.where.writer
+                        self._held[node] = [(host, held) for held in found if writer in ("", held.part.label.writer)]
+                    except PeerError as error:
+                        self.peer_errors.append(str(error))
+                        self._held[node] = []
+            yield from self._held[node]
+
+    def local(self) -> list[int]:
+        """This node, if it has any part of the checkpoint."""
+        return [self.here] if self.here in self._locks else []
+
+    def nearest_to(self, rank: int) -> list[int]:
+        """The nodes that have parts, from those of the ranks next to `rank` outwards, where replicas tend to be."""
+        if rank not in self._nearest:
+            nearest = sorted(self.where.holders.items(), key=lambda item: abs(item[0] - rank))
+            self._nearest[rank] = [*dict.fromkeys(node for _, nodes in nearest for node in nodes)]
+        return self._nearest[rank]
+
+    def part(self, rank: int) -> Part | None:
+        """The record of a rank's part, if possible one that lists the replicas: from memory, or kept with parity."""
+        holders = sorted(self.where.holders.get(rank, ()), key=lambda node: node != self.here)
+        parts = [held.part for _, held in self.held_by(holders) if held.part.label.rank == rank]
+        if not any(part.replicas for part in parts):
+            parts += [member.part for *_, member in self.stripes_over(rank)]
+        return max(parts, key=lambda part: len(part.replicas), default=None)
+
+    def stripes_over(self, rank: int) -> Iterator[tuple[NodeReader, StoredPart, ParityShard, StripeChunk]]:
+        for host, held in self.held_by(self.where.parity_holders.get(rank, ())):
+            for shard in held.shards:
+                for member in shard.members:
+                    if member is not None and member.part.label.rank == rank:
+                        yield host, held, shard, member
+
+
+class NodeStoreLevel(ReadLevel):
+    """The node stores of one `kind`, memory or disk, either on this node or on all the others."""
+
+    def __init__(self, name: str, nodes: NodeIndex, kind: str, *, here: bool) -> None:
+        self._name, self._nodes, self._kind, self._here = name, nodes, kind, here
+
+    def size(self, file: str) -> int | None:
+        holders = self._nodes.where.holders.get(rank_of(file), ())
+        return next((held.part.files[file].nbytes for _, held in self._held(holders) if file in held.part.files), None)
+
+    def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
+        extent = wanted.extent
+        for host, held in self._held(self._nodes.where.holders.get(rank_of(extent.file), ())):
+            if (place := held.part.files.get(extent.file)) is not None:
+                yield self._source(host, held, place.cut(extent.start, extent.nbytes))
+        if wanted.key is not None:
+            nodes = self._nodes.local() if self._here else self._nodes.nearest_to(rank_of(extent.file))
+            for host, held in self._held(nodes):
+                if (place := held.part.mirrors.get(wanted.key)) is not None:
+                    yield self._source(host, held, place.cut(wanted.skip, extent.nbytes))
+
+    def _held(self, nodes: Iterable[int]) -> Iterator[tuple[NodeReader, StoredPart]]:
+        ours = (node for node in nodes if (node == self._nodes.here) == self._here)
+        return ((host, held) for host, held in self._nodes.held_by(ours) if held.level == self._kind)
+
+    def _source(self, host: NodeReader, held: StoredPart, place: Extent) -> LevelCopy:
+        return LevelCopy(self._name, host.describe(held), partial(host.read, held, place))
+
+
+class _Fragment(NamedTuple):
+    """A chunk or a parity of a stripe. Parities are numbered from k."""
+
+    number: int
+    where: str
+    fill: Fill
+
+
+class _StripeRange(NamedTuple):
+    """A range of one stripe, in which chunk `lost` is wanted."""
+
+    k: int
+    m: int
+    xor: bool
+    lost: int
+    nbytes: int
+    known: list[_Fragment]
+
+    def choose(self, avoid: str | None) -> tuple[_Fragment, ...]:
+        others = [fragment for fragment in self.known if fragment.where != avoid]
+        return tuple((others if len(others) >= self.k else self.known)[: self.k])
+
+    def rebuild(self, fragments: Sequence[_Fragment], buffers: Sequence[memoryview]) -> None:
+        if self.k == 1 or self.xor:
+            fragments[0].fill(buffers)
+            for fragment in fragments[1:]:
+                fragment.fill([chunk := _scratch(self.nbytes)])
+                for buffer in buffers:
+                    xor_into(chunk[: len(buffer)], buffer)
+                    chunk = chunk[len(buffer) :]
+            return
+        chunks = {fragment.number: _scratch(self.nbytes) for fragment in fragments}
+        for fragment in fragments:
+            fragment.fill([chunks[fragment.number]])
+        at = 0
+        for buffer in buffers:
+            views = {number: chunk[at : at + len(buffer)] for number, chunk in chunks.items()}
+            rebuild_chunk(views, self.k, self.m, self.lost, buffer)
+            at += len(buffer)
+
+
+class ParityLevel(ReadLevel):
+    """Rebuilds bytes from the other chunks of their stripe, which it gets from `others`, and from its parity."""
+
+    def __init__(self, nodes: NodeIndex, others: Sequence[ReadLevel]) -> None:
+        self._nodes, self._others = nodes, others
+
+    def size(self, file: str) -> int | None:
+        places = (member.part.files.get(file) for *_, member in self._nodes.stripes_over(rank_of(file)))
+        return next((place.nbytes for place in places if place), None)
+
+    def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
+        extent, rank = wanted.extent, rank_of(wanted.extent.file)
+        stripes: dict[int, list[tuple[NodeReader, StoredPart, ParityShard]]] = {}
+        for host, held, shard, member in self._nodes.stripes_over(rank):
+            position = next(at for at, other in enumerate(shard.members) if other is member)
+            stripes.setdefault(position, []).append((host, held, shard))
+        spans: list[tuple[int, _StripeRange]] = []
+        for position, shards in stripes.items():
+            at, own = 0, shards[0][2].members[position]
+            for stored in own.extents if own else ():
+                start = max(stored.start, extent.start)
+                nbytes = min(stored.start + stored.nbytes, extent.start + extent.nbytes) - start
+                if stored.file == extent.file and nbytes > 0:
+                    spans.append(
+                        (start - extent.start, self._span(shards, position, at + start - stored.start, nbytes))
+                    )
+                at += stored.nbytes
+        if not sum(span.nbytes for _, span in spans if len(span.known) >= span.k) == extent.nbytes > 0:
+            return
+        # Offer one rebuild without each place in turn, to get round a place that is damaged or does not answer.
+        places = dict.fromkeys(fragment.where for _, span in spans for fragment in span.known)
+        for way in dict.fromkeys(tuple(span.choose(avoid) for _, span in spans) for avoid in (None, *places)):
+            chosen = zip(spans, way, strict=True)
+            fills = [(skip, span.nbytes, partial(span.rebuild, fragments)) for (skip, span), fragments in chosen]
+            yield LevelCopy(PEER, f"the parity over rank {rank}", partial(_fill_each, fills))
+
+    def _span(
+        self, shards: Sequence[tuple[NodeReader, StoredPart, ParityShard]], lost: int, start: int, nbytes: int
+    ) -> _StripeRange:
+        members, m = shards[0][2].members, shards[0][2].m
+        known: dict[int, _Fragment] = {}
+        for position, member in enumerate(members):
+            if position != lost and (chunk := self._chunk(position, member, start, nbytes)) is not None:
+                known[position] = chunk
+        for host, held, shard in shards:
+            number, fill = len(members) + shard.index, partial(host.read, held, shard.extent.cut(start, nbytes))
+            known[number] = _Fragment(number, host.describe(held), fill)
+        return _StripeRange(len(members), m, shards[0][2].xor, lost, nbytes, list(known.values()))
+
+    def _chunk(self, number: int, member: StripeChunk | None, start: int, nbytes: int) -> _Fragment | None:
+        fills, where, filled = [], "", 0
+        for at, extent in window_of(member.extents if member else (), start, start + nbytes):
+            source = next((found for level in self._others for found in level.sources(WantedRange(extent))), None)
+            if source is None:
+                return None
+            fills.append((at - start, extent.nbytes, source.fill))
+            where, filled = source.where, filled + extent.nbytes
+        if filled < nbytes:
+            fills.append((filled, nbytes - filled, _fill_with_zeros))
+        return _Fragment(number, where, partial(_fill_each, fills))
+
+
+class RootLevel(ReadLevel):
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self._storage, self._folder = storage, folder
+
+    def size(self, file: str) -> int | None:
+        try:
+            return self._storage.size(f"{self._folder}/{file}")
+        except MissingFileError:
+            return None
+
+    def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
+        path, start = f"{self._folder}/{wanted.extent.file}", wanted.extent.start
+        yield LevelCopy(ROOT, self._storage.describe(self._folder), partial(self._storage.read_into, path, start))
+
+
+def _scratch(nbytes: int) -> memoryview:
+    return np.empty(nbytes, np.uint8).data
+
+
+def _fill_with_zeros(buffers: Sequence[memoryview]) -> None:
+    for buffer in buffers:
+        buffer[:] = bytes(len(buffer))
+
+
+def _fill_each(fills: Sequence[tuple[int, int, Fill]], buffers: Sequence[memoryview]) -> None:
+    for skip, nbytes, fill in fills:
+        fill(slice_buffers(buffers, skip, nbytes))
 
 
 class _ReadTry(threading.local):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.levels.summaries import PartLocations, PartSummary, group_by_checkpoint, newer_than_root
+from waypost.checkpoint.levels.parts import PartLocations, PartSummary, group_by_checkpoint, newer_than_root
 from waypost.checkpoint.reports import Skipped
 from waypost.errors import CorruptError, NotFoundError, some_of
 from waypost.universal_format.history import RunHistory

@@ -12,9 +12,8 @@ from operator import call
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from waypost.checkpoint.coordination.coordinator import Coordinator
-from waypost.checkpoint.coordination.packing import Common
-from waypost.checkpoint.coordination.rounds import CollectiveRounds, Rounds
+from waypost.checkpoint.coordination.coordinator import CollectiveRounds, Coordinator, Rounds
+from waypost.checkpoint.coordination.messages import Common
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.restore.choice import Candidate, CandidateKey, Choice, NodeContents, UncommittedSave, choose

@@ -22,10 +22,9 @@ from waypost.checkpoint.markers import PerRank, RankIndependent
 from waypost.checkpoint.restore.match_result import MatchResult
 from waypost.checkpoint.restore.reads import Reads
 from waypost.checkpoint.state.containers import ABSENT, Refiller, holds, is_object, items_of
-from waypost.checkpoint.state.fsdp import ShardedOriginals
 from waypost.checkpoint.state.modules import live_state, plain_names
 from waypost.checkpoint.state.optimizers import OptimizerState, read_optimizer
-from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer
+from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer, ShardedOriginals
 from waypost.checkpoint.state.statefuls import check_stateful, load_module, load_stateful, resizes_on_load, template_of
 from waypost.checkpoint.state.tree import EntryNode
 from waypost.checkpoint.state.values import Child, SparseShell

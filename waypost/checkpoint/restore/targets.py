@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from waypost.checkpoint.coordination.packing import Common
+from waypost.checkpoint.coordination.messages import Common
 from waypost.checkpoint.levels.multi_level import MultiLevelStorage
 from waypost.checkpoint.reports import LEVELS, ROOT, RestoreReport, Skipped
 from waypost.checkpoint.restore.match_result import MatchResult

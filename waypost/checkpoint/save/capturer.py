@@ -33,7 +33,7 @@ from waypost.checkpoint.state.generators import capture_generators
 from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.walk import StateWalk, checked_state
-from waypost.checkpoint.torch_compat.step_hooks import around_steps
+from waypost.checkpoint.torch_compat.optimizers import around_steps
 from waypost.errors import UnusableStoreError, UsageError, WaypostError, as_waypost_error, reworded
 from waypost.runtime.deadlines import supervise
 from waypost.universal_format.log_records import LOG

@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
-from waypost.checkpoint.coordination.packing import Common
+from waypost.checkpoint.coordination.messages import Common
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.parity import make_parity
 from waypost.checkpoint.levels.parts import Extent, ParityRecord, Part, PartLabel, StoredPart, unmirrored

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from xxhash import xxh3_64_intdigest
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
-from waypost.checkpoint.coordination.packing import Common
+from waypost.checkpoint.coordination.messages import Common
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.save.slots.pool import SlotLease, SlotPool
 from waypost.checkpoint.save.slots.slot import Slot

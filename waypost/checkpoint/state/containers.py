@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +14,7 @@ from waypost.checkpoint.state.modules import is_parameter
 from waypost.checkpoint.state.values import NotPlain, encode_value
 from waypost.checkpoint.state.walk import MAPPINGS, SEQUENCES, as_stateful
 from waypost.checkpoint.torch_compat.tensors import is_dtensor
-from waypost.universal_format.manifest import MAX_DEPTH
+from waypost.universal_format.manifest import MAX_DEPTH, Path
 
 # Stands where the live state has nothing, since None is a value.
 ABSENT: Any = object()
@@ -115,3 +115,22 @@ def _same(first: Any, second: Any) -> bool:
         return repr(encode_value(first)) == repr(encode_value(second))
     except NotPlain:
         return False
+
+
+def members_of(value: Any, path: Path = (), seen: set[int] | None = None) -> Iterator[tuple[Path, Any]]:
+    """Each module, tensor and other object in the containers and markers of `value`, once.
+
+    No `state_dict` is called, since the program may not be ready for that.
+    """
+    seen = set() if seen is None else seen
+    if id(value) in seen or len(path) > MAX_DEPTH:
+        return
+    seen.add(id(value))
+    if isinstance(value, PerRank | RankIndependent):
+        yield from members_of(value.value, path, seen)
+    elif items := items_of(value):
+        for key, item in items.items():
+            if type(item) not in SCALARS:
+                yield from members_of(item, (*path, key), seen)
+    else:
+        yield path, value

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from xxhash import xxh3_64_intdigest
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE
-from waypost.checkpoint.state.members import members_of
+from waypost.checkpoint.state.containers import members_of
 from waypost.checkpoint.torch_compat.tensors import is_dtensor, local_of
 
 

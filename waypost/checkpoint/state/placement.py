@@ -1,8 +1,8 @@
-"""Which boxes of its global tensor a live tensor holds."""
+"""Which boxes of its global tensor a live tensor holds, and which parameter is behind a gathered copy."""
 
 import ctypes
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from math import prod
 from operator import mul
@@ -11,8 +11,18 @@ from typing import Any, NamedTuple
 import torch
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, boxes_make_shape
-from waypost.checkpoint.torch_compat.dtensors import shard_order, spec_of, split_factor
-from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, address_of, is_dtensor, local_tensor
+from waypost.checkpoint.torch_compat.modules import Unsharded, unsharded_parameters
+from waypost.checkpoint.torch_compat.tensors import (
+    PLAIN_TYPES,
+    address_of,
+    is_dtensor,
+    local_of,
+    local_tensor,
+    shard_order,
+    spec_of,
+    split_factor,
+    storage_id,
+)
 from waypost.errors import StateError
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.dtypes import DTYPES
@@ -180,3 +190,30 @@ def _why_unstorable(tensor: torch.Tensor) -> str:
 
 def _refusal(path: Path, what: str) -> StateError:
     return StateError(f"{name_of(path)} is {what}")
+
+
+class ShardedOriginals:
+    """Finds the parameters behind the copies that FSDP2 leaves in `named_parameters()` after a forward pass.
+
+    A module's `state_dict()` does so by itself; this is for loose parameters. Make one for each pass over a state.
+    """
+
+    def of(self, tensor: torch.Tensor, *, reshard: bool = False) -> torch.Tensor:
+        """The parameter behind `tensor`, or itself. `reshard` drops the copies, so that a forward pass sees writes."""
+        if not self._copies or (found := self._copies.get(_view_of(tensor))) is None:
+            return tensor
+        if reshard:
+            found.reshard()
+        return found.original
+
+    @cached_property
+    def _copies(self) -> dict[object, Unsharded]:
+        return {view: found for found in unsharded_parameters() if (view := _view_of(found.copy)) is not None}
+
+
+def _view_of(tensor: Any) -> object:
+    """Identifies a tensor by its storage, which a detached copy shares even while FSDP has freed the memory."""
+    local = local_of(tensor)
+    if type(local) not in PLAIN_TYPES or local.layout is not torch.strided or local.is_nested:
+        return None
+    return storage_id(local), local.storage_offset(), local.shape, local.stride(), local.dtype

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from waypost.checkpoint.state.members import members_of
+from waypost.checkpoint.state.containers import members_of
 from waypost.checkpoint.state.modules import plain_names
 from waypost.checkpoint.state.placement import is_ordinary
 from waypost.checkpoint.torch_compat.tensors import local_of

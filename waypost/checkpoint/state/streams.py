@@ -13,8 +13,7 @@ from weakref import WeakSet
 
 from torch.utils.data import IterableDataset, Sampler
 
-from waypost.checkpoint.state.containers import SCALARS
-from waypost.checkpoint.state.members import members_of
+from waypost.checkpoint.state.containers import SCALARS, members_of
 from waypost.checkpoint.state.walk import as_stateful, is_stateful_loader
 from waypost.checkpoint.torch_compat.loaders import check_before_iteration, datasets_with_workers
 from waypost.errors import StateError

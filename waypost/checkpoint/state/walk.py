@@ -18,11 +18,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, PerRank, RankIndependent
-from waypost.checkpoint.state.fsdp import ShardedOriginals
 from waypost.checkpoint.state.generators import GENERATOR_TYPES, GeneratorState
 from waypost.checkpoint.state.modules import is_parameter, live_state, plain_names
 from waypost.checkpoint.state.optimizers import LOCAL_ORIGIN, OptimizerState, read_optimizer
-from waypost.checkpoint.state.placement import Placement, Placer, is_ordinary
+from waypost.checkpoint.state.placement import Placement, Placer, ShardedOriginals, is_ordinary
 from waypost.checkpoint.state.values import Child, NotPlain, SparseShell, encode_value
 from waypost.checkpoint.torch_compat.modules import fast_state_dict
 from waypost.checkpoint.torch_compat.optimizers import is_capturable_by_compile, without_annealing_function

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from waypost.checkpoint.torch_compat.features import require
+from waypost.checkpoint.torch_compat import require
 
 
 def nccl_class() -> Any:

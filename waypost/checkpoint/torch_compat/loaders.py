@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any
 
+from waypost.checkpoint.torch_compat import require
+
 _WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
 
 
@@ -16,8 +18,6 @@ def is_worker_loop(target: object) -> bool:
 def after_worker_signal_handlers(then: Callable[[], None]) -> None:
     """In a worker, before its loop starts: arrange for `then` to be called once torch has set its signal handlers."""
     from torch.utils.data._utils import signal_handling
-
-    from waypost.checkpoint.torch_compat.features import require
 
     set_torch_handlers = require(signal_handling, "_set_worker_signal_handlers", "to keep loader workers alive")
 

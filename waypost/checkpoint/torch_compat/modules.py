@@ -1,10 +1,13 @@
-"""The private dicts and hooks of an `nn.Module`."""
+"""The private dicts and hooks of an `nn.Module`, and FSDP2's records of its parameters."""
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+
+from waypost.checkpoint.torch_compat import require
 
 # The names under which torch.compile, activation checkpointing and FSDP1 keep the module that they wrap.
 WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -15,6 +18,7 @@ children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_m
 parameters_of: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 non_persistent_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+_FSDP_PURPOSE = "to find the sharded parameters of FSDP2"
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -81,3 +85,36 @@ def has_foreign_loading(module: nn.Module) -> bool:
     """Whether code from outside `torch.nn` sees this module's own keys before they are loaded."""
     load = type(module)._load_from_state_dict
     return not load.__module__.startswith("torch.nn.") or bool(module._load_state_dict_pre_hooks)
+
+
+class Unsharded(NamedTuple):
+    """A gathered copy of a parameter. `reshard` drops it, with the other copies of its group."""
+
+    copy: Tensor
+    original: Tensor
+    reshard: Callable[[], None]
+
+
+def unsharded_parameters() -> Iterator[Unsharded]:
+    """Yield every parameter in the process that FSDP2 has all-gathered at least once."""
+    # A program that has not imported FSDP has no sharded module, and is spared the slow import.
+    if "torch.distributed.fsdp" not in sys.modules:
+        return
+    from torch.distributed import _composable_state
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    references = require(_composable_state, "_module_state_mapping", _FSDP_PURPOSE).values()
+    for state in {reference() for reference in references}:
+        for group in _groups_of(state) if isinstance(state, FSDPState) else ():
+            for parameter in group.fsdp_params:
+                # The first gather makes this attribute.
+                if (copy := getattr(parameter, "_unsharded_param", None)) is not None:
+                    yield Unsharded(copy, parameter.sharded_param, require(group, "_to_sharded", _FSDP_PURPOSE))
+
+
+def _groups_of(state: Any) -> list[Any]:
+    """The parameter groups of an FSDPState. Earlier releases have at most one."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    group = require(state, "_fsdp_param_group", _FSDP_PURPOSE)
+    return [] if group is None else [group]

@@ -1,14 +1,20 @@
-"""The insides of optimizers, their schedulers and gradient scalers, and the patch to gradient clipping."""
+"""The insides of optimizers, schedulers and gradient scalers, and hooks around steps and gradient clipping."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any
+from weakref import WeakSet
 
+import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
-from waypost.checkpoint.torch_compat.features import require
+from waypost.checkpoint.torch_compat import require
 
 # Where SequentialLR and ChainedScheduler keep their parts, as an attribute and in `state_dict()`.
 INNER_SCHEDULERS = "_schedulers"
@@ -17,6 +23,10 @@ SCALE = "_scale"
 _STATE_HOOKS = [
     f"_optimizer_{call}_{when}_hooks" for call in ("state_dict", "load_state_dict") for when in ("pre", "post")
 ]
+Hook = Callable[[Optimizer], None]
+
+# What is called before and after each `GradScaler.step`, by the id of its handle.
+_scaler_hooks: OrderedDict[int, tuple[Hook, Hook]] = OrderedDict()
 
 
 def has_state_hooks(optimizer: Optimizer) -> bool:
@@ -100,3 +110,65 @@ def check_before_clipping(check: Callable[[Sequence[Tensor]], None]) -> None:
         scale(parameters, *arguments, **keywords)
 
     vars(clip_grad)["_clip_grads_with_norm_"] = checked
+
+
+def around_steps(before: Hook, after: Hook) -> list[RemovableHandle]:
+    """Call `before` ahead of each optimizer step's writes, and `after` once it is done. Neither is ever compiled.
+
+    A step that a GradScaler skips counts too, because the program goes on as after any other, and may update an EMA.
+    So under a scaler each hook may be called twice for one step.
+    """
+    # `torch.compiler.disable` imports the compiler at once, which would cost a program with no optimizer over a second.
+    uncompiled: Any = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
+    plain_before = uncompiled(lambda optimizer: before(optimizer))
+    stepped: WeakSet[Optimizer] = WeakSet()
+
+    def pre_hook(optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        # Lightning runs forward and backward in the closure, so `before` is put off until that returns. Only torch's
+        # own optimizers are known to write nothing before they call the closure.
+        if keywords.get("closure") is None or not type(optimizer).step.__module__.startswith("torch.optim."):
+            return before(optimizer)
+
+        def closure() -> Any:
+            loss = keywords["closure"]()
+            plain_before(optimizer)
+            return loss
+
+        return arguments, keywords | {"closure": closure}
+
+    def post_hook(optimizer: Optimizer, *_: Any) -> None:
+        stepped.add(optimizer)
+        after(optimizer)
+
+    def after_scaler(optimizer: Optimizer) -> None:
+        # Until a step has really run, the weights and their averages stand still, and the optimizer has no state.
+        if optimizer in stepped:
+            after(optimizer)
+
+    _patch_scaler()
+    for_scalers = RemovableHandle(_scaler_hooks)
+    _scaler_hooks[for_scalers.id] = plain_before, uncompiled(after_scaler)
+    return [
+        register_optimizer_step_pre_hook(uncompiled(pre_hook)),
+        register_optimizer_step_post_hook(uncompiled(post_hook)),
+        for_scalers,
+    ]
+
+
+@cache
+def _patch_scaler() -> None:
+    """Patch `GradScaler.step`, which has no hooks of its own, to call `_scaler_hooks`."""
+    real = torch.amp.GradScaler.step
+
+    @wraps(real)
+    def step(self: torch.amp.GradScaler, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> Any:
+        # A disabled scaler skips no step, and may be given a closure that should overlap with staging.
+        hooks = list(_scaler_hooks.values()) if self.is_enabled() else []
+        for before, _ in hooks:
+            before(optimizer)
+        result = real(self, optimizer, *arguments, **keywords)
+        for _, after in hooks:
+            after(optimizer)
+        return result
+
+    torch.amp.GradScaler.step = step  # type: ignore[method-assign]

@@ -1,6 +1,8 @@
-"""Private tensor operations: addresses, version counters and `foreach` kernels. A save calls some for each tensor."""
+"""Private tensor operations: addresses, versions, `foreach` kernels, DTensor's sharding and copy-on-write clones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache, wraps
 from operator import attrgetter
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from waypost.checkpoint.torch_compat.features import require
+from waypost.checkpoint.torch_compat import require
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
@@ -22,6 +24,8 @@ _COMMON_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, t
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 # A DTensor's own shard. Unlike `to_local()` it is the same object each time, and autograd does not see the call.
 local_tensor: Callable[[Any], Tensor] = attrgetter("_local_tensor")
+# A DTensor's mesh, placements and global shape, as one object that is the same for as long as they are.
+spec_of: Callable[[Any], object] = attrgetter("_spec")
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -130,3 +134,82 @@ def use_deterministic_algorithms() -> None:
     """
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     torch._C._set_deterministic_fill_uninitialized_memory(False)
+
+
+def split_factor(placement: Any) -> int | None:
+    """Into how many parts a strided shard first cuts its axis: 1 for a plain shard, None for other placements."""
+    return getattr(placement, "split_factor", 1 if placement.is_shard() else None)
+
+
+def shard_order(tensor: Any) -> Iterable[tuple[int, Sequence[int]]]:
+    """Axes of the tensor, each with the axes of the mesh in the order in which they cut it.
+
+    The result is empty where strided shards give that order, and in releases that have no other way to give it.
+    """
+    return getattr(tensor._spec, "shard_order", None) or ()
+
+
+def lazy_clone(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Clone a CPU tensor so that torch copies the memory only if the program writes while the clone lives.
+
+    Returns None if torch could miss a write or has no such clones. The caller must then copy.
+    """
+    # A storage stops being resizable once NumPy has an alias of it, whose writes torch would not see.
+    if not (_set_up_copy_on_write() and tensor.untyped_storage().resizable()):
+        return None
+    try:
+        return tensor._lazy_clone()
+    except RuntimeError:  # the tensor is in shared memory, or in another allocator's
+        return None
+
+
+def end_sharing(tensor: torch.Tensor) -> None:
+    """Make the tensor's memory plain storage again, once its clones are gone. Nothing is copied."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        # torch has grown the storage itself, as for out=. That breaks it until it is shared and unshared again.
+        with suppress(RuntimeError):
+            torch._lazy_clone(tensor.detach())
+            tensor.data_ptr()
+
+
+@cache
+def _set_up_copy_on_write() -> bool:
+    """Return whether torch has copy-on-write clones, and patch resizing if this release needs it.
+
+    In some releases, resizing a copy-on-write storage, as FSDP and offloading do, breaks it for good.
+    """
+    if not (hasattr(torch, "_lazy_clone") and hasattr(torch._C, "_is_cow_tensor")):
+        return False
+    probe = torch.zeros(1, device="cpu")
+    torch._lazy_clone(probe)
+    try:
+        probe.untyped_storage().resize_(0)
+        probe.untyped_storage().resize_(4)
+        probe.data_ptr()
+    except RuntimeError:
+        resize = torch.UntypedStorage.resize_
+
+        @wraps(resize)
+        def resize_(storage: Any, size: int) -> Any:
+            if storage.device.type == "cpu" and storage.nbytes():
+                storage.data_ptr()  # ends the sharing
+            return resize(storage, size)
+
+        torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]
+        for name in ("resize_", "resize_as_"):
+            setattr(torch.Tensor, name, _unsharing(getattr(torch.Tensor, name)))
+    return True
+
+
+def _unsharing(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(tensor) in PLAIN_TYPES and not torch.compiler.is_compiling():
+            with suppress(RuntimeError):  # sparse and wrapped tensors have no storage to ask about
+                if torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
+                    tensor.data_ptr()
+        return method(tensor, *args, **kwargs)
+
+    return call

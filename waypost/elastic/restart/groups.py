@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from waypost.checkpoint.device import nccl, streams
-from waypost.checkpoint.torch_compat import meshes, process_groups
+from waypost.checkpoint.torch_compat import process_groups
 from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
 from waypost.elastic.protocol.messages import Form, MemberPosition
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
@@ -200,7 +200,7 @@ class ProgramGroups:
         leftovers += process_groups.forget_groups()
         self._gloo, self._nccl, self._counter.groups = [], {}, {}
         self._routes, self._leftovers, self._store = set(), [], None
-        meshes.forget_meshes()
+        process_groups.forget_meshes()
         # The collector cannot see through an autograd graph, so a pass that frees one leaves its model to the next.
         for _ in range(_MAX_COLLECTIONS):
             if not gc.collect():
@@ -337,4 +337,4 @@ def take_over_torch() -> None:
     process_groups.intercept(process_groups.SPLIT, new_group)
     process_groups.intercept(process_groups.DESTROY, destroy)
     process_groups.intercept_gloo(make_gloo)
-    meshes.separate_meshes()
+    process_groups.separate_meshes()

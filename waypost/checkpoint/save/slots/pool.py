@@ -11,8 +11,7 @@ from time import monotonic
 import torch
 
 from waypost.checkpoint.levels.node_store import FolderLock, NodeStore
-from waypost.checkpoint.levels.parity import PARITY_BUFFER
-from waypost.checkpoint.levels.stripes import Redundancy
+from waypost.checkpoint.levels.parity import PARITY_BUFFER, Redundancy
 from waypost.checkpoint.reports import MEMORY
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
 from waypost.checkpoint.save.slots.slot import BUFFER, Slot, SpareBuffers, check_room, fits, size_of_buffer

@@ -16,8 +16,7 @@ from waypost.checkpoint.device.checksums import BLOCK_BYTES
 from waypost.checkpoint.save.tensors.guard import ChecksumGuard, WriteWatch, why_unguardable
 from waypost.checkpoint.state.modules import is_parameter
 from waypost.checkpoint.state.walk import Leaf
-from waypost.checkpoint.torch_compat.copy_on_write import end_sharing, lazy_clone
-from waypost.checkpoint.torch_compat.tensors import foreach_clone
+from waypost.checkpoint.torch_compat.tensors import end_sharing, foreach_clone, lazy_clone
 from waypost.universal_format.manifest import name_of
 
 # Up to this size a copy costs no more than a copy-on-write clone.
