@@ -37,8 +37,8 @@ from scripts.benchmarks.elastic_trace import (
 )
 from scripts.benchmarks.measure import CORES, judge, show
 from waypost.elastic.driver import registry
+from waypost.elastic.protocol.config import JobPolicy
 from waypost.elastic.protocol.messages import AskScale, AskStatus
-from waypost.elastic.protocol.policy import JobPolicy
 from waypost.runtime.local_ray import without_api_server
 
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--uts"]

@@ -9,7 +9,7 @@ import pytest
 from tests.cli.calling import failure, invoke
 from waypost import elastic
 from waypost.elastic.driver.event_log import EventLog
-from waypost.elastic.report.locations import logged_root
+from waypost.elastic.report.log_files import logged_root
 from waypost.errors import UsageError
 
 

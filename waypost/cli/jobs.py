@@ -15,8 +15,8 @@ import typer
 from waypost.cli.common import AsJson, failing_in_one_line, print_report, settings_of
 from waypost.cli.display import line, printable, short_json, table
 from waypost.cli.reports import Report
-from waypost.elastic.driver.progress import metrics_text
-from waypost.elastic.protocol.policy import JobPolicy
+from waypost.elastic.driver.event_log import metrics_text
+from waypost.elastic.protocol.config import JobPolicy
 from waypost.errors import JobError, NotFoundError, PeerError, UsageError, some_of
 from waypost.runtime.deadlines import checked_timeout
 from waypost.universal_format.storage import local_path
@@ -172,16 +172,16 @@ def report(
     """Write one HTML page on an elastic job: its loss, workers, failures and checkpoints, and where the time went."""
     with failing_in_one_line():
         from waypost.elastic.driver.event_log import finite
-        from waypost.elastic.report import page, reading
+        from waypost.elastic.report import log_files, page
 
         local_path("--output", output, "file")
         page.check_can_draw()
-        stretches = reading.find_log(job)
+        stretches = log_files.find_log(job)
         log = stretches[-1].path
         output = output / _PAGE if os.path.isdir(output) else output
         if os.path.exists(output) and any(output.samefile(stretch.path) for stretch in stretches):
             raise UsageError(f"{output} is the event log; give --output another file")
-        timeline = reading.read_log(stretches, metric or "loss", run)
+        timeline = log_files.read_log(stretches, metric or "loss", run)
         if metric and not timeline.curves:
             known = some_of(sorted(timeline.metric_names)) or "none"
             raise NotFoundError(f"{log} has no metric {metric!r}; it has {known}")

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from waypost.demo import data_parallel, pipeline, resume
 from waypost.demo.runner import Demo
+from waypost.elastic.report.log_files import Stretch, read_log
 from waypost.elastic.report.page import write_page
-from waypost.elastic.report.reading import Stretch, read_log
 from waypost.errors import UsageError
 
 __all__ = ["run_demo"]

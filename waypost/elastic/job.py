@@ -18,9 +18,8 @@ from waypost.elastic.pipeline.layers import LocalLayers
 from waypost.elastic.pipeline.loop import PipelineLoop
 from waypost.elastic.pipeline.pipeline import Pipeline
 from waypost.elastic.pipeline.spec import PipelineSpec
+from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.elastic.protocol.messages import PATIENT, Leave, Note, Returned
-from waypost.elastic.protocol.policy import RESTART
-from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.elastic.worker.base_loop import BaseLoop, RankZeroObjects, StepIterator
 from waypost.elastic.worker.batches import BatchSchedule, seed_generators
 from waypost.elastic.worker.controller_client import ControllerClient, flush_output

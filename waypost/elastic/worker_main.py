@@ -7,9 +7,8 @@ import threading
 from typing import Any
 
 from waypost.checkpoint import hooks
+from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.elastic.protocol.messages import PreemptionNotice
-from waypost.elastic.protocol.policy import RESTART
-from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.universal_format.fencing import FencingToken
 from waypost.universal_format.storage import open_storage

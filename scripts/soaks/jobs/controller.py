@@ -11,16 +11,16 @@ from unittest import mock
 
 from scripts.soaks.jobs.processes import Process, begin, forking
 from waypost import WaypostError, elastic
-from waypost.elastic.controller import watchdog, worker_pool
+from waypost.elastic.controller import membership, watchdog
 from waypost.elastic.driver import ray_adapter, registry
 
 # A soak has the faults of a month in minutes, so the controller must forgive as much faster.
 _HURRIED = [
-    (worker_pool, "NODE_MEMORY_SECONDS", 3.0),
-    (worker_pool, "READMIT_SECONDS", 0.5),
-    (worker_pool, "_MAX_BACKOFF_SECONDS", 0.1),
+    (membership, "NODE_MEMORY_SECONDS", 3.0),
+    (membership, "READMIT_SECONDS", 0.5),
+    (membership, "_MAX_BACKOFF_SECONDS", 0.1),
 ]
-_HURRIED_IF_FORKED = [(worker_pool, "SETTLE_SECONDS", 1.0), (watchdog, "STARTING_SILENCE_SECONDS", 4.0)]
+_HURRIED_IF_FORKED = [(membership, "SETTLE_SECONDS", 1.0), (watchdog, "STARTING_SILENCE_SECONDS", 4.0)]
 
 
 class Controller:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from waypost.elastic.controller.events import Draining, Scale, Stop
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import LOOP, RESTART, JobPolicy
+from waypost.elastic.protocol.config import LOOP, RESTART, JobPolicy
 
 # None of these may cost a step.
 GENTLE = "drain", "notice", "scale", "add_node"

@@ -2,7 +2,7 @@
 
 from waypost.elastic.controller.events import Draining, End, Heard, KillWorker, LaunchWorker, Log, Scale, Send, Stop
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import LOOP
+from waypost.elastic.protocol.config import LOOP
 
 
 class Referee:

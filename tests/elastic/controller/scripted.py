@@ -3,7 +3,7 @@
 from waypost.elastic.controller.events import End, Heard, KillWorker, LaunchWorker, Log, Lost, Send
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import LOOP, JobPolicy
+from waypost.elastic.protocol.config import LOOP, JobPolicy
 
 
 class Script:

@@ -16,7 +16,7 @@ from waypost.elastic.controller.events import End, Heard, KillWorker, LaunchWork
 from waypost.elastic.controller.fan_out import split_form
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import LOOP
+from waypost.elastic.protocol.config import LOOP
 
 # Far coarser than the real tick and heartbeat, which only makes the controller slower to notice.
 TICK_SECONDS = 2.0

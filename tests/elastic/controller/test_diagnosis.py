@@ -5,7 +5,7 @@ import pytest
 from tests.elastic.controller.scripted import Script
 from waypost.elastic.controller.events import Heard
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import RESTART
+from waypost.elastic.protocol.config import RESTART
 
 STACK = '  File "train.py", line 12, in load\n'
 

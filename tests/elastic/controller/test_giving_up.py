@@ -5,7 +5,7 @@ import pytest
 from tests.elastic.controller.scripted import Script
 from waypost.elastic.controller.events import Heard, Lost, RootWriteFailed
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import RESTART
+from waypost.elastic.protocol.config import RESTART
 
 BUG = messages.Failed("ValueError: bad", "its traceback", 3)
 

@@ -4,9 +4,9 @@ import pytest
 
 from tests.elastic.controller.scripted import Script
 from waypost.elastic.controller.events import Heard
-from waypost.elastic.controller.worker_pool import NODE_MEMORY_SECONDS, SETTLE_SECONDS
+from waypost.elastic.controller.membership import NODE_MEMORY_SECONDS, SETTLE_SECONDS
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import RESTART
+from waypost.elastic.protocol.config import RESTART
 
 BAD_GPU = messages.Failed("GPU fault: cuda:0 has failed", "", device_failed=True)
 

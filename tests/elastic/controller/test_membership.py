@@ -6,7 +6,7 @@ from tests.elastic.controller.scripted import Script
 from waypost.elastic.controller.events import Draining, End, Heard, Lost, Scale
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import RESTART, JobPolicy
+from waypost.elastic.protocol.config import RESTART, JobPolicy
 
 
 def test_workers_that_start_together_join_in_one_regroup():

@@ -8,7 +8,7 @@ from waypost.elastic.protocol.messages import TRAIN, Form, MemberPosition, Share
 
 @pytest.mark.parametrize("mode", MODES)
 def test_calls_and_bytes_for_each_worker_do_not_grow_with_their_number(mode, monkeypatch):
-    for bound in ("fan_out.FAN_OUT", "stragglers.MAX_SLOWED", "pipeline.commit.MAX_SLOWED"):
+    for bound in ("fan_out.FAN_OUT", "watchdog.MAX_SLOWED", "pipeline.commit.MAX_SLOWED"):
         monkeypatch.setattr(f"waypost.elastic.controller.{bound}", 4)
     monkeypatch.setattr("scripts.benchmarks.scale_workers._IN_A_POLL", 2)
     few, many = costs(80, mode, Calls()), costs(400, mode, Calls())

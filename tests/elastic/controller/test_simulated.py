@@ -4,10 +4,10 @@ import pytest
 
 from tests.elastic.controller.chaos import GENTLE, LOOP_MOMENTS, MOMENTS, ROUGH, Plan
 from tests.elastic.controller.simulator import World
+from waypost.elastic.controller.membership import WorkerPool
 from waypost.elastic.controller.saving import SaveTracker
 from waypost.elastic.controller.state import ControllerState
-from waypost.elastic.controller.worker_pool import WorkerPool
-from waypost.elastic.protocol.policy import JobPolicy
+from waypost.elastic.protocol.config import JobPolicy
 
 
 @pytest.mark.parametrize("first", range(0, 2000, 500))

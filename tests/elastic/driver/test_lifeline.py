@@ -11,16 +11,16 @@ from pathlib import Path
 import pytest
 
 from waypost.elastic.controller.events import Heard, Lost
-from waypost.elastic.driver.control_server import ControlServer
+from waypost.elastic.driver.servers import ControlServer
 from waypost.elastic.protocol.messages import Note
 
 WORKER = """
 import os, signal, subprocess, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-from waypost.elastic.protocol.worker_config import WorkerConfig
+from waypost.elastic.protocol.config import WorkerConfig
 from waypost.elastic.driver import lifeline
 from waypost.elastic.protocol.messages import Note
-from waypost.elastic.protocol.policy import JobPolicy
+from waypost.elastic.protocol.config import JobPolicy
 from waypost.elastic.worker.controller_client import ControllerClient
 
 port, mode, kernel = sys.argv[1:]

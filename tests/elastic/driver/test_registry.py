@@ -6,9 +6,9 @@ import pytest
 
 import waypost
 from waypost.elastic.driver import registry
-from waypost.elastic.driver.control_server import ControlServer
+from waypost.elastic.driver.servers import ControlServer
 from waypost.elastic.protocol.messages import AskScale
-from waypost.elastic.report.locations import EVENTS_FILE, jobs_folder
+from waypost.elastic.report.log_files import EVENTS_FILE, jobs_folder
 
 
 def test_the_controller_refuses_a_wrong_secret():

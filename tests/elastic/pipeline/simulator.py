@@ -11,8 +11,8 @@ from tests.elastic.controller.referee import Referee
 from tests.elastic.pipeline.model_stages import Root, StageWorker, trained
 from waypost import recovery
 from waypost.elastic.protocol import messages
+from waypost.elastic.protocol.config import LOOP
 from waypost.elastic.protocol.plans import AVERAGE, LOAD, LayerInfo, ModelDescription, StoredCheckpoint
-from waypost.elastic.protocol.policy import LOOP
 from waypost.errors import RecoveryError
 
 METHODS = None, None, "exact", "stale", "checkfree", "checkfree+", ["exact", "checkfree+"], ["checkfree+", "stale"]

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from waypost.elastic.controller.pipeline.history import LayerCosts
 from waypost.elastic.controller.pipeline.layouts import (
     TOLERANCE,
-    LayerCosts,
     LayoutRequest,
     assign_workers,
     backup_ranks_of,

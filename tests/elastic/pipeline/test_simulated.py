@@ -6,12 +6,11 @@ from tests.elastic.controller.chaos import GENTLE, ROUGH, Plan
 from tests.elastic.controller.test_simulated import outcome_of
 from tests.elastic.pipeline.simulator import LATE_MOMENTS, World
 from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
-from waypost.elastic.controller.pipeline.layout_planner import LayoutPlanner
-from waypost.elastic.controller.pipeline.layouts import _Partitioner
+from waypost.elastic.controller.pipeline.layouts import LayoutPlanner, _Partitioner
 from waypost.elastic.controller.pipeline.mode import PipelineMode
 from waypost.elastic.controller.pipeline.transfers import TransferPlan
 from waypost.elastic.controller.state import ControllerState
-from waypost.elastic.protocol.policy import JobPolicy
+from waypost.elastic.protocol.config import JobPolicy
 
 
 def test_every_schedule_keeps_the_layers_right_and_ends():

@@ -8,7 +8,7 @@ import pytest
 from tests.cli.calling import failure, invoke, report
 from tests.elastic.report.pages import Page, event, formed, reported, started, steps, write_log
 from waypost.elastic.report import page as page_module
-from waypost.elastic.report.locations import jobs_folder, logged_root
+from waypost.elastic.report.log_files import jobs_folder, logged_root
 
 MARKUP = "</text></svg></pre></title><script>alert(1)</script><img src=x onerror=y>&amp;"
 ODD = "$\\x$\x1b\0中\udc80"

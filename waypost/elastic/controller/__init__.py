@@ -3,8 +3,8 @@
 Each line uses only the lines above it:
 
 - `events` has the inputs and outputs, and `state` what the controller knows.
-- `worker_pool` chooses the workers, `rendezvous` forms a generation of them, `saving` tracks saves, `budget` says when
-  to give up, `watchdog` and `stragglers` diagnose, and `status` reports. `fan_out` cuts messages down for each member.
+- `budget` says when to give up, `saving` tracks saves, `watchdog` diagnoses, and `fan_out` cuts messages down.
+- `membership` chooses the workers, and forms a generation of them.
 - `mode` is the interface for all that depends on the kind of job, and `commit` is where a step is committed.
 - `data_parallel`, `pipeline` and `restart` implement that interface.
 - `machine` is the state machine, which chooses one of the three.

@@ -1,4 +1,4 @@
-"""The controller's state machine: what each event means, whatever the job's mode."""
+"""The controller's state machine: what each event means, whatever the job's mode, and the job's status."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,17 +6,15 @@ from typing import Any
 from waypost.elastic.controller import events, watchdog
 from waypost.elastic.controller.budget import FailureBudget
 from waypost.elastic.controller.data_parallel import DataParallelMode
+from waypost.elastic.controller.membership import Rendezvous, WorkerPool
 from waypost.elastic.controller.mode import Components, Mode, UndecidedMode
 from waypost.elastic.controller.pipeline.mode import PipelineMode
-from waypost.elastic.controller.rendezvous import Rendezvous
 from waypost.elastic.controller.restart import RestartMode
 from waypost.elastic.controller.saving import SaveTracker
 from waypost.elastic.controller.state import ControllerState, Generation, Worker, WorkerState
-from waypost.elastic.controller.status import status_of
-from waypost.elastic.controller.stragglers import StragglerDetector
-from waypost.elastic.controller.worker_pool import WorkerPool
+from waypost.elastic.controller.watchdog import StragglerDetector
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import RESTART, JobPolicy
+from waypost.elastic.protocol.config import RESTART, JobPolicy
 
 TICK_SECONDS = 0.1
 # Between ticks, `_reconcile` runs only after one change for every so many workers. It goes through all of them, so
@@ -68,7 +66,28 @@ class Controller:
         return actions
 
     def status(self) -> dict[str, Any]:
-        return status_of(self.state, sorted(self._pool.excluded), self._stragglers.flagged) | self._mode.status()
+        """The job as it stands, for `waypost status`."""
+        state, holding = self.state, {worker.node for worker in self.state.holders()}
+        elapsed = 0 if state.first_formed is None else state.now - state.first_formed
+        return {
+            "state": _state_of(state),
+            "mode": state.policy.mode,
+            "step": state.step,
+            "durable_step": state.durable,
+            "generation": state.generations,
+            "world_size": len(state.generation.members) if state.generation else 0,
+            "min_workers": state.least,
+            "max_workers": state.most,
+            "step_seconds": state.step_seconds,
+            # The share of the time since training began that went into steps which were not redone.
+            "goodput": min(state.useful_seconds / elapsed, 1.0) if elapsed else None,
+            "metrics": state.metrics,
+            "steps_lost_if_node_dies": state.steps_at_risk(holding if len(holding) == 1 else set()),
+            "steps_lost_if_all_die": state.unsaved_steps,
+            "draining": sorted(state.draining),
+            "excluded": sorted(self._pool.excluded),
+            "workers": [_row(state, worker, self._stragglers.flagged) for worker in state.workers.values()],
+        } | self._mode.status()
 
     def _reconcile(self) -> None:
         """Bring the generation and the number of workers in line with what the events have changed."""
@@ -281,3 +300,34 @@ class Controller:
         if self.state.generation is not None:
             return self.state.rank_of(worker) is None
         return worker.state in (WorkerState.PENDING, WorkerState.READY) and not self.state.is_holder(worker)
+
+
+def _state_of(state: ControllerState) -> str:
+    if state.stopping:
+        return "stopping"
+    if state.generation is not None:
+        return "training"
+    if any(worker.done for worker in state.workers.values()):
+        return "finishing"
+    if state.first_formed is None:
+        return "starting"
+    return "recovering" if state.awaited else "waiting for workers"
+
+
+def _row(state: ControllerState, worker: Worker, stragglers: set[int]) -> dict[str, Any]:
+    hello, is_spare = worker.hello, worker.state is WorkerState.READY and state.generation is not None
+    return {
+        "worker": worker.number,
+        "rank": state.rank_of(worker),
+        "state": "spare" if is_spare else worker.state.value,
+        "phase": worker.beat.phase if worker.state not in (WorkerState.PENDING, WorkerState.READY) else None,
+        "node": worker.node or None,
+        "host": hello and hello.host,
+        "address": hello and hello.address,
+        "pid": hello and hello.pid,
+        "microbatches": worker.microbatches,
+        "compute_seconds": worker.compute_seconds,
+        "wait_seconds": worker.wait_seconds,
+        "straggler": worker.number in stragglers,
+        "leaving": worker.evict_reason or None,
+    }

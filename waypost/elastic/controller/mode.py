@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 from waypost.elastic.controller import watchdog
 from waypost.elastic.controller.budget import FailureBudget
-from waypost.elastic.controller.rendezvous import Rendezvous
+from waypost.elastic.controller.membership import Rendezvous, WorkerPool
 from waypost.elastic.controller.saving import SaveTracker
 from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
-from waypost.elastic.controller.stragglers import StragglerDetector
-from waypost.elastic.controller.worker_pool import WorkerPool
+from waypost.elastic.controller.watchdog import StragglerDetector
 from waypost.elastic.protocol import messages
 
 

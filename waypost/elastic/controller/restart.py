@@ -9,7 +9,6 @@ from typing import Any
 from waypost.elastic.controller import watchdog
 from waypost.elastic.controller.mode import Components, Mode
 from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
-from waypost.elastic.controller.status import steps_at_risk
 from waypost.elastic.controller.watchdog import BLOCKED, GPU_HUNG, GROUP_STUCK, Diagnosis
 from waypost.elastic.protocol import messages
 
@@ -88,7 +87,7 @@ class RestartMode(Mode):
     def status(self) -> dict[str, Any]:
         # Only the program knows whether it takes snapshots, so this is the most that can be lost.
         training = {worker.node for worker in self._state.workers_in(WorkerState.MEMBER)}
-        return {"steps_lost_if_node_dies": steps_at_risk(self._state, training)}
+        return {"steps_lost_if_node_dies": self._state.steps_at_risk(training)}
 
     def _follow_program(self, step: int) -> None:
         """Advance the job to the step that rank 0 has named, which may be several steps further."""

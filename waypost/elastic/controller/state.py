@@ -6,9 +6,9 @@ from enum import Enum
 from typing import Any
 
 from waypost.elastic.controller.events import Action, End, KillWorker, Log, Send
+from waypost.elastic.protocol.config import JobPolicy
 from waypost.elastic.protocol.messages import SETUP, Beat, Hello, Revoke, ToWorker, Vote
 from waypost.elastic.protocol.plans import LayerInventory
-from waypost.elastic.protocol.policy import JobPolicy
 
 
 class WorkerState(Enum):
@@ -115,6 +115,10 @@ class ControllerState:
         if self.durable is None:
             return "nothing is saved"
         return f"step {self.durable} is saved" + " with NaN or infinity" * (self.durable == self.non_finite_step)
+
+    def steps_at_risk(self, vital: set[str]) -> dict[str, int]:
+        """By node, the steps that would be lost with it, if the live state depends on each of the `vital` nodes."""
+        return {node: self.unsaved_steps if node in vital else 0 for node in sorted(self.by_node) if node}
 
     def workers_in(self, *states: WorkerState) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.state in states]

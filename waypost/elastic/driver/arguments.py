@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from waypost.checkpoint.options import count
-from waypost.elastic.protocol.policy import LOOP, PACK, RESTART, SPREAD, JobPolicy
+from waypost.elastic.protocol.config import LOOP, PACK, RESTART, SPREAD, JobPolicy
 from waypost.errors import UsageError, did_you_mean
 from waypost.recovery import Policy as Recovery
 from waypost.runtime.deadlines import checked_timeout

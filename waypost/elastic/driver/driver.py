@@ -19,15 +19,13 @@ from waypost.elastic.controller import events
 from waypost.elastic.controller.fan_out import ShareRelay, split_form
 from waypost.elastic.controller.machine import TICK_SECONDS, Controller
 from waypost.elastic.driver import arguments, ray_adapter, registry
-from waypost.elastic.driver.control_server import ControlServer
 from waypost.elastic.driver.event_log import EventLog, finite
 from waypost.elastic.driver.metrics import Metrics, endpoint
 from waypost.elastic.driver.ownership import OwnershipMonitor
-from waypost.elastic.driver.stores import RendezvousStores
+from waypost.elastic.driver.servers import ControlServer, RendezvousStores
 from waypost.elastic.protocol import messages
-from waypost.elastic.protocol.policy import LOOP, RESTART, JobPolicy
-from waypost.elastic.protocol.worker_config import WorkerConfig
-from waypost.elastic.report.locations import EVENTS_FILE, logged_root
+from waypost.elastic.protocol.config import LOOP, RESTART, JobPolicy, WorkerConfig
+from waypost.elastic.report.log_files import EVENTS_FILE, logged_root
 from waypost.errors import JobError, JobStoppedError, UsageError, some_of
 from waypost.recovery import Policy as Recovery
 from waypost.universal_format.storage import LocalStorage, Url, location_of, open_storage, redirect

@@ -15,9 +15,8 @@ import threading
 import msgspec
 
 from waypost.checkpoint.state.collector import collector_paused
+from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.elastic.protocol.messages import Lifeline
-from waypost.elastic.protocol.policy import RESTART
-from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.errors import PeerError
 from waypost.runtime.descriptors import connect
 from waypost.runtime.sockets import handshake, receive, send

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from waypost.elastic.controller.events import Event, RootTakenOver, RootWriteFailed
-from waypost.elastic.protocol.worker_config import WorkerConfig
+from waypost.elastic.protocol.config import WorkerConfig
 from waypost.errors import WaypostError
 from waypost.runtime.deadlines import supervise
 from waypost.universal_format import run_log

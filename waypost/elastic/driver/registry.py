@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from waypost.elastic.protocol.messages import Answer, Question
-from waypost.elastic.report.locations import EVENTS_FILE, jobs_folder
+from waypost.elastic.report.log_files import EVENTS_FILE, jobs_folder
 from waypost.errors import NotFoundError, PeerError, StorageError, UsageError, did_you_mean, some_of
 from waypost.runtime.descriptors import File
 from waypost.runtime.sockets import open_connection, receive, send

@@ -19,8 +19,8 @@ from waypost.elastic.pipeline.stage import Stage, StageBuffers
 from waypost.elastic.pipeline.step import PipelineStep
 from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.protocol import messages
+from waypost.elastic.protocol.config import WorkerConfig
 from waypost.elastic.protocol.plans import LayerInventory, StoredCheckpoint
-from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
 from waypost.elastic.worker.batches import BatchSchedule
 from waypost.elastic.worker.checkpoint_client import CheckpointClient

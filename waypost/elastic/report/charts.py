@@ -17,7 +17,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
 from waypost.elastic.report import style
-from waypost.elastic.report.clock import RECOVERY, RESCALING
+from waypost.elastic.report.figures import RECOVERY, RESCALING
 from waypost.elastic.report.timeline import RESCALE, SLOW, Curve, Timeline, WorkerLane
 
 Numbers = NDArray[np.float64]

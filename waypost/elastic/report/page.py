@@ -7,10 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from waypost.elastic.protocol.policy import RESTART
-from waypost.elastic.report import clock
+from waypost.elastic.protocol.config import RESTART
+from waypost.elastic.report import figures
 from waypost.elastic.report.entries import Entry
-from waypost.elastic.report.figures import LIVE
 from waypost.elastic.report.style import USE_COLOURS, duration, moment, name_of, shown
 from waypost.elastic.report.timeline import MAX_NOTES, Timeline
 from waypost.errors import StorageError, UsageError, some_of
@@ -18,13 +17,13 @@ from waypost.errors import StorageError, UsageError, some_of
 _MAX_ROWS = 100
 _MAX_TRACE_LINES = 60
 _MEANINGS = {
-    clock.TRAINING: "steps that were done for the first time",
-    clock.STALL: "saves and snapshots held the loop",
-    clock.REDONE: "steps that were done again after going back",
-    clock.RECOVERY: "from the last step before a failure until training went on",
-    clock.RESCALING: "planned changes of workers, and waiting for enough of them",
-    clock.START_UP: "before a run's first step",
-    clock.ENDING: "after a run's last step",
+    figures.TRAINING: "steps that were done for the first time",
+    figures.STALL: "saves and snapshots held the loop",
+    figures.REDONE: "steps that were done again after going back",
+    figures.RECOVERY: "from the last step before a failure until training went on",
+    figures.RESCALING: "planned changes of workers, and waiting for enough of them",
+    figures.START_UP: "before a run's first step",
+    figures.ENDING: "after a run's last step",
 }
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _CSS = """
@@ -131,7 +130,7 @@ def _time(record: dict[str, Any]) -> Iterable[str]:
 
 
 def _gaps(timeline: Timeline) -> Iterable[str]:
-    gaps = [gap for gap in timeline.gaps if gap.use == clock.RECOVERY]
+    gaps = [gap for gap in timeline.gaps if gap.use == figures.RECOVERY]
     longest = sorted(gaps, key=lambda gap: gap.began - (gap.ended or 0))[:_MAX_ROWS]
     rows = [
         (
@@ -229,7 +228,7 @@ def _of_how_many(listed: int, count: int) -> Iterable[str]:
 
 
 def _source(source: str) -> str:
-    return "live workers" if source == LIVE else source
+    return "live workers" if source == figures.LIVE else source
 
 
 def _date(wall: float) -> str:

@@ -1,13 +1,13 @@
 """Text and colours that the charts and the page share."""
 
-from waypost.elastic.report import clock
+from waypost.elastic.report.figures import USES
 from waypost.elastic.report.timeline import FAILURE, IDLE, INEXACT, MEMBER, RESCALE, SLOW, STARTING, WorkerLane
 from waypost.redaction import redacted, safe_line
 
 # Of Okabe and Ito's palette, which the colour-blind can tell apart.
 BLUE, SKY, GREEN, ORANGE, RED, PURPLE = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#cc79a7"
 GREY, PALE, INK = "#9aa3ad", "#d5dae0", "#1f2933"
-USE_COLOURS = dict(zip(clock.USES, (BLUE, PURPLE, ORANGE, RED, GREEN, GREY, PALE), strict=True))
+USE_COLOURS = dict(zip(USES, (BLUE, PURPLE, ORANGE, RED, GREEN, GREY, PALE), strict=True))
 CURVE_COLOURS = BLUE, INK, SKY, ORANGE, PURPLE, GREEN, GREY
 STATE_COLOURS = {MEMBER: BLUE, SLOW: ORANGE, IDLE: SKY, STARTING: PALE}
 MARKS = {FAILURE: ("X", RED), RESCALE: ("D", GREEN), INEXACT: ("*", PURPLE)}

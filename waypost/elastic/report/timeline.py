@@ -1,4 +1,4 @@
-"""What the report draws and lists, beside the totals. Times are the job's running seconds, as `clock` counts them."""
+"""What the report draws and lists, beside the totals. Times are the job's running seconds, as in `figures`."""
 
 from array import array
 from collections import deque

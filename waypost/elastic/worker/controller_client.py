@@ -15,8 +15,8 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import msgspec
 
 from waypost.elastic.protocol import messages
+from waypost.elastic.protocol.config import WorkerConfig
 from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Failed, Pause, Revoke, ToWorker
-from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.errors import ErrorCode, MismatchError, PeerError, StateError, UnusableStoreError, UsageError, WaypostError
 from waypost.redaction import safe_text
 from waypost.runtime.sockets import open_connection, receive, send

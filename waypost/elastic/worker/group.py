@@ -14,8 +14,8 @@ from torch import Tensor
 
 from waypost.checkpoint.device import nccl, streams
 from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
+from waypost.elastic.protocol.config import WorkerConfig
 from waypost.elastic.protocol.messages import REDUCE, Form, Share
-from waypost.elastic.protocol.worker_config import WorkerConfig
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
 from waypost.errors import UsageError
 from waypost.runtime.threads import BackgroundCall, start_daemon

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from waypost.elastic.controller.commit import StepCommitter
 from waypost.elastic.controller.mode import Components
 from waypost.elastic.controller.pipeline.history import LayerHistory
-from waypost.elastic.controller.pipeline.layout_planner import LayoutPlanner
+from waypost.elastic.controller.pipeline.layouts import LayoutPlanner
 from waypost.elastic.controller.state import Generation, Worker
-from waypost.elastic.controller.stragglers import MAX_SLOWED
+from waypost.elastic.controller.watchdog import MAX_SLOWED
 from waypost.elastic.protocol.messages import Commit, DiscardLayers, Vote
 from waypost.elastic.protocol.plans import Outcome, StageReport
 from waypost.errors import some_of

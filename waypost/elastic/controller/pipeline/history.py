@@ -1,11 +1,11 @@
 """Which version of each layer is the job's, what it has been through, and where a lost one can come from."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from math import fsum, isfinite, sqrt
 from typing import Any, NamedTuple
 
 from waypost import recovery
-from waypost.elastic.controller.pipeline.layouts import LayerCosts
 from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.elastic.protocol.plans import Copy, ModelDescription, StageReport, StoredCheckpoint, Version
 from waypost.errors import some_of
@@ -35,6 +35,17 @@ class CopyIndex:
     def newest(self, step: int) -> dict[int, Version]:
         """By layer, the newest version that any worker has, up to `step`."""
         return dict(sorted(key for key in self._holders if key[1][0] <= step))
+
+
+@dataclass(frozen=True)
+class LayerCosts:
+    """What each layer costs. Until they are measured, the seconds only compare layers with each other."""
+
+    seconds: Sequence[float]
+    state_bytes: Sequence[int]
+    activation_bytes: Sequence[int]
+    gradient_bytes: Sequence[int]
+    is_measured: bool = True
 
 
 class SnapshotRecord(NamedTuple):

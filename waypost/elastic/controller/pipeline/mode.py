@@ -5,15 +5,13 @@ from typing import Any
 from waypost.elastic.controller.mode import Components, Mode
 from waypost.elastic.controller.pipeline.commit import PipelineCommitter
 from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
-from waypost.elastic.controller.pipeline.layout_planner import LayoutPlanner
-from waypost.elastic.controller.pipeline.layouts import backup_ranks_of
-from waypost.elastic.controller.pipeline.status import pipeline_status
+from waypost.elastic.controller.pipeline.layouts import LayoutPlanner, backup_ranks_of
 from waypost.elastic.controller.pipeline.transfers import TransferPlan
 from waypost.elastic.controller.saving import MAX_TRIES
-from waypost.elastic.controller.state import Worker, WorkerState
+from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.messages import FINISH, HAND_OVER, SAVE_ONLY, TRAIN
-from waypost.elastic.protocol.plans import ModelDescription, Plan
+from waypost.elastic.protocol.plans import Copy, ModelDescription, Plan
 from waypost.errors import RecoveryError
 from waypost.recovery import Repair, Rollback
 
@@ -306,3 +304,56 @@ class PipelineMode(Mode):
         self._released, self._is_interrupted = workers, False
         self._history.announce(None, self._state.step)
         self._rendezvous.release(workers)
+
+
+def pipeline_status(state: ControllerState, history: LayerHistory, planner: LayoutPlanner) -> dict[str, Any]:
+    layout, placed = planner.layout, planner.placed
+    if layout is None:
+        return {}
+    copies: dict[Worker, list[Copy]] = {worker: [] for worker in placed}
+    backup_ranks = backup_ranks_of(layout.replicas, [worker.node for worker in placed])
+    for layer in history.stateful:
+        if version := history.versions[layer]:
+            for rank in layout.holders_of(layer):
+                copies[placed[rank]].append(Copy(layer, version, True))
+        # The newest snapshot may still be on its way.
+        if history.snapshots and (version := history.snapshots[0].versions[layer]):
+            for stage in range(len(backup_ranks)) if layer == history.shared else [layout.stage_of(layer)]:
+                for rank in (layout.replicas[stage][0], backup_ranks[stage]):
+                    copies[placed[rank]].append(Copy(layer, version, False))
+    copies = _thinned({worker: held for worker, held in copies.items() if worker.number in state.workers})
+    costs = {
+        node: _cost_of(state, history, CopyIndex({w: held for w, held in copies.items() if w.node != node}))
+        for node in {None, *(worker.node for worker in copies)}
+    }
+    steps, methods = {}, {}
+    for node in sorted(state.by_node):
+        steps[node], methods[node] = costs.get(node, costs[None])
+    stages = [
+        {"layers": [stage.start, stage.stop - 1], "workers": [placed[rank].number for rank in ranks]}
+        for stage, ranks in zip(layout.stages, layout.replicas, strict=True)
+    ]
+    return {"stages": stages, "steps_lost_if_node_dies": steps, "recovery_if_node_dies": methods}
+
+
+def _thinned(copies: dict[Worker, list[Copy]]) -> dict[Worker, list[Copy]]:
+    """Keep each copy on two nodes at most, which is enough to tell what losing any one node would cost."""
+    nodes: dict[Copy, set[str]] = {}
+    thinned: dict[Worker, list[Copy]] = {}
+    for worker, held in copies.items():
+        for copy in held:
+            if len(known := nodes.setdefault(copy, set())) < 2 and worker.node not in known:
+                known.add(worker.node)
+                thinned.setdefault(worker, []).append(copy)
+    return thinned
+
+
+def _cost_of(state: ControllerState, history: LayerHistory, copy_index: CopyIndex) -> tuple[int, str]:
+    """The steps that a recovery from these copies would lose, and its method."""
+    try:
+        decision = history.choose(copy_index, state.durable)
+    except RecoveryError:
+        return state.step - (state.durable or 0), "none"
+    if isinstance(decision, Rollback):
+        return max(state.step - decision.step, 0), "exact"
+    return 0, ", ".join(sorted({repair.method for repair in decision})) or "exact"

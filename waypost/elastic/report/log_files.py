@@ -1,4 +1,4 @@
-"""Finding a job's event log, and reading it line by line."""
+"""Where the event logs are kept, and how one is found and read line by line."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,13 +7,30 @@ from pathlib import Path
 from typing import NamedTuple
 
 from waypost.elastic.report.entries import entry_in
-from waypost.elastic.report.locations import EVENTS_FILE, jobs_folder, logged_root
 from waypost.elastic.report.timeline import Timeline
 from waypost.errors import CorruptError, NotFoundError, StorageError, UsageError, did_you_mean
+from waypost.redaction import without_secrets
+from waypost.universal_format.storage import local_path, location_of
 
+EVENTS_FILE = "events.jsonl"
 _MAX_LINE_BYTES = 32 << 20
 # A file with no event this early is something else, and may be huge.
 _MAX_PREAMBLE_BYTES = 1 << 20
+
+
+def jobs_folder() -> Path:
+    if home := os.environ.get("WAYPOST_HOME"):
+        return Path(local_path("WAYPOST_HOME", home)).expanduser().absolute() / "jobs"
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "waypost" / "jobs"
+
+
+def logged_root(root: str | None) -> str | None:
+    """One spelling for each root, by which its jobs are found. A URL's password and query may be secrets."""
+    if root is None:
+        return None
+    if "://" not in (text := location_of(root)):
+        return os.path.realpath(os.path.expanduser(text))
+    return without_secrets(text).rstrip("/")
 
 
 class Stretch(NamedTuple):

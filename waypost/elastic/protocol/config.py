@@ -1,6 +1,8 @@
-"""The options of `elastic.run` that the controller's decisions depend on. Times are in seconds."""
+"""A job's options: those that the controller decides by, and all that a worker's process is started with."""
 
 from dataclasses import dataclass, field
+from typing import Any
+from uuid import uuid4
 
 from waypost.recovery import Policy as Recovery
 
@@ -10,6 +12,8 @@ PACK, SPREAD = "pack", "spread"
 
 @dataclass(frozen=True)
 class JobPolicy:
+    """The options of `elastic.run` that the controller's decisions depend on. Times are in seconds."""
+
     least: int  # the minimum number of workers that train
     most: int  # the maximum
     spares: int = 0
@@ -49,3 +53,21 @@ class JobPolicy:
         limit = min(available, most)
         size = max((size for size in self.sizes if size <= limit), default=0) if self.sizes else limit
         return size if size >= least else 0
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    policy: JobPolicy
+    function: bytes  # the user's function, left pickled until the heartbeat runs, since loading it may take long
+    controller: tuple[str, int]
+    secret: bytes = field(repr=False)
+    module_paths: list[str]  # the driver's sys.path; a worker adds the entries that exist on its node
+    cpus: float
+    gpus: float
+    seed: int
+    deterministic: bool
+    checkpoint: str | None
+    checkpoint_options: dict[str, Any] = field(repr=False)
+    # The worker's device, such as "cuda:1". With GPUs, it is filled in once the worker's node is known.
+    device: str = "cpu"
+    job: str = field(default_factory=lambda: uuid4().hex)  # identifies this run of the job in its root's log
