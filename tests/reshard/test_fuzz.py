@@ -31,7 +31,8 @@ from waypost.reshard.files.safetensors import read_safetensors
 from waypost.reshard.files.state_dict_reader import sanitize
 from waypost.reshard.files.torch_reader import read_pickle, read_torch
 from waypost.reshard.files.torch_writer import PersistentId, PickleCall, PickleGlobal, pickled, torch_segments
-from waypost.reshard.model.contents import Contents, tensors_in
+from waypost.reshard.model.containers import tensors_in
+from waypost.reshard.model.contents import Contents
 from waypost.universal_format.checksums import checksum_of
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.values import DTypeName

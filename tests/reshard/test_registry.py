@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 
 import waypost
 from waypost.reshard.formats.registry import FORMATS
@@ -11,7 +12,7 @@ REPOSITORY = Path(__file__).parents[2]
 def test_every_format_loads_and_is_documented():
     docs = (REPOSITORY / "docs" / "convert.md").read_text()
     for found in FORMATS:
-        assert all(map(callable, found.codec()))
+        assert all(callable(resolve_name(f"waypost.reshard.formats.{name}")) for name in (found.reader, found.writer))
         assert f"| `{found.name}` |" in docs and f'"{found.name}"' in waypost.convert.__doc__
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from waypost.drill.records import Variable
 from waypost.drill.runs import RecordedCheckpoint
 from waypost.reshard.diff import Difference, Tolerance, compare_tensors
-from waypost.reshard.formats.native import stored_tensor
+from waypost.reshard.formats.native import NativeTensor
 from waypost.universal_format.manifest import GROUPS_KEY, TensorEntry
 from waypost.universal_format.reader import RankView, ShardedReader
 from waypost.universal_format.storage import LocalStorage
@@ -130,7 +130,7 @@ class Comparer:
         elif type(entries[0]) is not type(entries[1]):
             yield name, "it is a tensor in one run only"
         elif isinstance(entries[0], TensorEntry):
-            first, second = (stored_tensor(reader, view, name) for reader, view in sides)
+            first, second = (NativeTensor(reader, view, name) for reader, view in sides)
             if isinstance(outcome := compare_tensors(name, first, second, self.tolerance), Difference):
                 yield name, outcome.what
         else:

@@ -2,24 +2,23 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
 
-from waypost.errors import CorruptError, UsageError, WaypostError, some_of
+from waypost.errors import UsageError, WaypostError, some_of
 from waypost.reshard.execute.destination import OutputDestination, destination_at
 from waypost.reshard.execute.plan import ConversionPlan, ConversionRequest, make_plan
-from waypost.reshard.execute.run import ConversionRun, Executor, ThreadExecutor
+from waypost.reshard.execute.run import ConversionRun, thread_executor
 from waypost.reshard.execute.tasks import TASK_BYTES
-from waypost.reshard.files.file_tensors import FileTensor
+from waypost.reshard.files.file_tensors import file_leaves
 from waypost.reshard.files.inputs import byte_count, check_ranks, mesh_of, read_options, spec_text
 from waypost.reshard.formats.registry import FORMATS
 from waypost.reshard.model.arithmetic import float_named
 from waypost.reshard.model.contents import LeftBehind
 from waypost.reshard.model.manifest_entries import flatten
 from waypost.reshard.model.options import ParameterNames, WriteOptions
-from waypost.reshard.model.tensors import leaves
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 from waypost.universal_format.manifest import MANIFEST_FILE
 from waypost.universal_format.storage import Url, open_storage
@@ -163,17 +162,7 @@ def convert(
     threads = min(byte_count(memory, "memory") // TASK_BYTES, _MAX_THREADS)
     if not threads:
         raise UsageError(f"a conversion needs a memory budget of at least {TASK_BYTES >> 20}MiB")
-    source_options = read_options(
-        step=step,
-        spec=spec,
-        settings=settings,
-        parameter_names=parameter_names,
-        model=model,
-        config=config,
-        master=master,
-        crc=crc,
-        storage_options=storage_options,
-    )
+    source_options = read_options(step, spec, settings, parameter_names, model, config, master, crc, storage_options)
     target_options = WriteOptions(
         to,
         None if to_spec is None else spec_text(to_spec),
@@ -184,9 +173,8 @@ def convert(
         byte_count(shard_size, "the shard size"),
         storage_options,
     )
-    degrees = {
-        axis: n for axis in ("tp", "pp", "vp", "ep") if type(n := target_options.settings.get(axis)) is int and n > 1
-    }
+    asked = {axis: target_options.settings.get(axis) for axis in ("tp", "pp", "vp", "ep")}
+    degrees = {axis: n for axis, n in asked.items() if type(n) is int and n > 1}
     check_ranks(" x ".join(degrees), list(degrees.values()))
     with_mesh = [one.name for one in FORMATS if one.takes_mesh]
     if tuple(target_options.mesh) != (1,) and to not in with_mesh:
@@ -194,25 +182,30 @@ def convert(
     request = ConversionRequest(_absolute(source), _absolute(target), source_options, target_options)
     plan, run = supervise(lambda: _prepare(request, overwrite, os.fspath(target).endswith("/")), timeout)
     if not dry_run:
-        with _executor(ray, request, plan, threads, timeout) as executor:
 
-            def report_progress(_: bool = True) -> None:
-                if progress:
-                    progress(run.bytes_done, run.nbytes)
+        def report_progress(_: bool = True) -> None:
+            if progress:
+                progress(run.bytes_done, run.nbytes)
 
+        with ExitStack() as stack:
+            if ray is None:
+                executor = thread_executor(threads, plan.source.storage)
+            else:
+                from waypost.reshard.execute.ray_executor import open_ray_executor
+
+                executor = stack.enter_context(open_ray_executor(ray, request, threads, timeout))
             try:
-                supervise(lambda: run.execute(executor, lambda: _check_unchanged(plan)), timeout, report_progress)
+                supervise(lambda: run.execute(executor, plan.check_unchanged), timeout, report_progress)
             except BaseException as error:
                 if not isinstance(error, WaypostError):  # Ctrl-C, or whatever `progress` raises
                     run.save_progress()
                 raise
             report_progress()
-    return _report(request, plan, run, dry_run, monotonic() - began)
+    return _report(plan, run, to, dry_run, monotonic() - began)
 
 
 def _absolute(url: Url) -> str:
-    storage = open_storage(url) if "://" not in os.fspath(url).removeprefix("file://") else None
-    return storage.url if storage else os.fspath(url)
+    return os.fspath(url) if "://" in os.fspath(url).removeprefix("file://") else open_storage(url).url
 
 
 def _prepare(request: ConversionRequest, overwrite: bool, names_a_folder: bool) -> tuple[ConversionPlan, ConversionRun]:
@@ -245,36 +238,18 @@ def _check_apart(plan: ConversionPlan, destination: OutputDestination) -> None:
             raise UsageError(f"{destination.url} lies within the source, which is never changed; write elsewhere")
 
 
-def _executor(
-    ray: str | None, request: ConversionRequest, plan: ConversionPlan, threads: int, timeout: float
-) -> AbstractContextManager[Executor]:
-    if ray is None:
-        return nullcontext(ThreadExecutor(threads, plan.source.storage))
-    from waypost.reshard.execute.ray_executor import open_ray_executor
-
-    return open_ray_executor(ray, request, threads, timeout)
-
-
-def _check_unchanged(plan: ConversionPlan) -> None:
-    for source, path, stamp in plan.files_read():
-        if source.stamp(path) != stamp:
-            raise CorruptError(f"{source.describe(path)} changed while it was read; convert it again")
-
-
-def _report(
-    request: ConversionRequest, plan: ConversionPlan, run: ConversionRun, dry_run: bool, seconds: float
-) -> ConvertReport:
+def _report(plan: ConversionPlan, run: ConversionRun, to: str, dry_run: bool, seconds: float) -> ConvertReport:
     contents, flat, prefix = plan.contents, flatten(plan.contents), f"{plan.source.storage.url.rstrip('/')}/"
     tensors = []
     for entry in flat.tensor_entries:
-        places = (leaf.where for leaf in leaves([flat.tensors[entry.name]]) if isinstance(leaf, FileTensor))
+        places = (leaf.where for leaf in file_leaves([flat.tensors[entry.name]]))
         sources = [place.removeprefix(prefix) for place in dict.fromkeys(places)]
         tensors.append(ConvertedTensor(entry.name, entry.dtype, entry.shape, entry.nbytes, entry.alias_of, sources))
     return ConvertReport(
         source=contents.url,
         source_format=contents.format,
         target=run.destination.url,
-        target_format=request.target_options.format,
+        target_format=to,
         step=contents.step,
         tensors=tensors,
         values=list(flat.values),

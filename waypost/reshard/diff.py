@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from waypost.errors import NotFoundError
-from waypost.reshard.files.file_tensors import FileTensor
+from waypost.reshard.files.file_tensors import file_leaves
 from waypost.reshard.model.arithmetic import numbers_of, same_bits
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.manifest_entries import flatten
 from waypost.reshard.model.optimizer_states import merged_groups
-from waypost.reshard.model.tensors import Array, Tensor, leaves, slabs
+from waypost.reshard.model.tensors import Array, Tensor, slabs
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import GROUPS_KEY
 
@@ -65,9 +65,8 @@ def compare(first: Contents, second: Contents, patterns: Sequence[str], toleranc
             found.identical += 1
         else:
             found.within_tolerance += 1
-    for leaf in leaves(side[name] for side in (ours, theirs) for name in names):
-        if isinstance(leaf, FileTensor):
-            leaf.audit(if_mostly_read=True)
+    for leaf in file_leaves(side[name] for side in (ours, theirs) for name in names):
+        leaf.audit(if_mostly_read=True)
     for name, value in our_values.items():
         if name in their_values and (other := their_values[name]) != value:
             found.differences.append(Difference(name, f"{str(value)[:100]} and {str(other)[:100]}"))
@@ -131,9 +130,8 @@ def _gaps(first: Array, second: Array, tolerance: Tolerance | None) -> tuple[Arr
     absolute, relative = tolerance or (0, 0)
     with np.errstate(all="ignore"):
         # float64 cannot tell large integers apart.
-        real: Any = (
-            np.longdouble if any(s.dtype.kind in "iu" and s.itemsize == 8 for s in (first, second)) else np.float64
-        )
+        has_int64 = any(side.dtype.kind in "iu" and side.itemsize == 8 for side in (first, second))
+        real: Any = np.longdouble if has_int64 else np.float64
         ours, theirs = (side.astype(np.complex128 if side.dtype.kind == "c" else real) for side in (first, second))
         if first.dtype == second.dtype and first.dtype.kind in "iu":
             gaps = (np.maximum(first, second).astype(np.uint64) - np.minimum(first, second).astype(np.uint64)) * 1.0

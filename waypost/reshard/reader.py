@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from waypost.errors import NotFoundError, UsageError
-from waypost.reshard.files.file_tensors import FileTensor
+from waypost.reshard.files.file_tensors import file_leaves
 from waypost.reshard.formats.registry import SHARDED
 from waypost.reshard.formats.source import NothingFoundError, check_settings, detect, read_source
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.manifest_entries import FlatState, flatten
 from waypost.reshard.model.options import ReadOptions
-from waypost.reshard.model.tensors import Tensor, leaves, slabs, view_of
+from waypost.reshard.model.tensors import Tensor, slabs, view_of
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import FORMAT_VERSION
@@ -34,9 +34,8 @@ def is_foreign(url: Url, options: ReadOptions) -> bool:
     except NothingFoundError:
         return False
     if found.format is SHARDED and found.note:
-        raise NotFoundError(
-            f"{url} is not a run's root or a checkpoint, but holds one; give {found.location.folder.url}"
-        )
+        inner = found.location.folder.url
+        raise NotFoundError(f"{url} is not a run's root or a checkpoint, but holds one; give {inner}")
     return found.format is not SHARDED
 
 
@@ -79,8 +78,7 @@ class FlatReader(CheckpointReader):
             for slab in slabs(destination.box, tensor.itemsize, _READ_BYTES)
         ]
         in_parallel(reads, threads or self._threads)
-        sources = [leaf for leaf in leaves(tensor for tensor, _ in wanted) if isinstance(leaf, FileTensor)]
-        for source in sources:
+        for source in file_leaves(tensor for tensor, _ in wanted):
             source.audit(if_mostly_read=True)
         return Transferred(sum(place.box.volume * tensor.itemsize for tensor, place in wanted), 0)
 

@@ -65,7 +65,8 @@ class OutputDestination(ABC):
             raise UsageError(f"{self.url} is a folder, and this format is one file; give the file's name")
         if not (file or names):
             return []
-        if (state := self.journal().state) and (self._has_changed_folder(state) or self._is_installed(state)):
+        state = self.journal().state
+        if self.is_installing(state) or (state.in_place and self._is_unfinished()) or self._is_installed(state):
             return []
         if self.file_name:
             check_replaceable(Folder(self.storage), self.file_name)
@@ -110,13 +111,11 @@ class OutputDestination(ABC):
 
     def record_staged(self, journal: Journal, paths: Collection[str], last: str) -> None:
         """Record that all `paths` are written. `last` is the file that makes the checkpoint look complete."""
-        assert journal.state
         if not journal.state.in_place:
             journal.update(stage=ConversionStage.STAGED, stamps=_stamps(self.staging(journal.state), paths), last=last)
 
     def install(self, journal: Journal, output: Output) -> None:
         """Replace the old checkpoint with the staged files, then remove the work folder. Safe to repeat."""
-        assert journal.state
         journal.check_owner()
         if not journal.state.in_place:
             if not self.file_name and journal.state.stage < ConversionStage.CLEARED:
@@ -128,7 +127,6 @@ class OutputDestination(ABC):
     def discard(self, journal: Journal) -> None:
         """Remove what an abandoned conversion has written, and nothing else."""
         state = journal.state
-        assert state
         staging = self.staging(state)
         for path, token in state.tokens.items():
             with suppress(WaypostError):
@@ -160,7 +158,6 @@ class OutputDestination(ABC):
     def _remove_work(self) -> None: ...
 
     def _clear(self, journal: Journal, output: Output) -> None:
-        assert journal.state
         # Once some of the old files are gone the others cannot be recognised, so all are recorded first.
         if not self.is_installing(journal.state):
             journal.update(replaced=replaced_files(self.storage, output) if self._existing_names() else [])
@@ -170,7 +167,6 @@ class OutputDestination(ABC):
 
     def _move_into_place(self, journal: Journal) -> None:
         state = journal.state
-        assert state
 
         def move(path: str) -> None:
             if self.storage.exists(staged := f"{self._staged(state)}/{path}"):
@@ -192,9 +188,6 @@ class OutputDestination(ABC):
     def _staged(self, state: JournalState) -> str:
         """The staging folder. Each conversion has its own, so one that was taken over cannot spoil the next."""
         return f"{self.work_folder}/new-{state.nonce[:8]}"
-
-    def _has_changed_folder(self, state: JournalState) -> bool:
-        return self.is_installing(state) or (state.in_place and self._is_unfinished())
 
     def _may_be_moved(self, state: JournalState) -> bool:
         return state.stage == (ConversionStage.STAGED if self.file_name else ConversionStage.CLEARED)
@@ -282,9 +275,8 @@ class _LocalDestination(OutputDestination):
                 _remove_when_closed(partial(self.storage.remove, f"{self.work_folder}/{name}"))
 
     def _work_names(self) -> list[str]:
-        return [
-            name for name in os.listdir(self.storage.describe(self.work_folder)) if not re.fullmatch(_DELETED, name)
-        ]
+        names = os.listdir(self.storage.describe(self.work_folder))
+        return [name for name in names if not re.fullmatch(_DELETED, name)]
 
     def _clean_up(self) -> None:
         """Remove the work folder if only the lock is left in it, and the target folder if it is new and empty."""
@@ -323,7 +315,6 @@ class _S3Destination(OutputDestination):
     def _move_into_place(self, journal: Journal) -> None:
         super()._move_into_place(journal)
         state = journal.state
-        assert state
         self.remove_temp_files(self.storage, {path for path, (size, _) in state.stamps.items() if size > part_bytes(0)})
         # A copy may get another ETag. The staged files stay until the new stamps are recorded, so that a rerun can
         # always recognise each file.

@@ -62,17 +62,19 @@ class Journal:
 
     def __init__(self, storage: Storage, folder: str) -> None:
         self._storage, self._folder = storage, folder
-        self.state = self._read(PLAN_FILE, JournalState)
+        found = self._read(PLAN_FILE, JournalState)
+        # If no conversion has begun here, `state` is blank until `claim`.
+        self.exists, self.state = found is not None, found or JournalState("", "")
         self._lock, self._flushed = threading.Lock(), monotonic()
         self._unwritten: dict[int, TaskResult] = {}
         self._tokens: dict[str, str] = {}
 
     def claim(self, fingerprint: str) -> None:
         """Start a new journal, or become the owner of the existing one."""
-        if self.state:
+        if self.exists:
             self._publish(replace(self.state, owner=uuid.uuid4().hex))
             return
-        self.state = JournalState(fingerprint, uuid.uuid4().hex, uuid.uuid4().hex)
+        self.exists, self.state = True, JournalState(fingerprint, uuid.uuid4().hex, uuid.uuid4().hex)
         try:
             created = self._storage.create(f"{self._folder}/{PLAN_FILE}", seal(self.state))
         except StorageError:  # not every store can create exclusively; one that is down fails again below
@@ -82,14 +84,13 @@ class Journal:
         self.check_owner()
 
     def update(self, **changes: Any) -> None:
-        assert self.state
         self.check_owner()
         self._publish(replace(self.state, **changes))
 
     def check_owner(self) -> None:
         """Raise if another conversion has taken over. Where there are no locks, only this check notices one."""
         found = self._read(PLAN_FILE, JournalState)
-        if not (found and self.state and found.owner == self.state.owner):
+        if not (found and self.exists and found.owner == self.state.owner):
             raise FencedError(
                 f"another conversion has taken over {self._storage.describe(self._folder)}, or it was removed; "
                 "run one conversion to a target at a time"
@@ -99,7 +100,7 @@ class Journal:
         """The recorded task results, each batch with the upload tokens of the files that it wrote to."""
         names = [name for name in self._storage.list(self._folder) if re.fullmatch(r"done-\w+\.json", name)]
         found = (self._read(name, _ResultBatch) for name in names)
-        return [(one.tokens, one.done) for one in found if one and self.state and one.nonce == self.state.nonce]
+        return [(one.tokens, one.done) for one in found if one and one.nonce == self.state.nonce]
 
     def record(self, number: int, done: TaskResult, tokens: dict[str, str]) -> None:
         with self._lock:
@@ -113,7 +114,7 @@ class Journal:
         with self._lock:
             done, tokens, self._unwritten, self._tokens = self._unwritten, self._tokens, {}, {}
             self._flushed = monotonic()
-        if done and self.state:
+        if done:
             self.check_owner()
             batch = seal(_ResultBatch(self.state.nonce, tokens, done))
             self._storage.publish(f"{self._folder}/done-{uuid.uuid4().hex}.json", batch)

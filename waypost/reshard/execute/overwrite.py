@@ -107,9 +107,8 @@ def _run_files(tree: "_FileTree") -> list[str]:
     is_converted = run.slot == 1 and run.record is not None and bool(run.record.checkpoints) and len(steps) <= 1
     if run.pinned or not is_converted:
         what = "with a pinned checkpoint" if run.pinned else "that a program has saved to"
-        raise StorageError(
-            f"{storage.url} is a run {what}, which --overwrite never deletes; write elsewhere, or remove the run"
-        )
+        advice = "write elsewhere, or remove the run"
+        raise StorageError(f"{storage.url} is a run {what}, which --overwrite never deletes; {advice}")
     return tree.matching(_WAYPOST_LOG, r"swept\.json", f"checkpoints/{_WAYPOST_STEP}/{_WAYPOST}")
 
 

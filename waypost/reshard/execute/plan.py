@@ -7,17 +7,18 @@ from math import prod
 
 from xxhash import xxh3_128
 
-from waypost.errors import NotFoundError, UnsupportedError, UsageError, some_of
+from waypost.errors import CorruptError, NotFoundError, UnsupportedError, UsageError, some_of
 from waypost.reshard.files.folder import Folder, folder_or_file
 from waypost.reshard.files.output import Output, OutputFile, TensorSegment, size_of
 from waypost.reshard.files.side_files import keep_generated_config, refuse_quantised
 from waypost.reshard.formats.registry import FORMATS, Format, format_named
 from waypost.reshard.formats.source import check_settings, read_source
 from waypost.reshard.model.arithmetic import FLOATS, cast
-from waypost.reshard.model.contents import MODEL, Contents, tensors_in
+from waypost.reshard.model.containers import tensors_in
+from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.options import ReadOptions, WriteOptions
 from waypost.reshard.model.tensors import Tensor
-from waypost.universal_format.manifest import SIDE_FOLDER, Path, name_of
+from waypost.universal_format.manifest import SIDE_FOLDER, name_of
 from waypost.universal_format.storage import Storage
 from waypost.version import __version__
 
@@ -50,6 +51,11 @@ class ConversionPlan:
         folders = [self.source, self.config] if self.config else [self.source]
         return [(folder.storage, path, stamp) for folder in folders for path, stamp in list(folder.stamps.items())]
 
+    def check_unchanged(self) -> None:
+        for source, path, stamp in self.files_read():
+            if source.stamp(path) != stamp:
+                raise CorruptError(f"{source.describe(path)} changed while it was read; convert it again")
+
 
 def make_plan(request: ConversionRequest) -> ConversionPlan:
     source_options, target_options = request.source_options, request.target_options
@@ -71,19 +77,18 @@ def make_plan(request: ConversionRequest) -> ConversionPlan:
     _check_mesh(contents, target_options.mesh)
     per_rank_paths = contents.per_rank_paths
     contents, output = _lay_out(contents, target, target_options)
-    _note_lost_per_rank(contents, per_rank_paths)
+    keys = contents.state_keys()
+    if names := [name_of(path) for path in per_rank_paths if path[0] in keys]:
+        advice = "only the sharded form with a mesh of 1 keeps the mark"
+        contents.note(f"{some_of(names)}: saved as PerRank by one rank, and now what every rank gets; {advice}")
     check_settings(contents, target_options.settings)
     if not target.writes_side_files and not output.single_file:
         keep_generated_config(contents)
-    if not target.writes_side_files and contents.side_files:
-        if output.single_file:
-            contents.leave_behind(
-                some_of(contents.side_files, 12), "one file has no place for them; --config brings them back"
-            )
-        else:
-            output.files += [
-                OutputFile(f"{SIDE_FOLDER}/{name}", [TensorSegment(data)]) for name, data in contents.side_files.items()
-            ]
+        for name, data in contents.side_files.items():
+            output.files.append(OutputFile(f"{SIDE_FOLDER}/{name}", [TensorSegment(data)]))
+    elif not target.writes_side_files and contents.side_files:
+        why = "one file has no place for them; --config brings them back"
+        contents.leave_behind(some_of(contents.side_files, 12), why)
     if contents.generators and not target.keeps_generators:
         contents.leave_behind("the random generators", f"the {target_options.format} format has no place for them")
     if output.single_file:
@@ -121,15 +126,6 @@ def _check_mesh(contents: Contents, mesh: Sequence[int]) -> None:
         )
 
 
-def _note_lost_per_rank(contents: Contents, per_rank_paths: list[Path]) -> None:
-    keys = contents.state_keys()
-    if names := [name_of(path) for path in per_rank_paths if path[0] in keys]:
-        contents.note(
-            f"{some_of(names)}: saved as PerRank by one rank, and now what every rank gets; only the sharded form "
-            "with a mesh of 1 keeps the mark"
-        )
-
-
 def _config_folder(source_options: ReadOptions, contents: Contents) -> Folder | None:
     """The `--config` folder with its files stamped, since another config can give other bytes from the same source."""
     if source_options.config is None:
@@ -153,7 +149,7 @@ def _lay_out(contents: Contents, target: Format, target_options: WriteOptions) -
         contents.check_names()
     if not contents.state_keys():
         raise UnsupportedError(f"{contents.url} holds nothing to convert")
-    return contents, target.codec().write(contents, target_options)
+    return contents, target.write(contents, target_options)
 
 
 def _keep_only(contents: Contents, patterns: list[str]) -> None:
@@ -179,11 +175,8 @@ def _cast_model(contents: Contents, dtype: str) -> None:
 
 
 def _fingerprint(request: ConversionRequest, sources: str, output: Output) -> str:
-    source_options, target_options = (
-        replace(request.source_options, storage_options=None),
-        replace(request.target_options, storage_options=None),
-    )
-    digest = xxh3_128(ascii((__version__, sources, source_options, target_options)).encode())
+    options = (replace(one, storage_options=None) for one in (request.source_options, request.target_options))
+    digest = xxh3_128(ascii((__version__, sources, *options)).encode())
     for file in output.files:
         digest.update(ascii((file.path, [size_of(segment) for segment in file.segments])).encode())
         for segment in file.segments:

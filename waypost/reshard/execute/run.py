@@ -2,9 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Protocol
 
 from waypost.errors import CorruptError, FencedError, MismatchError, StorageError, UnsupportedError, WaypostError
 from waypost.reshard.execute.destination import OutputDestination
@@ -19,34 +18,28 @@ from waypost.universal_format.storage.base import PartStorage
 _SMALL_FILE_THREADS = 8
 _STOP_SECONDS = 2.0
 
-
-class Executor(Protocol):
-    """Runs a conversion's tasks, on threads or on a Ray cluster."""
-
-    def run(self, run: "ConversionRun", numbers: Sequence[int]) -> None:
-        """Run each task with `run.dependency_results(number)`, and pass its result to `run.record_result`."""
+# Runs the tasks of these numbers, each with `run.dependency_results`, and passes each result to `run.record_result`.
+Executor = Callable[["ConversionRun", Sequence[int]], None]
 
 
-class ThreadExecutor:
-    def __init__(self, count: int, source: Storage) -> None:
-        self._count, self._source, self._small_read_lock = count, source, threading.Lock()
-
-    def run(self, run: "ConversionRun", numbers: Sequence[int]) -> None:
-        context = TaskContext(run.staging, run.tokens, self._small_reads)
-
-        def do(number: int) -> None:
-            run.record_result(number, run.tasks[number].run(context, run.dependency_results(number)))
-
-        in_parallel((partial(do, number) for number in numbers), self._count)
+def thread_executor(threads: int, source: Storage) -> Executor:
+    lock = threading.Lock()
 
     @contextmanager
-    def _small_reads(self) -> Iterator[None]:
+    def small_reads(local: LocalStorage) -> Iterator[None]:
         """Let one thread at a time read small local tensors. That is mostly Python, so contention halves the speed."""
-        if isinstance(self._source, LocalStorage):
-            with self._small_read_lock, self._source.streaming():
-                yield
-        else:
+        with lock, local.streaming():
             yield
+
+    def run_task(run: "ConversionRun", number: int) -> None:
+        guard = partial(small_reads, source) if isinstance(source, LocalStorage) else nullcontext
+        context = TaskContext(run.staging, run.tokens, guard)
+        run.record_result(number, run.tasks[number].run(context, run.dependency_results(number)))
+
+    def execute(run: "ConversionRun", numbers: Sequence[int]) -> None:
+        in_parallel((partial(run_task, run, number) for number in numbers), threads)
+
+    return execute
 
 
 class ConversionRun:
@@ -64,13 +57,8 @@ class ConversionRun:
         in_parts = set(map(_file_in_parts, self.tasks))
         self._in_parts = {file.path: file.nbytes for file in output.files if file.path in in_parts}
         self._overwrite, self._ended = overwrite, threading.Event()
-        self._journal: Journal
+        self.journal: Journal
         self.staging: PartStorage
-
-    @property
-    def nonce(self) -> str:
-        assert self._journal.state
-        return self._journal.state.nonce
 
     def dependency_results(self, number: int) -> list[TaskResult]:
         return [self._done[other] for other in self.tasks[number].depends_on]
@@ -79,7 +67,7 @@ class ConversionRun:
         self._done[number] = done
         self.bytes_done += self.tasks[number].nbytes
         path = _file_in_parts(self.tasks[number])
-        self._journal.record(number, done, {path: self.tokens[path]} if path else {})
+        self.journal.record(number, done, {path: self.tokens[path]} if path else {})
 
     def check_target(self) -> list[str]:
         """Raise unless the target may be written. Returns the files that the output will replace."""
@@ -97,16 +85,16 @@ class ConversionRun:
         self._ended.wait(_STOP_SECONDS)
         if self._done:
             with suppress(WaypostError):
-                supervise(self._journal.flush, _STOP_SECONDS)
+                supervise(self.journal.flush, _STOP_SECONDS)
 
     def _attempt(self, executor: Executor, check_source: Callable[[], None]) -> bool:
         """Write the output and return True, or else finish or discard an earlier conversion and return False."""
         destination = self.destination
         with destination.locked():
             self.check_target()  # another conversion may have finished since the plan was made
-            self._journal = journal = destination.journal()
-            is_stale = journal.state is not None and destination.is_stale(journal.state)
-            if journal.state is None or (journal.state.fingerprint == self.fingerprint and not is_stale):
+            self.journal = journal = destination.journal()
+            is_stale = journal.exists and destination.is_stale(journal.state)
+            if not journal.exists or (journal.state.fingerprint == self.fingerprint and not is_stale):
                 self._write(executor, check_source)
                 return True
             if not (is_stale or self._overwrite):
@@ -122,9 +110,8 @@ class ConversionRun:
             return False
 
     def _write(self, executor: Executor, check_source: Callable[[], None]) -> None:
-        journal = self._journal
+        journal = self.journal
         journal.claim(self.fingerprint)
-        assert journal.state
         try:
             if journal.state.stage >= ConversionStage.STAGED:
                 self.bytes_done = self.bytes_resumed = self.nbytes
@@ -132,7 +119,7 @@ class ConversionRun:
                 self._begin()
                 for wave in sorted({task.wave for task in self.tasks}):
                     left = [n for n, task in enumerate(self.tasks) if task.wave == wave and n not in self._done]
-                    executor.run(self, left)
+                    executor(self, left)
                 check_source()
                 self._complete()
         except (CorruptError, MismatchError, UnsupportedError):
@@ -154,8 +141,7 @@ class ConversionRun:
 
     def _begin(self) -> None:
         """Work out which of an earlier run's results still hold, and start the uploads that are missing."""
-        journal = self._journal
-        assert journal.state
+        journal = self.journal
         if journal.state.stage == ConversionStage.CLAIMED:
             self.destination.prepare(journal, self.output)
         self.staging = staging = self.destination.staging(journal.state)
@@ -197,8 +183,8 @@ class ConversionRun:
         for number, task in enumerate(self.tasks):
             if path := _file_in_parts(task):
                 receipts[path].append(self._done[number].receipt)
-        self._journal.flush()
-        self._journal.check_owner()
+        self.journal.flush()
+        self.journal.check_owner()
         self.check_target()  # files that have appeared there meanwhile must not be replaced
         last = closing[-1][0] if closing else ""
         markers = [(path, data) for path, data in closing if is_marker(path) or path == last]
@@ -211,7 +197,7 @@ class ConversionRun:
         for path, data in markers:
             staging.write(path, memoryview(data))
         written = [*self.tokens, *(path for done in self._done.values() for path in done.files), *dict(closing)]
-        self.destination.record_staged(self._journal, written, last)
+        self.destination.record_staged(self.journal, written, last)
 
 
 def _file_in_parts(task: Task) -> str | None:

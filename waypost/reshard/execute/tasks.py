@@ -4,25 +4,26 @@ import mmap
 import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import Struct
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from waypost.reshard.files.file_tensors import FileTensor
+from waypost.reshard.files.file_tensors import FileTensor, file_leaves
 from waypost.reshard.files.output import Band, CrcSegment, Digests, Output, OutputFile, TensorSegment
-from waypost.reshard.model.tensors import Tensor, leaves
+from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import block_checksums
 from waypost.universal_format.storage.base import PartStorage, part_bytes
 
 # The memory that one task may need: a part or a band, a copy of it, and the tensor slabs that fill it.
 TASK_BYTES = 48 << 20
-_VERIFY_BATCH_BYTES = 64 << 20
+BATCH_BYTES = 64 << 20
 _SMALL_SEGMENT_BYTES = 32 << 10
+_Item = TypeVar("_Item")
 
 
 class TaskResult(Struct, omit_defaults=True):
@@ -153,9 +154,10 @@ def tasks_of(output: Output) -> list[Task]:
         # A single-file target on an object store appears when its upload completes, so that waits for verification.
         _add_parts(tasks, file, defer_completion=output.single_file)
     tasks += map(_BandTask, output.bands)
-    tensors = [*(tensor for file in output.files for tensor in file.tensors), *(band.tensor for band in output.bands)]
+    tensors = [one.tensor for file in output.files for one in file.segments if isinstance(one, TensorSegment)]
+    sources = file_leaves([*tensors, *(band.tensor for band in output.bands)])
     last_wave = 1 + max((task.wave for task in tasks), default=0)
-    return [*tasks, *(_VerifyTask(batch, last_wave) for batch in _batches(tensors))]
+    return [*tasks, *(_VerifyTask(batch, last_wave) for batch in batches(sources, lambda source: source.nbytes))]
 
 
 def digests_of(tasks: Sequence[Task], done: Mapping[int, TaskResult]) -> Digests:
@@ -212,23 +214,23 @@ def _block_checksums_from(data: TensorSegment, first: int, held: memoryview) -> 
     """The checksums of the blocks that begin in `held`. The last may end in the next part, and is read to its end."""
     size, stop = data.block_bytes, first + len(held)
     begin = min(first + -first % size, stop)
-    ragged = stop if stop == data.nbytes else max(stop - stop % size, begin)
+    ragged = stop if stop == data.tensor.nbytes else max(stop - stop % size, begin)
     checksums = block_checksums(held[begin - first : ragged - first], size)
     if ragged < stop:
-        last = memoryview(bytearray(min(size, data.nbytes - ragged)))
+        last = memoryview(bytearray(min(size, data.tensor.nbytes - ragged)))
         last[: stop - ragged] = held[ragged - first :]
         _read_bytes(data.tensor, stop, last[stop - ragged :])
         checksums += block_checksums(last, size)
     return checksums.tobytes()
 
 
-def _batches(tensors: Sequence[Tensor]) -> Iterator[list[FileTensor]]:
+def batches(items: Iterable[_Item], bytes_of: Callable[[_Item], int], max_items: int = 0) -> Iterator[list[_Item]]:
+    """Group the items in order. A batch ends once it has `BATCH_BYTES`, or `max_items` if that is given."""
     batch, nbytes = [], 0
-    for leaf in leaves(tensors):
-        if isinstance(leaf, FileTensor):
-            batch.append(leaf)
-            if (nbytes := nbytes + leaf.nbytes) >= _VERIFY_BATCH_BYTES:
-                yield batch
-                batch, nbytes = [], 0
+    for item in items:
+        batch.append(item)
+        if (nbytes := nbytes + bytes_of(item)) >= BATCH_BYTES or len(batch) == max_items:
+            yield batch
+            batch, nbytes = [], 0
     if batch:
         yield batch

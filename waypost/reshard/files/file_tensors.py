@@ -1,8 +1,7 @@
 """Lazy tensors that are read from files, each as a strided view of a range of bytes."""
 
 import os
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -90,9 +89,19 @@ class FileTensor(Tensor):
 
     where: str
 
-    @abstractmethod
     def audit(self, *, if_mostly_read: bool = False) -> None:
         """Verify checksums that partial reads could not. `if_mostly_read` skips ranges that are at most half read."""
+
+
+def file_leaves(tensors: Iterable[Tensor]) -> list[FileTensor]:
+    """The tensors in files that `tensors` are computed from, each once."""
+    seen: dict[int, Tensor] = {}
+    left = list(tensors)[::-1]
+    while left:
+        if id(tensor := left.pop()) not in seen:
+            seen[id(tensor)] = tensor
+            left += tensor.inputs[::-1]
+    return [tensor for tensor in seen.values() if isinstance(tensor, FileTensor)]
 
 
 class StridedTensor(FileTensor):

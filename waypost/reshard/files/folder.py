@@ -109,7 +109,7 @@ class SourceLocation(NamedTuple):
 
 
 def parent_and_name(url: str) -> tuple[str, str] | None:
-    """None for the top of a disk or a bucket."""
+    """Split off the last part of a URL. None for the top of a disk or a bucket."""
     scheme, separator, path = url.rstrip("/").rpartition("://")
     parent, slash, name = path.rpartition("/")
     if not name or (separator and not slash):
@@ -126,7 +126,7 @@ def folder_or_file(url: Url, options: Mapping[str, Any] | None, crc: bool = True
 
 
 def is_file(top: Folder) -> bool:
-    """Of the location that its storage was opened at."""
+    """Whether the location that `top`'s storage was opened at is a file."""
     if "://" not in top.url:
         return os.path.isfile(top.url)
     # Some stores list a file as a folder that holds itself.

@@ -49,7 +49,6 @@ def spec_text(name_or_file: Url) -> SpecText:
 
 
 def read_options(
-    *,
     step: int | None = None,
     spec: Url | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -65,12 +64,10 @@ def read_options(
     text = None if spec is None else spec_text(spec)
     by_position = parameter_names == BY_POSITION
     names = None if parameter_names is None or by_position else _parameter_names(parameter_names)
-    beside = None if config is None else os.fspath(config)
-    if beside is not None and "://" not in beside:
-        beside = os.path.abspath(os.path.expanduser(beside))
-    return ReadOptions(
-        step, text, dict(settings or {}), names, model, beside, master, crc, storage_options, by_position
-    )
+    url = None if config is None else os.fspath(config)
+    if url is not None and "://" not in url:
+        url = os.path.abspath(os.path.expanduser(url))
+    return ReadOptions(step, text, dict(settings or {}), names, model, url, master, crc, storage_options, by_position)
 
 
 def byte_count(size: int | str, what: str) -> int:

@@ -3,7 +3,7 @@
 A large file is a list of segments. All sizes are known in advance, so any range of it can be written on its own.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -22,10 +22,6 @@ class TensorSegment(NamedTuple):
     # If not 0, the XXH3 checksum of each block of this size is computed, and passed to `Output.closing`.
     block_bytes: int = 0
 
-    @property
-    def nbytes(self) -> int:
-        return self.tensor.nbytes
-
 
 class CrcSegment(NamedTuple):
     """Bytes that `make` builds from the CRC-32 of each `TensorSegment` with `crc` since the previous `CrcSegment`."""
@@ -38,12 +34,15 @@ Segment = bytes | TensorSegment | CrcSegment
 
 
 def size_of(segment: Segment) -> int:
+    if isinstance(segment, TensorSegment):
+        return segment.tensor.nbytes
     return len(segment) if isinstance(segment, bytes) else segment.nbytes
 
 
+@dataclass
 class OutputFile:
-    def __init__(self, path: str, segments: Iterable[Segment]) -> None:
-        self.path, self.segments = path, list(segments)
+    path: str
+    segments: list[Segment]
 
     @cached_property
     def starts(self) -> list[int]:
@@ -53,10 +52,6 @@ class OutputFile:
     @property
     def nbytes(self) -> int:
         return self.starts[-1]
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [segment.tensor for segment in self.segments if isinstance(segment, TensorSegment)]
 
 
 class Band(NamedTuple):

@@ -44,7 +44,14 @@ def read_safetensors(folder: Folder, file: str) -> tuple[dict[str, Tensor], dict
     end = 0
     for name, place in sorted(places.items(), key=lambda item: item[1].data_offsets):
         first, stop = place.data_offsets
-        tensors[name] = _tensor(FileRange(folder, file, start + first, stop - first), name, place)
+        if place.dtype not in _DTYPES:
+            raise UnsupportedError(f"{name[:200]} in {where} has the dtype {place.dtype[:20]!r}, which torch lacks")
+        shape = place.shape
+        if place.dtype == _PACKED_LABEL and shape:  # the header counts 4-bit values, and torch counts pairs
+            if shape[-1] % 2:
+                raise UnsupportedError(f"{name[:200]!r} in {where} has half a byte in a row")
+            shape = [*shape[:-1], shape[-1] // 2]
+        tensors[name] = StridedTensor(FileRange(folder, file, start + first, stop - first), _DTYPES[place.dtype], shape)
         if first != end or tensors[name].nbytes != stop - first:
             raise CorruptError(f"{where} is malformed: the bytes of {name[:200]!r} do not fit its shape or neighbours")
         end = stop
@@ -52,18 +59,6 @@ def read_safetensors(folder: Folder, file: str) -> tuple[dict[str, Tensor], dict
     if start + end != folder.size(file):
         raise CorruptError(f"{where} is damaged: it has {folder.size(file)} bytes and should have {start + end}")
     return {name: tensors[name] for name in places}, metadata
-
-
-def _tensor(extent: FileRange, name: str, place: HeaderEntry) -> Tensor:
-    if place.dtype not in _DTYPES:
-        where = extent.folder.describe(extent.file)
-        raise UnsupportedError(f"{name[:200]} in {where} has the dtype {place.dtype[:20]!r}, which torch lacks")
-    shape = place.shape
-    if place.dtype == _PACKED_LABEL and shape:  # the header counts 4-bit values, and torch counts pairs
-        if shape[-1] % 2:
-            raise UnsupportedError(f"{name[:200]!r} in {extent.folder.describe(extent.file)} has half a byte in a row")
-        shape = [*shape[:-1], shape[-1] // 2]
-    return StridedTensor(extent, _DTYPES[place.dtype], shape)
 
 
 def safetensors_segments(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Segment]:

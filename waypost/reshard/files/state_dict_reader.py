@@ -8,25 +8,12 @@ from typing import Any
 
 from waypost.errors import CorruptError, NotFoundError, UnsupportedError, did_you_mean, some_of
 from waypost.reshard.files.unpickling import Global, OpaqueObject
+from waypost.reshard.model import optimizer_states
 from waypost.reshard.model.arithmetic import scalar_of
-from waypost.reshard.model.contents import (
-    MODEL,
-    OPTIMIZER,
-    STEP,
-    Contents,
-    StateLevel,
-    items_in,
-    tensors_in,
-    with_items,
-)
+from waypost.reshard.model.containers import StateLevel, items_in, tensors_in, with_items
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, STEP, Contents
 from waypost.reshard.model.manifest_entries import make_room_for_model
-from waypost.reshard.model.optimizer_states import (
-    bare_names,
-    is_module_state,
-    is_optimizer,
-    saved_names,
-    take_optimizers,
-)
+from waypost.reshard.model.optimizer_states import bare_names, is_module_state, is_optimizer, saved_names
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import MAX_DEPTH, Path, name_of
@@ -50,7 +37,7 @@ def fill_from_state_dict(contents: Contents, saved: Any, options: ReadOptions) -
     if options.model not in saved:
         saved = _unwrapped(saved, contents)
     state = _split_lightning_lists(sanitize(_take_model(contents, saved, options.model), (), contents))
-    take_optimizers(contents, state, options)
+    optimizer_states.take_optimizers(contents, state, options)
     make_room_for_model(contents)
     contents.step = step_in(state)
     if not contents.model and (keys := [str(key) for key, value in contents.rest.items() if is_module_state(value)]):
@@ -211,9 +198,8 @@ class _Sanitizer:
         # A pickle can refer to one object many times, so a small file can describe a huge tree.
         self._left -= 1 + _size_of(value) // 64 + self._name_chars // 256
         if self._left < 0 or depth > _MAX_NESTING:
-            raise CorruptError(
-                f"{name_of(path)[:100]} in {self._url} has more than {MAX_ITEMS} items or {_MAX_NESTING} levels"
-            )
+            limits = f"{MAX_ITEMS} items or {_MAX_NESTING} levels"
+            raise CorruptError(f"{name_of(path)[:100]} in {self._url} has more than {limits}")
         if type(value) in _SCALARS:
             return value
         if isinstance(value, Tensor):

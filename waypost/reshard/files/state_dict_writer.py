@@ -13,7 +13,8 @@ import numpy as np
 from waypost.errors import UnsupportedError, some_of
 from waypost.reshard.files.state_dict_reader import step_in
 from waypost.reshard.files.torch_writer import PickleCall
-from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, SavedOptimizer, StateLevel
+from waypost.reshard.model.containers import StateLevel
+from waypost.reshard.model.contents import MASTER, MODEL, STEP, Contents, SavedOptimizer
 from waypost.reshard.model.manifest_entries import from_manifest_form
 from waypost.reshard.model.optimizer_states import masters_key, slots_of, state_dict_of
 from waypost.reshard.model.tensors import Tensor

@@ -12,7 +12,7 @@ import numpy as np
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.unpickling import Global, OpaqueObject, PickleHooks, WorkBudget, unpickle
-from waypost.reshard.model.contents import StateLevel
+from waypost.reshard.model.containers import StateLevel
 from waypost.reshard.model.tensors import Constant, Tensor
 from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import MAX_AXES, name_of
@@ -251,10 +251,6 @@ def _moved_tensor(tensor: Any, dtype: Any, *_: Any) -> Any:
     return tensor
 
 
-def _first(first: Any, *_: Any) -> Any:
-    return first
-
-
 _METHODS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": lambda hooks, *args: OrderedDict(hooks.pairs(*args)),
     "collections.Counter": lambda hooks, *args: Counter(hooks.pairs(*args)),
@@ -277,8 +273,8 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray.scalar": _numpy_scalar,
     "numpy.core.numeric._frombuffer": lambda *args: _array(*args) or OpaqueObject("numpy.ndarray", args),
     "torch.device": _device,
-    "torch._utils._rebuild_parameter": _first,
-    "torch._utils._rebuild_parameter_with_state": _first,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _moved_tensor,
     "torch._utils._rebuild_device_tensor_from_numpy": _moved_tensor,
 }

@@ -106,9 +106,11 @@ class _Pickler:
         if kind is str:
             data = value.encode(errors="surrogatepass")
             add(b"X" + struct.pack("<I", len(data)) + data)
+        elif kind is int and -(1 << 31) <= value < 1 << 31:
+            add(b"J" + struct.pack("<i", value))
         elif kind is int:
-            short = -(1 << 31) <= value < 1 << 31
-            add(b"J" + struct.pack("<i", value) if short else _long(value))
+            data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+            add((b"\x8a" + bytes([len(data)]) if len(data) < 256 else b"\x8b" + struct.pack("<I", len(data))) + data)
         elif kind is float:
             add(b"G" + struct.pack(">d", value))
         elif value is None or kind is bool:
@@ -161,11 +163,6 @@ class _Pickler:
         module, _, last = name.rpartition(".")
         self._names[name] = len(self._names)
         self.parts.append(f"c{module}\n{last}\nr".encode() + struct.pack("<I", self._names[name]))
-
-
-def _long(number: int) -> bytes:
-    data = number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True)
-    return (b"\x8a" + bytes([len(data)]) if len(data) < 256 else b"\x8b" + struct.pack("<I", len(data))) + data
 
 
 class _Member(NamedTuple):
@@ -234,11 +231,7 @@ def _directory(members: list[_Member], start: int, crcs: list[int]) -> bytes:
         entries.append(fixed + name + extra)
     count, size = len(entries), sum(map(len, entries))
     short = min(count, 0xFFFF)
-    return b"".join(
-        [
-            *entries,
-            struct.pack("<4sQHH8x4Q", b"PK\x06\x06", 44, 45, 45, count, count, size, start),
-            struct.pack("<4s4xQI", b"PK\x06\x07", start + size, 1),
-            struct.pack("<4s4xHHII2x", b"PK\x05\x06", short, short, _narrow(size), _narrow(start)),
-        ]
-    )
+    zip64_end = struct.pack("<4sQHH8x4Q", b"PK\x06\x06", 44, 45, 45, count, count, size, start)
+    zip64_locator = struct.pack("<4s4xQI", b"PK\x06\x07", start + size, 1)
+    end = struct.pack("<4s4xHHII2x", b"PK\x05\x06", short, short, _narrow(size), _narrow(start))
+    return b"".join([*entries, zip64_end, zip64_locator, end])

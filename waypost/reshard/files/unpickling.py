@@ -6,6 +6,7 @@ memo, or overflow the stack or spin while it hashes a key.
 
 import struct
 from collections.abc import Callable, Mapping
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, WaypostError
@@ -99,20 +100,13 @@ class PickleHooks(NamedTuple):
 
 _NUMBERS = {ord(code): struct.Struct(layout) for code, layout in {"J": "<i", "M": "<H", "G": ">d"}.items()}
 _U1, _U4, _U8 = struct.Struct("<B"), struct.Struct("<I"), struct.Struct("<Q")
-
-
-def _text(data: bytes) -> str:
-    return data.decode(errors="surrogatepass")
+_text, _old_text = methodcaller("decode", errors="surrogatepass"), methodcaller("decode", errors="surrogateescape")
 
 
 def _integer(data: bytes) -> int:
     if len(data) > _MAX_INTEGER_BYTES:
         raise ValueError("an integer is absurdly long")
     return int.from_bytes(data, "little", signed=True)
-
-
-def _old_text(data: bytes) -> str:
-    return data.decode(errors="surrogateescape")
 
 
 _COUNTED: dict[int, tuple[struct.Struct, Callable[[bytes], Any]]] = {
@@ -231,6 +225,9 @@ class _Unpickler:
     def freeze(self, stack: list[Any], items: list[Any]) -> None:
         stack.append(frozenset(map(self._budget.key, items)))
 
+    def persistent(self, stack: list[Any]) -> None:
+        stack.append(self._hooks.persistent(stack.pop()))
+
     def call(self, stack: list[Any]) -> None:
         args = stack.pop()
         if type(args) is not tuple:
@@ -264,9 +261,6 @@ class _Unpickler:
         if len(module) + len(name) > _MAX_NAME_CHARS:
             raise ValueError(f"a class's name has more than {_MAX_NAME_CHARS} characters")
         stack.append(self._hooks.find(".".join((module, name))))
-
-    def persistent(self, stack: list[Any]) -> None:
-        stack.append(self._hooks.persistent(stack.pop()))
 
 
 _AFTER_MARK: dict[int, Callable[[_Unpickler, list[Any], list[Any]], object]] = {

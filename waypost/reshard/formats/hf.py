@@ -25,7 +25,6 @@ _TRAINER_STATE, _OPTIMIZER_FILE, _SCHEDULER_FILE = "trainer_state.json", "optimi
 _SCHEDULER = "scheduler"
 _PER_EXPERT = ".block_sparse_moe."
 _LOADABLE_DTYPES = ("float32", "bfloat16", "float16", "float64")
-_CONTEXT = "max_position_embeddings"
 # Why a file is not read: the first pattern that matches gives the reason. Documents and images need none.
 _UNREAD = (
     (r"(?i)\..*|__pycache__|(readme|licen[cs]e|notice|use_policy).*|.*\.(md|pdf|png|jpe?g|gif|svg)", None),
@@ -43,7 +42,9 @@ _SHARD = re.compile(r"((?:pytorch_)?model)-([0-9]{1,9})-of-([0-9]{1,9})\.(safete
 
 def read(source: SourceLocation, options: ReadOptions) -> Contents:
     shards = _find_shards(folder := source.folder)
-    contents = Contents(shards.title, folder.url, is_hf_model=True, may_omit_tied_head=True)
+    kind = "safetensors" if shards.files[0].endswith(".safetensors") else ".bin"
+    title = f"Hugging Face, {kind}" + (f", {len(shards.files)} shards" if shards.files[1:] else "")
+    contents = Contents(title, folder.url, is_hf_model=True, may_omit_tied_head=True)
     contents.model = model_of(_read_shards(folder, shards), contents)
     contents.side_files = side_files_in(folder)
     find_config(contents, folder, options)
@@ -78,16 +79,18 @@ def write(contents: Contents, options: WriteOptions) -> Output:
         if not is_copy and (updated := _with_dtype(config, contents)) != config:
             config, text = updated, None
     if (embedding := tied_embedding(config, contents.model)) is not None:
-        _tie_head(contents, embedding)
+        copies = [(name, contents.model[name]) for name in (embedding, LM_HEAD)]
+        what = f"the weight that {CONFIG_FILE} ties (if it should not, set tie_word_embeddings to false there)"
+        contents.model[embedding] = contents.model[LM_HEAD] = replicated(copies, what)
+        contents.note(f"{LM_HEAD} is not in the files, since transformers ties it to {embedding} again")
     if _is_mixtral(contents, config):
         contents.replace_with(_convert_experts(contents, config, fuse=False))
     weights = {name: tensor for name, tensor in contents.weights.items() if embedding is None or name != LM_HEAD}
     if twice := [name for name in contents.ties() if embedding is None or name not in (LM_HEAD, embedding)]:
         contents.note(f"{some_of(twice)}: tied here, but not known to be tied by the config, so written as a copy")
     files, closing = _lay_out_shards(weights, options.shard_bytes)
-    files += [
-        OutputFile(name, [TensorSegment(data)]) for name, data in contents.side_files.items() if name != CONFIG_FILE
-    ]
+    others = {name: data for name, data in contents.side_files.items() if name != CONFIG_FILE}
+    files += [OutputFile(name, [TensorSegment(data)]) for name, data in others.items()]
     if config or text:
         closing.append((CONFIG_FILE, text or json_bytes(config)))
     return Output.closed_by(files, closing)
@@ -182,7 +185,7 @@ def _compare(config: dict[str, Any], made: dict[str, Any], contents: Contents) -
     for key, value in made.items():
         if isinstance(value, int | float) and config.get(key) not in (None, value):
             differs = f"{CONFIG_FILE} has {key} {str(config[key])[:40]}, and the spec {value}"
-            if key != _CONTEXT:
+            if key != "max_position_embeddings":
                 raise MismatchError(f"{differs}; give a --config and --set that agree")
             contents.note(f"{differs}; the file's is kept")
 
@@ -204,23 +207,11 @@ def _with_dtype(config: dict[str, Any], contents: Contents) -> dict[str, Any]:
     return updated(config) | ({"dtype": dtype} if is_made else {})
 
 
-def _tie_head(contents: Contents, embedding: str) -> None:
-    copies = [(name, contents.model[name]) for name in (embedding, LM_HEAD)]
-    what = f"the weight that {CONFIG_FILE} ties (if it should not, set tie_word_embeddings to false there)"
-    contents.model[embedding] = contents.model[LM_HEAD] = replicated(copies, what)
-    contents.note(f"{LM_HEAD} is not in the files, since transformers ties it to {embedding} again")
-
-
 class _ShardFiles(NamedTuple):
     files: list[str]
     index_file: str | None = None
     # The index's map from each tensor's name to its file.
     weight_map: Mapping[str, str] = {}
-
-    @property
-    def title(self) -> str:
-        kind = "safetensors" if self.files[0].endswith(".safetensors") else ".bin"
-        return f"Hugging Face, {kind}" + (f", {len(self.files)} shards" if self.files[1:] else "")
 
 
 def _find_shards(folder: Folder) -> _ShardFiles:
@@ -248,9 +239,8 @@ def _read_shards(folder: Folder, shards: _ShardFiles) -> dict[Any, Any]:
                 raise CorruptError(f"{folder.describe(file)} and {other} both hold {name[:200]}, so they are no set")
         saved |= held
     if shards.index_file is not None and weight_map != shards.weight_map:
-        name = next(
-            name for name in (*shards.weight_map, *weight_map) if weight_map.get(name) != shards.weight_map.get(name)
-        )
+        index = shards.weight_map
+        name = next(name for name in (*index, *weight_map) if weight_map.get(name) != index.get(name))
         listed, found = shards.weight_map.get(name), weight_map.get(name)
         says = f"puts {name[:200]} in {listed}, which lacks it" if listed else f"lacks {name[:200]}, which {found} has"
         raise CorruptError(f"{folder.describe(shards.index_file)} {says}; get the index and the shards from one save")

@@ -1,6 +1,6 @@
 """Reading waypost's own forms, sharded and Zarr, as the source of a conversion."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache, partial
@@ -12,10 +12,10 @@ from waypost.errors import some_of
 from waypost.reshard.files.file_tensors import FileTensor
 from waypost.reshard.files.folder import SourceLocation
 from waypost.reshard.model.contents import MODEL, Contents
-from waypost.reshard.model.manifest_entries import FlatState, fill_from_entries
+from waypost.reshard.model.manifest_entries import FlatState, TensorByName, fill_from_entries
 from waypost.reshard.model.optimizer_states import name_numbered
 from waypost.reshard.model.options import ReadOptions
-from waypost.reshard.model.tensors import Array, Tensor, view_of
+from waypost.reshard.model.tensors import Array, view_of
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Key, Path, TensorEntry
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
@@ -72,21 +72,14 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
         contents.generators = first.generators
         own = [view.entries[name] for name in manifest.per_rank if name in view.entries]
         paths = {entry.path for entry in own if not entry.portable}
-        contents.per_rank_paths = [
-            entry.path for entry in own if entry.path in paths and not _lies_under(entry.path, paths)
-        ]
+        contents.per_rank_paths = [one.path for one in own if one.path in paths and not _lies_under(one.path, paths)]
     elif first.generators:
         contents.leave_behind(_GENERATORS, _PER_RANK.format(manifest.world_size))
-    tensor_of = cache(partial(_NativeTensor, reader, view))
+    tensor_of = cache(partial(NativeTensor, reader, view))
     contents.origin = _NativeSource(reader, _flat_of(entries, view.values, tensor_of), portable, note)
     fill_from_entries(contents, entries, view.values, tensor_of, options.model or MODEL)
     name_numbered(contents, options)
     return contents
-
-
-def stored_tensor(reader: StoredReader, view: RankView, name: str) -> Tensor:
-    """A lazy tensor for one entry of an open waypost checkpoint."""
-    return _NativeTensor(reader, view, name)
 
 
 def restore_per_rank_state(
@@ -102,7 +95,7 @@ def restore_per_rank_state(
     reader, manifest = origin.reader, origin.reader.manifest
     keys = _unchanged_keys(origin, flat, only)
     shared = [entry for entry in reader.entries.values() if entry.path[0] in keys]
-    tensor_of = cache(partial(_NativeTensor, reader, RankView(0, reader.entries, manifest.values)))
+    tensor_of = cache(partial(NativeTensor, reader, RankView(0, reader.entries, manifest.values)))
     back = _flat_of(shared, manifest.values, tensor_of)
     for name in [name for name, entry in flat.entries.items() if entry.path[0] in keys]:
         del flat.entries[name]
@@ -115,7 +108,7 @@ def restore_per_rank_state(
     for rank in range(count):
         index, view = reader.index_of_rank(rank), reader.view(rank)
         mine = [entry for entry in index.entries if entry.path[0] in keys]
-        own = _flat_of(mine, view.values, cache(partial(_NativeTensor, reader, view)))
+        own = _flat_of(mine, view.values, cache(partial(NativeTensor, reader, view)))
         held = [name for name in index.held if name in back.entries]
         ranks.append(RankState(own, held + others, {} if only else index.generators))
     kept = {*back.entries, *(() if only else [_GENERATORS])}
@@ -132,11 +125,8 @@ def _for_all_ranks(
     """The entries that are valid for every rank. A container from rank 0 keeps only the items that rank 0 held."""
     rank_bound = {entry.path for entry in differing if not entry.portable}
     rank_zero_paths = {entry.path for entry in (*differing, *(e for e in view.entries.values() if e.portable))}
-    dropped = rank_bound | {
-        entry.path
-        for entry in view.entries.values()
-        if entry.partial and entry.path[:-1] in rank_zero_paths and entry.name not in held
-    }
+    partial_items = [entry for entry in view.entries.values() if entry.partial and entry.path[:-1] in rank_zero_paths]
+    dropped = rank_bound | {entry.path for entry in partial_items if entry.name not in held}
     entries = []
     for entry in view.entries.values():
         owner = view.entries.get(entry.alias_of or "") if isinstance(entry, TensorEntry) else None
@@ -145,9 +135,8 @@ def _for_all_ranks(
         if entry.path in dropped or (owner and owner.path in rank_bound):
             contents.leave_behind(entry.name, _PER_RANK.format(ranks))
         else:
-            entries.append(
-                replace(entry, partial=False) if entry.partial and entry.path[:-1] in rank_zero_paths else entry
-            )
+            is_rank_zeros = entry.partial and entry.path[:-1] in rank_zero_paths
+            entries.append(replace(entry, partial=False) if is_rank_zeros else entry)
     return entries
 
 
@@ -155,7 +144,7 @@ def _lies_under(path: Path, parents: Container[Path]) -> bool:
     return any(path[:length] in parents for length in range(1, len(path)))
 
 
-def _flat_of(entries: Sequence[Entry], values: Mapping[str, Any], tensor_of: Callable[[str], Tensor]) -> FlatState:
+def _flat_of(entries: Sequence[Entry], values: Mapping[str, Any], tensor_of: TensorByName) -> FlatState:
     flat = FlatState()
     for entry in entries:
         if isinstance(entry, TensorEntry):
@@ -187,7 +176,9 @@ def _unchanged_keys(origin: _NativeSource, flat: FlatState, only: Sequence[str])
     return keys
 
 
-class _NativeTensor(FileTensor):
+class NativeTensor(FileTensor):
+    """A lazy tensor for one entry of an open waypost checkpoint. Each block is verified as it is read."""
+
     def __init__(self, reader: StoredReader, view: RankView, name: str) -> None:
         entry = view.entries[name]
         assert isinstance(entry, TensorEntry)
@@ -200,6 +191,3 @@ class _NativeTensor(FileTensor):
 
         memory = out.reshape(-1).view("u1").data if out.flags.c_contiguous else None
         self._reader.prepare(self._view, [(self._name, ReadTarget(box, memory or deliver))])(1)
-
-    def audit(self, *, if_mostly_read: bool = False) -> None:
-        """Nothing is left to check, since every block is verified as it is read."""

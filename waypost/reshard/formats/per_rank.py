@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -20,15 +21,8 @@ from waypost.reshard.files.state_dict_writer import to_state_dict
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.formats import single_file
-from waypost.reshard.model.contents import (
-    OPTIMIZER,
-    UNMAPPED,
-    Contents,
-    ParamGroup,
-    SavedOptimizer,
-    items_in,
-    with_items,
-)
+from waypost.reshard.model.containers import tensors_in, with_items
+from waypost.reshard.model.contents import OPTIMIZER, UNMAPPED, Contents, ParamGroup, SavedOptimizer
 from waypost.reshard.model.optimizer_states import is_optimizer, merged_groups, optimizer_of, slots_of
 from waypost.reshard.model.options import ReadOptions, WriteOptions
 from waypost.reshard.model.tensors import Tensor
@@ -50,47 +44,35 @@ _Ranks = list[tuple[Captures, Contents]]
 _Placed = dict[tuple[Any, ...], Any]
 
 
-def rank_files(folder: Folder, spec: Spec) -> dict[str, Captures]:
-    """The paths in the folder that match the spec's `files:`, each with the rank coordinates in its name."""
-    assert spec.files
+def rank_files(folder: Folder, files: Pattern) -> dict[str, Captures]:
+    """The paths in the folder that match a spec's `files:`, each with the rank coordinates in its name."""
     paths = [""]
-    for shape in _file_pattern(spec).split("/"):
+    for shape in _file_regex(files).split("/"):
         listed = ((path, folder.sub(path).names() if path else folder.names()) for path in paths)
         paths = [f"{path}/{name}".lstrip("/") for path, names in listed for name in names if re.fullmatch(shape, name)]
-    found = {path: captures for path in paths if (captures := spec.files.match(path)) is not None}
-    if misnumbered := [path for path in paths if path not in found]:
-        raise NotFoundError(
-            f"{folder.describe(misnumbered[0])} is not numbered as {spec.files.text} says; two digits are "
-            "written as {tp:02}"
-        )
+    found = {path: captures for path in paths if (captures := files.match(path)) is not None}
+    if misnumbered := [folder.describe(path) for path in paths if path not in found]:
+        advice = f"two digits are written as {{tp:02}}"
+        raise NotFoundError(f"{misnumbered[0]} is not numbered as {files.text} says; {advice}")
     return found
 
 
-def _file_pattern(spec: Spec) -> str:
-    assert spec.files
-    return re.sub(r"\\\{.*?\\\}", r"[0-9]{1,9}", re.escape(spec.files.text))
+def _file_regex(files: Pattern) -> str:
+    return re.sub(r"\\\{.*?\\\}", r"[0-9]{1,9}", re.escape(files.text))
 
 
-def refuse_wrong_level(folder: Folder, spec: Spec) -> None:
-    """For a folder with none of the spec's files: raise if they are one level inside it, or begin above it."""
-    assert spec.files
-    if inner := [name for name in folder.names()[:_MAX_SCANNED] if _has_rank_files(folder.sub(name), spec)]:
-        raise NotFoundError(
-            f"{folder.url} has no file named like {spec.files.text}; give the folder {some_of(inner)} in it"
-        )
+def refuse_wrong_level(folder: Folder, files: Pattern) -> None:
+    """For a folder with none of a spec's `files:`, raise if they are one level inside it, or begin above it."""
+    inner = []
+    for name in folder.names()[:_MAX_SCANNED]:
+        with suppress(StorageError):  # the user need not have access to every folder
+            inner += [name] if rank_files(folder.sub(name), files) else []
+    if inner:
+        raise NotFoundError(f"{folder.url} has no file named like {files.text}; give the folder {some_of(inner)} in it")
     parts = folder.url.rstrip("/").split("/")
-    for depth, name in product(range(1, spec.files.text.count("/") + 1), folder.names()[:_MAX_SCANNED]):
-        if spec.files.match("/".join([*parts[-depth:], name])) is not None:
-            raise NotFoundError(
-                f"{folder.url} is one part of the files {spec.files.text}; give {'/'.join(parts[:-depth])}"
-            )
-
-
-def _has_rank_files(folder: Folder, spec: Spec) -> bool:
-    try:
-        return bool(rank_files(folder, spec))
-    except StorageError:  # the user need not have access to every folder
-        return False
+    for depth, name in product(range(1, files.text.count("/") + 1), folder.names()[:_MAX_SCANNED]):
+        if files.match("/".join([*parts[-depth:], name])) is not None:
+            raise NotFoundError(f"{folder.url} is one part of the files {files.text}; give {'/'.join(parts[:-depth])}")
 
 
 def refuse_one_rank(url: str, spec: Spec) -> None:
@@ -98,33 +80,34 @@ def refuse_one_rank(url: str, spec: Spec) -> None:
     assert spec.files
     parts, depth = url.split("/"), spec.files.text.count("/") + 1
     if spec.files.names and spec.files.match("/".join(parts[-depth:])) is not None:
-        raise UsageError(
-            f"{url} is named like one rank's file of {spec.where}; give the folder {'/'.join(parts[:-depth])}, or "
-            "--to-spec if the file is whole"
-        )
+        advice = f"give the folder {'/'.join(parts[:-depth])}, or --to-spec if the file is whole"
+        raise UsageError(f"{url} is named like one rank's file of {spec.where}; {advice}")
 
 
 def read(folder: Folder, spec: Spec, options: ReadOptions) -> Contents:
     assert spec.files
-    if not (files := rank_files(folder, spec)):
-        refuse_wrong_level(folder, spec)
+    if not (files := rank_files(folder, spec.files)):
+        refuse_wrong_level(folder, spec.files)
         held_names = some_of(folder.names()) or "nothing"
         raise NotFoundError(f"{folder.url} has no file named like {spec.files.text}; it holds {held_names}")
-    reads = (partial(_read_file, folder, path, spec, _options_for_file(path, files, options)) for path in files)
+    reads = (partial(_read_ranks, folder, path, spec, _options_for_file(path, files, options)) for path in files)
     held = dict(zip(files, in_parallel(reads, folder.storage.read_threads), strict=True))
     firsts = [ranks[0][1] for ranks in held.values()]
     if spec.weights and not any(rank.model for ranks in held.values() for _, rank in ranks):
-        raise no_weights(spec, firsts[0])
+        places = ("/".join(map(str, path)) for path, _ in tensors_in(firsts[0].rest))
+        example = next(places, "no tensor")[:200]
+        raise NotFoundError(f"{firsts[0].url} has no tensor at {spec.weights.text}; it has {example}")
     whole = Contents(f"per-rank files of {spec.where}", folder.url, config=_agreed_config(spec, firsts, options))
     find_config(whole, folder, options)
     values = ParameterValues(spec, whole.config, options.settings, writing=False)
-    degrees = _degrees(spec, [files[path] | inner for path in files for inner, _ in held[path]], values)
+    rank_coords, degrees = [files[path] | inner for path in files for inner, _ in held[path]], {}
+    for axis in spec.ranks:
+        seen, given = max(int(coords.get(axis, 0)) + 1 for coords in rank_coords), values.given(axis)
+        degrees[axis] = max(seen, given) if type(given) is int else seen
     for positions in product(*(range(min(degrees[axis], len(files) + 1)) for axis in spec.files.names)):
         if (path := spec.files.fill(dict(zip(spec.files.names, positions, strict=True)))) not in files:
             raise CorruptError(f"{folder.describe(path)} is missing")
-    ranks = {
-        coords: rank for path in files for coords, rank in _by_coords(spec, files[path], held[path], degrees).items()
-    }
+    ranks = {at: rank for path in files for at, rank in _by_coords(spec, files[path], held[path], degrees).items()}
     contents = gather(spec, ranks, options.settings, whole)
     _check_none_lost(spec, degrees, values, folder.url)
     layout = {name: 1 if name in spec.ranks else None for name, found in spec.parameters.items() if found.layout}
@@ -159,7 +142,7 @@ def write(contents: Contents, spec: Spec, options: WriteOptions) -> Output:
             files.append(OutputFile(path, write_file(ranks[0][1], replace(options, only=())).files[0].segments))
         else:
             files.append(OutputFile(path, _segments_of(spec, path, ranks, contents)))
-    return Output(files, rank_files=_file_pattern(spec))
+    return Output(files, rank_files=_file_regex(spec.files))
 
 
 def _options_for_file(path: str, files: Mapping[str, Captures], options: ReadOptions) -> ReadOptions:
@@ -172,12 +155,6 @@ def _options_for_file(path: str, files: Mapping[str, Captures], options: ReadOpt
     return replace(options, parameter_names=names, step=None)
 
 
-def _read_file(folder: Folder, path: str, spec: Spec, options: ReadOptions) -> _Ranks:
-    if spec.weights is None:
-        return [({}, single_file.read(SourceLocation(folder, path), options))]
-    return _read_ranks(folder, path, spec, options)
-
-
 def _agreed_config(spec: Spec, files: Sequence[Contents], options: ReadOptions) -> dict[str, Any]:
     """Merge the configs that the ranks saved. Raises if they disagree on one of the spec's parameters."""
     config: dict[str, Any] = {}
@@ -186,22 +163,13 @@ def _agreed_config(spec: Spec, files: Sequence[Contents], options: ReadOptions) 
         config = (own := own_config(file)) | config
         values = ParameterValues(spec, own, options.settings, writing=False)
         for name in spec.parameters:
-            if (value := values.given(name)) is not None and not equal_values(
-                first.setdefault(name, (file.url, value))[1], value
-            ):
+            value = values.given(name)
+            if value is not None and not equal_values(first.setdefault(name, (file.url, value))[1], value):
                 raise MismatchError(
                     f"{name} is {str(first[name][1])[:40]} in {first[name][0]} and {str(value)[:40]} in {file.url}; if "
                     f"they are of one run, say which holds with --set {name}=VALUE"
                 )
     return config
-
-
-def _degrees(spec: Spec, rank_coords: Sequence[Captures], values: ParameterValues) -> dict[str, int]:
-    degrees = {}
-    for axis in spec.ranks:
-        found, given = max(int(coords.get(axis, 0)) + 1 for coords in rank_coords), values.given(axis)
-        degrees[axis] = max(found, given) if type(given) is int else found
-    return degrees
 
 
 def _check_none_lost(spec: Spec, degrees: Mapping[str, int], values: ParameterValues, url: str) -> None:
@@ -220,17 +188,14 @@ def _shows_last_rank(spec: Spec, axis: str, values: ParameterValues) -> bool:
     """Whether losing the last rank would show: it alone has some tensor, or it has a share of a known count."""
     if any(rule.placements.get(axis) == LAST and not (rule.optional or rule.when) for rule in spec.rules):
         return True
-    return any(
-        axis in number.over and number.count and number.count.is_known(values) for number in spec.numbers.values()
-    )
+    counts = [number.count for number in spec.numbers.values() if axis in number.over]
+    return any(count and count.is_known(values) for count in counts)
 
 
 def _by_coords(spec: Spec, file: Captures, ranks: _Ranks, degrees: Mapping[str, int]) -> dict[Coords, Contents]:
     """One file's ranks by their coordinates. A rank that holds nothing leaves no trace, so it is filled in as empty."""
     first, found = ranks[0][1], {}
-    positions = [
-        [int(file[axis])] if axis in file else range(min(degrees[axis], _MAX_CHUNKS + 1)) for axis in spec.ranks
-    ]
+    positions = [[int(file[a])] if a in file else range(min(degrees[a], _MAX_CHUNKS + 1)) for a in spec.ranks]
     if prod(map(len, positions)) > _MAX_CHUNKS:
         raise CorruptError(f"{first.url} would hold more than {_MAX_CHUNKS} ranks")
     for inner, rank in ranks:
@@ -273,10 +238,14 @@ def _with_value(holder: Any, path: Sequence[str], value: Any) -> Any:
 
 def _read_ranks(folder: Folder, path: str, spec: Spec, options: ReadOptions) -> _Ranks:
     """The ranks in one file. A file with no weights gives one empty rank with no coordinates."""
+    if spec.weights is None:
+        return [({}, single_file.read(SourceLocation(folder, path), options))]
     file = Contents("", folder.describe(path))
     if not isinstance(tree := sanitize(_saved(folder, path), (), file), dict):
         raise CorruptError(f"{file.url} holds no dict")
-    by_position = {key: tree.pop(key) for key in list(tree) if _is_state_dict(tree[key], spec)}
+    # An optimizer's own state dict goes by position, unlike the slots that `slots:` finds by name.
+    optimizers = {key: value.get("state", ()) for key, value in tree.items() if is_optimizer(value)}
+    by_position = {key: tree.pop(key) for key, ids in optimizers.items() if not spec.slots or int in map(type, ids)}
     ranks: dict[object, tuple[Captures, Contents]] = {}
 
     def take(place: str, value: Any) -> bool:
@@ -312,12 +281,6 @@ def _read_ranks(folder: Folder, path: str, spec: Spec, options: ReadOptions) -> 
     return found
 
 
-def no_weights(spec: Spec, rank: Contents) -> NotFoundError:
-    assert spec.weights
-    example = next(_places_of_tensors(rank.rest, ""), "no tensor")
-    return NotFoundError(f"{rank.url} has no tensor at {spec.weights.text}; it has {example[:200]}")
-
-
 def _segments_of(spec: Spec, path: str, ranks: _Ranks, whole: Contents) -> list[Segment]:
     """Lay out one file. What it cannot hold is recorded in `whole.left_behind`."""
     placed = _placed(spec, ranks, whole)
@@ -350,11 +313,6 @@ def _is_json(value: Any) -> bool:
     return type(value) in (str, float, bool, type(None)) or (type(value) is int and value.bit_length() <= 64)
 
 
-def _is_state_dict(value: Any, spec: Spec) -> bool:
-    """Whether `value` is an optimizer's own state dict, rather than slots that `slots:` finds by name."""
-    return is_optimizer(value) and (spec.slots is None or any(type(key) is int for key in value.get("state", ())))
-
-
 def _match(spec: Spec, place: str, value: Any) -> Captures | None:
     assert spec.weights
     is_weight = isinstance(value, Tensor) or not spec.weights.text.startswith("{name}")
@@ -380,11 +338,6 @@ def _without(tree: dict[Any, Any], take: Callable[[str, Any], bool], prefix: str
         elif not take(f"{prefix}{key}", value):
             left[key] = value
     return left
-
-
-def _places_of_tensors(tree: Any, prefix: str) -> Iterator[str]:
-    for key, value in items_in(tree):
-        yield from [f"{prefix}{key}"] if isinstance(value, Tensor) else _places_of_tensors(value, f"{prefix}{key}/")
 
 
 def _take_groups(rest: dict[Any, Any], slots: Pattern | None) -> list[ParamGroup]:
@@ -440,9 +393,8 @@ def _nested(placed: Mapping[tuple[Any, ...], Any]) -> dict[Any, Any]:
         level = tree
         for key in path[:-1]:
             if not isinstance(level.setdefault(key, {}), dict):
-                raise UsageError(
-                    f"the spec puts tensors under {key}, which the state already uses; leave it out with --only"
-                )
+                advice = "leave it out with --only"
+                raise UsageError(f"the spec puts tensors under {key}, which the state already uses; {advice}")
             level = level[key]
         level[path[-1]] = dict(value) if type(value) is dict else value
     return tree

@@ -3,23 +3,14 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from pkgutil import resolve_name
+from typing import NamedTuple, cast
 
 from waypost.errors import CorruptError, UsageError, did_you_mean
 from waypost.reshard.files.folder import Folder, SourceLocation
 from waypost.reshard.files.output import Output
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.options import ReadOptions, WriteOptions
-
-
-class Codec(NamedTuple):
-    """A format's reader and writer. Both work on metadata and lazy tensors, and `write` only lays out the files.
-
-    `write` takes whatever its format cannot hold out of the contents, and records it in their `left_behind`.
-    """
-
-    read: Callable[[SourceLocation, ReadOptions], Contents]
-    write: Callable[[Contents, WriteOptions], Output]
 
 
 class Signs(NamedTuple):
@@ -41,10 +32,13 @@ class Signs(NamedTuple):
 
 @dataclass(frozen=True)
 class Format:
+    """A format's reader and writer, which work on metadata and lazy tensors, and its traits."""
+
     # As `--to` spells it.
     name: str
-    # Imports the format's code, so that a command pays only for the formats that it uses.
-    codec: Callable[[], Codec]
+    # Each is a `module:function` of this package. It is imported on first use, so a command pays only for its formats.
+    reader: str
+    writer: str
     # None for waypost's own forms and for single files, which `detect` recognises itself.
     signs: Signs | None = None
     # Matches the files by which other readers take a folder for complete. They are removed first and written last.
@@ -56,53 +50,12 @@ class Format:
     # The built-in spec by which the writer itself shards the model for `--tp` and `--pp`.
     rank_spec: str | None = None
 
+    def read(self, source: SourceLocation, options: ReadOptions) -> Contents:
+        return cast(Contents, resolve_name(f"{__package__}.{self.reader}")(source, options))
 
-def _sharded() -> Codec:
-    from waypost.reshard.formats import native, sharded
-
-    return Codec(native.read, sharded.write)
-
-
-def _zarr() -> Codec:
-    from waypost.reshard.formats import native, zarr
-
-    return Codec(native.read, zarr.write)
-
-
-def _safetensors() -> Codec:
-    from waypost.reshard.formats import single_file
-
-    return Codec(single_file.read, single_file.write_safetensors)
-
-
-def _torch() -> Codec:
-    from waypost.reshard.formats import single_file
-
-    return Codec(single_file.read, single_file.write_torch)
-
-
-def _hf() -> Codec:
-    from waypost.reshard.formats import hf
-
-    return Codec(hf.read, hf.write)
-
-
-def _dcp() -> Codec:
-    from waypost.reshard.formats.dcp import reader, writer
-
-    return Codec(reader.read, writer.write)
-
-
-def _deepspeed() -> Codec:
-    from waypost.reshard.formats.deepspeed import reader, writer
-
-    return Codec(reader.read, writer.write)
-
-
-def _megatron() -> Codec:
-    from waypost.reshard.formats.megatron import reader, writer
-
-    return Codec(reader.read, writer.write)
+    def write(self, contents: Contents, options: WriteOptions) -> Output:
+        """Lay out the files. What the format cannot hold is taken out of `contents`, and recorded as left behind."""
+        return cast(Output, resolve_name(f"{__package__}.{self.writer}")(contents, options))
 
 
 def _has_deepspeed_latest(folder: Folder) -> bool:
@@ -124,41 +77,44 @@ def _is_megatron_torch_dist(folder: Folder) -> bool:
     return has_files and "sharded_backend" in folder.json("metadata.json")
 
 
-_HF_SIGNS = Signs(
+_HF = Signs(
     "Hugging Face",
     priority=4,
     name=r"(model\.safetensors|pytorch_model\.bin)\.index\.json|(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)",
     part=r"config\.json|.*\.index\.json|.*-\d+-of-\d+\.(safetensors|bin)",
     pair=("config.json", ("model.safetensors", "pytorch_model.bin")),
 )
-_DCP_SIGNS = Signs(
+_DCP = Signs(
     "torch.distributed.checkpoint", priority=3, name=r"\.metadata|.*\.distcp", part=r"\.metadata|.*\.distcp|common\.pt"
 )
-_DEEPSPEED_SIGNS = Signs(
+_DEEPSPEED = Signs(
     "DeepSpeed",
     priority=1,
     name=r"latest_universal|.*_(model|optim)_states\.pt",
     part=r"latest(_universal)?|zero|.*[-_](model|optim)_states\.pt",
     probe=_has_deepspeed_latest,
 )
-_MEGATRON_SIGNS = Signs(
+_MEGATRON = Signs(
     "Megatron",
     priority=2,
     name=r"latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)*",
     part=r"latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)*|model_optim_rng\.pt|distrib_optim\.pt",
     probe=_is_megatron_torch_dist,
 )
+_LATEST = r"latest[^/]*"
 
 # In the order in which help and errors list them.
 FORMATS = (
-    SHARDED := Format("sharded", _sharded, marker=r"log|manifest\.json", takes_mesh=True, keeps_generators=True),
-    Format("zarr", _zarr, marker=r"manifest\.json|zarr\.json", keeps_generators=True),
-    Format("safetensors", _safetensors),
-    Format("hf", _hf, _HF_SIGNS, marker=r"config\.json|[^/]*\.index\.json", writes_side_files=True),
-    TORCH := Format("torch", _torch),
-    Format("dcp", _dcp, _DCP_SIGNS, marker=r"\.metadata", takes_mesh=True),
-    DEEPSPEED := Format("deepspeed", _deepspeed, _DEEPSPEED_SIGNS, marker=r"latest[^/]*"),
-    Format("megatron", _megatron, _MEGATRON_SIGNS, marker=r"latest[^/]*", rank_spec="megatron"),
+    SHARDED := Format(
+        "sharded", "native:read", "sharded:write", marker=r"log|manifest\.json", takes_mesh=True, keeps_generators=True
+    ),
+    Format("zarr", "native:read", "zarr:write", marker=r"manifest\.json|zarr\.json", keeps_generators=True),
+    Format("safetensors", "single_file:read", "single_file:write_safetensors"),
+    Format("hf", "hf:read", "hf:write", _HF, marker=r"config\.json|[^/]*\.index\.json", writes_side_files=True),
+    TORCH := Format("torch", "single_file:read", "single_file:write_torch"),
+    Format("dcp", "dcp.reader:read", "dcp.writer:write", _DCP, marker=r"\.metadata", takes_mesh=True),
+    DEEPSPEED := Format("deepspeed", "deepspeed.reader:read", "deepspeed.writer:write", _DEEPSPEED, marker=_LATEST),
+    Format("megatron", "megatron.reader:read", "megatron.writer:write", _MEGATRON, _LATEST, rank_spec="megatron"),
 )
 DETECTION_ORDER = sorted(((one.signs, one) for one in FORMATS if one.signs), key=lambda pair: pair[0].priority)
 _MARKERS = re.compile("|".join(one.marker for one in FORMATS if one.marker))

@@ -45,9 +45,8 @@ def write(contents: Contents, options: WriteOptions) -> Output:
         if len(rank_coords) > 1 and contents.generators:
             contents.generators = {}
             contents.leave_behind("the random generators", "they are one rank's, and the mesh has more")
-        ranks = [RankState(FlatState(), flat.held if len(rank_coords) == 1 else [], contents.generators)] * len(
-            rank_coords
-        )
+        held_names = flat.held if len(rank_coords) == 1 else []
+        ranks = [RankState(FlatState(), held_names, contents.generators)] * len(rank_coords)
     shares: list[list[tuple[TensorEntry, Box]]] = [[] for _ in rank_coords]
     cuts: dict[Shape, tuple[int, list[tuple[int, Box]]]] = {}
     for entry in flat.tensor_entries:

@@ -39,9 +39,8 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
         return _read_safetensors(folder, file, options)
     saved = read_torch(folder, file)
     is_lightning = isinstance(saved, dict) and "pytorch-lightning_version" in saved
-    fill_from_state_dict(
-        contents := Contents("Lightning" if is_lightning else "torch.save", folder.describe(file)), saved, options
-    )
+    contents = Contents("Lightning" if is_lightning else "torch.save", folder.describe(file))
+    fill_from_state_dict(contents, saved, options)
     return contents
 
 
@@ -78,7 +77,7 @@ def _read_safetensors(folder: Folder, file: str, options: ReadOptions) -> Conten
     tensors, metadata = read_safetensors(folder, file)
     _refuse_shard(metadata, file, contents.url)
     if _KEY in metadata:
-        if _fill_as_described(contents, _described(metadata[_KEY], contents.url), tensors, options):
+        if _fill_as_described(contents, metadata[_KEY], tensors, options):
             name_numbered(contents, options)
             return contents
         contents.note(
@@ -100,24 +99,18 @@ def _refuse_shard(metadata: dict[str, str], file: str, where: str) -> None:
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise CorruptError(f"{where} is malformed: its DCP_SHARDING_INFO is unreadable") from None
     if is_offset or re.match(r"shard-\d+-", file):
-        raise UnsupportedError(
-            f"{where} holds one rank's parts of tensors; join them with torch's consolidate_safetensors_files"
-        )
+        advice = "join them with torch's consolidate_safetensors_files"
+        raise UnsupportedError(f"{where} holds one rank's parts of tensors; {advice}")
 
 
-def _described(text: str, where: str) -> _Description:
+def _fill_as_described(contents: Contents, text: str, tensors: dict[str, Tensor], options: ReadOptions) -> bool:
+    """Fill the contents from waypost's metadata, `text`. Returns False if the tensors no longer match it."""
     try:
         if (version := msgspec.json.decode(text, type=_Version).version) != _VERSION:
-            raise UnsupportedError(f"{where} is of version {version}, which a newer waypost wrote; upgrade")
-        return msgspec.json.decode(text, type=_Description)
+            raise UnsupportedError(f"{contents.url} is of version {version}, which a newer waypost wrote; upgrade")
+        described = msgspec.json.decode(text, type=_Description)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise CorruptError(f"{where} has malformed waypost metadata: {str(error)[:200]}") from None
-
-
-def _fill_as_described(
-    contents: Contents, described: _Description, tensors: dict[str, Tensor], options: ReadOptions
-) -> bool:
-    """Fill the contents from waypost's metadata. Returns False if the tensors no longer match it."""
+        raise CorruptError(f"{contents.url} has malformed waypost metadata: {str(error)[:200]}") from None
     entries = checked_entries(described.entries, described.values, contents.url)
     listed = {name: entry for name, entry in entries.items() if isinstance(entry, TensorEntry)}
     if {n: (e.dtype, e.shape) for n, e in listed.items()} != {n: (t.dtype, t.shape) for n, t in tensors.items()}:

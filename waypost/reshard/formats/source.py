@@ -48,8 +48,8 @@ def read_source(url: Url, options: ReadOptions, *, may_reverse: bool = False) ->
     spec = parse_spec(options.spec)
     if spec.files is not None:
         folder, file = folder_or_file(url, options.storage_options, options.crc)
-        refuse_unfinished(folder)
-        if (file is None and per_rank.rank_files(folder, spec)) or not may_reverse:
+        _refuse_unfinished(folder)
+        if (file is None and per_rank.rank_files(folder, spec.files)) or not may_reverse:
             return _apply_options(per_rank.read(folder, spec, options), folder, options)
     try:
         contents, folder = _read_detected(url, options)
@@ -57,7 +57,7 @@ def read_source(url: Url, options: ReadOptions, *, may_reverse: bool = False) ->
         if spec.files is None:
             raise
         if file is None:
-            per_rank.refuse_wrong_level(folder, spec)
+            per_rank.refuse_wrong_level(folder, spec.files)
         raise NotFoundError(f"{error}; and none of its files is named like {spec.files.text}") from None
     if spec.where in contents.reader_specs:
         return _apply_options(contents, folder, options)
@@ -85,15 +85,14 @@ def check_settings(contents: Contents, settings: Iterable[str]) -> None:
     """Refuse a setting that no spec has taken. Call this after every spec has been applied."""
     for name in settings:
         if name not in contents.parameters:
-            hint = did_you_mean(name, contents.parameters) or f"; those are {some_of(sorted(contents.parameters), 40)}"
-            raise UsageError(
-                f"{name} is set, but is no parameter of a spec that is in use{hint if contents.parameters else ''}"
-            )
+            known = contents.parameters
+            hint = did_you_mean(name, known) or f"; those are {some_of(sorted(known), 40)}"
+            raise UsageError(f"{name} is set, but is no parameter of a spec that is in use{hint if known else ''}")
 
 
 def _read_detected(url: Url, options: ReadOptions) -> tuple[Contents, Folder]:
     found, location, note = detect(url, options.storage_options, options.step, options.crc)
-    contents = found.codec().read(location, options)
+    contents = found.read(location, options)
     if note:
         contents.note(note)
     find_config(contents, location.folder, options, beside=location.file is None)
@@ -135,10 +134,7 @@ class NothingFoundError(NotFoundError):
 
 
 class Detected(NamedTuple):
-    """What a location holds. SHARDED stands for both of waypost's forms and TORCH for any single file.
-
-    Their readers tell the rest from the files' contents.
-    """
+    """What a location holds. SHARDED stands for both of waypost's forms, and TORCH for any single file."""
 
     format: Format
     location: SourceLocation
@@ -146,7 +142,7 @@ class Detected(NamedTuple):
     note: str | None = None
 
 
-def is_native(storage: Storage) -> bool:
+def _is_native(storage: Storage) -> bool:
     """Whether the folder is a waypost run or checkpoint."""
     if "://" not in storage.url and not os.path.isdir(storage.url):
         return False
@@ -166,13 +162,13 @@ def detect(url: Url, options: Mapping[str, Any] | None, step: int | None = None,
     folder, file = folder_or_file(url, options, crc)
     if file is not None:
         return _single_file(folder, file)
-    refuse_unfinished(folder)
-    if is_native(folder.storage):
+    _refuse_unfinished(folder)
+    if _is_native(folder.storage):
         return Detected(SHARDED, SourceLocation(folder))
     above = parent_of(url, folder) if folder.names() else None
     parent = Folder(open_storage(above[0], options)) if above else None
     if parent and UNFINISHED_FILE in _names_if_allowed(parent):
-        refuse_unfinished(parent)
+        _refuse_unfinished(parent)
     if found := format_in(folder):
         return Detected(found, SourceLocation(folder))
     if parent and above:
@@ -180,7 +176,7 @@ def detect(url: Url, options: Mapping[str, Any] | None, step: int | None = None,
     return _found_inside(os.fspath(url), folder, options, step)
 
 
-def refuse_unfinished(folder: Folder) -> None:
+def _refuse_unfinished(folder: Folder) -> None:
     if UNFINISHED_FILE in folder.names():
         raise NotFoundError(f"{folder.url} is a conversion that has not finished; run the same `waypost convert` again")
 
@@ -192,22 +188,16 @@ def has_native_files(names: Sequence[str]) -> bool:
 def _single_file(folder: Folder, name: str) -> Detected:
     names = _names_if_allowed(folder)
     if UNFINISHED_FILE in names:
-        refuse_unfinished(folder)
+        _refuse_unfinished(folder)
     _refuse_part(folder, name)
     if re.fullmatch(_NEVER_WHOLE, name) or re.fullmatch(_UNIVERSAL_PART, folder.describe(name)):
         raise NotFoundError(f"{folder.describe(name)} is one part of a checkpoint; give the folder that has them all")
     # A file that is named like a rank's gets only a note: ranks often save the same state, and users look into one
     # rank's file to write a spec.
-    note = None
-    if re.search(_RANK, name) and (
-        others := [o for o in names if o != name and _without_rank(o) == _without_rank(name)]
-    ):
+    note, stem = None, re.sub(_RANK, "#", name)
+    if stem != name and (others := [other for other in names if other != name and re.sub(_RANK, "#", other) == stem]):
         note = f"{name} may be one rank's part, as {some_of(others, 2)} is beside it; --spec joins ranks' files"
     return Detected(TORCH, SourceLocation(folder, name), note)
-
-
-def _without_rank(name: str) -> str:
-    return re.sub(_RANK, "#", name)
 
 
 def _names_if_allowed(folder: Folder) -> list[str]:
@@ -240,10 +230,9 @@ def _refuse_part(parent: Folder, name: str) -> None:
 def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, step: int | None) -> Detected:
     """The one checkpoint that lies directly inside the folder. Raises if there is none, or several."""
     names = [name for name in folder.names() if not name.startswith(".")]
+    nothing = f"there is no checkpoint at {folder.url}"
     if any(re.fullmatch(_NATIVE_DATA, name) for name in names):
-        raise NothingFoundError(
-            f"there is no checkpoint at {folder.url}: it has no manifest, so its save never finished"
-        )
+        raise NothingFoundError(f"{nothing}: it has no manifest, so its save never finished")
     if {*names} >= _UNIVERSAL_SLOTS:
         raise NotFoundError(f"{folder.url} is one part of a DeepSpeed checkpoint; give the folder that holds `zero`")
     files = [name for name in names if re.fullmatch(WEIGHTS, name) and not folder.sub(name).names()[1:]]
@@ -256,13 +245,11 @@ def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, s
         ranks = "; if they are the ranks of one checkpoint, describe them with --spec" if may_be_ranks else ""
         raise NotFoundError(f"{folder.url} holds several checkpoints ({some_of(candidates)}); give one of them{ranks}")
     if not candidates and "zarr.json" in names:
-        raise NothingFoundError(
-            f"there is no checkpoint at {folder.url}: it is Zarr with no {MANIFEST_FILE}; if it is one part of a "
-            "waypost checkpoint, give the folder that has that file"
-        )
+        hint = "if it is one part of a waypost checkpoint, give the folder that has that file"
+        raise NothingFoundError(f"{nothing}: it is Zarr with no {MANIFEST_FILE}; {hint}")
     if not candidates:
         holds = f", which holds {some_of(names, 4)}" if names and not {"log", "checkpoints"} & {*names} else ""
-        raise NothingFoundError(f"there is no checkpoint at {folder.url}{holds}")
+        raise NothingFoundError(nothing + holds)
     note = f"{folder.url} holds one checkpoint, {candidates[0]}, which is the one that was read"
     if candidates[0] in files:
         return _single_file(folder, candidates[0])._replace(note=note)

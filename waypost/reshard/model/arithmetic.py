@@ -191,9 +191,8 @@ def find_duplicate_files(files: Mapping[str, Sequence[Tensor]]) -> tuple[str, st
         floats = [tensor for tensor in tensors if tensor.dtype in FLOATS and tensor.numel]
         # Usually the first of these samples is the only read from this file.
         samples = map(sample, sorted(floats, key=lambda tensor: -tensor.numel)[:_SAMPLED_TENSORS])
-        if (
-            distinctive := next((one for one in samples if len({*one.tolist()}) >= _LEAST_DISTINCT_VALUES), None)
-        ) is None:
+        distinctive = next((one for one in samples if len({*one.tolist()}) >= _LEAST_DISTINCT_VALUES), None)
+        if distinctive is None:
             continue
         earlier = seen.setdefault(distinctive.tobytes(), {})
         for other, theirs in earlier.items():
@@ -209,7 +208,5 @@ def _look_same(first: Tensor, second: Tensor) -> bool:
 
 def refuse_duplicates(files: Mapping[str, Sequence[Tensor]]) -> None:
     if found := find_duplicate_files(files):
-        raise MismatchError(
-            f"{found[1]} holds the same values as {found[0]}, so one is a copy of the other; copy all files of one "
-            "checkpoint again"
-        )
+        advice = "copy all files of one checkpoint again"
+        raise MismatchError(f"{found[1]} holds the same values as {found[0]}, so one is a copy of the other; {advice}")

@@ -1,7 +1,8 @@
 """What a checkpoint holds, whoever wrote it. Tensors are lazy, and a tie is one tensor under two names."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 from waypost.errors import UnsupportedError
@@ -14,13 +15,6 @@ MASTER = "master"
 STEP = "step"
 # The key for state that is kept although it could not be mapped to parameters or ranks.
 UNMAPPED = "unmapped"
-
-
-class StateLevel(dict[Key, Any]):
-    """A dict that is stored only through its items, as a module's state dict is."""
-
-    # The value that represents the dict itself in a manifest, if any.
-    shell: Any = None
 
 
 class LeftBehind(NamedTuple):
@@ -52,9 +46,13 @@ class SavedOptimizer:
     is_ambiguous: bool = False
 
     @property
+    def names(self) -> list[str]:
+        """The parameters that have slots, followed by those of the groups."""
+        return [*self.slots, *(name for group in self.groups for name in group.parameters)]
+
+    @property
     def is_named(self) -> bool:
-        names = [*self.slots, *(name for group in self.groups for name in group.parameters)]
-        return not any(map(is_numbered, names))
+        return not any(map(is_numbered, self.names))
 
 
 def is_numbered(parameter: str) -> bool:
@@ -105,7 +103,6 @@ class Contents:
         return {name: found for name, found in self.model.items() if isinstance(found, Tensor)}
 
     def state_keys(self) -> list[Key]:
-        """The top-level keys of the state."""
         return [*([MODEL] if self.model else []), *self.optimizers, *self.rest]
 
     def ties(self) -> dict[str, str]:
@@ -116,10 +113,7 @@ class Contents:
 
     def check_names(self) -> None:
         """Refuse a name with a lone surrogate. Values, options and specs can produce one, and no format stores it."""
-        names = list(self.model)
-        for optimizer in self.optimizers.values():
-            names += [*optimizer.slots, *(name for group in optimizer.groups for name in group.parameters)]
-        for name in names:
+        for name in chain(self.model, *(optimizer.names for optimizer in self.optimizers.values())):
             if isinstance(name, str) and not name.isascii() and name.encode(errors="ignore").decode() != name:
                 raise UnsupportedError(f"{self.url} has the parameter {name[:100]!r}, which is no valid text")
 
@@ -147,31 +141,3 @@ class Contents:
             for key in [key for key in state if not wanted(str(key))]:
                 del state[key]
                 self.leave_behind(str(key), why)
-
-
-def items_in(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
-        yield from value.items()
-    elif type(value).__name__ in ("list", "tuple", "deque"):
-        yield from enumerate(value)
-
-
-def tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
-    if isinstance(value, Tensor):
-        yield path, value
-    for key, item in items_in(value):
-        if type(item) not in (int, float, str):
-            yield from tensors_in(item, (*path, key))
-
-
-def with_items(container: Any, items: dict[Any, Any]) -> Any:
-    """A container of the same kind with other items."""
-    if not isinstance(container, dict):
-        return type(container)(items.values(), *([container.maxlen] if hasattr(container, "maxlen") else []))
-    other = StateLevel() if isinstance(container, StateLevel) else container.copy()
-    other.clear()
-    for key, item in items.items():
-        other[key] = item
-    if isinstance(container, StateLevel) and isinstance(other, StateLevel):
-        other.shell = container.shell
-    return other

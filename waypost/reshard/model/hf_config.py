@@ -42,9 +42,8 @@ def use_hf_names(contents: Contents, config: Config) -> None:
     kind = _built_in_type(config)
     if stale := [name for name in contents.model if re.fullmatch(_STALE_BUFFERS.get(kind, "(?!)"), name)]:
         contents.model = {name: value for name, value in contents.model.items() if name not in stale}
-        contents.leave_behind(
-            some_of((f"{MODEL}/{name}" for name in stale), 2), "transformers works these buffers out itself"
-        )
+        names = some_of((f"{MODEL}/{name}" for name in stale), 2)
+        contents.leave_behind(names, "transformers works these buffers out itself")
     if kind == "gpt2" and _architecture(config) == "GPT2LMHeadModel" and "wte.weight" in contents.model:
         contents.model = {n if n == LM_HEAD else f"transformer.{n}": value for n, value in contents.model.items()}
         contents.note("the names are those of GPT2LMHeadModel, which begin with `transformer.`")
@@ -63,10 +62,8 @@ def add_tied_head(contents: Contents) -> None:
     if "model_type" in contents.config:
         use_hf_names(contents, contents.config)
     else:
-        contents.note(
-            f"there is no {LM_HEAD}; if the model ties it to {embedding}, give its config.json with --config, "
-            "which adds the head"
-        )
+        advice = f"if the model ties it to {embedding}, give its config.json with --config, which adds the head"
+        contents.note(f"there is no {LM_HEAD}; {advice}")
 
 
 def tied_embedding(config: Config, names: Mapping[str, Any]) -> str | None:

@@ -7,34 +7,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from waypost.errors import CorruptError, NotFoundError, UnsupportedError, did_you_mean
-from waypost.reshard.model.contents import (
-    MASTER,
-    MODEL,
-    Contents,
-    ParamGroup,
-    SavedOptimizer,
-    StateLevel,
-    is_numbered,
-    items_in,
-    tensors_in,
-    with_items,
-)
+from waypost.reshard.model.containers import StateLevel, items_in, tensors_in, with_items
+from waypost.reshard.model.contents import MASTER, MODEL, Contents, ParamGroup, SavedOptimizer, is_numbered
 from waypost.reshard.model.tensors import Tensor
-from waypost.universal_format.manifest import (
-    EXTRA_KEY,
-    GROUPS_KEY,
-    MASTER_ORIGIN,
-    MAX_DEPTH,
-    Entry,
-    Key,
-    Path,
-    TensorEntry,
-    ValueEntry,
-    name_of,
-)
+from waypost.universal_format import manifest
+from waypost.universal_format.manifest import EXTRA_KEY, GROUPS_KEY, Entry, Key, Path, TensorEntry, ValueEntry, name_of
 from waypost.universal_format.optimizer_groups import GroupRecord
 from waypost.universal_format.values import Child, NotPlain, SparseShell, decode_value, encode_value
 
+TensorByName = Callable[[str], Tensor]
 _DISPLACED = "saved_model"
 
 
@@ -59,11 +40,21 @@ class FlatState:
 def flatten(contents: Contents) -> FlatState:
     """Give every tensor and plain value of `contents` a manifest entry."""
     flattener = _Flattener(contents)
-    flattener.visit(StateLevel(contents.model.items()), (MODEL,))
+    visit = flattener.visit
+    visit(StateLevel(contents.model.items()), (MODEL,))
     for key, optimizer in contents.optimizers.items():
-        flattener.visit_optimizer(key, optimizer)
+        for name, slots in optimizer.slots.items():
+            for slot, value in slots.items():
+                visit(value, (key, name, slot), _parameter(name))
+        for group in optimizer.groups:
+            names = [_parameter(name) for name in group.parameters]
+            shapes = _shapes(group.parameters, optimizer.slots)
+            record = GroupRecord(group.index, group.kind, names, group.options, shapes, optimizer.is_ambiguous)
+            visit(record.encode(), (key, GROUPS_KEY, record.key))
+        if optimizer.extra:
+            visit(optimizer.extra, (key, EXTRA_KEY))
     for rest_key, value in contents.rest.items():
-        flattener.visit(value, (rest_key,))
+        visit(value, (rest_key,))
     return flattener.flat
 
 
@@ -72,29 +63,15 @@ class _Flattener:
         self._contents, self.flat = contents, FlatState()
         self._owners: dict[int, str] = {}
 
-    def visit_optimizer(self, key: str, optimizer: SavedOptimizer) -> None:
-        for name, slots in optimizer.slots.items():
-            for slot, value in slots.items():
-                self.visit(value, (key, name, slot), _parameter(name))
-        for group in optimizer.groups:
-            names = [_parameter(name) for name in group.parameters]
-            shapes = _shapes(group.parameters, optimizer.slots)
-            record = GroupRecord(group.index, group.kind, names, group.options, shapes, optimizer.is_ambiguous)
-            self.visit(record.encode(), (key, GROUPS_KEY, record.key))
-        if optimizer.extra:
-            self.visit(optimizer.extra, (key, EXTRA_KEY))
-
     def visit(self, value: Any, path: Path, parameter: str | None = None) -> None:
-        if len(path) > MAX_DEPTH or type(path[-1]) not in (str, int):
+        if len(path) > manifest.MAX_DEPTH or type(path[-1]) not in (str, int):
             raise UnsupportedError(f"{name_of(path)[:200]} is nested too deeply, or has a key that is no str or int")
         if isinstance(value, Tensor):
-            self._tensor(value, path, parameter)
-            return
+            return self._tensor(value, path, parameter)
         if isinstance(value, StateLevel):
             shell, children = value.shell, dict(value)
         elif not _has_entries(value):
-            self._value(value, path, parameter)
-            return
+            return self._value(value, path, parameter)
         else:
             is_dict = isinstance(value, dict)
             children = {key: item for key, item in items_in(value) if is_dict or _has_entries(item)}
@@ -120,7 +97,7 @@ class _Flattener:
         was_alias = isinstance(original, TensorEntry) and original.alias_of is not None
         alias_of = owner if owner != name and (parameter is None or was_alias) else None
         if not isinstance(original, TensorEntry):
-            origin = MASTER_ORIGIN if parameter and path[-1] == MASTER else "cpu"
+            origin = manifest.MASTER_ORIGIN if parameter and path[-1] == MASTER else "cpu"
             original = TensorEntry(path=path, parameter=parameter, dtype="", shape=(), origin=origin)
         self.flat.tensors[name] = tensor
         self._add(replace(original, dtype=tensor.dtype, shape=tensor.shape, tiling=None, alias_of=alias_of))
@@ -153,11 +130,7 @@ def shape_of_slots(slots: Mapping[Key, Any]) -> list[int]:
 
 
 def fill_from_entries(
-    contents: Contents,
-    entries: Iterable[Entry],
-    values: Mapping[str, Any],
-    tensor_of: Callable[[str], Tensor],
-    model_key: str = MODEL,
+    contents: Contents, entries: Iterable[Entry], values: Mapping[str, Any], tensor_of: TensorByName, model_key: str
 ) -> None:
     """Rebuild the nested state from manifest entries. What lies under `model_key` becomes the model.
 

@@ -6,17 +6,8 @@ from typing import Any
 
 from waypost.errors import MismatchError, UsageError, did_you_mean, some_of
 from waypost.reshard.model.arithmetic import scalar_of, step_tensor
-from waypost.reshard.model.contents import (
-    MASTER,
-    MODEL,
-    OPTIMIZER,
-    STEP,
-    Contents,
-    ParamGroup,
-    SavedOptimizer,
-    StateLevel,
-    tensors_in,
-)
+from waypost.reshard.model.containers import StateLevel, tensors_in
+from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, ParamGroup, SavedOptimizer
 from waypost.reshard.model.manifest_entries import shape_of_slots, to_manifest_form, with_parameter_names
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
@@ -102,8 +93,13 @@ def _with_names(saved: Mapping[Any, Any], names: Sequence[str]) -> SavedOptimize
     state = saved.get("state", {})
     optimizer = SavedOptimizer({name_of_id[one]: slots_of(slots) for one, slots in state.items() if one in name_of_id})
     for index, group in enumerate(saved[GROUPS_KEY]):
-        optimizer.groups.append(ParamGroup(index, [name_of_id[one] for one in group["params"]], options_of(group)))
-        _copy_group_step(optimizer, optimizer.groups[-1])
+        members, options = [name_of_id[one] for one in group["params"]], options_of(group)
+        optimizer.groups.append(ParamGroup(index, members, options))
+        # FusedAdam keeps `step` in the group, and torch's optimizers look for it in each parameter's slots.
+        lacking = [slots for name in members if (slots := optimizer.slots.get(name)) and STEP not in slots]
+        if lacking and type(count := _comparable(options.get(STEP))) in (int, float):
+            for slots in lacking:
+                slots[STEP] = step_tensor(count)
     optimizer.extra = {name: value for name, value in saved.items() if name not in ("state", GROUPS_KEY)}
     if loose := {one: slots for one, slots in state.items() if one not in name_of_id}:
         optimizer.extra["state"] = loose
@@ -122,7 +118,12 @@ def take_optimizers(contents: Contents, state: dict[Any, Any], options: ReadOpti
             contents.rest[name] = elsewhere
             continue
         optimizer = contents.optimizers[name] = optimizer_of(state[key], name, contents, options.names_for(name))
-        _take_masters(contents, name, optimizer)
+        mark_own_masters(contents.originals, name, optimizer)
+        # Master weights that were saved beside the optimizer go into its slots.
+        masters = contents.rest.get(masters_key(name), {})
+        if is_module_state(masters) and masters.keys() <= {*optimizer.slots, *contents.model} and optimizer.is_named:
+            for parameter, master in contents.rest.pop(masters_key(name)).items():
+                optimizer.slots.setdefault(parameter, {})[MASTER] = master
 
 
 def _of_other_modules(saved: Mapping[Any, Any], contents: Contents) -> StateLevel | None:
@@ -142,15 +143,6 @@ def _of_other_modules(saved: Mapping[Any, Any], contents: Contents) -> StateLeve
         return None
     paths: dict[str, Path] = {name: held[name][0] for name in fitting[0]}
     return to_manifest_form(_with_names(saved, fitting[0]), paths)
-
-
-def _take_masters(contents: Contents, key: str, optimizer: SavedOptimizer) -> None:
-    """Move master weights that were saved under `masters_key(key)` into the optimizer's slots."""
-    mark_own_masters(contents.originals, key, optimizer)
-    masters = contents.rest.get(masters_key(key), {})
-    if is_module_state(masters) and masters.keys() <= {*optimizer.slots, *contents.model} and optimizer.is_named:
-        for name, master in contents.rest.pop(masters_key(key)).items():
-            optimizer.slots.setdefault(name, {})[MASTER] = master
 
 
 def is_module_state(value: Any) -> bool:
@@ -270,11 +262,3 @@ def _ids_of(saved: Mapping[Any, Any]) -> list[Any]:
     """The parameters' ids, group after group. If no groups were saved, the ids are the keys of the state."""
     groups = saved[GROUPS_KEY]
     return [one for group in groups for one in group["params"]] if groups else list(saved["state"])
-
-
-def _copy_group_step(optimizer: SavedOptimizer, group: ParamGroup) -> None:
-    """Copy the group's `step`, where FusedAdam keeps it, to each parameter's slots, where torch's optimizers look."""
-    lacking = [slots for name in group.parameters if (slots := optimizer.slots.get(name)) and STEP not in slots]
-    if lacking and type(count := _comparable(group.options.get(STEP))) in (int, float):
-        for slots in lacking:
-            slots[STEP] = step_tensor(count)

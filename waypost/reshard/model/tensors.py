@@ -201,17 +201,6 @@ def view_of(out: Array, box: Box, origin: Shape | None = None) -> Array:
     return view
 
 
-def leaves(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """The tensors with no inputs that `tensors` are computed from, each once."""
-    seen: dict[int, Tensor] = {}
-    left = list(tensors)[::-1]
-    while left:
-        if id(tensor := left.pop()) not in seen:
-            seen[id(tensor)] = tensor
-            left += tensor.inputs[::-1]
-    return [tensor for tensor in seen.values() if not tensor.inputs]
-
-
 def _across(tensor: Tensor, axis: int) -> object:
     return tensor.dtype, tensor.shape[:axis], tensor.shape[axis + 1 :]
 

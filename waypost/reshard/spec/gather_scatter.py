@@ -13,28 +13,9 @@ from waypost.reshard.model.arithmetic import cast, find_duplicate_files, replica
 from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents
 from waypost.reshard.model.hf_config import check_made_config
 from waypost.reshard.model.tensors import Tensor
-from waypost.reshard.spec import transforms
-from waypost.reshard.spec.matching import (
-    Match,
-    NumberTracker,
-    RankAssignment,
-    active_rules,
-    check_all_used,
-    check_count,
-    find_rule,
-    side_of,
-    unmatched,
-)
-from waypost.reshard.spec.param_state import (
-    InputKey,
-    ParamState,
-    apply_rules,
-    equal_values,
-    note_lost_ties,
-    split_by_parameter,
-    to_contents,
-    unnamed_optimizers,
-)
+from waypost.reshard.spec import matching, param_state, transforms
+from waypost.reshard.spec.matching import Match, NumberTracker, RankAssignment, check_count, find_rule
+from waypost.reshard.spec.param_state import InputKey, ParamState, apply_rules, equal_values
 from waypost.reshard.spec.parameters import ParameterValues
 from waypost.reshard.spec.schema import Coords, Rule, Spec, Split
 from waypost.reshard.spec.syntax import Captures
@@ -56,41 +37,41 @@ def describes(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> bo
     def misfits(stored: bool) -> int:
         found = {name: find_rule(spec.rules, name, stored) for name in contents.weights}
         used = {match.rule for match in found.values() if match}
-        needed = [rule for rule in spec.rules if side_of(rule, stored) and not (rule.optional or rule.when)]
+        needed = [rule for rule in spec.rules if rule.side(stored) and not (rule.optional or rule.when)]
         leftover = sum(match is None or is_of_other_side(name, match.rule, stored) for name, match in found.items())
         return leftover + sum(rule not in used for rule in needed)
 
     def is_of_other_side(name: str, rule: Rule, stored: bool) -> bool:
         """Whether a catch-all rule took a name that an earlier rule has on its other side."""
-        other = find_rule(spec.rules, name, not stored) if side_of(rule, stored)[0].is_open else None
+        other = find_rule(spec.rules, name, not stored) if rule.side(stored)[0].is_open else None
         return other is not None and other.rule.when is None and spec.rules.index(other.rule) < spec.rules.index(rule)
 
     if any(rule.flat for rule in spec.rules):
         return any(rule.flat and rule.stored[0].text in contents.model for rule in spec.rules)
     as_stored, as_whole = misfits(stored=True), misfits(stored=False)
     if as_stored == as_whole == 0:
-        contents.note(
-            f"the names fit both sides of {spec.where}, and are read as its stored side; --to-spec goes the other way"
-        )
+        advice = "--to-spec goes the other way"
+        contents.note(f"the names fit both sides of {spec.where}, and are read as its stored side; {advice}")
     return as_stored <= as_whole
 
 
 def gather(spec: Spec, ranks: Mapping[Coords, Contents], settings: Mapping[str, Any], whole: Contents) -> Contents:
     """Join the ranks into one checkpoint. `whole` supplies its format, URL, config and side files, and gets notes."""
     contents = _Gatherer(spec, ranks, settings, whole).run()
-    _note_copies(spec, ranks, contents)
+    # Rank files that look equal are no error: ranks may share a seed, and a grown model repeats layers.
+    cut = {axis for rule in spec.rules for axis, placement in rule.placements.items() if isinstance(placement, Split)}
+    for axis in sorted(cut | {axis for number in spec.numbers.values() for axis in number.over}):
+        if same := next(filter(None, map(find_duplicate_files, ranks_along(ranks, spec.ranks.index(axis)))), None):
+            contents.note(f"{same[1]} holds the same values as {same[0]}, though {axis} cuts the model; is it a copy?")
     return contents
 
 
-def _note_copies(spec: Spec, ranks: Mapping[Coords, Contents], report: Contents) -> None:
-    """Note rank files that look equal. It is no error: ranks may share a seed, and a grown model repeats layers."""
-    cut = {axis for rule in spec.rules for axis, placement in rule.placements.items() if isinstance(placement, Split)}
-    for axis in sorted(cut | {axis for number in spec.numbers.values() for axis in number.over}):
-        at, lines = spec.ranks.index(axis), dict[Coords, dict[str, list[Tensor]]]()
-        for coords, rank in ranks.items():
-            lines.setdefault((*coords[:at], *coords[at + 1 :]), {})[rank.url] = list(rank.weights.values())
-        if found := next(filter(None, map(find_duplicate_files, lines.values())), None):
-            report.note(f"{found[1]} holds the same values as {found[0]}, though {axis} cuts the model; is it a copy?")
+def ranks_along(ranks: Mapping[Coords, Contents], axis: int) -> list[dict[str, list[Tensor]]]:
+    """Each set of ranks whose coordinates differ only along `axis`, as their weights by URL."""
+    lines: dict[Coords, dict[str, list[Tensor]]] = {}
+    for coords, rank in ranks.items():
+        lines.setdefault((*coords[:axis], *coords[axis + 1 :]), {})[rank.url] = list(rank.weights.values())
+    return list(lines.values())
 
 
 class _Gatherer:
@@ -113,10 +94,9 @@ class _Gatherer:
         self._numbering = NumberTracker(spec, reading=True)
 
     def run(self) -> Contents:
-        self._check_steps()
-        self._check_optimizers()
+        self._check_ranks()
         self._values.require()
-        rules = active_rules(self._spec, self._values)
+        rules = self._values.active_rules()
         matches = self._match(rules)
         self._renumber(matches)
         tied = []
@@ -124,33 +104,28 @@ class _Gatherer:
             if rule.tie:
                 tied.append((rule, captures, param))
             else:
-                self._add(name, param, rule)
+                _add_once(self._params, name, param, rule)
         self._numbering.check(rules, self._values, self._whole)
         ties = {name: owner for rank in self._ranks.values() for name, owner in rank.ties().items()}
-        note_lost_ties(ties, self._params.values(), self._whole)
+        param_state.note_lost_ties(ties, self._params.values(), self._whole)
         self._tie(rules, tied)
         is_distributed = len(self._ranks) > 1 and any(number.over for number in self._spec.numbers.values())
         if is_distributed or any(match.rule.stored_is_stacked for match, _, _ in matches):
             self._params = self._numbering.in_order(self._params)
         return self._contents()
 
-    def _check_steps(self) -> None:
-        first, *others = self._ranks.values()
+    def _check_ranks(self) -> None:
+        """Check that all ranks have one step and each optimizer, so that some stages' state cannot pass for all."""
+        first, *others = ranks = self._ranks.values()
         for other in others:
             if other.step != first.step:
                 raise CorruptError(f"{other.url} is from step {other.step}, and {first.url} from step {first.step}")
-
-    def _check_optimizers(self) -> None:
-        """Check that all ranks have each optimizer, so that the state of some stages cannot pass for the whole."""
-        ranks = self._ranks.values()
         for key in dict.fromkeys(key for rank in ranks for key in rank.optimizers):
             found = [(rank.url, rank.optimizers[key]) for rank in ranks if key in rank.optimizers]
             unnamed = [url for url, optimizer in found if not optimizer.is_named]
             if unnamed and any(optimizer.is_named and optimizer.slots for _, optimizer in found):
-                raise MismatchError(
-                    f"{key} has its parameters' names on some ranks, but not in {unnamed[0]}; give --parameter-names "
-                    "a list for each file"
-                )
+                advice = "give --parameter-names a list for each file"
+                raise MismatchError(f"{key} has its parameters' names on some ranks, but not in {unnamed[0]}; {advice}")
             if lacking := [rank.url for rank in ranks if rank.weights and key not in rank.optimizers]:
                 self._whole.note(f"{some_of(lacking, 4)} has no {key}, so what only it holds has no state there")
 
@@ -158,20 +133,18 @@ class _Gatherer:
         matches, dropped = [], {}
         known: dict[str, Match | None] = {}
         for coords, contents in self._ranks.items():
-            params = split_by_parameter(contents)
+            params = param_state.split_by_parameter(contents)
             known |= {name: find_rule(rules, name, stored=True) for name in params.keys() - known.keys()}
             if leftover := [name for name in params if known[name] is None]:
-                raise unmatched(self._spec, leftover, contents.url, stored=True)
+                raise matching.unmatched(self._spec, leftover, contents.url, stored=True)
             for name, param in params.items():
-                match = known[name]
-                assert match
-                if match.rule.drop:
+                if (match := known[name]) and match.rule.drop:
                     dropped[name] = f"{match.rule.where} drops it"
-                else:
+                elif match:
                     matches.append((match._replace(captures=dict(match.captures)), coords, param))
             plain = (name for name, value in contents.model.items() if name not in params and value is not None)
             dropped |= dict.fromkeys(plain, "it is no tensor, so no rule can carry it")
-        check_all_used(rules, {match.rule for match in known.values() if match}, self._whole.url, stored=True)
+        matching.check_all_used(rules, {match.rule for match in known.values() if match}, self._whole.url, stored=True)
         for name, why in dropped.items():
             self._whole.leave_behind(f"{MODEL}/{name}", why)
         return matches
@@ -220,10 +193,6 @@ class _Gatherer:
         dtype = None if is_slot else rule.cast[1]
         return {name: cast(tensor, dtype, what) if dtype else tensor for name, tensor in whole.items()}
 
-    def _add(self, name: str, param: ParamState, rule: Rule) -> None:
-        if (other := self._params.setdefault(name, param)) is not param:
-            raise MismatchError(f"{rule.where}: {param.name} and {other.name} would both become {name}, an overlap")
-
     def _tie(self, rules: list[Rule], copies: list[tuple[Rule, Captures, ParamState]]) -> None:
         """Check stored copies of tied weights against their owners, and add the tied names of the whole side."""
         equals: dict[Tensor, list[ParamState]] = {}
@@ -246,7 +215,7 @@ class _Gatherer:
                 raise MismatchError(f"{rule.where}: it is tied to {rule.tie.text}, which no rule gives")
             for name, captures in owners.items():
                 owner = self._params[name]
-                self._add(rule.whole[0].fill(captures), ParamState(name, owner.where, owner.weight), rule)
+                _add_once(self._params, rule.whole[0].fill(captures), ParamState(name, owner.where, owner.weight), rule)
 
     def _contents(self) -> Contents:
         spec, whole, (first, *others) = self._spec, self._whole, self._ranks.values()
@@ -255,16 +224,15 @@ class _Gatherer:
         optimizers = {key: found for key, found in optimizers.items() if key not in unnamed}
         originals = {path: entry for rank in (*others, first) for path, entry in rank.originals.items()}
         like = replace(whole, optimizers=optimizers, rest={}, originals=originals, step=first.step)
-        contents = to_contents(self._params, like)
-        agreed = [
-            key for key, value in first.rest.items() if all(equal_values(value, o.rest.get(key, ())) for o in others)
-        ]
-        contents.rest = {key: first.rest[key] for key in agreed}
+        contents = param_state.to_contents(self._params, like)
+        for key, value in first.rest.items():
+            if all(equal_values(value, other.rest.get(key, ())) for other in others):
+                contents.rest[key] = value
         for coords, rank in self._ranks.items():
             own = {key: value for key, value in rank.rest.items() if key not in contents.rest or key == UNMAPPED}
             for key in (key for key in own if key != UNMAPPED):
                 contents.note(f"{key} differs between the ranks, so each one's is kept in {UNMAPPED}")
-            if own := (own if others else {}) | unnamed_optimizers(rank, contents):
+            if own := (own if others else {}) | param_state.unnamed_optimizers(rank, contents):
                 kept = {spec.label(coords): own} if others else own
                 contents.rest[UNMAPPED] = {**contents.rest.get(UNMAPPED, {}), **kept}
             if rank is not whole and rank.notes is not whole.notes:
@@ -302,7 +270,7 @@ class _Scatterer:
         self._grid = RankGrid(spec.ranks, degrees, values)
         self._ranks: dict[Coords, dict[str, ParamState]] = {coords: {} for coords in product(*map(range, degrees))}
         self._places: dict[str, list[tuple[dict[str, int], int]]] = {}
-        self._params = split_by_parameter(contents)
+        self._params = param_state.split_by_parameter(contents)
         self._rules: list[Rule] = []
         self._numbering = NumberTracker(spec, reading=False)
         self._read_rules: dict[str, Match | None] = {}
@@ -310,7 +278,7 @@ class _Scatterer:
 
     def run(self) -> dict[Coords, Contents]:
         self._values.require()
-        self._rules = active_rules(self._spec, self._values)
+        self._rules = self._values.active_rules()
         matches = self._match()
         copies = self._tie(matches)
         named = [*matches.items(), *copies]
@@ -322,7 +290,7 @@ class _Scatterer:
         self._numbering.check(self._rules, self._values, self._contents)
         ties = self._contents.ties()
         for held in self._ranks.values():
-            note_lost_ties(ties, held.values(), self._contents)
+            param_state.note_lost_ties(ties, held.values(), self._contents)
         if any(match.rule.stack and not match.rule.stored_is_stacked for _, match in named):
             self._ranks = {coords: self._numbering.in_order(held) for coords, held in self._ranks.items()}
         return self._contents_of_ranks()
@@ -336,9 +304,9 @@ class _Scatterer:
         }
         found = {name: self._rule_for(name, members) for name in self._params}
         if leftover := [name for name, match in found.items() if match is None]:
-            raise unmatched(self._spec, leftover, contents.url, stored=False)
+            raise matching.unmatched(self._spec, leftover, contents.url, stored=False)
         matches = {name: match for name, match in found.items() if match}
-        check_all_used(self._rules, {match.rule for match in matches.values()}, contents.url, stored=False)
+        matching.check_all_used(self._rules, {match.rule for match in matches.values()}, contents.url, stored=False)
         for name, value in contents.model.items():
             if name in matches and matches[name].rule.drop:
                 contents.leave_behind(f"{MODEL}/{name}", f"{matches.pop(name).rule.where} drops it")
@@ -422,25 +390,27 @@ class _Scatterer:
         return shards
 
     def _add(self, coords: Coords, name: str, param: ParamState, rule: Rule) -> None:
-        held = self._ranks[coords]
-        if (other := held.get(name)) is not None:
-            raise MismatchError(f"{rule.where}: {param.name} and {other.name} would both become {name}, an overlap")
+        if rule.tie and (coords, param.weight) in self._held:
+            param = ParamState(param.name, param.where, param.weight)
+        _add_once(self._ranks[coords], name, param, rule)
+        self._held.add((coords, param.weight))
         if name not in self._read_rules:
             self._read_rules[name] = find_rule(self._rules, name, stored=True)
         if (back := self._read_rules[name]) is None or back.rule is not rule:
             raise MismatchError(f"{rule.where}: {param.name} becomes {name}, which this rule would not read back")
-        if rule.tie and (coords, param.weight) in self._held:
-            param = ParamState(param.name, param.where, param.weight)
-        held[name] = param
-        self._held.add((coords, param.weight))
 
     def _contents_of_ranks(self) -> dict[Coords, Contents]:
         like = replace(self._contents, rest=dict(self._contents.rest))
-        if kept := unnamed_optimizers(self._contents, like):
+        if kept := param_state.unnamed_optimizers(self._contents, like):
             like.rest[UNMAPPED] = {**like.rest.get(UNMAPPED, {}), **kept}
         self._values.record_in(like, "stored")
         # A flat buffer is lost without its shapes.
         listed = [rule.flat.parameter for rule in self._rules if rule.flat and rule.flat.parameter]
         if shapes := self._values.recorded(listed):
             like.rest = with_config(like.rest, shapes)
-        return {coords: to_contents(params, like) for coords, params in self._ranks.items()}
+        return {coords: param_state.to_contents(params, like) for coords, params in self._ranks.items()}
+
+
+def _add_once(params: dict[str, ParamState], name: str, param: ParamState, rule: Rule) -> None:
+    if (other := params.setdefault(name, param)) is not param:
+        raise MismatchError(f"{rule.where}: {param.name} and {other.name} would both become {name}, an overlap")

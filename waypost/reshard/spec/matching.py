@@ -23,24 +23,16 @@ class Match(NamedTuple):
     captures: Captures
 
 
-def side_of(rule: Rule, stored: bool) -> list[Pattern]:
-    return rule.stored if stored else rule.whole
-
-
 def find_rule(rules: Iterable[Rule], name: str, stored: bool) -> Match | None:
     for rule in rules:
-        for which, pattern in enumerate(side_of(rule, stored)):
+        for which, pattern in enumerate(rule.side(stored)):
             if (captures := pattern.match(name)) is not None:
                 return Match(rule, which, captures)
     return None
 
 
-def active_rules(spec: Spec, values: ParameterValues) -> list[Rule]:
-    return [rule for rule in spec.rules if rule.when is None or rule.when.value(values, as_bool=True)]
-
-
 def unmatched(spec: Spec, names: Sequence[str], url: str, stored: bool) -> MismatchError:
-    patterns = [pattern.text for rule in spec.rules for pattern in side_of(rule, stored)]
+    patterns = [pattern.text for rule in spec.rules for pattern in rule.side(stored)]
     if inactive := find_rule(spec.rules, names[0], stored):
         hint = f"; the rule at {inactive.rule.where} would, if `{inactive.rule.when and inactive.rule.when.text}` held"
     else:
@@ -54,11 +46,11 @@ def unmatched(spec: Spec, names: Sequence[str], url: str, stored: bool) -> Misma
 def check_all_used(rules: Iterable[Rule], used: Collection[Rule], url: str, stored: bool) -> None:
     """Raise if a required rule matched nothing. A checkpoint with a lost stage must not pass as a smaller model."""
     # A rule may be the fallback for an earlier one with `when`, and is then rightly unused.
-    taken = {pattern.text for rule in used if rule.when for pattern in side_of(rule, stored)}
+    taken = {pattern.text for rule in used if rule.when for pattern in rule.side(stored)}
     for rule in rules:
         if rule.flat and not stored and rule not in used and not rule.optional:
             raise MismatchError(f"{rule.where}: {url} has none of the tensors of {rule.stored[0].text}, which is a gap")
-        if rule not in used and not rule.optional and (side := side_of(rule, stored)) and side[0].text not in taken:
+        if rule not in used and not rule.optional and (side := rule.side(stored)) and side[0].text not in taken:
             raise MismatchError(
                 f"{rule.where}: {url} has nothing named like {side[0].text}, which leaves a gap; if it need not, "
                 "give the rule `optional: true`"
@@ -142,7 +134,7 @@ class NumberTracker:
         counts = {key: check_count(key, self._spec.numbers[key], seen[key], values, contents.url) for key in seen}
         reported = set()
         for (rule, keys, others), found in self._found.items():
-            pattern = side_of(rule, self._reading)[0]
+            pattern = rule.side(self._reading)[0]
             lacking = (at for at in product(*(range(counts[key]) for key in keys)) if at not in found)
             for numbers in islice(lacking, 0 if rule in reported else _MAX_TAKEN_BY_OTHER_RULES):
                 captures = dict((*zip(keys, numbers, strict=True), *others))
@@ -151,9 +143,8 @@ class NumberTracker:
                 which = ", ".join(f"{key} {value}" for key, value in captures.items())
                 gap = f"{contents.url} has no {pattern.text} for {which}, as it has for others"
                 if not rule.may_have_gaps:
-                    raise MismatchError(
-                        f"{rule.where}: {gap}, which leaves a gap; if it need not, give the rule `optional: true`"
-                    )
+                    advice = "if it need not, give the rule `optional: true`"
+                    raise MismatchError(f"{rule.where}: {gap}, which leaves a gap; {advice}")
                 contents.note(gap)
                 reported.add(rule)
                 break

@@ -9,16 +9,8 @@ from typing import Any, TypeVar
 
 from waypost.errors import MismatchError, UnsupportedError
 from waypost.reshard.model.arithmetic import replicated
-from waypost.reshard.model.contents import (
-    MASTER,
-    MODEL,
-    STEP,
-    UNMAPPED,
-    Contents,
-    ParamGroup,
-    SavedOptimizer,
-    tensors_in,
-)
+from waypost.reshard.model.containers import tensors_in
+from waypost.reshard.model.contents import MASTER, MODEL, STEP, UNMAPPED, Contents, ParamGroup, SavedOptimizer
 from waypost.reshard.model.optimizer_states import mark_own_masters, state_dict_of
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec.matching import Match
@@ -32,6 +24,7 @@ Out = TypeVar("Out", bound=Hashable)
 InputKey = tuple[int, StackIndex, Any]
 # An optimizer's key, and the key of one of its slots.
 _SlotKey = tuple[str, Key]
+_Apply = Callable[[Mapping[InputKey, Tensor], str, bool], Mapping[Out, Tensor]]
 
 _MAX_COMPARED_BYTES = 1 << 16
 
@@ -54,9 +47,8 @@ class ParamState:
         """Adopt the optimizer state of a parameter that is tied to this one. An optimizer keeps one state for both."""
         trained = {key for key, _ in self.slots}
         if trained & {key for key, _ in tied.slots}:
-            report.leave_behind(
-                f"the optimizer's state for {tied.name}", f"it is tied to {self.name}, which has its own"
-            )
+            why = f"it is tied to {self.name}, which has its own"
+            report.leave_behind(f"the optimizer's state for {tied.name}", why)
         self.slots = self.slots | {slot: value for slot, value in tied.slots.items() if slot[0] not in trained}
         self.groups, self.positions = tied.groups | self.groups, tied.positions | self.positions
 
@@ -99,11 +91,7 @@ def apply_rules(
 
 
 def _transform_slot(
-    rule: Rule,
-    apply: Callable[[Mapping[InputKey, Tensor], str, bool], Mapping[Out, Tensor]],
-    slot: _SlotKey,
-    inputs: Mapping[InputKey, ParamState],
-    weights: Mapping[Out, Tensor],
+    rule: Rule, apply: _Apply[Out], slot: _SlotKey, inputs: Mapping[InputKey, ParamState], weights: Mapping[Out, Tensor]
 ) -> Mapping[Out, Any]:
     """A slot of its parameter's shape is transformed like the weight. Any other must agree, and is copied."""
     holders = {key: param for key, param in inputs.items() if slot in param.slots}
@@ -163,9 +151,8 @@ def to_contents(params: Mapping[str, ParamState], like: Contents) -> Contents:
 
     def shared_group(key: str, group: ParamGroup) -> ParamGroup:
         candidates = made.setdefault((key, group.index), [])
-        if (
-            shared := next((other for other in candidates if equal_values(other.options, group.options)), None)
-        ) is None:
+        shared = next((other for other in candidates if equal_values(other.options, group.options)), None)
+        if shared is None:
             candidates.append(shared := replace(group, parameters=[]))
             optimizers.setdefault(key, SavedOptimizer()).groups.append(shared)
         return shared
@@ -201,9 +188,8 @@ def unnamed_optimizers(contents: Contents, report: Contents) -> dict[Key, Any]:
     """
     for name, entry in contents.originals.items():
         if (entry.parameter or "").startswith(f"{MODEL}/") and name[0] in contents.rest:
-            raise UnsupportedError(
-                f"{name[0]} has parameters outside the model, so it cannot follow a spec; leave it out with --only"
-            )
+            advice = "leave it out with --only"
+            raise UnsupportedError(f"{name[0]} has parameters outside the model, so it cannot follow a spec; {advice}")
     kept: dict[Key, Any] = {k: state_dict_of(found) for k, found in contents.optimizers.items() if not found.is_named}
     for key in kept:
         report.note(f"{key} cannot follow the spec without its parameters' names, and is kept as it is in {UNMAPPED}")

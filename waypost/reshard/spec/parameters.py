@@ -6,7 +6,7 @@ from typing import Any
 
 from waypost.errors import MismatchError, SpecError, UnsupportedError
 from waypost.reshard.model.contents import Contents
-from waypost.reshard.spec.schema import IfKnown, Spec
+from waypost.reshard.spec.schema import IfKnown, Rule, Spec
 from waypost.reshard.spec.syntax import Expression
 
 
@@ -37,7 +37,8 @@ class ParameterValues:
         if (value := self._value(name)) is None:
             parameter = self._spec.parameters[name]
             about = f" ({parameter.about})" if parameter.about else ""
-            others = [] if self._depth else [other for other in self._unknown() if other != name]
+            explained = [other for other, one in self._spec.parameters.items() if one.about and not one.layout]
+            others = [] if self._depth else [other for other in explained if not self.knows(other) and other != name]
             raise MissingParameterError(
                 f"{parameter.where}: the checkpoint does not say what {name}{about} is; give --set {name}=VALUE"
                 + (f". It does not give {', '.join(others)} either" if others else "")
@@ -56,6 +57,9 @@ class ParameterValues:
         """Set a value that the files themselves show, such as the number of ranks."""
         self._given[name] = self._used[name] = value
         self._defaults.clear()
+
+    def active_rules(self) -> list[Rule]:
+        return [rule for rule in self._spec.rules if rule.when is None or rule.when.value(self, as_bool=True)]
 
     def require(self) -> None:
         for that, otherwise in self._spec.requirements:
@@ -121,11 +125,6 @@ class ParameterValues:
             finally:
                 self._depth -= 1
         return self._defaults[name]
-
-    def _unknown(self) -> list[str]:
-        """The parameters that have no value and that the spec explains with `about`, to list in an error."""
-        wanted = {name: found for name, found in self._spec.parameters.items() if found.about and not found.layout}
-        return [name for name in wanted if not self.knows(name)]
 
 
 def _lookup(config: Any, key: str) -> Any:

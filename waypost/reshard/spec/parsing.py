@@ -10,21 +10,8 @@ from waypost.errors import UsageError, did_you_mean
 from waypost.reshard.files.inputs import built_in_specs, spec_text
 from waypost.reshard.model.arithmetic import float_named
 from waypost.reshard.model.options import SpecText
-from waypost.reshard.spec.schema import (
-    PLACEMENTS,
-    REPLICATED,
-    UNIQUE,
-    FlatBuffer,
-    Fuse,
-    IfKnown,
-    NumberSpec,
-    Pad,
-    ParameterSpec,
-    Requirement,
-    Rule,
-    Spec,
-    Split,
-)
+from waypost.reshard.spec import schema
+from waypost.reshard.spec.schema import FlatBuffer, Fuse, NumberSpec, Pad, ParameterSpec, Rule, Spec, Split
 from waypost.reshard.spec.syntax import CONSTANTS, Expression, Pattern, YamlNode, compose, constraints_in
 from waypost.universal_format.manifest import MAX_AXES
 
@@ -138,7 +125,7 @@ def _is_name(name: str) -> bool:
 def _location_pattern(top: dict[str, YamlNode], key: str, ranks: list[str], needed: list[str]) -> Pattern | None:
     if key not in top:
         return None
-    pattern = Pattern(top[key], ranks, free=["name"])
+    pattern = Pattern(top[key], ranks, free="name")
     if "files" not in top or "weights" not in top:
         top[key].fail("`weights:` needs `files:`, and `slots:` needs both")
     inner = {*constraints_in(top["weights"].text())} - {"name"}
@@ -189,11 +176,11 @@ def _number(node: YamlNode, names: list[str], ranks: list[str]) -> NumberSpec:
     return NumberSpec(node.where, count, over, sizes, "local" not in fields or fields["local"].flag())
 
 
-def _requirement(node: YamlNode, names: list[str]) -> Requirement:
+def _requirement(node: YamlNode, names: list[str]) -> schema.Requirement:
     fields = node.pairs(("that", "otherwise"))
     if len(fields) < 2:
         node.fail("a requirement has `that:`, an expression, and `otherwise:`, what to tell the user")
-    return Requirement(Expression(fields["that"], names), fields["otherwise"].text())
+    return schema.Requirement(Expression(fields["that"], names), fields["otherwise"].text())
 
 
 def _config(node: YamlNode, names: list[str]) -> Any:
@@ -201,7 +188,7 @@ def _config(node: YamlNode, names: list[str]) -> Any:
         return {key: _config(item, names) for key, item in node.pairs().items()}
     value = node.literal()
     if isinstance(value, str) and value.startswith("=?"):
-        return IfKnown(Expression(node, names, value[2:].strip()))
+        return schema.IfKnown(Expression(node, names, value[2:].strip()))
     return Expression(node, names, value[1:].strip()) if isinstance(value, str) and value.startswith("=") else value
 
 
@@ -214,16 +201,14 @@ def _check_reachable(nodes: list[YamlNode], rules: list[Rule]) -> None:
             samples += [pattern.fill(dict.fromkeys(pattern.names, "x.y"))] * pattern.is_open
             if not all(pattern.match(sample) is not None for sample in samples[:2]):
                 continue  # the pattern has choices, which the samples do not fit
+            word = pattern.fill(dict.fromkeys(pattern.names, "word"))
             for earlier, other in previous:
-                if all(other.match(sample) is not None for sample in samples) and not _is_narrower(earlier, pattern):
+                if any(other.match(sample) is None for sample in samples):
+                    continue
+                # The earlier rule may have matched only because the samples are digits, while this takes words too.
+                if pattern.match(word) is None or any(one.match(word) is not None for one in earlier.stored):
                     node.fail(f"no name can reach this rule, since the one at {earlier.where} takes it; move it up")
         previous.extend((rule, pattern) for pattern in rule.stored if rule.when is None)
-
-
-def _is_narrower(earlier: Rule, pattern: Pattern) -> bool:
-    """Whether `earlier` matched the samples only because they are digits, while `pattern` takes words too."""
-    worded = pattern.fill(dict.fromkeys(pattern.names, "word"))
-    return pattern.match(worded) is not None and all(other.match(worded) is None for other in earlier.stored)
 
 
 class _RuleParser:
@@ -315,19 +300,19 @@ class _RuleParser:
             for axis in self._numbers[key].over:
                 if axis in fields or axis in rule.placements:
                     fields.get(axis, fields["stored"]).fail(f"{{{key}}} already decides the {axis} rank; remove this")
-                rule.placements[axis] = UNIQUE
+                rule.placements[axis] = schema.UNIQUE
         for key, at in rule.stack.items() if rule.stored_is_stacked else ():
             for axis in self._numbers[key].over if key in self._numbers else ():
                 if axis not in fields and axis not in rule.placements:
                     fields["stack"].fail(f"say how the {axis} ranks share this stack, as in `{axis}: {{split: {at}}}`")
         rule.placements |= {axis: self._placement(node) for axis, node in fields.items() if axis in self._ranks}
-        rule.placements |= {axis: REPLICATED for axis in self._ranks if axis not in rule.placements}
+        rule.placements |= {axis: schema.REPLICATED for axis in self._ranks if axis not in rule.placements}
 
     def _placement(self, node: YamlNode) -> str | Split:
         if not node.is_mapping:
             if node.text().startswith(("split", "shard", "frag", "col", "row")) or node.text().isdecimal():
                 node.fail(_SPLIT_HINT)
-            return node.choice(PLACEMENTS)
+            return node.choice(schema.PLACEMENTS)
         hints = dict.fromkeys(("axis", "dim", "shard"), _SPLIT_HINT)
         fields = node.pairs(("split", "sections", "units", "sizes", "uneven"), hints)
         if "split" not in fields or fields.keys() >= {"sizes", "uneven"}:

@@ -101,6 +101,9 @@ class Rule:
         """The patterns of the whole side. A tied copy with no whole name uses its owner's."""
         return self.whole or ([self.tie] if self.tie else [])
 
+    def side(self, stored: bool) -> list[Pattern]:
+        return self.stored if stored else self.whole
+
     @property
     def moves_elements(self) -> bool:
         splits = any(isinstance(placement, Split) for placement in self.placements.values())

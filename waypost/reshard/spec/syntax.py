@@ -170,14 +170,10 @@ def _hint(text: str, line: int) -> str:
 
 
 class Pattern:
-    """A name such as `layers.{layer}.weight`. Captures in `numbers` match digits, and those in `free` anything."""
+    """A name such as `layers.{layer}.weight`. Captures in `numbers` match digits, and `free` matches anything."""
 
     def __init__(
-        self,
-        node: YamlNode,
-        numbers: Collection[str],
-        shared: Mapping[str, str] | None = None,
-        free: Collection[str] = (),
+        self, node: YamlNode, numbers: Collection[str], shared: Mapping[str, str] | None = None, free: str = ""
     ) -> None:
         self.text = node.text()
         self._parts = _CAPTURE.split(self.text)
@@ -191,7 +187,7 @@ class Pattern:
             )
         # Each capture's constraint (`...`, `:a|b` or `:02`), from this pattern or from another of its rule (`shared`).
         self.kinds = {name: kind or (shared or {}).get(name, "") for name, kind in constraints_in(self.text).items()}
-        self.kinds |= {name: "..." for name in free if name in self.kinds}
+        self.kinds |= {free: "..."} if free in self.kinds else {}
         if len(self.kinds) < len(self.names) or len(self.names) > _MAX_CAPTURES or "" in literals[1:-1]:
             node.fail(f"a pattern has at most {_MAX_CAPTURES} captures, each once, with some text between them")
         if list(self.kinds.values()).count("...") > 1:
@@ -312,13 +308,12 @@ class Expression:
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             node.fail(f"{self.text[:80]!r} is no expression; write one like `heads * head_dim`, with no braces")
         parts = list(ast.walk(self._tree))
-        calls = [part for part in parts if isinstance(part, ast.Call)]
-        if not all(map(_is_allowed, parts)) or not all(map(_is_known_call, calls)):
+        if not all(map(_is_allowed, parts)):
             node.fail(
                 f"{self.text[:80]!r} uses more than + - * / // %, comparisons, and, or, not, if-else, lists and the "
                 f"functions known, {', '.join(_FUNCTIONS)}"
             )
-        functions = {id(call.func) for call in calls}
+        functions = {id(part.func) for part in parts if isinstance(part, ast.Call)}
         used = [part.id for part in parts if isinstance(part, ast.Name) and id(part) not in functions]
         self.names = [name for name in used if name not in CONSTANTS]
         for name in self.names:
@@ -371,12 +366,10 @@ def _is_allowed(part: ast.AST) -> bool:
         return part.value.isprintable()
     if isinstance(part, ast.Constant):
         return part.value is None or (isinstance(part.value, int | float) and abs(part.value) < 1 << 62)
+    if isinstance(part, ast.Call):
+        name = part.func.id if isinstance(part.func, ast.Name) else ""
+        return name in _FUNCTIONS or (name == "known" and len(part.args) == 1 and isinstance(part.args[0], ast.Name))
     return isinstance(part, _SYNTAX)
-
-
-def _is_known_call(call: ast.Call) -> bool:
-    name = call.func.id if isinstance(call.func, ast.Name) else ""
-    return name in _FUNCTIONS or (name == "known" and len(call.args) == 1 and isinstance(call.args[0], ast.Name))
 
 
 def _number(value: Any) -> Any:

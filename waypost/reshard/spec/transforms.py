@@ -271,12 +271,7 @@ class RankGrid(NamedTuple):
     values: Values
 
     def join(
-        self,
-        placements: _Placements,
-        held: Mapping[Coords, Tensor],
-        files: Mapping[Coords, str],
-        what: str,
-        lenient: bool,
+        self, placements: _Placements, held: dict[Coords, Tensor], files: dict[Coords, str], what: str, lenient: bool
     ) -> Tensor:
         """Join what the ranks hold. With `lenient` a replica may be missing, as when one DP rank keeps a slot."""
         if not placements:

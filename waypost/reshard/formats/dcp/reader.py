@@ -2,22 +2,23 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, some_of
-from waypost.reshard.files.file_tensors import DeferredTensor, FileTensor, checked_shape
+from waypost.reshard.files.file_tensors import DeferredTensor, FileTensor, checked_shape, file_leaves
 from waypost.reshard.files.folder import Folder, SourceLocation
 from waypost.reshard.files.state_dict_reader import fill_from_state_dict, sanitize
 from waypost.reshard.files.torch_reader import read_pickle, read_torch
 from waypost.reshard.files.unpickling import OpaqueObject
 from waypost.reshard.model.arithmetic import scalar_of
-from waypost.reshard.model.contents import STEP, Contents, SavedOptimizer, tensors_in
+from waypost.reshard.model.containers import tensors_in
+from waypost.reshard.model.contents import STEP, Contents, SavedOptimizer
 from waypost.reshard.model.optimizer_states import same_options
 from waypost.reshard.model.options import ReadOptions
-from waypost.reshard.model.tensors import Tensor, join, leaves
+from waypost.reshard.model.tensors import Tensor, join
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.dtypes import DTYPES
@@ -52,7 +53,13 @@ class _SavedItem(NamedTuple):
 def read_items(folder: Folder) -> tuple[dict[str, Any], dict[str, Path] | None]:
     """Each flat key's lazy tensor, or its value as unpickled; and each key's nested path, if those were recorded."""
     where = folder.describe(METADATA)
-    _check_finished(folder)
+    if METADATA not in folder.names():
+        if own := [name for name in folder.names() if re.fullmatch(r"__\d+\.metadata", name)]:
+            raise UnsupportedError(
+                f"{folder.describe(own[0])} is from a save with use_collectives=False, which records no whole; "
+                "load it with the ranks that saved it, and save it with collectives"
+            )
+        raise NotFoundError(f"{where} is missing: the save never finished, or a copy left out this hidden file")
     metadata = read_pickle(folder, METADATA)
     try:
         fields = _fields(metadata)
@@ -60,9 +67,8 @@ def read_items(folder: Folder) -> tuple[dict[str, Any], dict[str, Path] | None]:
         items = {key: _item(key, saved, spans, where) for key, saved in fields["state_dict_metadata"].items()}
         paths = _paths(fields.get("planner_data"), items)
     except (KeyError, TypeError, AttributeError, IndexError) as error:
-        raise CorruptError(
-            f"{where} is not what torch.distributed.checkpoint's file writer makes ({str(error)[:200]})"
-        ) from None
+        cause = str(error)[:200]
+        raise CorruptError(f"{where} is not what torch.distributed.checkpoint's file writer makes ({cause})") from None
     _check_files(folder, list(spans.values()))
     values = _values(folder, {key: item.chunks[0][2] for key, item in items.items() if item.dtype is None})
     # Keys that share their chunks are tied, which only waypost's own writer shows.
@@ -76,19 +82,6 @@ def read_items(folder: Folder) -> tuple[dict[str, Any], dict[str, Path] | None]:
     return {key: values[key] for key in paths or items}, paths
 
 
-def _check_finished(folder: Folder) -> None:
-    if METADATA in (names := folder.names()):
-        return
-    if own := [name for name in names if re.fullmatch(r"__\d+\.metadata", name)]:
-        raise UnsupportedError(
-            f"{folder.describe(own[0])} is from a save with use_collectives=False, which records no whole; "
-            "load it with the ranks that saved it, and save it with collectives"
-        )
-    raise NotFoundError(
-        f"{folder.describe(METADATA)} is missing: the save never finished, or a copy left out this hidden file"
-    )
-
-
 def _fields(record: Any) -> dict[Any, Any]:
     if type(record) is not OpaqueObject:
         raise TypeError(f"it has a {type(record).__name__} in place of an object")
@@ -100,10 +93,8 @@ def _spans(saved: Any, where: str) -> dict[tuple[str, Shape | None], _ByteRange]
     for index, info in saved.items():
         key, found = _fields(index), _fields(info)
         if transforms := found.get("transform_descriptors"):
-            raise UnsupportedError(
-                f"{where} says that its items went through {str(transforms[0])[:80]}; "
-                "load it with torch.distributed.checkpoint and save it with no extension"
-            )
+            advice = "load it with torch.distributed.checkpoint and save it with no extension"
+            raise UnsupportedError(f"{where} says that its items went through {str(transforms[0])[:80]}; {advice}")
         span = _ByteRange(found["relative_path"], found["offset"], found["length"])
         if tuple(map(type, span)) != (str, int, int) or span.start < 0 or span.nbytes < 0:
             raise TypeError("an item has no file, offset or length")
@@ -140,12 +131,9 @@ def _paths(saved: Any, items: dict[str, _SavedItem]) -> dict[str, Path] | None:
     """Each key's nested path, if `planner_data` has them. Planners other than the default keep other things there."""
     if not isinstance(saved, dict):
         return None
-    paths = {key: path for key, path in saved.items() if key in items and _is_path(path)}
+    paths = {key: path for key, path in saved.items() if key in items and type(path) is tuple}
+    paths = {k: p for k, p in paths.items() if 0 < len(p) <= MAX_DEPTH and all(type(part) in (str, int) for part in p)}
     return paths | {key: (key,) for key in items if key not in paths} if paths else None
-
-
-def _is_path(path: Any) -> bool:
-    return type(path) is tuple and 0 < len(path) <= MAX_DEPTH and all(type(key) in (str, int) for key in path)
 
 
 def _check_files(folder: Folder, spans: list[_ByteRange]) -> None:
@@ -179,23 +167,18 @@ def _values(folder: Folder, spans: dict[str, _ByteRange]) -> dict[str, Any]:
             data = folder.read(*window)
         archive = data[span.start - window.start : span.start - window.start + span.nbytes]
         values[key] = known[archive] if archive in known else _archive(folder, span)
-        if _is_immutable(values[key]):
+        parts = values[key] if type(values[key]) is tuple else (values[key],)
+        if all(type(part) in (int, float, str, bool, type(None)) for part in parts):  # immutable, so safe to share
             known[archive] = values[key]
     return values
-
-
-def _is_immutable(value: Any) -> bool:
-    parts = value if type(value) is tuple else (value,)
-    return all(type(part) in (int, float, str, bool, type(None)) for part in parts)
 
 
 def _archive(folder: Folder, span: _ByteRange) -> Any:
     try:
         return read_torch(folder, *span)
     except CorruptError as error:
-        raise CorruptError(
-            f"{error} (the item at byte {span.start}; the file may be from another save than {METADATA})"
-        ) from None
+        hint = f"the item at byte {span.start}; the file may be from another save than {METADATA}"
+        raise CorruptError(f"{error} ({hint})") from None
 
 
 def _tensor(folder: Folder, key: str, item: _SavedItem) -> Tensor:
@@ -294,21 +277,13 @@ def _restored(value: Any, contents: Contents) -> Any:
         return _unflattened(sanitize(items, (), contents), contents) or items
     groups, state, milestones = items.get(GROUPS_KEY), items.get("state"), items.get("milestones")
     if type(groups) is list and type(state) is dict:
-        numbers = {str(one): one for one in _members(groups) if type(one) is int}
+        members = [group.get("params") for group in groups if isinstance(group, dict)]
+        numbers = {str(one): one for ids in members if type(ids) is list for one in ids if type(one) is int}
         items["state"] = {numbers.get(key, key): slots for key, slots in state.items()}
-    if (
-        "last_epoch" in items
-        and type(milestones) is dict
-        and all(re.fullmatch(r"\d{1,18}", str(k)) for k in milestones)
-    ):
+    is_scheduler = "last_epoch" in items
+    if is_scheduler and type(milestones) is dict and all(re.fullmatch(r"\d{1,18}", str(k)) for k in milestones):
         items["milestones"] = Counter({int(epoch): count for epoch, count in milestones.items()})  # MultiStepLR
     return items
-
-
-def _members(groups: list[Any]) -> Iterator[Any]:
-    for group in groups:
-        if isinstance(group, dict) and type(group.get("params")) is list:
-            yield from group["params"]
 
 
 def _unflattened(items: dict[str, Any], contents: Contents) -> dict[str, Any] | None:
@@ -349,8 +324,8 @@ def _check_one_step(optimizer: SavedOptimizer, key: str) -> None:
     if len(set(firsts)) == 1 or any(scalar_of(c) != steps[f] for f, held in counters.items() for c in held.values()):
         return
     for file, held in counters.items():
-        for leaf in leaves(tensor for name in held for _, tensor in tensors_in(optimizer.slots[name])):
-            if isinstance(leaf, FileTensor) and steps.get(leaf.where, steps[file]) != steps[file]:
+        for leaf in file_leaves(tensor for name in held for _, tensor in tensors_in(optimizer.slots[name])):
+            if steps.get(leaf.where, steps[file]) != steps[file]:
                 raise CorruptError(
                     f"{file} has {key} at step {steps[file]:.0f} and {leaf.where} at step {steps[leaf.where]:.0f}, "
                     "so they are from different saves; gather the files of one, or pass --no-crc if they are"

@@ -55,9 +55,8 @@ def write(contents: Contents, options: WriteOptions) -> Output:
             packer.add(key, item)
     fields = {"state_dict_metadata": packer.items, "planner_data": paths, "storage_data": packer.places}
     metadata = pickled(_instance("Metadata", fields | {"storage_meta": None, "version": "1.0.0"}))
-    return Output.closed_by(
-        [OutputFile(name, segments) for name, segments in packer.files.items()], [(METADATA, metadata)]
-    )
+    files = [OutputFile(name, segments) for name, segments in packer.files.items()]
+    return Output.closed_by(files, [(METADATA, metadata)])
 
 
 def _path_for(key: Key, settings: Mapping[str, Any]) -> Path:
@@ -109,9 +108,8 @@ class _Packer:
             self.places[_instance("MetadataIndex", {"fqn": key, "index": None})] = self._store(value, 0)
             return
         if id(value) not in self._chunks:
-            self._chunks[id(value)] = [
-                (box, self._store(value.part(box), rank)) for rank, box in self._chunk_boxes(value)
-            ]
+            boxes = self._chunk_boxes(value)
+            self._chunks[id(value)] = [(box, self._store(value.part(box), rank)) for rank, box in boxes]
         chunks = []
         for index, (box, place) in enumerate(self._chunks[id(value)]):
             chunks.append(_instance("ChunkStorageMetadata", {"offsets": Size(box.offset), "sizes": Size(box.shape)}))

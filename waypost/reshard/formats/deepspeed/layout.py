@@ -56,9 +56,8 @@ def find_tag(folder: Folder, step: int | None) -> Folder:
     for tag in [*sorted(wanted, key=lambda tag: tag not in tags), *tags]:
         if tag and folder.sub(tag).names():
             return folder.sub(tag)
-    raise NotFoundError(
-        f"{folder.describe(pointers[0])} names {tags[0][:200]!r}, which is not there; give the folder of a step"
-    )
+    advice = "give the folder of a step"
+    raise NotFoundError(f"{folder.describe(pointers[0])} names {tags[0][:200]!r}, which is not there; {advice}")
 
 
 class TagFolder:
@@ -69,9 +68,8 @@ class TagFolder:
         self.is_universal = UNIVERSAL_FOLDER in folder.names()
         self.unread = set(folder.names()) - {UNIVERSAL_FOLDER}
         if experts := next(filter(_EXPERTS.fullmatch, folder.names()), None):
-            raise UnsupportedError(
-                f"{folder.describe(experts)} holds the experts of a DeepSpeed MoE model, which cannot be converted"
-            )
+            where = folder.describe(experts)
+            raise UnsupportedError(f"{where} holds the experts of a DeepSpeed MoE model, which cannot be converted")
         # Optimizer files by (dp, mp) rank, and layer files by (layer, tp rank).
         self.optimizers = self._index(_OPTIMIZER)
         self.layers = self._index(_LAYER)
@@ -103,9 +101,8 @@ class TagFolder:
         for match in filter(None, map(pattern.fullmatch, self.folder.names())):
             other = found.setdefault(tuple(int(number or 0) for number in match.groups()), match[0])
             if other != match[0]:
-                raise CorruptError(
-                    f"{self.folder.describe(other)} and {match[0]} are the same rank of different runs; remove one"
-                )
+                where = self.folder.describe(other)
+                raise CorruptError(f"{where} and {match[0]} are the same rank of different runs; remove one")
         return found
 
 
@@ -156,9 +153,8 @@ def well_formed(where: str) -> Iterator[None]:
     except WaypostError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise CorruptError(
-            f"{where} is not laid out as DeepSpeed's files are ({type(error).__name__}: {str(error)[:100]})"
-        ) from None
+        cause = f"{type(error).__name__}: {str(error)[:100]}"
+        raise CorruptError(f"{where} is not laid out as DeepSpeed's files are ({cause})") from None
 
 
 def number_in(value: Any) -> int | float | None:

@@ -1,16 +1,15 @@
 """Undoing ZeRO: from the flat buffers of the data-parallel ranks to each parameter's master weights and moments."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from waypost.errors import MismatchError, UnsupportedError
 from waypost.reshard.files.state_dict_reader import sanitize
 from waypost.reshard.formats.deepspeed.layout import RankFile, check_agree, number_in, well_formed
 from waypost.reshard.model.arithmetic import FLOATS, is_near, is_rounded, refuse_duplicates, step_tensor
-from waypost.reshard.model.contents import MASTER, OPTIMIZER, STEP, Contents, ParamGroup
+from waypost.reshard.model.contents import MASTER, OPTIMIZER, STEP, Contents, ParamGroup, SavedOptimizer
 from waypost.reshard.model.tensors import Array, Tensor, Zeros, concat
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.manifest import GROUPS_KEY, Key
@@ -20,14 +19,6 @@ _MASTERS_1_2, _MASTERS_3 = "single_partition_of_fp32_groups", "fp32_flat_groups"
 # A group is padded to a multiple of at most this many elements for each rank.
 _ALIGNMENT = 8
 _SAMPLED_PARAMETERS = 5
-
-
-@dataclass
-class ZeroState:
-    """Optimizer state by parameter name, for one model-parallel rank or for the whole model."""
-
-    slots: dict[str, dict[Key, Any]] = field(default_factory=dict)
-    groups: list[ParamGroup] = field(default_factory=list)
 
 
 class ZeroPartition:
@@ -89,7 +80,7 @@ def groups_of(
     return list(groups.values())
 
 
-def state_of(ranks: Sequence[ZeroPartition], model: RankFile, contents: Contents) -> ZeroState:
+def state_of(ranks: Sequence[ZeroPartition], model: RankFile, contents: Contents) -> SavedOptimizer:
     """Join the data-parallel ranks' partitions. If the moments cannot be split by parameter, only masters are kept."""
     first, shapes = ranks[0], model.shapes() or ranks[0].file.shapes()
     check_agree([(rank.where, rank.facts()) for rank in ranks])
@@ -99,7 +90,7 @@ def state_of(ranks: Sequence[ZeroPartition], model: RankFile, contents: Contents
     check_agree([(where, {"flat buffer count": count}) for where, count in counts])
     if first.is_zero3:  # the other stages record where each rank's part lies
         refuse_duplicates({rank.where: rank.masters for rank in ranks})
-    state = ZeroState(groups=groups_of(first.groups, first.owners, shapes, contents))
+    state = SavedOptimizer(groups=groups_of(first.groups, first.owners, shapes, contents))
     splitters = [_splitter(ranks, flat, members, model) for flat, members in enumerate(shapes)]
     for flat, cut in enumerate(splitters):
         state.slots |= {name: {MASTER: master} for name, master in cut([rank.masters[flat] for rank in ranks]).items()}
@@ -161,10 +152,8 @@ def _splitter(ranks: Sequence[ZeroPartition], flat: int, shapes: Mapping[str, Sh
 
         def cut_each(parts: Sequence[Tensor]) -> dict[str, Tensor]:
             check_sizes(parts, [[sum(shares)]] * len(ranks))
-            shared, starts = tuple(parts), accumulate(shares, initial=0)
-            return {
-                name: gathered(shared, at, shape) for (name, shape), at in zip(shapes.items(), starts, strict=False)
-            }
+            shared, starts = tuple(parts), zip(shapes, accumulate(shares, initial=0), strict=False)
+            return {name: gathered(shared, at, shapes[name]) for name, at in starts}
 
         return cut_each
     spans, end = _spans(ranks[0], flat, shapes)
@@ -224,20 +213,22 @@ def check_masters(ranks: Sequence[ZeroPartition], model: RankFile, weights: Mapp
 
     `lenient` accepts weights that differ from the masters of all ranks alike.
     """
-    held: list[list[_WeightAndMaster]] = [[] for _ in ranks]
-    for at, pair in _pairs(ranks, model.shapes() or ranks[0].file.shapes(), weights):
-        held[at].append(pair)
-    sampled = {
-        rank.where: pairs[:: -(-len(pairs) // _SAMPLED_PARAMETERS)]
-        for rank, pairs in zip(ranks, held, strict=True)
-        if pairs
-    }
+    # For each rank, the slices of the masters that it holds, each after the same slice of the weight.
+    held: dict[str, list[tuple[Tensor, Tensor]]] = {rank.where: [] for rank in ranks}
+    for flat, members in enumerate(model.shapes() or ranks[0].file.shapes()):
+        spans, end = _spans(ranks[0], flat, members)
+        size = _partition_size(ranks, flat, end)
+        for name, (start, stop) in spans.items():
+            weight = weights.get(name)
+            if not isinstance(weight, Tensor) or weight.shape != members[name] or start == stop:
+                continue
+            for at in range(start // size, (stop - 1) // size + 1):
+                first, last = max(start, at * size), min(stop, (at + 1) * size)
+                master = ranks[at].masters[flat].narrow(0, first - at * size, last - at * size)
+                held[ranks[at].where].append((weight.flatten().narrow(0, first - start, last - start), master))
+    sampled = {where: pairs[:: -(-len(pairs) // _SAMPLED_PARAMETERS)] for where, pairs in held.items() if pairs}
 
-    def failing(test: Callable[[Tensor, Tensor], bool]) -> list[str]:
-        return [where for where, pairs in sampled.items() if 2 * sum(test(*pair) for pair in pairs) < len(pairs)]
-
-    if (stale := failing(is_rounded)) and len(stale) == len(sampled):
-        stale = failing(is_near)
+    stale = _stale_files(sampled)
     if stale and len(stale) < len(sampled):
         raise MismatchError(
             f"the master weights in {stale[0]} are not those of the model in {model.where}: they are from different "
@@ -250,26 +241,27 @@ def check_masters(ranks: Sequence[ZeroPartition], model: RankFile, weights: Mapp
         )
 
 
-class _WeightAndMaster(NamedTuple):
-    weight: Tensor
-    master: Tensor
+def check_layers(layers: Mapping[int, RankFile], masters: Mapping[str, Tensor]) -> None:
+    """Compare each layer file with the master weights, since it records neither its step nor its layer's number."""
+    found: dict[str, list[tuple[Tensor, Tensor]]] = {}
+    for number, layer in layers.items():
+        for key, weight in layer.saved.items():
+            if isinstance(weight, Tensor) and weight.shape == getattr(masters.get(f"{number}.{key}"), "shape", None):
+                found.setdefault(layer.where, []).append((weight, masters[f"{number}.{key}"]))
+    if stale := _stale_files({where: [max(pairs, key=lambda pair: pair[0].numel)] for where, pairs in found.items()}):
+        raise MismatchError(
+            f"the layer in {stale[0]} is not that of the optimizer's master weights: it is from another step, run or "
+            "layer, or was changed after the last step; copy it again, or take the master weights with --master"
+        )
 
 
-def _pairs(
-    ranks: Sequence[ZeroPartition], shapes: Sequence[Mapping[str, Shape]], weights: Mapping[str, Any]
-) -> Iterator[tuple[int, _WeightAndMaster]]:
-    """Each rank's number with a slice of a weight and the slice of the master that this rank holds."""
-    for flat, members in enumerate(shapes):
-        spans, end = _spans(ranks[0], flat, members)
-        size = _partition_size(ranks, flat, end)
-        for name, (start, stop) in spans.items():
-            weight = weights.get(name)
-            if not isinstance(weight, Tensor) or weight.shape != members[name] or start == stop:
-                continue
-            for at in range(start // size, (stop - 1) // size + 1):
-                first, last = max(start, at * size), min(stop, (at + 1) * size)
-                master = ranks[at].masters[flat].narrow(0, first - at * size, last - at * size)
-                yield at, _WeightAndMaster(weight.flatten().narrow(0, first - start, last - start), master)
+def _stale_files(samples: Mapping[str, Sequence[tuple[Tensor, Tensor]]]) -> list[str]:
+    """The files in which most weights are not their masters rounded. If that is all files, being near will do."""
+    for test in (is_rounded, is_near):
+        stale = [where for where, pairs in samples.items() if 2 * sum(test(*pair) for pair in pairs) < len(pairs)]
+        if len(stale) < len(samples):
+            break
+    return stale
 
 
 def gathered(flats: tuple[Tensor, ...], start: int, shape: Shape) -> Tensor:

@@ -6,40 +6,13 @@ from itertools import takewhile
 from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
-from waypost.reshard.files.folder import Folder, SourceLocation
+from waypost.reshard.files.folder import SourceLocation
 from waypost.reshard.files.state_dict_reader import model_of, sanitize
 from waypost.reshard.files.torch_reader import read_torch
-from waypost.reshard.formats.deepspeed.layout import (
-    SCHEDULER,
-    STEPS,
-    UNIVERSAL_FOLDER,
-    RankFile,
-    TagFolder,
-    check_agree,
-    client_state,
-    fill_rest,
-    find_tag,
-    model_file,
-    open_rank,
-    well_formed,
-)
-from waypost.reshard.formats.deepspeed.partitions import ZeroPartition, ZeroState, check_masters, state_of
-from waypost.reshard.formats.deepspeed.unpartitioned import (
-    check_own_masters,
-    common_state,
-    universal_state,
-    unpartitioned_optimizer,
-)
-from waypost.reshard.formats.deepspeed.weights import (
-    INFO,
-    PatternTable,
-    RoundedMaster,
-    TensorParallelLayout,
-    pipeline_model,
-    trained_in,
-    whole_model,
-    zero3_model,
-)
+from waypost.reshard.formats.deepspeed import layout, unpartitioned, weights
+from waypost.reshard.formats.deepspeed.layout import SCHEDULER, RankFile, TagFolder, check_agree, model_file, open_rank
+from waypost.reshard.formats.deepspeed.partitions import ZeroPartition, check_masters, state_of
+from waypost.reshard.formats.deepspeed.weights import INFO, RoundedMaster, pipeline_model, trained_in, whole_model
 from waypost.reshard.model.arithmetic import cast, refuse_duplicates, replicated
 from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, SavedOptimizer
 from waypost.reshard.model.optimizer_states import bare_names, merged_groups
@@ -55,24 +28,18 @@ _TRAINER_FILES = re.compile(
 
 
 def read(source: SourceLocation, options: ReadOptions) -> Contents:
-    tag = TagFolder(find_tag(source.folder, options.step))
-    with well_formed(tag.folder.url):
+    tag = TagFolder(layout.find_tag(source.folder, options.step))
+    with layout.well_formed(tag.folder.url):
         contents = _DeepSpeedReader(tag, options).read()
-    if tag.folder is not source.folder:
-        _read_trainer_files(source.folder, contents)
+    if tag.folder is not (root := source.folder) and "trainer_state.json" in root.names():
+        # The Trainer of transformers keeps its scheduler beside `latest`.
+        if _TRAINER_SCHEDULER in root.names() and SCHEDULER not in contents.rest:
+            contents.rest[SCHEDULER] = sanitize(read_torch(root, _TRAINER_SCHEDULER), (SCHEDULER,), contents)
+        files = some_of(name for name in root.names() if _TRAINER_FILES.fullmatch(name))
+        contents.leave_behind(files, "they are the Trainer's own; the model was read from DeepSpeed's files")
     if unread := sorted(tag.unread):
         contents.leave_behind(some_of(unread, 4), "the ranks of this checkpoint do not refer to it")
     return contents
-
-
-def _read_trainer_files(root: Folder, contents: Contents) -> None:
-    """Read the scheduler that the Trainer of transformers keeps beside `latest`, and list its other files as unread."""
-    if "trainer_state.json" not in root.names():
-        return
-    if _TRAINER_SCHEDULER in root.names() and SCHEDULER not in contents.rest:
-        contents.rest[SCHEDULER] = sanitize(read_torch(root, _TRAINER_SCHEDULER), (SCHEDULER,), contents)
-    files = filter(_TRAINER_FILES.fullmatch, root.names())
-    contents.leave_behind(some_of(files), "they are the Trainer's own; the model was read from DeepSpeed's files")
 
 
 class _DeepSpeedReader:
@@ -99,16 +66,16 @@ class _DeepSpeedReader:
         shards = [self._shard(tp, states[tp :: self._tp]) for tp in range(self._tp)]
         model, state = shards[0] if self._tp == 1 else self._joined(shards)
         if tag.is_universal and trained_in(self._first):
-            common = common_state(zero := tag.folder.sub(UNIVERSAL_FOLDER))
-            state = universal_state(zero, common, self._files[:: self._tp], self._tp > 1, contents)
+            zero = tag.folder.sub(layout.UNIVERSAL_FOLDER)
+            state, common = unpartitioned.universal_state(zero, self._files[:: self._tp], self._tp > 1, contents)
             self._wrapper = common.saved
             is_round_robin = bool(self._first.setting("zero_optimization", "round_robin_gradients"))
             if is_round_robin or not self._options.master:
-                check_own_masters(zero, state, model, is_round_robin)
+                unpartitioned.check_own_masters(zero, state, model, is_round_robin)
         self._fill(model, state)
         if not state.slots and self._first.saved.get(OPTIMIZER):
             self._fill_unpartitioned()
-        fill_rest(contents, self._first, self._wrapper)
+        layout.fill_rest(contents, self._first, self._wrapper)
         self._describe()
         return contents
 
@@ -162,14 +129,13 @@ class _DeepSpeedReader:
             raise CorruptError(f"{self._first.where} is one of {count} ranks, which are not stages of {size} each")
         return size
 
-    def _states(self) -> list[ZeroState]:
+    def _states(self) -> list[SavedOptimizer]:
         """The optimizer state of each model-parallel rank."""
-        tag, none = self._tag, [ZeroState() for _ in self._files]
+        tag, none = self._tag, [SavedOptimizer() for _ in self._files]
         if tag.is_universal or not (tag.optimizers or tag.is_zero3):
             if not tag.is_universal and trained_in(self._first):
-                self._contents.leave_behind(
-                    OPTIMIZER, f"its files, such as {tag.optimizer_file(0, 0)}, are all missing"
-                )
+                why = f"its files, such as {tag.optimizer_file(0, 0)}, are all missing"
+                self._contents.leave_behind(OPTIMIZER, why)
             return none
         try:
             for mp, file in enumerate(self._files):
@@ -191,7 +157,7 @@ class _DeepSpeedReader:
             self._contents.leave_behind(OPTIMIZER, str(error))
             return none
 
-    def _shard(self, tp: int, states: Sequence[ZeroState]) -> tuple[dict[str, Any], ZeroState]:
+    def _shard(self, tp: int, states: Sequence[SavedOptimizer]) -> tuple[dict[str, Any], SavedOptimizer]:
         """The model and the state of one tensor-parallel rank, over all stages."""
         stages, tag, lenient = self._files[tp :: self._tp], self._tag, self._options.master
         state = self._over_stages(stages, states)
@@ -201,7 +167,7 @@ class _DeepSpeedReader:
                 names = names[-_MAX_COMPARED:]
             files = [stages[0], *(_fragments_only(open_rank(tag.folder, name)) for name in names)]
             check_agree([(file.where, _facts(file)) for file in files])
-            return zero3_model(files, self._contents), state
+            return weights.zero3_model(files, self._contents), state
         model = pipeline_model(tag, tp, stages, states, lenient) if self._is_pipeline else whole_model(stages[0])
         for mp in range(tp, len(self._partitions), self._tp):
             untied = {name: weight for name, weight in model.items() if not name.startswith("tied_modules.")}
@@ -212,13 +178,13 @@ class _DeepSpeedReader:
             model = {name: rounded.get(id(value), value) for name, value in model.items()}
         return model, state
 
-    def _over_stages(self, stages: Sequence[RankFile], states: Sequence[ZeroState]) -> ZeroState:
+    def _over_stages(self, stages: Sequence[RankFile], states: Sequence[SavedOptimizer]) -> SavedOptimizer:
         """Merge the stages' optimizer states. Each stage that uses a tied layer has a copy of that layer's state."""
         if len(stages) == 1:
             return states[0]
         info, where = self._first.saved.get(INFO) or {}, self._first.where
-        first_only = PatternTable(info.get("pipeline_replicated_parameter_patterns"), where)
-        merged = ZeroState(groups=[group for state in states for group in state.groups])
+        first_only = weights.PatternTable(info.get("pipeline_replicated_parameter_patterns"), where)
+        merged = SavedOptimizer(groups=[group for state in states for group in state.groups])
         copies: dict[str, list[tuple[str, dict[Any, Any]]]] = {}
         for stage, state in zip(stages, states, strict=True):
             for name, slots in state.slots.items():
@@ -231,20 +197,15 @@ class _DeepSpeedReader:
             }
         return merged
 
-    def _joined(self, shards: Sequence[tuple[dict[str, Any], ZeroState]]) -> tuple[dict[str, Any], ZeroState]:
+    def _joined(self, shards: Sequence[tuple[dict[str, Any], SavedOptimizer]]) -> tuple[dict[str, Any], SavedOptimizer]:
         """Join the tensor-parallel ranks' models and optimizer states."""
-        tp_layout, places = (
-            TensorParallelLayout(self._files[:: self._tp]),
-            [f"tensor-parallel rank {tp}" for tp in range(self._tp)],
-        )
+        tp_layout = weights.TensorParallelLayout(self._files[:: self._tp])
+        places = [f"tensor-parallel rank {tp}" for tp in range(self._tp)]
         (first_model, first_state), model = shards[0], {}
         for file, (other_model, other) in zip(self._files, shards, strict=False):
-            if mismatched := (other_model.keys() ^ first_model.keys()) | (
-                other.slots.keys() ^ first_state.slots.keys()
-            ):
-                raise MismatchError(
-                    f"only one of {file.where} and {self._first.where} has {some_of(sorted(mismatched), 4)}"
-                )
+            odd = (other_model.keys() ^ first_model.keys()) | (other.slots.keys() ^ first_state.slots.keys())
+            if odd:
+                raise MismatchError(f"only one of {file.where} and {self._first.where} has {some_of(sorted(odd), 4)}")
         held = ([value for value in other.values() if isinstance(value, Tensor)] for other, _ in shards)
         refuse_duplicates(dict(zip((file.where for file in self._files), held, strict=False)))
         made: dict[int, Any] = {}
@@ -253,7 +214,7 @@ class _DeepSpeedReader:
                 parts = [(place, other[name]) for place, (other, _) in zip(places, shards, strict=True)]
                 made[id(value)] = tp_layout.joined(name, parts, f"{MODEL}/{name}")
             model[name] = made.get(id(value), value)
-        state = ZeroState(groups=first_state.groups)
+        state = SavedOptimizer(groups=first_state.groups)
         for name, slots in first_state.slots.items():
             state.slots[name] = dict(slots)
             for slot in [slot for slot in slots if slot != STEP]:
@@ -261,15 +222,14 @@ class _DeepSpeedReader:
                 state.slots[name][slot] = tp_layout.joined(name, parts, f"{OPTIMIZER}/{name}/{slot}")
         return model, state
 
-    def _fill(self, model: dict[str, Any], state: ZeroState) -> None:
+    def _fill(self, model: dict[str, Any], state: SavedOptimizer) -> None:
         contents, made = self._contents, {}
         for name, value in list(model.items()):
             if not isinstance(value, RoundedMaster):
                 continue
             if value.parameter not in state.slots:
-                contents.leave_behind(
-                    f"{MODEL}/{name}", "only the optimizer's files say which numbered layer it is, if any"
-                )
+                why = "only the optimizer's files say which numbered layer it is, if any"
+                contents.leave_behind(f"{MODEL}/{name}", why)
                 del model[name]
                 continue
             if value not in made:
@@ -294,7 +254,7 @@ class _DeepSpeedReader:
         try:
             if len(self._files) > 1:
                 raise UnsupportedError("without ZeRO, nothing says which parameters each model-parallel rank's has")
-            contents.optimizers[OPTIMIZER] = unpartitioned_optimizer(self._first, names, contents)
+            contents.optimizers[OPTIMIZER] = unpartitioned.unpartitioned_optimizer(self._first, names, contents)
             self._wrapper = self._first.saved[OPTIMIZER]
         except UnsupportedError as error:
             contents.leave_behind(OPTIMIZER, str(error))
@@ -306,14 +266,13 @@ class _DeepSpeedReader:
         stage = 3 if tag.is_zero3 else stage or first.setting("zero_optimization", "stage")
         kind = f"ZeRO-{stage}" if stage in (1, 2, 3) else "with BF16_Optimizer" if self._partitions else "without ZeRO"
         sizes = {"PP": len(self._files) // self._tp, "TP": self._tp}
-        layout = " x ".join([*(f"{name} {size}" for name, size in sizes.items() if size > 1), f"DP {self._dp}"])
-        contents.format = "DeepSpeed universal" if tag.is_universal else f"DeepSpeed {kind}, {layout}"
-        if client_state(first) and (len(self._files) > 1 or (tag.is_zero3 and self._dp > 1)):
+        degrees = " x ".join([*(f"{name} {size}" for name, size in sizes.items() if size > 1), f"DP {self._dp}"])
+        contents.format = "DeepSpeed universal" if tag.is_universal else f"DeepSpeed {kind}, {degrees}"
+        if layout.client_state(first) and (len(self._files) > 1 or (tag.is_zero3 and self._dp > 1)):
             contents.leave_behind("the client state of the other ranks", "that of rank 0 is kept")
         if tag.is_universal and self._is_pipeline and not tag.layers:
-            contents.leave_behind(
-                "any buffers and frozen weights", "a pipeline's universal checkpoint does not hold them"
-            )
+            why = "a pipeline's universal checkpoint does not hold them"
+            contents.leave_behind("any buffers and frozen weights", why)
         elif stage in (2, 3) and not tag.is_universal and first.saved.get("frozen_param_shapes", {}) is None:
             contents.note("it was saved with exclude_frozen_parameters, so the model lacks any frozen weights")
         if self._is_pipeline and tag.layers:
@@ -325,11 +284,11 @@ class _DeepSpeedReader:
 
 
 def _facts(file: RankFile) -> dict[str, Any]:
-    counts = {key: file.saved.get(key) for key in (STEPS, "skipped_steps", "dp_world_size", "mp_world_size")}
+    counts = {key: file.saved.get(key) for key in (layout.STEPS, "skipped_steps", "dp_world_size", "mp_world_size")}
     return counts | file.run_facts()
 
 
 def _fragments_only(file: RankFile) -> RankFile:
     """The file without the names and shapes that every rank repeats, which at thousands of ranks would fill memory."""
-    dropped = ("module", "param_shapes", INFO, *client_state(file))
+    dropped = ("module", "param_shapes", INFO, *layout.client_state(file))
     return RankFile(file.where, {key: value for key, value in file.saved.items() if key not in dropped})

@@ -13,7 +13,7 @@ from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.state_dict_reader import sanitize
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.formats.deepspeed.layout import RankFile, check_agree, number_in, open_rank, well_formed
-from waypost.reshard.formats.deepspeed.partitions import INNER, ZeroState, groups_of, owners_of
+from waypost.reshard.formats.deepspeed.partitions import INNER, groups_of, owners_of
 from waypost.reshard.model.arithmetic import is_near, step_tensor
 from waypost.reshard.model.contents import MASTER, OPTIMIZER, STEP, Contents, SavedOptimizer
 from waypost.reshard.model.optimizer_states import is_optimizer, optimizer_of
@@ -26,16 +26,12 @@ PARAM = "param"
 _FLAT_MASTERS, _MASTERS = "fp32_groups_flat", "fp32_groups"
 
 
-def common_state(zero: Folder) -> RankFile:
-    _check_present(zero, COMMON_FILE)
-    return open_rank(zero, COMMON_FILE)
-
-
 def universal_state(
-    zero: Folder, common: RankFile, stages: Sequence[RankFile], cut: bool, contents: Contents
-) -> ZeroState:
-    """Read the optimizer's state. `cut` says that the model files' shapes are those of one tensor-parallel rank."""
-    state = ZeroState()
+    zero: Folder, stages: Sequence[RankFile], cut: bool, contents: Contents
+) -> tuple[SavedOptimizer, RankFile]:
+    """The optimizer's state and its common file. With `cut`, the model files have one tensor-parallel rank's shapes."""
+    _check_present(zero, COMMON_FILE)
+    state, common = SavedOptimizer(), open_rank(zero, COMMON_FILE)
     for stage in stages:
         with well_formed(common.where):
             groups, shapes = common.saved[GROUPS_KEY], stage.shapes()
@@ -45,10 +41,10 @@ def universal_state(
             steps = [inner.get(flat, {}).get(STEP, groups[owner].get(STEP)) for flat, owner in enumerate(owners)]
         for members, step in zip(shapes, steps, strict=True):
             state.slots |= _slots(zero, members, number_in(step), cut)
-    return state
+    return state, common
 
 
-def check_own_masters(zero: Folder, state: ZeroState, model: Mapping[str, Any], is_round_robin: bool) -> None:
+def check_own_masters(zero: Folder, state: SavedOptimizer, model: Mapping[str, Any], is_round_robin: bool) -> None:
     """Raise if a master is not near its weight. The folders record neither their run nor their parameter."""
     for name, slots in state.slots.items():
         weight, master = model.get(name), slots[MASTER]
@@ -142,10 +138,8 @@ def _unflattened(saved: dict[Any, Any], names: Sequence[str], where: str, conten
             weight = weights[name := left.pop()]
             state[name] = {slot: _cut(slot, flat, flats[MASTER], at, weight, where) for slot, flat in flats.items()}
             if not is_near(weight, state[name][MASTER]):
-                raise MismatchError(
-                    f"{name} is not at that place among the master weights in {where}; list the names in the "
-                    "optimizer's order, group after group"
-                )
+                advice = "list the names in the optimizer's order, group after group"
+                raise MismatchError(f"{name} is not at that place among the master weights in {where}; {advice}")
             members.append(name)
             at += weight.numel
         if at != flats[MASTER].numel:

@@ -11,18 +11,9 @@ from typing import Any, NamedTuple
 from waypost.errors import CorruptError, MismatchError, UnsupportedError, some_of
 from waypost.reshard.files.file_tensors import checked_shape
 from waypost.reshard.formats.deepspeed.layout import RankFile, TagFolder, open_rank, shapes_in, well_formed
-from waypost.reshard.formats.deepspeed.partitions import ZeroState, gathered
-from waypost.reshard.model.arithmetic import (
-    average,
-    cast,
-    is_near,
-    is_rounded,
-    refuse_duplicates,
-    replicated,
-    same_bits,
-    sample,
-)
-from waypost.reshard.model.contents import MASTER, MODEL, Contents
+from waypost.reshard.formats.deepspeed.partitions import check_layers, gathered
+from waypost.reshard.model.arithmetic import average, cast, is_rounded, refuse_duplicates, replicated, same_bits, sample
+from waypost.reshard.model.contents import MASTER, MODEL, Contents, SavedOptimizer
 from waypost.reshard.model.tensors import Tensor, concat, join
 from waypost.universal_format.boxes import Box, Shape, strides_of
 
@@ -84,28 +75,22 @@ def zero3_model(files: Sequence[RankFile], contents: Contents) -> dict[str, Any]
     meanings: dict[int, set[Any]] = {}
     for name in found.keys() & module.keys():
         meanings.setdefault(id(module[name]), set()).add(found[name])
-    model, lost = {}, []
+    model = {}
     for name, value in module.items():
+        # ZeRO-3's stand-in for a parameter is empty. Older releases gave it one element.
+        is_placeholder = isinstance(value, Tensor) and value.shape in ((0,), (1,))
         if name in found:
             model[name] = found[name]
-        elif name in buffers or not _is_placeholder(name, value):
+        elif name in buffers or not is_placeholder or str(name).endswith("_extra_state"):
             model[name] = value
         elif len(meanings.get(id(value), ())) == 1:
             model[name] = next(iter(meanings[id(value)]))
         else:
-            lost.append(name)
-    for name in lost:
-        contents.leave_behind(
-            f"{MODEL}/{name}", "this release of DeepSpeed saved neither its values nor what it is tied to"
-        )
+            why = "this release of DeepSpeed saved neither its values nor what it is tied to"
+            contents.leave_behind(f"{MODEL}/{name}", why)
     if buffers and len(files) > 1:
         contents.note("the buffers are those of data-parallel rank 0")
     return model | {name: value for name, value in found.items() if name not in model}
-
-
-def _is_placeholder(name: Any, value: Any) -> bool:
-    """Whether `value` is ZeRO-3's empty stand-in for a parameter. Older releases gave it one element."""
-    return isinstance(value, Tensor) and value.shape in ((0,), (1,)) and not str(name).endswith("_extra_state")
 
 
 def _fragment(file: RankFile, name: str, shape: Sequence[int], ranks: int, first: RankFile) -> Tensor:
@@ -126,7 +111,7 @@ def _shared_in(file: RankFile) -> dict[str, str]:
 
 
 def pipeline_model(
-    tag: TagFolder, tp: int, stages: Sequence[RankFile], states: Sequence[ZeroState], lenient: bool
+    tag: TagFolder, tp: int, stages: Sequence[RankFile], states: Sequence[SavedOptimizer], lenient: bool
 ) -> dict[str, Any]:
     """The model from the layer files, named as in a PipelineModule: `<layer>.<key>` and `tied_modules.<tie>.<key>`."""
     trained = dict.fromkeys(name for stage in stages for name in trained_in(stage))
@@ -135,7 +120,7 @@ def pipeline_model(
     numbers = {layer for layer, _ in tag.layers} | (set() if tag.is_universal else own)
     layers = {number: open_rank(tag.folder, tag.take(tag.layer_file(number, tp))) for number in sorted(numbers)}
     if not lenient:
-        _check_layers(layers, {name: slots[MASTER] for state in states for name, slots in state.slots.items()})
+        check_layers(layers, {name: slots[MASTER] for state in states for name, slots in state.slots.items()})
     ties: dict[str, dict[str, Tensor]] = {}
     for name, slots in (item for state in states for item in state.slots.items()):
         if name.startswith(_TIED):
@@ -151,32 +136,11 @@ def pipeline_model(
             copies.setdefault(name, []).append((layer.where, value))
             if len(matches) == 1 and (master := ties[matches[0]].get(key)):
                 copies[name].append(("its master weights", cast(master, value.dtype, name)))
-    model = {
-        name: replicated(found, name) if isinstance(found[0][1], Tensor) else found[0][1]
-        for name, found in copies.items()
-    }
+    model = {key: replicated(one, key) if isinstance(one[0][1], Tensor) else one[0][1] for key, one in copies.items()}
     absent = [name for name in trained if name not in model]
     if not tag.is_universal and (lost := [name for name in absent if not name.startswith(_TIED)]):
         raise CorruptError(f"the layer files in {tag.folder.url} lack {some_of(lost, 4)}; they are from another run")
     return model | {name: RoundedMaster(name, training_dtype(stages[0])) for name in absent}
-
-
-def _check_layers(layers: Mapping[int, RankFile], masters: Mapping[str, Tensor]) -> None:
-    """Compare each layer file with the master weights, since it records neither its step nor its layer's number."""
-    found: dict[str, list[tuple[Tensor, Tensor]]] = {}
-    for number, layer in layers.items():
-        for key, weight in layer.saved.items():
-            if isinstance(weight, Tensor) and weight.shape == getattr(masters.get(f"{number}.{key}"), "shape", None):
-                found.setdefault(layer.where, []).append((weight, masters[f"{number}.{key}"]))
-    largest = {where: max(pairs, key=lambda pair: pair[0].numel) for where, pairs in found.items()}
-    stale = [where for where, pair in largest.items() if not is_rounded(*pair)]
-    if len(stale) == len(largest):
-        stale = [where for where, pair in largest.items() if not is_near(*pair)]
-    if stale:
-        raise MismatchError(
-            f"the layer in {stale[0]} is not that of the optimizer's master weights: it is from another step, run or "
-            "layer, or was changed after the last step; copy it again, or take the master weights with --master"
-        )
 
 
 def _holds(layer: RankFile, masters: Mapping[str, Tensor]) -> bool:
@@ -254,8 +218,7 @@ class TensorParallelLayout:
                 return _interleaved(tensors, fused["partition_dim"], self._section_widths(name, fused, tensors))
             if self._rows.get(name):
                 return concat(tensors, 1)
-            # A tensor that no pattern names is sharded along axis 0. That is assumed only if the patterns look
-            # complete.
+            # A tensor that no pattern names is taken as sharded along axis 0, but only if the patterns look complete.
             if not (self._maps or self._rows) or not tensors[0].shape or _look_alike(tensors):
                 raise UnsupportedError(
                     f"{self._where} is one of {len(shards)} tensor-parallel ranks, and nothing in it says how {what} "
@@ -288,9 +251,8 @@ class TensorParallelLayout:
                 if whole is None or part is None or piece.get("scale", 1) != 1:
                     raise UnsupportedError(f"{where} holds {what} scaled or reordered, which cannot be undone")
                 copies.setdefault(whole, []).append((where, shard.part(part)))
-        return join(
-            shards[0][1].dtype, shape, [(box.offset, replicated(held, what)) for box, held in copies.items()], what
-        )
+        parts = [(box.offset, replicated(held, what)) for box, held in copies.items()]
+        return join(shards[0][1].dtype, shape, parts, what)
 
 
 def _box(size: Shape, shape: Shape, offset: int, strides: Sequence[int]) -> Box | None:

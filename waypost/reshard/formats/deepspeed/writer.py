@@ -8,19 +8,8 @@ from typing import Any
 from waypost.errors import MismatchError, UnsupportedError, some_of
 from waypost.reshard.files.output import Output, OutputFile
 from waypost.reshard.files.torch_writer import PickleInstance, torch_segments
-from waypost.reshard.formats.deepspeed.layout import (
-    ENGINE,
-    ENGINE_KEYS,
-    LATEST_UNIVERSAL,
-    LAYOUT_KEYS,
-    LOSS_SCALER,
-    SCHEDULER,
-    STEPS,
-    UNIVERSAL_FOLDER,
-    RankFile,
-    model_file,
-    number_in,
-)
+from waypost.reshard.formats.deepspeed import layout
+from waypost.reshard.formats.deepspeed.layout import ENGINE, ENGINE_KEYS, STEPS, RankFile, model_file, number_in
 from waypost.reshard.formats.deepspeed.partitions import INNER
 from waypost.reshard.formats.deepspeed.unpartitioned import COMMON_FILE, MASTER_FILE, PARAM
 from waypost.reshard.formats.deepspeed.weights import INFO
@@ -61,10 +50,10 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     step = contents.step if contents.step is not None else int(next(filter(None, steps), 0))
     tag = f"global_step{step}_universal"
     files = {f"{_folder_name(name)}/{kind}.pt": value for name, held in saved.items() for kind, value in held.items()}
-    files = {f"{UNIVERSAL_FOLDER}/{path}": value for path, value in (files | common).items()}
+    files = {f"{layout.UNIVERSAL_FOLDER}/{path}": value for path, value in (files | common).items()}
     files |= _model_files(contents, groups, step, tag)
     laid_out = [OutputFile(f"{tag}/{path}", torch_segments(value)) for path, value in files.items()]
-    return Output.closed_by(laid_out, [(LATEST_UNIVERSAL, tag.encode())])
+    return Output.closed_by(laid_out, [(layout.LATEST_UNIVERSAL, tag.encode())])
 
 
 def _the_optimizer(contents: Contents) -> SavedOptimizer:
@@ -80,7 +69,7 @@ def _the_optimizer(contents: Contents) -> SavedOptimizer:
                 f"with --parameter-names, or {_WEIGHTS_ALONE}"
             )
         names = [name for group in optimizer.groups for name in group.parameters]
-        if unknown := {*names, *optimizer.slots} - contents.weights.keys():
+        if unknown := {*optimizer.names} - contents.weights.keys():
             raise MismatchError(f"{key} in {contents.url} has {some_of(sorted(unknown), 4)}, which the model lacks")
         if loose := optimizer.slots.keys() - {*names}:
             raise UnsupportedError(f"no group of {key} has {some_of(sorted(loose), 4)}; {_WEIGHTS_ALONE}")
@@ -122,9 +111,8 @@ def _add_moments(
 ) -> float | None:
     """Add a group's slots to `saved`, and return its step. ZeRO steps a group as one tensor, so all must match."""
     held = {name: optimizer.slots.get(name, {}) for name in group.parameters}
-    kinds = dict.fromkeys(
-        kind for slots in held.values() for kind, value in slots.items() if value is not None and kind != MASTER
-    )
+    kinds = dict.fromkeys(kind for slots in held.values() for kind, value in slots.items() if value is not None)
+    kinds.pop(MASTER, None)
     steps = {number_in(slots[STEP]): name for name, slots in held.items() if slots.get(STEP) is not None}
     if len(steps) > 1:
         (one, first), (other, second) = list(steps.items())[:2]
@@ -134,9 +122,8 @@ def _add_moments(
         )
     step = next(iter(steps), None)
     if invalid := [kind for kind in kinds if kind == MASTER_FILE or not re.fullmatch(r"\w{1,200}", str(kind))]:
-        raise UnsupportedError(
-            f"the optimizer's slot {str(invalid[0])[:100]!r} cannot be a file's name; {_WEIGHTS_ALONE}"
-        )
+        slot_name = str(invalid[0])[:100]
+        raise UnsupportedError(f"the optimizer's slot {slot_name!r} cannot be a file's name; {_WEIGHTS_ALONE}")
     for name, slots in held.items():
         weight = contents.model[name]
         if name not in saved:  # it is not a float, so it has no master
@@ -163,11 +150,8 @@ def _step_value(step: float | None, group: ParamGroup) -> Any:
 
 def _common_state(groups: Sequence[ParamGroup], steps: Sequence[float | None], contents: Contents) -> dict[str, Any]:
     # ZeRO-3 gives every group the options of the first, so there it gets only those that all have alike.
-    alike = {
-        key: value
-        for key, value in groups[0].options.items()
-        if all(key in group.options and _is_equal(value, group.options[key]) for group in groups)
-    }
+    shared = {key: value for key, value in groups[0].options.items() if all(key in one.options for one in groups)}
+    alike = {key: value for key, value in shared.items() if all(_is_equal(value, one.options[key]) for one in groups)}
     if differing := sorted({key for group in groups for key in group.options} - alike.keys(), key=str):
         contents.note(f"under ZeRO-3 the groups keep the {some_of(differing)} that the resuming script gives them")
     if len(groups) > 1:
@@ -183,9 +167,9 @@ def _common_state(groups: Sequence[ParamGroup], steps: Sequence[float | None], c
     }
     packed = [group.options | {"params": [at]} for at, group in enumerate(groups)]
     common: dict[str, Any] = {"ds_version": _RELEASE, GROUPS_KEY: packed, INNER: inner}
-    scaler = _engine_state(contents).get(LOSS_SCALER)
+    scaler = _engine_state(contents).get(layout.LOSS_SCALER)
     if isinstance(scaler, dict) and any(weight.dtype == "float16" for weight in contents.weights.values()):
-        common |= {LOSS_SCALER: PickleInstance(_SCALER_CLASS, scaler), "dynamic_loss_scale": True}
+        common |= {layout.LOSS_SCALER: PickleInstance(_SCALER_CLASS, scaler), "dynamic_loss_scale": True}
     elif scaler is not None:
         contents.leave_behind("the loss scale", "the model is not float16")
     return common
@@ -235,8 +219,8 @@ def _scheduler_and_client(contents: Contents) -> dict[Any, Any]:
         del rest[ENGINE]
     if isinstance(listed := rest.get("lr_schedulers"), list) and len(listed) == 1:  # Lightning's
         rest.setdefault("lr_scheduler", rest.pop("lr_schedulers")[0])
-    scheduler = rest.pop("lr_scheduler" if "lr_scheduler" in rest else SCHEDULER, None)
-    for key in [key for key in rest if key in (*LAYOUT_KEYS, *ENGINE_KEYS)]:
+    scheduler = rest.pop("lr_scheduler" if "lr_scheduler" in rest else layout.SCHEDULER, None)
+    for key in [key for key in rest if key in (*layout.LAYOUT_KEYS, *ENGINE_KEYS)]:
         contents.leave_behind(str(key), "DeepSpeed has its own key of that name")
         del rest[key], contents.rest[key]
     return {"lr_scheduler": scheduler, **rest}

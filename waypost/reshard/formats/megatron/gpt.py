@@ -45,7 +45,7 @@ def built_in_spec(name: str) -> Spec:
     return parse_spec(spec_text(name))
 
 
-def has_megatron_names(contents: Contents) -> bool:
+def _has_megatron_names(contents: Contents) -> bool:
     return EMBEDDING in contents.model and any(name.startswith("decoder.layers.") for name in contents.model)
 
 
@@ -157,7 +157,7 @@ def _check_layers(weights: Mapping[str, Tensor], url: str) -> None:
 
 def as_hf(contents: Contents, settings: Mapping[str, Any], *, needs_config: bool = True) -> Contents:
     """The contents under Hugging Face's names, if the model has Megatron's. Otherwise they are returned unchanged."""
-    if not has_megatron_names(contents):
+    if not _has_megatron_names(contents):
         for spec in map(built_in_spec, (_LLAMA, _GPT2, _MIXTRAL) if "padded_vocab" in contents.parameters else ()):
             if spec.where == _SPECS.get(contents.generated_config.get("model_type", "")):  # the user applied this spec
                 _check_config_file(spec, contents, contents.generated_config)
@@ -168,10 +168,8 @@ def as_hf(contents: Contents, settings: Mapping[str, Any], *, needs_config: bool
     if in_file := _config_file(contents):
         config["model_type"] = in_file.get("model_type")
     values = ParameterValues(spec, config, settings, writing=False)
-    wanted = [name for name, parameter in spec.parameters.items() if parameter.about]
-    require_parameters(
-        spec, values, [name for name in wanted if needs_config or name not in _CONFIG_ONLY], contents.url
-    )
+    wanted = [name for name, one in spec.parameters.items() if one.about and (needs_config or name not in _CONFIG_ONLY)]
+    require_parameters(spec, values, wanted, contents.url)
     if in_file:  # check the file first, or a wrong one would show as a fault of the tensors
         _check_config_file(spec, contents, _config_from(values, contents.url))
     converted = from_stored(spec, replace(contents, config=config), settings)
@@ -182,7 +180,7 @@ def as_hf(contents: Contents, settings: Mapping[str, Any], *, needs_config: bool
 
 def as_megatron(contents: Contents, settings: Mapping[str, Any]) -> Contents:
     """The contents under Megatron's names for one rank. They are returned unchanged if they have those already."""
-    if has_megatron_names(contents):
+    if _has_megatron_names(contents):
         return contents
     kind = contents.config.get("model_type")
     if not isinstance(kind, str):

@@ -14,31 +14,16 @@ from waypost.reshard.files.folder import Folder, SourceLocation
 from waypost.reshard.files.state_dict_reader import model_of, step_in
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.formats.dcp.reader import read_items
-from waypost.reshard.formats.megatron import layout
-from waypost.reshard.formats.megatron.gpt import (
-    EMBEDDING,
-    OUTPUT,
-    built_in_spec,
-    infer_args,
-    infer_mlp_args,
-    refuse_variants,
-)
-from waypost.reshard.formats.megatron.layout import (
-    ARGS,
-    ITERATION,
-    NAMED_OPTIMIZERS,
-    RANK_FILE,
-    RELEASE,
-    TRACKER,
-    config_of,
-    iteration_folder,
-)
+from waypost.reshard.formats.megatron import gpt, layout
+from waypost.reshard.formats.megatron.gpt import EMBEDDING, OUTPUT
+from waypost.reshard.formats.megatron.layout import NAMED_OPTIMIZERS, RANK_FILE, RELEASE, TRACKER, config_of
 from waypost.reshard.model.arithmetic import refuse_duplicates
 from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, UNMAPPED, Contents, ParamGroup, SavedOptimizer
 from waypost.reshard.model.optimizer_states import bare_names
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import ParameterValues, from_stored, gather
+from waypost.reshard.spec.gather_scatter import ranks_along
 from waypost.reshard.spec.param_state import equal_values
 from waypost.runtime.deadlines import in_parallel
 
@@ -64,12 +49,12 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
     folder = _iteration_in(source.folder, options.step) if TRACKER in source.folder.names() else source.folder
     has_ranks = any(re.fullmatch(_RANK_FOLDER, name) for name in folder.names())
     contents = _read_rank_files(folder, options) if has_ranks else _read_torch_dist(folder, options)
-    inferred, args = infer_args(contents), config_of(contents.rest)
+    inferred, args = gpt.infer_args(contents), config_of(contents.rest)
     for key in (*_CHECKED, *sorted(inferred.keys() & _CHECKED_IF_HELD)):
         if key in args and args[key] != inferred.get(key, 0):
             raise MismatchError(
                 f"the args of {folder.url} have {key} {str(args[key])[:40]}, and its tensors "
-                f"{inferred.get(key, 'none')}; copy all files of one checkpoint again"
+                f"{inferred.get(key, 'none')}; {_COPY_AGAIN}"
             )
     # A tensor that every layer lacks shows only in the args.
     for key in ("add_bias_linear", "add_qkv_bias", "qk_layernorm"):
@@ -87,7 +72,7 @@ def _iteration_in(folder: Folder, step: int | None) -> Folder:
     text = folder.text(TRACKER).strip() if step is None else str(step)
     if not re.fullmatch(rf"[0-9]{{1,18}}|{RELEASE}", text):
         raise CorruptError(f"{folder.describe(TRACKER)} should hold an iteration or `{RELEASE}`, not {text[:40]!r}")
-    if not (found := folder.sub(name := RELEASE if text == RELEASE else iteration_folder(int(text)))).names():
+    if not (found := folder.sub(name := RELEASE if text == RELEASE else layout.iteration_folder(int(text)))).names():
         saved = some_of(name for name in folder.names() if name.startswith(("iter_", RELEASE)))
         asked = f"{TRACKER} names it" if step is None else f"step {step} is asked for"
         raise NotFoundError(f"{folder.describe(name)} is missing or empty, and {asked}; there is {saved or 'no other'}")
@@ -101,7 +86,7 @@ class _SavedRank(NamedTuple):
 
 
 def _read_rank_files(folder: Folder, options: ReadOptions) -> Contents:
-    spec, whole = built_in_spec("megatron"), Contents("", folder.url, reader_specs=("megatron",))
+    spec, whole = gpt.built_in_spec("megatron"), Contents("", folder.url, reader_specs=("megatron",))
     names = [name for name in folder.names() if re.fullmatch(_RANK_FOLDER, name)]
     first = _read_file(folder.sub(names[0]), whole)
     whole.config = config_of(first.rest)
@@ -118,7 +103,7 @@ def _read_rank_files(folder: Folder, options: ReadOptions) -> Contents:
         for position, chunk in enumerate(file.chunks)
     }
     weights = {name: weight for chunk in ranks.values() for name, weight in chunk.weights.items()}
-    whole.config |= infer_mlp_args(weights, folder.url) | {
+    whole.config |= gpt.infer_mlp_args(weights, folder.url) | {
         "transformer_engine": any(".layer_norm_" in name for name in weights),
         "grouped_experts": any(name.endswith(".weight0") for name in weights),
     }
@@ -126,7 +111,8 @@ def _read_rank_files(folder: Folder, options: ReadOptions) -> Contents:
         whole.config["untie_embeddings_and_output_weights"] = OUTPUT in weights
     degrees = {"TP": tp, "PP": pp, "VP": len(first.chunks), "EP": ep}
     whole.format = "Megatron, " + " x ".join(f"{axis} {n}" for axis, n in degrees.items() if n > 1 or axis == "TP")
-    _check_no_copies(ranks)
+    for files_along_tp in ranks_along(ranks, 0):  # only tp counts, as a grown model repeats layers and experts
+        refuse_duplicates(files_along_tp)
     contents = gather(spec, ranks, options.settings, whole)
     _keep_rest(contents, {name: file.rest for name, file in files.items()})
     if any(_DISTRIBUTED_OPTIMIZER in folder.sub(name).names() for name in names):
@@ -151,9 +137,8 @@ def _rank_coords(folder: Folder, names: list[str], tp: int, pp: int, ep: int) ->
     rank_coords, most = {}, len(names) + 1
     for coords in product(range(min(tp, most)), range(min(pp, most)), range(min(ep, most))):
         if (name := layout.rank_folder(coords, pp, ep)) not in names:
-            raise CorruptError(
-                f"{folder.describe(f'{name}/{RANK_FILE}')} is missing; gather the files of all {tp * pp * ep} ranks"
-            )
+            where = folder.describe(f"{name}/{RANK_FILE}")
+            raise CorruptError(f"{where} is missing; gather the files of all {tp * pp * ep} ranks")
         rank_coords[name] = coords
     if strays := [name for name in names if name not in rank_coords]:
         raise CorruptError(f"{folder.describe(strays[0])} is no rank of TP {tp} x PP {pp}, so it is from another save")
@@ -173,9 +158,9 @@ def _read_file(folder: Folder, whole: Contents) -> _SavedRank:
     rest = layout.plain_state({key: value for key, value in saved.items() if key not in keys}, where, whole)
     named, chunks = rest.pop(NAMED_OPTIMIZERS, {}), []
     for key in keys:
-        chunk = Contents("", where, step=step_in({ITERATION: rest.get(ITERATION)}))
+        chunk = Contents("", where, step=step_in({layout.ITERATION: rest.get(layout.ITERATION)}))
         chunk.model = layout.without_extra_state(model_of(saved[key], Contents("", where)), chunk)
-        refuse_variants(chunk.model, config_of(rest), where)
+        gpt.refuse_variants(chunk.model, config_of(rest), where)
         chunk.optimizers = _named_optimizers(named, key, where)
         chunks.append(chunk)
     layout.check_version(rest.get(layout.VERSION), where)
@@ -184,19 +169,14 @@ def _read_file(folder: Folder, whole: Contents) -> _SavedRank:
 
 def _named_optimizers(named: Any, chunk: str, where: str) -> dict[str, SavedOptimizer]:
     try:
-        return {
-            str(key): SavedOptimizer(
-                {str(name): dict(slots) for name, slots in saved["state"].items()},
-                [
-                    ParamGroup(
-                        int(group["index"]), list(map(str, group["parameters"])), dict(group["options"]), group["kind"]
-                    )
-                    for group in saved["groups"]
-                ],
-                dict(saved["extra"]),
-            )
-            for key, saved in named.get(chunk, {}).items()
-        }
+        optimizers = {}
+        for key, saved in named.get(chunk, {}).items():
+            slots = {str(name): dict(found) for name, found in saved["state"].items()}
+            optimizers[str(key)] = optimizer = SavedOptimizer(slots, [], dict(saved["extra"]))
+            for group in saved["groups"]:
+                names = list(map(str, group["parameters"]))
+                optimizer.groups.append(ParamGroup(int(group["index"]), names, dict(group["options"]), group["kind"]))
+        return optimizers
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise CorruptError(f"{where} is malformed: its {NAMED_OPTIMIZERS} are not as waypost writes them") from None
 
@@ -205,7 +185,7 @@ def _keep_rest(contents: Contents, rests: Mapping[str, dict[Any, Any]]) -> None:
     """Keep what the ranks agree on once, and the rest by rank. The first rank's args stand for all."""
     first, *others = rests.values()
     for key, value in first.items():
-        agreed = key == ARGS or all(equal_values(value, other[key]) for other in others if key in other)
+        agreed = key == layout.ARGS or all(equal_values(value, other[key]) for other in others if key in other)
         if agreed and key not in (*layout.RANK_LOCAL_KEYS, UNMAPPED, *contents.optimizers):
             contents.rest[key] = value
     for name, rest in rests.items():
@@ -252,17 +232,15 @@ def _check_rank_order(files: Mapping[str, tuple[tuple[int, int, int], Mapping[st
                 )
 
 
-def _check_no_copies(ranks: Mapping[tuple[int, ...], Contents]) -> None:
-    """Raise if two tp ranks hold the same values. Only tp counts, as a grown model repeats layers and experts."""
-    shards: dict[tuple[int, ...], dict[str, Contents]] = {}
-    for coords, rank in ranks.items():
-        shards.setdefault(coords[1:], {})[rank.url] = rank
-    for group in shards.values():
-        refuse_duplicates({url: list(rank.weights.values()) for url, rank in group.items()})
-
-
 def _read_torch_dist(folder: Folder, options: ReadOptions) -> Contents:
-    _check_backend(folder)
+    if _BACKENDS not in folder.names():
+        raise UnsupportedError(
+            f"{folder.url} has neither mp_rank_* folders nor {_BACKENDS}: its save never finished, or it has another "
+            "--ckpt-format than torch and torch_dist"
+        )
+    if (backend := folder.json(_BACKENDS).get("sharded_backend")) != "torch_dist":
+        advice = "load it with Megatron and save it as torch_dist"
+        raise UnsupportedError(f"{folder.describe(_BACKENDS)} names the backend {str(backend)[:40]}; {advice}")
     items, _ = read_items(folder)
     contents = Contents("Megatron torch_dist", folder.url, reader_specs=("megatron", "megatron-torch-dist"))
     where = folder.describe(_COMMON)
@@ -275,30 +253,17 @@ def _read_torch_dist(folder: Folder, options: ReadOptions) -> Contents:
     weights = {key: item for key, item in items.items() if isinstance(item, Tensor) and not _OPTIMIZER_KEY.match(key)}
     names = bare_names(list(weights))
     contents.model = {names[key]: weight for key, weight in weights.items()}
-    refuse_variants(contents.model, contents.config, folder.url)
+    gpt.refuse_variants(contents.model, contents.config, folder.url)
     if EMBEDDING not in contents.model:
         raise UnsupportedError(f"{folder.url} has {some_of(weights, 3)} and no {EMBEDDING}, so it is no Megatron GPT")
     others = {key: item for key, item in items.items() if key not in weights}
     _take_slots(contents, others, names)
-    contents = from_stored(built_in_spec("megatron-torch-dist"), contents, options.settings)
+    contents = from_stored(gpt.built_in_spec("megatron-torch-dist"), contents, options.settings)
     unmapped = layout.plain_state(others, folder.url, contents)
     unmapped |= {key: common.pop(key) for key in (*layout.RANK_LOCAL_KEYS, UNMAPPED) if key in common}
     contents.rest = common | ({UNMAPPED: unmapped} if unmapped else {})
     _add_notes(contents, unmapped)
     return contents
-
-
-def _check_backend(folder: Folder) -> None:
-    if _BACKENDS not in folder.names():
-        raise UnsupportedError(
-            f"{folder.url} has neither mp_rank_* folders nor {_BACKENDS}: its save never finished, or it has another "
-            "--ckpt-format than torch and torch_dist"
-        )
-    if (backend := folder.json(_BACKENDS).get("sharded_backend")) != "torch_dist":
-        raise UnsupportedError(
-            f"{folder.describe(_BACKENDS)} names the backend {str(backend)[:40]}; load it with Megatron and save it "
-            "as torch_dist"
-        )
 
 
 def _take_slots(contents: Contents, items: dict[str, Any], names: dict[str, str]) -> None:

@@ -11,17 +11,11 @@ from typing import Any
 from waypost.errors import SpecError, UnsupportedError, UsageError
 from waypost.reshard.files.output import Output, OutputFile
 from waypost.reshard.files.torch_writer import torch_segments
-from waypost.reshard.formats.megatron import layout
-from waypost.reshard.formats.megatron.gpt import (
-    EMBEDDING,
-    OUTPUT,
-    as_megatron,
-    built_in_spec,
-    infer_args,
-    require_parameters,
-)
+from waypost.reshard.formats.megatron import gpt, layout
+from waypost.reshard.formats.megatron.gpt import EMBEDDING, OUTPUT, built_in_spec, require_parameters
 from waypost.reshard.formats.megatron.layout import ARGS, EXTRA_STATE, ITERATION, NAMED_OPTIMIZERS, RELEASE, VERSION
-from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents, SavedOptimizer, tensors_in
+from waypost.reshard.model.containers import tensors_in
+from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents, SavedOptimizer
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.spec import ParameterValues, Spec, from_stored, scatter, to_stored
 from waypost.universal_format.values import DTypeName
@@ -44,15 +38,12 @@ def write(contents: Contents, options: WriteOptions) -> Output:
         if type(settings[name]) is not int or settings[name] < 1:
             raise UsageError(f"{name} must be a whole number of at least 1, not {settings[name]!r}")
     _drop_unwritable(contents)
-    contents.replace_with(as_megatron(contents, settings))
+    contents.replace_with(gpt.as_megatron(contents, settings))
     if contents.config_error:
         raise SpecError(contents.config_error)
-    inferred = infer_args(contents)
-    args = (
-        _kept_args(contents)
-        | contents.generated_config
-        | {k: v for k, v in inferred.items() if k not in _INTERNAL_ARGS}
-    )
+    inferred = gpt.infer_args(contents)
+    args = _kept_args(contents) | contents.generated_config
+    args |= {key: value for key, value in inferred.items() if key not in _INTERNAL_ARGS}
     contents.config = contents.config | inferred
     values = ParameterValues(spec, contents.config, settings, writing=True)
     _check(spec, values, contents)
@@ -89,9 +80,8 @@ def _kept_args(contents: Contents) -> dict[str, Any]:
     args = layout.fields_of(contents.rest.get(ARGS, contents.config.get(ARGS)))
     contents.left_behind[:] = [left for left in contents.left_behind if left.name != ARGS]
     if objects := [key for key, value in args.items() if isinstance(value, dict) and "class" in value]:
-        contents.leave_behind(
-            f"{ARGS}/{{{','.join(objects)}}}", "objects of classes are never written; Megatron sets them"
-        )
+        why = "objects of classes are never written; Megatron sets them"
+        contents.leave_behind(f"{ARGS}/{{{','.join(objects)}}}", why)
     return {key: value for key, value in args.items() if key not in objects and not _RANK_LAYOUT_ARGS.fullmatch(key)}
 
 
@@ -114,9 +104,8 @@ def _fit_vocabulary(contents: Contents, padded: int) -> None:
     """Resize the embedding to `padded` rows. Padding rows are trained like any other, so as many as fit are kept."""
     if (rows := contents.model[EMBEDDING].shape[0]) != padded:
         sizes = {"fewer_rows": min(rows, padded), "more_rows": max(rows, padded)}
-        contents.replace_with(
-            (from_stored if rows > padded else to_stored)(built_in_spec("megatron-vocabulary"), contents, sizes)
-        )
+        resize = from_stored if rows > padded else to_stored
+        contents.replace_with(resize(built_in_spec("megatron-vocabulary"), contents, sizes))
         contents.note(f"the vocabulary is padded to {padded} rows in place of {rows}, as Megatron does at this tp")
 
 
@@ -132,9 +121,8 @@ def _other_args(contents: Contents, values: ParameterValues) -> dict[str, Any]:
 
 def _add_notes(contents: Contents, values: ParameterValues) -> None:
     if not values["transformer_engine"]:
-        contents.note(
-            "the names are for --transformer-impl local; --to-set transformer_engine=true gives Transformer Engine's"
-        )
+        advice = "--to-set transformer_engine=true gives Transformer Engine's"
+        contents.note(f"the names are for --transformer-impl local; {advice}")
     if not values.knows("divisible_by"):
         rows = values["padded_vocab"]
         contents.note(
@@ -168,9 +156,8 @@ def _files(
             named[key] = {name: _by_name(optimizer, copy) for name, optimizer in chunk.optimizers.items()}
         if contents.optimizers:
             state[NAMED_OPTIMIZERS] = named
-        files.append(
-            OutputFile(f"{folder}/{layout.rank_folder(coords, pp, ep)}/{layout.RANK_FILE}", torch_segments(state))
-        )
+        path = f"{folder}/{layout.rank_folder(coords, pp, ep)}/{layout.RANK_FILE}"
+        files.append(OutputFile(path, torch_segments(state)))
     return files
 
 
