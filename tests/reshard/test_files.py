@@ -237,7 +237,7 @@ def test_a_flipped_byte_is_caught(tmp_path, at):
         lazy = read(path)
         for part in (lazy.narrow(0, 20, 40), lazy.narrow(0, 30, 60), lazy.narrow(1, 0, 5), lazy.narrow(0, 70, 100)):
             part.read()
-        lazy.audit()
+        lazy.verify()
 
     read_parts_and_audit()
     data = bytearray(path.read_bytes())

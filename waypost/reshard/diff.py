@@ -66,7 +66,7 @@ def compare(first: Contents, second: Contents, patterns: Sequence[str], toleranc
         else:
             found.within_tolerance += 1
     for leaf in file_leaves(side[name] for side in (ours, theirs) for name in names):
-        leaf.audit(if_mostly_read=True)
+        leaf.verify(if_mostly_read=True)
     for name, value in our_values.items():
         if name in their_values and (other := their_values[name]) != value:
             found.differences.append(Difference(name, f"{str(value)[:100]} and {str(other)[:100]}"))

@@ -79,7 +79,7 @@ class FlatReader(CheckpointReader):
         ]
         in_parallel(reads, threads or self._threads)
         for source in file_leaves(tensor for tensor, _ in wanted):
-            source.audit(if_mostly_read=True)
+            source.verify(if_mostly_read=True)
         return Transferred(sum(place.box.volume * tensor.itemsize for tensor, place in wanted), 0)
 
 

@@ -144,7 +144,7 @@ class _VerifyTask(Task):
 
     def run(self, context: TaskContext, earlier: Sequence[TaskResult]) -> TaskResult:
         for source in self._sources:
-            source.audit()
+            source.verify()
         return TaskResult()
 
 
@@ -175,17 +175,19 @@ def _add_parts(tasks: list[Task], file: OutputFile, defer_completion: bool) -> N
     base, step = len(tasks), part_bytes(file.nbytes)
     for number in range(max(-(-file.nbytes // step), 1)):
         part = PartTask(file, number, step, defer_completion)
-        if (late := next((at for at in part.segments if isinstance(file.segments[at], CrcSegment)), None)) is not None:
-            needed = _checksummed_before(file, late)
+        if (
+            crc_at := next((at for at in part.segments if isinstance(file.segments[at], CrcSegment)), None)
+        ) is not None:
+            needed = _checksummed_before(file, crc_at)
             part.depends_on = range(base + file.starts[needed[0]] // step, base + number) if needed else ()
             part.wave = 1 + max((tasks[other].wave for other in part.depends_on), default=-1)
         tasks.append(part)
 
 
-def _checksummed_before(file: OutputFile, late: int) -> list[int]:
-    """The numbers of the segments whose CRCs the segment number `late` is made from."""
+def _checksummed_before(file: OutputFile, crc_at: int) -> list[int]:
+    """The numbers of the segments whose CRCs the segment number `crc_at` is made from."""
     found = []
-    for at in range(late - 1, -1, -1):
+    for at in range(crc_at - 1, -1, -1):
         if isinstance(segment := file.segments[at], CrcSegment):
             break
         if isinstance(segment, TensorSegment) and segment.crc:
@@ -193,9 +195,9 @@ def _checksummed_before(file: OutputFile, late: int) -> list[int]:
     return found[::-1]
 
 
-def _whole_crcs(file: OutputFile, late: int, parts: Sequence[TaskResult]) -> list[int]:
-    """The CRCs that the segment number `late` needs, combined from those of the parts."""
-    crcs = dict.fromkeys(_checksummed_before(file, late), 0)
+def _whole_crcs(file: OutputFile, crc_at: int, parts: Sequence[TaskResult]) -> list[int]:
+    """The CRCs that the segment number `crc_at` needs, combined from those of the parts."""
+    crcs = dict.fromkeys(_checksummed_before(file, crc_at), 0)
     for at, crc, nbytes in (piece for done in parts for piece in done.crcs):
         if at in crcs:
             crcs[at] = crc32_combine(crcs[at], crc, nbytes)

@@ -2,6 +2,5 @@
 
 Reading: `folder` and `file_tensors` fetch bytes, `safetensors` and `torch_reader` parse files (the latter with
 `torch_pickle` and `unpickling`), and `state_dict_reader` turns the result into `Contents`. `inputs` and `side_files`
-read specs, configs and tokenizer files. Writing: `state_dict_writer` builds the nested state, and `torch_writer` and
-`safetensors` lay it out as the segments of an `output`.
+read specs, configs and tokenizer files. Writing: `torch_writer` and `safetensors` lay out an `output`'s files.
 """

@@ -17,7 +17,7 @@ from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.manifest import MAX_AXES
 from waypost.universal_format.storage import LocalStorage
 
-# The CRC of a smaller read is not kept, so `audit` reads those bytes again.
+# The CRC of a smaller read is not kept, so `verify` reads those bytes again.
 _MIN_KEPT_CRC_BYTES = 64 << 10
 # Reading past fewer unwanted bytes than this costs less than another call.
 _LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 4 << 10, 2 << 20
@@ -58,7 +58,7 @@ class FileRange:
         for row in range(done, len(rows)):  # after a failure, `storage` raises the proper error
             storage.read_into(self._path, first + row * step, [rows[row].data])
 
-    def audit(self, *, if_mostly_read: bool = False) -> None:
+    def verify(self, *, if_mostly_read: bool = False) -> None:
         """Verify the CRC of the whole range, by combining those of earlier reads and reading what they left out."""
         seen = self._seen.copy()
         if not self._crc or (if_mostly_read and 2 * sum(nbytes for nbytes, _ in seen.values()) <= self.nbytes):
@@ -89,7 +89,7 @@ class FileTensor(Tensor):
 
     where: str
 
-    def audit(self, *, if_mostly_read: bool = False) -> None:
+    def verify(self, *, if_mostly_read: bool = False) -> None:
         """Verify checksums that partial reads could not. `if_mostly_read` skips ranges that are at most half read."""
 
 
@@ -118,8 +118,8 @@ class StridedTensor(FileTensor):
         if not fits or (self.numel and (offset + self._span(self.shape)) * self.itemsize > extent.nbytes):
             raise CorruptError(f"{self.where} is malformed: a tensor {self} does not lie within its storage")
 
-    def audit(self, *, if_mostly_read: bool = False) -> None:
-        self._extent.audit(if_mostly_read=if_mostly_read)
+    def verify(self, *, if_mostly_read: bool = False) -> None:
+        self._extent.verify(if_mostly_read=if_mostly_read)
 
     @property
     def order(self) -> Sequence[int]:
@@ -191,9 +191,9 @@ class DeferredTensor(FileTensor):
     def fill(self, box: Box, out: Array) -> None:
         self._found.fill(box, out)
 
-    def audit(self, *, if_mostly_read: bool = False) -> None:
+    def verify(self, *, if_mostly_read: bool = False) -> None:
         if not if_mostly_read or "_found" in vars(self):
-            self._found.audit(if_mostly_read=if_mostly_read)
+            self._found.verify(if_mostly_read=if_mostly_read)
 
 
 def checked_shape(numbers: object, where: str, multiplied: bool = True) -> Shape:

@@ -51,7 +51,7 @@ class _Archive(io.RawIOBase):
         # A cache for the many small, close reads of parsing. None once the archive is loaded.
         self._blocks: dict[int, bytes] | None = {}
         self._records: dict[str, zipfile.ZipInfo] = {}
-        self._extents: dict[str, FileRange] = {}
+        self._ranges: dict[str, FileRange] = {}
 
     def load(self) -> Any:
         refuse_lfs_pointer(head := self._bytes(0, 64), self._where)
@@ -94,13 +94,13 @@ class _Archive(io.RawIOBase):
         return data
 
     def _storage(self, key: str, count: int, itemsize: int) -> FileRange:
-        if key not in self._extents:
+        if key not in self._ranges:
             record = self._record(f"data/{key}")
             start = partial(self._data_start, record)
-            self._extents[key] = FileRange(self._folder, self._file, start, record.file_size, record.CRC)
-        if self._extents[key].nbytes != count * itemsize:
+            self._ranges[key] = FileRange(self._folder, self._file, start, record.file_size, record.CRC)
+        if self._ranges[key].nbytes != count * itemsize:
             raise CorruptError(f"{self._where} is damaged: storage {key[:40]} does not have the size that it should")
-        return self._extents[key]
+        return self._ranges[key]
 
     def _data_start(self, record: zipfile.ZipInfo) -> int:
         header = self._bytes(record.header_offset, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
@@ -152,15 +152,15 @@ def _read_legacy(folder: Folder, file: str, start: int, nbytes: int) -> Any:
 
 def _parse_legacy(data: bytes, folder: Folder, file: str, start: int, nbytes: int) -> Any:
     where = folder.describe(file)
-    extents: dict[str, FileRange] = {}
+    ranges: dict[str, FileRange] = {}
     starts: dict[str, int] = {}
 
     def find_storage(key: str, count: int, itemsize: int) -> FileRange:
-        if key not in extents:
-            extents[key] = FileRange(folder, file, partial(data_start, key, count), count * itemsize)
-        if extents[key].nbytes != count * itemsize:
+        if key not in ranges:
+            ranges[key] = FileRange(folder, file, partial(data_start, key, count), count * itemsize)
+        if ranges[key].nbytes != count * itemsize:
             raise CorruptError(f"{where} is damaged: storage {key!r} has two sizes")
-        return extents[key]
+        return ranges[key]
 
     def data_start(key: str, count: int) -> int:
         if int.from_bytes(folder.read(file, starts[key], _COUNT_BYTES), "little") != count:
@@ -174,11 +174,11 @@ def _parse_legacy(data: bytes, folder: Folder, file: str, start: int, nbytes: in
         raise UnsupportedError(f"{where} does not say that it was saved on a little-endian machine")
     found, at = unpickle_torch(data, where, find_storage, nbytes, at)
     keys, at = unpickle_torch(data, where, start=at)
-    if type(keys) is not list or any(type(key) is not str for key in keys) or sorted(keys) != sorted(extents):
+    if type(keys) is not list or any(type(key) is not str for key in keys) or sorted(keys) != sorted(ranges):
         raise CorruptError(f"{where} is damaged: the storages that it lists are not those that it uses")
     for key in keys:
         starts[key] = start + at
-        at += _COUNT_BYTES + extents[key].nbytes
+        at += _COUNT_BYTES + ranges[key].nbytes
     folder.check_holds(file, start, at)
     if at != nbytes:
         raise CorruptError(f"{where} is damaged: it has {nbytes} bytes and should have {at}")

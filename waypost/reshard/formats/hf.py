@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -58,7 +58,13 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
     taken = _read_trainer(contents, folder, options)
     if fuses and is_by_expert:
         contents = _convert_experts(contents, contents.config, fuse=True)
-    _list_unread(contents, folder, {*shards.files, shards.index_file, *contents.side_files, *taken})
+    used = {*shards.files, shards.index_file, *contents.side_files, *taken}
+    unread: dict[str | None, list[str]] = {}
+    for name in (name for name in folder.names() if name not in used):
+        unread.setdefault(next(why for pattern, why in _UNREAD if re.fullmatch(pattern, name)), []).append(name)
+    for why, names in unread.items():
+        if why is not None:
+            contents.leave_behind(some_of(names, 12), why)
     return contents
 
 
@@ -111,16 +117,6 @@ def _read_trainer(contents: Contents, folder: Folder, options: ReadOptions) -> l
         contents.rest[_SCHEDULER] = sanitize(read_torch(folder, _SCHEDULER_FILE), (_SCHEDULER,), contents)
         taken.append(_SCHEDULER_FILE)
     return taken
-
-
-def _list_unread(contents: Contents, folder: Folder, used: Collection[str | None]) -> None:
-    unread: dict[str | None, list[str]] = {}
-    for name in folder.names():
-        if name not in used:
-            unread.setdefault(next(why for pattern, why in _UNREAD if re.fullmatch(pattern, name)), []).append(name)
-    for why, names in unread.items():
-        if why is not None:
-            contents.leave_behind(some_of(names, 12), why)
 
 
 def _is_mixtral(contents: Contents, config: dict[str, Any]) -> bool:

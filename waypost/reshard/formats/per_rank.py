@@ -17,9 +17,8 @@ from waypost.reshard.files.output import Output, OutputFile, Segment
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
 from waypost.reshard.files.side_files import find_config, own_config, with_config
 from waypost.reshard.files.state_dict_reader import sanitize, step_in
-from waypost.reshard.files.state_dict_writer import to_state_dict
 from waypost.reshard.files.torch_reader import read_torch
-from waypost.reshard.files.torch_writer import torch_segments
+from waypost.reshard.files.torch_writer import to_state_dict, torch_segments
 from waypost.reshard.formats import single_file
 from waypost.reshard.model.containers import tensors_in, with_items
 from waypost.reshard.model.contents import OPTIMIZER, UNMAPPED, Contents, ParamGroup, SavedOptimizer
@@ -52,7 +51,7 @@ def rank_files(folder: Folder, files: Pattern) -> dict[str, Captures]:
         paths = [f"{path}/{name}".lstrip("/") for path, names in listed for name in names if re.fullmatch(shape, name)]
     found = {path: captures for path in paths if (captures := files.match(path)) is not None}
     if misnumbered := [folder.describe(path) for path in paths if path not in found]:
-        advice = f"two digits are written as {{tp:02}}"
+        advice = "two digits are written as {tp:02}"
         raise NotFoundError(f"{misnumbered[0]} is not numbered as {files.text} says; {advice}")
     return found
 

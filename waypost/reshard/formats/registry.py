@@ -101,12 +101,12 @@ _MEGATRON = Signs(
     part=r"latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)*|model_optim_rng\.pt|distrib_optim\.pt",
     probe=_is_megatron_torch_dist,
 )
-_LATEST = r"latest[^/]*"
+_RUN, _LATEST = r"log|manifest\.json", r"latest[^/]*"
 
 # In the order in which help and errors list them.
 FORMATS = (
     SHARDED := Format(
-        "sharded", "native:read", "sharded:write", marker=r"log|manifest\.json", takes_mesh=True, keeps_generators=True
+        "sharded", "native:read", "native:write_sharded", marker=_RUN, takes_mesh=True, keeps_generators=True
     ),
     Format("zarr", "native:read", "zarr:write", marker=r"manifest\.json|zarr\.json", keeps_generators=True),
     Format("safetensors", "single_file:read", "single_file:write_safetensors"),

@@ -14,9 +14,8 @@ from waypost.reshard.files.folder import Folder, SourceLocation
 from waypost.reshard.files.output import Output, OutputFile
 from waypost.reshard.files.safetensors import is_safetensors, read_safetensors, safetensors_segments
 from waypost.reshard.files.state_dict_reader import fill_from_state_dict, step_in
-from waypost.reshard.files.state_dict_writer import to_state_dict
 from waypost.reshard.files.torch_reader import read_torch
-from waypost.reshard.files.torch_writer import torch_segments
+from waypost.reshard.files.torch_writer import to_state_dict, torch_segments
 from waypost.reshard.model.arithmetic import replicated
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents, SavedOptimizer
 from waypost.reshard.model.manifest_entries import fill_from_entries, flatten

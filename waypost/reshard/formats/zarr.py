@@ -3,7 +3,7 @@
 from functools import partial
 
 from waypost.reshard.files.output import Band, Digests, Output
-from waypost.reshard.formats.sharded import producer
+from waypost.reshard.formats.native import producer
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.manifest_entries import flatten
 from waypost.reshard.model.options import WriteOptions

@@ -199,10 +199,7 @@ def make_room_for_model(contents: Contents) -> None:
 
 
 def to_manifest_form(optimizer: SavedOptimizer, paths: Mapping[str, Path]) -> StateLevel:
-    """An optimizer of several modules, nested as a manifest has it, for `Contents.rest`.
-
-    Its parameters have their full names, and `paths` says where each lies in the state.
-    """
+    """Nest an optimizer of several modules as a manifest does. `paths` has each parameter's place, by full name."""
     stored, is_one_module = StateLevel(), len({path[:-1] for path in paths.values()}) == 1
     for name, slots in optimizer.slots.items():
         level = stored
@@ -215,10 +212,7 @@ def to_manifest_form(optimizer: SavedOptimizer, paths: Mapping[str, Path]) -> St
 
 
 def from_manifest_form(value: Any) -> SavedOptimizer | None:
-    """The inverse of `to_manifest_form`, or None if `value` is no optimizer.
-
-    Parameters keep their full names, unless they all belong to one module.
-    """
+    """The inverse of `to_manifest_form`; None for no optimizer. Names are shortened only if all are of one module."""
     if (groups := _groups_in(value)) is None:
         return None
     full = [name for group in groups for name in group.parameters]

@@ -297,11 +297,10 @@ class _Scatterer:
 
     def _match(self) -> dict[str, Match]:
         contents = self._contents
-        members = {
-            rule: transforms.flat_shapes(rule.flat, self._values)
-            for rule in self._rules
-            if rule.flat and (rule.flat.parameter is None or self._values.knows(rule.flat.parameter))
-        }
+        members = {}
+        for rule in self._rules:
+            if rule.flat and (rule.flat.parameter is None or self._values.knows(rule.flat.parameter)):
+                members[rule] = transforms.flat_shapes(rule.flat, self._values)
         found = {name: self._rule_for(name, members) for name in self._params}
         if leftover := [name for name, match in found.items() if match is None]:
             raise matching.unmatched(self._spec, leftover, contents.url, stored=False)

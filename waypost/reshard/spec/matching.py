@@ -64,9 +64,8 @@ def check_count(name: str, number: NumberSpec, found: Collection[int], values: P
         gap = next(at for at in range(count) if at not in found)
         raise MismatchError(f"{number.where}: {url} has no {name} {gap}, which leaves a gap")
     if found and number.count and number.count.is_known(values) and (wanted := number.count.count(values)) != count:
-        raise MismatchError(
-            f"{number.where}: {url} has {count} of {name}, and `{number.count.text}` is {wanted}; is a file missing?"
-        )
+        expected = f"`{number.count.text}` is {wanted}"
+        raise MismatchError(f"{number.where}: {url} has {count} of {name}, and {expected}; is a file missing?")
     return count
 
 
@@ -94,9 +93,8 @@ class RankAssignment:
         if len(sizes) != blocks or sum(sizes) != count:
             how = f"as {sizes}" if self.given_sizes(values) else "evenly"
             hint = f"; --set {number.sizes.text}=A,B,... gives each its count" if number.sizes else ""
-            raise MismatchError(
-                f"{number.where}: {count} of {name} cannot be dealt {how} to {blocks} ({' x '.join(number.over)}){hint}"
-            )
+            ranks = f"{blocks} ({' x '.join(number.over)})"
+            raise MismatchError(f"{number.where}: {count} of {name} cannot be dealt {how} to {ranks}{hint}")
         starts = self.starts(sizes)
         return [
             (dict(zip(number.over, block, strict=True)), at if number.local else starts[block] + at)

@@ -283,10 +283,8 @@ class RankGrid(NamedTuple):
             by_position.setdefault(coords[index], {})[coords] = held[coords]
         wanted = _positions(placement, degree, next(iter(by_position)))
         if extra := by_position.keys() - {*wanted}:
-            where = files[next(iter(by_position[min(extra)]))]
-            raise MismatchError(
-                f"{what} is in {where}, and the rule gives it to only {axis} rank {wanted[0]}, so that is an overlap"
-            )
+            where, owner = files[next(iter(by_position[min(extra)]))], f"{axis} rank {wanted[0]}"
+            raise MismatchError(f"{what} is in {where}, and the rule gives it to only {owner}, so that is an overlap")
         if (missing := {*wanted} - by_position.keys()) and not (lenient and placement == REPLICATED):
             where = files[(*some[:index], min(missing), *some[index + 1 :])]
             hint = f"; if only one stage has it, write `{axis}: first` or `last`" if placement == REPLICATED else ""
@@ -316,11 +314,8 @@ class RankGrid(NamedTuple):
 
     def signature(self, rule: Rule) -> str:
         """A key that two rules share only if they make the same tensors, in the same order, from the same inputs."""
-        spread = [
-            (axis, placement)
-            for axis, placement in rule.placements.items()
-            if placement not in (FIRST, LAST, UNIQUE) and self.degrees[self.axes.index(axis)] > 1
-        ]
+        cut = {axis for axis, degree in zip(self.axes, self.degrees, strict=True) if degree > 1}
+        spread = [(at, how) for at, how in rule.placements.items() if at in cut and how not in (FIRST, LAST, UNIQUE)]
         transforms = (rule.transpose, rule.fuse, rule.pad, rule.rotary, rule.cast, rule.flat and rule.where)
         stack = [*rule.stack.values()], rule.stored_is_stacked
         return repr((spread, stack, len(rule.named), len(rule.stored), transforms))

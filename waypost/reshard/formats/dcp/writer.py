@@ -10,10 +10,9 @@ from typing import Any
 
 from waypost.errors import UnsupportedError, UsageError
 from waypost.reshard.files.output import Output, OutputFile, Segment, size_of
-from waypost.reshard.files.state_dict_writer import to_state_dict
-from waypost.reshard.files.torch_writer import PickleCall, PickleInstance, pickled, torch_segments
+from waypost.reshard.files.torch_writer import PickleCall, PickleInstance, pickled, to_state_dict, torch_segments
 from waypost.reshard.formats.dcp.reader import METADATA, SUFFIX
-from waypost.reshard.formats.sharded import box_at
+from waypost.reshard.formats.native import box_at
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.optimizer_states import is_optimizer
 from waypost.reshard.model.options import WriteOptions

@@ -130,7 +130,7 @@ def pipeline_model(
     for number, layer in layers.items():
         # Nothing records which layers are tied. A layer counts as tied if the optimizer does not name it and it has the
         # values of a tie.
-        matches = [] if number in own else [tie for tie, masters in ties.items() if _holds(layer, masters)]
+        matches = [] if number in own else [tie for tie, masters in ties.items() if _holds(layer.saved, masters)]
         for key, value in layer.saved.items():
             name = f"{_TIED}{matches[0]}.{key}" if len(matches) == 1 else f"{number}.{key}"
             copies.setdefault(name, []).append((layer.where, value))
@@ -143,8 +143,7 @@ def pipeline_model(
     return model | {name: RoundedMaster(name, training_dtype(stages[0])) for name in absent}
 
 
-def _holds(layer: RankFile, masters: Mapping[str, Tensor]) -> bool:
-    saved = layer.saved
+def _holds(saved: Mapping[Any, Any], masters: Mapping[str, Tensor]) -> bool:
     return all(isinstance(saved.get(key), Tensor) and is_rounded(saved[key], found) for key, found in masters.items())
 
 
@@ -166,9 +165,8 @@ class PatternTable:
                     raise re.error("it repeats too much")
                 self._others.append((re.compile(pattern), value))
             except re.error as error:
-                raise UnsupportedError(
-                    f"{where} has the pattern {pattern[:100]!r}, which is refused: {error}"
-                ) from None
+                shown = pattern[:100]
+                raise UnsupportedError(f"{where} has the pattern {shown!r}, which is refused: {error}") from None
 
     def __bool__(self) -> bool:
         return bool(self._names or self._others)

@@ -221,9 +221,8 @@ def _check_rank_order(files: Mapping[str, tuple[tuple[int, int, int], Mapping[st
         return
     for coords, (url, rank) in ranks.items():
         if rank % tp != coords[0]:
-            raise MismatchError(
-                f"{url} was saved by rank {rank}, which is tensor-parallel rank {rank % tp}; {_COPY_AGAIN}"
-            )
+            own = rank % tp
+            raise MismatchError(f"{url} was saved by rank {rank}, which is tensor-parallel rank {own}; {_COPY_AGAIN}")
         for before in ((coords[0], coords[1] - 1, coords[2]), (coords[0], coords[1], coords[2] - 1)):
             if before in ranks and ranks[before][1] >= rank:
                 raise MismatchError(

@@ -49,7 +49,13 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     _check(spec, values, contents)
     _fit_vocabulary(contents, values["padded_vocab"])
     ranks = scatter(spec, contents, {**settings, "padded_vocab": values["padded_vocab"]})
-    args |= ranks[0, 0, 0, 0].generated_config | _other_args(contents, values)
+    args |= ranks[0, 0, 0, 0].generated_config
+    dtype = contents.model[EMBEDDING].dtype
+    args |= {"params_dtype": DTypeName(dtype), "bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
+    if values.knows("layers_per_stage"):
+        sizes = values["layers_per_stage"]
+        stages = "|".join("t" * size for size in (sizes if isinstance(sizes, list | tuple) else [sizes]))
+        args["pipeline_model_parallel_layout"] = f"E{stages}L"
     if isinstance(args.get("window_size"), list):
         args["window_size"] = tuple(args["window_size"])
     contents.rest |= {ARGS: Namespace(**args), VERSION: layout.FIRST_VERSION, ITERATION: contents.step or 0}
@@ -107,16 +113,6 @@ def _fit_vocabulary(contents: Contents, padded: int) -> None:
         resize = from_stored if rows > padded else to_stored
         contents.replace_with(resize(built_in_spec("megatron-vocabulary"), contents, sizes))
         contents.note(f"the vocabulary is padded to {padded} rows in place of {rows}, as Megatron does at this tp")
-
-
-def _other_args(contents: Contents, values: ParameterValues) -> dict[str, Any]:
-    dtype = contents.model[EMBEDDING].dtype
-    args = {"params_dtype": DTypeName(dtype), "bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
-    if values.knows("layers_per_stage"):
-        sizes = values["layers_per_stage"]
-        stages = "|".join("t" * size for size in (sizes if isinstance(sizes, list | tuple) else [sizes]))
-        args["pipeline_model_parallel_layout"] = f"E{stages}L"
-    return args
 
 
 def _add_notes(contents: Contents, values: ParameterValues) -> None:
