@@ -181,7 +181,7 @@ class Job:
             "checkpoint.save.stager.stage": lambda frozen, plan, slot, watermark: watermark.raise_to(plan.nbytes),
             "checkpoint.save.finalizer.non_finite": lambda *_: {},
             "checkpoint.restore.reads.Reads.run": lambda *_: None,
-            "universal_format.data_file.block_checksums": lambda data, block: array("Q", [0]) * -(-len(data) // block),
+            "universal_format.rank_files.block_checksums": lambda data, block: array("Q", [0]) * -(-len(data) // block),
         }
         with ExitStack() as stack:
             for name, stand_in in stand_ins.items():

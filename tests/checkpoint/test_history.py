@@ -11,7 +11,7 @@ import waypost
 from tests.checkpoint.faults import also_on_s3, error_of, listed, resume, save_steps, state_at, steps_in
 from tests.checkpoint.levels.test_memory import crash
 from tests.checkpoint.node_stores import advance, restart
-from waypost.universal_format import run_log
+from waypost.universal_format import log_records, run_log
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.writer import ManifestWriter
 
@@ -181,16 +181,16 @@ def test_a_mask_that_the_first_release_took_for_nan_does_not_close_the_root(tmp_
     assert isinstance(error_of(waypost.load, tmp_path), type(None) if opens else waypost.CorruptError)
 
 
-@pytest.mark.parametrize("dies_in", ["write_pin", "sweep"])
-def test_a_save_is_committed_pinned_or_not_at_all(run_root, dies_in):
-    real = getattr(run_log, dies_in)
+@pytest.mark.parametrize(("module", "dies_in"), [(log_records, "write_pin"), (run_log, "sweep")], ids=["pin", "sweep"])
+def test_a_save_is_committed_pinned_or_not_at_all(run_root, module, dies_in):
+    real = getattr(module, dies_in)
 
     def die(*args, **options):
         if dies_in == "write_pin":
             real(*args, **options)
         raise waypost.StorageError("the process has died")
 
-    with mock.patch.object(run_log, dies_in, die):
+    with mock.patch.object(module, dies_in, die):
         try:
             waypost.save(run_root.url, state_at(1), 1, pin=True)
         except waypost.StorageError:

@@ -8,7 +8,7 @@ import torch
 
 import waypost
 from waypost.checkpoint.save.slots import slot
-from waypost.universal_format.storage import huge_pages
+from waypost.universal_format.storage import linux
 
 MIB = 1 << 20
 
@@ -23,7 +23,7 @@ def shared_file():
 def test_huge_pages_keep_what_a_file_holds(shared_file):
     held = os.urandom(3 * MIB + 5)
     os.write(shared_file, held)
-    if not huge_pages.make_huge(shared_file, 2 * MIB, 9 * MIB):
+    if not linux.make_huge(shared_file, 2 * MIB, 9 * MIB):
         pytest.skip("this kernel gives shared memory no huge pages")
     assert os.pread(shared_file, 9 * MIB, 0) == held.ljust(8 * MIB, b"\0")
     # Small pages would have left holes.
@@ -33,9 +33,9 @@ def test_huge_pages_keep_what_a_file_holds(shared_file):
 @pytest.mark.parametrize("granted", [0, 1, 2])
 def test_a_large_state_is_saved_however_many_huge_pages_there_are(tmp_path, granted):
     def make_huge(file, start, stop):
-        advice = huge_pages._MADV_COLLAPSE if start < granted * 64 * MIB else -1
-        with mock.patch.object(huge_pages, "_MADV_COLLAPSE", advice):
-            return huge_pages.make_huge(file, start, stop)
+        advice = linux._MADV_COLLAPSE if start < granted * 64 * MIB else -1
+        with mock.patch.object(linux, "_MADV_COLLAPSE", advice):
+            return linux.make_huge(file, start, stop)
 
     expected = torch.arange(17 * MIB + 3, dtype=torch.int32)
     state = {"weight": expected.clone()}

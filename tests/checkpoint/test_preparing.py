@@ -18,7 +18,7 @@ from waypost.checkpoint import hooks
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.save import capturer
 from waypost.checkpoint.save.slots import slot
-from waypost.universal_format.fencing import FencingToken
+from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.storage import open_storage
 
 WEIGHT_BYTES = 8 << 20

@@ -18,7 +18,7 @@ from tests.ranks import run_ranks
 from tests.universal_format.consolidating import consolidate
 from tests.universal_format.saving import flip_bit
 from waypost.cli.commands import app
-from waypost.universal_format.zarr import grid
+from waypost.universal_format import zarr_writer
 
 # `consolidate` made it of the sharded fixture of the same release. It is never rewritten.
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "zarr-0.1.0"
@@ -122,7 +122,7 @@ def test_fsdp_and_column_shards(tmp_path, monkeypatch):
     state["optimizer"].step()
     waypost.save(tmp_path / "run", state)
     for name, value in {"_BAND_BYTES": 256, "_MIN_CHUNK_BYTES": 32, "_MIN_COLUMN_BYTES": 1}.items():
-        monkeypatch.setattr(grid, name, value)
+        monkeypatch.setattr(zarr_writer, name, value)
     folder = consolidate(tmp_path / "run", tmp_path / "z")
     assert (folder / "columns/c.2.3").exists()
     for rank, (tensors, columns, nbytes) in enumerate(run_ranks(3, load_sharded, folder)):

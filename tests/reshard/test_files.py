@@ -24,7 +24,7 @@ from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.tensors import Zeros
-from waypost.universal_format.dtypes import DTYPES
+from waypost.universal_format.manifest import DTYPES
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.values import SparseShell
 

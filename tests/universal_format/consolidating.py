@@ -3,12 +3,11 @@
 import numpy as np
 
 from waypost.universal_format.boxes import Box
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.manifest import Lineage, TensorEntry
+from waypost.universal_format.manifest import DTYPES, Lineage, TensorEntry
 from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.transfer import ReadTarget
-from waypost.universal_format.zarr.writer import ZarrWriter, bands
+from waypost.universal_format.zarr_writer import ZarrWriter, bands
 
 RAW = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 CLOSING = {"values": {}, "step": 7, "metrics": {}, "lineage": Lineage(), "producer": {}, "generators": {}}

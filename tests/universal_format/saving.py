@@ -8,16 +8,15 @@ from xxhash import xxh3_64_hexdigest
 
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import seal_of
-from waypost.universal_format.data_file import DataFile
-from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.layout import CatalogItem, Sharing, plan_layout, shares
 from waypost.universal_format.log_records import CheckpointRecord, attempt_folder, attempt_path
-from waypost.universal_format.manifest import Identity, Lineage, TensorEntry, ValueEntry
-from waypost.universal_format.rank_index import RankIndex, index_file
+from waypost.universal_format.manifest import DTYPES, Identity, Lineage, TensorEntry, ValueEntry
+from waypost.universal_format.rank_files import DataFile, RankIndex, index_file
 from waypost.universal_format.run_log import EpochWriter
-from waypost.universal_format.storage import always_ready, open_storage
+from waypost.universal_format.storage import open_storage
+from waypost.universal_format.storage.base import always_ready
 from waypost.universal_format.transfer import ReadTarget, run_copies
-from waypost.universal_format.writer import ManifestWriter, encode_index
+from waypost.universal_format.writer import ManifestWriter, seal_within_limit
 
 WEIGHT = np.arange(48, dtype=np.float32).reshape(8, 6)
 
@@ -95,7 +94,7 @@ def write_attempt(
         if mine:
             whole = [(found, Box.whole(found.shape)) for found in entries]
             files.append(_write_file(storage, path, f"own-{rank:05d}.safetensors", whole, mine, own=True))
-        index = encode_index(RankIndex(rank=rank, files=files, entries=entries))
+        index = seal_within_limit(RankIndex(rank=rank, files=files, entries=entries))
         storage.write(f"{path}/{index_file(rank)}", memoryview(index))
         indexes.append(seal_of(index))
     encoded = ManifestWriter(layout, {"tests": "1"}).encode(

@@ -4,8 +4,8 @@ import pytest
 
 from tests.universal_format.saving import Job
 from waypost.errors import ErrorCode, FencedError
-from waypost.universal_format.fencing import FencingToken
-from waypost.universal_format.run_log import EpochWriter, is_ousted, sweep
+from waypost.universal_format.log_records import FencingToken
+from waypost.universal_format.run_log import EpochWriter, is_taken_over, sweep
 from waypost.universal_format.storage import open_storage
 
 
@@ -19,14 +19,14 @@ def test_a_writer_that_was_replaced_cannot_fence_its_successor(root):
     EpochWriter(storage, FencingToken("a"))  # the program's own, which leaves the term as it is
     with pytest.raises(FencedError):
         EpochWriter(storage, FencingToken("a", 2))
-    assert not EpochWriter(storage, FencingToken("a", 3)).is_fenced() and not is_ousted(storage, "a")
+    assert not EpochWriter(storage, FencingToken("a", 3)).is_fenced() and not is_taken_over(storage, "a")
 
 
 def test_a_job_never_gets_back_a_root_that_was_taken_from_it(root):
     storage = open_storage(root)
     for job in "ab":
         EpochWriter(storage, FencingToken(job, 5))
-    assert is_ousted(storage, "a") and not is_ousted(storage, "b")
+    assert is_taken_over(storage, "a") and not is_taken_over(storage, "b")
     plain = Job(root)
     for step in range(10):  # until the claims are trimmed from the log
         plain.save(step)

@@ -10,8 +10,8 @@ from tests.universal_format import reference_reader
 from tests.universal_format.reference_reader import PAGE, Newest, unseal
 from tests.universal_format.saving import WEIGHT, Job, split
 from waypost.checkpoint.state.values import _DECODERS
-from waypost.universal_format import history, log_records, manifest, rank_index, run_log
-from waypost.universal_format.dtypes import DTYPES
+from waypost.universal_format import log_records, manifest, rank_files, run_log
+from waypost.universal_format.manifest import DTYPES
 
 
 def test_the_reference_reader_reads_what_waypost_writes(tmp_path):
@@ -58,12 +58,12 @@ def test_the_page_has_every_dtype_and_tag():
         manifest.Manifest,
         manifest.TensorEntry,
         manifest.Lineage,
-        rank_index.RankIndex,
-        rank_index.StoredFile,
+        rank_files.RankIndex,
+        rank_files.StoredFile,
         log_records.CheckpointRecord,
         log_records.LogRecord,
         log_records.Pin,
-        history.Branch,
+        log_records.Branch,
         manifest.InitialSetup,
     ],
 )

@@ -14,7 +14,7 @@ from tests.universal_format.strategies import boxes_in, repeatable, shapes, tili
 from waypost.errors import NotFoundError, UsageError
 from waypost.universal_format import checksums
 from waypost.universal_format.boxes import Box
-from waypost.universal_format.dtypes import DTYPES
+from waypost.universal_format.manifest import DTYPES
 from waypost.universal_format.run_listing import locate
 from waypost.universal_format.transfer import ReadTarget, run_copies
 from waypost.universal_format.verify import find_damage

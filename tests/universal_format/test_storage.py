@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from waypost.errors import CorruptError, StorageError, UnusableStoreError
+from waypost.errors import CorruptError, ErrorCode, StorageError, UnusableStoreError
 from waypost.universal_format.storage import linux, local, open_storage
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, MissingFileError
 
@@ -165,8 +165,9 @@ def test_a_fuse_mount_without_links_needs_the_single_writer_option(tmp_path, mon
     monkeypatch.setattr(os, "link", unsupported)
     monkeypatch.setattr(os, "replace", unsupported)
     monkeypatch.setattr(linux, "file_system_of", lambda _: "fuse.rclone")
-    with pytest.raises(UnusableStoreError, match="gs:// URL; or pass single_writer=True"):
+    with pytest.raises(UnusableStoreError, match="gs:// URL; or pass single_writer=True") as refusal:
         open_storage(tmp_path).create("slot", b"1")
+    assert refusal.value.code is ErrorCode.NO_EXCLUSIVE_CREATE
     assert open_storage(tmp_path, single_writer=True).create("slot", b"1")
     assert os.listdir(tmp_path) == ["slot"]
 

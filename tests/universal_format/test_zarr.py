@@ -21,15 +21,12 @@ from tests.universal_format.consolidating import CLOSING, read, reader_of, write
 from tests.universal_format.reference_reader import PAGE
 from tests.universal_format.strategies import boxes_in, repeatable, times_covered
 from waypost.errors import FormatVersionError, StateError, UsageError
-from waypost.universal_format import checksums
+from waypost.universal_format import checksums, zarr_reader, zarr_writer
 from waypost.universal_format.boxes import Box
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.manifest import TensorEntry, ValueEntry
+from waypost.universal_format.manifest import DTYPES, TensorEntry, ValueEntry
 from waypost.universal_format.storage.local import LocalStorage
 from waypost.universal_format.verify import find_damage
-from waypost.universal_format.zarr import grid
-from waypost.universal_format.zarr.nodes import array_folder
-from waypost.universal_format.zarr.writer import ZarrWriter, bands
+from waypost.universal_format.zarr_writer import ZarrWriter, array_folder, bands
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -106,7 +103,7 @@ def test_any_box_of_any_shape(data, shape, dtype):
     band_bytes = tensor.itemsize * data.draw(st.integers(1 + tensor.size // 8, 2 + tensor.size))
     tiny = {"_BAND_BYTES": band_bytes, "_MIN_CHUNK_BYTES": band_bytes // 4, "_MIN_COLUMN_BYTES": 1, "_MAX_PADDING": 0.5}
     with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):
-        with mock.patch.multiple(grid, **tiny), mock.patch.object(checksums, "_MIN_BLOCK_BYTES", 16):
+        with mock.patch.multiple(zarr_writer, **tiny), mock.patch.object(checksums, "_MIN_BLOCK_BYTES", 16):
             cut = bands(TensorEntry(path=("t",), dtype=tensor.dtype.name, shape=shape))
             write_zarr(folder, {"t": tensor})
         assert (times_covered(shape, cut) == 1).all()
@@ -119,10 +116,10 @@ def test_any_box_of_any_shape(data, shape, dtype):
 @repeatable
 @given(st.lists(st.integers(1, 9) | st.integers(1, 1 << 16) | st.integers(1, 1 << 27), max_size=4).map(tuple))
 def test_bands_are_bounded_and_padding_is_small(shape):
-    band, chunk = grid.band_and_chunk(shape, 4)
-    assert prod(band) * 4 <= 16 * MIB and grid.cell_count(band, chunk) <= 8
+    band, chunk = zarr_writer.band_and_chunk(shape, 4)
+    assert prod(band) * 4 <= 16 * MIB and zarr_reader.cell_count(band, chunk) <= 8
     assert band == chunk or prod(chunk) * 4 >= 1.5 * MIB
-    assert grid.cell_count(shape, chunk) * prod(chunk) <= 1.03 * prod(shape)
+    assert zarr_reader.cell_count(shape, chunk) * prod(chunk) <= 1.03 * prod(shape)
 
 
 def test_shards_on_either_axis_read_little_else(tmp_path):
@@ -141,7 +138,7 @@ def test_a_row_larger_than_a_band_is_cut():
 
 
 def test_blocks_grow_to_keep_the_index_small(tmp_path, monkeypatch):
-    monkeypatch.setattr("waypost.universal_format.zarr.writer._BLOCKS_WANTED", 2)
+    monkeypatch.setattr("waypost.universal_format.zarr_writer._BLOCKS_WANTED", 2)
     tensors = {"w": np.arange(1 << 15).reshape(256, -1)}
     assert_all_read(write_zarr(tmp_path, tensors), tensors)
     assert len(reader_of(tmp_path).index_of_rank(0).arrays["w"].checksums) == 2 * 8
@@ -205,14 +202,14 @@ def test_the_writer_refuses_what_it_could_not_read_back():
 
 
 def test_neither_zarr_nor_torch_is_imported():
-    code = "import sys, waypost.universal_format.zarr.writer, waypost.universal_format.verify; print(*sys.modules)"
+    code = "import sys, waypost.universal_format.zarr_writer, waypost.universal_format.verify; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "fastcrc" in modules and not {"zarr", "torch"} & {*modules}
 
 
 def test_the_page(tmp_path, monkeypatch):
     section = PAGE.partition("\n## The consolidated form")[2].partition("\n## ")[0]
-    fields = (*grid.StoredArray.__struct_fields__, "arrays", "nodes")
+    fields = (*zarr_reader.StoredArray.__struct_fields__, "arrays", "nodes")
     assert [field for field in fields if f"`{field}`" not in section] == []
     weight = np.arange(20).reshape(10, 2).astype(ml_dtypes.bfloat16)
     write_zarr(tmp_path / "llama.zarr", {"model/embed.weight": weight})

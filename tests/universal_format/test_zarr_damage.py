@@ -9,12 +9,12 @@ import pytest
 from tests.universal_format.consolidating import read, reader_of, write_zarr
 from tests.universal_format.saving import flip_bit, reseal
 from waypost.errors import CorruptError, UsageError
+from waypost.universal_format import zarr_writer
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import open_storage
 from waypost.universal_format.transfer import ReadTarget
 from waypost.universal_format.verify import find_damage
-from waypost.universal_format.zarr import grid
 
 WEIGHT = np.arange(24, dtype=np.uint32).reshape(6, 4)
 
@@ -22,7 +22,7 @@ WEIGHT = np.arange(24, dtype=np.uint32).reshape(6, 4)
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """model/w has three chunks of two rows."""
-    monkeypatch.setattr(grid, "_BAND_BYTES", 32)
+    monkeypatch.setattr(zarr_writer, "_BAND_BYTES", 32)
     return write_zarr(tmp_path / "z", {"model/w": WEIGHT, "other": WEIGHT + 100})
 
 

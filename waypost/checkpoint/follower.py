@@ -28,8 +28,7 @@ from waypost.checkpoint.state.walk import checked_state
 from waypost.checkpoint.stray_roots import check_is_new
 from waypost.errors import CorruptError, NotFoundError, UsageError, WaypostError, reworded
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, raise_if_abandoned
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.manifest import Identity
+from waypost.universal_format.manifest import DTYPES, Identity
 from waypost.universal_format.reader import RankView, ShardedReader, stored_entry
 from waypost.universal_format.storage import Readable, Url, open_storage
 from waypost.universal_format.transfer import ReadTarget, Transferred

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
-from waypost.universal_format.fencing import FencingToken
+from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.storage import Url
 
 # A launcher handles these signals itself, since a program that stopped for one would seem to have finished.

@@ -10,7 +10,7 @@ from waypost.checkpoint import hooks
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.elastic.protocol.messages import PreemptionNotice
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.universal_format.fencing import FencingToken
+from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.storage import open_storage
 
 # How many heartbeat timeouts a new GPU gets for its first kernel, since making a CUDA context can take long.

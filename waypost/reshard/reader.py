@@ -17,7 +17,7 @@ from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import FORMAT_VERSION
 from waypost.universal_format.manifest import Identity, Manifest
-from waypost.universal_format.rank_index import RankIndex
+from waypost.universal_format.rank_files import RankIndex
 from waypost.universal_format.reader import CheckpointReader, RankView
 from waypost.universal_format.storage import Url
 from waypost.universal_format.transfer import ReadTarget, Transferred

@@ -1,4 +1,4 @@
-"""XXH3 checksums of tensor blocks and of JSON records."""
+"""Detecting damage: XXH3 checksums of tensor blocks and of JSON records, and Git LFS pointers in place of files."""
 
 from array import array
 from math import prod
@@ -9,7 +9,6 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from waypost.errors import CorruptError, FormatVersionError, StateError
 from waypost.universal_format.boxes import Shape
-from waypost.universal_format.git_lfs import refuse_lfs_pointer
 
 FORMAT_VERSION = 1
 ZARR_FEATURE = "zarr"
@@ -23,6 +22,9 @@ RecordT = TypeVar("RecordT")
 
 _MIN_BLOCK_BYTES = 32 << 10
 _SEAL_BYTES = len('{"checksum":"0123456789abcdef",')
+
+MAX_POINTER_BYTES = 1024
+_POINTER = b"version https://git-lfs"
 
 
 def checksum_of(data: bytes | memoryview) -> str:
@@ -78,6 +80,12 @@ def unseal(data: bytes, kind: type[RecordT], where: str, expected: str | None = 
         raise CorruptError(f"{where} is malformed: it is nested too deeply") from None
     except (msgspec.DecodeError, ValueError) as error:
         raise CorruptError(f"{where} is malformed: {str(error)[:300]}") from None
+
+
+def refuse_lfs_pointer(head: bytes, where: str) -> None:
+    """Raise if a file begins like the pointer that a clone without Git LFS leaves in its place."""
+    if head.startswith(_POINTER):
+        raise CorruptError(f"{where} is a Git LFS pointer and not the file itself; run `git lfs pull`")
 
 
 def check_readable(data: bytes, kind: object, what: str) -> None:

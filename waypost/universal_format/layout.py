@@ -16,9 +16,8 @@ from msgspec.structs import replace
 
 from waypost.errors import StateError
 from waypost.universal_format.boxes import Box, cover_fault
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.manifest import Entry, Path, TensorEntry
-from waypost.universal_format.planner import Tiling
+from waypost.universal_format.manifest import DTYPES, Entry, Path, TensorEntry
+from waypost.universal_format.tilings import Tiling
 
 # Small and compared tensors are written by one of their first few holders, so that no rank has to consult thousands.
 FEW_HOLDERS = 8
@@ -99,28 +98,21 @@ def shares(entry: TensorEntry, sharing: Sharing, box: Box, turn: int, holders: i
     """Which position writes which part of a box. A large replica is cut, so that one tensor cannot load one rank."""
     if box.volume == 0:
         return
-    writers = _writers_among(holders)
-    count = _share_count(entry, sharing, box, len(writers))
-    if count == 1:
+    writers, count = _writers_among(holders), 1
+    if sharing is Sharing.EQUAL and box.shape:
+        count = min(len(writers), box.shape[0], box.volume * DTYPES[entry.dtype].itemsize // _SHARE_BYTES)
+    if count <= 1:
         yield turn % holders, box
         return
     first, rows = box.offset[0], box.shape[0]
     for part in range(count):
-        yield (
-            writers[(turn // writers.step + part) % len(writers)],
-            box.cut(0, first + rows * part // count, first + rows * (part + 1) // count),
-        )
+        position = writers[(turn // writers.step + part) % len(writers)]
+        yield position, box.cut(0, first + rows * part // count, first + rows * (part + 1) // count)
 
 
 def _writers_among(holders: int) -> range:
     """Positions that lie far apart, and so on different nodes."""
     return range(0, holders, -(-holders // MAX_WRITERS))
-
-
-def _share_count(entry: TensorEntry, sharing: Sharing, box: Box, holders: int) -> int:
-    if sharing is not Sharing.EQUAL or not box.shape:
-        return 1
-    return max(1, min(holders, box.shape[0], box.volume * DTYPES[entry.dtype].itemsize // _SHARE_BYTES))
 
 
 @dataclass
@@ -165,7 +157,10 @@ class _Planner:
             if len(held) > 1:
                 self._demote_ranks_without_boxes(held)
         entries = {path: self._agreed_entry(held) for path, held in self._held.items()}
-        _check_names(entries)
+        paths: dict[str, Path] = {}
+        for path, entry in entries.items():
+            if (other := paths.setdefault(entry.name, path)) != path:
+                raise StateError(f"{list(other)} and {list(path)} would both be named {entry.name}; rename one")
         tasks: dict[Path, WriteTask] = {}
         # Largest first gives the most even loads.
         for entry in sorted(entries.values(), key=lambda entry: -entry.nbytes if isinstance(entry, TensorEntry) else 0):
@@ -176,7 +171,7 @@ class _Planner:
             (
                 [tasks.get(holding.entry.path) for holding in catalog],
                 [holding.entry.name for holding in catalog if entries[holding.entry.path].partial],
-                [holding.entry.name for holding in catalog if _is_listed(entries[holding.entry.path])],
+                [holding.entry.name for holding in catalog if entries[holding.entry.path].is_listed_by_holders],
             )
             for catalog in self._catalogs
         ]
@@ -240,7 +235,6 @@ class _Planner:
         family, first = self._family_of(held), next(iter(held.values()))
         if not isinstance(entry, TensorEntry) or entry.nbytes == 0:
             return entry, WriteTask(family.number, 0, 0)
-        boxes = family.holders.items()
         typical = next((box for box in family.holders if box is None or box.volume), None) or Box.whole(entry.shape)
         nbytes = typical.volume * DTYPES[entry.dtype].itemsize
         if any(_kind(other) != _kind(first) for other in held.values()):
@@ -257,7 +251,7 @@ class _Planner:
         if key not in family.tilings:
             written = [
                 (holders[position], part)
-                for box, holders in boxes
+                for box, holders in family.holders.items()
                 for position, part in shares(entry, first.sharing, box or Box.whole(entry.shape), turn, len(holders))
             ]
             for rank, part in written:
@@ -307,10 +301,6 @@ class _Planner:
         return self._families[key]
 
 
-def _is_listed(entry: Entry) -> bool:
-    return entry.partial or not entry.everywhere
-
-
 def _kind(holding: CatalogItem) -> object:
     return (holding.entry.dtype, holding.entry.shape) if isinstance(holding.entry, TensorEntry) else None
 
@@ -318,13 +308,5 @@ def _kind(holding: CatalogItem) -> object:
 def _describe(holding: CatalogItem) -> str:
     entry = holding.entry
     what = f"{entry.dtype} {list(entry.shape)}" if isinstance(entry, TensorEntry) else "value"
-    return f"a {'per-rank' if holding.sharing is Sharing.OWN else 'shared'} {what}" + (
-        " parameter or shard" if holding.sharing is Sharing.EQUAL else ""
-    )
-
-
-def _check_names(entries: dict[Path, Entry]) -> None:
-    paths: dict[str, Path] = {}
-    for path, entry in entries.items():
-        if paths.setdefault(entry.name, path) != path:
-            raise StateError(f"{list(paths[entry.name])} and {list(path)} would both be named {entry.name}; rename one")
+    role = " parameter or shard" if holding.sharing is Sharing.EQUAL else ""
+    return f"a {'per-rank' if holding.sharing is Sharing.OWN else 'shared'} {what}{role}"

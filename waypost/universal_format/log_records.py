@@ -1,30 +1,134 @@
 """The records of a root's log and its pins: their fields, their file names, and reading them.
 
 A *slot* is one numbered file of the log. An *attempt* is the folder of one save, whether or not it was committed.
+
+A *series* is the checkpoints that descend from one fresh start. A rollback stays in its series, and *abandons* the
+checkpoints after the one that it returns to. The log records each of the two as a `Branch`.
 """
 
 import re
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from waypost.errors import CorruptError
+from waypost.errors import CorruptError, ErrorCode, FencedError
 from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, Checksum, Count, seal, unseal
-from waypost.universal_format.fencing import JobOwnership
-from waypost.universal_format.history import Branch, RunHistory
-from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, RunId
+from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, RunId, order_of
 from waypost.universal_format.storage import Storage
 
 LOG, CHECKPOINTS, PINS = "log", "checkpoints", "pins"
 SWEPT_FILE = "swept.json"
 # Marks an attempt from before its manifest is written until after its commit, so a copy of a committed folder lacks it.
 UNCOMMITTED_FILE = "uncommitted"
-# How many earlier writers, branches and deleted checkpoints a record remembers.
+# How many earlier writers, jobs, branches and deleted checkpoints a record remembers.
 REMEMBERED = 48
 # How often an operation starts again because another process changed the log under it.
 MAX_RACES = 32
 FOLDER = r"step-([0-9]{1,19}|none)-e([0-9]{1,18})-c([0-9]{1,18})-([0-9a-f]{8})"
+
+# A checkpoint's epoch and counter, which order the checkpoints of a run.
+Order = tuple[Count, Count]
+
+# Checkpoints that were added beside a running job, and that it does not resume from.
+SIDE_SERIES = "side"
+
+
+class FencingToken(NamedTuple):
+    """Who claims a root. An elastic job appoints one writer after another; a stale one must not fence a newer one."""
+
+    job: str
+    # Rises with each writer that the job appoints. None for a writer that the job's program created itself.
+    term: int | None = None
+
+
+class JobOwnership(Struct, frozen=True):
+    """Which elastic job owns the root, as the log records it. `job` is empty if the writer belongs to no job."""
+
+    job: str
+    term: Count
+    # The jobs that the root has been taken from, oldest first.
+    ousted: list[str]
+
+
+def ownership_after_claim(present: JobOwnership | None, claimant: FencingToken | None, url: str) -> JobOwnership | None:
+    """The ownership after a claim. Raises `FencedError` if the claimant, or its job, has been replaced already."""
+    if present is None and claimant is None:
+        return None
+    present, (job, term) = present or JobOwnership("", 0, []), claimant or FencingToken("")
+    if job in present.ousted:
+        raise taken_over(url)
+    if job != present.job:
+        ousted = [*present.ousted, present.job] if present.job else present.ousted
+        return JobOwnership(job, term or 0, ousted[-REMEMBERED:])
+    if term is not None and term < present.term:
+        raise FencedError(f"this job has since given {url} to another of its workers")
+    return JobOwnership(job, term or present.term, present.ousted)
+
+
+def taken_over(url: str) -> FencedError:
+    message = f"another writer has taken over {url}, so this job can never save again; run one job per root"
+    return FencedError(message, code=ErrorCode.TAKEN_OVER)
+
+
+class Branch(Struct, frozen=True):
+    """A rollback or a fresh start. `begins` is the first save attempt after it."""
+
+    begins: Order
+    series: str
+    # The checkpoint that was rolled back to; None for a fresh start.
+    parent: Order | None = None
+    # False for a fresh start that the program did not ask for, but made by restoring nothing.
+    asked: bool = True
+
+
+class RunHistory(Struct, frozen=True):
+    """The part of a root's log that decides whether a snapshot on the nodes is current, abandoned or superseded."""
+
+    # Empty if the root has no run.
+    run: str = ""
+    branches: tuple[Branch, ...] = ()
+    # By series, the newest commit that a restore would accept.
+    newest: dict[str, Order] = {}
+    # The checkpoints whose folders a user has deleted.
+    deleted: tuple[Identity, ...] = ()
+
+    @property
+    def series(self) -> str:
+        """The series that the run continues in."""
+        return self.branches[-1].series if self.branches else ""
+
+    @property
+    def fresh_start_was_requested(self) -> bool:
+        """Whether the user has said that this series is to begin at step 0, whatever else the root holds."""
+        return any(branch.asked and branch.parent is None and branch.series == self.series for branch in self.branches)
+
+    def series_of(self, identity: Identity) -> str:
+        if identity.run != self.run:
+            return identity.run
+        return next((branch.series for branch in reversed(self.branches) if branch.begins <= order_of(identity)), "")
+
+    def is_abandoned(self, identity: Identity) -> bool:
+        order, series = order_of(identity), self.series_of(identity)
+        for branch in reversed(self.branches):
+            if branch.series == series and branch.parent is not None and branch.parent <= order < branch.begins:
+                return order != branch.parent
+        return False
+
+    def is_current(self, identity: Identity) -> bool:
+        """Whether a restore that names no step may take this checkpoint."""
+        return self.series_of(identity) == self.series and not self.is_abandoned(identity)
+
+    def is_superseded(self, identity: Identity) -> bool:
+        """Whether the root has this checkpoint or a later one of its series, or it was deleted or abandoned."""
+        if identity.run != self.run or identity in self.deleted or self.is_abandoned(identity):
+            return True
+        return order_of(identity) <= self.newest.get(self.series_of(identity), (0, 0))
+
+    def after_commit(self, identity: Identity) -> "RunHistory":
+        if self.is_superseded(identity):
+            return self
+        return replace(self, newest=self.newest | {self.series_of(identity): order_of(identity)})
 
 
 class CheckpointRecord(Struct, frozen=True, omit_defaults=True):

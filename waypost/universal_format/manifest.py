@@ -1,15 +1,15 @@
 """The manifest: what a checkpoint holds, whatever the layout that wrote it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from math import prod
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from waypost.errors import CorruptError
-from waypost.universal_format.checksums import MAX_RECORD_BYTES, Checksum, Count, checksum_of
-from waypost.universal_format.dtypes import DTYPES
+from waypost.errors import CorruptError, UsageError
+from waypost.universal_format.boxes import Box
+from waypost.universal_format.checksums import MAX_RECORD_BYTES, Checksum, Count
 
 MANIFEST_FILE = "manifest.json"
 # While a folder holds this, a conversion has yet to finish there.
@@ -31,17 +31,47 @@ StoredShape = Annotated[tuple[Count, ...], Meta(max_length=MAX_AXES)]
 RunId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 
+class DType(NamedTuple):
+    """An element type that can be stored. `DTYPES` lists them under torch's names."""
+
+    itemsize: int
+    # What a safetensors header calls it. Types that safetensors lacks go as integers of the same bytes.
+    label: str
+    labels_per_item: int = 1
+
+
+DTYPES: dict[str, DType] = {
+    "bool": DType(1, "BOOL"),
+    "uint8": DType(1, "U8"),
+    "uint16": DType(2, "U16"),
+    "uint32": DType(4, "U32"),
+    "uint64": DType(8, "U64"),
+    "int8": DType(1, "I8"),
+    "int16": DType(2, "I16"),
+    "int32": DType(4, "I32"),
+    "int64": DType(8, "I64"),
+    "float16": DType(2, "F16"),
+    "bfloat16": DType(2, "BF16"),
+    "float32": DType(4, "F32"),
+    "float64": DType(8, "F64"),
+    "float8_e4m3fn": DType(1, "F8_E4M3"),
+    "float8_e5m2": DType(1, "F8_E5M2"),
+    "float8_e4m3fnuz": DType(1, "U8"),
+    "float8_e5m2fnuz": DType(1, "U8"),
+    "float8_e8m0fnu": DType(1, "U8"),
+    "float4_e2m1fn_x2": DType(1, "U8"),
+    "complex32": DType(4, "F16", 2),
+    "complex64": DType(8, "C64"),
+    "complex128": DType(16, "F64", 2),
+}
+
+
 def name_of(path: Path) -> str:
     try:
         # Several times faster, and few paths hold a number.
         return "/".join(path)  # type: ignore[arg-type]
     except TypeError:
         return "/".join(map(str, path))
-
-
-def group_key(index: int, names: Sequence[str]) -> str:
-    """Ranks with the same parameters in a group give it the same key, and pipeline stages different ones."""
-    return f"{index}-{checksum_of('/'.join(names).encode(errors='surrogatepass'))}"
 
 
 class Identity(Struct, frozen=True, order=True):
@@ -71,6 +101,11 @@ class _BaseEntry(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_fiel
     def name(self) -> str:
         return name_of(self.path)
 
+    @property
+    def is_listed_by_holders(self) -> bool:
+        """Whether the index of each rank that held the entry says so."""
+        return self.partial or not self.everywhere
+
 
 class ValueEntry(_BaseEntry, frozen=True, kw_only=True, tag="value"):
     """Something that is not a tensor; the value itself is in `values`."""
@@ -93,6 +128,19 @@ class TensorEntry(_BaseEntry, frozen=True, kw_only=True, tag="tensor"):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    def owner_in(self, entries: Mapping[str, "Entry"]) -> "TensorEntry | None":
+        """The entry that has this one's bytes: itself, or for an alias the stored tensor like it, if there is one."""
+        if self.alias_of is None:
+            return self
+        if not isinstance(owner := entries.get(self.alias_of), TensorEntry):
+            return None
+        return owner if (owner.alias_of, owner.dtype, owner.shape) == (None, self.dtype, self.shape) else None
+
+    def check_box(self, box: Box) -> None:
+        if not box.lies_in(self.shape):
+            wanted = f"a box at {list(box.offset)} of shape {list(box.shape)}"
+            raise UsageError(f"{wanted} does not lie in {self.name} {list(self.shape)}")
 
 
 Entry = TensorEntry | ValueEntry
@@ -162,13 +210,8 @@ def checked_entries(entries: Iterable[Entry], values: dict[str, Any], where: str
             raise CorruptError(f"{where} is malformed: {name[:200]!r} {fault}")
         named[name] = entry
     for name, entry in named.items():
-        if isinstance(entry, TensorEntry) and entry.alias_of is not None:
-            owner = named.get(entry.alias_of)
-            if not (
-                isinstance(owner, TensorEntry)
-                and (owner.alias_of, owner.dtype, owner.shape) == (None, entry.dtype, entry.shape)
-            ):
-                raise CorruptError(f"{where} is malformed: {name[:200]!r} is an alias of no stored tensor like it")
+        if isinstance(entry, TensorEntry) and entry.owner_in(named) is None:
+            raise CorruptError(f"{where} is malformed: {name[:200]!r} is an alias of no stored tensor like it")
     return named
 
 

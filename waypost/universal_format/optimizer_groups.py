@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from waypost.universal_format.manifest import group_key
+from waypost.universal_format.checksums import checksum_of
 
 
 class GroupRecord(Struct, frozen=True):
@@ -25,7 +25,8 @@ class GroupRecord(Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        return group_key(self.index, self.parameters)
+        """Ranks with the same parameters in a group give it the same key, and pipeline stages different ones."""
+        return f"{self.index}-{checksum_of('/'.join(self.parameters).encode(errors='surrogatepass'))}"
 
     def encode(self, *, keep_empty_shapes: bool = False) -> dict[str, Any]:
         """The value to store. Options are not copied, so that tensors among them can become entries."""

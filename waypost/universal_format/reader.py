@@ -10,14 +10,19 @@ from typing import Any, NamedTuple
 from waypost.errors import CorruptError, NotFoundError, UsageError
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box, Shape, cover_fault
-from waypost.universal_format.checksums import MAX_RECORD_BYTES, ZARR_FEATURE, RecordT, seal_of, unseal
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.git_lfs import MAX_POINTER_BYTES, refuse_lfs_pointer
-from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Manifest, TensorEntry, checked_entries
-from waypost.universal_format.planner import Overlap, Tiling, find_overlaps
-from waypost.universal_format.rank_index import RankIndex, StoredFile, index_file
+from waypost.universal_format.checksums import (
+    MAX_POINTER_BYTES,
+    MAX_RECORD_BYTES,
+    ZARR_FEATURE,
+    RecordT,
+    refuse_lfs_pointer,
+    seal_of,
+    unseal,
+)
+from waypost.universal_format.manifest import DTYPES, MANIFEST_FILE, Entry, Manifest, TensorEntry, checked_entries
+from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file
 from waypost.universal_format.storage import Readable
-from waypost.universal_format.tilings import TILINGS_FILE, decode_tiling
+from waypost.universal_format.tilings import TILINGS_FILE, Overlap, Tiling, decode_tiling, find_overlaps
 from waypost.universal_format.transfer import FilePieces, PieceCopy, ReadTarget, StoredPiece, Transferred, run_copies
 
 _TABLE_GAP_BYTES = 256 << 10
@@ -74,11 +79,20 @@ class StoredReader(CheckpointReader):
         self.storage, self.folder = storage, folder
         self.url = storage.describe(folder)
         self.manifest, self.checksum = sealed
-        where = storage.describe(self.path(MANIFEST_FILE))
-        self.entries = checked_entries(self.manifest.entries, self.manifest.values, where)
+        self.entries = checked_entries(self.manifest.entries, self.manifest.values, self.describe(MANIFEST_FILE))
 
     def path(self, file: str) -> str:
         return posixpath.join(self.folder, file)
+
+    def describe(self, file: str) -> str:
+        return self.storage.describe(self.path(file))
+
+    def check_size(self, path: str, expected: int) -> None:
+        if (size := self.storage.size(path)) != expected:
+            where = self.storage.describe(path)
+            if size <= MAX_POINTER_BYTES:
+                refuse_lfs_pointer(self.storage.read(path, MAX_POINTER_BYTES), where)
+            raise CorruptError(f"{where} is damaged: it has {size} bytes and should have {expected}")
 
     def read_sealed(self, file: str, kind: type[RecordT], checksum: str | None) -> tuple[RecordT, bytes]:
         return _read_sealed(self.storage, self.path(file), kind, checksum)
@@ -100,14 +114,13 @@ class ShardedReader(StoredReader):
         self, storage: Readable, folder: str, checksum: str | None = None, *, sealed: SealedManifest | None = None
     ) -> None:
         super().__init__(storage, folder, sealed or read_manifest(storage, folder, checksum))
-        where = storage.describe(self.path(MANIFEST_FILE))
         if ZARR_FEATURE in self.manifest.features:
             raise CorruptError(f"{self.url} is a consolidated checkpoint, which no run can hold; move it elsewhere")
         for name, entry in self.entries.items():
             if not isinstance(entry, TensorEntry) or entry.alias_of is not None or 0 in entry.shape:
                 continue
             if entry.tiling is None or entry.tiling >= len(self.manifest.tilings):
-                raise CorruptError(f"{where} is malformed: {name[:200]!r} has no tiling")
+                raise CorruptError(f"{self.describe(MANIFEST_FILE)} is malformed: {name[:200]!r} has no tiling")
         self._ranks: dict[int, _RankFiles] = {}
         self._tilings: dict[tuple[int | None, Shape], Tiling] = {}
         # Overlaps are cached between plans, since a conversion plans each tensor apart and most are cut alike.
@@ -117,7 +130,7 @@ class ShardedReader(StoredReader):
         if not self.manifest.per_rank:
             return RankView(rank, self.entries, self.manifest.values)
         index = self._rank_files(rank).index
-        own = checked_entries(index.entries, index.values, self._index_url(rank))
+        own = checked_entries(index.entries, index.values, self.describe(index_file(rank)))
         return RankView(rank, self.entries | own, self.manifest.values | index.values)
 
     def index_of_rank(self, rank: int) -> RankIndex:
@@ -129,7 +142,7 @@ class ShardedReader(StoredReader):
             files = [self.pieces_of(rank, file) for file in index.files]
             pieces = {(p.name, p.offset, f.file.own): (f, at) for f in files for at, p in enumerate(f.file.pieces)}
             if len(pieces) != sum(len(file.pieces) for file in index.files):
-                raise CorruptError(f"{self._index_url(rank)} is malformed: it lists a piece twice")
+                raise CorruptError(f"{self.describe(index_file(rank))} is malformed: it lists a piece twice")
             self._ranks[rank] = _RankFiles(index, pieces)
         return self._ranks[rank]
 
@@ -140,15 +153,12 @@ class ShardedReader(StoredReader):
         if not 0 <= rank < self.manifest.world_size:
             raise UsageError(f"{self.url} was saved by {self.manifest.world_size} ranks, so it has no rank {rank}")
         index, _ = self.read_sealed(index_file(rank), RankIndex, self.manifest.indexes[rank])
-        where = self._index_url(rank)
+        where = self.describe(index_file(rank))
         if index.rank != rank:
             raise CorruptError(f"{where} is malformed: it is the index of rank {index.rank}")
         if any(isinstance(entry, TensorEntry) and entry.tiling is not None for entry in index.entries):
             raise CorruptError(f"{where} is malformed: a tensor of the rank's own has a tiling")
         return index
-
-    def _index_url(self, rank: int) -> str:
-        return self.storage.describe(self.path(index_file(rank)))
 
     def plan(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> list[PieceCopy]:
         stored = [(stored_entry(view, name), destination) for name, destination in wanted if destination.box.volume]
@@ -168,7 +178,7 @@ class ShardedReader(StoredReader):
         ]
 
     def _overlaps(self, entry: TensorEntry, wanted: Box, rank: int) -> list[Overlap]:
-        check_box(wanted, entry)
+        entry.check_box(wanted)
         if entry.tiling is None:
             return [Overlap(rank, Box.whole(entry.shape), wanted)]
         overlaps = find_overlaps(wanted, self._tilings[entry.tiling, entry.shape])
@@ -184,14 +194,14 @@ class ShardedReader(StoredReader):
         place = self._ranks[overlap.holder].pieces.get((entry.name, box.offset, entry.tiling is None))
         piece = FilePieces.at(*place) if place else None
         if piece is None or piece.box != box or piece.nbytes != box.volume * DTYPES[entry.dtype].itemsize:
-            where = self._index_url(overlap.holder)
+            where = self.describe(index_file(overlap.holder))
             raise CorruptError(f"{where} is malformed: it does not list {entry.name}{box} as {entry.dtype}")
         return piece
 
     def pieces_of(self, rank: int, file: StoredFile) -> FilePieces:
         """Where the pieces of one of a rank's files lie, once the file is known to have the right size."""
-        pieces = FilePieces(file, self.path(file.name), self._index_url(rank))
-        check_file_size(self.storage, pieces.path, pieces.nbytes)
+        pieces = FilePieces(file, self.path(file.name), self.describe(index_file(rank)))
+        self.check_size(pieces.path, pieces.nbytes)
         return pieces
 
     def _load_tilings(self, entries: Iterable[TensorEntry]) -> None:
@@ -202,7 +212,7 @@ class ShardedReader(StoredReader):
         if not needed:
             return
         path = self.path(TILINGS_FILE)
-        check_file_size(self.storage, path, max(place.start + place.size for place in places))
+        self.check_size(path, max(place.start + place.size for place in places))
         runs: list[list[tuple[int, Shape]]] = []
         end = -_TABLE_GAP_BYTES
         for key in needed:
@@ -238,31 +248,11 @@ def _read_sealed(storage: Readable, path: str, kind: type[RecordT], checksum: st
     return storage.first_intact(read)
 
 
-def check_file_size(storage: Readable, path: str, expected: int) -> None:
-    if (size := storage.size(path)) != expected:
-        if size <= MAX_POINTER_BYTES:
-            refuse_lfs_pointer(storage.read(path, MAX_POINTER_BYTES), storage.describe(path))
-        raise CorruptError(f"{storage.describe(path)} is damaged: it has {size} bytes and should have {expected}")
-
-
-def check_box(wanted: Box, entry: TensorEntry) -> None:
-    if not wanted.lies_in(entry.shape):
-        raise UsageError(
-            f"a box at {list(wanted.offset)} of shape {list(wanted.shape)} does not lie in "
-            f"{entry.name} {list(entry.shape)}"
-        )
-
-
 def stored_entry(view: RankView, name: str) -> TensorEntry:
     """The entry whose bytes are those of the tensor `name`, which differs from its own for an alias."""
     entry = view.entries.get(name)
     if not isinstance(entry, TensorEntry):
         raise NotFoundError(f"the checkpoint has no tensor named {name!r}")
-    if entry.alias_of is None:
-        return entry
-    owner = view.entries.get(entry.alias_of)
-    if not isinstance(owner, TensorEntry) or (
-        (owner.alias_of, owner.dtype, owner.shape) != (None, entry.dtype, entry.shape)
-    ):
+    if (owner := entry.owner_in(view.entries)) is None:
         raise CorruptError(f"the checkpoint is malformed: {name} is an alias of no stored tensor like it")
     return owner

@@ -15,31 +15,15 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, StorageError, some_of
+from waypost.universal_format import log_records
 from waypost.universal_format.checksums import ZARR_FEATURE
-from waypost.universal_format.history import SIDE_SERIES, Order, RunHistory
-from waypost.universal_format.log_records import (
-    LOG,
-    MAX_RACES,
-    REMEMBERED,
-    UNCOMMITTED_FILE,
-    CheckpointRecord,
-    LogRecord,
-    attempt_of,
-    attempt_path,
-    has_manifest,
-    is_swept,
-    list_folders,
-    list_pins,
-    list_slots,
-    read_log,
-    read_pin,
-)
+from waypost.universal_format.log_records import CheckpointRecord, LogRecord, RunHistory, has_manifest
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
-from waypost.universal_format.rank_index import index_file
+from waypost.universal_format.rank_files import index_file
 from waypost.universal_format.reader import ShardedReader, StoredReader, read_manifest
 from waypost.universal_format.storage import Readable, Storage
 from waypost.universal_format.storage.base import MissingFileError
-from waypost.universal_format.zarr.reader import ZarrReader
+from waypost.universal_format.zarr_reader import ZarrReader
 
 T = TypeVar("T")
 
@@ -53,7 +37,7 @@ class Standing(NamedTuple):
     step: int | None
     current: bool
     healthy: bool
-    order: Order
+    order: log_records.Order
 
 
 def in_restore_order(candidates: Iterable[T], step: int | None, standing: Callable[[T], Standing]) -> list[T]:
@@ -98,7 +82,7 @@ class RunListing:
             run,
             record.branches if record else (),
             {found.series: order_of(found.identity) for found in sound},
-            tuple(identity for identity in deleted if identity not in listed)[-REMEMBERED:],
+            tuple(identity for identity in deleted if identity not in listed)[-log_records.REMEMBERED :],
         )
 
     @property
@@ -114,7 +98,7 @@ class RunListing:
     @property
     def own(self) -> list[CheckpointRecord]:
         """The checkpoints of every series, without those that were saved beside the run."""
-        return [found for found in self.checkpoints if found.series != SIDE_SERIES]
+        return [found for found in self.checkpoints if found.series != log_records.SIDE_SERIES]
 
     @property
     def head(self) -> CheckpointRecord | None:
@@ -169,7 +153,7 @@ class RunListing:
         """A sentence for each checkpoint that a user might have expected in place of `chosen`."""
         later = [found for found in self.current if order_of(found.identity) > order_of(chosen.identity)]
         notes = [f"step {found.step} was passed over: {UNHEALTHY}" for found in reversed(later) if not found.healthy]
-        beside = [found for found in self.checkpoints if found.series == SIDE_SERIES]
+        beside = [found for found in self.checkpoints if found.series == log_records.SIDE_SERIES]
         if beside and (beside[-1].step or 0) > (chosen.step or 0):
             notes.append(
                 f"step {beside[-1].step} was saved beside the run, with another state; name its step to read it"
@@ -179,12 +163,12 @@ class RunListing:
 
 def read_run(storage: Storage, own_epoch: int | None = None) -> RunListing:
     """List a root. A writer passes its `own_epoch`, so that its own open attempts are not inspected."""
-    for _ in range(MAX_RACES):
-        slots, record, damage = read_log(storage)
+    for _ in range(log_records.MAX_RACES):
+        slots, record, damage = log_records.read_log(storage)
         run = _with_folders(storage, max(slots, default=0), record, damage, own_epoch)
         # The folders are listed after the log, so a commit in between would look like a user's change.
         is_as_logged = not (run.deleted or run.copied_in or (record is None and run.checkpoints))
-        if is_as_logged or list_slots(storage) == slots:
+        if is_as_logged or log_records.list_slots(storage) == slots:
             break
     return run if run.finite else _without_false_alarms(storage, run)
 
@@ -193,22 +177,22 @@ def _with_folders(
     storage: Storage, slot: int, record: LogRecord | None, damage: list[str], own_epoch: int | None
 ) -> RunListing:
     """Reconcile the log's record with the folders and pins that exist."""
-    folders = list_folders(storage)
+    folders = log_records.list_folders(storage)
     listed = {checkpoint.folder: checkpoint for checkpoint in record.checkpoints} if record else {}
     gone = [listed.pop(folder) for folder in sorted(listed.keys() - folders) if not has_manifest(storage, folder)]
     history = RunHistory(record.run, record.branches) if record else None
     if record is None or damage:
         salvaged = _salvage(storage, record, folders)
         if salvaged and not slot:
-            damage.append(f"{storage.describe(LOG)} is missing")
+            damage.append(f"{storage.describe(log_records.LOG)} is missing")
         listed |= {found.folder: found.placed_in(history) if history else found for found in salvaged}
-    pinned = list_pins(storage)
+    pinned = log_records.list_pins(storage)
     for folder in pinned - listed.keys():
         # A checkpoint that was pinned just as a commit retired it still counts.
-        if (found := read_pin(storage, folder)) and not found.early and has_manifest(storage, folder):
+        if (found := log_records.read_pin(storage, folder)) and not found.early and has_manifest(storage, folder):
             listed[folder] = found.checkpoint
     retired = frozenset(record.retired if record else ()).intersection(folders).difference(listed)
-    if record and retired and is_swept(storage, record):
+    if record and retired and log_records.is_swept(storage, record):
         retired = frozenset()
     copied_in = []
     if record and history and not damage:
@@ -216,7 +200,7 @@ def _with_folders(
         recovered = (
             _read_unlisted(storage, folder, record)
             for folder in unlisted
-            if not (attempt_of(folder)[0] == own_epoch and record.awaits(folder))
+            if not (log_records.attempt_of(folder)[0] == own_epoch and record.awaits(folder))
         )
         copied_in = [whole.placed_in(history) for whole in recovered if whole]
     checkpoints = sorted([*listed.values(), *copied_in], key=lambda found: order_of(found.identity))
@@ -245,7 +229,7 @@ def locate(
             raise NotFoundError(f"{storage.url} is the checkpoint of step {reader.manifest.step}, not of step {step}")
         return None, reader
     run = read_run(storage)
-    for _ in range(MAX_RACES):
+    for _ in range(log_records.MAX_RACES):
         chosen = run.choose(step, even_unhealthy=even_unhealthy)
         try:
             reader = ShardedReader(storage, chosen.path, chosen.manifest)
@@ -262,13 +246,14 @@ def unfinished_attempts(run: RunListing) -> list[str]:
     """Folders that began after the newest checkpoint and were not committed, or not yet."""
     listed = {found.folder for found in run.checkpoints}
     newest = max((order_of(found.identity) for found in run.own), default=(0, 0))
-    return [folder for folder in run.folders if attempt_of(folder) > newest and folder not in listed]
+    return [folder for folder in run.folders if log_records.attempt_of(folder) > newest and folder not in listed]
 
 
 def _read_unlisted(storage: Storage, folder: str, record: LogRecord) -> CheckpointRecord | None:
     """The checkpoint in a folder that the log does not list, if it is whole and was committed somewhere."""
-    path, is_past_the_log = attempt_path(folder), record.awaits(folder) or record.never_had(folder)
-    if not has_manifest(storage, folder) or (is_past_the_log and storage.exists(f"{path}/{UNCOMMITTED_FILE}")):
+    path, is_past_the_log = log_records.attempt_path(folder), record.awaits(folder) or record.never_had(folder)
+    marker = f"{path}/{log_records.UNCOMMITTED_FILE}"
+    if not has_manifest(storage, folder) or (is_past_the_log and storage.exists(marker)):
         return None
     try:
         reader = ShardedReader(storage, path)
@@ -301,15 +286,16 @@ def _salvage(storage: Storage, last_good: LogRecord | None, folders: list[str]) 
     found = []
     listed = {checkpoint.folder for checkpoint in last_good.checkpoints} if last_good else set()
     for folder in folders:
-        if folder in listed or (last_good and attempt_of(folder)[0] <= last_good.slot and not last_good.awaits(folder)):
+        epoch, counter = log_records.attempt_of(folder)
+        if folder in listed or (last_good and epoch <= last_good.slot and not last_good.awaits(folder)):
             continue
         try:
-            reader = ShardedReader(storage, attempt_path(folder))
+            reader = ShardedReader(storage, log_records.attempt_path(folder))
             found.append(CheckpointRecord.of(folder, reader.manifest, reader.checksum))
         except CorruptError as error:
             if last_good is None or not isinstance(error, MissingFileError):
                 # Listed all the same, so that a restore names the damage and does not start from scratch.
                 _, step, _, _, run = folder.split("-")
-                identity = Identity(run.ljust(32, "0"), *attempt_of(folder))
+                identity = Identity(run.ljust(32, "0"), epoch, counter)
                 found.append(CheckpointRecord(folder, identity, None if step == "none" else int(step), damaged=True))
     return found

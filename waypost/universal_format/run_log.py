@@ -1,9 +1,8 @@
 """Committing checkpoints to a root, and deleting them (`sweep`).
 
-A root has one log, whose numbered files (*slots*) are taken in turn by exclusive create.
-
-A writer claims an epoch by taking a slot, and commits a checkpoint by taking another. Every record lists all the
-checkpoints that the run keeps, so the last record is the whole truth and a commit and its retention are one step.
+A root has one log, whose numbered files (*slots*) are taken in turn by exclusive create. A writer claims an epoch by
+taking a slot, and commits a checkpoint by taking another. Every record lists all the checkpoints that the run keeps, so
+the last record is the whole truth and a commit and its retention are one step.
 """
 
 import re
@@ -15,39 +14,15 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from waypost.errors import FencedError, NotFoundError, StorageError, UsageError
+from waypost.universal_format import log_records
 from waypost.universal_format.checksums import FORMAT_VERSION, check_readable, seal
-from waypost.universal_format.fencing import FencingToken, ownership_after_claim
-from waypost.universal_format.history import SIDE_SERIES, Branch, RunHistory
-from waypost.universal_format.log_records import (
-    CHECKPOINTS,
-    FOLDER,
-    LOG,
-    MAX_RACES,
-    PINS,
-    REMEMBERED,
-    SWEPT_FILE,
-    CheckpointRecord,
-    LogRecord,
-    SweepMarker,
-    attempt_of,
-    attempt_path,
-    has_manifest,
-    is_early_pin,
-    is_swept,
-    list_folders,
-    list_pins,
-    list_slots,
-    read_log,
-    slot_path,
-    write_pin,
-)
+from waypost.universal_format.log_records import Branch, CheckpointRecord, FencingToken, LogRecord, RunHistory
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
 from waypost.universal_format.run_listing import RunListing, read_run
 from waypost.universal_format.storage import Storage, redirect
 
 T = TypeVar("T")
 _KEPT_RECORDS = 8
-
 
 # Chooses which checkpoints to keep. Pinned ones are kept whatever it says.
 Retain = Callable[[list[CheckpointRecord]], Collection[CheckpointRecord]]
@@ -57,19 +32,19 @@ def pin(storage: Storage, checkpoint: CheckpointRecord) -> None:
     """Keep a checkpoint whatever retention says. It takes no slot, so it does not fence a running job."""
     was_pinned = checkpoint.folder in read_run(storage).pinned
     # Write the pin even if it exists: its writer may have died before it was durable.
-    write_pin(storage, checkpoint)
+    log_records.write_pin(storage, checkpoint)
     # A writer reads the pins after it retires a checkpoint, so a checkpoint that is still listed now is safe.
-    _, record, damage = read_log(storage)
+    _, record, damage = log_records.read_log(storage)
     is_listed = record and not damage and any(listed.folder == checkpoint.folder for listed in record.checkpoints)
     # A sweep also spares a checkpoint that was pinned before, and everything while the log is damaged.
     is_spared = was_pinned or record is None or damage
-    if not is_listed and not (is_spared and has_manifest(storage, checkpoint.folder)):
+    if not is_listed and not (is_spared and log_records.has_manifest(storage, checkpoint.folder)):
         unpin(storage, checkpoint)
         raise NotFoundError(f"the checkpoint of step {checkpoint.step} was removed before it could be pinned")
 
 
 def unpin(storage: Storage, checkpoint: CheckpointRecord) -> None:
-    storage.remove_file(f"{PINS}/{checkpoint.folder}")
+    storage.remove_file(f"{log_records.PINS}/{checkpoint.folder}")
 
 
 class LogWriter(ABC):
@@ -94,12 +69,12 @@ class LogWriter(ABC):
     def commit(self, checkpoint: CheckpointRecord, retain: Retain, *, pinned: bool = False, side: bool = False) -> None:
         """Commit a checkpoint of this epoch, and retire those of its series that `retain` drops. Raises if fenced."""
         if pinned:
-            write_pin(self._storage, checkpoint, early=True)
-        for _ in range(MAX_RACES):
+            log_records.write_pin(self._storage, checkpoint, early=True)
+        for _ in range(log_records.MAX_RACES):
             run = read_run(self._storage, self.epoch)
             if not self._may_commit(run):
                 break
-            placed = replace(checkpoint, series=SIDE_SERIES) if side else checkpoint.placed_in(run.history)
+            placed = replace(checkpoint, series=log_records.SIDE_SERIES) if side else checkpoint.placed_in(run.history)
             # A save that is committed late keeps its identity, and so its place in the order.
             candidates = [*(found for found in run.checkpoints if found.identity != placed.identity), placed]
             candidates.sort(key=lambda found: order_of(found.identity))
@@ -128,19 +103,19 @@ class LogWriter(ABC):
         """The record for the next slot, apart from its checkpoints."""
 
     def _is_last_slot_ours(self) -> bool:
-        return list_slots(self._storage)[-1:] == [self._slot]
+        return log_records.list_slots(self._storage)[-1:] == [self._slot]
 
     def _append(self, run: RunListing, record: LogRecord) -> bool:
         """Write `record` to the slot after `run`'s, retiring the folders that it drops. False if the slot was taken."""
         before = run.record
         for checkpoint in run.copied_in:
-            write_pin(self._storage, checkpoint)
+            log_records.write_pin(self._storage, checkpoint)
         dropped = {*run.retired, *(found.folder for found in run.checkpoints)}
         dropped |= {folder for folder in run.folders if before and before.awaits(folder) and not record.awaits(folder)}
         retired = sorted(dropped - {found.folder for found in record.checkpoints})
         data = seal(replace(record, retired=retired, deleted=run.history.deleted))
         check_readable(data, LogRecord, f"the log record for {self._storage.url}")
-        if taken := self._storage.create(slot_path(record.slot), data):
+        if taken := self._storage.create(log_records.slot_path(record.slot), data):
             self._slot = record.slot
         return taken
 
@@ -153,15 +128,13 @@ class EpochWriter(LogWriter):
         self._was_fenced = False
         if storage.exists(MANIFEST_FILE):
             raise UsageError(f"{storage.url} is a single checkpoint; save to a run's root instead")
-        for _ in range(MAX_RACES):
+        for _ in range(log_records.MAX_RACES):
             run = self.found = read_run(storage)
             self.run, self.epoch = run.history.run or uuid.uuid4().hex, run.last_epoch + 1
             before = run.record
+            owner = before.succession if before else None
             claim = LogRecord(FORMAT_VERSION, self.epoch, self.run, self.epoch, 0, self.nonce, run.checkpoints)
-            claim = replace(
-                claim,
-                succession=ownership_after_claim(before.succession if before else None, fencing_token, storage.url),
-            )
+            claim = replace(claim, succession=log_records.ownership_after_claim(owner, fencing_token, storage.url))
             if before is not None:
                 claim = replace(claim, guests=before.guests, branches=before.branches, ended=before.ended)
             # A lost record may have been a claim or a commit. Tables that lacked it would reject valid snapshots.
@@ -175,7 +148,7 @@ class EpochWriter(LogWriter):
 
     def branch(self, counter: int, parent: Identity | None, *, asked: bool = True) -> RunHistory:
         """Record that this writer's attempts from `counter` on follow `parent`, or with None begin a new series."""
-        for _ in range(MAX_RACES):
+        for _ in range(log_records.MAX_RACES):
             run = read_run(self._storage)
             if not self._may_commit(run):
                 break
@@ -189,7 +162,8 @@ class EpochWriter(LogWriter):
                     _after_rollback(found, parent) if found.series == series else found for found in checkpoints
                 ]
             record = self._next_record(run)
-            record = replace(record, checkpoints=checkpoints, branches=(*record.branches, branch)[-REMEMBERED:])
+            branches = (*record.branches, branch)[-log_records.REMEMBERED :]
+            record = replace(record, checkpoints=checkpoints, branches=branches)
             if self._append(run, record) and branch in (history := read_run(self._storage).history).branches:
                 return history
         raise self.fenced()
@@ -206,7 +180,7 @@ class EpochWriter(LogWriter):
 
     def _commit_record(self, checkpoint: CheckpointRecord, run: RunListing) -> LogRecord:
         """A commit cancels this epoch's earlier attempts and the guests of earlier epochs, so counters cannot fall."""
-        record, (epoch, counter) = self._next_record(run), attempt_of(checkpoint.folder)
+        record, (epoch, counter) = self._next_record(run), log_records.attempt_of(checkpoint.folder)
         if epoch != self.epoch or counter < record.counter:
             raise UsageError(f"{checkpoint.folder} is not the newest attempt of epoch {self.epoch}")
         return replace(record, counter=counter, guests=[slot for slot in record.guests if slot > self.epoch])
@@ -221,12 +195,12 @@ class GuestWriter(LogWriter):
 
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
-        for _ in range(MAX_RACES):
+        for _ in range(log_records.MAX_RACES):
             run = self.found = read_run(storage)
             if run.record is None or run.damage:
                 raise StorageError(f"the log of {storage.url} is damaged or gone; a job's next save writes a new one")
             self.run, self.epoch = run.record.run, run.last_epoch + 1
-            guests = [*run.record.guests, self.epoch][-REMEMBERED:]
+            guests = [*run.record.guests, self.epoch][-log_records.REMEMBERED :]
             record = replace(run.record, slot=self.epoch, guests=guests, checkpoints=run.checkpoints)
             if self._append(run, record) and not self.is_fenced():
                 return
@@ -249,39 +223,39 @@ def _after_rollback(checkpoint: CheckpointRecord, parent: Identity) -> Checkpoin
 
 
 def _latest(by_epoch: dict[int, T]) -> dict[int, T]:
-    return dict(sorted(by_epoch.items())[-REMEMBERED:])
+    return dict(sorted(by_epoch.items())[-log_records.REMEMBERED :])
 
 
 def first_record(checkpoint: CheckpointRecord) -> tuple[str, bytes]:
     """The path and contents of a log that commits one checkpoint of epoch 1, for a new root with no other writer."""
     identity = checkpoint.identity
     record = LogRecord(FORMAT_VERSION, 1, identity.run, 1, identity.counter, uuid.uuid4().hex, [checkpoint])
-    return slot_path(1), seal(record)
+    return log_records.slot_path(1), seal(record)
 
 
 def is_claimed(storage: Storage, identity: Identity) -> bool:
     """Whether this process sees the claim of `identity`'s epoch, or a later record, in the root's log."""
-    _, record, _ = read_log(storage)
+    _, record, _ = log_records.read_log(storage)
     return record is not None and record.run == identity.run and record.slot >= identity.epoch
 
 
-def is_ousted(storage: Storage, job: str) -> bool:
+def is_taken_over(storage: Storage, job: str) -> bool:
     """Whether another writer has taken the root from this elastic job."""
-    _, record, _ = read_log(storage)
+    _, record, _ = log_records.read_log(storage)
     return record is not None and record.succession is not None and job in record.succession.ousted
 
 
 def is_unlisted(storage: Storage, folder: str) -> bool:
     """Whether the log is intact, and neither lists nor pins this folder."""
-    _, record, damage = read_log(storage)
+    _, record, damage = log_records.read_log(storage)
     listed = {checkpoint.folder for checkpoint in record.checkpoints} if record else set()
-    is_pinned = folder in list_pins(storage) and not is_early_pin(storage, folder)
+    is_pinned = folder in log_records.list_pins(storage) and not log_records.is_early_pin(storage, folder)
     return not damage and folder not in listed and not is_pinned
 
 
 def check_not_fenced(storage: Storage, identity: Identity) -> None:
     """Raise if a later epoch of this run has been claimed. Any rank can ask, not only the writer's."""
-    _, record, _ = read_log(storage)
+    _, record, _ = log_records.read_log(storage)
     if record and record.run == identity.run and record.epoch > identity.epoch and identity.epoch not in record.guests:
         raise _fenced(storage, identity.epoch)
 
@@ -303,42 +277,42 @@ def sweep(storage: Storage, *, thorough: bool = True) -> None:
         return
     kept = {checkpoint.folder for checkpoint in run.checkpoints}
     for folder in run.pinned - kept:
-        if has_manifest(storage, folder) and not is_early_pin(storage, folder):
+        if log_records.has_manifest(storage, folder) and not log_records.is_early_pin(storage, folder):
             kept.add(folder)
         # The pin's checkpoint was never committed, or was removed before the pin came.
-        elif folder in run.retired or _is_settled(folder, record) or folder not in list_folders(storage):
-            storage.remove_file(f"{PINS}/{folder}")
+        elif folder in run.retired or _is_settled(folder, record) or folder not in log_records.list_folders(storage):
+            storage.remove_file(f"{log_records.PINS}/{folder}")
     for folder in (folder for folder in run.folders if folder not in kept):
         is_dead = folder in run.retired or record.never_had(folder)
-        if is_dead or (thorough and _is_settled(folder, record) and not has_manifest(storage, folder)):
+        if is_dead or (thorough and _is_settled(folder, record) and not log_records.has_manifest(storage, folder)):
             _remove_files(storage, folder)
-    if record.retired and not is_swept(storage, record):
-        storage.publish(SWEPT_FILE, seal(SweepMarker(record.writer, record.slot)))
+    if record.retired and not log_records.is_swept(storage, record):
+        storage.publish(log_records.SWEPT_FILE, seal(log_records.SweepMarker(record.writer, record.slot)))
     for name in storage.list("") if thorough else ():
-        if re.fullmatch(rf"{re.escape(SWEPT_FILE)}\.[0-9a-f]{{32}}\.tmp", name):
+        if re.fullmatch(rf"{re.escape(log_records.SWEPT_FILE)}\.[0-9a-f]{{32}}\.tmp", name):
             storage.remove_file(name)
-    for name in sorted(storage.list(LOG)):
+    for name in sorted(storage.list(log_records.LOG)):
         match = re.fullmatch(r"([0-9]{18})\.json(\.[0-9a-f]{32}\.tmp)?", name)
         if match and int(match[1]) <= run.slot - _KEPT_RECORDS:
-            storage.remove_file(f"{LOG}/{name}")
+            storage.remove_file(f"{log_records.LOG}/{name}")
     # An attempt may be nothing but an upload, and a committed one may have an upload whose first reply was lost.
-    storage.abort_writes(CHECKPOINTS, lambda path: _is_settled(path.partition("/")[0], record))
+    storage.abort_writes(log_records.CHECKPOINTS, lambda path: _is_settled(path.partition("/")[0], record))
 
 
 def remove_attempt(storage: Storage, folder: str) -> None:
     """Remove a save that will not be committed, with its early pin and its unfinished uploads."""
-    storage.remove_file(f"{PINS}/{folder}")
+    storage.remove_file(f"{log_records.PINS}/{folder}")
     _remove_files(storage, folder)
-    storage.abort_writes(attempt_path(folder), lambda _: True)
+    storage.abort_writes(log_records.attempt_path(folder), lambda _: True)
 
 
 def _is_settled(folder: str, record: LogRecord) -> bool:
     """Whether this is an attempt of the run that is committed or never will be."""
-    ours = re.fullmatch(FOLDER, folder) is not None and folder.endswith(record.run[:8])
-    return ours and attempt_of(folder)[0] <= record.slot and not record.awaits(folder)
+    ours = re.fullmatch(log_records.FOLDER, folder) is not None and folder.endswith(record.run[:8])
+    return ours and log_records.attempt_of(folder)[0] <= record.slot and not record.awaits(folder)
 
 
 def _remove_files(storage: Storage, folder: str) -> None:
     # The manifest goes first, so that what is left never looks complete.
-    storage.remove_file(f"{attempt_path(folder)}/{MANIFEST_FILE}")
-    storage.remove(attempt_path(folder))
+    storage.remove_file(f"{log_records.attempt_path(folder)}/{MANIFEST_FILE}")
+    storage.remove(log_records.attempt_path(folder))

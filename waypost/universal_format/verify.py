@@ -10,12 +10,10 @@ from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, block_checksums, checksum_of
 from waypost.universal_format.manifest import TensorEntry
-from waypost.universal_format.rank_index import StoredFile
+from waypost.universal_format.rank_files import StoredFile
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
 from waypost.universal_format.transfer import PieceCopy, ReadTarget, StoredPiece, run_copies
-from waypost.universal_format.zarr.grid import TRAILER_BYTES
-from waypost.universal_format.zarr.nodes import node_path
-from waypost.universal_format.zarr.reader import ZarrReader
+from waypost.universal_format.zarr_reader import TRAILER_BYTES, ZarrReader, node_path
 
 
 def find_damage(reader: StoredReader, ranks: slice = slice(None)) -> list[str]:
@@ -23,10 +21,6 @@ def find_damage(reader: StoredReader, ranks: slice = slice(None)) -> list[str]:
     if isinstance(reader, ZarrReader):
         return _consolidated_damage(reader)
     assert isinstance(reader, ShardedReader)
-    return _sharded_damage(reader, ranks)
-
-
-def _sharded_damage(reader: ShardedReader, ranks: slice) -> list[str]:
     shared = RankView(0, reader.entries, reader.manifest.values)
     found = _damage_from(_check_complete, reader, shared, list(reader.entries))
 
@@ -76,13 +70,12 @@ def _damage_from(check: Callable[..., None], *arguments: object) -> list[str]:
 
 
 def _check_node(reader: ZarrReader, folder: str, checksum: str) -> None:
-    path = reader.path(node_path(folder))
-    if checksum_of(reader.storage.read(path, MAX_RECORD_BYTES)) != checksum:
-        raise CorruptError(f"{reader.storage.describe(path)} is damaged: its contents do not match its checksum")
+    if checksum_of(reader.storage.read(reader.path(node_path(folder)), MAX_RECORD_BYTES)) != checksum:
+        raise CorruptError(f"{reader.describe(node_path(folder))} is damaged: its contents do not match its checksum")
 
 
 def _check_chunk(reader: ZarrReader, chunk: StoredPiece) -> None:
-    reader.check_size(chunk)
+    reader.check_size(chunk.path, chunk.nbytes + TRAILER_BYTES)
     data, trailer = memoryview(bytearray(chunk.nbytes)), memoryview(bytearray(TRAILER_BYTES))
     reader.storage.read_into(chunk.path, 0, [data, trailer])
     if block_checksums(data, chunk.block_bytes) != chunk.checksums or crc32c(data) != int.from_bytes(trailer, "little"):

@@ -1,5 +1,6 @@
-"""Writing the sharded form: each rank its data and then its index, and one rank the manifest, last."""
+"""Writing the sharded form, or copying it between stores: each rank its data and then its index, the manifest last."""
 
+import mmap
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from math import isfinite
@@ -7,8 +8,15 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from waypost.errors import StateError
-from waypost.universal_format.checksums import FORMAT_VERSION, MAX_RECORD_BYTES, check_readable, seal, seal_of
+from waypost.errors import CorruptError, StateError
+from waypost.universal_format.checksums import (
+    FORMAT_VERSION,
+    MAX_RECORD_BYTES,
+    check_readable,
+    checksum_of,
+    seal,
+    seal_of,
+)
 from waypost.universal_format.layout import WriteLayout
 from waypost.universal_format.manifest import (
     MANIFEST_FILE,
@@ -19,15 +27,13 @@ from waypost.universal_format.manifest import (
     TensorEntry,
     pre_encoded,
 )
-from waypost.universal_format.rank_index import RankIndex
-from waypost.universal_format.storage import Storage
+from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file
+from waypost.universal_format.reader import ShardedReader
+from waypost.universal_format.storage import Readable, Storage
 from waypost.universal_format.tilings import TILINGS_FILE, encode_tilings
+from waypost.universal_format.transfer import FilePieces, PieceCopy, ReadTarget, run_copies
 
 _MAX_NON_FINITE = 64
-
-
-def encode_index(index: RankIndex) -> bytes:
-    return _within_limit(seal(index))
 
 
 class EncodedManifest(NamedTuple):
@@ -90,13 +96,46 @@ class ManifestWriter:
             indexes=list(indexes),
         )
         check_readable(seal(replace(manifest, entries=[], values={}, tilings=[])), Manifest, "this checkpoint")
-        return EncodedManifest(manifest, _within_limit(seal(manifest)), self._tilings)
+        return EncodedManifest(manifest, seal_within_limit(manifest), self._tilings)
 
 
-def _within_limit(record: bytes) -> bytes:
-    if len(record) > MAX_RECORD_BYTES:
+def copy_data_file(source: Readable, path: str, file: StoredFile, target: Storage, folder: str) -> None:
+    """Read and verify the whole file in memory, then write it, so that damage never reaches the target."""
+    pieces = FilePieces(file, path, source.describe(path))
+    if source.size(path) != pieces.nbytes:
+        raise CorruptError(f"{source.describe(path)} is damaged: it should have {pieces.nbytes} bytes")
+    contents = memoryview(mmap.mmap(-1, pieces.nbytes, mmap.MAP_PRIVATE))
+    source.first_intact(lambda: pieces.read_header(source, contents[: file.header_bytes]))
+    places = [(piece, contents[piece.start : piece.start + piece.nbytes]) for piece in pieces]
+    run_copies(source, [PieceCopy(piece, piece.box, ReadTarget(piece.box, into)) for piece, into in places])
+    target.write(f"{folder}/{file.name}", contents)
+
+
+def copy_rank(reader: ShardedReader, rank: int, target: Storage, folder: str) -> None:
+    """Copy one rank's data files, and then its index."""
+    index, data = reader.read_sealed(index_file(rank), RankIndex, reader.manifest.indexes[rank])
+    for file in index.files:
+        copy_data_file(reader.storage, reader.path(file.name), file, target, folder)
+    target.write(f"{folder}/{index_file(rank)}", memoryview(data))
+
+
+def encoded_manifest(reader: ShardedReader) -> EncodedManifest:
+    """The verified manifest and tilings of a checkpoint, ready to be written elsewhere."""
+    manifest, data = reader.read_sealed(MANIFEST_FILE, Manifest, reader.checksum)
+
+    def read_tilings() -> bytes:
+        tilings = reader.storage.read(reader.path(TILINGS_FILE), 16 * MAX_RECORD_BYTES)
+        if any(checksum_of(tilings[at.start : at.start + at.size]) != at.checksum for at in manifest.tilings):
+            raise CorruptError(f"{reader.describe(TILINGS_FILE)} is damaged")
+        return tilings
+
+    return EncodedManifest(manifest, data, reader.storage.first_intact(read_tilings))
+
+
+def seal_within_limit(record: Manifest | RankIndex) -> bytes:
+    if len(data := seal(record)) > MAX_RECORD_BYTES:
         raise StateError(
-            f"the state's plain values take {len(record)} bytes as JSON, and the limit is {MAX_RECORD_BYTES}; "
+            f"the state's plain values take {len(data)} bytes as JSON, and the limit is {MAX_RECORD_BYTES}; "
             "keep large ones as tensors or NumPy arrays"
         )
-    return record
+    return data

@@ -27,10 +27,10 @@ from waypost.checkpoint.levels.multi_level import (
 from waypost.checkpoint.levels.parts import Extent, PartLocations, PartSummary, group_by_checkpoint
 from waypost.checkpoint.levels.server import LocalNode, PeerServer, RemoteNode
 from waypost.checkpoint.reports import DISK, MEMORY
-from waypost.universal_format.copying import copy_rank
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
+from waypost.universal_format.writer import copy_rank
 
 JOB, SECRET = "abc", b"secret"
 # The level's name in reports, and the redundancy that it needs.

@@ -21,7 +21,7 @@ from waypost.checkpoint.state.start import first_seen, merged, start_of, was_see
 from waypost.checkpoint.state.streams import StreamGuard
 from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
-from waypost.universal_format.fencing import FencingToken
+from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.manifest import Identity, InitialSetup, Lineage, Manifest
 from waypost.universal_format.storage import Storage, Url
 

@@ -9,8 +9,7 @@ from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.parts import PartLocations, PartSummary, group_by_checkpoint, newer_than_root
 from waypost.checkpoint.reports import Skipped
 from waypost.errors import CorruptError, NotFoundError, some_of
-from waypost.universal_format.history import RunHistory
-from waypost.universal_format.log_records import attempt_folder, attempt_path
+from waypost.universal_format.log_records import RunHistory, attempt_folder, attempt_path
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
 from waypost.universal_format.run_listing import (
     UNHEALTHY,

@@ -24,15 +24,14 @@ from waypost.errors import DeadlineError, FencedError, PeerError, StorageError, 
 from waypost.runtime.deadlines import blocking_call, raise_if_abandoned
 from waypost.universal_format import run_log
 from waypost.universal_format.checksums import unseal
-from waypost.universal_format.copying import copy_data_file, copy_rank, encoded_manifest
 from waypost.universal_format.log_records import UNCOMMITTED_FILE, CheckpointRecord, attempt_folder, attempt_path
 from waypost.universal_format.manifest import Identity
-from waypost.universal_format.rank_index import RankIndex, index_file
+from waypost.universal_format.rank_files import RankIndex, index_file
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.run_log import EpochWriter, GuestWriter, LogWriter, Retain
 from waypost.universal_format.storage import Storage
-from waypost.universal_format.writer import EncodedManifest
+from waypost.universal_format.writer import EncodedManifest, copy_data_file, copy_rank, encoded_manifest
 
 _log = logging.getLogger("waypost")
 # NFS shows another host's new file within a minute.

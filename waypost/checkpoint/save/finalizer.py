@@ -27,10 +27,10 @@ from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError,
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.checksums import seal_of
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Lineage, ValueEntry
-from waypost.universal_format.rank_index import RankIndex, StoredFile, index_file
-from waypost.universal_format.storage import always_ready
+from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file
+from waypost.universal_format.storage.base import always_ready
 from waypost.universal_format.tilings import TILINGS_FILE
-from waypost.universal_format.writer import EncodedManifest, encode_index
+from waypost.universal_format.writer import EncodedManifest, seal_within_limit
 
 _log = logging.getLogger("waypost")
 
@@ -151,7 +151,7 @@ class Finalizer:
         if (packed := plan.pack_own(slot.memory, draft.own)) is not None:
             draft.data.append((packed[0].hash(packed[1], always_ready), packed[1]))
         own_values = {item.name: Raw(staged.values[item.leaf]) for item in own if isinstance(item.entry, ValueEntry)}
-        index = draft.records[index_file(rank)] = encode_index(
+        index = draft.records[index_file(rank)] = seal_within_limit(
             RankIndex(
                 rank=rank,
                 files=[stored for stored, _ in draft.data],

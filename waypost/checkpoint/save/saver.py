@@ -24,8 +24,7 @@ from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
 from waypost.checkpoint.save.support.local_disk import LocalDisk
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
-from waypost.universal_format.fencing import FencingToken
-from waypost.universal_format.history import RunHistory
+from waypost.universal_format.log_records import FencingToken, RunHistory
 from waypost.universal_format.manifest import Identity, InitialSetup, Lineage, Manifest
 from waypost.universal_format.storage import Storage
 

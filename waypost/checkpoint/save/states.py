@@ -22,7 +22,7 @@ from waypost.checkpoint.save.tensors.write_plan import ReplicaProbe, WritePlan
 from waypost.errors import WaypostError
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import Identity
-from waypost.universal_format.rank_index import StoredFile
+from waypost.universal_format.rank_files import StoredFile
 from waypost.universal_format.writer import EncodedManifest, ManifestWriter
 
 

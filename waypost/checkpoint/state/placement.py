@@ -25,8 +25,7 @@ from waypost.checkpoint.torch_compat.tensors import (
 )
 from waypost.errors import StateError
 from waypost.universal_format.boxes import Box, Shape
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.manifest import MAX_AXES, Path, name_of
+from waypost.universal_format.manifest import DTYPES, MAX_AXES, Path, name_of
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}

@@ -27,9 +27,8 @@ from waypost.checkpoint.torch_compat.modules import fast_state_dict
 from waypost.checkpoint.torch_compat.optimizers import is_capturable_by_compile, without_annealing_function
 from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor, sparse_parts
 from waypost.errors import StateError, UsageError
-from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.layout import Sharing
-from waypost.universal_format.manifest import EXTRA_KEY, GROUPS_KEY, MAX_DEPTH, Path, name_of
+from waypost.universal_format.manifest import DTYPES, EXTRA_KEY, GROUPS_KEY, MAX_DEPTH, Path, name_of
 from waypost.universal_format.optimizer_groups import GroupRecord
 
 NUMPY_ORIGIN = "numpy"

@@ -13,7 +13,7 @@ from waypost.elastic.protocol.config import WorkerConfig
 from waypost.errors import WaypostError
 from waypost.runtime.deadlines import supervise
 from waypost.universal_format import run_log
-from waypost.universal_format.fencing import FencingToken, taken_over
+from waypost.universal_format.log_records import FencingToken, taken_over
 from waypost.universal_format.storage import Storage, open_storage
 
 _log = logging.getLogger("waypost")
@@ -43,7 +43,7 @@ class OwnershipMonitor:
             self._attempt(self._check_owner)
 
     def _check_owner(self, storage: Storage) -> None:
-        if run_log.is_ousted(storage, self._config.job) and not self._closed.is_set():
+        if run_log.is_taken_over(storage, self._config.job) and not self._closed.is_set():
             self._post(RootTakenOver(str(taken_over(storage.url))))
 
     def _attempt(self, work: Callable[[Storage], object]) -> bool:

@@ -26,7 +26,7 @@ from waypost.elastic.worker.batches import seed_generators
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of, flush_output
 from waypost.elastic.worker.group import group_timeout
 from waypost.errors import PeerError, WaypostError
-from waypost.universal_format.fencing import FencingToken
+from waypost.universal_format.log_records import FencingToken
 
 # gloo raises plain RuntimeErrors, as it does for a call with wrong arguments.
 _BROKEN_GLOO = re.compile(r"gloo/transport/|Connection (closed|reset) by peer|pair closure|connectFullMesh")

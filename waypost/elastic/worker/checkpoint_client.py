@@ -28,7 +28,7 @@ from waypost.errors import (
 )
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, supervise
 from waypost.runtime.threads import start_daemon
-from waypost.universal_format.fencing import FencingToken
+from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.manifest import MANIFEST_FILE, InitialSetup, Manifest
 from waypost.universal_format.run_listing import locate, read_run
 from waypost.universal_format.storage import Storage, open_storage

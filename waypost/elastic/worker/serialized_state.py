@@ -14,8 +14,7 @@ from waypost.errors import MismatchError
 from waypost.reshard.model.manifest_entries import FlatState
 from waypost.reshard.model.tensors import Constant, Tensor
 from waypost.reshard.reader import FlatReader
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.manifest import Entry, TensorEntry, checked_entries
+from waypost.universal_format.manifest import DTYPES, Entry, TensorEntry, checked_entries
 from waypost.universal_format.reader import RankView
 from waypost.universal_format.transfer import ReadTarget, Transferred
 

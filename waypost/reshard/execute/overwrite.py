@@ -18,7 +18,7 @@ from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER
 from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import LocalStorage, Storage
-from waypost.universal_format.zarr.nodes import NODE_FILE
+from waypost.universal_format.zarr_reader import NODE_FILE
 
 # These patterns are paths in which each part between slashes is a regular expression.
 _WAYPOST = r"manifest\.json|tilings\.bin|index-\d+\.json|(data|own)-\d+\.safetensors"

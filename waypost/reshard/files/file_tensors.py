@@ -13,8 +13,7 @@ from waypost.reshard.files.folder import Folder
 from waypost.reshard.model.tensors import SLAB_BYTES, Array, Tensor, view_of
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.boxes import Box, Shape, strides_of
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.manifest import MAX_AXES
+from waypost.universal_format.manifest import DTYPES, MAX_AXES
 from waypost.universal_format.storage import LocalStorage
 
 # The CRC of a smaller read is not kept, so `verify` reads those bytes again.

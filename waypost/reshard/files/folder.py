@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError
-from waypost.universal_format.git_lfs import refuse_lfs_pointer
+from waypost.universal_format.checksums import refuse_lfs_pointer
 from waypost.universal_format.storage import Storage, Url, open_storage
 
 MAX_TEXT_BYTES = 256 << 20

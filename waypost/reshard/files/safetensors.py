@@ -10,10 +10,9 @@ from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.output import Segment, TensorSegment
 from waypost.reshard.model.tensors import Tensor
-from waypost.universal_format.data_file import METADATA_KEY, HeaderEntry, encode_header
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.git_lfs import refuse_lfs_pointer
-from waypost.universal_format.rank_index import MAX_HEADER_BYTES
+from waypost.universal_format.checksums import refuse_lfs_pointer
+from waypost.universal_format.manifest import DTYPES
+from waypost.universal_format.rank_files import MAX_HEADER_BYTES, METADATA_KEY, HeaderEntry, encode_header
 
 _NEWER_LABELS = {"float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e8m0fnu": "F8_E8M0"}
 _PACKED, _PACKED_LABEL = "float4_e2m1fn_x2", "F4"

@@ -14,7 +14,7 @@ from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.hf_config import with_sizes
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Constant, Tensor
-from waypost.universal_format.git_lfs import refuse_lfs_pointer
+from waypost.universal_format.checksums import refuse_lfs_pointer
 from waypost.universal_format.manifest import SIDE_FOLDER, Key
 
 CONFIG_FILE = "config.json"

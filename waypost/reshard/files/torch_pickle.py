@@ -14,8 +14,7 @@ from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.unpickling import Global, OpaqueObject, PickleHooks, WorkBudget, unpickle
 from waypost.reshard.model.containers import StateLevel
 from waypost.reshard.model.tensors import Constant, Tensor
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.manifest import MAX_AXES, name_of
+from waypost.universal_format.manifest import DTYPES, MAX_AXES, name_of
 from waypost.universal_format.values import DeviceName, DTypeName, Size, SparseShell
 
 STORAGE_CLASSES = {

@@ -15,7 +15,7 @@ from waypost.reshard.files.file_tensors import FileRange
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.torch_pickle import unpickle_torch
 from waypost.reshard.files.unpickling import MAX_PICKLE_BYTES, TruncatedPickleError
-from waypost.universal_format.git_lfs import refuse_lfs_pointer
+from waypost.universal_format.checksums import refuse_lfs_pointer
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

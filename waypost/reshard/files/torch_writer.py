@@ -31,8 +31,7 @@ from waypost.reshard.model.manifest_entries import from_manifest_form
 from waypost.reshard.model.optimizer_states import masters_key, slots_of, state_dict_of
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.boxes import strides_of
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.manifest import MASTER_ORIGIN, Key, Path, name_of
+from waypost.universal_format.manifest import DTYPES, MASTER_ORIGIN, Key, Path, name_of
 from waypost.universal_format.values import DeviceName, DTypeName, Size, SparseShell
 
 # `torch.load(weights_only=True)` has no opcode for a longer integer.

@@ -25,18 +25,16 @@ from waypost.reshard.model.options import ReadOptions, WriteOptions
 from waypost.reshard.model.tensors import Array, view_of
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.checksums import block_bytes_for, checksum_of, seal_of
-from waypost.universal_format.data_file import DataFile
 from waypost.universal_format.layout import WriteLayout
 from waypost.universal_format.log_records import CheckpointRecord, attempt_folder, attempt_path
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Identity, Key, Path, TensorEntry
-from waypost.universal_format.planner import Tiling
-from waypost.universal_format.rank_index import RankIndex, index_file
+from waypost.universal_format.rank_files import DataFile, RankIndex, index_file
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
 from waypost.universal_format.run_listing import locate
 from waypost.universal_format.run_log import first_record
-from waypost.universal_format.tilings import TILINGS_FILE
+from waypost.universal_format.tilings import TILINGS_FILE, Tiling
 from waypost.universal_format.transfer import ReadTarget
-from waypost.universal_format.writer import ManifestWriter, encode_index
+from waypost.universal_format.writer import ManifestWriter, seal_within_limit
 from waypost.version import __version__
 
 _GENERATORS = "the random generators"
@@ -267,7 +265,7 @@ def write_sharded(contents: Contents, options: WriteOptions) -> Output:
         return RankIndex(rank=rank, files=stored, entries=entries, values=own.values, held=held, generators=generators)
 
     def closing(digests: Digests) -> list[tuple[str, bytes]]:
-        indexes = [encode_index(index_of(rank, digests)) for rank in range(len(rank_coords))]
+        indexes = [seal_within_limit(index_of(rank, digests)) for rank in range(len(rank_coords))]
         encoded = manifests.encode(
             identity=Identity(digits + uuid.uuid4().hex[8:], 1, 1),
             step=contents.step,

@@ -8,9 +8,9 @@ from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.manifest_entries import flatten
 from waypost.reshard.model.options import WriteOptions
 from waypost.universal_format.manifest import MANIFEST_FILE
-from waypost.universal_format.rank_index import index_file
-from waypost.universal_format.zarr.nodes import array_folder, encode_nodes, node_path
-from waypost.universal_format.zarr.writer import ZarrWriter, bands
+from waypost.universal_format.rank_files import index_file
+from waypost.universal_format.zarr_reader import node_path
+from waypost.universal_format.zarr_writer import ZarrWriter, array_folder, bands, encode_nodes
 
 
 def write(contents: Contents, options: WriteOptions) -> Output:

@@ -9,7 +9,7 @@ import numpy as np
 from waypost.errors import MismatchError, UnsupportedError, UsageError, did_you_mean
 from waypost.reshard.model.tensors import Array, Constant, Tensor, view_of
 from waypost.universal_format.boxes import Box
-from waypost.universal_format.dtypes import DTYPES
+from waypost.universal_format.manifest import DTYPES
 
 FLOATS = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 _SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}

@@ -1,7 +1,7 @@
 """Where bytes are kept: `base` is the contract, `local` POSIX, `s3` S3, and `remote` whatever else fsspec opens.
 
 `locations` checks the paths and URLs that users give, and `redirect` is the hook by which a drill replaces them.
-`linux` and `huge_pages` wrap system calls. To add a store, see `Storage`.
+`linux` wraps system calls. To add a store, see `Storage`.
 """
 
 import os
@@ -11,21 +11,11 @@ from typing import Any
 
 from waypost.errors import UsageError
 from waypost.universal_format.storage import redirect
-from waypost.universal_format.storage.base import Readable, Ready, Storage, always_ready
+from waypost.universal_format.storage.base import Readable, Ready, Storage
 from waypost.universal_format.storage.local import LocalStorage
 from waypost.universal_format.storage.locations import Url, local_path, location_of
 
-__all__ = [
-    "LocalStorage",
-    "Readable",
-    "Ready",
-    "Storage",
-    "Url",
-    "always_ready",
-    "local_path",
-    "location_of",
-    "open_storage",
-]
+__all__ = ["LocalStorage", "Readable", "Ready", "Storage", "Url", "local_path", "location_of", "open_storage"]
 
 
 def open_storage(url: Url, options: Mapping[str, Any] | None = None, *, single_writer: bool = False) -> Storage:

@@ -20,7 +20,7 @@ from waypost.runtime.deadlines import in_parallel
 from waypost.runtime.descriptors import File, keep_from_children
 from waypost.universal_format.storage import linux
 from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, PartStorage, Ready, always_ready
-from waypost.universal_format.storage.huge_pages import HugeMapping
+from waypost.universal_format.storage.linux import HugeMapping
 from waypost.universal_format.storage.locations import refuse_mangled_url
 
 _DIRECT = getattr(os, "O_DIRECT", 0)

@@ -33,7 +33,9 @@ class FsspecStorage(Storage):
     def __init__(self, url: str, options: Mapping[str, Any], *, single_writer: bool = False) -> None:
         super().__init__(without_secrets(url), single_writer=single_writer)
         self._secrets = [*secrets_in(url), *_secrets_among(options)]
-        _check_login(url, self.url)
+        # A library would misparse a URL with an unescaped password, and quote part of the password as a bad port.
+        if any(re.search("[/?#]", secret) and f":{secret}@" in url for secret in secrets_in(url)):
+            raise UsageError(f"the password for {self.url} holds '/', '?' or '#'; write those as %2F, %3F and %23")
         # An instance of our own, so that neither its cached listings nor the user's can hide a commit.
         uncached = {"skip_instance_cache": True, "use_listings_cache": False}
         # In a chained URL, plain options reach only the first link.
@@ -221,12 +223,6 @@ def _file_system_at(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     if isinstance(file_system, DirFileSystem):  # It would put the root in front of our paths a second time.
         return file_system.fs, file_system.path
     return file_system, root
-
-
-def _check_login(url: str, shown: str) -> None:
-    """Refuse an unescaped password: a library would misparse the URL, and quote part of the password as a bad port."""
-    if any(re.search("[/?#]", secret) and f":{secret}@" in url for secret in secrets_in(url)):
-        raise UsageError(f"the password for {shown} holds '/', '?' or '#'; write those as %2F, %3F and %23")
 
 
 def _secrets_among(options: Mapping[str, Any]) -> Iterator[str]:

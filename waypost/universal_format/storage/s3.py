@@ -7,11 +7,10 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from waypost.errors import StorageError, WaypostError
+from waypost.errors import StorageError, UsageError, WaypostError
 from waypost.runtime.deadlines import in_parallel, unless_abandoned
 from waypost.universal_format.storage.base import PartStorage, Ready, always_ready, part_bytes
-from waypost.universal_format.storage.s3_client import FailureKind, Reply, RequestError, S3Client
-from waypost.universal_format.storage.s3_options import read_options, split_url
+from waypost.universal_format.storage.s3_client import FailureKind, Reply, RequestError, S3Client, read_options
 
 T = TypeVar("T")
 
@@ -27,7 +26,7 @@ class S3Storage(PartStorage):
     read_bytes = 16 << 20
 
     def __init__(self, url: str, options: Mapping[str, Any], *, single_writer: bool = False) -> None:
-        bucket, self._root = split_url(url)
+        bucket, self._root = _split_url(url)
         super().__init__(url, single_writer=single_writer)
         self._client = S3Client(bucket, read_options(options))
         self._warned_of_uploads = False
@@ -275,6 +274,15 @@ class S3Storage(PartStorage):
 
     def _prefix(self, folder: str) -> str:
         return posixpath.join(self._key(folder), "")
+
+
+def _split_url(url: str) -> tuple[str, str]:
+    """The bucket, and the key of the root."""
+    bucket, _, key = url.partition("://")[2].partition("/")
+    if not bucket or ":" in bucket or "@" in bucket or "?" in url:
+        # The URL is not shown, because what is wrong with it may be a secret.
+        raise UsageError("an S3 location is s3://bucket/prefix; credentials and the endpoint go in storage_options")
+    return bucket, "/".join(filter(None, key.split("/")))
 
 
 @contextmanager

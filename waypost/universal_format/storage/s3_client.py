@@ -1,15 +1,20 @@
-"""Requests to one S3 bucket. botocore sends each once; this module classifies failures and retries to the deadline."""
+"""Requests to one S3 bucket. botocore sends each once; this module classifies failures and retries to the deadline.
+
+s3fs-style options and fsspec's configuration are turned into botocore's arguments here too.
+"""
 
 import base64
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 from typing import Any, TypeVar
 
 import botocore.session
+import fsspec.config
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 from botocore.loaders import create_loader
@@ -19,7 +24,6 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_e
 from waypost.errors import UsageError, WaypostError, some_of
 from waypost.redaction import safe_line
 from waypost.runtime.deadlines import current_timeout, note_retry_cause, pause, raise_if_abandoned
-from waypost.universal_format.storage.s3_options import S3Options
 
 T = TypeVar("T")
 Reply = dict[str, Any]
@@ -34,12 +38,12 @@ _TRANSIENT = {
     *("RequestTimeout", "RequestTimeoutException", "PriorRequestNotComplete", "IncompleteBody", "BadDigest"),
     *("InternalError", "InternalFailure", "ServiceUnavailable", "IDPCommunicationError"),
     *("KMS.KMSInternalException", "KMS.DependencyTimeoutException", "KMS.KeyUnavailableException"),
+    *("ConditionalRequestConflict", "OperationAborted"),  # races with another request
 }
 # S3 passes on the codes of the services behind it, such as KMS and STS, often with the status 400.
 _THROTTLED = re.compile(
     "Throttl|SlowDown|TooManyRequests|(Request|Bandwidth)LimitExceeded|(Limit|Throughput)ExceededException"
 )
-_RACES = {"ConditionalRequestConflict", "OperationAborted"}
 _MISCONFIGURED = {
     *("NoSuchBucket", "InvalidBucketName", "AuthorizationHeaderMalformed", "InvalidToken", "InvalidStorageClass"),
     *("AccessControlListNotSupported", "KMS.NotFoundException", "KMS.DisabledException"),
@@ -57,6 +61,67 @@ _BROKEN_TRANSFER = (
 )
 _WRITES = ("PutObject", "CreateMultipartUpload")
 _OUR_PARAMETERS = {"Bucket", "Key", "Body", "IfNoneMatch", "IfMatch", "ContentLength", "ContentMD5"}
+
+_CREDENTIALS = {"key": "aws_access_key_id", "secret": "aws_secret_access_key", "token": "aws_session_token"}
+_ALIASES = {"username": "key", "password": "secret"}
+_OPTION_TYPES: dict[str, type] = {
+    **dict.fromkeys([*_CREDENTIALS, "profile", "endpoint_url"], str),
+    **dict.fromkeys(["anon", "use_ssl", "requester_pays"], bool),
+    **dict.fromkeys(["client_kwargs", "config_kwargs", "s3_additional_kwargs"], Mapping),
+}
+# Accepted and ignored, since nothing is cached.
+_IGNORED = {"use_listings_cache", "skip_instance_cache"}
+_CLIENT_ARGUMENTS = {*_CREDENTIALS.values(), "region_name", "endpoint_url", "use_ssl", "verify", "aws_account_id"}
+_TRUTH = {"true": True, "1": True, "false": False, "0": False, "": False}
+
+
+@dataclass(frozen=True, repr=False)
+class S3Options:
+    profile: str | None
+    anonymous: bool
+    # For botocore's `create_client`, for its `Config`, and for every request that takes them.
+    client: dict[str, Any]
+    config: dict[str, Any]
+    request: dict[str, Any]
+
+    @property
+    def secrets(self) -> list[object]:
+        return [*map(self.client.get, _CREDENTIALS.values()), self.request.get("SSECustomerKey")]
+
+
+def read_options(given: Mapping[str, Any]) -> S3Options:
+    if unknown := given.keys() - _OPTION_TYPES.keys() - _ALIASES.keys() - _IGNORED:
+        names = some_of(sorted(map(str, unknown)))
+        raise UsageError(f"unknown storage_options for S3: {names}; there are {', '.join(_OPTION_TYPES)}")
+    options: dict[str, Any] = {}
+    # fsspec's configuration also serves s3fs itself, so its unknown options are ignored.
+    for source in (fsspec.config.conf.get("s3", {}), fsspec.config.conf.get("s3a", {}), given):
+        for alias, value in source.items():
+            if (name := _ALIASES.get(alias, alias)) in _OPTION_TYPES and value is not None:
+                options[name] = _checked(name, value)
+    client = dict(options.get("client_kwargs", {}))
+    if unknown := client.keys() - _CLIENT_ARGUMENTS:
+        raise UsageError(f"unknown client_kwargs for S3: {some_of(sorted(map(str, unknown)))}")
+    client |= {argument: options[name] for name, argument in _CREDENTIALS.items() if name in options}
+    for name in options.keys() & {"endpoint_url", "use_ssl"}:
+        if name in given or name not in client:
+            client[name] = options[name]
+    if bool(client.get("aws_access_key_id")) != bool(client.get("aws_secret_access_key")):
+        raise UsageError("the S3 options key and secret go together, and only one is set")
+    request = dict(options.get("s3_additional_kwargs", {}))
+    if options.get("requester_pays"):
+        request["RequestPayer"] = "requester"
+    config = dict(options.get("config_kwargs", {}))
+    return S3Options(options.get("profile"), options.get("anon", False), client, config, request)
+
+
+def _checked(name: str, value: object) -> object:
+    kind = _OPTION_TYPES[name]
+    if kind is bool and isinstance(value, str):  # as FSSPEC_S3_ANON gives it
+        value = _TRUTH.get(value.lower(), value)
+    if not isinstance(value, kind):
+        raise UsageError(f"the S3 option {name} must be a {kind.__name__}, not a {type(value).__name__}")
+    return value
 
 
 class FailureKind(Enum):
@@ -78,18 +143,18 @@ _RETRIED = {FailureKind.TRANSIENT, FailureKind.EXPIRED, *_RETRIED_BRIEFLY}
 class RequestError(OSError):
     """A failed request, with nothing of botocore's error attached, since that can hold credentials."""
 
-    def __init__(self, reason: str, fault: FailureKind, code: str = "", status: int = 0) -> None:
+    def __init__(self, reason: str, kind: FailureKind, code: str = "", status: int = 0) -> None:
         super().__init__(None, reason)
-        self.fault, self.code, self.status = fault, code, status
+        self.kind, self.code, self.status = kind, code, status
 
     @property
     def is_permanent(self) -> bool:
         """Whether this failure, with its retries spent, shows that the store cannot work as it is configured."""
         # Ceph reports a full bucket with a 403.
-        if self.fault is FailureKind.TRANSIENT or "Quota" in self.code:
+        if self.kind is FailureKind.TRANSIENT or "Quota" in self.code:
             return False
         refused = self.code in _MISCONFIGURED or self.status in _MISCONFIGURED_STATUSES
-        return refused or self.fault in (FailureKind.SUSPECT, FailureKind.MISCONFIGURED)
+        return refused or self.kind in (FailureKind.SUSPECT, FailureKind.MISCONFIGURED)
 
 
 class _UploadBody:
@@ -164,14 +229,14 @@ class S3Client:
             error = state.outcome and state.outcome.exception()
             assert isinstance(error, RequestError)
             note_retry_cause(str(error.strerror))
-            if error.fault is not FailureKind.TRANSIENT:
+            if error.kind is not FailureKind.TRANSIENT:
                 self._clients = {}
-            brief_tries += releasing or error.fault in _RETRIED_BRIEFLY
+            brief_tries += releasing or error.kind in _RETRIED_BRIEFLY
             # Under `supervise` the deadline fires first, with a better message. This limit is for unsupervised calls.
             return brief_tries >= _FEW_TRIES or (state.seconds_since_start or 0) > current_timeout() + 1
 
         retrying = Retrying(
-            retry=retry_if_exception(lambda error: isinstance(error, RequestError) and error.fault in _RETRIED),
+            retry=retry_if_exception(lambda error: isinstance(error, RequestError) and error.kind in _RETRIED),
             wait=wait_random_exponential(_BACKOFF_SECONDS, min(_MAX_BACKOFF_SECONDS, current_timeout() / 8)),
             stop=give_up,
             sleep=lambda seconds: pause(seconds, always=releasing),
@@ -188,7 +253,7 @@ class S3Client:
             details, status = error.response.get("Error", {}), error.response["ResponseMetadata"]["HTTPStatusCode"]
             failure = self.refusal(details.get("Code") or "", details.get("Message") or "", status)
         except Exception as error:
-            failure = RequestError(self._scrub(f"{type(error).__name__}: {error}"), _fault_of(error))
+            failure = RequestError(self._scrub(f"{type(error).__name__}: {error}"), _kind_of(error))
         raise failure
 
     def receipt(self, part: Reply) -> Reply:
@@ -203,14 +268,14 @@ class S3Client:
         return {"CopySource": {"Bucket": self._bucket, "Key": key}, **encryption}
 
     def refusal(self, code: str, message: str, status: int = 0) -> RequestError:
-        reason, fault = self._scrub(f"{code}{f' ({status})' if status else ''}: {message}"), FailureKind.FINAL
+        reason, kind = self._scrub(f"{code}{f' ({status})' if status else ''}: {message}"), FailureKind.FINAL
         if code in _EXPIRED:
-            fault = FailureKind.EXPIRED
-        elif code in _TRANSIENT | _RACES or _THROTTLED.search(code) or status in _TRANSIENT_STATUSES:
-            fault = FailureKind.TRANSIENT
+            kind = FailureKind.EXPIRED
+        elif code in _TRANSIENT or _THROTTLED.search(code) or status in _TRANSIENT_STATUSES:
+            kind = FailureKind.TRANSIENT
         elif status in (401, 403):
-            reason, fault = f"{reason.rstrip('.')}; check the credentials and their permissions", FailureKind.SUSPECT
-        return RequestError(reason, fault, code, status)
+            reason, kind = f"{reason.rstrip('.')}; check the credentials and their permissions", FailureKind.SUSPECT
+        return RequestError(reason, kind, code, status)
 
     def _client(self) -> Any:
         # A request that falls silent must leave time for another try. A forked child must not share connections.
@@ -253,7 +318,7 @@ class S3Client:
         return safe_line(text)[:500]
 
 
-def _fault_of(error: Exception) -> FailureKind:
+def _kind_of(error: Exception) -> FailureKind:
     if isinstance(error, exceptions.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
         return FailureKind.MISCONFIGURED
     if isinstance(error, _BROKEN_TRANSFER):

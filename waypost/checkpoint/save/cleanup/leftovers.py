@@ -15,7 +15,7 @@ from waypost.checkpoint.reports import DISK, MEMORY
 from waypost.checkpoint.save.cleanup.retention import NodeView, may_delete
 from waypost.errors import WaypostError
 from waypost.runtime.deadlines import blocking_call
-from waypost.universal_format.history import RunHistory
+from waypost.universal_format.log_records import RunHistory
 from waypost.universal_format.manifest import Identity
 from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage

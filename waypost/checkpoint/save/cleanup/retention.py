@@ -18,8 +18,7 @@ from msgspec.structs import replace
 from waypost.checkpoint import options
 from waypost.checkpoint.levels.parts import PartLabel
 from waypost.errors import UsageError, some_of
-from waypost.universal_format.history import RunHistory
-from waypost.universal_format.log_records import CheckpointRecord
+from waypost.universal_format.log_records import CheckpointRecord, RunHistory
 from waypost.universal_format.manifest import Identity
 
 T = TypeVar("T")

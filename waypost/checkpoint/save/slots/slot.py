@@ -22,7 +22,7 @@ from waypost.errors import StateError
 from waypost.runtime.deadlines import raise_if_abandoned
 from waypost.runtime.descriptors import File, keep_from_children
 from waypost.runtime.memory import headroom, loader_reserve
-from waypost.universal_format.storage.huge_pages import HugeMapping, make_huge
+from waypost.universal_format.storage.linux import HugeMapping, make_huge
 
 _log = logging.getLogger("waypost")
 # The driver runs no kernel while it pins, so that is done in ranges of this size. A host may also refuse the last ones.

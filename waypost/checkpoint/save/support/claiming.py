@@ -11,8 +11,7 @@ from waypost.checkpoint.save.states import Claim, Planned
 from waypost.checkpoint.state.start import differences
 from waypost.errors import CorruptError, DeadlineError, StorageError, UnusableStoreError, WaypostError
 from waypost.universal_format.boxes import Shape
-from waypost.universal_format.fencing import FencingToken
-from waypost.universal_format.history import RunHistory
+from waypost.universal_format.log_records import FencingToken, RunHistory
 from waypost.universal_format.manifest import Identity, TensorEntry
 from waypost.universal_format.reader import read_manifest
 from waypost.universal_format.run_listing import RunListing, read_run

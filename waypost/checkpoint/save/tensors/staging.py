@@ -20,7 +20,7 @@ from waypost.errors import TornError, WaypostError, some_of
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.manifest import name_of
-from waypost.universal_format.planner import split_by_span
+from waypost.universal_format.tilings import split_by_span
 
 # Clones of replicas, each with the key of its digest.
 Replicas = deque[tuple[str, torch.Tensor]]

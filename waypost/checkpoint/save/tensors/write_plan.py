@@ -13,8 +13,6 @@ from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placem
 from waypost.checkpoint.state.scanning import can_be_non_finite
 from waypost.checkpoint.state.walk import Leaf
 from waypost.universal_format.boxes import Box, Shape, span_in
-from waypost.universal_format.data_file import DataFile
-from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.layout import (
     CatalogItem,
     Geometry,
@@ -24,8 +22,9 @@ from waypost.universal_format.layout import (
     WriteTask,
     shares,
 )
-from waypost.universal_format.manifest import Entry, Path, TensorEntry, ValueEntry, name_of
-from waypost.universal_format.planner import split_by_span
+from waypost.universal_format.manifest import DTYPES, Entry, Path, TensorEntry, ValueEntry, name_of
+from waypost.universal_format.rank_files import DataFile
+from waypost.universal_format.tilings import split_by_span
 
 # Writing can begin once the first piece is staged, and a strided device tensor needs this much spare memory.
 PIECE_BYTES = 16 << 20

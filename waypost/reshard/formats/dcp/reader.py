@@ -21,8 +21,7 @@ from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor, join
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Shape
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.manifest import GROUPS_KEY, MAX_DEPTH, Key, Path
+from waypost.universal_format.manifest import DTYPES, GROUPS_KEY, MAX_DEPTH, Key, Path
 from waypost.universal_format.values import DTypeName
 
 METADATA = ".metadata"

@@ -1,46 +1,83 @@
-"""Reading the consolidated form. Each chunk is a stored piece, so only the blocks that are wanted are fetched."""
+"""Reading the consolidated form, a Zarr v3 hierarchy. Each chunk is a piece, so only wanted blocks are fetched."""
 
+import posixpath
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from itertools import product
 from math import prod
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from waypost.errors import CorruptError, UsageError
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box, Shape
-from waypost.universal_format.dtypes import DTYPES
-from waypost.universal_format.manifest import MANIFEST_FILE, TensorEntry
-from waypost.universal_format.planner import Tiling, find_overlaps
-from waypost.universal_format.rank_index import index_file
-from waypost.universal_format.reader import (
-    RankView,
-    SealedManifest,
-    StoredReader,
-    check_box,
-    check_file_size,
-    stored_entry,
-)
+from waypost.universal_format.checksums import MAX_BLOCK_BYTES, Checksum
+from waypost.universal_format.manifest import DTYPES, MANIFEST_FILE, StoredShape, TensorEntry
+from waypost.universal_format.rank_files import RankIndex, index_file
+from waypost.universal_format.reader import RankView, SealedManifest, StoredReader, stored_entry
 from waypost.universal_format.storage import Readable
+from waypost.universal_format.tilings import Tiling, find_overlaps
 from waypost.universal_format.transfer import PieceCopy, ReadTarget, StoredPiece
-from waypost.universal_format.zarr.grid import (
-    MAX_CHUNK_BYTES,
-    MAX_CHUNKS,
-    TRAILER_BYTES,
-    StoredArray,
-    ZarrIndex,
-    cell_count,
-    cells,
-    chunk_path,
-)
-from waypost.universal_format.zarr.nodes import is_valid_folder
+
+# The crc32c that follows a chunk's elements.
+TRAILER_BYTES = 4
+MAX_CHUNK_BYTES = 16 << 20
+MAX_CHUNKS = 1 << 22
+
+NODE_FILE = "zarr.json"
+
+_MAX_SEGMENT_BYTES = 255
+# Leaves room for a root and a chunk's name in an object store's 1,024.
+_MAX_FOLDER_BYTES = 640
+
+
+class StoredArray(Struct, frozen=True):
+    folder: str
+    chunk_shape: StoredShape
+    block_bytes: Annotated[int, Meta(ge=1, le=MAX_BLOCK_BYTES)]
+    # Little-endian 64-bit checksums of every block of every chunk, padding included, in row-major order of chunks.
+    checksums: bytes
+
+
+class ZarrIndex(RankIndex, frozen=True, kw_only=True):
+    arrays: dict[str, StoredArray]
+    # By folder, the checksum of each zarr.json. Only other tools read those.
+    nodes: dict[str, Checksum]
+
+
+def cell_count(shape: Shape, cell: Shape) -> int:
+    return prod(-(-size // step) for size, step in zip(shape, cell, strict=True))
+
+
+def cells(region: Box, cell: Shape) -> Iterator[Box]:
+    """The boxes of shape `cell` that cover `region`, in row-major order. Those at its far edges may stick out."""
+    if region.volume:
+        for offset in product(*map(range, region.offset, region.end, cell)):
+            yield Box(offset, cell)
+
+
+def chunk_path(folder: str, chunk: Box) -> str:
+    return ".".join([f"{folder}/c", *(str(start // size) for start, size in zip(*chunk, strict=True))])
+
+
+def is_valid_folder(folder: str) -> bool:
+    """Whether `folder` stays inside the checkpoint, and is a name that every store accepts."""
+    data = folder.encode()
+    fit = (segment.strip(b".") and len(segment) <= _MAX_SEGMENT_BYTES for segment in data.split(b"/"))
+    return len(data) <= _MAX_FOLDER_BYTES and b"\0" not in data and all(fit)
+
+
+def node_path(folder: str) -> str:
+    return posixpath.join(folder, NODE_FILE)
 
 
 class ZarrReader(StoredReader):
     def __init__(self, storage: Readable, folder: str, sealed: SealedManifest) -> None:
         super().__init__(storage, folder, sealed)
         if self.manifest.world_size != 1 or self.manifest.per_rank:
-            where = storage.describe(self.path(MANIFEST_FILE))
-            raise CorruptError(f"{where} is malformed: a consolidated checkpoint has one rank")
+            raise CorruptError(f"{self.describe(MANIFEST_FILE)} is malformed: a consolidated checkpoint has one rank")
         self._tilings: dict[tuple[Shape, Shape], Tiling] = {}
         self._right_size: set[tuple[str, int]] = set()
 
@@ -55,7 +92,7 @@ class ZarrReader(StoredReader):
     @cached_property
     def _index(self) -> ZarrIndex:
         index, _ = self.read_sealed(index_file(0), ZarrIndex, self.manifest.indexes[0])
-        where = self.storage.describe(self.path(index_file(0)))
+        where = self.describe(index_file(0))
         for name, entry in self.entries.items():
             if isinstance(entry, TensorEntry) and (fault := _fault_of(index.arrays.get(name), entry)):
                 raise CorruptError(f"{where} is malformed: {name[:200]!r} {fault}")
@@ -68,24 +105,20 @@ class ZarrReader(StoredReader):
         for name, destination in wanted:
             if destination.box.volume:
                 entry = stored_entry(view, name)
-                check_box(destination.box, entry)
+                entry.check_box(destination.box)
                 for overlap in find_overlaps(destination.box, self._tiling(entry)):
-                    copies.append(
-                        PieceCopy(self._piece(entry, overlap.holder, overlap.source), overlap.part, destination)
-                    )
-        pieces = {(copy.piece.path, copy.piece.nbytes): copy.piece for copy in copies}
-        checks = (partial(self.check_size, piece) for key, piece in pieces.items() if key not in self._right_size)
+                    piece = self._piece(entry, overlap.holder, overlap.source)
+                    copies.append(PieceCopy(piece, overlap.part, destination))
+        files = dict.fromkeys((copy.piece.path, copy.piece.nbytes + TRAILER_BYTES) for copy in copies)
+        checks = (partial(self.check_size, *file) for file in files if file not in self._right_size)
         in_parallel(checks, self.storage.read_threads)
-        self._right_size.update(pieces)
+        self._right_size.update(files)
         return copies
 
     def chunks(self, entry: TensorEntry) -> Iterator[StoredPiece]:
         """The chunks of the entry's own array. For an alias, that array is a copy that only other tools read."""
         boxes = cells(Box.whole(entry.shape), self._index.arrays[entry.name].chunk_shape)
         return (self._piece(entry, number, box) for number, box in enumerate(boxes))
-
-    def check_size(self, chunk: StoredPiece) -> None:
-        check_file_size(self.storage, chunk.path, chunk.nbytes + TRAILER_BYTES)
 
     def _tiling(self, entry: TensorEntry) -> Tiling:
         """The entry's chunks as a `Tiling`, with each chunk's number as its holder."""

@@ -1,11 +1,14 @@
-"""Encoding the consolidated form, band by band and in any order. The caller writes the files."""
+"""Encoding the consolidated form as other Zarr v3 tools expect it, band by band. The caller writes the files."""
 
+import re
 import uuid
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from hashlib import sha256
 from math import prod
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 from msgspec.structs import replace
@@ -21,26 +24,50 @@ from waypost.universal_format.checksums import (
     checksum_of,
     seal_of,
 )
-from waypost.universal_format.dtypes import DTYPES
 from waypost.universal_format.layout import WriteLayout
-from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Identity, Lineage, TensorEntry, checked_entries
-from waypost.universal_format.rank_index import index_file
-from waypost.universal_format.writer import ManifestWriter, encode_index
-from waypost.universal_format.zarr.grid import (
+from waypost.universal_format.manifest import (
+    DTYPES,
+    MANIFEST_FILE,
+    SIDE_FOLDER,
+    UNFINISHED_FILE,
+    WORK_FOLDER,
+    Entry,
+    Identity,
+    Lineage,
+    TensorEntry,
+    checked_entries,
+)
+from waypost.universal_format.rank_files import index_file
+from waypost.universal_format.writer import ManifestWriter, seal_within_limit
+from waypost.universal_format.zarr_reader import (
+    MAX_CHUNK_BYTES,
     MAX_CHUNKS,
+    NODE_FILE,
     TRAILER_BYTES,
     StoredArray,
     ZarrIndex,
-    band_and_chunk,
     cell_count,
     cells,
     chunk_path,
-    clipped,
+    is_valid_folder,
+    node_path,
 )
-from waypost.universal_format.zarr.nodes import array_folder, array_node, encode_nodes, node_path
 
 # Every reader fetches the one index, so blocks grow once a checkpoint would have more than this many.
 _BLOCKS_WANTED = 4 << 20
+
+_BAND_BYTES = MAX_CHUNK_BYTES
+_MIN_CHUNK_BYTES = 3 << 19
+# Narrower columns would cost all readers more in strided copies than they save the readers of column shards.
+_MIN_COLUMN_BYTES = 64
+_MAX_PADDING = 0.01
+_COUNTS_TRIED = 64
+# No escaped name holds this, since it is not UTF-8.
+_HASHED_FOLDER = "%FF"
+# zarr-python takes a backslash for a slash, and tensorstore keeps the suffix for its lock files.
+_NEEDS_ESCAPE = re.compile(r"%(?=[0-9A-Fa-f]{2})|[\x00-\x1f\\/]|\A\.(?=\.*\Z)|\A_(?=_)|\.(?=__lock\Z)")
+_RESERVED_NAMES = (MANIFEST_FILE, index_file(0), UNFINISHED_FILE, WORK_FOLDER, SIDE_FOLDER)
+_NATIVE = re.compile(r"bool|u?int\d+|float(16|32|64)|complex(64|128)")
 
 
 class _Array(NamedTuple):
@@ -52,6 +79,41 @@ class _Array(NamedTuple):
     block_bytes: int
 
 
+def band_and_chunk(shape: Shape, itemsize: int) -> tuple[Shape, Shape]:
+    """The shapes of a tensor's bands and chunks. A band is a contiguous run of rows, and a chunk a column of a band."""
+    if not shape or 0 in shape:
+        return (1,) * len(shape), (1,) * len(shape)
+    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) * itemsize <= _BAND_BYTES)
+    rows = _even_step(shape[axis], _BAND_BYTES // (prod(shape[axis + 1 :]) * itemsize))
+    band = (*(1,) * axis, rows, *shape[axis + 1 :])
+    if axis + 1 < len(shape):
+        for cuts in (8, 4, 2):
+            width = -(-shape[axis + 1] // cuts)
+            chunk = (*band[: axis + 1], width, *band[axis + 2 :])
+            if (
+                prod(chunk) * itemsize >= _MIN_CHUNK_BYTES
+                and prod(chunk[axis + 1 :]) * itemsize >= _MIN_COLUMN_BYTES
+                and _padding(shape[axis + 1], width) <= _MAX_PADDING
+            ):
+                return band, chunk
+    return band, band
+
+
+def _even_step(size: int, most: int) -> int:
+    """A step of at most `most` that nearly divides `size`, since Zarr pads the last chunk to full size."""
+    fewest = -(-size // most)
+    steps = [-(-size // count) for count in range(fewest, fewest + _COUNTS_TRIED)]
+    return min(steps, key=lambda step: max(_padding(size, step), _MAX_PADDING))
+
+
+def _padding(size: int, step: int) -> float:
+    return -size % step / size
+
+
+def clipped(box: Box, shape: Shape) -> Box:
+    return Box(box.offset, tuple(min(size, limit - at) for at, size, limit in zip(*box, shape, strict=True)))
+
+
 def bands(entry: TensorEntry) -> list[Box]:
     """Boxes of at most 16 MiB that cover the tensor once, in row-major order; none if it is empty."""
     band_shape, _ = band_and_chunk(entry.shape, DTYPES[entry.dtype].itemsize)
@@ -59,7 +121,7 @@ def bands(entry: TensorEntry) -> list[Box]:
 
 
 class ZarrWriter:
-    """Encodes a Zarr checkpoint. It is immutable, so threads may share it; writers of equal entries share digests."""
+    """Takes bands in any order. It is immutable, so threads may share it; writers of equal entries share digests."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._entries = [replace(entry, tiling=None) if isinstance(entry, TensorEntry) else entry for entry in entries]
@@ -112,11 +174,11 @@ class ZarrWriter:
         self._check_entries(values)
         described = {array.folder: array_node(array.entry, array.chunk_shape) for array in self._arrays.values()}
         nodes = encode_nodes(described, step)
-        index = encode_index(
+        index = seal_within_limit(
             ZarrIndex(
                 rank=0,
                 files=[],
-                held=[entry.name for entry in self._entries if entry.partial or not entry.everywhere],
+                held=[entry.name for entry in self._entries if entry.is_listed_by_holders],
                 generators=generators,
                 arrays={name: _stored(array, digests.get(name, ())) for name, array in self._arrays.items()},
                 nodes={folder: checksum_of(node) for folder, node in nodes.items()},
@@ -163,3 +225,50 @@ def _stored(array: _Array, digests: Sequence[str]) -> StoredArray:
     if list(map(len, parts)) != [per_band] * cell_count(array.entry.shape, array.band_shape):
         raise UsageError(f"the digests of {array.entry.name} are not those of its bands; write it again")
     return StoredArray(array.folder, array.chunk_shape, array.block_bytes, b"".join(parts))
+
+
+def array_folder(name: str, tensors: Container[str]) -> str:
+    """The folder of a tensor's array: its percent-escaped name, or its hash if the name is empty or too long."""
+    segments, start = [], 0
+    for at in (found.start() for found in re.finditer("/", name)):
+        # Any other slash would leave a segment empty, or put an array inside an array.
+        if start < at < len(name) - 1 and name[:at] not in tensors:
+            segments.append(_escaped(name[start:at], top=not start))
+            start = at + 1
+    segments.append(_escaped(name[start:], top=not start))
+    folder = "/".join(segments)
+    return folder if is_valid_folder(folder) else f"{_HASHED_FOLDER}/{sha256(name.encode()).hexdigest()}"
+
+
+def _escaped(segment: str, top: bool) -> str:
+    if segment == NODE_FILE or (top and segment in _RESERVED_NAMES):
+        return segment.replace(".", "%2E")
+    return _NEEDS_ESCAPE.sub(lambda found: f"%{ord(found[0]):02X}", segment)
+
+
+def array_node(entry: TensorEntry, chunk_shape: Shape) -> dict[str, Any]:
+    # One array of a type that zarr-python lacks would keep it from listing the whole group.
+    stored = entry.dtype if _NATIVE.fullmatch(entry.dtype) else f"uint{8 * DTYPES[entry.dtype].itemsize}"
+    tie = {} if entry.alias_of is None else {"alias_of": entry.alias_of}
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": entry.shape,
+        "data_type": stored,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": False if stored == "bool" else [0, 0] if stored.startswith("complex") else 0,
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
+        "attributes": {"name": entry.name, "dtype": entry.dtype, **tie},
+    }
+
+
+def encode_nodes(arrays: Mapping[str, dict[str, Any]], step: int | None) -> dict[str, bytes]:
+    """By folder, the zarr.json of these arrays, of the groups above them, and lastly of the root, which repeats all."""
+    group = {"zarr_format": 3, "node_type": "group", "attributes": {}}
+    nodes = {folder[: found.start()]: group for folder in arrays for found in re.finditer("/", folder)} | {**arrays}
+    # zarr-python loses siblings that are not listed together.
+    nodes = {folder: nodes[folder] for folder in sorted(nodes, key=lambda folder: folder.split("/"))}
+    inline = {"kind": "inline", "must_understand": False, "metadata": nodes}
+    root = group | {"attributes": {"step": step}, "consolidated_metadata": inline}
+    return {folder: msgspec.json.encode(node) for folder, node in (nodes | {"": root}).items()}
