@@ -1,7 +1,6 @@
 """Saving and restoring the state of a training run. It may import `reshard` and `universal_format`, and nothing above.
 
-`state` names what is saved; `saving` and `restoring` are the two paths; `ranks` is how the ranks agree, and `levels`
-what the nodes keep; `session` ends it all.
-A launcher that restarts the program in its process uses `hosting` and `securing`; `waypost drill`, `drilled`.
-The public names are in `checkpointer`, `one_shot`, `opened`, `following`, `markers`, `reports`, `data` and `workers`.
+`state` names what is saved, `coordination` is how the ranks agree, and `levels` is what the nodes keep. `save` and
+`restore` are the two paths, and `engine` is the interface to both. `torch_compat` and `device` hide torch and CUDA.
+The public names are in `checkpointer`, `one_shot`, `opened`, `follower`, `markers` and `reports`.
 """

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from time import monotonic, sleep
 from typing import Any, Self
 
@@ -19,10 +20,9 @@ from waypost.checkpoint.levels.cluster import Cluster, LevelOptions
 from waypost.checkpoint.levels.parts import PartSummary
 from waypost.checkpoint.options import DEFAULT_FOLDER
 from waypost.checkpoint.reports import RestoreReport, Skipped
-from waypost.checkpoint.restore.choice import Candidate, CandidateKey, NodeContents, choose
-from waypost.checkpoint.restore.driver import RestoreDriver
+from waypost.checkpoint.restore.collective import Candidate, CandidateKey, NodeContents, choose
+from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore
 from waypost.checkpoint.restore.match_result import checked_skip
-from waypost.checkpoint.restore.targets import RestoreRequest, StateTarget
 from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.walk import checked_state
 from waypost.checkpoint.stray_roots import check_is_new
@@ -199,8 +199,8 @@ class Follower:
         return _PollResult(candidate, choice.skipped, until - monotonic())
 
     def _load(self, candidate: Candidate, skipped: list[Skipped], failures: _Failures) -> RestoreReport | None:
-        began, target = monotonic(), StateTarget(self.state, self._request)
-        driver = RestoreDriver(self._rounds, target, candidate.describe(self._storage), prefetched=True)
+        began, name = monotonic(), candidate.describe(self._storage)
+        restore = StateRestore(self._rounds, self.state, self._request, name, prefetched=True)
 
         def open_reader() -> _PrefetchingReader:
             # The manifest's checksum covers every block, so a block that a later step has overwritten cannot pass.
@@ -208,7 +208,7 @@ class Follower:
 
         with collector_paused():
             try:
-                driver.prepare(open_reader)
+                restore.prepare(open_reader)
             except CorruptError as error:
                 self._note_failure(candidate, failures, error)
                 return None
@@ -217,12 +217,12 @@ class Follower:
                 raise
             self._loaded = self.step = None
             try:
-                driver.apply()
+                restore.apply()
             except WaypostError as error:
                 raise reworded(error, f"{error}. The state is partly overwritten") from error.__cause__
         # Otherwise autocast would mix its cached casts of the last weights with the new weights.
         torch.clear_autocast_cache()
-        report = target.report(skipped, [], monotonic() - began, candidate.committed)
+        report = restore.report(skipped, [], monotonic() - began, candidate.committed)
         self._loaded, self.step = candidate.identity, report.step
         return report
 
@@ -268,18 +268,15 @@ class _PrefetchingReader(ShardedReader):
                 if isinstance(place.into, memoryview):
                     np.copyto(np.frombuffer(place.into, np.uint8), copy)
                 elif place.into is not None:
-                    place.into(
-                        place.box, copy.view(f"u{itemsize}" if itemsize < 16 else "c16").reshape(place.box.shape)
-                    )
+                    elements = copy.view(f"u{itemsize}" if itemsize < 16 else "c16")
+                    place.into(place.box, elements.reshape(place.box.shape))
             return transferred
 
         return deliver
 
     def _allocate(self, sizes: list[int]) -> list[Buffer]:
         """Slices of one buffer. Each plan gets its own, since an earlier plan may not have been delivered yet."""
-        starts = [0]
-        for size in sizes:
-            starts.append(starts[-1] + size + -size % _ALIGNMENT)
+        starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
         if self._taken == len(self._buffers) or len(self._buffers[self._taken]) < starts[-1]:
             self._buffers[self._taken : self._taken + 1] = [np.empty(starts[-1], np.uint8)]
         buffer, self._taken = self._buffers[self._taken], self._taken + 1

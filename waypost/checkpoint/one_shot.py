@@ -13,8 +13,8 @@ from waypost.checkpoint.levels.node_store import root_digest
 from waypost.checkpoint.opened import open as open_checkpoint
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveReport
-from waypost.checkpoint.restore.driver import CollectiveRestore
-from waypost.checkpoint.restore.targets import RestoreRequest
+from waypost.checkpoint.restore.collective import CollectiveRestore
+from waypost.checkpoint.restore.driver import RestoreRequest
 from waypost.checkpoint.state.containers import is_object
 from waypost.checkpoint.state.start import first_seen, start_of
 from waypost.checkpoint.state.walk import checked_state

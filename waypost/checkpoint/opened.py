@@ -1,7 +1,7 @@
 """`open`: looking into one checkpoint. Only what is asked for is read, and only reading imports torch."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import index
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -122,7 +122,7 @@ class Checkpoint:
             raise UsageError(f"{name} is asked for, but skip= names it")
         rank, size = (0, 1) if self._rank is None else (self._rank, self.world_size)
         loaded = self._watch(lambda: load_values(self._reader, {name: (path, ABSENT)}, rank, size, skip=patterns))
-        self._warn_per_rank(list(loaded.names))
+        self._warn_per_rank(loaded.result.used)
         return loaded.values[name]
 
     def close(self) -> None:
@@ -145,7 +145,7 @@ class Checkpoint:
     def _no_such(self, kind: str, name: str, known: list[str]) -> NotFoundError:
         return NotFoundError(f"{self.url} has no {kind} {name!r}{did_you_mean(name, known)}")
 
-    def _warn_per_rank(self, names: list[str]) -> None:
+    def _warn_per_rank(self, names: Iterable[str]) -> None:
         if self._rank is None and self.world_size > 1 and (differing := sorted({*names} & {*self.per_rank})):
             _log.warning("%s: saved per rank, and this is rank 0's; choose with rank=", some_of(differing))
 

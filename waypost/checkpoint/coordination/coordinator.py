@@ -67,10 +67,8 @@ class Coordinator:
             raise UsageError(f"group= must be a process group that this rank belongs to, not {group!r}")
         self.rank, self.size = group.rank(), group.size()
         if self.size > 1:
-            self._session = "waypost"
-            self._kv = supervise(
-                lambda: KeyValue(group.get_group_store()), timeout, lambda _: self._raise_if_disbanded()
-            )
+            self._session, get_store = "waypost", group.get_group_store
+            self._kv = supervise(lambda: KeyValue(get_store()), timeout, lambda _: self._raise_if_disbanded())
             self._session = supervise(self._rendezvous, timeout)
 
     @property
@@ -107,7 +105,7 @@ class Coordinator:
             with self._error_context(doing):
                 packed_offer = _pack(offer())
         except WaypostError as error:
-            failure, packed_offer = error, (_encode_error(error), {})
+            failure, packed_offer = error, (_FAILED + encode_error(error), {})
         try:
             if self.rank == 0:
                 reply, parts = self._decide_and_reply(topic, doing, packed_offer, decide, types[0])
@@ -124,9 +122,8 @@ class Coordinator:
         self.post_all({topic: message})
 
     def post_all(self, messages: dict[str, bytes]) -> None:
-        self._use_store(
-            lambda: self._kv.put({f"{self._session}/{topic}": message for topic, message in messages.items()})
-        )
+        items = {f"{self._session}/{topic}": message for topic, message in messages.items()}
+        self._use_store(lambda: self._kv.put(items))
 
     def post_once(self, topic: str, message: bytes) -> None:
         """Post `message`, unless another rank has already begun to post on this topic."""
@@ -165,9 +162,8 @@ class Coordinator:
         if self.disbanded:
             self._kv.close()
             return
-        seconds = min(
-            _SECOND_CHANCE_SECONDS if self._silent_ranks or self._store_is_silent else _LEAVE_SECONDS, self.timeout
-        )
+        was_silent = self._silent_ranks or self._store_is_silent
+        seconds = min(_SECOND_CHANCE_SECONDS if was_silent else _LEAVE_SECONDS, self.timeout)
 
         def sign_off() -> None:
             if reason is not None:
@@ -216,14 +212,11 @@ class Coordinator:
         self, topic: str, doing: str, packed_offer: _PackedMessage, decide: Callable[[Any], Sequence[Any]], kind: Any
     ) -> _PackedMessage:
         own, packer, others = packed_offer[0], Packer(), range(1, self.size)
+        own_failure = decode_error(own[1:]) if own[:1] == _FAILED else None
         try:
-            if (
-                self._silent_ranks
-                and own[:1] == _FAILED
-                and isinstance(silence := decode_error(own[1:]), DeadlineError)
-            ):
+            if self._silent_ranks and isinstance(own_failure, DeadlineError):
                 # Waiting for that rank a second time would outlast the others, who would then blame this one.
-                raise silence
+                raise own_failure
             messages = [own, *self.fetch({rank: f"{topic}/offer/{rank}" for rank in others}, doing)]
             parts = packed_offer[1] | self._collect_parts(topic, messages[1:])
             if failures := [decode_error(message[1:]) for message in messages if message[:1] == _FAILED]:
@@ -234,7 +227,7 @@ class Coordinator:
                 packed = {key: _OK + packer.pack(decision, copies[key]) for key, decision in distinct.items()}
                 reply, replies = _pack(ours), [packed[id(decision)] for decision in theirs]
         except WaypostError as error:
-            why = own if own[:1] == _FAILED and isinstance(error, PeerError) else _encode_error(error)
+            why = own if own_failure and isinstance(error, PeerError) else _FAILED + encode_error(error)
             reply, replies, packer = (why, {}), [why] * len(others), Packer()
         self._replies_sent += len(others)
         # The parts are posted first, so that a rank that sees its reply can fetch them.
@@ -376,10 +369,6 @@ class Coordinator:
 def _pack(value: Any) -> _PackedMessage:
     packer = Packer()
     return _OK + packer.pack(value), packer.parts
-
-
-def _encode_error(error: WaypostError) -> bytes:
-    return _FAILED + encode_error(error)
 
 
 def _root_cause(failures: list[WaypostError]) -> WaypostError:

@@ -21,6 +21,7 @@ from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.hooks import PAUSE
 from waypost.errors import WaypostError
 from waypost.runtime.signals import SignalHandler
+from waypost.runtime.threads import BackgroundCall, start_daemon
 
 _log = logging.getLogger("waypost")
 _POLL_SECONDS = 0.05
@@ -66,8 +67,7 @@ class Preemption:
         self._interval = max(_POLL_SECONDS, coordinator.size / 5000)
         self._changed = threading.Condition()
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="waypost-signals", daemon=True)
-        self._thread.start()
+        self._thread = start_daemon("waypost-signals", self._watch)
 
     @property
     def cause(self) -> str:
@@ -150,9 +150,8 @@ class Preemption:
         if offer.signal >= 0:
             coordinator.count(topic, _SIGNALLED)
         if coordinator.count(f"{topic}/offers", 1) == coordinator.size:
-            posts = coordinator.fetch(
-                {rank: f"{topic}/offer/{rank}" for rank in range(coordinator.size)}, "agreeing on a step"
-            )
+            topics = {rank: f"{topic}/offer/{rank}" for rank in range(coordinator.size)}
+            posts = coordinator.fetch(topics, "agreeing on a step")
             offers = [msgspec.msgpack.decode(post, type=_StopPoint) for post in posts]
             decision = max(offers)._replace(boundary=max(other.boundary for other in offers))
             coordinator.post_once(f"{topic}/decision", msgspec.msgpack.encode(decision))
@@ -195,15 +194,8 @@ class Preemption:
 
 def exit_now(status: int) -> NoReturn:
     """End the process, from any thread. The flush has a deadline, since a stuck thread may hold the stream."""
-
-    def flush() -> None:
-        with suppress(Exception):
-            sys.stdout.flush()
-
     with suppress(RuntimeError):  # no thread starts while the interpreter ends
-        flusher = threading.Thread(target=flush, daemon=True)
-        flusher.start()
-        flusher.join(_LEAVE_SECONDS)
+        BackgroundCall(lambda: sys.stdout.flush()).start("waypost-flush").join(_LEAVE_SECONDS)
     os._exit(status)
 
 

@@ -16,23 +16,23 @@ BLOCK_BYTES = _ROWS * LANES * 8
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether its elements, in any order, fill an aligned stretch of memory that holds just their values."""
+    """Whether the tensor's elements, in any order, fill an aligned stretch of memory that holds just their values."""
     if tensor.is_conj() or tensor.is_neg() or tensor.storage_offset() * tensor.itemsize % 8:
         return False
-    return (
-        tensor.is_contiguous() or tensor.permute(*sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous()
-    )
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(*sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous()
 
 
 def sum_blocks(memory: torch.Tensor, out: torch.Tensor) -> None:
-    """`memory` is bytes, a whole number of blocks, and `out` has a row of `LANES` integers for each."""
+    """Queue the checksums of `memory`, which is whole blocks of bytes, into `out`: a row of `LANES` for each block."""
     torch.sum(memory.view(torch.int64).view(-1, _ROWS, LANES), 1, out=out)
 
 
 class Checksums:
-    """Of tensors with plain memory on one device, as they are where the current stream now stands.
+    """The checksums of tensors with plain memory on one device, at this point of the current stream.
 
-    Making them only queues the work. Use them on that stream, or on one that follows it.
+    The constructor only queues the kernels. Use the results on that stream, or on one that waits for it.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -60,7 +60,7 @@ class Checksums:
         return self._tails.split_with_sizes(self._tail_bytes)
 
     def digests(self) -> list[int]:
-        """64 bits for each tensor. It waits for the current stream."""
+        """Wait for the current stream, and return a 64-bit hash of each tensor."""
         sums, tails = (part.cpu().view(-1).view(torch.uint8).numpy().data for part in (self.sums, self._tails))
         found = []
         for blocks, tail_bytes in zip(self._blocks, self._tail_bytes, strict=True):
@@ -72,7 +72,7 @@ class Checksums:
 
 
 def digests(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """64 bits for each tensor's elements, whatever its strides. It runs on the current streams, and waits for them."""
+    """A 64-bit hash of each tensor's elements, whatever its strides. Runs on the current streams and waits for them."""
     found: dict[int, int] = {}
     in_order: dict[torch.device, dict[int, torch.Tensor]] = {}
     for number, tensor in enumerate(tensors):

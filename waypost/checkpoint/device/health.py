@@ -9,21 +9,19 @@ import torch
 from waypost.checkpoint.device import streams
 from waypost.runtime.threads import BackgroundCall
 
-# CUDA deals streams out to 8 hardware queues, so any one stream may be stuck behind another's work.
+# CUDA maps streams onto 8 hardware queues, so any one stream may be stuck behind another's work.
 STREAMS = 8
 _POLL_SECONDS = 0.01
 
 
 class Probe:
-    """Tiny numbered kernels, on streams of their own, whose numbers the device copies back to the host.
+    """Pings a device with tiny numbered kernels, whose numbers the device copies back to the host.
 
-    It neither waits for the device nor queries an event, either of which would break another thread's capture of a
-    CUDA graph.
+    A probe never waits for the device or queries an event: either would break another thread's CUDA graph capture.
     """
 
     def __init__(self, device: torch.device) -> None:
-        """The device becomes this thread's current one."""
-        # On leaving a stream, torch would otherwise make a context on device 0.
+        # Make the device current, or torch would create a context on device 0 when it leaves a stream.
         streams.select(device)
         self._device, self._queued = device, 0
         self._streams = [torch.cuda.Stream(device, priority=-1) for _ in range(STREAMS)]
@@ -34,7 +32,7 @@ class Probe:
                 self._numbers.append(torch.empty(1, dtype=torch.int64, device=device))
 
     def send(self) -> None:
-        """It raises CUDA's error if the device is dead."""
+        """Queue the next kernel. Raises CUDA's error if the device is dead."""
         number = self._queued + 1
         turn = number % STREAMS
         streams.select(self._device)
@@ -47,18 +45,18 @@ class Probe:
         return int(self._answers.max())
 
     def is_held_up(self) -> bool:
-        """Whether a kernel waits on every stream. While the driver is blocked, none gets as far as the device."""
+        """Whether every stream has an unanswered kernel. False if the driver is blocked, as none is then queued."""
         return self._queued - self.answered() >= STREAMS
 
 
 def is_silence_telling() -> bool:
-    """With few hardware queues, a probe may rightly wait behind all that the program has queued."""
+    """Whether an unanswered probe means a fault. With few hardware queues it may just wait behind the program."""
     queues = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "")
     return not queues.isdecimal() or int(queues) >= STREAMS // 2
 
 
 def fault_of(device: torch.device, seconds: float) -> str:
-    """Why this device is of no more use, or "" if it runs a kernel within `seconds`. Abort its communicators first."""
+    """Why the device is unusable, or "" if it runs a kernel within `seconds`. Abort its communicators first."""
     if device.type != "cuda":
         return ""
     if not streams.is_available():

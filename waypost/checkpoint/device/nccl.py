@@ -1,4 +1,4 @@
-"""NCCL's communicators.
+"""Creating, warming up and aborting NCCL communicators.
 
 NCCL differs from gloo in ways that its callers must allow for:
 
@@ -6,7 +6,7 @@ NCCL differs from gloo in ways that its callers must allow for:
 - Only an abort ends them, and it leaves garbage in their tensors. A peer that has not aborted may then finish its side
   with garbage too, so a result counts only once every rank has said that it finished without an abort.
 - Making a communicator, and the first use of each kind of collective, block the caller until all peers take part. An
-  abort may have to wait for that, so both belong on a thread that can be left behind.
+  abort may have to wait for that, so both belong on a thread that can be abandoned.
 """
 
 import os
@@ -23,11 +23,11 @@ import torch
 import torch.distributed as dist
 
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.torch_compat import backends
+from waypost.checkpoint.torch_compat.process_groups import nccl_class, set_timeout
 from waypost.errors import UnsupportedError
 from waypost.runtime.threads import BackgroundCall
 
-# torch's own switch: 1 for communicators that can be given up while they are being made, and 0 for blocking ones.
+# torch's own switch: 1 for communicators that can be aborted while they are being made, and 0 for blocking ones.
 NONBLOCKING = "TORCH_NCCL_USE_COMM_NONBLOCKING"
 _TIMEOUT = "TORCH_NCCL_NONBLOCKING_TIMEOUT"
 _HANGS_IF_NONBLOCKING = 2, 26
@@ -39,7 +39,7 @@ _LAUNCH_SECONDS = 0.5
 _WARM_UP_BYTES = 4, 1 << 20, 32 << 20
 
 _aborts: set[BackgroundCall[None]] = set()
-# For each communicator. In torch's second implementation, two aborts at once would free it twice.
+# A lock for each communicator. In torch's second implementation, two aborts at once would free it twice.
 _aborting: "WeakKeyDictionary[Any, threading.Lock]" = WeakKeyDictionary()
 
 
@@ -49,12 +49,12 @@ def can_connect(gpus: float) -> bool:
 
 
 def set_environment(connect_seconds: float = _CONNECT_SECONDS, *, for_program: bool = False) -> None:
-    """Call it before this process makes any communicator, since torch and NCCL read most of these only once.
+    """Set torch's and NCCL's variables. Most are read only once, so call this before any communicator is made.
 
     A non-blocking communicator gives up on peers that have not come within `connect_seconds`. With `for_program`
     the communicators must serve any collective, and not only those that waypost uses.
     """
-    # These override what an image has set. With any other value, a dead peer ends or blocks the survivors too.
+    # These override what a container image has set. With any other value, a dead peer ends or blocks the survivors too.
     os.environ.update(
         TORCH_NCCL_ASYNC_ERROR_HANDLING="0",
         TORCH_NCCL_ENABLE_MONITORING="0",
@@ -72,15 +72,15 @@ def set_environment(connect_seconds: float = _CONNECT_SECONDS, *, for_program: b
 
 
 def create(store: Any, rank: int, size: int, device: torch.device) -> Any:
-    """Collective, and `warm_up` comes next. Its timeout is short, so set another once it is connected."""
+    """Collective. Make a communicator, for `warm_up` to connect. Its timeout is short, so set another after that."""
     # Connect all algorithms with the communicator, and none in the middle of a backward pass.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     streams.select(device)
-    options = backends.nccl_class().Options()
+    options = nccl_class().Options()
     options.config.blocking = int(not _is_nonblocking())
-    backends.set_timeout(options, timedelta(seconds=_connect_seconds()))
+    set_timeout(options, timedelta(seconds=float(os.environ.get(_TIMEOUT) or _CONNECT_SECONDS)))
     # The second implementation connects at once, and takes the device's index from the rank unless it is told.
-    return backends.nccl_class()(store, rank, size, options, *([device] if _is_nccl2() else []))
+    return nccl_class()(store, rank, size, options, *([device] if _is_nccl2() else []))
 
 
 def warm_up(communicator: Any, device: torch.device, finish: Callable[[Any], None], *, all_to_all: bool) -> None:
@@ -99,9 +99,9 @@ def warm_up(communicator: Any, device: torch.device, finish: Callable[[Any], Non
 
 
 def abort(communicators: Iterable[Any], device: torch.device, launching: "threading.Lock | None" = None) -> None:
-    """Begin to abort them, and return at once. Each gets a thread, since one abort may wait for another.
+    """Start aborting `communicators`, and return at once. Each gets a thread, as one abort may wait for another.
 
-    `launching` is held by whoever queues a collective, which is given a moment to finish that first.
+    A thread holds `launching` while it queues a collective. The abort waits a moment for that to finish.
     """
 
     def run(communicator: Any, aborting: "threading.Lock") -> None:
@@ -120,10 +120,10 @@ def abort(communicators: Iterable[Any], device: torch.device, launching: "thread
 
 
 def make_room(seconds: float) -> bool:
-    """Before making a communicator, which takes its memory from outside torch's cache.
+    """Free device memory for a new communicator, which cannot use torch's cache. Returns whether all aborts ended.
 
-    It waits up to `seconds` for the aborts that have begun, and returns whether all have ended. Only then does it
-    release the cache, as that waits for every kernel on the device. No abort is waited for twice.
+    Waits up to `seconds` for the running aborts, and for none twice. The cache is released only if all have ended,
+    since releasing it waits for every kernel on the device.
     """
     deadline, have_ended = monotonic() + seconds, True
     for call in [*_aborts]:
@@ -134,20 +134,16 @@ def make_room(seconds: float) -> bool:
     return have_ended
 
 
-def _connect_seconds() -> float:
-    return float(os.environ.get(_TIMEOUT) or _CONNECT_SECONDS)
-
-
 def _is_nccl2() -> bool:
     """Whether `nccl_class` is torch's second implementation, which from 2.16 on is the only one."""
-    return backends.nccl_class() is getattr(dist, "ProcessGroupNCCL2", None)
+    return nccl_class() is getattr(dist, "ProcessGroupNCCL2", None)
 
 
 def _is_nonblocking(for_program: bool = False) -> bool:
     if (chosen := os.environ.get(NONBLOCKING)) in ("0", "1"):
         return chosen == "1"
     try:
-        version = tuple(backends.nccl_class().get_runtime_nccl_version()[:2])
+        version = tuple(nccl_class().get_runtime_nccl_version()[:2])
     except UnsupportedError:  # this build of torch has no NCCL
         return False
     if for_program and version >= _HAS_OWN_ALL_TO_ALL and not _is_nccl2():

@@ -10,12 +10,13 @@ import torch
 
 from waypost.runtime.threads import BackgroundCall
 
-# Events that have been recorded, one for each CUDA device.
+# A point in the queued work: one recorded CUDA event for each device.
 Marks = NewType("Marks", dict[torch.device, Any])
 
+# cudaHostRegisterPortable and CU_STREAM_CAPTURE_MODE_RELAXED.
 _PORTABLE, _RELAXED_CAPTURE = 1, 2
 _PIN_SECONDS = 10.0
-# By address. If registered memory were unmapped, CUDA would copy to its old pages in place of whatever is there next.
+# Keeps pinned memory alive, by address. If it were unmapped, CUDA would go on copying to the old pages.
 _pinned: dict[int, torch.Tensor] = {}
 
 
@@ -29,13 +30,13 @@ def is_in_use() -> bool:
 
 
 def select(device: torch.device) -> None:
-    """Make it this thread's current device. Every new thread starts on device 0, and must not make a context there."""
+    """Make `device` current on this thread. Every new thread starts on device 0, and must not make a context there."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 def current_device() -> torch.device | None:
-    """This thread's. None until the process uses CUDA."""
+    """This thread's device, or None until the process uses CUDA."""
     return torch.device("cuda", torch.cuda.current_device()) if is_in_use() else None
 
 
@@ -49,7 +50,7 @@ def mark(devices: Iterable[torch.device]) -> Marks:
 
 
 def follow(marks: Marks) -> None:
-    """What this thread queues from now on runs after the marked work. The thread itself does not wait."""
+    """Make this thread's current streams wait for the marked work. The thread itself does not block."""
     for device, event in marks.items():
         torch.cuda.current_stream(device).wait_event(event)
 
@@ -59,13 +60,13 @@ def is_done(marks: Marks) -> bool:
 
 
 def wait(marks: Marks) -> None:
-    """Block until the marked work has run. It never returns if a collective with a dead peer is queued before it."""
+    """Block until the marked work has run. This hangs if a collective with a dead peer is queued before it."""
     for event in marks.values():
         event.synchronize()
 
 
 def synchronize(device: torch.device) -> None:
-    """Block until the work of all its streams has run."""
+    """Block until the work on all of the device's streams has run."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
@@ -76,7 +77,7 @@ def is_capturing() -> bool:
 
 
 def keep_for_current_stream(tensors: Iterable[torch.Tensor]) -> None:
-    """The allocator reuses a freed tensor as soon as its own stream is past it. This makes it wait for ours too."""
+    """Keep the allocator from reusing these tensors' memory until the current stream, too, is done with it."""
     for tensor in tensors:
         if tensor.is_cuda:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
@@ -97,7 +98,7 @@ class SideStreams:
         with ExitStack() as stack:
             for device in (device for device in devices if device.type == "cuda"):
                 select(device)
-                stack.enter_context(_beside_captures())
+                stack.enter_context(_relaxed_capture_mode())
                 if device not in self._streams:
                     self._streams[device] = torch.cuda.Stream(device)
                 stack.enter_context(torch.cuda.stream(self._streams[device]))
@@ -120,7 +121,7 @@ def host_buffer(nbytes: int, device: torch.device) -> torch.Tensor:
 
 
 def pin(memory: torch.Tensor, device: torch.device) -> bool:
-    """Register main memory with CUDA, and return whether that worked. No one copy may cross its edge."""
+    """Register main memory with CUDA, and return whether that worked. A copy must not cross the edge of `memory`."""
 
     def register() -> None:
         if not int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)):
@@ -131,7 +132,7 @@ def pin(memory: torch.Tensor, device: torch.device) -> bool:
 
 
 def unpin(ranges: Sequence[torch.Tensor], device: torch.device) -> None:
-    """All under one deadline, since on a device that hangs each would use it up."""
+    """Unregister all `ranges` under one deadline, since on a device that hangs each would use up its own."""
 
     def unregister() -> None:
         for memory in ranges:
@@ -142,10 +143,10 @@ def unpin(ranges: Sequence[torch.Tensor], device: torch.device) -> None:
 
 
 def _on_own_thread(call: Callable[[], None], device: torch.device) -> None:
-    """CUDA remembers a failure for the thread that met it, and torch would raise it at that thread's next kernel."""
+    """Run `call` on a new thread. CUDA keeps a failure per thread, and torch would raise it at the next kernel."""
 
     def run() -> None:
-        with _beside_captures():
+        with _relaxed_capture_mode():
             select(device)
             call()
 
@@ -154,8 +155,8 @@ def _on_own_thread(call: Callable[[], None], device: torch.device) -> None:
 
 
 @contextmanager
-def _beside_captures() -> Iterator[None]:
-    """Without this, pinning or waiting on one thread spoils a CUDA graph that another is capturing."""
+def _relaxed_capture_mode() -> Iterator[None]:
+    """Let this thread pin memory and wait without invalidating a CUDA graph that another thread is capturing."""
     mode = ctypes.c_int(_RELAXED_CAPTURE)
     driver = _driver()
     is_exchanged = driver is not None and not driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
@@ -186,7 +187,7 @@ def release_cache() -> None:
 
 
 def generator_states() -> dict[int, torch.Tensor]:
-    """Of each device, by its index less the current one's, since a rank may resume on other devices.
+    """Each device's generator state, by its index minus the current one's, since a rank may resume on other devices.
 
     A generator lives on the host, so this makes no context.
     """
@@ -195,7 +196,7 @@ def generator_states() -> dict[int, torch.Tensor]:
 
 
 def set_generator_states(states: Mapping[int, torch.Tensor]) -> None:
-    """If the process has not used CUDA yet, torch sets them when it first does."""
+    """Set the states that `generator_states` gave. If CUDA is not in use yet, torch sets them when it first is."""
     current = torch.cuda.current_device() if is_in_use() else 0
     for index in range(torch.cuda.device_count()):
         if index - current in states:

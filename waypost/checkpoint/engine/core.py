@@ -14,8 +14,8 @@ from waypost.checkpoint.engine.session import Role, open_session
 from waypost.checkpoint.levels.node_store import root_digest
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import ROOT, PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
-from waypost.checkpoint.restore.driver import CollectiveRestore
-from waypost.checkpoint.restore.targets import RestoreRequest
+from waypost.checkpoint.restore.collective import CollectiveRestore
+from waypost.checkpoint.restore.driver import RestoreRequest
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.checkpoint.state.start import first_seen, merged, start_of, was_seen
 from waypost.checkpoint.state.streams import StreamGuard
@@ -137,7 +137,7 @@ class Engine:
         try:
             report = restore.run()
         finally:
-            self._saver.note_damaged(restore.damaged)
+            self._saver.note_damaged(restore.choice.damaged)
         choice, manifest = restore.choice, restore.manifest
         self.resume_from(manifest, is_rollback=step is not None)
         self._saver.note_history(manifest.identity if manifest else None, choice.history, choice.stale_identities)

@@ -5,7 +5,6 @@ import logging
 import os
 import secrets
 import socket
-import threading
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,7 +65,7 @@ class Cluster:
         node_stores = [NodeStore.of(level, base, root, options.node) for level, base in folders]
         self.disk = node_stores[2] if options.local_dir else None
         # Staging uses the first, and the second when that is full. `local_dir` may be the same folder as the second.
-        self.staging = [node_store for node_store in node_stores[:2] if options.memory]
+        self.staging = node_stores[:2] if options.memory else []
         self.here = LocalNode(list({store.path: store for store in (*self.staging, *node_stores[2:])}.values()))
         self._name = options.node or socket.gethostname()
         settings = f"memory={options.memory}, redundancy={options.redundancy and tuple(options.redundancy)}, "
@@ -85,7 +84,6 @@ class Cluster:
         self.parity_tasks = parity_tasks_of(coordinator.rank, self.nodes, self.redundancy) if self.redundancy else []
         self._secret = _share_secret(coordinator) if count > 1 else b""
         self._others: dict[int, RemoteNode] = {}
-        self._lock = threading.Lock()
         self.server = self._listen() if count > 1 and self.here.node_stores else None
 
     def host_of_rank(self, rank: int) -> RemoteNode:
@@ -96,8 +94,7 @@ class Cluster:
                 raise PeerError(f"rank {rank} on node {name} could not listen for its peers")
             # Half the timeout, so that there is time left to read another copy.
             host = RemoteNode(f"node {name}", address, self._secret, self._coordinator.timeout / 2)
-            with self._lock:
-                self._others.setdefault(rank, host)
+            self._others.setdefault(rank, host)  # another thread may have been faster
         return self._others[rank]
 
     def open_on_all_levels(self, url: str, where: PartLocations, folder: str | None) -> MultiLevelStorage:
@@ -124,9 +121,8 @@ class Cluster:
             server = PeerServer(self.here, _own_address(), self._secret, self._coordinator.timeout)
         except OSError as error:
             _log.warning("cannot listen for peers (%s); set WAYPOST_PEER_ADDRESS to this node's address", error)
-        self._coordinator.post(
-            f"address/{self._coordinator.rank}", msgspec.msgpack.encode((self._name, server and server.address))
-        )
+        posted = msgspec.msgpack.encode((self._name, server and server.address))
+        self._coordinator.post(f"address/{self._coordinator.rank}", posted)
         return server
 
 

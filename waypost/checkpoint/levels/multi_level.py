@@ -31,7 +31,6 @@ from waypost.checkpoint.levels.parts import (
 from waypost.checkpoint.levels.server import NodeReader
 from waypost.checkpoint.reports import DISK, MEMORY, PEER, ROOT
 from waypost.errors import CorruptError, PeerError, StorageError, reworded
-from waypost.universal_format.manifest import Identity
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.base import MissingFileError, Readable
 
@@ -65,27 +64,25 @@ class ReadLevel(ABC):
         """Each way in which this level can give all of these bytes. They are not verified yet."""
 
 
-class _FailFastReader(NodeReader):
-    """A node that has failed to answer is not asked again, since each read would cost the whole timeout."""
+class _NodePart(NamedTuple):
+    """A part on some node. All parts of a node share its `failures`."""
 
-    def __init__(self, host: NodeReader) -> None:
-        self._host = host
-        self._failure: str | None = None
+    host: NodeReader
+    held: StoredPart
+    failures: list[str]
 
-    def held(self, identity: Identity) -> list[StoredPart]:
-        return self._host.held(identity)
+    def copy_of(self, level: str, extent: Extent) -> LevelCopy:
+        return LevelCopy(level, self.host.describe(self.held), partial(self._read, extent))
 
-    def read(self, held: StoredPart, extent: Extent, buffers: Sequence[memoryview]) -> None:
-        if self._failure is not None:
-            raise PeerError(self._failure)
+    def _read(self, extent: Extent, buffers: Sequence[memoryview]) -> None:
+        # A node that has failed to answer is not asked again, since each read would cost the whole timeout.
+        if self.failures:
+            raise PeerError(self.failures[-1])
         try:
-            self._host.read(held, extent, buffers)
+            self.host.read(self.held, extent, buffers)
         except PeerError as error:
-            self._failure = str(error)
+            self.failures.append(str(error))
             raise
-
-    def describe(self, held: StoredPart) -> str:
-        return self._host.describe(held)
 
 
 class NodeIndex:
@@ -94,22 +91,25 @@ class NodeIndex:
     def __init__(self, where: PartLocations, here: int, host_of: Callable[[int], NodeReader]) -> None:
         self.where, self.here, self._host_of = where, here, host_of
         self.peer_errors: list[str] = []
-        self._held: dict[int, list[tuple[NodeReader, StoredPart]]] = {}
+        self._held: dict[int, list[_NodePart]] = {}
         self._locks = {node: threading.Lock() for nodes in where.holders.values() for node in nodes}
         self._nearest: dict[int, list[int]] = {}
 
-    def held_by(self, nodes: Iterable[int]) -> Iterator[tuple[NodeReader, StoredPart]]:
+    def held_by(self, nodes: Iterable[int]) -> Iterator[_NodePart]:
         for node in nodes:
             with self._locks[node]:
                 if node not in self._held:
-                    try:
-                        host = _FailFastReader(self._host_of(node))
-                        found, writer = host.held(self.where.identity), self.where.writer
-                        self._held[node] = [(host, held) for held in found if writer in ("", held.part.label.writer)]
-                    except PeerError as error:
-                        self.peer_errors.append(str(error))
-                        self._held[node] = []
+                    self._held[node] = self._ask(node)
             yield from self._held[node]
+
+    def _ask(self, node: int) -> list[_NodePart]:
+        try:
+            found = (host := self._host_of(node)).held(self.where.identity)
+        except PeerError as error:
+            self.peer_errors.append(str(error))
+            return []
+        failures: list[str] = []
+        return [_NodePart(host, held, failures) for held in found if self.where.writer in ("", held.part.label.writer)]
 
     def local(self) -> list[int]:
         """This node, if it has any part of the checkpoint."""
@@ -125,17 +125,17 @@ class NodeIndex:
     def part(self, rank: int) -> Part | None:
         """The record of a rank's part, if possible one that lists the replicas: from memory, or kept with parity."""
         holders = sorted(self.where.holders.get(rank, ()), key=lambda node: node != self.here)
-        parts = [held.part for _, held in self.held_by(holders) if held.part.label.rank == rank]
+        parts = [found.held.part for found in self.held_by(holders) if found.held.part.label.rank == rank]
         if not any(part.replicas for part in parts):
             parts += [member.part for *_, member in self.stripes_over(rank)]
         return max(parts, key=lambda part: len(part.replicas), default=None)
 
-    def stripes_over(self, rank: int) -> Iterator[tuple[NodeReader, StoredPart, ParityShard, StripeChunk]]:
-        for host, held in self.held_by(self.where.parity_holders.get(rank, ())):
-            for shard in held.shards:
+    def stripes_over(self, rank: int) -> Iterator[tuple[_NodePart, ParityShard, StripeChunk]]:
+        for found in self.held_by(self.where.parity_holders.get(rank, ())):
+            for shard in found.held.shards:
                 for member in shard.members:
                     if member is not None and member.part.label.rank == rank:
-                        yield host, held, shard, member
+                        yield found, shard, member
 
 
 class NodeStoreLevel(ReadLevel):
@@ -146,25 +146,23 @@ class NodeStoreLevel(ReadLevel):
 
     def size(self, file: str) -> int | None:
         holders = self._nodes.where.holders.get(rank_of(file), ())
-        return next((held.part.files[file].nbytes for _, held in self._held(holders) if file in held.part.files), None)
+        places = (found.held.part.files.get(file) for found in self._held(holders))
+        return next((place.nbytes for place in places if place), None)
 
     def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
         extent = wanted.extent
-        for host, held in self._held(self._nodes.where.holders.get(rank_of(extent.file), ())):
-            if (place := held.part.files.get(extent.file)) is not None:
-                yield self._source(host, held, place.cut(extent.start, extent.nbytes))
+        for found in self._held(self._nodes.where.holders.get(rank_of(extent.file), ())):
+            if (place := found.held.part.files.get(extent.file)) is not None:
+                yield found.copy_of(self._name, place.cut(extent.start, extent.nbytes))
         if wanted.key is not None:
             nodes = self._nodes.local() if self._here else self._nodes.nearest_to(rank_of(extent.file))
-            for host, held in self._held(nodes):
-                if (place := held.part.mirrors.get(wanted.key)) is not None:
-                    yield self._source(host, held, place.cut(wanted.skip, extent.nbytes))
+            for found in self._held(nodes):
+                if (place := found.held.part.mirrors.get(wanted.key)) is not None:
+                    yield found.copy_of(self._name, place.cut(wanted.skip, extent.nbytes))
 
-    def _held(self, nodes: Iterable[int]) -> Iterator[tuple[NodeReader, StoredPart]]:
+    def _held(self, nodes: Iterable[int]) -> Iterator[_NodePart]:
         ours = (node for node in nodes if (node == self._nodes.here) == self._here)
-        return ((host, held) for host, held in self._nodes.held_by(ours) if held.level == self._kind)
-
-    def _source(self, host: NodeReader, held: StoredPart, place: Extent) -> LevelCopy:
-        return LevelCopy(self._name, host.describe(held), partial(host.read, held, place))
+        return (found for found in self._nodes.held_by(ours) if found.held.level == self._kind)
 
 
 class _Fragment(NamedTuple):
@@ -220,20 +218,19 @@ class ParityLevel(ReadLevel):
 
     def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
         extent, rank = wanted.extent, rank_of(wanted.extent.file)
-        stripes: dict[int, list[tuple[NodeReader, StoredPart, ParityShard]]] = {}
-        for host, held, shard, member in self._nodes.stripes_over(rank):
+        stripes: dict[int, list[tuple[_NodePart, ParityShard]]] = {}
+        for found, shard, member in self._nodes.stripes_over(rank):
             position = next(at for at, other in enumerate(shard.members) if other is member)
-            stripes.setdefault(position, []).append((host, held, shard))
+            stripes.setdefault(position, []).append((found, shard))
         spans: list[tuple[int, _StripeRange]] = []
         for position, shards in stripes.items():
-            at, own = 0, shards[0][2].members[position]
+            at, own = 0, shards[0][1].members[position]
             for stored in own.extents if own else ():
                 start = max(stored.start, extent.start)
                 nbytes = min(stored.start + stored.nbytes, extent.start + extent.nbytes) - start
                 if stored.file == extent.file and nbytes > 0:
-                    spans.append(
-                        (start - extent.start, self._span(shards, position, at + start - stored.start, nbytes))
-                    )
+                    span = self._span(shards, position, at + start - stored.start, nbytes)
+                    spans.append((start - extent.start, span))
                 at += stored.nbytes
         if not sum(span.nbytes for _, span in spans if len(span.known) >= span.k) == extent.nbytes > 0:
             return
@@ -244,18 +241,16 @@ class ParityLevel(ReadLevel):
             fills = [(skip, span.nbytes, partial(span.rebuild, fragments)) for (skip, span), fragments in chosen]
             yield LevelCopy(PEER, f"the parity over rank {rank}", partial(_fill_each, fills))
 
-    def _span(
-        self, shards: Sequence[tuple[NodeReader, StoredPart, ParityShard]], lost: int, start: int, nbytes: int
-    ) -> _StripeRange:
-        members, m = shards[0][2].members, shards[0][2].m
+    def _span(self, shards: list[tuple[_NodePart, ParityShard]], lost: int, start: int, nbytes: int) -> _StripeRange:
+        members, m = shards[0][1].members, shards[0][1].m
         known: dict[int, _Fragment] = {}
         for position, member in enumerate(members):
             if position != lost and (chunk := self._chunk(position, member, start, nbytes)) is not None:
                 known[position] = chunk
-        for host, held, shard in shards:
-            number, fill = len(members) + shard.index, partial(host.read, held, shard.extent.cut(start, nbytes))
-            known[number] = _Fragment(number, host.describe(held), fill)
-        return _StripeRange(len(members), m, shards[0][2].xor, lost, nbytes, list(known.values()))
+        for found, shard in shards:
+            number, copy = len(members) + shard.index, found.copy_of(PEER, shard.extent.cut(start, nbytes))
+            known[number] = _Fragment(number, copy.where, copy.fill)
+        return _StripeRange(len(members), m, shards[0][1].xor, lost, nbytes, list(known.values()))
 
     def _chunk(self, number: int, member: StripeChunk | None, start: int, nbytes: int) -> _Fragment | None:
         fills, where, filled = [], "", 0

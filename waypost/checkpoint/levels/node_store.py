@@ -77,9 +77,8 @@ class FolderLock:
     def record(self, record: Part | ParityRecord) -> None:
         """Write the record that makes the folder's part or parity count as whole."""
         if isinstance(record, Part) and not self._has_mount_file:
-            self.put(
-                _MOUNT_FILE, seal(_RootMount("" if "://" in record.label.root else mount_id_of(record.label.root)))
-            )
+            root = record.label.root
+            self.put(_MOUNT_FILE, seal(_RootMount("" if "://" in root else mount_id_of(root))))
             self._has_mount_file = True
         self.put(PART_FILE if isinstance(record, Part) else PARITY_FILE, seal(record))
 
@@ -249,9 +248,9 @@ class NodeStore:
         """A damaged record is a lost copy, like a missing one: no level but the root is relied on."""
         try:
             return unseal(self.storage.read(f"{folder}/{file}", MAX_RECORD_BYTES), kind, file)
-        except WaypostError as error:
-            if isinstance(error, TimeoutError):
-                raise
+        except TimeoutError:
+            raise
+        except WaypostError:
             return None
 
     def _lock(self, folder: str) -> FolderLock | None:

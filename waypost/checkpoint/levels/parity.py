@@ -66,9 +66,8 @@ def parity_tasks_of(rank: int, nodes: Sequence[int], redundancy: Redundancy) -> 
         data_nodes = [ranks_on[(first + chunk) % len(ranks_on)] for chunk in range(redundancy.k)]
         # A node with fewer ranks than the data nodes gives each of its ranks several stripes.
         for local_rank in range(here.index(rank), max(map(len, data_nodes)), len(here)):
-            tasks.append(
-                ParityTask(index, tuple(ranks[local_rank] if local_rank < len(ranks) else None for ranks in data_nodes))
-            )
+            members = tuple(ranks[local_rank] if local_rank < len(ranks) else None for ranks in data_nodes)
+            tasks.append(ParityTask(index, members))
     return tasks
 
 

@@ -204,14 +204,14 @@ def group_by_checkpoint(nodes: Mapping[int, Iterable[PartSummary]], run: RunList
     """Group the nodes' parts by checkpoint. Parts that are not of `run`, as those of a deleted root, are left out."""
     found: dict[Identity, NodeCopies] = {}
     for node, summaries in nodes.items():
-        for label, level, alive, covers in ((s.label, s.level, s.alive, s.covers) for s in summaries):
+        for summary in summaries:
+            label, covers = summary.label, summary.covers
             if not run.has_seen(label.identity) or run.disowns(label.identity, label.writer):
                 continue
-            copies = found.setdefault(
-                label.identity, NodeCopies(label, PartLocations(label.identity, writer=label.writer))
-            )
-            copies.alive |= alive
-            copies.ranks.setdefault(level, set()).add(label.rank)
+            where = PartLocations(label.identity, writer=label.writer)
+            copies = found.setdefault(label.identity, NodeCopies(label, where))
+            copies.alive |= summary.alive
+            copies.ranks.setdefault(summary.level, set()).add(label.rank)
             for known, places in [(label, copies.where.holders), *((c, copies.where.parity_holders) for c in covers)]:
                 if known is not label:
                     copies.ranks.setdefault(PEER, set()).add(known.rank)

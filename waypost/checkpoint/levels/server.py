@@ -7,7 +7,6 @@ fixed types, and tensor bytes follow raw. Nothing is encrypted.
 import os
 import socket
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -32,21 +31,9 @@ _MAX_CONNECTIONS = 256
 _MAX_REQUEST_BYTES = 4096
 
 
-class NodeReader(ABC):
-    """Lists and reads the parts in one node's stores."""
+class LocalNode:
+    """Lists and reads the parts in this node's stores."""
 
-    @abstractmethod
-    def held(self, identity: Identity) -> list[StoredPart]: ...
-
-    @abstractmethod
-    def read(self, held: StoredPart, extent: Extent, buffers: Sequence[memoryview]) -> None:
-        """Fill `buffers` with an extent of the part's folder."""
-
-    @abstractmethod
-    def describe(self, held: StoredPart) -> str: ...
-
-
-class LocalNode(NodeReader):
     def __init__(self, node_stores: Sequence[NodeStore]) -> None:
         self.node_stores = node_stores
 
@@ -57,6 +44,7 @@ class LocalNode(NodeReader):
         return [held for held in self.all_held() if held.part.label.identity == identity]
 
     def read(self, held: StoredPart, extent: Extent, buffers: Sequence[memoryview]) -> None:
+        """Fill `buffers` with an extent of the part's folder."""
         self.node_stores[held.node_store].storage.read_into(f"{held.folder}/{extent.file}", extent.start, buffers)
 
     def describe(self, held: StoredPart) -> str:
@@ -132,8 +120,8 @@ class PeerServer:
                 raise PeerError("the file shrank")
 
 
-class RemoteNode(NodeReader):
-    """The client of another node's server. Any thread may use it, since each call takes a connection of its own."""
+class RemoteNode:
+    """Like `LocalNode`, through another node's server. Any thread may use it: each call takes its own connection."""
 
     def __init__(self, name: str, address: Address, secret: bytes, timeout: float) -> None:
         self._name, self._address, self._secret, self._timeout = name, address, secret, timeout
@@ -192,3 +180,6 @@ class RemoteNode(NodeReader):
                 # The server closes a connection that has been idle.
                 if fresh or not isinstance(error, ConnectionError):
                     raise
+
+
+NodeReader = LocalNode | RemoteNode

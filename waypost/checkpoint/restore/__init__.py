@@ -1,5 +1,5 @@
-"""Restoring a checkpoint. Start at `driver`, which runs every kind of restore.
+"""Restoring a checkpoint. `collective` chooses one, and `driver` loads it.
 
-`choice` picks the checkpoint, and `targets` has what it is loaded into. `matching` and `optimizer_matching` compare it
-with the live state, change nothing, and fill in a `match_result`. `reads` fills the tensors.
+`matching` and `optimizer_matching` compare it with the live state, change nothing, and fill in a `match_result`.
+`reads` then fills the tensors.
 """

@@ -1,61 +1,111 @@
-"""Running a restore.
+"""Loading one checkpoint.
 
-`RestoreDriver` loads one checkpoint, and every kind of restore goes through it. `CollectiveRestore` first chooses
-the checkpoint, and falls back to an older one after damage. `fill_from` and `load_values` run it on one rank.
+Every kind of restore is a `RestoreDriver`. A `StateRestore` fills a live state, and a `ValuesRestore` builds separate
+values. `fill_from` and `load_values` run them on one rank.
 """
 
-import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from operator import call
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-from waypost.checkpoint.coordination.coordinator import CollectiveRounds, Coordinator, Rounds
+import numpy as np
+from msgspec import Struct
+
+from waypost.checkpoint.coordination.coordinator import Rounds
 from waypost.checkpoint.coordination.messages import Common
-from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.reports import RestoreReport, Skipped
-from waypost.checkpoint.restore.choice import Candidate, CandidateKey, Choice, NodeContents, UncommittedSave, choose
+from waypost.checkpoint.levels.multi_level import MultiLevelStorage
+from waypost.checkpoint.reports import LEVELS, ROOT, RestoreReport, Skipped
 from waypost.checkpoint.restore.match_result import MatchResult, checked_skip
+from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher, is_entry
 from waypost.checkpoint.restore.optimizer_matching import match_optimizers
 from waypost.checkpoint.restore.reads import Reads
-from waypost.checkpoint.restore.targets import (
-    MatchSummary,
-    MatchVerdict,
-    RestoreRequest,
-    RestoreTarget,
-    StateTarget,
-    ValuesTarget,
-)
 from waypost.checkpoint.state.collector import collector_paused
-from waypost.checkpoint.state.start import differences
-from waypost.checkpoint.state.walk import checked_state
-from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
-from waypost.errors import CorruptError, MismatchError, StorageError, UsageError, WaypostError, reworded, some_of
-from waypost.reshard.reader import ForeignReader, is_foreign
-from waypost.runtime.deadlines import blocking_call, supervise
-from waypost.universal_format.manifest import InitialSetup, Manifest, Path
+from waypost.checkpoint.state.containers import holds
+from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
+from waypost.checkpoint.state.start import differences, gained_items, options_of, put_back
+from waypost.errors import (
+    ErrorCode,
+    MismatchError,
+    NotFoundError,
+    some_of,
+)
+from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.reader import ForeignReader
+from waypost.runtime.deadlines import supervise
+from waypost.universal_format.manifest import InitialSetup, Manifest, Path, name_of
 from waypost.universal_format.reader import CheckpointReader, ShardedReader
-from waypost.universal_format.run_listing import open_folder
-from waypost.universal_format.storage import Storage
+from waypost.universal_format.storage import Url
 
-T = TypeVar("T")
-
-_log = logging.getLogger("waypost")
-_MAX_REMOVED = 8
+_NAMES_SENT = 64
+_Wanted = Mapping[Any, tuple[Path, Any]]
 
 
-class RestoreDriver:
-    """Loads one checkpoint into `target`: open, match, read, apply. `name` is the checkpoint's, for messages.
+@dataclass(frozen=True)
+class RestoreRequest:
+    """What the caller asked of a restore. `Checkpointer.restore` documents the first five fields."""
+
+    step: int | None = None
+    strict: bool = True
+    skip: str | Sequence[str] = ()
+    cast: bool = False
+    # None restores the generators only if the state has every top-level key of the checkpoint.
+    generators: bool | None = True
+    # A resume falls back past damage and accepts an empty root. A load does neither, but may leave out top-level keys.
+    resuming: bool = True
+    # For a load: the location and how to read it, in case another framework wrote it.
+    source: tuple[Url, ReadOptions] | None = None
+    # For a resume: the root, which is refused if it holds only other frameworks' checkpoints.
+    url: Url | None = None
+    storage_options: Mapping[str, Any] | None = None
+    # How this program set the state up. Without it, the checkpoint alone decides which keys there are.
+    start: InitialSetup | None = None
+    # Whether to refuse a run that exists only on the nodes and began with other optimizer options.
+    checks_options: bool = False
+
+
+class MatchSummary(Struct):
+    """What each rank tells rank 0 about its match."""
+
+    # One bit for each of the manifest's entries.
+    used: bytes
+    keys: list[str]
+    missing: list[str]
+    faults: list[str]
+    has_per_rank_fault: bool
+    skips: bool
+
+
+class MatchVerdict(Struct):
+    """What rank 0 tells every rank once the match is accepted."""
+
+    unexpected: list[str]
+    # Top-level keys of the checkpoint that no rank's state has.
+    left_out: list[str]
+    # On every rank, the restore covers the whole state and the whole checkpoint.
+    is_whole: bool
+
+
+class RestoreDriver(ABC):
+    """Loads one checkpoint: open, match, read, apply. A subclass says into what. `name` is for messages.
 
     Each stage is one of `rounds`, so that all ranks pass or fail it together. With `prefetched`, the reader reads
-    everything into buffers during the match, and `prepare` leaves the target unchanged.
+    everything into buffers during the match, and `prepare` changes no tensor.
     """
 
-    def __init__(self, rounds: Rounds, target: RestoreTarget, name: str = "", *, prefetched: bool = False) -> None:
-        self._rounds, self._target, self._name, self._prefetched = rounds, target, name, prefetched
-        self._verdict: Any = None
+    matcher: Matcher
+    result: MatchResult
+    verdict: MatchVerdict
+
+    def __init__(self, rounds: Rounds, request: RestoreRequest, name: str = "", prefetched: bool = False) -> None:
+        self._rounds, self._request, self._name, self._prefetched = rounds, request, name, prefetched
+        self._builds: dict[Any, Build] = {}
+        self.notes: list[str] = []
         # Whether live tensors may have been written, even if a stage has failed since.
         self.has_written = False
 
@@ -63,7 +113,7 @@ class RestoreDriver:
         """Open, match and read. `check` may refuse the match. After a CorruptError, another checkpoint may be tried."""
         doing = f"reading {self._name}" if self._prefetched else f"matching the state with {self._name}"
         match = partial(self._match, open_reader, check)
-        self._verdict = self._rounds.run(doing, match, self._target.judge, (Common[MatchSummary], MatchVerdict))
+        self.verdict = self._rounds.run(doing, match, self._judge, (Common[MatchSummary], MatchVerdict))
         if not self._prefetched:
             self._rounds.run(f"reading {self._name}", self._read)
 
@@ -72,200 +122,211 @@ class RestoreDriver:
         self._rounds.run(f"applying {self._name}", self._apply)
 
     def _match(self, open_reader: Callable[[], CheckpointReader], check: Callable[[], None] | None) -> Any:
-        rounds, target, skip = self._rounds, self._target, checked_skip(self._target.request.skip)
-        rounds.watch(lambda: target.open(MatchResult(open_reader(), rounds.rank, rounds.size, skip)))
-        target.match()
-        match_optimizers(target.matcher, rounds.watch)
-        target.matcher.place_new_dtensors()
-        target.finish_matching()
-        if not target.result.faults:
-            rounds.watch(target.matcher.reads.plan)
-            for first, second in rounds.watch(target.matcher.reads.broken_ties):
-                target.result.faults.append(f"{first} and {second} are one tensor here but differ in the checkpoint")
-        summary = target.summarize()
+        watch, skip = self._rounds.watch, checked_skip(self._request.skip)
+        self.result = watch(lambda: self._open(open_reader(), skip))
+        self.matcher = Matcher(self.result, cast=self._request.cast)
+        self._match_values()
+        match_optimizers(self.matcher, watch)
+        self.matcher.place_new_dtensors()
+        self._finish_matching()
+        if not self.result.faults:
+            watch(self.matcher.reads.plan)
+            for first, second in watch(self.matcher.reads.broken_ties):
+                self.result.faults.append(f"{first} and {second} are one tensor here but differ in the checkpoint")
+        summary = self._summarize()
         if check is not None:
             check()
         return summary
 
     def _read(self) -> None:
         self.has_written = True
-        self._target.matcher.reads.allocate()
-        self._rounds.watch(self._target.matcher.reads.run)
+        self.matcher.reads.allocate()
+        self._rounds.watch(self.matcher.reads.run)
 
     def _apply(self) -> None:
         if self._prefetched:
             self._read()
-        self._target.apply(self._verdict)
+        self._build()
+
+    def _open(self, reader: CheckpointReader, skip: list[str]) -> MatchResult:
+        """Read what the match needs. This runs under the storage deadline."""
+        return MatchResult(reader, self._rounds.rank, self._rounds.size, skip)
+
+    @abstractmethod
+    def _match_values(self) -> None:
+        """Pass each wanted value to the matcher, and keep its `Build`."""
+
+    def _finish_matching(self) -> None:
+        """Record the last faults. The reads are planned only if there are none."""
+        self.notes += self.result.finish()
+
+    def _summarize(self) -> Any:
+        """This rank's message to `_judge`."""
+        return None
+
+    @abstractmethod
+    def _judge(self, summaries: list[Any]) -> Any:
+        """On rank 0: raise MismatchError, or return every rank's `verdict`."""
+
+    @abstractmethod
+    def _build(self) -> None:
+        """Build the values, once the tensors have been read."""
 
 
-class CollectiveRestore:
-    """One collective restore, from the best checkpoint that is readable. Without a `cluster` only the root counts."""
+class StateRestore(RestoreDriver):
+    """Fills a live state in place. `dirty` names the tensors that a damaged checkpoint has already been read into."""
 
     def __init__(
         self,
-        coordinator: Coordinator,
-        storage: Storage,
-        cluster: Cluster | None,
+        rounds: Rounds,
         state: Any,
         request: RestoreRequest,
-        topic: str,
+        name: str = "",
+        dirty: Collection[str] = (),
+        prefetched: bool = False,
     ) -> None:
-        self._rounds, self._storage, self._cluster = CollectiveRounds(coordinator, topic), storage, cluster
-        self._state, self._request = state, request
-        # Set by `run`: the restored checkpoint's manifest, the last choice, and `MatchVerdict.is_whole`.
-        self.manifest: Manifest | None = None
-        self.choice = Choice(None)
-        self.is_whole = False
-        self._failed: dict[CandidateKey, Skipped] = {}
-        self._has_written = False
-        # The tensors that a damaged checkpoint was read into before the damage showed.
-        self._dirty: set[str] = set()
+        super().__init__(rounds, request, name, prefetched)
+        self._state, self._dirty = state, dirty
+        self._generators: dict[str, Any] = {}
+        self._gained: dict[Path, Any] = {}
+        # Top-level keys that the checkpoint rightly lacks: training deleted them, or they are in `_gained`.
+        self._dropped: list[Any] = []
+        self._changed_options: dict[str, tuple[str, str]] = {}
 
-    @property
-    def damaged(self) -> list[str]:
-        """The paths of the committed checkpoints that turned out to be damaged."""
-        return self.choice.damaged
+    def _open(self, reader: CheckpointReader, skip: list[str]) -> MatchResult:
+        rank, step = self._rounds.rank, self._request.step
+        if step not in (None, reader.manifest.step) and not isinstance(reader, ForeignReader):
+            raise NotFoundError(f"{reader.url} is the checkpoint of step {reader.manifest.step}, not of step {step}")
+        if self._request.generators is not False:
+            index = reader.index_of_rank(rank if rank < reader.manifest.world_size else 0)
+            self._generators = decode_generators(index.generators) if index.generators else {}
+        return super()._open(reader, skip)
 
-    def run(self) -> RestoreReport:
-        try:
-            with collector_paused():
-                report = self._run(monotonic())
-        except WaypostError as error:
-            outcome = "The state is partly overwritten; rebuild it" if self._has_written else "Nothing was changed"
-            raise reworded(error, f"{error}. {outcome}") from error.__cause__
-        if self._rounds.rank == 0 or report.missing:
-            # A resume is a warning so that it is printed even where logging has not been set up.
-            resumed = report.found and self._request.resuming
-            quiet = not (resumed or report.skipped or report.missing or report.unexpected or report.notes)
-            _log.log(logging.INFO if quiet else logging.WARNING, "%s", report)
-        return report
+    def _match_values(self) -> None:
+        request, result = self._request, self.result
+        self._gained = gained_items(self._state, request.start, result.reader.manifest.lineage.start)
+        result.gained = {name_of(path) for path in self._gained}
+        for key, live in self._state.items():
+            node = result.root.children.get(key)
+            if node is None and request.resuming and request.start is not None:
+                is_gained = (key,) in self._gained and not holds(live, is_entry)
+                if is_gained or self.matcher.was_deleted((key,), live):
+                    self._dropped.append(key)
+                    continue
+            self._builds[key] = self.matcher.match(node, live, (key,), MatchContext())
 
-    def persist(self, commit: Callable[[int, UncommittedSave], T]) -> T | None:
-        """Instead of `run`: pass the newest snapshot, and the number of the try, to `commit`.
+    def _summarize(self) -> Common[MatchSummary]:
+        result = self.result
+        kept = tuple(f"{name}/" for name in result.missing)
+        if corrupted := sorted(name for name in self._dirty if f"{name}/".startswith(kept)):
+            result.faults.append(f"it lacks {some_of(corrupted)}, which a damaged checkpoint has been read into")
+        used = np.packbits(np.array([name in result.used for name in result.reader.entries], dtype=bool))
+        keys, skips = [str(key) for key in self._state], bool(result.skip_patterns)
+        missing, faults = result.missing[:_NAMES_SENT], result.faults[:_NAMES_SENT]
+        return Common(MatchSummary(used.tobytes(), keys, missing, faults, result.has_per_rank_fault, skips))
 
-        After a CorruptError the next older one is passed. Returns None if the root has something at least as new.
-        """
-        for candidate in self._candidates():
-            if candidate.committed:
-                break
-            try:
-                return commit(len(self._failed) + 1, self.choice.as_save(candidate))
-            except CorruptError as error:
-                self._failed[candidate.key] = Skipped(candidate.path, str(error))
-        return None
+    def _judge(self, summaries: list[Common[MatchSummary]]) -> MatchVerdict:
+        ranks = [summary.value for summary in dict.fromkeys(summaries)]
+        used = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(rank.used, np.uint8) for rank in ranks]))
+        unused = [entry for entry, bit in zip(self.result.reader.entries.values(), used, strict=False) if not bit]
+        left_out: set[str] = set()
+        if not self._request.resuming:
+            left_out = {str(entry.path[0]) for entry in unused} - {key for rank in ranks for key in rank.keys}
+        unexpected = [entry.name for entry in unused if str(entry.path[0]) not in left_out]
+        missing = list(dict.fromkeys(name for rank in ranks for name in rank.missing))
+        faults = list(dict.fromkeys(fault for rank in ranks for fault in rank.faults))
+        problems = faults[:8] + ([f"{len(faults) - 8} more like these"] if len(faults) > 8 else [])
+        if self._request.strict and (missing or unexpected):
+            problems += [f"missing from the checkpoint: {some_of(missing)}"] if missing else []
+            problems += [f"in the checkpoint but not in the state: {some_of(unexpected)}"] if unexpected else []
+            problems.append("pass strict=False to restore the rest, or name them in skip=")
+        if problems:
+            code = ErrorCode.PER_RANK_MISMATCH if any(rank.has_per_rank_fault for rank in ranks) else None
+            raise MismatchError("; ".join(problems), code=code)
+        is_whole = not (unused or missing or any(rank.skips for rank in ranks))
+        return MatchVerdict(unexpected, sorted(left_out), is_whole)
 
-    def _choose_next(self, failed: Collection[CandidateKey]) -> Choice:
-        """One round, which chooses among the checkpoints that have not `failed`."""
-        types = (tuple[int | None, NodeContents], Choice)
-        choice: Choice = self._rounds.run("choosing a checkpoint", self._offer, partial(self._choose, failed), types)
-        self.choice = choice
-        self._adopt_orphans()
-        return choice
+    def _build(self) -> None:
+        for key, build in self._builds.items():
+            if (value := build()) is not self._state[key]:
+                self._state[key] = value
+        for key in self._dropped:
+            del self._state[key]
+        if kept := put_back(self._state, self._gained):
+            self.notes.append(f"{some_of(kept)}: new in the program since the run began, and kept")
+        if self._request.start is not None:
+            self._changed_options = differences(self._request.start.options, options_of(self._state))
+        # The generators come last, because loading anything else may draw from them.
+        if self._request.generators or (self._request.generators is None and not self.verdict.left_out):
+            self.notes += self._set_generators()
 
-    def _candidates(self) -> Iterator[Candidate]:
-        """The checkpoints to try, best first. The caller adds each one that it cannot read to `_failed`."""
-        while (candidate := self._choose_next(self._failed).candidate) is not None:
-            yield candidate
+    def report(self, skipped: list[Skipped], notes: list[str], seconds: float, committed: bool = True) -> RestoreReport:
+        reader, manifest = self.result.reader, self.result.reader.manifest
+        by_level = {ROOT: self.matcher.reads.bytes_read}
+        if isinstance(reader, ShardedReader) and isinstance(source := reader.storage, MultiLevelStorage):
+            by_level = {level: source.bytes_by_level[level] for level in LEVELS if level in source.bytes_by_level}
+            by_level = {level: n for level, n in by_level.items() if n} or dict(list(by_level.items())[:1])
+            skipped = skipped + [Skipped(f"the copy in {where}", why) for where, why in source.failed_copies.items()]
+        if manifest.non_finite:
+            notes = [*notes, f"{some_of(manifest.non_finite)}: saved with NaN or Inf"]
+        return RestoreReport(
+            found=True,
+            step=manifest.step or 0,
+            url=reader.url,
+            committed=committed,
+            level=list(by_level)[-1],
+            world_size=manifest.world_size,
+            metrics=manifest.metrics,
+            age_seconds=_age_of(manifest),
+            changed_options=self._changed_options,
+            skipped=skipped + self.result.skipped + [Skipped(key, "not asked for") for key in self.verdict.left_out],
+            missing=self.result.missing,
+            unexpected=self.verdict.unexpected,
+            notes=[*reader.notes, *self.notes, *notes],
+            bytes_read=self.matcher.reads.bytes_read,
+            excess_bytes=self.matcher.reads.excess_bytes,
+            bytes_by_level=by_level,
+            seconds=seconds,
+        )
 
-    def _run(self, began: float) -> RestoreReport:
-        for candidate in self._candidates():
-            if self.damaged and not self._request.resuming:
-                break
-            name, target = candidate.describe(self._storage), StateTarget(self._state, self._request, self._dirty)
-            driver = RestoreDriver(self._rounds, target, name)
-            try:
-                driver.prepare(partial(self._open, candidate), partial(self._check_options, candidate, target))
-            except CorruptError as error:
-                self._failed[candidate.key] = Skipped(name, str(error))
-                # A running job can retire checkpoints, or overwrite snapshots, as fast as they are tried.
-                if len(self._failed) - len(self.damaged) > _MAX_REMOVED:
-                    raise StorageError(
-                        f"the checkpoints at {self._storage.url} are removed faster than they can be read; keep more"
-                    ) from None
-                continue
-            finally:
-                if driver.has_written:
-                    self._has_written = True
-                    self._dirty |= target.matcher.reads.overwrites
-            driver.apply()
-            self.manifest, self.is_whole = target.result.reader.manifest, target.verdict.is_whole
-            return self._report(target, candidate, monotonic() - began)
-        failed = list(self._failed.values())
-        # Snapshots that were lost with their nodes are no error, since nothing had been promised of them.
-        if self.damaged or self._has_written or not self._request.resuming or self._request.step is not None:
-            others = f"no checkpoint at {self._storage.url} is whole: " if self._request.resuming else ""
-            raise CorruptError(others + "; ".join(why for _, why in (failed or self.choice.skipped)[:4]))
-        return RestoreReport(found=False, skipped=self.choice.skipped + failed, seconds=monotonic() - began)
+    def _set_generators(self) -> list[str]:
+        saved, rank, size = self.result.reader.manifest, self.result.rank, self.result.world_size
+        if not self._generators:
+            return ["the random generators were not restored: the checkpoint has none"]
+        notes = [f"ranks from {saved.world_size} on are new, and have new random streams"] * (size > saved.world_size)
+        if rank < saved.world_size:
+            return notes + restore_generators(self._generators)
+        seed_new_rank(self._generators, f"{saved.step}/{rank}")
+        return notes
 
-    def _report(self, target: StateTarget, candidate: Candidate, seconds: float) -> RestoreReport:
-        skipped = list(self.choice.skipped)
-        for (path, was_committed), failure in self._failed.items():
-            is_removed = was_committed and path not in self.damaged
-            skipped.append(Skipped(failure.what, "retention removed it meanwhile") if is_removed else failure)
-        notes = [f"the save of step {save.step} is being finished from the nodes" for save in self.choice.unfinished]
-        return target.report(skipped, notes, seconds, candidate.committed)
 
-    def _adopt_orphans(self) -> None:
-        """Lock the parts that dead processes left and this job needs, so that no other process removes them."""
-        cluster, choice = self._cluster, self.choice
-        if cluster is None or not cluster.is_node_leader or not cluster.here.node_stores:
-            return
-        where = choice.candidate.where if choice.candidate else None
-        needed = {save.where.identity for save in choice.unfinished} | ({where.identity} if where else set())
+class ValuesRestore(RestoreDriver):
+    """Builds `values`, one for each key of `wanted`, which gives its path and either a tensor to fill or ABSENT.
 
-        def adopt() -> None:
-            with blocking_call("taking over what earlier processes left on this node"):
-                for node_store in cluster.here.node_stores:
-                    node_store.adopt(needed)
+    New tensors are on the CPU. `faults` are mismatches that the caller has found, to be raised along with the match's.
+    With None for `faults` nothing is checked, and a value that was saved per rank is returned as one rank had it.
+    """
 
-        with suppress(WaypostError):  # This is outside a round, where an error would reach only this rank.
-            self._rounds.watch(adopt)
+    def __init__(self, rounds: Rounds, request: RestoreRequest, wanted: _Wanted, faults: Sequence[str] | None) -> None:
+        super().__init__(rounds, request)
+        self._wanted, self._faults = wanted, faults
 
-    def _open(self, candidate: Candidate) -> CheckpointReader:
-        if candidate.foreign and self._request.source:
-            return ForeignReader(*self._request.source)
-        if candidate.where is None or self._cluster is None:
-            return open_folder(self._storage, candidate.path, candidate.checksum)
-        return ShardedReader(*candidate.files(self._storage, self._cluster), candidate.checksum)
+    def _match_values(self) -> None:
+        for key, (path, live) in self._wanted.items():
+            self._builds[key] = self.matcher.match(self.result.root.find(path), live, path, ON_CPU)
 
-    def _check_options(self, candidate: Candidate, target: RestoreTarget) -> None:
-        """Refuse a run that is only on the nodes and began with other options: the user may well mean a new run."""
-        if self._rounds.rank or self.choice.has_commits or candidate.committed:
-            return
-        request, manifest = self._request, target.result.reader.manifest
-        began = manifest.lineage.start
-        # At another world size a program often scales its learning rate by itself.
-        if not request.checks_options or request.step is not None or manifest.world_size != self._rounds.size:
-            return
-        if began and request.start and (changed := differences(began.options, request.start.options)):
-            changes = some_of(f"{name} was {then} and is now {now}" for name, (then, now) in changed.items())
-            raise MismatchError(
-                f"this node's memory holds step {manifest.step} of a run that {self._storage.url} has no checkpoint "
-                f"of, and that began with other options: {changes}. To go on with it, set them back or call "
-                f"restore(step={manifest.step}). To start afresh, delete that root or call claim(fresh=True) first"
-            )
+    def _finish_matching(self) -> None:
+        if self._faults is not None:
+            super()._finish_matching()
+            self.result.faults += self._faults
 
-    def _offer(self) -> tuple[int | None, NodeContents]:
-        step = self._request.step
-        if step is not None and (type(step) is not int or not 0 <= step < 1 << 62):
-            raise UsageError(f"step must be a whole number of at least 0, not {step!r}")
-        checked_skip(self._request.skip)
-        if not isinstance(checked_state(self._state), MutableMapping):
-            raise UsageError("state must be a dict that can be assigned to, so that plain values can be restored")
-        return step, NodeContents.of(self._cluster, self._rounds.watch)
+    def _judge(self, summaries: list[None]) -> None:
+        if faults := self.result.faults:
+            code = ErrorCode.PER_RANK_MISMATCH if self.result.has_per_rank_fault else None
+            raise MismatchError(f"{self.result.reader.url} does not fit the state: {'; '.join(faults[:8])}", code=code)
 
-    def _choose(self, failed: Collection[CandidateKey], offers: list[tuple[int | None, NodeContents]]) -> Choice:
-        if len(steps := dict.fromkeys(step for step, _ in offers)) > 1:
-            raise UsageError(f"the ranks ask for different steps: {some_of(steps)}")
-        request, watch, nodes = self._request, self._rounds.watch, [contents for _, contents in offers]
-        if request.source and watch(partial(is_foreign, *request.source)):
-            return Choice.only(Candidate("", request.step, None, True, foreign=True), failed)
-        choice: Choice = watch(lambda: choose(self._storage, nodes, request.step, failed, request.resuming))
-        if choice.candidate is None and not failed:
-            watch(lambda: check_is_new(self._storage))
-            if request.url is not None and not choice.history.fresh_start_was_requested:
-                watch(partial(check_has_no_foreign, request.url, request.storage_options))
-        return choice
+    def _build(self) -> None:
+        self.values = {key: build() for key, build in self._builds.items()}
 
 
 def fill_from(
@@ -284,30 +345,23 @@ def fill_from(
     """
 
     def check_none_missing() -> None:
-        # In every other case the target refuses the match itself, and says more.
-        if is_part and target.result.missing and not target.result.faults:
-            raise MismatchError(f"missing from the checkpoint: {some_of(target.result.missing)}")
+        # In every other case the restore refuses the match itself, and says more.
+        if is_part and restore.result.missing and not restore.result.faults:
+            raise MismatchError(f"missing from the checkpoint: {some_of(restore.result.missing)}")
 
-    target, began = StateTarget(state, RestoreRequest(strict=not is_part, generators=False, start=start)), monotonic()
-    driver = RestoreDriver(Rounds(partial(supervise, timeout=timeout)), target)
+    request, began = RestoreRequest(strict=not is_part, generators=False, start=start), monotonic()
+    restore = StateRestore(Rounds(partial(supervise, timeout=timeout)), state, request)
     with collector_paused():
-        driver.prepare(lambda: reader, check_none_missing)
+        restore.prepare(lambda: reader, check_none_missing)
         if after_read is not None:
-            after_read(target.matcher.reads)
-        driver.apply()
-    return target.report([], [], monotonic() - began)
-
-
-class LoadedValues(NamedTuple):
-    values: dict[Any, Any]
-    notes: list[str]
-    # The entries of the checkpoint that were read or skipped.
-    names: set[str]
+            after_read(restore.matcher.reads)
+        restore.apply()
+    return restore.report([], [], monotonic() - began)
 
 
 def load_values(
     reader: CheckpointReader,
-    wanted: Mapping[Any, tuple[Path, Any]],
+    wanted: _Wanted,
     rank: int,
     world_size: int,
     *,
@@ -315,13 +369,18 @@ def load_values(
     cast: bool = False,
     faults: Sequence[str] | None = None,
     watch: Callable[[Callable[[], Any]], Any] = call,
-) -> LoadedValues:
-    """Load separate values as `rank` of `world_size` would, with no message to other ranks. See `ValuesTarget`.
+) -> ValuesRestore:
+    """Load separate values as `rank` of `world_size` would, with no message to other ranks. See `ValuesRestore`.
 
     `watch` runs each read under a deadline. Leave it out if the whole call already runs under one.
     """
-    target = ValuesTarget(wanted, RestoreRequest(skip=skip, cast=cast), faults)
-    driver = RestoreDriver(Rounds(watch, rank, world_size), target)
-    driver.prepare(lambda: reader)
-    driver.apply()
-    return LoadedValues(target.values, target.notes, target.result.used)
+    restore = ValuesRestore(Rounds(watch, rank, world_size), RestoreRequest(skip=skip, cast=cast), wanted, faults)
+    restore.prepare(lambda: reader)
+    restore.apply()
+    return restore
+
+
+def _age_of(manifest: Manifest) -> float | None:
+    with suppress(ValueError, TypeError):  # Another framework's checkpoint has no date.
+        return max((datetime.now(UTC) - datetime.fromisoformat(manifest.created)).total_seconds(), 0.0)
+    return None

@@ -31,7 +31,7 @@ class MatchResult:
     """Filled in by the `Matcher`. The constructor reads from the store, and no method does."""
 
     def __init__(self, reader: CheckpointReader, rank: int, world_size: int, skip: Sequence[str]) -> None:
-        self.reader, self.rank, self.world_size, self._patterns = reader, rank, world_size, skip
+        self.reader, self.rank, self.world_size, self.skip_patterns = reader, rank, world_size, skip
         self._same_size = reader.manifest.world_size == world_size
         self.view = reader.view(rank if self._same_size else 0)
         self.root = tree_of(self.view.entries.values())
@@ -61,7 +61,7 @@ class MatchResult:
         """An empty result for the same checkpoint, with which entries can be read without counting as used."""
         other = copy(self)
         other.used, other.missing, other.faults, other.skipped = set(), [], [], []
-        other._notes, other._unplaceable, other._patterns = {}, [], ()
+        other._notes, other._unplaceable, other.skip_patterns = {}, [], ()
         return other
 
     def take(self, entry: Entry, scope: Scope) -> None:
@@ -80,14 +80,10 @@ class MatchResult:
     def value_of(self, entry: Entry) -> Any:
         return decode_value(self.view.values[entry.name], entry.name)
 
-    @property
-    def skips(self) -> bool:
-        return bool(self._patterns)
-
     def is_skipped(self, path: Path) -> bool:
-        if not self._patterns:
+        if not self.skip_patterns:
             return False
-        matched = patterns_matching(self._patterns, path)
+        matched = patterns_matching(self.skip_patterns, path)
         self._matched_patterns |= matched
         return bool(matched)
 
@@ -120,23 +116,19 @@ class MatchResult:
 
     def finish(self) -> list[str]:
         """Record the skips and faults that show only once everything is matched, and return the notes."""
-        if self._patterns:
+        if self.skip_patterns:
             for name, entry in self.view.entries.items():
                 if name not in self.used and self.is_skipped(entry.path):
                     self.skip(entry.path, self.root.find(entry.path))
-        self.has_per_rank_fault |= bool(self._unplaceable)
-        if self._unplaceable and self._same_size:
-            self.faults.append(
-                f"{some_of(self._unplaceable)}: saved per rank, and not by this one; resume on the same layout, "
-                "leave it out with skip=, or mark it as waypost.RankIndependent if any rank's will do"
-            )
-        elif self._unplaceable:
-            self.faults.append(
-                f"{some_of(self._unplaceable)}: saved per rank by {self.reader.manifest.world_size} rank(s), which "
-                f"cannot be dealt out to {self.world_size}; resume at the same world size, leave it out with skip=, "
-                "or mark it as waypost.RankIndependent if any rank's will do"
-            )
-        for pattern in self._patterns:
+        if self._unplaceable:
+            self.has_per_rank_fault = True
+            why = "saved per rank, and not by this one; resume on the same layout"
+            if not self._same_size:
+                saved_by = f"saved per rank by {self.reader.manifest.world_size} rank(s)"
+                why = f"{saved_by}, which cannot be dealt out to {self.world_size}; resume at the same world size"
+            advice = "leave it out with skip=, or mark it as waypost.RankIndependent if any rank's will do"
+            self.faults.append(f"{some_of(self._unplaceable)}: {why}, {advice}")
+        for pattern in self.skip_patterns:
             if pattern not in self._matched_patterns:
                 self.note("in skip= but matched no name on this rank", pattern)
         return [f"{some_of(names)}: {what}" for what, names in self._notes.items()]

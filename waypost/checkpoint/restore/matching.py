@@ -22,13 +22,24 @@ from waypost.checkpoint.markers import PerRank, RankIndependent
 from waypost.checkpoint.restore.match_result import MatchResult
 from waypost.checkpoint.restore.reads import Reads
 from waypost.checkpoint.state.containers import ABSENT, Refiller, holds, is_object, items_of
-from waypost.checkpoint.state.modules import live_state, plain_names
-from waypost.checkpoint.state.optimizers import OptimizerState, read_optimizer
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer, ShardedOriginals
-from waypost.checkpoint.state.statefuls import check_stateful, load_module, load_stateful, resizes_on_load, template_of
+from waypost.checkpoint.state.statefuls import (
+    OptimizerState,
+    as_stateful,
+    check_stateful,
+    is_stateful_loader,
+    live_state,
+    load_module,
+    load_stateful,
+    plain_names,
+    read_optimizer,
+    resizes_on_load,
+    scheduler_kind,
+    state_of,
+)
 from waypost.checkpoint.state.tree import EntryNode
 from waypost.checkpoint.state.values import Child, SparseShell
-from waypost.checkpoint.state.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Scope, as_stateful, scheduler_kind
+from waypost.checkpoint.state.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Scope
 from waypost.checkpoint.torch_compat.modules import fast_state_dict, has_custom_loading, set_versions, versions_of
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor
 from waypost.errors import CorruptError, MismatchError
@@ -167,17 +178,14 @@ class Matcher:
         in_place = context._replace(template=False)
         for name, (key, value) in zip(plain_names(module, state), state.items(), strict=True):
             child, path = node.children.get(name), (*node.path, name)
-            if id(value) in own and _is_resized(module, key, value, child):
-                builds[key] = self.match(child, value, path, context._replace(template=True))
-                continue
-            if id(value) in own:
+            if id(value) in own and not _is_resized(module, key, value, child):
                 if child is not None and not isinstance(child.entry, TensorEntry):
                     self.result.faults.append(f"{name_of(path)} is a tensor here but not in the checkpoint")
                 self.match(child, value, path, in_place)
                 continue
             builds[key] = self.match(child, value, path, context._replace(template=True))
-            made_by_hook = _is_weight(name, value) and not is_object(value) and not self.result.is_skipped(path)
-            if made_by_hook and child and isinstance(child.entry, TensorEntry):
+            made_by_hook = id(value) not in own and _is_weight(name, value) and not is_object(value)
+            if made_by_hook and not self.result.is_skipped(path) and child and isinstance(child.entry, TensorEntry):
                 self.fits(child.entry, *self.placer.locate(value, path, context.scope.own))
 
         def build() -> nn.Module:
@@ -191,7 +199,8 @@ class Matcher:
         return build
 
     def _stateful(self, node: EntryNode, live: Any, stateful: Any, context: MatchContext) -> Build:
-        template = template_of(stateful, node.path)
+        # The current state shows where tensors belong. Asking a StatefulDataLoader for it would start its workers.
+        template = ABSENT if is_stateful_loader(stateful) else state_of(stateful, node.path)
         if node.entry is not None and not isinstance(node.entry, TensorEntry):
             try:
                 kind, saved_kind = scheduler_kind(live), node.entry.origin
@@ -200,9 +209,8 @@ class Matcher:
                 plain_state = self._without_tensors(node)
                 self._keep_skipped(plain_state, template, node.path, record=False)
                 for unknown in check_stateful(stateful, template, plain_state, complete=not node.children):
-                    self.result.note(
-                        "in the checkpoint, but not a setting of this scheduler", f"{node.entry.name}/{unknown}"
-                    )
+                    name = f"{node.entry.name}/{unknown}"
+                    self.result.note("in the checkpoint, but not a setting of this scheduler", name)
             except MismatchError as error:
                 self.result.faults.append(f"{name_of(node.path)} does not fit: {error}")
                 self.result.has_per_rank_fault |= context.scope.own
@@ -228,7 +236,7 @@ class Matcher:
     def _keep_skipped(self, saved: Any, live: Any, path: Path, record: bool = True) -> None:
         """Give the keys of `saved` that `skip=` names their live values. A dict of plain values is only one entry."""
         saved, live = (vars(it) if type(it) in (Namespace, SimpleNamespace) else it for it in (saved, live))
-        if not (self.result.skips and isinstance(saved, dict)):
+        if not (self.result.skip_patterns and isinstance(saved, dict)):
             return
         present = live if isinstance(live, Mapping) else {}
         for key in [*saved, *(key for key in present if key not in saved and not holds(present[key], is_entry))]:
@@ -283,15 +291,14 @@ class Matcher:
             if holds(live, is_object):
                 self.result.faults.append(f"{name_of(node.path)} is a sparse tensor in the checkpoint but not here")
             return self._sparse(node, shell, context)
-        if self.result.skips:
+        if self.result.skip_patterns:
             inline = {key: item for key, item in items_of(live).items() if key not in node.children}
             self._keep_skipped(shell, inline if node.children else live, node.path)
         mapping, sequence = type(shell) in MAPPINGS, type(shell) in SEQUENCES
         alike = (mapping and isinstance(live, Mapping)) or (sequence and isinstance(live, SEQUENCES))
         if not alike and holds(live, is_object):
-            self.result.faults.append(
-                f"{name_of(node.path)} is a {type(shell).__name__} in the checkpoint but a {type(live).__name__} here"
-            )
+            saved_kind, kind = type(shell).__name__, type(live).__name__
+            self.result.faults.append(f"{name_of(node.path)} is a {saved_kind} in the checkpoint but a {kind} here")
         if not (mapping or sequence):
             return lambda: self._assign(live, shell, context)
         present = items_of(live) if alike else {}
@@ -321,9 +328,8 @@ class Matcher:
     ) -> dict[Key, Build]:
         result, inline, present = self.result, items_of(shell), live or {}
         if type(shell) in SEQUENCES:
-            wanted = {
-                key: node.children.get(key, EntryNode((*node.path, key))) for key in inline if inline[key] is Child
-            }
+            keys = (key for key in inline if inline[key] is Child)
+            wanted = {key: node.children.get(key, EntryNode((*node.path, key))) for key in keys}
         elif context.scope.own or context.scope.portable or result.is_per_rank(node):
             # The tree has every rank's keys, and this is one rank's dict.
             wanted = {key: child for key, child in node.children.items() if result.was_held(child)}

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher, PendingOptimizer
 from waypost.checkpoint.state.containers import ABSENT, Refiller, items_of
-from waypost.checkpoint.state.optimizers import LOCAL_ORIGIN, LiveGroup, is_customised, write_optimizer
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
 from waypost.checkpoint.state.start import KERNEL_OPTIONS
+from waypost.checkpoint.state.statefuls import LOCAL_ORIGIN, LiveGroup, is_customised, write_optimizer
 from waypost.checkpoint.state.tree import EntryNode
 from waypost.checkpoint.torch_compat.tensors import is_dtensor
 from waypost.errors import some_of
@@ -80,8 +80,8 @@ class _OptimizerMatch:
             )
         if self._node.entry is not None:
             self._result.take(self._node.entry, context.scope)
-        group_of = {name: group for group in saved for name in group.parameters}
-        options = [self._group(index, group, saved, group_of) for index, group in enumerate(live.groups)]
+        self._group_of = {name: group for group in saved for name in group.parameters}
+        options = [self._group(index, group, saved) for index, group in enumerate(live.groups)]
         extra: Build = dict
         if (node := self._node.children.get(EXTRA_KEY)) is not None:
             extra = self._matcher.match(node, live.extra, node.path, context._replace(template=True))
@@ -119,8 +119,8 @@ class _OptimizerMatch:
             self._result.faults.append(f"{self._name} was saved as its state_dict(); load that into a plain value")
             return []
 
-    def _group(self, index: int, live: LiveGroup, saved: list[GroupRecord], group_of: dict[str, GroupRecord]) -> Build:
-        found = [self._parameter(parameter, live, group_of) for parameter in live.parameters]
+    def _group(self, index: int, live: LiveGroup, saved: list[GroupRecord]) -> Build:
+        found = [self._parameter(parameter, live) for parameter in live.parameters]
         sources = list({id(group): group for group in found if group is not None}.values())
         if not live.parameters:
             sources = [group for group in saved if group.index == index][:1]
@@ -161,30 +161,25 @@ class _OptimizerMatch:
         values = (entry for entry in result.view.entries.values() if not isinstance(entry, TensorEntry))
         return any(entry.origin and entry.name in result.used and not result.is_skipped(entry.path) for entry in values)
 
-    def _parameter(
-        self, tensor: torch.Tensor, group: LiveGroup, group_of: dict[str, GroupRecord]
-    ) -> GroupRecord | None:
+    def _parameter(self, tensor: torch.Tensor, group: LiveGroup) -> GroupRecord | None:
         """Match the slots of one parameter, and return the group that it was saved in."""
         result, live, context = self._result, self._pending.state, self._pending.context
         numbered: Path = (f"#{self._position}",)
         self._position += 1
         _, scope, paths = self._matcher.tensors.get(id(tensor), (tensor, context.scope, []))
         context = self._contexts[scope.own]
-        saved_as = [
-            path for path in dict.fromkeys([*paths, *self._owners(paths), numbered]) if name_of(path) in group_of
-        ]
-        saved_group, nodes = (
-            group_of[name_of(saved_as[0])] if saved_as else None,
-            [self._slots_of(path) for path in saved_as],
-        )
-        where = next((node.path for node in nodes if node), (*self._node.path, (paths or [numbered])[0][-1]))
+        aliases = dict.fromkeys([*paths, *self._owners(paths), numbered])
+        saved_as = [path for path in aliases if name_of(path) in self._group_of]
+        saved_group = self._group_of[name_of(saved_as[0])] if saved_as else None
+        nodes = [node for node in map(self._slots_of, saved_as) if node]
+        where = nodes[0].path if nodes else (*self._node.path, (paths or [numbered])[0][-1])
         present = live.slots.get(id(tensor), {})
         skipped = result.is_skipped(where) or any(result.is_skipped(path) for path in paths)
         if saved_group is None and not skipped:
             result.missing.append(name_of(where))
         if live.local is not None and id(tensor) not in live.local:
             return saved_group
-        node, *tied = [node for node in nodes if node] or [EntryNode(where)]
+        node, *tied = nodes or [EntryNode(where)]
         for other in tied:
             result.skip(other.path, other, f"its parameter is now tied to that of {name_of(node.path)}")
         if skipped:
@@ -204,11 +199,12 @@ class _OptimizerMatch:
                 self._slots[id(tensor)] = {key: partial(inline.get, key) for key in inline}
         slots = self._slots.setdefault(id(tensor), {})
         # An optimizer that keeps no master weights would carry the saved ones along without updating them.
-        masters = [key for key, child in node.children.items() if _is_master(child) and key not in present]
+        tensors = {key: child.entry for key, child in node.children.items() if isinstance(child.entry, TensorEntry)}
+        masters = [key for key, entry in tensors.items() if entry.origin == MASTER_ORIGIN and key not in present]
         for key in masters:
             result.used.add(name := name_of(node.children[key].path))
             parameter.had_master = True
-            if getattr(weight, "dtype", None) != getattr(node.children[key].entry, "dtype", None):
+            if getattr(weight, "dtype", None) != tensors[key].dtype:
                 result.note("this optimizer keeps no master weights; master=True loads them into the model", name)
         for key, child in node.children.items():
             if key not in masters:
@@ -273,10 +269,6 @@ def _read_value(matcher: Matcher, node: EntryNode) -> Any:
     matcher.reads.plan()
     matcher.reads.run()
     return build()
-
-
-def _is_master(node: EntryNode) -> bool:
-    return isinstance(node.entry, TensorEntry) and node.entry.origin == MASTER_ORIGIN
 
 
 def _empty_like(model: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

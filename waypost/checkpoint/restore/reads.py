@@ -127,9 +127,8 @@ class Reads:
         reads, live = Reads(self._reader, self._view), [target.get() for target in group]
         spans = [_span(tensor) for tensor in live]
         start = min(span[0] for span in spans) // 16 * 16
-        scratch_memory = torch.empty(
-            -(-(max(span[1] for span in spans) - start) // 16) * 16, dtype=torch.uint8, device="cpu"
-        )
+        nbytes = max(span[1] for span in spans) - start
+        scratch = torch.empty(nbytes + -nbytes % 16, dtype=torch.uint8, device="cpu")
         saved = [torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in live]
         for target, values in zip(group, saved, strict=True):
             reads.into(target.entry, values, target.placement)
@@ -137,9 +136,8 @@ class Reads:
         reads.run()
         views = []
         for tensor, values, (address, _) in zip(live, saved, spans, strict=True):
-            view = scratch_memory.view(tensor.dtype).as_strided(
-                tensor.shape, tensor.stride(), (address - start) // tensor.itemsize
-            )
+            offset = (address - start) // tensor.itemsize
+            view = scratch.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
             view = view.conj() if tensor.is_conj() else view
             views.append(negated_view(view) if tensor.is_neg() else view)
             _copy(views[-1], values)
@@ -248,11 +246,7 @@ def _bind_box(destination: ReadTarget, part: torch.Tensor, dtype: torch.dtype) -
         part.data_ptr()
     destination.into = memory or partial(_deliver, part.detach(), destination.box.offset, dtype)
     if part.is_cuda:
-        destination.scratch = partial(_pinned_scratch, part.device)
-
-
-def _pinned_scratch(device: torch.device, nbytes: int) -> memoryview:
-    return streams.host_buffer(nbytes, device).numpy().data
+        destination.scratch = lambda nbytes: streams.host_buffer(nbytes, part.device).numpy().data
 
 
 def _deliver(tensor: torch.Tensor, origin: Shape, dtype: torch.dtype, part: Box, elements: NDArray[Any]) -> None:

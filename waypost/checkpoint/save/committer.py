@@ -14,7 +14,7 @@ from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.reports import ROOT, SavePromise, SaveReport
-from waypost.checkpoint.restore.choice import UncommittedSave
+from waypost.checkpoint.restore.collective import UncommittedSave
 from waypost.checkpoint.save.cleanup.retention import Retention
 from waypost.checkpoint.save.slots.pool import SlotLease
 from waypost.checkpoint.save.states import Claim, Finalized, Planned, error_of

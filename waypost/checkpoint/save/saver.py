@@ -10,7 +10,7 @@ from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SavePromise, SaveReport
-from waypost.checkpoint.restore.choice import UncommittedSave
+from waypost.checkpoint.restore.collective import UncommittedSave
 from waypost.checkpoint.save.capturer import Capturer, Preparer
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
 from waypost.checkpoint.save.cleanup.retention import Retention

@@ -21,7 +21,7 @@ from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import PEER, ROOT, SavePromise, SaveReport
-from waypost.checkpoint.restore.choice import UncommittedSave
+from waypost.checkpoint.restore.collective import UncommittedSave
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders, clear_dead_runs
 from waypost.checkpoint.save.committer import Committer
 from waypost.checkpoint.save.finalizer import Finalizer

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, PerRank, RankIndependent
-from waypost.checkpoint.state.modules import is_parameter
+from waypost.checkpoint.state.statefuls import as_stateful, is_parameter
 from waypost.checkpoint.state.values import NotPlain, encode_value
-from waypost.checkpoint.state.walk import MAPPINGS, SEQUENCES, as_stateful
+from waypost.checkpoint.state.walk import MAPPINGS, SEQUENCES
 from waypost.checkpoint.torch_compat.tensors import is_dtensor
 from waypost.universal_format.manifest import MAX_DEPTH, Path
 

@@ -29,7 +29,8 @@ class TensorInventory:
         while self._wrappers:
             self._add_all(getattr(self._wrappers.pop(), "__dict__", {}).values())
         # A wrapper may save just a model's adapter, and counting the frozen base would reserve far too much.
-        self._expected = self.tensors[:direct] + [tensor for tensor in self.tensors[direct:] if not _is_frozen(tensor)]
+        unfrozen = [one for one in self.tensors[direct:] if one.requires_grad or not isinstance(one, nn.Parameter)]
+        self._expected = self.tensors[:direct] + unfrozen
 
     @property
     def model_digest(self) -> int:
@@ -78,7 +79,3 @@ class TensorInventory:
         for value in listed:
             self._add(value)
         return list(map(id, listed))
-
-
-def _is_frozen(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from waypost.checkpoint.state.containers import members_of
-from waypost.checkpoint.state.modules import plain_names
 from waypost.checkpoint.state.placement import is_ordinary
+from waypost.checkpoint.state.statefuls import plain_names
 from waypost.checkpoint.torch_compat.tensors import local_of
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import name_of

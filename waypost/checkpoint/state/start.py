@@ -27,8 +27,7 @@ _first_seen: dict[str, InitialSetup] = {}
 
 
 def start_of(state: Mapping[Any, Any]) -> InitialSetup:
-    keys = [name_of(path) for path, _ in _items_of(state)]
-    return InitialSetup(tuple(keys), options_of(state))
+    return InitialSetup(tuple(name_of(path) for path, _ in _items_of(state)), options_of(state))
 
 
 def first_seen(root: str, now: InitialSetup) -> InitialSetup:
@@ -59,10 +58,8 @@ def merged(earlier: InitialSetup | None, now: InitialSetup | None) -> InitialSet
 def options_of(state: Mapping[Any, Any]) -> dict[str, str]:
     """The options of the state's optimizers as text, by names such as `optimizer[0].lr`."""
     members = _items_of(state)
-    lists = [
-        (path, value) for path, value in members if type(value) in (list, tuple) and len(value) <= _MAX_KEYS_IN_DICT
-    ]
-    members += [((*path, at), item) for path, value in lists for at, item in enumerate(value)]
+    lists = [(path, item) for path, item in members if type(item) in (list, tuple) and len(item) <= _MAX_KEYS_IN_DICT]
+    members += [((*path, at), item) for path, items in lists for at, item in enumerate(items)]
     options: dict[str, str] = {}
     for path, optimizer in members:
         for index, group in enumerate(optimizer.param_groups if isinstance(optimizer, Optimizer) else ()):

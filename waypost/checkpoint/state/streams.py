@@ -14,7 +14,7 @@ from weakref import WeakSet
 from torch.utils.data import IterableDataset, Sampler
 
 from waypost.checkpoint.state.containers import SCALARS, members_of
-from waypost.checkpoint.state.walk import as_stateful, is_stateful_loader
+from waypost.checkpoint.state.statefuls import as_stateful, is_stateful_loader
 from waypost.checkpoint.torch_compat.loaders import check_before_iteration, datasets_with_workers
 from waypost.errors import StateError
 from waypost.universal_format.manifest import name_of
@@ -36,7 +36,7 @@ class StreamGuard:
             gc.collect()
             if fault := self._first_fault():
                 raise StateError(fault)
-        _watch_loaders()
+        _patch_loaders()
         _guards.add(self)
 
     def close(self) -> None:
@@ -90,7 +90,7 @@ def _parts_of(value: Any) -> list[Any]:
 
 
 @cache
-def _watch_loaders() -> None:
+def _patch_loaders() -> None:
     """Patch DataLoader, once, to run the guards. torch has no hook for the start of an iteration."""
 
     def check(loader: Any) -> None:

@@ -1,4 +1,4 @@
-"""A checkpoint's entries as the tree that their paths describe."""
+"""A checkpoint's flat list of entries, nested again into the tree that their paths describe."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,6 +8,8 @@ from waypost.universal_format.manifest import Entry, Key, Path
 
 
 class EntryNode(Struct):
+    """One key of the saved state, with all that was saved under it."""
+
     path: Path
     # None for a module, an optimizer, or another level that exists only through its children.
     entry: Entry | None = None

@@ -1,4 +1,7 @@
-"""The format's plain values, with torch's own types where it has stand-ins."""
+"""The format's encoding of plain values, extended to `torch.Size`, `torch.dtype` and `torch.device`.
+
+The format cannot import torch, so it has placeholder types for these. Importing this module registers the real ones.
+"""
 
 from typing import Any
 

@@ -14,17 +14,25 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, PerRank, RankIndependent
-from waypost.checkpoint.state.generators import GENERATOR_TYPES, GeneratorState
-from waypost.checkpoint.state.modules import is_parameter, live_state, plain_names
-from waypost.checkpoint.state.optimizers import LOCAL_ORIGIN, OptimizerState, read_optimizer
 from waypost.checkpoint.state.placement import Placement, Placer, ShardedOriginals, is_ordinary
+from waypost.checkpoint.state.statefuls import (
+    LOCAL_ORIGIN,
+    OptimizerState,
+    as_stateful,
+    is_parameter,
+    is_stateful_loader,
+    live_state,
+    plain_names,
+    read_optimizer,
+    scheduler_kind,
+    state_of,
+)
 from waypost.checkpoint.state.values import Child, NotPlain, SparseShell, encode_value
 from waypost.checkpoint.torch_compat.modules import fast_state_dict
-from waypost.checkpoint.torch_compat.optimizers import is_capturable_by_compile, without_annealing_function
+from waypost.checkpoint.torch_compat.optimizers import is_capturable_by_compile
 from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor, sparse_parts
 from waypost.errors import StateError, UsageError
 from waypost.universal_format.layout import Sharing
@@ -77,32 +85,6 @@ def checked_state(state: Any) -> Any:
     if not isinstance(state, Mapping):
         raise UsageError(f'state must be a dict such as {{"model": model}}, not a {type(state).__name__}')
     return state
-
-
-def as_stateful(value: Any) -> Any:
-    """`value` as something with `state_dict` and `load_state_dict`, or None."""
-    if isinstance(value, GENERATOR_TYPES):
-        return GeneratorState(value)
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
-    return value if all(map(callable, methods)) and not isinstance(value, type) else None
-
-
-def state_of(stateful: Any, path: Path) -> Any:
-    try:
-        state = stateful.state_dict()
-    except Exception as error:
-        raise StateError(f"{name_of(path)}.state_dict failed: {type(error).__name__}: {error}") from error
-    return without_annealing_function(state) if isinstance(stateful, LRScheduler) else state
-
-
-def scheduler_kind(value: Any) -> str | None:
-    """The class of a scheduler that is one of torch's own. Their state dicts do not tell them apart."""
-    stock = isinstance(value, LRScheduler) and type(value).__module__.startswith("torch.")
-    return type(value).__name__ if stock else None
-
-
-def is_stateful_loader(value: Any) -> bool:
-    return any(kind.__name__ == "StatefulDataLoader" for kind in type(value).__mro__)
 
 
 class StateWalk:

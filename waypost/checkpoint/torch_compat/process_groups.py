@@ -1,10 +1,16 @@
-"""Intercepting and forgetting a program's process groups and device meshes, so that restart mode can call it again."""
+"""Process groups below torch's public interface.
+
+gloo's and NCCL's backends are made directly, outside torch's registry of groups. A program's own groups and device
+meshes are intercepted and later forgotten, so that restart mode can call the program again in the same process.
+"""
 
 import functools
 import inspect
+import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from importlib import import_module
 from operator import attrgetter
 from types import FrameType
@@ -22,7 +28,7 @@ _GLOO = require(_c10d, "ProcessGroupGloo", _PURPOSE)
 
 # torch's functions that can be intercepted. `init_process_group` and `new_group` both make their group by `NEW`.
 INIT, NEW, SPLIT, DESTROY = "init_process_group", "_new_process_group_helper", "split_group", "destroy_process_group"
-# It is given torch's own function, and the call's arguments by name.
+# A handler gets torch's own function, and the call's arguments by name.
 Handler = Callable[[Callable[..., Any], dict[str, Any]], Any]
 _intercepted: set[type] = set()
 _SLOW_IMPORTS = "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"
@@ -41,8 +47,43 @@ _CACHES = {
 _generation = 0
 
 
+def nccl_class() -> Any:
+    return require(dist, "ProcessGroupNCCL", "to connect GPUs")
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    require(options, "_timeout", "to bound a wait for peers")
+    options._timeout = timeout
+
+
+def gloo_interfaces() -> list[str]:
+    return os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+
+
+def new_gloo(
+    store: Any, rank: int, size: int, timeout: timedelta, interfaces: Sequence[str], address: str, **settings: Any
+) -> Any:
+    """Make a gloo backend that listens on `interfaces`, or on `address` if none is named. Blocks until all connect.
+
+    Waits for sends and receives keep this `timeout` even after the backend's `set_timeout`. `settings` are the further
+    keywords that torch gives gloo's class, which vary with its release.
+    """
+    gloo = require(dist, "ProcessGroupGloo", "to connect workers")
+    purpose = "to choose the address that gloo listens on"
+    options = require(gloo, "_Options", purpose)()
+    devices = [gloo.create_device(interface=name) for name in interfaces if name] or [gloo.create_device(address)]
+    for name, value in {**settings, "_devices": devices, "_threads": 2 * len(devices)}.items():
+        require(options, name, purpose)
+        setattr(options, name, value)
+    set_timeout(options, timeout)
+    return gloo(store, rank, size, options)
+
+
 def intercept(name: str, handler: Handler) -> Callable[..., Any]:
-    """Returns torch's own function. Call it before the program is imported, since that may bind the name."""
+    """Route calls of torch's function `name` to `handler`, and return the original.
+
+    Call this before the program is imported, since the program may bind the name.
+    """
     original: Callable[..., Any] = require(_c10d, name, _PURPOSE)
     signature = inspect.signature(original)
     if name == NEW and "backend" not in signature.parameters:
@@ -61,7 +102,7 @@ def intercept(name: str, handler: Handler) -> Callable[..., Any]:
 def intercept_gloo(handler: Callable[..., Any]) -> None:
     """Where torch would call gloo's class, call `handler` with that class and the arguments."""
 
-    class StandIn(type):
+    class GlooProxy(type):
         def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
             return handler(_GLOO, *arguments, **keywords)
 
@@ -71,18 +112,18 @@ def intercept_gloo(handler: Callable[..., Any]) -> None:
         def __getattr__(cls, name: str) -> Any:
             return getattr(_GLOO, name)
 
-    _c10d.ProcessGroupGloo = StandIn("ProcessGroupGloo", (), {})
+    _c10d.ProcessGroupGloo = GlooProxy("ProcessGroupGloo", (), {})
 
 
 def intercept_transfers(like: Any, handler: Callable[..., Any]) -> None:
-    """Of all groups of that one's class. `handler` is given torch's method, a group, the tensors, the peer and the tag.
+    """Route `send` and `recv` of all groups of `like`'s class to `handler(method, group, tensors, peer, tag)`.
 
-    `isend` and `irecv` themselves stay, since `P2POp` and the compiler know them by identity.
+    `dist.isend` and `dist.irecv` are not patched, since `P2POp` and the compiler know them by identity.
     """
 
     def intercepted(original: Callable[..., Any]) -> Callable[..., Any]:
         def transfer(group: Any, *arguments: Any, **keywords: Any) -> Any:
-            # torch itself passes no keywords, and its classes differ in their names.
+            # torch itself passes no keywords, and their names differ between its classes.
             return original(group, *arguments, **keywords) if keywords else handler(original, group, *arguments)
 
         return transfer
@@ -94,7 +135,7 @@ def intercept_transfers(like: Any, handler: Callable[..., Any]) -> None:
 
 
 def is_batching(group: Any) -> bool:
-    """As in `batch_isend_irecv`. NCCL keeps a batch for each thread, and launches it at its end."""
+    """Whether the group is inside `batch_isend_irecv`. NCCL keeps a batch per thread, and launches it at the end."""
     return group in require(require(_c10d, "_world", _PURPOSE), "pg_coalesce_state", _PURPOSE)
 
 
@@ -105,7 +146,7 @@ def group_in(made: Any) -> Any:
 
 
 def name_of(made: Any) -> str:
-    """Of the group that `NEW` or `SPLIT` returned: the same on its ranks, and unlike any other that exists."""
+    """A name for the group that `NEW` or `SPLIT` returned: the same on its ranks, and unique among live groups."""
     if isinstance(made, tuple):
         return str(made[0].group_name)
     # torch 2.9 gives all parts of a split one name.
@@ -122,13 +163,13 @@ def nccl_backend_of(group: Any) -> Any:
 
 
 def collectives_begun(backend: Any) -> int:
-    """NCCL counts one as soon as it is queued. Some backends count sends and receives too."""
+    """How many collectives have been queued on the backend. Some backends count sends and receives too."""
     return int(require(backend, "_get_sequence_number_for_group", "to tell which rank hangs")())
 
 
 @contextmanager
 def stopping_once(is_abandoned: Callable[[], bool]) -> Iterator[None]:
-    """From when `is_abandoned()`, this thread raises instead of running another line of torch's bookkeeping.
+    """Once `is_abandoned()`, make this thread raise instead of running another line of `distributed_c10d`.
 
     A call that a dead peer blocked may go on much later, and would then register its group among the new ones.
     """
@@ -151,21 +192,21 @@ def stopping_once(is_abandoned: Callable[[], bool]) -> Iterator[None]:
 def forget_groups() -> list[Any]:
     """Leave torch as if it had never had a group, but shut none down, since that waits for peers.
 
-    Returns what torch held. The destructors run once that is dropped, and they wait too.
+    Returns copies of torch's registries. Dropping them runs the groups' destructors, which wait for peers too.
     """
     world = require(_c10d, "_world", _PURPOSE)
     # Releases differ in their registries, so all that there are get cleared.
     names = [name for name, one in vars(type(world)).items() if isinstance(one, property) and name != "pg_config_info"]
     held = [getattr(world, name) for name in names]
     registries = [one for one in held if isinstance(one, dict | list)]
-    remains = [one.copy() for one in registries]
+    copies = [one.copy() for one in registries]
     require(_c10d, "_update_default_pg", _PURPOSE)(None)
     for registry in registries:
         registry.clear()
     require(_c10d, "_unregister_all_process_groups", _PURPOSE)()
     require(world, "group_count", _PURPOSE)
     world.group_count = 0
-    return remains
+    return copies
 
 
 def separate_meshes() -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from waypost.checkpoint.state.modules import live_state, plain_names
+from waypost.checkpoint.state.statefuls import live_state, plain_names
 from waypost.elastic.pipeline.spec import Naming, ParameterRef, PipelineSpec
 from waypost.elastic.protocol.plans import Version
 from waypost.elastic.worker.tracked import DivergenceCheck, TrackedState, digest_of

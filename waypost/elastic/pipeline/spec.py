@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from xxhash import xxh3_128_hexdigest
 
 from waypost.checkpoint.options import count
-from waypost.checkpoint.state.modules import live_state, plain_names
+from waypost.checkpoint.state.statefuls import live_state, plain_names
 from waypost.elastic.protocol.plans import LayerInfo, ModelDescription
 from waypost.elastic.worker.batches import BUILDING, seed_generators
 from waypost.elastic.worker.tracked import TrackedState

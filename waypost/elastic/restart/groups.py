@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from waypost.checkpoint.device import nccl, streams
 from waypost.checkpoint.torch_compat import process_groups
-from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
+from waypost.checkpoint.torch_compat.process_groups import gloo_interfaces, new_gloo
 from waypost.elastic.protocol.messages import Form, MemberPosition
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
 from waypost.elastic.worker.group import break_gloo, connect_store, group_timeout

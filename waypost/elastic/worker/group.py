@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from waypost.checkpoint.device import nccl, streams
-from waypost.checkpoint.torch_compat.backends import gloo_interfaces, new_gloo
+from waypost.checkpoint.torch_compat.process_groups import gloo_interfaces, new_gloo
 from waypost.elastic.protocol.config import WorkerConfig
 from waypost.elastic.protocol.messages import REDUCE, Form, Share
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of

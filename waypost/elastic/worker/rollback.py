@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from waypost.checkpoint.markers import RankIndependent
-from waypost.checkpoint.state.walk import as_stateful
+from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.checkpoint.torch_compat.modules import buffers_of, set_versions, versions_of
 from waypost.checkpoint.torch_compat.tensors import foreach_copy_, version_of
 from waypost.elastic.worker.tracked import SCALARS, TrackedState

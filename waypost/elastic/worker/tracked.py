@@ -17,7 +17,8 @@ from waypost.checkpoint.engine import can_be_non_finite
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, ValueKinds, scan
-from waypost.checkpoint.state.walk import StateWalk, as_stateful
+from waypost.checkpoint.state.statefuls import as_stateful
+from waypost.checkpoint.state.walk import StateWalk
 from waypost.checkpoint.torch_compat.modules import buffers_of, children_of, non_persistent_buffers_of, parameters_of
 from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor
 from waypost.elastic.worker.serialized_state import bytes_of

@@ -17,7 +17,7 @@ from torchmetrics import Metric
 
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.reports import RestoreReport
-from waypost.checkpoint.state.walk import as_stateful
+from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.data.loader import DataLoader, is_at_epoch_end, torch_loader_of
 from waypost.data.replay import (
     LoaderState,

@@ -14,7 +14,7 @@ import torch
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.device.checksums import BLOCK_BYTES
 from waypost.checkpoint.save.tensors.guard import ChecksumGuard, WriteWatch, why_unguardable
-from waypost.checkpoint.state.modules import is_parameter
+from waypost.checkpoint.state.statefuls import is_parameter
 from waypost.checkpoint.state.walk import Leaf
 from waypost.checkpoint.torch_compat.tensors import end_sharing, foreach_clone, lazy_clone
 from waypost.universal_format.manifest import name_of

@@ -22,7 +22,7 @@ import torch
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.device.checksums import BLOCK_BYTES, LANES, Checksums, has_plain_memory, sum_blocks
 from waypost.checkpoint.state.containers import members_of
-from waypost.checkpoint.state.modules import is_parameter
+from waypost.checkpoint.state.statefuls import is_parameter
 from waypost.checkpoint.state.walk import Leaf
 from waypost.checkpoint.torch_compat.tensors import address_of, foreach_copy_, has_own_operators, local_of
 from waypost.universal_format.manifest import Path

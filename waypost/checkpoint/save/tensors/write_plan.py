@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from waypost.checkpoint.levels.parts import Extent, ReplicatedExtent
-from waypost.checkpoint.state.modules import is_parameter
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
 from waypost.checkpoint.state.scanning import can_be_non_finite
+from waypost.checkpoint.state.statefuls import is_parameter
 from waypost.checkpoint.state.walk import Leaf
 from waypost.universal_format.boxes import Box, Shape, span_in
 from waypost.universal_format.layout import (
