@@ -15,7 +15,7 @@ FILE_FORMATS = ("reshard/", "universal_format/")
 ADAPTERS = (
     "integrations/",
     "elastic/driver/ray_",
-    "runtime/local_ray.py",
+    "runtime/ray_connection.py",
     "elastic/restart/rank_globals.py",
     "data/replay.py",
 )

@@ -39,7 +39,7 @@ from scripts.benchmarks.measure import CORES, judge, show
 from waypost.elastic.driver import registry
 from waypost.elastic.protocol.config import JobPolicy
 from waypost.elastic.protocol.messages import AskScale, AskStatus
-from waypost.runtime.local_ray import without_api_server
+from waypost.runtime.ray_connection import without_api_server
 
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--uts"]
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from scripts.benchmarks import elastic_training as training
 from scripts.benchmarks.elastic_trace import WORKERS
 from waypost import elastic
-from waypost.runtime.local_ray import without_api_server
+from waypost.runtime.ray_connection import without_api_server
 
 # Each system is allowed as many as the benchmark could cause.
 _RESTARTS = 1000

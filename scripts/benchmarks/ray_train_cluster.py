@@ -7,14 +7,14 @@ from unittest.mock import patch
 
 import ray
 
-from waypost.runtime import local_ray
+from waypost.runtime import ray_connection
 
 
 @contextmanager
 def ray_for_train(**options: Any) -> Iterator[None]:
-    without_agents = local_ray.without_agents
-    with patch.object(local_ray, "without_agents", lambda _: without_agents(["dashboard"])):
-        local_ray.start_local_ray(num_cpus=3, object_store_memory=1 << 28, **options)
+    without_agents = ray_connection.without_agents
+    with patch.object(ray_connection, "without_agents", lambda _: without_agents(["dashboard"])):
+        ray_connection.start_local_ray(num_cpus=3, object_store_memory=1 << 28, **options)
     try:
         yield
     finally:

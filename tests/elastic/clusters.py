@@ -17,7 +17,7 @@ from tests.elastic.forked import ForkedCluster
 from tests.elastic.jobs import PATIENCE, RunningJob
 from tests.elastic.training import assert_identical, trainer
 from waypost import elastic
-from waypost.runtime.local_ray import without_agents, without_api_server
+from waypost.runtime.ray_connection import without_agents, without_api_server
 
 REPOSITORY = Path(__file__).parents[2]
 

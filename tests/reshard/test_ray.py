@@ -21,7 +21,7 @@ from tests.reshard.conversions import assert_tidy, fail_at, files_in, read_all, 
 from tests.services.ports import reserved_ports
 from tests.universal_format.saving import flip_bit
 from waypost.reshard.execute import ray_executor
-from waypost.runtime.local_ray import without_agents, without_api_server
+from waypost.runtime.ray_connection import without_agents, without_api_server
 
 REPOSITORY = Path(__file__).parents[2]
 # Each worker runs this hook as it starts. It records where tasks run, and can pause one worker.

@@ -4,5 +4,5 @@
 - `descriptors`, `sockets`: files and sockets that forked children do not inherit; the handshake, frames and listener.
 - `signals`, `at_exit`: noticing preemption signals, and finishing saves when the program ends.
 - `memory`: how much memory is left. `patching`: replacing attributes and environment variables for a while.
-- `local_ray`, `ray_connection`: starting a local Ray, and connecting to one or to a cluster.
+- `ray_connection`: starting a local Ray, or joining a cluster.
 """

@@ -32,7 +32,7 @@ class _SupervisedWork:
 
 
 class _ThreadState(threading.local):
-    job: _SupervisedWork | None = None
+    supervised: _SupervisedWork | None = None
     call: object = None
 
 
@@ -47,26 +47,26 @@ def checked_timeout(timeout: float, name: str = "timeout") -> float:
 
 def raise_if_abandoned() -> None:
     """Raise DeadlineError if `supervise` has abandoned the work that this thread is doing."""
-    if _thread.job is not None and _thread.job.abandoned:
+    if _thread.supervised is not None and _thread.supervised.abandoned:
         raise DeadlineError("this work was abandoned")
 
 
 @contextmanager
 def unless_abandoned() -> Iterator[None]:
     """Guard a short write to the caller's memory, so that it cannot happen after `supervise` has returned."""
-    with _thread.job.abandoning if _thread.job else nullcontext():
+    with _thread.supervised.abandoning if _thread.supervised else nullcontext():
         raise_if_abandoned()
         yield
 
 
 def current_timeout() -> float:
-    return _thread.job.timeout if _thread.job else DEFAULT_TIMEOUT
+    return _thread.supervised.timeout if _thread.supervised else DEFAULT_TIMEOUT
 
 
 def note_retry_cause(cause: str) -> None:
     """Say why the current blocking call is trying again, for the error that a missed deadline raises."""
-    if (job := _thread.job) and (call := job.calls.get(_thread.call)):
-        job.calls[_thread.call] = (*call[:2], cause)
+    if (supervised := _thread.supervised) and (call := supervised.calls.get(_thread.call)):
+        supervised.calls[_thread.call] = (*call[:2], cause)
 
 
 def pause(seconds: float, *, always: bool = False) -> None:
@@ -83,25 +83,25 @@ def pause(seconds: float, *, always: bool = False) -> None:
 @contextmanager
 def blocking_call(activity: str, *, always: bool = False) -> Iterator[None]:
     """Put the block under the deadline. Abandoned work raises instead, unless `always` is set, as for clean-up."""
-    job, token = _thread.job, object()
-    if job is None:
+    supervised, token = _thread.supervised, object()
+    if supervised is None:
         yield
         return
     if not always:
         raise_if_abandoned()
-    job.calls[token] = (monotonic(), activity, "")
+    supervised.calls[token] = (monotonic(), activity, "")
     outer, _thread.call = _thread.call, token
     try:
         yield
     finally:
         _thread.call = outer
-        del job.calls[token]
-        job.finished_calls += 1
+        del supervised.calls[token]
+        supervised.finished_calls += 1
 
 
-def _start(work: Callable[[], T], job: _SupervisedWork | None) -> BackgroundCall[T]:
+def _start(work: Callable[[], T], supervised: _SupervisedWork | None) -> BackgroundCall[T]:
     def run() -> T:
-        _thread.job = job
+        _thread.supervised = supervised
         return work()
 
     return BackgroundCall(run, keep_traceback=True).start("waypost-io")
@@ -112,14 +112,14 @@ def supervise(work: Callable[[], T], timeout: float, on_check: Callable[[bool], 
 
     `on_check` is called regularly with whether the work has made progress, and may raise to cancel the work.
     """
-    job, seen_calls = _SupervisedWork(timeout), 0
-    call = _start(work, job)
+    supervised, seen_calls = _SupervisedWork(timeout), 0
+    call = _start(work, supervised)
     try:
         while True:
             if call.join(min(_CHECK_SECONDS, timeout / 4)):
                 return call.result()
-            finished_calls = job.finished_calls
-            since, activity, last_error = min(job.calls.copy().values(), default=(monotonic(), "", ""))
+            finished_calls = supervised.finished_calls
+            since, activity, last_error = min(supervised.calls.copy().values(), default=(monotonic(), "", ""))
             if monotonic() - since > timeout:
                 cause = f" (the last try failed with {last_error})" if last_error else ""
                 raise DeadlineError(
@@ -129,8 +129,8 @@ def supervise(work: Callable[[], T], timeout: float, on_check: Callable[[bool], 
                 on_check(finished_calls != seen_calls)
             seen_calls = finished_calls
     finally:
-        with job.abandoning:
-            job.abandoned = True
+        with supervised.abandoning:
+            supervised.abandoned = True
 
 
 def in_parallel(tasks: Iterable[Callable[[], T]], threads: int) -> list[T]:
@@ -150,7 +150,7 @@ def in_parallel(tasks: Iterable[Callable[[], T]], threads: int) -> list[T]:
             except BaseException as error:
                 errors.append(error)
 
-    helpers = [_start(drain, _thread.job) for _ in range(min(threads, len(queue)) - 1)]
+    helpers = [_start(drain, _thread.supervised) for _ in range(min(threads, len(queue)) - 1)]
     drain()
     for helper in helpers:
         helper.join()

@@ -1,15 +1,34 @@
-"""Connecting to Ray for the length of a `with` block, by starting a local instance or joining a cluster."""
+"""Connecting to Ray for the length of a `with` block, by joining a cluster or starting a local instance.
 
+A local Ray neither connects nor listens beyond loopback. Starting one depends on Ray's private names.
+"""
+
+import logging
+import os
 import re
 import socket
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from waypost.errors import JobError
 from waypost.runtime.deadlines import blocking_call, supervise
-from waypost.runtime.local_ray import init_ray, start_local_ray
+from waypost.runtime.patching import environment, replaced
 
 ADDRESS_HINT = "give the address that `ray start --head` printed"
+
+_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# At Ray's default niceness of 15, any other busy process gets 30 times a worker's share of a core.
+_NICENESS = "RAY_worker_niceness"
+# Stands in for an agent until the raylet closes its stdin. A raylet exits when an agent does, so it ignores Ctrl-C.
+_IDLE_AGENT = """sh -c 'trap "" INT; exec cat'"""
+# Older releases of Ray connect an agent's stdin to the raylet only on request.
+_AGENT_INPUT = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
+_AGENTS_PORTS = {
+    "dashboard": ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port"),
+    "runtime_env": ("runtime_env_agent_port",),
+}
 
 
 class RayConnectError(Exception):
@@ -33,7 +52,7 @@ def ray_connection(
                 raise RayConnectError(reason)
         with blocking_call(activity):
             try:
-                init_ray(address, **options)
+                _init_ray(address, **options)
             except Exception as error:
                 reason = str(error).strip().partition("\n")[0].rstrip(".")
                 raise RayConnectError(reason or type(error).__name__) from error
@@ -61,3 +80,61 @@ def probe_address(address: str, seconds: float) -> str:
         except (OSError, ValueError) as error:
             return str(getattr(error, "strerror", None) or error)
     return ""
+
+
+def _init_ray(address: str, **options: Any) -> None:
+    """`ray.init`, with nothing printed but errors."""
+    import ray
+
+    # Older releases give this tip at each start, about a setting that makes no difference to waypost.
+    warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
+    ray.init(address, logging_level=logging.ERROR, **options)
+
+
+def start_local_ray(serves_metrics: bool = False, **options: Any) -> None:
+    """Start a one-node Ray. Call this on a long-lived thread, since Ray's processes end with that thread."""
+    from ray._private import ray_constants
+
+    agents = ["runtime_env"] if serves_metrics else list(_AGENTS_PORTS)
+    with (
+        environment(_ENVIRONMENT | {_NICENESS: os.environ.get(_NICENESS, "0")}),
+        # Stay on loopback. Ray's other processes read this from the environment, but this one has read it already.
+        replaced(ray_constants, "ENABLE_RAY_CLUSTER", False, create=True),
+        # Under `uv run`, Ray would need an agent to rebuild the environment that is already here.
+        replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
+        without_api_server(),
+        without_agents(agents),
+    ):
+        try:
+            _init_ray("local", include_dashboard=False, **options)
+        except Exception as error:
+            raise JobError(f"a local Ray has failed to start: {str(error).strip().partition(chr(10))[0]}") from error
+
+
+def without_api_server() -> AbstractContextManager[None]:
+    """Skip Ray's API server, which queries cloud metadata addresses even with the dashboard and usage reports off."""
+    from ray._private.node import Node
+
+    return replaced(Node, "start_api_server", lambda *_, **__: None, create=True)
+
+
+def without_agents(agents: Iterable[str] = _AGENTS_PORTS) -> AbstractContextManager[None]:
+    """Replace a node's agent processes with idle ones.
+
+    The agents are most of a node's cost, outlive a killed driver, and on a busy machine miss their 15 s to start.
+    """
+    from ray._private import services
+
+    start = services.start_ray_process
+
+    def start_without(command: list[str], *arguments: Any, **options: Any) -> Any:
+        if command[0].endswith("/raylet"):
+            options["env_updates"] = (options.get("env_updates") or {}) | _AGENT_INPUT
+            # A newer raylet waits for each agent to report its ports, unless it is told that there are none.
+            awaits_ports = "--metrics-agent-port=0" in command
+            for agent in agents:
+                ports = (f"--{name}=-1" for name in _AGENTS_PORTS[agent] if awaits_ports)
+                command = [*command, f"--{agent}_agent_command={_IDLE_AGENT}", *ports]
+        return start(command, *arguments, **options)
+
+    return replaced(services, "start_ray_process", start_without)

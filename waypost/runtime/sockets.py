@@ -99,7 +99,7 @@ def shut_down(connection: socket.socket) -> None:
 
 
 def handshake(connection: socket.socket, secret: bytes, *, serving: bool) -> None:
-    """The handshake: each end proves that it knows `secret` by an HMAC of both ends' nonces."""
+    """Each end proves that it knows `secret` by an HMAC of both ends' nonces."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     ours = secrets.token_bytes(_NONCE_BYTES)
     connection.sendall(ours)

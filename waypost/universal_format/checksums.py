@@ -2,7 +2,7 @@
 
 from array import array
 from math import prod
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
@@ -44,6 +44,11 @@ def block_checksums(data: memoryview, block_bytes: int) -> "array[int]":
     if 0 < len(data) <= block_bytes:
         return array("Q", [xxh3_64_intdigest(data)])
     return array("Q", [xxh3_64_intdigest(data[at : at + block_bytes]) for at in range(0, len(data), block_bytes)])
+
+
+def pre_encoded(value: Any) -> Any:
+    """`value` as JSON that a record embeds as it is, for the parts that do not change between saves."""
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
 def seal(record: msgspec.Struct) -> bytes:

@@ -142,9 +142,9 @@ class _Planner:
         for rank, (catalog, _) in enumerate(ranks):
             self._members[catalog].append(rank)
         self._held: dict[Path, dict[int, CatalogItem]] = {}
-        for number, holdings in enumerate(catalogs):
-            for holding in holdings:
-                self._held.setdefault(holding.entry.path, {})[number] = holding
+        for number, items in enumerate(catalogs):
+            for item in items:
+                self._held.setdefault(item.entry.path, {})[number] = item
         self._families: dict[object, _Family] = {}
         self._loads: dict[object, list[int]] = {}
         self._roles: list[dict[int, list[HolderRole]]] = [{} for _ in ranks]
@@ -169,9 +169,9 @@ class _Planner:
         period = min(1 + self._sampled_bytes // _SAMPLE_BYTES, _MAX_SAMPLE_PERIOD)
         by_catalog = [
             (
-                [tasks.get(holding.entry.path) for holding in catalog],
-                [holding.entry.name for holding in catalog if entries[holding.entry.path].partial],
-                [holding.entry.name for holding in catalog if entries[holding.entry.path].is_listed_by_holders],
+                [tasks.get(item.entry.path) for item in catalog],
+                [item.entry.name for item in catalog if entries[item.entry.path].partial],
+                [item.entry.name for item in catalog if entries[item.entry.path].is_listed_by_holders],
             )
             for catalog in self._catalogs
         ]
@@ -181,7 +181,7 @@ class _Planner:
             always_per_rank=[
                 entries[path].name
                 for path, held in self._held.items()
-                if any(holding.sharing is Sharing.OWN for holding in held.values())
+                if any(item.sharing is Sharing.OWN for item in held.values())
             ],
             assignments=[
                 RankAssignment(by_catalog[catalog][0], roles, *by_catalog[catalog][1:], period, self._same_devices)
@@ -191,14 +191,14 @@ class _Planner:
 
     def _demote_ranks_without_boxes(self, held: dict[int, CatalogItem]) -> None:
         """Ranks outside a tensor's mesh hold no box of it. Move them last, and let the others decide its sharing."""
-        sharings = {holding.sharing for holding in held.values()}
+        sharings = {item.sharing for item in held.values()}
         if sharings != {Sharing.EQUAL, Sharing.COMPARED} or len(set(map(_kind, held.values()))) > 1:
             return
-        for catalog, holding in list(held.items()):
-            geometry = holding.geometry
+        for catalog, item in list(held.items()):
+            geometry = item.geometry
             if geometry is not None and not any(self._ranks[rank][1][geometry] for rank in self._members[catalog]):
                 del held[catalog]
-                held[catalog] = replace(holding, sharing=Sharing.COMPARED)
+                held[catalog] = replace(item, sharing=Sharing.COMPARED)
 
     def _agreed_entry(self, held: dict[int, CatalogItem]) -> Entry:
         """The manifest's entry for what these catalogs hold. Raises if the ranks disagree about it."""
@@ -273,7 +273,7 @@ class _Planner:
         return replace(entry, tiling=family.tilings[key]), WriteTask(family.number, turn, self._sampled_count)
 
     def _family_of(self, held: dict[int, CatalogItem]) -> _Family:
-        key = tuple((catalog, holding.geometry) for catalog, holding in held.items())
+        key = tuple((catalog, item.geometry) for catalog, item in held.items())
         if key in self._families:
             return self._families[key]
         number = len(self._families)
@@ -301,12 +301,12 @@ class _Planner:
         return self._families[key]
 
 
-def _kind(holding: CatalogItem) -> object:
-    return (holding.entry.dtype, holding.entry.shape) if isinstance(holding.entry, TensorEntry) else None
+def _kind(item: CatalogItem) -> object:
+    return (item.entry.dtype, item.entry.shape) if isinstance(item.entry, TensorEntry) else None
 
 
-def _describe(holding: CatalogItem) -> str:
-    entry = holding.entry
+def _describe(item: CatalogItem) -> str:
+    entry = item.entry
     what = f"{entry.dtype} {list(entry.shape)}" if isinstance(entry, TensorEntry) else "value"
-    role = " parameter or shard" if holding.sharing is Sharing.EQUAL else ""
-    return f"a {'per-rank' if holding.sharing is Sharing.OWN else 'shared'} {what}{role}"
+    role = " parameter or shard" if item.sharing is Sharing.EQUAL else ""
+    return f"a {'per-rank' if item.sharing is Sharing.OWN else 'shared'} {what}{role}"

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from math import prod
 from typing import Annotated, Any, NamedTuple
 
-import msgspec
 from msgspec import Meta, Struct
 
 from waypost.errors import CorruptError, UsageError
@@ -223,8 +222,3 @@ def _fault_of(entry: Entry, name: str, values: dict[str, Any]) -> str | None:
     if prod(filter(None, entry.shape)) >= 1 << 56:
         return f"has the absurd shape {list(entry.shape)}"
     return None
-
-
-def pre_encoded(value: Any) -> Any:
-    """`value` as JSON that a record embeds as it is, for the parts that do not change between saves."""
-    return msgspec.Raw(msgspec.json.encode(value))

@@ -17,8 +17,9 @@ from waypost.universal_format.checksums import (
     block_bytes_for,
     block_checksums,
     checksum_of,
+    pre_encoded,
 )
-from waypost.universal_format.manifest import DTYPES, Entry, StoredShape, TensorEntry, pre_encoded
+from waypost.universal_format.manifest import DTYPES, Entry, StoredShape, TensorEntry
 from waypost.universal_format.storage import Ready
 
 METADATA_KEY = "__metadata__"

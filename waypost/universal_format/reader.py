@@ -9,16 +9,9 @@ from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, NotFoundError, UsageError
 from waypost.runtime.deadlines import in_parallel
+from waypost.universal_format import checksums
 from waypost.universal_format.boxes import Box, Shape, cover_fault
-from waypost.universal_format.checksums import (
-    MAX_POINTER_BYTES,
-    MAX_RECORD_BYTES,
-    ZARR_FEATURE,
-    RecordT,
-    refuse_lfs_pointer,
-    seal_of,
-    unseal,
-)
+from waypost.universal_format.checksums import MAX_RECORD_BYTES, ZARR_FEATURE, RecordT, seal_of, unseal
 from waypost.universal_format.manifest import DTYPES, MANIFEST_FILE, Entry, Manifest, TensorEntry, checked_entries
 from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file
 from waypost.universal_format.storage import Readable
@@ -27,7 +20,7 @@ from waypost.universal_format.transfer import FilePieces, PieceCopy, ReadTarget,
 
 _TABLE_GAP_BYTES = 256 << 10
 _TABLE_RUN_BYTES = 16 << 20
-_KNOWN_BOXES = 64
+_MAX_CACHED_BOXES = 64
 
 
 @dataclass(frozen=True)
@@ -64,7 +57,7 @@ class CheckpointReader(ABC):
 
     @abstractmethod
     def prepare(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> Callable[[int | None], Transferred]:
-        """Plan the reads. Call the result, with a number of threads, once every destination has its `into`."""
+        """Plan the reads. Call the result, with a number of threads, once every target has its `into`."""
 
 
 class SealedManifest(NamedTuple):
@@ -90,8 +83,8 @@ class StoredReader(CheckpointReader):
     def check_size(self, path: str, expected: int) -> None:
         if (size := self.storage.size(path)) != expected:
             where = self.storage.describe(path)
-            if size <= MAX_POINTER_BYTES:
-                refuse_lfs_pointer(self.storage.read(path, MAX_POINTER_BYTES), where)
+            if size <= checksums.MAX_POINTER_BYTES:
+                checksums.refuse_lfs_pointer(self.storage.read(path, checksums.MAX_POINTER_BYTES), where)
             raise CorruptError(f"{where} is damaged: it has {size} bytes and should have {expected}")
 
     def read_sealed(self, file: str, kind: type[RecordT], checksum: str | None) -> tuple[RecordT, bytes]:
@@ -99,7 +92,7 @@ class StoredReader(CheckpointReader):
 
     @abstractmethod
     def plan(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> list[PieceCopy]:
-        """The copies that fill each destination from the named tensor. File sizes are checked before any allocation."""
+        """The copies that fill each target from the named tensor. File sizes are checked before any allocation."""
 
     def prepare(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> Callable[[int | None], Transferred]:
         return partial(self._transfer, self.plan(view, wanted))
@@ -124,7 +117,7 @@ class ShardedReader(StoredReader):
         self._ranks: dict[int, _RankFiles] = {}
         self._tilings: dict[tuple[int | None, Shape], Tiling] = {}
         # Overlaps are cached between plans, since a conversion plans each tensor apart and most are cut alike.
-        self._known: dict[object, list[Overlap]] = {}
+        self._cached_overlaps: dict[object, list[Overlap]] = {}
 
     def view(self, rank: int = 0) -> RankView:
         if not self.manifest.per_rank:
@@ -161,21 +154,19 @@ class ShardedReader(StoredReader):
         return index
 
     def plan(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> list[PieceCopy]:
-        stored = [(stored_entry(view, name), destination) for name, destination in wanted if destination.box.volume]
+        stored = [(stored_entry(view, name), target) for name, target in wanted if target.box.volume]
         self._load_tilings(entry for entry, _ in stored)
-        known = self._known = self._known if len(self._known) < _KNOWN_BOXES else {}
+        cached = self._cached_overlaps = self._cached_overlaps if len(self._cached_overlaps) < _MAX_CACHED_BOXES else {}
         found: list[tuple[TensorEntry, Overlap, ReadTarget]] = []
-        for entry, destination in stored:
-            key = (entry.tiling, entry.shape, destination.box, view.rank)
-            if (overlaps := known.get(key)) is None:
-                overlaps = known[key] = self._overlaps(entry, destination.box, view.rank)
+        for entry, target in stored:
+            key = (entry.tiling, entry.shape, target.box, view.rank)
+            if (overlaps := cached.get(key)) is None:
+                overlaps = cached[key] = self._overlaps(entry, target.box, view.rank)
             for overlap in overlaps:
-                found.append((entry, overlap, destination))
+                found.append((entry, overlap, target))
         holders = {overlap.holder for _, overlap, _ in found} - self._ranks.keys()
         in_parallel((partial(self._rank_files, rank) for rank in sorted(holders)), self.storage.read_threads)
-        return [
-            PieceCopy(self._piece(entry, overlap), overlap.part, destination) for entry, overlap, destination in found
-        ]
+        return [PieceCopy(self._piece(entry, overlap), overlap.part, target) for entry, overlap, target in found]
 
     def _overlaps(self, entry: TensorEntry, wanted: Box, rank: int) -> list[Overlap]:
         entry.check_box(wanted)

@@ -154,10 +154,8 @@ class RunListing:
         later = [found for found in self.current if order_of(found.identity) > order_of(chosen.identity)]
         notes = [f"step {found.step} was passed over: {UNHEALTHY}" for found in reversed(later) if not found.healthy]
         beside = [found for found in self.checkpoints if found.series == log_records.SIDE_SERIES]
-        if beside and (beside[-1].step or 0) > (chosen.step or 0):
-            notes.append(
-                f"step {beside[-1].step} was saved beside the run, with another state; name its step to read it"
-            )
+        if beside and (step := beside[-1].step or 0) > (chosen.step or 0):
+            notes.append(f"step {step} was saved beside the run, with another state; name its step to read it")
         return notes
 
 

@@ -158,9 +158,7 @@ class EpochWriter(LogWriter):
                 known = [found.series for found in checkpoints if found.identity == parent]
                 series = known[0] if known else run.history.series_of(parent)
                 branch = Branch(begins, series, order_of(parent))
-                checkpoints = [
-                    _after_rollback(found, parent) if found.series == series else found for found in checkpoints
-                ]
+                checkpoints = [_after_rollback(found, series, parent) for found in checkpoints]
             record = self._next_record(run)
             branches = (*record.branches, branch)[-log_records.REMEMBERED :]
             record = replace(record, checkpoints=checkpoints, branches=branches)
@@ -207,17 +205,16 @@ class GuestWriter(LogWriter):
         raise StorageError(f"other writers keep adding to the log of {storage.url}")
 
     def _may_commit(self, run: RunListing) -> bool:
-        return (
-            run.record is not None and not run.damage and run.record.run == self.run and self.epoch in run.record.guests
-        )
+        record = run.record
+        return record is not None and not run.damage and record.run == self.run and self.epoch in record.guests
 
     def _commit_record(self, checkpoint: CheckpointRecord, run: RunListing) -> LogRecord:
         assert run.record is not None
         return replace(run.record, slot=run.slot + 1, guests=[slot for slot in run.record.guests if slot != self.epoch])
 
 
-def _after_rollback(checkpoint: CheckpointRecord, parent: Identity) -> CheckpointRecord:
-    if order_of(checkpoint.identity) < order_of(parent):
+def _after_rollback(checkpoint: CheckpointRecord, series: str, parent: Identity) -> CheckpointRecord:
+    if checkpoint.series != series or order_of(checkpoint.identity) < order_of(parent):
         return checkpoint
     return replace(checkpoint, abandoned=checkpoint.identity != parent)
 

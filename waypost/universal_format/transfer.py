@@ -123,7 +123,7 @@ def run_copies(storage: Readable, copies: Sequence[PieceCopy], threads: int | No
     ranges.sort(key=lambda found: found.piece.start + found.start)
     ranges.sort(key=attrgetter("piece.path"))
     scratch = _Scratch(allocate or (lambda nbytes: memoryview(bytearray(nbytes))))
-    batches, threads = list(_batches(ranges, read_bytes)), threads or storage.read_threads
+    batches, threads = _batches(ranges, read_bytes), threads or storage.read_threads
     streams = _streams(batches, storage.stream_reads, threads)
     in_parallel((partial(_read_stream, storage, stream, scratch) for stream in streams), threads)
     return sum(found.stop - found.start for found in ranges)
@@ -167,9 +167,8 @@ def _contiguous_ranges(piece: StoredPiece, first: int, memory: memoryview, read_
         else:
             start, end = _round_out(piece, at, at + 1)
             until = min(end, stop)
-            yield _Range(
-                piece, start, end, deliver=partial(_deliver_bytes, memory[at - first : until - first], at - start)
-            )
+            deliver = partial(_deliver_bytes, memory[at - first : until - first], at - start)
+            yield _Range(piece, start, end, deliver=deliver)
         at = until
 
 
@@ -190,21 +189,17 @@ def _assign(target: NDArray[Any], wanted: Box, part: Box, elements: NDArray[Any]
     target[part.slices(wanted.offset)] = elements
 
 
-def _batches(ranges: Sequence[_Range], read_bytes: int) -> Iterator[list[_Range]]:
-    batch: list[_Range] = []
+def _batches(ranges: Sequence[_Range], read_bytes: int) -> list[list[_Range]]:
+    batches: list[list[_Range]] = []
     first = end = 0
     for found in ranges:
-        start = found.piece.start + found.start
-        stop = found.piece.start + found.stop
-        if batch and (found.piece.path != batch[0].piece.path or start != end or stop - first > read_bytes):
-            yield batch
-            batch = []
-        if not batch:
+        start, stop = found.piece.start + found.start, found.piece.start + found.stop
+        if not batches or found.piece.path != batches[-1][0].piece.path or start != end or stop - first > read_bytes:
+            batches.append([])
             first = start
-        batch.append(found)
+        batches[-1].append(found)
         end = stop
-    if batch:
-        yield batch
+    return batches
 
 
 def _streams(batches: Sequence[list[_Range]], longest: int, threads: int) -> Iterator[Sequence[list[_Range]]]:

@@ -9,24 +9,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from waypost.errors import CorruptError, StateError
-from waypost.universal_format.checksums import (
-    FORMAT_VERSION,
-    MAX_RECORD_BYTES,
-    check_readable,
-    checksum_of,
-    seal,
-    seal_of,
-)
+from waypost.universal_format import checksums
+from waypost.universal_format.checksums import MAX_RECORD_BYTES, check_readable, checksum_of, pre_encoded, seal
 from waypost.universal_format.layout import WriteLayout
-from waypost.universal_format.manifest import (
-    MANIFEST_FILE,
-    Entry,
-    Identity,
-    Lineage,
-    Manifest,
-    TensorEntry,
-    pre_encoded,
-)
+from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Identity, Lineage, Manifest, TensorEntry
 from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Readable, Storage
@@ -43,7 +29,7 @@ class EncodedManifest(NamedTuple):
 
     @property
     def checksum(self) -> str:
-        return seal_of(self.data)
+        return checksums.seal_of(self.data)
 
     def write(self, storage: Storage, folder: str) -> None:
         """Call this once every rank's files are durable."""
@@ -77,7 +63,7 @@ class ManifestWriter:
         never_finite: dict[str, list[str]] | None = None,
     ) -> EncodedManifest:
         manifest = Manifest(
-            version=FORMAT_VERSION,
+            version=checksums.FORMAT_VERSION,
             features=self._features,
             identity=identity,
             step=step,

@@ -102,13 +102,13 @@ class ZarrReader(StoredReader):
 
     def plan(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> list[PieceCopy]:
         copies = []
-        for name, destination in wanted:
-            if destination.box.volume:
+        for name, target in wanted:
+            if target.box.volume:
                 entry = stored_entry(view, name)
-                entry.check_box(destination.box)
-                for overlap in find_overlaps(destination.box, self._tiling(entry)):
+                entry.check_box(target.box)
+                for overlap in find_overlaps(target.box, self._tiling(entry)):
                     piece = self._piece(entry, overlap.holder, overlap.source)
-                    copies.append(PieceCopy(piece, overlap.part, destination))
+                    copies.append(PieceCopy(piece, overlap.part, target))
         files = dict.fromkeys((copy.piece.path, copy.piece.nbytes + TRAILER_BYTES) for copy in copies)
         checks = (partial(self.check_size, *file) for file in files if file not in self._right_size)
         in_parallel(checks, self.storage.read_threads)

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from waypost.errors import CorruptError, StateError, UsageError
+from waypost.universal_format import zarr_reader
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.checksums import (
     MAX_BLOCK_BYTES,
@@ -39,24 +40,12 @@ from waypost.universal_format.manifest import (
 )
 from waypost.universal_format.rank_files import index_file
 from waypost.universal_format.writer import ManifestWriter, seal_within_limit
-from waypost.universal_format.zarr_reader import (
-    MAX_CHUNK_BYTES,
-    MAX_CHUNKS,
-    NODE_FILE,
-    TRAILER_BYTES,
-    StoredArray,
-    ZarrIndex,
-    cell_count,
-    cells,
-    chunk_path,
-    is_valid_folder,
-    node_path,
-)
+from waypost.universal_format.zarr_reader import MAX_CHUNKS, TRAILER_BYTES, StoredArray, cell_count, cells
 
 # Every reader fetches the one index, so blocks grow once a checkpoint would have more than this many.
 _BLOCKS_WANTED = 4 << 20
 
-_BAND_BYTES = MAX_CHUNK_BYTES
+_BAND_BYTES = zarr_reader.MAX_CHUNK_BYTES
 _MIN_CHUNK_BYTES = 3 << 19
 # Narrower columns would cost all readers more in strided copies than they save the readers of column shards.
 _MIN_COLUMN_BYTES = 64
@@ -155,7 +144,7 @@ class ZarrWriter:
             contents = buffer.data
             contents[-TRAILER_BYTES:] = crc32c(contents[:-TRAILER_BYTES]).to_bytes(TRAILER_BYTES, "little")
             checksums += block_checksums(contents[:-TRAILER_BYTES], array.block_bytes).tobytes()
-            files.append((chunk_path(array.folder, chunk), contents))
+            files.append((zarr_reader.chunk_path(array.folder, chunk), contents))
         return files, b64encode(checksums).decode()
 
     def closing_files(
@@ -175,7 +164,7 @@ class ZarrWriter:
         described = {array.folder: array_node(array.entry, array.chunk_shape) for array in self._arrays.values()}
         nodes = encode_nodes(described, step)
         index = seal_within_limit(
-            ZarrIndex(
+            zarr_reader.ZarrIndex(
                 rank=0,
                 files=[],
                 held=[entry.name for entry in self._entries if entry.is_listed_by_holders],
@@ -195,7 +184,7 @@ class ZarrWriter:
             indexes=[seal_of(index)],
             non_finite=non_finite,
         )
-        files = [(node_path(folder), node) for folder, node in nodes.items()]
+        files = [(zarr_reader.node_path(folder), node) for folder, node in nodes.items()]
         return [*files, (index_file(0), index), (MANIFEST_FILE, manifest.data)]
 
     def _check_entries(self, values: dict[str, Any]) -> None:
@@ -237,11 +226,11 @@ def array_folder(name: str, tensors: Container[str]) -> str:
             start = at + 1
     segments.append(_escaped(name[start:], top=not start))
     folder = "/".join(segments)
-    return folder if is_valid_folder(folder) else f"{_HASHED_FOLDER}/{sha256(name.encode()).hexdigest()}"
+    return folder if zarr_reader.is_valid_folder(folder) else f"{_HASHED_FOLDER}/{sha256(name.encode()).hexdigest()}"
 
 
 def _escaped(segment: str, top: bool) -> str:
-    if segment == NODE_FILE or (top and segment in _RESERVED_NAMES):
+    if segment == zarr_reader.NODE_FILE or (top and segment in _RESERVED_NAMES):
         return segment.replace(".", "%2E")
     return _NEEDS_ESCAPE.sub(lambda found: f"%{ord(found[0]):02X}", segment)
 

@@ -83,7 +83,7 @@ class Storage(Readable):
     To add one, subclass this, set `read_threads` and `read_bytes`, implement the abstract methods, and return it from
     `open_storage` for its URL scheme. Wrap each request in `with self._call(verb, path)`, which applies the deadline
     and translates errors. Cache nothing: a commit by another process must be visible at once. A call that misses its
-    deadline is abandoned but keeps running, so copy into a caller's buffers only under `while_wanted()`.
+    deadline is abandoned but keeps running, so copy into a caller's buffers only under `unless_abandoned()`.
     """
 
     def __init__(self, url: str, *, single_writer: bool) -> None:

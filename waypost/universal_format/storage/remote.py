@@ -67,12 +67,9 @@ class FsspecStorage(Storage):
         return self.url if "?" in self._root else super().describe(path.partition("?")[0])
 
     def list(self, folder: str) -> list[str]:
-        with self._call("listing", folder):
-            try:
-                found = self._fs.ls(self._full(folder), detail=False)
-            except FileNotFoundError:
-                return []
-        return [posixpath.basename(name.rstrip("/")) for name in found]
+        with self._call("listing", folder), suppress(FileNotFoundError):
+            return [posixpath.basename(name.rstrip("/")) for name in self._fs.ls(self._full(folder), detail=False)]
+        return []
 
     def size(self, path: str) -> int:
         with self._call("reading", path):
@@ -109,13 +106,11 @@ class FsspecStorage(Storage):
 
         try:
             in_parallel([partial(send, start) for start in parts], _UPLOAD_STREAMS)
-            with self._call("writing", path):
-                try:
-                    self._fs.merge(self._full(path), list(map(self._full, parts.values())))
-                except NotImplementedError:
-                    self._joins_parts = False
-                    return False
-            return True
+            with self._call("writing", path), suppress(NotImplementedError):
+                self._fs.merge(self._full(path), list(map(self._full, parts.values())))
+                return True
+            self._joins_parts = False
+            return False
         finally:
             # A part that cannot be removed now is removed with its checkpoint's folder.
             for part in parts.values():

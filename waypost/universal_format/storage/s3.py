@@ -15,6 +15,7 @@ from waypost.universal_format.storage.s3_client import FailureKind, Reply, Reque
 T = TypeVar("T")
 
 _log = logging.getLogger("waypost")
+_RANGE_PAST_END = 416
 _MAX_KEYS_PER_DELETE = 1000
 _MAX_UPLOAD_THREADS, _MAX_BYTES_IN_FLIGHT = 8, 1 << 30
 # Small enough to be still in cache when it is copied to its place.
@@ -79,13 +80,9 @@ class S3Storage(PartStorage):
                         _scatter(data, left)
 
         if left:
-            with self._call("reading", path):
-                try:
-                    self._get(attempt)
-                except RequestError as error:
-                    if error.status == 416:
-                        raise self._cut_short(path) from None
-                    raise
+            with self._call("reading", path), _ignoring(_RANGE_PAST_END):
+                return self._get(attempt)
+            raise self._cut_short(path)
 
     def write(self, path: str, contents: memoryview, ready: Ready = always_ready) -> None:
         step = part_bytes(len(contents))
@@ -139,7 +136,7 @@ class S3Storage(PartStorage):
 
     def abort_parts(self, path: str, token: str) -> None:
         with self._call("writing", path, always=True):
-            self._abort(self._upload(path, token), releasing=True)
+            self._abort(self._upload(path, token), is_cleanup=True)
 
     def copy(self, path: str, new_path: str) -> None:
         """Copy an object within the store, so that its bytes do not pass through this process."""
@@ -214,9 +211,9 @@ class S3Storage(PartStorage):
     def _upload(self, path: str, token: str) -> Reply:
         return {"Key": self._key(path), "UploadId": token}
 
-    def _abort(self, upload: Reply, *, releasing: bool = False) -> None:
+    def _abort(self, upload: Reply, *, is_cleanup: bool = False) -> None:
         with _ignoring("NoSuchUpload"):
-            self._client.retrying(partial(self._client.send, "abort_multipart_upload", **upload), releasing=releasing)
+            self._client.retrying(lambda: self._client.send("abort_multipart_upload", **upload), is_cleanup=is_cleanup)
 
     def _stamp(self, path: str) -> tuple[int, str]:
         # A one-byte GET, since the reply to a HEAD has no error code to show a missing bucket or an expired token.
@@ -228,12 +225,9 @@ class S3Storage(PartStorage):
                 body.read()  # keeps the connection usable
             return int(reply["ContentRange"].rpartition("/")[2]), reply.get("ETag", "")
 
-        try:
+        with _ignoring(_RANGE_PAST_END):
             return self._get(attempt)
-        except RequestError as error:
-            if error.status == 416:
-                return 0, ""
-            raise
+        return 0, ""
 
     def _get(self, attempt: Callable[[], T]) -> T:
         with _ignoring("NoSuchKey"):
@@ -286,11 +280,11 @@ def _split_url(url: str) -> tuple[str, str]:
 
 
 @contextmanager
-def _ignoring(code: str) -> Iterator[None]:
+def _ignoring(code_or_status: str | int) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        if error.code != code:
+        if code_or_status not in (error.code, error.status):
             raise
 
 

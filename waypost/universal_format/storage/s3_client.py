@@ -220,8 +220,8 @@ class S3Client:
         self._sends_md5 = True
         return self.put(operation, contents, **parameters)
 
-    def retrying(self, attempt: Callable[[], T], *, releasing: bool = False) -> T:
-        """Repeat `attempt` while it may yet succeed. Clean-up (`releasing`) gets a few tries, even if abandoned."""
+    def retrying(self, attempt: Callable[[], T], *, is_cleanup: bool = False) -> T:
+        """Repeat `attempt` while it may yet succeed. Clean-up gets a few tries, even if abandoned."""
         brief_tries = 0
 
         def give_up(state: RetryCallState) -> bool:
@@ -231,7 +231,7 @@ class S3Client:
             note_retry_cause(str(error.strerror))
             if error.kind is not FailureKind.TRANSIENT:
                 self._clients = {}
-            brief_tries += releasing or error.kind in _RETRIED_BRIEFLY
+            brief_tries += is_cleanup or error.kind in _RETRIED_BRIEFLY
             # Under `supervise` the deadline fires first, with a better message. This limit is for unsupervised calls.
             return brief_tries >= _FEW_TRIES or (state.seconds_since_start or 0) > current_timeout() + 1
 
@@ -239,7 +239,7 @@ class S3Client:
             retry=retry_if_exception(lambda error: isinstance(error, RequestError) and error.kind in _RETRIED),
             wait=wait_random_exponential(_BACKOFF_SECONDS, min(_MAX_BACKOFF_SECONDS, current_timeout() / 8)),
             stop=give_up,
-            sleep=lambda seconds: pause(seconds, always=releasing),
+            sleep=lambda seconds: pause(seconds, always=is_cleanup),
             reraise=True,
         )
         return retrying(lambda: self._try(attempt))
