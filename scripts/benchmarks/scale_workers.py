@@ -13,11 +13,11 @@ import msgspec
 
 from scripts.benchmarks.measure import ProcessorTime, judge, show
 from waypost.elastic.controller.events import Draining, End, Event, Heard, KillWorker, LaunchWorker, Lost, Send
-from waypost.elastic.controller.fan_out import ShareRelay, split_form
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.controller.watchdog import SLOW_STEPS
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP, RESTART, JobPolicy
+from waypost.elastic.protocol.messages import ShareRelay, split_form
 from waypost.elastic.protocol.plans import Copy, LayerInfo, LayerInventory, ModelDescription, StageReport
 
 PIPELINE = "pipeline"

@@ -13,10 +13,10 @@ from tests.elastic.controller.chaos import SLOTS, Chaos, plan_of
 from tests.elastic.controller.model_workers import Group, LoopWorker, RestartWorker
 from tests.elastic.controller.referee import Referee
 from waypost.elastic.controller.events import End, Heard, KillWorker, LaunchWorker, Log, Lost, Send
-from waypost.elastic.controller.fan_out import split_form
 from waypost.elastic.controller.machine import Controller
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP
+from waypost.elastic.protocol.messages import split_form
 
 # Far coarser than the real tick and heartbeat, which only makes the controller slower to notice.
 TICK_SECONDS = 2.0

@@ -2,14 +2,14 @@ import pytest
 
 from scripts.benchmarks.scale_workers import MODES, costs
 from tests.calls import Calls
-from waypost.elastic.controller.fan_out import ShareRelay, split_form
-from waypost.elastic.protocol.messages import TRAIN, Form, MemberPosition, Share
+from waypost.elastic.protocol.messages import TRAIN, Form, MemberPosition, Share, ShareRelay, split_form
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_calls_and_bytes_for_each_worker_do_not_grow_with_their_number(mode, monkeypatch):
-    for bound in ("fan_out.FAN_OUT", "watchdog.MAX_SLOWED", "pipeline.commit.MAX_SLOWED"):
+    for bound in ("watchdog.MAX_SLOWED", "pipeline.commit.MAX_SLOWED"):
         monkeypatch.setattr(f"waypost.elastic.controller.{bound}", 4)
+    monkeypatch.setattr("waypost.elastic.protocol.messages.FAN_OUT", 4)
     monkeypatch.setattr("scripts.benchmarks.scale_workers._IN_A_POLL", 2)
     few, many = costs(80, mode, Calls()), costs(400, mode, Calls())
     for label in few:

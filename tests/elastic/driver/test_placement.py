@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from waypost.elastic.driver.placement import Location, NodePlacement
+from waypost.elastic.driver.ray_adapter import Location, NodePlacement
 
 
 def test_a_node_is_filled_before_the_next_and_the_roomiest_comes_first():

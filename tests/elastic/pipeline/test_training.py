@@ -52,7 +52,7 @@ def test_losses_gradients_and_weights_are_those_of_one_process(forked, tmp_path,
 
 def test_checkfree_plus_swaps_the_end_stages_for_every_other_microbatch(forked, tmp_path, monkeypatch):
     # As in a large job, most workers get the others' addresses at second or third hand.
-    monkeypatch.setattr("waypost.elastic.controller.fan_out.FAN_OUT", 1)
+    monkeypatch.setattr("waypost.elastic.protocol.messages.FAN_OUT", 1)
     setup = Setup(is_tied=True)
     result = elastic.run(trainer(4, setup, recording(tmp_path), stages=4), workers=5, recovery="checkfree+")
     swapped = [3, 4, 1, 2, 7, 8, 5, 6]

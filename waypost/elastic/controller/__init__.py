@@ -3,7 +3,7 @@
 Each line uses only the lines above it:
 
 - `events` has the inputs and outputs, and `state` what the controller knows.
-- `budget` says when to give up, `saving` tracks saves, `watchdog` diagnoses, and `fan_out` cuts messages down.
+- `budget` says when to give up, `saving` tracks saves, and `watchdog` finds frozen, hung and slow workers.
 - `membership` chooses the workers, and forms a generation of them.
 - `mode` is the interface for all that depends on the kind of job, and `commit` is where a step is committed.
 - `data_parallel`, `pipeline` and `restart` implement that interface.

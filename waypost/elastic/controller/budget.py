@@ -4,6 +4,7 @@ from math import inf
 from typing import NamedTuple
 
 from waypost.elastic.controller.state import ControllerState, Worker, WorkerState
+from waypost.elastic.protocol.config import RESTART
 from waypost.elastic.protocol.messages import Failed
 
 FORGIVEN_SECONDS = 3600.0
@@ -98,7 +99,8 @@ class FailureBudget:
 
     @property
     def _reports_no_steps(self) -> bool:
-        return self._state.policy.may_report_no_steps and not self._state.furthest
+        """A program in restart mode reports steps only through a Checkpointer, and need not have one."""
+        return self._state.policy.mode == RESTART and not self._state.furthest
 
     def _is_forgiven(self, failure: _Failure) -> bool:
         """Forgive a failure after an hour, but only if the job has passed it, or a slow bug could recur for ever."""

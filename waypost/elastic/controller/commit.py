@@ -7,6 +7,7 @@ from operator import or_
 
 from waypost.elastic.controller.mode import Components
 from waypost.elastic.controller.state import Generation, Worker
+from waypost.elastic.controller.watchdog import moving_average
 from waypost.elastic.protocol.messages import Commit, ReduceAgain, Vote
 
 
@@ -73,7 +74,7 @@ class StepCommitter:
                 # Joining and leaving each stall all workers for about as long as this first step took.
                 worker.break_even_seconds = 2 * size * seconds
         if generation.steps:
-            state.step_seconds += 0.2 * (seconds - state.step_seconds) if state.step_seconds else seconds
+            state.step_seconds = moving_average(state.step_seconds, seconds)
         generation.steps += 1
         if state.step > state.furthest:
             state.furthest = state.step

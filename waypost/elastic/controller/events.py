@@ -7,8 +7,6 @@ from waypost.elastic.protocol.messages import FromWorker, Hello, ToWorker
 
 
 class Heard(NamedTuple):
-    """A worker has sent a message."""
-
     worker: int
     message: Hello | FromWorker
 

@@ -27,11 +27,9 @@ def _choose_mode(components: Components, first: messages.Ready) -> Mode:
     """The job's mode, from its policy and the first worker to be ready. Only a worker can tell of a pipeline."""
     if components.state.policy.mode == RESTART:
         return RestartMode(components)
-    return (
-        DataParallelMode(components)
-        if first.inventory is None
-        else PipelineMode(components, first.inventory.description)
-    )
+    if first.inventory is None:
+        return DataParallelMode(components)
+    return PipelineMode(components, first.inventory.description)
 
 
 class Controller:
@@ -249,11 +247,9 @@ class Controller:
         elif report.keeps_state and not worker.has_failed:
             self._pool.note_loss(worker)
             worker.evict_reason, worker.has_failed, state.changes = "it has failed", True, state.changes + 1
-            if state.rank_of(worker) is not None:
-                state.revoke(f"{worker} failed")
         elif not self._mode.retries_in_process or worker.state is WorkerState.STARTING:
             self._on_lost(worker, f"{worker} failed", blameless=False)
-        elif state.rank_of(worker) is not None:
+        if state.rank_of(worker) is not None:  # the worker stays, but its generation cannot go on
             state.revoke(f"{worker} failed")
 
     def _on_diagnosis(self, diagnosis: watchdog.Diagnosis) -> None:
@@ -282,7 +278,9 @@ class Controller:
     def _on_lost(self, worker: Worker, why: str, blameless: bool = True) -> None:
         """Remove a worker, and revoke its generation. A loss that is not `blameless` is already in the budget."""
         state = self.state
-        was_member, was_idle = state.rank_of(worker) is not None, self._is_idle(worker)
+        was_member = state.rank_of(worker) is not None
+        was_busy = state.is_holder(worker) or worker.state not in (WorkerState.PENDING, WorkerState.READY)
+        was_needed = was_member if state.generation else was_busy
         if worker.state is WorkerState.RELEASED and state.failure is None:
             warning = f"{worker} did not finish the code after the loop; what it alone was to do there may be missing"
             state.log_about(worker, "ending cut short", warning)
@@ -291,15 +289,9 @@ class Controller:
         self._mode.on_lost(worker)
         if was_member:
             state.revoke(why)
-        if blameless and not worker.evict_reason and not was_idle:
+        if blameless and not worker.evict_reason and was_needed:
             began = worker.since if worker.state is WorkerState.STARTING else state.attempted_at
             self._budget.record_setback(why, began)
-
-    def _is_idle(self, worker: Worker) -> bool:
-        """Whether the job would get on just as well without `worker`."""
-        if self.state.generation is not None:
-            return self.state.rank_of(worker) is None
-        return worker.state in (WorkerState.PENDING, WorkerState.READY) and not self.state.is_holder(worker)
 
 
 def _state_of(state: ControllerState) -> str:

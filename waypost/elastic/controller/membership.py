@@ -141,7 +141,8 @@ class WorkerPool:
         if not faults or faults[-1][1] != state.generations or now - faults[-1][0] > 1:
             faults.append((now, state.generations))
         self._faults[worker.node] = faults[-NODE_FAULTS:]
-        if len(faults) >= NODE_FAULTS and worker.node not in self.excluded and self._has_other_node(worker.node):
+        other_nodes = (not self.is_barred(node) for node in state.by_node if node != worker.node)
+        if len(faults) >= NODE_FAULTS and worker.node not in self.excluded and any(other_nodes):
             self.excluded[worker.node] = now + NODE_MEMORY_SECONDS
             host = worker.hello and worker.hello.host
             state.log("node excluded", f"{host} has failed {len(faults)} times, and is kept out", node=worker.node)
@@ -201,9 +202,6 @@ class WorkerPool:
                 if state.now - self._without_local_zero[node] > SETTLE_SECONDS:
                     evicted = max(workers, key=lambda w: (w.state is WorkerState.READY, w.gpu))
                     evicted.evict_reason = "its node has no local rank 0"
-
-    def _has_other_node(self, node: str) -> bool:
-        return any(other != node and not self.is_barred(other) for other in self._state.by_node)
 
     def _is_needed(self, worker: Worker, has_replacement: bool) -> bool:
         """Whether the job may yet need what `worker` holds. `has_replacement`: a worker that stays has the state."""

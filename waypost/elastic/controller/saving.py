@@ -58,8 +58,7 @@ class SaveTracker:
     def may_ask(self, is_final: bool) -> bool:
         """Whether it is time for another try at saving the present step.
 
-        A root that keeps failing ends the job only if the save `is_final`. Before that, the live state is worth
-        keeping.
+        A root that keeps failing ends the job only if the save `is_final`. Until then the live state is worth keeping.
         """
         state = self._state
         failures = self._failures if self._failed_step == state.step else 0

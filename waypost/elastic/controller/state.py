@@ -208,12 +208,10 @@ class ControllerState:
             self.log("giving up", error=error)
             self.stop("a failure")
 
-    def end(
-        self, finishers: Sequence[Worker] = (), error: str = "", traceback: str = "", stopped: bool = False
-    ) -> None:
+    def end(self, finishers: Sequence[Worker] = (), error: str = "", stopped: bool = False) -> None:
         """End at once. For an error after which some worker could still save, use `give_up`."""
         if not self.ended:
-            self.ended = True
+            self.ended, traceback = True, ""
             if self.failure is not None:
                 # A job that fails before it has restored does not know what its root has.
                 is_known = self.policy.has_root and (self.durable is not None or self.step > 0)

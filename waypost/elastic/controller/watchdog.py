@@ -32,8 +32,6 @@ class Diagnosis(NamedTuple):
 
 
 class Watchdog:
-    """Watches the heartbeats."""
-
     def __init__(self, state: ControllerState) -> None:
         self._state = state
         self._tolerated_until = -inf  # when the silence of all active workers was last tolerated
@@ -68,11 +66,7 @@ class Watchdog:
             is_tolerated = worker in needed and now - self._tolerated_until < timeout
             return ALL_SILENT_FACTOR * timeout if is_tolerated else timeout
 
-        return [
-            Diagnosis(FROZEN, worker, now - worker.heard_at)
-            for worker in silent
-            if now - worker.heard_at > limit_of(worker)
-        ]
+        return [Diagnosis(FROZEN, w, now - w.heard_at) for w in silent if now - w.heard_at > limit_of(w)]
 
     def _tolerates_silence(self, count: int) -> bool:
         """Whether to wait longer for the job's `count` active workers, which are all silent.
@@ -160,11 +154,11 @@ class StragglerDetector:
         for worker in generation.members:
             vote = generation.votes[worker.number]
             worker.microbatches = vote.microbatches
-            worker.compute_seconds = _smoothed(worker.compute_seconds, vote.compute_seconds)
-            worker.wait_seconds = _smoothed(worker.wait_seconds, vote.wait_seconds)
+            worker.compute_seconds = moving_average(worker.compute_seconds, vote.compute_seconds)
+            worker.wait_seconds = moving_average(worker.wait_seconds, vote.wait_seconds)
             if vote.microbatches and generation.steps:  # a first step warms up
                 paces[worker] = vote.compute_seconds / vote.microbatches
-                worker.pace = _smoothed(worker.pace, paces[worker])
+                worker.pace = moving_average(worker.pace, paces[worker])
         self._streaks = {number: streak for number, streak in self._streaks.items() if number in generation.ranks}
         self.flagged &= generation.ranks.keys()
         speeds: dict[Worker, float] = {}
@@ -181,7 +175,7 @@ class StragglerDetector:
         usual, smoothed = median_low(paces.values()), median_low(worker.pace for worker in paces)
         for worker, pace in paces.items():
             if pace > SLOW * usual and (pace - usual) * worker.microbatches > _NOTICEABLE_SECONDS:
-                self._count(worker, worker.pace / max(smoothed, 1e-9))
+                self._count_slow_step(worker, worker.pace / max(smoothed, 1e-9))
                 continue
             self._streaks.pop(worker.number, None)
             if worker.number in self.flagged and worker.pace < RECOVERED * smoothed:
@@ -190,7 +184,7 @@ class StragglerDetector:
                 self._state.log("straggler recovered", worker=worker.number)
         return smoothed
 
-    def _count(self, worker: Worker, ratio: float) -> None:
+    def _count_slow_step(self, worker: Worker, ratio: float) -> None:
         state = self._state
         steps, since = self._streaks.get(worker.number, (0, state.now))
         self._streaks[worker.number] = steps + 1, since
@@ -211,5 +205,5 @@ class StragglerDetector:
                 state.log("straggler swapped", worker=worker.number, ratio=ratio)
 
 
-def _smoothed(average: float, value: float) -> float:
+def moving_average(average: float, value: float) -> float:
     return average + _SMOOTHING * (value - average) if average else value

@@ -72,7 +72,8 @@ def _sizes_of(sizes: Sizes, most: int) -> tuple[int, ...]:
 
 
 def resources_of(cpus: float, gpus: float, custom: Mapping[str, float] | None) -> dict[str, float]:
-    if custom is not None and (not isinstance(custom, Mapping) or not all(map(_is_custom, custom))):
+    is_valid = isinstance(custom, Mapping) and all(isinstance(n, str) and n not in ("", "CPU", "GPU") for n in custom)
+    if custom is not None and not is_valid:
         raise UsageError("resources must map Ray's custom resources to amounts; cpus= and gpus= give the others")
     resources = {"CPU": cpus, "GPU": gpus, **(custom or {})}
     for name, amount in resources.items():
@@ -90,10 +91,6 @@ def packs(placement: Any, gpus: float) -> bool:
     return bool(gpus) if placement is None else placement == PACK
 
 
-def _is_custom(name: Any) -> bool:
-    return isinstance(name, str) and name not in ("", "CPU", "GPU")
-
-
 def address_of(address: Any) -> str | None:
     if address is not None and not (isinstance(address, str) and address.strip()):
         raise UsageError(f"address must be the HOST:PORT of Ray's head, 'auto' or 'local', not {address!r}")
@@ -101,9 +98,7 @@ def address_of(address: Any) -> str | None:
 
 
 def log_path_of(events: Any) -> Path | None:
-    if events is None:
-        return None
-    return Path(os.path.expanduser(local_path("events", events, "file"))).absolute()
+    return None if events is None else Path(os.path.expanduser(local_path("events", events, "file"))).absolute()
 
 
 def checkpoint_options_of(options: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 from types import FrameType
@@ -16,15 +16,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from waypost.elastic.controller import events
-from waypost.elastic.controller.fan_out import ShareRelay, split_form
 from waypost.elastic.controller.machine import TICK_SECONDS, Controller
 from waypost.elastic.driver import arguments, ray_adapter, registry
 from waypost.elastic.driver.event_log import EventLog, finite
-from waypost.elastic.driver.metrics import Metrics, endpoint
+from waypost.elastic.driver.metrics import Metrics
 from waypost.elastic.driver.ownership import OwnershipMonitor
 from waypost.elastic.driver.servers import ControlServer, RendezvousStores
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP, RESTART, JobPolicy, WorkerConfig
+from waypost.elastic.protocol.messages import ShareRelay, split_form
 from waypost.elastic.report.log_files import EVENTS_FILE, logged_root
 from waypost.errors import JobError, JobStoppedError, UsageError, some_of
 from waypost.recovery import Policy as Recovery
@@ -141,13 +141,8 @@ def run(
         raise UsageError(f"seed must be a whole number from 0 to 2**53, not {seed!r}")
     if mode == RESTART and deterministic:
         raise UsageError("deterministic= is for mode='loop'; in restart mode the program reduces its own gradients")
-    timeouts = {
-        "heartbeat_timeout": heartbeat_timeout,
-        "hang_timeout": hang_timeout,
-        "idle_timeout": idle_timeout,
-        "wait_timeout": wait_timeout,
-        "unblock_timeout": unblock_timeout,
-    }
+    timeouts = {"heartbeat_timeout": heartbeat_timeout, "hang_timeout": hang_timeout, "idle_timeout": idle_timeout}
+    timeouts |= {"wait_timeout": wait_timeout, "unblock_timeout": unblock_timeout}
     choices: dict[str, Any] = {"spares": spares, "max_failures": max_failures, "balance": bool(balance)}
     choices |= {"save_every": save_every, "compare_every": compare_every, "snapshot_every": snapshot_every}
     choices |= {"recovery": Recovery(recovery, max_rollback), "packs": arguments.packs(placement, gpus)}
@@ -178,9 +173,9 @@ def run(
         stack.enter_context(registry.announced(folder, server.address, secret))
         started = {"job": name, "mode": mode, "least": policy.least, "most": policy.most, "spares": spares}
         started |= {"root": logged_root(root), "deterministic": deterministic, "pid": os.getpid()}
-        log.write("started", started | {"metrics_url": endpoint()})
+        log.write("started", started | {"metrics_url": ray_adapter.metrics_url()})
         ownership = stack.enter_context(closing(OwnershipMonitor(job, server.post)))
-        return _Driver(name, policy, server, stores, actors, log, ownership).run()
+        return _Driver(name, Controller(policy, 0.0), server, stores, actors, log, ownership).run()
 
 
 def _root_of(checkpoint: Url | None, options: Mapping[str, Any]) -> str | None:
@@ -190,136 +185,121 @@ def _root_of(checkpoint: Url | None, options: Mapping[str, Any]) -> str | None:
     return storage.url if isinstance(storage, LocalStorage) else location_of(checkpoint)
 
 
+@dataclass
 class _Driver:
     """The event loop of one job. It does all the I/O, so that the controller need do none."""
 
-    def __init__(
-        self,
-        name: str,
-        policy: JobPolicy,
-        server: ControlServer,
-        stores: RendezvousStores,
-        actors: ray_adapter.Actors,
-        log: EventLog,
-        ownership: OwnershipMonitor,
-    ) -> None:
-        self._name, self._server, self._stores, self._actors, self._log = name, server, stores, actors, log
-        self._controller, self._ownership = Controller(policy, 0.0), ownership
-        self._launched: dict[int, messages.Hello | None] = {}
-        self._relay: ShareRelay | None = None
+    name: str
+    controller: Controller
+    server: ControlServer
+    stores: RendezvousStores
+    actors: ray_adapter.Actors
+    log: EventLog
+    ownership: OwnershipMonitor
+    launched: dict[int, messages.Hello | None] = field(default_factory=dict)  # None until the worker connects
+    relay: ShareRelay | None = None
 
     def run(self) -> Result:
         try:
-            with _stop_signals(self._server):
+            with _stop_signals(self.server):
                 end = self._loop()
                 value = None if end.error else self._value_of(end)
         except KeyboardInterrupt:
-            if not (state := self._controller.state).ended:
+            if not (state := self.controller.state).ended:
                 outcome = {"outcome": "stopped", "error": "stopped at once", "durable": state.durable}
-                self._log.write("ended", {"step": state.step, **outcome})
+                self.log.write("ended", {"step": state.step, **outcome})
             raise
         finally:
-            for worker in list(self._launched):
+            for worker in list(self.launched):
                 self._kill(worker)
         if end.error:
             details = f"\n\n{end.traceback.rstrip()}" if end.traceback else ""
-            error = (JobStoppedError if end.stopped else JobError)(f"{end.error} (see {self._log.path}){details}")
-            error.events = self._log.events()
+            error = (JobStoppedError if end.stopped else JobError)(f"{end.error} (see {self.log.path}){details}")
+            error.events = self.log.events()
             raise error
-        return Result(value, self._log.events(), self._controller.state.step, self._log.path)
+        return Result(value, self.log.events(), self.controller.state.step, self.log.path)
 
     def _loop(self) -> events.End:
         now, polled, pinged = 0.0, monotonic(), 0.0
         batch: list[events.Event] = []
         while True:
-            for action in self._controller.handle(batch, now):
+            for action in self.controller.handle(batch, now):
                 if isinstance(action, events.End):
                     return action
                 self._do(action)
             if now - pinged >= _PING_SECONDS:
                 pinged = now
-                self._server.send(self._server.workers, messages.Ping())
-            batch, questions = self._server.poll(TICK_SECONDS / 2)
+                self.server.send(self.server.workers, messages.Ping())
+            batch, questions = self.server.poll(TICK_SECONDS / 2)
             now, polled = now + min(monotonic() - polled, _MAX_GAP_SECONDS), monotonic()
             for event in batch:
-                if isinstance(event, events.Heard) and isinstance(event.message, messages.Hello):
-                    self._on_hello(event.message)
-                elif isinstance(event, events.Heard) and isinstance(event.message, messages.Share):
-                    self._pass_on(event.message)
+                message = event.message if isinstance(event, events.Heard) else None
+                if isinstance(message, messages.Hello) and message.worker in self.launched:
+                    self.launched[message.worker] = message
+                elif isinstance(message, messages.Hello):
+                    self.server.drop(message.worker)
+                elif isinstance(message, messages.Share) and self.relay is not None:
+                    for relayed in self.relay.relay(message):
+                        self.server.send(self.relay.members, relayed)
             for asked in questions:
                 try:
                     asked.answer(messages.Answer(finite(self._answer(asked.question, batch))))
                 except UsageError as error:
                     asked.answer(messages.Answer(error=str(error)))
 
-    def _on_hello(self, hello: messages.Hello) -> None:
-        if hello.worker in self._launched:
-            self._launched[hello.worker] = hello
-        else:
-            self._server.drop(hello.worker)
-
-    def _pass_on(self, share: messages.Share) -> None:
-        if self._relay is not None:
-            for relayed in self._relay.relay(share):
-                self._server.send(self._relay.members, relayed)
-
     def _do(self, action: events.Action) -> None:
         match action:
             case events.Send(_, messages.Form() as form):
                 # A pipeline's stages need a TCPStore to agree on their saves.
-                if form.plan is not None and self._controller.state.policy.saves:
-                    self._stores.open()
-                self._relay = ShareRelay(form)
-                for worker, part in split_form(replace(form, port=self._stores.advance())):
-                    self._server.send([worker], part)
+                if form.plan is not None and self.controller.state.policy.saves:
+                    self.stores.open()
+                self.relay = ShareRelay(form)
+                for worker, part in split_form(replace(form, port=self.stores.advance())):
+                    self.server.send([worker], part)
             case events.Send(workers, message):
                 if isinstance(message, messages.Commit):
-                    self._ownership.begin()
-                self._server.send(workers, message)
+                    self.ownership.begin()
+                self.server.send(workers, message)
                 if isinstance(message, messages.Revoke):
                     # Stop relaying, so that a `Share` reaches every member before the `Revoke`, or none.
-                    self._relay = None
-                    self._stores.revoke()
+                    self.relay = None
+                    self.stores.revoke()
             case events.LaunchWorker(worker, avoid):
-                self._launched[worker] = None
-                self._actors.launch(worker, avoid)
+                self.launched[worker] = None
+                self.actors.launch(worker, avoid)
             case events.KillWorker(worker):
                 self._kill(worker)
             case events.SetAside(worker):
-                self._actors.set_aside(worker)
+                self.actors.set_aside(worker)
             case events.Log(kind, fields, warning):
-                self._log.write(kind, fields, warning)
+                self.log.write(kind, fields, warning)
 
     def _kill(self, worker: int) -> None:
-        self._server.drop(worker)
-        del self._launched[worker]
-        self._actors.kill(worker)
+        self.server.drop(worker)
+        del self.launched[worker]
+        self.actors.kill(worker)
 
     def _answer(self, question: messages.Question, batch: list[events.Event]) -> dict[str, Any]:
-        state = self._controller.state
+        state = self.controller.state
         if isinstance(question, messages.AskScale):
-            if question.least is None and question.most < state.least:
-                raise UsageError(
-                    f"the job's minimum is {state.least}; lower it too, as in {question.most}:{question.most}"
-                )
-            least, most = arguments.bounds_of(
-                (state.least if question.least is None else question.least, question.most)
-            )
+            least, most = state.least if question.least is None else question.least, question.most
+            if question.least is None and most < least:
+                raise UsageError(f"the job's minimum is {least}; lower it too, as in {most}:{most}")
+            arguments.bounds_of((least, most))
             if not state.policy.size_for(most, least, most):
-                raise UsageError(
-                    f"the job's valid sizes are {some_of(state.policy.sizes)}, and none is from {least} to {most}"
-                )
+                sizes = some_of(state.policy.sizes)
+                raise UsageError(f"the job's valid sizes are {sizes}, and none is from {least} to {most}")
             batch.append(events.Scale(least, most))
-            return {"job": self._name, "min_workers": least, "max_workers": most}
+            return {"job": self.name, "min_workers": least, "max_workers": most}
         if isinstance(question, messages.AskDrain):
             node = self._node_named(question.node)
             batch.append(events.Draining(node))
             leaving = [number for number, worker in state.workers.items() if worker.node == node]
-            return {"job": self._name, "node": node, "workers": leaving}
-        return {"job": self._name, "event_log": str(self._log.path), **self._controller.status()}
+            return {"job": self.name, "node": node, "workers": leaving}
+        return {"job": self.name, "event_log": str(self.log.path), **self.controller.status()}
 
     def _node_named(self, name: str) -> str:
-        known = [hello for hello in self._launched.values() if hello]
+        known = [hello for hello in self.launched.values() if hello]
         nodes = {h.node for h in known if name in (h.host, h.address) or (len(name) >= 4 and h.node.startswith(name))}
         if len(nodes) != 1:
             ids = some_of(sorted(node[:12] for node in nodes or {hello.node for hello in known}))
@@ -329,13 +309,13 @@ class _Driver:
     def _value_of(self, end: events.End) -> Any:
         failure: Exception | None = None
         for worker in end.finishers:
-            self._server.send([worker], messages.Leave())
+            self.server.send([worker], messages.Leave())
             try:
-                return self._actors.value_of(worker, _VALUE_SECONDS)
+                return self.actors.value_of(worker, _VALUE_SECONDS)
             except Exception as error:
                 failure = failure or error
         problem = JobError(f"the training finished, but its value could not be fetched ({failure}); return plain data")
-        problem.events = self._log.events()
+        problem.events = self.log.events()
         raise problem from failure
 
 

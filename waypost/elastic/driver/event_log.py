@@ -31,9 +31,8 @@ class EventLog:
                 self._file.write(b"" if self._file.read(1) == b"\n" else b"\n")
             self._start = self._file.tell()
         except OSError as error:
-            raise StorageError(
-                f"cannot write the event log {path}: {error.strerror}; choose another with events="
-            ) from None
+            message = f"cannot write the event log {path}: {error.strerror}; choose another with events="
+            raise StorageError(message) from None
 
     def write(self, kind: str, fields: dict[str, Any], warning: str = "") -> None:
         if warning:

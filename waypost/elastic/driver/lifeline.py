@@ -18,8 +18,7 @@ from waypost.checkpoint.state.collector import collector_paused
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.elastic.protocol.messages import Lifeline
 from waypost.errors import PeerError
-from waypost.runtime.descriptors import connect
-from waypost.runtime.sockets import handshake, receive, send
+from waypost.runtime.sockets import open_connection, receive, send
 
 _CONNECT_SECONDS = 60.0
 # A driver whose machine has vanished closes nothing. Two minutes of unanswered probes count as its end.
@@ -31,8 +30,7 @@ _lines: list[socket.socket] = []
 
 def tie_to_driver(config: WorkerConfig, number: int) -> None:
     try:
-        line = connect(config.controller, _CONNECT_SECONDS)
-        handshake(line, config.secret, serving=False)
+        line = open_connection(config.controller, config.secret, _CONNECT_SECONDS)
         send(line, msgspec.msgpack.encode(Lifeline(number)))
         receive(line, 0)
     except (OSError, PeerError) as error:

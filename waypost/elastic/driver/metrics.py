@@ -4,11 +4,11 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from importlib.util import find_spec
 from typing import Any
 
 from waypost.elastic.report.entries import entry_of
 from waypost.elastic.report.figures import Figures
+from waypost.runtime.threads import start_daemon
 
 # Ray forgets a gauge that is not set again and again.
 _PUBLISH_SECONDS = 1.0
@@ -46,9 +46,7 @@ class Metrics:
         import ray
 
         self._figures, self._lock, self._closed = Figures(), threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="waypost-metrics", daemon=True)
-        if ray.is_initialized():
-            self._thread.start()
+        self._thread = start_daemon("waypost-metrics", self._serve) if ray.is_initialized() else None
 
     def add(self, event: Mapping[str, Any]) -> None:
         try:
@@ -60,7 +58,7 @@ class Metrics:
 
     def close(self) -> None:
         self._closed.set()
-        if self._thread.is_alive():
+        if self._thread is not None:
             self._thread.join(_CLOSE_SECONDS)
 
     def _serve(self) -> None:
@@ -85,21 +83,6 @@ class Metrics:
         """Stop publishing, since a fault in the metrics must not end the training."""
         self._closed.set()
         logging.getLogger("waypost").warning("the job goes on without Ray's metrics: %r", error)
-
-
-def endpoint() -> str | None:
-    """The URL at which this node's Ray agent serves the metrics; None if it has no agent."""
-    import ray
-
-    # Older releases name a port even where the agent lacks what it needs to serve one.
-    if not ray.is_initialized() or find_spec("prometheus_client") is None:
-        return None
-    here = ray.get_runtime_context().get_node_id()
-    for node in ray.nodes():
-        if node["NodeID"] == here and (port := node.get("MetricsExportPort") or 0) > 0:
-            host = node["NodeManagerAddress"]
-            return f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
-    return None
 
 
 def _samples_of(record: Mapping[str, Any]) -> Iterator[tuple[str, float, dict[str, str]]]:

@@ -1,26 +1,28 @@
-"""All of the driver's use of Ray but its metrics: the connection to the cluster, and the workers' actors."""
+"""The driver's connection to Ray, the actors that run the workers, and the nodes and GPUs that those are put on."""
 
 import logging
 import os
 import pickle
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import count
 from math import inf
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, NamedTuple
 
 import waypost
 from waypost.elastic.controller.events import Draining, Event, Lost, Stop
-from waypost.elastic.driver.placement import Location, NodePlacement
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.errors import DeadlineError, JobError, UsageError
 from waypost.runtime.patching import environment
 from waypost.runtime.ray_connection import ADDRESS_HINT, RayConnectError, probe_address, ray_connection
+from waypost.runtime.threads import start_daemon
 
 _CONNECT_SECONDS = 120.0
 _PROBE_SECONDS = 5.0
@@ -46,6 +48,8 @@ _CLOSE_SECONDS = 10.0
 _HEAD_SECONDS = 1.0
 _RAYLET_MISSES = 3
 _REPORT_SECONDS = 1.0  # about how long it takes until Ray reports resources as taken or freed
+# Ray counts resources in ten-thousandths.
+_RESOLUTION = 1e-5
 
 
 @contextmanager
@@ -84,11 +88,21 @@ def node_address() -> str:
     return str(_import_ray().util.get_node_ip_address())
 
 
-def own_raylet() -> str:
-    """Return the HOST:PORT of this node's raylet, or "" if Ray does not list the node."""
+def metrics_url() -> str | None:
+    """The URL at which this node's Ray agent serves the metrics; None if it has no agent."""
+    # Older releases name a port even where the agent lacks what it needs to serve one.
+    node = _own_node() if _import_ray().is_initialized() and find_spec("prometheus_client") else {}
+    if (port := node.get("MetricsExportPort") or 0) <= 0:
+        return None
+    host = node["NodeManagerAddress"]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
+
+
+def _own_node() -> dict[str, Any]:
+    """Ray's record of this node; empty if Ray does not list it."""
     ray = _import_ray()
     here = ray.get_runtime_context().get_node_id()
-    return next((f"{n['NodeManagerAddress']}:{n['NodeManagerPort']}" for n in ray.nodes() if n["NodeID"] == here), "")
+    return next((node for node in ray.nodes() if node["NodeID"] == here), {})
 
 
 def pickled(function: Callable[..., Any]) -> bytes:
@@ -96,14 +110,8 @@ def pickled(function: Callable[..., Any]) -> bytes:
     try:
         return bytes(cloudpickle.dumps(function))
     except Exception as error:
-        raise UsageError(
-            f"the function cannot be sent to the workers ({error}); open files and connections inside it"
-        ) from error
-
-
-def why_unreachable(address: str) -> str:
-    """Return why a Ray process at HOST:PORT takes no connection, or "" if it does."""
-    return probe_address(address, _PROBE_SECONDS)
+        message = f"the function cannot be sent to the workers ({error}); open files and connections inside it"
+        raise UsageError(message) from error
 
 
 def _import_ray() -> Any:
@@ -124,8 +132,7 @@ class Actors:
     def __init__(
         self, config: WorkerConfig, resources: Mapping[str, float], local: bool, post: Callable[[Event], None]
     ) -> None:
-        import ray
-
+        self._ray = ray = _import_ray()
         self._post, self._config = post, config
         needs = {name: amount for name, amount in resources.items() if name not in ("CPU", "GPU", "memory")}
         if local and resources["GPU"] * config.policy.least > (gpus := ray.cluster_resources().get("GPU", 0)):
@@ -146,10 +153,10 @@ class Actors:
         self._has_lost_head, self._head_seen, self._closed = False, threading.Event(), threading.Event()
         # This queue is bounded in effect, because the controller launches and kills each worker only once.
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="waypost-ray", daemon=True)
-        self._thread.start()
-        threading.Thread(target=self._watch_head, name="waypost-ray-head", daemon=True).start()
-        threading.Thread(target=self._watch_raylet, args=(own_raylet(),), name="waypost-raylet", daemon=True).start()
+        self._thread = start_daemon("waypost-ray", self._serve)
+        start_daemon("waypost-ray-head", self._watch_head)
+        raylet = f"{node['NodeManagerAddress']}:{node['NodeManagerPort']}" if (node := _own_node()) else ""
+        start_daemon("waypost-raylet", self._watch_raylet, raylet)
 
     def launch(self, number: int, avoid: Sequence[str]) -> None:
         def launch() -> None:
@@ -176,10 +183,8 @@ class Actors:
         self._orders.put(lambda: self._placement.forget(number))
 
     def value_of(self, number: int, seconds: float) -> Any:
-        import ray
-
         try:
-            return pickle.loads(ray.get(self._actors[number][1], timeout=seconds))
+            return pickle.loads(self._ray.get(self._actors[number][1], timeout=seconds))
         except Exception as error:
             raise JobError(_summary(error)) from error
 
@@ -191,13 +196,12 @@ class Actors:
 
     def _packing(self, number: int, avoid: Sequence[str]) -> Any:
         """A scheduling strategy that packs. Ray's default fills a node by half, and a placement group cannot grow."""
-        import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         # Workers that are launched together share one survey, which would not show the first of them yet.
         if self._killed > self._surveyed or monotonic() - self._packed > _REPORT_SECONDS:
             sleep(max(self._killed + _REPORT_SECONDS - monotonic(), 0))
-            self._placement.survey(ray._private.state.available_resources_per_node())
+            self._placement.survey(self._ray._private.state.available_resources_per_node())
             self._surveyed = monotonic()
         self._packed = monotonic()
         if (node := self._placement.pack(number, avoid)) is None:
@@ -214,14 +218,12 @@ class Actors:
         self._actors[number], self._watched[call] = (actor, call), number
 
     def _kill(self, number: int) -> None:
-        import ray
-
         self._placement.forget(number)
         self._locating.discard(number)
         if number in self._actors and not self._has_lost_head:
             actor, call = self._actors.pop(number)
             self._watched.pop(call, None)
-            ray.kill(actor)
+            self._ray.kill(actor)
             self._killed = monotonic()
 
     def _serve(self) -> None:
@@ -241,9 +243,7 @@ class Actors:
                     self._poll()
 
     def _poll(self) -> None:
-        import ray
-
-        watched = list(self._watched)
+        ray, watched = self._ray, list(self._watched)
         for call in ray.wait(watched, num_returns=len(watched), timeout=0, fetch_local=False)[0] if watched else ():
             number = self._watched.pop(call)
             try:
@@ -264,7 +264,7 @@ class Actors:
     def _watch_head(self) -> None:
         since: float | None = None
         while not self._closed.wait(_HEAD_SECONDS):
-            self._has_lost_head = bool(why_unreachable(self._head))
+            self._has_lost_head = bool(probe_address(self._head, _PROBE_SECONDS))
             if not self._has_lost_head:
                 since = None
                 self._head_seen.set()
@@ -278,7 +278,7 @@ class Actors:
         while misses < _RAYLET_MISSES:
             if self._closed.wait(_HEAD_SECONDS):
                 return
-            misses = misses + 1 if why_unreachable(address) else 0
+            misses = misses + 1 if probe_address(address, _PROBE_SECONDS) else 0
         self._post(Stop(f"the loss of the driver's raylet at {address}"))
 
 
@@ -311,7 +311,7 @@ def _actor_class() -> type:
             listed = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
             return node, sorted(own), [*map(str, listed or range(total))][:total]
 
-        def run(self, version: str, module_paths: list[str], assigned: bytes, number: int, gpus: list[str]) -> bytes:
+        def run(self, version: str, module_paths: list[str], job: bytes, number: int, gpus: list[str]) -> bytes:
             import socket
             import sys
 
@@ -331,7 +331,7 @@ def _actor_class() -> type:
                 raise ImportError(f"{where} cannot import waypost ({error}); {advice}") from None
             if found != version:
                 raise ImportError(f"{where} has waypost {found}; {advice}")
-            config = pickle.loads(assigned)
+            config = pickle.loads(job)
             if config.policy.mode == RESTART or config.policy.saves:
                 # Otherwise each thread that waits on a generation's store prints a C++ stack when that is closed.
                 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -341,3 +341,72 @@ def _actor_class() -> type:
             return bytes(ray.cloudpickle.dumps(value))
 
     return WaypostWorker
+
+
+class Location(NamedTuple):
+    """Where Ray has put a worker. GPUs are named as in CUDA_VISIBLE_DEVICES."""
+
+    node: str
+    own: list[str]  # the worker's GPUs
+    every: list[str]  # all the GPUs that Ray hands out on the node
+
+
+class NodePlacement:
+    """Tracks where a job's workers are. With `local_ranks`, those on a node get different device indices, from 0."""
+
+    def __init__(self, needs: Mapping[str, float], local_ranks: bool) -> None:
+        self._needs = {name: amount for name, amount in needs.items() if amount}
+        self._local_ranks = local_ranks
+        # By worker: the node that it is on or on its way to, and its GPU's index and name.
+        self._nodes: dict[int, str] = {}
+        self._gpus: dict[int, tuple[int, str]] = {}
+        self._room = Counter[str]()
+
+    def survey(self, free: Mapping[str, Mapping[str, float]]) -> None:
+        """Take note of each node's free resources."""
+        self._room.clear()
+        for node, has in free.items():
+            fits = (int((has.get(name, 0) + _RESOLUTION) / amount) for name, amount in self._needs.items())
+            self._room[node] = min(fits, default=1)
+
+    def pack(self, worker: int, avoid: Collection[str]) -> str | None:
+        """The node with room that has most of the job's workers, or else the most room. None if all are full."""
+        per_node = Counter(self._nodes.values())
+        roomy = [node for node, room in self._room.items() if room > 0 and node not in avoid]
+        if not roomy:
+            return None
+        node = self._nodes[worker] = max(roomy, key=lambda node: (per_node[node], self._room[node], node))
+        self._room[node] -= 1
+        return node
+
+    def arrive(self, worker: int, location: Location) -> tuple[list[str], int]:
+        """The GPUs that the worker is to see, in order, and the index of its own.
+
+        CUDA reads that list only once, so a process keeps its index for life, whatever its rank.
+        """
+        self._nodes[worker] = location.node
+        # A share of a GPU uses no NCCL, a worker with several counts its own from 0, and CUDA shows only one MIG slice.
+        if self._needs.get("GPU") != 1 or len(location.own) != 1 or location.own[0].startswith("MIG-"):
+            return location.own, 0
+        (own,) = location.own
+        neighbours = (gpu for other, gpu in self._gpus.items() if self._nodes[other] == location.node)
+        # Ray may have handed on the GPU of a worker whose death is not known here yet.
+        taken = {index: gpu for index, gpu in neighbours if gpu != own}
+        index = next(index for index in count() if index not in taken)
+        if self._local_ranks:
+            self._gpus[worker] = index, own
+        ordered = _ordered(location.every, taken | {index: own})
+        return ordered, ordered.index(own)
+
+    def forget(self, worker: int) -> None:
+        """Free the worker's device index for the next worker on its node."""
+        self._nodes.pop(worker, None)
+        self._gpus.pop(worker, None)
+
+
+def _ordered(every: Sequence[str], fixed: Mapping[int, str]) -> list[str]:
+    """Order a node's GPUs, with those of the job's workers at their `fixed` indices, so that all mostly agree."""
+    ordered = [gpu for gpu in every if gpu not in fixed.values()]
+    for index, gpu in sorted(fixed.items()):
+        ordered.insert(index, gpu)
+    return ordered

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import msgspec
@@ -74,25 +74,23 @@ class ControlServer:
         for key, mask in self._selector.select(seconds):
             if key.data is None:
                 self._wake_reader.recv(4096)
-                continue
-            if isinstance(key.data, int):
+            elif isinstance(key.data, int):
                 self._on_lifeline_end(key.data, events)
-                continue
-            if mask & selectors.EVENT_WRITE and key.data.worker in self._channels:
-                self._flush(key.data)
-            if mask & selectors.EVENT_READ and key.data.worker in self._channels:
-                self._read(key.data, events)
-        with suppress(Empty):
-            while True:
-                match self._posted.get_nowait():
-                    case Asked() as asked:
-                        questions.append(asked)
-                    case (Hello() as hello, socket.socket() as connection):
-                        self._add_channel(hello, connection, events)
-                    case (Lifeline(worker), socket.socket() as connection):
-                        self._add_lifeline(worker, connection)
-                    case event:
-                        events.append(event)
+            else:
+                if mask & selectors.EVENT_WRITE and key.data.worker in self._channels:
+                    self._flush(key.data)
+                if mask & selectors.EVENT_READ and key.data.worker in self._channels:
+                    self._read(key.data, events)
+        while not self._posted.empty():
+            match self._posted.get():
+                case Asked() as asked:
+                    questions.append(asked)
+                case (Hello() as hello, socket.socket() as connection):
+                    self._add_channel(hello, connection, events)
+                case (Lifeline(worker), socket.socket() as connection):
+                    self._add_lifeline(worker, connection)
+                case event:
+                    events.append(event)
         return events, questions
 
     def send(self, workers: Iterable[int], message: ToWorker) -> None:
@@ -119,11 +117,10 @@ class ControlServer:
         for worker in [*self._channels, *self._lifelines]:
             self.drop(worker)
         self._listener.close()
-        with suppress(Empty):
-            while True:
-                match self._posted.get_nowait():
-                    case (_, socket.socket() as connection):
-                        _disconnect(connection)
+        while not self._posted.empty():
+            match self._posted.get():
+                case (_, socket.socket() as connection):
+                    _disconnect(connection)
         for closable in (self._selector, self._wake_reader, self._wake_writer):
             closable.close()
 

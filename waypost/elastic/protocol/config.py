@@ -40,11 +40,6 @@ class JobPolicy:
         return self.saves or self.program_saves
 
     @property
-    def may_report_no_steps(self) -> bool:
-        """A program in restart mode reports steps only through a Checkpointer, and need not have one."""
-        return self.mode == RESTART
-
-    @property
     def takes_snapshots(self) -> bool:
         return self.snapshot_every is not None and self.recovery.uses_copies
 

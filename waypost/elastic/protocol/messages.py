@@ -4,11 +4,14 @@ A step is a count: a worker that holds step n has applied n updates, and works o
 one membership of the workers' group. A message that names an older generation is ignored.
 """
 
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from waypost.elastic.protocol.plans import LayerInventory, Outcome, Plan, StageReport
+from waypost.elastic.protocol.plans import LayerInventory, LayerTask, Outcome, Plan, StageReport
 
 MAX_MESSAGE_BYTES = 4 << 20
 
@@ -22,6 +25,8 @@ WAITING_PHASES = RENDEZVOUS, HEAL, REDUCE, COMMIT, PIPELINE, MEETING
 # The purposes of a generation: to train, only to pass the state to other workers, only to save the state, or for a
 # pipeline's stages to save and then stay together for the code after their loop.
 TRAIN, HAND_OVER, SAVE_ONLY, FINISH = "train", "hand over", "secure", "finish"
+# How many of a pipeline's members get the addresses from the driver, and from each member that has them.
+FAN_OUT = 64
 
 
 class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -36,7 +41,6 @@ class Hello(_Message, frozen=True):
     host: str
     address: str
     pid: int
-    started: str = ""  # the process's start time, which tells it from a later process with the same pid
 
 
 class Lifeline(_Message, frozen=True):
@@ -121,9 +125,7 @@ class Restored(_Message, frozen=True):
 
 
 class PreemptionNotice(_Message, frozen=True):
-    """The worker is about to be preempted."""
-
-    cause: str
+    cause: str  # the name of the signal that the worker got
 
 
 class Failed(_Message, frozen=True):
@@ -133,8 +135,7 @@ class Failed(_Message, frozen=True):
     traceback: str
     step: int | None = None
     fatal: bool = False  # a retry cannot help
-    # The worker's state is still that of the last committed step. It sends `Ready` next, to save or hand over the
-    # state.
+    # The worker still has the state of the last committed step, and sends `Ready` next to save it or hand it over.
     keeps_state: bool = False
     device_failed: bool = False  # its GPU runs no more kernels, so its process is of no more use
 
@@ -190,8 +191,6 @@ class Save(_Message, frozen=True):
 
 
 class MemberPosition(Struct, frozen=True, array_like=True):
-    """One member's place in its generation."""
-
     rank: int = 0
     size: int = 1
     sources: int = 0  # how many of a loop's ranks hold the state; they are the first ranks
@@ -303,3 +302,50 @@ class Answer(_Message, frozen=True):
 
 
 Question = AskStatus | AskScale | AskDrain
+
+
+def split_form(form: Form) -> Iterator[tuple[int, Form]]:
+    """Each member's number, and its part of `form`. Telling all of them everything would cost their number squared."""
+    per_node, placed = Counter(form.nodes), Counter[int]()
+    common, size, sources = replace(form, members=[], nodes=[], sources=[]), len(form.members), len(form.sources)
+    assert form.plan is not None or form.sources == [*range(sources)]
+    plans = _plans(form.plan, size) if form.plan else [None] * size
+    for rank, (worker, node, plan) in enumerate(zip(form.members, form.nodes, plans, strict=True)):
+        position = MemberPosition(rank, size, sources, placed[node], per_node[node], node, len(per_node))
+        placed[node] += 1
+        yield worker, replace(common, position=position, plan=plan)
+
+
+def _plans(plan: Plan, size: int) -> Iterator[Plan]:
+    rounds: list[list[list[LayerTask]]] = [[[] for _ in plan.rounds] for _ in range(size)]
+    for number, tasks in enumerate(plan.rounds):
+        for task in tasks:
+            for rank in {task.rank, *(source.rank for source in task.sources)}:
+                rounds[rank][number].append(task)
+    for rank, own in enumerate(rounds):
+        first = FAN_OUT * (rank + 1)
+        passes_to = [*range(first, min(first + FAN_OUT, size))]
+        yield replace(plan, rounds=own, addresses=plan.addresses if rank < FAN_OUT else [], passes_to=passes_to)
+
+
+class ShareRelay:
+    """Decides which of the `Share` messages of one generation go on to its members."""
+
+    def __init__(self, form: Form) -> None:
+        self.members, self._generation = form.members, form.generation
+        self._values: dict[str, Counter[bytes]] = {}
+
+    def relay(self, share: Share) -> list[Share]:
+        """The messages that every member is to get, now that `share` has arrived."""
+        if share.generation != self._generation:
+            return []
+        if not share.is_from_all:
+            return [share]
+        values = self._values.setdefault(share.key, Counter())
+        values[share.value] += 1
+        # Two different values are enough to show every member one that is not its own.
+        relayed = [share] if values[share.value] == 1 and len(values) <= 2 else []
+        if len(values) == 1 and values[share.value] == len(self.members):
+            del self._values[share.key]
+            relayed.append(share)
+        return relayed

@@ -45,8 +45,6 @@ class Copy(Struct, frozen=True, array_like=True):
 
 
 class StoredCheckpoint(Struct, frozen=True):
-    """A checkpoint in the root."""
-
     step: int
     url: str
     lineage: list[dict[str, Any]]
@@ -131,8 +129,7 @@ class Plan(Struct, frozen=True):
     snapshot: bool  # whether to take a snapshot before the first step
     lineage: list[dict[str, Any]]  # the inexact recoveries that the state has been through
     parent: int | None  # the step of the checkpoint that the next one descends from
-    # The metrics and loss of the step that led to this state. A new worker has not seen them, and a rollback changes
-    # them.
+    # The last step's metrics and loss, which a new worker has not seen, and which a rollback changes.
     metrics: dict[str, float]
     loss: float | None
     passes_to: list[int] = []  # the ranks to which this member forwards `addresses`

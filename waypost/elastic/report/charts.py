@@ -38,6 +38,8 @@ _STYLE = {
     "axes.titleweight": "bold",
     "axes.titlesize": 10,
     "legend.frameon": False,
+    "legend.borderaxespad": 0,
+    "legend.borderpad": 0.2,
 }
 
 
@@ -71,9 +73,7 @@ class _Chart:
             bands = self._backdrop(axes)
             keys += bands + self._marks(axes) if axes is column[0] else []
             if keys:
-                axes.legend(
-                    handles=keys, loc="lower right", bbox_to_anchor=(1, 1), ncols=6, borderaxespad=0, borderpad=0.2
-                )
+                axes.legend(handles=keys, loc="lower right", bbox_to_anchor=(1, 1), ncols=6)
         column[-1].set_xlim(-0.005 * self._end / self._unit, 1.01 * self._end / self._unit)
         column[-1].set_xlabel(f"running time ({unit})")
 
@@ -83,16 +83,8 @@ class _Chart:
         curves = sorted(self._timeline.curves.items())
         for (name, curve), colour in zip(curves, style.CURVE_COLOURS, strict=False):
             times, means, lows, highs = self._thinned(curve)
-            marker = "o" if len(times) < 60 else ""
-            keys += axes.plot(
-                times,
-                means,
-                color=colour,
-                lw=1.3,
-                marker=marker,
-                ms=2.5,
-                label=f"from {style.shown(name or 'steps', 16)}",
-            )
+            marker, label = "o" if len(times) < 60 else "", f"from {style.shown(name or 'steps', 16)}"
+            keys += axes.plot(times, means, color=colour, lw=1.3, marker=marker, ms=2.5, label=label)
             if len(times) < len(curve.times):
                 axes.fill_between(times, lows, highs, color=colour, alpha=0.25, lw=0)
         if _has_spikes(np.concatenate([curve.values for _, curve in curves])):
@@ -100,9 +92,8 @@ class _Chart:
             axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
             axes.minorticks_off()
         if len(broken := self._distinct(self._timeline.not_finite)):
-            keys += axes.plot(
-                broken, np.zeros_like(broken), "v", color=style.INK, label="NaN or infinite", **_along_the_edge(axes)
-            )
+            looks = {"color": style.INK, "label": "NaN or infinite", **_along_the_edge(axes)}
+            keys += axes.plot(broken, np.zeros_like(broken), "v", **looks)
         return keys if len(keys) > 1 or curves[0][0] else []
 
     def _steps(self, axes: Axes) -> list[Any]:
@@ -166,14 +157,8 @@ class _Chart:
                 keys.append(Patch(label=use, **looks))
         if len(starts := self._distinct([run.began for run in self._timeline.runs[1:]])):
             # All lines are one path, which does not affect the axes' limits.
-            lines = Line2D(
-                np.repeat(starts, 3),
-                np.tile([0, 1, np.nan], len(starts)),
-                color=style.GREY,
-                ls="--",
-                lw=1,
-                label="new run",
-            )
+            points = np.repeat(starts, 3), np.tile([0, 1, np.nan], len(starts))
+            lines = Line2D(*points, color=style.GREY, ls="--", lw=1, label="new run")
             lines.set_transform(axes.get_xaxis_transform())
             keys.append(axes.add_artist(lines))
         return keys
@@ -183,8 +168,7 @@ class _Chart:
         axes.autoscale_view()
         axes.set_ylim(top=(axes.transAxes + axes.transData.inverted()).transform((0, 1.2))[1])
         for row, (kind, (marker, colour)) in enumerate(style.MARKS.items()):
-            marks = [mark for mark in self._timeline.marks if mark.kind == kind]
-            if not marks:
+            if not (marks := [mark for mark in self._timeline.marks if mark.kind == kind]):
                 continue
             times, height = self._distinct([mark.time for mark in marks]), 0.96 - 0.07 * row
             looks = {"color": colour, "ms": 5 if kind == RESCALE else 8, "label": kind, **_along_the_edge(axes)}

@@ -25,6 +25,7 @@ _MEANINGS = {
     figures.START_UP: "before a run's first step",
     figures.ENDING: "after a run's last step",
 }
+_SOURCES = {figures.LIVE: "live workers"}  # where the page names a source otherwise than the log
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _CSS = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1f2933; background: #fff; max-width: 1100px; margin: 0 auto;
@@ -92,10 +93,8 @@ def _page_of(timeline: Timeline) -> str:
 def _preface(timeline: Timeline, record: dict[str, Any]) -> Iterable[str]:
     last, is_pipeline = timeline.runs[-1], any(lane.stage is not None for lane in timeline.lanes)
     kind = "A pipeline" if is_pipeline else "A program in restart mode" if record["mode"] == RESTART else "A loop"
-    end = (
-        f"It {last.outcome} at step {last.step:,}" if last.outcome else "It is still running, or its driver was killed"
-    )
-    yield f"{kind}, started on {_date(timeline.runs[0].wall)}. {end}{f': {last.error}' if last.error else '.'}"
+    end = f"{last.outcome} at step {last.step:,}" if last.outcome else "is still running, or its driver was killed"
+    yield f"{kind}, started on {_date(timeline.runs[0].wall)}. It {end}{f': {last.error}' if last.error else '.'}"
     if not timeline.curves:
         how = "metrics= of save and snapshot" if record["mode"] == RESTART else "step.record()"
         others = f", or choose among {some_of(sorted(timeline.metric_names))} with --metric"
@@ -132,17 +131,11 @@ def _time(record: dict[str, Any]) -> Iterable[str]:
 def _gaps(timeline: Timeline) -> Iterable[str]:
     gaps = [gap for gap in timeline.gaps if gap.use == figures.RECOVERY]
     longest = sorted(gaps, key=lambda gap: gap.began - (gap.ended or 0))[:_MAX_ROWS]
-    rows = [
-        (
-            moment(gap.began),
-            gap.step,
-            duration((gap.ended or gap.began) - gap.began) + ("" if gap.is_over else ", to the run's end"),
-            gap.steps_lost,
-            ", ".join(sorted(_source(source) for source in gap.sources)) or "the survivors" * gap.is_over,
-            gap.cause,
-        )
-        for gap in sorted(longest, key=lambda gap: gap.began)
-    ]
+    rows = []
+    for gap in sorted(longest, key=lambda gap: gap.began):
+        took = duration((gap.ended or gap.began) - gap.began) + ("" if gap.is_over else ", to the run's end")
+        sources = ", ".join(sorted(_SOURCES.get(one, one) for one in gap.sources)) or "the survivors" * gap.is_over
+        rows.append((moment(gap.began), gap.step, took, gap.steps_lost, sources, gap.cause))
     yield _tag("h2", "Recoveries")
     if len(gaps) > len(rows):
         yield _tag("p", f"The {len(rows)} longest of {len(gaps):,}.")
@@ -155,22 +148,16 @@ def _checkpoints(record: dict[str, Any]) -> Iterable[str]:
     saves = f"{record['saves']:,} save(s) were committed and {record['failed_saves']:,} failed"
     snapshots = f"{record['snapshots']:,} snapshot(s) were taken and {record['skipped_snapshots']:,} skipped"
     yield _tag("p", f"{saved}. {saves}; {snapshots}.")
-    rows = [(_source(at), record["checkpoints"].get(at, ""), count) for at, count in record["restores"].items()]
+    rows = [(_SOURCES.get(at, at), record["checkpoints"].get(at, ""), n) for at, n in record["restores"].items()]
     yield _table(["level", "checkpoints", "restores"], rows)
 
 
 def _stragglers(timeline: Timeline) -> Iterable[str]:
-    rows = [
-        (
-            name_of(found.lane, len(timeline.runs)),
-            shown(found.lane.host, 64),
-            found.step,
-            f"{found.ratio:.1f} times",
-            duration((found.ended or found.began) - found.began),
-            found.outcome,
-        )
-        for found in timeline.stragglers[-_MAX_ROWS:]
-    ]
+    rows = []
+    for found in timeline.stragglers[-_MAX_ROWS:]:
+        name, host = name_of(found.lane, len(timeline.runs)), shown(found.lane.host, 64)
+        lasted = duration((found.ended or found.began) - found.began)
+        rows.append((name, host, found.step, f"{found.ratio:.1f} times", lasted, found.outcome))
     yield _tag("h2", "Stragglers")
     yield from _of_how_many(len(rows), len(timeline.stragglers))
     none = "They are not looked for in restart mode." if timeline.figures.mode == RESTART else "None was found."
@@ -178,17 +165,11 @@ def _stragglers(timeline: Timeline) -> Iterable[str]:
 
 
 def _runs(timeline: Timeline) -> Iterable[str]:
-    rows = [
-        (
-            number,
-            shown(run.job, 100),
-            _date(run.wall),
-            duration(run.ended - run.began),
-            "none" if run.first_step is None else f"{run.first_step:,} to {run.step:,}",
-            ": ".join(filter(None, (run.outcome or "no end is logged", run.error))),
-        )
-        for number, run in enumerate(timeline.runs, 1)
-    ]
+    rows = []
+    for number, run in enumerate(timeline.runs, 1):
+        steps = "none" if run.first_step is None else f"{run.first_step:,} to {run.step:,}"
+        outcome = ": ".join(filter(None, (run.outcome or "no end is logged", run.error)))
+        rows.append((number, shown(run.job, 100), _date(run.wall), duration(run.ended - run.began), steps, outcome))
     if len(rows) > 1:
         yield _tag("h2", "Runs")
         yield from _of_how_many(_MAX_ROWS, len(rows))
@@ -196,16 +177,10 @@ def _runs(timeline: Timeline) -> Iterable[str]:
 
 
 def _notes(timeline: Timeline) -> Iterable[str]:
-    rows = [
-        (
-            moment(time),
-            entry.step,
-            shown(entry.event, 40),
-            "" if entry.worker is None else entry.worker,
-            _details(entry),
-        )
-        for time, entry in timeline.notes
-    ]
+    rows = []
+    for time, entry in timeline.notes:
+        worker = "" if entry.worker is None else entry.worker
+        rows.append((moment(time), entry.step, shown(entry.event, 40), worker, _details(entry)))
     yield _tag("h2", "Events")
     yield from _of_how_many(MAX_NOTES, timeline.note_count)
     yield _table(["at", "step", "event", "worker", "message"], rows, "Nothing went wrong, and nothing changed.")
@@ -227,10 +202,6 @@ def _of_how_many(listed: int, count: int) -> Iterable[str]:
         yield _tag("p", f"The last {listed} of {count:,}.")
 
 
-def _source(source: str) -> str:
-    return "live workers" if source == figures.LIVE else source
-
-
 def _date(wall: float) -> str:
     return f"{datetime.fromtimestamp(wall, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
@@ -238,11 +209,8 @@ def _date(wall: float) -> str:
 def _table(headings: Sequence[str], rows: Sequence[Sequence[object]], if_empty: str = "") -> str:
     if not rows:
         return _tag("p", if_empty)
-    lines = [
-        _tag("tr", *(_tag(tag, cell) for cell in row))
-        for tag, some in (("th", [headings]), ("td", rows))
-        for row in some
-    ]
+    lines = [_tag("tr", *(_tag("th", heading) for heading in headings))]
+    lines += [_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows]
     return f'<div class="wide">{_tag("table", *lines)}</div>'
 
 

@@ -34,16 +34,14 @@ class PipelineCommitter(StepCommitter):
         state, layout, reports = self._state, self._planner.layout, _reports_of(votes)
         assert layout is not None
         differing: dict[Worker, list[int]] = {}
-        for layer in _disputed([stage_report.digests for stage_report in reports]):
+        for layer in _disputed([report.digests for report in reports]):
             digests = {rank: reports[rank].digests[layer] for rank in layout.holders_of(layer)}
             # A shadow only follows its stage, so its digest is not counted.
             usual = Counter(digests[rank] for rank in layout.replicas[layout.stage_of(layer)]).most_common(1)[0][0]
             for rank in (rank for rank, digest in digests.items() if digest != usual):
                 differing.setdefault(generation.members[rank], []).append(layer)
         if not differing:
-            layers = self._history.description.ties[
-                _disputed([stage_report.tie_digests for stage_report in reports])[0]
-            ]
+            layers = self._history.description.ties[_disputed([report.tie_digests for report in reports])[0]]
             state.end(error=f"at step {state.step} a tied parameter differs in layers {some_of(layers)}; {_HINT}")
             return
         for worker, layers in differing.items():
@@ -51,11 +49,10 @@ class PipelineCommitter(StepCommitter):
             state.log_about(worker, "replica differs", warning, layers=layers)
             state.send([worker], DiscardLayers(layers))
         # A worker that backs up a differing layer's snapshots may have been sent the wrong copy.
-        holders = {
-            at: {*layout.holders_of(at)} for at in sorted({at for layers in differing.values() for at in layers})
-        }
+        discarded = sorted({layer for layers in differing.values() for layer in layers})
+        holders = {layer: {*layout.holders_of(layer)} for layer in discarded}
         for rank, worker in enumerate(generation.members):
-            if kept := [at for at, ranks in holders.items() if rank not in ranks]:
+            if kept := [layer for layer, ranks in holders.items() if rank not in ranks]:
                 state.send([worker], DiscardLayers(kept))
         self._history.snapshots = []
         self._saves.distrust(generation.members[0])
@@ -67,11 +64,9 @@ class PipelineCommitter(StepCommitter):
         state, history, layout, reports = self._state, self._history, self._planner.layout, _reports_of(votes)
         assert layout is not None
         loss, count = _loss_of(reports)
-        is_summed = any(stage_report.is_summed for stage_report in reports)
+        is_summed = any(report.is_summed for report in reports)
         divisor = (count or 1) if is_summed else 1
-        squares = {
-            layer: value / divisor**2 for stage_report in reports for layer, value in stage_report.squares.items()
-        }
+        squares = {layer: value / divisor**2 for report in reports for layer, value in report.squares.items()}
         has_changed = history.commit(generation.number, layout.stages, squares, loss)
         history.measure(reports, is_warm=generation.steps > 1)
         every, step, self._commits = state.policy.snapshot_every or 1, state.step, self._commits + 1
@@ -109,7 +104,7 @@ def _sum(values: list[float]) -> float:
 
 def _loss_of(reports: list[StageReport]) -> tuple[float, float]:
     """The mean loss, and the count that it is the mean over."""
-    pairs = [pair for stage_report in reports for pair in stage_report.losses.values()]
+    pairs = [pair for report in reports for pair in report.losses.values()]
     count = _sum([count for _, count in pairs])
     return _sum([total for total, _ in pairs]) / (count or 1), count
 

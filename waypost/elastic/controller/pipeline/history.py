@@ -101,7 +101,7 @@ class LayerHistory:
     def choose(self, copy_index: CopyIndex, stored_step: int | None) -> Rollback | list[Repair]:
         """Choose how to get the lost layers. Raises `RecoveryError` if the recovery policy permits no way."""
         state, lost = self._state, self.lost(copy_index)
-        whole = [snapshot.step for snapshot in self._whole(copy_index)] + [stored_step] * (stored_step is not None)
+        whole = self.snapshot_steps(copy_index) + ([] if stored_step is None else [stored_step])
         # A factory may hand out a module that it made earlier, so it is trusted only while nothing has been trained.
         whole += [0] * (not state.furthest and not self.damaged)
         copies = {layer: version[0] for layer, version in copy_index.newest(state.step).items()}
@@ -109,17 +109,12 @@ class LayerHistory:
             copies |= {layer: max(copies.get(layer, 0), stored_step) for layer in lost}
         if self.shared in lost:
             lost, copies = list(range(self.shared)), {}
-        steps = [step for step in whole if step is not None]
-        situation = recovery.Situation(state.step, lost, self._stages, self.kinds, self._norms, steps, copies)
+        situation = recovery.Situation(state.step, lost, self._stages, self.kinds, self._norms, whole, copies)
         return recovery.choose(state.policy.recovery, situation)
 
-    def newest_snapshot(self, copy_index: CopyIndex) -> int:
-        """The step of the newest snapshot that is whole, or 0."""
-        return max((snapshot.step for snapshot in self._whole(copy_index)), default=0)
-
-    def is_from_root(self, step: int, copy_index: CopyIndex) -> bool:
-        """Whether a rollback to that step would read the root."""
-        return self.stored is not None and all(snapshot.step != step for snapshot in self._whole(copy_index))
+    def snapshot_steps(self, copy_index: CopyIndex) -> list[int]:
+        """The steps that a rollback could go to without reading the root."""
+        return [snapshot.step for snapshot in self._whole(copy_index)]
 
     def roll_back(self, step: int, copy_index: CopyIndex, generation: int) -> bool:
         """Go back to `step`. True if a snapshot has it; else the root does or, with no checkpoint, the factories."""
@@ -182,10 +177,10 @@ class LayerHistory:
 
     def measure(self, reports: Collection[StageReport], is_warm: bool) -> None:
         fastest: dict[int, float] = {}
-        for stage_report in reports:
-            for layer, (state, activations) in stage_report.sizes.items():
+        for report in reports:
+            for layer, (state, activations) in report.sizes.items():
                 self._sizes[layer] = state, activations or self._sizes.get(layer, (0, 0))[1]
-            for layer, seconds in stage_report.seconds.items() if is_warm else ():
+            for layer, seconds in report.seconds.items() if is_warm else ():
                 fastest[layer] = min(seconds, fastest.get(layer, seconds))
         for layer, seconds in fastest.items():
             usual = self._seconds.get(layer, seconds)
@@ -193,11 +188,8 @@ class LayerHistory:
             self._seconds[layer] = usual + _SMOOTHING * (min(seconds, 2 * usual) - usual)
 
     def _whole(self, copy_index: CopyIndex) -> list[SnapshotRecord]:
-        return [
-            snapshot
-            for snapshot in self.snapshots
-            if all(copy_index.holders(layer, snapshot.versions[layer]) for layer in self.stateful)
-        ]
+        """The snapshots of which some worker still has every layer."""
+        return [one for one in self.snapshots if all(copy_index.holders(at, one.versions[at]) for at in self.stateful)]
 
     def _events(self, loss: float | None, step: int | None = None) -> list[dict[str, Any]]:
         """The pending repairs, as entries of the lineage and the event log."""

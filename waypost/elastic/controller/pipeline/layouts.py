@@ -6,7 +6,7 @@ A stage is exposed if it has one worker and its layers could not be recovered, s
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, islice, pairwise, takewhile
 from math import inf
 
 from waypost import recovery
@@ -20,12 +20,13 @@ from waypost.recovery.policy import EXACT, STALE, latest_stage_ends, swapped_pai
 TOLERANCE = 1.15  # a layout may be this much slower than the best, if it moves fewer bytes
 _COMFORTABLE = 0.7  # the share of a worker's memory to stay within, if some layout does
 _BYTES_PER_SECOND = 1e9  # what summing gradients across replicas is taken to cost
+HeldLayers = Sequence[Collection[int]]  # for each worker, the layers that it has
 
 
 @dataclass(frozen=True)
 class LayoutRequest:
     costs: LayerCosts
-    held: Sequence[Collection[int]]  # for each worker, the layers that it has
+    held: HeldLayers
     microbatches: int
     memory: float = inf
     stages: int | None = None
@@ -74,10 +75,8 @@ class LayoutPlanner:
             stages, counts = kept.stages, [len(ranks) for ranks in kept.replicas]
         else:
             swaps = self._state.policy.recovery.swaps
-            count, memory = (
-                _inventory_of(workers[0]).microbatches,
-                history.description.memory or self._memory_of(workers),
-            )
+            count = _inventory_of(workers[0]).microbatches
+            memory = history.description.memory or self._memory_of(workers)
             options = history.description.stages, swaps or not costs.is_measured, swaps, reach
             request = LayoutRequest(costs, [*held.values()], count, memory, *options)
             found = stages_for(request) or stages_for(replace(request, keeps_ends=False))
@@ -172,8 +171,8 @@ def stages_for(request: LayoutRequest) -> list[range] | None:
     found = _best_of(request, [min(request.stages, most)] if request.stages else range(1, most + 1))
     if found is None or not request.stages or len(found) == request.stages:
         return found
-    # The job has fewer workers than the stages that it asked for, so it may use still fewer stages to avoid exposed
-    # ones. Exposed first and last stages are no reason to, since CheckFree never covers them.
+    # With fewer workers than the stages that it asked for, the job may use still fewer stages to avoid exposed ones.
+    # Exposed first and last stages are no reason to, since CheckFree never covers them.
     exposed = exposed_stages(found, replica_counts(request, found), request.reach)
     is_as_permitted = not exposed or (len(found) > 2 and {*exposed} <= {0, len(found) - 1})
     return found if is_as_permitted else _best_of(request, range(1, most + 1), prefers_more=True)
@@ -193,11 +192,7 @@ def exposed_stages(stages: Sequence[range], counts: Sequence[int], reach: Sequen
 
 
 def assign_workers(
-    stages: Sequence[range],
-    counts: Sequence[int],
-    held: Sequence[Collection[int]],
-    sizes: Sequence[int],
-    nodes: Sequence[str],
+    stages: Sequence[range], counts: Sequence[int], held: HeldLayers, sizes: Sequence[int], nodes: Sequence[str]
 ) -> list[list[int]]:
     """The workers of each stage, as indices into `held`. A worker keeps the stage of which it has the most bytes.
 
@@ -248,9 +243,10 @@ def _best_of(request: LayoutRequest, counts: Sequence[int], prefers_more: bool =
     options = []
     for memory in (_COMFORTABLE * request.memory, request.memory):
         for count in counts:
-            if stages := (cutter := _Partitioner(request, count, memory)).best:
+            if stages := (partitioner := _Partitioner(request, count, memory)).best:
                 exposed = exposed_stages(stages, replica_counts(request, stages), request.reach)
-                options.append(((len(exposed), memory, -count * prefers_more, _step_seconds(request, stages)), cutter))
+                cost = len(exposed), memory, -count * prefers_more, _step_seconds(request, stages)
+                options.append((cost, partitioner))
         if any(not exposed for (exposed, *_), _ in options):
             break
     return min(options, key=lambda option: option[0])[1].cheapest() if options else None
@@ -274,9 +270,8 @@ class _Partitioner:
         costs, self._request, self._count, self._memory = request.costs, request, count, memory
         self._layers = layers = len(costs.seconds)
         in_flight = min(microbatches_in_flight(count, request.swaps), request.microbatches)
-        needs = (
-            state + in_flight * more for state, more in zip(costs.state_bytes, costs.activation_bytes, strict=True)
-        )
+        sizes = zip(costs.state_bytes, costs.activation_bytes, strict=True)
+        needs = (state + in_flight * activations for state, activations in sizes)
         self._seconds, self._needs = [0.0, *accumulate(costs.seconds)], [0, *accumulate(needs)]
         margin = 2 if request.keeps_ends and count <= layers - 2 else 1
         self._places = [0, *range(margin, layers - margin + 1), layers]
@@ -338,12 +333,8 @@ class _Partitioner:
 
     def _stops(self, start: int, limit: float, later: int) -> list[int]:
         """Where a stage that begins at `start` can end, and leave something for each of the `later` ones."""
-        stops = []
-        for stop in self._places[self._places.index(start) + 1 : len(self._places) - later]:
-            if not self._fits(start, stop, limit):
-                break
-            stops.append(stop)
-        return stops
+        stops = self._places[self._places.index(start) + 1 : len(self._places) - later]
+        return list(takewhile(lambda stop: self._fits(start, stop, limit), stops))
 
     def _fits(self, start: int, stop: int, limit: float) -> bool:
         is_fast = self._seconds[stop] - self._seconds[start] <= limit

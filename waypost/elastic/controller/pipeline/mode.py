@@ -16,6 +16,7 @@ from waypost.errors import RecoveryError
 from waypost.recovery import Repair, Rollback
 
 _MAX_DAMAGED = 64
+_DIFFERS = "differs from the others in its layers, its optimizer or its job.steps()"
 
 
 class PipelineMode(Mode):
@@ -43,8 +44,8 @@ class PipelineMode(Mode):
     def on_ready(self, worker: Worker, ready: messages.Ready) -> None:
         state, history, inventory = self._state, self._history, ready.inventory
         if inventory is None or inventory.description != history.description:
-            worker.evict_reason = "it differs from the others in its layers, its optimizer or its job.steps()"
-            state.give_up(f"{worker} differs from the others in its layers, its optimizer or its job.steps()")
+            worker.evict_reason = f"it {_DIFFERS}"
+            state.give_up(f"{worker} {_DIFFERS}")
             return
         if worker.has_failed and not (worker.inventory and worker.inventory.has_left):
             # It may have failed before it began the save that it was last asked for, and would never answer.
@@ -77,9 +78,6 @@ class PipelineMode(Mode):
             self._committer.on_vote(worker, message)
         elif isinstance(message, messages.Joined):
             self._on_joined(worker)
-
-    def status(self) -> dict[str, Any]:
-        return pipeline_status(self._state, self._history, self._planner)
 
     def on_lost(self, worker: Worker) -> None:
         if worker in self._members:
@@ -169,7 +167,7 @@ class PipelineMode(Mode):
         except RecoveryError as error:
             state.give_up(f"{error}; {self._root_error}" if self._root_error else str(error))
             # The policy forbids training on from so old a snapshot, but it is worth saving if the root is older.
-            self._decision = Rollback(history.newest_snapshot(copy_index))
+            self._decision = Rollback(max(history.snapshot_steps(copy_index), default=0))
             if not state.policy.saves or self._decision.step <= (state.durable or 0):
                 state.end()
         return not state.ended and not self._start_verification(ready)
@@ -179,7 +177,7 @@ class PipelineMode(Mode):
         state, history, decision = self._state, self._history, self._decision
         if self._verifiers or not isinstance(decision, Rollback) or not state.holders():
             return False
-        if history.stored is None or not history.is_from_root(decision.step, self._copy_index):
+        if history.stored is None or decision.step in history.snapshot_steps(self._copy_index):
             return False
         self._verifiers = {*ready}
         for part, worker in enumerate(ready):
@@ -245,10 +243,8 @@ class PipelineMode(Mode):
         members, self._members, self._is_interrupted = transfers.members, {*transfers.members}, False
         if len(members) > layout.size and purpose != SAVE_ONLY:
             purpose = HAND_OVER
-        save = None
-        if not self._saves.is_durable and (
-            purpose in (SAVE_ONLY, FINISH) or (purpose == TRAIN and self._saves_first())
-        ):
+        save, is_for_saving = None, purpose in (SAVE_ONLY, FINISH)
+        if not self._saves.is_durable and (is_for_saving or (purpose == TRAIN and self._saves_first())):
             save = self._saves.ask(members[0])
             history.warn_of_saving()
         if snapshot := purpose == TRAIN and state.policy.takes_snapshots:
@@ -293,47 +289,45 @@ class PipelineMode(Mode):
 
     def _end(self, returned: list[Worker]) -> None:
         state = self._state
-        if not returned[0].lacks_model:
-            state.end(returned[:1] + [worker for worker in returned[1:] if not worker.lacks_model])
-            return
-        state.end(
-            error=f"the training finished, but rank 0 was lost with what pipe.state_dict() gave it; {state.saved_text}"
-        )
+        if returned[0].lacks_model:
+            error = "the training finished, but rank 0 was lost with what pipe.state_dict() gave it"
+            state.end(error=f"{error}; {state.saved_text}")
+        else:
+            state.end([worker for worker in returned if not worker.lacks_model])
 
     def _release(self, workers: list[Worker]) -> None:
         self._released, self._is_interrupted = workers, False
         self._history.announce(None, self._state.step)
         self._rendezvous.release(workers)
 
-
-def pipeline_status(state: ControllerState, history: LayerHistory, planner: LayoutPlanner) -> dict[str, Any]:
-    layout, placed = planner.layout, planner.placed
-    if layout is None:
-        return {}
-    copies: dict[Worker, list[Copy]] = {worker: [] for worker in placed}
-    backup_ranks = backup_ranks_of(layout.replicas, [worker.node for worker in placed])
-    for layer in history.stateful:
-        if version := history.versions[layer]:
-            for rank in layout.holders_of(layer):
-                copies[placed[rank]].append(Copy(layer, version, True))
-        # The newest snapshot may still be on its way.
-        if history.snapshots and (version := history.snapshots[0].versions[layer]):
-            for stage in range(len(backup_ranks)) if layer == history.shared else [layout.stage_of(layer)]:
-                for rank in (layout.replicas[stage][0], backup_ranks[stage]):
-                    copies[placed[rank]].append(Copy(layer, version, False))
-    copies = _thinned({worker: held for worker, held in copies.items() if worker.number in state.workers})
-    costs = {
-        node: _cost_of(state, history, CopyIndex({w: held for w, held in copies.items() if w.node != node}))
-        for node in {None, *(worker.node for worker in copies)}
-    }
-    steps, methods = {}, {}
-    for node in sorted(state.by_node):
-        steps[node], methods[node] = costs.get(node, costs[None])
-    stages = [
-        {"layers": [stage.start, stage.stop - 1], "workers": [placed[rank].number for rank in ranks]}
-        for stage, ranks in zip(layout.stages, layout.replicas, strict=True)
-    ]
-    return {"stages": stages, "steps_lost_if_node_dies": steps, "recovery_if_node_dies": methods}
+    def status(self) -> dict[str, Any]:
+        state, history, layout, placed = self._state, self._history, self._planner.layout, self._planner.placed
+        if layout is None:
+            return {}
+        copies: dict[Worker, list[Copy]] = {worker: [] for worker in placed}
+        backup_ranks = backup_ranks_of(layout.replicas, [worker.node for worker in placed])
+        for layer in history.stateful:
+            if version := history.versions[layer]:
+                for rank in layout.holders_of(layer):
+                    copies[placed[rank]].append(Copy(layer, version, True))
+            # The newest snapshot may still be on its way.
+            if history.snapshots and (version := history.snapshots[0].versions[layer]):
+                for stage in range(len(backup_ranks)) if layer == history.shared else [layout.stage_of(layer)]:
+                    for rank in (layout.replicas[stage][0], backup_ranks[stage]):
+                        copies[placed[rank]].append(Copy(layer, version, False))
+        copies = _thinned({worker: held for worker, held in copies.items() if worker.number in state.workers})
+        costs = {
+            node: _cost_of(state, history, CopyIndex({w: held for w, held in copies.items() if w.node != node}))
+            for node in {None, *(worker.node for worker in copies)}
+        }
+        steps, methods = {}, {}
+        for node in sorted(state.by_node):
+            steps[node], methods[node] = costs.get(node, costs[None])
+        stages = [
+            {"layers": [stage.start, stage.stop - 1], "workers": [placed[rank].number for rank in ranks]}
+            for stage, ranks in zip(layout.stages, layout.replicas, strict=True)
+        ]
+        return {"stages": stages, "steps_lost_if_node_dies": steps, "recovery_if_node_dies": methods}
 
 
 def _thinned(copies: dict[Worker, list[Copy]]) -> dict[Worker, list[Copy]]:

@@ -1,7 +1,6 @@
 """Plans how each layer gets to the ranks that are to hold it.
 
-There are up to three rounds: one rank gets or makes each layer; tied parameters are made equal; the other holders copy
-it.
+There are up to three rounds: one rank gets or makes each layer; tied parameters are made equal; the rest copy it.
 """
 
 from collections import Counter
@@ -46,8 +45,8 @@ class TransferPlan:
             if layer not in self._made and not self._live(layer):
                 self._copy(layer, history.versions[layer])
         tied = self._ties()
-        first = [replace(make, version=None) if layer in tied else make for layer, make in self._made.items()]
-        self.rounds = [makes for makes in (first, [*tied.values()], self._spread()) if makes]
+        first = [replace(task, version=None) if layer in tied else task for layer, task in self._made.items()]
+        self.rounds = [tasks for tasks in (first, [*tied.values()], self._spread()) if tasks]
 
     def _roll_back(self, step: int, generation: int) -> None:
         history = self._history
@@ -87,18 +86,19 @@ class TransferPlan:
             best = max(layers, key=lambda layer: self._inexact.get(layer, inf))
             for layer in layers:
                 if layer != best and layer in self._inexact:
-                    sender = self._sender(best, self._made[layer].rank)
+                    version, receiver = self._history.versions[best], self._made[layer].rank
+                    sender = self._made.get(best) or self._source(best, version, receiver, self._live(best))
                     sources.setdefault(layer, []).append(Source(sender.rank, best, tie=tie))
         return {layer: replace(self._made[layer], how=TIE, sources=found) for layer, found in sources.items()}
 
     def _spread(self) -> list[LayerTask]:
-        makes = []
+        tasks = []
         for layer in self._history.stateful:
             has = {self._made[layer].rank} if layer in self._made else {*map(self._ranks.get, self._live(layer))}
             receivers = [rank for rank in self._layout.holders_of(layer) if rank not in has]
             for rank, sender in zip(receivers, self._senders(layer), strict=False):
-                makes.append(LayerTask(rank, layer, COPY, [sender], self._history.versions[layer]))
-        return makes
+                tasks.append(LayerTask(rank, layer, COPY, [sender], self._history.versions[layer]))
+        return tasks
 
     def _senders(self, layer: int) -> Iterator[Source]:
         """The senders of `layer` for one receiver after another, none of which has it, spreading the load."""
@@ -109,15 +109,8 @@ class TransferPlan:
         heapify(queue)
         while True:
             _, at, worker = queue[0]
-            yield self._asked(worker, layer, version)
+            yield self._use_sender(worker, layer, version)
             heapreplace(queue, (self._load(worker), at, worker))
-
-    def _sender(self, layer: int, receiver: int) -> Source:
-        """A sender of the job's version of `layer`, once the first round is over."""
-        version = self._history.versions[layer]
-        if layer in self._made:
-            return Source(self._made[layer].rank, layer, version)
-        return self._source(layer, version, receiver, self._live(layer))
 
     def _live(self, layer: int) -> list[Worker]:
         holders = self._copy_index.holders(layer, self._history.versions[layer])
@@ -126,12 +119,13 @@ class TransferPlan:
     def _source(self, layer: int, version: Version | None, receiver: int, among: Sequence[Worker] = ()) -> Source:
         """Where `receiver` gets this version: from itself if it has it, or else from the least loaded holder."""
         holders = among or self._copy_index.holders(layer, version)
-        return self._asked(min(holders, key=lambda w: (self._ranks.get(w) != receiver, self._load(w))), layer, version)
+        sender = min(holders, key=lambda worker: (self._ranks.get(worker) != receiver, self._load(worker)))
+        return self._use_sender(sender, layer, version)
 
     def _load(self, worker: Worker) -> tuple[bool, int]:
         return self._ranks.get(worker, inf) >= self._layout.size, self._sent[worker]
 
-    def _asked(self, worker: Worker, layer: int, version: Version | None) -> Source:
+    def _use_sender(self, worker: Worker, layer: int, version: Version | None) -> Source:
         self._sent[worker] += 1
         if worker not in self._ranks:
             self._ranks[worker] = len(self.members)
