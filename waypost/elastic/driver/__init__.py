@@ -1,7 +1,6 @@
 """The controller's connection to the world, in the process that calls `run`.
 
-`driver` has `run` and its event loop, and `arguments` checks the options. `servers` holds the workers'
-connections and TCPStores, and `ownership` the claim on the root. `ray_adapter` connects to Ray, and places and
-runs the actors. `event_log` writes the log, and `metrics` serves its totals. `registry` lets the commands find a
-running job. `lifeline` and `program` run in the workers.
+`driver` has `run` and its event loop, and `arguments` checks the options. `servers` holds the workers' connections and
+TCPStores, and `ray_adapter` their actors. `event_log` writes the log, and `metrics` serves its totals. `registry` lets
+the commands find a running job. `lifeline` and `program` run in the workers.
 """

@@ -1,5 +1,6 @@
 """`run`, and the loop that carries events to the controller and its actions to the world."""
 
+import logging
 import os
 import secrets
 import signal
@@ -20,16 +21,19 @@ from waypost.elastic.controller.machine import TICK_SECONDS, Controller
 from waypost.elastic.driver import arguments, ray_adapter, registry
 from waypost.elastic.driver.event_log import EventLog, finite
 from waypost.elastic.driver.metrics import Metrics
-from waypost.elastic.driver.ownership import OwnershipMonitor
 from waypost.elastic.driver.servers import ControlServer, RendezvousStores
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import LOOP, RESTART, JobPolicy, WorkerConfig
 from waypost.elastic.protocol.messages import ShareRelay, split_form
 from waypost.elastic.report.log_files import EVENTS_FILE, logged_root
-from waypost.errors import JobError, JobStoppedError, UsageError, some_of
+from waypost.errors import JobError, JobStoppedError, UsageError, WaypostError, some_of
 from waypost.recovery import Policy as Recovery
-from waypost.universal_format.storage import LocalStorage, Url, location_of, open_storage, redirect
+from waypost.runtime.deadlines import supervise
+from waypost.universal_format import run_log
+from waypost.universal_format.log_records import FencingToken, taken_over
+from waypost.universal_format.storage import LocalStorage, Storage, Url, location_of, open_storage, redirect
 
+_ROOT_SECONDS = 10.0
 _PING_SECONDS = 1.0
 # A longer gap means that the driver itself stood still, which is no reason to give up on its workers.
 _MAX_GAP_SECONDS = 1.0
@@ -183,6 +187,49 @@ def _root_of(checkpoint: Url | None, options: Mapping[str, Any]) -> str | None:
         return None
     storage = open_storage(checkpoint, options.get("storage_options"))
     return storage.url if isinstance(storage, LocalStorage) else location_of(checkpoint)
+
+
+class OwnershipMonitor:
+    """Claims a loop's root at its first step, and watches for another job that takes it over.
+
+    What keeps two jobs' checkpoints apart is the root's log, which refuses the older job's saves. This only makes the
+    takeover happen, and show, early. So a driver that cannot reach the root does without it.
+    """
+
+    def __init__(self, config: WorkerConfig, post: Callable[[events.Event], None]) -> None:
+        self._config, self._post = config, post
+        self._has_begun, self._closed = False, threading.Event()
+
+    def begin(self) -> None:
+        """Claim the root. Call it only after the restore: a job that does not fit must leave the writer alone."""
+        if self._has_begun or not self._config.policy.saves:
+            return
+        self._has_begun = True
+        # The workers' terms begin at 1, so this fences none of them.
+        if not self._attempt(lambda storage: run_log.EpochWriter(storage, FencingToken(self._config.job, 0))):
+            self._post(events.RootWriteFailed())
+        threading.Thread(target=self._watch, name="waypost-ownership", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(self._config.policy.heartbeat_timeout / 2):
+            self._attempt(self._check_owner)
+
+    def _check_owner(self, storage: Storage) -> None:
+        if run_log.is_taken_over(storage, self._config.job) and not self._closed.is_set():
+            self._post(events.RootTakenOver(str(taken_over(storage.url))))
+
+    def _attempt(self, work: Callable[[Storage], object]) -> bool:
+        url, options = self._config.checkpoint or "", self._config.checkpoint_options
+        reach, is_single = options.get("storage_options"), options.get("single_writer", False)
+        try:
+            supervise(lambda: work(open_storage(url, reach, single_writer=is_single)), _ROOT_SECONDS)
+        except WaypostError as error:
+            logging.getLogger("waypost").debug("the driver leaves %s to its workers: %s", url, error)
+            return False
+        return True
 
 
 @dataclass
