@@ -152,13 +152,11 @@ def load(
     if into is None:
         if cast or generators:
             raise UsageError("cast= and generators= change what is restored into a state, and so need into=")
-        with open_checkpoint(
-            url, step=step, rank=rank, timeout=timeout, storage_options=storage_options, **foreign
-        ) as opened:
-            for note in opened.notes:
-                logging.getLogger("waypost").warning("%s", note)
-            everything: dict[Any, Any] = opened.load(skip=skip)
-            return everything
+        opened = open_checkpoint(url, step=step, rank=rank, timeout=timeout, storage_options=storage_options, **foreign)
+        for note in opened.notes:
+            logging.getLogger("waypost").warning("%s", note)
+        everything: dict[Any, Any] = opened.load(skip=skip)
+        return everything
     if rank is not None:
         raise UsageError("rank= chooses whose values load(url) returns; with into=, each rank gets its own")
     storage = open_storage(url, storage_options)
@@ -184,7 +182,5 @@ def _is_same(state: Any, other: Mapping[Any, Any]) -> bool:
 
 
 def _shares_a_dict(state: Any, other: Mapping[Any, Any]) -> bool:
-    values = state.items() if isinstance(state, Mapping) else ()
-    return any(
-        value is other.get(key) and isinstance(value, dict | Namespace | SimpleNamespace) for key, value in values
-    )
+    items = state.items() if isinstance(state, Mapping) else ()
+    return any(item is other.get(key) and isinstance(item, dict | Namespace | SimpleNamespace) for key, item in items)

@@ -22,43 +22,35 @@ _MAX_LOOKED_INTO = 256
 
 def check_is_new(storage: Storage) -> None:
     """Raise if a location with no checkpoint in its log is no new root, but part of a root or of a conversion."""
-    names = sorted(storage.list(""))
+    url, names = storage.url, sorted(storage.list(""))
     if UNFINISHED_FILE in names:
-        raise NotFoundError(
-            f"{storage.url} is a conversion that has not finished; run the same `waypost convert` again"
-        )
+        raise NotFoundError(f"{url} is a conversion that has not finished; run the same `waypost convert` again")
     if folders := [name for name in names if re.fullmatch(_CHECKPOINT, name)]:
         raise NotFoundError(
-            f"{storage.url} is not a run's root, but holds checkpoints such as {folders[-1]}; give the root above "
+            f"{url} is not a run's root, but holds checkpoints such as {folders[-1]}; give the root above "
             "`checkpoints`, or read that one folder with waypost.load(folder, into=state)"
         )
-    is_named_like_one = re.fullmatch(_CHECKPOINT, storage.url.rstrip("/").rpartition("/")[2])
+    is_named_like_one = re.fullmatch(_CHECKPOINT, url.rstrip("/").rpartition("/")[2])
     if is_named_like_one or any(re.fullmatch(_CHECKPOINT_FILES, name) for name in names):
         raise NotFoundError(
-            f"{storage.url} is the folder of a checkpoint that has no manifest: it never finished, or has been "
-            "removed; give its run's root"
+            f"{url} is the folder of a checkpoint that has no manifest: it never finished, or has been removed; "
+            "give its run's root"
         )
 
 
 def check_has_no_foreign(url: Url, options: Mapping[str, Any] | None) -> None:
     """Raise if a root with no checkpoint of its own holds other frameworks', as after a job has moved to waypost."""
     folder = Folder(open_storage(url, options))
-    if not (theirs := _foreign_in(folder)):
-        return
-    raise NotFoundError(
-        f"{folder.url} has no checkpoint that restore() can resume from, but it holds {some_of(theirs, 4)}. To go on "
-        "from one, call waypost.load(its path, into=state) in place of restore() until the first save. To begin at "
-        "step 0, give the Checkpointer a folder of its own, or call claim(fresh=True) first"
-    )
-
-
-def _foreign_in(root: Folder) -> list[str]:
-    """The names of other frameworks' checkpoints in the root or its `checkpoints`."""
-    names = [name for name in root.names() if name not in ("log", "pins", "checkpoints")]
-    if "checkpoints" in root.names():
-        inner = root.sub("checkpoints").names()
+    names = [name for name in folder.names() if name not in ("log", "pins", "checkpoints")]
+    if "checkpoints" in folder.names():
+        inner = folder.sub("checkpoints").names()
         names += [f"checkpoints/{name}" for name in inner if not re.fullmatch(_CHECKPOINT, name)]
-    return [name for name in names[-_MAX_LOOKED_INTO:] if _is_foreign(root, name)]
+    if theirs := [name for name in names[-_MAX_LOOKED_INTO:] if _is_foreign(folder, name)]:
+        raise NotFoundError(
+            f"{folder.url} has no checkpoint that restore() can resume from, but it holds {some_of(theirs, 4)}. To go "
+            "on from one, call waypost.load(its path, into=state) in place of restore() until the first save. To "
+            "begin at step 0, give the Checkpointer a folder of its own, or call claim(fresh=True) first"
+        )
 
 
 def _is_foreign(root: Folder, name: str) -> bool:

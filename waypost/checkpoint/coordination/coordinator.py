@@ -231,9 +231,8 @@ class Coordinator:
             reply, replies, packer = (why, {}), [why] * len(others), Packer()
         self._replies_sent += len(others)
         # The parts are posted first, so that a rank that sees its reply can fetch them.
-        posts = {
-            f"{topic}/replied/{n}": packer.uses[n].to_bytes(_READERS_BYTES) + part for n, part in packer.parts.items()
-        }
+        uses = packer.uses
+        posts = {f"{topic}/replied/{n}": uses[n].to_bytes(_READERS_BYTES) + part for n, part in packer.parts.items()}
         self.post_all(posts | {f"{topic}/reply/{rank}": text for rank, text in zip(others, replies, strict=True)})
         return reply
 

@@ -96,11 +96,9 @@ class PeerServer:
             connection.settimeout(_IDLE_SECONDS)
 
     def _answer(self, connection: socket.socket, request: _List | _Offered | _Read) -> None:
-        if isinstance(request, _List):
-            send(connection, msgspec.msgpack.encode(self._host.held(request.identity)))
-            return
-        if isinstance(request, _Offered):
-            send(connection, msgspec.msgpack.encode(self.offers.get(request.identity)))
+        if not isinstance(request, _Read):
+            look_up = self._host.held if isinstance(request, _List) else self.offers.get
+            send(connection, msgspec.msgpack.encode(look_up(request.identity)))
             return
         extent = request.extent
         try:

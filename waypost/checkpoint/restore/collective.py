@@ -1,11 +1,12 @@
 """A restore by all ranks: choosing the newest checkpoint that the root and the nodes can complete, and falling back."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -148,13 +149,6 @@ class Choice(Struct):
         return UncommittedSave(found.step, pin, found.checksum, found.where)
 
 
-class _RankedCandidate(NamedTuple):
-    standing: Standing
-    candidate: Candidate
-    # Why it cannot be restored.
-    fault: str | None = None
-
-
 def choose(
     storage: Storage,
     contents: Sequence[NodeContents],
@@ -183,28 +177,31 @@ def choose(
     damaged = [found.path for found in run.checkpoints if (found.path, True) in failed]
     choice = Choice(None, skipped, damaged, [], sorted(stale), history, has_commits=bool(run.current))
 
-    options = []
+    # Each candidate with its standing, and why it cannot be restored.
+    options: list[tuple[Standing, Candidate, str | None]] = []
     for found in run.checkpoints:
         where = on_nodes[found.identity].where if found.identity in on_nodes else None
         candidate = Candidate(found.path, found.step, found.manifest, True, where, identity=found.identity)
         standing = Standing(found.step, run.is_current(found), found.healthy, order_of(found.identity))
-        options.append(_RankedCandidate(standing, candidate))
+        options.append((standing, candidate, None))
     # A job that is running here commits its own saves, and has taken over those of earlier jobs.
     running = max((identity.epoch for identity, copies in on_nodes.items() if copies.alive), default=0)
-    after_deleted = _after_deleted(history, seen_commits) if step is None else set()
+    # The parts that descend from a newest checkpoint whose folder was deleted, which is how users roll a run back.
+    newest = history.newest.get(history.series, (0, 0))
+    after_deleted = {part for part, seen in seen_commits if seen in history.deleted and order_of(seen) > newest}
     for identity in sorted(on_nodes.keys() - listed, key=order_of):
         copies, label = on_nodes[identity], on_nodes[identity].label
         path = attempt_path(attempt_folder(identity, label.step))
-        fault = copies.fault or (_FOLLOWS_DELETED if identity in after_deleted else None)
+        fault = copies.fault or (_FOLLOWS_DELETED if step is None and identity in after_deleted else None)
         alive = identity.epoch <= running
         candidate = Candidate(path, label.step, copies.manifest, False, copies.where, identity=identity, alive=alive)
         standing = Standing(label.step, history.is_current(identity), copies.healthy, order_of(identity))
-        options.append(_RankedCandidate(standing, candidate, fault))
+        options.append((standing, candidate, fault))
         needs_commit = label.saved and copies.healthy and not alive and not history.is_superseded(identity)
         if needs_commit and copies.manifest and not fault and candidate.key not in failed:
             choice.unfinished.append(UncommittedSave(label.step, label.pin, copies.manifest, copies.where))
 
-    options = in_restore_order(options, step, lambda option: option.standing)
+    options = in_restore_order(options, step, itemgetter(0))
     if step is None and resuming:
         finishing = {attempt_folder(save.where.identity, save.step) for save in choice.unfinished}
         folders = (folder for folder in unfinished_attempts(run) if folder not in finishing)
@@ -236,12 +233,6 @@ def _explain_none(run: RunListing, step: int | None, resuming: bool, choice: Cho
                 "and claim(fresh=True) begins at step 0"
             )
         choice.skipped.append(Skipped(f"the checkpoints at {run.url}", f"the run has begun anew since; {steps}"))
-
-
-def _after_deleted(history: RunHistory, seen_commits: Iterable[tuple[Identity, Identity]]) -> set[Identity]:
-    """The parts that descend from a newest checkpoint whose folder was deleted, which is how users roll a run back."""
-    newest = history.newest.get(history.series, (0, 0))
-    return {part for part, seen in seen_commits if seen in history.deleted and order_of(seen) > newest}
 
 
 class CollectiveRestore:

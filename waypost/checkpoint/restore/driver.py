@@ -29,12 +29,7 @@ from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.checkpoint.state.start import differences, gained_items, options_of, put_back
-from waypost.errors import (
-    ErrorCode,
-    MismatchError,
-    NotFoundError,
-    some_of,
-)
+from waypost.errors import ErrorCode, MismatchError, NotFoundError, some_of
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader
 from waypost.runtime.deadlines import supervise

@@ -184,7 +184,8 @@ class Matcher:
                 self.match(child, value, path, in_place)
                 continue
             builds[key] = self.match(child, value, path, context._replace(template=True))
-            made_by_hook = id(value) not in own and _is_weight(name, value) and not is_object(value)
+            dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+            made_by_hook = dense and not (id(value) in own or name.endswith("_extra_state") or is_object(value))
             if made_by_hook and not self.result.is_skipped(path) and child and isinstance(child.entry, TensorEntry):
                 self.fits(child.entry, *self.placer.locate(value, path, context.scope.own))
 
@@ -366,12 +367,11 @@ class Matcher:
         if not all(part and isinstance(part.entry, TensorEntry) for part in parts):
             raise CorruptError(f"the checkpoint is malformed: the sparse tensor {name_of(node.path)} lacks a part")
         indices, values = (self.match(part, ABSENT, part.path, context) for part in parts if part)
+        make = partial(torch.sparse_coo_tensor, is_coalesced=shell.coalesced, check_invariants=True)
 
         def build() -> torch.Tensor:
             try:
-                return torch.sparse_coo_tensor(
-                    indices(), values(), shell.shape, is_coalesced=shell.coalesced, check_invariants=True
-                )
+                return make(indices(), values(), shell.shape)
             except (RuntimeError, TypeError, ValueError) as error:
                 raise CorruptError(f"the checkpoint is malformed: {name_of(node.path)}: {error}") from None
 
@@ -390,10 +390,6 @@ def _is_resized(module: nn.Module, key: str, live: torch.Tensor, node: EntryNode
     if node is None or not isinstance(node.entry, TensorEntry) or is_object(live) or nn.parameter.is_lazy(live):
         return False
     return node.entry.shape != live.shape and resizes_on_load(module, key)
-
-
-def _is_weight(name: str, value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not name.endswith("_extra_state")
 
 
 def is_entry(value: Any) -> bool:

@@ -23,8 +23,6 @@ from waypost.reshard.files.inputs import BY_POSITION
 from waypost.universal_format.manifest import EXTRA_KEY, GROUPS_KEY, MASTER_ORIGIN, Entry, Path, TensorEntry, name_of
 from waypost.universal_format.optimizer_groups import GroupRecord
 
-_CPU = torch.device("cpu")
-
 
 class _Parameter(Struct):
     """A live parameter whose slots are being matched."""
@@ -57,11 +55,8 @@ class _OptimizerMatch:
         # By the id of each saved group: the node that stores it.
         self._group_nodes: dict[int, EntryNode] = {}
         # The contexts of slots, by whether their parameter is marked as PerRank.
-        scope = pending.context.scope
-        self._contexts = {
-            own: pending.context._replace(scope=replace(scope, own=scope.own or own), template=True)
-            for own in (False, True)
-        }
+        context = pending.context._replace(template=True)
+        self._contexts = {False: context, True: context._replace(scope=replace(context.scope, own=True))}
 
     def plan(self) -> Build:
         optimizer, live, _, path, context, _ = self._pending
@@ -244,7 +239,8 @@ class _OptimizerMatch:
         kind = None if distributed else (dtype, device)
         if is_like_parameter:
             model = parameter.tensor if distributed else parameter.local
-            return matcher.reads.fresh(entry, placement, partial(_empty_like, model, dtype, device), kind)
+            make = partial(torch.empty_like, model, dtype=dtype, device=None if distributed else device)
+            return matcher.reads.fresh(entry, placement, make, kind)
         whole = matcher.reads.fresh(entry, None, partial(torch.empty, entry.shape, dtype=dtype, device=device), kind)
         return partial(_replicated, whole, parameter.tensor) if distributed and entry.shape else whole
 
@@ -253,7 +249,7 @@ class _OptimizerMatch:
         saved = parameter.saved
         if entry.path[-1] == "step":
             on_device = parameter.options.get("fused") or parameter.options.get("capturable")
-            return dtype, device if on_device else _CPU
+            return dtype, device if on_device else torch.device("cpu")
         if not isinstance(saved, TensorEntry):
             return dtype, device
         had_its_dtype = entry.dtype == saved.dtype or (parameter.had_master and dtype.is_floating_point)
@@ -261,7 +257,7 @@ class _OptimizerMatch:
             dtype = parameter.local.dtype
             self._result.note("cast along with their parameters", entry.name)
         # State that the optimizer had moved off the device stays off it.
-        return dtype, _CPU if entry.origin == "cpu" != saved.origin else device
+        return dtype, torch.device("cpu") if entry.origin == "cpu" != saved.origin else device
 
 
 def _read_value(matcher: Matcher, node: EntryNode) -> Any:
@@ -269,10 +265,6 @@ def _read_value(matcher: Matcher, node: EntryNode) -> Any:
     matcher.reads.plan()
     matcher.reads.run()
     return build()
-
-
-def _empty_like(model: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.empty_like(model, dtype=dtype, device=None if is_dtensor(model) else device)
 
 
 def _replicated(whole: Build, parameter: Any) -> torch.Tensor:

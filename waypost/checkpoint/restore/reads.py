@@ -78,6 +78,7 @@ class Reads:
             self._ties.append((target, entry))
 
     def into_unless_taken(self, entry: TensorEntry, local: torch.Tensor, placement: Placement | None) -> bool:
+        """Like `into`, but do nothing and return False if another entry is already read into this tensor."""
         if (key := _memory_key(local)) in self._live:
             return False
         if local.numel():

@@ -191,11 +191,8 @@ def _partition_of(optimizer: Any, path: Path) -> Optimizer | None:
 def is_customised(optimizer: Optimizer) -> bool:
     """Whether the optimizer overrides or hooks `state_dict` or `load_state_dict`, which must then be called."""
     kind = type(optimizer)
-    return (
-        kind.state_dict is not Optimizer.state_dict
-        or kind.load_state_dict is not Optimizer.load_state_dict
-        or has_state_hooks(optimizer)
-    )
+    is_stock = kind.state_dict is Optimizer.state_dict and kind.load_state_dict is Optimizer.load_state_dict
+    return not is_stock or has_state_hooks(optimizer)
 
 
 def _groups(optimizer: Optimizer, with_options: Sequence[dict[str, Any]]) -> list[LiveGroup]:

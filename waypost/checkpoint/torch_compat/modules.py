@@ -105,14 +105,14 @@ def unsharded_parameters() -> Iterator[Unsharded]:
 
     references = require(_composable_state, "_module_state_mapping", _FSDP_PURPOSE).values()
     for state in {reference() for reference in references}:
-        for group in _groups_of(state) if isinstance(state, FSDPState) else ():
+        for group in _fsdp_groups_of(state) if isinstance(state, FSDPState) else ():
             for parameter in group.fsdp_params:
                 # The first gather makes this attribute.
                 if (copy := getattr(parameter, "_unsharded_param", None)) is not None:
                     yield Unsharded(copy, parameter.sharded_param, require(group, "_to_sharded", _FSDP_PURPOSE))
 
 
-def _groups_of(state: Any) -> list[Any]:
+def _fsdp_groups_of(state: Any) -> list[Any]:
     """The parameter groups of an FSDPState. Earlier releases have at most one."""
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)

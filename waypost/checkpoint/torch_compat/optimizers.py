@@ -20,9 +20,7 @@ from waypost.checkpoint.torch_compat import require
 INNER_SCHEDULERS = "_schedulers"
 # Where a GradScaler keeps its scale, once it has been used.
 SCALE = "_scale"
-_STATE_HOOKS = [
-    f"_optimizer_{call}_{when}_hooks" for call in ("state_dict", "load_state_dict") for when in ("pre", "post")
-]
+_STATE_HOOKS = [f"_optimizer_{load}state_dict_{when}_hooks" for load in ("", "load_") for when in ("pre", "post")]
 Hook = Callable[[Optimizer], None]
 
 # What is called before and after each `GradScaler.step`, by the id of its handle.
