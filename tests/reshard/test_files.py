@@ -90,7 +90,7 @@ def write(path, segments):
     with open(path, "wb") as file:
         for segment in segments:
             if isinstance(segment, TensorSegment) and isinstance(segment.tensor, Zeros):
-                file.seek(segment.nbytes, os.SEEK_CUR)
+                file.seek(segment.tensor.nbytes, os.SEEK_CUR)
                 crcs.append(0)
             elif isinstance(segment, TensorSegment):
                 file.write(data := segment.tensor.read().tobytes())
