@@ -22,7 +22,7 @@ from scripts.benchmarks.scale_crowd import Allocations, Crowd
 from scripts.benchmarks.scale_llama import Llama, Mesh, holders_of, parameters, state_of, untouched
 from waypost.checkpoint.coordination.coordinator import Coordinator, _pack
 from waypost.checkpoint.save.scheduler import StageThreads
-from waypost.checkpoint.state.collector import collector_paused
+from waypost.runtime.memory import collector_paused
 from waypost.universal_format.layout import FEW_HOLDERS
 from waypost.universal_format.storage.local import LocalStorage
 

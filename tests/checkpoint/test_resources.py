@@ -20,7 +20,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 import waypost
 from tests.checkpoint.faults import error_of, wait_until
 from tests.ranks import run_ranks
-from waypost.checkpoint.state.collector import collector_paused
+from waypost.runtime.memory import collector_paused
 from waypost.universal_format.storage.local import LocalStorage
 
 STATE_BYTES = 4 << 20

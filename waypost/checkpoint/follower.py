@@ -23,14 +23,14 @@ from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.restore.collective import Candidate, CandidateKey, NodeContents, choose
 from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore
 from waypost.checkpoint.restore.match_result import checked_skip
-from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.walk import checked_state
 from waypost.checkpoint.stray_roots import check_is_new
 from waypost.errors import CorruptError, NotFoundError, UsageError, WaypostError, reworded
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, raise_if_abandoned
+from waypost.runtime.memory import collector_paused
 from waypost.universal_format.manifest import DTYPES, Identity
 from waypost.universal_format.reader import RankView, ShardedReader, stored_entry
-from waypost.universal_format.storage import Readable, Url, open_storage
+from waypost.universal_format.storage import Readable, Url, local_path, open_storage
 from waypost.universal_format.transfer import ReadTarget, Transferred
 
 _log = logging.getLogger("waypost")
@@ -118,8 +118,8 @@ class Follower:
         if not isinstance(checked_state(state), MutableMapping) or not state:
             raise UsageError('state must be a dict of what to load, such as {"model": model}')
         checked_skip(skip)
-        disk = None if local_dir is None else options.folder("local_dir", local_dir)
-        levels = LevelOptions(True, options.folder("staging_dir", staging_dir), None, options.node(node), disk, None)
+        disk = None if local_dir is None else local_path("local_dir", local_dir)
+        levels = LevelOptions(True, local_path("staging_dir", staging_dir), None, options.node(node), disk, None)
         self.state = state
         self.step: int | None = None
         self.lost = 0

@@ -57,10 +57,22 @@ class CheckpointerOptions:
             if self.local_dir is None:
                 raise UsageError("local_every needs local_dir=, the folder on each node's own disk")
             count("local_every", self.local_every)
-        self.staging_dir = folder("staging_dir", self.staging_dir)
-        self.local_dir = None if self.local_dir is None else folder("local_dir", self.local_dir)
+        self.staging_dir = local_path("staging_dir", self.staging_dir)
+        self.local_dir = None if self.local_dir is None else local_path("local_dir", self.local_dir)
         self.grace, self.mtbf = seconds("grace", self.grace), seconds("mtbf", self.mtbf)
         checked_timeout(self.timeout)
+
+    def check_retention(self) -> None:
+        for name, value in (("keep", self.keep), ("keep_every", self.keep_every)):
+            if value is not None:
+                count(name, value)
+        count("best_count", self.best_count)
+        if self.keep_best is not None and not isinstance(self.keep_best, str):
+            raise UsageError(f"keep_best must be the name of a metric, not {self.keep_best!r}")
+        if self.best_mode not in ("min", "max"):
+            raise UsageError(f'best_mode must be "min" or "max", not {self.best_mode!r}')
+        if self.keep is None and (self.keep_every is not None or self.keep_best is not None):
+            raise UsageError("keep_every and keep_best need keep=, without which every checkpoint is kept")
 
 
 def count(name: str, value: Any) -> int:
@@ -71,10 +83,6 @@ def count(name: str, value: Any) -> int:
 
 def seconds(name: str, value: Any) -> float | None:
     return None if value is None else float(checked_timeout(value, name))
-
-
-def folder(name: str, value: Any) -> str:
-    return local_path(name, value)
 
 
 def node(value: Any) -> str | None:

@@ -217,9 +217,8 @@ class SavePromise:
 
     def report(self, **fields: Any) -> SaveReport:
         names = "step", "levels", "stall_seconds", "wait_seconds", "blocked_by"
-        return SaveReport(
-            **{name: getattr(self.handle, name) for name in names}, durable_seconds=self.elapsed, **fields
-        )
+        so_far = {name: getattr(self.handle, name) for name in names}
+        return SaveReport(**so_far, durable_seconds=self.elapsed, **fields)
 
     def settle(self, outcome: SaveReport | WaypostError) -> None:
         self.handle._outcome = outcome

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import waypost
-from waypost.checkpoint.options import DEFAULT_FOLDER, folder, seconds
+from waypost.checkpoint.options import DEFAULT_FOLDER, seconds
 from waypost.cli import conversion, display, jobs, reports
 from waypost.cli.common import (
     AsJson,
@@ -153,8 +153,8 @@ def doctor(
             nodes=nodes,
             keep=keep,
             grace=seconds("--grace", grace),
-            staging_dir=folder("--staging-dir", staging_dir),
-            local_dir=None if local_dir is None else folder("--local-dir", local_dir),
+            staging_dir=local_path("--staging-dir", staging_dir),
+            local_dir=None if local_dir is None else local_path("--local-dir", local_dir),
             single_writer=single_writer,
         )
         report = examine(job, byte_count(sample, "--sample"), checked_timeout(timeout))

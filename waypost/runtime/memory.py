@@ -1,8 +1,9 @@
-"""How much more memory, shared memory included, this process may take before it or its loader workers die."""
+"""How much more memory this process may take before it or its loader workers die, and pausing its cycle collector."""
 
+import gc
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -58,3 +59,15 @@ def _cgroup_headrooms() -> Iterator[tuple[int, str]]:
                 stat = dict(map(str.split, (base / group / "memory.stat").read_text().splitlines()))
                 cached = int(stat[f"{prefix}active_file"]) + int(stat[f"{prefix}inactive_file"])
                 yield max(0, limit - used + cached), f"the cgroup's limit of {limit} bytes"
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Making one object for each tensor can set off a full collection, which in a training process takes 200 ms."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

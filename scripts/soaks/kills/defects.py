@@ -32,9 +32,9 @@ def _before(owner: object, name: str, mistake: Callable[..., object]) -> Defect:
 def _early_acknowledgement() -> Defect:
     real = Committer._round
 
-    def acknowledge_first(committer: Committer, topic: str, doing: str, attempt: Any, promise: Any, *rest: Any) -> Any:
-        promise.reach(ROOT)
-        return real(committer, topic, doing, attempt, promise, *rest)
+    def acknowledge_first(committer: Committer, request: Any, *rest: Any) -> Any:
+        request.promise.reach(ROOT)
+        return real(committer, request, *rest)
 
     return mock.patch.object(Committer, "_round", acknowledge_first)
 

@@ -6,7 +6,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from waypost.checkpoint import hooks
@@ -55,14 +54,14 @@ class Engine:
         self.options = options
         for observer in self._observers:
             observer.opening()
-        session = self._session = open_session(url, _state_of(self), options, role, installed, self._observers)
-        self._saver = session.saver
+        engine = weakref.ref(self)
+        session = open_session(url, lambda: getattr(engine(), "state", {}), options, role, installed, self._observers)
+        self._session, self._saver, self.storage = session, session.saver, session.storage
         self.url, self.rank, self.size = session.storage.url, session.coordinator.rank, session.coordinator.size
         # How the program set the state up. After `waypost.load(into=)` the state no longer shows that.
-        start = start_of(state)
-        self.start: InitialSetup | None = (
-            first_seen(session.root, start) if not trains or was_seen(session.root) else start
-        )
+        self.start: InitialSetup | None = start_of(state)
+        if not trains or was_seen(session.root):
+            self.start = first_seen(session.root, self.start)
         self._restores = self._claims = 0
         # The step of the last boundary.
         self._last_step: object = None
@@ -85,10 +84,6 @@ class Engine:
     @property
     def preemption(self) -> PreemptionReport | None:
         return self._session.preemption_report()
-
-    @property
-    def storage(self) -> Storage:
-        return self._session.storage
 
     @property
     def lineage(self) -> Lineage:
@@ -129,20 +124,16 @@ class Engine:
         if not self._restores and not self._saver.has_jobs:
             self.start = start_of(self.state)
         self._restores += 1
-        request = RestoreRequest(step, strict, skip, cast, bool(generators), start=self.start)
-        request = replace(
-            request, url=self.location, storage_options=self.options.storage_options, checks_options=self.checks_options
-        )
+        request = RestoreRequest(step, strict, skip, cast, bool(generators), start=self.start, url=self.location)
+        request = replace(request, storage_options=self.options.storage_options, checks_options=self.checks_options)
         restore = self._restore(request, f"restore-{self._restores}")
         try:
             report = restore.run()
         finally:
             self._saver.note_damaged(restore.choice.damaged)
-        choice, manifest = restore.choice, restore.manifest
-        self.resume_from(manifest, is_rollback=step is not None)
-        self._saver.note_history(manifest.identity if manifest else None, choice.history, choice.stale_identities)
-        inherited = choice.dead_snapshot if step is None and restore.is_whole else None
-        self._saver.after_restore(report, choice.unfinished, inherited)
+        self.resume_from(restore.manifest, is_rollback=step is not None)
+        is_whole_newest = step is None and restore.is_whole
+        self._saver.after_restore(report, restore.manifest, restore.choice, is_whole_newest=is_whole_newest)
         for observer in self._observers:
             observer.restored(self, report)
         return report
@@ -219,9 +210,7 @@ class Engine:
         self.check_open()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self._close(None, deliberate=True)
         else:
@@ -286,9 +275,8 @@ class Engine:
         return self._restore(RestoreRequest(), "persist").persist(self._saver.commit_now)
 
     def _restore(self, request: RestoreRequest, topic: str) -> CollectiveRestore:
-        return CollectiveRestore(
-            self._session.coordinator, self.storage, self._session.cluster, self.state, request, topic
-        )
+        session = self._session
+        return CollectiveRestore(session.coordinator, session.storage, session.cluster, self.state, request, topic)
 
     def _close(self, error: BaseException | None, *, deliberate: bool) -> None:
         if self.is_closed:
@@ -330,9 +318,3 @@ def open_engines(root: Storage | None = None) -> list[Engine]:
     """The engines that are open in this process, on this root or on any, newest first."""
     engines = [engine for engine in reversed(list(_engines.values())) if not engine.is_closed]
     return [engine for engine in engines if root is None or engine._session.root == root_digest(root)]
-
-
-def _state_of(engine: Engine) -> Callable[[], Mapping[Any, Any]]:
-    """For the session, which must not keep a dropped engine's state alive."""
-    reference = weakref.ref(engine)
-    return lambda: getattr(reference(), "state", {})

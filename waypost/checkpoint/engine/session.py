@@ -19,13 +19,13 @@ from waypost.checkpoint.levels.cluster import Cluster, LevelOptions
 from waypost.checkpoint.levels.node_store import root_digest
 from waypost.checkpoint.levels.parity import Redundancy
 from waypost.checkpoint.options import CheckpointerOptions, node
-from waypost.checkpoint.reports import PreemptionReport, SaveHandle, SaveReport
-from waypost.checkpoint.save.cleanup.retention import Retention
+from waypost.checkpoint.reports import PreemptionReport, SaveHandle
 from waypost.checkpoint.save.saver import Saver
 from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.errors import DeadlineError
 from waypost.runtime import at_exit
 from waypost.runtime.signals import SignalHandler, checked_signals
+from waypost.runtime.threads import start_daemon
 from waypost.universal_format.storage import Storage, Url, open_storage
 
 _log = logging.getLogger("waypost")
@@ -98,7 +98,7 @@ class Session:
             self.signals.deactivate()
             _dropped.append(self)
             with suppress(RuntimeError):  # no thread starts while the interpreter ends
-                threading.Thread(target=self._release_when_idle, name="waypost-drop", daemon=True).start()
+                start_daemon("waypost-drop", self._release_when_idle)
 
     def close(self, error: BaseException | None, *, deliberate: bool = True) -> None:
         """`error` is what the program is leaving with. A failed save has been logged, and does not mask it."""
@@ -171,10 +171,8 @@ class Session:
         warn_at = monotonic() + warn_after
         while not self.saver.wait(0.1):
             if self.coordinator.size > 1 and monotonic() > warn_at:
-                warn_at = math.inf
-                _log.warning(
-                    "rank %d is committing the last snapshot, which takes all ranks to close", self.coordinator.rank
-                )
+                warn_at, rank = math.inf, self.coordinator.rank
+                _log.warning("rank %d is committing the last snapshot, which takes all ranks to close", rank)
             if self.preemption.out_of_time:
                 return False
         return True
@@ -209,7 +207,7 @@ def open_session(
 ) -> Session:
     """Collective. Check the options, meet the other ranks, and start the save path."""
     trains = role is Role.TRAINING
-    retention = Retention(options.keep, options.keep_every, options.keep_best, options.best_mode, options.best_count)
+    options.check_retention()
     levels = LevelOptions(
         memory=bool(options.memory),
         staging_dir=str(options.staging_dir),
@@ -229,34 +227,11 @@ def open_session(
     except BaseException:
         signals.remove()
         raise
-
-    def on_commit(report: SaveReport) -> None:
-        for observer in observers:
-            observer.committed(report)
-        if options.on_commit is not None:
-            options.on_commit(report)
-
-    def on_snapshot(report: SaveReport) -> None:
-        for observer in observers:
-            observer.snapshotted(report)
-
     if hooks.launcher and trains:
         # In restart mode the program chooses the job's roots.
         hooks.job_roots.add(storage.url)
-    saver = Saver(
-        coordinator,
-        cluster,
-        storage,
-        state,
-        options,
-        retention,
-        trains=trains,
-        is_elastic_worker=hooks.fencing_token is not None,
-        staged_bytes=inventory.staged_bytes(coordinator.size),
-        fencing_token=hooks.fencing_token if storage.url in hooks.job_roots else None,
-        on_commit=on_commit if observers else options.on_commit,
-        on_snapshot=on_snapshot,
-    )
+    nbytes = inventory.staged_bytes(coordinator.size)
+    saver = Saver(coordinator, cluster, storage, state, options, hooks, observers, trains=trains, staged_bytes=nbytes)
     return Session(storage, root_digest(storage), coordinator, cluster, saver, signals, options.grace)
 
 

@@ -16,7 +16,6 @@ from waypost.checkpoint.levels.parts import PartLocations, PartSummary, group_by
 from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore
 from waypost.checkpoint.restore.match_result import checked_skip
-from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.start import differences
 from waypost.checkpoint.state.walk import checked_state
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
@@ -32,6 +31,7 @@ from waypost.errors import (
 )
 from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.runtime.deadlines import blocking_call
+from waypost.runtime.memory import collector_paused
 from waypost.universal_format.log_records import RunHistory, attempt_folder, attempt_path
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, order_of
 from waypost.universal_format.reader import CheckpointReader, ShardedReader

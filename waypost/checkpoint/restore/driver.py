@@ -25,7 +25,6 @@ from waypost.checkpoint.restore.match_result import MatchResult, checked_skip
 from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher, is_entry
 from waypost.checkpoint.restore.optimizer_matching import match_optimizers
 from waypost.checkpoint.restore.reads import Reads
-from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.checkpoint.state.start import differences, gained_items, options_of, put_back
@@ -33,6 +32,7 @@ from waypost.errors import ErrorCode, MismatchError, NotFoundError, some_of
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader
 from waypost.runtime.deadlines import supervise
+from waypost.runtime.memory import collector_paused
 from waypost.universal_format.manifest import InitialSetup, Manifest, Path, name_of
 from waypost.universal_format.reader import CheckpointReader, ShardedReader
 from waypost.universal_format.storage import Url

@@ -28,7 +28,6 @@ from waypost.checkpoint.save.slots.pool import SlotPool
 from waypost.checkpoint.save.states import Captured, SaveJob, SaveRequest
 from waypost.checkpoint.save.tensors.freeze import FrozenTensors
 from waypost.checkpoint.save.tensors.guard import WriteWatch
-from waypost.checkpoint.state.collector import collector_paused
 from waypost.checkpoint.state.generators import capture_generators
 from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.checkpoint.state.placement import Placer
@@ -36,6 +35,8 @@ from waypost.checkpoint.state.walk import StateWalk, checked_state
 from waypost.checkpoint.torch_compat.optimizers import around_steps
 from waypost.errors import UnusableStoreError, UsageError, WaypostError, as_waypost_error, reworded
 from waypost.runtime.deadlines import supervise
+from waypost.runtime.memory import collector_paused
+from waypost.runtime.threads import start_daemon
 from waypost.universal_format.log_records import LOG
 from waypost.universal_format.storage import Storage
 
@@ -79,11 +80,8 @@ class Capturer:
         promise = SavePromise(step)
         if self._scheduler.admission.admit_save(urgent):
             seconds = promise.handle.wait_seconds = promise.elapsed
-            self._warn_once(
-                "behind",
-                f"writes are behind, so the save of step {step} waited {seconds:.2f} s for a staging "
-                "slot; save less often, or see each report's wait_seconds",
-            )
+            waited = f"writes are behind, so the save of step {step} waited {seconds:.2f} s for a staging slot"
+            self._warn_once("behind", f"{waited}; save less often, or see each report's wait_seconds")
         keep = protect or self.snapshots > 0
         request = SaveRequest(self.jobs + 1, promise, is_save=True, keep_in_memory=keep, pin=pin)
         return self._submit(request, state, metrics)
@@ -246,10 +244,9 @@ class Preparer:
     def __init__(
         self, state: Callable[[], Mapping[Any, Any]], pool: SlotPool, cluster: Cluster, root: Storage | None
     ) -> None:
-        self._root = root
+        self._state, self._pool, self._cluster, self._root = state, pool, cluster, root
         # The store has taken a write, so the first save need not wait to hear whether it ever will.
         self.store_works = False
-        self._state, self._pool, self._cluster = state, pool, cluster
         self.watch = WriteWatch()
         # The id of the first optimizer that stepped. Each of its steps counts as one iteration of the loop.
         self._main_optimizer: int | None = None
@@ -276,7 +273,7 @@ class Preparer:
             # A teacher or a reference model is only restored, while another model trains.
             will_save = bool(inventory.optimizers) or inventory.is_trained_by(optimizer)
             if will_save and self._prepare_slots(inventory, 0.0) and self._root is not None and "://" in self._root.url:
-                threading.Thread(target=self._try_store, args=(self._root,), name="waypost-probe", daemon=True).start()
+                start_daemon("waypost-probe", self._try_store, self._root)
             self.watch.begin(inventory.tensors)
 
     def _is_real_step(self) -> bool:

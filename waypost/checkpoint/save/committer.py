@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -11,13 +11,15 @@ from time import monotonic, sleep
 import msgspec
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.hooks import Observer
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.node_store import FolderLock
+from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import ROOT, SavePromise, SaveReport
 from waypost.checkpoint.restore.collective import UncommittedSave
-from waypost.checkpoint.save.cleanup.retention import Retention
+from waypost.checkpoint.save.cleanup.retention import kept_in_root
 from waypost.checkpoint.save.slots.pool import SlotLease
-from waypost.checkpoint.save.states import Claim, Finalized, Planned, error_of
+from waypost.checkpoint.save.states import Claim, Finalized, Planned, SaveRequest, error_of
 from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
 from waypost.checkpoint.save.tensors.write_plan import WritePlan
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError, WaypostError
@@ -36,6 +38,7 @@ from waypost.universal_format.writer import EncodedManifest, copy_data_file, cop
 _log = logging.getLogger("waypost")
 # NFS shows another host's new file within a minute.
 _VISIBLE_SECONDS = 90.0
+_Publish = Callable[[], CheckpointRecord]
 
 
 class Committer:
@@ -46,11 +49,12 @@ class Committer:
         coordinator: Coordinator,
         storage: Storage,
         claimant: Claimant,
-        retention: Retention,
-        on_commit: Callable[[SaveReport], object] | None,
+        options: CheckpointerOptions,
+        observers: Sequence[Observer],
     ) -> None:
-        self._coordinator, self._storage, self._retention, self._on_commit = coordinator, storage, retention, on_commit
-        self._claimant = claimant
+        self._coordinator, self._storage, self._claimant, self._options = coordinator, storage, claimant, options
+        self._on_commit: list[Callable[[SaveReport], object]] = [observer.committed for observer in observers]
+        self._on_commit += [] if options.on_commit is None else [options.on_commit]
         # The folders that a restore found damaged.
         self.damaged: set[str] = set()
         # The thread that `on_commit` last ran on.
@@ -83,22 +87,19 @@ class Committer:
                 raise error
             self._coordinator.watch(lambda: self._write_rest(pending.result(), attempt_path(folder), source))
 
-        def manifest() -> EncodedManifest:
-            encoded = pending.result().manifest
-            assert encoded is not None
-            return encoded
-
         def publish() -> CheckpointRecord:
-            retain = partial(self._retention.select, damaged=self.damaged)
-            return self._publish(self._claimant.author, folder, request.pin, manifest, retain)
+            writer, manifest = self._claimant.author, pending.result().manifest
+            assert writer is not None and manifest is not None
+            retain = partial(kept_in_root, options=self._options, damaged=self.damaged)
+            return self._publish(writer, folder, request.pin, lambda: manifest, retain)
 
         try:
-            return self._round(request.topic("commit"), request.doing, identity, request.promise, write_rest, publish)
+            return self._round(request, request.doing, identity, write_rest, publish)
         except WaypostError as error:
             # An aborted job holds the round all the same, so that no rank still writes when the attempt is removed.
             raise aborted or error from (aborted or error).__cause__
 
-    def finish(self, number: int, save: UncommittedSave, cluster: Cluster, promise: SavePromise) -> SaveReport:
+    def finish(self, request: SaveRequest, save: UncommittedSave, cluster: Cluster) -> SaveReport:
         """Collective. Commit what an earlier process left on the nodes, under its own identity but in a new folder.
 
         This process may only be reading, so it fences nobody and applies no retention.
@@ -110,7 +111,7 @@ class Committer:
             guests.append(guest := coordinator.watch(lambda: GuestWriter(self._storage)))
             return [Identity(guest.run, guest.epoch, 1)] * len(ranks)
 
-        attempt = coordinator.gather_decide(f"save-{number}/claim", doing, lambda: None, enter, (None, Identity))
+        attempt = coordinator.gather_decide(request.topic("claim"), doing, lambda: None, enter, (None, Identity))
         folder = attempt_folder(attempt, save.step)
         readers: list[ShardedReader] = []
 
@@ -127,7 +128,7 @@ class Committer:
         def publish() -> CheckpointRecord:
             return self._publish(guests[0], folder, save.pin, lambda: encoded_manifest(readers[0]), list)
 
-        return self._round(f"save-{number}/commit", doing, attempt, promise, write, publish)
+        return self._round(request, doing, attempt, write, publish)
 
     def is_superseded(self, identity: Identity) -> bool:
         """Whether a later job has committed a checkpoint that follows `identity`."""
@@ -137,7 +138,7 @@ class Committer:
         return False
 
     def delete_retired(self) -> None:
-        """On rank 0, delete a failed save's folder and what `Retention` has retired. A later call tries again."""
+        """On rank 0, delete a failed save's folder and what `kept_in_root` left out. A later call tries again."""
         folder, self._uncommitted = self._uncommitted, None
         author = self._claimant.author
         try:
@@ -190,13 +191,7 @@ class Committer:
         self._sees_claim = True
 
     def _round(
-        self,
-        topic: str,
-        doing: str,
-        attempt: Identity,
-        promise: SavePromise,
-        write: Callable[[], None],
-        publish: Callable[[], CheckpointRecord],
+        self, request: SaveRequest, doing: str, attempt: Identity, write: Callable[[], None], publish: _Publish
     ) -> SaveReport:
         """Every rank runs `write`, and if all succeed rank 0 runs `publish`."""
 
@@ -211,20 +206,18 @@ class Committer:
 
         def decide(ranks: list[None]) -> list[CheckpointRecord]:
             committed = publish()
-            self._call_on_commit(self._report(promise, committed))
+            self._call_on_commit(self._report(request.promise, committed))
             return [committed] * len(ranks)
 
-        return self._report(
-            promise,
-            self._coordinator.gather_decide(topic, doing, write_unless_fenced, decide, (None, CheckpointRecord)),
-        )
+        topic, types = request.topic("commit"), (None, CheckpointRecord)
+        committed = self._coordinator.gather_decide(topic, doing, write_unless_fenced, decide, types)
+        return self._report(request.promise, committed)
 
     def _publish(
-        self, writer: LogWriter | None, folder: str, pin: bool, manifest: Callable[[], EncodedManifest], retain: Retain
+        self, writer: LogWriter, folder: str, pin: bool, manifest: Callable[[], EncodedManifest], retain: Retain
     ) -> CheckpointRecord:
         """The commit: write the manifest, and then the record in the root's log that makes the checkpoint count."""
         storage = self._storage
-        assert writer is not None
 
         def publish() -> CheckpointRecord:
             encoded = manifest()
@@ -258,20 +251,16 @@ class Committer:
         def call() -> None:
             self.callback_thread = threading.current_thread()
             with blocking_call("running on_commit"):
-                assert self._on_commit is not None
-                self._on_commit(report)
+                for callback in self._on_commit:
+                    callback(report)
 
         try:
-            if self._on_commit is not None:
+            if self._on_commit:
                 self._coordinator.watch(call)
         except (Exception, SystemExit) as error:
             raise WaypostError(f"the checkpoint is committed, but on_commit failed: {error!r}") from error
 
     def _report(self, promise: SavePromise, committed: CheckpointRecord) -> SaveReport:
         promise.reach(ROOT)
-        return promise.report(
-            url=self._storage.describe(committed.path),
-            nbytes=committed.nbytes,
-            metrics=committed.metrics,
-            healthy=committed.healthy,
-        )
+        url = self._storage.describe(committed.path)
+        return promise.report(url=url, nbytes=committed.nbytes, metrics=committed.metrics, healthy=committed.healthy)

@@ -84,14 +84,10 @@ class Finalizer:
     def finalize(self, planned: Planned, claim: Claim, staged: "Future[Staged]", lease: SlotLease) -> Finalized:
         """One round, in which each rank makes its index and rank 0 the manifest."""
         request, draft = planned.request, _Draft(planned, claim, lease)
+        offer, decide = partial(self._make_index, draft, staged), partial(self._make_manifest, draft)
+        topic, types = request.topic("finalize"), (_FinalizeOffer, _FinalizeReply)
         try:
-            reply = self._coordinator.gather_decide(
-                request.topic("finalize"),
-                request.doing,
-                lambda: self._make_index(draft, staged),
-                lambda offers: self._make_manifest(draft, offers),
-                (_FinalizeOffer, _FinalizeReply),
-            )
+            reply = self._coordinator.gather_decide(topic, request.doing, offer, decide, types)
         except (DeadlineError, PeerError):
             self.in_doubt = self.in_doubt or draft.label is not None
             raise
@@ -151,15 +147,10 @@ class Finalizer:
         if (packed := plan.pack_own(slot.memory, draft.own)) is not None:
             draft.data.append((packed[0].hash(packed[1], always_ready), packed[1]))
         own_values = {item.name: Raw(staged.values[item.leaf]) for item in own if isinstance(item.entry, ValueEntry)}
+        files, entries = [stored for stored, _ in draft.data], [item.entry for item in own]
+        generators = encode_generators(draft.planned.captured.generators)
         index = draft.records[index_file(rank)] = seal_within_limit(
-            RankIndex(
-                rank=rank,
-                files=[stored for stored, _ in draft.data],
-                entries=[item.entry for item in own],
-                values=own_values,
-                held=plan.held,
-                generators=encode_generators(draft.planned.captured.generators),
-            )
+            RankIndex(rank=rank, files=files, entries=entries, values=own_values, held=plan.held, generators=generators)
         )
         found = watch(lambda: non_finite(slot.tensor, plan.checked_pieces))
         return _FinalizeOffer(

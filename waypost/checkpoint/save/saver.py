@@ -2,29 +2,30 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.hooks import Hooks, Observer
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SavePromise, SaveReport
-from waypost.checkpoint.restore.collective import UncommittedSave
+from waypost.checkpoint.restore.collective import Choice, UncommittedSave
 from waypost.checkpoint.save.capturer import Capturer, Preparer
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
-from waypost.checkpoint.save.cleanup.retention import Retention
 from waypost.checkpoint.save.committer import Committer
 from waypost.checkpoint.save.finalizer import Finalizer
-from waypost.checkpoint.save.scheduler import SaveScheduler, Stages
+from waypost.checkpoint.save.scheduler import SaveScheduler
 from waypost.checkpoint.save.slots.pool import SlotPool
 from waypost.checkpoint.save.slots.slot import SpareBuffers
 from waypost.checkpoint.save.stager import Stager, save_interval
+from waypost.checkpoint.save.states import SaveRequest
 from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
 from waypost.checkpoint.save.support.local_disk import LocalDisk
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
-from waypost.universal_format.log_records import FencingToken, RunHistory
+from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.manifest import Identity, InitialSetup, Lineage, Manifest
 from waypost.universal_format.storage import Storage
 
@@ -43,28 +44,26 @@ class Saver:
         storage: Storage,
         state: Callable[[], Mapping[Any, Any]],
         options: CheckpointerOptions,
-        retention: Retention,
+        hooks: Hooks,
+        observers: Sequence[Observer],
         *,
         trains: bool,
-        is_elastic_worker: bool,
         staged_bytes: int,
-        fencing_token: FencingToken | None,
-        on_commit: Callable[[SaveReport], object] | None,
-        on_snapshot: Callable[[SaveReport], None],
     ) -> None:
         self._coordinator, self._cluster, self._mtbf = coordinator, cluster, options.mtbf
         leftovers = self._leftovers = LeftoverFolders(cluster)
-        spares = _spares if is_elastic_worker and trains else None
-        pool = self._pool = SlotPool(cluster.staging, leftovers, cluster.redundancy, spares)
+        spares = _spares if hooks.fencing_token is not None and trains else None
+        pool = self._pool = SlotPool(cluster, leftovers, spares)
         pool.warn_if_short(staged_bytes)
-        claimant = self._claimant = Claimant(coordinator, storage, fencing_token, may_repeat_step=not trains)
-        stager = Stager(coordinator, pool, options, cluster.nodes, claimant.known_claim)
+        token = hooks.fencing_token if storage.url in hooks.job_roots else None
+        claimant = self._claimant = Claimant(coordinator, storage, token, may_repeat_step=not trains)
+        stager = Stager(coordinator, pool, options, cluster.nodes, claimant)
         self._finalizer = Finalizer(coordinator, cluster, storage.url)
         self._finalizer.health.begin(state() if trains else {}, storage)
         disk = None if cluster.disk is None else LocalDisk(coordinator, leftovers, cluster.disk, options.local_keep)
-        self._committer = Committer(coordinator, storage, claimant, retention, on_commit)
-        stages = Stages(stager, claimant, self._finalizer, disk, self._committer)
-        self._scheduler = SaveScheduler(coordinator, cluster, leftovers, pool, stages, options, on_snapshot)
+        self._committer = Committer(coordinator, storage, claimant, options, observers)
+        stages = stager, claimant, self._finalizer, disk, self._committer
+        self._scheduler = SaveScheduler(coordinator, cluster, leftovers, pool, *stages, options, observers)
         self._preparer = Preparer(state, pool, cluster, None if coordinator.rank else storage)
         warns = trains and not options.eager and coordinator.rank == 0
         self._capturer = Capturer(self._scheduler, self._preparer, options, warns_if_blocked=warns)
@@ -136,7 +135,7 @@ class Saver:
         """Collective, once idle. Become the root's writer ahead of the next job."""
         if fresh:
             self._claimant.start_from(StateOrigin.FRESH)
-        self._claimant.claim(topic, "claiming the root", self._capturer.jobs + 1)
+        self._claimant.claim(topic, "claiming the root", self._capturer.jobs + 1, None)
 
     def write_beside(self) -> None:
         self._claimant.start_from(StateOrigin.SIDE)
@@ -162,21 +161,18 @@ class Saver:
     def note_damaged(self, paths: Iterable[str]) -> None:
         self._committer.damaged |= {path.rpartition("/")[2] for path in paths}
 
-    def note_history(
-        self, restored: Identity | None, history: RunHistory, stale_identities: Collection[Identity]
+    def after_restore(
+        self, report: RestoreReport, manifest: Manifest | None, choice: Choice, *, is_whole_newest: bool
     ) -> None:
-        """Take in what a restore has learnt of the root, which decides what may be deleted from the nodes."""
-        self._leftovers.note_restored(restored, history, stale_identities)
+        """Take in what the restore learnt, which decides what may be deleted, and commit the saves that it found."""
+        history = choice.history
+        self._leftovers.note_restored(manifest.identity if manifest else None, history, choice.stale_identities)
         if (newest := history.newest.get(history.series)) and not self.has_started:
             self._pool.note_commit(Identity(history.run, *newest))
-
-    def after_restore(
-        self, report: RestoreReport, unfinished: Iterable[UncommittedSave], inherited: UncommittedSave | None
-    ) -> None:
-        """Commit the `unfinished` saves of earlier processes. `inherited` is a snapshot for `commit_inherited`."""
-        for save in unfinished:
+        for save in choice.unfinished:
             self._scheduler.finish(self._capturer.take_number(), save)
-        self._inherited, self.outcomes.stats.last_restore = inherited, report
+        self._inherited = choice.dead_snapshot if is_whole_newest else None
+        self.outcomes.stats.last_restore = report
         self._resumed_from_nodes = report.found and not report.committed
         self.unsaved_step = report.step if self._resumed_from_nodes else None
         self._preparer.expect_training()
@@ -184,7 +180,7 @@ class Saver:
     def commit_now(self, number: int, save: UncommittedSave) -> SaveReport:
         """Collective. Commit what the nodes hold of another process's checkpoint, on the calling thread."""
         try:
-            return self._committer.finish(number, save, self._cluster, SavePromise(save.step))
+            return self._committer.finish(SaveRequest(number, SavePromise(save.step), True), save, self._cluster)
         finally:
             self._committer.delete_retired()
 

@@ -8,15 +8,15 @@ own: each ends when a job moves on, and every step of a job has one.
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.hooks import Observer
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.options import CheckpointerOptions
@@ -28,12 +28,13 @@ from waypost.checkpoint.save.finalizer import Finalizer
 from waypost.checkpoint.save.slots.pool import SlotLease, SlotPool
 from waypost.checkpoint.save.stager import SaveTimings, Stager
 from waypost.checkpoint.save.states import Captured, Finalized, Planned, SaveJob, SaveRequest, SaveState, error_of
-from waypost.checkpoint.save.support.admission import Admission, KeptJobs
+from waypost.checkpoint.save.support.admission import Admission
 from waypost.checkpoint.save.support.claiming import Claimant, UnclaimedError
 from waypost.checkpoint.save.support.local_disk import LocalDisk
 from waypost.checkpoint.save.support.outcomes import Outcomes
 from waypost.errors import CorruptError, DeadlineError, FencedError, UnusableStoreError, WaypostError, as_waypost_error
 from waypost.runtime.deadlines import supervise
+from waypost.runtime.threads import BackgroundCall, start_daemon
 
 _log = logging.getLogger("waypost")
 # Another run's root may be on a dead mount, which must not hold this job up for long.
@@ -41,36 +42,27 @@ _DEAD_RUN_SECONDS = 30.0
 _Queue = SimpleQueue[Callable[[], None] | None]
 
 
-class Stages(NamedTuple):
-    stager: Stager
-    claimant: Claimant
-    finalizer: Finalizer
-    disk: LocalDisk | None
-    committer: Committer
-
-
+@dataclass(eq=False)
 class SaveScheduler:
     """Runs the stages, publishes their results in the job, and hands out the leases on the job's slot."""
 
-    def __init__(
-        self,
-        coordinator: Coordinator,
-        cluster: Cluster,
-        leftovers: LeftoverFolders,
-        pool: SlotPool,
-        stages: Stages,
-        options: CheckpointerOptions,
-        on_snapshot: Callable[[SaveReport], None],
-    ) -> None:
-        self._coordinator, self._cluster, self._leftovers, self._pool = coordinator, cluster, leftovers, pool
-        self._stager, self._claimant, self._finalizer, self._disk, self._committer = stages
-        self._on_snapshot = on_snapshot
+    _coordinator: Coordinator
+    _cluster: Cluster
+    _leftovers: LeftoverFolders
+    _pool: SlotPool
+    _stager: Stager
+    _claimant: Claimant
+    _finalizer: Finalizer
+    _disk: LocalDisk | None
+    _committer: Committer
+    _options: CheckpointerOptions
+    _observers: Sequence[Observer]
+
+    def __post_init__(self) -> None:
         self._changed = threading.Condition()
         self.threads = StageThreads(self._changed)
-        self.kept = KeptJobs(self._changed, options.memory_keep)
-        disk_keep = options.local_keep if self._disk else 0
-        self.admission = Admission(self._changed, self.threads.is_idle, pool, self.kept, options, disk_keep)
-        self.outcomes = Outcomes()
+        self.admission = Admission(self._changed, self.threads.is_idle, self._pool, self._options)
+        self.kept, self.outcomes = self.admission.kept, Outcomes()
         self.has_started = self._has_warned_unclaimed = False
         # The number of the newest job that the root holds as a healthy checkpoint.
         self.last_committed = 0
@@ -92,17 +84,10 @@ class SaveScheduler:
         """Before `start`. Rank 0 claims the root at once, so that the program's call can hear how that went."""
         if self._coordinator.rank:
             return None
-        outcome: Future[None] = Future()
-
-        def claim() -> None:
-            try:
-                self._claimant.claim_early(request.number, request.step)
-                outcome.set_result(None)
-            except WaypostError as error:
-                outcome.set_exception(error)
-
-        self.threads.submit("finalize", claim)
-        return outcome
+        work = partial(self._claimant.claim_early, request.number, request.step)
+        claim = BackgroundCall(work, catch=WaypostError, keep_traceback=True)
+        self.threads.submit("finalize", claim.run)
+        return claim
 
     def start(self, request: SaveRequest, captured: Captured) -> SaveJob:
         job = SaveJob(request, captured, self.admission.note_started(request))
@@ -198,10 +183,7 @@ class SaveScheduler:
         # After a deadline, a late rank may still come for the digests.
         if staged.posted and not isinstance(outcome, DeadlineError):
             self._coordinator.retract(*staged.posted)
-        is_kept = False
-        if isinstance(outcome, Finalized):
-            is_kept = self._keep_in_memory(job, outcome, lease)
-            job.move_to(SaveState.IN_MEMORY)
+        is_kept = isinstance(outcome, Finalized) and self._keep_in_memory(job, outcome, lease)
         lease.release()
         job.in_memory.set_result(None)
         if not request.is_save and not self._goes_to_disk(job):
@@ -211,8 +193,9 @@ class SaveScheduler:
             self._clear_leftovers()
 
     def _claim_and_finalize(self, job: SaveJob, planned: Planned, lease: SlotLease) -> Finalized | WaypostError:
+        request, topic = planned.request, planned.request.topic("claim")
         try:
-            claim = planned.claim or self._claimant.claim_for(planned)
+            claim = planned.claim or self._claimant.claim(topic, request.doing, request.number, planned)
             self._leftovers.note_claimed(claim.identity, self._claimant.history)
             job.claim.set_result(claim)
             return self._finalizer.finalize(planned, claim, job.staged, lease)
@@ -232,6 +215,7 @@ class SaveScheduler:
             self.kept.add(job, lease)
         is_diverged_snapshot = finalized.outlives and not (finalized.healthy or request.is_save)
         self.kept.set_diverged(job if is_diverged_snapshot else None, lease)
+        job.move_to(SaveState.IN_MEMORY)
         return is_restorable
 
     def _goes_to_disk(self, job: SaveJob) -> bool:
@@ -285,9 +269,9 @@ class SaveScheduler:
             return as_waypost_error(error)
 
     def _finish(self, number: int, save: UncommittedSave) -> None:
-        promise, identity = SavePromise(save.step), save.where.identity
+        request, identity = SaveRequest(number, SavePromise(save.step), is_save=True), save.where.identity
         try:
-            self._committer.finish(number, save, self._cluster, promise)
+            self._committer.finish(request, save, self._cluster)
             self._leftovers.note_committed(identity)
             self.has_committed = True
             self.outcomes.stats.saves += 1
@@ -299,7 +283,7 @@ class SaveScheduler:
         except UnusableStoreError as error:
             _log.warning("step %s stays on the nodes, for a process that may write to the root: %s", save.step, error)
         except Exception as error:
-            self._end(SaveJob(SaveRequest(number, promise, is_save=True), Captured()), as_waypost_error(error))
+            self._end(SaveJob(request, Captured()), as_waypost_error(error))
         self._leftovers.finishing.discard(identity)
         self._committer.delete_retired()
         self._clear_leftovers()
@@ -322,11 +306,8 @@ class SaveScheduler:
         promise, metrics, error = job.request.promise, job.captured.metrics, error_of(job.finalized)
         self.outcomes.unclaimed = error if isinstance(error, UnclaimedError) else None
         if error is None:
-            finalized, skipped = job.finalized.result(), not promise.handle.levels
-            report = promise.report(
-                nbytes=finalized.nbytes, metrics=metrics, healthy=finalized.healthy, skipped=skipped
-            )
-            self._end(job, report)
+            whole, skipped = job.finalized.result(), not promise.handle.levels
+            self._end(job, promise.report(nbytes=whole.nbytes, metrics=metrics, healthy=whole.healthy, skipped=skipped))
         elif isinstance(error, UnclaimedError):
             if not self._has_warned_unclaimed:
                 self._has_warned_unclaimed = True
@@ -352,7 +333,8 @@ class SaveScheduler:
             self.admission.note_ended(job.request.number)
             promise.settle(outcome)
         if not is_save and isinstance(outcome, SaveReport):
-            self._on_snapshot(outcome)
+            for observer in self._observers:
+                observer.snapshotted(outcome)
 
     def _clear_leftovers(self) -> None:
         with suppress(WaypostError):
@@ -385,9 +367,7 @@ class StageThreads:
             self._tasks += 1
             if name not in self._threads:
                 queue: _Queue = SimpleQueue()
-                thread = threading.Thread(target=self._run, args=(queue,), name=f"waypost-{name}", daemon=True)
-                self._threads[name] = thread, queue
-                thread.start()
+                self._threads[name] = start_daemon(f"waypost-{name}", self._run, queue), queue
         self._threads[name][1].put(task)
 
     def wait(self, timeout: float | None = None) -> bool:

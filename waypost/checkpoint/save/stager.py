@@ -1,7 +1,8 @@
 """The second stage: the ranks agree on who writes what, and each copies its share into a staging slot."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import sqrt
 from time import monotonic
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.save.slots.pool import SlotLease, SlotPool
 from waypost.checkpoint.save.slots.slot import Slot
 from waypost.checkpoint.save.states import Captured, Claim, Planned, SaveRequest, Staged
+from waypost.checkpoint.save.support.claiming import Claimant
 from waypost.checkpoint.save.support.comparing import digests_to_post
 from waypost.checkpoint.save.tensors.health import shapes_of
 from waypost.checkpoint.save.tensors.staging import Replicas, hash_replicas, probe_replicas, stage
@@ -70,15 +72,10 @@ class Stager:
     """Remembers the layout from job to job. `nodes` has the number of each rank's node."""
 
     def __init__(
-        self,
-        coordinator: Coordinator,
-        pool: SlotPool,
-        options: CheckpointerOptions,
-        nodes: list[int],
-        known_claim: Callable[[int], Claim | None],
+        self, coordinator: Coordinator, pool: SlotPool, options: CheckpointerOptions, nodes: list[int], claims: Claimant
     ) -> None:
         self._coordinator, self._pool, self._options = coordinator, pool, options
-        self._nodes, self._known_claim = nodes, known_claim
+        self._nodes, self._claims = nodes, claims
         self._signature: list[Any] | None = None
         self._catalog: list[CatalogItem] = []
         self._assignment: RankAssignment | None = None
@@ -98,14 +95,10 @@ class Stager:
     ) -> Planned | None:
         """Collective. Agree on the job, and attach a slot to `lease`. Raises on all ranks; None if all skip the job."""
         earlier, check = self._signature, self._options.check_replicas
+        offer, decide = partial(self._offer, request, captured, timings), partial(self._decide, request)
+        topic, types = request.topic("begin"), (_PlanOffer, _PlanReply)
         try:
-            reply = self._coordinator.gather_decide(
-                request.topic("begin"),
-                request.doing,
-                lambda: self._offer(request, captured, timings),
-                lambda offers: self._decide(request, offers),
-                (_PlanOffer, _PlanReply),
-            )
+            reply = self._coordinator.gather_decide(topic, request.doing, offer, decide, types)
         except BaseException:
             self._signature = None
             raise
@@ -185,7 +178,7 @@ class Stager:
             self._last_save_at = monotonic()
         changed = {rank: offer.holdings for rank, offer in enumerate(offers) if offer.holdings is not None}
         compare_all = is_save or bool(changed) or self.verified_layout is not self._manifests
-        reply = _PlanReply(False, is_save, compare_all, self._known_claim(request.number))
+        reply = _PlanReply(False, is_save, compare_all, self._claims.known_claim(request.number))
         if not changed:
             return [reply] * len(offers)
         self._holdings |= changed

@@ -2,5 +2,5 @@
 
 `walk` names each leaf, and `tree` nests a checkpoint's names again. `statefuls`, `generators`, `containers` and
 `values` know one kind of thing each, and `placement` says which boxes this rank holds. `inventory`, `start`,
-`streams` and `scanning` inspect a state. `collector` pauses garbage collection.
+`streams` and `scanning` inspect a state.
 """

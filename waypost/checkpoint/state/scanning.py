@@ -50,15 +50,13 @@ def can_be_non_finite(tensor: torch.Tensor) -> bool:
 def diverged_weights(state: Mapping[Any, Any]) -> list[str]:
     """This rank's live weights and running statistics that hold NaN or infinity. It calls no collective."""
     with torch.no_grad():
-        return [name for name, _, local in live_tensors(state) if is_always_finite(name) and scan(local) & NON_FINITE]
+        return [name for name, _, local in _readable(state) if is_always_finite(name) and scan(local) & NON_FINITE]
 
 
-def live_tensors(state: Mapping[Any, Any]) -> Iterator[tuple[str, Shape, torch.Tensor]]:
-    """Each live tensor's name, its whole shape, and this rank's part of it."""
-    for name, tensor in _tensors_of(state):
-        local = local_of(tensor)
-        if _is_readable(local):
-            yield name, tuple(tensor.shape), local
+def survey(state: Mapping[Any, Any]) -> dict[str, tuple[Shape, ValueKinds]]:
+    """The shape of each live tensor and what it holds. The weights, and so most of the bytes, are skipped."""
+    with torch.no_grad():
+        return {name: (shape, scan(local)) for name, shape, local in _readable(state) if not is_always_finite(name)}
 
 
 def scan(tensor: torch.Tensor) -> ValueKinds:
@@ -111,9 +109,13 @@ def _tensors_of(state: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
                 yield name_of((*path, *plain_names(member, [key]))), tensor
 
 
-def _is_readable(tensor: torch.Tensor) -> bool:
-    """FSDP and offloading free a tensor's memory, and an expanded tensor may be far larger than its memory."""
-    return is_ordinary(tensor) and can_be_non_finite(tensor) and 0 < tensor.nbytes <= tensor.untyped_storage().size()
+def _readable(state: Mapping[Any, Any]) -> Iterator[tuple[str, Shape, torch.Tensor]]:
+    """The name and whole shape of each live tensor that can be scanned, and this rank's part of it."""
+    for name, tensor in _tensors_of(state):
+        local = local_of(tensor)
+        # FSDP and offloading free a tensor's memory, and an expanded tensor may be far larger than its memory.
+        if is_ordinary(local) and can_be_non_finite(local) and 0 < local.nbytes <= local.untyped_storage().size():
+            yield name, tuple(tensor.shape), local
 
 
 def _real(elements: torch.Tensor) -> torch.Tensor:

@@ -14,10 +14,10 @@ import threading
 
 import msgspec
 
-from waypost.checkpoint.state.collector import collector_paused
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.elastic.protocol.messages import Lifeline
 from waypost.errors import PeerError
+from waypost.runtime.memory import collector_paused
 from waypost.runtime.sockets import open_connection, receive, send
 
 _CONNECT_SECONDS = 60.0

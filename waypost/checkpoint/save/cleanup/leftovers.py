@@ -28,14 +28,13 @@ class LeftoverFolders:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
+        # `NodeView` says what these mean. Different threads set them, so each is an attribute of its own.
         self._writing = False
         self._history: RunHistory | None = None
         self._committed: Identity | None = None
         self._own: Identity | None = None
         self._safe: Identity | None = None
-        self._restored: frozenset[Identity] = frozenset()
-        self._passed_over: frozenset[Identity] = frozenset()
-        self._stale_identities: frozenset[Identity] = frozenset()
+        self._restored = self._passed_over = self._stale_identities = frozenset[Identity]()
         # The saves of earlier processes that this one is copying to the root.
         self.finishing: set[Identity] = set()
 
@@ -126,23 +125,18 @@ def clear_dead_runs(memory: NodeStore, fallback: NodeStore) -> None:
     """
     history_of = cache(_history_of)
 
-    def clear(node_store: NodeStore, folder: str, label: PartLabel | None) -> None:
-        history = history_of(label.root, node_store.root_mount_in(folder)) if label else None
+    def clear(store: NodeStore, folder: str, label: PartLabel | None) -> None:
+        history = history_of(label.root, store.root_mount_in(folder)) if label else None
         is_of_deleted_root = label is not None and history is not None and history.run != label.identity.run
-        if (
-            not (is_of_deleted_root or _is_in_the_way(node_store, folder))
-            or (lock := node_store.take(folder, label)) is None
-        ):
+        is_unwanted = is_of_deleted_root or _is_in_the_way(store, folder)
+        if not is_unwanted or (lock := store.take(folder, label)) is None:
             return
         try:
             if may_delete(label, NodeView(writing=True, history=history)):
                 lock.remove()
-            elif node_store.level == MEMORY and shutil.disk_usage(fallback.base).free > 2 * node_store.nbytes_of(
-                folder
-            ):
-                lock.move_to(
-                    NodeStore(DISK, os.path.join(os.path.dirname(fallback.path), os.path.basename(node_store.path)))
-                )
+            elif store.level == MEMORY and shutil.disk_usage(fallback.base).free > 2 * store.nbytes_of(folder):
+                path = os.path.join(os.path.dirname(fallback.path), os.path.basename(store.path))
+                lock.move_to(NodeStore(DISK, path))
         finally:
             lock.release()
 

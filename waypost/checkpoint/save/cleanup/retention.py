@@ -1,6 +1,6 @@
 """When a checkpoint or a snapshot is deleted. Every such decision is a pure function in this file.
 
-- A checkpoint in the root: `Retention.select` decides, and `Committer.delete_retired` deletes it.
+- A checkpoint in the root: `kept_in_root` decides, and `Committer.delete_retired` deletes it.
 - A snapshot or copy that an ended process left on a node: `may_delete` decides. `LeftoverFolders` deletes those of this
   run, and `clear_dead_runs` those of other runs.
 - This process's own snapshot: `kept_in_memory` decides. `KeptJobs` releases its lease, and `SlotPool` then overwrites
@@ -15,9 +15,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from waypost.checkpoint import options
 from waypost.checkpoint.levels.parts import PartLabel
-from waypost.errors import UsageError, some_of
+from waypost.checkpoint.options import CheckpointerOptions
+from waypost.errors import some_of
 from waypost.universal_format.log_records import CheckpointRecord, RunHistory
 from waypost.universal_format.manifest import Identity
 
@@ -26,50 +26,30 @@ T = TypeVar("T")
 _log = logging.getLogger("waypost")
 
 
-@dataclass(frozen=True)
-class Retention:
-    """The rules for the root. A checkpoint stays if any rule keeps it, and without `keep` all stay."""
-
-    keep: int | None = None
-    keep_every: int | None = None
-    keep_best: str | None = None
-    best_mode: str = "min"
-    best_count: int = 1
-
-    def __post_init__(self) -> None:
-        for name, value in (("keep", self.keep), ("keep_every", self.keep_every)):
-            if value is not None:
-                options.count(name, value)
-        options.count("best_count", self.best_count)
-        if self.keep_best is not None and not isinstance(self.keep_best, str):
-            raise UsageError(f"keep_best must be the name of a metric, not {self.keep_best!r}")
-        if self.best_mode not in ("min", "max"):
-            raise UsageError(f'best_mode must be "min" or "max", not {self.best_mode!r}')
-        if self.keep is None and (self.keep_every is not None or self.keep_best is not None):
-            raise UsageError("keep_every and keep_best need keep=, without which every checkpoint is kept")
-
-    def select(self, checkpoints: Sequence[CheckpointRecord], damaged: Collection[str] = ()) -> list[CheckpointRecord]:
-        """The checkpoints to keep, out of one series from oldest to newest. `damaged` names newly damaged folders."""
-        marked = [replace(found, damaged=True) if found.folder in damaged else found for found in checkpoints]
-        if self.keep is None:
-            return marked
-        sound = [found for found in marked if found.healthy and not found.damaged]
-        # Checkpoints that a rollback abandoned get only the places that the others leave.
-        sound.sort(key=lambda found: not found.abandoned)
-        kept = sound[-self.keep :]
-        # A checkpoint with damage or NaN displaces no other. It may yet be wanted, so it stays as long as a sound one.
-        kept += [found for found in marked[-self.keep :] if found.damaged or not found.healthy]
-        if self.keep_every is not None:
-            by_step = {found.step: found for found in sound}
-            kept += [found for step, found in by_step.items() if step is not None and step % self.keep_every == 0]
-        if (metric := self.keep_best) is not None:
-            sign = 1 if self.best_mode == "min" else -1
-            scored = [found for found in sound if metric in found.metrics]
-            if not scored and sound and sound[-1].metrics:
-                _log.warning("keep_best=%r keeps nothing: the metrics are %s", metric, some_of(sound[-1].metrics))
-            kept += sorted(scored, key=lambda found: sign * found.metrics[metric])[: self.best_count]
-        folders = {found.folder for found in kept}
-        return [found for found in marked if found.folder in folders]
+def kept_in_root(
+    checkpoints: Sequence[CheckpointRecord], options: CheckpointerOptions, damaged: Collection[str]
+) -> list[CheckpointRecord]:
+    """Which checkpoints of one series, given oldest first, some rule keeps. `damaged` names newly damaged folders."""
+    marked = [replace(found, damaged=True) if found.folder in damaged else found for found in checkpoints]
+    if options.keep is None:
+        return marked
+    sound = [found for found in marked if found.healthy and not found.damaged]
+    # Checkpoints that a rollback abandoned get only the places that the others leave.
+    sound.sort(key=lambda found: not found.abandoned)
+    kept = sound[-options.keep :]
+    # A checkpoint with damage or NaN displaces no other. It may yet be wanted, so it stays as long as a sound one.
+    kept += [found for found in marked[-options.keep :] if found.damaged or not found.healthy]
+    if options.keep_every is not None:
+        by_step = {found.step: found for found in sound}
+        kept += [found for step, found in by_step.items() if step is not None and step % options.keep_every == 0]
+    if (metric := options.keep_best) is not None:
+        sign = 1 if options.best_mode == "min" else -1
+        scored = [found for found in sound if metric in found.metrics]
+        if not scored and sound and sound[-1].metrics:
+            _log.warning("keep_best=%r keeps nothing: the metrics are %s", metric, some_of(sound[-1].metrics))
+        kept += sorted(scored, key=lambda found: sign * found.metrics[metric])[: options.best_count]
+    folders = {found.folder for found in kept}
+    return [found for found in marked if found.folder in folders]
 
 
 @dataclass(frozen=True, kw_only=True)

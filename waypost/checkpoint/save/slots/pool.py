@@ -3,15 +3,16 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
 import torch
 
+from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.node_store import FolderLock, NodeStore
-from waypost.checkpoint.levels.parity import PARITY_BUFFER, Redundancy
+from waypost.checkpoint.levels.parity import PARITY_BUFFER
 from waypost.checkpoint.reports import MEMORY
 from waypost.checkpoint.save.cleanup.leftovers import LeftoverFolders
 from waypost.checkpoint.save.slots.slot import BUFFER, Slot, SpareBuffers, check_room, fits, size_of_buffer
@@ -31,17 +32,12 @@ _FIX = "enlarge it (docker run --shm-size, or the memory limit) or pass staging_
 class SlotPool:
     """Makes slots, and holds those that nobody has a lease on. `Admission` bounds how many there are.
 
-    `node_stores` are the one in memory and the one on disk to fall back to. With none, slots are private memory.
+    Slots are files in the node store in memory, or else in the one on disk. With neither, they are private memory.
     """
 
-    def __init__(
-        self,
-        node_stores: Sequence[NodeStore],
-        leftovers: LeftoverFolders,
-        redundancy: Redundancy | None,
-        spares: SpareBuffers | None,
-    ) -> None:
-        self._node_stores, self._leftovers, self._redundancy, self._spares = node_stores, leftovers, redundancy, spares
+    def __init__(self, cluster: Cluster, leftovers: LeftoverFolders, spares: SpareBuffers | None) -> None:
+        self._node_stores, self._redundancy = cluster.staging, cluster.redundancy
+        self._leftovers, self._spares = leftovers, spares
         self._idle: deque[Slot] = deque()
         self._lock = threading.Lock()
         self._warned: set[str] = set()
@@ -120,12 +116,10 @@ class SlotPool:
         """One slot besides the `kept` ones is enough to go on with, so a further one must not be of a slower kind."""
         with self._lock:
             self._needed = max(kept, 1) + 1
-            if (
-                self._no_folder_has_room
-                or any(slot.folder_lock for slot in self._idle)
-                or len(self._file_backed) < self._needed
-            ):
-                return not self._no_folder_has_room
+            if self._no_folder_has_room:
+                return False
+            if any(slot.folder_lock for slot in self._idle) or len(self._file_backed) < self._needed:
+                return True
             node_store = next(iter(self._file_backed.values())).node_store
         with suppress(OSError):
             check_room(self._nbytes + self._nbytes // 32, node_store.base, in_memory=node_store.level == MEMORY)
@@ -175,15 +169,15 @@ class SlotPool:
                 self._warn_of_fallback(nbytes, failures[0], f"files in {node_store.base}" if node_store else _PRIVATE)
             if must_outlive and node_store is None and len(self._file_backed) < self._needed:
                 if self._too_small_at is None:
-                    _log.warning(
-                        "snapshots are skipped: no folder has room for %d of %d bytes; saves work", self._needed, nbytes
-                    )
+                    message = "snapshots are skipped: no folder has room for %d of %d bytes; saves work"
+                    _log.warning(message, self._needed, nbytes)
                 self._too_small_at = monotonic()
             return slot
         reasons = "; ".join(dict.fromkeys(str(error.strerror) for error in failures))
         raise StateError(f"staging needs {nbytes} bytes of memory on this rank, and there is no room: {reasons}")
 
     def give_back(self, slot: Slot) -> None:
+        """The snapshot in the slot lasts until `take` deletes it for a later job, or `close` does."""
         with self._lock:
             self._idle.append(slot)
 
@@ -200,9 +194,8 @@ class SlotPool:
             self._making.release()
         while slot := self._oldest_idle():
             # Until this process has written, any part in a slot is an earlier process's.
-            if ((keep or not self._nbytes) and slot.holds_part) or (
-                slot.folder_lock is None and self._spares is not None
-            ):
+            is_kept = (keep or not self._nbytes) and slot.holds_part
+            if is_kept or (slot.folder_lock is None and self._spares is not None):
                 slot.leave()
             else:
                 self.discard(slot)
@@ -228,8 +221,7 @@ class SlotPool:
     def _make_in_background(self, nbytes: int, count: int, node_store: NodeStore | None, delay: float) -> None:
         def make() -> None:
             with self._making:
-                if self._maker is maker:
-                    self._make(nbytes, count, node_store, lambda: self._maker is maker)
+                self._make(nbytes, count, node_store, lambda: self._maker is maker)
 
         def check_not_cancelled(_: bool) -> None:
             if self._maker is None:
@@ -325,10 +317,8 @@ class SlotPool:
         if fallback not in self._warned:
             self._warned.add(fallback)
             where = self._node_stores[0].base if self._node_stores else "memory"
-            _log.warning(
-                "staging needs at least %d bytes in %s (%s), so it falls back to %s; %s",
-                *(nbytes, where, error.strerror, fallback, _FIX),
-            )
+            message = "staging needs at least %d bytes in %s (%s), so it falls back to %s; %s"
+            _log.warning(message, nbytes, where, error.strerror, fallback, _FIX)
 
 
 @dataclass
@@ -339,12 +329,13 @@ class _Reservation:
     is_reusable: bool = True
 
 
+@dataclass(eq=False)
 class SlotLeases:
-    """Counts the slots that are leased. `changed` guards all leases, and is notified when a slot comes free."""
+    """Counts the slots that are leased. `_changed` guards all leases, and is notified when a slot comes free."""
 
-    def __init__(self, pool: SlotPool, changed: threading.Condition) -> None:
-        self._pool, self._changed = pool, changed
-        self.slots_in_use = 0
+    _pool: SlotPool
+    _changed: threading.Condition
+    slots_in_use: int = 0
 
     def reserve(self) -> "SlotLease":
         """The first lease on a slot that `SlotLease.attach` supplies later."""

@@ -22,6 +22,7 @@ from waypost.errors import StateError
 from waypost.runtime.deadlines import raise_if_abandoned
 from waypost.runtime.descriptors import File, keep_from_children
 from waypost.runtime.memory import headroom, loader_reserve
+from waypost.runtime.threads import start_daemon
 from waypost.universal_format.storage.linux import HugeMapping, make_huge
 
 _log = logging.getLogger("waypost")
@@ -49,12 +50,11 @@ class StagingBuffer:
     @property
     def is_lost(self) -> bool:
         """Whether its file has been removed or resized."""
-        try:
-            return self._path is not None and (
-                (status := os.stat(self._path)).st_ino != self._inode or status.st_size != len(self.memory)
-            )
-        except OSError:
-            return True
+        if self._path is None:
+            return False
+        with suppress(OSError):
+            return (status := os.stat(self._path)).st_ino != self._inode or status.st_size != len(self.memory)
+        return True
 
     def pin(self, device: torch.device) -> None:
         """Let a device write to it at full speed. Copies into what is not pinned go through the driver's own buffer."""
@@ -66,11 +66,8 @@ class StagingBuffer:
             self._pinned.append((part, device))
             if not streams.pin(part, device):
                 left = len(self.memory) - PINNED_BYTES * (len(self._pinned) - 1)
-                _log.warning(
-                    "CUDA cannot pin %d bytes of staging memory, so saves copy more slowly; staging_dir= should be on "
-                    "a tmpfs, and the host must have that much to spare",
-                    left,
-                )
+                fix = "staging_dir= should be on a tmpfs, and the host must have that much to spare"
+                _log.warning("CUDA cannot pin %d bytes of staging memory, so saves copy more slowly; %s", left, fix)
                 break
         self.may_pin = False
 
@@ -119,9 +116,7 @@ class SpareBuffers:
         with self._lock:
             lost = [self._buffers.pop(path) for path, buffer in list(self._buffers.items()) if buffer.is_lost]
         if lost:
-            threading.Thread(
-                target=lambda: [*map(StagingBuffer.unpin, lost)], name="waypost-unpin", daemon=True
-            ).start()
+            start_daemon("waypost-unpin", lambda: [*map(StagingBuffer.unpin, lost)])
 
 
 def fits(size: int, nbytes: int) -> bool:
@@ -200,14 +195,10 @@ class Slot:
     """A file in the folder of `folder_lock`, or with none private memory. Making one raises OSError."""
 
     def __init__(self, nbytes: int, folder_lock: FolderLock | None, spares: SpareBuffers | None) -> None:
-        self.folder_lock, self._spares, self._path = (
-            folder_lock,
-            spares,
-            None if folder_lock is None else folder_lock.path,
-        )
-        size = (
-            had if folder_lock is not None and fits(had := size_of_buffer(folder_lock), nbytes) else with_slack(nbytes)
-        )
+        self.folder_lock, self._spares = folder_lock, spares
+        self._path = None if folder_lock is None else folder_lock.path
+        had = -1 if folder_lock is None else size_of_buffer(folder_lock)
+        size = had if fits(had, nbytes) else with_slack(nbytes)
         spare = None if spares is None else spares.take(self._path, nbytes)
         self.buffer = spare or StagingBuffer(size, folder_lock, BUFFER)
         self.memory, self.tensor = self.buffer.memory, self.buffer.tensor
@@ -230,9 +221,8 @@ class Slot:
             try:
                 self._parity = StagingBuffer(with_slack(nbytes), self.folder_lock, PARITY_BUFFER)
             except OSError as error:
-                raise StateError(
-                    f"parity needs {nbytes} bytes in {self.folder_lock.node_store.base}: {error.strerror}"
-                ) from None
+                where = self.folder_lock.node_store.base
+                raise StateError(f"parity needs {nbytes} bytes in {where}: {error.strerror}") from None
         return self._parity.memory
 
     @property

@@ -17,7 +17,7 @@ _MAX_UNPLANNED = 8
 
 
 class KeptJobs:
-    """Holds a lease on each job that a restart may restore from memory. Releasing it gives the snapshot up."""
+    """Holds a lease on each job that a restart may restore from memory. Without it the snapshot is deleted."""
 
     def __init__(self, changed: threading.Condition, memory_keep: int) -> None:
         self._changed, self._memory_keep = changed, memory_keep
@@ -28,10 +28,13 @@ class KeptJobs:
         self._leases: dict[SaveJob, SlotLease] = {}
 
     def add(self, job: SaveJob, lease: SlotLease) -> None:
+        def has_parity(kept: SaveJob) -> bool:
+            return PEER in kept.request.promise.handle.levels
+
         count = self._memory_keep if job.request.keep_in_memory else 1
         with self._changed:
             self._leases[job] = lease.share()
-            self.healthy = kept_in_memory([*self.healthy, job], count, _has_parity)
+            self.healthy = kept_in_memory([*self.healthy, job], count, has_parity)
         self._release_others()
 
     def remove(self, job: SaveJob) -> None:
@@ -63,18 +66,13 @@ class Admission:
     """Makes a save wait, or a snapshot be skipped, while too many jobs are pending. `changed` guards it."""
 
     def __init__(
-        self,
-        changed: threading.Condition,
-        is_idle: Callable[[], bool],
-        pool: SlotPool,
-        kept: KeptJobs,
-        options: CheckpointerOptions,
-        disk_keep: int,
+        self, changed: threading.Condition, is_idle: Callable[[], bool], pool: SlotPool, options: CheckpointerOptions
     ) -> None:
-        self._changed, self._is_idle, self._pool, self._kept = changed, is_idle, pool, kept
-        self._leases = SlotLeases(pool, changed)
+        self._changed, self._is_idle, self._pool = changed, is_idle, pool
+        self._leases, self.kept = SlotLeases(pool, changed), KeptJobs(changed, options.memory_keep)
         self._max_slots = options.slots + options.memory_keep + 1
-        self._max_only_in_slot, self._max_uncommitted = options.slots, options.slots + disk_keep
+        self._max_saves = options.slots
+        self._max_uncommitted = options.slots + (options.local_keep if options.local_dir else 0)
         # Job numbers: saves that only their slot holds, saves that the root lacks, and snapshots in flight.
         self._only_in_slot: set[int] = set()
         self._uncommitted: set[int] = set()
@@ -96,9 +94,7 @@ class Admission:
         """Wait for room, and return whether there was a wait. An urgent save may take a snapshot's slot."""
 
         def has_room() -> bool:
-            behind = (
-                len(self._only_in_slot) >= self._max_only_in_slot or len(self._uncommitted) >= self._max_uncommitted
-            )
+            behind = len(self._only_in_slot) >= self._max_saves or len(self._uncommitted) >= self._max_uncommitted
             return self._has_free_slot() and (urgent or self._is_urgent or not behind)
 
         with self._changed:
@@ -111,7 +107,7 @@ class Admission:
 
         def has_room() -> bool:
             free = self._has_free_slot() and len(self._snapshots) < _SNAPSHOTS_IN_FLIGHT
-            return free and self._pool.has_room_for_snapshot(len(self._kept.healthy) + bool(self._kept.diverged))
+            return free and self._pool.has_room_for_snapshot(len(self.kept.healthy) + bool(self.kept.diverged))
 
         with self._changed:
             self._changed.wait_for(lambda: self._unplanned < _MAX_UNPLANNED)
@@ -159,8 +155,4 @@ class Admission:
             numbers.add(request.number)
 
     def _has_free_slot(self) -> bool:
-        return self._leases.slots_in_use < self._max_slots + (self._kept.diverged is not None)
-
-
-def _has_parity(job: SaveJob) -> bool:
-    return PEER in job.request.promise.handle.levels
+        return self._leases.slots_in_use < self._max_slots + (self.kept.diverged is not None)

@@ -77,23 +77,9 @@ class Claimant:
             self._early_failure = error
             raise
 
-    def claim_for(self, planned: Planned) -> Claim:
-        """Collective. For a snapshot, a store that does not answer raises UnclaimedError."""
-        request = planned.request
-        topic, optional = request.topic("claim"), not request.is_save
-        return self.claim(topic, request.doing, request.number, request.step, planned.shapes, optional=optional)
-
-    def claim(
-        self,
-        topic: str,
-        doing: str,
-        number: int,
-        step: int | None = None,
-        shapes: Mapping[str, Shape] | None = None,
-        *,
-        optional: bool = False,
-    ) -> Claim:
-        """Collective. The claim for job `number`. Only rank 0 needs the `shapes` of its tensors."""
+    def claim(self, topic: str, doing: str, number: int, planned: Planned | None) -> Claim:
+        """Collective. The claim for job `number`. For a snapshot, a store that is silent raises UnclaimedError."""
+        step, shapes = (None, None) if planned is None else (planned.request.step, planned.shapes)
 
         def decide(ranks: list[None]) -> list[tuple[Claim, RunHistory] | str]:
             try:
@@ -102,15 +88,14 @@ class Claimant:
                     raise failure
                 history = self._establish(number, step, shapes)
             except (StorageError, DeadlineError) as error:
-                if not optional or isinstance(error, UnusableStoreError):
+                if planned is None or planned.request.is_save or isinstance(error, UnusableStoreError):
                     raise
                 # Sent as a reply and not raised, so that it is not taken for the deadline of a silent rank.
                 return [str(error).encode(errors="replace").decode()] * len(ranks)
             return [(self._claim_of(number), history)] * len(ranks)
 
-        reply = self._coordinator.gather_decide(
-            topic, doing, lambda: None, decide, (None, tuple[Claim, RunHistory] | str)
-        )
+        types = None, tuple[Claim, RunHistory] | str
+        reply = self._coordinator.gather_decide(topic, doing, lambda: None, decide, types)
         if isinstance(reply, str):
             raise UnclaimedError(reply)
         claim, self.history = reply
@@ -122,23 +107,18 @@ class Claimant:
         return Claim(Identity(self.author.run, self.author.epoch, number), self.author.nonce)
 
     def _establish(self, number: int, step: int | None, shapes: Mapping[str, Shape] | None) -> RunHistory:
-        watch, storage = self._coordinator.watch, self._storage
+        watch, storage, token = self._coordinator.watch, self._storage, self.fencing_token
         with self._lock:
             if self.author is None:
                 is_guest = self.origin is StateOrigin.SIDE and watch(lambda: read_run(storage)).record is not None
-                self.author = watch(
-                    lambda: GuestWriter(storage) if is_guest else EpochWriter(storage, self.fencing_token)
-                )
+                self.author = watch(lambda: GuestWriter(storage) if is_guest else EpochWriter(storage, token))
             if isinstance(writer := self.author, EpochWriter):
                 if self.origin is StateOrigin.UNKNOWN:
                     self.origin = watch(lambda: self._infer_origin(writer, step, shapes))
-                if (origin := self.origin) in (StateOrigin.FRESH, StateOrigin.OTHER_RUN) or isinstance(
-                    origin, Identity
-                ):
-                    parent = origin if isinstance(origin, Identity) else None
-                    self._latest = watch(
-                        lambda: writer.branch(number, parent, asked=origin is not StateOrigin.OTHER_RUN)
-                    )
+                parent = self.origin if isinstance(self.origin, Identity) else None
+                if parent is not None or self.origin in (StateOrigin.FRESH, StateOrigin.OTHER_RUN):
+                    asked = self.origin is not StateOrigin.OTHER_RUN
+                    self._latest = watch(lambda: writer.branch(number, parent, asked=asked))
                     self.origin = StateOrigin.NEWEST
             return self._latest or self.author.history
 

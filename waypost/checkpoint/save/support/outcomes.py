@@ -32,7 +32,8 @@ class Outcomes:
     @property
     def stall_seconds(self) -> float:
         """What a job costs the training thread: the least of the last few, since some include making a slot."""
-        return min((handle.stall_seconds - handle.wait_seconds for handle in self._recent), default=0.0)
+        # A copy, since another thread may end a job meanwhile.
+        return min((handle.stall_seconds - handle.wait_seconds for handle in self._recent.copy()), default=0.0)
 
     @property
     def would_fail_close(self) -> bool:
@@ -70,7 +71,8 @@ class Outcomes:
 
     def count_levels(self, levels: Iterable[str]) -> None:
         # A new dict, since copies of the stats that were handed out share the old one.
-        self.stats.by_level = self.stats.by_level | {level: self.stats.by_level[level] + 1 for level in levels}
+        with self._lock:
+            self.stats.by_level = self.stats.by_level | {level: self.stats.by_level[level] + 1 for level in levels}
 
     def raise_fatal(self, started: SaveHandle | None = None) -> None:
         """For a call that starts more work. The job that it has just `started` is left for a later call."""

@@ -108,15 +108,13 @@ class ChecksumGuard:
     """Detects writes to one save's tensors on one device. Making it only queues work; it may run out of memory."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], buffer: torch.Tensor | None) -> None:
-        nbytes = (
-            min(sum(_whole_blocks(tensor.nbytes) for tensor in tensors), BUFFER_BYTES) // BLOCK_BYTES * _BYTES_PER_BLOCK
-        )
+        total = sum(_whole_blocks(tensor.nbytes) for tensor in tensors)
+        nbytes = min(total, BUFFER_BYTES) // BLOCK_BYTES * _BYTES_PER_BLOCK
         if buffer is None or len(buffer) < nbytes:
             # An inference tensor could not be written on the staging thread.
             with torch.inference_mode(False):
                 buffer = torch.empty(nbytes, dtype=torch.uint8, device=tensors[0].device)
-        self.buffer = buffer
-        self.tensors = tensors
+        self.buffer, self.tensors = buffer, tensors
         self._numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         self._at_call = Checksums(tensors)
         self._loads: list[BufferLoad] = []
@@ -172,9 +170,7 @@ class ChecksumGuard:
         return self._at_call.digests()
 
 
-def _differing(
-    ranges: Iterable[_ByteRange], found: np.ndarray, expected: np.ndarray, firsts: np.ndarray
-) -> Iterable[int]:
+def _differing(ranges: list[_ByteRange], found: np.ndarray, expected: np.ndarray, firsts: np.ndarray) -> Iterable[int]:
     for number, start, stop, at in ranges:
         count, ours, theirs = (stop - start) // BLOCK_BYTES, at // BLOCK_BYTES, firsts[number] + start // BLOCK_BYTES
         if found[ours : ours + count].tobytes() != expected[theirs : theirs + count].tobytes():

@@ -12,17 +12,8 @@ import torch
 from msgspec import Struct
 
 from waypost.checkpoint.save.tensors.write_plan import CheckedTensor, SlotPiece
-from waypost.checkpoint.state.scanning import (
-    INFINITE,
-    NON_FINITE,
-    NOTHING,
-    SCAN_BYTES,
-    ValueKinds,
-    is_always_finite,
-    is_finite,
-    live_tensors,
-    scan,
-)
+from waypost.checkpoint.state import scanning
+from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, SCAN_BYTES, ValueKinds
 from waypost.errors import WaypostError
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.boxes import Shape
@@ -63,22 +54,20 @@ class DivergenceJudge:
     @property
     def never_finite(self) -> dict[str, list[str]]:
         """For the manifest, from which a later process learns what is intended."""
-        return {
-            name: [word for kind, word in _WORDS.items() if kind & holds]
-            for name, holds in sorted(self._intended.items())
-        }
+        intended = sorted(self._intended.items())
+        return {name: [word for kind, word in _WORDS.items() if kind & holds] for name, holds in intended}
 
     def begin(self, state: Mapping[Any, Any], root: Storage) -> None:
         """Note what is not finite before training."""
         self._read_root = lambda step: _newest_healthy(root, step)
-        self._initial = _survey(state)
+        self._initial = scanning.survey(state)
 
     def resume(self, manifest: Manifest, state: Mapping[Any, Any] | None = None) -> None:
         """Go on from a checkpoint. `state` is what it has been restored into."""
         self._read_root = None
         if manifest.never_finite is None:
             # The checkpoint's writer did not say what is intended, and the restore has overwritten what `begin` saw.
-            self._initial, self._shapes, self._intended = _survey(state or {}), {}, {}
+            self._initial, self._shapes, self._intended = scanning.survey(state or {}), {}, {}
             return
         self._shapes = shapes_of(manifest.entries)
         self._intended = {
@@ -143,9 +132,9 @@ def non_finite(slot: torch.Tensor, pieces: Sequence[SlotPiece]) -> dict[int, Val
     found: dict[int, ValueKinds] = {}
     for run in _runs(pieces):
         with blocking_call("checking for NaN and Inf"):
-            if not is_finite(slot[run[0].start : run[-1].stop].view(run[0].dtype)):
+            if not scanning.is_finite(slot[run[0].start : run[-1].stop].view(run[0].dtype)):
                 for piece in run:
-                    if holds := scan(slot[piece.start : piece.stop].view(piece.dtype)):
+                    if holds := scanning.scan(slot[piece.start : piece.stop].view(piece.dtype)):
                         found[piece.leaf] = found.get(piece.leaf, NOTHING) | holds
     return found
 
@@ -154,9 +143,8 @@ def _runs(pieces: Sequence[SlotPiece]) -> Iterator[list[SlotPiece]]:
     """Group adjacent pieces, since one pass over all of them costs less than a call for each."""
     run: list[SlotPiece] = []
     for piece in pieces:
-        if run and (
-            piece.start != run[-1].stop or piece.dtype != run[0].dtype or piece.start - run[0].start > SCAN_BYTES
-        ):
+        follows = bool(run) and piece.start == run[-1].stop and piece.dtype == run[0].dtype
+        if run and (not follows or piece.start - run[0].start > SCAN_BYTES):
             yield run
             run = []
         run.append(piece)
@@ -164,14 +152,8 @@ def _runs(pieces: Sequence[SlotPiece]) -> Iterator[list[SlotPiece]]:
         yield run
 
 
-def _survey(state: Mapping[Any, Any]) -> dict[str, tuple[Shape, ValueKinds]]:
-    """The shape of each live tensor and what it holds. The weights, and so most of the bytes, are skipped."""
-    with torch.no_grad():
-        return {name: (shape, scan(local)) for name, shape, local in live_tensors(state) if not is_always_finite(name)}
-
-
 def _possible(checked: CheckedTensor) -> ValueKinds:
-    if is_always_finite(checked.entry.name):
+    if scanning.is_always_finite(checked.entry.name):
         return NOTHING
     if checked.entry.parameter is not None:
         # An optimizer may start a running minimum or maximum at infinity.

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -221,15 +221,11 @@ def _digest(tensor: torch.Tensor) -> int:
         if (memory := memory_of(tensor, writable=False)) is not None:
             digest.update(memory)
             return digest.intdigest()
-        for part in _parts(tensor):
-            copy = torch.empty(part.shape, dtype=tensor.dtype, device="cpu").copy_(part)
+        whole = Box.whole(tensor.shape)
+        for box in split_by_span(whole, whole, PIECE_BYTES // tensor.itemsize):
+            copy = torch.empty(box.shape, dtype=tensor.dtype, device="cpu").copy_(tensor[box.slices()])
             digest.update(memory_of(copy, writable=False) or b"")
     return digest.intdigest()
-
-
-def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    whole = Box.whole(tensor.shape)
-    return (tensor[part.slices()] for part in split_by_span(whole, whole, PIECE_BYTES // tensor.itemsize))
 
 
 def _part_of(frozen: FrozenTensors, leaf: int, index: Index) -> torch.Tensor:

@@ -77,25 +77,13 @@ class CheckedTensor(NamedTuple):
 
 def signature_of(leaves: Sequence[Leaf]) -> list[Any]:
     """Equal signatures give equal catalogs, and cost far less to make."""
-    return [
-        (leaf.path, leaf.sharing, leaf.scope, leaf.origin)
-        if (tensor := leaf.tensor) is None
-        else (
-            leaf.path,
-            leaf.sharing,
-            leaf.scope,
-            leaf.placement,
-            leaf.origin,
-            leaf.alias_of,
-            leaf.like,
-            *_kind(tensor),
-        )
-        for leaf in leaves
-    ]
+    return [(leaf.path, leaf.sharing, leaf.scope, leaf.origin, *_tensor_signature(leaf)) for leaf in leaves]
 
 
-def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.is_cpu
+def _tensor_signature(leaf: Leaf) -> tuple[Any, ...]:
+    if (tensor := leaf.tensor) is None:
+        return ()
+    return leaf.placement, leaf.alias_of, leaf.like, tensor.dtype, tensor.shape, tensor.is_cpu
 
 
 def catalog_of(leaves: Sequence[Leaf]) -> tuple[list[CatalogItem], list[Geometry]]:
@@ -149,12 +137,7 @@ class WritePlan:
     """
 
     def __init__(
-        self,
-        rank: int,
-        leaves: Sequence[Leaf],
-        catalog: Sequence[CatalogItem],
-        assignment: RankAssignment,
-        mirror: bool,
+        self, rank: int, leaves: Sequence[Leaf], catalog: list[CatalogItem], assignment: RankAssignment, mirror: bool
     ) -> None:
         self.rank, self.held, self.sample_period = rank, assignment.held, assignment.sample_period
         self.mirror, self.same_devices = mirror, assignment.same_devices
@@ -193,12 +176,9 @@ class WritePlan:
         self.checked = _checked(leaves, [*self._written, *self._candidates])
         self.checked_pieces = [piece for piece in self.pieces if piece.leaf in self.checked]
         self.pieces += _pieces(leaves, self._mirrored)
-        self._replicated = [item for item, _ in written if item.nodes > 1]
-        self.replicas = [
-            ReplicatedExtent(Extent(self.data_file.name, start, item.nbytes), item.key)
-            for item, start in written
-            if item.nodes > 1
-        ]
+        self._replicated = [(item, start) for item, start in written if item.nodes > 1]
+        name = self.data_file.name
+        self.replicas = [ReplicatedExtent(Extent(name, at, item.nbytes), item.key) for item, at in self._replicated]
         self._mirrors: tuple[set[int] | None, dict[str, Extent]] = (None, {})
 
     @property
@@ -232,7 +212,7 @@ class WritePlan:
 
     def safe_replicas(self, losses: int, differing: set[str]) -> set[str]:
         """The keys of the replicas that survive the loss of that many nodes with no parity."""
-        return {item.key for item in self._replicated if item.nodes > losses and item.entry.name not in differing}
+        return {item.key for item, _ in self._replicated if item.nodes > losses and item.entry.name not in differing}
 
     def _add_replica(
         self, leaf: int, entry: TensorEntry, placement: Placement | None, task: WriteTask, roles: list[HolderRole]
