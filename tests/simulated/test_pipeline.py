@@ -15,7 +15,7 @@ from tests.elastic.pipeline.model import Block, Embed, Head, Plain, Setup, killi
 from tests.elastic.training import assert_identical, events_of, is_first, logged
 from waypost import elastic
 from waypost.checkpoint.device import streams
-from waypost.elastic.pipeline import connections, device_copies
+from waypost.elastic.pipeline import connections
 from waypost.elastic.pipeline.layers import LocalLayers
 from waypost.elastic.protocol.messages import REDUCE
 from waypost.elastic.worker import reduction
@@ -46,7 +46,7 @@ def run(forked):
     def run(train, gpus=1, prepare=lambda job: None, **options):
         def train_and_report(job):
             gpu, build = workers.gpu, LocalLayers.module
-            device_copies.CHUNK_BYTES, reduction.BUCKET_BYTES, reduction._FIRST_BUCKET_BYTES = CHUNK_BYTES, 100_000, 100
+            connections.CHUNK_BYTES, reduction.BUCKET_BYTES, reduction._FIRST_BUCKET_BYTES = CHUNK_BYTES, 100_000, 100
 
             def build_unseen(layers, layer):
                 """`Module.to` puts a factory's first weights on the device."""
@@ -103,7 +103,7 @@ def assert_copies_are_pinned_and_aside(result):
 def test_replicas_and_ties_train_and_evaluate_as_one_process_through_a_few_pinned_buffers(run, gpus):
     def prepare(job):
         """Then all of a worker's peers take turns."""
-        device_copies.MAX_COPIERS = 1
+        connections.MAX_COPIERS = 1
 
     result = run(trainer(3, TIED, stages=2), gpus, prepare, workers=4, compare_every=None)
     assert_trained_as(trained(TIED, 3), result)
@@ -208,7 +208,7 @@ def test_a_write_before_the_commit_does_not_tear_a_snapshot(run):
                 real(*arguments)
 
         job.may_copy, job.has_copied = threading.Event(), threading.Event()
-        real, device_copies.CopierPool.copy_out = device_copies.CopierPool.copy_out, copy_out
+        real, connections.CopierPool.copy_out = connections.CopierPool.copy_out, copy_out
 
     def swap(job, pipe, step, moment):
         if (step.number, moment, job.worker) == (2, "start", 0):
@@ -275,7 +275,7 @@ def test_a_gpu_with_no_room_for_what_arrives_raises_in_the_program(run):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
         if job.worker == 1:
-            device_copies.PinnedCopier.upload = upload
+            connections.PinnedCopier.upload = upload
 
     result = run(trainer(1, Setup(2), stages=2), prepare=prepare, workers=2, hang_timeout=600)
     (error,) = events_of(result, "error")

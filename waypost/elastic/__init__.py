@@ -16,16 +16,10 @@ if TYPE_CHECKING:
 
 __all__ = ["Job", "Pipeline", "Result", "Step", "run"]
 
-_HOMES = {
-    "Job": "job",
-    "Pipeline": "pipeline.pipeline",
-    "Result": "driver.driver",
-    "Step": "worker.step",
-    "run": "driver.driver",
-}
+_HOMES = {"Job": "job", "Pipeline": "pipeline.pipeline", "Step": "worker.step"}  # the rest are the driver's
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'waypost.elastic' has no attribute {name!r}")
-    return getattr(import_module(f"waypost.elastic.{_HOMES[name]}"), name)
+    return getattr(import_module(f"waypost.elastic.{_HOMES.get(name, 'driver.driver')}"), name)

@@ -14,11 +14,10 @@ from waypost.checkpoint.options import count
 from waypost.checkpoint.torch_compat.tensors import use_deterministic_algorithms
 from waypost.elastic.data_parallel.loop import DataParallelLoop
 from waypost.elastic.pipeline.layer_runner import LayerRunner
-from waypost.elastic.pipeline.layers import LocalLayers
+from waypost.elastic.pipeline.layers import LocalLayers, PipelineSpec
 from waypost.elastic.pipeline.loop import PipelineLoop
 from waypost.elastic.pipeline.pipeline import Pipeline
-from waypost.elastic.pipeline.spec import PipelineSpec
-from waypost.elastic.protocol.config import RESTART, WorkerConfig
+from waypost.elastic.protocol.config import RESTART
 from waypost.elastic.protocol.messages import PATIENT, Leave, Note, Returned
 from waypost.elastic.worker.base_loop import BaseLoop, RankZeroObjects, StepIterator
 from waypost.elastic.worker.batches import BatchSchedule, seed_generators
@@ -61,11 +60,18 @@ class Job:
     def __init__(self, client: ControllerClient, context: JobContext) -> None:
         config = client.config
         self.state: dict[str, Any] = {}
-        self.worker, self.checkpoint = client.number, config.checkpoint
-        self.device = torch.device(config.device)
+        self.worker, self.device, self.checkpoint = client.number, torch.device(config.device), config.checkpoint
         self._config, self._client, self._context = config, client, context
         self._runner: LayerRunner | None = None  # only for a pipeline
-        _set_up_torch(config)
+        # A kernel's rounding may depend on the number of threads, so that is never left to the machine.
+        torch.set_num_threads(max(int(config.cpus), 1))
+        if config.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            use_deterministic_algorithms()
+        if config.gpus:
+            nccl.set_environment()
+            # From here on "cuda" means the worker's own GPU, whichever others it can see.
+            streams.select(self.device)
 
     @property
     def rank(self) -> int:
@@ -96,8 +102,9 @@ class Job:
         def get() -> T:
             if self.rank != 0:
                 raise UsageError(f"rank {self.rank} asked for an object of job.on_rank_zero(); check job.rank == 0")
-            made: T = self._context.rank_zero.get(get, factory)
-            return made
+            if get not in (made := self._context.rank_zero):
+                made[get] = factory()
+            return cast(T, made[get])
 
         return get
 
@@ -174,8 +181,7 @@ class Job:
             raise UsageError("nothing is tracked; call job.track(model=model, optimizer=optimizer) first")
         if type(total) is not int or total < 0:
             raise UsageError(f"the number of steps must be a whole number of at least 0, not {total!r}")
-        size = count("global_batch", global_batch)
-        micro = count("microbatch", microbatch)
+        size, micro = count("global_batch", global_batch), count("microbatch", microbatch)
         batches = BatchSchedule(count("samples", samples), size, min(micro, size), bool(shuffle), self._config.seed)
         parts = self._client, self.state, batches, total
         loop = DataParallelLoop(*parts) if self._runner is None else PipelineLoop(*parts, self._runner)
@@ -192,9 +198,7 @@ class Job:
         if os.getpid() != self._client.pid:
             raise UsageError("job.log() works only in the worker's own process, and not in a loader's")
         try:
-            plain = {
-                name: encode_value(value.item() if hasattr(value, "item") else value) for name, value in fields.items()
-            }
+            plain = {name: encode_value(v.item() if hasattr(v, "item") else v) for name, v in fields.items()}
         except (NotPlain, RuntimeError, ValueError) as error:
             raise UsageError(f"job.log() takes numbers, text and containers of them: {error}") from None
         self._client.send(Note("user", {"name": str(event), "fields": plain}))
@@ -255,15 +259,3 @@ def run_loop_mode(client: ControllerClient, context: JobContext) -> Any:
     while not isinstance(client.receive(), Leave):
         pass
     return value
-
-
-def _set_up_torch(config: WorkerConfig) -> None:
-    # A kernel's rounding may depend on the number of threads, so that is never left to the machine.
-    torch.set_num_threads(max(int(config.cpus), 1))
-    if config.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        use_deterministic_algorithms()
-    if config.gpus:
-        nccl.set_environment()
-        # From here on "cuda" means the worker's own GPU, whichever others it can see.
-        streams.select(torch.device(config.device))

@@ -34,7 +34,7 @@ def test_a_forked_loader_worker_holds_none_of_a_stages_sockets(forked):
     def look(job, pipe, step, moment):
         if moment == "between":
             inbox, outboxes = job._context.loop._inbox, job._context.loop.stage.transport._outboxes.values()
-            sockets = [inbox._listener._socket, *inbox._connections[1], *(outbox._connection for outbox in outboxes)]
+            sockets = [inbox._listener._socket, *inbox.open(1).connections, *(box._connection for box in outboxes)]
             ours = {os.fstat(one.fileno()).st_ino for one in sockets if one}
             (theirs,) = DataLoader([0], num_workers=1, collate_fn=open_inodes, multiprocessing_context="fork")
             job.log("sockets", held=len(ours & open_inodes()), inherited=len(ours & theirs))

@@ -7,7 +7,7 @@ from torch import nn
 import waypost
 from tests.elastic.pipeline.model import Plain, Setup, held_out, trainer
 from waypost import elastic
-from waypost.elastic.pipeline.spec import PipelineSpec
+from waypost.elastic.pipeline.layers import PipelineSpec
 
 
 def linear():

@@ -20,9 +20,8 @@ from waypost.checkpoint.torch_compat.tensors import foreach_copy_
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort
 from waypost.elastic.worker.group import AbortableGroup
-from waypost.elastic.worker.rollback import without_repeats
 from waypost.elastic.worker.serialized_state import bytes_of, describe, fill_state, stream_offsets
-from waypost.elastic.worker.tracked import TrackedState
+from waypost.elastic.worker.tracked import TrackedState, without_repeats
 from waypost.errors import MismatchError, some_of
 from waypost.universal_format.checksums import MAX_RECORD_BYTES
 from waypost.universal_format.manifest import GROUPS_KEY, Entry, InitialSetup, TensorEntry
@@ -38,16 +37,13 @@ class _HealMetadata(msgspec.Struct):
     values: dict[str, Any]
     requires_grad: list[bool]  # by parameter; a program may change this as it goes
     training: list[bool]  # by module, whether it is in training mode
-    start: (
-        InitialSetup | None
-    )  # the run's set-up, which only the worker that restored has read, and any may come to save
+    start: InitialSetup | None  # the run's set-up: only the worker that restored has read it, but any may save it
     on_device: dict[str, int]  # by name, the checksums of the tensors that go from GPU to GPU, outside the stream
 
 
-def heal(state: dict[str, Any], group: AbortableGroup, sources: Sequence[int], checkpoints: CheckpointClient) -> int:
-    """Collective. Fill all ranks but the `sources`, and return the bytes that this rank received."""
-    newcomers = sorted({*range(group.size)} - {*sources})
-    if not newcomers:
+def heal(state: dict[str, Any], group: AbortableGroup, sources: range, checkpoints: CheckpointClient) -> int:
+    """Collective. Fill the ranks that come after the `sources`, and return the bytes that this rank received."""
+    if not (newcomers := range(sources.stop, group.size)):
         return 0
     if group.rank in sources:
         _send(state, checkpoints.start, group, sources, newcomers)
@@ -87,11 +83,7 @@ def _chunks(size: int, sources: Sequence[int], newcomer: int) -> list[tuple[int,
 
 
 def _send(
-    state: dict[str, Any],
-    setup: InitialSetup | None,
-    group: AbortableGroup,
-    sources: Sequence[int],
-    newcomers: Sequence[int],
+    state: dict[str, Any], setup: InitialSetup | None, group: AbortableGroup, sources: range, newcomers: range
 ) -> None:
     entries, values, held = describe(state)
     on_device, is_first = _device_tensors(entries, held), group.rank == sources[0]

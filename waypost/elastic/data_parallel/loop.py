@@ -1,12 +1,14 @@
 """A worker's side of a data-parallel loop: joining generations, and keeping its replica like the others."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from math import isfinite
 from typing import Any
 
+import torch
+
 from waypost.elastic.data_parallel.healing import heal
-from waypost.elastic.data_parallel.replica import FrozenMasks, ReplicaState
-from waypost.elastic.data_parallel.step import DataParallelStep
+from waypost.elastic.data_parallel.step import DataParallelStep, ReplicaState
 from waypost.elastic.protocol import messages
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
 from waypost.elastic.worker.batches import BatchSchedule, shares
@@ -16,6 +18,10 @@ from waypost.elastic.worker.group import AbortableGroup
 from waypost.elastic.worker.step import StepAttempt
 from waypost.elastic.worker.tracked import DivergenceCheck, TrackedState, digest_of
 from waypost.errors import StateError, UsageError, WaypostError
+
+# A float holds this many bits exactly.
+_BITS = 48
+_PREFIXES = {False: "frozen_mask", True: "unfrozen_mask"}
 
 
 class DataParallelLoop(BaseLoop):
@@ -91,7 +97,7 @@ class DataParallelLoop(BaseLoop):
         return order
 
     def _restore(self, order: messages.RestoreState) -> None:
-        self.number, metrics = self._checkpoints.restore(self.state, self._sample_order())
+        self.number, metrics = self._checkpoints.restore(self.state, self._sample_order)
         self._has_state = True
         self._frozen_masks.restore(metrics)
 
@@ -130,7 +136,7 @@ class DataParallelLoop(BaseLoop):
 
     def _save(self, order: messages.Save) -> None:
         assert self._has_state and order.step == self.number
-        metrics = self._metrics | self._sample_order() | self._frozen_masks.as_metrics()
+        metrics = self._metrics | self._sample_order | self._frozen_masks.as_metrics()
         if order.new_writer and self._checkpoints.is_writing:
             self._checkpoints.close()
         try:
@@ -141,3 +147,33 @@ class DataParallelLoop(BaseLoop):
             raise
         except WaypostError as error:
             self._checkpoints.report_failure(order.step, error)
+
+
+class FrozenMasks:
+    """Keeps, across a resume, which parameters the program has frozen or unfrozen since its set-up.
+
+    A checkpoint's tensors do not say that, so it goes into the checkpoint's metrics as bit masks. A program that
+    changes nothing adds no metric.
+    """
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._state = state
+        self._at_set_up = [parameter.requires_grad for parameter in self._parameters()]
+
+    def as_metrics(self) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for number, (parameter, was) in enumerate(zip(self._parameters(), self._at_set_up, strict=False)):
+            if parameter.requires_grad != was:
+                name = f"{_PREFIXES[parameter.requires_grad]}_{number // _BITS}"
+                metrics[name] = metrics.get(name, 0) + (1 << number % _BITS)
+        return metrics
+
+    def restore(self, metrics: Mapping[str, float]) -> None:
+        for number, parameter in enumerate(self._parameters()):
+            for requires_grad, prefix in _PREFIXES.items():
+                if int(metrics.get(f"{prefix}_{number // _BITS}", 0)) >> number % _BITS & 1:
+                    parameter.requires_grad_(requires_grad)
+
+    def _parameters(self) -> list[torch.Tensor]:
+        """The parameters, in an order that does not depend on the order of the arguments of `job.track`."""
+        return TrackedState({name: self._state[name] for name in sorted(self._state, key=str)}).parameters

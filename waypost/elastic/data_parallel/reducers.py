@@ -38,10 +38,10 @@ class GradientGuard:
         self._was_changed = False
         # Whether a backward pass has run since `accept`.
         self.saw_backward = False
-        self._hooks = []
+        self.hooks = []
         for number, parameter in enumerate(parameters):
-            self._hooks.append(parameter.register_hook(partial(self._before_accumulating, number)))
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, number)))
+            self.hooks.append(parameter.register_hook(partial(self._before_accumulating, number)))
+            self.hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, number)))
 
     def accept(self) -> None:
         """Take the current gradients as the baseline."""
@@ -55,11 +55,6 @@ class GradientGuard:
     def release(self) -> None:
         """Stop watching, and keep no gradient alive."""
         self._versions = []
-
-    def close(self) -> None:
-        self.release()
-        for hook in self._hooks:
-            hook.remove()
 
     def _before_accumulating(self, number: int, _: torch.Tensor) -> None:
         if self._versions:
@@ -115,6 +110,7 @@ class Reducer(ABC):
         self._buckets = buckets_of(parameters)
         self._flats, self._views = self._allocate()
         self.guard, self._used = GradientGuard(parameters), 0
+        self._hooks = [*self.guard.hooks]
         # Whether to send during backward. It turns false for good once a gradient has changed after it was sent.
         self.overlaps = True
 
@@ -151,8 +147,9 @@ class Reducer(ABC):
             parameter.grad = None
 
     def close(self) -> None:
-        """Remove the hooks from the parameters."""
-        self.guard.close()
+        self.guard.release()
+        for hook in self._hooks:
+            hook.remove()
 
     def _allocate(self) -> _Gradients:
         flats = [bucket.zeros() for bucket in self._buckets]
@@ -172,7 +169,7 @@ class OverlappedReducer(Reducer):
         self._works: list[PendingCall | None] = []
         self._sent: list[tuple[torch.Tensor, torch.Tensor, int]] = []
         self._short: list[torch.Tensor | None] = []
-        self._hooks = [
+        self._hooks += [
             parameter.register_post_accumulate_grad_hook(partial(self._accumulated, at, number))
             for at, bucket in enumerate(self._buckets)
             for number, parameter in zip(bucket.numbers, bucket.parameters, strict=True)
@@ -208,12 +205,6 @@ class OverlappedReducer(Reducer):
         works, self._works, self._sent, self._late = self._works, [], [], False
         self._group.finish([work for work in works if work is not None])
         return is_valid
-
-    def close(self) -> None:
-        super().close()
-        self._is_overlapping = False
-        for hook in self._hooks:
-            hook.remove()
 
     def _accumulated(self, bucket: int, number: int, _: torch.Tensor) -> None:
         self._client.progress += 1

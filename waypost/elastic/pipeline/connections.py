@@ -1,13 +1,14 @@
 """Tensors over TCP, from one worker to another. Threads do all that can block, so training can abandon any wait.
 
 gloo would need a message's size in advance, ends the process if that is wrong, and cannot abandon a transfer. A tensor
-that leaves a GPU arrives on the peer's GPU, and the same threads make those copies.
+that leaves a GPU arrives on the peer's GPU. The same threads make those copies, through a few pinned buffers.
 """
 
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import groupby
 from operator import attrgetter
 from queue import SimpleQueue
@@ -15,23 +16,24 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 import torch
+from torch import Tensor
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.device.streams import Marks
-from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, memory_of
-from waypost.elastic.pipeline.device_copies import CopierPool
+from waypost.checkpoint.state.placement import TORCH_DTYPES, memory_of
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.serialized_state import bytes_of
 from waypost.errors import PeerError
 from waypost.runtime import sockets
 from waypost.runtime.descriptors import connect
+from waypost.runtime.sockets import Listener
 from waypost.runtime.threads import start_daemon
 from waypost.universal_format.checksums import MAX_RECORD_BYTES
 
 _CONNECT_SECONDS = 60.0
 _MAX_HANDSHAKES = 256
 # A long transfer reports progress to the watchdog after this many bytes.
-_CHUNK_BYTES = 32 << 20
+_PROGRESS_BYTES = 32 << 20
 # Below this size, joining buffers costs less than sending them separately.
 _SMALL_BYTES = 32 << 10
 _is_cuda = attrgetter("is_cuda")
@@ -39,6 +41,9 @@ _is_cuda = attrgetter("is_cuda")
 _Part = memoryview | torch.Tensor
 # Why a peer cannot be reached, or the error that this worker met in copying a tensor.
 Faults = list[str | Exception]
+CHUNK_BYTES = 8 << 20  # the size of a pinned buffer
+# The limit for each direction. So a worker pins at most 128 MiB, however many peers and bytes it has.
+MAX_COPIERS = 4
 
 
 class TensorMeta(msgspec.Struct, array_like=True):
@@ -68,10 +73,117 @@ class Arrivals(NamedTuple):
     received: dict[tuple[int, str], PeerMessage]  # by call and key
     kinds: dict[int, set[str]]  # by call, what kinds of call the senders are in
     faults: Faults
+    connections: list[socket.socket]
 
 
-def metas_of(tensors: list[torch.Tensor]) -> list[TensorMeta]:
-    return [TensorMeta(DTYPE_NAMES[t.dtype], tuple(t.shape), t.requires_grad, t.is_cuda) for t in tensors]
+def flat_bytes(tensor: Tensor) -> Tensor:
+    """The tensor's bytes in row-major order. They are a view if the tensor is contiguous."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+class PinnedCopier:
+    """A side stream and two pinned buffers. The GPU works on one buffer while this thread works on the other."""
+
+    def __init__(self, device: torch.device) -> None:
+        streams.select(device)
+        self._device, self._side = device, streams.SideStreams()
+        self._buffers = [streams.host_buffer(CHUNK_BYTES, device) for _ in range(2)]
+        # For each buffer, the last copies that use it.
+        self._busy = [Marks({}), Marks({})]
+
+    def download(self, tensors: Sequence[Tensor], after: Marks, take: Callable[[Tensor], None]) -> None:
+        """Pass the tensors' bytes to `take` in chunks, once the work in `after` is done. It must not keep a chunk."""
+        queued: list[tuple[int, int]] = []
+
+        def take_oldest() -> None:
+            index, size = queued.pop(0)
+            streams.wait(self._busy[index])
+            take(self._buffers[index][:size])
+
+        with self._side.after(after):
+            for index, size, pairs in self._chunks(map(flat_bytes, tensors)):
+                for pinned, piece in pairs:
+                    pinned.copy_(piece, non_blocking=True)
+                self._busy[index] = streams.mark([self._device])
+                queued.append((index, size))
+                if len(queued) == 2:
+                    take_oldest()
+            if queued:
+                take_oldest()
+
+    def upload(self, metas: Sequence[TensorMeta], fill: Callable[[Tensor], None]) -> list[Tensor]:
+        """New tensors, whose bytes `fill` writes chunk by chunk. They are complete when this returns.
+
+        They belong to the side stream, so whoever uses them first calls `streams.keep_for_current_stream`.
+        """
+        with self._side.on(self._device):
+            tensors = [torch.empty(m.shape, dtype=TORCH_DTYPES[m.dtype], device=self._device) for m in metas]
+            for index, size, pairs in self._chunks(map(flat_bytes, tensors)):
+                streams.wait(self._busy[index])
+                fill(self._buffers[index][:size])
+                for pinned, piece in pairs:
+                    piece.copy_(pinned, non_blocking=True)
+                self._busy[index] = streams.mark([self._device])
+        for marks in self._busy:
+            streams.wait(marks)
+        return tensors
+
+    def _chunks(self, flats: Iterable[Tensor]) -> Iterator[tuple[int, int, list[tuple[Tensor, Tensor]]]]:
+        """Each chunk's buffer and size, and its pieces: in that buffer, and on the GPU."""
+        index, size, pairs = 0, 0, []
+        for flat in flats:
+            start = 0
+            while count := min(len(flat) - start, CHUNK_BYTES - size):
+                pairs.append((self._buffers[index][size : size + count], flat[start : start + count]))
+                start, size = start + count, size + count
+                if size == CHUNK_BYTES:
+                    yield index, size, pairs
+                    index, size, pairs = 1 - index, 0, []
+        if pairs:
+            yield index, size, pairs
+
+
+class CopierPool:
+    """The copiers for one direction, for the worker's whole life. Each is made when it is first needed.
+
+    A sender has its copier before its peer asks for one, and keeps it for the whole message. So whoever holds one for
+    receiving can always finish, and the wait for a free one ends.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._free, self._room = list[PinnedCopier](), threading.BoundedSemaphore(MAX_COPIERS)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[PinnedCopier]:
+        with self._room:
+            try:
+                copier = self._free.pop()
+            except IndexError:
+                copier = PinnedCopier(self.device)
+            try:
+                yield copier
+            finally:
+                self._free.append(copier)
+
+    def copy_out(self, pairs: Sequence[tuple[Tensor, Tensor]], after: Marks, between: Callable[[], None]) -> None:
+        """Copy each pair's GPU tensor into its bytes in main memory. `between` is called for every chunk."""
+        # numpy's copy needs none of torch's threads, which are the trainer's.
+        left = [target.numpy() for target, _ in reversed(pairs) if len(target)]
+
+        def take(chunk: Tensor) -> None:
+            between()
+            data = chunk.numpy()
+            while len(data):
+                target = left.pop()
+                count = min(len(target), len(data))
+                target[:count], data = data[:count], data[count:]
+                if count < len(target):
+                    left.append(target[count:])
+
+        with self.borrowed() as copier:
+            copier.download([source for _, source in pairs], after, take)
 
 
 class Inbox:
@@ -82,25 +194,21 @@ class Inbox:
         self._client, self._lock = client, threading.Lock()
         # The newest generation that has ended. The rest is by generation, as a peer may enter the next one first.
         self._ended = 0
-        self._arrivals: dict[int, Arrivals] = {}
-        self._connections: dict[int, list[socket.socket]] = {}
-        self._listener = sockets.Listener(
-            client.address, secret, self._admit, timeout=_CONNECT_SECONDS, limit=_MAX_HANDSHAKES
-        )
+        self._arrivals = defaultdict[int, Arrivals](lambda: Arrivals({}, {}, [], []))
+        self._listener = Listener(client.address, secret, self._admit, timeout=_CONNECT_SECONDS, limit=_MAX_HANDSHAKES)
         self.port = self._listener.address[1]
 
     def open(self, generation: int) -> Arrivals:
         with self._lock:
-            return self._arrivals.setdefault(generation, Arrivals({}, {}, []))
+            return self._arrivals[generation]
 
     def end(self, generation: int) -> None:
         with self._lock:
             self._ended = max(self._ended, generation)
-            for old in [number for number in {*self._arrivals, *self._connections} if number <= generation]:
-                if (arrivals := self._arrivals.pop(old, None)) is not None:
-                    # Messages that were never asked for would hold on to the GPU's memory.
-                    arrivals.received.clear()
-                for connection in self._connections.pop(old, []):
+            for old in [self._arrivals.pop(number) for number in [*self._arrivals] if number <= generation]:
+                # Messages that were never asked for would hold on to the GPU's memory.
+                old.received.clear()
+                for connection in old.connections:
                     sockets.shut_down(connection)
 
     def _admit(self, connection: socket.socket) -> None:
@@ -114,8 +222,8 @@ class Inbox:
             with self._lock:
                 if generation <= self._ended:
                     return
-                self._connections.setdefault(generation, []).append(connection)
-                received, kinds, faults = self._arrivals.setdefault(generation, Arrivals({}, {}, []))
+                received, kinds, faults, connections = self._arrivals[generation]
+                connections.append(connection)
             decoder = msgspec.msgpack.Decoder(MessageHeader)
             while True:
                 header = decoder.decode(sockets.receive(connection, MAX_RECORD_BYTES))
@@ -140,12 +248,12 @@ class Inbox:
         tensors: list[torch.Tensor] = []
         with self._uploads.borrowed() if any(map(_is_cuda, header.metas)) else nullcontext() as copier:
             for is_cuda, run in groupby(header.metas, _is_cuda):
-                metas = [(TORCH_DTYPES[meta.dtype], meta.shape) for meta in run]
                 if copier is not None and is_cuda:
-                    tensors += copier.upload(metas, fill)
+                    tensors += copier.upload([*run], fill)
                 else:
-                    tensors += [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in metas]
-                    fill(*tensors[-len(metas) :])
+                    on_host = [torch.empty(meta.shape, dtype=TORCH_DTYPES[meta.dtype], device="cpu") for meta in run]
+                    fill(*on_host)
+                    tensors += on_host
         return tensors
 
 
@@ -237,9 +345,9 @@ class Outbox:
 def _chunks(buffers: list[memoryview]) -> Iterator[list[memoryview]]:
     chunk, size = [], 0
     for buffer in buffers:
-        for start in range(0, len(buffer), _CHUNK_BYTES):
-            chunk.append(buffer[start : start + _CHUNK_BYTES])
-            if (size := size + len(chunk[-1])) >= _CHUNK_BYTES:
+        for start in range(0, len(buffer), _PROGRESS_BYTES):
+            chunk.append(buffer[start : start + _PROGRESS_BYTES])
+            if (size := size + len(chunk[-1])) >= _PROGRESS_BYTES:
                 yield chunk
                 chunk, size = [], 0
     yield chunk

@@ -28,7 +28,7 @@ _Key = tuple[int, Version]  # a layer, and its version
 class LayerMover:
     # Of the current generation, from `execute` on.
     _transport: P2PTransport
-    _backup_pairs: list[tuple[int, int]]
+    _backup_pairs: list[tuple[int, int]]  # each stage's first rank, and the rank that keeps its snapshots
 
     def __init__(self, layers: LocalLayers, client: ControllerClient) -> None:
         self._layers, self._client = layers, client
@@ -53,7 +53,9 @@ class LayerMover:
 
     def execute(self, plan: Plan, transport: P2PTransport, from_root: Callable[..., None]) -> int:
         """Send and receive layers in the plan's rounds, and return the bytes that came from other workers."""
-        self._transport, self._backup_pairs, received = transport, _snapshot_backups(plan), 0
+        pairs = [(ranks[0], backup) for ranks, backup in zip(plan.layout.replicas, plan.backup_ranks, strict=True)]
+        # With one stage every rank has all layers, so there are no snapshots.
+        self._transport, self._backup_pairs, received = transport, pairs if len(pairs) > 1 else [], 0
         for number, tasks in enumerate(plan.rounds):
             # Everything that a round sends is copied before the round overwrites anything.
             payloads: dict[Source, SerializedState] = {}
@@ -74,7 +76,8 @@ class LayerMover:
                 self._client.enter(HEAL)
                 keys = [f"{number}/{task.layer}/{position}" for position in range(len(task.sources))]
                 got = [SerializedState(*transport.receive(key)) for key in keys]
-                received += sum(p.nbytes for p, s in zip(got, task.sources, strict=True) if s.rank != transport.rank)
+                remote = [state for state, s in zip(got, task.sources, strict=True) if s.rank != transport.rank]
+                received += sum(state.metadata.nbytes + state.data.nbytes for state in remote)
                 self._client.enter(SETUP)
                 self._run_task(task, got)
                 if task.version is not None:
@@ -154,12 +157,6 @@ class LayerMover:
             layers.drop(layer)
             layers.module(layer)
             layers.reset_optimizer_state(layer)
-
-
-def _snapshot_backups(plan: Plan) -> list[tuple[int, int]]:
-    """Each stage's first rank, and the rank that keeps its snapshots. With one stage every rank has all layers."""
-    pairs = [(ranks[0], backup) for ranks, backup in zip(plan.layout.replicas, plan.backup_ranks, strict=True)]
-    return pairs if len(pairs) > 1 else []
 
 
 class _Serializer:

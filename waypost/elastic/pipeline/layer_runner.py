@@ -81,7 +81,8 @@ class LayerRunner:
         """Run one layer on the `Activations` of the one before, or on the inputs. Only the last uses `target`."""
         input_grads: Grads = []
         module, needs_grad = self.layers.modules[layer], given.needs_grad if layer else []
-        with self._timing(layer), self._measuring(layer) if layer in self.activation_bytes else nullcontext():
+        is_due = self.activation_bytes.get(layer, 0) is None
+        with self._timing(layer), self._measuring(layer) if is_due else nullcontext():
             value = self._attached(given, input_grads) if layer else self._on_device(given)
             if not self._is_unpacked(layer, value):
                 output = module(value)
@@ -156,10 +157,7 @@ class LayerRunner:
 
     @contextmanager
     def _measuring(self, layer: int) -> Iterator[None]:
-        """Measure the bytes that the layer saves for its backward pass, unless they are known."""
-        if self.activation_bytes[layer] is not None:
-            yield
-            return
+        """Measure the bytes that the layer saves for its backward pass."""
         kept: dict[int, int] = {}
 
         def note(tensor: Tensor) -> Tensor:

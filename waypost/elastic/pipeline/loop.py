@@ -10,13 +10,11 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from waypost.checkpoint.device import streams
-from waypost.elastic.pipeline.connections import Inbox
-from waypost.elastic.pipeline.device_copies import CopierPool
+from waypost.elastic.pipeline.connections import CopierPool, Inbox
 from waypost.elastic.pipeline.layer_runner import LayerRunner
 from waypost.elastic.pipeline.layers import MODEL, OPTIMIZER, LocalLayers
-from waypost.elastic.pipeline.reducer import GradientGroups, StageReducer
-from waypost.elastic.pipeline.stage import Stage, StageBuffers
-from waypost.elastic.pipeline.step import PipelineStep
+from waypost.elastic.pipeline.reducer import NcclGroups, StageReducer
+from waypost.elastic.pipeline.step import PipelineStep, Stage, StageBuffers
 from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.config import WorkerConfig
@@ -38,7 +36,7 @@ _CUT_SHORT = "a worker was lost meanwhile"
 class PipelineLoop(BaseLoop):
     # Of the current generation.
     _form: messages.Form
-    _groups: GradientGroups
+    _groups: NcclGroups
 
     def __init__(
         self, client: ControllerClient, state: dict[str, Any], batches: BatchSchedule, total: int, runner: LayerRunner
@@ -49,13 +47,16 @@ class PipelineLoop(BaseLoop):
         self._checkpoints = CheckpointClient(client, {**state, OPTIMIZER: self.layers.optimizer})
         self.stage = Stage(runner, client)
         self._inbox, self._downloads = Inbox(client, self._config.secret, self.device), CopierPool(self.device)
-        self._memory = _memory_of(self.device, self._config.gpus)
-        description = self.layers.spec.description
-        self._description = replace(description, digest=repr((description.digest, batches, total, sorted(state))))
+        if self.device.type == "cuda":
+            # Workers that share a GPU each see all that is free on it.
+            memory = int(streams.free_bytes(self.device) * min(self._config.gpus, 1))
+        else:
+            memory = (headroom() or (1 << 62, ""))[0]
+        description, is_on_cpu = self.layers.spec.description, self.device.type == "cpu"
+        description = replace(description, digest=repr((description.digest, batches, total, sorted(state))))
+        # For the next `Ready`. It also notes what this worker has found at the root since the last one.
+        self._inventory = LayerInventory(description, batches.count, self._inbox.port, memory, is_on_cpu)
         self._agreements = 0
-        # For the next `Ready`: the root's newest checkpoint, why the root could not be read, and a damaged one's URL.
-        self._stored: StoredCheckpoint | None = None
-        self._root_error = self._damaged = ""
         # How many steps in a row have had a loss or gradients that were not finite.
         self._bad_steps = 0
         self._has_returned = False
@@ -196,21 +197,10 @@ class PipelineLoop(BaseLoop):
             self._leave_group()
 
     def _next_order(self, done: bool) -> messages.ToWorker:
-        inventory = LayerInventory(
-            self._description,
-            self.batches.count,
-            self._inbox.port,
-            self._memory,
-            self.layers.device.type == "cpu",
-            self.stage.mover.copies(),
-            self._stored,
-            self._root_error,
-            self._damaged,
-            self._was_left,
-            self._has_returned,
-        )
+        copies = self.stage.mover.copies()
+        inventory = replace(self._inventory, copies=copies, has_left=self._was_left, has_returned=self._has_returned)
         self.client.send(messages.Ready(self.number, done, self._fault, inventory=inventory))
-        self._fault, self._stored, self._root_error, self._damaged = "", None, "", ""
+        self._fault, self._inventory = "", replace(self._inventory, stored=None, root_error="", damaged="")
         order = self.client.receive()
         self._checkpoints.abort(PeerError(_CUT_SHORT))
         return order
@@ -223,15 +213,16 @@ class PipelineLoop(BaseLoop):
             elif (found := self._checkpoints.newest(order.damaged)) is not None:
                 url, manifest = found
                 self.layers.check_fits(url, manifest)
-                step, sample_order = manifest.step or 0, self._sample_order()
+                step, sample_order = manifest.step or 0, self._sample_order
                 self._checkpoints.warn_if_order_changed(step, manifest.metrics, sample_order)
                 metrics = {name: value for name, value in manifest.metrics.items() if name not in sample_order}
-                self._stored = StoredCheckpoint(step, url, list(manifest.lineage.events), metrics)
+                stored = StoredCheckpoint(step, url, list(manifest.lineage.events), metrics)
+                self._inventory = replace(self._inventory, stored=stored)
         except (MismatchError, UsageError):
             raise
         except WaypostError as error:
-            self._root_error = str(error)
-            self._damaged = order.verify if isinstance(error, CorruptError | NotFoundError) else ""
+            damaged = order.verify if isinstance(error, CorruptError | NotFoundError) else ""
+            self._inventory = replace(self._inventory, root_error=str(error), damaged=damaged)
 
     def _load(self, url: str, state: dict[str, Any], *, has_shared: bool) -> None:
         try:
@@ -240,7 +231,8 @@ class PipelineLoop(BaseLoop):
             raise MismatchError(f"{url} does not fit this pipeline: {error}") from None
         except WaypostError as error:
             # This worker must not fail, since the layers that it has are still needed.
-            self._damaged = url if isinstance(error, CorruptError | NotFoundError) else ""
+            damaged = url if isinstance(error, CorruptError | NotFoundError) else ""
+            self._inventory = replace(self._inventory, damaged=damaged)
             raise Abort(str(error)) from None
 
     def _join(self, form: messages.Form) -> None:
@@ -248,7 +240,7 @@ class PipelineLoop(BaseLoop):
         assert plan is not None
         rank, layout, stage = form.position.rank, plan.layout, self.stage
         stage.transport = transport = P2PTransport(client, self._inbox, self._downloads, form)
-        self._form, self._groups, self._in_group = form, GradientGroups(), True
+        self._form, self._groups, self._in_group = form, NcclGroups(), True
         stage.plan, stage.lineage, stage.steps_taken, stage.mover.is_due = plan, plan.lineage, 0, plan.snapshot
         stage.loss = nan if plan.loss is None else plan.loss
         # A worker that has left its loop stays at its step, by which the controller tells whether that step stands.
@@ -322,7 +314,7 @@ class PipelineLoop(BaseLoop):
             self._open_checkpoints()
             parent = stage.plan.parent if is_first else None
             self._checkpoints.begin_writing(transport.generation, parent, transport.run_abandonable)
-            self._checkpoints.save(step, self._metrics | self._sample_order(), stage.lineage, reports=is_first)
+            self._checkpoints.save(step, self._metrics | self._sample_order, stage.lineage, reports=is_first)
         except (StateError, UsageError):
             raise
         except (WaypostError, Abort) as error:
@@ -350,20 +342,11 @@ def _check_tracked(state: dict[str, Any], layers: LocalLayers) -> None:
     # The pipeline's optimizer is tracked anyway.
     for key in [key for key, value in state.items() if value is layers.optimizer]:
         del state[key]
-    if reserved := sorted(state.keys() & {MODEL, OPTIMIZER}):
-        raise UsageError(
-            f"a pipeline saves its layers as {MODEL!r} and {OPTIMIZER!r}; track {reserved[0]} by another name"
-        )
+    if used := sorted(state.keys() & {MODEL, OPTIMIZER}):
+        raise UsageError(f"a pipeline saves its layers as {MODEL!r} and {OPTIMIZER!r}; track {used[0]} by another name")
     tracked = TrackedState(state)
     tracked.check()
     if any(scaler.is_enabled() for scaler in tracked.scalers):
         raise UsageError("a pipeline takes no GradScaler, since its stages would skip different steps; use bfloat16")
     if any(optimizer is not layers.optimizer for optimizer in tracked.optimizers):
         raise UsageError("a pipeline sums only its layers' gradients, so it can have no other optimizer")
-
-
-def _memory_of(device: torch.device, gpus: float) -> int:
-    if device.type == "cuda":
-        # Workers that share a GPU each see all that is free on it.
-        return int(streams.free_bytes(device) * min(gpus, 1))
-    return (headroom() or (1 << 62, ""))[0]

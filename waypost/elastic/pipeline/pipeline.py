@@ -1,7 +1,7 @@
 """The public `Pipeline`, with its evaluation and its gathering of the whole model."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from itertools import islice
 from math import fsum, nan
 from typing import Any
@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from waypost.checkpoint.torch_compat.tensors import foreach_mul_, tree_leaves
-from waypost.elastic.pipeline.device_copies import flat_bytes
+from waypost.elastic.pipeline.connections import flat_bytes
 from waypost.elastic.pipeline.layer_runner import Activations, LossValue
 from waypost.elastic.pipeline.layers import MODEL, LocalLayers
 from waypost.elastic.pipeline.loop import PipelineLoop
@@ -162,7 +162,13 @@ def _evaluate(loop: PipelineLoop, batches: Iterable[Any]) -> float:
     limit = _BATCHES_PER_RANK * transport.size
     seed_generators(seed, EVALUATING)
     remaining = iter(batches)
-    with _evaluating([loop.layers.modules[layer] for layer in loop.layers.own]):
+    with ExitStack() as stack:
+        modules = [loop.layers.modules[layer] for layer in loop.layers.own]
+        for part in (part for module in modules for part in module.modules()):
+            stack.callback(setattr, part, "training", part.training)
+        for module in modules:
+            module.eval()
+        stack.enter_context(torch.no_grad())
         while True:
             # A loader may draw from the generators, and must give every rank the same.
             seed_generators(seed, EVALUATING, len(scores))
@@ -203,16 +209,3 @@ def _evaluate_batch(loop: PipelineLoop, at: int, number: int, inputs: Any, targe
         return float(given.loss), float(given.total)
     size = next((len(leaf) for leaf in tree_leaves((inputs, target)) if getattr(leaf, "ndim", 0)), 1)
     return float(given.loss) * size, float(size)
-
-
-@contextmanager
-def _evaluating(modules: list[nn.Module]) -> Iterator[None]:
-    modes = [(part, part.training) for module in modules for part in module.modules()]
-    try:
-        for module in modules:
-            module.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for part, training in modes:
-            part.training = training

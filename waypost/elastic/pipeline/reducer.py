@@ -8,8 +8,7 @@ from torch import Tensor
 
 from waypost.checkpoint.device import nccl
 from waypost.checkpoint.torch_compat.tensors import foreach_add_, foreach_div_
-from waypost.elastic.pipeline.layers import LocalLayers
-from waypost.elastic.pipeline.spec import ParameterRef, PipelineSpec
+from waypost.elastic.pipeline.layers import LocalLayers, ParameterRef, PipelineSpec
 from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.protocol.messages import RENDEZVOUS, TRAIN, Form
 from waypost.elastic.protocol.plans import StageLayout
@@ -33,15 +32,14 @@ def norms_of(grads: Sequence[Tensor]) -> list[float]:
 
 def shared_gradients(spec: PipelineSpec, layout: StageLayout) -> Iterator[tuple[ParameterRef, int, set[int]]]:
     """Each gradient that other stages need, for a tie or a shadow: its parameter, its sender and its receivers."""
-    tied = {ref: tie for tie in spec.ties for ref in tie}
     holders = {layer: layout.holders_of(layer) for layer in range(spec.count)}
-    for ref in (ref for ref, meta in spec.meta_params.items() if meta.requires_grad):
+    for ref, tie in spec.trained.items():
         stage = layout.replicas[layout.stage_of(ref.layer)]
-        if receivers := {rank for member in tied.get(ref, [ref]) for rank in holders[member.layer]} - {*stage}:
+        if receivers := {rank for member in tie for rank in holders[member.layer]} - {*stage}:
             yield ref, stage[0], receivers
 
 
-class GradientGroups:
+class NcclGroups:
     """This worker's NCCL groups for one generation. Where one is None, the TCP transport carries the gradients.
 
     Every worker connects and uses its stage's group first, and waits for that before it turns to the other. In any
@@ -77,30 +75,23 @@ class StageReducer:
     """Sums the gradients for one generation. With `deterministic` the microbatches are the leaves of one tree."""
 
     def __init__(
-        self,
-        layers: LocalLayers,
-        layout: StageLayout,
-        transport: P2PTransport,
-        groups: GradientGroups,
-        deterministic: bool,
+        self, layers: LocalLayers, layout: StageLayout, transport: P2PTransport, groups: NcclGroups, deterministic: bool
     ) -> None:
         self._layers, self._transport, self._groups, self._deterministic = layers, transport, groups, deterministic
-        spec, self._parameters = layers.spec, layers.parameters
-        trained = [ref for ref, meta in spec.meta_params.items() if meta.requires_grad]
+        spec, trained, self._parameters = layers.spec, layers.spec.trained, layers.parameters
         self._replicas = next(ranks for ranks in layout.replicas if transport.rank in ranks)
         self._by_layer = {layer: [ref for ref in trained if ref.layer == layer] for layer in layers.own}
         self._own = [ref for refs in self._by_layer.values() for ref in refs]
         self._held = [ref for ref in trained if ref.layer in layers.held]
-        self._frozen = [ref for ref in layers.refs(layers.held) if not spec.meta_params[ref].requires_grad]
-        tied = {ref: tie for tie in spec.ties for ref in tie}
+        self._frozen = [ref for ref in layers.refs(layers.held) if ref not in trained]
         # Tied parameters share a bit, and count once in the norm.
         numbers = {ref: number for number, ref in enumerate(trained)}
-        self._bits = {ref: 1 << numbers[tied.get(ref, [ref])[0]] for ref in trained}
-        self._counted = [ref for ref in self._own if tied.get(ref, [ref])[0] == ref]
+        self._bits = {ref: 1 << numbers[tie[0]] for ref, tie in trained.items()}
+        self._counted = [ref for ref in self._own if trained[ref][0] == ref]
         self._mask_bytes = -(-len(trained) // 8)
         self._outgoing: dict[int, list[ParameterRef]] = {}
         self._incoming: dict[int, list[ParameterRef]] = {}
-        self._spread = {p: tied.get(p, [p]) for p in self._held if p in tied or p.layer not in layers.own}
+        self._spread = {p: trained[p] for p in self._held if len(trained[p]) > 1 or p.layer not in layers.own}
         self._shared = [*shared_gradients(spec, layout)]
         for ref, sender, receivers in self._shared:
             for rank in receivers:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from waypost.checkpoint.device import streams
+from waypost.checkpoint.state.placement import DTYPE_NAMES
 from waypost.checkpoint.state.values import NotPlain, decode_value, encode_value
-from waypost.elastic.pipeline.connections import Inbox, MessageHeader, Outbox, PeerMessage, metas_of
-from waypost.elastic.pipeline.device_copies import CopierPool
+from waypost.elastic.pipeline.connections import CopierPool, Inbox, MessageHeader, Outbox, PeerMessage, TensorMeta
 from waypost.elastic.protocol.messages import MEETING, RENDEZVOUS, Broken, Form, ToWorker
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.errors import UsageError
@@ -20,7 +20,6 @@ from waypost.runtime.threads import BackgroundCall
 T = TypeVar("T")
 _ANNOUNCE_AFTER_SECONDS = 1.0
 _POLL_SECONDS = 0.001
-_SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list}
 
 
 class P2PTransport:
@@ -30,7 +29,7 @@ class P2PTransport:
         self.generation, self.rank, self.size = form.generation, form.position.rank, form.position.size
         self._client, self._inbox, self.downloads = client, inbox, downloads
         self._addresses: list[tuple[str, int]] = []
-        self._received, self._kinds, self._faults = inbox.open(form.generation)
+        self._received, self._kinds, self._faults, _ = inbox.open(form.generation)
         self._outboxes: dict[int, Outbox] = {}
         self._call, self._kind, self._has_announced = 0, "moving layers", False
         self._is_closed = False
@@ -62,7 +61,8 @@ class P2PTransport:
         self.send_flat(rank, key, *flatten(value))
 
     def send_flat(self, rank: int, key: str, structure: Any, tensors: list[Tensor]) -> None:
-        header = MessageHeader(self._call, self._kind, key, structure, metas_of(tensors))
+        metas = [TensorMeta(DTYPE_NAMES[t.dtype], tuple(t.shape), t.requires_grad, t.is_cuda) for t in tensors]
+        header = MessageHeader(self._call, self._kind, key, structure, metas)
         if rank == self.rank:
             self._received[self._call, key] = PeerMessage(header, [tensor.detach() for tensor in tensors])
         else:
@@ -134,8 +134,7 @@ class P2PTransport:
             streams.select(self.downloads.device)
             return work()
 
-        call = BackgroundCall(run, keep_traceback=True)
-        return self._client.wake_after(call).start("waypost-abandonable")
+        return self._client.wake_after(BackgroundCall(run, keep_traceback=True)).start("waypost-abandonable")
 
     def result_of(self, outcome: Future[T]) -> T:
         self._wait(outcome.done)
@@ -211,4 +210,4 @@ def unflatten(structure: Any, tensors: Sequence[torch.Tensor]) -> Any:
         return {decode_value(key, "a key"): unflatten(item, tensors) for key, item in contents}
     if kind == "value":
         return decode_value(contents, "a layer's output")
-    return _SEQUENCES[kind](unflatten(item, tensors) for item in contents)
+    return (tuple if kind == "tuple" else list)(unflatten(item, tensors) for item in contents)

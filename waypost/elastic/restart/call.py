@@ -1,10 +1,14 @@
 """One generation's call of the program: following its Checkpointers, pausing it, and making it return."""
 
+import os
+import signal
 import sys
 import threading
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from time import monotonic
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -14,16 +18,18 @@ import torch
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.engine import diverged_weights
-from waypost.checkpoint.hooks import Launcher, ObservedEngine
+from waypost.checkpoint.hooks import LAUNCHER_SIGNALS, Launcher, ObservedEngine
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
 from waypost.elastic.protocol import messages
-from waypost.elastic.restart.device import ProgramGpu
+from waypost.elastic.protocol.messages import PreemptionNotice
 from waypost.elastic.restart.groups import ProgramGroups
-from waypost.elastic.restart.signals import ProgramSignals
 from waypost.elastic.worker.checkpoint_client import facts_of
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
+from waypost.elastic.worker.device_watch import ProgramGpu
 from waypost.errors import StateError, WaypostError, some_of
+from waypost.runtime.signals import block_during_forks
+from waypost.runtime.threads import start_daemon
 
 # How long to wait between interrupts. Most programs raise by themselves at their next collective, which is safer.
 _INTERRUPT_SECONDS = 0.1
@@ -38,6 +44,57 @@ _WAITS = {
     SaveHandle.wait.__code__,
     ProgramGroups.destroy_for_program.__code__,
 }
+_INTERRUPT = signal.SIGRTMIN + 7
+_PACKAGE = Path(__file__).parents[2]
+_OURS, _DEMO = f"{_PACKAGE}{os.sep}", f"{_PACKAGE / 'demo'}{os.sep}"
+
+
+class ProgramSignals:
+    """Make it on the main thread. `entry` is the code of the function that calls the program."""
+
+    def __init__(self, client: ControllerClient, entry: CodeType) -> None:
+        self._client, self._entry = client, entry
+        # Whether to interrupt the program now, given whether it is handling an exception.
+        self.should_interrupt: Callable[[bool], bool] = lambda _: False
+        # True once the program's own handler got a preemption signal. If it then returns, it may not have finished.
+        self.program_was_signalled = False
+        self._handler = signal.getsignal(signal.SIGTERM)
+        # Python writes each signal here, whoever handles it, and even while the program is inside a collective.
+        self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._reading = threading.Lock()
+        block_during_forks(lambda: LAUNCHER_SIGNALS, self._in_forked_child)
+        self.install()
+
+    def install(self) -> None:
+        """Install the handlers, over any that the last call of the program installed."""
+        for number in LAUNCHER_SIGNALS:
+            signal.signal(number, self._handler)
+        signal.signal(_INTERRUPT, self._raise_abort)
+        signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+
+    def interrupt(self) -> None:
+        if signal.getsignal(_INTERRUPT) == self._raise_abort:
+            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+
+    def forward_preemptions(self) -> None:
+        with self._reading, suppress(BlockingIOError):
+            for number in set(os.read(self._read, 1 << 16)).intersection(LAUNCHER_SIGNALS):
+                self.program_was_signalled |= signal.getsignal(number) is not self._handler
+                self._client.send(PreemptionNotice(signal.Signals(number).name))
+
+    def _raise_abort(self, number: int, frame: FrameType | None) -> None:
+        """Raise in the program, but not inside waypost, whose threads and files must stay in order, or an import."""
+        innermost = frame
+        while frame is not None and frame.f_code is not self._entry:
+            file = frame.f_code.co_filename
+            if (file.startswith(_OURS) and not file.startswith(_DEMO)) or file.startswith("<frozen importlib"):
+                return
+            frame = frame.f_back
+        if frame is not None and frame is not innermost and self.should_interrupt(sys.exception() is not None):
+            raise Abort
+
+    def _in_forked_child(self) -> None:
+        signal.set_wakeup_fd(-1)
 
 
 class UnsavedSnapshot(NamedTuple):
@@ -51,16 +108,10 @@ class UnsavedSnapshot(NamedTuple):
 class ProgramCall(Launcher):
     """The launcher that the engines of one call of the program report to."""
 
-    def __init__(
-        self,
-        client: ControllerClient,
-        signals: ProgramSignals,
-        gpu: ProgramGpu,
-        form: messages.Form,
-        unsaved: UnsavedSnapshot | None,
-    ) -> None:
+    def __init__(self, client: ControllerClient, signals: ProgramSignals, gpu: ProgramGpu, form: messages.Form) -> None:
         super().__init__()
-        self.generation, self.unsaved = form.generation, unsaved
+        self.generation = form.generation
+        self.unsaved: UnsavedSnapshot | None = None
         self._client, self._signals, self._gpu = client, signals, gpu
         # `over` is set when the program must return. If it `is_paused`, all ranks agreed on that and nothing failed.
         self.over, self.is_paused = threading.Event(), False
@@ -108,7 +159,7 @@ class ProgramCall(Launcher):
     def pause(self) -> None:
         self._pause_wanted = True
         if self._how_to_pause is None:
-            threading.Thread(target=self._pause_if_nothing_is_open, name="waypost-pause", daemon=True).start()
+            start_daemon("waypost-pause", self._pause_if_nothing_is_open)
 
     def should_interrupt(self, cleaning_up: bool) -> bool:
         return self.over.is_set() and (not cleaning_up or monotonic() - self._over_since > _CLEAN_UP_SECONDS)
@@ -235,7 +286,7 @@ class ProgramCall(Launcher):
             self._over_since = monotonic()
             self.over.set()
             self._client.wake()
-            threading.Thread(target=self._interrupt_until_it_returns, name="waypost-unblock", daemon=True).start()
+            start_daemon("waypost-unblock", self._interrupt_until_it_returns)
 
     def _interrupt_until_it_returns(self) -> None:
         """Break the groups and interrupt the program until it returns. If it never does, the controller kills it."""
@@ -244,7 +295,7 @@ class ProgramCall(Launcher):
             self._signals.interrupt()
         self.groups.break_all()
         # Check the GPU from here, since a program that is blocked on it cannot.
-        threading.Thread(target=self._gpu.drain, name="waypost-drain", daemon=True).start()
+        start_daemon("waypost-drain", self._gpu.drain)
         while not self._has_returned.wait(_INTERRUPT_SECONDS):
             self._signals.interrupt()
 

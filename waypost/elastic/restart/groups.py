@@ -31,30 +31,6 @@ _MAX_COLLECTIONS = 4
 _IGNORED = "init_method", "store", "group_name"
 
 
-class CollectiveCounter:
-    """Counts the collectives that this rank has begun in each group, so that the controller can tell who hangs."""
-
-    def __init__(self) -> None:
-        # Each group's name and backends.
-        self.groups: dict[Any, tuple[str, list[Any]]] = {}
-        # By name, what to add to the backends' own counts.
-        self._corrections = Counter[str]()
-
-    def count_transfer(self, group: Any, peer: int, begin: Callable[[], T]) -> T:
-        """Begin a send or a receive. Only two ranks take part, so it is counted for them and not for their group."""
-        name, backends = self.groups[group]
-        before = _begun(backends)
-        work = begin()
-        self._corrections[name] -= _begun(backends) - before
-        self._corrections[f"{name}{sorted((group.rank(), peer))}"] += 1
-        return work
-
-    def counts(self) -> dict[str, int]:
-        corrections = dict(self._corrections)
-        counts = {name: _begun(backends) + corrections.get(name, 0) for name, backends in [*self.groups.values()]}
-        return corrections | counts
-
-
 class ProgramGroups:
     """All process groups of one generation. `over` is set when that generation has ended."""
 
@@ -76,7 +52,9 @@ class ProgramGroups:
         self._aborting = threading.Lock()
         # The sends and receives that NCCL has connected: each one's group, method and peer.
         self._routes: set[tuple[Any, Function, int]] = set()
-        self._counter = CollectiveCounter()
+        # To count collectives: each group's name and backends, and by name what to add to the backends' own counts.
+        self._counted: dict[Any, tuple[str, list[Any]]] = {}
+        self._corrections = Counter[str]()
         # The threads that are waiting for an abandonable call, such as the making of a group.
         self._waiting: set[int] = set()
         self._store: Any = None
@@ -130,7 +108,7 @@ class ProgramGroups:
         made = self._on_device(lambda: self._connected(make(**arguments))) if self.uses_nccl else make(**arguments)
         if (group := process_groups.group_in(made)) is not None:
             backends = self._gloo[earlier:] + ([self._nccl[group]] if group in self._nccl else [])
-            self._counter.groups[group] = f"{self._defaults}/{process_groups.name_of(made)}", backends
+            self._counted[group] = f"{self._defaults}/{process_groups.name_of(made)}", backends
             process_groups.intercept_transfers(group, _transfer)
         return made
 
@@ -144,12 +122,16 @@ class ProgramGroups:
         return self.abandonable(connect)
 
     def transfer(self, method: Function, group: Any, tensors: list[torch.Tensor], peer: int, *rest: Any) -> Any:
-        """Begin a send or a receive with torch's `method`."""
+        """Begin a send or a receive with torch's `method`. It is counted for its two ranks, and not for their group."""
         begin = partial(method, group, tensors, peer, *rest)
-        if group not in self._counter.groups:
+        if group not in self._counted:
             return begin()
-        route = group, method, peer
-        return self._counter.count_transfer(group, peer, lambda: self._begin(begin, route, tensors[0].device))
+        name, backends = self._counted[group]
+        before = _begun(backends)
+        work = self._begin(begin, (group, method, peer), tensors[0].device)
+        self._corrections[name] -= _begun(backends) - before
+        self._corrections[f"{name}{sorted((group.rank(), peer))}"] += 1
+        return work
 
     def destroy_for_program(self, destroy: Function, group: Any = None) -> None:
         """Destroy a group without hanging. NCCL's shutdown waits for peers, who may be dead or in a collective."""
@@ -173,8 +155,10 @@ class ProgramGroups:
         return call.result()
 
     def collectives(self) -> dict[str, int]:
-        """The collectives that this rank has begun, by group. Connecting counts too, to show who has yet to come."""
-        return self._counter.counts() | {"connecting": len(self._waiting)}
+        """The collectives that this rank has begun, by group, which tell who hangs. Connecting counts as one too."""
+        corrections = dict(self._corrections)
+        counts = {name: _begun(backends) + corrections.get(name, 0) for name, backends in [*self._counted.values()]}
+        return corrections | counts | {"connecting": len(self._waiting)}
 
     @property
     def waits_on_device(self) -> bool:
@@ -196,9 +180,9 @@ class ProgramGroups:
     def discard(self) -> None:
         """Leave torch as if it had never had a group, and free what the program built on them."""
         ProgramGroups.current, sys.excepthook = None, self._excepthook
-        gloo, leftovers = self._gloo, [self._store, self._nccl, self._counter.groups, *self._leftovers]
+        gloo, leftovers = self._gloo, [self._store, self._nccl, self._counted, *self._leftovers]
         leftovers += process_groups.forget_groups()
-        self._gloo, self._nccl, self._counter.groups = [], {}, {}
+        self._gloo, self._nccl, self._counted = [], {}, {}
         self._routes, self._leftovers, self._store = set(), [], None
         process_groups.forget_meshes()
         # The collector cannot see through an autograd graph, so a pass that frees one leaves its model to the next.

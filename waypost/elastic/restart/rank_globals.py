@@ -30,8 +30,7 @@ def refusing_early_reads() -> Iterator[None]:
         with replaced(environment, "__getitem__", watched):
             yield
     finally:
-        # Raised here, since the program might catch it at the read. It also explains the KeyError of a read with no
-        # default.
+        # Raised here, since the program might catch it at the read. It also explains the KeyError of a bare read.
         if reads:
             raise UsageError(f"{reads[0]} on import, before there is one; read it inside the function")
 

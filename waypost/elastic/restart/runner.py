@@ -17,13 +17,12 @@ from waypost.checkpoint.engine import Engine, Role
 from waypost.elastic.job import Job, JobContext, call_function
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.messages import Form, Leave, Pause, Revoke
-from waypost.elastic.restart.call import ProgramCall, UnsavedSnapshot
-from waypost.elastic.restart.device import ProgramGpu
+from waypost.elastic.restart.call import ProgramCall, ProgramSignals, UnsavedSnapshot
 from waypost.elastic.restart.groups import take_over_torch
 from waypost.elastic.restart.rank_globals import forget_ranks, refusing_early_reads
-from waypost.elastic.restart.signals import ProgramSignals
 from waypost.elastic.worker.batches import seed_generators
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of, flush_output
+from waypost.elastic.worker.device_watch import ProgramGpu
 from waypost.elastic.worker.group import group_timeout
 from waypost.errors import PeerError, WaypostError
 from waypost.universal_format.log_records import FencingToken
@@ -74,7 +73,8 @@ class RestartRunner:
             self._finish(call)
 
     def _begin(self, form: Form) -> ProgramCall:
-        call = ProgramCall(self._client, self._signals, self._gpu, form, self._unsaved)
+        call = ProgramCall(self._client, self._signals, self._gpu, form)
+        call.unsaved = self._unsaved
         hooks.registry.launcher, self._signals.should_interrupt = call, call.should_interrupt
         hooks.registry.fencing_token = FencingToken(self._config.job, form.generation)
         self._client.enter(messages.SETUP)

@@ -4,7 +4,7 @@ import dis
 import gc
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any, NoReturn
@@ -19,9 +19,8 @@ from waypost.elastic.protocol import messages
 from waypost.elastic.worker.batches import BEFORE, BatchSchedule, seed_generators
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of
 from waypost.elastic.worker.device_watch import DeviceWatch
-from waypost.elastic.worker.rollback import StepUndoLog
 from waypost.elastic.worker.step import Step, StepAttempt
-from waypost.elastic.worker.tracked import TrackedState
+from waypost.elastic.worker.tracked import StepUndoLog, TrackedState
 from waypost.errors import StateError, UsageError, some_of
 
 # While one of a step's numbers stays NaN or infinite, the weights are checked once in this many steps.
@@ -31,28 +30,20 @@ DIVERGENCE_EVERY = 100
 _DROPS_ITERATOR = dis.opmap["POP_TOP"]
 
 
-class RankZeroObjects:
+class RankZeroObjects(dict[object, Any]):
     """The objects of `job.on_rank_zero` that this worker has made since it became rank 0."""
 
-    def __init__(self) -> None:
-        self._made: dict[object, Any] = {}
-
-    def get(self, key: object, factory: Callable[[], Any]) -> Any:
-        if key not in self._made:
-            self._made[key] = factory()
-        return self._made[key]
-
     def flush(self) -> None:
-        for made in self._made.values():
+        for made in self.values():
             if callable(flush := getattr(made, "flush", None)) and not getattr(made, "closed", False):
                 flush()
 
     def close(self) -> None:
-        made, self._made = self._made, {}
         with ExitStack() as stack:
-            for one in made.values():
-                if callable(close := getattr(one, "close", None)):
+            for made in self.values():
+                if callable(close := getattr(made, "close", None)):
                     stack.callback(close)
+            self.clear()
 
 
 class BaseLoop(ABC):
@@ -71,6 +62,8 @@ class BaseLoop(ABC):
         self.has_stepped = self.is_released = self._was_left = False
         self.rank_and_size: tuple[int, int] | None = None
         self._config, self._total = config, total
+        # What the order of the samples depends on. Every checkpoint records it.
+        self._sample_order = {"samples": batches.samples, "global_batch": batches.global_batch, "seed": batches.seed}
         self._in_group = self._compare = False
         self._fault = ""  # what broke the last group, for the next `Ready`
         # The hash of the weights when the loop was left, if its last step is saved only once the function has ended.
@@ -101,8 +94,7 @@ class BaseLoop(ABC):
                 if self.rank_and_size and self.rank_and_size[0] != 0:
                     rank_zero.close()
             else:
-                attempt = self._new_attempt()
-                step = self._new_step(attempt)
+                step = self._new_step(attempt := self._new_attempt())
                 self._attempt, self._is_applied = attempt, False
                 self.client.enter(messages.BETWEEN_STEPS)
                 try:
@@ -270,9 +262,6 @@ class BaseLoop(ABC):
             self._watch.close()
         self.client.enter(messages.BETWEEN_STEPS)
         seed_generators(self.batches.seed, self.number, BEFORE)
-
-    def _sample_order(self) -> dict[str, float]:
-        return {"samples": self.batches.samples, "global_batch": self.batches.global_batch, "seed": self.batches.seed}
 
     def warn(self, kind: str, warning: str) -> None:
         """Log a warning, once for each kind and only from rank 0."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from heapq import heapify, heapreplace
-from typing import Any
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from waypost.data.loader import permutation
 BEFORE, AFTER = -1, -2
 # In place of a step's number: a pipeline's layer factories, and its evaluations.
 BUILDING, EVALUATING = -1, -2
+_order = lru_cache(maxsize=2)(permutation)
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,6 @@ class BatchSchedule:
         return found
 
 
-@lru_cache(maxsize=2)
-def _order(samples: int, seed: int, epoch: int) -> Any:
-    return permutation(samples, seed, epoch)
-
-
 def shares(count: int, ranks: int, slow: Mapping[int, float] | None = None, first: int = 0) -> list[range]:
     """Each rank's range of microbatches. A slow rank keeps one if there are enough, so that its speed stays known.
 
@@ -71,11 +67,7 @@ def shares(count: int, ranks: int, slow: Mapping[int, float] | None = None, firs
             rank = ends[0][1]
             sizes[rank] += 1
             heapreplace(ends, ((sizes[rank] + 1) / speeds[rank], rank))
-    runs, at = [], 0
-    for size in sizes:
-        runs.append(range(at, at + size))
-        at += size
-    return runs
+    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def seed_generators(*key: int) -> None:

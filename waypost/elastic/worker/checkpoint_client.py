@@ -5,10 +5,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
+from operator import call
 from typing import Any
 
 import torch
 
+from waypost import errors
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.engine import DivergenceJudge, Engine, fill_from
 from waypost.checkpoint.options import CheckpointerOptions
@@ -17,15 +19,6 @@ from waypost.checkpoint.state.start import merged, start_of
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
 from waypost.elastic.protocol.messages import Note, Saved
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.errors import (
-    CorruptError,
-    NotFoundError,
-    StateError,
-    UnusableStoreError,
-    UsageError,
-    WaypostError,
-    some_of,
-)
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, supervise
 from waypost.runtime.threads import start_daemon
 from waypost.universal_format.log_records import FencingToken
@@ -35,11 +28,8 @@ from waypost.universal_format.storage import Storage, open_storage
 from waypost.universal_format.verify import find_damage
 
 _REPORT_SECONDS = 10.0
+# Calls the function that it is given, and returns the result.
 _Run = Callable[[Callable[[], Any]], Any]
-
-
-def _run_here(work: Callable[[], Any]) -> Any:
-    return work()
 
 
 class CheckpointClient:
@@ -66,15 +56,17 @@ class CheckpointClient:
             self._health = DivergenceJudge()
             self._health.begin(state, self._storage())
 
-    def restore(self, state: dict[str, Any], sample_order: dict[str, float]) -> tuple[int, dict[str, float]]:
+    def restore(self, state: dict[str, Any], sample_order: dict[str, int]) -> tuple[int, dict[str, float]]:
         """Fill the whole state from the newest checkpoint, if there is one, and return its step and metrics."""
         if not self._root:
             return 0, {}
         with _logged_by_the_driver(self._client), self._new_engine(state, None) as engine:
             try:
                 report = engine.restore(generators=False)
-            except CorruptError as error:
-                raise StateError(f"the job has nothing to resume from, so give it a new root: {error}") from error
+            except errors.CorruptError as error:
+                raise errors.StateError(
+                    f"the job has nothing to resume from, so give it a new root: {error}"
+                ) from error
             self.start = engine.lineage.start
         self.warn_if_order_changed(report.step, report.metrics, sample_order)
         return report.step, dict(report.metrics)
@@ -88,7 +80,7 @@ class CheckpointClient:
 
         def check() -> None:
             if damage := find_damage(locate(self._storage(url))[1], slice(part, None, parts)):
-                raise CorruptError(damage[0])
+                raise errors.CorruptError(damage[0])
 
         supervise(check, self._timeout)
 
@@ -104,19 +96,22 @@ class CheckpointClient:
             warning = f"when step {step} was saved {', '.join(changed)}, so the samples come in another order now"
             self._client.send(Note("order changed", {}, warning))
 
-    def open(self, state: dict[str, Any], connect: Callable[[], Any] = lambda: None, run: _Run = _run_here) -> None:
+    def open(self, state: dict[str, Any], connect: Callable[[], Any] = lambda: None, run: _Run = call) -> None:
         """Open an engine, which then reserves its memory in the background. `connect` gives its group, if any."""
         if self._engine is None:
             self._engine = run(lambda: self._new_engine(state, connect()))
         self._engine.state = state
 
-    def begin_writing(self, term: int, parent_step: int | None = None, run: _Run = _run_here) -> None:
+    def begin_writing(self, term: int, parent_step: int | None = None, run: _Run = call) -> None:
         """Once it is open, make the engine the job's writer. A higher `term` fences the writers of lower ones."""
         engine = self._engine
         assert engine is not None
 
         def begin() -> None:
-            parent = None if parent_step is None else self._manifest_of(parent_step)
+            parent = None
+            if parent_step is not None:
+                with suppress(errors.WaypostError):  # the save will report what is wrong with the root
+                    parent = supervise(lambda: locate(self._storage(), parent_step)[1].manifest, self._timeout)
             start = merged(parent.lineage.start if parent else None, self.start)
             engine.write_for_job(FencingToken(self._config.job, term), start, copy(self._health))
             engine.set_lineage((), parent.identity if parent else None)
@@ -133,29 +128,29 @@ class CheckpointClient:
         if reports:
             self._reporter = start_daemon("waypost-saved", self._report_when_saved, step, handle)
 
-    def report_failure(self, step: int, error: WaypostError) -> None:
-        self._client.send(Saved(step, error=str(error), is_hopeless=isinstance(error, UnusableStoreError)))
+    def report_failure(self, step: int, error: errors.WaypostError) -> None:
+        self._client.send(Saved(step, error=str(error), is_hopeless=isinstance(error, errors.UnusableStoreError)))
 
     def fence(self) -> None:
         """Wait until pending saves have copied the tensors. Call it before anything but an optimizer writes to them."""
         if self._engine is not None:
             self._engine.fence()
 
-    def close(self, run: _Run = _run_here) -> None:
+    def close(self, run: _Run = call) -> None:
         """Wait until the pending saves have ended, and the controller has been told how."""
         if (engine := self._engine) is None:
             return
         reporter, self._engine, self._reporter, self.is_writing = self._reporter, None, None, False
 
         def close() -> None:
-            with suppress(WaypostError):  # each save reports its own error
+            with suppress(errors.WaypostError):  # each save reports its own error
                 engine.close()
             if reporter is not None:
-                reporter.join(_REPORT_SECONDS if run is _run_here else None)
+                reporter.join(_REPORT_SECONDS if run is call else None)
 
         run(close)
 
-    def abort(self, error: WaypostError) -> None:
+    def abort(self, error: errors.WaypostError) -> None:
         """Give up the pending saves, whose group is gone. Once this returns, the tensors may be overwritten."""
         if (engine := self._engine) is None:
             return
@@ -178,7 +173,7 @@ class CheckpointClient:
     def _find_newest(self, damaged: Sequence[str]) -> tuple[str, Manifest] | None:
         storage, failure = self._storage(), None
         if storage.exists(MANIFEST_FILE):
-            raise UsageError(f"{storage.url} is one checkpoint, and checkpoint= takes a run's root")
+            raise errors.UsageError(f"{storage.url} is one checkpoint, and checkpoint= takes a run's root")
         run = read_run(storage)
         for checkpoint in reversed(run.current):
             url = f"{self._root}/{checkpoint.path}"
@@ -189,26 +184,21 @@ class CheckpointClient:
             try:
                 if url not in damaged:
                     return url, locate(self._storage(url))[1].manifest
-            except (CorruptError, NotFoundError) as error:
+            except (errors.CorruptError, errors.NotFoundError) as error:
                 failure = failure or error
         if run.current:
-            why = failure or some_of(damaged, 2) or "all hold NaN or infinity; start again in another root"
-            raise CorruptError(f"no checkpoint at {storage.url} is whole and finite: {why}")
+            why = failure or errors.some_of(damaged, 2) or "all hold NaN or infinity; start again in another root"
+            raise errors.CorruptError(f"no checkpoint at {storage.url} is whole and finite: {why}")
         check_is_new(storage)
         if not run.history.fresh_start_was_requested:
             check_has_no_foreign(self._root, self._options.get("storage_options"))
-        return None
-
-    def _manifest_of(self, step: int) -> Manifest | None:
-        with suppress(WaypostError):  # the save will report what is wrong with the root
-            return supervise(lambda: locate(self._storage(), step)[1].manifest, self._timeout)
         return None
 
     def _report_when_saved(self, step: int, handle: SaveHandle) -> None:
         try:
             saved = handle.wait()
             self._client.send(Saved(step, saved.durable_seconds, facts=facts_of(saved)))
-        except WaypostError as error:
+        except errors.WaypostError as error:
             self.report_failure(step, error)
 
 
@@ -231,5 +221,4 @@ def _logged_by_the_driver(client: ControllerClient) -> Iterator[None]:
 
 def facts_of(report: SaveReport) -> dict[str, Any]:
     """A save's fields for the event log."""
-    facts = {"levels": report.levels, "nbytes": report.nbytes, "stall_seconds": report.stall_seconds}
-    return facts | {"healthy": report.healthy}
+    return {name: getattr(report, name) for name in ("levels", "nbytes", "stall_seconds", "healthy")}

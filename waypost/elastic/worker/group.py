@@ -105,7 +105,7 @@ class AbortableGroup:
         self._is_aborted = False
         # torch keeps no reference to the Python side of a store.
         self._store = RelayedStore(client, form.generation, name and f"{name}/")
-        self._layout, self._layout_step = b"", -1
+        self._layout, self._layout_step, self._layout_key = b"", -1, ""
         self._awaits_layouts = False
         if self.size > 1:
             client.groups.add(self)
@@ -131,11 +131,11 @@ class AbortableGroup:
         A rank announces its layout only when that changes, and waits for the others' only at its first send. A rank
         with no change hears of the others' changes while it waits for their collectives.
         """
-        self._client.forget(_layout_key(self._layout_step))
-        changed, self._layout, self._layout_step = layout != self._layout, layout, step
-        self._awaits_layouts = changed and self.size > 1
+        self._client.forget(self._layout_key)
+        self._awaits_layouts = layout != self._layout and self.size > 1
+        self._layout, self._layout_step, self._layout_key = layout, step, f"layout/{step}"
         if self._awaits_layouts:
-            self._client.send(Share(self.generation, _layout_key(step), layout, is_from_all=True))
+            self._client.send(Share(self.generation, self._layout_key, layout, is_from_all=True))
 
     def start(self, tensor: Tensor, begin: Callable[[Any], Any]) -> PendingCall:
         """Begin a call on the backend for that tensor's device. This does not wait for its end."""
@@ -243,7 +243,7 @@ class AbortableGroup:
             raise Abort
 
     def _await_layouts(self) -> None:
-        client, phase, key = self._client, self._client.phase, _layout_key(self._layout_step)
+        client, phase, key = self._client, self._client.phase, self._layout_key
         # Report a wait, or the watchdog would blame this rank for a peer that hangs before it announces its layout.
         client.enter(REDUCE)
         self._wait_until(lambda: len(client.shared(self.generation, key)) > 1)
@@ -252,9 +252,8 @@ class AbortableGroup:
 
     def _wait_until(self, is_done: Callable[[], bool]) -> None:
         def differ() -> bool:
-            return any(other != self._layout for other in self._client.shared(self.generation, key))
+            return any(other != self._layout for other in self._client.shared(self.generation, self._layout_key))
 
-        key = _layout_key(self._layout_step)
         self._client.wait_until(lambda: is_done() or differ(), self.generation)
         if differ():
             raise UsageError(
@@ -300,7 +299,3 @@ class AbortableGroup:
         # The destructors wait for calls that are under way, so they run here.
         self._on_device = []
         self._gloo = self._nccl = None
-
-
-def _layout_key(step: int) -> str:
-    return f"layout/{step}"

@@ -28,10 +28,6 @@ class SerializedState(NamedTuple):
     metadata: torch.Tensor
     data: torch.Tensor
 
-    @property
-    def nbytes(self) -> int:
-        return self.metadata.nbytes + self.data.nbytes
-
 
 class _StreamReader(FlatReader):
     """Reads the stream as a checkpoint. It skips `out_of_band` tensors on a GPU, and gives zeros for any on the CPU."""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
-from types import TracebackType
 from typing import Any, Self
 
 import torch
@@ -13,7 +12,7 @@ import torch
 from waypost.elastic.protocol.messages import BETWEEN_STEPS, Commit
 from waypost.elastic.worker.batches import BEFORE, BatchSchedule, seed_generators
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
-from waypost.elastic.worker.rollback import StepUndoLog
+from waypost.elastic.worker.tracked import StepUndoLog
 from waypost.errors import UsageError
 
 
@@ -84,9 +83,7 @@ class Step(ABC):
         self._client.enter(attempt.phase)
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> bool:
         attempt = self._attempt
         attempt.inside = False
         self._client.enter(BETWEEN_STEPS)

@@ -1,8 +1,12 @@
-"""Looking into the tracked state: its modules, optimizers and parameters, their hash, and whether they are finite."""
+"""The tracked state: finding its modules, optimizers and parameters, checking them, and rolling back a step."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain
 from operator import is_
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,13 +23,16 @@ from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, ValueKinds, scan
 from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.checkpoint.state.walk import StateWalk
-from waypost.checkpoint.torch_compat.modules import buffers_of, children_of, non_persistent_buffers_of, parameters_of
-from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor
+from waypost.checkpoint.torch_compat import modules
+from waypost.checkpoint.torch_compat.tensors import address_of, foreach_copy_, is_dtensor, version_of
 from waypost.elastic.worker.serialized_state import bytes_of
 from waypost.errors import StateError
 from waypost.universal_format.manifest import name_of
 
-SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+_SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+# Larger tensors outside modules, such as an average of the weights, would cost too much to copy at every step.
+MAX_COPIED_ELEMENTS = 8192
+_ALIGNMENT = 16
 
 
 class TrackedState:
@@ -54,25 +61,22 @@ class TrackedState:
             by_module = [group for group in by_module if not stepped.isdisjoint(map(id, group))]
         self.trainable = _distinct(chain(*by_module, self.stepped, loose))
         # Live views of each module's children, parameters and buffers, by which `is_current` notices a change.
-        tables = (table_of(part) for part in self.parts for table_of in (children_of, parameters_of, buffers_of))
-        self._views = [table.values() for table in tables]
+        tables = modules.children_of, modules.parameters_of, modules.buffers_of
+        self._views = [table_of(part).values() for part in self.parts for table_of in tables]
         self._members = self._members_now()
 
     def is_current(self) -> bool:
         members = self._members_now()
         return len(members) == len(self._members) and all(map(is_, members, self._members))
 
-    def trained(self) -> list[torch.Tensor]:
-        """The parameters whose gradients are reduced."""
-        return [parameter for parameter in self.trainable if parameter.requires_grad]
-
     def buffers(self) -> list[tuple[nn.Module, str]]:
         """The persistent buffers, each as its module and name. The others are caches, which may differ by worker."""
         return [
             (owner, name)
             for owner in self.parts
-            for name, buffer in buffers_of(owner).items()
-            if name not in non_persistent_buffers_of(owner) and (buffer is None or buffer.layout is torch.strided)
+            for name, buffer in modules.buffers_of(owner).items()
+            if name not in modules.non_persistent_buffers_of(owner)
+            and (buffer is None or buffer.layout is torch.strided)
         ]
 
     def check(self) -> None:
@@ -110,7 +114,7 @@ def digest_of(tracked: TrackedState) -> str:
             tensors += [slot for _, slot in slots if isinstance(slot, torch.Tensor)]
     digest = xxh3_128()
     on_device = []
-    for tensor in {id(tensor): tensor for tensor in tensors}.values():
+    for tensor in _distinct(tensors):
         if tensor.is_cuda:
             on_device.append(tensor.detach().to_dense())
         else:
@@ -144,6 +148,155 @@ class DivergenceCheck:
         return found
 
 
+class BufferCopy:
+    """One copy of the modules' buffers, in a flat tensor of bytes that can be sent."""
+
+    def __init__(self, tracked: TrackedState) -> None:
+        self._owners = tracked.buffers()
+        self._live = self._current()
+        self.specs = _specs_of(self._live)
+        self._present = [buffer for buffer in self._live if buffer is not None]
+        sizes = [buffer.nbytes + -buffer.nbytes % _ALIGNMENT for buffer in self._present]
+        self.flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._present[0].device if sizes else "cpu")
+        self._views = [
+            part[: like.nbytes].view(like.dtype).view(like.shape)
+            for part, like in zip(self.flat.split(sizes), self._present, strict=True)
+        ]
+
+    def take(self) -> None:
+        now = self._current()
+        if (specs := _specs_of(now)) != self.specs:
+            owner, name = next(at for at, old, new in zip(self._owners, self.specs, specs, strict=True) if old != new)
+            raise StateError(
+                f"the buffer {name} of a {type(owner).__name__} has changed its shape or dtype; give it its final "
+                "ones before job.steps(), or if it is a cache, register it with persistent=False"
+            )
+        if self._views:
+            with torch.no_grad():
+                foreach_copy_(self._views, [buffer for buffer in now if buffer is not None])
+
+    def put_back(self) -> None:
+        # A module may have put another tensor in a buffer's place.
+        for (owner, name), buffer in zip(self._owners, self._live, strict=True):
+            modules.buffers_of(owner)[name] = buffer
+        if self._views:
+            # By way of `data`, since a graph that has yet to run backward may hold the buffer.
+            foreach_copy_([buffer.data for buffer in self._present], self._views)
+
+    def _current(self) -> list[torch.Tensor | None]:
+        return [modules.buffers_of(owner)[name] for owner, name in self._owners]
+
+
+def _specs_of(buffers: list[torch.Tensor | None]) -> list[object]:
+    return [None if buffer is None else (buffer.shape, buffer.dtype) for buffer in buffers]
+
+
+class StepUndoLog:
+    """Copies the small state before a step, to roll it back: optimizers' settings, schedulers, counters and so on."""
+
+    def __init__(self, state: dict[str, Any], tracked: TrackedState) -> None:
+        self._tracked = tracked
+        self._requires_grad = [parameter.requires_grad for parameter in tracked.parameters]
+        self._training = [part.training for part in tracked.parts]
+        self._undo: list[Callable[[], object]] = []
+        self._watched: list[torch.Tensor] = [*tracked.parameters]
+        self._keep(state)
+        for part in tracked.with_extra_state:
+            self._undo.append(partial(part.set_extra_state, self._copied(part.get_extra_state())))
+        for optimizer in tracked.optimizers:
+            self._undo.append(partial(_refill, optimizer.param_groups, [*optimizer.param_groups]))
+            for group in optimizer.param_groups:
+                self._undo.append(partial(_refill, group, dict(group)))
+                self._keep(group.get("lr"))
+        self._versions = self.versions()
+
+    def restore(self) -> int:
+        """Put the state back, and return how many tensors that were too large to copy have been written to."""
+        written = sum(old != new for old, new in zip(self._versions, self.versions(), strict=True))
+        with torch.no_grad():
+            for undo in self._undo:
+                undo()
+        for parameter, requires_grad in zip(self._tracked.parameters, self._requires_grad, strict=True):
+            parameter.requires_grad_(requires_grad)
+        for part, training in zip(self._tracked.parts, self._training, strict=True):
+            part.training = training
+        return written
+
+    def versions(self) -> list[int]:
+        """The version counters of the parameters and of the other tensors that were too large to copy."""
+        try:
+            return [version_of(tensor) for tensor in self._watched]
+        except RuntimeError:  # a tensor that was made in inference mode has none
+            return [0 if tensor.is_inference() else version_of(tensor) for tensor in self._watched]
+
+    def _keep(self, value: Any) -> None:
+        if type(value) in _SCALARS or isinstance(value, nn.Module | torch.optim.Optimizer):
+            return
+        if isinstance(value, torch.Tensor):
+            if not value.requires_grad and (copy := self._copied(value)) is not value:
+                self._undo.append(partial(_overwrite, value, copy))
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable:
+                self._undo.append(partial(np.copyto, value, self._copied(value)))
+        elif isinstance(value, torch.amp.GradScaler):
+            return  # it changes only after the commit, and asking it would wait for the device
+        elif (stateful := as_stateful(value)) is not None:
+            self._undo.append(partial(stateful.load_state_dict, self._copied(stateful.state_dict())))
+        elif isinstance(value, RankIndependent):
+            self._undo.append(partial(setattr, value, "value", value.value))
+            self._keep(value.value)
+        elif isinstance(value, Namespace | SimpleNamespace):
+            self._keep(vars(value))
+        elif isinstance(value, dict | list | set | deque | bytearray | tuple):
+            if not isinstance(value, tuple):
+                self._undo.append(partial(_refill, value, value.copy()))
+            items = value.values() if isinstance(value, dict) else value
+            if not _SCALARS.issuperset(map(type, items)):
+                for item in items:
+                    self._keep(item)
+
+    def _copied(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if isinstance(value, torch.Tensor):
+            if value.numel() <= MAX_COPIED_ELEMENTS:
+                return value.detach().clone()
+            self._watched.append(value)
+            return value
+        if type(value) in (list, tuple):
+            return type(value)(map(self._copied, value))
+        if isinstance(value, dict):
+            other = value.copy()
+            for key, item in value.items():
+                other[key] = self._copied(item)
+            modules.set_versions(other, modules.versions_of(value))
+            return other
+        return value.copy() if isinstance(value, set | deque | bytearray | np.ndarray) else value
+
+
+def without_repeats(target: torch.Tensor, source: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Narrow both tensors along the target's expanded dimensions, since `copy_` refuses an expanded target."""
+    if target.layout is torch.strided:
+        for axis, (size, stride) in enumerate(zip(target.shape, target.stride(), strict=True)):
+            if size > 1 and not stride:
+                target, source = target.narrow(axis, 0, 1), source.narrow(axis, 0, 1)
+    return target, source
+
+
+def _overwrite(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        torch.Tensor.copy_(*without_repeats(tensor, saved))
+
+
+def _refill(container: Any, saved: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in saved.items():
+            container[key] = item
+    else:
+        (container.update if isinstance(container, set) else container.extend)(saved)
+
+
 def _distinct(values: Iterable[Any]) -> list[Any]:
     return list({id(value): value for value in values}.values())
 
@@ -161,7 +314,7 @@ def _objects_in(value: Any) -> Iterator[Any]:
     """Everything in `value` that has a state of its own or is trained."""
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
-        if not SCALARS.issuperset(map(type, items)):
+        if not _SCALARS.issuperset(map(type, items)):
             for item in items:
                 yield from _objects_in(item)
     elif isinstance(value, RankIndependent):
