@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import waypost
-from waypost.data.replay import check_resumable, loader_state_of
+from waypost.data.replay import LoaderState, check_resumable
 
 
 class Stream(IterableDataset):
@@ -25,7 +25,7 @@ def test_orders_and_a_shared_epoch_are_restored_and_counts_are_left_alone():
         return Stream(files=["a", "b", "c"], order=torch.arange(3), seen=np.zeros(3, int), _epoch=torch.tensor(0))
 
     saving, resuming = make(), make()
-    own, other = loader_state_of(DataLoader(saving)), loader_state_of(DataLoader(resuming))
+    own, other = LoaderState(DataLoader(saving)), LoaderState(DataLoader(resuming))
     saving.files.reverse()
     saving.order = saving.order.roll(1)
     saving._epoch += 2
@@ -41,9 +41,9 @@ def test_orders_and_a_shared_epoch_are_restored_and_counts_are_left_alone():
 
 def test_a_second_run_in_the_process_finds_the_first_order():
     stream = Stream(files=["a", "b", "c"])
-    began = loader_state_of(DataLoader(stream)).state(orders=True)
+    began = LoaderState(DataLoader(stream)).state(orders=True)
     stream.files.reverse()
-    loader_state_of(DataLoader(stream)).load(began)
+    LoaderState(DataLoader(stream)).load(began)
     assert stream.files == ["a", "b", "c"]
 
 

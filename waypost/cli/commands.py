@@ -12,22 +12,8 @@ import typer
 
 import waypost
 from waypost.checkpoint.options import DEFAULT_FOLDER, seconds
-from waypost.cli import conversion, display, jobs, reports
-from waypost.cli.common import (
-    AsJson,
-    Commands,
-    Config,
-    Model,
-    ParameterNames,
-    Settings,
-    Spec,
-    Step,
-    Timeout,
-    cleaning_up_on_signals,
-    failing_in_one_line,
-    print_report,
-    settings_of,
-)
+from waypost.cli import common, conversion, display, jobs, reports
+from waypost.cli.common import AsJson, Step, Timeout, cleaning_up_on_signals, failing_in_one_line, print_report
 from waypost.cli.reports import Report
 from waypost.errors import UsageError
 from waypost.reshard.files.inputs import byte_count, read_options
@@ -35,7 +21,7 @@ from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervis
 from waypost.universal_format.storage import Storage, local_path, open_storage
 
 app = typer.Typer(
-    cls=Commands,
+    cls=common.Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -45,6 +31,7 @@ app = typer.Typer(
 Root = Annotated[str, typer.Argument(metavar="ROOT", help="A run's root: a path or an fsspec URL.")]
 Location = Annotated[str, typer.Argument(metavar="LOCATION", help="A run's root, or one checkpoint's folder.")]
 StagingDir = Annotated[str, typer.Option(help="The job's staging_dir, where its snapshots are.")]
+Ignore = Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="A name not to compare. It can be repeated.")]
 LocalDir = Annotated[str | None, typer.Option(help="The job's local_dir, on this machine's own disk.")]
 
 
@@ -54,12 +41,11 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+Version = Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")]
+
+
 @app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+def _options(version: Version = False) -> None:
     """List, inspect, verify, compare, convert, pin and clean up PyTorch checkpoints, and run elastic jobs."""
 
 
@@ -83,23 +69,19 @@ def inspect(
     step: Step = None,
     match: Annotated[str | None, typer.Option(help="Only names that match this pattern, such as 'model/*'.")] = None,
     rank: Annotated[int | None, typer.Option(min=0, help="Show this rank's copy of what is kept per rank.")] = None,
-    spec: Spec = None,
-    settings: Settings = None,
-    model: Model = None,
-    config: Config = None,
-    parameter_names: ParameterNames = None,
+    spec: common.Spec = None,
+    settings: common.Settings = None,
+    model: common.Model = None,
+    config: common.Config = None,
+    parameter_names: common.ParameterNames = None,
     as_json: AsJson = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Show what a checkpoint holds, without options its tensors."""
     with failing_in_one_line():
+        parsed = common.settings_of(settings)
         options = read_options(
-            step=step,
-            spec=spec,
-            settings=settings_of(settings),
-            model=model,
-            config=config,
-            parameter_names=parameter_names,
+            step=step, spec=spec, settings=parsed, model=model, config=config, parameter_names=parameter_names
         )
     _run(location, lambda _: reports.contents(location, options, match, rank), display.contents, as_json, timeout)
 
@@ -167,9 +149,7 @@ def drill(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What starts the training script.")],
     checkpoints: Annotated[int, typer.Option(min=2, help="Stop each run after so many saves and snapshots.")] = 6,
     kill_after: Annotated[int | None, typer.Option(min=1, help="Kill it after so many; by default, half.")] = None,
-    ignore: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="A name not to compare. It can be repeated.")
-    ] = None,
+    ignore: Ignore = None,
     atol: Annotated[float, typer.Option(min=0, help="Numbers may differ by this much.")] = 0.0,
     rtol: Annotated[float, typer.Option(min=0, help="And by this share of their size.")] = 0.0,
     scratch: Annotated[str | None, typer.Option(metavar="FOLDER", help="Where the scratch roots go.")] = None,
@@ -184,7 +164,7 @@ def drill(
 
         if not math.isfinite(atol + rtol):
             raise UsageError("--atol and --rtol must be finite")
-        plan = verdict.DrillOptions(
+        options = verdict.DrillOptions(
             command=command,
             checkpoints=checkpoints,
             kill_after=kill_after,
@@ -194,7 +174,7 @@ def drill(
             scratch=scratch,
             keep_files=keep_files,
         )
-        report = verdict.drill(plan, _show_progress)
+        report = verdict.drill(options, _show_progress)
         print_report(report, display.drill, as_json)
     raise typer.Exit(0 if report["ok"] else 1)
 
@@ -224,10 +204,8 @@ def gc(
     """Remove the snapshots that ended jobs left on this machine. Those of running jobs stay."""
     with failing_in_one_line():
         storage = None if root is None else open_storage(root)
-        report = supervise(
-            lambda: reports.collect(storage, staging_dir, local_dir, force, dry_run), checked_timeout(timeout)
-        )
-        print_report(report, display.collected, as_json)
+        collect = partial(reports.collect, storage, staging_dir, local_dir, force, dry_run)
+        print_report(supervise(collect, checked_timeout(timeout)), display.collected, as_json)
 
 
 @app.command()

@@ -109,7 +109,10 @@ def drill(report: Report) -> None:
         line(f"| {text.expandtabs()}")
     line(f"{report['verdict']}: {report['summary']}", "green" if report["ok"] else "red")
     saved = [(_name_and_rank(found), found["what"]) for found in report["differences"]]
-    unsaved = [(_name_and_rank(found), found["kind"], found["where"], _fate(found)) for found in report["variables"]]
+    unsaved = []
+    for found in report["variables"]:
+        fate = "is missing" if found["is_missing"] else "starts over" if found["starts_over"] else "differs"
+        unsaved.append((_name_and_rank(found), found["kind"], found["where"], fate))
     _first_rows(["in the checkpoint", "first run and second"], saved)
     _first_rows(["not in the checkpoint", "type", "where", "after the restart"], unsaved)
     if saved or unsaved:
@@ -131,10 +134,6 @@ def _first_rows(headings: list[str], rows: Sequence[Sequence[str]]) -> None:
         table(headings, rows[:_DRILL_ROWS])
     if len(rows) > _DRILL_ROWS:
         line(f"and {len(rows) - _DRILL_ROWS} more")
-
-
-def _fate(found: Report) -> str:
-    return "is missing" if found["is_missing"] else "starts over" if found["starts_over"] else "differs"
 
 
 def _name_and_rank(found: Report) -> str:

@@ -29,6 +29,13 @@ _REPORT_HELP = "A job's name, folder or event log, or the root that jobs saved t
 
 JobName = Annotated[str | None, typer.Option("--job", metavar="NAME", help="Which job, if several are running.")]
 Timeout = Annotated[float, typer.Option(help="Give up if the job has not answered in this many seconds.")]
+_SNAPSHOT_EVERY, _COMPARE_EVERY = JobPolicy.snapshot_every or 0, JobPolicy.compare_every or 0
+# The flags of `waypost run` that `elastic.run` takes unchanged, under the same name.
+_PASSED_AS_GIVEN = (
+    *("workers", "spares", "mode", "checkpoint", "save_every", "max_rollback", "deterministic", "seed"),
+    *("cpus", "gpus", "placement", "address", "events", "balance", "max_failures"),
+    *("heartbeat_timeout", "hang_timeout", "idle_timeout", "wait_timeout", "unblock_timeout"),
+)
 _NODE_CHARACTERS = 12
 _VALUE_CHARACTERS = 400
 
@@ -38,6 +45,7 @@ def _option(text: str, metavar: str | None = None) -> Any:
 
 
 def run(
+    context: typer.Context,
     target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="The function, or MODULE:FUNCTION.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS]", help="The workers' sys.argv.")] = None,
     workers: Annotated[str, _option("How many workers train.", "N|MIN:MAX")] = "1",
@@ -49,8 +57,7 @@ def run(
     checkpoint_option: Annotated[list[str] | None, _option("Such as keep=5. It can be repeated.", "NAME=VALUE")] = None,
     recovery: Annotated[str | None, _option("For a pipeline: exact, stale, checkfree[+].", "METHOD,...")] = None,
     max_rollback: Annotated[int | None, _option("The most that exact recovery may redo.", "STEPS")] = None,
-    snapshot_every: Annotated[int, _option("Of a pipeline's stages; 0 for never.", "STEPS")] = JobPolicy.snapshot_every
-    or 0,
+    snapshot_every: Annotated[int, _option("Of a pipeline's stages; 0 for never.", "STEPS")] = _SNAPSHOT_EVERY,
     deterministic: Annotated[bool, typer.Option("--deterministic", help="The same bits on any workers.")] = False,
     seed: Annotated[int, _option("For the generators and the order of samples.")] = 0,
     cpus: Annotated[float, _option("CPUs for each worker.")] = 1,
@@ -60,8 +67,7 @@ def run(
     address: Annotated[str | None, _option("Ray's head; by default RAY_ADDRESS, or a local Ray.", "HOST:PORT")] = None,
     name: Annotated[str | None, _option("What status, scale and drain call the job.")] = None,
     events: Annotated[str | None, _option("Append the event log to this file.", "FILE")] = None,
-    compare_every: Annotated[int, _option("Compare the replicas; 0 for never.", "STEPS")] = JobPolicy.compare_every
-    or 0,
+    compare_every: Annotated[int, _option("Compare the replicas; 0 for never.", "STEPS")] = _COMPARE_EVERY,
     balance: Annotated[bool, _option("Give a straggler less work, or swap it for a spare.")] = JobPolicy.balance,
     max_failures: Annotated[int, _option("Errors and hangs that may happen in an hour.")] = JobPolicy.max_failures,
     heartbeat_timeout: Annotated[float, _option("Seconds that a worker may be silent.")] = JobPolicy.heartbeat_timeout,
@@ -83,33 +89,14 @@ def run(
         with _progress_shown(quiet), redirect_stdout(sys.stderr if as_json else sys.stdout), _failing_with_traceback():
             result = driver.run(
                 train,
-                workers=workers,
-                spares=spares,
-                mode=mode,
                 sizes=None if sizes is None else _sizes_of(sizes),
-                checkpoint=checkpoint,
-                save_every=save_every,
                 checkpoint_options=settings_of(checkpoint_option),
                 recovery=None if recovery is None else [method.strip() for method in recovery.split(",")],
-                max_rollback=max_rollback,
                 snapshot_every=snapshot_every or None,
-                deterministic=deterministic,
-                seed=seed,
-                cpus=cpus,
-                gpus=gpus,
                 resources=settings_of(resource),
-                placement=placement,
-                address=address,
                 name=name,
-                events=events,
                 compare_every=compare_every or None,
-                balance=balance,
-                max_failures=max_failures,
-                heartbeat_timeout=heartbeat_timeout,
-                hang_timeout=hang_timeout,
-                idle_timeout=idle_timeout,
-                wait_timeout=wait_timeout,
-                unblock_timeout=unblock_timeout,
+                **{flag: context.params[flag] for flag in _PASSED_AS_GIVEN},
             )
         report = {"job": name, "step": result.step, "value": result.value, "event_log": str(result.event_log)}
         print_report(report, _show_result, as_json)

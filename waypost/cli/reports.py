@@ -11,7 +11,6 @@ from waypost.checkpoint.levels.node_store import NodeStore, node_stores_here
 from waypost.checkpoint.levels.parts import (
     NodeCopies,
     Part,
-    PartLabel,
     PartSummary,
     group_by_checkpoint,
     newer_than_root,
@@ -198,15 +197,19 @@ def collect(root: Storage | None, staging_dir: str, local_dir: str | None, force
             return None
 
     def why_keep(part: Part | None) -> str | None:
-        if force or part is None or not part.label.saved:
+        """A save's part must stay while its upload to the root may still be pending."""
+        if force or part is None or not (label := part.label).saved:
             return None
-        return _why_upload_pending(part.label, run_at(part.label.root))
+        if (run := run_at(label.root)) is None:
+            return "it is a save that its root may lack; give that root, or --force"
+        ours = run.has_seen(label.identity) and not run.disowns(label.identity, label.writer)
+        if ours and label.healthy and not run.history.is_superseded(label.identity):
+            return "it is a save that the next start will finish; --force removes it"
+        return None
 
     removed, kept = [], []
     for node_store in node_stores_here(staging_dir, local_dir, root):
-        seen = {
-            folder: _describe_part(node_store, folder, node_store.part_in(folder)) for folder in node_store.folders()
-        }
+        seen = {name: _describe_part(node_store, name, node_store.part_in(name)) for name in node_store.folders()}
         for lease, part in node_store.orphans(lambda _: True):
             seen.pop(lease.folder, None)
             described = _describe_part(node_store, lease.folder, part)
@@ -220,16 +223,6 @@ def collect(root: Storage | None, staging_dir: str, local_dir: str | None, force
                 lease.remove()
         kept += [described | {"why": "its job is running"} for described in seen.values()]
     return {"removed": removed, "kept": kept, "nbytes": sum(found["nbytes"] for found in removed), "dry_run": dry_run}
-
-
-def _why_upload_pending(label: PartLabel, run: RunListing | None) -> str | None:
-    """Why a save's part must stay: its upload to the root may still be pending. None if it can be removed."""
-    if run is None:
-        return "it is a save that its root may lack; give that root, or --force"
-    ours = run.has_seen(label.identity) and not run.disowns(label.identity, label.writer)
-    if ours and label.healthy and not run.history.is_superseded(label.identity):
-        return "it is a save that the next start will finish; --force removes it"
-    return None
 
 
 def _describe_part(node_store: NodeStore, folder: str, part: Part | None) -> Report:

@@ -44,12 +44,12 @@ _first_seen: dict[int, dict[str, Any]] = {}
 class LoaderState:
     """Saves and restores what a loader's order and random draws depend on, other than the global generators.
 
-    That is `generators`, and any generator, epoch, seed or shuffled list that the user's sampler, dataset or collate
-    function keeps as an attribute.
+    That is `generators`, by default those of the loader's parts, and any generator, epoch, seed or shuffled list that
+    the user's sampler, dataset or collate function keeps as an attribute.
     """
 
-    def __init__(self, loader: Any, generators: Iterable[torch.Generator]) -> None:
-        self.generators = list(generators)
+    def __init__(self, loader: Any, generators: list[torch.Generator] | None = None) -> None:
+        self.generators = generators_of(loader_parts_of(loader)) if generators is None else generators
         owners = [*samplers_of(loader), loader.collate_fn, _dataset_of(loader)]
         owners = [owner for owner in owners if not _is_from_library(owner)]
         self._orders = [_ShuffledLists(owner) for owner in owners]
@@ -71,13 +71,13 @@ class LoaderState:
             saved["orders"] = found
         return [*(GeneratorState(generator).state_dict() for generator in self.generators), *filter(None, [saved])]
 
-    def load(self, saved: list[Any]) -> None:
-        states = generator_states_in(saved)
+    def load(self, saved: list[Any], *, only_generators: bool = False) -> None:
+        states = [state for state in saved if isinstance(state, bytes)]
         if len(self.generators) != len(states):
             raise MismatchError(f"the train loader had {len(states)} generator(s), and now has {len(self.generators)}")
         for generator, state in zip(self.generators, states, strict=True):
             GeneratorState(generator).load_state_dict(state)
-        attributes = saved[-1] if len(saved) > len(states) else {}
+        attributes = saved[-1] if len(saved) > len(states) and not only_generators else {}
         for each, orders in zip(self._orders, attributes.get("orders", ()), strict=False):
             each.load(orders)
         for key in attributes.keys() & self._attributes.keys():
@@ -88,15 +88,6 @@ class LoaderState:
                 value.fill_(attributes[key])
             elif value != attributes[key]:
                 setattr(owner, name, attributes[key])
-
-
-def generator_states_in(saved: list[Any]) -> list[bytes]:
-    """Only the generators' states, out of what `LoaderState.state` returned."""
-    return [state for state in saved if isinstance(state, bytes)]
-
-
-def loader_state_of(loader: Any) -> LoaderState:
-    return LoaderState(loader, generators_of(loader_parts_of(loader)))
 
 
 @dataclass(frozen=True)
@@ -149,11 +140,9 @@ def _is_unseeded(generator: Any) -> bool:
 
     The state is compared too, because a copy of a seeded generator may have such entropy and the original's state.
     """
-    bits = getattr(generator, "bit_generator", None)
+    bits: Any = getattr(generator, "bit_generator", None)
     entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
-    return (
-        bits is not None and isinstance(entropy, int) and entropy > 1 << 96 and type(bits)(entropy).state == bits.state
-    )
+    return isinstance(entropy, int) and entropy > 1 << 96 and type(bits)(entropy).state == bits.state
 
 
 def _is_integer(value: Any) -> bool:
@@ -219,17 +208,17 @@ def has_live_workers(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and has_persistent_iterator(loader)
 
 
-def set_live_workers(loader: Any, warm: bool) -> None:
+def set_live_workers(loader: Any, running: bool) -> None:
     """Start or drop a loader's persistent workers, and leave all random generators as they were."""
     if isinstance(loader, DataLoader) and loader.persistent_workers:
-        own = loader_state_of(loader)
+        own = LoaderState(loader)
         before = RngSnapshot.now(own)
-        set_persistent_iterator(loader, warm)
+        set_persistent_iterator(loader, running)
         before.restore(own)
 
 
 @contextmanager
-def skipping_batches(loader: Any, batches: int, *, warm: bool, replay: bool) -> Iterator[int]:
+def skipping_batches(loader: Any, batches: int, *, had_workers: bool, replay: bool) -> Iterator[int]:
     """Make the pass that begins in this block skip its first `batches`, without loading them.
 
     Yields the number skipped. That is 0 if the batches must be loaded, and the caller then reads and discards them.
@@ -239,13 +228,13 @@ def skipping_batches(loader: Any, batches: int, *, warm: bool, replay: bool) -> 
     if batches <= 0 or sampler is None or not indexed or (loader.num_workers and replay):
         if batches > 0:
             _log.warning("loading the epoch's earlier batches again to reach the saved position")
-        set_live_workers(loader, warm)
+        set_live_workers(loader, had_workers)
         yield 0
         return
     # Set through `vars`, because DataLoader refuses to have this attribute assigned.
     wrapper = vars(loader)["batch_sampler"] = _SkippingBatchSampler(sampler)
     try:
-        set_live_workers(loader, warm)
+        set_live_workers(loader, had_workers)
         wrapper.skip = batches
         yield batches
     finally:
@@ -312,9 +301,7 @@ class _ShuffledLists:
             if (order := saved[name]) is None:
                 items[:] = original
             elif len(order) == len(original):
-                items[:] = (
-                    [original[index] for index in order.tolist()] if isinstance(original, list) else order.numpy()
-                )
+                items[:] = [original[at] for at in order.tolist()] if isinstance(original, list) else order.numpy()
 
     def _reordered(self) -> Iterator[tuple[str, Any, Any, bool]]:
         """Yield (name, original, current, has_moved) for each attribute that still holds its original items.
@@ -324,7 +311,8 @@ class _ShuffledLists:
         for name, original in list(self._original.items()):
             items = self._items(name)
             is_alike = type(items) is type(original) and len(items) == len(original)
-            if is_alike and _same_order(original, items):
+            is_list = isinstance(original, list)
+            if is_alike and (all(map(operator.is_, original, items)) if is_list else np.array_equal(original, items)):
                 yield name, original, items, False
             elif is_alike and _same_items(original, items):
                 yield name, original, items, True
@@ -339,10 +327,6 @@ class _ShuffledLists:
         if type(value) is np.ndarray and value.dtype.kind in "iu" and value.ndim == 1 and value.flags.writeable:
             return value if 1 < len(value) <= _MAX_ARRAY_LENGTH else None
         return value if type(value) is list and len(value) > 1 else None
-
-
-def _same_order(original: Any, items: Any) -> bool:
-    return all(map(operator.is_, original, items)) if isinstance(original, list) else np.array_equal(original, items)
 
 
 def _same_items(original: Any, items: Any) -> bool:

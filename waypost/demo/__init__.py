@@ -40,7 +40,12 @@ def run_demo(root: Path | None = None) -> int:
     if root is None:
         with tempfile.TemporaryDirectory(prefix="waypost-demo-") as folder:
             return run_demo(Path(folder))
-    _prepare(root)
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        if any(root.iterdir()):
+            raise UsageError(f"{root} is not empty; give the demo a new or empty folder")
+    except OSError as error:
+        raise UsageError(f"the demo cannot use {root} ({error.strerror}); give it a new or empty folder") from error
     # Snapshots go to a temporary folder, so that none stays in memory however the demo ends.
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="waypost-demo-", dir=memory) as scratch:
@@ -51,13 +56,3 @@ def run_demo(root: Path | None = None) -> int:
             if not act(demo):
                 return 1
     return 0
-
-
-def _prepare(root: Path) -> None:
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        used = any(root.iterdir())
-    except OSError as error:
-        raise UsageError(f"the demo cannot use {root} ({error.strerror}); give it a new or empty folder") from error
-    if used:
-        raise UsageError(f"{root} is not empty; give the demo a new or empty folder")

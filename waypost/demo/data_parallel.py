@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -102,13 +101,11 @@ def train(job: "elastic.Job", disturbed: bool) -> dict[str, bytes]:
 
 def _add_a_worker() -> None:
     """Do as `waypost scale 1:3` does, and wait for the worker: this short job would otherwise end before it starts."""
-
-    def ask(question: AskScale | AskStatus) -> dict[str, Any]:
-        return registry.ask(DISTURBED, question, SILENCE_SECONDS)
-
-    ask(AskScale(most=3, least=1))
+    registry.ask(DISTURBED, AskScale(most=3, least=1), SILENCE_SECONDS)
     deadline = time.monotonic() + SILENCE_SECONDS
-    while all(worker["state"] != "spare" for worker in ask(AskStatus())["workers"]):
+    while all(
+        worker["state"] != "spare" for worker in registry.ask(DISTURBED, AskStatus(), SILENCE_SECONDS)["workers"]
+    ):
         if time.monotonic() > deadline:
             raise DeadlineError(f"no third worker started in {SILENCE_SECONDS} s; is the machine overloaded?")
         time.sleep(0.1)

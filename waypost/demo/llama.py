@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -90,23 +89,20 @@ def layer_factories(*, width: int, depth: int, heads: int = 4, kv_heads: int = 2
     """The same Llama as `job.pipeline` takes it: a factory for the embedding, for each block, and for the head."""
 
     def embed() -> nn.Module:
-        return nn.Embedding(VOCABULARY, width)
+        return _initialized(nn.Embedding(VOCABULARY, width))
+
+    def block() -> nn.Module:
+        return _initialized(Block(width, heads, kv_heads))
 
     def head() -> nn.Module:
-        return nn.Sequential(
-            OrderedDict(norm=nn.RMSNorm(width, eps=1e-5), out=nn.Linear(width, VOCABULARY, bias=False))
-        )
+        parts = OrderedDict(norm=nn.RMSNorm(width, eps=1e-5), out=nn.Linear(width, VOCABULARY, bias=False))
+        return _initialized(nn.Sequential(parts))
 
-    block: Callable[[], nn.Module] = partial(Block, width, heads, kv_heads)
-    return [partial(_build_layer, make) for make in [embed, *[block] * depth, head]]
+    return [embed, *[block] * depth, head]
 
 
 def next_byte_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
-
-
-def _build_layer(make: Callable[[], nn.Module]) -> nn.Module:
-    return _initialized(make())
 
 
 def _initialized(module: nn.Module) -> nn.Module:

@@ -49,11 +49,9 @@ def _line_for(event: Event) -> str | None:
     match event:
         case {"event": "layout", "layers": stages, "workers": workers}:
             pairs = zip(stages, workers, strict=True)
-            placements = (
-                f"worker {one} runs layers {layers[0]}-{layers[-1]}" for layers, held in pairs for one in held
-            )
+            runs = (f"worker {one} runs layers {layers[0]}-{layers[-1]}" for layers, held in pairs for one in held)
             why = ", since neither of two stages could be averaged" if len(stages) == 1 else ""
-            return ", ".join(placements) + why
+            return ", ".join(runs) + why
         case {"event": "recovered", "layers": layers, "donors": donors, "weights": weights}:
             shares = (
                 " + ".join(f"{weight / sum(norms):.2f} x layer {at}" for at, weight in zip(sources, norms, strict=True))

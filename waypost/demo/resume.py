@@ -97,13 +97,10 @@ def find_faults(control: JobOutcome, killed: JobOutcome, resumed: JobOutcome) ->
 
 
 def _table(control: JobOutcome, killed: JobOutcome, resumed: JobOutcome) -> str:
-    stalls = {
-        step: f"{seconds * 1e3:.1f} ms" for run in (killed, resumed) for step, seconds in run.stall_seconds.items()
-    }
+    stalls = {step: f"{took * 1e3:.1f} ms" for step, took in (killed.stall_seconds | resumed.stall_seconds).items()}
     rows = [["step", "uninterrupted", "killed (2 ranks)", "resumed (3 ranks)", "save stall"]]
     for step in sorted({1, *range(5, STEPS + 1, 5), *sorted(resumed.losses)[:1]}):
         losses = [f"{run.losses[step]:.6f}" if step in run.losses else "" for run in (control, killed, resumed)]
         rows.append([str(step), *losses, stalls.get(step, "")])
-    return "\n".join(
-        "   ".join(cell.rjust(len(title)) for cell, title in zip(row, rows[0], strict=True)).rstrip() for row in rows
-    )
+    widths = [len(title) for title in rows[0]]
+    return "\n".join("   ".join(map(str.rjust, row, widths)).rstrip() for row in rows)

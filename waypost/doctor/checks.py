@@ -30,8 +30,6 @@ _FIX_FOLDER = "check that it is mounted, and that this user may write there"
 _MIN_BUFFERS, _MAX_BUFFERS = 2, 4
 _LOCAL_COPIES = 3
 _REDUNDANCY = Redundancy(4, 1)
-# With no size to go by, less than this is surely a default that nobody chose, such as Docker's 64 MB.
-_TINY_BYTES = 10**9
 _IN_MEMORY = ("tmpfs", "ramfs")
 _TORCHRUN_SECONDS = 30
 
@@ -84,14 +82,13 @@ class _Doctor:
         job = self._job
         if job.grace is not None and job.nbytes is None and is_readable:
             raise UsageError("--grace needs --size, since the root has no checkpoint to take the size from")
-        self._run_check("shared memory", _FIX_FOLDER, partial(check_memory, job, root))
-        if (folder := job.local_dir) is not None:
-            is_usable = self._run_check("local disk", _FIX_FOLDER, partial(check_local_disk, job, folder, root))
-            if is_usable:
-                self._probe(open_storage(folder), "local disk", _FIX_FOLDER)
+        self._run_check("shared memory", _FIX_FOLDER, partial(_check_memory, job, root))
+        folder = job.local_dir
+        if folder and self._run_check("local disk", _FIX_FOLDER, partial(_check_local_disk, job, folder, root)):
+            self._probe(open_storage(folder), "local disk", _FIX_FOLDER)
         if root is not None and self._run is not None:
             if isinstance(root, LocalStorage):
-                self._run_check("disk space", _FIX_FOLDER, partial(check_root_disk, job, root.url, self._run))
+                self._run_check("disk space", _FIX_FOLDER, partial(_check_root_disk, job, root.url, self._run))
             self._probe(root, "store", _FIX_STORE)
         elif job.root is None:
             self._findings.append(CheckResult("root", "skipped", "no store was checked", "give the run's root"))
@@ -144,9 +141,8 @@ class _Doctor:
             has = "no checkpoint yet"
         self._run = run
         if run.damage:
-            yield CheckResult(
-                "root", "problem", some_of(run.damage, 2), "see what is whole with `waypost verify --all`"
-            )
+            fix = "see what is whole with `waypost verify --all`"
+            yield CheckResult("root", "problem", some_of(run.damage, 2), fix)
         else:
             yield CheckResult("root", "ok", f"{root.url} has {has}")
         if left := [name for name in root.list("") if name.startswith(PREFIX)]:
@@ -176,29 +172,26 @@ class _Doctor:
         nbytes = min(self._sample_bytes, max(self._job.share or self._sample_bytes, _LEAST_SAMPLE_BYTES))
         # A job may be running, so the sample takes at most a tenth of the spare disk space and memory.
         with blocking_call(f"looking at {storage.url}"):
-            free = free_bytes(storage.url) if isinstance(storage, LocalStorage) else None
-        spare = [] if free is None else [free - (self._job.nbytes or 0) if self._has_job(check) else free]
+            free = _free_bytes(storage.url) if isinstance(storage, LocalStorage) else None
+        has_job = check == "store" and self._run is not None and self._run.slot > 0
+        spare = [] if free is None else [free - (self._job.nbytes or 0) if has_job else free]
         spare += [left[0]] if (left := headroom()) else []
         if (most := min([nbytes, *(count // 10 for count in spare)])) < min(nbytes, _LEAST_SAMPLE_BYTES):
-            yield CheckResult(
-                f"{check} speed", "skipped", "there is no room to spare for a sample", "free disk or memory"
-            )
+            message = "there is no room to spare for a sample"
+            yield CheckResult(f"{check} speed", "skipped", message, "free disk or memory")
             return
         self._speeds[check] = speed = probe.speed(most)
         rates = f"writes {size(speed.write_bytes_per_second)}/s and reads {size(speed.read_bytes_per_second)}/s"
         latency = f"a small write takes {1000 * speed.call_seconds:.1f} ms"
         yield CheckResult(f"{check} speed", "ok", f"{rates}, on a file of {size(speed.sample_bytes)}; {latency}")
 
-    def _has_job(self, check: str) -> bool:
-        return check == "store" and self._run is not None and self._run.slot > 0
-
 
 def _nearest(folder: str) -> str:
     with blocking_call(f"looking at {folder}"):
-        return nearest_folder(folder)
+        return _nearest_folder(folder)
 
 
-def nearest_folder(path: str) -> str:
+def _nearest_folder(path: str) -> str:
     """`path` if it exists, and otherwise its nearest ancestor that does."""
     path = os.path.abspath(os.path.expanduser(path))
     while not os.path.lexists(path):
@@ -206,13 +199,13 @@ def nearest_folder(path: str) -> str:
     return path
 
 
-def free_bytes(path: str) -> int | None:
+def _free_bytes(path: str) -> int | None:
     """The free space at `path`, or None if its file system does not say."""
-    status = os.statvfs(nearest_folder(path))
+    status = os.statvfs(_nearest_folder(path))
     return status.f_bavail * status.f_frsize if status.f_blocks else None
 
 
-def check_memory(job: PlannedJob, root: Storage | None) -> Iterator[CheckResult]:
+def _check_memory(job: PlannedJob, root: Storage | None) -> Iterator[CheckResult]:
     with blocking_call(f"looking at {job.staging_dir}"):
         if unusable := _unusable("shared memory", job.staging_dir, "staging_dir"):
             yield unusable
@@ -230,7 +223,7 @@ def check_memory(job: PlannedJob, root: Storage | None) -> Iterator[CheckResult]
             yield _fits_buffers("memory limit", job, left[0] + own, has, fix)
 
 
-def check_local_disk(job: PlannedJob, folder: str, root: Storage | None) -> Iterator[CheckResult]:
+def _check_local_disk(job: PlannedJob, folder: str, root: Storage | None) -> Iterator[CheckResult]:
     with blocking_call(f"looking at {folder}"):
         if unusable := _unusable("local disk", folder, "local_dir"):
             yield unusable
@@ -242,14 +235,14 @@ def check_local_disk(job: PlannedJob, folder: str, root: Storage | None) -> Iter
         yield _fits_copies("local disk", folder, own, job.share, _LOCAL_COPIES, "local_keep")
 
 
-def check_root_disk(job: PlannedJob, folder: str, run: RunListing) -> Iterator[CheckResult]:
+def _check_root_disk(job: PlannedJob, folder: str, run: RunListing) -> Iterator[CheckResult]:
     # Retention frees the run's present checkpoints, unless they are pinned or there is no `keep`.
     own = sum(found.nbytes for found in run.checkpoints if job.keep and found.folder not in run.pinned)
     with blocking_call(f"looking at {folder}"):
         yield from _warn_if_in_memory("disk space", folder, "the root")
         # One more than `keep`, since the oldest checkpoint is deleted only once the newest is committed.
         found = _fits_copies("disk space", folder, own, job.nbytes, (job.keep or 1) + 1, "keep")
-        free = free_bytes(folder)
+        free = _free_bytes(folder)
     if found.status == "ok" and job.nbytes and free is not None:
         if free < job.nbytes:
             message = f"{folder} has {size(free)} free, and the next save needs {size(job.nbytes)} before any is freed"
@@ -265,11 +258,11 @@ def _check_staging_dir(job: PlannedJob, own: int) -> Iterator[CheckResult]:
     if (kind := file_system_of(folder)) not in (*_IN_MEMORY, None):
         message = f"{folder} is on {kind} and not in memory, so snapshots are slow and CUDA cannot pin them"
         yield CheckResult("shared memory", "warning", message, "set staging_dir= to a tmpfs, such as /dev/shm")
-    if (free := free_bytes(folder)) is None:
+    if (free := _free_bytes(folder)) is None:
         yield CheckResult("shared memory", "ok", f"{folder} has no limit of its own")
     else:
         fix = "enlarge it (docker run --shm-size, a pod's emptyDir with medium: Memory) or set staging_dir="
-        reserve = loader_reserve(nearest_folder(folder))
+        reserve = loader_reserve(_nearest_folder(folder))
         room = max(free - reserve, 0) + own
         beside = f" beside {size(reserve)} for loader workers" if reserve else ""
         yield _fits_buffers("shared memory", job, room, f"{folder} has room for {size(room)}{beside}", fix)
@@ -283,18 +276,15 @@ def _check_staging_dir(job: PlannedJob, own: int) -> Iterator[CheckResult]:
 def _fits_buffers(check: str, job: PlannedJob, room: int, has: str, fix: str) -> CheckResult:
     """Check that `room` bytes hold the job's staging buffers, which the messages call slots. `has` describes `room`."""
     if job.share is None:
-        if room < _TINY_BYTES:
-            return CheckResult(check, "warning", f"{has}, which is too little for most models", fix)
-        return CheckResult(check, "ok", has)
+        return _fits_most_models(check, room, has, fix)
     parity = _REDUNDANCY.fitted(job.nodes)
     buffer = job.share + (job.share * parity.m // parity.k if parity else 0)
     least, most = _MIN_BUFFERS * buffer, _MAX_BUFFERS * buffer
     if room < least:
         return CheckResult(check, "problem", f"{has}; snapshots need {size(least)}, and {size(most)} beside saves", fix)
     if room < most:
-        return CheckResult(
-            check, "warning", f"{has}; snapshots are skipped during saves with less than {size(most)}", fix
-        )
+        message = f"{has}; snapshots are skipped during saves with less than {size(most)}"
+        return CheckResult(check, "warning", message, fix)
     message = f"{has}; the slots take {size(most)} at most"
     if job.nodes > 1 and job.nbytes:
         message += f" if the state is sharded, and {size(_MAX_BUFFERS * job.nbytes)} if each node has all of it (DDP)"
@@ -303,13 +293,11 @@ def _fits_buffers(check: str, job: PlannedJob, room: int, has: str, fix: str) ->
 
 def _fits_copies(check: str, folder: str, own: int, nbytes: int | None, copies: int, option: str) -> CheckResult:
     """Check that `folder` can hold `copies` checkpoints, counting as free the `own` bytes that the run has there."""
-    if (free := free_bytes(folder)) is None:
+    if (free := _free_bytes(folder)) is None:
         return CheckResult(check, "skipped", f"{folder} does not say how much is free", "ask whoever runs it")
     has = f"{folder} has room for {size(free + own)}"
     if nbytes is None:
-        if free + own < _TINY_BYTES:
-            return CheckResult(check, "warning", f"{has}, which is too little for most models", "use a larger disk")
-        return CheckResult(check, "ok", has)
+        return _fits_most_models(check, free + own, has, "use a larger disk")
     message = f"{has}; {copies} checkpoints take {size(copies * nbytes)}"
     if (lack := copies * nbytes - free - own) > 0:
         fewer = f", lower {option}=" if copies > 2 else ""
@@ -317,9 +305,16 @@ def _fits_copies(check: str, folder: str, own: int, nbytes: int | None, copies: 
     return CheckResult(check, "ok", message)
 
 
+def _fits_most_models(check: str, room: int, has: str, fix: str) -> CheckResult:
+    # With no size to go by, less than a gigabyte is surely a default that nobody chose, such as Docker's 64 MB.
+    if room < 10**9:
+        return CheckResult(check, "warning", f"{has}, which is too little for most models", fix)
+    return CheckResult(check, "ok", has)
+
+
 def _unusable(check: str, folder: str, option: str) -> CheckResult | None:
     """The problem that keeps a job from writing to `folder`, if there is one."""
-    nearest = nearest_folder(folder)
+    nearest = _nearest_folder(folder)
     if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
         fix = f"set {option}= to a folder that this user can write to"
         return CheckResult(check, "problem", f"{nearest} is not a folder that this user can write to", fix)
@@ -377,9 +372,8 @@ def check_grace(grace: float, share: int, nodes: int, root: Speed | None, local:
     fallback = "node memory"
     if local is not None and local.save_seconds(share) <= grace:
         fallback = f"the local disk, which it reaches in {local.save_seconds(share):.1f} s"
-    return CheckResult(
-        "grace time", "problem", f"{message}; only a restart on the same nodes finds it, in {fallback}", fix
-    )
+    message += f"; only a restart on the same nodes finds it, in {fallback}"
+    return CheckResult("grace time", "problem", message, fix)
 
 
 def size(nbytes: float) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from waypost.errors import StorageError, UnusableStoreError
+from waypost.errors import ErrorCode, StorageError, UnusableStoreError
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.storage import Storage
 
@@ -79,7 +79,7 @@ class StoreProbe:
         try:
             storage.create(f"{self._folder}/slot", b"first")
         except UnusableStoreError as error:
-            if "single_writer" not in str(error):
+            if error.code is not ErrorCode.NO_EXCLUSIVE_CREATE:
                 raise
             return "the store cannot create a file exclusively"
         if storage.create(f"{self._folder}/slot", b"second"):

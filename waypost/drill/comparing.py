@@ -78,12 +78,11 @@ class Comparer:
             gap.generators += [kind for kind in before if before[kind] != after.get(kind)]
             known = {UnsavedDifference(rank, variable).key: variable for variable in one.variables}
             # A variable that only a run from the start has, such as the last evaluation's result, is not state.
-            for unsaved in (
-                UnsavedDifference(rank, variable) for variable in other.variables if variable.role != "loader"
-            ):
-                if unsaved.key in known and not self._leaves_out(unsaved.variable):
+            for variable in other.variables:
+                unsaved = UnsavedDifference(rank, variable)
+                if variable.role != "loader" and unsaved.key in known and not self._leaves_out(variable):
                     gap.variables.add(unsaved.key)
-                    gap.unsaved += [] if self.are_equal(known[unsaved.key], unsaved.variable) else [unsaved]
+                    gap.unsaved += [] if self.are_equal(known[unsaved.key], variable) else [unsaved]
         gap.saved[:0], gap.generators = values, sorted(set(gap.generators))
         return gap
 

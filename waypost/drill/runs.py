@@ -54,10 +54,20 @@ class ProgramRun:
 class ScratchFolder:
     """The drill's folder. Every run finds the same paths in it, since a program may keep them in its state."""
 
-    def __init__(self, folder: Path, keep_files: bool) -> None:
-        self.folder, self._keep_files = folder, keep_files
+    def __init__(self, parent: str | None, keep_files: bool) -> None:
+        try:
+            self.folder = Path(os.path.realpath(tempfile.mkdtemp(prefix="waypost-drill-", dir=parent)))
+        except OSError as error:
+            raise UsageError(f"cannot make a folder in {parent}: {error.strerror}; give another --scratch") from None
+        self._keep_files = keep_files
         for name in (REDIRECTED, OPENED, LIVE):
-            (folder / name).mkdir()
+            (self.folder / name).mkdir()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.clear()
+        if not self._keep_files:
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def read_a_real_root(self) -> bool:
         """Whether the program has, since the last call, opened a location that only later was redirected."""
@@ -70,7 +80,7 @@ class ScratchFolder:
         """Empty the stand-in roots and node memory, so that the next run starts from nothing."""
         live = self.folder / LIVE
         for name in os.listdir(self.folder / REDIRECTED):
-            # With no room in the drill's folder, slots go to the temporary one.
+            # With no room in the drill's folder, staging buffers go to the temporary one.
             for node_store in node_stores_here(str(live / "memory"), None, LocalStorage(str(live / name))):
                 for lease, _ in node_store.orphans(lambda _: True):
                     lease.remove()
@@ -127,22 +137,6 @@ class ScratchFolder:
                 process.wait(subreaper.KILL_SECONDS - 1)
             except subprocess.TimeoutExpired:
                 raise DeadlineError("a process of the command outlasts SIGKILL; look for a dead mount") from None
-
-
-@contextmanager
-def scratch_folder(parent: str | None, keep_files: bool) -> Iterator[ScratchFolder]:
-    try:
-        folder = Path(os.path.realpath(tempfile.mkdtemp(prefix="waypost-drill-", dir=parent)))
-    except OSError as error:
-        raise UsageError(f"cannot make a folder in {parent}: {error.strerror}; give another --scratch") from None
-    scratch = ScratchFolder(folder, keep_files)
-    try:
-        yield scratch
-    finally:
-        with suppress(OSError):
-            scratch.clear()
-        if not keep_files:
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _points(seen: list[RankRecord]) -> tuple[list[RecordedCheckpoint], bool]:

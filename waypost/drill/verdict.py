@@ -9,12 +9,13 @@ control    1 2 3 4 5 6      made only if the resumed run differs: the restart is
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from waypost.drill.comparing import Comparer, Differences, UnsavedDifference
 from waypost.drill.records import RESUMED, RunOrders, Variable
-from waypost.drill.runs import ProgramRun, RecordedCheckpoint, ScratchFolder, scratch_folder
+from waypost.drill.runs import ProgramRun, RecordedCheckpoint, ScratchFolder
 from waypost.errors import UsageError, some_of
 from waypost.reshard.diff import Tolerance
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT
@@ -44,24 +45,24 @@ class DrillOptions:
     keep_files: bool = False
 
 
-def drill(plan: DrillOptions, progress: Callable[[str], object]) -> dict[str, Any]:
+def drill(options: DrillOptions, progress: Callable[[str], object]) -> dict[str, Any]:
     """The object that `--json` prints. `progress` is given a line as each run starts."""
-    if plan.command and (program := os.path.basename(plan.command[0])) in _REMOTE_COMMANDS:
+    if options.command and (program := os.path.basename(options.command[0])) in _REMOTE_COMMANDS:
         raise UsageError(
             f"{program} would start the script outside the drill, where it writes to its real root; "
             "run `waypost drill` inside the container or allocation, or on the other machine"
         )
-    if not plan.command or shutil.which(plan.command[0]) is None:
-        raise UsageError(f"{some_of(plan.command[:1])!r} is not a command; try `waypost drill -- python train.py`")
-    if plan.kill_after is not None and plan.kill_after >= plan.checkpoints:
-        raise UsageError(f"--kill-after must be less than --checkpoints, which is {plan.checkpoints}")
+    if not options.command or shutil.which(options.command[0]) is None:
+        raise UsageError(f"{some_of(options.command[:1])!r} is not a command; try `waypost drill -- python train.py`")
+    if options.kill_after is not None and options.kill_after >= options.checkpoints:
+        raise UsageError(f"--kill-after must be less than --checkpoints, which is {options.checkpoints}")
     if redirect.active:
         raise UsageError("a drill cannot run inside a drill")
-    with scratch_folder(plan.scratch, plan.keep_files) as scratch:
-        return _Drill(plan, scratch, progress).report()
+    with closing(ScratchFolder(options.scratch, options.keep_files)) as scratch:
+        return _Drill(options, scratch, progress).report()
 
 
-class _DrillVerdict(Exception):
+class _Verdict(Exception):
     """The outcome of a drill. It is raised where a run ends the drill early."""
 
     def __init__(self, verdict: str, summary: str, advice: Sequence[str] = (), **fields: Any) -> None:
@@ -69,9 +70,9 @@ class _DrillVerdict(Exception):
 
 
 class _Drill:
-    def __init__(self, plan: DrillOptions, scratch: ScratchFolder, progress: Callable[[str], object]) -> None:
-        self._plan, self._scratch, self._progress = plan, scratch, progress
-        self._comparer = Comparer(plan.ignore, plan.tolerance)
+    def __init__(self, options: DrillOptions, scratch: ScratchFolder, progress: Callable[[str], object]) -> None:
+        self._options, self._scratch, self._progress = options, scratch, progress
+        self._comparer = Comparer(options.ignore, options.tolerance)
         # The variables and generators that differ even between runs from the start.
         self._noisy: set[tuple[int, str, str]] = set()
         self._unseeded: set[str] = set()
@@ -79,27 +80,27 @@ class _Drill:
             **dict.fromkeys(["ok", "verdict", "summary", "step", "killed_after", "restored_from", "ranks"]),
             **{name: [] for name in ("steps", "differences", "variables", "advice", "notes", "output")},
             "compared": {"checkpoints": 0, "names": 0, "variables": 0},
-            "folder": str(scratch.folder) if plan.keep_files else None,
+            "folder": str(scratch.folder) if options.keep_files else None,
         }
 
     def report(self) -> dict[str, Any]:
         try:
             verdict = self._decide()
-        except _DrillVerdict as early:
+        except _Verdict as early:
             verdict = early
         return self._report | verdict.fields
 
-    def _decide(self) -> _DrillVerdict:
-        plan = self._plan
-        straight = self._from_the_start("straight", plan.checkpoints)
+    def _decide(self) -> _Verdict:
+        options = self._options
+        straight = self._from_the_start("straight", options.checkpoints)
         if self._scratch.read_a_real_root():
-            straight = self._from_the_start("straight", plan.checkpoints)
+            straight = self._from_the_start("straight", options.checkpoints)
         points = straight.points
-        kill = plan.kill_after or len(points) // 2
+        kill = options.kill_after or len(points) // 2
         if not 0 < kill < len(points):
             summary = f"the command ended after {len(points)} checkpoint(s), so there was nothing to compare"
             fix = f"Make it call save or snapshot on a waypost.Checkpointer at {max(kill, 1) + 1} steps or more."
-            return _DrillVerdict(INCONCLUSIVE, summary, [fix], output=straight.output())
+            return _Verdict(INCONCLUSIVE, summary, [fix], output=straight.output())
         last = points[kill - 1][0]
         self._report |= {"steps": [point[0].step for point in points], "killed_after": last.step, "ranks": last.ranks}
         killed = self._repeat("killed", points[:kill])
@@ -124,15 +125,15 @@ class _Drill:
             # A run that starts over also gives these checkpoints.
             hints = _restart_advice(killed, resumed)
             summary = f"after the restart it made its first checkpoint, of step {last.step}, again"
-            return _DrillVerdict(FAILS if hints else INCONCLUSIVE, summary, hints or ["Raise --kill-after."])
-        return self._passed(points[kill - 1], points[-1], gaps, kill, len(points))
+            return _Verdict(FAILS if hints else INCONCLUSIVE, summary, hints or ["Raise --kill-after."])
+        return self._passed(points, kill, gaps)
 
     def _run(self, name: str, stop_after: int, resumes: int | None = None) -> ProgramRun:
-        orders = RunOrders(name, stop_after, resumes, self._plan.tolerance is not None, self._plan.timeout)
-        run = self._scratch.run(self._plan.command, orders)
+        orders = RunOrders(name, stop_after, resumes, self._options.tolerance is not None, self._options.timeout)
+        run = self._scratch.run(self._options.command, orders)
         if run.is_mixed:
             summary = "several processes made checkpoints, and not as the ranks of one Checkpointer"
-            raise _DrillVerdict(INCONCLUSIVE, summary, ["Drill one program at a time."], output=run.output())
+            raise _Verdict(INCONCLUSIVE, summary, ["Drill one program at a time."], output=run.output())
         return run
 
     def _from_the_start(self, name: str, stop_after: int) -> ProgramRun:
@@ -141,12 +142,12 @@ class _Drill:
         run = self._run(name, stop_after)
         if run.timed_out or run.status:
             fixes = ["Make it call save or snapshot more often, or raise --timeout."] if run.timed_out else []
-            raise _DrillVerdict(INCONCLUSIVE, f"before any restart, {self._ending(run)}", fixes, output=run.output())
+            raise _Verdict(INCONCLUSIVE, f"before any restart, {self._ending(run)}", fixes, output=run.output())
         for number, point in enumerate(run.points, 1):
             if not point[0].healthy:
                 summary = f"before any restart, the state has NaN or infinity at {_name(point, number)}"
                 fix = "A restore passes over such a checkpoint. Mend the training first."
-                raise _DrillVerdict(INCONCLUSIVE, summary, [fix], step=point[0].step, output=run.output())
+                raise _Verdict(INCONCLUSIVE, summary, [fix], step=point[0].step, output=run.output())
         return run
 
     def _repeat(self, name: str, points: list[RecordedCheckpoint]) -> ProgramRun:
@@ -155,7 +156,7 @@ class _Drill:
         if (one := _shape(points)) != (other := _shape(run.points)):
             summary = f"two runs from the start made checkpoints at other steps or on other ranks: {one} and {other}"
             fix = "Checkpoint by step and not by the clock, and look for files that the run before left."
-            raise _DrillVerdict(NONDETERMINISTIC, summary, [fix])
+            raise _Verdict(NONDETERMINISTIC, summary, [fix])
         for number, pair in enumerate(zip(points, run.points, strict=True), 1):
             gap = self._comparer.compare(*pair)
             self._noisy.update(found.key for found in gap.unsaved)
@@ -164,7 +165,7 @@ class _Drill:
                 summary = f"two runs that were never interrupted differ at {_name(pair[0], number)}, "
                 summary += f"first in {gap.saved[0].name}, so a restart cannot be judged"
                 fields = {"step": gap.step, "differences": [found._asdict() for found in gap.saved]}
-                raise _DrillVerdict(NONDETERMINISTIC, summary, _nondeterminism_advice(gap), **fields)
+                raise _Verdict(NONDETERMINISTIC, summary, _nondeterminism_advice(gap), **fields)
         self._scratch.drop_copies(run)
         return run
 
@@ -175,15 +176,14 @@ class _Drill:
         expected, gaps, hints = points[first:], [], _restart_advice(killed, resumed)
         for one, other in zip(expected, resumed.points, strict=False):
             if len(one) != len(other):
-                raise _DrillVerdict(
-                    INCONCLUSIVE, f"it ran on {len(one)} rank(s), and after the restart on {len(other)}"
-                )
+                summary = f"it ran on {len(one)} rank(s), and after the restart on {len(other)}"
+                raise _Verdict(INCONCLUSIVE, summary)
             if one[0].step != other[0].step:
                 if not hints:  # it may checkpoint by the clock
                     self._repeat("control", points)
                 summary = f"after the restart it made a checkpoint of step {other[0].step}, where step {one[0].step} "
                 hints = hints or ["It restored its checkpoint. Start the loop from restore().step."]
-                raise _DrillVerdict(FAILS, f"{summary}was due", hints, step=one[0].step)
+                raise _Verdict(FAILS, f"{summary}was due", hints, step=one[0].step)
             gaps.append(gap := self._comparer.compare(one, other))
             if not other[0].counted:
                 gap.unsaved = []  # no step has filled them yet
@@ -193,7 +193,7 @@ class _Drill:
                 return gaps
         if len(gaps) < len(expected) or resumed.status:
             summary = f"after the restart, {self._ending(resumed)}, of {len(expected)} that were due"
-            raise _DrillVerdict(FAILS, summary, hints, output=resumed.output())
+            raise _Verdict(FAILS, summary, hints, output=resumed.output())
         return gaps
 
     def _differs(self, gap: Differences) -> bool:
@@ -211,20 +211,16 @@ class _Drill:
 
     def _lost_state(
         self, gap: Differences, number: int, beginning: RecordedCheckpoint, point: RecordedCheckpoint, hints: list[str]
-    ) -> _DrillVerdict:
+    ) -> _Verdict:
         """`beginning` is as far from the start as `point` is from the restart."""
         steady = sorted(self._without_noise(gap), key=lambda found: found.variable.role == "tensors")
         names = {found.variable.name for found in steady if found.variable.within is None}
         gap.unsaved = [found for found in steady if found.variable.within not in names]
-        early = {
-            UnsavedDifference(seen.rank, variable).key: variable for seen in beginning for variable in seen.variables
-        }
+        early = {(seen.rank, it.where, it.name): it for seen in beginning for it in seen.variables}
         known = [one for one in gap.unsaved if one.key in early and not one.is_missing]
         again = [one for one in known if self._comparer.are_equal(early[one.key], one.variable)]
         loaders = [variable for variable in point[0].variables if variable.role == "loader"]
-        hints = hints or _lost_state_advice(
-            gap, [found.variable for found in again], loaders, sorted(self._unseeded), len(point)
-        )
+        hints = hints or _lost_state_advice(gap, again, loaders, self._unseeded, len(point))
         name = gap.saved[0].name if gap.saved else f"{gap.unsaved[0].variable.name}, which no checkpoint holds"
         variables = [
             {
@@ -236,30 +232,26 @@ class _Drill:
             for found in gap.unsaved
         ]
         summary = f"the script is deterministic, but after a restart it differs at {_name(point, number)}, first in "
-        differences = [found._asdict() for found in gap.saved]
-        return _DrillVerdict(
-            DIFFERS, summary + name, hints, step=gap.step, differences=differences, variables=variables
-        )
+        saved = [found._asdict() for found in gap.saved]
+        return _Verdict(DIFFERS, summary + name, hints, step=gap.step, differences=saved, variables=variables)
 
-    def _passed(
-        self, at_kill: RecordedCheckpoint, at_end: RecordedCheckpoint, gaps: list[Differences], kill: int, count: int
-    ) -> _DrillVerdict:
+    def _passed(self, points: list[RecordedCheckpoint], kill: int, gaps: list[Differences]) -> _Verdict:
+        at_kill, at_end = points[kill - 1], points[-1]
         # A state that stands still, or by less than the tolerance, is equal whatever a restart does.
         if not self._comparer.compare(at_kill, at_end).saved:
             summary = f"nothing that was compared changes after {_name(at_kill, kill)}, so equality proves nothing"
             fix = "Put the model itself in the state, and not a copy; or ignore less, or lower the tolerance."
-            return _DrillVerdict(INCONCLUSIVE, summary, [fix])
+            return _Verdict(INCONCLUSIVE, summary, [fix])
         if kinds := sorted({kind for gap in gaps for kind in gap.generators} - self._unseeded):
             note = f"the global generator of {some_of(kinds)} differs after the restart, with no effect so far"
             self._report["notes"].append(note)
-        how = "within the tolerance of" if self._plan.tolerance else "bit for bit"
+        how = "within the tolerance of" if self._options.tolerance else "bit for bit"
         summary = f"killed at {_name(at_kill, kill)} and started again, it is {how} the run that never stopped, "
-        return _DrillVerdict(RESUMES, f"{summary}up to {_name(at_end, count)}")
+        return _Verdict(RESUMES, f"{summary}up to {_name(at_end, len(points))}")
 
     def _ending(self, run: ProgramRun) -> str:
-        how = (
-            f"went {self._plan.timeout:g} s with no checkpoint" if run.timed_out else f"ended with status {run.status}"
-        )
+        timeout = self._options.timeout
+        how = f"went {timeout:g} s with no checkpoint" if run.timed_out else f"ended with status {run.status}"
         return f"the command {how}, having made {len(run.points)} checkpoint(s)"
 
 
@@ -297,7 +289,7 @@ def _restart_advice(killed: ProgramRun, resumed: ProgramRun) -> list[str]:
 
 
 def _lost_state_advice(
-    gap: Differences, started_over: Sequence[Variable], loaders: Sequence[Variable], unseeded: Sequence[str], ranks: int
+    gap: Differences, started_over: list[UnsavedDifference], loaders: list[Variable], unseeded: set[str], ranks: int
 ) -> list[str]:
     """`unseeded` are the generators that differ even between runs from the start."""
     # Once the checkpoints differ, so does every tensor that was computed from them.
@@ -305,7 +297,7 @@ def _lost_state_advice(
     if names := some_of(dict.fromkeys(variable.name for variable in lost)):
         return [f"Put {names} in the state. What need not survive a restart can be left out with --ignore NAME."]
     advice = []
-    if names := some_of(dict.fromkeys(variable.name for variable in started_over)):
+    if names := some_of(dict.fromkeys(found.variable.name for found in started_over)):
         advice.append(
             f"The values of {names} are those of the run's beginning. If that is the data, its position is not "
             "restored: put a waypost.DataLoader, or a position of your own, in the state."

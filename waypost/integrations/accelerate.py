@@ -228,10 +228,10 @@ class ResumableLoader:
         # Two batches must really be loaded: one to decide the order, and one to read ahead as the saved run did.
         # Nothing can be skipped under a dispatcher, whose batches are not those of its sampler.
         skippable = 0 if isinstance(self._loader, DataLoaderDispatcher) else current.batches - 2
-        with skipping_batches(self._base, skippable, warm=current.had_workers, replay=self._replay) as passed:
+        with skipping_batches(self._base, skippable, had_workers=current.had_workers, replay=self._replay) as done:
             current.at_start.restore(self._state)
             batches: Iterator[Any] = iter(self._loader)
-            for number in range(passed + 1, current.batches + 1):
+            for number in range(done + 1, current.batches + 1):
                 if number == current.batches:
                     current.before_last_fetch.restore(self._state)
                 if next(batches, _END) is _END:

@@ -62,18 +62,22 @@ def custom_arguments(prefix: str, values: Mapping[Any, Any]) -> dict[str, Argume
     return as_arguments(chosen, follows_ranks=True)
 
 
-def optimizer_arguments(name: str, optimizer: Any) -> dict[str, Argument]:
-    """The options of an optimizer that has not stepped. A scheduler moves the script's `lr` to `initial_lr`."""
-    groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
+def optimizer_arguments(optimizers: Mapping[str, Any], schedulers: Mapping[str, Any]) -> dict[str, Argument]:
+    """The options of optimizers and schedulers, given by name, that have not stepped."""
     found: dict[str, Argument] = {}
-    for option in sorted({option for group in groups for option in group} - {*KERNEL_OPTIONS, "params", "initial_lr"}):
-        values = [group.get(option) for group in groups]
-        value = values[0] if len(set(map(_as_text, values))) == 1 else values
-        found |= as_arguments({f"the {name}'s {option}": value}, follows_ranks="lr" in option, is_restored=True)
+    for name, optimizer in optimizers.items():
+        # A scheduler moves the script's `lr` to `initial_lr`.
+        groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
+        for option in sorted(set().union(*groups) - {*KERNEL_OPTIONS, "params", "initial_lr"}):
+            values = [group.get(option) for group in groups]
+            value = values[0] if len(set(map(_as_text, values))) == 1 else values
+            found |= as_arguments({f"the {name}'s {option}": value}, follows_ranks="lr" in option, is_restored=True)
+    for name, scheduler in schedulers.items():
+        found |= _scheduler_arguments(name, scheduler)
     return found
 
 
-def scheduler_arguments(name: str, scheduler: Any) -> dict[str, Argument]:
+def _scheduler_arguments(name: str, scheduler: Any) -> dict[str, Argument]:
     """The settings of a scheduler that has not stepped, without the rates, which the optimizer's arguments cover."""
     settings = {
         f"the {name}'s {key}": value
@@ -82,7 +86,7 @@ def scheduler_arguments(name: str, scheduler: Any) -> dict[str, Argument]:
     }
     found = as_arguments(settings, follows_ranks=True, is_restored=True)
     for number, inner in enumerate(inner_schedulers(scheduler)):
-        found |= scheduler_arguments(f"{name}'s part {number}", inner)
+        found |= _scheduler_arguments(f"{name}'s part {number}", inner)
     if (milestones := milestones_of(scheduler)) is not None:
         found |= as_arguments({f"the {name}'s milestones": milestones}, follows_ranks=True, is_restored=True)
     return found
@@ -145,9 +149,8 @@ class RunArguments:
 
         def check() -> None:
             if (refusal := self._refusal_of(values)) is not None:
-                raise MismatchError(
-                    f"{checkpointer.url} holds {refusal}. The model now has that run's weights; rebuild it"
-                )
+                advice = "The model now has that run's weights; rebuild it"
+                raise MismatchError(f"{checkpointer.url} holds {refusal}. {advice}")
 
         engine_of(checkpointer).check_on_every_rank("comparing the arguments", check)
         self._accept(checkpointer, values)

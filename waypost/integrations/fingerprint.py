@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from waypost.checkpoint.state.generators import GENERATOR_TYPES
-from waypost.data.replay import RngSnapshot, loader_state_of, stream_stages_of
+from waypost.data.replay import LoaderState, RngSnapshot, stream_stages_of
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT
 
 _ITEMS_IN_MEMORY, _ITEMS_LOADED = 1024, 32
@@ -71,7 +71,7 @@ def _loaded_digests(dataset: Any, loader: Any) -> dict[str, str]:
     # The first batch is only there to seed the generators for the second.
     batches = [indices[:1], indices, indices]
     reader = DataLoader(dataset, batch_sampler=batches, collate_fn=_digest_and_seed, **workers)
-    before = RngSnapshot.now(own := loader_state_of(reader))
+    before = RngSnapshot.now(own := LoaderState(reader))
     try:
         _, first, second = reader
     finally:

@@ -7,7 +7,7 @@ Layers of one kind can be averaged, and a layer whose kind is None cannot.
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from math import isfinite
+from math import inf, isfinite
 from typing import Any, NamedTuple
 
 from waypost.errors import RecoveryError, UsageError, did_you_mean, some_of
@@ -96,7 +96,7 @@ def layer_order(stages: Sequence[range], kinds: Kinds, microbatch: int) -> list[
     return list(dict.fromkeys([0, *(layer for body in bodies for layer in body), len(kinds) - 1]))
 
 
-def donors_of(
+def _donors_of(
     layer: int, stages: Sequence[range], kinds: Kinds, norms: Sequence[float], lost: Collection[int]
 ) -> list[Donor]:
     """Find a donor on each side: the layer of the same kind and position in the nearest stage that still has one."""
@@ -259,8 +259,9 @@ def choose(policy: Policy, situation: Situation) -> Rollback | list[Repair]:
     if left and newest is not None and newest >= situation.step:
         return Rollback(newest)
     repairs: list[Repair] = []
+    oldest_allowed = -inf if policy.max_rollback is None else situation.step - policy.max_rollback
     for method in policy.methods:
-        if method == EXACT and left and newest is not None and _may_redo(policy, situation.step - newest):
+        if method == EXACT and left and newest is not None and newest >= oldest_allowed:
             return Rollback(newest)
         found = {layer: _repair_of(layer, method, situation) for layer in left}
         repairs += filter(None, found.values())
@@ -289,7 +290,7 @@ def unprotected(policy: Policy, stages: Sequence[range], kinds: Kinds) -> list[i
         if policy.swaps or (policy.averages and 0 < at < len(stages) - 1):
             body = body_of(stage, len(kinds))
             needed = 1 if policy.swaps else 2
-            found += [one for one in body if len(donors_of(one, stages, kinds, [1] * len(stages), stage)) < needed]
+            found += [one for one in body if len(_donors_of(one, stages, kinds, [1] * len(stages), stage)) < needed]
     return found
 
 
@@ -314,10 +315,6 @@ def latest_stage_ends(policy: Policy, kinds: Kinds, stateful: Collection[int]) -
     return [min(max(layer, latest_end(layer, start)) for layer in range(start, count)) for start in range(count)]
 
 
-def _may_redo(policy: Policy, steps: int) -> bool:
-    return policy.max_rollback is None or steps <= policy.max_rollback
-
-
 def _repair_of(layer: int, method: str, situation: Situation) -> Repair | None:
     if method == STALE:
         # A copy of step 0 is random weights.
@@ -325,7 +322,7 @@ def _repair_of(layer: int, method: str, situation: Situation) -> Repair | None:
         return Repair(layer, method, copy_step=step) if step > 0 else None
     if method == EXACT:
         return None
-    donors = donors_of(layer, situation.stages, situation.kinds, situation.norms, situation.lost)
+    donors = _donors_of(layer, situation.stages, situation.kinds, situation.norms, situation.lost)
     return Repair(layer, method, tuple(donors)) if len(donors) >= (2 if method == CHECKFREE else 1) else None
 
 

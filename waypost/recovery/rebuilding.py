@@ -122,9 +122,7 @@ def repair(
 
 
 def _check_alike(first: Mapping[str, Any], second: Mapping[str, Any]) -> None:
-    names = [
-        name for name in first if name in second and _shape_and_dtype(first[name]) != _shape_and_dtype(second[name])
-    ]
+    names = [key for key in first if key in second and _shape_and_dtype(first[key]) != _shape_and_dtype(second[key])]
     if differing := sorted({*names, *(first.keys() ^ second.keys())}):
         raise MismatchError(f"these layers cannot be averaged, since they differ in {some_of(differing)}")
 

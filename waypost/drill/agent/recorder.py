@@ -36,6 +36,7 @@ from waypost.checkpoint.state.walk import StateWalk
 from waypost.checkpoint.torch_compat.modules import buffers_of, children_of, parameters_of
 from waypost.checkpoint.torch_compat.optimizers import SCALE, inner_schedulers
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, address_of, local_of
+from waypost.data.loader import DataLoader as WaypostLoader
 from waypost.drill import records
 from waypost.drill.agent.roots import FileWatch
 from waypost.drill.records import Variable, VariableKind
@@ -76,13 +77,13 @@ class Recorder(Observer):
         self._options = {name: getattr(options, name) for name in ("group", "local", "timeout", "check_replicas")}
 
     def restored(self, engine: ObservedEngine, report: RestoreReport) -> None:
-        self._watch.end_restart()
+        self._watch.is_restarting = False
         _progress.restored.add(engine.url)
         records.post(self._run / records.RESTORED, records.RestoreRecord(engine.url, report.found, report.level))
 
     def started(self, engine: ObservedEngine, handle: SaveHandle) -> None:
-        self._watch.end_restart()
-        # So that the kill cannot lose this checkpoint, and no snapshot is skipped for want of a slot.
+        self._watch.is_restarting = False
+        # So that the kill cannot lose this checkpoint, and no snapshot is skipped for want of a staging buffer.
         engine.wait()
         root, step, progress = engine.url, handle.step, _progress
         # A root that was never restored from, beside one that was, is for exports such as the best weights.
@@ -176,7 +177,7 @@ class _Search:
         if _is(value, _OPAQUE) or id(value) in self._seen or depth > _MAX_DEPTH or self._visits_left < 0:
             return
         self._seen[id(value)] = value
-        if _is_loader(value):
+        if _is(value, (DataLoader, WaypostLoader)):
             if id(value) not in self._held:
                 self.found.append(Variable(name, where, type(value).__name__, "loader", "", "", None))
         elif _is(value, nn.Module) and not any(id(part) in self._held for part in value.modules()):
@@ -247,10 +248,6 @@ class _Search:
 def _is(value: Any, kinds: Any) -> bool:
     """`isinstance` asks a lazy proxy for its `__class__`, which may import or compute anything."""
     return issubclass(type(value), kinds)
-
-
-def _is_loader(value: Any) -> bool:
-    return _is(value, DataLoader) or any(kind.__module__ == "waypost.data.loader" for kind in type(value).__mro__)
 
 
 def _local(value: Any) -> torch.Tensor | None:

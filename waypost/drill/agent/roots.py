@@ -74,22 +74,19 @@ class FileWatch:
     def __init__(self, roots: RootRedirect) -> None:
         self._roots, self._stat = roots, os.stat
         # True from the restart until the program has restored its checkpoint.
-        self._is_restarting = records.orders_in(roots.drill).run == records.RESUMED
+        self.is_restarting = records.orders_in(roots.drill).run == records.RESUMED
         sys.addaudithook(self._audit)
-        if self._is_restarting:
+        if self.is_restarting:
             os.stat = self._stat_after_restart
-            for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-                able.add(os.stat)
-
-    def end_restart(self) -> None:
-        self._is_restarting = False
+            for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+                functions.add(os.stat)
 
     def _stat_after_restart(self, path: Any, **options: Any) -> os.stat_result:
         """The real root may never have been made, and a script asks for it to tell a restart from a start."""
         try:
             return self._stat(path, **options)
         except FileNotFoundError:
-            if self._is_restarting and options.get("dir_fd") is None:
+            if self.is_restarting and options.get("dir_fd") is None:
                 for stand_in in self._stand_ins(path):
                     return self._stat(stand_in)
             raise
@@ -100,12 +97,13 @@ class FileWatch:
         folder = os.path.realpath(os.fsdecode(arguments[0]))
         if Path(folder).is_relative_to(self._roots.drill):
             return
-        if self._is_restarting and (stand_ins := list(self._stand_ins(folder))):
+        if self.is_restarting and (stand_ins := list(self._stand_ins(folder))):
             # In case the script swallows the error.
             for stand_in in stand_ins:
                 shutil.rmtree(stand_in, ignore_errors=True)
             raise UsageError(f"at its second start the script deletes {folder}, and with it its checkpoints")
-        if _holds_a_run(folder):
+        paths = (f"{above}/{name}" for above, _, files in os.walk(folder) for name in files)
+        if any(map(_PART_OF_A_RUN.search, paths)):
             raise UsageError(f"the script deletes {folder}, which has a real run's files; the drill has prevented it")
 
     def _stand_ins(self, path: Any) -> Iterator[str]:
@@ -114,8 +112,3 @@ class FileWatch:
         for root, stand_in in self._roots.stand_ins().items():
             if Path(root).is_relative_to(place) and os.path.lexists(stand_in):
                 yield stand_in
-
-
-def _holds_a_run(folder: str) -> bool:
-    paths = (f"{above}/{name}" for above, _, files in os.walk(folder) for name in files)
-    return any(map(_PART_OF_A_RUN.search, paths))

@@ -186,10 +186,8 @@ def _stored_items(reader: StoredReader) -> dict[str, Path]:
     def items_under(parent: EntryNode) -> Iterator[Path]:
         for node in parent.children.values():
             entry = node.entry
-            if entry is None or (
-                isinstance(entry, ValueEntry)
-                and isinstance(decode_value(reader.manifest.values[entry.name], entry.name), dict)
-            ):
+            value = isinstance(entry, ValueEntry) and decode_value(reader.manifest.values[entry.name], entry.name)
+            if entry is None or isinstance(value, dict):
                 yield from items_under(node)
             else:
                 yield node.path

@@ -18,28 +18,11 @@ from torchmetrics import Metric
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.reports import RestoreReport
 from waypost.checkpoint.state.statefuls import as_stateful
+from waypost.data import replay
 from waypost.data.loader import DataLoader, is_at_epoch_end, torch_loader_of
-from waypost.data.replay import (
-    LoaderState,
-    RngSnapshot,
-    check_resumable,
-    generator_states_in,
-    has_live_workers,
-    loader_parts_of,
-    loader_state_of,
-    set_live_workers,
-    skipping_batches,
-    warn_of_hidden_state,
-)
+from waypost.data.replay import LoaderState, RngSnapshot
 from waypost.errors import MismatchError, UsageError
-from waypost.integrations.arguments import (
-    TRAINING_DATA,
-    Argument,
-    as_arguments,
-    custom_arguments,
-    optimizer_arguments,
-    scheduler_arguments,
-)
+from waypost.integrations.arguments import TRAINING_DATA, Argument, as_arguments, custom_arguments, optimizer_arguments
 from waypost.integrations.common import batch_size_of
 from waypost.integrations.fingerprint import fingerprint
 from waypost.runtime.patching import replaced
@@ -56,8 +39,8 @@ class LoaderPosition:
     they were recorded at each point that decides the order of the data.
     """
 
-    def __init__(self, trainer: Any, replay: bool) -> None:
-        self._trainer, self._loop, self._replays = trainer, trainer.fit_loop, replay
+    def __init__(self, trainer: Any, replays: bool) -> None:
+        self._trainer, self._loop, self._replays = trainer, trainer.fit_loop, replays
         self._validation = self._loop.epoch_loop.val_loop
         # The generators when the loader was "built", when this epoch's iterator was "made", and at its first "read".
         self._rng_at: dict[str, RngSnapshot] = {}
@@ -102,7 +85,7 @@ class LoaderPosition:
         elif not isinstance(loader, torch.utils.data.DataLoader):
             raise UsageError(f"the train loader is a {name}, which is no torch DataLoader and has no state_dict")
         else:
-            check_resumable(loader)
+            replay.check_resumable(loader)
 
     def start_epoch(self, start: Callable[[], None]) -> None:
         """Record the generators around `start`, which makes a new iterator in every epoch but the first."""
@@ -123,14 +106,12 @@ class LoaderPosition:
         state = {"kind": type(self._loader).__name__, "stateful": self._is_stateful, "batches": loop.max_batches}
         state["reloaded"] = loop._last_train_dl_reload_epoch
         state["moments"] = {name: moment.encoded for name, moment in self._rng_at.items()}
-        state["validation"] = (
-            self._validation._last_val_dl_reload_epoch,
-            tuple(map(has_live_workers, self._validation_loaders)),
-        )
+        has_workers = tuple(map(replay.has_live_workers, self._validation_loaders))
+        state["validation"] = self._validation._last_val_dl_reload_epoch, has_workers
         if self._is_stateful:
             # Lightning reads a batch ahead of a loader that has no length.
             return state | {"loader": self._loader.state_dict(), "ahead": list(fetcher.batches)}
-        return state | {"own": loader_state_of(self._loader).state(orders=not self.mid_epoch)}
+        return state | {"own": LoaderState(self._loader).state(orders=not self.mid_epoch)}
 
     def load(self, saved: dict[str, Any], ranks: int | None) -> None:
         """Keep a saved position for `resume`, and make Lightning build the loader again."""
@@ -154,12 +135,12 @@ class LoaderPosition:
             fetcher.batches, fetcher.fetched = saved["ahead"], done + len(saved["ahead"])
             return
         if self._trainer.is_global_zero:
-            warn_of_hidden_state(self._loader, self._trainer.current_epoch)
+            replay.warn_of_hidden_state(self._loader, self._trainer.current_epoch)
         if self.mid_epoch:
             self._replay(done)
         # At another world size every rank would get rank 0's seed, and might then read the same samples.
         is_resized = self._saved_ranks != self._trainer.world_size
-        loader_state_of(self._loader).load(generator_states_in(saved["own"]) if is_resized else saved["own"])
+        LoaderState(self._loader).load(saved["own"], only_generators=is_resized)
 
     def _resume_validation(self, reloaded: float, had_workers: tuple[bool, ...]) -> None:
         """Build the validation loaders and start their workers as the saved run had, since both draw random numbers."""
@@ -167,14 +148,14 @@ class LoaderPosition:
             self._validation.setup_data()
             self._validation._last_val_dl_reload_epoch = reloaded
         for loader, running in zip(self._validation_loaders, had_workers, strict=False):
-            if running != has_live_workers(loader):
-                set_live_workers(loader, running)
+            if running != replay.has_live_workers(loader):
+                replay.set_live_workers(loader, running)
 
     def _replay(self, batches: int) -> None:
-        fetcher, had_workers = self._loop._data_fetcher, self._trainer.current_epoch > 0
+        fetcher, epoch = self._loop._data_fetcher, self._trainer.current_epoch
         self._rng_at |= {name: RngSnapshot.decoded(self._saved["moments"][name]) for name in ("made", "read")}
         # One batch must really be loaded, to decide the order.
-        with skipping_batches(self._loader, batches - 1, warm=had_workers, replay=self._replays) as passed:
+        with replay.skipping_batches(self._loader, batches - 1, had_workers=epoch > 0, replay=self._replays) as passed:
             self._rng_at["made"].restore(self._loader_state)
             iter(fetcher)
             fetcher.fetched += passed
@@ -186,10 +167,8 @@ class LoaderPosition:
     def _check_fits(self) -> None:
         saved, kind, ranks = self._saved, type(self._loader).__name__, self._trainer.world_size
         if (saved["kind"], saved["stateful"]) != (kind, self._is_stateful):
-            before, now = (
-                f"{name} {'with' if stateful else 'without'} a state_dict"
-                for name, stateful in ((saved["kind"], saved["stateful"]), (kind, self._is_stateful))
-            )
+            before = f"{saved['kind']} {'with' if saved['stateful'] else 'without'} a state_dict"
+            now = f"{kind} {'with' if self._is_stateful else 'without'} a state_dict"
             raise MismatchError(f"the checkpoint's train loader was a {before}, and this one is a {now}")
         portable = isinstance(self._loader, DataLoader) or not (self._is_stateful or self.mid_epoch)
         if self._saved_ranks != ranks and not portable:
@@ -214,7 +193,7 @@ class LoaderPosition:
     @property
     def _loader_state(self) -> LoaderState | None:
         is_plain = not self._is_stateful and isinstance(self._loader, torch.utils.data.DataLoader)
-        return loader_state_of(self._loader) if is_plain else None
+        return LoaderState(self._loader) if is_plain else None
 
     @property
     def _validation_loaders(self) -> list[Any]:
@@ -356,18 +335,14 @@ class EpochSums:
 def fit_arguments(trainer: Any) -> dict[str, Argument]:
     """The settings that decide a fit's result and are known before the restore."""
     seed = os.environ.get("PL_GLOBAL_SEED")
-    found = {
+    return {
         **as_arguments({name: getattr(trainer, name) for name in _FIXED}),
         **as_arguments({name: getattr(trainer, name) for name in _FOLLOW_RANKS}, follows_ranks=True),
         # Some scripts add the rank to the seed.
         **as_arguments({"the seed": seed and int(seed)}, follows_ranks=True),
         **custom_arguments("hparams.", trainer.lightning_module.hparams),
+        **optimizer_arguments(_optimizers(trainer), _schedulers(trainer)),
     }
-    for name, optimizer in _optimizers(trainer).items():
-        found |= optimizer_arguments(name, optimizer)
-    for name, scheduler in _schedulers(trainer).items():
-        found |= scheduler_arguments(name, scheduler)
-    return found
 
 
 def loader_arguments(trainer: Any) -> dict[str, Argument]:
@@ -381,8 +356,8 @@ def loader_arguments(trainer: Any) -> dict[str, Argument]:
         # The loader itself refuses another global batch.
         return {TRAINING_DATA: Argument(fingerprint(loader.dataset, torch_loader_of(loader)))}
     # Without a DistributedSampler, the program may give each rank a dataset of its own.
-    is_shared = trainer.world_size == 1 or any(isinstance(part, DistributedSampler) for part in loader_parts_of(loader))
-    follows_ranks = not is_shared or isinstance(loader.dataset, IterableDataset)
+    is_sharded = any(isinstance(part, DistributedSampler) for part in replay.loader_parts_of(loader))
+    follows_ranks = (trainer.world_size > 1 and not is_sharded) or isinstance(loader.dataset, IterableDataset)
     return {
         **as_arguments({"the batch size": batch_size_of(loader)}, follows_ranks=True),
         TRAINING_DATA: Argument(fingerprint(loader.dataset, loader), follows_ranks),

@@ -18,7 +18,7 @@ from waypost.checkpoint.one_shot import load
 from waypost.data.replay import RngSnapshot
 from waypost.errors import ErrorCode, MismatchError, NotFoundError, UsageError
 from waypost.integrations.accelerate import ResumableLoader, auxiliary_state, check_supported, unwrapped
-from waypost.integrations.arguments import Argument, RunArguments, optimizer_arguments, scheduler_arguments
+from waypost.integrations.arguments import Argument, RunArguments, optimizer_arguments
 from waypost.integrations.common import Preempted, check_release
 from waypost.integrations.transformers.state import CallbackStates, TrainerProgress, training_arguments
 from waypost.runtime.patching import replaced
@@ -184,8 +184,8 @@ class Trainer(transformers.Trainer):
     def _arguments(self) -> dict[str, Argument]:
         optimizer = unwrapped(self.optimizer)
         if self._seen_optimizer is not optimizer:
-            self._seen_optimizer, self._initial_arguments = optimizer, optimizer_arguments("optimizer", optimizer)
-            self._initial_arguments |= scheduler_arguments("scheduler", unwrapped(self.lr_scheduler))
+            self._seen_optimizer, scheduler = optimizer, unwrapped(self.lr_scheduler)
+            self._initial_arguments = optimizer_arguments({"optimizer": optimizer}, {"scheduler": scheduler})
         return training_arguments(self, self._prepared[1]) | self._initial_arguments | self._callback_states.arguments()
 
     def _is_finished(self) -> bool:
