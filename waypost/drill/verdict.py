@@ -13,9 +13,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from waypost.drill.comparing import Comparer, Differences, UnsavedDifference
 from waypost.drill.records import RESUMED, RunOrders, Variable
-from waypost.drill.runs import ProgramRun, RecordedCheckpoint, ScratchFolder
+from waypost.drill.runs import Comparer, Differences, ProgramRun, RecordedCheckpoint, ScratchFolder, UnsavedDifference
 from waypost.errors import UsageError, some_of
 from waypost.reshard.diff import Tolerance
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT

@@ -82,7 +82,7 @@ class WaypostCheckpoint(callbacks.Checkpoint):
         if "group" in options or "local" in options:
             raise UsageError("WaypostCheckpoint saves on all of the Trainer's ranks, and takes no group= or local=")
         self.url, self._options, self._resume, self._replay = url, options, resume, replay
-        self._cadence = SaveCadence(every_n_steps, snapshot_every_n_steps, options.get("keep_best"))
+        self._cadence = _SaveCadence(every_n_steps, snapshot_every_n_steps, options.get("keep_best"))
         self.restored: RestoreReport | None = None
         self.stats: Stats | None = None
         self._patches = ExitStack()
@@ -100,11 +100,11 @@ class WaypostCheckpoint(callbacks.Checkpoint):
         # Wrap these already, since `estimated_stepping_batches` makes the loader and its iterator before the fit.
         position = self._position = LoaderPosition(trainer, self._replay)
         self._patches.callback(delattr, self, "_position")
-        wrap(self._patches, trainer.fit_loop, "setup_data", position.build_loader)
-        wrap(self._patches, trainer.fit_loop, "_load_combined_loader_states", position.before_first_iterator)
+        _wrap(self._patches, trainer.fit_loop, "setup_data", position.build_loader)
+        _wrap(self._patches, trainer.fit_loop, "_load_combined_loader_states", position.before_first_iterator)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        wrap(self._patches, trainer.fit_loop, "run", partial(self._run, trainer))
+        _wrap(self._patches, trainer.fit_loop, "run", partial(self._run, trainer))
         if self._options.get("signals", True):
             # Lightning's SIGTERM handler ends the loop before the ranks can agree on a step to save.
             self._patches.enter_context(replaced(trainer._signal_connector, "register_signal_handlers", lambda: None))
@@ -132,7 +132,7 @@ class WaypostCheckpoint(callbacks.Checkpoint):
                 self.restored = arguments.restore(checkpointer)
                 if not self.restored.found:
                     arguments.check_may_start(checkpointer, partial(_ckpt_files, trainer), _CKPT_FILE_ADVICE)
-                finished = FitRunner(trainer, checkpointer, state, arguments, self._cadence, self.restored).run(run)
+                finished = _FitRunner(trainer, checkpointer, state, arguments, self._cadence, self.restored).run(run)
             finally:
                 self._checkpointer = None
         self.stats = checkpointer.stats
@@ -175,14 +175,14 @@ def _check_set_up(trainer: Any) -> None:
         )
 
 
-class SaveCadence(NamedTuple):
+class _SaveCadence(NamedTuple):
     # None saves after each epoch.
     save_steps: int | None
     snapshot_steps: int | None
     metric: str | None
 
 
-def wrap(patches: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
+def _wrap(patches: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Until `patches` closes, call `around` in place of a method, with the original as its first argument."""
     if not hasattr(owner, name):
         raise UsageError(
@@ -192,7 +192,7 @@ def wrap(patches: ExitStack, owner: Any, name: str, around: Callable[..., Any]) 
     patches.enter_context(replaced(owner, name, partial(around, getattr(owner, name))))
 
 
-class FitRunner:
+class _FitRunner:
     """Runs one fit with Lightning's loops wrapped, to save between two steps and to resume at exactly that point.
 
     A step boundary is the point before a batch, or after an epoch, at which no gradient is pending. No callback hook
@@ -206,7 +206,7 @@ class FitRunner:
         checkpointer: Checkpointer,
         state: FitState,
         arguments: RunArguments,
-        cadence: SaveCadence,
+        cadence: _SaveCadence,
         restored: RestoreReport,
     ) -> None:
         self._trainer, self._checkpointer, self._state, self._cadence = trainer, checkpointer, state, cadence
@@ -225,17 +225,17 @@ class FitRunner:
         """Call Lightning's `run` with the loops wrapped. Returns False if it was preempted."""
         loop, epoch_loop = self._loop, self._loop.epoch_loop
         with ExitStack() as patches:
-            wrap(patches, epoch_loop._results, "update_metrics", self._state.sums.update)
-            wrap(patches, loop, "setup_data", self._make_loader)
-            wrap(patches, loop, "on_advance_start", self._start_epoch)
-            wrap(patches, epoch_loop, "reset", self._reset_counts)
-            wrap(patches, epoch_loop, "on_run_start", self._start_reading)
-            wrap(patches, epoch_loop, "advance", self._run_batch)
-            wrap(patches, epoch_loop.batch_progress, "increment_processed", self._end_optimizing)
-            wrap(patches, epoch_loop, "on_advance_end", self._end_batch)
-            wrap(patches, epoch_loop.val_loop, "run", self._validate)
-            wrap(patches, loop, "on_advance_end", self._end_epoch)
-            wrap(patches, loop, "on_run_end", self._end_run)
+            _wrap(patches, epoch_loop._results, "update_metrics", self._state.sums.update)
+            _wrap(patches, loop, "setup_data", self._make_loader)
+            _wrap(patches, loop, "on_advance_start", self._start_epoch)
+            _wrap(patches, epoch_loop, "reset", self._reset_counts)
+            _wrap(patches, epoch_loop, "on_run_start", self._start_reading)
+            _wrap(patches, epoch_loop, "advance", self._run_batch)
+            _wrap(patches, epoch_loop.batch_progress, "increment_processed", self._end_optimizing)
+            _wrap(patches, epoch_loop, "on_advance_end", self._end_batch)
+            _wrap(patches, epoch_loop.val_loop, "run", self._validate)
+            _wrap(patches, loop, "on_advance_end", self._end_epoch)
+            _wrap(patches, loop, "on_run_end", self._end_run)
             try:
                 run()
             except Preempted:

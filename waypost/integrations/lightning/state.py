@@ -206,7 +206,7 @@ class FitState:
 
     def __init__(self, trainer: Any, position: LoaderPosition) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
-        self.position, self.sums = position, EpochSums(trainer.fit_loop.epoch_loop._results)
+        self.position, self.sums = position, _EpochSums(trainer.fit_loop.epoch_loop._results)
         self._saved: dict[str, Any] = {}
         # A Checkpointer searches these attributes for tensors that it will save, such as an average of the weights,
         # because only tensors that it has found in advance can be copied from a GPU in the background.
@@ -311,7 +311,7 @@ class FitState:
             given.update({name: own[name] for name, value in weights.items() if given.get(name) is value})
 
 
-class EpochSums:
+class _EpochSums:
     """The running sums of numbers that are logged with `on_epoch=True`, which a scheduler or a stopper may monitor."""
 
     def __init__(self, results: Any) -> None:
