@@ -46,7 +46,8 @@ def test_files_that_are_named_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page for page in PAGES if page != "README.md" and f"docs/{page}" not in prose(PAGES["README.md"])] == []
+    links = {f"({path.relative_to(ROOT)})" for page, path in PAGES.items() if page != "README.md"}
+    assert [link for link in links if link not in prose(PAGES["README.md"])] == []
 
 
 def test_the_architectures_modules_exist():
