@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import tomllib
 
 import pytest
 import typer.main
@@ -60,3 +61,13 @@ def test_the_architectures_modules_exist():
         for name in re.findall(r"`([\w.]+)`", " ".join(row.split("|")[column] for row in rows.splitlines())):
             path = ROOT.joinpath("waypost", *package.split("."), *name.split("."))
             assert path.is_dir() or path.with_suffix(".py").exists(), path
+
+
+def test_the_architectures_layers_are_those_that_are_enforced():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    layers = {it["containers"][0]: " ".join(it["layers"][::-1]).split() for it in contracts if "containers" in it}
+    table = PAGES["architecture.md"].read_text().partition("lowest first |\n")[2].partition("\n\n")[0]
+    rows = [re.findall(r"`(\w+)`", row) for row in table.splitlines()[1:]]
+    assert len(rows) == 3
+    for package, *names in rows:
+        assert names == [name for name in layers[f"waypost.{package}"] if name in names]
