@@ -61,7 +61,7 @@ def abort_alone(rank):
         work.wait()
         before = work.is_completed(), made.queued - made.completed
         nccl.abort([made], where)
-        assert nccl.make_room(60) and not made.holds_memory
+        assert nccl.free_memory(60) and not made.holds_memory
         with pytest.raises(dist.DistBackendError, match="aborted"):
             made.allreduce([total])
     dist.barrier()
@@ -105,7 +105,7 @@ def test_two_aborts_of_one_communicator_never_overlap():
     made = SlowToAbort()
     for _ in range(2):
         nccl.abort([made], torch.device("cpu"))
-    assert nccl.make_room(60) and made.calls == ["begin", "end"] * 2
+    assert nccl.free_memory(60) and made.calls == ["begin", "end"] * 2
 
 
 def share_a_device(rank):
@@ -136,7 +136,7 @@ def connect_alone(rank, switch):
     while not made.holds_memory or (switch == "1" and made._id is None):
         time.sleep(0.01)
     nccl.abort([made], where)
-    nccl.make_room(60)
+    nccl.free_memory(60)
     thread.join(60 if switch == "1" else 0.5)
     return len(errors), made.holds_memory
 

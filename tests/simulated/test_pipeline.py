@@ -302,7 +302,7 @@ def test_without_the_event_a_stage_sends_what_its_gpu_has_not_yet_computed(run):
             while outbox.needs_device:
                 time.sleep(0.001)
 
-        put, connections.Outbox.put, streams.follow = connections.Outbox.put, put_and_wait, lambda marks: None
+        put, connections.Outbox.put, streams.wait_on_stream = connections.Outbox.put, put_and_wait, lambda marks: None
 
     setup = Late(2)
     assert_trained_as(trained(setup, 1), run(trainer(1, setup, stages=2), workers=2))

@@ -34,7 +34,7 @@ def save_while_training(gpu, url, taken_out):
     if taken_out == "fence":
         capturer.Capturer.fence = lambda *_, **__: None
     if taken_out == "event":
-        streams.follow = lambda _: None
+        streams.wait_on_stream = lambda _: None
     torch.manual_seed(1)
     train(twin)
     torch.manual_seed(1)

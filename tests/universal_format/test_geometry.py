@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.universal_format.strategies import boxes_in, repeatable, shapes, tilings_of, times_covered
 from waypost.universal_format.boxes import Box, cover_fault, span_in
 from waypost.universal_format.checksums import MAX_BLOCK_BYTES, block_bytes_for
-from waypost.universal_format.tilings import Tiling, find_overlaps, split_by_span
+from waypost.universal_format.planner import Tiling, find_overlaps, split_by_span
 
 
 @repeatable

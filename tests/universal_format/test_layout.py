@@ -11,7 +11,7 @@ from waypost.errors import StateError
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.layout import FEW_HOLDERS, MAX_WRITERS, CatalogItem, Sharing, plan_layout
 from waypost.universal_format.manifest import TensorEntry, ValueEntry
-from waypost.universal_format.tilings import find_overlaps
+from waypost.universal_format.planner import find_overlaps
 
 
 def holding(name, shape, geometry=None, sharing=Sharing.EQUAL, dtype="float32", **fields):

@@ -4,6 +4,7 @@
 """
 
 from waypost.recovery.policy import (
+    LR_BOOST,
     METHODS,
     Donor,
     Policy,
@@ -15,7 +16,7 @@ from waypost.recovery.policy import (
     split,
     unprotected,
 )
-from waypost.recovery.rebuilding import LR_BOOST, Boost, average, gradient_norm, kind_of, repair
+from waypost.recovery.rebuilding import Boost, average, gradient_norm, kind_of, repair
 
 __all__ = [
     "LR_BOOST",

@@ -14,6 +14,7 @@ from waypost.errors import RecoveryError, UsageError, did_you_mean, some_of
 
 Kinds = Sequence[Hashable | None]
 EXACT, STALE, CHECKFREE, CHECKFREE_PLUS = METHODS = "exact", "stale", "checkfree", "checkfree+"
+LR_BOOST = 1.1
 DEFAULT_METHODS = EXACT, STALE, CHECKFREE
 
 

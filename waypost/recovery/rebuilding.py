@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from xxhash import xxh3_64_hexdigest
 
 from waypost.errors import MismatchError, UsageError, some_of
+from waypost.recovery.policy import LR_BOOST
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
-
-LR_BOOST = 1.1
 
 
 def kind_of(layer: "nn.Module") -> str | None:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from waypost.errors import StateError
 from waypost.universal_format.boxes import Box, cover_fault
 from waypost.universal_format.manifest import DTYPES, Entry, Path, TensorEntry
-from waypost.universal_format.tilings import Tiling
+from waypost.universal_format.planner import Tiling
 
 # Small and compared tensors are written by one of their first few holders, so that no rank has to consult thousands.
 FEW_HOLDERS = 8

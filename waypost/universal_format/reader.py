@@ -13,9 +13,9 @@ from waypost.universal_format import checksums
 from waypost.universal_format.boxes import Box, Shape, cover_fault
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, ZARR_FEATURE, RecordT, seal_of, unseal
 from waypost.universal_format.manifest import DTYPES, MANIFEST_FILE, Entry, Manifest, TensorEntry, checked_entries
+from waypost.universal_format.planner import TILINGS_FILE, Overlap, Tiling, decode_tiling, find_overlaps
 from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file
 from waypost.universal_format.storage import Readable
-from waypost.universal_format.tilings import TILINGS_FILE, Overlap, Tiling, decode_tiling, find_overlaps
 from waypost.universal_format.transfer import FilePieces, PieceCopy, ReadTarget, StoredPiece, Transferred, run_copies
 
 _TABLE_GAP_BYTES = 256 << 10

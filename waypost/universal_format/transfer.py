@@ -22,9 +22,9 @@ from waypost.runtime.deadlines import in_parallel, raise_if_abandoned
 from waypost.universal_format.boxes import Box, span_in, strides_of
 from waypost.universal_format.checksums import block_checksums, checksum_of
 from waypost.universal_format.manifest import DTYPES
+from waypost.universal_format.planner import split_by_span
 from waypost.universal_format.rank_files import StoredFile
 from waypost.universal_format.storage import Readable
-from waypost.universal_format.tilings import split_by_span
 
 # Takes one part of a wanted box, as raw elements that are valid only during the call.
 Sink = Callable[[Box, NDArray[Any]], None]

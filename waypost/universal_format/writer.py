@@ -13,10 +13,10 @@ from waypost.universal_format import checksums
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, check_readable, checksum_of, pre_encoded, seal
 from waypost.universal_format.layout import WriteLayout
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Identity, Lineage, Manifest, TensorEntry
+from waypost.universal_format.planner import TILINGS_FILE, encode_tilings
 from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Readable, Storage
-from waypost.universal_format.tilings import TILINGS_FILE, encode_tilings
 from waypost.universal_format.transfer import FilePieces, PieceCopy, ReadTarget, run_copies
 
 _MAX_NON_FINITE = 64

@@ -15,10 +15,10 @@ from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.checksums import MAX_BLOCK_BYTES, Checksum
 from waypost.universal_format.manifest import DTYPES, MANIFEST_FILE, StoredShape, TensorEntry
+from waypost.universal_format.planner import Tiling, find_overlaps
 from waypost.universal_format.rank_files import RankIndex, index_file
 from waypost.universal_format.reader import RankView, SealedManifest, StoredReader, stored_entry
 from waypost.universal_format.storage import Readable
-from waypost.universal_format.tilings import Tiling, find_overlaps
 from waypost.universal_format.transfer import PieceCopy, ReadTarget, StoredPiece
 
 # The crc32c that follows a chunk's elements.

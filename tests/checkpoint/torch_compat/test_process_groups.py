@@ -19,7 +19,7 @@ def abandon_a_new_group(rank):
         return made[0]
 
     def make():
-        with contextlib.suppress(GeneratorExit), process_groups.stopping_once(abandoned.is_set):
+        with contextlib.suppress(GeneratorExit), process_groups.stopped_when(abandoned.is_set):
             dist.new_group()
 
     made = []

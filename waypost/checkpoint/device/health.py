@@ -49,7 +49,7 @@ class Probe:
         return self._queued - self.answered() >= STREAMS
 
 
-def is_silence_telling() -> bool:
+def silence_means_fault() -> bool:
     """Whether an unanswered probe means a fault. With few hardware queues it may just wait behind the program."""
     queues = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "")
     return not queues.isdecimal() or int(queues) >= STREAMS // 2

@@ -119,7 +119,7 @@ def abort(communicators: Iterable[Any], device: torch.device, launching: "thread
         _aborts.add(BackgroundCall(partial(run, communicator, aborting), catch=RuntimeError).start("waypost-abort"))
 
 
-def make_room(seconds: float) -> bool:
+def free_memory(seconds: float) -> bool:
     """Free device memory for a new communicator, which cannot use torch's cache. Returns whether all aborts ended.
 
     Waits up to `seconds` for the running aborts, and for none twice. The cache is released only if all have ended,

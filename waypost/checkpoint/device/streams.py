@@ -11,7 +11,7 @@ import torch
 from waypost.runtime.threads import BackgroundCall
 
 # A point in the queued work: one recorded CUDA event for each device.
-Marks = NewType("Marks", dict[torch.device, Any])
+StreamEvents = NewType("StreamEvents", dict[torch.device, Any])
 
 # cudaHostRegisterPortable and CU_STREAM_CAPTURE_MODE_RELAXED.
 _PORTABLE, _RELAXED_CAPTURE = 1, 2
@@ -40,26 +40,26 @@ def current_device() -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if is_in_use() else None
 
 
-def mark(devices: Iterable[torch.device]) -> Marks:
+def record_events(devices: Iterable[torch.device]) -> StreamEvents:
     """Record how far this thread has queued work on each device."""
     # A thread that waits for a blocking event sleeps, where otherwise it would keep a core busy.
     events = {device: torch.cuda.Event(blocking=True) for device in set(devices) if device.type == "cuda"}
     for device, event in events.items():
         event.record(torch.cuda.current_stream(device))
-    return Marks(events)
+    return StreamEvents(events)
 
 
-def follow(marks: Marks) -> None:
+def wait_on_stream(marks: StreamEvents) -> None:
     """Make this thread's current streams wait for the marked work. The thread itself does not block."""
     for device, event in marks.items():
         torch.cuda.current_stream(device).wait_event(event)
 
 
-def is_done(marks: Marks) -> bool:
+def is_done(marks: StreamEvents) -> bool:
     return all(event.query() for event in marks.values())
 
 
-def wait(marks: Marks) -> None:
+def wait(marks: StreamEvents) -> None:
     """Block until the marked work has run. This hangs if a collective with a dead peer is queued before it."""
     for event in marks.values():
         event.synchronize()
@@ -105,10 +105,10 @@ class SideStreams:
             yield
 
     @contextmanager
-    def after(self, marks: Marks) -> Iterator[None]:
+    def after(self, marks: StreamEvents) -> Iterator[None]:
         """Like `on`, and the block's work runs after the marked work."""
         with self.on(*marks):
-            follow(marks)
+            wait_on_stream(marks)
             yield
 
 

@@ -255,4 +255,4 @@ def _deliver(tensor: torch.Tensor, origin: Shape, dtype: torch.dtype, part: Box,
     with torch.inference_mode(), _reading_thread.streams.on(tensor.device):
         _copy(tensor[part.slices(origin)], torch.from_numpy(elements).view(dtype))
         # A copy that converts or scatters ends with a kernel, which no stream of the program's would wait for.
-        streams.wait(streams.mark([tensor.device]))
+        streams.wait(streams.record_events([tensor.device]))

@@ -27,9 +27,9 @@ from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError,
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.checksums import seal_of
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Lineage, ValueEntry
+from waypost.universal_format.planner import TILINGS_FILE
 from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file
 from waypost.universal_format.storage.base import always_ready
-from waypost.universal_format.tilings import TILINGS_FILE
 from waypost.universal_format.writer import EncodedManifest, seal_within_limit
 
 _log = logging.getLogger("waypost")

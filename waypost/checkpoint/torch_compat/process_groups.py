@@ -168,7 +168,7 @@ def collectives_begun(backend: Any) -> int:
 
 
 @contextmanager
-def stopping_once(is_abandoned: Callable[[], bool]) -> Iterator[None]:
+def stopped_when(is_abandoned: Callable[[], bool]) -> Iterator[None]:
     """Once `is_abandoned()`, make this thread raise instead of running another line of `distributed_c10d`.
 
     A call that a dead peer blocked may go on much later, and would then register its group among the new ones.

@@ -225,7 +225,7 @@ class DataParallelStep(Step):
         client, group, batches = self._client, self._group, self._batches
         metrics = self._recorded_metrics()
         # Wait for the device, so that a kernel that hangs is blamed on this worker's step and not on its peers.
-        streams.wait(streams.mark([self._loop.device]))
+        streams.wait(streams.record_events([self._loop.device]))
         computed, shared = perf_counter(), self._replica.buffers("shared")
         # All ranks take the buffers of the rank that had the first microbatch.
         root = next(rank for rank, run in enumerate(self._shares) if run)

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import count
 from math import inf
@@ -16,13 +17,13 @@ from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
-import waypost
 from waypost.elastic.controller.events import Draining, Event, Lost, Stop
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.errors import DeadlineError, JobError, UsageError
 from waypost.runtime.patching import environment
 from waypost.runtime.ray_connection import ADDRESS_HINT, RayConnectError, probe_address, ray_connection
 from waypost.runtime.threads import start_daemon
+from waypost.version import __version__
 
 _CONNECT_SECONDS = 120.0
 _PROBE_SECONDS = 5.0
@@ -211,7 +212,7 @@ class Actors:
 
     def _run(self, number: int, actor: Any, gpus: list[str], index: int) -> None:
         job = replace(self._config, device=f"cuda:{index}") if self._config.gpus else self._config
-        call = actor.run.remote(waypost.__version__, job.module_paths, pickle.dumps(job), number, gpus)
+        call = actor.run.remote(__version__, job.module_paths, pickle.dumps(job), number, gpus)
         self._follow(number, actor, call)
 
     def _follow(self, number: int, actor: Any, call: Any) -> None:
@@ -324,7 +325,7 @@ def _actor_class() -> type:
             where = f"{sys.executable} on {socket.gethostname()}"
             advice = f"install waypost {version} on every node, or name it in the job's runtime_env"
             try:
-                from waypost import __version__ as found
+                found = import_module("waypost").__version__
                 from waypost.elastic.driver.lifeline import tie_to_driver
                 from waypost.elastic.worker_main import work
             except ImportError as error:

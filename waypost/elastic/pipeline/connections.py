@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.device.streams import Marks
+from waypost.checkpoint.device.streams import StreamEvents
 from waypost.checkpoint.state.placement import TORCH_DTYPES, memory_of
 from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.serialized_state import bytes_of
@@ -90,9 +90,9 @@ class PinnedCopier:
         self._device, self._side = device, streams.SideStreams()
         self._buffers = [streams.host_buffer(CHUNK_BYTES, device) for _ in range(2)]
         # For each buffer, the last copies that use it.
-        self._busy = [Marks({}), Marks({})]
+        self._busy = [StreamEvents({}), StreamEvents({})]
 
-    def download(self, tensors: Sequence[Tensor], after: Marks, take: Callable[[Tensor], None]) -> None:
+    def download(self, tensors: Sequence[Tensor], after: StreamEvents, take: Callable[[Tensor], None]) -> None:
         """Pass the tensors' bytes to `take` in chunks, once the work in `after` is done. It must not keep a chunk."""
         queued: list[tuple[int, int]] = []
 
@@ -105,7 +105,7 @@ class PinnedCopier:
             for index, size, pairs in self._chunks(map(flat_bytes, tensors)):
                 for pinned, piece in pairs:
                     pinned.copy_(piece, non_blocking=True)
-                self._busy[index] = streams.mark([self._device])
+                self._busy[index] = streams.record_events([self._device])
                 queued.append((index, size))
                 if len(queued) == 2:
                     take_oldest()
@@ -124,7 +124,7 @@ class PinnedCopier:
                 fill(self._buffers[index][:size])
                 for pinned, piece in pairs:
                     piece.copy_(pinned, non_blocking=True)
-                self._busy[index] = streams.mark([self._device])
+                self._busy[index] = streams.record_events([self._device])
         for marks in self._busy:
             streams.wait(marks)
         return tensors
@@ -167,7 +167,9 @@ class CopierPool:
             finally:
                 self._free.append(copier)
 
-    def copy_out(self, pairs: Sequence[tuple[Tensor, Tensor]], after: Marks, between: Callable[[], None]) -> None:
+    def copy_out(
+        self, pairs: Sequence[tuple[Tensor, Tensor]], after: StreamEvents, between: Callable[[], None]
+    ) -> None:
         """Copy each pair's GPU tensor into its bytes in main memory. `between` is called for every chunk."""
         # numpy's copy needs none of torch's threads, which are the trainer's.
         left = [target.numpy() for target, _ in reversed(pairs) if len(target)]
@@ -266,7 +268,7 @@ class Outbox:
         self._address, self._generation, self._faults = address, generation, faults
         self._client, self._downloads = client, downloads
         # The marks say when a GPU's tensors are ready. The queue also keeps the allocator from reusing those tensors.
-        self._waiting: SimpleQueue[tuple[MessageHeader, list[_Part], Marks] | None] = SimpleQueue()
+        self._waiting: SimpleQueue[tuple[MessageHeader, list[_Part], StreamEvents] | None] = SimpleQueue()
         self._downloads_begun = self._downloads_ended = 0
         self._connection: socket.socket | None = None
         self._is_broken = False
@@ -275,7 +277,7 @@ class Outbox:
     def put(self, header: MessageHeader, tensors: list[torch.Tensor]) -> None:
         """Queue a message. The tensors must stay as they are until the peer has them."""
         parts: list[_Part] = [tensor.detach() if tensor.is_cuda else bytes_of(tensor) for tensor in tensors]
-        marks = streams.mark(tensor.device for tensor in tensors if tensor.is_cuda)
+        marks = streams.record_events(tensor.device for tensor in tensors if tensor.is_cuda)
         self._downloads_begun += bool(marks)
         self._waiting.put((header, parts, marks))
 
@@ -313,7 +315,7 @@ class Outbox:
         if self._connection is not None:
             self._connection.close()
 
-    def _send(self, header: MessageHeader, parts: list[_Part], marks: Marks) -> None:
+    def _send(self, header: MessageHeader, parts: list[_Part], marks: StreamEvents) -> None:
         if self._connection is None:
             # Stored before the handshake, so that `close` can interrupt that too.
             self._connection = connect(self._address, _CONNECT_SECONDS)

@@ -210,7 +210,7 @@ class _Serializer:
         for (target, _), body, tail in zip(self._deferred, checksums.bodies, checksums.tails(), strict=True):
             pairs += [(target[: len(body)], body), (target[len(body) :], tail)]
             bodies += [target[: len(body)]] if len(body) else []
-        transport, after = self._transport, streams.mark([checksums.sums.device])
+        transport, after = self._transport, streams.record_events([checksums.sums.device])
 
         def copy_and_check() -> bool:
             transport.downloads.copy_out(pairs, after, transport.note_progress)

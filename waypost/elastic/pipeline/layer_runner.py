@@ -153,7 +153,7 @@ class LayerRunner:
 
     def _wait_if_timed(self) -> None:
         if self._is_on_gpu and self.is_timed:
-            streams.wait(streams.mark([self.layers.device]))
+            streams.wait(streams.record_events([self.layers.device]))
 
     @contextmanager
     def _measuring(self, layer: int) -> Iterator[None]:

@@ -81,7 +81,7 @@ class P2PTransport:
 
     def wait_while_gpu_is_busy(self, key: str) -> None:
         """Return once that message is here or the GPU is idle. Only after that is this rank waiting for another."""
-        marks = streams.mark([self.downloads.device])
+        marks = streams.record_events([self.downloads.device])
         while not streams.is_done(marks):
             if self._client.wait_until(lambda: (self._call, key) in self._received, self.generation, _POLL_SECONDS):
                 return
@@ -93,7 +93,7 @@ class P2PTransport:
     def copy_out(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Copy from the GPU and wait. Each pair is a target of bytes in main memory, and the GPU's tensor."""
         if pairs:
-            after = streams.mark(source.device for _, source in pairs)
+            after = streams.record_events(source.device for _, source in pairs)
             self.run_abandonable(lambda: self.downloads.copy_out(pairs, after, self.note_progress))
 
     def note_progress(self) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
-from waypost.recovery import Policy as Recovery
+from waypost.recovery.policy import Policy as Recovery
 
 LOOP, RESTART = "loop", "restart"
 PACK, SPREAD = "pack", "spread"

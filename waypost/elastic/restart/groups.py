@@ -218,7 +218,7 @@ class ProgramGroups:
         # A batch and a CUDA graph both belong to this thread. A batch uses the group's communicator, which is aborted.
         if not is_first or process_groups.is_batching(group) or streams.is_capturing():
             return begin()
-        marks = streams.mark([device])
+        marks = streams.record_events([device])
 
         def connect() -> T:
             with self._connecting(backend), streams.SideStreams().after(marks):
@@ -242,7 +242,7 @@ class ProgramGroups:
 
         def run() -> T:
             streams.select(self._device)
-            with process_groups.stopping_once(self._over.is_set):
+            with process_groups.stopped_when(self._over.is_set):
                 return work()
 
         return self._on_own_thread(run).result()

@@ -23,7 +23,7 @@ _PROBE_EVERY, _STALLED_AFTER, _DEAD_AFTER = 0.025, 0.3, 0.8
 def _may_be_silent(probe: health.Probe, client: ControllerClient) -> bool:
     """Whether a healthy GPU might not answer either. Loading kernels can block the driver for long."""
     is_loading = client.phase in (SETUP, RENDEZVOUS, FIRST_STEP, PATIENT) and not probe.is_held_up()
-    return client.is_patient or is_loading or not health.is_silence_telling()
+    return client.is_patient or is_loading or not health.silence_means_fault()
 
 
 def _report_gpu_fault(client: ControllerClient, fault: str, stack: str = "", step: int | None = None) -> None:
@@ -136,7 +136,7 @@ class ProgramGpu:
             return not self._failed.is_set()
 
         def finish() -> None:
-            nccl.make_room(self._wait_limit / 2)
+            nccl.free_memory(self._wait_limit / 2)
             streams.synchronize(self._device)
             streams.release_cache()
 

@@ -76,7 +76,7 @@ class PendingCall(NamedTuple):
 
     work: Any
     # If the tensor is on a GPU: the work that the device must finish before it can take part.
-    after: streams.Marks | None
+    after: streams.StreamEvents | None
 
 
 class AbortableGroup:
@@ -144,7 +144,7 @@ class AbortableGroup:
         try:
             if not tensor.is_cuda:
                 return PendingCall(begin(self._gloo), None)
-            after = streams.mark([self.device])
+            after = streams.record_events([self.device])
             if not self.has_nccl:
                 return PendingCall(begin(self._gloo), after)
             self._check_not_aborted()
@@ -217,7 +217,7 @@ class AbortableGroup:
         else:
             self._calls.put(None)
 
-    def _track(self, work: Any, after: streams.Marks) -> PendingCall:
+    def _track(self, work: Any, after: streams.StreamEvents) -> PendingCall:
         self._on_device.append(call := PendingCall(work, after))
         return call
 
@@ -235,7 +235,7 @@ class AbortableGroup:
                 call.work.wait(self._wait_limit)
                 if call.after is not None:
                     # gloo has made only this thread's stream wait for its copy back to the device.
-                    streams.wait(streams.mark([self.device]))
+                    streams.wait(streams.record_events([self.device]))
             self._client.progress += 1
 
     def _check_not_aborted(self) -> None:
@@ -264,7 +264,7 @@ class AbortableGroup:
     def _connect(self, config: WorkerConfig, form: Form, all_to_all: bool) -> None:
         streams.select(self.device)
         if self.has_nccl:
-            nccl.make_room(config.policy.heartbeat_timeout / 2)
+            nccl.free_memory(config.policy.heartbeat_timeout / 2)
         # gloo waits five times this long for a peer that died after it gave its address.
         timeout = timedelta(seconds=_CONNECT_SECONDS)
         self._gloo = new_gloo(self._store, self.rank, self.size, timeout, gloo_interfaces()[:1], self._client.address)
@@ -274,7 +274,7 @@ class AbortableGroup:
 
     def _connect_nccl(self, store: Any, all_to_all: bool) -> None:
         def finish(work: Any) -> None:
-            self._wait_for([self._track(work, streams.mark([self.device]))])
+            self._wait_for([self._track(work, streams.record_events([self.device]))])
 
         self._nccl = nccl.create(store, self.rank, self.size, self.device)
         try:

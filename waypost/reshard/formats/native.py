@@ -28,11 +28,11 @@ from waypost.universal_format.checksums import block_bytes_for, checksum_of, sea
 from waypost.universal_format.layout import WriteLayout
 from waypost.universal_format.log_records import CheckpointRecord, attempt_folder, attempt_path
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Identity, Key, Path, TensorEntry
+from waypost.universal_format.planner import TILINGS_FILE, Tiling
 from waypost.universal_format.rank_files import DataFile, RankIndex, index_file
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
 from waypost.universal_format.run_listing import locate
 from waypost.universal_format.run_log import first_record
-from waypost.universal_format.tilings import TILINGS_FILE, Tiling
 from waypost.universal_format.transfer import ReadTarget
 from waypost.universal_format.writer import ManifestWriter, seal_within_limit
 from waypost.version import __version__

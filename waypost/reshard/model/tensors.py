@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from waypost.errors import MismatchError
 from waypost.universal_format.boxes import Box, Shape, cover_fault, span_in, strides_of
 from waypost.universal_format.manifest import DTYPES
-from waypost.universal_format.tilings import Tiling, find_overlaps, split_by_span
+from waypost.universal_format.planner import Tiling, find_overlaps, split_by_span
 
 Array = NDArray[Any]
 

@@ -14,7 +14,7 @@ from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents
 from waypost.reshard.model.hf_config import check_made_config
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import matching, param_state, transforms
-from waypost.reshard.spec.matching import Match, NumberTracker, RankAssignment, check_count, find_rule
+from waypost.reshard.spec.matching import Match, NumberTracker, RankPlacement, check_count, find_rule
 from waypost.reshard.spec.param_state import InputKey, ParamState, apply_rules, equal_values
 from waypost.reshard.spec.parameters import ParameterValues
 from waypost.reshard.spec.schema import Coords, Rule, Spec, Split
@@ -154,7 +154,7 @@ class _Gatherer:
         for name, number in self._spec.numbers.items():
             having = [(coords, match.captures) for match, coords, _ in matches if name in match.captures]
             if having and number.over and number.local:
-                assignment = RankAssignment(self._spec, number, self._grid.degrees)
+                assignment = RankPlacement(self._spec, number, self._grid.degrees)
                 found: dict[Coords, set[int]] = {block: set() for block in assignment.blocks}
                 for coords, captures in having:
                     found[assignment.block_of(coords)].add(int(captures[name]))
@@ -360,7 +360,7 @@ class _Scatterer:
             count = check_count(name, number, found, self._values, self._contents.url)
             is_distributed = any(name in pattern.names for _, match in matches for pattern in match.rule.stored)
             if count and number.over and is_distributed:
-                assignment = RankAssignment(self._spec, number, self._grid.degrees)
+                assignment = RankPlacement(self._spec, number, self._grid.degrees)
                 self._places[name] = assignment.places(name, count, self._values)
 
     def _apply(

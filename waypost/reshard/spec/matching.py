@@ -69,7 +69,7 @@ def check_count(name: str, number: NumberSpec, found: Collection[int], values: P
     return count
 
 
-class RankAssignment:
+class RankPlacement:
     """Assigns layers or experts to ranks in consecutive blocks, one for each coordinate along the axes of `over`."""
 
     def __init__(self, spec: Spec, number: NumberSpec, degrees: Sequence[int]) -> None:

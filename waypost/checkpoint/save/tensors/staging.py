@@ -20,7 +20,7 @@ from waypost.errors import TornError, WaypostError, some_of
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.manifest import name_of
-from waypost.universal_format.tilings import split_by_span
+from waypost.universal_format.planner import split_by_span
 
 # Clones of replicas, each with the key of its digest.
 Replicas = deque[tuple[str, torch.Tensor]]
@@ -85,7 +85,7 @@ def stage(frozen: FrozenTensors, plan: WritePlan, slot: Slot, watermark: Waterma
             if not (torn := {id(tensor) for guard in frozen.guards.values() for tensor in guard.freed()}):
                 raise
             with blocking_call("copying tensors to staging memory"):
-                streams.wait(streams.mark(frozen.marks))
+                streams.wait(streams.record_events(frozen.marks))
     if torn:
         names = some_of((name_of(leaf.path) for leaf in frozen.leaves if id(leaf.tensor) in torn), 3)
         raise TornError(
@@ -96,13 +96,13 @@ def stage(frozen: FrozenTensors, plan: WritePlan, slot: Slot, watermark: Waterma
 
 
 def _copy(frozen: FrozenTensors, batches: list[_CopyBatch], watermark: Watermark) -> None:
-    queued: deque[tuple[streams.Marks, int]] = deque()
+    queued: deque[tuple[streams.StreamEvents, int]] = deque()
     for batch, following in zip_longest(batches, batches[1:]):
         if not batch.is_awaited:
             frozen.unblocked.set()
         with blocking_call("copying tensors to staging memory"):
             _queue(frozen, batch)
-            queued.append((streams.mark(frozen.marks), batch.level))
+            queued.append((streams.record_events(frozen.marks), batch.level))
             # Leave the device a batch to copy while this thread waits for the GIL.
             runs_ahead = bool(frozen.marks) and following is not None and following.is_awaited == batch.is_awaited
             while len(queued) > runs_ahead:

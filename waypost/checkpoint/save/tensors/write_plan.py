@@ -23,8 +23,8 @@ from waypost.universal_format.layout import (
     shares,
 )
 from waypost.universal_format.manifest import DTYPES, Entry, Path, TensorEntry, ValueEntry, name_of
+from waypost.universal_format.planner import split_by_span
 from waypost.universal_format.rank_files import DataFile
-from waypost.universal_format.tilings import split_by_span
 
 # Writing can begin once the first piece is staged, and a strided device tensor needs this much spare memory.
 PIECE_BYTES = 16 << 20

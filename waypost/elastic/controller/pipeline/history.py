@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from math import fsum, isfinite, sqrt
 from typing import Any, NamedTuple
 
-from waypost import recovery
 from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.elastic.protocol.plans import Copy, ModelDescription, StageReport, StoredCheckpoint, Version
 from waypost.errors import some_of
-from waypost.recovery import LR_BOOST, Repair, Rollback
-from waypost.recovery.policy import body_of
+from waypost.recovery.policy import LR_BOOST, Repair, Rollback, Situation, body_of, choose
 
 _SMOOTHING = 0.2
 # Until its state is measured, an optimizer is taken to keep two tensors for each gradient.
@@ -109,8 +107,8 @@ class LayerHistory:
             copies |= {layer: max(copies.get(layer, 0), stored_step) for layer in lost}
         if self.shared in lost:
             lost, copies = list(range(self.shared)), {}
-        situation = recovery.Situation(state.step, lost, self._stages, self.kinds, self._norms, whole, copies)
-        return recovery.choose(state.policy.recovery, situation)
+        situation = Situation(state.step, lost, self._stages, self.kinds, self._norms, whole, copies)
+        return choose(state.policy.recovery, situation)
 
     def snapshot_steps(self, copy_index: CopyIndex) -> list[int]:
         """The steps that a rollback could go to without reading the root."""

@@ -9,13 +9,11 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, islice, pairwise, takewhile
 from math import inf
 
-from waypost import recovery
 from waypost.elastic.controller.pipeline.history import CopyIndex, LayerCosts, LayerHistory
 from waypost.elastic.controller.state import ControllerState, Worker
 from waypost.elastic.protocol.plans import LayerInventory, StageLayout, microbatches_in_flight
 from waypost.errors import some_of
-from waypost.recovery import split
-from waypost.recovery.policy import EXACT, STALE, latest_stage_ends, swapped_pairs
+from waypost.recovery.policy import EXACT, STALE, Policy, latest_stage_ends, split, swapped_pairs, unprotected
 
 TOLERANCE = 1.15  # a layout may be this much slower than the best, if it moves fewer bytes
 _COMFORTABLE = 0.7  # the share of a worker's memory to stay within, if some layout does
@@ -102,7 +100,7 @@ class LayoutPlanner:
         workers = [[self.placed[rank].number for rank in ranks] for ranks in layout.replicas]
         state.log("layout", layers=[list(stage) for stage in layout.stages], workers=workers)
         policy, stages = state.policy.recovery, layout.stages
-        layers = [layer for layer in recovery.unprotected(policy, stages, history.kinds) if layer in history.stateful]
+        layers = [layer for layer in unprotected(policy, stages, history.kinds) if layer in history.stateful]
         if not self._reported.issuperset(layers):
             self._reported.update(layers)
             warning = (
@@ -110,7 +108,7 @@ class LayoutPlanner:
                 "neighbouring stage has a layer of the same classes and shapes"
             )
             # By default averaging is only the last resort, so that is no cause for a warning.
-            state.log("cannot be averaged", "" if policy == recovery.Policy() else warning, layers=layers)
+            state.log("cannot be averaged", "" if policy == Policy() else warning, layers=layers)
         self._report_exposed(layout)
         ends = {0, len(stages) - 2} - {*swapped_pairs(stages, history.kinds)}
         if policy.swaps and len(stages) > 1 and ends and "swap" not in self._reported:

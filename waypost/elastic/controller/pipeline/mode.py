@@ -13,7 +13,7 @@ from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.messages import FINISH, HAND_OVER, SAVE_ONLY, TRAIN
 from waypost.elastic.protocol.plans import Copy, ModelDescription, Plan
 from waypost.errors import RecoveryError
-from waypost.recovery import Repair, Rollback
+from waypost.recovery.policy import Repair, Rollback
 
 _MAX_DAMAGED = 64
 _DIFFERS = "differs from the others in its layers, its optimizer or its job.steps()"

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from waypost.elastic.controller.pipeline.history import CopyIndex, LayerHistory
 from waypost.elastic.controller.state import Worker
 from waypost.elastic.protocol.plans import AVERAGE, BUILD, COPY, LOAD, TIE, LayerTask, Source, StageLayout, Version
-from waypost.recovery import Repair, Rollback
+from waypost.recovery.policy import Repair, Rollback
 
 
 class TransferPlan:

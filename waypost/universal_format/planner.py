@@ -1,4 +1,4 @@
-"""Tilings, which say who holds which box of a tensor, and the planner that intersects a wanted box with one.
+"""The planner, which intersects a wanted box with a tiling: the table of who holds which box of a tensor.
 
 Every restore and conversion plans its copies with this. In the tilings file, tensors that are cut alike share a table.
 """
