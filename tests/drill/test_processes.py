@@ -84,7 +84,7 @@ def test_a_script_cannot_delete_its_real_root_or_reach_it_with_another_environme
     assert not junk.exists()
 
     claiming = "import sys, waypost.universal_format.run_log as log, waypost.universal_format.storage as s\n"
-    claiming += "log.LogWriter(s.open_storage(sys.argv[1]))"
+    claiming += "log.EpochWriter(s.open_storage(sys.argv[1]))"
     launcher = ["sh", "-c", 'env -u WAYPOST_DRILL "$@"; exit', "sh"]
     assert "only a Checkpointer" in drilled("--", *launcher, sys.executable, "-c", claiming, root)["output"][-1]
     assert sorted(root.rglob("*")) == files
