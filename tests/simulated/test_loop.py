@@ -297,6 +297,8 @@ def test_garbage_from_a_peers_abort_never_counts(run, tmp_path, phase):
             return calls[0]
 
         def look(group, calls):
+            if group.generation != generation:  # after the kill, one survivor's abort may leave another garbage too
+                return
             if any((tensor == 77).all() for call in calls if call.after for tensor in call.work.result()):
                 (tmp_path / f"garbage {job.worker}").touch()
 
