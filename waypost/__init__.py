@@ -83,34 +83,25 @@ __all__ = [
     "shield_worker",
 ]
 
-_HOMES = {
-    "Box": "universal_format.boxes",
-    "Checkpoint": "checkpoint.opened",
-    "Checkpointer": "checkpoint.checkpointer",
-    "ConvertReport": "reshard.api",
-    "DataLoader": "data.loader",
-    "Follower": "checkpoint.follower",
-    "PerRank": "checkpoint.markers",
-    "PreemptionReport": "checkpoint.reports",
-    "RankIndependent": "checkpoint.markers",
-    "RestoreReport": "checkpoint.reports",
-    "SaveHandle": "checkpoint.reports",
-    "SaveReport": "checkpoint.reports",
-    "Stats": "checkpoint.reports",
-    "convert": "reshard.api",
-    "load": "checkpoint.one_shot",
-    "open": "checkpoint.opened",
-    "save": "checkpoint.one_shot",
-    "sharded": "checkpoint.markers",
-    "shield_worker": "data.shielding",
+_LAZY_NAMES = {
+    "checkpoint.checkpointer": ["Checkpointer"],
+    "checkpoint.follower": ["Follower"],
+    "checkpoint.markers": ["PerRank", "RankIndependent", "sharded"],
+    "checkpoint.one_shot": ["load", "save"],
+    "checkpoint.opened": ["Checkpoint", "open"],
+    "checkpoint.reports": ["PreemptionReport", "RestoreReport", "SaveHandle", "SaveReport", "Stats"],
+    "data.loader": ["DataLoader"],
+    "data.shielding": ["shield_worker"],
+    "reshard.api": ["ConvertReport", "convert"],
+    "universal_format.boxes": ["Box"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'waypost' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"waypost.{_HOMES[name]}"), name)
-    return globals()[name]
+    for module, names in _LAZY_NAMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"waypost.{module}"), name))
+    raise AttributeError(f"module 'waypost' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 
-from waypost.runtime.threads import BackgroundCall
+from waypost.runtime.deadlines import BackgroundCall
 
 
 def test_a_blocked_call_can_be_left_behind_and_still_finishes():

@@ -14,11 +14,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from waypost.checkpoint import hooks, options
+from waypost.checkpoint import hooks
 from waypost.checkpoint.coordination.coordinator import CollectiveRounds, Coordinator
-from waypost.checkpoint.levels.cluster import Cluster, LevelOptions
+from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.parts import PartSummary
-from waypost.checkpoint.options import DEFAULT_FOLDER
+from waypost.checkpoint.options import DEFAULT_FOLDER, CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.restore.collective import Candidate, CandidateKey, NodeContents, choose
 from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore
@@ -30,7 +30,7 @@ from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, raise_if
 from waypost.runtime.memory import collector_paused
 from waypost.universal_format.manifest import DTYPES, Identity
 from waypost.universal_format.reader import RankView, ShardedReader, stored_entry
-from waypost.universal_format.storage import Readable, Url, local_path, open_storage
+from waypost.universal_format.storage import Readable, Url, open_storage
 from waypost.universal_format.transfer import ReadTarget, Transferred
 
 _log = logging.getLogger("waypost")
@@ -118,8 +118,7 @@ class Follower:
         if not isinstance(checked_state(state), MutableMapping) or not state:
             raise UsageError('state must be a dict of what to load, such as {"model": model}')
         checked_skip(skip)
-        disk = None if local_dir is None else local_path("local_dir", local_dir)
-        levels = LevelOptions(True, local_path("staging_dir", staging_dir), None, options.node(node), disk, None)
+        levels = CheckpointerOptions(staging_dir=staging_dir, node=node, local_dir=local_dir, redundancy=None)
         self.state = state
         self.step: int | None = None
         self.lost = 0

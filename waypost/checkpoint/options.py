@@ -18,7 +18,7 @@ ReplicaCheck = Literal["sample", "always", "never"]
 
 @dataclass(kw_only=True)
 class CheckpointerOptions:
-    """`Checkpointer` says what each means. Those that are not checked here are checked by `open_session`."""
+    """`Checkpointer` says what each means. `signals` and `redundancy` are checked where they are used."""
 
     keep: int | None = None
     keep_every: int | None = None
@@ -61,8 +61,7 @@ class CheckpointerOptions:
         self.local_dir = None if self.local_dir is None else local_path("local_dir", self.local_dir)
         self.grace, self.mtbf = seconds("grace", self.grace), seconds("mtbf", self.mtbf)
         checked_timeout(self.timeout)
-
-    def check_retention(self) -> None:
+        checked_node(self.node)
         for name, value in (("keep", self.keep), ("keep_every", self.keep_every)):
             if value is not None:
                 count(name, value)
@@ -85,7 +84,7 @@ def seconds(name: str, value: Any) -> float | None:
     return None if value is None else float(checked_timeout(value, name))
 
 
-def node(value: Any) -> str | None:
+def checked_node(value: Any) -> str | None:
     if value is None:
         return os.environ.get("WAYPOST_NODE") or None
     if type(value) not in (str, int) or value == "":

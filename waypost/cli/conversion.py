@@ -11,19 +11,7 @@ from typing import Annotated
 import typer
 from msgspec import to_builtins
 
-from waypost.cli.common import (
-    AsJson,
-    Config,
-    Model,
-    ParameterNames,
-    Settings,
-    Spec,
-    Step,
-    Timeout,
-    failing_in_one_line,
-    print_report,
-    settings_of,
-)
+from waypost.cli import common
 from waypost.cli.display import line, notes_of, printable, size_of, table
 from waypost.cli.reports import Report
 from waypost.errors import SpecError, UsageError, WaypostError, some_of
@@ -47,9 +35,9 @@ def convert(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint of any format: a path or a URL.")],
     target: Annotated[str, typer.Argument(metavar="DST", help="A folder; a file for safetensors and torch.")],
     to: Annotated[str, typer.Option(metavar="FORMAT", help=_FORMATS)],
-    spec: Spec = None,
+    spec: common.Spec = None,
     to_spec: Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="A spec of the target's layout.")] = None,
-    settings: Settings = None,
+    settings: common.Settings = None,
     to_set: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="--set for the target alone.")] = None,
     tp: Annotated[int | None, typer.Option(min=1, help="The target's tensor-parallel ranks.")] = None,
     pp: Annotated[int | None, typer.Option(min=1, help="The target's pipeline stages.")] = None,
@@ -58,20 +46,20 @@ def convert(
     dtype: Annotated[str | None, typer.Option(help="Cast the model's floats, as in bfloat16.")] = None,
     master: Annotated[bool, typer.Option("--master", help="Take the fp32 master weights as the model's.")] = False,
     only: Only = None,
-    step: Step = None,
-    model: Model = None,
-    config: Config = None,
-    parameter_names: ParameterNames = None,
+    step: common.Step = None,
+    model: common.Model = None,
+    config: common.Config = None,
+    parameter_names: common.ParameterNames = None,
     no_crc: Annotated[bool, typer.Option("--no-crc", help="Do not check the CRCs in torch's files.")] = False,
     memory: Annotated[str, typer.Option(metavar="SIZE", help="The budget for tensors in flight.")] = "256MB",
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint's files at DST.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and its bytes; write nothing.")] = False,
-    as_json: AsJson = False,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: common.AsJson = False,
+    timeout: common.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Convert a checkpoint to another format or layout. After an interruption, the same command carries on."""
-    with _resume_hint_on_interrupt(dry_run), failing_in_one_line():
+    with _resume_hint_on_interrupt(dry_run), common.failing_in_one_line():
         from waypost.reshard.api import convert as run
 
         degrees = {axis: degree for axis, degree in (("tp", tp), ("pp", pp)) if degree is not None}
@@ -82,8 +70,8 @@ def convert(
                 to=to,
                 spec=spec,
                 to_spec=to_spec,
-                settings=settings_of(settings),
-                to_settings=settings_of(to_set) | degrees,
+                settings=common.settings_of(settings),
+                to_settings=common.settings_of(to_set) | degrees,
                 step=step,
                 parameter_names=parameter_names,
                 model=model,
@@ -102,7 +90,7 @@ def convert(
                 timeout=timeout,
             )
         lists = {key: [item._asdict() for item in getattr(done, key)] for key in ("tensors", "left_behind")}
-        print_report(to_builtins(vars(done) | lists), _print_conversion, as_json)
+        common.print_report(to_builtins(vars(done) | lists), _print_conversion, as_json)
 
 
 def diff(
@@ -111,19 +99,19 @@ def diff(
     atol: Annotated[float | None, typer.Option(min=0, help="Allow this absolute difference.")] = None,
     rtol: Annotated[float | None, typer.Option(min=0, help="Allow this difference relative to B.")] = None,
     only: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Only this key or these names.")] = None,
-    common: Annotated[bool, typer.Option("--common", help="Ignore tensors that only one of them has.")] = False,
+    only_common: Annotated[bool, typer.Option("--common", help="Ignore tensors that only one of them has.")] = False,
     spec: Annotated[str | None, typer.Option(help="A spec, for whichever of them has its stored layout.")] = None,
     spec_a: Annotated[str | None, typer.Option(help="A spec for A alone.")] = None,
     spec_b: Annotated[str | None, typer.Option(help="A spec for B alone.")] = None,
-    settings: Settings = None,
+    settings: common.Settings = None,
     step_a: Annotated[int | None, typer.Option(min=0, help="A's checkpoint of this step.")] = None,
     step_b: Annotated[int | None, typer.Option(min=0, help="B's checkpoint of this step.")] = None,
-    parameter_names: ParameterNames = None,
-    as_json: AsJson = False,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    parameter_names: common.ParameterNames = None,
+    as_json: common.AsJson = False,
+    timeout: common.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Compare two checkpoints of any formats and layouts: bit for bit, unless a tolerance is given."""
-    with failing_in_one_line():
+    with common.failing_in_one_line():
         from waypost.reshard.diff import Tolerance, compare
 
         if not all(isfinite(number or 0) for number in (atol, rtol)):
@@ -133,7 +121,7 @@ def diff(
             (
                 url,
                 read_options(
-                    step=at, spec=own or spec, settings=settings_of(settings), parameter_names=parameter_names
+                    step=at, spec=own or spec, settings=common.settings_of(settings), parameter_names=parameter_names
                 ),
                 not own,
             )
@@ -143,10 +131,10 @@ def diff(
         def work() -> Report:
             a, b = read_pair(sides)
             found = compare(a, b, _keys(only), tolerance)
-            unmatched = (found.only_first or found.only_second) and not common
+            unmatched = (found.only_first or found.only_second) and not only_common
             compared = found.identical + found.within_tolerance
             return {
-                "same": not found.differences and not unmatched and bool(compared or not common),
+                "same": not found.differences and not unmatched and bool(compared or not only_common),
                 "a": {"url": a.url, "format": a.format, "step": a.step, "only": found.only_first, "notes": a.notes},
                 "b": {"url": b.url, "format": b.format, "step": b.step, "only": found.only_second, "notes": b.notes},
                 "identical": found.identical,
@@ -160,48 +148,48 @@ def diff(
             }
 
         report = supervise(work, checked_timeout(timeout))
-        print_report(report, _print_comparison, as_json)
+        common.print_report(report, _print_comparison, as_json)
     raise typer.Exit(0 if report["same"] else 1)
 
 
 @spec_app.command("list")
-def list_specs(as_json: AsJson = False) -> None:
+def list_specs(as_json: common.AsJson = False) -> None:
     """The built-in specs."""
-    with failing_in_one_line():
+    with common.failing_in_one_line():
         from waypost.reshard.spec import parse_spec
 
         specs = [{"name": name, "about": parse_spec(spec_text(name)).about} for name in built_in_specs()]
-        print_report({"specs": specs}, _print_specs, as_json)
+        common.print_report({"specs": specs}, _print_specs, as_json)
 
 
 @spec_app.command()
-def show(name: SpecName, as_json: AsJson = False) -> None:
+def show(name: SpecName, as_json: common.AsJson = False) -> None:
     """Print a spec, to read it or to start your own from."""
-    with failing_in_one_line():
-        print_report({"name": name, "text": spec_text(name).text}, _print_spec_text, as_json)
+    with common.failing_in_one_line():
+        common.print_report({"name": name, "text": spec_text(name).text}, _print_spec_text, as_json)
 
 
 @spec_app.command()
 def check(
     name: SpecName,
     checkpoint: Annotated[str | None, typer.Argument(metavar="[CHECKPOINT]", help="Also try it on this.")] = None,
-    settings: Settings = None,
-    config: Config = None,
-    as_json: AsJson = False,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    settings: common.Settings = None,
+    config: common.Config = None,
+    as_json: common.AsJson = False,
+    timeout: common.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Find the mistakes in a spec. No tensor is read."""
-    with failing_in_one_line():
+    with common.failing_in_one_line():
         from waypost.reshard.spec import parse_spec
 
-        options = read_options(spec=name, settings=settings_of(settings), config=config)
+        options = read_options(spec=name, settings=common.settings_of(settings), config=config)
         try:
             spec = parse_spec(spec_text(name))
             tried = supervise(lambda: _try_spec(checkpoint, options), checked_timeout(timeout)) if checkpoint else None
         except SpecError as error:  # here it is the command's finding, and elsewhere it is wrong usage
             raise WaypostError(str(error)) from None
         report = {"name": name, "rules": len(spec.rules), "ranks": spec.ranks, "parameters": list(spec.parameters)}
-        print_report(report | {"checkpoint": tried}, _print_spec_check, as_json)
+        common.print_report(report | {"checkpoint": tried}, _print_spec_check, as_json)
 
 
 def _try_spec(url: str, options: ReadOptions) -> Report:

@@ -20,9 +20,8 @@ from waypost.elastic.pipeline.pipeline import Pipeline
 from waypost.elastic.protocol.config import RESTART
 from waypost.elastic.protocol.messages import PATIENT, Leave, Note, Returned
 from waypost.elastic.worker.base_loop import BaseLoop, RankZeroObjects, StepIterator
-from waypost.elastic.worker.batches import BatchSchedule, seed_generators
 from waypost.elastic.worker.controller_client import ControllerClient, flush_output
-from waypost.elastic.worker.step import Step
+from waypost.elastic.worker.step import BatchSchedule, Step, seed_generators
 from waypost.errors import UsageError
 from waypost.recovery import Policy as Recovery
 from waypost.universal_format.values import NotPlain, encode_value

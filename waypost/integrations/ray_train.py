@@ -16,8 +16,7 @@ from ray.train.v2._internal.constants import is_v2_enabled
 from ray.train.v2._internal.execution.context import get_train_context
 
 from waypost.checkpoint import checkpointer
-from waypost.checkpoint.engine import wait_for_outcome
-from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
+from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport, wait_for_outcome
 from waypost.errors import CorruptError, NotFoundError, UsageError
 from waypost.integrations.common import check_release
 from waypost.runtime.deadlines import supervise

@@ -1,22 +1,60 @@
-"""Deadlines for calls that cannot be interrupted, such as a read from a dead mount.
+"""Deadlines for calls that cannot be interrupted, such as a read from a dead mount, and threads that can be abandoned.
 
-`supervise` runs work on a thread that can be abandoned. The work wraps each blocking call in `blocking_call`, so
-the deadline applies to one call at a time: a slow job that keeps moving is left alone.
+`supervise` runs work on such a thread. The work wraps each blocking call in `blocking_call`, so the deadline applies to
+one call at a time: a slow job that keeps moving is left alone.
 """
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from time import monotonic, sleep
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from waypost.errors import DeadlineError, UsageError
-from waypost.runtime.threads import BackgroundCall
 
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
 _CHECK_SECONDS = 0.1
+
+
+def start_daemon(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
+    """Start a daemon thread. Unlike a pool's thread, it cannot keep the process alive when it is stuck."""
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+class BackgroundCall(Future[T]):
+    """A call and its future result. `start` gives it a thread of its own; a long-lived thread calls `run` instead.
+
+    An error of the class `catch` becomes the result, and any other goes to `threading.excepthook`. A caught error
+    loses its traceback unless `keep_traceback` is set, since the frames would keep tensors and process groups alive.
+    """
+
+    def __init__(
+        self, work: Callable[[], T], *, catch: type[BaseException] = BaseException, keep_traceback: bool = False
+    ) -> None:
+        super().__init__()
+        self._work, self._catch, self._keep_traceback = work, catch, keep_traceback
+
+    def start(self, name: str) -> Self:
+        self._thread = start_daemon(name, self.run)
+        return self
+
+    def run(self) -> None:
+        try:
+            self.set_result(self._work())
+        except self._catch as error:
+            self.set_exception(error if self._keep_traceback else error.with_traceback(None))
+        finally:
+            del self._work  # what it refers to may have a destructor that blocks, which must run on this thread
+
+    def join(self, seconds: float | None = None) -> bool:
+        """Wait for the thread that `start` made, and return whether it has ended."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
 
 
 class _SupervisedWork:

@@ -10,9 +10,8 @@ from contextlib import suppress
 import msgspec
 
 from waypost.errors import PeerError
-from waypost.runtime.deadlines import raise_if_abandoned
+from waypost.runtime.deadlines import raise_if_abandoned, start_daemon
 from waypost.runtime.descriptors import Socket, connect, listen
-from waypost.runtime.threads import start_daemon
 
 # What decoding a malformed message can raise.
 MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)

@@ -15,29 +15,9 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from waypost.errors import CorruptError, StateError, UsageError
-from waypost.universal_format import zarr_reader
+from waypost.universal_format import checksums, manifest, zarr_reader
 from waypost.universal_format.boxes import Box, Shape
-from waypost.universal_format.checksums import (
-    MAX_BLOCK_BYTES,
-    ZARR_FEATURE,
-    block_bytes_for,
-    block_checksums,
-    checksum_of,
-    seal_of,
-)
 from waypost.universal_format.layout import WriteLayout
-from waypost.universal_format.manifest import (
-    DTYPES,
-    MANIFEST_FILE,
-    SIDE_FOLDER,
-    UNFINISHED_FILE,
-    WORK_FOLDER,
-    Entry,
-    Identity,
-    Lineage,
-    TensorEntry,
-    checked_entries,
-)
 from waypost.universal_format.rank_files import index_file
 from waypost.universal_format.writer import ManifestWriter, seal_within_limit
 from waypost.universal_format.zarr_reader import MAX_CHUNKS, TRAILER_BYTES, StoredArray, cell_count, cells
@@ -55,12 +35,18 @@ _COUNTS_TRIED = 64
 _HASHED_FOLDER = "%FF"
 # zarr-python takes a backslash for a slash, and tensorstore keeps the suffix for its lock files.
 _NEEDS_ESCAPE = re.compile(r"%(?=[0-9A-Fa-f]{2})|[\x00-\x1f\\/]|\A\.(?=\.*\Z)|\A_(?=_)|\.(?=__lock\Z)")
-_RESERVED_NAMES = (MANIFEST_FILE, index_file(0), UNFINISHED_FILE, WORK_FOLDER, SIDE_FOLDER)
+_RESERVED_NAMES = (
+    manifest.MANIFEST_FILE,
+    index_file(0),
+    manifest.UNFINISHED_FILE,
+    manifest.WORK_FOLDER,
+    manifest.SIDE_FOLDER,
+)
 _NATIVE = re.compile(r"bool|u?int\d+|float(16|32|64)|complex(64|128)")
 
 
 class _Array(NamedTuple):
-    entry: TensorEntry
+    entry: manifest.TensorEntry
     folder: str
     band_shape: Shape
     chunk_shape: Shape
@@ -103,26 +89,28 @@ def clipped(box: Box, shape: Shape) -> Box:
     return Box(box.offset, tuple(min(size, limit - at) for at, size, limit in zip(*box, shape, strict=True)))
 
 
-def bands(entry: TensorEntry) -> list[Box]:
+def bands(entry: manifest.TensorEntry) -> list[Box]:
     """Boxes of at most 16 MiB that cover the tensor once, in row-major order; none if it is empty."""
-    band_shape, _ = band_and_chunk(entry.shape, DTYPES[entry.dtype].itemsize)
+    band_shape, _ = band_and_chunk(entry.shape, manifest.DTYPES[entry.dtype].itemsize)
     return [clipped(band, entry.shape) for band in cells(Box.whole(entry.shape), band_shape)]
 
 
 class ZarrWriter:
     """Takes bands in any order. It is immutable, so threads may share it; writers of equal entries share digests."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self._entries = [replace(entry, tiling=None) if isinstance(entry, TensorEntry) else entry for entry in entries]
+    def __init__(self, entries: Sequence[manifest.Entry]) -> None:
+        self._entries = [
+            replace(entry, tiling=None) if isinstance(entry, manifest.TensorEntry) else entry for entry in entries
+        ]
         self._check_entries(dict.fromkeys(entry.name for entry in entries))
-        tensors = {entry.name: entry for entry in self._entries if isinstance(entry, TensorEntry)}
+        tensors = {entry.name: entry for entry in self._entries if isinstance(entry, manifest.TensorEntry)}
         least_block_bytes = sum(entry.nbytes for entry in tensors.values()) // _BLOCKS_WANTED
         self._arrays = {
             name: _array_of(entry, array_folder(name, tensors), least_block_bytes) for name, entry in tensors.items()
         }
 
     def encode_band(
-        self, entry: TensorEntry, band: Box, elements: NDArray[Any]
+        self, entry: manifest.TensorEntry, band: Box, elements: NDArray[Any]
     ) -> tuple[list[tuple[str, memoryview]], str]:
         """The band's chunk files, by relative path, and the digest of them that `closing_files` needs."""
         array = self._arrays[entry.name]
@@ -133,9 +121,9 @@ class ZarrWriter:
             or band != clipped(Box(band.offset, array.band_shape), shape)
         ):
             raise UsageError(f"{band} is not one of the bands of {entry.name}")
-        if (elements.shape, elements.itemsize) != (band.shape, DTYPES[array.entry.dtype].itemsize):
+        if (elements.shape, elements.itemsize) != (band.shape, manifest.DTYPES[array.entry.dtype].itemsize):
             raise UsageError(f"{entry.name}{band} cannot be made of {elements.dtype} {list(elements.shape)}")
-        files, checksums = [], b""
+        files, sums = [], b""
         for chunk in cells(band, array.chunk_shape):
             part = clipped(chunk, shape)
             buffer = (np.empty if part == chunk else np.zeros)(array.chunk_bytes + TRAILER_BYTES, np.uint8)
@@ -143,9 +131,9 @@ class ZarrWriter:
             padded[part.slices(chunk.offset)] = elements[part.slices(band.offset)]
             contents = buffer.data
             contents[-TRAILER_BYTES:] = crc32c(contents[:-TRAILER_BYTES]).to_bytes(TRAILER_BYTES, "little")
-            checksums += block_checksums(contents[:-TRAILER_BYTES], array.block_bytes).tobytes()
+            sums += checksums.block_checksums(contents[:-TRAILER_BYTES], array.block_bytes).tobytes()
             files.append((zarr_reader.chunk_path(array.folder, chunk), contents))
-        return files, b64encode(checksums).decode()
+        return files, b64encode(sums).decode()
 
     def closing_files(
         self,
@@ -154,7 +142,7 @@ class ZarrWriter:
         digests: Mapping[str, Sequence[str]],
         step: int | None,
         metrics: dict[str, float],
-        lineage: Lineage,
+        lineage: manifest.Lineage,
         producer: dict[str, str],
         generators: dict[str, Any],
         non_finite: Iterable[str] = (),
@@ -170,37 +158,37 @@ class ZarrWriter:
                 held=[entry.name for entry in self._entries if entry.is_listed_by_holders],
                 generators=generators,
                 arrays={name: _stored(array, digests.get(name, ())) for name, array in self._arrays.items()},
-                nodes={folder: checksum_of(node) for folder, node in nodes.items()},
+                nodes={folder: checksums.checksum_of(node) for folder, node in nodes.items()},
             )
         )
         layout = WriteLayout(self._entries, tilings=[], always_per_rank=[], assignments=[])
-        manifest = ManifestWriter(layout, producer, features=(ZARR_FEATURE,)).encode(
-            identity=Identity(uuid.uuid4().hex, 1, 1),
+        encoded = ManifestWriter(layout, producer, features=(checksums.ZARR_FEATURE,)).encode(
+            identity=manifest.Identity(uuid.uuid4().hex, 1, 1),
             step=step,
             lineage=lineage,
             metrics=metrics,
             values=values,
             differing=(),
-            indexes=[seal_of(index)],
+            indexes=[checksums.seal_of(index)],
             non_finite=non_finite,
         )
         files = [(zarr_reader.node_path(folder), node) for folder, node in nodes.items()]
-        return [*files, (index_file(0), index), (MANIFEST_FILE, manifest.data)]
+        return [*files, (index_file(0), index), (manifest.MANIFEST_FILE, encoded.data)]
 
     def _check_entries(self, values: dict[str, Any]) -> None:
         try:
-            checked_entries(self._entries, values, "the state")
+            manifest.checked_entries(self._entries, values, "the state")
         except CorruptError as error:
             raise StateError(str(error)) from None
 
 
-def _array_of(entry: TensorEntry, folder: str, least_block_bytes: int) -> _Array:
-    itemsize = DTYPES[entry.dtype].itemsize
+def _array_of(entry: manifest.TensorEntry, folder: str, least_block_bytes: int) -> _Array:
+    itemsize = manifest.DTYPES[entry.dtype].itemsize
     band_shape, chunk_shape = band_and_chunk(entry.shape, itemsize)
     if cell_count(entry.shape, chunk_shape) > MAX_CHUNKS:
         raise StateError(f"{entry.name} has {entry.nbytes} bytes, too many for one Zarr array; use the sharded form")
-    block_bytes = block_bytes_for(chunk_shape, itemsize)
-    while block_bytes < least_block_bytes and 2 * block_bytes <= MAX_BLOCK_BYTES:
+    block_bytes = checksums.block_bytes_for(chunk_shape, itemsize)
+    while block_bytes < least_block_bytes and 2 * block_bytes <= checksums.MAX_BLOCK_BYTES:
         block_bytes *= 2
     return _Array(entry, folder, band_shape, chunk_shape, prod(chunk_shape) * itemsize, block_bytes)
 
@@ -235,9 +223,9 @@ def _escaped(segment: str, top: bool) -> str:
     return _NEEDS_ESCAPE.sub(lambda found: f"%{ord(found[0]):02X}", segment)
 
 
-def array_node(entry: TensorEntry, chunk_shape: Shape) -> dict[str, Any]:
+def array_node(entry: manifest.TensorEntry, chunk_shape: Shape) -> dict[str, Any]:
     # One array of a type that zarr-python lacks would keep it from listing the whole group.
-    stored = entry.dtype if _NATIVE.fullmatch(entry.dtype) else f"uint{8 * DTYPES[entry.dtype].itemsize}"
+    stored = entry.dtype if _NATIVE.fullmatch(entry.dtype) else f"uint{8 * manifest.DTYPES[entry.dtype].itemsize}"
     tie = {} if entry.alias_of is None else {"alias_of": entry.alias_of}
     return {
         "zarr_format": 3,

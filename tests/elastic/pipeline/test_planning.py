@@ -17,7 +17,7 @@ from waypost.elastic.controller.pipeline.layouts import (
     stages_for,
 )
 from waypost.elastic.pipeline.schedule import actions_by_rank, entry_order, path_of
-from waypost.elastic.worker.batches import shares
+from waypost.elastic.worker.step import shares
 from waypost.errors import RecoveryError
 from waypost.recovery import Policy, Situation, choose, layer_order, split
 from waypost.recovery.policy import latest_stage_ends

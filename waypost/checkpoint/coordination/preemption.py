@@ -20,8 +20,8 @@ import msgspec
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.hooks import PAUSE
 from waypost.errors import WaypostError
+from waypost.runtime.deadlines import BackgroundCall, start_daemon
 from waypost.runtime.signals import SignalHandler
-from waypost.runtime.threads import BackgroundCall, start_daemon
 
 _log = logging.getLogger("waypost")
 _POLL_SECONDS = 0.05

@@ -7,7 +7,7 @@ from time import monotonic, sleep
 import torch
 
 from waypost.checkpoint.device import streams
-from waypost.runtime.threads import BackgroundCall
+from waypost.runtime.deadlines import BackgroundCall
 
 # CUDA maps streams onto 8 hardware queues, so any one stream may be stuck behind another's work.
 STREAMS = 8

@@ -25,7 +25,7 @@ import torch.distributed as dist
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.process_groups import nccl_class, set_timeout
 from waypost.errors import UnsupportedError
-from waypost.runtime.threads import BackgroundCall
+from waypost.runtime.deadlines import BackgroundCall
 
 # torch's own switch: 1 for communicators that can be aborted while they are being made, and 0 for blocking ones.
 NONBLOCKING = "TORCH_NCCL_USE_COMM_NONBLOCKING"

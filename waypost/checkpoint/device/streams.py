@@ -8,7 +8,7 @@ from typing import Any, NewType
 
 import torch
 
-from waypost.runtime.threads import BackgroundCall
+from waypost.runtime.deadlines import BackgroundCall
 
 # A point in the queued work: one recorded CUDA event for each device.
 StreamEvents = NewType("StreamEvents", dict[torch.device, Any])

@@ -6,26 +6,21 @@ the calls, and `session` the threads and memory behind them.
 
 from waypost.checkpoint.engine.core import Engine, open_engines
 from waypost.checkpoint.engine.session import Role
-from waypost.checkpoint.reports import wait_for_outcome
 from waypost.checkpoint.restore.driver import fill_from, load_values
 from waypost.checkpoint.restore.match_result import checked_skip, patterns_matching
 from waypost.checkpoint.restore.reads import Reads
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.checkpoint.save.tensors.write_plan import catalog_of
-from waypost.checkpoint.state.scanning import can_be_non_finite, diverged_weights
 
 __all__ = [
     "DivergenceJudge",
     "Engine",
     "Reads",
     "Role",
-    "can_be_non_finite",
     "catalog_of",
     "checked_skip",
-    "diverged_weights",
     "fill_from",
     "load_values",
     "open_engines",
     "patterns_matching",
-    "wait_for_outcome",
 ]

@@ -15,17 +15,16 @@ from typing import Any
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.preemption import Preemption, exit_now
 from waypost.checkpoint.hooks import LAUNCHER_SIGNALS, Hooks, Observer
-from waypost.checkpoint.levels.cluster import Cluster, LevelOptions
+from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.node_store import root_digest
-from waypost.checkpoint.levels.parity import Redundancy
-from waypost.checkpoint.options import CheckpointerOptions, node
+from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import PreemptionReport, SaveHandle
 from waypost.checkpoint.save.saver import Saver
 from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.errors import DeadlineError
 from waypost.runtime import at_exit
+from waypost.runtime.deadlines import start_daemon
 from waypost.runtime.signals import SignalHandler, checked_signals
-from waypost.runtime.threads import start_daemon
 from waypost.universal_format.storage import Storage, Url, open_storage
 
 _log = logging.getLogger("waypost")
@@ -207,15 +206,6 @@ def open_session(
 ) -> Session:
     """Collective. Check the options, meet the other ranks, and start the save path."""
     trains = role is Role.TRAINING
-    options.check_retention()
-    levels = LevelOptions(
-        memory=bool(options.memory),
-        staging_dir=str(options.staging_dir),
-        redundancy=Redundancy.checked(options.redundancy),
-        node=node(options.node),
-        local_dir=None if options.local_dir is None else str(options.local_dir),
-        local_every=options.local_every,
-    )
     numbers = checked_signals(options.signals)
     inventory = TensorInventory(state())
     # Before the ranks meet, so that a signal during start-up is not lost.
@@ -223,7 +213,7 @@ def open_session(
     try:
         storage = open_storage(url, options.storage_options, single_writer=options.single_writer)
         coordinator = Coordinator(options.group, options.local, options.timeout, hooks.launcher)
-        cluster = Cluster(coordinator, storage, levels, inventory.model_digest)
+        cluster = Cluster(coordinator, storage, options, inventory.model_digest)
     except BaseException:
         signals.remove()
         raise

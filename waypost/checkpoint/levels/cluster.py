@@ -7,7 +7,6 @@ import secrets
 import socket
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -22,22 +21,13 @@ from waypost.checkpoint.levels.node_store import NodeStore, bases
 from waypost.checkpoint.levels.parity import Redundancy, parity_tasks_of
 from waypost.checkpoint.levels.parts import PartLocations
 from waypost.checkpoint.levels.server import Address, LocalNode, NodeReader, PeerServer, RemoteNode
+from waypost.checkpoint.options import CheckpointerOptions, checked_node
 from waypost.errors import PeerError, UsageError
 from waypost.universal_format.storage import Storage
 
 _log = logging.getLogger("waypost")
 _SUITE = Suite(KEM.X25519, KDF.HKDF_SHA256, AEAD.AES_128_GCM)
 _SECRET_PURPOSE = b"waypost peer secret"
-
-
-@dataclass(frozen=True)
-class LevelOptions:
-    memory: bool
-    staging_dir: str
-    redundancy: Redundancy | None
-    node: str | None
-    local_dir: str | None
-    local_every: int | None
 
 
 class _RankInfo(Struct, array_like=True):
@@ -59,18 +49,19 @@ class Cluster:
     Making one is collective. Ranks that give the same `model` digest are taken for data-parallel replicas.
     """
 
-    def __init__(self, coordinator: Coordinator, root: Storage, options: LevelOptions, model: int = 0) -> None:
+    def __init__(self, coordinator: Coordinator, root: Storage, options: CheckpointerOptions, model: int = 0) -> None:
         self._coordinator, self._root = coordinator, root
-        folders = bases(options.staging_dir, options.local_dir)
-        node_stores = [NodeStore.of(level, base, root, options.node) for level, base in folders]
+        node, wanted = checked_node(options.node), Redundancy.checked(options.redundancy)
+        folders = bases(str(options.staging_dir), None if options.local_dir is None else str(options.local_dir))
+        node_stores = [NodeStore.of(level, base, root, node) for level, base in folders]
         self.disk = node_stores[2] if options.local_dir else None
         # Staging uses the first, and the second when that is full. `local_dir` may be the same folder as the second.
         self.staging = node_stores[:2] if options.memory else []
         self.here = LocalNode(list({store.path: store for store in (*self.staging, *node_stores[2:])}.values()))
-        self._name = options.node or socket.gethostname()
-        settings = f"memory={options.memory}, redundancy={options.redundancy and tuple(options.redundancy)}, "
+        self._name = node or socket.gethostname()
+        settings = f"memory={bool(options.memory)}, redundancy={wanted and tuple(wanted)}, "
         settings += f"local_dir {'set' if options.local_dir else 'unset'}, local_every={options.local_every}"
-        info = _RankInfo(options.node or f"{self._name} {_boot_id()}", settings, model)
+        info = _RankInfo(node or f"{self._name} {_boot_id()}", settings, model)
         topology = coordinator.gather_decide("nodes", "starting", lambda: info, _topology_of, (_RankInfo, _Topology))
         self.nodes = topology.nodes
         self.node, count = self.nodes[coordinator.rank], max(self.nodes) + 1
@@ -78,8 +69,8 @@ class Cluster:
         self.ranks_here, self.replicas_here = self.nodes.count(self.node), topology.replicas[coordinator.rank]
         # The first rank of each node looks after the node's stores.
         self.is_node_leader = self.nodes.index(self.node) == coordinator.rank
-        self.redundancy = options.redundancy.fitted(count) if options.redundancy and options.memory else None
-        if options.redundancy and self.redundancy and self.redundancy.m < options.redundancy.m and not coordinator.rank:
+        self.redundancy = wanted.fitted(count) if wanted and options.memory else None
+        if wanted and self.redundancy and self.redundancy.m < wanted.m and not coordinator.rank:
             _log.warning("with %d nodes, snapshots survive the loss of %d at most", count, self.redundancy.m)
         self.parity_tasks = parity_tasks_of(coordinator.rank, self.nodes, self.redundancy) if self.redundancy else []
         self._secret = _share_secret(coordinator) if count > 1 else b""

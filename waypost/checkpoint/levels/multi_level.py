@@ -15,19 +15,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from waypost.checkpoint.levels import parts
 from waypost.checkpoint.levels.parity import rebuild_chunk, xor_into
-from waypost.checkpoint.levels.parts import (
-    Extent,
-    ParityShard,
-    Part,
-    PartLocations,
-    ReplicatedExtent,
-    StoredPart,
-    StripeChunk,
-    rank_of,
-    slice_buffers,
-    window_of,
-)
 from waypost.checkpoint.levels.server import NodeReader
 from waypost.checkpoint.reports import DISK, MEMORY, PEER, ROOT
 from waypost.errors import CorruptError, PeerError, StorageError, reworded
@@ -41,7 +30,7 @@ T = TypeVar("T")
 class WantedRange(NamedTuple):
     """Bytes of a file of the checkpoint. If they lie in a replica: its key, and how far into it they begin."""
 
-    extent: Extent
+    extent: parts.Extent
     key: str | None = None
     skip: int = 0
 
@@ -68,13 +57,13 @@ class _NodePart(NamedTuple):
     """A part on some node. All parts of a node share its `failures`."""
 
     host: NodeReader
-    held: StoredPart
+    held: parts.StoredPart
     failures: list[str]
 
-    def copy_of(self, level: str, extent: Extent) -> LevelCopy:
+    def copy_of(self, level: str, extent: parts.Extent) -> LevelCopy:
         return LevelCopy(level, self.host.describe(self.held), partial(self._read, extent))
 
-    def _read(self, extent: Extent, buffers: Sequence[memoryview]) -> None:
+    def _read(self, extent: parts.Extent, buffers: Sequence[memoryview]) -> None:
         # A node that has failed to answer is not asked again, since each read would cost the whole timeout.
         if self.failures:
             raise PeerError(self.failures[-1])
@@ -88,7 +77,7 @@ class _NodePart(NamedTuple):
 class NodeIndex:
     """What the nodes hold of one checkpoint. Each node is asked once, and only when its data is needed."""
 
-    def __init__(self, where: PartLocations, here: int, host_of: Callable[[int], NodeReader]) -> None:
+    def __init__(self, where: parts.PartLocations, here: int, host_of: Callable[[int], NodeReader]) -> None:
         self.where, self.here, self._host_of = where, here, host_of
         self.peer_errors: list[str] = []
         self._held: dict[int, list[_NodePart]] = {}
@@ -122,15 +111,15 @@ class NodeIndex:
             self._nearest[rank] = [*dict.fromkeys(node for _, nodes in nearest for node in nodes)]
         return self._nearest[rank]
 
-    def part(self, rank: int) -> Part | None:
+    def part(self, rank: int) -> parts.Part | None:
         """The record of a rank's part, if possible one that lists the replicas: from memory, or kept with parity."""
         holders = sorted(self.where.holders.get(rank, ()), key=lambda node: node != self.here)
-        parts = [found.held.part for found in self.held_by(holders) if found.held.part.label.rank == rank]
-        if not any(part.replicas for part in parts):
-            parts += [member.part for *_, member in self.stripes_over(rank)]
-        return max(parts, key=lambda part: len(part.replicas), default=None)
+        copies = [found.held.part for found in self.held_by(holders) if found.held.part.label.rank == rank]
+        if not any(part.replicas for part in copies):
+            copies += [member.part for *_, member in self.stripes_over(rank)]
+        return max(copies, key=lambda part: len(part.replicas), default=None)
 
-    def stripes_over(self, rank: int) -> Iterator[tuple[_NodePart, ParityShard, StripeChunk]]:
+    def stripes_over(self, rank: int) -> Iterator[tuple[_NodePart, parts.ParityShard, parts.StripeChunk]]:
         for found in self.held_by(self.where.parity_holders.get(rank, ())):
             for shard in found.held.shards:
                 for member in shard.members:
@@ -145,17 +134,17 @@ class NodeStoreLevel(ReadLevel):
         self._name, self._nodes, self._kind, self._here = name, nodes, kind, here
 
     def size(self, file: str) -> int | None:
-        holders = self._nodes.where.holders.get(rank_of(file), ())
+        holders = self._nodes.where.holders.get(parts.rank_of(file), ())
         places = (found.held.part.files.get(file) for found in self._held(holders))
         return next((place.nbytes for place in places if place), None)
 
     def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
         extent = wanted.extent
-        for found in self._held(self._nodes.where.holders.get(rank_of(extent.file), ())):
+        for found in self._held(self._nodes.where.holders.get(parts.rank_of(extent.file), ())):
             if (place := found.held.part.files.get(extent.file)) is not None:
                 yield found.copy_of(self._name, place.cut(extent.start, extent.nbytes))
         if wanted.key is not None:
-            nodes = self._nodes.local() if self._here else self._nodes.nearest_to(rank_of(extent.file))
+            nodes = self._nodes.local() if self._here else self._nodes.nearest_to(parts.rank_of(extent.file))
             for found in self._held(nodes):
                 if (place := found.held.part.mirrors.get(wanted.key)) is not None:
                     yield found.copy_of(self._name, place.cut(wanted.skip, extent.nbytes))
@@ -213,12 +202,12 @@ class ParityLevel(ReadLevel):
         self._nodes, self._others = nodes, others
 
     def size(self, file: str) -> int | None:
-        places = (member.part.files.get(file) for *_, member in self._nodes.stripes_over(rank_of(file)))
+        places = (member.part.files.get(file) for *_, member in self._nodes.stripes_over(parts.rank_of(file)))
         return next((place.nbytes for place in places if place), None)
 
     def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
-        extent, rank = wanted.extent, rank_of(wanted.extent.file)
-        stripes: dict[int, list[tuple[_NodePart, ParityShard]]] = {}
+        extent, rank = wanted.extent, parts.rank_of(wanted.extent.file)
+        stripes: dict[int, list[tuple[_NodePart, parts.ParityShard]]] = {}
         for found, shard, member in self._nodes.stripes_over(rank):
             position = next(at for at, other in enumerate(shard.members) if other is member)
             stripes.setdefault(position, []).append((found, shard))
@@ -241,7 +230,9 @@ class ParityLevel(ReadLevel):
             fills = [(skip, span.nbytes, partial(span.rebuild, fragments)) for (skip, span), fragments in chosen]
             yield LevelCopy(PEER, f"the parity over rank {rank}", partial(_fill_each, fills))
 
-    def _span(self, shards: list[tuple[_NodePart, ParityShard]], lost: int, start: int, nbytes: int) -> _StripeRange:
+    def _span(
+        self, shards: list[tuple[_NodePart, parts.ParityShard]], lost: int, start: int, nbytes: int
+    ) -> _StripeRange:
         members, m = shards[0][1].members, shards[0][1].m
         known: dict[int, _Fragment] = {}
         for position, member in enumerate(members):
@@ -252,9 +243,9 @@ class ParityLevel(ReadLevel):
             known[number] = _Fragment(number, copy.where, copy.fill)
         return _StripeRange(len(members), m, shards[0][1].xor, lost, nbytes, list(known.values()))
 
-    def _chunk(self, number: int, member: StripeChunk | None, start: int, nbytes: int) -> _Fragment | None:
+    def _chunk(self, number: int, member: parts.StripeChunk | None, start: int, nbytes: int) -> _Fragment | None:
         fills, where, filled = [], "", 0
-        for at, extent in window_of(member.extents if member else (), start, start + nbytes):
+        for at, extent in parts.window_of(member.extents if member else (), start, start + nbytes):
             source = next((found for level in self._others for found in level.sources(WantedRange(extent))), None)
             if source is None:
                 return None
@@ -291,7 +282,7 @@ def _fill_with_zeros(buffers: Sequence[memoryview]) -> None:
 
 def _fill_each(fills: Sequence[tuple[int, int, Fill]], buffers: Sequence[memoryview]) -> None:
     for skip, nbytes, fill in fills:
-        fill(slice_buffers(buffers, skip, nbytes))
+        fill(parts.slice_buffers(buffers, skip, nbytes))
 
 
 class _ReadTry(threading.local):
@@ -322,7 +313,7 @@ class MultiLevelStorage(Readable):
         self.bytes_by_level: Counter[str] = Counter()
         self.failed_copies: dict[str, str] = {}
         self._nodes, self._levels = nodes, levels
-        self._replicas: dict[str, list[ReplicatedExtent]] = {}
+        self._replicas: dict[str, list[parts.ReplicatedExtent]] = {}
         self._sizes: dict[str, int] = {}
         self._current_try, self._lock = _ReadTry(), threading.Lock()
 
@@ -330,7 +321,9 @@ class MultiLevelStorage(Readable):
         """Also checks that every byte is on some level, so that a gap shows before the state is changed."""
         if path not in self._sizes:
             size = next((size for level in self._levels if (size := level.size(path)) is not None), None)
-            if size is None or not all(any(self._sources(wanted)) for wanted in self._split(Extent(path, 0, size))):
+            if size is None or not all(
+                any(self._sources(wanted)) for wanted in self._split(parts.Extent(path, 0, size))
+            ):
                 cause = f" ({self._nodes.peer_errors[0]})" if self._nodes.peer_errors else ""
                 raise MissingFileError(f"{self.describe(path)} is on no level, and cannot be rebuilt{cause}")
             self._sizes[path] = size
@@ -340,8 +333,8 @@ class MultiLevelStorage(Readable):
         nbytes = sum(map(len, buffers))
         if start + nbytes > self.size(path):
             raise self._cut_short(path)
-        for wanted in self._split(Extent(path, start, nbytes)):
-            self._fill(wanted, slice_buffers(buffers, wanted.extent.start - start, wanted.extent.nbytes))
+        for wanted in self._split(parts.Extent(path, start, nbytes)):
+            self._fill(wanted, parts.slice_buffers(buffers, wanted.extent.start - start, wanted.extent.nbytes))
 
     def first_intact(self, read: Callable[[], T]) -> T:
         current = self._current_try
@@ -398,10 +391,10 @@ class MultiLevelStorage(Readable):
     def _sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
         return (source for level in self._levels for source in level.sources(wanted))
 
-    def _split(self, extent: Extent) -> Iterator[WantedRange]:
+    def _split(self, extent: parts.Extent) -> Iterator[WantedRange]:
         """Split `extent` at the edges of replicated tensors, of which a nearer node may have a mirror."""
         if extent.file not in self._replicas:
-            part = self._nodes.part(rank_of(extent.file))
+            part = self._nodes.part(parts.rank_of(extent.file))
             self._replicas[extent.file] = [r for r in part.replicas if r.extent.file == extent.file] if part else []
         replicas, at, stop = self._replicas[extent.file], extent.start, extent.start + extent.nbytes
         first = bisect_right(replicas, at, key=lambda replica: replica.extent.start + replica.extent.nbytes)
@@ -410,8 +403,10 @@ class MultiLevelStorage(Readable):
             if start >= stop:
                 break
             if start > at:
-                yield WantedRange(Extent(extent.file, at, start - at))
-            yield WantedRange(Extent(extent.file, start, until - start), replica.key, start - replica.extent.start)
+                yield WantedRange(parts.Extent(extent.file, at, start - at))
+            yield WantedRange(
+                parts.Extent(extent.file, start, until - start), replica.key, start - replica.extent.start
+            )
             at = until
         if at < stop:
-            yield WantedRange(Extent(extent.file, at, stop - at))
+            yield WantedRange(parts.Extent(extent.file, at, stop - at))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from waypost import errors
 from waypost.checkpoint.coordination.coordinator import CollectiveRounds, Coordinator
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.parts import PartLocations, PartSummary, group_by_checkpoint, newer_than_root
@@ -19,31 +20,13 @@ from waypost.checkpoint.restore.match_result import checked_skip
 from waypost.checkpoint.state.start import differences
 from waypost.checkpoint.state.walk import checked_state
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
-from waypost.errors import (
-    CorruptError,
-    MismatchError,
-    NotFoundError,
-    StorageError,
-    UsageError,
-    WaypostError,
-    reworded,
-    some_of,
-)
 from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.runtime.deadlines import blocking_call
 from waypost.runtime.memory import collector_paused
+from waypost.universal_format import run_listing
 from waypost.universal_format.log_records import RunHistory, attempt_folder, attempt_path
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Manifest, order_of
 from waypost.universal_format.reader import CheckpointReader, ShardedReader
-from waypost.universal_format.run_listing import (
-    UNHEALTHY,
-    RunListing,
-    Standing,
-    in_restore_order,
-    open_folder,
-    read_run,
-    unfinished_attempts,
-)
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.base import Readable
 
@@ -159,9 +142,9 @@ def choose(
     """Choose among the root's checkpoints and those on the nodes, leaving out the candidates that have `failed`."""
     if storage.exists(MANIFEST_FILE):
         return Choice.only(Candidate("", step, None, True), failed)
-    run = read_run(storage)
+    run = run_listing.read_run(storage)
     if run.damage and not run.checkpoints:
-        raise CorruptError("; ".join(run.damage))
+        raise errors.CorruptError("; ".join(run.damage))
     nodes = {node.node: node.parts for node in contents if node.parts}
     labels = [part.label for node in contents for part in node.parts]
     seen_commits = [pair for node in contents for pair in node.seen_commits]
@@ -178,11 +161,11 @@ def choose(
     choice = Choice(None, skipped, damaged, [], sorted(stale), history, has_commits=bool(run.current))
 
     # Each candidate with its standing, and why it cannot be restored.
-    options: list[tuple[Standing, Candidate, str | None]] = []
+    options: list[tuple[run_listing.Standing, Candidate, str | None]] = []
     for found in run.checkpoints:
         where = on_nodes[found.identity].where if found.identity in on_nodes else None
         candidate = Candidate(found.path, found.step, found.manifest, True, where, identity=found.identity)
-        standing = Standing(found.step, run.is_current(found), found.healthy, order_of(found.identity))
+        standing = run_listing.Standing(found.step, run.is_current(found), found.healthy, order_of(found.identity))
         options.append((standing, candidate, None))
     # A job that is running here commits its own saves, and has taken over those of earlier jobs.
     running = max((identity.epoch for identity, copies in on_nodes.items() if copies.alive), default=0)
@@ -195,19 +178,19 @@ def choose(
         fault = copies.fault or (_FOLLOWS_DELETED if step is None and identity in after_deleted else None)
         alive = identity.epoch <= running
         candidate = Candidate(path, label.step, copies.manifest, False, copies.where, identity=identity, alive=alive)
-        standing = Standing(label.step, history.is_current(identity), copies.healthy, order_of(identity))
+        standing = run_listing.Standing(label.step, history.is_current(identity), copies.healthy, order_of(identity))
         options.append((standing, candidate, fault))
         needs_commit = label.saved and copies.healthy and not alive and not history.is_superseded(identity)
         if needs_commit and copies.manifest and not fault and candidate.key not in failed:
             choice.unfinished.append(UncommittedSave(label.step, label.pin, copies.manifest, copies.where))
 
-    options = in_restore_order(options, step, itemgetter(0))
+    options = run_listing.in_restore_order(options, step, itemgetter(0))
     if step is None and resuming:
         finishing = {attempt_folder(save.where.identity, save.step) for save in choice.unfinished}
-        folders = (folder for folder in unfinished_attempts(run) if folder not in finishing)
+        folders = (folder for folder in run_listing.unfinished_attempts(run) if folder not in finishing)
         choice.skipped += [Skipped(storage.describe(attempt_path(f)), "its save never finished") for f in folders]
     for standing, candidate, fault in options:
-        if why := fault or (None if standing.healthy or step is not None else UNHEALTHY):
+        if why := fault or (None if standing.healthy or step is not None else run_listing.UNHEALTHY):
             choice.skipped.append(Skipped(candidate.describe(storage), why))
         elif candidate.key not in failed:
             choice.candidate = candidate
@@ -221,14 +204,16 @@ def choose(
     return choice
 
 
-def _explain_none(run: RunListing, step: int | None, resuming: bool, choice: Choice, has_options: bool) -> None:
+def _explain_none(
+    run: run_listing.RunListing, step: int | None, resuming: bool, choice: Choice, has_options: bool
+) -> None:
     """Raise, unless it is right to begin at step 0 or the choice already says why there is nothing."""
     if (step is None and run.current) or (not has_options and (step is not None or not resuming)):
         run.choose(step)
     if step is None and (others := [found.step for found in reversed(run.own)]):
-        steps = f"restore(step=) returns to any of {some_of(others)}"
+        steps = f"restore(step=) returns to any of {errors.some_of(others)}"
         if any(map(run.history.is_current, run.history.deleted)):
-            raise NotFoundError(
+            raise errors.NotFoundError(
                 f"the checkpoints that the run at {run.url} would go on from have been deleted; {steps}, "
                 "and claim(fresh=True) begins at step 0"
             )
@@ -262,9 +247,9 @@ class CollectiveRestore:
         try:
             with collector_paused():
                 report = self._run(monotonic())
-        except WaypostError as error:
+        except errors.WaypostError as error:
             outcome = "The state is partly overwritten; rebuild it" if self._has_written else "Nothing was changed"
-            raise reworded(error, f"{error}. {outcome}") from error.__cause__
+            raise errors.reworded(error, f"{error}. {outcome}") from error.__cause__
         if self._rounds.rank == 0 or report.missing:
             # A resume is a warning so that it is printed even where logging has not been set up.
             resumed = report.found and self._request.resuming
@@ -282,7 +267,7 @@ class CollectiveRestore:
                 break
             try:
                 return commit(len(self._failed) + 1, self.choice.as_save(candidate))
-            except CorruptError as error:
+            except errors.CorruptError as error:
                 self._failed[candidate.key] = Skipped(candidate.path, str(error))
         return None
 
@@ -304,11 +289,11 @@ class CollectiveRestore:
             restore = StateRestore(self._rounds, self._state, self._request, name, self._dirty)
             try:
                 restore.prepare(partial(self._open, candidate), partial(self._check_options, candidate, restore))
-            except CorruptError as error:
+            except errors.CorruptError as error:
                 self._failed[candidate.key] = Skipped(name, str(error))
                 # A running job can retire checkpoints, or overwrite snapshots, as fast as they are tried.
                 if len(self._failed) - len(self.choice.damaged) > _MAX_REMOVED:
-                    raise StorageError(
+                    raise errors.StorageError(
                         f"the checkpoints at {self._storage.url} are removed faster than they can be read; keep more"
                     ) from None
                 continue
@@ -323,7 +308,7 @@ class CollectiveRestore:
         # Snapshots that were lost with their nodes are no error, since nothing had been promised of them.
         if self.choice.damaged or self._has_written or not self._request.resuming or self._request.step is not None:
             others = f"no checkpoint at {self._storage.url} is whole: " if self._request.resuming else ""
-            raise CorruptError(others + "; ".join(why for _, why in (failed or self.choice.skipped)[:4]))
+            raise errors.CorruptError(others + "; ".join(why for _, why in (failed or self.choice.skipped)[:4]))
         return RestoreReport(found=False, skipped=self.choice.skipped + failed, seconds=monotonic() - began)
 
     def _report(self, restore: StateRestore, candidate: Candidate, seconds: float) -> RestoreReport:
@@ -347,14 +332,14 @@ class CollectiveRestore:
                 for node_store in cluster.here.node_stores:
                     node_store.adopt(needed)
 
-        with suppress(WaypostError):  # This is outside a round, where an error would reach only this rank.
+        with suppress(errors.WaypostError):  # This is outside a round, where an error would reach only this rank.
             self._rounds.watch(adopt)
 
     def _open(self, candidate: Candidate) -> CheckpointReader:
         if candidate.foreign and self._request.source:
             return ForeignReader(*self._request.source)
         if candidate.where is None or self._cluster is None:
-            return open_folder(self._storage, candidate.path, candidate.checksum)
+            return run_listing.open_folder(self._storage, candidate.path, candidate.checksum)
         return ShardedReader(*candidate.files(self._storage, self._cluster), candidate.checksum)
 
     def _check_options(self, candidate: Candidate, restore: StateRestore) -> None:
@@ -367,8 +352,8 @@ class CollectiveRestore:
         if not request.checks_options or request.step is not None or manifest.world_size != self._rounds.size:
             return
         if began and request.start and (changed := differences(began.options, request.start.options)):
-            changes = some_of(f"{name} was {then} and is now {now}" for name, (then, now) in changed.items())
-            raise MismatchError(
+            changes = errors.some_of(f"{name} was {then} and is now {now}" for name, (then, now) in changed.items())
+            raise errors.MismatchError(
                 f"this node's memory holds step {manifest.step} of a run that {self._storage.url} has no checkpoint "
                 f"of, and that began with other options: {changes}. To go on with it, set them back or call "
                 f"restore(step={manifest.step}). To start afresh, delete that root or call claim(fresh=True) first"
@@ -377,15 +362,17 @@ class CollectiveRestore:
     def _offer(self) -> tuple[int | None, NodeContents]:
         step = self._request.step
         if step is not None and (type(step) is not int or not 0 <= step < 1 << 62):
-            raise UsageError(f"step must be a whole number of at least 0, not {step!r}")
+            raise errors.UsageError(f"step must be a whole number of at least 0, not {step!r}")
         checked_skip(self._request.skip)
         if not isinstance(checked_state(self._state), MutableMapping):
-            raise UsageError("state must be a dict that can be assigned to, so that plain values can be restored")
+            raise errors.UsageError(
+                "state must be a dict that can be assigned to, so that plain values can be restored"
+            )
         return step, NodeContents.of(self._cluster, self._rounds.watch)
 
     def _choose(self, offers: list[tuple[int | None, NodeContents]]) -> Choice:
         if len(steps := dict.fromkeys(step for step, _ in offers)) > 1:
-            raise UsageError(f"the ranks ask for different steps: {some_of(steps)}")
+            raise errors.UsageError(f"the ranks ask for different steps: {errors.some_of(steps)}")
         request, watch, failed = self._request, self._rounds.watch, self._failed
         nodes = [contents for _, contents in offers]
         if request.source and watch(partial(is_foreign, *request.source)):

@@ -21,22 +21,9 @@ from torch.optim import Optimizer
 from waypost.checkpoint.markers import PerRank, RankIndependent
 from waypost.checkpoint.restore.match_result import MatchResult
 from waypost.checkpoint.restore.reads import Reads
+from waypost.checkpoint.state import statefuls
 from waypost.checkpoint.state.containers import ABSENT, Refiller, holds, is_object, items_of
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer, ShardedOriginals
-from waypost.checkpoint.state.statefuls import (
-    OptimizerState,
-    as_stateful,
-    check_stateful,
-    is_stateful_loader,
-    live_state,
-    load_module,
-    load_stateful,
-    plain_names,
-    read_optimizer,
-    resizes_on_load,
-    scheduler_kind,
-    state_of,
-)
 from waypost.checkpoint.state.tree import EntryNode
 from waypost.checkpoint.state.values import Child, SparseShell
 from waypost.checkpoint.state.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Scope
@@ -68,7 +55,7 @@ class PendingOptimizer(NamedTuple):
     """An optimizer that waits to be matched until the names of all parameters are known."""
 
     optimizer: Optimizer
-    state: OptimizerState
+    state: statefuls.OptimizerState
     node: EntryNode | None
     path: Path
     context: MatchContext
@@ -101,14 +88,14 @@ class Matcher:
             return partial(_refill_marker, live, self.match(node, live.value, path, context._replace(scope=scope)))
         if isinstance(live, nn.Module):
             return self._module(node or EntryNode(path), live, context)
-        if isinstance(live, Optimizer) and (state := read_optimizer(live, path)):
+        if isinstance(live, Optimizer) and (state := statefuls.read_optimizer(live, path)):
             pending = PendingOptimizer(live, state, node, path, context, [])
             self.optimizers.append(pending)
             return lambda: pending.build[0]()
         if node is None:
             self.result.missing.append(name_of(path))
             return self._keep_live(live, path, context)
-        if not isinstance(live, torch.Tensor) and (stateful := as_stateful(live)) is not None:
+        if not isinstance(live, torch.Tensor) and (stateful := statefuls.as_stateful(live)) is not None:
             return self._stateful(node, live, stateful, context)
         if node.entry is not None:
             self.result.take(node.entry, context.scope)
@@ -160,8 +147,8 @@ class Matcher:
         elif isinstance(live, PerRank | RankIndependent):
             self._keep_live(live.value, path, context)
         elif isinstance(live, nn.Module):
-            state = live_state(live)
-            self._keep_live(dict(zip(plain_names(live, state), state.values(), strict=True)), path, context)
+            state = statefuls.live_state(live)
+            self._keep_live(dict(zip(statefuls.plain_names(live, state), state.values(), strict=True)), path, context)
         elif holds(live, is_object):
             for key, item in items_of(live).items():
                 self._keep_live(item, (*path, key), context)
@@ -171,12 +158,12 @@ class Matcher:
         if node.entry is not None:  # The module was saved as a plain state_dict().
             self.result.take(node.entry, context.scope)
         stock = fast_state_dict(module)
-        state = stock or live_state(module)
+        state = stock or statefuls.live_state(module)
         tensors = stock.values() if stock else (*module.parameters(), *module.buffers())
         own = {id(tensor) for tensor in tensors if tensor.layout is torch.strided}
         builds: dict[str, Build] = {}
         in_place = context._replace(template=False)
-        for name, (key, value) in zip(plain_names(module, state), state.items(), strict=True):
+        for name, (key, value) in zip(statefuls.plain_names(module, state), state.items(), strict=True):
             child, path = node.children.get(name), (*node.path, name)
             if id(value) in own and not _is_resized(module, key, value, child):
                 if child is not None and not isinstance(child.entry, TensorEntry):
@@ -192,24 +179,24 @@ class Matcher:
         def build() -> nn.Module:
             # The module's own tensors are filled already. Loading them again is free, and runs hooks and overrides.
             if builds or has_custom_loading(module):
-                versioned = live_state(module) if stock else state
+                versioned = statefuls.live_state(module) if stock else state
                 versioned.update(state | {key: make() for key, make in builds.items()})
-                load_module(module, versioned, builds.keys(), name_of(node.path))
+                statefuls.load_module(module, versioned, builds.keys(), name_of(node.path))
             return module
 
         return build
 
     def _stateful(self, node: EntryNode, live: Any, stateful: Any, context: MatchContext) -> Build:
         # The current state shows where tensors belong. Asking a StatefulDataLoader for it would start its workers.
-        template = ABSENT if is_stateful_loader(stateful) else state_of(stateful, node.path)
+        template = ABSENT if statefuls.is_stateful_loader(stateful) else statefuls.state_of(stateful, node.path)
         if node.entry is not None and not isinstance(node.entry, TensorEntry):
             try:
-                kind, saved_kind = scheduler_kind(live), node.entry.origin
+                kind, saved_kind = statefuls.scheduler_kind(live), node.entry.origin
                 if kind and saved_kind and kind != saved_kind:
                     raise MismatchError(f"it is another kind of scheduler: {saved_kind[:80]}, and {kind} here")
                 plain_state = self._without_tensors(node)
                 self._keep_skipped(plain_state, template, node.path, record=False)
-                for unknown in check_stateful(stateful, template, plain_state, complete=not node.children):
+                for unknown in statefuls.check_stateful(stateful, template, plain_state, complete=not node.children):
                     name = f"{node.entry.name}/{unknown}"
                     self.result.note("in the checkpoint, but not a setting of this scheduler", name)
             except MismatchError as error:
@@ -218,7 +205,7 @@ class Matcher:
         saved = self.match(node, template, node.path, context._replace(template=True))
 
         def build() -> Any:
-            load_stateful(stateful, saved(), name_of(node.path))
+            statefuls.load_stateful(stateful, saved(), name_of(node.path))
             return live
 
         return build
@@ -389,7 +376,7 @@ def _refill_marker(marker: PerRank[Any] | RankIndependent[Any], build: Build) ->
 def _is_resized(module: nn.Module, key: str, live: torch.Tensor, node: EntryNode | None) -> bool:
     if node is None or not isinstance(node.entry, TensorEntry) or is_object(live) or nn.parameter.is_lazy(live):
         return False
-    return node.entry.shape != live.shape and resizes_on_load(module, key)
+    return node.entry.shape != live.shape and statefuls.resizes_on_load(module, key)
 
 
 def is_entry(value: Any) -> bool:

@@ -34,9 +34,8 @@ from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.walk import StateWalk, checked_state
 from waypost.checkpoint.torch_compat.optimizers import around_steps
 from waypost.errors import UnusableStoreError, UsageError, WaypostError, as_waypost_error, reworded
-from waypost.runtime.deadlines import supervise
+from waypost.runtime.deadlines import start_daemon, supervise
 from waypost.runtime.memory import collector_paused
-from waypost.runtime.threads import start_daemon
 from waypost.universal_format.log_records import LOG
 from waypost.universal_format.storage import Storage
 

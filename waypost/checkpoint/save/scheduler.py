@@ -33,8 +33,7 @@ from waypost.checkpoint.save.support.claiming import Claimant, UnclaimedError
 from waypost.checkpoint.save.support.local_disk import LocalDisk
 from waypost.checkpoint.save.support.outcomes import Outcomes
 from waypost.errors import CorruptError, DeadlineError, FencedError, UnusableStoreError, WaypostError, as_waypost_error
-from waypost.runtime.deadlines import supervise
-from waypost.runtime.threads import BackgroundCall, start_daemon
+from waypost.runtime.deadlines import BackgroundCall, start_daemon, supervise
 
 _log = logging.getLogger("waypost")
 # Another run's root may be on a dead mount, which must not hold this job up for long.

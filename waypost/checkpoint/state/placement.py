@@ -11,18 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, boxes_make_shape
+from waypost.checkpoint.torch_compat import tensors
 from waypost.checkpoint.torch_compat.modules import Unsharded, unsharded_parameters
-from waypost.checkpoint.torch_compat.tensors import (
-    PLAIN_TYPES,
-    address_of,
-    is_dtensor,
-    local_of,
-    local_tensor,
-    shard_order,
-    spec_of,
-    split_factor,
-    storage_id,
-)
 from waypost.errors import StateError
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.manifest import DTYPES, MAX_AXES, Path, name_of
@@ -55,7 +45,7 @@ class Placement(NamedTuple):
 def is_ordinary(tensor: Any) -> bool:
     """Whether this is a whole, dense tensor that can be stored as it is. Nearly all are, so callers test this first."""
     return (
-        type(tensor) in PLAIN_TYPES
+        type(tensor) in tensors.PLAIN_TYPES
         and tensor.dtype in DTYPE_NAMES
         and tensor.layout is _STRIDED
         and not (tensor.is_meta or tensor.is_nested or tensor.ndim > MAX_AXES or hasattr(tensor, SHARD_ATTRIBUTE))
@@ -77,10 +67,10 @@ class Placer:
         if is_ordinary(tensor):
             return tensor, None
         local, placement = tensor, None
-        if type(tensor) in PLAIN_TYPES or _is_plain_subclass(tensor):
+        if type(tensor) in tensors.PLAIN_TYPES or _is_plain_subclass(tensor):
             if declared := getattr(tensor, SHARD_ATTRIBUTE, None):
                 placement = _declared(tensor, declared, path)
-        elif is_dtensor(tensor):
+        elif tensors.is_dtensor(tensor):
             local, placement = self._distributed(tensor, path)
         else:
             raise _refusal(path, _why_unstorable(tensor))
@@ -91,11 +81,11 @@ class Placer:
         return local, None if own else placement
 
     def _distributed(self, tensor: Any, path: Path) -> tuple[torch.Tensor, Placement | None]:
-        local: Any = local_tensor(tensor)
-        spec = spec_of(tensor)
-        if type(local) not in PLAIN_TYPES:
+        local: Any = tensors.local_tensor(tensor)
+        spec = tensors.spec_of(tensor)
+        if type(local) not in tensors.PLAIN_TYPES:
             local = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
-            if type(local) not in PLAIN_TYPES and not _is_plain_subclass(local):
+            if type(local) not in tensors.PLAIN_TYPES and not _is_plain_subclass(local):
                 raise _refusal(path, f"a DTensor of {_why_unstorable(local)}")
         known = self._known.get(id(spec)) or self._older.get(id(spec)) or (spec, _placement_of(tensor, path))
         self._known[id(spec)] = known
@@ -106,7 +96,7 @@ def memory_of(tensor: torch.Tensor, *, writable: bool) -> memoryview | None:
     """A tensor's bytes, if they lie in main memory in row-major order. `.numpy()` would pin its storage for good."""
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         return None
-    address = tensor.data_ptr() if writable else address_of(tensor)
+    address = tensor.data_ptr() if writable else tensors.address_of(tensor)
     window = _MemoryWindow.from_address(address)
     window.owner = tensor
     return memoryview(window).cast("B")[: tensor.nbytes]
@@ -148,8 +138,10 @@ def _placement_of(tensor: Any, path: Path) -> Placement | None:
             start = min(box.offset[axis] + size * coordinate[position], end)
             box = box.cut(axis, start, min(start + size, end))
     boxes = (box,) if box.volume else ()
-    if not boxes_make_shape(tuple(local_tensor(tensor).shape), boxes, 0):
-        raise _refusal(path, f"a DTensor whose local shape {list(local_tensor(tensor).shape)} is not its placements'")
+    if not boxes_make_shape(tuple(tensors.local_tensor(tensor).shape), boxes, 0):
+        raise _refusal(
+            path, f"a DTensor whose local shape {list(tensors.local_tensor(tensor).shape)} is not its placements'"
+        )
     return None if boxes == (Box.whole(shape),) else Placement(shape, boxes)
 
 
@@ -163,13 +155,13 @@ def _cuts_of(tensor: Any, path: Path) -> dict[int, list[int]]:
         if placement.is_replicate() or mesh.size(position) == 1:
             continue
         # A stride that only undoes later cuts, as that of FSDP2 over TP does, means "cut after those".
-        factor = split_factor(placement)
+        factor = tensors.split_factor(placement)
         order = cuts.setdefault(placement.dim % tensor.ndim, []) if factor else []
         factors = list(accumulate(map(mesh.size, order), mul, initial=1))
         if factor not in factors:
             raise _refusal(path, f"a DTensor whose shard is not one box ({placement!r}); redistribute it first")
         order.insert(factors.index(factor), position)
-    for axis, positions in shard_order(tensor):
+    for axis, positions in tensors.shard_order(tensor):
         if list(positions) != sorted(positions):
             cuts[axis] = list(positions)
     return cuts
@@ -178,7 +170,7 @@ def _cuts_of(tensor: Any, path: Path) -> dict[int, list[int]]:
 def _why_unstorable(tensor: torch.Tensor) -> str:
     if torch.nn.parameter.is_lazy(tensor):
         return "a lazy parameter with no shape yet; run one forward pass first"
-    if type(tensor) not in PLAIN_TYPES:
+    if type(tensor) not in tensors.PLAIN_TYPES:
         return f"the tensor subclass {type(tensor).__name__}; convert it to a plain tensor or a DTensor"
     if tensor.is_meta:
         return "a meta tensor, which has no memory; materialise it first, for example with to_empty()"
@@ -212,7 +204,7 @@ class ShardedOriginals:
 
 def _view_of(tensor: Any) -> object:
     """Identifies a tensor by its storage, which a detached copy shares even while FSDP has freed the memory."""
-    local = local_of(tensor)
-    if type(local) not in PLAIN_TYPES or local.layout is not torch.strided or local.is_nested:
+    local = tensors.local_of(tensor)
+    if type(local) not in tensors.PLAIN_TYPES or local.layout is not torch.strided or local.is_nested:
         return None
-    return storage_id(local), local.storage_offset(), local.shape, local.stride(), local.dtype
+    return tensors.storage_id(local), local.storage_offset(), local.shape, local.stride(), local.dtype

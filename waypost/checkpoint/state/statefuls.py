@@ -17,15 +17,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from waypost.checkpoint.state.generators import GENERATOR_TYPES, GeneratorState, generators_kept
+from waypost.checkpoint.torch_compat import optimizers
 from waypost.checkpoint.torch_compat.loaders import around_next_iterator
 from waypost.checkpoint.torch_compat.modules import WRAPPED_NAMES, children_of, has_foreign_loading
-from waypost.checkpoint.torch_compat.optimizers import (
-    INNER_SCHEDULERS,
-    has_state_hooks,
-    overlaps_with_ddp,
-    shared_rates_kept,
-    without_annealing_function,
-)
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor, local_tensor
 from waypost.errors import MismatchError, StateError, some_of
 from waypost.redaction import safe_cause
@@ -182,7 +176,7 @@ def _partition_of(optimizer: Any, path: Path) -> Optimizer | None:
     """The optimizer of this rank's parameters inside a ZeroRedundancyOptimizer."""
     if not any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
         return None
-    if overlaps_with_ddp(optimizer):
+    if optimizers.overlaps_with_ddp(optimizer):
         raise StateError(f"{name_of(path)} has overlap_with_ddp=True, which keeps its state out of reach; turn it off")
     inner: Optimizer = optimizer.optim
     return inner
@@ -192,7 +186,7 @@ def is_customised(optimizer: Optimizer) -> bool:
     """Whether the optimizer overrides or hooks `state_dict` or `load_state_dict`, which must then be called."""
     kind = type(optimizer)
     is_stock = kind.state_dict is Optimizer.state_dict and kind.load_state_dict is Optimizer.load_state_dict
-    return not is_stock or has_state_hooks(optimizer)
+    return not is_stock or optimizers.has_state_hooks(optimizer)
 
 
 def _groups(optimizer: Optimizer, with_options: Sequence[dict[str, Any]]) -> list[LiveGroup]:
@@ -219,7 +213,7 @@ def state_of(stateful: Any, path: Path) -> Any:
         state = stateful.state_dict()
     except Exception as error:
         raise StateError(f"{name_of(path)}.state_dict failed: {type(error).__name__}: {error}") from error
-    return without_annealing_function(state) if isinstance(stateful, LRScheduler) else state
+    return optimizers.without_annealing_function(state) if isinstance(stateful, LRScheduler) else state
 
 
 def scheduler_kind(value: Any) -> str | None:
@@ -254,12 +248,14 @@ def _check_scheduler(template: dict[Any, Any], saved: dict[Any, Any], is_torchs:
     live_keys, saved_keys = ({str(key) for key in state if not str(key).startswith("_")} for state in (template, saved))
     if is_torchs and live_keys - saved_keys and saved_keys - live_keys:
         raise MismatchError(f"it is another kind of scheduler, with {some_of(sorted(saved_keys - live_keys))}")
-    for key, what in ((INNER_SCHEDULERS, "inner scheduler(s)"), ("base_lrs", "parameter group(s)")):
+    for key, what in ((optimizers.INNER_SCHEDULERS, "inner scheduler(s)"), ("base_lrs", "parameter group(s)")):
         before, now = (len(state.get(key) or ()) for state in (saved, template))
         if before != now:
             raise MismatchError(f"it had {before} {what} and now has {now}")
     unknown = sorted(saved_keys - live_keys) if is_torchs else []
-    for pair in zip(template.get(INNER_SCHEDULERS) or (), saved.get(INNER_SCHEDULERS) or (), strict=True):
+    for pair in zip(
+        template.get(optimizers.INNER_SCHEDULERS) or (), saved.get(optimizers.INNER_SCHEDULERS) or (), strict=True
+    ):
         if all(isinstance(state, dict) for state in pair):
             unknown += _check_scheduler(pair[0], pair[1], False)
             if pair[0].keys() - pair[1].keys() and (other := pair[1].keys() - pair[0].keys()) and is_torchs:
@@ -290,7 +286,7 @@ def load_module(module: nn.Module, state: dict[str, Any], needed: Collection[str
 
 def load_stateful(stateful: Any, state: Any, name: str) -> None:
     with _loading(name):
-        with shared_rates_kept(stateful) if isinstance(stateful, LRScheduler) else nullcontext():
+        with optimizers.shared_rates_kept(stateful) if isinstance(stateful, LRScheduler) else nullcontext():
             stateful.load_state_dict(state)
         if is_stateful_loader(stateful):
             # The loader's next iter() repeats a random draw that the saved run had already made, so undo that draw.

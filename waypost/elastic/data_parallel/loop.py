@@ -11,11 +11,10 @@ from waypost.elastic.data_parallel.healing import heal
 from waypost.elastic.data_parallel.step import DataParallelStep, ReplicaState
 from waypost.elastic.protocol import messages
 from waypost.elastic.worker.base_loop import DIVERGENCE_EVERY, BaseLoop
-from waypost.elastic.worker.batches import BatchSchedule, shares
 from waypost.elastic.worker.checkpoint_client import CheckpointClient
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.group import AbortableGroup
-from waypost.elastic.worker.step import StepAttempt
+from waypost.elastic.worker.step import BatchSchedule, StepAttempt, shares
 from waypost.elastic.worker.tracked import DivergenceCheck, TrackedState, digest_of
 from waypost.errors import StateError, UsageError, WaypostError
 

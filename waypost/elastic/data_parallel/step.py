@@ -14,10 +14,9 @@ from waypost.elastic.data_parallel import reducers
 from waypost.elastic.data_parallel.reducers import GradVersion, Reducer, grad_version, has_changed
 from waypost.elastic.protocol.messages import COMMIT, REDUCE, Commit, ReduceAgain, Vote
 from waypost.elastic.worker.base_loop import BaseLoop
-from waypost.elastic.worker.batches import AFTER
 from waypost.elastic.worker.group import AbortableGroup
 from waypost.elastic.worker.reduction import signature_of
-from waypost.elastic.worker.step import Step, StepAttempt
+from waypost.elastic.worker.step import AFTER, Step, StepAttempt
 from waypost.elastic.worker.tracked import BufferCopy, TrackedState
 from waypost.errors import UsageError
 

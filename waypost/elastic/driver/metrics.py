@@ -8,7 +8,7 @@ from typing import Any
 
 from waypost.elastic.report.entries import entry_of
 from waypost.elastic.report.figures import Figures
-from waypost.runtime.threads import start_daemon
+from waypost.runtime.deadlines import start_daemon
 
 # Ray forgets a gauge that is not set again and again.
 _PUBLISH_SECONDS = 1.0

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 from waypost.elastic.controller.events import Draining, Event, Lost, Stop
 from waypost.elastic.protocol.config import RESTART, WorkerConfig
 from waypost.errors import DeadlineError, JobError, UsageError
+from waypost.runtime.deadlines import start_daemon
 from waypost.runtime.patching import environment
 from waypost.runtime.ray_connection import ADDRESS_HINT, RayConnectError, probe_address, ray_connection
-from waypost.runtime.threads import start_daemon
 from waypost.version import __version__
 
 _CONNECT_SECONDS = 120.0

@@ -12,9 +12,9 @@ import msgspec
 
 from waypost.elastic.controller.events import Event, Heard, Lost
 from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Answer, FromWorker, Hello, Lifeline, Question, ToWorker
+from waypost.runtime.deadlines import start_daemon
 from waypost.runtime.descriptors import listen
 from waypost.runtime.sockets import MALFORMED, Listener, framed, receive, send, shut_down
-from waypost.runtime.threads import start_daemon
 
 _HANDSHAKE_SECONDS = 60.0
 _MAX_HANDSHAKES = 256

@@ -25,9 +25,9 @@ from waypost.elastic.worker.controller_client import ControllerClient
 from waypost.elastic.worker.serialized_state import bytes_of
 from waypost.errors import PeerError
 from waypost.runtime import sockets
+from waypost.runtime.deadlines import start_daemon
 from waypost.runtime.descriptors import connect
 from waypost.runtime.sockets import Listener
-from waypost.runtime.threads import start_daemon
 from waypost.universal_format.checksums import MAX_RECORD_BYTES
 
 _CONNECT_SECONDS = 60.0

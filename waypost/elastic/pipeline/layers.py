@@ -15,7 +15,7 @@ from xxhash import xxh3_128_hexdigest
 from waypost.checkpoint.options import count
 from waypost.checkpoint.state.statefuls import live_state, plain_names
 from waypost.elastic.protocol.plans import LayerInfo, ModelDescription, Version
-from waypost.elastic.worker.batches import BUILDING, seed_generators
+from waypost.elastic.worker.step import BUILDING, seed_generators
 from waypost.elastic.worker.tracked import DivergenceCheck, TrackedState, digest_of
 from waypost.errors import MismatchError, StateError, UsageError, did_you_mean, some_of
 from waypost.recovery import Boost, kind_of

@@ -18,8 +18,7 @@ from waypost.elastic.pipeline.loop import PipelineLoop
 from waypost.elastic.pipeline.step import Batch, PipelineStep, checked_pair
 from waypost.elastic.pipeline.transport import flatten
 from waypost.elastic.protocol.messages import BETWEEN_STEPS, MEETING
-from waypost.elastic.worker.batches import AFTER, EVALUATING, seed_generators
-from waypost.elastic.worker.step import Step, StepAttempt
+from waypost.elastic.worker.step import AFTER, EVALUATING, Step, StepAttempt, seed_generators
 from waypost.errors import PeerError, UsageError
 
 # An evaluation's ranks meet after this many batches for each of them, which bounds how far the first stage runs ahead.

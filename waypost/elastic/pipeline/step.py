@@ -19,9 +19,8 @@ from waypost.elastic.pipeline.transport import P2PTransport
 from waypost.elastic.protocol.messages import COMMIT, PIPELINE, REDUCE, Commit, DiscardLayers, Vote
 from waypost.elastic.protocol.plans import Plan, StageLayout, StageReport, microbatches_in_flight
 from waypost.elastic.worker.base_loop import BaseLoop
-from waypost.elastic.worker.batches import AFTER, seed_generators, shares
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
-from waypost.elastic.worker.step import Step, StepAttempt
+from waypost.elastic.worker.step import AFTER, Step, StepAttempt, seed_generators, shares
 from waypost.elastic.worker.tracked import BufferCopy, TrackedState, digest_of
 from waypost.errors import UsageError
 from waypost.recovery import layer_order

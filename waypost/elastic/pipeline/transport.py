@@ -15,7 +15,7 @@ from waypost.elastic.pipeline.connections import CopierPool, Inbox, MessageHeade
 from waypost.elastic.protocol.messages import MEETING, RENDEZVOUS, Broken, Form, ToWorker
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.errors import UsageError
-from waypost.runtime.threads import BackgroundCall
+from waypost.runtime.deadlines import BackgroundCall
 
 T = TypeVar("T")
 _ANNOUNCE_AFTER_SECONDS = 1.0

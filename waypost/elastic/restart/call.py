@@ -17,10 +17,10 @@ import torch
 
 from waypost.checkpoint.checkpointer import Checkpointer
 from waypost.checkpoint.device import streams
-from waypost.checkpoint.engine import diverged_weights
 from waypost.checkpoint.hooks import LAUNCHER_SIGNALS, Launcher, ObservedEngine
 from waypost.checkpoint.options import CheckpointerOptions
 from waypost.checkpoint.reports import RestoreReport, SaveHandle, SaveReport
+from waypost.checkpoint.state.scanning import diverged_weights
 from waypost.elastic.protocol import messages
 from waypost.elastic.protocol.messages import PreemptionNotice
 from waypost.elastic.restart.groups import ProgramGroups
@@ -28,8 +28,8 @@ from waypost.elastic.worker.checkpoint_client import facts_of
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
 from waypost.elastic.worker.device_watch import ProgramGpu
 from waypost.errors import StateError, WaypostError, some_of
+from waypost.runtime.deadlines import start_daemon
 from waypost.runtime.signals import block_during_forks
-from waypost.runtime.threads import start_daemon
 
 # How long to wait between interrupts. Most programs raise by themselves at their next collective, which is safer.
 _INTERRUPT_SECONDS = 0.1

@@ -21,7 +21,7 @@ from waypost.elastic.protocol.messages import Form, MemberPosition
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
 from waypost.elastic.worker.group import break_gloo, connect_store, group_timeout
 from waypost.errors import UsageError
-from waypost.runtime.threads import BackgroundCall, start_daemon
+from waypost.runtime.deadlines import BackgroundCall, start_daemon
 
 T = TypeVar("T")
 Function = Callable[..., Any]

@@ -20,10 +20,10 @@ from waypost.elastic.protocol.messages import Form, Leave, Pause, Revoke
 from waypost.elastic.restart.call import ProgramCall, ProgramSignals, UnsavedSnapshot
 from waypost.elastic.restart.groups import take_over_torch
 from waypost.elastic.restart.rank_globals import forget_ranks, refusing_early_reads
-from waypost.elastic.worker.batches import seed_generators
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of, flush_output
 from waypost.elastic.worker.device_watch import ProgramGpu
 from waypost.elastic.worker.group import group_timeout
+from waypost.elastic.worker.step import seed_generators
 from waypost.errors import PeerError, WaypostError
 from waypost.universal_format.log_records import FencingToken
 

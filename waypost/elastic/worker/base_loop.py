@@ -16,10 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.torch_compat.optimizers import has_scheduler
 from waypost.elastic.protocol import messages
-from waypost.elastic.worker.batches import BEFORE, BatchSchedule, seed_generators
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, failure_of
 from waypost.elastic.worker.device_watch import DeviceWatch
-from waypost.elastic.worker.step import Step, StepAttempt
+from waypost.elastic.worker.step import BEFORE, BatchSchedule, Step, StepAttempt, seed_generators
 from waypost.elastic.worker.tracked import StepUndoLog, TrackedState
 from waypost.errors import StateError, UsageError, some_of
 

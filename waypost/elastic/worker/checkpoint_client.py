@@ -19,8 +19,7 @@ from waypost.checkpoint.state.start import merged, start_of
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
 from waypost.elastic.protocol.messages import Note, Saved
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.runtime.deadlines import DEFAULT_TIMEOUT, supervise
-from waypost.runtime.threads import start_daemon
+from waypost.runtime.deadlines import DEFAULT_TIMEOUT, start_daemon, supervise
 from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.manifest import MANIFEST_FILE, InitialSetup, Manifest
 from waypost.universal_format.run_listing import locate, read_run

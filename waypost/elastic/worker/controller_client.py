@@ -19,8 +19,8 @@ from waypost.elastic.protocol.config import WorkerConfig
 from waypost.elastic.protocol.messages import MAX_MESSAGE_BYTES, Failed, Pause, Revoke, ToWorker
 from waypost.errors import ErrorCode, MismatchError, PeerError, StateError, UnusableStoreError, UsageError, WaypostError
 from waypost.redaction import safe_text
+from waypost.runtime.deadlines import BackgroundCall, start_daemon
 from waypost.runtime.sockets import open_connection, receive, send
-from waypost.runtime.threads import BackgroundCall, start_daemon
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import torch
 from waypost.checkpoint.device import health, nccl, streams
 from waypost.elastic.protocol.messages import FIRST_STEP, PATIENT, RENDEZVOUS, SETUP, Broken, Failed
 from waypost.elastic.worker.controller_client import ControllerClient
-from waypost.runtime.threads import BackgroundCall, start_daemon
+from waypost.runtime.deadlines import BackgroundCall, start_daemon
 
 _TICKS_PER_TIMEOUT = 40
 # The timeout grows by this factor each time that a silent device turns out to have been held up by a collective.

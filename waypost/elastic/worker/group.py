@@ -18,7 +18,7 @@ from waypost.elastic.protocol.config import WorkerConfig
 from waypost.elastic.protocol.messages import REDUCE, Form, Share
 from waypost.elastic.worker.controller_client import Abort, ControllerClient, summary_of
 from waypost.errors import UsageError
-from waypost.runtime.threads import BackgroundCall, start_daemon
+from waypost.runtime.deadlines import BackgroundCall, start_daemon
 
 T = TypeVar("T")
 

@@ -17,10 +17,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from xxhash import xxh3_128
 
 from waypost.checkpoint.device import checksums
-from waypost.checkpoint.engine import can_be_non_finite
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.state.placement import Placer
-from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, ValueKinds, scan
+from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, ValueKinds, can_be_non_finite, scan
 from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.checkpoint.state.walk import StateWalk
 from waypost.checkpoint.torch_compat import modules

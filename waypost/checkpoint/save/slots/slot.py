@@ -19,10 +19,9 @@ from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.levels.parity import PARITY_BUFFER
 from waypost.checkpoint.reports import MEMORY
 from waypost.errors import StateError
-from waypost.runtime.deadlines import raise_if_abandoned
+from waypost.runtime.deadlines import raise_if_abandoned, start_daemon
 from waypost.runtime.descriptors import File, keep_from_children
 from waypost.runtime.memory import headroom, loader_reserve
-from waypost.runtime.threads import start_daemon
 from waypost.universal_format.storage.linux import HugeMapping, make_huge
 
 _log = logging.getLogger("waypost")
