@@ -219,10 +219,8 @@ def demo(root: Annotated[Path | None, typer.Option(help="Keep the checkpoints in
 
 
 def run_plain_inspect(arguments: list[str]) -> bool:
-    """Run `inspect LOCATION [--json]`, and return False for any other command line.
-
-    This bypasses typer's parser, whose import of pydantic would be a quarter of the command's time.
-    """
+    """Run `inspect LOCATION [--json]` without typer's parser. Returns False for any other command line."""
+    # The parser imports pydantic, which would be a quarter of the command's time.
     match [argument for argument in arguments if argument != "--json"]:
         case ["inspect", location] if arguments[0] == "inspect" and not location.startswith("-"):
             try:

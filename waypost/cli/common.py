@@ -21,12 +21,8 @@ Spec = Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="A spec t
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A parameter of a spec. It can be repeated.")
 ]
-ParameterNames = Annotated[
-    str | None,
-    typer.Option(
-        metavar="FILE", help="A JSON list that names an optimizer's numbered parameters, or the word position."
-    ),
-]
+_NAMES_HELP = "A JSON list that names an optimizer's numbered parameters, or the word position."
+ParameterNames = Annotated[str | None, typer.Option(metavar="FILE", help=_NAMES_HELP)]
 Model = Annotated[str | None, typer.Option(metavar="KEY", help="The key of the state that holds the model.")]
 Config = Annotated[
     str | None, typer.Option(metavar="PATH", help="A config.json, or a folder with one and the tokenizer.")

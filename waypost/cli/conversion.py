@@ -12,7 +12,7 @@ import typer
 from msgspec import to_builtins
 
 from waypost.cli import common
-from waypost.cli.display import line, notes_of, printable, size_of, table
+from waypost.cli.display import line, print_notes, printable, size_of, table
 from waypost.cli.reports import Report
 from waypost.errors import SpecError, UsageError, WaypostError, some_of
 from waypost.reshard.files.inputs import built_in_specs, read_options, spec_text
@@ -117,16 +117,11 @@ def diff(
         if not all(isfinite(number or 0) for number in (atol, rtol)):
             raise UsageError("a tolerance must be a finite number")
         tolerance = None if atol is None and rtol is None else Tolerance(atol or 0, rtol or 0)
-        sides = [
-            (
-                url,
-                read_options(
-                    step=at, spec=own or spec, settings=common.settings_of(settings), parameter_names=parameter_names
-                ),
-                not own,
-            )
-            for url, at, own in ((first, step_a, spec_a), (second, step_b, spec_b))
-        ]
+        sides = []
+        for url, step, own_spec in ((first, step_a, spec_a), (second, step_b, spec_b)):
+            parsed = common.settings_of(settings)
+            options = read_options(step=step, spec=own_spec or spec, settings=parsed, parameter_names=parameter_names)
+            sides.append((url, options, not own_spec))
 
         def work() -> Report:
             a, b = read_pair(sides)
@@ -238,8 +233,8 @@ def _print_conversion(report: Report) -> None:
         table(["tensor", "dtype", "shape", "size", "from"], rows)
         table(["file", "size"], [(path, size_of(nbytes)) for path, nbytes in report["files"].items()])
     else:
-        table(["tensors", "count", "dtype", "shape", "size"], _folded(tensors))
-    notes_of(report)
+        table(["tensors", "count", "dtype", "shape", "size"], _grouped_rows(tensors))
+    print_notes(report)
     counts = f"{len(tensors)} tensors and {len(report['values'])} values, {size_of(report['nbytes'])}"
     where = f"{report['target']} ({report['target_format']})"
     if dry_run:
@@ -287,19 +282,15 @@ def _origin(tensor: Report) -> str:
     return f"tied to {tensor['alias_of']}" if tensor["alias_of"] else some_of(tensor["sources"], 2)
 
 
-def _folded(tensors: list[Report]) -> list[tuple[object, ...]]:
+def _grouped_rows(tensors: list[Report]) -> list[tuple[object, ...]]:
     """One row for the tensors that differ only in their layer's or expert's number."""
     kinds: dict[tuple[str, str, tuple[int, ...], bool], list[Report]] = {}
     for found in tensors:
         key = _NUMBER.sub("*", found["name"]), found["dtype"], tuple(found["shape"]), bool(found["alias_of"])
         kinds.setdefault(key, []).append(found)
-    return [
-        (
-            name if len(alike) > 1 else alike[0]["name"],
-            len(alike),
-            dtype,
-            list(shape),
-            "tied" if tied else size_of(sum(found["nbytes"] for found in alike)),
-        )
-        for (name, dtype, shape, tied), alike in kinds.items()
-    ]
+    rows: list[tuple[object, ...]] = []
+    for (pattern, dtype, shape, tied), alike in kinds.items():
+        name = pattern if len(alike) > 1 else alike[0]["name"]
+        size = "tied" if tied else size_of(sum(found["nbytes"] for found in alike))
+        rows.append((name, len(alike), dtype, list(shape), size))
+    return rows

@@ -41,7 +41,7 @@ def listing(report: Report) -> None:
     table(["step", "epoch", "counter", "created", "size", "ranks", "levels", "metrics", "marks"], rows)
     for folder in report["unfinished"]:
         line(f"unfinished: {folder}", "yellow")
-    _log_damage(report)
+    _print_log_damage(report)
 
 
 def contents(report: Report) -> None:
@@ -68,8 +68,8 @@ def contents(report: Report) -> None:
     if values:
         line("")
         table(["name", "value", "notes"], values)
-    notes_of(report)
-    _log_damage(report)
+    print_notes(report)
+    _print_log_damage(report)
 
 
 def findings(report: Report) -> None:
@@ -78,7 +78,7 @@ def findings(report: Report) -> None:
         line(f"{verdict}: step {_step(found)}, {found['url']}", style)
         for message in found["damage"]:
             line(f"  {message}")
-    _log_damage(report)
+    _print_log_damage(report)
 
 
 def pins(report: Report) -> None:
@@ -113,8 +113,8 @@ def drill(report: Report) -> None:
     for found in report["variables"]:
         fate = "is missing" if found["is_missing"] else "starts over" if found["starts_over"] else "differs"
         unsaved.append((_name_and_rank(found), found["kind"], found["where"], fate))
-    _first_rows(["in the checkpoint", "first run and second"], saved)
-    _first_rows(["not in the checkpoint", "type", "where", "after the restart"], unsaved)
+    _print_first_rows(["in the checkpoint", "first run and second"], saved)
+    _print_first_rows(["not in the checkpoint", "type", "where", "after the restart"], unsaved)
     if saved or unsaved:
         line("")
     for text in report["advice"]:
@@ -128,7 +128,7 @@ def drill(report: Report) -> None:
         line(f"the runs are in {report['folder']}")
 
 
-def _first_rows(headings: list[str], rows: Sequence[Sequence[str]]) -> None:
+def _print_first_rows(headings: list[str], rows: Sequence[Sequence[str]]) -> None:
     if rows:
         line("")
         table(headings, rows[:_DRILL_ROWS])
@@ -160,7 +160,7 @@ def _marks(found: Report) -> str:
     return ", ".join(mark for mark, applies in marks.items() if applies)
 
 
-def _log_damage(report: Report) -> None:
+def _print_log_damage(report: Report) -> None:
     for message in report["log_damage"]:
         line(f"log: {message}", "red")
 
@@ -189,7 +189,7 @@ def short_json(value: Any, max_length: int = 100) -> str:
     return text if len(text) <= max_length else text[: max_length - 3] + "..."
 
 
-def notes_of(report: Report) -> None:
+def print_notes(report: Report) -> None:
     for note in report["notes"]:
         line(f"note: {note}", "yellow")
     reasons: dict[str, list[str]] = {}

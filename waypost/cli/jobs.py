@@ -21,7 +21,7 @@ from waypost.errors import JobError, NotFoundError, PeerError, UsageError, some_
 from waypost.runtime.deadlines import checked_timeout
 from waypost.universal_format.storage import local_path
 
-_ANSWER_SECONDS = 30.0
+_DEFAULT_TIMEOUT = 30.0
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[2J\x1b[H"
 _PAGE = Path("waypost-report.html")
@@ -106,7 +106,7 @@ def status(
     job: JobName = None,
     watch: Annotated[bool, typer.Option("--watch", help="Again every second, until the job ends.")] = False,
     as_json: AsJson = False,
-    timeout: Timeout = _ANSWER_SECONDS,
+    timeout: Timeout = _DEFAULT_TIMEOUT,
 ) -> None:
     """Show a running job's workers, step and goodput, and what would be lost if a node died now."""
     with failing_in_one_line():
@@ -124,7 +124,7 @@ def scale(
     workers: Annotated[str, typer.Argument(metavar="N|MIN:MAX", help="The most workers, or the least and the most.")],
     job: JobName = None,
     as_json: AsJson = False,
-    timeout: Timeout = _ANSWER_SECONDS,
+    timeout: Timeout = _DEFAULT_TIMEOUT,
 ) -> None:
     """Change how many workers a running job has. No step is lost."""
     with failing_in_one_line():
@@ -140,7 +140,7 @@ def drain(
     node: Annotated[str, typer.Argument(metavar="NODE", help="A host name, an address, or the start of a node's id.")],
     job: JobName = None,
     as_json: AsJson = False,
-    timeout: Timeout = _ANSWER_SECONDS,
+    timeout: Timeout = _DEFAULT_TIMEOUT,
 ) -> None:
     """Move a running job off a node at the next step boundary, and keep it off."""
     with failing_in_one_line():
@@ -258,14 +258,14 @@ def _show_status(report: Report) -> None:
         ("saved", "nothing" if report["durable_step"] is None else f"step {report['durable_step']}"),
         ("if a node died", _at_risk(report)),
         ("if all died", f"{report['steps_lost_if_all_die']} step(s) lost"),
-        ("draining", some_of(map(_short, report["draining"]))),
-        ("kept out", some_of(map(_short, report["excluded"]))),
+        ("draining", some_of(map(_short_id, report["draining"]))),
+        ("kept out", some_of(map(_short_id, report["excluded"]))),
         ("event log", report["event_log"]),
     ]
     table([], [row for row in summary if row[1]])
     line("")
     headings = ["worker", "rank", "state", "phase", "node", "host", "pid", "microbatches", "compute", "wait", "marks"]
-    table(headings, [_row(worker) for worker in report["workers"]])
+    table(headings, [_worker_row(worker) for worker in report["workers"]])
 
 
 def _show_scaled(report: Report) -> None:
@@ -274,7 +274,7 @@ def _show_scaled(report: Report) -> None:
 
 def _show_drained(report: Report) -> None:
     leaving = f"worker(s) {some_of(report['workers'])} will leave" if report["workers"] else "it has no worker there"
-    line(f"job {report['job']} is draining node {_short(report['node'])}: {leaving}")
+    line(f"job {report['job']} is draining node {_short_id(report['node'])}: {leaving}")
 
 
 def _show_page(report: Report) -> None:
@@ -298,24 +298,24 @@ def _stage(stage: Report) -> str:
 def _at_risk(report: Report) -> str:
     methods = report.get("recovery_if_node_dies", {})
     if fatal := [node for node, method in methods.items() if method == "none"]:
-        return f"with {some_of(map(_short, fatal))} the job stops, as no permitted source would be left"
+        return f"with {some_of(map(_short_id, fatal))} the job stops, as no permitted source would be left"
     if inexact := {node: method for node, method in methods.items() if method != "exact"}:
-        return f"an inexact recovery ({some_of(sorted({*inexact.values()}))}) with {some_of(map(_short, inexact))}"
+        return f"an inexact recovery ({some_of(sorted({*inexact.values()}))}) with {some_of(map(_short_id, inexact))}"
     losses = {node: steps for node, steps in report["steps_lost_if_node_dies"].items() if steps}
     if not losses:
         return "no step lost"
     most = "at most " if report["mode"] == "restart" else ""
-    return f"{most}{max(losses.values())} step(s) lost with {some_of(map(_short, losses))}"
+    return f"{most}{max(losses.values())} step(s) lost with {some_of(map(_short_id, losses))}"
 
 
-def _row(worker: Report) -> list[object]:
+def _worker_row(worker: Report) -> list[object]:
     marks = ["straggler"] if worker["straggler"] else []
     marks += [f"leaving: {worker['leaving']}"] if worker["leaving"] else []
     seconds = [f"{worker[key]:.3f} s" if worker[key] else "" for key in ("compute_seconds", "wait_seconds")]
     cells = [worker[key] for key in ("worker", "rank", "state", "phase")]
-    cells += [_short(worker["node"] or ""), worker["host"], worker["pid"], worker["microbatches"] or None]
+    cells += [_short_id(worker["node"] or ""), worker["host"], worker["pid"], worker["microbatches"] or None]
     return [*("" if cell is None else cell for cell in cells), *seconds, ", ".join(marks)]
 
 
-def _short(node: str) -> str:
+def _short_id(node: str) -> str:
     return node[:_NODE_CHARACTERS]

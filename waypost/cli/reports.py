@@ -1,4 +1,4 @@
-"""What each command finds, as the object that `--json` prints."""
+"""Builds each command's report: the object that `--json` prints."""
 
 import os
 from fnmatch import fnmatchcase
@@ -8,13 +8,7 @@ from typing import Any
 from msgspec import to_builtins
 
 from waypost.checkpoint.levels.node_store import NodeStore, node_stores_here
-from waypost.checkpoint.levels.parts import (
-    NodeCopies,
-    Part,
-    PartSummary,
-    group_by_checkpoint,
-    newer_than_root,
-)
+from waypost.checkpoint.levels.parts import NodeCopies, Part, PartSummary, group_by_checkpoint, newer_than_root
 from waypost.checkpoint.reports import LEVELS, ROOT
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError, WaypostError
 from waypost.reshard.model.options import ReadOptions

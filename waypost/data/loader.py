@@ -96,7 +96,7 @@ class DataLoader:
                 batch_size=None,
                 sampler=self._sampler,
                 collate_fn=_unchanged,
-                generator=torch.Generator(),  # or each new iterator would draw from the global generator
+                generator=torch.Generator(),  # otherwise each new iterator would draw from the global generator
                 num_workers=workers,
                 pin_memory=pin_memory,
                 prefetch_factor=prefetch_factor,
@@ -323,7 +323,7 @@ def _seed_generators(key: str) -> None:
 
 
 def _emptied(one: Any, two: Any) -> Any:
-    """Make a batch of no samples from batches of `one` and `two`: what grows between them is shrunk by as much."""
+    """Extrapolate an empty batch from a batch of `one` sample and a batch of `two`."""
     if isinstance(one, torch.Tensor | np.ndarray) and one.ndim == two.ndim > 0:
         return one[tuple(slice(max(0, 2 * a - b)) for a, b in zip(one.shape, two.shape, strict=True))]
     if isinstance(one, torch.Tensor | np.ndarray | np.number | int | float) and not getattr(one, "ndim", 0):

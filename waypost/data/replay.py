@@ -69,7 +69,8 @@ class LoaderState:
         saved = {key: GeneratorState(it).state_dict() if _is_generator(it) else int(it) for key, it in values.items()}
         if orders and any(found := [each.state() for each in self._orders]):
             saved["orders"] = found
-        return [*(GeneratorState(generator).state_dict() for generator in self.generators), *filter(None, [saved])]
+        states = [GeneratorState(generator).state_dict() for generator in self.generators]
+        return [*states, saved] if saved else states
 
     def load(self, saved: list[Any], *, only_generators: bool = False) -> None:
         states = [state for state in saved if isinstance(state, bytes)]
@@ -136,12 +137,10 @@ def stream_stages_of(stream: Any) -> list[Any]:
 
 
 def _is_unseeded(generator: Any) -> bool:
-    """Whether a NumPy generator was made with no seed, in which case NumPy takes 128 bits from the system.
-
-    The state is compared too, because a copy of a seeded generator may have such entropy and the original's state.
-    """
+    """Whether a NumPy generator was made with no seed, in which case NumPy takes 128 bits from the system."""
     bits: Any = getattr(generator, "bit_generator", None)
     entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
+    # A copy of a seeded generator may have such entropy too, but it has the original's state.
     return isinstance(entropy, int) and entropy > 1 << 96 and type(bits)(entropy).state == bits.state
 
 
@@ -204,7 +203,7 @@ def warn_of_hidden_state(loader: Any, epoch: int) -> None:
 
 
 def has_live_workers(loader: Any) -> bool:
-    """Whether persistent workers are running. If so, the next pass draws no base seed for workers, as others do."""
+    """Whether persistent workers are running. If so, the next pass draws no base seed for workers."""
     return isinstance(loader, DataLoader) and has_persistent_iterator(loader)
 
 
@@ -265,10 +264,7 @@ class _SkippingBatchSampler:
 
 
 class _ShuffledLists:
-    """Saves and restores the order of `owner`'s lists and integer arrays, which each epoch may shuffle in place.
-
-    A list may hold anything, so what is saved is the index that each item had when the list was first seen.
-    """
+    """Saves and restores the order of `owner`'s lists and integer arrays, which each epoch may shuffle in place."""
 
     def __init__(self, owner: Any) -> None:
         self._attributes = getattr(owner, "__dict__", {})
@@ -288,6 +284,7 @@ class _ShuffledLists:
             if not has_moved:
                 found[name] = None
             elif isinstance(original, list):
+                # A list may hold anything, so save the index that each item had when the list was first seen.
                 indices = {id(item): index for index, item in enumerate(original)}
                 found[name] = torch.tensor([indices[id(item)] for item in items], dtype=torch.int32)
             else:
@@ -304,10 +301,7 @@ class _ShuffledLists:
                 items[:] = [original[at] for at in order.tolist()] if isinstance(original, list) else order.numpy()
 
     def _reordered(self) -> Iterator[tuple[str, Any, Any, bool]]:
-        """Yield (name, original, current, has_moved) for each attribute that still holds its original items.
-
-        An attribute whose items have changed, such as a cache, is not an order, and is no longer tracked.
-        """
+        """Yield (name, original, current, has_moved) for each attribute that still holds its original items."""
         for name, original in list(self._original.items()):
             items = self._items(name)
             is_alike = type(items) is type(original) and len(items) == len(original)
@@ -316,7 +310,7 @@ class _ShuffledLists:
                 yield name, original, items, False
             elif is_alike and _same_items(original, items):
                 yield name, original, items, True
-            else:
+            else:  # its items have changed, as a cache's do, so it is no order
                 del self._original[name]
 
     def _items(self, name: str) -> Any:

@@ -153,7 +153,7 @@ class _Doctor:
         """Test the commit protocol (of the store only) and the speed, and delete what that wrote."""
         if isinstance(storage, LocalStorage):
             # Probe the nearest existing folder: a root made here would have to be removed, perhaps under a new job.
-            storage = LocalStorage(supervise(partial(_nearest, storage.url), self._timeout))
+            storage = LocalStorage(supervise(partial(_nearest_folder_watched, storage.url), self._timeout))
         probe = StoreProbe(storage)
         try:
             if check == "store":
@@ -186,7 +186,7 @@ class _Doctor:
         yield CheckResult(f"{check} speed", "ok", f"{rates}, on a file of {size(speed.sample_bytes)}; {latency}")
 
 
-def _nearest(folder: str) -> str:
+def _nearest_folder_watched(folder: str) -> str:
     with blocking_call(f"looking at {folder}"):
         return _nearest_folder(folder)
 
@@ -276,7 +276,7 @@ def _check_staging_dir(job: PlannedJob, own: int) -> Iterator[CheckResult]:
 def _fits_buffers(check: str, job: PlannedJob, room: int, has: str, fix: str) -> CheckResult:
     """Check that `room` bytes hold the job's staging buffers, which the messages call slots. `has` describes `room`."""
     if job.share is None:
-        return _fits_most_models(check, room, has, fix)
+        return _check_without_size(check, room, has, fix)
     parity = _REDUNDANCY.fitted(job.nodes)
     buffer = job.share + (job.share * parity.m // parity.k if parity else 0)
     least, most = _MIN_BUFFERS * buffer, _MAX_BUFFERS * buffer
@@ -297,7 +297,7 @@ def _fits_copies(check: str, folder: str, own: int, nbytes: int | None, copies: 
         return CheckResult(check, "skipped", f"{folder} does not say how much is free", "ask whoever runs it")
     has = f"{folder} has room for {size(free + own)}"
     if nbytes is None:
-        return _fits_most_models(check, free + own, has, "use a larger disk")
+        return _check_without_size(check, free + own, has, "use a larger disk")
     message = f"{has}; {copies} checkpoints take {size(copies * nbytes)}"
     if (lack := copies * nbytes - free - own) > 0:
         fewer = f", lower {option}=" if copies > 2 else ""
@@ -305,7 +305,7 @@ def _fits_copies(check: str, folder: str, own: int, nbytes: int | None, copies: 
     return CheckResult(check, "ok", message)
 
 
-def _fits_most_models(check: str, room: int, has: str, fix: str) -> CheckResult:
+def _check_without_size(check: str, room: int, has: str, fix: str) -> CheckResult:
     # With no size to go by, less than a gigabyte is surely a default that nobody chose, such as Docker's 64 MB.
     if room < 10**9:
         return CheckResult(check, "warning", f"{has}, which is too little for most models", fix)

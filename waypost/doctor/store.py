@@ -42,11 +42,10 @@ class StoreProbe:
     def __init__(self, storage: Storage) -> None:
         self._storage, self._folder = storage, f"{PREFIX}{uuid.uuid4().hex}"
         self.url = storage.describe(self._folder)
-        # Whether anything is known to have been stored.
-        self.wrote = False
+        self.wrote = False  # whether anything is known to have been stored
 
     def visibility_fault(self) -> str | None:
-        """What is wrong, if a write does not show at once."""
+        """Test that a write is visible at once. Returns what is wrong, or None."""
         storage, path, contents = self._storage, f"{self._folder}/record", uuid.uuid4().bytes
         storage.list(self._folder)  # so that any cache of listings has the empty folder in it
         storage.publish(path, contents)
@@ -74,7 +73,7 @@ class StoreProbe:
             raise StorageError(f"{len(left)} removed file(s) are still listed")
 
     def exclusive_create_fault(self) -> str | None:
-        """What is wrong, unless exactly one of several racing creates succeeds."""
+        """Test that exactly one of several racing creates succeeds. Returns what is wrong, or None."""
         storage = self._storage
         try:
             storage.create(f"{self._folder}/slot", b"first")

@@ -1,7 +1,4 @@
-"""The drill's folder: how a process finds out that it runs under a drill, and what the folder holds.
-
-`import waypost` imports this module, so it must stay light.
-"""
+"""The layout of the drill's folder, and how a process finds it. `import waypost` imports this, so keep it light."""
 
 import os
 from contextlib import suppress
@@ -32,7 +29,7 @@ def drill_folder() -> Path | None:
 
 
 def _folder_of_the_subreaper() -> str | None:
-    """A launcher may give its ranks a new environment, but they still descend from the drill's subreaper."""
+    """Read the folder from the subreaper's arguments, since a launcher may give its ranks a new environment."""
     with suppress(psutil.Error, OSError, ValueError):
         pid = os.getppid()
         while pid > 1:

@@ -20,14 +20,11 @@ VariableKind = Literal["scheduler", "optimizer", "module", "object", "loader", "
 class RunOrders(Struct, frozen=True):
     """What the drill tells the program about the present run."""
 
-    # The folder of this run.
-    run: str
-    # After so many checkpoints the program waits to be killed.
-    stop_after: int
+    run: str  # the folder of this run
+    stop_after: int  # after so many checkpoints the program waits to be killed
     # The step at which the run before was killed. Saving that step again does not count as a checkpoint.
     resumes: int | None
-    # Whether variables are to be compared within a tolerance, for which digests are of no use.
-    with_sums: bool
+    with_sums: bool  # whether variables are to be compared within a tolerance, for which digests are of no use
     timeout: float
 
 
@@ -35,13 +32,11 @@ class Variable(Struct, frozen=True):
     """Something that the program holds outside its state."""
 
     name: str
-    # The file and the function.
-    where: str
+    where: str  # the file and the function
     kind: str
     role: VariableKind
-    # A digest of all of it, and one that leaves out the elements of its floating-point tensors.
     digest: str
-    exact_digest: str
+    exact_digest: str  # a digest that leaves out the elements of floating-point tensors
     # Of those elements: how many, their sum, and the sum of their magnitudes. None unless asked for and finite.
     sums: tuple[int, float, float] | None
     # The name of another variable that holds all its tensors, as a model holds those of a list of its parameters.
@@ -52,8 +47,7 @@ class RankRecord(Struct, frozen=True):
     """One rank's record of one checkpoint."""
 
     number: int
-    # Its number among those that count towards `stop_after`.
-    counted: int
+    counted: int  # its number among those that count towards `stop_after`
     step: int | None
     rank: int
     ranks: int

@@ -36,7 +36,7 @@ _ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "RAY_ADDRESS": "local"}
 # The tags of encoded values that are stored as (key, value) pairs.
 _WITH_PAIRS = ("dict", "ordered_dict", "counter", "namespace", "simple_namespace")
 
-# One checkpoint, as each rank recorded it.
+# One checkpoint, as each rank recorded it. Variables of this type are called `point`.
 RecordedCheckpoint = list[RankRecord]
 
 
@@ -45,14 +45,11 @@ class ProgramRun:
     """What one start of the program did."""
 
     folder: Path
-    # The checkpoints that every rank has passed.
-    points: list[RecordedCheckpoint]
+    points: list[RecordedCheckpoint]  # the checkpoints that every rank has passed
     restores: list[RestoreRecord]
-    # The exit status; None if the drill killed the program.
-    status: int | None
+    status: int | None  # the exit status; None if the drill killed the program
     timed_out: bool
-    # Whether several programs, or ranks that are no group, each counted checkpoints of their own.
-    is_mixed: bool
+    is_mixed: bool  # whether several programs, or ranks that are no group, each counted checkpoints of their own
 
     def output(self) -> list[str]:
         """The last lines that the program printed."""
@@ -164,8 +161,7 @@ class SavedDifference(NamedTuple):
     """An entry that differs between the two runs' checkpoints, and how."""
 
     name: str
-    # None for what the ranks share.
-    rank: int | None
+    rank: int | None  # None for what the ranks share
     what: str
 
 
@@ -174,8 +170,7 @@ class UnsavedDifference(NamedTuple):
 
     rank: int
     variable: Variable
-    # Whether the restarted run lacks the variable.
-    is_missing: bool = False
+    is_missing: bool = False  # whether the restarted run lacks the variable
 
     @property
     def key(self) -> tuple[int, str, str]:
@@ -192,9 +187,8 @@ class Differences:
     unsaved: list[UnsavedDifference] = field(default_factory=list)
     # The global generators that differ. Many programs leave an unused one unseeded, so these alone decide nothing.
     generators: list[str] = field(default_factory=list)
-    # What was compared.
-    names: set[str] = field(default_factory=set)
-    variables: set[tuple[int, str, str]] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)  # the entries that were compared
+    variables: set[tuple[int, str, str]] = field(default_factory=set)  # the variables that were compared
 
 
 @dataclass(frozen=True)
@@ -204,7 +198,7 @@ class Comparer:
 
     def compare(self, first: RecordedCheckpoint, second: RecordedCheckpoint) -> Differences:
         """Compare two checkpoints of the same number of ranks. The result lists the variables of the second."""
-        gap = Differences(first[0].step)
+        diff = Differences(first[0].step)
         ours, theirs = (ShardedReader(LocalStorage(point[0].copy), "") for point in (first, second))
         per_rank = {*ours.manifest.per_rank, *theirs.manifest.per_rank}
         values: list[SavedDifference] = []
@@ -212,21 +206,21 @@ class Comparer:
             sides = (ours, ours.view(rank)), (theirs, theirs.view(rank))
             for name in sides[0][1].entries | sides[1][1].entries:
                 if (not rank or name in per_rank) and not self._ignores(name):
-                    gap.names.add(name)
-                    found = values if name in sides[0][1].values else gap.saved
+                    diff.names.add(name)
+                    found = values if name in sides[0][1].values else diff.saved
                     whose = rank if name in per_rank and len(first) > 1 else None
-                    found += (SavedDifference(part, whose, what) for part, what in self._entry(name, *sides))
+                    found += (SavedDifference(part, whose, what) for part, what in self._compare_entry(name, *sides))
             before, after = (reader.index_of_rank(rank).generators for reader in (ours, theirs))
-            gap.generators += [kind for kind in before if before[kind] != after.get(kind)]
+            diff.generators += [kind for kind in before if before[kind] != after.get(kind)]
             known = {UnsavedDifference(rank, variable).key: variable for variable in one.variables}
             # A variable that only a run from the start has, such as the last evaluation's result, is not state.
             for variable in other.variables:
                 unsaved = UnsavedDifference(rank, variable)
                 if variable.role != "loader" and unsaved.key in known and not self._leaves_out(variable):
-                    gap.variables.add(unsaved.key)
-                    gap.unsaved += [] if self.are_equal(known[unsaved.key], variable) else [unsaved]
-        gap.saved[:0], gap.generators = values, sorted(set(gap.generators))
-        return gap
+                    diff.variables.add(unsaved.key)
+                    diff.unsaved += [] if self.are_equal(known[unsaved.key], variable) else [unsaved]
+        diff.saved[:0], diff.generators = values, sorted(set(diff.generators))
+        return diff
 
     def vanished(
         self, at_kill: RecordedCheckpoint, straight: RecordedCheckpoint, resumed: RecordedCheckpoint
@@ -264,7 +258,7 @@ class Comparer:
     def _ignores(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*") for pattern in self.ignore)
 
-    def _entry(self, name: str, *sides: tuple[ShardedReader, RankView]) -> Iterator[tuple[str, str]]:
+    def _compare_entry(self, name: str, *sides: tuple[ShardedReader, RankView]) -> Iterator[tuple[str, str]]:
         entries = [view.entries.get(name) for _, view in sides]
         if None in entries:
             yield name, f"only the {'second' if entries[0] is None else 'first'} run has it"
@@ -275,16 +269,16 @@ class Comparer:
             if isinstance(outcome := compare_tensors(name, first, second, self.tolerance), Difference):
                 yield name, outcome.what
         else:
-            yield from self._values(name, sides[0][1].values[name], sides[1][1].values[name])
+            yield from self._compare_values(name, sides[0][1].values[name], sides[1][1].values[name])
 
-    def _values(self, name: str, first: Any, second: Any) -> Iterator[tuple[str, str]]:
+    def _compare_values(self, name: str, first: Any, second: Any) -> Iterator[tuple[str, str]]:
         name = re.sub(rf"/{GROUPS_KEY}/(\d+)-[0-9a-f]+/options$", rf"/{GROUPS_KEY}/\1", name)
         if first == second or self._ignores(name):
             return
         first, second = _unwrapped(first), _unwrapped(second)
         if isinstance(first, dict) and isinstance(second, dict):
             for key in first | second:
-                yield from self._values(f"{name}/{key}", first.get(key, "nothing"), second.get(key, "nothing"))
+                yield from self._compare_values(f"{name}/{key}", first.get(key, "nothing"), second.get(key, "nothing"))
         elif not self._are_close(first, second):
             yield name, f"{str(first)[:100]} and {str(second)[:100]}"
 

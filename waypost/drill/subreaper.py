@@ -19,7 +19,7 @@ _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 
 
 def main(name: str, _folder: str, *command: str) -> int:
-    """From this process's name and arguments, a descendant that has lost its environment still finds the drill."""
+    """Run `command`. A descendant that has lost its environment finds the drill by `name` and `_folder`."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):

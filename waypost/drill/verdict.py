@@ -45,7 +45,7 @@ class DrillOptions:
 
 
 def drill(options: DrillOptions, progress: Callable[[str], object]) -> dict[str, Any]:
-    """The object that `--json` prints. `progress` is given a line as each run starts."""
+    """Run the drill, and return the object that `--json` prints. `progress` is given a line as each run starts."""
     if options.command and (program := os.path.basename(options.command[0])) in _REMOTE_COMMANDS:
         raise UsageError(
             f"{program} would start the script outside the drill, where it writes to its real root; "
@@ -109,23 +109,23 @@ class _Drill:
         # A program may save the step that it restored once more.
         is_repeat = bool(resumed.points) and not resumed.points[0][0].counted
         first = kill - is_repeat
-        gaps = self._after_restart(points, first, killed, resumed)
+        diffs = self._after_restart(points, first, killed, resumed)
         self._scratch.drop_copies(resumed)
-        if any(map(self._differs, gaps)):
+        if any(map(self._differs, diffs)):
             self._repeat("control", points)
-        self._count(gaps)
-        for at, gap in enumerate(gaps):
-            if self._differs(gap):
+        self._count(diffs)
+        for at, diff in enumerate(diffs):
+            if self._differs(diff):
                 hints = _restart_advice(killed, resumed)
                 if is_repeat and not at:
                     hints.append(f"It trained step {last.step} again. Start at the step after the restored one.")
-                return self._lost_state(gap, first + at + 1, points[at], resumed.points[at], hints)
+                return self._lost_state(diff, first + at + 1, points[at], resumed.points[at], hints)
         if not first:
             # A run that starts over also gives these checkpoints.
             hints = _restart_advice(killed, resumed)
             summary = f"after the restart it made its first checkpoint, of step {last.step}, again"
             return _Verdict(FAILS if hints else INCONCLUSIVE, summary, hints or ["Raise --kill-after."])
-        return self._passed(points, kill, gaps)
+        return self._passed(points, kill, diffs)
 
     def _run(self, name: str, stop_after: int, resumes: int | None = None) -> ProgramRun:
         orders = RunOrders(name, stop_after, resumes, self._options.tolerance is not None, self._options.timeout)
@@ -157,14 +157,14 @@ class _Drill:
             fix = "Checkpoint by step and not by the clock, and look for files that the run before left."
             raise _Verdict(NONDETERMINISTIC, summary, [fix])
         for number, pair in enumerate(zip(points, run.points, strict=True), 1):
-            gap = self._comparer.compare(*pair)
-            self._noisy.update(found.key for found in gap.unsaved)
-            self._unseeded.update(gap.generators)
-            if gap.saved:
+            diff = self._comparer.compare(*pair)
+            self._noisy.update(found.key for found in diff.unsaved)
+            self._unseeded.update(diff.generators)
+            if diff.saved:
                 summary = f"two runs that were never interrupted differ at {_name(pair[0], number)}, "
-                summary += f"first in {gap.saved[0].name}, so a restart cannot be judged"
-                fields = {"step": gap.step, "differences": [found._asdict() for found in gap.saved]}
-                raise _Verdict(NONDETERMINISTIC, summary, _nondeterminism_advice(gap), **fields)
+                summary += f"first in {diff.saved[0].name}, so a restart cannot be judged"
+                fields = {"step": diff.step, "differences": [found._asdict() for found in diff.saved]}
+                raise _Verdict(NONDETERMINISTIC, summary, _nondeterminism_advice(diff), **fields)
         self._scratch.drop_copies(run)
         return run
 
@@ -172,7 +172,7 @@ class _Drill:
         self, points: list[RecordedCheckpoint], first: int, killed: ProgramRun, resumed: ProgramRun
     ) -> list[Differences]:
         """Compare the resumed run with the straight one, up to the first checkpoint that differs."""
-        expected, gaps, hints = points[first:], [], _restart_advice(killed, resumed)
+        expected, diffs, hints = points[first:], [], _restart_advice(killed, resumed)
         for one, other in zip(expected, resumed.points, strict=False):
             if len(one) != len(other):
                 summary = f"it ran on {len(one)} rank(s), and after the restart on {len(other)}"
@@ -183,44 +183,44 @@ class _Drill:
                 summary = f"after the restart it made a checkpoint of step {other[0].step}, where step {one[0].step} "
                 hints = hints or ["It restored its checkpoint. Start the loop from restore().step."]
                 raise _Verdict(FAILS, f"{summary}was due", hints, step=one[0].step)
-            gaps.append(gap := self._comparer.compare(one, other))
+            diffs.append(diff := self._comparer.compare(one, other))
             if not other[0].counted:
-                gap.unsaved = []  # no step has filled them yet
+                diff.unsaved = []  # no step has filled them yet
             else:
-                gap.unsaved += self._comparer.vanished(points[len(killed.points) - 1], one, other)
-            if gap.saved:
-                return gaps
-        if len(gaps) < len(expected) or resumed.status:
+                diff.unsaved += self._comparer.vanished(points[len(killed.points) - 1], one, other)
+            if diff.saved:
+                return diffs
+        if len(diffs) < len(expected) or resumed.status:
             summary = f"after the restart, {self._ending(resumed)}, of {len(expected)} that were due"
             raise _Verdict(FAILS, summary, hints, output=resumed.output())
-        return gaps
+        return diffs
 
-    def _differs(self, gap: Differences) -> bool:
-        return bool(gap.saved or self._without_noise(gap))
+    def _differs(self, diff: Differences) -> bool:
+        return bool(diff.saved or self._without_noise(diff))
 
-    def _without_noise(self, gap: Differences) -> list[UnsavedDifference]:
-        return [found for found in gap.unsaved if found.key not in self._noisy]
+    def _without_noise(self, diff: Differences) -> list[UnsavedDifference]:
+        return [found for found in diff.unsaved if found.key not in self._noisy]
 
-    def _count(self, gaps: list[Differences]) -> None:
-        names = {name for gap in gaps for name in gap.names}
-        variables = {key[1:] for gap in gaps for key in gap.variables - self._noisy}
-        self._report["compared"] = {"checkpoints": len(gaps), "names": len(names), "variables": len(variables)}
+    def _count(self, diffs: list[Differences]) -> None:
+        names = {name for diff in diffs for name in diff.names}
+        variables = {key[1:] for diff in diffs for key in diff.variables - self._noisy}
+        self._report["compared"] = {"checkpoints": len(diffs), "names": len(names), "variables": len(variables)}
         if noisy := some_of(sorted({name for _, _, name in self._noisy})):
             self._report["notes"].append(f"not compared, since they differ even without a restart: {noisy}")
 
     def _lost_state(
-        self, gap: Differences, number: int, beginning: RecordedCheckpoint, point: RecordedCheckpoint, hints: list[str]
+        self, diff: Differences, number: int, beginning: RecordedCheckpoint, point: RecordedCheckpoint, hints: list[str]
     ) -> _Verdict:
-        """`beginning` is as far from the start as `point` is from the restart."""
-        steady = sorted(self._without_noise(gap), key=lambda found: found.variable.role == "tensors")
+        """The verdict when `point` differs. `beginning` is as far from the start as `point` is from the restart."""
+        steady = sorted(self._without_noise(diff), key=lambda found: found.variable.role == "tensors")
         names = {found.variable.name for found in steady if found.variable.within is None}
-        gap.unsaved = [found for found in steady if found.variable.within not in names]
+        diff.unsaved = [found for found in steady if found.variable.within not in names]
         early = {(seen.rank, it.where, it.name): it for seen in beginning for it in seen.variables}
-        known = [one for one in gap.unsaved if one.key in early and not one.is_missing]
+        known = [one for one in diff.unsaved if one.key in early and not one.is_missing]
         again = [one for one in known if self._comparer.are_equal(early[one.key], one.variable)]
         loaders = [variable for variable in point[0].variables if variable.role == "loader"]
-        hints = hints or _lost_state_advice(gap, again, loaders, self._unseeded, len(point))
-        name = gap.saved[0].name if gap.saved else f"{gap.unsaved[0].variable.name}, which no checkpoint holds"
+        hints = hints or _lost_state_advice(diff, again, loaders, self._unseeded, len(point))
+        name = diff.saved[0].name if diff.saved else f"{diff.unsaved[0].variable.name}, which no checkpoint holds"
         variables = [
             {
                 **{field: getattr(found.variable, field) for field in ("name", "kind", "where")},
@@ -228,20 +228,20 @@ class _Drill:
                 "starts_over": found in again,
                 "is_missing": found.is_missing,
             }
-            for found in gap.unsaved
+            for found in diff.unsaved
         ]
         summary = f"the script is deterministic, but after a restart it differs at {_name(point, number)}, first in "
-        saved = [found._asdict() for found in gap.saved]
-        return _Verdict(DIFFERS, summary + name, hints, step=gap.step, differences=saved, variables=variables)
+        saved = [found._asdict() for found in diff.saved]
+        return _Verdict(DIFFERS, summary + name, hints, step=diff.step, differences=saved, variables=variables)
 
-    def _passed(self, points: list[RecordedCheckpoint], kill: int, gaps: list[Differences]) -> _Verdict:
+    def _passed(self, points: list[RecordedCheckpoint], kill: int, diffs: list[Differences]) -> _Verdict:
         at_kill, at_end = points[kill - 1], points[-1]
-        # A state that stands still, or by less than the tolerance, is equal whatever a restart does.
+        # A state that changes by less than the tolerance, or not at all, is equal whatever a restart does.
         if not self._comparer.compare(at_kill, at_end).saved:
             summary = f"nothing that was compared changes after {_name(at_kill, kill)}, so equality proves nothing"
             fix = "Put the model itself in the state, and not a copy; or ignore less, or lower the tolerance."
             return _Verdict(INCONCLUSIVE, summary, [fix])
-        if kinds := sorted({kind for gap in gaps for kind in gap.generators} - self._unseeded):
+        if kinds := sorted({kind for diff in diffs for kind in diff.generators} - self._unseeded):
             note = f"the global generator of {some_of(kinds)} differs after the restart, with no effect so far"
             self._report["notes"].append(note)
         how = "within the tolerance of" if self._options.tolerance else "bit for bit"
@@ -262,9 +262,9 @@ def _shape(points: list[RecordedCheckpoint]) -> str:
     return f"{[point[0].step for point in points]} on {len(points[0]) if points else 0} rank(s)"
 
 
-def _nondeterminism_advice(gap: Differences) -> list[str]:
+def _nondeterminism_advice(diff: Differences) -> list[str]:
     advice = []
-    if calls := dict.fromkeys(_SEEDS.get(kind, kind) for kind in gap.generators):
+    if calls := dict.fromkeys(_SEEDS.get(kind, kind) for kind in diff.generators):
         advice.append(f"Global generators differ too. If it draws from them, call {some_of(calls)} at its start.")
     return [
         *advice,
@@ -288,11 +288,11 @@ def _restart_advice(killed: ProgramRun, resumed: ProgramRun) -> list[str]:
 
 
 def _lost_state_advice(
-    gap: Differences, started_over: list[UnsavedDifference], loaders: list[Variable], unseeded: set[str], ranks: int
+    diff: Differences, started_over: list[UnsavedDifference], loaders: list[Variable], unseeded: set[str], ranks: int
 ) -> list[str]:
-    """`unseeded` are the generators that differ even between runs from the start."""
+    """Advise what to add to the state. `unseeded` are the generators that differ even between runs from the start."""
     # Once the checkpoints differ, so does every tensor that was computed from them.
-    lost = [found.variable for found in gap.unsaved if found.variable.role != "tensors" or not gap.saved]
+    lost = [found.variable for found in diff.unsaved if found.variable.role != "tensors" or not diff.saved]
     if names := some_of(dict.fromkeys(variable.name for variable in lost)):
         return [f"Put {names} in the state. What need not survive a restart can be left out with --ignore NAME."]
     advice = []
@@ -303,7 +303,7 @@ def _lost_state_advice(
         )
     if names := some_of(dict.fromkeys(variable.name for variable in loaders)):
         advice.append(f"No data position is saved for {names}. A waypost.DataLoader in the state keeps one.")
-    if kinds := [kind for kind in gap.generators if kind not in unseeded]:
+    if kinds := [kind for kind in diff.generators if kind not in unseeded]:
         advice.append(
             f"The global generator of {some_of(kinds)} differs: something seeds it or draws from it after restore(), "
             "as iter() of torch's DataLoader does."

@@ -1,4 +1,4 @@
-"""Training on Ray that rides out lost and gained workers, as docs/elastic.md states it.
+"""Training on Ray that continues while workers are lost and gained, as docs/elastic.md describes it.
 
 `driver` runs in the process that calls `run`, around the pure state machine in `controller`. Each worker starts in
 `worker_main`, and runs the user's function with a `job`: as a `data_parallel` loop, as a `pipeline`, or in `restart`
@@ -16,10 +16,17 @@ if TYPE_CHECKING:
 
 __all__ = ["Job", "Pipeline", "Result", "Step", "run"]
 
-_HOMES = {"Job": "job", "Pipeline": "pipeline.pipeline", "Step": "worker.step"}  # the rest are the driver's
+# Each public name's module, which is imported at the name's first use.
+_MODULES = {
+    "Job": "job",
+    "Pipeline": "pipeline.pipeline",
+    "Result": "driver.driver",
+    "Step": "worker.step",
+    "run": "driver.driver",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'waypost.elastic' has no attribute {name!r}")
-    return getattr(import_module(f"waypost.elastic.{_HOMES.get(name, 'driver.driver')}"), name)
+    return getattr(import_module(f"waypost.elastic.{_MODULES[name]}"), name)

@@ -59,8 +59,7 @@ class _Pass:
     # Whether persistent workers were running at the start. If so, no seed was drawn for them.
     had_workers: bool
     batches: int = 0
-    # Set only between a restore and the resumption of the pass.
-    at_save: RngSnapshot | None = None
+    at_save: RngSnapshot | None = None  # set only between a restore and the resumption of the pass
 
 
 class ResumableLoader:

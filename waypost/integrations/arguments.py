@@ -37,10 +37,8 @@ class Argument(NamedTuple):
     """One setting of a run: its value as the text that is shown and compared, and when a difference is allowed."""
 
     text: str
-    # Scripts often derive the value from the world size, so it may change when that does.
-    follows_ranks: bool = False
-    # A restore overwrites the value with the checkpoint's, as it does a learning rate.
-    is_restored: bool = False
+    follows_ranks: bool = False  # scripts often derive the value from the world size, so it may change when that does
+    is_restored: bool = False  # a restore overwrites the value with the checkpoint's, as it does a learning rate
 
 
 def as_arguments(values: Mapping[str, Any], **flags: bool) -> dict[str, Argument]:
@@ -164,7 +162,7 @@ class RunArguments:
             raise NotFoundError(f"{self._option}=True, but {checkpointer.url} has no checkpoint")
 
     def claim_if_fresh(self, checkpointer: Checkpointer) -> None:
-        """Call at each step. From its first, a fresh start is the root's run, even if it dies before it saves."""
+        """At the first step of a fresh start, claim the root, so that the old run is not resumed after a crash."""
         if self._must_claim:
             self._must_claim = False
             checkpointer.claim(fresh=True)

@@ -23,9 +23,8 @@ def check_release(package: str) -> None:
     installed = importlib.import_module(package).__version__
     found, oldest = ([int(part) for part in re.findall(r"\d+", it)[:2]] for it in (installed, OLDEST[package]))
     if found < oldest:
-        raise UsageError(
-            f"{package} {installed} is not supported by waypost's adapter; install {package}>={OLDEST[package]}"
-        )
+        advice = f"install {package}>={OLDEST[package]}"
+        raise UsageError(f"{package} {installed} is not supported by waypost's adapter; {advice}")
 
 
 def check_no_foreign(checkpointer: Checkpointer, foreign: Callable[[], Iterable[Any]], advice: str) -> None:

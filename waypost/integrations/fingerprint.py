@@ -1,7 +1,4 @@
-"""A short text that tells one dataset from another, and is the same for the same data on any machine.
-
-It covers the length and a sample of the items. Reading all of them could take as long as an epoch.
-"""
+"""A short text that tells one dataset from another, and is the same for the same data on any machine."""
 
 import os
 import random
@@ -20,6 +17,7 @@ from waypost.checkpoint.state.generators import GENERATOR_TYPES
 from waypost.data.replay import LoaderState, RngSnapshot, stream_stages_of
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT
 
+# A fingerprint covers the length and only this many items, since reading all could take as long as an epoch.
 _ITEMS_IN_MEMORY, _ITEMS_LOADED = 1024, 32
 _MAX_ELEMENTS = 1 << 14
 _MAX_DEPTH = 5

@@ -94,8 +94,7 @@ class Checkpointer(checkpointer.Checkpointer):
                 f"spans {ranks}; for some of them use waypost's own"
             )
         self._is_rank_zero = context.get_world_rank() == 0
-        # The last save that was reported, which is the same on all ranks.
-        self._last_handle: SaveHandle | None = None
+        self._last_handle: SaveHandle | None = None  # the last save that was reported, which is the same on all ranks
         # What `_report_newest` last gave to Ray, which may not have taken it in yet.
         self._newest_reported_url: str | None = None
         _allow_reports_without_checkpoint()

@@ -15,7 +15,7 @@ from waypost.universal_format.storage import Url, location_of, redirect
 
 
 def install(drill: Path) -> None:
-    """For the rest of the process, since an audit hook cannot be removed."""
+    """Install the drill's hooks. They stay for the life of the process, since an audit hook cannot be removed."""
     roots = redirect.active = RootRedirect(drill)
     watch = FileWatch(roots)
 

@@ -45,7 +45,7 @@ _MAX_DEPTH = 5
 # A longer list is data, such as a corpus.
 _MAX_ITEMS = 10_000
 _MAX_VISITS = 20_000
-_NOT_THE_PROGRAMS = (f"{Path(__file__).parents[2]}/", f"{sysconfig.get_path('stdlib')}/", "<frozen ")
+_LIBRARY_PATHS = (f"{Path(__file__).parents[2]}/", f"{sysconfig.get_path('stdlib')}/", "<frozen ")
 # Prefetching makes an iterator's contents a matter of timing.
 _OPAQUE = (type, ModuleType, FunctionType, MethodType, Dataset, Iterator, str, bytes, int, float, type(None))
 _NUMBERS = (bool, int, float)
@@ -73,7 +73,7 @@ class Recorder(Observer):
     def __init__(self, drill: Path, watch: FileWatch, options: CheckpointerOptions) -> None:
         self._watch, self._orders = watch, records.orders_in(drill)
         self._run = drill / self._orders.run
-        # What it takes to save the same state on the same ranks.
+        # The options that a copy needs, to save the same state on the same ranks.
         self._options = {name: getattr(options, name) for name in ("group", "local", "timeout", "check_replicas")}
 
     def restored(self, engine: ObservedEngine, report: RestoreReport) -> None:
@@ -109,7 +109,7 @@ class Recorder(Observer):
 
 
 def _variables_outside(state: Mapping[Any, Any], with_sums: bool) -> list[Variable]:
-    search = _Search(state, with_sums)
+    search = _VariableSearch(state, with_sums)
     for where, names in (*_scopes(), ("the state", search.attributes)):
         for name, value in list(names.items()):
             try:
@@ -127,7 +127,7 @@ def _scopes() -> Iterator[tuple[str, Mapping[str, Any]]]:
     modules: dict[str, Mapping[str, Any]] = {}
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_NOT_THE_PROGRAMS) and "/site-packages/" not in file and "/dist-packages/" not in file:
+        if not file.startswith(_LIBRARY_PATHS) and "/site-packages/" not in file and "/dist-packages/" not in file:
             modules[os.path.basename(file)] = frame.f_globals
             if frame.f_locals is not frame.f_globals:
                 yield f"{os.path.basename(file)}, {frame.f_code.co_name}()", frame.f_locals
@@ -135,13 +135,12 @@ def _scopes() -> Iterator[tuple[str, Mapping[str, Any]]]:
     yield from modules.items()
 
 
-class _Search:
+class _VariableSearch:
     """Walks the program's variables, and digests each that has tensors or counters which the state lacks."""
 
     def __init__(self, state: Mapping[Any, Any], with_sums: bool) -> None:
         self.found: list[Variable] = []
-        # The memory of each variable's tensors, by its index in `found`.
-        self._memory: dict[int, set[object]] = {}
+        self._memory: dict[int, set[object]] = {}  # the memory of each variable's tensors, by its index in `found`
         self._with_sums, self._visits_left = with_sums, 0
         # The state's tensors by address. Holding them keeps those addresses from being used again.
         self._saved = {
@@ -246,7 +245,7 @@ class _Search:
 
 
 def _is(value: Any, kinds: Any) -> bool:
-    """`isinstance` asks a lazy proxy for its `__class__`, which may import or compute anything."""
+    """Like `isinstance`, but it does not ask a lazy proxy for its `__class__`, which may run any code."""
     return issubclass(type(value), kinds)
 
 
@@ -276,7 +275,7 @@ def _parts_of(value: Any) -> dict[str, Any]:
     except (AttributeError, TypeError):
         return {}
     if _is(value, nn.Module):
-        # It holds a part of the state: a wrapper, or a trainer with the model and its average.
+        # This module contains a saved one: it is a wrapper, or a trainer with the model and its average.
         own = {key: item for key, item in attributes.items() if not key.startswith("_")}
         return {**own, **children_of(value), **parameters_of(value), **buffers_of(value)}
     return attributes

@@ -47,7 +47,7 @@ class RootRedirect:
         return location
 
     def check_may_claim(self, url: str) -> None:
-        """Only a Checkpointer adds its root to the table, so any other writer would reach the real one."""
+        """Refuse a write to a real root. Only a Checkpointer adds its root to the table of redirects."""
         if not self._is_inside(_canonical(url)):
             raise UsageError(f"under waypost drill only a Checkpointer or waypost.save may write to {url}")
 
@@ -66,10 +66,7 @@ def _digest(name: str) -> str:
 
 
 class FileWatch:
-    """Watches what the program does to its root with `shutil` and `os.path`, which the redirect does not cover.
-
-    A script that clears its output folder at the start would delete the real run, and still resume from the drill's.
-    """
+    """Watches what the program does to its root with `shutil` and `os.path`, which the redirect does not cover."""
 
     def __init__(self, roots: RootRedirect) -> None:
         self._roots, self._stat = roots, os.stat
@@ -82,7 +79,7 @@ class FileWatch:
                 functions.add(os.stat)
 
     def _stat_after_restart(self, path: Any, **options: Any) -> os.stat_result:
-        """The real root may never have been made, and a script asks for it to tell a restart from a start."""
+        """`os.stat`, but a missing root gives its stand-in. Scripts test for their root to tell a restart."""
         try:
             return self._stat(path, **options)
         except FileNotFoundError:
@@ -92,6 +89,7 @@ class FileWatch:
             raise
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Catch a script that clears its output folder: it would delete the real run, yet resume from the drill's."""
         if event != "shutil.rmtree" or arguments[1] is not None:
             return
         folder = os.path.realpath(os.fsdecode(arguments[0]))

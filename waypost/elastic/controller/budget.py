@@ -8,6 +8,7 @@ from waypost.elastic.protocol.config import RESTART
 from waypost.elastic.protocol.messages import Failed
 
 FORGIVEN_SECONDS = 3600.0
+# A crash with no traceback, such as being killed for memory, looks like a preemption but repeats.
 MAX_SETBACKS = 20
 # A program that reports no steps counts as progressing once it has run for this long.
 _LASTING_SECONDS = 60.0
@@ -21,7 +22,7 @@ class _Failure(NamedTuple):
 
     @property
     def place(self) -> object:
-        """What repeats of one failure share. Only the error's class counts, as its text may name a rank or address."""
+        """A key that is equal when a failure repeats. It omits the error's text, which may name a rank or address."""
         return self.furthest, self.report.step, self.report.summary.partition(":")[0]
 
 
@@ -58,11 +59,7 @@ class FailureBudget:
             self._give_up(self._recent[0], f"that was the first of {count} recent failures" if count > 1 else "")
 
     def record_setback(self, why: str, began: float) -> None:
-        """Count a loss that ended the attempt which `began` then. All losses in one attempt are one setback.
-
-        Setbacks are limited because a crash with no traceback, such as being killed for memory, looks like a preemption
-        but repeats.
-        """
+        """Count a loss that ended the attempt which started at `began`. All losses in one attempt are one setback."""
         state = self._state
         if began < self._set_back_at or began == self._failed_attempt_at:
             return
@@ -80,7 +77,7 @@ class FailureBudget:
             self._setbacks = 0
 
     def give_up_unless_resumable(self) -> None:
-        """Call it when no worker has the trained state: without a root, the job would start again from step 0."""
+        """When no worker has the trained state, give up if there is no root: the job would restart from step 0."""
         state = self._state
         if state.policy.has_root or state.stopping:
             return

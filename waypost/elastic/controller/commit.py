@@ -81,12 +81,13 @@ class StepCommitter:
             state.useful_seconds += seconds if generation.steps > 1 else min(seconds, state.step_seconds or seconds)
             self._budget.progressed()
         counts = [vote.count for vote in votes if vote.count is not None]
+        total = sum(counts) if all(type(count) is int for count in counts) else fsum(counts)
         used = reduce(or_, (int.from_bytes(vote.used) for vote in votes))
         every = state.policy.compare_every
         decision = Commit(
             generation.number,
             step,
-            count=None if not counts else sum(counts) if all(type(n) is int for n in counts) else fsum(counts),
+            count=total if counts else None,
             used=used.to_bytes(len(votes[0].used)),
             metrics=state.metrics,
             save=self._saves.begin_periodic(generation.members[0]),

@@ -68,7 +68,7 @@ class Controller:
         state, holding = self.state, {worker.node for worker in self.state.holders()}
         elapsed = 0 if state.first_formed is None else state.now - state.first_formed
         return {
-            "state": _state_of(state),
+            "state": _job_state(state),
             "mode": state.policy.mode,
             "step": state.step,
             "durable_step": state.durable,
@@ -84,7 +84,7 @@ class Controller:
             "steps_lost_if_all_die": state.unsaved_steps,
             "draining": sorted(state.draining),
             "excluded": sorted(self._pool.excluded),
-            "workers": [_row(state, worker, self._stragglers.flagged) for worker in state.workers.values()],
+            "workers": [_worker_status(state, worker, self._stragglers.flagged) for worker in state.workers.values()],
         } | self._mode.status()
 
     def _reconcile(self) -> None:
@@ -211,7 +211,7 @@ class Controller:
             state.send(returned, messages.Revoke(generation.number))
 
     def _on_joined(self, worker: Worker, joined: messages.Joined) -> None:
-        """A heal counts even if its generation has been revoked, as no step is committed until the worker is back."""
+        """Record a heal, even if its generation was revoked since: no step is committed until the worker is back."""
         state = self.state
         if joined.generation != state.generations or worker.state not in (WorkerState.MEMBER, WorkerState.LEAVING):
             return
@@ -294,7 +294,7 @@ class Controller:
             self._budget.record_setback(why, began)
 
 
-def _state_of(state: ControllerState) -> str:
+def _job_state(state: ControllerState) -> str:
     if state.stopping:
         return "stopping"
     if state.generation is not None:
@@ -306,7 +306,7 @@ def _state_of(state: ControllerState) -> str:
     return "recovering" if state.awaited else "waiting for workers"
 
 
-def _row(state: ControllerState, worker: Worker, stragglers: set[int]) -> dict[str, Any]:
+def _worker_status(state: ControllerState, worker: Worker, stragglers: set[int]) -> dict[str, Any]:
     hello, is_spare = worker.hello, worker.state is WorkerState.READY and state.generation is not None
     return {
         "worker": worker.number,

@@ -180,23 +180,23 @@ class WorkerPool:
                 state.remove(worker)
 
     def _with_local_zeros(self, able: list[Worker]) -> list[Worker]:
-        """Put each node's local rank 0 before its other workers, since programs leave a node's chores to that rank.
-
-        A node without one is left out, unless the program has already run there and is not at its end.
-        """
+        """Put each node's local rank 0 before its other workers, since programs leave per-node work to that rank."""
         if not any(worker.gpu for worker in able):
             return able
         zeros = {worker.node: worker for worker in able if not worker.gpu}
+        # A node without one is left out, unless the program has already run there and is not at its end.
         started_nodes = {worker.node for worker in able if worker.joined is not None and not self._is_ending}
-        ordered = (zeros.get(w.node, w) if w.gpu and first else w for w in able for first in (True, False))
+        ordered = []
+        for worker in able:
+            ordered += [zeros.get(worker.node, worker), worker] if worker.gpu else [worker]
         return [worker for worker in dict.fromkeys(ordered) if worker.node in zeros or worker.node in started_nodes]
 
     def _make_way_for_local_zero(self) -> None:
-        """Only a new process can be a node's local rank 0. If none has come by itself, one worker is replaced."""
+        """Replace one worker of a node that has long lacked a local rank 0, since only a new process can be that."""
         state, before, self._without_local_zero = self._state, self._without_local_zero, {}
         for node, everyone in state.by_node.items():
             workers = [worker for worker in everyone if worker.state is not WorkerState.SET_ASIDE]
-            # One that is starting has not named its GPU yet, and one that is leaving makes room.
+            # A starting worker has not named its GPU yet, and a leaving one makes room anyway.
             if workers and all(worker.gpu and not worker.evict_reason for worker in workers):
                 self._without_local_zero[node] = before.get(node, state.now)
                 if state.now - self._without_local_zero[node] > SETTLE_SECONDS:
@@ -291,11 +291,9 @@ class Rendezvous:
             state.log("waiting", warning, workers=count, least=state.least, durable=state.durable)
 
     def give_up_if_some_go_on(self, done: list[Worker], workers: list[Worker]) -> bool:
-        """Give up if some of `workers` stayed in the loop that `done` left. True if this call made the job give up.
-
-        A worker that was still joining, or was no member, had no chance to leave the loop, and does not count.
-        """
+        """Give up if some of `workers` stayed in the loop that `done` left. True if this call made the job give up."""
         had_given_up = self._state.failure is not None
+        # A worker that was still joining, or was no member, had no chance to leave the loop, and does not count.
         if going := [worker for worker in workers if not worker.done and worker.entered == done[0].entered]:
             self._state.give_up(
                 f"at step {self._state.step}, {done[0]} left the loop and {going[0]} did not; every worker must "

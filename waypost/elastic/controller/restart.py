@@ -58,7 +58,7 @@ class RestartMode(Mode):
         self._rendezvous.waiting_since = None
         if self._pool.delays_first_generation(chosen):
             return
-        # A node's memory is read only if a member runs there, and parity may be spent on the node that was lost.
+        # Snapshots on a node with no member cannot be read, and parity may be used up by the lost node. So save first.
         nodes = {worker.node for worker in chosen}
         if not self._save_snapshot([w for w in state.workers_in(WorkerState.READY) if w.node not in nodes]):
             self._has_tried_saving = False

@@ -56,16 +56,14 @@ class SaveTracker:
             self._state.send([writer], self.ask(writer))
 
     def may_ask(self, is_final: bool) -> bool:
-        """Whether it is time for another try at saving the present step.
-
-        A root that keeps failing ends the job only if the save `is_final`. Until then the live state is worth keeping.
-        """
+        """Whether it is time for another try at saving the present step."""
         state = self._state
         failures = self._failures if self._failed_step == state.step else 0
         if self._asked and self._asked[0].number in state.workers and self._asked[1] == state.step:
             if (seconds := state.now - self._asked_at) > max(state.policy.idle_timeout, state.policy.wait_timeout):
                 state.end(error=f"{self._asked[0]} has not saved step {state.step} in {seconds:.0f} s")
             return False
+        # A root that keeps failing ends the job only at the final save. Until then the live state is worth keeping.
         if is_final and failures >= MAX_TRIES:
             state.end(error=self._failure)
             return False
@@ -78,7 +76,7 @@ class SaveTracker:
             self.is_in_doubt = True
 
     def excuse_last_save(self) -> None:
-        """A worker that had a part in the last save is lost, so its failure says nothing about the root."""
+        """Do not count a failure of the last save against the root, because a worker that took part is lost."""
         self._is_last_excused = True
 
     def forget(self) -> None:

@@ -111,7 +111,7 @@ class ControllerState:
 
     @property
     def saved_text(self) -> str:
-        """What the root has, for messages."""
+        """Describe the root's newest save, for messages."""
         if self.durable is None:
             return "nothing is saved"
         return f"step {self.durable} is saved" + " with NaN or infinity" * (self.durable == self.non_finite_step)
@@ -139,8 +139,10 @@ class ControllerState:
 
     def set_state(self, worker: Worker, state: WorkerState) -> None:
         worker.state, worker.since, worker.progressed_at, worker.reported = state, self.now, self.now, False
-        is_awaited = state in (WorkerState.LEAVING, WorkerState.RESTORING)
-        (self.awaited.add if is_awaited else self.awaited.discard)(worker.number)
+        if state in (WorkerState.LEAVING, WorkerState.RESTORING):
+            self.awaited.add(worker.number)
+        else:
+            self.awaited.discard(worker.number)
         self.changes += 1
 
     def send(self, workers: Iterable[Worker], message: ToWorker) -> None:

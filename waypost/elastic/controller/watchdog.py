@@ -22,7 +22,7 @@ SWAP_SECONDS, SWAP_PAUSE_SECONDS = 5.0, 60.0  # how long those must have lasted,
 MAX_SLOWED = 32  # the most replicas that get smaller shares; every member is told of each, at every step
 _NOTICEABLE_SECONDS = 0.02
 _SMOOTHING = 0.2
-_LOOK_SECONDS = 0.1  # between searches for a spare, each of which goes through all workers
+_SPARE_SEARCH_SECONDS = 0.1  # between searches for a spare, each of which goes through all workers
 
 
 class Diagnosis(NamedTuple):
@@ -69,14 +69,12 @@ class Watchdog:
         return [Diagnosis(FROZEN, w, now - w.heard_at) for w in silent if now - w.heard_at > limit_of(w)]
 
     def _tolerates_silence(self, count: int) -> bool:
-        """Whether to wait longer for the job's `count` active workers, which are all silent.
-
-        Several that fall silent together are probably in one call that holds the GIL, or the network is out. Spares do
-        not make that call, so their heartbeats prove nothing, and giving up on all would lose steps. A lone worker is
-        tolerated only once its replacement has fallen silent at the same step.
-        """
+        """Whether to wait longer for the job's `count` active workers, which are all silent."""
+        # Several that fall silent together are probably in one call that holds the GIL, or the network is out. Spares
+        # do not make that call, so their heartbeats prove nothing, and giving up on all would lose steps.
         if count > 1:
             return True
+        # A lone worker is tolerated only once its replacement has fallen silent at the same step.
         if self._state.now - self._tolerated_until >= self._state.policy.heartbeat_timeout:
             self._holds_gil = self._holds_gil or self._lone_step == self._state.step
             self._lone_step = self._state.step
@@ -114,7 +112,7 @@ def _hung_members(state: ControllerState) -> list[Diagnosis]:
 
 
 def overdue(state: ControllerState, workers: list[Worker], report: bool) -> list[Diagnosis]:
-    """Those of `workers` that have hung. With `report`, also warn once of each that keeps the others waiting."""
+    """Diagnose which of `workers` have hung. With `report`, also warn once of each that keeps the others waiting."""
     diagnoses = []
     for worker in workers:
         seconds, beat = state.now - worker.progressed_at, worker.beat
@@ -195,7 +193,7 @@ class StragglerDetector:
             state.log("straggler", warning, worker=worker.number, rank=state.rank_of(worker), ratio=ratio, **times)
         lasting = steps + 1 >= SWAP_STEPS and state.now - since >= SWAP_SECONDS and ratio >= SWAPPED
         if lasting and state.policy.balance and not worker.slow and state.now >= self._swap_from:
-            self._swap_from = state.now + _LOOK_SECONDS
+            self._swap_from = state.now + _SPARE_SEARCH_SECONDS
             assert state.generation
             size = len(state.generation.members)
             spares = sum(not w.evict_reason for w in state.workers_in(WorkerState.READY))

@@ -51,7 +51,7 @@ def heal(state: dict[str, Any], group: AbortableGroup, sources: range, checkpoin
     metadata, data = _receive(group, sources, newcomers.index(group.rank))
     checkpoints.fence()
     checkpoints.start = metadata.start
-    on_device, digests = _named(metadata.entries, metadata.on_device), metadata.on_device
+    on_device, digests = _entries_named(metadata.entries, metadata.on_device), metadata.on_device
 
     def fill_on_device(reads: Reads) -> None:
         if on_device:
@@ -71,7 +71,7 @@ def heal(state: dict[str, Any], group: AbortableGroup, sources: range, checkpoin
     return max(len(data) + sum(entry.nbytes for entry in on_device), 1)
 
 
-def _named(entries: list[Entry], names: Collection[str]) -> list[TensorEntry]:
+def _entries_named(entries: list[Entry], names: Collection[str]) -> list[TensorEntry]:
     return [entry for entry in entries if isinstance(entry, TensorEntry) and entry.name in names]
 
 
@@ -113,7 +113,7 @@ def _send(
     group.finish(works)
     if on_device:
         tensors = {name: [tensor] for name, tensor in on_device.items()} if is_first else {}
-        _broadcast_tensors(group, sources[0], _named(entries, on_device), tensors)
+        _broadcast_tensors(group, sources[0], _entries_named(entries, on_device), tensors)
 
 
 class _ByteStream:
@@ -161,10 +161,8 @@ class _Rows(NamedTuple):
 
 
 def _device_tensors(entries: Sequence[Entry], held: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Those of the `held` tensors that go from GPU to GPU.
-
-    An optimizer's options never do, since a restore needs their values before it knows where anything goes.
-    """
+    """The `held` tensors that go from GPU to GPU."""
+    # An optimizer's options never do, since a restore needs their values before it knows where anything goes.
     options = {e.alias_of or e.name for e in entries if isinstance(e, TensorEntry) and GROUPS_KEY in e.path}
     return {
         name: tensor
@@ -176,10 +174,7 @@ def _device_tensors(entries: Sequence[Entry], held: Mapping[str, torch.Tensor]) 
 def _broadcast_tensors(
     group: AbortableGroup, root: int, entries: Sequence[TensorEntry], tensors: Mapping[str, Sequence[torch.Tensor]]
 ) -> None:
-    """Collective. `tensors` are read on the root and filled on any other rank, which may give none.
-
-    If it returns, every rank has come through without an abort, so none has been given garbage.
-    """
+    """Collective. `tensors` are read on the root and filled on any other rank, which may give none."""
     # Wait until every newcomer has checked that its state fits.
     group.barrier()
     device_chunks = list(_device_chunks(entries))
@@ -191,6 +186,7 @@ def _broadcast_tensors(
         group.finish([group.broadcast(buffer[: pieces[-1].stop], root)])
         if group.rank != root:
             _copy([without_repeats(own, packed) for own, packed in pairs])
+    # Passing this shows that no rank has aborted, so none has been given garbage.
     group.barrier()
 
 

@@ -31,8 +31,7 @@ class DataParallelLoop(BaseLoop):
         # The group of a hand-over, whose other members may still be reading what this worker has sent.
         self._lingering: AbortableGroup | None = None
         self._divergence, self._frozen_masks = DivergenceCheck(state), FrozenMasks(state)
-        # The names of the last step's metrics that were not finite.
-        self._bad_metrics: set[str] = set()
+        self._bad_metrics: set[str] = set()  # the names of the last step's metrics that were not finite
 
     def finish(self, has_returned: bool = False) -> None:
         if self.is_released:
@@ -53,12 +52,10 @@ class DataParallelLoop(BaseLoop):
         self._has_state = False
 
     def _stays_after(self, error: BaseException) -> bool:
-        """Stay if the replica is exactly that of a step boundary, since no other worker may have one.
-
-        Between a commit and the end of the loop's body it is not, since nothing tells how much of the update is done.
-        """
+        """Stay if the replica is exactly that of a step boundary, since no other worker may have one."""
         if self._has_state and not self.is_released:
             attempt, self._attempt = self._attempt, None
+            # Between a commit and the end of the loop's body, nothing tells how much of the update is done.
             if attempt is None or (not attempt.committed and not attempt.roll_back()):
                 return True
         self.client.enter(messages.PATIENT)

@@ -36,8 +36,7 @@ class GradientGuard:
         self._parameters = parameters
         self._versions: list[GradVersion] = []
         self._was_changed = False
-        # Whether a backward pass has run since `accept`.
-        self.saw_backward = False
+        self.saw_backward = False  # whether a backward pass has run since `accept`
         self.hooks = []
         for number, parameter in enumerate(parameters):
             self.hooks.append(parameter.register_hook(partial(self._before_accumulating, number)))

@@ -32,10 +32,8 @@ class ReplicaState:
         # Whether buckets may be sent during backward. It outlasts a reducer, since it depends on the program.
         self._overlaps = True
         self._copies: dict[str, BufferCopy] = {}
-        # A hash of the shapes that the reducer was made for.
-        self._layout = b""
-        # The last step that this worker committed and no optimizer applied.
-        self.skipped: int | None = None
+        self._layout = b""  # a hash of the shapes that the reducer was made for
+        self.skipped: int | None = None  # the last step that this worker committed and no optimizer applied
         # Each gradient scaler, and its scale at the last commit.
         self._scales: list[tuple[torch.amp.GradScaler, torch.Tensor]] = []
 
@@ -195,7 +193,7 @@ class DataParallelStep(Step):
         self._handed_out = True
 
     def _check_no_gradient_is_dropped(self) -> None:
-        """The microbatches begin with no gradients, so refuse a program that counts on those that are there."""
+        """Refuse a program that relies on existing gradients, since `microbatches` clears them."""
         left_over, self._left_over = self._left_over, []
         present = [(p.grad, has_changed(p, seen)) for p, seen in left_over if p.grad is not None]
         if any(grad.any() for grad, is_new in present if is_new):

@@ -85,7 +85,7 @@ def resources_of(cpus: float, gpus: float, custom: Mapping[str, float] | None) -
 
 
 def packs(placement: Any, gpus: float) -> bool:
-    """GPUs are packed by default, since they talk much faster inside a node than between nodes."""
+    """Whether to pack workers onto nodes. That is the default for GPUs, which talk much faster inside a node."""
     if placement not in (None, PACK, SPREAD):
         raise UsageError(f"placement must be {PACK!r} or {SPREAD!r}, not {placement!r}")
     return bool(gpus) if placement is None else placement == PACK

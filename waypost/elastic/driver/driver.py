@@ -223,9 +223,9 @@ class OwnershipMonitor:
 
     def _attempt(self, work: Callable[[Storage], object]) -> bool:
         url, options = self._config.checkpoint or "", self._config.checkpoint_options
-        reach, is_single = options.get("storage_options"), options.get("single_writer", False)
+        storage_options, is_single = options.get("storage_options"), options.get("single_writer", False)
         try:
-            supervise(lambda: work(open_storage(url, reach, single_writer=is_single)), _ROOT_SECONDS)
+            supervise(lambda: work(open_storage(url, storage_options, single_writer=is_single)), _ROOT_SECONDS)
         except WaypostError as error:
             logging.getLogger("waypost").debug("the driver leaves %s to its workers: %s", url, error)
             return False

@@ -59,7 +59,7 @@ class EventLog:
 
 
 def _redacted(value: Any) -> Any:
-    """A worker's traceback, or what the program logs, may quote a URL with its password or token."""
+    """Mask secrets, since a worker's traceback or the program's own event may quote a URL with its password."""
     if isinstance(value, dict):
         return {key: _redacted(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -76,7 +76,7 @@ def parse_events(data: bytes) -> list[dict[str, Any]]:
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they go as text."""
+    """Replace NaN and infinity with text, since JSON has neither."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     return str(value) if isinstance(value, float) and not isfinite(value) else value

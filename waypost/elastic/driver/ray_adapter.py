@@ -125,10 +125,7 @@ def _import_ray() -> Any:
 
 
 class Actors:
-    """Starts and kills the workers as Ray actors, and reports dead actors and draining nodes to the controller.
-
-    Ray's calls can block, so they run on threads of their own and never hold up a step.
-    """
+    """Starts and kills the workers as Ray actors, and reports dead actors and draining nodes to the controller."""
 
     def __init__(
         self, config: WorkerConfig, resources: Mapping[str, float], local: bool, post: Callable[[Event], None]
@@ -154,6 +151,7 @@ class Actors:
         self._has_lost_head, self._head_seen, self._closed = False, threading.Event(), threading.Event()
         # This queue is bounded in effect, because the controller launches and kills each worker only once.
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        # Ray's calls can block, so they run on threads of their own and never hold up a step.
         self._thread = start_daemon("waypost-ray", self._serve)
         start_daemon("waypost-ray-head", self._watch_head)
         raylet = f"{node['NodeManagerAddress']}:{node['NodeManagerPort']}" if (node := _own_node()) else ""
@@ -190,7 +188,7 @@ class Actors:
             raise JobError(_summary(error)) from error
 
     def close(self) -> None:
-        """Call it after `kill` for every worker."""
+        """Stop the threads. Call it after `kill` for every worker."""
         self._closed.set()
         self._orders.put(None)
         self._thread.join(0 if self._has_lost_head else _CLOSE_SECONDS)
@@ -274,7 +272,7 @@ class Actors:
                 return
 
     def _watch_raylet(self, address: str) -> None:
-        """Soon after the driver's raylet has gone, Ray ends its actors and starts no more, but lets it run."""
+        """Stop the job if the driver's raylet goes. Ray soon ends the actors then, but lets the driver run on."""
         misses = 0
         while misses < _RAYLET_MISSES:
             if self._closed.wait(_HEAD_SECONDS):
@@ -381,10 +379,7 @@ class NodePlacement:
         return node
 
     def arrive(self, worker: int, location: Location) -> tuple[list[str], int]:
-        """The GPUs that the worker is to see, in order, and the index of its own.
-
-        CUDA reads that list only once, so a process keeps its index for life, whatever its rank.
-        """
+        """The GPUs that the worker is to see, in order, and the index of its own. CUDA reads the list only once."""
         self._nodes[worker] = location.node
         # A share of a GPU uses no NCCL, a worker with several counts its own from 0, and CUDA shows only one MIG slice.
         if self._needs.get("GPU") != 1 or len(location.own) != 1 or location.own[0].startswith("MIG-"):

@@ -216,8 +216,7 @@ class RendezvousStores:
         fresh = self._next.result()
         self.revoke()
         self._current, self._next = fresh, self._executor.submit(self._open)
-        port: int = fresh[0].port
-        return port
+        return int(fresh[0].port)
 
     def revoke(self) -> None:
         current, self._current = self._current, []

@@ -89,8 +89,7 @@ class PinnedCopier:
         streams.select(device)
         self._device, self._side = device, streams.SideStreams()
         self._buffers = [streams.host_buffer(CHUNK_BYTES, device) for _ in range(2)]
-        # For each buffer, the last copies that use it.
-        self._busy = [StreamEvents({}), StreamEvents({})]
+        self._busy = [StreamEvents({}), StreamEvents({})]  # for each buffer, the last copies that use it
 
     def download(self, tensors: Sequence[Tensor], after: StreamEvents, take: Callable[[Tensor], None]) -> None:
         """Pass the tensors' bytes to `take` in chunks, once the work in `after` is done. It must not keep a chunk."""
@@ -125,8 +124,8 @@ class PinnedCopier:
                 for pinned, piece in pairs:
                     piece.copy_(pinned, non_blocking=True)
                 self._busy[index] = streams.record_events([self._device])
-        for marks in self._busy:
-            streams.wait(marks)
+        for events in self._busy:
+            streams.wait(events)
         return tensors
 
     def _chunks(self, flats: Iterable[Tensor]) -> Iterator[tuple[int, int, list[tuple[Tensor, Tensor]]]]:
@@ -145,11 +144,7 @@ class PinnedCopier:
 
 
 class CopierPool:
-    """The copiers for one direction, for the worker's whole life. Each is made when it is first needed.
-
-    A sender has its copier before its peer asks for one, and keeps it for the whole message. So whoever holds one for
-    receiving can always finish, and the wait for a free one ends.
-    """
+    """The copiers for one direction, for the worker's whole life. Each is made when it is first needed."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -157,6 +152,8 @@ class CopierPool:
 
     @contextmanager
     def borrowed(self) -> Iterator[PinnedCopier]:
+        # This cannot deadlock: a sender takes its copier before its peer asks for one, and keeps it for the whole
+        # message, so a receiver that holds one can always finish.
         with self._room:
             try:
                 copier = self._free.pop()
@@ -267,7 +264,7 @@ class Outbox:
     ) -> None:
         self._address, self._generation, self._faults = address, generation, faults
         self._client, self._downloads = client, downloads
-        # The marks say when a GPU's tensors are ready. The queue also keeps the allocator from reusing those tensors.
+        # The events say when a GPU's tensors are ready. The queue also keeps the allocator from reusing the tensors.
         self._waiting: SimpleQueue[tuple[MessageHeader, list[_Part], StreamEvents] | None] = SimpleQueue()
         self._downloads_begun = self._downloads_ended = 0
         self._connection: socket.socket | None = None
@@ -277,9 +274,9 @@ class Outbox:
     def put(self, header: MessageHeader, tensors: list[torch.Tensor]) -> None:
         """Queue a message. The tensors must stay as they are until the peer has them."""
         parts: list[_Part] = [tensor.detach() if tensor.is_cuda else bytes_of(tensor) for tensor in tensors]
-        marks = streams.record_events(tensor.device for tensor in tensors if tensor.is_cuda)
-        self._downloads_begun += bool(marks)
-        self._waiting.put((header, parts, marks))
+        events = streams.record_events(tensor.device for tensor in tensors if tensor.is_cuda)
+        self._downloads_begun += bool(events)
+        self._waiting.put((header, parts, events))
 
     @property
     def needs_device(self) -> bool:
@@ -315,7 +312,7 @@ class Outbox:
         if self._connection is not None:
             self._connection.close()
 
-    def _send(self, header: MessageHeader, parts: list[_Part], marks: StreamEvents) -> None:
+    def _send(self, header: MessageHeader, parts: list[_Part], events: StreamEvents) -> None:
         if self._connection is None:
             # Stored before the handshake, so that `close` can interrupt that too.
             self._connection = connect(self._address, _CONNECT_SECONDS)
@@ -333,10 +330,10 @@ class Outbox:
             small.clear()
             connection.sendall(buffer)
 
-        with self._downloads.borrowed() if marks else nullcontext() as copier:
+        with self._downloads.borrowed() if events else nullcontext() as copier:
             for is_on_host, run in groupby(parts, lambda part: isinstance(part, memoryview)):
                 if copier is not None and not is_on_host:
-                    copier.download(cast("list[torch.Tensor]", [*run]), marks, send)
+                    copier.download(cast("list[torch.Tensor]", [*run]), events, send)
                 else:
                     for part in run:
                         send(part)

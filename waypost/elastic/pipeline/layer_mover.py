@@ -39,8 +39,7 @@ class LayerMover:
         self._unsent: _Serializer | None = None
         # Whether a snapshot is copied while the step runs. That stops if the program writes a weight before a commit.
         self._defers = layers.device.type != "cpu"
-        # Whether the next step begins with a snapshot.
-        self.is_due = False
+        self.is_due = False  # whether the next step begins with a snapshot
 
     def copies(self) -> list[Copy]:
         live = [Copy(layer, version, True) for layer, version in self._layers.versions.items()]
@@ -194,12 +193,10 @@ class _Serializer:
         return self._is_whole is None or (self._is_whole.done() and self._is_whole.result())
 
     def finish(self) -> bool:
-        """Wait for the copies. If an `unchanging` tensor was written to, copy them all again and return False.
-
-        That is the state which the layers would keep if this step were aborted, since such a write is not rolled back.
-        """
+        """Wait for the copies. If an `unchanging` tensor was written to, copy them all again and return False."""
         if self._is_whole is None or self._transport.result_of(self._is_whole):
             return True
+        # Such a write is not rolled back, so this is the state that the layers would keep after an abort.
         self._transport.copy_out(self._deferred)
         return False
 

@@ -37,15 +37,13 @@ class SavedForward(NamedTuple):
 
     layer: int
     needs_grad: list[bool]
-    # The backward pass puts the gradients of the inputs that need one here.
-    input_grads: Grads
+    input_grads: Grads  # the backward pass puts the gradients of the inputs that need one here
     outputs: list[Tensor]
 
 
 class LossValue(NamedTuple):
     loss: Tensor
-    # The count that the loss is a sum over, or None if it is a mean.
-    total: float | None
+    total: float | None  # the count that the loss is a sum over, or None if it is a mean
 
 
 class _GraphInput(torch.autograd.Function):
@@ -74,8 +72,7 @@ class LayerRunner:
         # By layer, since the step last cleared them. Activations are measured for the layers whose entry is None.
         self.seconds: dict[int, float] = {}
         self.activation_bytes: dict[int, int | None] = {}
-        # A device is waited for only when its times are wanted.
-        self.is_timed = True
+        self.is_timed = True  # a device is waited for only when its times are wanted
 
     def forward(self, layer: int, given: Any, target: Any) -> tuple[Activations | LossValue, SavedForward]:
         """Run one layer on the `Activations` of the one before, or on the inputs. Only the last uses `target`."""

@@ -287,7 +287,7 @@ class LocalLayers:
             parameter.grad = None
             self._inactive_state.pop(parameter, None)
             self.optimizer.state.pop(parameter, None)
-        if layer in self.spec.kept:  # or it would stay on the GPU
+        if layer in self.spec.kept:  # its factory still holds it, so it would stay on the GPU
             module.cpu()
 
     def diverged(self) -> list[str]:

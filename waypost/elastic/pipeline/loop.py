@@ -56,8 +56,7 @@ class PipelineLoop(BaseLoop):
         # For the next `Ready`. It also notes what this worker has found at the root since the last one.
         self._inventory = LayerInventory(description, batches.count, self._inbox.port, memory, is_on_cpu)
         self._agreements = 0
-        # How many steps in a row have had a loss or gradients that were not finite.
-        self._bad_steps = 0
+        self._bad_steps = 0  # how many steps in a row have had a loss or gradients that were not finite
         self._has_returned = False
         # Whether `Pipeline.state_dict` has sent this worker's layers to rank 0, whose value is then the job's.
         self.gave_model_away = False
@@ -122,16 +121,13 @@ class PipelineLoop(BaseLoop):
             self._await_orders(done=True)
 
     def _stays_after(self, error: BaseException) -> bool:
-        """With a root it stays even without its layers, since it may have the only snapshot of another stage.
-
-        Between a commit and the end of the loop's body the update may be half done, so the layers are discarded.
-        """
+        """If the job has a root, stay even without layers: this worker may have the only snapshot of another stage."""
         if not (self.rank_and_size and self._config.checkpoint) or self.is_released or isinstance(error, PeerError):
             return False
         attempt, self._attempt, self._was_left = self._attempt, None, True
         if attempt is None:
             is_intact = all(version[0] == self.number for version in self.layers.versions.values())
-        else:
+        else:  # after a commit, the update may be half done
             is_intact = not attempt.committed and not attempt.roll_back()
         if not is_intact:
             self._discard_state()
@@ -294,7 +290,7 @@ class PipelineLoop(BaseLoop):
             self.stage.transport.close(broken=abort is not None)
 
     def _open_checkpoints(self) -> None:
-        """Collective. Before the first save, it lets staging memory be reserved and pinned while the stages train."""
+        """Collective. Open the engine, which reserves and pins its staging memory while the stages train."""
         connect = partial(_process_group, self._config, self._form, self.stage.plan.layout.size)
         state = self.layers.named_state([*self.layers.own, self.layers.shared])
         try:
@@ -305,7 +301,7 @@ class PipelineLoop(BaseLoop):
             raise Abort(str(error)) from None
 
     def _save(self) -> None:
-        """Collective, and in the background. The controller hears from rank 0 how it ends."""
+        """Collective. Save in the background. Rank 0 tells the controller how the save ends."""
         stage, transport, step = self.stage, self.stage.transport, self._form.step + self.stage.steps_taken
         is_first = transport.rank == 0
         try:

@@ -210,10 +210,7 @@ class StageReducer:
         group.finish(works)
 
     def _sum_subtrees(self, parts: _Parts, nodes: _Nodes, leaves: int) -> None:
-        """Finish the tree's sum. Each replica adds up one slice, and sends it to all.
-
-        Every element goes through the same additions however it is sliced and whatever carries it.
-        """
+        """Finish the tree's sum. Each replica sums one slice and sends it to all. Slicing changes no rounding."""
         by_ref = [dict(zip(self._own, grads, strict=True)) for grads in parts]
         parts.clear()  # so that each bucket's gradients are freed once they are summed
         batches = [[self._own[number] for number in bucket.numbers] for bucket in self._buckets] or [self._own]

@@ -31,7 +31,7 @@ Path = tuple[Segment, ...]
 
 
 def path_of(order: Sequence[int], ranks: Sequence[int]) -> Path:
-    """`ranks` gives, by layer, the rank that runs it for this microbatch."""
+    """A microbatch's path through the layers in `order`. `ranks` gives, by layer, the rank that runs it."""
     return tuple(Segment(rank, tuple(layers)) for rank, layers in groupby(order, ranks.__getitem__))
 
 

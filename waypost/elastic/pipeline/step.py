@@ -34,10 +34,7 @@ _ROUNDING = 0.01
 
 
 class StageGuard:
-    """Refuses changes to a stage's gradients whose result would depend on the layout.
-
-    Version counters miss writes through `.data`, so it compares the gradients' norms too.
-    """
+    """Refuses changes to a stage's gradients whose result would depend on the layout."""
 
     def __init__(self, layers: LocalLayers) -> None:
         self._layers = layers
@@ -84,7 +81,7 @@ class StageGuard:
 
     def _fingerprints(self) -> list[tuple[int, int, str]]:
         grads = [grad for _, grad in self._gradients()]
-        # As text, a NaN equals itself.
+        # Versions miss writes through `.data`, so norms are compared too: as text, in which a NaN equals itself.
         return [(id(grad), version_of(grad), norm.hex()) for grad, norm in zip(grads, norms_of(grads), strict=True)]
 
     def _refuse_torchs_clip(self, parameters: Sequence[Tensor]) -> None:
@@ -251,12 +248,12 @@ class PipelineStep(Step):
             if layers[-1] == last:
                 is_kept = microbatch in self._targets
                 target = self._targets.pop(microbatch) if is_kept else self._batch(batch, microbatch)[1]
-            header, tensors = self._waiting(self._transport.receive_message, f"forward/{microbatch}/{segment}")
+            header, tensors = self._receive_timed(self._transport.receive_message, f"forward/{microbatch}/{segment}")
             given = Activations(header.structure, tensors, [meta.requires_grad for meta in header.metas])
         saved = self._saved[microbatch, segment] = []
         for layer in layers:
             seed_generators(self._batches.seed, self.number, microbatch, layer)
-            given, saved_forward = self._stage.runner.forward(layer, given, target)
+            given, saved_forward = stage.runner.forward(layer, given, target)
             stage.buffers.after_forward(layer, microbatch)
             saved.append(saved_forward)
         if isinstance(given, LossValue):
@@ -272,7 +269,7 @@ class PipelineStep(Step):
             loss, total = self._losses[microbatch]
             grads = [torch.full_like(loss, batches.size_of(microbatch) / batches.global_batch if total is None else 1)]
         else:
-            grads = self._waiting(self._transport.receive, f"backward/{microbatch}/{segment}")
+            grads = self._receive_timed(self._transport.receive, f"backward/{microbatch}/{segment}")
         saved = self._saved.pop((microbatch, segment))
         while saved:
             layer, grads = saved[-1].layer, self._stage.runner.backward(saved.pop(), grads)
@@ -285,7 +282,7 @@ class PipelineStep(Step):
         self._seed(microbatch)
         return checked_pair(batch(self._batches.indices(self.number, microbatch)), "the batch function")
 
-    def _waiting(self, receive: Callable[[str], Any], key: str) -> Any:
+    def _receive_timed(self, receive: Callable[[str], Any], key: str) -> Any:
         if self._layers.device.type != "cpu":
             self._transport.wait_while_gpu_is_busy(key)
         began = perf_counter()

@@ -35,7 +35,7 @@ class P2PTransport:
         self._is_closed = False
 
     def learn_addresses(self, given: list[tuple[str, int]], passes_to: list[int]) -> None:
-        """Call this first. If no addresses are `given` a peer sends them; this rank forwards them to `passes_to`."""
+        """Before any send: take the `given` addresses, or else a peer's, and forward them to the ranks `passes_to`."""
         if not given:
             self._client.enter(RENDEZVOUS)
             given = msgspec.msgpack.decode(self.receive("addresses").numpy().data, type=list[tuple[str, int]])
@@ -81,8 +81,8 @@ class P2PTransport:
 
     def wait_while_gpu_is_busy(self, key: str) -> None:
         """Return once that message is here or the GPU is idle. Only after that is this rank waiting for another."""
-        marks = streams.record_events([self.downloads.device])
-        while not streams.is_done(marks):
+        events = streams.record_events([self.downloads.device])
+        while not streams.is_done(events):
             if self._client.wait_until(lambda: (self._call, key) in self._received, self.generation, _POLL_SECONDS):
                 return
 
@@ -107,8 +107,7 @@ class P2PTransport:
         self._client.enter(MEETING)
         self.send(0, f"from {self.rank}", value)
         if self.rank:
-            gathered: list[Any] = self.receive("all")
-            return gathered
+            return list(self.receive("all"))
         gathered = [self.receive(f"from {rank}") for rank in range(self.size)]
         for rank in range(1, self.size):
             self.send(rank, "all", gathered)

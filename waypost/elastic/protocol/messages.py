@@ -171,11 +171,9 @@ FromWorker = (
 
 
 class RestoreState(_Message, frozen=True):
-    """No worker holds the state: restore it from the root, or start afresh, and then send `Ready` again.
+    """No worker holds the state: restore it from the root, or start afresh, and then send `Ready` again."""
 
-    A pipeline's worker loads nothing. It only reports the root's newest checkpoint that is not among the `damaged`.
-    """
-
+    # A pipeline's worker loads nothing. It only reports the root's newest checkpoint that is not among these.
     damaged: list[str] = []
     # A checkpoint's URL. A pipeline's worker then only verifies its data: part `share[0]` of `share[1]` equal parts.
     verify: str = ""
@@ -201,11 +199,7 @@ class MemberPosition(Struct, frozen=True, array_like=True):
 
 
 class Form(_Message, frozen=True):
-    """An order to join a new generation.
-
-    The driver sends each member only its own position in place of `members`, `nodes` and `sources`, and only its own
-    part of `plan`.
-    """
+    """An order to join a new generation. `split_form` cuts it down to each member's `position` and part of `plan`."""
 
     generation: int
     purpose: str

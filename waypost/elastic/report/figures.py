@@ -1,4 +1,4 @@
-"""A job's totals and where its time went, summed up from its events in the same memory for any number of steps."""
+"""A job's totals and where its time went, summed up from its events in constant memory."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -25,7 +25,7 @@ def jobs_folder() -> Path:
 
 
 def logged_root(root: str | None) -> str | None:
-    """One spelling for each root, by which its jobs are found. A URL's password and query may be secrets."""
+    """The canonical form of a root, by which its jobs are found. It omits a URL's password and query."""
     if root is None:
         return None
     if "://" not in (text := location_of(root)):

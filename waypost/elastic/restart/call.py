@@ -33,7 +33,7 @@ from waypost.runtime.signals import block_during_forks
 
 # How long to wait between interrupts. Most programs raise by themselves at their next collective, which is safer.
 _INTERRUPT_SECONDS = 0.1
-# How long its `except` and `finally` blocks are left alone, since they may be re-raising the original error.
+# How long the program's `except` and `finally` blocks are left alone, since they may be re-raising the original error.
 _CLEAN_UP_SECONDS = 2.0
 _PAUSE_KEY, _AT_ONCE, _AT_A_BOUNDARY = "waypost/pause", b"at once", b"at a boundary"
 _ALL_RANKS = "checkpointers"
@@ -50,7 +50,7 @@ _OURS, _DEMO = f"{_PACKAGE}{os.sep}", f"{_PACKAGE / 'demo'}{os.sep}"
 
 
 class ProgramSignals:
-    """Make it on the main thread. `entry` is the code of the function that calls the program."""
+    """The main thread's signal handlers, which interrupt the program. `entry` is the code that calls the program."""
 
     def __init__(self, client: ControllerClient, entry: CodeType) -> None:
         self._client, self._entry = client, entry
@@ -98,7 +98,7 @@ class ProgramSignals:
 
 
 class UnsavedSnapshot(NamedTuple):
-    """A snapshot that its root lacks, and what it takes to open that root."""
+    """A snapshot that its root lacks, with the URL and options to open that root."""
 
     step: int
     url: Any
@@ -120,8 +120,7 @@ class ProgramCall(Launcher):
         # The last step that the program has named, and the one that it began from.
         self.step: int | None = None
         self.resumed: int | None = None
-        # The open engines, oldest first.
-        self._open: list[ObservedEngine] = []
+        self._open: list[ObservedEngine] = []  # the open engines, oldest first
         self._restored: set[ObservedEngine] = set()
         # The roots of the engines other than the main one. The job does not resume from their saves.
         self._side_roots: tuple[str, ...] = ()
@@ -130,8 +129,7 @@ class ProgramCall(Launcher):
         self._how_to_pause: bytes | None = None
         # Counts of Checkpointer calls: one for those that span all ranks, and one by root for each of the rest.
         self._calls = Counter({_ALL_RANKS: 0})
-        # The weights that were not finite when the program last closed its Checkpointer.
-        self._diverged: list[str] = []
+        self._diverged: list[str] = []  # the weights that were not finite when the program last closed its Checkpointer
         self._has_returned, self._over_since = threading.Event(), 0.0
 
     def beat(self) -> dict[str, Any]:
@@ -165,7 +163,7 @@ class ProgramCall(Launcher):
         return self.over.is_set() and (not cleaning_up or monotonic() - self._over_since > _CLEAN_UP_SECONDS)
 
     def close_engines(self, error: BaseException | None) -> None:
-        """The program has ended. Close what it left open, as its `with` block would have."""
+        """Close the engines that the ended program left open, as its `with` block would have."""
         self._has_returned.set()
         for engine in self._open[::-1]:
             if error is None:

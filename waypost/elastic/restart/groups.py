@@ -47,8 +47,7 @@ class ProgramGroups:
         self._gloo: list[Any] = []
         self._nccl: dict[Any, Any] = {}
         self._leftovers: list[Any] = []
-        # The NCCL backends that are yet to be aborted.
-        self._live: list[Any] = []
+        self._live: list[Any] = []  # the NCCL backends that are yet to be aborted
         self._aborting = threading.Lock()
         # The sends and receives that NCCL has connected: each one's group, method and peer.
         self._routes: set[tuple[Any, Function, int]] = set()
@@ -218,10 +217,10 @@ class ProgramGroups:
         # A batch and a CUDA graph both belong to this thread. A batch uses the group's communicator, which is aborted.
         if not is_first or process_groups.is_batching(group) or streams.is_capturing():
             return begin()
-        marks = streams.record_events([device])
+        events = streams.record_events([device])
 
         def connect() -> T:
-            with self._connecting(backend), streams.SideStreams().after(marks):
+            with self._connecting(backend), streams.SideStreams().after(events):
                 return begin()
 
         work = self._on_device(connect)

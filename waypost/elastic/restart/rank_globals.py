@@ -1,4 +1,4 @@
-"""Programs and libraries keep their rank in globals, since under torchrun it never changes. In restart mode it does."""
+"""Guards against ranks that are kept in globals. Under torchrun a rank never changes, but in restart mode it does."""
 
 import os
 import sys

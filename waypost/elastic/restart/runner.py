@@ -87,7 +87,7 @@ class RestartRunner:
         return call
 
     def _attempt(self, call: ProgramCall) -> tuple[list[Any], str]:
-        """What the program returned, in a list, if it finished; and what broke its group, if something did."""
+        """Call the program. Returns a list with its value if it finished, and what broke its group, if anything."""
         try:
             call.groups.make_default()
             self._context.rank_and_size = call.groups.rank, call.groups.size
@@ -117,11 +117,11 @@ class RestartRunner:
             flush_output()
 
     def _outside_cause(self, error: BaseException, call: ProgramCall) -> str | None:
-        """The summary of what shows that another rank caused the error. None if it is this rank's own."""
+        """If another rank caused `error`, the summary of the exception that shows it. Otherwise None."""
         # An abort makes NCCL's calls raise, and the garbage that it leaves can fail any check of the program's.
         if call.aborts_with_garbage and call.over.is_set():
             return failure_of(error, None).summary[:300]
-        for cause in _chain(error):
+        for cause in _causes_of(error):
             broken = isinstance(cause, RuntimeError) and _BROKEN_GLOO.search(str(cause))
             cut_short = isinstance(cause, WaypostError) and call.disbanded.is_set()
             stopped = isinstance(cause, SystemExit) and self._signals.program_was_signalled
@@ -185,7 +185,10 @@ class RestartRunner:
             if isinstance(message, Pause):
                 self._paused = message.generation
             if (call := self._call) is not None and call.generation == message.generation:
-                (call.pause if isinstance(message, Pause) else call.revoke)()
+                if isinstance(message, Pause):
+                    call.pause()
+                else:
+                    call.revoke()
 
     def _beat(self) -> dict[str, Any]:
         self._signals.forward_preemptions()
@@ -196,7 +199,7 @@ class RestartRunner:
         return beat | self._gpu.beat(beat["collectives"], call.groups.waits_on_device)
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
+def _causes_of(error: BaseException) -> Iterator[BaseException]:
     pending: list[BaseException | None] = [error]
     seen: set[int] = set()
     while pending:

@@ -1,4 +1,4 @@
-"""What a data-parallel loop and a pipeline do alike: following the controller's orders, and handing out steps."""
+"""The base of a data-parallel loop and a pipeline: following the controller's orders, and handing out steps."""
 
 import dis
 import gc
@@ -69,8 +69,7 @@ class BaseLoop(ABC):
         self._digest_when_left = ""
         self._speeds: dict[int, float] = {}
         self._metrics: dict[str, float] = {}
-        # The tracked parameters whose gradients are not reduced.
-        self.unreduced: list[torch.Tensor] = []
+        self.unreduced: list[torch.Tensor] = []  # the tracked parameters whose gradients are not reduced
         self._warned: set[str] = set()
         self._attempt: StepAttempt | None = None
         # Whether an optimizer has stepped in this step. A step's number here would recompile a compiled optimizer.
@@ -293,10 +292,7 @@ def _caught_outside(attempt: StepAttempt) -> UsageError:
 
 
 class StepIterator(Iterator[Step]):
-    """What `job.steps` returns. It notices a `break`, which reaches a generator as GeneratorExit just as an error does.
-
-    Each `for` gets a generator of its own, which a `break` closes even if a progress bar still holds this object.
-    """
+    """What `job.steps` returns. It tells a `break` from an error, though both reach a generator as GeneratorExit."""
 
     def __init__(self, steps: Generator[Step, None, None]) -> None:
         self._steps, self._was_left = steps, False
@@ -307,6 +303,7 @@ class StepIterator(Iterator[Step]):
         return next(self._steps)
 
     def __iter__(self) -> Iterator[Step]:
+        # Each `for` gets a generator of its own, which a `break` closes even if a progress bar still holds this object.
         try:
             while (step := next(self, None)) is not None:
                 yield step

@@ -50,7 +50,7 @@ class CheckpointClient:
         self._reporter: threading.Thread | None = None
 
     def note_masks(self, state: dict[str, Any]) -> None:
-        """Note what is not finite on purpose, before training. By a worker's first save the state may have diverged."""
+        """Record which tensors are non-finite on purpose. Call it before training, which may diverge before a save."""
         if self._root:
             self._health = DivergenceJudge()
             self._health.begin(state, self._storage())
@@ -63,9 +63,8 @@ class CheckpointClient:
             try:
                 report = engine.restore(generators=False)
             except errors.CorruptError as error:
-                raise errors.StateError(
-                    f"the job has nothing to resume from, so give it a new root: {error}"
-                ) from error
+                message = f"the job has nothing to resume from, so give it a new root: {error}"
+                raise errors.StateError(message) from error
             self.start = engine.lineage.start
         self.warn_if_order_changed(report.step, report.metrics, sample_order)
         return report.step, dict(report.metrics)

@@ -40,8 +40,7 @@ class Abort(BaseException):
 
     def __init__(self, fault: str = "") -> None:
         super().__init__(fault or "the group has changed")
-        # What broke the group, if this worker noticed before the controller revoked the generation.
-        self.fault = fault
+        self.fault = fault  # what broke the group, if this worker noticed before the controller revoked the generation
 
 
 def summary_of(error: BaseException, limit: int = 300) -> str:
@@ -75,15 +74,13 @@ class OpenGroup(Protocol):
 
 
 class ControllerClient:
-    """Create it on the training thread, whose stack the heartbeat reports when there is no progress."""
+    """Talks to the controller. Create it on the training thread, whose stack the heartbeat reports in a stall."""
 
     def __init__(self, config: WorkerConfig, number: int, node: str, address: str) -> None:
         self.config, self.number, self.address = config, number, address
         self.phase, self.progress = messages.SETUP, 0
-        # True inside `job.patient()`, which may span several phases.
-        self.is_patient = False
-        # The newest generation that is over.
-        self.revoked = 0
+        self.is_patient = False  # true inside `job.patient()`, which may span several phases
+        self.revoked = 0  # the newest generation that is over
         # The open groups. The training thread may be stuck behind their kernels, so the client's thread aborts them.
         self.groups: set[OpenGroup] = set()
         # Whether the GPU is waiting for peers in a collective, wherever in a step the training thread is.
@@ -147,14 +144,12 @@ class ControllerClient:
             raise Abort
 
     def receive(self, generation: int | None = None) -> ToWorker:
-        """The controller's next message. Raises `Abort` once `generation` is revoked and no earlier message is left.
-
-        The controller's timeouts end this wait, and if it is gone or silent the process ends.
-        """
+        """The controller's next message. Raises `Abort` once `generation` is revoked and no earlier message is left."""
         with self._changed:
             while not self._inbox:
                 if generation is not None:
                     self.check(generation)
+                # The controller's timeouts end this wait. If it is gone or silent, the process ends.
                 self._changed.wait()
             return self._inbox.popleft()
 
@@ -197,7 +192,7 @@ class ControllerClient:
         return _stack_of(self._trainer_frames())
 
     def stop_expecting_pings(self) -> None:
-        """Call it before returning the function's value, since the controller does not ping while it fetches that."""
+        """Tolerate the controller's silence, since it does not ping while it fetches the function's value."""
         self._silence = float("inf")
 
     def _listen(self) -> None:

@@ -31,7 +31,7 @@ def _report_gpu_fault(client: ControllerClient, fault: str, stack: str = "", ste
 
 
 class DeviceWatch:
-    """For a loop. One thread sends probes, which the driver may block. Another reports the worker if none returns."""
+    """Watches a loop's GPU. One thread sends probe kernels, which CUDA may block. Another reports if none returns."""
 
     def __init__(self, device: torch.device, client: ControllerClient, timeout: float) -> None:
         self._device, self._client, self._tick = device, client, timeout / _TICKS_PER_TIMEOUT
@@ -88,7 +88,7 @@ class DeviceWatch:
 
 
 class ProgramGpu:
-    """For restart mode. Reports a failed GPU, and the controller then ends this process. On the CPU it is idle."""
+    """Watches the GPU in restart mode, and reports a failure, on which the controller ends this process."""
 
     def __init__(self, client: ControllerClient, step: Callable[[], int | None]) -> None:
         self._device, self._client, self._step = torch.device(client.config.device), client, step
@@ -128,17 +128,14 @@ class ProgramGpu:
         return {}
 
     def drain(self) -> bool:
-        """After an abort of the communicators, return whether the GPU finishes its work and so can be used again.
-
-        If so, torch's cache is emptied, since the next communicator takes its memory from outside that.
-        """
+        """After an abort of the communicators, return whether the GPU finishes its work and so can be used again."""
         if self._probe is None or self._failed.is_set():
             return not self._failed.is_set()
 
         def finish() -> None:
             nccl.free_memory(self._wait_limit / 2)
             streams.synchronize(self._device)
-            streams.release_cache()
+            streams.release_cache()  # the next communicator takes its memory from outside torch's cache
 
         if not self._start(finish, self._fail).join(self._wait_limit):
             self._fail(f"{self._device} has not finished its work {self._wait_limit:.1f} s after its group was ended")

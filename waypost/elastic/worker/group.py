@@ -98,10 +98,8 @@ class AbortableGroup:
         self._gloo: Any = None
         self._nccl: Any = None
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        # NCCL's calls that have not been finished, oldest first.
-        self._on_device: list[PendingCall] = []
-        # Held during each call into NCCL, which must not overlap with an abort.
-        self._launching = threading.Lock()
+        self._on_device: list[PendingCall] = []  # NCCL's calls that have not been finished, oldest first
+        self._launching = threading.Lock()  # held during each call into NCCL, which must not overlap with an abort
         self._is_aborted = False
         # torch keeps no reference to the Python side of a store.
         self._store = RelayedStore(client, form.generation, name and f"{name}/")
@@ -204,12 +202,10 @@ class AbortableGroup:
             nccl.abort([communicator], self.device, self._launching)
 
     def close(self, *, broken: bool) -> None:
-        """Close without waiting. Unless the group is `broken`, peers can still receive what was sent over gloo.
-
-        NCCL is always aborted, since its shutdown waits for peers. A commit or a barrier shows that they are done.
-        """
+        """Close without waiting. Unless the group is `broken`, peers can still receive what was sent over gloo."""
         if self.size == 1:
             return
+        # Always abort NCCL, since its shutdown waits for peers. A commit or a barrier has shown that they are done.
         self.abort_nccl()
         self._client.groups.discard(self)
         if broken:

@@ -1,4 +1,4 @@
-"""What both kinds of loop sum their gradients with: flat buckets, and a sum that rounds alike at any world size.
+"""Tools for summing gradients: flat buckets, and a sum that rounds alike at any world size.
 
 For that sum the microbatches are the leaves of one binary tree, and a node is its left child plus its right. Each rank
 has a run of leaves and adds up the subtrees that lie within it. Each then takes one slice of every rank's subtrees,

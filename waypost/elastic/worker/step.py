@@ -1,7 +1,4 @@
-"""The public `Step`, the state of one try at a step, and which samples and seeds each step has at any world size.
-
-`data_parallel` and `pipeline` each implement `commit`.
-"""
+"""The public `Step`, the state of one try at a step, and which samples and seeds each step has at any world size."""
 
 import random
 from abc import ABC, abstractmethod
@@ -34,7 +31,7 @@ _order = lru_cache(maxsize=2)(permutation)
 
 @dataclass(frozen=True)
 class BatchSchedule:
-    """Epochs follow each other without a gap, so every batch is whole, and one may reach into the next epoch."""
+    """Which samples each microbatch has. Every batch is whole, so one may reach into the next epoch."""
 
     samples: int
     global_batch: int
@@ -50,9 +47,6 @@ class BatchSchedule:
     def size_of(self, microbatch: int) -> int:
         return min(self.microbatch, self.global_batch - microbatch * self.microbatch)
 
-    def epoch_of(self, step: int) -> int:
-        return step * self.global_batch // self.samples
-
     def indices(self, step: int, microbatch: int) -> list[int]:
         at, left = step * self.global_batch + microbatch * self.microbatch, self.size_of(microbatch)
         found: list[int] = []
@@ -64,14 +58,11 @@ class BatchSchedule:
 
 
 def shares(count: int, ranks: int, slow: Mapping[int, float] | None = None, first: int = 0) -> list[range]:
-    """Each rank's range of microbatches. A slow rank keeps one if there are enough, so that its speed stays known.
-
-    `slow` has speeds by rank, where ranks are numbered from `first`.
-    """
+    """Each rank's range of microbatches. `slow` has the slow ranks' speeds, with ranks numbered from `first`."""
     sizes = [count // ranks + (rank < count % ranks) for rank in range(ranks)]
     if slow:
         speeds = [slow.get(first + rank, 1.0) for rank in range(ranks)]
-        sizes = [int(count >= ranks)] * ranks
+        sizes = [int(count >= ranks)] * ranks  # one each if there are enough, so that every speed stays known
         ends = [((size + 1) / speed, rank) for rank, (size, speed) in enumerate(zip(sizes, speeds, strict=True))]
         heapify(ends)
         for _ in range(count - sum(sizes)):
@@ -137,7 +128,8 @@ class Step(ABC):
     """
 
     def __init__(self, attempt: StepAttempt) -> None:
-        self.number, self.epoch = attempt.number, attempt.batches.epoch_of(attempt.number)
+        self.number = attempt.number
+        self.epoch = attempt.number * attempt.batches.global_batch // attempt.batches.samples
         self.committed = False
         self.metrics: dict[str, float] = {}
         self.count: int | float | None = None

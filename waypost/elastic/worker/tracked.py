@@ -292,8 +292,10 @@ def _refill(container: Any, saved: Any) -> None:
     if isinstance(container, dict):
         for key, item in saved.items():
             container[key] = item
+    elif isinstance(container, set):
+        container.update(saved)
     else:
-        (container.update if isinstance(container, set) else container.extend)(saved)
+        container.extend(saved)
 
 
 def _distinct(values: Iterable[Any]) -> list[Any]:

@@ -42,8 +42,7 @@ class _GlobalPlanData(NamedTuple):
     """What DCP's coordinator, which alone sees every rank's plan, tells each rank."""
 
     world_size: int
-    # By key of the state: some of the names under it that no rank asks for.
-    unread: dict[str, list[str]]
+    unread: dict[str, list[str]]  # by key of the state: some of the names under it that no rank asks for
 
 
 class WithoutCheckpointId:

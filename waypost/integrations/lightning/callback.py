@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import callbacks
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, SingleDeviceStrategy
 
@@ -176,8 +175,7 @@ def _check_set_up(trainer: Any) -> None:
 
 
 class _SaveCadence(NamedTuple):
-    # None saves after each epoch.
-    save_steps: int | None
+    save_steps: int | None  # None saves after each epoch
     snapshot_steps: int | None
     metric: str | None
 
@@ -265,7 +263,7 @@ class _FitRunner:
         self._position.check()
         if self._resumes_mid_epoch:
             for callback in self._trainer.callbacks:
-                if isinstance(callback, GradientAccumulationScheduler):
+                if isinstance(callback, callbacks.GradientAccumulationScheduler):
                     callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
             return
         if self._restored_rng is not None:
@@ -299,7 +297,7 @@ class _FitRunner:
             self._arguments.claim_if_fresh(self._checkpointer)
 
     def _end_optimizing(self, count: Callable[[], None]) -> None:
-        """Under fp16 a batch that returns no loss counts as a step, so an EMA is updated though no optimizer ran."""
+        """Wait for a save's copy: under fp16 a batch with no loss updates an EMA, though no optimizer has waited."""
         if self._has_stepped:
             self._wait_for_copy()
         count()
@@ -320,7 +318,7 @@ class _FitRunner:
         self._hold_stop()
 
     def _hold_stop(self) -> None:
-        """Gradients are not saved, so a stop, such as that of `max_time`, waits until they have been applied."""
+        """Delay a stop, such as that of `max_time`, until the gradients are applied, since they are not saved."""
         trainer = self._trainer
         self._stop_is_held |= trainer.should_stop
         # A run that EarlyStopping ends is never continued, and keeps the weights that it judged.
@@ -362,7 +360,7 @@ class _FitRunner:
 
         # A restart is refused if there is a .ckpt file and the root is empty, so save once this run has written one.
         is_first = not self._has_checkpoint and any(
-            isinstance(callback, ModelCheckpoint) and callback._last_checkpoint_saved
+            isinstance(callback, callbacks.ModelCheckpoint) and callback._last_checkpoint_saved
             for callback in self._trainer.callbacks
         )
         if is_first or is_due(self._cadence.save_steps) or (ends_epoch and self._cadence.save_steps is None):

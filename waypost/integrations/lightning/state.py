@@ -54,7 +54,7 @@ class LoaderPosition:
         return bool(epochs.started > epochs.processed)
 
     def build_loader(self, set_up: Callable[[], None]) -> None:
-        """`train_dataloader` may draw a split or look at the epoch, so a resumed run calls it as the saved one did."""
+        """Build the loader as the saved run did, since `train_dataloader` may draw a split or look at the epoch."""
         if self._must_rebuild:
             self._must_rebuild, self._rng_at["built"] = False, RngSnapshot.decoded(self._saved["moments"]["built"])
             self._rng_at["built"].restore()

@@ -225,7 +225,7 @@ class Trainer(transformers.Trainer):
             super()._run_epoch(epoch=epoch, steps_in_epoch=steps_in_epoch, **loop)
 
     def _without_builtin_skipping(self) -> AbstractContextManager[Any]:
-        """Older transformers has no `get_resumed_dataloader` to override, and calls Accelerate's function directly."""
+        """Turn off the skipping of batches in older transformers, which has no `get_resumed_dataloader` to override."""
         if hasattr(transformers.Trainer, "get_resumed_dataloader"):
             return nullcontext()
         skip = transformers.trainer.skip_first_batches
@@ -325,7 +325,7 @@ class _LoopHooks(transformers.TrainerCallback):
         self._at_start()
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Gradients are not saved, so a stop waits until those that have been accumulated are applied."""
+        """Delay a stop until the accumulated gradients are applied, since they are not saved."""
         self._stop_is_held |= control.should_training_stop
         control.should_training_stop = False
 

@@ -49,10 +49,7 @@ class LayoutPlanner:
         self._reported: set[object] = set()
 
     def place(self, workers: Sequence[Worker], copy_index: CopyIndex, is_all: bool, only_saves: bool) -> bool:
-        """Choose a layout for `workers`. False if the layers do not fit on them.
-
-        With `is_all` no more workers will come, so a mere estimate of their memory is no reason to refuse.
-        """
+        """Choose a layout for `workers`. False if the layers do not fit on them. `is_all`: no more will come."""
         history, costs = self._history, self._history.costs
         if only_saves:
             needs = [state - grads for state, grads in zip(costs.state_bytes, costs.gradient_bytes, strict=True)]
@@ -78,6 +75,7 @@ class LayoutPlanner:
             options = history.description.stages, swaps or not costs.is_measured, swaps, reach
             request = LayoutRequest(costs, [*held.values()], count, memory, *options)
             found = stages_for(request) or stages_for(replace(request, keeps_ends=False))
+            # With no more workers to wait for, a mere estimate of their memory is no reason to refuse.
             if found is None and is_all and (history.description.memory is None or self._state.stopping):
                 found = stages_for(replace(request, memory=inf, stages=request.stages or len(workers)))
             if found is None:
@@ -134,7 +132,7 @@ class LayoutPlanner:
         state.log("unprotected", warning, stages=self.exposed, layers=layers)
 
     def _reach(self, workers: int) -> list[int]:
-        """See `LayoutRequest.reach`."""
+        """Compute `LayoutRequest.reach` for this many workers."""
         history, policy = self._history, self._state.policy
         methods, limit = policy.recovery.methods, policy.recovery.max_rollback
         # The intervals, in steps, at which copies are made that outlive a worker.
@@ -185,17 +183,13 @@ def replica_counts(request: LayoutRequest, stages: Sequence[range]) -> list[int]
 
 
 def exposed_stages(stages: Sequence[range], counts: Sequence[int], reach: Sequence[int]) -> list[int]:
-    """The stages that have one worker, whose loss would end the job."""
     return [at for at, stage in enumerate(stages) if reach and counts[at] == 1 and stage.stop > reach[stage.start]]
 
 
 def assign_workers(
     stages: Sequence[range], counts: Sequence[int], held: HeldLayers, sizes: Sequence[int], nodes: Sequence[str]
 ) -> list[list[int]]:
-    """The workers of each stage, as indices into `held`. A worker keeps the stage of which it has the most bytes.
-
-    The others are assigned in order, but swapped where that keeps a stage's replicas from all being on one node.
-    """
+    """The workers of each stage, as indices into `held`. A worker keeps the stage of which it has the most bytes."""
     stage_of = {layer: at for at, stage in enumerate(stages) for layer in stage}
     overlaps: dict[tuple[int, int], int] = {}
     for worker, layers in enumerate(held):
@@ -210,6 +204,7 @@ def assign_workers(
     fresh, rest = {*free}, iter(free)
     for taken, count in zip(assigned, counts, strict=True):
         taken += islice(rest, count - len(taken))
+    # Swap newly assigned workers where that keeps a stage's replicas from all being on one node.
     for crowded in (one for one in assigned if len(one) > 1 and one[-1] in fresh):
         if len({nodes[worker] for worker in crowded}) > 1:
             continue

@@ -80,7 +80,7 @@ class TransferPlan:
         self._made[layer] = LayerTask(maker, layer, how, sources, self._history.versions[layer])
 
     def _ties(self) -> dict[int, LayerTask]:
-        """An inexact layer takes each tied parameter from the most recent layer that shares it."""
+        """The tasks by which each inexact layer takes a tied parameter from the most recent layer that shares it."""
         sources: dict[int, list[Source]] = {}
         for tie, layers in enumerate(self._history.description.ties):
             best = max(layers, key=lambda layer: self._inexact.get(layer, inf))
