@@ -52,7 +52,7 @@ class _PollResult(Struct):
 
 @dataclass
 class _Failures:
-    """The checkpoints that one `update` has failed to read. All ranks have the same."""
+    """The checkpoints that one `update` has failed to read. It is the same on all ranks."""
 
     on_nodes: set[Identity | None] = field(default_factory=set)
     # The error message for each.
@@ -243,13 +243,11 @@ class Follower:
 
 
 class _PrefetchingReader(ShardedReader):
-    """Reads and verifies the data while the reads are planned, so that damage shows before the state is changed.
-
-    Pass the same `buffers` list to the next reader. New pages are slow to fill, and the trainer does not wait.
-    """
+    """Reads and verifies the data while the reads are planned, so that damage shows before the state is changed."""
 
     def __init__(self, storage: Readable, folder: str, checksum: str | None, buffers: list[Buffer]) -> None:
         super().__init__(storage, folder, checksum)
+        # Successive readers share `buffers`, since new pages are slow to fill and the trainer may overwrite the source.
         self._buffers, self._taken = buffers, 0
 
     def prepare(self, view: RankView, wanted: Sequence[tuple[str, ReadTarget]]) -> Callable[[int | None], Transferred]:

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from operator import index
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from waypost.errors import NotFoundError, UsageError, did_you_mean, some_of
 from waypost.reshard.files.inputs import ForeignOptions, read_options
@@ -11,14 +12,13 @@ from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.manifest import TensorEntry
-from waypost.universal_format.reader import CheckpointReader
+from waypost.universal_format.reader import CheckpointReader, RankView
 from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import Url, open_storage
 
 if TYPE_CHECKING:
     import torch
 
-T = TypeVar("T")
 BoxLike = Box | tuple[Sequence[int], Sequence[int]] | tuple[slice, ...] | slice
 
 _log = logging.getLogger("waypost")
@@ -47,8 +47,9 @@ class Checkpoint:
             raise UsageError(f"{reader.url} was saved by {manifest.world_size} rank(s), and has no rank {rank!r}")
         self.url, self.step, self.metrics = reader.url, manifest.step, dict(manifest.metrics)
         self.world_size, self.per_rank, self.notes = manifest.world_size, list(manifest.per_rank), list(reader.notes)
-        self._reader, self._rank, self._timeout = reader, rank, timeout
-        self._view = self._watch(lambda: reader.view(rank or 0))
+        self._reader, self._rank = reader, rank
+        self._watch: Callable[[Callable[[], Any]], Any] = partial(supervise, timeout=timeout)
+        self._view: RankView = self._watch(lambda: reader.view(rank or 0))
 
     def names(self) -> list[str]:
         """The names of the tensors."""
@@ -148,9 +149,6 @@ class Checkpoint:
     def _warn_per_rank(self, names: Iterable[str]) -> None:
         if self._rank is None and self.world_size > 1 and (differing := sorted({*names} & {*self.per_rank})):
             _log.warning("%s: saved per rank, and this is rank 0's; choose with rank=", some_of(differing))
-
-    def _watch(self, work: Callable[[], T]) -> T:
-        return supervise(work, self._timeout)
 
 
 def open(

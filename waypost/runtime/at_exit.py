@@ -93,10 +93,7 @@ def _close_all() -> None:
 
 
 def _allow_late_threads() -> None:
-    """Let threads start after the main thread has ended, which only Python 3.12.0 to 3.12.2 refuse.
-
-    A save that is pending at exit needs threads for its deadlines and its peers.
-    """
+    """Let threads start after the main thread has ended, as pending saves need. Python 3.12.0 to 3.12.2 refuse that."""
     if not (3, 12, 0) <= sys.version_info < (3, 12, 3):
         return
     start = vars(threading)["_start_new_thread"]

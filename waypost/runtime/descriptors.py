@@ -19,7 +19,8 @@ _lock = threading.RLock()
 _sockets: "weakref.WeakSet[Socket]" = weakref.WeakSet()
 _files: set["File"] = set()
 _mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
-# References that keep the mappings alive: while a fork is under way, and for the whole life of the child.
+# These keep the `mmap` objects alive during a fork, and for the child's whole life. The child may map other memory at
+# the same address, which collecting the object would unmap.
 _held_mappings: list[mmap.mmap] = []
 _inherited_mappings: list[mmap.mmap] = []
 _forks = 0
@@ -125,11 +126,7 @@ class File:
 
 
 def keep_from_children(mapping: mmap.mmap) -> None:
-    """Leave a mapping out of forked children.
-
-    A child may map other memory at the same address, and collecting the `mmap` object would unmap that memory. So
-    children keep the object alive for good.
-    """
+    """Leave a mapping out of forked children."""
     with _lock:
         mapping.madvise(mmap.MADV_DONTFORK)
         _mappings.add(mapping)

@@ -63,7 +63,7 @@ def _cgroup_headrooms() -> Iterator[tuple[int, str]]:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Making one object for each tensor can set off a full collection, which in a training process takes 200 ms."""
+    """Pause garbage collection: making an object per tensor can start a full one, which takes a trainer 200 ms."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -30,7 +30,6 @@ def replaced(owner: object, name: str, value: object, *, create: bool = False) -
 
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set environment variables, and restore those same variables afterwards."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:

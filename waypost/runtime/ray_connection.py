@@ -48,6 +48,7 @@ def ray_connection(
     def join() -> None:
         activity = f"connecting to Ray at {address}"
         with blocking_call(activity):
+            # Where nothing listens, Ray's own calls retry for minutes and cannot be stopped.
             if reason := probe_address(address, probe_seconds):
                 raise RayConnectError(reason)
         with blocking_call(activity):
@@ -68,10 +69,7 @@ def ray_connection(
 
 
 def probe_address(address: str, seconds: float) -> str:
-    """Return why HOST:PORT takes no connection, or "" if it does or if the address has another form.
-
-    Where nothing listens, Ray's own calls retry for minutes and cannot be stopped.
-    """
+    """Return why HOST:PORT takes no connection, or "" if it does or if the address has another form."""
     if found := re.fullmatch(r"(?:ray://)?(?!.*://)\[?(.+?)\]?:(\d+)", address):
         if len(found[2]) > 5 or int(found[2]) > 65535:
             return "there is no such port"
@@ -119,10 +117,7 @@ def without_api_server() -> AbstractContextManager[None]:
 
 
 def without_agents(agents: Iterable[str] = _AGENTS_PORTS) -> AbstractContextManager[None]:
-    """Replace a node's agent processes with idle ones.
-
-    The agents are most of a node's cost, outlive a killed driver, and on a busy machine miss their 15 s to start.
-    """
+    """Use idle agents. Ray's are most of a node's cost, outlive a killed driver, and may miss their 15 s to start."""
     from ray._private import services
 
     start = services.start_ray_process

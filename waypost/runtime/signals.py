@@ -120,7 +120,6 @@ def _chain(handler: Any, number: int) -> tuple[list[SignalHandler], Any]:
 
 
 def _uninstall_inactive(number: int) -> None:
-    """Uninstall the inactive handlers at the start of a signal's chain."""
     handler: Any = signal.getsignal(number)
     while isinstance(handler, SignalHandler) and not handler._active:
         handler = handler._previous[number]
@@ -128,10 +127,7 @@ def _uninstall_inactive(number: int) -> None:
 
 
 class _WakeupPipe:
-    """The pipe of `signal.set_wakeup_fd`, through which other threads learn of signals.
-
-    Python runs no handler while the main thread is inside a collective, but does write each signal to this pipe.
-    """
+    """The `signal.set_wakeup_fd` pipe. Other threads see signals in it while a collective blocks Python's handlers."""
 
     def __init__(self) -> None:
         self._handlers: list[SignalHandler] = []

@@ -119,7 +119,6 @@ def send(connection: socket.socket, message: bytes) -> None:
 
 
 def framed(message: bytes) -> bytes:
-    """Prefix a message with its length."""
     return len(message).to_bytes(8, "little") + message
 
 

@@ -168,26 +168,20 @@ class _Planner:
                 entries[entry.path], tasks[entry.path] = self._assign(entry)
         period = min(1 + self._sampled_bytes // _SAMPLE_BYTES, _MAX_SAMPLE_PERIOD)
         by_catalog = [
-            (
-                [tasks.get(item.entry.path) for item in catalog],
-                [item.entry.name for item in catalog if entries[item.entry.path].partial],
-                [item.entry.name for item in catalog if entries[item.entry.path].is_listed_by_holders],
+            RankAssignment(
+                tasks=[tasks.get(item.entry.path) for item in catalog],
+                roles={},
+                partial=[item.entry.name for item in catalog if entries[item.entry.path].partial],
+                held=[item.entry.name for item in catalog if entries[item.entry.path].is_listed_by_holders],
+                sample_period=period,
+                same_devices=self._same_devices,
             )
             for catalog in self._catalogs
         ]
-        return WriteLayout(
-            entries=list(entries.values()),
-            tilings=self._tilings,
-            always_per_rank=[
-                entries[path].name
-                for path, held in self._held.items()
-                if any(item.sharing is Sharing.OWN for item in held.values())
-            ],
-            assignments=[
-                RankAssignment(by_catalog[catalog][0], roles, *by_catalog[catalog][1:], period, self._same_devices)
-                for (catalog, _), roles in zip(self._ranks, self._roles, strict=True)
-            ],
-        )
+        ranks = zip(self._ranks, self._roles, strict=True)
+        assignments = [replace(by_catalog[catalog], roles=roles) for (catalog, _), roles in ranks]
+        own = [path for path, held in self._held.items() if any(item.sharing is Sharing.OWN for item in held.values())]
+        return WriteLayout(list(entries.values()), self._tilings, [entries[path].name for path in own], assignments)
 
     def _demote_ranks_without_boxes(self, held: dict[int, CatalogItem]) -> None:
         """Ranks outside a tensor's mesh hold no box of it. Move them last, and let the others decide its sharing."""
@@ -238,7 +232,7 @@ class _Planner:
         typical = next((box for box in family.holders if box is None or box.volume), None) or Box.whole(entry.shape)
         nbytes = typical.volume * DTYPES[entry.dtype].itemsize
         if any(_kind(other) != _kind(first) for other in held.values()):
-            choices = range(1)  # the manifest describes the first holder's
+            choices = range(1)  # the manifest has the first holder's dtype and shape
         elif first.sharing is Sharing.EQUAL and nbytes >= _SMALL_BYTES:
             choices = _writers_among(len(family.loads))
         else:

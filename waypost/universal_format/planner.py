@@ -1,7 +1,4 @@
-"""The planner, which intersects a wanted box with a tiling: the table of who holds which box of a tensor.
-
-Every restore and conversion plans its copies with this. In the tilings file, tensors that are cut alike share a table.
-"""
+"""Intersecting a wanted box with a tiling, the table of who holds which box. Every restore and conversion does this."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +11,7 @@ from waypost.universal_format.boxes import Box, Shape, span_in, strides_of
 from waypost.universal_format.checksums import checksum_of
 from waypost.universal_format.manifest import TilingPlace
 
-TILINGS_FILE = "tilings.bin"
+TILINGS_FILE = "tilings.bin"  # tensors that are cut alike share a table
 
 
 @dataclass(frozen=True, eq=False)

@@ -107,7 +107,6 @@ class RunListing:
 
     @property
     def is_empty(self) -> bool:
-        """Whether the root has neither a log nor a checkpoint."""
         return not self.slot and not self.checkpoints
 
     def is_current(self, checkpoint: CheckpointRecord) -> bool:
@@ -204,9 +203,8 @@ def _with_folders(
     checkpoints = sorted([*listed.values(), *copied_in], key=lambda found: order_of(found.identity))
     pinned |= {found.folder for found in copied_in}
     # Records that are lost may have retired the folders that are gone.
-    return RunListing(
-        storage.url, checkpoints, pinned, damage, slot, record, folders, retired, [] if damage else gone, copied_in
-    )
+    deleted = [] if damage else gone
+    return RunListing(storage.url, checkpoints, pinned, damage, slot, record, folders, retired, deleted, copied_in)
 
 
 def open_folder(storage: Readable, folder: str, checksum: str | None = None) -> StoredReader:
@@ -263,16 +261,14 @@ def _read_unlisted(storage: Storage, folder: str, record: LogRecord) -> Checkpoi
 
 
 def _without_false_alarms(storage: Storage, run: RunListing) -> RunListing:
-    """Clear the unhealthy marks that the first release put on checkpoints with masks, if no finite one is left.
-
-    A real divergence always reaches some layer's weight or bias.
-    """
+    """Clear the unhealthy marks that the first release put on checkpoints with masks, if no finite one is left."""
     cleared = set()
     with suppress(CorruptError):
         for found in reversed(run.current[-_MAX_RECHECKED:]):
             manifest = read_manifest(storage, found.path, found.manifest).manifest
             if not manifest.is_of_first_release:
                 break
+            # A real divergence always reaches some layer's weight or bias.
             if not any(re.search(r"[./](weight|bias)$", name) for name in manifest.non_finite):
                 cleared.add(found.folder)
     checkpoints = [replace(found, healthy=True) if found.folder in cleared else found for found in run.checkpoints]

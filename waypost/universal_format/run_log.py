@@ -265,10 +265,7 @@ def _fenced(storage: Storage, epoch: int) -> FencedError:
 
 
 def sweep(storage: Storage, *, thorough: bool = True) -> None:
-    """Remove retired checkpoints, attempts that can never commit, and old records. Age plays no part.
-
-    Only a `thorough` sweep removes other folders without a manifest, since a user may be copying one back just now.
-    """
+    """Remove retired checkpoints, attempts that can never commit, and old records. Age plays no part."""
     run = read_run(storage)
     if (record := run.record) is None or run.damage:
         return
@@ -281,6 +278,7 @@ def sweep(storage: Storage, *, thorough: bool = True) -> None:
             storage.remove_file(f"{log_records.PINS}/{folder}")
     for folder in (folder for folder in run.folders if folder not in kept):
         is_dead = folder in run.retired or record.never_had(folder)
+        # Only a `thorough` sweep removes other folders without a manifest, since a user may be copying one back.
         if is_dead or (thorough and _is_settled(folder, record) and not log_records.has_manifest(storage, folder)):
             _remove_files(storage, folder)
     if record.retired and not log_records.is_swept(storage, record):

@@ -35,13 +35,8 @@ _COUNTS_TRIED = 64
 _HASHED_FOLDER = "%FF"
 # zarr-python takes a backslash for a slash, and tensorstore keeps the suffix for its lock files.
 _NEEDS_ESCAPE = re.compile(r"%(?=[0-9A-Fa-f]{2})|[\x00-\x1f\\/]|\A\.(?=\.*\Z)|\A_(?=_)|\.(?=__lock\Z)")
-_RESERVED_NAMES = (
-    manifest.MANIFEST_FILE,
-    index_file(0),
-    manifest.UNFINISHED_FILE,
-    manifest.WORK_FOLDER,
-    manifest.SIDE_FOLDER,
-)
+_CONVERSION_NAMES = (manifest.UNFINISHED_FILE, manifest.WORK_FOLDER, manifest.SIDE_FOLDER)
+_RESERVED_NAMES = (manifest.MANIFEST_FILE, index_file(0), *_CONVERSION_NAMES)
 _NATIVE = re.compile(r"bool|u?int\d+|float(16|32|64)|complex(64|128)")
 
 
@@ -151,16 +146,15 @@ class ZarrWriter:
         self._check_entries(values)
         described = {array.folder: array_node(array.entry, array.chunk_shape) for array in self._arrays.values()}
         nodes = encode_nodes(described, step)
-        index = seal_within_limit(
-            zarr_reader.ZarrIndex(
-                rank=0,
-                files=[],
-                held=[entry.name for entry in self._entries if entry.is_listed_by_holders],
-                generators=generators,
-                arrays={name: _stored(array, digests.get(name, ())) for name, array in self._arrays.items()},
-                nodes={folder: checksums.checksum_of(node) for folder, node in nodes.items()},
-            )
+        record = zarr_reader.ZarrIndex(
+            rank=0,
+            files=[],
+            held=[entry.name for entry in self._entries if entry.is_listed_by_holders],
+            generators=generators,
+            arrays={name: _stored(array, digests.get(name, ())) for name, array in self._arrays.items()},
+            nodes={folder: checksums.checksum_of(node) for folder, node in nodes.items()},
         )
+        index = seal_within_limit(record)
         layout = WriteLayout(self._entries, tilings=[], always_per_rank=[], assignments=[])
         encoded = ManifestWriter(layout, producer, features=(checksums.ZARR_FEATURE,)).encode(
             identity=manifest.Identity(uuid.uuid4().hex, 1, 1),

@@ -37,7 +37,7 @@ _PackedMessage = tuple[bytes, dict[str, bytes]]
 # The timeout after `hurry`.
 _HURRIED_SECONDS = 10.0
 _LEAVE_SECONDS = 5.0
-# For a rank or a store that has already been given up on once.
+# The timeout for a rank or a store that has already timed out once.
 _SECOND_CHANCE_SECONDS = 1.0
 
 
@@ -77,8 +77,8 @@ class Coordinator:
         return self._disbanded is not None and self._disbanded.is_set()
 
     @property
-    def has_missed(self) -> bool:
-        """Whether this rank has given up waiting for another."""
+    def has_silent_ranks(self) -> bool:
+        """Whether a wait for some rank has timed out, and that rank has sent nothing since."""
         return bool(self._silent_ranks)
 
     def gather_decide(
@@ -215,7 +215,7 @@ class Coordinator:
         own_failure = decode_error(own[1:]) if own[:1] == _FAILED else None
         try:
             if self._silent_ranks and isinstance(own_failure, DeadlineError):
-                # Waiting for that rank a second time would outlast the others, who would then blame this one.
+                # During a second wait for the silent rank, the other ranks would time out and blame rank 0.
                 raise own_failure
             messages = [own, *self.fetch({rank: f"{topic}/offer/{rank}" for rank in others}, doing)]
             parts = packed_offer[1] | self._collect_parts(topic, messages[1:])
@@ -277,22 +277,22 @@ class Coordinator:
     def _await(self, keys: dict[int, str], doing: str, factor: float) -> list[bytes]:
         """The values of `keys`, by rank. It gives up after `factor` timeouts with no heartbeat from any rank."""
         wanted, left = list(keys.values()), f"{self._session}/left"
-        moved = looked = monotonic()
+        moved = checked = monotonic()
         heartbeats = None
         for _ in self._polls():
             if self._kv.has(wanted):
                 break
-            if monotonic() - looked < min(0.25, self.timeout / 4):
+            if monotonic() - checked < min(0.25, self.timeout / 4):
                 continue
-            looked = monotonic()
+            checked = monotonic()
             if self._kv.has([left]) and not self._kv.has(wanted):
                 raise PeerError(f"while {doing}: {self._kv.get([left])[0].decode()}")
             if heartbeats != (heartbeats := self._kv.add(f"{self._session}/heartbeat", 0)):
-                moved = looked
+                moved = checked
             timeout = self._current_timeout(not self._silent_ranks.isdisjoint(keys))
-            if looked - moved > factor * timeout and (silent := self._silent(keys)):
+            if checked - moved > factor * timeout and (silent := self._silent(keys)):
                 self._silent_ranks = self._silent_ranks.union(silent)
-                raise self._silence_error(silent, doing, looked - moved)
+                raise self._silence_error(silent, doing, checked - moved)
         self._silent_ranks = self._silent_ranks.difference(keys)
         return self._kv.get(wanted)
 
@@ -371,7 +371,7 @@ def _pack(value: Any) -> _PackedMessage:
 
 
 def _root_cause(failures: list[WaypostError]) -> WaypostError:
-    """The error to raise. A lost rank is only a symptom, and damage, which leads to a fallback, must hide no other."""
+    """The error to raise. A PeerError is only a symptom, and a CorruptError would hide others behind a fallback."""
     first = min(failures, key=lambda error: (isinstance(error, PeerError), isinstance(error, CorruptError)))
     return first if len(failures) == 1 else reworded(first, f"{first} ({len(failures)} ranks failed)")
 

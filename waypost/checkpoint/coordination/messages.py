@@ -39,7 +39,7 @@ class KeyValue:
             self._store = store.clone()
 
     def close(self) -> None:
-        """The connection has no close of its own, and would otherwise last until a cycle is collected."""
+        """Drop the connection. It has no `close` method, and would otherwise stay open until a garbage collection."""
         self._store = self._original = _Closed()
 
     def put(self, items: dict[str, bytes]) -> None:

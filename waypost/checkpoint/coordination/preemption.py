@@ -38,17 +38,14 @@ class _StopPoint(NamedTuple):
 
     # Whether the signal would have ended the process that it was sent to.
     fatal: bool
-    # 0 for `preempt()`, and -1 from a rank that got none.
+    # The signal's number: 0 for `preempt()`, and -1 from a rank that got no signal.
     signal: int
-    # 0 if the ranks cannot save together.
+    # The step boundary to save at, counted from 1; 0 if the ranks cannot save together.
     boundary: int
 
 
 class Preemption:
-    """Watches for one preemption. `topic` must not have been used with this coordinator before.
-
-    After a signal `is_exiting` is polled, and returns whether the program is already exiting by itself.
-    """
+    """Watches for one preemption. `topic` must not have been used with this coordinator before."""
 
     def __init__(
         self,
@@ -59,6 +56,7 @@ class Preemption:
         is_exiting: Callable[[], bool],
     ) -> None:
         self._coordinator, self._signals, self._grace = coordinator, signals, grace
+        # `is_exiting` is polled after a signal, and returns whether the program is already exiting by itself.
         self._topic, self._is_exiting = topic, is_exiting
         # When this rank learnt of a signal.
         self.since: float | None = None

@@ -30,10 +30,7 @@ def sum_blocks(memory: torch.Tensor, out: torch.Tensor) -> None:
 
 
 class Checksums:
-    """The checksums of tensors with plain memory on one device, at this point of the current stream.
-
-    The constructor only queues the kernels. Use the results on that stream, or on one that waits for it.
-    """
+    """Queues checksums of one device's plain-memory tensors. Use them on this stream, or on one that waits for it."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         # Each tensor's whole blocks, still in its own memory.

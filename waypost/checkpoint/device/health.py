@@ -15,10 +15,7 @@ _POLL_SECONDS = 0.01
 
 
 class Probe:
-    """Pings a device with tiny numbered kernels, whose numbers the device copies back to the host.
-
-    A probe never waits for the device or queries an event: either would break another thread's CUDA graph capture.
-    """
+    """Pings a device with tiny numbered kernels, whose numbers the device copies back to the host."""
 
     def __init__(self, device: torch.device) -> None:
         # Make the device current, or torch would create a context on device 0 when it leaves a stream.
@@ -42,6 +39,7 @@ class Probe:
 
     def answered(self) -> int:
         """The highest number that has come back."""
+        # Never wait for the device or query an event: either would break another thread's CUDA graph capture.
         return int(self._answers.max())
 
     def is_held_up(self) -> bool:
@@ -75,7 +73,7 @@ def fault_of(device: torch.device, seconds: float) -> str:
     if not call.done():
         return describe_silence(device, seconds)
     if (error := call.exception()) is not None:
-        # A device that is full is alive.
+        # A device that is out of memory is not faulty.
         return "" if isinstance(error, torch.OutOfMemoryError) else _describe_error(device, error)
     return "" if call.result() else describe_silence(device, seconds)
 

@@ -49,19 +49,19 @@ def record_events(devices: Iterable[torch.device]) -> StreamEvents:
     return StreamEvents(events)
 
 
-def wait_on_stream(marks: StreamEvents) -> None:
-    """Make this thread's current streams wait for the marked work. The thread itself does not block."""
-    for device, event in marks.items():
+def wait_on_stream(events: StreamEvents) -> None:
+    """Make this thread's current streams wait for the work before `events`. The thread itself does not block."""
+    for device, event in events.items():
         torch.cuda.current_stream(device).wait_event(event)
 
 
-def is_done(marks: StreamEvents) -> bool:
-    return all(event.query() for event in marks.values())
+def is_done(events: StreamEvents) -> bool:
+    return all(event.query() for event in events.values())
 
 
-def wait(marks: StreamEvents) -> None:
-    """Block until the marked work has run. This hangs if a collective with a dead peer is queued before it."""
-    for event in marks.values():
+def wait(events: StreamEvents) -> None:
+    """Block until the work before `events` has run. This hangs if a collective with a dead peer is queued before it."""
+    for event in events.values():
         event.synchronize()
 
 
@@ -84,10 +84,7 @@ def keep_for_current_stream(tensors: Iterable[torch.Tensor]) -> None:
 
 
 class SideStreams:
-    """A stream on each device, for work that runs beside the trainer's. One thread at a time may use it.
-
-    The caller keeps the tensors of other streams alive until it has waited for this work.
-    """
+    """A stream per device, beside the trainer's, for one thread at a time. Keep tensors alive until its work ends."""
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, Any] = {}
@@ -105,10 +102,10 @@ class SideStreams:
             yield
 
     @contextmanager
-    def after(self, marks: StreamEvents) -> Iterator[None]:
-        """Like `on`, and the block's work runs after the marked work."""
-        with self.on(*marks):
-            wait_on_stream(marks)
+    def after(self, events: StreamEvents) -> Iterator[None]:
+        """Like `on`, and the block's work runs after the work before `events`."""
+        with self.on(*events):
+            wait_on_stream(events)
             yield
 
 
@@ -187,11 +184,9 @@ def release_cache() -> None:
 
 
 def generator_states() -> dict[int, torch.Tensor]:
-    """Each device's generator state, by its index minus the current one's, since a rank may resume on other devices.
-
-    A generator lives on the host, so this makes no context.
-    """
+    """Each device's generator state, by its index minus the current one's, since a rank may resume on other devices."""
     current = torch.cuda.current_device()
+    # Generators live on the host, so reading them makes no CUDA context.
     return {index - current: state for index, state in enumerate(torch.cuda.get_rng_state_all())}
 
 

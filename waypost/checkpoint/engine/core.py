@@ -31,7 +31,7 @@ _engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictiona
 
 
 class Engine:
-    """Saves and restores `state`. `Checkpointer` documents the methods that it has too.
+    """Saves and restores `state`. The methods that `Checkpointer` forwards are documented there.
 
     The background threads belong to the session, which never refers to the engine. So an engine that the program drops
     lets go of the state, and its session finishes the pending saves.
@@ -175,8 +175,8 @@ class Engine:
         is_boundary = session.preemption_save is None and step is not None and step != self._last_step
         if is_boundary and self._pass_boundary(step):
             self._save_for_preemption(step, None, False)
-        session.loop_knows = session.preemption_save is not None
-        return session.loop_knows
+        session.stop_was_reported = session.preemption_save is not None
+        return session.stop_was_reported
 
     def preempt(self) -> None:
         self._session.signals.notice(0)
@@ -192,7 +192,7 @@ class Engine:
         self._saver.outcomes.raise_any()
 
     def drain(self) -> None:
-        """Like `wait`, but it raises only what the next save would, and so no failure that a later save made good."""
+        """Like `wait`, but raise only what the next save would: no failure that a later commit has made harmless."""
         self.check_open()
         self.fence()
         self._saver.wait()
@@ -237,7 +237,7 @@ class Engine:
     def write_for_job(
         self, token: FencingToken, start: InitialSetup | None, health: DivergenceJudge | None = None
     ) -> None:
-        """Continue an elastic job's run, whose state was restored elsewhere. `start` and `health` are from then."""
+        """Continue an elastic job's run, whose state was restored elsewhere. That gave `start` and `health`."""
         self._saver.write_for_job(token, health)
         self.start, self._saver.lineage = start, Lineage(self.lineage.parent, self.lineage.events, start)
 

@@ -59,7 +59,7 @@ class Session:
     # The save that all ranks made for a preemption.
     preemption_save: SaveHandle | None = None
     # Whether `should_stop` has told the loop of that save.
-    loop_knows: bool = False
+    stop_was_reported: bool = False
     closed: bool = False
 
     def __post_init__(self) -> None:
@@ -78,7 +78,7 @@ class Session:
     def pass_boundary(self, step: object) -> bool:
         """Whether this is the step boundary at which all ranks save for a preemption."""
         save = self.preemption_save
-        if save is not None and not self.loop_knows and (step is None or step != save.step):
+        if save is not None and not self.stop_was_reported and (step is None or step != save.step):
             # The loop trains on without calling `should_stop`, so the signal takes its default effect.
             if (status := self.preemption.exit_status) is not None:
                 self.close(None)
@@ -100,7 +100,7 @@ class Session:
                 start_daemon("waypost-drop", self._release_when_idle)
 
     def close(self, error: BaseException | None, *, deliberate: bool = True) -> None:
-        """`error` is what the program is leaving with. A failed save has been logged, and does not mask it."""
+        """`error` is what the program is exiting with. If given, failed saves are only logged, so as not to mask it."""
         if self.closed:
             return
         # A `break` out of a generator that holds the `with` block ends it by GeneratorExit.
@@ -137,7 +137,7 @@ class Session:
                 raise DeadlineError(f"the grace time of {self.grace:g} s ran out before the last save was kept")
 
     def _commit_last(self, deliberate: bool) -> bool:
-        """Collective, once idle. Give the root the run's newest state. False if the grace time ran out first."""
+        """Collective, once idle. Commit the run's newest state to the root. False if the grace time ran out first."""
         with self._releasing:
             if self._has_committed_last:
                 return True
@@ -163,10 +163,10 @@ class Session:
         if save.levels != self._levels_logged and self.coordinator.rank == 0 and not self.preemption.is_pause:
             self._levels_logged = save.levels
             _log.warning("%s: step %s has reached %s", self.preemption.cause, save.step, ", ".join(save.levels))
-        return self.loop_knows or not save.done()
+        return self.stop_was_reported or not save.done()
 
     def _await_pending(self, warn_after: float = math.inf) -> bool:
-        """False if the grace time ran out first. The signal may come at any point of the wait."""
+        """Wait for pending saves. False if the grace time ran out first; its signal may come during the wait."""
         warn_at = monotonic() + warn_after
         while not self.saver.wait(0.1):
             if self.coordinator.size > 1 and monotonic() > warn_at:

@@ -34,6 +34,7 @@ class _RankInfo(Struct, array_like=True):
     node: str
     # The options that decide which rounds a rank takes part in, and so must be the same on all.
     options: str
+    # A digest of the model. Ranks with the same one count as data-parallel replicas.
     model: int
 
 
@@ -44,10 +45,7 @@ class _Topology(Struct, array_like=True):
 
 
 class Cluster:
-    """This rank's view of the job's nodes, with its server and its connections to the others.
-
-    Making one is collective. Ranks that give the same `model` digest are taken for data-parallel replicas.
-    """
+    """This rank's view of the job's nodes, with its server and its connections to them. Making one is collective."""
 
     def __init__(self, coordinator: Coordinator, root: Storage, options: CheckpointerOptions, model: int = 0) -> None:
         self._coordinator, self._root = coordinator, root

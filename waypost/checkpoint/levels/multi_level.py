@@ -288,9 +288,9 @@ def _fill_each(fills: Sequence[tuple[int, int, Fill]], buffers: Sequence[memoryv
 class _ReadTry(threading.local):
     """One thread's current try at a verified read. After damage it tries again, from other copies."""
 
-    # How many of its copies each range skips.
+    # How many copies of each range to skip, since earlier tries have used them.
     choice = 0
-    # Whether no range had a copy left after those.
+    # Whether no range had an untried copy left.
     exhausted = True
     # The copy, file and length of each range that was read.
     taken: list[tuple[LevelCopy, str, int]] | None = None
@@ -321,9 +321,8 @@ class MultiLevelStorage(Readable):
         """Also checks that every byte is on some level, so that a gap shows before the state is changed."""
         if path not in self._sizes:
             size = next((size for level in self._levels if (size := level.size(path)) is not None), None)
-            if size is None or not all(
-                any(self._sources(wanted)) for wanted in self._split(parts.Extent(path, 0, size))
-            ):
+            ranges = self._split(parts.Extent(path, 0, size or 0))
+            if size is None or not all(any(self._sources(wanted)) for wanted in ranges):
                 cause = f" ({self._nodes.peer_errors[0]})" if self._nodes.peer_errors else ""
                 raise MissingFileError(f"{self.describe(path)} is on no level, and cannot be rebuilt{cause}")
             self._sizes[path] = size
@@ -404,9 +403,8 @@ class MultiLevelStorage(Readable):
                 break
             if start > at:
                 yield WantedRange(parts.Extent(extent.file, at, start - at))
-            yield WantedRange(
-                parts.Extent(extent.file, start, until - start), replica.key, start - replica.extent.start
-            )
+            inside = parts.Extent(extent.file, start, until - start)
+            yield WantedRange(inside, replica.key, start - replica.extent.start)
             at = until
         if at < stop:
             yield WantedRange(parts.Extent(extent.file, at, stop - at))

@@ -54,7 +54,7 @@ class FolderLock:
 
     def __init__(self, node_store: "NodeStore", folder: str, lock: File) -> None:
         self.node_store, self.folder, self.path = node_store, folder, os.path.join(node_store.path, folder)
-        # For files that must survive a loss of power. The node store's own would not notice a recreated folder.
+        # For files that must survive a loss of power. `node_store.storage` would not sync a recreated folder.
         self.storage = LocalStorage(self.path)
         # Unlocks the folder and leaves its files for the next process.
         self.release = weakref.finalize(self, lock.close)
@@ -83,7 +83,6 @@ class FolderLock:
         self.put(PART_FILE if isinstance(record, Part) else PARITY_FILE, seal(record))
 
     def record_seen_commit(self, committed: Identity) -> None:
-        """Record the newest commit that this process has seen."""
         if committed != self._seen_commit and self.release.alive:
             self.put(_SEEN_COMMIT_FILE, seal(_SeenCommit(committed)))
             self._seen_commit = committed
@@ -164,10 +163,7 @@ class NodeStore:
     def orphans(
         self, wanted: Callable[[Part | None], bool], is_preferred: Callable[[str], bool] = bool
     ) -> Iterator[tuple[FolderLock, Part | None]]:
-        """Lock and yield each orphan whose part is `wanted`. The part is None if the folder has no whole one.
-
-        Folders whose path `is_preferred` come first.
-        """
+        """Lock and yield each orphan whose part (None if incomplete) is `wanted`, with `is_preferred` paths first."""
         for folder in sorted(self.folders(), key=lambda name: not is_preferred(os.path.join(self.path, name))):
             try:
                 if not wanted(self.part_in(folder)):
@@ -245,7 +241,7 @@ class NodeStore:
             return 0
 
     def _read(self, folder: str, file: str, kind: type[S]) -> S | None:
-        """A damaged record is a lost copy, like a missing one: no level but the root is relied on."""
+        """None if the record is missing or damaged. Either is just a lost copy, as only the root must be durable."""
         try:
             return unseal(self.storage.read(f"{folder}/{file}", MAX_RECORD_BYTES), kind, file)
         except TimeoutError:

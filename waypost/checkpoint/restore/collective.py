@@ -160,7 +160,7 @@ def choose(
     damaged = [found.path for found in run.checkpoints if (found.path, True) in failed]
     choice = Choice(None, skipped, damaged, [], sorted(stale), history, has_commits=bool(run.current))
 
-    # Each candidate with its standing, and why it cannot be restored.
+    # Each candidate with its sort key and, if it cannot be restored, the reason.
     options: list[tuple[run_listing.Standing, Candidate, str | None]] = []
     for found in run.checkpoints:
         where = on_nodes[found.identity].where if found.identity in on_nodes else None
@@ -258,10 +258,7 @@ class CollectiveRestore:
         return report
 
     def persist(self, commit: Callable[[int, UncommittedSave], T]) -> T | None:
-        """Instead of `run`: pass the newest snapshot, and the number of the try, to `commit`.
-
-        After a CorruptError the next older one is passed. Returns None if the root has something at least as new.
-        """
+        """Call `commit(try_number, snapshot)`, newest first, until one is intact. None if the root has one as new."""
         for candidate in self._candidates():
             if candidate.committed:
                 break
@@ -305,7 +302,7 @@ class CollectiveRestore:
             self.manifest, self.is_whole = restore.result.reader.manifest, restore.verdict.is_whole
             return self._report(restore, candidate, monotonic() - began)
         failed = list(self._failed.values())
-        # Snapshots that were lost with their nodes are no error, since nothing had been promised of them.
+        # Losing snapshots with their nodes is no error, since snapshots are not promised to be durable.
         if self.choice.damaged or self._has_written or not self._request.resuming or self._request.step is not None:
             others = f"no checkpoint at {self._storage.url} is whole: " if self._request.resuming else ""
             raise errors.CorruptError(others + "; ".join(why for _, why in (failed or self.choice.skipped)[:4]))

@@ -184,7 +184,7 @@ class StateRestore(RestoreDriver):
         self._state, self._dirty = state, dirty
         self._generators: dict[str, Any] = {}
         self._gained: dict[Path, Any] = {}
-        # Top-level keys that the checkpoint rightly lacks: training deleted them, or they are in `_gained`.
+        # Top-level keys that may be absent from the checkpoint: training deleted them, or the program has added them.
         self._dropped: list[Any] = []
         self._changed_options: dict[str, tuple[str, str]] = {}
 

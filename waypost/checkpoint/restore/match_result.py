@@ -41,7 +41,7 @@ class MatchResult:
         self.gained: set[str] = set()
         # The keys that the run began with. Training has deleted those of them that the checkpoint lacks.
         self.initial = frozenset(start.keys if (start := reader.manifest.lineage.start) else ())
-        # Mismatches that not even a lenient restore can go on with.
+        # Mismatches that fail the restore even with `strict=False`.
         self.faults: list[str] = []
         # Whether one of the faults is about a value that belongs to one rank.
         self.has_per_rank_fault = False
@@ -52,7 +52,7 @@ class MatchResult:
         aliases = [entry for entry in self.view.entries.values() if isinstance(entry, TensorEntry) and entry.alias_of]
         # The names that shared their tensor with another name when they were saved.
         self.tied = frozenset(name for entry in aliases for name in (entry.name, entry.alias_of))
-        # Entries that were saved per rank, and of which no saving rank's copy is this rank's.
+        # Entries that were saved per rank, but have no copy that belongs to this rank.
         self._unplaceable: list[str] = []
         partial = any(entry.partial or not entry.everywhere for entry in reader.entries.values())
         self._held = frozenset(reader.index_of_rank(rank if self._same_size else 0).held if partial else ())

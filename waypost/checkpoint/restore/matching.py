@@ -157,9 +157,9 @@ class Matcher:
     def _module(self, node: EntryNode, module: nn.Module, context: MatchContext) -> Build:
         if node.entry is not None:  # The module was saved as a plain state_dict().
             self.result.take(node.entry, context.scope)
-        stock = fast_state_dict(module)
-        state = stock or statefuls.live_state(module)
-        tensors = stock.values() if stock else (*module.parameters(), *module.buffers())
+        fast_state = fast_state_dict(module)
+        state = fast_state or statefuls.live_state(module)
+        tensors = fast_state.values() if fast_state else (*module.parameters(), *module.buffers())
         own = {id(tensor) for tensor in tensors if tensor.layout is torch.strided}
         builds: dict[str, Build] = {}
         in_place = context._replace(template=False)
@@ -179,7 +179,7 @@ class Matcher:
         def build() -> nn.Module:
             # The module's own tensors are filled already. Loading them again is free, and runs hooks and overrides.
             if builds or has_custom_loading(module):
-                versioned = statefuls.live_state(module) if stock else state
+                versioned = statefuls.live_state(module) if fast_state else state
                 versioned.update(state | {key: make() for key, make in builds.items()})
                 statefuls.load_module(module, versioned, builds.keys(), name_of(node.path))
             return module

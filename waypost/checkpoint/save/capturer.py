@@ -42,15 +42,15 @@ from waypost.universal_format.storage import Storage
 _log = logging.getLogger("waypost")
 # How long the first save waits to hear whether the root can be claimed. A root that is down must not hold training up.
 _CLAIM_SECONDS = 5.0
-# The delay before slots are made. A program that restores has mostly begun to by then, and is spared the memory.
+# The delay before slots are made. A restore usually starts within it, and cancels making them to save memory.
 _IDLE_SECONDS = 1.0
-# Ranks' shares of the replicated tensors are not quite equal.
-_UNEVEN = 1.1
+# A margin on the slot's size, since ranks' shares of the replicated tensors are not quite equal.
+_SHARE_MARGIN = 1.1
 _PROBE_SECONDS = 30.0
 
 
 class Capturer:
-    """Its calls are collective. A rank that cannot capture its state still starts a job, to tell the others why."""
+    """Starts saves, collectively. A rank that cannot capture its state still starts a job, to tell the others why."""
 
     def __init__(
         self, scheduler: SaveScheduler, preparer: "Preparer", options: CheckpointerOptions, *, warns_if_blocked: bool
@@ -164,17 +164,17 @@ class Capturer:
             raise failure
         assert frozen is not None
         with self._lock:
-            # With no optimizer to fence, this is what keeps the list short. The new job takes over the thaw.
+            # Without optimizer steps no fence runs, so drop copied jobs here. The new job will thaw their tensors.
             self._unfenced = [old for old in self._unfenced if not old.captured.progress.copied.is_set()] + [job]
         if frozen.blocked_by and request.is_admitted:
             try:
                 frozen.unblocked.wait()
             except BaseException:
-                # The program runs on, and nothing holds the tensors still.
+                # The program continues and may write to the tensors, so this copy cannot be trusted.
                 captured.progress.interruption = WaypostError("the save was interrupted before its tensors were copied")
                 raise
-        patience = 0.0 if self._preparer.store_works else _CLAIM_SECONDS
-        refusal = claim.exception() if claim is not None and wait([claim], patience).done else None
+        claim_wait = 0.0 if self._preparer.store_works else _CLAIM_SECONDS
+        refusal = claim.exception() if claim is not None and wait([claim], claim_wait).done else None
         if isinstance(refusal, UnusableStoreError):
             promise.mark_reported()
             raise copy_of(refusal)
@@ -290,6 +290,6 @@ class Preparer:
 
     def _prepare_slots(self, inventory: TensorInventory, delay: float) -> bool:
         replicas = self._cluster.replicas_here
-        nbytes = int(inventory.staged_bytes(replicas) * (_UNEVEN if replicas > 1 else 1))
+        nbytes = int(inventory.staged_bytes(replicas) * (_SHARE_MARGIN if replicas > 1 else 1))
         device = next((tensor.device for tensor in inventory.tensors if tensor.is_cuda), torch.device("cpu"))
         return self._pool.prepare(nbytes, device, self._cluster.ranks_here, delay)

@@ -96,7 +96,7 @@ class Committer:
         try:
             return self._round(request, request.doing, identity, write_rest, publish)
         except WaypostError as error:
-            # An aborted job holds the round all the same, so that no rank still writes when the attempt is removed.
+            # An aborted job still takes part in the round, so that no rank still writes when the attempt is removed.
             raise aborted or error from (aborted or error).__cause__
 
     def finish(self, request: SaveRequest, save: UncommittedSave, cluster: Cluster) -> SaveReport:
@@ -199,7 +199,7 @@ class Committer:
             try:
                 write()
             except StorageError:
-                # A later writer removes this writer's attempts, and that must not pass for a fault of the store.
+                # A later writer removes this writer's attempts, which must not be reported as a store failure.
                 with suppress(StorageError):
                     self._coordinator.watch(lambda: run_log.check_not_fenced(self._storage, attempt))
                 raise

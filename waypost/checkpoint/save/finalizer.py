@@ -70,7 +70,7 @@ class _Draft:
 
 
 class Finalizer:
-    """Its calls are collective, and end the same way on every rank."""
+    """Turns the ranks' slots into a checkpoint. Its calls are collective, and end the same way on every rank."""
 
     def __init__(self, coordinator: Coordinator, cluster: Cluster, root: str) -> None:
         self._coordinator, self._cluster, self._root = coordinator, cluster, root
@@ -135,7 +135,7 @@ class Finalizer:
         plan, rank, watch = draft.planned.plan, self._coordinator.rank, self._coordinator.watch
         if isinstance(plan, WaypostError):
             raise plan
-        # After the copy and not beside it: two busy threads would need two spare cores to leave the trainer alone.
+        # Hash after the copy and not during it: two busy threads would take a second core from the trainer.
         staged, slot = pending.result(), draft.lease.slot
         if staged.failure is not None:
             raise staged.failure
@@ -193,10 +193,7 @@ class Finalizer:
         return [full if rank.is_reference else brief for rank in ranks]
 
     def _record_part(self, draft: _Draft, *, healthy: bool = True) -> str | None:
-        """List this rank's files in the slot's folder, for a restart to find. Returns the level; None if that failed.
-
-        A save goes on without it. Only rank 0 knows by now whether the checkpoint is `healthy`.
-        """
+        """List this rank's files in the slot's folder for a restart. Returns the level, or None if that failed."""
         request, plan, slot = draft.planned.request, draft.planned.plan, draft.lease.slot
         assert isinstance(plan, WritePlan)
         label = draft.label = PartLabel(
@@ -231,7 +228,7 @@ class Finalizer:
             draft.part = self._coordinator.watch(record)
         except StorageError as error:
             self._warn("record", f"step {request.step} would not outlive this process: {error}")
-            return None
+            return None  # the save goes on without the record
         return folder.node_store.level
 
     def _offer_to_peers(self, finalized: Finalized, slot: Slot) -> None:

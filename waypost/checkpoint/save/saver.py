@@ -1,4 +1,4 @@
-"""The front of the save path. It puts the stages together, and is all that the engine knows of them."""
+"""The entry point of the save path. It wires the stages together, and the engine uses them only through it."""
 
 import logging
 import threading
@@ -84,7 +84,6 @@ class Saver:
 
     @property
     def lineage(self) -> Lineage:
-        """What the next checkpoint will record of where the run comes from."""
         return self._finalizer.lineage
 
     @lineage.setter
@@ -185,13 +184,13 @@ class Saver:
             self._committer.delete_retired()
 
     def commit_last(self, await_pending: Callable[[], bool], *, deliberate: bool) -> bool:
-        """Collective, once idle. Give the root the run's newest state. False as soon as `await_pending` gives up."""
+        """Collective, once idle. Commit the run's newest state. False as soon as `await_pending` gives up."""
         retake = partial(self._capturer.retake_skipped, as_save=True)
         for commit in (retake, self._promote_newest, self._promote_diverged):
             promise = commit()
             if not await_pending():
                 return False
-            if promise is not None and self._is_excused(promise, deliberate):
+            if promise is not None and self._is_tolerated(promise, deliberate):
                 promise.mark_reported()
                 rank, step = self._coordinator.rank, promise.handle.step
                 _log.warning("rank %d ends without step %s having been committed", rank, step)
@@ -230,12 +229,12 @@ class Saver:
             return None
         return self._scheduler.promote(job, self._capturer.take_number())
 
-    def _is_excused(self, promise: SavePromise, deliberate: bool) -> bool:
+    def _is_tolerated(self, promise: SavePromise, deliberate: bool) -> bool:
         """Whether a commit at the close has failed for a reason that must not fail the program."""
         error, job = promise.outcome, self._scheduler.unsaved
         if isinstance(error, FencedError):
             identity = None if job is None else job.identity
             return not deliberate or (identity is not None and self._committer.is_superseded(identity))
         # Rank 0 alone can tell a store that is silent from a rank that is still busy.
-        is_absent = isinstance(error, DeadlineError) and (self._coordinator.rank > 0 or self._coordinator.has_missed)
-        return not deliberate and (is_absent or isinstance(error, PeerError))
+        blames_a_rank = self._coordinator.rank > 0 or self._coordinator.has_silent_ranks
+        return not deliberate and (isinstance(error, PeerError) or (isinstance(error, DeadlineError) and blames_a_rank))

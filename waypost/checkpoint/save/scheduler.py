@@ -70,7 +70,7 @@ class SaveScheduler:
 
     @property
     def unsaved(self) -> SaveJob | None:
-        """The newest job that memory is keeping, unless the root has something as new."""
+        """The newest job that is kept in memory, unless the root has a checkpoint at least as new."""
         job = self.kept.healthy[-1] if self.kept.healthy else None
         return job if job is not None and job.request.number > self.last_committed else None
 

@@ -247,10 +247,8 @@ class Stager:
 
 
 def save_interval(stall_seconds: float, durable_seconds: float, mtbf_seconds: float) -> float:
-    """Young's interval between saves, which loses the least time to saving and to redoing work together.
-
-    It is never less than twice what a save takes to become durable, so that saves do not queue up at the root.
-    """
+    """Young's interval between saves, which loses the least time to saving and to redoing work together."""
+    # At least twice the time to become durable, so that saves do not queue up at the root.
     return max(sqrt(2 * stall_seconds * mtbf_seconds), 2 * durable_seconds)
 
 

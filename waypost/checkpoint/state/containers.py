@@ -118,10 +118,7 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def members_of(value: Any, path: Path = (), seen: set[int] | None = None) -> Iterator[tuple[Path, Any]]:
-    """Each module, tensor and other object in the containers and markers of `value`, once.
-
-    No `state_dict` is called, since the program may not be ready for that.
-    """
+    """Each object in the containers and markers of `value`, once. It calls no `state_dict`, which may not work yet."""
     seen = set() if seen is None else seen
     if id(value) in seen or len(path) > MAX_DEPTH:
         return

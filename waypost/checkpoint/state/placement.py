@@ -138,10 +138,9 @@ def _placement_of(tensor: Any, path: Path) -> Placement | None:
             start = min(box.offset[axis] + size * coordinate[position], end)
             box = box.cut(axis, start, min(start + size, end))
     boxes = (box,) if box.volume else ()
-    if not boxes_make_shape(tuple(tensors.local_tensor(tensor).shape), boxes, 0):
-        raise _refusal(
-            path, f"a DTensor whose local shape {list(tensors.local_tensor(tensor).shape)} is not its placements'"
-        )
+    local_shape = tuple(tensors.local_tensor(tensor).shape)
+    if not boxes_make_shape(local_shape, boxes, 0):
+        raise _refusal(path, f"a DTensor whose local shape {list(local_shape)} is not its placements'")
     return None if boxes == (Box.whole(shape),) else Placement(shape, boxes)
 
 

@@ -243,22 +243,21 @@ def check_stateful(stateful: Any, template: Any, saved: Any, *, complete: bool) 
     return []
 
 
-def _check_scheduler(template: dict[Any, Any], saved: dict[Any, Any], is_torchs: bool) -> list[str]:
+def _check_scheduler(template: dict[Any, Any], saved: dict[Any, Any], is_builtin: bool) -> list[str]:
     # A scheduler's load_state_dict takes any dict at all. Keys on one side only may be another release of torch.
     live_keys, saved_keys = ({str(key) for key in state if not str(key).startswith("_")} for state in (template, saved))
-    if is_torchs and live_keys - saved_keys and saved_keys - live_keys:
+    if is_builtin and live_keys - saved_keys and saved_keys - live_keys:
         raise MismatchError(f"it is another kind of scheduler, with {some_of(sorted(saved_keys - live_keys))}")
     for key, what in ((optimizers.INNER_SCHEDULERS, "inner scheduler(s)"), ("base_lrs", "parameter group(s)")):
         before, now = (len(state.get(key) or ()) for state in (saved, template))
         if before != now:
             raise MismatchError(f"it had {before} {what} and now has {now}")
-    unknown = sorted(saved_keys - live_keys) if is_torchs else []
-    for pair in zip(
-        template.get(optimizers.INNER_SCHEDULERS) or (), saved.get(optimizers.INNER_SCHEDULERS) or (), strict=True
-    ):
+    unknown = sorted(saved_keys - live_keys) if is_builtin else []
+    live_inner, saved_inner = (state.get(optimizers.INNER_SCHEDULERS) or () for state in (template, saved))
+    for pair in zip(live_inner, saved_inner, strict=True):
         if all(isinstance(state, dict) for state in pair):
             unknown += _check_scheduler(pair[0], pair[1], False)
-            if pair[0].keys() - pair[1].keys() and (other := pair[1].keys() - pair[0].keys()) and is_torchs:
+            if pair[0].keys() - pair[1].keys() and (other := pair[1].keys() - pair[0].keys()) and is_builtin:
                 raise MismatchError(f"it holds another kind of scheduler, with {some_of(sorted(other, key=str))}")
     return unknown
 

@@ -1,7 +1,4 @@
-"""The format's encoding of plain values, extended to `torch.Size`, `torch.dtype` and `torch.device`.
-
-The format cannot import torch, so it has placeholder types for these. Importing this module registers the real ones.
-"""
+"""Plain values as the format encodes them. Importing this adds `torch.Size`, `torch.dtype` and `torch.device`."""
 
 from typing import Any
 

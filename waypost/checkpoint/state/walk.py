@@ -17,19 +17,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, PerRank, RankIndependent
+from waypost.checkpoint.state import statefuls
 from waypost.checkpoint.state.placement import Placement, Placer, ShardedOriginals, is_ordinary
-from waypost.checkpoint.state.statefuls import (
-    LOCAL_ORIGIN,
-    OptimizerState,
-    as_stateful,
-    is_parameter,
-    is_stateful_loader,
-    live_state,
-    plain_names,
-    read_optimizer,
-    scheduler_kind,
-    state_of,
-)
+from waypost.checkpoint.state.statefuls import OptimizerState, is_parameter
 from waypost.checkpoint.state.values import Child, NotPlain, SparseShell, encode_value
 from waypost.checkpoint.torch_compat.modules import fast_state_dict
 from waypost.checkpoint.torch_compat.optimizers import is_capturable_by_compile
@@ -77,7 +67,7 @@ class Leaf(Struct, gc=False):
     like: str | None = None
     # Whether it is a module's parameter or buffer.
     in_module: bool = False
-    # If its optimizer can write to it without running the step hooks, which wait for the copy: a sentence on how.
+    # Why its optimizer can write to it without running the step hooks that wait for the copy; None if it cannot.
     unfenced: str | None = None
 
 
@@ -140,7 +130,7 @@ class StateWalk:
             self._loose_tensor(self._originals.of(value), path, scope)
         elif isinstance(value, nn.Module):
             self._module(value, path, scope)
-        elif isinstance(value, Optimizer) and (optimizer := read_optimizer(value, path)):
+        elif isinstance(value, Optimizer) and (optimizer := statefuls.read_optimizer(value, path)):
             self._optimizers.append((value, optimizer, path, scope))
         elif isinstance(value, PerRank):
             self._visit(value.value, path, replace(scope, own=True, portable=False))
@@ -148,12 +138,16 @@ class StateWalk:
             self._visit(value.value, path, replace(scope, own=False, portable=True))
         elif type(value) is np.ndarray:
             self._array(value, path, scope)
-        elif (stateful := as_stateful(value)) is not None:
+        elif (stateful := statefuls.as_stateful(value)) is not None:
             # Ranks' loader positions can look equal and still mean different samples.
-            own = scope.own or (not scope.portable and is_stateful_loader(value))
+            own = scope.own or (not scope.portable and statefuls.is_stateful_loader(value))
             first = len(self.leaves)
-            self._visit(state_of(stateful, path), path, replace(scope, own=own))
-            if (kind := scheduler_kind(value)) and first < len(self.leaves) and self.leaves[first].tensor is None:
+            self._visit(statefuls.state_of(stateful, path), path, replace(scope, own=own))
+            if (
+                (kind := statefuls.scheduler_kind(value))
+                and first < len(self.leaves)
+                and self.leaves[first].tensor is None
+            ):
                 self.leaves[first].origin = kind
         elif isinstance(value, DataLoader):
             raise _unstorable(path, "torch's DataLoader keeps no position; waypost.DataLoader does")
@@ -230,8 +224,9 @@ class StateWalk:
 
     def _module(self, module: nn.Module, path: Path, scope: Scope) -> None:
         self._modules[path] = module
-        state, for_buffers = fast_state_dict(module) or live_state(module), replace(scope, portable=not scope.own)
-        for name, value in zip(plain_names(module, state), state.values(), strict=True):
+        state = fast_state_dict(module) or statefuls.live_state(module)
+        for_buffers = replace(scope, portable=not scope.own)
+        for name, value in zip(statefuls.plain_names(module, state), state.values(), strict=True):
             if is_parameter(value):
                 self._tensor(value, (*path, name), scope, not scope.portable).in_module = True
             elif isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
@@ -292,7 +287,7 @@ class StateWalk:
                     leaf.sharing = _EQUAL
                 continue
             if distributed and slot.ndim:
-                leaf.origin = LOCAL_ORIGIN
+                leaf.origin = statefuls.LOCAL_ORIGIN
             if leaf.sharing is _COMPARED and slot.shape == shape:
                 leaf.placement = owner.placement
                 leaf.sharing = _EQUAL if owner.placement else owner.sharing

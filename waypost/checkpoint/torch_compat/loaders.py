@@ -48,10 +48,7 @@ def check_before_iteration(check: Callable[[Any], None]) -> None:
 
 
 def datasets_with_workers(objects: Iterable[object]) -> Iterator[Any]:
-    """Yield the dataset of each loader or loader iterator among `objects` that has workers.
-
-    Iterators count too, because a loop over `DataLoader(...)` may keep no reference to the loader.
-    """
+    """Yield the dataset of each loader or loader iterator among `objects` that has workers."""
     from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
     for found in objects:
@@ -59,6 +56,7 @@ def datasets_with_workers(objects: Iterable[object]) -> Iterator[Any]:
         if DataLoader in (kinds := type(found).__mro__) and vars(found).get("num_workers"):
             yield vars(found).get("dataset")
         elif _BaseDataLoaderIter in kinds and vars(found).get("_num_workers"):
+            # A loop over `DataLoader(...)` may keep no reference to the loader itself.
             yield vars(found).get("_dataset")
 
 

@@ -37,10 +37,7 @@ def set_versions(state_dict: Any, versions: Mapping[str, Any] | None) -> None:
 
 
 def fast_state_dict(module: nn.Module) -> dict[str, Any] | None:
-    """Give `state_dict(keep_vars=True)`, without its versions, in a third of the time.
-
-    Returns None if any submodule changes its state dict by a hook or an override.
-    """
+    """`state_dict(keep_vars=True)` without versions, three times faster. None if a hook or an override changes it."""
     state: dict[str, Any] = {}
     return state if _collect(module, "", state, set()) else None
 

@@ -97,10 +97,8 @@ def device_type_of(scaler: Any) -> str:
 
 
 def check_before_clipping(check: Callable[[Sequence[Tensor]], None]) -> None:
-    """Patch `clip_grad_norm_`, for the life of the process, to call `check(parameters)` before it clips.
-
-    The patch is to a helper that `clip_grad_norm_` looks up at each call, so it holds however that was imported.
-    """
+    """Patch `clip_grad_norm_`, for the life of the process, to call `check(parameters)` before it clips."""
+    # `clip_grad_norm_` looks this helper up at each call, so the patch holds however the program imported it.
     scale = require(clip_grad, "_clip_grads_with_norm_", "to notice clipping by a partial norm")
 
     def checked(parameters: Sequence[Tensor], *arguments: Any, **keywords: Any) -> None:

@@ -80,10 +80,7 @@ def new_gloo(
 
 
 def intercept(name: str, handler: Handler) -> Callable[..., Any]:
-    """Route calls of torch's function `name` to `handler`, and return the original.
-
-    Call this before the program is imported, since the program may bind the name.
-    """
+    """Route torch's function `name` to `handler`, and return the original. Call this before the program imports it."""
     original: Callable[..., Any] = require(_c10d, name, _PURPOSE)
     signature = inspect.signature(original)
     if name == NEW and "backend" not in signature.parameters:
@@ -116,10 +113,7 @@ def intercept_gloo(handler: Callable[..., Any]) -> None:
 
 
 def intercept_transfers(like: Any, handler: Callable[..., Any]) -> None:
-    """Route `send` and `recv` of all groups of `like`'s class to `handler(method, group, tensors, peer, tag)`.
-
-    `dist.isend` and `dist.irecv` are not patched, since `P2POp` and the compiler know them by identity.
-    """
+    """Route `send` and `recv` of all groups of `like`'s class to `handler(method, group, tensors, peer, tag)`."""
 
     def intercepted(original: Callable[..., Any]) -> Callable[..., Any]:
         def transfer(group: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -130,6 +124,7 @@ def intercept_transfers(like: Any, handler: Callable[..., Any]) -> None:
 
     if (kind := type(like)) not in _intercepted:
         _intercepted.add(kind)
+        # `dist.isend` and `dist.irecv` cannot be patched, since `P2POp` and the compiler know them by identity.
         for name in {"send", "recv"} & {*vars(kind)}:
             setattr(kind, name, intercepted(getattr(kind, name)))
 

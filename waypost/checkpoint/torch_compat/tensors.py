@@ -128,10 +128,8 @@ def foreach_div_(tensors: Sequence[Tensor], divisor: float | Tensor) -> None:
 
 
 def use_deterministic_algorithms() -> None:
-    """Turn on deterministic algorithms, with `warn_only` and without filling new tensors.
-
-    torch's public function for this takes a second to import the compiler.
-    """
+    """Turn on deterministic algorithms, with `warn_only` and without filling new tensors."""
+    # torch's public function for this takes a second to import the compiler.
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     torch._C._set_deterministic_fill_uninitialized_memory(False)
 
@@ -142,18 +140,12 @@ def split_factor(placement: Any) -> int | None:
 
 
 def shard_order(tensor: Any) -> Iterable[tuple[int, Sequence[int]]]:
-    """Axes of the tensor, each with the axes of the mesh in the order in which they cut it.
-
-    The result is empty where strided shards give that order, and in releases that have no other way to give it.
-    """
+    """Each tensor axis with the mesh axes that cut it, in order. Empty with strided shards, and in older releases."""
     return getattr(tensor._spec, "shard_order", None) or ()
 
 
 def lazy_clone(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Clone a CPU tensor so that torch copies the memory only if the program writes while the clone lives.
-
-    Returns None if torch could miss a write or has no such clones. The caller must then copy.
-    """
+    """A copy-on-write clone of a CPU tensor. None if torch has none or could miss a write: the caller must copy."""
     # A storage stops being resizable once NumPy has an alias of it, whose writes torch would not see.
     if not (_set_up_copy_on_write() and tensor.untyped_storage().resizable()):
         return None
@@ -176,10 +168,7 @@ def end_sharing(tensor: torch.Tensor) -> None:
 
 @cache
 def _set_up_copy_on_write() -> bool:
-    """Return whether torch has copy-on-write clones, and patch resizing if this release needs it.
-
-    In some releases, resizing a copy-on-write storage, as FSDP and offloading do, breaks it for good.
-    """
+    """Return whether torch has copy-on-write clones, and patch resizing if this release needs it."""
     if not (hasattr(torch, "_lazy_clone") and hasattr(torch._C, "_is_cow_tensor")):
         return False
     probe = torch.zeros(1, device="cpu")
@@ -189,6 +178,7 @@ def _set_up_copy_on_write() -> bool:
         probe.untyped_storage().resize_(4)
         probe.data_ptr()
     except RuntimeError:
+        # In this release, resizing a copy-on-write storage, as FSDP and offloading do, breaks it for good.
         resize = torch.UntypedStorage.resize_
 
         @wraps(resize)

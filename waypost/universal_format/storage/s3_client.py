@@ -1,7 +1,4 @@
-"""Requests to one S3 bucket. botocore sends each once; this module classifies failures and retries to the deadline.
-
-s3fs-style options and fsspec's configuration are turned into botocore's arguments here too.
-"""
+"""Requests to one S3 bucket: making botocore's client from s3fs-style options, and retrying until the deadline."""
 
 import base64
 import hashlib
@@ -83,10 +80,6 @@ class S3Options:
     client: dict[str, Any]
     config: dict[str, Any]
     request: dict[str, Any]
-
-    @property
-    def secrets(self) -> list[object]:
-        return [*map(self.client.get, _CREDENTIALS.values()), self.request.get("SSECustomerKey")]
 
 
 def read_options(given: Mapping[str, Any]) -> S3Options:
@@ -311,7 +304,8 @@ class S3Client:
     def _scrub(self, text: str) -> str:
         """Mask the secrets in an error's text: stores and libraries quote the headers and arguments they reject."""
         variables = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-        for secret in (*self._options.secrets, *map(os.environ.get, variables)):
+        given = (*map(self._options.client.get, _CREDENTIALS.values()), self._options.request.get("SSECustomerKey"))
+        for secret in (*given, *map(os.environ.get, variables)):
             if isinstance(secret, str) and len(secret.strip()) >= 8:
                 text = text.replace(secret.strip(), "***")
         text = re.sub(r"(Credential=|Invalid header value ).*", r"\1***", text)

@@ -97,7 +97,7 @@ class LeftoverFolders:
         self._delete([node_store for node_store in cluster.staging if node_store.path != disk], self._view, ())
 
     def clear_disk(self, node_store: NodeStore, newest: Identity, room: int) -> None:
-        """Earlier processes' copies count towards `local_keep`, or a job that restarts often would fill the disk.
+        """Delete earlier processes' copies beyond `local_keep`, or a job that restarts often would fill the disk.
 
         `newest` is this job's newest healthy copy there, and `room` how many more checkpoints the disk may keep.
         """
@@ -147,10 +147,10 @@ def clear_dead_runs(memory: NodeStore, fallback: NodeStore) -> None:
                 clear(node_store, folder, part.label if (part := node_store.part_in(folder)) else None)
 
 
-def _history_of(root: str, anchor: str) -> RunHistory | None:
+def _history_of(root: str, mount_id: str) -> RunHistory | None:
     """None for a root on another mount, and for a remote one: no store is called just because a record names it."""
     with suppress(WaypostError):
-        if anchor and anchor == mount_id_of(root) and not (run := read_run(open_storage(root))).damage:
+        if mount_id and mount_id == mount_id_of(root) and not (run := read_run(open_storage(root))).damage:
             return run.history
     return None
 

@@ -37,7 +37,7 @@ def kept_in_root(
     # Checkpoints that a rollback abandoned get only the places that the others leave.
     sound.sort(key=lambda found: not found.abandoned)
     kept = sound[-options.keep :]
-    # A checkpoint with damage or NaN displaces no other. It may yet be wanted, so it stays as long as a sound one.
+    # A checkpoint with damage or NaN does not count towards `keep`. It may be wanted, so it stays while it is recent.
     kept += [found for found in marked[-options.keep :] if found.damaged or not found.healthy]
     if options.keep_every is not None:
         by_step = {found.step: found for found in sound}

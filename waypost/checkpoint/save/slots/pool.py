@@ -113,7 +113,7 @@ class SlotPool:
         return True
 
     def has_room_for_snapshot(self, kept: int) -> bool:
-        """One slot besides the `kept` ones is enough to go on with, so a further one must not be of a slower kind."""
+        """Whether a slot is available besides the `kept` ones. An extra slot never falls back to slower storage."""
         with self._lock:
             self._needed = max(kept, 1) + 1
             if self._no_folder_has_room:
@@ -137,10 +137,10 @@ class SlotPool:
         try:
             slot.reserve_parity(parity)
         except OSError as error:
-            # A slot's parity lies in its own folder. If the disk is full too, a snapshot without parity is still one.
+            # A slot's parity lies in its own folder. If the disk is full too, keep the snapshot without parity.
             with suppress(OSError):
-                cramped, slot = slot, self._register(self._new(nbytes, self._node_stores[1]))
-                self.discard(cramped)
+                replaced, slot = slot, self._register(self._new(nbytes, self._node_stores[1]))
+                self.discard(replaced)
                 self._warn_of_fallback(nbytes + parity, error, f"files in {self._node_stores[1].base}")
         return slot
 

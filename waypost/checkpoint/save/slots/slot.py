@@ -84,12 +84,10 @@ class StagingBuffer:
 
 
 class SpareBuffers:
-    """Buffers that outlive their Checkpointer, for a process that makes a new one in each generation of a job.
-
-    They are filed under their folder's path, and the one private buffer under None.
-    """
+    """Buffers that outlive their Checkpointer, for a process that makes a new one in each generation of a job."""
 
     def __init__(self) -> None:
+        # By their folder's path. The one private buffer is under None.
         self._buffers: dict[str | None, StagingBuffer] = {}
         self._lock = threading.Lock()
 
@@ -124,7 +122,7 @@ def fits(size: int, nbytes: int) -> bool:
 
 
 def with_slack(nbytes: int) -> int:
-    """The slack spares a state that grows a little at each save from a new slot each time."""
+    """A buffer size with some slack, so that a slowly growing state does not need a new slot at each save."""
     size = nbytes + min(nbytes // 64, 16 << 20) + 1
     return size + -size % mmap.PAGESIZE
 
@@ -138,12 +136,6 @@ def check_room(nbytes: int, folder: str | None, *, in_memory: bool) -> None:
             raise OSError(errno.ENOSPC, f"only {free} bytes are free{left_for}")
     if in_memory and (left := headroom()) is not None and left[0] < nbytes + min(nbytes, _SPARE_BYTES):
         raise OSError(errno.ENOMEM, f"only {left[0]} bytes are left of {left[1]}")
-
-
-def reserve(size: int, folder_lock: FolderLock, name: str) -> None:
-    """Take the room for a buffer without mapping it."""
-    with _open(folder_lock, name) as file:
-        _allocate(file.fileno(), size, folder_lock)
 
 
 def _map(size: int, folder_lock: FolderLock | None, name: str) -> mmap.mmap:
@@ -210,7 +202,8 @@ class Slot:
     def reserve_parity(self, nbytes: int) -> None:
         """Take the room for parity ahead of `parity`, which gives back what is not needed. Raises OSError."""
         if self.folder_lock is not None and (self._parity is None or len(self._parity.memory) <= nbytes):
-            reserve(with_slack(nbytes), self.folder_lock, PARITY_BUFFER)
+            with _open(self.folder_lock, PARITY_BUFFER) as file:
+                _allocate(file.fileno(), with_slack(nbytes), self.folder_lock)
 
     def parity(self, nbytes: int) -> memoryview:
         self.parity_bytes = nbytes

@@ -29,8 +29,7 @@ class LocalDisk:
         # The folders that are whole on all ranks, oldest first, and the saves among them that the root still lacks.
         self._kept: list[FolderLock] = []
         self._uploading: dict[Identity | None, FolderLock] = {}
-        # A folder of which this rank never heard whether it is whole on all ranks. Others may have heard so, and
-        # have deleted the checkpoint before it.
+        # A folder whose round never answered. Keep it: other ranks may have seen success, and deleted the older one.
         self._in_doubt: FolderLock | None = None
         self._lock = threading.Lock()
         self._committed: Identity | None = None

@@ -25,9 +25,9 @@ class Outcomes:
         self._recent: deque[SaveHandle] = deque(maxlen=4)
         self._lock = threading.Lock()
         self._fatal: deque[SavePromise] = deque(maxlen=_REMEMBERED)
-        # The saves that the store has failed since the last commit, and those that a later commit has made good.
+        # The saves that the store has failed since the last commit, and those that a later commit has superseded.
         self._in_a_row: deque[SavePromise] = deque(maxlen=_REMEMBERED)
-        self._made_good: deque[SavePromise] = deque(maxlen=_REMEMBERED)
+        self._superseded: deque[SavePromise] = deque(maxlen=_REMEMBERED)
 
     @property
     def stall_seconds(self) -> float:
@@ -46,7 +46,7 @@ class Outcomes:
         if job.state is SaveState.COMMITTED:
             stats.saves, stats.last_save, self.unclaimed = stats.saves + 1, report, None
             with self._lock:
-                self._made_good.extend(self._in_a_row)
+                self._superseded.extend(self._in_a_row)
                 self._in_a_row.clear()
         elif report.skipped:
             stats.skipped_snapshots += 1
@@ -56,7 +56,7 @@ class Outcomes:
             self._recent.append(job.request.promise.handle)
 
     def add_failure(self, job: SaveJob, error: WaypostError) -> None:
-        promise, may_pass = job.request.promise, _is_failure_of_store(job, error)
+        promise, is_transient = job.request.promise, _is_failure_of_store(job, error)
         self.stats.failed += 1
         with self._lock:
             if isinstance(error, TornError):
@@ -64,9 +64,9 @@ class Outcomes:
                 self.torn = self.torn or error
                 self._in_a_row.append(promise)
                 return
-            if may_pass:
+            if is_transient:
                 self._in_a_row.append(promise)
-            if not may_pass or len(self._in_a_row) > _TOLERATED_IN_A_ROW:
+            if not is_transient or len(self._in_a_row) > _TOLERATED_IN_A_ROW:
                 self._fatal.append(promise)
 
     def count_levels(self, levels: Iterable[str]) -> None:
@@ -85,7 +85,7 @@ class Outcomes:
             raise StorageError(f"the last snapshots are kept nowhere: {self.unclaimed}")
 
     def raise_any(self) -> None:
-        self._raise_first([self._fatal, self._in_a_row, self._made_good], None)
+        self._raise_first([self._fatal, self._in_a_row, self._superseded], None)
 
     def _raise_first(self, groups: Iterable[deque[SavePromise]], started: SaveHandle | None) -> None:
         with self._lock:

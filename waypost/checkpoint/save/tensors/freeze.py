@@ -35,7 +35,7 @@ class FrozenTensors:
         self.unblocked = Event()
         self.guards: dict[torch.device, ChecksumGuard] = {}
         # The point in each device's work at which the values are those of the call.
-        self.marks = streams.StreamEvents({})
+        self.events = streams.StreamEvents({})
         # Both sets hold the ids of tensors, which a tied weight shares with its other names.
         self._awaited: set[int] = set()
         self._cloned: set[int] = set()
@@ -44,7 +44,7 @@ class FrozenTensors:
     def await_all(self, reason: str) -> None:
         tensors = [leaf.tensor for leaf in self.leaves if leaf.tensor is not None]
         self.blocked_by, self._awaited = reason, set(map(id, tensors))
-        self.marks = streams.record_events(tensor.device for tensor in tensors)
+        self.events = streams.record_events(tensor.device for tensor in tensors)
 
     @torch.no_grad()
     def hold(self, watch: WriteWatch, buffers: dict[torch.device, torch.Tensor]) -> None:
@@ -80,15 +80,15 @@ class FrozenTensors:
             owners = {leaf.path: leaf.tensor for leaf in self.leaves}
             for leaf in aliases:
                 leaf.tensor = owners[leaf.alias_of or ()]
-        self.marks = streams.record_events(devices)
+        self.events = streams.record_events(devices)
 
     def _guard(
         self, leaves: list[Leaf], watch: WriteWatch, buffers: dict[torch.device, torch.Tensor]
     ) -> list[tuple[Leaf, str]]:
         """Put device tensors under guards. Returns the leaves that cannot be copied in the background, and why."""
         rest, deferred = [], defaultdict(list)
-        for leaf, danger in zip(leaves, watch.reasons_to_copy_now(leaves), strict=True):
-            if reason := why_unguardable(leaf) or danger:
+        for leaf, write_risk in zip(leaves, watch.reasons_to_copy_now(leaves), strict=True):
+            if reason := why_unguardable(leaf) or write_risk:
                 rest.append((leaf, reason))
             else:
                 # The program may give the parameter other memory, by assigning to `.data`.

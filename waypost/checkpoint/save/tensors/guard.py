@@ -220,7 +220,7 @@ class _ChecksumSample:
 
 
 class WriteWatch:
-    """Runs on the training thread. Once a save has shown where in the loop saves happen, it costs nothing more."""
+    """Learns, on the training thread, which tensors are unsafe to copy late. After the first saves it does no work."""
 
     def __init__(self) -> None:
         # Why a checkpoint was torn after all. Nothing is deferred from then on.
@@ -278,7 +278,7 @@ class WriteWatch:
 
 
 def _is_written_only_by_step(leaf: Leaf) -> bool:
-    """Whether to take it on trust that only an optimizer's step writes to it."""
+    """Whether to assume, without checksums, that only an optimizer's step writes to the leaf."""
     return leaf.stepped or (is_parameter(leaf.live) and leaf.live is not None and not leaf.live.requires_grad)
 
 

@@ -73,10 +73,10 @@ class _CopyBatch:
 def stage(frozen: FrozenTensors, plan: WritePlan, slot: Slot, watermark: Watermark) -> None:
     """Copy the tensors into the slot. Raises TornError if it then does not have the values of the call."""
     slot.memory[: len(plan.data_file.header)] = plan.data_file.header
-    with torch.no_grad(), _side_streams.after(frozen.marks):
-        if frozen.marks:
+    with torch.no_grad(), _side_streams.after(frozen.events):
+        if frozen.events:
             with blocking_call("pinning staging memory"):
-                slot.buffer.pin(next(iter(frozen.marks)))
+                slot.buffer.pin(next(iter(frozen.events)))
         try:
             _copy(frozen, _batches(frozen, plan, slot), watermark)
             with blocking_call("checking the copy from the device"):
@@ -85,7 +85,7 @@ def stage(frozen: FrozenTensors, plan: WritePlan, slot: Slot, watermark: Waterma
             if not (torn := {id(tensor) for guard in frozen.guards.values() for tensor in guard.freed()}):
                 raise
             with blocking_call("copying tensors to staging memory"):
-                streams.wait(streams.record_events(frozen.marks))
+                streams.wait(streams.record_events(frozen.events))
     if torn:
         names = some_of((name_of(leaf.path) for leaf in frozen.leaves if id(leaf.tensor) in torn), 3)
         raise TornError(
@@ -102,19 +102,19 @@ def _copy(frozen: FrozenTensors, batches: list[_CopyBatch], watermark: Watermark
             frozen.unblocked.set()
         with blocking_call("copying tensors to staging memory"):
             _queue(frozen, batch)
-            queued.append((streams.record_events(frozen.marks), batch.level))
+            queued.append((streams.record_events(frozen.events), batch.level))
             # Leave the device a batch to copy while this thread waits for the GIL.
-            runs_ahead = bool(frozen.marks) and following is not None and following.is_awaited == batch.is_awaited
+            runs_ahead = bool(frozen.events) and following is not None and following.is_awaited == batch.is_awaited
             while len(queued) > runs_ahead:
-                marks, level = queued.popleft()
-                streams.wait(marks)
+                events, level = queued.popleft()
+                streams.wait(events)
                 watermark.raise_to(level)
     frozen.unblocked.set()
 
 
 def _batches(frozen: FrozenTensors, plan: WritePlan, slot: Slot) -> list[_CopyBatch]:
     """What the caller waits for comes first. The slot caches the batches while the tensors are frozen the same way."""
-    key = _batching_key(frozen) if frozen.marks or frozen.blocked_by else None
+    key = _batching_key(frozen) if frozen.events or frozen.blocked_by else None
     if slot.batches[0] == (plan, key):
         return slot.batches[1]
     batches: list[_CopyBatch] = []
@@ -142,7 +142,7 @@ def _batching_key(frozen: FrozenTensors) -> list[object]:
 
 
 def _add(frozen: FrozenTensors, batch: _CopyBatch, piece: SlotPiece, slot: Slot) -> bool:
-    is_full = batch.nbytes >= (BUFFER_BYTES if frozen.marks else PIECE_BYTES)
+    is_full = batch.nbytes >= (BUFFER_BYTES if frozen.events else PIECE_BYTES)
     if is_full or batch.is_awaited != frozen.is_awaited(piece.leaf):
         return False
     source = None
@@ -175,25 +175,23 @@ def _queue(frozen: FrozenTensors, batch: _CopyBatch) -> None:
             flat = (whole.contiguous().as_strided((whole.numel(),), (1,)) for whole in (target, source))
             pairs += zip(*(whole.view(torch.uint8).tensor_split([edge - piece.start]) for whole in flat), strict=True)
     targets, sources = zip(*pairs, strict=True)
-    foreach_copy_(targets, sources, non_blocking=bool(frozen.marks))
+    foreach_copy_(targets, sources, non_blocking=bool(frozen.events))
 
 
 def probe_replicas(
     frozen: FrozenTensors, probes: Sequence[ReplicaProbe], same_devices: bool
 ) -> tuple[dict[str, int], Replicas]:
-    """Hash the replicas that must be read before the program goes on. The others are returned, for `hash_replicas`.
-
-    A device's digest differs from the host's, so it is used only if all ranks have their tensors on the same kind.
-    """
+    """Hash the replicas that must be read before the program goes on. The others are returned, for `hash_replicas`."""
     digests: dict[str, int] = {}
     on_device: dict[str, torch.Tensor] = {}
     later: Replicas = deque()
-    with torch.no_grad(), _side_streams.after(frozen.marks):
+    with torch.no_grad(), _side_streams.after(frozen.events):
         for probe in probes:
             tensor, guard = _part_of(frozen, probe.leaf, probe.part), frozen.guard_of(probe.leaf)
             if frozen.is_cloned(probe.leaf):
                 later.append((probe.key, tensor))
             elif not (tensor.is_cuda and same_devices):
+                # A device's digest differs from the host's, so it serves only if all ranks use one kind of device.
                 digests[probe.key] = _digest(tensor)
             elif guard is not None and guard.has(tensor) and tensor.is_contiguous():
                 with blocking_call("hashing replicas on the device"):

@@ -221,10 +221,10 @@ class WritePlan:
         mirrored, held = [], placement or Placement.whole(entry.shape)
         for (box, origin), role in zip(held.origins(), roles, strict=False):
             for number, (position, part) in enumerate(shares(entry, Sharing.EQUAL, box, task.turn, role.holders)):
-                stand_in = role.neighbours[(task.sample + number) % len(role.neighbours)]
+                mirrorer = role.neighbours[(task.sample + number) % len(role.neighbours)]
                 if position == role.position:
                     self._written.append(_StagedBox(leaf, entry, part, origin, role.nodes if self.mirror else 1))
-                elif self.mirror and stand_in == role.position and position not in role.neighbours:
+                elif self.mirror and mirrorer == role.position and position not in role.neighbours:
                     mirrored.append(_StagedBox(leaf, entry, part, origin))
             if role.holders > 1:
                 key = entry.name if box.shape == entry.shape else f"{entry.name}{box}"
