@@ -13,7 +13,9 @@ from waypost import elastic
 def test_each_stage_is_rebuilt_by_the_formula_and_no_other_changes(tmp_path):
     faults = (2, "forward", [0]), (4, "backward", [1]), (5, "between", [2]), (8, "start", [3])
     train = trainer(10, Setup(is_tied=True), recording(tmp_path, killing(tmp_path, *faults)), stages=4)
-    result = elastic.run(train, workers=4, recovery="checkfree+", address="local", checkpoint=tmp_path / "root")
+    # By default saves go by the clock, and one that fell just before a kill would give that stage back exactly.
+    saving = {"checkpoint": tmp_path / "root", "save_every": 1000}
+    result = elastic.run(train, workers=4, recovery="checkfree+", address="local", **saving)
     first, second, third, last = [1, 2], [3, 4], [5, 6], [7, 8]
     # The embedding and the head are among those that must not change.
     assert_rebuilt(tmp_path, 2, {1: [(3, second)], 2: [(4, second)]})
