@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 import textwrap
+from dataclasses import is_dataclass
 from pathlib import Path
 
 PINNED = Path(__file__).with_suffix(".txt")
@@ -15,6 +16,10 @@ MADE_BY_WAYPOST = {"Checkpoint", "SaveHandle", "Job", "Step", "Pipeline", "Write
 
 def is_ours(thing):
     return getattr(thing, "__module__", "").startswith("waypost.")
+
+
+def is_function_of_ours(thing):
+    return inspect.isfunction(thing) and is_ours(thing)
 
 
 def public_things(module_name):
@@ -84,6 +89,11 @@ def docstring_faults(module_name):
         returns = inspect.isfunction(thing) and thing.__annotations__.get("return") not in (None, "None")
         if returns and not {"Returns", "Yields"} & sections.keys():
             yield f"{name} does not say what it returns"
+        # An error in the code that is not in the docstring. Those of the functions that it calls are not found.
+        code = thing.__init__ if inspect.isclass(thing) and signature and not is_dataclass(thing) else thing
+        raised = re.findall(r"raise (\w+Error)\(", inspect.getsource(code)) if is_function_of_ours(code) else []
+        if unlisted := {error for error in raised if error not in sections.get("Raises", "")}:
+            yield f"{name} does not say that it raises {sorted(unlisted)}"
         # The one example of catching an error is WaypostError's.
         if not (is_member or is_error(thing)) and "Example" not in sections:
             yield f"{name} has no example"

@@ -1,4 +1,4 @@
-"""Saving and restoring the state of a training run. It may import `reshard` and `universal_format`, and nothing above.
+"""Saving and restoring the state of a training run.
 
 `state` names what is saved, `coordination` is how the ranks agree, and `levels` is what the nodes keep. `save` and
 `restore` are the two paths, and `engine` is the interface to both. `torch_compat` and `device` hide torch and CUDA.

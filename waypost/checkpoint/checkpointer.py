@@ -138,7 +138,7 @@ class Checkpointer:
             step: Restore this step instead. The next write then rolls the run back to it.
             strict: False reports missing and unexpected names instead of raising.
             skip: Names or patterns to leave as they are.
-            cast: Convert tensors that were saved with another dtype.
+            cast: Convert between floating-point dtypes.
             generators: False leaves the process's random generators alone.
 
         Returns:
@@ -209,7 +209,7 @@ class Checkpointer:
             **facts: What happened, the same on every rank.
 
         Raises:
-            UsageError: A fact is not a finite number, text or a list of them.
+            UsageError: A fact cannot be written as JSON, or is not finite.
         """
         self._engine.record_recovery(facts)
 

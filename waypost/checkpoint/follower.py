@@ -141,6 +141,7 @@ class Follower:
             The `RestoreReport`, or None if there was nothing newer.
 
         Raises:
+            UsageError: The Follower is closed, or `wait` is not a number of seconds.
             MismatchError: The checkpoint does not fit. As after any error, the message says if the state was changed.
             CorruptError: The newest save is damaged.
         """

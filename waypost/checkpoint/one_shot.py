@@ -141,6 +141,7 @@ def load(
         With `into`, a `RestoreReport`. Without, nested dicts of whole CPU tensors and plain values.
 
     Raises:
+        UsageError: `cast` or `generators` is given without `into`, or `rank` with it.
         NotFoundError: There is no such checkpoint.
         MismatchError: The checkpoint does not fit `into`.
         CorruptError: The checkpoint is damaged.

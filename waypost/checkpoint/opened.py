@@ -52,22 +52,32 @@ class Checkpoint:
         self._view: RankView = self._watch(lambda: reader.view(rank or 0))
 
     def names(self) -> list[str]:
-        """The names of the tensors."""
+        """List the tensors.
+
+        Returns:
+            Their names, such as "model/embed.weight". Plain values are left out.
+        """
         return [name for name, entry in self._view.entries.items() if isinstance(entry, TensorEntry)]
 
     def shape(self, name: str) -> Shape:
-        """A tensor's global shape.
+        """Look a tensor's shape up.
 
         Args:
             name: One of `names()`. Any other raises NotFoundError.
+
+        Returns:
+            Its global shape.
         """
         return self._tensor(name).shape
 
     def dtype(self, name: str) -> str:
-        """A tensor's dtype, such as "bfloat16".
+        """Look a tensor's dtype up.
 
         Args:
             name: One of `names()`. Any other raises NotFoundError.
+
+        Returns:
+            Its name, such as "bfloat16".
         """
         return self._tensor(name).dtype
 
@@ -107,6 +117,7 @@ class Checkpoint:
             The value, with whole CPU tensors, and with dicts for modules and optimizers.
 
         Raises:
+            UsageError: `skip` names what is asked for.
             NotFoundError: There is no such name.
             CorruptError: The data is damaged.
         """

@@ -256,7 +256,7 @@ class RestoreReport:
         step: The restored step; 0 if nothing was found, or the checkpoint was saved without a step.
         url: The checkpoint's folder.
         committed: False for a snapshot that only the nodes hold. `url` then describes it, and cannot be opened.
-        level: The slowest level that this rank needed: "memory", "peer", "disk" or "root".
+        level: The slowest level that this rank needed: "memory", "peer", "disk" or "root". None if nothing was found.
         world_size: Of the job that saved the checkpoint.
         metrics: Those that were saved with it.
         age_seconds: How long ago it was taken, if it says.

@@ -77,7 +77,7 @@ def inspect(
     as_json: AsJson = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Show what a checkpoint holds, without options its tensors."""
+    """Show what a checkpoint holds, without reading its tensors."""
     with failing_in_one_line():
         parsed = common.settings_of(settings)
         options = read_options(

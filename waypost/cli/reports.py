@@ -204,17 +204,17 @@ def collect(root: Storage | None, staging_dir: str, local_dir: str | None, force
     removed, kept = [], []
     for node_store in node_stores_here(staging_dir, local_dir, root):
         seen = {name: _describe_part(node_store, name, node_store.part_in(name)) for name in node_store.folders()}
-        for lease, part in node_store.orphans(lambda _: True):
-            seen.pop(lease.folder, None)
-            described = _describe_part(node_store, lease.folder, part)
+        for lock, part in node_store.orphans(lambda _: True):
+            seen.pop(lock.folder, None)
+            described = _describe_part(node_store, lock.folder, part)
             if why := why_keep(part):
                 kept.append(described | {"why": why})
             else:
                 removed.append(described)
             if why or dry_run:
-                lease.release()
+                lock.release()
             else:
-                lease.remove()
+                lock.remove()
         kept += [described | {"why": "its job is running"} for described in seen.values()]
     return {"removed": removed, "kept": kept, "nbytes": sum(found["nbytes"] for found in removed), "dry_run": dry_run}
 

@@ -89,8 +89,8 @@ class ScratchFolder:
         for name in os.listdir(self.folder / REDIRECTED):
             # With no room in the drill's folder, staging buffers go to the temporary one.
             for node_store in node_stores_here(str(live / "memory"), None, LocalStorage(str(live / name))):
-                for lease, _ in node_store.orphans(lambda _: True):
-                    lease.remove()
+                for lock, _ in node_store.orphans(lambda _: True):
+                    lock.remove()
         shutil.rmtree(live, ignore_errors=True)
         live.mkdir()
 

@@ -93,6 +93,9 @@ class Job:
 
         Returns:
             A function that returns the object on rank 0, and raises `UsageError` on any other.
+
+        Raises:
+            UsageError: This worker is not rank 0.
         """
         self._check_loop_mode("on_rank_zero()", "each call of the function has its own job.rank")
         if not callable(factory):
@@ -112,6 +115,9 @@ class Job:
 
         Args:
             **state: Whatever a `Checkpointer` can save: modules, optimizers, schedulers, tensors and plain values.
+
+        Raises:
+            UsageError: It is called after `steps`.
         """
         self._check_loop_mode("track()")
         if self._context.loop is not None:
@@ -142,6 +148,9 @@ class Job:
 
         Returns:
             This worker's stage.
+
+        Raises:
+            UsageError: It is called twice or after `steps`, or an argument cannot be right.
         """
         self._check_loop_mode("pipeline()")
         if self._context.loop is not None or self._runner is not None:
@@ -193,6 +202,9 @@ class Job:
         Args:
             event: Its name.
             **fields: Numbers, text and containers of them.
+
+        Raises:
+            UsageError: A field cannot be written as JSON, or the caller is a loader's worker.
         """
         if os.getpid() != self._client.pid:
             raise UsageError("job.log() works only in the worker's own process, and not in a loader's")

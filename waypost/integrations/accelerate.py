@@ -186,6 +186,9 @@ class ResumableLoader:
 
         Args:
             state: What `state_dict` returned.
+
+        Raises:
+            MismatchError: The position is not of a loader like this one.
         """
         saved = state.get("settings") if isinstance(state, dict) else None
         if not isinstance(saved, dict):

@@ -43,6 +43,9 @@ def url_of(checkpoint: Any) -> str:
     Returns:
         The URL of waypost's checkpoint.
 
+    Raises:
+        UsageError: waypost did not report this checkpoint.
+
     Example:
         state = waypost.load(url_of(result.checkpoint))
     """
@@ -108,6 +111,9 @@ class Checkpointer(checkpointer.Checkpointer):
 
         Returns:
             What was restored. If the root is empty although Ray lists a checkpoint, `NotFoundError` is raised.
+
+        Raises:
+            NotFoundError: The root is empty, although Ray Train has a checkpoint of this run.
         """
         report = super().restore(**options)
         known = _pointer_in(listed := _train.get_checkpoint())

@@ -25,7 +25,14 @@ class Box(NamedTuple):
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> "Box":
-        """The box that covers all of a tensor of this `shape`."""
+        """Cover a whole tensor.
+
+        Args:
+            shape: The tensor's.
+
+        Returns:
+            The box of all its elements.
+        """
         return cls((0,) * len(shape), tuple(shape))
 
     @property
@@ -39,14 +46,28 @@ class Box(NamedTuple):
         return tuple(start + size for start, size in zip(self.offset, self.shape, strict=True))
 
     def lies_in(self, shape: Sequence[int]) -> bool:
-        """Whether the box fits inside a tensor of this `shape`."""
+        """Check the box against a tensor.
+
+        Args:
+            shape: The tensor's.
+
+        Returns:
+            Whether the box fits inside it.
+        """
         return len(self.offset) == len(self.shape) == len(shape) and all(
             start >= 0 and size >= 0 and start + size <= limit
             for start, size, limit in zip(self.offset, self.shape, shape, strict=True)
         )
 
     def slices(self, origin: Shape | None = None) -> tuple[slice, ...]:
-        """This box as an index into an array whose first element is at `origin`; by default, the whole tensor."""
+        """Turn the box into an index.
+
+        Args:
+            origin: Where the array to be indexed begins in the whole tensor. By default, at its start.
+
+        Returns:
+            A slice for each axis.
+        """
         origin = origin or (0,) * len(self.shape)
         return tuple(
             slice(start - base, start - base + size)
@@ -54,7 +75,16 @@ class Box(NamedTuple):
         )
 
     def cut(self, axis: int, start: int, stop: int) -> "Box":
-        """The same box, but reaching from `start` to `stop` on `axis`."""
+        """Change the box's extent on one axis.
+
+        Args:
+            axis: The axis.
+            start: The new first index.
+            stop: The first index past the new box.
+
+        Returns:
+            The new box.
+        """
         return Box(
             (*self.offset[:axis], start, *self.offset[axis + 1 :]),
             (*self.shape[:axis], stop - start, *self.shape[axis + 1 :]),

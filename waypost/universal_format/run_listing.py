@@ -128,14 +128,18 @@ class RunListing:
         writers = self.record.writers
         return min(writers) <= identity.epoch <= self.record.epoch and writers.get(identity.epoch) != writer
 
-    def choose(self, step: int | None = None, *, even_unhealthy: bool = False) -> CheckpointRecord:
-        """The newest finite current checkpoint, or the best one of `step`. Raises an error that says why if none."""
+    def best_first(self, step: int | None = None, *, even_unhealthy: bool = False) -> list[CheckpointRecord]:
+        """The root's checkpoints `in_restore_order`."""
 
         def standing(found: CheckpointRecord) -> Standing:
             is_accepted = found.healthy or even_unhealthy
             return Standing(found.step, self.is_current(found), is_accepted, order_of(found.identity))
 
-        fitting = in_restore_order(reversed(self.checkpoints), step, standing)
+        return in_restore_order(reversed(self.checkpoints), step, standing)
+
+    def choose(self, step: int | None = None, *, even_unhealthy: bool = False) -> CheckpointRecord:
+        """The newest finite current checkpoint, or the best one of `step`. Raises an error that says why if none."""
+        fitting = self.best_first(step, even_unhealthy=even_unhealthy)
         if not self.checkpoints:
             raise NotFoundError(f"there is no checkpoint at {self.url}")
         steps = some_of(found.step for found in reversed(self.checkpoints))
@@ -143,7 +147,7 @@ class RunListing:
             raise NotFoundError(f"{self.url} has no checkpoint of step {step}; it has {steps}")
         if not fitting:
             raise NotFoundError(f"the run at {self.url} has begun anew; name a step for an earlier checkpoint: {steps}")
-        chosen = next((found for found in fitting if step is not None or standing(found).healthy), None)
+        chosen = next((found for found in fitting if step is not None or found.healthy or even_unhealthy), None)
         if chosen is None:
             raise CorruptError(f"every checkpoint at {self.url} holds NaN or Inf; name a step to take one: {steps}")
         return chosen

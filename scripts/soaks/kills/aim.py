@@ -35,7 +35,7 @@ _CALLS: list[tuple[str, object, str]] = [
     ("local disk", LocalDisk, "write"),
     ("upload", Committer, "_write_data"),
     ("upload", Committer, "_write_rest"),
-    ("commit", Committer, "_publish"),
+    ("commit", Committer, "_commit_to_log"),
     ("retention", run_log, "sweep"),
     ("node retention", LocalDisk, "_delete_old"),
     ("node retention", LeftoverFolders, "_delete"),

@@ -42,7 +42,7 @@ _Publish = Callable[[], CheckpointRecord]
 
 
 class Committer:
-    """Writes a checkpoint to a new attempt folder in the root. `_publish` is where a step is committed."""
+    """Writes a checkpoint to a new attempt folder in the root. `_commit_to_log` is where it is committed."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class Committer:
             writer, manifest = self._claimant.author, pending.result().manifest
             assert writer is not None and manifest is not None
             retain = partial(kept_in_root, options=self._options, damaged=self.damaged)
-            return self._publish(writer, folder, request.pin, lambda: manifest, retain)
+            return self._commit_to_log(writer, folder, request.pin, lambda: manifest, retain)
 
         try:
             return self._round(request, request.doing, identity, write_rest, publish)
@@ -126,12 +126,12 @@ class Committer:
             coordinator.watch(copy)
 
         def publish() -> CheckpointRecord:
-            return self._publish(guests[0], folder, save.pin, lambda: encoded_manifest(readers[0]), list)
+            return self._commit_to_log(guests[0], folder, save.pin, lambda: encoded_manifest(readers[0]), list)
 
         return self._round(request, doing, attempt, write, publish)
 
     def is_superseded(self, identity: Identity) -> bool:
-        """Whether a later job has committed a checkpoint that follows `identity`."""
+        """Whether a later training job has committed a checkpoint that follows `identity`."""
         with suppress(WaypostError):
             history = self._coordinator.watch(lambda: read_run(self._storage)).history
             return history.run == identity.run and history.is_superseded(identity)
@@ -213,7 +213,7 @@ class Committer:
         committed = self._coordinator.gather_decide(topic, doing, write_unless_fenced, decide, types)
         return self._report(request.promise, committed)
 
-    def _publish(
+    def _commit_to_log(
         self, writer: LogWriter, folder: str, pin: bool, manifest: Callable[[], EncodedManifest], retain: Retain
     ) -> CheckpointRecord:
         """The commit: write the manifest, and then the record in the root's log that makes the checkpoint count."""

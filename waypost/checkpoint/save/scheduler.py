@@ -36,7 +36,7 @@ from waypost.errors import CorruptError, DeadlineError, FencedError, UnusableSto
 from waypost.runtime.deadlines import BackgroundCall, start_daemon, supervise
 
 _log = logging.getLogger("waypost")
-# Another run's root may be on a dead mount, which must not hold this job up for long.
+# Another run's root may be on a dead mount, which must not hold training up for long.
 _DEAD_RUN_SECONDS = 30.0
 _Queue = SimpleQueue[Callable[[], None] | None]
 
@@ -276,7 +276,7 @@ class SaveScheduler:
             self.outcomes.stats.saves += 1
             self.outcomes.count_levels([ROOT])
         except FencedError:
-            pass  # A later job has committed meanwhile, which supersedes this save.
+            pass  # A later training job has committed meanwhile, which supersedes this save.
         except CorruptError as error:
             _log.warning("a save is lost: %s", error)
         except UnusableStoreError as error:

@@ -1,4 +1,7 @@
-"""Where a step is committed: once every member of the generation has voted for it, and otherwise never."""
+"""Where a training step is committed: once every member of the generation has voted for it, and otherwise never.
+
+A checkpoint is committed in `checkpoint.save.committer`.
+"""
 
 from collections import Counter
 from functools import reduce

@@ -77,6 +77,9 @@ class Pipeline:
         Args:
             step: The current step.
             batch: Takes the indices of samples, and returns their inputs and targets. Both end stages call it.
+
+        Raises:
+            UsageError: An argument cannot be right.
         """
         if not isinstance(step, PipelineStep) or not callable(batch):
             raise UsageError("pipe.forward_backward() takes the step, and a function from indices to (inputs, targets)")
@@ -90,6 +93,9 @@ class Pipeline:
 
         Returns:
             The norm before this clip.
+
+        Raises:
+            UsageError: It is not called between `step.commit()` and the optimizer's step.
         """
         loop = self._get_loop()
         if loop is None or (attempt := loop.attempt) is None or not attempt.committed:
@@ -112,6 +118,9 @@ class Pipeline:
 
         Returns:
             The mean loss; or NaN, on every worker, if one is lost meanwhile.
+
+        Raises:
+            UsageError: It is called inside `with step:`.
         """
         loop = self._get_loop()
         attempt = loop.attempt if loop else None
@@ -128,6 +137,7 @@ class Pipeline:
             The model's state dict on rank 0, on the CPU, and an empty dict on the other ranks.
 
         Raises:
+            UsageError: It is called inside the loop.
             PeerError: A worker was lost after the last step.
         """
         loop = self._get_loop()

@@ -173,7 +173,7 @@ class CheckpointClient:
         if storage.exists(MANIFEST_FILE):
             raise errors.UsageError(f"{storage.url} is one checkpoint, and checkpoint= takes a run's root")
         run = read_run(storage)
-        for checkpoint in reversed(run.current):
+        for checkpoint in run.best_first():
             url = f"{self._root}/{checkpoint.path}"
             if not checkpoint.healthy:
                 warning = f"passing over the checkpoint of step {checkpoint.step}, which holds NaN or infinity"

@@ -189,6 +189,9 @@ class Step(ABC):
 
         Args:
             **values: Numbers, or tensors with no dimensions.
+
+        Raises:
+            UsageError: A value is not one number.
         """
         self._check_open("record()")
         weight = 1 if self._microbatch is None else self._batches.size_of(self._microbatch)

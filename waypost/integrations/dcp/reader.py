@@ -68,11 +68,12 @@ class Reader(WithoutCheckpointId, StorageReader):
         step: Which checkpoint of the root to read. By default, the newest without NaN.
         strict: False only warns of values that are in the checkpoint but not in the state.
         skip: Names or patterns to leave as they are.
-        cast: Convert tensors that were saved with another dtype.
+        cast: Convert between floating-point dtypes.
         timeout: Seconds that the store may go without progress.
         storage_options: For the store, as s3fs or fsspec takes them.
 
     Raises:
+        UsageError: `step` is not a whole number.
         NotFoundError: There is no such checkpoint.
 
     Example:

@@ -204,6 +204,9 @@ class Store:
 
         Returns:
             The `storage_writer` for one `dcp.save` or `dcp.async_save`.
+
+        Raises:
+            UsageError: `step` is None.
         """
 
         def start(state: dict[Any, Any]) -> SaveHandle:

@@ -100,6 +100,9 @@ class Trainer(transformers.Trainer):
 
         With `resume_from_checkpoint=None`, a checkpoint of a run with other arguments raises `MismatchError`. With True
         the arguments may differ, but an empty root raises `NotFoundError`. False begins a new run at step 0.
+
+        Raises:
+            UsageError: `resume_from_checkpoint` is a path, or the set-up cannot resume exactly.
         """
         _check_set_up(self, trial)
         if resume_from_checkpoint is not None and not isinstance(resume_from_checkpoint, bool):

@@ -63,7 +63,7 @@ class LeftoverFolders:
         self._writing = True
 
     def note_claimed(self, own: Identity, history: RunHistory | None) -> None:
-        """`own` is any checkpoint of this job, and `history` the root's as of its claim or its last branch."""
+        """`own` is any checkpoint of this training job, and `history` the root's as of its claim or its last branch."""
         self._own = own
         if history != self._history:
             self._history, self._committed = history, None
@@ -73,7 +73,7 @@ class LeftoverFolders:
         self._committed = max(identity, self._committed or identity)
 
     def note_safe(self, identity: Identity) -> bool:
-        """Note a healthy checkpoint of this job that is as well protected as earlier ones. True for the first."""
+        """Note a healthy checkpoint of this process that is as well protected as earlier ones. True if the first."""
         is_first, self._safe = self._safe is None, self._safe or identity
         return is_first
 
@@ -97,9 +97,9 @@ class LeftoverFolders:
         self._delete([node_store for node_store in cluster.staging if node_store.path != disk], self._view, ())
 
     def clear_disk(self, node_store: NodeStore, newest: Identity, room: int) -> None:
-        """Delete earlier processes' copies beyond `local_keep`, or a job that restarts often would fill the disk.
+        """Delete earlier processes' copies beyond `local_keep`, or a run that restarts often would fill the disk.
 
-        `newest` is this job's newest healthy copy there, and `room` how many more checkpoints the disk may keep.
+        `newest` is this process's newest healthy copy there, and `room` how many more checkpoints the disk may keep.
         """
         # A snapshot in memory is no replacement for a copy that would survive a reboot.
         view = replace(self._view, safe=newest, passed_over=frozenset())
@@ -118,7 +118,7 @@ class LeftoverFolders:
 
 
 def clear_dead_runs(memory: NodeStore, fallback: NodeStore) -> None:
-    """Free the shared memory that other runs of this user left beside this job's node stores, and lose no work.
+    """Free the shared memory that other runs of this user left beside this run's node stores, and lose no work.
 
     What belonged to a deleted root is deleted. The rest stays for a quick restart until it is in the way. Then it is
     deleted if its root has superseded it, and otherwise moved to the temporary folder, where a restore still finds it.
@@ -157,6 +157,6 @@ def _history_of(root: str, mount_id: str) -> RunHistory | None:
 
 def _is_in_the_way(node_store: NodeStore, folder: str) -> bool:
     room = shutil.disk_usage(node_store.base)
-    # A quarter, because slots never take more than half, and this job is about to need its own.
+    # A quarter, because slots never take more than half, and this process is about to need its own.
     is_short = node_store.level == MEMORY and room.used > room.total // 4
     return is_short or time() - os.path.getmtime(os.path.join(node_store.path, folder)) > _STALE_SECONDS

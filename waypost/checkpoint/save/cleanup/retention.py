@@ -1,10 +1,10 @@
-"""When a checkpoint or a snapshot is deleted. Every such decision is a pure function in this file.
+"""When a checkpoint or a snapshot is deleted. The rules are the pure functions in this file.
 
 - A checkpoint in the root: `kept_in_root` decides, and `Committer.delete_retired` deletes it.
 - A snapshot or copy that an ended process left on a node: `may_delete` decides. `LeftoverFolders` deletes those of this
   run, and `clear_dead_runs` those of other runs.
 - This process's own snapshot: `kept_in_memory` decides. `KeptJobs` releases its lease, and `SlotPool` then overwrites
-  the slot with a later job, or deletes it at the close.
+  the slot with a later snapshot. The close deletes it too, unless `Saver.close` finds that a restart will need it.
 - This process's own copy on the local disk: `kept_on_disk` decides, and `LocalDisk` deletes it.
 """
 
@@ -60,9 +60,9 @@ class NodeView:
     writing: bool = False
     # None if the process has not read the root's log.
     history: RunHistory | None = None
-    # Any checkpoint of the process's own job.
+    # Any checkpoint of the process's own training job.
     own: Identity | None = None
-    # A healthy checkpoint of that job which is as well protected as the checkpoints of earlier jobs.
+    # A healthy checkpoint of that training job which is as well protected as those of earlier ones.
     safe: Identity | None = None
     # What the process is copying to the root; and what it restored, until there is a `safe` checkpoint.
     in_use: frozenset[Identity] = frozenset()
@@ -77,7 +77,7 @@ def may_delete(label: PartLabel | None, view: NodeView) -> bool:
     if not view.writing or label is None:
         return view.writing
     found, history, own = label.identity, view.history, view.own
-    # Never delete a part that this job wrote: its rank may have died, and the next start restores from it.
+    # Never delete a part that this training job wrote: its rank may have died, and the next start restores from it.
     if found in view.in_use or (own is not None and (found.run, found.epoch) == (own.run, own.epoch)):
         return False
     if history is None or found in view.stale_identities:
