@@ -14,9 +14,9 @@ from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
 from waypost.data.replay import has_live_workers, set_live_workers
 from waypost.errors import MismatchError
-from waypost.integrations.accelerate import base_loader_of
 from waypost.integrations.arguments import TRAINING_DATA, Argument, as_arguments, custom_arguments
 from waypost.integrations.fingerprint import fingerprint
+from waypost.integrations.resumable_loader import base_loader_of
 
 # The fields of `TrainerState` that are saved. The others follow from the arguments, which may change between runs.
 _FIELDS = (
