@@ -20,7 +20,7 @@ ADAPTERS = (
     "data/replay.py",
 )
 # Another framework's private name that one of torch's classes has too.
-NAMESAKES = {("integrations/lightning/state.py", "_iterator")}
+NAMESAKES = {("integrations/lightning/position.py", "_iterator")}
 STANDARD_LIBRARY = {
     *("_asdict", "_fields", "_replace", "_current_frames", "_getframe", "_exit", "_register_atexit", "_run_exitfuncs"),
     *("_popen", "_start_method", "_target"),

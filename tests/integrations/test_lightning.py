@@ -136,7 +136,7 @@ def test_a_tuners_trial_is_neither_saved_nor_resumed(tmp_path):
 
 def test_an_indexed_dataset_is_skipped_and_not_loaded(tmp_path, monkeypatch):
     fit(WaypostCheckpoint(tmp_path), max_steps=5)
-    monkeypatch.setattr("waypost.integrations.lightning.state.fingerprint", lambda *_: "not read")
+    monkeypatch.setattr("waypost.integrations.lightning.position.fingerprint", lambda *_: "not read")
     with mock.patch.object(Noisy, "__getitem__", autospec=True, side_effect=Noisy.__getitem__) as loading:
         fit(WaypostCheckpoint(tmp_path, resume=True), max_steps=6)
     assert loading.call_count == 2 * 8

@@ -20,12 +20,11 @@ from waypost.data.replay import RngSnapshot
 from waypost.errors import UsageError
 from waypost.integrations.arguments import RunArguments
 from waypost.integrations.common import Preempted, check_release
+from waypost.integrations.lightning.position import LoaderPosition, loader_arguments
 from waypost.integrations.lightning.state import (
     FitState,
-    LoaderPosition,
     fit_arguments,
     has_stopped_early,
-    loader_arguments,
 )
 from waypost.runtime.patching import replaced
 from waypost.universal_format.storage import Url

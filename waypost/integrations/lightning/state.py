@@ -4,201 +4,21 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import __version__
 from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils.data import DistributedSampler, IterableDataset
 from torchmetrics import Metric
 
 from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.reports import RestoreReport
-from waypost.checkpoint.state.statefuls import as_stateful
-from waypost.data import replay
-from waypost.data.loader import DataLoader, is_at_epoch_end, torch_loader_of
-from waypost.data.replay import LoaderState, RngSnapshot
-from waypost.errors import MismatchError, UsageError
-from waypost.integrations.arguments import TRAINING_DATA, Argument, as_arguments, custom_arguments, optimizer_arguments
-from waypost.integrations.common import batch_size_of
-from waypost.integrations.fingerprint import fingerprint
-from waypost.runtime.patching import replaced
+from waypost.integrations.arguments import Argument, as_arguments, custom_arguments, optimizer_arguments
+from waypost.integrations.lightning.position import LoaderPosition
 
 # The Trainer's settings that a resume compares.
 _FIXED = ("max_epochs", "gradient_clip_val", "precision")
 _FOLLOW_RANKS = ("max_steps", "accumulate_grad_batches", "limit_train_batches")
-
-
-class LoaderPosition:
-    """Restores the train loader's position, which Lightning does only for some loaders and at some steps.
-
-    A loader with a `state_dict` gets that back. torch's is read to the saved batch, with the random generators as
-    they were recorded at each point that decides the order of the data.
-    """
-
-    def __init__(self, trainer: Any, replays: bool) -> None:
-        self._trainer, self._loop, self._replays = trainer, trainer.fit_loop, replays
-        self._validation = self._loop.epoch_loop.val_loop
-        # The generators when the loader was "built", when this epoch's iterator was "made", and at its first "read".
-        self._rng_at: dict[str, RngSnapshot] = {}
-        self._saved: dict[str, Any] = {}
-        self._saved_ranks: int | None = None
-        self._must_rebuild = self._checked = False
-
-    @property
-    def mid_epoch(self) -> bool:
-        epochs = self._loop.epoch_progress.total
-        return bool(epochs.started > epochs.processed)
-
-    def build_loader(self, set_up: Callable[[], None]) -> None:
-        """Build the loader as the saved run did, since `train_dataloader` may draw a split or look at the epoch."""
-        if self._must_rebuild:
-            self._must_rebuild, self._rng_at["built"] = False, RngSnapshot.decoded(self._saved["moments"]["built"])
-            self._rng_at["built"].restore()
-            with replaced(self._loop.epoch_progress.current, "completed", self._saved["reloaded"]):
-                set_up()
-            return
-        earlier, now = self._loop._combined_loader, RngSnapshot.now()
-        set_up()
-        if self._loop._combined_loader is not earlier:
-            self._rng_at["built"] = now
-
-    def before_first_iterator(self, load_states: Callable[[], None]) -> None:
-        """Wraps the last call that Lightning makes between building a loader and making its first iterator."""
-        load_states()
-        self._rng_at["made"] = RngSnapshot.now(self._loader_state, orders=True)
-
-    def check(self) -> None:
-        if self._checked:
-            return
-        self._checked, loader, name = True, self._loader, type(self._loader).__name__
-        if len(self._loop._combined_loader.flattened) > 1:
-            raise UsageError("WaypostCheckpoint cannot resume several train loaders; join their datasets in one")
-        if not isinstance(self._loop._data_fetcher, _PrefetchDataFetcher):
-            raise UsageError("WaypostCheckpoint cannot resume a training_step that takes dataloader_iter")
-        if self._is_stateful:
-            if self._trainer.reload_dataloaders_every_n_epochs:
-                raise UsageError(f"WaypostCheckpoint cannot resume a {name} under reload_dataloaders_every_n_epochs")
-        elif not isinstance(loader, torch.utils.data.DataLoader):
-            raise UsageError(f"the train loader is a {name}, which is no torch DataLoader and has no state_dict")
-        else:
-            replay.check_resumable(loader)
-
-    def start_epoch(self, start: Callable[[], None]) -> None:
-        """Record the generators around `start`, which makes a new iterator in every epoch but the first."""
-        combined, now = self._loop._combined_loader, RngSnapshot.now(self._loader_state, orders=True)
-        earlier = combined._iterator
-        start()
-        if combined._iterator is not earlier:
-            self._rng_at["made"] = now
-        self._rng_at["read"] = RngSnapshot.now(self._loader_state, orders=True)
-
-    def end_epoch(self) -> None:
-        # Lightning stops at `len`, but waypost's loader begins its next epoch only when an iterator ends.
-        if isinstance(loader := self._loader, DataLoader) and is_at_epoch_end(loader):
-            next(iter(loader), None)
-
-    def state(self) -> dict[str, Any]:
-        loop, fetcher = self._loop, self._loop._data_fetcher
-        state = {"kind": type(self._loader).__name__, "stateful": self._is_stateful, "batches": loop.max_batches}
-        state["reloaded"] = loop._last_train_dl_reload_epoch
-        state["moments"] = {name: moment.encoded for name, moment in self._rng_at.items()}
-        has_workers = tuple(map(replay.has_live_workers, self._validation_loaders))
-        state["validation"] = self._validation._last_val_dl_reload_epoch, has_workers
-        if self._is_stateful:
-            # Lightning reads a batch ahead of a loader that has no length.
-            return state | {"loader": self._loader.state_dict(), "ahead": list(fetcher.batches)}
-        return state | {"own": LoaderState(self._loader).state(orders=not self.mid_epoch)}
-
-    def load(self, saved: dict[str, Any], ranks: int | None) -> None:
-        """Keep a saved position for `resume`, and make Lightning build the loader again."""
-        self._saved, self._saved_ranks, self._must_rebuild = saved, ranks, True
-        if self._loop._data_fetcher is not None:
-            # This fetcher was made before the data module was restored.
-            self._loop._data_fetcher.teardown()
-        self._loop._combined_loader = self._loop._data_fetcher = None
-
-    def resume(self) -> None:
-        """Move the loader to the saved position. This draws from the global generators, which the caller resets."""
-        self._check_fits()
-        saved, loop, fetcher = self._saved, self._loop, self._loop._data_fetcher
-        self._resume_validation(*saved["validation"])
-        done = loop.epoch_loop.batch_progress.current.ready
-        _set_sampler_epoch(self._loader, loop.epoch_progress.current.started - 1)
-        if self._is_stateful:
-            self._loader.load_state_dict(saved["loader"])
-            fetcher.iterator = iter(loop._combined_loader)
-            fetcher.reset()
-            fetcher.batches, fetcher.fetched = saved["ahead"], done + len(saved["ahead"])
-            return
-        if self._trainer.is_global_zero:
-            replay.warn_of_hidden_state(self._loader, self._trainer.current_epoch)
-        if self.mid_epoch:
-            self._replay(done)
-        # At another world size every rank would get rank 0's seed, and might then read the same samples.
-        is_resized = self._saved_ranks != self._trainer.world_size
-        LoaderState(self._loader).load(saved["own"], only_generators=is_resized)
-
-    def _resume_validation(self, reloaded: float, had_workers: tuple[bool, ...]) -> None:
-        """Build the validation loaders and start their workers as the saved run had, since both draw random numbers."""
-        if had_workers:
-            self._validation.setup_data()
-            self._validation._last_val_dl_reload_epoch = reloaded
-        for loader, running in zip(self._validation_loaders, had_workers, strict=False):
-            if running != replay.has_live_workers(loader):
-                replay.set_live_workers(loader, running)
-
-    def _replay(self, batches: int) -> None:
-        fetcher, epoch = self._loop._data_fetcher, self._trainer.current_epoch
-        self._rng_at |= {name: RngSnapshot.decoded(self._saved["moments"][name]) for name in ("made", "read")}
-        # One batch must really be loaded, to decide the order.
-        with replay.skipping_batches(self._loader, batches - 1, had_workers=epoch > 0, replay=self._replays) as passed:
-            self._rng_at["made"].restore(self._loader_state)
-            iter(fetcher)
-            fetcher.fetched += passed
-            self._rng_at["read"].restore(self._loader_state)
-            for done in range(passed, batches):
-                if next(fetcher, None) is None:
-                    raise MismatchError(f"the checkpoint is {batches} batches into an epoch that now ends by {done}")
-
-    def _check_fits(self) -> None:
-        saved, kind, ranks = self._saved, type(self._loader).__name__, self._trainer.world_size
-        if (saved["kind"], saved["stateful"]) != (kind, self._is_stateful):
-            before = f"{saved['kind']} {'with' if saved['stateful'] else 'without'} a state_dict"
-            now = f"{kind} {'with' if self._is_stateful else 'without'} a state_dict"
-            raise MismatchError(f"the checkpoint's train loader was a {before}, and this one is a {now}")
-        portable = isinstance(self._loader, DataLoader) or not (self._is_stateful or self.mid_epoch)
-        if self._saved_ranks != ranks and not portable:
-            raise MismatchError(
-                f"the train loader's position is that of {self._saved_ranks} rank(s), and there are now {ranks}; "
-                "waypost.DataLoader resumes on any number, and torch's DataLoader does at the end of an epoch"
-            )
-        if self.mid_epoch and saved["batches"] != self._loop.max_batches:
-            raise MismatchError(
-                f"the checkpoint is amid an epoch of {saved['batches']} batches, which now has "
-                f"{self._loop.max_batches}; keep the dataset, the batch size and limit_train_batches until it ends"
-            )
-
-    @property
-    def _loader(self) -> Any:
-        return self._loop._combined_loader.flattened[0]
-
-    @property
-    def _is_stateful(self) -> bool:
-        return as_stateful(self._loader) is not None
-
-    @property
-    def _loader_state(self) -> LoaderState | None:
-        is_plain = not self._is_stateful and isinstance(self._loader, torch.utils.data.DataLoader)
-        return LoaderState(self._loader) if is_plain else None
-
-    @property
-    def _validation_loaders(self) -> list[Any]:
-        combined = self._validation._combined_loader
-        return [] if combined is None else list(combined.flattened)
 
 
 class FitState:
@@ -342,25 +162,6 @@ def fit_arguments(trainer: Any) -> dict[str, Argument]:
         **as_arguments({"the seed": seed and int(seed)}, follows_ranks=True),
         **custom_arguments("hparams.", trainer.lightning_module.hparams),
         **optimizer_arguments(_optimizers(trainer), _schedulers(trainer)),
-    }
-
-
-def loader_arguments(trainer: Any) -> dict[str, Argument]:
-    """The dataset and batch size. Lightning makes the loader only after the data module has been restored."""
-    combined = trainer.fit_loop._combined_loader
-    loader = None if combined is None else combined.flattened[0]
-    # A loader that is reloaded is meant to change, and may depend on the weights.
-    if trainer.reload_dataloaders_every_n_epochs or not isinstance(loader, DataLoader | torch.utils.data.DataLoader):
-        return {}
-    if isinstance(loader, DataLoader):
-        # The loader itself refuses another global batch.
-        return {TRAINING_DATA: Argument(fingerprint(loader.dataset, torch_loader_of(loader)))}
-    # Without a DistributedSampler, the program may give each rank a dataset of its own.
-    is_sharded = any(isinstance(part, DistributedSampler) for part in replay.loader_parts_of(loader))
-    follows_ranks = (trainer.world_size > 1 and not is_sharded) or isinstance(loader.dataset, IterableDataset)
-    return {
-        **as_arguments({"the batch size": batch_size_of(loader)}, follows_ranks=True),
-        TRAINING_DATA: Argument(fingerprint(loader.dataset, loader), follows_ranks),
     }
 
 
