@@ -46,6 +46,10 @@ class RankIndependent(Generic[T]):
     value: T
 
 
+class SavedOnly(RankIndependent[T]):
+    """Marks a value that is for the checkpoint's readers. A restore neither reads it nor minds if it is not there."""
+
+
 def sharded(
     tensor: TensorT,
     global_shape: Sequence[int],

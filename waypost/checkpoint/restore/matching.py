@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.optim import Optimizer
 
-from waypost.checkpoint.markers import PerRank, RankIndependent
+from waypost.checkpoint.markers import PerRank, RankIndependent, SavedOnly
 from waypost.checkpoint.restore.match_result import MatchResult
 from waypost.checkpoint.restore.reads import Reads
 from waypost.checkpoint.state import statefuls
@@ -83,6 +83,9 @@ class Matcher:
         if node is not None and isinstance(node.entry, TensorEntry) and type(live) in PLAIN_TYPES:
             self.result.take(node.entry, context.scope)
             return self._tensor(node.entry, live, context)
+        if isinstance(live, SavedOnly):
+            self.result.used.update(entry.name for entry in (node.entries() if node else ()))
+            return lambda: live
         if isinstance(live, PerRank | RankIndependent):
             scope = replace(context.scope, own=isinstance(live, PerRank), portable=isinstance(live, RankIndependent))
             return partial(_refill_marker, live, self.match(node, live.value, path, context._replace(scope=scope)))

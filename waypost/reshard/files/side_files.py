@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from waypost.errors import NotFoundError, UnsupportedError
+from waypost.errors import CorruptError, NotFoundError, UnsupportedError
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder, folder_or_file
 from waypost.reshard.model.contents import Contents
@@ -53,6 +53,18 @@ def side_files_in(folder: Folder) -> dict[str, Tensor]:
 
 def is_side_file(name: str) -> bool:
     return bool(re.fullmatch(_NAMES, name)) or name in _QUANTISER_FILES
+
+
+def is_processor_file(name: str) -> bool:
+    return bool(re.fullmatch(_NAMES, name)) and name not in (CONFIG_FILE, "generation_config.json")
+
+
+def checked_file_name(name: Any) -> str:
+    """The relative path of a file that a checkpoint holds. It must stay inside the folder that it is written to."""
+    parts = name.split("/") if isinstance(name, str) and name.isprintable() else [""]
+    if any(part in ("", ".", "..") or part.startswith(".waypost-") or "\\" in part for part in parts):
+        raise CorruptError(f"the checkpoint is malformed: it holds a file named {str(name)[:200]!r}")
+    return str(name)
 
 
 def quantisation_of(contents: Contents) -> str | None:
