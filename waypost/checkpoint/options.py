@@ -16,6 +16,21 @@ DEFAULT_FOLDER = "/dev/shm"
 ReplicaCheck = Literal["sample", "always", "never"]
 
 
+@dataclass(frozen=True)
+class Advice:
+    """How a restore's messages spell the ways out. An adapter gives its own, since its user calls no Checkpointer."""
+
+    # Each has a `{}`, for a step and for a path.
+    go_to_step: str = "restore(step={})"
+    go_on_from: str = "waypost.load({}, into=state)"
+    start_anew: str = "claim(fresh=True)"
+    # What to add after `go_on_from`, for a run that is to continue from there.
+    until_saved: str = " in place of restore() until the first save"
+
+
+DIRECT_ADVICE = Advice()
+
+
 @dataclass(kw_only=True)
 class CheckpointerOptions:
     """`Checkpointer` says what each means. `signals` and `redundancy` are checked where they are used."""

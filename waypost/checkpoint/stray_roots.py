@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from waypost.checkpoint.options import DIRECT_ADVICE, Advice
 from waypost.errors import CorruptError, NotFoundError, StorageError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.universal_format.manifest import UNFINISHED_FILE
@@ -20,7 +21,7 @@ _FOREIGN_FILES = (
 _MAX_LOOKED_INTO = 256
 
 
-def check_is_new(storage: Storage) -> None:
+def check_is_new(storage: Storage, advice: Advice = DIRECT_ADVICE) -> None:
     """Raise if a location with no checkpoint in its log is no new root, but part of a root or of a conversion."""
     url, names = storage.url, sorted(storage.list(""))
     if UNFINISHED_FILE in names:
@@ -28,7 +29,7 @@ def check_is_new(storage: Storage) -> None:
     if folders := [name for name in names if re.fullmatch(_CHECKPOINT, name)]:
         raise NotFoundError(
             f"{url} is not a run's root, but holds checkpoints such as {folders[-1]}; give the root above "
-            "`checkpoints`, or read that one folder with waypost.load(folder, into=state)"
+            f"`checkpoints`, or read that one folder with {advice.go_on_from.format('folder')}"
         )
     is_named_like_one = re.fullmatch(_CHECKPOINT, url.rstrip("/").rpartition("/")[2])
     if is_named_like_one or any(re.fullmatch(_CHECKPOINT_FILES, name) for name in names):
@@ -38,7 +39,7 @@ def check_is_new(storage: Storage) -> None:
         )
 
 
-def check_has_no_foreign(url: Url, options: Mapping[str, Any] | None) -> None:
+def check_has_no_foreign(url: Url, options: Mapping[str, Any] | None, advice: Advice = DIRECT_ADVICE) -> None:
     """Raise if a root with no checkpoint of its own holds other frameworks', as after a job has moved to waypost."""
     folder = Folder(open_storage(url, options))
     names = [name for name in folder.names() if name not in ("log", "pins", "checkpoints")]
@@ -47,9 +48,9 @@ def check_has_no_foreign(url: Url, options: Mapping[str, Any] | None) -> None:
         names += [f"checkpoints/{name}" for name in inner if not re.fullmatch(_CHECKPOINT, name)]
     if theirs := [name for name in names[-_MAX_LOOKED_INTO:] if _is_foreign(folder, name)]:
         raise NotFoundError(
-            f"{folder.url} has no checkpoint that restore() can resume from, but it holds {some_of(theirs, 4)}. To go "
-            "on from one, call waypost.load(its path, into=state) in place of restore() until the first save. To "
-            "begin at step 0, give the Checkpointer a folder of its own, or call claim(fresh=True) first"
+            f"{folder.url} has no checkpoint of waypost's to resume from, but it holds {some_of(theirs, 4)}. To go "
+            f"on from one, use {advice.go_on_from.format('its path')}{advice.until_saved}. To "
+            f"begin at step 0, give the run a folder of its own, or use {advice.start_anew}"
         )
 
 

@@ -1,23 +1,32 @@
 """The arguments of a run, saved with it so that an automatic resume cannot pass another run off as this one."""
 
+import hashlib
 import logging
+import os
 import re
+import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
+from waypost.checkpoint import hooks
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
+from waypost.checkpoint.engine import Engine
 from waypost.checkpoint.markers import RankIndependent
+from waypost.checkpoint.options import Advice
 from waypost.checkpoint.reports import RestoreReport
 from waypost.checkpoint.state.start import KERNEL_OPTIONS
 from waypost.checkpoint.torch_compat.optimizers import inner_schedulers, milestones_of
-from waypost.errors import MismatchError, NotFoundError
+from waypost.errors import CorruptError, MismatchError, NotFoundError, UsageError
 from waypost.integrations.common import check_no_foreign
+from waypost.integrations.sources import Kind, Resume, Source, check_is_root, find_source, load_beside, root_above
 
 _log = logging.getLogger("waypost")
 _KEY = "arguments"
 TRAINING_DATA = "the training data"
 _DIFFERENCES_SHOWN = 12
+_NO_ORIGIN = ((), (), False)
 # A setting of the program's own is assumed not to affect training if its name has one of these words.
 _HARMLESS_WORDS = frozenset(
     {"log", "logging", "print", "verbose", "debug", "progress", "profile", "wandb", "save", "checkpoint", "ckpt"}
@@ -90,27 +99,62 @@ def _scheduler_arguments(name: str, scheduler: Any) -> dict[str, Argument]:
     return found
 
 
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The user's options for the Checkpointer, and those for its restore, which a mismatch's message names."""
+    for_restore = {name: options[name] for name in ("skip", "strict", "cast") if name in options}
+    if "skip" in for_restore and isinstance(for_restore["skip"], str):
+        for_restore["skip"] = [for_restore["skip"]]
+    return {name: value for name, value in options.items() if name not in for_restore}, for_restore
+
+
 class RunArguments:
     """Resumes a run only if its checkpoint has the same arguments. It is itself saved, under "arguments".
 
-    `resume` is the user's None, True or False, and `option` is the name under which the user passes it.
+    `option` is the name under which the user passes `resume`, and `fresh_option` that for True and False if it differs.
     """
 
-    def __init__(self, values: dict[str, Argument], ranks: int, resume: bool | None, option: str) -> None:
-        self._values, self._ranks, self._resume, self._option = values, ranks, resume, option
-        self._must_claim = resume is False
+    def __init__(
+        self, values: dict[str, Argument], ranks: int, resume: Resume, option: str, *, fresh_option: str | None = None
+    ) -> None:
+        if not (resume is None or isinstance(resume, int | str | os.PathLike)):
+            raise UsageError(f"{option} must be None, True, False, a step or a path, not {resume!r}")
+        self._values, self._ranks, self._resume = values, ranks, resume
+        self._path_option, self._option = option, fresh_option or option
+        # What `claim_if_fresh` has yet to record in the root: a new run (True) or a rollback (False).
+        self._claim: bool | None = True if resume is False else None
         self._saved: dict[str, Argument] = {}
         self._saved_ranks = ranks
         # Whether a checkpoint that the restore tried records arguments, and why it was refused.
         self._were_recorded = False
         self._refusal: str | None = None
+        self._engine: Callable[[], Engine | None] = lambda: None
+        # The step or path that this run began from, with digests of the arguments of the command that named it.
+        self._request: tuple[str, ...] = ()
+        # While it is set, only a run that began from this source is accepted, and `_is_same_request` tells if it did.
+        self._continuing: Source | None = None
+        self._is_same_request = False
+        # The other roots that the run has come through, newest first. One of them may have its best checkpoint.
+        self.earlier_roots: list[str] = []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ranks": self._ranks, "values": {name: tuple(value) for name, value in self._values.items()}}
+        engine = self._engine()
+        return {
+            "ranks": self._ranks,
+            "values": {name: tuple(value) for name, value in self._values.items()},
+            "origin": (self._request, tuple(self.earlier_roots), bool(engine and engine.is_saving_for_preemption)),
+        }
 
     def check_state_dict(self, state: dict[str, Any]) -> None:
         self._were_recorded = True
         self.load_state_dict(state)
+        if (source := self._continuing) is not None:
+            # A rollback is asked for again after a fix to the code, but a preemption's exit asks for the same command.
+            is_restart = state.get("origin", _NO_ORIGIN)[2] or hooks.registry.launcher is not None
+            compared = 3 if self._saved_ranks == self._ranks else 2
+            is_same = self._request[:compared] == self._request_for(source)[:compared]
+            self._is_same_request = is_same and (is_restart or source.kind is not Kind.ROLLBACK)
+            if not self._is_same_request:
+                raise MismatchError(f"the run did not begin from {source.name}")
         self._refusal = self._refusal_of(self._values)
         if self._refusal is not None:
             raise MismatchError(self._refusal)
@@ -118,29 +162,103 @@ class RunArguments:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = {name: Argument(*value) for name, value in state["values"].items()}
         self._saved_ranks = state["ranks"]
+        self._request, roots, _ = state.get("origin", _NO_ORIGIN)
+        self.earlier_roots = list(roots)
 
-    def restore(self, checkpointer: Checkpointer, **options: Any) -> RestoreReport:
-        """Add this object to the Checkpointer's state, and restore as `resume` says. A refusal changes nothing."""
-        state = checkpointer.state
+    def restore(
+        self, checkpointer: Checkpointer, foreign: Callable[[Any], RestoreReport] | None = None, **options: Any
+    ) -> RestoreReport:
+        """Add this object to the Checkpointer's state, and restore as `resume` says. A refusal changes nothing.
+
+        Collective. `foreign` fills the state from a path that is not waypost's.
+        """
+        state, engine, resume = checkpointer.state, engine_of(checkpointer), self._resume
         assert isinstance(state, MutableMapping)
-        state[_KEY] = RankIndependent(self)
-        if self._resume is False:
+        state[_KEY], self._engine = RankIndependent(self), weakref.ref(engine)
+        engine.advice = Advice(f"{self._path_option}={{}}", f"{self._path_option}={{}}", f"{self._option}=False", "")
+        check_is_root(engine, self._path_option)
+        if resume is False:
             return RestoreReport(found=False)
         # The engine's own check of the optimizer's options would also refuse a resume that the user asked for.
-        engine_of(checkpointer).checks_options = False
+        engine.checks_options = False
+        source = None if resume is None or resume is True else find_source(engine, resume)
+        if source is None or source.kind is Kind.NEWEST:
+            report = self._restore_with(checkpointer, partial(checkpointer.restore, **options))
+        else:
+            request = self._request_for(source)
+            continued = self._continue_from(source, checkpointer, options)
+            report = continued or self._begin_from(source, checkpointer, foreign, options)
+            self._request = request
+        self._accept(checkpointer, self._values)
+        return report
+
+    def _restore_with(self, checkpointer: Checkpointer, restore: Callable[[], RestoreReport]) -> RestoreReport:
+        state = checkpointer.state
+        assert isinstance(state, MutableMapping)
         try:
-            report = checkpointer.restore(**options)
+            return restore()
         except MismatchError:
             if self._refusal is not None:
                 raise MismatchError(f"{checkpointer.url} holds {self._refusal}. Nothing was changed") from None
             if self._were_recorded:
                 raise
-            # The checkpoint records no arguments, so restore the rest without them.
-            ours = state.pop(_KEY)
-            report = checkpointer.restore(**options)
-            state[_KEY] = ours
-        self._accept(checkpointer, self._values)
+        # The checkpoint records no arguments, so restore the rest without them.
+        ours = state.pop(_KEY)
+        report = restore()
+        state[_KEY] = ours
         return report
+
+    def _continue_from(
+        self, source: Source, checkpointer: Checkpointer, options: dict[str, Any]
+    ) -> RestoreReport | None:
+        """Resume the newest checkpoint if this very command made it, so that a job that is restarted loses nothing."""
+        self._continuing = source
+        try:
+            report = checkpointer.restore(**options)
+        except (MismatchError, NotFoundError, CorruptError):
+            if self._is_same_request:
+                raise
+            self._saved, self._saved_ranks, self._were_recorded, self.earlier_roots = {}, self._ranks, False, []
+            return None
+        finally:
+            self._continuing = None
+        if not self._is_same_request:
+            return None
+        if engine_of(checkpointer).rank == 0:
+            _log.warning("this run has already gone on from %s, so its step %d is resumed", source.name, report.step)
+        return report
+
+    def _begin_from(
+        self,
+        source: Source,
+        checkpointer: Checkpointer,
+        foreign: Callable[[Any], RestoreReport] | None,
+        options: dict[str, Any],
+    ) -> RestoreReport:
+        engine = engine_of(checkpointer)
+        self._claim = source.kind is not Kind.ROLLBACK
+        if source.kind is Kind.ROLLBACK:
+            report = self._restore_with(checkpointer, partial(checkpointer.restore, step=source.step, **options))
+            if engine.rank == 0:
+                advice = f"drop {self._path_option}= to resume from the newest"
+                _log.warning("rolling the run back to %s, as asked; at a later start, %s", source.name, advice)
+            return report
+        if source.kind is Kind.OTHER_RUN:
+            fill = partial(load_beside, engine, self._resume, checkpointer.state, generators=True, **options)
+            report = self._restore_with(checkpointer, fill)
+            self.earlier_roots.insert(0, root_above(source.name))
+        elif foreign is not None:
+            report = foreign(self._resume)
+        else:
+            raise NotFoundError(f"{self._path_option} names {source.name}, where there is no checkpoint of waypost's")
+        engine.note_loaded()
+        return report
+
+    def _request_for(self, source: Source) -> tuple[str, ...]:
+        """The source, a digest of the arguments that no resize may change, and one of them all."""
+        fixed = {name: value for name, value in self._values.items() if not value.follows_ranks}
+        texts = (repr(sorted(values.items())).encode() for values in (fixed, self._values))
+        return source.name, *(hashlib.sha256(text).hexdigest()[:16] for text in texts)
 
     def add(self, checkpointer: Checkpointer, values: dict[str, Argument]) -> None:
         """Add arguments that are known only after the restore, and compare them too. Collective."""
@@ -159,13 +277,13 @@ class RunArguments:
             return
         check_no_foreign(checkpointer, foreign, f"{advice}. To begin at step 0, pass {self._option}=False")
         if self._resume:
-            raise NotFoundError(f"{self._option}=True, but {checkpointer.url} has no checkpoint")
+            raise NotFoundError(f"{self._option}={self._resume}, but {checkpointer.url} has no checkpoint")
 
     def claim_if_fresh(self, checkpointer: Checkpointer) -> None:
-        """At the first step of a fresh start, claim the root, so that the old run is not resumed after a crash."""
-        if self._must_claim:
-            self._must_claim = False
-            checkpointer.claim(fresh=True)
+        """At the first step of a new run or a rollback, claim the root, so that a crash does not resume the old run."""
+        if self._claim is not None:
+            fresh, self._claim = self._claim, None
+            checkpointer.claim(fresh=fresh)
 
     def _changed(self, values: dict[str, Argument]) -> list[str]:
         return [name for name, value in values.items() if self._saved.get(name, value).text != value.text]
@@ -179,7 +297,7 @@ class RunArguments:
         names = self._changed(values)
         if self._saved_ranks != self._ranks:
             names = [name for name in names if not (values[name].follows_ranks or self._saved[name].follows_ranks)]
-        if self._resume or not names:
+        if self._resume is not None or not names:
             return None
         cause = " (a split or shuffle with no seed gives other data at each start)" if TRAINING_DATA in names else ""
         return (

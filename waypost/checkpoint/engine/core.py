@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from waypost.checkpoint import hooks
 from waypost.checkpoint.engine.session import Role, open_session
 from waypost.checkpoint.levels.node_store import root_digest
-from waypost.checkpoint.options import CheckpointerOptions
+from waypost.checkpoint.options import DIRECT_ADVICE, CheckpointerOptions
 from waypost.checkpoint.reports import ROOT, PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
 from waypost.checkpoint.restore.collective import CollectiveRestore
 from waypost.checkpoint.restore.driver import RestoreRequest
@@ -20,6 +20,7 @@ from waypost.checkpoint.state.start import first_seen, merged, start_of, was_see
 from waypost.checkpoint.state.streams import StreamGuard
 from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
+from waypost.runtime.patching import replaced
 from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.manifest import Identity, InitialSetup, Lineage, Manifest
 from waypost.universal_format.storage import Storage, Url
@@ -48,6 +49,9 @@ class Engine:
         # Whether `restore` refuses a run that is only in memory and began with other optimizer options. An adapter
         # that compares the run's arguments itself turns this off, and a launcher's program resumes on purpose.
         self.checks_options = not self._observers
+        self.advice = DIRECT_ADVICE
+        # True while the state is read for a preemption's save, so that an object in it can record that.
+        self.is_saving_for_preemption = False
         if installed.drill is not None:
             options, recorder = installed.drill(url, options)
             self._observers += [] if role is Role.ONE_SHOT else [recorder]
@@ -148,7 +152,7 @@ class Engine:
     def save(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, pin: bool = False
     ) -> SaveHandle:
-        if self._pass_boundary(step):
+        if self.pass_boundary(step):
             return self._save_for_preemption(step, metrics, pin)
         return self._started(self._saver.save(self.state, step, metrics, pin))
 
@@ -157,7 +161,7 @@ class Engine:
     ) -> SaveHandle:
         if not self.options.memory:
             raise UsageError("snapshot needs the memory level, which memory=False has turned off")
-        if self._pass_boundary(step):
+        if self.pass_boundary(step):
             return self._save_for_preemption(step, metrics, False)
         return self._started(self._saver.snapshot(self.state, step, metrics, block))
 
@@ -173,10 +177,27 @@ class Engine:
     def should_stop(self, step: int | None = None) -> bool:
         session = self._session
         is_boundary = session.preemption_save is None and step is not None and step != self._last_step
-        if is_boundary and self._pass_boundary(step):
+        if is_boundary and self.pass_boundary(step):
             self._save_for_preemption(step, None, False)
         session.stop_was_reported = session.preemption_save is not None
         return session.stop_was_reported
+
+    def pass_boundary(self, step: object) -> bool:
+        """Whether all ranks save at this step boundary, for a preemption or a launcher's pause.
+
+        Collective. An adapter may pass more boundaries within a step, as between an evaluation's batches. It is True
+        once, and the adapter must then call `stop_now`.
+        """
+        self.check_open()
+        self._last_step = step
+        if any(observer.boundary(self, step) for observer in self._observers):
+            self._session.signals.notice(hooks.PAUSE)
+        return self._session.pass_boundary(step)
+
+    def stop_now(self, step: int | None) -> None:
+        """Collective. Save for the preemption that `pass_boundary` has told of. The loop must then end."""
+        self._save_for_preemption(step, None, False)
+        self._session.stop_was_reported = True
 
     def preempt(self) -> None:
         self._session.signals.notice(0)
@@ -276,7 +297,9 @@ class Engine:
 
     def _restore(self, request: RestoreRequest, topic: str) -> CollectiveRestore:
         session = self._session
-        return CollectiveRestore(session.coordinator, session.storage, session.cluster, self.state, request, topic)
+        return CollectiveRestore(
+            session.coordinator, session.storage, session.cluster, self.state, request, topic, self.advice
+        )
 
     def _close(self, error: BaseException | None, *, deliberate: bool) -> None:
         if self.is_closed:
@@ -292,16 +315,9 @@ class Engine:
                 for observer in self._observers:
                     observer.closed(self, self._saver.unsaved_step)
 
-    def _pass_boundary(self, step: object) -> bool:
-        """Whether all ranks save at this step boundary, for a preemption or a launcher's pause."""
-        self.check_open()
-        self._last_step = step
-        if any(observer.boundary(self, step) for observer in self._observers):
-            self._session.signals.notice(hooks.PAUSE)
-        return self._session.pass_boundary(step)
-
     def _save_for_preemption(self, step: int | None, metrics: Mapping[str, Any] | None, pin: bool) -> SaveHandle:
-        handle = self._session.preemption_save = self._saver.save(self.state, step, metrics, pin, urgent=True)
+        with replaced(self, "is_saving_for_preemption", True):
+            handle = self._session.preemption_save = self._saver.save(self.state, step, metrics, pin, urgent=True)
         if self._session.preemption.is_pause:
             for observer in self._observers:
                 observer.paused(handle)

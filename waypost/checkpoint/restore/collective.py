@@ -14,6 +14,7 @@ from waypost import errors
 from waypost.checkpoint.coordination.coordinator import CollectiveRounds, Coordinator
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.parts import PartLocations, PartSummary, group_by_checkpoint, newer_than_root
+from waypost.checkpoint.options import DIRECT_ADVICE, Advice
 from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore
 from waypost.checkpoint.restore.match_result import checked_skip
@@ -138,6 +139,7 @@ def choose(
     step: int | None,
     failed: Collection[CandidateKey],
     resuming: bool,
+    advice: Advice = DIRECT_ADVICE,
 ) -> Choice:
     """Choose among the root's checkpoints and those on the nodes, leaving out the candidates that have `failed`."""
     if storage.exists(MANIFEST_FILE):
@@ -200,22 +202,22 @@ def choose(
         gone = [found for found in run.deleted if run.is_current(found) and order_of(found.identity) > taken]
         choice.skipped += [Skipped(storage.describe(found.path), "its folder was deleted") for found in gone]
     if choice.candidate is None and not failed:
-        _explain_none(run, step, resuming, choice, bool(options))
+        _explain_none(run, step, resuming, choice, bool(options), advice)
     return choice
 
 
 def _explain_none(
-    run: run_listing.RunListing, step: int | None, resuming: bool, choice: Choice, has_options: bool
+    run: run_listing.RunListing, step: int | None, resuming: bool, choice: Choice, has_options: bool, advice: Advice
 ) -> None:
     """Raise, unless it is right to begin at step 0 or the choice already says why there is nothing."""
     if (step is None and run.current) or (not has_options and (step is not None or not resuming)):
         run.choose(step)
     if step is None and (others := [found.step for found in reversed(run.own)]):
-        steps = f"restore(step=) returns to any of {errors.some_of(others)}"
+        steps = f"{advice.go_to_step.format('')} returns to any of {errors.some_of(others)}"
         if any(map(run.history.is_current, run.history.deleted)):
             raise errors.NotFoundError(
                 f"the checkpoints that the run at {run.url} would go on from have been deleted; {steps}, "
-                "and claim(fresh=True) begins at step 0"
+                f"and {advice.start_anew} begins at step 0"
             )
         choice.skipped.append(Skipped(f"the checkpoints at {run.url}", f"the run has begun anew since; {steps}"))
 
@@ -231,9 +233,10 @@ class CollectiveRestore:
         state: Any,
         request: RestoreRequest,
         topic: str,
+        advice: Advice = DIRECT_ADVICE,
     ) -> None:
         self._rounds, self._storage, self._cluster = CollectiveRounds(coordinator, topic), storage, cluster
-        self._state, self._request = state, request
+        self._state, self._request, self._advice = state, request, advice
         # Set by `run`: the restored checkpoint's manifest, the last choice that was made, and `MatchVerdict.is_whole`.
         self.manifest: Manifest | None = None
         self.choice = Choice(None)
@@ -374,9 +377,11 @@ class CollectiveRestore:
         nodes = [contents for _, contents in offers]
         if request.source and watch(partial(is_foreign, *request.source)):
             return Choice.only(Candidate("", request.step, None, True, foreign=True), failed)
-        choice: Choice = watch(lambda: choose(self._storage, nodes, request.step, failed, request.resuming))
+        choice: Choice = watch(
+            lambda: choose(self._storage, nodes, request.step, failed, request.resuming, self._advice)
+        )
         if choice.candidate is None and not failed:
-            watch(lambda: check_is_new(self._storage))
+            watch(lambda: check_is_new(self._storage, self._advice))
             if request.url is not None and not choice.history.fresh_start_was_requested:
-                watch(partial(check_has_no_foreign, request.url, request.storage_options))
+                watch(partial(check_has_no_foreign, request.url, request.storage_options, self._advice))
         return choice
