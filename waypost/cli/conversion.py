@@ -42,7 +42,7 @@ def convert(
     tp: Annotated[int | None, typer.Option(min=1, help="The target's tensor-parallel ranks.")] = None,
     pp: Annotated[int | None, typer.Option(min=1, help="The target's pipeline stages.")] = None,
     mesh: Annotated[str, typer.Option(help="For sharded and dcp: the ranks that cut each axis, as in 8 or 4x2.")] = "1",
-    shard_size: Annotated[str, typer.Option(metavar="SIZE", help="For hf: the most in one file.")] = "5GB",
+    shard_size: Annotated[str, typer.Option(metavar="SIZE", help="For hf, trainer: the most in one file.")] = "5GB",
     dtype: Annotated[str | None, typer.Option(help="Cast the model's floats, as in bfloat16.")] = None,
     master: Annotated[bool, typer.Option("--master", help="Take the fp32 master weights as the model's.")] = False,
     only: Only = None,

@@ -116,7 +116,8 @@ def convert(
     Args:
         source: A path or any fsspec URL. Its format is detected.
         target: A path or an S3 URL: a file for "safetensors" and "torch", and otherwise a folder.
-        to: "sharded", "zarr", "safetensors", "hf", "torch", "dcp", "deepspeed" or "megatron".
+        to: "sharded", "zarr", "safetensors", "hf", "peft", "trainer", "accelerate", "torch", "dcp",
+            "deepspeed" or "megatron".
         spec: A built-in spec's name or a YAML file for the source's layout. If only its whole side fits the source,
             it is applied to the target instead.
         to_spec: A spec for the target's layout.
@@ -132,7 +133,7 @@ def convert(
         dtype: Cast the model's floats, as in "bfloat16". Optimizer state keeps its dtype.
         only: Convert only these top-level keys, such as "model".
         mesh: For "sharded" and "dcp", how many ranks cut each axis, as in 8, "4x2" or (4, 2).
-        shard_size: For "hf", the most bytes in one file.
+        shard_size: For "hf" and "trainer", the most bytes in one file.
         memory: The budget for tensors in flight. Each 48 MiB gives one thread, up to 16.
         ray: The address of a Ray cluster to spread the work over, or "local".
         overwrite: Replace the checkpoint at `target`. Other files there stay.

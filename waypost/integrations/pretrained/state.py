@@ -21,7 +21,7 @@ from waypost.errors import UsageError
 from waypost.integrations.files import as_tensor, read_folder
 from waypost.integrations.pretrained.adapters import describe_adapter, describe_merge
 from waypost.integrations.pretrained.modules import is_a, modules_in, without_wrappers
-from waypost.reshard.files.side_files import CONFIG_FILE, is_processor_file
+from waypost.reshard.files.side_files import CONFIG_FILE, GENERATION_FILE, is_processor_file
 from waypost.reshard.model.pretrained import (
     PRETRAINED,
     PROCESSOR_FOLDER,
@@ -144,7 +144,7 @@ def _save_configs(model: Any, folder: str) -> None:
         try:
             deepcopy(generation).save_pretrained(folder)
         except ValueError:  # Saving is stricter than loading, and many published models fail its checks.
-            generation.to_json_file(os.path.join(folder, "generation_config.json"))
+            generation.to_json_file(os.path.join(folder, GENERATION_FILE))
 
 
 def _home_of(model: Any) -> Path | None:

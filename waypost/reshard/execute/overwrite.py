@@ -27,6 +27,14 @@ _WAYPOST_LOG = r"log/\d{18}\.json(\.[0-9a-f]{32}\.tmp)?"
 _ZARR_NODE = r"zarr\.json|c(\.\d+)*"
 _HUGGING_FACE = r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 _TRAINER = r"(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|trainer_state\.json"
+_ADAPTER = r"adapter_(model\.(safetensors|bin)|config\.json)"
+_TEMPLATES = r"additional_chat_templates/.*\.jinja"
+_ACCELERATE = (
+    r"(model|pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?\.(bin|safetensors)|scaler\.pt"
+    r"|(random_states|custom_checkpoint)_\d+\.pkl"
+)
+_FSDP_FOLDER = r"(pytorch_model_fsdp|optimizer)_\d+"
+_ENGINE_FOLDER = r"global_step\d+(_universal)?|pytorch_model(_\d+)?"
 _DCP = r"\.metadata|.*\.distcp"
 _MEGATRON_DIST = r"common\.pt|metadata\.json"
 _MEGATRON_RANKS = r"mp_rank_\d+(_\d+)*/(model_optim_rng|model_rng|optim|distrib_optim)\.pt"
@@ -53,6 +61,7 @@ def replaced_files(storage: Storage, output: Output) -> list[str]:
         )
     (files,) = found.values()
     own = {*files, *(path for path in tree.matching(f"{SIDE_FOLDER}/.*") if is_side_file(posixpath.basename(path)))}
+    own.update(tree.matching(*("/".join(map(re.escape, path.split("/"))) for path in output.carried)))
     if others := sorted({other for path in output.paths if (other := tree.obstacle_at(path, own))}):
         raise StorageError(
             f"{url} has {some_of(others, 4)} where the new checkpoint would go, and that is no part of the old one, so "
@@ -85,10 +94,15 @@ def _checkpoints_in(tree: "_FileTree", output: Output) -> dict[str, list[str]]:
         "a waypost run": _run_files(tree),
         "waypost": _checkpoint_files(tree),
         "Hugging Face": _hugging_face_files(tree),
+        "peft": _adapter_files(tree, tops),
         "torch.distributed.checkpoint": dcp + tree.matching(_MEGATRON_DIST) if dcp else [],
         "Megatron": tree.matching(*megatron),
         "DeepSpeed": tree.matching(*deepspeed),
     }
+    if training := _training_files(tree, has_weights=bool(found["Hugging Face"] or found["peft"])):
+        # Such a folder has its weights in any of these forms, or in several.
+        parts = (path for kind in ("Hugging Face", "peft", "DeepSpeed") for path in found.pop(kind))
+        found["the Trainer or Accelerate"] = sorted({*training, *parts})
     # A spec may give its ranks' files the names of any format.
     ranks = tree.matching(output.rank_files) if output.rank_files else []
     found = {kind: files for kind, files in found.items() if files}
@@ -129,9 +143,29 @@ def _checkpoint_files(tree: "_FileTree") -> list[str]:
 def _hugging_face_files(tree: "_FileTree") -> list[str]:
     if not (weights := tree.matching(_HUGGING_FACE)):
         return []
-    # The old optimizer would be resumed along with the new weights. Without one, trainer_state.json is only a log.
-    trainer = tree.matching(_TRAINER) if "optimizer.pt" in tree.names("") else []
-    return [*weights, *trainer, *filter(is_side_file, tree.names(""))]
+    return [*weights, *_side_files(tree)]
+
+
+def _adapter_files(tree: "_FileTree", tops: list[str]) -> list[str]:
+    # Further adapters have a folder each. So have a Trainer's checkpoints, so only those being written are replaced.
+    files = tree.matching(_ADAPTER, *(f"{re.escape(top)}/{_ADAPTER}" for top in tops))
+    return [*files, *_side_files(tree)] if files else []
+
+
+def _side_files(tree: "_FileTree") -> list[str]:
+    return [*filter(is_side_file, tree.names("")), *tree.matching(_TEMPLATES)]
+
+
+def _training_files(tree: "_FileTree", has_weights: bool) -> list[str]:
+    """The state that would be resumed along with new weights. With no optimizer, trainer_state.json is only a log."""
+    names = {*tree.names("")}
+    if not names & {"trainer_state.json", "random_states_0.pkl", "optimizer.pt"}:
+        return []
+    folders = tree.matching(f"{_FSDP_FOLDER}/{_DCP}", *(f"{_ENGINE_FOLDER}/{pattern}" for pattern in _DEEPSPEED))
+    has_state = names & {"optimizer.pt", "optimizer.bin", "random_states_0.pkl"}
+    if not (folders or (has_state and (has_weights or "pytorch_model_fsdp.bin" in names))):
+        return []
+    return [*folders, *tree.matching(_TRAINER, _ACCELERATE), *_side_files(tree)]
 
 
 class _FileTree:

@@ -15,7 +15,7 @@ from waypost.reshard.formats.registry import FORMATS, Format, format_named
 from waypost.reshard.formats.source import check_settings, read_source
 from waypost.reshard.model.arithmetic import FLOATS, cast
 from waypost.reshard.model.containers import tensors_in
-from waypost.reshard.model.contents import MODEL, Contents
+from waypost.reshard.model.contents import GENERATORS, MODEL, Contents
 from waypost.reshard.model.options import ReadOptions, WriteOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import SIDE_FOLDER, name_of
@@ -60,8 +60,10 @@ class ConversionPlan:
 def make_plan(request: ConversionRequest) -> ConversionPlan:
     source_options, target_options = request.source_options, request.target_options
     target = format_named(target_options.format)
+    source_options = replace(source_options, of_rank_zero=target.of_rank_zero)
     contents, folder, reverse = read_source(request.source, source_options, may_reverse=target_options.spec is None)
     config = _config_folder(source_options, contents)
+    target.prepare(contents, replace(source_options, spec=None) if reverse else source_options)
     if reverse:
         target_options = replace(target_options, spec=source_options.spec)
     if target_options.spec and target_options.spec.where == target.rank_spec:
@@ -90,7 +92,7 @@ def make_plan(request: ConversionRequest) -> ConversionPlan:
         why = "one file has no place for them; --config brings them back"
         contents.leave_behind(some_of(contents.side_files, 12), why)
     if contents.generators and not target.keeps_generators:
-        contents.leave_behind("the random generators", f"the {target_options.format} format has no place for them")
+        contents.leave_behind(GENERATORS, f"the {target_options.format} format has no place for them")
     if output.single_file:
         output.files[0].path = request.target.rstrip("/").rpartition("/")[2]
     stamps = [sorted(one.stamps.items()) for one in (folder, config) if one]
@@ -158,7 +160,7 @@ def _keep_only(contents: Contents, patterns: list[str]) -> None:
         if not any(fnmatchcase(key, pattern) for key in keys):
             raise NotFoundError(f"{contents.url} has no key {pattern!r} to keep; it has {some_of(keys)}")
     contents.keep_only(lambda key: any(fnmatchcase(key, pattern) for pattern in patterns), "--only leaves it out")
-    contents.generators = {}
+    contents.generators, contents.generators_by_rank = {}, list
     dropped = tuple(f"{key}/" for key in keys if not any(fnmatchcase(key, pattern) for pattern in patterns))
     contents.non_finite = [name for name in contents.non_finite if not f"{name}/".startswith(dropped)]
 

@@ -3,7 +3,7 @@
 A large file is a list of segments. All sizes are known in advance, so any range of it can be written on its own.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -88,12 +88,16 @@ class Output:
     closing_paths: Sequence[str] = ()
     # For a spec with ranks: a regular expression for each path level, matching the files of any number of ranks.
     rank_files: str | None = None
+    # Paths that the source has chosen, as a tokenizer's or a hook's. In a checkpoint they count as that one's own.
+    carried: Sequence[str] = ()
 
     @property
     def paths(self) -> list[str]:
         return [*(file.path for file in self.files), *self.closing_paths]
 
     @classmethod
-    def closed_by(cls, files: list[OutputFile], closing: Sequence[tuple[str, bytes]]) -> "Output":
+    def closed_by(
+        cls, files: list[OutputFile], closing: Sequence[tuple[str, bytes]], carried: Iterable[str] = ()
+    ) -> "Output":
         """An output whose closing files do not depend on the digests."""
-        return cls(files, lambda _: closing, closing_paths=[path for path, _ in closing])
+        return cls(files, lambda _: closing, closing_paths=[path for path, _ in closing], carried=list(carried))

@@ -18,6 +18,7 @@ from waypost.universal_format.checksums import refuse_lfs_pointer
 from waypost.universal_format.manifest import SIDE_FOLDER, Key
 
 CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
 _META_CONFIG_FILE = "params.json"
 _QUANTISER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _NAMES = (
@@ -56,7 +57,7 @@ def is_side_file(name: str) -> bool:
 
 
 def is_processor_file(name: str) -> bool:
-    return bool(re.fullmatch(_NAMES, name)) and name not in (CONFIG_FILE, "generation_config.json")
+    return bool(re.fullmatch(_NAMES, name)) and name not in (CONFIG_FILE, GENERATION_FILE)
 
 
 def checked_file_name(name: Any) -> str:

@@ -19,6 +19,7 @@ from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.hf_config import LM_HEAD, check_fit, naming_advice, tied_embedding, use_hf_names, with_sizes
 from waypost.reshard.model.optimizer_states import check_user_names, is_optimizer, optimizer_of
 from waypost.reshard.model.options import ReadOptions, WriteOptions
+from waypost.reshard.model.pretrained import HOW_TO_RECORD
 from waypost.reshard.model.tensors import Tensor
 
 _TRAINER_STATE, _OPTIMIZER_FILE, _SCHEDULER_FILE = "trainer_state.json", "optimizer.pt", "scheduler.pt"
@@ -94,12 +95,12 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     weights = {name: tensor for name, tensor in contents.weights.items() if embedding is None or name != LM_HEAD}
     if twice := [name for name in contents.ties() if embedding is None or name not in (LM_HEAD, embedding)]:
         contents.note(f"{some_of(twice)}: tied here, but not known to be tied by the config, so written as a copy")
-    files, closing = _lay_out_shards(weights, options.shard_bytes)
+    files, closing = lay_out_shards(weights, options.shard_bytes)
     others = {name: data for name, data in contents.side_files.items() if name != CONFIG_FILE}
     files += [OutputFile(name, [TensorSegment(data)]) for name, data in others.items()]
     if config or text:
         closing.append((CONFIG_FILE, text or json_bytes(config)))
-    return Output.closed_by(files, closing)
+    return Output.closed_by(files, closing, others)
 
 
 def _read_trainer(contents: Contents, folder: Folder, options: ReadOptions) -> list[str]:
@@ -144,10 +145,10 @@ def _convert_experts(contents: Contents, config: dict[str, Any], *, fuse: bool) 
 def _keep_weights(contents: Contents) -> None:
     if not contents.weights:
         raise UnsupportedError(f"{contents.url} has no key {MODEL!r} with weights; name the model's key with --model")
-    if any(".lora_A." in name for name in contents.model):
+    if any(".lora_A." in name or ".base_layer." in name for name in contents.model):
         raise UnsupportedError(
-            f"{contents.url} holds a PEFT adapter, which transformers cannot load as a model; merge it with peft's "
-            "merge_and_unload(), or convert --to safetensors"
+            f"{contents.url} holds a PEFT adapter without the settings that merge it. {HOW_TO_RECORD}; or merge it "
+            "with peft's merge_and_unload()"
         )
     contents.keep_only(MODEL.__eq__, "a Hugging Face model holds only weights")
     for name in [name for name, value in contents.model.items() if not isinstance(value, Tensor)]:
@@ -243,9 +244,7 @@ def _read_shards(folder: Folder, shards: _ShardFiles) -> dict[Any, Any]:
     return saved
 
 
-def _lay_out_shards(
-    weights: Mapping[str, Tensor], shard_bytes: int
-) -> tuple[list[OutputFile], list[tuple[str, bytes]]]:
+def lay_out_shards(weights: Mapping[str, Tensor], shard_bytes: int) -> tuple[list[OutputFile], list[tuple[str, bytes]]]:
     """The weight files, and their index if there are several. A tensor larger than a shard gets a file to itself."""
     shards: list[dict[str, Tensor]] = [{}]
     room = shard_bytes

@@ -3,6 +3,7 @@
 What is written is a run's root with one checkpoint, from which a `Checkpointer` resumes.
 """
 
+import re
 import uuid
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from waypost.reshard.files.file_tensors import FileTensor
 from waypost.reshard.files.folder import SourceLocation
 from waypost.reshard.files.inputs import BY_POSITION
 from waypost.reshard.files.output import Digests, Output, OutputFile, TensorSegment
-from waypost.reshard.model.contents import MODEL, Contents
+from waypost.reshard.model.contents import GENERATORS, MODEL, Contents
 from waypost.reshard.model.manifest_entries import FlatState, TensorByName, fill_from_entries, flatten
 from waypost.reshard.model.optimizer_states import name_numbered
 from waypost.reshard.model.options import ReadOptions, WriteOptions
@@ -37,7 +38,6 @@ from waypost.universal_format.transfer import ReadTarget
 from waypost.universal_format.writer import ManifestWriter, seal_within_limit
 from waypost.version import __version__
 
-_GENERATORS = "the random generators"
 _PER_RANK = "kept per rank; only the sharded form with a mesh of {} keeps every rank's"
 
 
@@ -78,6 +78,9 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
         contents.non_finite = list(manifest.non_finite)
         contents.note(f"{some_of(manifest.non_finite)}: saved with NaN or Inf")
     differing = [view.entries[name] for name in manifest.per_rank if name in view.entries and manifest.world_size > 1]
+    differing = [
+        replace(e, portable=True) if re.fullmatch(options.of_rank_zero, str(e.path[0])) else e for e in differing
+    ]
     portable = [entry.name for entry in differing if entry.portable]
     note = f"{some_of(portable)}: differed between ranks, and this is rank 0's"
     if portable:
@@ -89,7 +92,8 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
         paths = {entry.path for entry in own if not entry.portable}
         contents.per_rank_paths = [one.path for one in own if one.path in paths and not _lies_under(one.path, paths)]
     elif first.generators:
-        contents.leave_behind(_GENERATORS, _PER_RANK.format(manifest.world_size))
+        contents.leave_behind(GENERATORS, _PER_RANK.format(manifest.world_size))
+    contents.generators_by_rank = lambda: [reader.index_of_rank(rank).generators for rank in range(manifest.world_size)]
     tensor_of = cache(partial(NativeTensor, reader, view))
     contents.origin = _NativeSource(reader, _flat_of(entries, view.values, tensor_of), portable, note)
     fill_from_entries(contents, entries, view.values, tensor_of, options.model or MODEL)
@@ -126,7 +130,7 @@ def _restore_per_rank_state(
         own = _flat_of(mine, view.values, cache(partial(NativeTensor, reader, view)))
         held = [name for name in index.held if name in back.entries]
         ranks.append(_RankState(own, held + others, {} if only else index.generators))
-    kept = {*back.entries, *(() if only else [_GENERATORS])}
+    kept = {*back.entries, *(() if only else [GENERATORS])}
     contents.per_rank_paths[:] = [path for path in contents.per_rank_paths if path[0] not in keys]
     contents.left_behind[:] = [left for left in contents.left_behind if left.name not in kept]
     if origin.note in contents.notes and kept.issuperset(origin.portable):
@@ -226,7 +230,7 @@ def write_sharded(contents: Contents, options: WriteOptions) -> Output:
     if not ranks:
         if len(rank_coords) > 1 and contents.generators:
             contents.generators = {}
-            contents.leave_behind("the random generators", "they are one rank's, and the mesh has more")
+            contents.leave_behind(GENERATORS, "they are one rank's, and the mesh has more")
         held_names = flat.held if len(rank_coords) == 1 else []
         ranks = [_RankState(FlatState(), held_names, contents.generators)] * len(rank_coords)
     shares: list[list[tuple[TensorEntry, Box]]] = [[] for _ in rank_coords]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pkgutil import resolve_name
 from typing import NamedTuple, cast
 
@@ -49,9 +50,17 @@ class Format:
     writes_side_files: bool = False
     # The built-in spec by which the writer itself shards the model for `--tp` and `--pp`.
     rank_spec: str | None = None
+    # A `module:function` that changes the contents before `--only`, `--dtype` and the target's spec see them.
+    preparer: str | None = None
+    # Matches the keys of the state of which the framework saves only rank 0's value.
+    of_rank_zero: str = ReadOptions.of_rank_zero
 
     def read(self, source: SourceLocation, options: ReadOptions) -> Contents:
         return cast(Contents, resolve_name(f"{__package__}.{self.reader}")(source, options))
+
+    def prepare(self, contents: Contents, options: ReadOptions) -> None:
+        if self.preparer:
+            resolve_name(f"{__package__}.{self.preparer}")(contents, options)
 
     def write(self, contents: Contents, options: WriteOptions) -> Output:
         """Lay out the files. What the format cannot hold is taken out of `contents`, and recorded as left behind."""
@@ -102,6 +111,11 @@ _MEGATRON = Signs(
     probe=_is_megatron_torch_dist,
 )
 _RUN, _LATEST = r"log|manifest\.json", r"latest[^/]*"
+_AS_TRANSFORMERS = "stock.pretrained:as_transformers_model"
+# A framework's own folder. Its writer places every file, and `hf` reads the weights that it has.
+_stock = partial(Format, reader="hf:read", writes_side_files=True, preparer="stock.pretrained:take_files")
+_BESIDE_THE_WEIGHTS = r"(scheduler|scaler|registered)(_\d+)?|trainer|callbacks|accelerator|data"
+_training = partial(_stock, keeps_generators=True, of_rank_zero=_BESIDE_THE_WEIGHTS)
 
 # In the order in which help and errors list them.
 FORMATS = (
@@ -110,11 +124,22 @@ FORMATS = (
     ),
     Format("zarr", "native:read", "zarr:write", marker=r"manifest\.json|zarr\.json", keeps_generators=True),
     Format("safetensors", "single_file:read", "single_file:write_safetensors"),
-    Format("hf", "hf:read", "hf:write", _HF, marker=r"config\.json|[^/]*\.index\.json", writes_side_files=True),
+    _stock("hf", writer="hf:write", signs=_HF, marker=r"config\.json|[^/]*\.index\.json", preparer=_AS_TRANSFORMERS),
+    _stock("peft", writer="stock.peft:write", marker=r"adapter_config\.json"),
+    _training("trainer", writer="stock.trainer:write", marker=r"trainer_state\.json"),
+    _training("accelerate", writer="stock.accelerate:write", marker=r"pytorch_model(_fsdp)?\.bin"),
     TORCH := Format("torch", "single_file:read", "single_file:write_torch"),
     Format("dcp", "dcp.reader:read", "dcp.writer:write", _DCP, marker=r"\.metadata", takes_mesh=True),
     DEEPSPEED := Format("deepspeed", "deepspeed.reader:read", "deepspeed.writer:write", _DEEPSPEED, marker=_LATEST),
-    Format("megatron", "megatron.reader:read", "megatron.writer:write", _MEGATRON, _LATEST, rank_spec="megatron"),
+    Format(
+        "megatron",
+        "megatron.reader:read",
+        "megatron.writer:write",
+        _MEGATRON,
+        _LATEST,
+        rank_spec="megatron",
+        preparer=_AS_TRANSFORMERS,
+    ),
 )
 DETECTION_ORDER = sorted(((one.signs, one) for one in FORMATS if one.signs), key=lambda pair: pair[0].priority)
 _MARKERS = re.compile("|".join(one.marker for one in FORMATS if one.marker))

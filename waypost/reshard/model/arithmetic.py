@@ -40,6 +40,11 @@ def numbers_of(elements: Array, dtype: str) -> Array:
     return elements.view(dtype)
 
 
+def floats_of(tensor: Tensor, box: Box | None = None) -> Array:
+    """Read a box as numbers that NumPy computes with at full speed: float32, or float64 if the tensor is that."""
+    return numbers_of(tensor.read(box), tensor.dtype).astype(np.float64 if tensor.itemsize == 8 else np.float32)
+
+
 def scalar_of(tensor: Tensor) -> Any:
     """Read a tensor of one element, and return its Python value."""
     return numbers_of(tensor.read(), tensor.dtype).item()
@@ -81,13 +86,16 @@ def _check_alike(copies: Sequence[tuple[str, Tensor]], what: str) -> None:
             raise MismatchError(f"{what} is {first} in {where} but {other} in {other_place}")
 
 
-class _Slabwise(Tensor):
-    """A tensor that is computed one slab at a time. `widest` is the largest item size of its temporaries."""
+class Slabwise(Tensor):
+    """A tensor that is computed one slab at a time. `widest` is the largest item size of its temporaries.
+
+    It has the shape of its first input, unless it is given one.
+    """
 
     holds_slab = True
 
-    def __init__(self, dtype: str, inputs: Sequence[Tensor], widest: int) -> None:
-        super().__init__(dtype, inputs[0].shape, inputs)
+    def __init__(self, dtype: str, inputs: Sequence[Tensor], widest: int, shape: Sequence[int] | None = None) -> None:
+        super().__init__(dtype, inputs[0].shape if shape is None else shape, inputs)
         self._widest = widest
 
     @abstractmethod
@@ -99,7 +107,7 @@ class _Slabwise(Tensor):
                 self._fill_slab(slab, view_of(out, slab, box.offset))
 
 
-class _Cast(_Slabwise):
+class _Cast(Slabwise):
     def __init__(self, inner: Tensor, dtype: str, what: str) -> None:
         super().__init__(dtype, [inner], max(inner.itemsize, DTYPES[dtype].itemsize, 4))
         self._what = what
@@ -118,7 +126,7 @@ class _Cast(_Slabwise):
             raise MismatchError(f"{self._what} has values too large for {self.dtype}; choose a wider dtype")
 
 
-class _Replicas(_Slabwise):
+class _Replicas(Slabwise):
     def __init__(self, copies: Sequence[tuple[str, Tensor]], what: str) -> None:
         super().__init__(copies[0][1].dtype, [tensor for _, tensor in copies], copies[0][1].itemsize)
         self._places, self._what = [where for where, _ in copies], what
@@ -138,7 +146,7 @@ def same_bits(first: Array, second: Array) -> bool:
     return bool(np.array_equal(first.reshape(-1).view(np.uint8), second.reshape(-1).view(np.uint8)))
 
 
-class _Average(_Slabwise):
+class _Average(Slabwise):
     def __init__(self, copies: Sequence[Tensor]) -> None:
         super().__init__(copies[0].dtype, copies, 16)
 

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from waypost.errors import UnsupportedError
+from waypost.reshard.model.pretrained import ModelRecord
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import Entry, Key, Lineage, Path
 
@@ -15,6 +16,8 @@ MASTER = "master"
 STEP = "step"
 # The key for state that is kept although it could not be mapped to parameters or ranks.
 UNMAPPED = "unmapped"
+# Their name in the list of what is left behind.
+GENERATORS = "the random generators"
 
 
 class LeftBehind(NamedTuple):
@@ -81,6 +84,9 @@ class Contents:
     parameters: set[str] = field(default_factory=set)
     # Hugging Face's config and tokenizer files, as bytes.
     side_files: dict[str, Tensor] = field(default_factory=dict)
+    # What the source records of the transformers or peft model that `model` is or holds, and of the run's layout.
+    pretrained: ModelRecord | None = None
+    layout: str = "plain"
     notes: list[str] = field(default_factory=list)
     left_behind: list[LeftBehind] = field(default_factory=list)
     # What only waypost's own forms record.
@@ -88,6 +94,8 @@ class Contents:
     metrics: dict[str, float] = field(default_factory=dict)
     lineage: Lineage = field(default_factory=Lineage)
     generators: dict[str, Any] = field(default_factory=dict)
+    # Reads the generators of each rank that saved. `generators` is set only where that was one rank.
+    generators_by_rank: Callable[[], list[dict[str, Any]]] = list
     non_finite: list[str] = field(default_factory=list)
     # The paths that a run of one rank marked as PerRank. A writer that keeps the mark removes its path.
     per_rank_paths: list[Path] = field(default_factory=list)

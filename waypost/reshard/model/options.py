@@ -35,6 +35,8 @@ class ReadOptions:
     storage_options: Mapping[str, Any] | None = None
     # The user confirms that the loading optimizer lists its parameters in the same order as the saved one.
     by_position: bool = False
+    # Matches the keys of which rank 0's value is taken, although it is not every rank's.
+    of_rank_zero: str = "(?!)"
 
     def names_for(self, key: str) -> Sequence[str] | None:
         names = self.parameter_names

@@ -10,16 +10,16 @@ from msgspec import Struct
 
 PRETRAINED = "pretrained"
 RECORD_FILE = "record.json"
-# What is saved under this key are the files that Accelerate's save hooks wrote.
-HOOK_FILES = "hook_files"
+PROCESSOR_FOLDER = "processor/"
+HOW_TO_RECORD = (
+    "If it is of a waypost run, resume that and save once: the adapters record them, and a Checkpointer does if its "
+    "state has waypost.integrations.pretrained.pretrained_state"
+)
 
 
 def model_folder(key: str) -> str:
     """The prefix of the files that belong to the module under `key`: its config and its generation config."""
     return f"models/{key}/"
-
-
-PROCESSOR_FOLDER = "processor/"
 
 
 class LoraRecord(Struct, omit_defaults=True):

@@ -1,0 +1,71 @@
+"""Writing a folder that `accelerator.load_state` reads, from a run of waypost's Accelerate adapter."""
+
+from collections import OrderedDict
+
+from waypost.errors import UnsupportedError
+from waypost.reshard.files.output import Output, OutputFile
+from waypost.reshard.formats.deepspeed.layout import ENGINE
+from waypost.reshard.formats.stock.layouts import deepspeed_files, fsdp_files, layout_of, state_of
+from waypost.reshard.formats.stock.peft import output_of
+from waypost.reshard.formats.stock.pretrained import files_of
+from waypost.reshard.formats.stock.training import check_whole, numbered, position_in, take_generators, torch_file
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
+from waypost.reshard.model.options import WriteOptions
+
+_EXTRAS = "accelerator"
+
+
+def write(contents: Contents, options: WriteOptions) -> Output:
+    check_whole(contents)
+    if not contents.model:
+        raise UnsupportedError(f"{contents.url} has no key {MODEL!r} with weights; name the model's key with --model")
+    layout, generators, keys = layout_of(contents, options), take_generators(contents), contents.state_keys()
+    extras = found if isinstance(found := contents.rest.get(_EXTRAS), dict) else {}
+    models, optimizers, schedulers, registered = (
+        numbered(keys, stem) for stem in (MODEL, OPTIMIZER, "scheduler", "registered")
+    )
+    files = _model_files(contents, layout, models, optimizers)
+    files += [torch_file(f"{key}.bin", state_of(contents, key)) for key in schedulers.values()]
+    files += [torch_file(f"custom_checkpoint_{at}.pkl", state_of(contents, key)) for at, key in registered.items()]
+    files += [torch_file("scaler.pt", state_of(contents, "scaler"))] if "scaler" in keys else []
+    for rank, (python, numpy, cpu, cuda) in enumerate(generators):
+        states = {"step": extras.get("step", 0), "random_state": python, "numpy_random_seed": numpy}
+        states |= {"torch_manual_seed": cpu} | ({"torch_cuda_manual_seed": cuda} if cuda else {})
+        files.append(torch_file(f"random_states_{rank}.pkl", states))
+    _note_position(contents)
+    kept = {_EXTRAS, "scaler", *(key for one in (models, optimizers, schedulers, registered) for key in one.values())}
+    kept |= {ENGINE} if layout == "deepspeed" else set()
+    contents.keep_only(kept.__contains__, "accelerator.load_state has no place for it")
+    # What the save hooks wrote comes first, since the load hooks read it.
+    hooks = files_of(extras.get("files") or {})
+    return output_of(contents, [file for file in files if file.path not in hooks], [], hooks)
+
+
+def _model_files(
+    contents: Contents, layout: str, models: dict[int, str], optimizers: dict[int, str]
+) -> list[OutputFile]:
+    if layout == "deepspeed":
+        if len(models) > 1:
+            raise UnsupportedError(f"{contents.url} has several models, and DeepSpeed's files are written for one")
+        return deepspeed_files(contents, "pytorch_model")
+    files = []
+    for kind, keys in ((MODEL, models), (OPTIMIZER, optimizers)):
+        for number, key in keys.items():
+            state = state_of(contents, key, by_name=layout != "plain")
+            if layout != "plain":
+                files += fsdp_files(contents, layout, number, kind, state)
+            elif kind == MODEL:
+                # Unlike safetensors, torch's file holds ties and extra state.
+                files.append(torch_file(f"pytorch_{key}.bin", OrderedDict(state)))
+            else:
+                files.append(torch_file(f"{key}.bin", state))
+    return files
+
+
+def _note_position(contents: Contents) -> None:
+    if position := position_in(contents):
+        roughly = "" if position["is_exact"] else " The run was resized in this epoch, so that is only near the place."
+        contents.note(
+            f"load_state restores no position: the run is in epoch {position['epoch']}, of which "
+            f"accelerator.skip_first_batches should skip {position['batches']}.{roughly}".removesuffix(".")
+        )

@@ -1,0 +1,133 @@
+"""Opening what a run has stored of its transformers model, and making that model the contents' own."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from waypost.errors import CorruptError, UnsupportedError, some_of
+from waypost.reshard.files.folder import decode_json
+from waypost.reshard.files.side_files import CONFIG_FILE, checked_file_name, json_bytes, quantisation_of
+from waypost.reshard.formats.stock.merging import merged
+from waypost.reshard.model.contents import MODEL, Contents
+from waypost.reshard.model.dequantising import dequantise
+from waypost.reshard.model.options import ReadOptions
+from waypost.reshard.model.pretrained import (
+    PRETRAINED,
+    PROCESSOR_FOLDER,
+    RECORD_FILE,
+    ModelRecord,
+    PretrainedRecord,
+    model_folder,
+)
+from waypost.reshard.model.tensors import Constant, Tensor
+
+_QUANTISATION = "quantization_config"
+
+
+def take_files(contents: Contents, options: ReadOptions) -> None:
+    """Turn the state's `pretrained` key into side files and a record. The files of `--config` come first."""
+    held = contents.rest.get(PRETRAINED)
+    if not isinstance(held, dict) or RECORD_FILE not in held:
+        return
+    del contents.rest[PRETRAINED]
+    try:
+        record = msgspec.json.decode(_checked(held[RECORD_FILE]).read().tobytes(), type=PretrainedRecord)
+    except msgspec.DecodeError as error:
+        raise CorruptError(f"{contents.url} has a malformed {PRETRAINED}/{RECORD_FILE}: {str(error)[:200]}") from None
+    # Another key, such as averaged weights, may hold a copy of the model.
+    key = options.model if options.model in record.models else MODEL
+    if key != (options.model or MODEL) and not contents.model.keys() <= {*contents.rest.get("saved_model", ())}:
+        return
+    contents.pretrained, contents.layout = record.models.get(key), record.layout
+    given = contents.side_files if options.config else {}
+    if not given.keys() - {CONFIG_FILE}:
+        for folder in (model_folder(key), PROCESSOR_FOLDER):
+            found = {name.removeprefix(folder): held[name] for name in map(str, held) if name.startswith(folder)}
+            contents.side_files |= files_of(found)
+        contents.side_files |= given
+        for note in record.notes:
+            contents.note(note[:500])
+    if config := config_of(contents):
+        contents.config = contents.config | config
+    if "auto_map" in config:
+        contents.note("the model has code of its own, which is never carried over; copy its .py files to the target")
+
+
+def files_of(held: dict[Any, Any]) -> dict[str, Tensor]:
+    """The files that a state holds as tensors of bytes."""
+    return {checked_file_name(name): _checked(data) for name, data in held.items()}
+
+
+def _checked(data: Any) -> Tensor:
+    if not isinstance(data, Tensor) or data.dtype != "uint8":
+        raise CorruptError("the checkpoint is malformed: one of its files is no tensor of bytes")
+    return data
+
+
+def config_of(contents: Contents) -> dict[str, Any]:
+    if CONFIG_FILE not in contents.side_files:
+        return {}
+    config = decode_json(contents.side_files[CONFIG_FILE].read().tobytes(), f"the {CONFIG_FILE} of {contents.url}")
+    return config if isinstance(config, dict) else {}
+
+
+def as_transformers_model(contents: Contents, options: ReadOptions) -> None:
+    """Leave only the transformers model that the saved module is or holds, with its adapters merged."""
+    take_files(contents, options)
+    # With a spec, the user has renamed the weights already.
+    if (record := contents.pretrained) is None or options.spec is not None:
+        return
+    config, model = config_of(contents), dict(contents.model)
+    before = config
+    if record.merge is not None:
+        config = _dequantise(contents, model, config)
+        model = merged(model, record.merge, contents)
+    if outside := [f"{MODEL}/{name}" for name in model if not name.startswith(record.prefix)]:
+        contents.leave_behind(some_of(outside), f"it is no part of the transformers model, {record.prefix[:-1]}")
+    if parted := _parted_ties(model, record):
+        # An encoder-decoder also takes the flag to scale its outputs. transformers never ties weights that differ.
+        config = config if config.get("is_encoder_decoder") else _changed(config, "tie_word_embeddings", False)
+        contents.note(f"{some_of(parted)}: trained apart from the weight that the config tied it to, and so not tied")
+    inner = {name.removeprefix(record.prefix): model[name] for name in model if name.startswith(record.prefix)}
+    if inner.keys() != contents.model.keys():
+        contents.keep_only(MODEL.__eq__, "only the model's weights are exported")
+    contents.model = inner if parted else without_tied(inner, record, record.prefix)
+    if config != before:
+        contents.side_files[CONFIG_FILE] = Constant(np.frombuffer(json_bytes(config), np.uint8))
+        contents.config = {key: value for key, value in contents.config.items() if key not in before} | config
+
+
+def _parted_ties(model: dict[str, Any], record: ModelRecord) -> list[str]:
+    """The weights that transformers would tie, and that are not one tensor."""
+    pairs = ((name, owner) for name, owner in record.tied.items() if name in model and owner in model)
+    return [name.removeprefix(record.prefix) for name, owner in pairs if model[name] is not model[owner]]
+
+
+def without_tied(model: dict[str, Any], record: ModelRecord, removed: str = "") -> dict[str, Any]:
+    """The weights that `save_pretrained` writes. `removed` is the prefix that the names in `model` have lost."""
+    tied = {name.removeprefix(removed): owner.removeprefix(removed) for name, owner in record.tied.items()}
+    return {
+        name: one for name, one in model.items() if tied.get(name, name) == name or model.get(tied[name]) is not one
+    }
+
+
+def _dequantise(contents: Contents, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """Make floats of a quantised base in `model`, and return the config that goes with them."""
+    if (method := quantisation_of(contents)) not in (None, "bitsandbytes"):
+        raise UnsupportedError(
+            f"{contents.url} has a base that is quantised with {method}, into which no adapter is merged; "
+            "convert --to peft, and merge that into the base as it was before it was quantised"
+        )
+    dtype = config.get("dtype") if config.get("dtype") in ("bfloat16", "float16") else "float32"
+    if names := dequantise(model, str(dtype)):
+        contents.note(f"{len(names)} weights of the base were quantised, and are written as floats")
+    return _changed(config, _QUANTISATION, None)
+
+
+def _changed(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """The config with `key` set, or for None removed, also in that of the text model inside it."""
+    changed = {name: held for name, held in config.items() if name != key} | ({} if value is None else {key: value})
+    if isinstance(inner := config.get("text_config"), dict):
+        changed["text_config"] = _changed(inner, key, value)
+    return changed if config else config

@@ -1,0 +1,138 @@
+"""Writing a `checkpoint-N` folder, from which transformers' own Trainer continues a run of waypost's."""
+
+import json
+import re
+import sys
+from typing import Any
+
+from waypost.errors import CorruptError, UnsupportedError
+from waypost.reshard.files.output import Output, OutputFile
+from waypost.reshard.formats.deepspeed.layout import ENGINE
+from waypost.reshard.formats.hf import lay_out_shards
+from waypost.reshard.formats.stock import peft
+from waypost.reshard.formats.stock.layouts import deepspeed_files, fsdp_files, layout_of, state_of
+from waypost.reshard.formats.stock.pretrained import without_tied
+from waypost.reshard.formats.stock.training import check_whole, position_in, take_generators, torch_file
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
+from waypost.reshard.model.options import WriteOptions
+from waypost.reshard.model.pretrained import ModelRecord
+from waypost.reshard.model.tensors import Tensor
+
+_PROGRESS, _CALLBACKS = "trainer", "callbacks"
+_SMALL_FILES = {"scheduler": "scheduler.pt", "scaler": "scaler.pt"}
+# The fields of TrainerState that follow from the arguments. The Trainer goes by the saved ones after a resume.
+_FROM_ARGUMENTS = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "train_batch_size")
+_ANY_POSITION = "any_position"
+
+
+def write(contents: Contents, options: WriteOptions) -> Output:
+    check_whole(contents)
+    progress = contents.rest.get(_PROGRESS)
+    if not (isinstance(progress, dict) and isinstance(progress.get("state"), str) and contents.model):
+        raise UnsupportedError(f"{contents.url} was not saved by waypost's Trainer; --to hf writes the model alone")
+    layout, generators = layout_of(contents, options), take_generators(contents)
+    _check_position(contents, options)
+    state = _trainer_state(contents, progress, len(generators))
+    files = [torch_file(name, state_of(contents, key)) for key, name in _SMALL_FILES.items() if key in contents.rest]
+    for rank, (python, numpy, cpu, cuda) in enumerate(generators):
+        states = {"python": python, "numpy": numpy, "cpu": cpu}
+        states |= {"cuda": cuda if generators[1:] else cuda[0]} if cuda else {}
+        files.append(torch_file(f"rng_state_{rank}.pth" if generators[1:] else "rng_state.pth", states))
+    if OPTIMIZER not in contents.state_keys():
+        raise UnsupportedError(f"{contents.url} has no {OPTIMIZER}; --to hf writes the model alone")
+    if layout == "plain":
+        files.append(torch_file("optimizer.pt", state_of(contents, OPTIMIZER)))
+    elif layout == "deepspeed":
+        files += deepspeed_files(contents)
+    else:
+        files += fsdp_files(contents, layout, 0, OPTIMIZER, state_of(contents, OPTIMIZER, by_name=True))
+    closing, sides = _add_weights(contents, layout, options.shard_bytes, files)
+    kept = {MODEL, OPTIMIZER, _PROGRESS, _CALLBACKS, *_SMALL_FILES, *([ENGINE] if layout == "deepspeed" else [])}
+    contents.keep_only(lambda key: key != "data", "the Trainer works the position out from the step")
+    contents.keep_only(kept.__contains__, "the Trainer's own checkpoints have no place for it")
+    return peft.output_of(contents, files, [*closing, ("trainer_state.json", state)], sides)
+
+
+def _add_weights(
+    contents: Contents, layout: str, shard_bytes: int, files: list[OutputFile]
+) -> tuple[list[tuple[str, bytes]], dict[str, Tensor]]:
+    """Add the model's or the adapters' weights to `files`. Returns the closing files, and the side files to write."""
+    record, closing, for_fsdp = contents.pretrained or ModelRecord(), [], dict(contents.model)
+    adapters = {name: adapter for name, adapter in record.adapters.items() if adapter.refusal is None}
+    has_adapters = bool(record.adapters) or any(".base_layer." in name for name in contents.model)
+    is_whole = True
+    if adapters:
+        saved = peft.adapter_files(contents, adapters)
+        files += saved.weights
+        closing += saved.configs
+        # What was trained outside the adapters is restored only from a file of the whole model.
+        is_whole = len(adapters) < len(record.adapters) or bool(peft.trained_besides(contents, saved.names))
+        if not is_whole and layout != "deepspeed":
+            peft.keep_names(contents, saved.names)
+        # Under FSDP, Accelerate goes by the model's names or by peft's, depending on its release and the layout.
+        by_peft = peft.tensors_of(contents, adapters.get("default") or next(iter(adapters.values())))
+        for_fsdp = by_peft | contents.model
+    if layout.startswith("fsdp"):
+        files += fsdp_files(contents, layout, 0, MODEL, for_fsdp)
+    if is_whole and layout in ("plain", "fsdp_full"):
+        for name in contents.model.keys() - contents.weights.keys():
+            if contents.model[name] is not None:
+                raise UnsupportedError(f"{MODEL}/{name} is no plain tensor, and the Trainer's files hold only those")
+        # The Trainer looks for the shards of a whole model only if that has no adapters.
+        shards, index = lay_out_shards(
+            without_tied(contents.weights, record), sys.maxsize if has_adapters else shard_bytes
+        )
+        files += shards
+        closing += index
+    is_transformers = not (has_adapters or record.prefix)
+    return closing, dict(contents.side_files) if is_transformers else peft.processor_files(contents)
+
+
+def _check_position(contents: Contents, options: WriteOptions) -> None:
+    contents.parameters.add(_ANY_POSITION)
+    position = position_in(contents)
+    if position and (position["step_offset"] or not position["is_exact"]) and not options.settings.get(_ANY_POSITION):
+        later = "" if position["step_offset"] else "convert a step of a later epoch, or "
+        raise UnsupportedError(
+            f"the run in {contents.url} has changed its batch size or its number of ranks, so the Trainer, which "
+            f"works the place in the data out from the step, would repeat or skip samples; {later}accept that with "
+            f"--set {_ANY_POSITION}=true"
+        )
+
+
+def _trainer_state(contents: Contents, progress: dict[str, Any], ranks: int) -> bytes:
+    try:
+        state = json.loads(progress["state"])
+        state["total_flos"] += progress["flos"] * ranks
+        state |= _from_arguments(contents, progress)
+        state["stateful_callbacks"] = _callback_states(contents.rest.get(_CALLBACKS, {}))
+        step, best = state["global_step"], state["best_global_step"]
+        text = json.dumps(state, indent=2, sort_keys=True)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise CorruptError(f"{contents.url} has a malformed {_PROGRESS}: {str(error)[:200]}") from None
+    if best not in (None, step):
+        contents.note(
+            f"the best model so far is that of step {best}; for load_best_model_at_end to find it, also convert "
+            f"--step {best} to checkpoint-{best} in the same output_dir"
+        )
+    return f"{text}\n".encode()
+
+
+def _from_arguments(contents: Contents, progress: dict[str, Any]) -> dict[str, Any]:
+    if "stock" not in progress:
+        raise UnsupportedError(
+            f"{contents.url} does not record the batch size and the steps between logs, evaluations and saves, which "
+            "the Trainer takes from a checkpoint; resume the run with this release of waypost, and save once"
+        )
+    recorded = json.loads(progress["stock"])
+    return {name: recorded[name] for name in _FROM_ARGUMENTS}
+
+
+def _callback_states(saved: dict[str, Any]) -> dict[str, Any]:
+    """The callbacks by class name, with a list where there are several. The Trainer needs its own control there too."""
+    by_class: dict[str, list[Any]] = {}
+    for name, state in saved.items():
+        repeated = re.fullmatch(r"(.*)_\d+", name)
+        by_class.setdefault(repeated[1] if repeated and repeated[1] in saved else name, []).append(state)
+    states = {name: found if found[1:] else found[0] for name, found in by_class.items()}
+    return states | {"TrainerControl": {"args": {}, "attributes": {}}}
