@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from waypost.checkpoint import hooks
+from waypost.checkpoint.coordination.coordinator import CollectiveRounds
 from waypost.checkpoint.engine.session import Role, open_session
 from waypost.checkpoint.levels.node_store import root_digest
 from waypost.checkpoint.options import DIRECT_ADVICE, CheckpointerOptions
 from waypost.checkpoint.reports import ROOT, PreemptionReport, RestoreReport, SaveHandle, SaveReport, Stats
-from waypost.checkpoint.restore.collective import CollectiveRestore
-from waypost.checkpoint.restore.driver import RestoreRequest
+from waypost.checkpoint.restore.collective import BeforeRead, CollectiveRestore
+from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.checkpoint.state.start import first_seen, merged, start_of, was_seen
 from waypost.checkpoint.state.streams import StreamGuard
@@ -23,6 +24,7 @@ from waypost.errors import UsageError
 from waypost.runtime.patching import replaced
 from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.manifest import Identity, InitialSetup, Lineage, Manifest
+from waypost.universal_format.reader import CheckpointReader
 from waypost.universal_format.storage import Storage, Url
 
 T = TypeVar("T")
@@ -50,6 +52,8 @@ class Engine:
         # that compares the run's arguments itself turns this off, and a launcher's program resumes on purpose.
         self.checks_options = not self._observers
         self.advice = DIRECT_ADVICE
+        # Called by each `restore`, between finding that a checkpoint fits and reading it.
+        self.before_read: BeforeRead | None = None
         # True while the state is read for a preemption's save, so that an object in it can record that.
         self.is_saving_for_preemption = False
         if installed.drill is not None:
@@ -66,7 +70,8 @@ class Engine:
         self.start: InitialSetup | None = start_of(state)
         if not trains or was_seen(session.root):
             self.start = first_seen(session.root, self.start)
-        self._restores = self._claims = 0
+        self._restores = self._claims = self._peeks = 0
+        self._adapter_rounds = CollectiveRounds(session.coordinator, "adapter")
         # The step of the last boundary.
         self._last_step: object = None
         _engines[id(self)] = self
@@ -132,7 +137,7 @@ class Engine:
         request = replace(request, storage_options=self.options.storage_options, checks_options=self.checks_options)
         restore = self._restore(request, f"restore-{self._restores}")
         try:
-            report = restore.run()
+            report = restore.run(self.before_read)
         finally:
             self._saver.note_damaged(restore.choice.damaged)
         self.resume_from(restore.manifest, is_rollback=step is not None)
@@ -274,19 +279,42 @@ class Engine:
             start = merged(manifest.lineage.start, self.start)
             self._saver.lineage = Lineage(manifest.identity, manifest.lineage.events, start)
 
-    def note_loaded(self) -> None:
-        """Tell the observers that the program has resumed from the root by other means than `restore`."""
+    def note_loaded(self, report: RestoreReport | None = None) -> None:
+        """Tell the observers that the program has resumed by other means than `restore`."""
+        if report is not None:
+            self._saver.outcomes.stats.last_restore = report
         for observer in self._observers:
-            observer.restored(self, RestoreReport(found=True, level=ROOT))
+            observer.restored(self, report or RestoreReport(found=True, level=ROOT))
+
+    def peek(self, key: str, item: str) -> tuple[Manifest, Any] | None:
+        """Collective. The manifest of what `restore` would take, and its `state[key].get(item)`. None for a new run."""
+        self.drain()
+        self._peeks += 1
+        return self._restore(RestoreRequest(), f"peek-{self._peeks}").peek(key, item)
+
+    def match_foreign(
+        self, reader: CheckpointReader, state: Any, skip: Sequence[str], check: Callable[[list[str], list[str]], None]
+    ) -> Callable[[], None]:
+        """Collective. Match some live objects with another framework's checkpoint, and return what fills them.
+
+        Floats are cast, and the generators left alone. `check` judges the missing and the unexpected names.
+        """
+        self.drain()
+        request = RestoreRequest(strict=False, skip=skip, cast=True, generators=False, resuming=False)
+        restore = StateRestore(self._adapter_rounds, state, request, "the checkpoint", prefetched=True)
+        restore.prepare(lambda: reader)
+        self.check_on_every_rank("matching names", lambda: check(restore.result.missing, restore.verdict.unexpected))
+        return restore.apply
 
     def check_on_every_rank(self, doing: str, check: Callable[[], None]) -> None:
-        """Collective. If `check` raises on any rank, all raise. `doing` may be used once after each restore."""
-        self._session.coordinator.gather_decide(f"{doing}-{self._restores}", doing, check, lambda offers: offers)
+        """Collective. If `check` raises on any rank, all raise."""
+        self._adapter_rounds.run(doing, check)
 
     def decide_on_rank_zero(self, doing: str, decide: Callable[[], T]) -> T:
         """Collective. Rank 0 runs `decide` under the storage deadline, and all ranks get its result or its error."""
-        coordinator = self._session.coordinator
-        return coordinator.gather_decide(doing, doing, lambda: None, lambda _: [coordinator.watch(decide)] * self.size)
+        rounds = self._adapter_rounds
+        decided: T = rounds.run(doing, lambda: None, lambda _: rounds.watch(decide), (Any, Any))
+        return decided
 
     def persist_snapshot(self) -> SaveReport | None:
         """Collective. Commit the newest whole snapshot that the nodes hold, without the program that took it.

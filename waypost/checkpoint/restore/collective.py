@@ -16,8 +16,9 @@ from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.levels.parts import PartLocations, PartSummary, group_by_checkpoint, newer_than_root
 from waypost.checkpoint.options import DIRECT_ADVICE, Advice
 from waypost.checkpoint.reports import RestoreReport, Skipped
-from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore
+from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore, load_values
 from waypost.checkpoint.restore.match_result import checked_skip
+from waypost.checkpoint.state.containers import ABSENT
 from waypost.checkpoint.state.start import differences
 from waypost.checkpoint.state.walk import checked_state
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
@@ -35,6 +36,8 @@ T = TypeVar("T")
 
 _log = logging.getLogger("waypost")
 _MAX_REMOVED = 8
+# Gets the checkpoint that is about to be read, and the function that runs a read under the deadline.
+BeforeRead = Callable[[CheckpointReader, Callable[[Callable[[], Any]], Any]], None]
 _FOLLOWS_DELETED = "it follows a checkpoint whose folder was deleted; name its step to take it all the same"
 # A candidate's path, and whether it is committed. Both count, since the nodes' copy may be lost just because the root
 # has taken it.
@@ -246,10 +249,11 @@ class CollectiveRestore:
         # The tensors that a damaged checkpoint was read into before the damage showed.
         self._dirty: set[str] = set()
 
-    def run(self) -> RestoreReport:
+    def run(self, before_read: BeforeRead | None = None) -> RestoreReport:
+        """`before_read` is called on every rank once a checkpoint is known to fit, and may change the state."""
         try:
             with collector_paused():
-                report = self._run(monotonic())
+                report = self._run(monotonic(), before_read)
         except errors.WaypostError as error:
             outcome = "The state is partly overwritten; rebuild it" if self._has_written else "Nothing was changed"
             raise errors.reworded(error, f"{error}. {outcome}") from error.__cause__
@@ -271,6 +275,26 @@ class CollectiveRestore:
                 self._failed[candidate.key] = Skipped(candidate.path, str(error))
         return None
 
+    def peek(self, key: str, item: str) -> tuple[Manifest, Any] | None:
+        """The manifest of the checkpoint that a restore would try first, and rank 0's `state[key].get(item)` in it."""
+
+        def read(candidate: Candidate) -> None:
+            reader = self._open(candidate)
+            # A dict of plain values is one entry.
+            path = (key, item) if f"{key}/{item}" in reader.entries else (key,)
+            value = load_values(reader, {key: (path, ABSENT)}, 0, 1).values[key]
+            found[:] = reader.manifest, value if path[1:] else value.get(item) if isinstance(value, dict) else None
+
+        found: list[Any] = []
+        for candidate in self._candidates():
+            try:
+                self._rounds.run("looking into a checkpoint", partial(self._rounds.watch, partial(read, candidate)))
+            except errors.CorruptError as error:
+                self._failed[candidate.key] = Skipped(candidate.path, str(error))
+            else:
+                return found[0], found[1]
+        return None
+
     def _candidates(self) -> Iterator[Candidate]:
         """The checkpoints to try, best first, each chosen in a round. The caller adds those that fail to `_failed`."""
         types = (tuple[int | None, NodeContents], Choice)
@@ -281,13 +305,15 @@ class CollectiveRestore:
                 return
             yield self.choice.candidate
 
-    def _run(self, began: float) -> RestoreReport:
+    def _run(self, began: float, before_read: BeforeRead | None) -> RestoreReport:
         for candidate in self._candidates():
             if self.choice.damaged and not self._request.resuming:
                 break
             name = candidate.describe(self._storage)
             restore = StateRestore(self._rounds, self._state, self._request, name, self._dirty)
             try:
+                if before_read is not None:
+                    self._match_and_call(candidate, before_read)
                 restore.prepare(partial(self._open, candidate), partial(self._check_options, candidate, restore))
             except errors.CorruptError as error:
                 self._failed[candidate.key] = Skipped(name, str(error))
@@ -310,6 +336,14 @@ class CollectiveRestore:
             others = f"no checkpoint at {self._storage.url} is whole: " if self._request.resuming else ""
             raise errors.CorruptError(others + "; ".join(why for _, why in (failed or self.choice.skipped)[:4]))
         return RestoreReport(found=False, skipped=self.choice.skipped + failed, seconds=monotonic() - began)
+
+    def _match_and_call(self, candidate: Candidate, before_read: BeforeRead) -> None:
+        """This match is thrown away, since the call may replace the tensors that it would read into."""
+        name = candidate.describe(self._storage)
+        trial = StateRestore(self._rounds, self._state, self._request, name, self._dirty, prefetched=True)
+        trial.prepare(partial(self._open, candidate), partial(self._check_options, candidate, trial))
+        self._has_written = True
+        self._rounds.run(f"preparing for {name}", partial(before_read, trial.result.reader, self._rounds.watch))
 
     def _report(self, restore: StateRestore, candidate: Candidate, seconds: float) -> RestoreReport:
         skipped = list(self.choice.skipped)
