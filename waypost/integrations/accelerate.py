@@ -5,7 +5,9 @@ They stand in for `save_state` and `load_state`. The transformers adapter uses t
 
 import logging
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +17,18 @@ from accelerate.scheduler import AcceleratedScheduler
 from torch.optim import Optimizer
 
 from waypost.checkpoint import checkpointer
-from waypost.checkpoint.markers import PerRank, RankIndependent
+from waypost.checkpoint.checkpointer import engine_of
+from waypost.checkpoint.markers import PerRank, RankIndependent, SavedOnly
 from waypost.checkpoint.reports import RestoreReport, SaveHandle
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.walk import checked_state
 from waypost.data.replay import has_live_workers, set_live_workers
 from waypost.errors import UsageError, some_of
+from waypost.integrations import accelerate_hooks as hooks
 from waypost.integrations.common import check_no_foreign, check_release
+from waypost.integrations.pretrained import pretrained_state
 from waypost.integrations.resumable_loader import ResumableLoader, base_loader_of
+from waypost.runtime.patching import replaced
 from waypost.universal_format.storage import Url
 
 __all__ = ["Checkpointer", "ResumableLoader"]
@@ -67,7 +73,9 @@ class Checkpointer(checkpointer.Checkpointer):
         self._accelerator, self._prepared, self._prepared_loader = accelerator, prepared_state(accelerator), loader
         if "model" not in self._prepared:
             raise UsageError("the Accelerator has no model; make the Checkpointer after accelerator.prepare")
-        ours = self._prepared | {"accelerator": RankIndependent(_AcceleratorExtras(accelerator, loader))}
+        self._extras = _AcceleratorExtras(accelerator, loader)
+        ours = self._prepared | {"accelerator": RankIndependent(self._extras)}
+        ours |= pretrained_state(self._prepared, None)
         self._loader: ResumableLoader | None = None
         if loader is not None:
             self._loader = ResumableLoader(loader, accumulation=accelerator.gradient_accumulation_steps, replay=replay)
@@ -88,7 +96,7 @@ class Checkpointer(checkpointer.Checkpointer):
         return self._loader
 
     def restore(self, **options: Any) -> RestoreReport:
-        """Restore the prepared objects and the loader's position.
+        """Call the load hooks, and restore the prepared objects and the loader's position.
 
         Args:
             **options: Those of `waypost.Checkpointer.restore`. `skip=["data"]` leaves the position out.
@@ -97,6 +105,8 @@ class Checkpointer(checkpointer.Checkpointer):
             What was restored. If the root is empty beside `save_state`'s checkpoints, `NotFoundError` is raised.
         """
         self._check_all_saved()
+        is_hooked = hooks.has_load_hooks(self._accelerator)
+        engine_of(self).before_read = partial(hooks.give_back_files, self._accelerator) if is_hooked else None
         report = super().restore(**options)
         self._iteration = getattr(self._prepared_loader, "iteration", 0)
         if not report.found:
@@ -110,22 +120,36 @@ class Checkpointer(checkpointer.Checkpointer):
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, pin: bool = False
     ) -> SaveHandle:
         self._check_resumable(step)
-        return super().save(step, metrics=metrics, pin=pin)
+        with self._calling_hooks():
+            return super().save(step, metrics=metrics, pin=pin)
 
     def snapshot(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, block: bool = False
     ) -> SaveHandle:
         self._check_resumable(step)
-        return super().snapshot(step, metrics=metrics, block=block)
+        with self._calling_hooks():
+            return super().snapshot(step, metrics=metrics, block=block)
 
     def should_stop(self, step: int | None = None) -> bool:
         # While gradients are being accumulated, the call is not a step boundary.
         if is_boundary := step is not None and self._accelerator.sync_gradients:
             self._check_resumable(step)
-        stops = super().should_stop(step if is_boundary else None)
+        with self._calling_hooks():
+            stops = super().should_stop(step if is_boundary else None)
         if self._loader is not None:
             self._loader.is_preempted = stops
         return stops
+
+    def _calling_hooks(self) -> AbstractContextManager[Any]:
+        """Have a save in this block call the save hooks. The state is also read at other times, as by a restore."""
+
+        @cache
+        def files() -> dict[str, Any]:
+            # A hook may write to the weights, as to swap their average in.
+            self.fence()
+            return hooks.run_save_hooks(self._accelerator)
+
+        return replaced(self._extras, "files", files if hooks.has_save_hooks(self._accelerator) else None)
 
     def _check_all_saved(self) -> None:
         now = prepared_state(self._accelerator)
@@ -153,14 +177,21 @@ class Checkpointer(checkpointer.Checkpointer):
 
 
 class _AcceleratorExtras:
-    """Saves the batch count that `accumulate` goes by, and which other loaders have persistent workers running."""
+    """Saves the batch count that `accumulate` goes by, which other loaders have workers, and the hooks' files."""
 
     def __init__(self, accelerator: Any, loader: Any) -> None:
         self._accelerator = accelerator
         self._others = [base_loader_of(other) for other in accelerator._dataloaders if other is not loader]
+        self.files: Callable[[], dict[str, Any]] | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self._accelerator.step, "warm": tuple(map(has_live_workers, self._others))}
+        return {
+            "step": self._accelerator.step,
+            "warm": tuple(map(has_live_workers, self._others)),
+            # `give_back_files` reads these two, since each rank needs the files of all.
+            hooks.FILES[-1]: SavedOnly(self.files() if self.files else {}),
+            hooks.HOOKS_RAN[-1]: SavedOnly(self.files is not None),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for other, warm in zip(self._others, state["warm"], strict=False):
