@@ -20,13 +20,15 @@ from torch.optim import Optimizer
 
 from waypost.checkpoint.markers import PerRank, RankIndependent, SavedOnly
 from waypost.checkpoint.restore.match_result import MatchResult
+from waypost.checkpoint.restore.precision import MixedPrecision
 from waypost.checkpoint.restore.reads import Reads
-from waypost.checkpoint.state import statefuls
+from waypost.checkpoint.state import flat, statefuls
 from waypost.checkpoint.state.containers import ABSENT, Refiller, holds, is_object, items_of
-from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer, ShardedOriginals
+from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer, ShardedOriginals, is_shard
 from waypost.checkpoint.state.tree import EntryNode
 from waypost.checkpoint.state.values import Child, SparseShell
 from waypost.checkpoint.state.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Scope
+from waypost.checkpoint.torch_compat import fsdp1
 from waypost.checkpoint.torch_compat.modules import fast_state_dict, has_custom_loading, set_versions, versions_of
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor
 from waypost.errors import CorruptError, MismatchError
@@ -69,6 +71,7 @@ class Matcher:
     def __init__(self, result: MatchResult, *, cast: bool = False) -> None:
         self.result, self.cast = result, cast
         self.reads, self.placer = Reads(result.reader, result.view), Placer()
+        self.precision = MixedPrecision(result)
         self.optimizers: list[PendingOptimizer] = []
         # By id: each live tensor (held, so that its id is not reused), its scope and all its paths.
         self.tensors: dict[int, tuple[torch.Tensor, Scope, list[Path]]] = {}
@@ -91,7 +94,7 @@ class Matcher:
             return partial(_refill_marker, live, self.match(node, live.value, path, context._replace(scope=scope)))
         if isinstance(live, nn.Module):
             return self._module(node or EntryNode(path), live, context)
-        if isinstance(live, Optimizer) and (state := statefuls.read_optimizer(live, path)):
+        if flat.is_optimizer(live) and (state := flat.read_optimizer(live, path)):
             pending = PendingOptimizer(live, state, node, path, context, [])
             self.optimizers.append(pending)
             return lambda: pending.build[0]()
@@ -135,7 +138,9 @@ class Matcher:
             fault = f"{entry.name} has shape {list(entry.shape)} in the checkpoint and {list(shape)} here"
         elif entry.dtype == dtype:
             return True
-        elif self.cast and local.is_floating_point() and TORCH_DTYPES[entry.dtype].is_floating_point:
+        elif self.precision.converts(entry, local) or (
+            self.cast and local.is_floating_point() and TORCH_DTYPES[entry.dtype].is_floating_point
+        ):
             self.result.note(f"cast from {entry.dtype} to {dtype}", entry.name)
             return True
         else:
@@ -164,6 +169,9 @@ class Matcher:
         state = fast_state or statefuls.live_state(module)
         tensors = fast_state.values() if fast_state else (*module.parameters(), *module.buffers())
         own = {id(tensor) for tensor in tensors if tensor.layout is torch.strided}
+        own.update(id(value) for value in state.values() if statefuls.is_parameter(value) and is_shard(value))
+        fsdp1.drop_gathered(module)
+        self.precision.add_module(module, node.path)
         builds: dict[str, Build] = {}
         in_place = context._replace(template=False)
         for name, (key, value) in zip(statefuls.plain_names(module, state), state.items(), strict=True):
@@ -251,8 +259,8 @@ class Matcher:
             return lambda: cell[0]()
         if dense and (not context.template or is_object(live)):
             local, placement = self.placer.locate(live, entry.path, context.scope.own)
-            if self.fits(entry, local, placement):
-                self.reads.into(entry, local, placement)
+            if self.fits(source := self.precision.source_of(entry, local), local, placement):
+                self.reads.into(source, local, placement)
             return self._keep_live(live, entry.path, context)
         if not dense and holds(live, is_object):
             self.result.faults.append(f"{entry.name} is a tensor in the checkpoint but a {type(live).__name__} here")

@@ -11,8 +11,11 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
+from waypost.checkpoint.restore.flat_matching import FlatMatch, SavedSlots, follow_weights, match_engine
 from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher, PendingOptimizer
+from waypost.checkpoint.restore.precision import is_of_engine
 from waypost.checkpoint.state.containers import ABSENT, Refiller, items_of
+from waypost.checkpoint.state.flat import ENGINE, PARTITIONS, holds_nothing
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
 from waypost.checkpoint.state.start import KERNEL_OPTIONS
 from waypost.checkpoint.state.statefuls import LOCAL_ORIGIN, LiveGroup, is_customised, write_optimizer
@@ -44,6 +47,7 @@ def match_optimizers(matcher: Matcher, watch: Callable[[Build], Any]) -> None:
     while matcher.optimizers:
         pending = matcher.optimizers.pop(0)
         pending.build.append(_OptimizerMatch(matcher, pending, watch).plan())
+    follow_weights(matcher)
 
 
 class _OptimizerMatch:
@@ -51,6 +55,8 @@ class _OptimizerMatch:
         self._matcher, self._result, self._pending, self._watch = matcher, matcher.result, pending, watch
         self._node, self._name = pending.node or EntryNode(pending.path), name_of(pending.path)
         self._slots: dict[int, dict[Any, Build]] = {}
+        # For an optimizer of flat buffers, whose slots are matched once all their parameters are known.
+        self._flat_slots: dict[int, SavedSlots] = {}
         self._position = 0
         # By the id of each saved group: the node that stores it.
         self._group_nodes: dict[int, EntryNode] = {}
@@ -80,8 +86,12 @@ class _OptimizerMatch:
         extra: Build = dict
         if (node := self._node.children.get(EXTRA_KEY)) is not None:
             extra = self._matcher.match(node, live.extra, node.path, context._replace(template=True))
-            if node.entry is not None and not isinstance(node.entry, TensorEntry) and not is_customised(optimizer):
-                keys = {*node.children, *items_of(self._result.value_of(node.entry))} - {"state"}
+            if node.entry is not None and not isinstance(node.entry, TensorEntry):
+                keys = {*node.children, *items_of(self._result.value_of(node.entry))} - {"state", ENGINE}
+                if live.flat:
+                    keys -= {PARTITIONS}
+                elif is_customised(optimizer):
+                    keys &= {PARTITIONS}
                 if keys and not self._result.is_skipped(node.path):
                     self._result.faults.append(
                         f"{name_of(node.path)} holds {some_of(sorted(keys, key=str))}, for which this optimizer has "
@@ -89,7 +99,10 @@ class _OptimizerMatch:
                     )
 
         # `build` must not refer to `self`: that cycle would keep the whole restore alive until the next collection.
-        makers = self._slots
+        makers, load_engine = self._slots, match_engine(self._matcher, optimizer, self._node)
+        load_flat = live.flat and FlatMatch(self._matcher, live.flat, self._flat_slots, self._contexts[False]).plan(
+            self._node
+        )
 
         def build() -> Any:
             slots = {
@@ -97,7 +110,13 @@ class _OptimizerMatch:
                 for key, found in makers.items()
             }
             groups = [LiveGroup(group.parameters, make()) for group, make in zip(live.groups, options, strict=True)]
-            write_optimizer(optimizer, path, live._replace(groups=groups, slots=slots, extra=extra()))
+            rest = dict(extra())
+            counters = rest.pop(ENGINE, None)
+            if load_flat:
+                load_flat([group.options for group in groups], rest)
+            else:
+                write_optimizer(optimizer, path, live._replace(groups=groups, slots=slots, extra=rest))
+            load_engine(counters)
             return optimizer
 
         return build
@@ -170,7 +189,8 @@ class _OptimizerMatch:
         where = nodes[0].path if nodes else (*self._node.path, (paths or [numbered])[0][-1])
         present = live.slots.get(id(tensor), {})
         skipped = result.is_skipped(where) or any(result.is_skipped(path) for path in paths)
-        if saved_group is None and not skipped:
+        # DeepSpeed takes the frozen parameters out of its optimizer's groups.
+        if saved_group is None and not skipped and (tensor.requires_grad or not is_of_engine(result, self._node.path)):
             result.missing.append(name_of(where))
         if live.local is not None and id(tensor) not in live.local:
             return saved_group
@@ -188,6 +208,11 @@ class _OptimizerMatch:
         parameter = _Parameter(tensor, local, placement, shape, weight, context, group.options)
         if (saved_shape := saved_group.shapes.get(saved_name)) not in (None, list(shape)):
             result.faults.append(f"{name_of(where)} was a parameter of shape {saved_shape} and is {list(shape)}")
+        if live.flat:
+            self._flat_slots[id(tensor)] = SavedSlots(node, weight)
+            return saved_group
+        if holds_nothing(placement):
+            return saved_group
         if node.entry is not None:
             result.take(node.entry, context.scope)
             if not isinstance(node.entry, TensorEntry) and isinstance(inline := result.value_of(node.entry), dict):
@@ -199,7 +224,7 @@ class _OptimizerMatch:
         for key in masters:
             result.used.add(name := name_of(node.children[key].path))
             parameter.had_master = True
-            if getattr(weight, "dtype", None) != tensors[key].dtype:
+            if getattr(weight, "dtype", None) != tensors[key].dtype and name not in self._matcher.precision.taken:
                 result.note("this optimizer keeps no master weights; master=True loads them into the model", name)
         for key, child in node.children.items():
             if key not in masters:

@@ -233,11 +233,12 @@ def _bind(target: _TensorRead) -> None:
     """Point each destination at its part of the tensor."""
     tensor: Any = target.get()
     local, dtype = local_of(tensor), TORCH_DTYPES[target.entry.dtype]
-    if len(target.destinations) == 1:
+    placement = target.placement
+    if len(target.destinations) == 1 and placement.start is None:
         _bind_box(target.destinations[0], local, dtype)
         return
-    for destination, (box, origin) in zip(target.destinations, target.placement.origins(), strict=True):
-        _bind_box(destination, local[box.slices(origin)], dtype)
+    for destination, (box, origin) in zip(target.destinations, placement.origins(), strict=True):
+        _bind_box(destination, local[placement.index_of(box, origin)].view(box.shape), dtype)
 
 
 def _bind_box(destination: ReadTarget, part: torch.Tensor, dtype: torch.dtype) -> None:

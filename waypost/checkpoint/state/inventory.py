@@ -8,8 +8,10 @@ from torch import nn
 from torch.optim import Optimizer
 from xxhash import xxh3_64_intdigest
 
-from waypost.checkpoint.markers import SHARD_ATTRIBUTE
+from waypost.checkpoint.state import flat
 from waypost.checkpoint.state.containers import members_of
+from waypost.checkpoint.state.placement import is_shard
+from waypost.checkpoint.torch_compat import deepspeed
 from waypost.checkpoint.torch_compat.tensors import is_dtensor, local_of
 
 
@@ -24,6 +26,8 @@ class TensorInventory:
         self._seen: set[int] = set()
         self._parameter_names: list[str] = []
         self._wrappers: list[object] = []
+        # The size of the state of the optimizers that step flat buffers, by the id of the optimizer.
+        self._flat_bytes: dict[int, int] = {}
         self._add(state)
         direct = len(self.tensors)
         while self._wrappers:
@@ -44,17 +48,19 @@ class TensorInventory:
         """About how much each of `replicas` data-parallel ranks will stage, once the optimizers have taken a step."""
 
         def share(tensor: torch.Tensor) -> float:
-            is_replica = id(tensor) in self._trained and not (is_dtensor(tensor) or hasattr(tensor, SHARD_ATTRIBUTE))
-            return local_of(tensor).numel() * tensor.itemsize / (replicas if is_replica else 1)
+            is_replica = id(tensor) in self._trained and not (is_dtensor(tensor) or is_shard(tensor))
+            local = getattr(tensor, deepspeed.PARTITION, local_of(tensor))
+            return local.numel() * tensor.itemsize / (replicas if is_replica else 1)
 
-        groups = (group for optimizer in self.optimizers if not optimizer.state for group in optimizer.param_groups)
+        fresh = (it for it in self.optimizers if not it.state and id(it) not in self._flat_bytes)
+        groups = (group for optimizer in fresh for group in optimizer.param_groups)
         to_come = (
             share(parameter) * (2 if "betas" in group else bool(group.get("momentum")))
             for group in groups
             for parameter in group["params"]
             if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
         )
-        return int(sum(map(share, self._expected)) + sum(to_come))
+        return int(sum(map(share, self._expected)) + sum(to_come)) + sum(self._flat_bytes.values())
 
     def _add(self, value: Any) -> None:
         for _, member in members_of(value, seen=self._seen):
@@ -62,10 +68,15 @@ class TensorInventory:
                 if not (nn.parameter.is_lazy(member) or member.is_meta) and member.layout is torch.strided:
                     self.tensors.append(member)
             elif isinstance(member, nn.Module):
+                if deepspeed.is_engine(member):
+                    deepspeed.check_engine(member)
                 self._add_all(member.buffers())
                 parameters = dict(member.named_parameters())
                 self._parameter_names += parameters
                 self._trained.update(self._add_all(parameters.values()))
+            elif flat.is_optimizer(member) and (found := flat.flat_optimizer(member)):
+                self.optimizers.append(found.inner)
+                self._flat_bytes[id(found.inner)] = flat.expected_bytes(found)
             elif isinstance(member, Optimizer) and hasattr(member, "state"):
                 self.optimizers.append(member)
                 self._trained.update(self._add_all(slot for _, slot in members_of([*member.state.values()])))

@@ -11,15 +11,18 @@ from typing import Any, NamedTuple
 import torch
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, boxes_make_shape
-from waypost.checkpoint.torch_compat import tensors
+from waypost.checkpoint.torch_compat import deepspeed, fsdp1, tensors
+from waypost.checkpoint.torch_compat.flat_buffers import Span
 from waypost.checkpoint.torch_compat.modules import Unsharded, unsharded_parameters
 from waypost.errors import StateError
-from waypost.universal_format.boxes import Box, Shape
+from waypost.universal_format.boxes import Box, Shape, span_in
 from waypost.universal_format.manifest import DTYPES, MAX_AXES, Path, name_of
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _STRIDED = torch.strided
+# A plain tensor with one of these attributes is only a part of the tensor that it stands for.
+_SHARD_MARKS = frozenset({SHARD_ATTRIBUTE, deepspeed.PARTITION, fsdp1.FLATTENED})
 
 
 class Placement(NamedTuple):
@@ -28,6 +31,13 @@ class Placement(NamedTuple):
     shape: Shape
     boxes: tuple[Box, ...]
     axis: int = 0
+    # If set, the local tensor is flat instead: the elements of `boxes`, which follow each other from this one on.
+    start: int | None = None
+
+    @staticmethod
+    @lru_cache(maxsize=8192)
+    def flat(shape: Shape, start: int, count: int) -> "Placement":
+        return Placement(shape, tuple(_boxes_between(shape, start, start + count)), 0, start)
 
     @staticmethod
     @lru_cache(maxsize=1024)
@@ -41,6 +51,39 @@ class Placement(NamedTuple):
             yield box, tuple(at - start * (axis == self.axis) for axis, at in enumerate(box.offset))
             start += box.shape[self.axis] if box.shape else 0
 
+    def index_of(self, part: Box, origin: Shape) -> tuple[slice, ...]:
+        """Where the local tensor has some rows of a box, whose `origin` is from `origins`."""
+        if self.start is None:
+            return part.slices(origin)
+        first, stop = span_in(part, Box.whole(self.shape))
+        return (slice(first - self.start, stop - self.start),)
+
+
+def _boxes_between(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The elements from `start` to `stop` in row-major order: the end of a row, whole rows, and the start of one."""
+    if start < stop and not shape:
+        yield Box((), ())
+        return
+    width = prod(shape[1:])
+    while start < stop:
+        row, column = divmod(start, width)
+        if rows := 0 if column else (stop - start) // width:
+            yield Box.whole(shape).cut(0, row, row + rows)
+        else:
+            parts = _boxes_between(shape[1:], column, min(stop - row * width, width))
+            yield from (Box((row, *part.offset), (1, *part.shape)) for part in parts)
+        start = (row + (rows or 1)) * width
+
+
+def part_of(buffer: torch.Tensor, span: Span) -> tuple[torch.Tensor, Placement]:
+    """A parameter's part of a flat buffer, and its placement."""
+    return buffer[span.offset : span.offset + span.count], Placement.flat(span.shape, span.start, span.count)
+
+
+def is_shard(tensor: torch.Tensor) -> bool:
+    """Whether `waypost.sharded`, ZeRO-3 or FSDP1 has made this plain tensor a part of a larger one."""
+    return not _SHARD_MARKS.isdisjoint(tensor.__dict__)
+
 
 def is_ordinary(tensor: Any) -> bool:
     """Whether this is a whole, dense tensor that can be stored as it is. Nearly all are, so callers test this first."""
@@ -48,7 +91,7 @@ def is_ordinary(tensor: Any) -> bool:
         type(tensor) in tensors.PLAIN_TYPES
         and tensor.dtype in DTYPE_NAMES
         and tensor.layout is _STRIDED
-        and not (tensor.is_meta or tensor.is_nested or tensor.ndim > MAX_AXES or hasattr(tensor, SHARD_ATTRIBUTE))
+        and not (tensor.is_meta or tensor.is_nested or tensor.ndim > MAX_AXES or is_shard(tensor))
     )
 
 
@@ -69,7 +112,9 @@ class Placer:
         local, placement = tensor, None
         if type(tensor) in tensors.PLAIN_TYPES or _is_plain_subclass(tensor):
             if declared := getattr(tensor, SHARD_ATTRIBUTE, None):
-                placement = _declared(tensor, declared, path)
+                placement = declared if type(declared) is Placement else _declared(tensor, declared, path)
+            elif is_shard(tensor):
+                local, placement = _flattened(tensor, path)
         elif tensors.is_dtensor(tensor):
             local, placement = self._distributed(tensor, path)
         else:
@@ -124,6 +169,19 @@ def _declared(tensor: torch.Tensor, declared: Any, path: Path) -> Placement | No
     if not boxes_make_shape(tuple(tensor.shape), placement.boxes, axis):
         raise StateError(f"{name_of(path)} has changed shape since waypost.sharded declared its boxes; call it again")
     return None if placement.boxes == (Box.whole(shape),) else placement
+
+
+def _flattened(parameter: torch.Tensor, path: Path) -> tuple[torch.Tensor, Placement]:
+    """What this rank holds of a parameter of ZeRO-3 or FSDP1, even while a forward pass has left it gathered."""
+    if hasattr(parameter, deepspeed.PARTITION):
+        return part_of(*deepspeed.partition_of(parameter, path))
+    if (found := fsdp1.shard_of(parameter)) is None:
+        raise _refusal(path, "flattened by FSDP1; put the outermost FullyShardedDataParallel module in the state")
+    local, placement = part_of(*found)
+    # Without sharding, FSDP1 leaves the parameters their shapes, and the optimizer's slots have those too.
+    if parameter.shape == placement.shape and local.numel() == parameter.numel():
+        return local.view(placement.shape), Placement.whole(placement.shape)
+    return local, placement
 
 
 def _placement_of(tensor: Any, path: Path) -> Placement | None:

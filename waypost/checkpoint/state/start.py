@@ -10,9 +10,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from waypost.checkpoint.markers import RankIndependent
+from waypost.checkpoint.state.flat import is_optimizer
 from waypost.universal_format.manifest import MAX_DEPTH, InitialSetup, Path, name_of
 
 # A larger dict is data, such as a vocabulary, and not settings that a program gains one by one.
@@ -62,7 +62,7 @@ def options_of(state: Mapping[Any, Any]) -> dict[str, str]:
     members += [((*path, at), item) for path, items in lists for at, item in enumerate(items)]
     options: dict[str, str] = {}
     for path, optimizer in members:
-        for index, group in enumerate(optimizer.param_groups if isinstance(optimizer, Optimizer) else ()):
+        for index, group in enumerate(optimizer.param_groups if is_optimizer(optimizer) else ()):
             settings = {key: value for key, value in group.items() if key not in _NOT_OPTIONS}
             # A scheduler changes `lr` at every step, and keeps the rate that the program chose under this name.
             if "initial_lr" in settings:

@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from waypost.checkpoint.state.generators import GENERATOR_TYPES, GeneratorState, generators_kept
-from waypost.checkpoint.torch_compat import optimizers
+from waypost.checkpoint.torch_compat import deepspeed, fsdp1, optimizers
+from waypost.checkpoint.torch_compat.flat_buffers import FlatOptimizer
 from waypost.checkpoint.torch_compat.loaders import around_next_iterator
 from waypost.checkpoint.torch_compat.modules import WRAPPED_NAMES, children_of, has_foreign_loading
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor, local_tensor
@@ -33,6 +34,11 @@ LOCAL_ORIGIN = "local"
 
 def live_state(module: nn.Module) -> dict[str, Any]:
     """`state_dict()` with the module's own tensors. Its hooks put FSDP2's sharded parameters back in place."""
+    with fsdp1.unflattened(module):
+        return deepspeed.with_partitioned(module, _undetached_state(module))
+
+
+def _undetached_state(module: nn.Module) -> dict[str, Any]:
     if type(module).state_dict is nn.Module.state_dict:
         return module.state_dict(keep_vars=True)
     # An override may lack the argument or drop it. Detached tensors lose `waypost.sharded`, and their optimizer.
@@ -90,6 +96,7 @@ def _plain_name(module: nn.Module, key: str) -> str:
         while current is not None and part not in children_of(current) and (inner := _wrapped_by(current)) is not None:
             current = inner
         replicates = isinstance(current, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        replicates = replicates or deepspeed.is_engine(current)
         if part not in WRAPPED_NAMES and not (replicates and part == "module"):
             kept.append(part)
         # A scripted module's children have no `get`.
@@ -116,6 +123,8 @@ class OptimizerState(NamedTuple):
     extra: dict[str, Any]
     # The parameters whose slots this rank keeps; None for all.
     local: frozenset[int] | None = None
+    # For DeepSpeed and FSDP1: the buffers that it really steps, of which the slots are views.
+    flat: FlatOptimizer | None = None
 
 
 def read_optimizer(optimizer: Optimizer, path: Path) -> OptimizerState | None:
@@ -131,7 +140,7 @@ def read_optimizer(optimizer: Optimizer, path: Path) -> OptimizerState | None:
         slots = {id(key): found for key, found in live.items()}
         loose = {key: found for key, found in live.items() if not isinstance(key, torch.Tensor)}
         groups = _groups(optimizer, optimizer.param_groups)
-        return OptimizerState(_kind_of(optimizer), groups, slots, {"state": loose} if loose else {})
+        return OptimizerState(kind_of(optimizer), groups, slots, {"state": loose} if loose else {})
     packed = dict(optimizer.state_dict())
     if not {"state", GROUPS_KEY} <= packed.keys():
         return None
@@ -145,7 +154,7 @@ def read_optimizer(optimizer: Optimizer, path: Path) -> OptimizerState | None:
         for parameter, number in zip(group.parameters, packed_group["params"], strict=True)
         if number in state
     }
-    return OptimizerState(_kind_of(optimizer), groups, slots, packed | ({"state": state} if state else {}))
+    return OptimizerState(kind_of(optimizer), groups, slots, packed | ({"state": state} if state else {}))
 
 
 def write_optimizer(optimizer: Optimizer, path: Path, state: OptimizerState) -> None:
@@ -194,7 +203,7 @@ def _groups(optimizer: Optimizer, with_options: Sequence[dict[str, Any]]) -> lis
     return [LiveGroup(live["params"], options_of(group)) for live, group in pairs]
 
 
-def _kind_of(optimizer: Optimizer) -> str | None:
+def kind_of(optimizer: Optimizer) -> str | None:
     """The name of the torch.optim class that the optimizer is or derives from, if any."""
     kind = next(kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim"))
     return None if kind is Optimizer else kind.__name__
@@ -275,7 +284,7 @@ def resizes_on_load(module: nn.Module, key: str) -> bool:
 def load_module(module: nn.Module, state: dict[str, Any], needed: Collection[str], name: str) -> None:
     # A rollout worker may have made its model in inference mode, and outside it torch refuses to copy into that.
     for_inference = any(tensor.is_inference() for tensor in chain(module.parameters(), module.buffers()))
-    with _loading(name), torch.inference_mode() if for_inference else nullcontext():
+    with _loading(name), fsdp1.unflattened(module), torch.inference_mode() if for_inference else nullcontext():
         parameters = signature(module.load_state_dict).parameters
         takes_strict = "strict" in parameters or any(found.kind is found.VAR_KEYWORD for found in parameters.values())
         outcome = module.load_state_dict(state, **({"strict": False} if takes_strict else {}))

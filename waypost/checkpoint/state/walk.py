@@ -13,20 +13,20 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 from torch import nn
-from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from waypost.checkpoint.markers import SHARD_ATTRIBUTE, PerRank, RankIndependent
-from waypost.checkpoint.state import statefuls
-from waypost.checkpoint.state.placement import Placement, Placer, ShardedOriginals, is_ordinary
+from waypost.checkpoint.markers import PerRank, RankIndependent
+from waypost.checkpoint.state import flat, statefuls
+from waypost.checkpoint.state.placement import Placement, Placer, ShardedOriginals, is_ordinary, is_shard
 from waypost.checkpoint.state.statefuls import OptimizerState, is_parameter
 from waypost.checkpoint.state.values import Child, NotPlain, SparseShell, encode_value
 from waypost.checkpoint.torch_compat.modules import fast_state_dict
 from waypost.checkpoint.torch_compat.optimizers import is_capturable_by_compile
 from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor, sparse_parts
 from waypost.errors import StateError, UsageError
+from waypost.reshard.model.contents import MASTER
 from waypost.universal_format.layout import Sharing
-from waypost.universal_format.manifest import DTYPES, EXTRA_KEY, GROUPS_KEY, MAX_DEPTH, Path, name_of
+from waypost.universal_format.manifest import DTYPES, EXTRA_KEY, GROUPS_KEY, MASTER_ORIGIN, MAX_DEPTH, Path, name_of
 from waypost.universal_format.optimizer_groups import GroupRecord
 
 NUMPY_ORIGIN = "numpy"
@@ -90,7 +90,8 @@ class StateWalk:
         self._seen: dict[int, Leaf] = {}
         self._views: dict[object, Leaf] = {}
         self._modules: dict[Path, nn.Module] = {}
-        self._optimizers: list[tuple[Optimizer, OptimizerState, Path, Scope]] = []
+        self._statefuls: set[int] = set()
+        self._optimizers: list[tuple[Any, OptimizerState, Path, Scope]] = []
         placer.forget_unused()
         self._children(state, (), Scope())
         # Optimizers come last, because their state is named after the parameters.
@@ -130,7 +131,7 @@ class StateWalk:
             self._loose_tensor(self._originals.of(value), path, scope)
         elif isinstance(value, nn.Module):
             self._module(value, path, scope)
-        elif isinstance(value, Optimizer) and (optimizer := statefuls.read_optimizer(value, path)):
+        elif flat.is_optimizer(value) and (optimizer := flat.read_optimizer(value, path)):
             self._optimizers.append((value, optimizer, path, scope))
         elif isinstance(value, PerRank):
             self._visit(value.value, path, replace(scope, own=True, portable=False))
@@ -142,6 +143,7 @@ class StateWalk:
             # Ranks' loader positions can look equal and still mean different samples.
             own = scope.own or (not scope.portable and statefuls.is_stateful_loader(value))
             first = len(self.leaves)
+            self._statefuls.add(id(value))
             self._visit(statefuls.state_of(stateful, path), path, replace(scope, own=own))
             if (
                 (kind := statefuls.scheduler_kind(value))
@@ -198,7 +200,7 @@ class StateWalk:
             return
         leaf = self._tensor(tensor, path, scope)
         local = leaf.tensor
-        if local is not tensor:
+        if is_dtensor(tensor):
             self._loose_dtensors.append(leaf)
         if local is not None and leaf.alias_of is None and local.numel():
             # In a detached state_dict, tied weights are different objects over the same memory.
@@ -235,7 +237,7 @@ class StateWalk:
             else:
                 self._visit(value, (*path, name), scope)
 
-    def _optimizer(self, live: Optimizer, optimizer: OptimizerState, path: Path, scope: Scope) -> None:
+    def _optimizer(self, live: Any, optimizer: OptimizerState, path: Path, scope: Scope) -> None:
         parameters = [parameter for group in optimizer.groups for parameter in group.parameters]
         owners = [self._seen.get(id(parameter)) for parameter in parameters]
         holders = {owner.path[:-1] for owner in owners if owner}
@@ -255,6 +257,9 @@ class StateWalk:
             names.append(name)
             if slots := optimizer.slots.get(id(parameter)):
                 self._slots(slots, where, Scope(scope.own or owner.scope.own, scope.portable, name), parameter, owner)
+        for leaf in self.leaves[first:] if optimizer.flat else ():
+            if leaf.path[-1] == MASTER:
+                leaf.origin = MASTER_ORIGIN
         if any(group.options.get("capturable") for group in optimizer.groups) and not is_capturable_by_compile(live):
             for leaf in (*filter(None, owners), *self.leaves[first:]):
                 leaf.unfenced = "its optimizer is capturable, and a step in a CUDA graph would not wait for the copy"
@@ -266,8 +271,8 @@ class StateWalk:
             unnamed = {name: shapes[name] for name in members if name in shapes}
             record = GroupRecord(index, optimizer.kind, members, group.options, unnamed)
             self._visit(record.encode(keep_empty_shapes=bool(shapes)), (*path, GROUPS_KEY, record.key), scope)
-        if optimizer.extra:
-            self._visit(optimizer.extra, (*path, EXTRA_KEY), scope)
+        if extra := optimizer.extra | flat.engine_state(live, path, self._statefuls):
+            self._visit(extra, (*path, EXTRA_KEY), scope)
 
     def _slots(self, slots: Mapping[Any, Any], path: Path, scope: Scope, parameter: torch.Tensor, owner: Leaf) -> None:
         assert owner.tensor is not None
@@ -301,7 +306,7 @@ def _is_split(tensor: Any) -> bool:
     """Whether the tensor is sharded, even if this rank happens to hold all of it."""
     if is_dtensor(tensor):
         return not all(placement.is_replicate() for placement in tensor.placements)
-    return hasattr(tensor, SHARD_ATTRIBUTE)
+    return is_shard(tensor)
 
 
 def _child_path(path: Path, key: Any) -> Path:

@@ -23,8 +23,10 @@ SCALE = "_scale"
 _STATE_HOOKS = [f"_optimizer_{load}state_dict_{when}_hooks" for load in ("", "load_") for when in ("pre", "post")]
 Hook = Callable[[Optimizer], None]
 
-# What is called before and after each `GradScaler.step`, by the id of its handle.
+# What is called before and after each `GradScaler.step` and DeepSpeed step, by the id of its handle.
 _scaler_hooks: OrderedDict[int, tuple[Hook, Hook]] = OrderedDict()
+# The ids of the optimizers that are within `as_one_step`.
+_in_larger_step: set[int] = set()
 
 
 def has_state_hooks(optimizer: Optimizer) -> bool:
@@ -114,6 +116,7 @@ def around_steps(before: Hook, after: Hook) -> list[RemovableHandle]:
     A step that a GradScaler skips counts too, because the program goes on as after any other, and may update an EMA.
     So under a scaler each hook may be called twice for one step.
     """
+    before, after = _outside_larger_steps(before), _outside_larger_steps(after)
     # `torch.compiler.disable` imports the compiler at once, which would cost a program with no optimizer over a second.
     uncompiled: Any = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
     plain_before = uncompiled(lambda optimizer: before(optimizer))
@@ -149,6 +152,25 @@ def around_steps(before: Hook, after: Hook) -> list[RemovableHandle]:
         register_optimizer_step_post_hook(uncompiled(post_hook)),
         for_scalers,
     ]
+
+
+@contextmanager
+def as_one_step(optimizer: Optimizer) -> Iterator[None]:
+    """Call the hooks of `around_steps` around this block, and not around the optimizer's steps within it."""
+    hooks = list(_scaler_hooks.values())
+    for before, _ in hooks:
+        before(optimizer)
+    _in_larger_step.add(id(optimizer))
+    try:
+        yield
+    finally:
+        _in_larger_step.discard(id(optimizer))
+    for _, after in hooks:
+        after(optimizer)
+
+
+def _outside_larger_steps(hook: Hook) -> Hook:
+    return lambda optimizer: None if id(optimizer) in _in_larger_step else hook(optimizer)
 
 
 @cache
