@@ -238,10 +238,11 @@ def is_stateful_loader(value: Any) -> bool:
 def check_stateful(stateful: Any, template: Any, saved: Any, *, complete: bool) -> list[str]:
     """Raise MismatchError if a state is known not to fit, while nothing has been changed.
 
-    Unless it is `complete`, `saved` has None for each tensor. Returns the saved keys that will have no effect.
+    Unless it is `complete`, `saved` has None for each tensor. An object's own `check_state_dict` is then called only if
+    it sets `checks_without_tensors`. Returns the saved keys that will have no effect.
     """
     if callable(check := getattr(stateful, "check_state_dict", None)):
-        if complete:
+        if complete or getattr(stateful, "checks_without_tensors", False):
             check(saved)
     elif isinstance(template, dict) and not isinstance(saved, dict):
         raise MismatchError(f"the checkpoint has a {type(saved).__name__} where a state dict should be")
