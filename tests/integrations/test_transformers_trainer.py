@@ -109,7 +109,9 @@ def sharded_on_loading(folder, split):
     return LlamaForCausalLM.from_pretrained(folder / "base", distributed_config=DistributedConfig(**split))
 
 
-def build(folder, *, stock=False, split=None, life=0, data=Text, callbacks=(), snapshot_steps=None, **arguments):
+def build(
+    folder, *, stock=False, split=None, life=0, data=Text, callbacks=(), snapshot_steps=None, options=(), **arguments
+):
     torch.manual_seed(life)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0))
     if split:
@@ -136,7 +138,7 @@ def build(folder, *, stock=False, split=None, life=0, data=Text, callbacks=(), s
         # Its saves matter only to which step is the best.
         args.save_strategy = args.save_strategy if args.metric_for_best_model else "no"
         return transformers.Trainer(model, args, **parts)
-    options = {"staging_dir": folder / "staging"}
+    options = {"staging_dir": folder / "staging", **dict(options)}
     return Trainer(model, args, checkpoint_options=options, snapshot_steps=snapshot_steps, **parts)
 
 
@@ -147,6 +149,8 @@ def train(folder, *, stop=None, how="raise", patience=None, resume=None, extra=(
     fault = Fault(stop, how)
     stopping = [EarlyStoppingCallback(patience)] if patience else []
     trainer = fault.trainer = build(folder, callbacks=[fault, *stopping, *extra], **options)
+    for callback in extra:
+        callback.trainer = trainer
     with contextlib.suppress(Crash):
         trainer.train(resume)
         state = trainer.state
@@ -270,22 +274,17 @@ def test_it_resumes_anywhere_and_a_finished_run_stays_finished(tmp_path, ranks, 
 
 
 def test_what_would_not_resume_is_refused(tmp_path):
-    for name in ("auto_find_batch_size", "enable_jit_checkpoint", "push_to_hub", "save_only_model"):
-        with pytest.raises(waypost.UsageError, match=f"{name} is not supported"):
-            build(tmp_path, **{name: True})
     for url in ("s3://bucket/run", Path("s3://bucket/run"), os.path.abspath("s3://bucket/run")):
         with contextlib.chdir(tmp_path), pytest.raises(waypost.UsageError, match=r"output_dir .* checkpoint="):
             Trainer(torch.nn.Linear(1, 1), TrainingArguments(url, use_cpu=True))
     assert not list(tmp_path.iterdir())
-    with pytest.raises(waypost.UsageError, match="checkpoint-3"):
+    with pytest.raises(waypost.NotFoundError, match="checkpoint-3"):
         build(tmp_path).train("checkpoint-3")
     with pytest.raises(waypost.NotFoundError, match="has no checkpoint"):
         build(tmp_path).train(resume_from_checkpoint=True)
     train(tmp_path, stop=2)
     with pytest.raises(waypost.MismatchError, match=r"batch size was 2 and is now 3.*Nothing was changed"):
         train(tmp_path, per_device_train_batch_size=3, resume=True)
-    with pytest.raises(waypost.MismatchError, match="EarlyStoppingCallback"):
-        train(tmp_path, patience=1, metric_for_best_model="loss", resume=True)
 
 
 OTHER_RUNS = [
@@ -330,7 +329,7 @@ def test_a_rerun_with_another_adapter_scale_is_refused(tmp_path):
 
 
 def test_a_checkpoint_that_records_no_arguments_resumes(tmp_path):
-    def without_arguments(self, checkpointer, **options):
+    def without_arguments(self, checkpointer, foreign, **options):
         return checkpointer.restore(**options)
 
     with mock.patch("waypost.integrations.arguments.RunArguments.restore", without_arguments):

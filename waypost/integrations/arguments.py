@@ -135,12 +135,16 @@ class RunArguments:
         self._is_same_request = False
         # The other roots that the run has come through, newest first. One of them may have its best checkpoint.
         self.earlier_roots: list[str] = []
+        # Plain values that are saved but never compared. The checkpoint's are known even if it is then refused.
+        self.notes: dict[str, Any] = {}
+        self.saved_notes: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
         engine = self._engine()
         return {
             "ranks": self._ranks,
             "values": {name: tuple(value) for name, value in self._values.items()},
+            "notes": self.notes,
             "origin": (self._request, tuple(self.earlier_roots), bool(engine and engine.is_saving_for_preemption)),
         }
 
@@ -163,7 +167,7 @@ class RunArguments:
         self._saved = {name: Argument(*value) for name, value in state["values"].items()}
         self._saved_ranks = state["ranks"]
         self._request, roots, _ = state.get("origin", _NO_ORIGIN)
-        self.earlier_roots = list(roots)
+        self.earlier_roots, self.saved_notes = list(roots), state.get("notes", {})
 
     def restore(
         self, checkpointer: Checkpointer, foreign: Callable[[Any], RestoreReport] | None = None, **options: Any
@@ -219,6 +223,7 @@ class RunArguments:
             if self._is_same_request:
                 raise
             self._saved, self._saved_ranks, self._were_recorded, self.earlier_roots = {}, self._ranks, False, []
+            self.saved_notes = {}
             return None
         finally:
             self._continuing = None

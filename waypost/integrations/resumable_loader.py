@@ -144,6 +144,11 @@ class ResumableLoader:
         if self._pass is current:
             self._pass, self.epoch = None, self.epoch + 1
 
+    def note_generators(self) -> None:
+        """Make a pass that has yet to be resumed go on from the generators as they are now, as after an evaluation."""
+        if self._pass and self._pass.at_save:
+            self._pass.at_save = RngSnapshot.now(self._state)
+
     def state_dict(self) -> dict[str, Any]:
         """Describe this rank's position.
 

@@ -1,55 +1,59 @@
-"""What is saved of a `Trainer` besides the model and optimizer: its progress, its callbacks and its arguments."""
+"""What is saved of a `Trainer` besides the model and optimizer: its progress and its callbacks."""
 
 import json
-import os
+import logging
 from collections import Counter
 from copy import deepcopy
-from dataclasses import fields
 from typing import Any
 
-import transformers
-from accelerate.data_loader import DataLoaderAdapter, IterableDatasetShard
-from torch.utils.data import IterableDataset
 from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
 from waypost.data.replay import has_live_workers, set_live_workers
-from waypost.errors import MismatchError
-from waypost.integrations.arguments import TRAINING_DATA, Argument, as_arguments, custom_arguments
-from waypost.integrations.fingerprint import fingerprint
+from waypost.errors import some_of
+from waypost.integrations.arguments import Argument, as_arguments
 from waypost.integrations.resumable_loader import base_loader_of
+from waypost.integrations.transformers.trl import load_trl_state, trl_state
 
+_log = logging.getLogger("waypost")
 # The fields of `TrainerState` that are saved. The others follow from the arguments, which may change between runs.
 _FIELDS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
     *("log_history", "best_metric", "best_global_step"),
 )
-# The `TrainingArguments` that a resume compares, grouped by the flags of their `Argument`.
-_FIXED = (
-    *("lr_scheduler_type", "optim_args", "max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha"),
-    *("bf16", "fp16", "seed", "data_seed", "dataloader_drop_last", "train_sampling_strategy"),
-    *("metric_for_best_model", "greater_is_better"),
-)
-_FOLLOW_RANKS = (
-    *("per_device_train_batch_size", "gradient_accumulation_steps"),
-    *("max_steps", "warmup_steps", "lr_scheduler_kwargs"),
-)
-_IN_THE_OPTIMIZER = ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+# Those are saved too, but only for `waypost convert --to trainer`.
+_STOCK_FIELDS = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "train_batch_size")
 
 
 class TrainerProgress:
     """Saves `TrainerState`, the running loss and how far the epoch has come."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, updates_per_epoch: int, *, keeps_position: bool) -> None:
+        self._trainer, self._updates_per_epoch, self._keeps_position = trainer, updates_per_epoch, keeps_position
         self.epoch = 0
         # An epoch has ended once its `on_epoch_end` has been called, which is after its last step's save.
         self.has_batches_left, self.epoch_has_ended = True, False
         self.best_step: int | None = None
+        # Set from the start of an evaluation to its end: whether a save is to follow it, and whether a stop.
+        self.evaluation_due: tuple[bool, bool] | None = None
+        # The gradient norm and the learning rate of the epoch's last step, for the log line at its end.
+        self.last_step: tuple[float | None, float | None] = (None, None)
         self._restored: dict[str, Any] = {}
+
+    @property
+    def was_restored(self) -> bool:
+        return bool(self._restored)
+
+    def note_last_step(self, grad_norm: Any, learning_rate: Any) -> None:
+        norm, rate = (
+            it if it is None else float(it.item() if hasattr(it, "item") else it) for it in (grad_norm, learning_rate)
+        )
+        self.last_step = norm, rate
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
         evaluation = getattr(trainer, "_eval_dataloaders", {})
+        stock = {name: getattr(trainer.state, name) for name in _STOCK_FIELDS}
+        stock["accumulation"] = trainer.args.gradient_accumulation_steps
         return {
             # As text, because the history is long and json is quick.
             "state": json.dumps({name: getattr(trainer.state, name) for name in _FIELDS}),
@@ -60,6 +64,10 @@ class TrainerProgress:
             # Neither exists until the loop begins.
             "loss": getattr(trainer, "_tr_loss", None),
             "logged": getattr(trainer, "_globalstep_last_logged", 0),
+            "evaluation_due": self.evaluation_due,
+            "last_step": self.last_step,
+            "trl": trl_state(trainer),
+            "stock": json.dumps(stock | {"updates_per_epoch": self._updates_per_epoch}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -68,6 +76,8 @@ class TrainerProgress:
             setattr(self._trainer.state, name, fields[name])
         self.epoch, self.has_batches_left, self.epoch_has_ended = state["place"]
         self.best_step, self._trainer.current_flos, self._restored = state["best"], state["flos"], state
+        self.evaluation_due, self.last_step = state.get("evaluation_due"), state.get("last_step", (None, None))
+        load_trl_state(self._trainer, state.get("trl"), keeps_position=self._keeps_position)
 
     def start_eval_workers(self) -> None:
         """Start the persistent workers of the evaluation loaders that the saved run had used."""
@@ -91,6 +101,7 @@ class CallbackStates:
 
     def __init__(self, trainer: Any) -> None:
         self._callbacks: dict[str, Any] = {}
+        self._speaks = trainer.is_world_process_zero()
         counts: Counter[str] = Counter()
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, ExportableState):
@@ -112,14 +123,13 @@ class CallbackStates:
         }
         return as_arguments(values, is_restored=True)
 
-    def check_state_dict(self, state: dict[str, Any]) -> None:
-        if state.keys() != self._callbacks.keys():
-            raise MismatchError(f"the callbacks with state were {sorted(state)} and are now {sorted(self._callbacks)}")
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.check_state_dict(state)
-        self._restored = state
+        self._restored = {name: saved for name, saved in state.items() if name in self._callbacks}
         self.reapply()
+        if self._speaks and (added := self._callbacks.keys() - state.keys()):
+            _log.warning("%s: not among the saved run's callbacks, and begins with no state", some_of(sorted(added)))
+        if self._speaks and (removed := state.keys() - self._callbacks.keys()):
+            _log.warning("%s: no longer among the callbacks, so its state is dropped", some_of(sorted(removed)))
 
     def reapply(self) -> None:
         """Fill the callbacks with the restored state, which one may have reset in `on_train_begin`."""
@@ -128,44 +138,3 @@ class CallbackStates:
             arguments = {key: value for key, value in saved.get("args", {}).items() if hasattr(callback, key)}
             for key, value in (arguments | saved.get("attributes", {})).items():
                 setattr(callback, key, value)
-
-
-def training_arguments(trainer: Any, loader: Any) -> dict[str, Argument]:
-    """The settings that decide a run's result, and not those for logging, evaluation, saving or devices."""
-    args = trainer.args
-
-    def named(*names: str) -> dict[str, Any]:
-        return {name: getattr(args, name) for name in names if hasattr(args, name)}
-
-    # A subclass of TrainingArguments adds the settings of its training method, such as a loss's weights.
-    added = {field.name for field in fields(args)} - {field.name for field in fields(transformers.TrainingArguments)}
-    return {
-        **as_arguments(named("learning_rate"), follows_ranks=True, is_restored=True),
-        **as_arguments(named(*_IN_THE_OPTIMIZER), is_restored=True),
-        **as_arguments(named(*_FOLLOW_RANKS), follows_ranks=True),
-        **as_arguments(named(*_FIXED, *(["num_train_epochs"] if args.max_steps < 0 else []))),
-        **custom_arguments("", named(*sorted(added))),
-        **_model_arguments(trainer.accelerator.unwrap_model(trainer.model)),
-        TRAINING_DATA: _data_argument(loader, args.world_size),
-    }
-
-
-def _model_arguments(model: Any) -> dict[str, Argument]:
-    config = getattr(model, "config", None)
-    if not isinstance(config, transformers.PreTrainedConfig):
-        return {}
-    # Only the name, because each job may copy the weights to a folder of its own.
-    base = os.path.basename(os.path.normpath(config.name_or_path)) if config.name_or_path else None
-    found = as_arguments({"the base model": base}) | custom_arguments("the model's ", config.to_dict())
-    # PEFT's settings, such as lora_alpha, change what the same weights mean.
-    for name, adapter in getattr(model, "peft_config", {}).items():
-        found |= custom_arguments(f"the {name} adapter's ", vars(adapter))
-    return found
-
-
-def _data_argument(loader: Any, ranks: int) -> Argument:
-    base = base_loader_of(loader)
-    dataset = base.dataset.dataset if isinstance(base.dataset, IterableDatasetShard) else base.dataset
-    # Unless Accelerate shards an indexed dataset, the program may give each rank a dataset of its own.
-    is_shared = (ranks == 1 or isinstance(loader, DataLoaderAdapter)) and not isinstance(dataset, IterableDataset)
-    return Argument(fingerprint(dataset, base), follows_ranks=not is_shared)

@@ -2,59 +2,57 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.utils import is_sagemaker_mp_enabled
 
 from waypost.checkpoint import options
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.markers import PerRank, RankIndependent
-from waypost.checkpoint.one_shot import load
 from waypost.data.replay import RngSnapshot
-from waypost.errors import ErrorCode, MismatchError, NotFoundError, UsageError
-from waypost.integrations.accelerate import ResumableLoader, auxiliary_state, check_supported, unwrapped
-from waypost.integrations.arguments import Argument, RunArguments, optimizer_arguments
-from waypost.integrations.common import Preempted, check_release
-from waypost.integrations.transformers.state import CallbackStates, TrainerProgress, training_arguments
+from waypost.errors import ErrorCode, MismatchError, UsageError, WaypostError
+from waypost.integrations.accelerate import ResumableLoader, auxiliary_state, unwrapped
+from waypost.integrations.arguments import Argument, RunArguments, optimizer_arguments, split_options
+from waypost.integrations.common import Preempted
+from waypost.integrations.pretrained import pretrained_state
+from waypost.integrations.transformers.best import load_best
+from waypost.integrations.transformers.checks import check_arguments, check_set_up
+from waypost.integrations.transformers.evaluation import EvaluationStops
+from waypost.integrations.transformers.hooks import LoopHooks
+from waypost.integrations.transformers.hub import push_save, remove_pushed, root_left_out
+from waypost.integrations.transformers.settings import training_arguments
+from waypost.integrations.transformers.state import CallbackStates, TrainerProgress
+from waypost.integrations.transformers.trl import reference_state, write_model_card
 from waypost.runtime.patching import replaced
-from waypost.universal_format.run_listing import read_run
-from waypost.universal_format.storage import Url, local_path
+from waypost.universal_format.storage import Url
 
 _log = logging.getLogger("waypost")
-_UNUSABLE = "holds NaN or infinity or is not in the root"
 _FOLDER_ADVICE = (
     "Finish a run that has checkpoint-N folders with transformers' own Trainer, or load a folder's weights with "
     "from_pretrained and name a new output_dir"
 )
-# The methods of transformers' Trainer that ours overrides. If one were renamed, its override would silently never run.
-_OVERRIDDEN = (
-    *("_evaluate", "_finalize_training", "_init_training_state", "_load_best_model", "_load_rng_state"),
-    *("_maybe_log_save_evaluate", "_prepare_for_training", "_run_epoch", "_save_checkpoint"),
-    "set_initial_training_values",
-)
-_REFUSED_ARGUMENTS = {
-    "auto_find_batch_size": "a position holds for one batch size",
-    "deepspeed": "waypost resumes one process, DDP or FSDP2",
-    "enable_jit_checkpoint": "waypost saves on SIGTERM by itself",
-    "push_to_hub": "there is no checkpoint folder to push; call trainer.push_to_hub() after training",
-    "save_only_model": "such a checkpoint cannot be resumed",
-}
+_WHERE_OPTIONS_GO = "A Trainer takes waypost's options as a dict, as in checkpoint_options={'timeout': 600}."
+_FOUND_BATCH_SIZE = "the batch size found"
+
+
+class _SmallerBatches(Exception):
+    """The run to resume had found that only this batch size fits in memory."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
 
 
 class Trainer(transformers.Trainer):
     """A `transformers.Trainer` that saves in the background with waypost, and resumes at each `train()`.
 
     Args:
-        model: As in transformers.
-        args: As in transformers. They decide when to save, and `save_total_limit` becomes `keep`.
-        *others: As in transformers.
+        *others: As in transformers. The `TrainingArguments` decide when to save, and `save_total_limit` becomes `keep`.
         checkpoint: The run's root, which all ranks must reach. By default, `output_dir/waypost`.
-        checkpoint_options: The options of `waypost.Checkpointer`.
+        checkpoint_options: The options of `waypost.Checkpointer`, and `skip`, `strict` and `cast` for its `restore`.
         snapshot_steps: Also take a snapshot in memory every so many steps.
         replay: On a resume, load the epoch's earlier batches again if the loader has workers. False skips by index.
         **keywords: As in transformers.
@@ -63,7 +61,7 @@ class Trainer(transformers.Trainer):
         checkpointer: The `Checkpointer` of the newest `train()`, which closes it. None before the first.
 
     Raises:
-        UsageError: An argument rules out an exact resume, as `deepspeed` and `save_only_model` do.
+        UsageError: `output_dir` is a URL, or this release of transformers is not supported.
 
     Example:
         Trainer(model, args, train_dataset=data, checkpoint="s3://bucket/run").train()
@@ -71,8 +69,6 @@ class Trainer(transformers.Trainer):
 
     def __init__(
         self,
-        model: Any = None,
-        args: Any = None,
         *others: Any,
         checkpoint: Url | None = None,
         checkpoint_options: Mapping[str, Any] | None = None,
@@ -80,13 +76,22 @@ class Trainer(transformers.Trainer):
         replay: bool = True,
         **keywords: Any,
     ) -> None:
-        _check_arguments(args)
+        # The arguments are passed on as they came, since each subclass has an order of its own.
+        given = (*others, *keywords.values())
+        args = next((found for found in given if isinstance(found, transformers.TrainingArguments)), None)
+        check_arguments(args)
         self._snapshot_steps = None if snapshot_steps is None else options.count("snapshot_steps", snapshot_steps)
-        self._options, self._replay = dict(checkpoint_options or {}), replay
-        # transformers refuses a model that was sharded on loading if it would have to save the optimizer itself.
-        is_sharded = args is not None and getattr(model, "is_distributed_loading_by_transformers", False)
-        with replaced(args, "save_only_model", True) if is_sharded else nullcontext():
-            super().__init__(model, args, *others, **keywords)
+        self._options, self._restore_options = split_options(checkpoint_options or {})
+        self._replay = replay
+        with ExitStack() as changes:
+            if getattr(args, "enable_jit_checkpoint", False):
+                # waypost saves on SIGTERM by itself, and transformers' handler would save in the middle of a step.
+                changes.enter_context(replaced(args, "enable_jit_checkpoint", False))
+            model = keywords.get("model", others[0] if others else None)
+            if args is not None and getattr(model, "is_distributed_loading_by_transformers", False):
+                # transformers refuses a model that was sharded on loading if it would have to save the optimizer.
+                changes.enter_context(replaced(args, "save_only_model", True))
+            super().__init__(*others, **keywords)
         self._root = os.path.join(self.args.output_dir, "waypost") if checkpoint is None else checkpoint
         self.checkpointer: Checkpointer | None = None
         # The generators as they were restored. Set only until the first epoch begins.
@@ -99,23 +104,52 @@ class Trainer(transformers.Trainer):
         """Train, from the root's newest checkpoint if there is one. After a preemption it raises `SystemExit(75)`.
 
         With `resume_from_checkpoint=None`, a checkpoint of a run with other arguments raises `MismatchError`. With True
-        the arguments may differ, but an empty root raises `NotFoundError`. False begins a new run at step 0.
+        the arguments may differ, but an empty root raises `NotFoundError`. False begins a new run at step 0. A step's
+        number or its folder rolls the run back to that step, and another root or its folder is continued in this one.
 
         Raises:
-            UsageError: `resume_from_checkpoint` is a path, or the set-up cannot resume exactly.
+            UsageError: The set-up cannot resume exactly.
         """
-        _check_set_up(self, trial)
-        if resume_from_checkpoint is not None and not isinstance(resume_from_checkpoint, bool):
-            raise UsageError(
-                f"resume_from_checkpoint={resume_from_checkpoint!r} is not supported: the newest checkpoint of "
-                f"{self._root} is resumed, and checkpoint= names another root. {_FOLDER_ADVICE}"
-            )
+        check_set_up(self, trial)
         if type(self).get_resumed_dataloader is not Trainer.get_resumed_dataloader:
             raise UsageError("overriding get_resumed_dataloader is not supported: waypost skips the batches itself")
         self._resume_option = resume_from_checkpoint
-        with ExitStack() as self._exit_stack, suppress(Preempted):
+        try:
             return super().train(None, None, *others, **keywords)
-        raise SystemExit(os.EX_TEMPFAIL)
+        except Preempted:
+            raise SystemExit(os.EX_TEMPFAIL) from None
+        except WaypostError as error:
+            error.add_note(_WHERE_OPTIONS_GO)
+            raise
+
+    def push_to_hub(self, *others: Any, **keywords: Any) -> Any:
+        """Upload `output_dir` as transformers does, but for the root.
+
+        Args:
+            *others: As in transformers.
+            **keywords: As in transformers.
+
+        Returns:
+            As in transformers.
+        """
+        with root_left_out(self.args.output_dir, self._root):
+            return super().push_to_hub(*others, **keywords)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        with root_left_out(self.args.output_dir, self._root):
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _inner_training_loop(self, batch_size: int | None = None, **keywords: Any) -> Any:
+        """One attempt, with a Checkpointer of its own. `auto_find_batch_size` makes another when memory runs out."""
+        try:
+            # A preemption is no failure, so the Checkpointer closes as after the last step.
+            with ExitStack() as self._exit_stack, suppress(Preempted):
+                return super()._inner_training_loop(batch_size, **keywords)
+        except _SmallerBatches as smaller:
+            batch_size = smaller.batch_size
+        else:
+            raise Preempted
+        return self._inner_training_loop(batch_size, **keywords)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._unprepared_loader = dataloader
@@ -127,16 +161,21 @@ class Trainer(transformers.Trainer):
         self._prepared = super()._prepare_for_training(max_steps, self._unprepared_loader, None)
         self._restored_rng, self._resumes_epoch = None, False
         self._saved_step = self._first_step = 0
+        self._updates_per_epoch, self._has_model_card = updates_per_epoch, False
         if not self._restore(self._open(self._prepared[1])):
             return 0, 0
         self._saved_step = self._first_step = self.state.global_step
         self._restored_rng, progress = RngSnapshot.now(), self._progress
         progress.start_eval_workers()
-        if self._is_finished():
+        if progress.evaluation_due is not None:
+            self._saved_step = -1
+        if progress.evaluation_due is not None and (self._is_finished() or self._keeps_position):
+            first, self._resumes_epoch = progress.epoch, True
+        elif self._is_finished():
             if self.is_world_process_zero():
                 _log.warning("the run in %s has finished; resume_from_checkpoint=False begins another", self._root)
             first, self._resumes_epoch = (epochs, False) if progress.epoch_has_ended else (progress.epoch, True)
-        elif self.args.ignore_data_skip:
+        elif not self._keeps_position:
             first = self.state.global_step // updates_per_epoch
         else:
             self._resumes_epoch = progress.has_batches_left or not progress.epoch_has_ended
@@ -151,7 +190,10 @@ class Trainer(transformers.Trainer):
         if type(optimizer).__name__ == "LayerWiseDummyOptimizer":
             raise UsageError("layer-wise optimizers are not supported: they keep their state out of reach")
         self._resumable = ResumableLoader(loader, accumulation=args.gradient_accumulation_steps, replay=self._replay)
-        self._progress, self._callback_states = TrainerProgress(self), CallbackStates(self)
+        self._keeps_position = not (args.ignore_data_skip or "data" in self._restore_options.get("skip", ()))
+        self._progress = TrainerProgress(self, self._updates_per_epoch, keeps_position=self._keeps_position)
+        self._callback_states = CallbackStates(self)
+        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         state = {
             "model": self.model,
             "optimizer": optimizer,
@@ -160,6 +202,8 @@ class Trainer(transformers.Trainer):
             "trainer": RankIndependent(self._progress),
             "callbacks": RankIndependent(self._callback_states),
             **auxiliary_state(self.accelerator),
+            **reference_state(self),
+            **pretrained_state({"model": self.model}, processor if hasattr(processor, "save_pretrained") else None),
         }
         chosen = {"keep": args.save_total_limit if (args.save_total_limit or 0) > 0 else None, **self._options}
         if chosen["keep"] is not None and args.metric_for_best_model is not None:
@@ -170,19 +214,33 @@ class Trainer(transformers.Trainer):
 
     def _restore(self, checkpointer: Checkpointer) -> bool:
         arguments = RunArguments(self._arguments(), self.args.world_size, self._resume_option, "resume_from_checkpoint")
-        hooks = _LoopHooks(self._progress, self._reapply, partial(arguments.claim_if_fresh, checkpointer))
-        self.add_callback(hooks)
-        self._exit_stack.callback(self.remove_callback, hooks)
+        self._run_arguments, self._stops = arguments, EvaluationStops(self, engine_of(checkpointer))
+        hooks = LoopHooks(self._progress, self._reapply, partial(arguments.claim_if_fresh, checkpointer))
+        for callback in (hooks, self._stops):
+            self.add_callback(callback)
+            self._exit_stack.callback(self.remove_callback, callback)
+        if self.args.auto_find_batch_size:
+            arguments.notes[_FOUND_BATCH_SIZE] = self._train_batch_size
+        skip = [*self._restore_options.get("skip", ()), *(["data"] if self.args.ignore_data_skip else [])]
         try:
-            report = arguments.restore(checkpointer, skip=["data"] if self.args.ignore_data_skip else [])
+            report = arguments.restore(checkpointer, None, **self._restore_options | {"skip": skip})
         except MismatchError as error:
+            self._check_batch_size()
             if error.code is not ErrorCode.PER_RANK_MISMATCH:
                 raise
             raise MismatchError(f"{error}. To begin the epoch anew, set ignore_data_skip=True") from None
+        self._check_batch_size()
+        if report.found and not self._progress.was_restored:
+            raise MismatchError(f"the run cannot go on from {report.url} without the step and history under `trainer`")
         if not report.found:
             find = partial(Path(self.args.output_dir).glob, "checkpoint-[0-9]*")
             arguments.check_may_start(checkpointer, lambda: filter(Path.is_dir, find()), _FOLDER_ADVICE)
         return report.found
+
+    def _check_batch_size(self) -> None:
+        found = self._run_arguments.saved_notes.get(_FOUND_BATCH_SIZE)
+        if self.args.auto_find_batch_size and found is not None and found < self._train_batch_size:
+            raise _SmallerBatches(found)
 
     def _arguments(self) -> dict[str, Argument]:
         optimizer = unwrapped(self.optimizer)
@@ -209,15 +267,30 @@ class Trainer(transformers.Trainer):
     def _evaluate(self, *others: Any, skip_scheduler: bool = False, **keywords: Any) -> Any:
         if skip_scheduler and self._restored_rng is not None:
             return {}  # eval_on_start, which the saved run has done
-        return super()._evaluate(*others, skip_scheduler=skip_scheduler, **keywords)
+        if skip_scheduler:
+            with self._stops.watching_first():
+                return super()._evaluate(*others, skip_scheduler=True, **keywords)
+        # A stop at the last step is not kept, since the run may be extended.
+        stops = self.control.should_training_stop and self.state.global_step < self.state.max_steps
+        self._progress.evaluation_due = (self.control.should_save, stops)
+        with self._stops.watching():
+            metrics = super()._evaluate(*others, **keywords)
+        self._progress.evaluation_due = None
+        return metrics
 
     def _run_epoch(self, *, epoch: int, steps_in_epoch: int, **loop: Any) -> None:
         progress, resumes = self._progress, self._resumes_epoch
         if resumes:
             self._reapply()
         self._restored_rng, self._resumes_epoch, self._steps_in_epoch = None, False, steps_in_epoch
+        is_over = resumes and not progress.has_batches_left
+        if progress.evaluation_due is not None:
+            self._finish_step(epoch, loop)
+            if resumes and progress.epoch_has_ended:
+                return
+            is_over |= self.control.should_training_stop or self.control.should_epoch_stop
         progress.epoch, progress.epoch_has_ended = epoch, False
-        if resumes and (self._is_finished() or not progress.has_batches_left):
+        if is_over or (resumes and self._is_finished()):
             self._end_epoch(epoch, loop)
             return
         loop["train_dataloader"] = self._resumable
@@ -238,14 +311,24 @@ class Trainer(transformers.Trainer):
 
         return replaced(transformers.trainer, "skip_first_batches", skip_others)
 
+    def _finish_step(self, epoch: int, loop: dict[str, Any]) -> None:
+        """Do the evaluation that a preemption came before, and the save that was to follow it."""
+        assert self._progress.evaluation_due is not None
+        self.control.should_save, stops = self._progress.evaluation_due
+        self.control.should_evaluate, self.control.should_training_stop = True, stops or self._is_finished()
+        self._log_save_evaluate_in(epoch, loop)
+
     def _end_epoch(self, epoch: int, loop: dict[str, Any]) -> None:
         """Finish an epoch that was saved after its last step: only its hooks, evaluation and save are left."""
-        self.control.should_training_stop = self._is_finished()
-        self.control.should_epoch_stop = not self._progress.has_batches_left
+        self.control.should_training_stop |= self._is_finished()
+        self.control.should_epoch_stop |= not self._progress.has_batches_left
         self.control: Any = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
-        self._maybe_log_save_evaluate(
-            self._tr_loss, None, loop["model"], None, epoch, loop["ignore_keys_for_eval"], loop["start_time"]
-        )
+        self._log_save_evaluate_in(epoch, loop)
+
+    def _log_save_evaluate_in(self, epoch: int, loop: dict[str, Any]) -> None:
+        grad_norm, learning_rate = self._progress.last_step
+        others = loop["model"], None, epoch, loop["ignore_keys_for_eval"], loop["start_time"]
+        self._maybe_log_save_evaluate(self._tr_loss, grad_norm, *others, learning_rate=learning_rate)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Return the loader as it is, since `ResumableLoader` skips the earlier batches itself."""
@@ -254,13 +337,19 @@ class Trainer(transformers.Trainer):
     def _load_rng_state(self, checkpoint: Any) -> None:
         """Do nothing: `ResumableLoader` restores the generators, once it has reached the saved batch."""
 
-    def _maybe_log_save_evaluate(self, *others: Any, **keywords: Any) -> None:
+    def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, *others: Any, **keywords: Any) -> None:
         assert self.checkpointer is not None
         progress, step = self._progress, self.state.global_step
-        is_mid_epoch = 0 < self._resumable.batches < self._steps_in_epoch
-        progress.has_batches_left = is_mid_epoch and not self.control.should_epoch_stop
+        if progress.evaluation_due is None:
+            is_mid_epoch = 0 < self._resumable.batches < self._steps_in_epoch
+            progress.has_batches_left = is_mid_epoch and not self.control.should_epoch_stop
+        if not progress.has_batches_left or self.control.should_training_stop:
+            progress.note_last_step(grad_norm, keywords.get("learning_rate"))
         self._has_saved = False
-        super()._maybe_log_save_evaluate(*others, **keywords)
+        self._resumable.note_generators()
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *others, **keywords)
+        self._resumable.note_generators()
+        progress.has_batches_left &= not self.control.should_epoch_stop
         # transformers saves a run that reaches its last step, but not one that a callback stops.
         is_last = progress.epoch_has_ended and self.control.should_training_stop
         if is_last and step != self._saved_step and (self.args.save_strategy != "no" or self._snapshot_steps):
@@ -268,8 +357,7 @@ class Trainer(transformers.Trainer):
         is_snapshot_due = self._snapshot_steps and step % self._snapshot_steps == 0
         if is_snapshot_due and not (self._has_saved or progress.epoch_has_ended):
             self.checkpointer.snapshot(step)
-        if self.checkpointer.should_stop(step):
-            raise Preempted
+        self._stops.stop_if_asked()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.checkpointer is None:
@@ -277,8 +365,14 @@ class Trainer(transformers.Trainer):
         state, metrics = self.state, None
         if state.best_global_step == state.global_step:
             self._progress.best_step, metrics = state.global_step, {self.args.metric_for_best_model: state.best_metric}
+        self._resumable.note_generators()
         self.checkpointer.save(state.global_step, metrics=metrics)
         self._has_saved, self._saved_step = True, state.global_step
+        if self.checkpointer.preemption is None:
+            if not self._has_model_card:
+                self._has_model_card = True
+                write_model_card(self)
+            push_save(self, partial(super()._save_checkpoint, model, trial))
 
     def _finalize_training(self, *others: Any, **keywords: Any) -> Any:
         assert self.checkpointer is not None
@@ -290,85 +384,13 @@ class Trainer(transformers.Trainer):
             # Older transformers divides the loss of this call's steps by the number of all steps since the run began.
             loss = self._total_loss_scalar + self._tr_loss.item()
             self._total_loss_scalar: float = self._total_loss_scalar + loss * self._first_step / steps
-        return super()._finalize_training(*others, **keywords)
+        output = super()._finalize_training(*others, **keywords)
+        remove_pushed(self)
+        return output
 
     def _load_best_model(self) -> None:
         # Otherwise transformers would take the root for one of its own folders, and delete the other folders.
         self.state.best_model_checkpoint = None
         assert self.checkpointer is not None
-        best, metric = self._progress.best_step or 0, self.args.metric_for_best_model
-        engine = engine_of(self.checkpointer)
-
-        def choose() -> int:
-            # Only a save that was the best so far has the metric. An accuracy can be finite even on NaN weights.
-            finite = read_run(engine.storage).finite
-            steps = [it.step or 0 for it in finite if metric in it.metrics and (it.step or 0) <= best]
-            if not steps:
-                raise NotFoundError(f"the best model, of step {best}, {_UNUSABLE}, and no earlier best is kept")
-            if steps[-1] != best:
-                _log.warning("the best model, of step %d, %s; loading that of step %d", best, _UNUSABLE, steps[-1])
-            return steps[-1]
-
-        step = engine.decide_on_rank_zero("choosing the best model", choose)
-        shared = ("group", "local", "timeout", "storage_options")
-        load_options = {name: self._options[name] for name in shared if name in self._options}
-        loaded = load(self._root, into={"model": self.model}, step=step, **load_options)
-        if step != best:
-            self.state.best_global_step, self.state.best_metric = step, loaded.metrics[metric]
-
-
-class _LoopHooks(transformers.TrainerCallback):
-    """The events that no method of the Trainer exposes. It is added last, so it runs after the program's callbacks."""
-
-    def __init__(self, progress: TrainerProgress, at_start: Callable[[], None], at_step: Callable[[], None]) -> None:
-        self._progress, self._at_start, self._at_step = progress, at_start, at_step
-        self._stop_is_held = False
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._at_start()
-
-    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Delay a stop until the accumulated gradients are applied, since they are not saved."""
-        self._stop_is_held |= control.should_training_stop
-        control.should_training_stop = False
-
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._at_step()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_training_stop |= self._stop_is_held
-
-    def on_epoch_end(self, *_: Any, **__: Any) -> None:
-        self._progress.epoch_has_ended = True
-
-
-def _check_arguments(args: Any) -> None:
-    check_release("transformers")
-    if missing := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
-        raise UsageError(
-            f"transformers {transformers.__version__} is not supported: its Trainer has no {missing[0]}; "
-            "install a release that docs/versions.md lists"
-        )
-    if args is not None and args.output_dir:
-        try:
-            local_path("output_dir", args.output_dir)
-        except UsageError as error:
-            raise UsageError(
-                f"{error}: transformers writes the model there as to a local folder. Give the URL as checkpoint="
-            ) from None
-    for name, why in _REFUSED_ARGUMENTS.items():
-        if getattr(args, name, None):
-            raise UsageError(f"{name} is not supported: {why}")
-
-
-def _check_set_up(trainer: Any, trial: Any) -> None:
-    """Refuse the set-ups that could not be resumed exactly."""
-    _check_arguments(trainer.args)
-    check_supported(trainer.accelerator)
-    if trial is not None:
-        raise UsageError("hyperparameter search is not supported: its trials would resume from each other")
-    if is_sagemaker_mp_enabled():
-        raise UsageError("SageMaker's model parallelism is not supported")
-    split = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
-    if (getattr(split, "pp_size", None) or 1) > 1 or (getattr(split, "ep_size", None) or 1) > 1:
-        raise UsageError("pipeline and expert parallelism are not supported: no resume under them has been tested")
+        best, roots = self._progress.best_step or 0, self._run_arguments.earlier_roots
+        load_best(self, engine_of(self.checkpointer), best, roots, cast=self._restore_options.get("cast", False))
