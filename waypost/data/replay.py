@@ -29,12 +29,17 @@ from waypost.checkpoint.state.generators import (
     encode_generators,
     restore_generators,
 )
-from waypost.checkpoint.torch_compat.loaders import has_persistent_iterator, set_persistent_iterator
+from waypost.checkpoint.torch_compat.loaders import (
+    drop_iterator,
+    has_persistent_iterator,
+    has_unused_iterator,
+    start_persistent_iterator,
+)
 from waypost.errors import MismatchError, UsageError
 
 _log = logging.getLogger("waypost")
 # The samplers of these libraries depend only on the epoch and on generators that are saved.
-_LIBRARY_MODULES = ("torch.", "accelerate.", "lightning.", "transformers.", __name__)
+_LIBRARY_MODULES = ("torch.", "accelerate.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "transformers.", __name__)
 # A longer array is assumed to be data, such as a corpus's tokens, and is not copied.
 _MAX_ARRAY_LENGTH = 1 << 24
 # The original lists of each live owner, by its id. A second run in this process would find them already shuffled.
@@ -48,9 +53,11 @@ class LoaderState:
     the user's sampler, dataset or collate function keeps as an attribute.
     """
 
-    def __init__(self, loader: Any, generators: list[torch.Generator] | None = None) -> None:
+    def __init__(
+        self, loader: Any, generators: list[torch.Generator] | None = None, *, only_samplers: bool = False
+    ) -> None:
         self.generators = generators_of(loader_parts_of(loader)) if generators is None else generators
-        owners = [*samplers_of(loader), loader.collate_fn, _dataset_of(loader)]
+        owners = [*samplers_of(loader), *([] if only_samplers else [loader.collate_fn, _dataset_of(loader)])]
         owners = [owner for owner in owners if not _is_from_library(owner)]
         self._orders = [_ShuffledLists(owner) for owner in owners]
         self._attributes = {
@@ -203,16 +210,20 @@ def warn_of_hidden_state(loader: Any, epoch: int) -> None:
 
 
 def has_live_workers(loader: Any) -> bool:
-    """Whether persistent workers are running. If so, the next pass draws no base seed for workers."""
-    return isinstance(loader, DataLoader) and has_persistent_iterator(loader)
+    """Whether the next pass has its iterator already, as with persistent workers. If so, it draws no seed for them."""
+    if not isinstance(loader, DataLoader):
+        return False
+    return has_unused_iterator(loader) or (loader.persistent_workers and has_persistent_iterator(loader))
 
 
 def set_live_workers(loader: Any, running: bool) -> None:
     """Start or drop a loader's persistent workers, and leave all random generators as they were."""
-    if isinstance(loader, DataLoader) and loader.persistent_workers:
+    if isinstance(loader, DataLoader) and not running:
+        drop_iterator(loader)
+    elif isinstance(loader, DataLoader) and loader.persistent_workers:
         own = LoaderState(loader)
         before = RngSnapshot.now(own)
-        set_persistent_iterator(loader, running)
+        start_persistent_iterator(loader)
         before.restore(own)
 
 

@@ -1,14 +1,19 @@
 """A loader that keeps its position, for loaders that Accelerate has prepared. The Trainer's are such loaders too."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from accelerate import PartialState
 from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, SeedableRandomSampler
 from torch.utils.data import DataLoader, IterableDataset
 
+from waypost.checkpoint.torch_compat.loaders import drop_iterator, has_unused_iterator
+from waypost.data.layout import PROMPTS, Dealer, Layout, check_same_data, length_of
+from waypost.data.position import Position
+from waypost.data.remainder import Remainder, Resize, share_generators
 from waypost.data.replay import (
     LoaderState,
     RngSnapshot,
@@ -21,10 +26,14 @@ from waypost.data.replay import (
     skipping_batches,
     warn_of_hidden_state,
 )
+from waypost.data.stateful import Bookmarks
 from waypost.errors import MismatchError, UsageError
 from waypost.integrations.common import batch_size_of, check_release
+from waypost.integrations.prepared_loaders import rest_through, split_of
+from waypost.runtime.patching import replaced
 
 _END = object()
+_TOO_OLD = "the run must go on as it was until its next save: this position is of a release that kept one size only"
 
 
 def base_loader_of(loader: Any) -> Any:
@@ -42,38 +51,41 @@ class _Pass:
     had_workers: bool
     batches: int = 0
     at_save: RngSnapshot | None = None  # set only between a restore and the resumption of the pass
+    # For a pass that began at another size: its rest, and the value of `batches` at which that begins.
+    rest: Remainder | None = None
+    first: int = 0
 
 
 class ResumableLoader:
     """Iterates as `loader` does, but the first pass after a restore begins at the batch after the save.
 
+    On another number of ranks, or with another batch size or accumulation, that pass yields the unread samples.
+
     Args:
         loader: A torch `DataLoader`, prepared or not.
-        accumulation: Batches per optimizer step. A position that was saved with another number is refused.
+        accumulation: Batches per optimizer step.
         replay: Load the pass's earlier batches again, so that workers draw the same numbers. False skips by index.
 
     Attributes:
         epoch: The number of the pass that is under way, or else of the next.
 
     Raises:
-        UsageError: The loader has a `state_dict` of its own, or would have another order after a restart.
+        UsageError: The loader would have another order after a restart.
 
     Example:
         data = ResumableLoader(accelerator.prepare(loader))
-        ckpt = waypost.Checkpointer("runs/a", {"model": model, "data": waypost.PerRank(data)})
+        ckpt = waypost.Checkpointer("runs/a", {"model": model, "data": waypost.RankIndependent(data)})
     """
+
+    checks_without_tensors = True
 
     def __init__(self, loader: Any, *, accumulation: int = 1, replay: bool = True) -> None:
         check_release("accelerate")
         self._loader, self._accumulation, self._replay = loader, accumulation, replay
         self._base = base_loader_of(loader)
         if not isinstance(self._base, DataLoader):
-            raise UsageError(f"the training loader must be torch's DataLoader, not a {type(self._base).__name__}")
-        if hasattr(self._base, "state_dict"):
-            raise UsageError(
-                f"a {type(self._base).__name__} (use_stateful_dataloader) is not supported as the training loader; "
-                "waypost keeps the position of a plain DataLoader"
-            )
+            kind = f"{type(self._base).__module__.partition('.')[0]}.{type(self._base).__name__}"
+            raise UsageError(f"the training loader must be a torch.utils.data.DataLoader, not a {kind}")
         check_resumable(self._base)
         parts = loader_parts_of(self._base)
         self._seedable = [part for part in parts if isinstance(part, SeedableRandomSampler)]
@@ -83,11 +95,20 @@ class ResumableLoader:
             generators.append(shared)
         self._state = LoaderState(self._base, generators)
         self._batch_size = batch_size_of(self._base)
+        world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        self.dealer = Dealer(self._base, self._state, world, accumulation, length_of(loader), split_of(loader))
+        self._bookmarks = Bookmarks(self._base, self.dealer.dataset)
         self._pass: _Pass | None = None
         # Whether persistent workers must be running before the next pass. None unless a restore has just set it.
         self._needs_workers: bool | None = None
+        # From a restore on another number of ranks until the next pass, the saved global generators are rank 0's.
+        self._has_other_world = False
+        # What the last restore did to the count of steps, if the size had changed.
+        self.resize: Resize | None = None
+        # The steps that were taken, less those that a run of today's size takes to come this far.
+        self.step_offset = 0
         self.epoch = 0
-        self.was_iterated = self.is_preempted = False
+        self.was_iterated = self.is_preempted = self.lacks_layout = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -99,7 +120,7 @@ class ResumableLoader:
 
     @property
     def batches(self) -> int:
-        """How many batches the current pass has yielded."""
+        """How many batches the current pass has yielded. After a change of size, as many as today's size would have."""
         return self._pass.batches if self._pass else 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -111,29 +132,38 @@ class ResumableLoader:
         if self._pass and not (self._pass.at_save and epoch == self.epoch):
             self._pass = None
             if self._needs_workers is not None:
-                self._needs_workers = True
+                self._needs_workers = self._base.persistent_workers
         self.epoch = epoch
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         self.was_iterated = True
-        needs_workers, self._needs_workers = self._needs_workers, None
-        if needs_workers is not None and PartialState().is_main_process:
+        is_warm, is_restored, self._needs_workers = self._is_warm(), self._needs_workers is not None, None
+        if is_restored and PartialState().is_main_process:
             warn_of_hidden_state(self._base, self.epoch)
+        if has_unused_iterator(self._base):
+            # Accelerate made it on preparing the loader, from generators that nobody has recorded.
+            drop_iterator(self._base)
+        if self._has_other_world and self.dealer.shuffles_from_globals:
+            share_generators()
         if (current := self._pass) is not None and current.at_save is not None:
-            batches = self._resume(current, current.at_save)
+            at_save = self._at_save(current.at_save)
+            batches = self._resume(current, at_save) if current.rest is None else self._resume_rest(current, at_save)
+            current.at_save = None
         else:
             self.epoch += current is not None  # that pass was left early, and its iterator is still held
-            if needs_workers is not None:
-                set_live_workers(self._base, needs_workers)
+            if is_restored:
+                set_live_workers(self._base, is_warm)
             at_start = RngSnapshot.now(self._state, orders=True)
-            current = self._pass = _Pass(at_start, RngSnapshot.now(self._state), has_live_workers(self._base))
+            current = self._pass = _Pass(at_start, RngSnapshot.now(self._state), is_warm)
+            self._bookmarks.start_pass()
             batches = iter(self._loader)
+        self._has_other_world = False
         try:
             while True:
                 before_fetch = RngSnapshot.now(self._state)
-                if (batch := next(batches, _END)) is _END:
+                if (batch := self._fetch(batches, current, current.batches + 1)) is _END:
                     break
                 current.before_last_fetch, current.batches = before_fetch, current.batches + 1
                 yield batch
@@ -155,34 +185,47 @@ class ResumableLoader:
         Returns:
             The epoch, the batch count, the generators' states, and the settings that the position depends on.
         """
-        current = self._pass
-        now = (current and current.at_save) or RngSnapshot.now(self._state, orders=current is None)
+        current, layout = self._pass, self.dealer.layout
+        now = self._at_save(current.at_save) if current and current.at_save else None
+        now = now or RngSnapshot.now(self._state, orders=current is None)
+        rest = current and current.rest
+        is_exact = current is None or current.rest is None or current.rest.begins_at(current.first)
         return {
             "settings": self._settings(),
+            "layout": layout._asdict(),
+            "position": layout.position(self.epoch, self.batches, is_exact=is_exact),
+            "step_offset": self.step_offset,
             "epoch": self.epoch,
             "iteration": getattr(self._loader, "iteration", None),
             "seeds": [sampler.initial_seed for sampler in self._seedable],
-            "warm": current.had_workers if current else bool(self._needs_workers or has_live_workers(self._base)),
+            "warm": current.had_workers if current else self._is_warm(),
             "batches": self.batches,
             "generators": now.own,
             "moments": [it.encoded for it in (current.at_start, current.before_last_fetch, now)] if current else [],
+            "rest": (rest.state(), current.first) if current and rest else None,
+            "bookmarks": self._bookmarks.state(current.batches - 2 if current else None),
         }
 
     def check_state_dict(self, state: Any) -> None:
-        """Raise `MismatchError` if a position was saved with another batch size, sampler or length.
+        """Check that the run can go on from a saved position, and change nothing.
 
         Args:
             state: What `state_dict` returned.
 
         Raises:
-            MismatchError: The position is not of a loader like this one.
+            MismatchError: The position is of other data, or of an epoch that cannot be finished at this size.
         """
         saved = state.get("settings") if isinstance(state, dict) else None
         if not isinstance(saved, dict):
             raise MismatchError("it is not the position of a prepared loader")
+        if self._is_resized(state):
+            check_same_data(Layout(**state["layout"]), self.dealer.layout)
+            self._rest_of(state)
+            return
         for name, value in self._settings().items():
             if saved.get(name) != value:
-                raise MismatchError(f"{name} was {saved.get(name)} and is now {value}, so the position means nothing")
+                why = "the position means nothing" if "layout" in state else _TOO_OLD
+                raise MismatchError(f"{name} was {saved.get(name)} and is now {value}, so {why}")
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Check a saved position as `check_state_dict` does, and make the next pass begin there.
@@ -192,20 +235,64 @@ class ResumableLoader:
         """
         self.check_state_dict(state)
         self.epoch, self._needs_workers, self._pass = state["epoch"], state["warm"], None
+        self.resize, self.step_offset, self.lacks_layout = None, state.get("step_offset", 0), "layout" not in state
         if state["moments"]:
             at_start, before_fetch, at_save = map(RngSnapshot.decoded, state["moments"])
             self._pass = _Pass(at_start, before_fetch, state["warm"], state["batches"], at_save)
-        for sampler, seed in zip(self._seedable, state["seeds"], strict=True):
+            if state.get("rest"):
+                self._pass.rest, self._pass.first = Remainder.of(state["rest"][0]), state["rest"][1]
+        for sampler, seed in zip(self._seedable, state["seeds"], strict=False):
             sampler.initial_seed = seed
-        self._state.load(state["generators"])
-        if state["iteration"] is not None:
+        if "bookmarks" in state:
+            self._bookmarks.load(state["bookmarks"])
+        if self._is_resized(state):
+            saved = Layout(**state["layout"])
+            self.dealer.load_generators(state["generators"], saved)
+            self._go_on_from(saved, self._rest_of(state))
+        else:
+            self._state.load(state["generators"])
+        if state["iteration"] is not None and hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(state["iteration"])
+
+    def start_at(self, position: Position, at_start: RngSnapshot | None = None) -> None:
+        """Make the next pass begin at a position that a framework's own checkpoint gives.
+
+        The global generators are put back to their present states once the batch is reached.
+
+        Args:
+            position: The place, and the size of the run that reached it.
+            at_start: The global generators that the epoch's order is drawn from. By default, the present ones.
+
+        Raises:
+            MismatchError: The epoch cannot be finished at this size. Nothing is changed then.
+        """
+        saved, now = self.dealer.layout_at(position), RngSnapshot.now(self._state, orders=True)
+        at_start, rest = RngSnapshot((at_start or now).process, now.own), None
+        is_warm = self._is_warm() if position.epoch == 0 else self._base.persistent_workers
+        is_resized = saved.size != self.dealer.layout.size
+        if is_resized and position.batches:
+            _check_order_is_known(saved, self.dealer)
+            rest = Remainder.begun(saved, self.dealer.layout, position.batches, at_start.encoded, None, not is_warm)
+        self._pass = None
+        self.set_epoch(position.epoch)
+        self._needs_workers, self.resize, self.step_offset = is_warm, None, 0
+        if position.batches:
+            now = RngSnapshot.now(self._state)
+            self._pass = _Pass(at_start, now, is_warm, position.batches, now)
+            self._bookmarks.start_pass()
+        if is_resized:
+            self._go_on_from(saved, rest)
+
+    def note_generators(self) -> None:
+        """Have a restored pass go on from the generators as they are now, and not as they were saved."""
+        if self._pass and self._pass.at_save:
+            self._pass.at_save = RngSnapshot.now(self._state)
 
     def _settings(self) -> dict[str, Any]:
         return {
             "the batch size": self._batch_size,
-            "the number of samples": _length(self._base.dataset),
-            "the number of batches": _length(self._loader),
+            "the number of samples": length_of(self._base.dataset),
+            "the number of batches": length_of(self._loader),
             "gradient accumulation": self._accumulation,
             "the samplers": [type(part).__name__ for part in samplers_of(self._base)],
             "the number of the loader's generators": len(self._state.generators),
@@ -213,24 +300,99 @@ class ResumableLoader:
             "num_workers": self._base.num_workers if isinstance(self._base.dataset, IterableDataset) else None,
         }
 
+    def _is_warm(self) -> bool:
+        """Whether the next pass draws no seed for workers."""
+        if self._needs_workers is not None:
+            return self._needs_workers
+        # An unused iterator is dropped. With no workers, its successor can do without a seed just as well.
+        return not self._base.num_workers if has_unused_iterator(self._base) else has_live_workers(self._base)
+
+    def _is_resized(self, state: dict[str, Any]) -> bool:
+        return "layout" in state and Layout(**state["layout"]).size != self.dealer.layout.size
+
+    def _rest_of(self, state: dict[str, Any]) -> Remainder | None:
+        if not state["moments"]:
+            return None
+        if state["rest"]:
+            saved, first = state["rest"]
+            return Remainder.of(saved).resized(self.dealer.layout, state["batches"] - first)
+        saved, at_start = Layout(**state["layout"]), state["moments"][0]
+        return Remainder.begun(saved, self.dealer.layout, state["batches"], at_start, None, not state["warm"])
+
+    def _go_on_from(self, saved: Layout, rest: Remainder | None) -> None:
+        """Turn the position, which is in the batches of `saved`, into today's."""
+        now, steps = self.dealer.layout, -(-self.batches // saved.accumulation)
+        steps_now, self._has_other_world = steps, saved.world != now.world
+        if (current := self._pass) is not None:
+            assert rest is not None and current.at_save is not None
+            if now.steps is not None:
+                # The short step is the epoch's last, as in any other epoch.
+                steps_now = now.steps + (rest.count(self.dealer) or 0) // -now.accumulation
+            own = self._state.state()
+            at_save = replace(current.at_save, own=own)
+            first = steps_now * now.accumulation
+            self._pass = _Pass(at_save, at_save, current.had_workers, first, at_save, rest, first)
+            self._bookmarks.forget_marks()
+        self.resize = Resize.between(saved, now, self.epoch, steps, steps_now)
+        self.step_offset += self.resize.before - self.resize.after
+
+    def _at_save(self, saved: RngSnapshot) -> RngSnapshot:
+        # The restore has given each rank generators of its own.
+        return RngSnapshot(RngSnapshot.now().process, saved.own) if self._has_other_world else saved
+
+    def _fetch(self, batches: Iterator[Any], current: _Pass, number: int) -> Any:
+        """Take the pass's batch `number`, counted from 1. The first that an iterator gives is taken as 1."""
+        if number > 1 and current.rest is None:
+            self._bookmarks.mark(number)
+        with self._without_seed() if current.had_workers and number == 1 else nullcontext():
+            return next(batches, _END)
+
+    def _without_seed(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._base.num_workers else replaced(self._base, "generator", torch.Generator())
+
     def _resume(self, current: _Pass, at_save: RngSnapshot) -> Iterator[Any]:
         # Two batches must really be loaded: one to decide the order, and one to read ahead as the saved run did.
         # Nothing can be skipped under a dispatcher, whose batches are not those of its sampler.
-        skippable = 0 if isinstance(self._loader, DataLoaderDispatcher) else current.batches - 2
+        must_load = isinstance(self._loader, DataLoaderDispatcher) or self._bookmarks.must_load
+        skippable = 0 if must_load else current.batches - 2
         with skipping_batches(self._base, skippable, had_workers=current.had_workers, replay=self._replay) as done:
+            done += self._bookmarks.jump()
             current.at_start.restore(self._state)
             batches: Iterator[Any] = iter(self._loader)
             for number in range(done + 1, current.batches + 1):
                 if number == current.batches:
                     current.before_last_fetch.restore(self._state)
-                if next(batches, _END) is _END:
+                if self._fetch(batches, current, 1 if number == done + 1 else number) is _END:
                     raise MismatchError(f"the loader ended before batch {current.batches}, where it was saved")
         at_save.restore(self._state)
-        current.at_save = None
+        return batches
+
+    def _resume_rest(self, current: _Pass, at_save: RngSnapshot) -> Iterator[Any]:
+        assert current.rest is not None
+        batches = rest_through(self._loader, self.dealer, current.rest, current.batches - current.first)
+        at_save.restore()
         return batches
 
 
-def _length(sized: Any) -> int | None:
-    with suppress(TypeError):
-        return len(sized)
-    return None
+def batches_in_pass(loader: ResumableLoader) -> int | None:
+    """The count at which the pass under way ends, if it began at another size and its length is known."""
+    current = loader._pass
+    if current is None or current.rest is None or loader.dealer.layout.batches is None:
+        return None
+    return current.first + (current.rest.count(loader.dealer) or 0)
+
+
+def check_world(loader: ResumableLoader, saved_world: int | None) -> None:
+    """After a restore, refuse a position that is amid a pass, does not record its size, and was saved at another."""
+    if loader.lacks_layout and loader.batches and saved_world != loader.dealer.layout.world:
+        raise MismatchError(f"the data position was saved by {saved_world} rank(s), so {_TOO_OLD}")
+
+
+def _check_order_is_known(saved: Layout, dealer: Dealer) -> None:
+    # Accelerate gives a RandomSampler a generator of its own only on several ranks.
+    is_plain = saved.samplers[-1:] == ["RandomSampler"] and dealer.loader.generator is None
+    if saved.kind == PROMPTS or (is_plain and (saved.ranks == 1) != (dealer.layout.ranks == 1)):
+        raise MismatchError(
+            f"the checkpoint is amid an epoch on {saved.describe()}, and does not record that epoch's order; go on at "
+            "that size until waypost has saved, and at any size from then on"
+        )

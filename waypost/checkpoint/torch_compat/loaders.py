@@ -64,9 +64,8 @@ def has_persistent_iterator(loader: Any) -> bool:
     return loader._iterator is not None
 
 
-def set_persistent_iterator(loader: Any, running: bool) -> None:
-    """Start a loader's persistent workers anew, or let go of them."""
-    loader._iterator = loader._get_iterator() if running else None
+def start_persistent_iterator(loader: Any) -> None:
+    loader._iterator = loader._get_iterator()
 
 
 def around_next_iterator(loader: Any, context: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -78,3 +77,21 @@ def around_next_iterator(loader: Any, context: Callable[[], AbstractContextManag
             return loader._get_iterator()
 
     loader._get_iterator = get_iterator
+
+
+def has_unused_iterator(loader: Any) -> bool:
+    """Whether torchdata's loader made an iterator to give its `state_dict`, which its next pass will then use."""
+    return bool(vars(loader).get("_initial_iter_for_state_dict"))
+
+
+def drop_iterator(loader: Any) -> None:
+    """Have the loader's next pass make a new iterator."""
+    loader._iterator = None
+    if has_unused_iterator(loader):
+        loader._initial_iter_for_state_dict = False
+
+
+def pinned(batch: Any) -> Any:
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    return pin_memory(batch)

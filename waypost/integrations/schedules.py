@@ -1,0 +1,169 @@
+"""Keeps a schedule's rates in step with training when the run changes its size.
+
+Scripts size a schedule from the number of ranks, since Accelerate steps it once for each, and from the steps in an
+epoch. After a change of either, the restored counter is in other units than the schedule that the script has just
+built. So the run either keeps the saved schedule with its stride, or takes the script's at the same share of its way.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from waypost.checkpoint.torch_compat.optimizers import inner_schedulers, milestones_of
+from waypost.data.remainder import Resize
+
+# A function of the step is compared at the first of these, and searched for its fall at the second.
+_PROBES = (*range(8), *(round(2 ** (3 + power / 2)) for power in range(39)))
+_STEPS = sorted({round(2 ** (power / 32)) for power in range(22 * 32)})
+# How far, as a ratio, rounding and a fixed warm-up may move a schedule's length from the one that a resize explains.
+_TOLERANCE = 1.2
+
+
+class Schedule:
+    """A scheduler as the script built it, before any restore. The framework steps it `stride` times for each step."""
+
+    def __init__(self, scheduler: Any, stride: int = 1) -> None:
+        self._scheduler, self._own_stride = scheduler, stride
+        # How many times it must be stepped for each step, which differs once a schedule of another size is kept.
+        self.stride = stride
+        is_counted = isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
+        self._parts = list(_parts_of(scheduler)) if is_counted else []
+        self._built = deepcopy(scheduler.state_dict()) if is_counted else {}
+        groups = scheduler.optimizer.param_groups if is_counted else []
+        self._built_shares = [float(group["lr"]) / (float(group.get("initial_lr", 0)) or 1) for group in groups]
+        self._built_keywords = self._keywords()
+        self._script = self._curves(), self._length()
+        self._in_force = self._script[0]
+
+    def state(self) -> dict[str, Any]:
+        in_force = {"stride": self.stride, "curves": self._in_force, "keywords": self._keywords()}
+        return in_force | {"script": self._script, "own_stride": self._own_stride}
+
+    def adapt(self, saved: dict[str, Any] | None, resize: Resize | None, saved_stride: int = 1) -> None:
+        """Call this after the scheduler's restore, with what `state` gave, or else with the stride that it had.
+
+        `resize` is given if the size has changed, and the run's length may follow its data.
+        """
+        self.stride = self._own_stride
+        if resize is not None and resize.stretch == 1:
+            resize = None
+        if not self._parts:
+            self.stride = saved["stride"] if saved else saved_stride
+        elif saved is None and saved_stride != self._own_stride and self._gives_the_restored_rates():
+            self.stride = saved_stride
+        elif saved is None and saved_stride != self._own_stride:
+            self._move_to(self._scheduler.last_epoch * self._own_stride / saved_stride)
+        elif saved is not None and tuple(saved["script"]) != self._script:
+            self._adapt_rebuilt(saved, resize)
+        elif saved is not None and (resize is None or saved["own_stride"] == self._own_stride):
+            self._keep(saved)
+        elif saved is not None and saved["curves"] != self._script[0]:
+            # The schedule is sized by batches, of which a step now takes another number: its own stride is right.
+            self._move_to(self._scheduler.last_epoch * saved["own_stride"] / saved["stride"])
+        self._in_force = self._curves()
+
+    def _adapt_rebuilt(self, saved: dict[str, Any], resize: Resize | None) -> None:
+        before, now, ratio = saved["script"][1], self._script[1], self._own_stride / saved["own_stride"]
+        # How the length has changed, beyond what the stride explains.
+        growth = math.log(now / before / ratio) if now and before else 0
+        count = self._scheduler.last_epoch * self._own_stride / saved["stride"]
+        if resize is not None and abs(growth - math.log(resize.stretch)) < abs(growth):
+            self._move_to(count * resize.after / (resize.before or 1))
+        elif ratio != 1 and abs(growth) < math.log(_TOLERANCE) and self._keep(saved):
+            return
+        elif saved["stride"] != self._own_stride:
+            self._move_to(count)
+
+    def _keep(self, saved: dict[str, Any]) -> bool:
+        """Go on with the saved schedule, unless the script's functions have changed beyond repair."""
+        self._set_keywords(saved["keywords"])
+        if self._curves() != saved["curves"]:
+            self._set_keywords(self._built_keywords)
+            return False
+        self.stride = saved["stride"]
+        return True
+
+    def _move_to(self, count: float) -> None:
+        """Go on with the script's schedule, from its step `count`. The checkpoint's base rates stay in force."""
+        scheduler = self._scheduler
+        if (steps := round(count) - self._built.get("last_epoch", 0)) < 0:
+            return
+        bases = [vars(part).get("base_lrs") for part in self._parts]
+        scheduler.load_state_dict(deepcopy(self._built))
+        for part, base in zip(self._parts, bases, strict=True):
+            if base is not None:
+                part.base_lrs = base
+        for group, share in zip(scheduler.optimizer.param_groups, self._built_shares, strict=False):
+            rate = share * float(group.get("initial_lr", 0))
+            group["lr"] = group["lr"].fill_(rate) if hasattr(group["lr"], "fill_") else rate
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the optimizer has not stepped yet
+            for _ in range(min(steps, getattr(scheduler, "total_steps", steps))):
+                scheduler.step()
+
+    def _functions(self) -> list[Callable[[int], Any]]:
+        return [function for part in self._parts for function in getattr(part, "lr_lambdas", ())]
+
+    def _keywords(self) -> list[dict[str, Any]]:
+        """The numbers that the functions are bound to. transformers' schedules keep their lengths there."""
+        bound = (function.keywords if isinstance(function, partial) else {} for function in self._functions())
+        return [{name: value for name, value in it.items() if type(value) in (int, float)} for it in bound]
+
+    def _set_keywords(self, keywords: list[dict[str, Any]]) -> None:
+        for function, values in zip(self._functions(), keywords, strict=False):
+            if isinstance(function, partial):
+                function.keywords.update({name: values[name] for name in values.keys() & function.keywords.keys()})
+
+    def _curves(self) -> list[str]:
+        # Groups often share one function.
+        curves = {id(function): function for function in self._functions()}.values()
+        return [" ".join(f"{value:.9g}" for _, value in _values(function, _PROBES)) for function in curves]
+
+    def _gives_the_restored_rates(self) -> bool:
+        """Whether the functions are those that the checkpoint was saved with, as far as its rates can tell."""
+        scheduler = self._scheduler
+        rates = zip(getattr(scheduler, "lr_lambdas", ()), scheduler.optimizer.param_groups, strict=False)
+        return all(math.isclose(it["initial_lr"] * at(scheduler.last_epoch), it["lr"]) for at, it in rates)
+
+    def _length(self) -> int | None:
+        """A number that grows with the schedule's length: where its function falls, or its largest setting."""
+        lengths = [_fall_of(function) for function in self._functions()[:1]]
+        for part in self._parts:
+            settings = {name: it for name, it in vars(part).items() if name[0] != "_" and name != "last_epoch"}
+            # CyclicLR's length is a float.
+            lengths += [int(it) for name, it in settings.items() if type(it) is int or name == "total_size"]
+            lengths += [*(milestones_of(part) or ()), *settings.get("milestones", ())]
+        return max(filter(None, lengths), default=None)
+
+
+def _parts_of(scheduler: Any) -> Iterator[Any]:
+    yield scheduler
+    for inner in inner_schedulers(scheduler):
+        yield from _parts_of(inner)
+
+
+def _values(function: Callable[[int], Any], steps: Any) -> Iterator[tuple[int, float]]:
+    for step in steps:
+        try:
+            value = float(function(step))
+        except Exception:  # such as a table that ends with the run
+            return
+        yield step, value
+
+
+def _fall_of(function: Callable[[int], Any]) -> int | None:
+    """The step at which the function has fallen to half its peak, or else begins to fall, or else peaks."""
+    peak, peak_step, first_fall = -math.inf, None, None
+    for step, value in _values(function, _STEPS):
+        if value < peak / 2:
+            return step
+        if value > peak:
+            peak, peak_step = value, step
+        elif value < peak * 0.99:
+            first_fall = first_fall or step
+    return first_fall or peak_step
