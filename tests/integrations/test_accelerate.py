@@ -52,6 +52,25 @@ class OwnStream(IterableDataset):
         return (torch.arange(4.0).add(left.pop(self.random.randrange(len(left)))).sin() for _ in range(20))
 
 
+class Counting(IterableDataset):
+    """Has a state of its own, as torchdata's loader wants it, and no other way back to an earlier epoch."""
+
+    def __init__(self):
+        self.rounds = self.read = 0
+
+    def __iter__(self):
+        while self.read < 20:
+            self.read += 1
+            yield torch.arange(4.0).add(self.read + self.rounds / 3).sin() + torch.rand(4)
+        self.rounds, self.read = self.rounds + 1, 0
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 class InPlace(IterableDataset):
     """Each epoch's order depends on the last's."""
 
@@ -81,6 +100,8 @@ class Crash(Exception):
 def loader_of(kind, seed):
     if kind == "stream":
         return DataLoader(Stream(), 2)
+    if kind == "stateful stream":
+        return DataLoader(Counting(), 2)
     if kind == "in place":
         return DataLoader(InPlace(), 2)
     if kind == "own stream":
@@ -97,6 +118,7 @@ def loader_of(kind, seed):
 def build(kind="plain", seed=0, accumulation=2):
     GradientState().dataloader_references = [None]
     config = DataLoaderConfiguration(use_seedable_sampler=kind == "seedable", dispatch_batches=kind == "stream")
+    config.use_stateful_dataloader = kind.startswith("stateful")
     options = {"gradient_accumulation_steps": accumulation, "dataloader_config": config}
     if kind == "fsdp":
         allow_fsdp()
@@ -192,8 +214,8 @@ def stop_everywhere(rank, folder, kinds):
 
 @pytest.mark.parametrize("ranks", [0, 2])
 def test_every_kind_of_loader_resumes_anywhere(tmp_path, ranks):
-    kinds = ["plain", "generator", "seedable", "stream", "workers"]
-    kinds += [] if ranks else ["persistent", "no replay", "break", "own stream", "in place"]
+    kinds = ["plain", "generator", "seedable", "stream", "workers", "stateful"]
+    kinds += [] if ranks else ["persistent", "no replay", "break", "own stream", "in place", "stateful stream"]
     assert run_ranks(ranks, stop_everywhere, tmp_path, kinds) == [[]] * max(ranks, 1)
 
 
@@ -215,10 +237,10 @@ def test_what_would_not_resume_is_refused(tmp_path, monkeypatch):
         with pytest.raises(waypost.UsageError, match="model_1: prepared"):
             ckpt.save(2)
 
-    accelerator, model, _, _, loader, _ = build(seed=1, accumulation=4)
+    accelerator, model, _, _, loader, _ = build("stream", seed=1)
     before = [p.tolist() for p in model.parameters()]
     with opened(accelerator, loader) as ckpt:
-        with pytest.raises(waypost.MismatchError, match="accumulation was 2 and is now 4"):
+        with pytest.raises(waypost.MismatchError, match="samples was 19 and is now None"):
             ckpt.restore()
         assert [p.tolist() for p in model.parameters()] == before
         assert ckpt.restore(skip=["data"]).step == 1
@@ -228,11 +250,8 @@ def test_what_would_not_resume_is_refused(tmp_path, monkeypatch):
         ckpt.restore()
     with pytest.raises(waypost.UsageError, match="state has model"):
         opened(accelerator, loader, state={"model": model})
-    stateful = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True))
-    with pytest.raises(waypost.UsageError, match="use_stateful_dataloader"):
-        opened(accelerator, stateful.prepare(DataLoader(Noisy())))
     with pytest.raises(waypost.UsageError, match=r"after accelerator\.prepare"):
-        opened(stateful, None)
+        opened(Accelerator(cpu=True), None)
     # Accelerate turns it on only where there is a GPU.
     monkeypatch.setitem(AcceleratorState._shared_state, "distributed_type", DistributedType.DEEPSPEED)
     with pytest.raises(waypost.UsageError, match="DEEPSPEED is not supported"):

@@ -33,15 +33,16 @@ class Resize(NamedTuple):
     # The steps that this much data takes now, over those that it took.
     stretch: float
     # The steps that a run of the saved size takes to reach the position, and those that one of today's size does.
-    before: int
-    after: int
+    # If an epoch has no length, only their ratio is known.
+    before: float
+    after: float
 
     @classmethod
     def between(cls, saved: Layout, now: Layout, epoch: int, steps: int, steps_now: int) -> "Resize":
         """`steps` of `epoch` were done at the saved size, which are `steps_now` at today's."""
         if not (saved.steps and now.steps):
-            # An epoch with no length ends when the data does, so only the step count can end the run.
-            return cls(saved.global_batch / now.global_batch, steps, steps)
+            stretch = saved.global_batch / now.global_batch
+            return cls(stretch, 1, stretch)
         return cls(now.steps / saved.steps, epoch * saved.steps + steps, epoch * now.steps + steps_now)
 
 

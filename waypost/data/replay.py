@@ -39,7 +39,15 @@ from waypost.errors import MismatchError, UsageError
 
 _log = logging.getLogger("waypost")
 # The samplers of these libraries depend only on the epoch and on generators that are saved.
-_LIBRARY_MODULES = ("torch.", "accelerate.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "transformers.", __name__)
+_LIBRARY_MODULES = (
+    "torch.",
+    "accelerate.",
+    "lightning.",
+    "pytorch_lightning.",
+    "lightning_fabric.",
+    "transformers.",
+    __name__,
+)
 # A longer array is assumed to be data, such as a corpus's tokens, and is not copied.
 _MAX_ARRAY_LENGTH = 1 << 24
 # The original lists of each live owner, by its id. A second run in this process would find them already shuffled.

@@ -22,12 +22,16 @@ from waypost.checkpoint.markers import PerRank, RankIndependent, SavedOnly
 from waypost.checkpoint.reports import RestoreReport, SaveHandle
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.walk import checked_state
+from waypost.data.loader import DataLoader
+from waypost.data.remainder import Resize
 from waypost.data.replay import has_live_workers, set_live_workers
 from waypost.errors import UsageError, some_of
 from waypost.integrations import accelerate_hooks as hooks
 from waypost.integrations.common import check_no_foreign, check_release
+from waypost.integrations.prepared_loaders import DeviceLoader
+from waypost.integrations.prepared_schedules import PreparedSchedules
 from waypost.integrations.pretrained import pretrained_state
-from waypost.integrations.resumable_loader import ResumableLoader, base_loader_of
+from waypost.integrations.resumable_loader import ResumableLoader, base_loader_of, check_world
 from waypost.runtime.patching import replaced
 from waypost.universal_format.storage import Url
 
@@ -42,7 +46,7 @@ class Checkpointer(checkpointer.Checkpointer):
     Args:
         url: The run's root.
         accelerator: The `Accelerator`, after `prepare`.
-        loader: The prepared training loader, or None. Train from `self.loader`, which adds a position to it.
+        loader: The prepared training loader, a `waypost.DataLoader`, or None. Train from `self.loader`.
         state: A dict of other things to save.
         replay: As for `ResumableLoader`.
         **options: Those of `waypost.Checkpointer`.
@@ -73,14 +77,16 @@ class Checkpointer(checkpointer.Checkpointer):
         self._accelerator, self._prepared, self._prepared_loader = accelerator, prepared_state(accelerator), loader
         if "model" not in self._prepared:
             raise UsageError("the Accelerator has no model; make the Checkpointer after accelerator.prepare")
-        self._extras = _AcceleratorExtras(accelerator, loader)
+        given = {} if state is None else checked_state(state)
+        self._extras = _AcceleratorExtras(accelerator, loader, PreparedSchedules(accelerator, given.values()))
         ours = self._prepared | {"accelerator": RankIndependent(self._extras)}
         ours |= pretrained_state(self._prepared, None)
         self._loader: ResumableLoader | None = None
-        if loader is not None:
+        if isinstance(loader, DataLoader):
+            ours["data"] = loader
+        elif loader is not None:
             self._loader = ResumableLoader(loader, accumulation=accelerator.gradient_accumulation_steps, replay=replay)
-            ours["data"] = PerRank(self._loader)
-        given = {} if state is None else checked_state(state)
+            ours["data"] = RankIndependent(self._loader)
         if taken := [key for key in given if key in ours]:
             raise UsageError(f"state has {some_of(taken)}, which the Accelerator's own objects are saved as; rename it")
         self._iteration = getattr(loader, "iteration", 0)
@@ -89,8 +95,10 @@ class Checkpointer(checkpointer.Checkpointer):
         super().__init__(url, ChainMap(given, ours), **options)
 
     @property
-    def loader(self) -> ResumableLoader:
+    def loader(self) -> ResumableLoader | DeviceLoader:
         """The training loader with a position. Raises `UsageError` if none was given."""
+        if isinstance(own := self._prepared_loader, DataLoader):
+            return DeviceLoader(own, self._accelerator.device if self._accelerator.device_placement else None)
         if self._loader is None:
             raise UsageError("this Checkpointer was made with no loader")
         return self._loader
@@ -108,6 +116,10 @@ class Checkpointer(checkpointer.Checkpointer):
         is_hooked = hooks.has_load_hooks(self._accelerator)
         engine_of(self).before_read = partial(hooks.give_back_files, self._accelerator) if is_hooked else None
         report = super().restore(**options)
+        if report.found:
+            if self._loader is not None:
+                check_world(self._loader, report.world_size)
+            self._extras.adapt_schedules(self._loader.resize if self._loader is not None else None, report.world_size)
         self._iteration = getattr(self._prepared_loader, "iteration", 0)
         if not report.found:
             advice = "To go on from it, call accelerator.load_state once in place of restore; or name a new project_dir"
@@ -177,10 +189,16 @@ class Checkpointer(checkpointer.Checkpointer):
 
 
 class _AcceleratorExtras:
-    """Saves the batch count that `accumulate` goes by, which other loaders have workers, and the hooks' files."""
+    """Saves the batch count that `accumulate` goes by, the schedules' sizes, and the hooks' files.
 
-    def __init__(self, accelerator: Any, loader: Any) -> None:
-        self._accelerator = accelerator
+    It also saves which other loaders have workers running.
+    """
+
+    def __init__(self, accelerator: Any, loader: Any, schedules: PreparedSchedules) -> None:
+        self._accelerator, self._schedules = accelerator, schedules
+        # The position of waypost's own loader does not record how many steps an epoch takes.
+        self._steps = len(loader) / accelerator.gradient_accumulation_steps if isinstance(loader, DataLoader) else None
+        self._saved: dict[str, Any] = {}
         self._others = [base_loader_of(other) for other in accelerator._dataloaders if other is not loader]
         self.files: Callable[[], dict[str, Any]] | None = None
 
@@ -188,16 +206,26 @@ class _AcceleratorExtras:
         return {
             "step": self._accelerator.step,
             "warm": tuple(map(has_live_workers, self._others)),
+            "schedules": self._schedules.state(),
+            "steps": self._steps,
             # `give_back_files` reads these two, since each rank needs the files of all.
             hooks.FILES[-1]: SavedOnly(self.files() if self.files else {}),
             hooks.HOOKS_RAN[-1]: SavedOnly(self.files is not None),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved = state
         for other, warm in zip(self._others, state["warm"], strict=False):
             set_live_workers(other, warm)
         # Saves happen only after whole steps, so round to one even if the accumulation has changed.
         self._accelerator.step = state["step"] - state["step"] % self._accelerator.gradient_accumulation_steps
+
+    def adapt_schedules(self, resize: Resize | None, saved_ranks: int | None) -> None:
+        """Once the schedulers are restored, make them give the right rates at today's size."""
+        saved, self._saved = self._saved, {}
+        if self._steps and (steps := saved.get("steps")):
+            resize = Resize(self._steps / steps, steps, self._steps)
+        self._schedules.adapt(saved.get("schedules"), resize, saved_ranks or self._accelerator.num_processes)
 
 
 def _is_scheduler(value: Any) -> bool:

@@ -11,10 +11,11 @@ from accelerate.data_loader import (
     DataLoaderDispatcher,
     IterableDatasetShard,
 )
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, send_to_device
 from torch.utils.data import IterableDataset
 
 from waypost.data.layout import STREAM, Dealer, Split
+from waypost.data.loader import DataLoader
 from waypost.data.remainder import Remainder
 from waypost.data.replay import samplers_of
 from waypost.runtime.patching import replaced
@@ -78,3 +79,25 @@ class _StandIn:
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches
+
+
+class DeviceLoader:
+    """A `waypost.DataLoader` whose batches are moved to `device`, as those of a prepared loader are."""
+
+    def __init__(self, loader: DataLoader, device: Any) -> None:
+        self._loader, self._device = loader, device
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader) if self._device is None else (send_to_device(it, self._device) for it in self._loader)
+
+    def endless(self) -> Iterator[Any]:
+        while True:
+            yield from self

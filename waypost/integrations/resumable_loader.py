@@ -334,7 +334,8 @@ class ResumableLoader:
             self._pass = _Pass(at_save, at_save, current.had_workers, first, at_save, rest, first)
             self._bookmarks.forget_marks()
         self.resize = Resize.between(saved, now, self.epoch, steps, steps_now)
-        self.step_offset += self.resize.before - self.resize.after
+        if saved.steps and now.steps:
+            self.step_offset += round(self.resize.before - self.resize.after)
 
     def _at_save(self, saved: RngSnapshot) -> RngSnapshot:
         # The restore has given each rank generators of its own.

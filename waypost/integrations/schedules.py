@@ -50,6 +50,7 @@ class Schedule:
         `resize` is given if the size has changed, and the run's length may follow its data.
         """
         self.stride = self._own_stride
+        self._set_keywords(self._built_keywords)
         if resize is not None and resize.stretch == 1:
             resize = None
         if not self._parts:

@@ -1,0 +1,188 @@
+"""Accelerate's adapter at another number of ranks, batch size or accumulation, against a stock run never stopped."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.state import GradientState
+from accelerate.utils import set_seed
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, Sampler, WeightedRandomSampler
+
+import waypost
+from tests.integrations.resizing import (
+    SAMPLES,
+    Numbers,
+    Step,
+    Stop,
+    assert_each_sample_once,
+    assert_falls_to_the_end,
+    joined,
+)
+from tests.ranks import run_ranks
+from waypost.integrations.accelerate import Checkpointer
+
+pytestmark = pytest.mark.usefixtures("preloaded_frameworks")
+
+EPOCHS, DATA = 2, list(range(SAMPLES))
+
+
+class Pairs(Sampler):
+    """Batches that must not be cut anew."""
+
+    def __init__(self, batch_size):
+        self.batch_size = batch_size
+
+    def __len__(self):
+        return SAMPLES // self.batch_size
+
+    def __iter__(self):
+        size = self.batch_size
+        return (DATA[at * size : (at + 1) * size] for at in torch.randperm(len(self)).tolist())
+
+
+LOADERS = {
+    "shuffled": lambda size: DataLoader(DATA, size, shuffle=True),
+    "seedable": lambda size: DataLoader(DATA, size, shuffle=True),
+    "generator": lambda size: DataLoader(DATA, size, shuffle=True, generator=torch.Generator().manual_seed(3)),
+    "workers": lambda size: DataLoader(DATA, size, shuffle=True, num_workers=1, persistent_workers=True),
+    "drop_last": lambda size: DataLoader(DATA, size, shuffle=True, drop_last=True),
+    "weighted": lambda size: DataLoader(DATA, size, sampler=WeightedRandomSampler([1] * SAMPLES, SAMPLES, False)),
+    "dispatched": lambda size: DataLoader(DATA, size, shuffle=True),
+    "split": lambda size: DataLoader(DATA, size, shuffle=True),
+    "stateful": lambda size: DataLoader(DATA, size, shuffle=True),
+    "stream": lambda size: DataLoader(Numbers(), size),
+    "sharded stream": lambda size: DataLoader(Numbers(), size),
+    "stream with workers": lambda size: DataLoader(Numbers(), size, num_workers=2),
+    "batches": lambda size: DataLoader(DATA, batch_sampler=Pairs(size)),
+}
+# Each is given the optimizer, and the steps that Accelerate will make it take. The first three are sized by those.
+SCHEDULES = [
+    lambda optimizer, steps: transformers.get_linear_schedule_with_warmup(optimizer, 0, steps),
+    lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: max(1 - step / steps, 0)),
+    lambda optimizer, steps: lr_scheduler.LinearLR(optimizer, 1, 0, steps),
+    lambda optimizer, steps: transformers.get_cosine_schedule_with_warmup(optimizer, 4, steps),
+    lambda optimizer, steps: lr_scheduler.ExponentialLR(optimizer, 0.9),
+    lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+]
+
+
+def train(root, kind, size, accumulation, stop=None, schedule=0):
+    """One life, with waypost if there is a root, in which a rank's batch has `size` samples."""
+    GradientState().dataloader_references = [None]
+    config = DataLoaderConfiguration(
+        split_batches=kind == "split",
+        dispatch_batches={"dispatched": True, "sharded stream": False}.get(kind),
+        use_seedable_sampler=kind == "seedable",
+        use_stateful_dataloader=kind == "stateful",
+    )
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=accumulation, dataloader_config=config)
+    accelerator.sync_gradients, ranks = True, accelerator.num_processes
+    set_seed(0)
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    per_epoch = (math.floor if kind == "drop_last" else math.ceil)(SAMPLES / size / ranks)
+    total = EPOCHS * math.ceil(per_epoch / accumulation) * (1 if kind == "split" else ranks)
+    scheduler = SCHEDULES[schedule](optimizer, total)
+    if kind == "waypost":
+        loader = waypost.DataLoader(DATA, global_batch=size * ranks)
+    else:
+        loader = LOADERS[kind](size * ranks if kind == "split" else size)
+    model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
+    steps, samples, step, first = [], [], 0, 0
+    with contextlib.suppress(Stop), contextlib.ExitStack() as stack:
+        if root:
+            ckpt = stack.enter_context(Checkpointer(root, accelerator, loader, memory=False))
+            step, loader = ckpt.restore().step, ckpt.loader
+            first = loader.epoch
+        for epoch in range(first, EPOCHS):
+            for batch in loader:
+                rate, samples = optimizer.param_groups[0]["lr"], samples + batch.tolist()
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(batch[:, None].float()).mean())
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    steps, samples, step = [*steps, Step(epoch, samples, rate)], [], step + 1
+                    if step == stop:
+                        ckpt.save(step).wait()
+                        raise Stop
+    return steps
+
+
+def lives(rank, runs):
+    return {name: train(*arguments) for name, arguments in runs.items()}
+
+
+def on(ranks, runs):
+    found = run_ranks(ranks if ranks > 1 else 0, lives, runs)
+    return {name: joined([each[name] for each in found]) for name in runs}
+
+
+def test_the_same_global_batch_goes_on_with_the_same_samples_and_rates(tmp_path):
+    cases = [(kind, 0) for kind in (*LOADERS, "waypost")] + [("seedable", number) for number in range(1, 6)]
+
+    def runs(size, accumulation, stop):
+        # The program's own batches keep their size, and waypost's loader ends no step at the end of an epoch.
+        fixed = {"batches": (2, size * accumulation // 2), "waypost": (size * accumulation, 1)}
+        return {
+            (kind, schedule): (
+                tmp_path / f"{kind}{schedule}",
+                kind,
+                *fixed.get(kind, (size, accumulation)),
+                stop,
+                schedule,
+            )
+            for kind, schedule in cases
+        }
+
+    first = runs(2, 2, 2)
+    first = on(2, first | {(*case, "stock"): (None, *run[1:4], None, run[5]) for case, run in first.items()})
+    later = [on(1, runs(4, 2, 4)), on(2, runs(4, 1, 5) | {(*case, 2): run for case, run in runs(4, 1, None).items()})]
+    for case in cases:
+        stock, ours = first[*case, "stock"], first[case] + later[0][case] + later[1][case] + later[1][*case, 2]
+        assert_each_sample_once(ours, dropped=2 if case[0] == "drop_last" else 0)
+        # Workers cut a stream into other batches, and so may take another number of them.
+        if case[0] != "stream with workers":
+            assert [step.rate for step in ours] == [step.rate for step in stock], case
+        assert ours[:6] == stock[:6], case
+        if case[0] in ("seedable", "stream", "sharded stream", "waypost"):
+            assert ours[7:13] == stock[7:13], case
+
+
+def test_another_global_batch_goes_on_from_the_same_place(tmp_path):
+    kinds = ["shuffled", "generator", "drop_last", "dispatched", "split", "stream", "sharded stream", "weighted"]
+    cases = [(kind, 0) for kind in (*kinds, "waypost")] + [("seedable", 1), ("seedable", 2)]
+
+    def runs(size, accumulation, stop):
+        return {
+            (kind, schedule): (
+                tmp_path / f"{kind}{schedule}",
+                kind,
+                size,
+                1 if kind == "waypost" else accumulation,
+                stop,
+                schedule,
+            )
+            for kind, schedule in cases
+        }
+
+    found = [on(1, runs(7, 1, 2)), on(3, runs(1, 2, 4)), on(2, runs(2, 1, None))]
+    for case in cases:
+        ours = [step for life in found for step in life[case]]
+        assert_each_sample_once(ours, dropped=3 if case[0] == "drop_last" else 0)
+        assert ours[-1].epoch == EPOCHS - 1
+        # Where the data gives no count of steps, the schedule is only moved in proportion.
+        assert_falls_to_the_end(ours, slack=3 if "stream" in case[0] or case[0] == "waypost" else 1.01)
+
+
+def test_an_epoch_that_cannot_be_dealt_out_anew_is_refused_until_its_end(tmp_path):
+    train(tmp_path, "batches", 2, 1, stop=3)
+    with pytest.raises(waypost.MismatchError, match=r"Pairs's batch_size was 2 and is now 5.*until the epoch ends"):
+        train(tmp_path, "batches", 5, 1)
+    assert len(train(tmp_path, "batches", 2, 1, stop=25)) == 22
+    assert [step.epoch for step in train(tmp_path, "batches", 5, 1)] == [1] * 10
