@@ -283,11 +283,6 @@ class ResumableLoader:
         if is_resized:
             self._go_on_from(saved, rest)
 
-    def note_generators(self) -> None:
-        """Have a restored pass go on from the generators as they are now, and not as they were saved."""
-        if self._pass and self._pass.at_save:
-            self._pass.at_save = RngSnapshot.now(self._state)
-
     def _settings(self) -> dict[str, Any]:
         return {
             "the batch size": self._batch_size,
