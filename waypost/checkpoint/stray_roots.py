@@ -9,6 +9,7 @@ from waypost.checkpoint.options import DIRECT_ADVICE, Advice
 from waypost.errors import CorruptError, NotFoundError, StorageError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.universal_format.manifest import UNFINISHED_FILE
+from waypost.universal_format.rank_files import SHARED
 from waypost.universal_format.storage import Storage, Url, open_storage
 
 _CHECKPOINT = r"step-([0-9]+|none)-e[0-9]+-c[0-9]+-[0-9a-f]{8}"
@@ -42,7 +43,7 @@ def check_is_new(storage: Storage, advice: Advice = DIRECT_ADVICE) -> None:
 def check_has_no_foreign(url: Url, options: Mapping[str, Any] | None, advice: Advice = DIRECT_ADVICE) -> None:
     """Raise if a root with no checkpoint of its own holds other frameworks', as after a job has moved to waypost."""
     folder = Folder(open_storage(url, options))
-    names = [name for name in folder.names() if name not in ("log", "pins", "checkpoints")]
+    names = [name for name in folder.names() if name not in ("log", "pins", "checkpoints", SHARED)]
     if "checkpoints" in folder.names():
         inner = folder.sub("checkpoints").names()
         names += [f"checkpoints/{name}" for name in inner if not re.fullmatch(_CHECKPOINT, name)]

@@ -192,11 +192,17 @@ def pin(
 
 
 @app.command()
+def detach(location: Location, step: Step = None, as_json: AsJson = False, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """Copy the files that a checkpoint shares with others into its folder, which can then be moved alone."""
+    _run(location, lambda storage: reports.detached(storage, step), display.detached, as_json, timeout)
+
+
+@app.command()
 def gc(
     root: Annotated[str | None, typer.Argument(metavar="[ROOT]", help="Only this run's; by default, all.")] = None,
     staging_dir: StagingDir = DEFAULT_FOLDER,
     local_dir: LocalDir = None,
-    force: Annotated[bool, typer.Option("--force", help="Also saves that have yet to reach their root.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also unsent saves, and ROOT's unused shared files.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
     as_json: AsJson = False,
     timeout: Timeout = DEFAULT_TIMEOUT,

@@ -7,6 +7,7 @@ from typing import Any
 import typer
 from rich.filesize import decimal as size_of
 
+from waypost.checkpoint.reports import ROOT
 from waypost.cli.reports import Report
 from waypost.errors import some_of
 from waypost.redaction import safe_line as printable
@@ -30,7 +31,7 @@ def listing(report: Report) -> None:
             found["identity"]["epoch"],
             found["identity"]["counter"],
             found.get("created", ""),
-            size_of(found["nbytes"]) if "nbytes" in found else "",
+            _size(found) if "nbytes" in found else "",
             found["ranks"],
             _levels(found),
             _metrics(found) if "metrics" in found else "",
@@ -46,7 +47,7 @@ def listing(report: Report) -> None:
 
 def contents(report: Report) -> None:
     summary = [("checkpoint", report["url"]), ("kind", report["format"]), ("step", _step(report))]
-    summary += [("size", size_of(report["nbytes"])), ("metrics", _metrics(report))]
+    summary += [("size", _size(report)), ("metrics", _metrics(report))]
     if report["identity"]:
         parent = report["lineage"]["parent"]
         summary += [
@@ -86,6 +87,11 @@ def pins(report: Report) -> None:
         line(f"{'pinned' if report['pinned'] else 'unpinned'} step {report['step']}: {folder}")
     if not report["folders"]:
         line(f"step {report['step']} was not pinned")
+
+
+def detached(report: Report) -> None:
+    what = f"copied {size_of(report['nbytes'])} of shared files into" if report["copied"] else "nothing is missing from"
+    line(f"step {_step(report)} stands alone: {what} {report['url']}")
 
 
 def collected(report: Report) -> None:
@@ -140,7 +146,13 @@ def _name_and_rank(found: Report) -> str:
     return str(found["name"] if found["rank"] is None else f"{found['name']} (rank {found['rank']})")
 
 
+def _size(found: Report) -> str:
+    return size_of(found["nbytes"]) + (f" ({size_of(found['shared_bytes'])} shared)" if found["shared_bytes"] else "")
+
+
 def _part(found: Report) -> str:
+    if found["level"] == ROOT:
+        return f"{found['path']}, which no checkpoint has ({size_of(found['nbytes'])})"
     what = f"step {_step(found)}, rank {found['rank']} of {found['root']}" if found["root"] else "an unfinished part"
     return f"{what} ({found['level']}, {size_of(found['nbytes'])})"
 

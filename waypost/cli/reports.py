@@ -13,11 +13,14 @@ from waypost.checkpoint.reports import LEVELS, ROOT
 from waypost.errors import CorruptError, FormatVersionError, NotFoundError, UsageError, WaypostError
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader, is_foreign
+from waypost.universal_format.checksums import ZARR_FEATURE
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, TensorEntry
+from waypost.universal_format.rank_files import SHARED
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
 from waypost.universal_format.run_listing import RunListing, locate, read_run, unfinished_attempts
-from waypost.universal_format.run_log import pin, unpin
+from waypost.universal_format.run_log import pin, unpin, unused_shared_files
 from waypost.universal_format.storage import Storage, open_storage
+from waypost.universal_format.writer import detach
 
 Report = dict[str, Any]
 
@@ -35,6 +38,7 @@ def listing(storage: Storage, staging_dir: str, local_dir: str | None) -> Report
             "folder": found.folder,
             "created": found.created,
             "nbytes": found.nbytes,
+            "shared_bytes": found.shared_bytes,
             "ranks": found.world_size,
             "metrics": found.metrics,
             "pinned": found.folder in run.pinned,
@@ -88,14 +92,16 @@ def contents(url: str, options: ReadOptions, match: str | None, rank: int | None
             values.append({**common, "value": view.values[name]})
     if match is not None and not tensors and not values:
         raise NotFoundError(f"no name in {reader.url} matches {match!r}; a pattern must match the whole name")
+    is_zarr = ZARR_FEATURE in manifest.features
     return {
         "url": reader.url,
-        "format": foreign.contents.format if foreign else f"waypost {'Zarr' if manifest.features else 'sharded'}",
+        "format": foreign.contents.format if foreign else f"waypost {'Zarr' if is_zarr else 'sharded'}",
         "version": None if foreign else manifest.version,
         "step": manifest.step,
         "identity": None if foreign else to_builtins(manifest.identity),
         "created": manifest.created,
         "nbytes": manifest.nbytes,
+        "shared_bytes": manifest.shared_bytes,
         "ranks": manifest.world_size,
         "metrics": manifest.metrics,
         "non_finite": manifest.non_finite,
@@ -173,6 +179,13 @@ def set_pin(storage: Storage, step: int, pinned: bool) -> Report:
     return {"root": run.url, "step": step, "pinned": pinned, "folders": [found.folder for found in changed]}
 
 
+def detached(storage: Storage, step: int | None) -> Report:
+    """`waypost detach`: give a checkpoint's folder its own copy of the files that it shares with others."""
+    _, reader = locate(storage, step)
+    copied = detach(reader) if isinstance(reader, ShardedReader) else {}
+    return {"url": reader.url, "step": reader.manifest.step, "copied": list(copied), "nbytes": sum(copied.values())}
+
+
 def _run_at(storage: Storage) -> RunListing:
     if storage.exists(MANIFEST_FILE):
         raise UsageError(f"{storage.url} is a single checkpoint; give its run's root, or use inspect")
@@ -216,6 +229,22 @@ def collect(root: Storage | None, staging_dir: str, local_dir: str | None, force
             else:
                 lock.remove()
         kept += [described | {"why": "its job is running"} for described in seen.values()]
+    if root is not None and (names := root.list(SHARED)):
+        for name in unused_shared_files(read_run(root), names):
+            path, unknown = f"{SHARED}/{name}", dict.fromkeys(("step", "rank"))
+            described = {
+                "path": root.describe(path),
+                "level": ROOT,
+                "nbytes": root.size(path),
+                "root": root.url,
+            } | unknown
+            if not force:
+                # No lock shows whether a job on another machine is about to commit a checkpoint that has it.
+                kept.append(described | {"why": "the run's next save uses or removes it; --force removes it now"})
+                continue
+            removed.append(described)
+            if not dry_run:
+                root.remove_file(path)
     return {"removed": removed, "kept": kept, "nbytes": sum(found["nbytes"] for found in removed), "dry_run": dry_run}
 
 

@@ -162,8 +162,7 @@ class _Planner:
             if (other := paths.setdefault(entry.name, path)) != path:
                 raise StateError(f"{list(other)} and {list(path)} would both be named {entry.name}; rename one")
         tasks: dict[Path, WriteTask] = {}
-        # Largest first gives the most even loads.
-        for entry in sorted(entries.values(), key=lambda entry: -entry.nbytes if isinstance(entry, TensorEntry) else 0):
+        for entry in sorted(entries.values(), key=self._precedence):
             if not isinstance(entry, TensorEntry) or entry.alias_of is None:
                 entries[entry.path], tasks[entry.path] = self._assign(entry)
         period = min(1 + self._sampled_bytes // _SAMPLE_BYTES, _MAX_SAMPLE_PERIOD)
@@ -182,6 +181,13 @@ class _Planner:
         assignments = [replace(by_catalog[catalog], roles=roles) for (catalog, _), roles in ranks]
         own = [path for path, held in self._held.items() if any(item.sharing is Sharing.OWN for item in held.values())]
         return WriteLayout(list(entries.values()), self._tilings, [entries[path].name for path in own], assignments)
+
+    def _precedence(self, entry: Entry) -> tuple[bool, int]:
+        """Largest first gives the most even loads. But parameters go before all else, so that a frozen one keeps its
+        writer, and with it its shared file, when other tensors come and go.
+        """
+        is_weight = entry.parameter is None and next(iter(self._held[entry.path].values())).sharing is Sharing.EQUAL
+        return not is_weight, -entry.nbytes if isinstance(entry, TensorEntry) else 0
 
     def _demote_ranks_without_boxes(self, held: dict[int, CatalogItem]) -> None:
         """Ranks outside a tensor's mesh hold no box of it. Move them last, and let the others decide its sharing."""

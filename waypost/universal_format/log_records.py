@@ -150,6 +150,9 @@ class CheckpointRecord(Struct, frozen=True, omit_defaults=True):
     series: str = ""
     # A rollback has returned to an earlier checkpoint of its series.
     abandoned: bool = False
+    # As in its manifest. A shared file is deleted once no listed checkpoint has its origin.
+    shared: list[str] = []
+    shared_bytes: Count = 0
 
     @classmethod
     def of(cls, folder: str, manifest: Manifest, checksum: str) -> "CheckpointRecord":
@@ -163,6 +166,8 @@ class CheckpointRecord(Struct, frozen=True, omit_defaults=True):
             manifest.world_size,
             manifest.metrics,
             healthy=not manifest.non_finite,
+            shared=manifest.shared,
+            shared_bytes=manifest.shared_bytes,
         )
 
     @property
@@ -195,6 +200,7 @@ class LogRecord(Struct, frozen=True):
     retired: list[str] = []
     branches: tuple[Branch, ...] = ()
     deleted: tuple[Identity, ...] = ()
+    features: tuple[str, ...] = ()
 
     @property
     def writers(self) -> dict[int, str]:

@@ -183,6 +183,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
     # Which of "nan", "inf" and "-inf" each tensor holds on purpose. None if the writer did not look.
     never_finite: dict[str, list[str]] | None = None
     nbytes: Count
+    # The origins of the shared files that its indexes name, and how much of `nbytes` lies in those files.
+    shared: list[str] = []
+    shared_bytes: Count = 0
     entries: list[Entry]
     values: dict[str, Any]
     per_rank: list[str]

@@ -1,5 +1,7 @@
 """The files of one rank: its safetensors data files, and its index of their boxes, checksums and per-rank values."""
 
+import posixpath
+import re
 from array import array
 from collections.abc import Mapping, Sequence
 from math import gcd
@@ -19,8 +21,8 @@ from waypost.universal_format.checksums import (
     checksum_of,
     pre_encoded,
 )
-from waypost.universal_format.manifest import DTYPES, Entry, StoredShape, TensorEntry
-from waypost.universal_format.storage import Ready
+from waypost.universal_format.manifest import DTYPES, Entry, Identity, StoredShape, TensorEntry
+from waypost.universal_format.storage import Ready, Storage
 
 METADATA_KEY = "__metadata__"
 _HEADER_ALIGNMENT = 64
@@ -28,8 +30,33 @@ _HEADER_ALIGNMENT = 64
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
+# The root's folder of shared files, which hold the tensors that do not change from one checkpoint to the next.
+SHARED = "shared"
+_SHARED_FILE = re.compile(r"shared-[0-9]+-[0-9]+-(e[0-9]{1,18}-c[0-9]{1,18}-[0-9a-f]{8}-[0-9a-f]{8})\.safetensors")
+
+
 def index_file(rank: int) -> str:
     return f"index-{rank:05d}.json"
+
+
+def shared_file(rank: int, number: int, identity: Identity, writer: str) -> str:
+    """The name has the writer's nonce because a root that is put back from a backup repeats its identities."""
+    origin = f"e{identity.epoch}-c{identity.counter}-{identity.run[:8]}-{writer[:8]}"
+    return f"shared-{rank:05d}-{number}-{origin}.safetensors"
+
+
+def origin_of(file: str) -> str | None:
+    """Names the attempt that made a shared file, for all its ranks alike. None for any other file."""
+    match = _SHARED_FILE.fullmatch(file)
+    return match[1] if match else None
+
+
+def path_of_file(storage: Storage, folder: str, file: str) -> str:
+    """Where a checkpoint's file is. A shared one is in the root, unless the checkpoint's folder has a copy."""
+    inside = posixpath.join(folder, file)
+    if origin_of(file) is None or storage.exists(inside):
+        return inside
+    return posixpath.normpath(posixpath.join(folder, "../..", SHARED, file))
 
 
 class PieceRecord(Struct, frozen=True, array_like=True, gc=False):
@@ -42,7 +69,7 @@ class PieceRecord(Struct, frozen=True, array_like=True, gc=False):
     block_bytes: Annotated[int, Meta(ge=1, le=MAX_BLOCK_BYTES)]
 
 
-class StoredFile(Struct, frozen=True, kw_only=True):
+class StoredFile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: Annotated[str, Meta(pattern=r"\A[a-z0-9][a-z0-9-]{0,63}\.safetensors\Z")]
     # The pieces are whole per-rank tensors, which replace the manifest's for this rank only.
     own: bool
@@ -51,6 +78,11 @@ class StoredFile(Struct, frozen=True, kw_only=True):
     pieces: list[PieceRecord]
     # Little-endian 64-bit checksums of every block of every piece, in order.
     checksums: bytes
+    # Of a shared file: the numbers of the pieces that are no part of this checkpoint, since their tensors have changed.
+    unused: list[Count] = []
+    # Of a shared file, by piece: what a later writer needs to tell that a tensor is unchanged, and to rebuild the file.
+    dtypes: list[str] = []
+    digests: list[bytes] = []
 
 
 class RankIndex(Struct, frozen=True, kw_only=True):
@@ -87,7 +119,7 @@ class DataFile:
         # its type, and most to a cache line, without which some processors copy three times slower.
         sizes = [box.volume * DTYPES[entry.dtype].itemsize for entry, box in boxes]
         self.order = sorted(range(len(boxes)), key=lambda i: -gcd(sizes[i], _HEADER_ALIGNMENT))
-        self._pieces: list[PieceRecord] = []
+        self.pieces: list[PieceRecord] = []
         header: dict[str, HeaderEntry] = {}
         starts, size = [0] * len(boxes), 0
         for i in self.order:
@@ -101,19 +133,19 @@ class DataFile:
                 key += "'"
             shape = box.shape if dtype.labels_per_item == 1 else (*box.shape, dtype.labels_per_item)
             header[key] = HeaderEntry(dtype.label, list(shape), (size, size + nbytes))
-            self._pieces.append(PieceRecord(entry.name, *box, nbytes, block_bytes_for(box.shape, dtype.itemsize)))
+            self.pieces.append(PieceRecord(entry.name, *box, nbytes, block_bytes_for(box.shape, dtype.itemsize)))
             size += nbytes
         self.header = encode_header(header)
         if len(self.header) > MAX_HEADER_BYTES:
             raise StateError(f"one rank holds {len(boxes)} tensors, more than a safetensors file can list; stack some")
         self.starts = [len(self.header) + start for start in starts]
         self.nbytes = len(self.header) + size
-        self._encoded_pieces = pre_encoded(self._pieces)
+        self._encoded_pieces = pre_encoded(self.pieces)
 
     def hash(self, contents: memoryview, ready: Ready) -> StoredFile:
         """The index record of this file with these contents, hashing each piece as soon as it is ready."""
         checksums, start = array("Q"), len(self.header)
-        for piece in self._pieces:
+        for piece in self.pieces:
             ready(start + piece.nbytes)
             checksums += block_checksums(contents[start : start + piece.nbytes], piece.block_bytes)
             start += piece.nbytes

@@ -14,8 +14,9 @@ from waypost.universal_format.boxes import Box, Shape, cover_fault
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, ZARR_FEATURE, RecordT, seal_of, unseal
 from waypost.universal_format.manifest import DTYPES, MANIFEST_FILE, Entry, Manifest, TensorEntry, checked_entries
 from waypost.universal_format.planner import TILINGS_FILE, Overlap, Tiling, decode_tiling, find_overlaps
-from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file
-from waypost.universal_format.storage import Readable
+from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file, origin_of, path_of_file
+from waypost.universal_format.storage import Readable, Storage
+from waypost.universal_format.storage.base import MissingFileError
 from waypost.universal_format.transfer import FilePieces, PieceCopy, ReadTarget, StoredPiece, Transferred, run_copies
 
 _TABLE_GAP_BYTES = 256 << 10
@@ -133,8 +134,9 @@ class ShardedReader(StoredReader):
         if rank not in self._ranks:
             index = self.read_index(rank)
             files = [self.pieces_of(rank, file) for file in index.files]
-            pieces = {(p.name, p.offset, f.file.own): (f, at) for f in files for at, p in enumerate(f.file.pieces)}
-            if len(pieces) != sum(len(file.pieces) for file in index.files):
+            listed = [(f, at, f.file.pieces[at]) for f in files for at in f.numbers]
+            pieces = {(piece.name, piece.offset, f.file.own): (f, at) for f, at, piece in listed}
+            if len(pieces) != len(listed):
                 raise CorruptError(f"{self.describe(index_file(rank))} is malformed: it lists a piece twice")
             self._ranks[rank] = _RankFiles(index, pieces)
         return self._ranks[rank]
@@ -191,9 +193,22 @@ class ShardedReader(StoredReader):
 
     def pieces_of(self, rank: int, file: StoredFile) -> FilePieces:
         """Where the pieces of one of a rank's files lie, once the file is known to have the right size."""
-        pieces = FilePieces(file, self.path(file.name), self.describe(index_file(rank)))
-        self.check_size(pieces.path, pieces.nbytes)
+        pieces = FilePieces(file, self.path_of(file), self.describe(index_file(rank)))
+        try:
+            self.check_size(pieces.path, pieces.nbytes)
+        except MissingFileError as error:
+            if origin_of(file.name) is None:
+                raise
+            raise MissingFileError(
+                f"{error}. It holds tensors that this checkpoint shares with others of its run. Copy a run's root as a "
+                "whole, or run `waypost detach` on a checkpoint before you copy its folder"
+            ) from None
         return pieces
+
+    def path_of(self, file: StoredFile) -> str:
+        # A source that reads from all levels knows by itself where each file is.
+        storage = self.storage
+        return path_of_file(storage, self.folder, file.name) if isinstance(storage, Storage) else self.path(file.name)
 
     def _load_tilings(self, entries: Iterable[TensorEntry]) -> None:
         """Read the tables that these entries need. Tables that lie close together share one read."""

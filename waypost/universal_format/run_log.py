@@ -8,16 +8,17 @@ the last record is the whole truth and a commit and its retention are one step.
 import re
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from waypost.errors import FencedError, NotFoundError, StorageError, UsageError
 from waypost.universal_format import log_records
-from waypost.universal_format.checksums import FORMAT_VERSION, check_readable, seal
+from waypost.universal_format.checksums import FORMAT_VERSION, SHARED_FEATURE, check_readable, seal
 from waypost.universal_format.log_records import Branch, CheckpointRecord, FencingToken, LogRecord, RunHistory
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, order_of
+from waypost.universal_format.rank_files import SHARED, origin_of
 from waypost.universal_format.run_listing import RunListing, read_run
 from waypost.universal_format.storage import Storage, redirect
 
@@ -113,7 +114,9 @@ class LogWriter(ABC):
         dropped = {*run.retired, *(found.folder for found in run.checkpoints)}
         dropped |= {folder for folder in run.folders if before and before.awaits(folder) and not record.awaits(folder)}
         retired = sorted(dropped - {found.folder for found in record.checkpoints})
-        data = seal(replace(record, retired=retired, deleted=run.history.deleted))
+        # A writer that does not know shared files would drop the references to them from its records.
+        features = (SHARED_FEATURE,) if any(found.shared for found in record.checkpoints) else ()
+        data = seal(replace(record, retired=retired, deleted=run.history.deleted, features=features))
         check_readable(data, LogRecord, f"the log record for {self._storage.url}")
         if taken := self._storage.create(log_records.slot_path(record.slot), data):
             self._slot = record.slot
@@ -292,6 +295,34 @@ def sweep(storage: Storage, *, thorough: bool = True) -> None:
             storage.remove_file(f"{log_records.LOG}/{name}")
     # An attempt may be nothing but an upload, and a committed one may have an upload whose first reply was lost.
     storage.abort_writes(log_records.CHECKPOINTS, lambda path: _is_settled(path.partition("/")[0], record))
+
+
+def unused_shared_files(run: RunListing, names: Iterable[str]) -> list[str]:
+    """Those of the shared files that no checkpoint needs, nor ever will. List `names` before reading `run`."""
+    if (record := run.record) is None or run.damage or record.guests:
+        return []  # A lost record may list any file, and a guest may be about to commit any.
+    if any(found.manifest is None for found in run.checkpoints) or run.pinned - {c.folder for c in run.checkpoints}:
+        return []  # A checkpoint that is kept has references that cannot be read.
+    needed = {origin for found in run.checkpoints for origin in found.shared}
+
+    def is_unused(origin: str) -> bool:
+        return origin not in needed and _is_settled(f"step-none-{origin.rpartition('-')[0]}", record)
+
+    return [name for name in names if (origin := origin_of(name)) and is_unused(origin)]
+
+
+def sweep_shared(storage: Storage, writer: str, *, thorough: bool) -> bool:
+    """Remove the unused shared files if `writer` still holds the root. Returns whether the root had any shared file."""
+    names = storage.list(SHARED)
+    if not (names or thorough):
+        return False
+    run = read_run(storage)
+    if run.record is not None and run.record.writer == writer:
+        for name in unused_shared_files(run, names):
+            storage.remove_file(f"{SHARED}/{name}")
+        if thorough:
+            storage.abort_writes(SHARED, lambda name: bool(unused_shared_files(run, [name])))
+    return bool(names)
 
 
 def remove_attempt(storage: Storage, folder: str) -> None:

@@ -61,7 +61,13 @@ class FilePieces:
             raise CorruptError(self._malformed)
 
     def __iter__(self) -> Iterator[StoredPiece]:
-        return map(self.at, range(len(self.file.pieces)))
+        return map(self.at, self.numbers)
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        """Of the pieces that belong to the checkpoint."""
+        numbers, unused = range(len(self.file.pieces)), set(self.file.unused)
+        return [number for number in numbers if number not in unused] if unused else numbers
 
     def at(self, number: int) -> StoredPiece:
         piece = self.file.pieces[number]
@@ -77,6 +83,11 @@ class FilePieces:
         storage.read_into(self.path, 0, [into])
         if checksum_of(into) != self.file.header_checksum:
             raise CorruptError(f"{storage.describe(self.path)} is damaged: its header does not match its checksum")
+
+    def verify(self, storage: Readable) -> None:
+        """Read the header and the pieces, and raise unless all match their checksums."""
+        self.read_header(storage, memoryview(bytearray(self.file.header_bytes)))
+        run_copies(storage, [PieceCopy(piece, piece.box, ReadTarget(piece.box)) for piece in self])
 
 
 class ReadTarget(Struct):

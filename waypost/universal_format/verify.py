@@ -12,7 +12,7 @@ from waypost.universal_format.checksums import MAX_RECORD_BYTES, block_checksums
 from waypost.universal_format.manifest import TensorEntry
 from waypost.universal_format.rank_files import StoredFile
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
-from waypost.universal_format.transfer import PieceCopy, ReadTarget, StoredPiece, run_copies
+from waypost.universal_format.transfer import ReadTarget, StoredPiece
 from waypost.universal_format.zarr_reader import TRAILER_BYTES, ZarrReader, node_path
 
 
@@ -42,9 +42,7 @@ def _check_complete(reader: ShardedReader, view: RankView, names: list[str]) -> 
 
 
 def _check_file(reader: ShardedReader, rank: int, file: StoredFile) -> None:
-    pieces = reader.pieces_of(rank, file)
-    pieces.read_header(reader.storage, memoryview(bytearray(file.header_bytes)))
-    run_copies(reader.storage, [PieceCopy(piece, piece.box, ReadTarget(piece.box)) for piece in pieces])
+    reader.pieces_of(rank, file).verify(reader.storage)
 
 
 def _consolidated_damage(reader: ZarrReader) -> list[str]:

@@ -1,7 +1,7 @@
 """Writing the sharded form, or copying it between stores: each rank its data and then its index, the manifest last."""
 
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from math import isfinite
 from typing import Any, NamedTuple
@@ -10,11 +10,18 @@ from msgspec.structs import replace
 
 from waypost.errors import CorruptError, StateError
 from waypost.universal_format import checksums
-from waypost.universal_format.checksums import MAX_RECORD_BYTES, check_readable, checksum_of, pre_encoded, seal
+from waypost.universal_format.checksums import (
+    MAX_RECORD_BYTES,
+    SHARED_FEATURE,
+    check_readable,
+    checksum_of,
+    pre_encoded,
+    seal,
+)
 from waypost.universal_format.layout import WriteLayout
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Identity, Lineage, Manifest, TensorEntry
 from waypost.universal_format.planner import TILINGS_FILE, encode_tilings
-from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file
+from waypost.universal_format.rank_files import SHARED, RankIndex, StoredFile, index_file, origin_of
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Readable, Storage
 from waypost.universal_format.transfer import FilePieces, PieceCopy, ReadTarget, run_copies
@@ -61,10 +68,12 @@ class ManifestWriter:
         indexes: Sequence[str],
         non_finite: Iterable[str] = (),
         never_finite: dict[str, list[str]] | None = None,
+        shared: Collection[str] = (),
+        shared_bytes: int = 0,
     ) -> EncodedManifest:
         manifest = Manifest(
             version=checksums.FORMAT_VERSION,
-            features=self._features,
+            features=(*self._features, SHARED_FEATURE) if shared else self._features,
             identity=identity,
             step=step,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -75,6 +84,8 @@ class ManifestWriter:
             non_finite=sorted(non_finite)[:_MAX_NON_FINITE],
             never_finite=never_finite,
             nbytes=self._nbytes,
+            shared=sorted(shared),
+            shared_bytes=shared_bytes,
             entries=self._entries,
             values=values,
             per_rank=sorted({*self._always_per_rank, *differing}),
@@ -90,18 +101,85 @@ def copy_data_file(source: Readable, path: str, file: StoredFile, target: Storag
     pieces = FilePieces(file, path, source.describe(path))
     if source.size(path) != pieces.nbytes:
         raise CorruptError(f"{source.describe(path)} is damaged: it should have {pieces.nbytes} bytes")
+    target.write(f"{folder}/{file.name}", _verified_contents(source, pieces))
+
+
+def _verified_contents(source: Readable, pieces: FilePieces) -> memoryview:
     contents = memoryview(mmap.mmap(-1, pieces.nbytes, mmap.MAP_PRIVATE))
-    source.first_intact(lambda: pieces.read_header(source, contents[: file.header_bytes]))
+    source.first_intact(lambda: pieces.read_header(source, contents[: pieces.file.header_bytes]))
     places = [(piece, contents[piece.start : piece.start + piece.nbytes]) for piece in pieces]
     run_copies(source, [PieceCopy(piece, piece.box, ReadTarget(piece.box, into)) for piece, into in places])
-    target.write(f"{folder}/{file.name}", contents)
+    return contents
+
+
+def damage_of(storage: Readable, path: str, file: StoredFile) -> str | None:
+    """Read a data file, and say what is wrong with it, if anything."""
+    pieces = FilePieces(file, path, storage.describe(path))
+    try:
+        if (size := storage.size(path)) != pieces.nbytes:
+            return f"{storage.describe(path)} is damaged: it has {size} bytes and should have {pieces.nbytes}"
+        pieces.verify(storage)
+    except CorruptError as error:
+        return str(error)
+    return None
+
+
+class IntactFiles:
+    """Remembers which shared files were intact, so that each is read again only if the store shows a change."""
+
+    def __init__(self) -> None:
+        # By name: the file's stamp, and the pieces that were not looked at.
+        self._seen: dict[str, tuple[tuple[int, str], set[int]]] = {}
+
+    def __contains__(self, file: StoredFile) -> bool:
+        return file.name in self._seen
+
+    def damage(self, storage: Storage, path: str, file: StoredFile) -> str | None:
+        try:
+            stamp = storage.stamp(path)
+        except CorruptError as error:
+            return str(error)
+        known, unread = self._seen.get(file.name, (None, set()))
+        if stamp == known and unread.issubset(file.unused):
+            return None
+        if (damage := damage_of(storage, path, file)) is None:
+            self._seen[file.name] = stamp, set(file.unused)
+        return damage
+
+    def write(self, storage: Storage, path: str, file: StoredFile, contents: memoryview) -> None:
+        storage.write(path, contents)
+        self._seen[file.name] = storage.stamp(path), set(file.unused)
+
+    def distrust(self) -> None:
+        self._seen = {name: ((-1, ""), unread) for name, (_, unread) in self._seen.items()}
+
+    def keep_only(self, files: Iterable[StoredFile]) -> None:
+        self._seen = {file.name: self._seen[file.name] for file in files if file in self}
+
+
+def detach(reader: ShardedReader) -> dict[str, int]:
+    """Copy a checkpoint's shared files into its folder, which then stands alone. Returns the sizes of the copies."""
+    storage, copied = reader.storage, {}
+    assert isinstance(storage, Storage)
+    for rank in range(reader.manifest.world_size if reader.manifest.shared else 0):
+        for file in reader.read_index(rank).files:
+            if origin_of(file.name) is not None and damage_of(storage, inside := reader.path(file.name), file):
+                storage.remove_file(inside)
+                pieces = reader.pieces_of(rank, file)
+                # Readers prefer this copy, so it must not be seen half-written.
+                storage.publish(inside, bytes(_verified_contents(storage, pieces)))
+                copied[file.name] = pieces.nbytes
+    return copied
 
 
 def copy_rank(reader: ShardedReader, rank: int, target: Storage, folder: str) -> None:
-    """Copy one rank's data files, and then its index."""
+    """Copy one rank's data files, and then its index, into a root. Shared files that are intact there stay."""
     index, data = reader.read_sealed(index_file(rank), RankIndex, reader.manifest.indexes[rank])
     for file in index.files:
-        copy_data_file(reader.storage, reader.path(file.name), file, target, folder)
+        if origin_of(file.name) is None:
+            copy_data_file(reader.storage, reader.path_of(file), file, target, folder)
+        elif damage_of(target, f"{SHARED}/{file.name}", file):
+            copy_data_file(reader.storage, reader.path_of(file), file, target, SHARED)
     target.write(f"{folder}/{index_file(rank)}", memoryview(data))
 
 

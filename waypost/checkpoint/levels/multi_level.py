@@ -9,7 +9,8 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +21,7 @@ from waypost.checkpoint.levels.parity import rebuild_chunk, xor_into
 from waypost.checkpoint.levels.server import NodeReader
 from waypost.checkpoint.reports import DISK, MEMORY, PEER, ROOT
 from waypost.errors import CorruptError, PeerError, StorageError, reworded
+from waypost.universal_format.rank_files import SHARED, origin_of, path_of_file
 from waypost.universal_format.storage import Storage
 from waypost.universal_format.storage.base import MissingFileError, Readable
 
@@ -207,12 +209,13 @@ class ParityLevel(ReadLevel):
 
     def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
         extent, rank = wanted.extent, parts.rank_of(wanted.extent.file)
-        stripes: dict[int, list[tuple[_NodePart, parts.ParityShard]]] = {}
+        # A rank is at each position of two stripes: one over its shared files, and one over the others.
+        stripes: dict[tuple[int, str], list[tuple[_NodePart, parts.ParityShard]]] = {}
         for found, shard, member in self._nodes.stripes_over(rank):
             position = next(at for at, other in enumerate(shard.members) if other is member)
-            stripes.setdefault(position, []).append((found, shard))
+            stripes.setdefault((position, shard.extent.file), []).append((found, shard))
         spans: list[tuple[int, _StripeRange]] = []
-        for position, shards in stripes.items():
+        for (position, _), shards in stripes.items():
             at, own = 0, shards[0][1].members[position]
             for stored in own.extents if own else ():
                 start = max(stored.start, extent.start)
@@ -257,18 +260,27 @@ class ParityLevel(ReadLevel):
 
 
 class RootLevel(ReadLevel):
-    def __init__(self, storage: Storage, folder: str) -> None:
+    """`folder` is None for a checkpoint that is not committed. The root may still have its shared files."""
+
+    def __init__(self, storage: Storage, folder: str | None) -> None:
         self._storage, self._folder = storage, folder
+        self._path_of = cache(self._locate)
 
     def size(self, file: str) -> int | None:
-        try:
-            return self._storage.size(f"{self._folder}/{file}")
-        except MissingFileError:
-            return None
+        with suppress(MissingFileError):
+            return None if (path := self._path_of(file)) is None else self._storage.size(path)
+        return None
 
     def sources(self, wanted: WantedRange) -> Iterator[LevelCopy]:
-        path, start = f"{self._folder}/{wanted.extent.file}", wanted.extent.start
-        yield LevelCopy(ROOT, self._storage.describe(self._folder), partial(self._storage.read_into, path, start))
+        if (path := self._path_of(wanted.extent.file)) is not None:
+            where = self._storage.describe(path.rpartition("/")[0])
+            yield LevelCopy(ROOT, where, partial(self._storage.read_into, path, wanted.extent.start))
+
+    def _locate(self, file: str) -> str | None:
+        if origin_of(file) is None:
+            return self._folder and f"{self._folder}/{file}"
+        path = path_of_file(self._storage, self._folder, file) if self._folder else f"{SHARED}/{file}"
+        return path if self._storage.exists(path) else None
 
 
 def _scratch(nbytes: int) -> memoryview:
@@ -300,8 +312,7 @@ def levels_of(nodes: NodeIndex, root: Storage, folder: str | None) -> list[ReadL
     """The levels, fastest first. `folder` is the checkpoint's folder in the root, if it is committed there."""
     memory = [NodeStoreLevel(MEMORY, nodes, MEMORY, here=True), NodeStoreLevel(PEER, nodes, MEMORY, here=False)]
     disks = [NodeStoreLevel(DISK, nodes, DISK, here=True), NodeStoreLevel(DISK, nodes, DISK, here=False)]
-    roots = [RootLevel(root, folder)] if folder is not None else []
-    return [*memory, ParityLevel(nodes, [*memory, *disks]), *disks, *roots]
+    return [*memory, ParityLevel(nodes, [*memory, *disks]), *disks, RootLevel(root, folder)]
 
 
 class MultiLevelStorage(Readable):

@@ -74,6 +74,14 @@ class FolderLock:
             raise StorageError(f"writing {len(contents)} bytes to {path} failed: {error.strerror}") from None
         return Extent(file, 0, len(contents))
 
+    def link(self, file: str, source: str) -> bool:
+        """Give the folder a file that another one has, at no cost in space. False if the file system cannot."""
+        try:
+            os.link(source, os.path.join(self.path, file), follow_symlinks=False)
+        except OSError:
+            return False
+        return True
+
     def record(self, record: Part | ParityRecord) -> None:
         """Write the record that makes the folder's part or parity count as whole."""
         if isinstance(record, Part) and not self._has_mount_file:
@@ -235,10 +243,17 @@ class NodeStore:
         return found.mount if found else ""
 
     def nbytes_of(self, folder: str) -> int:
+        """A file that several folders link to counts for its share in each."""
         try:
-            return sum(entry.stat().st_size for entry in os.scandir(os.path.join(self.path, folder)))
+            files = [entry.stat() for entry in os.scandir(os.path.join(self.path, folder))]
         except OSError:
             return 0
+        return sum(file.st_size // max(file.st_nlink, 1) for file in files)
+
+    def folder_with(self, file: str) -> str | None:
+        """A folder whose whole part has this shared file."""
+        found = (folder for folder in self.folders() if os.path.exists(os.path.join(self.path, folder, file)))
+        return next((folder for folder in found if self.part_in(folder) is not None), None)
 
     def _read(self, folder: str, file: str, kind: type[S]) -> S | None:
         """None if the record is missing or damaged. Either is just a lost copy, as only the root must be durable."""

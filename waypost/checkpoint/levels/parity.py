@@ -21,7 +21,7 @@ from waypost.errors import PeerError, UsageError
 from waypost.universal_format.manifest import Identity
 
 MAX_K = 32
-PARITY_BUFFER = "parity"
+PARITY_BUFFER, SHARED_PARITY_BUFFER = "parity", "parity-of-shared"
 _PULL_BYTES = 2 << 20
 # PyECLib holds the GIL while it works, so it gets blocks that take well under a millisecond.
 _BLOCK_BYTES = 128 << 10
@@ -91,33 +91,59 @@ class _Chunk(NamedTuple):
         into[filled:] = bytes(len(into) - filled)
 
 
-def make_parity(
-    identity: Identity,
-    tasks: Sequence[ParityTask],
-    m: int,
-    host_of: Callable[[int], RemoteNode],
-    reserve: Callable[[int], memoryview],
-) -> list[ParityShard]:
-    """Compute the parity of `tasks` in the buffer that `reserve` returns for a number of bytes, and describe it."""
-    stripes = [_chunks_of(task, identity, host_of) for task in tasks]
-    sizes = [max(sum(part.nbytes for part in chunk.extents) for chunk in chunks if chunk) for chunks in stripes]
-    memory, start, shards = reserve(sum(sizes)), 0, []
-    for task, chunks, size in zip(tasks, stripes, sizes, strict=True):
-        _fill(chunks, m, task.index, memory[start : start + size])
-        members = [chunk and StripeChunk(replace(chunk.offer.held.part, mirrors={}), chunk.extents) for chunk in chunks]
-        shards.append(ParityShard(Extent(PARITY_BUFFER, start, size), task.index, m, members, is_xor(m)))
-        start += size
-    return shards
+class Stripes:
+    """The stripes that one rank keeps parity for: over the parts' shared files, or over all their other files."""
+
+    def __init__(
+        self,
+        tasks: Sequence[ParityTask],
+        m: int,
+        offers: Mapping[int, tuple[RemoteNode, ParityInput]],
+        *,
+        shared: bool,
+    ) -> None:
+        def chunk(number: int, k: int, host: RemoteNode, offer: ParityInput) -> _Chunk:
+            extents = offer.shared if shared else offer.extents
+            span = chunk_span(sum(extent.nbytes for extent in extents), number, k)
+            return _Chunk(host, offer, [extent for _, extent in window_of(extents, *span)])
+
+        self._m, self.nbytes = m, 0
+        # Each with its parity's number, and where that starts and stops in the buffer.
+        self._stripes: list[tuple[list[_Chunk | None], int, int, int]] = []
+        for index, ranks in tasks:
+            chunks = [None if rank is None else chunk(at, len(ranks), *offers[rank]) for at, rank in enumerate(ranks)]
+            if size := max(sum(extent.nbytes for extent in one.extents) for one in chunks if one):
+                self._stripes.append((chunks, index, self.nbytes, self.nbytes + size))
+                self.nbytes += size
+
+    @property
+    def inputs(self) -> list[object]:
+        """For shared files: equal inputs give equal parity."""
+        return [one and (one.offer.shared_version, one.extents) for chunks, *_ in self._stripes for one in chunks]
+
+    def compute(self, memory: memoryview) -> None:
+        for chunks, index, start, stop in self._stripes:
+            _fill(chunks, self._m, index, memory[start:stop])
+
+    def shards(self, file: str) -> list[ParityShard]:
+        """Describe the parity, which is in `file`."""
+        shards = []
+        for chunks, index, start, stop in self._stripes:
+            members = [one and StripeChunk(replace(one.offer.held.part, mirrors={}), one.extents) for one in chunks]
+            shards.append(ParityShard(Extent(file, start, stop - start), index, self._m, members, is_xor(self._m)))
+        return shards
 
 
-def _chunks_of(task: ParityTask, identity: Identity, host_of: Callable[[int], RemoteNode]) -> list[_Chunk | None]:
-    def chunk(number: int, rank: int) -> _Chunk:
+def fetch_offers(
+    identity: Identity, tasks: Sequence[ParityTask], host_of: Callable[[int], RemoteNode]
+) -> dict[int, tuple[RemoteNode, ParityInput]]:
+    """By rank, what the members of the stripes have that needs parity, and where to read it."""
+    offers = {}
+    for rank in dict.fromkeys(rank for task in tasks for rank in task.ranks if rank is not None):
         if (offer := (host := host_of(rank)).offer(identity)) is None:
             raise PeerError(f"rank {rank} has no part that outlives its process")
-        span = chunk_span(sum(extent.nbytes for extent in offer.extents), number, len(task.ranks))
-        return _Chunk(host, offer, [extent for _, extent in window_of(offer.extents, *span)])
-
-    return [None if rank is None else chunk(number, rank) for number, rank in enumerate(task.ranks)]
+        offers[rank] = host, offer
+    return offers
 
 
 def _fill(chunks: Sequence[_Chunk | None], m: int, index: int, parity: memoryview) -> None:

@@ -114,7 +114,7 @@ class StoredPart(Struct, frozen=True):
 
 def rank_of(file: str) -> int:
     """The rank whose part has this file of a checkpoint."""
-    match = re.fullmatch(r"[a-z]+-([0-9]+)\.[a-z]+", file)
+    match = re.fullmatch(r"[a-z]+-([0-9]+)[-.].+", file)
     return int(match[1]) if match else 0
 
 

@@ -70,6 +70,9 @@ class ParityInput(Struct, frozen=True):
 
     held: StoredPart
     extents: list[Extent]
+    # Those of its shared files, apart. Their parity stays valid for as long as they and `shared_version` stay the same.
+    shared: list[Extent]
+    shared_version: str
 
 
 class PeerServer:

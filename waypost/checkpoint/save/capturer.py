@@ -28,6 +28,7 @@ from waypost.checkpoint.save.slots.pool import SlotPool
 from waypost.checkpoint.save.states import Captured, SaveJob, SaveRequest
 from waypost.checkpoint.save.tensors.freeze import FrozenTensors
 from waypost.checkpoint.save.tensors.guard import WriteWatch
+from waypost.checkpoint.save.unchanged.stability import Stability, frozen_bytes
 from waypost.checkpoint.state.generators import capture_generators
 from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.checkpoint.state.placement import Placer
@@ -241,9 +242,16 @@ class Preparer:
     """Before the first save: makes slots, tests the store, and watches for writes. Only rank 0 is given the `root`."""
 
     def __init__(
-        self, state: Callable[[], Mapping[Any, Any]], pool: SlotPool, cluster: Cluster, root: Storage | None
+        self,
+        state: Callable[[], Mapping[Any, Any]],
+        pool: SlotPool,
+        cluster: Cluster,
+        stability: Stability | None,
+        root: Storage | None,
     ) -> None:
         self._state, self._pool, self._cluster, self._root = state, pool, cluster, root
+        # None for an engine that is handed its state only at the save.
+        self._stability = stability
         # The store has taken a write, so the first save need not wait to hear whether it ever will.
         self.store_works = False
         self.watch = WriteWatch()
@@ -254,7 +262,10 @@ class Preparer:
 
     def expect_training(self) -> None:
         """Call it at the start and after a restore. Only a state with an optimizer has steps that a save holds up."""
-        if (inventory := TensorInventory(self._state())).optimizers:
+        inventory = TensorInventory(self._state())
+        if self._stability is not None:
+            self._stability.sample(inventory.tensors)
+        if inventory.optimizers:
             self._prepare_slots(inventory, _IDLE_SECONDS)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -274,6 +285,8 @@ class Preparer:
             if will_save and self._prepare_slots(inventory, 0.0) and self._root is not None and "://" in self._root.url:
                 start_daemon("waypost-probe", self._try_store, self._root)
             self.watch.begin(inventory.tensors)
+            if self._stability is not None:
+                self._stability.resample_frozen(inventory.tensors)
 
     def _is_real_step(self) -> bool:
         return os.getpid() == self._process and not streams.is_capturing()
@@ -291,5 +304,7 @@ class Preparer:
     def _prepare_slots(self, inventory: TensorInventory, delay: float) -> bool:
         replicas = self._cluster.replicas_here
         nbytes = int(inventory.staged_bytes(replicas) * (_SHARE_MARGIN if replicas > 1 else 1))
+        if frozen := frozen_bytes(inventory.tensors):
+            nbytes -= nbytes * frozen // max(inventory.staged_bytes(1), frozen)
         device = next((tensor.device for tensor in inventory.tensors if tensor.is_cuda), torch.device("cpu"))
         return self._pool.prepare(nbytes, device, self._cluster.ranks_here, delay)

@@ -28,12 +28,12 @@ from waypost.universal_format import run_log
 from waypost.universal_format.checksums import unseal
 from waypost.universal_format.log_records import UNCOMMITTED_FILE, CheckpointRecord, attempt_folder, attempt_path
 from waypost.universal_format.manifest import Identity
-from waypost.universal_format.rank_files import RankIndex, index_file
+from waypost.universal_format.rank_files import SHARED, RankIndex, index_file, origin_of
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.run_log import EpochWriter, GuestWriter, LogWriter, Retain
 from waypost.universal_format.storage import Storage
-from waypost.universal_format.writer import EncodedManifest, copy_data_file, copy_rank, encoded_manifest
+from waypost.universal_format.writer import EncodedManifest, IntactFiles, copy_data_file, copy_rank, encoded_manifest
 
 _log = logging.getLogger("waypost")
 # NFS shows another host's new file within a minute.
@@ -59,7 +59,8 @@ class Committer:
         self.damaged: set[str] = set()
         # The thread that `on_commit` last ran on.
         self.callback_thread: threading.Thread | None = None
-        self._swept = self._sees_claim = False
+        self._swept = self._sees_claim = self._has_shared = False
+        self._intact = IntactFiles()
         # The attempt folder for which no commit has been tried yet. It is safe to delete if its save fails.
         self._uncommitted: str | None = None
 
@@ -81,6 +82,10 @@ class Committer:
         aborted = error_of(pending)
         if isinstance(aborted, DeadlineError | PeerError):
             raise aborted
+        if aborted is None and pending.result().has_shared:
+            # Once rank 0 is here its clean-up is over, so a shared file that a rank finds in the root stays there.
+            self._has_shared = True
+            self._coordinator.gather_decide(request.topic("swept"), request.doing, lambda: None, lambda ranks: ranks)
 
         def write_rest() -> None:
             if (error := aborted or failure) is not None:
@@ -130,6 +135,10 @@ class Committer:
 
         return self._round(request, doing, attempt, write, publish)
 
+    def distrust_shared_files(self) -> None:
+        """Have the next save read its shared files back, since a restore may meet damage that no stamp shows."""
+        self._intact.distrust()
+
     def is_superseded(self, identity: Identity) -> bool:
         """Whether a later training job has committed a checkpoint that follows `identity`."""
         with suppress(WaypostError):
@@ -147,6 +156,9 @@ class Committer:
             if author is not None:
                 thorough, self._swept = isinstance(author, EpochWriter) and not self._swept, True
                 self._coordinator.watch(lambda: run_log.sweep(self._storage, thorough=thorough))
+                if isinstance(author, EpochWriter) and (thorough or self._has_shared):
+                    sweep = partial(run_log.sweep_shared, self._storage, author.nonce, thorough=thorough)
+                    self._has_shared = self._coordinator.watch(sweep)
         except Exception as error:
             _log.warning("old checkpoints were not removed: %s", error)
 
@@ -166,7 +178,8 @@ class Committer:
             # The files are described by the index, since the job's own descriptions hold their pieces encoded.
             name, disk = index_file(self._coordinator.rank), source.node_store.storage
             for stored in unseal(pending.result().records[name], RankIndex, name).files:
-                copy_data_file(disk, f"{source.folder}/{stored.name}", stored, self._storage, folder)
+                if origin_of(stored.name) is None:
+                    copy_data_file(disk, f"{source.folder}/{stored.name}", stored, self._storage, folder)
         elif isinstance(plan := planned.plan, WritePlan) and plan.writes_data:
             file, is_ready = plan.data_file, planned.captured.progress.watermark.wait_for
             self._storage.write(f"{folder}/{file.name}", source.slot.memory[: file.nbytes], is_ready)
@@ -175,6 +188,13 @@ class Committer:
         for stored, contents in finalized.data:
             if stored.own and isinstance(source, SlotLease):
                 self._storage.write(f"{folder}/{stored.name}", contents)
+        for stored, use in finalized.shared:
+            path = f"{SHARED}/{stored.name}"
+            if (damage := self._intact.damage(self._storage, path, stored)) is not None:
+                if stored in self._intact or use.file.is_inherited:
+                    _log.warning("%s, so it is written again", damage)
+                self._intact.write(self._storage, path, stored, use.checked_contents())
+        self._intact.keep_only(stored for stored, _ in finalized.shared)
         name = index_file(self._coordinator.rank)
         self._storage.write(f"{folder}/{name}", memoryview(finalized.records[name]))
 

@@ -12,23 +12,27 @@ from msgspec.structs import replace
 from waypost.checkpoint.coordination.coordinator import Coordinator
 from waypost.checkpoint.coordination.messages import Common
 from waypost.checkpoint.levels.cluster import Cluster
-from waypost.checkpoint.levels.parity import make_parity
+from waypost.checkpoint.levels.node_store import NodeStore
+from waypost.checkpoint.levels.parity import PARITY_BUFFER, SHARED_PARITY_BUFFER, Stripes, fetch_offers
 from waypost.checkpoint.levels.parts import Extent, ParityRecord, Part, PartLabel, StoredPart, unmirrored
 from waypost.checkpoint.levels.server import ParityInput
 from waypost.checkpoint.reports import DISK, MEMORY, PEER
 from waypost.checkpoint.save.slots.pool import SlotLease
+from waypost.checkpoint.save.slots.shared import SharedBuffer, SharedBuffers
 from waypost.checkpoint.save.slots.slot import BUFFER, Slot
 from waypost.checkpoint.save.states import Claim, Finalized, Planned, SaveRequest, Staged
 from waypost.checkpoint.save.support.comparing import find_own
 from waypost.checkpoint.save.tensors.health import DivergenceJudge, NonFiniteTensor, non_finite
 from waypost.checkpoint.save.tensors.write_plan import WritePlan
+from waypost.checkpoint.save.unchanged.files import FileUse, SharedUses
+from waypost.checkpoint.save.unchanged.stability import Stability
 from waypost.checkpoint.state.generators import encode_generators
 from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError, some_of
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.checksums import seal_of
 from waypost.universal_format.manifest import MANIFEST_FILE, Identity, Lineage, ValueEntry
 from waypost.universal_format.planner import TILINGS_FILE
-from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file
+from waypost.universal_format.rank_files import RankIndex, StoredFile, index_file, origin_of
 from waypost.universal_format.storage.base import always_ready
 from waypost.universal_format.writer import EncodedManifest, seal_within_limit
 
@@ -44,6 +48,9 @@ class _FinalizeOffer(Struct, array_like=True):
     is_reference: bool
     # The level on which this rank's part would outlive its process, if any.
     level: str | None
+    # The origins of its shared files, and how many bytes it has in them for all ranks.
+    origins: Common[list[str]]
+    shared_bytes: int
 
 
 class _FinalizeReply(Struct, array_like=True):
@@ -51,6 +58,7 @@ class _FinalizeReply(Struct, array_like=True):
     differing: list[str]
     non_finite: list[str]
     level: str | None
+    has_shared: bool
 
 
 @dataclass
@@ -62,6 +70,8 @@ class _Draft:
     lease: SlotLease
     data: list[tuple[StoredFile, memoryview]] = field(default_factory=list)
     records: dict[str, bytes] = field(default_factory=dict)
+    uses: SharedUses = field(default_factory=SharedUses)
+    shared: list[tuple[StoredFile, FileUse]] = field(default_factory=list)
     # The leaves that differ from their reference rank's, so that this rank stores them itself.
     own: set[int] = field(default_factory=set)
     manifest: EncodedManifest | None = None
@@ -72,8 +82,13 @@ class _Draft:
 class Finalizer:
     """Turns the ranks' slots into a checkpoint. Its calls are collective, and end the same way on every rank."""
 
-    def __init__(self, coordinator: Coordinator, cluster: Cluster, root: str) -> None:
+    def __init__(
+        self, coordinator: Coordinator, cluster: Cluster, root: str, stability: Stability, buffers: SharedBuffers
+    ) -> None:
         self._coordinator, self._cluster, self._root = coordinator, cluster, root
+        self._stability, self._buffers = stability, buffers
+        # The parity over other ranks' shared files, with the inputs that it was computed from.
+        self._shared_parity: tuple[list[object], SharedBuffer] | None = None
         # What the next checkpoint descends from.
         self.lineage = Lineage()
         self.health = DivergenceJudge()
@@ -103,6 +118,8 @@ class Finalizer:
             plan=planned.plan,
             data=draft.data,
             records=draft.records,
+            shared=draft.shared,
+            has_shared=reply.has_shared,
             manifest=draft.manifest,
             label=draft.label,
             part=draft.part,
@@ -141,18 +158,22 @@ class Finalizer:
             raise staged.failure
         if plan.writes_data:
             contents = slot.memory[: plan.data_file.nbytes]
-            draft.data.append((watch(lambda: plan.data_file.hash(contents, always_ready)), contents))
+            stored, request = watch(lambda: plan.data_file.hash(contents, always_ready)), draft.planned.request
+            self._stability.observe(plan, stored.checksums, request.step, request.number, is_save=request.is_save)
+            draft.data.append((stored, contents))
         own = find_own(self._coordinator, draft.planned, staged.digests)
         draft.own = {item.leaf for item in own}
         if (packed := plan.pack_own(slot.memory, draft.own)) is not None:
             draft.data.append((packed[0].hash(packed[1], always_ready), packed[1]))
         own_values = {item.name: Raw(staged.values[item.leaf]) for item in own if isinstance(item.entry, ValueEntry)}
-        files, entries = [stored for stored, _ in draft.data], [item.entry for item in own]
+        staged.shared.name_new_files(rank, *draft.claim)
+        draft.uses, draft.shared = staged.shared, staged.shared.listed(draft.own)
+        files, entries = [stored for stored, _ in (*draft.data, *draft.shared)], [item.entry for item in own]
         generators = encode_generators(draft.planned.captured.generators)
         index = draft.records[index_file(rank)] = seal_within_limit(
             RankIndex(rank=rank, files=files, entries=entries, values=own_values, held=plan.held, generators=generators)
         )
-        found = watch(lambda: non_finite(slot.tensor, plan.checked_pieces))
+        found = watch(lambda: non_finite(slot.tensor, plan.checked_pieces, staged.shared.non_finite(plan.checked)))
         return _FinalizeOffer(
             seal_of(index),
             {name: staged.values[leaf] for leaf, name in plan.shared_values},
@@ -161,6 +182,8 @@ class Finalizer:
             any(item.reference == rank for item in plan.compared),
             # Rank 0's part holds the manifest and comes last, so that a manifest proves that all parts were whole.
             self._record_part(draft) if rank else None,
+            Common(sorted({origin for stored in files if (origin := origin_of(stored.name))})),
+            staged.shared.nbytes,
         )
 
     def _make_manifest(self, draft: _Draft, ranks: list[_FinalizeOffer]) -> list[_FinalizeReply]:
@@ -182,13 +205,16 @@ class Finalizer:
             indexes=[rank.index_checksum for rank in ranks],
             non_finite=diverged,
             never_finite=self.health.never_finite,
+            shared={origin for origins in {rank.origins for rank in ranks} for origin in origins.value},
+            shared_bytes=sum(rank.shared_bytes for rank in ranks),
         )
         draft.records |= {TILINGS_FILE: encoded.tilings, MANIFEST_FILE: encoded.data}
         if request.is_save:
             self.lineage = replace(self.lineage, parent=identity)
         levels = {self._record_part(draft, healthy=not diverged), *(rank.level for rank in ranks[1:])}
         level = None if None in levels else DISK if DISK in levels else MEMORY
-        brief = _FinalizeReply(encoded.manifest.nbytes, [], encoded.manifest.non_finite, level)
+        manifest = encoded.manifest
+        brief = _FinalizeReply(manifest.nbytes, [], manifest.non_finite, level, bool(manifest.shared))
         full = replace(brief, differing=sorted(differing)) if request.keep_in_memory else brief
         return [full if rank.is_reference else brief for rank in ranks]
 
@@ -208,7 +234,7 @@ class Finalizer:
             healthy=healthy,
             manifest=draft.manifest.checksum if draft.manifest else None,
         )
-        if (folder := slot.folder_lock) is None:
+        if (folder := slot.folder_lock) is None or not draft.uses.outlives:
             return None
 
         def record() -> Part:
@@ -220,7 +246,10 @@ class Finalizer:
                     else:
                         files[stored.name] = folder.put(stored.name, contents)
                 files |= {name: folder.put(name, contents) for name, contents in draft.records.items()}
-                part = Part(label=label, files=files, replicas=plan.replicas, mirrors=plan.mirrors(BUFFER, draft.own))
+                draft.uses.link_into(folder)
+                files |= {stored.name: Extent(stored.name, 0, use.file.layout.nbytes) for stored, use in draft.shared}
+                mirrors = plan.mirrors(BUFFER, draft.own) | draft.uses.mirrors(draft.own)
+                part = Part(label=label, files=files, replicas=plan.replicas + draft.uses.replicas(), mirrors=mirrors)
                 folder.record(part)
                 return part
 
@@ -239,14 +268,32 @@ class Finalizer:
         number = [node_store.path for node_store in cluster.here.node_stores].index(folder.node_store.path)
         safe = finalized.plan.safe_replicas(cluster.redundancy.m, set(finalized.differing))
         held = StoredPart(number, folder.node_store.level, folder.folder, replace(part, mirrors={}), [], True)
-        cluster.server.offers[part.label.identity] = ParityInput(held, unmirrored(part, safe))
+        extents, version = unmirrored(part, safe), " ".join(use.buffer.name for _, use in finalized.shared)
+        shared = [extent for extent in extents if origin_of(extent.file)]
+        others = [extent for extent in extents if not origin_of(extent.file)]
+        cluster.server.offers[part.label.identity] = ParityInput(held, others, shared, version)
 
     def _pull_parity(self, identity: Identity, slot: Slot) -> None:
         cluster = self._cluster
         assert slot.folder_lock is not None and cluster.redundancy is not None
-        shards = make_parity(identity, cluster.parity_tasks, cluster.redundancy.m, cluster.host_of_rank, slot.parity)
-        with blocking_call(f"writing {slot.folder_lock.path}"):
-            slot.folder_lock.record(ParityRecord(identity=identity, shards=shards))
+        offers, folder = fetch_offers(identity, cluster.parity_tasks, cluster.host_of_rank), slot.folder_lock
+        stripes = Stripes(cluster.parity_tasks, cluster.redundancy.m, offers, shared=False)
+        stripes.compute(slot.parity(stripes.nbytes))
+        shared = Stripes(cluster.parity_tasks, cluster.redundancy.m, offers, shared=True)
+        self._shared_parity = self._parity_of_shared(shared, folder.node_store) if shared.nbytes else None
+        with blocking_call(f"writing {folder.path}"):
+            if self._shared_parity is not None:
+                self._shared_parity[1].link_into(folder, SHARED_PARITY_BUFFER)
+            shards = stripes.shards(PARITY_BUFFER) + shared.shards(SHARED_PARITY_BUFFER)
+            folder.record(ParityRecord(identity=identity, shards=shards))
+
+    def _parity_of_shared(self, stripes: Stripes, node_store: NodeStore) -> tuple[list[object], SharedBuffer]:
+        inputs, known = stripes.inputs, self._shared_parity
+        if known is not None and known[0] == inputs and known[1].serves(node_store):
+            return known
+        buffer = self._buffers.new(stripes.nbytes, node_store)
+        stripes.compute(buffer.memory)
+        return inputs, buffer
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned and not self._coordinator.disbanded:

@@ -18,12 +18,14 @@ from waypost.checkpoint.save.committer import Committer
 from waypost.checkpoint.save.finalizer import Finalizer
 from waypost.checkpoint.save.scheduler import SaveScheduler
 from waypost.checkpoint.save.slots.pool import SlotPool
+from waypost.checkpoint.save.slots.shared import SharedBuffers
 from waypost.checkpoint.save.slots.slot import SpareBuffers
 from waypost.checkpoint.save.stager import Stager, save_interval
 from waypost.checkpoint.save.states import SaveRequest
 from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
 from waypost.checkpoint.save.support.local_disk import LocalDisk
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
+from waypost.checkpoint.save.unchanged.tracker import UnchangedTracker
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
 from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.manifest import Identity, InitialSetup, Lineage, Manifest
@@ -57,14 +59,17 @@ class Saver:
         pool.warn_if_short(staged_bytes)
         token = hooks.fencing_token if storage.url in hooks.job_roots else None
         claimant = self._claimant = Claimant(coordinator, storage, token, may_repeat_step=not trains)
-        stager = Stager(coordinator, pool, options, cluster.nodes, claimant)
-        self._finalizer = Finalizer(coordinator, cluster, storage.url)
+        buffers, memory = SharedBuffers(pool.warn_of_fallback), next(iter(cluster.staging), None)
+        unchanged = self._unchanged = UnchangedTracker(storage, coordinator.rank, coordinator.size, buffers, memory)
+        stager = Stager(coordinator, pool, options, cluster.nodes, claimant, unchanged)
+        self._finalizer = Finalizer(coordinator, cluster, storage.url, unchanged.stability, buffers)
         self._finalizer.health.begin(state() if trains else {}, storage)
         disk = None if cluster.disk is None else LocalDisk(coordinator, leftovers, cluster.disk, options.local_keep)
         self._committer = Committer(coordinator, storage, claimant, options, observers)
         stages = stager, claimant, self._finalizer, disk, self._committer
         self._scheduler = SaveScheduler(coordinator, cluster, leftovers, pool, *stages, options, observers)
-        self._preparer = Preparer(state, pool, cluster, None if coordinator.rank else storage)
+        stability = unchanged.stability if trains else None
+        self._preparer = Preparer(state, pool, cluster, stability, None if coordinator.rank else storage)
         warns = trains and not options.eager and coordinator.rank == 0
         self._capturer = Capturer(self._scheduler, self._preparer, options, warns_if_blocked=warns)
         # The stats, and the failures that the program has yet to hear of.
@@ -138,6 +143,7 @@ class Saver:
 
     def write_beside(self) -> None:
         self._claimant.start_from(StateOrigin.SIDE)
+        self._unchanged.is_beside = True
 
     def write_for_job(self, token: FencingToken, health: DivergenceJudge | None) -> None:
         self._claimant.fencing_token = token
@@ -149,6 +155,7 @@ class Saver:
         self._capturer.must_claim, self._inherited = True, None
         if manifest is not None:
             self._finalizer.health.resume(manifest, state)
+            self._unchanged.resume_from(manifest)
 
     def before_restore(self) -> None:
         """A restore overwrites the state of a last snapshot that was skipped, so that snapshot is taken first."""
@@ -156,6 +163,7 @@ class Saver:
         self.fence_unless_skipped()
         self.wait()
         self._capturer.retake_skipped(as_save=False)
+        self._committer.distrust_shared_files()
 
     def note_damaged(self, paths: Iterable[str]) -> None:
         self._committer.damaged |= {path.rpartition("/")[2] for path in paths}
@@ -214,6 +222,7 @@ class Saver:
             self.unsaved_step = None
         is_needed = unsaved is not None or self._finalizer.in_doubt
         self._scheduler.close(keep=is_needed or (is_cut_short and self._capturer.snapshots > 0))
+        self._unchanged.close()
 
     def _promote_newest(self) -> SavePromise | None:
         """Commit the newest checkpoint in memory, unless the root has it or cannot take it."""

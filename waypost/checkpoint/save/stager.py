@@ -23,6 +23,8 @@ from waypost.checkpoint.save.support.comparing import digests_to_post
 from waypost.checkpoint.save.tensors.health import shapes_of
 from waypost.checkpoint.save.tensors.staging import Replicas, hash_replicas, probe_replicas, stage
 from waypost.checkpoint.save.tensors.write_plan import WritePlan, catalog_of, signature_of
+from waypost.checkpoint.save.unchanged.files import SharedUses
+from waypost.checkpoint.save.unchanged.tracker import UnchangedTracker
 from waypost.checkpoint.state.walk import Leaf
 from waypost.errors import StateError, TornError, UsageError, WaypostError, as_waypost_error
 from waypost.runtime.deadlines import blocking_call
@@ -72,10 +74,16 @@ class Stager:
     """Remembers the layout from job to job. `nodes` has the number of each rank's node."""
 
     def __init__(
-        self, coordinator: Coordinator, pool: SlotPool, options: CheckpointerOptions, nodes: list[int], claims: Claimant
+        self,
+        coordinator: Coordinator,
+        pool: SlotPool,
+        options: CheckpointerOptions,
+        nodes: list[int],
+        claims: Claimant,
+        unchanged: UnchangedTracker,
     ) -> None:
         self._coordinator, self._pool, self._options = coordinator, pool, options
-        self._nodes, self._claims = nodes, claims
+        self._nodes, self._claims, self._unchanged = nodes, claims, unchanged
         self._signature: list[Any] | None = None
         self._catalog: list[CatalogItem] = []
         self._assignment: RankAssignment | None = None
@@ -116,8 +124,7 @@ class Stager:
             if check != "never":
                 period = 1 if reply.compare_all or check == "always" else plan.sample_period
                 probes = [probe for probe in plan.probes if (probe.sample - self._jobs_planned) % period == 0]
-            nbytes = plan.nbytes
-            lease.attach(self._coordinator.watch(lambda: self._take_slot(nbytes, request.keep_in_memory)))
+            lease.attach(self._coordinator.watch(partial(self._take_slot, plan, request.keep_in_memory)))
         except Exception as error:
             self._signature, plan = None, as_waypost_error(error)
         request = replace(request, is_save=reply.is_save)
@@ -128,11 +135,12 @@ class Stager:
         plan, progress = planned.plan, planned.captured.progress
         values: dict[int, bytes] = {}
         digests: dict[str, int] = {}
+        shared = SharedUses()
         failure = plan if isinstance(plan, WaypostError) else progress.interruption
         try:
             if failure is None and isinstance(plan, WritePlan):
-                digests = self._copy_and_probe(planned, plan, lease.slot)
-                values, compared = _encode_and_hash(_leaves_of(planned.captured), plan, lease.slot)
+                digests, shared = self._copy_and_probe(planned, plan, lease.slot)
+                values, compared = _encode_and_hash(_leaves_of(planned.captured), plan, lease.slot, shared)
                 digests |= compared
         except Exception as error:
             failure = as_waypost_error(error)
@@ -148,7 +156,7 @@ class Stager:
         if failure is not None and not isinstance(failure, TornError):
             # An abandoned thread may still be writing to the slot.
             lease.forbid_reuse()
-        return Staged(values, digests, list(posts), failure)
+        return Staged(values, digests, list(posts), shared, failure)
 
     def _offer(self, request: SaveRequest, captured: Captured, timings: SaveTimings) -> _PlanOffer:
         if (failure := captured.failure or captured.progress.interruption) is not None:
@@ -209,41 +217,58 @@ class Stager:
     def _write_plan(self, captured: Captured, reply: _PlanReply, *, mirror: bool) -> WritePlan:
         if reply.assignment is not None:
             self._plan, self._assignment = None, structs.replace(reply.assignment.value, roles=reply.roles)
-        if self._plan is None or self._plan.mirror != mirror:
-            self._plan = None
-            assert self._assignment is not None
-            rank = self._coordinator.rank
-            self._plan = WritePlan(rank, _leaves_of(captured), self._catalog, self._assignment, mirror)
+        plan, leaves = self._plan, _leaves_of(captured)
+        choose = partial(self._unchanged.choose, leaves)
+        if plan is not None and plan.mirror == mirror:
+            if not self._unchanged.stability.has_changed(leaves) or (stable := choose(plan.boxes)) == plan.stable:
+                return plan
+            chosen = {item.id for item in stable}
+            choose = partial(lambda boxes: [item for item in boxes if item.id in chosen])
+        self._plan = None
+        assert self._assignment is not None
+        self._plan = WritePlan(self._coordinator.rank, leaves, self._catalog, self._assignment, mirror, choose)
         return self._plan
 
-    def _take_slot(self, nbytes: int, must_outlive: bool) -> Slot:
-        with blocking_call(f"reserving {nbytes} bytes of staging memory"):
-            return self._pool.take(nbytes, must_outlive=must_outlive)
+    def _take_slot(self, plan: WritePlan, must_outlive: bool) -> Slot:
+        with blocking_call(f"reserving {plan.nbytes} bytes of staging memory"):
+            beside = self._unchanged.missing_in_memory(plan.stable) if must_outlive else 0
+            return self._pool.take(plan.nbytes, must_outlive=must_outlive, beside=beside)
 
-    def _copy_and_probe(self, planned: Planned, plan: WritePlan, slot: Slot) -> dict[str, int]:
-        """Returns the replicas' digests. Cloned replicas are hashed last, when the optimizer need no longer wait."""
-        frozen, progress = planned.captured.frozen, planned.captured.progress
+    def _copy_and_probe(self, planned: Planned, plan: WritePlan, slot: Slot) -> tuple[dict[str, int], SharedUses]:
+        """Also returns the replicas' digests. Clones are hashed last, when the optimizer need no longer wait."""
+        frozen, progress, watch = planned.captured.frozen, planned.captured.progress, self._coordinator.watch
         assert frozen is not None
+        node_store = None if slot.folder_lock is None else slot.folder_lock.node_store
+        stable = {item.leaf for item in plan.stable}
+        share = partial(self._unchanged.copy, frozen, plan.stable, node_store)
 
-        def copy() -> tuple[dict[str, int], Replicas]:
+        def copy() -> tuple[dict[str, int], Replicas, SharedUses | None]:
             # The training thread goes on as soon as the copy has passed the tensors that it waits for.
             awaited = [probe for probe in planned.probes if frozen.is_awaited(probe.leaf)]
             first, _ = probe_replicas(frozen, awaited, plan.same_devices)
+            shared = share() if not stable or any(map(frozen.is_awaited, stable)) else None
             stage(frozen, plan, slot, progress.watermark)
+            if shared is None and not all(map(frozen.is_cloned, stable)):
+                shared = share()
             others = [probe for probe in planned.probes if not frozen.is_awaited(probe.leaf)]
             second, clones = probe_replicas(frozen, others, plan.same_devices)
-            return first | second, clones
+            return first | second, clones, shared
 
-        digests, clones = self._coordinator.watch(copy)
+        digests, clones, shared = watch(copy)
         try:
-            if clones:
-                frozen.drop()
+            if clones or shared is None:
+                frozen.drop(but=stable if shared is None else ())
                 progress.copied.set()
-                digests |= self._coordinator.watch(lambda: hash_replicas(clones))
+            if clones:
+                digests |= watch(lambda: hash_replicas(clones))
+            shared = watch(share) if shared is None else shared
         finally:
             clones.clear()
             planned.captured.release()
-        return digests
+        accept = partial(self._unchanged.accept, shared)
+        # A deadline costs a thread.
+        watch(accept) if stable else accept()
+        return digests, shared
 
 
 def save_interval(stall_seconds: float, durable_seconds: float, mtbf_seconds: float) -> float:
@@ -252,15 +277,17 @@ def save_interval(stall_seconds: float, durable_seconds: float, mtbf_seconds: fl
     return max(sqrt(2 * stall_seconds * mtbf_seconds), 2 * durable_seconds)
 
 
-def _encode_and_hash(leaves: Sequence[Leaf], plan: WritePlan, slot: Slot) -> tuple[dict[int, bytes], dict[str, int]]:
+def _encode_and_hash(
+    leaves: Sequence[Leaf], plan: WritePlan, slot: Slot, shared: SharedUses
+) -> tuple[dict[int, bytes], dict[str, int]]:
     """The plain values as JSON by leaf, and by name the digests of the leaves that may differ between ranks."""
     values = {leaf: _json(leaves[leaf], name) for leaf, name in plan.shared_values}
-    digests = {}
+    digests, elsewhere = {}, shared.contents_by_leaf() if plan.compared else {}
     for leaf, entry, name, *_ in plan.compared:
         if isinstance(entry, TensorEntry):
             start, stop = plan.spans.get(leaf, (0, 0))
             seed = xxh3_64_intdigest(f"{entry.dtype}{entry.shape}".encode())
-            digests[name] = xxh3_64_intdigest(slot.memory[start:stop], seed)
+            digests[name] = xxh3_64_intdigest(elsewhere.get(leaf, slot.memory[start:stop]), seed)
         else:
             values[leaf] = values.get(leaf) or _json(leaves[leaf], name)
             digests[name] = xxh3_64_intdigest(values[leaf])

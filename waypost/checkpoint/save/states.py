@@ -19,6 +19,7 @@ from waypost.checkpoint.save.slots.pool import SlotLease
 from waypost.checkpoint.save.tensors.freeze import FrozenTensors
 from waypost.checkpoint.save.tensors.staging import Watermark
 from waypost.checkpoint.save.tensors.write_plan import ReplicaProbe, WritePlan
+from waypost.checkpoint.save.unchanged.files import FileUse, SharedUses
 from waypost.errors import WaypostError
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import Identity
@@ -159,6 +160,8 @@ class Staged:
     # The digests of what is compared between ranks, by name, and the topics under which they were posted.
     digests: dict[str, int]
     posted: list[str]
+    # Where the tensors are that the slot does not hold.
+    shared: SharedUses
     failure: WaypostError | None
 
 
@@ -170,6 +173,9 @@ class Finalized:
     # The data files with their contents, which lie in the slot, and the other files by name.
     data: list[tuple[StoredFile, memoryview]]
     records: dict[str, bytes]
+    # This rank's shared files, and whether any rank has one.
+    shared: list[tuple[StoredFile, FileUse]]
+    has_shared: bool
     # Only on rank 0.
     manifest: EncodedManifest | None
     label: PartLabel

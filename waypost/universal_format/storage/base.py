@@ -1,6 +1,7 @@
 """The interfaces that a store implements: `Readable`, `Storage` and `PartStorage`."""
 
 import errno
+import posixpath
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -209,6 +210,13 @@ class PartStorage(Storage):
 
     @abstractmethod
     def abort_parts(self, path: str, token: str) -> None: ...
+
+
+def joined(root: str, path: str) -> str:
+    """`path` under `root`, for stores that give no meaning to a leading `../`. A shared file's path may have that."""
+    while path.startswith("../"):
+        root, path = posixpath.dirname(root.rstrip("/")), path.removeprefix("../")
+    return posixpath.join(root, path)
 
 
 def part_bytes(nbytes: int) -> int:

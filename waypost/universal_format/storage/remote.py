@@ -17,7 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 from waypost.errors import StorageError, UnusableStoreError, UsageError
 from waypost.redaction import MASK, secrets_in, without_secrets
 from waypost.runtime.deadlines import in_parallel, unless_abandoned
-from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, Ready, Storage, always_ready
+from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, Ready, Storage, always_ready, joined
 
 _UPLOAD_STREAMS = 8
 _MAX_AZURE_BLOCKS = 50_000
@@ -199,7 +199,7 @@ class FsspecStorage(Storage):
         return is_refused or is_wrong or super()._is_permanent(error)
 
     def _full(self, path: str) -> str:
-        return posixpath.join(self._root, path)
+        return joined(self._root, path)
 
     def _open(self, path: str, mode: str, **options: Any) -> Any:
         # Object stores have no folders, and would try to make the bucket.

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from waypost.errors import StorageError, UsageError, WaypostError
 from waypost.runtime.deadlines import in_parallel, unless_abandoned
-from waypost.universal_format.storage.base import PartStorage, Ready, always_ready, part_bytes
+from waypost.universal_format.storage.base import PartStorage, Ready, always_ready, joined, part_bytes
 from waypost.universal_format.storage.s3_client import FailureKind, Reply, RequestError, S3Client, read_options
 
 T = TypeVar("T")
@@ -264,7 +264,7 @@ class S3Storage(PartStorage):
             markers = following
 
     def _key(self, path: str) -> str:
-        return posixpath.join(self._root, path).rstrip("/")
+        return joined(self._root, path).rstrip("/")
 
     def _prefix(self, folder: str) -> str:
         return posixpath.join(self._key(folder), "")

@@ -79,7 +79,7 @@ class SlotPool:
         except FileNotFoundError:
             return
         except OSError as error:
-            self._warn_of_fallback(nbytes, error, _PRIVATE)
+            self.warn_of_fallback(nbytes, error, _PRIVATE)
 
     def prepare(self, nbytes: int, device: torch.device, ranks: int, delay: float) -> bool:
         """Make slots in the background, as `ranks` ranks of this node do. False if it is too late or not worth it."""
@@ -126,9 +126,13 @@ class SlotPool:
             return True
         return False
 
-    def take(self, nbytes: int, *, must_outlive: bool) -> Slot:
-        """With `must_outlive`, a file on disk is preferred to private memory, and room for parity is reserved too."""
-        slot = self._take(nbytes, must_outlive)
+    def take(self, nbytes: int, *, must_outlive: bool, beside: int = 0) -> Slot:
+        """With `must_outlive`, a file on disk is preferred to private memory, and room for parity is reserved too.
+
+        `beside` is how many bytes of shared files the node store in memory lacks. They must be where the slot is.
+        """
+        is_crowded = must_outlive and beside > 0 and not self._has_memory_for(nbytes + beside)
+        slot = self._take(nbytes, must_outlive, is_crowded)
         if not (must_outlive and self._redundancy and slot.folder_lock and slot.folder_lock.node_store.level == MEMORY):
             return slot
         with self._lock:
@@ -141,15 +145,28 @@ class SlotPool:
             with suppress(OSError):
                 replaced, slot = slot, self._register(self._new(nbytes, self._node_stores[1]))
                 self.discard(replaced)
-                self._warn_of_fallback(nbytes + parity, error, f"files in {self._node_stores[1].base}")
+                self.warn_of_fallback(nbytes + parity, error, f"files in {self._node_stores[1].base}")
         return slot
 
-    def _take(self, nbytes: int, must_outlive: bool) -> Slot:
+    def _has_memory_for(self, nbytes: int) -> bool:
+        try:
+            if self._node_stores:
+                check_room(nbytes, self._node_stores[0].base, in_memory=True)
+        except FileNotFoundError:
+            return True
+        except OSError as error:
+            self.warn_of_fallback(nbytes, error, f"files in {self._node_stores[1].base}")
+            return False
+        return True
+
+    def _take(self, nbytes: int, must_outlive: bool, is_crowded: bool) -> Slot:
         self._nbytes = nbytes
         if self._spares is not None:
             self._spares.forget_lost()
         while slot := self._oldest_idle() or self._await_maker():
-            if slot.buffer.is_lost or (must_outlive and not slot.folder_lock and not self._no_folder_has_room):
+            is_private = must_outlive and not slot.folder_lock and not self._no_folder_has_room
+            is_in_memory = slot.folder_lock is not None and slot.folder_lock.node_store.level == MEMORY
+            if slot.buffer.is_lost or is_private or (is_crowded and is_in_memory):
                 self.discard(slot)
                 continue
             with self._editing_folders:
@@ -157,7 +174,7 @@ class SlotPool:
             with suppress(OSError):
                 return self._register(slot if fits(len(slot.memory), nbytes) else self._resized(slot, nbytes))
         memory, disk = self._node_stores or (None, None)
-        places = [memory, disk, None] if must_outlive else [memory, None, disk]
+        places = [disk, None] if is_crowded else [memory, disk, None] if must_outlive else [memory, None, disk]
         failures: list[OSError] = []
         for node_store in dict.fromkeys(places):
             try:
@@ -166,7 +183,7 @@ class SlotPool:
                 failures.append(error)
                 continue
             if failures:
-                self._warn_of_fallback(nbytes, failures[0], f"files in {node_store.base}" if node_store else _PRIVATE)
+                self.warn_of_fallback(nbytes, failures[0], f"files in {node_store.base}" if node_store else _PRIVATE)
             if must_outlive and node_store is None and len(self._file_backed) < self._needed:
                 if self._too_small_at is None:
                     message = "snapshots are skipped: no folder has room for %d of %d bytes; saves work"
@@ -313,7 +330,7 @@ class SlotPool:
             self.note_commit()
         return slot
 
-    def _warn_of_fallback(self, nbytes: int, error: OSError, fallback: str) -> None:
+    def warn_of_fallback(self, nbytes: int, error: OSError, fallback: str = _PRIVATE) -> None:
         if fallback not in self._warned:
             self._warned.add(fallback)
             where = self._node_stores[0].base if self._node_stores else "memory"

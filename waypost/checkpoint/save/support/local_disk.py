@@ -1,6 +1,7 @@
 """The stage that writes to each node's own disk. It frees the slot early, so that a slow root holds up nothing."""
 
 import logging
+import os
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
@@ -17,6 +18,8 @@ from waypost.errors import DeadlineError, PeerError, StorageError, WaypostError
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.checksums import seal
 from waypost.universal_format.manifest import Identity
+from waypost.universal_format.rank_files import StoredFile
+from waypost.universal_format.writer import IntactFiles
 
 _log = logging.getLogger("waypost")
 
@@ -35,6 +38,7 @@ class LocalDisk:
         self._committed: Identity | None = None
         self._newest_healthy: Identity | None = None
         self._deleting = threading.Lock()
+        self._intact = IntactFiles()
 
     def write(self, planned: Planned, pending: "Future[Finalized]", lease: SlotLease) -> FolderLock | None:
         """Collective. Returns the job's folder, or None if the job is not worth keeping. Raises on all ranks alike."""
@@ -105,9 +109,27 @@ class LocalDisk:
         rest |= {name: memoryview(contents) for name, contents in finalized.records.items()}
         for name, contents in rest.items():
             folder.storage.write(name, contents)
+        for stored, use in finalized.shared:
+            if not self._link(stored, folder):
+                self._intact.write(folder.storage, stored.name, stored, use.checked_contents())
+            rest[stored.name] = use.buffer.memory
+        self._intact.keep_only(stored for stored, _ in finalized.shared)
         files = {stored.name: contents for stored, contents in finalized.data} | rest
         part = Part(label=finalized.label, files={name: Extent(name, 0, len(data)) for name, data in files.items()})
         folder.storage.publish(PART_FILE, seal(part))
+
+    def _link(self, shared: StoredFile, folder: FolderLock) -> bool:
+        """Link to a shared file that an earlier checkpoint on this disk has, unless that is damaged."""
+        store, name = self._node_store, shared.name
+        with blocking_call(f"looking for {name} in {store.base}"):
+            newest = [kept.folder for kept in self._kept[-1:] if kept.storage.exists(name)]
+            other = newest[0] if newest else store.folder_with(name)
+            if other is None or not folder.link(name, os.path.join(store.path, other, name)):
+                return False
+        if (damage := self._intact.damage(folder.storage, name, shared)) is not None:
+            _log.warning("%s, so it is written again", damage)
+            folder.storage.remove(name)
+        return damage is None
 
     def _delete_old(self, unwanted: list[FolderLock]) -> None:
         with self._lock:

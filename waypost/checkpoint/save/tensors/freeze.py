@@ -6,7 +6,7 @@ What is left is cloned if it is little, and otherwise staged first, while the ca
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from threading import Event
 
 import torch
@@ -133,10 +133,11 @@ class FrozenTensors:
         guard = self.guards.get(tensor.device) if self.guards else None
         return guard if guard is not None and guard.has(tensor) else None
 
-    def drop(self) -> None:
-        """Let go of the clones, from any thread."""
-        for leaf in self.leaves:
-            leaf.tensor = leaf.live = None
+    def drop(self, but: Container[int] = ()) -> None:
+        """Let go of the clones, from any thread. The leaves numbered in `but` must be cloned, and stay."""
+        for number, leaf in enumerate(self.leaves):
+            if number not in but:
+                leaf.tensor = leaf.live = None
         self.guards = {}
         self.unblocked.set()
 

@@ -127,9 +127,13 @@ def shapes_of(entries: Iterable[Entry]) -> dict[str, Shape]:
     return {entry.name: entry.shape for entry in entries if isinstance(entry, TensorEntry)}
 
 
-def non_finite(slot: torch.Tensor, pieces: Sequence[SlotPiece]) -> dict[int, ValueKinds]:
-    """By leaf, the kinds of value in each staged tensor that has NaN or infinity."""
+def non_finite(
+    slot: torch.Tensor, pieces: Sequence[SlotPiece], elsewhere: Iterable[tuple[int, ValueKinds]]
+) -> dict[int, ValueKinds]:
+    """By leaf, the kinds of value in each staged tensor that has NaN or infinity, in the slot or `elsewhere`."""
     found: dict[int, ValueKinds] = {}
+    for leaf, holds in elsewhere:
+        found[leaf] = found.get(leaf, NOTHING) | holds
     for run in _runs(pieces):
         with blocking_call("checking for NaN and Inf"):
             if not scanning.is_finite(slot[run[0].start : run[-1].stop].view(run[0].dtype)):

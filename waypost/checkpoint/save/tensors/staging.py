@@ -2,7 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -73,12 +74,20 @@ class _CopyBatch:
 def stage(frozen: FrozenTensors, plan: WritePlan, slot: Slot, watermark: Watermark) -> None:
     """Copy the tensors into the slot. Raises TornError if it then does not have the values of the call."""
     slot.memory[: len(plan.data_file.header)] = plan.data_file.header
-    with torch.no_grad(), _side_streams.after(frozen.events):
+    with guarded(frozen):
         if frozen.events:
             with blocking_call("pinning staging memory"):
                 slot.buffer.pin(next(iter(frozen.events)))
+        _copy(frozen, _slot_batches(frozen, plan, slot), watermark, frozen.unblocked.set)
+    watermark.raise_to(plan.nbytes)
+
+
+@contextmanager
+def guarded(frozen: FrozenTensors) -> Iterator[None]:
+    """The block copies frozen tensors. At its end, raise TornError if a copy did not have the values of the call."""
+    with torch.no_grad(), _side_streams.after(frozen.events):
         try:
-            _copy(frozen, _batches(frozen, plan, slot), watermark)
+            yield
             with blocking_call("checking the copy from the device"):
                 torn = {id(tensor) for guard in frozen.guards.values() for tensor in guard.torn()}
         except RuntimeError:
@@ -92,14 +101,18 @@ def stage(frozen: FrozenTensors, plan: WritePlan, slot: Slot, watermark: Waterma
             f"{names} was written outside optimizer.step() while it was being saved, so this checkpoint is dropped and "
             "later ones wait for their copy; call fence() before such a write"
         )
-    watermark.raise_to(plan.nbytes)
 
 
-def _copy(frozen: FrozenTensors, batches: list[_CopyBatch], watermark: Watermark) -> None:
+def copy_pieces(frozen: FrozenTensors, pieces: Sequence[SlotPiece], target: torch.Tensor) -> None:
+    """Within `guarded`: copy to the bytes of `target`, and wait until they have arrived."""
+    _copy(frozen, _batches(frozen, pieces, target), Watermark(), lambda: None)
+
+
+def _copy(frozen: FrozenTensors, batches: list[_CopyBatch], watermark: Watermark, unblock: Callable[[], None]) -> None:
     queued: deque[tuple[streams.StreamEvents, int]] = deque()
     for batch, following in zip_longest(batches, batches[1:]):
         if not batch.is_awaited:
-            frozen.unblocked.set()
+            unblock()
         with blocking_call("copying tensors to staging memory"):
             _queue(frozen, batch)
             queued.append((streams.record_events(frozen.events), batch.level))
@@ -109,24 +122,29 @@ def _copy(frozen: FrozenTensors, batches: list[_CopyBatch], watermark: Watermark
                 events, level = queued.popleft()
                 streams.wait(events)
                 watermark.raise_to(level)
-    frozen.unblocked.set()
+    unblock()
 
 
-def _batches(frozen: FrozenTensors, plan: WritePlan, slot: Slot) -> list[_CopyBatch]:
+def _slot_batches(frozen: FrozenTensors, plan: WritePlan, slot: Slot) -> list[_CopyBatch]:
     """What the caller waits for comes first. The slot caches the batches while the tensors are frozen the same way."""
     key = _batching_key(frozen) if frozen.events or frozen.blocked_by else None
     if slot.batches[0] == (plan, key):
         return slot.batches[1]
-    batches: list[_CopyBatch] = []
-    for piece in sorted(plan.pieces, key=lambda piece: not frozen.is_awaited(piece.leaf)) if key else plan.pieces:
-        if not batches or not _add(frozen, batches[-1], piece, slot):
-            batches.append(_CopyBatch(frozen.is_awaited(piece.leaf)))
-            is_added = _add(frozen, batches[-1], piece, slot)
-            assert is_added, "an empty batch has room for any piece"
-    level = plan.nbytes
+    pieces = sorted(plan.pieces, key=lambda piece: not frozen.is_awaited(piece.leaf)) if key else plan.pieces
+    batches, level = _batches(frozen, pieces, slot.tensor), plan.nbytes
     for batch in reversed(batches):
         batch.level, level = level, min(level, batch.pieces[0].start)
     slot.batches = ((plan, key), batches)
+    return batches
+
+
+def _batches(frozen: FrozenTensors, pieces: Sequence[SlotPiece], target: torch.Tensor) -> list[_CopyBatch]:
+    batches: list[_CopyBatch] = []
+    for piece in pieces:
+        if not batches or not _add(frozen, batches[-1], piece, target):
+            batches.append(_CopyBatch(frozen.is_awaited(piece.leaf)))
+            is_added = _add(frozen, batches[-1], piece, target)
+            assert is_added, "an empty batch has room for any piece"
     return batches
 
 
@@ -141,7 +159,7 @@ def _batching_key(frozen: FrozenTensors) -> list[object]:
     return key
 
 
-def _add(frozen: FrozenTensors, batch: _CopyBatch, piece: SlotPiece, slot: Slot) -> bool:
+def _add(frozen: FrozenTensors, batch: _CopyBatch, piece: SlotPiece, target: torch.Tensor) -> bool:
     is_full = batch.nbytes >= (BUFFER_BYTES if frozen.events else PIECE_BYTES)
     if is_full or batch.is_awaited != frozen.is_awaited(piece.leaf):
         return False
@@ -150,11 +168,11 @@ def _add(frozen: FrozenTensors, batch: _CopyBatch, piece: SlotPiece, slot: Slot)
         load, tensor = batch.load or BufferLoad(guard.buffer), frozen.tensor(piece.leaf)
         if load.buffer is not guard.buffer:
             return False
-        if (source := load.add(guard.number_of(tensor), tensor, _part_of(frozen, piece.leaf, piece.part))) is None:
+        if (source := load.add(guard.number_of(tensor), tensor, part_of(frozen, piece.leaf, piece.part))) is None:
             return False
         batch.load = load
     batch.pieces.append(piece)
-    batch.targets.append(slot.tensor[piece.start : piece.stop].view(piece.dtype).view(piece.shape))
+    batch.targets.append(target[piece.start : piece.stop].view(piece.dtype).view(piece.shape))
     batch.sources.append(source)
     batch.nbytes += piece.stop - piece.start
     return True
@@ -163,7 +181,7 @@ def _add(frozen: FrozenTensors, batch: _CopyBatch, piece: SlotPiece, slot: Slot)
 def _queue(frozen: FrozenTensors, batch: _CopyBatch) -> None:
     pairs = [] if batch.load is None else [frozen.guards[batch.load.device].fill(batch.load)]
     for piece, target, in_load in zip(batch.pieces, batch.targets, batch.sources, strict=True):
-        source = _part_of(frozen, piece.leaf, piece.part) if in_load is None else in_load
+        source = part_of(frozen, piece.leaf, piece.part) if in_load is None else in_load
         edge = piece.start + -piece.start % PINNED_BYTES
         if not source.is_cpu and (source.is_conj() or source.is_neg()):
             # torch would resolve such a view on the host, without waiting for the bytes to arrive.
@@ -187,7 +205,7 @@ def probe_replicas(
     later: Replicas = deque()
     with torch.no_grad(), _side_streams.after(frozen.events):
         for probe in probes:
-            tensor, guard = _part_of(frozen, probe.leaf, probe.part), frozen.guard_of(probe.leaf)
+            tensor, guard = part_of(frozen, probe.leaf, probe.part), frozen.guard_of(probe.leaf)
             if frozen.is_cloned(probe.leaf):
                 later.append((probe.key, tensor))
             elif not (tensor.is_cuda and same_devices):
@@ -226,6 +244,6 @@ def _digest(tensor: torch.Tensor) -> int:
     return digest.intdigest()
 
 
-def _part_of(frozen: FrozenTensors, leaf: int, index: Index) -> torch.Tensor:
+def part_of(frozen: FrozenTensors, leaf: int, index: Index) -> torch.Tensor:
     tensor = frozen.tensor(leaf)
     return copyable(tensor if index is None else tensor[index])

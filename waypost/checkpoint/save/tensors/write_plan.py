@@ -1,6 +1,7 @@
 """One rank's part in a save: what it writes, and what it compares with other ranks. Made once per layout."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -110,19 +111,36 @@ def catalog_of(leaves: Sequence[Leaf]) -> tuple[list[CatalogItem], list[Geometry
     return catalog, list(geometries)
 
 
-class _StagedBox(NamedTuple):
+class Purpose(Enum):
+    """Why a rank stages a box."""
+
+    WRITTEN = auto()  # It writes the box for all ranks.
+    CANDIDATE = auto()  # Another rank writes the tensor, and this one stores its own if that differs.
+    MIRRORED = auto()  # Another node writes the box, and this node keeps a copy in memory.
+
+
+# Identifies a staged box from one layout to the next: its purpose, its tensor's name and dtype, and the box.
+BoxId = tuple[Purpose, str, str, Box]
+
+
+class StagedBox(NamedTuple):
     """A box of a leaf that is staged. `origin` places it in the local tensor."""
 
     leaf: int
     entry: TensorEntry
     box: Box
     origin: Shape
+    purpose: Purpose
     # How many nodes have it in memory, if they all stage it.
     nodes: int = 1
 
     @property
     def key(self) -> str:
         return f"{self.entry.name}{self.box}"
+
+    @property
+    def id(self) -> BoxId:
+        return self.purpose, self.entry.name, self.entry.dtype, self.box
 
     @property
     def nbytes(self) -> int:
@@ -134,34 +152,45 @@ class WritePlan:
 
     With `mirror` the slot also holds this rank's share of the replicas that other nodes write. Each node then has
     all that its ranks hold, and what data parallelism replicates need not cross the network to be safe.
+
+    The boxes that `choose_stable` picks go in no slot, but in shared files.
     """
 
     def __init__(
-        self, rank: int, leaves: Sequence[Leaf], catalog: list[CatalogItem], assignment: RankAssignment, mirror: bool
+        self,
+        rank: int,
+        leaves: Sequence[Leaf],
+        catalog: list[CatalogItem],
+        assignment: RankAssignment,
+        mirror: bool,
+        choose_stable: Callable[[list[StagedBox]], list[StagedBox]],
     ) -> None:
         self.rank, self.held, self.sample_period = rank, assignment.held, assignment.sample_period
         self.mirror, self.same_devices = mirror, assignment.same_devices
         self.shared_values: list[tuple[int, str]] = []
         self.compared: list[ComparedLeaf] = []
         self.probes: list[ReplicaProbe] = []
-        self._written: list[_StagedBox] = []
-        self._candidates: list[_StagedBox] = []
-        mirrored: list[_StagedBox] = []
+        self.boxes: list[StagedBox] = []
         partial = set(assignment.partial)
         for number, (leaf, holding, task) in enumerate(zip(leaves, catalog, assignment.tasks, strict=True)):
             if task is None:
                 continue
             entry, roles = holding.entry, assignment.roles[task.family]
             if isinstance(entry, TensorEntry) and holding.sharing is Sharing.EQUAL:
-                mirrored += self._add_replica(number, entry, leaf.placement, task, roles)
+                self._add_replica(number, entry, leaf.placement, task, roles)
             else:
                 self._add_compared(number, replace(entry, partial=entry.name in partial), task, roles[0])
         # In the order in which an optimizer's step writes to them, so that the hashing stays ahead of it.
         numbers = {holding.entry.name: number for number, holding in enumerate(catalog)} if self.probes else {}
         self.probes.sort(key=lambda probe: numbers.get(leaves[probe.leaf].scope.parameter or "", probe.leaf))
+        self.stable = choose_stable(self.boxes)
+        stable = set(map(id, self.stable))
+        self._written, self._candidates, mirrored = (
+            [item for item in self.boxes if item.purpose is purpose and id(item) not in stable] for purpose in Purpose
+        )
         self.data_file = _file_of(f"data-{rank:05d}.safetensors", self._written)
         self._own_file = _file_of(f"own-{rank:05d}.safetensors", self._candidates)
-        self._fewer_own: tuple[list[_StagedBox], DataFile] | None = None
+        self._fewer_own: tuple[list[StagedBox], DataFile] | None = None
         mirrors = _file_of("mirrors", mirrored)
         self.own_start = _aligned(self.data_file.nbytes)
         mirror_start = _aligned(self.own_start + self._own_file.nbytes)
@@ -172,13 +201,16 @@ class WritePlan:
         self._mirrored = _placed(mirrored, mirrors, mirror_start)
         # Where in the slot each whole tensor lies, by leaf.
         self.spans = {item.leaf: (start, start + item.nbytes) for item, start in (*written, *candidates)}
-        self.pieces = _pieces(leaves, [*written, *candidates])
-        self.checked = _checked(leaves, [*self._written, *self._candidates])
+        self.pieces = pieces_of(leaves, [*written, *candidates])
+        # The data file's boxes, in its order.
+        self.in_data_file = [item for item, _ in written]
+        self.checked = _checked(leaves, [item for item in self.boxes if item.purpose is not Purpose.MIRRORED])
         self.checked_pieces = [piece for piece in self.pieces if piece.leaf in self.checked]
-        self.pieces += _pieces(leaves, self._mirrored)
-        self._replicated = [(item, start) for item, start in written if item.nodes > 1]
+        self.pieces += pieces_of(leaves, self._mirrored)
+        replicated = [(item, start) for item, start in written if item.nodes > 1]
+        self._replicated = [item for item in self.boxes if item.purpose is Purpose.WRITTEN and item.nodes > 1]
         name = self.data_file.name
-        self.replicas = [ReplicatedExtent(Extent(name, at, item.nbytes), item.key) for item, at in self._replicated]
+        self.replicas = [ReplicatedExtent(Extent(name, at, item.nbytes), item.key) for item, at in replicated]
         self._mirrors: tuple[set[int] | None, dict[str, Extent]] = (None, {})
 
     @property
@@ -212,26 +244,26 @@ class WritePlan:
 
     def safe_replicas(self, losses: int, differing: set[str]) -> set[str]:
         """The keys of the replicas that survive the loss of that many nodes with no parity."""
-        return {item.key for item, _ in self._replicated if item.nodes > losses and item.entry.name not in differing}
+        return {item.key for item in self._replicated if item.nodes > losses and item.entry.name not in differing}
 
     def _add_replica(
         self, leaf: int, entry: TensorEntry, placement: Placement | None, task: WriteTask, roles: list[HolderRole]
-    ) -> list[_StagedBox]:
-        """Plan a tensor that is sharded or replicated. Returns the boxes of it that this rank mirrors."""
-        mirrored, held = [], placement or Placement.whole(entry.shape)
+    ) -> None:
+        """Plan a tensor that is sharded or replicated."""
+        held = placement or Placement.whole(entry.shape)
         for (box, origin), role in zip(held.origins(), roles, strict=False):
             for number, (position, part) in enumerate(shares(entry, Sharing.EQUAL, box, task.turn, role.holders)):
                 mirrorer = role.neighbours[(task.sample + number) % len(role.neighbours)]
                 if position == role.position:
-                    self._written.append(_StagedBox(leaf, entry, part, origin, role.nodes if self.mirror else 1))
+                    nodes = role.nodes if self.mirror else 1
+                    self.boxes.append(StagedBox(leaf, entry, part, origin, Purpose.WRITTEN, nodes))
                 elif self.mirror and mirrorer == role.position and position not in role.neighbours:
-                    mirrored.append(_StagedBox(leaf, entry, part, origin))
+                    self.boxes.append(StagedBox(leaf, entry, part, origin, Purpose.MIRRORED))
             if role.holders > 1:
                 key = entry.name if box.shape == entry.shape else f"{entry.name}{box}"
                 index = box.slices(origin) if len(held.boxes) > 1 else None
                 group = f"{task.family}{box}" if placement else str(task.family)
                 self.probes.append(ReplicaProbe(leaf, index, key, role.first_holders[0], task.sample, group))
-        return mirrored
 
     def _add_compared(self, leaf: int, entry: Entry, task: WriteTask, role: HolderRole) -> None:
         reference = role.first_holders[task.turn]
@@ -239,8 +271,8 @@ class WritePlan:
             entry = replace(entry, alias_of=None)
             if entry.nbytes:
                 box = Box.whole(entry.shape)
-                item = _StagedBox(leaf, entry, box, box.offset, role.nodes if self.mirror else 1)
-                (self._written if reference == self.rank else self._candidates).append(item)
+                purpose = Purpose.WRITTEN if reference == self.rank else Purpose.CANDIDATE
+                self.boxes.append(StagedBox(leaf, entry, box, box.offset, purpose, role.nodes if self.mirror else 1))
         elif reference == self.rank:
             self.shared_values.append((leaf, entry.name))
         if role.holders > 1:
@@ -248,7 +280,7 @@ class WritePlan:
             self.compared.append(ComparedLeaf(leaf, entry, entry.name, reference, f"{task.family}-{key}"))
 
 
-def _file_of(name: str, items: Sequence[_StagedBox]) -> DataFile:
+def _file_of(name: str, items: Sequence[StagedBox]) -> DataFile:
     return DataFile(name, [(item.entry, item.box) for item in items], own=name.startswith("own"))
 
 
@@ -256,14 +288,14 @@ def _aligned(offset: int) -> int:
     return offset + -offset % _FILE_ALIGNMENT
 
 
-def _placed(items: Sequence[_StagedBox], file: DataFile, base: int) -> list[tuple[_StagedBox, int]]:
+def _placed(items: Sequence[StagedBox], file: DataFile, base: int) -> list[tuple[StagedBox, int]]:
     """Each item and where in the slot it starts, in that order."""
     return [(items[position], base + file.starts[position]) for position in file.order]
 
 
-def _pieces(leaves: Sequence[Leaf], placed: Sequence[tuple[_StagedBox, int]]) -> list[SlotPiece]:
+def pieces_of(leaves: Sequence[Leaf], placed: Sequence[tuple[StagedBox, int]]) -> list[SlotPiece]:
     pieces = []
-    for (number, entry, box, origin, _), start in placed:
+    for (number, entry, box, origin, *_), start in placed:
         tensor, itemsize = leaves[number].tensor, DTYPES[entry.dtype].itemsize
         assert tensor is not None
         for part in split_by_span(box, box, PIECE_BYTES // itemsize):
@@ -273,7 +305,7 @@ def _pieces(leaves: Sequence[Leaf], placed: Sequence[tuple[_StagedBox, int]]) ->
     return pieces
 
 
-def _checked(leaves: Sequence[Leaf], items: Iterable[_StagedBox]) -> dict[int, CheckedTensor]:
+def _checked(leaves: Sequence[Leaf], items: Iterable[StagedBox]) -> dict[int, CheckedTensor]:
     """The tensors to check for NaN, by leaf. A scalar such as the best loss is left out, as a Python float is."""
     checked = {}
     for item in items:
