@@ -2,7 +2,7 @@
 
 import errno
 import shutil
-from contextlib import nullcontext
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import pytest
@@ -36,7 +36,16 @@ def state_at(step, rank=0, size=1, sharded=True):
 
 def is_at(state, step, *layout):
     truth = state_at(step, *layout)
-    return torch.equal(state["model"]["base"], truth["model"]["base"]) and torch.equal(state["adapter"], truth["adapter"])
+    return torch.equal(state["model"]["base"], truth["model"]["base"]) and state["adapter"].equal(truth["adapter"])
+
+
+@contextmanager
+def opened(folder, state, crashes=True, **options):
+    checkpointer = waypost.Checkpointer(folder / "run", state, staging_dir=folder / "memory", **options)
+    with suppress(CrashError), checkpointer:
+        yield checkpointer
+        if crashes:
+            raise CrashError
 
 
 def used(folder):
@@ -48,19 +57,15 @@ def used(folder):
 def run(folder, steps, call="snapshot", crashes=True, **options):
     """Resume and go on. Returns the restore's report, and the most that memory held."""
     state, most = state_at(0), 0
-    options = {"staging_dir": folder / "memory", "memory_keep": 2, **options}
-    with pytest.raises(CrashError) if crashes else nullcontext():
-        with waypost.Checkpointer(folder / "run", state, **options) as checkpointer:
-            report = checkpointer.restore()
-            assert is_at(state, report.step)
-            state["model"]["base"].data.copy_(base())
-            for step in steps:
-                state["adapter"].fill_(step)
-                assert not getattr(checkpointer, call)(step).wait().skipped
-                checkpointer.wait()
-                most = max(most, used(folder / "memory"))
-            if crashes:
-                raise CrashError
+    with opened(folder, state, crashes, memory_keep=2, **options) as checkpointer:
+        report = checkpointer.restore()
+        assert is_at(state, report.step)
+        state["model"]["base"].data.copy_(base())
+        for step in steps:
+            state["adapter"].fill_(step)
+            assert not getattr(checkpointer, call)(step).wait().skipped
+            checkpointer.wait()
+            most = max(most, used(folder / "memory"))
     return report, most
 
 
@@ -96,13 +101,9 @@ def test_a_damaged_copy_on_a_node_is_passed_over_and_not_handed_on(tmp_path):
 
 
 def test_a_save_that_a_dead_job_staged_is_finished_with_its_shared_file(tmp_path):
-    state = state_at(1)
     down = mock.patch.object(Committer, "_write_rest", side_effect=waypost.StorageError("down"))
-    with pytest.raises(CrashError), down:
-        with waypost.Checkpointer(tmp_path / "run", state, staging_dir=tmp_path / "memory") as checkpointer:
-            with pytest.raises(waypost.StorageError):
-                checkpointer.save(1).wait()
-            raise CrashError
+    with down, opened(tmp_path, state_at(1)) as checkpointer, pytest.raises(waypost.StorageError):
+        checkpointer.save(1).wait()
     assert run(tmp_path, [], crashes=False)[0].step == 1
     shutil.rmtree(tmp_path / "memory", ignore_errors=True)
     assert is_at(waypost.load(tmp_path / "run"), 1)
@@ -110,13 +111,11 @@ def test_a_save_that_a_dead_job_staged_is_finished_with_its_shared_file(tmp_path
 
 def test_files_that_were_removed_under_a_running_job_are_made_again(tmp_path):
     state = state_at(1)
-    with pytest.raises(CrashError):
-        with waypost.Checkpointer(tmp_path / "run", state, staging_dir=tmp_path / "memory") as checkpointer:
-            checkpointer.snapshot(1).wait()
-            shutil.rmtree(tmp_path / "memory")
-            state["adapter"].fill_(2)
-            assert checkpointer.snapshot(2).wait().levels == ("memory",)
-            raise CrashError
+    with opened(tmp_path, state) as checkpointer:
+        checkpointer.snapshot(1).wait()
+        shutil.rmtree(tmp_path / "memory")
+        state["adapter"].fill_(2)
+        assert checkpointer.snapshot(2).wait().levels == ("memory",)
     assert run(tmp_path, [])[0].step == 2
 
 

@@ -261,7 +261,7 @@ class WritePlan:
                     self.boxes.append(StagedBox(leaf, entry, part, origin, Purpose.MIRRORED))
             if role.holders > 1:
                 key = entry.name if box.shape == entry.shape else f"{entry.name}{box}"
-                index = box.slices(origin) if len(held.boxes) > 1 else None
+                index = held.index_of(box, origin) if len(held.boxes) > 1 else None
                 group = f"{task.family}{box}" if placement else str(task.family)
                 self.probes.append(ReplicaProbe(leaf, index, key, role.first_holders[0], task.sample, group))
 
@@ -300,8 +300,10 @@ def pieces_of(leaves: Sequence[Leaf], placed: Sequence[tuple[StagedBox, int]]) -
         assert tensor is not None
         for part in split_by_span(box, box, PIECE_BYTES // itemsize):
             first, stop = (start + edge * itemsize for edge in span_in(part, box))
-            index = None if part.shape == tensor.shape else part.slices(origin)
-            pieces.append(SlotPiece(number, index, first, stop, TORCH_DTYPES[entry.dtype], part.shape))
+            held = leaves[number].placement or Placement.whole(entry.shape)
+            shape = part.shape if held.start is None else (part.volume,)
+            index = None if shape == tensor.shape else held.index_of(part, origin)
+            pieces.append(SlotPiece(number, index, first, stop, TORCH_DTYPES[entry.dtype], shape))
     return pieces
 
 

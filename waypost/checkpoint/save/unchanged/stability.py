@@ -182,6 +182,9 @@ def _samples_of(
         if has_own_operators(local) or not _LEAST_BOX_BYTES <= local.nbytes <= local.untyped_storage().nbytes():
             continue
         memory = address_of(local), local.nbytes
-        if (among is None or memory in among) and values.is_contiguous() and not (values.is_conj() or values.is_neg()):
+        is_plain = (
+            values.nbytes == local.nbytes and values.is_contiguous() and not (values.is_conj() or values.is_neg())
+        )
+        if is_plain and (among is None or memory in among):
             rows = values.detach().view(-1).view(torch.uint8).view(-1, values.itemsize)
             yield memory, rows[:: values.nbytes // _SAMPLED_BYTES | 1].clone()
