@@ -14,10 +14,10 @@ WORKLOADS = ("gpt2", "small")
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["adapters"], ["convert"], ["elastic"], ["pipeline"], ["scale"]):
+    if sys.argv[1:2] in (["adapters"], ["convert"], ["elastic"], ["pipeline"], ["scale"], ["zero"]):
         import_module(f"scripts.benchmarks.{sys.argv[1]}").main(sys.argv[2:])
         return
-    epilog = "`scripts/benchmark adapters`, `convert`, `elastic`, `pipeline` and `scale` have their own options."
+    epilog = "The commands `adapters`, `convert`, `elastic`, `pipeline`, `scale` and `zero` have their own options."
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__, epilog=epilog)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
