@@ -33,7 +33,7 @@ _NUMBER = re.compile(r"(?<![^./#])\d+(?![^./])")
 
 def convert(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint of any format: a path or a URL.")],
-    target: Annotated[str, typer.Argument(metavar="DST", help="A folder; a file for safetensors and torch.")],
+    target: Annotated[str, typer.Argument(metavar="DST", help="A folder; a file for safetensors, torch, lightning.")],
     to: Annotated[str, typer.Option(metavar="FORMAT", help=_FORMATS)],
     spec: common.Spec = None,
     to_spec: Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="A spec of the target's layout.")] = None,

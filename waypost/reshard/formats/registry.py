@@ -128,6 +128,7 @@ FORMATS = (
     _stock("peft", writer="stock.peft:write", marker=r"adapter_config\.json"),
     _training("trainer", writer="stock.trainer:write", marker=r"trainer_state\.json"),
     _training("accelerate", writer="stock.accelerate:write", marker=r"pytorch_model(_fsdp)?\.bin"),
+    Format("lightning", "single_file:read", "lightning:write", preparer="stock.pretrained:take_files"),
     TORCH := Format("torch", "single_file:read", "single_file:write_torch"),
     Format("dcp", "dcp.reader:read", "dcp.writer:write", _DCP, marker=r"\.metadata", takes_mesh=True),
     DEEPSPEED := Format("deepspeed", "deepspeed.reader:read", "deepspeed.writer:write", _DEEPSPEED, marker=_LATEST),
