@@ -21,6 +21,8 @@ from waypost import elastic
 
 ELSEWHERE = {
     "integrations.md": "tests/integrations/test_page.py",
+    "trainer.md": "tests/integrations/test_trainer_pages.py",
+    "fine-tuning.md": "tests/integrations/test_trainer_pages.py",
     "frameworks.md": "tests/frameworks/test_deepspeed.py",
 }
 COVERED = set()

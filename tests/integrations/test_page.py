@@ -12,7 +12,6 @@ from accelerate import Accelerator
 from ray.train import RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 from torch import nn
-from transformers import TrainingArguments
 
 import waypost
 from scripts.benchmarks.ray_train_cluster import ray_for_train
@@ -23,7 +22,7 @@ from waypost.integrations.ray_train import url_of
 pytestmark = pytest.mark.usefixtures("preloaded_frameworks")
 
 PAGE = "integrations.md"
-ADAPTERS = ["accelerate", "transformers", "lightning", "ray_train", "dcp"]
+ADAPTERS = ["accelerate", "lightning", "ray_train", "dcp"]
 DATA = [{"inputs": torch.arange(4.0).add(index).sin()} for index in range(8)]
 
 
@@ -59,11 +58,6 @@ def with_accelerate(model):
     run("accelerate", step, accelerator=Accelerator(cpu=True), model=model, loader=loader, epochs=1, **names)
 
 
-def with_transformers(model):
-    args = TrainingArguments("runs/a", use_cpu=True, per_device_train_batch_size=2, num_train_epochs=1)
-    run("transformers", model=model, args=args, data=DATA)
-
-
 def with_lightning(model):
     short = {"L.Trainer(": "L.Trainer(accelerator='cpu', logger=False, max_epochs=1, "}
     run("lightning", short, L=L, model=model, loader=torch.utils.data.DataLoader(DATA, 2))
@@ -77,7 +71,7 @@ def twice(rank, folder, train):
     return [(model.steps, model.layer.weight.tolist()) for model in models]
 
 
-@pytest.mark.parametrize("train", [with_accelerate, with_transformers, with_lightning])
+@pytest.mark.parametrize("train", [with_accelerate, with_lightning])
 def test_a_second_run_finds_the_first_ones_work(tmp_path, train):
     [((steps, weights), again)] = run_ranks(0, twice, tmp_path, train)
     assert (steps, again) == (4, (0, weights))

@@ -24,9 +24,17 @@ pytestmark = pytest.mark.usefixtures("preloaded_frameworks")
 
 ROWS = [{"prompt": f"w{i} w4 ", "chosen": f"w{i + 1} w5 ", "rejected": f"w{i + 2} "} for i in range(3, 13)]
 COMMON = {
-    **{"use_cpu": True, "bf16": False, "disable_tqdm": True, "gradient_checkpointing": False},
-    **{"max_steps": 8, "per_device_train_batch_size": 2, "learning_rate": 0.02, "logging_steps": 3, "save_steps": 1},
-    **{"eval_strategy": "steps", "eval_steps": 3, "per_device_eval_batch_size": 2},
+    "use_cpu": True,
+    "bf16": False,
+    "disable_tqdm": True,
+    "max_steps": 8,
+    "per_device_train_batch_size": 2,
+    "learning_rate": 0.02,
+    "logging_steps": 3,
+    "save_steps": 1,
+    "eval_strategy": "steps",
+    "eval_steps": 3,
+    "per_device_eval_batch_size": 2,
 }
 SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 2}
 # One generation lasts for 4 batches.
@@ -56,12 +64,17 @@ def base(tmp_path_factory):
     return folder
 
 
+def offline():
+    """TRL reports each trainer that is made to the Hub."""
+    constants.HF_HUB_OFFLINE = constants.HF_HUB_DISABLE_TELEMETRY = True
+
+
 def reward(completions, **_):
     return [float(len(text) % 7) for text in completions]
 
 
 def build(base, folder, method, *, stock=False, life=0, lora=False, callbacks=(), snapshot_steps=None, **arguments):
-    constants.HF_HUB_OFFLINE = constants.HF_HUB_DISABLE_TELEMETRY = True
+    offline()
     kind = getattr(trl, f"{method}Trainer")
     ours = {"checkpoint_options": {"staging_dir": folder / "staging"}, "snapshot_steps": snapshot_steps}
     loading = {}
@@ -96,7 +109,9 @@ def train(base, folder, method, *, stop=None, extra=(), **options):
     with contextlib.suppress(Crash):
         trainer.train()
         timed = ("time", "per_second", "train_loss")
-        lines = [{k: v for k, v in line.items() if not any(it in k for it in timed)} for line in trainer.state.log_history]
+        lines = [
+            {k: v for k, v in line.items() if not any(it in k for it in timed)} for line in trainer.state.log_history
+        ]
         # As text, so that NaN equals itself.
         return fault.began, {"weights": whole(trainer.model), "history": repr(lines)}
 
