@@ -22,6 +22,7 @@ from tests.ranks import start_ranks
 from tests.services.s3_server import S3Server, running_server
 from waypost.checkpoint.levels.node_store import NodeStore, node_stores_here
 from waypost.checkpoint.reports import MEMORY
+from waypost.universal_format.rank_files import SHARED, origin_of
 from waypost.universal_format.storage import open_storage
 
 _KILLS_PER_RUN = 12
@@ -155,7 +156,12 @@ def _last_phases(events: list[Event]) -> list[str] | None:
 
 def _check_tidy(setup: Setup, promises: Promises, server: S3Server | None) -> None:
     """After a life that saved and closed, nothing is left of what the kills cut short."""
-    listed = {checkpoint.folder for checkpoint in promises.check_root().checkpoints}
+    checkpoints = promises.check_root().checkpoints
+    listed = {checkpoint.folder for checkpoint in checkpoints}
+    needed = {origin for checkpoint in checkpoints for origin in checkpoint.shared}
+    shared = open_storage(setup.url).list(SHARED) + (server.uploads(f"{setup.url}/{SHARED}") if server else [])
+    require(needed, "no checkpoint has a shared file")
+    require(not (unused := [name for name in shared if origin_of(name) not in needed]), f"the root still has {unused}")
     place = f"{setup.url}/checkpoints"
     paths = server.keys(place) + server.uploads(place) if server else os.listdir(place)
     require(not (litter := {path.partition("/")[0] for path in paths} - listed), f"the root still holds {litter}")

@@ -37,6 +37,7 @@ _CALLS: list[tuple[str, object, str]] = [
     ("upload", Committer, "_write_rest"),
     ("commit", Committer, "_commit_to_log"),
     ("retention", run_log, "sweep"),
+    ("retention", run_log, "sweep_shared"),
     ("node retention", LocalDisk, "_delete_old"),
     ("node retention", LeftoverFolders, "_delete"),
     ("pinning", run_log, "pin"),

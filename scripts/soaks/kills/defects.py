@@ -1,5 +1,6 @@
 """Mistakes to build into the product on purpose. A job that meets no fault hides each, and the soak must not."""
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +15,7 @@ from waypost.checkpoint.save.support.admission import KeptJobs
 from waypost.runtime import descriptors
 from waypost.universal_format import run_log
 from waypost.universal_format.log_records import CheckpointRecord
-from waypost.universal_format.run_listing import read_run
+from waypost.universal_format.run_listing import RunListing, read_run
 
 Defect = AbstractContextManager[Any]
 
@@ -54,6 +55,16 @@ def _only_own_attempts_swept() -> Defect:
     return mock.patch.object(run_log, "_is_settled", lambda at, log: real(at, log) and f"-e{log.epoch}-" in at)
 
 
+def _references_ignored() -> Defect:
+    """Only the newest checkpoint keeps its shared files."""
+    real = run_log.unused_shared_files
+
+    def unused(run: RunListing, names: list[str]) -> list[str]:
+        return real(dataclasses.replace(run, checkpoints=run.checkpoints[-1:], pinned=frozenset()), names)
+
+    return mock.patch.object(run_log, "unused_shared_files", unused)
+
+
 DEFECTS: dict[str, Callable[[], Defect]] = {
     "early-acknowledgement": _early_acknowledgement,
     "early-retention": _early_retention,
@@ -62,5 +73,6 @@ DEFECTS: dict[str, Callable[[], Defect]] = {
     "no-finishing": lambda: mock.patch.object(SaveScheduler, "finish"),
     "inherited-sockets": lambda: mock.patch.object(descriptors._sockets, "add"),
     "no-commit-at-close": lambda: mock.patch.object(Session, "_commit_last", return_value=True),
+    "shared-files-swept-early": _references_ignored,
     "litter": _only_own_attempts_swept,
 }

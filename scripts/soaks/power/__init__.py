@@ -169,11 +169,12 @@ def breaks_a_promise(setup: Setup, events: list[Event], random: Random) -> bool:
 
 def kind_of(path: str) -> str:
     """The path with * for all that differs between two saves."""
-    return re.sub(r"step-[^/]*?-[0-9a-f]{8}|[0-9a-f]{16,}(-[0-9a-f]+)?|[0-9]+", "*", path)
+    return re.sub(r"step-[^/]*?-[0-9a-f]{8}|(?<=shared-)[^/.]+|[0-9a-f]{16,}(-[0-9a-f]+)?|[0-9]+", "*", path)
 
 
 def area_of(path: str) -> str:
     areas = {"scratch": "the local disk", "/pins": "pins", "/log": "the log", "/checkpoints": "the root's checkpoints"}
+    areas["/shared"] = "the root's shared files"
     return next((name for part, name in areas.items() if part in path), "the root's folders")
 
 
