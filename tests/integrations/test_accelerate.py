@@ -9,7 +9,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import ProjectConfiguration, set_seed
+from accelerate.utils import set_seed
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -253,8 +253,8 @@ def test_what_would_not_resume_is_refused(tmp_path, monkeypatch):
     with pytest.raises(waypost.UsageError, match=r"after accelerator\.prepare"):
         opened(Accelerator(cpu=True), None)
     # Accelerate turns it on only where there is a GPU.
-    monkeypatch.setitem(AcceleratorState._shared_state, "distributed_type", DistributedType.DEEPSPEED)
-    with pytest.raises(waypost.UsageError, match="DEEPSPEED is not supported"):
+    monkeypatch.setitem(AcceleratorState._shared_state, "distributed_type", DistributedType.MEGATRON_LM)
+    with pytest.raises(waypost.UsageError, match="MEGATRON_LM is not supported"):
         opened(accelerator, loader)
 
 
@@ -284,18 +284,6 @@ def test_a_second_loader_amid_its_pass_is_warned_of(tmp_path, caplog):
         for step, _ in enumerate(zip(ckpt.loader, other, strict=False)):
             ckpt.save(step)
     assert caplog.text.count("another prepared loader") == 1
-
-
-def test_the_projects_own_checkpoints_are_not_ignored(tmp_path):
-    accelerator, _, _, _, loader, _ = build()
-    accelerator.project_configuration = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True)
-    accelerator.save_state()
-    with Checkpointer(tmp_path / "run", accelerator, loader, memory=False) as ckpt:
-        with pytest.raises(waypost.NotFoundError, match=r"checkpoint_0 exists.*load_state"):
-            ckpt.restore()
-        accelerator.load_state()
-        ckpt.save(5)
-        assert ckpt.restore().step == 5
 
 
 def test_the_example_resumes(tmp_path):

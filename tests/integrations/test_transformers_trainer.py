@@ -352,18 +352,6 @@ def test_the_same_trainer_resumes_after_an_interruption(tmp_path):
     assert (trainer.train().global_step, fault.began) == (4, 3)
 
 
-def test_stock_checkpoints_are_not_ignored(tmp_path):
-    stock = build(tmp_path, stock=True, max_steps=2, metric_for_best_model="loss")
-    stock.remove_callback(Tally)
-    stock.train()
-    for resume in (None, True):
-        with pytest.raises(waypost.NotFoundError, match=r"step 0 although .*checkpoint-2 exists.*checkpoint=False"):
-            train(tmp_path, resume=resume)
-    assert train(tmp_path, resume=False, stop=1, max_steps=2) is None
-    assert train(tmp_path, max_steps=2)[0] == 1
-    assert (tmp_path / "checkpoint-2/model.safetensors").exists()
-
-
 class Stop(TrainerCallback):
     """As a time limit does, in the middle of step 3."""
 

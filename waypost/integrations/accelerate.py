@@ -4,8 +4,9 @@ They stand in for `save_state` and `load_state`. The transformers adapter uses t
 """
 
 import logging
+import os
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from pathlib import Path
@@ -14,30 +15,35 @@ from typing import Any
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
-from torch.optim import Optimizer
+from torch import nn
 
 from waypost.checkpoint import checkpointer
 from waypost.checkpoint.checkpointer import engine_of
+from waypost.checkpoint.engine import checked_skip
 from waypost.checkpoint.markers import PerRank, RankIndependent, SavedOnly
 from waypost.checkpoint.reports import RestoreReport, SaveHandle
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.walk import checked_state
+from waypost.checkpoint.torch_compat import deepspeed
 from waypost.data.loader import DataLoader
 from waypost.data.remainder import Resize
 from waypost.data.replay import has_live_workers, set_live_workers
-from waypost.errors import UsageError, some_of
+from waypost.errors import NotFoundError, UsageError, some_of
 from waypost.integrations import accelerate_hooks as hooks
-from waypost.integrations.common import check_no_foreign, check_release
+from waypost.integrations.common import check_release
 from waypost.integrations.prepared_loaders import DeviceLoader
 from waypost.integrations.prepared_schedules import PreparedSchedules
 from waypost.integrations.pretrained import pretrained_state
 from waypost.integrations.resumable_loader import ResumableLoader, base_loader_of, check_world
+from waypost.integrations.stock.accelerate_state import AccelerateState, find_named, find_states
+from waypost.integrations.stock.choice import FOLDERS, FolderHistory, Found
 from waypost.runtime.patching import replaced
-from waypost.universal_format.storage import Url
+from waypost.universal_format.storage import Url, local_path, redirect
 
 __all__ = ["Checkpointer", "ResumableLoader"]
 
 _log = logging.getLogger("waypost")
+_TO_BEGIN_ANEW = "To begin at step 0, call claim(fresh=True) and then restore()"
 
 
 class Checkpointer(checkpointer.Checkpointer):
@@ -49,10 +55,11 @@ class Checkpointer(checkpointer.Checkpointer):
         loader: The prepared training loader, a `waypost.DataLoader`, or None. Train from `self.loader`.
         state: A dict of other things to save.
         replay: As for `ResumableLoader`.
+        processor: A tokenizer or processor to keep with the model, for `waypost convert`.
         **options: Those of `waypost.Checkpointer`.
 
     Raises:
-        UsageError: The set-up cannot be resumed exactly, as under DeepSpeed or FSDP1.
+        UsageError: The set-up cannot be resumed exactly, as under Megatron-LM.
 
     Example:
         with Checkpointer("runs/a", accelerator, loader, keep=3) as ckpt:
@@ -69,6 +76,7 @@ class Checkpointer(checkpointer.Checkpointer):
         *,
         state: MutableMapping[Any, Any] | None = None,
         replay: bool = True,
+        processor: Any = None,
         **options: Any,
     ) -> None:
         if not isinstance(accelerator, Accelerator):
@@ -80,7 +88,7 @@ class Checkpointer(checkpointer.Checkpointer):
         given = {} if state is None else checked_state(state)
         self._extras = _AcceleratorExtras(accelerator, loader, PreparedSchedules(accelerator, given.values()))
         ours = self._prepared | {"accelerator": RankIndependent(self._extras)}
-        ours |= pretrained_state(self._prepared, None)
+        ours |= pretrained_state(self._prepared, processor)
         self._loader: ResumableLoader | None = None
         if isinstance(loader, DataLoader):
             ours["data"] = loader
@@ -89,10 +97,19 @@ class Checkpointer(checkpointer.Checkpointer):
             ours["data"] = RankIndependent(self._loader)
         if taken := [key for key in given if key in ours]:
             raise UsageError(f"state has {some_of(taken)}, which the Accelerator's own objects are saved as; rename it")
+        # What no folder from `save_state` has.
+        self._own_keys = [*map(str, given), *(["data"] if isinstance(loader, DataLoader) else [])]
+        self._extras.folders.prefers_root = bool(self._own_keys)
         self._iteration = getattr(loader, "iteration", 0)
         self._has_warned = False
         # Not a copy, so that the program's plain values are read at each save and assigned back.
         super().__init__(url, ChainMap(given, ours), **options)
+
+    def claim(self, *, fresh: bool = False) -> None:
+        if fresh:
+            # So that no later start takes them for newer than this run.
+            self._look_beside()
+        super().claim(fresh=fresh)
 
     @property
     def loader(self) -> ResumableLoader | DeviceLoader:
@@ -106,27 +123,101 @@ class Checkpointer(checkpointer.Checkpointer):
     def restore(self, **options: Any) -> RestoreReport:
         """Call the load hooks, and restore the prepared objects and the loader's position.
 
+        If `project_dir` has a folder from `save_state` that is newer than the root, the run goes on from that one.
+
         Args:
             **options: Those of `waypost.Checkpointer.restore`. `skip=["data"]` leaves the position out.
 
         Returns:
-            What was restored. If the root is empty beside `save_state`'s checkpoints, `NotFoundError` is raised.
+            What was restored.
+
+        Raises:
+            NotFoundError: The root is empty, and there are folders from `save_state` but no whole one.
+            MismatchError: Such a folder does not tell its step or position, which `load_state` then takes.
         """
         self._check_all_saved()
+        # A drill starts each run on an empty root, beside whatever was there before.
+        if options.get("step") is None and not (engine_of(self).has_written or redirect.active):
+            folders = self._look_beside()
+            stock = self._stock(options.get("skip", ()), options.get("strict", True))
+            if found := self._extras.folders.newer(self, folders, partial(stock.check, folders), _TO_BEGIN_ANEW):
+                return self._go_on_from(stock, found)
+        return self._restore_root(**options)
+
+    def load_state(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        step: int | None = None,
+        position: tuple[int, int] | None = None,
+        skip: str | Sequence[str] = (),
+        strict: bool = True,
+    ) -> RestoreReport:
+        """In place of `restore`, go on from what `accelerator.save_state` wrote. The folder is only read.
+
+        Once the root has a checkpoint that goes on from that folder, the same call restores the root instead.
+
+        Args:
+            folder: The folder, or one that holds several, of which the newest whole one is taken.
+            step: The step that it was saved at. By default, its name's or its optimizer's.
+            position: The epoch, from 0, and how many samples all ranks together had read in it. By default it follows
+                from the step, given the number of ranks, batch size and accumulation of the saved run.
+            skip: Names or patterns not to take from the folder, such as "data" or the keys of `state`.
+            strict: False reports missing and unexpected names instead of raising.
+
+        Returns:
+            What was restored.
+
+        Raises:
+            NotFoundError: There is no whole folder.
+            MismatchError: The folder does not fit, or does not tell its step or position.
+            UnsupportedError: A file holds an object that cannot be loaded without running code.
+            UsageError: `step` or `position` is not made of whole numbers.
+        """
+        self._check_all_saved()
+        is_pair = position is None or (isinstance(position, tuple | list) and len(position) == 2)
+        if not is_pair or any(type(it) is not int or it < 0 for it in (step or 0, *(position or ()))):
+            raise UsageError(f"step and position=(epoch, samples) take whole numbers, not {step!r} and {position!r}")
+        history, stock = self._extras.folders, self._stock(skip, strict)
+        self._look_beside()
+        path = Path(local_path("folder", folder))
+        folders = history.look(self, partial(find_named, path))
+        if not folders and not history.has_gone_on(self, path):
+            raise NotFoundError(f"there is no folder {path}")
+        found = history.asked_for(self, folders, partial(stock.check, folders), _TO_BEGIN_ANEW) if folders else None
+        if found is None:
+            return self._restore_root()
+        report = self._go_on_from(stock, found, step, position)
+        # Otherwise a crash before the first save would resume whatever run the root had.
+        self.claim(fresh=True)
+        return report
+
+    def _restore_root(self, **options: Any) -> RestoreReport:
         is_hooked = hooks.has_load_hooks(self._accelerator)
         engine_of(self).before_read = partial(hooks.give_back_files, self._accelerator) if is_hooked else None
         report = super().restore(**options)
+        if report.found and self._loader is not None:
+            check_world(self._loader, report.world_size)
+        return self._after_loading(report)
+
+    def _after_loading(self, report: RestoreReport) -> RestoreReport:
         if report.found:
-            if self._loader is not None:
-                check_world(self._loader, report.world_size)
             self._extras.adapt_schedules(self._loader.resize if self._loader is not None else None, report.world_size)
         self._iteration = getattr(self._prepared_loader, "iteration", 0)
-        if not report.found:
-            advice = "To go on from it, call accelerator.load_state once in place of restore; or name a new project_dir"
-            # Only under `automatic_checkpoint_naming` is it known where `save_state` writes.
-            project, pattern = self._accelerator.project_dir, "checkpoints/checkpoint_[0-9]*"
-            check_no_foreign(self, lambda: [] if project is None else Path(project).glob(pattern), advice)
         return report
+
+    def _look_beside(self) -> list[Found]:
+        """Collective. The folders from `save_state` where scripts put them."""
+        places = [Path(it) for it in (self._accelerator.project_dir, self.url) if it and "://" not in str(it)]
+        return self._extras.folders.look(self, partial(find_states, [*places, *(it / "checkpoints" for it in places)]))
+
+    def _stock(self, skip: str | Sequence[str], strict: bool) -> AccelerateState:
+        return AccelerateState(self._accelerator, self._prepared, self._loader, checked_skip(skip), strict)
+
+    def _go_on_from(self, stock: AccelerateState, found: Found, *told: Any) -> RestoreReport:
+        report = stock.load(self, found, self._own_keys, *told)
+        self._extras.folders.went_on_from(found)
+        return self._after_loading(report)
 
     def save(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, pin: bool = False
@@ -169,7 +260,7 @@ class Checkpointer(checkpointer.Checkpointer):
             raise UsageError(f"{some_of(changed)}: prepared, registered or freed after the Checkpointer was made")
         for key, found in now.items():
             # A scheduler leaves "initial_lr" in its optimizer's groups.
-            scheduled = isinstance(found, Optimizer) and any("initial_lr" in group for group in found.param_groups)
+            scheduled = key.startswith("optimizer") and any("initial_lr" in group for group in found.param_groups)
             if scheduled and not holds(self.state, _is_scheduler):
                 raise UsageError(f"{key} has a scheduler that would not be saved; prepare it, or put it in state=")
 
@@ -191,7 +282,7 @@ class Checkpointer(checkpointer.Checkpointer):
 class _AcceleratorExtras:
     """Saves the batch count that `accumulate` goes by, the schedules' sizes, and the hooks' files.
 
-    It also saves which other loaders have workers running.
+    It also saves which other loaders have workers running, and what the run knows of folders from `save_state`.
     """
 
     def __init__(self, accelerator: Any, loader: Any, schedules: PreparedSchedules) -> None:
@@ -200,10 +291,13 @@ class _AcceleratorExtras:
         self._steps = len(loader) / accelerator.gradient_accumulation_steps if isinstance(loader, DataLoader) else None
         self._saved: dict[str, Any] = {}
         self._others = [base_loader_of(other) for other in accelerator._dataloaders if other is not loader]
+        self.folders, self._stock_saves = FolderHistory("accelerator"), accelerator.save_iteration
         self.files: Callable[[], dict[str, Any]] | None = None
 
     def state_dict(self) -> dict[str, Any]:
+        self.folders.prefers_root |= self._accelerator.save_iteration != self._stock_saves
         return {
+            FOLDERS: self.folders.state_dict(),
             "step": self._accelerator.step,
             "warm": tuple(map(has_live_workers, self._others)),
             "schedules": self._schedules.state(),
@@ -215,6 +309,7 @@ class _AcceleratorExtras:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
+        self.folders.load_state_dict(state.get(FOLDERS))
         for other, warm in zip(self._others, state["warm"], strict=False):
             set_live_workers(other, warm)
         # Saves happen only after whole steps, so round to one even if the accumulation has changed.
@@ -230,17 +325,17 @@ class _AcceleratorExtras:
 
 def _is_scheduler(value: Any) -> bool:
     value = unwrapped(value.value if isinstance(value, PerRank | RankIndependent) else value)
-    return hasattr(value, "optimizer") and hasattr(value, "state_dict")
+    # DeepSpeed's engine and its optimizer have both attributes too.
+    is_other = isinstance(value, nn.Module) or hasattr(value, "param_groups")
+    return not is_other and hasattr(value, "optimizer") and hasattr(value, "state_dict")
 
 
 def check_supported(accelerator: Any) -> None:
     """Refuse set-ups that keep some weights or optimizer state outside the prepared objects."""
     check_release("accelerate")
     kind = accelerator.distributed_type.value
-    if kind == "FSDP" and not accelerator.is_fsdp2:
-        raise UsageError("FSDP1 is not supported; set the FSDP version to 2")
-    if kind not in ("NO", "FSDP") and not kind.startswith("MULTI_"):
-        raise UsageError(f"{kind} is not supported: waypost resumes one process, DDP or FSDP2")
+    if kind not in ("NO", "FSDP", "DEEPSPEED") and not kind.startswith("MULTI_"):
+        raise UsageError(f"{kind} is not supported: waypost resumes one process, DDP, FSDP or DeepSpeed")
     config = getattr(accelerator, "parallelism_config", None)
     if config is not None and (config.cp_enabled or config.sp_enabled):
         raise UsageError("context and sequence parallelism are not supported: no resume under them has been tested")
@@ -253,10 +348,16 @@ def unwrapped(prepared: Any) -> Any:
 
 
 def prepared_state(accelerator: Any) -> dict[str, Any]:
+    schedulers = list(map(unwrapped, accelerator._schedulers))
+    # DeepSpeed makes the scheduler that its config names even if none was prepared, and gives an engine that only
+    # infers a stand-in for an optimizer.
+    engines = filter(deepspeed.is_engine, accelerator._models)
+    schedulers += [it.lr_scheduler for it in engines if it.lr_scheduler not in (None, *schedulers)]
+    optimizers = [it for it in map(unwrapped, accelerator._optimizers) if hasattr(it, "param_groups")]
     return {
         **_numbered("model", accelerator._models),
-        **_numbered("optimizer", accelerator._optimizers),
-        **_numbered("scheduler", accelerator._schedulers),
+        **_numbered("optimizer", optimizers),
+        **_numbered("scheduler", schedulers),
         **auxiliary_state(accelerator),
     }
 

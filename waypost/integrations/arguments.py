@@ -170,11 +170,16 @@ class RunArguments:
         self.earlier_roots, self.saved_notes = list(roots), state.get("notes", {})
 
     def restore(
-        self, checkpointer: Checkpointer, foreign: Callable[[Any], RestoreReport] | None = None, **options: Any
+        self,
+        checkpointer: Checkpointer,
+        foreign: Callable[[Any], RestoreReport] | None = None,
+        newer: Callable[[], RestoreReport | None] = lambda: None,
+        **options: Any,
     ) -> RestoreReport:
         """Add this object to the Checkpointer's state, and restore as `resume` says. A refusal changes nothing.
 
-        Collective. `foreign` fills the state from a path that is not waypost's.
+        Collective. `foreign` fills the state from a path that is not waypost's. If no checkpoint is named, `newer` may
+        fill it from one of the framework's own that the root has nothing as new as.
         """
         state, engine, resume = checkpointer.state, engine_of(checkpointer), self._resume
         assert isinstance(state, MutableMapping)
@@ -187,7 +192,7 @@ class RunArguments:
         engine.checks_options = False
         source = None if resume is None or resume is True else find_source(engine, resume)
         if source is None or source.kind is Kind.NEWEST:
-            report = self._restore_with(checkpointer, partial(checkpointer.restore, **options))
+            report = newer() or self._restore_with(checkpointer, partial(checkpointer.restore, **options))
         else:
             request = self._request_for(source)
             continued = self._continue_from(source, checkpointer, options)
@@ -256,7 +261,7 @@ class RunArguments:
             report = foreign(self._resume)
         else:
             raise NotFoundError(f"{self._path_option} names {source.name}, where there is no checkpoint of waypost's")
-        engine.note_loaded()
+        engine.note_loaded(report)
         return report
 
     def _request_for(self, source: Source) -> tuple[str, ...]:
@@ -275,6 +280,14 @@ class RunArguments:
 
         engine_of(checkpointer).check_on_every_rank("comparing the arguments", check)
         self._accept(checkpointer, values)
+
+    def compare(self, where: str, saved: Mapping[str, Any], ranks: int) -> None:
+        """Refuse a framework's own checkpoint as a root's would be. `saved` has those of its settings that it tells."""
+        texts = as_arguments({name: saved[name] for name in self._values if name in saved})
+        self._saved = {name: self._values[name]._replace(text=it.text) for name, it in texts.items()}
+        self._saved_ranks = ranks
+        if (refusal := self._refusal_of(self._values)) is not None:
+            raise MismatchError(f"{where} is of {refusal.replace('another root', 'another folder')}")
 
     def check_may_start(self, checkpointer: Checkpointer, foreign: Callable[[], Iterable[Any]], advice: str) -> None:
         """After a restore that found nothing, raise unless training may begin at step 0. Collective."""

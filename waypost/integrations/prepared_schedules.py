@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch.optim.lr_scheduler import LRScheduler
 
 from waypost.data.remainder import Resize
@@ -37,6 +38,9 @@ class PreparedSchedules:
 
 
 def _stride_of(prepared: Any, ranks: int) -> int:
+    # A DeepSpeed engine steps its own scheduler, once.
+    if isinstance(prepared, DeepSpeedSchedulerWrapper):
+        return 1
     return ranks if prepared.step_with_optimizer and not prepared.split_batches else 1
 
 

@@ -12,6 +12,7 @@ from waypost.data.replay import has_live_workers, set_live_workers
 from waypost.errors import some_of
 from waypost.integrations.arguments import Argument, as_arguments
 from waypost.integrations.resumable_loader import base_loader_of
+from waypost.integrations.stock.choice import FOLDERS, FolderHistory
 from waypost.integrations.transformers.trl import load_trl_state, trl_state
 
 _log = logging.getLogger("waypost")
@@ -37,6 +38,7 @@ class TrainerProgress:
         self.evaluation_due: tuple[bool, bool] | None = None
         # The gradient norm and the learning rate of the epoch's last step, for the log line at its end.
         self.last_step: tuple[float | None, float | None] = (None, None)
+        self.folders = FolderHistory("trainer")
         self._restored: dict[str, Any] = {}
 
     @property
@@ -67,6 +69,7 @@ class TrainerProgress:
             "evaluation_due": self.evaluation_due,
             "last_step": self.last_step,
             "trl": trl_state(trainer),
+            FOLDERS: self.folders.state_dict(),
             "stock": json.dumps(stock | {"updates_per_epoch": self._updates_per_epoch}),
         }
 
@@ -77,6 +80,7 @@ class TrainerProgress:
         self.epoch, self.has_batches_left, self.epoch_has_ended = state["place"]
         self.best_step, self._trainer.current_flos, self._restored = state["best"], state["flos"], state
         self.evaluation_due, self.last_step = state.get("evaluation_due"), state.get("last_step", (None, None))
+        self.folders.load_state_dict(state.get(FOLDERS))
         load_trl_state(self._trainer, state.get("trl"), keeps_position=self._keeps_position)
 
     def start_eval_workers(self) -> None:

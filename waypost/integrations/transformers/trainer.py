@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import transformers
@@ -22,6 +21,7 @@ from waypost.integrations.pretrained import pretrained_state
 from waypost.integrations.transformers.best import load_best
 from waypost.integrations.transformers.checks import check_arguments, check_set_up
 from waypost.integrations.transformers.evaluation import EvaluationStops
+from waypost.integrations.transformers.folders import StockFolders
 from waypost.integrations.transformers.hooks import LoopHooks
 from waypost.integrations.transformers.hub import push_save, remove_pushed, root_left_out
 from waypost.integrations.transformers.settings import training_arguments
@@ -31,10 +31,6 @@ from waypost.runtime.patching import replaced
 from waypost.universal_format.storage import Url
 
 _log = logging.getLogger("waypost")
-_FOLDER_ADVICE = (
-    "Finish a run that has checkpoint-N folders with transformers' own Trainer, or load a folder's weights with "
-    "from_pretrained and name a new output_dir"
-)
 _WHERE_OPTIONS_GO = "A Trainer takes waypost's options as a dict, as in checkpoint_options={'timeout': 600}."
 _FOUND_BATCH_SIZE = "the batch size found"
 
@@ -106,6 +102,7 @@ class Trainer(transformers.Trainer):
         With `resume_from_checkpoint=None`, a checkpoint of a run with other arguments raises `MismatchError`. With True
         the arguments may differ, but an empty root raises `NotFoundError`. False begins a new run at step 0. A step's
         number or its folder rolls the run back to that step, and another root or its folder is continued in this one.
+        So is a `checkpoint-N` of transformers' own Trainer: by its path, or if it is in `output_dir` and is the newest.
 
         Raises:
             UsageError: The set-up cannot resume exactly.
@@ -213,7 +210,11 @@ class Trainer(transformers.Trainer):
         return self.checkpointer
 
     def _restore(self, checkpointer: Checkpointer) -> bool:
-        arguments = RunArguments(self._arguments(), self.args.world_size, self._resume_option, "resume_from_checkpoint")
+        skip = [*self._restore_options.get("skip", ()), *(["data"] if self.args.ignore_data_skip else [])]
+        options = self._restore_options | {"skip": skip}
+        folders = self._folders = StockFolders(self, checkpointer, self._progress.folders, options)
+        resume = folders.resolve(self._resume_option)
+        arguments = RunArguments(self._arguments(), self.args.world_size, resume, "resume_from_checkpoint")
         self._run_arguments, self._stops = arguments, EvaluationStops(self, engine_of(checkpointer))
         hooks = LoopHooks(self._progress, self._reapply, partial(arguments.claim_if_fresh, checkpointer))
         for callback in (hooks, self._stops):
@@ -221,9 +222,9 @@ class Trainer(transformers.Trainer):
             self._exit_stack.callback(self.remove_callback, callback)
         if self.args.auto_find_batch_size:
             arguments.notes[_FOUND_BATCH_SIZE] = self._train_batch_size
-        skip = [*self._restore_options.get("skip", ()), *(["data"] if self.args.ignore_data_skip else [])]
         try:
-            report = arguments.restore(checkpointer, None, **self._restore_options | {"skip": skip})
+            named, newer = partial(folders.load_named, arguments), partial(folders.load_newer, arguments)
+            report = arguments.restore(checkpointer, named, newer, **options)
         except MismatchError as error:
             self._check_batch_size()
             if error.code is not ErrorCode.PER_RANK_MISMATCH:
@@ -233,8 +234,7 @@ class Trainer(transformers.Trainer):
         if report.found and not self._progress.was_restored:
             raise MismatchError(f"the run cannot go on from {report.url} without the step and history under `trainer`")
         if not report.found:
-            find = partial(Path(self.args.output_dir).glob, "checkpoint-[0-9]*")
-            arguments.check_may_start(checkpointer, lambda: filter(Path.is_dir, find()), _FOLDER_ADVICE)
+            arguments.check_may_start(checkpointer, folders.on_this_node, "Put it where all ranks reach it")
         return report.found
 
     def _check_batch_size(self) -> None:
@@ -393,4 +393,5 @@ class Trainer(transformers.Trainer):
         self.state.best_model_checkpoint = None
         assert self.checkpointer is not None
         best, roots = self._progress.best_step or 0, self._run_arguments.earlier_roots
-        load_best(self, engine_of(self.checkpointer), best, roots, cast=self._restore_options.get("cast", False))
+        engine, cast = engine_of(self.checkpointer), self._restore_options.get("cast", False)
+        self._folders.load_best(best, partial(load_best, self, engine, best, roots, cast=cast))
