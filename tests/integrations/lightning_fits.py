@@ -1,9 +1,11 @@
 """The loaders, modules and seeded fit that the Lightning tests share."""
 
+import itertools
 import os
 import random
 
 import lightning as L
+import pytest
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -126,20 +128,40 @@ class Strike(L.Callback):
             self.act()
 
 
+class Preempt(L.Callback):
+    """Tells of a preemption in a hook that is called at `step`, after skipping so many of its calls there."""
+
+    def __init__(self, checkpoint, hook, step, skipped=0):
+        calls = itertools.count()
+
+        def act(trainer, *_):
+            if trainer.global_step == step and not trainer.sanity_checking and next(calls) == skipped:
+                checkpoint._checkpointer.preempt()
+
+        setattr(self, hook, act)
+
+
+def preempted(root, hook, step, skipped=0, extra=(), **options):
+    checkpoint = WaypostCheckpoint(root, every_n_steps=1000)
+    with pytest.raises(SystemExit, match="75"):
+        fit(checkpoint, extra=[*extra, Preempt(checkpoint, hook, step, skipped)], **options)
+
+
 def crash():
     raise InterruptedError
 
 
-def fit(checkpoint=None, loader="torch", extra=(), ranks=1, model=Model, validation=None, **options):
+def fit(checkpoint=None, loader="torch", extra=(), ranks=1, model=Model, validation=None, ckpt_path=None, **options):
     L.seed_everything(0, verbose=False)
     if ranks > 1:
         strategy = ModelParallelStrategy(ranks, 1) if model is Sharded else DDPStrategy()
-        options |= {"devices": ranks, "strategy": strategy, "plugins": Launched()}
-    options = {"max_epochs": 3, "enable_checkpointing": checkpoint is not None, **QUIET, **options}
+        options = {"devices": ranks, "strategy": strategy, "plugins": Launched()} | options
+    writes = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in (checkpoint, *extra))
+    options = {"max_epochs": 3, "enable_checkpointing": writes, **QUIET, **options}
     model = model()
     trainer = L.Trainer(callbacks=[*extra, *filter(None, [checkpoint])], **options)
     loader = LOADERS[loader]() if isinstance(loader, str) else loader
-    trainer.fit(model, loader, DataLoader(DATASET, 48, **validation or {}))
+    trainer.fit(model, loader, DataLoader(DATASET, **{"batch_size": 48, **(validation or {})}), ckpt_path=ckpt_path)
     return model
 
 

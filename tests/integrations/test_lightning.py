@@ -74,14 +74,8 @@ class Measuring(Model):
 
 
 def resumed_from(step, source, root, **options):
-    """A new fit whose restore is of an earlier step of another root."""
-
-    class Earlier(waypost.Checkpointer):
-        def restore(self):
-            return waypost.load(source, into=self.state, step=step, generators=True)
-
-    with mock.patch.object(callback, "Checkpointer", Earlier):
-        return fit(WaypostCheckpoint(root, every_n_steps=100), **options)
+    """A new fit from an earlier step of another root."""
+    return fit(WaypostCheckpoint(root, every_n_steps=100), ckpt_path=waypost.open(source, step=step).url, **options)
 
 
 @pytest.mark.parametrize("loader", [name for name in LOADERS if name != "waypost"])

@@ -3,17 +3,14 @@
 import pytest
 import torch
 from lightning.pytorch import callbacks
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils.data import DataLoader
 
 import waypost
 from tests.integrations.frameworks import whole
 from tests.integrations.lightning_fits import (
     DATASET,
-    LOADERS,
     SAMPLES,
     Configured,
-    Model,
     Noisy,
     Strike,
     crash,
@@ -26,12 +23,14 @@ from waypost.integrations.lightning import WaypostCheckpoint
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("preloaded_frameworks")]
 
 
+class EachEpochFinder(callbacks.LearningRateFinder):
+    def on_train_epoch_start(self, trainer, module):
+        self.lr_find(trainer, module)
+
+
 def test_what_would_resume_wrongly_is_refused(tmp_path):
     root = tmp_path / "run"
-    trainer = fit(WaypostCheckpoint(root), max_steps=2).trainer
-    trainer.save_checkpoint(tmp_path / "own.ckpt")
-    with pytest.raises(waypost.UsageError, match="ckpt_path"):
-        trainer.fit(Model(), LOADERS["torch"](), ckpt_path=tmp_path / "own.ckpt")
+    fit(WaypostCheckpoint(root), max_steps=2)
     for options, error, message in [
         ({"loader": DataLoader(DATASET, 4)}, waypost.MismatchError, "epoch of 6 batches, which now has 12"),
         ({"loader": "waypost"}, waypost.MismatchError, "without a state_dict"),
@@ -39,17 +38,15 @@ def test_what_would_resume_wrongly_is_refused(tmp_path):
         ({"loader": [DataLoader(DATASET)] * 2}, waypost.UsageError, "several train loaders"),
         ({"loader": iter(DataLoader(DATASET))}, waypost.UsageError, "no torch DataLoader"),
         ({"loader": "stateful", "reload_dataloaders_every_n_epochs": 1}, waypost.UsageError, "reload_dataloaders"),
-        ({"extra": [callbacks.StochasticWeightAveraging(0.1)]}, waypost.UsageError, "StochasticWeightAveraging"),
-        ({"extra": [callbacks.LearningRateFinder()]}, waypost.UsageError, "LearningRateFinder.*Tuner"),
+        ({"extra": [EachEpochFinder()]}, waypost.UsageError, "EachEpochFinder.*Tuner"),
         ({"extra": [WaypostCheckpoint(tmp_path)]}, waypost.UsageError, "more than one"),
-        ({"plugins": SLURMEnvironment()}, waypost.UsageError, "auto_requeue=False"),
     ]:
         with pytest.raises(error, match=message):
             fit(WaypostCheckpoint(root, resume=True), **options)
     with start_ranks(2, restarted, root, {"ranks": 2}) as running:
         assert all("that of 1 rank(s)" in str(outcome.exception) for outcome in running.outcomes(200))
     assert waypost.open(root).step == 2
-    for options in ({"every_n_steps": 0}, {"save_top_k": 1}, {"local": True}, {"resume": "last"}):
+    for options in ({"every_n_steps": 0}, {"save_top_k": 1}, {"local": True}, {"resume": "last"}, {"skip": "trainer"}):
         with pytest.raises(waypost.UsageError, match=next(iter(options))):
             WaypostCheckpoint(root, **options)
 
@@ -77,17 +74,6 @@ def test_a_rerun_with_other_arguments_is_refused_unless_a_resume_is_asked_for(tm
     assert "has finished; resume=False begins another" in caplog.text
     assert len(rerun(resume=True, max_epochs=2).seen) == 6
     assert "resuming with other arguments: max_epochs was 1 and is now 2" in caplog.text
-
-
-def test_lightnings_own_checkpoints_are_not_ignored(tmp_path):
-    def own():
-        return [callbacks.ModelCheckpoint(tmp_path / "own", save_last=True)]
-
-    fit(extra=own(), max_epochs=1, enable_checkpointing=True)
-    with pytest.raises(waypost.NotFoundError, match=r"step 0 although .*\.ckpt exists.*resume=False"):
-        fit(WaypostCheckpoint(tmp_path / "run"), extra=own(), max_epochs=1)
-    assert len(fit(WaypostCheckpoint(tmp_path / "run", resume=False), extra=own(), max_epochs=1).seen) == 6
-    assert not fit(WaypostCheckpoint(tmp_path / "run"), extra=own(), max_epochs=1).seen
 
 
 def test_a_runs_own_ckpt_file_does_not_stop_its_restart(tmp_path):

@@ -18,12 +18,15 @@ class Preempted(BaseException):
     """Leaves a framework's loop after a preemption, without the hooks that would end the epoch or the training."""
 
 
-def check_release(package: str) -> None:
-    """Refuse a framework that is too old. A cluster's image may have any release, whatever the extra asks for."""
-    installed = importlib.import_module(package).__version__
-    found, oldest = ([int(part) for part in re.findall(r"\d+", it)[:2]] for it in (installed, OLDEST[package]))
+def check_release(package: str, framework: str | None = None) -> None:
+    """Refuse a framework that is too old. A cluster's image may have any release, whatever the extra asks for.
+
+    `framework` is its name in `OLDEST`, if the package has another.
+    """
+    installed, needed = importlib.import_module(package).__version__, OLDEST[framework or package]
+    found, oldest = ([int(part) for part in re.findall(r"\d+", it)[:2]] for it in (installed, needed))
     if found < oldest:
-        advice = f"install {package}>={OLDEST[package]}"
+        advice = f"install {package}>={needed}"
         raise UsageError(f"{package} {installed} is not supported by waypost's adapter; {advice}")
 
 

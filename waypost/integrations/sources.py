@@ -9,6 +9,7 @@ from waypost.checkpoint.levels.node_store import root_digest
 from waypost.checkpoint.one_shot import load
 from waypost.checkpoint.reports import RestoreReport
 from waypost.errors import NotFoundError, UsageError
+from waypost.reshard.files.folder import Folder, is_file
 from waypost.universal_format.log_records import CHECKPOINTS
 from waypost.universal_format.manifest import MANIFEST_FILE
 from waypost.universal_format.run_listing import locate, read_run
@@ -59,17 +60,17 @@ def find_source(engine: Engine, resume: int | Url) -> Source:
 
 
 def storage_beside(engine: Engine, url: Url) -> Storage:
-    return open_storage(url, _storage_options(engine, url))
+    return open_storage(url, storage_options_for(engine, url))
 
 
 def load_beside(engine: Engine, url: Any, into: Any, **options: Any) -> RestoreReport:
     """`waypost.load` on the engine's ranks, and with its deadline."""
     shared = {name: getattr(engine.options, name) for name in ("group", "local", "timeout")}
-    report: RestoreReport = load(url, into=into, storage_options=_storage_options(engine, url), **shared, **options)
+    report: RestoreReport = load(url, into=into, storage_options=storage_options_for(engine, url), **shared, **options)
     return report
 
 
-def _storage_options(engine: Engine, url: Url) -> Mapping[str, Any] | None:
+def storage_options_for(engine: Engine, url: Url) -> Mapping[str, Any] | None:
     """The root's options, if `url` is on the same kind of store."""
     is_alike = "://" in engine.url and str(url).startswith(engine.url.partition("://")[0])
     return engine.options.storage_options if is_alike else None
@@ -85,6 +86,8 @@ def _source_at(storage: Storage, engine: Engine) -> Source:
     own, url = root_digest(engine.storage), storage.url.rstrip("/")
     if root_digest(storage) == own:
         return Source(Kind.NEWEST, url)
+    if is_file(Folder(storage)):
+        return Source(Kind.FOREIGN, url)
     if not storage.exists(MANIFEST_FILE):
         if root_above(url) != url:
             raise NotFoundError(f"there is no checkpoint at {url}: it never finished, or has been removed")

@@ -1,40 +1,73 @@
 """What a fit saves: the module, optimizers, schedulers, loader position, Lightning's checkpoint, and its arguments."""
 
+import importlib
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
 
-from lightning.pytorch import __version__
-from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities import move_data_to_device
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from torchmetrics import Metric
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 
-from waypost.checkpoint.markers import RankIndependent
+from waypost.checkpoint.engine import Engine
+from waypost.checkpoint.markers import RankIndependent, SavedOnly
+from waypost.checkpoint.opened import Checkpoint
 from waypost.checkpoint.reports import RestoreReport
+from waypost.checkpoint.torch_compat.optimizers import without_annealing_function
 from waypost.integrations.arguments import Argument, as_arguments, custom_arguments, optimizer_arguments
+from waypost.integrations.lightning.description import description_of
+from waypost.integrations.lightning.metrics import RunningMetrics
+from waypost.integrations.lightning.packages import callbacks_of, has_strategy, imported, package_of
 from waypost.integrations.lightning.position import LoaderPosition
+from waypost.integrations.lightning.strategies import trained_model, weights_for_hooks
+from waypost.integrations.lightning.unfreezing import Unfreezing
+from waypost.integrations.pretrained import pretrained_state
+from waypost.integrations.sources import storage_beside
+from waypost.universal_format.run_listing import locate
 
 # The Trainer's settings that a resume compares.
 _FIXED = ("max_epochs", "gradient_clip_val", "precision")
 _FOLLOW_RANKS = ("max_steps", "accumulate_grad_batches", "limit_train_batches")
 
 
+class UnfinishedBatch(NamedTuple):
+    """A batch that has stepped, and whose validation and plateau schedulers are still to run."""
+
+    # `global_step` at the boundary before it, which tells whether a save is due after it.
+    boundary_step: int
+    # None leaves it to Lightning.
+    validates: bool | None
+
+
 class FitState:
     """The Checkpointer's state, as `values`. This object is its "trainer" entry: all that has no entry of its own."""
 
+    # An optimizer must have its saved groups before it is matched, which is before any tensor is read.
+    checks_without_tensors = True
+
     def __init__(self, trainer: Any, position: LoaderPosition) -> None:
-        self._trainer, self._module = trainer, trainer.lightning_module
-        self.position, self.sums = position, _EpochSums(trainer.fit_loop.epoch_loop._results)
+        self._trainer, self._module, self._call = trainer, trainer.lightning_module, imported(trainer, "trainer.call")
+        self.position, self.running = position, RunningMetrics(trainer)
+        self.unfreezing = Unfreezing(self._module, trainer.optimizers)
+        self.unfinished: UnfinishedBatch | None = None
+        # The .ckpt that the run began from.
+        self.source: str | None = None
         self._saved: dict[str, Any] = {}
+        self._held: dict[str, Any] | None = None
         # A Checkpointer searches these attributes for tensors that it will save, such as an average of the weights,
         # because only tensors that it has found in advance can be copied from a GPU in the background.
         hooks = ("state_dict", "on_save_checkpoint")
-        self._callbacks = [it for it in trainer.callbacks if any(is_overridden(hook, it) for hook in hooks)]
-        self.values = {"model": self._module, **_optimizers(trainer), **_schedulers(trainer)}
-        # As in Lightning's own checkpoints, any rank may get the state of rank 0.
-        self.values["trainer"] = RankIndependent(self)
+        self._callbacks = [it for it in trainer.callbacks if any(_has_hook(trainer, it, hook) for hook in hooks)]
+        self.values = {
+            "model": trained_model(trainer),
+            # As in Lightning's own checkpoints, any rank may get the state of rank 0.
+            "trainer": RankIndependent(self),
+            **_optimizers(trainer),
+            **_schedulers(trainer),
+            "lightning": SavedOnly(description_of(trainer)),
+            **pretrained_state({"model": self._module}, None),
+        }
 
     def metrics(self, name: str | None) -> dict[str, Any]:
         """The logged metric `name`, if there is one. No other is read, since reading a value waits for the device."""
@@ -43,82 +76,107 @@ class FitState:
 
     def state_dict(self) -> dict[str, Any] | None:
         trainer = self._trainer
+        if self._held is not None:
+            return self._held
         if not trainer.fit_loop.epoch_loop.batch_progress.total.ready or trainer.fit_loop._data_fetcher is None:
             return None  # a restore calls this before training has begun
         loop = trainer.fit_loop.state_dict()
         loop["state_dict"].pop("combined_loader", None)
+        callbacks = self._call._call_callbacks_state_dict(trainer)
+        for averaging in callbacks_of(trainer, "StochasticWeightAveraging"):
+            own = callbacks[averaging.state_key]
+            own["scheduler_state"] = without_annealing_function(own["scheduler_state"])
         checkpoint = {
             "epoch": trainer.current_epoch,
             "global_step": trainer.global_step,
-            "pytorch-lightning_version": __version__,
+            "pytorch-lightning_version": importlib.import_module(package_of(trainer)).__version__,
             "loops": {"fit_loop": loop},
-            "callbacks": call._call_callbacks_state_dict(trainer),
+            "callbacks": callbacks,
         }
         for part in (trainer.precision_plugin, trainer.datamodule):
             if part is not None and (state := part.state_dict()):
                 checkpoint[type(part).__qualname__] = state
         trainer.precision_plugin.on_save_checkpoint(checkpoint)
-        if self._is_hooked("on_save_checkpoint"):
+        if is_hooked(trainer, "on_save_checkpoint"):
             self._call_save_hooks(checkpoint)
-        metrics = dict(trainer._logger_connector._callback_metrics)
-        state = {"checkpoint": checkpoint, "data": self.position.state(), "metrics": metrics, "sums": self.sums.state()}
-        # A module's state_dict leaves out what its torchmetrics objects have gathered so far in the epoch.
-        running = {name: metric for name, metric in self._torchmetrics().items() if metric.update_count}
-        gathered = {name: {"updates": it.update_count, "state": it.metric_state} for name, it in running.items()}
-        return state | {"torchmetrics": gathered}
+        return {
+            "checkpoint": checkpoint,
+            "data": self.position.state(),
+            "metrics": dict(trainer._logger_connector._callback_metrics),
+            **self.running.state(),
+            "unfreezing": self.unfreezing.state(),
+            "unfinished": self.unfinished and list(self.unfinished),
+            "source": self.source,
+        }
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """In this block a save gets the "trainer" entry as it is now, but for writes to tensors such as weights."""
+        self._held = apply_to_collection(self.state_dict(), torch.Tensor, lambda it: it if it.ndim else it.clone())
+        try:
+            yield
+        finally:
+            self._held = None
+
+    def check_state_dict(self, state: Any) -> None:
+        self.unfreezing.add_groups(state.get("unfreezing", {}) if isinstance(state, dict) else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
-    def apply(self, restored: RestoreReport) -> None:
+    def apply(self, restored: RestoreReport, engine: Engine) -> None:
         """After the restore has filled the module and optimizers, give the rest to Lightning and to the hooks."""
-        trainer, connector = self._trainer, self._trainer._checkpoint_connector
+        trainer = self._trainer
         saved, self._saved = self._saved, {}
-        checkpoint = (self._live_parts() if self._is_hooked("on_load_checkpoint") else {}) | saved["checkpoint"]
-        call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
-        connector._loaded_checkpoint = checkpoint
-        try:
-            connector.restore_datamodule()
-            connector.restore_callbacks()
-            connector.restore_precision_plugin_state()
-            connector.restore_loops()
-        finally:
-            connector._loaded_checkpoint = {}
-        fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        for loop in (fit, epoch, epoch.val_loop, epoch.automatic_optimization, epoch.manual_optimization):
-            loop.on_iteration_done()  # clears the restart flags
+        self.unfreezing.set_flags(saved.get("unfreezing", {}))
+        checkpoint = (live_parts(trainer) if is_hooked(trainer, "on_load_checkpoint") else {}) | saved["checkpoint"]
+        self._call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
+        restore_all_but_weights(trainer, checkpoint)
+        for finetuning in callbacks_of(trainer, "BaseFinetuning"):
+            finetuning._restarting = False  # or the next fit would put these groups back
         # Schedulers and callbacks may monitor what was logged before the save.
-        trainer._logger_connector._callback_metrics.update(saved["metrics"])
-        self.sums.pending = saved["sums"]
-        for name, metric in self._torchmetrics().items():
-            if (found := saved.get("torchmetrics", {}).get(name)) is not None:
-                metric._update_count, metric._computed = found["updates"], None
-                for key, value in found["state"].items():
-                    setattr(metric, key, move_data_to_device(value, metric.device))
-        trainer.should_stop = has_stopped_early(trainer)
+        trainer._logger_connector._callback_metrics.update(saved.get("metrics", {}))
+        self.running.load(self._at_this_size(saved, restored, engine))
+        self.unfinished = UnfinishedBatch(*saved["unfinished"]) if saved.get("unfinished") else None
+        self.note_source(saved.get("source"))
         self.position.load(saved["data"], restored.world_size)
 
-    def _torchmetrics(self) -> dict[str, Any]:
-        return {name: module for name, module in self._module.named_modules() if isinstance(module, Metric)}
+    def note_source(self, path: str | None) -> None:
+        """Tell Lightning which .ckpt the run began from, so that a `ModelCheckpoint` does not delete it."""
+        self.source = self._trainer._checkpoint_connector._ckpt_path = path
 
-    def _is_hooked(self, hook: str) -> bool:
-        return any(is_overridden(hook, owner) for owner in (self._module, *self._trainer.callbacks))
+    def _at_this_size(self, saved: dict[str, Any], restored: RestoreReport, engine: Engine) -> dict[str, Any]:
+        """At another world size each rank has got rank 0's running metrics, and needs its share of all ranks'."""
+        ranks, keys = restored.world_size, ("sums", "torchmetrics")
+        if ranks in (None, engine.size) or not any(saved.get(key) for key in keys):
+            return saved
+        assert ranks is not None and restored.url is not None
+        if not restored.committed:
+            # Only a committed checkpoint can be read rank by rank.
+            engine.drain()
+            engine.persist_snapshot()
+        storage = storage_beside(engine, restored.url) if restored.committed else engine.storage
+        shares = []
 
-    def _live_parts(self) -> dict[str, Any]:
-        """The entries that hooks expect in Lightning's checkpoint, but that are saved elsewhere or not at all."""
-        return {
-            "state_dict": self._module.state_dict(),
-            "optimizer_states": [optimizer.state_dict() for optimizer in self._trainer.optimizers],
-            "lr_schedulers": [config.scheduler.state_dict() for config in self._trainer.lr_scheduler_configs],
-            "hyper_parameters": dict(self._module.hparams),
-        }
+        def deal() -> None:
+            reader = locate(storage, restored.step)[1]
+
+            @cache
+            def of_rank(rank: int) -> dict[str, Any]:
+                opened = Checkpoint(reader, rank, engine.options.timeout)
+                return {key: opened.load(f"trainer/{key}") if key in saved else {} for key in keys}
+
+            shares.append(self.running.dealt_out(saved | of_rank(0), ranks, of_rank))
+
+        engine.check_on_every_rank("reading the other ranks' metrics", deal)
+        return shares[0]
 
     def _call_save_hooks(self, checkpoint: dict[str, Any]) -> None:
-        live = self._live_parts()
+        live = live_parts(self._trainer)
         weights = dict(given := live["state_dict"])
         checkpoint.update(live)
-        call._call_callbacks_on_save_checkpoint(self._trainer, checkpoint)
-        call._call_lightning_module_hook(self._trainer, "on_save_checkpoint", checkpoint)
+        self._call._call_callbacks_on_save_checkpoint(self._trainer, checkpoint)
+        self._call._call_lightning_module_hook(self._trainer, "on_save_checkpoint", checkpoint)
         after = checkpoint.get("state_dict", weights)
         # A hook may put other weights there, as WeightAveraging does, and will want those back.
         changed = any(weights.get(name) is not value for name, value in after.items())
@@ -126,36 +184,64 @@ class FitState:
             checkpoint.pop(key, None)
         # WeightAveraging keeps the module's weights under a key of its own. Put the parameters themselves there, so
         # that they are stored as aliases of those in "model" and not a second time.
-        if any(value is given for value in checkpoint.values()):
+        if self.values["model"] is self._module and any(value is given for value in checkpoint.values()):
             own = self._module.state_dict(keep_vars=True)
             given.update({name: own[name] for name, value in weights.items() if given.get(name) is value})
 
 
-class _EpochSums:
-    """The running sums of numbers that are logged with `on_epoch=True`, which a scheduler or a stopper may monitor."""
+def restore_all_but_weights(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """Restore the data module, callbacks, precision plugin and loops from a dict in the form of Lightning's."""
+    connector = trainer._checkpoint_connector
+    with loaded(trainer, checkpoint):
+        connector.restore_datamodule()
+        connector.restore_callbacks()
+        connector.restore_precision_plugin_state()
+        connector.restore_loops()
+    fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    for loop in (fit, epoch, epoch.val_loop, epoch.automatic_optimization, epoch.manual_optimization):
+        loop.on_iteration_done()  # clears the restart flags
+    trainer.should_stop = has_stopped_early(trainer)
+    for averaging in callbacks_of(trainer, "StochasticWeightAveraging"):
+        # It sets these only in epochs that a run which is resumed near its end does not come to again.
+        averaging._accumulate_grad_batches = trainer.accumulate_grad_batches
+        if averaging._init_n_averaged:
+            averaging.n_averaged = torch.tensor(averaging._init_n_averaged, device=trainer.lightning_module.device)
 
-    def __init__(self, results: Any) -> None:
-        self._results = results
-        # Restored sums wait here until they are logged again, because only then does Lightning make their metric.
-        self.pending: dict[str, dict[str, Any]] = {}
 
-    def state(self) -> dict[str, dict[str, Any]]:
-        return self.pending | {
-            key: dict(metric.metric_state)
-            for key, metric in self._results.items()
-            if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
-        }
+@contextmanager
+def loaded(trainer: Any, checkpoint: dict[str, Any]) -> Iterator[None]:
+    """In this block Lightning's `restore_` methods take `checkpoint` for the file that it has read."""
+    trainer._checkpoint_connector._loaded_checkpoint = checkpoint
+    try:
+        yield
+    finally:
+        trainer._checkpoint_connector._loaded_checkpoint = {}
 
-    def update(self, update: Callable[[str, Any, int], None], key: str, value: Any, batch_size: int) -> None:
-        for name, saved in self.pending.pop(key, {}).items():
-            setattr(self._results[key], name, saved.to(value.device))
-        update(key, value, batch_size)
+
+def live_parts(trainer: Any) -> dict[str, Any]:
+    """The entries that hooks expect in Lightning's checkpoint, but that are saved elsewhere."""
+    # DeepSpeed's optimizer would copy its partitions.
+    optimizers = [] if has_strategy(trainer, "DeepSpeedStrategy") else trainer.optimizers
+    return {
+        "state_dict": weights_for_hooks(trainer),
+        "optimizer_states": [optimizer.state_dict() for optimizer in optimizers],
+        "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+        "hyper_parameters": dict(trainer.lightning_module.hparams),
+    }
+
+
+def is_hooked(trainer: Any, hook: str) -> bool:
+    return any(_has_hook(trainer, owner, hook) for owner in (trainer.lightning_module, *trainer.callbacks))
+
+
+def _has_hook(trainer: Any, owner: Any, hook: str) -> bool:
+    return bool(imported(trainer, "utilities.model_helpers").is_overridden(hook, owner))
 
 
 def fit_arguments(trainer: Any) -> dict[str, Argument]:
     """The settings that decide a fit's result and are known before the restore."""
     seed = os.environ.get("PL_GLOBAL_SEED")
-    return {
+    arguments = {
         **as_arguments({name: getattr(trainer, name) for name in _FIXED}),
         **as_arguments({name: getattr(trainer, name) for name in _FOLLOW_RANKS}, follows_ranks=True),
         # Some scripts add the rank to the seed.
@@ -163,11 +249,15 @@ def fit_arguments(trainer: Any) -> dict[str, Argument]:
         **custom_arguments("hparams.", trainer.lightning_module.hparams),
         **optimizer_arguments(_optimizers(trainer), _schedulers(trainer)),
     }
+    # A finder searches again at each start, and may find another rate than the one that the run goes on with.
+    for finder in callbacks_of(trainer, "LearningRateFinder"):
+        for name in ("the optimizer's lr", "hparams.lr", "hparams.learning_rate", f"hparams.{finder._attr_name}"):
+            arguments.pop(name, None)
+    return arguments
 
 
 def has_stopped_early(trainer: Any) -> bool:
-    stoppers = [callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping)]
-    return any(stopper.stopping_reason.name != "NOT_STOPPED" for stopper in stoppers)
+    return any(stopper.stopping_reason.name != "NOT_STOPPED" for stopper in callbacks_of(trainer, "EarlyStopping"))
 
 
 def _optimizers(trainer: Any) -> dict[str, Any]:
