@@ -54,6 +54,7 @@ def _checkpoint_of(contents: Contents, options: WriteOptions) -> dict[Any, Any]:
     if not optimizers:
         # Lightning then says that the file has only weights.
         del parts["optimizer_states"], parts["lr_schedulers"]
+    own: dict[Any, Any]
     if is_fit:
         own = _of_fit(tree["trainer"], contents)
         if "state_dict" in own:
@@ -63,7 +64,7 @@ def _checkpoint_of(contents: Contents, options: WriteOptions) -> dict[Any, Any]:
         own = {key: value for key, value in tree.items() if key != STEP}
     else:
         own = _counting_from(contents.step or 0)
-    checkpoint = parts | tree.get("lightning", {}).get("entries", {}) | own
+    checkpoint: dict[Any, Any] = parts | tree.get("lightning", {}).get("entries", {}) | own
     for name in described.get("left_out", ()):
         contents.leave_behind(str(name), "it is an object, which is never saved; pass it to load_from_checkpoint")
     for key in _WEIGHTS:
