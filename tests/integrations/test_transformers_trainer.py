@@ -116,6 +116,7 @@ def build(
     model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0))
     if split:
         model = sharded_on_loading(folder, split)
+    model = arguments.pop("wrap", lambda model: model)(model)
     defaults = {
         "use_cpu": True,
         "per_device_train_batch_size": 2,
