@@ -181,5 +181,8 @@ def _accelerate_layout() -> str:
     shared = sys.modules["accelerate"].state.AcceleratorState._shared_state if "accelerate" in sys.modules else {}
     kind = getattr(shared.get("distributed_type"), "value", None)
     if kind == "FSDP":
-        return "fsdp_full" if "FULL" in str(shared["fsdp_plugin"].state_dict_type) else "fsdp_sharded"
+        plugin = shared["fsdp_plugin"]
+        if "FULL" not in str(plugin.state_dict_type):
+            return "fsdp_sharded"
+        return "fsdp_full" if plugin.fsdp_version == 2 else "fsdp1_full"
     return "deepspeed" if kind == "DEEPSPEED" else "plain"

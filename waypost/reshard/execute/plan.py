@@ -60,7 +60,7 @@ class ConversionPlan:
 def make_plan(request: ConversionRequest) -> ConversionPlan:
     source_options, target_options = request.source_options, request.target_options
     target = format_named(target_options.format)
-    source_options = replace(source_options, of_rank_zero=target.of_rank_zero)
+    source_options = replace(source_options, of_rank_zero=target.of_rank_zero, of_any_rank=target.of_any_rank)
     contents, folder, reverse = read_source(request.source, source_options, may_reverse=target_options.spec is None)
     config = _config_folder(source_options, contents)
     target.prepare(contents, replace(source_options, spec=None) if reverse else source_options)

@@ -85,7 +85,8 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
     note = f"{some_of(portable)}: differed between ranks, and this is rank 0's"
     if portable:
         contents.note(note)
-    entries = _for_all_ranks(view, differing, frozenset(first.held), contents, manifest.world_size)
+    held = {*first.held, *filter(re.compile(options.of_any_rank).fullmatch, view.entries)}
+    entries = _for_all_ranks(view, differing, held, contents, manifest.world_size)
     if manifest.world_size == 1:
         contents.generators = first.generators
         own = [view.entries[name] for name in manifest.per_rank if name in view.entries]

@@ -52,8 +52,9 @@ class Format:
     rank_spec: str | None = None
     # A `module:function` that changes the contents before `--only`, `--dtype` and the target's spec see them.
     preparer: str | None = None
-    # Matches the keys of the state of which the framework saves only rank 0's value.
+    # As in `ReadOptions`: what the framework's own checkpoints hold of values that differ between ranks.
     of_rank_zero: str = ReadOptions.of_rank_zero
+    of_any_rank: str = ReadOptions.of_any_rank
 
     def read(self, source: SourceLocation, options: ReadOptions) -> Contents:
         return cast(Contents, resolve_name(f"{__package__}.{self.reader}")(source, options))
@@ -115,7 +116,7 @@ _AS_TRANSFORMERS = "stock.pretrained:as_transformers_model"
 # A framework's own folder. Its writer places every file, and `hf` reads the weights that it has.
 _stock = partial(Format, reader="hf:read", writes_side_files=True, preparer="stock.pretrained:take_files")
 _BESIDE_THE_WEIGHTS = r"(scheduler|scaler|registered)(_\d+)?|trainer|callbacks|accelerator|data"
-_training = partial(_stock, keeps_generators=True, of_rank_zero=_BESIDE_THE_WEIGHTS)
+_training = partial(_stock, keeps_generators=True, of_rank_zero=_BESIDE_THE_WEIGHTS, of_any_rank="accelerator/files/.*")
 
 # In the order in which help and errors list them.
 FORMATS = (

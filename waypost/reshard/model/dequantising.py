@@ -1,4 +1,8 @@
-"""bitsandbytes' 4-bit and 8-bit weights as floats, from the entries that its layers put in a `state_dict()`."""
+"""Quantised weights as floats.
+
+bitsandbytes' are the entries that its layers put in a `state_dict()`. A tensor subclass, such as torchao's, is saved as
+a dict of the tensors inside it and a description.
+"""
 
 from math import prod
 from typing import Any
@@ -6,14 +10,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from waypost.errors import CorruptError, MismatchError
+from waypost.errors import CorruptError, MismatchError, UnsupportedError
 from waypost.reshard.model.arithmetic import FLOATS, Slabwise, floats_of, numbers_of
+from waypost.reshard.model.containers import items_in
 from waypost.reshard.model.tensors import Array, Tensor
 from waypost.universal_format.boxes import Box
 
 _SETTINGS = ".quant_state.bitsandbytes__"
 _MAX_SETTINGS_BYTES = 1 << 16
 _BYTES_PER_ELEMENT = 32
+SUBCLASS_KEY = "#tensor"
+# torchao's classes whose values are `(qdata - zero_point) * scale`, with one scale for each block.
+_AFFINE = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
 
 
 class _Settings(msgspec.Struct):
@@ -41,6 +49,39 @@ def dequantise(model: dict[str, Any], dtype: str) -> list[str]:
             raise CorruptError(f"the checkpoint is malformed: {name} does not fit its weight: {error}") from None
         done.append(weight)
     return done
+
+
+def dequantise_subclasses(model: dict[str, Any]) -> list[str]:
+    """Replace each tensor subclass by its floats, and return the names. Raises for one whose values are not known."""
+    names = [name for name, value in model.items() if _kind_of(value)]
+    for name in names:
+        parts, kind = {key: part for key, part in model[name].items() if part is not None}, _kind_of(model[name])
+        about = parts.pop(SUBCLASS_KEY)
+        if kind not in _AFFINE or about.get("per_rank") or parts.keys() - {"zero_point"} != {"qdata", "scale"}:
+            raise UnsupportedError(
+                f"{name} is a {kind}, which cannot be dequantised without its library; fill the model with "
+                "waypost.load(into=), and call its save_pretrained"
+            )
+        if not all(isinstance(part, Tensor) for part in parts.values()) or about.get("dtype") not in FLOATS:
+            raise CorruptError(f"the checkpoint is malformed: {name} is no {kind}")
+        model[name] = _Affine(name, about["dtype"], parts["qdata"], parts["scale"], parts.get("zero_point"))
+    return names
+
+
+def refuse_subclasses(value: Any, name: str) -> None:
+    """Raise if `value` holds a tensor subclass, which only its library can put into a file of torch's."""
+    if kind := _kind_of(value):
+        raise UnsupportedError(
+            f"{name} is a {kind}, which cannot be written without its library; restore the run in its program, and "
+            "save it there with the framework's own call"
+        )
+    for key, item in items_in(value):
+        refuse_subclasses(item, f"{name}/{key}")
+
+
+def _kind_of(value: Any) -> str | None:
+    about = value.get(SUBCLASS_KEY) if isinstance(value, dict) else None
+    return str(about.get("kind"))[:80] if isinstance(about, dict) else None
 
 
 def _from_4_bits(model: dict[str, Any], name: str, packed: Tensor) -> Tensor:
@@ -99,3 +140,24 @@ class _Int8(Slabwise):
         codes, scales = self.inputs
         rows = floats_of(scales, scales.whole.cut(0, slab.offset[0], slab.end[0]))
         np.copyto(numbers_of(out, self.dtype), floats_of(codes, slab) * rows[:, None] / 127, casting="unsafe")
+
+
+class _Affine(Slabwise):
+    def __init__(self, name: str, dtype: str, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> None:
+        blocks = (*scales.shape, *[1] * (len(codes.shape) - len(scales.shape)))
+        fits = len(blocks) == len(codes.shape) and all(
+            b and not n % b for n, b in zip(codes.shape, blocks, strict=True)
+        )
+        if not fits or (zeros is not None and zeros.numel != scales.numel):
+            raise CorruptError(f"the checkpoint is malformed: the scales of {name}, {scales}, do not fit its {codes}")
+        by_block = [part.reshape(blocks) for part in (scales, zeros) if part is not None]
+        super().__init__(dtype, [codes, *by_block], _BYTES_PER_ELEMENT)
+
+    def _fill_slab(self, slab: Box, out: Array) -> None:
+        codes, scales, *zeros = self.inputs
+        sizes = [whole // blocks for whole, blocks in zip(codes.shape, scales.shape, strict=True)]
+        blocks = [np.arange(start, end) // size for start, end, size in zip(slab.offset, slab.end, sizes, strict=True)]
+        box = Box(tuple(int(one[0]) for one in blocks), tuple(int(one[-1] - one[0]) + 1 for one in blocks))
+        spread = np.ix_(*(one - one[0] for one in blocks))
+        values = floats_of(codes, slab) - (floats_of(zeros[0], box)[spread] if zeros else 0)
+        np.copyto(numbers_of(out, self.dtype), values * floats_of(scales, box)[spread], casting="unsafe")

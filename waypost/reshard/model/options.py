@@ -37,6 +37,8 @@ class ReadOptions:
     by_position: bool = False
     # Matches the keys of which rank 0's value is taken, although it is not every rank's.
     of_rank_zero: str = "(?!)"
+    # Matches the names that are taken from whichever rank saved them, even out of a dict that is otherwise rank 0's.
+    of_any_rank: str = "(?!)"
 
     def names_for(self, key: str) -> Sequence[str] | None:
         names = self.parameter_names

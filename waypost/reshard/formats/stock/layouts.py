@@ -12,6 +12,7 @@ from waypost.reshard.formats.deepspeed import writer as deepspeed
 from waypost.reshard.formats.deepspeed.layout import ENGINE, SCHEDULER
 from waypost.reshard.formats.stock.training import torch_file
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
+from waypost.reshard.model.dequantising import refuse_subclasses
 from waypost.reshard.model.optimizer_states import is_optimizer, masters_key
 from waypost.reshard.model.options import WriteOptions
 from waypost.universal_format.manifest import GROUPS_KEY
@@ -19,7 +20,8 @@ from waypost.universal_format.manifest import GROUPS_KEY
 # Each layout, and the runs that load it.
 LAYOUTS = {
     "plain": "one process or DDP",
-    "fsdp_full": "FSDP with FULL_STATE_DICT",
+    "fsdp_full": "FSDP2 with FULL_STATE_DICT",
+    "fsdp1_full": "FSDP1 with FULL_STATE_DICT",
     "fsdp_sharded": "FSDP with SHARDED_STATE_DICT",
     "deepspeed": 'DeepSpeed with "checkpoint": {"load_universal": true} in its config',
 }
@@ -46,7 +48,10 @@ def only(contents: Contents, *keys: str) -> Contents:
 
 def state_of(contents: Contents, key: str, *, by_name: bool = False) -> Any:
     """What the object under `key` gave as its `state_dict()`."""
-    tree = to_state_dict(only(contents, key), by_name=by_name, weights_only=True)
+    view = only(contents, key)
+    held = view.model if key == MODEL else view.optimizers[key].slots if key in view.optimizers else view.rest[key]
+    refuse_subclasses(held, key)
+    tree = to_state_dict(view, by_name=by_name, weights_only=True)
     if masters_key(key) in tree:
         contents.leave_behind(masters_key(key), "torch's optimizers keep no master weights")
     if is_optimizer(state := tree[key]):
@@ -58,7 +63,7 @@ def state_of(contents: Contents, key: str, *, by_name: bool = False) -> Any:
 def fsdp_files(contents: Contents, layout: str, number: int, kind: str, state: Any) -> list[OutputFile]:
     """The state dict of the model or the optimizer (`kind`) of that number, as Accelerate saves it under FSDP."""
     stem = "pytorch_model_fsdp" if kind == MODEL else OPTIMIZER
-    if layout == "fsdp_full":
+    if layout.endswith("_full"):
         value = OrderedDict(state) if kind == MODEL else state
         return [torch_file(f"{stem}_{number}.bin" if number else f"{stem}.bin", value)]
     view = replace(only(contents), model={}, rest={kind: state}, parameters=set())

@@ -10,7 +10,7 @@ from waypost.reshard.files.folder import decode_json
 from waypost.reshard.files.side_files import CONFIG_FILE, checked_file_name, json_bytes, quantisation_of
 from waypost.reshard.formats.stock.merging import merged
 from waypost.reshard.model.contents import MODEL, Contents
-from waypost.reshard.model.dequantising import dequantise
+from waypost.reshard.model.dequantising import dequantise, dequantise_subclasses
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.pretrained import (
     PRETRAINED,
@@ -21,8 +21,6 @@ from waypost.reshard.model.pretrained import (
     model_folder,
 )
 from waypost.reshard.model.tensors import Constant, Tensor
-
-_QUANTISATION = "quantization_config"
 
 
 def take_files(contents: Contents, options: ReadOptions) -> None:
@@ -48,7 +46,7 @@ def take_files(contents: Contents, options: ReadOptions) -> None:
         contents.side_files |= given
         for note in record.notes:
             contents.note(note[:500])
-    if config := config_of(contents):
+    if config := _config_of(contents):
         contents.config = contents.config | config
     if "auto_map" in config:
         contents.note("the model has code of its own, which is never carried over; copy its .py files to the target")
@@ -65,7 +63,7 @@ def _checked(data: Any) -> Tensor:
     return data
 
 
-def config_of(contents: Contents) -> dict[str, Any]:
+def _config_of(contents: Contents) -> dict[str, Any]:
     if CONFIG_FILE not in contents.side_files:
         return {}
     config = decode_json(contents.side_files[CONFIG_FILE].read().tobytes(), f"the {CONFIG_FILE} of {contents.url}")
@@ -76,26 +74,26 @@ def as_transformers_model(contents: Contents, options: ReadOptions) -> None:
     """Leave only the transformers model that the saved module is or holds, with its adapters merged."""
     take_files(contents, options)
     # With a spec, the user has renamed the weights already.
-    if (record := contents.pretrained) is None or options.spec is not None:
-        return
-    config, model = config_of(contents), dict(contents.model)
-    before = config
+    record = contents.pretrained if contents.pretrained and options.spec is None else ModelRecord()
+    if quantised := dequantise_subclasses(contents.model):
+        _drop_quantisation(contents, quantised)
+    model = dict(contents.model)
     if record.merge is not None:
-        config = _dequantise(contents, model, config)
+        _dequantise_base(contents, model)
         model = merged(model, record.merge, contents)
+    if record == ModelRecord():
+        return
     if outside := [f"{MODEL}/{name}" for name in model if not name.startswith(record.prefix)]:
         contents.leave_behind(some_of(outside), f"it is no part of the transformers model, {record.prefix[:-1]}")
     if parted := _parted_ties(model, record):
         # An encoder-decoder also takes the flag to scale its outputs. transformers never ties weights that differ.
-        config = config if config.get("is_encoder_decoder") else _changed(config, "tie_word_embeddings", False)
+        if not contents.config.get("is_encoder_decoder"):
+            _set_in_config(contents, "tie_word_embeddings", False)
         contents.note(f"{some_of(parted)}: trained apart from the weight that the config tied it to, and so not tied")
     inner = {name.removeprefix(record.prefix): model[name] for name in model if name.startswith(record.prefix)}
     if inner.keys() != contents.model.keys():
         contents.keep_only(MODEL.__eq__, "only the model's weights are exported")
     contents.model = inner if parted else without_tied(inner, record, record.prefix)
-    if config != before:
-        contents.side_files[CONFIG_FILE] = Constant(np.frombuffer(json_bytes(config), np.uint8))
-        contents.config = {key: value for key, value in contents.config.items() if key not in before} | config
 
 
 def _parted_ties(model: dict[str, Any], record: ModelRecord) -> list[str]:
@@ -112,22 +110,29 @@ def without_tied(model: dict[str, Any], record: ModelRecord, removed: str = "") 
     }
 
 
-def _dequantise(contents: Contents, model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """Make floats of a quantised base in `model`, and return the config that goes with them."""
+def _dequantise_base(contents: Contents, model: dict[str, Any]) -> None:
     if (method := quantisation_of(contents)) not in (None, "bitsandbytes"):
         raise UnsupportedError(
             f"{contents.url} has a base that is quantised with {method}, into which no adapter is merged; "
             "convert --to peft, and merge that into the base as it was before it was quantised"
         )
-    dtype = config.get("dtype") if config.get("dtype") in ("bfloat16", "float16") else "float32"
-    if names := dequantise(model, str(dtype)):
-        contents.note(f"{len(names)} weights of the base were quantised, and are written as floats")
-    return _changed(config, _QUANTISATION, None)
+    dtype = _config_of(contents).get("dtype")
+    if quantised := dequantise(model, dtype if dtype in ("bfloat16", "float16") else "float32"):
+        _drop_quantisation(contents, quantised)
 
 
-def _changed(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    """The config with `key` set, or for None removed, also in that of the text model inside it."""
-    changed = {name: held for name, held in config.items() if name != key} | ({} if value is None else {key: value})
-    if isinstance(inner := config.get("text_config"), dict):
-        changed["text_config"] = _changed(inner, key, value)
-    return changed if config else config
+def _drop_quantisation(contents: Contents, names: list[str]) -> None:
+    contents.note(f"{some_of(names, 2)}: saved quantised, and written as floats")
+    _set_in_config(contents, "quantization_config", None)
+
+
+def _set_in_config(contents: Contents, key: str, value: Any) -> None:
+    """Set `key`, or for None remove it, also in the config of the text model inside."""
+
+    def changed(config: dict[str, Any]) -> dict[str, Any]:
+        kept = {name: held for name, held in config.items() if name != key} | ({} if value is None else {key: value})
+        return kept | ({"text_config": changed(inner)} if isinstance(inner := config.get("text_config"), dict) else {})
+
+    contents.config = changed(contents.config)
+    if config := _config_of(contents):
+        contents.side_files[CONFIG_FILE] = Constant(np.frombuffer(json_bytes(changed(config)), np.uint8))

@@ -6,14 +6,17 @@ import sys
 from typing import Any
 
 from waypost.errors import CorruptError, UnsupportedError
+from waypost.reshard.files.folder import decode_json
 from waypost.reshard.files.output import Output, OutputFile
+from waypost.reshard.files.side_files import json_bytes
 from waypost.reshard.formats.deepspeed.layout import ENGINE
 from waypost.reshard.formats.hf import lay_out_shards
 from waypost.reshard.formats.stock import peft
-from waypost.reshard.formats.stock.layouts import deepspeed_files, fsdp_files, layout_of, state_of
+from waypost.reshard.formats.stock.layouts import LAYOUTS, deepspeed_files, fsdp_files, layout_of, state_of
 from waypost.reshard.formats.stock.pretrained import without_tied
 from waypost.reshard.formats.stock.training import check_whole, position_in, take_generators, torch_file
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
+from waypost.reshard.model.dequantising import refuse_subclasses
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.pretrained import ModelRecord
 from waypost.reshard.model.tensors import Tensor
@@ -22,7 +25,7 @@ _PROGRESS, _CALLBACKS = "trainer", "callbacks"
 _SMALL_FILES = {"scheduler": "scheduler.pt", "scaler": "scaler.pt"}
 # The fields of TrainerState that follow from the arguments. The Trainer goes by the saved ones after a resume.
 _FROM_ARGUMENTS = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "train_batch_size")
-_ANY_POSITION = "any_position"
+_INEXACT = "inexact"
 
 
 def write(contents: Contents, options: WriteOptions) -> Output:
@@ -31,7 +34,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     if not (isinstance(progress, dict) and isinstance(progress.get("state"), str) and contents.model):
         raise UnsupportedError(f"{contents.url} was not saved by waypost's Trainer; --to hf writes the model alone")
     layout, generators = layout_of(contents, options), take_generators(contents)
-    _check_position(contents, options)
+    _check_exact(contents, progress, options)
     state = _trainer_state(contents, progress, len(generators))
     files = [torch_file(name, state_of(contents, key)) for key, name in _SMALL_FILES.items() if key in contents.rest]
     for rank, (python, numpy, cpu, cuda) in enumerate(generators):
@@ -47,6 +50,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     else:
         files += fsdp_files(contents, layout, 0, OPTIMIZER, state_of(contents, OPTIMIZER, by_name=True))
     closing, sides = _add_weights(contents, layout, options.shard_bytes, files)
+    closing += _trl_files(contents, progress.get("trl"))
     kept = {MODEL, OPTIMIZER, _PROGRESS, _CALLBACKS, *_SMALL_FILES, *([ENGINE] if layout == "deepspeed" else [])}
     contents.keep_only(lambda key: key != "data", "the Trainer works the position out from the step")
     contents.keep_only(kept.__contains__, "the Trainer's own checkpoints have no place for it")
@@ -69,12 +73,20 @@ def _add_weights(
         is_whole = len(adapters) < len(record.adapters) or bool(peft.trained_besides(contents, saved.names))
         if not is_whole and layout != "deepspeed":
             peft.keep_names(contents, saved.names)
-        # Under FSDP, Accelerate goes by the model's names or by peft's, depending on its release and the layout.
-        by_peft = peft.tensors_of(contents, adapters.get("default") or next(iter(adapters.values())))
-        for_fsdp = by_peft | contents.model
+        for_fsdp = contents.model
+        # In these layouts Accelerate loads only an adapter, and by peft's names.
+        if layout in ("fsdp1_full", "fsdp_sharded"):
+            if is_whole:
+                raise UnsupportedError(
+                    f"{contents.url} has trained more than its adapter, which the Trainer would not load under "
+                    f"{LAYOUTS[layout]}; --set layout=plain or layout=fsdp_full keeps it all"
+                )
+            adapter = adapters.get("default") or next(iter(adapters.values()))
+            for_fsdp = peft.tensors_of(contents, adapter) | contents.model
+    refuse_subclasses(contents.model, MODEL)
     if layout.startswith("fsdp"):
         files += fsdp_files(contents, layout, 0, MODEL, for_fsdp)
-    if is_whole and layout in ("plain", "fsdp_full"):
+    if is_whole and (layout == "plain" or layout.endswith("_full")):
         for name in contents.model.keys() - contents.weights.keys():
             if contents.model[name] is not None:
                 raise UnsupportedError(f"{MODEL}/{name} is no plain tensor, and the Trainer's files hold only those")
@@ -88,16 +100,32 @@ def _add_weights(
     return closing, dict(contents.side_files) if is_transformers else peft.processor_files(contents)
 
 
-def _check_position(contents: Contents, options: WriteOptions) -> None:
-    contents.parameters.add(_ANY_POSITION)
-    position = position_in(contents)
-    if position and (position["step_offset"] or not position["is_exact"]) and not options.settings.get(_ANY_POSITION):
-        later = "" if position["step_offset"] else "convert a step of a later epoch, or "
+def _check_exact(contents: Contents, progress: dict[str, Any], options: WriteOptions) -> None:
+    """Refuse a step from which the Trainer would go on otherwise than the run, unless the user accepts that."""
+    contents.parameters.add(_INEXACT)
+    position, trl = position_in(contents), progress.get("trl")
+    lasting = {
+        "the global batch has changed, so the Trainer, which goes by the step, would repeat or skip samples": (
+            position.get("step_offset")
+        ),
+        "the Trainer saves no reference model, and this run's has moved": "reference" in contents.rest,
+    }
+    passing = {
+        "the run was resized in this epoch, so the Trainer would repeat or skip samples": (
+            not position.get("is_exact", True)
+        ),
+        "it was saved before an evaluation, which the Trainer would leave out": progress.get("evaluation_due"),
+        "it holds rollouts, which the Trainer would generate anew": isinstance(trl, dict) and trl.get("rollouts"),
+    }
+    if not (reasons := "; ".join(why for why, applies in (lasting | passing).items() if applies)):
+        return
+    if not options.settings.get(_INEXACT):
+        another = "" if any(lasting.values()) else "convert another --step, or "
         raise UnsupportedError(
-            f"the run in {contents.url} has changed its batch size or its number of ranks, so the Trainer, which "
-            f"works the place in the data out from the step, would repeat or skip samples; {later}accept that with "
-            f"--set {_ANY_POSITION}=true"
+            f"the Trainer would not continue {contents.url} exactly: {reasons}; {another}accept that with "
+            f"--set {_INEXACT}=true"
         )
+    contents.note(f"the Trainer will not continue it exactly: {reasons}")
 
 
 def _trainer_state(contents: Contents, progress: dict[str, Any], ranks: int) -> bytes:
@@ -116,6 +144,16 @@ def _trainer_state(contents: Contents, progress: dict[str, Any], ranks: int) -> 
             f"--step {best} to checkpoint-{best} in the same output_dir"
         )
     return f"{text}\n".encode()
+
+
+def _trl_files(contents: Contents, trl: Any) -> list[tuple[str, bytes]]:
+    """What GRPO's own checkpoints have besides the Trainer's files."""
+    text = trl.get("values") if isinstance(trl, dict) else None
+    values = decode_json(text.encode(), f"TRL's state in {contents.url}") if isinstance(text, str) else None
+    if not isinstance(values, dict) or "entropy_coef" not in values:
+        return []
+    state = {"entropy_coef": values["entropy_coef"], "last_world_entropy": values.get("_last_world_entropy")}
+    return [("entropy_ctrl_state.json", json_bytes(state))]
 
 
 def _from_arguments(contents: Contents, progress: dict[str, Any]) -> dict[str, Any]:
