@@ -73,11 +73,24 @@ def _the_optimizer(contents: Contents) -> SavedOptimizer:
             raise MismatchError(f"{key} in {contents.url} has {some_of(sorted(unknown), 4)}, which the model lacks")
         if loose := optimizer.slots.keys() - {*names}:
             raise UnsupportedError(f"no group of {key} has {some_of(sorted(loose), 4)}; {_WEIGHTS_ALONE}")
+        take_engine_state(contents, optimizer)
         if optimizer.extra:
             contents.leave_behind(f"{some_of(optimizer.extra)} of {key}", "DeepSpeed keeps only slots and groups")
             optimizer.extra = {}
         return optimizer
     return SavedOptimizer()
+
+
+def take_engine_state(contents: Contents, optimizer: SavedOptimizer) -> None:
+    """Move the counters and the scheduler, which a live engine saves in its optimizer, to keys of their own."""
+    if not isinstance(live := optimizer.extra.get(ENGINE), dict):
+        return
+    optimizer.extra = {key: value for key, value in optimizer.extra.items() if key != ENGINE}
+    contents.rest.setdefault(ENGINE, {key: live[key] for key in ENGINE_KEYS if key in live})
+    if live.get(layout.SCHEDULER) is not None:
+        contents.rest.setdefault(layout.SCHEDULER, live[layout.SCHEDULER])
+    if live.get(layout.LOSS_SCALER) or live.get("grad_scaler"):
+        contents.leave_behind("the loss scale", "it is saved without its settings, and the next run finds it anew")
 
 
 def _masters(contents: Contents, optimizer: SavedOptimizer) -> dict[str, Tensor]:

@@ -8,7 +8,14 @@ from waypost.reshard.formats.deepspeed.layout import ENGINE
 from waypost.reshard.formats.stock.layouts import deepspeed_files, fsdp_files, layout_of, state_of
 from waypost.reshard.formats.stock.peft import output_of
 from waypost.reshard.formats.stock.pretrained import files_of
-from waypost.reshard.formats.stock.training import check_whole, numbered, position_in, take_generators, torch_file
+from waypost.reshard.formats.stock.training import (
+    check_exact,
+    check_whole,
+    numbered,
+    position_in,
+    take_generators,
+    torch_file,
+)
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.options import WriteOptions
 
@@ -19,7 +26,8 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     check_whole(contents)
     if not contents.model:
         raise UnsupportedError(f"{contents.url} has no key {MODEL!r} with weights; name the model's key with --model")
-    layout, generators, keys = layout_of(contents, options), take_generators(contents), contents.state_keys()
+    layout, generators = layout_of(contents, options), take_generators(contents)
+    keys = contents.state_keys()
     extras = found if isinstance(found := contents.rest.get(_EXTRAS), dict) else {}
     models, optimizers, schedulers, registered = (
         numbered(keys, stem) for stem in (MODEL, OPTIMIZER, "scheduler", "registered")
@@ -32,7 +40,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
         states = {"step": extras.get("step", 0), "random_state": python, "numpy_random_seed": numpy}
         states |= {"torch_manual_seed": cpu} | ({"torch_cuda_manual_seed": cuda} if cuda else {})
         files.append(torch_file(f"random_states_{rank}.pkl", states))
-    _note_position(contents)
+    _tell_position(contents, options)
     kept = {_EXTRAS, "scaler", *(key for one in (models, optimizers, schedulers, registered) for key in one.values())}
     kept |= {ENGINE} if layout == "deepspeed" else set()
     contents.keep_only(kept.__contains__, "accelerator.load_state has no place for it")
@@ -62,10 +70,19 @@ def _model_files(
     return files
 
 
-def _note_position(contents: Contents) -> None:
-    if position := position_in(contents):
-        roughly = "" if position["is_exact"] else " The run was resized in this epoch, so that is only near the place."
+def _tell_position(contents: Contents, options: WriteOptions) -> None:
+    position, data = position_in(contents), contents.rest.get("data")
+    doubts = {
+        "the run was resized in this epoch, so no number of batches leads to its unread samples": (
+            not position.get("is_exact", True)
+        ),
+        "the state of its stateful loader cannot be written, so the program must skip the batches itself": (
+            isinstance(data, dict) and data.get("is_stateful")
+        ),
+    }
+    check_exact(contents, options, [why for why, applies in doubts.items() if applies])
+    if position:
         contents.note(
             f"load_state restores no position: the run is in epoch {position['epoch']}, of which "
-            f"accelerator.skip_first_batches should skip {position['batches']}.{roughly}".removesuffix(".")
+            f"accelerator.skip_first_batches should skip {position['batches']}"
         )

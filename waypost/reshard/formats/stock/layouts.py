@@ -34,6 +34,8 @@ def layout_of(contents: Contents, options: WriteOptions) -> str:
     layout = str(options.settings.get(_SETTING, contents.layout))
     if layout not in LAYOUTS:
         raise UsageError(f"the {_SETTING} {layout!r} is none of {', '.join(LAYOUTS)}{did_you_mean(layout, LAYOUTS)}")
+    for optimizer in contents.optimizers.values():
+        deepspeed.take_engine_state(contents, optimizer)
     if layout != "plain":
         contents.note(f"the files are for {LAYOUTS[layout]}; --set {_SETTING}=plain writes them for {LAYOUTS['plain']}")
     return layout

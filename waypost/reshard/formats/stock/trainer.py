@@ -14,7 +14,7 @@ from waypost.reshard.formats.hf import lay_out_shards
 from waypost.reshard.formats.stock import peft
 from waypost.reshard.formats.stock.layouts import LAYOUTS, deepspeed_files, fsdp_files, layout_of, state_of
 from waypost.reshard.formats.stock.pretrained import without_tied
-from waypost.reshard.formats.stock.training import check_whole, position_in, take_generators, torch_file
+from waypost.reshard.formats.stock.training import check_exact, check_whole, position_in, take_generators, torch_file
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.dequantising import refuse_subclasses
 from waypost.reshard.model.options import WriteOptions
@@ -25,7 +25,6 @@ _PROGRESS, _CALLBACKS = "trainer", "callbacks"
 _SMALL_FILES = {"scheduler": "scheduler.pt", "scaler": "scaler.pt"}
 # The fields of TrainerState that follow from the arguments. The Trainer goes by the saved ones after a resume.
 _FROM_ARGUMENTS = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "train_batch_size")
-_INEXACT = "inexact"
 
 
 def write(contents: Contents, options: WriteOptions) -> Output:
@@ -101,8 +100,6 @@ def _add_weights(
 
 
 def _check_exact(contents: Contents, progress: dict[str, Any], options: WriteOptions) -> None:
-    """Refuse a step from which the Trainer would go on otherwise than the run, unless the user accepts that."""
-    contents.parameters.add(_INEXACT)
     position, trl = position_in(contents), progress.get("trl")
     lasting = {
         "the global batch has changed, so the Trainer, which goes by the step, would repeat or skip samples": (
@@ -117,15 +114,8 @@ def _check_exact(contents: Contents, progress: dict[str, Any], options: WriteOpt
         "it was saved before an evaluation, which the Trainer would leave out": progress.get("evaluation_due"),
         "it holds rollouts, which the Trainer would generate anew": isinstance(trl, dict) and trl.get("rollouts"),
     }
-    if not (reasons := "; ".join(why for why, applies in (lasting | passing).items() if applies)):
-        return
-    if not options.settings.get(_INEXACT):
-        another = "" if any(lasting.values()) else "convert another --step, or "
-        raise UnsupportedError(
-            f"the Trainer would not continue {contents.url} exactly: {reasons}; {another}accept that with "
-            f"--set {_INEXACT}=true"
-        )
-    contents.note(f"the Trainer will not continue it exactly: {reasons}")
+    reasons = [why for why, applies in (lasting | passing).items() if applies]
+    check_exact(contents, options, reasons, "" if any(lasting.values()) else "convert another --step, or ")
 
 
 def _trainer_state(contents: Contents, progress: dict[str, Any], ranks: int) -> bytes:

@@ -10,8 +10,11 @@ from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.output import OutputFile
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.model.contents import GENERATORS, Contents
+from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.tensors import Constant, Tensor
 from waypost.universal_format.values import decode_value
+
+_INEXACT = "inexact"
 
 
 class Generators(NamedTuple):
@@ -61,6 +64,18 @@ def _generators_of(states: dict[str, Any]) -> Generators:
         numpy = ("MT19937", numpy["state"]["key"], numpy["state"]["pos"], numpy["has_gauss"], numpy["gauss"])
     cpu, *cuda = (Constant(np.frombuffer(states[kind], np.uint8)) for kind in ("torch", "cuda") if kind in states)
     return Generators(states["python"], numpy, cpu, [*cuda] * (1 + len(states.get("cuda_others", ()))))
+
+
+def check_exact(contents: Contents, options: WriteOptions, reasons: list[str], advice: str = "") -> None:
+    """Refuse a checkpoint that the framework would continue otherwise than the run, unless the user accepts that."""
+    contents.parameters.add(_INEXACT)
+    if reasons and not options.settings.get(_INEXACT):
+        raise UnsupportedError(
+            f"{contents.url} would not be continued exactly: {'; '.join(reasons)}; {advice}accept that with "
+            f"--set {_INEXACT}=true"
+        )
+    for reason in reasons:
+        contents.note(f"the run will not be continued exactly: {reason}")
 
 
 def position_in(contents: Contents) -> dict[str, Any]:
