@@ -23,6 +23,7 @@ ELSEWHERE = {
     "integrations.md": "tests/integrations/test_page.py",
     "trainer.md": "tests/integrations/test_trainer_pages.py",
     "fine-tuning.md": "tests/integrations/test_trainer_pages.py",
+    "moving.md": "tests/integrations/test_pretrained.py",
     "frameworks.md": "tests/frameworks/test_deepspeed.py",
 }
 COVERED = set()

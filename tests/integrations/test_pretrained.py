@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import transformers
 
 import waypost
+from tests.docs.pages import blocks, run_example
 from tests.integrations.tiny_models import gpt2, tokenizer
 from tests.ranks import run_ranks
 from waypost.integrations.files import read_folder, write_folder
@@ -36,6 +38,16 @@ def _save_and_restore(rank, root):
 def test_ranks_may_have_different_files_and_change_in_number(tmp_path, preloaded_frameworks):
     assert run_ranks(2, _save_and_restore, tmp_path / "run") == [0, 0]
     assert _save_and_restore(0, tmp_path / "run") == 1
+
+
+def test_the_manuals_loop_is_exported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = gpt2()
+    names = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "tokenizer": tokenizer()}
+    assert len(blocks("moving.md", "python")) == 1
+    run_example("moving.md", 0, names | {"waypost": waypost})
+    waypost.convert("runs/a", "out", to="hf")
+    assert transformers.pipeline("text-generation", "out")("w3 w4", max_new_tokens=2)[0]["generated_text"]
 
 
 def test_a_plain_module_needs_nothing():

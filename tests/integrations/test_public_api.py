@@ -4,7 +4,9 @@ import pytest
 
 from tests import public_api
 
-each_adapter = pytest.mark.parametrize("adapter", ["accelerate", "dcp", "lightning", "ray_train", "transformers"])
+each_adapter = pytest.mark.parametrize(
+    "adapter", ["accelerate", "dcp", "lightning", "pretrained", "ray_train", "transformers"]
+)
 
 
 @each_adapter
