@@ -4,6 +4,7 @@ Names are imported on first use, so that commands which only move bytes never pa
 """
 
 import logging as _logging
+import sys as _sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -112,6 +113,10 @@ _logging.getLogger("waypost").addFilter(_clean_log_record)
 
 # At import, because a script may start its loader workers before it makes its Checkpointer.
 import_module("waypost.data.shielding")
+
+# At import, because a script calls `to_empty()` before it restores.
+if "torch" in _sys.modules:
+    import_module("waypost.checkpoint.torch_compat.emptied")
 
 # At import, because a script may clear its output folder long before it makes its Checkpointer.
 if _drill := _drill_folder():

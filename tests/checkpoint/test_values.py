@@ -1,10 +1,9 @@
 """Every kind of tensor and value comes back exactly, or is refused at the first save by its path."""
 
-import enum
 import json
 import random
 from argparse import Namespace
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -149,8 +148,7 @@ def holding_itself():
 UNSTORABLE = {
     "object": object,
     "function": lambda: len,
-    "enum": lambda: enum.IntEnum("Mode", "A").A,
-    "namedtuple": lambda: namedtuple("Pair", "a")(1),
+    "subclass": lambda: type("Count", (int,), {})(1),
     "loop": holding_itself,
     "factory": lambda: defaultdict(lambda: 1),
     "tensor-in-set": lambda: {torch.ones(1)},
@@ -191,6 +189,8 @@ def test_what_cannot_be_stored_is_refused_by_its_path(tmp_path, make):
         ("range", [0, 1, 0]),
         ("deque", [-1, []]),
         ("sparse_coo", ["ab", 1]),
+        ("object", ["class", "Popen", []]),
+        ("object", ["dataclass", "Stats", [[1, 2]]]),
         ("tuple", nested(400, lambda value: [value])),
     ],
     ids=lambda value: str(value)[:12],

@@ -24,7 +24,7 @@ from waypost.elastic.worker.controller_client import ControllerClient, flush_out
 from waypost.elastic.worker.step import BatchSchedule, Step, seed_generators
 from waypost.errors import UsageError
 from waypost.recovery import Policy as Recovery
-from waypost.universal_format.values import NotPlain, encode_value
+from waypost.universal_format.values import NotPlain, encode_without_objects
 
 T = TypeVar("T")
 
@@ -209,7 +209,7 @@ class Job:
         if os.getpid() != self._client.pid:
             raise UsageError("job.log() works only in the worker's own process, and not in a loader's")
         try:
-            plain = {name: encode_value(v.item() if hasattr(v, "item") else v) for name, v in fields.items()}
+            plain = {name: encode_without_objects(v.item() if hasattr(v, "item") else v) for name, v in fields.items()}
         except (NotPlain, RuntimeError, ValueError) as error:
             raise UsageError(f"job.log() takes numbers, text and containers of them: {error}") from None
         self._client.send(Note("user", {"name": str(event), "fields": plain}))

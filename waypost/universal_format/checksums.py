@@ -13,7 +13,8 @@ from waypost.universal_format.boxes import Shape
 FORMAT_VERSION = 1
 ZARR_FEATURE = "zarr"
 SHARED_FEATURE = "shared-files"
-KNOWN_FEATURES = frozenset({ZARR_FEATURE, SHARED_FEATURE})
+OBJECTS_FEATURE = "objects"
+KNOWN_FEATURES = frozenset({ZARR_FEATURE, SHARED_FEATURE, OBJECTS_FEATURE})
 MAX_BLOCK_BYTES = 1 << 20
 MAX_RECORD_BYTES = 256 << 20
 

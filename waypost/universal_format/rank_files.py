@@ -93,6 +93,7 @@ class RankIndex(Struct, frozen=True, kw_only=True):
     # Of the manifest's entries that are `partial` or not `everywhere`, those that this rank held.
     held: list[str] = []
     generators: dict[str, Any] = {}
+    features: tuple[str, ...] = ()
 
 
 class HeaderEntry(msgspec.Struct):

@@ -4,17 +4,23 @@ from argparse import Namespace
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from math import isfinite
 from pathlib import PosixPath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from waypost.errors import CorruptError
+from waypost.universal_format import objects
 from waypost.universal_format.manifest import MAX_DEPTH
+from waypost.universal_format.objects import SavedObject
 
 TAG = "$"
+# How a dataclass, named tuple or enum begins in JSON. In a string the quotes would be escaped.
+OBJECT_MARK = b'{"$":"object"'
 
 
 class Child:
@@ -75,7 +81,23 @@ def encode_value(value: Any, depth: int = 0) -> Any:
         return {TAG: "child", "v": None}
     if isinstance(value, np.generic) and value.dtype.kind in "biufc" and value.dtype.char not in "gG":
         return {TAG: "numpy", "v": [value.dtype.name, encode_value(value.item())]}
+    if (found := objects.kind_of(value)) is not None:
+        fields = _fields_of_member(value, depth) if found == objects.ENUM else objects.fields_of(value)
+        return encode_value(SavedObject(found, kind.__name__, fields), depth)
     raise NotPlain(f"it is a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
+
+
+def encode_without_objects(value: Any) -> Any:
+    """For a reader that has no live value to take a dataclass's, named tuple's or enum's class from."""
+    encoded = encode_value(value)
+    if type(encoded) in (list, dict) and has_objects(encoded):
+        raise NotPlain("it is or holds a dataclass, a named tuple or an enum")
+    return encoded
+
+
+def has_objects(encoded: Any) -> bool:
+    """Whether an encoded value is or holds a `SavedObject`."""
+    return OBJECT_MARK in msgspec.json.encode(encoded)
 
 
 def decode_value(encoded: Any, name: str, decoders: Decoders | None = None) -> Any:
@@ -83,6 +105,13 @@ def decode_value(encoded: Any, name: str, decoders: Decoders | None = None) -> A
         return _decode(encoded, decoders or DECODERS, 0)
     except (ValueError, TypeError, KeyError, OverflowError, RuntimeError) as error:
         raise CorruptError(f"the checkpoint is malformed: cannot decode {name[:200]}: {str(error)[:200]}") from None
+
+
+def _fields_of_member(member: Any, depth: int) -> dict[str, Any]:
+    with suppress(NotPlain):
+        if not has_objects(encode_value(member.value, depth + 1)):
+            return {"name": member.name, "value": member.value}
+    return {"name": member.name}
 
 
 def _encode_text(text: str) -> Any:
@@ -146,6 +175,7 @@ ENCODERS: dict[type, tuple[str, Callable[[Any, int], Any]]] = {
     Size: ("size", _encode_items),
     DTypeName: ("dtype", lambda dtype, _: str(dtype).removeprefix("torch.")),
     DeviceName: ("device", lambda device, _: str(device)),
+    SavedObject: ("object", lambda saved, depth: [saved.kind, saved.name, _encode_pairs(saved, depth)]),
     SparseShell: ("sparse_coo", lambda shell, _: [list(shell.shape), shell.coalesced]),
 }
 
@@ -182,6 +212,13 @@ def _decode_sparse(shape: list[int], coalesced: bool) -> SparseShell:
     return SparseShell(tuple(shape), coalesced)
 
 
+def _decode_object(kind: str, name: str, pairs: list[Any]) -> SavedObject:
+    saved = SavedObject(kind, name, pairs)
+    if kind not in objects.KINDS or not all(type(text) is str for text in (name, *saved)):
+        raise ValueError("it is no dataclass, named tuple or enum")
+    return saved
+
+
 def _decode_namespace(space: Any, pairs: list[Any]) -> Any:
     vars(space).update(pairs)
     return space
@@ -215,5 +252,6 @@ DECODERS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "device": (str, DeviceName),
     "numpy": (list, lambda parts: _decode_numpy(*parts)),
     "sparse_coo": (list, lambda parts: _decode_sparse(*parts)),
+    "object": (list, lambda parts: _decode_object(*parts)),
     "child": (type(None), lambda _: Child),
 }

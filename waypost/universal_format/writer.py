@@ -25,6 +25,7 @@ from waypost.universal_format.rank_files import SHARED, RankIndex, StoredFile, i
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Readable, Storage
 from waypost.universal_format.transfer import FilePieces, PieceCopy, ReadTarget, run_copies
+from waypost.universal_format.values import OBJECT_MARK
 
 _MAX_NON_FINITE = 64
 
@@ -197,7 +198,10 @@ def encoded_manifest(reader: ShardedReader) -> EncodedManifest:
 
 
 def seal_within_limit(record: Manifest | RankIndex) -> bytes:
-    if len(data := seal(record)) > MAX_RECORD_BYTES:
+    # A reader that does not know the tag would take the checkpoint for damaged, and resume from an older one.
+    if OBJECT_MARK in (data := seal(record)):
+        data = seal(replace(record, features=(*record.features, checksums.OBJECTS_FEATURE)))
+    if len(data) > MAX_RECORD_BYTES:
         raise StateError(
             f"the state's plain values take {len(data)} bytes as JSON, and the limit is {MAX_RECORD_BYTES}; "
             "keep large ones as tensors or NumPy arrays"

@@ -15,16 +15,19 @@ from time import monotonic
 from typing import Any
 
 import numpy as np
+import torch
 from msgspec import Struct
 
 from waypost.checkpoint.coordination.coordinator import Rounds
 from waypost.checkpoint.coordination.messages import Common
 from waypost.checkpoint.levels.multi_level import MultiLevelStorage
 from waypost.checkpoint.reports import LEVELS, ROOT, RestoreReport, Skipped
+from waypost.checkpoint.restore.classes import IfUnknown
 from waypost.checkpoint.restore.match_result import MatchResult, checked_skip
 from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher, is_entry
 from waypost.checkpoint.restore.optimizer_matching import match_optimizers
 from waypost.checkpoint.restore.reads import Reads
+from waypost.checkpoint.state.buffers import unfilled_buffers
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.checkpoint.state.start import differences, gained_items, options_of, put_back
@@ -96,6 +99,7 @@ class RestoreDriver(ABC):
     matcher: Matcher
     result: MatchResult
     verdict: MatchVerdict
+    _if_unknown = IfUnknown.REFUSE
 
     def __init__(self, rounds: Rounds, request: RestoreRequest, name: str = "", prefetched: bool = False) -> None:
         self._rounds, self._request, self._name, self._prefetched = rounds, request, name, prefetched
@@ -119,10 +123,12 @@ class RestoreDriver(ABC):
     def _match(self, open_reader: Callable[[], CheckpointReader], check: Callable[[], None] | None) -> Any:
         watch, skip = self._rounds.watch, checked_skip(self._request.skip)
         self.result = watch(lambda: self._open(open_reader(), skip))
-        self.matcher = Matcher(self.result, cast=self._request.cast)
+        self.matcher = Matcher(self.result, cast=self._request.cast, if_unknown=self._if_unknown)
         self._match_values()
         match_optimizers(self.matcher, watch)
         self.matcher.place_new_dtensors()
+        self.matcher.classes.check()
+        self.matcher.quantised.finish(watch)
         self._finish_matching()
         if not self.result.faults:
             watch(self.matcher.reads.plan)
@@ -141,6 +147,7 @@ class RestoreDriver(ABC):
     def _apply(self) -> None:
         if self._prefetched:
             self._read()
+        self.matcher.quantised.apply()
         self._build()
 
     def _open(self, reader: CheckpointReader, skip: list[str]) -> MatchResult:
@@ -187,6 +194,8 @@ class StateRestore(RestoreDriver):
         # Top-level keys that may be absent from the checkpoint: training deleted them, or the program has added them.
         self._dropped: list[Any] = []
         self._changed_options: dict[str, tuple[str, str]] = {}
+        # The non-persistent buffers that `to_empty()` has left unfilled, each with its values.
+        self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def _open(self, reader: CheckpointReader, skip: list[str]) -> MatchResult:
         rank, step = self._rounds.rank, self._request.step
@@ -200,6 +209,7 @@ class StateRestore(RestoreDriver):
     def _match_values(self) -> None:
         request, result = self._request, self.result
         self._gained = gained_items(self._state, request.start, result.reader.manifest.lineage.start)
+        self.matcher.classes.see(self._state)
         result.gained = {name_of(path) for path in self._gained}
         for key, live in self._state.items():
             node = result.root.children.get(key)
@@ -209,6 +219,25 @@ class StateRestore(RestoreDriver):
                     self._dropped.append(key)
                     continue
             self._builds[key] = self.matcher.match(node, live, (key,), MatchContext())
+        self._match_buffers()
+
+    def _match_buffers(self) -> None:
+        result, lacking = self.result, []
+        for path, module in self.matcher.modules:
+            for buffer, values in unfilled_buffers(module, path, result.reader.manifest.lineage.buffers):
+                if result.is_skipped(buffer.path):
+                    result.skip(buffer.path, None)
+                elif values is None:
+                    lacking.append(name_of(buffer.path))
+                else:
+                    self._buffers.append((buffer.tensor, values))
+        if not self._request.strict:
+            result.missing += lacking
+        elif lacking:
+            result.faults.append(
+                f"{some_of(lacking)}: left unfilled by to_empty(), and not in the checkpoint since non-persistent; "
+                "compute them before the restore, as the module's constructor does"
+            )
 
     def _summarize(self) -> Common[MatchSummary]:
         result = self.result
@@ -242,6 +271,8 @@ class StateRestore(RestoreDriver):
         return MatchVerdict(unexpected, sorted(left_out), is_whole)
 
     def _build(self) -> None:
+        for buffer, values in self._buffers:
+            self.matcher.refill.tensor(buffer, values.expand(buffer.shape).to(buffer))
         for key, build in self._builds.items():
             if (value := build()) is not self._state[key]:
                 self._state[key] = value
@@ -305,6 +336,7 @@ class ValuesRestore(RestoreDriver):
     def __init__(self, rounds: Rounds, request: RestoreRequest, wanted: _Wanted, faults: Sequence[str] | None) -> None:
         super().__init__(rounds, request)
         self._wanted, self._faults = wanted, faults
+        self._if_unknown = IfUnknown.SIMPLIFY if faults is None else IfUnknown.REFUSE
 
     def _match_values(self) -> None:
         for key, (path, live) in self._wanted.items():

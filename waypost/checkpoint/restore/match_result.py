@@ -10,8 +10,9 @@ from waypost.checkpoint.state.tree import EntryNode, tree_of
 from waypost.checkpoint.state.values import decode_value
 from waypost.checkpoint.state.walk import Scope
 from waypost.errors import UsageError, some_of
-from waypost.universal_format.manifest import Entry, Path, TensorEntry, name_of
+from waypost.universal_format.manifest import Entry, Path, TensorEntry, ValueEntry, name_of
 from waypost.universal_format.reader import CheckpointReader
+from waypost.universal_format.values import has_objects
 
 
 def checked_skip(skip: str | Sequence[str]) -> list[str]:
@@ -79,6 +80,9 @@ class MatchResult:
 
     def value_of(self, entry: Entry) -> Any:
         return decode_value(self.view.values[entry.name], entry.name)
+
+    def has_objects(self, entry: Entry | None) -> bool:
+        return isinstance(entry, ValueEntry) and has_objects(self.view.values[entry.name])
 
     def is_skipped(self, path: Path) -> bool:
         if not self.skip_patterns:

@@ -19,20 +19,24 @@ from torch import nn
 from torch.optim import Optimizer
 
 from waypost.checkpoint.markers import PerRank, RankIndependent, SavedOnly
+from waypost.checkpoint.restore.classes import Classes, IfUnknown, as_saved_object, is_of_class
 from waypost.checkpoint.restore.match_result import MatchResult
 from waypost.checkpoint.restore.precision import MixedPrecision
+from waypost.checkpoint.restore.quantised_matching import QuantisedMatch
 from waypost.checkpoint.restore.reads import Reads
 from waypost.checkpoint.state import flat, statefuls
+from waypost.checkpoint.state.composites import DESCRIPTION_KEY
 from waypost.checkpoint.state.containers import ABSENT, Refiller, holds, is_object, items_of
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer, ShardedOriginals, is_shard
 from waypost.checkpoint.state.tree import EntryNode
 from waypost.checkpoint.state.values import Child, SparseShell
 from waypost.checkpoint.state.walk import MAPPINGS, NUMPY_ORIGIN, SEQUENCES, Scope
-from waypost.checkpoint.torch_compat import fsdp1
+from waypost.checkpoint.torch_compat import fsdp1, quantised
 from waypost.checkpoint.torch_compat.modules import fast_state_dict, has_custom_loading, set_versions, versions_of
-from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor
+from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor, local_of
 from waypost.errors import CorruptError, MismatchError
 from waypost.universal_format.manifest import GROUPS_KEY, Key, Path, TensorEntry, name_of
+from waypost.universal_format.objects import ENUM, SavedObject, has_fields, kind_of
 
 Build = Callable[[], Any]
 
@@ -68,11 +72,13 @@ class PendingOptimizer(NamedTuple):
 class Matcher:
     """Walks a live state and a checkpoint's tree together. Findings go to `result`, and tensor reads to `reads`."""
 
-    def __init__(self, result: MatchResult, *, cast: bool = False) -> None:
+    def __init__(self, result: MatchResult, *, cast: bool = False, if_unknown: IfUnknown = IfUnknown.REFUSE) -> None:
         self.result, self.cast = result, cast
         self.reads, self.placer = Reads(result.reader, result.view), Placer()
         self.precision = MixedPrecision(result)
+        self.classes, self.quantised = Classes(result, if_unknown), QuantisedMatch(result, self.reads, self.placer)
         self.optimizers: list[PendingOptimizer] = []
+        self.modules: list[tuple[Path, nn.Module]] = []
         # By id: each live tensor (held, so that its id is not reused), its scope and all its paths.
         self.tensors: dict[int, tuple[torch.Tensor, Scope, list[Path]]] = {}
         self.refill, self._originals = Refiller(), ShardedOriginals()
@@ -103,6 +109,8 @@ class Matcher:
             return self._keep_live(live, path, context)
         if not isinstance(live, torch.Tensor) and (stateful := statefuls.as_stateful(live)) is not None:
             return self._stateful(node, live, stateful, context)
+        if DESCRIPTION_KEY in node.children and self._wants_tensor(live):
+            return self._composite(node, live, context)
         if node.entry is not None:
             self.result.take(node.entry, context.scope)
         if isinstance(node.entry, TensorEntry):
@@ -134,7 +142,9 @@ class Matcher:
     def fits(self, entry: TensorEntry, local: torch.Tensor, placement: Placement | None) -> bool:
         """Whether the entry can be read into this tensor. If not, that is recorded as a fault."""
         shape, dtype = placement.shape if placement else tuple(local.shape), DTYPE_NAMES[local.dtype]
-        if entry.shape != shape:
+        if quantised.is_composite(local):
+            fault = f"{entry.name} is a plain tensor in the checkpoint and of class {type(local).__name__} here"
+        elif entry.shape != shape:
             fault = f"{entry.name} has shape {list(entry.shape)} in the checkpoint and {list(shape)} here"
         elif entry.dtype == dtype:
             return True
@@ -172,12 +182,19 @@ class Matcher:
         own.update(id(value) for value in state.values() if statefuls.is_parameter(value) and is_shard(value))
         fsdp1.drop_gathered(module)
         self.precision.add_module(module, node.path)
+        self.modules.append((node.path, module))
+        for weight in quantised.take_quantised(module, state, bool(fast_state)):
+            keys = [weight.key, *weight.parts, *(weight.header or ())[:1]]
+            names = dict(zip(keys, statefuls.plain_names(module, keys), strict=True))
+            self.quantised.weight(node, names, weight, context.scope, self.fits)
         builds: dict[str, Build] = {}
         in_place = context._replace(template=False)
         for name, (key, value) in zip(statefuls.plain_names(module, state), state.items(), strict=True):
             child, path = node.children.get(name), (*node.path, name)
             if id(value) in own and not _is_resized(module, key, value, child):
-                if child is not None and not isinstance(child.entry, TensorEntry):
+                if child is not None and not (
+                    isinstance(child.entry, TensorEntry) or DESCRIPTION_KEY in child.children
+                ):
                     self.result.faults.append(f"{name_of(path)} is a tensor here but not in the checkpoint")
                 self.match(child, value, path, in_place)
                 continue
@@ -200,6 +217,8 @@ class Matcher:
     def _stateful(self, node: EntryNode, live: Any, stateful: Any, context: MatchContext) -> Build:
         # The current state shows where tensors belong. Asking a StatefulDataLoader for it would start its workers.
         template = ABSENT if statefuls.is_stateful_loader(stateful) else statefuls.state_of(stateful, node.path)
+        self.classes.see(live)
+        self.classes.see(template)
         if node.entry is not None and not isinstance(node.entry, TensorEntry):
             try:
                 kind, saved_kind = statefuls.scheduler_kind(live), node.entry.origin
@@ -207,6 +226,8 @@ class Matcher:
                     raise MismatchError(f"it is another kind of scheduler: {saved_kind[:80]}, and {kind} here")
                 plain_state = self._without_tensors(node)
                 self._keep_skipped(plain_state, template, node.path, record=False)
+                if any(self.result.has_objects(entry) for entry in node.entries()):
+                    plain_state = self.classes.preview(plain_state, template, node.path)
                 for unknown in statefuls.check_stateful(stateful, template, plain_state, complete=not node.children):
                     name = f"{node.entry.name}/{unknown}"
                     self.result.note("in the checkpoint, but not a setting of this scheduler", name)
@@ -223,10 +244,10 @@ class Matcher:
 
     def _without_tensors(self, node: EntryNode) -> Any:
         """The saved value of `node` with None for every tensor, so that nothing has to be read."""
-        if node.entry is None or isinstance(node.entry, TensorEntry):
+        if node.entry is None or isinstance(node.entry, TensorEntry) or DESCRIPTION_KEY in node.children:
             return None
         shell, children = self.result.value_of(node.entry), node.children
-        if type(shell) in MAPPINGS:
+        if type(shell) in (*MAPPINGS, SavedObject):
             shell.update({key: self._without_tensors(child) for key, child in children.items()})
         elif type(shell) is list:
             return [self._without_tensors(children[at]) if at in children else item for at, item in enumerate(shell)]
@@ -237,7 +258,7 @@ class Matcher:
         saved, live = (vars(it) if type(it) in (Namespace, SimpleNamespace) else it for it in (saved, live))
         if not (self.result.skip_patterns and isinstance(saved, dict)):
             return
-        present = live if isinstance(live, Mapping) else {}
+        present = items_of(live) if isinstance(live, Mapping) or has_fields(live) else {}
         for key in [*saved, *(key for key in present if key not in saved and not holds(present[key], is_entry))]:
             if not self.result.is_skipped((*path, key)):
                 self._keep_skipped(saved.get(key), present.get(key), (*path, key), record)
@@ -248,6 +269,19 @@ class Matcher:
                 saved[key] = present[key]
             else:
                 del saved[key]
+
+    def _wants_tensor(self, live: Any) -> bool:
+        """Whether a saved composite must come back as one, and not as the dict of its parts."""
+        if isinstance(live, Mapping) and DESCRIPTION_KEY in live:
+            return False
+        return isinstance(live, torch.Tensor) or self.classes.if_unknown is IfUnknown.REFUSE
+
+    def _composite(self, node: EntryNode, live: Any, context: MatchContext) -> Build:
+        if isinstance(live, torch.Tensor) and quantised.is_composite(quantised.unwrapped(local_of(live))):
+            self.quantised.composite(node, live, context.scope, self.fits)
+        else:
+            self.quantised.refuse(node, context.scope, "and is not quantised here; do that before the restore")
+        return self._keep_live(live, node.path, context)
 
     def _tensor(self, entry: TensorEntry, live: Any, context: MatchContext) -> Build:
         dense = isinstance(live, torch.Tensor) and live.layout is torch.strided
@@ -261,6 +295,8 @@ class Matcher:
             local, placement = self.placer.locate(live, entry.path, context.scope.own)
             if self.fits(source := self.precision.source_of(entry, local), local, placement):
                 self.reads.into(source, local, placement)
+                if local is not live:
+                    quantised.drop_caches(live)
             return self._keep_live(live, entry.path, context)
         if not dense and holds(live, is_object):
             self.result.faults.append(f"{entry.name} is a tensor in the checkpoint but a {type(live).__name__} here")
@@ -286,6 +322,8 @@ class Matcher:
 
     def _container(self, node: EntryNode, live: Any, context: MatchContext) -> Build:
         shell = {} if node.entry is None else self.result.value_of(node.entry)
+        self.classes.see(live)
+        shell = as_saved_object(shell, live, node.children)
         if type(shell) is SparseShell:
             if holds(live, is_object):
                 self.result.faults.append(f"{name_of(node.path)} is a sparse tensor in the checkpoint but not here")
@@ -293,19 +331,25 @@ class Matcher:
         if self.result.skip_patterns:
             inline = {key: item for key, item in items_of(live).items() if key not in node.children}
             self._keep_skipped(shell, inline if node.children else live, node.path)
+        if type(shell) is SavedObject and shell.kind != ENUM:
+            return self._object(node, shell, live, context)
+        revived: Build = lambda: shell  # noqa: E731
+        if self.result.has_objects(node.entry) or (not node.children and holds(live, kind_of)):
+            self.classes.expect(shell, live, node.path)
+            revived = partial(self.classes.revive, shell, live, node.path)
         mapping, sequence = type(shell) in MAPPINGS, type(shell) in SEQUENCES
         alike = (mapping and isinstance(live, Mapping)) or (sequence and isinstance(live, SEQUENCES))
         if not alike and holds(live, is_object):
             saved_kind, kind = type(shell).__name__, type(live).__name__
             self.result.faults.append(f"{name_of(node.path)} is a {saved_kind} in the checkpoint but a {kind} here")
         if not (mapping or sequence):
-            return lambda: self._assign(live, shell, context)
+            return lambda: self._assign(live, revived(), context)
         present = items_of(live) if alike else {}
         builds = self._children(node, shell, present if alike else None, context)
         as_list = node.entry is None and node.path[1:][-1:] == (GROUPS_KEY,)
 
         def build() -> Any:
-            merged = dict(items_of(shell))
+            merged = dict(items_of(saved := revived()))
             if not context.template:
                 merged = {key: self.refill(present.get(key, ABSENT), item) for key, item in merged.items()}
             merged.update({key: make() for key, make in builds.items()})
@@ -314,11 +358,29 @@ class Matcher:
                 return list(merged.values())
             if type(shell) is tuple:
                 return tuple(merged.values())
-            container = self.refill.replace(ABSENT if context.template else live, shell, merged)
+            container = self.refill.replace(ABSENT if context.template else live, saved, merged)
             # Without its modules' version numbers, torch would convert a state_dict() as if it were an old one.
             if type(container) is OrderedDict:
                 set_versions(container, versions_of(live))
             return container
+
+        return build
+
+    def _object(self, node: EntryNode, shell: SavedObject, live: Any, context: MatchContext) -> Build:
+        """A dataclass or a named tuple."""
+        alike = is_of_class(shell, live)
+        if not alike and holds(live, is_object):
+            what = f"a {shell.name[:80]} in the checkpoint but a {type(live).__name__} here"
+            self.result.faults.append(f"{name_of(node.path)} is {what}")
+        present = items_of(live) if alike else {}
+        builds = self._children(node, shell, present if alike else None, context)
+        classes, path = self.classes, node.path
+        classes.expect(SavedObject(shell.kind, shell.name, shell | dict.fromkeys(builds)), live, path)
+
+        def build() -> Any:
+            fields = {key: classes.revive(item, present.get(key, ABSENT), (*path, key)) for key, item in shell.items()}
+            fields |= {str(key): item for key, make in builds.items() if (item := make()) is not ABSENT}
+            return self._assign(live, classes.make(SavedObject(shell.kind, shell.name, fields), live, path), context)
 
         return build
 

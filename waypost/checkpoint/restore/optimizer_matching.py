@@ -11,19 +11,23 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
+from waypost.checkpoint.restore.classes import IfUnknown
 from waypost.checkpoint.restore.flat_matching import FlatMatch, SavedSlots, follow_weights, match_engine
 from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher, PendingOptimizer
 from waypost.checkpoint.restore.precision import is_of_engine
+from waypost.checkpoint.state.composites import DESCRIPTION_KEY
 from waypost.checkpoint.state.containers import ABSENT, Refiller, items_of
 from waypost.checkpoint.state.flat import ENGINE, PARTITIONS, holds_nothing
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
 from waypost.checkpoint.state.start import KERNEL_OPTIONS
 from waypost.checkpoint.state.statefuls import LOCAL_ORIGIN, LiveGroup, is_customised, write_optimizer
 from waypost.checkpoint.state.tree import EntryNode
-from waypost.checkpoint.torch_compat.tensors import is_dtensor
+from waypost.checkpoint.torch_compat import quantised
+from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor, local_of
 from waypost.errors import some_of
 from waypost.reshard.files.inputs import BY_POSITION
 from waypost.universal_format.manifest import EXTRA_KEY, GROUPS_KEY, MASTER_ORIGIN, Entry, Path, TensorEntry, name_of
+from waypost.universal_format.objects import fields_of, has_fields, instance_of
 from waypost.universal_format.optimizer_groups import GroupRecord
 
 
@@ -123,7 +127,7 @@ class _OptimizerMatch:
 
     def _saved_groups(self, node: EntryNode) -> list[GroupRecord]:
         # Read with a scratch result, since only the groups that match a live group count as used.
-        records = self._watch(partial(_read_value, Matcher(self._result.scratch()), node))
+        records = self._watch(partial(_read_value, Matcher(self._result.scratch(), if_unknown=IfUnknown.KEEP), node))
         try:
             nodes = [node] * len(records) if node.entry else list(node.children.values())
             groups = [GroupRecord.decode(record) for record in records]
@@ -168,7 +172,10 @@ class _OptimizerMatch:
             )
         for key in live.options.keys() - options.keys():
             self._result.note("not in the checkpoint, so it keeps its present value", f"{name}/{key}")
-        return partial(_merged_options, self._matcher.refill, live.options, options)
+        classes, refill = self._matcher.classes, self._matcher.refill
+        classes.see(live.options)
+        classes.expect(options, live.options, (name,))
+        return lambda: _merged_options(refill, live.options, classes.revive(options, live.options, (name,)))
 
     def _restores_a_scheduler(self) -> bool:
         result = self._result
@@ -246,6 +253,8 @@ class _OptimizerMatch:
 
     def _slot(self, node: EntryNode, live: Any, parameter: _Parameter) -> Build:
         matcher, entry, context = self._matcher, node.entry, parameter.context
+        if DESCRIPTION_KEY in node.children and not self._result.is_skipped(node.path):
+            return self._composite_slot(node, parameter)
         if not isinstance(entry, TensorEntry) or entry.origin == "numpy" or self._result.is_skipped(node.path):
             return matcher.match(node, live, node.path, context._replace(device=parameter.local.device))
         self._result.take(entry, context.scope)
@@ -257,17 +266,36 @@ class _OptimizerMatch:
             if not is_dtensor(live) and is_like_parameter and local.shape == parameter.local.shape:
                 held = held or placement
             alike = (held.shape if held else local.shape, local.dtype) == (entry.shape, dtype)
-            if alike and matcher.reads.into_unless_taken(entry, local, held):
+            if alike and not quantised.is_composite(local) and matcher.reads.into_unless_taken(entry, local, held):
                 return lambda: live
         distributed = is_dtensor(parameter.tensor) and entry.origin != LOCAL_ORIGIN
         # Slots that were one tensor, such as a step count shared by all parameters, are one again.
         kind = None if distributed else (dtype, device)
         if is_like_parameter:
             model = parameter.tensor if distributed else parameter.local
-            make = partial(torch.empty_like, model, dtype=dtype, device=None if distributed else device)
+            # For a subclass, only the function that optimizers use gives the class that they would get.
+            like = torch.empty_like if type(local_of(model)) in PLAIN_TYPES else torch.zeros_like
+            make = partial(like, model, dtype=dtype, device=None if distributed else device)
             return matcher.reads.fresh(entry, placement, make, kind)
         whole = matcher.reads.fresh(entry, None, partial(torch.empty, entry.shape, dtype=dtype, device=device), kind)
         return partial(_replicated, whole, parameter.tensor) if distributed and entry.shape else whole
+
+    def _composite_slot(self, node: EntryNode, parameter: _Parameter) -> Build:
+        """A quantised slot is read into one that the optimizer's own code makes, whether or not it has stepped."""
+        match, scope = self._matcher.quantised, parameter.context.scope
+        is_plain = match.description(node)["kind"] == torch.Tensor.__name__
+        with torch.inference_mode(False), torch.no_grad():
+            if (optimizer := quantised.low_bit_optimizer(self._pending.optimizer)) is not None:
+                slot = quantised.new_slot(optimizer, parameter.tensor, node.path[-1], quantised=not is_plain)
+            else:
+                slot = torch.zeros_like(parameter.tensor)
+        if slot is None:
+            match.refuse_layout(node, scope)
+        elif not (is_plain or quantised.is_composite(local_of(slot))):
+            match.refuse(node, scope, "which this optimizer does not keep; use the optimizer of the saved run")
+        else:
+            match.composite(node, slot, scope, self._matcher.fits, parameter.placement)
+        return lambda: slot
 
     def _dtype_and_device(self, entry: TensorEntry, parameter: _Parameter) -> tuple[torch.dtype, torch.device]:
         dtype, device = TORCH_DTYPES[entry.dtype], parameter.local.device
@@ -304,6 +332,8 @@ def _same(first: dict[str, Any], second: dict[str, Any], key: str) -> bool:
 
 
 def _comparable(option: Any) -> Any:
+    if isinstance(option, dict):
+        return {key: _comparable(item) for key, item in option.items()}
     if isinstance(option, list | tuple):
         return [_comparable(item) for item in option]
     return option.tolist() if hasattr(option, "tolist") else option
@@ -323,8 +353,11 @@ def _merged_options(refill: Refiller, live: dict[str, Any], saved: dict[str, Any
 
 
 def _option(refill: Refiller, live: Any, saved: Any) -> Any:
-    if isinstance(live, tuple) and isinstance(saved, tuple) and len(live) == len(saved):
+    if isinstance(live, tuple) and type(saved) is tuple and len(live) == len(saved):
         return tuple(map(partial(_option, refill), live, saved))
+    if has_fields(saved) and type(live) is type(saved):
+        fields = {key: _option(refill, getattr(live, key, None), item) for key, item in fields_of(saved).items()}
+        return refill(live, instance_of(type(saved), fields))
     if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor | int | float):
         # In place, because the program or a captured graph may set the learning rate through this very tensor.
         return refill.tensor(live, torch.as_tensor(saved, dtype=live.dtype).to(live.device, copy=True))

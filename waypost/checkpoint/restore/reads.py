@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.state.placement import TORCH_DTYPES, Placement, memory_of
+from waypost.checkpoint.torch_compat.quantised import unwrapped
 from waypost.checkpoint.torch_compat.tensors import address_of, copyable, local_of, negated_view
 from waypost.runtime.deadlines import raise_if_abandoned
 from waypost.universal_format.boxes import Box, Shape
@@ -232,7 +233,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 def _bind(target: _TensorRead) -> None:
     """Point each destination at its part of the tensor."""
     tensor: Any = target.get()
-    local, dtype = local_of(tensor), TORCH_DTYPES[target.entry.dtype]
+    local, dtype = unwrapped(local_of(tensor)), TORCH_DTYPES[target.entry.dtype]
     placement = target.placement
     if len(target.destinations) == 1 and placement.start is None:
         _bind_box(target.destinations[0], local, dtype)

@@ -32,6 +32,7 @@ from waypost.checkpoint.save.unchanged.stability import Stability, frozen_bytes
 from waypost.checkpoint.state.generators import capture_generators
 from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.checkpoint.state.placement import Placer
+from waypost.checkpoint.state.rehearsal import Rehearsal
 from waypost.checkpoint.state.walk import StateWalk, checked_state
 from waypost.checkpoint.torch_compat.optimizers import around_steps
 from waypost.errors import UnusableStoreError, UsageError, WaypostError, as_waypost_error, reworded
@@ -239,7 +240,10 @@ def _checked_metrics(metrics: Any) -> dict[str, float]:
 
 
 class Preparer:
-    """Before the first save: makes slots, tests the store, and watches for writes. Only rank 0 is given the `root`."""
+    """Before the first save: tries the state and the store, makes slots, and watches for writes.
+
+    Only rank 0 is given the `root`.
+    """
 
     def __init__(
         self,
@@ -254,7 +258,7 @@ class Preparer:
         self._stability = stability
         # The store has taken a write, so the first save need not wait to hear whether it ever will.
         self.store_works = False
-        self.watch = WriteWatch()
+        self.watch, self._rehearsal = WriteWatch(), Rehearsal()
         # The id of the first optimizer that stepped. Each of its steps counts as one iteration of the loop.
         self._main_optimizer: int | None = None
         self._others: WeakValueDictionary[int, torch.optim.Optimizer] = WeakValueDictionary()
@@ -274,7 +278,9 @@ class Preparer:
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._main_optimizer not in (None, id(optimizer)):
-            self._others[id(optimizer)] = optimizer
+            if id(optimizer) not in self._others and self._is_real_step():
+                self._others[id(optimizer)] = optimizer
+                self._rehearsal.after_first_step(self._state(), optimizer)
         elif self._is_real_step():
             if self._main_optimizer is not None:
                 self.watch.after_step()
@@ -285,6 +291,7 @@ class Preparer:
             if will_save and self._prepare_slots(inventory, 0.0) and self._root is not None and "://" in self._root.url:
                 start_daemon("waypost-probe", self._try_store, self._root)
             self.watch.begin(inventory.tensors)
+            self._rehearsal.after_first_step(self._state(), optimizer)
             if self._stability is not None:
                 self._stability.resample_frozen(inventory.tensors)
 

@@ -2,5 +2,6 @@
 
 `walk` names each leaf, and `tree` nests a checkpoint's names again. `statefuls`, `generators`, `containers` and
 `values` know one kind of thing each, `flat` knows DeepSpeed's and FSDP1's optimizers, and `placement` says which boxes
-this rank holds. `inventory`, `start`, `streams` and `scanning` inspect a state.
+this rank holds. `composites` takes quantised tensors apart, and `buffers` knows the non-persistent ones. `inventory`,
+`start`, `streams`, `scanning` and `rehearsal` inspect a state.
 """

@@ -14,6 +14,7 @@ from waypost.checkpoint.state.statefuls import as_stateful, is_parameter
 from waypost.checkpoint.state.values import NotPlain, encode_value
 from waypost.checkpoint.state.walk import MAPPINGS, SEQUENCES
 from waypost.checkpoint.torch_compat.tensors import is_dtensor
+from waypost.universal_format import objects
 from waypost.universal_format.manifest import MAX_DEPTH, Path
 
 # Stands where the live state has nothing, since None is a value.
@@ -25,6 +26,8 @@ SCALARS = frozenset({int, float, str, bool, type(None)})
 def items_of(container: Any) -> Mapping[Any, Any]:
     if isinstance(container, Mapping):
         return container
+    if objects.has_fields(container):
+        return objects.fields_of(container)
     return dict(enumerate(container)) if isinstance(container, SEQUENCES) else {}
 
 
@@ -36,11 +39,11 @@ def is_object(value: Any) -> bool:
     return isinstance(value, PerRank | RankIndependent) or as_stateful(value) is not None
 
 
-def holds(value: Any, wanted: Callable[[Any], bool], depth: int = 0) -> bool:
+def holds(value: Any, wanted: Callable[[Any], object], depth: int = 0) -> bool:
     """Whether `value`, or anything in its nested containers, is `wanted`."""
     if type(value) in SCALARS or depth > MAX_DEPTH:
         return False
-    return wanted(value) or any(holds(item, wanted, depth + 1) for item in items_of(value).values())
+    return bool(wanted(value)) or any(holds(item, wanted, depth + 1) for item in items_of(value).values())
 
 
 class Refiller:
@@ -57,6 +60,8 @@ class Refiller:
             return saved
         if kind is tuple:
             return tuple(self(live[at] if at < len(live) else ABSENT, item) for at, item in enumerate(saved))
+        if objects.has_fields(saved):
+            return self._object(live, saved)
         if kind in (Namespace, SimpleNamespace):
             return live if self(vars(live), vars(saved)) is vars(live) else saved
         if kind in (*MAPPINGS, Counter, list, deque):
@@ -74,6 +79,15 @@ class Refiller:
         if alike:
             return live if id(live) in self._filled and live.tobytes() == saved.tobytes() else saved
         return live if kind in (set, bytearray) and _same(live, saved) else saved
+
+    def _object(self, live: Any, saved: Any) -> Any:
+        """A frozen dataclass is replaced as a tuple is, since it may be a constant that the program uses elsewhere."""
+        present = objects.fields_of(live)
+        fields = {name: self(present.get(name, ABSENT), item) for name, item in objects.fields_of(saved).items()}
+        if objects.is_mutable(live) and self.claim(live):
+            objects.set_fields(live, fields)
+            return live
+        return live if _same([*present.items()], [*fields.items()]) else objects.instance_of(type(live), fields)
 
     def tensor(self, live: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
         """Copy `saved` into `live`, unless that has another shape or was already given other values."""

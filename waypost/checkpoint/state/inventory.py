@@ -11,8 +11,8 @@ from xxhash import xxh3_64_intdigest
 from waypost.checkpoint.state import flat
 from waypost.checkpoint.state.containers import members_of
 from waypost.checkpoint.state.placement import is_shard
-from waypost.checkpoint.torch_compat import deepspeed
-from waypost.checkpoint.torch_compat.tensors import is_dtensor, local_of
+from waypost.checkpoint.torch_compat import deepspeed, quantised
+from waypost.checkpoint.torch_compat.tensors import is_dtensor
 
 
 class TensorInventory:
@@ -49,14 +49,16 @@ class TensorInventory:
 
         def share(tensor: torch.Tensor) -> float:
             is_replica = id(tensor) in self._trained and not (is_dtensor(tensor) or is_shard(tensor))
-            local = getattr(tensor, deepspeed.PARTITION, local_of(tensor))
-            return local.numel() * tensor.itemsize / (replicas if is_replica else 1)
+            parts = quantised.plain_tensors(getattr(tensor, deepspeed.PARTITION, tensor))
+            return sum(part.numel() * part.itemsize for part in parts) / (replicas if is_replica else 1)
 
         fresh = (it for it in self.optimizers if not it.state and id(it) not in self._flat_bytes)
-        groups = (group for optimizer in fresh for group in optimizer.param_groups)
+        groups = ((group, quantised.low_bit_optimizer(it)) for it in fresh for group in it.param_groups)
         to_come = (
-            share(parameter) * (2 if "betas" in group else bool(group.get("momentum")))
-            for group in groups
+            share(parameter)
+            * (2 if "betas" in group else bool(group.get("momentum")))
+            / (1 if low_bit is None else parameter.itemsize)
+            for group, low_bit in groups
             for parameter in group["params"]
             if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
         )

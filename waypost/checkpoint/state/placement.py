@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from waypost.checkpoint.markers import SHARD_ATTRIBUTE, boxes_make_shape
-from waypost.checkpoint.torch_compat import deepspeed, fsdp1, tensors
+from waypost.checkpoint.torch_compat import deepspeed, fsdp1, quantised, tensors
 from waypost.checkpoint.torch_compat.flat_buffers import Span
 from waypost.checkpoint.torch_compat.modules import Unsharded, unsharded_parameters
 from waypost.errors import StateError
@@ -106,11 +106,15 @@ class Placer:
         self._known, self._older = {}, self._known
 
     def locate(self, tensor: torch.Tensor, path: Path, own: bool = False) -> tuple[torch.Tensor, Placement | None]:
-        """The local tensor and its placement. That is None for a whole tensor, and for one that is a rank's `own`."""
+        """The local tensor and its placement. That is None for a whole tensor, and for one that is a rank's `own`.
+
+        The local tensor may be a composite, which `composites` takes apart.
+        """
         if is_ordinary(tensor):
             return tensor, None
         local, placement = tensor, None
-        if type(tensor) in tensors.PLAIN_TYPES or _is_plain_subclass(tensor):
+        if type(tensor) in tensors.PLAIN_TYPES or _is_storable_subclass(tensor):
+            local = quantised.unwrapped(tensor)
             if declared := getattr(tensor, SHARD_ATTRIBUTE, None):
                 placement = declared if type(declared) is Placement else _declared(tensor, declared, path)
             elif is_shard(tensor):
@@ -129,8 +133,8 @@ class Placer:
         local: Any = tensors.local_tensor(tensor)
         spec = tensors.spec_of(tensor)
         if type(local) not in tensors.PLAIN_TYPES:
-            local = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
-            if type(local) not in tensors.PLAIN_TYPES and not _is_plain_subclass(local):
+            local = quantised.unwrapped(local)
+            if type(local) not in tensors.PLAIN_TYPES and not _is_storable_subclass(local):
                 raise _refusal(path, f"a DTensor of {_why_unstorable(local)}")
         known = self._known.get(id(spec)) or self._older.get(id(spec)) or (spec, _placement_of(tensor, path))
         self._known[id(spec)] = known
@@ -153,9 +157,11 @@ class _MemoryWindow(ctypes.c_char * (1 << 56)):  # type: ignore[misc]
     __slots__ = ("owner",)
 
 
-def _is_plain_subclass(tensor: Any) -> bool:
-    """Whether this is a subclass of Parameter that only serves as a label, and so is stored like any parameter."""
+def _is_storable_subclass(tensor: Any) -> bool:
+    """Whether this subclass shows where its values are, or is a Parameter whose class only serves as a label."""
     kind = type(tensor)
+    if quantised.is_composite(tensor) or quantised.is_params_4bit(tensor):
+        return True
     return (
         issubclass(kind, torch.nn.Parameter)
         and kind.__torch_function__ is torch.nn.Parameter.__torch_function__
@@ -227,8 +233,8 @@ def _cuts_of(tensor: Any, path: Path) -> dict[int, list[int]]:
 def _why_unstorable(tensor: torch.Tensor) -> str:
     if torch.nn.parameter.is_lazy(tensor):
         return "a lazy parameter with no shape yet; run one forward pass first"
-    if type(tensor) not in tensors.PLAIN_TYPES:
-        return f"the tensor subclass {type(tensor).__name__}; convert it to a plain tensor or a DTensor"
+    if type(tensor) not in tensors.PLAIN_TYPES and not (tensor.is_nested or _is_storable_subclass(tensor)):
+        return f"the tensor subclass {type(tensor).__name__}, which has no __tensor_flatten__; make it plain"
     if tensor.is_meta:
         return "a meta tensor, which has no memory; materialise it first, for example with to_empty()"
     if tensor.dtype not in DTYPE_NAMES:

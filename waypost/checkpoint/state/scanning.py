@@ -13,6 +13,7 @@ from torch import nn
 from waypost.checkpoint.state.containers import members_of
 from waypost.checkpoint.state.placement import is_ordinary
 from waypost.checkpoint.state.statefuls import plain_names
+from waypost.checkpoint.torch_compat.quantised import quant_states, unwrapped
 from waypost.checkpoint.torch_compat.tensors import local_of
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import name_of
@@ -105,14 +106,16 @@ def _tensors_of(state: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
                 if member.flags.writeable and member.flags.c_contiguous:
                     yield name_of(path), torch.from_numpy(member)
         elif isinstance(member, nn.Module):
+            packed = quant_states(member)
             for key, tensor in (*member.named_parameters(), *member.named_buffers()):
-                yield name_of((*path, *plain_names(member, [key]))), tensor
+                if id(tensor) not in packed:
+                    yield name_of((*path, *plain_names(member, [key]))), tensor
 
 
 def _readable(state: Mapping[Any, Any]) -> Iterator[tuple[str, Shape, torch.Tensor]]:
     """The name and whole shape of each live tensor that can be scanned, and this rank's part of it."""
     for name, tensor in _tensors_of(state):
-        local = local_of(tensor)
+        local = unwrapped(local_of(tensor))
         # FSDP and offloading free a tensor's memory, and an expanded tensor may be far larger than its memory.
         if is_ordinary(local) and can_be_non_finite(local) and 0 < local.nbytes <= local.untyped_storage().size():
             yield name, tuple(tensor.shape), local

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from waypost.universal_format import values
-from waypost.universal_format.values import ENCODERS, Child, NotPlain, SparseShell, encode_value
+from waypost.checkpoint.markers import PerRank, RankIndependent
+from waypost.universal_format import objects, values
+from waypost.universal_format.values import ENCODERS, Child, NotPlain, SparseShell, encode_value, encode_without_objects
 
-__all__ = ["Child", "NotPlain", "SparseShell", "decode_value", "encode_value"]
+__all__ = ["Child", "NotPlain", "SparseShell", "decode_value", "encode_value", "encode_without_objects"]
 
 
 def decode_value(encoded: Any, name: str) -> Any:
@@ -21,6 +22,7 @@ def _decode_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+objects.MARKERS += [PerRank, RankIndependent]
 ENCODERS[torch.Size] = ENCODERS[values.Size]
 ENCODERS[torch.dtype] = ENCODERS[values.DTypeName]
 ENCODERS[torch.device] = ENCODERS[values.DeviceName]

@@ -16,15 +16,17 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from waypost.checkpoint.markers import PerRank, RankIndependent
-from waypost.checkpoint.state import flat, statefuls
+from waypost.checkpoint.state import composites, flat, statefuls
 from waypost.checkpoint.state.placement import Placement, Placer, ShardedOriginals, is_ordinary, is_shard
 from waypost.checkpoint.state.statefuls import OptimizerState, is_parameter
 from waypost.checkpoint.state.values import Child, NotPlain, SparseShell, encode_value
+from waypost.checkpoint.torch_compat import quantised
 from waypost.checkpoint.torch_compat.modules import fast_state_dict
 from waypost.checkpoint.torch_compat.optimizers import is_capturable_by_compile
 from waypost.checkpoint.torch_compat.tensors import address_of, is_dtensor, sparse_parts
 from waypost.errors import StateError, UsageError
 from waypost.reshard.model.contents import MASTER
+from waypost.universal_format import objects
 from waypost.universal_format.layout import Sharing
 from waypost.universal_format.manifest import DTYPES, EXTRA_KEY, GROUPS_KEY, MASTER_ORIGIN, MAX_DEPTH, Path, name_of
 from waypost.universal_format.optimizer_groups import GroupRecord
@@ -61,7 +63,8 @@ class Leaf(Struct, gc=False):
     origin: str | None = None
     alias_of: Path | None = None
     value: Any = None
-    # The tensor as the program holds it. A write to a DTensor changes its version, and not its local tensor's.
+    # The tensor as the program holds it, which for an inner tensor is the quantised one. A write to a DTensor
+    # changes its version, and not its local tensor's.
     live: torch.Tensor | None = None
     # For a DTensor outside modules and optimizers: a parameter that is laid out as it is, or "".
     like: str | None = None
@@ -69,6 +72,8 @@ class Leaf(Struct, gc=False):
     in_module: bool = False
     # Why its optimizer can write to it without running the step hooks that wait for the copy; None if it cannot.
     unfenced: str | None = None
+    # Its bytes are 4-bit codes, whatever its dtype says, and so may look like NaN.
+    packed: bool = False
 
 
 def checked_state(state: Any) -> Any:
@@ -92,6 +97,11 @@ class StateWalk:
         self._modules: dict[Path, nn.Module] = {}
         self._statefuls: set[int] = set()
         self._optimizers: list[tuple[Any, OptimizerState, Path, Scope]] = []
+        # For each composite, a leaf that stands for it and is not stored, and the leaves of its inner tensors.
+        self._composites: list[tuple[Leaf, list[Leaf]]] = []
+        # The 4-bit weights whose scales are stored, by id; and the paths of those that were met outside a module.
+        self._with_scales: set[int] = set()
+        self._loose_4bit: dict[int, Path] = {}
         placer.forget_unused()
         self._children(state, (), Scope())
         # Optimizers come last, because their state is named after the parameters.
@@ -99,6 +109,12 @@ class StateWalk:
             self._optimizer(live, optimizer, path, scope)
         if self._loose_dtensors:
             self._find_like_parameters()
+        for outer, inner in self._composites:
+            for leaf in inner:
+                leaf.stepped, leaf.in_module, leaf.unfenced = outer.stepped, outer.in_module, outer.unfenced
+        for key in self._loose_4bit.keys() - self._with_scales:
+            name = name_of(self._loose_4bit[key])
+            raise StateError(f"{name} is a 4-bit weight without its scales; put its module in the state")
 
     def check_complete(self) -> None:
         """Refuse a state that has some of the weights that are trained and lacks others, which a resume would reset.
@@ -144,7 +160,7 @@ class StateWalk:
             own = scope.own or (not scope.portable and statefuls.is_stateful_loader(value))
             first = len(self.leaves)
             self._statefuls.add(id(value))
-            self._visit(statefuls.state_of(stateful, path), path, replace(scope, own=own))
+            self._visit(self._state_of(stateful, path), path, replace(scope, own=own))
             if (
                 (kind := statefuls.scheduler_kind(value))
                 and first < len(self.leaves)
@@ -159,6 +175,9 @@ class StateWalk:
             except NotPlain as reason:
                 self._container(value, path, scope, str(reason))
 
+    def _state_of(self, stateful: Any, path: Path) -> Any:
+        return statefuls.state_of(stateful, path)
+
     def _value(self, encoded: Any, path: Path, scope: Scope) -> None:
         self.leaves.append(Leaf(path, _OWN if scope.own else _COMPARED, scope, value=encoded))
 
@@ -172,6 +191,8 @@ class StateWalk:
             children = {index: item for index, item in enumerate(value) if not _is_plain(item)}
             items = [Child if index in children else item for index, item in enumerate(value)]
             shell = deque(items, value.maxlen) if kind is deque else kind(items)
+        elif objects.has_fields(value):
+            shell, children = objects.SavedObject(str(objects.kind_of(value)), kind.__name__), objects.fields_of(value)
         else:
             raise _unstorable(path, reason)
         try:
@@ -192,14 +213,19 @@ class StateWalk:
             array = np.array(array, dtype=dtype, order="C")
         self._tensor(torch.from_numpy(array.view(dtype)), path, scope).origin = NUMPY_ORIGIN
 
-    def _loose_tensor(self, tensor: torch.Tensor, path: Path, scope: Scope) -> None:
+    def _loose_tensor(self, tensor: torch.Tensor, path: Path, scope: Scope, in_module: bool = False) -> None:
         if tensor.layout is torch.sparse_coo:
             self._value(encode_value(SparseShell(tuple(tensor.shape), tensor.is_coalesced())), path, scope)
             indices, values = sparse_parts(tensor)
             self._children({"indices": indices, "values": values}, path, scope)
+            self.leaves[-1].in_module = in_module
             return
         leaf = self._tensor(tensor, path, scope)
-        local = leaf.tensor
+        leaf.in_module, local = in_module, leaf.tensor
+        if self._composites and self._composites[-1][0] is leaf:
+            return
+        if local is not tensor and getattr(tensor, "quant_state", None) is not None:
+            self._loose_4bit[id(tensor)] = path
         if is_dtensor(tensor):
             self._loose_dtensors.append(leaf)
         if local is not None and leaf.alias_of is None and local.numel():
@@ -213,8 +239,33 @@ class StateWalk:
         if not is_ordinary(tensor):
             local, placement = self._placer.locate(tensor, path, scope.own)
             replica = replica or placement is not None or _is_split(tensor)
+            if quantised.is_composite(local):
+                sharing = _OWN if scope.own else _EQUAL if replica else _COMPARED
+                return self._composite(Leaf(path, sharing, scope, local, placement, live=tensor))
         sharing = _OWN if scope.own else _EQUAL if replica else _COMPARED
         return self._add(Leaf(path, sharing, scope, local, placement), tensor)
+
+    def _composite(self, outer: Leaf, per_rank: bool = False) -> Leaf:
+        """Add the inner tensors of `outer`, which is returned to take their flags and to give slots their shape."""
+        assert outer.live is not None and outer.tensor is not None
+        path, scope, sharing = outer.path, outer.scope, outer.sharing
+        found = composites.take_apart(self._placer, outer.live, outer.tensor, outer.placement, path, per_rank)
+        if found.is_per_rank:
+            scope, sharing = replace(scope, own=True, portable=False), _OWN
+        self._value({}, path, scope)
+        self._value(encode_value(found.description), (*path, composites.DESCRIPTION_KEY), scope)
+        # What is no box of a sharded tensor is the same on all ranks as a rule, but need not be.
+        unplaced = _COMPARED if outer.placement is not None and sharing is _EQUAL else sharing
+        inner = []
+        for name, (part, placement) in found.parts.items():
+            placement = None if scope.own else placement
+            inner.append(
+                self._add(Leaf((*path, name), _EQUAL if placement else unplaced, scope, part, placement), part)
+            )
+            inner[-1].live = outer.live
+        self._seen.setdefault(id(outer.live), outer)
+        self._composites.append((outer, inner))
+        return outer
 
     def _add(self, leaf: Leaf, live: torch.Tensor) -> Leaf:
         leaf.live = live
@@ -226,16 +277,30 @@ class StateWalk:
 
     def _module(self, module: nn.Module, path: Path, scope: Scope) -> None:
         self._modules[path] = module
-        state = fast_state_dict(module) or statefuls.live_state(module)
+        fast_state = fast_state_dict(module)
+        state = fast_state or statefuls.live_state(module)
+        weights = quantised.take_quantised(module, state, bool(fast_state))
         for_buffers = replace(scope, portable=not scope.own)
         for name, value in zip(statefuls.plain_names(module, state), state.values(), strict=True):
             if is_parameter(value):
                 self._tensor(value, (*path, name), scope, not scope.portable).in_module = True
             elif isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
-                self._loose_tensor(value, (*path, name), for_buffers)
-                self.leaves[-1].in_module = True
+                self._loose_tensor(value, (*path, name), for_buffers, in_module=True)
             else:
                 self._visit(value, (*path, name), scope)
+        for weight in weights:
+            self._scales(module, weight, path, scope)
+
+    def _scales(self, module: nn.Module, weight: quantised.QuantisedWeight, path: Path, scope: Scope) -> None:
+        """Add what a weight of bitsandbytes is decoded with, to be copied and shared as the weight itself is."""
+        self._with_scales.add(id(weight.weight))
+        if weight.header is not None and (owner := self._seen.get(id(weight.weight))) is not None:
+            owner.packed = True
+        parts = weight.parts | dict([weight.header] if weight.header else [])
+        for name, part in zip(statefuls.plain_names(module, parts), parts.values(), strict=True):
+            # A rank that holds only a shard of the weight may have quantised just that.
+            leaf = self._tensor(part, (*path, name), scope, not (scope.portable or _is_split(weight.weight)))
+            leaf.live, leaf.in_module = weight.weight, True
 
     def _optimizer(self, live: Any, optimizer: OptimizerState, path: Path, scope: Scope) -> None:
         parameters = [parameter for group in optimizer.groups for parameter in group.parameters]
@@ -243,6 +308,7 @@ class StateWalk:
         holders = {owner.path[:-1] for owner in owners if owner}
         needs_full_paths = len(holders) > 1 or not holders <= self._modules.keys()
         names, shapes, first = [], {}, len(self.leaves)
+        low_bit = None if optimizer.flat else quantised.low_bit_optimizer(live)
         for position, (parameter, owner) in enumerate(zip(parameters, owners, strict=True)):
             if owner is None:
                 name, where = f"#{position}", (*path, f"#{position}")
@@ -256,7 +322,10 @@ class StateWalk:
             owner.stepped = True
             names.append(name)
             if slots := optimizer.slots.get(id(parameter)):
-                self._slots(slots, where, Scope(scope.own or owner.scope.own, scope.portable, name), parameter, owner)
+                of_slots = Scope(scope.own or owner.scope.own, scope.portable, name)
+                if low_bit is not None and not of_slots.own:
+                    slots = self._mixed_slots(low_bit, slots, where, of_slots, parameter, owner)
+                self._slots(slots, where, of_slots, parameter, owner, low_bit is not None)
         for leaf in self.leaves[first:] if optimizer.flat else ():
             if leaf.path[-1] == MASTER:
                 leaf.origin = MASTER_ORIGIN
@@ -274,7 +343,21 @@ class StateWalk:
         if extra := optimizer.extra | flat.engine_state(live, path, self._statefuls):
             self._visit(extra, (*path, EXTRA_KEY), scope)
 
-    def _slots(self, slots: Mapping[Any, Any], path: Path, scope: Scope, parameter: torch.Tensor, owner: Leaf) -> None:
+    def _mixed_slots(
+        self, optimizer: Any, slots: dict[Any, Any], path: Path, scope: Scope, parameter: torch.Tensor, owner: Leaf
+    ) -> dict[Any, Any]:
+        """If only some ranks may have quantised these slots, add them per rank in one form. Returns the others."""
+        if not composites.needs_own_slots(optimizer, parameter, owner.placement):
+            return slots
+        sharded = {key: slot for key, slot in slots.items() if isinstance(slot, torch.Tensor) and slot.ndim}
+        for key, slot in sharded.items():
+            local = self._placer.locate(slot, where := _child_path(path, key))[0]
+            self._composite(Leaf(where, _OWN, scope, local, owner.placement, stepped=True, live=slot), per_rank=True)
+        return {key: slot for key, slot in slots.items() if key not in sharded}
+
+    def _slots(
+        self, slots: Mapping[Any, Any], path: Path, scope: Scope, parameter: torch.Tensor, owner: Leaf, low_bit: bool
+    ) -> None:
         assert owner.tensor is not None
         shape, distributed = owner.tensor.shape, is_dtensor(parameter)
         for key, slot in slots.items():
@@ -282,8 +365,13 @@ class StateWalk:
             if is_ordinary(slot):
                 leaf = self._add(Leaf(where, _OWN if scope.own else _COMPARED, scope, slot), slot)
             elif isinstance(slot, torch.Tensor) and slot.layout is torch.strided:
-                leaf = self._tensor(slot, where, scope)
+                is_replica = owner.sharing is _EQUAL and slot.shape == parameter.shape and quantised.is_composite(slot)
+                leaf = self._tensor(slot, where, scope, is_replica)
+                if not low_bit and type(leaf.tensor) is not type(owner.tensor) and quantised.is_composite(leaf.tensor):
+                    raise _unmakeable(where, leaf.tensor)
             else:
+                if (found := _object_in(slot)) is not None:
+                    raise _unmakeable(where, found)
                 self._visit(slot, where, scope)
                 continue
             leaf.stepped, is_local = True, leaf.tensor is slot
@@ -316,6 +404,24 @@ def _child_path(path: Path, key: Any) -> Path:
             "must be strings or integers"
         )
     return (*path, key)
+
+
+def _object_in(slot: Any, depth: int = 0) -> Any:
+    """A dataclass, named tuple, enum or composite in a slot that is no tensor, or None."""
+    if type(slot) in (int, float):
+        return None
+    if objects.kind_of(slot) or (isinstance(slot, torch.Tensor) and quantised.is_composite(slot)):
+        return slot
+    items = slot.values() if type(slot) in MAPPINGS else slot if type(slot) in SEQUENCES else ()
+    found = (_object_in(item, depth + 1) for item in (items if depth < MAX_DEPTH else ()))
+    return next((item for item in found if item is not None), None)
+
+
+def _unmakeable(path: Path, value: Any) -> StateError:
+    return StateError(
+        f"{name_of(path)} holds a {type(value).__name__}, which a restore could not make for an optimizer that has "
+        "yet to step; use an optimizer whose state is tensors and plain values"
+    )
 
 
 def _is_plain(value: Any) -> bool:

@@ -45,6 +45,11 @@ def overlaps_with_ddp(zero_redundancy_optimizer: Any) -> bool:
     return bool(zero_redundancy_optimizer._overlap_with_ddp)
 
 
+def is_in_backward() -> bool:
+    """Whether the caller is a hook of a backward pass, as an optimizer's step may be."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def has_scheduler(optimizer: Optimizer) -> bool:
     """Whether an LR scheduler was made for the optimizer. Of torch's own, only ReduceLROnPlateau goes unnoticed."""
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")

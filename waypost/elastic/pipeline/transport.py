@@ -10,7 +10,7 @@ from torch import Tensor
 
 from waypost.checkpoint.device import streams
 from waypost.checkpoint.state.placement import DTYPE_NAMES
-from waypost.checkpoint.state.values import NotPlain, decode_value, encode_value
+from waypost.checkpoint.state.values import NotPlain, decode_value, encode_without_objects
 from waypost.elastic.pipeline.connections import CopierPool, Inbox, MessageHeader, Outbox, PeerMessage, TensorMeta
 from waypost.elastic.protocol.messages import MEETING, RENDEZVOUS, Broken, Form, ToWorker
 from waypost.elastic.worker.controller_client import Abort, ControllerClient
@@ -197,8 +197,8 @@ def _structure_of(part: Any, tensors: list[torch.Tensor]) -> Any:
     if type(part) in (tuple, list):
         return [type(part).__name__, [_structure_of(item, tensors) for item in part]]
     if type(part) is dict:
-        return ["dict", [[encode_value(key), _structure_of(item, tensors)] for key, item in part.items()]]
-    return ["value", encode_value(part)]
+        return ["dict", [[encode_without_objects(key), _structure_of(item, tensors)] for key, item in part.items()]]
+    return ["value", encode_without_objects(part)]
 
 
 def unflatten(structure: Any, tensors: Sequence[torch.Tensor]) -> Any:

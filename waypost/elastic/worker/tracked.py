@@ -23,10 +23,12 @@ from waypost.checkpoint.state.scanning import INFINITE, NON_FINITE, NOTHING, Val
 from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.checkpoint.state.walk import StateWalk
 from waypost.checkpoint.torch_compat import modules
+from waypost.checkpoint.torch_compat.quantised import is_composite, plain_tensors
 from waypost.checkpoint.torch_compat.tensors import address_of, foreach_copy_, is_dtensor, version_of
 from waypost.elastic.worker.serialized_state import bytes_of
 from waypost.errors import StateError
 from waypost.universal_format.manifest import name_of
+from waypost.universal_format.objects import fields_of, has_fields, instance_of, set_fields
 
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 # Larger tensors outside modules, such as an average of the weights, would cost too much to copy at every step.
@@ -91,7 +93,8 @@ class TrackedState:
                 f"{name_of(own[0].path)} belongs to one rank, and a loop's ranks come and go; track only what all share"
             )
         held = {address_of(leaf.tensor) for leaf in leaves if leaf.tensor is not None}
-        if lacking := [p for p in self.stepped if p.requires_grad and p.numel() and address_of(p) not in held]:
+        trained = (parameter for parameter in self.stepped if parameter.requires_grad and parameter.numel())
+        if lacking := [p for p in trained if not held.issuperset(map(address_of, plain_tensors(p)))]:
             raise StateError(
                 f"an optimizer has {len(lacking)} parameter(s) that are not tracked, the first of shape "
                 f"{list(lacking[0].shape)}, so a newcomer would lack them; pass their module to job.track()"
@@ -113,7 +116,7 @@ def digest_of(tracked: TrackedState) -> str:
             tensors += [slot for _, slot in slots if isinstance(slot, torch.Tensor)]
     digest = xxh3_128()
     on_device = []
-    for tensor in _distinct(tensors):
+    for tensor in chain.from_iterable(map(plain_tensors, _distinct(tensors))):
         if tensor.is_cuda:
             on_device.append(tensor.detach().to_dense())
         else:
@@ -138,7 +141,7 @@ class DivergenceCheck:
         found = {}
         for leaf in StateWalk(self._state, Placer()).leaves:
             is_trained = getattr(leaf.live, "requires_grad", False)
-            if (tensor := leaf.tensor) is not None and (leaf.in_module or is_trained):
+            if (tensor := leaf.tensor) is not None and (leaf.in_module or is_trained) and not leaf.packed:
                 with torch.no_grad():
                     holds = scan(tensor) if can_be_non_finite(tensor) else NOTHING
                 # A buffer of zeros and -inf is a mask that the model has filled in, and no accident.
@@ -232,7 +235,9 @@ class StepUndoLog:
         if type(value) in _SCALARS or isinstance(value, nn.Module | torch.optim.Optimizer):
             return
         if isinstance(value, torch.Tensor):
-            if not value.requires_grad and (copy := self._copied(value)) is not value:
+            if is_composite(value):
+                self._keep(plain_tensors(value))
+            elif not value.requires_grad and (copy := self._copied(value)) is not value:
                 self._undo.append(partial(_overwrite, value, copy))
         elif isinstance(value, np.ndarray):
             if value.flags.writeable:
@@ -246,6 +251,9 @@ class StepUndoLog:
             self._keep(value.value)
         elif isinstance(value, Namespace | SimpleNamespace):
             self._keep(vars(value))
+        elif has_fields(value) and not isinstance(value, tuple):
+            self._undo.append(partial(set_fields, value, fields := fields_of(value)))
+            self._keep(tuple(fields.values()))
         elif isinstance(value, dict | list | set | deque | bytearray | tuple):
             if not isinstance(value, tuple):
                 self._undo.append(partial(_refill, value, value.copy()))
@@ -258,12 +266,14 @@ class StepUndoLog:
         if type(value) in _SCALARS:
             return value
         if isinstance(value, torch.Tensor):
-            if value.numel() <= MAX_COPIED_ELEMENTS:
+            if value.numel() <= MAX_COPIED_ELEMENTS and not is_composite(value):
                 return value.detach().clone()
             self._watched.append(value)
             return value
         if type(value) in (list, tuple):
             return type(value)(map(self._copied, value))
+        if has_fields(value):
+            return instance_of(type(value), self._copied(fields_of(value)))
         if isinstance(value, dict):
             other = value.copy()
             for key, item in value.items():
@@ -325,3 +335,5 @@ def _objects_in(value: Any) -> Iterator[Any]:
             yield value
     elif as_stateful(value) is not None:
         yield value
+    elif has_fields(value):
+        yield from _objects_in(fields_of(value))

@@ -21,7 +21,8 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from waypost.checkpoint.engine import checked_skip, load_values, patterns_matching
-from waypost.checkpoint.state.containers import ABSENT
+from waypost.checkpoint.state.composites import DESCRIPTION_KEY
+from waypost.checkpoint.state.containers import ABSENT, holds
 from waypost.checkpoint.state.placement import TORCH_DTYPES
 from waypost.checkpoint.state.tree import EntryNode, tree_of
 from waypost.checkpoint.state.values import decode_value
@@ -30,6 +31,7 @@ from waypost.checkpoint.torch_compat.dcp import flatten_state_dict
 from waypost.errors import UnsupportedError, UsageError, some_of
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
 from waypost.universal_format.manifest import Entry, Manifest, Path, TensorEntry, ValueEntry, name_of
+from waypost.universal_format.objects import SavedObject, kind_of
 from waypost.universal_format.reader import StoredReader
 from waypost.universal_format.run_listing import locate
 from waypost.universal_format.storage import Url, open_storage
@@ -103,13 +105,20 @@ class Reader(WithoutCheckpointId, StorageReader):
         self._rank = 0
 
     def read_metadata(self) -> Metadata:
-        entries = self._checkpoint.entries
         # Describe skipped tensors as bytes, or the planner would compare their shapes.
         described = {
-            key: BytesStorageMetadata() if key in self._skipped else _describe(entries[name_of(path)])
+            key: BytesStorageMetadata() if key in self._skipped else _describe(self._whole(path))
             for key, path in self._paths.items()
         }
         return Metadata(described, planner_data=dict(self._paths))
+
+    def _whole(self, path: Path) -> Entry:
+        """The entry at `path`, or for a quantised tensor one with the shape and dtype that the program sees."""
+        entries, name = self._checkpoint.entries, name_of((*path, DESCRIPTION_KEY))
+        if not isinstance(entries.get(name), ValueEntry):
+            return entries[name_of(path)]
+        saved = decode_value(self._checkpoint.manifest.values[name], name)
+        return TensorEntry(path=path, dtype=saved["dtype"], shape=tuple(saved["shape"]))
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._rank = kwargs["rank"]
@@ -152,7 +161,7 @@ class Reader(WithoutCheckpointId, StorageReader):
                 faults.append(f"{findings[0]}; DCP fills only what is there, so {advice}")
         # The planner has refused what is missing, unless it was told to allow that.
         wanted = {
-            key: (self._paths[key], item if isinstance(item, torch.Tensor) else ABSENT)
+            key: (self._paths[key], item if isinstance(item, torch.Tensor) or holds(item, kind_of) else ABSENT)
             for key, item in items.items()
             if key in self._paths and key not in self._skipped
         }
@@ -187,7 +196,8 @@ def _stored_items(reader: StoredReader) -> dict[str, Path]:
         for node in parent.children.values():
             entry = node.entry
             value = isinstance(entry, ValueEntry) and decode_value(reader.manifest.values[entry.name], entry.name)
-            if entry is None or isinstance(value, dict):
+            is_item = type(value) is SavedObject or DESCRIPTION_KEY in node.children
+            if entry is None or (isinstance(value, dict) and not is_item):
                 yield from items_under(node)
             else:
                 yield node.path

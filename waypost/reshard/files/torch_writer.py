@@ -32,6 +32,7 @@ from waypost.reshard.model.optimizer_states import masters_key, slots_of, state_
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.boxes import strides_of
 from waypost.universal_format.manifest import DTYPES, MASTER_ORIGIN, Key, Path, name_of
+from waypost.universal_format.objects import SavedObject
 from waypost.universal_format.values import DeviceName, DTypeName, Size, SparseShell
 
 # `torch.load(weights_only=True)` has no opcode for a longer integer.
@@ -127,6 +128,9 @@ class _Simplifier:
             parts = (value.get("indices"), value.get("values"), Size(value.shell.shape), value.shell.coalesced)
             layout = PickleCall("torch.serialization._get_layout", ("torch.sparse_coo",))
             return PickleCall("torch._utils._rebuild_sparse_tensor", (layout, parts))
+        if type(value) is SavedObject:
+            self.changed.setdefault(value.name, (name_of(path), type(other := value.plain()).__name__))
+            return self.simplified(other, path)
         if isinstance(value, dict):
             items = {self._key(key, path): self.simplified(item, (*path, key)) for key, item in value.items()}
             return kind(items) if kind in (OrderedDict, Counter) else items
@@ -151,6 +155,9 @@ class _Simplifier:
         return set(value) if type(value) is frozenset else str(value) if isinstance(value, PurePath) else value
 
     def _key(self, key: Any, path: Path) -> Any:
+        if type(key) is SavedObject:
+            self.changed.setdefault(key.name, (name_of(path), type(other := key.plain(as_key=True)).__name__))
+            return self._key(other, path)
         if type(key) is frozenset:
             return tuple(sorted((self._key(part, path) for part in key), key=repr))
         if type(key) in (tuple, range):

@@ -314,6 +314,6 @@ def _checked(leaves: Sequence[Leaf], items: Iterable[StagedBox]) -> dict[int, Ch
         leaf = leaves[item.leaf]
         assert leaf.tensor is not None and leaf.live is not None
         trained = leaf.stepped or (is_parameter(leaf.live) and leaf.live.requires_grad)
-        if can_be_non_finite(leaf.tensor) and (leaf.tensor.ndim or trained or leaf.in_module):
+        if can_be_non_finite(leaf.tensor) and not leaf.packed and (leaf.tensor.ndim or trained or leaf.in_module):
             checked[item.leaf] = CheckedTensor(item.entry, trained)
     return checked

@@ -1,0 +1,127 @@
+"""Non-persistent buffers, which a constructor computes, and a model that is built on the meta device therefore lacks.
+
+They are no entries of a checkpoint. The manifest keeps the small ones that do not change, and a restore uses those only
+for a buffer that was left unfilled. Any other buffer keeps what the program has given it.
+"""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from waypost.checkpoint.state.containers import members_of
+from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, is_ordinary
+from waypost.checkpoint.state.statefuls import plain_names
+from waypost.checkpoint.torch_compat import emptied
+from waypost.checkpoint.torch_compat.modules import buffers_of
+from waypost.universal_format.manifest import Path, SavedBuffer, name_of
+
+_MAX_BYTES = 64 << 10
+_MAX_TOTAL_BYTES = 128 << 10
+# The usual names of tables of positions, which are never all zero on purpose.
+_TABLES = ("inv_freq", "freqs_cis", "freqs", "position_ids")
+
+
+class LiveBuffer(NamedTuple):
+    path: Path
+    owner: nn.Module
+    name: str
+    tensor: torch.Tensor
+
+
+def _buffers_in(module: nn.Module, path: Path) -> Iterator[LiveBuffer]:
+    for key, owner, name, tensor in emptied.non_persistent_buffers(module):
+        if is_ordinary(tensor):
+            yield LiveBuffer((*path, *plain_names(module, [key])), owner, name, tensor)
+
+
+class BufferRecord:
+    """What the manifests of a run say of its non-persistent buffers. Their values are read once."""
+
+    def __init__(self) -> None:
+        self.saved: dict[str, SavedBuffer] = {}
+        # For each of `saved`: its module, its name there, itself, and how often it had been written.
+        self._sources: dict[str, tuple[weakref.ref[nn.Module], str, weakref.ref[torch.Tensor], int]] | None = None
+
+    def update(self, state: Mapping[Any, Any]) -> None:
+        """Call it before each save. A buffer that has changed is a cache or a counter, and is no longer recorded."""
+        if self._sources is None:
+            self._sources = {}
+            self._record(state)
+        for key, (module, name, source, writes) in list(self._sources.items()):
+            owner, tensor = module(), source()
+            is_same = owner is not None and name in buffers_of(owner) and buffers_of(owner)[name] is tensor
+            if not is_same or tensor is None or emptied.writes_to(tensor) != writes:
+                del self._sources[key], self.saved[key]
+
+    def _record(self, state: Mapping[Any, Any]) -> None:
+        assert self._sources is not None
+        modules = ((path, member) for path, member in members_of(state) if isinstance(member, nn.Module))
+        buffers = [buffer for path, module in modules for buffer in _buffers_in(module, path)]
+        room = _MAX_TOTAL_BYTES
+        for path, owner, name, tensor in sorted(buffers, key=lambda buffer: buffer.tensor.nbytes):
+            # Offloading frees a tensor's memory.
+            if not tensor.untyped_storage().nbytes():
+                continue
+            data: bytes | None = b""
+            if not _is_zero(tensor):
+                data = _bytes_of(tensor).cpu().numpy().tobytes() if tensor.nbytes <= min(room, _MAX_BYTES) else None
+                room -= len(data or b"")
+            self.saved[name_of(path)] = SavedBuffer(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), data)
+            self._sources[name_of(path)] = weakref.ref(owner), name, weakref.ref(tensor), emptied.writes_to(tensor)
+
+
+def unfilled_buffers(
+    module: nn.Module, path: Path, record: Mapping[str, SavedBuffer]
+) -> Iterator[tuple[LiveBuffer, torch.Tensor | None]]:
+    """Each buffer that `to_empty()` has left unfilled, with the values that the saved run had in it, if known."""
+    if not (buffers := list(_buffers_in(module, path))):
+        return
+    # Initialising a weight counts as a write. This is the only trace of a `to_empty()` before waypost's import.
+    is_uninitialised = not any(map(emptied.writes_to, module.parameters()))
+    for buffer in buffers:
+        tensor, was_emptied = buffer.tensor, emptied.was_emptied(buffer.owner, buffer.name)
+        if not (was_emptied or is_uninitialised) or not tensor.untyped_storage().nbytes():
+            continue
+        saved = record.get(name_of(buffer.path))
+        saved = saved if saved is not None and saved.shape == tensor.shape else None
+        values = _values_of(saved, tensor)
+        if emptied.is_still_empty(buffer.owner, buffer.name, tensor):
+            yield buffer, values
+        elif buffer.name.endswith(_TABLES) and tensor.numel() > 1:
+            if _is_zero(tensor) or _is_garbage(tensor):
+                yield buffer, values
+        elif saved is not None and saved.data != b"" and is_uninitialised:
+            # Zeros may be meant, as in a cache, so without the saved values it takes more to refuse them.
+            is_blank = _is_zero(tensor) and (values is not None or was_emptied)
+            if is_blank or (values is not None and _is_garbage(tensor) and not _is_garbage(values)):
+                yield buffer, values
+
+
+def _values_of(saved: SavedBuffer | None, like: torch.Tensor) -> torch.Tensor | None:
+    if saved is None or saved.data is None or (dtype := TORCH_DTYPES.get(saved.dtype)) is None:
+        return None
+    if not saved.data:
+        return torch.zeros((), dtype=like.dtype, device="cpu")
+    if len(saved.data) != prod(saved.shape) * dtype.itemsize:
+        return None
+    return torch.frombuffer(bytearray(saved.data), dtype=dtype).view(saved.shape)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
+
+
+def _is_zero(tensor: torch.Tensor) -> bool:
+    return not _bytes_of(tensor).any()
+
+
+def _is_garbage(tensor: torch.Tensor) -> bool:
+    """Whether it holds NaN, or numbers as tiny or as huge as pointers and counts are when read as floats."""
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.itemsize < 2:
+        return False
+    sizes = tensor.detach().abs().float()
+    return bool((sizes.isnan() | (sizes > 1e30) | ((sizes > 0) & (sizes < 1e-30))).any())

@@ -1,0 +1,76 @@
+"""Which non-persistent buffers `to_empty()` has left without values. Importing this patches that method."""
+
+import weakref
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from waypost.checkpoint.torch_compat.modules import buffers_of
+from waypost.checkpoint.torch_compat.tensors import version_of
+
+_SAMPLE_ELEMENTS = 256
+
+
+class _Emptied(NamedTuple):
+    buffer: "weakref.ref[Tensor]"
+    # What its first elements happened to hold. A write through `.data` shows only there.
+    sample: Tensor
+
+
+# By module, and then by the buffer's name.
+_emptied = WeakIdKeyDictionary()
+
+
+def non_persistent_buffers(module: nn.Module, *, recurse: bool = True) -> list[tuple[str, nn.Module, str, Tensor]]:
+    """Each one that has values: its key in `module`, the module that owns it, its name there, and itself."""
+    return [
+        (f"{prefix}.{name}" if prefix else name, owner, name, buffer)
+        for prefix, owner in (module.named_modules() if recurse else [("", module)])
+        for name in sorted(getattr(owner, "_non_persistent_buffers_set", ()))
+        if type(buffer := dict(buffers_of(owner).items()).get(name)) is Tensor
+        and buffer.layout is torch.strided
+        and not (buffer.is_meta or buffer.is_nested or buffer.is_quantized)
+        and buffer.numel()
+    ]
+
+
+def writes_to(tensor: Tensor) -> int:
+    """How often the tensor has been written in place, as far as torch counts."""
+    return 0 if tensor.is_inference() else version_of(tensor)
+
+
+def was_emptied(owner: nn.Module, name: str) -> bool:
+    return name in _emptied.get(owner, ())
+
+
+def is_still_empty(owner: nn.Module, name: str, buffer: Tensor) -> bool:
+    """Whether nothing has filled the buffer since `to_empty()`, although it may have been moved or cast."""
+    if not was_emptied(owner, name) or writes_to(buffer):
+        return False
+    reference, sample = _emptied[owner][name]
+    if reference() is not buffer and (buffer.dtype, buffer.device) == (sample.dtype, sample.device):
+        return False
+    return torch.equal(*(part.cpu().view(torch.uint8) for part in (sample.to(buffer.dtype), _sample_of(buffer))))
+
+
+def _sample_of(buffer: Tensor) -> Tensor:
+    return buffer.detach().reshape(-1)[:_SAMPLE_ELEMENTS].clone()
+
+
+def _patch() -> None:
+    to_empty = nn.Module.to_empty
+
+    @wraps(to_empty)
+    def noting(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        result = to_empty(self, *arguments, **keywords)
+        for _, owner, name, buffer in non_persistent_buffers(self, recurse=keywords.get("recurse", True)):
+            _emptied.setdefault(owner, {})[name] = _Emptied(weakref.ref(buffer), _sample_of(buffer))
+        return result
+
+    nn.Module.to_empty = noting  # type: ignore[method-assign]
+
+
+_patch()
