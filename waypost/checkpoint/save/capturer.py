@@ -311,7 +311,7 @@ class Preparer:
     def _prepare_slots(self, inventory: TensorInventory, delay: float) -> bool:
         replicas = self._cluster.replicas_here
         nbytes = int(inventory.staged_bytes(replicas) * (_SHARE_MARGIN if replicas > 1 else 1))
-        if frozen := frozen_bytes(inventory.tensors):
+        if frozen := frozen_bytes(inventory.expected):
             nbytes -= nbytes * frozen // max(inventory.staged_bytes(1), frozen)
         device = next((tensor.device for tensor in inventory.tensors if tensor.is_cuda), torch.device("cpu"))
         return self._pool.prepare(nbytes, device, self._cluster.ranks_here, delay)

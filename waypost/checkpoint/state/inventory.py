@@ -34,7 +34,7 @@ class TensorInventory:
             self._add_all(getattr(self._wrappers.pop(), "__dict__", {}).values())
         # A wrapper may save just a model's adapter, and counting the frozen base would reserve far too much.
         unfrozen = [one for one in self.tensors[direct:] if one.requires_grad or not isinstance(one, nn.Parameter)]
-        self._expected = self.tensors[:direct] + unfrozen
+        self.expected = self.tensors[:direct] + unfrozen
 
     @property
     def model_digest(self) -> int:
@@ -62,7 +62,7 @@ class TensorInventory:
             for parameter in group["params"]
             if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
         )
-        return int(sum(map(share, self._expected)) + sum(to_come)) + sum(self._flat_bytes.values())
+        return int(sum(map(share, self.expected)) + sum(to_come)) + sum(self._flat_bytes.values())
 
     def _add(self, value: Any) -> None:
         for _, member in members_of(value, seen=self._seen):
