@@ -9,7 +9,7 @@ from pathlib import Path
 
 from scripts.benchmarks.measure import CORES
 
-PARTS = ("training", "durable", "restoring", "memory", "snapshots", "levels", "s3")
+PARTS = ("training", "durable", "restoring", "memory", "snapshots", "levels", "s3", "unchanged")
 WORKLOADS = ("gpt2", "small")
 
 

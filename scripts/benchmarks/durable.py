@@ -50,6 +50,7 @@ def measure(name: str, folder: Path, repeats: int) -> dict[str, float]:
     for _ in range(repeats + 1):
         for label, method in methods.items():
             (folder / "other").mkdir(parents=True)
+            workload.change()
             os.sync()
             with suppress(*[OSError] * (label == "direct")):  # not every file system has direct writes
                 times[label].append(timed(method))

@@ -21,6 +21,10 @@ class Workload:
         output = self.model(self._inputs)
         getattr(output, "logits", output).square().mean().backward()
 
+    def change(self) -> None:
+        """Change every tensor without a step's cost. waypost would not write an unchanged one again."""
+        torch._foreach_add_(list(self.tensors().values()), 1e-6)
+
     def tensors(self) -> dict[str, torch.Tensor]:
         """Every tensor once, flat and detached: the cheapest form in which a peer can be given the state."""
         tensors = {}

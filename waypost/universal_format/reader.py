@@ -4,10 +4,10 @@ import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from waypost.errors import CorruptError, NotFoundError, UsageError
+from waypost.errors import CorruptError, NotFoundError, UsageError, reworded
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format import checksums
 from waypost.universal_format.boxes import Box, Shape, cover_fault
@@ -117,6 +117,10 @@ class ShardedReader(StoredReader):
                 raise CorruptError(f"{self.describe(MANIFEST_FILE)} is malformed: {name[:200]!r} has no tiling")
         self._ranks: dict[int, _RankFiles] = {}
         self._tilings: dict[tuple[int | None, Shape], Tiling] = {}
+        # The shared files that are missing or cut short, by path.
+        self._unreadable: dict[str, CorruptError] = {}
+        # The damage to shared files that a restore has got round, since the live state had those tensors.
+        self.passed_over: set[str] = set()
         # Overlaps are cached between plans, since a conversion plans each tensor apart and most are cut alike.
         self._cached_overlaps: dict[object, list[Overlap]] = {}
 
@@ -133,7 +137,7 @@ class ShardedReader(StoredReader):
     def _rank_files(self, rank: int) -> _RankFiles:
         if rank not in self._ranks:
             index = self.read_index(rank)
-            files = [self.pieces_of(rank, file) for file in index.files]
+            files = [self._pieces_if_needed(rank, file) for file in index.files]
             listed = [(f, at, f.file.pieces[at]) for f in files for at in f.numbers]
             pieces = {(piece.name, piece.offset, f.file.own): (f, at) for f, at, piece in listed}
             if len(pieces) != len(listed):
@@ -168,7 +172,30 @@ class ShardedReader(StoredReader):
                 found.append((entry, overlap, target))
         holders = {overlap.holder for _, overlap, _ in found} - self._ranks.keys()
         in_parallel((partial(self._rank_files, rank) for rank in sorted(holders)), self.storage.read_threads)
-        return [PieceCopy(self._piece(entry, overlap), overlap.part, target) for entry, overlap, target in found]
+        copies = [PieceCopy(self._piece(entry, overlap), overlap.part, target) for entry, overlap, target in found]
+        if not self._unreadable:
+            return copies
+        for copy in copies:
+            if (error := self._unreadable.get(copy.piece.path)) is not None:
+                if not copy.is_needless():
+                    raise reworded(error, str(error))
+                self.passed_over.add(str(error))
+        return [copy for copy in copies if copy.piece.path not in self._unreadable]
+
+    def _transfer(self, copies: Sequence[PieceCopy], threads: int | None) -> Transferred:
+        """Damage to a shared file would cost every checkpoint. But the program has often loaded that base itself."""
+        if not self.manifest.shared:
+            return super()._transfer(copies, threads)
+        is_shared = cache(lambda path: origin_of(posixpath.basename(path)) is not None)
+        shared = [copy for copy in copies if copy.destination.present and is_shared(copy.piece.path)]
+        others = [copy for copy in copies if not (copy.destination.present and is_shared(copy.piece.path))]
+        try:
+            first = super()._transfer([copy.verified_first() for copy in shared], threads)
+        except CorruptError as error:
+            first = super()._transfer([copy for copy in shared if not copy.is_needless()], threads)
+            self.passed_over.add(str(error))
+        rest = super()._transfer(others, threads)
+        return Transferred(first.bytes_read + rest.bytes_read, first.excess_bytes + rest.excess_bytes)
 
     def _overlaps(self, entry: TensorEntry, wanted: Box, rank: int) -> list[Overlap]:
         entry.check_box(wanted)
@@ -204,6 +231,16 @@ class ShardedReader(StoredReader):
                 "whole, or run `waypost detach` on a checkpoint before you copy its folder"
             ) from None
         return pieces
+
+    def _pieces_if_needed(self, rank: int, file: StoredFile) -> FilePieces:
+        """Like `pieces_of`, but a shared file of the wrong size is an error only for a plan that needs it."""
+        try:
+            return self.pieces_of(rank, file)
+        except CorruptError as error:
+            if origin_of(file.name) is None:
+                raise
+            self._unreadable[path := self.path_of(file)] = error
+            return FilePieces(file, path, self.describe(index_file(rank)))
 
     def path_of(self, file: StoredFile) -> str:
         # A source that reads from all levels knows by itself where each file is.

@@ -18,7 +18,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from waypost.errors import CorruptError, UsageError
-from waypost.runtime.deadlines import in_parallel, raise_if_abandoned
+from waypost.runtime.deadlines import blocking_call, in_parallel, raise_if_abandoned
 from waypost.universal_format.boxes import Box, span_in, strides_of
 from waypost.universal_format.checksums import block_checksums, checksum_of
 from waypost.universal_format.manifest import DTYPES
@@ -97,6 +97,8 @@ class ReadTarget(Struct):
     into: memoryview | Sink | None = None
     # Allocates the memory that its sink is fastest from, such as pinned memory for a device.
     scratch: Callable[[int], memoryview] | None = None
+    # For a live tensor: gives the bytes that a box of it has at present.
+    present: Callable[[Box], memoryview] | None = None
 
 
 class PieceCopy(Struct, frozen=True):
@@ -108,6 +110,22 @@ class PieceCopy(Struct, frozen=True):
     def nbytes(self) -> int:
         piece = self.piece
         return piece.nbytes if self.part == piece.box else self.part.volume * (piece.nbytes // piece.box.volume)
+
+    def is_needless(self) -> bool:
+        """Whether the destination already has the whole piece, by the same checksums that a read would be held to."""
+        piece, present = self.piece, self.destination.present
+        if present is None or self.part != piece.box:
+            return False
+        with blocking_call(f"comparing {piece.name} with the state"):
+            return block_checksums(present(piece.box), piece.block_bytes) == piece.checksums
+
+    def verified_first(self) -> "PieceCopy":
+        """The same copy by way of scratch memory, so that a damaged block never reaches the destination."""
+        box, into = self.destination.box, self.destination.into
+        if not isinstance(into, memoryview):
+            return self
+        elements = np.frombuffer(into, _RAW_DTYPES[self.piece.nbytes // self.piece.box.volume]).reshape(box.shape)
+        return PieceCopy(self.piece, self.part, ReadTarget(box, partial(_assign, elements, box)))
 
 
 class Transferred(NamedTuple):
