@@ -124,8 +124,9 @@ class PieceCopy(Struct, frozen=True):
         box, into = self.destination.box, self.destination.into
         if not isinstance(into, memoryview):
             return self
-        elements = np.frombuffer(into, _RAW_DTYPES[self.piece.nbytes // self.piece.box.volume]).reshape(box.shape)
-        return PieceCopy(self.piece, self.part, ReadTarget(box, partial(_assign, elements, box)))
+        dtype = _RAW_DTYPES[self.piece.nbytes // self.piece.box.volume]
+        sink = partial(_assign, np.frombuffer(into, dtype).reshape(box.shape), box)
+        return PieceCopy(self.piece, self.part, ReadTarget(box, sink))
 
 
 class Transferred(NamedTuple):
