@@ -1,9 +1,15 @@
 """What the tests of a change of size share. A run is a series of lives, and a life a list of `Step`s on each rank."""
 
+import json
 from itertools import pairwise
 from typing import NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
+
+from tests.elastic.jobs import RunningJob
+from tests.elastic.training import wait_until
+from tests.ranks import run_ranks
+from waypost.elastic.protocol.messages import AskScale
 
 SAMPLES = 50
 
@@ -55,3 +61,39 @@ def assert_falls_to_the_end(steps, slack=1.01):
     rates = [step.rate / steps[0].rate for step in steps]
     assert 0 < rates[-1] < slack * (rates[-2] - rates[-1]), rates
     assert all(-0.05 < before - after < 0.2 for before, after in pairwise(rates)), rates
+
+
+def _lives(rank, train, runs):
+    return {name: train(**options) for name, options in runs.items()}
+
+
+def on(ranks, train, runs):
+    """Call `train(**options)` for each of `runs` in turn, on one set of ranks, and give its joined steps by name."""
+    found = run_ranks(ranks if ranks > 1 else 0, _lives, train, runs, timeout=280)
+    return {name: joined([each[name] for each in found]) for name in runs}
+
+
+def through_a_resize(train, folder, before, after, **options):
+    """The steps of an elastic job that goes from `before` workers to `after` at its third step."""
+
+    def program(job):
+        def note(step):
+            with open(folder / f"steps-{job.world_size}-{job.rank}", "a") as file:
+                print(json.dumps(step), file=file)
+            if job.world_size == before and len(lines(before, job.rank)) == 3:
+                job.log("waiting")
+                wait_until((folder / "go").exists)
+
+        train(job.checkpoint, note=note, **options)
+
+    def lines(ranks, rank):
+        return (folder / f"steps-{ranks}-{rank}").read_text().splitlines()
+
+    with RunningJob(program, folder, mode="restart", checkpoint=folder / "root", workers=(1, 2)) as job:
+        job.wait_for("user")
+        job.ask(AskScale(after))
+        job.wait_for("scaled")
+        (folder / "go").touch()
+        job.result()
+    lives = ([[Step(*json.loads(it)) for it in lines(size, rank)] for rank in range(size)] for size in (before, after))
+    return [step for life in lives for step in joined(life)]

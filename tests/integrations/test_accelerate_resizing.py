@@ -21,8 +21,8 @@ from tests.integrations.resizing import (
     assert_each_sample_once,
     assert_falls_to_the_end,
     joined,
+    on,
 )
-from tests.ranks import run_ranks
 from waypost.integrations.accelerate import Checkpointer
 
 pytestmark = pytest.mark.usefixtures("preloaded_frameworks")
@@ -114,37 +114,26 @@ def train(root, kind, size, accumulation, stop=None, schedule=0):
     return steps
 
 
-def lives(rank, runs):
-    return {name: train(*arguments) for name, arguments in runs.items()}
-
-
-def on(ranks, runs):
-    found = run_ranks(ranks if ranks > 1 else 0, lives, runs)
-    return {name: joined([each[name] for each in found]) for name in runs}
+def runs(folder, cases, size, accumulation, stop, name=None):
+    # The program's own batches keep their size, and waypost's loader ends no step at the end of an epoch.
+    fixed = {"batches": (2, size * accumulation // 2), "waypost": (size * accumulation, 1)}
+    found = {}
+    for kind, schedule in cases:
+        options = dict(zip(("size", "accumulation"), fixed.get(kind, (size, accumulation)), strict=True))
+        options |= {"root": folder and folder / f"{kind} {schedule}", "kind": kind, "schedule": schedule, "stop": stop}
+        found[(kind, schedule, name) if name else (kind, schedule)] = options
+    return found
 
 
 def test_the_same_global_batch_goes_on_with_the_same_samples_and_rates(tmp_path):
-    cases = [(kind, 0) for kind in (*LOADERS, "waypost")] + [("seedable", number) for number in range(1, 6)]
-
-    def runs(size, accumulation, stop):
-        # The program's own batches keep their size, and waypost's loader ends no step at the end of an epoch.
-        fixed = {"batches": (2, size * accumulation // 2), "waypost": (size * accumulation, 1)}
-        return {
-            (kind, schedule): (
-                tmp_path / f"{kind}{schedule}",
-                kind,
-                *fixed.get(kind, (size, accumulation)),
-                stop,
-                schedule,
-            )
-            for kind, schedule in cases
-        }
-
-    first = runs(2, 2, 2)
-    first = on(2, first | {(*case, "stock"): (None, *run[1:4], None, run[5]) for case, run in first.items()})
-    later = [on(1, runs(4, 2, 4)), on(2, runs(4, 1, 5) | {(*case, 2): run for case, run in runs(4, 1, None).items()})]
+    # Each schedule is tried with a few of the loaders.
+    cases = [(kind, number % len(SCHEDULES)) for number, kind in enumerate([*LOADERS, "waypost"])]
+    first = on(2, train, runs(tmp_path, cases, 2, 2, 2) | runs(None, cases, 2, 2, None, "stock"))
+    second = {case: train(**options) for case, options in runs(tmp_path, cases, 4, 2, 4).items()}
+    # The second of these resumes at an unchanged size, in an epoch that began at another.
+    later = on(2, train, runs(tmp_path, cases, 4, 1, 5) | runs(tmp_path, cases, 4, 1, None, "last"))
     for case in cases:
-        stock, ours = first[*case, "stock"], first[case] + later[0][case] + later[1][case] + later[1][*case, 2]
+        stock, ours = first[*case, "stock"], first[case] + joined([second[case]]) + later[case] + later[*case, "last"]
         assert_each_sample_once(ours, dropped=2 if case[0] == "drop_last" else 0)
         # Workers cut a stream into other batches, and so may take another number of them.
         if case[0] != "stream with workers":
@@ -156,22 +145,9 @@ def test_the_same_global_batch_goes_on_with_the_same_samples_and_rates(tmp_path)
 
 def test_another_global_batch_goes_on_from_the_same_place(tmp_path):
     kinds = ["shuffled", "generator", "drop_last", "dispatched", "split", "stream", "sharded stream", "weighted"]
-    cases = [(kind, 0) for kind in (*kinds, "waypost")] + [("seedable", 1), ("seedable", 2)]
-
-    def runs(size, accumulation, stop):
-        return {
-            (kind, schedule): (
-                tmp_path / f"{kind}{schedule}",
-                kind,
-                size,
-                1 if kind == "waypost" else accumulation,
-                stop,
-                schedule,
-            )
-            for kind, schedule in cases
-        }
-
-    found = [on(1, runs(7, 1, 2)), on(3, runs(1, 2, 4)), on(2, runs(2, 1, None))]
+    cases = [(kind, number % 3) for number, kind in enumerate([*kinds, "waypost"])]
+    sizes = [(1, 7, 1, 2), (3, 1, 2, 4), (2, 2, 1, None)]
+    found = [on(ranks, train, runs(tmp_path, cases, *size)) for ranks, *size in sizes]
     for case in cases:
         ours = [step for life in found for step in life[case]]
         assert_each_sample_once(ours, dropped=3 if case[0] == "drop_last" else 0)

@@ -15,9 +15,7 @@ from tests.integrations.lightning_fits import (
     Strike,
     crash,
     fit,
-    restarted,
 )
-from tests.ranks import start_ranks
 from waypost.integrations.lightning import WaypostCheckpoint
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("preloaded_frameworks")]
@@ -32,7 +30,7 @@ def test_what_would_resume_wrongly_is_refused(tmp_path):
     root = tmp_path / "run"
     fit(WaypostCheckpoint(root), max_steps=2)
     for options, error, message in [
-        ({"loader": DataLoader(DATASET, 4)}, waypost.MismatchError, "epoch of 6 batches, which now has 12"),
+        ({"limit_train_batches": 4}, waypost.MismatchError, "epoch of 6 batches, which now has 4"),
         ({"loader": "waypost"}, waypost.MismatchError, "without a state_dict"),
         ({"loader": "generator"}, waypost.MismatchError, "0 generator"),
         ({"loader": [DataLoader(DATASET)] * 2}, waypost.UsageError, "several train loaders"),
@@ -43,8 +41,6 @@ def test_what_would_resume_wrongly_is_refused(tmp_path):
     ]:
         with pytest.raises(error, match=message):
             fit(WaypostCheckpoint(root, resume=True), **options)
-    with start_ranks(2, restarted, root, {"ranks": 2}) as running:
-        assert all("that of 1 rank(s)" in str(outcome.exception) for outcome in running.outcomes(200))
     assert waypost.open(root).step == 2
     for options in ({"every_n_steps": 0}, {"save_top_k": 1}, {"local": True}, {"resume": "last"}, {"skip": "trainer"}):
         with pytest.raises(waypost.UsageError, match=next(iter(options))):

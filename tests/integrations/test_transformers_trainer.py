@@ -213,8 +213,6 @@ def test_a_killed_sharded_run_ends_as_one_never_stopped(tmp_path, layout):
 
 
 def resume_alone(rank, folder):
-    with pytest.raises(waypost.MismatchError, match="ignore_data_skip=True"):
-        train(folder)
     with pytest.raises(waypost.MismatchError, match="the training data was 18 samples"):
         train(folder, ignore_data_skip=True, data=Still)
     # A script may scale the rate with the ranks. The second life on these ranks must not be refused either.
@@ -284,8 +282,10 @@ def test_what_would_not_resume_is_refused(tmp_path):
     with pytest.raises(waypost.NotFoundError, match="has no checkpoint"):
         build(tmp_path).train(resume_from_checkpoint=True)
     train(tmp_path, stop=2)
-    with pytest.raises(waypost.MismatchError, match=r"batch size was 2 and is now 3.*Nothing was changed"):
-        train(tmp_path, per_device_train_batch_size=3, resume=True)
+    with pytest.raises(
+        waypost.MismatchError, match=r"samples was 18 and is now 9.*ignore_data_skip.*Nothing was changed"
+    ):
+        train(tmp_path, data=lambda: torch.utils.data.Subset(Still(), range(9)), resume=True)
 
 
 OTHER_RUNS = [

@@ -79,6 +79,8 @@ class Launcher(Observer):
         self.disbanded = threading.Event()
         # Whether tensors may hold garbage from then on, as they do after an abort of NCCL.
         self.aborts_with_garbage = False
+        # The world sizes at which the program may be called.
+        self.world_sizes: tuple[int, ...] = ()
 
 
 @dataclass

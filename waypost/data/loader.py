@@ -231,9 +231,14 @@ def torch_loader_of(loader: DataLoader) -> torch.utils.data.DataLoader[Any]:
     return loader._loader
 
 
-def is_at_epoch_end(loader: DataLoader) -> bool:
-    """Whether the epoch's last batch has been handed out. The epoch only advances when its iterator ends."""
-    return not loader._order.size_at(loader.position)
+def global_batch_of(loader: DataLoader) -> int:
+    return loader._order.global_batch
+
+
+def batches_left(loader: DataLoader) -> int:
+    """How many batches of the epoch are still to be handed out. The epoch only advances when its iterator ends."""
+    full, rest = divmod(loader._order.samples - loader.position, loader._order.global_batch)
+    return full + (rest > 0 and not loader._order.drop_last)
 
 
 @dataclasses.dataclass(frozen=True)

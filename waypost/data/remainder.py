@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+from waypost.checkpoint.device import streams
 from waypost.checkpoint.state.generators import GeneratorState, generators_kept
 from waypost.checkpoint.torch_compat.loaders import drop_iterator, pinned
 from waypost.data.layout import PROMPTS, STEPS, STREAM, Dealer, Layout, obstacle
@@ -61,6 +62,8 @@ class Remainder:
     batches: int
     items: int = 0
     is_over: bool = False
+    # Entries that were read of the next group of repeated items.
+    head: int = 0
 
     @classmethod
     def of(cls, saved: dict[str, Any]) -> "Remainder":
@@ -73,24 +76,27 @@ class Remainder:
     ) -> "Remainder":
         """The rest of an epoch of which `batches` were read under `origin`. Raises `MismatchError` if there is none."""
         is_over = origin.batches is not None and batches >= origin.batches
-        return cls(origin, now, made, read, drew_seed, batches, 0, is_over)._checked(origin, batches)
+        return cls(origin, now, made, read, drew_seed, batches, 0, is_over)._checked(origin, batches * origin.per_batch)
 
     def resized(self, now: Layout, done: int) -> "Remainder":
         """The rest under `now`, after `done` more batches under `layout`."""
-        items = self.items + done * self.layout.per_batch // self.layout.repeats
+        entries = self.head + done * self.layout.per_batch
+        items = self.items + _items_in(entries, self.layout)
         is_over = self.is_over or (self._entries is not None and self._entries <= done * self.layout.per_batch)
-        return replace(self, layout=now, items=items, is_over=is_over)._checked(self.layout, done)
+        return replace(self, layout=now, items=items, is_over=is_over)._checked(self.layout, entries)
 
-    def _checked(self, saved: Layout, batches: int) -> "Remainder":
-        why = obstacle(self.origin, self.layout)
-        if batches * saved.per_batch % (saved.repeats * saved.group):
-            why = "it was saved between two uses of the same generated samples"
-        if why is not None and not self.is_over:
+    def _checked(self, saved: Layout, entries: int) -> "Remainder":
+        """Refuse what cannot be dealt out, and carry over the part of a group that is among the `entries` read."""
+        now = self.layout
+        if not self.is_over and (why := obstacle(self.origin, now)) is not None:
             raise MismatchError(
                 f"the run is amid an epoch on {saved.describe()}, and cannot finish it on {self.layout.describe()}: "
                 f"{why}. Go on at the saved size until the epoch ends"
             )
-        return self
+        head = entries % (saved.repeats * saved.group) * now.repeats // saved.repeats
+        # A group that cannot go on from the same step is begun again.
+        goes_on = saved.group == now.group and head % (now.per_batch * now.accumulation) == 0
+        return replace(self, head=head if goes_on else 0)
 
     def state(self) -> dict[str, Any]:
         return vars(self) | {"origin": self.origin._asdict(), "layout": self.layout._asdict()}
@@ -99,19 +105,19 @@ class Remainder:
         """Whether the rest is what the loader gives by itself at today's size, after `batches` batches."""
         origin, now = self.origin, self.layout
         is_same_order = (origin.samplers, origin.options) == (now.samplers, now.options)
-        return is_same_order and self._read * now.repeats == batches * now.per_batch
+        return is_same_order and self._read * now.repeats + self.head == batches * now.per_batch
 
     @property
     def _read(self) -> int:
         """How many items of the order have been read."""
-        return self.batches * self.origin.per_batch // self.origin.repeats + self.items
+        return _items_in(self.batches * self.origin.per_batch, self.origin) + self.items
 
     @property
     def _entries(self) -> int | None:
         if self.origin.length is None:
             return None
         left = max(self.origin.length - self._read, 0)
-        return (left - left % self.layout.group) * self.layout.repeats
+        return max((left - left % self.layout.group) * self.layout.repeats - self.head, 0)
 
     def count(self, dealer: Dealer) -> int | None:
         """How many batches this rank has in the rest. None if only reading a stream can tell."""
@@ -130,7 +136,7 @@ class Remainder:
         """
         if self.is_over:
             return iter(())
-        skipped = done * self.layout.per_batch
+        skipped = self.head + done * self.layout.per_batch
         if self.layout.kind == STREAM:
             return self._load_stream(dealer, skipped, epoch, set_epoch)
         with generators_kept():
@@ -211,7 +217,7 @@ class Remainder:
         # With no sample read before, the padding comes from the first that is.
         start += (ahead := list(islice(samples, not start)))
         batches = map(loader.collate_fn, dealer.deal(chain(ahead, samples), start))
-        return map(pinned, batches) if loader.pin_memory and torch.cuda.is_available() else batches
+        return map(pinned, batches) if loader.pin_memory and streams.is_available() else batches
 
 
 def share_generators() -> None:
@@ -220,6 +226,11 @@ def share_generators() -> None:
         states = [{name: state for name, state in RngSnapshot.now().process.items() if "cuda" not in name}]
         dist.broadcast_object_list(states)
         RngSnapshot(states[0], []).restore()
+
+
+def _items_in(entries: int, layout: Layout) -> int:
+    """How many items of the order are done with after `entries` entries."""
+    return entries // (layout.repeats * layout.group) * layout.group
 
 
 def _repeated(prompts: list[Any], sampler: Any) -> list[Any]:

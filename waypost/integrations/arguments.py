@@ -34,6 +34,9 @@ _HARMLESS_WORDS = frozenset(
     | {"workers", "proc", "threads", "prefetch", "pin", "compile", "devices", "gpus", "nodes", "world", "port"}
     | {"id", "pid", "job", "time", "timestamp", "timeout", "restart", "restarts", "attempt", "gpu"}
 )
+# The settings that make up the global batch, and those that scripts derive from it.
+_BATCH_SETTING = re.compile(r"batch.?size|accum|steps_per_generation")
+_STEP_SETTING = re.compile(r"steps|scheduler|limit_train_batches")
 # A text setting whose name has one of these words only says where a run is or what it is called.
 _LABEL_WORDS = frozenset(
     {"name", "run", "exp", "experiment", "project", "entity", "group", "tag", "note", "notes", "comment", "version"}
@@ -138,6 +141,9 @@ class RunArguments:
         # Plain values that are saved but never compared. The checkpoint's are known even if it is then refused.
         self.notes: dict[str, Any] = {}
         self.saved_notes: dict[str, Any] = {}
+        # A run may change its batch on the way, but a finished one must not pass for a run with another batch.
+        self.is_finished: Callable[[], bool] = lambda: False
+        self._was_finished = False
 
     def state_dict(self) -> dict[str, Any]:
         engine = self._engine()
@@ -145,6 +151,7 @@ class RunArguments:
             "ranks": self._ranks,
             "values": {name: tuple(value) for name, value in self._values.items()},
             "notes": self.notes,
+            "finished": self.is_finished(),
             "origin": (self._request, tuple(self.earlier_roots), bool(engine and engine.is_saving_for_preemption)),
         }
 
@@ -165,7 +172,7 @@ class RunArguments:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = {name: Argument(*value) for name, value in state["values"].items()}
-        self._saved_ranks = state["ranks"]
+        self._saved_ranks, self._was_finished = state["ranks"], state.get("finished", True)
         self._request, roots, _ = state.get("origin", _NO_ORIGIN)
         self.earlier_roots, self.saved_notes = list(roots), state.get("notes", {})
 
@@ -311,10 +318,15 @@ class RunArguments:
         more = [f"{len(shown) - _DIFFERENCES_SHOWN} more"] if len(shown) > _DIFFERENCES_SHOWN else []
         return "; ".join(shown[:_DIFFERENCES_SHOWN] + more)
 
+    def _has_other_batch(self, values: dict[str, Argument]) -> bool:
+        return any(map(_BATCH_SETTING.search, self._changed(values)))
+
     def _refusal_of(self, values: dict[str, Argument]) -> str | None:
         names = self._changed(values)
         if self._saved_ranks != self._ranks:
             names = [name for name in names if not (values[name].follows_ranks or self._saved[name].follows_ranks)]
+        elif self._has_other_batch(values) and not self._was_finished:
+            names = [name for name in names if not (_BATCH_SETTING.search(name) or _follows_batch(name, values[name]))]
         if self._resume is not None or not names:
             return None
         cause = " (a split or shuffle with no seed gives other data at each start)" if TRAINING_DATA in names else ""
@@ -333,8 +345,13 @@ class RunArguments:
             if restored:
                 _log.warning("the checkpoint's values stay in force: %s", self._differences(restored, values))
         # After a resize keep the script's values, or the next restart at this world size would be refused.
-        kept = {name: self._saved[name] for name in restored if self._saved_ranks == self._ranks}
+        is_resized = self._saved_ranks != self._ranks or self._has_other_batch(values)
+        kept = {} if is_resized else {name: self._saved[name] for name in restored}
         self._values = self._values | values | kept
+
+
+def _follows_batch(name: str, argument: Argument) -> bool:
+    return argument.follows_ranks and _STEP_SETTING.search(name) is not None
 
 
 def _as_text(value: Any) -> str | None:

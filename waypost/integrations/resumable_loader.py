@@ -10,6 +10,7 @@ from accelerate import PartialState
 from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, SeedableRandomSampler
 from torch.utils.data import DataLoader, IterableDataset
 
+from waypost.checkpoint.state.statefuls import is_stateful_loader
 from waypost.checkpoint.torch_compat.loaders import drop_iterator, has_unused_iterator
 from waypost.data.layout import PROMPTS, Dealer, Layout, check_same_data, length_of
 from waypost.data.position import Position
@@ -54,6 +55,8 @@ class _Pass:
     # For a pass that began at another size: its rest, and the value of `batches` at which that begins.
     rest: Remainder | None = None
     first: int = 0
+    # False after `start_at`: only the replay of that pass gives the loader's own generators their states.
+    knows_own: bool = True
 
 
 class ResumableLoader:
@@ -78,6 +81,8 @@ class ResumableLoader:
     """
 
     checks_without_tensors = True
+    # How the caller can do without a position that does not fit.
+    advice = 'To leave the position out, restore with skip=["data"]'
 
     def __init__(self, loader: Any, *, accumulation: int = 1, replay: bool = True) -> None:
         check_release("accelerate")
@@ -195,6 +200,7 @@ class ResumableLoader:
             "layout": layout._asdict(),
             "position": layout.position(self.epoch, self.batches, is_exact=is_exact),
             "step_offset": self.step_offset,
+            "is_stateful": is_stateful_loader(self._base),  # for `waypost convert`
             "epoch": self.epoch,
             "iteration": getattr(self._loader, "iteration", None),
             "seeds": [sampler.initial_seed for sampler in self._seedable],
@@ -203,6 +209,7 @@ class ResumableLoader:
             "generators": now.own,
             "moments": [it.encoded for it in (current.at_start, current.before_last_fetch, now)] if current else [],
             "rest": (rest.state(), current.first) if current and rest else None,
+            "knows_own": current is None or current.knows_own,
             "bookmarks": self._bookmarks.state(current.batches - 2 if current else None),
         }
 
@@ -215,17 +222,10 @@ class ResumableLoader:
         Raises:
             MismatchError: The position is of other data, or of an epoch that cannot be finished at this size.
         """
-        saved = state.get("settings") if isinstance(state, dict) else None
-        if not isinstance(saved, dict):
-            raise MismatchError("it is not the position of a prepared loader")
-        if self._is_resized(state):
-            check_same_data(Layout(**state["layout"]), self.dealer.layout)
-            self._rest_of(state)
-            return
-        for name, value in self._settings().items():
-            if saved.get(name) != value:
-                why = "the position means nothing" if "layout" in state else _TOO_OLD
-                raise MismatchError(f"{name} was {saved.get(name)} and is now {value}, so {why}")
+        try:
+            self._check(state)
+        except MismatchError as error:
+            raise MismatchError(f"{error}. {self.advice}") from None
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Check a saved position as `check_state_dict` does, and make the next pass begin there.
@@ -239,6 +239,7 @@ class ResumableLoader:
         if state["moments"]:
             at_start, before_fetch, at_save = map(RngSnapshot.decoded, state["moments"])
             self._pass = _Pass(at_start, before_fetch, state["warm"], state["batches"], at_save)
+            self._pass.knows_own = state.get("knows_own", True)
             if state.get("rest"):
                 self._pass.rest, self._pass.first = Remainder.of(state["rest"][0]), state["rest"][1]
         for sampler, seed in zip(self._seedable, state["seeds"], strict=False):
@@ -278,10 +279,23 @@ class ResumableLoader:
         self._needs_workers, self.resize, self.step_offset = is_warm, None, 0
         if position.batches:
             now = RngSnapshot.now(self._state)
-            self._pass = _Pass(at_start, now, is_warm, position.batches, now)
+            self._pass = _Pass(at_start, now, is_warm, position.batches, now, knows_own=False)
             self._bookmarks.start_pass()
         if is_resized:
             self._go_on_from(saved, rest)
+
+    def _check(self, state: Any) -> None:
+        saved = state.get("settings") if isinstance(state, dict) else None
+        if not isinstance(saved, dict):
+            raise MismatchError("it is not the position of a prepared loader")
+        if self._is_resized(state):
+            check_same_data(Layout(**state["layout"]), self.dealer.layout)
+            self._rest_of(state)
+            return
+        for name, value in self._settings().items():
+            if saved.get(name) != value:
+                why = "the position means nothing" if "layout" in state else _TOO_OLD
+                raise MismatchError(f"{name} was {saved.get(name)} and is now {value}, so {why}")
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -351,16 +365,19 @@ class ResumableLoader:
         # Nothing can be skipped under a dispatcher, whose batches are not those of its sampler.
         must_load = isinstance(self._loader, DataLoaderDispatcher) or self._bookmarks.must_load
         skippable = 0 if must_load else current.batches - 2
+        own = self._state if current.knows_own else None
         with skipping_batches(self._base, skippable, had_workers=current.had_workers, replay=self._replay) as done:
             done += self._bookmarks.jump()
             current.at_start.restore(self._state)
             batches: Iterator[Any] = iter(self._loader)
             for number in range(done + 1, current.batches + 1):
                 if number == current.batches:
-                    current.before_last_fetch.restore(self._state)
+                    current.before_last_fetch.restore(own)
+                    current.before_last_fetch = RngSnapshot.now(self._state)
                 if self._fetch(batches, current, 1 if number == done + 1 else number) is _END:
                     raise MismatchError(f"the loader ended before batch {current.batches}, where it was saved")
-        at_save.restore(self._state)
+        at_save.restore(own)
+        current.knows_own = True
         return batches
 
     def _resume_rest(self, current: _Pass, at_save: RngSnapshot) -> Iterator[Any]:
@@ -381,7 +398,7 @@ def batches_in_pass(loader: ResumableLoader) -> int | None:
 def check_world(loader: ResumableLoader, saved_world: int | None) -> None:
     """After a restore, refuse a position that is amid a pass, does not record its size, and was saved at another."""
     if loader.lacks_layout and loader.batches and saved_world != loader.dealer.layout.world:
-        raise MismatchError(f"the data position was saved by {saved_world} rank(s), so {_TOO_OLD}")
+        raise MismatchError(f"the data position was saved by {saved_world} rank(s), so {_TOO_OLD}. {loader.advice}")
 
 
 def _check_order_is_known(saved: Layout, dealer: Dealer) -> None:

@@ -44,10 +44,19 @@ class Schedule:
         in_force = {"stride": self.stride, "curves": self._in_force, "keywords": self._keywords()}
         return in_force | {"script": self._script, "own_stride": self._own_stride}
 
-    def adapt(self, saved: dict[str, Any] | None, resize: Resize | None, saved_stride: int = 1) -> None:
+    def adapt(
+        self,
+        saved: dict[str, Any] | None,
+        resize: Resize | None,
+        saved_stride: int = 1,
+        *,
+        follows_epochs: bool = False,
+        prefers_saved: bool = False,
+    ) -> None:
         """Call this after the scheduler's restore, with what `state` gave, or else with the stride that it had.
 
-        `resize` is given if the size has changed, and the run's length may follow its data.
+        `resize` is given if the size has changed, and the run's length may follow its data; with `follows_epochs` it
+        is known to. `prefers_saved` says that the script has sized its schedule for another batch than the run has.
         """
         self.stride = self._own_stride
         self._set_keywords(self._built_keywords)
@@ -59,6 +68,10 @@ class Schedule:
             self.stride = saved_stride
         elif saved is None and saved_stride != self._own_stride:
             self._move_to(self._scheduler.last_epoch * self._own_stride / saved_stride)
+        elif saved is not None and prefers_saved:
+            self._keep(saved)
+        elif resize is not None and follows_epochs and (saved is None or tuple(saved["script"]) != self._script):
+            self._move_to(self._scheduler.last_epoch * resize.after / (resize.before or 1))
         elif saved is not None and tuple(saved["script"]) != self._script:
             self._adapt_rebuilt(saved, resize)
         elif saved is not None and (resize is None or saved["own_stride"] == self._own_stride):

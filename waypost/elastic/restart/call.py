@@ -117,6 +117,10 @@ class ProgramCall(Launcher):
         self.over, self.is_paused = threading.Event(), False
         self.groups = ProgramGroups(client, form, self.over)
         self.aborts_with_garbage = self.groups.uses_nccl and self.groups.size > 1
+        policy = client.config.policy
+        self.world_sizes = tuple(
+            size for size in range(policy.least, policy.most + 1) if policy.size_for(size, size, size)
+        )
         # The last step that the program has named, and the one that it began from.
         self.step: int | None = None
         self.resumed: int | None = None

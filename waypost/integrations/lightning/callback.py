@@ -15,12 +15,13 @@ from waypost.data.replay import RngSnapshot
 from waypost.errors import UsageError
 from waypost.integrations.arguments import RunArguments, split_options
 from waypost.integrations.common import check_release
+from waypost.integrations.global_batch import GLOBAL_BATCH
 from waypost.integrations.lightning.ckpt_files import ckpt_paths, newest_ckpt
 from waypost.integrations.lightning.packages import package_of, packages_in_use, wrap
 from waypost.integrations.lightning.paths import LAST, Root, chosen_path, load_weights
 from waypost.integrations.lightning.position import LoaderPosition
 from waypost.integrations.lightning.runner import FitRunner, SaveCadence
-from waypost.integrations.lightning.state import FitState, fit_arguments
+from waypost.integrations.lightning.state import FitState, fit_arguments, is_finished
 from waypost.integrations.lightning.stock_fit import StockFit
 from waypost.integrations.lightning.strategies import check_set_up, requeue, requeue_signal
 from waypost.runtime.patching import replaced
@@ -126,6 +127,7 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
         # Wrap these already, since `estimated_stepping_batches` makes the loader and its iterator before the fit.
         position = self._position = LoaderPosition(trainer, self._replay)
         self._patches.callback(delattr, self, "_position")
+        position.size.read_global_batch(self.url, self._options, resumes=self._resume is not False)
         wrap(self._patches, trainer.fit_loop, "setup_data", position.build_loader)
         wrap(self._patches, trainer.fit_loop, "_load_combined_loader_states", position.before_first_iterator)
 
@@ -154,6 +156,8 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
             options["signals"] = {*signals, requeues_on}
         resume = self._resume if self._ckpt_path is None else True if self._ckpt_path == LAST else self._ckpt_path
         arguments = RunArguments(fit_arguments(trainer), trainer.world_size, resume, "ckpt_path", fresh_option="resume")
+        arguments.notes[GLOBAL_BATCH], arguments.is_finished = self._position.size.note, partial(is_finished, trainer)
+        self._position.size.note_schedules()
         with Checkpointer(self.url, state.values, **options) as checkpointer:
             self._checkpointer, engine = checkpointer, engine_of(checkpointer)
             stock = StockFit(trainer, engine, state, self._restore_options)

@@ -156,8 +156,7 @@ class FitRunner:
             self._stock.position_loader()
         else:
             assert self._restored_rng is not None
-            self._position.resume()
-            self._restored_rng.restore()
+            self._position.resume(self._restored_rng)
         self._is_resuming = False
 
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:

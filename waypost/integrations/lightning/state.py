@@ -19,7 +19,7 @@ from waypost.integrations.arguments import Argument, as_arguments, custom_argume
 from waypost.integrations.lightning.description import description_of
 from waypost.integrations.lightning.metrics import RunningMetrics
 from waypost.integrations.lightning.packages import callbacks_of, has_strategy, imported, package_of
-from waypost.integrations.lightning.position import LoaderPosition
+from waypost.integrations.lightning.position import LoaderPosition, batch_arguments
 from waypost.integrations.lightning.strategies import trained_model, weights_for_hooks
 from waypost.integrations.lightning.unfreezing import Unfreezing
 from waypost.integrations.pretrained import pretrained_state
@@ -246,6 +246,8 @@ def fit_arguments(trainer: Any) -> dict[str, Argument]:
         **as_arguments({name: getattr(trainer, name) for name in _FOLLOW_RANKS}, follows_ranks=True),
         # Some scripts add the rank to the seed.
         **as_arguments({"the seed": seed and int(seed)}, follows_ranks=True),
+        # A schedule that is sized by the loader has had it built.
+        **batch_arguments(trainer),
         **custom_arguments("hparams.", trainer.lightning_module.hparams),
         **optimizer_arguments(_optimizers(trainer), _schedulers(trainer)),
     }
@@ -254,6 +256,13 @@ def fit_arguments(trainer: Any) -> dict[str, Argument]:
         for name in ("the optimizer's lr", "hparams.lr", "hparams.learning_rate", f"hparams.{finder._attr_name}"):
             arguments.pop(name, None)
     return arguments
+
+
+def is_finished(trainer: Any) -> bool:
+    epochs = trainer.fit_loop.epoch_progress.current.processed
+    return bool(
+        0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epochs or has_stopped_early(trainer)
+    )
 
 
 def has_stopped_early(trainer: Any) -> bool:

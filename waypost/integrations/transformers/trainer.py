@@ -11,19 +11,21 @@ import transformers
 
 from waypost.checkpoint import options
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
-from waypost.checkpoint.markers import PerRank, RankIndependent
+from waypost.checkpoint.markers import RankIndependent
 from waypost.data.replay import RngSnapshot
-from waypost.errors import ErrorCode, MismatchError, UsageError, WaypostError
+from waypost.errors import MismatchError, UsageError, WaypostError
 from waypost.integrations.accelerate import ResumableLoader, auxiliary_state, unwrapped
 from waypost.integrations.arguments import Argument, RunArguments, optimizer_arguments, split_options
 from waypost.integrations.common import Preempted
 from waypost.integrations.pretrained import pretrained_state
+from waypost.integrations.resumable_loader import batches_in_pass, check_world
 from waypost.integrations.transformers.best import load_best
 from waypost.integrations.transformers.checks import check_arguments, check_set_up
 from waypost.integrations.transformers.evaluation import EvaluationStops
 from waypost.integrations.transformers.folders import StockFolders
 from waypost.integrations.transformers.hooks import LoopHooks
 from waypost.integrations.transformers.hub import push_save, remove_pushed, root_left_out
+from waypost.integrations.transformers.resizing import RunLength, keep_global_batch
 from waypost.integrations.transformers.settings import training_arguments
 from waypost.integrations.transformers.state import CallbackStates, TrainerProgress
 from waypost.integrations.transformers.trl import reference_state, write_model_card
@@ -112,6 +114,9 @@ class Trainer(transformers.Trainer):
             raise UsageError("overriding get_resumed_dataloader is not supported: waypost skips the batches itself")
         self._resume_option = resume_from_checkpoint
         try:
+            self._notes = keep_global_batch(
+                self, self._root, self._options, resumes=resume_from_checkpoint is not False
+            )
             return super().train(None, None, *others, **keywords)
         except Preempted:
             raise SystemExit(os.EX_TEMPFAIL) from None
@@ -159,8 +164,12 @@ class Trainer(transformers.Trainer):
         self._restored_rng, self._resumes_epoch = None, False
         self._saved_step = self._first_step = 0
         self._updates_per_epoch, self._has_model_card = updates_per_epoch, False
-        if not self._restore(self._open(self._prepared[1])):
+        found = self._restore(self._open(self._prepared[1]))
+        # transformers has already decided at which epoch its loop ends, so its numbers are shifted.
+        self._epoch_shift = self._length.fit(self._run_arguments, epochs) - epochs
+        if not found:
             return 0, 0
+        epochs += self._epoch_shift
         self._saved_step = self._first_step = self.state.global_step
         self._restored_rng, progress = RngSnapshot.now(), self._progress
         progress.start_eval_workers()
@@ -177,7 +186,7 @@ class Trainer(transformers.Trainer):
         else:
             self._resumes_epoch = progress.has_batches_left or not progress.epoch_has_ended
             first = progress.epoch if self._resumes_epoch else progress.epoch + 1
-        return first, 0
+        return first - self._epoch_shift, 0
 
     def _prepare_for_training(self, *_: Any) -> Any:
         return self._prepared
@@ -190,12 +199,13 @@ class Trainer(transformers.Trainer):
         self._keeps_position = not (args.ignore_data_skip or "data" in self._restore_options.get("skip", ()))
         self._progress = TrainerProgress(self, self._updates_per_epoch, keeps_position=self._keeps_position)
         self._callback_states = CallbackStates(self)
+        self._length = RunLength(self, self._resumable, keeps_position=self._keeps_position)
         processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         state = {
             "model": self.model,
             "optimizer": optimizer,
             "scheduler": unwrapped(self.lr_scheduler),
-            "data": PerRank(self._resumable),
+            "data": RankIndependent(self._resumable),
             "trainer": RankIndependent(self._progress),
             "callbacks": RankIndependent(self._callback_states),
             **auxiliary_state(self.accelerator),
@@ -220,17 +230,17 @@ class Trainer(transformers.Trainer):
         for callback in (hooks, self._stops):
             self.add_callback(callback)
             self._exit_stack.callback(self.remove_callback, callback)
+        arguments.notes, arguments.is_finished = dict(self._notes), self._is_finished
         if self.args.auto_find_batch_size:
             arguments.notes[_FOUND_BATCH_SIZE] = self._train_batch_size
         try:
             named, newer = partial(folders.load_named, arguments), partial(folders.load_newer, arguments)
             report = arguments.restore(checkpointer, named, newer, **options)
-        except MismatchError as error:
+        except MismatchError:
             self._check_batch_size()
-            if error.code is not ErrorCode.PER_RANK_MISMATCH:
-                raise
-            raise MismatchError(f"{error}. To begin the epoch anew, set ignore_data_skip=True") from None
+            raise
         self._check_batch_size()
+        check_world(self._resumable, report.world_size)
         if report.found and not self._progress.was_restored:
             raise MismatchError(f"the run cannot go on from {report.url} without the step and history under `trainer`")
         if not report.found:
@@ -280,7 +290,9 @@ class Trainer(transformers.Trainer):
 
     def _run_epoch(self, *, epoch: int, steps_in_epoch: int, **loop: Any) -> None:
         progress, resumes = self._progress, self._resumes_epoch
+        epoch += self._epoch_shift
         if resumes:
+            steps_in_epoch = batches_in_pass(self._resumable) or steps_in_epoch
             self._reapply()
         self._restored_rng, self._resumes_epoch, self._steps_in_epoch = None, False, steps_in_epoch
         is_over = resumes and not progress.has_batches_left

@@ -1,0 +1,142 @@
+"""The Trainer at another number of ranks, batch size or accumulation, against a stock run never stopped."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+import transformers
+
+import waypost
+from tests.elastic.forked import ForkedCluster
+from tests.integrations.resizing import (
+    SAMPLES,
+    Numbers,
+    Step,
+    Stop,
+    assert_each_sample_once,
+    assert_falls_to_the_end,
+    on,
+    through_a_resize,
+)
+from waypost import elastic
+from waypost.integrations.transformers import Trainer
+
+pytestmark = pytest.mark.usefixtures("preloaded_frameworks")
+
+
+def sample(number):
+    return {"input_ids": [number] * (1 + number % 7)}
+
+
+def collate(samples):
+    return {"input_ids": torch.tensor([it["input_ids"][0] for it in samples])}
+
+
+class Model(torch.nn.Linear):
+    def forward(self, input_ids):
+        return {"loss": super().forward(input_ids[:, None].float()).mean()}
+
+
+KINDS = {
+    "random": {},
+    "drop_last": {"dataloader_drop_last": True},
+    "by length": {"train_sampling_strategy": "group_by_length"},
+    "rebalanced": {"train_sampling_strategy": "batch_rebalance"},
+    "stateful": {"stateful": True},
+    "by steps": {"max_steps": 20},
+    "stream": {"max_steps": 12, "data": Numbers(sample)},
+}
+
+
+def train(root, size, accumulation=1, stop=None, data=None, stateful=False, note=None, stock=False, **arguments):
+    steps, samples = [], []
+
+    class Watch(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == stop:
+                trainer.checkpointer.wait()
+                raise Stop
+
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
+            steps.append(Step(None, samples[:], optimizer.param_groups[0]["lr"]))
+            samples.clear()
+
+        def on_step_end(self, args, state, control, **_):
+            steps[-1] = steps[-1]._replace(epoch=int(state.epoch - 1e-9))
+            control.should_save |= state.global_step == stop
+            if note:
+                note(steps[-1])
+
+    arguments |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+    arguments |= {"ddp_backend": "gloo"} if torch.distributed.is_initialized() else {}
+    args = transformers.TrainingArguments(
+        f"{root}-out",
+        **{"num_train_epochs": 2, "save_strategy": "no" if stock else "steps", "learning_rate": 0.01, **arguments},
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    model = Model(1, 1)
+    model.register_forward_pre_hook(lambda _, __, batch: samples.extend(batch["input_ids"].tolist()), with_kwargs=True)
+    data = [*map(sample, range(SAMPLES))] if data is None else data
+    ours = {} if stock else {"checkpoint": root, "checkpoint_options": {"memory": note is not None}}
+    kind = transformers.Trainer if stock else Trainer
+    trainer = kind(model, args, train_dataset=data, data_collator=collate, callbacks=[Watch()], **ours)
+    trainer.accelerator.dataloader_config.use_stateful_dataloader = stateful
+    trainer.remove_callback(transformers.PrinterCallback)
+    with contextlib.suppress(Stop):
+        trainer.train()
+        assert trainer.state.global_step == trainer.state.max_steps
+    return steps
+
+
+def runs(folder, kinds, **options):
+    return {kind: {"root": folder / kind, **KINDS[kind], **options} for kind in kinds}
+
+
+def test_the_same_global_batch_goes_on_with_the_same_samples_and_rates(tmp_path):
+    stock = runs(tmp_path / "stock", KINDS, size=2, accumulation=2, stock=True)
+    stock = {f"stock {kind}": run for kind, run in stock.items()}
+    first = on(2, train, runs(tmp_path, KINDS, size=2, accumulation=2, stop=2) | stock)
+    # The second of these changes only the batch size and the accumulation.
+    last = {f"last {kind}": run for kind, run in runs(tmp_path, KINDS, size=2, accumulation=4).items()}
+    later = on(1, train, runs(tmp_path, KINDS, size=8, stop=4) | last)
+    for kind in KINDS:
+        ours, stock = first[kind] + later[kind] + later[f"last {kind}"], first[f"stock {kind}"]
+        assert [step.samples for step in ours[:6]] == [step.samples for step in stock[:6]], kind
+        if kind == "drop_last":
+            # One rank drops none of the last two samples.
+            assert_falls_to_the_end(ours)
+        else:
+            assert [step.rate for step in ours] == [step.rate for step in stock], kind
+        if kind not in ("by length", "drop_last"):
+            assert [step.samples for step in ours[7:12]] == [step.samples for step in stock[7:12]], kind
+        if kind not in ("by steps", "stream"):
+            assert_each_sample_once(ours)
+
+
+def test_another_global_batch_goes_on_from_the_same_place(tmp_path):
+    kinds = ["random", "drop_last", "by length", "by steps"]
+    sizes = [(1, {"size": 3, "stop": 5}), (2, {"size": 3, "accumulation": 2, "stop": 7}), (1, {"size": 7, "stop": 10})]
+    found = [on(ranks, train, runs(tmp_path, kinds, **options)) for ranks, options in sizes]
+    for kind, options in runs(tmp_path, kinds, size=7).items():
+        ours = [step for life in found for step in life[kind]] + train(**options)
+        if kind == "by steps":
+            assert [step.rate for step in ours] == pytest.approx([0.01 * (1 - step / 20) for step in range(20)])
+            ours = [step for step in ours if step.epoch < ours[-1].epoch]
+        else:
+            assert_falls_to_the_end(ours)
+        assert ours[-1].epoch == 1
+        assert_each_sample_once(ours, dropped=6 if kind == "drop_last" else 0)
+    # A run that has finished is not passed off as one with another batch.
+    with pytest.raises(waypost.MismatchError, match="batch_size was 7 and is now 4"):
+        train(tmp_path / "random", size=4)
+
+
+def test_an_elastic_job_keeps_the_global_batch_or_refuses_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("WAYPOST_HOME", os.fspath(tmp_path / "home"))
+    ForkedCluster(monkeypatch)
+    ours = through_a_resize(train, tmp_path, 2, 1, size=5)
+    assert ours == on(1, train, {"stock": {"root": tmp_path / "stock", "size": 10, "stock": True}})["stock"]
+    with pytest.raises(waypost.JobError, match=r"global batch of 3 cannot be kept on 2 workers.*sizes=\[1, 3\]"):
+        elastic.run(lambda job: train(job.checkpoint, 1), mode="restart", workers=(1, 3), checkpoint=tmp_path / "other")

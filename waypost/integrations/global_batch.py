@@ -1,0 +1,82 @@
+"""Keeps a trainer's global batch while an elastic job in restart mode changes its number of workers."""
+
+import logging
+from collections.abc import Mapping
+from math import gcd
+from typing import Any
+
+from waypost.checkpoint import hooks
+from waypost.checkpoint.engine import Engine, Role
+from waypost.checkpoint.options import CheckpointerOptions
+from waypost.errors import UsageError
+from waypost.universal_format.storage import Url
+
+# The key in `RunArguments.notes`.
+GLOBAL_BATCH = "the global batch"
+_log = logging.getLogger("waypost")
+
+
+def is_elastic() -> bool:
+    """Whether this program may be called again on another number of ranks."""
+    launcher = hooks.registry.launcher
+    return launcher is not None and launcher.world_sizes != ()
+
+
+def refuse_resizing(why: str) -> None:
+    """Raise if the job may change its size, which `why` rules out."""
+    launcher = hooks.registry.launcher
+    if launcher is not None and len(launcher.world_sizes) > 1:
+        raise UsageError(f"the job could not go on with another number of workers: {why}. Give elastic.run one size")
+
+
+class GlobalBatch:
+    """The global batch of the run in `url`, on `world` ranks. Making it is collective.
+
+    It must be known before the loader and the schedule are built, and so is read ahead of the restore.
+    """
+
+    def __init__(self, url: Url, options: Mapping[str, Any], world: int, *, resumes: bool) -> None:
+        self._world, self._saved = world, None
+        if resumes:
+            chosen = CheckpointerOptions(**{**options, "signals": ()})
+            with Engine(url, {"step": 0}, chosen, Role.TRAINING) as engine:
+                found = engine.peek("arguments", "notes")
+            self._saved = ((found and found[1]) or {}).get(GLOBAL_BATCH) or None
+        # What to save under GLOBAL_BATCH.
+        self.note: dict[str, Any] = {}
+
+    def split(
+        self, ranks: int, batch_size: int, accumulation: int, *, accumulates: bool = True, also: int = 0
+    ) -> tuple[int, int, int]:
+        """The batch size and accumulation that make the run's global batch on `ranks`, given the script's own.
+
+        Without `accumulates`, only the batch size changes. `also` is another global count of samples that must be a
+        whole number of batches, such as those that are generated at once. The run's value of it is returned third.
+        """
+        asked = ranks * batch_size * (accumulation if accumulates else 1)
+        total, saved = asked, self._saved
+        # Only at one world size can a script be seen to ask for another batch.
+        if saved is not None and (saved["world"] != self._world or saved["asked"] == asked):
+            total, also = saved["total"], saved["also"]
+        self.note = {"world": self._world, "asked": asked, "total": total, "also": also}
+        self._check_sizes(gcd(total, also), self._world // ranks)
+        if not accumulates:
+            size, count = total // ranks, accumulation
+        else:
+            # A larger batch than the script's might not fit in memory.
+            size = next(size for size in range(batch_size, 0, -1) if gcd(total, also) // ranks % size == 0)
+            count = total // ranks // size
+        if (size, count) != (batch_size, accumulation):
+            _log.info("keeping the global batch of %d: batches of %d, and an accumulation of %d", total, size, count)
+        return size, count, also
+
+    def _check_sizes(self, total: int, width: int) -> None:
+        """`width` is the number of ranks that read the same batches."""
+        assert hooks.registry.launcher is not None
+        sizes = sorted({*hooks.registry.launcher.world_sizes, self._world})
+        valid = [size for size in sizes if size % width == 0 and total % (size // width) == 0]
+        if valid != sizes:
+            raise UsageError(
+                f"the global batch of {total} cannot be kept on {min({*sizes} - {*valid})} workers, which the job may "
+                f"come to have; give elastic.run sizes={valid}, or choose a batch that each size divides"
+            )

@@ -1,0 +1,79 @@
+"""The `Trainer` on another number of ranks, or with another batch size or accumulation, than it was saved with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from waypost.data.layout import STREAM
+from waypost.integrations.accelerate import unwrapped
+from waypost.integrations.arguments import RunArguments
+from waypost.integrations.global_batch import GLOBAL_BATCH, GlobalBatch, is_elastic, refuse_resizing
+from waypost.integrations.resumable_loader import ResumableLoader
+from waypost.integrations.schedules import Schedule
+from waypost.universal_format.storage import Url
+
+_SCHEDULE = "the schedule"
+
+
+def keep_global_batch(trainer: Any, url: Url, options: Mapping[str, Any], *, resumes: bool) -> dict[str, Any]:
+    """In an elastic job, change the arguments so that they make the run's global batch. Returns notes to save."""
+    args = trainer.args
+    if not is_elastic() or trainer.accelerator.split_batches:
+        return {}
+    batch = GlobalBatch(url, options, args.world_size, resumes=resumes)
+    asked = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    ranks = trainer.get_total_train_batch_size(args) // trainer._train_batch_size // asked[1]
+    # TRL's GRPO and RLOO generate for several batches at once.
+    generated = getattr(args, "generation_batch_size", None) or 0
+    size, count, generated = batch.split(ranks, *asked, also=generated)
+    args.per_device_train_batch_size, args.gradient_accumulation_steps = size, count
+    trainer._train_batch_size = args.train_batch_size
+    if generated:
+        args.generation_batch_size, args.steps_per_generation = generated, generated // ranks // size
+    if (plugin := trainer.accelerator.state.deepspeed_plugin) is not None:
+        sizes = {"train_micro_batch_size_per_gpu": size, "gradient_accumulation_steps": count}
+        plugin.deepspeed_config.update(sizes, train_batch_size=ranks * size * count)
+    return {GLOBAL_BATCH: batch.note}
+
+
+class RunLength:
+    """Fits the step count, the epochs and the schedule to the data position. Make it before the restore.
+
+    The step count never goes back, since it names the checkpoints. So after a change of the global batch it differs by
+    the loader's `step_offset` from the count at which transformers expects that position.
+    """
+
+    def __init__(self, trainer: Any, loader: ResumableLoader, *, keeps_position: bool) -> None:
+        self._trainer, self._loader = trainer, loader
+        self._schedule = Schedule(unwrapped(trainer.lr_scheduler))
+        loader.advice = "To begin the epoch anew, set ignore_data_skip=True"
+        args, layout = trainer.args, loader.dealer.layout
+        if layout.kind == STREAM and hasattr(args, "generation_batch_size"):
+            loader.dealer.depend_on(
+                {name: getattr(args, name) for name in ("generation_batch_size", "steps_per_generation")}
+            )
+            if keeps_position:
+                refuse_resizing("TRL builds its stream of prompts from the batch size")
+        if keeps_position and not layout.is_shared:
+            refuse_resizing("each rank reads data of its own")
+
+    def fit(self, arguments: RunArguments, epochs: int) -> int:
+        """Call it after the restore, whether or not that found something. Returns the number of epochs of the run."""
+        trainer, loader = self._trainer, self._loader
+        by_epochs, note = trainer.args.max_steps < 0, arguments.notes.get(GLOBAL_BATCH)
+        if trainer.state.global_step:
+            saved, resize = arguments.saved_notes.get(_SCHEDULE), loader.resize if by_epochs else None
+            # The Trainer builds its own schedule from the changed arguments, but the script has not.
+            is_stale = note is not None and note["asked"] != note["total"] and not trainer._created_lr_scheduler
+            self._schedule.adapt(
+                saved, resize, follows_epochs=saved is not None or trainer._created_lr_scheduler, prefers_saved=is_stale
+            )
+        arguments.notes[_SCHEDULE] = self._schedule.state()
+        if loader.resize is not None and getattr(trainer, "_buffered_inputs", ()) is None:
+            # With None, TRL works out from the step count where a generation begins.
+            per_generation = trainer.args.steps_per_generation * getattr(trainer, "num_iterations", 1)
+            trainer._buffered_inputs = None if loader.batches % per_generation else []
+        if by_epochs:
+            trainer.state.max_steps += loader.step_offset
+        elif loader.step_offset and (steps := loader.dealer.layout.steps):
+            epochs = trainer.state.num_train_epochs = -((loader.step_offset - trainer.state.max_steps) // steps)
+        return epochs
