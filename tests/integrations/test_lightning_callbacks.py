@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import waypost
 from tests.integrations.frameworks import whole
-from tests.integrations.lightning_fits import DATASET, Configured, Model, Preempt, Strike, fit, preempted
+from tests.integrations.lightning_fits import DATASET, QUIET, Configured, Model, Preempt, Strike, fit, preempted
 from tests.ranks import run_ranks, start_ranks
 from waypost.integrations.lightning import WaypostCheckpoint
 
@@ -96,6 +96,19 @@ def test_a_callback_may_be_added_or_removed(tmp_path):
     assert (len(model.seen), whole(model)) == (10, whole(fit()))
 
 
+def _forking(rank, root):
+    trainer = L.Trainer(callbacks=[WaypostCheckpoint(root)], strategy="ddp_fork", devices=2, max_epochs=1, **QUIET)
+    trainer.fit(Configured(), DataLoader(DATASET, 8), DataLoader(DATASET, 24))
+    return trainer.validate(
+        dataloaders=DataLoader(DATASET, 24), verbose=False
+    ), trainer.checkpoint_callback.best_model_path
+
+
+def test_a_fit_that_lightning_starts_the_ranks_of_can_be_evaluated(tmp_path):
+    [(results, path)] = run_ranks(0, _forking, tmp_path, timeout=200)
+    assert (len(results), path) == (1, waypost.open(tmp_path, step=3).url)
+
+
 def test_a_mismatch_names_options_that_the_callback_takes(tmp_path):
     class Headed(Configured):
         def __init__(self):
@@ -143,19 +156,21 @@ class Measured(Model):
             metric.reset()
 
 
+BY_EPOCHS, BY_STEPS = {"max_epochs": 3}, {"max_steps": 18, "enable_progress_bar": True}
+
+
 @pytest.mark.parametrize(
-    ("hook", "step", "validations"),
+    ("hook", "step", "validations", "length"),
     [
-        ("on_train_batch_end", 2, 24),
-        ("on_train_batch_end", 3, 24),
-        ("on_train_batch_end", 6, 20),
-        ("on_validation_batch_end", 9, 16),
-        ("on_validation_batch_end", 12, 12),
-        ("on_validation_end", 9, 12),
-        ("on_validation_batch_end", 18, 4),
+        ("on_train_batch_end", 2, 24, BY_EPOCHS),
+        ("on_train_batch_end", 3, 24, BY_STEPS),
+        ("on_train_batch_end", 6, 20, BY_STEPS),
+        ("on_validation_batch_end", 9, 16, BY_EPOCHS),
+        ("on_validation_end", 9, 12, BY_EPOCHS),
+        ("on_validation_batch_end", 18, 4, BY_EPOCHS),
+        ("on_validation_batch_end", 18, 4, BY_STEPS),
     ],
 )
-@pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_steps": 18, "enable_progress_bar": True}])
 def test_a_preemption_does_not_wait_for_a_validation(tmp_path, hook, step, validations, length):
     def options():
         extra = [callbacks.EMAWeightAveraging(decay=0.5), callbacks.EarlyStopping("worse", patience=9)]

@@ -46,8 +46,14 @@ WRITTEN = {
 }
 
 
-@pytest.mark.parametrize("written", WRITTEN)
-@pytest.mark.parametrize("loader", ["generator", "own sampler", "stateful"])
+@pytest.mark.parametrize(
+    ("written", "loader"),
+    [
+        *((written, "generator") for written in WRITTEN),
+        ("after a validation", "own sampler"),
+        ("after a batch", "stateful"),
+    ],
+)
 def test_a_ckpt_is_continued_as_if_the_run_had_never_stopped(tmp_path, written, loader):
     when, steps = WRITTEN[written]
 

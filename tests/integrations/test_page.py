@@ -1,4 +1,4 @@
-"""Every Python block of docs/integrations.md runs as it stands, with a step of training in place of its `...`."""
+"""Every Python block of docs/integrations.md and lightning.md runs as it stands, with a step in place of its `...`."""
 
 import os
 from unittest import mock
@@ -22,7 +22,7 @@ from waypost.integrations.ray_train import url_of
 pytestmark = pytest.mark.usefixtures("preloaded_frameworks")
 
 PAGE = "integrations.md"
-ADAPTERS = ["accelerate", "lightning", "ray_train", "dcp"]
+ADAPTERS = ["accelerate", "ray_train", "dcp"]
 DATA = [{"inputs": torch.arange(4.0).add(index).sin()} for index in range(8)]
 
 
@@ -60,7 +60,9 @@ def with_accelerate(model):
 
 def with_lightning(model):
     short = {"L.Trainer(": "L.Trainer(accelerator='cpu', logger=False, max_epochs=1, "}
-    run("lightning", short, L=L, model=model, loader=torch.utils.data.DataLoader(DATA, 2))
+    names = {"L": L, "model": model, "loader": torch.utils.data.DataLoader(DATA, 2)}
+    assert len(blocks("lightning.md", "python")) == 1
+    run_example("lightning.md", 0, names, SMALLER | short)
 
 
 def twice(rank, folder, train):

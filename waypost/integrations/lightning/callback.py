@@ -109,6 +109,10 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
         """The folder of the best checkpoint by `keep_best`, or without that of the newest; "" if there is none."""
         return Root(self.url, self._options).folder(best=True) or ""
 
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        """Under ddp_spawn Lightning assigns the workers' path, which is the one that the root gives."""
+
     def fence(self) -> None:
         """Wait until pending saves have copied the live tensors. A hook calls it before it writes to them on a GPU."""
         if self._checkpointer is not None:
