@@ -20,6 +20,7 @@ from tests.ranks import run_ranks, start_ranks
 from waypost import elastic
 
 ELSEWHERE = {
+    "deepspeed.md": "tests/integrations/test_deepspeed.py",
     "integrations.md": "tests/integrations/test_page.py",
     "trainer.md": "tests/integrations/test_trainer_pages.py",
     "fine-tuning.md": "tests/integrations/test_trainer_pages.py",

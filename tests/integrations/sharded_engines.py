@@ -4,12 +4,15 @@ Call `set_up_deepspeed()` first in a rank of `tests.ranks.run_ranks`. Importing 
 starts many ranks names `PRELOAD` in WAYPOST_TEST_PRELOAD, or does much in each rank.
 """
 
+import functools
+import gc
 import os
 import sys
 
 PRELOAD = "tests.integrations.preloaded_deepspeed"
 
 
+@functools.cache
 def import_deepspeed():
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
@@ -18,12 +21,14 @@ def import_deepspeed():
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     # It asks for fast fp16 kernels, and slow ones will do.
     type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
+    # Each engine collects garbage several times as it starts, which with all these modules takes seconds.
+    gc.freeze()
     return deepspeed
 
 
 def set_up_deepspeed():
     """Returns the module. Accelerate takes it only without `cpu=True`, and a Trainer without `use_cpu`."""
-    os.environ["LOCAL_SIZE"] = os.environ["WORLD_SIZE"]
+    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE=os.environ["WORLD_SIZE"])
     deepspeed = import_deepspeed()
     deepspeed.init_distributed("gloo")
     return deepspeed

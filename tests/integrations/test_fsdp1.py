@@ -45,6 +45,13 @@ def move_each(rank, folder):
     return {(old, new): restore_and_finish(job_of(new, 2), folder / old) for old, new in MOVES}
 
 
+def resume_hybrid(rank, folder):
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2, 2))
+    groups = mesh.get_group(1), mesh.get_group(0)
+    how = {"sharding_strategy": fsdp.ShardingStrategy.HYBRID_SHARD, "process_group": groups}
+    return stop_and_resume(partial(Torch, how=how | {"use_orig_params": True}), folder)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("fsdp1")
@@ -64,6 +71,10 @@ def moved(folder, runs):
 @pytest.mark.parametrize("kind", OPTIONS)
 def test_it_resumes_exactly(runs, kind):
     assert_resumes_exactly(runs[kind])
+
+
+def test_replicated_shards_resume_exactly(tmp_path):
+    assert_resumes_exactly(run_ranks(4, resume_hybrid, tmp_path)[0])
 
 
 @pytest.mark.parametrize(("old", "new"), MOVES)

@@ -181,7 +181,7 @@ def match_engine(matcher: Matcher, optimizer: Any, node: EntryNode) -> Callable[
     is_skipped = result.is_skipped((*node.path, EXTRA_KEY, ENGINE))
     # DeepSpeed's own files have the counters at the top. Other checkpoints have none, and their step stands in.
     tops = {key: top for key in (ENGINE, _GLOBAL_STEPS) if (top := result.root.children.get(key)) is not None}
-    tops = tops if len(tops) == 2 else {}
+    tops = tops if len(tops) == 2 and not any(result.is_skipped(top.path) for top in tops.values()) else {}
     foreign = {key: matcher.match(top, ABSENT, top.path, ON_CPU) for key, top in tops.items()}
     step = result.reader.manifest.step
 

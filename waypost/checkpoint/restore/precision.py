@@ -21,9 +21,9 @@ _FULL, _HALVES = "float32", ("bfloat16", "float16")
 class MixedPrecision:
     def __init__(self, result: MatchResult) -> None:
         self._result = result
-        # The paths of the modules whose tensors may be narrowed, and of those whose tensors may be widened.
+        # The paths of the 16-bit engines, and the ids of the buffers that FSDP1 casts at its first forward pass.
         self._narrowing: set[Path] = set()
-        self._widening: set[Path] = set()
+        self._cast_buffers: set[int] = set()
         # The names of the master weights that are read into the model.
         self.taken: set[str] = set()
 
@@ -31,8 +31,7 @@ class MixedPrecision:
         if any(module in (it, it.module) and deepspeed.has_half_weights(it) for it in deepspeed.engines()):
             self._narrowing.add(path)
         if fsdp1.casts_buffers(module):
-            self._narrowing.add(path)
-            self._widening.add(path)
+            self._cast_buffers.update(map(id, module.buffers()))
 
     def source_of(self, entry: TensorEntry, local: torch.Tensor) -> TensorEntry:
         """What to read for a weight: its master if that has the live dtype and the weight itself does not."""
@@ -47,8 +46,10 @@ class MixedPrecision:
     def converts(self, entry: TensorEntry, local: torch.Tensor) -> bool:
         dtype, module = DTYPE_NAMES[local.dtype], entry.path[:-1]
         if entry.dtype == _FULL and dtype in _HALVES:
-            return module in self._narrowing
-        return entry.dtype in _HALVES and dtype == _FULL and (module in self._widening or module in self._mastered)
+            return module in self._narrowing or id(local) in self._cast_buffers
+        return (
+            entry.dtype in _HALVES and dtype == _FULL and (id(local) in self._cast_buffers or module in self._mastered)
+        )
 
     @cached_property
     def _masters(self) -> dict[str | None, TensorEntry]:

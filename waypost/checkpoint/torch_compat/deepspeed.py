@@ -188,7 +188,12 @@ def keeps_steps_as_numbers(optimizer: Optimizer) -> bool:
 
 
 def has_masters(engine: Any) -> bool:
-    return is_wrapper(engine.optimizer) and isinstance(_inner_of(engine), Optimizer)
+    """False also for an engine that is no longer used, since a later one has flattened its parameters again."""
+    wrapper = engine.optimizer
+    if not (is_wrapper(wrapper) and isinstance(_inner_of(engine), Optimizer)):
+        return False
+    groups, flats = (getattr(wrapper, name, ()) for name in _BY_GROUP.get(type(wrapper).__name__, ("", ""))[:2])
+    return all(storage_id(group[0]) == storage_id(flat) for group, flat in zip(groups, flats, strict=True) if group)
 
 
 def has_half_weights(engine: Any) -> bool:

@@ -15,6 +15,7 @@ import torch
 from waypost.checkpoint.save.tensors.write_plan import BoxId, StagedBox, WritePlan
 from waypost.checkpoint.state.statefuls import is_parameter
 from waypost.checkpoint.state.walk import Leaf
+from waypost.checkpoint.torch_compat.deepspeed import PARTITION
 from waypost.checkpoint.torch_compat.quantised import plain_tensors
 from waypost.checkpoint.torch_compat.tensors import address_of, has_own_operators, local_of
 
@@ -158,7 +159,8 @@ def frozen_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """About how much of these live tensors will be in shared files, and so needs no room in a slot."""
     sizes = Counter[bool]()
     for tensor in filter(is_parameter, tensors):
-        sizes[tensor.requires_grad] += sum(part.numel() * part.itemsize for part in plain_tensors(tensor))
+        parts = plain_tensors(getattr(tensor, PARTITION, tensor))
+        sizes[tensor.requires_grad] += sum(part.numel() * part.itemsize for part in parts)
     # Frozen weights that are no more than the trained ones may well be their moving average.
     return sizes[False] if sizes[False] > 1.5 * sizes[True] else 0
 
