@@ -162,3 +162,18 @@ def test_an_epoch_that_cannot_be_dealt_out_anew_is_refused_until_its_end(tmp_pat
         train(tmp_path, "batches", 5, 1)
     assert len(train(tmp_path, "batches", 2, 1, stop=25)) == 22
     assert [step.epoch for step in train(tmp_path, "batches", 5, 1)] == [1] * 10
+
+
+def test_a_schedule_that_counts_its_calls_is_not_disturbed(tmp_path):
+    calls = 0
+
+    def factor(_):
+        nonlocal calls
+        calls += 1
+        return 1 / calls
+
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    accelerator.prepare(model, optimizer, lr_scheduler.LambdaLR(optimizer, factor))
+    Checkpointer(tmp_path, accelerator, None, memory=False).close()
+    assert calls == 1

@@ -156,7 +156,8 @@ class Dealer:
         """Find the samplers that make the order. Returns what it is made of, and the size of the loader's batches."""
         size, self._drops, self.samplers = None, False, samplers
         if self.loader.batch_sampler is not None or isinstance(samplers[0], BatchSampler):
-            size, self._drops = getattr(samplers[0], "batch_size", None), getattr(samplers[0], "drop_last", False)
+            size = _options_of(samplers[0]).get("batch_size")
+            self._drops = bool(getattr(samplers[0], "drop_last", False))
             if type(samplers[0]).__name__ != "BatchSampler" or not type(samplers[0]).__module__.startswith("torch"):
                 return STEPS if type(samplers[0]).__name__ == "BatchRebalanceSampler" else BATCHES, size
             self.samplers = samplers[1:]
@@ -319,4 +320,4 @@ def _options_of(sampler: Any) -> dict[str, int]:
     found = getattr(sampler, "__dict__", {}).items()
     # A `LoaderState` restores epochs and seeds.
     changing = ("epoch", "seed", "initial_seed")
-    return {name: value for name, value in found if isinstance(value, int) and name.lstrip("_") not in changing}
+    return {name: value for name, value in found if type(value) in (int, bool) and name.lstrip("_") not in changing}

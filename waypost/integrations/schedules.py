@@ -5,18 +5,22 @@ epoch. After a change of either, the restored counter is in other units than the
 built. So the run either keeps the saved schedule with its stride, or takes the script's at the same share of its way.
 """
 
+import dis
+import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from waypost.checkpoint.state.generators import generators_kept
 from waypost.checkpoint.torch_compat.optimizers import inner_schedulers, milestones_of
 from waypost.data.remainder import Resize
 
+_log = logging.getLogger("waypost")
 # A function of the step is compared at the first of these, and searched for its fall at the second.
 _PROBES = (*range(8), *(round(2 ** (3 + power / 2)) for power in range(39)))
 _STEPS = sorted({round(2 ** (power / 32)) for power in range(22 * 32)})
@@ -32,10 +36,11 @@ class Schedule:
         # How many times it must be stepped for each step, which differs once a schedule of another size is kept.
         self.stride = stride
         is_counted = isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
+        is_counted = is_counted and hasattr(scheduler, "optimizer")
         self._parts = list(_parts_of(scheduler)) if is_counted else []
         self._built = deepcopy(scheduler.state_dict()) if is_counted else {}
         groups = scheduler.optimizer.param_groups if is_counted else []
-        self._built_shares = [float(group["lr"]) / (float(group.get("initial_lr", 0)) or 1) for group in groups]
+        self._built_shares = [float(group["lr"] or 0) / float(group.get("initial_lr") or 1) for group in groups]
         self._built_keywords = self._keywords()
         self._script = self._curves(), self._length()
         self._in_force = self._script[0]
@@ -69,7 +74,8 @@ class Schedule:
         elif saved is None and saved_stride != self._own_stride:
             self._move_to(self._scheduler.last_epoch * self._own_stride / saved_stride)
         elif saved is not None and prefers_saved:
-            self._keep(saved)
+            if not self._keep(saved):
+                _log.warning("the script has sized its schedule for another global batch than the one that the run keeps")
         elif resize is not None and follows_epochs and (saved is None or tuple(saved["script"]) != self._script):
             self._move_to(self._scheduler.last_epoch * resize.after / (resize.before or 1))
         elif saved is not None and tuple(saved["script"]) != self._script:
@@ -161,13 +167,27 @@ def _parts_of(scheduler: Any) -> Iterator[Any]:
         yield from _parts_of(inner)
 
 
-def _values(function: Callable[[int], Any], steps: Any) -> Iterator[tuple[int, float]]:
-    for step in steps:
-        try:
-            value = float(function(step))
-        except Exception:  # such as a table that ends with the run
-            return
-        yield step, value
+def _values(function: Callable[[int], Any], steps: Iterable[int]) -> Iterator[tuple[int, float]]:
+    """The function's values as far as it has any. One that keeps count of its calls is never called."""
+    if _assigns_outside(function):
+        return
+    with generators_kept():
+        for step in steps:
+            try:
+                value = float(function(step))
+            except Exception:  # such as a table that ends with the run
+                return
+            yield step, value
+
+
+def _assigns_outside(function: Any) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return code is not None and any(
+        it.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR") or (it.opname == "STORE_DEREF" and it.argval in code.co_freevars)
+        for it in dis.get_instructions(code)
+    )
 
 
 def _fall_of(function: Callable[[int], Any]) -> int | None:

@@ -1,0 +1,135 @@
+"""A Lightning fit at another number of ranks, batch size or accumulation, against a stock fit never stopped."""
+
+import contextlib
+import os
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+import waypost
+from tests.elastic.forked import ForkedCluster
+from tests.integrations.lightning_fits import QUIET, Launched
+from tests.integrations.resizing import (
+    SAMPLES,
+    Numbers,
+    Step,
+    Stop,
+    assert_each_sample_once,
+    assert_falls_to_the_end,
+    on,
+    through_a_resize,
+)
+from waypost import elastic
+from waypost.integrations.lightning import WaypostCheckpoint
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("preloaded_frameworks")]
+
+DATA = list(range(SAMPLES))
+LOADERS = {
+    "shuffled": lambda size, _: DataLoader(DATA, size, shuffle=True),
+    "in order": lambda size, _: DataLoader(DATA, size),
+    "generator": lambda size, _: DataLoader(DATA, size, shuffle=True, generator=torch.Generator().manual_seed(3)),
+    "workers": lambda size, _: DataLoader(DATA, size, shuffle=True, num_workers=1, persistent_workers=True),
+    "drop_last": lambda size, _: DataLoader(DATA, size, shuffle=True, drop_last=True),
+    "weighted": lambda size, _: DataLoader(DATA, size, sampler=WeightedRandomSampler([1] * SAMPLES, SAMPLES, False)),
+    "waypost": lambda size, ranks: waypost.DataLoader(DATA, global_batch=size * ranks),
+    "stream": lambda size, _: DataLoader(Numbers(), size),
+}
+INDEXED = [kind for kind in LOADERS if kind != "stream"]
+
+
+class Model(L.LightningModule):
+    def __init__(self, stop, note):
+        super().__init__()
+        self.net, self.stop, self.note = torch.nn.Linear(1, 1), stop, note
+        self.steps, self.samples, self.validated = [], [], []
+
+    def training_step(self, batch):
+        if self.global_step == self.stop:
+            raise Stop
+        self.samples += batch.tolist()
+        return self.net(batch[:, None].float()).sum()
+
+    def validation_step(self, batch):
+        self.validated.append(self.current_epoch)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.steps.append(Step(self.current_epoch, self.samples, optimizer.param_groups[0]["lr"]))
+        self.samples = []
+        if self.note:
+            self.note(self.steps[-1])
+
+    def configure_optimizers(self):
+        optimizer, steps = torch.optim.SGD(self.parameters(), 0.01), self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps if steps > 0 else 100)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def train(root, kind="shuffled", size=1, accumulation=1, stop=None, note=None):
+    L.seed_everything(0, verbose=False)
+    ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    options = {"devices": ranks, "strategy": DDPStrategy(), "plugins": Launched()} if ranks > 1 else {}
+    callbacks = [WaypostCheckpoint(root, every_n_steps=stop or 100, memory=note is not None)] if root else []
+    options |= {"callbacks": callbacks, "enable_checkpointing": bool(root), "accumulate_grad_batches": accumulation}
+    model = Model(stop, note)
+    with contextlib.suppress(Stop):
+        L.Trainer(max_epochs=2, num_sanity_val_steps=0, **QUIET | options).fit(
+            model, LOADERS[kind](size, ranks), DataLoader([0] * ranks)
+        )
+        assert model.validated == [0, 1] or not model.steps or model.steps[0].epoch == 1, (kind, root)
+    return model.steps
+
+
+def runs(folder, kinds, **options):
+    return {kind: {"root": folder and folder / kind, "kind": kind, **options} for kind in kinds}
+
+
+def test_the_same_global_batch_goes_on_with_the_same_samples_and_rates(tmp_path):
+    stock = {f"stock {kind}": run for kind, run in runs(None, INDEXED, size=2, accumulation=2).items()}
+    # Only the callback ends an epoch of waypost's loader.
+    stock["stock waypost"]["root"] = tmp_path / "never stopped"
+    first = on(2, train, runs(tmp_path, INDEXED, size=2, accumulation=2, stop=2) | stock)
+    second = on(1, train, runs(tmp_path, INDEXED, size=4, accumulation=2, stop=4))
+    # The second of these resumes at an unchanged size, in an epoch that began at another.
+    last = {f"last {kind}": run for kind, run in runs(tmp_path, INDEXED, size=2, accumulation=2).items()}
+    later = on(2, train, runs(tmp_path, INDEXED, size=2, accumulation=2, stop=5) | last)
+    for kind in INDEXED:
+        ours, stock = first[kind] + second[kind] + later[kind] + later[f"last {kind}"], first[f"stock {kind}"]
+        assert [step.rate for step in ours] == [step.rate for step in stock], kind
+        # That sampler draws from the global generator, which the validation's loader moves by the number of ranks.
+        assert ours[: 7 if kind == "weighted" else None] == stock[: 7 if kind == "weighted" else None], kind
+        assert_each_sample_once(ours, dropped=2 if kind == "drop_last" else 0)
+
+
+def test_another_global_batch_goes_on_from_the_same_place(tmp_path):
+    first = {kind: train(**options) for kind, options in runs(tmp_path, INDEXED, size=7, stop=2).items()}
+    second = on(2, train, runs(tmp_path, INDEXED, size=2, accumulation=2, stop=6))
+    for kind, options in runs(tmp_path, INDEXED, size=9).items():
+        ours = first[kind] + second[kind] + train(**options)
+        assert_each_sample_once(ours, dropped=8 if kind == "drop_last" else 0)
+        assert_falls_to_the_end(ours)
+
+
+def test_a_stream_goes_on_with_another_batch_but_not_on_other_ranks(tmp_path):
+    ours = train(tmp_path, "stream", 4, stop=3) + train(tmp_path, "stream", 3, 2, stop=5)
+    with pytest.raises(pytest.fail.Exception, match=r"MismatchError.*each rank reads data of its own"):
+        on(2, train, {"": {"root": tmp_path, "kind": "stream", "size": 3}})
+    ours += train(tmp_path, "stream", 5)
+    assert [sample for step in ours for sample in step.samples] == DATA * 2
+
+
+def test_an_elastic_job_keeps_the_global_batch_or_refuses_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("WAYPOST_HOME", os.fspath(tmp_path / "home"))
+    ForkedCluster(monkeypatch)
+    ours = through_a_resize(train, tmp_path, 2, 1, size=5)
+    stock = on(2, train, runs(None, ["shuffled"], size=5))["shuffled"]
+    # On one device, Lightning shuffles the second epoch in another way.
+    assert (ours[:5], [step.rate for step in ours]) == (stock[:5], [step.rate for step in stock])
+    assert_each_sample_once(ours)
+    with pytest.raises(waypost.JobError, match="could not go on with another number of workers"):
+        elastic.run(
+            lambda job: train(job.checkpoint, "stream"), mode="restart", workers=(1, 2), checkpoint=tmp_path / "other"
+        )
