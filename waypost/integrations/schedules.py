@@ -75,7 +75,9 @@ class Schedule:
             self._move_to(self._scheduler.last_epoch * self._own_stride / saved_stride)
         elif saved is not None and prefers_saved:
             if not self._keep(saved):
-                _log.warning("the script has sized its schedule for another global batch than the one that the run keeps")
+                _log.warning(
+                    "the script has sized its schedule for another global batch than the one that the run keeps"
+                )
         elif resize is not None and follows_epochs and (saved is None or tuple(saved["script"]) != self._script):
             self._move_to(self._scheduler.last_epoch * resize.after / (resize.before or 1))
         elif saved is not None and tuple(saved["script"]) != self._script:
@@ -185,7 +187,8 @@ def _assigns_outside(function: Any) -> bool:
         function = function.func
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return code is not None and any(
-        it.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR") or (it.opname == "STORE_DEREF" and it.argval in code.co_freevars)
+        it.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
+        or (it.opname == "STORE_DEREF" and it.argval in code.co_freevars)
         for it in dis.get_instructions(code)
     )
 
