@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import waypost
+from tests.ranks import run_ranks
 from waypost.checkpoint.state.buffers import BufferRecord
 
 
@@ -24,7 +25,7 @@ def emptied(*arguments):
 def save_without_buffers(root, model):
     """As earlier releases did."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(BufferRecord, "update", lambda *_: None)
+        patch.setattr(BufferRecord, "unchanged", lambda _: {})
         waypost.save(root, {"model": model})
 
 
@@ -96,3 +97,18 @@ def test_a_resumed_run_hands_them_on(tmp_path):
             checkpointer.restore()
             checkpointer.save(step)
         assert torch.equal(model.table, Positions().table)
+
+
+def save_and_restore_by_rank(rank, root):
+    torch.manual_seed(0)
+    waypost.save(root, {"same": Positions(), "own": Positions(base=rank + 1.0)})
+    waypost.load(root, into={"own": (model := emptied())})
+    return model.table[0].item()
+
+
+def test_each_rank_gets_its_own_and_another_world_size_only_what_was_equal(tmp_path):
+    assert run_ranks(2, save_and_restore_by_rank, str(tmp_path)) == [1, 2]
+    waypost.load(tmp_path, into={"same": (model := emptied())})
+    assert torch.equal(model.table, Positions().table)
+    with pytest.raises(waypost.MismatchError, match="own/table: left unfilled"):
+        waypost.load(tmp_path, into={"own": emptied()})

@@ -21,7 +21,9 @@ class Odd(torch.optim.SGD):
         super().__init__(parameters, lr=0.1)
         self.slot = slot
 
-    def step(self):
+    def step(self, closure=None):
+        if closure is not None:
+            closure()
         self.state[self.param_groups[0]["params"][0]]["odd"] = self.slot
 
 

@@ -18,6 +18,8 @@ WORK_FOLDER = ".waypost-work"
 SIDE_FOLDER = "huggingface"
 GROUPS_KEY = "param_groups"
 EXTRA_KEY = "#extra"
+# Beside the inner tensors of a quantised tensor: what kind of tensor they make up.
+DESCRIPTION_KEY = "#tensor"
 # The origin of the fp32 master weights that another framework's optimizer kept.
 MASTER_ORIGIN = "master"
 MAX_DEPTH = 64
@@ -162,21 +164,11 @@ class InitialSetup(Struct, frozen=True):
     options: dict[str, str] = {}
 
 
-class SavedBuffer(Struct, frozen=True, array_like=True):
-    """A non-persistent buffer that has not changed since the run's first save."""
-
-    dtype: str
-    shape: StoredShape
-    # Empty if all are zero, and None if there are too many to keep.
-    data: bytes | None
-
-
 class Lineage(Struct, frozen=True):
     parent: Identity | None = None
     # Inexact recoveries that this state has been through.
     events: tuple[dict[str, Any], ...] = ()
     start: InitialSetup | None = None
-    buffers: dict[str, SavedBuffer] = {}
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

@@ -85,6 +85,15 @@ class StoredFile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     digests: list[bytes] = []
 
 
+class SavedBuffer(Struct, frozen=True, array_like=True):
+    """A non-persistent buffer that has not changed since the run's first save."""
+
+    dtype: str
+    shape: StoredShape
+    # Empty if all are zero, and None if there are too many to keep.
+    data: bytes | None
+
+
 class RankIndex(Struct, frozen=True, kw_only=True):
     rank: Count
     files: list[StoredFile]
@@ -93,6 +102,7 @@ class RankIndex(Struct, frozen=True, kw_only=True):
     # Of the manifest's entries that are `partial` or not `everywhere`, those that this rank held.
     held: list[str] = []
     generators: dict[str, Any] = {}
+    buffers: dict[str, SavedBuffer] = {}
     features: tuple[str, ...] = ()
 
 

@@ -19,7 +19,6 @@ from waypost.checkpoint.reports import ROOT, PreemptionReport, RestoreReport, Sa
 from waypost.checkpoint.restore.collective import BeforeRead, CollectiveRestore
 from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
-from waypost.checkpoint.state.buffers import BufferRecord
 from waypost.checkpoint.state.start import first_seen, merged, start_of, was_seen
 from waypost.checkpoint.state.streams import StreamGuard
 from waypost.checkpoint.state.walk import checked_state
@@ -75,7 +74,6 @@ class Engine:
             self.start = first_seen(session.root, self.start)
         self._restores = self._claims = self._peeks = 0
         self._adapter_rounds = CollectiveRounds(session.coordinator, "adapter")
-        self._buffers = BufferRecord()
         # The step of the last boundary.
         self._last_step: object = None
         _engines[id(self)] = self
@@ -163,7 +161,7 @@ class Engine:
     ) -> SaveHandle:
         if self.pass_boundary(step):
             return self._save_for_preemption(step, metrics, pin)
-        return self._started(self._saver.save(self._recorded(self.state), step, metrics, pin))
+        return self._started(self._saver.save(self.state, step, metrics, pin))
 
     def snapshot(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, block: bool = False
@@ -172,7 +170,7 @@ class Engine:
             raise UsageError("snapshot needs the memory level, which memory=False has turned off")
         if self.pass_boundary(step):
             return self._save_for_preemption(step, metrics, False)
-        return self._started(self._saver.snapshot(self._recorded(self.state), step, metrics, block))
+        return self._started(self._saver.snapshot(self.state, step, metrics, block))
 
     def record_recovery(self, facts: Mapping[str, Any]) -> None:
         try:
@@ -258,7 +256,7 @@ class Engine:
         self, state: Mapping[Any, Any], step: int | None, metrics: Mapping[str, Any] | None, pin: bool
     ) -> SaveHandle:
         """Save another dict of the same objects. This is no step boundary, and no observer hears of it."""
-        return self._saver.save(self._recorded(state), step, metrics, pin)
+        return self._saver.save(state, step, metrics, pin)
 
     def write_beside(self) -> None:
         """Add checkpoints beside those of the root's writer, without fencing it."""
@@ -278,7 +276,7 @@ class Engine:
     def resume_from(self, manifest: Manifest | None, *, is_rollback: bool = False) -> None:
         """Make later checkpoints descend from `manifest`, or from no checkpoint. No save may be pending."""
         self._saver.resume_from(manifest, self.state, is_rollback=is_rollback)
-        self._saver.lineage, self._buffers = Lineage(start=self.start), BufferRecord()
+        self._saver.lineage = Lineage(start=self.start)
         if manifest is not None:
             start = merged(manifest.lineage.start, self.start)
             self._saver.lineage = Lineage(manifest.identity, manifest.lineage.events, start)
@@ -349,21 +347,11 @@ class Engine:
 
     def _save_for_preemption(self, step: int | None, metrics: Mapping[str, Any] | None, pin: bool) -> SaveHandle:
         with replaced(self, "is_saving_for_preemption", True):
-            handle = self._session.preemption_save = self._saver.save(
-                self._recorded(self.state), step, metrics, pin, urgent=True
-            )
+            handle = self._session.preemption_save = self._saver.save(self.state, step, metrics, pin, urgent=True)
         if self._session.preemption.is_pause:
             for observer in self._observers:
                 observer.paused(handle)
         return self._started(handle)
-
-    def _recorded(self, state: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        """Have the next manifest say what the non-persistent buffers of `state` hold, and return that."""
-        self._buffers.update(state)
-        # The dict is shared, since a pending save may be replacing the lineage. None is pending the first time.
-        if self._buffers.saved and self.lineage.buffers is not self._buffers.saved:
-            self._saver.lineage = structs.replace(self.lineage, buffers=self._buffers.saved)
-        return state
 
     def _started(self, handle: SaveHandle) -> SaveHandle:
         self._saver.outcomes.raise_fatal(started=handle)

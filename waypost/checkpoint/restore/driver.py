@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
 from operator import call
 from time import monotonic
 from typing import Any
@@ -27,7 +27,7 @@ from waypost.checkpoint.restore.match_result import MatchResult, checked_skip
 from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher, is_entry
 from waypost.checkpoint.restore.optimizer_matching import match_optimizers
 from waypost.checkpoint.restore.reads import Reads
-from waypost.checkpoint.state.buffers import unfilled_buffers
+from waypost.checkpoint.state.buffers import saved_buffers, unfilled_buffers
 from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.checkpoint.state.start import differences, gained_items, options_of, put_back
@@ -222,9 +222,10 @@ class StateRestore(RestoreDriver):
         self._match_buffers()
 
     def _match_buffers(self) -> None:
-        result, lacking = self.result, []
+        result, watch, lacking = self.result, self._rounds.watch, []
+        record = cache(lambda: watch(partial(saved_buffers, result.reader, result.rank, result.world_size)))
         for path, module in self.matcher.modules:
-            for buffer, values in unfilled_buffers(module, path, result.reader.manifest.lineage.buffers):
+            for buffer, values in unfilled_buffers(module, path, record):
                 if result.is_skipped(buffer.path):
                     result.skip(buffer.path, None)
                 elif values is None:

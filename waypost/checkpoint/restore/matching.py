@@ -25,7 +25,6 @@ from waypost.checkpoint.restore.precision import MixedPrecision
 from waypost.checkpoint.restore.quantised_matching import QuantisedMatch
 from waypost.checkpoint.restore.reads import Reads
 from waypost.checkpoint.state import flat, statefuls
-from waypost.checkpoint.state.composites import DESCRIPTION_KEY
 from waypost.checkpoint.state.containers import ABSENT, Refiller, holds, is_object, items_of
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement, Placer, ShardedOriginals, is_shard
 from waypost.checkpoint.state.tree import EntryNode
@@ -35,7 +34,7 @@ from waypost.checkpoint.torch_compat import fsdp1, quantised
 from waypost.checkpoint.torch_compat.modules import fast_state_dict, has_custom_loading, set_versions, versions_of
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor, local_of
 from waypost.errors import CorruptError, MismatchError
-from waypost.universal_format.manifest import GROUPS_KEY, Key, Path, TensorEntry, name_of
+from waypost.universal_format.manifest import DESCRIPTION_KEY, GROUPS_KEY, Key, Path, TensorEntry, name_of
 from waypost.universal_format.objects import ENUM, SavedObject, has_fields, kind_of
 
 Build = Callable[[], Any]

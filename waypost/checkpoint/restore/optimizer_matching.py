@@ -15,7 +15,6 @@ from waypost.checkpoint.restore.classes import IfUnknown
 from waypost.checkpoint.restore.flat_matching import FlatMatch, SavedSlots, follow_weights, match_engine
 from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher, PendingOptimizer
 from waypost.checkpoint.restore.precision import is_of_engine
-from waypost.checkpoint.state.composites import DESCRIPTION_KEY
 from waypost.checkpoint.state.containers import ABSENT, Refiller, items_of
 from waypost.checkpoint.state.flat import ENGINE, PARTITIONS, holds_nothing
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, Placement
@@ -26,7 +25,16 @@ from waypost.checkpoint.torch_compat import quantised
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor, local_of
 from waypost.errors import some_of
 from waypost.reshard.files.inputs import BY_POSITION
-from waypost.universal_format.manifest import EXTRA_KEY, GROUPS_KEY, MASTER_ORIGIN, Entry, Path, TensorEntry, name_of
+from waypost.universal_format.manifest import (
+    DESCRIPTION_KEY,
+    EXTRA_KEY,
+    GROUPS_KEY,
+    MASTER_ORIGIN,
+    Entry,
+    Path,
+    TensorEntry,
+    name_of,
+)
 from waypost.universal_format.objects import fields_of, has_fields, instance_of
 from waypost.universal_format.optimizer_groups import GroupRecord
 

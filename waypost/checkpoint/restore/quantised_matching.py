@@ -3,19 +3,20 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 
 from waypost.checkpoint.restore.match_result import MatchResult
 from waypost.checkpoint.restore.reads import Reads
-from waypost.checkpoint.state.composites import DESCRIPTION_KEY, take_apart
+from waypost.checkpoint.state.composites import take_apart
 from waypost.checkpoint.state.placement import Placement, Placer
 from waypost.checkpoint.state.tree import EntryNode
 from waypost.checkpoint.state.walk import Scope
-from waypost.checkpoint.torch_compat.quantised import HEADER, QuantisedWeight
+from waypost.checkpoint.torch_compat.quantised import HEADER, QuantisedWeight, float_attributes
 from waypost.errors import CorruptError, some_of
-from waypost.universal_format.manifest import Path, TensorEntry, ValueEntry, name_of
+from waypost.universal_format.manifest import DESCRIPTION_KEY, Path, TensorEntry, ValueEntry, name_of
 
 _OFFSET = "nested_offset"
 _MAX_HEADER_BYTES = 1 << 16
@@ -31,7 +32,8 @@ class QuantisedMatch:
     def __init__(self, result: MatchResult, reads: Reads, placer: Placer) -> None:
         self._result, self._reads, self._placer = result, reads, placer
         self._headers: list[tuple[TensorEntry, QuantisedWeight]] = []
-        self._offsets: list[tuple[torch.Tensor, float]] = []
+        # What gives the live tensors their saved numbers, once all has been read.
+        self._setters: list[Callable[[], object]] = []
 
     def description(self, node: EntryNode) -> dict[str, Any]:
         """The description of a saved composite."""
@@ -67,6 +69,11 @@ class QuantisedMatch:
             return self.refuse(node, scope, f"and of class {now['kind']} here; quantise as the saved run did")
         if now["shape"] != saved.get("shape"):
             return self.refuse(node, scope, f"of shape {saved.get('shape')}, and has {now['shape']} here")
+        # A float is a scale or an offset, and so part of the value.
+        for key, attribute in float_attributes(local).items():
+            if type(number := saved["settings"].get(key)) is float:
+                self._setters.append(partial(setattr, local, attribute, number))
+                now["settings"][key] = number
         if differing := list(_differences(saved["settings"], now["settings"])):
             return self.refuse(node, scope, f"with other settings: {some_of(differing)}")
         children = {key: child.entry for key, child in node.children.items() if child.entry is not None}
@@ -135,12 +142,16 @@ class QuantisedMatch:
             elif live.offset is not None:
                 if type(offset) is not float:
                     raise CorruptError(f"the checkpoint is malformed: {entry.name} has no {_OFFSET}")
-                self._offsets.append((live.offset, offset))
+                self._setters.append(partial(_fill, live.offset, offset))
 
     def apply(self) -> None:
-        for tensor, offset in self._offsets:
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.fill_(offset)
+        for setter in self._setters:
+            setter()
+
+
+def _fill(tensor: torch.Tensor, number: float) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.fill_(number)
 
 
 def _settings_in(header: torch.Tensor, name: str) -> dict[str, Any]:

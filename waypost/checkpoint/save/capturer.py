@@ -29,6 +29,7 @@ from waypost.checkpoint.save.states import Captured, SaveJob, SaveRequest
 from waypost.checkpoint.save.tensors.freeze import FrozenTensors
 from waypost.checkpoint.save.tensors.guard import WriteWatch
 from waypost.checkpoint.save.unchanged.stability import Stability, frozen_bytes
+from waypost.checkpoint.state.buffers import BufferRecord
 from waypost.checkpoint.state.generators import capture_generators
 from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.checkpoint.state.placement import Placer
@@ -59,7 +60,7 @@ class Capturer:
     ) -> None:
         self._scheduler, self._preparer, self._options = scheduler, preparer, options
         self._warns_if_blocked = warns_if_blocked
-        self._placer = Placer()
+        self._placer, self._buffers = Placer(), BufferRecord({})
         self.jobs = self.snapshots = 0
         self._warned: set[str] = set()
         self._lock = threading.Lock()
@@ -107,7 +108,8 @@ class Capturer:
         self._last_frozen, admitted = None, frozen is not None
         promise = SavePromise(last.request.step)
         request = SaveRequest(self.take_number(), promise, as_save, keep_in_memory=not as_save, is_admitted=admitted)
-        job = self._scheduler.start(request, Captured(frozen, last.captured.generators, last.captured.metrics))
+        captured = Captured(frozen, last.captured.generators, last.captured.metrics, last.captured.buffers)
+        job = self._scheduler.start(request, captured)
         self._unfenced = [job] if admitted else [*self._unfenced, job]
         return promise
 
@@ -197,7 +199,9 @@ class Capturer:
                 if (torn := self._scheduler.outcomes.torn) is not None:
                     watch.torn = f"an earlier checkpoint was torn: {torn}"
                 frozen.hold(watch, self._guard_buffers)
-            captured = Captured(frozen, capture_generators(), metrics)
+            if self.must_claim:
+                self._buffers = BufferRecord(state)
+            captured = Captured(frozen, capture_generators(), metrics, self._buffers.unchanged())
         if frozen.blocked_by and request.is_admitted:
             handle.blocked_by = frozen.blocked_by
             if self._warns_if_blocked:

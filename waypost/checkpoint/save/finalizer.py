@@ -169,9 +169,18 @@ class Finalizer:
         staged.shared.name_new_files(rank, *draft.claim)
         draft.uses, draft.shared = staged.shared, staged.shared.listed(draft.own)
         files, entries = [stored for stored, _ in (*draft.data, *draft.shared)], [item.entry for item in own]
-        generators = encode_generators(draft.planned.captured.generators)
+        captured = draft.planned.captured
+        generators = encode_generators(captured.generators)
         index = draft.records[index_file(rank)] = seal_within_limit(
-            RankIndex(rank=rank, files=files, entries=entries, values=own_values, held=plan.held, generators=generators)
+            RankIndex(
+                rank=rank,
+                files=files,
+                entries=entries,
+                values=own_values,
+                held=plan.held,
+                generators=generators,
+                buffers=captured.buffers,
+            )
         )
         found = watch(lambda: non_finite(slot.tensor, plan.checked_pieces, staged.shared.non_finite(plan.checked)))
         return _FinalizeOffer(

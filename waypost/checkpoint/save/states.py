@@ -23,7 +23,7 @@ from waypost.checkpoint.save.unchanged.files import FileUse, SharedUses
 from waypost.errors import WaypostError
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import Identity
-from waypost.universal_format.rank_files import StoredFile
+from waypost.universal_format.rank_files import SavedBuffer, StoredFile
 from waypost.universal_format.writer import EncodedManifest, ManifestWriter
 
 
@@ -116,6 +116,7 @@ class Captured:
     frozen: FrozenTensors | None = None
     generators: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    buffers: dict[str, SavedBuffer] = field(default_factory=dict)
     failure: WaypostError | None = None
     progress: CopyProgress = field(default_factory=CopyProgress)
 

@@ -1,11 +1,11 @@
 """Non-persistent buffers, which a constructor computes, and a model that is built on the meta device therefore lacks.
 
-They are no entries of a checkpoint. The manifest keeps the small ones that do not change, and a restore uses those only
-for a buffer that was left unfilled. Any other buffer keeps what the program has given it.
+They are no entries of a checkpoint. A rank's index keeps the small ones that do not change, and a restore uses those
+only for a buffer that was left unfilled. Any other buffer keeps what the program has given it.
 """
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
@@ -17,7 +17,9 @@ from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, is_ord
 from waypost.checkpoint.state.statefuls import plain_names
 from waypost.checkpoint.torch_compat import emptied
 from waypost.checkpoint.torch_compat.modules import buffers_of
-from waypost.universal_format.manifest import Path, SavedBuffer, name_of
+from waypost.universal_format.manifest import Path, name_of
+from waypost.universal_format.rank_files import SavedBuffer
+from waypost.universal_format.reader import CheckpointReader
 
 _MAX_BYTES = 64 << 10
 _MAX_TOTAL_BYTES = 128 << 10
@@ -39,26 +41,12 @@ def _buffers_in(module: nn.Module, path: Path) -> Iterator[LiveBuffer]:
 
 
 class BufferRecord:
-    """What the manifests of a run say of its non-persistent buffers. Their values are read once."""
+    """What this rank's indexes say of the state's non-persistent buffers. Their values are read once, here."""
 
-    def __init__(self) -> None:
-        self.saved: dict[str, SavedBuffer] = {}
-        # For each of `saved`: its module, its name there, itself, and how often it had been written.
-        self._sources: dict[str, tuple[weakref.ref[nn.Module], str, weakref.ref[torch.Tensor], int]] | None = None
-
-    def update(self, state: Mapping[Any, Any]) -> None:
-        """Call it before each save. A buffer that has changed is a cache or a counter, and is no longer recorded."""
-        if self._sources is None:
-            self._sources = {}
-            self._record(state)
-        for key, (module, name, source, writes) in list(self._sources.items()):
-            owner, tensor = module(), source()
-            is_same = owner is not None and name in buffers_of(owner) and buffers_of(owner)[name] is tensor
-            if not is_same or tensor is None or emptied.writes_to(tensor) != writes:
-                del self._sources[key], self.saved[key]
-
-    def _record(self, state: Mapping[Any, Any]) -> None:
-        assert self._sources is not None
+    def __init__(self, state: Mapping[Any, Any]) -> None:
+        self._saved: dict[str, SavedBuffer] = {}
+        # For each of those: its module, its name there, itself, and how often it had been written.
+        self._sources: dict[str, tuple[weakref.ref[nn.Module], str, weakref.ref[torch.Tensor], int]] = {}
         modules = ((path, member) for path, member in members_of(state) if isinstance(member, nn.Module))
         buffers = [buffer for path, module in modules for buffer in _buffers_in(module, path)]
         room = _MAX_TOTAL_BYTES
@@ -70,12 +58,35 @@ class BufferRecord:
             if not _is_zero(tensor):
                 data = _bytes_of(tensor).cpu().numpy().tobytes() if tensor.nbytes <= min(room, _MAX_BYTES) else None
                 room -= len(data or b"")
-            self.saved[name_of(path)] = SavedBuffer(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), data)
+            self._saved[name_of(path)] = SavedBuffer(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), data)
             self._sources[name_of(path)] = weakref.ref(owner), name, weakref.ref(tensor), emptied.writes_to(tensor)
+
+    def unchanged(self) -> dict[str, SavedBuffer]:
+        """The record for a save. A buffer that has changed is a cache or a counter, and is left out."""
+        found = {}
+        for key, (module, name, source, writes) in self._sources.items():
+            buffers, tensor = buffers_of(owner) if (owner := module()) is not None else {}, source()
+            is_in_place = tensor is not None and name in buffers and buffers[name] is tensor
+            if is_in_place and tensor is not None and emptied.writes_to(tensor) == writes:
+                found[key] = self._saved[key]
+        return found
+
+
+def saved_buffers(reader: CheckpointReader, rank: int, world_size: int) -> dict[str, SavedBuffer]:
+    """The record for a rank. At another world size it has no values for a buffer that differed between ranks."""
+    if (size := reader.manifest.world_size) == world_size:
+        return reader.index_of_rank(rank).buffers
+    found: dict[str, SavedBuffer] = {}
+    # The first and the last rank differ along every axis of a mesh.
+    for other in {0, min(1, size - 1), size - 1}:
+        for name, saved in reader.index_of_rank(other).buffers.items():
+            if found.setdefault(name, saved) != saved:
+                found[name] = SavedBuffer(saved.dtype, saved.shape, None)
+    return found
 
 
 def unfilled_buffers(
-    module: nn.Module, path: Path, record: Mapping[str, SavedBuffer]
+    module: nn.Module, path: Path, record: Callable[[], Mapping[str, SavedBuffer]]
 ) -> Iterator[tuple[LiveBuffer, torch.Tensor | None]]:
     """Each buffer that `to_empty()` has left unfilled, with the values that the saved run had in it, if known."""
     if not (buffers := list(_buffers_in(module, path))):
@@ -86,7 +97,7 @@ def unfilled_buffers(
         tensor, was_emptied = buffer.tensor, emptied.was_emptied(buffer.owner, buffer.name)
         if not (was_emptied or is_uninitialised) or not tensor.untyped_storage().nbytes():
             continue
-        saved = record.get(name_of(buffer.path))
+        saved = record().get(name_of(buffer.path))
         saved = saved if saved is not None and saved.shape == tensor.shape else None
         values = _values_of(saved, tensor)
         if emptied.is_still_empty(buffer.owner, buffer.name, tensor):

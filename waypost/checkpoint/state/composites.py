@@ -15,7 +15,6 @@ from waypost.checkpoint.torch_compat.tensors import is_dtensor
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.manifest import Path
 
-DESCRIPTION_KEY = "#tensor"
 # torchao's tables and statistics, which are the same for all shards.
 _SHARED = frozenset({"qmap", "nf4", "scaler_mean", "act_quant_scale", "act_quant_zero_point", "act_pre_scale"})
 

@@ -28,7 +28,16 @@ from waypost.errors import StateError, UsageError
 from waypost.reshard.model.contents import MASTER
 from waypost.universal_format import objects
 from waypost.universal_format.layout import Sharing
-from waypost.universal_format.manifest import DTYPES, EXTRA_KEY, GROUPS_KEY, MASTER_ORIGIN, MAX_DEPTH, Path, name_of
+from waypost.universal_format.manifest import (
+    DESCRIPTION_KEY,
+    DTYPES,
+    EXTRA_KEY,
+    GROUPS_KEY,
+    MASTER_ORIGIN,
+    MAX_DEPTH,
+    Path,
+    name_of,
+)
 from waypost.universal_format.optimizer_groups import GroupRecord
 
 NUMPY_ORIGIN = "numpy"
@@ -253,7 +262,7 @@ class StateWalk:
         if found.is_per_rank:
             scope, sharing = replace(scope, own=True, portable=False), _OWN
         self._value({}, path, scope)
-        self._value(encode_value(found.description), (*path, composites.DESCRIPTION_KEY), scope)
+        self._value(encode_value(found.description), (*path, DESCRIPTION_KEY), scope)
         # What is no box of a sharded tensor is the same on all ranks as a rule, but need not be.
         unplaced = _COMPARED if outer.placement is not None and sharing is _EQUAL else sharing
         inner = []

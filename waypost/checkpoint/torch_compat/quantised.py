@@ -29,11 +29,8 @@ def is_composite(tensor: Any) -> bool:
 
 def flatten(tensor: Any, shape: Any = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A composite's inner tensors, and its settings as plain values. `shape` is that of the whole, if it is a shard."""
-    names, context = tensor.__tensor_flatten__()
-    if not isinstance(context, Mapping):
-        items = context if isinstance(context, list | tuple) else () if context is None else (context,)
-        context = {str(at): item for at, item in enumerate(items) if type(item) not in (torch.Size, torch.dtype)}
-    settings = {str(key): _plain(item) for key, item in context.items() if key not in _IGNORED}
+    names, context = _flattened(tensor)
+    settings = {key: _plain(item) for key, item in context.items()}
     if shape is not None and tensor.shape[0] > 1:
         settings = {key: list(shape) if item == list(tensor.shape) else item for key, item in settings.items()}
     inner: dict[str, Tensor] = {}
@@ -45,6 +42,23 @@ def flatten(tensor: Any, shape: Any = None) -> tuple[dict[str, Tensor], dict[str
         elif name != _CACHE:
             inner[name] = part
     return inner, settings
+
+
+def float_attributes(tensor: Any) -> dict[str, str]:
+    """For each setting that is a float, the attribute that holds it, if just one does."""
+    context = _flattened(tensor)[1] if is_composite(tensor) else {}
+    floats = {key: item for key, item in context.items() if type(item) is float}
+    holders = {key: [name for name, held in vars(tensor).items() if held is item] for key, item in floats.items()}
+    named = {key: [name for name in names if name.lstrip("_") == key.lstrip("_")] for key, names in holders.items()}
+    return {key: (named[key] or names)[0] for key, names in holders.items() if len(named[key] or names) == 1}
+
+
+def _flattened(tensor: Any) -> tuple[list[str], dict[str, Any]]:
+    names, context = tensor.__tensor_flatten__()
+    if not isinstance(context, Mapping):
+        items = context if isinstance(context, list | tuple) else () if context is None else (context,)
+        context = {at: item for at, item in enumerate(items) if type(item) not in (torch.Size, torch.dtype)}
+    return names, {str(key): item for key, item in context.items() if key not in _IGNORED}
 
 
 def _plain(setting: Any) -> Any:

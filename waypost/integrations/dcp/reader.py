@@ -21,7 +21,6 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from waypost.checkpoint.engine import checked_skip, load_values, patterns_matching
-from waypost.checkpoint.state.composites import DESCRIPTION_KEY
 from waypost.checkpoint.state.containers import ABSENT, holds
 from waypost.checkpoint.state.placement import TORCH_DTYPES
 from waypost.checkpoint.state.tree import EntryNode, tree_of
@@ -30,7 +29,7 @@ from waypost.checkpoint.state.walk import NUMPY_ORIGIN
 from waypost.checkpoint.torch_compat.dcp import flatten_state_dict
 from waypost.errors import UnsupportedError, UsageError, some_of
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
-from waypost.universal_format.manifest import Entry, Manifest, Path, TensorEntry, ValueEntry, name_of
+from waypost.universal_format.manifest import DESCRIPTION_KEY, Entry, Manifest, Path, TensorEntry, ValueEntry, name_of
 from waypost.universal_format.objects import SavedObject, kind_of
 from waypost.universal_format.reader import StoredReader
 from waypost.universal_format.run_listing import locate

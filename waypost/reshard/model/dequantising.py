@@ -15,11 +15,11 @@ from waypost.reshard.model.arithmetic import FLOATS, Slabwise, floats_of, number
 from waypost.reshard.model.containers import items_in
 from waypost.reshard.model.tensors import Array, Tensor
 from waypost.universal_format.boxes import Box
+from waypost.universal_format.manifest import DESCRIPTION_KEY
 
 _SETTINGS = ".quant_state.bitsandbytes__"
 _MAX_SETTINGS_BYTES = 1 << 16
 _BYTES_PER_ELEMENT = 32
-SUBCLASS_KEY = "#tensor"
 # torchao's classes whose values are `(qdata - zero_point) * scale`, with one scale for each block.
 _AFFINE = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
 
@@ -56,7 +56,7 @@ def dequantise_subclasses(model: dict[str, Any]) -> list[str]:
     names = [name for name, value in model.items() if _kind_of(value)]
     for name in names:
         parts, kind = {key: part for key, part in model[name].items() if part is not None}, _kind_of(model[name])
-        about = parts.pop(SUBCLASS_KEY)
+        about = parts.pop(DESCRIPTION_KEY)
         if kind not in _AFFINE or about.get("per_rank") or parts.keys() - {"zero_point"} != {"qdata", "scale"}:
             raise UnsupportedError(
                 f"{name} is a {kind}, which cannot be dequantised without its library; fill the model with "
@@ -80,7 +80,7 @@ def refuse_subclasses(value: Any, name: str) -> None:
 
 
 def _kind_of(value: Any) -> str | None:
-    about = value.get(SUBCLASS_KEY) if isinstance(value, dict) else None
+    about = value.get(DESCRIPTION_KEY) if isinstance(value, dict) else None
     return str(about.get("kind"))[:80] if isinstance(about, dict) else None
 
 
