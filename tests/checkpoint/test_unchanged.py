@@ -109,9 +109,9 @@ def test_loose_tensors_are_stored_once_too(run_root):
     state, meter = {"table": torch.rand(BASE_BYTES // 4), "hot": torch.zeros(100)}, Meter(run_root)
     with waypost.Checkpointer(run_root.url, state) as checkpointer:
         for step in range(3):
+            state["hot"] += 1
             checkpointer.save(step).wait()
             assert (meter() < RECORDS_BYTES) == (step > 0)
-            state["hot"] += 1
     assert torch.equal(waypost.load(run_root.url)["table"], state["table"])
 
 
@@ -221,15 +221,19 @@ def test_a_running_job_names_a_damaged_file_and_writes_it_again(run_root, harm):
     assert_holds(run_root.url, truths)
 
 
-def test_a_restart_mends_every_checkpoint_from_the_base_that_it_has_loaded(run_root):
+@pytest.mark.parametrize("harm", ["flipped", "deleted"])
+def test_a_restart_mends_every_checkpoint_from_the_base_that_it_has_loaded(run_root, harm):
     _, truths = save_each(run_root, fine_tuning(), [1, 2])
     (path,) = shared_files(run_root)
-    flip_last_bit(run_root, path)
-    with pytest.raises(waypost.CorruptError, match=path):
-        waypost.load(run_root.url)
+    flip_last_bit(run_root, path) if harm == "flipped" else run_root.remove(path)
+    for into in (None, fine_tuning(seed=1)):
+        with pytest.raises(waypost.CorruptError, match=path):
+            waypost.load(run_root.url, into=into)
     state = fine_tuning()
     with waypost.Checkpointer(run_root.url, state) as checkpointer:
-        assert checkpointer.restore(skip=["model/base.*"]).step == 2
+        report = checkpointer.restore()
+        assert report.step == 2 and [path in why for _, why in report.skipped] == [True]
+        assert_same(values_of(state), truths[2])
         checkpointer.save(3)
     assert_holds(run_root.url, truths | {3: truths[2]})
 

@@ -45,6 +45,8 @@ class State(dict[str, Any]):
         fixed, slow = (nn.Parameter(part.clone(), requires_grad=False) for part in self._base(START).values())
         slow = waypost.sharded(slow, (tall, _COLUMNS), offset=(self._own_base.start, 0))
         self["base"] = nn.ParameterDict({"fixed": fixed, "slow": slow})
+        # With no parameter that requires a gradient, being frozen would not count as a hint.
+        self["adapter"] = nn.Parameter(torch.zeros(4))
         self.move_to(START)
 
     @property

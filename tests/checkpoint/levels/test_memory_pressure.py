@@ -72,6 +72,7 @@ def snapshot_for_long(rank, url):
                 time.sleep(delays.choice([0, 0, 0.002, 0.02]))
                 dist.all_reduce(torch.ones(4))
                 move_to(state, step)
+                state["bulk"] += 1
                 checkpointer.snapshot(step, block=step % 10 == 9) if step % 10 else checkpointer.save(step)
             checkpointer.wait()
             # Each slot holds a lock and a mapping, and how many are made depends on timing.

@@ -56,11 +56,10 @@ def used(folder):
 
 def run(folder, steps, call="snapshot", crashes=True, **options):
     """Resume and go on. Returns the restore's report, and the most that memory held."""
-    state, most = state_at(0), 0
+    state, most = state_at(int(not (folder / "run").exists())), 0
     with opened(folder, state, crashes, memory_keep=2, **options) as checkpointer:
         report = checkpointer.restore()
-        assert is_at(state, report.step)
-        state["model"]["base"].data.copy_(base())
+        assert is_at(state, report.step or 1)
         for step in steps:
             state["adapter"].fill_(step)
             assert not getattr(checkpointer, call)(step).wait().skipped
@@ -86,7 +85,7 @@ def test_the_local_disk_holds_the_base_once_and_serves_a_restart(tmp_path):
     report, _ = run(tmp_path, [3, 4], **options)
     assert (report.step, report.level) == (2, "disk")
     assert BASE_BYTES < used(tmp_path / "disk") < 1.1 * BASE_BYTES
-    collected = invoke("gc", "--staging-dir", tmp_path / "memory", "--local-dir", tmp_path / "disk", "--dry-run")
+    collected = invoke("gc", tmp_path / "run", "--local-dir", tmp_path / "disk", "--dry-run")
     assert "5.0 MB would be freed" in collected.stdout
 
 

@@ -294,6 +294,9 @@ class StateRestore(RestoreDriver):
             by_level = {level: source.bytes_by_level[level] for level in LEVELS if level in source.bytes_by_level}
             by_level = {level: n for level, n in by_level.items() if n} or dict(list(by_level.items())[:1])
             skipped = skipped + [Skipped(f"the copy in {where}", why) for where, why in source.failed_copies.items()]
+        if isinstance(reader, ShardedReader):
+            kept = "a shared file whose tensors the state had already, and the next save mends"
+            skipped = skipped + [Skipped(kept, why) for why in sorted(reader.passed_over)]
         if manifest.non_finite:
             notes = [*notes, f"{some_of(manifest.non_finite)}: saved with NaN or Inf"]
         return RestoreReport(

@@ -180,6 +180,13 @@ class Reads:
         placement = placement or Placement.whole(entry.shape)
         target = _TensorRead(entry, placement, tensor, {entry.name}, list(map(ReadTarget, placement.boxes)))
         self._targets.append(target)
+        if (
+            self._reader.manifest.shared
+            and isinstance(tensor, torch.Tensor)
+            and tensor.dtype is TORCH_DTYPES[entry.dtype]
+        ):
+            for destination, (box, origin) in zip(target.destinations, placement.origins(), strict=True):
+                destination.present = partial(_present_bytes, tensor, placement, box, origin)
         return target
 
 
@@ -228,6 +235,13 @@ def _copy(tensor: torch.Tensor, values: torch.Tensor) -> None:
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1).view(torch.uint8)
+
+
+def _present_bytes(tensor: torch.Tensor, placement: Placement, box: Box, origin: Shape, part: Box) -> memoryview:
+    """Of a `part` of one of the boxes of a live tensor."""
+    held = local_of(tensor).detach()[placement.index_of(box, origin)].view(box.shape)
+    _copy(copy := torch.empty(part.shape, dtype=held.dtype, device="cpu"), held[part.slices(box.offset)])
+    return memory_of(copy, writable=False) or memoryview(b"")
 
 
 def _bind(target: _TensorRead) -> None:

@@ -6,7 +6,7 @@ it follows what the jobs see: a box that was the same in two saves is stable, an
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ _LEAST_BYTES, _LEAST_SHARE = 256 << 10, 0.04
 # An index spends about this much on naming a box.
 _LEAST_BOX_BYTES = 256
 _SAMPLED_BYTES = 512
+# A sample that is taken during a save is kept to large tensors, since it adds to that save's time.
+_LEAST_LATE_SAMPLE_BYTES = 64 << 10
 # The first job may come before any training, when the sample can tell nothing.
 _JOBS_WITH_SAMPLE = 2
 # A tensor that is the same in two snapshots in a row may well be trained, as under gradient accumulation.
@@ -62,14 +64,13 @@ class Stability:
 
     def sample(self, tensors: Iterable[torch.Tensor]) -> None:
         """Note a few bytes of each live tensor, before it is trained."""
-        self._samples = dict(_samples_of((tensor, local_of(tensor)) for tensor in tensors))
+        self._samples = _samples_of(tensors)
         self._jobs_with_sample = _JOBS_WITH_SAMPLE
 
     def resample_frozen(self, tensors: Iterable[torch.Tensor]) -> None:
         """Call it after the first optimizer step. A program may load its base's weights at any time before that."""
         if self._samples is not None and self._jobs_with_sample:
-            frozen = (tensor for tensor in tensors if _is_frozen_parameter(tensor))
-            self._samples = self._samples | dict(_samples_of((tensor, local_of(tensor)) for tensor in frozen))
+            self._samples = self._samples | _samples_of(filter(_is_frozen_parameter, tensors))
 
     def has_changed(self, leaves: Sequence[Leaf]) -> bool:
         """Whether `choose` may pick other boxes than it did for the last job."""
@@ -79,12 +80,12 @@ class Stability:
     def choose(self, boxes: list[StagedBox], leaves: Sequence[Leaf]) -> list[StagedBox]:
         """Take in what this job's tensors show, and `pick`."""
         self._flags = [leaf.live.requires_grad for leaf in leaves if leaf.stepped and leaf.live is not None]
-        candidates = [item for item in boxes if item.nbytes >= _LEAST_BOX_BYTES]
         if self._samples is None:
             # An engine that is handed its state at each save has had no chance to look at it earlier.
-            self._samples, self._jobs_with_sample = dict(_samples_of(_pairs(candidates, leaves))), 1
+            large = (leaves[item.leaf] for item in boxes if item.nbytes >= _LEAST_LATE_SAMPLE_BYTES)
+            self._samples, self._jobs_with_sample = dict(filter(None, map(_sample_of_leaf, large))), 1
         elif self._jobs_with_sample:
-            self._compare_with_sample(candidates, leaves)
+            self._compare_with_sample(boxes, leaves)
         return self.pick(boxes, leaves)
 
     def pick(self, boxes: list[StagedBox], leaves: Sequence[Leaf]) -> list[StagedBox]:
@@ -135,18 +136,22 @@ class Stability:
 
     def _compare_with_sample(self, boxes: list[StagedBox], leaves: Sequence[Leaf]) -> None:
         assert self._samples is not None
-        trained = {item.leaf for item in boxes if self.is_trained(leaves[item.leaf])}
+        tensors = {number: leaf for number, leaf in enumerate(leaves) if leaf.live is not None}
+        trained = {number for number, leaf in tensors.items() if self.is_trained(leaf)}
         is_same: dict[int, bool] = {}
-        for item in boxes:
-            for memory, now in _samples_of(_pairs([item], leaves), among=self._samples):
-                is_same[item.leaf] = torch.equal(now, self._samples[memory].to(now.device))
-        has_trained = any(not same for leaf, same in is_same.items() if leaf in trained)
+        for number, leaf in tensors.items():
+            if (found := _sample_of_leaf(leaf, among=self._samples)) is not None:
+                is_same[number] = torch.equal(found[1], self._samples[found[0]].to(found[1].device))
+        has_trained = any(not is_same.get(number, True) for number in trained)
+        is_untouched = len(is_same) == len(tensors) and all(is_same.values())
 
         def is_telling(leaf: int, same: bool) -> bool:
             """A sample that contradicts a parameter's flags counts only once training has changed the weights."""
             if leaf in trained:
                 return same and has_trained
-            return same or has_trained or not is_parameter(leaves[leaf].live)
+            if same:
+                return bool(trained) or not is_untouched
+            return has_trained or not trained or not is_parameter(leaves[leaf].live)
 
         telling = {leaf: same for leaf, same in is_same.items() if is_telling(leaf, same)}
         self.learn({item.id: telling[item.leaf] for item in boxes if item.leaf in telling})
@@ -169,25 +174,26 @@ def _is_frozen_parameter(tensor: torch.Tensor) -> bool:
     return is_parameter(tensor) and not tensor.requires_grad
 
 
-def _pairs(boxes: Iterable[StagedBox], leaves: Sequence[Leaf]) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
-    pairs = ((leaves[item.leaf].live, leaves[item.leaf].tensor) for item in boxes)
-    return ((live, tensor) for live, tensor in pairs if live is not None and tensor is not None)
+def _sample_of_leaf(leaf: Leaf, among: Container[_Memory] | None = None) -> tuple[_Memory, torch.Tensor] | None:
+    return None if leaf.live is None or leaf.tensor is None else _sample_of(leaf.live, leaf.tensor, among)
 
 
-@torch.no_grad()
-def _samples_of(
-    tensors: Iterable[tuple[torch.Tensor, torch.Tensor]], among: Mapping[_Memory, object] | None = None
-) -> Iterable[tuple[_Memory, torch.Tensor]]:
-    """Evenly spaced elements, by where the live tensor lies. Each pair is a live tensor, and one with its values."""
-    for live, values in tensors:
-        local = local_of(live)
-        # FSDP and offloading free a tensor's memory.
-        if has_own_operators(local) or not _LEAST_BOX_BYTES <= local.nbytes <= local.untyped_storage().nbytes():
-            continue
-        memory = address_of(local), local.nbytes
-        is_plain = (
-            values.nbytes == local.nbytes and values.is_contiguous() and not (values.is_conj() or values.is_neg())
-        )
-        if is_plain and (among is None or memory in among):
-            rows = values.detach().view(-1).view(torch.uint8).view(-1, values.itemsize)
-            yield memory, rows[:: values.nbytes // _SAMPLED_BYTES | 1].clone()
+def _samples_of(tensors: Iterable[torch.Tensor]) -> dict[_Memory, torch.Tensor]:
+    return dict(filter(None, (_sample_of(tensor, local_of(tensor)) for tensor in tensors)))
+
+
+def _sample_of(
+    live: torch.Tensor, values: torch.Tensor, among: Container[_Memory] | None = None
+) -> tuple[_Memory, torch.Tensor] | None:
+    """Where a live tensor lies, and evenly spaced elements of `values`, which is it or a clone of it."""
+    local = local_of(live)
+    if has_own_operators(local) or local.layout is not torch.strided or local.nbytes != values.nbytes:
+        return None
+    # FSDP and offloading free a tensor's memory.
+    if not 0 < local.nbytes <= local.untyped_storage().nbytes() or values.is_conj() or values.is_neg():
+        return None
+    memory = address_of(local), local.nbytes
+    if not values.is_contiguous() or (among is not None and memory not in among):
+        return None
+    elements = values.detach().as_strided((values.numel(),), (1,)).view(torch.uint8).view(-1, values.itemsize)
+    return memory, elements[:: values.nbytes // _SAMPLED_BYTES | 1].clone()
