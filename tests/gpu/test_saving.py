@@ -1,6 +1,7 @@
 """Saving and restoring on a device, while the program goes on writing to it."""
 
 import copy
+import os
 from unittest import mock
 
 import pytest
@@ -166,6 +167,24 @@ def save_with_a_base_and_an_average(hardware, root):
 
 def test_a_frozen_base_and_an_ema_do_not_block_a_save(gpu, root):
     assert gpu.run(0, save_with_a_base_and_an_average, root) == [(None, True)]
+
+
+def save_a_base_four_times(hardware, root):
+    state, truths, files = build("cuda", fused=True), [], []
+    base = state["base"] = nn.Linear(4200, 4096, device="cuda").requires_grad_(False)
+    with waypost.Checkpointer(root, state) as checkpointer:
+        for step in range(4):
+            train(state)
+            if step == 2:
+                base.weight.data[7, 7] += 1
+            truths.append(base.weight.cpu())
+            checkpointer.save(step).wait()
+            files.append(len(os.listdir(f"{root}/shared")))
+    return files, [waypost.open(root, step=at).read("base/weight").equal(truth) for at, truth in enumerate(truths)]
+
+
+def test_a_frozen_base_is_written_again_only_once_it_has_changed(gpu, root):
+    assert gpu.run(0, save_a_base_four_times, root) == [([1, 1, 2, 2], [True] * 4)]
 
 
 def save_on_a_full_device(hardware, root):

@@ -10,6 +10,7 @@ from tests.ranks import run_ranks
 from tests.simulated import device
 from waypost.checkpoint.save.slots import slot
 from waypost.checkpoint.save.tensors import freeze, guard, staging, write_plan
+from waypost.checkpoint.save.unchanged import tracker
 
 WIDTH = 300  # a square weight is five blocks of checksums and a tail
 
@@ -20,7 +21,7 @@ def on_a_device(rank, scenario, *arguments):
     torch.cuda.set_device(1)
     freeze._MAX_CLONED_BYTES = 64 << 10
     write_plan.PIECE_BYTES = 128 << 10
-    guard.BUFFER_BYTES = staging.BUFFER_BYTES = 8 * guard.BLOCK_BYTES
+    guard.BUFFER_BYTES = staging.BUFFER_BYTES = tracker.BUFFER_BYTES = 8 * guard.BLOCK_BYTES
     slot.PINNED_BYTES = staging.PINNED_BYTES = 512 << 10
     result = scenario(gpu, *arguments)
     assert gpu.contexts == {1}

@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -240,7 +241,7 @@ def test_what_cannot_be_followed_is_refused_and_changes_nothing(tmp_path):
         waypost.Follower(root, {"model": mine, "policy": make_model()}).update()
     with pytest.raises(waypost.UsageError, match="finite"):
         waypost.Follower(root, {"model": mine}).update(float("inf"))
-    with open(os.path.join(folder, "data-00000.safetensors"), "r+b") as file:
+    with open(next(Path(root).rglob("*.safetensors")), "r+b") as file:
         file.seek(-4, os.SEEK_END)
         file.write(b"oops")
     with pytest.raises(waypost.CorruptError, match="does not match its checksum"):

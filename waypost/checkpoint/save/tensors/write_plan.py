@@ -293,12 +293,17 @@ def _placed(items: Sequence[StagedBox], file: DataFile, base: int) -> list[tuple
     return [(items[position], base + file.starts[position]) for position in file.order]
 
 
+def parts_of(box: Box, itemsize: int) -> Iterable[Box]:
+    """The parts in which a box is staged, in row-major order."""
+    return split_by_span(box, box, PIECE_BYTES // itemsize)
+
+
 def pieces_of(leaves: Sequence[Leaf], placed: Sequence[tuple[StagedBox, int]]) -> list[SlotPiece]:
     pieces = []
     for (number, entry, box, origin, *_), start in placed:
         tensor, itemsize = leaves[number].tensor, DTYPES[entry.dtype].itemsize
         assert tensor is not None
-        for part in split_by_span(box, box, PIECE_BYTES // itemsize):
+        for part in parts_of(box, itemsize):
             first, stop = (start + edge * itemsize for edge in span_in(part, box))
             held = leaves[number].placement or Placement.whole(entry.shape)
             shape = part.shape if held.start is None else (part.volume,)

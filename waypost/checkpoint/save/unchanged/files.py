@@ -9,7 +9,7 @@ from xxhash import xxh3_128_digest
 from waypost.checkpoint.levels.node_store import FolderLock
 from waypost.checkpoint.levels.parts import Extent, ReplicatedExtent
 from waypost.checkpoint.save.slots.shared import SharedBuffer
-from waypost.checkpoint.save.tensors.write_plan import PIECE_BYTES, BoxId, Purpose, StagedBox
+from waypost.checkpoint.save.tensors.write_plan import BoxId, Purpose, StagedBox, parts_of
 from waypost.checkpoint.state.placement import TORCH_DTYPES
 from waypost.checkpoint.state.scanning import ValueKinds, scan
 from waypost.errors import StorageError
@@ -17,7 +17,6 @@ from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.boxes import Box, span_in
 from waypost.universal_format.checksums import block_checksums, checksum_of
 from waypost.universal_format.manifest import DTYPES, Identity, TensorEntry
-from waypost.universal_format.planner import split_by_span
 from waypost.universal_format.rank_files import DataFile, StoredFile, shared_file
 from waypost.universal_format.storage.base import always_ready
 from waypost.universal_format.transfer import FilePieces
@@ -70,7 +69,7 @@ class SharedFile:
         for (_, _, dtype, box), span in zip(self.boxes, self.spans, strict=True):
             size, data = DTYPES[dtype].itemsize, contents[span]
             with blocking_call("hashing a shared file"):
-                parts = (span_in(part, box) for part in split_by_span(box, box, PIECE_BYTES // size))
+                parts = (span_in(part, box) for part in parts_of(box, size))
                 digests.append(digest_of_parts([xxh3_128_digest(data[a * size : b * size]) for a, b in parts]))
         dtypes = [dtype for _, _, dtype, _ in self.boxes]
         stored = self.layout.hash(contents, always_ready)

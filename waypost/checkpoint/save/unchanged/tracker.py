@@ -13,7 +13,7 @@ from waypost.checkpoint.save.slots.shared import SharedBuffer, SharedBuffers
 from waypost.checkpoint.save.tensors.freeze import FrozenTensors
 from waypost.checkpoint.save.tensors.guard import BUFFER_BYTES
 from waypost.checkpoint.save.tensors.staging import copy_pieces, guarded, part_of
-from waypost.checkpoint.save.tensors.write_plan import PIECE_BYTES, BoxId, Purpose, SlotPiece, StagedBox, pieces_of
+from waypost.checkpoint.save.tensors.write_plan import BoxId, Purpose, SlotPiece, StagedBox, pieces_of
 from waypost.checkpoint.save.unchanged.files import FileUse, SharedFile, SharedUses, digest_of_parts
 from waypost.checkpoint.save.unchanged.stability import Stability
 from waypost.checkpoint.state.placement import memory_of
@@ -208,7 +208,7 @@ def _digests_of(frozen: FrozenTensors, boxes: Sequence[StagedBox]) -> list[bytes
                 continue
             if scratch is None:
                 most = sum(item.nbytes + 64 for item in boxes)
-                scratch = streams.host_buffer(min(most, max(BUFFER_BYTES, PIECE_BYTES)), tensor.device)
+                scratch = streams.host_buffer(min(most, BUFFER_BYTES), tensor.device)
             start = waiting[-1][0].stop + -waiting[-1][0].stop % 64 if waiting else 0
             if start + nbytes > len(scratch):
                 hash_waiting()
