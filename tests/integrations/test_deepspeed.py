@@ -80,6 +80,22 @@ def inner_objects(folder):
     return stop_and_resume(make, folder / "inner")
 
 
+class Holder:
+    """Its `state_dict` has the empty tensors that ZeRO-3 leaves in place of the weights."""
+
+    def __init__(self, module):
+        self.state_dict, self.load_state_dict = module.state_dict, module.load_state_dict
+
+
+def held_by_an_object(folder):
+    def make(seed):
+        job = JOBS["3"](seed)
+        job.state["model"] = Holder(job.engine.module)
+        return job
+
+    return stop_and_resume(make, folder / "held")
+
+
 def own_files(folder):
     job = JOBS["2-fp16"](1).train(0, SAVED_STEP)
     job.engine.save_checkpoint(folder / "stock")
@@ -207,7 +223,7 @@ def refusals(folder):
 
 CASES = [weights_alone, inner_objects, own_files, in_memory, blockwise, without_an_optimizer, initialised_twice]
 # A pipeline leaves DeepSpeed's globals unfit for any later engine.
-CASES += [frozen_base, the_manual, refusals]
+CASES += [held_by_an_object, frozen_base, the_manual, refusals]
 
 
 def on_three_ranks(rank, folder):
@@ -291,8 +307,9 @@ def test_the_master_weights_follow_weights_that_are_loaded_alone(runs, name):
     assert loaded["counters"] == (0, 0, 0)
 
 
-def test_the_objects_inside_the_engine_will_do(runs):
-    assert_resumes_exactly(runs["inner_objects"])
+@pytest.mark.parametrize("case", ["inner_objects", "held_by_an_object"])
+def test_the_state_need_not_list_the_engine_itself(runs, case):
+    assert_resumes_exactly(runs[case])
 
 
 def test_an_engine_goes_on_from_deepspeeds_own_files(runs):

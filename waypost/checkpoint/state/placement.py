@@ -262,7 +262,13 @@ class ShardedOriginals:
 
     @cached_property
     def _copies(self) -> dict[object, Unsharded]:
-        return {view: found for found in unsharded_parameters() if (view := _view_of(found.copy)) is not None}
+        # A `state_dict()` under ZeRO-3 has detached copies of its parameters, which are mostly empty.
+        partitioned = (Unsharded(it, it, lambda: None) for it in deepspeed.partitioned_parameters())
+        return {
+            view: found
+            for found in (*unsharded_parameters(), *partitioned)
+            if (view := _view_of(found.copy)) is not None
+        }
 
 
 def _view_of(tensor: Any) -> object:

@@ -150,6 +150,12 @@ def partition_of(parameter: Any, path: Path) -> tuple[Tensor, Span]:
     return partition, Span.of(parameter.ds_shape, parameter.ds_numel, rank * size, size)
 
 
+def partitioned_parameters() -> Iterator[Tensor]:
+    """The parameters of all ZeRO-3 engines."""
+    modules = (engine.module for engine in engines() if engine.zero_optimization_partition_weights())
+    return (parameter for module in modules for parameter in module.parameters() if hasattr(parameter, PARTITION))
+
+
 def with_partitioned(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     """Put ZeRO-3's parameters back where an override of `state_dict` has detached them, which leaves them empty."""
     if _ENGINE_MODULE not in sys.modules:
