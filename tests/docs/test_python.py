@@ -22,6 +22,7 @@ from waypost import elastic
 ELSEWHERE = {
     "deepspeed.md": "tests/integrations/test_deepspeed.py",
     "integrations.md": "tests/integrations/test_page.py",
+    "lightning.md": "tests/integrations/test_page.py",
     "trainer.md": "tests/integrations/test_trainer_pages.py",
     "fine-tuning.md": "tests/integrations/test_trainer_pages.py",
     "moving.md": "tests/integrations/test_pretrained.py",

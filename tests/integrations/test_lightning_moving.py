@@ -98,6 +98,14 @@ def test_a_ckpt_that_max_steps_or_an_exception_left_amid_an_epoch_is_continued_t
     assert (len(model.seen), whole(model)) == (10, whole(fit(**options)))
 
 
+def test_a_ckpt_is_continued_with_the_unread_samples_at_another_batch_size(tmp_path):
+    truth = fit(None, DataLoader(DATASET, 8), [every(tmp_path, every_n_train_steps=9)], model=Steady)
+    options = {"model": Steady, "accumulate_grad_batches": 2, "ckpt_path": tmp_path / "9.ckpt"}
+    model = fit(WaypostCheckpoint(tmp_path / "run"), DataLoader(DATASET, 4), **options)
+    assert torch.equal(torch.cat(model.seen), torch.cat(truth.seen[9:]))
+    torch.testing.assert_close(model.state_dict(), truth.state_dict())
+
+
 def test_the_first_epochs_shuffle_follows_from_the_seed(tmp_path):
     options = {"model": Steady, "max_epochs": 1}
     truth = fit(None, DataLoader(DATASET, 8, shuffle=True), [every(tmp_path, every_n_train_steps=1)], **options)

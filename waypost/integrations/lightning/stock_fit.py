@@ -166,8 +166,10 @@ class StockFit:
             return
         for callback in callbacks_of(trainer, "GradientAccumulationScheduler"):
             callback.on_train_epoch_start(trainer, trainer.lightning_module)
-        lost = 0 if batches.is_last_batch else batches.current.ready % trainer.accumulate_grad_batches
-        if lost:
+        steps, lost = divmod(batches.current.ready, trainer.accumulate_grad_batches)
+        # Another count of steps means that the run had another accumulation.
+        taken = self._epoch_loop.automatic_optimization.optim_progress.optimizer.step.current.completed
+        if lost and steps == taken and not batches.is_last_batch:
             # No checkpoint has gradients, so the batches since the last step are read again, if the loader can.
             batches.increment_by(0 if self._loader_states else -lost)
         elif is_ending_batch:
@@ -226,6 +228,8 @@ class StockFit:
             self._loop._data_fetcher,
             self._loop._combined_loader.flattened[0],
         )
+        if not self._loader_states:
+            self._count_at_this_size()
         epochs, done = self._loop.epoch_progress.current, self._epoch_loop.batch_progress.current.ready
         if as_stateful(loader) is not None:
             self._set_epoch(epochs.started - 1)
@@ -234,6 +238,10 @@ class StockFit:
             iter(fetcher)
             if self._loader_states:
                 fetcher.fetched += done
+                if position.mid_epoch and fetcher.length is None and self._trainer.is_global_zero:
+                    _log.warning(
+                        "%s lacks the batch that Lightning had read ahead, so that is left out", self._state.source
+                    )
             if not position.mid_epoch:
                 position.end_epoch()
             elif not self._loader_states:
@@ -292,9 +300,17 @@ class StockFit:
                 "out others; a checkpoint from the end of an epoch has no such gap",
                 self._state.source,
             )
-        length = (batches.total.ready - batches.current.ready) / epochs
-        if length != self._loop.max_batches and not math.isinf(self._loop.max_batches):
-            _log.warning(
-                "the epochs of %s had %g batches and now have %d, so the rest of this one has other samples",
-                *(self._state.source, length, self._loop.max_batches),
-            )
+
+    def _count_at_this_size(self) -> None:
+        """The file does not record the batch size or the ranks, but its earlier epochs show how long one was."""
+        batches, epochs = self._epoch_loop.batch_progress, self._loop.epoch_progress.current.processed
+        now, done = self._loop.max_batches, batches.current.ready
+        if not (self._state.position.mid_epoch and epochs) or math.isinf(now):
+            return
+        then, is_uneven = divmod(batches.total.ready - done, epochs)
+        if is_uneven or then in (0, now) or done > then or self._trainer.reload_dataloaders_every_n_epochs:
+            return
+        counts = batches.current
+        counts.ready = counts.started = counts.processed = counts.completed = done * now // then
+        if self._trainer.is_global_zero:
+            _log.warning("an epoch had %d batches and now has %d, so %d of them are done", then, now, counts.ready)
