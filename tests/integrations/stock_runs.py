@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 import transformers
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_callback import ExportableState
 
 from tests.integrations.frameworks import allow_fsdp, whole
@@ -48,6 +49,7 @@ def steady():
 
 def train(folder, *, stock=False, model=gpt2, data=DATA, crash=None, resume=None, seed=None, extra=(), **arguments):
     """Train until the step after `crash`. Unless `seed` is given, waypost's run begins with other weights."""
+    unset_hf_deepspeed_config()
     torch.manual_seed(int(not stock) if seed is None else seed)
     model, tallies, run = model(), [Tally(), Tally()], SimpleNamespace(began=None, seen=[])
     defaults = {

@@ -104,12 +104,9 @@ class Checkpointer(checkpointer.Checkpointer):
         self._has_warned = False
         # Not a copy, so that the program's plain values are read at each save and assigned back.
         super().__init__(url, ChainMap(given, ours), **options)
-
-    def claim(self, *, fresh: bool = False) -> None:
-        if fresh:
-            # So that no later start takes them for newer than this run.
-            self._look_beside()
-        super().claim(fresh=fresh)
+        if engine_of(self).rank == 0:
+            # Whether or not the run goes on from one of them, no later start may take them for newer than it.
+            self._extras.folders.note(self._find_beside())
 
     @property
     def loader(self) -> ResumableLoader | DeviceLoader:
@@ -132,13 +129,13 @@ class Checkpointer(checkpointer.Checkpointer):
             What was restored.
 
         Raises:
-            NotFoundError: The root is empty, and there are folders from `save_state` but no whole one.
-            MismatchError: Such a folder does not tell its step or position, which `load_state` then takes.
+            NotFoundError: The root is empty and none of those folders is whole, or the newest does not tell its step
+                or position, which `load_state` then takes.
         """
         self._check_all_saved()
         # A drill starts each run on an empty root, beside whatever was there before.
         if options.get("step") is None and not (engine_of(self).has_written or redirect.active):
-            folders = self._look_beside()
+            folders = self._extras.folders.look(self, self._find_beside)
             stock = self._stock(options.get("skip", ()), options.get("strict", True))
             if found := self._extras.folders.newer(self, folders, partial(stock.check, folders), _TO_BEGIN_ANEW):
                 return self._go_on_from(stock, found)
@@ -169,8 +166,8 @@ class Checkpointer(checkpointer.Checkpointer):
             What was restored.
 
         Raises:
-            NotFoundError: There is no whole folder.
-            MismatchError: The folder does not fit, or does not tell its step or position.
+            NotFoundError: There is no whole folder, or it does not tell its step or position.
+            MismatchError: The folder does not fit.
             UnsupportedError: A file holds an object that cannot be loaded without running code.
             UsageError: `step` or `position` is not made of whole numbers.
         """
@@ -179,7 +176,6 @@ class Checkpointer(checkpointer.Checkpointer):
         if not is_pair or any(type(it) is not int or it < 0 for it in (step or 0, *(position or ()))):
             raise UsageError(f"step and position=(epoch, samples) take whole numbers, not {step!r} and {position!r}")
         history, stock = self._extras.folders, self._stock(skip, strict)
-        self._look_beside()
         path = Path(local_path("folder", folder))
         folders = history.look(self, partial(find_named, path))
         if not folders and not history.has_gone_on(self, path):
@@ -206,10 +202,10 @@ class Checkpointer(checkpointer.Checkpointer):
         self._iteration = getattr(self._prepared_loader, "iteration", 0)
         return report
 
-    def _look_beside(self) -> list[Found]:
-        """Collective. The folders from `save_state` where scripts put them."""
+    def _find_beside(self) -> list[Found]:
+        """The folders from `save_state` where scripts put them."""
         places = [Path(it) for it in (self._accelerator.project_dir, self.url) if it and "://" not in str(it)]
-        return self._extras.folders.look(self, partial(find_states, [*places, *(it / "checkpoints" for it in places)]))
+        return find_states([*places, *(it / "checkpoints" for it in places)])
 
     def _stock(self, skip: str | Sequence[str], strict: bool) -> AccelerateState:
         return AccelerateState(self._accelerator, self._prepared, self._loader, checked_skip(skip), strict)

@@ -12,7 +12,7 @@ from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.reports import RestoreReport
 from waypost.data.position import Position
 from waypost.data.replay import RngSnapshot
-from waypost.errors import MismatchError, WaypostError, some_of
+from waypost.errors import MismatchError, NotFoundError, WaypostError, some_of
 from waypost.integrations.accelerate_hooks import has_load_hooks, is_sharded, run_load_hooks
 from waypost.integrations.common import batch_size_of
 from waypost.integrations.resumable_loader import ResumableLoader, base_loader_of
@@ -32,7 +32,7 @@ _NAMED_BY_STEP = re.compile(r"(?:checkpoint-|.*step[-_=]?)(\d+)")
 
 def find_states(parents: Iterable[Path]) -> list[Found]:
     """The folders directly inside `parents` that `save_state` has written, or has begun to."""
-    paths = [path for parent in dict.fromkeys(parents) if parent.is_dir() for path in parent.iterdir() if path.is_dir()]
+    paths = [path for parent in dict.fromkeys(it.absolute() for it in parents) for path in parent.glob("*/")]
     is_automatic = re.compile(r"checkpoints/checkpoint_\d+").fullmatch
     return [describe(it) for it in paths if _ranks_of(it) or is_automatic(f"{it.parent.name}/{it.name}")]
 
@@ -109,7 +109,7 @@ class AccelerateState:
 
         def check() -> None:
             if wanted.strict and (lacking := [key for key in others if not wanted.skips(key)]):
-                raise MismatchError(
+                raise NotFoundError(
                     f"{found.path} cannot hold {some_of(lacking)}; set that as it was then, and call "
                     f"{call}, skip={lacking}) in place of restore()"
                 )
@@ -119,12 +119,12 @@ class AccelerateState:
             saved.update(folder.load(own_file))
             if reached is None or (step is None and folder.has("scaler.pt") and _named_step(folder.path) is None):
                 # A scaler skips steps, which the optimizer then does not count.
-                raise MismatchError(f"{found.path} does not say at which step it was saved; call {call}, step=)")
+                raise NotFoundError(f"{found.path} does not say at which step it was saved; call {call}, step=)")
             if self._loader is not None:
                 steps = self._optimizer_steps(folder, step)
                 place = self._given(*position) if position else self._worked_out(steps, ranks, saved.get(STEP, 0))
                 if place is None:
-                    raise MismatchError(
+                    raise NotFoundError(
                         f"{found.path} does not say where in the data it was saved, and its {ranks} rank(s) and counts "
                         f"of steps do not tell; call {call}, position=(epoch, samples)), with the samples that all "
                         'ranks had read in that epoch, or with skip=["data"] to begin the data anew'

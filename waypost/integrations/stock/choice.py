@@ -71,13 +71,17 @@ class FolderHistory:
             self._origin, self._origin_path, self.best = state["origin"], state["origin_path"], state["best"]
             self.prefers_root |= state["prefers_root"]
 
+    def note(self, folders: Iterable[Found]) -> None:
+        """No later start of this run takes these for new."""
+        self._seen |= {found.digest for found in folders}
+
     def look(self, checkpointer: Checkpointer, find: Callable[[], Iterable[Found]]) -> list[Found]:
-        """Collective. The folders that rank 0 finds, newest first. No later start of this run takes them for new."""
+        """Collective. Note the folders that rank 0 finds, and return them newest first."""
         listed = engine_of(checkpointer).decide_on_rank_zero(
             "looking for the framework's checkpoints", lambda: [*find()]
         )
         folders = [Found(*found) for found in listed]
-        self._seen |= {found.digest for found in folders}
+        self.note(folders)
         return sorted(folders, key=lambda it: (it.step or 0, it.modified, len(it.path), it.path), reverse=True)
 
     def went_on_from(self, found: Found) -> None:
