@@ -44,6 +44,7 @@ BEST = {"load_best_model_at_end": True, "eval_steps": 1, "greater_is_better": Tr
 CASES = {
     "sft": ("SFT", {}),
     "sft, lora and the best model": ("SFT", BEST | {"lora": True}),
+    "sft, qlora and the best model": ("SFT", BEST | {"lora": "nf4"}),
     "dpo, synced": ("DPO", SYNCED),
     "dpo, lora": ("DPO", {"lora": True}),
     "grpo, synced": ("GRPO", GRPO | SYNCED | ENTROPY),
@@ -86,6 +87,7 @@ def build(base, folder, method, *, stock=False, life=0, lora=False, callbacks=()
     torch.manual_seed(life)
     model = transformers.LlamaForCausalLM.from_pretrained(base, **loading)
     if lora:
+        model = peft.prepare_model_for_kbit_training(model) if loading else model
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], lora_dropout=0.1))
     # The second argument is another for each.
     second = {"SFT": (), "DPO": (None,), "GRPO": (reward,)}[method]
