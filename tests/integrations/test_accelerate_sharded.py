@@ -72,7 +72,13 @@ def trainer_with_deepspeed(rank, folder):
     short = {"num_train_epochs": 1, "save_steps": 2, "data": DATA * 2}
     cases = {
         "lora": short | {"deepspeed": zero_config(3, **AUTO), "model": with_lora},
-        "own": short | {"deepspeed": zero_config(1, "bf16", **AUTO, **ITS_OWN), "learning_rate": 0.01, "warmup_steps": 4, "bf16": True},
+        "own": short
+        | {
+            "deepspeed": zero_config(1, "bf16", **AUTO, **ITS_OWN),
+            "learning_rate": 0.01,
+            "warmup_steps": 4,
+            "bf16": True,
+        },
         "": EVEN | {"deepspeed": zero_config(2, **AUTO, gradient_clipping="auto"), "save_steps": 5},
     }
     for case, options in cases.items():

@@ -32,7 +32,10 @@ def zero(stage, dtype="fp32", **config):
 
 
 def fsdp1(**config):
-    return {"fsdp": True, "fsdp_config": {"version": 1, "state_dict_type": "SHARDED_STATE_DICT", "sync_module_states": False, **config}}
+    return {
+        "fsdp": True,
+        "fsdp_config": {"version": 1, "state_dict_type": "SHARDED_STATE_DICT", "sync_module_states": False, **config},
+    }
 
 
 def with_lora(model):
@@ -80,7 +83,9 @@ def with_deepspeed(rank, folder, cases):
     stop_and_resume(rank, folder, cases)
     # The stages add up in other orders, so one that takes over from another ends close to it.
     straight = train(folder / "3", **cases["3"])[1]
-    began, resumed, _ = train(folder / "other", life=1, resume=max((folder / "3").glob("waypost/*/step-*03-*")), **zero(2))
+    began, resumed, _ = train(
+        folder / "other", life=1, resume=max((folder / "3").glob("waypost/*/step-*03-*")), **zero(2)
+    )
     assert began == 3
     ours, theirs = ([loss for *_, loss in history if loss] for history in (resumed, straight))
     assert len(ours) > 2 and ours == pytest.approx(theirs, rel=1e-4)

@@ -302,8 +302,8 @@ class Coordinator:
     def _silence_error(self, ranks: Collection[int], doing: str, seconds: float) -> DeadlineError:
         return DeadlineError(
             f"while {doing}: no word from rank {some_of(ranks)} in {seconds:.0f} s; every rank of the group must make "
-            "the same calls. Raise timeout= if one is only slow; a Checkpointer, save or load of your own that is meant "
-            "for one rank alone takes local=True"
+            "the same calls. Raise timeout= if one is only slow; a Checkpointer, save or load of your own that is "
+            "meant for one rank alone takes local=True"
         )
 
     def _polls(self) -> Iterator[None]:

@@ -45,7 +45,10 @@ def check_set_up(trainer: Any, trial: Any) -> None:
     check_supported(trainer.accelerator)
     check_trl(trainer)
     if trial is not None:
-        raise UsageError("hyperparameter search is not supported: its trials would resume from each other")
+        raise UsageError(
+            "hyperparameter search is not supported, as its trials would resume from each other; "
+            "search with transformers' own Trainer"
+        )
     if is_sagemaker_mp_enabled():
         raise UsageError("SageMaker's model parallelism is not supported")
     split = getattr(getattr(trainer.model, "config", None), "distributed_config", None)

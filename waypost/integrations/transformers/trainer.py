@@ -33,7 +33,7 @@ from waypost.runtime.patching import replaced
 from waypost.universal_format.storage import Url
 
 _log = logging.getLogger("waypost")
-_WHERE_OPTIONS_GO = "A Trainer takes waypost's options as a dict, as in checkpoint_options={'timeout': 600}."
+_WHERE_OPTIONS_GO = "An option of a Checkpointer or its restore goes in the Trainer's checkpoint_options={...}."
 _FOUND_BATCH_SIZE = "the batch size found"
 
 
