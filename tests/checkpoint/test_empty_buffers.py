@@ -16,6 +16,9 @@ class Positions(nn.Module):
         self.register_buffer(name, base + torch.arange(size), persistent=False)
         self.register_buffer("count", torch.zeros(2), persistent=False)
 
+    def forward(self, inputs):
+        return torch.cat([self.layer(inputs), next(self.buffers())])
+
 
 def emptied(*arguments):
     with torch.device("meta"):
@@ -112,3 +115,18 @@ def test_each_rank_gets_its_own_and_another_world_size_only_what_was_equal(tmp_p
     assert torch.equal(model.table, Positions().table)
     with pytest.raises(waypost.MismatchError, match="own/table: left unfilled"):
         waypost.load(tmp_path, into={"own": emptied()})
+
+
+def resume_under_ddp(rank, root):
+    model = nn.parallel.DistributedDataParallel(Positions(8, "inv_freq"))
+    with waypost.Checkpointer(root, {"model": model}) as checkpointer:
+        for step in (1, 2):
+            model(torch.ones(2)).sum().backward()
+            checkpointer.save(step)
+    model = nn.parallel.DistributedDataParallel(emptied(8, "inv_freq"))
+    waypost.load(root, into={"model": model})
+    return model(torch.ones(2)).tolist()[2:]
+
+
+def test_ddps_broadcasts_neither_fill_a_buffer_nor_change_one(tmp_path):
+    assert run_ranks(2, resume_under_ddp, str(tmp_path)) == [Positions().table.tolist()] * 2

@@ -16,7 +16,7 @@ from waypost.checkpoint.state.containers import members_of
 from waypost.checkpoint.state.placement import DTYPE_NAMES, TORCH_DTYPES, is_ordinary
 from waypost.checkpoint.state.statefuls import plain_names
 from waypost.checkpoint.torch_compat import emptied
-from waypost.checkpoint.torch_compat.modules import buffers_of
+from waypost.checkpoint.torch_compat.modules import buffers_of, uncompiled
 from waypost.universal_format.manifest import Path, name_of
 from waypost.universal_format.rank_files import SavedBuffer
 from waypost.universal_format.reader import CheckpointReader
@@ -67,7 +67,8 @@ class BufferRecord:
         for key, (module, name, source, writes) in self._sources.items():
             buffers, tensor = buffers_of(owner) if (owner := module()) is not None else {}, source()
             is_in_place = tensor is not None and name in buffers and buffers[name] is tensor
-            if is_in_place and tensor is not None and emptied.writes_to(tensor) == writes:
+            # DDP's broadcast of the buffers counts as a write at every step.
+            if is_in_place and tensor is not None and (name.endswith(_TABLES) or emptied.writes_to(tensor) == writes):
                 found[key] = self._saved[key]
         return found
 
@@ -93,6 +94,7 @@ def unfilled_buffers(
         return
     # Initialising a weight counts as a write. This is the only trace of a `to_empty()` before waypost's import.
     is_uninitialised = not any(map(emptied.writes_to, module.parameters()))
+    is_broadcast = isinstance(uncompiled(module), nn.parallel.DistributedDataParallel)
     for buffer in buffers:
         tensor, was_emptied = buffer.tensor, emptied.was_emptied(buffer.owner, buffer.name)
         if not (was_emptied or is_uninitialised) or not tensor.untyped_storage().nbytes():
@@ -100,14 +102,14 @@ def unfilled_buffers(
         saved = record().get(name_of(buffer.path))
         saved = saved if saved is not None and saved.shape == tensor.shape else None
         values = _values_of(saved, tensor)
-        if emptied.is_still_empty(buffer.owner, buffer.name, tensor):
+        if emptied.is_still_empty(buffer.owner, buffer.name, tensor, despite_writes=is_broadcast or values is not None):
             yield buffer, values
         elif buffer.name.endswith(_TABLES) and tensor.numel() > 1:
             if _is_zero(tensor) or _is_garbage(tensor):
                 yield buffer, values
-        elif saved is not None and saved.data != b"" and is_uninitialised:
+        elif saved is not None and saved.data != b"":
             # Zeros may be meant, as in a cache, so without the saved values it takes more to refuse them.
-            is_blank = _is_zero(tensor) and (values is not None or was_emptied)
+            is_blank = _is_zero(tensor) and (values is not None or (was_emptied and (is_uninitialised or is_broadcast)))
             if is_blank or (values is not None and _is_garbage(tensor) and not _is_garbage(values)):
                 yield buffer, values
 

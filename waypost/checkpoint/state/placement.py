@@ -233,7 +233,9 @@ def _cuts_of(tensor: Any, path: Path) -> dict[int, list[int]]:
 def _why_unstorable(tensor: torch.Tensor) -> str:
     if torch.nn.parameter.is_lazy(tensor):
         return "a lazy parameter with no shape yet; run one forward pass first"
-    if type(tensor) not in tensors.PLAIN_TYPES and not (tensor.is_nested or _is_storable_subclass(tensor)):
+    if type(tensor) not in tensors.PLAIN_TYPES and not (
+        hasattr(type(tensor), "__tensor_flatten__") or _is_storable_subclass(tensor)
+    ):
         return f"the tensor subclass {type(tensor).__name__}, which has no __tensor_flatten__; make it plain"
     if tensor.is_meta:
         return "a meta tensor, which has no memory; materialise it first, for example with to_empty()"
