@@ -307,3 +307,10 @@ def test_a_run_that_lightning_never_saw_converts_too(tmp_path):
     assert whole(Built.load_from_checkpoint(tmp_path / "out.ckpt", width=3)) == whole(model)
     continued = fit(None, LOADERS["torch"](), model=lambda: Built(3), ckpt_path=tmp_path / "out.ckpt", max_epochs=1)
     assert continued.trainer.global_step == 7 + 6
+    options = {"model": lambda: Built(3), "max_epochs": 1}
+    assert (
+        fit(WaypostCheckpoint(tmp_path / "new"), ckpt_path=tmp_path / "out.ckpt", **options).trainer.global_step
+        == 7 + 6
+    )
+    with pytest.raises(waypost.MismatchError, match=r"not saved by WaypostCheckpoint.*--to lightning"):
+        fit(WaypostCheckpoint(tmp_path / "run", strict=False), **options)

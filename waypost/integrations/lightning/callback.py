@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
-from typing import Any, Self
+from typing import Any
 
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.options import count
@@ -63,14 +63,6 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
         L.Trainer(callbacks=[WaypostCheckpoint("runs/a", every_n_steps=500, keep=3)]).fit(model, loader)
     """
 
-    def __new__(cls, *_: Any, **__: Any) -> Self:
-        # Each package knows a checkpoint callback by a class of its own, and the program may import either one late.
-        if added := tuple(base for base in _checkpoint_classes() if not issubclass(cls, base)):
-            WaypostCheckpoint.__bases__ += added
-        for package in packages_in_use():
-            _take_over_path_names(importlib.import_module(f"{package}.trainer.connectors.checkpoint_connector"))
-        return object.__new__(cls)
-
     def __init__(
         self,
         url: Url,
@@ -82,6 +74,7 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         _check_release(packages_in_use()[0])
+        _join_packages()
         for name, value in (("every_n_steps", every_n_steps), ("snapshot_every_n_steps", snapshot_every_n_steps)):
             if value is not None:
                 count(name, value)
@@ -103,6 +96,10 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
         self._patches = ExitStack()
         self._checkpointer: Checkpointer | None = None
         self._ckpt_path: Any = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _join_packages()  # in a process that ddp_spawn has started
+        self.__dict__.update(state)
 
     @property
     def best_model_path(self) -> str:
@@ -209,6 +206,14 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
 
 def _check_release(package: str) -> None:
     check_release(package.partition(".")[0], "lightning")
+
+
+def _join_packages() -> None:
+    """Each package knows a checkpoint callback by a class of its own, and the program may import either one late."""
+    if added := tuple(base for base in _checkpoint_classes() if not issubclass(WaypostCheckpoint, base)):
+        WaypostCheckpoint.__bases__ += added
+    for package in packages_in_use():
+        _take_over_path_names(importlib.import_module(f"{package}.trainer.connectors.checkpoint_connector"))
 
 
 def _take_over_path_names(module: Any) -> None:

@@ -15,6 +15,7 @@ from waypost.checkpoint.markers import RankIndependent, SavedOnly
 from waypost.checkpoint.opened import Checkpoint
 from waypost.checkpoint.reports import RestoreReport
 from waypost.checkpoint.torch_compat.optimizers import without_annealing_function
+from waypost.errors import MismatchError
 from waypost.integrations.arguments import Argument, as_arguments, custom_arguments, optimizer_arguments
 from waypost.integrations.lightning.description import description_of
 from waypost.integrations.lightning.metrics import RunningMetrics
@@ -128,6 +129,11 @@ class FitState:
         """After the restore has filled the module and optimizers, give the rest to Lightning and to the hooks."""
         trainer = self._trainer
         saved, self._saved = self._saved, {}
+        if not (isinstance(saved, dict) and {"checkpoint", "data"} <= saved.keys()):
+            raise MismatchError(
+                f"{restored.url} was not saved by WaypostCheckpoint, and has no loops or data position; write it as a "
+                ".ckpt with `waypost convert --to lightning`, and pass that as ckpt_path="
+            )
         self.unfreezing.set_flags(saved.get("unfreezing", {}))
         checkpoint = (live_parts(trainer) if is_hooked(trainer, "on_load_checkpoint") else {}) | saved["checkpoint"]
         self._call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
