@@ -20,6 +20,7 @@ from tests.ranks import run_ranks, start_ranks
 from waypost import elastic
 
 ELSEWHERE = {
+    "accelerate.md": "tests/integrations/test_page.py",
     "deepspeed.md": "tests/integrations/test_deepspeed.py",
     "integrations.md": "tests/integrations/test_page.py",
     "lightning.md": "tests/integrations/test_page.py",

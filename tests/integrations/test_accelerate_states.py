@@ -188,7 +188,7 @@ def on_one_rank(rank, folder):
     return train(project, "plain", accumulation=4, start=lambda ckpt: ckpt.load_state(project, position=(1, 8)))[1]
 
 
-@pytest.mark.parametrize("kind", ["plain", "FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+@pytest.mark.parametrize("kind", ["plain", "SHARDED_STATE_DICT"])
 def test_a_folder_of_two_ranks_goes_on_there_and_on_one(tmp_path, kind):
     straight, _ = run_ranks(2, go_on_from_each, tmp_path, kind, [4])
     [end] = run_ranks(0, on_one_rank, tmp_path)

@@ -1,4 +1,4 @@
-"""Every Python block of docs/integrations.md and lightning.md runs as it stands, with a step in place of its `...`."""
+"""Every Python block of integrations.md, accelerate.md and lightning.md runs, with a step in place of its `...`."""
 
 import os
 from unittest import mock
@@ -22,7 +22,7 @@ from waypost.integrations.ray_train import url_of
 pytestmark = pytest.mark.usefixtures("preloaded_frameworks")
 
 PAGE = "integrations.md"
-ADAPTERS = ["accelerate", "ray_train", "dcp"]
+ADAPTERS = ["ray_train", "dcp"]
 DATA = [{"inputs": torch.arange(4.0).add(index).sin()} for index in range(8)]
 
 
@@ -55,7 +55,9 @@ def with_accelerate(model):
     names = {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)}
     step = {"...": "accelerator.backward(model(**batch)['loss']); optimizer.step()"}
     loader = torch.utils.data.DataLoader(DATA, 2)
-    run("accelerate", step, accelerator=Accelerator(cpu=True), model=model, loader=loader, epochs=1, **names)
+    names |= {"accelerator": Accelerator(cpu=True), "model": model, "loader": loader, "epochs": 1}
+    assert len(blocks("accelerate.md", "python")) == 1
+    run_example("accelerate.md", 0, names, SMALLER | step)
 
 
 def with_lightning(model):

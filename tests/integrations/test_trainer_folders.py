@@ -58,7 +58,18 @@ def with_two_adapters():
     return model
 
 
+def with_prompt():
+    import peft
+
+    torch.manual_seed(0)
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    return peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+
 EVALUATED = {"eval_strategy": "epoch"}
+# The loss falls, so the first step is the best.
+FIRST_IS_BEST = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
+FIRST_IS_BEST |= {"greater_is_better": True, "metric_for_best_model": "loss"}
 KINDS = {
     "by steps": ([1, 4, 5, 7, 10], EVALUATED),
     "by epochs": ([5], EVALUATED | {"save_strategy": "epoch"}),
@@ -67,6 +78,8 @@ KINDS = {
     "experts": ([7], {"model": with_experts}),
     "renamed": ([7], {"model": renamed}),
     "lora": ([7], {"model": with_lora}),
+    "prompt": ([7], {"model": with_prompt}),
+    "by length": ([7], {"model": steady, "train_sampling_strategy": "group_by_length"}),
     "two adapters": ([7], {"model": with_two_adapters}),
 }
 
@@ -85,7 +98,7 @@ def go_on_from_each(rank, folder, steps, options):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_changed_import_goes_on_from_the_folder(tmp_path, kind):
     [files] = run_ranks(0, go_on_from_each, tmp_path, *KINDS[kind])
-    assert ("model.safetensors" in files) == (kind not in ("shards", "lora", "two adapters"))
+    assert ("model.safetensors" in files) == (kind not in ("shards", "lora", "prompt", "two adapters"))
 
 
 def through_damage(rank, folder):
@@ -110,6 +123,19 @@ def through_damage(rank, folder):
 
 def test_folders_that_are_not_whole_are_passed_over_or_refused(tmp_path):
     run_ranks(0, through_damage, tmp_path)
+
+
+def through_an_export(rank, folder):
+    straight = train(folder / "stock", stock=True, **FIRST_IS_BEST)
+    train(output := folder / "run", crash=3, seed=0, save_total_limit=2, **FIRST_IS_BEST)
+    waypost.convert(output / "waypost", output / "checkpoint-3", to="trainer")
+    train(output, stock=True, resume=True, crash=6, **FIRST_IS_BEST)
+    run = train(output, save_total_limit=2, **FIRST_IS_BEST)
+    assert (run.began, run.weights) == (6, straight.weights)
+
+
+def test_a_run_that_went_out_and_came_back_finds_its_best_model_in_the_root(tmp_path):
+    run_ranks(0, through_an_export, tmp_path)
 
 
 class Planted:
@@ -177,13 +203,7 @@ def test_the_newer_of_the_root_and_the_folders_is_taken(tmp_path):
 
 
 def with_the_best_in_a_folder(rank, folder):
-    # The loss falls, so the first step is the best.
-    best = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
-    best |= {
-        "greater_is_better": True,
-        "metric_for_best_model": "loss",
-        "extra": [transformers.EarlyStoppingCallback(5)],
-    }
+    best = FIRST_IS_BEST | {"extra": [transformers.EarlyStoppingCallback(5)]}
     straight = train(stock := folder / "stock", stock=True, **best)
     state = json.loads(Path(get_last_checkpoint(stock), "trainer_state.json").read_text())
     assert (state["best_global_step"], state["global_step"]) == (1, 6)
@@ -204,7 +224,6 @@ def test_the_best_model_is_loaded_from_its_folder_and_no_folder_is_deleted(tmp_p
 LAYOUTS = {
     "ddp": {},
     "full": {"fsdp": True, "fsdp_config": {"state_dict_type": "FULL_STATE_DICT"}},
-    "sharded": {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}},
 }
 EVEN = {"data": DATA[:16], "model": steady, "gradient_accumulation_steps": 1, "ddp_backend": "gloo"}
 

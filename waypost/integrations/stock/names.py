@@ -37,7 +37,7 @@ class LiveNames:
                 prefix = name.removesuffix("_flat_param")
                 self.tensors |= {prefix + one: torch.empty(0, requires_grad=flat.requires_grad) for one in inner}
         modules = list(model.modules())
-        self.adapters = next((list(vars(it)["peft_config"]) for it in modules if vars(it).get("peft_config")), [])
+        self.adapters = list(next(filter(None, (getattr(it, "peft_config", None) for it in modules)), ()))
         self._pretrained = next((it for it in modules if hasattr(type(it), "_keys_to_ignore_on_save")), None)
         self._unsaved = set(getattr(self._pretrained, "_keys_to_ignore_on_save", None) or ())
 
