@@ -47,6 +47,9 @@ class Model(L.LightningModule):
         self.net, self.stop, self.note = torch.nn.Linear(1, 1), stop, note
         self.steps, self.samples, self.validated = [], [], []
 
+    def on_train_start(self):
+        self.first_epoch = self.current_epoch
+
     def training_step(self, batch):
         if self.global_step == self.stop:
             raise Stop
@@ -79,7 +82,7 @@ def train(root, kind="shuffled", size=1, accumulation=1, stop=None, note=None):
         L.Trainer(max_epochs=2, num_sanity_val_steps=0, **QUIET | options).fit(
             model, LOADERS[kind](size, ranks), DataLoader([0] * ranks)
         )
-        assert model.validated == [0, 1] or not model.steps or model.steps[0].epoch == 1, (kind, root)
+        assert model.validated == list(range(model.first_epoch, 2)), kind
     return model.steps
 
 
@@ -133,3 +136,10 @@ def test_an_elastic_job_keeps_the_global_batch_or_refuses_at_the_start(tmp_path,
         elastic.run(
             lambda job: train(job.checkpoint, "stream"), mode="restart", workers=(1, 2), checkpoint=tmp_path / "other"
         )
+
+
+def test_an_epoch_whose_rest_is_dropped_at_the_new_size_still_ends(tmp_path):
+    train(tmp_path, "drop_last", 8, stop=5)
+    assert [(step.epoch, step.rate) for step in train(tmp_path, "drop_last", 12)] == [
+        (1, pytest.approx(0.01 * left / 8)) for left in (4, 3, 2, 1)
+    ]

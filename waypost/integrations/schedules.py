@@ -23,7 +23,7 @@ from waypost.data.remainder import Resize
 _log = logging.getLogger("waypost")
 # A function of the step is compared at the first of these, and searched for its fall at the second.
 _PROBES = (*range(8), *(round(2 ** (3 + power / 2)) for power in range(39)))
-_STEPS = sorted({round(2 ** (power / 32)) for power in range(22 * 32)})
+_STEPS = sorted({0, *(round(2 ** (power / 32)) for power in range(22 * 32))})
 # How far, as a ratio, rounding and a fixed warm-up may move a schedule's length from the one that a resize explains.
 _TOLERANCE = 1.2
 
@@ -152,7 +152,7 @@ class Schedule:
         rates = zip(getattr(scheduler, "lr_lambdas", ()), scheduler.optimizer.param_groups, strict=False)
         return all(math.isclose(it["initial_lr"] * at(scheduler.last_epoch), it["lr"]) for at, it in rates)
 
-    def _length(self) -> int | None:
+    def _length(self) -> float | None:
         """A number that grows with the schedule's length: where its function falls, or its largest setting."""
         lengths = [_fall_of(function) for function in self._functions()[:1]]
         for part in self._parts:
@@ -193,14 +193,16 @@ def _assigns_outside(function: Any) -> bool:
     )
 
 
-def _fall_of(function: Callable[[int], Any]) -> int | None:
+def _fall_of(function: Callable[[int], Any]) -> float | None:
     """The step at which the function has fallen to half its peak, or else begins to fall, or else peaks."""
-    peak, peak_step, first_fall = -math.inf, None, None
+    peak, peak_step, first_fall, last = -math.inf, None, None, (0, 0.0)
     for step, value in _values(function, _STEPS):
-        if value < peak / 2:
-            return step
+        if value < peak / 2 <= last[1]:
+            # Between two steps, or a short schedule's length would be too coarse to tell a small change.
+            return step - (step - last[0]) * (peak / 2 - value) / (last[1] - value)
         if value > peak:
             peak, peak_step = value, step
         elif value < peak * 0.99:
             first_fall = first_fall or step
+        last = step, value
     return first_fall or peak_step
