@@ -22,7 +22,7 @@ from waypost.checkpoint.save.support.claiming import Claimant
 from waypost.checkpoint.save.support.comparing import digests_to_post
 from waypost.checkpoint.save.tensors.health import shapes_of
 from waypost.checkpoint.save.tensors.staging import Replicas, hash_replicas, probe_replicas, stage
-from waypost.checkpoint.save.tensors.write_plan import WritePlan, catalog_of, signature_of
+from waypost.checkpoint.save.tensors.write_plan import BoxId, StagedBox, WritePlan, catalog_of, signature_of
 from waypost.checkpoint.save.unchanged.files import SharedUses
 from waypost.checkpoint.save.unchanged.tracker import UnchangedTracker
 from waypost.checkpoint.state.walk import Leaf
@@ -217,13 +217,19 @@ class Stager:
     def _write_plan(self, captured: Captured, reply: _PlanReply, *, mirror: bool) -> WritePlan:
         if reply.assignment is not None:
             self._plan, self._assignment = None, structs.replace(reply.assignment.value, roles=reply.roles)
-        plan, leaves = self._plan, _leaves_of(captured)
-        choose = partial(self._unchanged.choose, leaves)
+        plan, leaves, frozen = self._plan, _leaves_of(captured), captured.frozen
+        chosen: set[BoxId] | None = None
+
+        def choose(boxes: list[StagedBox]) -> list[StagedBox]:
+            assert frozen is not None
+            if chosen is None:
+                return self._coordinator.watch(lambda: self._unchanged.choose(frozen, boxes))
+            return [item for item in boxes if item.id in chosen]
+
         if plan is not None and plan.mirror == mirror:
             if not self._unchanged.stability.has_changed(leaves) or (stable := choose(plan.boxes)) == plan.stable:
                 return plan
             chosen = {item.id for item in stable}
-            choose = partial(lambda boxes: [item for item in boxes if item.id in chosen])
         self._plan = None
         assert self._assignment is not None
         self._plan = WritePlan(self._coordinator.rank, leaves, self._catalog, self._assignment, mirror, choose)

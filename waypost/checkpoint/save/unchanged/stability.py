@@ -7,6 +7,7 @@ it follows what the jobs see: a box that was the same in two saves is stable, an
 import threading
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -141,7 +142,7 @@ class Stability:
         is_same: dict[int, bool] = {}
         for number, leaf in tensors.items():
             if (found := _sample_of_leaf(leaf, among=self._samples)) is not None:
-                is_same[number] = torch.equal(found[1], self._samples[found[0]].to(found[1].device))
+                is_same[number] = torch.equal(found[1].cpu(), self._samples[found[0]].cpu())
         has_trained = any(not is_same.get(number, True) for number in trained)
         is_untouched = len(is_same) == len(tensors) and all(is_same.values())
 
@@ -196,4 +197,6 @@ def _sample_of(
     if not values.is_contiguous() or (among is not None and memory not in among):
         return None
     elements = values.detach().as_strided((values.numel(),), (1,)).view(torch.uint8).view(-1, values.itemsize)
-    return memory, elements[:: values.nbytes // _SAMPLED_BYTES | 1].clone()
+    with suppress(torch.OutOfMemoryError):
+        return memory, elements[:: values.nbytes // _SAMPLED_BYTES | 1].clone()
+    return None

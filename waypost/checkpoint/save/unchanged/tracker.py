@@ -19,7 +19,7 @@ from waypost.checkpoint.save.unchanged.stability import Stability
 from waypost.checkpoint.state.placement import memory_of
 from waypost.checkpoint.state.walk import Leaf
 from waypost.checkpoint.torch_compat.tensors import copyable
-from waypost.errors import StateError, WaypostError
+from waypost.errors import CorruptError, StateError, WaypostError
 from waypost.runtime.deadlines import blocking_call, in_parallel, raise_if_abandoned, supervise
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import MAX_RECORD_BYTES, unseal
@@ -57,19 +57,21 @@ class UnchangedTracker:
     def resume_from(self, manifest: Manifest) -> None:
         self._restored = manifest.identity if manifest.shared else None
 
-    def choose(self, leaves: Sequence[Leaf], boxes: list[StagedBox]) -> list[StagedBox]:
+    def choose(self, frozen: FrozenTensors, boxes: list[StagedBox]) -> list[StagedBox]:
         """The boxes that go in shared files. The first job that has any takes over the files of earlier processes."""
-        knows_nothing = not self.stability.has_sample
-        stable = self.stability.choose(boxes, leaves)
+        leaves, knows_nothing = frozen.leaves, not self.stability.has_sample
+        with guarded(frozen), blocking_call("sampling the tensors"):
+            stable = self.stability.choose(boxes, leaves)
         if self._has_asked_root or not (stable or knows_nothing or self._restored):
             return stable
         self._has_asked_root = True
+        stored = []
         with suppress(WaypostError):
             stored = supervise(self._files_in_root, _ROOT_SECONDS)
-            inherited = (SharedFile.described_by(file) for file in stored if origin_of(file.name))
-            self._files += filter(None, inherited)
-            self.stability.learn({file.boxes[number]: True for file in self._files for number in file.current})
-            if knows_nothing:
+        self._files += filter(None, (SharedFile.described_by(file) for file in stored if origin_of(file.name)))
+        self.stability.learn({file.boxes[number]: True for file in self._files for number in file.current})
+        if knows_nothing:
+            with suppress(CorruptError), guarded(frozen), blocking_call("sampling the tensors"):
                 self.stability.learn(_same_beginnings(boxes, leaves, stored))
         return self.stability.pick(boxes, leaves)
 
