@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch import nn
+from torchao import quantization
 
 import waypost
 from tests.integrations.tiny_models import gpt2, llama, logits_of, tokenizer
@@ -237,6 +238,8 @@ def test_an_adapter_that_would_lose_something_is_refused(tmp_path):
 
 
 QUANTISED = {
+    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    "fp4": {"load_in_4bit": True, "bnb_4bit_quant_storage": "bfloat16"},
     "int8": {"load_in_8bit": True},
 }
 
@@ -275,6 +278,29 @@ def test_the_command_needs_no_framework_and_replaces_only_its_own_files(tmp_path
     assert convert("hf", "--overwrite")["step"] == 3
     assert [path.relative_to(out).as_posix() for path in out.rglob("adapter*")] == ["checkpoint-1/adapter_config.json"]
     assert (out / "notes.txt").exists() and (out / "config.json").exists()
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_torchaos_weights_are_dequantised(tmp_path, adapted):
+    base, floats = llama(), llama()
+    configs = {
+        "q_proj": quantization.Int8WeightOnlyConfig(version=2),
+        "v_proj": quantization.Float8WeightOnlyConfig(),
+        "down_proj": quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(16)),
+    }
+    for end, config in configs.items():
+        quantization.quantize_(base, config, lambda _, name, end=end: name.endswith(end))
+    for name, weight in base.named_parameters():
+        floats.get_parameter(name).data = weight.dequantize() if hasattr(weight, "qdata") else weight.data
+    model = with_lora(base) if adapted else base
+    waypost.convert(save(tmp_path, model), tmp_path / "out", to="hf")
+    if adapted:
+        waypost.convert(tmp_path / "run", tmp_path / "adapter", to="peft")
+        floats = peft.PeftModel.from_pretrained(floats, tmp_path / "adapter").merge_and_unload()
+    else:
+        with pytest.raises(waypost.UnsupportedError, match=r"q_proj\.weight is a Int8Tensor"):
+            waypost.convert(tmp_path / "run", tmp_path / "state", to="accelerate")
+    torch.testing.assert_close(loaded(type(base), tmp_path / "out").state_dict(), floats.state_dict())
 
 
 def test_an_export_from_s3_to_s3_replaces_an_older_one(tmp_path, s3_root, s3_server):

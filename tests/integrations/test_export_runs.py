@@ -2,19 +2,23 @@
 
 import contextlib
 import json
+import tempfile
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState
 from accelerate.utils import set_seed
 from torch import distributed, nn
 from torch.utils.data import DataLoader
 
 import waypost
 from tests.integrations.frameworks import allow_fsdp, whole
-from tests.integrations.tiny_models import gpt2, tokenizer
+from tests.integrations.sharded_engines import set_up_deepspeed, zero_config
+from tests.integrations.tiny_models import gpt2, llama, tokenizer
 from tests.ranks import run_ranks
 from waypost.integrations.accelerate import Checkpointer
 from waypost.integrations.transformers import Trainer
@@ -41,21 +45,36 @@ def with_lora(unfrozen=False):
     return model
 
 
+def with_qlora():
+    import peft
+
+    quantised = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+    with tempfile.TemporaryDirectory() as folder:
+        llama(hidden_size=48, intermediate_size=48).save_pretrained(folder)
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, quantization_config=quantised, device_map="cpu"
+        )
+    base.name_or_path = base.config.name_or_path = ""
+    return peft.get_peft_model(base, peft.LoraConfig(r=96, lora_dropout=0.2))
+
+
 class Crash(Exception):
     pass
 
 
 class Watch(transformers.TrainerCallback):
-    def __init__(self, crash):
-        self.crash, self.steps = crash, []
+    def __init__(self, crash, preempt):
+        self.crash, self.preempt, self.steps = crash, preempt, []
 
     def on_step_begin(self, args, state, control, **_):
         if state.global_step == self.crash:
             raise Crash
         self.steps.append(state.global_step)
+        if state.global_step == self.preempt:
+            self.trainer.checkpointer.preempt()
 
 
-def train(folder, make, arguments, *, stock=True, crash=None, resume=None):
+def train(folder, make, arguments, *, stock=True, crash=None, preempt=None, resume=None):
     settings = {"use_cpu": True, "max_steps": 9, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     settings |= {"learning_rate": 0.01, "weight_decay": 0.1, "warmup_steps": 2, "logging_steps": 2, "save_steps": 2}
     settings |= {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "disable_tqdm": True}
@@ -64,11 +83,11 @@ def train(folder, make, arguments, *, stock=True, crash=None, resume=None):
     )
     if "fsdp" in arguments:
         allow_fsdp()
-    watch = Watch(crash)
+    watch = Watch(crash, preempt)
     options = {"callbacks": [watch, transformers.EarlyStoppingCallback(99, 9.0)], "processing_class": tokenizer()}
     options |= {} if stock else {"checkpoint_options": {"staging_dir": folder.parent}}
     kind = transformers.Trainer if stock else Trainer
-    trainer = kind(make(), args, train_dataset=SAMPLES, eval_dataset=SAMPLES[:4], **options)
+    trainer = watch.trainer = kind(make(), args, train_dataset=SAMPLES, eval_dataset=SAMPLES[:4], **options)
     with contextlib.suppress(Crash):
         trainer.train(resume)
     log = [{key: line.get(key) for key in ("step", "loss", "eval_loss")} for line in trainer.state.log_history]
@@ -100,6 +119,7 @@ TRAINERS = {
     "whole": (0, gpt2, {}, [4, 6]),
     "lora": (0, with_lora, {}, [4]),
     "lora and more": (0, unfrozen_lora, {}, [6]),
+    "qlora": (0, with_qlora, {"optim": "adamw_bnb_8bit"}, [4]),
     "ddp": (2, gpt2, {"ddp_backend": "gloo"}, [4]),
     "fsdp sharded": (2, gpt2, fsdp("SHARDED_STATE_DICT"), [4]),
     "fsdp lora full": (2, with_lora, fsdp("FULL_STATE_DICT"), [4]),
@@ -126,8 +146,63 @@ def test_the_stock_trainer_continues(tmp_path, name):
         assert first == 4 and found[1][-2]["eval_loss"] == pytest.approx(straight["log_history"][-1]["eval_loss"], 1e-4)
 
 
+def _leave_deepspeed(rank, folder):
+    set_up_deepspeed()
+    auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto")
+    arguments = {"use_cpu": False, "deepspeed": zero_config(2, **auto)}
+    expected = train(folder / "straight", gpt2, deepcopy(arguments))[1:]
+    train(folder / "ours", gpt2, deepcopy(arguments), stock=False, crash=5)
+    for overwrite in (False, True):
+        target = folder / "back/checkpoint-4"
+        on_rank_zero(waypost.convert, folder / "ours/waypost", target, to="trainer", overwrite=overwrite)
+    arguments["deepspeed"]["checkpoint"] = {"load_universal": True}
+    assert train(folder / "back", gpt2, arguments, resume=True) == (4, *expected)
+    _leave_accelerate(rank, folder, "deepspeed")
+
+
+def test_the_stock_trainer_and_load_state_continue_under_deepspeed(tmp_path):
+    run_ranks(2, _leave_deepspeed, tmp_path, timeout=280)
+
+
 def _resume(rank, folder, arguments):
     return train(folder / "plain", gpt2, arguments, resume=str(folder / "ddp"))
+
+
+def _refusals(rank, folder):
+    def convert(source, name, **options):
+        return waypost.convert(folder / source / "waypost", folder / name, to="trainer", **options)
+
+    with pytest.raises(SystemExit):
+        train(folder / "early", gpt2, {}, stock=False, preempt=3)
+    with pytest.raises(waypost.UnsupportedError, match="before an evaluation.*another --step, or .*inexact=true"):
+        convert("early", "out")
+    assert any("evaluation" in note for note in convert("early", "out", settings={"inexact": True}).notes)
+    train(folder / "early", gpt2, {"per_device_train_batch_size": 4}, stock=False, resume=True)
+    with pytest.raises(waypost.UnsupportedError, match="global batch has changed"):
+        convert("early", "other")
+    with pytest.raises(waypost.UsageError, match="fsdp_full"):
+        convert("early", "other", step=2, settings={"layout": "fsdp_ful"})
+    with pytest.raises(waypost.UnsupportedError, match="--only"):
+        convert("early", "other", step=2, only=["model", "trainer"])
+    waypost.save(folder / "loop/waypost", {"model": gpt2()})
+    with pytest.raises(waypost.UnsupportedError, match="not saved by waypost's Trainer"):
+        convert("loop", "other")
+    assert not (folder / "other").exists()
+
+
+def test_what_the_stock_trainer_would_not_continue_exactly_is_refused(tmp_path):
+    run_ranks(0, _refusals, tmp_path)
+
+
+def _there_and_back(rank, folder):
+    expected = train(folder / "straight", gpt2, {})[1]
+    train(folder / "ours", gpt2, {}, stock=False, crash=5)
+    waypost.convert(folder / "ours/waypost", folder / "again/checkpoint-4", to="trainer")
+    assert train(folder / "again", gpt2, {}, stock=False)[:2] == (4, expected)
+
+
+def test_waypost_continues_its_own_export(tmp_path):
+    run_ranks(0, _there_and_back, tmp_path)
 
 
 class Tally:
@@ -143,8 +218,13 @@ class Tally:
 
 def loop(sharding, *, root=None, resume=None):
     """Train two models for six steps: all of them, or the first three into `root`, or the last three from `resume`."""
-    plugin = sharding and FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=sharding)
-    accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
+    AcceleratorState._reset_state()
+    if sharding == "deepspeed":
+        config = zero_config(1, train_micro_batch_size_per_gpu=2, checkpoint={"load_universal": bool(resume)})
+        accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(config | {"gradient_accumulation_steps": 1}))
+    else:
+        plugin = sharding and FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=sharding)
+        accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
     accelerator.scaler = None if sharding else torch.amp.GradScaler("cpu", growth_interval=2)
     set_seed(1 if resume else 0, device_specific=False)
     pairs = []
@@ -188,7 +268,7 @@ def loop(sharding, *, root=None, resume=None):
 
 
 def _leave_accelerate(rank, folder, sharding):
-    if sharding:
+    if sharding not in (None, "deepspeed"):
         allow_fsdp()
     expected = loop(sharding)
     loop(sharding, root=folder / "run")
