@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import tempfile
 from copy import deepcopy
 from pathlib import Path
@@ -13,6 +14,7 @@ from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlu
 from accelerate.state import AcceleratorState
 from accelerate.utils import set_seed
 from torch import distributed, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader
 
 import waypost
@@ -79,7 +81,7 @@ def train(folder, make, arguments, *, stock=True, crash=None, preempt=None, resu
     settings |= {"learning_rate": 0.01, "weight_decay": 0.1, "warmup_steps": 2, "logging_steps": 2, "save_steps": 2}
     settings |= {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "disable_tqdm": True}
     args = transformers.TrainingArguments(
-        str(folder), restore_callback_states_from_checkpoint=True, **settings | arguments
+        str(folder), restore_callback_states_from_checkpoint=True, **settings | deepcopy(arguments)
     )
     if "fsdp" in arguments:
         allow_fsdp()
@@ -90,9 +92,11 @@ def train(folder, make, arguments, *, stock=True, crash=None, preempt=None, resu
     trainer = watch.trainer = kind(make(), args, train_dataset=SAMPLES, eval_dataset=SAMPLES[:4], **options)
     with contextlib.suppress(Crash):
         trainer.train(resume)
+    is_flat = isinstance(trainer.model, FullyShardedDataParallel)
+    weights = [part.tolist() for part in trainer.model.parameters()] if is_flat else whole(trainer.model)
     log = [{key: line.get(key) for key in ("step", "loss", "eval_loss")} for line in trainer.state.log_history]
     stopping = trainer.pop_callback(transformers.EarlyStoppingCallback).early_stopping_patience_counter
-    return watch.steps[0], whole(trainer.model), log, stopping, trainer.state.total_flos
+    return watch.steps[0], weights, log, stopping, trainer.state.total_flos
 
 
 def _leave_the_trainer(rank, folder, make, arguments, steps):
@@ -149,9 +153,9 @@ def test_the_stock_trainer_continues(tmp_path, name):
 def _leave_deepspeed(rank, folder):
     set_up_deepspeed()
     auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto")
-    arguments = {"use_cpu": False, "deepspeed": zero_config(2, **auto)}
-    expected = train(folder / "straight", gpt2, deepcopy(arguments))[1:]
-    train(folder / "ours", gpt2, deepcopy(arguments), stock=False, crash=5)
+    arguments = {"deepspeed": zero_config(2, **auto)}
+    expected = train(folder / "straight", gpt2, arguments)[1:]
+    train(folder / "ours", gpt2, arguments, stock=False, crash=5)
     for overwrite in (False, True):
         target = folder / "back/checkpoint-4"
         on_rank_zero(waypost.convert, folder / "ours/waypost", target, to="trainer", overwrite=overwrite)
@@ -164,6 +168,20 @@ def test_the_stock_trainer_and_load_state_continue_under_deepspeed(tmp_path):
     run_ranks(2, _leave_deepspeed, tmp_path, timeout=280)
 
 
+def _leave_fsdp1(rank, folder):
+    # FSDP1 takes Accelerate's "cpu:0" for another device than the weights' own.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    # To gather a state dict it moves the weights to the CPU and frees the old ones, which here are the same.
+    distributed.fsdp._flat_param.FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
+    for kind, make in (("FULL_STATE_DICT", with_lora), ("SHARDED_STATE_DICT", gpt2)):
+        config = {"version": 1, "state_dict_type": kind, "sync_module_states": False, "use_orig_params": True}
+        _leave_the_trainer(rank, folder / kind, make, {"fsdp": True, "fsdp_config": config}, [4])
+
+
+def test_the_stock_trainer_continues_under_fsdp1(tmp_path):
+    run_ranks(2, _leave_fsdp1, tmp_path, timeout=280)
+
+
 def _resume(rank, folder, arguments):
     return train(folder / "plain", gpt2, arguments, resume=str(folder / "ddp"))
 
@@ -174,7 +192,7 @@ def _refusals(rank, folder):
 
     with pytest.raises(SystemExit):
         train(folder / "early", gpt2, {}, stock=False, preempt=3)
-    with pytest.raises(waypost.UnsupportedError, match="before an evaluation.*another --step, or .*inexact=true"):
+    with pytest.raises(waypost.UnsupportedError, match=r"before an evaluation.*another --step, or .*inexact=true"):
         convert("early", "out")
     assert any("evaluation" in note for note in convert("early", "out", settings={"inexact": True}).notes)
     train(folder / "early", gpt2, {"per_device_train_batch_size": 4}, stock=False, resume=True)
