@@ -85,6 +85,8 @@ def train(folder, make, arguments, *, stock=True, crash=None, preempt=None, resu
     )
     if "fsdp" in arguments:
         allow_fsdp()
+    if stock and arguments.get("fsdp_config", {}).get("version") == 1:
+        args.save_strategy = "no"  # On the CPU, its own saves of an adapter hang.
     watch = Watch(crash, preempt)
     options = {"callbacks": [watch, transformers.EarlyStoppingCallback(99, 9.0)], "processing_class": tokenizer()}
     options |= {} if stock else {"checkpoint_options": {"staging_dir": folder.parent}}
@@ -171,8 +173,6 @@ def test_the_stock_trainer_and_load_state_continue_under_deepspeed(tmp_path):
 def _leave_fsdp1(rank, folder):
     # FSDP1 takes Accelerate's "cpu:0" for another device than the weights' own.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
-    # To gather a state dict it moves the weights to the CPU and frees the old ones, which here are the same.
-    distributed.fsdp._flat_param.FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
     for kind, make in (("FULL_STATE_DICT", with_lora), ("SHARDED_STATE_DICT", gpt2)):
         config = {"version": 1, "state_dict_type": kind, "sync_module_states": False, "use_orig_params": True}
         _leave_the_trainer(rank, folder / kind, make, {"fsdp": True, "fsdp_config": config}, [4])

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from waypost.integrations.pretrained.modules import is_a, modules_in, tensor_names, without_wrappers
+from waypost.integrations.pretrained.modules import is_a, modules_in, only_naming, tensor_names, without_wrappers
 from waypost.reshard.model.pretrained import AdapterRecord, LoraRecord, MergeRecord, TokensRecord
 from waypost.runtime.patching import replaced
 
@@ -53,6 +53,7 @@ def _saved_tensors(model: Any, name: str, is_resized: bool) -> dict[str, str]:
         replaced(config, "base_model_name_or_path", None),
         replaced(config, "inference_mode", True),
         warnings.catch_warnings(action="ignore"),
+        only_naming(model),
     ):
         saved = get_peft_model_state_dict(model, stand_ins, name, save_embedding_layers=is_resized or "auto")
     # A buffer that is not persistent is in no checkpoint, and peft loads the adapter without it.

@@ -1,6 +1,8 @@
 """Finding modules and tensors by the names that a checkpoint gives them, and by class without importing a library."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from waypost.checkpoint.torch_compat.modules import (
     non_persistent_buffers_of,
     parameters_of,
 )
+from waypost.runtime.patching import replaced
 
 _REPLICATING = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
 
@@ -49,3 +52,20 @@ def tensor_names(model: nn.Module) -> list[str]:
             if is_saved and isinstance(value, torch.Tensor):
                 names.append(prefix + name)
     return names
+
+
+@contextmanager
+def only_naming(model: nn.Module) -> Iterator[None]:
+    """Under FSDP1, have each module's `state_dict()` give only names.
+
+    The real one is collective, and before the first step it makes an inner FSDP module take itself for the root.
+    """
+
+    def names(module: nn.Module, *_: Any, **__: Any) -> dict[str, None]:
+        return dict.fromkeys(tensor_names(module))
+
+    modules = list(model.modules())
+    with ExitStack() as stack:
+        for module in modules if any(is_a(one, "FullyShardedDataParallel") for one in modules) else ():
+            stack.enter_context(replaced(module, "state_dict", partial(names, module)))
+        yield

@@ -12,6 +12,7 @@ from waypost.reshard.files.output import Output, OutputFile
 from waypost.reshard.files.torch_writer import to_state_dict, torch_segments
 from waypost.reshard.formats.stock.training import check_whole
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, STEP, Contents
+from waypost.reshard.model.dequantising import refuse_subclasses
 from waypost.reshard.model.optimizer_states import is_optimizer, masters_key
 from waypost.reshard.model.options import WriteOptions
 from waypost.universal_format.manifest import GROUPS_KEY
@@ -27,6 +28,9 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     if not contents.model:
         raise UnsupportedError(f"{contents.url} has no key {MODEL!r}; name the LightningModule's with --model")
     check_whole(contents)
+    refuse_subclasses(contents.model, MODEL)
+    for key, optimizer in contents.optimizers.items():
+        refuse_subclasses(optimizer.slots, key)
     try:
         checkpoint = _checkpoint_of(contents, options)
     except (LookupError, TypeError, AttributeError) as error:
