@@ -174,6 +174,29 @@ def test_a_folder_of_another_run_is_refused_and_none_is_run(tmp_path):
     run_ranks(0, with_what_does_not_fit, tmp_path)
 
 
+def after_another_experiment(rank, folder):
+    train(stock := folder / "stock", stock=True)
+    # An epoch's end is a batch's end in data of any length.
+    for step in (5, 10):
+        for data in (DATA * 2, DATA[:8]):
+            with pytest.raises(waypost.MismatchError, match=r"another length.*=False"):
+                train(copied(stock, folder / f"{step}-{len(data)}", step), data=data)
+    with pytest.raises(waypost.MismatchError, match="gradient_accumulation_steps was 2 and is now 1"):
+        train(stock, gradient_accumulation_steps=1)
+    assert train(stock, data=DATA * 2, resume=False, crash=1).began == 0
+
+    class ShortEpochs(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = state.global_step == 2
+
+    straight = train(stock := folder / "short", stock=True, extra=[ShortEpochs()])
+    assert train(copied(stock, folder / "run", 4)).end == straight.end
+
+
+def test_a_second_experiment_does_not_pass_for_the_one_that_left_its_folders(tmp_path):
+    run_ranks(0, after_another_experiment, tmp_path)
+
+
 def in_and_out(rank, folder):
     straight = train(stock := folder / "stock", stock=True)
     output = copied(stock, folder / "run", 1)

@@ -288,11 +288,11 @@ class RunArguments:
         engine_of(checkpointer).check_on_every_rank("comparing the arguments", check)
         self._accept(checkpointer, values)
 
-    def compare(self, where: str, saved: Mapping[str, Any], ranks: int) -> None:
+    def compare(self, where: str, saved: Mapping[str, Any], ranks: int, *, is_finished: bool) -> None:
         """Refuse a framework's own checkpoint as a root's would be. `saved` has those of its settings that it tells."""
         texts = as_arguments({name: saved[name] for name in self._values if name in saved})
         self._saved = {name: self._values[name]._replace(text=it.text) for name, it in texts.items()}
-        self._saved_ranks = ranks
+        self._saved_ranks, self._was_finished = ranks, is_finished
         if (refusal := self._refusal_of(self._values)) is not None:
             raise MismatchError(f"{where} is of {refusal.replace('another root', 'another folder')}")
 

@@ -123,11 +123,13 @@ class StockFolders:
         position, fraction = self._position(state, saved, ranks)
 
         def check() -> None:
-            arguments.compare(found.path, saved | _adapter_arguments(folder), ranks)
+            is_finished = 0 < state.get("max_steps", 0) <= step
+            arguments.compare(found.path, saved | _adapter_arguments(folder), ranks, is_finished=is_finished)
             if keeps_position and position is None:
                 raise MismatchError(
-                    f"step {step} at epoch {state.get('epoch')} fits no batch of this training data, so it had another "
-                    "length; put the data back, or set ignore_data_skip=True to begin the epoch anew"
+                    f"step {step} at epoch {state.get('epoch')} does not fit this training data, so it had another "
+                    "length; put the data back, or set ignore_data_skip=True to begin the epoch anew. To begin a new "
+                    "run, name another output_dir or pass resume_from_checkpoint=False"
                 )
             if keeps_position and position:
                 check_position(loader, position)
@@ -170,8 +172,9 @@ class StockFolders:
             length = state.get("max_steps", 0) * accumulation
         else:
             length = today if is_same_size else loader.dealer.layout_at(position).batches
-        batches = round(fraction * length)
-        return position._replace(batches=batches) if abs(batches - fraction * length) < 1e-4 else None, fraction
+        position = position._replace(batches=round(fraction * length))
+        fits = abs(position.batches - fraction * length) < 1e-4
+        return position if fits and (today is None or _steps_agree(state, saved, position, length)) else None, fraction
 
     def _load_progress(
         self, found: Found, state: dict[str, Any], saved: dict[str, Any], has_batches_left: bool
@@ -240,6 +243,15 @@ def _trainer_state(folder: StockFolder) -> dict[str, Any]:
 def _epoch_of(state: dict[str, Any]) -> int:
     """The epoch of the last step, counted from 0. `TrainerState.epoch` is a whole number after an epoch's last."""
     return max(ceil(float(state.get("epoch") or 0)) - 1, 0)
+
+
+def _steps_agree(state: dict[str, Any], saved: dict[str, Any], position: Position, length: int) -> bool:
+    """Whether the run counted its steps as with epochs of `length` batches. An epoch's end fits any length."""
+    per_epoch = ceil(length / position.accumulation)
+    if state["global_step"] == position.epoch * per_epoch + ceil(position.batches / position.accumulation):
+        return True
+    # A callback may have ended epochs early.
+    return saved.get("max_steps", 0) < 0 and state.get("max_steps") == ceil(saved["num_train_epochs"] * per_epoch)
 
 
 def _saved_arguments(folder: StockFolder) -> dict[str, Any]:
