@@ -1,6 +1,7 @@
 """Tensors that do not change are stored once in the root. The truth is a clone of the state at each save."""
 
 import json
+import os
 import shutil
 from unittest import mock
 
@@ -16,6 +17,7 @@ from tests.cli.calling import invoke
 from tests.ranks import run_ranks
 from waypost.checkpoint.save.unchanged import tracker
 from waypost.universal_format import checksums
+from waypost.universal_format.storage import LocalStorage
 
 on_each_store = pytest.mark.parametrize("run_root", ["local", "s3"], indirect=True)
 LAYER_BYTES = 4 * 384 * 384
@@ -238,6 +240,34 @@ def test_a_restart_mends_every_checkpoint_from_the_base_that_it_has_loaded(run_r
     assert_holds(run_root.url, truths | {3: truths[2]})
 
 
+def test_mending_a_file_keeps_the_tensors_that_only_earlier_checkpoints_have(run_root):
+    state = fine_tuning()
+    _, truths = save_each(run_root, state, [1])
+    (path,) = shared_files(run_root)
+    save_each(run_root, state, [2], lambda state: state["model"]["base"][0].weight.data.add_(1))
+    flip_last_bit(run_root, path)
+    _, more = save_each(run_root, state, [3])
+    assert_holds(run_root.url, truths | more)
+
+
+def test_a_shared_file_whose_sync_failed_is_written_again(run_root):
+    state, write, written = fine_tuning(), LocalStorage.write, []
+
+    def fail_once(storage, path, *arguments):
+        write(storage, path, *arguments)
+        if path.startswith("shared/"):
+            written.append(path)
+            if len(written) == 1:
+                raise waypost.StorageError("the sync failed")
+
+    with mock.patch.object(LocalStorage, "write", fail_once), waypost.Checkpointer(run_root.url, state) as checkpointer:
+        with pytest.raises(waypost.StorageError):
+            checkpointer.save(1).wait()
+        for step in (2, 3):
+            checkpointer.save(step).wait()
+    assert written == 2 * shared_files(run_root)
+
+
 def test_a_large_base_is_cut_into_several_files(run_root):
     with mock.patch.object(tracker, "_FILE_BYTES", 2 * LAYER_BYTES + 10_000):
         written, truths = save_each(run_root, fine_tuning(), [1, 2])
@@ -283,6 +313,42 @@ def test_the_commands_understand_shared_files(run_root, tmp_path):
     assert "2.4 MB freed" in invoke("gc", run_root.url, "--force").stdout and not shared_files(run_root)
     for copy in (alone, tmp_path / "converted"):
         assert_holds(copy, {1: truths[1]})
+
+
+def test_detach_replaces_a_damaged_copy_and_never_removes_the_only_one(run_root, tmp_path):
+    _, truths = save_each(run_root, fine_tuning(), [1])
+    folder = listed(run_root)[0].path
+    invoke("detach", run_root.url)
+    (inside,) = run_root.files(f"{folder}/shared-*")
+    flip_last_bit(run_root, inside)
+    alone = shutil.copytree(f"{run_root.url}/{folder}", tmp_path / "copies" / "of" / "one")
+    assert "is damaged" in invoke("detach", alone, status=1).output
+    assert [file.read_bytes() for file in alone.glob("shared-*")] == [run_root.read(inside)]
+    assert "copied 2.4 MB" in invoke("detach", run_root.url).stdout
+    assert_holds(run_root.url, truths)
+
+
+@pytest.mark.parametrize("begins_anew", [False, True])
+def test_gc_removes_the_shared_files_of_a_deleted_run(run_root, begins_anew):
+    save_each(run_root, fine_tuning(), [1])
+    (old,) = shared_files(run_root)
+    for name in ("log", "checkpoints"):
+        shutil.rmtree(f"{run_root.url}/{name}")
+    _, truths = save_each(run_root, fine_tuning(), [1] * begins_anew)
+    invoke("gc", run_root.url)
+    assert old in shared_files(run_root)
+    invoke("gc", run_root.url, "--force")
+    assert old not in shared_files(run_root)
+    assert_holds(run_root.url, truths)
+
+
+def test_a_folder_finds_its_shared_files_through_links(tmp_path):
+    state, root, elsewhere = fine_tuning(), tmp_path / "run", tmp_path / "another" / "disk"
+    os.symlink(waypost.save(root, state, 1).url, tmp_path / "best")
+    assert_holds(tmp_path / "best", {1: values_of(state)})
+    elsewhere.parent.mkdir()
+    (root / "checkpoints").symlink_to((root / "checkpoints").rename(elsewhere))
+    assert_holds(waypost.save(root, state, 2).url, {2: values_of(state)})
 
 
 def save_replicas(rank, root, steps):

@@ -230,7 +230,7 @@ def collect(root: Storage | None, staging_dir: str, local_dir: str | None, force
                 lock.remove()
         kept += [described | {"why": "its job is running"} for described in seen.values()]
     if root is not None and (names := root.list(SHARED)):
-        for name in unused_shared_files(read_run(root), names):
+        for name in unused_shared_files(read_run(root), names, of_any_run=True):
             path, unknown = f"{SHARED}/{name}", dict.fromkeys(("step", "rank"))
             described = {
                 "path": root.describe(path),
@@ -240,7 +240,7 @@ def collect(root: Storage | None, staging_dir: str, local_dir: str | None, force
             } | unknown
             if not force:
                 # No lock shows whether a job on another machine is about to commit a checkpoint that has it.
-                kept.append(described | {"why": "the run's next save uses or removes it; --force removes it now"})
+                kept.append(described | {"why": "a running job may be about to use it; --force removes it"})
                 continue
             removed.append(described)
             if not dry_run:

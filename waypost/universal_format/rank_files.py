@@ -22,7 +22,7 @@ from waypost.universal_format.checksums import (
     pre_encoded,
 )
 from waypost.universal_format.manifest import DTYPES, Entry, Identity, StoredShape, TensorEntry
-from waypost.universal_format.storage import Ready, Storage
+from waypost.universal_format.storage import LocalStorage, Ready, Storage
 
 METADATA_KEY = "__metadata__"
 _HEADER_ALIGNMENT = 64
@@ -54,9 +54,16 @@ def origin_of(file: str) -> str | None:
 def path_of_file(storage: Storage, folder: str, file: str) -> str:
     """Where a checkpoint's file is. A shared one is in the root, unless the checkpoint's folder has a copy."""
     inside = posixpath.join(folder, file)
-    if origin_of(file) is None or storage.exists(inside):
-        return inside
-    return posixpath.normpath(posixpath.join(folder, "../..", SHARED, file))
+    return inside if origin_of(file) is None or storage.exists(inside) else path_in_root(storage, folder, file)
+
+
+def path_in_root(storage: Storage, folder: str, file: str) -> str:
+    """Where the root of the checkpoint in `folder` has a shared file."""
+    path = posixpath.normpath(posixpath.join(folder, "../..", SHARED, file))
+    # If `checkpoints` is a link to another disk, `..` leads away from the root.
+    if path.startswith("../") and isinstance(storage, LocalStorage) and not storage.exists(path):
+        return storage.back_through_links(path)
+    return path
 
 
 class PieceRecord(Struct, frozen=True, array_like=True, gc=False):

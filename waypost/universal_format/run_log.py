@@ -297,8 +297,13 @@ def sweep(storage: Storage, *, thorough: bool = True) -> None:
     storage.abort_writes(log_records.CHECKPOINTS, lambda path: _is_settled(path.partition("/")[0], record))
 
 
-def unused_shared_files(run: RunListing, names: Iterable[str]) -> list[str]:
-    """Those of the shared files that no checkpoint needs, nor ever will. List `names` before reading `run`."""
+def unused_shared_files(run: RunListing, names: Iterable[str], *, of_any_run: bool = False) -> list[str]:
+    """Those of the shared files that no checkpoint needs, nor ever will. List `names` before reading `run`.
+
+    Only `of_any_run` includes those of a run that was here before, whose checkpoints a user may have moved aside.
+    """
+    if of_any_run and run.is_empty and not run.folders:
+        return [name for name in names if origin_of(name)]
     if (record := run.record) is None or run.damage or record.guests:
         return []  # A lost record may list any file, and a guest may be about to commit any.
     if any(found.manifest is None for found in run.checkpoints) or run.pinned - {c.folder for c in run.checkpoints}:
@@ -306,7 +311,9 @@ def unused_shared_files(run: RunListing, names: Iterable[str]) -> list[str]:
     needed = {origin for found in run.checkpoints for origin in found.shared}
 
     def is_unused(origin: str) -> bool:
-        return origin not in needed and _is_settled(f"step-none-{origin.rpartition('-')[0]}", record)
+        attempt = f"step-none-{origin.rpartition('-')[0]}"
+        is_over = _is_settled(attempt, record) or (of_any_run and not attempt.endswith(record.run[:8]))
+        return is_over and origin not in needed
 
     return [name for name in names if (origin := origin_of(name)) and is_unused(origin)]
 

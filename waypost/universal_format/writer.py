@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from math import isfinite
 from typing import Any, NamedTuple
@@ -9,10 +10,12 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from waypost.errors import CorruptError, StateError
+from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format import checksums
 from waypost.universal_format.checksums import (
     MAX_RECORD_BYTES,
     SHARED_FEATURE,
+    block_checksums,
     check_readable,
     checksum_of,
     pre_encoded,
@@ -21,7 +24,7 @@ from waypost.universal_format.checksums import (
 from waypost.universal_format.layout import WriteLayout
 from waypost.universal_format.manifest import MANIFEST_FILE, Entry, Identity, Lineage, Manifest, TensorEntry
 from waypost.universal_format.planner import TILINGS_FILE, encode_tilings
-from waypost.universal_format.rank_files import SHARED, RankIndex, StoredFile, index_file, origin_of
+from waypost.universal_format.rank_files import SHARED, RankIndex, StoredFile, index_file, origin_of, path_in_root
 from waypost.universal_format.reader import ShardedReader
 from waypost.universal_format.storage import Readable, Storage
 from waypost.universal_format.transfer import FilePieces, PieceCopy, ReadTarget, run_copies
@@ -102,7 +105,22 @@ def copy_data_file(source: Readable, path: str, file: StoredFile, target: Storag
     pieces = FilePieces(file, path, source.describe(path))
     if source.size(path) != pieces.nbytes:
         raise CorruptError(f"{source.describe(path)} is damaged: it should have {pieces.nbytes} bytes")
-    target.write(f"{folder}/{file.name}", _verified_contents(source, pieces))
+    _write_over(target, f"{folder}/{file.name}", file, _verified_contents(source, pieces))
+
+
+def _write_over(storage: Storage, path: str, file: StoredFile, contents: memoryview) -> None:
+    """Write a data file. Earlier checkpoints may have its unused pieces, so those that `contents` lacks are kept."""
+    if file.unused and storage.exists(path):
+        given, contents = contents, memoryview(mmap.mmap(-1, len(contents), mmap.MAP_PRIVATE))
+        contents[:] = given
+        for piece in map(FilePieces(file, path, storage.describe(path)).at, file.unused):
+            place = contents[piece.start : piece.start + piece.nbytes]
+            with blocking_call("checking a shared file"):
+                is_lacking = block_checksums(place, piece.block_bytes) != piece.checksums
+            with suppress(CorruptError):
+                if is_lacking:
+                    storage.read_into(path, piece.start, [place])
+    storage.write(path, contents)
 
 
 def _verified_contents(source: Readable, pieces: FilePieces) -> memoryview:
@@ -131,11 +149,15 @@ class IntactFiles:
     def __init__(self) -> None:
         # By name: the file's stamp, and the pieces that were not looked at.
         self._seen: dict[str, tuple[tuple[int, str], set[int]]] = {}
+        # After a failed sync a file reads back whole from the cache, although the disk may lack it.
+        self._unfinished: set[str] = set()
 
     def __contains__(self, file: StoredFile) -> bool:
         return file.name in self._seen
 
     def damage(self, storage: Storage, path: str, file: StoredFile) -> str | None:
+        if file.name in self._unfinished:
+            return f"the last write of {storage.describe(path)} failed"
         try:
             stamp = storage.stamp(path)
         except CorruptError as error:
@@ -148,7 +170,9 @@ class IntactFiles:
         return damage
 
     def write(self, storage: Storage, path: str, file: StoredFile, contents: memoryview) -> None:
-        storage.write(path, contents)
+        self._unfinished.add(file.name)
+        _write_over(storage, path, file, contents)
+        self._unfinished.discard(file.name)
         self._seen[file.name] = storage.stamp(path), set(file.unused)
 
     def distrust(self) -> None:
@@ -165,8 +189,13 @@ def detach(reader: ShardedReader) -> dict[str, int]:
     for rank in range(reader.manifest.world_size if reader.manifest.shared else 0):
         for file in reader.read_index(rank).files:
             if origin_of(file.name) is not None and damage_of(storage, inside := reader.path(file.name), file):
-                storage.remove_file(inside)
-                pieces = reader.pieces_of(rank, file)
+                # A damaged copy stays until it can be replaced, since it may be the only one.
+                source = path_in_root(storage, reader.folder, file.name)
+                if storage.exists(inside) and not storage.exists(source):
+                    raise CorruptError(
+                        f"{storage.describe(inside)} is damaged, and {storage.describe(source)} is missing"
+                    )
+                pieces = FilePieces(file, source, reader.describe(index_file(rank)))
                 # Readers prefer this copy, so it must not be seen half-written.
                 storage.publish(inside, bytes(_verified_contents(storage, pieces)))
                 copied[file.name] = pieces.nbytes

@@ -1,7 +1,9 @@
 """Memory, parity and the local disk hold the tensors that do not change once."""
 
 import errno
+import os
 import shutil
+import signal
 from contextlib import contextmanager, suppress
 from unittest import mock
 
@@ -13,9 +15,9 @@ from torch import nn
 import waypost
 from tests.checkpoint.levels.nodes import CrashError, crashing, first_ranks, invert, losses, without
 from tests.cli.calling import invoke
-from tests.ranks import run_ranks
+from tests.ranks import run_ranks, start_ranks
 from waypost.checkpoint.save.committer import Committer
-from waypost.checkpoint.save.slots import pool, slot
+from waypost.checkpoint.save.slots import pool, shared, slot
 
 ROWS, COLUMNS = 1200, 1024
 BASE_BYTES = 4 * ROWS * COLUMNS
@@ -118,16 +120,51 @@ def test_files_that_were_removed_under_a_running_job_are_made_again(tmp_path):
     assert run(tmp_path, [])[0].step == 2
 
 
-@pytest.mark.parametrize("call", ["snapshot", "save"])
-def test_a_base_that_shared_memory_has_no_room_for_goes_elsewhere(tmp_path, monkeypatch, call):
+def fill_memory(tmp_path, monkeypatch):
     def check_room(nbytes, folder, *, in_memory):
         if str(folder).startswith(str(tmp_path / "memory")) and nbytes > BASE_BYTES // 2:
             raise OSError(errno.ENOSPC, "full")
 
     (tmp_path / "temporary").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
-    for module in (pool, slot):
+    for module in (pool, shared, slot):
         monkeypatch.setattr(module, "check_room", check_room)
+
+
+def test_snapshots_work_once_shared_memory_has_room_for_the_base_again(tmp_path, monkeypatch):
+    state = state_at(1)
+    with opened(tmp_path, state) as checkpointer:
+        with monkeypatch.context() as full:
+            fill_memory(tmp_path, full)
+            assert checkpointer.save(1).wait().levels == ("root",)
+        state["adapter"].fill_(2)
+        assert checkpointer.snapshot(2, block=True).wait().levels == ("memory",)
+    assert run(tmp_path, [])[0].step == 2
+
+
+def save_and_die(rank, folder):
+    with opened(folder, state_at(1)) as checkpointer:
+        checkpointer.save(1).wait()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_the_first_save_after_a_kill_needs_no_room_for_a_second_base(tmp_path):
+    with start_ranks(0, save_and_die, tmp_path) as ranks:
+        assert ranks.wait(120)[0].exit_code == -signal.SIGKILL
+    held, write_rest = [], Committer._write_rest
+
+    def measure(*arguments):
+        held.append(used(tmp_path / "memory"))
+        write_rest(*arguments)
+
+    with mock.patch.object(Committer, "_write_rest", measure):
+        assert run(tmp_path, [2], "save", crashes=False)[0].step == 1
+    assert BASE_BYTES < held[0] < 1.1 * BASE_BYTES
+
+
+@pytest.mark.parametrize("call", ["snapshot", "save"])
+def test_a_base_that_shared_memory_has_no_room_for_goes_elsewhere(tmp_path, monkeypatch, call):
+    fill_memory(tmp_path, monkeypatch)
     _, most = run(tmp_path, [1, 2, 3], call)
     assert most < BASE_BYTES // 2 and used(tmp_path / "temporary") < 1.1 * BASE_BYTES
     report, _ = run(tmp_path, [], call)

@@ -19,7 +19,7 @@ from waypost.errors import CorruptError, UnusableStoreError
 from waypost.runtime.deadlines import in_parallel
 from waypost.runtime.descriptors import File, keep_from_children
 from waypost.universal_format.storage import linux
-from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, PartStorage, Ready, always_ready
+from waypost.universal_format.storage.base import WRITE_CHUNK_BYTES, PartStorage, Ready, always_ready, joined
 from waypost.universal_format.storage.linux import HugeMapping
 from waypost.universal_format.storage.locations import refuse_mangled_url
 
@@ -92,6 +92,11 @@ class LocalStorage(PartStorage):
         if not stat.S_ISREG(status.st_mode):
             raise CorruptError(f"{full} is not a regular file")
         return status.st_size, str(status.st_mtime_ns)
+
+    def back_through_links(self, path: str) -> str:
+        """The path that leads where `path` would if each leading `..` undid a name in this store's URL."""
+        with self._call("reading", path):
+            return os.path.relpath(joined(self.url, path), os.path.realpath(self.url))
 
     def read_into(self, path: str, start: int, buffers: Sequence[memoryview]) -> None:
         left = [buffer for buffer in reversed(buffers) if len(buffer)]

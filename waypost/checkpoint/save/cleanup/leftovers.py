@@ -21,6 +21,7 @@ from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import open_storage
 
 _STALE_SECONDS = 24 * 3600
+SHARED_BUFFER_PREFIX = "linked-"
 
 
 class LeftoverFolders:
@@ -122,6 +123,7 @@ def clear_dead_runs(memory: NodeStore, fallback: NodeStore) -> None:
 
     What belonged to a deleted root is deleted. The rest stays for a quick restart until it is in the way. Then it is
     deleted if its root has superseded it, and otherwise moved to the temporary folder, where a restore still finds it.
+    The shared buffers of ended processes go at once, also this run's, which is about to need the room for its own.
     """
     history_of = cache(_history_of)
 
@@ -142,9 +144,17 @@ def clear_dead_runs(memory: NodeStore, fallback: NodeStore) -> None:
 
     own_root = os.path.basename(memory.path).partition("-")[0]
     for node_store in node_stores_here(memory.base, None):
-        for folder in node_store.folders() if not os.path.basename(node_store.path).startswith(own_root) else ():
+        for folder in node_store.folders():
             with suppress(OSError), blocking_call(f"clearing {node_store.path}"):
-                clear(node_store, folder, part.label if (part := node_store.part_in(folder)) else None)
+                if _holds_shared_buffers(node_store, folder) and (lock := node_store.take(folder, None)):
+                    lock.remove()
+                elif not os.path.basename(node_store.path).startswith(own_root):
+                    clear(node_store, folder, part.label if (part := node_store.part_in(folder)) else None)
+
+
+def _holds_shared_buffers(node_store: NodeStore, folder: str) -> bool:
+    """Such a folder is of no use once its process has ended, since the snapshots have links of their own."""
+    return any(name.startswith(SHARED_BUFFER_PREFIX) for name in os.listdir(os.path.join(node_store.path, folder)))
 
 
 def _history_of(root: str, mount_id: str) -> RunHistory | None:

@@ -11,7 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from waypost.checkpoint.levels.node_store import FolderLock, NodeStore
-from waypost.checkpoint.save.slots.slot import StagingBuffer
+from waypost.checkpoint.reports import MEMORY
+from waypost.checkpoint.save.cleanup.leftovers import SHARED_BUFFER_PREFIX
+from waypost.checkpoint.save.slots.slot import StagingBuffer, check_room
 from waypost.errors import StateError
 
 
@@ -31,7 +33,14 @@ class SharedBuffer:
 
     def serves(self, node_store: NodeStore | None) -> bool:
         """Whether a job whose slot is in `node_store` can use it."""
-        return node_store in (None, self.wanted_in) and not self.is_damaged and not self.mapped.is_lost
+        if node_store not in (None, self.wanted_in) or self.is_damaged or self.mapped.is_lost:
+            return False
+        if node_store is not None and self.path is None:
+            # No snapshot that has private memory outlives the process, so it serves only while there is no room.
+            with suppress(OSError):
+                check_room(len(self.memory), node_store.base, in_memory=node_store.level == MEMORY)
+                return False
+        return True
 
     def link_into(self, folder: FolderLock, file: str) -> None:
         if self.path is None or not folder.link(file, self.path):
@@ -50,11 +59,11 @@ class SharedBuffers:
         """A buffer of zeros."""
         try:
             if node_store is not None:
-                return self._note(SharedBuffer(nbytes, self._folder_in(node_store), uuid.uuid4().hex), node_store)
+                return self._note(SharedBuffer(nbytes, self._folder_in(node_store), _new_name()), node_store)
         except OSError as error:
             self._warn(nbytes, error)
         try:
-            return self._note(SharedBuffer(nbytes, None, uuid.uuid4().hex), node_store)
+            return self._note(SharedBuffer(nbytes, None, _new_name()), node_store)
         except OSError as error:
             reason = f"there is no room: {error.strerror}"
             raise StateError(f"staging needs {nbytes} bytes of memory on this rank, and {reason}") from None
@@ -64,7 +73,7 @@ class SharedBuffers:
         with suppress(OSError):
             if (theirs := node_store.folder_with(file)) is not None:
                 source, ours = os.path.join(node_store.path, theirs, file), self._folder_in(node_store)
-                if os.path.getsize(source) == nbytes and ours.link(name := uuid.uuid4().hex, source):
+                if os.path.getsize(source) == nbytes and ours.link(name := _new_name(), source):
                     return self._note(SharedBuffer(nbytes, ours, name), node_store)
         return None
 
@@ -88,6 +97,10 @@ class SharedBuffers:
         buffer.wanted_in = node_store
         self._made.add(buffer)
         return buffer
+
+
+def _new_name() -> str:
+    return SHARED_BUFFER_PREFIX + uuid.uuid4().hex
 
 
 def _unlink(folder: FolderLock | None, path: str | None) -> None:
