@@ -4,7 +4,6 @@ Names are imported on first use, so that commands which only move bytes never pa
 """
 
 import logging as _logging
-import sys as _sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -115,8 +114,7 @@ _logging.getLogger("waypost").addFilter(_clean_log_record)
 import_module("waypost.data.shielding")
 
 # At import, because a script calls `to_empty()` before it restores.
-if "torch" in _sys.modules:
-    import_module("waypost.checkpoint.torch_compat.emptied")
+import_module("waypost.checkpoint.torch_compat.to_empty")
 
 # At import, because a script may clear its output folder long before it makes its Checkpointer.
 if _drill := _drill_folder():

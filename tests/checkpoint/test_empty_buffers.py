@@ -1,5 +1,9 @@
 """Non-persistent buffers of a model that is built on the meta device and given memory by `to_empty()`."""
 
+import copy
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -91,6 +95,32 @@ def test_an_ordinary_model_keeps_its_own(tmp_path, arguments):
     report = waypost.load(tmp_path, into={"model": (model := Positions(*arguments))})
     torch.testing.assert_close(list(model.buffers()), list(Positions(*arguments).buffers()))
     assert not (report.notes or report.missing)
+
+
+@pytest.mark.parametrize("save", [save_without_buffers, lambda root, model: waypost.save(root, {"model": model})])
+@pytest.mark.parametrize("name", ["cached_freqs", "position_ids", "cached_length"])
+def test_a_copied_model_keeps_its_zeros(tmp_path, name, save):
+    """Nothing has written to its weights, as with a model from `from_pretrained`."""
+    save(tmp_path, Positions(8, name))
+    model = Positions(8, name)
+    getattr(model, name).zero_()
+    waypost.load(tmp_path, into={"model": (model := copy.deepcopy(model))})
+    assert not getattr(model, name).any()
+
+
+def test_to_empty_is_seen_if_torch_is_imported_after_waypost():
+    program = """
+import importlib.util, waypost
+assert importlib.util.find_spec("torch")
+from waypost.checkpoint.torch_compat import tensors
+import torch
+module = torch.nn.Module()
+module.register_buffer("table", torch.ones(2), persistent=False)
+module.to_empty(device="cpu")
+from waypost.checkpoint.torch_compat.emptied import was_emptied
+assert was_emptied(module, "table")
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
 def test_a_resumed_run_hands_them_on(tmp_path):

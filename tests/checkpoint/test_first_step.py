@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
+from torch.distributed.tensor import DTensor, Shard
 
 import waypost
+from tests.ranks import run_ranks
 
 
 class Pair(NamedTuple):
@@ -94,3 +96,37 @@ def test_a_state_that_is_not_trained_is_left_alone(tmp_path):
     with waypost.Checkpointer(tmp_path, {"teacher": nn.Linear(2, 2), "tracker": (tracker := Counted(object))}):
         step(student, sgd(student))
     assert tracker.calls == 0
+
+
+def summed():
+    distributed.all_reduce(total := torch.ones(()))
+    return {"total": total}
+
+
+class Summing(nn.Linear):
+    def get_extra_state(self):
+        return summed()
+
+    def set_extra_state(self, state):
+        pass
+
+
+def step_on_rank_zero(rank, root):
+    mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
+    model, sharded = nn.Linear(2, 2), DTensor.from_local(torch.ones(2), mesh, [Shard(0)])
+    needing_others = [summed, distributed.barrier, sharded.full_tensor, lambda: sharded - sharded.mean()]
+    state = {"model": model, "optimizer": sgd(model), "module": Summing(1, 1), "all": [*map(Counted, needing_others)]}
+    with waypost.Checkpointer(root / "run", state) as checkpointer:
+        if rank == 0:
+            step(model, state["optimizer"])
+        distributed.all_reduce(total := torch.tensor(10.0))
+        checkpointer.save(1)
+    state = {"model": model, "optimizer": sgd(model), "tracker": Counted(lambda: {"hook": len, "at": sharded * 2})}
+    with waypost.Checkpointer(root / "bad", state), pytest.raises(waypost.StateError, match="tracker/hook"):
+        step(model, state["optimizer"])
+    return total.item()
+
+
+def test_a_rank_that_steps_alone_calls_no_collective(tmp_path):
+    assert run_ranks(2, step_on_rank_zero, tmp_path) == [20, 20]
+    assert waypost.load(tmp_path / "run", rank=0)["all"][0]["total"] == 2

@@ -253,3 +253,9 @@ def test_a_position_in_another_order_is_refused_and_changes_nothing(change, mess
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(UsageError, match=message):
         DataLoader(**{"dataset": range(10), "global_batch": 2, **arguments})
+
+
+def test_a_loop_that_stops_after_len_batches_gets_every_epoch():
+    ended, left = (DataLoader(range(10), global_batch=4) for _ in range(2))
+    for _ in range(3):
+        assert [it.tolist() for it in itertools.islice(left, len(left))] == [it.tolist() for it in ended]

@@ -197,6 +197,19 @@ def refusal_of(work):
     return f"{caught.typename}: {caught.value}"
 
 
+def uneven_steps(folder):
+    """One parameter of a plain optimizer has missed a step, early in the run or long ago."""
+    found = []
+    for steps in (SAVED_STEP, 20_000):
+        job, root = Torch(1).train(0, SAVED_STEP), folder / f"uneven-{steps}"
+        for parameter, slots in job.optimizer.state.items():
+            slots["step"].fill_(steps - (parameter is job.model.mix.weight))
+        waypost.save(root, job.state)
+        restore = partial(JOBS["1"](2).restore, root)
+        found.append(refusal_of(restore) if steps == SAVED_STEP else restore().gathered()["steps"])
+    return found
+
+
 def refusals(folder):
     deepspeed = set_up_deepspeed()
     from deepspeed.moe.layer import MoE
@@ -212,6 +225,32 @@ def refusals(folder):
     job.engine.backward(job.engine(torch.zeros(3, 6, dtype=torch.long)))
     job.engine.step()
     found = {"micro-batch": refusal_of(lambda: waypost.save(folder / "refused", job.state))}
+    for name, job in (("boundary", JOBS["2-bf16"](1)), ("unmanaged", Zero(1, 2, managed_gradient_accumulation=False))):
+        with waypost.Checkpointer(folder / name, job.state, memory=False) as ckpt:
+            if name == "boundary":
+                job.engine.set_gradient_accumulation_boundary(False)
+            job.engine.backward(job.engine(tokens_of(0)))
+            found[name] = refusal_of(partial(ckpt.save, 0))
+            if name == "boundary":
+                job.engine.set_gradient_accumulation_boundary(True)
+            job.train(0, 1)
+            ckpt.save(1)
+    for stage in ("2-bf16", "3-bf16"):
+        job = JOBS[stage](1).train(0, 1)
+        job.engine.offload_states(pin_memory=False)
+        found[f"offload_states {stage}"] = of_engine(job.engine)
+    muon = {"optimizer": {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}}
+    metric = {"index_to_sample_path": "", "index_to_metric_path": ""}
+    curriculum = {
+        "data_sampling": {
+            "enabled": True,
+            "curriculum_learning": {"enabled": True, "curriculum_metrics": {"a": metric}},
+        }
+    }
+    for name, more in (("Muon", muon), ("curriculum", {"data_efficiency": {"enabled": True, **curriculum}})):
+        config, model = zero_config(1, train_batch_size=GLOBAL_BATCH, **more), nn.Linear(4, 4)
+        optimizer = None if name == "Muon" else torch.optim.AdamW(model.parameters())
+        found[name] = of_engine(deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0])
     # Swapping needs a compiled extension, so the engine is only told that it swaps.
     engine = JOBS["3-offload"](1).engine
     engine.zero_offload_optimizer().device = "nvme"
@@ -223,7 +262,7 @@ def refusals(folder):
 
 CASES = [weights_alone, inner_objects, own_files, in_memory, blockwise, without_an_optimizer, initialised_twice]
 # A pipeline leaves DeepSpeed's globals unfit for any later engine.
-CASES += [held_by_an_object, frozen_base, the_manual, refusals]
+CASES += [held_by_an_object, frozen_base, the_manual, uneven_steps, refusals]
 
 
 def on_three_ranks(rank, folder):
@@ -346,6 +385,17 @@ def test_the_example_of_the_manual(runs):
     assert first == second and first[0] == 2
 
 
-@pytest.mark.parametrize("word", ["micro-batch", "NVMe", "MoE", "PipelineModule"])
-def test_what_cannot_resume_is_refused(runs, word):
-    assert runs["refusals"][word].startswith("StateError") and word in runs["refusals"][word]
+def test_step_counts_that_differ_are_joined_only_where_they_no_longer_matter(runs):
+    refusal, steps = runs["uneven_steps"]
+    assert "optimizer/mix.weight/step is 1" in refusal and "Nothing was changed" in refusal
+    assert steps == {20_000}
+
+
+REFUSALS = {word: word for word in ("micro-batch", "NVMe", "MoE", "PipelineModule", "Muon", "curriculum")}
+REFUSALS |= dict.fromkeys(["boundary", "unmanaged"], "1 micro-batch")
+REFUSALS |= dict.fromkeys(["offload_states 2-bf16", "offload_states 3-bf16"], "reload_states()")
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_what_cannot_resume_is_refused(runs, case):
+    assert runs["refusals"][case].startswith("StateError") and REFUSALS[case] in runs["refusals"][case]

@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import waypost
 from tests.integrations.frameworks import whole
-from tests.integrations.lightning_fits import DATASET, LOADERS, QUIET, Configured, Model, Strike, crash, fit
+from tests.integrations.lightning_fits import DATASET, LOADERS, QUIET, Configured, Model, Stream, Strike, crash, fit
 from waypost.integrations.lightning import WaypostCheckpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -98,12 +98,40 @@ def test_a_ckpt_that_max_steps_or_an_exception_left_amid_an_epoch_is_continued_t
     assert (len(model.seen), whole(model)) == (10, whole(fit(**options)))
 
 
-def test_a_ckpt_is_continued_with_the_unread_samples_at_another_batch_size(tmp_path):
-    truth = fit(None, DataLoader(DATASET, 8), [every(tmp_path, every_n_train_steps=9)], model=Steady)
-    options = {"model": Steady, "accumulate_grad_batches": 2, "ckpt_path": tmp_path / "9.ckpt"}
-    model = fit(WaypostCheckpoint(tmp_path / "run"), DataLoader(DATASET, 4), **options)
-    assert torch.equal(torch.cat(model.seen), torch.cat(truth.seen[9:]))
-    torch.testing.assert_close(model.state_dict(), truth.state_dict())
+SIZED = {
+    "torch": lambda size: DataLoader(DATASET, size),
+    "stream": lambda size: DataLoader(Stream(), size),
+    "waypost": lambda size: waypost.DataLoader(DATASET, global_batch=size),
+}
+
+
+@pytest.mark.parametrize("loader", SIZED)
+@pytest.mark.parametrize(("then", "now"), [(8, 4), (2, 8)])
+def test_a_ckpt_is_continued_with_the_unread_samples_at_another_batch_size(tmp_path, loader, then, now):
+    def run(size, checkpoint=None, **options):
+        return fit(checkpoint, SIZED[loader](size), model=Steady, accumulate_grad_batches=8 // size, **options)
+
+    truth = run(then, extra=[every(tmp_path, every_n_train_steps=1)])
+    assert len(torch.cat(truth.seen)) == 3 * 48
+    for step in (2, 6, 9):
+        model = run(now, WaypostCheckpoint(tmp_path / str(step)), ckpt_path=tmp_path / f"{step}.ckpt")
+        assert torch.equal(torch.cat(model.seen), torch.cat(truth.seen)[8 * step :])
+        torch.testing.assert_close(model.state_dict(), truth.state_dict())
+
+
+def test_another_global_batch_amid_the_first_epoch_is_refused_if_the_ckpt_shows_it(tmp_path):
+    def run(size, checkpoint=None, **options):
+        def model():
+            (made := Steady()).save_hyperparameters({"batch_size": size})
+            return made
+
+        return fit(checkpoint, DataLoader(DATASET, size), model=model, **options)
+
+    run(8, extra=[every(tmp_path, every_n_train_steps=2)], max_epochs=1)
+    with pytest.raises(waypost.MismatchError, match=r"batch_size=8.*until waypost has saved once"):
+        run(4, WaypostCheckpoint(tmp_path / "run"), ckpt_path=tmp_path / "2.ckpt")
+    model = run(4, WaypostCheckpoint(tmp_path / "run"), ckpt_path=tmp_path / "2.ckpt", accumulate_grad_batches=2)
+    assert len(torch.cat(model.seen)) == 3 * 48 - 16
 
 
 def test_the_first_epochs_shuffle_follows_from_the_seed(tmp_path):

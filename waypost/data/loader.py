@@ -113,6 +113,7 @@ class DataLoader:
         self._position = 0
         self._current_global_batch = 0
         self._iterator: Iterator[Any] | None = None  # if set, its next batch starts at `position`
+        self._has_handed_out = False  # since it was last moved
 
     @property
     def epoch(self) -> int:
@@ -136,8 +137,12 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the current epoch."""
+        # A loop that stops after `len` batches, as Lightning's does, never lets its iterator end.
+        if self._has_handed_out:
+            end_epoch_if_read(self)
         while size := self._order.size_at(self._position):
             batch = self._fetch()
+            self._has_handed_out = True
             self._position += size
             self._current_global_batch = size
             yield batch
@@ -205,7 +210,7 @@ class DataLoader:
         self._current_global_batch = 0
 
     def _move_to(self, epoch: int, position: int) -> None:
-        self._epoch, self._position, self._iterator = epoch, position, None
+        self._epoch, self._position, self._iterator, self._has_handed_out = epoch, position, None, False
 
     def _fetch(self) -> Any:
         # Detach the iterator during the fetch, so that after an error the next one starts at the same position.
@@ -236,9 +241,14 @@ def global_batch_of(loader: DataLoader) -> int:
 
 
 def batches_left(loader: DataLoader) -> int:
-    """How many batches of the epoch are still to be handed out. The epoch only advances when its iterator ends."""
+    """How many batches of the epoch are still to be handed out."""
     full, rest = divmod(loader._order.samples - loader.position, loader._order.global_batch)
     return full + (rest > 0 and not loader._order.drop_last)
+
+
+def end_epoch_if_read(loader: DataLoader) -> None:
+    if not batches_left(loader):
+        loader._move_to(loader.epoch + 1, 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from waypost.checkpoint.restore.matching import ON_CPU, Build, MatchContext, Matcher
+from waypost.checkpoint.restore.reads import Reads
 from waypost.checkpoint.state import statefuls
 from waypost.checkpoint.state.containers import ABSENT
 from waypost.checkpoint.state.flat import ENGINE, PARTITIONS, SCHEDULER, flat_optimizer, layout_of, view_of
@@ -20,6 +21,8 @@ from waypost.universal_format.manifest import EXTRA_KEY, MASTER_ORIGIN, Entry, T
 
 # Where the reader of DeepSpeed's own files puts the engine's step count.
 _GLOBAL_STEPS = "global_steps"
+# Once a beta to the power of the step count is below this, Adam's updates no longer depend on the count.
+_NEGLIGIBLE = 1e-4
 
 
 class SavedSlots(NamedTuple):
@@ -37,12 +40,17 @@ class FlatMatch:
     ) -> None:
         self._matcher, self._result, self._flat, self._context = matcher, matcher.result, flat, context
         self._saved = saved
+        # For each buffer: the options of its group, and the saved step counts of its members.
+        self._steps: list[tuple[dict[str, Any], list[TensorEntry]]] = []
 
-    def plan(self, node: EntryNode) -> Callable[[list[dict[str, Any]], dict[str, Any]], None]:
+    def plan(
+        self, node: EntryNode, watch: Callable[[Build], Any]
+    ) -> Callable[[list[dict[str, Any]], dict[str, Any]], None]:
         """Returns what to call after the reads, with the options of each group and the optimizer's extra state."""
         flat = self._flat
         self._check_layout(node)
         makers = [self._buffer(buffer) for buffer in flat.buffers]
+        self._check_steps(watch)
 
         def load(options: list[dict[str, Any]], extra: dict[str, Any]) -> None:
             states = [{key: make() for key, make in found.items()} for found in makers]
@@ -68,6 +76,25 @@ class FlatMatch:
                 f"{name_of(optimizer.path)} has quantised or factored state, which fits only the partitions that "
                 "it was saved from; resume with the same world size and sharding"
             )
+
+    def _check_steps(self, watch: Callable[[Build], Any]) -> None:
+        """Refuse to give a parameter the step count of others, where that would change the size of its updates."""
+        if not self._steps:
+            return
+        reads = Reads(self._result.reader, self._result.view)
+        wanted = [(options, {it.name: reads.whole(it) for it in entries}) for options, entries in self._steps]
+        watch(reads.plan)
+        watch(reads.run)
+        for options, found in wanted:
+            (least, behind), (most, ahead) = (
+                pick((float(get()), name) for name, get in found.items()) for pick in (min, max)
+            )
+            if least < most and float(max(options.get("betas", (1,)))) ** max(least, 0) > _NEGLIGIBLE:
+                self._result.faults.append(
+                    f"{behind} is {least:.0f} and {ahead} is {most:.0f}, but DeepSpeed or FSDP1 keeps one count for "
+                    "both; go on with DDP or FSDP2, which keep one for each parameter"
+                )
+                return
 
     def _buffer(self, buffer: FlatBuffer) -> dict[Any, Build]:
         live = self._flat.inner.state.get(buffer.tensor, {})
@@ -156,14 +183,17 @@ class FlatMatch:
             return makers[0]
         inner = self._flat.inner
         options = inner.param_groups[buffer.group]
+        counts = [node.entry for node in nodes if isinstance(node.entry, TensorEntry) and not node.entry.shape]
+        if counts[1:]:
+            self._steps.append((options, counts))
         device = buffer.tensor.device if options.get("fused") or options.get("capturable") else "cpu"
 
         def build() -> Any:
             step = max((make() for make in makers), key=float)
-            if deepspeed.keeps_steps_as_numbers(inner) or not isinstance(step, torch.Tensor):
-                return (
-                    int(step) if deepspeed.keeps_steps_as_numbers(inner) else torch.tensor(float(step), device=device)
-                )
+            if deepspeed.keeps_steps_as_numbers(inner):
+                return int(step)
+            if not isinstance(step, torch.Tensor):
+                return torch.tensor(float(step), device=device)
             return step.to(device, copy=True)
 
         return build

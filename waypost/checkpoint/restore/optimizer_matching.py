@@ -113,7 +113,7 @@ class _OptimizerMatch:
         # `build` must not refer to `self`: that cycle would keep the whole restore alive until the next collection.
         makers, load_engine = self._slots, match_engine(self._matcher, optimizer, self._node)
         load_flat = live.flat and FlatMatch(self._matcher, live.flat, self._flat_slots, self._contexts[False]).plan(
-            self._node
+            self._node, self._watch
         )
 
         def build() -> Any:

@@ -68,7 +68,7 @@ class BufferRecord:
             buffers, tensor = buffers_of(owner) if (owner := module()) is not None else {}, source()
             is_in_place = tensor is not None and name in buffers and buffers[name] is tensor
             # DDP's broadcast of the buffers counts as a write at every step.
-            if is_in_place and tensor is not None and (name.endswith(_TABLES) or emptied.writes_to(tensor) == writes):
+            if is_in_place and tensor is not None and (_is_table(name) or emptied.writes_to(tensor) == writes):
                 found[key] = self._saved[key]
         return found
 
@@ -102,16 +102,22 @@ def unfilled_buffers(
         saved = record().get(name_of(buffer.path))
         saved = saved if saved is not None and saved.shape == tensor.shape else None
         values = _values_of(saved, tensor)
+        # A model that was copied or loaded looks uninitialised too, and its zeros are a cache or a counter.
+        is_zero = (was_emptied or buffer.name.endswith("inv_freq")) and _is_zero(tensor)
         if emptied.is_still_empty(buffer.owner, buffer.name, tensor, despite_writes=is_broadcast or values is not None):
             yield buffer, values
-        elif buffer.name.endswith(_TABLES) and tensor.numel() > 1:
-            if _is_zero(tensor) or _is_garbage(tensor):
+        elif _is_table(buffer.name) and tensor.numel() > 1:
+            if is_zero or _is_garbage(tensor):
                 yield buffer, values
         elif saved is not None and saved.data != b"":
             # Zeros may be meant, as in a cache, so without the saved values it takes more to refuse them.
-            is_blank = _is_zero(tensor) and (values is not None or (was_emptied and (is_uninitialised or is_broadcast)))
+            is_blank = is_zero and (values is not None or is_uninitialised or is_broadcast)
             if is_blank or (values is not None and _is_garbage(tensor) and not _is_garbage(values)):
                 yield buffer, values
+
+
+def _is_table(name: str) -> bool:
+    return name.endswith(_TABLES) and "cache" not in name
 
 
 def _values_of(saved: SavedBuffer | None, like: torch.Tensor) -> torch.Tensor | None:

@@ -15,7 +15,7 @@ from waypost.checkpoint.markers import SHARD_ATTRIBUTE, PerRank
 from waypost.checkpoint.state import statefuls
 from waypost.checkpoint.state.placement import Placement, is_ordinary, part_of
 from waypost.checkpoint.state.statefuls import LiveGroup, OptimizerState
-from waypost.checkpoint.torch_compat import deepspeed, fsdp1
+from waypost.checkpoint.torch_compat import deepspeed, fsdp1, quantised
 from waypost.checkpoint.torch_compat.flat_buffers import FlatBuffer, FlatOptimizer, Span
 from waypost.errors import StateError
 from waypost.reshard.model.contents import MASTER, STEP
@@ -49,6 +49,12 @@ def read_optimizer(optimizer: Any, path: Path) -> OptimizerState | None:
     slots: dict[int, dict[Any, Any]] = {}
     # The blocks of a quantised optimizer, say, do not end where the parameters do. All ranks use the same optimizer.
     states = [flat.inner.state.get(buffer.tensor, {}) for buffer in flat.buffers]
+    every = (slot for state in states for slot in state.values() if isinstance(slot, torch.Tensor))
+    if (composite := next(filter(quantised.is_composite, every), None)) is not None:
+        raise StateError(
+            f"{name_of(path)} keeps a {type(composite).__name__} for a flat buffer of DeepSpeed or FSDP1, which a "
+            "restore could not make; use another optimizer, or FSDP2"
+        )
     is_divisible = all(map(_is_divisible, flat.buffers, states))
     for buffer, state in zip(flat.buffers, states, strict=True):
         groups[buffer.group].parameters.extend(parameter for parameter, _ in buffer.members)
@@ -65,7 +71,7 @@ def engine_state(optimizer: Any, path: Path, listed: Collection[int]) -> dict[st
     if batches := deepspeed.accumulated_batches(engine):
         raise StateError(
             f"the DeepSpeed engine of {name_of(path)} has accumulated {batches} micro-batch(es) of its next step, "
-            "whose gradients a resume would lose; save when micro_steps is a multiple of gradient_accumulation_steps()"
+            "whose gradients a resume would lose; save after the engine.step() that applies them"
         )
     counters = deepspeed.counters_of(engine)
     # A scheduler from the engine's config is one that the program never sees.

@@ -4,8 +4,10 @@ It cannot be sooner, since an optimizer has no slots until it has stepped, and a
 """
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+from torch import distributed, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -14,7 +16,9 @@ from waypost.checkpoint.state.containers import items_of, members_of
 from waypost.checkpoint.state.generators import generators_kept
 from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.checkpoint.state.placement import Placer
-from waypost.checkpoint.state.walk import StateWalk
+from waypost.checkpoint.state.walk import Scope, StateWalk
+from waypost.checkpoint.torch_compat import deepspeed, fsdp1
+from waypost.checkpoint.torch_compat.collectives import CollectiveCalled, CollectivesRefused
 from waypost.checkpoint.torch_compat.optimizers import is_in_backward
 from waypost.errors import StateError
 from waypost.universal_format.manifest import Path, name_of
@@ -32,6 +36,19 @@ class _MidStepWalk(StateWalk):
             return super()._state_of(stateful, path)
         except StateError:
             return None
+
+    def _module(self, module: nn.Module, path: Path, scope: Scope) -> None:
+        with suppress(CollectiveCalled):
+            super()._module(module, path, scope)
+
+
+def _alone(optimizer: Optimizer) -> AbstractContextManager[Any]:
+    """Other ranks may step later or never, so a `state_dict` that needs them must fail, and is passed over."""
+    if not distributed.is_initialized() or distributed.get_world_size() == 1:
+        return nullcontext()
+    # Under these all ranks step together, and a gather that fails would leave the model broken.
+    is_flat = any(hasattr(it, fsdp1.FLATTENED) for group in optimizer.param_groups for it in group["params"])
+    return nullcontext() if is_flat or deepspeed.engines() else CollectivesRefused()
 
 
 def _is_fresh(value: Any) -> bool:
@@ -58,13 +75,14 @@ class Rehearsal:
             self._names = {_key_of(member): name_of(path) for path, member in found}
             # A module's `state_dict` has FSDP free the weights that the rest of a backward pass needs.
             if not is_in_backward():
-                with generators_kept():
+                with generators_kept(), _alone(optimizer):
                     walk = _MidStepWalk(state, Placer())
                 walk.check_complete()
                 _check_names(walk)
                 return
         if (name := self._names.get(_key_of(optimizer))) is not None:
-            _MidStepWalk({name: optimizer}, Placer())
+            with _alone(optimizer):
+                _MidStepWalk({name: optimizer}, Placer())
 
 
 def _key_of(optimizer: Optimizer) -> int:

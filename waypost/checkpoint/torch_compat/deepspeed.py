@@ -7,6 +7,8 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any
 
@@ -39,6 +41,9 @@ _NO_OPTIMIZER = ("NoneType", "DeepSpeedZeRoOffload", "DummyOptim")
 # The engines of this process, oldest first, and the ids of those that are in their optimizer's step.
 _engines: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _stepping: set[int] = set()
+# By engine: the backward passes since its last step.
+_backward_passes: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_leaves_gradients_out = ContextVar("leaves_gradients_out", default=False)
 
 
 def is_engine(module: object) -> bool:
@@ -207,11 +212,24 @@ def has_half_weights(engine: Any) -> bool:
 
 
 def accumulated_batches(engine: Any) -> int:
-    """How many micro-batches have gradients that no step has applied yet, if the engine counts them itself."""
-    is_counting = getattr(engine, "managed_gradient_accumulation", lambda: True)()
-    if not is_counting or engine._is_gradient_accumulation_boundary is not None or id(engine) in _stepping:
+    """How many micro-batches have gradients that no step has applied yet."""
+    if id(engine) in _stepping or _leaves_gradients_out.get():
         return 0
+    is_counting = getattr(engine, "managed_gradient_accumulation", lambda: True)()
+    if not is_counting or engine._is_gradient_accumulation_boundary is not None:
+        # The program says when to step, and need not call `step` in between.
+        return _backward_passes.get(engine, 0)
     return int(engine.micro_steps % engine.gradient_accumulation_steps())
+
+
+@contextmanager
+def gradients_left_out() -> Iterator[None]:
+    """In this block a save goes ahead without the accumulated gradients, as a trainer's own does where the data ends."""
+    token = _leaves_gradients_out.set(True)
+    try:
+        yield
+    finally:
+        _leaves_gradients_out.reset(token)
 
 
 def counters_of(engine: Any) -> dict[str, Any]:
@@ -258,8 +276,11 @@ def _inner_of(engine: Any) -> Any:
 
 @cache
 def _patch(kind: Any) -> None:
-    """Find the engines that exist, and patch the class to tell of later ones and to run the hooks around a step."""
-    initialise, take_step = kind.__init__, kind._take_model_step
+    """Find the engines that exist, and patch the class to tell of later ones, of gradients and of steps."""
+    initialise, take_step, zero_grad = kind.__init__, kind._take_model_step, kind.zero_grad
+    # Releases that have this also allow a plain `loss.backward()`.
+    ending = "_backward_epilogue" if hasattr(kind, "_backward_epilogue") else "backward"
+    end_backward = getattr(kind, ending)
 
     @wraps(initialise)
     def __init__(engine: Any, *arguments: Any, **keywords: Any) -> None:
@@ -276,7 +297,20 @@ def _patch(kind: Any) -> None:
                 return take_step(engine, *arguments, **keywords)
         finally:
             _stepping.discard(id(engine))
+            _backward_passes.pop(engine, None)
 
+    @wraps(end_backward)
+    def count_backward(engine: Any, *arguments: Any, **keywords: Any) -> Any:
+        _backward_passes[engine] = _backward_passes.get(engine, 0) + 1
+        return end_backward(engine, *arguments, **keywords)
+
+    @wraps(zero_grad)
+    def drop_gradients(engine: Any) -> None:
+        _backward_passes.pop(engine, None)
+        zero_grad(engine)
+
+    setattr(kind, ending, count_backward)
+    kind.zero_grad = drop_gradients
     kind.__init__, kind._take_model_step = __init__, _take_model_step
     for found in gc.get_referrers(kind, *kind.__subclasses__()):
         if issubclass(type(found), kind) and "lr_scheduler" in vars(found):

@@ -1,8 +1,7 @@
-"""Which non-persistent buffers `to_empty()` has left without values. Importing this patches that method."""
+"""Which non-persistent buffers `to_empty()` has left without values."""
 
 import weakref
-from functools import wraps
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -65,17 +64,7 @@ def _sample_of(buffer: Tensor) -> Tensor:
     return buffer.detach().reshape(-1)[:_SAMPLE_ELEMENTS].clone()
 
 
-def _patch() -> None:
-    to_empty = nn.Module.to_empty
-
-    @wraps(to_empty)
-    def noting(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        result = to_empty(self, *arguments, **keywords)
-        for _, owner, name, buffer in non_persistent_buffers(self, recurse=keywords.get("recurse", True)):
-            _emptied.setdefault(owner, {})[name] = _Emptied(weakref.ref(buffer), _sample_of(buffer))
-        return result
-
-    nn.Module.to_empty = noting  # type: ignore[method-assign]
-
-
-_patch()
+def note(module: nn.Module, *, recurse: bool) -> None:
+    """`to_empty()` has just been called on the module."""
+    for _, owner, name, buffer in non_persistent_buffers(module, recurse=recurse):
+        _emptied.setdefault(owner, {})[name] = _Emptied(weakref.ref(buffer), _sample_of(buffer))

@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.data import replay
 from waypost.data.layout import Dealer, Layout, check_same_data
-from waypost.data.loader import DataLoader, batches_left, global_batch_of, torch_loader_of
+from waypost.data.loader import DataLoader, batches_left, end_epoch_if_read, global_batch_of, torch_loader_of
 from waypost.data.position import Position
 from waypost.data.remainder import Remainder, share_generators
 from waypost.data.replay import LoaderState, RngSnapshot
@@ -95,9 +95,9 @@ class LoaderPosition:
         self._rng_at["read"] = RngSnapshot.now(self._loader_state, orders=True)
 
     def end_epoch(self) -> None:
-        # Lightning stops at `len`, but waypost's loader begins its next epoch only when an iterator ends.
-        if isinstance(loader := self._loader, DataLoader) and not batches_left(loader):
-            next(iter(loader), None)
+        # Lightning stops at `len`, so the iterator of waypost's loader has not ended.
+        if isinstance(loader := self._loader, DataLoader):
+            end_epoch_if_read(loader)
 
     def state(self) -> dict[str, Any]:
         loop, fetcher = self._loop, self._loop._data_fetcher
@@ -149,8 +149,7 @@ class LoaderPosition:
         if self._is_stateful:
             self._loader.load_state_dict(saved["loader"])
             if self.mid_epoch and saved["batches"] != loop.max_batches:
-                unread = len(self._loader) - loop.max_batches
-                done = self._count_from(loop.max_batches - max(batches_left(self._loader) - unread, 0))
+                done = self.count_by_loader()
             fetcher.iterator = iter(loop._combined_loader)
             fetcher.reset()
             fetcher.batches, fetcher.fetched = saved["ahead"], done + len(saved["ahead"])
@@ -191,7 +190,7 @@ class LoaderPosition:
 
     def _read_rest(self, dealer: Dealer, rest: Remainder, first: int, done: int) -> None:
         fetcher, self._rest = self._loop._data_fetcher, (rest, first)
-        done = self._count_from(first) if self._is_resized else done
+        done = self.count_from(first) if self._is_resized else done
         batches = rest.load(dealer, done - first, 0, lambda: None)
         fetcher.iterator = ((batch, index, 0) for index, batch in enumerate(batches, done))
         fetcher.reset()
@@ -199,10 +198,14 @@ class LoaderPosition:
             fetcher.batches = [ahead]
         fetcher.fetched = done + len(fetcher.batches)
 
-    def _count_from(self, done: int) -> int:
+    def count_from(self, done: int) -> int:
         counts = self._loop.epoch_loop.batch_progress.current
         counts.ready = counts.started = counts.processed = counts.completed = done
         return done
+
+    def count_by_loader(self) -> int:
+        """Set the batch count by the position of waypost's loader, whose global batch may have changed."""
+        return self.count_from(min(len(self._loader) - batches_left(self._loader), self._loop.max_batches))
 
     def _end_dropped_batches(self) -> None:
         """Do what follows an epoch's last batch, if the samples that were left make no whole batch at this size."""

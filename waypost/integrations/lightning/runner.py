@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
+from waypost.checkpoint.torch_compat.deepspeed import gradients_left_out
 from waypost.data.replay import RngSnapshot
 from waypost.integrations.arguments import RunArguments
 from waypost.integrations.common import Preempted
@@ -14,7 +15,7 @@ from waypost.integrations.lightning.packages import callbacks_of, wrap
 from waypost.integrations.lightning.position import loader_arguments
 from waypost.integrations.lightning.state import FitState, UnfinishedBatch, has_stopped_early
 from waypost.integrations.lightning.stock_fit import StockFit
-from waypost.integrations.lightning.strategies import carries_gradients, is_accumulating, steps_taken, without_gradients
+from waypost.integrations.lightning.strategies import carries_gradients, is_accumulating, steps_taken
 from waypost.integrations.lightning.validation import StoppableValidation
 from waypost.runtime.patching import replaced
 
@@ -262,7 +263,8 @@ class FitRunner:
 
     def _save(self) -> None:
         self._arguments.claim_if_fresh(self._checkpointer)
-        with without_gradients(self._trainer):
+        # A fit may end with batches that DeepSpeed has begun a step with, and never applies.
+        with gradients_left_out():
             self._checkpointer.save(self._trainer.global_step, metrics=self._state.metrics(self._cadence.metric))
         self._is_saved = self._has_checkpoint = True
         self._owes_save = False

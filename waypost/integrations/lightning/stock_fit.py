@@ -19,6 +19,7 @@ from waypost.checkpoint.engine import Engine
 from waypost.checkpoint.reports import ROOT, RestoreReport
 from waypost.checkpoint.state.statefuls import as_stateful
 from waypost.data import replay
+from waypost.data.loader import DataLoader
 from waypost.data.replay import LoaderState, RngSnapshot
 from waypost.errors import MismatchError, UsageError
 from waypost.integrations.arguments import custom_arguments
@@ -43,6 +44,8 @@ class StockFit:
         self._trainer, self._engine, self._state, self._options = trainer, engine, state, options
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._loader_states: list[Any] = []
+        # The hyperparameter `batch_size` of the module and of the data module, in the file and now.
+        self._batch_sizes: list[tuple[int, int]] = []
         self.is_loaded = False
         # Until the next batch, whatever monitors a metric that the file does not have passes over it.
         self.excuses = ExitStack()
@@ -67,6 +70,11 @@ class StockFit:
 
         self._engine.check_on_every_rank("reading Lightning's checkpoint", read_file)
         file, checkpoint = read.pop()
+        for owner in filter(None, (trainer.lightning_module, trainer.datamodule)):
+            saved = checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_KEY)
+            then, now = saved.get("batch_size") if isinstance(saved, dict) else None, owner.hparams.get("batch_size")
+            if type(then) is int and type(now) is int and then > 0:
+                self._batch_sizes.append((then, now))
         self._state.unfreezing.add_groups({})
         self._restore(file, checkpoint)
         self._state.note_source(str(path))
@@ -235,6 +243,8 @@ class StockFit:
             self._set_epoch(epochs.started - 1)
             if self._loader_states:
                 loader.load_state_dict(self._loader_states[0])
+                if isinstance(loader, DataLoader) and position.mid_epoch:
+                    done = position.count_by_loader()
             iter(fetcher)
             if self._loader_states:
                 fetcher.fetched += done
@@ -305,12 +315,40 @@ class StockFit:
         """The file does not record the batch size or the ranks, but its earlier epochs show how long one was."""
         batches, epochs = self._epoch_loop.batch_progress, self._loop.epoch_progress.current.processed
         now, done = self._loop.max_batches, batches.current.ready
-        if not (self._state.position.mid_epoch and epochs) or math.isinf(now):
+        if not (self._state.position.mid_epoch and done):
             return
-        then, is_uneven = divmod(batches.total.ready - done, epochs)
-        if is_uneven or then in (0, now) or done > then or self._trainer.reload_dataloaders_every_n_epochs:
+        then, is_uneven = divmod(batches.total.ready - done, epochs) if epochs else (0, 0)
+        if math.isinf(now) and batches.is_last_batch:
             return
-        counts = batches.current
-        counts.ready = counts.started = counts.processed = counts.completed = done * now // then
-        if self._trainer.is_global_zero:
-            _log.warning("an epoch had %d batches and now has %d, so %d of them are done", then, now, counts.ready)
+        if batches.is_last_batch:
+            then = done
+        elif math.isinf(now) or is_uneven or done > then or self._trainer.reload_dataloaders_every_n_epochs:
+            self._count_by_steps(done)
+            return
+        if then != now:
+            self._state.position.count_from(done := done * now // then)
+            if self._trainer.is_global_zero:
+                _log.warning("an epoch had %d batches and now has %d, so %d of them are done", then, now, done)
+
+    def _count_by_steps(self, done: int) -> None:
+        """Nothing shows how long the epoch was, so take the global batch to be the same unless the file denies that."""
+        trainer, source = self._trainer, self._state.source
+        steps = self._epoch_loop.automatic_optimization.optim_progress.optimizer.step.current.completed
+        accumulation = before = trainer.accumulate_grad_batches
+        if steps and steps != done // accumulation:
+            before, done = max(done // steps, 1), steps * accumulation
+        for then, now in self._batch_sizes:
+            # No number of ranks would have made today's global batch.
+            if now * trainer.world_size * accumulation % (then * before):
+                raise MismatchError(
+                    f"{source} is amid an epoch with batch_size={then} and accumulate_grad_batches={before}, and does "
+                    "not record how many samples were read; keep the product of those two and the number of devices "
+                    "until waypost has saved once, and then change it"
+                )
+        self._state.position.count_from(done)
+        if trainer.is_global_zero:
+            _log.warning(
+                "%s does not record its global batch, which is taken to be today's, so %d batches are done",
+                source,
+                done,
+            )

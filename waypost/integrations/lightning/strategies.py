@@ -4,15 +4,12 @@ import logging
 import os
 import signal
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from waypost.checkpoint.torch_compat.deepspeed import accumulated_batches
 from waypost.checkpoint.torch_compat.modules import WRAPPED_NAMES
 from waypost.errors import UsageError
 from waypost.integrations.lightning.packages import callbacks_of, has_strategy, imported, overrides
-from waypost.runtime.patching import replaced
 
 _log = logging.getLogger("waypost")
 _SHARDING = ("ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy")
@@ -72,17 +69,6 @@ def steps_taken(trainer: Any) -> int:
 def carries_gradients(trainer: Any) -> bool:
     """Whether DeepSpeed holds gradients that it has not applied."""
     return has_strategy(trainer, "DeepSpeedStrategy") and bool(accumulated_batches(trainer.strategy.model))
-
-
-@contextmanager
-def without_gradients(trainer: Any) -> Iterator[None]:
-    """For the last save of a fit: leave out the batches that DeepSpeed has begun a step with, as the fit does."""
-    engine = trainer.strategy.model
-    if not carries_gradients(trainer):
-        yield
-        return
-    with replaced(engine, "micro_steps", engine.micro_steps - accumulated_batches(engine)):
-        yield
 
 
 def is_accumulating(trainer: Any) -> bool:
