@@ -257,5 +257,8 @@ def test_bad_arguments_are_refused(arguments, message):
 
 def test_a_loop_that_stops_after_len_batches_gets_every_epoch():
     ended, left = (DataLoader(range(10), global_batch=4) for _ in range(2))
-    for _ in range(3):
+    for epoch in range(3):
+        left.sampler.set_epoch(epoch)
         assert [it.tolist() for it in itertools.islice(left, len(left))] == [it.tolist() for it in ended]
+    # A loop that reads a few batches at a time learns from this that the last epoch is over.
+    assert (list(left), left.epoch) == ([], 3)

@@ -113,7 +113,6 @@ class DataLoader:
         self._position = 0
         self._current_global_batch = 0
         self._iterator: Iterator[Any] | None = None  # if set, its next batch starts at `position`
-        self._has_handed_out = False  # since it was last moved
 
     @property
     def epoch(self) -> int:
@@ -130,6 +129,14 @@ class DataLoader:
         """Samples, over all ranks, in the batch last handed out: what to divide a summed loss by."""
         return self._current_global_batch
 
+    @property
+    def sampler(self) -> "_EpochSetter":
+        """For a loop that stops after `len` batches, as Lightning's does, and so never lets an iterator end.
+
+        Its `set_epoch(epoch)` ends the present epoch, if that is an earlier one and has no batch left.
+        """
+        return _EpochSetter(self)
+
     def __len__(self) -> int:
         """Batches in a whole epoch; the same on every rank."""
         full, rest = divmod(self._order.samples, self._order.global_batch)
@@ -137,12 +144,8 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the current epoch."""
-        # A loop that stops after `len` batches, as Lightning's does, never lets its iterator end.
-        if self._has_handed_out:
-            end_epoch_if_read(self)
         while size := self._order.size_at(self._position):
             batch = self._fetch()
-            self._has_handed_out = True
             self._position += size
             self._current_global_batch = size
             yield batch
@@ -210,7 +213,7 @@ class DataLoader:
         self._current_global_batch = 0
 
     def _move_to(self, epoch: int, position: int) -> None:
-        self._epoch, self._position, self._iterator, self._has_handed_out = epoch, position, None, False
+        self._epoch, self._position, self._iterator = epoch, position, None
 
     def _fetch(self) -> Any:
         # Detach the iterator during the fetch, so that after an error the next one starts at the same position.
@@ -249,6 +252,15 @@ def batches_left(loader: DataLoader) -> int:
 def end_epoch_if_read(loader: DataLoader) -> None:
     if not batches_left(loader):
         loader._move_to(loader.epoch + 1, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _EpochSetter:
+    loader: DataLoader
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch > self.loader.epoch:
+            end_epoch_if_read(self.loader)
 
 
 @dataclasses.dataclass(frozen=True)
