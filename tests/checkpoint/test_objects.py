@@ -1,6 +1,7 @@
 """Dataclasses, named tuples and enums in a state."""
 
 import enum
+import signal
 from dataclasses import dataclass, field, make_dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import CPUOffload
 
 import waypost
 from tests.checkpoint.training import Net, assert_resumes, assert_same
@@ -110,15 +112,30 @@ def test_without_a_live_object_they_are_plain(tmp_path):
     assert_same(waypost.load(tmp_path), {"progress": fields, "by": {(1, 2): "cool"}})
 
 
-def test_a_class_that_the_state_does_not_show_is_refused(tmp_path):
-    waypost.save(tmp_path, {"weight": torch.ones(2), "history": [Limits(1, 2), Limits(3, 4)]})
+def test_a_list_that_begins_empty_gets_the_programs_own_classes(tmp_path):
+    saved = {"history": [Limits(1, 2), Score(3, torch.ones(2))], "phases": {Phase.COOL: 1}, "best": advanced()}
+    waypost.save(tmp_path, saved)
+    waypost.load(tmp_path, into=(state := {"history": [], "phases": {}, "best": None}))
+    assert_advanced(state.pop("best"))
+    assert_same(state, {key: saved[key] for key in state})
+
+
+@dataclass
+class Finalised:
+    def __del__(self):
+        pass
+
+
+@pytest.mark.parametrize("value", [Finalised(), CPUOffload(), signal.SIGINT])
+def test_any_other_class_must_be_one_that_the_state_shows(tmp_path, value):
+    waypost.save(tmp_path, {"weight": torch.ones(2), "history": [value, value]})
     state = {"weight": torch.zeros(2), "history": []}
-    with pytest.raises(waypost.MismatchError, match=r"history/0 is the dataclass Limits.*Nothing was changed"):
+    with pytest.raises(waypost.MismatchError, match=rf"history/0 is the \w+ {type(value).__name__}.*Nothing was"):
         waypost.load(tmp_path, into=state)
     assert not state["weight"].any()
-    state["history"].append(Limits())
+    state["history"].append(value)
     waypost.load(tmp_path, into=state)
-    assert state["history"] == [Limits(1, 2), Limits(3, 4)]
+    assert state["history"] == [value, value]
 
 
 def test_a_class_that_has_changed(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import shutil
 from argparse import Namespace
+from dataclasses import dataclass
 
 import lightning as L
 import pytest
@@ -273,6 +274,29 @@ def test_validate_test_and_predict_load_what_lightning_would(tmp_path, averages)
     for path in ("best", "last"):
         with pytest.raises(waypost.NotFoundError, match="has no checkpoint"):
             outputs(*new(WaypostCheckpoint(tmp_path / "empty")), ckpt_path=path)
+
+
+@dataclass
+class Row:
+    step: int
+
+
+class Recording(Judged):
+    rows = None
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["rows"] = [Row(self.global_step)]
+
+    def on_load_checkpoint(self, checkpoint):
+        self.rows = checkpoint["rows"]
+
+
+def test_a_hook_gets_its_dataclasses_back(tmp_path):
+    fit(WaypostCheckpoint(tmp_path), model=Recording, max_epochs=1)
+    trainer = L.Trainer(callbacks=[WaypostCheckpoint(tmp_path)], **QUIET)
+    trainer.test(tested := Recording(), DataLoader(DATASET, 48), ckpt_path="last", verbose=False)
+    resumed = fit(WaypostCheckpoint(tmp_path, resume=True), model=Recording, max_epochs=2)
+    assert tested.rows == resumed.rows == [Row(6)]
 
 
 class Built(L.LightningModule):

@@ -1,16 +1,18 @@
 """Giving saved dataclasses, named tuples and enums their classes again.
 
-A class is never imported or looked up for a checkpoint. It must be one that the live state shows: that of an object in
-it, or one in the annotations of such an object's class.
+A class is never imported for a checkpoint. It must be one that the live state shows: that of an object in it, or one in
+the annotations of such an object's class. Failing that, it must be one that the program's own code has defined.
 """
 
 import dataclasses
+import sys
+import sysconfig
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum, Flag, auto
-from functools import cached_property
+from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -46,6 +48,7 @@ class Classes:
         self._searched: dict[int, Any] = {}
         self._known: dict[tuple[str | None, str], set[type]] = {}
         self._expected: list[tuple[Any, Any, Path]] = []
+        self._own_classes = cache(_own_classes)
 
     def see(self, live: Any) -> None:
         self._unsearched.append(live)
@@ -92,6 +95,8 @@ class Classes:
     def make(self, saved: SavedObject, live: Any, path: Path, as_key: bool = False) -> Any:
         """A new object with the fields of `saved`, as they are."""
         found = {type(live)} if is_of_class(saved, live) else self._classes_named(saved.kind, saved.name)
+        if not found and self.if_unknown is IfUnknown.REFUSE:
+            found = self._own_classes(saved.kind, saved.name)
         if len(found) != 1:
             if self.if_unknown is IfUnknown.KEEP:
                 return saved
@@ -99,8 +104,8 @@ class Classes:
                 return saved.plain(as_key=as_key)
             how_many = "several classes" if found else "no class"
             fault = (
-                f"and the state shows {how_many} of that name; let it hold one there before the restore, or annotate "
-                "the attribute that holds it with its class"
+                f"and the state and the program's own code show {how_many} of that name; let the state hold one before "
+                "the restore, or annotate the attribute that holds it with its class"
             )
             return self._refuse(saved, path, fault)
         (cls,) = found
@@ -187,6 +192,34 @@ def _shown_by(value: Any) -> Iterator[Any]:
         yield from items_of(value).values()
         if objects.kind_of(value) or as_stateful(value) is not None:
             yield type(value)
+
+
+def _own_classes(kind: str, name: str) -> set[type]:
+    """The program's classes of that name, for a list that begins empty. A checkpoint cannot choose a library's."""
+    classes, seen = [object], {id(object)}
+    for cls in classes:
+        fresh = [it for it in type.__subclasses__(cls) if id(it) not in seen]
+        seen.update(map(id, fresh))
+        classes += fresh
+    named = (cls for cls in classes if cls.__name__ == name and objects.kind_of_class(cls) == kind)
+    # `__del__` would run with the checkpoint's values, also after a refusal.
+    found = {cls for cls in named if _is_own(cls.__module__) and not hasattr(cls, "__del__")}
+    # A notebook's earlier definitions linger, and so does the class that `slots=True` has replaced.
+    return set(filter(_is_current, found)) or found
+
+
+def _is_own(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_installed = "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
+    is_library = not file or is_installed or module.startswith("waypost.")
+    return module == "__main__" or not is_library
+
+
+def _is_current(cls: type) -> bool:
+    found: Any = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is cls
 
 
 def _is_argument(cls: Any, name: str) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from waypost.checkpoint.markers import RankIndependent
 from waypost.checkpoint.one_shot import load
 from waypost.checkpoint.opened import open as open_checkpoint
 from waypost.errors import NotFoundError, UsageError
@@ -77,6 +78,19 @@ def chosen_path(trainer: Any, ours: Any, root: Root, asked: Any, parse: Parse) -
     return parse(asked)
 
 
+class _SavedFit:
+    """Takes Lightning's dict through a restore, since a plain read would make dicts of a hook's dataclasses."""
+
+    def __init__(self) -> None:
+        self.checkpoint: dict[str, Any] = {}
+
+    def state_dict(self) -> None:
+        return None
+
+    def load_state_dict(self, state: Any) -> None:
+        self.checkpoint = state.get("checkpoint", {}) if isinstance(state, dict) else {}
+
+
 def load_weights(
     trainer: Any, root: Root, load_file: Callable[..., None], path: Any = None, *more: Any, **keywords: Any
 ) -> None:
@@ -90,17 +104,12 @@ def load_weights(
         trainer._checkpoint_connector,
         open_checkpoint(path, rank=0, **reading),
     )
-    load(
-        path,
-        into={"model": trained_model(trainer)},
-        step=opened.step,
-        strict=module.strict_loading,
-        cast=True,
-        **reading,
-    )
-    saved: dict[str, Any] = {}
+    into, fit = {"model": trained_model(trainer)}, _SavedFit()
     with suppress(NotFoundError):  # it was not saved by this adapter
-        saved = opened.load("trainer").get("checkpoint", {})
+        opened.load("trainer", skip="trainer/*")
+        into["trainer"] = RankIndependent(fit)
+    load(path, into=into, step=opened.step, strict=module.strict_loading, cast=True, generators=False, **reading)
+    saved = fit.checkpoint
     connector._ckpt_path = path
     checkpoint = (live_parts(trainer) if is_hooked(trainer, "on_load_checkpoint") else {}) | saved
     imported(trainer, "trainer.call")._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
