@@ -111,11 +111,18 @@ class Summing(nn.Linear):
         pass
 
 
+class Gathering(torch.optim.SGD):
+    def state_dict(self):
+        return super().state_dict() | summed()
+
+
 def step_on_rank_zero(rank, root):
+    torch.manual_seed(0)
     mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
     model, sharded = nn.Linear(2, 2), DTensor.from_local(torch.ones(2), mesh, [Shard(0)])
-    needing_others = [summed, distributed.barrier, sharded.full_tensor, lambda: sharded - sharded.mean()]
-    state = {"model": model, "optimizer": sgd(model), "module": Summing(1, 1), "all": [*map(Counted, needing_others)]}
+    needing_others = [summed, distributed.barrier, sharded.full_tensor, lambda: sharded.softmax(0)]
+    state = {"model": model, "optimizer": Gathering(model.parameters(), lr=0), "module": Summing(1, 1)}
+    state["all"] = [*map(Counted, needing_others)]
     with waypost.Checkpointer(root / "run", state) as checkpointer:
         if rank == 0:
             step(model, state["optimizer"])

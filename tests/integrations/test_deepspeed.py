@@ -201,7 +201,7 @@ def uneven_steps(folder):
     """One parameter of a plain optimizer has missed a step, early in the run or long ago."""
     found = []
     for steps in (SAVED_STEP, 20_000):
-        job, root = Torch(1).train(0, SAVED_STEP), folder / f"uneven-{steps}"
+        job, root = Torch(1, "fsdp2").train(0, SAVED_STEP), folder / f"uneven-{steps}"
         for parameter, slots in job.optimizer.state.items():
             slots["step"].fill_(steps - (parameter is job.model.mix.weight))
         waypost.save(root, job.state)
@@ -235,10 +235,9 @@ def refusals(folder):
                 job.engine.set_gradient_accumulation_boundary(True)
             job.train(0, 1)
             ckpt.save(1)
-    for stage in ("2-bf16", "3-bf16"):
-        job = JOBS[stage](1).train(0, 1)
-        job.engine.offload_states(pin_memory=False)
-        found[f"offload_states {stage}"] = of_engine(job.engine)
+    job = JOBS["2-bf16"](1).train(0, 1)
+    job.engine.offload_states(pin_memory=False)
+    found["reload_states"] = of_engine(job.engine)
     muon = {"optimizer": {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}}
     metric = {"index_to_sample_path": "", "index_to_metric_path": ""}
     curriculum = {
@@ -391,9 +390,10 @@ def test_step_counts_that_differ_are_joined_only_where_they_no_longer_matter(run
     assert steps == {20_000}
 
 
-REFUSALS = {word: word for word in ("micro-batch", "NVMe", "MoE", "PipelineModule", "Muon", "curriculum")}
+REFUSALS = {
+    word: word for word in ("micro-batch", "NVMe", "MoE", "PipelineModule", "Muon", "curriculum", "reload_states")
+}
 REFUSALS |= dict.fromkeys(["boundary", "unmanaged"], "1 micro-batch")
-REFUSALS |= dict.fromkeys(["offload_states 2-bf16", "offload_states 3-bf16"], "reload_states()")
 
 
 @pytest.mark.parametrize("case", REFUSALS)

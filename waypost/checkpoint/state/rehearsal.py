@@ -4,7 +4,7 @@ It cannot be sooner, since an optimizer has no slots until it has stepped, and a
 """
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import distributed, nn
@@ -18,9 +18,9 @@ from waypost.checkpoint.state.inventory import TensorInventory
 from waypost.checkpoint.state.placement import Placer
 from waypost.checkpoint.state.walk import Scope, StateWalk
 from waypost.checkpoint.torch_compat import deepspeed, fsdp1
-from waypost.checkpoint.torch_compat.collectives import CollectiveCalled, CollectivesRefused
+from waypost.checkpoint.torch_compat.collectives import CollectivesRefused
 from waypost.checkpoint.torch_compat.optimizers import is_in_backward
-from waypost.errors import StateError
+from waypost.errors import StateError, WaypostError
 from waypost.universal_format.manifest import Path, name_of
 
 
@@ -37,9 +37,13 @@ class _MidStepWalk(StateWalk):
         except StateError:
             return None
 
-    def _module(self, module: nn.Module, path: Path, scope: Scope) -> None:
-        with suppress(CollectiveCalled):
-            super()._module(module, path, scope)
+    def _visit(self, value: Any, path: Path, scope: Scope) -> None:
+        try:
+            super()._visit(value, path, scope)
+        except Exception as error:
+            # The `state_dict` of a module or an optimizer is called without `_state_of`.
+            if isinstance(error, WaypostError) or not isinstance(value, nn.Module | Optimizer):
+                raise
 
 
 def _alone(optimizer: Optimizer) -> AbstractContextManager[Any]:

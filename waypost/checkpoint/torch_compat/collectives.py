@@ -7,16 +7,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
 
-class CollectiveCalled(RuntimeError):
-    pass
-
-
 class CollectivesRefused(TorchDispatchMode):
-    """In this block and thread, a collective raises `CollectiveCalled` before it sends anything."""
+    """In this block and thread, a collective raises before it sends anything."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in _NAMESPACES:
-            raise CollectiveCalled(f"{func} was called while the other ranks may be elsewhere")
+            raise RuntimeError(f"{func} was called while the other ranks may be elsewhere")
         # A DTensor then turns the call into its collectives, which come here again.
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented

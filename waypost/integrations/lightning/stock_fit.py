@@ -291,6 +291,9 @@ class StockFit:
     def _discard(self, start: int, stop: int) -> None:
         for done in range(start, stop):
             if next(self._loop._data_fetcher, None) is None:
+                # A stream that had been read to its end has fewer batches if they are now larger.
+                if self._epoch_loop.batch_progress.is_last_batch:
+                    return
                 raise MismatchError(
                     f"{self._state.source} is {stop} batches into an epoch that now ends by {done}; keep the dataset, "
                     "the batch size and the number of devices until that epoch ends"
