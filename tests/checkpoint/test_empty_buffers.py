@@ -152,8 +152,16 @@ def resume_under_ddp(rank, root):
     with waypost.Checkpointer(root, {"model": model}) as checkpointer:
         for step in (1, 2):
             model(torch.ones(2)).sum().backward()
+            model.module.count.add_(1)
             checkpointer.save(step)
-    model = nn.parallel.DistributedDataParallel(emptied(8, "inv_freq"))
+    with pytest.MonkeyPatch.context() as patch:
+        # New pages hold zeros, which the broadcast leaves as they are.
+        patch.setattr(torch, "empty_like", torch.zeros_like)
+        model = emptied(8, "inv_freq")
+    with pytest.raises(waypost.MismatchError, match="model/count: left unfilled"):
+        waypost.load(root, into={"model": nn.parallel.DistributedDataParallel(model)})
+    (model := emptied(8, "inv_freq")).count.zero_()
+    model = nn.parallel.DistributedDataParallel(model)
     waypost.load(root, into={"model": model})
     return model(torch.ones(2)).tolist()[2:]
 

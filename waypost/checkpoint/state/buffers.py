@@ -95,6 +95,8 @@ def unfilled_buffers(
     # Initialising a weight counts as a write. This is the only trace of a `to_empty()` before waypost's import.
     is_uninitialised = not any(map(emptied.writes_to, module.parameters()))
     is_broadcast = isinstance(uncompiled(module), nn.parallel.DistributedDataParallel)
+    # DDP's constructor has broadcast the buffers once.
+    broadcasts = int(is_broadcast and bool(uncompiled(module).broadcast_buffers))
     for buffer in buffers:
         tensor, was_emptied = buffer.tensor, emptied.was_emptied(buffer.owner, buffer.name)
         if not (was_emptied or is_uninitialised) or not tensor.untyped_storage().nbytes():
@@ -104,7 +106,7 @@ def unfilled_buffers(
         values = _values_of(saved, tensor)
         # A model that was copied or loaded looks uninitialised too, and its zeros are a cache or a counter.
         is_zero = (was_emptied or buffer.name.endswith("inv_freq")) and _is_zero(tensor)
-        if emptied.is_still_empty(buffer.owner, buffer.name, tensor, despite_writes=is_broadcast or values is not None):
+        if emptied.is_still_empty(buffer.owner, buffer.name, tensor, broadcasts, is_broadcast or values is not None):
             yield buffer, values
         elif _is_table(buffer.name) and tensor.numel() > 1:
             if is_zero or _is_garbage(tensor):

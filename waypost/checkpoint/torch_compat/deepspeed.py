@@ -224,7 +224,7 @@ def accumulated_batches(engine: Any) -> int:
 
 @contextmanager
 def gradients_left_out() -> Iterator[None]:
-    """In this block a save goes ahead without the accumulated gradients, as a trainer's own does where the data ends."""
+    """In this block a save goes ahead without the accumulated gradients, as a trainer's own does at the data's end."""
     token = _leaves_gradients_out.set(True)
     try:
         yield

@@ -45,15 +45,16 @@ def was_emptied(owner: nn.Module, name: str) -> bool:
     return name in _emptied.get(owner, ())
 
 
-def is_still_empty(owner: nn.Module, name: str, buffer: Tensor, *, despite_writes: bool) -> bool:
+def is_still_empty(owner: nn.Module, name: str, buffer: Tensor, broadcasts: int, despite_writes: bool) -> bool:
     """Whether nothing has filled the buffer since `to_empty()`, although it may have been moved or cast.
 
-    `despite_writes` allows for a broadcast, which writes rank 0's own bytes back. Zeros may have been meant, though.
+    A broadcast writes rank 0's own bytes back, and `broadcasts` of them are certain. `despite_writes` allows for more,
+    except over zeros, which may have been meant.
     """
     if not was_emptied(owner, name):
         return False
     reference, sample = _emptied[owner][name]
-    if writes_to(buffer) and not (despite_writes and sample.view(torch.uint8).any()):
+    if writes_to(buffer) > broadcasts and not (despite_writes and sample.view(torch.uint8).any()):
         return False
     if reference() is not buffer and (buffer.dtype, buffer.device) == (sample.dtype, sample.device):
         return False
