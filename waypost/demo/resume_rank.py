@@ -122,4 +122,5 @@ def main(argument: str) -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timeout)
     train(**given["options"])
     dist.barrier()  # the store ends when rank 0 exits
-    dist.destroy_process_group()
+    # FSDP keeps gloo's threads alive, and one that frees a tensor while Python shuts down aborts the process.
+    os._exit(0)
