@@ -5,7 +5,10 @@ import ast
 from tests.test_torch_boundary import COMPAT, defined_in, dotted, is_private, sources
 
 # Private names of the frameworks that the adapters use, and that a class of waypost happens to have too.
-NAMESAKES = {"_computed", "_iterator", "_optimizers", "_results", "_schedulers", "_total_loss_scalar"}
+NAMESAKES = {
+    *("_ckpt_path", "_computed", "_iterator", "_optimizers", "_results", "_schedulers"),
+    *("_logs", "_push_from_checkpoint", "_step", "_total_loss_scalar"),
+}
 
 
 def private_uses(tree):

@@ -80,16 +80,24 @@ def test_usage_is_flat_with_the_collector_off(run_root, style, count):
 def fail_often(rank, root):
     gc.disable()
     logging.disable()
-    with waypost.Checkpointer(root.url, {"weight": torch.zeros(STATE_BYTES // 4)}) as checkpointer, root.full():
+    state = {"frozen": torch.zeros(STATE_BYTES // 4), "trained": torch.zeros(STATE_BYTES // 4)}
+    with waypost.Checkpointer(root.url, state) as checkpointer, root.full():
+
+        def fail(step):
+            state["trained"].add_(1)
+            return error_of(checkpointer.save(step).wait)
+
+        # The first saves make the slots and the shared file.
+        errors = [*map(fail, range(5))]
         before = usage()["bytes"]
-        errors = [error_of(checkpointer.save(step).wait) for step in range(20)]
+        errors += map(fail, range(5, 25))
         return all(errors), usage()["bytes"] - before
 
 
 def test_the_errors_of_failed_saves_do_not_hold_their_staging_memory(run_root):
     ((all_failed, growth),) = run_ranks(1, fail_often, run_root)
     assert all_failed
-    assert growth < 4 * STATE_BYTES
+    assert growth < 2 * STATE_BYTES
 
 
 def save_many_tensors(rank, url):

@@ -264,6 +264,7 @@ def test_a_shared_file_whose_sync_failed_is_written_again(run_root):
         with pytest.raises(waypost.StorageError):
             checkpointer.save(1).wait()
         for step in (2, 3):
+            train(state)
             checkpointer.save(step).wait()
     assert written == 2 * shared_files(run_root)
 

@@ -150,7 +150,7 @@ def save_and_die(rank, folder):
 
 def test_the_first_save_after_a_kill_needs_no_room_for_a_second_base(tmp_path):
     with start_ranks(0, save_and_die, tmp_path) as ranks:
-        assert ranks.wait(120)[0].exit_code == -signal.SIGKILL
+        assert ranks.outcomes()[0].exit_code == -signal.SIGKILL
     held, write_rest = [], Committer._write_rest
 
     def measure(*arguments):

@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
+from waypost.checkpoint.device import streams
 from waypost.checkpoint.reports import ROOT, RestoreReport
 from waypost.checkpoint.state import statefuls
 from waypost.checkpoint.state.generators import restore_generators, seed_new_rank
@@ -221,6 +222,6 @@ def set_generators(saved: Mapping[str, Any], keys: Sequence[str], step: int, ran
         return []
     if isinstance(cuda, list):
         # It has every device of the node.
-        device = torch.cuda.current_device() if torch.cuda.is_available() else 0
-        cuda = cuda[min(device, len(cuda) - 1)] if cuda else None
+        index = device.index if (device := streams.current_device()) else 0
+        cuda = cuda[min(index, len(cuda) - 1)] if cuda else None
     return restore_generators(states if cuda is None else states | {"cuda": cuda.numpy().tobytes()})
