@@ -62,6 +62,7 @@ class TrainerProgress:
             "place": (self.epoch, self.has_batches_left, self.epoch_has_ended),
             "best": self.best_step,
             "flos": trainer.current_flos,
+            "divisor": 1 if trainer.is_deepspeed_enabled else trainer.accelerator.gradient_accumulation_steps,
             "warm": tuple(key for key, loader in evaluation.items() if has_live_workers(base_loader_of(loader))),
             # Neither exists until the loop begins.
             "loss": getattr(trainer, "_tr_loss", None),
@@ -81,6 +82,9 @@ class TrainerProgress:
         self.best_step, self._trainer.current_flos, self._restored = state["best"], state["flos"], state
         self.evaluation_due, self.last_step = state.get("evaluation_due"), state.get("last_step", (None, None))
         self.folders.load_state_dict(state.get(FOLDERS))
+        if "divisor" in state and not self._trainer.is_deepspeed_enabled:
+            # transformers 5.3 divides the loss by the accumulation twice, and Adam's moments are of that scale.
+            self._trainer.accelerator.gradient_accumulation_steps = state["divisor"]
         load_trl_state(self._trainer, state.get("trl"), keeps_position=self._keeps_position)
 
     def start_eval_workers(self) -> None:
