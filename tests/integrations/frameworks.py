@@ -21,7 +21,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def allow_fsdp():
     """Accelerate turns FSDP on only for ranks that it takes for GPUs. The rest of its code runs as well on the CPU."""
     state = PartialState(cpu=True)
-    if state.distributed_type == DistributedType.MULTI_CPU:
+    if state.distributed_type in (DistributedType.MULTI_CPU, DistributedType.FSDP):
         state.distributed_type = DistributedType.MULTI_GPU
 
 

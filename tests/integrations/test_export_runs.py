@@ -6,6 +6,7 @@ import os
 import tempfile
 from copy import deepcopy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from torch.utils.data import DataLoader
 import waypost
 from tests.integrations.frameworks import allow_fsdp, whole
 from tests.integrations.sharded_engines import set_up_deepspeed, zero_config
-from tests.integrations.tiny_models import gpt2, llama, tokenizer
+from tests.integrations.tiny_models import gpt2, llama, never_repacked, tokenizer
 from tests.ranks import run_ranks
 from waypost.integrations.accelerate import Checkpointer
 from waypost.integrations.transformers import Trainer
@@ -57,7 +58,7 @@ def with_qlora():
             folder, quantization_config=quantised, device_map="cpu"
         )
     base.name_or_path = base.config.name_or_path = ""
-    return peft.get_peft_model(base, peft.LoraConfig(r=96, lora_dropout=0.2))
+    return peft.get_peft_model(never_repacked(base), peft.LoraConfig(r=96, lora_dropout=0.2))
 
 
 class Crash(Exception):
@@ -173,6 +174,16 @@ def test_the_stock_trainer_and_load_state_continue_under_deepspeed(tmp_path):
 def _leave_fsdp1(rank, folder):
     # FSDP1 takes Accelerate's "cpu:0" for another device than the weights' own.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    load = transformers.trainer.load_fsdp_model
+
+    def load_from_the_root(plugin, accelerator, model, *arguments, **options):
+        # peft asks an inner module for its state first, which would then take itself for FSDP's root.
+        model.check_is_root()
+        # To gather a state dict FSDP moves the weights to the CPU and frees the old ones, which here are the same.
+        with mock.patch("torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu", contextlib.nullcontext):
+            return load(plugin, accelerator, model, *arguments, **options)
+
+    transformers.trainer.load_fsdp_model = load_from_the_root
     for kind, make in (("FULL_STATE_DICT", with_lora), ("SHARDED_STATE_DICT", gpt2)):
         config = {"version": 1, "state_dict_type": kind, "sync_module_states": False, "use_orig_params": True}
         _leave_the_trainer(rank, folder / kind, make, {"fsdp": True, "fsdp_config": config}, [4])
@@ -241,6 +252,8 @@ def loop(sharding, *, root=None, resume=None):
         config = zero_config(1, train_micro_batch_size_per_gpu=2, checkpoint={"load_universal": bool(resume)})
         accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(config | {"gradient_accumulation_steps": 1}))
     else:
+        if sharding:
+            allow_fsdp()
         plugin = sharding and FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=sharding)
         accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
     accelerator.scaler = None if sharding else torch.amp.GradScaler("cpu", growth_interval=2)
@@ -286,8 +299,6 @@ def loop(sharding, *, root=None, resume=None):
 
 
 def _leave_accelerate(rank, folder, sharding):
-    if sharding not in (None, "deepspeed"):
-        allow_fsdp()
     expected = loop(sharding)
     loop(sharding, root=folder / "run")
     for overwrite in (False, True):

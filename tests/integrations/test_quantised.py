@@ -268,3 +268,21 @@ def test_under_fsdp2(tmp_path, monkeypatch):
         for name in (f"again-{number}", f"whole-{number}"):
             assert_same(waypost.load(tmp_path / name), expected)
         assert train(state, [2])[0] == pytest.approx(loss, rel=1e-4)
+
+
+def test_an_evaluation_on_a_cpu_that_repacks_weights_changes_nothing(tmp_path):
+    def make(seed=0):
+        state = build("bnb fp4", seed=seed)
+        state["model"][0].support_avx512bf16_for_cpu = True
+        return state
+
+    with waypost.Checkpointer(tmp_path / "run", state := make()) as checkpointer:
+        train(state, range(2))
+        state["model"].eval()(torch.ones(1, WIDTH))
+        checkpointer.save(2)
+    assert resume(tmp_path / "run", make) == never_stopped(make)
+    layer = (state := make())["model"][0]
+    layer.weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(layer.weight.data, layer.weight.quant_state)
+    for use in (waypost.Checkpointer, waypost.save):
+        with pytest.raises(waypost.StateError, match="has repacked 0 for inference"):
+            use(tmp_path / "refused", state)

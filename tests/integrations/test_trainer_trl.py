@@ -16,6 +16,7 @@ import waypost
 from tests.integrations.frameworks import whole
 from tests.integrations.test_trainer_evaluation import Signal
 from tests.integrations.test_transformers_trainer import Crash, Fault
+from tests.integrations.tiny_models import never_repacked
 from tests.ranks import run_ranks
 from waypost.integrations.transformers import Trainer
 from waypost.integrations.transformers.trl import _as_bits, _from_bits
@@ -87,6 +88,8 @@ def build(base, folder, method, *, stock=False, life=0, lora=False, callbacks=()
     rows = [{"text": row["prompt"] + row["chosen"]} for row in ROWS] if method == "SFT" else ROWS
     torch.manual_seed(life)
     model = transformers.LlamaForCausalLM.from_pretrained(base, **loading)
+    if stock:
+        never_repacked(model)
     if lora:
         model = peft.prepare_model_for_kbit_training(model) if loading else model
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], lora_dropout=0.1))

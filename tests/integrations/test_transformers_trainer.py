@@ -330,7 +330,7 @@ def test_a_rerun_with_another_adapter_scale_is_refused(tmp_path):
 
 
 def test_a_checkpoint_that_records_no_arguments_resumes(tmp_path):
-    def without_arguments(self, checkpointer, foreign, **options):
+    def without_arguments(self, checkpointer, *sources, **options):
         return checkpointer.restore(**options)
 
     with mock.patch("waypost.integrations.arguments.RunArguments.restore", without_arguments):

@@ -30,3 +30,11 @@ def tokenizer(words=VOCABULARY):
 def logits_of(model):
     with torch.no_grad():
         return model.eval()(input_ids=torch.arange(16).reshape(2, 8)).logits
+
+
+def never_repacked(model):
+    """On some CPUs an evaluation spoils bitsandbytes' 4-bit weights for the stock Trainer, whose run is the truth."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model

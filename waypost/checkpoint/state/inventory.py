@@ -72,6 +72,7 @@ class TensorInventory:
             elif isinstance(member, nn.Module):
                 if deepspeed.is_engine(member):
                     deepspeed.check_engine(member)
+                quantised.stop_repacking(member)
                 self._add_all(member.buffers())
                 parameters = dict(member.named_parameters())
                 self._parameter_names += parameters

@@ -286,7 +286,8 @@ class StateWalk:
 
     def _module(self, module: nn.Module, path: Path, scope: Scope) -> None:
         self._modules[path] = module
-        fast_state = fast_state_dict(module)
+        if not (fast_state := fast_state_dict(module)):
+            quantised.stop_repacking(module)
         state = fast_state or statefuls.live_state(module)
         weights = quantised.take_quantised(module, state, bool(fast_state))
         for_buffers = replace(scope, portable=not scope.own)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from waypost.checkpoint.torch_compat.modules import parameters_of
 from waypost.checkpoint.torch_compat.tensors import PLAIN_TYPES, is_dtensor, local_of
+from waypost.errors import StateError
 
 # A float8 training weight may cache this for its next all-gather, and computes it anew if it is None.
 _CACHE = "_precomputed_scale"
@@ -19,6 +20,7 @@ _CACHE = "_precomputed_scale"
 _IGNORED = frozenset({"kernel_preference", "mm_config", "tensor_meta", "n_blocks", "requires_grad", "device"})
 # In a module's `state_dict()`, this follows the name of a 4-bit weight, and is followed by "nf4" or "fp4".
 HEADER = ".quant_state.bitsandbytes__"
+_REPACKS = "support_avx512bf16_for_cpu"
 
 
 def is_composite(tensor: Any) -> bool:
@@ -176,6 +178,21 @@ def quant_states(module: nn.Module) -> dict[int, Any]:
             if (state := next((state for state in states if _is_a(state, "QuantState")), None)) is not None:
                 found[id(weight)] = state
     return found
+
+
+def stop_repacking(module: nn.Module) -> None:
+    """Keep bitsandbytes from repacking the module's 4-bit weights, as it does in an evaluation on some CPUs.
+
+    That rounds their scales, and its `state_dict()` then gives them in an order that no model can load.
+    """
+    for name, part in module.named_modules() if "bitsandbytes" in sys.modules else ():
+        if _REPACKS in vars(part):
+            if hasattr(getattr(part.weight, "quant_state", part.quant_state), "original_qshape"):
+                raise StateError(
+                    f"bitsandbytes has repacked {name or 'a layer'} for inference on this CPU, and cannot save or "
+                    f"train it now; before evaluating, make the Checkpointer or set each layer's {_REPACKS} = False"
+                )
+            setattr(part, _REPACKS, False)
 
 
 def take_quantised(module: nn.Module, state: dict[str, Any], is_stock: bool) -> list[QuantisedWeight]:
