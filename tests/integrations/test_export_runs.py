@@ -6,7 +6,6 @@ import os
 import tempfile
 from copy import deepcopy
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -86,8 +85,6 @@ def train(folder, make, arguments, *, stock=True, crash=None, preempt=None, resu
     )
     if "fsdp" in arguments:
         allow_fsdp()
-    if stock and arguments.get("fsdp_config", {}).get("version") == 1:
-        args.save_strategy = "no"  # On the CPU, its own saves of an adapter hang.
     watch = Watch(crash, preempt)
     options = {"callbacks": [watch, transformers.EarlyStoppingCallback(99, 9.0)], "processing_class": tokenizer()}
     options |= {} if stock else {"checkpoint_options": {"staging_dir": folder.parent}}
@@ -148,7 +145,7 @@ def test_the_stock_trainer_continues(tmp_path, name):
         torch.testing.assert_close(*saved, rtol=0, atol=0)
     if name == "fsdp sharded":
         waypost.convert(tmp_path / "ours/waypost", tmp_path / "ddp", to="trainer", step=4, settings={"layout": "plain"})
-        [(first, *found)] = run_ranks(2, _resume, tmp_path, {"ddp_backend": "gloo"})[:1]
+        [(first, *found)] = run_ranks(2, _resume, tmp_path, gpt2)[:1]
         straight = json.loads((tmp_path / "straight/checkpoint-9/trainer_state.json").read_text())
         assert first == 4 and found[1][-2]["eval_loss"] == pytest.approx(straight["log_history"][-1]["eval_loss"], 1e-4)
 
@@ -174,27 +171,27 @@ def test_the_stock_trainer_and_load_state_continue_under_deepspeed(tmp_path):
 def _leave_fsdp1(rank, folder):
     # FSDP1 takes Accelerate's "cpu:0" for another device than the weights' own.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
-    load = transformers.trainer.load_fsdp_model
-
-    def load_from_the_root(plugin, accelerator, model, *arguments, **options):
-        # peft asks an inner module for its state first, which would then take itself for FSDP's root.
-        model.check_is_root()
-        # To gather a state dict FSDP moves the weights to the CPU and frees the old ones, which here are the same.
-        with mock.patch("torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu", contextlib.nullcontext):
-            return load(plugin, accelerator, model, *arguments, **options)
-
-    transformers.trainer.load_fsdp_model = load_from_the_root
-    for kind, make in (("FULL_STATE_DICT", with_lora), ("SHARDED_STATE_DICT", gpt2)):
-        config = {"version": 1, "state_dict_type": kind, "sync_module_states": False, "use_orig_params": True}
-        _leave_the_trainer(rank, folder / kind, make, {"fsdp": True, "fsdp_config": config}, [4])
+    config = {"version": 1, "state_dict_type": "SHARDED_STATE_DICT", "sync_module_states": False}
+    arguments = {"fsdp": True, "fsdp_config": config | {"use_orig_params": True}}
+    # On the CPU the stock Trainer's own resume is not exact under FSDP1, so that resume is the truth.
+    train(folder / "stock", gpt2, arguments, crash=5)
+    train(folder / "ours", gpt2, arguments, stock=False, crash=5)
+    on_rank_zero(waypost.convert, folder / "ours/waypost", folder / "back/checkpoint-4", to="trainer")
+    assert train(folder / "back", gpt2, arguments, resume=True) == train(folder / "stock", gpt2, arguments, resume=True)
+    # Its own saves of an adapter hang there, so that run goes on under DDP.
+    train(folder / "lora", with_lora, arguments, stock=False, crash=5)
+    on_rank_zero(waypost.convert, folder / "lora/waypost", folder / "ddp", to="trainer", settings={"layout": "plain"})
+    return train(folder / "straight", with_lora, arguments | {"save_strategy": "no"})[2]
 
 
-def test_the_stock_trainer_continues_under_fsdp1(tmp_path):
-    run_ranks(2, _leave_fsdp1, tmp_path, timeout=280)
+def test_the_stock_trainer_continues_from_fsdp1(tmp_path):
+    straight = run_ranks(2, _leave_fsdp1, tmp_path, timeout=280)[0]
+    first, _, log, *_ = run_ranks(2, _resume, tmp_path, with_lora)[0]
+    assert first == 4 and log == [pytest.approx(line, abs=1e-4) for line in straight]
 
 
-def _resume(rank, folder, arguments):
-    return train(folder / "plain", gpt2, arguments, resume=str(folder / "ddp"))
+def _resume(rank, folder, make):
+    return train(folder / "plain", make, {"ddp_backend": "gloo"}, resume=str(folder / "ddp"))
 
 
 def _refusals(rank, folder):
