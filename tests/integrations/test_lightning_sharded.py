@@ -41,7 +41,7 @@ class FsdpOnCpu(FSDPStrategy):
 
 
 STRATEGIES = {
-    **{f"ZeRO-{n}": lambda n=n: DeepSpeedOnCpu(config=zero_config(n)) for n in (1, 2, 3)},
+    **{f"ZeRO-{n}": lambda n=n: DeepSpeedOnCpu(config=zero_config(n, gradient_clipping=0)) for n in (1, 2, 3)},
     "FSDP1": FsdpOnCpu,
     "FSDP1 in folders": lambda: FsdpOnCpu(state_dict_type="sharded"),
     "FSDP2": lambda: ModelParallelStrategy(2, 1),
@@ -86,10 +86,10 @@ def trainer_of(strategy, *callbacks, **options):
     return L.Trainer(strategy=STRATEGIES[strategy](), devices=2, plugins=Launched(), callbacks=[*callbacks], **options)
 
 
-def fit(strategy, *callbacks, ckpt_path=None, **options):
+def fit(strategy, *callbacks, ckpt_path=None, size=4, **options):
     """The losses of this rank's batches, of which an epoch has 6."""
     trainer, module = trainer_of(strategy, *callbacks, **options), Module()
-    trainer.fit(module, DataLoader(DATASET, 4, shuffle=True), DataLoader(DATASET, 12), ckpt_path=ckpt_path)
+    trainer.fit(module, DataLoader(DATASET, size, shuffle=True), DataLoader(DATASET, 12), ckpt_path=ckpt_path)
     assert module.note == ("saved" if len(module.losses) < 18 else "new")
     return module.losses
 
@@ -152,6 +152,13 @@ def _under_deepspeed(rank, folder):
     preempt("ZeRO-2", folder / "ragged", "on_train_epoch_end", 1, accumulate_grad_batches=4)
     assert fit("ZeRO-2", WaypostCheckpoint(folder / "ragged"), accumulate_grad_batches=4) == truth[8:]
     assert not fit("ZeRO-2", WaypostCheckpoint(folder / "ragged"), accumulate_grad_batches=4)
+    # DeepSpeed's gradients are smaller by the accumulation than Lightning's own.
+    own = ModelCheckpoint(folder / "halves", "{step}", save_top_k=-1)
+    truth = torch.tensor(fit("ZeRO-2", own, WaypostCheckpoint(folder / "whole"), accumulate_grad_batches=2))
+    sources = {"ZeRO-1": waypost.open(folder / "whole", step=3).url, "DDP": folder / "halves/step=3.ckpt"}
+    for strategy, path in sources.items():
+        losses = fit(strategy, WaypostCheckpoint(folder / strategy), ckpt_path=path, size=8)
+        assert losses == pytest.approx(truth.view(-1, 2).mean(1)[3:].tolist(), rel=1e-4)
 
 
 def test_a_fit_under_deepspeed_resumes_and_moves_in_and_out(tmp_path):

@@ -14,6 +14,7 @@ from fsspec.core import url_to_fs
 from waypost.checkpoint.state.values import decode_value, encode_value
 from waypost.errors import CorruptError, NotFoundError, UnsupportedError, UsageError, WaypostError, some_of
 from waypost.integrations.lightning.packages import callbacks_of
+from waypost.integrations.lightning.strategies import GradientScale
 from waypost.reshard.files.folder import Folder, folder_or_file
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.unpickling import Global, OpaqueObject
@@ -58,6 +59,8 @@ class CkptFile(NamedTuple):
         if not isinstance(lazy, dict) or VERSION_KEY not in lazy:
             raise UsageError(f"{path} is not a checkpoint of Lightning's or of waypost's")
         if file != _SHARDED_FILE and is_folder:
+            if isinstance(config := lazy.get("ds_config"), dict):
+                lazy.setdefault(GradientScale.KEY, config.get("gradient_accumulation_steps"))
             lazy = {key: value for key, value in lazy.items() if key not in _DEEPSPEED_KEYS}
         return cls(path, lazy, is_folder)
 

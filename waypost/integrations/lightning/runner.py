@@ -64,6 +64,7 @@ class FitRunner:
         loop, epoch_loop = self._loop, self._loop.epoch_loop
         with ExitStack() as patches:
             wrap(patches, epoch_loop._results, "update_metrics", self._state.running.update)
+            wrap(patches, self._trainer.strategy, "backward", self._state.gradient_scale.backward)
             wrap(patches, loop, "setup_data", self._make_loader)
             wrap(patches, loop, "on_advance_start", self._start_epoch)
             wrap(patches, epoch_loop, "reset", self._reset_counts)

@@ -21,7 +21,7 @@ from waypost.integrations.lightning.description import description_of
 from waypost.integrations.lightning.metrics import RunningMetrics
 from waypost.integrations.lightning.packages import callbacks_of, has_strategy, imported, package_of
 from waypost.integrations.lightning.position import LoaderPosition, batch_arguments
-from waypost.integrations.lightning.strategies import trained_model, weights_for_hooks
+from waypost.integrations.lightning.strategies import GradientScale, trained_model, weights_for_hooks
 from waypost.integrations.lightning.unfreezing import Unfreezing
 from waypost.integrations.pretrained import pretrained_state
 from waypost.integrations.sources import storage_beside
@@ -50,6 +50,7 @@ class FitState:
     def __init__(self, trainer: Any, position: LoaderPosition) -> None:
         self._trainer, self._module, self._call = trainer, trainer.lightning_module, imported(trainer, "trainer.call")
         self.position, self.running = position, RunningMetrics(trainer)
+        self.gradient_scale = GradientScale(trainer)
         self.unfreezing = Unfreezing(self._module, trainer.optimizers)
         self.unfinished: UnfinishedBatch | None = None
         # The .ckpt that the run began from.
@@ -93,6 +94,7 @@ class FitState:
             "pytorch-lightning_version": importlib.import_module(package_of(trainer)).__version__,
             "loops": {"fit_loop": loop},
             "callbacks": callbacks,
+            **self.gradient_scale.state(),
         }
         for part in (trainer.precision_plugin, trainer.datamodule):
             if part is not None and (state := part.state_dict()):
@@ -134,6 +136,7 @@ class FitState:
                 f"{restored.url} was not saved by WaypostCheckpoint, and has no loops or data position; write it as a "
                 ".ckpt with `waypost convert --to lightning`, and pass that as ckpt_path="
             )
+        self.gradient_scale.load(saved["checkpoint"])
         self.unfreezing.set_flags(saved.get("unfreezing", {}))
         checkpoint = (live_parts(trainer) if is_hooked(trainer, "on_load_checkpoint") else {}) | saved["checkpoint"]
         self._call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)

@@ -75,6 +75,7 @@ class StockFit:
             then, now = saved.get("batch_size") if isinstance(saved, dict) else None, owner.hparams.get("batch_size")
             if type(then) is int and type(now) is int and then > 0:
                 self._batch_sizes.append((then, now))
+        self._state.gradient_scale.load(checkpoint)
         self._state.unfreezing.add_groups({})
         self._restore(file, checkpoint)
         self._state.note_source(str(path))

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import subprocess
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from waypost.checkpoint.torch_compat.deepspeed import accumulated_batches
@@ -75,6 +76,27 @@ def is_accumulating(trainer: Any) -> bool:
     if has_strategy(trainer, "DeepSpeedStrategy"):
         return carries_gradients(trainer)
     return bool(trainer.fit_loop.epoch_loop._should_accumulate())
+
+
+class GradientScale:
+    """Keeps the gradients at the scale of the optimizer's moments, under another strategy or accumulation.
+
+    Lightning divides the loss by the accumulation, and DeepSpeed then does so a second time.
+    """
+
+    KEY = "waypost_loss_divisor"
+
+    def __init__(self, trainer: Any) -> None:
+        self._today = self._run = trainer.accumulate_grad_batches if has_strategy(trainer, "DeepSpeedStrategy") else 1
+
+    def state(self) -> dict[str, int]:
+        return {self.KEY: self._run} if self._run != 1 else {}
+
+    def load(self, checkpoint: Mapping[str, Any]) -> None:
+        self._run = saved if type(saved := checkpoint.get(self.KEY)) is int and saved > 0 else 1
+
+    def backward(self, backward: Callable[..., Any], loss: Any, *arguments: Any, **keywords: Any) -> Any:
+        return backward(loss if self._run == self._today else loss * (self._today / self._run), *arguments, **keywords)
 
 
 def requeue_signal(trainer: Any) -> signal.Signals | None:
