@@ -196,7 +196,8 @@ def _shown_by(value: Any) -> Iterator[Any]:
 
 def _own_classes(kind: str, name: str) -> set[type]:
     """The program's classes of that name, for a list that begins empty. A checkpoint cannot choose a library's."""
-    classes, seen = [object], {id(object)}
+    classes: list[type] = [object]
+    seen = {id(object)}
     for cls in classes:
         fresh = [it for it in type.__subclasses__(cls) if id(it) not in seen]
         seen.update(map(id, fresh))
