@@ -199,7 +199,8 @@ def _own_classes(kind: str, name: str) -> set[type]:
     classes: list[type] = [object]
     seen = {id(object)}
     for cls in classes:
-        fresh = [it for it in type.__subclasses__(cls) if id(it) not in seen]
+        children: list[type] = type.__subclasses__(cls)
+        fresh = [it for it in children if id(it) not in seen]
         seen.update(map(id, fresh))
         classes += fresh
     named = (cls for cls in classes if cls.__name__ == name and objects.kind_of_class(cls) == kind)

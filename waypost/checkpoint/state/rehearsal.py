@@ -52,7 +52,7 @@ def _alone(optimizer: Optimizer) -> AbstractContextManager[Any]:
         return nullcontext()
     # Under these all ranks step together, and a gather that fails would leave the model broken.
     is_flat = any(hasattr(it, fsdp1.FLATTENED) for group in optimizer.param_groups for it in group["params"])
-    return nullcontext() if is_flat or deepspeed.engines() else CollectivesRefused()
+    return nullcontext() if is_flat or deepspeed.engines() else CollectivesRefused()  # type: ignore[no-untyped-call]
 
 
 def _is_fresh(value: Any) -> bool:

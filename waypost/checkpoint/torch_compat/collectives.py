@@ -10,9 +10,6 @@ _NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_
 class CollectivesRefused(TorchDispatchMode):
     """In this block and thread, a collective raises before it sends anything."""
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in _NAMESPACES:
             raise RuntimeError(f"{func} was called while the other ranks may be elsewhere")
