@@ -40,8 +40,10 @@ class FsdpOnCpu(FSDPStrategy):
         return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=self.root_device, **self.kwargs)
 
 
+UNIVERSAL = {"load_universal": True}
 STRATEGIES = {
     **{f"ZeRO-{n}": lambda n=n: DeepSpeedOnCpu(config=zero_config(n, gradient_clipping=0)) for n in (1, 2, 3)},
+    "ZeRO-2 universal": lambda: DeepSpeedOnCpu(config=zero_config(2, gradient_clipping=0, checkpoint=UNIVERSAL)),
     "FSDP1": FsdpOnCpu,
     "FSDP1 in folders": lambda: FsdpOnCpu(state_dict_type="sharded"),
     "FSDP2": lambda: ModelParallelStrategy(2, 1),
@@ -147,6 +149,14 @@ def _under_deepspeed(rank, folder):
     set_up_deepspeed()
     for stage in (1, 2, 3):
         _resumes_and_moves(rank, folder / str(stage), f"ZeRO-{stage}")
+    if rank == 0:
+        waypost.convert(
+            folder / "3/run", folder / "out.ckpt", to="lightning", step=12, settings={"layout": "deepspeed"}
+        )
+    torch.distributed.barrier()
+    truth = pytest.approx(fit("ZeRO-2")[12:], rel=1e-4)
+    assert fit("ZeRO-2 universal", ckpt_path=folder / "out.ckpt") == truth
+    assert fit("ZeRO-1", WaypostCheckpoint(folder / "back"), ckpt_path=folder / "out.ckpt") == truth
     # DeepSpeed steps after batches 4, 8, 12 and 16, whatever the epochs' ends.
     truth = fit("ZeRO-2", accumulate_grad_batches=4)
     preempt("ZeRO-2", folder / "ragged", "on_train_epoch_end", 1, accumulate_grad_batches=4)

@@ -1,15 +1,21 @@
 """Writes Lightning's .ckpt: one `torch.save` file that `Trainer.fit` continues and `load_from_checkpoint` loads.
 
+For `DeepSpeedStrategy` it is a folder in DeepSpeed's universal form, with Lightning's dict as the client state.
+
 `single_file` reads it. A fit that the adapter has saved holds most of Lightning's dict under `trainer/checkpoint`.
 """
 
 import re
 from collections import OrderedDict
+from dataclasses import replace
 from typing import Any
 
-from waypost.errors import CorruptError, UnsupportedError
+from waypost.errors import CorruptError, UnsupportedError, UsageError
 from waypost.reshard.files.output import Output, OutputFile
 from waypost.reshard.files.torch_writer import to_state_dict, torch_segments
+from waypost.reshard.formats.deepspeed import writer as deepspeed
+from waypost.reshard.formats.deepspeed.layout import ENGINE
+from waypost.reshard.formats.stock.layouts import LAYOUTS
 from waypost.reshard.formats.stock.training import check_whole
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, STEP, Contents
 from waypost.reshard.model.dequantising import refuse_subclasses
@@ -31,14 +37,30 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     refuse_subclasses(contents.model, MODEL)
     for key, optimizer in contents.optimizers.items():
         refuse_subclasses(optimizer.slots, key)
+    contents.parameters.add("layout")
+    if (layout := options.settings.get("layout", "plain")) not in ("plain", "deepspeed"):
+        raise UsageError(f"the layout of Lightning's checkpoint is plain or deepspeed, not {layout!r}")
+    if layout == "plain" and any(ENGINE in optimizer.extra for optimizer in contents.optimizers.values()):
+        contents.note("DeepSpeedStrategy continues no single file; --set layout=deepspeed writes a folder for it")
     try:
+        if layout == "deepspeed":
+            return _for_deepspeed(contents, options)
         checkpoint = _checkpoint_of(contents, options)
     except (LookupError, TypeError, AttributeError) as error:
         raise CorruptError(f"{contents.url} is malformed: what it holds of Lightning is not valid: {error!r}") from None
     return Output([OutputFile("", torch_segments(checkpoint))], single_file=True)
 
 
-def _checkpoint_of(contents: Contents, options: WriteOptions) -> dict[Any, Any]:
+def _for_deepspeed(contents: Contents, options: WriteOptions) -> Output:
+    if not contents.optimizers or contents.rest.get("lightning", {}).get("compiled"):
+        raise UnsupportedError(f"{contents.url} has no optimizer, or is of a compiled module; leave out --set layout")
+    checkpoint = _checkpoint_of(replace(contents, optimizers={}), options, keeps_schedulers=True)
+    client = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
+    contents.note(f"the folder is for {LAYOUTS['deepspeed']}")
+    return deepspeed.write(replace(contents, rest=client), WriteOptions("deepspeed"), tag="checkpoint")
+
+
+def _checkpoint_of(contents: Contents, options: WriteOptions, *, keeps_schedulers: bool = False) -> dict[Any, Any]:
     fit = contents.rest.get("trainer")
     is_fit = isinstance(fit, dict) and _VERSION_KEY in fit.get("checkpoint", ())
     if not is_fit and _VERSION_KEY not in contents.rest:
@@ -55,7 +77,7 @@ def _checkpoint_of(contents: Contents, options: WriteOptions) -> dict[Any, Any]:
         "optimizer_states": [_without_names(tree.pop(key)) for key in optimizers],
         "lr_schedulers": [tree.pop(key) for key in _numbered(tree, "scheduler")],
     }
-    if not optimizers:
+    if not (optimizers or keeps_schedulers):
         # Lightning then says that the file has only weights.
         del parts["optimizer_states"], parts["lr_schedulers"]
     own: dict[Any, Any]

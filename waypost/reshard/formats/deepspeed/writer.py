@@ -28,7 +28,7 @@ _ADAM_SLOTS = {"exp_avg", "exp_avg_sq"}
 _WEIGHTS_ALONE = "to convert the weights alone, add --only model"
 
 
-def write(contents: Contents, options: WriteOptions) -> Output:
+def write(contents: Contents, options: WriteOptions, tag: str | None = None) -> Output:
     weights = contents.weights
     if not weights:
         raise UnsupportedError(f"DeepSpeed needs a model, and {contents.url} has none; name its key with --model")
@@ -48,7 +48,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     if RankFile(contents.url, dict(_engine_state(contents))).setting("zero_optimization", "round_robin_gradients"):
         contents.note("resume without round_robin_gradients, with which DeepSpeed's universal loader mixes weights up")
     step = contents.step if contents.step is not None else int(next(filter(None, steps), 0))
-    tag = f"global_step{step}_universal"
+    tag = tag or f"global_step{step}_universal"
     files = {f"{_folder_name(name)}/{kind}.pt": value for name, held in saved.items() for kind, value in held.items()}
     files = {f"{layout.UNIVERSAL_FOLDER}/{path}": value for path, value in (files | common).items()}
     files |= _model_files(contents, groups, step, tag)
@@ -231,7 +231,7 @@ def _scheduler_and_client(contents: Contents) -> dict[Any, Any]:
     if _engine_state(contents):
         del rest[ENGINE]
     if isinstance(listed := rest.get("lr_schedulers"), list) and len(listed) == 1:  # Lightning's
-        rest.setdefault("lr_scheduler", rest.pop("lr_schedulers")[0])
+        rest.setdefault("lr_scheduler", listed[0])
     scheduler = rest.pop("lr_scheduler" if "lr_scheduler" in rest else layout.SCHEDULER, None)
     for key in [key for key in rest if key in (*layout.LAYOUT_KEYS, *ENGINE_KEYS)]:
         contents.leave_behind(str(key), "DeepSpeed has its own key of that name")
