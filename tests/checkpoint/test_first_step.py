@@ -131,9 +131,21 @@ def step_on_rank_zero(rank, root):
     state = {"model": model, "optimizer": sgd(model), "tracker": Counted(lambda: {"hook": len, "at": sharded * 2})}
     with waypost.Checkpointer(root / "bad", state), pytest.raises(waypost.StateError, match="tracker/hook"):
         step(model, state["optimizer"])
-    return total.item()
+    refusals = []
+    for marker in (waypost.PerRank, lambda it: it):
+        state = {"model": model, "optimizer": sgd(model), "experts": marker(nn.Linear(2, 2 + rank))}
+        with waypost.Checkpointer(root / "uneven", state):
+            for turn in range(2):
+                try:
+                    if turn == rank:
+                        step(model, state["optimizer"])
+                except waypost.StateError as error:
+                    refusals.append(str(error).partition(";")[0])
+                distributed.barrier()
+    return total.item(), refusals
 
 
 def test_a_rank_that_steps_alone_calls_no_collective(tmp_path):
-    assert run_ranks(2, step_on_rank_zero, tmp_path) == [20, 20]
+    refusal = "experts/weight is float32 [3, 2] on rank 1 but float32 [2, 2] on rank 0"
+    assert run_ranks(2, step_on_rank_zero, tmp_path) == [(20, []), (20, [refusal])]
     assert waypost.load(tmp_path / "run", rank=0)["all"][0]["total"] == 2

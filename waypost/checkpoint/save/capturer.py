@@ -256,13 +256,14 @@ class Preparer:
         cluster: Cluster,
         stability: Stability | None,
         root: Storage | None,
+        rehearsal: Rehearsal,
     ) -> None:
         self._state, self._pool, self._cluster, self._root = state, pool, cluster, root
         # None for an engine that is handed its state only at the save.
         self._stability = stability
         # The store has taken a write, so the first save need not wait to hear whether it ever will.
         self.store_works = False
-        self.watch, self._rehearsal = WriteWatch(), Rehearsal()
+        self.watch, self._rehearsal = WriteWatch(), rehearsal
         # The id of the first optimizer that stepped. Each of its steps counts as one iteration of the loop.
         self._main_optimizer: int | None = None
         self._others: WeakValueDictionary[int, torch.optim.Optimizer] = WeakValueDictionary()

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from waypost.checkpoint.coordination.coordinator import Coordinator
+from waypost.checkpoint.coordination.neighbours import compare_shapes
 from waypost.checkpoint.hooks import Hooks, Observer
 from waypost.checkpoint.levels.cluster import Cluster
 from waypost.checkpoint.options import CheckpointerOptions
@@ -26,6 +27,7 @@ from waypost.checkpoint.save.support.claiming import Claimant, StateOrigin
 from waypost.checkpoint.save.support.local_disk import LocalDisk
 from waypost.checkpoint.save.tensors.health import DivergenceJudge
 from waypost.checkpoint.save.unchanged.tracker import UnchangedTracker
+from waypost.checkpoint.state.rehearsal import Rehearsal
 from waypost.errors import DeadlineError, FencedError, PeerError, StorageError
 from waypost.universal_format.log_records import FencingToken
 from waypost.universal_format.manifest import Identity, InitialSetup, Lineage, Manifest
@@ -69,7 +71,8 @@ class Saver:
         stages = stager, claimant, self._finalizer, disk, self._committer
         self._scheduler = SaveScheduler(coordinator, cluster, leftovers, pool, *stages, options, observers)
         stability = unchanged.stability if trains else None
-        self._preparer = Preparer(state, pool, cluster, stability, None if coordinator.rank else storage)
+        rehearsal = Rehearsal(partial(compare_shapes, coordinator))
+        self._preparer = Preparer(state, pool, cluster, stability, None if coordinator.rank else storage, rehearsal)
         warns = trains and not options.eager and coordinator.rank == 0
         self._capturer = Capturer(self._scheduler, self._preparer, options, warns_if_blocked=warns)
         # The stats, and the failures that the program has yet to hear of.

@@ -3,7 +3,7 @@
 It cannot be sooner, since an optimizer has no slots until it has stepped, and a lazy module no shapes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,12 +15,13 @@ from waypost.checkpoint.state import flat, statefuls
 from waypost.checkpoint.state.containers import items_of, members_of
 from waypost.checkpoint.state.generators import generators_kept
 from waypost.checkpoint.state.inventory import TensorInventory
-from waypost.checkpoint.state.placement import Placer
+from waypost.checkpoint.state.placement import DTYPE_NAMES, Placer
 from waypost.checkpoint.state.walk import Scope, StateWalk
 from waypost.checkpoint.torch_compat import deepspeed, fsdp1
 from waypost.checkpoint.torch_compat.collectives import CollectivesRefused
 from waypost.checkpoint.torch_compat.optimizers import is_in_backward
 from waypost.errors import StateError, WaypostError
+from waypost.universal_format.layout import Sharing
 from waypost.universal_format.manifest import Path, name_of
 
 
@@ -64,7 +65,8 @@ def _is_fresh(value: Any) -> bool:
 class Rehearsal:
     """Its methods raise the StateError that a save would. They copy no tensor, and wait for no other rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, compare_ranks: Callable[[Mapping[str, str]], None]) -> None:
+        self._compare_ranks = compare_ranks
         # The names of the state's optimizers, by the id of their first parameter, which a wrapper shares.
         self._names: dict[int, str] | None = None
 
@@ -83,6 +85,7 @@ class Rehearsal:
                     walk = _MidStepWalk(state, Placer())
                 walk.check_complete()
                 _check_names(walk)
+                self._compare_ranks(_shapes_of(walk))
                 return
         if (name := self._names.get(_key_of(optimizer))) is not None:
             with _alone(optimizer):
@@ -91,6 +94,15 @@ class Rehearsal:
 
 def _key_of(optimizer: Optimizer) -> int:
     return id(next((parameter for group in optimizer.param_groups for parameter in group["params"]), optimizer))
+
+
+def _shapes_of(walk: StateWalk) -> dict[str, str]:
+    """The dtype and whole shape of each tensor that all its holders must agree on. Slots follow their parameters."""
+    return {
+        name_of(leaf.path): f"{DTYPE_NAMES.get(leaf.tensor.dtype)} {list((leaf.placement or leaf.tensor).shape)}"
+        for leaf in walk.leaves
+        if leaf.tensor is not None and leaf.sharing is Sharing.EQUAL and leaf.scope.parameter is None
+    }
 
 
 def _check_names(walk: StateWalk) -> None:
