@@ -70,7 +70,7 @@ SCHEDULES = [
 ]
 
 
-def train(root, kind, size, accumulation, stop=None, schedule=0):
+def train(root, kind, size, accumulation, stop=None, schedule=0, folder=None, start=None):
     """One life, with waypost if there is a root, in which a rank's batch has `size` samples."""
     GradientState().dataloader_references = [None]
     config = DataLoaderConfiguration(
@@ -96,10 +96,14 @@ def train(root, kind, size, accumulation, stop=None, schedule=0):
     with contextlib.suppress(Stop), contextlib.ExitStack() as stack:
         if root:
             ckpt = stack.enter_context(Checkpointer(root, accelerator, loader, memory=False))
-            step, loader = ckpt.restore().step, ckpt.loader
+            step, loader = (ckpt.load_state(folder, **start) if folder else ckpt.restore()).step, ckpt.loader
             first = loader.epoch
+        elif start is not None:
+            accelerator.load_state(folder)
+            step = start
         for epoch in range(first, EPOCHS):
-            for batch in loader:
+            is_resumed = step and not (root or epoch)
+            for batch in accelerator.skip_first_batches(loader, step * accumulation) if is_resumed else loader:
                 rate, samples = optimizer.param_groups[0]["lr"], samples + batch.tolist()
                 with accelerator.accumulate(model):
                     accelerator.backward(model(batch[:, None].float()).mean())
@@ -109,7 +113,7 @@ def train(root, kind, size, accumulation, stop=None, schedule=0):
                 if accelerator.sync_gradients:
                     steps, samples, step = [*steps, Step(epoch, samples, rate)], [], step + 1
                     if step == stop:
-                        ckpt.save(step).wait()
+                        ckpt.save(step).wait() if root else accelerator.save_state(folder)
                         raise Stop
     return steps
 
@@ -125,11 +129,34 @@ def runs(folder, cases, size, accumulation, stop, name=None):
     return found
 
 
+def leave_at_one_rank(folder, kind, schedule, stock):
+    """Export a run that has gone from two ranks to one. Only the first two schedules are functions that scale."""
+    root, target = folder / f"{kind} {schedule}", folder / f"out {schedule}"
+    if schedule > 1:
+        with pytest.raises(waypost.UnsupportedError, match="rates of another number of processes"):
+            waypost.convert(root, target, to="accelerate")
+        return
+    waypost.convert(root, target, to="accelerate")
+    rest = train(None, kind, 4, 2, schedule=schedule, folder=target, start=4)
+    assert [step.rate for step in rest] == pytest.approx([step.rate for step in stock[4:]], abs=1e-9), schedule
+
+
+@pytest.mark.parametrize("schedule", range(3))
+def test_a_schedule_follows_the_data_from_a_folder_of_another_global_batch(tmp_path, schedule):
+    options = {"kind": "seedable", "accumulation": 1, "schedule": schedule, "folder": tmp_path / "step_10"}
+    steps = train(None, size=2, stop=10, **options)
+    steps += train(tmp_path / "root", size=5, start={"position": (0, 20)}, **options)
+    assert_each_sample_once(steps)
+    assert_falls_to_the_end(steps)
+
+
 def test_the_same_global_batch_goes_on_with_the_same_samples_and_rates(tmp_path):
     # Each schedule is tried with a few of the loaders.
     cases = [(kind, number % len(SCHEDULES)) for number, kind in enumerate([*LOADERS, "waypost"])]
     first = on(2, train, runs(tmp_path, cases, 2, 2, 2) | runs(None, cases, 2, 2, None, "stock"))
     second = {case: train(**options) for case, options in runs(tmp_path, cases, 4, 2, 4).items()}
+    for kind, schedule in cases[:6]:
+        leave_at_one_rank(tmp_path, kind, schedule, first[kind, schedule, "stock"])
     # The second of these resumes at an unchanged size, in an epoch that began at another.
     later = on(2, train, runs(tmp_path, cases, 4, 1, 5) | runs(tmp_path, cases, 4, 1, None, "last"))
     for case in cases:

@@ -137,7 +137,7 @@ def test_the_stock_trainer_continues(tmp_path, name):
     run_ranks(ranks, _leave_the_trainer, tmp_path, make, arguments, steps, timeout=280)
     if name in ("whole", "lora"):
         ours, theirs = (tmp_path / run / "checkpoint-4" for run in ("back-4", "straight"))
-        assert {path.name for path in ours.iterdir()} == {
+        assert {path.name for path in ours.iterdir()} - {"waypost_state.json"} == {
             path.name for path in theirs.iterdir() if path.name not in ("training_args.bin", "README.md")
         }
         saved = [torch.load(folder / "optimizer.pt") for folder in (ours, theirs)]
@@ -210,6 +210,10 @@ def _refusals(rank, folder):
         convert("early", "other", step=2, settings={"layout": "fsdp_ful"})
     with pytest.raises(waypost.UnsupportedError, match="--only"):
         convert("early", "other", step=2, only=["model", "trainer"])
+    train(folder / "grouped", gpt2, {"train_sampling_strategy": "group_by_length"}, stock=False)
+    with pytest.raises(waypost.UnsupportedError, match="shuffle this epoch anew"):
+        convert("grouped", "other", step=8)
+    assert "continue on 1 rank(s), with batches of 2 and an accumulation of 2" in convert("grouped", "6", step=6).notes
     waypost.save(folder / "loop/waypost", {"model": gpt2()})
     with pytest.raises(waypost.UnsupportedError, match="not saved by waypost's Trainer"):
         convert("loop", "other")
@@ -224,7 +228,12 @@ def _there_and_back(rank, folder):
     expected = train(folder / "straight", gpt2, {})[1]
     train(folder / "ours", gpt2, {}, stock=False, crash=5)
     waypost.convert(folder / "ours/waypost", folder / "again/checkpoint-4", to="trainer")
+    with pytest.raises(waypost.MismatchError, match=r"learning_rate was 0\.01 and is now 0\.5"):
+        train(folder / "again", gpt2, {"learning_rate": 0.5}, stock=False)
     assert train(folder / "again", gpt2, {}, stock=False)[:2] == (4, expected)
+    # An export of a later step does not undo a rollback, even one that has not saved yet.
+    waypost.convert(folder / "ours/waypost", folder / "ours/checkpoint-4", to="trainer")
+    assert [train(folder / "ours", gpt2, {}, stock=False, resume=resume, crash=3)[0] for resume in (2, None)] == [2, 2]
 
 
 def test_waypost_continues_its_own_export(tmp_path):

@@ -50,12 +50,13 @@ KINDS = {
 
 
 def train(root, size, accumulation=1, stop=None, data=None, stateful=False, note=None, stock=False, **arguments):
-    steps, samples = [], []
+    steps, samples, resume, length = [], [], arguments.pop("resume", None), arguments.pop("schedule", None)
 
     class Watch(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             if state.global_step == stop:
-                trainer.checkpointer.wait()
+                if not stock:
+                    trainer.checkpointer.wait()
                 raise Stop
 
         def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
@@ -80,12 +81,15 @@ def train(root, size, accumulation=1, stop=None, data=None, stateful=False, note
     model.register_forward_pre_hook(lambda _, __, batch: samples.extend(batch["input_ids"].tolist()), with_kwargs=True)
     data = [*map(sample, range(SAMPLES))] if data is None else data
     ours = {} if stock else {"checkpoint": root, "checkpoint_options": {"memory": note is not None}}
+    if length:
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        ours["optimizers"] = optimizer, transformers.get_linear_schedule_with_warmup(optimizer, 0, length)
     kind = transformers.Trainer if stock else Trainer
     trainer = kind(model, args, train_dataset=data, data_collator=collate, callbacks=[Watch()], **ours)
     trainer.accelerator.dataloader_config.use_stateful_dataloader = stateful
     trainer.remove_callback(transformers.PrinterCallback)
     with contextlib.suppress(Stop):
-        trainer.train()
+        trainer.train(resume)
         assert trainer.state.global_step == trainer.state.max_steps
     return steps
 
@@ -133,6 +137,37 @@ def test_another_global_batch_goes_on_from_the_same_place(tmp_path):
         train(tmp_path / "random", size=4)
 
 
+def test_a_run_goes_in_and_out_and_changes_its_size_at_each_move(tmp_path):
+    for kind, options in runs(tmp_path, ["random", "stream"]).items():
+        straight = train(**options | {"root": tmp_path / "stock"}, size=8, stock=True)
+        steps = train(**options, size=8, stop=1, stock=True)
+        steps += train(**options, size=4, accumulation=2, stop=2)
+        waypost.convert(options["root"], f"{options['root']}-out/checkpoint-2", to="trainer")
+        # A new root each time, so that the folder is all that there is.
+        steps += train(
+            **options | {"root": tmp_path / f"{kind} 2"},
+            size=2,
+            accumulation=4,
+            stop=3,
+            resume=f"{options['root']}-out",
+        )
+        waypost.convert(tmp_path / f"{kind} 2", f"{options['root']}-out/checkpoint-3", to="trainer")
+        # In the Trainer's next folder, `TrainerState` still has the batch size of the one that it resumed.
+        steps += train(**options, size=4, accumulation=2, stop=4, stock=True, resume=True)
+        assert steps + train(**options, size=8) == straight, kind
+
+
+def test_the_scripts_own_schedule_follows_the_data_from_a_stock_folder(tmp_path):
+    first = train(tmp_path / "run", size=2, stop=10, stock=True, schedule=50)
+    assert_falls_to_the_end(first + train(tmp_path / "run", size=5, schedule=20))
+
+
+def test_a_resized_epoch_that_has_dropped_its_last_samples_stays_ended(tmp_path):
+    lives = [{"size": 4, "stop": 10}, {"size": 6, "stop": 11}, {"size": 3}]
+    steps = [step for life in lives for step in train(tmp_path, dataloader_drop_last=True, **life)]
+    assert_falls_to_the_end(steps)
+
+
 def test_an_elastic_job_keeps_the_global_batch_or_refuses_at_the_start(tmp_path, monkeypatch):
     monkeypatch.setenv("WAYPOST_HOME", os.fspath(tmp_path / "home"))
     ForkedCluster(monkeypatch)
@@ -140,3 +175,18 @@ def test_an_elastic_job_keeps_the_global_batch_or_refuses_at_the_start(tmp_path,
     assert ours == on(1, train, {"stock": {"root": tmp_path / "stock", "size": 10, "stock": True}})["stock"]
     with pytest.raises(waypost.JobError, match=r"global batch of 3 cannot be kept on 2 workers.*sizes=\[1, 3\]"):
         elastic.run(lambda job: train(job.checkpoint, 1), mode="restart", workers=(1, 3), checkpoint=tmp_path / "other")
+    split = {"accelerator_config": {"split_batches": True}}
+    with pytest.raises(waypost.JobError, match=r"global batch of 3 cannot be kept on 2 workers"):
+        elastic.run(
+            lambda job: train(job.checkpoint, 3, **split), mode="restart", workers=(1, 2), checkpoint=tmp_path / "split"
+        )
+    # A run that began in no elastic job keeps its batch too, whichever Trainer began it.
+    for stock in (False, True):
+        train(tmp_path / str(stock), size=10, stop=2, stock=stock)
+    found = elastic.run(
+        lambda job: [train(tmp_path / str(stock), size=10, stop=3) for stock in (False, True)],
+        mode="restart",
+        workers=2,
+        checkpoint=tmp_path / "moved",
+    )
+    assert [[len(step.samples) for step in steps] for steps in found.value] == [[5], [5]]

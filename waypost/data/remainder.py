@@ -82,7 +82,12 @@ class Remainder:
         """The rest under `now`, after `done` more batches under `layout`."""
         entries = self.head + done * self.layout.per_batch
         items = self.items + _items_in(entries, self.layout)
-        is_over = self.is_over or (self._entries is not None and self._entries <= done * self.layout.per_batch)
+        is_over, layout = self.is_over, self.layout
+        if self._entries is not None:
+            left = self._entries - done * layout.per_batch
+            padding = -left % layout.ranks if layout.is_distributed else 0
+            # The framework has ended the epoch if it drops what is left, though a smaller batch could hold that.
+            is_over |= left <= 0 or (layout.drops and done > 0 and left + padding < layout.per_batch)
         return replace(self, layout=now, items=items, is_over=is_over)._checked(self.layout, entries)
 
     def _checked(self, saved: Layout, entries: int) -> "Remainder":

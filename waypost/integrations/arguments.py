@@ -356,6 +356,8 @@ def _follows_batch(name: str, argument: Argument) -> bool:
 
 def _as_text(value: Any) -> str | None:
     """The value as text, in which equal numbers look alike whatever their types. None if the value is not plain."""
+    if isinstance(value, Argument):
+        return value.text
     if isinstance(value, Enum):
         return _as_text(value.value)
     if value is None or isinstance(value, bool | str):

@@ -272,7 +272,8 @@ class ResumableLoader:
         is_warm = self._is_warm() if position.epoch == 0 else self._base.persistent_workers
         is_resized = saved.size != self.dealer.layout.size
         if is_resized and position.batches:
-            _check_order_is_known(saved, self.dealer)
+            if position.batches != saved.batches:
+                _check_order_is_known(saved, self.dealer)
             rest = Remainder.begun(saved, self.dealer.layout, position.batches, at_start.encoded, None, not is_warm)
         self._pass = None
         self.set_epoch(position.epoch)

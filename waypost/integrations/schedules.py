@@ -43,11 +43,16 @@ class Schedule:
         self._built_shares = [float(group["lr"] or 0) / float(group.get("initial_lr") or 1) for group in groups]
         self._built_keywords = self._keywords()
         self._script = self._curves(), self._length()
-        self._in_force = self._script[0]
+        self._in_force, self._scripted = self._script[0], self._curves(stride)
+        self._is_as_scripted = True
 
     def state(self) -> dict[str, Any]:
         in_force = {"stride": self.stride, "curves": self._in_force, "keywords": self._keywords()}
-        return in_force | {"script": self._script, "own_stride": self._own_stride}
+        return in_force | {
+            "script": self._script,
+            "own_stride": self._own_stride,
+            "is_as_scripted": self._is_as_scripted,
+        }
 
     def adapt(
         self,
@@ -69,25 +74,50 @@ class Schedule:
             resize = None
         if not self._parts:
             self.stride = saved["stride"] if saved else saved_stride
-        elif saved is None and saved_stride != self._own_stride and self._gives_the_restored_rates():
-            self.stride = saved_stride
-        elif saved is None and saved_stride != self._own_stride:
-            self._move_to(self._scheduler.last_epoch * self._own_stride / saved_stride)
-        elif saved is not None and prefers_saved:
+        elif saved is None:
+            self._adapt_unrecorded(resize, saved_stride, follows_epochs)
+        elif prefers_saved:
             if not self._keep(saved):
                 _log.warning(
                     "the script has sized its schedule for another global batch than the one that the run keeps"
                 )
-        elif resize is not None and follows_epochs and (saved is None or tuple(saved["script"]) != self._script):
+        elif resize is not None and follows_epochs and tuple(saved["script"]) != self._script:
             self._move_to(self._scheduler.last_epoch * resize.after / (resize.before or 1))
-        elif saved is not None and tuple(saved["script"]) != self._script:
+        elif tuple(saved["script"]) != self._script:
             self._adapt_rebuilt(saved, resize)
-        elif saved is not None and (resize is None or saved["own_stride"] == self._own_stride):
+        elif resize is None or saved["own_stride"] == self._own_stride:
             self._keep(saved)
-        elif saved is not None and saved["curves"] != self._script[0]:
+        elif saved["curves"] != self._script[0]:
             # The schedule is sized by batches, of which a step now takes another number: its own stride is right.
             self._move_to(self._scheduler.last_epoch * saved["own_stride"] / saved["stride"])
         self._in_force = self._curves()
+        # For `waypost convert`: whether the script alone, with its own stride, would give the same rates.
+        self._is_as_scripted = (self.stride, self._keywords()) == (self._own_stride, self._built_keywords) or (
+            len(self._parts) == 1 and any(self._scripted) and self._curves(self.stride) == self._scripted
+        )
+
+    def _adapt_unrecorded(self, resize: Resize | None, saved_stride: int, follows_epochs: bool) -> None:
+        """For a framework's own checkpoint, where only the scheduler's state shows how the schedule was sized."""
+        restored, ratio = self._scheduler.last_epoch, self._own_stride / saved_stride
+        count, before, now = restored * ratio, self._length(), self._script[1]
+        is_same = self._error_at(restored) < 1e-9
+        if resize is not None:
+            moved = count * resize.after / (resize.before or 1)
+            # A function is not restored with the scheduler, and settings are.
+            if self._functions():
+                follows_epochs |= not is_same and (ratio == 1 or self._error_at(moved) < self._error_at(count))
+            elif now and before and now != before:
+                growth = math.log(now / before / ratio)
+                follows_epochs |= abs(growth - math.log(resize.stretch)) < abs(growth)
+            if follows_epochs:
+                return self._move_to(moved)
+            if is_same and now == before:
+                return None
+        if is_same:
+            self.stride = saved_stride
+        elif ratio != 1:
+            self._move_to(count)
+        return None
 
     def _adapt_rebuilt(self, saved: dict[str, Any], resize: Resize | None) -> None:
         before, now, ratio = saved["script"][1], self._script[1], self._own_stride / saved["own_stride"]
@@ -141,16 +171,18 @@ class Schedule:
             if isinstance(function, partial):
                 function.keywords.update({name: values[name] for name in values.keys() & function.keywords.keys()})
 
-    def _curves(self) -> list[str]:
+    def _curves(self, stride: int = 1) -> list[str]:
         # Groups often share one function.
         curves = {id(function): function for function in self._functions()}.values()
-        return [" ".join(f"{value:.9g}" for _, value in _values(function, _PROBES)) for function in curves]
+        steps = [step * stride for step in _PROBES]
+        return [" ".join(f"{value:.9g}" for _, value in _values(function, steps)) for function in curves]
 
-    def _gives_the_restored_rates(self) -> bool:
-        """Whether the functions are those that the checkpoint was saved with, as far as its rates can tell."""
+    def _error_at(self, count: float) -> float:
+        """How far the functions are from the restored rates at step `count`, as a share of the base rates."""
         scheduler = self._scheduler
-        rates = zip(getattr(scheduler, "lr_lambdas", ()), scheduler.optimizer.param_groups, strict=False)
-        return all(math.isclose(it["initial_lr"] * at(scheduler.last_epoch), it["lr"]) for at, it in rates)
+        pairs = zip(getattr(scheduler, "lr_lambdas", ()), scheduler.optimizer.param_groups, strict=False)
+        shares = [(at, float(group["lr"]) / float(group["initial_lr"])) for at, group in pairs if group["initial_lr"]]
+        return sum(abs(value - share) for at, share in shares for _, value in _values(at, [round(count)]))
 
     def _length(self) -> float | None:
         """A number that grows with the schedule's length: where its function falls, or its largest setting."""

@@ -11,6 +11,7 @@ from typing import Any
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.reports import RestoreReport
 from waypost.data.position import Position
+from waypost.data.remainder import Resize
 from waypost.data.replay import RngSnapshot
 from waypost.errors import MismatchError, NotFoundError, WaypostError, some_of
 from waypost.integrations.accelerate_hooks import has_load_hooks, is_sharded, run_load_hooks
@@ -149,9 +150,19 @@ class AccelerateState:
         count = saved.get(STEP, 0)
         if order is not None and self._loader is not None:
             notes += order.start()
+            self._loader.resize = self._resize(self._optimizer_steps(folder, step) or reached)
             count = self._loader.batches if count and ranks != engine.size else count
         accelerator.step = count - count % accelerator.gradient_accumulation_steps
         return announce(checkpointer, replace(report, step=reached or 0, world_size=ranks, notes=notes))
+
+    def _resize(self, steps: int | None) -> Resize | None:
+        """The folder records no batch size, so a change shows only in the `steps` that led to the loader's position."""
+        assert self._loader is not None
+        loader, layout = self._loader, self._loader.dealer.layout
+        if not steps or (loader.epoch and layout.steps is None):
+            return None
+        after = loader.epoch * (layout.steps or 0) + ceil(loader.batches / layout.accumulation)
+        return Resize(after / steps, steps, after) if after else None
 
     def _optimizer_steps(self, folder: StockFolder, given: int | None) -> int | None:
         """None if the folder's name and its optimizer disagree. Some scripts name a folder by its batches."""

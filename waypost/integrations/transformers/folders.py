@@ -13,15 +13,16 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from transformers.trainer_callback import ExportableState
 
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.reports import RestoreReport
 from waypost.data.position import Position
-from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, some_of
+from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, WaypostError, some_of
 from waypost.integrations.accelerate_hooks import is_sharded
-from waypost.integrations.arguments import RunArguments
+from waypost.integrations.arguments import Argument, RunArguments
 from waypost.integrations.sources import Resume
 from waypost.integrations.stock.choice import FolderHistory, Found, announce
 from waypost.integrations.stock.folder import StockFolder
@@ -29,6 +30,8 @@ from waypost.integrations.stock.loading import Wanted, check_whole, load_folder,
 from waypost.integrations.stock.order import EpochOrder, check_position
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.unpickling import OpaqueObject
+from waypost.reshard.formats.stock.training import EXPORT_FILE, ExportRecord
+from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import redirect
 
 _log = logging.getLogger("waypost")
@@ -78,8 +81,24 @@ class StockFolders:
         """Collective. Go on from `output_dir`'s newest whole folder, if the root has nothing as new."""
         # A drill starts each run on an empty root, beside whatever was there before.
         folders = [] if redirect.active else self._beside
+        if folders:
+            find = partial(self._abandoned, folders)
+            abandoned = engine_of(self._checkpointer).decide_on_rank_zero("looking at the run's exports", find)
+            folders = [found for found in folders if found.path not in abandoned]
         found = self._history.newer(self._checkpointer, folders, self._check, _ADVICE)
         return found and self._load(arguments, found)
+
+    def _abandoned(self, folders: list[Found]) -> list[str]:
+        """The exports of steps that the run was rolled back from. Its earlier checkpoints have never seen them."""
+        sources = {}
+        for found in folders:
+            with suppress(CorruptError):
+                if (record := _export_record(StockFolder(found.path))) is not None:
+                    sources[found.path] = record.source
+        if not sources or not (run := read_run(engine_of(self._checkpointer).storage)).current:
+            return []
+        left = [it.identity for it in run.checkpoints if not run.is_current(it)]
+        return [path for path, source in sources.items() if source in left]
 
     def on_this_node(self) -> list[str]:
         """Only rank 0's are continued, and another node may have some on a disk of its own."""
@@ -120,11 +139,16 @@ class StockFolders:
         state, saved = _trainer_state(folder), _saved_arguments(folder)
         ranks, step = _ranks_of(folder, saved), state["global_step"]
         keeps_position, generators = not self._wanted.skips("data"), {}
-        position, fraction = self._position(state, saved, ranks)
+        # Under tensor parallelism several ranks read the same batches, and the folder does not say how many did.
+        width = loader.dealer.layout.world // loader.dealer.layout.ranks
+        places = [self._position(state, saved, readers) for readers in (max(ranks // width, 1), ranks)]
+        position, fraction = next((it for it in places if it[0] is not None), places[0])
 
         def check() -> None:
             is_finished = 0 < state.get("max_steps", 0) <= step
-            arguments.compare(found.path, saved | _adapter_arguments(folder), ranks, is_finished=is_finished)
+            record = _export_record(folder)
+            texts = {name: Argument(text) for name, text in record.arguments.items()} if record else {}
+            arguments.compare(found.path, saved | _adapter_arguments(folder) | texts, ranks, is_finished=is_finished)
             if keeps_position and position is None:
                 raise MismatchError(
                     f"step {step} at epoch {state.get('epoch')} does not fit this training data, so it had another "
@@ -158,15 +182,16 @@ class StockFolders:
     def _position(self, state: dict[str, Any], saved: dict[str, Any], ranks: int) -> tuple[Position | None, float]:
         """The position, or None if the data had another length; and what fraction of its epoch has been read."""
         args, loader = self._trainer.args, self._state["data"]
-        size = state.get("train_batch_size") or args.train_batch_size
+        size = _batch_size_of(state, saved) or args.train_batch_size
         accumulation = saved.get("gradient_accumulation_steps", args.gradient_accumulation_steps)
         fraction = (state.get("epoch") or 0.0) - (epoch := _epoch_of(state))
         # None stands for today's size, which a batch sampler may not tell.
-        per_rank = size // ranks if args.accelerator_config.split_batches else size
-        is_as_today = size == args.train_batch_size and (per_rank == size or ranks == args.world_size)
+        is_split, now = args.accelerator_config.split_batches, loader.dealer.layout
+        per_rank = size // ranks if is_split else size
+        is_as_today = size == args.train_batch_size and (not is_split or ranks == now.ranks)
         position = Position(epoch, 0, ranks, None if is_as_today else per_rank, accumulation)
-        today = loader.dealer.layout.batches
-        is_same_size = is_as_today and (ranks, accumulation) == (args.world_size, args.gradient_accumulation_steps)
+        today = now.batches
+        is_same_size = is_as_today and (ranks, accumulation) == (now.ranks, args.gradient_accumulation_steps)
         if today is None:
             # transformers counts all steps of a stream as one epoch.
             length = state.get("max_steps", 0) * accumulation
@@ -216,6 +241,18 @@ class StockFolders:
         return {name: state for name, state in states.items() if name != "TrainerControl"}
 
 
+def stock_size(output_dir: str, resume: Resume, width: int) -> tuple[int, int] | None:
+    """The ranks and the global batch of the newest folder to go on from. `width` ranks read the same batches."""
+    folders = _find_named(Path(resume)) if isinstance(resume, str | os.PathLike) else _find(Path(output_dir))
+    for found in sorted(folders, key=lambda it: it.step or 0, reverse=True):
+        with suppress(WaypostError):
+            saved = _saved_arguments(folder := StockFolder(found.path))
+            size, ranks = _batch_size_of(_trainer_state(folder), saved), _ranks_of(folder, saved)
+            if size and (accumulation := saved.get("gradient_accumulation_steps")):
+                return ranks, max(ranks // width, 1) * size * accumulation
+    return None
+
+
 def _find(parent: Path) -> list[Found]:
     return [_describe(path) for path in parent.glob("checkpoint-*") if _NAME.fullmatch(path.name) and path.is_dir()]
 
@@ -251,11 +288,12 @@ def _steps_agree(state: dict[str, Any], saved: dict[str, Any], position: Positio
     if state["global_step"] == position.epoch * per_epoch + ceil(position.batches / position.accumulation):
         return True
     # A callback may have ended epochs early.
-    return saved.get("max_steps", 0) < 0 and state.get("max_steps") == ceil(saved["num_train_epochs"] * per_epoch)
+    is_by_epochs: bool = saved.get("max_steps", 0) < 0
+    return is_by_epochs and state.get("max_steps") == ceil(saved["num_train_epochs"] * per_epoch)
 
 
 def _saved_arguments(folder: StockFolder) -> dict[str, Any]:
-    """The fields of the pickled `TrainingArguments`, read as data. Empty if the folder has none."""
+    """The fields of the pickled `TrainingArguments`, read as data, or those that an export has. Empty if neither."""
     with suppress(UnsupportedError):
         if folder.has(_ARGUMENTS) and isinstance(saved := read_torch(folder.files, _ARGUMENTS), OpaqueObject):
             # An enum is pickled as a call of its class with its value.
@@ -263,7 +301,24 @@ def _saved_arguments(folder: StockFolder) -> dict[str, Any]:
                 name: it.args[0] if isinstance(it, OpaqueObject) and len(it.args) == 1 and it.state is None else it
                 for name, it in saved.fields.items()
             }
-    return {}
+    return record.sizes if (record := _export_record(folder)) else {}
+
+
+def _export_record(folder: StockFolder) -> ExportRecord | None:
+    # The Trainer saves over a folder of the same step, and leaves other files in it.
+    if folder.has(_ARGUMENTS) or not folder.has(EXPORT_FILE):
+        return None
+    try:
+        return msgspec.convert(folder.files.json(EXPORT_FILE), ExportRecord)
+    except msgspec.ValidationError as error:
+        raise CorruptError(f"{folder.path / EXPORT_FILE} is malformed: {error}") from None
+
+
+def _batch_size_of(state: dict[str, Any], saved: dict[str, Any]) -> int | None:
+    """A rank's. After a resume, `TrainerState` keeps the size that the run began with."""
+    if (size := saved.get("per_device_train_batch_size")) and not saved.get("auto_find_batch_size"):
+        return int(size * max(saved.get("_n_gpu", 1), 1))
+    return state.get("train_batch_size")
 
 
 def _adapter_arguments(folder: StockFolder) -> dict[str, Any]:

@@ -1,29 +1,45 @@
 """The `Trainer` on another number of ranks, or with another batch size or accumulation, than it was saved with."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from waypost.data.layout import STREAM
 from waypost.integrations.accelerate import unwrapped
 from waypost.integrations.arguments import RunArguments
-from waypost.integrations.global_batch import GLOBAL_BATCH, GlobalBatch, is_elastic, refuse_resizing
+from waypost.integrations.global_batch import (
+    GLOBAL_BATCH,
+    GlobalBatch,
+    batch_note,
+    check_sizes,
+    is_elastic,
+    refuse_resizing,
+)
 from waypost.integrations.resumable_loader import ResumableLoader
 from waypost.integrations.schedules import Schedule
+from waypost.integrations.sources import Resume
+from waypost.integrations.transformers.folders import stock_size
 from waypost.universal_format.storage import Url
 
 _SCHEDULE = "the schedule"
 
 
-def keep_global_batch(trainer: Any, url: Url, options: Mapping[str, Any], *, resumes: bool) -> dict[str, Any]:
+def keep_global_batch(trainer: Any, url: Url, options: Mapping[str, Any], resume: Resume) -> dict[str, Any]:
     """In an elastic job, change the arguments so that they make the run's global batch. Returns notes to save."""
     args = trainer.args
-    if not is_elastic() or trainer.accelerator.split_batches:
-        return {}
-    batch = GlobalBatch(url, options, args.world_size, resumes=resumes)
     asked = args.per_device_train_batch_size, args.gradient_accumulation_steps
     ranks = trainer.get_total_train_batch_size(args) // trainer._train_batch_size // asked[1]
     # TRL's GRPO and RLOO generate for several batches at once.
     generated = getattr(args, "generation_batch_size", None) or 0
+    if trainer.accelerator.split_batches:
+        if is_elastic():
+            check_sizes(asked[0], args.world_size, args.world_size // ranks)
+        return {}
+    if not is_elastic():
+        # An elastic job may continue this run.
+        return {GLOBAL_BATCH: batch_note(args.world_size, ranks * asked[0] * asked[1], generated)}
+    stock = partial(stock_size, args.output_dir, resume, args.world_size // ranks)
+    batch = GlobalBatch(url, options, args.world_size, resumes=resume is not False, otherwise=stock)
     size, count, generated = batch.split(ranks, *asked, also=generated)
     args.per_device_train_batch_size, args.gradient_accumulation_steps = size, count
     trainer._train_batch_size = args.train_batch_size

@@ -28,8 +28,8 @@ _STOCK_FIELDS = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps",
 class TrainerProgress:
     """Saves `TrainerState`, the running loss and how far the epoch has come."""
 
-    def __init__(self, trainer: Any, updates_per_epoch: int, *, keeps_position: bool) -> None:
-        self._trainer, self._updates_per_epoch, self._keeps_position = trainer, updates_per_epoch, keeps_position
+    def __init__(self, trainer: Any, *, keeps_position: bool) -> None:
+        self._trainer, self._keeps_position = trainer, keeps_position
         self.epoch = 0
         # An epoch has ended once its `on_epoch_end` has been called, which is after its last step's save.
         self.has_batches_left, self.epoch_has_ended = True, False
@@ -71,7 +71,7 @@ class TrainerProgress:
             "last_step": self.last_step,
             "trl": trl_state(trainer),
             FOLDERS: self.folders.state_dict(),
-            "stock": json.dumps(stock | {"updates_per_epoch": self._updates_per_epoch}),
+            "stock": json.dumps(stock),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

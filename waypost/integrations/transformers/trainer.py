@@ -114,9 +114,7 @@ class Trainer(transformers.Trainer):
             raise UsageError("overriding get_resumed_dataloader is not supported: waypost skips the batches itself")
         self._resume_option = resume_from_checkpoint
         try:
-            self._notes = keep_global_batch(
-                self, self._root, self._options, resumes=resume_from_checkpoint is not False
-            )
+            self._notes = keep_global_batch(self, self._root, self._options, resume_from_checkpoint)
             return super().train(None, None, *others, **keywords)
         except Preempted:
             raise SystemExit(os.EX_TEMPFAIL) from None
@@ -163,7 +161,7 @@ class Trainer(transformers.Trainer):
         self._prepared = super()._prepare_for_training(max_steps, self._unprepared_loader, None)
         self._restored_rng, self._resumes_epoch = None, False
         self._saved_step = self._first_step = 0
-        self._updates_per_epoch, self._has_model_card = updates_per_epoch, False
+        self._has_model_card = False
         found = self._restore(self._open(self._prepared[1]))
         # transformers has already decided at which epoch its loop ends, so its numbers are shifted.
         self._epoch_shift = self._length.fit(self._run_arguments, epochs) - epochs
@@ -197,7 +195,7 @@ class Trainer(transformers.Trainer):
             raise UsageError("layer-wise optimizers are not supported: they keep their state out of reach")
         self._resumable = ResumableLoader(loader, accumulation=args.gradient_accumulation_steps, replay=self._replay)
         self._keeps_position = not (args.ignore_data_skip or "data" in self._restore_options.get("skip", ()))
-        self._progress = TrainerProgress(self, self._updates_per_epoch, keeps_position=self._keeps_position)
+        self._progress = TrainerProgress(self, keeps_position=self._keeps_position)
         self._callback_states = CallbackStates(self)
         self._length = RunLength(self, self._resumable, keeps_position=self._keeps_position)
         processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)

@@ -31,7 +31,10 @@ _UNREAD = (
     (r"(?i)\..*|__pycache__|(readme|licen[cs]e|notice|use_policy).*|.*\.(md|pdf|png|jpe?g|gif|svg)", None),
     (r".*\.py", "it is the model's own code, which is never run or carried over; copy it if you trust it"),
     (r"adapter_(model\..*|config\.json)", "a PEFT adapter is not merged into the model; give its file to convert it"),
-    (r"(rng_state|scaler|training_args|trainer_state|optimizer|scheduler).*", "it is the Trainer's own state"),
+    (
+        r"(rng_state|scaler|training_args|(trainer|waypost)_state|optimizer|scheduler).*",
+        "it is the Trainer's own state",
+    ),
     (r"(?s).*", "it is none of the weights that were read, and no config or tokenizer file"),
 )
 _INDEX = ".index.json"

@@ -1,6 +1,7 @@
 """Writing a folder that `accelerator.load_state` reads, from a run of waypost's Accelerate adapter."""
 
 from collections import OrderedDict
+from typing import Any
 
 from waypost.errors import UnsupportedError
 from waypost.reshard.files.output import Output, OutputFile
@@ -33,14 +34,16 @@ def write(contents: Contents, options: WriteOptions) -> Output:
         numbered(keys, stem) for stem in (MODEL, OPTIMIZER, "scheduler", "registered")
     )
     files = _model_files(contents, layout, models, optimizers)
-    files += [torch_file(f"{key}.bin", state_of(contents, key)) for key in schedulers.values()]
+    schedules = dict(enumerate(extras.get("schedules") or ()))
+    for at, key in schedulers.items():
+        files.append(torch_file(f"{key}.bin", _as_scripted(state_of(contents, key), schedules.get(at))))
     files += [torch_file(f"custom_checkpoint_{at}.pkl", state_of(contents, key)) for at, key in registered.items()]
     files += [torch_file("scaler.pt", state_of(contents, "scaler"))] if "scaler" in keys else []
     for rank, (python, numpy, cpu, cuda) in enumerate(generators):
         states = {"step": extras.get("step", 0), "random_state": python, "numpy_random_seed": numpy}
         states |= {"torch_manual_seed": cpu} | ({"torch_cuda_manual_seed": cuda} if cuda else {})
         files.append(torch_file(f"random_states_{rank}.pkl", states))
-    _tell_position(contents, options)
+    _tell_position(contents, options, all(it.get("is_as_scripted", True) for it in schedules.values()))
     kept = {_EXTRAS, "scaler", *(key for one in (models, optimizers, schedulers, registered) for key in one.values())}
     kept |= {ENGINE} if layout == "deepspeed" else set()
     contents.keep_only(kept.__contains__, "accelerator.load_state has no place for it")
@@ -70,9 +73,20 @@ def _model_files(
     return files
 
 
-def _tell_position(contents: Contents, options: WriteOptions) -> None:
+def _as_scripted(state: Any, schedule: dict[str, Any] | None) -> Any:
+    """After a resize the run keeps its first schedule, and counts its steps. The script builds one for today's size."""
+    if schedule is None or schedule["curves"] == schedule["script"][0] or "last_epoch" not in state:
+        return state
+    count = round(state["last_epoch"] * schedule["own_stride"] / schedule["stride"])
+    return state | {"last_epoch": count, "_step_count": count + 1}
+
+
+def _tell_position(contents: Contents, options: WriteOptions, has_scripted_rates: bool) -> None:
     position, data = position_in(contents), contents.rest.get("data")
     doubts = {
+        "the run keeps the rates of another number of processes, which the script alone would not give": (
+            not has_scripted_rates
+        ),
         "the run was resized in this epoch, so no number of batches leads to its unread samples": (
             not position.get("is_exact", True)
         ),

@@ -5,6 +5,8 @@ import re
 import sys
 from typing import Any
 
+import msgspec
+
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.folder import decode_json
 from waypost.reshard.files.output import Output, OutputFile
@@ -14,7 +16,15 @@ from waypost.reshard.formats.hf import lay_out_shards
 from waypost.reshard.formats.stock import peft
 from waypost.reshard.formats.stock.layouts import LAYOUTS, deepspeed_files, fsdp_files, layout_of, state_of
 from waypost.reshard.formats.stock.pretrained import without_tied
-from waypost.reshard.formats.stock.training import check_exact, check_whole, position_in, take_generators, torch_file
+from waypost.reshard.formats.stock.training import (
+    EXPORT_FILE,
+    ExportRecord,
+    check_exact,
+    check_whole,
+    position_in,
+    take_generators,
+    torch_file,
+)
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.dequantising import refuse_subclasses
 from waypost.reshard.model.options import WriteOptions
@@ -25,6 +35,8 @@ _PROGRESS, _CALLBACKS = "trainer", "callbacks"
 _SMALL_FILES = {"scheduler": "scheduler.pt", "scaler": "scaler.pt"}
 # The fields of TrainerState that follow from the arguments. The Trainer goes by the saved ones after a resume.
 _FROM_ARGUMENTS = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "train_batch_size")
+# Their order in an epoch depends on what was drawn before it, which the Trainer does not draw again.
+_DRAWING_SAMPLERS = ("RandomSampler", "LengthGroupedSampler", "WeightedRandomSampler", "SubsetRandomSampler")
 
 
 def write(contents: Contents, options: WriteOptions) -> Output:
@@ -34,7 +46,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
         raise UnsupportedError(f"{contents.url} was not saved by waypost's Trainer; --to hf writes the model alone")
     layout, generators = layout_of(contents, options), take_generators(contents)
     _check_exact(contents, progress, options)
-    state = _trainer_state(contents, progress, len(generators))
+    state, record = _trainer_state(contents, progress, len(generators)), _record(contents, progress, len(generators))
     files = [torch_file(name, state_of(contents, key)) for key, name in _SMALL_FILES.items() if key in contents.rest]
     for rank, (python, numpy, cpu, cuda) in enumerate(generators):
         states = {"python": python, "numpy": numpy, "cpu": cpu}
@@ -49,7 +61,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     else:
         files += fsdp_files(contents, layout, 0, OPTIMIZER, state_of(contents, OPTIMIZER, by_name=True))
     closing, sides = _add_weights(contents, layout, options.shard_bytes, files)
-    closing += _trl_files(contents, progress.get("trl"))
+    closing += [*_trl_files(contents, progress.get("trl")), (EXPORT_FILE, record)]
     kept = {MODEL, OPTIMIZER, _PROGRESS, _CALLBACKS, *_SMALL_FILES, *([ENGINE] if layout == "deepspeed" else [])}
     contents.keep_only(lambda key: key != "data", "the Trainer works the position out from the step")
     contents.keep_only(kept.__contains__, "the Trainer's own checkpoints have no place for it")
@@ -101,7 +113,14 @@ def _add_weights(
 
 def _check_exact(contents: Contents, progress: dict[str, Any], options: WriteOptions) -> None:
     position, trl = position_in(contents), progress.get("trl")
+    data = contents.rest.get("data")
+    layout = data["layout"] if isinstance(data, dict) and isinstance(data.get("layout"), dict) else {}
+    is_later = position.get("epoch", 0) > 0
+    is_drawn = any(name in _DRAWING_SAMPLERS for name in layout.get("samplers", ()))
     lasting = {
+        "its stream has begun again, and the Trainer would take the step for one of the first pass": (
+            is_later and layout.get("batches", 0) is None
+        ),
         "the global batch has changed, so the Trainer, which goes by the step, would repeat or skip samples": (
             position.get("step_offset")
         ),
@@ -110,6 +129,9 @@ def _check_exact(contents: Contents, progress: dict[str, Any], options: WriteOpt
     passing = {
         "the run was resized in this epoch, so the Trainer would repeat or skip samples": (
             not position.get("is_exact", True)
+        ),
+        "the Trainer would shuffle this epoch anew, as it does amid any but the first with this sampler": (
+            is_later and is_drawn and 0 < position["batches"] < (layout.get("batches") or 0)
         ),
         "it was saved before an evaluation, which the Trainer would leave out": progress.get("evaluation_due"),
         "it holds rollouts, which the Trainer would generate anew": isinstance(trl, dict) and trl.get("rollouts"),
@@ -134,6 +156,20 @@ def _trainer_state(contents: Contents, progress: dict[str, Any], ranks: int) -> 
             f"--step {best} to checkpoint-{best} in the same output_dir"
         )
     return f"{text}\n".encode()
+
+
+def _record(contents: Contents, progress: dict[str, Any], ranks: int) -> bytes:
+    try:
+        stock = json.loads(progress["stock"])
+        size, accumulation = stock["train_batch_size"], stock["accumulation"]
+        texts = {name: value[0] for name, value in contents.rest.get("arguments", {}).get("values", {}).items()}
+        sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+        record = msgspec.json.encode(ExportRecord(sizes, texts, contents.lineage.parent))
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise CorruptError(f"{contents.url} has malformed arguments: {str(error)[:200]}") from None
+    # An elastic job may have had other sizes than its script names.
+    contents.note(f"continue on {ranks} rank(s), with batches of {size} and an accumulation of {accumulation}")
+    return record
 
 
 def _trl_files(contents: Contents, trl: Any) -> list[tuple[str, bytes]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.output import OutputFile
@@ -12,9 +13,20 @@ from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.model.contents import GENERATORS, Contents
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.tensors import Constant, Tensor
+from waypost.universal_format.manifest import Identity
 from waypost.universal_format.values import decode_value
 
 _INEXACT = "inexact"
+# In a `checkpoint-N`, what waypost needs of the training_args.bin that an export cannot have.
+EXPORT_FILE = "waypost_state.json"
+
+
+class ExportRecord(Struct):
+    # The fields of `TrainingArguments` that place the step in the data.
+    sizes: dict[str, int]
+    # The settings that a resume compares, as text.
+    arguments: dict[str, str]
+    source: Identity | None
 
 
 class Generators(NamedTuple):
