@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from accelerate import DistributedType, PartialState
+from accelerate.state import is_initialized
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import waypost
@@ -21,7 +22,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def allow_fsdp():
     """Accelerate turns FSDP on only for ranks that it takes for GPUs. The rest of its code runs as well on the CPU."""
     state = PartialState(cpu=True)
-    if state.distributed_type in (DistributedType.MULTI_CPU, DistributedType.FSDP):
+    # It decides as it makes its shared state, and a later Accelerator takes that state as it is.
+    if state.distributed_type in (DistributedType.MULTI_CPU, DistributedType.FSDP) and not is_initialized():
         state.distributed_type = DistributedType.MULTI_GPU
 
 
