@@ -1,5 +1,6 @@
 """The level on a node's own disk."""
 
+import errno
 import threading
 from unittest import mock
 
@@ -55,6 +56,21 @@ def test_a_slow_root_holds_up_saves_only_at_the_bound(run_root, disk, memory):
         fifth.join()
     assert [resume(0, run_root.url, step=step).step for step in range(1, 6)] == steps_in(run_root)
     assert steps_on(run_root.url, "disk", local_dir=disk) == [3, 4, 5]
+
+
+def test_saves_that_the_root_fails_do_not_pile_up(run_root, disk):
+    def fail():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with waypost.Checkpointer(run_root.url, state_at(0), local_dir=disk, local_keep=1) as job:
+        with run_root.before("write", "data-", fail):
+            for step in (1, 2, 3):
+                with pytest.raises(waypost.StorageError):
+                    advance(job, [step], [step])
+                job.wait()
+                assert steps_on(run_root.url, "disk", local_dir=disk) == [step]
+        advance(job, [4], [4])
+    assert steps_on(run_root.url, "disk", local_dir=disk) == [4]
 
 
 def test_a_damaged_copy_is_passed_over_for_the_roots(run_root, disk):

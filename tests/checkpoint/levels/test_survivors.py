@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import waypost
-from tests.checkpoint.faults import move_to, state_at, wait_until
+from tests.checkpoint.faults import move_to, state_at, steps_in, wait_until
 from tests.checkpoint.node_stores import advance, node_stores_of, restart
 from tests.ranks import start_ranks
 from waypost.checkpoint.coordination.coordinator import Coordinator
@@ -92,3 +92,31 @@ def test_a_dead_ranks_part_on_the_disk_is_not_taken_for_an_earlier_jobs(run_root
     options = {"local_dir": tmp_path / "disk", "local_every": 1, "local_keep": 1}
     assert spend(outlive_a_neighbour, run_root.url, LocalDisk, "_delete_old", **options) == [-signal.SIGKILL] * 2
     assert restart(0, run_root.url, staging_dir=tmp_path, **options).step == 2
+
+
+def outlive_the_committer(rank, root, level, **options):
+    """Rank 0 dies while the saves of steps 2 and 3 wait for the root. Rank 1 sees them fail, and tries another."""
+    checkpointer = waypost.Checkpointer(root.url, state_at(0), **options)
+    with suppress(waypost.PeerError), checkpointer:
+        advance(checkpointer, [1], [1])
+        with root.stalled("write", "data-"):
+            for step in (2, 3):
+                move_to(checkpointer.state, step)
+                save = checkpointer.save(step)
+                wait_until(lambda save=save: level in save.levels)
+            with suppress(RuntimeError):
+                dist.barrier()
+            if rank == 0:
+                kill_this_rank()
+        for _ in range(3):
+            with suppress(waypost.PeerError):
+                advance(checkpointer, [4], [4])
+
+
+@pytest.mark.parametrize("level", ["memory", "disk"])
+def test_a_survivor_keeps_the_saves_that_the_death_left_uncommitted(run_root, tmp_path, level):
+    options = {"local_dir": tmp_path / "disk", "local_keep": 1} if level == "disk" else {}
+    assert spend(outlive_the_committer, run_root, level, **options) == [-signal.SIGKILL, 0]
+    options |= {"staging_dir": tmp_path} if level == "disk" else {}
+    assert restart(0, run_root.url, **options).level == level
+    assert steps_in(run_root) == [1, 2, 3]

@@ -97,6 +97,6 @@ def kept_in_memory(snapshots: Sequence[T], count: int, has_parity: Callable[[T],
     return [snapshot for snapshot in snapshots if snapshot in (*protected, *snapshots[-count:])]
 
 
-def kept_on_disk(copies: Sequence[T], count: int, uploading: Collection[T]) -> list[T]:
+def kept_on_disk(copies: Sequence[T], count: int, uncommitted: Collection[T]) -> list[T]:
     """Which of this process's copies on the local disk, given oldest first, stay there."""
-    return [copy for copy in copies if copy in uploading or copy in copies[-count:]]
+    return [copy for copy in copies if copy in uncommitted or copy in copies[-count:]]

@@ -32,6 +32,9 @@ class LocalDisk:
         # The folders that are whole on all ranks, oldest first, and the saves among them that the root still lacks.
         self._kept: list[FolderLock] = []
         self._uploading: dict[Identity | None, FolderLock] = {}
+        # Saves whose upload failed. If a rank has died, the next start finishes them, so they stay until all ranks
+        # have gone on: by a commit, or by a write that began after the failure.
+        self._failed: list[FolderLock] = []
         # A folder whose round never answered. Keep it: other ranks may have seen success, and deleted the older one.
         self._in_doubt: FolderLock | None = None
         self._lock = threading.Lock()
@@ -46,7 +49,7 @@ class LocalDisk:
         # The folders to delete at the end, which at first is the new one.
         unwanted: list[FolderLock] = []
         failure: WaypostError | None = None
-        is_written = False
+        is_written, failed_before = False, self._failed.copy()
         try:
             watch(lambda: self._write_data(planned, lease, unwanted))
         except WaypostError as error:
@@ -68,6 +71,7 @@ class LocalDisk:
             request.promise.reach(DISK)
             with self._lock:
                 self._kept.append(folder)
+                self._failed = [other for other in self._failed if other not in failed_before]
                 if pending.result().healthy:
                     self._newest_healthy = identity
                 if request.is_save:
@@ -84,8 +88,11 @@ class LocalDisk:
 
     def note_upload_ended(self, identity: Identity | None, *, is_committed: bool) -> None:
         with self._lock:
-            self._uploading.pop(identity, None)
-            self._committed = identity if is_committed else self._committed
+            folder = self._uploading.pop(identity, None)
+            if is_committed:
+                self._committed, self._failed = identity, []
+            elif folder is not None:
+                self._failed.append(folder)
         self._delete_old([])
 
     def close(self) -> None:
@@ -133,7 +140,7 @@ class LocalDisk:
 
     def _delete_old(self, unwanted: list[FolderLock]) -> None:
         with self._lock:
-            kept = kept_on_disk(self._kept, self._keep, self._uploading.values())
+            kept = kept_on_disk(self._kept, self._keep, [*self._uploading.values(), *self._failed])
             retired, self._kept = [folder for folder in self._kept if folder not in kept], kept
             room = self._keep - len(kept)
 
