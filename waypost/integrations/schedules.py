@@ -110,14 +110,14 @@ class Schedule:
                 growth = math.log(now / before / ratio)
                 follows_epochs |= abs(growth - math.log(resize.stretch)) < abs(growth)
             if follows_epochs:
-                return self._move_to(moved)
+                self._move_to(moved)
+                return
             if is_same and now == before:
-                return None
+                return
         if is_same:
             self.stride = saved_stride
         elif ratio != 1:
             self._move_to(count)
-        return None
 
     def _adapt_rebuilt(self, saved: dict[str, Any], resize: Resize | None) -> None:
         before, now, ratio = saved["script"][1], self._script[1], self._own_stride / saved["own_stride"]

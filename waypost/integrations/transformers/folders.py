@@ -141,8 +141,9 @@ class StockFolders:
         keeps_position, generators = not self._wanted.skips("data"), {}
         # Under tensor parallelism several ranks read the same batches, and the folder does not say how many did.
         width = loader.dealer.layout.world // loader.dealer.layout.ranks
-        places = [self._position(state, saved, readers) for readers in (max(ranks // width, 1), ranks)]
-        position, fraction = next((it for it in places if it[0] is not None), places[0])
+        position, fraction = self._position(state, saved, readers := max(ranks // width, 1))
+        if position is None and readers != ranks:
+            position, fraction = self._position(state, saved, ranks)
 
         def check() -> None:
             is_finished = 0 < state.get("max_steps", 0) <= step
