@@ -26,15 +26,15 @@ export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
 step='' warned='' terminated=''
 # With B:, the warning reaches only this shell. srun passes it on to the ranks.
-trap 'warned=1; [[ $step ]] && kill -USR1 "$step"' USR1
+trap 'warned=1; [[ $step ]] && kill -USR1 "$step" 2>/dev/null' USR1
 # Slurm sends SIGTERM to the ranks too. It requeues a preempted job itself, and a cancelled one must stay cancelled.
 trap 'terminated=1' TERM
 
 # In the background, because bash runs no trap while a command is in the foreground.
 srun bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS exec "$@"' rank "$@" &
 step=$!
-# Each trap ends a wait early.
-while kill -0 "$step" 2>/dev/null; do wait "$step"; done
+# Polled, because bash loses the status if a signal interrupts `wait` just as srun ends.
+while kill -0 "$step" 2>/dev/null; do sleep 0.2; done
 wait "$step"
 status=$?
 

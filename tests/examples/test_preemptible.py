@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -131,3 +132,16 @@ def test_a_job_warned_during_start_up_is_requeued_and_a_cancelled_one_is_not(sba
             read_until(job, "ready")
         os.killpg(job.pid, number)
         assert ("asked scontrol" in job.stdout.read(), job.wait()) == (requeued, status)
+
+
+def test_the_status_is_kept_when_srun_ends_just_as_the_signal_comes(sbatch, tmp_path):
+    # With no ranks to wait for, this srun is often gone before the script has seen the same signal.
+    (tmp_path / "srun").write_text("#!/bin/sh\necho ready\nexec sleep 100\n")
+    statuses = set()
+    for _ in range(100):
+        with sbatch() as job:
+            read_until(job, "ready")
+            time.sleep(0.01)  # for the script to start waiting
+            os.killpg(job.pid, signal.SIGUSR1)
+            statuses.add(job.wait())
+    assert statuses == {128 + signal.SIGUSR1}
