@@ -4,6 +4,8 @@ import json
 from itertools import pairwise
 from typing import NamedTuple
 
+import pytest
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, SequentialLR
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tests.elastic.jobs import RunningJob
@@ -12,6 +14,25 @@ from tests.ranks import run_ranks
 from waypost.elastic.protocol.messages import AskScale
 
 SAMPLES = 50
+# Schedules of `n` steps, whose rate at many a step is also that of one with another length.
+SHAPES = {
+    "flat, then falling": lambda optimizer, n: LambdaLR(optimizer, lambda step: min(max(5 * (1 - step / n), 0), 1)),
+    "stairs": lambda optimizer, n: LambdaLR(optimizer, lambda step: 1 if step < n * 0.7 else 0.1),
+    "fixed warm-up": lambda optimizer, n: LambdaLR(optimizer, lambda step: max(min(step / 8, (n - step) / (n - 8)), 0)),
+    "two functions": lambda optimizer, n: SequentialLR(
+        optimizer,
+        [LambdaLR(optimizer, lambda step: (step + 1) / (n // 5)), LambdaLR(optimizer, lambda step: 1 - step / n)],
+        [n // 5],
+    ),
+    "a function, then settings": lambda optimizer, n: SequentialLR(
+        optimizer,
+        [LambdaLR(optimizer, lambda step: (step + 1) / (n // 5)), CosineAnnealingLR(optimizer, n - n // 5)],
+        [n // 5],
+    ),
+    "fixed settings, then a function": lambda optimizer, n: SequentialLR(
+        optimizer, [LinearLR(optimizer, 0.5, 1, 2), LambdaLR(optimizer, lambda step: max(1 - step / (n - 2), 0))], [2]
+    ),
+}
 
 
 class Step(NamedTuple):
@@ -61,6 +82,10 @@ def assert_falls_to_the_end(steps, slack=1.01):
     rates = [step.rate / steps[0].rate for step in steps]
     assert 0 < rates[-1] < slack * (rates[-2] - rates[-1]), rates
     assert all(-0.05 < before - after < 0.2 for before, after in pairwise(rates)), rates
+
+
+def assert_same_rates(steps, truth, case=None):
+    assert [step.rate for step in steps] == pytest.approx([step.rate for step in truth], abs=1e-8), case
 
 
 def _lives(rank, train, runs):

@@ -15,11 +15,13 @@ from torch.utils.data import DataLoader, Sampler, WeightedRandomSampler
 import waypost
 from tests.integrations.resizing import (
     SAMPLES,
+    SHAPES,
     Numbers,
     Step,
     Stop,
     assert_each_sample_once,
     assert_falls_to_the_end,
+    assert_same_rates,
     joined,
     on,
 )
@@ -86,7 +88,7 @@ def train(root, kind, size, accumulation, stop=None, schedule=0, folder=None, st
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
     per_epoch = (math.floor if kind == "drop_last" else math.ceil)(SAMPLES / size / ranks)
     total = EPOCHS * math.ceil(per_epoch / accumulation) * (1 if kind == "split" else ranks)
-    scheduler = SCHEDULES[schedule](optimizer, total)
+    scheduler = (SHAPES.get(schedule) or SCHEDULES[schedule])(optimizer, total)
     if kind == "waypost":
         loader = waypost.DataLoader(DATA, global_batch=size * ranks)
     else:
@@ -148,6 +150,36 @@ def test_a_schedule_follows_the_data_from_a_folder_of_another_global_batch(tmp_p
     steps += train(tmp_path / "root", size=5, start={"position": (0, 20)}, **options)
     assert_each_sample_once(steps)
     assert_falls_to_the_end(steps)
+
+
+def test_a_schedule_that_hides_its_length_goes_on_from_a_folder_of_other_ranks(tmp_path):
+    options = {shape: {"kind": "seedable", "accumulation": 2, "schedule": shape} for shape in SHAPES}
+    saving = {"root": None, "size": 2, "stop": 3}
+    on(2, train, {shape: it | saving | {"folder": tmp_path / shape / "step_3"} for shape, it in options.items()})
+    for shape, it in options.items():
+        folder = tmp_path / shape
+        ours = train(folder / "root", size=4, folder=folder / "step_3", start={"position": (0, 24)}, **it)
+        assert_same_rates(ours, train(None, size=4, **it)[3:], shape)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_schedule_that_hides_its_length_follows_the_data(tmp_path, shape):
+    options = {"kind": "seedable", "accumulation": 1, "schedule": shape}
+    truth, folder = train(None, size=5, **options)[8:], tmp_path / "step_20"
+    train(None, size=2, stop=20, folder=folder, **options)
+    assert_same_rates(train(tmp_path / "in", size=5, folder=folder, start={"position": (0, 40)}, **options), truth)
+    train(tmp_path / "own", size=2, stop=20, **options)
+    assert_same_rates(train(tmp_path / "own", size=5, **options), truth)
+
+
+def test_a_folder_that_cannot_show_how_its_schedule_was_sized_keeps_its_global_batch(tmp_path):
+    options = {"kind": "seedable", "accumulation": 1, "schedule": "flat, then falling"}
+    train(None, size=2, stop=9, folder=tmp_path / "step_9", **options)
+    moving = {"folder": tmp_path / "step_9", "start": {"position": (0, 18)}, **options}
+    with pytest.raises(waypost.MismatchError, match="keep the global batch until waypost has saved once"):
+        train(tmp_path / "root", size=5, **moving)
+    train(tmp_path / "root", size=2, stop=10, **moving)
+    assert_same_rates(train(tmp_path / "root", size=5, **options), train(None, size=5, **options)[4:])
 
 
 def test_the_same_global_batch_goes_on_with_the_same_samples_and_rates(tmp_path):

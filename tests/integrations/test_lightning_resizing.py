@@ -6,6 +6,7 @@ import os
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
@@ -14,11 +15,13 @@ from tests.elastic.forked import ForkedCluster
 from tests.integrations.lightning_fits import QUIET, Launched
 from tests.integrations.resizing import (
     SAMPLES,
+    SHAPES,
     Numbers,
     Step,
     Stop,
     assert_each_sample_once,
     assert_falls_to_the_end,
+    assert_same_rates,
     on,
     through_a_resize,
 )
@@ -41,10 +44,14 @@ LOADERS = {
 INDEXED = [kind for kind in LOADERS if kind != "stream"]
 
 
+def linear(optimizer, steps):
+    return torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+
+
 class Model(L.LightningModule):
-    def __init__(self, stop, note):
+    def __init__(self, stop, note, shape):
         super().__init__()
-        self.net, self.stop, self.note = torch.nn.Linear(1, 1), stop, note
+        self.net, self.stop, self.note, self.shape = torch.nn.Linear(1, 1), stop, note, shape
         self.steps, self.samples, self.validated = [], [], []
 
     def on_train_start(self):
@@ -67,20 +74,22 @@ class Model(L.LightningModule):
 
     def configure_optimizers(self):
         optimizer, steps = torch.optim.SGD(self.parameters(), 0.01), self.trainer.estimated_stepping_batches
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps if steps > 0 else 100)
+        schedule = SHAPES.get(self.shape, linear)(optimizer, steps if steps > 0 else 100)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-def train(root, kind="shuffled", size=1, accumulation=1, stop=None, note=None):
+def train(root, kind="shuffled", size=1, accumulation=1, stop=None, note=None, shape=None, files=None, ckpt_path=None):
     L.seed_everything(0, verbose=False)
     ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
     options = {"devices": ranks, "strategy": DDPStrategy(), "plugins": Launched()} if ranks > 1 else {}
     callbacks = [WaypostCheckpoint(root, every_n_steps=stop or 100, memory=note is not None)] if root else []
-    options |= {"callbacks": callbacks, "enable_checkpointing": bool(root), "accumulate_grad_batches": accumulation}
-    model = Model(stop, note)
+    callbacks += [ModelCheckpoint(files, "{step}", save_top_k=-1, every_n_train_steps=5)] if files else []
+    options |= {"callbacks": callbacks, "enable_checkpointing": bool(callbacks)}
+    options |= {"accumulate_grad_batches": accumulation}
+    model = Model(stop, note, shape)
     with contextlib.suppress(Stop):
         L.Trainer(max_epochs=2, num_sanity_val_steps=0, **QUIET | options).fit(
-            model, LOADERS[kind](size, ranks), DataLoader([0] * ranks)
+            model, LOADERS[kind](size, ranks), DataLoader([0] * ranks), ckpt_path=ckpt_path
         )
         assert model.validated == list(range(model.first_epoch, 2)), kind
     return model.steps
@@ -114,6 +123,23 @@ def test_another_global_batch_goes_on_from_the_same_place(tmp_path):
         ours = first[kind] + second[kind] + train(**options)
         assert_each_sample_once(ours, dropped=8 if kind == "drop_last" else 0)
         assert_falls_to_the_end(ours)
+
+
+@pytest.mark.parametrize("shape", ["linear", *SHAPES])
+def test_a_schedule_follows_the_data_from_a_file_of_another_global_batch(tmp_path, shape):
+    options = {"kind": "in order", "shape": shape}
+    train(None, size=2, files=tmp_path / "first", **options)
+    truth = train(None, size=5, **options)
+    for step, done in ((25, 10), (30, 12)):
+        path, files = tmp_path / f"first/step={step}.ckpt", tmp_path / f"from {step}"
+        assert_same_rates(train(tmp_path / str(step), size=5, ckpt_path=path, files=files, **options), truth[done:])
+    # In these files the schedule has been moved already, and the first epoch had another length than the second.
+    train(tmp_path / "own", size=5, stop=30, ckpt_path=tmp_path / "first/step=25.ckpt", **options)
+    waypost.convert(tmp_path / "own", tmp_path / "out.ckpt", to="lightning")
+    for path in (tmp_path / "from 25/step=30.ckpt", tmp_path / "out.ckpt"):
+        again = train(tmp_path / f"again {path.stem}", size=5, ckpt_path=path, **options)
+        assert [step.samples for step in again] == [step.samples for step in truth[15:]]
+        assert_same_rates(again, truth[15:])
 
 
 def test_a_stream_goes_on_with_another_batch_but_not_on_other_ranks(tmp_path):

@@ -167,8 +167,16 @@ def _under_deepspeed(rank, folder):
     truth = torch.tensor(fit("ZeRO-2", own, WaypostCheckpoint(folder / "whole"), accumulate_grad_batches=2))
     sources = {"ZeRO-1": waypost.open(folder / "whole", step=3).url, "DDP": folder / "halves/step=3.ckpt"}
     for strategy, path in sources.items():
-        losses = fit(strategy, WaypostCheckpoint(folder / strategy), ckpt_path=path, size=8)
+        own = ModelCheckpoint(folder / f"{strategy} files", "{step}", save_top_k=-1)
+        losses = fit(strategy, own, WaypostCheckpoint(folder / strategy), ckpt_path=path, size=8)
         assert losses == pytest.approx(truth.view(-1, 2).mean(1)[3:].tolist(), rel=1e-4)
+        path = folder / f"{strategy} files/step=6.ckpt"
+        again = fit(strategy, WaypostCheckpoint(folder / f"{strategy} again"), ckpt_path=path, size=8)
+        assert again == pytest.approx(losses[3:], rel=1e-4)
+    if rank == 0:
+        for layout, is_told in (("plain", True), ("deepspeed", False)):
+            report = waypost.convert(folder / "whole", folder / layout, to="lightning", settings={"layout": layout})
+            assert any("multiply the loss by 0.5" in note for note in report.notes) == is_told
 
 
 def test_a_fit_under_deepspeed_resumes_and_moves_in_and_out(tmp_path):

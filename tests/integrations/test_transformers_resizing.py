@@ -11,11 +11,13 @@ import waypost
 from tests.elastic.forked import ForkedCluster
 from tests.integrations.resizing import (
     SAMPLES,
+    SHAPES,
     Numbers,
     Step,
     Stop,
     assert_each_sample_once,
     assert_falls_to_the_end,
+    assert_same_rates,
     on,
     through_a_resize,
 )
@@ -49,8 +51,13 @@ KINDS = {
 }
 
 
+def linear(optimizer, length):
+    return transformers.get_linear_schedule_with_warmup(optimizer, 0, length)
+
+
 def train(root, size, accumulation=1, stop=None, data=None, stateful=False, note=None, stock=False, **arguments):
     steps, samples, resume, length = [], [], arguments.pop("resume", None), arguments.pop("schedule", None)
+    shape = SHAPES.get(arguments.pop("shape", None), linear)
 
     class Watch(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
@@ -83,7 +90,7 @@ def train(root, size, accumulation=1, stop=None, data=None, stateful=False, note
     ours = {} if stock else {"checkpoint": root, "checkpoint_options": {"memory": note is not None}}
     if length:
         optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-        ours["optimizers"] = optimizer, transformers.get_linear_schedule_with_warmup(optimizer, 0, length)
+        ours["optimizers"] = optimizer, shape(optimizer, length)
     kind = transformers.Trainer if stock else Trainer
     trainer = kind(model, args, train_dataset=data, data_collator=collate, callbacks=[Watch()], **ours)
     trainer.accelerator.dataloader_config.use_stateful_dataloader = stateful
@@ -160,6 +167,42 @@ def test_a_run_goes_in_and_out_and_changes_its_size_at_each_move(tmp_path):
 def test_the_scripts_own_schedule_follows_the_data_from_a_stock_folder(tmp_path):
     first = train(tmp_path / "run", size=2, stop=10, stock=True, schedule=50)
     assert_falls_to_the_end(first + train(tmp_path / "run", size=5, schedule=20))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_schedule_that_hides_its_length_follows_the_data_from_a_stock_folder(tmp_path, shape):
+    train(tmp_path / "run", size=2, stop=5, stock=True, schedule=50, shape=shape)
+    ours = train(tmp_path / "run", size=5, schedule=20, shape=shape)
+    assert_same_rates(ours, train(tmp_path / "stock", size=5, stock=True, schedule=20, shape=shape)[2:])
+
+
+@pytest.mark.parametrize("stop", [5, 10])
+@pytest.mark.parametrize("kind", ["inverse_sqrt", "constant_with_warmup"])
+def test_a_schedule_that_has_no_length_goes_on_from_its_step(tmp_path, kind, stop):
+    options = {"lr_scheduler_type": kind, "warmup_steps": 8}
+    ours = train(tmp_path / "run", size=2, stop=stop, stock=True, **options)
+    ours += train(tmp_path / "run", size=5, **options)
+    assert_same_rates(ours, train(tmp_path / "stock", size=2, stock=True, **options)[: len(ours)])
+
+
+def test_an_elastic_job_keeps_the_length_of_a_schedule_that_the_script_sizes_by_its_workers(tmp_path, monkeypatch):
+    monkeypatch.setenv("WAYPOST_HOME", os.fspath(tmp_path / "home"))
+    ForkedCluster(monkeypatch)
+    stops = {("linear", False): 4, ("linear", True): 4, ("stairs", False): 4, ("stairs", True): 8}
+    stops["flat, then falling", True] = 2
+    options = {case: {"root": tmp_path / str(case), "size": 5, "shape": case[0]} for case in stops}
+    first = on(2, train, {it: options[it] | {"stock": it[1], "stop": stops[it], "schedule": 10} for it in stops})
+    *kept, hidden = stops
+
+    def program(job):
+        with pytest.raises(waypost.MismatchError, match="keep the number of workers until waypost has saved once"):
+            train(**options[hidden], schedule=20)
+        return [train(**options[it], schedule=20, stop=9) + train(**options[it], schedule=20) for it in kept]
+
+    later = elastic.run(program, mode="restart", workers=1, checkpoint=tmp_path / "job").value
+    for case, steps in zip(kept, later, strict=True):
+        truth = train(tmp_path / "stock", size=10, stock=True, schedule=10, shape=case[0])
+        assert_same_rates(first[case] + steps, truth, case)
 
 
 def test_a_resized_epoch_that_has_dropped_its_last_samples_stays_ended(tmp_path):

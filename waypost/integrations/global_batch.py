@@ -27,6 +27,11 @@ def batch_note(world: int, total: int, also: int = 0) -> dict[str, Any]:
     return {"world": world, "asked": total, "total": total, "also": also}
 
 
+def pace_of(note: Mapping[str, Any] | None) -> float:
+    """The run's global batch over the one that its script asks for, given what is saved under GLOBAL_BATCH."""
+    return float(note["total"] / note["asked"]) if note else 1
+
+
 def check_sizes(total: int, world: int, width: int) -> None:
     """Raise if the job may come to a size that cannot share `total` samples. `width` ranks read the same batches."""
     assert hooks.registry.launcher is not None

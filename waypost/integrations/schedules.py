@@ -9,9 +9,11 @@ import dis
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -19,6 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from waypost.checkpoint.state.generators import generators_kept
 from waypost.checkpoint.torch_compat.optimizers import inner_schedulers, milestones_of
 from waypost.data.remainder import Resize
+from waypost.errors import MismatchError
 
 _log = logging.getLogger("waypost")
 # A function of the step is compared at the first of these, and searched for its fall at the second.
@@ -26,6 +29,11 @@ _PROBES = (*range(8), *(round(2 ** (3 + power / 2)) for power in range(39)))
 _STEPS = sorted({0, *(round(2 ** (power / 32)) for power in range(22 * 32))})
 # How far, as a ratio, rounding and a fixed warm-up may move a schedule's length from the one that a resize explains.
 _TOLERANCE = 1.2
+_ROUNDING = 1e-9
+_UNSHOWN = (
+    "the checkpoint does not record the length of its learning-rate schedule, and was saved before the rate began to "
+    "fall, so nothing shows whether the script's schedule is sized by steps or by epochs"
+)
 
 
 class Schedule:
@@ -41,7 +49,7 @@ class Schedule:
         self._built = deepcopy(scheduler.state_dict()) if is_counted else {}
         groups = scheduler.optimizer.param_groups if is_counted else []
         self._built_shares = [float(group["lr"] or 0) / float(group.get("initial_lr") or 1) for group in groups]
-        self._built_keywords = self._keywords()
+        self._built_keywords, self._built_setting = self._keywords(), self._largest_setting()
         self._script = self._curves(), self._length()
         self._in_force, self._scripted = self._script[0], self._curves(stride)
         self._is_as_scripted = True
@@ -60,13 +68,16 @@ class Schedule:
         resize: Resize | None,
         saved_stride: int = 1,
         *,
-        follows_epochs: bool = False,
-        prefers_saved: bool = False,
+        by_epochs: bool = False,
+        pace: float = 1,
     ) -> None:
         """Call this after the scheduler's restore, with what `state` gave, or else with the stride that it had.
 
-        `resize` is given if the size has changed, and the run's length may follow its data; with `follows_epochs` it
-        is known to. `prefers_saved` says that the script has sized its schedule for another batch than the run has.
+        `resize` is given if the size has changed, and the run's length may follow its data; with `by_epochs` it is
+        known to. `pace` is the run's global batch over the one that the script has sized its schedule for.
+
+        Raises:
+            MismatchError: Nothing shows how the schedule of a framework's own checkpoint goes on at this size.
         """
         self.stride = self._own_stride
         self._set_keywords(self._built_keywords)
@@ -74,14 +85,12 @@ class Schedule:
             resize = None
         if not self._parts:
             self.stride = saved["stride"] if saved else saved_stride
+        elif pace != 1:
+            if not (saved and self._keep(saved)) and by_epochs:
+                self._take_pace(pace, has_changed=saved is not None)
         elif saved is None:
-            self._adapt_unrecorded(resize, saved_stride, follows_epochs)
-        elif prefers_saved:
-            if not self._keep(saved):
-                _log.warning(
-                    "the script has sized its schedule for another global batch than the one that the run keeps"
-                )
-        elif resize is not None and follows_epochs and tuple(saved["script"]) != self._script:
+            self._adapt_unrecorded(resize, saved_stride, by_epochs)
+        elif resize is not None and by_epochs and tuple(saved["script"]) != self._script:
             self._move_to(self._scheduler.last_epoch * resize.after / (resize.before or 1))
         elif tuple(saved["script"]) != self._script:
             self._adapt_rebuilt(saved, resize)
@@ -96,28 +105,56 @@ class Schedule:
             len(self._parts) == 1 and any(self._scripted) and self._curves(self.stride) == self._scripted
         )
 
-    def _adapt_unrecorded(self, resize: Resize | None, saved_stride: int, follows_epochs: bool) -> None:
+    def _adapt_unrecorded(self, resize: Resize | None, saved_stride: int, by_epochs: bool) -> None:
         """For a framework's own checkpoint, where only the scheduler's state shows how the schedule was sized."""
         restored, ratio = self._scheduler.last_epoch, self._own_stride / saved_stride
-        count, before, now = restored * ratio, self._length(), self._script[1]
-        is_same = self._error_at(restored) < 1e-9
-        if resize is not None:
-            moved = count * resize.after / (resize.before or 1)
-            # A function is not restored with the scheduler, and settings are.
-            if self._functions():
-                follows_epochs |= not is_same and (ratio == 1 or self._error_at(moved) < self._error_at(count))
-            elif now and before and now != before:
-                growth = math.log(now / before / ratio)
-                follows_epochs |= abs(growth - math.log(resize.stretch)) < abs(growth)
-            if follows_epochs:
+        if resize is None and ratio == 1:
+            return
+        count = restored * ratio
+        moved = count * resize.after / (resize.before or 1) if resize else count
+        # Settings are restored with the scheduler, and functions are not.
+        before, now = self._largest_setting(), self._built_setting
+        if now and before and now != before:
+            growth = math.log(now / before / ratio)
+            if resize is not None and abs(growth - math.log(resize.stretch)) < abs(growth):
                 self._move_to(moved)
+            elif self._functions():
+                self._move_to(count)
+            else:
+                self.stride = saved_stride
+            return
+        fits = self._error_at(restored) < _ROUNDING
+        if resize is None:
+            if fits and not (self._hides_length(restored) and self._hides_length(count)):
+                self.stride = saved_stride
                 return
-            if is_same and now == before:
-                return
-        if is_same:
-            self.stride = saved_stride
-        elif ratio != 1:
+            if fits:
+                _log.warning("the schedule has not begun to fall, and is taken to be sized for today's processes")
             self._move_to(count)
+        elif not fits or self._hides_length(restored):
+            fits_step = ratio != 1 and self._error_at(count) < self._error_at(moved) + _ROUNDING
+            if fits_step and not (fits or self._hides_length(count)):
+                self._move_to(count)
+            elif by_epochs or not (fits or fits_step):
+                self._move_to(moved)
+            else:
+                raise MismatchError(f"{_UNSHOWN}; keep the global batch until waypost has saved once")
+
+    def _take_pace(self, pace: float, *, has_changed: bool) -> None:
+        """Stretch the script's functions to the run's length, if they were sized by the epochs."""
+        if any(map(_assigns_outside, self._functions())):
+            return
+        count = self._scheduler.last_epoch
+        error, is_hidden = self._error_at(count), self._hides_length(count)
+        scripted = [(part, part.lr_lambdas) for part in self._parts if hasattr(part, "lr_lambdas")]
+        for part, functions in scripted:
+            part.lr_lambdas = [lambda step, at=function: at(round(step * pace)) for function in functions]
+        if self._error_at(count) < error - _ROUNDING or (is_hidden and has_changed):
+            return
+        for part, functions in scripted:
+            part.lr_lambdas = functions
+        if is_hidden:
+            raise MismatchError(f"{_UNSHOWN}; keep the number of workers until waypost has saved once")
 
     def _adapt_rebuilt(self, saved: dict[str, Any], resize: Resize | None) -> None:
         before, now, ratio = saved["script"][1], self._script[1], self._own_stride / saved["own_stride"]
@@ -179,20 +216,43 @@ class Schedule:
 
     def _error_at(self, count: float) -> float:
         """How far the functions are from the restored rates at step `count`, as a share of the base rates."""
-        scheduler = self._scheduler
-        pairs = zip(getattr(scheduler, "lr_lambdas", ()), scheduler.optimizer.param_groups, strict=False)
+        functions, step = _functions_at(self._scheduler, round(count))
+        pairs = zip(functions, self._scheduler.optimizer.param_groups, strict=False)
         shares = [(at, float(group["lr"]) / float(group["initial_lr"])) for at, group in pairs if group["initial_lr"]]
-        return sum(abs(value - share) for at, share in shares for _, value in _values(at, [round(count)]))
+        return sum(abs(value - share) for at, share in shares for _, value in _values(at, [step]))
+
+    def _hides_length(self, count: float) -> bool:
+        """Whether the rate at step `count` would be the same at another length: it is yet to fall to an end."""
+        count = round(count)
+        shares = []
+        for at in (max(count - 1, 0), count, *(step for step in _STEPS if step > count)):
+            functions, step = _functions_at(self._scheduler, at)
+            # A table that has ended counts as 0, and a part that has no function as the base rate.
+            shares.append(max(dict(_values(functions[0], [step])).get(step, 0), 0) if functions else 1)
+        falls = [after < before for before, after in pairwise(shares)]
+        return not falls[0] and (True, False) in pairwise(falls)
 
     def _length(self) -> float | None:
-        """A number that grows with the schedule's length: where its function falls, or its largest setting."""
-        lengths = [_fall_of(function) for function in self._functions()[:1]]
+        """A number that grows with the schedule's length: where a function falls, or its largest setting."""
+        falls = [_fall_of(part.lr_lambdas[0]) for part in self._parts if hasattr(part, "lr_lambdas")]
+        return max(filter(None, [*falls, self._largest_setting()]), default=None)
+
+    def _largest_setting(self) -> int | None:
+        found = []
         for part in self._parts:
             settings = {name: it for name, it in vars(part).items() if name[0] != "_" and name != "last_epoch"}
             # CyclicLR's length is a float.
-            lengths += [int(it) for name, it in settings.items() if type(it) is int or name == "total_size"]
-            lengths += [*(milestones_of(part) or ()), *settings.get("milestones", ())]
-        return max(filter(None, lengths), default=None)
+            found += [int(it) for name, it in settings.items() if type(it) is int or name == "total_size"]
+            found += [*(milestones_of(part) or ()), *settings.get("milestones", ())]
+        return max(found, default=None)
+
+
+def _functions_at(scheduler: Any, count: int) -> tuple[Sequence[Callable[[int], Any]], int]:
+    """The functions that give the groups' rates at step `count`, if any do, and the step that they are called with."""
+    if (milestones := milestones_of(scheduler)) is None:
+        return getattr(scheduler, "lr_lambdas", ()), count
+    part = bisect_right(milestones, count)
+    return _functions_at(inner_schedulers(scheduler)[part], count - (0, *milestones)[part])
 
 
 def _parts_of(scheduler: Any) -> Iterator[Any]:
@@ -226,7 +286,7 @@ def _assigns_outside(function: Any) -> bool:
 
 
 def _fall_of(function: Callable[[int], Any]) -> float | None:
-    """The step at which the function has fallen to half its peak, or else begins to fall, or else peaks."""
+    """The step at which the function has fallen to half its peak, or else begins to fall, or else stops rising."""
     peak, peak_step, first_fall, last = -math.inf, None, None, (0, 0.0)
     for step, value in _values(function, _STEPS):
         if value < peak / 2 <= last[1]:
@@ -237,4 +297,4 @@ def _fall_of(function: Callable[[int], Any]) -> float | None:
         elif value < peak * 0.99:
             first_fall = first_fall or step
         last = step, value
-    return first_fall or peak_step
+    return first_fall or (None if peak_step == _STEPS[-1] else peak_step)

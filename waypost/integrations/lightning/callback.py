@@ -23,7 +23,8 @@ from waypost.integrations.lightning.position import LoaderPosition
 from waypost.integrations.lightning.runner import FitRunner, SaveCadence
 from waypost.integrations.lightning.state import FitState, fit_arguments, is_finished
 from waypost.integrations.lightning.stock_fit import StockFit
-from waypost.integrations.lightning.strategies import check_set_up, requeue, requeue_signal
+from waypost.integrations.lightning.strategies import GradientScale, check_set_up, requeue, requeue_signal
+from waypost.reshard.formats.lightning import EPOCH_BATCHES
 from waypost.runtime.patching import replaced
 from waypost.runtime.signals import DEFAULT_SIGNALS
 from waypost.universal_format.run_listing import read_run
@@ -96,6 +97,7 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
         self._patches = ExitStack()
         self._checkpointer: Checkpointer | None = None
         self._ckpt_path: Any = None
+        self._gradient_scale: GradientScale | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _join_packages()  # in a process that ddp_spawn has started
@@ -140,6 +142,11 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
             # Lightning's SIGTERM handler ends the loop before the ranks can agree on a step to save.
             self._patches.enter_context(replaced(trainer._signal_connector, "register_signal_handlers", lambda: None))
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # A fit may go on from a file that Lightning itself writes of this one.
+        if self._gradient_scale is not None:
+            checkpoint |= self._gradient_scale.state() | {EPOCH_BATCHES: trainer.fit_loop.max_batches}
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._patches.close()
 
@@ -159,6 +166,7 @@ class WaypostCheckpoint(_checkpoint_classes()[0]):  # type: ignore[misc]
         arguments = RunArguments(fit_arguments(trainer), trainer.world_size, resume, "ckpt_path", fresh_option="resume")
         arguments.notes[GLOBAL_BATCH], arguments.is_finished = self._position.size.note, partial(is_finished, trainer)
         self._position.size.note_schedules()
+        self._gradient_scale = state.gradient_scale
         with Checkpointer(self.url, state.values, **options) as checkpointer:
             self._checkpointer, engine = checkpointer, engine_of(checkpointer)
             stock = StockFit(trainer, engine, state, self._restore_options)

@@ -14,10 +14,10 @@ from fsspec.core import url_to_fs
 from waypost.checkpoint.state.values import decode_value, encode_value
 from waypost.errors import CorruptError, NotFoundError, UnsupportedError, UsageError, WaypostError, some_of
 from waypost.integrations.lightning.packages import callbacks_of
-from waypost.integrations.lightning.strategies import GradientScale
 from waypost.reshard.files.folder import Folder, folder_or_file
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.unpickling import Global, OpaqueObject
+from waypost.reshard.formats.lightning import LOSS_DIVISOR
 from waypost.reshard.model.containers import StateLevel
 from waypost.reshard.model.tensors import Constant, Tensor
 from waypost.universal_format.values import DeviceName, DTypeName, Size
@@ -60,7 +60,7 @@ class CkptFile(NamedTuple):
             raise UsageError(f"{path} is not a checkpoint of Lightning's or of waypost's")
         if file != _SHARDED_FILE and is_folder:
             if isinstance(config := lazy.get("ds_config"), dict):
-                lazy.setdefault(GradientScale.KEY, config.get("gradient_accumulation_steps"))
+                lazy.setdefault(LOSS_DIVISOR, config.get("gradient_accumulation_steps"))
             lazy = {key: value for key, value in lazy.items() if key not in _DEEPSPEED_KEYS}
         return cls(path, lazy, is_folder)
 

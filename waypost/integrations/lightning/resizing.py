@@ -7,7 +7,7 @@ from typing import Any
 from waypost.data.layout import SAMPLES, Dealer
 from waypost.data.loader import DataLoader
 from waypost.data.remainder import Resize
-from waypost.integrations.global_batch import GlobalBatch, is_elastic, refuse_resizing
+from waypost.integrations.global_batch import GlobalBatch, is_elastic, pace_of, refuse_resizing
 from waypost.integrations.lightning.packages import callbacks_of, imported
 from waypost.integrations.schedules import Schedule
 from waypost.universal_format.storage import Url
@@ -63,8 +63,7 @@ class FitSize:
 
     def note_schedules(self) -> None:
         """Call it once the schedulers are built, and before the restore."""
-        configs = self._trainer.lr_scheduler_configs
-        self._schedules = [Schedule(config.scheduler) for config in configs if config.interval == "step"]
+        self._schedules = [Schedule(config.scheduler) for config in self._stepped_configs]
         self._knew_the_loader = self._loop._combined_loader is not None
 
     def state(self) -> dict[str, Any]:
@@ -74,16 +73,45 @@ class FitSize:
         self, saved: dict[str, Any], batches: float, done: int, done_now: int, is_resized: bool
     ) -> None:
         """`done` of the saved epoch's `batches` batches have become `done_now` of today's."""
-        trainer, resize = self._trainer, None
+        resize = None
         is_resized |= saved["accumulation"] != self._accumulation
         if is_resized and math.isfinite(batches) and math.isfinite(self._loop.max_batches):
             steps = math.ceil(batches / saved["accumulation"])
-            steps_now = math.ceil(self._loop.max_batches / self._accumulation)
-            epoch, is_over = self._loop.epoch_progress.current.processed, done_now == self._loop.max_batches
-            before = epoch * steps + math.ceil(done / saved["accumulation"])
-            after = epoch * steps_now + (steps_now if is_over else done_now // self._accumulation)
-            if trainer.max_steps < 0 or 0 <= trainer.max_epochs * steps_now < trainer.max_steps:
-                resize = Resize(steps_now / steps, before, after)
-        is_stale = self.note.get("asked") != self.note.get("total") and not self._knew_the_loader
+            before = self._loop.epoch_progress.current.processed * steps + math.ceil(done / saved["accumulation"])
+            resize = Resize(self._steps_per_epoch / steps, before, self._steps_until(done_now))
         for schedule, state in zip(self._schedules, saved["schedules"], strict=False):
-            schedule.adapt(state, resize, follows_epochs=True, prefers_saved=is_stale)
+            self._adapt(schedule, state, resize)
+
+    def adapt_stock_schedules(self, done: int) -> None:
+        """After one of Lightning's own files, which shows a change of size only by its count of steps."""
+        trainer = self._trainer
+        is_regular = trainer.lightning_module.automatic_optimization and math.isfinite(self._loop.max_batches)
+        varies = trainer.reload_dataloaders_every_n_epochs or callbacks_of(trainer, "GradientAccumulationScheduler")
+        if not is_regular or varies or (after := self._steps_until(done)) in (0, trainer.global_step):
+            return
+        for schedule, config in zip(self._schedules, self._stepped_configs, strict=False):
+            # Not `global_step`, from which the schedule differs if waypost has moved it before.
+            if before := getattr(config.scheduler, "last_epoch", 0) * config.frequency:
+                self._adapt(schedule, None, Resize(after / before, before, after))
+
+    def _adapt(self, schedule: Schedule, saved: dict[str, Any] | None, resize: Resize | None) -> None:
+        trainer, is_finite = self._trainer, math.isfinite(self._loop.max_batches)
+        by_epochs = trainer.max_steps < 0 or (
+            is_finite and 0 <= trainer.max_epochs * self._steps_per_epoch < trainer.max_steps
+        )
+        pace = 1 if self._knew_the_loader else pace_of(self.note)
+        schedule.adapt(saved, resize if by_epochs else None, by_epochs=by_epochs, pace=pace)
+
+    @property
+    def _stepped_configs(self) -> list[Any]:
+        return [config for config in self._trainer.lr_scheduler_configs if config.interval == "step"]
+
+    @property
+    def _steps_per_epoch(self) -> int:
+        steps: float = self._loop.max_batches / self._accumulation
+        return math.ceil(steps)
+
+    def _steps_until(self, done: int) -> int:
+        """The steps that a fit of today's size takes until `done` batches of this epoch are done."""
+        in_epoch = self._steps_per_epoch if done == self._loop.max_batches else done // self._accumulation
+        return int(self._loop.epoch_progress.current.processed * self._steps_per_epoch + in_epoch)

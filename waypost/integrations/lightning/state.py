@@ -244,7 +244,9 @@ def is_hooked(trainer: Any, hook: str) -> bool:
 
 
 def _has_hook(trainer: Any, owner: Any, hook: str) -> bool:
-    return bool(imported(trainer, "utilities.model_helpers").is_overridden(hook, owner))
+    # WaypostCheckpoint's own hook adds nothing to this state, and calling hooks slows a save down.
+    is_own = str(getattr(getattr(owner, hook, None), "__module__", "")).startswith("waypost.")
+    return not is_own and bool(imported(trainer, "utilities.model_helpers").is_overridden(hook, owner))
 
 
 def fit_arguments(trainer: Any) -> dict[str, Argument]:

@@ -34,6 +34,7 @@ from waypost.integrations.lightning.state import (
 )
 from waypost.integrations.lightning.strategies import is_sharded, plain_name, trained_model
 from waypost.integrations.sources import load_beside, storage_options_for
+from waypost.reshard.formats.lightning import EPOCH_BATCHES
 from waypost.runtime.patching import replaced
 
 _log = logging.getLogger("waypost")
@@ -46,6 +47,7 @@ class StockFit:
         self._loader_states: list[Any] = []
         # The hyperparameter `batch_size` of the module and of the data module, in the file and now.
         self._batch_sizes: list[tuple[int, int]] = []
+        self._epoch_batches: Any = None
         self.is_loaded = False
         # Until the next batch, whatever monitors a metric that the file does not have passes over it.
         self.excuses = ExitStack()
@@ -76,6 +78,7 @@ class StockFit:
             if type(then) is int and type(now) is int and then > 0:
                 self._batch_sizes.append((then, now))
         self._state.gradient_scale.load(checkpoint)
+        self._epoch_batches = checkpoint.get(EPOCH_BATCHES)
         self._state.unfreezing.add_groups({})
         self._restore(file, checkpoint)
         self._state.note_source(str(path))
@@ -326,6 +329,8 @@ class StockFit:
             return
         if batches.is_last_batch:
             then = done
+        elif type(self._epoch_batches) is int and self._epoch_batches >= done and math.isfinite(now):
+            then = self._epoch_batches
         elif math.isinf(now) or is_uneven or done > then or self._trainer.reload_dataloaders_every_n_epochs:
             self._count_by_steps(done)
             return

@@ -11,6 +11,7 @@ from waypost.checkpoint.torch_compat.deepspeed import accumulated_batches
 from waypost.checkpoint.torch_compat.modules import WRAPPED_NAMES
 from waypost.errors import UsageError
 from waypost.integrations.lightning.packages import callbacks_of, has_strategy, imported, overrides
+from waypost.reshard.formats.lightning import LOSS_DIVISOR
 
 _log = logging.getLogger("waypost")
 _SHARDING = ("ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy")
@@ -84,16 +85,14 @@ class GradientScale:
     Lightning divides the loss by the accumulation, and DeepSpeed then does so a second time.
     """
 
-    KEY = "waypost_loss_divisor"
-
     def __init__(self, trainer: Any) -> None:
         self._today = self._run = trainer.accumulate_grad_batches if has_strategy(trainer, "DeepSpeedStrategy") else 1
 
     def state(self) -> dict[str, int]:
-        return {self.KEY: self._run} if self._run != 1 else {}
+        return {LOSS_DIVISOR: self._run} if (self._run, self._today) != (1, 1) else {}
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
-        self._run = saved if type(saved := checkpoint.get(self.KEY)) is int and saved > 0 else 1
+        self._run = saved if type(saved := checkpoint.get(LOSS_DIVISOR)) is int and saved > 0 else 1
 
     def backward(self, backward: Callable[..., Any], loss: Any, *arguments: Any, **keywords: Any) -> Any:
         return backward(loss if self._run == self._today else loss * (self._today / self._run), *arguments, **keywords)

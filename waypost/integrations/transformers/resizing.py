@@ -13,6 +13,7 @@ from waypost.integrations.global_batch import (
     batch_note,
     check_sizes,
     is_elastic,
+    pace_of,
     refuse_resizing,
 )
 from waypost.integrations.resumable_loader import ResumableLoader
@@ -79,10 +80,8 @@ class RunLength:
         if trainer.state.global_step:
             saved, resize = arguments.saved_notes.get(_SCHEDULE), loader.resize if by_epochs else None
             # The Trainer builds its own schedule from the changed arguments, but the script has not.
-            is_stale = note is not None and note["asked"] != note["total"] and not trainer._created_lr_scheduler
-            self._schedule.adapt(
-                saved, resize, follows_epochs=saved is not None or trainer._created_lr_scheduler, prefers_saved=is_stale
-            )
+            pace = 1 if trainer._created_lr_scheduler else pace_of(note)
+            self._schedule.adapt(saved, resize, by_epochs=by_epochs, pace=pace)
         arguments.notes[_SCHEDULE] = self._schedule.state()
         if loader.resize is not None and getattr(trainer, "_buffered_inputs", ()) is None:
             # With None, TRL works out from the step count where a generation begins.

@@ -23,6 +23,8 @@ from waypost.reshard.model.optimizer_states import is_optimizer, masters_key
 from waypost.reshard.model.options import WriteOptions
 from waypost.universal_format.manifest import GROUPS_KEY
 
+# What waypost adds to Lightning's dict, for a fit that goes on from it at another size.
+LOSS_DIVISOR, EPOCH_BATCHES = "waypost_loss_divisor", "waypost_epoch_batches"
 _VERSION_KEY = "pytorch-lightning_version"
 # For a source that Lightning did not train. Lightning migrates only the files of releases before this one.
 _VERSION = "2.6.0"
@@ -54,13 +56,13 @@ def write(contents: Contents, options: WriteOptions) -> Output:
 def _for_deepspeed(contents: Contents, options: WriteOptions) -> Output:
     if not contents.optimizers or contents.rest.get("lightning", {}).get("compiled"):
         raise UnsupportedError(f"{contents.url} has no optimizer, or is of a compiled module; leave out --set layout")
-    checkpoint = _checkpoint_of(replace(contents, optimizers={}), options, keeps_schedulers=True)
+    checkpoint = _checkpoint_of(replace(contents, optimizers={}), options, for_deepspeed=True)
     client = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
     contents.note(f"the folder is for {LAYOUTS['deepspeed']}")
     return deepspeed.write(replace(contents, rest=client), WriteOptions("deepspeed"), tag="checkpoint")
 
 
-def _checkpoint_of(contents: Contents, options: WriteOptions, *, keeps_schedulers: bool = False) -> dict[Any, Any]:
+def _checkpoint_of(contents: Contents, options: WriteOptions, *, for_deepspeed: bool = False) -> dict[Any, Any]:
     fit = contents.rest.get("trainer")
     is_fit = isinstance(fit, dict) and _VERSION_KEY in fit.get("checkpoint", ())
     if not is_fit and _VERSION_KEY not in contents.rest:
@@ -77,12 +79,12 @@ def _checkpoint_of(contents: Contents, options: WriteOptions, *, keeps_scheduler
         "optimizer_states": [_without_names(tree.pop(key)) for key in optimizers],
         "lr_schedulers": [tree.pop(key) for key in _numbered(tree, "scheduler")],
     }
-    if not (optimizers or keeps_schedulers):
+    if not (optimizers or for_deepspeed):
         # Lightning then says that the file has only weights.
         del parts["optimizer_states"], parts["lr_schedulers"]
     own: dict[Any, Any]
     if is_fit:
-        own = _of_fit(tree["trainer"], contents)
+        own = _of_fit(tree["trainer"], contents, for_deepspeed)
         if "state_dict" in own:
             cast = "; --dtype does not cast them" if options.dtype else ""
             contents.note(f"state_dict has the weights that on_save_checkpoint put there, such as an average{cast}")
@@ -111,13 +113,15 @@ def _without_names(optimizer: dict[str, Any]) -> dict[str, Any]:
     return optimizer | {GROUPS_KEY: groups}
 
 
-def _of_fit(fit: dict[str, Any], contents: Contents) -> dict[str, Any]:
+def _of_fit(fit: dict[str, Any], contents: Contents, for_deepspeed: bool) -> dict[str, Any]:
     """Lightning's dict as the adapter saved it, with the loop as Lightning's own resume expects it."""
     checkpoint: dict[str, Any] = fit["checkpoint"]
     loop, data = checkpoint["loops"]["fit_loop"], fit["data"]
     epochs, batches = loop["epoch_progress"]["total"], loop["epoch_loop.batch_progress"]
     is_amid_epoch = epochs["started"] > epochs["processed"]
-    if not is_amid_epoch:
+    if is_amid_epoch:
+        checkpoint[EPOCH_BATCHES] = data["batches"]
+    else:
         # Under max_steps Lightning would take the last epoch's count for the next one's.
         batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
     # Of the loaders that keep a position, only waypost's has moved on to the next epoch when one has ended.
@@ -127,6 +131,13 @@ def _of_fit(fit: dict[str, Any], contents: Contents) -> dict[str, Any]:
         contents.note(
             f"it is {batches['current']['completed']} batches into an epoch, and Lightning takes the rest of that "
             "epoch from the start of the loader; a checkpoint from the end of an epoch has no such gap"
+        )
+    accumulation = data.get("position", {}).get("accumulation", 1)
+    # Under DeepSpeed, Lightning divides the loss by the accumulation a second time.
+    if (factor := checkpoint.get(LOSS_DIVISOR, 1) / (accumulation if for_deepspeed else 1)) != 1:
+        contents.note(
+            f"stock Lightning's gradients will be {factor:g} times this run's, as DeepSpeed scales them by the "
+            f"accumulation; multiply the loss by {1 / factor:g} to go on exactly"
         )
     if fit.get("unfinished"):
         contents.note("it was saved before a validation, which Lightning's own resume skips")
