@@ -69,6 +69,7 @@ SCHEDULES = [
     lambda optimizer, steps: transformers.get_cosine_schedule_with_warmup(optimizer, 4, steps),
     lambda optimizer, steps: lr_scheduler.ExponentialLR(optimizer, 0.9),
     lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+    lambda optimizer, steps: transformers.get_linear_schedule_with_warmup(optimizer, 8, 28),
 ]
 
 
@@ -158,8 +159,21 @@ def test_a_schedule_that_hides_its_length_goes_on_from_a_folder_of_other_ranks(t
     on(2, train, {shape: it | saving | {"folder": tmp_path / shape / "step_3"} for shape, it in options.items()})
     for shape, it in options.items():
         folder = tmp_path / shape
-        ours = train(folder / "root", size=4, folder=folder / "step_3", start={"position": (0, 24)}, **it)
+        start = {"position": (0, 24), "schedule_sized_by": "processes"}
+        ours = train(folder / "root", size=4, folder=folder / "step_3", start=start, **it)
         assert_same_rates(ours, train(None, size=4, **it)[3:], shape)
+
+
+def test_a_schedule_of_a_fixed_length_goes_on_from_its_warm_up_on_other_ranks(tmp_path):
+    options = {"kind": "seedable", "accumulation": 2, "schedule": len(SCHEDULES) - 1}
+    runs = {"stock": {}, "saving": {"stop": 2, "folder": tmp_path / "step_2"}}
+    truth = on(2, train, {name: options | it | {"root": None, "size": 2} for name, it in runs.items()})["stock"]
+    options |= {"root": tmp_path / "root", "size": 4, "folder": tmp_path / "step_2"}
+    with pytest.raises(waypost.MismatchError, match="give load_state schedule_sized_by="):
+        train(start={"position": (0, 16)}, **options)
+    with pytest.raises(waypost.UsageError, match="schedule_sized_by is one of"):
+        train(start={"position": (0, 16), "schedule_sized_by": "steps"}, **options)
+    assert_same_rates(train(start={"position": (0, 16), "schedule_sized_by": "nothing"}, **options), truth[2:])
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -172,14 +186,14 @@ def test_a_schedule_that_hides_its_length_follows_the_data(tmp_path, shape):
     assert_same_rates(train(tmp_path / "own", size=5, **options), truth)
 
 
-def test_a_folder_that_cannot_show_how_its_schedule_was_sized_keeps_its_global_batch(tmp_path):
+def test_a_folder_that_cannot_show_how_its_schedule_was_sized_is_refused_until_told(tmp_path):
     options = {"kind": "seedable", "accumulation": 1, "schedule": "flat, then falling"}
-    train(None, size=2, stop=9, folder=tmp_path / "step_9", **options)
-    moving = {"folder": tmp_path / "step_9", "start": {"position": (0, 18)}, **options}
-    with pytest.raises(waypost.MismatchError, match="keep the global batch until waypost has saved once"):
-        train(tmp_path / "root", size=5, **moving)
-    train(tmp_path / "root", size=2, stop=10, **moving)
-    assert_same_rates(train(tmp_path / "root", size=5, **options), train(None, size=5, **options)[4:])
+    train(None, size=2, stop=10, folder=tmp_path / "step_10", **options)
+    moving = {"root": tmp_path / "root", "size": 5, "folder": tmp_path / "step_10", **options}
+    with pytest.raises(waypost.MismatchError, match="give load_state schedule_sized_by="):
+        train(start={"position": (0, 20)}, **moving)
+    ours = train(start={"position": (0, 20), "schedule_sized_by": "epochs"}, **moving)
+    assert_same_rates(ours, train(None, size=5, **options)[4:])
 
 
 def test_the_same_global_batch_goes_on_with_the_same_samples_and_rates(tmp_path):

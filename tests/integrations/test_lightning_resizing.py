@@ -6,8 +6,9 @@ import os
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
+from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import waypost
@@ -45,7 +46,13 @@ INDEXED = [kind for kind in LOADERS if kind != "stream"]
 
 
 def linear(optimizer, steps):
-    return torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    return lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+
+
+UNSIZED = {
+    "restarts": lambda optimizer, _: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 4, 2),
+    "multiplied": lambda optimizer, _: lr_scheduler.MultiplicativeLR(optimizer, lambda _: 0.95),
+}
 
 
 class Model(L.LightningModule):
@@ -74,7 +81,7 @@ class Model(L.LightningModule):
 
     def configure_optimizers(self):
         optimizer, steps = torch.optim.SGD(self.parameters(), 0.01), self.trainer.estimated_stepping_batches
-        schedule = SHAPES.get(self.shape, linear)(optimizer, steps if steps > 0 else 100)
+        schedule = (SHAPES | UNSIZED).get(self.shape, linear)(optimizer, steps if steps > 0 else 100)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
@@ -140,6 +147,38 @@ def test_a_schedule_follows_the_data_from_a_file_of_another_global_batch(tmp_pat
         again = train(tmp_path / f"again {path.stem}", size=5, ckpt_path=path, **options)
         assert [step.samples for step in again] == [step.samples for step in truth[15:]]
         assert_same_rates(again, truth[15:])
+
+
+@pytest.mark.parametrize("shape", UNSIZED)
+def test_a_schedule_that_has_no_length_goes_on_from_its_step(tmp_path, shape):
+    truth = train(None, "in order", 2, shape=shape, files=tmp_path)
+    ours = train(tmp_path / "root", "in order", 5, shape=shape, ckpt_path=tmp_path / "step=25.ckpt")
+    assert_same_rates(ours, truth[25:35])
+
+
+def test_an_epoch_that_once_ended_early_is_no_change_of_size(tmp_path):
+    def fit(*callbacks, ckpt_path=None):
+        model = Model(None, None, "flat, then falling")
+        trainer = L.Trainer(**QUIET | {"max_epochs": 5, "callbacks": [*callbacks], "enable_checkpointing": True})
+        trainer.fit(model, DataLoader(DATA, 5), ckpt_path=ckpt_path)
+        return model.steps
+
+    def files():
+        return ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+
+    fit(files(), LambdaCallback(on_train_batch_end=lambda it, *_: setattr(it, "should_stop", it.global_step == 13)))
+    truth = fit(files(), ckpt_path=tmp_path / "step=13.ckpt")
+    assert fit(WaypostCheckpoint(tmp_path / "root", memory=False), ckpt_path=tmp_path / "step=23.ckpt") == truth[10:]
+
+
+def test_epochs_that_a_hook_ends_are_no_change_of_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(Model, "on_train_batch_start", lambda _, __, number: -1 if number == 7 else None, raising=False)
+    options = QUIET | {"max_epochs": 7, "enable_checkpointing": True}
+    stock, ours = (Model(None, None, "stairs") for _ in range(2))
+    files, root = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1), WaypostCheckpoint(tmp_path / "root", memory=False)
+    L.Trainer(callbacks=files, **options).fit(stock, DataLoader(DATA, 5))
+    L.Trainer(callbacks=root, **options).fit(ours, DataLoader(DATA, 5), ckpt_path=tmp_path / "step=14.ckpt")
+    assert ours.steps == stock.steps[14:]
 
 
 def test_a_stream_goes_on_with_another_batch_but_not_on_other_ranks(tmp_path):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequenc
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
@@ -35,6 +35,7 @@ from waypost.integrations.prepared_loaders import DeviceLoader
 from waypost.integrations.prepared_schedules import PreparedSchedules
 from waypost.integrations.pretrained import pretrained_state
 from waypost.integrations.resumable_loader import ResumableLoader, base_loader_of, check_world
+from waypost.integrations.schedules import SizedBy
 from waypost.integrations.stock.accelerate_state import AccelerateState, find_named, find_states
 from waypost.integrations.stock.choice import FOLDERS, FolderHistory, Found
 from waypost.runtime.patching import replaced
@@ -147,6 +148,7 @@ class Checkpointer(checkpointer.Checkpointer):
         *,
         step: int | None = None,
         position: tuple[int, int] | None = None,
+        schedule_sized_by: SizedBy | None = None,
         skip: str | Sequence[str] = (),
         strict: bool = True,
     ) -> RestoreReport:
@@ -159,6 +161,8 @@ class Checkpointer(checkpointer.Checkpointer):
             step: The step that it was saved at. By default, its name's or its optimizer's.
             position: The epoch, from 0, and how many samples all ranks together had read in it. By default it follows
                 from the step, given the number of ranks, batch size and accumulation of the saved run.
+            schedule_sized_by: What the script works its schedule's length out from: "nothing", "processes" or
+                "epochs". It is used only where the restored rate does not show that.
             skip: Names or patterns not to take from the folder, such as "data" or the keys of `state`.
             strict: False reports missing and unexpected names instead of raising.
 
@@ -169,12 +173,14 @@ class Checkpointer(checkpointer.Checkpointer):
             NotFoundError: There is no whole folder, or it does not tell its step or position.
             MismatchError: The folder does not fit.
             UnsupportedError: A file holds an object that cannot be loaded without running code.
-            UsageError: `step` or `position` is not made of whole numbers.
+            UsageError: `step` or `position` is not made of whole numbers, or `schedule_sized_by` is unknown.
         """
         self._check_all_saved()
         is_pair = position is None or (isinstance(position, tuple | list) and len(position) == 2)
         if not is_pair or any(type(it) is not int or it < 0 for it in (step or 0, *(position or ()))):
             raise UsageError(f"step and position=(epoch, samples) take whole numbers, not {step!r} and {position!r}")
+        if schedule_sized_by not in (None, *get_args(SizedBy)):
+            raise UsageError(f"schedule_sized_by is one of {get_args(SizedBy)}, not {schedule_sized_by!r}")
         history, stock = self._extras.folders, self._stock(skip, strict)
         path = Path(local_path("folder", folder))
         folders = history.look(self, partial(find_named, path))
@@ -183,7 +189,7 @@ class Checkpointer(checkpointer.Checkpointer):
         found = history.asked_for(self, folders, partial(stock.check, folders), _TO_BEGIN_ANEW) if folders else None
         if found is None:
             return self._restore_root()
-        report = self._go_on_from(stock, found, step, position)
+        report = self._go_on_from(stock, found, step, position, sized_by=schedule_sized_by)
         # Otherwise a crash before the first save would resume whatever run the root had.
         self.claim(fresh=True)
         return report
@@ -196,9 +202,10 @@ class Checkpointer(checkpointer.Checkpointer):
             check_world(self._loader, report.world_size)
         return self._after_loading(report)
 
-    def _after_loading(self, report: RestoreReport) -> RestoreReport:
+    def _after_loading(self, report: RestoreReport, sized_by: SizedBy | None = None) -> RestoreReport:
         if report.found:
-            self._extras.adapt_schedules(self._loader.resize if self._loader is not None else None, report.world_size)
+            resize = self._loader.resize if self._loader is not None else None
+            self._extras.adapt_schedules(resize, report.world_size, sized_by)
         self._iteration = getattr(self._prepared_loader, "iteration", 0)
         return report
 
@@ -210,10 +217,12 @@ class Checkpointer(checkpointer.Checkpointer):
     def _stock(self, skip: str | Sequence[str], strict: bool) -> AccelerateState:
         return AccelerateState(self._accelerator, self._prepared, self._loader, checked_skip(skip), strict)
 
-    def _go_on_from(self, stock: AccelerateState, found: Found, *told: Any) -> RestoreReport:
-        report = stock.load(self, found, self._own_keys, *told)
+    def _go_on_from(
+        self, stock: AccelerateState, found: Found, *told: Any, sized_by: SizedBy | None = None
+    ) -> RestoreReport:
+        report = self._after_loading(stock.load(self, found, self._own_keys, *told), sized_by)
         self._extras.folders.went_on_from(found)
-        return self._after_loading(report)
+        return report
 
     def save(
         self, step: int | None = None, *, metrics: Mapping[str, Any] | None = None, pin: bool = False
@@ -311,12 +320,12 @@ class _AcceleratorExtras:
         # Saves happen only after whole steps, so round to one even if the accumulation has changed.
         self._accelerator.step = state["step"] - state["step"] % self._accelerator.gradient_accumulation_steps
 
-    def adapt_schedules(self, resize: Resize | None, saved_ranks: int | None) -> None:
+    def adapt_schedules(self, resize: Resize | None, saved_ranks: int | None, sized_by: SizedBy | None) -> None:
         """Once the schedulers are restored, make them give the right rates at today's size."""
         saved, self._saved = self._saved, {}
         if self._steps and (steps := saved.get("steps")):
             resize = Resize(self._steps / steps, steps, self._steps)
-        self._schedules.adapt(saved.get("schedules"), resize, saved_ranks or self._accelerator.num_processes)
+        self._schedules.adapt(saved.get("schedules"), resize, saved_ranks or self._accelerator.num_processes, sized_by)
 
 
 def _is_scheduler(value: Any) -> bool:

@@ -8,7 +8,7 @@ from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch.optim.lr_scheduler import LRScheduler
 
 from waypost.data.remainder import Resize
-from waypost.integrations.schedules import Schedule
+from waypost.integrations.schedules import Schedule, SizedBy
 from waypost.runtime.patching import replaced
 
 
@@ -25,12 +25,14 @@ class PreparedSchedules:
     def state(self) -> list[dict[str, Any]]:
         return [schedule.state() for schedule in self._schedules]
 
-    def adapt(self, saved: list[dict[str, Any]] | None, resize: Resize | None, saved_ranks: int) -> None:
+    def adapt(
+        self, saved: list[dict[str, Any]] | None, resize: Resize | None, saved_ranks: int, sized_by: SizedBy | None
+    ) -> None:
         """Call this after the schedulers' restore, with what `state` gave if the checkpoint has that."""
         for number, schedule in enumerate(self._schedules):
             prepared = self._prepared[number] if number < len(self._prepared) else None
             state = saved[number] if saved and number < len(saved) else None
-            schedule.adapt(state, resize, _stride_of(prepared, saved_ranks) if prepared else 1)
+            schedule.adapt(state, resize, _stride_of(prepared, saved_ranks) if prepared else 1, sized_by=sized_by)
             if prepared is not None:
                 vars(prepared).pop("step", None)
                 if schedule.stride != _stride_of(prepared, self._ranks):

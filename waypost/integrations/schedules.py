@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from waypost.checkpoint.state.generators import generators_kept
 from waypost.checkpoint.torch_compat.optimizers import inner_schedulers, milestones_of
@@ -30,10 +30,11 @@ _STEPS = sorted({0, *(round(2 ** (power / 32)) for power in range(22 * 32))})
 # How far, as a ratio, rounding and a fixed warm-up may move a schedule's length from the one that a resize explains.
 _TOLERANCE = 1.2
 _ROUNDING = 1e-9
-_UNSHOWN = (
-    "the checkpoint does not record the length of its learning-rate schedule, and was saved before the rate began to "
-    "fall, so nothing shows whether the script's schedule is sized by steps or by epochs"
-)
+# How far from the restored rate, as a share of the base rate, a stretched function may be.
+_NEAR = 0.01
+_UNSHOWN = "the checkpoint does not record the length of its learning-rate schedule, and its rate does not show it"
+# What a script works the length of its schedule out from.
+SizedBy = Literal["nothing", "processes", "epochs"]
 
 
 class Schedule:
@@ -49,7 +50,7 @@ class Schedule:
         self._built = deepcopy(scheduler.state_dict()) if is_counted else {}
         groups = scheduler.optimizer.param_groups if is_counted else []
         self._built_shares = [float(group["lr"] or 0) / float(group.get("initial_lr") or 1) for group in groups]
-        self._built_keywords, self._built_setting = self._keywords(), self._largest_setting()
+        self._built_keywords, self._built_settings = self._keywords(), self._settings()
         self._script = self._curves(), self._length()
         self._in_force, self._scripted = self._script[0], self._curves(stride)
         self._is_as_scripted = True
@@ -70,11 +71,13 @@ class Schedule:
         *,
         by_epochs: bool = False,
         pace: float = 1,
+        sized_by: SizedBy | None = None,
     ) -> None:
         """Call this after the scheduler's restore, with what `state` gave, or else with the stride that it had.
 
         `resize` is given if the size has changed, and the run's length may follow its data; with `by_epochs` it is
         known to. `pace` is the run's global batch over the one that the script has sized its schedule for.
+        `sized_by` decides where a framework's own checkpoint leaves that open.
 
         Raises:
             MismatchError: Nothing shows how the schedule of a framework's own checkpoint goes on at this size.
@@ -89,7 +92,7 @@ class Schedule:
             if not (saved and self._keep(saved)) and by_epochs:
                 self._take_pace(pace, has_changed=saved is not None)
         elif saved is None:
-            self._adapt_unrecorded(resize, saved_stride, by_epochs)
+            self._adapt_unrecorded(resize, saved_stride, "epochs" if by_epochs else sized_by)
         elif resize is not None and by_epochs and tuple(saved["script"]) != self._script:
             self._move_to(self._scheduler.last_epoch * resize.after / (resize.before or 1))
         elif tuple(saved["script"]) != self._script:
@@ -105,40 +108,45 @@ class Schedule:
             len(self._parts) == 1 and any(self._scripted) and self._curves(self.stride) == self._scripted
         )
 
-    def _adapt_unrecorded(self, resize: Resize | None, saved_stride: int, by_epochs: bool) -> None:
+    def _adapt_unrecorded(self, resize: Resize | None, saved_stride: int, told: SizedBy | None) -> None:
         """For a framework's own checkpoint, where only the scheduler's state shows how the schedule was sized."""
         restored, ratio = self._scheduler.last_epoch, self._own_stride / saved_stride
         if resize is None and ratio == 1:
             return
         count = restored * ratio
         moved = count * resize.after / (resize.before or 1) if resize else count
+        shown = self._shown_sizing(resize, ratio, moved)
+        if shown == "nothing" and resize is not None:
+            return
+        if (sized_by := shown or told) is None:
+            raise MismatchError(
+                f"{_UNSHOWN}; give load_state schedule_sized_by='nothing' if the script builds the same schedule as "
+                "then, 'processes' if it scales a number of steps by them, or 'epochs' if it counts an epoch's batches"
+            )
+        if sized_by == "nothing":
+            self.stride = saved_stride
+        else:
+            self._move_to(moved if sized_by == "epochs" else count)
+
+    def _shown_sizing(self, resize: Resize | None, ratio: float, moved: float) -> SizedBy | None:
+        restored = self._scheduler.last_epoch
+        count = restored * ratio
         # Settings are restored with the scheduler, and functions are not.
-        before, now = self._largest_setting(), self._built_setting
+        now = max(self._built_settings.values(), default=None)
+        before = max((it for name, it in self._settings().items() if name in self._built_settings), default=None)
         if now and before and now != before:
             growth = math.log(now / before / ratio)
             if resize is not None and abs(growth - math.log(resize.stretch)) < abs(growth):
-                self._move_to(moved)
-            elif self._functions():
-                self._move_to(count)
-            else:
-                self.stride = saved_stride
-            return
-        fits = self._error_at(restored) < _ROUNDING
+                return "epochs"
+            return "processes" if self._functions() or resize is not None else "nothing"
+        if self._error_at(restored) < _ROUNDING:
+            is_open = self._hides_length(restored) and (resize is not None or self._hides_length(count))
+            return None if is_open else "nothing"
         if resize is None:
-            if fits and not (self._hides_length(restored) and self._hides_length(count)):
-                self.stride = saved_stride
-                return
-            if fits:
-                _log.warning("the schedule has not begun to fall, and is taken to be sized for today's processes")
-            self._move_to(count)
-        elif not fits or self._hides_length(restored):
-            fits_step = ratio != 1 and self._error_at(count) < self._error_at(moved) + _ROUNDING
-            if fits_step and not (fits or self._hides_length(count)):
-                self._move_to(count)
-            elif by_epochs or not (fits or fits_step):
-                self._move_to(moved)
-            else:
-                raise MismatchError(f"{_UNSHOWN}; keep the global batch until waypost has saved once")
+            return "processes"
+        if ratio != 1 and self._error_at(count) < self._error_at(moved) + _ROUNDING:
+            return None if self._hides_length(count) else "processes"
+        return "epochs"
 
     def _take_pace(self, pace: float, *, has_changed: bool) -> None:
         """Stretch the script's functions to the run's length, if they were sized by the epochs."""
@@ -146,14 +154,15 @@ class Schedule:
             return
         count = self._scheduler.last_epoch
         error, is_hidden = self._error_at(count), self._hides_length(count)
-        scripted = [(part, part.lr_lambdas) for part in self._parts if hasattr(part, "lr_lambdas")]
+        scripted = [(part, part.lr_lambdas) for part in self._parts if isinstance(part, LambdaLR)]
         for part, functions in scripted:
-            part.lr_lambdas = [lambda step, at=function: at(round(step * pace)) for function in functions]
-        if self._error_at(count) < error - _ROUNDING or (is_hidden and has_changed):
+            part.lr_lambdas = [_stretched(function, pace) for function in functions]
+        is_closer = self._error_at(count) < error - _ROUNDING
+        if (is_closer or is_hidden) if has_changed else (is_closer and self._error_at(count) < _NEAR):
             return
         for part, functions in scripted:
             part.lr_lambdas = functions
-        if is_hidden:
+        if not has_changed and (is_hidden or error > _ROUNDING):
             raise MismatchError(f"{_UNSHOWN}; keep the number of workers until waypost has saved once")
 
     def _adapt_rebuilt(self, saved: dict[str, Any], resize: Resize | None) -> None:
@@ -219,7 +228,7 @@ class Schedule:
         functions, step = _functions_at(self._scheduler, round(count))
         pairs = zip(functions, self._scheduler.optimizer.param_groups, strict=False)
         shares = [(at, float(group["lr"]) / float(group["initial_lr"])) for at, group in pairs if group["initial_lr"]]
-        return sum(abs(value - share) for at, share in shares for _, value in _values(at, [step]))
+        return max((abs(value - share) for at, share in shares for _, value in _values(at, [step])), default=0)
 
     def _hides_length(self, count: float) -> bool:
         """Whether the rate at step `count` would be the same at another length: it is yet to fall to an end."""
@@ -235,22 +244,30 @@ class Schedule:
     def _length(self) -> float | None:
         """A number that grows with the schedule's length: where a function falls, or its largest setting."""
         falls = [_fall_of(part.lr_lambdas[0]) for part in self._parts if hasattr(part, "lr_lambdas")]
-        return max(filter(None, [*falls, self._largest_setting()]), default=None)
+        return max(filter(None, [*falls, *self._settings().values()]), default=None)
 
-    def _largest_setting(self) -> int | None:
-        found = []
-        for part in self._parts:
-            settings = {name: it for name, it in vars(part).items() if name[0] != "_" and name != "last_epoch"}
+    def _settings(self) -> dict[tuple[int, str], int]:
+        """The whole numbers that may be lengths, by part and name. A counter is at most 1 in a new scheduler."""
+        found: dict[tuple[int, str], int] = {}
+        for number, part in enumerate(self._parts):
+            # T_i is the length of the current cycle, which grows as training goes on.
+            own = {name: it for name, it in vars(part).items() if name[0] != "_" and name not in ("last_epoch", "T_i")}
             # CyclicLR's length is a float.
-            found += [int(it) for name, it in settings.items() if type(it) is int or name == "total_size"]
-            found += [*(milestones_of(part) or ()), *settings.get("milestones", ())]
-        return max(found, default=None)
+            found |= {(number, name): int(it) for name, it in own.items() if type(it) is int or name == "total_size"}
+            found[number, "milestones"] = max([0, *(milestones_of(part) or ()), *own.get("milestones", ())])
+        return {name: it for name, it in found.items() if it > 1}
+
+
+def _stretched(function: Callable[[Any], float], pace: float) -> Callable[[int], float]:
+    # A function that looks its step up in a table takes only whole numbers.
+    takes_fractions = any(_values(function, [0.5]))
+    return lambda step: function(step * pace if takes_fractions else round(step * pace))
 
 
 def _functions_at(scheduler: Any, count: int) -> tuple[Sequence[Callable[[int], Any]], int]:
     """The functions that give the groups' rates at step `count`, if any do, and the step that they are called with."""
     if (milestones := milestones_of(scheduler)) is None:
-        return getattr(scheduler, "lr_lambdas", ()), count
+        return scheduler.lr_lambdas if isinstance(scheduler, LambdaLR) else (), count
     part = bisect_right(milestones, count)
     return _functions_at(inner_schedulers(scheduler)[part], count - (0, *milestones)[part])
 
@@ -261,7 +278,7 @@ def _parts_of(scheduler: Any) -> Iterator[Any]:
         yield from _parts_of(inner)
 
 
-def _values(function: Callable[[int], Any], steps: Iterable[int]) -> Iterator[tuple[int, float]]:
+def _values(function: Callable[[Any], Any], steps: Iterable[float]) -> Iterator[tuple[float, float]]:
     """The function's values as far as it has any. One that keeps count of its calls is never called."""
     if _assigns_outside(function):
         return
@@ -287,7 +304,7 @@ def _assigns_outside(function: Any) -> bool:
 
 def _fall_of(function: Callable[[int], Any]) -> float | None:
     """The step at which the function has fallen to half its peak, or else begins to fall, or else stops rising."""
-    peak, peak_step, first_fall, last = -math.inf, None, None, (0, 0.0)
+    peak, peak_step, first_fall, last = -math.inf, None, None, (0.0, 0.0)
     for step, value in _values(function, _STEPS):
         if value < peak / 2 <= last[1]:
             # Between two steps, or a short schedule's length would be too coarse to tell a small change.

@@ -83,15 +83,11 @@ class FitSize:
             self._adapt(schedule, state, resize)
 
     def adapt_stock_schedules(self, done: int) -> None:
-        """After one of Lightning's own files, which shows a change of size only by its count of steps."""
-        trainer = self._trainer
-        is_regular = trainer.lightning_module.automatic_optimization and math.isfinite(self._loop.max_batches)
-        varies = trainer.reload_dataloaders_every_n_epochs or callbacks_of(trainer, "GradientAccumulationScheduler")
-        if not is_regular or varies or (after := self._steps_until(done)) in (0, trainer.global_step):
-            return
+        """After one of Lightning's own files, of another size, with `done` of today's batches done in this epoch."""
+        after = self._steps_until(done)
         for schedule, config in zip(self._schedules, self._stepped_configs, strict=False):
             # Not `global_step`, from which the schedule differs if waypost has moved it before.
-            if before := getattr(config.scheduler, "last_epoch", 0) * config.frequency:
+            if after and (before := getattr(config.scheduler, "last_epoch", 0) * config.frequency):
                 self._adapt(schedule, None, Resize(after / before, before, after))
 
     def _adapt(self, schedule: Schedule, saved: dict[str, Any] | None, resize: Resize | None) -> None:
@@ -113,5 +109,8 @@ class FitSize:
 
     def _steps_until(self, done: int) -> int:
         """The steps that a fit of today's size takes until `done` batches of this epoch are done."""
-        in_epoch = self._steps_per_epoch if done == self._loop.max_batches else done // self._accumulation
-        return int(self._loop.epoch_progress.current.processed * self._steps_per_epoch + in_epoch)
+        return int(self._loop.epoch_progress.current.processed * self._steps_per_epoch + self.steps_in(done))
+
+    def steps_in(self, batches: int) -> int:
+        """The steps that an epoch's first `batches` batches take today."""
+        return self._steps_per_epoch if batches == self._loop.max_batches else batches // self._accumulation

@@ -156,8 +156,7 @@ class FitRunner:
     def _resume(self) -> None:
         if self._stock is not None:
             self._stock.position_loader()
-            done = self._loop.epoch_loop.batch_progress.current.ready if self._position.mid_epoch else 0
-            self._position.size.adapt_stock_schedules(done)
+            self._stock.adapt_schedules()
         else:
             assert self._restored_rng is not None
             self._position.resume(self._restored_rng)

@@ -38,6 +38,8 @@ from waypost.reshard.formats.lightning import EPOCH_BATCHES
 from waypost.runtime.patching import replaced
 
 _log = logging.getLogger("waypost")
+# How much longer than another an epoch may be at one size.
+_VARIATION = 1.3
 
 
 class StockFit:
@@ -48,6 +50,7 @@ class StockFit:
         # The hyperparameter `batch_size` of the module and of the data module, in the file and now.
         self._batch_sizes: list[tuple[int, int]] = []
         self._epoch_batches: Any = None
+        self._has_other_epochs = self._hook_ends_epochs = False
         self.is_loaded = False
         # Until the next batch, whatever monitors a metric that the file does not have passes over it.
         self.excuses = ExitStack()
@@ -82,6 +85,8 @@ class StockFit:
         self._state.unfreezing.add_groups({})
         self._restore(file, checkpoint)
         self._state.note_source(str(path))
+        # Lightning counts a batch as processed but not as started if on_train_batch_start ends the epoch there.
+        self._hook_ends_epochs = (total := self._epoch_loop.batch_progress.total).processed > total.started
         self._settle_counters()
         self.is_loaded = True
         notes = ["it has no random generators, so dropout and the like draw other numbers than they would have"]
@@ -284,6 +289,22 @@ class StockFit:
             made.restore()
         self._read(loader, epochs.processed, done, partial(position.start_epoch, make_iterator), replays=True)
 
+    def adapt_schedules(self) -> None:
+        """Once the loader is positioned, let the schedules follow it if the last epoch's steps show another size."""
+        trainer, position = self._trainer, self._state.position
+        is_regular = trainer.lightning_module.automatic_optimization and math.isfinite(self._loop.max_batches)
+        if not is_regular or self._hook_ends_epochs or trainer.reload_dataloaders_every_n_epochs:
+            return
+        taken = self._epoch_loop.automatic_optimization.optim_progress.optimizer.step.current.completed
+        done = self._epoch_loop.batch_progress.current.ready if position.mid_epoch else 0
+        today = position.size.steps_in(done if position.mid_epoch else self._loop.max_batches)
+        is_resized = self._has_other_epochs or taken != today
+        if not position.mid_epoch and trainer.global_step != taken * self._loop.epoch_progress.current.processed:
+            # The epochs differed in length already, as under a sampler that packs its batches.
+            is_resized = max(taken, today) > _VARIATION * min(taken, today)
+        if is_resized and not callbacks_of(trainer, "GradientAccumulationScheduler"):
+            position.size.adapt_stock_schedules(done)
+
     def _read(self, loader: Any, epoch: int, batches: int, begin: Callable[[], Any], *, replays: bool) -> None:
         self._set_epoch(epoch)
         # One batch must really be loaded, to decide the order.
@@ -331,10 +352,11 @@ class StockFit:
             then = done
         elif type(self._epoch_batches) is int and self._epoch_batches >= done and math.isfinite(now):
             then = self._epoch_batches
-        elif math.isinf(now) or is_uneven or done > then or self._trainer.reload_dataloaders_every_n_epochs:
+        elif math.isinf(now) or is_uneven or done >= then or self._trainer.reload_dataloaders_every_n_epochs:
             self._count_by_steps(done)
             return
         if then != now:
+            self._has_other_epochs = True
             self._state.position.count_from(done := done * now // then)
             if self._trainer.is_global_zero:
                 _log.warning("an epoch had %d batches and now has %d, so %d of them are done", then, now, done)
