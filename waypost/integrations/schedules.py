@@ -6,7 +6,6 @@ built. So the run either keeps the saved schedule with its stride, or takes the 
 """
 
 import dis
-import logging
 import math
 import warnings
 from bisect import bisect_right
@@ -23,7 +22,6 @@ from waypost.checkpoint.torch_compat.optimizers import inner_schedulers, milesto
 from waypost.data.remainder import Resize
 from waypost.errors import MismatchError
 
-_log = logging.getLogger("waypost")
 # A function of the step is compared at the first of these, and searched for its fall at the second.
 _PROBES = (*range(8), *(round(2 ** (3 + power / 2)) for power in range(39)))
 _STEPS = sorted({0, *(round(2 ** (power / 32)) for power in range(22 * 32))})
