@@ -12,7 +12,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, Literal
 
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
@@ -155,8 +155,9 @@ class Schedule:
         scripted = [(part, part.lr_lambdas) for part in self._parts if isinstance(part, LambdaLR)]
         for part, functions in scripted:
             part.lr_lambdas = [_stretched(function, pace) for function in functions]
-        is_closer = self._error_at(count) < error - _ROUNDING
-        if (is_closer or is_hidden) if has_changed else (is_closer and self._error_at(count) < _NEAR):
+        stretched_error = self._error_at(count)
+        is_closer = stretched_error < error - _ROUNDING
+        if (is_closer or is_hidden) if has_changed else (is_closer and stretched_error < _NEAR):
             return
         for part, functions in scripted:
             part.lr_lambdas = functions
@@ -231,11 +232,13 @@ class Schedule:
     def _hides_length(self, count: float) -> bool:
         """Whether the rate at step `count` would be the same at another length: it is yet to fall to an end."""
         count = round(count)
-        shares = []
-        for at in (max(count - 1, 0), count, *(step for step in _STEPS if step > count)):
-            functions, step = _functions_at(self._scheduler, at)
+        counts = (max(count - 1, 0), count, *(step for step in _STEPS if step > count))
+        shares: list[float] = []
+        for functions, calls in groupby((_functions_at(self._scheduler, at) for at in counts), lambda call: call[0]):
+            steps = [step for _, step in calls]
             # A table that has ended counts as 0, and a part that has no function as the base rate.
-            shares.append(max(dict(_values(functions[0], [step])).get(step, 0), 0) if functions else 1)
+            values = dict(_values(functions[0], steps)) if functions else dict.fromkeys(steps, 1.0)
+            shares += [max(values.get(step, 0), 0) for step in steps]
         falls = [after < before for before, after in pairwise(shares)]
         return not falls[0] and (True, False) in pairwise(falls)
 
