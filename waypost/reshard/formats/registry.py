@@ -114,7 +114,7 @@ _MEGATRON = Signs(
 _RUN, _LATEST = r"log|manifest\.json", r"latest[^/]*"
 _AS_TRANSFORMERS = "stock.pretrained:as_transformers_model"
 # A framework's own folder. Its writer places every file, and `hf` reads the weights that it has.
-_stock = partial(Format, reader="hf:read", writes_side_files=True, preparer="stock.pretrained:take_files")
+_stock = partial(Format, reader="hf.reader:read", writes_side_files=True, preparer="stock.pretrained:take_files")
 _BESIDE_THE_WEIGHTS = r"(scheduler|scaler|registered)(_\d+)?|trainer|callbacks|accelerator|data"
 _training = partial(_stock, keeps_generators=True, of_rank_zero=_BESIDE_THE_WEIGHTS, of_any_rank="accelerator/files/.*")
 
@@ -125,7 +125,9 @@ FORMATS = (
     ),
     Format("zarr", "native:read", "zarr:write", marker=r"manifest\.json|zarr\.json", keeps_generators=True),
     Format("safetensors", "single_file:read", "single_file:write_safetensors"),
-    _stock("hf", writer="hf:write", signs=_HF, marker=r"config\.json|[^/]*\.index\.json", preparer=_AS_TRANSFORMERS),
+    _stock(
+        "hf", writer="hf.writer:write", signs=_HF, marker=r"config\.json|[^/]*\.index\.json", preparer=_AS_TRANSFORMERS
+    ),
     _stock("peft", writer="stock.peft:write", marker=r"adapter_config\.json"),
     _training("trainer", writer="stock.trainer:write", marker=r"trainer_state\.json"),
     _training("accelerate", writer="stock.accelerate:write", marker=r"pytorch_model(_fsdp)?\.bin"),

@@ -12,7 +12,7 @@ from waypost.reshard.files.folder import decode_json
 from waypost.reshard.files.output import Output, OutputFile
 from waypost.reshard.files.side_files import json_bytes
 from waypost.reshard.formats.deepspeed.layout import ENGINE
-from waypost.reshard.formats.hf import lay_out_shards
+from waypost.reshard.formats.hf.shards import lay_out_shards
 from waypost.reshard.formats.stock import peft
 from waypost.reshard.formats.stock.layouts import LAYOUTS, deepspeed_files, fsdp_files, layout_of, state_of
 from waypost.reshard.formats.stock.pretrained import without_tied

@@ -1,0 +1,115 @@
+"""Writing a Hugging Face folder: the weights, the config and the tokenizer."""
+
+from collections import Counter
+from typing import Any
+
+from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
+from waypost.reshard.files.folder import decode_json
+from waypost.reshard.files.output import Output, OutputFile, TensorSegment
+from waypost.reshard.files.side_files import CONFIG_FILE, json_bytes, quantisation_of
+from waypost.reshard.formats.hf.experts import convert_experts, is_mixtral, is_per_expert
+from waypost.reshard.formats.hf.shards import lay_out_shards
+from waypost.reshard.model.arithmetic import replicated
+from waypost.reshard.model.contents import MODEL, Contents
+from waypost.reshard.model.hf_config import LM_HEAD, check_fit, naming_advice, tied_embedding, use_hf_names, with_sizes
+from waypost.reshard.model.options import WriteOptions
+from waypost.reshard.model.pretrained import HOW_TO_RECORD
+from waypost.reshard.model.tensors import Tensor
+
+_LOADABLE_DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+def write(contents: Contents, options: WriteOptions) -> Output:
+    from waypost.reshard.formats.megatron.gpt import as_hf
+
+    _keep_weights(contents)
+    contents.replace_with(as_hf(contents, options.settings))
+    config, text = _config_of(contents)
+    is_quantised = quantisation_of(contents) is not None
+    if is_mixtral(contents, config) and is_per_expert(contents):
+        contents.replace_with(convert_experts(contents, config, fuse=True))
+    use_hf_names(contents, config)
+    if config and not is_quantised:
+        check_fit(contents, config)
+        # A plain copy keeps whatever its config says.
+        is_copy = text is not None and contents.is_hf_model and not options.dtype
+        if not is_copy and (updated := _with_dtype(config, contents)) != config:
+            config, text = updated, None
+    if (embedding := tied_embedding(config, contents.model)) is not None:
+        copies = [(name, contents.model[name]) for name in (embedding, LM_HEAD)]
+        what = f"the weight that {CONFIG_FILE} ties (if it should not, set tie_word_embeddings to false there)"
+        contents.model[embedding] = contents.model[LM_HEAD] = replicated(copies, what)
+        contents.note(f"{LM_HEAD} is not in the files, since transformers ties it to {embedding} again")
+    if is_mixtral(contents, config):
+        contents.replace_with(convert_experts(contents, config, fuse=False))
+    weights = {name: tensor for name, tensor in contents.weights.items() if embedding is None or name != LM_HEAD}
+    if twice := [name for name in contents.ties() if embedding is None or name not in (LM_HEAD, embedding)]:
+        contents.note(f"{some_of(twice)}: tied here, but not known to be tied by the config, so written as a copy")
+    files, closing = lay_out_shards(weights, options.shard_bytes)
+    others = {name: data for name, data in contents.side_files.items() if name != CONFIG_FILE}
+    files += [OutputFile(name, [TensorSegment(data)]) for name, data in others.items()]
+    if config or text:
+        closing.append((CONFIG_FILE, text or json_bytes(config)))
+    return Output.closed_by(files, closing, others)
+
+
+def _keep_weights(contents: Contents) -> None:
+    if not contents.weights:
+        raise UnsupportedError(f"{contents.url} has no key {MODEL!r} with weights; name the model's key with --model")
+    if any(".lora_A." in name or ".base_layer." in name for name in contents.model):
+        raise UnsupportedError(
+            f"{contents.url} holds a PEFT adapter without the settings that merge it. {HOW_TO_RECORD}; or merge it "
+            "with peft's merge_and_unload()"
+        )
+    contents.keep_only(MODEL.__eq__, "a Hugging Face model holds only weights")
+    for name in [name for name, value in contents.model.items() if not isinstance(value, Tensor)]:
+        if contents.model.pop(name) is not None:
+            contents.leave_behind(f"{MODEL}/{name}", "it is no tensor")
+
+
+def _config_of(contents: Contents) -> tuple[dict[str, Any], bytes | None]:
+    """The config to write, which may be empty, and its original bytes if it comes from a file."""
+    made = contents.generated_config if "model_type" in contents.generated_config else {}
+    if (file := contents.side_files.get(CONFIG_FILE)) is not None:
+        text = file.read().tobytes()
+        if not isinstance(config := decode_json(text, f"the {CONFIG_FILE} of {contents.url}"), dict):
+            raise CorruptError(f"the {CONFIG_FILE} of {contents.url} is malformed: it should hold a JSON object")
+        _compare(config, made, contents)
+        # transformers reads neither a BOM nor UTF-16.
+        return config, text if text.lstrip().startswith(b"{") else None
+    if contents.config_error:
+        raise SpecError(f"{contents.config_error}; or give the model's {CONFIG_FILE} with --config")
+    if not made:
+        advice = naming_advice(contents.model)
+        contents.note(
+            f"the source has no {CONFIG_FILE}, and from_pretrained needs one: convert with --config FILE_OR_FOLDER, "
+            f"which adds it and the tokenizer beside it{f'; {advice}' if advice else ''}"
+        )
+    return with_sizes(made, contents.weights), None
+
+
+def _compare(config: dict[str, Any], made: dict[str, Any], contents: Contents) -> None:
+    """Refuse a config file that contradicts the spec. Only the context length may differ, as it changes no logit."""
+    for key, value in made.items():
+        if isinstance(value, int | float) and config.get(key) not in (None, value):
+            differs = f"{CONFIG_FILE} has {key} {str(config[key])[:40]}, and the spec {value}"
+            if key != "max_position_embeddings":
+                raise MismatchError(f"{differs}; give a --config and --set that agree")
+            contents.note(f"{differs}; the file's is kept")
+
+
+def _with_dtype(config: dict[str, Any], contents: Contents) -> dict[str, Any]:
+    """The config with the weights' dtype, since `from_pretrained` casts the weights to the config's."""
+    counts: Counter[str] = Counter()
+    for tensor in contents.weights.values():
+        counts[tensor.dtype] += tensor.numel
+    dtype = counts.most_common(1)[0][0]
+    if dtype not in _LOADABLE_DTYPES:
+        return config
+
+    def updated(level: dict[str, Any]) -> dict[str, Any]:
+        inner = {key: updated(v) for key, v in level.items() if key.endswith("_config") and isinstance(v, dict)}
+        return level | inner | {key: dtype for key in ("dtype", "torch_dtype") if level.get(key) is not None}
+
+    is_made = CONFIG_FILE not in contents.side_files
+    return updated(config) | ({"dtype": dtype} if is_made else {})
