@@ -87,11 +87,18 @@ def _is_megatron_torch_dist(folder: Folder) -> bool:
     return has_files and "sharded_backend" in folder.json("metadata.json")
 
 
+def _has_unconsolidated_files(folder: Folder) -> bool:
+    """DCP's HuggingFaceStorageWriter has the ranks write into `sharded`, before it joins their files beside that."""
+    inside = folder.sub("sharded").names() if "sharded" in folder.names() else []
+    return any(re.fullmatch(r"shard-\d+-model-\d+-of-\d+\.safetensors", name) for name in inside)
+
+
 _HF = Signs(
     "Hugging Face",
     priority=4,
-    name=r"(model\.safetensors|pytorch_model\.bin)\.index\.json|(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)",
+    name=r"(model\.safetensors|pytorch_model\.bin)\.index\.json|(pytorch_|shard-\d+-)?model-\d+-of-\d+\.(safetensors|bin)",
     part=r"config\.json|.*\.index\.json|.*-\d+-of-\d+\.(safetensors|bin)",
+    probe=_has_unconsolidated_files,
     pair=("config.json", ("model.safetensors", "pytorch_model.bin")),
 )
 _DCP = Signs(

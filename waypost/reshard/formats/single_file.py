@@ -3,8 +3,6 @@
 waypost describes ties, plain values and optimizer groups in the metadata of a safetensors file that it writes.
 """
 
-import json
-import re
 from typing import Any
 
 import msgspec
@@ -16,6 +14,7 @@ from waypost.reshard.files.safetensors import is_safetensors, read_safetensors, 
 from waypost.reshard.files.state_dict_reader import fill_from_state_dict, step_in
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.torch_writer import to_state_dict, torch_segments
+from waypost.reshard.formats.hf.rank_files import refuse_rank_file
 from waypost.reshard.model.arithmetic import replicated
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents, SavedOptimizer
 from waypost.reshard.model.manifest_entries import fill_from_entries, flatten
@@ -74,7 +73,7 @@ def write_safetensors(contents: Contents, options: WriteOptions) -> Output:
 def _read_safetensors(folder: Folder, file: str, options: ReadOptions) -> Contents:
     contents = Contents("safetensors", folder.describe(file), may_omit_tied_head=True)
     tensors, metadata = read_safetensors(folder, file)
-    _refuse_shard(metadata, file, contents.url)
+    refuse_rank_file(metadata, folder, file)
     if _KEY in metadata:
         if _fill_as_described(contents, metadata[_KEY], tensors, options):
             name_numbered(contents, options)
@@ -87,19 +86,6 @@ def _read_safetensors(folder: Folder, file: str, options: ReadOptions) -> Conten
     else:
         fill_from_state_dict(contents, tensors, options)
     return contents
-
-
-def _refuse_shard(metadata: dict[str, str], file: str, where: str) -> None:
-    """Refuse one rank's file from DCP's HuggingFaceStorageWriter, whose shards have the names of whole tensors."""
-    if "DCP_SHARDING_INFO" not in metadata:
-        return
-    try:
-        is_offset = any(any(info["saved_offsets"]) for info in json.loads(metadata["DCP_SHARDING_INFO"]).values())
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise CorruptError(f"{where} is malformed: its DCP_SHARDING_INFO is unreadable") from None
-    if is_offset or re.match(r"shard-\d+-", file):
-        advice = "join them with torch's consolidate_safetensors_files"
-        raise UnsupportedError(f"{where} holds one rank's parts of tensors; {advice}")
 
 
 def _fill_as_described(contents: Contents, text: str, tensors: dict[str, Tensor], options: ReadOptions) -> bool:

@@ -7,8 +7,9 @@ from waypost.reshard.files.folder import SourceLocation
 from waypost.reshard.files.side_files import find_config, side_files_in
 from waypost.reshard.files.state_dict_reader import model_of
 from waypost.reshard.formats.hf.experts import PER_EXPERT, convert_experts, is_mixtral, is_per_expert
+from waypost.reshard.formats.hf.rank_files import check_sizes, join_rank_files
 from waypost.reshard.formats.hf.shards import find_shards, read_shards
-from waypost.reshard.formats.hf.training import read_trainer
+from waypost.reshard.formats.hf.training import StateReader, read_step
 from waypost.reshard.model.contents import OPTIMIZER, Contents
 from waypost.reshard.model.hf_config import use_hf_names
 from waypost.reshard.model.options import ReadOptions
@@ -26,12 +27,16 @@ _UNREAD = (
 )
 
 
-def read(source: SourceLocation, options: ReadOptions) -> Contents:
+def read(source: SourceLocation, options: ReadOptions, read_state: StateReader = read_step) -> Contents:
+    """`read_state` adds the training state, once the weights have the names that its optimizer has for them."""
     shards = find_shards(folder := source.folder)
     kind = "safetensors" if shards.files[0].endswith(".safetensors") else ".bin"
     title = f"Hugging Face, {kind}" + (f", {len(shards.files)} shards" if shards.files[1:] else "")
     contents = Contents(title, folder.url, is_hf_model=True, may_omit_tied_head=True)
-    contents.model = model_of(read_shards(folder, shards), contents)
+    if shards.are_of_ranks:
+        contents.model = model_of(join_rank_files(folder, shards.files, contents, options), contents)
+    else:
+        contents.model = model_of(read_shards(folder, shards), contents)
     contents.side_files = side_files_in(folder)
     find_config(contents, folder, options)
     use_hf_names(contents, contents.config)
@@ -41,10 +46,12 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
     fuses = options.spec is None and is_mixtral(contents, contents.config) and is_per_expert(contents)
     if fuses and not is_by_expert:
         contents = convert_experts(contents, contents.config, fuse=True)
-    taken = read_trainer(contents, folder, options)
+    taken = read_state(contents, folder, options)
     if fuses and is_by_expert:
         contents = convert_experts(contents, contents.config, fuse=True)
-    used = {*shards.files, shards.index_file, *contents.side_files, *taken}
+    if shards.are_of_ranks:
+        check_sizes(contents, options)
+    used = {*(file.partition("/")[0] for file in shards.files), shards.index_file, *contents.side_files, *taken}
     unread: dict[str | None, list[str]] = {}
     for name in (name for name in folder.names() if name not in used):
         unread.setdefault(next(why for pattern, why in _UNREAD if re.fullmatch(pattern, name)), []).append(name)

@@ -10,6 +10,7 @@ from waypost.reshard.files.output import OutputFile
 from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
 from waypost.reshard.files.side_files import json_bytes
 from waypost.reshard.files.torch_reader import read_torch
+from waypost.reshard.formats.hf.rank_files import rank_files, refuse_rank_file
 from waypost.reshard.model.tensors import Tensor
 
 _INDEX = ".index.json"
@@ -24,6 +25,8 @@ class ShardFiles(NamedTuple):
     index_file: str | None = None
     # The index's map from each tensor's name to its file.
     weight_map: Mapping[str, str] = {}
+    # Each file has one rank's parts of the tensors, which `join_rank_files` puts together.
+    are_of_ranks: bool = False
 
 
 def find_shards(folder: Folder) -> ShardFiles:
@@ -35,6 +38,8 @@ def find_shards(folder: Folder) -> ShardFiles:
         named = [found for found in map(_SHARD.fullmatch, folder.names()) if found and whole.endswith(found[4])]
         if named:
             return ShardFiles(_counted(folder, named))
+    if files := rank_files(folder):
+        return ShardFiles(files, are_of_ranks=True)
     raise NotFoundError(f"{folder.url} has no {' or '.join(_WHOLE_FILES)}, and no shards of one")
 
 
@@ -43,7 +48,9 @@ def read_shards(folder: Folder, shards: ShardFiles) -> dict[Any, Any]:
     saved: dict[Any, Any] = {}
     weight_map: dict[Any, str] = {}
     for file in shards.files:
-        held = read_safetensors(folder, file)[0] if file.endswith(".safetensors") else read_torch(folder, file)
+        is_safetensors = file.endswith(".safetensors")
+        held, metadata = read_safetensors(folder, file) if is_safetensors else (read_torch(folder, file), {})
+        refuse_rank_file(metadata, folder, file)
         if not isinstance(held, dict) or not all(type(name) is str for name in held):
             raise CorruptError(f"{folder.describe(file)} holds no state dict")
         for name in held:

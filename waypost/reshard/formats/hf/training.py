@@ -1,5 +1,7 @@
 """The training state beside the weights of a Trainer's checkpoint."""
 
+from collections.abc import Callable
+
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.state_dict_reader import sanitize, step_in
 from waypost.reshard.files.torch_reader import read_torch
@@ -9,9 +11,11 @@ from waypost.reshard.model.options import ReadOptions
 
 _TRAINER_STATE, _OPTIMIZER_FILE, _SCHEDULER_FILE = "trainer_state.json", "optimizer.pt", "scheduler.pt"
 _SCHEDULER = "scheduler"
+# Returns the files of which everything was kept.
+StateReader = Callable[[Contents, Folder, ReadOptions], list[str]]
 
 
-def read_trainer(contents: Contents, folder: Folder, options: ReadOptions) -> list[str]:
+def read_step(contents: Contents, folder: Folder, options: ReadOptions) -> list[str]:
     """Read the Trainer's step, optimizer and scheduler. Returns the files of which everything was kept."""
     names, taken = folder.names(), []
     if _TRAINER_STATE in names:
