@@ -41,6 +41,7 @@ def convert(
     to_set: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="--set for the target alone.")] = None,
     tp: Annotated[int | None, typer.Option(min=1, help="The target's tensor-parallel ranks.")] = None,
     pp: Annotated[int | None, typer.Option(min=1, help="The target's pipeline stages.")] = None,
+    ep: Annotated[int | None, typer.Option(min=1, help="The target's expert-parallel ranks.")] = None,
     mesh: Annotated[str, typer.Option(help="For sharded and dcp: the ranks that cut each axis, as in 8 or 4x2.")] = "1",
     shard_size: Annotated[str, typer.Option(metavar="SIZE", help="For hf, trainer: the most in one file.")] = "5GB",
     dtype: Annotated[str | None, typer.Option(help="Cast the model's floats, as in bfloat16.")] = None,
@@ -62,7 +63,7 @@ def convert(
     with _resume_hint_on_interrupt(dry_run), common.failing_in_one_line():
         from waypost.reshard.api import convert as run
 
-        degrees = {axis: degree for axis, degree in (("tp", tp), ("pp", pp)) if degree is not None}
+        degrees = {axis: degree for axis, degree in (("tp", tp), ("pp", pp), ("ep", ep)) if degree is not None}
         with _progress_bar() as progress:
             done = run(
                 source,

@@ -100,8 +100,8 @@ def make_plan(request: ConversionRequest) -> ConversionPlan:
 
 
 def _check_degrees(target: Format, target_options: WriteOptions) -> None:
-    """Refuse a `--tp` or `--pp` that cannot shard the target. If the source's spec takes it, no other check would."""
-    asked = [axis for axis in ("tp", "pp") if target_options.settings.get(axis, 1) != 1]
+    """Refuse a degree, such as `--tp`, that cannot shard the target. If the source's spec takes it, nothing would."""
+    asked = [axis for axis in ("tp", "pp", "ep") if target_options.settings.get(axis, 1) != 1]
     if not asked or target.rank_spec:
         return
     from waypost.reshard.spec import parse_spec

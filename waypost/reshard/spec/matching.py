@@ -134,7 +134,7 @@ class NumberTracker:
         for (rule, keys, others), found in self._found.items():
             pattern = rule.side(self._reading)[0]
             lacking = (at for at in product(*(range(counts[key]) for key in keys)) if at not in found)
-            for numbers in islice(lacking, 0 if rule in reported else _MAX_TAKEN_BY_OTHER_RULES):
+            for numbers in islice(lacking, 0 if rule in reported or rule.some_layers else _MAX_TAKEN_BY_OTHER_RULES):
                 captures = dict((*zip(keys, numbers, strict=True), *others))
                 if (match := find_rule(rules, pattern.fill(captures), self._reading)) and match.rule is not rule:
                     continue

@@ -26,7 +26,7 @@ _HINTS = {
     "stored": "a rule starts with `- ` and stands under `rules:`",
 }
 _TRANSFORMS = ("stack", "transpose", "fuse", "pad", "rotary", "cast", "flat")
-_RULE_KEYS = ("stored", "name", "when", "optional", "drop", "tie", *_TRANSFORMS)
+_RULE_KEYS = ("stored", "name", "when", "optional", "some_layers", "drop", "tie", "rotary_rows", *_TRANSFORMS)
 _Fields = Mapping[str, YamlNode]
 _MAX_NAMES = 64
 _SPLIT_HINT = "write a split as {split: 0}, with the axis that it cuts"
@@ -226,12 +226,15 @@ class _RuleParser:
         lenient = rule.drop or rule.tie is not None or any(pattern.is_open for pattern in rule.stored)
         rule.optional = fields["optional"].flag() if "optional" in fields else lenient
         rule.may_have_gaps = rule.optional and "optional" in fields
+        rule.some_layers = "some_layers" in fields and fields["some_layers"].flag()
         if "transpose" in fields:
             rule.transpose = _transpose(fields["transpose"])
         if "fuse" in fields or len(rule.stored) > 1 or len(rule.whole) > 1:
             rule.fuse = None if rule.drop else self._fuse(fields.get("fuse"), rule)
         rule.pad = self._pad(fields["pad"]) if "pad" in fields else None
-        rule.rotary = self._expression(fields, "rotary")
+        rule.rotary, rule.rotary_rows = self._expression(fields, "rotary"), self._expression(fields, "rotary_rows")
+        if rule.rotary_rows and not rule.rotary:
+            fields["rotary_rows"].fail("`rotary_rows:` needs `rotary:`, the number of heads")
         rule.cast = _cast(fields["cast"]) if "cast" in fields else (None, None)
         rule.flat = self._flat(fields["flat"]) if "flat" in fields else None
         self._check_combination(node, fields, rule)

@@ -81,6 +81,8 @@ class Rule:
     optional: bool = False
     # Some layers may lack what others have.
     may_have_gaps: bool = False
+    # The architecture has the tensor in only some layers, so a gap is not worth a note.
+    some_layers: bool = False
     drop: bool = False
     tie: Pattern | None = None
     # By rank axis, the outermost first.
@@ -92,6 +94,8 @@ class Rule:
     fuse: Fuse | None = None
     pad: Pad | None = None
     rotary: Expression | None = None
+    # How many rows at the end of each head are rotary, if not all.
+    rotary_rows: Expression | None = None
     # The stored dtype and the whole one.
     cast: tuple[str | None, str | None] = (None, None)
     flat: FlatBuffer | None = None

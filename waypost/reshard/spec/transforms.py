@@ -228,11 +228,15 @@ def _rotated(rule: Rule, pieces: list[Tensor], values: Values, what: str, to_hal
     rotated = []
     for piece, heads in zip(pieces, counts, strict=True):
         if heads is not None:
-            if (rows := length_of(piece, 0, what)) % (2 * heads):
-                raise MismatchError(f"the {rows} rows of {what} are not {heads} heads of an even size")
-            pairs = rows // (2 * heads)
-            cut = _with_axis(piece, 0, (heads, pairs, 2) if to_halves else (heads, 2, pairs))
-            piece = cut.permute([0, 2, 1, *range(3, len(cut.shape))]).reshape(piece.shape)
+            size, remainder = divmod(rows := length_of(piece, 0, what), heads)
+            turned = rule.rotary_rows.count(values) if rule.rotary_rows else size
+            if remainder or turned % 2 or turned > size:
+                each = f"at least {turned} rows, with an even number rotary" if rule.rotary_rows else "an even size"
+                raise MismatchError(f"the {rows} rows of {what} are not {heads} heads of {each}")
+            plain, rotary = _with_axis(piece, 0, (heads, size)).split(1, [size - turned, turned])
+            cut = _with_axis(rotary, 1, (turned // 2, 2) if to_halves else (2, turned // 2))
+            rotary = cut.permute([0, 2, 1, *range(3, len(cut.shape))]).reshape(rotary.shape)
+            piece = concat([plain, rotary], 1).reshape(piece.shape)
         rotated.append(piece)
     return rotated
 
@@ -318,7 +322,7 @@ class RankGrid(NamedTuple):
         spread = [(at, how) for at, how in rule.placements.items() if at in cut and how not in (FIRST, LAST, UNIQUE)]
         transforms = (rule.transpose, rule.fuse, rule.pad, rule.rotary, rule.cast, rule.flat and rule.where)
         stack = [*rule.stack.values()], rule.stored_is_stacked
-        return repr((spread, stack, len(rule.named), len(rule.stored), transforms))
+        return repr((spread, stack, len(rule.named), len(rule.stored), transforms, rule.rotary_rows))
 
     def _parts(self, placement: str | Split, tensor: Tensor, count: int, what: str) -> list[Tensor]:
         if not isinstance(placement, Split) or count == 1:
