@@ -25,7 +25,7 @@ _HINTS = {
     **dict.fromkeys(("params", "vars", "variables"), "did you mean 'parameters'?"),
     "stored": "a rule starts with `- ` and stands under `rules:`",
 }
-_TRANSFORMS = ("stack", "transpose", "fuse", "pad", "rotary", "cast", "flat")
+_TRANSFORMS = ("stack", "transpose", "flatten", "fuse", "pad", "rotary", "cast", "flat")
 _RULE_KEYS = ("stored", "name", "when", "optional", "some_layers", "drop", "tie", "rotary_rows", *_TRANSFORMS)
 _Fields = Mapping[str, YamlNode]
 _MAX_NAMES = 64
@@ -229,6 +229,7 @@ class _RuleParser:
         rule.some_layers = "some_layers" in fields and fields["some_layers"].flag()
         if "transpose" in fields:
             rule.transpose = _transpose(fields["transpose"])
+        rule.flatten = self._flatten(fields["flatten"]) if "flatten" in fields else None
         if "fuse" in fields or len(rule.stored) > 1 or len(rule.whole) > 1:
             rule.fuse = None if rule.drop else self._fuse(fields.get("fuse"), rule)
         rule.pad = self._pad(fields["pad"]) if "pad" in fields else None
@@ -323,6 +324,11 @@ class _RuleParser:
         uneven = fields["uneven"].choice(("front", "chunk", "any")) if "uneven" in fields else None
         sections, units, sizes = (self._expression(fields, key) for key in ("sections", "units", "sizes"))
         return Split(_axis(fields["split"]), sections, units, sizes, uneven)
+
+    def _flatten(self, node: YamlNode) -> schema.Flatten:
+        if "size" not in (fields := node.pairs(("axis", "size"))):
+            node.fail("`flatten` needs `size`, the length of the first of the two stored axes")
+        return schema.Flatten(_axis(fields.get("axis")), Expression(fields["size"], self._parameters))
 
     def _fuse(self, node: YamlNode | None, rule: Rule) -> Fuse:
         fields = node.pairs(("axis", "sections", "groups")) if node else {}

@@ -47,6 +47,13 @@ class Split(NamedTuple):
     uneven: str | None = None
 
 
+class Flatten(NamedTuple):
+    """The first of two neighbouring stored axes that are one in the whole tensor, and its length."""
+
+    axis: int
+    size: Expression
+
+
 class Fuse(NamedTuple):
     axis: int = 0
     sections: Expression | None = None
@@ -91,6 +98,7 @@ class Rule:
     stack: dict[str, int] = field(default_factory=dict)
     stored_is_stacked: bool = False
     transpose: list[int] | None = None
+    flatten: Flatten | None = None
     fuse: Fuse | None = None
     pad: Pad | None = None
     rotary: Expression | None = None
@@ -111,7 +119,8 @@ class Rule:
     @property
     def moves_elements(self) -> bool:
         splits = any(isinstance(placement, Split) for placement in self.placements.values())
-        return bool(splits or self.stack or self.transpose or self.fuse or self.pad or self.rotary or self.flat)
+        transforms = (self.stack, self.transpose, self.flatten, self.fuse, self.pad, self.rotary, self.flat)
+        return splits or any(transforms)
 
 
 class Requirement(NamedTuple):

@@ -1,4 +1,4 @@
-"""What a rule does to a tensor, in both directions: stack, transpose, fuse, pad, rotary, flat, and sharding."""
+"""What a rule does to a tensor, in both directions: stack, transpose, flatten, fuse, pad, rotary, flat, and sharding."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain, product
@@ -24,7 +24,7 @@ _Placements = Sequence[tuple[str, str | Split]]
 
 
 def to_whole(rule: Rule, stored: list[Tensor], values: Values, what: str) -> list[Tensor]:
-    pieces = [_transposed(tensor, rule.transpose, what) for tensor in stored]
+    pieces = [_axes_joined(rule, _transposed(tensor, rule.transpose, what), values, what) for tensor in stored]
     if rule.fuse and len(stored) == 1:
         pieces = _cut(rule, pieces[0], values, what, interleaved=True)
     pieces = _rotated(rule, [_stripped(rule, piece, values, what) for piece in pieces], values, what, to_halves=True)
@@ -41,7 +41,7 @@ def to_stored(rule: Rule, whole: list[Tensor], values: Values, what: str) -> lis
     if rule.fuse and len(rule.stored) == 1:
         pieces = [_fused(rule, pieces, values, what, interleaved=True)]
     back = rule.transpose and [rule.transpose.index(axis) for axis in range(len(rule.transpose))]
-    return [_transposed(piece, back, what) for piece in pieces]
+    return [_transposed(_axis_cut(rule, piece, values, what), back, what) for piece in pieces]
 
 
 def unstacked(tensor: Tensor, axes: Sequence[int], what: str) -> dict[StackIndex, Tensor]:
@@ -159,6 +159,23 @@ def _transposed(tensor: Tensor, axes: list[int] | None, what: str) -> Tensor:
 def _with_axis(tensor: Tensor, axis: int, sizes: Sequence[int], count: int = 1) -> Tensor:
     """Reshape the `count` axes from `axis` on into `sizes`."""
     return tensor.reshape((*tensor.shape[:axis], *sizes, *tensor.shape[axis + count :]))
+
+
+def _axes_joined(rule: Rule, tensor: Tensor, values: Values, what: str) -> Tensor:
+    if rule.flatten is None:
+        return tensor
+    axis, size = rule.flatten.axis, rule.flatten.size.count(values)
+    if length_of(tensor, axis, what) != size:
+        raise MismatchError(f"{what} is {tensor}, and should have {size} on axis {axis}")
+    return _with_axis(tensor, axis, [size * length_of(tensor, axis + 1, what)], 2)
+
+
+def _axis_cut(rule: Rule, tensor: Tensor, values: Values, what: str) -> Tensor:
+    if rule.flatten is None:
+        return tensor
+    if len(tensor.shape) >= MAX_AXES:
+        raise MismatchError(f"{what} is {tensor}, and cannot get another axis")
+    return _grouped(tensor, rule.flatten.axis, rule.flatten.size.count(values), what)
 
 
 def _fusion(rule: Rule, values: Values, interleaved: bool) -> tuple[int, list[int], int]:
@@ -320,7 +337,15 @@ class RankGrid(NamedTuple):
         """A key that two rules share only if they make the same tensors, in the same order, from the same inputs."""
         cut = {axis for axis, degree in zip(self.axes, self.degrees, strict=True) if degree > 1}
         spread = [(at, how) for at, how in rule.placements.items() if at in cut and how not in (FIRST, LAST, UNIQUE)]
-        transforms = (rule.transpose, rule.fuse, rule.pad, rule.rotary, rule.cast, rule.flat and rule.where)
+        transforms = (
+            rule.transpose,
+            rule.flatten,
+            rule.fuse,
+            rule.pad,
+            rule.rotary,
+            rule.cast,
+            rule.flat and rule.where,
+        )
         stack = [*rule.stack.values()], rule.stored_is_stacked
         return repr((spread, stack, len(rule.named), len(rule.stored), transforms, rule.rotary_rows))
 
