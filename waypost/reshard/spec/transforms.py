@@ -1,4 +1,4 @@
-"""What a rule does to a tensor, in both directions: stack, transpose, flatten, fuse, pad, rotary, flat, and sharding."""
+"""What a rule does to a tensor, in both directions: its transforms, flat buffers and sharding."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain, product
