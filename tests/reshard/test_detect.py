@@ -75,7 +75,7 @@ def test_a_part_is_never_read_as_the_whole(tmp_path, case, part):
 
 
 def test_another_librarys_shard_is_a_part_too(tmp_path):
-    saved(shard := tmp_path / "diffusion_pytorch_model-00001-of-00002.bin", weights())
+    saved(shard := tmp_path / "open_clip_model-00001-of-00002.bin", weights())
     for url in (shard, tmp_path):
         assert_explained(url, "is one part of a checkpoint")
     assert read_all(shard.rename(tmp_path / "adapter-00001-of-00001.bin")).keys() == {"model/w", "model/b"}

@@ -4,13 +4,14 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 
 from waypost.errors import CorruptError, StorageError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.safetensors import is_safetensors
-from waypost.reshard.files.side_files import is_side_file
+from waypost.reshard.files.side_files import MODULES_FILE, is_loaded_unasked, modules_of, side_files_in
 from waypost.reshard.files.torch_reader import ZIP_MAGIC, is_legacy
 from waypost.reshard.formats.registry import DEEPSPEED, format_in
 from waypost.reshard.formats.source import WEIGHTS, has_native_files
@@ -25,7 +26,12 @@ _WAYPOST = r"manifest\.json|tilings\.bin|index-\d+\.json|(data|own)-\d+\.safeten
 _WAYPOST_STEP = r"step-(\d+|none)-e\d+-c\d+-[0-9a-f]{8}"
 _WAYPOST_LOG = r"log/\d{18}\.json(\.[0-9a-f]{32}\.tmp)?"
 _ZARR_NODE = r"zarr\.json|c(\.\d+)*"
-_HUGGING_FACE = r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+# A variant in another precision is the old model too. Any other, such as "ema", is a model of its own.
+_PRECISION = r"(\.(fp16|bf16|fp32))?"
+_HUGGING_FACE = (
+    rf"((diffusion_)?pytorch_)?model{_PRECISION}(-\d+-of-\d+)?{_PRECISION}\.(safetensors|bin)"
+    rf"({_PRECISION}\.index{_PRECISION}\.json)?"
+)
 _TRAINER = r"(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|(trainer|entropy_ctrl|waypost)_state\.json"
 _ADAPTER = r"adapter_(model\.(safetensors|bin)|config\.json)"
 _TEMPLATES = r"additional_chat_templates/.*\.jinja"
@@ -60,8 +66,7 @@ def replaced_files(storage: Storage, output: Output) -> list[str]:
             "remove the one that is not wanted"
         )
     (files,) = found.values()
-    own = {*files, *(path for path in tree.matching(f"{SIDE_FOLDER}/.*") if is_side_file(posixpath.basename(path)))}
-    own.update(tree.matching(*("/".join(map(re.escape, path.split("/"))) for path in output.carried)))
+    own = {*files, *_side_files(tree, f"{SIDE_FOLDER}/"), *tree.existing(output.carried)}
     if others := sorted({other for path in output.paths if (other := tree.obstacle_at(path, own))}):
         raise StorageError(
             f"{url} has {some_of(others, 4)} where the new checkpoint would go, and that is no part of the old one, so "
@@ -152,8 +157,15 @@ def _adapter_files(tree: "_FileTree", tops: list[str]) -> list[str]:
     return [*files, *_side_files(tree)] if files else []
 
 
-def _side_files(tree: "_FileTree") -> list[str]:
-    return [*filter(is_side_file, tree.names("")), *tree.matching(_TEMPLATES)]
+def _side_files(tree: "_FileTree", at: str = "") -> list[str]:
+    """The old side files that a loader would take along with new weights. Others may be the user's own, and stay."""
+    names = tree.names(at.rstrip("/"))
+    paths = list(filter(is_loaded_unasked, names))
+    if MODULES_FILE in names:
+        with suppress(CorruptError):
+            modules = modules_of(folder := tree.folder(at.rstrip("/")))
+            paths += [path for path in side_files_in(folder) if path.partition("/")[0] in modules.values()]
+    return tree.existing(at + path for path in paths) + tree.matching(at + _TEMPLATES)
 
 
 def _training_files(tree: "_FileTree", has_weights: bool) -> list[str]:
@@ -184,6 +196,9 @@ class _FileTree:
     def matching(self, *patterns: str) -> list[str]:
         """The files that match any of the patterns. Folders never match."""
         return [path for pattern in patterns for path in self._under("", pattern.split("/"))]
+
+    def existing(self, paths: Iterable[str]) -> list[str]:
+        return self.matching(*("/".join(map(re.escape, path.split("/"))) for path in paths))
 
     def obstacle_at(self, path: str, own: set[str]) -> str | None:
         """The file or folder that is in the way of writing `path`, unless it is one of `own`."""

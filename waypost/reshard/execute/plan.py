@@ -8,9 +8,10 @@ from math import prod
 from xxhash import xxh3_128
 
 from waypost.errors import CorruptError, NotFoundError, UnsupportedError, UsageError, some_of
+from waypost.reshard.execute.carrying import drop_hashes, leave_other_files, place_side_files
 from waypost.reshard.files.folder import Folder, folder_or_file
-from waypost.reshard.files.output import Output, OutputFile, TensorSegment, size_of
-from waypost.reshard.files.side_files import keep_generated_config, refuse_quantised
+from waypost.reshard.files.output import Output, size_of
+from waypost.reshard.files.side_files import refuse_quantised, side_files_in
 from waypost.reshard.formats.registry import FORMATS, Format, format_named
 from waypost.reshard.formats.source import check_settings, read_source
 from waypost.reshard.model.arithmetic import FLOATS, cast
@@ -18,7 +19,7 @@ from waypost.reshard.model.containers import tensors_in
 from waypost.reshard.model.contents import GENERATORS, MODEL, Contents
 from waypost.reshard.model.options import ReadOptions, WriteOptions
 from waypost.reshard.model.tensors import Tensor
-from waypost.universal_format.manifest import SIDE_FOLDER, name_of
+from waypost.universal_format.manifest import name_of
 from waypost.universal_format.storage import Storage
 from waypost.version import __version__
 
@@ -48,7 +49,7 @@ class ConversionPlan:
 
     def files_read(self) -> list[tuple[Storage, str, tuple[int, str]]]:
         """The storage and path of each source file, with the stamp that it had when it was first read."""
-        folders = [self.source, self.config] if self.config else [self.source]
+        folders = filter(None, (self.source, self.config, self.contents.base))
         return [(folder.storage, path, stamp) for folder in folders for path, stamp in list(folder.stamps.items())]
 
     def check_unchanged(self) -> None:
@@ -74,6 +75,7 @@ def make_plan(request: ConversionRequest) -> ConversionPlan:
         _keep_only(contents, list(target_options.only))
     if target_options.dtype or target_options.spec or target.rank_spec:
         refuse_quantised(contents, f"a cast to {target_options.dtype}" if target_options.dtype else "another layout")
+        drop_hashes(contents)
     if target_options.dtype:
         _cast_model(contents, target_options.dtype)
     _check_mesh(contents, target_options.mesh)
@@ -84,18 +86,13 @@ def make_plan(request: ConversionRequest) -> ConversionPlan:
         advice = "only the sharded form with a mesh of 1 keeps the mark"
         contents.note(f"{some_of(names)}: saved as PerRank by one rank, and now what every rank gets; {advice}")
     check_settings(contents, target_options.settings)
-    if not target.writes_side_files and not output.single_file:
-        keep_generated_config(contents)
-        for name, data in contents.side_files.items():
-            output.files.append(OutputFile(f"{SIDE_FOLDER}/{name}", [TensorSegment(data)]))
-    elif not target.writes_side_files and contents.side_files:
-        why = "one file has no place for them; --config brings them back"
-        contents.leave_behind(some_of(contents.side_files, 12), why)
+    place_side_files(contents, target, output)
+    leave_other_files(contents, request.source, source_options, folder, config)
     if contents.generators and not target.keeps_generators:
         contents.leave_behind(GENERATORS, f"the {target_options.format} format has no place for them")
     if output.single_file:
         output.files[0].path = request.target.rstrip("/").rpartition("/")[2]
-    stamps = [sorted(one.stamps.items()) for one in (folder, config) if one]
+    stamps = [sorted(one.stamps.items()) for one in (folder, config, contents.base) if one]
     return ConversionPlan(contents, output, folder, config, _fingerprint(request, ascii((folder.url, stamps)), output))
 
 
@@ -133,9 +130,9 @@ def _config_folder(source_options: ReadOptions, contents: Contents) -> Folder | 
     if source_options.config is None:
         return None
     folder, file = folder_or_file(source_options.config, source_options.storage_options)
-    for name in folder.names():
-        if name == file or name in contents.side_files or (file is None and name in ("config.json", "params.json")):
-            folder.size(name)
+    settings = [file] if file else {"config.json", "params.json", "adapter_config.json"} & {*folder.names()}
+    for name in {*settings, *contents.side_files.keys() & side_files_in(folder).keys()}:
+        folder.size(name)
     return folder
 
 

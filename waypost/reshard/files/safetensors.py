@@ -5,10 +5,11 @@ from typing import Any
 
 import msgspec
 
-from waypost.errors import CorruptError, UnsupportedError
+from waypost.errors import CorruptError, UnsupportedError, some_of
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.output import Segment, TensorSegment
+from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.checksums import refuse_lfs_pointer
 from waypost.universal_format.manifest import DTYPES
@@ -58,6 +59,21 @@ def read_safetensors(folder: Folder, file: str) -> tuple[dict[str, Tensor], dict
     if start + end != folder.size(file):
         raise CorruptError(f"{where} is damaged: it has {folder.size(file)} bytes and should have {start + end}")
     return {name: tensors[name] for name in places}, metadata
+
+
+def keep_metadata(contents: Contents, metadata: Mapping[str, str]) -> None:
+    """Add what one header says of the model. The keys that describe only the file's own layout are not kept."""
+    own = {key: text for key, text in metadata.items() if key != "waypost" and not key.startswith("DCP_")}
+    if own.get("format") == "pt":
+        del own["format"]
+    if differing := [key for key, text in own.items() if contents.metadata.setdefault(key, text) != text]:
+        contents.leave_behind(f"the header's {some_of(differing)}", "the files disagree, and the first one's is kept")
+
+
+def take_metadata(contents: Contents) -> dict[str, str]:
+    """The metadata for a header that is being written. What no writer takes is stored apart, or left behind."""
+    metadata, contents.metadata = contents.metadata, {}
+    return metadata
 
 
 def safetensors_segments(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Segment]:

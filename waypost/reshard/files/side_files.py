@@ -1,29 +1,49 @@
-"""Hugging Face's config and tokenizer files, which travel with the weights."""
+"""What a loader needs beside the weights, and so travels with them: the config, the tokenizer and their like."""
 
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from waypost.errors import CorruptError, NotFoundError, UnsupportedError
+from waypost.errors import CorruptError, NotFoundError, UnsupportedError, some_of
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
-from waypost.reshard.files.folder import Folder, folder_or_file
+from waypost.reshard.files.folder import Folder, decode_json, folder_or_file
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.hf_config import with_sizes
 from waypost.reshard.model.options import ReadOptions
-from waypost.reshard.model.tensors import Constant, Tensor
+from waypost.reshard.model.tensors import Constant, Tensor, slabs
 from waypost.universal_format.checksums import refuse_lfs_pointer
 from waypost.universal_format.manifest import SIDE_FOLDER, Key
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+# The metadata of a safetensors header, among the side files of a format that has no such header.
+METADATA_FILE = "safetensors_metadata.json"
+# sentence-transformers' list of the modules that follow the model, each with its folder.
+MODULES_FILE = "modules.json"
+PIPELINE_FILE = "model_index.json"
+DOCUMENT = r"(?i)\..*|__pycache__|(readme|licen[cs]e|notice|use_policy).*|.*\.(md|pdf|png|jpe?g|gif|svg)"
+CODE = r".*\.(py[co]?|ipynb|sh|so|dll)"
 _META_CONFIG_FILE = "params.json"
 _QUANTISER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
-_NAMES = (
-    r"(generation_|tokenizer_|(video_pre|pre)?processor_)?config\.json"
-    r"|(tokenizer|vocab|added_tokens|special_tokens_map|normalizer|tekken)\.json"
+# What torchao, ComfyUI and quanto put in a header to describe quantised tensors.
+_QUANTISER_KEYS = {"tensor_names": "torchao", "_quantization_metadata": "ComfyUI", "quantization_map_base64": "quanto"}
+# A side file is data of one of these kinds, and its name has a word that says what it is for.
+_DATA = r"[\w.-]+\.(json|txt|model(\.v\d+)?|spm|jinja|codes|tiktoken|tokenizer|vocab|bpe)"
+_PROCESSOR_WORDS = {
+    *("tokenizer", "tokens", "vocab", "merges", "template", "processor", "preprocessor", "normalizer", "alphabet"),
+    *("spm", "spiece", "sentencepiece", "bpe", "tiktoken", "tekken", "dict", "emoji", "byte", "word", "speaker"),
+}
+_FOLDER_WORDS = {"tokenizer", "processor", "extractor", "templates", "speaker"}
+_MAX_DEPTH = 3
+# The files that a loader takes unasked, so that an old one would change a new model.
+_LOADED = (
+    r"(generation_|(audio_)?tokenizer_|(video_pre|pre)?processor_|sentence_\w+_)?config(_sentence_transformers)?\.json"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map|normalizer|tekken|modules|safetensors_metadata)\.json"
     r"|tokenizer\.model(\.v\d+)?|(spiece|spm|sentencepiece(\.bpe)?)\.model|(source|target)\.spm|(merges|vocab)\.txt"
     r"|chat_template\.(jinja|json)|[\w-]+\.tiktoken"
 )
@@ -38,26 +58,109 @@ def find_config(contents: Contents, folder: Folder, options: ReadOptions, *, bes
     in_files: dict[str, Any] = {}
     given, given_files = _given_config(options)
     home = folder if CONFIG_FILE in folder.names() or SIDE_FOLDER not in folder.names() else folder.sub(SIDE_FOLDER)
-    if beside and CONFIG_FILE in home.names() and not given_files.keys() - {CONFIG_FILE}:
-        in_files = {} if given_files else home.json(CONFIG_FILE)
-        if given_files or "model_type" in in_files or home is not folder:
-            contents.side_files = side_files_in(home)
-    contents.side_files = given_files if given_files.keys() - {CONFIG_FILE} else contents.side_files | given_files
+    if beside and CONFIG_FILE in home.names() and CONFIG_FILE not in given_files:
+        in_files = home.json(CONFIG_FILE)
+    if beside and (home is not folder or library_of(in_files) or (given_files and CONFIG_FILE in home.names())):
+        contents.side_files = side_files_in(home)
+    if beside and home is not folder and METADATA_FILE in home.names():
+        contents.metadata = {key: str(value) for key, value in home.json(METADATA_FILE).items()}
+    contents.side_files = with_files(contents, contents.side_files, given_files, "--config")
     contents.config = in_files | given | own_config(contents) | contents.config
     if options.spec is not None:
         refuse_quantised(contents, f"the spec {options.spec.where}")
 
 
+def with_files(
+    contents: Contents, files: Mapping[str, Tensor], preferred: Mapping[str, Tensor], whose: str
+) -> dict[str, Tensor]:
+    """Two sets of side files as one. A tokenizer is replaced whole, since the files of two do not fit together."""
+    has_processor = any(map(is_processor_file, preferred))
+    kept = {name: data for name, data in files.items() if not (has_processor and is_processor_file(name))}
+    joined = kept | dict(preferred)
+    if lost := [name for name, data in files.items() if not _is_same(data, joined.get(name))]:
+        contents.leave_behind(some_of(lost, len(lost)), f"{whose} has its own")
+    return joined
+
+
+def _is_same(file: Tensor, other: Tensor | None) -> bool:
+    if other is None or file is other or file.shape != other.shape:
+        return file is other
+    return all(np.array_equal(file.read(slab), other.read(slab)) for slab in slabs(file.whole, 1, 1 << 22))
+
+
+def library_of(config: Mapping[str, Any]) -> str | None:
+    """The library whose model a config.json describes."""
+    if "_class_name" in config and "_diffusers_version" in config:
+        return "diffusers"
+    keys = {"model_type": "transformers", "_class_name": "diffusers", "pretrained_cfg": "timm"}
+    is_timm = "architecture" in config and "num_classes" in config
+    return next((library for key, library in keys.items() if key in config), "timm" if is_timm else None)
+
+
 def side_files_in(folder: Folder) -> dict[str, Tensor]:
-    return {name: _bytes_of(folder, name) for name in folder.names() if is_side_file(name)}
+    """The side files of a model's folder, by their paths in it."""
+    paths = [name for name in folder.names() if is_side_file(name) and not _is_local_folder(folder, name)]
+    for name in side_folders_in(folder):
+        paths += _files_under(folder, name)
+    return {path: _bytes_of(folder, path) for path in paths}
+
+
+def side_folders_in(folder: Folder) -> list[str]:
+    """The subfolders that a loader reads: further tokenizers and templates, and sentence-transformers' modules."""
+    names = folder.names()
+    listed = {*modules_of(folder).values(), *(["language_model"] if "alphabet.json" in names else [])}
+    found = (name for name in names if name in listed or (_FOLDER_WORDS & _words(name) and "." not in name))
+    return [name for name in found if name.isprintable() and is_folder(folder, name)]
+
+
+def modules_of(folder: Folder) -> dict[str, str]:
+    """The subfolder of each module of a sentence-transformers model, by the module's name."""
+    if MODULES_FILE not in folder.names():
+        return {}
+    listed = decode_json(folder.read(MODULES_FILE), folder.describe(MODULES_FILE))
+    modules = [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+    return {str(one.get("name")): str(one["path"]) for one in modules if one.get("path")}
+
+
+def _files_under(top: Folder, path: str) -> Iterator[str]:
+    folder = top.sub(path)
+    for name in folder.names():
+        is_copy = name == "pytorch_model.bin" and "model.safetensors" in folder.names()
+        if is_copy or not name.isprintable() or re.fullmatch(DOCUMENT, name) or re.fullmatch(CODE, name):
+            continue
+        if not is_folder(folder, name):
+            yield f"{path}/{name}"
+        elif path.count("/") < _MAX_DEPTH:
+            yield from _files_under(top, f"{path}/{name}")
+
+
+def is_folder(folder: Folder, name: str) -> bool:
+    # Some stores list a file as a folder that holds itself.
+    return folder.sub(name).names() not in ([], [name]) if "://" in folder.url else _is_local_folder(folder, name)
+
+
+def _is_local_folder(folder: Folder, name: str) -> bool:
+    return "://" not in folder.url and os.path.isdir(folder.describe(name))
+
+
+def _words(name: str) -> set[str]:
+    return set(re.split(r"[^a-z]+", name.lower()))
 
 
 def is_side_file(name: str) -> bool:
-    return bool(re.fullmatch(_NAMES, name)) or name in _QUANTISER_FILES
+    if not re.fullmatch(_DATA, name) or name == ADAPTER_CONFIG_FILE:
+        return False
+    return name == MODULES_FILE or bool(_words(name) & {"config", *_PROCESSOR_WORDS})
 
 
-def is_processor_file(name: str) -> bool:
-    return bool(re.fullmatch(_NAMES, name)) and name not in (CONFIG_FILE, GENERATION_FILE)
+def is_processor_file(path: str) -> bool:
+    """Whether a side file belongs to the tokenizer or the processor."""
+    top, slash, _ = path.partition("/")
+    return bool(_words(top) & _FOLDER_WORDS if slash else re.fullmatch(_DATA, top) and _words(top) & _PROCESSOR_WORDS)
+
+
+def is_loaded_unasked(name: str) -> bool:
+    return bool(re.fullmatch(_LOADED, name)) or name in _QUANTISER_FILES
 
 
 def checked_file_name(name: Any) -> str:
@@ -74,7 +177,8 @@ def quantisation_of(contents: Contents) -> str | None:
     for found in (config.get("quantization_config") for config in configs):
         if found and isinstance(found, dict):
             return str(found.get("quant_method", "quantization_config"))[:40]
-    return next((name for name in _QUANTISER_FILES if name in contents.side_files), None)
+    in_header = next((method for key, method in _QUANTISER_KEYS.items() if key in contents.metadata), None)
+    return next((name for name in _QUANTISER_FILES if name in contents.side_files), in_header)
 
 
 def refuse_quantised(contents: Contents, what: str) -> None:
@@ -86,15 +190,27 @@ def refuse_quantised(contents: Contents, what: str) -> None:
 
 
 def _given_config(options: ReadOptions) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The config that `--config` names and, if it is a transformers config, the side files that come with it."""
+    """The config that `--config` names and, if it is a model's, the side files that come with it."""
     if options.config is None:
         return {}, {}
     folder, file = folder_or_file(options.config, options.storage_options)
     file = file or next((name for name in (CONFIG_FILE, _META_CONFIG_FILE) if name in folder.names()), None)
+    if file in (None, ADAPTER_CONFIG_FILE) and ADAPTER_CONFIG_FILE in folder.names():
+        return {}, {name: data for name, data in side_files_in(folder).items() if is_processor_file(name)}
+    if file in (None, PIPELINE_FILE):
+        refuse_pipeline(folder)
     if file is None:
         raise NotFoundError(f"{folder.url} is no file, and no folder with a {CONFIG_FILE}")
     config = folder.json(file)
-    return config, side_files_in(folder) | {CONFIG_FILE: _bytes_of(folder, file)} if "model_type" in config else {}
+    return config, side_files_in(folder) | {CONFIG_FILE: _bytes_of(folder, file)} if library_of(config) else {}
+
+
+def refuse_pipeline(folder: Folder) -> None:
+    """A diffusers pipeline is several models, each of which converts by itself."""
+    if PIPELINE_FILE in folder.names():
+        parts = (name for name in folder.json(PIPELINE_FILE) if name in folder.names())
+        models = [folder.describe(name) for name in parts if CONFIG_FILE in folder.sub(name).names()]
+        raise NotFoundError(f"{folder.url} is a diffusers pipeline; give one of its models: {some_of(models, 16)}")
 
 
 def own_config(contents: Contents) -> dict[str, Any]:
@@ -124,11 +240,15 @@ def json_bytes(value: Mapping[str, Any]) -> bytes:
     return f"{json.dumps(value, indent=2, sort_keys=True)}\n".encode()
 
 
+def as_file(value: Mapping[str, Any]) -> Tensor:
+    return Constant(np.frombuffer(json_bytes(value), np.uint8))
+
+
 def keep_generated_config(contents: Contents) -> None:
     """Add the config that a spec generated to the side files, so that a later conversion to `hf` needs no spec."""
     if "model_type" in contents.generated_config and contents.model and CONFIG_FILE not in contents.side_files:
         config = with_sizes(contents.generated_config, contents.weights)
-        contents.side_files = contents.side_files | {CONFIG_FILE: Constant(np.frombuffer(json_bytes(config), np.uint8))}
+        contents.side_files = contents.side_files | {CONFIG_FILE: as_file(config)}
 
 
 def _bytes_of(folder: Folder, name: str) -> Tensor:

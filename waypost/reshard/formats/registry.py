@@ -27,8 +27,8 @@ class Signs(NamedTuple):
     part: str
     # Recognises the format by what a file says. Every format's probe is tried before any format's names.
     probe: Callable[[Folder], bool] = lambda _: False
-    # Two common names that show the format only together: a file, and any one of several others.
-    pair: tuple[str, tuple[str, ...]] = ("", ())
+    # Two common names that show the format only together: a file, and a pattern for the other.
+    pair: tuple[str, str] = ("", "")
 
 
 @dataclass(frozen=True)
@@ -93,13 +93,17 @@ def _has_unconsolidated_files(folder: Folder) -> bool:
     return any(re.fullmatch(r"shard-\d+-model-\d+-of-\d+\.safetensors", name) for name in inside)
 
 
+_HF_STEM, _VARIANT = r"((diffusion_)?pytorch_)?model", r"(\.\w+)?"
 _HF = Signs(
     "Hugging Face",
     priority=4,
-    name=r"(model\.safetensors|pytorch_model\.bin)\.index\.json|(pytorch_|shard-\d+-)?model-\d+-of-\d+\.(safetensors|bin)",
-    part=r"config\.json|.*\.index\.json|.*-\d+-of-\d+\.(safetensors|bin)",
+    name=(
+        rf"(shard-\d+-)?{_HF_STEM}(\.(safetensors|bin){_VARIANT}\.index{_VARIANT}\.json"
+        rf"|{_VARIANT}-\d+-of-\d+{_VARIANT}\.(safetensors|bin))"
+    ),
+    part=rf"config\.json|.*\.index\.json|.*-\d+-of-\d+{_VARIANT}\.(safetensors|bin)",
     probe=_has_unconsolidated_files,
-    pair=("config.json", ("model.safetensors", "pytorch_model.bin")),
+    pair=("config.json", rf"{_HF_STEM}{_VARIANT}\.(safetensors|bin)"),
 )
 _DCP = Signs(
     "torch.distributed.checkpoint", priority=3, name=r"\.metadata|.*\.distcp", part=r"\.metadata|.*\.distcp|common\.pt"
@@ -170,8 +174,8 @@ def format_in(folder: Folder) -> Format | None:
         if signs.probe(folder):
             return found
     for signs, found in DETECTION_ORDER:
-        file, partners = signs.pair
-        if any(re.fullmatch(signs.name, name) for name in names) or (file in names and {*partners} & {*names}):
+        file, partner = signs.pair
+        if any(re.fullmatch(f"{signs.name}|{partner}" if file in names else signs.name, name) for name in names):
             return found
     return None
 

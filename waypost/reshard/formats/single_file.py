@@ -10,7 +10,13 @@ import msgspec
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.folder import Folder, SourceLocation
 from waypost.reshard.files.output import Output, OutputFile
-from waypost.reshard.files.safetensors import is_safetensors, read_safetensors, safetensors_segments
+from waypost.reshard.files.safetensors import (
+    is_safetensors,
+    keep_metadata,
+    read_safetensors,
+    safetensors_segments,
+    take_metadata,
+)
 from waypost.reshard.files.state_dict_reader import fill_from_state_dict, step_in
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.torch_writer import to_state_dict, torch_segments
@@ -63,10 +69,15 @@ class _Description(_Version):
 
 
 def write_safetensors(contents: Contents, options: WriteOptions) -> Output:
+    metadata = take_metadata(contents)
+    is_bare = contents.state_keys() == [MODEL] and contents.model.keys() == contents.weights.keys()
+    if metadata and is_bare and contents.step is None and not contents.ties():
+        # The loader that reads this metadata looks the tensors up by their own names.
+        return Output([OutputFile("", safetensors_segments(contents.weights, metadata))], single_file=True)
     flat = flatten(contents)
     entries = list(flat.entries.values())
     described = _Description(_VERSION, contents.step, entries, flat.values, contents.metrics, contents.lineage)
-    segments = safetensors_segments(flat.tensors, {_KEY: msgspec.json.encode(described).decode()})
+    segments = safetensors_segments(flat.tensors, metadata | {_KEY: msgspec.json.encode(described).decode()})
     return Output([OutputFile("", segments)], single_file=True)
 
 
@@ -74,6 +85,7 @@ def _read_safetensors(folder: Folder, file: str, options: ReadOptions) -> Conten
     contents = Contents("safetensors", folder.describe(file), may_omit_tied_head=True)
     tensors, metadata = read_safetensors(folder, file)
     refuse_rank_file(metadata, folder, file)
+    keep_metadata(contents, metadata)
     if _KEY in metadata:
         if _fill_as_described(contents, metadata[_KEY], tensors, options):
             name_numbered(contents, options)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError, UsageError, did_you_mean, some_of
 from waypost.reshard.files.folder import Folder, SourceLocation, folder_or_file, parent_of
-from waypost.reshard.files.side_files import find_config
-from waypost.reshard.formats.registry import DETECTION_ORDER, SHARDED, TORCH, Format, format_in
+from waypost.reshard.files.side_files import find_config, refuse_pipeline
+from waypost.reshard.formats.registry import DETECTION_ORDER, SHARDED, TORCH, Format, format_in, format_named
 from waypost.reshard.model.contents import MASTER, Contents
 from waypost.reshard.model.hf_config import add_tied_head
 from waypost.reshard.model.options import ReadOptions
@@ -24,7 +24,12 @@ _NATIVE_DATA = r"(data|own)-\d{5,}\.safetensors"
 WEIGHTS = r".*\.(pt|pth|ckpt|bin|safetensors|pt\.tar|pth\.tar)"
 # Files that are only a part of a checkpoint, wherever they have been copied to.
 _NEVER_WHOLE = (
-    r".*-\d+-of-0*(?!1\.)[1-9]\d*\.(safetensors|bin)|layer_\d+(-model_\d+)?-model_states\.pt|model_optim_rng\.pt"
+    r".*-\d+-of-0*(?!1\.)[1-9]\d*(\.\w+)?\.(safetensors|bin)"
+    r"|layer_\d+(-model_\d+)?-model_states\.pt|model_optim_rng\.pt"
+)
+# The file that chooses one of a folder's variants: the index of its shards, or diffusers' weights.
+_VARIANT_FILE = (
+    r"\w*model\.(safetensors|bin)\.(index\.\w+|\w+\.index)\.json|diffusion_pytorch_model\.\w+\.(safetensors|bin)"
 )
 _UNIVERSAL_SLOTS = {"fp32.pt", "exp_avg.pt", "exp_avg_sq.pt"}
 _UNIVERSAL_PART = r".*/zero/([^/]+/(fp32|exp_avg|exp_avg_sq|step)|optimizer_state)\.pt"
@@ -95,7 +100,7 @@ def _read_detected(url: Url, options: ReadOptions) -> tuple[Contents, Folder]:
     contents = found.read(location, options)
     if note:
         contents.note(note)
-    find_config(contents, location.folder, options, beside=location.file is None)
+    find_config(contents, location.folder, options, beside=found is not TORCH)
     if contents.may_omit_tied_head:
         add_tied_head(contents)
     return contents, location.folder
@@ -189,6 +194,8 @@ def _single_file(folder: Folder, name: str) -> Detected:
     names = _names_if_allowed(folder)
     if UNFINISHED_FILE in names:
         _refuse_unfinished(folder)
+    if re.fullmatch(_VARIANT_FILE, name) and ("config.json" in names or name.endswith(".json")):
+        return Detected(format_named("hf"), SourceLocation(folder, name))
     _refuse_part(folder, name)
     if re.fullmatch(_NEVER_WHOLE, name) or re.fullmatch(_UNIVERSAL_PART, folder.describe(name)):
         raise NotFoundError(f"{folder.describe(name)} is one part of a checkpoint; give the folder that has them all")
@@ -230,6 +237,7 @@ def _refuse_part(parent: Folder, name: str) -> None:
 def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, step: int | None) -> Detected:
     """The one checkpoint that lies directly inside the folder. Raises if there is none, or several."""
     names = [name for name in folder.names() if not name.startswith(".")]
+    refuse_pipeline(folder)
     nothing = f"there is no checkpoint at {folder.url}"
     if any(re.fullmatch(_NATIVE_DATA, name) for name in names):
         raise NothingFoundError(f"{nothing}: it has no manifest, so its save never finished")

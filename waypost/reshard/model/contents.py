@@ -84,6 +84,10 @@ class Contents:
     parameters: set[str] = field(default_factory=set)
     # Hugging Face's config and tokenizer files, as bytes.
     side_files: dict[str, Tensor] = field(default_factory=dict)
+    # What the headers of the source's safetensors files say of the model.
+    metadata: dict[str, str] = field(default_factory=dict)
+    # The `Folder` of an adapter's base, if that was read too. It is protected like the source.
+    base: Any = None
     # What the source records of the transformers or peft model that `model` is or holds, and of the run's layout.
     pretrained: ModelRecord | None = None
     layout: str = "plain"

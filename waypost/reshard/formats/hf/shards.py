@@ -7,17 +7,27 @@ from typing import Any, NamedTuple
 from waypost.errors import CorruptError, NotFoundError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.output import OutputFile
-from waypost.reshard.files.safetensors import read_safetensors, safetensors_segments
-from waypost.reshard.files.side_files import json_bytes
+from waypost.reshard.files.safetensors import keep_metadata, read_safetensors, safetensors_segments, take_metadata
+from waypost.reshard.files.side_files import json_bytes, library_of
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.formats.hf.rank_files import rank_files, refuse_rank_file
+from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.tensors import Tensor
 
 _INDEX = ".index.json"
-_SAFETENSORS = "model.safetensors"
-# In the order in which transformers looks.
-_WHOLE_FILES = (_SAFETENSORS, "pytorch_model.bin")
-_SHARD = re.compile(r"((?:pytorch_)?model)-([0-9]{1,9})-of-([0-9]{1,9})\.(safetensors|bin)")
+# In the order in which the loaders look. The last two are diffusers'.
+_WHOLE_FILES = (
+    "model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
+)
+_STEM, _SUFFIX = r"(?P<stem>(?:(?:diffusion_)?pytorch_)?model)", r"\.(?P<suffix>safetensors|bin)"
+# A variant, such as fp16, has stood in either of two places in the names of shards and indexes.
+_VARIANT, _LATE_VARIANT = r"(?:\.(?P<variant>\w+))?", r"(?:\.(?P<late>\w+))?"
+_WHOLE = re.compile(_STEM + _VARIANT + _SUFFIX)
+_SHARD = re.compile(rf"{_STEM}{_VARIANT}-(?P<number>[0-9]{{1,9}})-of-(?P<total>[0-9]{{1,9}}){_LATE_VARIANT}{_SUFFIX}")
+_INDEX_FILE = re.compile(rf"{_STEM}{_SUFFIX}{_VARIANT}\.index{_LATE_VARIANT}\.json")
 
 
 class ShardFiles(NamedTuple):
@@ -29,28 +39,37 @@ class ShardFiles(NamedTuple):
     are_of_ranks: bool = False
 
 
-def find_shards(folder: Folder) -> ShardFiles:
+def find_shards(folder: Folder, file: str | None = None) -> ShardFiles:
+    """The files of the weights. Of several variants it is the plain one, unless `file` is that of another."""
+    kinds = (_WHOLE, _INDEX_FILE, _SHARD)
+    found = [match for name in folder.names() for kind in kinds if (match := kind.fullmatch(name))]
+    variants = sorted({_variant_of(match) for match in found if file in (None, match[0])})
+    if variants[1:] and "" not in variants:
+        choices = some_of(match[0] for match in found if match.re is not _SHARD)
+        raise NotFoundError(f"{folder.url} has the variants {some_of(variants)}; give the file of one: {choices}")
     for whole in _WHOLE_FILES:
-        if whole in folder.names():
-            return ShardFiles([whole])
-        if whole + _INDEX in folder.names():
-            return _indexed(folder, whole + _INDEX)
-        named = [found for found in map(_SHARD.fullmatch, folder.names()) if found and whole.endswith(found[4])]
+        named = [one for one in found if f"{one['stem']}.{one['suffix']}" == whole and _variant_of(one) == variants[0]]
+        if first := next((one[0] for one in named if one.re is _WHOLE), None):
+            return ShardFiles([first])
+        if first := next((one[0] for one in named if one.re is _INDEX_FILE), None):
+            return _indexed(folder, first)
         if named:
             return ShardFiles(_counted(folder, named))
     if files := rank_files(folder):
         return ShardFiles(files, are_of_ranks=True)
-    raise NotFoundError(f"{folder.url} has no {' or '.join(_WHOLE_FILES)}, and no shards of one")
+    raise NotFoundError(f"{folder.url} has no {' or '.join(_WHOLE_FILES[:3])}, and no shards of one")
 
 
-def read_shards(folder: Folder, shards: ShardFiles) -> dict[Any, Any]:
-    """The state dict, as the files hold it."""
+def read_shards(folder: Folder, shards: ShardFiles, contents: Contents | None = None) -> dict[Any, Any]:
+    """The state dict, as the files hold it. The metadata of their headers goes to `contents`."""
     saved: dict[Any, Any] = {}
     weight_map: dict[Any, str] = {}
     for file in shards.files:
         is_safetensors = file.endswith(".safetensors")
         held, metadata = read_safetensors(folder, file) if is_safetensors else (read_torch(folder, file), {})
         refuse_rank_file(metadata, folder, file)
+        if contents is not None:
+            keep_metadata(contents, metadata)
         if not isinstance(held, dict) or not all(type(name) is str for name in held):
             raise CorruptError(f"{folder.describe(file)} holds no state dict")
         for name in held:
@@ -66,25 +85,32 @@ def read_shards(folder: Folder, shards: ShardFiles) -> dict[Any, Any]:
     return saved
 
 
-def lay_out_shards(weights: Mapping[str, Tensor], shard_bytes: int) -> tuple[list[OutputFile], list[tuple[str, bytes]]]:
-    """The weight files, and their index if there are several. A tensor larger than a shard gets a file to itself."""
+def lay_out_shards(
+    weights: Mapping[str, Tensor], shard_bytes: int, contents: Contents | None = None
+) -> tuple[list[OutputFile], list[tuple[str, bytes]]]:
+    """The weight files, and their index if there are several. A tensor larger than a shard gets a file to itself.
+
+    With `contents`, the files have the names that its config's library looks for, and its metadata in their headers.
+    """
+    library, metadata = (library_of(contents.config), take_metadata(contents)) if contents else (None, {})
+    stem = "diffusion_pytorch_model" if library == "diffusers" else "model"
     shards: list[dict[str, Tensor]] = [{}]
     room = shard_bytes
     for name, tensor in weights.items():
-        if shards[-1] and tensor.nbytes > room:
+        if shards[-1] and tensor.nbytes > room and library != "timm":  # timm reads no shards
             shards.append({})
             room = shard_bytes
         shards[-1][name] = tensor
         room -= tensor.nbytes
     if len(shards) == 1:
-        return [OutputFile(_SAFETENSORS, safetensors_segments(weights))], []
-    named = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+        return [OutputFile(f"{stem}.safetensors", safetensors_segments(weights, metadata))], []
+    named = {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in weights.values())},
         "weight_map": {name: file for file, shard in named.items() for name in shard},
     }
-    files = [OutputFile(file, safetensors_segments(shard)) for file, shard in named.items()]
-    return files, [(_SAFETENSORS + _INDEX, json_bytes(index))]
+    files = [OutputFile(file, safetensors_segments(shard, metadata)) for file, shard in named.items()]
+    return files, [(f"{stem}.safetensors{_INDEX}", json_bytes(index))]
 
 
 def _indexed(folder: Folder, index: str) -> ShardFiles:
@@ -111,14 +137,18 @@ def _counted(folder: Folder, named: list[re.Match[str]]) -> list[str]:
     files = [found[0] for found in named]
     if len({_set_of(found) for found in named}) > 1:
         raise CorruptError(f"{folder.url} has no index, and shards of several saves ({some_of(files)}); keep one set")
-    stem, digits, total, suffix = named[0].groups()
-    numbers = {int(found[2]) for found in named}
+    digits, total = named[0].group("number", "total")
+    numbers = {int(found["number"]) for found in named}
     if (gap := next(number for number in range(1, len(numbers) + 2) if number not in numbers)) <= int(total):
-        missing = folder.describe(f"{stem}-{gap:0{len(digits)}}-of-{total}.{suffix}")
+        missing = folder.describe(files[0].replace(f"-{digits}-of-", f"-{gap:0{len(digits)}}-of-"))
         raise CorruptError(f"{missing} is missing; copy or download it again")
     return files
 
 
 def _set_of(shard: re.Match[str]) -> tuple[str, ...]:
-    """What the names of one save's shards have in common: stem, count and suffix."""
-    return shard.group(1, 3, 4)
+    """What the names of one save's shards have in common: stem, count, suffix and variant."""
+    return (*shard.group("stem", "total", "suffix"), _variant_of(shard))
+
+
+def _variant_of(name: re.Match[str]) -> str:
+    return name["variant"] or name.groupdict().get("late") or ""

@@ -45,7 +45,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     weights = {name: tensor for name, tensor in contents.weights.items() if embedding is None or name != LM_HEAD}
     if twice := [name for name in contents.ties() if embedding is None or name not in (LM_HEAD, embedding)]:
         contents.note(f"{some_of(twice)}: tied here, but not known to be tied by the config, so written as a copy")
-    files, closing = lay_out_shards(weights, options.shard_bytes)
+    files, closing = lay_out_shards(weights, options.shard_bytes, contents)
     others = {name: data for name, data in contents.side_files.items() if name != CONFIG_FILE}
     files += [OutputFile(name, [TensorSegment(data)]) for name, data in others.items()]
     if config or text:
