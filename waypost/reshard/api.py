@@ -117,12 +117,12 @@ def convert(
         source: A path or any fsspec URL. Its format is detected.
         target: A path or an S3 URL: a file for "safetensors", "torch" and "lightning", and otherwise a folder.
         to: "sharded", "zarr", "safetensors", "hf", "peft", "trainer", "accelerate", "lightning", "torch", "dcp",
-            "deepspeed" or "megatron".
+            "deepspeed", "megatron" or "torch_dist".
         spec: A built-in spec's name or a YAML file for the source's layout. If only its whole side fits the source,
             it is applied to the target instead.
         to_spec: A spec for the target's layout.
         settings: Parameters for every spec in use.
-        to_settings: Parameters for the target's spec alone, such as `tp` and `pp`.
+        to_settings: Parameters for the target's spec alone, such as `tp`, `pp` and `ep`.
         step: The step to read where the source has several. The default is the newest.
         parameter_names: The names of an optimizer's numbered parameters, in order: a list, a dict of lists for
             several optimizers or rank files, a JSON file of either, or "position".

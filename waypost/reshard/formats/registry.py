@@ -128,6 +128,9 @@ _AS_TRANSFORMERS = "stock.pretrained:as_transformers_model"
 _stock = partial(Format, reader="hf.reader:read", writes_side_files=True, preparer="stock.pretrained:take_files")
 _BESIDE_THE_WEIGHTS = r"(scheduler|scaler|registered)(_\d+)?|trainer|callbacks|accelerator|data"
 _training = partial(_stock, keeps_generators=True, of_rank_zero=_BESIDE_THE_WEIGHTS, of_any_rank="accelerator/files/.*")
+_megatron = partial(
+    Format, reader="megatron.reader:read", marker=_LATEST, rank_spec="megatron", preparer=_AS_TRANSFORMERS
+)
 
 # In the order in which help and errors list them.
 FORMATS = (
@@ -146,15 +149,8 @@ FORMATS = (
     TORCH := Format("torch", "single_file:read", "single_file:write_torch"),
     Format("dcp", "dcp.reader:read", "dcp.writer:write", _DCP, marker=r"\.metadata", takes_mesh=True),
     DEEPSPEED := Format("deepspeed", "deepspeed.reader:read", "deepspeed.writer:write", _DEEPSPEED, marker=_LATEST),
-    Format(
-        "megatron",
-        "megatron.reader:read",
-        "megatron.writer:write",
-        _MEGATRON,
-        _LATEST,
-        rank_spec="megatron",
-        preparer=_AS_TRANSFORMERS,
-    ),
+    _megatron("megatron", writer="megatron.writer:write", signs=_MEGATRON),
+    _megatron("torch_dist", writer="megatron.dist_writer:write"),
 )
 DETECTION_ORDER = sorted(((one.signs, one) for one in FORMATS if one.signs), key=lambda pair: pair[0].priority)
 _MARKERS = re.compile("|".join(one.marker for one in FORMATS if one.marker))

@@ -47,7 +47,8 @@ def parse_spec(source: SpecText) -> Spec:
     root = compose(source.text, source.where)
     parts = _parts(root)
     top = parts[0]
-    if "rules" not in top or not top["rules"].is_list or not top["rules"].items():
+    has_own_rules = "rules" in top and top["rules"].is_list and top["rules"].items()
+    if not has_own_rules and ("rules" in top or "include" not in top):
         top.get("rules", root).fail("a spec needs `rules:`, with a `- stored: ...` for each kind of tensor")
     ranks, declared, listed = _ranks(top), _merged(parts, "parameters"), _joined(parts, "rules")
     if len(declared) > _MAX_PARAMETERS or len(listed) > _MAX_RULES or len(ranks) > _MAX_AXES:

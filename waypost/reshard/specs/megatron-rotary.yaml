@@ -1,7 +1,9 @@
-about: Megatron-core's GPT with rotary positions and RMSNorm but for its MLP, which Llama's and Mixtral's specs add
+about: Megatron-core's GPT with rotary positions and RMSNorm but for its MLP, which the specs that include it add
 include: megatron-common
 
 parameters:
+  # The attention is multi-latent (MLA), and the including spec has its rules.
+  latent: {default: false}
   positions: {default: "'rope'"}
   rope_base:
     from: [rotary_base, rope_parameters.rope_theta, rope_theta]
@@ -16,6 +18,7 @@ parameters:
   linear_factor: rotary_seq_len_interpolation_factor
   hf_scaling: {from: [rope_parameters.rope_type, rope_scaling.rope_type, rope_scaling.type], default: "'default'"}
   hf_factor: [rope_parameters.factor, rope_scaling.factor]
+  scalings: {default: "['default', 'linear', 'llama3']"}
   scaling:
     default: >-
       'llama3' if llama3_scaling else 'linear' if known(linear_factor)
@@ -54,7 +57,7 @@ require:
     otherwise: the positions are not rotary (position_embedding_type)
   - that: rope_share == 1 and not known(no_rope_freq)
     otherwise: only a part of each head or of the layers is rotary (rotary_percent, no_rope_freq)
-  - that: scaling in ['default', 'linear', 'llama3'] and not (llama3_scaling and known(linear_factor))
+  - that: scaling in scalings and not (llama3_scaling and known(linear_factor))
     otherwise: of the kinds of rope scaling, only linear and llama3 exist on both sides
   - that: scaling == 'default' or known(factor)
     otherwise: the factor of the rope scaling is not recorded; give --set llama3_factor=N, or linear_factor
@@ -117,6 +120,7 @@ rules:
       - model.layers.{layer}.self_attn.q_proj.weight
       - model.layers.{layer}.self_attn.k_proj.weight
       - model.layers.{layer}.self_attn.v_proj.weight
+    when: not latent
     fuse: {sections: [heads, groups, groups], groups: groups}
     rotary: "[heads, groups, null] if interleaved else null"
   - stored: decoder.layers.{layer}.self_attention.linear_proj.weight

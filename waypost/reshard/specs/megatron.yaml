@@ -10,10 +10,13 @@ parameters:
   layers_per_stage: {layout: true}
   transformer_engine: {layout: true, default: false}
   grouped_experts: {layout: true, default: false}
+  # With Transformer Engine every rank has all of latent attention's down projections. Older releases cut them,
+  # as local ones are cut.
+  whole_down_projections: {layout: true, default: transformer_engine}
 
   layers: {from: num_layers, fixed: true}
   experts: {from: num_experts, fixed: true}
-  dense: {from: has_dense_mlp, fixed: true, default: not known(experts)}
+  latent: {from: multi_latent_attention, fixed: true, default: false}
   gated: {from: [gated_linear_unit, swiglu], fixed: true}
   # Keeping both tensors loses nothing.
   untied: {from: untie_embeddings_and_output_weights, assume: true}
@@ -53,6 +56,8 @@ require:
     otherwise: the experts have a tensor-parallel size of their own; save the checkpoint as torch_dist and convert that
   - that: ep == 1 or known(experts)
     otherwise: ep is above 1, and the model has no experts
+  - that: not known(experts) or experts % ep == 0
+    otherwise: ep must divide the experts
   - that: vp == 1 or pp > 1
     otherwise: an interleaved pipeline (vp) needs pp above 1
   - that: >-
@@ -83,8 +88,6 @@ config:
     vocab_size: =? saved_vocab if tokenizer == 'NullTokenizer' else vocab
     padded_vocab_size: =padded_vocab
     make_vocab_size_divisible_by: =? divisible_by
-    ckpt_format: torch
-    use_dist_ckpt: false
     use_legacy_models: false
 
 rules:
@@ -98,22 +101,27 @@ rules:
     pp: first
     vp: first
 
-  # Transformer Engine keeps a norm inside the linear layer that follows it.
-  - stored: decoder.layers.{layer}.self_attention.linear_qkv.layer_norm_{kind:weight|bias}
-    name: decoder.layers.{layer}.input_layernorm.{kind}
-    when: transformer_engine
-  - stored: decoder.layers.{layer}.mlp.linear_fc1.layer_norm_{kind:weight|bias}
-    name: decoder.layers.{layer}.pre_mlp_layernorm.{kind}
-    when: transformer_engine and dense
-    optional: true
-  - stored: decoder.layers.{layer}.{norm:input_layernorm|pre_mlp_layernorm}.{kind:weight|bias}
+  # Transformer Engine keeps a norm inside the linear layer that follows it. The reader and the writer rename those,
+  # and check that the layers of one kind, dense or with experts, have the same tensors.
+  - stored: decoder.layers.{layer}.{linear...}.layer_norm_{kind:weight|bias}
+    <<: &in_some {optional: true, some_layers: true}
+  - stored: decoder.layers.{layer}.{norm:input|pre_mlp}_layernorm.{kind:weight|bias}
+    <<: *in_some
+  - stored: decoder.layers.{layer}.self_attention.{norm:q|k|kv}_layernorm.{kind:weight|bias}
     optional: true
 
-  # The rows go group by group, so the ranks' parts follow one another.
+  # The rows go group by group, or head by head, so the ranks' parts follow one another.
   - stored: decoder.layers.{layer}.self_attention.linear_qkv.{kind:weight|bias}
+    when: not latent
     tp: {split: 0}
-  - stored: decoder.layers.{layer}.self_attention.{norm:q_layernorm|k_layernorm}.{kind:weight|bias}
-    optional: true
+  - stored: decoder.layers.{layer}.self_attention.linear_{part:q|q_up|kv_up}_proj.weight
+    when: latent
+    tp: {split: 0}
+  - stored: decoder.layers.{layer}.self_attention.linear_{part:q|kv}_down_proj.weight
+    when: latent and not whole_down_projections
+    tp: {split: 0}
+  - stored: decoder.layers.{layer}.self_attention.linear_{part:q|kv}_down_proj.weight
+    when: latent and whole_down_projections
   - stored: decoder.layers.{layer}.self_attention.linear_proj.weight
     tp: {split: 1}
   - stored: decoder.layers.{layer}.self_attention.linear_proj.bias
@@ -121,38 +129,37 @@ rules:
 
   # Each rank has its gate rows, and then its up rows.
   - stored: decoder.layers.{layer}.{mlp:mlp|mlp.shared_experts}.linear_fc1.{kind:weight|bias}
-    optional: true
+    <<: *in_some
     tp: {split: 0, sections: 2 if gated else 1}
   - stored: decoder.layers.{layer}.{mlp:mlp|mlp.shared_experts}.linear_fc2.weight
-    optional: true
+    <<: *in_some
     tp: {split: 1}
   - stored: decoder.layers.{layer}.{mlp:mlp|mlp.shared_experts}.linear_fc2.bias
-    optional: true
+    <<: *in_some
 
-  # Only some layers may have experts. The reader and the writer check that those are alike.
   - stored: decoder.layers.{layer}.mlp.{part:router.weight|router.bias|router.expert_bias|shared_experts.gate_weight}
-    optional: true
+    <<: *in_some
   - stored: decoder.layers.{layer}.mlp.experts.linear_fc1.weight{expert}
     name: decoder.layers.{layer}.mlp.experts.local_experts.{expert}.linear_fc1.weight
     when: grouped_experts
-    optional: true
+    <<: *in_some
     tp: {split: 0, sections: 2 if gated else 1}
   - stored: decoder.layers.{layer}.mlp.experts.linear_fc2.weight{expert}
     name: decoder.layers.{layer}.mlp.experts.local_experts.{expert}.linear_fc2.weight
     when: grouped_experts
-    optional: true
+    <<: *in_some
     tp: {split: 1}
   - stored: decoder.layers.{layer}.mlp.experts.local_experts.{expert}.linear_fc1.{kind:weight|bias}
     when: known(experts) and not grouped_experts
-    optional: true
+    <<: *in_some
     tp: {split: 0, sections: 2 if gated else 1}
   - stored: decoder.layers.{layer}.mlp.experts.local_experts.{expert}.linear_fc2.weight
     when: known(experts) and not grouped_experts
-    optional: true
+    <<: *in_some
     tp: {split: 1}
   - stored: decoder.layers.{layer}.mlp.experts.local_experts.{expert}.linear_fc2.bias
     when: known(experts) and not grouped_experts
-    optional: true
+    <<: *in_some
 
   - stored: decoder.final_layernorm.{kind:weight|bias}
     pp: last

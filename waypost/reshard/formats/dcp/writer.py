@@ -4,7 +4,7 @@ Each chunk is an archive that ends in a checksum of its bytes, so a file of many
 in order. Files are therefore kept to one part each.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any
 
@@ -45,17 +45,15 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     for key in (key for key, optimizer in contents.optimizers.items() if not optimizer.is_named):
         contents.note(f"{key} goes by number, so it loads into optimizer.state_dict() and not get_state_dict()'s")
     contents.parameters.update(f"{key}_key" for key in (MODEL, OPTIMIZER) if key in tree)
-    packer, paths = _Packer(tuple(options.mesh)), {}
+    packer, paths = Packer(tuple(options.mesh)), {}
     for top, value in tree.items():
         for path, item in _flattened(value, _path_for(top, options.settings)):
             if (key := ".".join(map(str, path))) in paths:
                 raise UnsupportedError(f"two things in {contents.url} would both have the key {key[:200]!r}")
             paths[key] = path
             packer.add(key, item)
-    fields = {"state_dict_metadata": packer.items, "planner_data": paths, "storage_data": packer.places}
-    metadata = pickled(_instance("Metadata", fields | {"storage_meta": None, "version": "1.0.0"}))
     files = [OutputFile(name, segments) for name, segments in packer.files.items()]
-    return Output.closed_by(files, [(METADATA, metadata)])
+    return Output.closed_by(files, [(METADATA, packer.metadata(paths))])
 
 
 def _path_for(key: Key, settings: Mapping[str, Any]) -> Path:
@@ -88,7 +86,7 @@ def _instance(name: str, state: Any) -> PickleInstance:
     return PickleInstance(f"{_PACKAGE}.metadata.{name}", state)
 
 
-class _Packer:
+class Packer:
     """Packs items into `.distcp` files, and builds the metadata that points to them."""
 
     def __init__(self, mesh: tuple[int, ...]) -> None:
@@ -103,8 +101,7 @@ class _Packer:
 
     def add(self, key: str, value: Any) -> None:
         if not isinstance(value, Tensor):
-            self.items[key] = _instance("BytesStorageMetadata", {})
-            self.places[_instance("MetadataIndex", {"fqn": key, "index": None})] = self._store(value, 0)
+            self.add_value([key], value)
             return
         if id(value) not in self._chunks:
             boxes = self._chunk_boxes(value)
@@ -118,6 +115,18 @@ class _Packer:
         properties = _instance("TensorProperties", (DTypeName(value.dtype), layout, False, contiguous, False))
         fields = {"properties": properties, "size": Size(value.shape), "chunks": chunks}
         self.items[key] = _instance("TensorStorageMetadata", fields)
+
+    def add_value(self, keys: Iterable[str], value: Any) -> None:
+        """Store a value that is no tensor once, under all of `keys`."""
+        place = self._store(value, 0)
+        for key in keys:
+            self.items[key] = _instance("BytesStorageMetadata", {})
+            self.places[_instance("MetadataIndex", {"fqn": key, "index": None})] = place
+
+    def metadata(self, paths: Mapping[str, Path] | None) -> bytes:
+        """The file `.metadata`. `paths` says where each key lies in the nested state, if there is one."""
+        fields = {"state_dict_metadata": self.items, "planner_data": paths, "storage_data": self.places}
+        return pickled(_instance("Metadata", fields | {"storage_meta": None, "version": "1.0.0"}))
 
     def _chunk_boxes(self, tensor: Tensor) -> Iterator[tuple[int, Box]]:
         if not tensor.numel:

@@ -11,6 +11,8 @@ from waypost.reshard.model.tensors import Tensor
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 RANK_FILE = "model_optim_rng.pt"
+# The files of a torch_dist checkpoint beside DCP's: its backends' names, and its plain values.
+BACKENDS_FILE, COMMON_FILE = "metadata.json", "common.pt"
 ARGS, ITERATION, VERSION = "args", "iteration", "checkpoint_version"
 # waypost's own key. Megatron numbers its optimizer's parameters, in an order that only its code can work out.
 NAMED_OPTIMIZERS = "named_optimizers"

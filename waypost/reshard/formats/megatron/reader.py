@@ -4,7 +4,7 @@ The `torch` format has one file for each rank. `torch_dist` has DCP's files, and
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -14,9 +14,17 @@ from waypost.reshard.files.folder import Folder, SourceLocation
 from waypost.reshard.files.state_dict_reader import model_of, step_in
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.formats.dcp.reader import read_items
-from waypost.reshard.formats.megatron import gpt, layout
-from waypost.reshard.formats.megatron.gpt import EMBEDDING, OUTPUT
-from waypost.reshard.formats.megatron.layout import NAMED_OPTIMIZERS, RANK_FILE, RELEASE, TRACKER, config_of
+from waypost.reshard.formats.megatron import gpt, layout, modules, shapes
+from waypost.reshard.formats.megatron.layout import (
+    BACKENDS_FILE,
+    COMMON_FILE,
+    NAMED_OPTIMIZERS,
+    RANK_FILE,
+    RELEASE,
+    TRACKER,
+    config_of,
+)
+from waypost.reshard.formats.megatron.shapes import EMBEDDING, OUTPUT
 from waypost.reshard.model.arithmetic import refuse_duplicates
 from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, UNMAPPED, Contents, ParamGroup, SavedOptimizer
 from waypost.reshard.model.optimizer_states import bare_names
@@ -29,7 +37,7 @@ from waypost.runtime.deadlines import in_parallel
 
 # Where the args and the tensors differ in one of these, files are missing or mixed.
 _CHECKED = ("hidden_size", "num_experts", "moe_shared_expert_intermediate_size")
-_CHECKED_IF_HELD = {"ffn_hidden_size", "moe_ffn_hidden_size"}
+_CHECKED_IF_HELD = {"ffn_hidden_size", "moe_ffn_hidden_size", *shapes.LATENT_ARGS}
 _UNTIED = "untie_embeddings_and_output_weights"
 _RANK_FOLDER = r"mp_rank_\d+(_\d+)*"
 _DISTRIBUTED_OPTIMIZER = "distrib_optim.pt"
@@ -40,7 +48,7 @@ _RUN_ARGS = (
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size"),
 )
 _COPY_AGAIN = "copy all files of one checkpoint again"
-_BACKENDS, _COMMON = "metadata.json", "common.pt"
+_PREDICTION = re.compile(r"(.*\.)?mtp\.layers\..*", re.S)
 _OPTIMIZER_KEY = re.compile(r"(?:chained_\d+\.)*optimizer\.(?:state\.(\w+)\.(.*)|.*)", re.S)
 _SLOTS = {"fp32_param": MASTER, "param": MASTER}
 
@@ -49,16 +57,17 @@ def read(source: SourceLocation, options: ReadOptions) -> Contents:
     folder = _iteration_in(source.folder, options.step) if TRACKER in source.folder.names() else source.folder
     has_ranks = any(re.fullmatch(_RANK_FOLDER, name) for name in folder.names())
     contents = _read_rank_files(folder, options) if has_ranks else _read_torch_dist(folder, options)
-    inferred, args = gpt.infer_args(contents), config_of(contents.rest)
+    contents = modules.with_norms_apart(contents)
+    inferred, args = shapes.infer_args(contents), config_of(contents.rest)
     for key in (*_CHECKED, *sorted(inferred.keys() & _CHECKED_IF_HELD)):
-        if key in args and args[key] != inferred.get(key, 0):
+        if key in args and args[key] != (inferred.get(key) or 0):
             raise MismatchError(
                 f"the args of {folder.url} have {key} {str(args[key])[:40]}, and its tensors "
                 f"{inferred.get(key, 'none')}; {_COPY_AGAIN}"
             )
     # A tensor that every layer lacks shows only in the args.
-    for key in ("add_bias_linear", "add_qkv_bias", "qk_layernorm"):
-        if args.get(key) is True and not inferred[key]:
+    for key in ("add_bias_linear", "add_qkv_bias", "qk_layernorm", "moe_router_enable_expert_bias"):
+        if args.get(key) is True and inferred.get(key) is False:
             raise MismatchError(f"the args of {folder.url} have {key}, and it lacks those tensors")
     if args.get(_UNTIED) and not inferred[_UNTIED]:
         raise MismatchError(f"the args of {folder.url} say that it is untied, and it has no {OUTPUT}")
@@ -102,11 +111,16 @@ def _read_rank_files(folder: Folder, options: ReadOptions) -> Contents:
         for name, file in files.items()
         for position, chunk in enumerate(file.chunks)
     }
+    for (_, stage, position, _), chunk in ranks.items():
+        if _leaves_prediction_behind(chunk.model, chunk):
+            # Those layers need the embedding, so their stage has a copy of it.
+            copied = "embedding." if stage or position else "mtp."
+            chunk.model = {name: value for name, value in chunk.model.items() if not name.startswith(("mtp.", copied))}
     weights = {name: weight for chunk in ranks.values() for name, weight in chunk.weights.items()}
-    whole.config |= gpt.infer_mlp_args(weights, folder.url) | {
-        "transformer_engine": any(".layer_norm_" in name for name in weights),
-        "grouped_experts": any(name.endswith(".weight0") for name in weights),
-    }
+    whole.config |= shapes.infer_rank_args(weights, folder.url)
+    whole.config["grouped_experts"] = any(name.endswith(".weight0") for name in weights)
+    if whole.config["multi_latent_attention"]:
+        whole.config["whole_down_projections"] = shapes.has_whole_down_projections(weights, whole.config, folder.url)
     if pp == 1 or OUTPUT not in weights:
         whole.config["untie_embeddings_and_output_weights"] = OUTPUT in weights
     degrees = {"TP": tp, "PP": pp, "VP": len(first.chunks), "EP": ep}
@@ -119,6 +133,13 @@ def _read_rank_files(folder: Folder, options: ReadOptions) -> Contents:
         why = "the distributed optimizer's flat buffers do not name their parameters; a torch_dist checkpoint can"
         contents.leave_behind(_DISTRIBUTED_OPTIMIZER, why)
     return contents
+
+
+def _leaves_prediction_behind(names: Iterable[str], contents: Contents) -> bool:
+    if found := any(map(_PREDICTION.fullmatch, names)):
+        why = "they are multi-token prediction layers, which no logit depends on and no built-in spec has"
+        contents.leave_behind(f"{MODEL}/mtp.*", why)
+    return found
 
 
 def _degrees(values: ParameterValues, where: str) -> tuple[int, int, int]:
@@ -160,7 +181,7 @@ def _read_file(folder: Folder, whole: Contents) -> _SavedRank:
     for key in keys:
         chunk = Contents("", where, step=step_in({layout.ITERATION: rest.get(layout.ITERATION)}))
         chunk.model = layout.without_extra_state(model_of(saved[key], Contents("", where)), chunk)
-        gpt.refuse_variants(chunk.model, config_of(rest), where)
+        shapes.refuse_variants(chunk.model, config_of(rest), where)
         chunk.optimizers = _named_optimizers(named, key, where)
         chunks.append(chunk)
     layout.check_version(rest.get(layout.VERSION), where)
@@ -232,32 +253,37 @@ def _check_rank_order(files: Mapping[str, tuple[tuple[int, int, int], Mapping[st
 
 
 def _read_torch_dist(folder: Folder, options: ReadOptions) -> Contents:
-    if _BACKENDS not in folder.names():
+    if BACKENDS_FILE not in folder.names():
         raise UnsupportedError(
-            f"{folder.url} has neither mp_rank_* folders nor {_BACKENDS}: its save never finished, or it has another "
-            "--ckpt-format than torch and torch_dist"
+            f"{folder.url} has neither mp_rank_* folders nor {BACKENDS_FILE}: its save never finished, or it has "
+            "another --ckpt-format than torch and torch_dist"
         )
-    if (backend := folder.json(_BACKENDS).get("sharded_backend")) != "torch_dist":
+    if (backend := folder.json(BACKENDS_FILE).get("sharded_backend")) != "torch_dist":
         advice = "load it with Megatron and save it as torch_dist"
-        raise UnsupportedError(f"{folder.describe(_BACKENDS)} names the backend {str(backend)[:40]}; {advice}")
+        raise UnsupportedError(f"{folder.describe(BACKENDS_FILE)} names the backend {str(backend)[:40]}; {advice}")
     items, _ = read_items(folder)
     contents = Contents("Megatron torch_dist", folder.url, reader_specs=("megatron", "megatron-torch-dist"))
-    where = folder.describe(_COMMON)
-    if _COMMON not in folder.names():
+    where = folder.describe(COMMON_FILE)
+    if COMMON_FILE not in folder.names():
         raise CorruptError(f"{where} is missing; copy the whole folder")
-    common = layout.plain_state(read_torch(folder, _COMMON), where, contents)
+    common = layout.plain_state(read_torch(folder, COMMON_FILE), where, contents)
     layout.check_version(common.get(layout.VERSION, layout.FIRST_VERSION), where)
     contents.config, contents.step = config_of(common), step_in(common)
     items = layout.without_extra_state(items, contents)
+    if _leaves_prediction_behind(items, contents):
+        items = {key: item for key, item in items.items() if not _PREDICTION.fullmatch(key)}
     weights = {key: item for key, item in items.items() if isinstance(item, Tensor) and not _OPTIMIZER_KEY.match(key)}
     names = bare_names(list(weights))
     contents.model = {names[key]: weight for key, weight in weights.items()}
-    gpt.refuse_variants(contents.model, contents.config, folder.url)
+    shapes.refuse_variants(contents.model, contents.config, folder.url)
     if EMBEDDING not in contents.model:
         raise UnsupportedError(f"{folder.url} has {some_of(weights, 3)} and no {EMBEDDING}, so it is no Megatron GPT")
     others = {key: item for key, item in items.items() if key not in weights}
+    contents.optimizers = _named_optimizers(common.pop(NAMED_OPTIMIZERS, {}), MODEL, where)
     _take_slots(contents, others, names)
-    contents = from_stored(gpt.built_in_spec("megatron-torch-dist"), contents, options.settings)
+    contents.config["stacked_layers"] = not any(re.match(r"decoder\.layers\.\d", name) for name in contents.model)
+    settings = {name: value for name, value in options.settings.items() if name != "stacked_layers"}
+    contents = from_stored(gpt.built_in_spec("megatron-torch-dist"), contents, settings)
     unmapped = layout.plain_state(others, folder.url, contents)
     unmapped |= {key: common.pop(key) for key in (*layout.RANK_LOCAL_KEYS, UNMAPPED) if key in common}
     contents.rest = common | ({UNMAPPED: unmapped} if unmapped else {})
@@ -275,8 +301,8 @@ def _take_slots(contents: Contents, items: dict[str, Any], names: dict[str, str]
         if weight is None or getattr(items[key], "shape", None) != weight.shape or slot in slots.get(name, ()):
             return
         slots.setdefault(name, {})[slot] = items[key]
-    if found:
-        contents.optimizers[OPTIMIZER] = optimizer
+    for name, own in optimizer.slots.items():
+        contents.optimizers.setdefault(OPTIMIZER, SavedOptimizer()).slots.setdefault(name, {}).update(own)
     for key in found:
         del items[key]
 
