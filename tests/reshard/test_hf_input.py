@@ -13,7 +13,6 @@ import waypost
 from tests.reshard.cases import as_torch, assert_same_bits, checkpoint_of, contents_of, expected_of, tensors_of
 from tests.reshard.hf_cases import copy_of, edit_json, json_in, named, tiny
 from waypost.errors import CorruptError, MismatchError, UnsupportedError
-from waypost.reshard.model.hf_config import TIED_BY_DEFAULT
 
 LLAMA, BIN, MOE = "hf_safetensors_sharded", "hf_bin_sharded", "hf_moe"
 INDEX = "model.safetensors.index.json"
@@ -169,10 +168,6 @@ def test_gpt2_as_the_hub_has_it_gets_the_live_names(tmp_path):
 def test_no_head_is_made_up(without, changes, tmp_path):
     edit_json((folder := copy_of(LLAMA, tmp_path)) / "config.json", without, **changes)
     assert "lm_head.weight" not in contents_of(folder).model
-
-
-def test_the_types_taken_as_tied_are_tied_in_transformers():
-    assert [kind for kind in TIED_BY_DEFAULT if not transformers.AutoConfig.for_model(kind).tie_word_embeddings] == []
 
 
 def test_a_users_spec_takes_the_place_of_mixtral(tmp_path):

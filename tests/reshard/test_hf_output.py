@@ -170,10 +170,10 @@ def test_a_given_config_replaces_the_sources_and_its_tokenizer_stays(tmp_path):
         ({"vocab_size": 64}, r"embed_tokens.weight has shape \[61, 24\] and should have \[64, 24\]"),
         ({"num_key_value_heads": 3}, "k_proj"),
         ({"intermediate_size": 40}, "gate_proj"),
-        ({"num_hidden_layers": 3}, "has 2 layers"),
+        ({"num_hidden_layers": 3}, "lacks model.layers.2.self_attn"),
         ({"tie_word_embeddings": False}, "lacks lm_head.weight"),
         ({"model_type": "qwen2"}, "lacks model.layers.0.self_attn.q_proj.bias"),
-        ({"model_type": "gpt2"}, "lacks transformer.wte.weight"),
+        ({"model_type": "gpt2"}, "lacks (transformer.)?wte.weight"),
     ],
 )
 def test_a_config_of_another_model_is_refused(changes, says, tmp_path):

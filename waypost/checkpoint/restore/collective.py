@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from time import monotonic
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from torch import nn
 
 from waypost import errors
 from waypost.checkpoint.coordination.coordinator import CollectiveRounds, Coordinator
@@ -17,11 +19,13 @@ from waypost.checkpoint.levels.parts import PartLocations, PartSummary, group_by
 from waypost.checkpoint.options import DIRECT_ADVICE, Advice
 from waypost.checkpoint.reports import RestoreReport, Skipped
 from waypost.checkpoint.restore.driver import RestoreRequest, StateRestore, load_values
+from waypost.checkpoint.restore.live_model import live_model
 from waypost.checkpoint.restore.match_result import checked_skip
 from waypost.checkpoint.state.containers import ABSENT
 from waypost.checkpoint.state.start import differences
 from waypost.checkpoint.state.walk import checked_state
 from waypost.checkpoint.stray_roots import check_has_no_foreign, check_is_new
+from waypost.reshard.model.contents import MODEL
 from waypost.reshard.reader import ForeignReader, is_foreign
 from waypost.runtime.deadlines import blocking_call
 from waypost.runtime.memory import collector_paused
@@ -371,7 +375,10 @@ class CollectiveRestore:
 
     def _open(self, candidate: Candidate) -> CheckpointReader:
         if candidate.foreign and self._request.source:
-            return ForeignReader(*self._request.source)
+            url, options = self._request.source
+            if isinstance(module := self._state.get(MODEL), nn.Module):
+                options = replace(options, live=partial(live_model, module))
+            return ForeignReader(url, options)
         if candidate.where is None or self._cluster is None:
             return run_listing.open_folder(self._storage, candidate.path, candidate.checksum)
         return ShardedReader(*candidate.files(self._storage, self._cluster), candidate.checksum)

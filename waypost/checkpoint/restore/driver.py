@@ -32,6 +32,7 @@ from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.checkpoint.state.start import differences, gained_items, options_of, put_back
 from waypost.errors import ErrorCode, MismatchError, NotFoundError, some_of
+from waypost.reshard.model.contents import MODEL
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader
 from waypost.runtime.deadlines import supervise
@@ -204,6 +205,8 @@ class StateRestore(RestoreDriver):
         if self._request.generators is not False:
             index = reader.index_of_rank(rank if rank < reader.manifest.world_size else 0)
             self._generators = decode_generators(index.generators) if index.generators else {}
+        if isinstance(reader, ForeignReader):
+            skip = skip + [f"{MODEL}/{name}" for name in reader.contents.computed]
         return super()._open(reader, skip)
 
     def _match_values(self) -> None:

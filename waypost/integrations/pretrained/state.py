@@ -15,6 +15,7 @@ import msgspec
 import torch
 from torch import nn
 
+from waypost.architectures.tracing import is_stored_as_it_is
 from waypost.checkpoint.markers import SavedOnly
 from waypost.checkpoint.state.walk import checked_state
 from waypost.errors import UsageError
@@ -116,6 +117,7 @@ def _describe(prefix: str, model: Any) -> tuple[ModelRecord, Any, bool]:
     record = ModelRecord(next(at for at, inner in modules_in(model, prefix) if inner is base))
     tied = getattr(base, "all_tied_weights_keys", None) or {}
     record.tied = {record.prefix + name: record.prefix + owner for name, owner in tied.items()}
+    record.is_stored_as_it_is = is_a(base, "PreTrainedModel") and is_stored_as_it_is(base)
     is_resized = _is_resized(base)
     if adapters := getattr(model, "peft_config", None):
         record.adapters = {name: describe_adapter(model, prefix, name, is_resized=is_resized) for name in adapters}

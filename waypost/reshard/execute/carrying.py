@@ -9,6 +9,7 @@ from waypost.reshard.files.output import Output, OutputFile, TensorSegment
 from waypost.reshard.files.safetensors import take_metadata
 from waypost.reshard.files.side_files import CONFIG_FILE, METADATA_FILE, as_file, keep_generated_config
 from waypost.reshard.files.unread import leave_files
+from waypost.reshard.formats.hf.base import base_list
 from waypost.reshard.formats.registry import Format
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.options import ReadOptions
@@ -27,7 +28,7 @@ def place_side_files(contents: Contents, target: Format, output: Output) -> None
     metadata = take_metadata(contents)
     if not target.writes_side_files and not output.single_file:
         keep_generated_config(contents)
-        files = contents.side_files | ({METADATA_FILE: as_file(metadata)} if metadata else {})
+        files = contents.side_files | ({METADATA_FILE: as_file(metadata)} if metadata else {}) | base_list(contents)
         added = [OutputFile(f"{SIDE_FOLDER}/{name}", [TensorSegment(data)]) for name, data in files.items()]
         output.files += added
         output.carried = [*output.carried, *(file.path for file in added)]

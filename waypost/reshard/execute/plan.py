@@ -12,6 +12,7 @@ from waypost.reshard.execute.carrying import drop_hashes, leave_other_files, pla
 from waypost.reshard.files.folder import Folder, folder_or_file
 from waypost.reshard.files.output import Output, size_of
 from waypost.reshard.files.side_files import refuse_quantised, side_files_in
+from waypost.reshard.formats.hf.precision import kept_in_float32
 from waypost.reshard.formats.registry import FORMATS, Format, format_named
 from waypost.reshard.formats.source import check_settings, read_source
 from waypost.reshard.model.arithmetic import FLOATS, cast
@@ -166,9 +167,13 @@ def _cast_model(contents: Contents, dtype: str) -> None:
     if not contents.model:
         raise UsageError(f"--dtype casts the model, and {contents.url} has no key {MODEL!r}; name it with --model")
     made: dict[int, Tensor] = {}
-    for name, tensor in contents.weights.items():
-        if tensor.dtype in FLOATS:
+    weights, names = contents.weights, kept_in_float32(contents, dtype)
+    kept = {id(tensor): name for name, tensor in weights.items() if name in names and tensor.dtype in FLOATS}
+    for name, tensor in weights.items():
+        if tensor.dtype in FLOATS and id(tensor) not in kept:
             contents.model[name] = made.setdefault(id(tensor), cast(tensor, dtype, f"{MODEL}/{name}"))
+    if kept:
+        contents.note(f"{some_of(kept.values(), 3)}: not cast, since the model keeps that in float32")
     if any(optimizer.slots for optimizer in contents.optimizers.values()):
         contents.note(f"the model's floats are cast to {dtype}; the optimizer's state keeps its own dtype")
 

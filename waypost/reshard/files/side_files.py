@@ -23,6 +23,8 @@ GENERATION_FILE = "generation_config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 # The metadata of a safetensors header, among the side files of a format that has no such header.
 METADATA_FILE = "safetensors_metadata.json"
+# The dtype and shape of each tensor in the base model's files, among the same side files.
+BASE_FILE = "base_tensors.json"
 # sentence-transformers' list of the modules that follow the model, each with its folder.
 MODULES_FILE = "modules.json"
 PIPELINE_FILE = "model_index.json"
@@ -43,7 +45,8 @@ _MAX_DEPTH = 3
 # The files that a loader takes unasked, so that an old one would change a new model.
 _LOADED = (
     r"(generation_|(audio_)?tokenizer_|(video_pre|pre)?processor_|sentence_\w+_)?config(_sentence_transformers)?\.json"
-    r"|(tokenizer|vocab|added_tokens|special_tokens_map|normalizer|tekken|modules|safetensors_metadata)\.json"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map|normalizer|tekken|modules)\.json"
+    r"|(safetensors_metadata|base_tensors)\.json"
     r"|tokenizer\.model(\.v\d+)?|(spiece|spm|sentencepiece(\.bpe)?)\.model|(source|target)\.spm|(merges|vocab)\.txt"
     r"|chat_template\.(jinja|json)|[\w-]+\.tiktoken"
 )

@@ -6,6 +6,7 @@ Detection goes by the names in a folder. A path one level too high or too low is
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError, UsageError, did_you_mean, some_of
@@ -13,7 +14,6 @@ from waypost.reshard.files.folder import Folder, SourceLocation, folder_or_file,
 from waypost.reshard.files.side_files import find_config, refuse_pipeline
 from waypost.reshard.formats.registry import DETECTION_ORDER, SHARDED, TORCH, Format, format_in, format_named
 from waypost.reshard.model.contents import MASTER, Contents
-from waypost.reshard.model.hf_config import add_tied_head
 from waypost.reshard.model.options import ReadOptions
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER, UNFINISHED_FILE
 from waypost.universal_format.run_listing import read_run
@@ -69,6 +69,8 @@ def read_source(url: Url, options: ReadOptions, *, may_reverse: bool = False) ->
     if spec.files is not None:
         per_rank.refuse_one_rank(contents.url, spec)
     if may_reverse and (spec.ranks or not describes(spec, contents, options.settings)):
+        if contents.is_hf_model:  # It has kept its stored names for the spec's sake.
+            contents, folder = _read_detected(url, replace(options, spec=None))
         return _apply_options(contents, folder, options)._replace(spec_is_for_target=True)
     return _apply_options(from_stored(spec, contents, options.settings), folder, options)
 
@@ -96,13 +98,17 @@ def check_settings(contents: Contents, settings: Iterable[str]) -> None:
 
 
 def _read_detected(url: Url, options: ReadOptions) -> tuple[Contents, Folder]:
+    from waypost.reshard.formats.hf.base import find_base
+    from waypost.reshard.formats.hf.names import use_live_names
+
     found, location, note = detect(url, options.storage_options, options.step, options.crc)
     contents = found.read(location, options)
     if note:
         contents.note(note)
     find_config(contents, location.folder, options, beside=found is not TORCH)
+    find_base(contents, location.folder, options)
     if contents.may_omit_tied_head:
-        add_tied_head(contents)
+        use_live_names(contents, options)
     return contents, location.folder
 
 

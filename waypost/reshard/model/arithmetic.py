@@ -204,13 +204,13 @@ def find_duplicate_files(files: Mapping[str, Sequence[Tensor]]) -> tuple[str, st
             continue
         earlier = seen.setdefault(distinctive.tobytes(), {})
         for other, theirs in earlier.items():
-            if len(theirs) == len(floats) and all(map(_look_same, theirs, floats)):
+            if len(theirs) == len(floats) and all(map(look_same, theirs, floats)):
                 return other, where
         earlier[where] = floats
     return None
 
 
-def _look_same(first: Tensor, second: Tensor) -> bool:
+def look_same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and sample(first).tobytes() == sample(second).tobytes()
 
 

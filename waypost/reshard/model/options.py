@@ -1,8 +1,10 @@
 """What the user says about a source and a target. It is all plain data, so other processes can make the same plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from waypost.reshard.model.architecture import LiveModel
 
 # One list for the only optimizer, or a list for each optimizer's key or each rank's file.
 ParameterNames = Sequence[str] | Mapping[str, Sequence[str]]
@@ -39,6 +41,8 @@ class ReadOptions:
     of_rank_zero: str = "(?!)"
     # Matches the names that are taken from whichever rank saved them, even out of a dict that is otherwise rank 0's.
     of_any_rank: str = "(?!)"
+    # Describes the module that a load fills. Only a load sets it, and it makes no plan.
+    live: Callable[[], LiveModel] | None = None
 
     def names_for(self, key: str) -> Sequence[str] | None:
         names = self.parameter_names

@@ -69,6 +69,8 @@ class ModelRecord(Struct, omit_defaults=True):
     prefix: str = ""
     # The weights that transformers ties again when it loads the model, each with the weight that it takes.
     tied: dict[str, str] = {}
+    # `save_pretrained` writes the tensors under the names that the live model has.
+    is_stored_as_it_is: bool = False
     adapters: dict[str, AdapterRecord] = {}
     merge: MergeRecord | None = None
 

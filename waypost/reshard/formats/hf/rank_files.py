@@ -15,8 +15,10 @@ from waypost.reshard.files.file_tensors import checked_shape
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.safetensors import read_safetensors
 from waypost.reshard.files.side_files import quantisation_of
+from waypost.reshard.formats.hf.asking import NotDescribedError
+from waypost.reshard.formats.hf.exporting import check_fit
+from waypost.reshard.formats.hf.names import architecture_of
 from waypost.reshard.model.contents import Contents
-from waypost.reshard.model.hf_config import check_fit
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor, join
 from waypost.universal_format.boxes import Shape
@@ -98,7 +100,10 @@ def check_sizes(contents: Contents, options: ReadOptions) -> None:
     """Hold the joined tensors to the model's config, which shows a lost last rank where the files cannot."""
     if "model_type" in contents.config and options.spec is None and quantisation_of(contents) is None:
         try:
-            check_fit(contents, contents.config)
+            if not (architecture := architecture_of(contents, contents.config)).is_guess and options.live is None:
+                check_fit(contents, contents.config, architecture)
+        except NotDescribedError:
+            return
         except MismatchError as error:
             raise MismatchError(f"{error}. If that is right, the last rank's files are missing") from None
 

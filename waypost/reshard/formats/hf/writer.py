@@ -1,21 +1,23 @@
 """Writing a Hugging Face folder: the weights, the config and the tokenizer."""
 
+import re
 from collections import Counter
 from typing import Any
 
-from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
+from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError
 from waypost.reshard.files.folder import decode_json
 from waypost.reshard.files.output import Output, OutputFile, TensorSegment
 from waypost.reshard.files.side_files import CONFIG_FILE, json_bytes, quantisation_of
-from waypost.reshard.formats.hf.experts import convert_experts, is_mixtral, is_per_expert
+from waypost.reshard.formats.hf.exporting import stored_weights
 from waypost.reshard.formats.hf.shards import lay_out_shards
-from waypost.reshard.model.arithmetic import replicated
 from waypost.reshard.model.contents import MODEL, Contents
-from waypost.reshard.model.hf_config import LM_HEAD, check_fit, naming_advice, tied_embedding, use_hf_names, with_sizes
+from waypost.reshard.model.hf_config import naming_advice, with_sizes
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.pretrained import HOW_TO_RECORD
 from waypost.reshard.model.tensors import Tensor
 
+# peft's layers, and the prompts that it keeps beside the model. Other adapters show as tensors that the model lacks.
+_OF_ADAPTER = re.compile(r"\.(lora_A|base_layer|modules_to_save)\.|prompt_encoder\.\w+\.embedding\.weight$")
 _LOADABLE_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
@@ -25,26 +27,16 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     _keep_weights(contents)
     contents.replace_with(as_hf(contents, options.settings))
     config, text = _config_of(contents)
-    is_quantised = quantisation_of(contents) is not None
-    if is_mixtral(contents, config) and is_per_expert(contents):
-        contents.replace_with(convert_experts(contents, config, fuse=True))
-    use_hf_names(contents, config)
-    if config and not is_quantised:
-        check_fit(contents, config)
-        # A plain copy keeps whatever its config says.
-        is_copy = text is not None and contents.is_hf_model and not options.dtype
-        if not is_copy and (updated := _with_dtype(config, contents)) != config:
-            config, text = updated, None
-    if (embedding := tied_embedding(config, contents.model)) is not None:
-        copies = [(name, contents.model[name]) for name in (embedding, LM_HEAD)]
-        what = f"the weight that {CONFIG_FILE} ties (if it should not, set tie_word_embeddings to false there)"
-        contents.model[embedding] = contents.model[LM_HEAD] = replicated(copies, what)
-        contents.note(f"{LM_HEAD} is not in the files, since transformers ties it to {embedding} again")
-    if is_mixtral(contents, config):
-        contents.replace_with(convert_experts(contents, config, fuse=False))
-    weights = {name: tensor for name, tensor in contents.weights.items() if embedding is None or name != LM_HEAD}
-    if twice := [name for name in contents.ties() if embedding is None or name not in (LM_HEAD, embedding)]:
-        contents.note(f"{some_of(twice)}: tied here, but not known to be tied by the config, so written as a copy")
+    weights = stored_weights(contents, config, options.settings)
+    # A plain copy keeps whatever its config says.
+    is_copy = text is not None and contents.is_hf_model and not options.dtype
+    if (
+        config
+        and not is_copy
+        and not quantisation_of(contents)
+        and (updated := _with_dtype(config, contents)) != config
+    ):
+        config, text = updated, None
     files, closing = lay_out_shards(weights, options.shard_bytes, contents)
     others = {name: data for name, data in contents.side_files.items() if name != CONFIG_FILE}
     files += [OutputFile(name, [TensorSegment(data)]) for name, data in others.items()]
@@ -56,7 +48,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
 def _keep_weights(contents: Contents) -> None:
     if not contents.weights:
         raise UnsupportedError(f"{contents.url} has no key {MODEL!r} with weights; name the model's key with --model")
-    if any(".lora_A." in name or ".base_layer." in name for name in contents.model):
+    if any(map(_OF_ADAPTER.search, contents.model)):
         raise UnsupportedError(
             f"{contents.url} holds a PEFT adapter without the settings that merge it. {HOW_TO_RECORD}; or merge it "
             "with peft's merge_and_unload()"

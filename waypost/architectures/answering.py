@@ -1,0 +1,93 @@
+"""The answer to each question of a conversion. The last model is kept, since the next question is mostly about it."""
+
+from contextlib import suppress
+from functools import lru_cache
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import transformers
+from msgspec.structs import replace
+
+from waypost.architectures.describing import build, describe
+from waypost.architectures.tracing import trace_loading, trace_saving
+from waypost.errors import MismatchError, UnsupportedError, some_of
+from waypost.reshard.formats.hf.asking import Answer, Question
+from waypost.reshard.model.architecture import Architecture
+from waypost.reshard.model.rearrangement import Rearrangement
+from waypost.reshard.model.tensors import Zeros
+from waypost.universal_format.boxes import Shape
+
+
+def answer(question: Question) -> Answer:
+    if question.kind == "architecture":
+        return Answer(architecture=_architecture(question.config, question.shapes))
+    model = _model_of(question.config, question.architecture)
+    return Answer(rearrangement=_saving(model) if question.kind == "saving" else _loading(model, question.shapes))
+
+
+@lru_cache(1)
+def _config_of(text: str) -> Any:
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(text)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+@lru_cache(1)
+def _model_of(text: str, name: str) -> Any:
+    return build(getattr(transformers, name), _config_of(text))
+
+
+def _model_class(name: str) -> Any:
+    with suppress(AttributeError, ImportError, TypeError):  # A processor may need a package that is not there.
+        if issubclass(found := getattr(transformers, name), transformers.PreTrainedModel):
+            return None if name.endswith("PreTrainedModel") else found
+    return None
+
+
+def _architecture(text: str, shapes: dict[str, Shape]) -> Architecture:
+    """The class that the config names or, failing that, the one for its type that has most of these tensors."""
+    config = _config_of(text)
+    named, is_custom = (config.architectures or [""])[0], bool(getattr(config, "auto_map", None))
+    # The Auto classes go by the type, so a class of another type counts for nothing.
+    if isinstance(config, getattr(found := _model_class(named), "config_class", None) or ()):
+        return replace(describe(_model_of(text, named)), is_guess=is_custom)
+    scored = []
+    failure: Exception = UnsupportedError(f"it has no model for a {type(config).__name__}")
+    for name in import_module(type(config).__module__.rpartition(".")[0]).__all__:
+        if getattr(_model_class(name), "config_class", None) is type(config):
+            try:
+                architecture = describe(model := _model_of(text, name))
+            except Exception as error:  # A head may need more of the config than the model that was saved.
+                failure = error
+            else:
+                scored.append((_score(model, architecture, shapes), architecture))
+    if not scored:
+        raise failure
+    return replace(max(scored, key=lambda pair: pair[0])[1], is_guess=is_custom or bool(named and not found))
+
+
+def _score(model: Any, architecture: Architecture, shapes: dict[str, Shape]) -> tuple[int, ...]:
+    prefix = ""
+    with suppress(MismatchError):
+        prefix = architecture.wrapper_prefix(shapes)
+    inner = {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
+    made = _loading(model, inner).outputs.keys()
+    unchanged = len(made & inner.keys())
+    return len(made), -len(prefix), unchanged, -len(architecture.missing({*made, *architecture.tied}))
+
+
+def _loading(model: Any, shapes: dict[str, Shape]) -> Rearrangement:
+    return trace_loading(model, shapes, model.state_dict(), model.get_parameter)
+
+
+def _saving(model: Any) -> Rearrangement:
+    """For a few types, transformers saves what it does not load again. Nobody is served by such files."""
+    saving = trace_saving(model)
+    live = {name: Zeros("float32", tensor.shape) for name, tensor in model.state_dict().items()}
+    stored = saving.apply(live)
+    back = _loading(model, {name: tensor.shape for name, tensor in stored.items()}).apply(stored)
+    if lost := [name for name in live if name not in back or back[name].shape != live[name].shape]:
+        raise UnsupportedError(f"from_pretrained would not find {some_of(lost, 3)} in what save_pretrained writes")
+    return saving
