@@ -133,7 +133,7 @@ def test_a_trainers_folder(tmp_path):
     assert_whole(root, "ds_zero3_bf16")
     contents = contents_of(root)
     assert (contents.rest["scheduler"], list(contents.side_files)) == ({"last_epoch": 3}, ["config.json"])
-    assert [left.name for left in contents.left_behind] == ["model.safetensors, trainer_state.json"]
+    assert [left.name for left in contents.left_behind] == ["model.safetensors", "the random generators"]
 
 
 def test_the_model_file_alone_gives_the_model(tmp_path):

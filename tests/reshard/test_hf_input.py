@@ -204,7 +204,7 @@ def test_a_trainers_checkpoint_keeps_its_step_optimizer_and_scheduler(kind, tmp_
     first = optimizer.state[next(model.parameters())]["exp_avg"]
     assert torch.equal(as_torch(contents.optimizers["optimizer"].slots["#0"]["exp_avg"]), first)
     assert any("--parameter-names" in note for note in contents.notes)
-    assert [left.name for left in contents.left_behind] == ["rng_state.pth, trainer_state.json"]
+    assert [left.name for left in contents.left_behind] == ["the random generators"]
 
     parameters = dict(model.named_parameters())
     slots = {f"optimizer/{name}/{k}": v for name, p in parameters.items() for k, v in optimizer.state[p].items()}

@@ -32,7 +32,7 @@ from waypost.checkpoint.state.containers import holds
 from waypost.checkpoint.state.generators import decode_generators, restore_generators, seed_new_rank
 from waypost.checkpoint.state.start import differences, gained_items, options_of, put_back
 from waypost.errors import ErrorCode, MismatchError, NotFoundError, some_of
-from waypost.reshard.model.contents import MODEL
+from waypost.reshard.model.contents import MODEL, TRAINER_STATE
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.reader import ForeignReader
 from waypost.runtime.deadlines import supervise
@@ -257,6 +257,11 @@ class StateRestore(RestoreDriver):
         ranks = [summary.value for summary in dict.fromkeys(summaries)]
         used = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(rank.used, np.uint8) for rank in ranks]))
         unused = [entry for entry, bit in zip(self.result.reader.entries.values(), used, strict=False) if not bit]
+        reader = self.result.reader
+        is_foreign = isinstance(reader, ForeignReader) or "converted from" in reader.manifest.producer
+        if is_foreign and all(TRAINER_STATE not in rank.keys for rank in ranks):
+            # It is the log of transformers' own Trainer, which no other loop needs in order to go on.
+            unused = [entry for entry in unused if entry.path[0] != TRAINER_STATE]
         left_out: set[str] = set()
         if not self._request.resuming:
             left_out = {str(entry.path[0]) for entry in unused} - {key for rank in ranks for key in rank.keys}

@@ -18,17 +18,14 @@ from waypost.integrations.accelerate_hooks import has_load_hooks, is_sharded, ru
 from waypost.integrations.common import batch_size_of
 from waypost.integrations.resumable_loader import ResumableLoader, base_loader_of
 from waypost.integrations.stock.choice import Found, announce
-from waypost.integrations.stock.folder import StockFolder, numbered
+from waypost.integrations.stock.folder import StockFolder
 from waypost.integrations.stock.loading import Wanted, check_whole, load_folder, set_generators
 from waypost.integrations.stock.order import EpochOrder, check_position
-from waypost.reshard.model.arithmetic import scalar_of
+from waypost.reshard.formats.stock.folder import counted_steps, name_at, step_in_name
+from waypost.reshard.formats.stock.generators import ACCELERATE_KEYS
 from waypost.reshard.model.contents import MODEL, STEP
-from waypost.reshard.model.tensors import Tensor
 
 _GENERATORS = "random_states_{}.pkl"
-_GENERATOR_KEYS = ("random_state", "numpy_random_seed", "torch_manual_seed", "torch_cuda_manual_seed")
-# What scripts call their folders, by step. `automatic_checkpoint_naming` only counts its own: checkpoint_N.
-_NAMED_BY_STEP = re.compile(r"(?:checkpoint-|.*step[-_=]?)(\d+)")
 
 
 def find_states(parents: Iterable[Path]) -> list[Found]:
@@ -45,7 +42,7 @@ def find_named(path: Path) -> list[Found]:
 
 
 def describe(path: Path) -> Found:
-    step = _named_step(path)
+    step = step_in_name(path.name)
     return Found.at(path, _counted_steps(path) if step is None else step, _GENERATORS.format(0), "optimizer.bin")
 
 
@@ -54,18 +51,12 @@ def _ranks_of(path: Path) -> int:
     return max((int(number) + 1 for number in numbers if number.isdecimal()), default=0)
 
 
-def _named_step(path: Path) -> int | None:
-    return int(found[1]) if (found := _NAMED_BY_STEP.fullmatch(path.name)) else None
-
-
 def _counted_steps(path: Path) -> int | None:
-    """How many steps the first optimizer says that it has taken. SGD does not count them."""
     with suppress(WaypostError):
         folder = StockFolder(path)
         if (engine := folder.deepspeed(0)) is not None:
             return engine.step
-        counts = [slots.get(STEP) for slots in folder.optimizer(0).slots.values()]
-        return max((int(scalar_of(it)) for it in counts if isinstance(it, Tensor) and it.numel == 1), default=None)
+        return counted_steps(folder.optimizer(0))
     return None
 
 
@@ -118,7 +109,7 @@ class AccelerateState:
             if wanted.strict and folder.has(name := f"custom_checkpoint_{registered}.pkl"):
                 raise MismatchError(f"{found.path} has {name}, and nothing is registered for checkpointing to take it")
             saved.update(folder.load(own_file))
-            if reached is None or (step is None and folder.has("scaler.pt") and _named_step(folder.path) is None):
+            if reached is None or (step is None and folder.has("scaler.pt") and step_in_name(folder.path.name) is None):
                 # A scaler skips steps, which the optimizer then does not count.
                 raise NotFoundError(f"{found.path} does not say at which step it was saved; call {call}, step=)")
             if self._loader is not None:
@@ -142,11 +133,11 @@ class AccelerateState:
         )
         # As in `load_state`, the models that are left take the files in order.
         objects = {key: it for key, it in wanted.objects.items() if not re.fullmatch(rf"{MODEL}(_\d+)?", key)}
-        objects |= {numbered(MODEL, index): model for index, model in enumerate(models)}
+        objects |= {name_at(MODEL, index): model for index, model in enumerate(models)}
         report = load_folder(checkpointer, folder, replace(wanted, objects=objects))
         at_start.restore()
         order = EpochOrder(self._loader, places[0]) if self._loader is not None else None
-        notes = report.notes + set_generators(saved, _GENERATOR_KEYS, reached or 0, engine.rank, ranks)
+        notes = report.notes + set_generators(saved, ACCELERATE_KEYS, reached or 0, engine.rank, ranks)
         count = saved.get(STEP, 0)
         if order is not None and self._loader is not None:
             notes += order.start()
@@ -166,7 +157,7 @@ class AccelerateState:
 
     def _optimizer_steps(self, folder: StockFolder, given: int | None) -> int | None:
         """None if the folder's name and its optimizer disagree. Some scripts name a folder by its batches."""
-        named = _named_step(folder.path) if given is None else given
+        named = step_in_name(folder.path.name) if given is None else given
         counted = None if folder.has("scaler.pt") else _counted_steps(folder.path)
         if named is None or counted is None:
             return counted if named is None else named

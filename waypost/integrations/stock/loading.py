@@ -18,8 +18,9 @@ from waypost.checkpoint.state import statefuls
 from waypost.checkpoint.state.generators import restore_generators, seed_new_rank
 from waypost.checkpoint.torch_compat.tensors import is_dtensor
 from waypost.errors import CorruptError, MismatchError, WaypostError, reworded, some_of
-from waypost.integrations.stock.folder import StockFolder, numbered
+from waypost.integrations.stock.folder import StockFolder
 from waypost.integrations.stock.names import LiveNames
+from waypost.reshard.formats.stock.folder import name_at
 from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.manifest_entries import flatten
 from waypost.reshard.model.optimizer_states import is_optimizer
@@ -55,7 +56,7 @@ class Wanted:
         files = {key: "scaler.pt" for key, _, _ in self.of("scaler")}
         files |= {key: f"custom_checkpoint_{index}.pkl" for key, index, _ in self.of("registered")}
         for key, index, _ in self.of(_SCHEDULER):
-            names = [numbered(_SCHEDULER, index, suffix) for suffix in (".bin", ".pt")]
+            names = [name_at(_SCHEDULER, index, suffix) for suffix in (".bin", ".pt")]
             engine = folder.deepspeed(index)
             if any(map(folder.has, names)) or not (engine and _SCHEDULER in engine.rest):
                 files[key] = next(filter(folder.has, names), names[folder.has("trainer_state.json")])
@@ -136,7 +137,7 @@ def _plan(plan: _Plan, folder: StockFolder, wanted: Wanted) -> None:
             plan.state_dicts[key] = _checked_optimizer(folder.load(own), optimizer, key)
             continue
         if index not in parts:
-            raise MismatchError(f"{key} is sharded, and can be loaded only together with {numbered(MODEL, index)}")
+            raise MismatchError(f"{key} is sharded, and can be loaded only together with {name_at(MODEL, index)}")
         state, contents, names = parts[index]
         state[OPTIMIZER], contents.optimizers[OPTIMIZER] = optimizer, folder.optimizer(index)
         if (engine := folder.deepspeed(index)) is not None:
@@ -157,7 +158,7 @@ def _model_part(folder: StockFolder, index: int, model: Any) -> tuple[dict[str, 
             raise MismatchError("it holds only a PEFT adapter, and the model has none; give the model its adapter")
         weights = {key: it for name, saved in adapters.items() for key, it in names.of_adapter(saved, name).items()}
     else:
-        raise CorruptError(f"it has no weights of {numbered(MODEL, index)}")
+        raise CorruptError(f"it has no weights of {name_at(MODEL, index)}")
     return {MODEL: model}, Contents("", str(folder.path), names.with_ties(weights)), names
 
 

@@ -20,7 +20,7 @@ from transformers.trainer_callback import ExportableState
 from waypost.checkpoint.checkpointer import Checkpointer, engine_of
 from waypost.checkpoint.reports import RestoreReport
 from waypost.data.position import Position
-from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, WaypostError, some_of
+from waypost.errors import CorruptError, MismatchError, NotFoundError, WaypostError, some_of
 from waypost.integrations.accelerate_hooks import is_sharded
 from waypost.integrations.arguments import Argument, RunArguments
 from waypost.integrations.sources import Resume
@@ -28,14 +28,13 @@ from waypost.integrations.stock.choice import FolderHistory, Found, announce
 from waypost.integrations.stock.folder import StockFolder
 from waypost.integrations.stock.loading import Wanted, check_whole, load_folder, set_generators
 from waypost.integrations.stock.order import EpochOrder, check_position
-from waypost.reshard.files.torch_reader import read_torch
-from waypost.reshard.files.unpickling import OpaqueObject
+from waypost.reshard.formats.stock.folder import ARGUMENTS_FILE, STATE_FILE
+from waypost.reshard.formats.stock.generators import TRAINER_KEYS, trainer_file
 from waypost.reshard.formats.stock.training import EXPORT_FILE, ExportRecord
 from waypost.universal_format.run_listing import read_run
 from waypost.universal_format.storage import redirect
 
 _log = logging.getLogger("waypost")
-_STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 # TRL's GRPOTrainer adds it.
 _ENTROPY = "entropy_ctrl_state.json"
 _NAME = re.compile(r"checkpoint-(\d+)")
@@ -124,7 +123,7 @@ class StockFolders:
     def _check(self, folder: StockFolder) -> None:
         _trainer_state(folder)
         check_whole(folder, self._wanted)
-        if (name := self._generator_file(folder, _ranks_of(folder, _saved_arguments(folder)))) is not None:
+        if (name := self._generator_file(folder, folder.trainer_ranks(_saved_arguments(folder)))) is not None:
             folder.check(name)
 
     def _generator_file(self, folder: StockFolder, ranks: int) -> str | None:
@@ -132,12 +131,12 @@ class StockFolders:
         if not any(name.startswith("rng_state") for name in folder.files.names()):
             return None
         rank = self._trainer.args.process_index
-        return "rng_state.pth" if ranks == 1 else f"rng_state_{rank if rank < ranks else 0}.pth"
+        return trainer_file(rank if rank < ranks else 0, ranks)
 
     def _load(self, arguments: RunArguments, found: Found) -> RestoreReport:
         trainer, folder, loader = self._trainer, StockFolder(found.path), self._state["data"]
         state, saved = _trainer_state(folder), _saved_arguments(folder)
-        ranks, step = _ranks_of(folder, saved), state["global_step"]
+        ranks, step = folder.trainer_ranks(saved), state["global_step"]
         keeps_position, generators = not self._wanted.skips("data"), {}
         # Under tensor parallelism several ranks read the same batches, and the folder does not say how many did.
         width = loader.dealer.layout.world // loader.dealer.layout.ranks
@@ -171,7 +170,7 @@ class StockFolders:
         notes = list(report.notes)
         if generators:
             rank = trainer.args.process_index
-            notes += set_generators(generators, ("python", "numpy", "cpu", "cuda"), step, rank, ranks)
+            notes += set_generators(generators, TRAINER_KEYS, step, rank, ranks)
         else:
             notes.append("the random generators were not restored: the folder has none")
         notes += order.start() if order else []
@@ -248,7 +247,7 @@ def stock_size(output_dir: str, resume: Resume, width: int) -> tuple[int, int] |
     for found in sorted(folders, key=lambda it: it.step or 0, reverse=True):
         with suppress(WaypostError):
             saved = _saved_arguments(folder := StockFolder(found.path))
-            size, ranks = _batch_size_of(_trainer_state(folder), saved), _ranks_of(folder, saved)
+            size, ranks = _batch_size_of(_trainer_state(folder), saved), folder.trainer_ranks(saved)
             if size and (accumulation := saved.get("gradient_accumulation_steps")):
                 return ranks, max(ranks // width, 1) * size * accumulation
     return None
@@ -260,21 +259,21 @@ def _find(parent: Path) -> list[Found]:
 
 def _find_named(path: Path) -> list[Found]:
     """The folders inside the one that the user has named, or else that one itself, if it is the Trainer's."""
-    is_one = (path / _STATE).exists() or (_NAME.fullmatch(path.name) and path.is_dir())
+    is_one = (path / STATE_FILE).exists() or (_NAME.fullmatch(path.name) and path.is_dir())
     return _find(path) or ([_describe(path)] if is_one else [])
 
 
 def _describe(path: Path) -> Found:
     named = _NAME.fullmatch(path.name)
-    return Found.at(path, int(named[1]) if named else None, _STATE, "optimizer.pt")
+    return Found.at(path, int(named[1]) if named else None, STATE_FILE, "optimizer.pt")
 
 
 def _trainer_state(folder: StockFolder) -> dict[str, Any]:
-    if not folder.has(_STATE):
-        raise CorruptError(f"{folder.path / _STATE} is missing")
-    state = folder.files.json(_STATE)
+    if not folder.has(STATE_FILE):
+        raise CorruptError(f"{folder.path / STATE_FILE} is missing")
+    state = folder.files.json(STATE_FILE)
     if type(state.get("global_step")) is not int or not isinstance(state.get("epoch") or 0, int | float):
-        raise CorruptError(f"{folder.path / _STATE} is malformed: it has no step and epoch")
+        raise CorruptError(f"{folder.path / STATE_FILE} is malformed: it has no step and epoch")
     return state
 
 
@@ -295,19 +294,14 @@ def _steps_agree(state: dict[str, Any], saved: dict[str, Any], position: Positio
 
 def _saved_arguments(folder: StockFolder) -> dict[str, Any]:
     """The fields of the pickled `TrainingArguments`, read as data, or those that an export has. Empty if neither."""
-    with suppress(UnsupportedError):
-        if folder.has(_ARGUMENTS) and isinstance(saved := read_torch(folder.files, _ARGUMENTS), OpaqueObject):
-            # An enum is pickled as a call of its class with its value.
-            return {
-                name: it.args[0] if isinstance(it, OpaqueObject) and len(it.args) == 1 and it.state is None else it
-                for name, it in saved.fields.items()
-            }
+    if (saved := folder.arguments()) is not None:
+        return saved
     return record.sizes if (record := _export_record(folder)) else {}
 
 
 def _export_record(folder: StockFolder) -> ExportRecord | None:
     # The Trainer saves over a folder of the same step, and leaves other files in it.
-    if folder.has(_ARGUMENTS) or not folder.has(EXPORT_FILE):
+    if folder.has(ARGUMENTS_FILE) or not folder.has(EXPORT_FILE):
         return None
     try:
         return msgspec.convert(folder.files.json(EXPORT_FILE), ExportRecord)
@@ -332,15 +326,6 @@ def _adapter_arguments(folder: StockFolder) -> dict[str, Any]:
         if base := config.get("base_model_name_or_path"):
             found["the base model"] = os.path.basename(os.path.normpath(str(base)))
     return found
-
-
-def _ranks_of(folder: StockFolder, saved: dict[str, Any]) -> int:
-    """With `save_on_each_node`, or in a folder that is not whole, the generators' files do not tell."""
-    state = saved.get("distributed_state")
-    if isinstance(state, OpaqueObject) and type(ranks := state.fields.get("num_processes")) is int:
-        return max(ranks, 1)
-    files = filter(None, map(re.compile(r"rng_state_(\d+)\.pth").fullmatch, folder.files.names()))
-    return max((int(file[1]) + 1 for file in files), default=1)
 
 
 def _evaluated(trainer: Any, history: list[dict[str, Any]]) -> tuple[str, ...]:

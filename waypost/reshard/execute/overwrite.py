@@ -13,7 +13,7 @@ from waypost.reshard.files.output import Output
 from waypost.reshard.files.safetensors import is_safetensors
 from waypost.reshard.files.side_files import MODULES_FILE, is_loaded_unasked, modules_of, side_files_in
 from waypost.reshard.files.torch_reader import ZIP_MAGIC, is_legacy
-from waypost.reshard.formats.registry import DEEPSPEED, format_in
+from waypost.reshard.formats.registry import DEEPSPEED, format_in, has_deepspeed_latest
 from waypost.reshard.formats.source import WEIGHTS, has_native_files
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER
@@ -91,7 +91,8 @@ def _checkpoints_in(tree: "_FileTree", output: Output) -> dict[str, list[str]]:
     for top in (top for top in tops if re.fullmatch(_MEGATRON_STEP, top)):
         megatron += [f"{top}/{pattern}" for pattern in (_MEGATRON_RANKS, _DCP, _MEGATRON_DIST)]
     # A file named `latest` is common, so it counts only if it leads to DeepSpeed's files.
-    has_latest = "latest" in tree.names("") and format_in(tree.folder("")) is DEEPSPEED
+    root = tree.folder("")
+    has_latest = "latest" in tree.names("") and (format_in(root) is DEEPSPEED or has_deepspeed_latest(root))
     deepspeed = ["latest(_universal)?" if has_latest else "latest_universal", *_DEEPSPEED]
     deepspeed += [f"{top}/{pattern}" for top in tops if re.fullmatch(_DEEPSPEED_STEP, top) for pattern in _DEEPSPEED]
     dcp = tree.matching(_DCP)

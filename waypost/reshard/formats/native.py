@@ -234,6 +234,9 @@ def write_sharded(contents: Contents, options: WriteOptions) -> Output:
             contents.leave_behind(GENERATORS, "they are one rank's, and the mesh has more")
         held_names = flat.held if len(rank_coords) == 1 else []
         ranks = [_RankState(FlatState(), held_names, contents.generators)] * len(rank_coords)
+        if contents.stock_files and len(by_rank := contents.generators_by_rank()) == len(ranks):
+            ranks = [rank._replace(generators=own) for rank, own in zip(ranks, by_rank, strict=True)]
+            contents.left_behind[:] = [left for left in contents.left_behind if left.name != GENERATORS]
     shares: list[list[tuple[TensorEntry, Box]]] = [[] for _ in rank_coords]
     cuts: dict[Shape, tuple[int, list[tuple[int, Box]]]] = {}
     for entry in flat.tensor_entries:

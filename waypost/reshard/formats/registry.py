@@ -68,7 +68,7 @@ class Format:
         return cast(Output, resolve_name(f"{__package__}.{self.writer}")(contents, options))
 
 
-def _has_deepspeed_latest(folder: Folder) -> bool:
+def has_deepspeed_latest(folder: Folder) -> bool:
     """A file named `latest` is common, so it counts only if it leads to DeepSpeed's files."""
     if "latest" not in (names := folder.names()):
         return False
@@ -94,6 +94,23 @@ def _has_unconsolidated_files(folder: Folder) -> bool:
 
 
 _HF_STEM, _VARIANT = r"((diffusion_)?pytorch_)?model", r"(\.\w+)?"
+
+
+def _has_training_state(folder: Folder) -> bool:
+    """Whether the Trainer or Accelerate saved more than a model. Scripts name files `optimizer.pt` too."""
+    names = {*folder.names()}
+    if any(
+        re.fullmatch(r"random_states_\d+\.pkl|pytorch_model_fsdp(_\d+)?(_rank\d+)?(\.bin)?", name) for name in names
+    ):
+        return True
+    state = r"optimizer(\.pt|\.bin|_0)|scheduler\.pt|rng_state(_\d+)?\.pth|global_step\d+(_universal)?"
+    has_model = any(re.fullmatch(r"(pytorch_|adapter_)?model(\.safetensors|\.bin)(\.index\.json)?", it) for it in names)
+    is_theirs = "trainer_state.json" in names or (has_model and bool({"config.json", "adapter_config.json"} & names))
+    return is_theirs and any(re.fullmatch(state, name) for name in names)
+
+
+# Its folders hold the other formats' files, each of which may also be given by itself.
+_STOCK = Signs("Trainer or Accelerate", priority=0, name="(?!)", part="(?!)", probe=_has_training_state)
 _HF = Signs(
     "Hugging Face",
     priority=4,
@@ -113,7 +130,7 @@ _DEEPSPEED = Signs(
     priority=1,
     name=r"latest_universal|.*_(model|optim)_states\.pt",
     part=r"latest(_universal)?|zero|.*[-_](model|optim)_states\.pt",
-    probe=_has_deepspeed_latest,
+    probe=has_deepspeed_latest,
 )
 _MEGATRON = Signs(
     "Megatron",
@@ -127,7 +144,13 @@ _AS_TRANSFORMERS = "stock.pretrained:as_transformers_model"
 # A framework's own folder. Its writer places every file, and `hf` reads the weights that it has.
 _stock = partial(Format, reader="hf.reader:read", writes_side_files=True, preparer="stock.pretrained:take_files")
 _BESIDE_THE_WEIGHTS = r"(scheduler|scaler|registered)(_\d+)?|trainer|callbacks|accelerator|data"
-_training = partial(_stock, keeps_generators=True, of_rank_zero=_BESIDE_THE_WEIGHTS, of_any_rank="accelerator/files/.*")
+_training = partial(
+    _stock,
+    reader="stock.reader:read",
+    keeps_generators=True,
+    of_rank_zero=_BESIDE_THE_WEIGHTS,
+    of_any_rank="accelerator/files/.*",
+)
 _megatron = partial(
     Format, reader="megatron.reader:read", marker=_LATEST, rank_spec="megatron", preparer=_AS_TRANSFORMERS
 )
@@ -143,7 +166,7 @@ FORMATS = (
         "hf", writer="hf.writer:write", signs=_HF, marker=r"config\.json|[^/]*\.index\.json", preparer=_AS_TRANSFORMERS
     ),
     _stock("peft", writer="stock.peft:write", marker=r"adapter_config\.json"),
-    _training("trainer", writer="stock.trainer:write", marker=r"trainer_state\.json"),
+    _training("trainer", writer="stock.trainer:write", signs=_STOCK, marker=r"trainer_state\.json"),
     _training("accelerate", writer="stock.accelerate:write", marker=r"pytorch_model(_fsdp)?\.bin"),
     Format("lightning", "single_file:read", "lightning:write", preparer="stock.pretrained:take_files"),
     TORCH := Format("torch", "single_file:read", "single_file:write_torch"),

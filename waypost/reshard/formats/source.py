@@ -274,6 +274,9 @@ def _may_hold_checkpoint(folder: Folder) -> bool:
     try:
         names = folder.names()
         is_ours = MANIFEST_FILE in names or UNFINISHED_FILE in names or {"log", "checkpoints"} <= {*names}
+        # Under `automatic_checkpoint_naming`, Accelerate's folders lie in one that is named `checkpoints`.
+        if folder.path == "checkpoints" and any(re.fullmatch(r"checkpoint_\d+", name) for name in names):
+            return True
         return is_ours or format_in(folder) is not None or any(re.fullmatch(WEIGHTS, name) for name in names)
     except (StorageError, CorruptError):
         return False

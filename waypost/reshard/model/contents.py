@@ -14,6 +14,8 @@ MODEL = "model"
 OPTIMIZER = "optimizer"
 MASTER = "master"
 STEP = "step"
+# The key for the trainer_state.json of transformers' own Trainer.
+TRAINER_STATE = "trainer_state"
 # The key for state that is kept although it could not be mapped to parameters or ranks.
 UNMAPPED = "unmapped"
 # Their name in the list of what is left behind.
@@ -95,6 +97,8 @@ class Contents:
     # What the source records of the transformers or peft model that `model` is or holds, and of the run's layout.
     pretrained: ModelRecord | None = None
     layout: str = "plain"
+    # For a folder of the Trainer or of Accelerate: under that format's name, its small files as bytes.
+    stock_files: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     left_behind: list[LeftBehind] = field(default_factory=list)
     # What only waypost's own forms record.

@@ -1,16 +1,14 @@
 """Reading the folder of a DeepSpeed run, or of one of its steps."""
 
-import re
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
 from waypost.errors import CorruptError, MismatchError, SpecError, UnsupportedError, some_of
 from waypost.reshard.files.folder import SourceLocation
-from waypost.reshard.files.state_dict_reader import model_of, sanitize
-from waypost.reshard.files.torch_reader import read_torch
+from waypost.reshard.files.state_dict_reader import model_of
 from waypost.reshard.formats.deepspeed import layout, unpartitioned, weights
-from waypost.reshard.formats.deepspeed.layout import SCHEDULER, RankFile, TagFolder, check_agree, model_file, open_rank
+from waypost.reshard.formats.deepspeed.layout import RankFile, TagFolder, check_agree, model_file, open_rank
 from waypost.reshard.formats.deepspeed.partitions import ZeroPartition, check_masters, state_of
 from waypost.reshard.formats.deepspeed.weights import INFO, RoundedMaster, pipeline_model, trained_in, whole_model
 from waypost.reshard.model.arithmetic import cast, refuse_duplicates, replicated
@@ -21,22 +19,12 @@ from waypost.reshard.model.tensors import Tensor
 
 # How many of ZeRO-3's other model files are checked. With nothing frozen they add no data, and are slow to parse.
 _MAX_COMPARED = 8
-_TRAINER_SCHEDULER = "scheduler.pt"
-_TRAINER_FILES = re.compile(
-    r"trainer_state\.json|training_args\.bin|rng_state.*\.pth|scaler\.pt|.*model.*\.(safetensors|bin)"
-)
 
 
 def read(source: SourceLocation, options: ReadOptions) -> Contents:
     tag = TagFolder(layout.find_tag(source.folder, options.step))
     with layout.well_formed(tag.folder.url):
         contents = _DeepSpeedReader(tag, options).read()
-    if tag.folder is not (root := source.folder) and "trainer_state.json" in root.names():
-        # The Trainer of transformers keeps its scheduler beside `latest`.
-        if _TRAINER_SCHEDULER in root.names() and SCHEDULER not in contents.rest:
-            contents.rest[SCHEDULER] = sanitize(read_torch(root, _TRAINER_SCHEDULER), (SCHEDULER,), contents)
-        files = some_of(name for name in root.names() if _TRAINER_FILES.fullmatch(name))
-        contents.leave_behind(files, "they are the Trainer's own; the model was read from DeepSpeed's files")
     if unread := sorted(tag.unread):
         contents.leave_behind(some_of(unread, 4), "the ranks of this checkpoint do not refer to it")
     return contents

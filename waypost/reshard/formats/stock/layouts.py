@@ -10,9 +10,10 @@ from waypost.reshard.files.torch_writer import to_state_dict
 from waypost.reshard.formats.dcp import writer as dcp
 from waypost.reshard.formats.deepspeed import writer as deepspeed
 from waypost.reshard.formats.deepspeed.layout import ENGINE, SCHEDULER
-from waypost.reshard.formats.stock.training import torch_file
+from waypost.reshard.formats.stock.training import numbered, torch_file
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.dequantising import refuse_subclasses
+from waypost.reshard.model.manifest_entries import from_manifest_form
 from waypost.reshard.model.optimizer_states import is_optimizer, masters_key
 from waypost.reshard.model.options import WriteOptions
 from waypost.universal_format.manifest import GROUPS_KEY
@@ -25,7 +26,7 @@ LAYOUTS = {
     "fsdp_sharded": "FSDP with SHARDED_STATE_DICT",
     "deepspeed": 'DeepSpeed with "checkpoint": {"load_universal": true} in its config',
 }
-_SETTING = "layout"
+_SETTING, _ORDER = "layout", "order"
 
 
 def layout_of(contents: Contents, options: WriteOptions) -> str:
@@ -36,9 +37,44 @@ def layout_of(contents: Contents, options: WriteOptions) -> str:
         raise UsageError(f"the {_SETTING} {layout!r} is none of {', '.join(LAYOUTS)}{did_you_mean(layout, LAYOUTS)}")
     for optimizer in contents.optimizers.values():
         deepspeed.take_engine_state(contents, optimizer)
+    if layout.startswith("fsdp"):
+        _check_named(contents)
+    elif layout == "plain" and contents.stock_files and contents.layout != "plain":
+        _settle_order(contents, options)
     if layout != "plain":
         contents.note(f"the files are for {LAYOUTS[layout]}; --set {_SETTING}=plain writes them for {LAYOUTS['plain']}")
     return layout
+
+
+def _check_named(contents: Contents) -> None:
+    for key in (key for key, optimizer in contents.optimizers.items() if not optimizer.is_named):
+        raise UnsupportedError(
+            f"FSDP loads an optimizer's state by name, and {key} in {contents.url} only numbers its parameters; give "
+            "--parameter-names a JSON list of the names, group after group"
+        )
+
+
+def _settle_order(contents: Contents, options: WriteOptions) -> None:
+    """A plain optimizer loads by position, and FSDP1's flat parameters list theirs in another order than the model."""
+    contents.parameters.add(_ORDER)
+    if (order := options.settings.get(_ORDER)) not in (None, "model", "saved"):
+        raise UsageError(f"the {_ORDER} of an optimizer's parameters is model or saved, not {order!r}")
+    if order == "saved" or not contents.layout.startswith("fsdp"):
+        return
+    for key in numbered(contents.state_keys(), OPTIMIZER).values():
+        model = contents.model if key in contents.optimizers else contents.rest.get(key.replace(OPTIMIZER, MODEL), {})
+        optimizer = contents.optimizers.get(key) or from_manifest_form(contents.rest[key])
+        places = {name: at for at, name in enumerate(model)}
+        for group in optimizer.groups if optimizer and places.keys() >= {*optimizer.names} else ():
+            if (ordered := sorted(group.parameters, key=places.__getitem__)) == group.parameters:
+                continue
+            if order is None or key not in contents.optimizers:
+                raise UnsupportedError(
+                    f"{key} in {contents.url} lists its parameters in another order than the model, and without FSDP "
+                    f"it is loaded by position. If the script chooses that order, give --set {_ORDER}=saved; if it is "
+                    f"that of FSDP1's flat parameters, --set {_ORDER}=model, which reorders the first model's optimizer"
+                )
+            group.parameters = ordered
 
 
 def only(contents: Contents, *keys: str) -> Contents:

@@ -1,4 +1,4 @@
-"""Writing a `checkpoint-N` folder, from which transformers' own Trainer continues a run of waypost's."""
+"""Writing a `checkpoint-N` folder, from which transformers' own Trainer continues a run of waypost's or of its own."""
 
 import json
 import re
@@ -14,6 +14,8 @@ from waypost.reshard.files.side_files import json_bytes
 from waypost.reshard.formats.deepspeed.layout import ENGINE
 from waypost.reshard.formats.hf.shards import lay_out_shards
 from waypost.reshard.formats.stock import peft
+from waypost.reshard.formats.stock.folder import STATE_FILE
+from waypost.reshard.formats.stock.generators import take_generators, trainer_file
 from waypost.reshard.formats.stock.layouts import LAYOUTS, deepspeed_files, fsdp_files, layout_of, state_of
 from waypost.reshard.formats.stock.pretrained import without_tied
 from waypost.reshard.formats.stock.training import (
@@ -22,10 +24,10 @@ from waypost.reshard.formats.stock.training import (
     check_exact,
     check_whole,
     position_in,
-    take_generators,
+    take_stock_files,
     torch_file,
 )
-from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, TRAINER_STATE, Contents
 from waypost.reshard.model.dequantising import refuse_subclasses
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.pretrained import ModelRecord
@@ -41,17 +43,29 @@ _DRAWING_SAMPLERS = ("RandomSampler", "LengthGroupedSampler", "WeightedRandomSam
 
 def write(contents: Contents, options: WriteOptions) -> Output:
     check_whole(contents)
-    progress = contents.rest.get(_PROGRESS)
-    if not (isinstance(progress, dict) and isinstance(progress.get("state"), str) and contents.model):
-        raise UnsupportedError(f"{contents.url} was not saved by waypost's Trainer; --to hf writes the model alone")
-    layout, generators = layout_of(contents, options), take_generators(contents)
-    _check_exact(contents, progress, options)
-    state, record = _trainer_state(contents, progress, len(generators)), _record(contents, progress, len(generators))
-    files = [torch_file(name, state_of(contents, key)) for key, name in _SMALL_FILES.items() if key in contents.rest]
+    progress, copied = contents.rest.get(_PROGRESS), take_stock_files(contents, options) or {}
+    is_ours = isinstance(progress, dict) and isinstance(progress.get("state"), str)
+    if not (contents.model and (is_ours or isinstance(contents.rest.get(TRAINER_STATE), dict))):
+        raise UnsupportedError(
+            f"{contents.url} was not saved by waypost's Trainer or by transformers'; --to hf writes the model alone"
+        )
+    layout = layout_of(contents, options)
+    generators = [] if copied else take_generators(contents)
+    if isinstance(progress, dict) and is_ours:
+        _check_exact(contents, progress, options)
+        state = _trainer_state(contents, progress, len(generators))
+        records = [
+            *_trl_files(contents, progress.get("trl")),
+            (EXPORT_FILE, _record(contents, progress, len(generators))),
+        ]
+    else:
+        state, records = _stock_state(contents), []
+    small = {name: key for key, name in _SMALL_FILES.items() if key in contents.rest and name not in copied}
+    files = [torch_file(name, state_of(contents, key)) for name, key in small.items()]
     for rank, (python, numpy, cpu, cuda) in enumerate(generators):
         states = {"python": python, "numpy": numpy, "cpu": cpu}
         states |= {"cuda": cuda if generators[1:] else cuda[0]} if cuda else {}
-        files.append(torch_file(f"rng_state_{rank}.pth" if generators[1:] else "rng_state.pth", states))
+        files.append(torch_file(trainer_file(rank, len(generators)), states))
     if OPTIMIZER not in contents.state_keys():
         raise UnsupportedError(f"{contents.url} has no {OPTIMIZER}; --to hf writes the model alone")
     if layout == "plain":
@@ -61,11 +75,23 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     else:
         files += fsdp_files(contents, layout, 0, OPTIMIZER, state_of(contents, OPTIMIZER, by_name=True))
     closing, sides = _add_weights(contents, layout, options.shard_bytes, files)
-    closing += [*_trl_files(contents, progress.get("trl")), (EXPORT_FILE, record)]
-    kept = {MODEL, OPTIMIZER, _PROGRESS, _CALLBACKS, *_SMALL_FILES, *([ENGINE] if layout == "deepspeed" else [])}
+    kept = {MODEL, OPTIMIZER, _PROGRESS, TRAINER_STATE, _CALLBACKS, *_SMALL_FILES}
+    kept |= {ENGINE} if layout == "deepspeed" else set()
     contents.keep_only(lambda key: key != "data", "the Trainer works the position out from the step")
     contents.keep_only(kept.__contains__, "the Trainer's own checkpoints have no place for it")
-    return peft.output_of(contents, files, [*closing, ("trainer_state.json", state)], sides)
+    sides |= {name: data for name, data in copied.items() if name != STATE_FILE}
+    return peft.output_of(contents, files, [*closing, *records, (STATE_FILE, state)], sides)
+
+
+def _stock_state(contents: Contents) -> bytes:
+    contents.note(
+        "the Trainer works its place in the data out from the step, so keep the run's product of ranks, batch size "
+        "and accumulation; on another number of ranks it does not restore the random generators"
+    )
+    try:
+        return json_bytes(contents.rest[TRAINER_STATE])
+    except (TypeError, ValueError) as error:
+        raise CorruptError(f"{contents.url} has a malformed {TRAINER_STATE}: {str(error)[:200]}") from None
 
 
 def _add_weights(

@@ -1,20 +1,18 @@
-"""What the checkpoints of the Trainer and of Accelerate share: torch files, generators and the data position."""
+"""What the checkpoints of the Trainer and of Accelerate share: torch files and the data position."""
 
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from msgspec import Struct
 
-from waypost.errors import CorruptError, UnsupportedError
+from waypost.errors import UnsupportedError
 from waypost.reshard.files.output import OutputFile
 from waypost.reshard.files.torch_writer import torch_segments
 from waypost.reshard.model.contents import GENERATORS, Contents
 from waypost.reshard.model.options import WriteOptions
-from waypost.reshard.model.tensors import Constant, Tensor
+from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.manifest import Identity
-from waypost.universal_format.values import decode_value
 
 _INEXACT = "inexact"
 # In a `checkpoint-N`, what waypost needs of the training_args.bin that an export cannot have.
@@ -27,16 +25,6 @@ class ExportRecord(Struct):
     # The settings that a resume compares, as text.
     arguments: dict[str, str]
     source: Identity | None
-
-
-class Generators(NamedTuple):
-    """One rank's global generators, in the forms that their own `set_state` takes."""
-
-    python: Any
-    numpy: Any
-    cpu: Tensor
-    # The state of the rank's own device, once for each device that it sees. Empty without CUDA.
-    cuda: list[Tensor]
 
 
 def torch_file(path: str, value: Any) -> OutputFile:
@@ -56,26 +44,17 @@ def check_whole(contents: Contents) -> None:
             raise UnsupportedError(f"no run could be continued from {contents.url} without {name}: {why}")
 
 
-def take_generators(contents: Contents) -> list[Generators]:
-    by_rank = contents.generators_by_rank()
-    if not by_rank or not all(by_rank):
-        raise UnsupportedError(
-            f"{contents.url} has no random generators, or --only leaves them out, so a run would not continue as it "
-            "was; convert the run's own root, whole"
-        )
-    contents.left_behind[:] = [left for left in contents.left_behind if left.name != GENERATORS]
-    try:
-        return [_generators_of({kind: decode_value(state, kind) for kind, state in one.items()}) for one in by_rank]
-    except (LookupError, TypeError, ValueError) as error:
-        raise CorruptError(f"the checkpoint is malformed: its generator states are not valid: {error}") from None
+def take_stock_files(contents: Contents, options: WriteOptions) -> dict[str, Tensor] | None:
+    """If the source is the target framework's own folder: its files besides the models and optimizers, to copy.
 
-
-def _generators_of(states: dict[str, Any]) -> Generators:
-    numpy = states["numpy"]
-    if numpy["bit_generator"] == "MT19937":
-        numpy = ("MT19937", numpy["state"]["key"], numpy["state"]["pos"], numpy["has_gauss"], numpy["gauss"])
-    cpu, *cuda = (Constant(np.frombuffer(states[kind], np.uint8)) for kind in ("torch", "cuda") if kind in states)
-    return Generators(states["python"], numpy, cpu, [*cuda] * (1 + len(states.get("cuda_others", ()))))
+    They do not depend on the layout, and a copy keeps the objects in them that reading turns into plain data.
+    """
+    if (files := contents.stock_files.get(options.format)) is None or options.only:
+        return None
+    contents.left_behind[:] = [
+        left for left in contents.left_behind if left.name not in files and not left.name.startswith(GENERATORS)
+    ]
+    return files
 
 
 def check_exact(contents: Contents, options: WriteOptions, reasons: list[str], advice: str = "") -> None:
