@@ -11,7 +11,7 @@ from waypost.errors import CorruptError, NotFoundError, UnsupportedError, UsageE
 from waypost.reshard.execute.carrying import drop_hashes, leave_other_files, place_side_files
 from waypost.reshard.files.folder import Folder, folder_or_file
 from waypost.reshard.files.output import Output, size_of
-from waypost.reshard.files.side_files import refuse_quantised, side_files_in
+from waypost.reshard.files.side_files import refuse_quantised, side_files_in, widen_fp8
 from waypost.reshard.formats.hf.precision import kept_in_float32
 from waypost.reshard.formats.registry import FORMATS, Format, format_named
 from waypost.reshard.formats.source import check_settings, read_source
@@ -63,9 +63,11 @@ def make_plan(request: ConversionRequest) -> ConversionPlan:
     source_options, target_options = request.source_options, request.target_options
     target = format_named(target_options.format)
     source_options = replace(source_options, of_rank_zero=target.of_rank_zero, of_any_rank=target.of_any_rank)
+    source_options = replace(source_options, dtype=target_options.dtype)
     contents, folder, reverse = read_source(request.source, source_options, may_reverse=target_options.spec is None)
     config = _config_folder(source_options, contents)
     target.prepare(contents, replace(source_options, spec=None) if reverse else source_options)
+    widen_fp8(contents, source_options)  # a run's own config is known only now
     if reverse:
         target_options = replace(target_options, spec=source_options.spec)
     if target_options.spec and target_options.spec.where == target.rank_spec:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from waypost.errors import CorruptError, NotFoundError, UnsupportedError, some_of
+from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, some_of
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder, decode_json, folder_or_file
 from waypost.reshard.model.contents import Contents
+from waypost.reshard.model.dequantising import dequantise_fp8, fp8_codes_in, fp8_scales_in
 from waypost.reshard.model.hf_config import with_sizes
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Constant, Tensor, slabs
@@ -31,6 +32,7 @@ PIPELINE_FILE = "model_index.json"
 DOCUMENT = r"(?i)\..*|__pycache__|(readme|licen[cs]e|notice|use_policy).*|.*\.(md|pdf|png|jpe?g|gif|svg)"
 CODE = r".*\.(py[co]?|ipynb|sh|so|dll)"
 _META_CONFIG_FILE = "params.json"
+_FP8 = "fp8"
 _QUANTISER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 # What torchao, ComfyUI and quanto put in a header to describe quantised tensors.
 _QUANTISER_KEYS = {"tensor_names": "torchao", "_quantization_metadata": "ComfyUI", "quantization_map_base64": "quanto"}
@@ -69,6 +71,7 @@ def find_config(contents: Contents, folder: Folder, options: ReadOptions, *, bes
         contents.metadata = {key: str(value) for key, value in home.json(METADATA_FILE).items()}
     contents.side_files = with_files(contents, contents.side_files, given_files, "--config")
     contents.config = in_files | given | own_config(contents) | contents.config
+    widen_fp8(contents, options)
     if options.spec is not None:
         refuse_quantised(contents, f"the spec {options.spec.where}")
 
@@ -176,20 +179,66 @@ def checked_file_name(name: Any) -> str:
 
 def quantisation_of(contents: Contents) -> str | None:
     """The name of the quantisation method, or None if the weights are not quantised."""
-    configs = [found for found in (contents.config, contents.config.get("text_config")) if isinstance(found, dict)]
-    for found in (config.get("quantization_config") for config in configs):
-        if found and isinstance(found, dict):
-            return str(found.get("quant_method", "quantization_config"))[:40]
+    if found := _quantization_config(contents):
+        return str(found.get("quant_method", "quantization_config"))[:40]
     in_header = next((method for key, method in _QUANTISER_KEYS.items() if key in contents.metadata), None)
-    return next((name for name in _QUANTISER_FILES if name in contents.side_files), in_header)
+    by_names = _FP8 if fp8_scales_in(contents.model) else None
+    return next((name for name in _QUANTISER_FILES if name in contents.side_files), in_header or by_names)
+
+
+def _quantization_config(contents: Contents) -> dict[str, Any]:
+    configs = [found for found in (contents.config, contents.config.get("text_config")) if isinstance(found, dict)]
+    return next((one for config in configs if (one := config.get("quantization_config")) and isinstance(one, dict)), {})
 
 
 def refuse_quantised(contents: Contents, what: str) -> None:
     if method := quantisation_of(contents):
+        advice = "widen it with --dtype bfloat16" if method == _FP8 else "dequantise it first"
+        if method == _FP8 and not _quantization_config(contents):
+            advice += " and a --config that has its quantization_config"
         raise UnsupportedError(
             f"{contents.url} is quantised ({method}), so {what} would part its codes from their scales; "
-            "copy it as it is, or dequantise it first"
+            f"copy it as it is, or {advice}"
         )
+
+
+def widen_fp8(contents: Contents, options: ReadOptions) -> None:
+    """Turn block-scaled FP8 into floats if a dtype is asked for, and keep the config true to the weights."""
+    about, scales = _quantization_config(contents), fp8_scales_in(contents.model)
+    if scales and not about and options.config and "model_type" in contents.config:
+        raise MismatchError(
+            f"{contents.url} has {scales[0][:200]}, and {options.config} has no quantization_config to say how that "
+            "scales its weight; give the quantised model's own config"
+        )
+    if about.get("quant_method") != _FP8 or not contents.weights:
+        return
+    if options.dtype and not options.dtype.startswith("float8"):
+        if names := dequantise_fp8(contents.model, about.get("weight_block_size"), options.dtype, contents.url):
+            contents.note(f"{len(names)} weights in FP8, such as {names[0]}, are multiplied by their scales")
+    elif scales or fp8_codes_in(contents.model):
+        return
+    # This is also the way of floats that were trained from an FP8 model, and come with its config.
+    contents.note("no weight is written in FP8, so the config loses its quantization_config")
+    set_in_config(contents, "quantization_config", None)
+
+
+def config_file_of(contents: Contents) -> dict[str, Any]:
+    if CONFIG_FILE not in contents.side_files:
+        return {}
+    config = decode_json(contents.side_files[CONFIG_FILE].read().tobytes(), f"the {CONFIG_FILE} of {contents.url}")
+    return config if isinstance(config, dict) else {}
+
+
+def set_in_config(contents: Contents, key: str, value: Any) -> None:
+    """Set `key`, or for None remove it, also in the config of the text model inside."""
+
+    def changed(config: dict[str, Any]) -> dict[str, Any]:
+        kept = {name: held for name, held in config.items() if name != key} | ({} if value is None else {key: value})
+        return kept | ({"text_config": changed(inner)} if isinstance(inner := config.get("text_config"), dict) else {})
+
+    contents.config = changed(contents.config)
+    if config := config_file_of(contents):
+        contents.side_files[CONFIG_FILE] = as_file(changed(config))
 
 
 def _given_config(options: ReadOptions) -> tuple[dict[str, Any], dict[str, Tensor]]:

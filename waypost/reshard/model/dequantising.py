@@ -1,17 +1,19 @@
 """Quantised weights as floats.
 
 bitsandbytes' are the entries that its layers put in a `state_dict()`. A tensor subclass, such as torchao's, is saved as
-a dict of the tensors inside it and a description.
+a dict of the tensors inside it and a description. Block-scaled FP8 has a `weight_scale_inv` beside each weight.
 """
 
+from collections.abc import Iterable
+from functools import cache
 from math import prod
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from waypost.errors import CorruptError, MismatchError, UnsupportedError
-from waypost.reshard.model.arithmetic import FLOATS, Slabwise, floats_of, numbers_of
+from waypost.errors import CorruptError, MismatchError, UnsupportedError, some_of
+from waypost.reshard.model.arithmetic import FLOATS, Slabwise, cast, floats_of, numbers_of
 from waypost.reshard.model.containers import items_in
 from waypost.reshard.model.tensors import Array, Tensor
 from waypost.universal_format.boxes import Box
@@ -22,6 +24,8 @@ _MAX_SETTINGS_BYTES = 1 << 16
 _BYTES_PER_ELEMENT = 32
 # torchao's classes whose values are `(qdata - zero_point) * scale`, with one scale for each block.
 _AFFINE = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
+_FP8_SCALES = ("weight_scale_inv", "_proj_scale_inv")
+_FP8_CODES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 
 
 class _Settings(msgspec.Struct):
@@ -65,6 +69,48 @@ def dequantise_subclasses(model: dict[str, Any]) -> list[str]:
         if not all(isinstance(part, Tensor) for part in parts.values()) or about.get("dtype") not in FLOATS:
             raise CorruptError(f"the checkpoint is malformed: {name} is no {kind}")
         model[name] = _Affine(name, about["dtype"], parts["qdata"], parts["scale"], parts.get("zero_point"))
+    return names
+
+
+def fp8_scales_in(names: Iterable[str]) -> list[str]:
+    return [name for name in names if isinstance(name, str) and name.endswith(_FP8_SCALES)]
+
+
+def fp8_codes_in(model: dict[str, Any]) -> list[str]:
+    return [name for name, value in model.items() if isinstance(value, Tensor) and value.dtype in _FP8_CODES]
+
+
+def dequantise_fp8(model: dict[str, Any], block: Any, dtype: str, url: str) -> list[str]:
+    """Replace each FP8 weight and its scales by `dtype`, and return the names.
+
+    `block` is the config's `weight_block_size`: the rows and columns that share a scale, or None if all do.
+    """
+    is_pair = isinstance(block, list) and len(block) == 2 and all(type(size) is int and size > 0 for size in block)
+    if block is not None and not is_pair:
+        raise CorruptError(f"the config of {url} has the weight_block_size {str(block)[:40]}, which is no two sizes")
+    names = [scales.removesuffix("_scale_inv") for scales in fp8_scales_in(model)]
+    for name in names:
+        codes, scales = model.get(name), model.pop(f"{name}_scale_inv")
+        if not isinstance(codes, Tensor) or not isinstance(scales, Tensor):
+            raise CorruptError(f"{url} has {name}_scale_inv, and lacks the weight that it scales")
+        if codes.dtype not in _FP8_CODES or len(codes.shape) < 2 or scales.dtype not in (*FLOATS, "float8_e8m0fnu"):
+            raise UnsupportedError(
+                f"{name} of {url} is {codes} with scales of {scales.dtype}, and only FP8 matrices with scales of "
+                "floats are widened"
+            )
+        sizes = block or [max(size, 1) for size in codes.shape[-2:]]
+        grid = (*codes.shape[:-2], *(-(-length // size) for length, size in zip(codes.shape[-2:], sizes, strict=True)))
+        if scales.shape != grid and not (block is None and scales.numel == prod(grid)):
+            raise MismatchError(
+                f"{name} of {url} is {codes}, so with the weight_block_size {block} its scales should have the shape "
+                f"{list(grid)}, and they have {list(scales.shape)}"
+            )
+        model[name] = cast(_BlockScaled(codes, scales.reshape(grid), *sizes), dtype, name)
+        # It is the scale of the layer's FP8 inputs, which floats have no use for.
+        stem = name.removesuffix("weight") if name.endswith("weight") else f"{name}_"
+        model.pop(f"{stem}activation_scale", None)
+    if unscaled := fp8_codes_in(model):
+        raise CorruptError(f"{url} has {some_of(unscaled, 3)} in FP8 with no weight_scale_inv; is a file missing?")
     return names
 
 
@@ -140,6 +186,30 @@ class _Int8(Slabwise):
         codes, scales = self.inputs
         rows = floats_of(scales, scales.whole.cut(0, slab.offset[0], slab.end[0]))
         np.copyto(numbers_of(out, self.dtype), floats_of(codes, slab) * rows[:, None] / 127, casting="unsafe")
+
+
+class _BlockScaled(Slabwise):
+    """FP8 codes times the scale of their block, in float32. The last block of a row or column may be cut short."""
+
+    def __init__(self, codes: Tensor, scales: Tensor, rows: int, columns: int) -> None:
+        super().__init__("float32", [codes, scales], 8)  # NumPy looks codes up as 64-bit indexes
+        self._block = rows, columns
+
+    def _fill_slab(self, slab: Box, out: Array) -> None:
+        (codes, scales), box, counts = self.inputs, slab, {}
+        for axis, size in enumerate(self._block, len(self.shape) - 2):
+            blocks = np.arange(slab.offset[axis], slab.end[axis]) // size
+            box, counts[axis] = box.cut(axis, int(blocks[0]), int(blocks[-1]) + 1), np.bincount(blocks - blocks[0])
+        spread = floats_of(scales, box)
+        for axis in reversed(counts):
+            spread = spread.repeat(counts[axis], axis)
+        np.multiply(_values_of_codes(codes.dtype).take(codes.read(slab)), spread, out=numbers_of(out, self.dtype))
+
+
+@cache
+def _values_of_codes(dtype: str) -> Array:
+    """A table of all 256 values, in which a look-up is several times faster than a cast."""
+    return numbers_of(np.arange(256, dtype=np.uint8), dtype).astype(np.float32)
 
 
 class _Affine(Slabwise):

@@ -41,6 +41,8 @@ class ReadOptions:
     of_rank_zero: str = "(?!)"
     # Matches the names that are taken from whichever rank saved them, even out of a dict that is otherwise rank 0's.
     of_any_rank: str = "(?!)"
+    # The target's dtype. FP8 is widened to it as it is read, while its weights and scales have their stored names.
+    dtype: str | None = None
     # Describes the module that a load fills. Only a load sets it, and it makes no plan.
     live: Callable[[], LiveModel] | None = None
 

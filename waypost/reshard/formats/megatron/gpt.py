@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from waypost.errors import MismatchError, SpecError, UnsupportedError
-from waypost.reshard.files.folder import decode_json
 from waypost.reshard.files.inputs import spec_text
-from waypost.reshard.files.side_files import CONFIG_FILE
+from waypost.reshard.files.side_files import CONFIG_FILE, config_file_of
 from waypost.reshard.formats.megatron.modules import renamed
 from waypost.reshard.formats.megatron.shapes import EMBEDDING, POSITIONS, infer_args
 from waypost.reshard.model.contents import MODEL, Contents
@@ -62,7 +61,7 @@ def as_hf(contents: Contents, settings: Mapping[str, Any], *, needs_config: bool
     inferred = infer_args(contents)
     spec = built_in_spec(_spec_for(inferred, contents))
     config = contents.config | inferred
-    if in_file := _config_file(contents):
+    if in_file := config_file_of(contents):
         config["model_type"] = in_file.get("model_type")
     values = ParameterValues(spec, config, settings, writing=False)
     wanted = [name for name, one in spec.parameters.items() if one.about and (needs_config or name not in _CONFIG_ONLY)]
@@ -135,11 +134,6 @@ def _without_prediction_layers(contents: Contents) -> Contents:
     return renamed(contents, lambda name: None if name.startswith(extra) else name)
 
 
-def _config_file(contents: Contents) -> dict[str, Any]:
-    file = contents.side_files.get(CONFIG_FILE)
-    return {} if file is None else dict(decode_json(file.read().tobytes(), f"the {CONFIG_FILE} of {contents.url}"))
-
-
 def _config_from(values: ParameterValues, url: str) -> dict[str, Any]:
     values.record_in(scratch := Contents("", url), "whole")
     if scratch.config_error:
@@ -149,7 +143,7 @@ def _config_from(values: ParameterValues, url: str) -> dict[str, Any]:
 
 def _check_config_file(spec: Spec, contents: Contents, made: Mapping[str, Any]) -> None:
     """Raise if config.json contradicts the generated config `made`. The spec normalises the file, to compare them."""
-    if not made or not (in_file := _config_file(contents)):
+    if not made or not (in_file := config_file_of(contents)):
         return
     where = f"the {CONFIG_FILE} that goes with {contents.url}"
     if _SPECS.get(kind := str(in_file.get("model_type"))) != spec.where:

@@ -3,11 +3,15 @@
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from waypost.errors import CorruptError, UnsupportedError, some_of
-from waypost.reshard.files.folder import decode_json
-from waypost.reshard.files.side_files import CONFIG_FILE, checked_file_name, json_bytes, quantisation_of
+from waypost.reshard.files.side_files import (
+    CONFIG_FILE,
+    checked_file_name,
+    config_file_of,
+    quantisation_of,
+    set_in_config,
+)
 from waypost.reshard.formats.stock.merging import merged
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.dequantising import dequantise, dequantise_subclasses
@@ -20,7 +24,7 @@ from waypost.reshard.model.pretrained import (
     PretrainedRecord,
     model_folder,
 )
-from waypost.reshard.model.tensors import Constant, Tensor
+from waypost.reshard.model.tensors import Tensor
 
 
 def take_files(contents: Contents, options: ReadOptions) -> None:
@@ -46,7 +50,7 @@ def take_files(contents: Contents, options: ReadOptions) -> None:
         contents.side_files |= given
         for note in record.notes:
             contents.note(note[:500])
-    if config := _config_of(contents):
+    if config := config_file_of(contents):
         contents.config = contents.config | config
     if "auto_map" in config:
         contents.note("the model has code of its own, which is never carried over; copy its .py files to the target")
@@ -61,13 +65,6 @@ def _checked(data: Any) -> Tensor:
     if not isinstance(data, Tensor) or data.dtype != "uint8":
         raise CorruptError("the checkpoint is malformed: one of its files is no tensor of bytes")
     return data
-
-
-def _config_of(contents: Contents) -> dict[str, Any]:
-    if CONFIG_FILE not in contents.side_files:
-        return {}
-    config = decode_json(contents.side_files[CONFIG_FILE].read().tobytes(), f"the {CONFIG_FILE} of {contents.url}")
-    return config if isinstance(config, dict) else {}
 
 
 def as_transformers_model(contents: Contents, options: ReadOptions) -> None:
@@ -88,7 +85,7 @@ def as_transformers_model(contents: Contents, options: ReadOptions) -> None:
     if parted := _parted_ties(model, record):
         # An encoder-decoder also takes the flag to scale its outputs. transformers never ties weights that differ.
         if not contents.config.get("is_encoder_decoder"):
-            _set_in_config(contents, "tie_word_embeddings", False)
+            set_in_config(contents, "tie_word_embeddings", False)
         contents.note(f"{some_of(parted)}: trained apart from the weight that the config tied it to, and so not tied")
     inner = {name.removeprefix(record.prefix): model[name] for name in model if name.startswith(record.prefix)}
     if inner.keys() != contents.model.keys():
@@ -116,23 +113,11 @@ def _dequantise_base(contents: Contents, model: dict[str, Any]) -> None:
             f"{contents.url} has a base that is quantised with {method}, into which no adapter is merged; "
             "convert --to peft, and merge that into the base as it was before it was quantised"
         )
-    dtype = _config_of(contents).get("dtype")
+    dtype = config_file_of(contents).get("dtype")
     if quantised := dequantise(model, dtype if dtype in ("bfloat16", "float16") else "float32"):
         _drop_quantisation(contents, quantised)
 
 
 def _drop_quantisation(contents: Contents, names: list[str]) -> None:
     contents.note(f"{some_of(names, 2)}: saved quantised, and written as floats")
-    _set_in_config(contents, "quantization_config", None)
-
-
-def _set_in_config(contents: Contents, key: str, value: Any) -> None:
-    """Set `key`, or for None remove it, also in the config of the text model inside."""
-
-    def changed(config: dict[str, Any]) -> dict[str, Any]:
-        kept = {name: held for name, held in config.items() if name != key} | ({} if value is None else {key: value})
-        return kept | ({"text_config": changed(inner)} if isinstance(inner := config.get("text_config"), dict) else {})
-
-    contents.config = changed(contents.config)
-    if config := _config_of(contents):
-        contents.side_files[CONFIG_FILE] = Constant(np.frombuffer(json_bytes(changed(config)), np.uint8))
+    set_in_config(contents, "quantization_config", None)
