@@ -34,7 +34,7 @@ def place_side_files(contents: Contents, target: Format, output: Output) -> None
         output.carried = [*output.carried, *(file.path for file in added)]
         return
     why = "one file has no place for them" if output.single_file else f"the {target.name} format has no place for them"
-    written = set(output.paths)
+    written = {path.rpartition(f"/{SIDE_FOLDER}/")[2] for path in output.paths}
     if lost := [name for name in contents.side_files if name not in written]:
         contents.leave_behind(some_of(lost, len(lost)), f"{why}; --config brings them back")
     if metadata:

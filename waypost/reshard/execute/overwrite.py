@@ -13,7 +13,7 @@ from waypost.reshard.files.output import Output
 from waypost.reshard.files.safetensors import is_safetensors
 from waypost.reshard.files.side_files import MODULES_FILE, is_loaded_unasked, modules_of, side_files_in
 from waypost.reshard.files.torch_reader import ZIP_MAGIC, is_legacy
-from waypost.reshard.formats.registry import DEEPSPEED, format_in, has_deepspeed_latest
+from waypost.reshard.formats.registry import DEEPSPEED, VERL, VERL_RANK_FILE, format_in, has_deepspeed_latest
 from waypost.reshard.formats.source import WEIGHTS, has_native_files
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER
@@ -47,6 +47,8 @@ _MEGATRON_RANKS = r"mp_rank_\d+(_\d+)*/(model_optim_rng|model_rng|optim|distrib_
 _MEGATRON_STEP = r"iter_\d+|release"
 _DEEPSPEED = (r".*[-_](model|optim)_states\.pt", r"zero/optimizer_state\.pt", r"zero/.*/\w+\.pt")
 _DEEPSPEED_STEP = r"global_step\d+_universal"
+_TRACKER = "latest_checkpointed_iteration.txt"
+_VERL = (VERL_RANK_FILE, r"(fsdp_config|lora_train_meta)\.json|data_\d+\.pt", f"{SIDE_FOLDER}/{_HUGGING_FACE}")
 _THREADS = 8
 
 
@@ -87,7 +89,7 @@ def _checkpoints_in(tree: "_FileTree", output: Output) -> dict[str, list[str]]:
     """The files of each format's checkpoint in the folder."""
     # Megatron and DeepSpeed keep a folder for each step. Only that of the step being written is replaced.
     tops = sorted({path.partition("/")[0] for path in output.paths})
-    megatron = [r"latest_checkpointed_iteration\.txt", _MEGATRON_RANKS]
+    megatron = [re.escape(_TRACKER), _MEGATRON_RANKS]
     for top in (top for top in tops if re.fullmatch(_MEGATRON_STEP, top)):
         megatron += [f"{top}/{pattern}" for pattern in (_MEGATRON_RANKS, _DCP, _MEGATRON_DIST)]
     # A file named `latest` is common, so it counts only if it leads to DeepSpeed's files.
@@ -96,13 +98,15 @@ def _checkpoints_in(tree: "_FileTree", output: Output) -> dict[str, list[str]]:
     deepspeed = ["latest(_universal)?" if has_latest else "latest_universal", *_DEEPSPEED]
     deepspeed += [f"{top}/{pattern}" for top in tops if re.fullmatch(_DEEPSPEED_STEP, top) for pattern in _DEEPSPEED]
     dcp = tree.matching(_DCP)
+    is_verl = _TRACKER in tree.names("") and format_in(tree.folder("")) is VERL
     found = {
         "a waypost run": _run_files(tree),
         "waypost": _checkpoint_files(tree),
         "Hugging Face": _hugging_face_files(tree),
         "peft": _adapter_files(tree, tops),
         "torch.distributed.checkpoint": dcp + tree.matching(_MEGATRON_DIST) if dcp else [],
-        "Megatron": tree.matching(*megatron),
+        "Megatron": [] if is_verl else tree.matching(*megatron),
+        "verl": _verl_files(tree, output) if is_verl else [],
         "DeepSpeed": tree.matching(*deepspeed),
     }
     if training := _training_files(tree, has_weights=bool(found["Hugging Face"] or found["peft"])):
@@ -144,6 +148,15 @@ def _checkpoint_files(tree: "_FileTree") -> list[str]:
     patterns = ("/".join([*map(re.escape, str(node).split("/")), _ZARR_NODE]) for node in nodes)
     chunks = in_parallel((partial(tree.matching, pattern) for pattern in patterns), _THREADS)
     return tree.matching(_WAYPOST, re.escape(NODE_FILE)) + [path for paths in chunks for path in paths]
+
+
+def _verl_files(tree: "_FileTree", output: Output) -> list[str]:
+    """The tracker, and the files of any world size in each role's folder that is being written."""
+    files = [_TRACKER]
+    for role in {posixpath.dirname(path) for path in output.paths if re.fullmatch(f".*/{VERL_RANK_FILE}", path)}:
+        files += tree.matching(*(f"{role}/{pattern}" for pattern in _VERL))
+        files += _side_files(tree, f"{role}/{SIDE_FOLDER}/")
+    return files
 
 
 def _hugging_face_files(tree: "_FileTree") -> list[str]:

@@ -63,7 +63,7 @@ def read_options(
         raise UsageError(f"step must be a whole number, not {step!r}")
     text = None if spec is None else spec_text(spec)
     by_position = parameter_names == BY_POSITION
-    names = None if parameter_names is None or by_position else _parameter_names(parameter_names)
+    names = None if parameter_names is None or by_position else parameter_names_in(parameter_names)
     url = None if config is None else os.fspath(config)
     if url is not None and "://" not in url:
         url = os.path.abspath(os.path.expanduser(url))
@@ -92,7 +92,7 @@ def check_ranks(what: str, degrees: Sequence[int]) -> None:
         raise UsageError(f"{what} asks for {' x '.join(map(str, degrees))} ranks, and the most is {MAX_RANKS} in all")
 
 
-def _parameter_names(given: Any) -> ParameterNames:
+def parameter_names_in(given: Any) -> ParameterNames:
     """Parse names given as a value or a JSON file. Groups are flattened, so a dump of `param_groups` will do."""
     where = "parameter_names"
     if isinstance(given, str | os.PathLike):

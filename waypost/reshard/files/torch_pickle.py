@@ -11,6 +11,7 @@ import numpy as np
 
 from waypost.errors import CorruptError, UnsupportedError
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
+from waypost.reshard.files.rank_shards import UnknownPlacementError, of_dtensor, of_sharded_tensor
 from waypost.reshard.files.unpickling import Global, OpaqueObject, PickleHooks, WorkBudget, unpickle
 from waypost.reshard.model.containers import StateLevel
 from waypost.reshard.model.tensors import Constant, Tensor
@@ -38,7 +39,8 @@ _MAX_EXPANSION, _FREE_EXPANSION_BYTES = 16, 256 << 20
 _MAX_PATH_CHARS = 4096
 _NUMPY_CODES = {"b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"}
 _FROM_TYPE = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
-_PER_RANK = "which is one rank's part of a tensor; save with torch.distributed.checkpoint, or gather it first"
+_DISTRIBUTED = ("DTensor", "ShardedTensor")
+_PER_RANK = "which is one rank's part of a tensor; give the folder that has every rank's file, named as in rank0.pt"
 # Kinds of tensor that are refused, by the last part of their name. Their inner tensors are not their values.
 _REFUSED = {
     "_rebuild_sparse_tensor": "a sparse tensor; save it with to_dense() or to_sparse_coo()",
@@ -53,29 +55,41 @@ _REFUSED = {
 FindStorage = Callable[[str, int, int], FileRange]
 
 
+class RankShardError(UnsupportedError):
+    """The file holds a DTensor or a ShardedTensor, which this reader cannot join."""
+
+
 class _Storage(NamedTuple):
     extent: FileRange
     dtype: str
 
 
 def unpickle_torch(
-    data: bytes, where: str, find_storage: FindStorage | None = None, file_bytes: int = 0, start: int = 0
+    data: bytes,
+    where: str,
+    find_storage: FindStorage | None = None,
+    file_bytes: int = 0,
+    start: int = 0,
+    *,
+    shards: bool = False,
 ) -> tuple[Any, int]:
     """Unpickle the object at `start`. Returns it, and the offset at which its pickle ends."""
-    hooks = _TorchHooks(find_storage, where, file_bytes)
+    hooks = _TorchHooks(find_storage, where, file_bytes, shards)
     finish = {"numpy.core.multiarray._reconstruct": hooks.old_array}
     table = PickleHooks(_find, hooks.call, hooks.build, hooks.persistent, finish, hooks.budget)
     found, end = unpickle(data, table, where, start)
     if hooks.refused:
         record, what = hooks.refused
-        raise UnsupportedError(f"{_name_in(record, found)} in {where} is {what}")
+        kind = RankShardError if record.kind.rpartition(".")[2] in _DISTRIBUTED else UnsupportedError
+        raise kind(f"{_name_in(record, found)} in {where} is {what}")
     return found, end
 
 
 class _TorchHooks:
     """The `PickleHooks` for one of torch's pickles."""
 
-    def __init__(self, find_storage: FindStorage | None, where: str, file_bytes: int) -> None:
+    def __init__(self, find_storage: FindStorage | None, where: str, file_bytes: int, shards: bool) -> None:
+        self._reads_shards = shards
         self._find_storage, self._where, self.budget = find_storage, where, WorkBudget()
         self._bytes_left = _MAX_EXPANSION * file_bytes + _FREE_EXPANSION_BYTES
         # Equal views of one storage become one tensor object, which is how tied weights are recognised.
@@ -106,6 +120,8 @@ class _TorchHooks:
         if name == "torch._utils._rebuild_sparse_tensor" and getattr(args[0], "args", None) == ("torch.sparse_coo",):
             return _sparse(args[1])
         if name in _FROM_TYPE and type(args[0]) is Global and args[0].name not in _FROM_TYPE and type(args[2]) is tuple:
+            if self._reads_shards and _last(args[1]) in _DISTRIBUTED:
+                return self._shard(*args[1:])
             inner = self._unknown(args[1].name, ()) if _last(args[1]) in _REFUSED else self.call(args[0].name, args[2])
             return inner if isinstance(inner, Tensor | OpaqueObject | StateLevel) else OpaqueObject(name, args)
         return self._unknown(name, args)
@@ -118,6 +134,21 @@ class _TorchHooks:
 
     def pairs(self, items: Any = ()) -> dict[Any, Any]:
         return {self.budget.key(key): value for key, value in (items.items() if isinstance(items, dict) else items)}
+
+    def _shard(self, kind: Global, outer: tuple[Any, ...], state: Any) -> Any:
+        try:
+            found = (
+                of_dtensor(outer[1], outer[2], state)
+                if _last(kind) == "DTensor"
+                else of_sharded_tensor(state, self.budget)
+            )
+        except UnknownPlacementError as error:
+            record = OpaqueObject(kind.name, ())
+            self.refused = self.refused or (record, str(error))
+            return record
+        if found.dtype not in DTYPES:
+            raise ValueError("a distributed tensor has no dtype")
+        return found
 
     def _unknown(self, name: str, args: tuple[Any, ...]) -> OpaqueObject:
         record, what = OpaqueObject(name, args), _REFUSED.get(name.rpartition(".")[2])

@@ -35,11 +35,14 @@ def read_pickle(folder: Folder, file: str) -> Any:
     return unpickle_torch(data, where)[0]
 
 
-def read_torch(folder: Folder, file: str, start: int = 0, nbytes: int | None = None) -> Any:
-    """The saved object, with lazy tensors and `OpaqueObject`s in it. The archive may be a range of the file."""
+def read_torch(folder: Folder, file: str, start: int = 0, nbytes: int | None = None, *, shards: bool = False) -> Any:
+    """The saved object, with lazy tensors and `OpaqueObject`s in it. The archive may be a range of the file.
+
+    DTensors and ShardedTensors are refused, unless `shards` says that the caller joins `RankShard`s.
+    """
     nbytes = folder.size(file) if nbytes is None else nbytes
     folder.check_holds(file, start, nbytes)
-    return _Archive(folder, file, start, nbytes).load()
+    return _Archive(folder, file, start, nbytes).load(shards)
 
 
 class _Archive(io.RawIOBase):
@@ -53,7 +56,7 @@ class _Archive(io.RawIOBase):
         self._records: dict[str, zipfile.ZipInfo] = {}
         self._ranges: dict[str, FileRange] = {}
 
-    def load(self) -> Any:
+    def load(self, shards: bool) -> Any:
         refuse_lfs_pointer(head := self._bytes(0, 64), self._where)
         if is_legacy(head):
             return _read_legacy(self._folder, self._file, self._start, self._nbytes)
@@ -71,7 +74,7 @@ class _Archive(io.RawIOBase):
             raise UnsupportedError(f"{self._where} is a TorchScript archive; save the module's state_dict() instead")
         if "byteorder" in self._records and self._small("byteorder") != b"little":
             raise UnsupportedError(f"{self._where} was saved on a big-endian machine")
-        found, _ = unpickle_torch(self._small("data.pkl"), self._where, self._storage, self._nbytes)
+        found, _ = unpickle_torch(self._small("data.pkl"), self._where, self._storage, self._nbytes, shards=shards)
         self._blocks = None
         return found
 

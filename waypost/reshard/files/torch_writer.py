@@ -183,6 +183,13 @@ class PickleInstance:
         self.name, self.state = name, state
 
 
+class PickleShared:
+    """The result of a call, then given `state` if there is any. It is made once, however often it appears."""
+
+    def __init__(self, call: PickleCall, state: Any = None) -> None:
+        self.call, self.state = call, state
+
+
 class PersistentId(NamedTuple):
     key: Any
 
@@ -228,7 +235,7 @@ class _Pickler:
     def __init__(self, for_tensor: Callable[[Tensor], Any] | None) -> None:
         self.parts: list[bytes] = []
         self._for_tensor = for_tensor
-        self._names: dict[str, int] = {}
+        self._memo: dict[str | PickleShared, int] = {}
 
     def write(self, value: Any) -> None:
         kind, add = type(value), self.parts.append
@@ -249,12 +256,14 @@ class _Pickler:
         elif kind is list:
             self._marked(b"]", value, b"e")
         elif kind is PickleGlobal:
-            self._name(value.name)
+            self._once(value.name)
+        elif kind is PickleShared:
+            self._once(value)
         elif kind is PickleCall:
-            self._name(value.name)
+            self._once(value.name)
             self._marked(b"", value.args, b"tR")
         elif kind is PickleInstance:
-            self._name(value.name)
+            self._once(value.name)
             add(b")\x81")
             self.write(value.state)
             add(b"b")
@@ -285,13 +294,21 @@ class _Pickler:
             self.write(item)
         self.parts.append(closing)
 
-    def _name(self, name: str) -> None:
-        if name in self._names:
-            self.parts.append(b"j" + struct.pack("<I", self._names[name]))
+    def _once(self, value: str | PickleShared) -> None:
+        """Write a dotted name or a shared object the first time, and a reference to it later."""
+        if value in self._memo:
+            self.parts.append(b"j" + struct.pack("<I", self._memo[value]))
             return
-        module, _, last = name.rpartition(".")
-        self._names[name] = len(self._names)
-        self.parts.append(f"c{module}\n{last}\nr".encode() + struct.pack("<I", self._names[name]))
+        if isinstance(value, str):
+            module, _, last = value.rpartition(".")
+            self.parts.append(f"c{module}\n{last}\n".encode())
+        else:
+            self.write(value.call)
+            if value.state is not None:
+                self.write(value.state)
+                self.parts.append(b"b")
+        self._memo[value] = len(self._memo)
+        self.parts.append(b"r" + struct.pack("<I", self._memo[value]))
 
 
 class _Member(NamedTuple):

@@ -19,7 +19,7 @@ from waypost.reshard.files.side_files import find_config, own_config, with_confi
 from waypost.reshard.files.state_dict_reader import sanitize, step_in
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.torch_writer import to_state_dict, torch_segments
-from waypost.reshard.formats import single_file
+from waypost.reshard.formats import joined_ranks, single_file
 from waypost.reshard.model.containers import tensors_in, with_items
 from waypost.reshard.model.contents import OPTIMIZER, UNMAPPED, Contents, ParamGroup, SavedOptimizer
 from waypost.reshard.model.optimizer_states import is_optimizer, merged_groups, optimizer_of, slots_of
@@ -89,6 +89,8 @@ def read(folder: Folder, spec: Spec, options: ReadOptions) -> Contents:
         refuse_wrong_level(folder, spec.files)
         held_names = some_of(folder.names()) or "nothing"
         raise NotFoundError(f"{folder.url} has no file named like {spec.files.text}; it holds {held_names}")
+    if not spec.files.text.endswith(_SAFETENSORS) and joined_ranks.holds_shards(folder, next(iter(files))):
+        return _by_own_placements(folder, files, spec, options)
     reads = (partial(_read_ranks, folder, path, spec, _options_for_file(path, files, options)) for path in files)
     held = dict(zip(files, in_parallel(reads, folder.storage.read_threads), strict=True))
     firsts = [ranks[0][1] for ranks in held.values()]
@@ -112,6 +114,17 @@ def read(folder: Folder, spec: Spec, options: ReadOptions) -> Contents:
     layout = {name: 1 if name in spec.ranks else None for name, found in spec.parameters.items() if found.layout}
     contents.rest = _with_parameters(contents, spec, {**options.settings, **layout})
     return contents
+
+
+def _by_own_placements(folder: Folder, files: Mapping[str, Captures], spec: Spec, options: ReadOptions) -> Contents:
+    """Read files of DTensors or ShardedTensors, which join themselves. The rules see one rank that has it all."""
+    if spec.weights:
+        raise SpecError(
+            f"{folder.url} holds distributed tensors; leave `weights:` out of {spec.where}, and use --model"
+        )
+    contents = joined_ranks.read_files(folder, {"": sorted(files, key=lambda path: [*files[path].values()])}, options)
+    find_config(contents, folder, options)
+    return gather(spec, {(0,) * len(spec.ranks): contents}, options.settings, contents)
 
 
 def write(contents: Contents, spec: Spec, options: WriteOptions) -> Output:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pkgutil import resolve_name
 from typing import NamedTuple, cast
@@ -111,6 +111,19 @@ def _has_training_state(folder: Folder) -> bool:
 
 # Its folders hold the other formats' files, each of which may also be given by itself.
 _STOCK = Signs("Trainer or Accelerate", priority=0, name="(?!)", part="(?!)", probe=_has_training_state)
+
+
+def _is_verl_run_or_step(folder: Folder) -> bool:
+    """A verl run has the same tracker file as Megatron's, but other names for its steps."""
+    names = folder.names()
+    if "latest_checkpointed_iteration.txt" in names and any(re.fullmatch(r"global_step_\d+", name) for name in names):
+        return not any(re.fullmatch(r"iter_\d+|release", name) for name in names)
+    roles = (folder.sub(role) for role in ("actor", "critic") if role in names)
+    return any(re.fullmatch(VERL_RANK_FILE, name) for role in roles for name in role.names())
+
+
+VERL_RANK_FILE = r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_(\d{1,6})\.pt"
+_VERL = Signs("verl", priority=0, name=VERL_RANK_FILE, part=VERL_RANK_FILE, probe=_is_verl_run_or_step)
 _HF = Signs(
     "Hugging Face",
     priority=4,
@@ -174,7 +187,20 @@ FORMATS = (
     DEEPSPEED := Format("deepspeed", "deepspeed.reader:read", "deepspeed.writer:write", _DEEPSPEED, marker=_LATEST),
     _megatron("megatron", writer="megatron.writer:write", signs=_MEGATRON),
     _megatron("torch_dist", writer="megatron.dist_writer:write"),
+    VERL := Format(
+        "verl",
+        "verl.reader:read",
+        "verl.writer:write",
+        _VERL,
+        _LATEST,
+        writes_side_files=True,
+        keeps_generators=True,
+        preparer="stock.pretrained:take_files",
+        of_rank_zero="(lr_)?scheduler",
+    ),
 )
+# Files of any name in which each rank saved its DTensors or ShardedTensors. They are a source only.
+JOINED_RANKS = replace(TORCH, reader="joined_ranks:read")
 DETECTION_ORDER = sorted(((one.signs, one) for one in FORMATS if one.signs), key=lambda pair: pair[0].priority)
 _MARKERS = re.compile("|".join(one.marker for one in FORMATS if one.marker))
 

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError, UsageError, did_you_mean, some_of
 from waypost.reshard.files.folder import Folder, SourceLocation, folder_or_file, parent_of
 from waypost.reshard.files.side_files import find_config, refuse_pipeline
-from waypost.reshard.formats.registry import DETECTION_ORDER, SHARDED, TORCH, Format, format_in, format_named
+from waypost.reshard.formats.registry import (
+    DETECTION_ORDER,
+    JOINED_RANKS,
+    SHARDED,
+    TORCH,
+    VERL,
+    Format,
+    format_in,
+    format_named,
+)
 from waypost.reshard.model.contents import MASTER, Contents
 from waypost.reshard.model.options import ReadOptions
 from waypost.universal_format.manifest import MANIFEST_FILE, SIDE_FOLDER, UNFINISHED_FILE
@@ -232,7 +241,8 @@ def _refuse_part(parent: Folder, name: str) -> None:
             whole = parent.url
         else:
             continue
-        raise NotFoundError(f"{parent.describe(name)} is one part of a {signs.title} checkpoint; give {whole}")
+        title = found.signs.title if (found := format_in(parent)) is VERL and found.signs else signs.title
+        raise NotFoundError(f"{parent.describe(name)} is one part of a {title} checkpoint; give {whole}")
     names = _names_if_allowed(parent)
     is_ours = MANIFEST_FILE in names and {"tilings.bin", "zarr.json"} & {*names}
     is_in_run = name in ("log", SIDE_FOLDER) and {"log", "checkpoints"} <= {*names}
@@ -254,6 +264,11 @@ def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, s
     candidates = files + inner
     if len(candidates) > 1 and step is not None:
         candidates = [name for name in candidates if re.search(rf"(?<!\d)0*{step}(?!\d)", name)] or candidates
+    if of_ranks := [name for name in candidates if name in files and re.search(_RANK, name)]:
+        from waypost.reshard.formats.joined_ranks import files_by_key, holds_shards
+
+        if any(holds_shards(folder, names[0]) for names in files_by_key(of_ranks).values()):
+            return Detected(JOINED_RANKS, SourceLocation(folder))
     if len(candidates) > 1 or (candidates and len(names) > _MAX_SCANNED):
         may_be_ranks = files[1:] or all(re.search(_RANK, name) for name in candidates)
         ranks = "; if they are the ranks of one checkpoint, describe them with --spec" if may_be_ranks else ""

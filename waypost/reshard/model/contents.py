@@ -99,6 +99,8 @@ class Contents:
     layout: str = "plain"
     # For a folder of the Trainer or of Accelerate: under that format's name, its small files as bytes.
     stock_files: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    # The reader's own record of how the source was sharded, for the writer of the same format.
+    source_layout: object = None
     notes: list[str] = field(default_factory=list)
     left_behind: list[LeftBehind] = field(default_factory=list)
     # What only waypost's own forms record.

@@ -1,0 +1,1 @@
+"""verl's FSDP checkpoints: a `torch.save` of the model, the optimizer and the scheduler from each rank."""
