@@ -9,7 +9,6 @@ from waypost.reshard.files.output import Output, OutputFile, TensorSegment
 from waypost.reshard.files.safetensors import take_metadata
 from waypost.reshard.files.side_files import CONFIG_FILE, METADATA_FILE, as_file, keep_generated_config
 from waypost.reshard.files.unread import leave_files
-from waypost.reshard.formats.hf.base import base_list
 from waypost.reshard.formats.registry import Format
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.options import ReadOptions
@@ -25,6 +24,8 @@ def drop_hashes(contents: Contents) -> None:
 
 def place_side_files(contents: Contents, target: Format, output: Output) -> None:
     """Put into a subfolder what the writer has not placed itself, or else record it as left behind."""
+    from waypost.reshard.formats.hf.base import base_list
+
     metadata = take_metadata(contents)
     if not target.writes_side_files and not output.single_file:
         keep_generated_config(contents)

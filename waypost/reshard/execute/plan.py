@@ -12,7 +12,6 @@ from waypost.reshard.execute.carrying import drop_hashes, leave_other_files, pla
 from waypost.reshard.files.folder import Folder, folder_or_file
 from waypost.reshard.files.output import Output, size_of
 from waypost.reshard.files.side_files import refuse_quantised, side_files_in, widen_fp8
-from waypost.reshard.formats.hf.precision import kept_in_float32
 from waypost.reshard.formats.registry import FORMATS, Format, format_named
 from waypost.reshard.formats.source import check_settings, read_source
 from waypost.reshard.model.arithmetic import FLOATS, cast
@@ -166,6 +165,8 @@ def _keep_only(contents: Contents, patterns: list[str]) -> None:
 
 
 def _cast_model(contents: Contents, dtype: str) -> None:
+    from waypost.reshard.formats.hf.precision import kept_in_float32
+
     if not contents.model:
         raise UsageError(f"--dtype casts the model, and {contents.url} has no key {MODEL!r}; name it with --model")
     made: dict[int, Tensor] = {}
