@@ -22,7 +22,7 @@ from waypost.drill.folder import LIVE, OPENED, REDIRECTED, SUBREAPER_NAME, VARIA
 from waypost.drill.records import RankRecord, RestoreRecord, RunOrders, Variable
 from waypost.errors import DeadlineError, UsageError
 from waypost.reshard.diff import Difference, Tolerance, compare_tensors
-from waypost.reshard.formats.native import NativeTensor
+from waypost.reshard.files.native_tensors import NativeTensor
 from waypost.universal_format.manifest import GROUPS_KEY, TensorEntry
 from waypost.universal_format.reader import RankView, ShardedReader
 from waypost.universal_format.storage import LocalStorage

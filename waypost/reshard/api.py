@@ -12,7 +12,7 @@ from waypost.reshard.execute.destination import OutputDestination, destination_a
 from waypost.reshard.execute.plan import ConversionPlan, ConversionRequest, make_plan
 from waypost.reshard.execute.run import ConversionRun, thread_executor
 from waypost.reshard.execute.tasks import TASK_BYTES
-from waypost.reshard.files.file_tensors import file_leaves
+from waypost.reshard.files.file_tensors import files_of
 from waypost.reshard.files.inputs import byte_count, check_ranks, mesh_of, read_options, spec_text
 from waypost.reshard.formats.registry import FORMATS
 from waypost.reshard.model.arithmetic import float_named
@@ -20,6 +20,7 @@ from waypost.reshard.model.contents import LeftBehind
 from waypost.reshard.model.manifest_entries import flatten
 from waypost.reshard.model.options import ParameterNames, WriteOptions
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
+from waypost.runtime.memory import collector_paused
 from waypost.universal_format.manifest import MANIFEST_FILE
 from waypost.universal_format.storage import Url, open_storage
 
@@ -181,7 +182,8 @@ def convert(
     if tuple(target_options.mesh) != (1,) and to not in with_mesh:
         raise UsageError(f"a mesh is for the {' and '.join(with_mesh)} formats")
     request = ConversionRequest(_absolute(source), _absolute(target), source_options, target_options)
-    plan, run = supervise(lambda: _prepare(request, overwrite, os.fspath(target).endswith("/")), timeout)
+    with collector_paused():
+        plan, run = supervise(lambda: _prepare(request, overwrite, os.fspath(target).endswith("/")), timeout)
     if not dry_run:
 
         def report_progress(_: bool = True) -> None:
@@ -190,7 +192,7 @@ def convert(
 
         with ExitStack() as stack:
             if ray is None:
-                executor = thread_executor(threads, plan.source.storage)
+                executor = thread_executor(threads)
             else:
                 from waypost.reshard.execute.ray_executor import open_ray_executor
 
@@ -202,7 +204,8 @@ def convert(
                     run.save_progress()
                 raise
             report_progress()
-    return _report(plan, run, to, dry_run, monotonic() - began)
+    with collector_paused():
+        return _report(plan, run, to, dry_run, monotonic() - began)
 
 
 def _absolute(url: Url) -> str:
@@ -241,11 +244,11 @@ def _check_apart(plan: ConversionPlan, destination: OutputDestination) -> None:
 
 def _report(plan: ConversionPlan, run: ConversionRun, to: str, dry_run: bool, seconds: float) -> ConvertReport:
     contents, flat, prefix = plan.contents, flatten(plan.contents), f"{plan.source.storage.url.rstrip('/')}/"
-    tensors = []
-    for entry in flat.tensor_entries:
-        places = (leaf.where for leaf in file_leaves([flat.tensors[entry.name]]))
-        sources = [place.removeprefix(prefix) for place in dict.fromkeys(places)]
-        tensors.append(ConvertedTensor(entry.name, entry.dtype, entry.shape, entry.nbytes, entry.alias_of, sources))
+    entries = flat.tensor_entries
+    tensors = [
+        ConvertedTensor(e.name, e.dtype, e.shape, e.nbytes, e.alias_of, [url.removeprefix(prefix) for url in urls])
+        for e, urls in zip(entries, files_of(flat.tensors[entry.name] for entry in entries), strict=True)
+    ]
     return ConvertReport(
         source=contents.url,
         source_format=contents.format,

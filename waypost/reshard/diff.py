@@ -4,21 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from waypost.errors import NotFoundError
 from waypost.reshard.files.file_tensors import file_leaves
+from waypost.reshard.files.filling import batches, read_all
 from waypost.reshard.model.arithmetic import numbers_of, same_bits
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.manifest_entries import flatten
 from waypost.reshard.model.optimizer_states import merged_groups
-from waypost.reshard.model.tensors import Array, Tensor, slabs
+from waypost.reshard.model.tensors import Array, Constant, Tensor, slabs
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.manifest import GROUPS_KEY
 
 _THREADS = 4
+_SMALL_BYTES = 2 << 20
 
 
 class Tolerance(NamedTuple):
@@ -58,7 +61,8 @@ def compare(first: Contents, second: Contents, patterns: Sequence[str], toleranc
         unpaired_values=sorted(our_values.keys() ^ their_values.keys()),
     )
     names = [name for name in ours if name in theirs]
-    for outcome in in_parallel((partial(compare_tensors, n, ours[n], theirs[n], tolerance) for n in names), _THREADS):
+    cut = batches(((name, ours[name], theirs[name]) for name in names), lambda pair: pair[1].nbytes, _SMALL_BYTES)
+    for outcome in chain(*in_parallel((partial(_compare_batch, batch, tolerance) for batch in cut), _THREADS)):
         if isinstance(outcome, Difference):
             found.differences.append(outcome)
         elif outcome:
@@ -106,13 +110,32 @@ def _untagged(encoded: Any) -> Any:
     return [_untagged(item) for item in encoded] if isinstance(encoded, list) else encoded
 
 
+def _compare_batch(pairs: list[tuple[str, Tensor, Tensor]], tolerance: Tolerance | None) -> list[Difference | bool]:
+    """`compare_tensors` for each pair, with the small tensors all read at once."""
+    small = [one for _, a, b in pairs if a.shape == b.shape and a.nbytes < _SMALL_BYTES for one in (a, b)]
+    held = dict(zip(small, read_all(small), strict=True))
+    outcomes: list[Difference | bool] = []
+    for name, first, second in pairs:
+        if first in held and second in held:
+            if (first.dtype, first.shape, held[first].tobytes()) == (
+                second.dtype,
+                second.shape,
+                held[second].tobytes(),
+            ):
+                outcomes.append(True)
+                continue
+            first, second = Constant(held[first], first.dtype), Constant(held[second], second.dtype)
+        outcomes.append(compare_tensors(name, first, second, tolerance))
+    return outcomes
+
+
 def compare_tensors(name: str, first: Tensor, second: Tensor, tolerance: Tolerance | None) -> Difference | bool:
     """The difference if there is one. Otherwise True if identical, and False if equal only within the tolerance."""
     if first.shape != second.shape or (first.dtype != second.dtype and tolerance is None):
         return Difference(name, f"{first} and {second}")
     identical, count, largest = first.dtype == second.dtype, 0, 0.0
     for slab in slabs(first.whole, 8):
-        ours, theirs = first.read(slab).reshape(-1), second.read(slab).reshape(-1)
+        ours, theirs = (elements.reshape(-1) for elements in read_all([first.part(slab), second.part(slab)]))
         if first.dtype == second.dtype and same_bits(ours, theirs):
             continue
         identical = False

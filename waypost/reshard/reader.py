@@ -7,12 +7,13 @@ import numpy as np
 
 from waypost.errors import NotFoundError, UsageError
 from waypost.reshard.files.file_tensors import file_leaves
+from waypost.reshard.files.filling import batches, fill_all
 from waypost.reshard.formats.registry import SHARDED
 from waypost.reshard.formats.source import NothingFoundError, check_settings, detect, read_source
 from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.manifest_entries import FlatState, flatten
 from waypost.reshard.model.options import ReadOptions
-from waypost.reshard.model.tensors import Tensor, slabs, view_of
+from waypost.reshard.model.tensors import Array, Tensor, slabs, view_of
 from waypost.runtime.deadlines import in_parallel
 from waypost.universal_format.boxes import Box
 from waypost.universal_format.checksums import FORMAT_VERSION
@@ -23,6 +24,8 @@ from waypost.universal_format.storage import Url
 from waypost.universal_format.transfer import ReadTarget, Transferred
 
 _READ_BYTES = 16 << 20
+# Smaller reads are made together, up to about this size.
+_BATCH_BYTES = 4 << 20
 
 
 def is_foreign(url: Url, options: ReadOptions) -> bool:
@@ -72,12 +75,14 @@ class FlatReader(CheckpointReader):
         return partial(self._transfer, [(self._flat.tensors[name], destination) for name, destination in wanted])
 
     def _transfer(self, wanted: list[tuple[Tensor, ReadTarget]], threads: int | None) -> Transferred:
-        reads = [
-            partial(_read, tensor, slab, destination)
+        reads = (
+            (tensor.part(slab), slab, destination)
             for tensor, destination in wanted
+            if destination.into is not None
             for slab in slabs(destination.box, tensor.itemsize, _READ_BYTES)
-        ]
-        in_parallel(reads, threads or self._threads)
+        )
+        cut = batches(reads, lambda read: read[0].nbytes, _BATCH_BYTES)
+        in_parallel((partial(_read, batch) for batch in cut), threads or self._threads)
         for source in file_leaves(tensor for tensor, _ in wanted):
             source.verify(if_mostly_read=True)
         return Transferred(sum(place.box.volume * tensor.itemsize for tensor, place in wanted), 0)
@@ -93,13 +98,18 @@ class ForeignReader(FlatReader):
         self.notes = [*contents.notes, *(f"{name} is not read: {why}" for name, why in contents.left_behind)]
 
 
-def _read(tensor: Tensor, slab: Box, destination: ReadTarget) -> None:
-    into, box = destination.into, destination.box
-    if isinstance(into, memoryview):
-        tensor.fill(slab, view_of(np.frombuffer(into, tensor.raw).reshape(box.shape), slab, box.offset))
-    elif into is not None and destination.scratch is not None:
-        elements = np.frombuffer(destination.scratch(slab.volume * tensor.itemsize), tensor.raw).reshape(slab.shape)
-        tensor.fill(slab, elements)
-        into(slab, elements)
-    elif into is not None:
-        into(slab, tensor.read(slab))
+def _read(batch: list[tuple[Tensor, Box, ReadTarget]]) -> None:
+    """Read each part, which is that box of its tensor, into its destination."""
+    fills: list[tuple[Tensor, Array]] = []
+    for at, (part, box, destination) in enumerate(batch, 1):
+        if isinstance(destination.into, memoryview):
+            whole = np.frombuffer(destination.into, part.raw).reshape(destination.box.shape)
+            fills.append((part, view_of(whole, box, destination.box.offset)))
+        elif destination.scratch is not None and at == len(batch):  # only the last can be large
+            fills.append((part, np.frombuffer(destination.scratch(part.nbytes), part.raw).reshape(part.shape)))
+        else:
+            fills.append((part, np.empty(part.shape, part.raw)))
+    fill_all(fills)
+    for (_, box, destination), (_, elements) in zip(batch, fills, strict=True):
+        if callable(destination.into):
+            destination.into(box, elements)

@@ -1,6 +1,6 @@
 """Boxes: the rectangular parts of a tensor that ranks and files hold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
@@ -108,6 +108,24 @@ def span_in(inner: Box, outer: Box) -> tuple[int, int]:
         first = first * extent + start - base
         last = last * extent + start - base + size - 1
     return first, last + 1
+
+
+def boxes_of_run(shape: Shape, first: int, stop: int) -> Iterator[Box]:
+    """The boxes, in order, that cover the elements from `first` to `stop` of a row-major array."""
+    if not shape:
+        yield Box((), ())
+        return
+    row = prod(shape[1:])
+    while first < stop:
+        index, skip = divmod(first, row)
+        if not skip and (rows := (stop - first) // row):
+            yield Box.whole(shape).cut(0, index, index + rows)
+            first += rows * row
+            continue
+        count = min(row - skip, stop - first)
+        for inner in boxes_of_run(shape[1:], skip, skip + count):
+            yield Box((index, *inner.offset), (1, *inner.shape))
+        first += count
 
 
 def cover_fault(region: Box, boxes: Sequence[Box], axis: int = 0) -> str | None:

@@ -11,7 +11,8 @@ from waypost.errors import StorageError, UsageError, WaypostError
 from waypost.reshard.execute.destination import destination_at
 from waypost.reshard.execute.plan import ConversionRequest, make_plan
 from waypost.reshard.execute.run import ConversionRun, Executor
-from waypost.reshard.execute.tasks import BATCH_BYTES, Task, TaskContext, TaskResult, batches, tasks_of
+from waypost.reshard.execute.tasks import BATCH_BYTES, Task, TaskContext, TaskResult, tasks_of
+from waypost.reshard.files.filling import batches
 from waypost.runtime.deadlines import blocking_call, in_parallel, raise_if_abandoned, supervise
 from waypost.runtime.ray_connection import ADDRESS_HINT, RayConnectError, ray_connection
 from waypost.universal_format.storage.base import PartStorage
@@ -64,7 +65,8 @@ def _run_on_ray(
     # Ray retries the batch of a worker or node that dies. That is safe: a task writes the same bytes each time.
     remote: Any = ray.remote(_run_batch).options(scheduling_strategy="SPREAD", max_retries=3)
     # A task that verifies checksums writes nothing, but may read much.
-    waiting = list(batches(numbers, lambda number: run.tasks[number].nbytes or BATCH_BYTES // 4, _BATCH_TASKS))[::-1]
+    cut = batches(numbers, lambda number: run.tasks[number].nbytes or BATCH_BYTES // 4, BATCH_BYTES, _BATCH_TASKS)
+    waiting = list(cut)[::-1]
     running: dict[Any, list[int]] = {}
     try:
         while waiting or running:

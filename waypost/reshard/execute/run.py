@@ -1,8 +1,8 @@
 """Running a conversion: execute the tasks that the journal does not list as done, then install the output."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from waypost.errors import CorruptError, FencedError, MismatchError, StorageError, UnsupportedError, WaypostError
@@ -12,7 +12,6 @@ from waypost.reshard.execute.tasks import PartTask, Task, TaskContext, TaskResul
 from waypost.reshard.files.output import Output
 from waypost.reshard.formats.registry import is_marker
 from waypost.runtime.deadlines import in_parallel, supervise
-from waypost.universal_format.storage import LocalStorage, Storage
 from waypost.universal_format.storage.base import PartStorage
 
 _SMALL_FILE_THREADS = 8
@@ -22,18 +21,9 @@ _STOP_SECONDS = 2.0
 Executor = Callable[["ConversionRun", Sequence[int]], None]
 
 
-def thread_executor(threads: int, source: Storage) -> Executor:
-    lock = threading.Lock()
-
-    @contextmanager
-    def small_reads(local: LocalStorage) -> Iterator[None]:
-        """Let one thread at a time read small local tensors. That is mostly Python, so contention halves the speed."""
-        with lock, local.streaming():
-            yield
-
+def thread_executor(threads: int) -> Executor:
     def run_task(run: "ConversionRun", number: int) -> None:
-        guard = partial(small_reads, source) if isinstance(source, LocalStorage) else nullcontext
-        context = TaskContext(run.staging, run.tokens, guard)
+        context = TaskContext(run.staging, run.tokens)
         run.record_result(number, run.tasks[number].run(context, run.dependency_results(number)))
 
     def execute(run: "ConversionRun", numbers: Sequence[int]) -> None:

@@ -4,26 +4,25 @@ import mmap
 import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from waypost.reshard.files.file_tensors import FileTensor, file_leaves
-from waypost.reshard.files.output import Band, CrcSegment, Digests, Output, OutputFile, TensorSegment
-from waypost.reshard.model.tensors import Tensor
-from waypost.universal_format.boxes import Box
+from waypost.reshard.files.filling import batches, fill_all
+from waypost.reshard.files.output import Band, CrcSegment, Digests, Output, OutputFile, Segment, TensorSegment
+from waypost.reshard.model.tensors import Array, Tensor
 from waypost.universal_format.checksums import block_checksums
 from waypost.universal_format.storage.base import PartStorage, part_bytes
 
 # The memory that one task may need: a part or a band, a copy of it, and the tensor slabs that fill it.
 TASK_BYTES = 48 << 20
 BATCH_BYTES = 64 << 20
-_SMALL_SEGMENT_BYTES = 32 << 10
-_Item = TypeVar("_Item")
 
 
 class TaskResult(Struct, omit_defaults=True):
@@ -46,8 +45,6 @@ class TaskContext(NamedTuple):
     storage: PartStorage
     # The upload token of each file that is written in parts.
     tokens: Mapping[str, str]
-    # Entered while a part that consists of small tensors is filled.
-    small_reads: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 class Task(ABC):
@@ -88,9 +85,9 @@ class PartTask(Task):
         self.segments = range(bisect_right(file.starts, self.start) - 1, bisect_left(file.starts, self.stop))
 
     def run(self, context: TaskContext, earlier: Sequence[TaskResult]) -> TaskResult:
-        memory, has_small_tensors = _buffer.of(self.nbytes), self.nbytes < len(self.segments) * _SMALL_SEGMENT_BYTES
-        with context.small_reads() if has_small_tensors else nullcontext():
-            done = self._fill(memory, earlier)
+        memory = _buffer.of(self.nbytes)
+        fill_all(self._tensors_in(memory))
+        done = self._finish(memory, earlier)
         if self.is_whole:
             context.storage.write(self.file.path, memory)
             done.files = {self.file.path: self.nbytes}
@@ -99,23 +96,36 @@ class PartTask(Task):
             done.receipt = context.storage.write_part(self.file.path, token, self.number, self.start, memory)
         return done
 
-    def _fill(self, memory: memoryview, earlier: Sequence[TaskResult]) -> TaskResult:
-        done = TaskResult()
-        for at in self.segments:
-            segment, base = self.file.segments[at], self.file.starts[at]
-            first, stop = max(self.start - base, 0), min(self.stop, self.file.starts[at + 1]) - base
-            into = memory[base + first - self.start : base + stop - self.start]
-            if isinstance(segment, CrcSegment):
-                into[:] = segment.make(_whole_crcs(self.file, at, [*earlier, done]))[first:stop]
-            elif isinstance(segment, bytes):
-                into[:] = memoryview(segment)[first:stop]
-            elif len(into):
-                _read_bytes(segment.tensor, first, into)
+    def _places(self, memory: memoryview, numbers: Iterable[int]) -> Iterator[tuple[int, int, memoryview]]:
+        """Each segment's number, the first of its bytes that this part holds, and their place in `memory`."""
+        starts, start = self.file.starts, self.start
+        for at in numbers:
+            skip = start - starts[at]
+            yield at, skip if skip > 0 else 0, memory[0 if skip > 0 else -skip : starts[at + 1] - start]
+
+    def _tensors_in(self, memory: memoryview) -> Iterator[tuple[Tensor, Array]]:
+        """Copy the plain bytes, and yield each tensor, or the parts of it that fall in this range, with its place."""
+        for at, first, into in self._places(memory, self.segments):
+            if isinstance(segment := self.file.segments[at], bytes):
+                into[:] = segment if len(into) == len(segment) else memoryview(segment)[first : first + len(into)]
+            elif isinstance(segment, TensorSegment) and len(into):
+                yield from _in_memory(segment.tensor, first, into)
+
+    def _finish(self, memory: memoryview, earlier: Sequence[TaskResult]) -> TaskResult:
+        """Compute the checksums of the tensors in `memory`, and fill in the segments that are made from them."""
+        segments, crcs, blocks = self.file.segments, [], []
+        pending = [piece for done in earlier for piece in done.crcs]
+        for at, first, into in self._places(memory, (at for at in self.segments if _has_checksums(segments[at]))):
+            if isinstance(segment := segments[at], CrcSegment):
+                into[:] = segment.make(_whole_crcs(self.file, at, pending))[first : first + len(into)]
+                pending = []
+            elif isinstance(segment, TensorSegment) and len(into):
                 if segment.crc:
-                    done.crcs.append((at, crc32(into), len(into)))
+                    crcs.append(piece := (at, crc32(into), len(into)))
+                    pending.append(piece)
                 if segment.block_bytes:
-                    done.blocks += _block_checksums_from(segment, first, into)
-        return done
+                    blocks.append(_block_checksums_from(segment, first, into))
+        return TaskResult(crcs=crcs, blocks=b"".join(blocks))
 
 
 class _BandTask(Task):
@@ -127,7 +137,7 @@ class _BandTask(Task):
     def run(self, context: TaskContext, earlier: Sequence[TaskResult]) -> TaskResult:
         _, tensor, box, encode = self.band
         elements = np.frombuffer(_buffer.of(self.nbytes), tensor.raw).reshape(box.shape)
-        tensor.fill(box, elements)
+        fill_all([(tensor.part(box), elements)])
         files, digest = encode(elements)
         for path, data in files:
             context.storage.write(path, data)
@@ -157,7 +167,7 @@ def tasks_of(output: Output) -> list[Task]:
     tensors = [one.tensor for file in output.files for one in file.segments if isinstance(one, TensorSegment)]
     sources = file_leaves([*tensors, *(band.tensor for band in output.bands)])
     last_wave = 1 + max((task.wave for task in tasks), default=0)
-    return [*tasks, *(_VerifyTask(batch, last_wave) for batch in batches(sources, lambda source: source.nbytes))]
+    return [*tasks, *(_VerifyTask(batch, last_wave) for batch in batches(sources, attrgetter("nbytes"), BATCH_BYTES))]
 
 
 def digests_of(tasks: Sequence[Task], done: Mapping[int, TaskResult]) -> Digests:
@@ -195,21 +205,28 @@ def _checksummed_before(file: OutputFile, crc_at: int) -> list[int]:
     return found[::-1]
 
 
-def _whole_crcs(file: OutputFile, crc_at: int, parts: Sequence[TaskResult]) -> list[int]:
+def _whole_crcs(file: OutputFile, crc_at: int, pieces: Iterable[tuple[int, int, int]]) -> list[int]:
     """The CRCs that the segment number `crc_at` needs, combined from those of the parts."""
     crcs = dict.fromkeys(_checksummed_before(file, crc_at), 0)
-    for at, crc, nbytes in (piece for done in parts for piece in done.crcs):
+    for at, crc, nbytes in pieces:
         if at in crcs:
-            crcs[at] = crc32_combine(crcs[at], crc, nbytes)
+            crcs[at] = crc32_combine(crcs[at], crc, nbytes) if crcs[at] else crc
     return list(crcs.values())
 
 
-def _read_bytes(tensor: Tensor, first: int, into: memoryview) -> None:
-    elements = np.frombuffer(into, tensor.raw)
+def _has_checksums(segment: Segment) -> bool:
+    return bool(segment.crc or segment.block_bytes) if type(segment) is TensorSegment else type(segment) is CrcSegment
+
+
+def _in_memory(tensor: Tensor, first: int, into: memoryview) -> Iterator[tuple[Tensor, Array]]:
+    """The parts of a tensor that hold its bytes from `first` on, each with its place in `into`."""
     if len(into) == tensor.nbytes:
-        tensor.fill(tensor.whole, elements.reshape(tensor.shape))
-    else:
-        tensor.flatten().fill(Box((first // tensor.itemsize,), elements.shape), elements)
+        yield tensor, np.ndarray(tensor.shape, tensor.raw, into)
+        return
+    at = 0
+    for part in tensor.run(first // tensor.itemsize, (first + len(into)) // tensor.itemsize):
+        yield part, np.ndarray(part.shape, part.raw, into, at)
+        at += part.nbytes
 
 
 def _block_checksums_from(data: TensorSegment, first: int, held: memoryview) -> bytes:
@@ -221,18 +238,6 @@ def _block_checksums_from(data: TensorSegment, first: int, held: memoryview) -> 
     if ragged < stop:
         last = memoryview(bytearray(min(size, data.tensor.nbytes - ragged)))
         last[: stop - ragged] = held[ragged - first :]
-        _read_bytes(data.tensor, stop, last[stop - ragged :])
+        fill_all(_in_memory(data.tensor, stop, last[stop - ragged :]))
         checksums += block_checksums(last, size)
     return checksums.tobytes()
-
-
-def batches(items: Iterable[_Item], bytes_of: Callable[[_Item], int], max_items: int = 0) -> Iterator[list[_Item]]:
-    """Group the items in order. A batch ends once it has `BATCH_BYTES`, or `max_items` if that is given."""
-    batch, nbytes = [], 0
-    for item in items:
-        batch.append(item)
-        if (nbytes := nbytes + bytes_of(item)) >= BATCH_BYTES or len(batch) == max_items:
-            yield batch
-            batch, nbytes = [], 0
-    if batch:
-        yield batch

@@ -1,15 +1,19 @@
 """Lazy tensors that are read from files, each as a strided view of a range of bytes."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import lru_cache
+from itertools import chain
+from operator import mul
+from typing import Any
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from waypost.errors import CorruptError
 from waypost.reshard.files.folder import Folder
+from waypost.reshard.files.read_ahead import Span, spans_read_ahead
 from waypost.reshard.model.tensors import SLAB_BYTES, Array, Tensor, view_of
 from waypost.runtime.deadlines import blocking_call
 from waypost.universal_format.boxes import Box, Shape, strides_of
@@ -20,46 +24,71 @@ from waypost.universal_format.storage import LocalStorage
 _MIN_KEPT_CRC_BYTES = 64 << 10
 # Reading past fewer unwanted bytes than this costs less than another call.
 _LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 4 << 10, 2 << 20
+# Room for the header before a range whose start is not known yet. A longer one only costs another read.
+_HEADER_BYTES = 256
 
 
 class FileRange:
-    """A range of bytes in a file, with its CRC-32 if known. `start` may be a function, if finding it takes a read."""
+    """A range of bytes in a file, with its CRC-32 if known.
 
-    def __init__(self, folder: Folder, file: str, start: int | Callable[[], int], nbytes: int, crc: int = 0) -> None:
-        self.folder, self.file, self.nbytes = folder, file, nbytes
-        self._start, self._path = start, folder.path_of(file)
+    `start` may be a function, if finding it takes a read of the header at the byte `header`.
+    """
+
+    __slots__ = ("_crc", "_header", "_is_checked", "_seen", "_start", "file", "folder", "nbytes", "source")
+
+    def __init__(
+        self, folder: Folder, file: str, start: int | Callable[[], int], nbytes: int, crc: int = 0, header: int = -1
+    ) -> None:
+        self.folder, self.file, self.nbytes, self.source = folder, file, nbytes, folder.file(file)
+        self._start, self._header, self._is_checked = start, header, False
         # The expected CRC; 0 if there is none, or once it has been verified.
         self._crc = crc if folder.checks_crc else 0
-        self._seen: dict[int, tuple[int, int]] = {}
+        self._seen: dict[int, tuple[int, int]] | None = {} if self._crc else None
 
-    @cached_property
+    @property
     def start(self) -> int:
-        start = self._start() if callable(self._start) else self._start
-        self.folder.check_holds(self.file, start, self.nbytes)
+        start = self._start
+        if not isinstance(start, int):
+            start = self._start = start()
+        if not self._is_checked:
+            self.folder.check_holds(self.file, start, self.nbytes)
+            self._is_checked = True
         return start
 
+    def span(self, at: int, nbytes: int) -> Span:
+        """What to read ahead for these bytes. That is all of a small range whose header or CRC is still to be read."""
+        if self.nbytes <= self.source.small_bytes:
+            if self._header >= 0 and not isinstance(self._start, int):
+                stop = min(self._header + _HEADER_BYTES + self.nbytes, self.folder.size(self.file))
+                return self.source, self._header, stop
+            if self._crc:
+                at, nbytes = 0, self.nbytes
+        return self.source, (start := self.start + at), start + nbytes
+
     def read_into(self, at: int, buffer: memoryview) -> None:
-        self.folder.storage.read_into(self._path, self.start + at, [buffer])
-        if self._crc and len(buffer) == self.nbytes:
-            self._compare(crc32(buffer))
-        elif self._crc and len(buffer) >= max(_MIN_KEPT_CRC_BYTES, self._seen.get(at, (0, 0))[0]):
-            self._seen[at] = len(buffer), crc32(buffer)
+        start = self.start
+        self.source.read_into(start + at, buffer)
+        if not self._crc or (seen := self._seen) is None:
+            return
+        if (whole := buffer if len(buffer) == self.nbytes else self.source.in_memory(start, self.nbytes)) is not None:
+            self._compare(crc32(whole))
+        elif len(buffer) >= max(_MIN_KEPT_CRC_BYTES, seen.get(at, (0, 0))[0]):
+            seen[at] = len(buffer), crc32(buffer)
 
     def read_rows(self, at: int, step: int, rows: Array) -> None:
         """Fill `rows` from ranges that start `step` apart. A local file is opened once, as that is most of the cost."""
-        storage, first, done = self.folder.storage, self.start + at, 0
-        if isinstance(storage, LocalStorage):
-            where = storage.describe(self._path)
+        first, done, where = self.start + at, 0, self.source.where
+        if isinstance(self.source.storage, LocalStorage) and self.source.in_memory(first, 1) is None:
             with suppress(OSError), blocking_call(f"reading {where}"), open(where, "rb", buffering=0) as file:
                 number, (count, nbytes) = file.fileno(), rows.shape
                 while done < count and os.preadv(number, [rows[done]], first + done * step) == nbytes:
                     done += 1
-        for row in range(done, len(rows)):  # after a failure, `storage` raises the proper error
-            storage.read_into(self._path, first + row * step, [rows[row].data])
+        for row in range(done, len(rows)):  # after a failure, the storage raises the proper error
+            self.read_into(at + row * step, rows[row].data)
 
     def verify(self, *, if_mostly_read: bool = False) -> None:
         """Verify the CRC of the whole range, by combining those of earlier reads and reading what they left out."""
-        seen = self._seen.copy()
+        seen = (self._seen or {}).copy()
         if not self._crc or (if_mostly_read and 2 * sum(nbytes for nbytes, _ in seen.values()) <= self.nbytes):
             return
         at = total = 0
@@ -68,7 +97,7 @@ class FileRange:
                 continue
             while at < start:
                 gap = np.empty(min(start - at, SLAB_BYTES), np.uint8).data
-                self.folder.storage.read_into(self._path, self.start + at, [gap])
+                self.source.read_into(self.start + at, gap)
                 at, total = at + len(gap), crc32(gap, total)
             at, total = at + nbytes, crc32_combine(total, crc, nbytes)
         self._compare(total)
@@ -76,11 +105,10 @@ class FileRange:
     def _compare(self, found: int) -> None:
         if self._crc not in (0, found):
             raise CorruptError(
-                f"{self.folder.describe(self.file)} is damaged: the tensor at byte {self.start} does not match its "
+                f"{self.source.where} is damaged: the tensor at byte {self.start} does not match its "
                 "CRC; copy the file again"
             )
-        self._crc = 0
-        self._seen.clear()
+        self._crc, self._seen = 0, None
 
 
 class FileTensor(Tensor):
@@ -91,16 +119,53 @@ class FileTensor(Tensor):
     def verify(self, *, if_mostly_read: bool = False) -> None:
         """Verify checksums that partial reads could not. `if_mostly_read` skips ranges that are at most half read."""
 
+    def to_read_ahead(self, box: Box) -> tuple[int, Any] | None:
+        """If a non-empty box is small enough to be read along with others: the bytes that takes, and what to read."""
+        return None
+
+    @staticmethod
+    def read_ahead(wanted: list[Any]) -> AbstractContextManager[None]:
+        """Read what `to_read_ahead` returned for several tensors of this class, and keep it for this thread."""
+        return spans_read_ahead(wanted)
+
 
 def file_leaves(tensors: Iterable[Tensor]) -> list[FileTensor]:
     """The tensors in files that `tensors` are computed from, each once."""
-    seen: dict[int, Tensor] = {}
-    left = list(tensors)[::-1]
+    seen: set[Tensor] = set()
+    left, found = list(tensors)[::-1], []
     while left:
-        if id(tensor := left.pop()) not in seen:
-            seen[id(tensor)] = tensor
-            left += tensor.inputs[::-1]
-    return [tensor for tensor in seen.values() if isinstance(tensor, FileTensor)]
+        if (tensor := left.pop()) not in seen:
+            seen.add(tensor)
+            if tensor.inputs:
+                left += tensor.inputs[::-1]
+            elif isinstance(tensor, FileTensor):
+                found.append(tensor)
+    return found
+
+
+def files_of(tensors: Iterable[Tensor]) -> Iterator[Collection[str]]:
+    """For each tensor, the URLs of the files that it is computed from."""
+    known: dict[Tensor, Collection[str]] = {}
+
+    def files(tensor: Tensor) -> Collection[str]:
+        if not tensor.inputs:
+            return (tensor.where,) if isinstance(tensor, FileTensor) else ()
+        if tensor not in known:
+            known[tensor] = tuple(dict.fromkeys(chain.from_iterable(map(files, tensor.inputs))))
+        return known[tensor]
+
+    return map(files, tensors)
+
+
+@lru_cache(1024)
+def _layout(shape: Shape, strides: Shape) -> tuple[int, bool]:
+    """How many elements a view spans, and whether it is row-major. A checkpoint has few distinct shapes."""
+    axes = list(zip(shape, strides, strides_of(shape), strict=True))
+    span = 1 + sum((size - 1) * stride for size, stride, _ in axes)
+    return span, all(size == 1 or stride == dense for size, stride, dense in axes)
+
+
+_dense_strides = lru_cache(1024)(strides_of)
 
 
 class StridedTensor(FileTensor):
@@ -109,13 +174,29 @@ class StridedTensor(FileTensor):
     def __init__(
         self, extent: FileRange, dtype: str, shape: Sequence[int], offset: int = 0, strides: Sequence[int] | None = None
     ) -> None:
-        self.where = extent.folder.describe(extent.file)
-        super().__init__(dtype, checked_shape(shape, self.where))
-        self._extent, self._offset = extent, offset
-        self._strides = strides_of(self.shape) if strides is None else checked_shape(strides, self.where, False)
-        fits = dtype in DTYPES and type(offset) is int and offset >= 0 and len(self._strides) == len(self.shape)
-        if not fits or (self.numel and (offset + self._span(self.shape)) * self.itemsize > extent.nbytes):
-            raise CorruptError(f"{self.where} is malformed: a tensor {self} does not lie within its storage")
+        where = extent.source.where
+        shape = checked_shape(shape, where)
+        strides = _dense_strides(shape) if strides is None else checked_shape(strides, where, False)
+        self._view(extent, dtype, shape, offset, strides)
+        fits = dtype in DTYPES and type(offset) is int and offset >= 0 and len(strides) == len(shape)
+        if not fits or (0 not in shape and (offset + _layout(shape, strides)[0]) * self.itemsize > extent.nbytes):
+            raise CorruptError(f"{where} is malformed: a tensor {self} does not lie within its storage")
+
+    def _view(self, extent: FileRange, dtype: str, shape: Shape, offset: int, strides: Shape) -> "StridedTensor":
+        Tensor.__init__(self, dtype, shape)
+        self.where, self._extent, self._offset, self._strides = extent.source.where, extent, offset, strides
+        return self
+
+    def _within(self, shape: Shape, offset: int, strides: Shape) -> Tensor:
+        """Another view of some of this one's elements, which therefore needs no checks."""
+        return StridedTensor.__new__(StridedTensor)._view(self._extent, self.dtype, shape, offset, strides)
+
+    def to_read_ahead(self, box: Box) -> tuple[int, Span] | None:
+        size = self.itemsize
+        if (nbytes := _layout(box.shape, self._strides)[0] * size) > self._extent.source.small_bytes:
+            return None
+        span = self._extent.span(self._first(box) * size, nbytes)
+        return span[2] - span[1], span
 
     def verify(self, *, if_mostly_read: bool = False) -> None:
         self._extent.verify(if_mostly_read=if_mostly_read)
@@ -125,9 +206,9 @@ class StridedTensor(FileTensor):
         return sorted(range(len(self.shape)), key=lambda axis: -self._strides[axis])
 
     def fill(self, box: Box, out: Array) -> None:
-        size, span = self.itemsize, self._span(box.shape)
-        if out.flags.c_contiguous and self._is_row_major(box.shape):
-            self._extent.read_into(self._first(box) * size, out.reshape(-1).view(np.uint8).data)
+        size, (span, is_row_major) = out.itemsize, _layout(box.shape, self._strides)
+        if is_row_major and out.flags.c_contiguous:
+            self._extent.read_into(self._first(box) * size, out.data.cast("B"))
             return
         axis = max(range(len(box.shape)), key=lambda axis: self._strides[axis] * (box.shape[axis] > 1))
         stride, rows = self._strides[axis], box.shape[axis]
@@ -153,46 +234,59 @@ class StridedTensor(FileTensor):
             part = box.cut(axis, start, min(start + step, box.end[axis]))
             self.fill(part, view_of(out, part, box.offset))
 
+    def unstack(self, axis: int = 0) -> list[Tensor]:
+        if not self._size_of(axis) or not self.numel:
+            return super().unstack(axis)
+        shape, strides = ((*numbers[:axis], *numbers[axis + 1 :]) for numbers in (self.shape, self._strides))
+        return [self._within(shape, self._offset + at * self._strides[axis], strides) for at in range(self.shape[axis])]
+
     def _part(self, box: Box) -> Tensor:
-        return StridedTensor(self._extent, self.dtype, box.shape, self._first(box), self._strides)
+        return self._within(box.shape, self._first(box), self._strides)
 
     def _reshape(self, shape: Shape) -> Tensor:
-        if self._is_row_major(self.shape):
-            return StridedTensor(self._extent, self.dtype, shape, self._offset)
+        if _layout(self.shape, self._strides)[1]:
+            return self._within(checked_shape(shape, self.where), self._offset, _dense_strides(shape))
         return super()._reshape(shape)
 
     def _first(self, box: Box) -> int:
-        return self._offset + sum(start * stride for start, stride in zip(box.offset, self._strides, strict=True))
-
-    def _span(self, shape: Shape) -> int:
-        return 1 + sum((size - 1) * stride for size, stride in zip(shape, self._strides, strict=True))
-
-    def _is_row_major(self, shape: Shape) -> bool:
-        axes = zip(shape, self._strides, strides_of(shape), strict=True)
-        return all(size == 1 or stride == dense for size, stride, dense in axes)
+        first: int = self._offset + sum(map(mul, box.offset, self._strides))
+        return first
 
 
 class DeferredTensor(FileTensor):
-    """A tensor whose dtype and shape come from an index, so that its file is not parsed until it is read."""
+    """A tensor whose dtype and shape come from an index, so that its file is not parsed until it is read.
 
-    def __init__(self, dtype: str, shape: Sequence[int], where: str, find: Callable[[], object]) -> None:
-        super().__init__(dtype, checked_shape(shape, where))
-        self.where, self._find = where, find
+    `place` is the folder, the file, the start and the size of the bytes that `find` parses.
+    """
 
-    @cached_property
+    def __init__(
+        self, dtype: str, shape: Sequence[int], place: tuple[Folder, str, int, int], find: Callable[[], object]
+    ) -> None:
+        self.where, self._place, self._find = place[0].describe(place[1]), place, find
+        super().__init__(dtype, checked_shape(shape, self.where))
+        self._parsed: FileTensor | None = None
+
     def _found(self) -> FileTensor:
-        found = self._find()
-        if not isinstance(found, FileTensor) or (found.dtype, found.shape) != (self.dtype, self.shape):
-            what = found if isinstance(found, Tensor) else "no tensor"
-            raise CorruptError(f"{self.where} does not belong to this checkpoint: it has {what} where {self} should be")
-        return found
+        if self._parsed is None:
+            found = self._find()
+            if not isinstance(found, FileTensor) or (found.dtype, found.shape) != (self.dtype, self.shape):
+                what = f"{found if isinstance(found, Tensor) else 'no tensor'} where {self} should be"
+                raise CorruptError(f"{self.where} does not belong to this checkpoint: it has {what}")
+            self._parsed = self._parsed or found  # another thread may have been faster
+        return self._parsed
+
+    def to_read_ahead(self, box: Box) -> tuple[int, Any] | None:
+        folder, file, start, nbytes = self._place
+        if nbytes <= (source := folder.file(file)).small_bytes and 0 <= start <= start + nbytes <= folder.size(file):
+            return nbytes, (source, start, start + nbytes)
+        return self._found().to_read_ahead(box) if box.volume * self.itemsize <= source.small_bytes else None
 
     def fill(self, box: Box, out: Array) -> None:
-        self._found.fill(box, out)
+        self._found().fill(box, out)
 
     def verify(self, *, if_mostly_read: bool = False) -> None:
-        if not if_mostly_read or "_found" in vars(self):
-            self._found.verify(if_mostly_read=if_mostly_read)
+        if self._parsed or not if_mostly_read:
+            self._found().verify(if_mostly_read=if_mostly_read)
 
 
 def checked_shape(numbers: object, where: str, multiplied: bool = True) -> Shape:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError
+from waypost.reshard.files.read_ahead import SourceFile
 from waypost.universal_format.checksums import refuse_lfs_pointer
 from waypost.universal_format.storage import Storage, Url, open_storage
 
@@ -44,13 +45,20 @@ class Folder:
         # The size and version of each file when it was first used, by path, to detect a source that changes.
         self.stamps: dict[str, tuple[int, str]] = parent.stamps if parent else {}
         self._names: list[str] | None = None
+        self._files: dict[str, SourceFile] = {}
 
     @property
     def url(self) -> str:
         return self.storage.describe(self.path)
 
     def describe(self, file: str) -> str:
-        return self.storage.describe(self.path_of(file))
+        return self.file(file).where
+
+    def file(self, name: str) -> SourceFile:
+        """The one object for this file, which all its tensors share."""
+        if not isinstance(name, str) or name not in self._files:
+            return self._files.setdefault(name, SourceFile(self.storage, self.path_of(name)))
+        return self._files[name]
 
     def path_of(self, file: str) -> str:
         """The storage path of `file`. The name is checked, since it may come from an untrusted index file."""
@@ -71,7 +79,7 @@ class Folder:
         return self._names
 
     def size(self, file: str) -> int:
-        if (path := self.path_of(file)) not in self.stamps:
+        if (path := self.file(file).path) not in self.stamps:
             self.stamps[path] = self.storage.stamp(path)
         return self.stamps[path][0]
 
@@ -83,7 +91,7 @@ class Folder:
         nbytes = size if nbytes is None else nbytes
         self.check_holds(file, start, nbytes)
         contents = bytearray(nbytes)
-        self.storage.read_into(self.path_of(file), start, [memoryview(contents)])
+        self.file(file).read_into(start, memoryview(contents))
         return bytes(contents)
 
     def check_holds(self, file: str, start: int, nbytes: int) -> None:

@@ -99,8 +99,8 @@ class _Archive(io.RawIOBase):
     def _storage(self, key: str, count: int, itemsize: int) -> FileRange:
         if key not in self._ranges:
             record = self._record(f"data/{key}")
-            start = partial(self._data_start, record)
-            self._ranges[key] = FileRange(self._folder, self._file, start, record.file_size, record.CRC)
+            start, header = partial(self._data_start, record), self._start + record.header_offset
+            self._ranges[key] = FileRange(self._folder, self._file, start, record.file_size, record.CRC, header)
         if self._ranges[key].nbytes != count * itemsize:
             raise CorruptError(f"{self._where} is damaged: storage {key[:40]} does not have the size that it should")
         return self._ranges[key]

@@ -15,15 +15,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from waypost.errors import UsageError, some_of
-from waypost.reshard.files.file_tensors import FileTensor
 from waypost.reshard.files.folder import SourceLocation
 from waypost.reshard.files.inputs import BY_POSITION
+from waypost.reshard.files.native_tensors import NativeTensor
 from waypost.reshard.files.output import Digests, Output, OutputFile, TensorSegment
 from waypost.reshard.model.contents import GENERATORS, MODEL, Contents
 from waypost.reshard.model.manifest_entries import FlatState, TensorByName, fill_from_entries, flatten
 from waypost.reshard.model.optimizer_states import name_numbered
 from waypost.reshard.model.options import ReadOptions, WriteOptions
-from waypost.reshard.model.tensors import Array, view_of
 from waypost.universal_format.boxes import Box, Shape
 from waypost.universal_format.checksums import block_bytes_for, checksum_of, seal_of
 from waypost.universal_format.layout import WriteLayout
@@ -34,7 +33,6 @@ from waypost.universal_format.rank_files import DataFile, RankIndex, index_file
 from waypost.universal_format.reader import RankView, ShardedReader, StoredReader
 from waypost.universal_format.run_listing import locate
 from waypost.universal_format.run_log import first_record
-from waypost.universal_format.transfer import ReadTarget
 from waypost.universal_format.writer import ManifestWriter, seal_within_limit
 from waypost.version import __version__
 
@@ -194,23 +192,6 @@ def _unchanged_keys(origin: _NativeSource, flat: FlatState, only: Sequence[str])
     while broken := {key for tie in ties if len(keys.intersection(tie)) < len(set(tie)) for key in tie} & keys:
         keys -= broken
     return keys
-
-
-class NativeTensor(FileTensor):
-    """A lazy tensor for one entry of an open waypost checkpoint. Each block is verified as it is read."""
-
-    def __init__(self, reader: StoredReader, view: RankView, name: str) -> None:
-        entry = view.entries[name]
-        assert isinstance(entry, TensorEntry)
-        super().__init__(entry.dtype, entry.shape)
-        self._reader, self._view, self._name, self.where = reader, view, name, reader.url
-
-    def fill(self, box: Box, out: Array) -> None:
-        def deliver(part: Box, elements: Array) -> None:
-            view_of(out, part, box.offset)[...] = elements
-
-        memory = out.reshape(-1).view("u1").data if out.flags.c_contiguous else None
-        self._reader.prepare(self._view, [(self._name, ReadTarget(box, memory or deliver))])(1)
 
 
 def producer(contents: Contents) -> dict[str, str]:

@@ -103,11 +103,29 @@ class Slabwise(Tensor):
 
     def fill(self, box: Box, out: Array) -> None:
         with np.errstate(all="ignore"):
+            if out.size * self._widest <= self.slab_bytes:
+                self._fill_slab(box, out)
+                return
             for slab in self.slabs(box, self._widest):
                 self._fill_slab(slab, view_of(out, slab, box.offset))
 
 
-class _Cast(Slabwise):
+class _Elementwise(Slabwise):
+    """Each element comes from the same element of each input, so a part is made from the inputs' parts."""
+
+    def unstack(self, axis: int = 0) -> list[Tensor]:
+        return list(map(self._made_from, zip(*(inner.unstack(axis) for inner in self.inputs), strict=True)))
+
+    def _part(self, box: Box) -> Tensor:
+        return self._made_from([inner.part(box) for inner in self.inputs])
+
+    def _made_from(self, inputs: Sequence[Tensor]) -> Tensor:
+        made = object.__new__(type(self))
+        vars(made).update(vars(self), shape=inputs[0].shape, inputs=tuple(inputs))
+        return made
+
+
+class _Cast(_Elementwise):
     def __init__(self, inner: Tensor, dtype: str, what: str) -> None:
         super().__init__(dtype, [inner], max(inner.itemsize, DTYPES[dtype].itemsize, 4))
         self._what = what
@@ -126,7 +144,7 @@ class _Cast(Slabwise):
             raise MismatchError(f"{self._what} has values too large for {self.dtype}; choose a wider dtype")
 
 
-class _Replicas(Slabwise):
+class _Replicas(_Elementwise):
     def __init__(self, copies: Sequence[tuple[str, Tensor]], what: str) -> None:
         super().__init__(copies[0][1].dtype, [tensor for _, tensor in copies], copies[0][1].itemsize)
         self._places, self._what = [where for where, _ in copies], what
@@ -146,7 +164,7 @@ def same_bits(first: Array, second: Array) -> bool:
     return bool(np.array_equal(first.reshape(-1).view(np.uint8), second.reshape(-1).view(np.uint8)))
 
 
-class _Average(Slabwise):
+class _Average(_Elementwise):
     def __init__(self, copies: Sequence[Tensor]) -> None:
         super().__init__(copies[0].dtype, copies, 16)
 

@@ -5,17 +5,19 @@ integers of their size, and only `arithmetic` looks at their values.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from itertools import accumulate
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
 from math import prod
+from operator import add, itemgetter, sub
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from waypost.errors import MismatchError
-from waypost.universal_format.boxes import Box, Shape, cover_fault, span_in, strides_of
+from waypost.universal_format.boxes import Box, Shape, boxes_of_run, cover_fault, span_in, strides_of
 from waypost.universal_format.manifest import DTYPES
 from waypost.universal_format.planner import Tiling, find_overlaps, split_by_span
 
@@ -36,7 +38,8 @@ class Tensor(ABC):
 
     def __init__(self, dtype: str, shape: Sequence[int], inputs: Iterable["Tensor"] = ()) -> None:
         self.dtype, self.shape, self.inputs = dtype, tuple(shape), tuple(inputs)
-        self._nested_slabs: int = self.holds_slab + max((inner._nested_slabs for inner in self.inputs), default=0)
+        below = max([inner._nested_slabs for inner in self.inputs]) if self.inputs else 0
+        self._nested_slabs: int = self.holds_slab + below
 
     @abstractmethod
     def fill(self, box: Box, out: Array) -> None:
@@ -48,7 +51,7 @@ class Tensor(ABC):
 
     @property
     def raw(self) -> Any:
-        return _RAW[self.itemsize]
+        return _RAW[DTYPES[self.dtype].itemsize]
 
     @property
     def numel(self) -> int:
@@ -56,11 +59,11 @@ class Tensor(ABC):
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.itemsize
+        return prod(self.shape) * DTYPES[self.dtype].itemsize
 
     @property
     def whole(self) -> Box:
-        return Box.whole(self.shape)
+        return _whole(self.shape)
 
     @property
     def order(self) -> Sequence[int]:
@@ -79,7 +82,7 @@ class Tensor(ABC):
         return (_permuted(slab, back) for slab in slabs(_permuted(box, order), itemsize, self.slab_bytes))
 
     def read(self, box: Box | None = None) -> Array:
-        box = self._checked(box) if box else self.whole
+        box = self.whole if box is None or box == self.whole else self._checked(box)
         out = np.empty(box.shape, self.raw)
         if out.size:
             self.fill(box, out)
@@ -91,12 +94,21 @@ class Tensor(ABC):
         return self._part(box) if box.volume else Zeros(self.dtype, box.shape)
 
     def narrow(self, axis: int, start: int, stop: int) -> "Tensor":
-        return self.part(self.whole.cut(axis, start, stop))
+        if start == 0 and stop == self._size_of(axis):
+            return self
+        box = _cut(self.shape, axis, start, stop)
+        return self._part(box) if 0 <= start < stop <= self._size_of(axis) and 0 not in self.shape else self.part(box)
 
     def split(self, axis: int, sizes: Sequence[int]) -> list["Tensor"]:
         if sum(sizes) != self._size_of(axis):
             raise MismatchError(f"sizes {list(sizes)} do not add up to axis {axis} of {list(self.shape)}")
-        return [self.narrow(axis, stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
+        return [self.narrow(axis, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+    def run(self, first: int, stop: int) -> list["Tensor"]:
+        """Parts that hold, one after another, the row-major elements from `first` to `stop`."""
+        if not isinstance(flat := self.flatten(), _Reshaped):
+            return [flat.narrow(0, first, stop)]
+        return [flat.inputs[0].part(box) for box in boxes_of_run(flat.inputs[0].shape, first, stop)]
 
     def permute(self, axes: Sequence[int]) -> "Tensor":
         if sorted(axes) != list(range(len(self.shape))):
@@ -121,7 +133,7 @@ class Tensor(ABC):
         return concat([self, Zeros(self.dtype, self.whole.cut(axis, self.shape[axis], size).shape)], axis)
 
     def unstack(self, axis: int = 0) -> list["Tensor"]:
-        shape = (*self.shape[:axis], *self.shape[axis + 1 :])
+        shape = _without(self.shape, axis)
         return [item.reshape(shape) for item in self.split(axis, [1] * self._size_of(axis))]
 
     def _checked(self, box: Box) -> Box:
@@ -135,7 +147,8 @@ class Tensor(ABC):
         return self.shape[axis]
 
     def _part(self, box: Box) -> "Tensor":
-        return _Part(self, box)
+        """A node that can should pass the box on, so that one expert's graph does not hold a whole stack's files."""
+        return Part(self, box)
 
     def _reshape(self, shape: Shape) -> "Tensor":
         return _Reshaped(self, shape)
@@ -175,18 +188,25 @@ def join(dtype: str, shape: Sequence[int], parts: Sequence[tuple[Shape, Tensor]]
 def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     if not parts:
         raise MismatchError("there are no tensors to join")
-    first, placed, at = parts[0], [], 0
+    first = parts[0]
     for part in parts:
-        if not 0 <= axis < len(part.shape) or _across(part, axis) != _across(first, axis):
+        is_alike = part.shape == first.shape or _without(part.shape, axis) == _without(first.shape, axis)
+        if not (0 <= axis < len(part.shape) and is_alike and part.dtype == first.dtype):
             raise MismatchError(f"{first} and {part} cannot be joined along axis {axis}")
-        if part.numel:
-            placed.append((part.whole.cut(axis, at, at + part.shape[axis]), part))
-        at += part.shape[axis]
-    return _joined(first.dtype, first.whole.cut(axis, 0, at).shape, placed)
+    if not (filled := [part for part in parts if 0 not in part.shape]):
+        return Zeros(first.dtype, first.whole.cut(axis, 0, sum(part.shape[axis] for part in parts)).shape)
+    return filled[0] if len(filled) == 1 else _Concatenated(filled, axis)
 
 
 def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    return concat([part.reshape((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
+    if not parts:
+        raise MismatchError("there are no tensors to join")
+    first = parts[0]
+    for part in parts:
+        if not (0 <= axis <= len(part.shape) and part.shape == first.shape and part.dtype == first.dtype):
+            raise MismatchError(f"{first} and {part} cannot be joined along a new axis {axis}")
+    stacked = _Stacked(parts, axis)
+    return stacked if stacked.numel else Zeros(stacked.dtype, stacked.shape)
 
 
 def slabs(box: Box, itemsize: int, nbytes: int = SLAB_BYTES) -> Iterator[Box]:
@@ -201,12 +221,21 @@ def view_of(out: Array, box: Box, origin: Shape | None = None) -> Array:
     return view
 
 
-def _across(tensor: Tensor, axis: int) -> object:
-    return tensor.dtype, tensor.shape[:axis], tensor.shape[axis + 1 :]
+# A large model has a hundred thousand tensors of a handful of shapes.
+_whole: Callable[[Shape], Box] = lru_cache(1024)(Box.whole)
+
+
+@lru_cache(4096)
+def _cut(shape: Shape, axis: int, start: int, stop: int) -> Box:
+    return _whole(shape).cut(axis, start, stop)
+
+
+def _without(numbers: Shape, axis: int) -> Shape:
+    return numbers[:axis] + numbers[axis + 1 :]
 
 
 def _shifted(box: Box, by: Shape, sign: int) -> Box:
-    return Box(tuple(start + sign * step for start, step in zip(box.offset, by, strict=True)), box.shape)
+    return Box(tuple(map(add if sign > 0 else sub, box.offset, by)), box.shape)
 
 
 def _permuted(box: Box, axes: Sequence[int]) -> Box:
@@ -216,10 +245,72 @@ def _permuted(box: Box, axes: Sequence[int]) -> Box:
 def _joined(dtype: str, shape: Shape, placed: list[tuple[Box, Tensor]]) -> Tensor:
     if not placed:
         return Zeros(dtype, shape)
-    return placed[0][1] if len(placed) == 1 else _Joined(dtype, shape, placed)
+    cut_axes = {axis for box, _ in placed for axis, size in enumerate(box.shape) if size != shape[axis]}
+    if len(cut_axes) > 1:
+        return _Joined(dtype, shape, placed)
+    return concat([part for _, part in sorted(placed, key=itemgetter(0))], *cut_axes) if cut_axes else placed[0][1]
+
+
+class _Concatenated(Tensor):
+    def __init__(self, parts: Sequence[Tensor], axis: int) -> None:
+        self._axis, self._starts = axis, (0, *accumulate([part.shape[axis] for part in parts]))
+        super().__init__(parts[0].dtype, _cut(parts[0].shape, axis, 0, self._starts[-1]).shape, parts)
+
+    def _overlaps(self, box: Box) -> Iterator[tuple[Tensor, Box]]:
+        """Each input that the box touches, in order, with its own box that is wanted."""
+        axis, starts = self._axis, self._starts
+        first, stop = box.offset[axis], box.offset[axis] + box.shape[axis]
+        for at in range(bisect_right(starts, first) - 1, bisect_left(starts, stop)):
+            yield self.inputs[at], box.cut(axis, max(first - starts[at], 0), min(stop, starts[at + 1]) - starts[at])
+
+    def fill(self, box: Box, out: Array) -> None:
+        at, before = 0, (slice(None),) * self._axis
+        for part, inner in [(one, one.whole) for one in self.inputs] if box == self.whole else self._overlaps(box):
+            index: Any = (*before, slice(at, at := at + inner.shape[self._axis]))
+            part.fill(inner, out[index])
+
+    def _part(self, box: Box) -> Tensor:
+        parts = [one if inner.shape == one.shape else one._part(inner) for one, inner in self._overlaps(box)]
+        return parts[0] if len(parts) == 1 else _Concatenated(parts, self._axis)
+
+    def folded(self, shape: Shape) -> Tensor:
+        """Reshape this 1-D tensor by reshaping each input into the rows that it covers."""
+        placed = []
+        for (first, stop), part in zip(pairwise(self._starts), self.inputs, strict=True):
+            boxes = list(boxes_of_run(shape, first, stop))
+            pieces = part.split(0, [box.volume for box in boxes])
+            placed += [(box, piece.reshape(box.shape)) for box, piece in zip(boxes, pieces, strict=True)]
+        return _joined(self.dtype, shape, placed)
+
+
+class _Stacked(Tensor):
+    def __init__(self, items: Sequence[Tensor], axis: int) -> None:
+        self._axis, shape = axis, items[0].shape
+        super().__init__(items[0].dtype, (*shape[:axis], len(items), *shape[axis:]), items)
+
+    def _items_in(self, box: Box) -> tuple[Sequence[Tensor], Box]:
+        axis = self._axis
+        return self.inputs[box.offset[axis] : box.end[axis]], Box(_without(box.offset, axis), _without(box.shape, axis))
+
+    def fill(self, box: Box, out: Array) -> None:
+        (items, inner), rows = self._items_in(box), np.moveaxis(out, self._axis, 0)
+        for at, item in enumerate(items):
+            item.fill(inner, rows[at, ...])
+
+    def unstack(self, axis: int = 0) -> list[Tensor]:
+        return list(self.inputs) if axis == self._axis else super().unstack(axis)
+
+    def _part(self, box: Box) -> Tensor:
+        items, inner = self._items_in(box)
+        return _Stacked([item if inner.shape == item.shape else item._part(inner) for item in items], self._axis)
+
+    def _reshape(self, shape: Shape) -> Tensor:
+        return self.inputs[0].reshape(shape) if len(self.inputs) == 1 else super()._reshape(shape)
 
 
 class _Joined(Tensor):
+    """Parts that are cut along several axes."""
+
     def __init__(self, dtype: str, shape: Shape, placed: list[tuple[Box, Tensor]]) -> None:
         super().__init__(dtype, shape, (part for _, part in placed))
         self._boxes = [box for box, _ in placed]
@@ -240,32 +331,25 @@ class _Joined(Tensor):
         ]
         return _joined(self.dtype, box.shape, placed)
 
-    def folded(self, shape: Shape) -> Tensor:
-        """Reshape this 1-D join by reshaping each part into the rows that it covers."""
-        placed = []
-        for run, part in zip(self._boxes, self.inputs, strict=True):
-            boxes = list(_boxes_of_run(shape, run.offset[0], run.end[0]))
-            pieces = part.split(0, [box.volume for box in boxes])
-            placed += [(box, piece.reshape(box.shape)) for box, piece in zip(boxes, pieces, strict=True)]
-        return _joined(self.dtype, shape, placed)
 
+class Part(Tensor):
+    """The elements in `box` of its one input."""
 
-class _Part(Tensor):
     def __init__(self, inner: Tensor, box: Box) -> None:
         super().__init__(inner.dtype, box.shape, [inner])
-        self._origin = box.offset
+        self.box = box
 
     def fill(self, box: Box, out: Array) -> None:
-        self.inputs[0].fill(_shifted(box, self._origin, 1), out)
+        self.inputs[0].fill(_shifted(box, self.box.offset, 1), out)
 
     def _part(self, box: Box) -> Tensor:
-        return _Part(self.inputs[0], _shifted(box, self._origin, 1))
+        return Part(self.inputs[0], _shifted(box, self.box.offset, 1))
 
 
 class _Permuted(Tensor):
     def __init__(self, inner: Tensor, axes: tuple[int, ...]) -> None:
         super().__init__(inner.dtype, [inner.shape[axis] for axis in axes], [inner])
-        self._back = [axes.index(axis) for axis in range(len(axes))]
+        self._axes, self._back = axes, [axes.index(axis) for axis in range(len(axes))]
 
     @property
     def order(self) -> Sequence[int]:
@@ -273,6 +357,9 @@ class _Permuted(Tensor):
 
     def fill(self, box: Box, out: Array) -> None:
         self.inputs[0].fill(_permuted(box, self._back), out.transpose(self._back))
+
+    def _part(self, box: Box) -> Tensor:
+        return _Permuted(self.inputs[0]._part(_permuted(box, self._back)), self._axes)
 
 
 class _Reshaped(Tensor):
@@ -295,10 +382,16 @@ class _Reshaped(Tensor):
     def _folded(self) -> Tensor | None:
         """A reshaped join of flat partitions, as in ZeRO, that can be read by columns. Planning never builds it."""
         inner = self.inputs[0]
-        return inner.folded(self.shape) if isinstance(inner, _Joined) and len(inner.shape) == 1 else None
+        return inner.folded(self.shape) if isinstance(inner, _Concatenated) and len(inner.shape) == 1 else None
 
     def _reshape(self, shape: Shape) -> Tensor:
         return self.inputs[0].reshape(shape)
+
+    def _part(self, box: Box) -> Tensor:
+        if self._middle(box.shape) != self._middle(self.shape):
+            return super()._part(box)
+        inner = self.inputs[0]
+        return inner._part(self._box_with(box, _whole(self._middle(inner.shape)))).reshape(box.shape)
 
     def _middle(self, numbers: Shape) -> Shape:
         return numbers[self._head : len(numbers) - self._tail]
@@ -310,6 +403,9 @@ class _Reshaped(Tensor):
         return Box(*map(self._with_middle, box, middle))
 
     def fill(self, box: Box, out: Array) -> None:
+        if box.shape == self.shape and out.flags.c_contiguous:
+            self.inputs[0].fill(self.inputs[0].whole, out.reshape(self.inputs[0].shape))
+            return
         middle, outer = Box(*map(self._middle, box)), Box.whole(self._middle(self.shape))
         first, stop = span_in(middle, outer)
         steps = [(size, step) for size, step in zip(middle.shape, self._middle(out.strides), strict=True) if size > 1]
@@ -340,26 +436,8 @@ class _Reshaped(Tensor):
 
     def _fill_run(self, box: Box, first: int, stop: int, out: Array) -> None:
         at = 0
-        for middle in _boxes_of_run(self._middle(self.inputs[0].shape), first, stop):
+        for middle in boxes_of_run(self._middle(self.inputs[0].shape), first, stop):
             inner = self._box_with(box, middle)
             index: Any = (*[slice(None)] * self._head, slice(at, at + middle.volume))
             self.inputs[0].fill(inner, out[index].reshape(inner.shape))  # splitting an axis never copies
             at += middle.volume
-
-
-def _boxes_of_run(shape: Shape, first: int, stop: int) -> Iterator[Box]:
-    """The boxes, in order, that cover the elements from `first` to `stop` of a row-major array."""
-    if not shape:
-        yield Box((), ())
-        return
-    row = prod(shape[1:])
-    while first < stop:
-        index, skip = divmod(first, row)
-        if not skip and (rows := (stop - first) // row):
-            yield Box.whole(shape).cut(0, index, index + rows)
-            first += rows * row
-            continue
-        count = min(row - skip, stop - first)
-        for inner in _boxes_of_run(shape[1:], skip, skip + count):
-            yield Box((index, *inner.offset), (1, *inner.shape))
-        first += count

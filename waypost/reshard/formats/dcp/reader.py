@@ -183,7 +183,7 @@ def _archive(folder: Folder, span: _ByteRange) -> Any:
 def _tensor(folder: Folder, key: str, item: _SavedItem) -> Tensor:
     assert item.dtype
     parts = [
-        (offset, DeferredTensor(item.dtype, shape, folder.describe(span.file), partial(_archive, folder, span)))
+        (offset, DeferredTensor(item.dtype, shape, (folder, *span), partial(_archive, folder, span)))
         for offset, shape, span in item.chunks
     ]
     if len(parts) == 1 and parts[0][1].shape == item.shape and not any(parts[0][0]):
