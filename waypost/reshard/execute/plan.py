@@ -75,7 +75,7 @@ def make_plan(request: ConversionRequest) -> ConversionPlan:
     target_options = replace(target_options, settings={**source_options.settings, **target_options.settings})
     if target_options.only:
         _keep_only(contents, list(target_options.only))
-    if target_options.dtype or target_options.spec or target.rank_spec:
+    if target_options.dtype or target_options.spec or target.rank_spec or target.applies_spec:
         refuse_quantised(contents, f"a cast to {target_options.dtype}" if target_options.dtype else "another layout")
         drop_hashes(contents)
     if target_options.dtype:
@@ -139,7 +139,7 @@ def _config_folder(source_options: ReadOptions, contents: Contents) -> Folder | 
 
 
 def _lay_out(contents: Contents, target: Format, target_options: WriteOptions) -> tuple[Contents, Output]:
-    if target_options.spec is not None:
+    if target_options.spec is not None and not target.applies_spec:
         from waypost.reshard.formats import per_rank
         from waypost.reshard.spec import parse_spec, to_stored
 

@@ -50,6 +50,8 @@ class Format:
     writes_side_files: bool = False
     # The built-in spec by which the writer itself shards the model for `--tp` and `--pp`.
     rank_spec: str | None = None
+    # The writer chooses the target's spec unless the user has, and applies it.
+    applies_spec: bool = False
     # A `module:function` that changes the contents before `--only`, `--dtype` and the target's spec see them.
     preparer: str | None = None
     # As in `ReadOptions`: what the framework's own checkpoints hold of values that differ between ranks.
@@ -184,6 +186,15 @@ FORMATS = (
     Format("lightning", "single_file:read", "lightning:write", preparer="stock.pretrained:take_files"),
     TORCH := Format("torch", "single_file:read", "single_file:write_torch"),
     Format("dcp", "dcp.reader:read", "dcp.writer:write", _DCP, marker=r"\.metadata", takes_mesh=True),
+    Format(
+        "torchtitan",
+        "dcp.reader:read",
+        "torchtitan.writer:write",
+        marker=r"\.metadata",
+        takes_mesh=True,
+        applies_spec=True,
+        preparer=_AS_TRANSFORMERS,
+    ),
     DEEPSPEED := Format("deepspeed", "deepspeed.reader:read", "deepspeed.writer:write", _DEEPSPEED, marker=_LATEST),
     _megatron("megatron", writer="megatron.writer:write", signs=_MEGATRON),
     _megatron("torch_dist", writer="megatron.dist_writer:write"),

@@ -57,6 +57,7 @@ def read_source(url: Url, options: ReadOptions, *, may_reverse: bool = False) ->
     if options.spec is None:
         return _apply_options(*_read_detected(url, options), options)
     from waypost.reshard.formats import per_rank
+    from waypost.reshard.formats.torchtitan.reading import is_torchtitan_spec, read_with
     from waypost.reshard.spec import describes, from_stored, parse_spec
 
     spec = parse_spec(options.spec)
@@ -81,7 +82,8 @@ def read_source(url: Url, options: ReadOptions, *, may_reverse: bool = False) ->
         if contents.is_hf_model:  # It has kept its stored names for the spec's sake.
             contents, folder = _read_detected(url, replace(options, spec=None))
         return _apply_options(contents, folder, options)._replace(spec_is_for_target=True)
-    return _apply_options(from_stored(spec, contents, options.settings), folder, options)
+    read = read_with if is_torchtitan_spec(spec) else from_stored
+    return _apply_options(read(spec, contents, options.settings), folder, options)
 
 
 def read_pair(sides: Sequence[tuple[Url, ReadOptions, bool]]) -> tuple[Contents, Contents]:

@@ -26,7 +26,7 @@ _PACKAGE = "torch.distributed.checkpoint"
 # An upper bound on the bytes that an archive adds to the elements of one chunk.
 _ARCHIVE_BYTES = 4096
 # DCP's load needs every key of the live optimizer. Adam's own load_state_dict would fill in these defaults.
-_ADAM_OPTIONS = {
+ADAM_OPTIONS = {
     "amsgrad": False,
     "maximize": False,
     "foreach": None,
@@ -41,7 +41,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     tree = to_state_dict(contents, by_name=True, weights_only=False)
     for state in filter(is_optimizer, tree.values()):
         if all(slots.keys() >= {"exp_avg", "exp_avg_sq"} for slots in state["state"].values() if type(slots) is dict):
-            state[GROUPS_KEY] = [_ADAM_OPTIONS | group if "betas" in group else group for group in state[GROUPS_KEY]]
+            state[GROUPS_KEY] = [ADAM_OPTIONS | group if "betas" in group else group for group in state[GROUPS_KEY]]
     for key in (key for key, optimizer in contents.optimizers.items() if not optimizer.is_named):
         contents.note(f"{key} goes by number, so it loads into optimizer.state_dict() and not get_state_dict()'s")
     contents.parameters.update(f"{key}_key" for key in (MODEL, OPTIMIZER) if key in tree)
