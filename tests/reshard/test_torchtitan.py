@@ -1,4 +1,4 @@
-"""TorchTitan's Llama, against a reference model with its names that rotates adjacent rows as complex numbers."""
+"""The spec torchtitan-llama, against a reference model that rotates adjacent rows as complex numbers."""
 
 import json
 
@@ -87,9 +87,8 @@ def saved(titan, tmp_path):
 @pytest.mark.parametrize(("qkv", "head"), [("attention", "output"), ("qkv_linear", "lm_head"), ("fused", "lm_head")])
 def test_transformers_gives_the_same_logits_and_the_way_back_is_exact(qkv, head, tied, tmp_path):
     titan = Titan(qkv, head, tied)
-    settings = SETTINGS | ({"tied": True, "head": head} if tied else {})
 
-    report = waypost.convert(saved(titan, tmp_path), tmp_path / "hf", to="hf", spec=SPEC, settings=settings)
+    report = waypost.convert(saved(titan, tmp_path), tmp_path / "hf", to="hf", spec=SPEC, settings=SETTINGS)
 
     assert_same_logits(titan, model := loaded(tmp_path / "hf"))
     assert is_tied(model) == tied
@@ -166,7 +165,7 @@ def test_training_carries_on_in_transformers_with_the_optimizers_state(tmp_path)
     assert_same_logits(titan, model)
 
 
-@pytest.mark.parametrize("unknown", SETTINGS)
+@pytest.mark.parametrize("unknown", [name for name in SETTINGS if name != "n_kv_heads"])
 def test_what_the_files_do_not_say_is_asked_for(unknown, tmp_path):
     settings = {name: value for name, value in SETTINGS.items() if name != unknown}
     with pytest.raises(SpecError, match=f"--set {unknown}="):

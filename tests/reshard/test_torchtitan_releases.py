@@ -82,11 +82,15 @@ def test_a_bias_that_transformers_lacks_is_never_dropped_unasked(root, tmp_path)
     logits = load_file(root / "0.3.0/logits.safetensors")
     assert not torch.allclose(logits[BALANCED[1]], logits[f"{BALANCED[1]}/unbiased"], atol=1e-2)
     waypost.convert(source, tmp_path / "sharded", to="sharded", **options)
-    for to in ("hf", "torchtitan"):
-        with pytest.raises((MismatchError, UnsupportedError), match="--set expert_bias=false"):
-            waypost.convert(source, tmp_path / "no", to=to, **options)
-    with pytest.raises((MismatchError, UnsupportedError), match="--set expert_bias=false"):
-        waypost.convert(tmp_path / "sharded", tmp_path / "no", to="hf")
+    with pytest.raises(UnsupportedError, match="--set expert_bias=false"):
+        waypost.convert(source, tmp_path / "no", to="torchtitan", **options)
+    for folder, own in ((source, options), (tmp_path / "sharded", {})):
+        with pytest.raises(MismatchError, match="chooses its experts with a bias"):
+            waypost.convert(folder, tmp_path / "no", to="hf", **own)
+    waypost.convert(
+        tmp_path / "sharded", tmp_path / "later", to="hf", settings={"leave_out": "*.e_score_correction_bias"}
+    )
+    assert_close(loaded(tmp_path / "later")(TOKENS).logits, logits[f"{BALANCED[1]}/unbiased"])
 
     bias = read_by_torch(source, tmp_path)["layers.1.moe.expert_bias_E"]
     for settings, key in (({"release": 0.3}, "moe"), ({"expert_bias": True}, "feed_forward")):

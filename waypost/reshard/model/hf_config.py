@@ -9,6 +9,7 @@ from waypost.reshard.model.contents import Contents
 from waypost.reshard.model.families import LM_HEAD, Config, class_in, count_in, is_llama_like, layer_shapes
 from waypost.reshard.model.tensors import Tensor
 
+TORCHTITAN_EMBEDDING = "tok_embeddings.weight"
 _LLAMA_EMBEDDING = "model.embed_tokens.weight"
 _EMBEDDINGS = (
     _LLAMA_EMBEDDING,
@@ -72,8 +73,9 @@ def check_made_config(contents: Contents, made: Config) -> None:
 
 def naming_advice(names: Mapping[str, Any]) -> str | None:
     """A hint for an error message if `names` do not look like transformers' names."""
-    if "tok_embeddings.weight" in names:
-        return "its names are TorchTitan's, which --spec torchtitan-llama turns into transformers'"
+    if TORCHTITAN_EMBEDDING in names:
+        family = "qwen3" if any(name.endswith(".attention.q_norm.weight") for name in names) else "llama"
+        return f"its names are TorchTitan's, which --spec torchtitan-{family} turns into transformers'"
     if not any(name.startswith(("model.layers.", "transformer.h.", "layers.", "h.")) for name in names):
         return "if its names are not transformers', rename them with --spec"
     return None

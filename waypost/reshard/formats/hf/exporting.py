@@ -160,6 +160,11 @@ def _refuse_misfit(contents: Contents, what: str, model: Architecture, missing: 
         if f"should have [{vocabulary}" in fault and re.search("embed|wte|shared|head", fault):
             refuse(f"{fault}; if the vocabulary was changed, give --config a folder with the new config and tokenizer")
         refuse(f"{fault}; check --config")
+    if extra and all(name.endswith(".e_score_correction_bias") for name in extra):
+        refuse(
+            f"it chooses its experts with a bias, {some_of(extra, 1)}, which from_pretrained would ignore. To do "
+            f"without it, and so change the model, give --set '{_LEAVE_OUT}=*.e_score_correction_bias'"
+        )
     if extra:
         refuse(
             f"from_pretrained would ignore {some_of(extra, 3)}. If that is an adapter, merge it first; if the model "

@@ -11,7 +11,7 @@ from waypost.reshard.files.side_files import CONFIG_FILE, json_bytes, quantisati
 from waypost.reshard.formats.hf.exporting import stored_weights
 from waypost.reshard.formats.hf.shards import lay_out_shards
 from waypost.reshard.model.contents import MODEL, Contents
-from waypost.reshard.model.hf_config import naming_advice, with_sizes
+from waypost.reshard.model.hf_config import TORCHTITAN_EMBEDDING, naming_advice, with_sizes
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.pretrained import HOW_TO_RECORD
 from waypost.reshard.model.tensors import Tensor
@@ -73,6 +73,8 @@ def _config_of(contents: Contents) -> tuple[dict[str, Any], bytes | None]:
         raise SpecError(f"{contents.config_error}; or give the model's {CONFIG_FILE} with --config")
     if not made:
         advice = naming_advice(contents.model)
+        if TORCHTITAN_EMBEDDING in contents.model:
+            raise MismatchError(f"{contents.url} would load as random weights: {advice}")
         contents.note(
             f"the source has no {CONFIG_FILE}, and from_pretrained needs one: convert with --config FILE_OR_FOLDER, "
             f"which adds it and the tokenizer beside it{f'; {advice}' if advice else ''}"

@@ -10,10 +10,10 @@ from waypost.errors import MismatchError, UnsupportedError
 from waypost.reshard.model.arithmetic import floats_of, sample
 from waypost.reshard.model.containers import tensors_in
 from waypost.reshard.model.contents import Contents, SavedOptimizer
+from waypost.reshard.model.hf_config import TORCHTITAN_EMBEDDING as EMBEDDING
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import ParameterValues, Spec, from_stored
 
-EMBEDDING = "tok_embeddings.weight"
 # For each way to keep the experts, the name of their down projections.
 _EXPERTS = {
     "grouped": "moe.experts.w2",

@@ -10,10 +10,9 @@ from waypost.reshard.files.inputs import spec_text
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.side_files import keep_generated_config
 from waypost.reshard.formats.dcp import writer as dcp
-from waypost.reshard.formats.torchtitan.reading import EMBEDDING
 from waypost.reshard.model.arithmetic import floats_of, scalar_of, step_tensor
 from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, SavedOptimizer
-from waypost.reshard.model.hf_config import naming_advice
+from waypost.reshard.model.hf_config import TORCHTITAN_EMBEDDING, naming_advice
 from waypost.reshard.model.optimizer_states import merged_groups, slots_of
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.tensors import Tensor, Zeros
@@ -58,7 +57,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
 
 
 def _spec_for(contents: Contents, options: WriteOptions) -> Spec:
-    if EMBEDDING in contents.model:
+    if TORCHTITAN_EMBEDDING in contents.model:
         raise MismatchError(f"{contents.url} needs transformers' names first: {naming_advice(contents.model)}")
     if options.spec is not None:
         return parse_spec(options.spec)
