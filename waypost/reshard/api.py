@@ -118,7 +118,7 @@ def convert(
         source: A path or any fsspec URL. Its format is detected.
         target: A path or an S3 URL: a file for "safetensors", "torch" and "lightning", and otherwise a folder.
         to: "sharded", "zarr", "safetensors", "hf", "peft", "trainer", "accelerate", "lightning", "torch", "dcp",
-            "deepspeed", "megatron", "torch_dist" or "verl".
+            "torchtitan", "deepspeed", "megatron", "torch_dist" or "verl".
         spec: A built-in spec's name or a YAML file for the source's layout. If only its whole side fits the source,
             it is applied to the target instead.
         to_spec: A spec for the target's layout.
