@@ -6,6 +6,7 @@ from typing import Any
 
 from waypost.errors import UnsupportedError
 from waypost.reshard.formats.stock.folder import StateFolder
+from waypost.reshard.formats.stock.trainer_groups import names_in_trainers_groups
 from waypost.reshard.model.containers import StateLevel
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents, SavedOptimizer
 from waypost.reshard.model.manifest_entries import make_room_for_model, to_manifest_form, with_parameter_names
@@ -41,6 +42,9 @@ def read_optimizers(
     }
     for key, state in saved.items():
         given = options.names_for(key)
+        if is_trainer and key in numbered and not (given or options.by_position or options.spec):
+            if given := names_in_trainers_groups(state, contents):
+                contents.note(f"{key} numbers its parameters; they are named by the Trainer's two groups and the shapes")
         owner = _owner(key, saved_names(state) or given, models)
         weights = models[owner] if owner else {f"{k}/{name}": it for k in models for name, it in models[k].items()}
         found[key] = optimizer_of(state, key, replace(contents, model=weights), given), owner

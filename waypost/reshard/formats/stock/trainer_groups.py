@@ -1,0 +1,84 @@
+"""Naming the parameters that a plain Trainer's optimizer only numbers.
+
+The Trainer makes two groups, with and without weight decay, and each has the model's order. The files keep neither
+that order nor which parameters were frozen, so names are given only if the shapes leave a single way to place them.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from waypost.errors import UnsupportedError
+from waypost.reshard.formats.hf.names import architecture_of
+from waypost.reshard.model.contents import Contents
+from waypost.reshard.model.families import class_in
+from waypost.reshard.model.tensors import Tensor
+from waypost.universal_format.boxes import Shape
+from waypost.universal_format.manifest import GROUPS_KEY
+
+# The Trainer's own test of a name, and the names that models give to the `nn.LayerNorm`s which it also exempts.
+_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)|(^|\.)(ln(_\w+|\d*)|\w+_ln|norm\d)\.", re.IGNORECASE)
+# Slots that have their parameter's shape. bitsandbytes calls its moment `state1`.
+_FULL_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "state1")
+# The first release whose modules are those of the installed one. Earlier ones may register them in another order.
+_FIRST_MAJOR = 5
+
+
+def names_in_trainers_groups(saved: Mapping[Any, Any], contents: Contents) -> list[str] | None:
+    """The names of the parameters of the optimizer's `state_dict()`, group after group, if they are certain."""
+    groups, state = saved[GROUPS_KEY], saved.get("state", {})
+    if len(groups) != 2 or groups[1].get("weight_decay") != 0:
+        return None
+    shapes = [[_shape_in(state.get(number, {})) for number in group["params"]] for group in groups]
+    if all(shape is None for group in shapes for shape in group):
+        return None
+    parameters = _parameters(contents)
+    exempt = {name: shape for name, shape in parameters.items() if _NO_DECAY.search(name)}
+    decayed = {name: shape for name, shape in parameters.items() if name not in exempt}
+    # Shapes alone mostly decide. They do not where a parameter has no state yet, or is like one of the other group.
+    for candidates in ((parameters, parameters), (decayed, exempt)):
+        first, second = map(_only_placement, shapes, candidates)
+        if first is not None and second is not None and not {*first} & {*second}:
+            return first + second
+    return None
+
+
+def _parameters(contents: Contents) -> dict[str, Shape]:
+    """The shapes of `named_parameters()`, in its order. Empty if the config does not tell."""
+    config, weights = contents.config, contents.weights
+    major = str(config.get("transformers_version")).partition(".")[0]
+    if not (major.isdecimal() and int(major) >= _FIRST_MAJOR):
+        return {}
+    with suppress(UnsupportedError):
+        architecture = architecture_of(contents, config)
+        if architecture.is_guess or architecture.name != class_in(config) or weights.keys() - architecture.shapes.keys():
+            return {}
+        buffers = set(architecture.buffers)
+        firsts: dict[int, str] = {}
+        for name in architecture.shapes:
+            if name in weights and name not in buffers:
+                # Of tied names, a parameter has the first.
+                firsts.setdefault(id(weights.get(architecture.tied.get(name, name), weights[name])), name)
+        return {name: weights[name].shape for name in firsts.values()}
+    return {}
+
+
+def _shape_in(slots: Mapping[Any, Any]) -> Shape | None:
+    held = {name: slot.shape for name, slot in slots.items() if isinstance(slot, Tensor)}
+    if {"exp_avg_sq_row", "exp_avg_sq_col"} <= held.keys():  # Adafactor
+        return (*held["exp_avg_sq_row"], *held["exp_avg_sq_col"][-1:])
+    return next((held[name] for name in _FULL_SLOTS if name in held), None)
+
+
+def _only_placement(shapes: Sequence[Shape | None], parameters: Mapping[str, Shape]) -> list[str] | None:
+    """The parameters that have these shapes in this order, if no others do. None stands for any shape."""
+
+    def earliest(wanted: Sequence[Shape | None], names: Sequence[str]) -> list[str | None]:
+        left = iter(names)
+        return [next((name for name in left if shape in (None, parameters[name])), None) for shape in wanted]
+
+    # Every placement lies between the earliest and the latest one.
+    found = earliest(shapes, list(parameters))
+    is_only = None not in found and found == earliest(shapes[::-1], list(parameters)[::-1])[::-1]
+    return list(map(str, found)) if is_only else None
