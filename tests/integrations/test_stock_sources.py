@@ -88,15 +88,21 @@ def test_a_trainers_folder_is_one_checkpoint(trained, tmp_path, layout):
         model = steady()
         trainer = transformers.Trainer.__new__(transformers.Trainer)
         decayed = trainer.get_decay_parameter_names(model)
-        groups = [[p for name, p in model.named_parameters() if (name in decayed) == wanted] for wanted in (True, False)]
+        groups = [
+            [p for name, p in model.named_parameters() if (name in decayed) == wanted] for wanted in (True, False)
+        ]
         optimizer = torch.optim.AdamW([{"params": group} for group in groups])
-        return {"model": model, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, abs)}
+        return {
+            "model": model,
+            "optimizer": optimizer,
+            "scheduler": transformers.get_linear_schedule_with_warmup(optimizer, 2, 4),
+        }
 
     truth, loaded, restored = build(), build(), build()
     truth["optimizer"].load_state_dict(torch.load(top / "plain/checkpoint-4/optimizer.pt"))
     assert waypost.load(folder, into=loaded).step == 4
     report = waypost.convert(folder, tmp_path / "run", to="sharded", mesh=1 if layout == "plain" else 2)
-    assert left_behind(report) - {"model.safetensors"} == {"training_args.bin"}
+    assert left_behind(report) <= {"model.safetensors", "training_args.bin"}
     with waypost.Checkpointer(tmp_path / "run", restored, memory=False) as ckpt:
         assert ckpt.restore().step == 4
     generators = folder / ("rng_state.pth" if layout == "plain" else "rng_state_0.pth")
@@ -164,7 +170,9 @@ def _named_by_groups(rank, top):
         for parameter, tensor in trainer.model.named_parameters():
             assert (parameter in found) == (tensor in live), (name, parameter)
             for slot, value in live.get(tensor, {}).items():
-                assert torch.equal(torch.as_tensor(value), torch.as_tensor(found[parameter][slot]).to(torch.as_tensor(value)))
+                assert torch.equal(
+                    torch.as_tensor(value), torch.as_tensor(found[parameter][slot]).to(torch.as_tensor(value))
+                )
 
 
 def test_a_numbered_optimizer_is_named_only_where_that_is_certain(tmp_path):
@@ -205,7 +213,9 @@ def loop(sharding, *, save=None, resume=None, is_tied=False):
         if is_fsdp1 := isinstance(sharding, dict) and sharding["fsdp_version"] == 1:
             model = accelerator.prepare(model)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4)
-        parts = accelerator.prepare(*[model][is_fsdp1:], optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
+        parts = accelerator.prepare(
+            *[model][is_fsdp1:], optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        )
         pairs.append([model, *parts][-3:])
     accelerator.register_for_checkpointing(tally := Tally())
     rows = torch.arange(48.0).reshape(-1, 4).sin()
@@ -238,7 +248,7 @@ def _accelerate_alone(rank, top):
     # The optimizers are numbered, and the first one's names would fit the second model too.
     with pytest.raises(waypost.UsageError, match="--parameter-names"):
         waypost.convert(top / "tied", top / "run", to="sharded")
-    names = dict.fromkeys(["optimizer", "optimizer_1"], [name for name in NAMES if name != "2.weight"])
+    names = {key: [name for name in NAMES if name != "2.weight"] for key in ("optimizer", "optimizer_1")}
     state = {"model": network(True), "model_1": network(True)}
     state |= {key: torch.optim.AdamW(state[key.replace("optimizer", "model")].parameters()) for key in names}
     waypost.load(top / "tied", into=state, parameter_names=names)

@@ -96,10 +96,10 @@ def complete(contents: Contents, architecture: Architecture) -> None:
     if len(renamed) == len(contents.model) and renamed.keys() != contents.model.keys():
         contents.note(f"the names are those of a {architecture.name}, such as {next(iter(renamed))}")
         contents.model = renamed
-    _add_tied_names(contents.model, architecture)
+    add_tied_names(contents.model, architecture)
 
 
-def _add_tied_names(model: dict[str, Any], architecture: Architecture) -> None:
+def add_tied_names(model: dict[str, Any], architecture: Architecture) -> None:
     for name, owner in architecture.tied.items():
         if name in model:
             model.setdefault(owner, model[name])
@@ -132,7 +132,7 @@ def _fit_to_live_model(contents: Contents, live: LiveModel) -> None:
     """The model that is being filled is the authority, whatever class the config names."""
     architecture = live.architecture
     # A lone file may have the live model's names already.
-    _add_tied_names(as_it_is := dict(contents.model), architecture)
+    add_tied_names(as_it_is := dict(contents.model), architecture)
     if live.loading is None or not (contents.is_hf_model or architecture.missing(as_it_is)):
         contents.model = as_it_is
     else:

@@ -142,8 +142,10 @@ def _signs_of_loss(shards: Mapping[str, list[_Shard]], parts: int) -> Iterator[s
         # A mesh cuts a tensor into a number of shards that divides its size. Of several empty ones, one is written.
         if all(shard.tensor.numel for shard in held) and len(ranks) % len(held):
             yield f"{name[:200]} has {len(held)} shards, into which no mesh of {len(ranks)} ranks cuts a tensor"
-    if any(held[1:] for held in shards.values()):
-        for part, tensors in by_part.items():
-            absent = ranks - {shard.rank for held in tensors for shard in held}
-            if absent and not any(held[1:] for held in tensors) and any(held[0].tensor.shape for held in tensors):
-                yield f"there is no shard-{max(absent):05}-model-{part:05}, and only in that part no tensor is cut"
+    most = max(map(len, shards.values()), default=1)
+    for part, tensors in by_part.items() if most > 1 else ():
+        absent = ranks - {shard.rank for held in tensors for shard in held}
+        # Replicas and pipeline stages write only some of the parts, but then those have shards of tensors too.
+        is_uncut = not any(held[1:] for held in tensors) and any(held[0].tensor.shape for held in tensors)
+        if absent and (most == len(ranks) or is_uncut):
+            yield f"other ranks have written that part, and there is no shard-{max(absent):05}-model-{part:05}"

@@ -125,7 +125,8 @@ class StateFolder:
         state = arguments.get("distributed_state")
         if isinstance(state, OpaqueObject) and type(ranks := state.fields.get("num_processes")) is int:
             return max(ranks, 1)
-        return self.count(r"rng_state_(\d{1,6})\.pth") or 1
+        # The files are numbered only if there are several.
+        return max(count, 2) if (count := self.count(r"rng_state_(\d{1,6})\.pth")) else 1
 
     def count(self, pattern: str) -> int:
         """One more than the highest index in a name that matches. An index that is left out is 0."""

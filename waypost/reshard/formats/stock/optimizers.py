@@ -42,9 +42,9 @@ def read_optimizers(
     }
     for key, state in saved.items():
         given = options.names_for(key)
-        if is_trainer and key in numbered and not (given or options.by_position or options.spec):
-            if given := names_in_trainers_groups(state, contents):
-                contents.note(f"{key} numbers its parameters; they are named by the Trainer's two groups and the shapes")
+        is_unnamed = key in numbered and not (given or options.by_position or options.spec)
+        if is_trainer and is_unnamed and (given := names_in_trainers_groups(state, contents)):
+            contents.note(f"{key} numbers its parameters; they are named by the Trainer's two groups and the shapes")
         owner = _owner(key, saved_names(state) or given, models)
         weights = models[owner] if owner else {f"{k}/{name}": it for k in models for name, it in models[k].items()}
         found[key] = optimizer_of(state, key, replace(contents, model=weights), given), owner

@@ -52,7 +52,11 @@ def _parameters(contents: Contents) -> dict[str, Shape]:
         return {}
     with suppress(UnsupportedError):
         architecture = architecture_of(contents, config)
-        if architecture.is_guess or architecture.name != class_in(config) or weights.keys() - architecture.shapes.keys():
+        if (
+            architecture.is_guess
+            or architecture.name != class_in(config)
+            or weights.keys() - architecture.shapes.keys()
+        ):
             return {}
         buffers = set(architecture.buffers)
         firsts: dict[int, str] = {}
