@@ -16,7 +16,7 @@ parameters:
   n_heads:
     from: [n_heads, num_attention_heads]
     fixed: true
-    about: the number of query heads; --set flavor=8B or the like gives all the settings of a model of TorchTitan's
+    about: the number of query heads; for one of TorchTitan's own models, --set flavor=8B or the like gives it all
     default: flavor_heads
   n_kv_heads:
     from: [n_kv_heads, num_key_value_heads]

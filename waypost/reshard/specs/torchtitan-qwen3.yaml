@@ -16,12 +16,12 @@ parameters:
   n_kv_heads: {from: [n_kv_heads, num_key_value_heads], fixed: true, default: kv_rows // q_norm_size}
   rope_theta:
     from: [rope_theta, rope_parameters.rope_theta]
-    about: the base of the rotary frequencies; --set flavor=8B or the like gives all the settings of a model of TorchTitan's
+    about: the base of the rotary frequencies, 1000000 in most of Qwen3
     # That flavor has 5000000 in 0.4 and 1000000 in 0.5, whose checkpoints look alike.
     default: 10000.0 if known(hf_type) else null if flavor == '235B-A22B' else 1000000.0
   norm_eps:
     from: [norm_eps, rms_norm_eps]
-    about: the norms' epsilon, 1e-6 in Qwen3
+    about: the norms' epsilon; for one of TorchTitan's own models, --set flavor=8B or the like gives it all
     default: 1.0e-6 if known(hf_type) or known(flavor) else null
   top_k:
     from: [top_k, num_experts_per_tok]
@@ -40,7 +40,6 @@ parameters:
   # What the tensors show.
   embedding_shape: {layout: true}
   experts_shape: {layout: true}
-  layers_found: {layout: true}
   bias_is_zero: {default: false, layout: true}
 
 require:
@@ -63,9 +62,6 @@ config:
   whole:
     model_type: = 'qwen3_moe' if moe else 'qwen3'
     architectures: = ['Qwen3MoeForCausalLM' if moe else 'Qwen3ForCausalLM']
-    vocab_size: =? embedding_shape[0]
-    hidden_size: =? embedding_shape[1]
-    num_hidden_layers: =? layers_found
     head_dim: = head_dim
     rms_norm_eps: = norm_eps
     rope_theta: = rope_theta * 1.0

@@ -11,6 +11,7 @@ from waypost.reshard.model.arithmetic import floats_of, sample
 from waypost.reshard.model.containers import tensors_in
 from waypost.reshard.model.contents import Contents, SavedOptimizer
 from waypost.reshard.model.hf_config import TORCHTITAN_EMBEDDING as EMBEDDING
+from waypost.reshard.model.hf_config import with_sizes
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import ParameterValues, Spec, from_stored
 
@@ -43,6 +44,7 @@ def read_with(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> Co
     whole = from_stored(spec, contents, settings)
     # The keys of experts are null for a dense model.
     whole.generated_config = {key: value for key, value in whole.generated_config.items() if value is not None}
+    whole.config = with_sizes(whole.generated_config, whole.weights) | whole.config  # for the target's spec
     return whole
 
 
@@ -69,7 +71,7 @@ def _sizes_of(weights: Mapping[str, Tensor]) -> dict[str, Any]:
         found = _in_a_layer(weights, pattern)
         return list(found.shape) if found is not None and len(found.shape) == axes and found.numel else []
 
-    sizes: dict[str, Any] = {"layers_found": len({n.split(".")[1] for n in weights if n.startswith("layers.")})}
+    sizes: dict[str, Any] = {}
     out, keys, fused = (shape(rf"attention\.(qkv_linear\.)?{name}\.weight", 2) for name in ("wo", "wk", "wqkv"))
     if out and (keys or fused):
         sizes |= {"q_rows": out[1], "kv_rows": keys[0] if keys else (fused[0] - out[1]) // 2}
