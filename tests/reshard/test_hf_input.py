@@ -238,11 +238,11 @@ def test_a_quantised_model_is_copied_but_never_cast_or_rearranged(tmp_path):
                 waypost.convert(origin, tmp_path / "refused", to="safetensors", **options)
 
 
-def test_an_adapter_is_one_file_and_no_model(tmp_path):
+def test_an_adapter_has_the_names_of_its_file_and_is_no_model(tmp_path):
     weights = {f"base_model.model.q_proj.lora_{side}.weight": torch.rand(2, 2) for side in "AB"}
     (folder := tmp_path / "adapter").mkdir()
     save_file(weights, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2}')
     assert_same_bits(tensors_of(folder), {f"model/{name}": tensor for name, tensor in weights.items()})
-    with pytest.raises(UnsupportedError, match="PEFT adapter"):
+    with pytest.raises(waypost.NotFoundError, match=r"PEFT adapter.*--config"):
         waypost.convert(folder, tmp_path / "out", to="hf")

@@ -205,8 +205,6 @@ class StateRestore(RestoreDriver):
         if self._request.generators is not False:
             index = reader.index_of_rank(rank if rank < reader.manifest.world_size else 0)
             self._generators = decode_generators(index.generators) if index.generators else {}
-        if isinstance(reader, ForeignReader):
-            skip = skip + [f"{MODEL}/{name}" for name in reader.contents.computed]
         return super()._open(reader, skip)
 
     def _match_values(self) -> None:
@@ -222,6 +220,9 @@ class StateRestore(RestoreDriver):
                     self._dropped.append(key)
                     continue
             self._builds[key] = self.matcher.match(node, live, (key,), MatchContext())
+        if isinstance(result.reader, ForeignReader):
+            needless = {f"{MODEL}/{name}" for name in result.reader.contents.computed}
+            result.missing[:] = [name for name in result.missing if name not in needless]
         self._match_buffers()
 
     def _match_buffers(self) -> None:

@@ -4,11 +4,12 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from waypost.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, some_of
+from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError, UnsupportedError, some_of
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder, decode_json, folder_or_file
 from waypost.reshard.model.contents import Contents
@@ -31,6 +32,9 @@ MODULES_FILE = "modules.json"
 PIPELINE_FILE = "model_index.json"
 DOCUMENT = r"(?i)\..*|__pycache__|(readme|licen[cs]e|notice|use_policy).*|.*\.(md|pdf|png|jpe?g|gif|svg)"
 CODE = r".*\.(py[co]?|ipynb|sh|so|dll)"
+STEP_FOLDER = r"(?i)(checkpoint|(global_)?step|iter|epoch)[-_=]?\d+"
+_VERL_ADAPTER = "lora_adapter"
+_MAX_ADAPTERS = 256
 _META_CONFIG_FILE = "params.json"
 _FP8 = "fp8"
 _QUANTISER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
@@ -61,14 +65,22 @@ def find_config(contents: Contents, folder: Folder, options: ReadOptions, *, bes
     Pass `beside=False` for a single-file source, since the files next to it may belong to another model.
     """
     in_files: dict[str, Any] = {}
-    given, given_files = _given_config(options)
+    given, given_files = _given_config(contents, options)
     home = folder if CONFIG_FILE in folder.names() or SIDE_FOLDER not in folder.names() else folder.sub(SIDE_FOLDER)
     if beside and CONFIG_FILE in home.names() and CONFIG_FILE not in given_files:
         in_files = home.json(CONFIG_FILE)
     if beside and (home is not folder or library_of(in_files) or (given_files and CONFIG_FILE in home.names())):
-        contents.side_files = side_files_in(home)
+        contents.side_files = side_files_in(home) | (_adapter_configs_in(home) if home is not folder else {})
+    if beside and _VERL_ADAPTER in folder.names():
+        contents.side_files |= _adapter_configs_in(folder.sub(_VERL_ADAPTER))
+    elif beside and _is_adapted(contents) and ADAPTER_CONFIG_FILE in folder.names():
+        contents.side_files |= _adapter_configs_in(folder)
     if beside and home is not folder and METADATA_FILE in home.names():
         contents.metadata = {key: str(value) for key, value in home.json(METADATA_FILE).items()}
+    # An adapter's tokenizer may have more words than that of the base which `--config` names.
+    if CONFIG_FILE in given_files and any(path.endswith(ADAPTER_CONFIG_FILE) for path in contents.side_files):
+        own = {path: data for path, data in contents.side_files.items() if is_processor_file(path)}
+        given_files = with_files(contents, given_files, own, "the adapter")
     contents.side_files = with_files(contents, contents.side_files, given_files, "--config")
     contents.config = in_files | given | own_config(contents) | contents.config
     widen_fp8(contents, options)
@@ -108,6 +120,34 @@ def side_files_in(folder: Folder) -> dict[str, Tensor]:
     paths = [name for name in folder.names() if is_side_file(name) and not _is_local_folder(folder, name)]
     for name in side_folders_in(folder):
         paths += _files_under(folder, name)
+    return {path: _bytes_of(folder, path) for path in paths}
+
+
+def adapter_files_in(folder: Folder) -> dict[str, Tensor]:
+    """The side files of a PEFT folder. A model's config there is the base's, which it is loaded with."""
+    files = {path: data for path, data in side_files_in(folder).items() if path != CONFIG_FILE}
+    return files | _adapter_configs_in(folder)
+
+
+def adapter_folders_in(folder: Folder) -> list[str]:
+    """The subfolders that peft gives its named adapters. Those of a run's steps are checkpoints of their own."""
+    names = [name for name in folder.names() if re.fullmatch(r"[^.]+", name) and not re.fullmatch(STEP_FOLDER, name)]
+    return [name for name in names[:_MAX_ADAPTERS] if name.isprintable() and _is_adapter(folder.sub(name))]
+
+
+def _is_adapted(contents: Contents) -> bool:
+    return any(".base_layer." in name or ".lora_A." in name for name in contents.model)
+
+
+def _is_adapter(folder: Folder) -> bool:
+    with suppress(StorageError):
+        return ADAPTER_CONFIG_FILE in folder.names() and "trainer_state.json" not in folder.names()
+    return False
+
+
+def _adapter_configs_in(folder: Folder) -> dict[str, Tensor]:
+    paths = [ADAPTER_CONFIG_FILE] * (ADAPTER_CONFIG_FILE in folder.names())
+    paths += [f"{name}/{ADAPTER_CONFIG_FILE}" for name in adapter_folders_in(folder)]
     return {path: _bytes_of(folder, path) for path in paths}
 
 
@@ -241,20 +281,23 @@ def set_in_config(contents: Contents, key: str, value: Any) -> None:
         contents.side_files[CONFIG_FILE] = as_file(changed(config))
 
 
-def _given_config(options: ReadOptions) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _given_config(contents: Contents, options: ReadOptions) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config that `--config` names and, if it is a model's, the side files that come with it."""
     if options.config is None:
         return {}, {}
     folder, file = folder_or_file(options.config, options.storage_options)
     file = file or next((name for name in (CONFIG_FILE, _META_CONFIG_FILE) if name in folder.names()), None)
     if file in (None, ADAPTER_CONFIG_FILE) and ADAPTER_CONFIG_FILE in folder.names():
-        return {}, {name: data for name, data in side_files_in(folder).items() if is_processor_file(name)}
+        return {}, adapter_files_in(folder)
     if file in (None, PIPELINE_FILE):
         refuse_pipeline(folder)
+    if file is None and (adapters := _adapter_configs_in(folder)):
+        return {}, adapters
     if file is None:
         raise NotFoundError(f"{folder.url} is no file, and no folder with a {CONFIG_FILE}")
     config = folder.json(file)
-    return config, side_files_in(folder) | {CONFIG_FILE: _bytes_of(folder, file)} if library_of(config) else {}
+    files = side_files_in(folder) | (_adapter_configs_in(folder) if _is_adapted(contents) else {})
+    return config, files | {CONFIG_FILE: _bytes_of(folder, file)} if library_of(config) else {}
 
 
 def refuse_pipeline(folder: Folder) -> None:

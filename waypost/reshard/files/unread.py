@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from waypost.errors import some_of
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.side_files import CODE, DOCUMENT, is_folder
+from waypost.reshard.files.side_files import CODE, DOCUMENT, STEP_FOLDER, is_folder
 from waypost.reshard.model.contents import Contents
 from waypost.universal_format.manifest import MANIFEST_FILE
 from waypost.universal_format.zarr_reader import NODE_FILE
@@ -16,12 +16,12 @@ from waypost.universal_format.zarr_reader import NODE_FILE
 _REASONS = (
     (DOCUMENT, "it is a document or a hidden file, which no loader reads"),
     (CODE, "it is the model's own code, which is never run or carried over; copy it if you trust it"),
-    (r"adapter_(model\..*|config\.json)", "a PEFT adapter is not merged into the model; give its file to convert it"),
+    (r"adapter_(model\..*|config\.json)", "it is of a PEFT adapter, which is converted by giving its config"),
     (
         r"(rng_state|scaler|training_args|(trainer|waypost)_state|optimizer|scheduler).*",
         "it is the Trainer's own state",
     ),
-    (r"(checkpoint-|global_step_?|iter_|step-)\d+", "it is another step"),
+    (STEP_FOLDER, "it is another step"),
     (r"(config|params)\.json", "it is no config of transformers, diffusers or timm, so only its settings are read"),
     (r"(?s).*", "it is none of the weights that were read, and no config or tokenizer file"),
 )

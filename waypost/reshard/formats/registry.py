@@ -137,6 +137,9 @@ _HF = Signs(
     probe=_has_unconsolidated_files,
     pair=("config.json", rf"{_HF_STEM}{_VARIANT}\.(safetensors|bin)"),
 )
+_PEFT = Signs(
+    "PEFT", priority=5, name="(?!)", part="(?!)", pair=("adapter_config.json", r"adapter_model\.(safetensors|bin)")
+)
 _DCP = Signs(
     "torch.distributed.checkpoint", priority=3, name=r"\.metadata|.*\.distcp", part=r"\.metadata|.*\.distcp|common\.pt"
 )
@@ -180,7 +183,13 @@ FORMATS = (
     _stock(
         "hf", writer="hf.writer:write", signs=_HF, marker=r"config\.json|[^/]*\.index\.json", preparer=_AS_TRANSFORMERS
     ),
-    _stock("peft", writer="stock.peft:write", marker=r"adapter_config\.json"),
+    PEFT := _stock(
+        "peft",
+        reader="stock.adapter_reader:read",
+        writer="stock.peft:write",
+        signs=_PEFT,
+        marker=r"adapter_config\.json",
+    ),
     _training("trainer", writer="stock.trainer:write", signs=_STOCK, marker=r"trainer_state\.json"),
     _training("accelerate", writer="stock.accelerate:write", marker=r"pytorch_model(_fsdp)?\.bin"),
     Format("lightning", "single_file:read", "lightning:write", preparer="stock.pretrained:take_files"),

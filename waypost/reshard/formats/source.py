@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError, UsageError, did_you_mean, some_of
 from waypost.reshard.files.folder import Folder, SourceLocation, folder_or_file, parent_of
-from waypost.reshard.files.side_files import find_config, refuse_pipeline
+from waypost.reshard.files.side_files import ADAPTER_CONFIG_FILE, adapter_folders_in, find_config, refuse_pipeline
 from waypost.reshard.formats.registry import (
     DETECTION_ORDER,
     JOINED_RANKS,
+    PEFT,
     SHARDED,
     TORCH,
     VERL,
@@ -116,7 +117,7 @@ def _read_detected(url: Url, options: ReadOptions) -> tuple[Contents, Folder]:
     contents = found.read(location, options)
     if note:
         contents.note(note)
-    find_config(contents, location.folder, options, beside=found is not TORCH)
+    find_config(contents, location.folder, options, beside=found not in (TORCH, PEFT))
     find_base(contents, location.folder, options)
     if contents.may_omit_tied_head:
         use_live_names(contents, options)
@@ -211,6 +212,8 @@ def _single_file(folder: Folder, name: str) -> Detected:
     names = _names_if_allowed(folder)
     if UNFINISHED_FILE in names:
         _refuse_unfinished(folder)
+    if name == ADAPTER_CONFIG_FILE:
+        return Detected(PEFT, SourceLocation(folder, name))
     if re.fullmatch(_VARIANT_FILE, name) and ("config.json" in names or name.endswith(".json")):
         return Detected(format_named("hf"), SourceLocation(folder, name))
     _refuse_part(folder, name)
@@ -264,6 +267,8 @@ def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, s
     files = [name for name in names if re.fullmatch(WEIGHTS, name) and not folder.sub(name).names()[1:]]
     inner = [name for name in names[:_MAX_SCANNED] if name not in files and _may_hold_checkpoint(folder.sub(name))]
     candidates = files + inner
+    if len(candidates) > 1 and candidates == adapter_folders_in(folder):
+        return Detected(PEFT, SourceLocation(folder))
     if len(candidates) > 1 and step is not None:
         candidates = [name for name in candidates if re.search(rf"(?<!\d)0*{step}(?!\d)", name)] or candidates
     if of_ranks := [name for name in candidates if name in files and re.search(_RANK, name)]:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -97,12 +97,27 @@ class Architecture(Struct):
         return first not in modules and self.base_prefix + first in modules
 
 
+class LiveAdapters(NamedTuple):
+    """The PEFT adapters of a model that a checkpoint is being loaded into."""
+
+    # What the names begin with in the module that has the adapters.
+    prefix: str
+    # Each adapter's config, as its file would have it.
+    settings: dict[str, dict[str, Any]]
+    # Of all the model's entries, and the first name of each tied one.
+    dtypes: dict[str, str]
+    tied: dict[str, str]
+    # From the names of weights in the base's files, those that the base has for them now.
+    renaming: Callable[[list[str]], dict[str, str]]
+
+
 class LiveModel(NamedTuple):
     """The model that a checkpoint is being loaded into."""
 
     architecture: Architecture
     # From the shapes of the tensors in the files, the way to the model's names. None if it is no transformers model.
     loading: Callable[[Mapping[str, Shape]], Rearrangement] | None = None
+    adapters: Callable[[], LiveAdapters | None] = lambda: None
 
 
 def _starts(name: str) -> Iterator[int]:

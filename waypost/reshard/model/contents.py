@@ -92,7 +92,7 @@ class Contents:
     base: Any = None
     # Reads the tensors that the base model's own files have, if any are at hand. They may be mere stand-ins.
     base_weights: Callable[[], dict[str, Tensor]] = dict
-    # What the files lack of the model that is being filled, because that model works it out itself.
+    # What the files lack of the model that is being filled, because that model works it out or is an adapter's base.
     computed: list[str] = field(default_factory=list)
     # What the source records of the transformers or peft model that `model` is or holds, and of the run's layout.
     pretrained: ModelRecord | None = None

@@ -12,8 +12,8 @@ PRETRAINED = "pretrained"
 RECORD_FILE = "record.json"
 PROCESSOR_FOLDER = "processor/"
 HOW_TO_RECORD = (
-    "If it is of a waypost run, resume that and save once: the adapters record them, and a Checkpointer does if its "
-    "state has waypost.integrations.pretrained.pretrained_state"
+    "Give the folder with its adapter_config.json as --config. A run records the settings itself if its state has "
+    "waypost.integrations.pretrained.pretrained_state"
 )
 
 

@@ -40,8 +40,12 @@ def _in_config_folder(options: ReadOptions) -> dict[str, Tensor]:
     if options.config is None:
         return {}
     folder, file = folder_or_file(options.config, options.storage_options)
+    return weights_in(folder) if file is None else {}
+
+
+def weights_in(folder: Folder) -> dict[str, Tensor]:
     try:
-        held = read_shards(folder, find_shards(folder)) if file is None else {}
+        held = read_shards(folder, find_shards(folder))
     except (NotFoundError, CorruptError):  # People download a model's config and index without its weights.
         return {}
     return {name: tensor for name, tensor in held.items() if isinstance(tensor, Tensor)}

@@ -5,8 +5,14 @@ from typing import NamedTuple
 
 from waypost.errors import CorruptError, MismatchError, UnsupportedError, some_of
 from waypost.reshard.files.output import Output, OutputFile, TensorSegment
-from waypost.reshard.files.safetensors import safetensors_segments
-from waypost.reshard.files.side_files import CONFIG_FILE, GENERATION_FILE, checked_file_name, json_bytes
+from waypost.reshard.files.safetensors import safetensors_segments, take_metadata
+from waypost.reshard.files.side_files import (
+    ADAPTER_CONFIG_FILE,
+    CONFIG_FILE,
+    GENERATION_FILE,
+    checked_file_name,
+    json_bytes,
+)
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.pretrained import HOW_TO_RECORD, AdapterRecord
@@ -48,10 +54,10 @@ def write(contents: Contents, options: WriteOptions) -> Output:
 
 def adapter_files(contents: Contents, adapters: Mapping[str, AdapterRecord]) -> AdapterFiles:
     """Each adapter's two files. All but the one named `default` get a folder of their name."""
-    files = AdapterFiles([], [], set())
+    files, metadata = AdapterFiles([], [], set()), take_metadata(contents)
     for name, adapter in sorted(adapters.items(), key=lambda item: item[0] == "default"):
         folder = "" if name == "default" else f"{checked_file_name(name)}/"
-        segments = safetensors_segments(tensors_of(contents, adapter))
+        segments = safetensors_segments(tensors_of(contents, adapter), metadata)
         files.weights.append(OutputFile(f"{folder}adapter_model.safetensors", segments))
         files.configs.append((f"{folder}adapter_config.json", json_bytes(adapter.config)))
         files.names.update(adapter.tensors.values())
@@ -80,7 +86,8 @@ def keep_names(contents: Contents, names: set[str]) -> None:
 
 def processor_files(contents: Contents) -> dict[str, Tensor]:
     """The side files without the model's configs, with which transformers would take the folder for a whole model."""
-    return {name: data for name, data in contents.side_files.items() if name not in (CONFIG_FILE, GENERATION_FILE)}
+    others = (path for path in contents.side_files if path not in (CONFIG_FILE, GENERATION_FILE))
+    return {path: contents.side_files[path] for path in others if not path.endswith(ADAPTER_CONFIG_FILE)}
 
 
 def output_of(

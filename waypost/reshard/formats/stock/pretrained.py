@@ -4,17 +4,19 @@ from typing import Any
 
 import msgspec
 
-from waypost.errors import CorruptError, UnsupportedError, some_of
+from waypost.errors import CorruptError, some_of
 from waypost.reshard.files.side_files import (
-    CONFIG_FILE,
     checked_file_name,
     config_file_of,
-    quantisation_of,
+    is_processor_file,
     set_in_config,
+    with_files,
 )
-from waypost.reshard.formats.stock.merging import merged
+from waypost.reshard.formats.stock.adapter_base import merge_into_base
+from waypost.reshard.formats.stock.adapter_records import record_adapters
+from waypost.reshard.formats.stock.merging import dequantise_base, drop_quantisation, merged
 from waypost.reshard.model.contents import MODEL, Contents
-from waypost.reshard.model.dequantising import dequantise, dequantise_subclasses
+from waypost.reshard.model.dequantising import dequantise_subclasses
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.pretrained import (
     PRETRAINED,
@@ -28,6 +30,12 @@ from waypost.reshard.model.tensors import Tensor
 
 
 def take_files(contents: Contents, options: ReadOptions) -> None:
+    """Gather the side files, and the record of the model and its adapters."""
+    _take_recorded(contents, options)
+    record_adapters(contents, options)
+
+
+def _take_recorded(contents: Contents, options: ReadOptions) -> None:
     """Turn the state's `pretrained` key into side files and a record. The files of `--config` come first."""
     held = contents.rest.get(PRETRAINED)
     if not isinstance(held, dict) or RECORD_FILE not in held:
@@ -43,13 +51,14 @@ def take_files(contents: Contents, options: ReadOptions) -> None:
         return
     contents.pretrained, contents.layout = record.models.get(key), record.layout
     given = contents.side_files if options.config else {}
-    if not given.keys() - {CONFIG_FILE}:
-        for folder in (model_folder(key), PROCESSOR_FOLDER):
-            found = {name.removeprefix(folder): held[name] for name in map(str, held) if name.startswith(folder)}
-            contents.side_files |= files_of(found)
-        contents.side_files |= given
-        for note in record.notes:
-            contents.note(note[:500])
+    recorded: dict[str, Tensor] = {}
+    for folder in (model_folder(key), PROCESSOR_FOLDER):
+        recorded |= files_of(
+            {name.removeprefix(folder): held[name] for name in map(str, held) if name.startswith(folder)}
+        )
+    contents.side_files = with_files(contents, contents.side_files | recorded, given, "--config")
+    for note in record.notes if not any(map(is_processor_file, given)) else ():
+        contents.note(note[:500])
     if config := config_file_of(contents):
         contents.config = contents.config | config
     if "auto_map" in config:
@@ -73,10 +82,12 @@ def as_transformers_model(contents: Contents, options: ReadOptions) -> None:
     # With a spec, the user has renamed the weights already.
     record = contents.pretrained if contents.pretrained and options.spec is None else ModelRecord()
     if quantised := dequantise_subclasses(contents.model):
-        _drop_quantisation(contents, quantised)
+        drop_quantisation(contents, quantised)
+    if record.adapters and record.merge is None:
+        record = merge_into_base(contents, record, options)
     model = dict(contents.model)
     if record.merge is not None:
-        _dequantise_base(contents, model)
+        dequantise_base(contents, model)
         model = merged(model, record.merge, contents)
     if record == ModelRecord():
         return
@@ -105,19 +116,3 @@ def without_tied(model: dict[str, Any], record: ModelRecord, removed: str = "") 
     return {
         name: one for name, one in model.items() if tied.get(name, name) == name or model.get(tied[name]) is not one
     }
-
-
-def _dequantise_base(contents: Contents, model: dict[str, Any]) -> None:
-    if (method := quantisation_of(contents)) not in (None, "bitsandbytes"):
-        raise UnsupportedError(
-            f"{contents.url} has a base that is quantised with {method}, into which no adapter is merged; "
-            "convert --to peft, and merge that into the base as it was before it was quantised"
-        )
-    dtype = config_file_of(contents).get("dtype")
-    if quantised := dequantise(model, dtype if dtype in ("bfloat16", "float16") else "float32"):
-        _drop_quantisation(contents, quantised)
-
-
-def _drop_quantisation(contents: Contents, names: list[str]) -> None:
-    contents.note(f"{some_of(names, 2)}: saved quantised, and written as floats")
-    set_in_config(contents, "quantization_config", None)
