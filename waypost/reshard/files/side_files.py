@@ -160,10 +160,13 @@ def side_folders_in(folder: Folder) -> list[str]:
 
 
 def modules_of(folder: Folder) -> dict[str, str]:
-    """The subfolder of each module of a sentence-transformers model, by the module's name."""
     if MODULES_FILE not in folder.names():
         return {}
-    listed = decode_json(folder.read(MODULES_FILE), folder.describe(MODULES_FILE))
+    return module_folders(decode_json(folder.read(MODULES_FILE), folder.describe(MODULES_FILE)))
+
+
+def module_folders(listed: Any) -> dict[str, str]:
+    """From what a modules.json holds, the subfolder of each module by the module's name."""
     modules = [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
     return {str(one.get("name")): str(one["path"]) for one in modules if one.get("path")}
 

@@ -15,6 +15,7 @@ from waypost.reshard.files.side_files import (
 from waypost.reshard.formats.stock.adapter_base import merge_into_base
 from waypost.reshard.formats.stock.adapter_records import record_adapters
 from waypost.reshard.formats.stock.merging import dequantise_base, drop_quantisation, merged
+from waypost.reshard.formats.stock.sentence_modules import take_modules
 from waypost.reshard.model.contents import MODEL, Contents
 from waypost.reshard.model.dequantising import dequantise_subclasses
 from waypost.reshard.model.options import ReadOptions
@@ -79,6 +80,7 @@ def _checked(data: Any) -> Tensor:
 def as_transformers_model(contents: Contents, options: ReadOptions) -> None:
     """Leave only the transformers model that the saved module is or holds, with its adapters merged."""
     take_files(contents, options)
+    take_modules(contents)
     # With a spec, the user has renamed the weights already.
     record = contents.pretrained if contents.pretrained and options.spec is None else ModelRecord()
     if quantised := dequantise_subclasses(contents.model):
