@@ -1,7 +1,7 @@
 """Makes Megatron's part of tests/fixtures/more_foreign again: `python -m tests.frameworks.megatron_fixtures`.
 
 The models, their state dicts, the torch_dist files and the logits are megatron-core's own. It has no per-rank writer
-and no args, so those follow Megatron-LM's trainer.
+and no args, so those follow Megatron-LM's trainer. The case with Transformer Engine has stand-ins for its modules.
 """
 
 import os
@@ -38,6 +38,35 @@ _SHARED = {
     "ckpt_format": "torch",
 }
 _EXPERTS = {"num_experts": 4, "moe_router_topk": 2, "expert_model_parallel_size": 2, "pipeline_model_parallel_size": 1}
+_QWEN3_MOE = _EXPERTS | {"qk_layernorm": True, "moe_ffn_hidden_size": 2, "moe_layer_freq": [1, 0]}
+_DEEPSEEK = _EXPERTS | {
+    "norm_epsilon": 1e-6,
+    "multi_latent_attention": True,
+    "group_query_attention": False,
+    "qk_layernorm": True,
+    "q_lora_rank": 14,
+    "kv_lora_rank": 10,
+    "qk_head_dim": 2,
+    "qk_pos_emb_head_dim": 6,
+    "v_head_dim": 3,
+    "kv_channels": 3,
+    "rope_type": "yarn",
+    "rotary_scaling_factor": 40,
+    "original_max_position_embeddings": 64,
+    "max_position_embeddings": 2560,
+    "mscale": 0.7,
+    "mscale_all_dim": 1.3,
+    "moe_layer_freq": [0, 1],
+    "num_experts": 6,
+    "moe_ffn_hidden_size": 2,
+    "moe_shared_expert_intermediate_size": 4,
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "moe_router_num_groups": 2,
+    "moe_router_group_topk": 1,
+    "moe_router_topk_scaling_factor": 2.5,
+}
+_ONE_EXPERT_RANK = {"expert_model_parallel_size": 1}
 _DIFFERENCES = {
     "megatron_gpt2_interleaved": {
         "num_layers": 4,
@@ -60,6 +89,10 @@ _DIFFERENCES = {
     },
     "megatron_experts": _EXPERTS,
     "megatron_experts_torch_dist": _EXPERTS | {"ckpt_format": "torch_dist"},
+    "megatron_qwen3_moe": _QWEN3_MOE | _ONE_EXPERT_RANK | {"moe_router_pre_softmax": True},
+    "megatron_deepseek": _DEEPSEEK,
+    "megatron_deepseek_torch_dist": _DEEPSEEK | {"ckpt_format": "torch_dist", "q_lora_rank": None},
+    "megatron_deepseek_engine": _DEEPSEEK | _ONE_EXPERT_RANK | {"transformer_impl": "transformer_engine"},
 }
 CASES = {case: Namespace(**_SHARED | own) for case, own in _DIFFERENCES.items()}
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import zlib
+from argparse import Namespace
 from pathlib import Path
 
 import torch
@@ -18,6 +19,9 @@ def core():
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     import megatron.core.models.gpt.gpt_layer_specs
 
+    from tests.frameworks import megatron_engine
+
+    megatron_engine.install()
     ones = torch.ones
     torch.ones = lambda *sizes, device=None, **options: ones(*sizes, **options)
     torch.cuda.current_device = lambda: "cpu"
@@ -28,6 +32,10 @@ def core():
     # Each layout makes some twenty groups and never frees them, and every gloo group has a thread that polls.
     group_of = functools.cache(dist.new_group)
     megatron.core.parallel_state.create_group = lambda ranks, *_, **__: group_of(tuple(ranks))
+    # Latent attention passes its sizes as only Transformer Engine's attention takes them. The local one needs neither.
+    attention = megatron.core.transformer.dot_product_attention.DotProductAttention
+    init = attention.__init__
+    attention.__init__ = lambda *args, k_channels=None, v_channels=None, **options: init(*args, **options)
     return megatron.core
 
 
@@ -38,8 +46,10 @@ def build(args):
     ep = given.get("expert_model_parallel_size", 1)
     vp, swiglu = given.get("virtual_pipeline_model_parallel_size"), given.get("swiglu", False)
     mpu.destroy_model_parallel()
-    mpu.initialize_model_parallel(tp, pp, vp, expert_model_parallel_size=ep, create_gloo_process_groups=False)
-    kind = core().transformer.TransformerConfig
+    experts = {"expert_model_parallel_size": ep, "expert_tensor_parallel_size": given.get("expert_tensor_parallel_size")}
+    mpu.initialize_model_parallel(tp, pp, vp, **experts, create_gloo_process_groups=False)
+    is_latent = given.get("multi_latent_attention", False)
+    kind = core().transformer.MLATransformerConfig if is_latent else core().transformer.TransformerConfig
     options = {field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given}
     options |= {
         "num_query_groups": args.num_query_groups if given.get("group_query_attention", True) else None,
@@ -56,15 +66,12 @@ def build(args):
         "perform_initialization": False,
     }
     config = kind(**options)
-    layers = gpt.gpt_layer_specs.get_gpt_layer_local_spec(
-        config.num_moe_experts, qk_layernorm=config.qk_layernorm, normalization=config.normalization
-    )
-    if config.moe_layer_freq != 1:
-        layers = gpt.gpt_layer_specs.get_gpt_decoder_block_spec(config, False, normalization=config.normalization)
+    has_engine = given.get("transformer_impl") == "transformer_engine"
+    block_spec = gpt.gpt_layer_specs.get_gpt_decoder_block_spec
     chunks = [
         gpt.GPTModel(
             config,
-            layers,
+            layers := block_spec(config, has_engine, config.normalization, vp_stage=chunk if vp else None),
             args.padded_vocab_size,
             given.get("max_position_embeddings", 8),
             pre_process=mpu.get_pipeline_model_parallel_rank() == 0 and not chunk,
@@ -77,6 +84,7 @@ def build(args):
             rope_scaling_factor=given.get("rope_scaling_factor", 8.0),
             seq_len_interpolation_factor=given.get("rotary_seq_len_interpolation_factor"),
             vp_stage=chunk if vp else None,
+            mtp_block_spec=config.mtp_num_layers and gpt.gpt_layer_specs.get_gpt_mtp_block_spec(config, layers, False),
         ).eval()
         for chunk in range(vp or 1)
     ]
@@ -97,6 +105,7 @@ def forward(chunks, tokens):
                 mpu.get_pipeline_model_parallel_prev_rank(),
             )
             chunk.set_input_tensor(hidden)
+        chunk.mtp_process, chunk.config.mtp_num_layers = False, None  # those layers only add a loss
         out = chunk(tokens, torch.arange(length).expand(rows, length), torch.ones(1, 1, length, length).triu(1).bool())
         if chunk.post_process:
             return out
@@ -105,19 +114,40 @@ def forward(chunks, tokens):
 
 
 def load_and_run(rank, roots, tokens):
-    """For each per-rank checkpoint, its logits after a strict load of this rank's file."""
+    """For each checkpoint, its logits after a strict load. A torch_dist one may be followed by args to load it at."""
     logits = {}
-    for root in map(Path, roots):
+    for key in roots:
+        root, changes = (Path(key[0]), dict(key[1:])) if isinstance(key, tuple) else (Path(key), {})
         latest = (root / "latest_checkpointed_iteration.txt").read_text().strip()
         folder = root / (latest if latest == "release" else f"iter_{int(latest):07d}")
-        first = min(folder.glob("*/model_optim_rng.pt"))
-        chunks, name = build(torch.load(first, weights_only=False, mmap=True)["args"])
-        saved = torch.load(folder / name / "model_optim_rng.pt", weights_only=False)
-        for key, chunk in chunks.items():
-            assert saved[key].keys() == chunk.state_dict().keys()
-            chunk.load_state_dict(saved[key], strict=True)
-        logits[str(root)] = forward(chunks, tokens)
+        chunks = _load_torch_dist(folder, changes) if (folder / "common.pt").exists() else _load_rank_file(folder)
+        logits[key if changes else str(root)] = forward(chunks, tokens)
     return logits
+
+
+def _load_rank_file(folder):
+    first = min(folder.glob("*/model_optim_rng.pt"))
+    chunks, name = build(torch.load(first, weights_only=False, mmap=True)["args"])
+    saved = torch.load(folder / name / "model_optim_rng.pt", weights_only=False)
+    for key, chunk in chunks.items():
+        assert saved[key].keys() == chunk.state_dict().keys()
+        chunk.load_state_dict(saved[key], strict=True)
+    return chunks
+
+
+def _load_torch_dist(folder, changes):
+    checkpointing = core().dist_checkpointing
+    common = checkpointing.load_common_state_dict(folder)
+    chunks, _ = build(Namespace(**vars(common["args"]) | changes))
+    wanted = {key: chunk.sharded_state_dict(metadata=common.get("content_metadata")) for key, chunk in chunks.items()}
+    # Nothing asks for an optimizer's moments here, as with --no-load-optim.
+    strict = "raise_unexpected" if "named_optimizers" in common else "raise_all"
+    saved = checkpointing.load(wanted, str(folder), strict=strict)
+    for key, chunk in chunks.items():
+        # megatron-core leaves this one out of what it saves and loads.
+        unasked = dict.fromkeys(name for name in chunk.state_dict() if name.endswith("core_attention._extra_state"))
+        chunk.load_state_dict(saved[key] | unasked, strict=True)
+    return chunks
 
 
 def make_and_save(rank, cases, folder, tokens):
@@ -126,18 +156,20 @@ def make_and_save(rank, cases, folder, tokens):
     for case, args in cases.items():
         chunks, name = build(args)
         _randomise(chunks)
-        logits[case] = forward(chunks, tokens)
         root, state = Path(folder, case), {"args": args, "checkpoint_version": 3.0, "iteration": 7}
         if args.ckpt_format == "torch_dist":
             (root / "iter_0000007").mkdir(parents=True, exist_ok=True)
             dist.barrier()
-            state |= {key: chunk.sharded_state_dict() for key, chunk in chunks.items()}
+            metadata = {"dp_cp_group": core().parallel_state.get_data_parallel_group(with_context_parallel=True)}
+            state |= {key: chunk.sharded_state_dict(metadata=metadata) for key, chunk in chunks.items()}
             core().dist_checkpointing.save(state, str(root / "iter_0000007"))
         else:
             (root / "iter_0000007" / name).mkdir(parents=True, exist_ok=True)
             state |= {key: chunk.state_dict_for_save_checkpoint() for key, chunk in chunks.items()}
-            torch.save(state, root / "iter_0000007" / name / "model_optim_rng.pt")
+            if core().parallel_state.get_expert_data_parallel_rank() == 0:
+                torch.save(state, root / "iter_0000007" / name / "model_optim_rng.pt")
         (root / "latest_checkpointed_iteration.txt").write_text("7")
+        logits[case] = forward(chunks, tokens)
     return logits
 
 
@@ -145,15 +177,18 @@ def _randomise(chunks):
     """Replicas get the same values, and nothing else does."""
     mpu = core().parallel_state
     for key, chunk in chunks.items():
-        for name, parameter in chunk.named_parameters():
+        biases = [(name, buffer) for name, buffer in chunk.named_buffers() if name.endswith("expert_bias")]
+        for name, parameter in [*chunk.named_parameters(), *biases]:
             is_tied = chunk.share_embeddings_and_output_weights and ("word_emb" in name or "output_layer" in name)
             is_cut = any(
                 part in name for part in ("word_emb", "output_layer", "qkv", "fc1", "fc2.weight", "proj.weight")
             )
+            is_cut = is_cut and "layer_norm" not in name and not getattr(parameter, "is_duplicated", False)
             place = (
                 "tie" if is_tied else (name, key, mpu.get_pipeline_model_parallel_rank()),
                 is_cut and mpu.get_tensor_model_parallel_rank(),
                 "local_experts" in name and mpu.get_expert_model_parallel_rank(),
             )
             generator = torch.Generator().manual_seed(zlib.crc32(repr(place).encode()))
-            parameter.data = torch.randn(parameter.shape, generator=generator) * 0.3 + name.endswith("norm.weight")
+            is_gain = name.endswith(("norm.weight", "norm_weight"))
+            parameter.data = torch.randn(parameter.shape, generator=generator) * 0.3 + is_gain

@@ -33,6 +33,30 @@ _SIZES = {
 _LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 _GPT2 = {"vocab_size": 53, "n_embd": 16, "n_layer": 4, "n_head": 4, "n_positions": 8, "layer_norm_epsilon": 0.01}
 _GPT2 |= {"bos_token_id": 1, "eos_token_id": 2}
+_QWEN3_MOE = _SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+_DEEPSEEK = {key: value for key, value in _SIZES.items() if key != "head_dim"} | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "rms_norm_eps": 1e-6,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 3,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 5,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 4,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 4,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
+# As DeepSeek-V3 is published, but for a context that lets eight tokens show the scaling.
+YARN = {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0}
+YARN |= {"original_max_position_embeddings": 64}
+_PLAIN_QUERIES = {"q_lora_rank": None, "first_k_dense_replace": 0, "n_group": 2, "topk_group": 2}
+_SHORT_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "beta_fast": 4.0}
 MODELS = {
     "llama": ("llama", _SIZES),
     "llama_biased": ("llama", _SIZES | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -42,6 +66,14 @@ MODELS = {
     "qwen2": ("qwen2", _SIZES | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", _SIZES),
     "mixtral": ("mixtral", _SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3_moe": ("qwen3_moe", _QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3_moe_dense_layers": ("qwen3_moe", _QWEN3_MOE | {"decoder_sparse_step": 2, "tie_word_embeddings": True}),
+    "deepseek": ("deepseek_v3", _DEEPSEEK | {"rope_scaling": YARN, "max_position_embeddings": 2560}),
+    "deepseek_plain_queries": ("deepseek_v3", _DEEPSEEK | _PLAIN_QUERIES),
+    "deepseek_halves": (
+        "deepseek_v3",
+        _DEEPSEEK | {"rope_interleave": False, "rope_scaling": _SHORT_YARN, "max_position_embeddings": 128},
+    ),
     "gpt2": ("gpt2", _GPT2),
     "gpt2_exact_gelu": ("gpt2", _GPT2 | {"activation_function": "gelu", "tie_word_embeddings": False}),
 }
@@ -52,10 +84,20 @@ def save_tiny(name, folder):
     kind, options = MODELS[name]
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(options)))
     model, generator = transformers.AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
-    for key, parameter in model.named_parameters():
+    biases = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith("correction_bias")]
+    for key, parameter in [*model.named_parameters(), *biases]:
         is_gain = parameter.dim() == 1 and key.endswith("weight")
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.3 + is_gain
     model.save_pretrained(folder)
+    return folder
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def change_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(config_in(folder) | changes))
     return folder
 
 

@@ -10,6 +10,7 @@ from waypost.reshard.files.side_files import CONFIG_FILE, config_file_of
 from waypost.reshard.formats.megatron.modules import renamed
 from waypost.reshard.formats.megatron.shapes import EMBEDDING, POSITIONS, infer_args
 from waypost.reshard.model.contents import MODEL, Contents
+from waypost.reshard.model.families import built_in_architecture, count_in
 from waypost.reshard.spec import ParameterValues, Spec, from_stored, parse_spec, to_stored
 
 # The parameter by which the user vouches for the options that the files do not record.
@@ -103,30 +104,30 @@ def as_megatron(contents: Contents, settings: Mapping[str, Any]) -> Contents:
             f"{contents.url} has code of its own (auto_map), which may not do what a {kind} does; if it does, give "
             f"--to-spec {_SPECS[kind]}"
         )
-    contents = replace(contents, config=_as_transformers_reads(contents.config))
-    return to_stored(built_in_spec(_SPECS[kind]), _without_prediction_layers(contents), settings)
+    contents = _without_prediction_layers(replace(contents, config=_as_transformers_reads(contents.config)))
+    # A run under transformers 4, or a copy of a quantised folder, has its experts one by one.
+    known = built_in_architecture(contents.config, contents.model)
+    if known and known.spec and any(".experts.0." in name for name in contents.model):
+        contents = from_stored(built_in_spec(known.spec), contents, {})
+    return to_stored(built_in_spec(_SPECS[kind]), contents, settings)
 
 
 def _as_transformers_reads(config: Mapping[str, Any]) -> dict[str, Any]:
     """A config.json with its defaults, and with the numbers of its dense layers, which a spec cannot work out."""
     config = _IF_ABSENT.get(kind := str(config.get("model_type")), {}) | dict(config)
-    layers = range(min(_count(config, "num_hidden_layers"), _MAX_LAYERS))
+    layers = range(min(count_in(config, "num_hidden_layers"), _MAX_LAYERS))
     if kind == "qwen3_moe":
-        listed, step = config.get("mlp_only_layers"), _count(config, "decoder_sparse_step") or 1
+        listed, step = config.get("mlp_only_layers"), count_in(config, "decoder_sparse_step") or 1
         config["dense_layers"] = [n for n in layers if (isinstance(listed, list) and n in listed) or (n + 1) % step]
     elif kind == "deepseek_v3":
-        config["dense_layers"] = list(layers[: _count(config, "first_k_dense_replace")])
+        config["dense_layers"] = list(layers[: count_in(config, "first_k_dense_replace")])
         config |= {key: bool(config[key]) for key in ("norm_topk_prob", "rope_interleave")}
     return config
 
 
-def _count(config: Mapping[str, Any], key: str) -> int:
-    return max(found, 0) if type(found := config.get(key)) is int else 0
-
-
 def _without_prediction_layers(contents: Contents) -> Contents:
     """DeepSeek-V3's files have its multi-token prediction modules as further layers, which its model does not load."""
-    first, count = (_count(contents.config, key) for key in ("num_hidden_layers", "num_nextn_predict_layers"))
+    first, count = (count_in(contents.config, key) for key in ("num_hidden_layers", "num_nextn_predict_layers"))
     extra = tuple(f"model.layers.{first + at}." for at in range(min(count, _MAX_LAYERS)))
     for prefix in (prefix for prefix in extra if any(name.startswith(prefix) for name in contents.model)):
         why = "it is a multi-token prediction layer, which no logit depends on; start Megatron without --mtp-num-layers"
@@ -148,7 +149,7 @@ def _check_config_file(spec: Spec, contents: Contents, made: Mapping[str, Any]) 
     where = f"the {CONFIG_FILE} that goes with {contents.url}"
     if _SPECS.get(kind := str(in_file.get("model_type"))) != spec.where:
         raise MismatchError(f"{where} is of a {kind[:80]} model, which the tensors are not; give another --config")
-    (values := ParameterValues(spec, _as_transformers_reads(in_file), {}, writing=False)).require()
+    (values := ParameterValues(spec, _as_transformers_reads(in_file), {"inexact": True}, writing=False)).require()
     for key, value in _config_from(values, contents.url).items():
         if key not in _MAY_DIFFER and made.get(key) != value:
             raise MismatchError(

@@ -119,6 +119,8 @@ def _read_rank_files(folder: Folder, options: ReadOptions) -> Contents:
     weights = {name: weight for chunk in ranks.values() for name, weight in chunk.weights.items()}
     whole.config |= shapes.infer_rank_args(weights, folder.url)
     whole.config["grouped_experts"] = any(name.endswith(".weight0") for name in weights)
+    if routers := [weight for name, weight in weights.items() if name.endswith(".router.weight") and weight.shape]:
+        whole.config.setdefault("num_experts", routers[0].shape[0])
     if whole.config["multi_latent_attention"]:
         whole.config["whole_down_projections"] = shapes.has_whole_down_projections(weights, whole.config, folder.url)
     if pp == 1 or OUTPUT not in weights:
