@@ -1,5 +1,6 @@
 """The commands `convert`, `diff` and `spec`. Each imports its heavy modules when it runs, so that others start fast."""
 
+import gc
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -9,7 +10,6 @@ from math import isfinite
 from typing import Annotated
 
 import typer
-from msgspec import to_builtins
 
 from waypost.cli import common
 from waypost.cli.display import line, print_notes, printable, size_of, table
@@ -62,8 +62,10 @@ def convert(
     """Convert a checkpoint to another format or layout. After an interruption, the same command carries on."""
     with _resume_hint_on_interrupt(dry_run), common.failing_in_one_line():
         from waypost.reshard.api import convert as run
+        from waypost.runtime.memory import collector_paused
 
         degrees = {axis: degree for axis, degree in (("tp", tp), ("pp", pp), ("ep", ep)) if degree is not None}
+        gc.unfreeze()  # `run` freezes the imported modules again, along with its plan
         with _progress_bar() as progress:
             done = run(
                 source,
@@ -90,8 +92,9 @@ def convert(
                 progress=progress,
                 timeout=timeout,
             )
-        lists = {key: [item._asdict() for item in getattr(done, key)] for key in ("tensors", "left_behind")}
-        common.print_report(to_builtins(vars(done) | lists), _print_conversion, as_json)
+        with collector_paused():
+            lists = {key: [item._asdict() for item in getattr(done, key)] for key in ("tensors", "left_behind")}
+            common.print_report(vars(done) | lists, _print_conversion, as_json)
 
 
 def diff(
@@ -114,6 +117,7 @@ def diff(
     """Compare two checkpoints of any formats and layouts: bit for bit, unless a tolerance is given."""
     with common.failing_in_one_line():
         from waypost.reshard.diff import Tolerance, compare
+        from waypost.runtime.memory import collector_paused
 
         if not all(isfinite(number or 0) for number in (atol, rtol)):
             raise UsageError("a tolerance must be a finite number")
@@ -125,7 +129,9 @@ def diff(
             sides.append((url, options, not own_spec))
 
         def work() -> Report:
-            a, b = read_pair(sides)
+            with collector_paused():
+                a, b = read_pair(sides)
+                gc.freeze()  # a large model is a million objects, and none is garbage
             found = compare(a, b, _keys(only), tolerance)
             unmatched = (found.only_first or found.only_second) and not only_common
             compared = found.identical + found.within_tolerance

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from waypost.errors import UsageError, WaypostError, some_of
 from waypost.reshard.execute.destination import OutputDestination, destination_at
 from waypost.reshard.execute.plan import ConversionPlan, ConversionRequest, make_plan
-from waypost.reshard.execute.run import ConversionRun, thread_executor
+from waypost.reshard.execute.run import ConversionRun, Executor, thread_executor
 from waypost.reshard.execute.tasks import TASK_BYTES
 from waypost.reshard.files.file_tensors import files_of
 from waypost.reshard.files.inputs import byte_count, check_ranks, mesh_of, read_options, spec_text
@@ -20,7 +20,7 @@ from waypost.reshard.model.contents import LeftBehind
 from waypost.reshard.model.manifest_entries import flatten
 from waypost.reshard.model.options import ParameterNames, WriteOptions
 from waypost.runtime.deadlines import DEFAULT_TIMEOUT, checked_timeout, supervise
-from waypost.runtime.memory import collector_paused
+from waypost.runtime.memory import collector_frozen, collector_paused
 from waypost.universal_format.manifest import MANIFEST_FILE
 from waypost.universal_format.storage import Url, open_storage
 
@@ -182,30 +182,40 @@ def convert(
     if tuple(target_options.mesh) != (1,) and to not in with_mesh:
         raise UsageError(f"a mesh is for the {' and '.join(with_mesh)} formats")
     request = ConversionRequest(_absolute(source), _absolute(target), source_options, target_options)
-    with collector_paused():
-        plan, run = supervise(lambda: _prepare(request, overwrite, os.fspath(target).endswith("/")), timeout)
-    if not dry_run:
-
-        def report_progress(_: bool = True) -> None:
-            if progress:
-                progress(run.bytes_done, run.nbytes)
-
-        with ExitStack() as stack:
-            if ray is None:
-                executor = thread_executor(threads)
-            else:
+    with ExitStack() as stack:
+        # A plan may be a million objects and no garbage, and the collector's passes over it would double the time.
+        with collector_paused():
+            plan, run = supervise(lambda: _prepare(request, overwrite, os.fspath(target).endswith("/")), timeout)
+            stack.enter_context(collector_frozen())
+        if not dry_run:
+            executor = thread_executor(threads)
+            if ray is not None:
                 from waypost.reshard.execute.ray_executor import open_ray_executor
 
                 executor = stack.enter_context(open_ray_executor(ray, request, threads, timeout))
-            try:
-                supervise(lambda: run.execute(executor, plan.check_unchanged), timeout, report_progress)
-            except BaseException as error:
-                if not isinstance(error, WaypostError):  # Ctrl-C, or whatever `progress` raises
-                    run.save_progress()
-                raise
-            report_progress()
-    with collector_paused():
-        return _report(plan, run, to, dry_run, monotonic() - began)
+            _execute(plan, run, executor, timeout, progress)
+        with collector_paused():
+            return _report(plan, run, to, dry_run, monotonic() - began)
+
+
+def _execute(
+    plan: ConversionPlan,
+    run: ConversionRun,
+    executor: Executor,
+    timeout: float,
+    progress: Callable[[int, int], None] | None,
+) -> None:
+    def report_progress(_: bool = True) -> None:
+        if progress:
+            progress(run.bytes_done, run.nbytes)
+
+    try:
+        supervise(lambda: run.execute(executor, plan.check_unchanged), timeout, report_progress)
+    except BaseException as error:
+        if not isinstance(error, WaypostError):  # Ctrl-C, or whatever `progress` raises
+            run.save_progress()
+        raise
+    report_progress()
 
 
 def _absolute(url: Url) -> str:

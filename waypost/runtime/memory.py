@@ -62,6 +62,18 @@ def _cgroup_headrooms() -> Iterator[tuple[int, str]]:
 
 
 @contextmanager
+def collector_frozen() -> Iterator[None]:
+    """Keep the objects that exist now out of garbage collection, unless the program has frozen some itself."""
+    if is_ours := not gc.get_freeze_count():
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
+
+
+@contextmanager
 def collector_paused() -> Iterator[None]:
     """Pause garbage collection: making an object per tensor can start a full one, which takes a trainer 200 ms."""
     was_enabled = gc.isenabled()

@@ -2,6 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from copy import copy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -69,6 +71,13 @@ def replicated(copies: Sequence[tuple[str, Tensor]], what: str) -> Tensor:
     distinct = list({id(tensor): (where, tensor) for where, tensor in copies}.values())
     _check_alike(distinct, what)
     return distinct[0][1] if len(distinct) == 1 else _Replicas(distinct, what)
+
+
+def copies_of(tensor: Tensor, count: int) -> list[Tensor]:
+    """Equal tensors that are not tied to each other. A scalar that many replicas must agree on is read just once."""
+    if count > 1 and tensor.inputs and tensor.numel == 1:
+        tensor = _ReadOnce(tensor)
+    return [copy(tensor) for _ in range(count)]
 
 
 def average(copies: Sequence[tuple[str, Tensor]], what: str) -> Tensor:
@@ -160,6 +169,15 @@ class _Replicas(_Elementwise):
         out[...] = first
 
 
+class _ReadOnce(Tensor):
+    def __init__(self, inner: Tensor) -> None:
+        super().__init__(inner.dtype, inner.shape, [inner])
+        self._read = cache(inner.read)
+
+    def fill(self, box: Box, out: Array) -> None:
+        out[...] = self._read()[box.slices()]
+
+
 def same_bits(first: Array, second: Array) -> bool:
     return bool(np.array_equal(first.reshape(-1).view(np.uint8), second.reshape(-1).view(np.uint8)))
 
@@ -173,8 +191,8 @@ class _Average(_Elementwise):
         scale = 0.5 ** len(self.inputs).bit_length()
         first, total = self.inputs[0].read(slab), np.zeros(slab.shape)
         all_equal = np.ones(slab.shape, bool)
-        for at, copy in enumerate(self.inputs):
-            elements = copy.read(slab) if at else first
+        for at, replica in enumerate(self.inputs):
+            elements = replica.read(slab) if at else first
             all_equal &= elements == first
             total += numbers_of(elements, self.dtype).astype(np.float64) * scale
         total /= len(self.inputs) * scale

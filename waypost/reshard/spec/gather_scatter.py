@@ -1,6 +1,6 @@
 """Applies a spec: `gather` joins the tensors that the ranks store into whole tensors, and `scatter` is its inverse."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import product
 from math import prod
@@ -14,12 +14,13 @@ from waypost.reshard.model.contents import MODEL, UNMAPPED, Contents
 from waypost.reshard.model.hf_config import check_made_config
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import matching, param_state, transforms
-from waypost.reshard.spec.matching import Match, NumberTracker, RankPlacement, check_count, find_rule
+from waypost.reshard.spec.matching import Match, NumberTracker, RankPlacement, check_count, rule_finder
 from waypost.reshard.spec.param_state import InputKey, ParamState, apply_rules, equal_values
 from waypost.reshard.spec.parameters import ParameterValues
+from waypost.reshard.spec.rank_grid import RankGrid
 from waypost.reshard.spec.schema import Coords, Rule, Spec, Split
 from waypost.reshard.spec.syntax import Captures
-from waypost.reshard.spec.transforms import RankGrid, StackIndex
+from waypost.reshard.spec.transforms import StackIndex
 
 _MAX_STORED_TENSORS = 1 << 20
 
@@ -34,16 +35,18 @@ def from_stored(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> 
 def describes(spec: Spec, contents: Contents, settings: Mapping[str, Any]) -> bool:
     """Whether the model's names fit the spec's stored side at least as well as its whole side."""
 
+    find = {stored: rule_finder(spec.rules, stored) for stored in (True, False)}
+
     def misfits(stored: bool) -> int:
-        found = {name: find_rule(spec.rules, name, stored) for name in contents.weights}
-        used = {match.rule for match in found.values() if match}
+        found = {name: match and match.rule for name in contents.weights for match in [find[stored](name)]}
+        used = set(found.values())
         needed = [rule for rule in spec.rules if rule.side(stored) and not (rule.optional or rule.when)]
-        leftover = sum(match is None or is_of_other_side(name, match.rule, stored) for name, match in found.items())
+        leftover = sum(not rule or is_of_other_side(name, rule, stored) for name, rule in found.items())
         return leftover + sum(rule not in used for rule in needed)
 
     def is_of_other_side(name: str, rule: Rule, stored: bool) -> bool:
         """Whether a catch-all rule took a name that an earlier rule has on its other side."""
-        other = find_rule(spec.rules, name, not stored) if rule.side(stored)[0].is_open else None
+        other = find[not stored](name) if rule.side(stored)[0].is_open else None
         return other is not None and other.rule.when is None and spec.rules.index(other.rule) < spec.rules.index(rule)
 
     if any(rule.flat for rule in spec.rules):
@@ -99,6 +102,8 @@ class _Gatherer:
         rules = self._values.active_rules()
         matches = self._match(rules)
         self._renumber(matches)
+        is_distributed = len(self._ranks) > 1 and any(number.over for number in self._spec.numbers.values())
+        self._numbering.sorts = is_distributed or any(match.rule.stored_is_stacked for match, _, _ in matches)
         tied = []
         for rule, captures, name, param in apply_rules(matches, self._grid, self._apply):
             if rule.tie:
@@ -109,9 +114,7 @@ class _Gatherer:
         ties = {name: owner for rank in self._ranks.values() for name, owner in rank.ties().items()}
         param_state.note_lost_ties(ties, self._params.values(), self._whole)
         self._tie(rules, tied)
-        is_distributed = len(self._ranks) > 1 and any(number.over for number in self._spec.numbers.values())
-        if is_distributed or any(match.rule.stored_is_stacked for match, _, _ in matches):
-            self._params = self._numbering.in_order(self._params)
+        self._params = self._numbering.in_order(self._params)
         return self._contents()
 
     def _check_ranks(self) -> None:
@@ -130,18 +133,18 @@ class _Gatherer:
                 self._whole.note(f"{some_of(lacking, 4)} has no {key}, so what only it holds has no state there")
 
     def _match(self, rules: list[Rule]) -> list[tuple[Match, Coords, ParamState]]:
-        matches, dropped = [], {}
+        matches, dropped, find = [], {}, rule_finder(rules, stored=True)
         known: dict[str, Match | None] = {}
         for coords, contents in self._ranks.items():
             params = param_state.split_by_parameter(contents)
-            known |= {name: find_rule(rules, name, stored=True) for name in params.keys() - known.keys()}
+            known |= {name: find(name) for name in params.keys() - known.keys()}
             if leftover := [name for name in params if known[name] is None]:
                 raise matching.unmatched(self._spec, leftover, contents.url, stored=True)
             for name, param in params.items():
                 if (match := known[name]) and match.rule.drop:
                     dropped[name] = f"{match.rule.where} drops it"
                 elif match:
-                    matches.append((match._replace(captures=dict(match.captures)), coords, param))
+                    matches.append((match, coords, param))
             plain = (name for name, value in contents.model.items() if name not in params and value is not None)
             dropped |= dict.fromkeys(plain, "it is no tensor, so no rule can carry it")
         matching.check_all_used(rules, {match.rule for match in known.values() if match}, self._whole.url, stored=True)
@@ -152,13 +155,14 @@ class _Gatherer:
     def _renumber(self, matches: list[tuple[Match, Coords, ParamState]]) -> None:
         """Change each rank's local layer and expert numbers, in the matches' captures, to the whole model's."""
         for name, number in self._spec.numbers.items():
-            having = [(coords, match.captures) for match, coords, _ in matches if name in match.captures]
+            having = [at for at, (match, _, _) in enumerate(matches) if name in match.captures]
             if having and number.over and number.local:
                 assignment = RankPlacement(self._spec, number, self._grid.degrees)
                 found: dict[Coords, set[int]] = {block: set() for block in assignment.blocks}
-                for coords, captures in having:
-                    found[assignment.block_of(coords)].add(int(captures[name]))
-                files = {assignment.block_of(coords): url for coords, url in reversed(self._files.items())}
+                blocks = {coords: assignment.block_of(coords) for coords in self._ranks}
+                for match, coords, _ in map(matches.__getitem__, having):
+                    found[blocks[coords]].add(int(match.captures[name]))
+                files = {blocks[coords]: url for coords, url in reversed(self._files.items())}
                 uncounted = replace(number, count=None)
                 sizes = [check_count(name, uncounted, found[at], self._values, files[at]) for at in assignment.blocks]
                 if (given := assignment.given_sizes(self._values)) not in (None, sizes):
@@ -169,9 +173,12 @@ class _Gatherer:
                         f"`sizes:` a parameter, such as {name}_sizes with `layout: true`"
                     )
                 starts = assignment.starts(sizes)
-                for coords, captures in having:
-                    captures[name] = int(captures[name]) + starts[assignment.block_of(coords)]
-            check_count(name, number, {int(captures[name]) for _, captures in having}, self._values, self._whole.url)
+                for at in having:
+                    (rule, which, captures), coords, param = matches[at]
+                    if start := starts[blocks[coords]]:
+                        matches[at] = Match(rule, which, captures | {name: int(captures[name]) + start}), coords, param
+            numbers = {int(matches[at][0].captures[name]) for at in having}
+            check_count(name, number, numbers, self._values, self._whole.url)
 
     def _apply(
         self, rule: Rule, captures: Captures, inputs: Mapping[InputKey, Tensor], what: str, is_slot: bool
@@ -179,19 +186,18 @@ class _Gatherer:
         held: dict[tuple[int, StackIndex], dict[Coords, Tensor]] = {}
         for (which, index, coords), tensor in inputs.items():
             held.setdefault((which, index), {})[coords] = tensor
-        placements = list(rule.placements.items())
-        joined = {key: self._grid.join(placements, by, self._files, what, is_slot) for key, by in held.items()}
+        joined = {key: self._grid.join(rule, by, self._files, what, is_slot) for key, by in held.items()}
         if rule.flat:
             whole = transforms.unflattened(rule.flat, joined[0, ()], self._values, what)
         else:
             made = transforms.apply_all(rule, joined, self._values, what, reading=True)
-            self._numbering.count(rule, captures, [index for _, index in (*joined, *made)])
+            self._numbering.count(rule, captures, {index for _, index in (*joined, *made)})
             whole = {
-                self._numbering.name(rule.named[which], captures | dict(zip(rule.stack, index, strict=False))): tensor
+                self._numbering.name(rule.named[which], _of_item(rule, captures, index)): tensor
                 for (which, index), tensor in made.items()
             }
         dtype = None if is_slot else rule.cast[1]
-        return {name: cast(tensor, dtype, what) if dtype else tensor for name, tensor in whole.items()}
+        return {name: cast(tensor, dtype, what) for name, tensor in whole.items()} if dtype else whole
 
     def _tie(self, rules: list[Rule], copies: list[tuple[Rule, Captures, ParamState]]) -> None:
         """Check stored copies of tied weights against their owners, and add the tied names of the whole side."""
@@ -273,8 +279,7 @@ class _Scatterer:
         self._params = param_state.split_by_parameter(contents)
         self._rules: list[Rule] = []
         self._numbering = NumberTracker(spec, reading=False)
-        self._read_rules: dict[str, Match | None] = {}
-        self._held: set[tuple[Coords, Tensor]] = set()
+        self._count = 0
 
     def run(self) -> dict[Coords, Contents]:
         self._values.require()
@@ -283,16 +288,16 @@ class _Scatterer:
         copies = self._tie(matches)
         named = [*matches.items(), *copies]
         self._assign_numbers(named)
+        self._numbering.sorts = any(match.rule.stack and not match.rule.stored_is_stacked for _, match in named)
         # The members of a flat buffer all match one pattern, so their names tell them apart.
         tagged = [(match, name if match.rule.flat else None, self._params[name]) for name, match in named]
-        for rule, _, (coords, name), param in apply_rules(tagged, self._grid, self._apply):
-            self._add(coords, name, param, rule)
+        del matches, named
+        self._add_all(apply_rules(tagged, self._grid, self._apply))
         self._numbering.check(self._rules, self._values, self._contents)
         ties = self._contents.ties()
         for held in self._ranks.values():
             param_state.note_lost_ties(ties, held.values(), self._contents)
-        if any(match.rule.stack and not match.rule.stored_is_stacked for _, match in named):
-            self._ranks = {coords: self._numbering.in_order(held) for coords, held in self._ranks.items()}
+        self._ranks = {coords: self._numbering.in_order(held) for coords, held in self._ranks.items()}
         return self._contents_of_ranks()
 
     def _match(self) -> dict[str, Match]:
@@ -301,7 +306,8 @@ class _Scatterer:
         for rule in self._rules:
             if rule.flat and (rule.flat.parameter is None or self._values.knows(rule.flat.parameter)):
                 members[rule] = transforms.flat_shapes(rule.flat, self._values)
-        found = {name: self._rule_for(name, members) for name in self._params}
+        find = self._rule_finder(members)
+        found = {name: find(name) for name in self._params}
         if leftover := [name for name, match in found.items() if match is None]:
             raise matching.unmatched(self._spec, leftover, contents.url, stored=False)
         matches = {name: match for name, match in found.items() if match}
@@ -318,14 +324,18 @@ class _Scatterer:
                 self._values.assign(rule.flat.parameter, {one: list(self._params[one].weight.shape) for one in taken})
         return matches
 
-    def _rule_for(self, name: str, members: Mapping[Rule, Mapping[str, object]]) -> Match | None:
-        for rule in self._rules:
-            if rule in members or (rule.flat and not rule.whole):
-                if name in members.get(rule, (name,)):
-                    return Match(rule, 0, {})
-            elif match := find_rule([rule], name, stored=False):
-                return match
-        return None
+    def _rule_finder(self, members: Mapping[Rule, Mapping[str, object]]) -> Callable[[str], Match | None]:
+        """As `rule_finder`, but a flat buffer takes its listed members, or with no list and no pattern every name."""
+        buffers = [rule for rule in self._rules if rule in members or (rule.flat and not rule.whole)]
+        by_pattern = rule_finder((rule for rule in self._rules if rule not in buffers), stored=False)
+        order = {rule: at for at, rule in enumerate(self._rules)}
+
+        def find(name: str) -> Match | None:
+            match = by_pattern(name)
+            buffer = next((rule for rule in buffers if name in members.get(rule, (name,))), None)
+            return Match(buffer, 0, {}) if buffer and not (match and order[match.rule] < order[buffer]) else match
+
+        return find if buffers else by_pattern
 
     def _tie(self, matches: dict[str, Match]) -> list[tuple[str, Match]]:
         """Remove tied names from `matches`, checking each against its owner. Returns the stored copies to make."""
@@ -374,29 +384,37 @@ class _Scatterer:
         else:
             whole = {(which, index): tensor for (which, index, _), tensor in inputs.items()}
             made = transforms.apply_all(rule, whole, self._values, what, reading=False)
-            self._numbering.count(rule, captures, [index for _, index in (*whole, *made)])
+            self._numbering.count(rule, captures, {index for _, index in (*whole, *made)})
         shards: dict[tuple[Coords, str], Tensor] = {}
         for (which, index), tensor in made.items():
-            local, fixed = captures | dict(zip(rule.stack, index, strict=False)), dict[str, int]()
-            for key in self._places.keys() & rule.stored[which].names:
-                positions, local[key] = self._places[key][int(local[key])]
-                fixed |= positions
-            parts = self._grid.distribute(list(rule.placements.items()), tensor, fixed, what)
-            name = self._numbering.name(rule.stored[which], local)
-            shards |= {(coords, name): part for coords, part in parts.items()}
-            if len(shards) + len(self._held) > _MAX_STORED_TENSORS:
+            local, pattern = _of_item(rule, captures, index), rule.stored[which]
+            fixed: dict[str, int] = {}
+            for key in pattern.names if self._places else ():
+                if key in self._places:
+                    positions, number = self._places[key][int(local[key])]
+                    local, fixed = local | {key: number}, fixed | positions
+            name = self._numbering.name(pattern, local)
+            for coords, part in self._grid.distribute(rule, tensor, fixed, what):
+                shards[coords, name] = part
+            if len(shards) + self._count > _MAX_STORED_TENSORS:
                 raise MismatchError(f"the ranks would store more than {_MAX_STORED_TENSORS} tensors in all")
         return shards
 
-    def _add(self, coords: Coords, name: str, param: ParamState, rule: Rule) -> None:
-        if rule.tie and (coords, param.weight) in self._held:
-            param = ParamState(param.name, param.where, param.weight)
-        _add_once(self._ranks[coords], name, param, rule)
-        self._held.add((coords, param.weight))
-        if name not in self._read_rules:
-            self._read_rules[name] = find_rule(self._rules, name, stored=True)
-        if (back := self._read_rules[name]) is None or back.rule is not rule:
-            raise MismatchError(f"{rule.where}: {param.name} becomes {name}, which this rule would not read back")
+    def _add_all(self, made: Iterable[tuple[Rule, Captures, tuple[Coords, str], ParamState]]) -> None:
+        find, has_ties = rule_finder(self._rules, stored=True), any(rule.tie for rule in self._rules)
+        read_by: dict[str, Rule | None] = {}
+        held: dict[Coords, set[Tensor]] = {coords: set() for coords in self._ranks}
+        for rule, _, (coords, name), param in made:
+            is_copy = rule.tie and param.weight in held[coords]
+            kept = ParamState(param.name, param.where, param.weight) if is_copy else param
+            _add_once(self._ranks[coords], name, kept, rule)
+            self._count += 1
+            if has_ties:
+                held[coords].add(param.weight)
+            if name not in read_by:
+                read_by[name] = back.rule if (back := find(name)) else None
+            if read_by[name] is not rule:
+                raise MismatchError(f"{rule.where}: {param.name} becomes {name}, which this rule would not read back")
 
     def _contents_of_ranks(self) -> dict[Coords, Contents]:
         like = replace(self._contents, rest=dict(self._contents.rest))
@@ -408,6 +426,11 @@ class _Scatterer:
         if shapes := self._values.recorded(listed):
             like.rest = with_config(like.rest, shapes)
         return {coords: param_state.to_contents(params, like) for coords, params in self._ranks.items()}
+
+
+def _of_item(rule: Rule, captures: Captures, index: StackIndex) -> Captures:
+    """The captures of one item of the rule's stack, or of the stack itself if `index` is empty."""
+    return captures | dict(zip(rule.stack, index, strict=True)) if index else captures
 
 
 def _add_once(params: dict[str, ParamState], name: str, param: ParamState, rule: Rule) -> None:

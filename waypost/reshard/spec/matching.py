@@ -1,6 +1,6 @@
 """Matches names to rules, and keeps count of layers and experts: which rank holds which, and whether any is missing."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import accumulate, islice, product
 from typing import NamedTuple, TypeVar
 
@@ -23,17 +23,22 @@ class Match(NamedTuple):
     captures: Captures
 
 
-def find_rule(rules: Iterable[Rule], name: str, stored: bool) -> Match | None:
-    for rule in rules:
-        for which, pattern in enumerate(rule.side(stored)):
-            if (captures := pattern.match(name)) is not None:
+def rule_finder(rules: Iterable[Rule], stored: bool) -> Callable[[str], Match | None]:
+    """A function that finds the first rule with a pattern for a name."""
+    patterns = [(one.ending, one, rule, which) for rule in rules for which, one in enumerate(rule.side(stored))]
+
+    def find(name: str) -> Match | None:
+        for ending, pattern, rule, which in patterns:
+            if name.endswith(ending) and (captures := pattern.match(name)) is not None:
                 return Match(rule, which, captures)
-    return None
+        return None
+
+    return find
 
 
 def unmatched(spec: Spec, names: Sequence[str], url: str, stored: bool) -> MismatchError:
     patterns = [pattern.text for rule in spec.rules for pattern in rule.side(stored)]
-    if inactive := find_rule(spec.rules, names[0], stored):
+    if inactive := rule_finder(spec.rules, stored)(names[0]):
         hint = f"; the rule at {inactive.rule.where} would, if `{inactive.rule.when and inactive.rule.when.text}` held"
     else:
         hint = did_you_mean(names[0], patterns).replace("did you mean", "was it meant for")
@@ -110,18 +115,22 @@ class NumberTracker:
         self._spec, self._reading = spec, reading
         # The numbers that have a tensor, by rule, names of its numbered captures, and values of its other captures.
         self._found: dict[tuple[Rule, tuple[str, ...], tuple[tuple[str, str | int], ...]], set[StackIndex]] = {}
+        # Set this before any name is made, if `in_order` should sort.
+        self.sorts = False
         self._numbers_in: dict[str, list[tuple[str, int]]] = {}
 
     def count(self, rule: Rule, captures: Captures, indexes: Iterable[StackIndex]) -> None:
         """Record one application of a rule. `indexes` are the items of the rule's stack, if it has one."""
-        keys = tuple(key for key in self._spec.numbers if key in captures or key in rule.stack)
+        keys = tuple([key for key in self._spec.numbers if key in captures or key in rule.stack])
         if not keys or rule.tie:
             return
-        others = tuple(sorted((key, value) for key, value in captures.items() if key not in keys))
+        others = tuple(sorted([item for item in captures.items() if item[0] not in keys]))
         for index in indexes:
             if len(index) == len(rule.stack):
-                numbers = captures | dict(zip(rule.stack, index, strict=True))
-                self._found.setdefault((rule, keys, others), set()).add(tuple(int(numbers[key]) for key in keys))
+                numbers = captures | dict(zip(rule.stack, index, strict=True)) if index else captures
+                if (found := self._found.get((rule, keys, others))) is None:
+                    found = self._found[rule, keys, others] = set()
+                found.add(tuple([int(numbers[key]) for key in keys]))
 
     def check(self, rules: Sequence[Rule], values: ParameterValues, contents: Contents) -> None:
         """Check that every layer has each tensor that another layer has, unless the rule is optional."""
@@ -130,13 +139,13 @@ class NumberTracker:
             for key, numbers in zip(keys, zip(*found, strict=True), strict=True):
                 seen[key].update(numbers)
         counts = {key: check_count(key, self._spec.numbers[key], seen[key], values, contents.url) for key in seen}
-        reported = set()
+        reported, find = set(), rule_finder(rules, self._reading)
         for (rule, keys, others), found in self._found.items():
             pattern = rule.side(self._reading)[0]
             lacking = (at for at in product(*(range(counts[key]) for key in keys)) if at not in found)
             for numbers in islice(lacking, 0 if rule in reported or rule.some_layers else _MAX_TAKEN_BY_OTHER_RULES):
                 captures = dict((*zip(keys, numbers, strict=True), *others))
-                if (match := find_rule(rules, pattern.fill(captures), self._reading)) and match.rule is not rule:
+                if (match := find(pattern.fill(captures))) and match.rule is not rule:
                     continue
                 which = ", ".join(f"{key} {value}" for key, value in captures.items())
                 gap = f"{contents.url} has no {pattern.text} for {which}, as it has for others"
@@ -149,15 +158,21 @@ class NumberTracker:
 
     def name(self, pattern: Pattern, captures: Captures) -> str:
         """Fill in the pattern, and remember the name's numbers for `in_order`."""
-        if (name := pattern.fill(captures)) not in self._numbers_in:
+        name = pattern.fill(captures)
+        if self.sorts and name not in self._numbers_in:
             self._numbers_in[name] = pattern.numbers_in(captures)
         return name
 
-    def in_order(self, named: Mapping[str, Value]) -> dict[str, Value]:
+    def in_order(self, named: dict[str, Value]) -> dict[str, Value]:
         """Sort layer by layer, as modules list their parameters, since torch's optimizers load by position."""
+        if not self.sorts:
+            return named
         first: dict[str, int] = {}
-        keys = {}
+        keys = []
         for at, name in enumerate(named):
-            numbers = [(first.setdefault(before, at), number) for before, number in self._numbers_in.get(name, ())]
-            keys[name] = [*numbers, (at, 0)]
-        return {name: named[name] for name in sorted(named, key=keys.__getitem__)}
+            key: list[int] = []
+            for before, number in self._numbers_in.get(name, ()):
+                key += first.setdefault(before, at), number
+            keys.append((*key, at, 0))
+        names = list(named)
+        return {names[key[-2]]: named[names[key[-2]]] for key in sorted(keys)}

@@ -1,22 +1,23 @@
 """Carries each parameter's optimizer state, groups and ties through a spec's rules, in either direction."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
 from waypost.errors import MismatchError, UnsupportedError
-from waypost.reshard.model.arithmetic import replicated
+from waypost.reshard.model.arithmetic import copies_of, replicated
 from waypost.reshard.model.containers import tensors_in
 from waypost.reshard.model.contents import MASTER, MODEL, STEP, UNMAPPED, Contents, ParamGroup, SavedOptimizer
 from waypost.reshard.model.optimizer_states import mark_own_masters, state_dict_of
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec.matching import Match
+from waypost.reshard.spec.rank_grid import RankGrid
 from waypost.reshard.spec.schema import Rule
 from waypost.reshard.spec.syntax import Captures
-from waypost.reshard.spec.transforms import RankGrid, StackIndex
+from waypost.reshard.spec.transforms import StackIndex
 from waypost.universal_format.manifest import MASTER_ORIGIN, Key, TensorEntry
 
 Out = TypeVar("Out", bound=Hashable)
@@ -27,21 +28,23 @@ _SlotKey = tuple[str, Key]
 _Apply = Callable[[Mapping[InputKey, Tensor], str, bool], Mapping[Out, Tensor]]
 
 _MAX_COMPARED_BYTES = 1 << 16
+# Never changed, so all parameters without optimizer state share it.
+_NOTHING: dict[Any, Any] = {}
 
 
-@dataclass
+@dataclass(slots=True)
 class ParamState:
-    """A weight with its slots and its group in every optimizer."""
+    """A weight with its slots and its group in every optimizer. Its dicts are shared, and never changed."""
 
     # The source's name and file, for messages.
     name: str
     where: str
     weight: Tensor
-    slots: dict[_SlotKey, Any] = field(default_factory=dict)
+    slots: dict[_SlotKey, Any] = field(default_factory=lambda: _NOTHING)
     # By the optimizer's key.
-    groups: dict[str, ParamGroup] = field(default_factory=dict)
+    groups: dict[str, ParamGroup] = field(default_factory=lambda: _NOTHING)
     # By the optimizer's key: the position in a group that is not in the model's order. torch loads by position.
-    positions: dict[str, int] = field(default_factory=dict)
+    positions: dict[str, int] = field(default_factory=lambda: _NOTHING)
 
     def take_state(self, tied: "ParamState", report: Contents) -> None:
         """Adopt the optimizer state of a parameter that is tied to this one. An optimizer keeps one state for both."""
@@ -54,40 +57,59 @@ class ParamState:
 
 
 def apply_rules(
-    matches: Iterable[tuple[Match, Hashable, ParamState]],
+    matches: list[tuple[Match, Any, ParamState]],
     grid: RankGrid,
     transform: Callable[[Rule, Captures, Mapping[InputKey, Tensor], str, bool], Mapping[Out, Tensor]],
 ) -> Iterator[tuple[Rule, Captures, Out, ParamState]]:
     """Run `transform` on the weights, and then on each slot, of the parameters that share a rule and its captures.
 
     Each match has a tag, such as its rank, that tells it from others of its pattern. `transform` is given the rule, the
-    captures, the tensors, a name for errors, and whether the tensors are slots.
+    captures, the tensors, a name for errors, and whether the tensors are slots. `matches` is emptied to save memory.
     """
-    instances: dict[tuple[Rule, object], tuple[Captures, dict[InputKey, ParamState]]] = {}
-    for (rule, which, found), tag, param in matches:
-        captures = {} if rule.flat else dict(found)
-        index = tuple(int(captures.pop(key)) for key in rule.stack if key in captures)
-        _, inputs = instances.setdefault((rule, frozenset(captures.items())), (captures, {}))
-        inputs[which, index, tag] = param
+    uses = Counter([param.weight for _, _, param in matches])
+    tied = {weight for weight, count in uses.items() if count > 1}
+    instances = _instances(matches)[::-1]
+    del uses, matches[:]
     # Rules that transform the same weights in the same way must give the same objects, or ties would be lost.
-    signatures = {rule: grid.signature(rule) for rule in {rule for rule, _ in instances}}
     cache: dict[object, list[Tensor]] = {}
-    for (rule, _), (captures, inputs) in instances.items():
-        apply, first = partial(transform, rule, captures), next(iter(inputs.values()))
-        sources = {key: param.weight for key, param in inputs.items()}
+    agreed: set[tuple[int, int]] = set()
+    while instances:
+        rule, captures, inputs = instances.pop()
+        params, sources = list(inputs.values()), {key: param.weight for key, param in inputs.items()}
+        first, has_state = params[0], any(param.slots or param.groups for param in params)
         try:
-            made = apply(sources, first.name, False)
-            shared = cache.setdefault((signatures[rule], *sources.items()), list(made.values()))
-            weights = dict(zip(made, shared, strict=True))
-            slots = dict.fromkeys(slot for param in inputs.values() for slot in param.slots)
-            values = {slot: _transform_slot(rule, apply, slot, inputs, weights) for slot in slots}
-            groups = _groups_of(list(inputs.values()))
+            weights = transform(rule, captures, sources, first.name, False)
+            if first.weight in tied:
+                shared = cache.setdefault((grid.signature(rule), *sources.items()), list(weights.values()))
+                weights = dict(zip(weights, shared, strict=True))
+            values, groups, positions = _NOTHING, _NOTHING, _NOTHING
+            if has_state:
+                apply, slots = partial(transform, rule, captures), {slot: 0 for one in params for slot in one.slots}
+                values = {slot: _transform_slot(rule, apply, slot, inputs, weights) for slot in slots}
+                groups = _groups_of(params, agreed)
+                positions = {key: at for param in params[::-1] for key, at in param.positions.items()} or _NOTHING
         except (MismatchError, UnsupportedError) as error:
             raise type(error)(f"{rule.where}: {error}") from None
-        positions = {key: position for param in reversed(inputs.values()) for key, position in param.positions.items()}
         for out, weight in weights.items():
-            own = {slot: by_output[out] for slot, by_output in values.items() if out in by_output}
+            own = values and {slot: by_output[out] for slot, by_output in values.items() if out in by_output}
             yield rule, captures, out, ParamState(first.name, first.where, weight, own, groups, positions)
+
+
+def _instances(
+    matches: Iterable[tuple[Match, Hashable, ParamState]],
+) -> list[tuple[Rule, Captures, dict[InputKey, ParamState]]]:
+    """Each rule with one set of captures, and the parameters that it then takes."""
+    instances: dict[object, tuple[Rule, Captures, dict[InputKey, ParamState]]] = {}
+    for (rule, which, found), tag, param in matches:
+        captures, index = {} if rule.flat else found, StackIndex()
+        if rule.stack:
+            captures = dict(captures)
+            index = tuple([int(captures.pop(key)) for key in rule.stack if key in captures])
+        key = rule, *map(captures.__getitem__, sorted(captures))
+        if (instance := instances.get(key)) is None:
+            instance = instances[key] = rule, captures, {}
+        instance[2][which, index, tag] = param
+    return list(instances.values())
 
 
 def _transform_slot(
@@ -109,7 +131,7 @@ def _transform_slot(
     if slot[1] != STEP and all(shaped):
         return apply(dict(zip(holders, found, strict=True)), what, True)
     is_untouched = len({id(tensor) for tensor in (*weights.values(), *(p.weight for p in inputs.values()))}) == 1
-    if rule.moves_elements and not is_untouched and any(tensor.numel > 1 for _, tensor in tensors_in(found)):
+    if not is_untouched and any(tensor.numel > 1 for _, tensor in tensors_in(found)) and rule.moves_elements:
         raise UnsupportedError(
             f"{what} has neither its parameter's shape nor one element, so it cannot follow the rule; leave the "
             "optimizer out with --only model"
@@ -117,7 +139,7 @@ def _transform_slot(
     if all(isinstance(value, Tensor) for value in found):
         agreed = replicated([(f"{p.name} of {p.where}", p.slots[slot]) for p in holders.values()], what)
         # Each gets its own copy. A shared tensor would be a tie, whose step an optimizer would increment many times.
-        return {key: copy(agreed) for key in weights}
+        return dict(zip(weights, copies_of(agreed, len(weights)), strict=True))
     if not all(equal_values(found[0], other) for other in found[1:]):
         raise MismatchError(f"{what} differs between the tensors or ranks that the rule joins")
     return dict.fromkeys(weights, found[0])
@@ -125,22 +147,24 @@ def _transform_slot(
 
 def split_by_parameter(contents: Contents) -> dict[str, ParamState]:
     """Regroup the model and the optimizers with named parameters by parameter."""
-    params = {name: ParamState(name, contents.url, weight) for name, weight in contents.weights.items()}
-    order = {name: at for at, name in enumerate(params)}
+    url, none = contents.url, _NOTHING
+    params = {name: ParamState(name, url, weight, none, none, none) for name, weight in contents.weights.items()}
     for key, optimizer in contents.optimizers.items():
         if not optimizer.is_named:
             continue
-        members = {name: group for group in optimizer.groups for name in group.parameters}
+        order = {name: at for at, name in enumerate(params)}
+        members = {name: home for group in optimizer.groups for home in [{key: group}] for name in group.parameters}
+        slot_keys = {slot: (key, slot) for slots in optimizer.slots.values() for slot in slots}
         for name in dict.fromkeys([*members, *optimizer.slots]):
-            if name not in params:
+            if (param := params.get(name)) is None:
                 raise MismatchError(f"{key} in {contents.url} has state for {name[:200]}, which the model lacks")
-            params[name].slots |= {(key, slot): value for slot, value in optimizer.slots.get(name, {}).items()}
+            param.slots = param.slots | {slot_keys[slot]: one for slot, one in optimizer.slots.get(name, {}).items()}
             if name in members:
-                params[name].groups[key] = members[name]
+                param.groups = param.groups | members[name] if param.groups else members[name]
         for group in optimizer.groups:
             if not all(order[before] < order[after] for before, after in pairwise(group.parameters)):
                 for position, name in enumerate(group.parameters):
-                    params[name].positions[key] = position
+                    params[name].positions = params[name].positions | {key: position}
     return params
 
 
@@ -157,11 +181,16 @@ def to_contents(params: Mapping[str, ParamState], like: Contents) -> Contents:
             optimizers.setdefault(key, SavedOptimizer()).groups.append(shared)
         return shared
 
+    homes: dict[tuple[str, int], ParamGroup] = {}
     for name, param in params.items():
         for (key, slot), value in param.slots.items():
-            optimizers.setdefault(key, SavedOptimizer()).slots.setdefault(name, {})[slot] = value
+            if key not in optimizers:
+                optimizers[key] = SavedOptimizer()
+            optimizers[key].slots.setdefault(name, {})[slot] = value
         for key, group in param.groups.items():
-            shared_group(key, group).parameters.append(name)
+            if (key, id(group)) not in homes:
+                homes[key, id(group)] = shared_group(key, group)
+            homes[key, id(group)].parameters.append(name)
     for key, optimizer in optimizers.items():
         # An empty group stays, since the position of a group is all that names it.
         for group in like.optimizers[key].groups if key in like.optimizers else ():
@@ -224,14 +253,21 @@ def equal_values(first: Any, second: Any) -> bool:
     return bool(first == second) or repr(first) == repr(second)
 
 
-def _groups_of(params: Sequence[ParamState]) -> dict[str, ParamGroup]:
-    """The group, by optimizer, of a tensor that is made from `params`. Their groups' options must agree."""
+def _groups_of(params: Sequence[ParamState], agreed: set[tuple[int, int]]) -> dict[str, ParamGroup]:
+    """The group, by optimizer, of a tensor that is made from `params`. Their groups' options must agree.
+
+    `agreed` gathers the ids of the pairs of groups that do.
+    """
+    if len(params) == 1:
+        return params[0].groups
     homes: dict[str, ParamState] = {}
     for param in params:
         for key, group in param.groups.items():
-            if not equal_values((home := homes.setdefault(key, param)).groups[key].options, group.options):
+            first = (home := homes.setdefault(key, param)).groups[key]
+            if (id(first), id(group)) not in agreed and not equal_values(first.options, group.options):
                 raise MismatchError(
                     f"{home.name} of {home.where} and {param.name} of {param.where} become one tensor, but {key} has "
                     "different settings for them"
                 )
+            agreed.add((id(first), id(group)))
     return {key: home.groups[key] for key, home in homes.items()}

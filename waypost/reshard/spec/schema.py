@@ -117,10 +117,13 @@ class Rule:
         return self.stored if stored else self.whole
 
     @property
+    def transforms(self) -> bool:
+        """Whether the whole tensor differs from the ranks' joined one by more than its name and dtype."""
+        return bool(self.stack or self.transpose or self.flatten or self.fuse or self.pad or self.rotary or self.flat)
+
+    @property
     def moves_elements(self) -> bool:
-        splits = any(isinstance(placement, Split) for placement in self.placements.values())
-        transforms = (self.stack, self.transpose, self.flatten, self.fuse, self.pad, self.rotary, self.flat)
-        return splits or any(transforms)
+        return self.transforms or any(isinstance(placement, Split) for placement in self.placements.values())
 
 
 class Requirement(NamedTuple):

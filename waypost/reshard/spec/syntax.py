@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from itertools import islice
 from math import prod
+from sys import intern
 from typing import Any, NoReturn, Protocol
 
 from ruamel.yaml import YAML
@@ -178,6 +179,7 @@ class Pattern:
         self.text = node.text()
         self._parts = _CAPTURE.split(self.text)
         literals, self.names = self._parts[::3], self._parts[1::3]
+        self.ending: str = literals[-1]
         if not self.text.isprintable() or re.search("[\u2018-\u201f]", self.text):
             node.fail(f"{self.text[:80]!a} has a curly quote or an invisible character; type it again")
         if not self.text or any(re.search(r"[{}*\\$]", literal) for literal in literals):
@@ -201,8 +203,15 @@ class Pattern:
         for name in self.names:
             if name in self._numbers and not all(re.fullmatch("[0-9]{1,9}", one) for one in self._choices(name)):
                 node.fail(f"{{{name}}} is a number, so its choices must be numbers; pad one as {{{name}:02}}")
-        groups = [f"({self._expression(name, after)})" for name, after in followed]
+        groups = [f"(?P<{name}>{self._expression(name, after)})" for name, after in followed]
         self._regex = re.compile("".join(re.escape(a) + b for a, b in zip(literals, [*groups, ""], strict=True)), re.S)
+        # For `str.format`: the text before each capture, and the whole name.
+        self._before, self._template = dict[str, str](), literals[0]
+        for name, after in followed:
+            self._before[name] = self._template
+            self._template += (
+                f"{{{name}:0>{self._widths[name]}}}{after}" if self._widths.get(name) else f"{{{name}}}{after}"
+            )
 
     @property
     def is_open(self) -> bool:
@@ -211,24 +220,21 @@ class Pattern:
     def match(self, name: str) -> Captures | None:
         if len(name) > _MAX_NAME_CHARACTERS or (found := self._regex.fullmatch(name)) is None:
             return None
-        pairs = zip(self.names, found.groups(), strict=True)
-        captures: Captures = {key: int(value) if key in self._numbers else value for key, value in pairs}
-        # The name must come back from its captures, or `layer01` and `layer1` would be the same.
-        return captures if not self._numbers or self.fill(captures) == name else None
+        captures: Captures = found.groupdict()
+        for key in self._numbers:
+            captures[key] = number = int(text := found[key])
+            # The name must come back from its captures, or `layer01` and `layer1` would be the same.
+            if (self._widths or text[0] == "0") and str(number).zfill(self._widths.get(key, 0)) != text:
+                return None
+        return captures
 
     def fill(self, captures: Mapping[str, str | int]) -> str:
-        values = [str(captures[name]).zfill(self._widths.get(name, 0)) for name in self.names]
-        return "".join(literal + value for literal, value in zip(self._parts[::3], [*values, ""], strict=True))
+        return self._template.format_map(captures)
 
     def numbers_in(self, captures: Captures) -> list[tuple[str, int]]:
         """Each number in the filled name, with the text before it."""
-        found, before = [], ""
-        for literal, name in zip(self._parts[::3], self.names, strict=False):
-            before += literal
-            if isinstance(value := captures[name], int):
-                found.append((before, value))
-            before += str(value)
-        return found
+        values = ((before, captures[name]) for name, before in self._before.items())
+        return [(intern(before.format_map(captures)), value) for before, value in values if type(value) is int]
 
     def _choices(self, name: str) -> list[str]:
         kind = self.kinds[name]
@@ -326,7 +332,7 @@ class Expression:
 
     def value(self, values: Values, *, as_bool: bool = False) -> Any:
         try:
-            found = _evaluate(self._tree, values)
+            found = self._tree.value if type(self._tree) is ast.Constant else _evaluate(self._tree, values)
             return _truth(found) if as_bool else found
         except SpecError:
             raise

@@ -1,14 +1,13 @@
-"""What a rule does to a tensor, in both directions: its transforms, flat buffers and sharding."""
+"""What a rule does to a tensor, in both directions: its transforms and flat buffers."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, product
+from itertools import product
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from waypost.errors import MismatchError, some_of
-from waypost.reshard.model.arithmetic import average, replicated
 from waypost.reshard.model.tensors import Tensor, concat, stack
-from waypost.reshard.spec.schema import AVERAGED, FIRST, LAST, REPLICATED, UNIQUE, Coords, FlatBuffer, Rule, Split
+from waypost.reshard.spec.schema import FlatBuffer, Rule
 from waypost.reshard.spec.syntax import Expression, Values
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import MAX_AXES
@@ -20,14 +19,18 @@ SideTensors = dict[tuple[int, StackIndex], Tensor]
 
 MAX_PIECES = 1 << 16
 _MAX_PADDING_ELEMENTS = 1 << 30
-_Placements = Sequence[tuple[str, str | Split]]
 
 
 def to_whole(rule: Rule, stored: list[Tensor], values: Values, what: str) -> list[Tensor]:
-    pieces = [_axes_joined(rule, _transposed(tensor, rule.transpose, what), values, what) for tensor in stored]
+    pieces = stored
+    if rule.transpose or rule.flatten:
+        pieces = [_axes_joined(rule, _transposed(tensor, rule.transpose, what), values, what) for tensor in stored]
     if rule.fuse and len(stored) == 1:
         pieces = _cut(rule, pieces[0], values, what, interleaved=True)
-    pieces = _rotated(rule, [_stripped(rule, piece, values, what) for piece in pieces], values, what, to_halves=True)
+    if rule.pad or rule.rotary:
+        pieces = _rotated(
+            rule, [_stripped(rule, piece, values, what) for piece in pieces], values, what, to_halves=True
+        )
     if rule.fuse and len(rule.whole) == 1:
         return [_fused(rule, pieces, values, what, interleaved=len(stored) > 1)]
     return pieces
@@ -37,9 +40,12 @@ def to_stored(rule: Rule, whole: list[Tensor], values: Values, what: str) -> lis
     pieces = whole
     if rule.fuse and len(whole) == 1:
         pieces = _cut(rule, whole[0], values, what, interleaved=len(rule.stored) > 1)
-    pieces = [_padded(rule, piece, values, what) for piece in _rotated(rule, pieces, values, what, to_halves=False)]
+    if rule.pad or rule.rotary:
+        pieces = [_padded(rule, piece, values, what) for piece in _rotated(rule, pieces, values, what, to_halves=False)]
     if rule.fuse and len(rule.stored) == 1:
         pieces = [_fused(rule, pieces, values, what, interleaved=True)]
+    if not (rule.transpose or rule.flatten):
+        return pieces
     back = rule.transpose and [rule.transpose.index(axis) for axis in range(len(rule.transpose))]
     return [_transposed(_axis_cut(rule, piece, values, what), back, what) for piece in pieces]
 
@@ -123,7 +129,7 @@ def proportions(sections: Expression | None, values: Values, default: int = 1) -
     """The relative sizes of the sections. A single number stands for that many equal sections."""
     if sections is None:
         return [1] * default
-    if isinstance(sections.value(values), list | tuple):
+    if isinstance(sections.value(values), (list, tuple)):
         return sections.counts(values) or [1]
     if (count := sections.count(values)) > MAX_PIECES:
         sections.fail(f"is more than {MAX_PIECES} sections")
@@ -132,9 +138,10 @@ def proportions(sections: Expression | None, values: Values, default: int = 1) -
 
 def shares_of(length: int, ratios: Sequence[int], what: str) -> list[int]:
     total = sum(ratios)
-    if any(length * ratio % total for ratio in ratios):
+    shares = [length * ratio // total for ratio in ratios]
+    if sum(shares) != length:
         raise MismatchError(f"{length} of {what} cannot be cut in the proportions {some_of(ratios)}")
-    return [length * ratio // total for ratio in ratios]
+    return shares
 
 
 def _check_padding(elements: int, what: str) -> None:
@@ -205,7 +212,8 @@ def _cut(rule: Rule, fused: Tensor, values: Values, what: str, interleaved: bool
 def _fused(rule: Rule, pieces: list[Tensor], values: Values, what: str, interleaved: bool) -> Tensor:
     axis, ratios, groups = _fusion(rule, values, interleaved)
     lengths = [length_of(piece, axis, what) for piece in pieces]
-    if any(length * sum(ratios) != sum(lengths) * ratio for length, ratio in zip(lengths, ratios, strict=True)):
+    shares, total = sum(ratios), sum(lengths)
+    if [length * shares for length in lengths] != [total * ratio for ratio in ratios]:
         raise MismatchError(f"the sections of {what} are {lengths}, and the rule's proportions {some_of(ratios)}")
     if groups == 1:
         return concat(pieces, axis)
@@ -260,6 +268,8 @@ def _rotated(rule: Rule, pieces: list[Tensor], values: Values, what: str, to_hal
 
 def apply_all(rule: Rule, inputs: SideTensors, values: Values, what: str, *, reading: bool) -> SideTensors:
     """Apply all of a rule's transforms, from stored to whole if `reading`, and else from whole to stored."""
+    if not rule.transforms:
+        return inputs
     side, axes = rule.stored if reading else rule.named, list(rule.stack.values())
     unstacks = bool(axes) and rule.stored_is_stacked == reading
     items: dict[StackIndex, dict[int, Tensor]] = {}
@@ -268,136 +278,12 @@ def apply_all(rule: Rule, inputs: SideTensors, values: Values, what: str, *, rea
             items.setdefault(at, {})[which] = item
     made: dict[int, dict[StackIndex, Tensor]] = {}
     for index, found in items.items():
-        if lacking := [pattern.text for which, pattern in enumerate(side) if which not in found]:
-            raise MismatchError(f"{what} is fused with {lacking[0]}, which is missing and leaves a gap")
+        if len(found) < len(side):
+            lacking = next(pattern.text for which, pattern in enumerate(side) if which not in found)
+            raise MismatchError(f"{what} is fused with {lacking}, which is missing and leaves a gap")
         pieces = (to_whole if reading else to_stored)(rule, [found[at] for at in range(len(side))], values, what)
         for which, piece in enumerate(pieces):
             made.setdefault(which, {})[index] = piece
     if axes and not unstacks:
         return {(which, ()): stacked(found, axes, what) for which, found in made.items()}
     return {(which, index): made[which][index] for index in items for which in made}
-
-
-def _positions(placement: str | Split, degree: int, only: int) -> Sequence[int]:
-    if placement in (FIRST, LAST, UNIQUE):
-        return [0 if placement == FIRST else degree - 1 if placement == LAST else only]
-    return range(degree)
-
-
-class RankGrid(NamedTuple):
-    """The rank axes of a spec, with the number of ranks along each."""
-
-    axes: Sequence[str]
-    degrees: Sequence[int]
-    values: Values
-
-    def join(
-        self, placements: _Placements, held: dict[Coords, Tensor], files: dict[Coords, str], what: str, lenient: bool
-    ) -> Tensor:
-        """Join what the ranks hold. With `lenient` a replica may be missing, as when one DP rank keeps a slot."""
-        if not placements:
-            return next(iter(held.values()))
-        (axis, placement), index = placements[0], self.axes.index(placements[0][0])
-        degree, some = self.degrees[index], next(iter(held))
-        by_position: dict[int, dict[Coords, Tensor]] = {}
-        for coords in sorted(held):
-            by_position.setdefault(coords[index], {})[coords] = held[coords]
-        wanted = _positions(placement, degree, next(iter(by_position)))
-        if extra := by_position.keys() - {*wanted}:
-            where, owner = files[next(iter(by_position[min(extra)]))], f"{axis} rank {wanted[0]}"
-            raise MismatchError(f"{what} is in {where}, and the rule gives it to only {owner}, so that is an overlap")
-        if (missing := {*wanted} - by_position.keys()) and not (lenient and placement == REPLICATED):
-            where = files[(*some[:index], min(missing), *some[index + 1 :])]
-            hint = f"; if only one stage has it, write `{axis}: first` or `last`" if placement == REPLICATED else ""
-            raise MismatchError(f"{what} is missing from {where}, which leaves a gap{hint}")
-        parts = [
-            (files[next(iter(group))], self.join(placements[1:], group, files, what, lenient))
-            for group in by_position.values()
-        ]
-        if isinstance(placement, Split):
-            return self._join_split(placement, [part for _, part in parts], what)
-        return average(parts, what) if placement == AVERAGED else replicated(parts, what)
-
-    def distribute(
-        self, placements: _Placements, tensor: Tensor, fixed: Mapping[str, int], what: str
-    ) -> dict[Coords, Tensor]:
-        """Each rank's part of `tensor`. `fixed` has the coordinates that its layer or expert number decides."""
-        shards: list[tuple[dict[str, int], Tensor]] = [({}, tensor)]
-        for axis, placement in placements:
-            degree = self.degrees[self.axes.index(axis)]
-            positions = _positions(placement, degree, fixed.get(axis, 0))
-            shards = [
-                (coords | {axis: position}, part)
-                for coords, whole in shards
-                for position, part in zip(positions, self._parts(placement, whole, len(positions), what), strict=True)
-            ]
-        return {tuple(coords[axis] for axis in self.axes): part for coords, part in shards}
-
-    def signature(self, rule: Rule) -> str:
-        """A key that two rules share only if they make the same tensors, in the same order, from the same inputs."""
-        cut = {axis for axis, degree in zip(self.axes, self.degrees, strict=True) if degree > 1}
-        spread = [(at, how) for at, how in rule.placements.items() if at in cut and how not in (FIRST, LAST, UNIQUE)]
-        transforms = (
-            rule.transpose,
-            rule.flatten,
-            rule.fuse,
-            rule.pad,
-            rule.rotary,
-            rule.cast,
-            rule.flat and rule.where,
-        )
-        stack = [*rule.stack.values()], rule.stored_is_stacked
-        return repr((spread, stack, len(rule.named), len(rule.stored), transforms, rule.rotary_rows))
-
-    def _parts(self, placement: str | Split, tensor: Tensor, count: int, what: str) -> list[Tensor]:
-        if not isinstance(placement, Split) or count == 1:
-            return [tensor] * count
-        sizes = self._sizes(placement, length_of(tensor, placement.axis, what), count, what)
-        pieces = tensor.split(placement.axis, list(chain(*sizes)))
-        return [concat(pieces[position::count], placement.axis) for position in range(count)]
-
-    def _join_split(self, split: Split, parts: list[Tensor], what: str) -> Tensor:
-        if len(parts) == 1:
-            return parts[0]
-        lengths = [length_of(part, split.axis, what) for part in parts]
-        is_even = split.uneven is None and split.sizes is None
-        if split.uneven == "any" or (is_even and len(set(lengths)) == 1):
-            if is_even and split.units and split.units.is_known(self.values):  # reveals a lost last rank
-                self._sizes(split, sum(lengths), len(parts), what)
-            ratios = proportions(split.sections, self.values)
-            cuts = [shares_of(length, ratios, what) for length in lengths]
-        else:
-            sizes = [] if is_even else self._sizes(split, sum(lengths), len(parts), what)
-            cuts = [list(cut) for cut in zip(*sizes, strict=True)]
-            if list(map(sum, cuts)) != lengths:
-                raise MismatchError(
-                    f"the ranks hold {lengths} of axis {split.axis} of {what}, which is not how the rule cuts it; "
-                    "if that is right, give `uneven: any`"
-                )
-        pieces = [part.split(split.axis, cut) for part, cut in zip(parts, cuts, strict=True)]
-        return concat(list(chain(*zip(*pieces, strict=True))), split.axis)
-
-    def _sizes(self, split: Split, length: int, count: int, what: str) -> list[list[int]]:
-        """For each section of a split axis, the length that each of `count` ranks holds."""
-        sizes, ratios = [], proportions(split.sections, self.values)
-        if len(ratios) * count > MAX_PIECES:
-            raise MismatchError(f"{what} would be cut in more than {MAX_PIECES} pieces")
-        for section in shares_of(length, ratios, what):
-            units = split.units.count(self.values) if split.units else section
-            unit, remainder = divmod(section, units) if split.units else (1, 0)
-            if remainder:
-                raise MismatchError(f"{section} on axis {split.axis} of {what} are not {units} equal units")
-            if split.sizes:
-                shares = split.sizes.counts(self.values, 0)
-            elif split.uneven == "chunk":
-                most = -(-units // count)
-                shares = [max(min(most, units - most * position), 0) for position in range(count)]
-            else:
-                least, extra = divmod(units, count)
-                shares = [least + (position < extra and bool(split.uneven)) for position in range(count)]
-            if len(shares) != count or sum(shares) * unit != section:
-                kind = f"{units} {split.units.text}" if split.units else f"{section} on axis {split.axis}"
-                how = f"as {shares}" if split.sizes else "evenly"
-                raise MismatchError(f"{what} has {kind}, which {count} ranks cannot share {how}")
-            sizes.append([share * unit for share in shares])
-        return sizes
