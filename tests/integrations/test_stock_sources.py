@@ -11,6 +11,7 @@ from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlu
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration, set_seed
 from torch import nn
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader
 
 import waypost
@@ -264,36 +265,42 @@ FSDP1 = {"fsdp_version": 1, "sync_module_states": False}
 SHARDINGS = {
     "fsdp_sharded": {"fsdp_version": 2, "state_dict_type": "SHARDED_STATE_DICT"},
     "fsdp_full": {"fsdp_version": 2, "state_dict_type": "FULL_STATE_DICT"},
-    "fsdp1_full": FSDP1 | {"state_dict_type": "FULL_STATE_DICT", "use_orig_params": True},
-    "flat": FSDP1
-    | {"state_dict_type": "SHARDED_STATE_DICT", "auto_wrap_policy": "size_based_wrap", "min_num_params": 10},
+    "fsdp1_sharded": FSDP1 | {"state_dict_type": "SHARDED_STATE_DICT", "use_orig_params": True},
+    # The middle layer is a unit of its own, so its flat parameter comes after that of the first and the last.
+    "flat": FSDP1 | {"state_dict_type": "FULL_STATE_DICT", "auto_wrap_policy": ModuleWrapPolicy([nn.Sequential])},
 }
 
 
 def _accelerate_under_fsdp(rank, top):
     # To gather a state dict, FSDP1 moves the weights to the CPU and frees the old ones, which here are the same.
     torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
-    ends = []
+    ends = {}
     for name, sharding in SHARDINGS.items():
-        ends.append(loop(sharding, save=top / name))
+        ends[name] = loop(sharding, save=top / name)
         options = {"parameter_names": dict.fromkeys(["optimizer", "optimizer_1"], NAMES), "to": "accelerate"}
-        settings = {"layout": name.replace("flat", "fsdp_sharded")}
+        settings = {"layout": {"flat": "fsdp1_full", "fsdp1_sharded": "fsdp_sharded"}.get(name, name)}
         on_rank_zero(waypost.convert, top / "plain", top / f"to {name}", settings=settings, **options)
-        ends.append(loop(sharding, resume=top / f"to {name}"))
+        ends[f"to {name}"] = loop(sharding, resume=top / f"to {name}")
+    # On the CPU, FSDP1's own resume from a sharded folder is not exact, so that resume is the truth.
+    own = loop(SHARDINGS["fsdp1_sharded"], resume=top / "fsdp1_sharded/checkpoints/checkpoint_0")
+    torch.testing.assert_close(ends.pop("to fsdp1_sharded"), own, atol=1e-6, rtol=0)
     return ends
 
 
-def _accelerate_resumed_alone(rank, top, names):
-    for name in names:
-        waypost.convert(top / name, top / f"from {name}", to="accelerate", settings={"layout": "plain"})
-    return [loop(None, resume=top / f"from {name}") for name in names]
+def _accelerate_resumed_alone(rank, top):
+    with pytest.raises(waypost.UnsupportedError, match="--set order=model"):
+        waypost.convert(top / "flat", top / "out", to="accelerate", settings={"layout": "plain"})
+    for name in SHARDINGS:
+        settings = {"layout": "plain"} | ({"order": "model"} if name == "flat" else {})
+        waypost.convert(top / name, top / f"from {name}", to="accelerate", settings=settings)
+    return {f"from {name}": loop(None, resume=top / f"from {name}") for name in SHARDINGS}
 
 
 def test_load_state_continues_its_folder_in_another_layout(tmp_path):
-    expected = run_ranks(0, _accelerate_alone, tmp_path)[0]
+    expected = torch.tensor(run_ranks(0, _accelerate_alone, tmp_path)[0])
     ends = run_ranks(2, _accelerate_under_fsdp, tmp_path, timeout=280)[0]
-    for end in ends + run_ranks(0, _accelerate_resumed_alone, tmp_path, list(SHARDINGS))[0]:
-        torch.testing.assert_close(torch.tensor(end), torch.tensor(expected))
+    ends |= run_ranks(0, _accelerate_resumed_alone, tmp_path)[0]
+    assert [name for name, end in ends.items() if not torch.allclose(torch.tensor(end), expected, atol=1e-6)] == []
     assert waypost.open(tmp_path / "flat").step == 3
 
 

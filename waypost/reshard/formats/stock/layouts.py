@@ -68,13 +68,17 @@ def _settle_order(contents: Contents, options: WriteOptions) -> None:
         for group in optimizer.groups if optimizer and places.keys() >= {*optimizer.names} else ():
             if (ordered := sorted(group.parameters, key=places.__getitem__)) == group.parameters:
                 continue
-            if order is None or key not in contents.optimizers:
+            if order is None:
                 raise UnsupportedError(
                     f"{key} in {contents.url} lists its parameters in another order than the model, and without FSDP "
                     f"it is loaded by position. If the script chooses that order, give --set {_ORDER}=saved; if it is "
-                    f"that of FSDP1's flat parameters, --set {_ORDER}=model, which reorders the first model's optimizer"
+                    f"that of FSDP1's flat parameters, --set {_ORDER}=model"
                 )
             group.parameters = ordered
+        if optimizer and key in contents.rest and places.keys() >= {*optimizer.names}:
+            # The writers need only its order, and no longer which model it is of.
+            del contents.rest[key]
+            contents.optimizers[key] = optimizer
 
 
 def only(contents: Contents, *keys: str) -> Contents:
