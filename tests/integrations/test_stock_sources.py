@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from tests.integrations.frameworks import allow_fsdp, whole
 from tests.integrations.sharded_engines import set_up_deepspeed, zero_config
 from tests.integrations.stock_runs import assert_close, steady, train
 from tests.integrations.test_export_runs import Tally, fsdp, on_rank_zero
-from tests.integrations.tiny_models import llama
+from tests.integrations.tiny_models import llama, logits_of
 from tests.ranks import run_ranks
 from tests.reshard.cases import contents_of
 
@@ -135,6 +136,59 @@ def test_a_folder_that_is_not_whole(trained, tmp_path):
     with pytest.raises(waypost.NotFoundError, match="several checkpoints"):
         waypost.open(trained[0] / "fsdp_sharded")
     assert waypost.open(trained[0] / "fsdp_sharded", step=2).step == 2
+
+
+def adapted(base):
+    import peft  # It takes each rank seconds.
+
+    config = peft.LoraConfig(r=2, target_modules="all-linear", modules_to_save=["model.norm"], init_lora_weights=False)
+    return peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+
+
+def _adapter_alone(rank, top):
+    llama(num_hidden_layers=2).save_pretrained(top / "base")
+    return train(top / "plain", **RUN | {"model": partial(adapted, top / "base")}).weights
+
+
+def _adapter_under_fsdp(rank, top):
+    ends = {}
+    for layout, kind in KINDS.items():
+        run = ON_TWO | fsdp(kind) | {"model": partial(adapted, top / "base")}
+        ends[layout] = train(top / layout, **run).weights
+        target = top / f"to {layout}/checkpoint-2"
+        on_rank_zero(waypost.convert, top / "plain/checkpoint-2", target, to="trainer", settings={"layout": layout})
+        ends[f"to {layout}"] = train(target.parent, **run, resume=True, seed=1).weights
+    return ends
+
+
+def _adapter_resumed_alone(rank, top):
+    ends, make = {}, partial(adapted, top / "base")
+    for layout in ("plain", *KINDS):
+        target = top / f"from {layout}/checkpoint-2"
+        waypost.convert(top / layout / "checkpoint-2", target, to="trainer", settings={"layout": "plain"})
+        ends[f"from {layout}"] = train(target.parent, **RUN | {"model": make}, resume=True, seed=1).weights
+        model, folder = make(), top / layout / "checkpoint-4"
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW([{"params": trained[:-1]}, {"params": trained[-1:]}])
+        waypost.load(folder, into={"model": model, "optimizer": optimizer})
+        ends[f"loaded {layout}"] = whole(model)
+        truth = torch.load(top / "plain/checkpoint-4/optimizer.pt")["state"]
+        torch.testing.assert_close(optimizer.state_dict()["state"], truth, atol=1e-5, rtol=1e-3)
+        # Under SHARDED_STATE_DICT, the Trainer saves no adapter_config.json.
+        config = top / "plain/checkpoint-4" if layout == "fsdp_sharded" else None
+        waypost.convert(folder, top / f"merged {layout}", to="hf", config=config)
+        merged = transformers.AutoModelForCausalLM.from_pretrained(top / f"merged {layout}")
+        torch.testing.assert_close(logits_of(merged), logits_of(model), atol=1e-4, rtol=1e-4)
+    return ends
+
+
+def test_a_trainers_adapter_goes_between_the_layouts(tmp_path):
+    expected = run_ranks(0, _adapter_alone, tmp_path)[0]
+    ends = run_ranks(2, _adapter_under_fsdp, tmp_path, timeout=280)[0]
+    ends |= run_ranks(0, _adapter_resumed_alone, tmp_path)[0]
+    assert ends["from plain"] == ends["loaded plain"] == expected
+    for end in ends.values():
+        assert_close(end, expected)
 
 
 def bert():

@@ -7,6 +7,7 @@ from waypost.errors import UnsupportedError
 from waypost.reshard.files.output import Output, OutputFile
 from waypost.reshard.files.safetensors import safetensors_segments
 from waypost.reshard.formats.deepspeed.layout import ENGINE
+from waypost.reshard.formats.stock.adapter_names import is_adapter_alone
 from waypost.reshard.formats.stock.folder import name_at
 from waypost.reshard.formats.stock.generators import take_generators
 from waypost.reshard.formats.stock.layouts import deepspeed_files, fsdp_files, layout_of, state_of
@@ -31,6 +32,8 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     check_whole(contents)
     if not contents.model:
         raise UnsupportedError(f"{contents.url} has no key {MODEL!r} with weights; name the model's key with --model")
+    if "trainer" in contents.stock_files and is_adapter_alone(contents.model):
+        raise UnsupportedError(f"{contents.url} holds only a PEFT adapter, and load_state needs the whole model")
     layout, copied = layout_of(contents, options), take_stock_files(contents, options)
     generators = take_generators(contents) if copied is None else []
     keys = contents.state_keys()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from waypost.errors import UnsupportedError
+from waypost.reshard.formats.stock.adapter_names import is_adapter_alone, take_live_names
 from waypost.reshard.formats.stock.folder import StateFolder
 from waypost.reshard.formats.stock.trainer_groups import names_in_trainers_groups
 from waypost.reshard.model.containers import StateLevel
@@ -45,6 +46,9 @@ def read_optimizers(
         is_unnamed = key in numbered and not (given or options.by_position or options.spec)
         if is_trainer and is_unnamed and (given := names_in_trainers_groups(state, contents)):
             contents.note(f"{key} numbers its parameters; they are named by the Trainer's two groups and the shapes")
+        if key == OPTIMIZER and is_adapter_alone(contents.model):
+            take_live_names(contents, bare_names(saved_names(state) or given or ()).values())
+            models = {**models, MODEL: contents.model}
         owner = _owner(key, saved_names(state) or given, models)
         weights = models[owner] if owner else {f"{k}/{name}": it for k in models for name, it in models[k].items()}
         found[key] = optimizer_of(state, key, replace(contents, model=weights), given), owner

@@ -12,13 +12,14 @@ from typing import Any
 from waypost.errors import CorruptError, NotFoundError, did_you_mean, some_of
 from waypost.reshard.files.file_tensors import FileRange, StridedTensor
 from waypost.reshard.files.folder import Folder, SourceLocation
-from waypost.reshard.files.side_files import CONFIG_FILE, find_config, side_files_in
+from waypost.reshard.files.side_files import CONFIG_FILE, adapter_folders_in, find_config, side_files_in
 from waypost.reshard.files.state_dict_reader import sanitize, step_in
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.unpickling import OpaqueObject
 from waypost.reshard.formats.hf import reader as hf
 from waypost.reshard.formats.hf.names import add_tied_names
-from waypost.reshard.formats.registry import DEEPSPEED, format_in
+from waypost.reshard.formats.registry import DEEPSPEED, PEFT, format_in
+from waypost.reshard.formats.stock.adapter_names import leave_base_alone
 from waypost.reshard.formats.stock.folder import (
     ARGUMENTS_FILE,
     FSDP_MODEL,
@@ -104,7 +105,7 @@ def _read_models_and_optimizers(
         return []
 
     rest = folder.without(taken)
-    found = format_in(rest)
+    found = format_in(rest) or (PEFT if adapter_folders_in(rest) else None)
     if (engine := folder.engine_folder(0)) or found is DEEPSPEED:
         # The Trainer's `latest` names its engine's folder, and Accelerate's that of the last model.
         follows_latest = found is DEEPSPEED and 0 not in engines
@@ -121,6 +122,7 @@ def _read_models_and_optimizers(
         taken.update(_read_first_model(contents, folder, rest.names(), is_trainer))
     contents.side_files = side_files_in(folder.files)
     find_config(contents, folder.files, options)
+    leave_base_alone(contents, options)
     add_state(contents)
     _leave_unread(contents, (name for name in folder.files.names() if name not in {*taken, *contents.side_files}))
     return contents

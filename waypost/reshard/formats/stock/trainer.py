@@ -14,6 +14,7 @@ from waypost.reshard.files.side_files import json_bytes
 from waypost.reshard.formats.deepspeed.layout import ENGINE
 from waypost.reshard.formats.hf.shards import lay_out_shards
 from waypost.reshard.formats.stock import peft
+from waypost.reshard.formats.stock.adapter_names import is_adapter_alone
 from waypost.reshard.formats.stock.folder import STATE_FILE
 from waypost.reshard.formats.stock.generators import take_generators, trainer_file
 from waypost.reshard.formats.stock.layouts import LAYOUTS, deepspeed_files, fsdp_files, layout_of, state_of
@@ -30,7 +31,7 @@ from waypost.reshard.formats.stock.training import (
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, TRAINER_STATE, Contents
 from waypost.reshard.model.dequantising import refuse_subclasses
 from waypost.reshard.model.options import WriteOptions
-from waypost.reshard.model.pretrained import ModelRecord
+from waypost.reshard.model.pretrained import HOW_TO_RECORD, ModelRecord
 from waypost.reshard.model.tensors import Tensor
 
 _PROGRESS, _CALLBACKS = "trainer", "callbacks"
@@ -120,6 +121,8 @@ def _add_weights(
                 )
             adapter = adapters.get("default") or next(iter(adapters.values()))
             for_fsdp = peft.tensors_of(contents, adapter) | contents.model
+    elif layout in ("fsdp1_full", "fsdp_sharded") and is_adapter_alone(contents.model):
+        raise UnsupportedError(f"{contents.url} holds a PEFT adapter without its settings. {HOW_TO_RECORD}")
     refuse_subclasses(contents.model, MODEL)
     if layout.startswith("fsdp"):
         files += fsdp_files(contents, layout, 0, MODEL, for_fsdp)

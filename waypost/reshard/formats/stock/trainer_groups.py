@@ -10,9 +10,11 @@ from contextlib import suppress
 from typing import Any
 
 from waypost.errors import UnsupportedError
-from waypost.reshard.formats.hf.names import architecture_of
+from waypost.reshard.formats.hf.asking import ask_architecture
+from waypost.reshard.formats.hf.names import shapes_of
+from waypost.reshard.formats.stock.adapter_names import base_config, is_adapter_alone, lora_parameters
 from waypost.reshard.model.contents import Contents
-from waypost.reshard.model.families import class_in
+from waypost.reshard.model.families import built_in_architecture, class_in, count_in
 from waypost.reshard.model.tensors import Tensor
 from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import GROUPS_KEY
@@ -21,8 +23,9 @@ from waypost.universal_format.manifest import GROUPS_KEY
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)|(^|\.)(ln(_\w+|\d*)|\w+_ln|norm\d)\.", re.IGNORECASE)
 # Slots that have their parameter's shape. bitsandbytes calls its moment `state1`.
 _FULL_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "state1")
-# The first release whose modules are those of the installed one. Earlier ones may register them in another order.
+# An earlier transformers may have registered a model's modules in another order than the installed one does.
 _FIRST_MAJOR = 5
+_MAX_LAYERS = 1000
 
 
 def names_in_trainers_groups(saved: Mapping[Any, Any], contents: Contents) -> list[str] | None:
@@ -45,27 +48,33 @@ def names_in_trainers_groups(saved: Mapping[Any, Any], contents: Contents) -> li
 
 
 def _parameters(contents: Contents) -> dict[str, Shape]:
-    """The shapes of `named_parameters()`, in its order. Empty if the config does not tell."""
-    config, weights = contents.config, contents.weights
+    """The shapes of `named_parameters()`, in its order, without an adapter's base. Empty if no config tells."""
+    weights, is_adapter = contents.weights, is_adapter_alone(contents.model)
+    config = base_config(contents) if is_adapter else contents.config
     major = str(config.get("transformers_version")).partition(".")[0]
-    if not (major.isdecimal() and int(major) >= _FIRST_MAJOR):
+    # An adapter may be on any of the base's layers.
+    layers = range(min(count_in(config, "n_layer", "num_hidden_layers"), _MAX_LAYERS))
+    names = (
+        [f"{stem}.{layer}." for stem in ("model.layers", "transformer.h") for layer in layers]
+        if is_adapter
+        else weights
+    )
+    architecture = built_in_architecture(config, names)
+    if architecture is None and major.isdecimal() and int(major) >= _FIRST_MAJOR:
+        with suppress(UnsupportedError):
+            architecture = ask_architecture(config, {} if is_adapter else shapes_of(weights))
+    if architecture is None or architecture.is_guess or architecture.name != class_in(config):
         return {}
-    with suppress(UnsupportedError):
-        architecture = architecture_of(contents, config)
-        if (
-            architecture.is_guess
-            or architecture.name != class_in(config)
-            or weights.keys() - architecture.shapes.keys()
-        ):
-            return {}
-        buffers = set(architecture.buffers)
-        firsts: dict[int, str] = {}
-        for name in architecture.shapes:
-            if name in weights and name not in buffers:
-                # Of tied names, a parameter has the first.
-                firsts.setdefault(id(weights.get(architecture.tied.get(name, name), weights[name])), name)
-        return {name: weights[name].shape for name in firsts.values()}
-    return {}
+    if is_adapter:
+        held = lora_parameters(contents, architecture)
+        return {live: weights[name].shape for live, name in held.items() if name in weights}
+    buffers = set(architecture.buffers)
+    firsts: dict[str, str] = {}
+    for name in architecture.shapes if weights.keys() <= architecture.shapes.keys() else ():
+        if name in weights and name not in buffers:
+            # Of tied names, a parameter has the first.
+            firsts.setdefault(architecture.tied.get(name, name), name)
+    return {name: weights[name].shape for name in firsts.values()}
 
 
 def _shape_in(slots: Mapping[Any, Any]) -> Shape | None:
