@@ -10,7 +10,13 @@ import torch
 import transformers
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration, set_seed
+from accelerate.utils import (
+    DataLoaderConfiguration,
+    ProjectConfiguration,
+    save_fsdp_model,
+    save_fsdp_optimizer,
+    set_seed,
+)
 from torch import nn
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader
@@ -22,7 +28,7 @@ from tests.integrations.stock_runs import assert_close, steady, train
 from tests.integrations.test_export_runs import Tally, fsdp, on_rank_zero
 from tests.integrations.tiny_models import llama, logits_of
 from tests.ranks import run_ranks
-from tests.reshard.cases import contents_of
+from tests.reshard.cases import assert_same_bits, contents_of, tensors_of
 
 pytestmark = pytest.mark.usefixtures("preloaded_frameworks")
 KINDS = {"fsdp_sharded": "SHARDED_STATE_DICT", "fsdp_full": "FULL_STATE_DICT"}
@@ -287,6 +293,10 @@ def loop(sharding, *, save=None, resume=None, is_tied=False):
         if save and tally.steps == 3:
             accelerator.save_state()
             accelerator.wait_for_everyone()
+            if sharding is SHARDINGS["fsdp_sharded"]:
+                plugin, (model, optimizer, _) = accelerator.state.fsdp_plugin, pairs[0]
+                save_fsdp_model(plugin, accelerator, model, save.with_name("by rank"), use_dcp=False)
+                save_fsdp_optimizer(plugin, accelerator, optimizer, model, save.with_name("by rank"), use_dcp=False)
     return [model(rows).tolist() for model, _, _ in pairs]
 
 
@@ -356,6 +366,13 @@ def test_load_state_continues_its_folder_in_another_layout(tmp_path):
     ends |= run_ranks(0, _accelerate_resumed_alone, tmp_path)[0]
     assert [name for name, end in ends.items() if not torch.allclose(torch.tensor(end), expected, atol=1e-6)] == []
     assert waypost.open(tmp_path / "flat").step == 3
+    by_rank, through_dcp = tensors_of(tmp_path / "by rank"), tensors_of(tmp_path / "fsdp_sharded")
+    assert_same_bits(
+        by_rank, {name: it for name, it in through_dcp.items() if name.startswith(("model/", "optimizer/"))}
+    )
+    (tmp_path / "by rank/pytorch_model_fsdp_0_rank1.bin").unlink()
+    with pytest.raises(waypost.CorruptError, match="every rank"):
+        waypost.open(tmp_path / "by rank")
 
 
 def _under_deepspeed(rank, top):

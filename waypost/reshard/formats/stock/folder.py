@@ -6,9 +6,9 @@ A model's or an optimizer's `index` is its place among the Accelerator's, by whi
 import re
 from collections.abc import Container
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
-from waypost.errors import CorruptError, UnsupportedError
+from waypost.errors import CorruptError, MismatchError, UnsupportedError
 from waypost.reshard.files.folder import Folder, SourceLocation
 from waypost.reshard.files.safetensors import read_safetensors
 from waypost.reshard.files.state_dict_reader import model_of, sanitize
@@ -16,8 +16,9 @@ from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.unpickling import OpaqueObject
 from waypost.reshard.formats.dcp import reader as dcp
 from waypost.reshard.formats.deepspeed import reader as deepspeed
+from waypost.reshard.formats.joined_ranks import RankJoiner, read_ranks
 from waypost.reshard.model.arithmetic import scalar_of
-from waypost.reshard.model.contents import OPTIMIZER, STEP, Contents, SavedOptimizer
+from waypost.reshard.model.contents import MODEL, OPTIMIZER, STEP, Contents, SavedOptimizer
 from waypost.reshard.model.optimizer_states import is_optimizer, state_dict_of
 from waypost.reshard.model.options import ReadOptions
 from waypost.reshard.model.tensors import Tensor
@@ -26,6 +27,8 @@ STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
 FSDP_MODEL = "pytorch_model_fsdp"
 _MODEL_FILES = ((FSDP_MODEL, ".bin"), ("model", ".safetensors"), ("pytorch_model", ".bin"))
 _INDEX = ".index.json"
+# With `use_dcp=False`, each rank saves its own shards.
+_OF_RANK = r"(\w+_rank)0\.bin"
 # What scripts call their folders, by step. `automatic_checkpoint_naming` only counts its own: checkpoint_N.
 _NAMED_BY_STEP = re.compile(r"(?:checkpoint-|.*step[-_=]?)(\d{1,18})")
 
@@ -71,20 +74,24 @@ class StateFolder:
     def model_entry(self, index: int) -> str | None:
         """The name of the model's file, of the index of its shards, or of the folder that FSDP's ranks wrote."""
         files = [name_at(stem, index, suffix) for stem, suffix in _MODEL_FILES]
-        names = [f"{FSDP_MODEL}_{index}", *(name + index_suffix for name in files for index_suffix in ("", _INDEX))]
+        names = [f"{FSDP_MODEL}_{index}", f"{FSDP_MODEL}_{index}_rank0.bin"]
+        names += [name + index_suffix for name in files for index_suffix in ("", _INDEX)]
         found = next(filter(self.has, names), None)
-        parts = [name for name in self.files.names() if re.fullmatch(rf"{FSDP_MODEL}.*_rank\d+\.bin", name)]
-        if found is None and parts:
-            raise UnsupportedError(
-                f"{self.files.describe(parts[0])} is one rank's part of a model, and does not say which; load the "
-                "folder without waypost, and save it with FULL_STATE_DICT or SHARDED_STATE_DICT"
-            )
+        if found is None and self.count(rf"{FSDP_MODEL}_{index}_rank(\d{{1,6}})\.bin"):
+            raise CorruptError(f"{self.files.describe(names[1])} is missing")
+        if found is None and (local := [it for it in self.files.names() if it.startswith(f"{FSDP_MODEL}_rank")]):
+            self._refuse_local(local[0])
         return found
 
     def read_model(self, entry: str, contents: Contents | None = None) -> dict[str, Any]:
         """The tensors of a `model_entry`, under their names in the files."""
         if "." not in entry:
             return self._distributed(entry, contents).model
+        if re.fullmatch(_OF_RANK, entry):
+            model = model_of(self._joined(entry, MODEL, contents), contents or self._scratch)
+            if any(name.endswith("_flat_param") for name in model):
+                self._refuse_local(entry)
+            return model
         files = [entry]
         if entry.endswith(_INDEX):
             if not isinstance(shards := self.files.json(entry).get("weight_map"), dict):
@@ -98,11 +105,20 @@ class StateFolder:
         return next(filter(self.has, (name_at(OPTIMIZER, index, suffix) for suffix in suffixes)), None)
 
     def optimizer_entry(self, index: int) -> str | None:
-        """The folder of the optimizer that FSDP's ranks wrote, or else its file."""
-        return name if self.has(name := f"{OPTIMIZER}_{index}") else self.optimizer_file(index)
+        """The folder of the optimizer that FSDP's ranks wrote, the first rank's file, or else its one file."""
+        names = (f"{OPTIMIZER}_{index}", f"{OPTIMIZER}_{index}_rank0.bin")
+        return next(filter(self.has, names), None) or self.optimizer_file(index)
+
+    def files_of(self, entry: str) -> list[str]:
+        """The entry, with the other ranks' files if it is the first rank's."""
+        if (found := re.fullmatch(_OF_RANK, entry)) is None:
+            return [entry]
+        return [f"{found[1]}{rank}.bin" for rank in range(self.count(rf"{found[1]}(\d{{1,6}})\.bin"))]
 
     def read_optimizer(self, entry: str, contents: Contents | None = None) -> dict[Any, Any] | None:
         """The `state_dict()` in an `optimizer_entry`. None if it is not like that of torch's optimizers."""
+        if re.fullmatch(_OF_RANK, entry):
+            return saved if is_optimizer(saved := self._joined(entry, OPTIMIZER, contents)) else None
         if "." in entry:
             saved = sanitize(read_torch(self.files, entry), (OPTIMIZER,), contents or self._scratch)
             return saved if is_optimizer(saved) else None
@@ -136,6 +152,19 @@ class StateFolder:
     def without(self, hidden: Container[str]) -> Folder:
         """The folder as another format's reader should see it, which names whatever it does not read."""
         return _PartOfFolder(self.files, [name for name in self.files.names() if name not in hidden])
+
+    def _joined(self, entry: str, key: str, contents: Contents | None) -> Any:
+        contents = contents or self._scratch
+        try:
+            return RankJoiner(contents).join(read_ranks(self.files, self.files_of(entry), contents, (key,)), (key,))
+        except MismatchError as error:
+            raise CorruptError(f"{error}; gather the files of every rank of one save") from None
+
+    def _refuse_local(self, file: str) -> NoReturn:
+        raise UnsupportedError(
+            f"{self.files.describe(file)} is one rank's part of a model, and does not say which; load the "
+            "folder without waypost, and save it with FULL_STATE_DICT or SHARDED_STATE_DICT"
+        )
 
     def _distributed(self, name: str, contents: Contents | None) -> Contents:
         if dcp.METADATA not in (folder := self.files.sub(name)).names():

@@ -46,7 +46,7 @@ _OBJECTS = {
 _RANDOM_STATES = r"random_states_(\d{1,6})\.pkl"
 _GENERATORS = rf"{_RANDOM_STATES}|rng_state(_\d+)?\.pth"
 _SETTINGS = (ARGUMENTS_FILE, "waypost_state.json", "entropy_ctrl_state.json")
-_MODELS = rf"(?:{FSDP_MODEL}|pytorch_model|model)(?:_(\d{{1,6}}))?(?:\.bin|\.safetensors)?"
+_MODELS = rf"(?:{FSDP_MODEL}|pytorch_model|model)(?:_(\d{{1,6}}))?(?:_rank\d+)?(?:\.bin|\.safetensors)?"
 _WEIGHTS = r"(pytorch_|adapter_)?model.*\.(safetensors|bin)(\.index\.json)?"
 # They hold no state.
 _IGNORED = r"\..*|README\.md|latest(_universal)?|zero_to_fp32\.py"
@@ -87,7 +87,8 @@ def _read_models_and_optimizers(
     engines = {
         at: name for at in _indexes(folder, r"pytorch_model(?:_(\d{1,6}))?") if (name := folder.engine_folder(at))
     }
-    taken = {*small, *entries.values(), *others.values(), *engines.values()}
+    taken = {*small, *engines.values()}
+    taken.update(name for entry in (*entries.values(), *others.values()) for name in folder.files_of(entry))
     chosen = _chosen_model(options, {*others, *engines}, folder.files.url)
 
     def add_state(contents: Contents, _: Folder | None = None, __: ReadOptions | None = None) -> list[str]:
@@ -138,12 +139,13 @@ def _read_first_model(contents: Contents, folder: StateFolder, unread: list[str]
         return []
     contents.model = folder.read_model(entry, contents)
     if entry.startswith(FSDP_MODEL):
-        contents.layout = "fsdp_full" if entry.endswith(".bin") else "fsdp_sharded"
-        contents.format = f"FSDP with {'FULL' if entry.endswith('.bin') else 'SHARDED'}_STATE_DICT"
+        is_full = entry == f"{FSDP_MODEL}.bin"
+        contents.layout = "fsdp_full" if is_full else "fsdp_sharded"
+        contents.format = f"FSDP with {'FULL' if is_full else 'SHARDED'}_STATE_DICT"
     else:
         contents.may_omit_tied_head = entry.endswith(".safetensors")
         contents.format = "safetensors" if contents.may_omit_tied_head else ".bin"
-    return [entry]
+    return folder.files_of(entry)
 
 
 def _further_engine(contents: Contents, engine: Contents, index: int, states: dict[str, Any]) -> dict[str, Any]:
@@ -170,7 +172,7 @@ def _indexes(folder: StateFolder, pattern: str) -> list[int]:
 
 
 def _optimizer_entries(folder: StateFolder) -> list[tuple[int, str]]:
-    indexes = _indexes(folder, rf"{OPTIMIZER}(?:_(\d{{1,6}}))?(?:\.bin|\.pt)?")
+    indexes = _indexes(folder, rf"{OPTIMIZER}(?:_(\d{{1,6}}))?(?:_rank\d+)?(?:\.bin|\.pt)?")
     return [(index, entry) for index in indexes if (entry := folder.optimizer_entry(index))]
 
 
