@@ -69,7 +69,9 @@ def save_vit(timm, model, folder):
 
 def sentences(folder):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-    transformers.BertModel(transformers.BertConfig(vocab_size=64, max_position_embeddings=16, **sizes)).save_pretrained(folder)
+    transformers.BertModel(transformers.BertConfig(vocab_size=64, max_position_embeddings=16, **sizes)).save_pretrained(
+        folder
+    )
     (words := tokenizer()).chat_template = None
     words.save_pretrained(folder)
     parts = [modules.Transformer(str(folder)), modules.Pooling(8, "max"), modules.Dense(8, 6), modules.Normalize()]

@@ -46,7 +46,10 @@ def build(args):
     ep = given.get("expert_model_parallel_size", 1)
     vp, swiglu = given.get("virtual_pipeline_model_parallel_size"), given.get("swiglu", False)
     mpu.destroy_model_parallel()
-    experts = {"expert_model_parallel_size": ep, "expert_tensor_parallel_size": given.get("expert_tensor_parallel_size")}
+    experts = {
+        "expert_model_parallel_size": ep,
+        "expert_tensor_parallel_size": given.get("expert_tensor_parallel_size"),
+    }
     mpu.initialize_model_parallel(tp, pp, vp, **experts, create_gloo_process_groups=False)
     is_latent = given.get("multi_latent_attention", False)
     kind = core().transformer.MLATransformerConfig if is_latent else core().transformer.TransformerConfig

@@ -38,7 +38,8 @@ def test_a_diffusers_model_comes_back_from_the_sharded_form(tmp_path, saving, sh
     waypost.convert(tmp_path / "unet", tmp_path / "run", to="sharded", mesh=2)
     waypost.convert(tmp_path / "run", tmp_path / "out", to="hf", shard_size=shard_size)
     image = torch.randn(1, 3, 8, 8)
-    assert torch.equal(loaded(type(model), tmp_path / "out")(image, 3).sample, model(image, 3).sample)
+    assert_same(back := loaded(type(model), tmp_path / "out"), model)
+    torch.testing.assert_close(back(image, 3).sample, model(image, 3).sample)
     waypost.load(tmp_path / "unet", into={"model": (fresh := type(model).from_config(model.config))})
     assert_same(fresh, model)
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from copy import deepcopy
+from functools import partial
 
 import peft
 import pytest
@@ -14,8 +15,11 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torchao import quantization
 
 import waypost
+from tests.integrations.sharded_engines import set_up_deepspeed, zero_config
 from tests.integrations.test_export_models import (
     LORAS,
     assert_as_peft_saves,
@@ -30,6 +34,7 @@ from tests.integrations.test_export_models import (
     with_lora,
 )
 from tests.integrations.tiny_models import gpt2, llama, logits_of, tokenizer
+from tests.ranks import run_ranks
 from waypost.reshard.execute.run import ConversionRun
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -350,7 +355,12 @@ def test_what_cannot_be_merged_is_refused_by_name_and_is_still_an_adapter(tmp_pa
 @pytest.mark.parametrize("to", ["peft", "hf"])
 @pytest.mark.parametrize(
     ("changes", "why"),
-    [({"r": 8}, "rank 4"), ({"target_modules": ["q_proj"]}, "lacks .*v_proj"), ({"use_dora": True}, "use_dora")],
+    [
+        ({"r": 8}, "rank 4"),
+        ({"target_modules": ["q_proj"]}, "lacks .*v_proj"),
+        ({"use_dora": True}, "use_dora"),
+        ({"peft_type": "IA3"}, "IA3"),
+    ],
 )
 def test_the_settings_of_another_adapter_are_refused(tmp_path, changes, why, to):
     waypost.save(tmp_path / "run", {"model": saved(tmp_path)})
@@ -363,7 +373,9 @@ def test_a_wrong_or_missing_base_is_refused(tmp_path):
     saved(tmp_path)
     gpt2().save_pretrained(tmp_path / "gpt2")
     llama(hidden_size=16).save_pretrained(tmp_path / "narrow")
+    llama(num_hidden_layers=2).save_pretrained(tmp_path / "deep")
     for source, config, why in [("saved", "gpt2", "is not the base"), ("saved", "narrow", "do not fit"),
+                                ("saved", "deep", r"no adapter for model\.layers\.1"),
                                 ("base", "saved", "give the adapter as the source")]:  # fmt: skip
         with pytest.raises(waypost.WaypostError, match=why):
             waypost.convert(tmp_path / source, tmp_path / "out", to="hf", config=tmp_path / config)
@@ -387,6 +399,56 @@ def test_the_base_is_protected_like_the_source(tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(waypost.CorruptError, match="changed while it was read"):
         patch.setattr(ConversionRun, "execute", lambda *arguments: touch() or execute(*arguments))
         waypost.convert(tmp_path / "saved", tmp_path / "out", to="hf")
+
+
+def test_a_model_that_replaces_an_adapter_does_not_get_its_settings(tmp_path):
+    saved(tmp_path)
+    for source in ("saved", "base"):
+        waypost.convert(tmp_path / source, tmp_path / "zarr", to="zarr", overwrite=True)
+    assert not list((tmp_path / "zarr").rglob("adapter_config.json"))
+
+
+def test_torchaos_header_comes_back_and_forbids_a_cast(tmp_path):
+    config = transformers.TorchAoConfig(quantization.Int8WeightOnlyConfig(version=2))
+    (model := on_disk(tmp_path, llama(), quantization_config=config)).save_pretrained(tmp_path / "quantised")
+    waypost.convert(tmp_path / "quantised", tmp_path / "run", to="sharded")
+    waypost.convert(tmp_path / "run", tmp_path / "out", to="hf")
+    assert torch.equal(logits_of(loaded(type(model), tmp_path / "out")), logits_of(model))
+    (tmp_path / "quantised/model.safetensors").rename(tmp_path / "alone.safetensors")
+    with pytest.raises(waypost.UnsupportedError, match=r"quantised \(torchao\)"):
+        waypost.convert(tmp_path / "alone.safetensors", tmp_path / "cast", to="safetensors", dtype="float16")
+
+
+def on_ranks(rank, folder):
+    """Saves the adapter of `saved` as DeepSpeed and verl do. Returns what a load gave the model under FSDP."""
+    deepspeed, base = set_up_deepspeed(), partial(transformers.LlamaForCausalLM.from_pretrained, f"{folder}/base")
+    model = with_lora(base())
+    for module in (*model.base_model.model.model.layers, model):
+        fully_shard(module)
+    waypost.load(f"{folder}/saved", into={"model": model})
+    os.makedirs(f"{folder}/verl", exist_ok=True)
+    torch.save(model.state_dict(), f"{folder}/verl/model_world_size_2_rank_{rank}.pt")
+    for stage in (2, 3):
+        plain = peft.PeftModel.from_pretrained(base(), f"{folder}/saved", is_trainable=True)
+        optimizer = torch.optim.Adam(one for one in plain.parameters() if one.requires_grad)
+        config = zero_config(stage, train_micro_batch_size_per_gpu=1)
+        engine = deepspeed.initialize(model=plain, optimizer=optimizer, config=config)[0]
+        engine.save_checkpoint(f"{folder}/zero{stage}", exclude_frozen_parameters=stage == 2)
+    return {name: one.full_tensor() for name, one in model.state_dict().items()}
+
+
+def test_sharded_runs_load_an_adapter_and_are_exported(tmp_path):
+    model = saved(tmp_path)
+    filled = run_ranks(2, on_ranks, str(tmp_path), timeout=200)[0]
+    torch.testing.assert_close(filled, dict(model.state_dict()), rtol=0, atol=0)
+    shutil.copytree(tmp_path / "saved", tmp_path / "verl/lora_adapter")
+    model.config.save_pretrained(tmp_path / "verl/huggingface")
+    for source in ("verl", "zero2", "zero3"):
+        options = {"config": None if source == "verl" else tmp_path / "saved", "overwrite": True}
+        waypost.convert(tmp_path / source, tmp_path / "adapter", to="peft", **options)
+        assert_as_peft_saves(model, tmp_path)
+        waypost.convert(tmp_path / source, tmp_path / "out", to="hf", **options)
+        assert_merged(tmp_path, deepcopy(model))
 
 
 def test_an_adapter_beside_a_whole_model_is_named_and_can_be_merged(tmp_path):

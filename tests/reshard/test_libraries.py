@@ -60,7 +60,9 @@ def test_a_folder_comes_out_as_its_library_wrote_it(top, name, via):
     assert (left(first), left(second)) == ({"README.md"} if name == "sentences" else set(), set())
     ours, theirs = files_of(top / "out"), files_of(top / name)
     assert ours.keys() == theirs.keys() - {"README.md"}
-    assert all(ours[path] == theirs[path] for path in ours if "/" in path or not path.endswith((".safetensors", "config.json")))
+    assert all(
+        ours[path] == theirs[path] for path in ours if "/" in path or not path.endswith((".safetensors", "config.json"))
+    )
     assert json.loads(ours["config.json"]) == json.loads(theirs["config.json"])
     assert_same(weights_of(top / "out"), weights_of(top / name))
 
@@ -132,11 +134,10 @@ def test_a_sentence_models_trained_modules_replace_those_of_the_config_folder(to
         waypost.convert(top / "part.pt", top / "other", to="hf", config=top / "sentences")
 
 
-@pytest.mark.parametrize("via", ["safetensors", "hf", "sharded", "zarr", "dcp"])
+@pytest.mark.parametrize("via", ["safetensors", "sharded", "zarr", "dcp"])
 def test_a_header_comes_back(top, via):
     waypost.convert(top / "lora.safetensors", top / "between", to=via)
-    source = top / "between/model.safetensors" if via == "hf" else top / "between"
-    assert not waypost.convert(source, top / "out.safetensors", to="safetensors").left_behind
+    assert not waypost.convert(top / "between", top / "out.safetensors", to="safetensors").left_behind
     assert "lora_adapter_metadata" in metadata_of(top / "out.safetensors")
     assert metadata_of(top / "out.safetensors") == metadata_of(top / "lora.safetensors")
     assert_same(load_file(top / "out.safetensors"), load_file(top / "lora.safetensors"))
@@ -150,6 +151,14 @@ def test_a_header_that_cannot_stay_is_named(tmp_path):
     report = waypost.convert(source, tmp_path / "out.safetensors", to="safetensors", dtype="float16")
     assert left(report) == {"the header's sshs_model_hash"}
     assert metadata_of(tmp_path / "out.safetensors").keys() == {"format", "ss_network_alpha", "modelspec.title"}
+
+
+def test_every_shard_gets_the_header_of_the_source(tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    metadata = {"format": "pt", "modelspec.title": "a model"}
+    save_file(weights_of(tmp_path / "base"), tmp_path / "base/model.safetensors", metadata)
+    waypost.convert(tmp_path / "base", tmp_path / "out", to="hf", shard_size="30kB")
+    assert [metadata_of(file) for file in (tmp_path / "out").glob("*.safetensors")] == [metadata] * 3
 
 
 def test_every_file_that_a_tokenizer_of_transformers_names_is_carried():
@@ -176,6 +185,9 @@ def test_further_tokenizers_and_templates_travel_and_all_else_is_named(tmp_path)
         assert not waypost.convert(tmp_path / "run", tmp_path / "out", to="hf", overwrite=overwrite).left_behind
         assert files_of(tmp_path / "out").keys() == carried
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == tokenizer().chat_template
+    (tmp_path / "out/qformer_tokenizer/added_tokens.json").write_text("{}")
+    waypost.convert(base, tmp_path / "out", to="hf", overwrite=True)
+    assert files_of(tmp_path / "out").keys() == carried
     assert left(waypost.convert(base, tmp_path / "one.pt", to="torch")) == named | carried - {"model.safetensors"}
     report = waypost.convert(tmp_path / "one.pt", tmp_path / "again", to="hf", config=base)
     assert left(report) == {f"base/{path}" for path in (*named, "model.safetensors")}

@@ -11,7 +11,13 @@ from waypost.errors import CorruptError, StorageError, some_of
 from waypost.reshard.files.folder import Folder
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.safetensors import is_safetensors
-from waypost.reshard.files.side_files import MODULES_FILE, is_loaded_unasked, modules_of, side_files_in
+from waypost.reshard.files.side_files import (
+    MODULES_FILE,
+    adapter_configs_in,
+    is_loaded_unasked,
+    modules_of,
+    side_files_in,
+)
 from waypost.reshard.files.torch_reader import ZIP_MAGIC, is_legacy
 from waypost.reshard.formats.registry import DEEPSPEED, VERL, VERL_RANK_FILE, format_in, has_deepspeed_latest
 from waypost.reshard.formats.source import WEIGHTS, has_native_files
@@ -68,7 +74,9 @@ def replaced_files(storage: Storage, output: Output) -> list[str]:
             "remove the one that is not wanted"
         )
     (files,) = found.values()
-    own = {*files, *_side_files(tree, f"{SIDE_FOLDER}/"), *tree.existing(output.carried)}
+    own = {*files, *tree.existing(output.carried)}
+    for top in {SIDE_FOLDER, *(path.partition("/")[0] for path in output.carried if "/" in path)}:
+        own.update(_side_files(tree, f"{top}/"))
     if others := sorted({other for path in output.paths if (other := tree.obstacle_at(path, own))}):
         raise StorageError(
             f"{url} has {some_of(others, 4)} where the new checkpoint would go, and that is no part of the old one, so "
@@ -175,10 +183,13 @@ def _side_files(tree: "_FileTree", at: str = "") -> list[str]:
     """The old side files that a loader would take along with new weights. Others may be the user's own, and stay."""
     names = tree.names(at.rstrip("/"))
     paths = list(filter(is_loaded_unasked, names))
-    if MODULES_FILE in names:
-        with suppress(CorruptError):
-            modules = modules_of(folder := tree.folder(at.rstrip("/")))
-            paths += [path for path in side_files_in(folder) if path.partition("/")[0] in modules.values()]
+    with suppress(CorruptError):
+        folder = tree.folder(at.rstrip("/"))
+        if names and at == f"{SIDE_FOLDER}/":  # The next conversion would carry all of these on.
+            paths += [*side_files_in(folder), *adapter_configs_in(folder)]
+        elif MODULES_FILE in names:
+            modules = modules_of(folder).values()
+            paths += [path for path in side_files_in(folder) if path.partition("/")[0] in modules]
     return tree.existing(at + path for path in paths) + tree.matching(at + _TEMPLATES)
 
 

@@ -70,11 +70,11 @@ def find_config(contents: Contents, folder: Folder, options: ReadOptions, *, bes
     if beside and CONFIG_FILE in home.names() and CONFIG_FILE not in given_files:
         in_files = home.json(CONFIG_FILE)
     if beside and (home is not folder or library_of(in_files) or (given_files and CONFIG_FILE in home.names())):
-        contents.side_files = side_files_in(home) | (_adapter_configs_in(home) if home is not folder else {})
+        contents.side_files = side_files_in(home) | (adapter_configs_in(home) if home is not folder else {})
     if beside and _VERL_ADAPTER in folder.names():
-        contents.side_files |= _adapter_configs_in(folder.sub(_VERL_ADAPTER))
+        contents.side_files |= adapter_configs_in(folder.sub(_VERL_ADAPTER))
     elif beside and _is_adapted(contents) and ADAPTER_CONFIG_FILE in folder.names():
-        contents.side_files |= _adapter_configs_in(folder)
+        contents.side_files |= adapter_configs_in(folder)
     if beside and home is not folder and METADATA_FILE in home.names():
         contents.metadata = {key: str(value) for key, value in home.json(METADATA_FILE).items()}
     # An adapter's tokenizer may have more words than that of the base which `--config` names.
@@ -126,7 +126,7 @@ def side_files_in(folder: Folder) -> dict[str, Tensor]:
 def adapter_files_in(folder: Folder) -> dict[str, Tensor]:
     """The side files of a PEFT folder. A model's config there is the base's, which it is loaded with."""
     files = {path: data for path, data in side_files_in(folder).items() if path != CONFIG_FILE}
-    return files | _adapter_configs_in(folder)
+    return files | adapter_configs_in(folder)
 
 
 def adapter_folders_in(folder: Folder) -> list[str]:
@@ -145,7 +145,7 @@ def _is_adapter(folder: Folder) -> bool:
     return False
 
 
-def _adapter_configs_in(folder: Folder) -> dict[str, Tensor]:
+def adapter_configs_in(folder: Folder) -> dict[str, Tensor]:
     paths = [ADAPTER_CONFIG_FILE] * (ADAPTER_CONFIG_FILE in folder.names())
     paths += [f"{name}/{ADAPTER_CONFIG_FILE}" for name in adapter_folders_in(folder)]
     return {path: _bytes_of(folder, path) for path in paths}
@@ -294,12 +294,12 @@ def _given_config(contents: Contents, options: ReadOptions) -> tuple[dict[str, A
         return {}, adapter_files_in(folder)
     if file in (None, PIPELINE_FILE):
         refuse_pipeline(folder)
-    if file is None and (adapters := _adapter_configs_in(folder)):
+    if file is None and (adapters := adapter_configs_in(folder)):
         return {}, adapters
     if file is None:
         raise NotFoundError(f"{folder.url} is no file, and no folder with a {CONFIG_FILE}")
     config = folder.json(file)
-    files = side_files_in(folder) | (_adapter_configs_in(folder) if _is_adapted(contents) else {})
+    files = side_files_in(folder) | (adapter_configs_in(folder) if _is_adapted(contents) else {})
     return config, files | {CONFIG_FILE: _bytes_of(folder, file)} if library_of(config) else {}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from waypost.errors import some_of
 from waypost.reshard.files.folder import Folder
-from waypost.reshard.files.side_files import CODE, DOCUMENT, STEP_FOLDER, is_folder
+from waypost.reshard.files.side_files import BASE_FILE, CODE, DOCUMENT, STEP_FOLDER, is_folder
 from waypost.reshard.model.contents import Contents
 from waypost.universal_format.manifest import MANIFEST_FILE
 from waypost.universal_format.zarr_reader import NODE_FILE
@@ -15,7 +15,7 @@ from waypost.universal_format.zarr_reader import NODE_FILE
 # The first pattern that matches a file's name gives the reason.
 _REASONS = (
     (DOCUMENT, "it is a document or a hidden file, which no loader reads"),
-    (CODE, "it is the model's own code, which is never run or carried over; copy it if you trust it"),
+    (CODE, "it is code, which is never run or carried over; copy it if you trust it"),
     (r"adapter_(model\..*|config\.json)", "it is of a PEFT adapter, which is converted by giving its config"),
     (
         r"(rng_state|scaler|training_args|(trainer|waypost)_state|optimizer|scheduler).*",
@@ -62,7 +62,12 @@ def _others(top: Folder, used: Collection[str]) -> Iterator[str]:
         is_native = folder.describe(MANIFEST_FILE) in used or folder.describe("checkpoints") in above
         for name in names:
             url = f"{folder.url.rstrip('/')}/{name}"
-            if url in used or name.startswith(".waypost-") or (is_native and re.fullmatch(_NATIVE, name)):
+            if (
+                url in used
+                or name.startswith(".waypost-")
+                or name == BASE_FILE
+                or (is_native and re.fullmatch(_NATIVE, name))
+            ):
                 continue
             if not name.isprintable():
                 yield at + ascii(name)

@@ -30,6 +30,7 @@ from waypost.reshard.formats.stock.adapter_settings import (
     changes_base,
     is_named,
     is_of_an_adapter,
+    is_targeted,
     plain_name,
     unmergeable,
 )
@@ -45,6 +46,7 @@ from waypost.universal_format.storage import open_storage
 EMBEDDING = r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared)\.weight$"
 HEAD = r"(^|\.)(lm_head|embed_out)\.weight$"
 _CLASSIFIER = r"(classifier|score|qa_outputs)(\.out_proj)?\.weight"
+_NUMBER = re.compile(r"\.\d+(?=\.|$)")
 _TASKS = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
@@ -86,7 +88,8 @@ def merge_into_base(contents: Contents, record: ModelRecord, options: ReadOption
     saved = {key.removeprefix(PEFT_PREFIX): contents.model[name] for key, name in adapter.tensors.items()}
     saved = {key: one for key, one in saved.items() if ".modules_to_save." not in key}  # see `second_key`
     own = _weights_of_base(contents, record)
-    modules = adapted_modules(saved)
+    if not (modules := adapted_modules(saved)):
+        raise MismatchError(f"{contents.url} has no tensor of the adapter that the {ADAPTER_CONFIG_FILE} describes")
     is_whole = bool(own) and not _unknown(modules, own)
     folder = _base_folder(contents, settings, options, needs_weights=not is_whole)
     if folder is not None:
@@ -100,6 +103,7 @@ def merge_into_base(contents: Contents, record: ModelRecord, options: ReadOption
             refuse_merge(contents, f"init_lora_weights={settings['init_lora_weights']!r:.40} has changed the base too")
         model = _read_base(contents, folder, modules)
     model |= own
+    _check_layers(contents, model, modules, settings)
     dequantise_base(contents, model)
     if is_whole:
         _join_copies(contents, model)
@@ -206,6 +210,26 @@ def _read_base(contents: Contents, folder: Folder, modules: list[str]) -> dict[s
     raise MismatchError(f"{folder.url} is not the base of {contents.url}: it has no {some_of(fewest, 3)}")
 
 
+def _check_layers(contents: Contents, model: dict[str, Any], modules: list[str], settings: Settings) -> None:
+    """Refuse an adapter that lacks a layer which its settings adapt, as when it is given a deeper base."""
+    if settings.get("layers_to_transform") not in (None, []) or settings.get("exclude_modules"):
+        return
+    kinds, adapted = {_NUMBER.sub(".", module) for module in modules}, {*modules}
+    # Some published files have a further layer for speculative decoding, which the model does not build.
+    beyond = f".layers.{contents.config.get('num_hidden_layers')}."
+    others = (module for name in model if (module := name.removesuffix(".weight")) not in adapted)
+    alike = (module for module in others if _NUMBER.sub(".", module) in kinds and beyond not in module)
+    lacking = [module for module in alike if is_targeted(module, settings.get("target_modules"))]
+    if lacking := [module for module in lacking if not _is_saved_whole(f"{module}.weight", settings)]:
+        raise MismatchError(
+            f"{contents.url} has no adapter for {some_of(lacking, 3)}, which its base has; check --config"
+        )
+
+
+def _is_saved_whole(name: str, settings: Settings) -> bool:
+    return any(is_named(name[: dot.start()], settings.get("modules_to_save")) for dot in re.finditer(r"\.", name))
+
+
 def _replace_weights(
     model: dict[str, Any], saved: dict[str, Any], settings: Settings, tied: dict[str, str], is_whole: bool
 ) -> None:
@@ -220,9 +244,7 @@ def _replace_weights(
         name = plain_name(key)
         if tensor.dtype in FLOATS and not is_whole:
             tensor = cast(tensor, model[name].dtype if name in model else usual, key)
-        modules = [name[: dot.start()] for dot in re.finditer(r"\.", name)]
-        is_copy = name == key and any(is_named(module, settings.get("modules_to_save")) for module in modules)
-        if is_copy and not settings.get("ensure_weight_tying"):
+        if name == key and _is_saved_whole(name, settings) and not settings.get("ensure_weight_tying"):
             copied[name] = tensor
         elif not (".original_module." in key and settings.get("ensure_weight_tying")):
             shared.setdefault(tied.get(name, name), []).append((name, tensor))

@@ -18,8 +18,8 @@ from waypost.reshard.formats.stock.adapter_settings import (
     held_prefix,
     is_named,
     is_of_an_adapter,
+    is_targeted,
     key_of,
-    matches,
     plain_name,
     scaling_of,
     second_key,
@@ -60,7 +60,10 @@ def record_adapters(contents: Contents, options: ReadOptions) -> None:
             keys = in_files if name == DEFAULT else ()
             record.adapters[name] = _as_in_model(contents, held_as, own, record.prefix, keys)
     for adapter in contents.pretrained.adapters.values():
-        if adapter.config["peft_type"] == "LORA":
+        method, has_lora = adapter.config["peft_type"], any(map(LORA_KEY.fullmatch, adapter.tensors))
+        if method in _SAVED_AS_HELD and has_lora != (method == "LORA"):
+            _refuse_settings(contents, f"its peft_type is {method}")
+        if method == "LORA":
             _check_lora(contents, adapter)
 
 
@@ -177,10 +180,7 @@ def _check_lora(contents: Contents, adapter: AdapterRecord) -> None:
         for flag, extra in (("use_dora", "lora_magnitude_vector"), ("lora_bias", "lora_B.bias")):
             if bool(settings.get(flag)) != ((module, extra) in keys):
                 _refuse_settings(contents, f"{flag} is {bool(settings.get(flag))}, which does not fit {target}")
-        if isinstance(targets, str):
-            is_target = targets == "all-linear" or matches(targets, target)
-        else:
-            is_target = targets is None or is_named(target, targets)
+        is_target = targets in (None, "all-linear") or is_targeted(target, targets)
         if is_target and not settings.get("target_parameters"):
             scaling_of(settings, target, weights[held].shape[0], contents.url)
         elif not (is_target or settings.get("target_parameters") or settings.get("ensure_weight_tying")):

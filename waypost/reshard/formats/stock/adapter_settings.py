@@ -116,6 +116,10 @@ def is_named(name: str, ends: Any) -> bool:
     return isinstance(ends, list | dict) and any(f".{name}".endswith(f".{end}") for end in ends)
 
 
+def is_targeted(module: str, targets: Any) -> bool:
+    return matches(targets, module) if isinstance(targets, str) else is_named(module, targets)
+
+
 def scaling_of(settings: Settings, target: str, rank: int, url: str) -> float:
     """What LoRA multiplies its update of a module or parameter by. Raises if the settings give that another rank."""
 
