@@ -314,13 +314,17 @@ def _accelerate_alone(rank, top):
     with pytest.raises(waypost.UsageError, match="--parameter-names"):
         waypost.convert(top / "tied", top / "run", to="sharded")
     names = {key: [name for name in NAMES if name != "2.weight"] for key in ("optimizer", "optimizer_1")}
-    state = {"model": network(True), "model_1": network(True)}
-    state |= {key: torch.optim.AdamW(state[key.replace("optimizer", "model")].parameters()) for key in names}
-    waypost.load(top / "tied", into=state, parameter_names=names)
+    waypost.convert(top / "tied", top / "run", to="sharded", parameter_names=names)
     saved = top / "tied/checkpoints/checkpoint_0"
-    for key in names:
-        torch.testing.assert_close(state[key].state_dict()["state"], torch.load(saved / f"{key}.bin")["state"])
-    assert torch.equal(state["model_1"][2].weight, found["model_1"]["0.weight"])
+    for source, options in ((top / "tied", {"parameter_names": names}), (top / "run", {})):
+        state = {"model": network(True), "model_1": network(True)}
+        state |= {key: torch.optim.AdamW(state[key.replace("optimizer", "model")].parameters()) for key in names}
+        waypost.load(source, into=state, **options)
+        for key in names:
+            torch.testing.assert_close(state[key].state_dict()["state"], torch.load(saved / f"{key}.bin")["state"])
+        assert all(torch.equal(state[key][2].weight, found[key]["0.weight"]) for key in ("model", "model_1"))
+        with pytest.raises(waypost.MismatchError, match=r"missing from the checkpoint: model/2\.weight"):
+            waypost.load(source, into={"model": network(False)}, **options)
     assert torch.equal(waypost.load(saved, model="model_1")["model"]["0.weight"], found["model_1"]["0.weight"])
     return loop(None, save=top / "plain")
 

@@ -376,8 +376,8 @@ class CollectiveRestore:
     def _open(self, candidate: Candidate) -> CheckpointReader:
         if candidate.foreign and self._request.source:
             url, options = self._request.source
-            modules = {key: partial(live_model, it) for key, it in self._state.items() if isinstance(it, nn.Module)}
-            options = replace(options, live=modules.pop(MODEL, None), other_live=modules)
+            if isinstance(module := self._state.get(MODEL), nn.Module):
+                options = replace(options, live=partial(live_model, module))
             return ForeignReader(url, options)
         if candidate.where is None or self._cluster is None:
             return run_listing.open_folder(self._storage, candidate.path, candidate.checksum)

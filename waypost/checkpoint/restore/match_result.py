@@ -10,6 +10,7 @@ from waypost.checkpoint.state.tree import EntryNode, tree_of
 from waypost.checkpoint.state.values import decode_value
 from waypost.checkpoint.state.walk import Scope
 from waypost.errors import UsageError, some_of
+from waypost.reshard.reader import ForeignReader
 from waypost.universal_format.manifest import Entry, Path, TensorEntry, ValueEntry, name_of
 from waypost.universal_format.reader import CheckpointReader
 from waypost.universal_format.values import has_objects
@@ -37,6 +38,8 @@ class MatchResult:
         self.view = reader.view(rank if self._same_size else 0)
         self.root = tree_of(self.view.entries.values())
         self.used: set[str] = set()
+        # Another framework saved it, and it is read in place or has been converted.
+        self.is_foreign = isinstance(reader, ForeignReader) or "converted from" in reader.manifest.producer
         self.missing: list[str] = []
         # Keys that were added to the program after the run began. They are kept although the checkpoint lacks them.
         self.gained: set[str] = set()

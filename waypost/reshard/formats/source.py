@@ -289,7 +289,8 @@ def _found_inside(url: str, folder: Folder, options: Mapping[str, Any] | None, s
     note = f"{folder.url} holds one checkpoint, {candidates[0]}, which is the one that was read"
     if candidates[0] in files:
         return _single_file(folder, candidates[0])._replace(note=note)
-    return detect(f"{url.rstrip('/')}/{candidates[0]}", options, step, folder.checks_crc)._replace(note=note)
+    inside = detect(f"{url.rstrip('/')}/{candidates[0]}", options, step, folder.checks_crc)
+    return inside._replace(note=inside.note or note)
 
 
 def _may_hold_checkpoint(folder: Folder) -> bool:

@@ -45,8 +45,6 @@ class ReadOptions:
     dtype: str | None = None
     # Describes the module that a load fills. Only a load sets it, and it makes no plan.
     live: Callable[[], LiveModel] | None = None
-    # The same for the modules under its other keys.
-    other_live: Mapping[Any, Callable[[], LiveModel]] = field(default_factory=dict)
 
     def names_for(self, key: str) -> Sequence[str] | None:
         names = self.parameter_names

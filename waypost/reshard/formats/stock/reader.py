@@ -17,7 +17,6 @@ from waypost.reshard.files.state_dict_reader import sanitize, step_in
 from waypost.reshard.files.torch_reader import read_torch
 from waypost.reshard.files.unpickling import OpaqueObject
 from waypost.reshard.formats.hf import reader as hf
-from waypost.reshard.formats.hf.names import add_tied_names
 from waypost.reshard.formats.registry import DEEPSPEED, PEFT, format_in
 from waypost.reshard.formats.stock.adapter_names import leave_base_alone
 from waypost.reshard.formats.stock.folder import (
@@ -93,9 +92,6 @@ def _read_models_and_optimizers(
 
     def add_state(contents: Contents, _: Folder | None = None, __: ReadOptions | None = None) -> list[str]:
         models = {name_at(MODEL, at): folder.read_model(entry, contents) for at, entry in others.items()}
-        for key in models.keys() & options.other_live.keys():
-            # Accelerate keeps only the first name of a tie in a safetensors file.
-            add_tied_names(models[key], options.other_live[key]().architecture)
         states: dict[str, Any] = {}
         for at, name in engines.items():
             if at:
