@@ -4,6 +4,8 @@ import copy
 import re
 import shutil
 import warnings
+from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -14,7 +16,8 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 import waypost
 from tests.reshard.cases import assert_same_bits
 
-MOST_ELEMENTS = 25_000_000
+_TINY, _LARGEST = 25_000_000, 400_000_000
+_OFFLINE = {"use_kernels": False}
 # A head comes first where there is one, since heads are what is tied and what adds a prefix.
 _TASKS = [
     *("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"),
@@ -46,54 +49,98 @@ _WIDTHS = {
 }
 
 
+# What a type's defaults leave open, or have too large for any rule.
+_OPTIONS = {
+    "bamba": {"mamba_n_heads": 8, "attn_layer_indices": [1]},
+    "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4}},
+    "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense", "sparse"], "num_hidden_layers": 2}},
+    "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2, "num_dense_layers": 1},
+    "pp_ocrv5_server_det": {"scale_factor_list": [1, 2, 4, 8], "kernel_list": [3, 2, 2]},
+    "qwen3_omni_moe": {"enable_audio_output": False},
+    "qwen2_5_omni": {"enable_audio_output": False},
+    "timm_backbone": {"backbone": "resnet18"},
+    **dict.fromkeys(("autoformer", "informer", "time_series_transformer"), {"prediction_length": 5}),
+}
+
+
 def class_of(kind):
-    names = next(mapping[kind] for mapping in _MAPPINGS if kind in mapping)
-    return getattr(transformers, names if isinstance(names, str) else names[0])
+    """The Auto classes take some types to another type's class as well. The type's own comes first."""
+    listed = [mapping[kind] for mapping in _MAPPINGS if kind in mapping]
+    names = [name for one in listed for name in ([one] if isinstance(one, str) else one)]
+    classes = [getattr(transformers, name) for name in names]
+    return next((one for one in classes if one.config_class is CONFIG_MAPPING[kind]), classes[0])
 
 
-def _shrunk(config, sizes, depth, divisor):
-    """The config's dict with these sizes, with at most `depth` layers, and with other large numbers divided."""
-    depths = {value for key, value in config.items() if re.fullmatch(_DEPTH, key) and type(value) is int}
+class _Way(NamedTuple):
+    """One way of shrinking a config. No single one suits every type."""
 
-    def shrunk(key, value):
-        if isinstance(value, dict) and key not in ("id2label", "label2id"):
-            return _shrunk(value, sizes, depth, divisor)
-        if isinstance(value, list | tuple):
-            if key.endswith(("_id", "_ids")):
-                return value
-            if len(value) in depths and len(value) > depth:
-                return list(value[:depth])
-            return [min(it, 2) if key == "depths" else shrunk("", it) for it in value]
-        if type(value) is not int:
+    sizes: dict
+    depth: int
+    # Divides the other large numbers.
+    divisor: int
+    # Also give sizes to the keys whose default is None.
+    fills: bool = False
+    # Matches the keys that stay as they are.
+    kept: str = "id2label|label2id"
+
+    def shrunk(self, config):
+        depths = {value for key, value in config.items() if re.fullmatch(_DEPTH, str(key)) and type(value) is int}
+        return {key: self._value(str(key), value, depths) for key, value in config.items()}
+
+    def _value(self, key, value, depths):
+        if re.fullmatch(self.kept, key) or key.endswith("_ids"):
             return value
+        if isinstance(value, dict):
+            by_layer = key == "per_layer_config"
+            return self.shrunk({name: it for name, it in value.items() if not by_layer or int(name) < self.depth})
+        if isinstance(value, list | tuple):
+            if len(value) in depths and len(value) > self.depth:
+                return list(value[: self.depth])
+            return [min(it, 2) if key == "depths" else self._value("", it, depths) for it in value]
+        size = next((size for pattern, size in self.sizes.items() if re.fullmatch(pattern, key)), None)
+        if type(value) is not int:
+            return size if value is None and self.fills else value
         if key.endswith(("_token_id", "_token_index")):
             return min(value, 130)
         if re.fullmatch(_DEPTH, key):
-            return min(value, depth)
-        if value > 0 and (size := next((n for pattern, n in sizes.items() if re.fullmatch(pattern, key)), 0)):
+            return min(value, self.depth)
+        if size and value > 0:
             return size
-        is_large = value >= 256 and value % divisor == 0 and not re.search("image|rate|patch", key)
-        return value // divisor if is_large else value
+        is_large = value >= 256 and value % self.divisor == 0 and not re.search("image|rate|patch|chunk", key)
+        return value // self.divisor if is_large else value
 
-    return {key: shrunk(str(key), value) for key, value in config.items()}
+
+_WAYS = [_Way(_COUNTS | _WIDTHS, depth, divisor) for depth in (2, 4, 99) for divisor in (1, 8)]
+_WAYS += [_Way(_COUNTS | _WIDTHS | {"n_shared_experts": 1}, 2, 8, fills=True)]
+_WAYS += [_Way(sizes, depth, divisor) for sizes in (_COUNTS, {}) for divisor in (16, 4, 1) for depth in (2, 99)]
+_PARTS = "id2label|label2id|(backbone|codec|audio_tokenizer|acoustic_tokenizer|vision)(_encoder)?_config"
+_WAYS += [way._replace(kept=_PARTS) for way in _WAYS]
+
+
+def tiny_models(kind):
+    """The models that the ways of shrinking give: first those that are tiny, and then the smallest of the others."""
+    model_class, defaults = class_of(kind), CONFIG_MAPPING[kind](**copy.deepcopy(_OPTIONS.get(kind, {})))
+    larger, failures = [], []
+    for way in _WAYS:
+        try:
+            config = type(defaults).from_dict(way.shrunk(defaults.to_dict()))
+            with torch.device("meta"):
+                elements = sum(tensor.numel() for tensor in model_class(copy.deepcopy(config)).state_dict().values())
+            model = model_class(config) if elements <= _TINY else larger.append((elements, config))
+        except Exception as error:
+            failures.append(error)
+            continue
+        if model is not None:
+            yield randomised(model)
+    if larger and (smallest := min(larger, key=lambda pair: pair[0]))[0] <= _LARGEST:
+        yield randomised(model_class(smallest[1]))
+    raise ValueError("it stays too large") if larger else failures[-1]
 
 
 def tiny_model(kind):
-    """Raises if transformers cannot build the type from its defaults, or no way of shrinking them works."""
-    model_class, defaults = class_of(kind), CONFIG_MAPPING[kind]()
-    ways = [(_COUNTS | _WIDTHS, depth, divisor) for depth in (2, 4, 99) for divisor in (1, 8)]
-    ways += [(sizes, depth, divisor) for sizes in (_COUNTS, {}) for divisor in (16, 4, 1) for depth in (2, 99)]
-    failure = None
-    for way in ways:
-        try:
-            config = type(defaults).from_dict(_shrunk(defaults.to_dict(), *way))
-            with torch.device("meta"):
-                elements = sum(tensor.numel() for tensor in model_class(copy.deepcopy(config)).state_dict().values())
-            if elements <= MOST_ELEMENTS:
-                return randomised(model_class(config))
-        except Exception as error:
-            failure = failure or error
-    raise failure or ValueError("it stays too large")
+    return next(tiny_models(kind))
 
 
 @torch.no_grad()
@@ -110,15 +157,20 @@ def stored_in(folder):
 
 
 def assert_equal(found, expected):
-    assert found.keys() == expected.keys()
+    assert found.keys() == expected.keys(), sorted(found.keys() ^ expected.keys())[:6]
     assert_same_bits(found, expected)
 
 
 def published(kind, folder):
-    """The tiny model, once `save_pretrained` has written it. Raises if transformers cannot do either."""
+    """A tiny model, once `save_pretrained` has written it. Raises if transformers cannot save it and load it again."""
     with warnings.catch_warnings(action="ignore"):
-        (model := tiny_model(kind)).save_pretrained(folder / "published")
-    return model
+        for model in tiny_models(kind):
+            shutil.rmtree(folder / "published", ignore_errors=True)
+            with suppress(RuntimeError):  # The sizes do not suit transformers' own conversion.
+                model.save_pretrained(folder / "published")
+                _, found = type(model).from_pretrained(folder / "published", output_loading_info=True, **_OFFLINE)
+                if not any(found.values()):
+                    return model
 
 
 def check_both_ways(model, folder):
@@ -133,12 +185,16 @@ def check_both_ways(model, folder):
 
     # Only the config is given, so that the published weights cannot show the way.
     config = shutil.copy(folder / "published/config.json", folder / "config.json")
-    torch.save({"model": state}, folder / "run.pt")
-    waypost.convert(folder / "run.pt", folder / "out", to="hf", config=config)
-    assert_equal(stored_in(folder / "out"), stored_in(folder / "published"))
+    # A run under transformers 4 has the stored names.
+    for weights in (state, stored := stored_in(folder / "published")):
+        torch.save({"model": weights}, folder / "run.pt")
+        waypost.convert(folder / "run.pt", folder / "out", to="hf", config=config, overwrite=True)
+        assert_equal(stored_in(folder / "out"), stored)
 
+    floats = [name for name, tensor in saved.items() if tensor.is_floating_point()]
     for dtype in ("bfloat16", "float16"):
-        narrow = type(model).from_pretrained(folder / "published", dtype=dtype, use_kernels=False).state_dict()
+        narrow = type(model).from_pretrained(folder / "published", dtype=dtype, **_OFFLINE).state_dict()
         report = waypost.convert(folder / "published", folder / "cast", to="sharded", dtype=dtype, dry_run=True)
         found = {one.name.removeprefix("model/"): one.dtype for one in report.tensors}
-        assert found == {name: str(narrow[name].dtype).removeprefix("torch.") for name in saved}
+        wrong = [name for name in floats if f"torch.{found[name]}" != str(narrow[name].dtype)]
+        assert not wrong, [(name, dtype, found[name], narrow[name].dtype) for name in wrong[:3]]

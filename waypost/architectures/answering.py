@@ -9,6 +9,7 @@ from typing import Any
 
 import transformers
 from msgspec.structs import replace
+from transformers.models.auto import modeling_auto
 
 from waypost.architectures.describing import build, describe
 from waypost.architectures.tracing import trace_loading, trace_saving
@@ -46,26 +47,35 @@ def _model_class(name: str) -> Any:
     return None
 
 
+def _classes_for(config: Any) -> list[str]:
+    """The models that take this config: those of its own package, and those that the Auto classes choose for it."""
+    package = import_module(type(config).__module__.rpartition(".")[0])
+    names = [name for name in package.__all__ if getattr(_model_class(name), "config_class", None) is type(config)]
+    for key, mapping in vars(modeling_auto).items():
+        chosen = mapping.get(config.model_type, ()) if key.endswith("_MAPPING_NAMES") and "MODEL" in key else ()
+        names += [chosen] if isinstance(chosen, str) else chosen
+    return [name for name in dict.fromkeys(names) if _model_class(name)]
+
+
 def _architecture(text: str, shapes: dict[str, Shape]) -> Architecture:
     """The class that the config names or, failing that, the one for its type that has most of these tensors."""
     config = _config_of(text)
     named, is_custom = (config.architectures or [""])[0], bool(getattr(config, "auto_map", None))
-    # The Auto classes go by the type, so a class of another type counts for nothing.
-    if isinstance(config, getattr(found := _model_class(named), "config_class", None) or ()):
+    classes = _classes_for(config)
+    if named in classes:
         return replace(describe(_model_of(text, named)), is_guess=is_custom)
     scored = []
     failure: Exception = UnsupportedError(f"it has no model for a {type(config).__name__}")
-    for name in import_module(type(config).__module__.rpartition(".")[0]).__all__:
-        if getattr(_model_class(name), "config_class", None) is type(config):
-            try:
-                architecture = describe(model := _model_of(text, name))
-            except Exception as error:  # A head may need more of the config than the model that was saved.
-                failure = error
-            else:
-                scored.append((_score(model, architecture, shapes), architecture))
+    for name in classes:
+        try:
+            architecture = describe(model := _model_of(text, name))
+        except Exception as error:  # A head may need more of the config than the model that was saved.
+            failure = error
+        else:
+            scored.append((_score(model, architecture, shapes), architecture))
     if not scored:
         raise failure
-    return replace(max(scored, key=lambda pair: pair[0])[1], is_guess=is_custom or bool(named and not found))
+    return replace(max(scored, key=lambda pair: pair[0])[1], is_guess=is_custom or bool(named and not _model_class(named)))
 
 
 def _score(model: Any, architecture: Architecture, shapes: dict[str, Shape]) -> tuple[int, ...]:
@@ -90,4 +100,7 @@ def _saving(model: Any) -> Rearrangement:
     back = _loading(model, {name: tensor.shape for name, tensor in stored.items()}).apply(stored)
     if lost := [name for name in live if name not in back or back[name].shape != live[name].shape]:
         raise UnsupportedError(f"from_pretrained would not find {some_of(lost, 3)} in what save_pretrained writes")
+    state, prefix = model.state_dict(keep_vars=True), f"{model.base_model_prefix}."
+    if twice := [name for name, tensor in state.items() if state.get(prefix + name, tensor) is not tensor]:
+        raise UnsupportedError(f"from_pretrained would exchange {twice[0]} with {prefix}{twice[0]}")
     return saving

@@ -17,6 +17,8 @@ def build(model_class: Any, config: Any) -> Any:
     config = deepcopy(config)
     # Another implementation may need a package or a download, and has the same weights.
     config._attn_implementation = config._experts_implementation = "eager"
+    for part in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
+        part.dtype = torch.bfloat16
     with ExitStack() as stack:
         for context in model_class.get_init_context(torch.bfloat16, False, False, False):
             stack.enter_context(context)

@@ -153,7 +153,9 @@ def trace_loading(
     recorder, gathering = _Recorder(shapes), {}
     # Experts are stacked in the order in which they are gathered.
     for name in sorted(shapes, key=dot_natural_key):
-        target, pattern = rename_source_key(name, renamings, converters, prefix, live)
+        target, pattern = rename_source_key(name, renamings, converters)
+        if target not in live:
+            target, pattern = rename_source_key(name, renamings, converters, prefix, live)
         if target not in live and name in live:
             target, pattern = name, None
         if target not in live or target in recorder.recorded.outputs:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -68,8 +67,8 @@ def _loading(model: Any, state: dict[str, Any], shapes: Mapping[str, Shape]) -> 
     if not has_conversions():
         return Rearrangement()
 
-    def whole(name: str) -> SimpleNamespace:
+    def whole(name: str) -> torch.Tensor:
         local, placement = Placer().locate(state[name], (name,))
-        return SimpleNamespace(shape=torch.Size(placement.shape) if placement else local.shape)
+        return torch.empty(placement.shape if placement else local.shape, dtype=local.dtype, device="meta")
 
     return trace_loading(model, shapes, state, whole)

@@ -40,8 +40,7 @@ def use_live_names(contents: Contents, options: ReadOptions, *, keeps_names: boo
     With `keeps_names` or a spec, only the base model's prefix and the tied names are added.
     """
     config, keeps_names = contents.config, keeps_names or options.spec is not None
-    if options.live is not None and not keeps_names:
-        _fit_to_live_model(contents, options.live())
+    if options.live is not None and not keeps_names and _fit_to_live_model(contents, options.live()):
         return
     # Codes must stay beside their scales.
     keeps_names |= quantisation_of(contents) is not None
@@ -128,20 +127,27 @@ def leave_out(contents: Contents, names: list[str], why: str) -> None:
         contents.leave_behind(some_of((f"{MODEL}/{name}" for name in names), 3), why)
 
 
-def _fit_to_live_model(contents: Contents, live: LiveModel) -> None:
-    """The model that is being filled is the authority, whatever class the config names."""
+def _fit_to_live_model(contents: Contents, live: LiveModel) -> bool:
+    """The model that is being filled is the authority, whatever class the config names. False if it cannot tell."""
     architecture = live.architecture
-    # A lone file may have the live model's names already.
     add_tied_names(as_it_is := dict(contents.model), architecture)
-    if live.loading is None or not (contents.is_hf_model or architecture.missing(as_it_is)):
+    # A lone file may have the live model's names already, and a module of the user's own may have the stored ones.
+    if not (architecture.missing(as_it_is) or (live.loading and contents.is_hf_model)):
         contents.model = as_it_is
-    else:
-        _drop_stale(contents, architecture)
-        _set_weights(contents, live.loading(shapes_of(contents.weights)).apply(contents.weights))
-        complete(contents, architecture)
-        unknown = [name for name in contents.model if name not in architecture.shapes]
-        unused = {*unknown} - {*architecture.unexpected(unknown)} | {*architecture.other_parts(unknown)}
-        leave_out(contents, [name for name in unknown if name in unused], f"a {architecture.name} has no such part")
-        contents.computed = [n for n in (*architecture.unsaved, *architecture.optional) if n not in contents.model]
-    if LM_HEAD in architecture.shapes:
+        return True
+    if live.loading is None:
+        contents.model = as_it_is
+        return False
+    _drop_stale(contents, architecture)
+    _set_weights(contents, live.loading(shapes_of(contents.weights)).apply(contents.weights))
+    complete(contents, architecture)
+    if LM_HEAD in architecture.shapes and contents.config.get("tie_word_embeddings"):
         add_tied_head(contents)
+    unknown = [name for name in contents.model if name not in architecture.shapes]
+    # What looks like another task's head may be a weight that is missing, or one of a layer under its stored name.
+    heads = [] if architecture.missing(contents.model) else architecture.other_parts(unknown)
+    apart = [name for name in heads if not re.search(r"\.\d+\.", name)]
+    unused = ({*unknown} - {*architecture.unexpected(unknown)}) | {*apart}
+    leave_out(contents, [name for name in unknown if name in unused], f"a {architecture.name} has no such part")
+    contents.computed = [name for name in (*architecture.unsaved, *architecture.optional) if name not in contents.model]
+    return True

@@ -33,7 +33,8 @@ def kept_in_float32(contents: Contents, dtype: str) -> set[str]:
     listed, prefix = {*architecture.float32.get(dtype, architecture.float32.get("float16", ()))}, ""
     with suppress(MismatchError):
         prefix = architecture.wrapper_prefix(weights)
-    return kept | {name for name in weights if architecture.live_name(name.removeprefix(prefix)) in listed}
+    live = {name: architecture.live_name(name.removeprefix(prefix)) for name in weights}
+    return {name for name in weights if (live[name] in listed if live[name] in architecture.shapes else name in kept)}
 
 
 def _as_in_base(contents: Contents, why: str) -> set[str]:
