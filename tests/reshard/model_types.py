@@ -49,18 +49,24 @@ _WIDTHS = {
 }
 
 
-# What a type's defaults leave open, or have too large for any rule.
+# What a type's defaults leave open, or what no rule would shrink rightly. These keys are not shrunk further.
+_MAMBA = {"mamba_n_heads": 12, "mamba_d_head": 16, "mamba_expand": 2, "mamba_d_ssm": 192}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+_BY_LAYER_TYPE = {"rope_parameters": {"full_attention": _ROPE, "sliding_attention": _ROPE}}
 _OPTIONS = {
-    "bamba": {"mamba_n_heads": 8, "attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "cohere_compass": {"text_config": _BY_LAYER_TYPE},
+    "cohere_compass_text": _BY_LAYER_TYPE,
     "dbrx": {"attn_config": {"rope_theta": 1e4}},
     "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense", "sparse"], "num_hidden_layers": 2}},
     "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}},
+    "ernie4_5_vl_moe": {"text_config": {"rope_parameters": _ROPE, "moe_intermediate_size": [24, 8]}},
+    "granite4_vision": {"deepstack_layer_map": [[0, 0]], "spatial_target_layers": [1], "downsample_rate": "1/2"},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2, "num_dense_layers": 1},
-    "pp_ocrv5_server_det": {"scale_factor_list": [1, 2, 4, 8], "kernel_list": [3, 2, 2]},
+    "mamba2": {"hidden_size": 96, "num_heads": 12, "head_dim": 16, "n_groups": 2},
     "qwen3_omni_moe": {"enable_audio_output": False},
-    "qwen2_5_omni": {"enable_audio_output": False},
     "timm_backbone": {"backbone": "resnet18"},
+    **dict.fromkeys(("bamba", "falcon_h1", "granitemoehybrid"), _MAMBA | {"hidden_size": 96}),
     **dict.fromkeys(("autoformer", "informer", "time_series_transformer"), {"prediction_length": 5}),
 }
 
@@ -121,11 +127,13 @@ _WAYS += [way._replace(kept=_PARTS) for way in _WAYS]
 
 def tiny_models(kind):
     """The models that the ways of shrinking give: first those that are tiny, and then the smallest of the others."""
-    model_class, defaults = class_of(kind), CONFIG_MAPPING[kind](**copy.deepcopy(_OPTIONS.get(kind, {})))
+    options = _OPTIONS.get(kind, {})
+    model_class, defaults = class_of(kind), CONFIG_MAPPING[kind](**copy.deepcopy(options))
+    given = [key for key in (*options, *options.get("text_config", ())) if not key.endswith("_config")]
     larger, failures = [], []
     for way in _WAYS:
         try:
-            config = type(defaults).from_dict(way.shrunk(defaults.to_dict()))
+            config = type(defaults).from_dict(way._replace(kept="|".join([way.kept, *given])).shrunk(defaults.to_dict()))
             with torch.device("meta"):
                 elements = sum(tensor.numel() for tensor in model_class(copy.deepcopy(config)).state_dict().values())
             model = model_class(config) if elements <= _TINY else larger.append((elements, config))
@@ -168,6 +176,8 @@ def published(kind, folder):
             shutil.rmtree(folder / "published", ignore_errors=True)
             with suppress(RuntimeError):  # The sizes do not suit transformers' own conversion.
                 model.save_pretrained(folder / "published")
+                if kind == "qwen2_5_omni":  # Its publishers add this file, without which it does not load.
+                    torch.save({}, folder / "published/spk_dict.pt")
                 _, found = type(model).from_pretrained(folder / "published", output_loading_info=True, **_OFFLINE)
                 if not any(found.values()):
                     return model

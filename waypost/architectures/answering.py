@@ -84,8 +84,8 @@ def _score(model: Any, architecture: Architecture, shapes: dict[str, Shape]) -> 
         prefix = architecture.wrapper_prefix(shapes)
     inner = {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
     made = _loading(model, inner).outputs.keys()
-    unchanged = len(made & inner.keys())
-    return len(made), -len(prefix), unchanged, -len(architecture.missing({*made, *architecture.tied}))
+    unchanged, missing = made & inner.keys(), architecture.missing({*made, *architecture.tied})
+    return len(made), -len(prefix), len(unchanged), -len(missing), -len([*architecture.misshapen(inner)])
 
 
 def _loading(model: Any, shapes: dict[str, Shape]) -> Rearrangement:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, NoReturn
 
 from waypost.errors import MismatchError, UnsupportedError, UsageError, WaypostError, some_of
@@ -53,7 +54,7 @@ def stored_weights(contents: Contents, config: Config, settings: Mapping[str, An
     except NotDescribedError as error:
         return _without_model(contents, str(error))
     try:
-        return _tried(contents, lambda trial: _as_saved(trial, config, architecture))
+        return _under_a_prefix(contents, config, architecture)
     except MismatchError as error:
         if not architecture.is_guess:
             raise
@@ -89,8 +90,20 @@ def _unwrap(contents: Contents, prefix: str) -> None:
     contents.note(f"the model is the one under {prefix[:-1]}, and its names are written without that")
 
 
-def _as_saved(contents: Contents, config: Config, architecture: Architecture) -> dict[str, Tensor]:
+def _under_a_prefix(contents: Contents, config: Config, architecture: Architecture) -> dict[str, Tensor]:
     prefix = architecture.wrapper_prefix(contents.model)
+    try:
+        return _tried(contents, partial(_as_saved, config, architecture, prefix))
+    except MismatchError:
+        # Stored names, such as `language_model.model.norm`, can look like a wrapper's.
+        while prefix:
+            prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
+            with suppress(MismatchError):
+                return _tried(contents, partial(_as_saved, config, architecture, prefix))
+        raise
+
+
+def _as_saved(config: Config, architecture: Architecture, prefix: str, contents: Contents) -> dict[str, Tensor]:
     if architecture.is_guess and not all(name.startswith(prefix) for name in contents.model):
         raise MismatchError(f"it has more than the model under {prefix[:-1]}")
     _unwrap(contents, prefix)
