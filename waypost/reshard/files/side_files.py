@@ -197,6 +197,8 @@ def _words(name: str) -> set[str]:
 
 
 def is_side_file(name: str) -> bool:
+    if name == "spk_dict.pt":  # Qwen2.5-Omni's voices, without which it does not load.
+        return True
     if not re.fullmatch(_DATA, name) or name == ADAPTER_CONFIG_FILE:
         return False
     return name == MODULES_FILE or bool(_words(name) & {"config", *_PROCESSOR_WORDS})
