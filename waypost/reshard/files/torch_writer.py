@@ -198,7 +198,7 @@ def pickled(value: Any, for_tensor: Callable[[Tensor], Any] | None = None) -> by
     """Pickle `value` with protocol 2. `for_tensor` returns what to write in place of each tensor."""
     pickler = _Pickler(for_tensor)
     pickler.write(value)
-    return b"".join([b"\x80\x02", *pickler.parts, b"."])
+    return b"".join([b"\x80\x02", pickler.data, b"."])
 
 
 def _dtype(name: DTypeName) -> PickleGlobal:
@@ -233,12 +233,12 @@ _AS_CALLS: dict[type, Callable[[Any], Any]] = {
 
 class _Pickler:
     def __init__(self, for_tensor: Callable[[Tensor], Any] | None) -> None:
-        self.parts: list[bytes] = []
+        self.data = bytearray()
         self._for_tensor = for_tensor
         self._memo: dict[str | PickleShared, int] = {}
 
     def write(self, value: Any) -> None:
-        kind, add = type(value), self.parts.append
+        kind, add = type(value), self.data.extend
         if kind is str:
             data = value.encode(errors="surrogatepass")
             add(b"X" + struct.pack("<I", len(data)) + data)
@@ -289,26 +289,26 @@ class _Pickler:
         raise UnsupportedError(f"a {type(value).__name__} cannot be written to one of torch's files")
 
     def _marked(self, opening: bytes, items: Iterable[Any], closing: bytes) -> None:
-        self.parts.append(opening + b"(")
+        self.data.extend(opening + b"(")
         for item in items:
             self.write(item)
-        self.parts.append(closing)
+        self.data.extend(closing)
 
     def _once(self, value: str | PickleShared) -> None:
         """Write a dotted name or a shared object the first time, and a reference to it later."""
         if value in self._memo:
-            self.parts.append(b"j" + struct.pack("<I", self._memo[value]))
+            self.data.extend(b"j" + struct.pack("<I", self._memo[value]))
             return
         if isinstance(value, str):
             module, _, last = value.rpartition(".")
-            self.parts.append(f"c{module}\n{last}\n".encode())
+            self.data.extend(f"c{module}\n{last}\n".encode())
         else:
             self.write(value.call)
             if value.state is not None:
                 self.write(value.state)
-                self.parts.append(b"b")
+                self.data.extend(b"b")
         self._memo[value] = len(self._memo)
-        self.parts.append(b"r" + struct.pack("<I", self._memo[value]))
+        self.data.extend(b"r" + struct.pack("<I", self._memo[value]))
 
 
 class _Member(NamedTuple):

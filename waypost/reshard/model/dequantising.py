@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from waypost.errors import CorruptError, MismatchError, UnsupportedError, some_of
-from waypost.reshard.model.arithmetic import FLOATS, Slabwise, cast, floats_of, numbers_of
+from waypost.reshard.model.arithmetic import FLOATS, Slabwise, floats_of, numbers_of
 from waypost.reshard.model.containers import items_in
 from waypost.reshard.model.tensors import Array, Tensor
 from waypost.universal_format.boxes import Box
@@ -105,7 +105,7 @@ def dequantise_fp8(model: dict[str, Any], block: Any, dtype: str, url: str) -> l
                 f"{name} of {url} is {codes}, so with the weight_block_size {block} its scales should have the shape "
                 f"{list(grid)}, and they have {list(scales.shape)}"
             )
-        model[name] = cast(_BlockScaled(codes, scales.reshape(grid), *sizes), dtype, name)
+        model[name] = _BlockScaled(name, dtype, codes, scales.reshape(grid), sizes)
         # It is the scale of the layer's FP8 inputs, which floats have no use for.
         stem = name.removesuffix("weight") if name.endswith("weight") else f"{name}_"
         model.pop(f"{stem}activation_scale", None)
@@ -189,11 +189,11 @@ class _Int8(Slabwise):
 
 
 class _BlockScaled(Slabwise):
-    """FP8 codes times the scale of their block, in float32. The last block of a row or column may be cut short."""
+    """FP8 codes times the scale of their block, computed in float32. The last block of each axis may be cut short."""
 
-    def __init__(self, codes: Tensor, scales: Tensor, rows: int, columns: int) -> None:
-        super().__init__("float32", [codes, scales], 8)  # NumPy looks codes up as 64-bit indexes
-        self._block = rows, columns
+    def __init__(self, name: str, dtype: str, codes: Tensor, scales: Tensor, block: list[int]) -> None:
+        super().__init__(dtype, [codes, scales], 8)  # NumPy looks codes up as 64-bit indexes
+        self._name, self._block = name, block
 
     def _fill_slab(self, slab: Box, out: Array) -> None:
         (codes, scales), box, counts = self.inputs, slab, {}
@@ -203,7 +203,11 @@ class _BlockScaled(Slabwise):
         spread = floats_of(scales, box)
         for axis in reversed(counts):
             spread = spread.repeat(counts[axis], axis)
-        np.multiply(_values_of_codes(codes.dtype).take(codes.read(slab)), spread, out=numbers_of(out, self.dtype))
+        values, rounded = _values_of_codes(codes.dtype).take(codes.read(slab)), numbers_of(out, self.dtype)
+        values *= spread
+        np.copyto(rounded, values, casting="unsafe")
+        if self.dtype == "float16" and (np.isinf(rounded) & np.isfinite(values)).any():
+            raise MismatchError(f"{self._name} has values too large for float16; choose bfloat16 or a wider dtype")
 
 
 @cache

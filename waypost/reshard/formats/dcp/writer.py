@@ -1,15 +1,16 @@
 """Writing a folder that `torch.distributed.checkpoint.load` reads, under the keys that `get_state_dict` gives.
 
 Each chunk is an archive that ends in a checksum of its bytes, so a file of many upload parts would have to be written
-in order. Files are therefore kept to one part each.
+in order. Files of several chunks are therefore kept to one part each.
 """
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any
 
 from waypost.errors import UnsupportedError, UsageError
-from waypost.reshard.files.output import Output, OutputFile, Segment, size_of
+from waypost.reshard.files.output import Output, OutputFile, Segment, TensorSegment, size_of
 from waypost.reshard.files.torch_writer import PickleCall, PickleInstance, pickled, to_state_dict, torch_segments
 from waypost.reshard.formats.dcp.reader import METADATA, SUFFIX
 from waypost.reshard.formats.native import box_at
@@ -83,13 +84,16 @@ def _is_flattened(items: list[Any]) -> bool:
 
 
 def _instance(name: str, state: Any) -> PickleInstance:
-    return PickleInstance(f"{_PACKAGE}.metadata.{name}", state)
+    return PickleInstance(sys.intern(f"{_PACKAGE}.metadata.{name}"), state)
 
 
 class Packer:
     """Packs items into `.distcp` files, and builds the metadata that points to them."""
 
-    def __init__(self, mesh: tuple[int, ...]) -> None:
+    def __init__(self, mesh: tuple[int, ...], chunk_bytes: int = part_bytes(0) - _ARCHIVE_BYTES) -> None:
+        self._chunk_bytes = chunk_bytes
+        # The archive of each dtype and shape. Its bytes around the elements are the same for all such chunks.
+        self._archives: dict[tuple[str, tuple[int, ...]], list[Segment]] = {}
         self._mesh, self._rank_coords = mesh, list(product(*map(range, mesh)))
         self.files: dict[str, list[Segment]] = {}
         self.items: dict[str, PickleInstance] = {}
@@ -118,9 +122,9 @@ class Packer:
 
     def add_value(self, keys: Iterable[str], value: Any) -> None:
         """Store a value that is no tensor once, under all of `keys`."""
-        place = self._store(value, 0)
+        place, about = self._store(value, 0), _instance("BytesStorageMetadata", {})
         for key in keys:
-            self.items[key] = _instance("BytesStorageMetadata", {})
+            self.items[key] = about
             self.places[_instance("MetadataIndex", {"fqn": key, "index": None})] = place
 
     def metadata(self, paths: Mapping[str, Path] | None) -> bytes:
@@ -133,10 +137,20 @@ class Packer:
             yield 0, tensor.whole
         for rank, coords in enumerate(self._rank_coords):
             if share := box_at(tensor.shape, self._mesh, coords):
-                yield from ((rank, box) for box in slabs(share, tensor.itemsize, part_bytes(0) - _ARCHIVE_BYTES))
+                yield from ((rank, box) for box in slabs(share, tensor.itemsize, self._chunk_bytes))
+
+    def _archive_of(self, chunk: Tensor) -> list[Segment]:
+        if (kind := (chunk.dtype, chunk.shape)) not in self._archives:
+            merged = self._archives.setdefault(kind, [])
+            for segment in torch_segments(chunk):
+                if isinstance(segment, bytes) and merged and isinstance(merged[-1], bytes):
+                    merged[-1] += segment
+                else:
+                    merged.append(segment)
+        return [one._replace(tensor=chunk) if isinstance(one, TensorSegment) else one for one in self._archives[kind]]
 
     def _store(self, value: Any, rank: int) -> PickleInstance:
-        segments = torch_segments(value)
+        segments = self._archive_of(value) if isinstance(value, Tensor) else torch_segments(value)
         nbytes = sum(map(size_of, segments))
         number, start = self._last.get(rank, (0, 0))
         if start and start + nbytes > part_bytes(0):

@@ -19,6 +19,9 @@ from waypost.reshard.model.options import WriteOptions
 from waypost.reshard.model.tensors import Tensor
 from waypost.reshard.spec import to_stored
 
+# A rank reads every chunk that it needs a part of. One of this size holds an expert of DeepSeek-V3, and smaller ones
+# would make a hundred thousand files of that model.
+_CHUNK_BYTES = 64 << 20
 # The spelling is Megatron's.
 _NOT_STACKED = "hetereogenous_dist_checkpoint"
 _BACKENDS = {
@@ -46,7 +49,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
         # Ordinary local layers borrow Transformer Engine's keys for a dense layer, even where they have experts.
         named = modules.with_norms_fused(contents, always=["pre_mlp_layernorm"])
     stored = to_stored(built_in_spec("megatron-torch-dist"), named, {"stacked_layers": is_stacked})
-    packer = Packer((1,))
+    packer = Packer((1,), _CHUNK_BYTES)
     for key, tensor in (stored.weights | _take_slots(stored)).items():
         packer.add(key, tensor)
     packer.add_value(_extra_state_keys(stored.weights, is_stacked, values["transformer_engine"]), [None])

@@ -131,7 +131,8 @@ def _read_rank_files(folder: Folder, options: ReadOptions) -> Contents:
         refuse_duplicates(files_along_tp)
     contents = gather(spec, ranks, options.settings, whole)
     _keep_rest(contents, {name: file.rest for name, file in files.items()})
-    if any(_DISTRIBUTED_OPTIMIZER in folder.sub(name).names() for name in names):
+    for rank in (rank for rank in map(folder.sub, names) if _DISTRIBUTED_OPTIMIZER in rank.names()):
+        rank.size(_DISTRIBUTED_OPTIMIZER)  # which marks the file as seen, so that it is not listed a second time
         why = "the distributed optimizer's flat buffers do not name their parameters; a torch_dist checkpoint can"
         contents.leave_behind(_DISTRIBUTED_OPTIMIZER, why)
     return contents
