@@ -36,6 +36,8 @@ def _import_release(release):
     if release == "0.4.0":
         pipelining = import_module("torch.distributed.pipelining")
         pipelining.analyze_pipeline_activation_liveness = pipelining.PipelineStageInfo = MagicMock
+    if release == "0.5.0":
+        sys.modules["torchtitan.models.common.attn_gym"] = MagicMock()  # the kernels of linear attention
     for family in ("llama3", "qwen3"):
         _titan(f"models.{family}")
     if release == "0.3.0":

@@ -65,6 +65,7 @@ def test_the_way_back_has_what_the_release_saved(root, release, name, tmp_path):
     report = waypost.convert(tmp_path / "dcp", tmp_path / "back", to="torchtitan", settings={"release": release})
 
     assert_same_state(read_by_torch(tmp_path / "back", tmp_path), read_by_torch(source, tmp_path))
+    assert any("must match rope_theta 500.0" in note for note in report.notes)
     assert any("exclude_from_loading" in note for note in report.notes)
 
 
@@ -183,12 +184,14 @@ def test_what_torchtitan_could_not_load_is_refused(tmp_path):
     (model := tiny("llama")).save_pretrained(base := tmp_path / "hf")
     tiny("gemma").save_pretrained(tmp_path / "gemma")
     tiny("qwen3", use_sliding_window=True, max_window_layers=0).save_pretrained(tmp_path / "window")
+    tiny("mistral", sliding_window=4).save_pretrained(tmp_path / "mistral")
     optimizers = {"sgd": torch.optim.SGD(model.named_parameters()), "numbered": torch.optim.AdamW(model.parameters())}
     for name, optimizer in optimizers.items():
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / f"{name}.pt")
     for source, options, message in [
         ("gemma", {}, "is a gemma"),
         ("window", {}, "sliding window"),
+        ("mistral", {}, "sliding window"),
         ("hf", {"settings": {"release": "0.1.0"}}, "release is one of"),
         ("sgd.pt", {}, "--config"),
         ("sgd.pt", {"config": base}, "no Adam"),

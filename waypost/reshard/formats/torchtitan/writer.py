@@ -29,6 +29,8 @@ _RELEASES = {
 _SPECS = dict.fromkeys(("llama", "mistral"), "torchtitan-llama") | dict.fromkeys(
     ("qwen3", "qwen3_moe"), "torchtitan-qwen3"
 )
+# The keys of a transformers config that change the logits, and that no tensor shows.
+_UNSEEN = ("rope_theta", "rope_scaling", "rope_parameters", "rms_norm_eps", "num_experts_per_tok", "norm_topk_prob")
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _BIAS = "e_score_correction_bias"
 
@@ -38,6 +40,7 @@ def write(contents: Contents, options: WriteOptions) -> Output:
     settings = {**_RELEASES[release], **options.settings}
     contents.parameters.update(("release", "fuse_qkv"))
     contents.note(f"the names are those of TorchTitan {release}; --set release= takes {', '.join(_RELEASES)}")
+    _check_config(contents)
     keep_generated_config(contents)
     _prepare_biases(contents, release, settings.get("expert_bias"))
     settings["expert_bias"] = True
@@ -75,6 +78,14 @@ def _release_in(settings: Mapping[str, Any]) -> str:
     if (found := re.fullmatch(r"v?(\d+\.\d+)(\.\d+)?", given)) is None or found[1] not in _RELEASES:
         raise UsageError(f"release is one of {', '.join(_RELEASES)}, and not {given[:40]}")
     return found[1]
+
+
+def _check_config(contents: Contents) -> None:
+    config = contents.config
+    if config.get("model_type") == "mistral" and config.get("sliding_window"):
+        raise UnsupportedError(f"{contents.url} attends in a sliding window, which TorchTitan's Llama lacks")
+    if unseen := [f"{key} {str(config[key])[:200]}" for key in _UNSEEN if config.get(key) is not None]:
+        contents.note(f"TorchTitan takes no setting from a checkpoint, so its config must match {', '.join(unseen)}")
 
 
 def _prepare_biases(contents: Contents, release: str, wanted: bool | None) -> None:
