@@ -33,7 +33,7 @@ def _import_release(release):
     # TorchTitan imports these for GPU kernels, metrics and pipelines, none of which runs here.
     unused = ["torch.utils.tensorboard", *(["triton", "triton.language"] if release < "0.4" else [])]
     sys.modules.update({name: MagicMock() for name in unused})
-    if release == "0.4.0":
+    if release >= "0.4":
         pipelining = import_module("torch.distributed.pipelining")
         pipelining.analyze_pipeline_activation_liveness = pipelining.PipelineStageInfo = MagicMock
     if release == "0.5.0":

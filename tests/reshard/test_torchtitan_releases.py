@@ -78,6 +78,13 @@ def test_one_release_becomes_another(root, name, tmp_path):
     cases.assert_carries_on(tmp_path / "new", name, logits, tmp_path)
 
 
+@pytest.mark.parametrize("to", ["megatron", "deepspeed"])
+def test_another_frameworks_checkpoint_goes_straight_to_torchtitan(root, to, tmp_path):
+    waypost.convert(step_of(root, "0.3.0", "llama"), tmp_path / to, to=to, **options_for("llama"))
+    waypost.convert(tmp_path / to, tmp_path / "titan", to="torchtitan")
+    cases.assert_carries_on(tmp_path / "titan", "llama", load_file(root / "0.3.0/logits.safetensors"), tmp_path)
+
+
 def test_a_bias_that_transformers_lacks_is_never_dropped_unasked(root, tmp_path):
     source, options = step_of(root, *BALANCED), options_for("moe")
     logits = load_file(root / "0.3.0/logits.safetensors")

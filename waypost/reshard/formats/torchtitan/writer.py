@@ -10,6 +10,7 @@ from waypost.reshard.files.inputs import spec_text
 from waypost.reshard.files.output import Output
 from waypost.reshard.files.side_files import keep_generated_config
 from waypost.reshard.formats.dcp import writer as dcp
+from waypost.reshard.formats.megatron.gpt import as_hf
 from waypost.reshard.model.arithmetic import floats_of, scalar_of, step_tensor
 from waypost.reshard.model.contents import MASTER, MODEL, OPTIMIZER, STEP, Contents, SavedOptimizer
 from waypost.reshard.model.hf_config import TORCHTITAN_EMBEDDING, naming_advice
@@ -36,6 +37,7 @@ _BIAS = "e_score_correction_bias"
 
 
 def write(contents: Contents, options: WriteOptions) -> Output:
+    contents.replace_with(as_hf(contents, options.settings))
     spec, release = _spec_for(contents, options), _release_in(options.settings)
     settings = {**_RELEASES[release], **options.settings}
     contents.parameters.update(("release", "fuse_qkv"))
