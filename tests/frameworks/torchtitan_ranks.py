@@ -7,6 +7,7 @@ in a new process, since it imports the release that it is given.
 import inspect
 import os
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -38,6 +39,7 @@ def _import_release(release):
         pipelining.analyze_pipeline_activation_liveness = pipelining.PipelineStageInfo = MagicMock
     if release == "0.5.0":
         sys.modules["torchtitan.models.common.attn_gym"] = MagicMock()  # the kernels of linear attention
+        torch.optim.preserve_state_dtype_on_load = nullcontext  # of a later torch, and needless in float32
     for family in ("llama3", "qwen3"):
         _titan(f"models.{family}")
     if release == "0.3.0":

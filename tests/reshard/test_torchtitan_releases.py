@@ -167,6 +167,15 @@ def test_a_lost_tensor_is_refused_for_any_target(root, lost, tmp_path):
         waypost.convert(tmp_path / "dcp", tmp_path / "no", to="zarr", **options_for("qwen3"))
 
 
+def test_a_w13_that_is_fused_along_another_axis_is_refused(root, tmp_path):
+    state = read_by_torch(step_of(root, "0.5.0", "llama"), tmp_path)
+    weights = {key: value for key, value in state.items() if key.endswith(".weight")}
+    turned = {key: value.transpose(0, 1).contiguous() for key, value in weights.items() if "w13" in key}
+    dcp.save(weights | turned, checkpoint_id=tmp_path / "dcp")
+    with pytest.raises(MismatchError, match="should have 2 on axis 0"):
+        waypost.convert(tmp_path / "dcp", tmp_path / "no", to="zarr", **options_for("llama"))
+
+
 def test_masters_become_the_weights_and_an_unused_parameter_gets_fresh_state(tmp_path):
     model = tiny("qwen3")
     model.save_pretrained(tmp_path / "hf")
