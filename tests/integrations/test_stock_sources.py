@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 from functools import partial
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin, PartialState
+from accelerate.data_loader import SeedableRandomSampler
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import (
     DataLoaderConfiguration,
@@ -29,6 +31,7 @@ from tests.integrations.test_export_runs import Tally, fsdp, on_rank_zero
 from tests.integrations.tiny_models import llama, logits_of
 from tests.ranks import run_ranks
 from tests.reshard.cases import assert_same_bits, contents_of, tensors_of
+from waypost.checkpoint.state.generators import decode_generators
 
 pytestmark = pytest.mark.usefixtures("preloaded_frameworks")
 KINDS = {"fsdp_sharded": "SHARDED_STATE_DICT", "fsdp_full": "FULL_STATE_DICT"}
@@ -55,6 +58,13 @@ def _trainer_under_fsdp(rank, top):
             run = train(target.parent, **ON_TWO, **fsdp(kind), resume=True, seed=1)
             assert run.began == 2
             ends[source, layout] = run.weights
+    # FSDP1 takes Accelerate's "cpu:0" for another device than the weights' own.
+    PartialState().device = torch.device("cpu")
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    for name, keeps_parameters in (("fsdp1", True), ("flat", False)):
+        config = {"version": 1, "state_dict_type": "SHARDED_STATE_DICT", "sync_module_states": False}
+        AcceleratorState._reset_state()
+        train(top / name, **ON_TWO, fsdp=True, fsdp_config=config | {"use_orig_params": keeps_parameters})
     return ends
 
 
@@ -80,6 +90,15 @@ def test_the_trainer_continues_its_folder_in_another_layout(trained, tmp_path, l
     run = run_ranks(0, _trainer_alone, tmp_path, "out", tmp_path / "checkpoint-2")[0]
     assert run.began == 2 and [line["step"] for line in run.logs] == [1, 2, 3, 4]
     assert_close(run.weights, ends["plain"])
+
+
+def test_a_plain_trainer_continues_from_fsdp1(trained, tmp_path):
+    top, ends = trained
+    options = {"target": tmp_path / "checkpoint-2", "to": "trainer", "settings": {"layout": "plain"}}
+    with pytest.raises(waypost.UnsupportedError, match="without use_orig_params"):
+        waypost.convert(top / "flat/checkpoint-2", **options)
+    waypost.convert(top / "fsdp1/checkpoint-2", **options)
+    assert_close(run_ranks(0, _trainer_alone, tmp_path, "out", options["target"])[0].weights, ends["plain"])
 
 
 @pytest.mark.parametrize("layout", ["plain", *KINDS])
@@ -377,6 +396,30 @@ def test_load_state_continues_its_folder_in_another_layout(tmp_path):
     (tmp_path / "by rank/pytorch_model_fsdp_0_rank1.bin").unlink()
     with pytest.raises(waypost.CorruptError, match="every rank"):
         waypost.open(tmp_path / "by rank")
+
+
+def _tied_transformer(rank, top):
+    accelerator, model = Accelerator(cpu=True), steady()
+    accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    accelerator.save_state(top / "step_40")
+    model.config.save_pretrained(top / "config")
+    return whole(model)
+
+
+def test_a_state_with_a_tie_a_sampler_and_the_generators_of_gpus(tmp_path):
+    weights, folder = run_ranks(0, _tied_transformer, tmp_path)[0], tmp_path / "step_40"
+    waypost.convert(folder, tmp_path / "hf", to="hf", config=tmp_path / "config")
+    assert whole(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")) == weights
+    # As Accelerate saves them for a sharded stream, and on the second of two GPUs.
+    torch.save(SeedableRandomSampler(range(9), data_seed=5), folder / "sampler.bin")
+    states = torch.load(folder / "random_states_0.pkl", weights_only=False)
+    devices = [torch.full((16,), number, dtype=torch.uint8) for number in (1, 2)]
+    for rank in range(2):
+        torch.save(states | {"torch_cuda_manual_seed": devices}, folder / f"random_states_{rank}.pkl")
+    contents = contents_of(folder)
+    assert (contents.step, contents.rest["sampler"]) == (40, {"initial_seed": 5, "epoch": 0})
+    own = [decode_generators(one)["cuda"] for one in contents.generators_by_rank()]
+    assert own == [bytes([1] * 16), bytes([2] * 16)]
 
 
 def _under_deepspeed(rank, top):

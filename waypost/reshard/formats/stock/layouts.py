@@ -10,6 +10,7 @@ from waypost.reshard.files.torch_writer import to_state_dict
 from waypost.reshard.formats.dcp import writer as dcp
 from waypost.reshard.formats.deepspeed import writer as deepspeed
 from waypost.reshard.formats.deepspeed.layout import ENGINE, SCHEDULER
+from waypost.reshard.formats.stock.trainer_groups import NO_DECAY
 from waypost.reshard.formats.stock.training import numbered, torch_file
 from waypost.reshard.model.contents import MODEL, OPTIMIZER, Contents
 from waypost.reshard.model.dequantising import refuse_subclasses
@@ -64,6 +65,13 @@ def _settle_order(contents: Contents, options: WriteOptions) -> None:
     for key in numbered(contents.state_keys(), OPTIMIZER).values():
         model = contents.model if key in contents.optimizers else contents.rest.get(key.replace(OPTIMIZER, MODEL), {})
         optimizer = contents.optimizers.get(key) or from_manifest_form(contents.rest[key])
+        groups = [group.parameters for group in optimizer.groups] if optimizer else []
+        if options.format == "trainer" and groups[1:] == [[]] and any(map(NO_DECAY.search, groups[0])):
+            raise UnsupportedError(
+                f"{key} in {contents.url} has its norms and biases in the group with weight decay, as under FSDP1 "
+                "without use_orig_params, and a plain Trainer would not load that. If the script builds such groups "
+                f"itself, give --set {_ORDER}=saved"
+            )
         places = {name: at for at, name in enumerate(model)}
         for group in optimizer.groups if optimizer and places.keys() >= {*optimizer.names} else ():
             if (ordered := sorted(group.parameters, key=places.__getitem__)) == group.parameters:

@@ -20,7 +20,7 @@ from waypost.universal_format.boxes import Shape
 from waypost.universal_format.manifest import GROUPS_KEY
 
 # The Trainer's own test of a name, and the names that models give to the `nn.LayerNorm`s which it also exempts.
-_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)|(^|\.)(ln(_\w+|\d*)|\w+_ln|norm\d)\.", re.IGNORECASE)
+NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)|(^|\.)(ln(_\w+|\d*)|\w+_ln|norm\d)\.", re.IGNORECASE)
 # Slots that have their parameter's shape. bitsandbytes calls its moment `state1`.
 _FULL_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "state1")
 # An earlier transformers may have registered a model's modules in another order than the installed one does.
@@ -37,7 +37,7 @@ def names_in_trainers_groups(saved: Mapping[Any, Any], contents: Contents) -> li
     if all(shape is None for group in shapes for shape in group):
         return None
     parameters = _parameters(contents)
-    exempt = {name: shape for name, shape in parameters.items() if _NO_DECAY.search(name)}
+    exempt = {name: shape for name, shape in parameters.items() if NO_DECAY.search(name)}
     decayed = {name: shape for name, shape in parameters.items() if name not in exempt}
     # Shapes alone mostly decide. They do not where a parameter has no state yet, or is like one of the other group.
     for candidates in ((parameters, parameters), (decayed, exempt)):
