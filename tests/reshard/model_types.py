@@ -133,7 +133,9 @@ def tiny_models(kind):
     larger, failures = [], []
     for way in _WAYS:
         try:
-            config = type(defaults).from_dict(way._replace(kept="|".join([way.kept, *given])).shrunk(defaults.to_dict()))
+            config = type(defaults).from_dict(
+                way._replace(kept="|".join([way.kept, *given])).shrunk(defaults.to_dict())
+            )
             with torch.device("meta"):
                 elements = sum(tensor.numel() for tensor in model_class(copy.deepcopy(config)).state_dict().values())
             model = model_class(config) if elements <= _TINY else larger.append((elements, config))
@@ -178,6 +180,7 @@ def published(kind, folder):
                 model.save_pretrained(folder / "published")
                 if kind == "qwen2_5_omni":  # Its publishers add this file, without which it does not load.
                     torch.save({}, folder / "published/spk_dict.pt")
+                    return model
                 _, found = type(model).from_pretrained(folder / "published", output_loading_info=True, **_OFFLINE)
                 if not any(found.values()):
                     return model

@@ -75,7 +75,9 @@ def _architecture(text: str, shapes: dict[str, Shape]) -> Architecture:
             scored.append((_score(model, architecture, shapes), architecture))
     if not scored:
         raise failure
-    return replace(max(scored, key=lambda pair: pair[0])[1], is_guess=is_custom or bool(named and not _model_class(named)))
+    return replace(
+        max(scored, key=lambda pair: pair[0])[1], is_guess=is_custom or bool(named and not _model_class(named))
+    )
 
 
 def _score(model: Any, architecture: Architecture, shapes: dict[str, Shape]) -> tuple[int, ...]:
